@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PROTOS := $(wildcard proto/slacktide/api/v1/*.proto)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: install demo test lint format stubs lock
+
+install: $(VENV)/.run
+
+demo: $(VENV)/.run
+	$(BIN)/slacktide demo $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 3 $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call generate,$$fresh) && \
+	diff -r -x __init__.py -x __pycache__ "$$fresh/slacktide/api" slacktide/api || \
+	{ echo "The stubs do not match proto/. Run: make stubs"; exit 1; }
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+stubs: $(VENV)/.dev
+	$(call generate,.)
+
+# Needs uv on the PATH.
+lock:
+	$(call pin,requirements/run.txt)
+	$(call pin,requirements/dev.txt) --all-extras --group dev --constraints requirements/run.txt
+
+generate = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
+
+pin = uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-annotate \
+	--custom-compile-command "make lock" --output-file $(1)
+
+$(VENV)/.run: pyproject.toml requirements/run.txt
+	$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Slacktide needs Python 3.11 or later. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --requirement requirements/run.txt
+	$(INSTALL) --no-deps --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.run requirements/dev.txt
+	$(INSTALL) --requirement requirements/dev.txt
+	@touch $@

@@ -1,0 +1,1 @@
+"""Keeps a pool of nodes stable: which to give up, and which to get."""

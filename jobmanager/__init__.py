@@ -1,0 +1,1 @@
+"""One job's progress: stages, arrays, retries and estimates. No I/O and no clock."""

@@ -1,0 +1,1 @@
+"""Replays traces through the real state machine on a virtual clock."""

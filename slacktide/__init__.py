@@ -1,0 +1,1 @@
+"""A batch scheduler for cores that come and go."""
