@@ -1,0 +1,1 @@
+"""Generated gRPC stubs. `proto/` in the source tree documents them."""
