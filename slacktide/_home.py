@@ -1,0 +1,73 @@
+"""The home folder, and the credentials that commands find in it."""
+
+import json
+import os
+import re
+import tempfile
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from slacktide.errors import AccessDenied, InvalidInput
+
+DEFAULT_PORT = 7450
+CLIENT_FILE = "client.json"
+# A server leaves this in its home for the agents that share it.
+NODE_FILE = "node.json"
+
+_ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(?::([0-9]{1,5}))?")
+
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    # HOST:PORT, or several with commas.
+    server: str
+    token: str = field(repr=False)
+    # The cluster's certificate authority, as PEM.
+    authority: str = field(repr=False)
+
+    @property
+    def addresses(self) -> list[str]:
+        parts = [part for part in self.server.split(",") if part.strip()] or [self.server]
+        return ["{}:{}".format(*split_address(part)) for part in parts]
+
+
+def home() -> Path:
+    return Path(os.environ.get("SLACKTIDE_HOME") or "~/.slacktide").expanduser().absolute()
+
+
+def split_address(address: str) -> tuple[str, int]:
+    match = _ADDRESS.fullmatch(address.strip())
+    if not match or int(match[2] or 0) > 65535:
+        raise InvalidInput(f"{address!r} is not an address: write HOST:PORT, like head:7450")
+    return match[1], int(match[2] or DEFAULT_PORT)
+
+
+def make_private_folder(folder: Path) -> Path:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    return folder
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """Replace a file in one step with one that only its owner can read."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".new-", delete=False) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, path)
+
+
+def save_credentials(path: Path, credentials: Credentials) -> None:
+    write_private(path, json.dumps(asdict(credentials), indent=2).encode())
+
+
+def load_credentials(path: Path) -> Credentials:
+    """Raises FileNotFoundError, since only the caller knows what to suggest."""
+    try:
+        stored = json.loads(path.read_bytes())
+        credentials = Credentials(*(stored[key].strip() for key in Credentials.__match_args__))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise AccessDenied(f"{path} is damaged: remove it and log in again") from None
+    if not re.fullmatch(r"[!-~]+", credentials.token):
+        raise AccessDenied(f"the token in {path} is damaged: log in again")
+    return replace(credentials, server=os.environ.get("SLACKTIDE_SERVER") or credentials.server)

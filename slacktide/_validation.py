@@ -1,0 +1,210 @@
+"""The rules and limits of a job. The client applies them early, and the server again."""
+
+import difflib
+import graphlib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from slacktide._indices import Indices, parse_array
+from slacktide._units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS, format_size
+from slacktide.errors import InvalidInput
+from slacktide.spec import JobSpec, StageSpec
+
+MAX_JOB_BYTES = 16 * 2**20
+MAX_LAUNCH_BYTES = 512 * 2**10
+MAX_STAGES = 10_000
+MAX_TASKS = 10_000_000
+MAX_EACH_INPUT = 100_000
+MAX_RETRIES = 1_000
+MAX_LISTED = 1_000
+MAX_PATH = 4_096
+MAX_NAME = 200
+
+_NAME = re.compile(r"\w[\w.@+-]{0,99}")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+
+
+def is_url(source: str) -> bool:
+    return _URL.match(source) is not None
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """`; did you mean 'x'?` if something is near, and otherwise nothing."""
+    nearest = difflib.get_close_matches(word[:100].lower(), list(known), n=1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def check_name(name: str, kind: str) -> None:
+    """Names of stages, nodes, users and resources end up in paths, variables and tables."""
+    if not _NAME.fullmatch(name):
+        raise InvalidInput(
+            f"{name[:110]!r} cannot be the name of a {kind}: use up to 100 letters, digits and "
+            "_ . - + @, starting with a letter or digit"
+        )
+
+
+def check_priority(priority: int) -> None:
+    if priority not in range(1, 6):
+        raise InvalidInput(f"the priority must be from 1 (lowest) to 5, not {priority}")
+
+
+def stage_indices(stage: StageSpec) -> tuple[Indices, int | None]:
+    """A stage's task indices, and how many of them may run at once."""
+    if stage.array is not None:
+        return parse_array(stage.array)
+    return Indices([range(1, max(len(stage.each_input), 1) + 1)]), None
+
+
+def check_job(spec: JobSpec, *, managed: bool = False) -> None:
+    """A `managed` job starts with no stages, since its program adds them."""
+    if len(spec.name) > MAX_NAME or not spec.name.isprintable():
+        raise InvalidInput(f"a job's name must be one line of at most {MAX_NAME} characters")
+    check_priority(spec.priority)
+    _check_at_most(len(spec.after), MAX_LISTED, "jobs to wait for")
+    if any(not 0 < job < 2**63 for job in spec.after):
+        raise InvalidInput("the jobs to wait for must be given by their ids, which count from 1")
+    _check_env(spec.env)
+    if managed == bool(spec.stages):
+        raise InvalidInput(
+            "a job with its own manager is opened with no stages"
+            if managed
+            else "the job has nothing to run: give it a command"
+        )
+    _check_at_most(len(spec.stages), MAX_STAGES, "stages")
+    env_bytes = _bytes_of((*spec.env, *spec.env.values()))
+    tasks = 0
+    for stage in spec.stages:
+        try:
+            tasks += check_stage(stage)
+            check_command(stage.command, env_bytes + _stage_bytes(stage))
+        except InvalidInput as error:
+            if len(spec.stages) == 1:
+                raise
+            raise InvalidInput(f"stage {stage.name[:110]!r}: {error}") from None
+    _check_at_most(tasks, MAX_TASKS, "tasks")
+    in_running_order(spec.stages)
+
+
+def check_stage(stage: StageSpec) -> int:
+    """Check all but the command, and return the number of tasks."""
+    check_name(stage.name, "stage")
+    if not 0 < stage.millicores <= MAX_MILLICORES:
+        raise InvalidInput(f"cores must be from 0.001 to {MAX_MILLICORES // 1000:,}")
+    if stage.memory_bytes is not None and not 0 < stage.memory_bytes <= MAX_BYTES:
+        raise InvalidInput(f"memory must be above 0 and at most {format_size(MAX_BYTES)}")
+    for what, seconds in (
+        ("estimate", stage.estimate_seconds),
+        ("time limit", stage.time_limit_seconds),
+    ):
+        if seconds is not None and not 0 < seconds <= MAX_SECONDS:
+            raise InvalidInput(f"the {what} must be above 0 and at most 100 years")
+    if not 0 <= stage.retries <= MAX_RETRIES:
+        raise InvalidInput(f"retries must be from 0 to {MAX_RETRIES:,}, not {stage.retries}")
+    if stage.at_most_once and stage.retries:
+        raise InvalidInput("a task that runs at most once cannot have retries: drop one of the two")
+    check_offers(stage.resources, stage.require)
+    _check_env(stage.env)
+    _check_paths(stage)
+    if stage.array is not None and stage.each_input:
+        raise InvalidInput("give either an array or each_input, not both")
+    tasks = len(stage_indices(stage)[0])
+    _check_at_most(tasks, MAX_TASKS, "tasks")
+    for path in (stage.stdout, stage.stderr):
+        if tasks > 1 and path and path != "/dev/null" and "{task}" not in path:
+            raise InvalidInput(
+                f"{tasks:,} tasks would overwrite each other's output in {path!r}: "
+                "put {task} in the name"
+            )
+    return tasks
+
+
+def check_command(command: Sequence[str], other_bytes: int) -> None:
+    if isinstance(command, str):
+        raise InvalidInput("a command is a list of arguments, not one string")
+    if not command or not command[0]:
+        raise InvalidInput("the command is empty")
+    if any("\0" in argument for argument in command):
+        raise InvalidInput("a command cannot hold a NUL character")
+    if _bytes_of(command) + other_bytes > MAX_LAUNCH_BYTES:
+        raise InvalidInput(
+            "the command, environment and inputs of a task are above the limit of "
+            f"{format_size(MAX_LAUNCH_BYTES)}: put the data in a file"
+        )
+
+
+def launch_bytes(spec: JobSpec, stage: StageSpec) -> int:
+    """About what a launch of this stage carries beside its command."""
+    return _bytes_of((*spec.env, *spec.env.values())) + _stage_bytes(stage)
+
+
+def check_offers(resources: Mapping[str, int], labels: Mapping[str, str]) -> None:
+    """Named resources and labels, whether a task asks for them or a node has them."""
+    _check_at_most(len(resources) + len(labels), 100, "resources and labels")
+    for name, amount in resources.items():
+        check_name(name, "resource")
+        if name.lower() in ("cores", "memory"):
+            raise InvalidInput(f"{name} is not a named resource: use --{name.lower()}")
+        if not 0 < amount <= 1_000_000:
+            raise InvalidInput(f"the amount of {name} must be from 1 to 1,000,000, not {amount}")
+    for name, value in labels.items():
+        check_name(name, "label")
+        if len(value) > MAX_NAME or not value.isprintable():
+            raise InvalidInput(f"label {name} must be one line of at most {MAX_NAME} characters")
+
+
+def in_running_order(stages: Sequence[StageSpec]) -> list[StageSpec]:
+    """The stages as given, but each after those that it waits for."""
+    by_name: dict[str, StageSpec] = {}
+    for stage in stages:
+        if by_name.setdefault(stage.name, stage) is not stage:
+            raise InvalidInput(f"two stages are named {stage.name!r}")
+    if len(by_name) < len(stages):
+        raise InvalidInput("the same stage is listed twice")
+    sorter = graphlib.TopologicalSorter[str](dict.fromkeys(by_name, ()))
+    for stage in stages:
+        for name in stage.after:
+            if name not in by_name:
+                raise InvalidInput(
+                    f"stage {stage.name!r} comes after {name[:110]!r}, which is not a stage"
+                    + suggestion(name, by_name)
+                )
+        sorter.add(stage.name, *stage.after)
+    try:
+        return [by_name[name] for name in sorter.static_order()]
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(error.args[1][:20])
+        raise InvalidInput(f"the stages wait for each other in a cycle: {cycle}") from None
+
+
+def _check_paths(stage: StageSpec) -> None:
+    _check_at_most(len(stage.each_input), MAX_EACH_INPUT, "files for each_input")
+    _check_at_most(len(stage.inputs), MAX_LISTED, "inputs")
+    inputs = (*stage.each_input, *stage.inputs)
+    places = [path for path in (stage.cwd, stage.stdout, stage.stderr) if path is not None]
+    for path in (*inputs, *places):
+        if len(path) > MAX_PATH or "\0" in path:
+            raise InvalidInput(f"{path[:60]!r} is too long for a path, or holds a NUL character")
+    for path in (*(source for source in inputs if not is_url(source)), *places):
+        if not path.startswith("/"):
+            raise InvalidInput(f"the path {path!r} must be absolute")
+
+
+def _check_env(env: Mapping[str, str]) -> None:
+    for name, value in env.items():
+        if not name or "=" in name or "\0" in name or "\0" in value:
+            # The value may be a secret, and so may what follows the = in a mistyped name.
+            shown = name.partition("=")[0][:60]
+            raise InvalidInput(f"the environment variable {shown!r} has a bad name or a NUL")
+
+
+def _check_at_most(number: int, limit: int, what: str) -> None:
+    if number > limit:
+        raise InvalidInput(f"{number:,} {what} is above the limit of {limit:,}")
+
+
+def _stage_bytes(stage: StageSpec) -> int:
+    return _bytes_of((*stage.env, *stage.env.values(), *stage.inputs))
+
+
+def _bytes_of(texts: Sequence[str]) -> int:
+    return len("\0".join(texts).encode(errors="replace"))

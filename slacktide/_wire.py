@@ -1,0 +1,113 @@
+"""Job specs, states and errors, to and from their gRPC forms. Both ends use these."""
+
+import grpc
+
+from slacktide.api.v1 import jobs_pb2, spec_pb2
+from slacktide.errors import (
+    AccessDenied,
+    InvalidInput,
+    NotFound,
+    Refused,
+    SlacktideError,
+    Unreachable,
+)
+from slacktide.spec import JobSpec, JobState, OnShrink, StageSpec, TaskState
+
+JOB_STATES = {state: jobs_pb2.JobState.Value(f"JOB_STATE_{state.name}") for state in JobState}
+TASK_STATES = {state: jobs_pb2.TaskState.Value(f"TASK_STATE_{state.name}") for state in TaskState}
+JOB_STATES_BY_NUMBER = {number: state for state, number in JOB_STATES.items()}
+TASK_STATES_BY_NUMBER = {number: state for state, number in TASK_STATES.items()}
+
+_ON_SHRINK = {
+    None: spec_pb2.ON_SHRINK_UNSPECIFIED,
+    OnShrink.SUSPEND: spec_pb2.ON_SHRINK_SUSPEND,
+    OnShrink.RESTART: spec_pb2.ON_SHRINK_RESTART,
+}
+_ON_SHRINK_BY_NUMBER = {number: choice for choice, number in _ON_SHRINK.items()}
+
+ERRORS_BY_CODE: dict[grpc.StatusCode, type[SlacktideError]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: InvalidInput,
+    grpc.StatusCode.NOT_FOUND: NotFound,
+    grpc.StatusCode.FAILED_PRECONDITION: Refused,
+    grpc.StatusCode.ALREADY_EXISTS: Refused,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: Refused,
+    grpc.StatusCode.UNAUTHENTICATED: AccessDenied,
+    grpc.StatusCode.PERMISSION_DENIED: AccessDenied,
+    grpc.StatusCode.UNAVAILABLE: Unreachable,
+    grpc.StatusCode.DEADLINE_EXCEEDED: Unreachable,
+}
+
+
+def job_to_wire(spec: JobSpec) -> spec_pb2.JobSpec:
+    return spec_pb2.JobSpec(
+        name=spec.name,
+        queue=spec.queue or "",
+        priority=spec.priority,
+        after=spec.after,
+        env=spec.env,
+        stages=map(_stage_to_wire, spec.stages),
+    )
+
+
+def job_from_wire(message: spec_pb2.JobSpec) -> JobSpec:
+    return JobSpec(
+        name=message.name,
+        queue=message.queue or None,
+        priority=message.priority if message.HasField("priority") else 3,
+        after=tuple(message.after),
+        env=dict(message.env),
+        stages=tuple(map(stage_from_wire, message.stages)),
+    )
+
+
+def _stage_to_wire(stage: StageSpec) -> spec_pb2.StageSpec:
+    return spec_pb2.StageSpec(
+        name=stage.name,
+        command=stage.command,
+        millicores=stage.millicores,
+        memory_bytes=stage.memory_bytes,
+        resources=stage.resources,
+        require=stage.require,
+        estimate_seconds=stage.estimate_seconds,
+        time_limit_seconds=stage.time_limit_seconds,
+        retries=stage.retries,
+        on_shrink=_ON_SHRINK[stage.on_shrink],
+        at_most_once=stage.at_most_once,
+        array=stage.array or "",
+        each_input=stage.each_input,
+        inputs=stage.inputs,
+        cache=stage.cache,
+        after=stage.after,
+        cwd=stage.cwd or "",
+        env=stage.env,
+        stdout=stage.stdout or "",
+        stderr=stage.stderr or "",
+    )
+
+
+def stage_from_wire(message: spec_pb2.StageSpec) -> StageSpec:
+    if message.on_shrink not in _ON_SHRINK_BY_NUMBER:
+        raise InvalidInput(f"this server knows no on_shrink value {message.on_shrink}")
+    has = message.HasField
+    return StageSpec(
+        name=message.name or "main",
+        command=tuple(message.command),
+        millicores=message.millicores if has("millicores") else 1000,
+        memory_bytes=message.memory_bytes if has("memory_bytes") else None,
+        resources=dict(message.resources),
+        require=dict(message.require),
+        estimate_seconds=message.estimate_seconds if has("estimate_seconds") else None,
+        time_limit_seconds=message.time_limit_seconds if has("time_limit_seconds") else None,
+        retries=message.retries,
+        on_shrink=_ON_SHRINK_BY_NUMBER[message.on_shrink],
+        at_most_once=message.at_most_once,
+        array=message.array or None,
+        each_input=tuple(message.each_input),
+        inputs=tuple(message.inputs),
+        cache=message.cache,
+        after=tuple(message.after),
+        cwd=message.cwd or None,
+        env=dict(message.env),
+        stdout=message.stdout or None,
+        stderr=message.stderr or None,
+    )

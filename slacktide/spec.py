@@ -1,0 +1,87 @@
+"""What a job is, and the states that it and its tasks pass through."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+__all__ = ["JobSpec", "JobState", "OnShrink", "StageSpec", "TaskState"]
+
+
+class JobState(enum.StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def ended(self) -> bool:
+        return self in _ENDED
+
+
+class TaskState(enum.StrEnum):
+    BLOCKED = "blocked"
+    PENDING = "pending"
+    ASSIGNED = "assigned"
+    RUNNING = "running"
+    SUSPENDED = "suspended"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    LOST = "lost"
+
+    @property
+    def ended(self) -> bool:
+        return self in _ENDED
+
+
+_ENDED = frozenset({"succeeded", "failed", "cancelled", "lost"})
+
+
+class OnShrink(enum.StrEnum):
+    """What happens to a task when its node no longer has cores for it."""
+
+    SUSPEND = "suspend"
+    RESTART = "restart"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StageSpec:
+    """Tasks that share a command and a size. Every amount is per task.
+
+    The fields are those of `StageSpec` in `proto/slacktide/api/v1/spec.proto`. Paths are absolute,
+    and a `cwd` of None means a fresh scratch folder on the node.
+    """
+
+    command: Sequence[str]
+    name: str = "main"
+    millicores: int = 1000
+    memory_bytes: int | None = None
+    resources: Mapping[str, int] = field(default_factory=dict)
+    require: Mapping[str, str] = field(default_factory=dict)
+    estimate_seconds: float | None = None
+    time_limit_seconds: float | None = None
+    retries: int = 0
+    on_shrink: OnShrink | None = None
+    at_most_once: bool = False
+    array: str | None = None
+    each_input: Sequence[str] = ()
+    inputs: Sequence[str] = ()
+    cache: bool = False
+    after: Sequence[str] = ()
+    cwd: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    stdout: str | None = None
+    stderr: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobSpec:
+    """A job exactly as the server takes it: nothing is filled in from the submitter's process."""
+
+    stages: Sequence[StageSpec]
+    name: str = ""
+    queue: str | None = None
+    priority: int = 3
+    after: Sequence[int] = ()
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
