@@ -1,0 +1,133 @@
+"""Everything that an operator can choose about scheduling, with its default."""
+
+import enum
+from dataclasses import dataclass
+
+SHORT_QUEUE = "short"
+LONG_QUEUE = "long"
+
+
+class Order(enum.StrEnum):
+    SHORT_FIRST = "short-first"
+    CAPACITY = "capacity"
+    FAIR = "fair"
+    FIFO = "fifo"
+
+
+class PlacementName(enum.StrEnum):
+    LEVELS = "levels"
+    SLACKSCHED = "slacksched"
+    BLIND = "blind"
+
+
+@dataclass(frozen=True, slots=True)
+class Fraction:
+    """A part of a whole, from 0 to 1, of every resource alike."""
+
+    value: float
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A claim on what siblings with fractions and absolute amounts leave, in proportion."""
+
+    value: float
+
+
+@dataclass(frozen=True, slots=True)
+class Absolute:
+    """Fixed amounts. A resource that is left out has no guarantee of its own, and no limit."""
+
+    millicores: int | None = None
+    memory_bytes: int | None = None
+    named: tuple[tuple[str, int], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class AccessList:
+    everybody: bool = False
+    users: frozenset[str] = frozenset()
+    groups: frozenset[str] = frozenset()
+
+    def admits(self, user: str, groups: frozenset[str]) -> bool:
+        return self.everybody or user in self.users or not self.groups.isdisjoint(groups)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class QueueSettings:
+    """One queue. Jobs run in those with no children. Nothing here is inherited: whoever builds
+    the tree writes each queue's own values, the effective access lists included."""
+
+    # The path from the top, joined by dots.
+    name: str
+    # Of the parent's guarantee. Guarantees that add up to more are scaled down to fit.
+    share: Fraction | Weight | Absolute = Weight(1)
+    # Of the parent's maximum.
+    max: Fraction | Absolute = Fraction(1)
+    # What one user may hold, of this queue's maximum. A user's first task may always start.
+    user_max: Fraction | Absolute = Fraction(1)
+    # Below 1, a user is held to an equal share of the queue among those with work in it, but never
+    # to less than this part. The queue here is its guarantee, or its use if that is more.
+    user_min: float = 1.0
+    max_priority: int = 3
+    # Jobs beyond the first are refused, and jobs beyond the second wait. The first counts the jobs
+    # of the queue's descendants too.
+    max_jobs: int | None = None
+    max_active_jobs: int = 10_000
+    max_task_millicores: int | None = None
+    max_task_memory_bytes: int | None = None
+    # A job is cancelled this long after it was submitted.
+    max_job_seconds: float | None = None
+    submitters: AccessList = AccessList(everybody=True)
+    # They may also submit, and cancel, hold and reprioritise any job in the queue.
+    admins: AccessList = AccessList()
+    preemptible: bool = True
+    stopped: bool = False
+    children: tuple["QueueSettings", ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class QueueMapping:
+    """Sends jobs that name no queue to `queue`. With neither a user nor a group it matches all.
+
+    `queue` may hold {user} and {group}, the submitter's primary group. A rule that comes to a
+    queue that does not exist is passed over.
+    """
+
+    queue: str
+    user: str | None = None
+    group: str | None = None
+    # Applies even to a job that names a queue.
+    override: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Policy:
+    order: Order = Order.SHORT_FIRST
+    placement: PlacementName = PlacementName.LEVELS
+    restart_on_shrink: bool = False
+    queues: tuple[QueueSettings, ...] = (
+        QueueSettings(name=SHORT_QUEUE, share=Fraction(0.6)),
+        QueueSettings(name=LONG_QUEUE, share=Fraction(0.4)),
+    )
+    mappings: tuple[QueueMapping, ...] = ()
+    # Where a job goes if it names no queue and no mapping matches. If this is None: to `short` or
+    # `long` where both exist, else to the only queue, and else it is refused.
+    default_queue: str | None = None
+    # The most work that a job in `short` may have.
+    short_job_core_seconds: float = 3600.0
+    default_estimate_seconds: float = 60.0
+    # Reserved for a task that does not say how much it needs.
+    memory_bytes_per_core: int = 256 * 2**20
+    # How long a queue stays below its guarantee before it takes lent capacity back.
+    reclaim_after_seconds: float = 15.0
+    # Each wait of this length raises a job's rank by one.
+    age_after_seconds: float = 600.0
+    # How long a task is passed by narrower ones before it reserves a node.
+    reserve_after_seconds: float = 60.0
+    # How long a task is kept preempted, in all, before it becomes immune.
+    immune_after_seconds: float = 1800.0
+    # Delay scheduling: the network load from which a job waits for a node that has its input (M),
+    # and the wait at full load (T). A wait of 0 turns it off.
+    locality_load: float = 0.5
+    locality_wait_seconds: float = 30.0

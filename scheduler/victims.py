@@ -1,0 +1,32 @@
+"""Who gives way when a node shrinks. Agents and the simulator apply this same rule."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Tenant(NamedTuple):
+    """An attempt that holds some of a node's cores, or of its memory."""
+
+    # Attempt ids rise, so a larger one is younger.
+    attempt: int
+    priority: int
+    amount: int
+
+
+def seniority(priority: int, attempt: int) -> tuple[int, int]:
+    """Sorts those who give way last first."""
+    return -priority, attempt
+
+
+def victims(tenants: Iterable[Tenant], capacity: int) -> list[int]:
+    """The attempts that no longer fit: the lowest priority first, then the youngest.
+
+    A narrow junior stays if it fits in what a wider senior that had to go leaves idle.
+    """
+    displaced = []
+    for tenant in sorted(tenants, key=lambda tenant: seniority(tenant.priority, tenant.attempt)):
+        if tenant.amount <= capacity:
+            capacity -= tenant.amount
+        else:
+            displaced.append(tenant.attempt)
+    return displaced[::-1]

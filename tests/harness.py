@@ -1,0 +1,153 @@
+"""A real cluster for tests: a server and agents as separate processes, on loopback."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+
+import psutil
+
+import slacktide
+
+SLACKTIDE = [sys.executable, "-P", "-m", "slacktide"]
+# Every process of a cluster inherits this variable, so strays can be told from strangers.
+MARK = "TEST_CLUSTER_MARK"
+
+
+def eventually(probe, timeout=60):
+    """Wait until `probe` returns something true, and return that."""
+    deadline = time.monotonic() + timeout
+    while not (result := probe()):
+        assert time.monotonic() < deadline, f"still {result!r} after {timeout} s"
+        time.sleep(0.02)
+    return result
+
+
+class LiveCluster:
+    def __init__(self, folder):
+        self.folder = folder
+        self.home = folder / "home"
+        self.config = folder / "slacktide.toml"
+        self.config.write_text("")
+        outside = {k: v for k, v in os.environ.items() if not k.startswith("SLACKTIDE_")}
+        self.env = {**outside, "SLACKTIDE_HOME": str(self.home), MARK: uuid.uuid4().hex}
+        self.server = None
+        self.agents = {}
+        self._children = []
+        self._client = None
+
+    def submit(self, command, **options):
+        """Submit through the Python client, with this cluster's folder and mark."""
+        env = {MARK: self.env[MARK], **options.pop("env", {})}
+        return self.client.submit(command, **{"cwd": self.folder, "env": env, **options})
+
+    def start(self, config="", **cores_by_node):
+        """Start the server and a node for each keyword, and wait until they are ready."""
+        self.config.write_text(config)
+        self.start_server()
+        for name, cores in cores_by_node.items():
+            self.start_agent(name, cores, wait=False)
+        for name in cores_by_node:
+            self.wait_for_node(name)
+        return self
+
+    def start_server(self):
+        """A restarted server listens where it did before."""
+        credentials = self.home / "client.json"
+        address = self.address if credentials.exists() else "127.0.0.1:0"
+        before = self.log("server").count("serving")
+        self.server = self.spawn("server", "server", "--listen", address, "--config", self.config)
+
+        def serving():
+            assert self.server.poll() is None, self.log("server")
+            return self.log("server").count("serving") > before
+
+        eventually(serving)
+
+    def start_agent(self, name, cores, *flags, wait=True):
+        self.set_cores(name, cores)
+        self.agents[name] = self.spawn(
+            name,
+            *("agent", "--name", name, "--config", self.config),
+            *("--cores-file", self.folder / f"{name}.cores", "--work-dir", self.folder / name),
+            *flags,
+        )
+        if wait:
+            self.wait_for_node(name)
+        return self.agents[name]
+
+    def wait_for_node(self, name, state="ready"):
+        eventually(lambda: any(n.name == name and n.state == state for n in self.client.nodes()))
+
+    def set_cores(self, name, cores):
+        draft = self.folder / f"{name}.draft"
+        draft.write_text(f"{cores}\n")
+        draft.replace(self.folder / f"{name}.cores")
+
+    @property
+    def address(self):
+        return json.loads((self.home / "client.json").read_text())["server"]
+
+    @property
+    def client(self):
+        self._client = self._client or slacktide.Client(home=self.home)
+        return self._client
+
+    def spawn(self, log_name, *arguments):
+        with open(self.folder / f"{log_name}.log", "ab") as log:
+            child = subprocess.Popen(
+                [*SLACKTIDE, *map(str, arguments)],
+                env=self.env,
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._children.append(child)
+        return child
+
+    def log(self, name):
+        path = self.folder / f"{name}.log"
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def cli(self, *arguments, status=0, home=None, cwd=None, env=None):
+        """Run a command to its end and check its exit code, unless `status` is None."""
+        done = subprocess.run(
+            [*SLACKTIDE, *map(str, arguments)],
+            env={**self.env, "SLACKTIDE_HOME": str(home or self.home), **(env or {})},
+            cwd=cwd or self.folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        assert status in (None, done.returncode), done.stderr
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    def json(self, *arguments, **options):
+        return json.loads(self.cli(*arguments, "--json", **options).stdout)
+
+    def processes(self):
+        """The live processes that descend from this cluster, wherever they were reparented."""
+        return [
+            process
+            for process in psutil.process_iter(["environ"])
+            if (process.info["environ"] or {}).get(MARK) == self.env[MARK]
+        ]
+
+    def close(self):
+        if self._client:
+            self._client.close()
+        while strays := self.processes():
+            for process in strays:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.SIGKILL)
+            time.sleep(0.01)
+        for child in self._children:
+            child.wait()
