@@ -1,0 +1,3 @@
+from slacktide._cli.main import main
+
+main()

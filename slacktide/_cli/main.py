@@ -1,0 +1,133 @@
+"""Finds the command that was asked for, and turns its errors into a line and an exit code."""
+
+import importlib
+import os
+import signal
+import sys
+from typing import NoReturn, cast
+
+import click
+
+from slacktide._text import printable
+from slacktide._version import __version__
+from slacktide.errors import InvalidInput, NotFound, SlacktideError
+
+# Name, "module:attribute" and summary. A module is imported only when its command is called.
+_SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
+    "Try it": {
+        "demo": ("slacktide._demo.command:demo", "Watch a real job survive shrinking nodes."),
+        "up": ("slacktide._cli.local:up", "Start a cluster on this machine, in the background."),
+        "down": ("slacktide._cli.local:down", "Stop that cluster."),
+    },
+    "Run jobs": {
+        "run": ("slacktide._cli.submit:run", "Run a command and stream its output."),
+        "submit": ("slacktide._cli.submit:submit", "Queue a command or a job file."),
+        "wait": ("slacktide._cli.follow:wait", "Wait for jobs to end."),
+        "jobs": ("slacktide._cli.inspect:jobs", "List jobs."),
+        "status": ("slacktide._cli.inspect:status", "Show a job and its tasks."),
+        "logs": ("slacktide._cli.follow:logs", "Print the output of a job's tasks."),
+        "why": ("slacktide._cli.why:why", "Explain why a job waits or a node is idle."),
+        "cancel": ("slacktide._cli.control:cancel", "Stop jobs, or some of their tasks."),
+        "retry": ("slacktide._cli.control:retry", "Rerun what did not succeed."),
+        "hold": ("slacktide._cli.control:hold", "Start no more tasks of a job."),
+        "release": ("slacktide._cli.control:release", "Let a held job go on."),
+        "priority": ("slacktide._cli.control:priority", "Change a job's priority."),
+    },
+    "Run a cluster": {
+        "server": ("rm.command:server", "Run the resource manager."),
+        "agent": ("nodeagent.command:agent", "Offer this machine's cores to a cluster."),
+        "invite": ("slacktide._cli.access:invite", "Let a node or a user in."),
+        "login": ("slacktide._cli.access:login", "Join a cluster with an invite."),
+        "nodes": ("slacktide._cli.cluster:nodes", "List nodes, with their cores and stability."),
+        "queues": ("slacktide._cli.cluster:queues", "Show the queues, their shares and backlogs."),
+        "drain": ("slacktide._cli.cluster:drain", "Start no more tasks on a node."),
+        "undrain": ("slacktide._cli.cluster:undrain", "Put a drained node back to work."),
+        "config": ("slacktide._cli.config:config", "Check a configuration, or import YARN's."),
+        "reload": ("slacktide._cli.cluster:reload", "Apply a changed configuration."),
+    },
+    "Simulate": {
+        "simulate": ("simulator.commands:simulate", "Replay a workload on a capacity trace."),
+        "compare": ("simulator.commands:compare", "Tabulate every policy on the same traces."),
+        "export": ("simulator.commands:export", "Write this cluster's history as traces."),
+    },
+}
+_COMMANDS = {name: row[0] for section in _SECTIONS.values() for name, row in section.items()}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            from slacktide._validation import suggestion
+
+            ctx.fail(f"there is no command {cmd_name[:60]!r}{suggestion(cmd_name, _COMMANDS)}")
+        module, _, attribute = _COMMANDS[cmd_name].partition(":")
+        return cast(click.Command, getattr(importlib.import_module(module), attribute))
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _COMMANDS))
+        for title, section in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), row[1]) for name, row in section.items()])
+
+
+@click.group(
+    "slacktide",
+    cls=_LazyGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, message="%(prog)s %(version)s")
+def cli() -> None:
+    """A batch scheduler for cores that come and go.
+
+    \b
+    Examples:
+      slacktide demo
+      slacktide up && slacktide run -- echo hello
+      slacktide submit --help
+    """
+
+
+def main() -> NoReturn:
+    # Not cli.main(), which makes exit code 1 of both Ctrl-C and a closed pipe.
+    try:
+        try:
+            with cli.make_context("slacktide", sys.argv[1:] or ["--help"]) as context:
+                cli.invoke(context)
+        finally:
+            sys.stdout.flush()
+    except click.exceptions.Exit as end:
+        sys.exit(end.exit_code)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "slacktide"
+        _fail(2, " ".join(error.format_message().split()), f"See: {command} --help")
+    except click.ClickException as error:
+        _fail(error.exit_code, error.format_message())
+    except SlacktideError as error:
+        _fail(2 if isinstance(error, InvalidInput | NotFound) else 1, *str(error).split("\n"))
+    except (KeyboardInterrupt, click.Abort):
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        _drop_output()
+        sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        _drop_output()
+        _fail(1, f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    sys.exit(0)
+
+
+def _fail(code: int, *lines: str) -> NoReturn:
+    click.echo("error: " + "\n".join(map(printable, lines)), err=True)
+    sys.exit(code)
+
+
+def _drop_output() -> None:
+    """Or the interpreter would try the failed write again as it exits, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

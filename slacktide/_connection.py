@@ -1,0 +1,200 @@
+"""A client's line to the server: calls, retries, and failures put into words."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import grpc
+
+from slacktide._channel import CHANNEL_OPTIONS, call_metadata, channel_security
+from slacktide._home import Credentials
+from slacktide._wire import ERRORS_BY_CODE
+from slacktide.errors import AccessDenied, SlacktideError, Unreachable
+
+# A server that has never answered is probably not there. One that has may be restarting.
+FIRST_CONTACT_SECONDS = 2.0
+OUTAGE_SECONDS = 30.0
+
+_CALL_SECONDS = 60.0
+_RETRY_PAUSE_SECONDS = 0.1
+_OPTIONS = [
+    *CHANNEL_OPTIONS,
+    # Despite its name, this is how long one attempt to connect may take.
+    ("grpc.min_reconnect_backoff_ms", 4_000),
+]
+# A server that is shutting down cancels the calls in flight.
+_TRANSIENT = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,
+)
+
+Stub = TypeVar("Stub")
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+
+class Connection:
+    """Safe to share between threads. Of several addresses, it stays with the one that answers."""
+
+    def __init__(
+        self,
+        credentials: Credentials,
+        *,
+        denial_advice: str = "ask for a new invite, and run `slacktide login INVITE`",
+    ) -> None:
+        self.on_outage: Callable[[str], None] = lambda message: None
+        self._addresses = credentials.addresses
+        security = channel_security(credentials)
+        self._channels = [
+            grpc.secure_channel(f"dns:///{address}", security, _OPTIONS)
+            for address in self._addresses
+        ]
+        self._metadata = call_metadata(credentials)
+        self._denial_advice = denial_advice
+        self._stubs: dict[tuple[object, int], Any] = {}
+        self._current = 0
+        self._answered = False
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        for channel in self._channels:
+            channel.close()
+
+    def call(
+        self,
+        service: Callable[[grpc.Channel], Stub],
+        method: "Callable[[Stub], grpc.UnaryUnaryMultiCallable[Request, Response]]",
+        request: Request,
+        *,
+        repeatable: bool = True,
+        patience: float = OUTAGE_SECONDS,
+    ) -> Response:
+        """Ride out an outage of `patience` seconds, if the call is safe to make twice."""
+        outage = _Outage()
+        while True:
+            try:
+                response = method(self._stub(service))(
+                    request, metadata=self._metadata, timeout=_CALL_SECONDS
+                )
+            except grpc.RpcError as error:
+                if not repeatable and error.code() in _TRANSIENT and not _never_sent(error):
+                    raise Unreachable(
+                        f"the server at {self._addresses[self._current]} went away before it "
+                        "answered: check whether the request took effect before you repeat it"
+                    ) from None
+                self._recover(error, outage, patience)
+            else:
+                self._answered = True
+                return response
+
+    def watch(
+        self,
+        service: Callable[[grpc.Channel], Stub],
+        method: "Callable[[Stub], grpc.UnaryStreamMultiCallable[Request, Response]]",
+        request: Request,
+        timeout: float | None,
+    ) -> Iterator[Response]:
+        """Read a stream, and open it again whenever it ends, until the caller or time stops it."""
+        deadline = float("inf") if timeout is None else time.monotonic() + timeout
+        outage = _Outage()
+        while (left := deadline - time.monotonic()) > 0:
+            stream = method(self._stub(service))(
+                request, metadata=self._metadata, timeout=None if timeout is None else left
+            )
+            try:
+                for response in stream:
+                    self._answered, outage = True, _Outage()
+                    yield response
+                time.sleep(_RETRY_PAUSE_SECONDS)
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+                    self._recover(error, outage, float("inf"))
+            finally:
+                stream.cancel()
+
+    def _stub(self, service: Callable[[grpc.Channel], Stub]) -> Stub:
+        if self._closed:
+            raise SlacktideError("this client is closed")
+        current = self._current
+        if (service, current) not in self._stubs:
+            self._stubs[service, current] = service(self._channels[current])
+        stub: Stub = self._stubs[service, current]
+        return stub
+
+    def _recover(self, error: grpc.RpcError, outage: "_Outage", patience: float) -> None:
+        """Return when the call should be made again, and raise if it should not."""
+        if self._closed:
+            raise SlacktideError("this client is closed") from None
+        if error.code() not in _TRANSIENT:
+            raise self._refusal(error) from None
+        outage.failures += 1
+        outage.since = outage.since or time.monotonic()
+        address = self._addresses[self._current]
+        if _is_wrong_certificate(error):
+            outage.impostor = address
+        self._current = (self._current + 1) % len(self._addresses)
+        if outage.failures % len(self._addresses):
+            return
+        if outage.impostor:
+            raise AccessDenied(
+                f"the server at {outage.impostor} is not the cluster that you logged in to (its "
+                "certificate differs): check the address, or log in again with a new invite"
+            ) from None
+        everywhere = ", ".join(self._addresses)
+        lasted = time.monotonic() - outage.since
+        gave_no_answer = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and not self._answered
+        if gave_no_answer or lasted >= (patience if self._answered else FIRST_CONTACT_SECONDS):
+            raise Unreachable(
+                f"no server answers at {everywhere} ({_cause(error)}): start one with "
+                "`slacktide up` or `slacktide server`, or set SLACKTIDE_SERVER to its address"
+            ) from None
+        if self._answered and lasted > 1 and not outage.announced:
+            outage.announced = True
+            self.on_outage(f"the server at {everywhere} is away; waiting for it to come back")
+        time.sleep(_RETRY_PAUSE_SECONDS)
+
+    def _refusal(self, error: grpc.RpcError) -> SlacktideError:
+        address, details = self._addresses[self._current], error.details() or ""
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            advice = "" if ": " in details else f": {self._denial_advice}"
+            return AccessDenied(f"the server at {address} refused the token: {details}{advice}")
+        if kind := ERRORS_BY_CODE.get(error.code()):
+            return kind(details)
+        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+            return SlacktideError(f"the server at {address} cannot do this: upgrade it")
+        return SlacktideError(f"the server at {address} failed ({details}): see its log")
+
+
+class _Outage:
+    def __init__(self) -> None:
+        self.since = 0.0
+        self.failures = 0
+        self.announced = False
+        self.impostor = ""
+
+
+# gRPC reports every failure to connect as UNAVAILABLE, and only its text tells them apart.
+def _never_sent(error: grpc.RpcError) -> bool:
+    details = (error.details() or "").lower()
+    return "failed to connect" in details or "resol" in details
+
+
+def _is_wrong_certificate(error: grpc.RpcError) -> bool:
+    return "CERTIFICATE_VERIFY_FAILED" in (error.details() or "")
+
+
+def _cause(error: grpc.RpcError) -> str:
+    details = error.details() or ""
+    for sign, words in (
+        ("refused", "connection refused"),
+        ("resol", "the host name is unknown"),
+        ("timed out", "timed out"),
+        ("timeout", "timed out"),
+        ("deadline", "timed out"),
+        ("handshake", "what listens there is not Slacktide"),
+    ):
+        if sign in details.lower():
+            return words
+    return details.rpartition(": ")[2] or "connection lost"
