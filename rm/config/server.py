@@ -1,0 +1,88 @@
+"""Reads the server's part of a configuration file."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rm.config import values
+from rm.config.keys import FileTable, MappingTable, QueueTable, SchedulingTable
+from rm.config.queues import build_tree, tables_by_path
+from rm.config.routing import Leaves, build_mappings, mapping_tables
+from rm.config.values import about, given, parsed
+from scheduler.settings import Policy
+from slacktide._tomlfile import convert, read_toml
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServerConfig:
+    policy: Policy = field(default_factory=Policy)
+    # How long a silent node keeps its tasks.
+    node_lease_seconds: float = 300.0
+    # How long a job can be looked up after it has ended.
+    keep_jobs_seconds: float = 30 * 86400.0
+    listen: str | None = None
+    # The HOST:PORT that invites carry.
+    advertise: str | None = None
+
+
+def load(path: Path | None) -> ServerConfig:
+    """With no file, the defaults. Raises InvalidInput, which names the file and the key."""
+    return ServerConfig() if path is None else from_table(read_toml(path), path)
+
+
+def from_table(table: dict[str, Any], source: object) -> ServerConfig:
+    file = convert(table, FileTable, source)
+    with about(source):
+        raw_queues = {} if file.queue is None else tables_by_path(file.queue)
+        raw_mappings = mapping_tables(file.mapping)
+    queues = {
+        path: convert(raw, QueueTable, source, under=f"queue.{path}")
+        for path, raw in raw_queues.items()
+    }
+    mappings = [
+        convert(raw, MappingTable, source, under=f"mapping[{number}]")
+        for number, raw in enumerate(raw_mappings, 1)
+    ]
+    with about(source):
+        return ServerConfig(
+            policy=_policy(file.scheduling, queues, mappings),
+            **given(
+                node_lease_seconds=parsed("node_lease", file.node_lease, values.at_least_a_second),
+                keep_jobs_seconds=parsed("keep_jobs", file.keep_jobs, values.at_least_a_second),
+                listen=parsed("listen", file.listen, values.listen_address),
+                advertise=parsed("advertise", file.advertise, values.advertised_address),
+            ),
+        )
+
+
+def _policy(
+    table: SchedulingTable, queues: dict[str, QueueTable], mappings: list[MappingTable]
+) -> Policy:
+    def read(key: str, parse: Callable[[Any], object]) -> object:
+        return parsed(f"scheduling.{key}", getattr(table, key), parse)
+
+    def positive(seconds: float) -> float:
+        return float(values.above_zero(seconds))
+
+    tree = build_tree(queues) or Policy().queues
+    leaves = Leaves(tree)
+    return Policy(
+        queues=tree,
+        mappings=build_mappings(mappings, leaves),
+        **given(
+            order=table.order,
+            placement=table.placement,
+            restart_on_shrink=read("on_shrink", lambda choice: choice == "restart"),
+            default_queue=read("default_queue", lambda name: leaves.resolve(name.strip())),
+            short_job_core_seconds=read("short_job_work", positive),
+            default_estimate_seconds=read("default_estimate", positive),
+            memory_bytes_per_core=read("memory_per_core", int),
+            reclaim_after_seconds=read("reclaim_after", float),
+            age_after_seconds=read("age_after", positive),
+            reserve_after_seconds=read("reserve_after", float),
+            immune_after_seconds=read("immune_after", positive),
+            locality_load=read("locality_load", values.percentage),
+            locality_wait_seconds=read("locality_wait", float),
+        ),
+    )
