@@ -1,1 +1,44 @@
 """A batch scheduler for cores that come and go."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from slacktide._version import __version__
+
+if TYPE_CHECKING:
+    from slacktide._client import Client
+    from slacktide._job import Job
+    from slacktide.errors import SlacktideError
+    from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
+
+__all__ = [
+    "Client",
+    "Job",
+    "JobSpec",
+    "JobState",
+    "SlacktideError",
+    "StageSpec",
+    "TaskState",
+    "__version__",
+]
+
+# Loaded on first use, so that `slacktide --help` does not pay for gRPC.
+_MODULES = {
+    "Client": "_client",
+    "Job": "_job",
+    "JobSpec": "spec",
+    "JobState": "spec",
+    "SlacktideError": "errors",
+    "StageSpec": "spec",
+    "TaskState": "spec",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module 'slacktide' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"slacktide.{_MODULES[name]}"), name)
+
+    def __dir__():
+        return __all__

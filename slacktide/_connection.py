@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 import grpc
 
@@ -32,6 +33,22 @@ _TRANSIENT = (
 Stub = TypeVar("Stub")
 Request = TypeVar("Request")
 Response = TypeVar("Response")
+
+
+class _PagedRequest(Protocol):
+    page_token: str
+
+
+class _Page(Protocol):
+    next_page_token: str
+
+
+PagedRequest = TypeVar("PagedRequest", bound=_PagedRequest)
+Page = TypeVar("Page", bound=_Page)
+
+
+class NoAnswer(Unreachable):
+    """The server went away with the request in hand, and may have acted on it."""
 
 
 class Connection:
@@ -79,8 +96,9 @@ class Connection:
                     request, metadata=self._metadata, timeout=_CALL_SECONDS
                 )
             except grpc.RpcError as error:
-                if not repeatable and error.code() in _TRANSIENT and not _never_sent(error):
-                    raise Unreachable(
+                outage.sent |= error.code() in _TRANSIENT and not _never_sent(error)
+                if outage.sent and not repeatable:
+                    raise NoAnswer(
                         f"the server at {self._addresses[self._current]} went away before it "
                         "answered: check whether the request took effect before you repeat it"
                     ) from None
@@ -88,6 +106,20 @@ class Connection:
             else:
                 self._answered = True
                 return response
+
+    def pages(
+        self,
+        service: Callable[[grpc.Channel], Stub],
+        method: "Callable[[Stub], grpc.UnaryUnaryMultiCallable[PagedRequest, Page]]",
+        request: PagedRequest,
+        *,
+        patience: float = OUTAGE_SECONDS,
+    ) -> Iterator[Page]:
+        while True:
+            yield (page := self.call(service, method, request, patience=patience))
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
 
     def watch(
         self,
@@ -146,7 +178,7 @@ class Connection:
         lasted = time.monotonic() - outage.since
         gave_no_answer = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and not self._answered
         if gave_no_answer or lasted >= (patience if self._answered else FIRST_CONTACT_SECONDS):
-            raise Unreachable(
+            raise (NoAnswer if outage.sent else Unreachable)(
                 f"no server answers at {everywhere} ({_cause(error)}): start one with "
                 "`slacktide up` or `slacktide server`, or set SLACKTIDE_SERVER to its address"
             ) from None
@@ -167,12 +199,15 @@ class Connection:
         return SlacktideError(f"the server at {address} failed ({details}): see its log")
 
 
+@dataclass
 class _Outage:
-    def __init__(self) -> None:
-        self.since = 0.0
-        self.failures = 0
-        self.announced = False
-        self.impostor = ""
+    since: float = 0.0
+    failures: int = 0
+    announced: bool = False
+    # Whether the request may have reached the server.
+    sent: bool = False
+    # An address that answered with another cluster's certificate.
+    impostor: str = ""
 
 
 # gRPC reports every failure to connect as UNAVAILABLE, and only its text tells them apart.

@@ -1,0 +1,178 @@
+"""A handle on one job."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from slacktide import _replies, _values
+from slacktide._connection import OUTAGE_SECONDS, Connection
+from slacktide._indices import parse_selection
+from slacktide._options import Duration
+from slacktide._validation import check_priority
+from slacktide._wire import TASK_STATES, TASK_STATES_BY_NUMBER
+from slacktide.api.v1 import jobs_pb2
+from slacktide.api.v1.jobs_pb2_grpc import JobsStub
+from slacktide.results import JobExplanation, JobStatus, LogChunk, Retried, TaskStatus
+from slacktide.spec import TaskState
+
+# An index, several of them, or text like "1-10,15".
+Selection = int | str | Iterable[int] | None
+
+_LOG_WAIT_SECONDS = 20
+
+
+class Job:
+    """Comes from `Client.submit` or `Client.job`. `stage` and `task` pick some of its tasks."""
+
+    def __init__(self, connection: Connection, id: int, warnings: tuple[str, ...] = ()) -> None:
+        self._connection = connection
+        self.id = id
+        # From the submit, such as that no node has ever been large enough.
+        self.warnings = warnings
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    def status(self) -> JobStatus:
+        request = jobs_pb2.GetJobRequest(job=self.id)
+        return _replies.job_status(
+            self._connection.call(JobsStub, lambda jobs: jobs.GetJob, request)
+        )
+
+    def wait(self, timeout: Duration | None = None) -> JobStatus:
+        """Return once the job has ended, however it ended, or raise TimeoutError."""
+        for status in self.watch(timeout):
+            last = status
+        return last
+
+    def watch(self, timeout: Duration | None = None) -> Iterator[JobStatus]:
+        """The status now and after changes, up to the job's end. Rides out a server's restart."""
+        seconds = None if timeout is None else _values.seconds(timeout)
+        request = jobs_pb2.GetJobRequest(job=self.id)
+        for job in self._connection.watch(JobsStub, lambda jobs: jobs.WatchJob, request, seconds):
+            yield (status := _replies.job_status(job))
+            if status.state.ended:
+                return
+        # A timeout that is shorter than one round trip still sees a job that has ended.
+        if seconds is not None and seconds < 1 and (status := self.status()).state.ended:
+            yield status
+            return
+        raise TimeoutError(f"job {self.id} has not ended after {seconds:g} s")
+
+    def tasks(
+        self, *, stage: str | None = None, task: Selection = None, state: str | Iterable[str] = ()
+    ) -> Iterator[TaskStatus]:
+        """In order of stage and index, fetched as they are needed."""
+        states = _values.several(lambda name: TASK_STATES[_values.choice(TaskState, name)], state)
+        request = jobs_pb2.ListTasksRequest(job=self.id, filter=_filter(stage, task), states=states)
+        return map(_replies.task_status, self._list(request, OUTAGE_SECONDS))
+
+    def logs(
+        self, *, stage: str | None = None, task: Selection = None, follow: bool = False
+    ) -> Iterator[LogChunk]:
+        """The output so far, task after task. With `follow`, each is read until it has ended."""
+        request = jobs_pb2.ListTasksRequest(job=self.id, filter=_filter(stage, task))
+        for listed in self._list(request, math.inf if follow else OUTAGE_SECONDS):
+            state = TASK_STATES_BY_NUMBER[listed.state]
+            silent = state is TaskState.SUCCEEDED and not listed.log_bytes
+            if (listed.attempts and not silent) or (follow and not state.ended):
+                yield from self._read_log(listed, follow)
+
+    def why(self, *, stage: str | None = None, task: Selection = None) -> JobExplanation:
+        """What holds each waiting task back, and why each placed one is where it is."""
+        request = jobs_pb2.ExplainRequest(job=self.id, filter=_filter(stage, task))
+        reply = self._connection.call(JobsStub, lambda jobs: jobs.Explain, request)
+        return JobExplanation(
+            explanations=tuple(map(_replies.explanation, reply.explanations)),
+            omitted_tasks=reply.omitted_tasks,
+        )
+
+    def cancel(self, *, stage: str | None = None, task: Selection = None) -> int:
+        """Returns how many tasks had not ended. Those that run end once their node stops them."""
+        request = jobs_pb2.CancelRequest(job=self.id, filter=_filter(stage, task))
+        reply = self._connection.call(JobsStub, lambda jobs: jobs.Cancel, request)
+        return reply.tasks
+
+    def retry(
+        self,
+        *,
+        stage: str | None = None,
+        cores: float | str | None = None,
+        memory: int | str | None = None,
+        time_limit: Duration | None = None,
+    ) -> Retried:
+        """Rerun what did not succeed, with new limits if given, and revive what depended on it."""
+        request = jobs_pb2.RetryRequest(
+            job=self.id,
+            stage=stage or "",
+            millicores=None if cores is None else _values.millicores(cores),
+            memory_bytes=None if memory is None else _values.size(memory),
+            time_limit_seconds=None if time_limit is None else _values.seconds(time_limit),
+        )
+        reply = self._connection.call(JobsStub, lambda jobs: jobs.Retry, request, repeatable=False)
+        return Retried(
+            tasks=reply.tasks,
+            revived_jobs=tuple(reply.revived_jobs),
+            warnings=tuple(reply.warnings),
+        )
+
+    def hold(self) -> JobStatus:
+        """Start no more tasks. Those that run go on."""
+        return self._set_hold(held=True)
+
+    def release(self) -> JobStatus:
+        return self._set_hold(held=False)
+
+    def set_priority(self, priority: int) -> JobStatus:
+        check_priority(priority)
+        request = jobs_pb2.SetPriorityRequest(job=self.id, priority=priority)
+        return _replies.job_status(
+            self._connection.call(JobsStub, lambda jobs: jobs.SetPriority, request)
+        )
+
+    def _set_hold(self, *, held: bool) -> JobStatus:
+        request = jobs_pb2.SetHoldRequest(job=self.id, held=held)
+        return _replies.job_status(
+            self._connection.call(JobsStub, lambda jobs: jobs.SetHold, request)
+        )
+
+    def _list(self, request: jobs_pb2.ListTasksRequest, patience: float) -> Iterator[jobs_pb2.Task]:
+        for page in self._connection.pages(
+            JobsStub, lambda jobs: jobs.ListTasks, request, patience=patience
+        ):
+            yield from page.tasks
+
+    def _read_log(self, task: jobs_pb2.Task, follow: bool) -> Iterator[LogChunk]:
+        request = jobs_pb2.ReadLogRequest(
+            job=self.id,
+            stage=task.stage,
+            index=task.index,
+            wait_seconds=_LOG_WAIT_SECONDS if follow else 0,
+        )
+        patience = math.inf if follow else OUTAGE_SECONDS
+        last_note = ""
+        while True:
+            reply = self._connection.call(
+                JobsStub, lambda jobs: jobs.ReadLog, request, patience=patience
+            )
+            notes = [reply.note] if reply.note and reply.note != last_note else []
+            if 0 < request.cursor.attempt < reply.cursor.attempt:
+                notes.insert(0, f"the task has started again, as attempt {reply.cursor.attempt}")
+            if reply.stdout or reply.stderr or notes:
+                yield LogChunk(
+                    stage=task.stage,
+                    index=task.index,
+                    attempt=reply.cursor.attempt,
+                    stdout=reply.stdout,
+                    stderr=reply.stderr,
+                    note="; ".join(notes) or None,
+                )
+            if reply.complete or not (follow or reply.stdout or reply.stderr):
+                return
+            request.cursor.CopyFrom(reply.cursor)
+            last_note = reply.note
+
+
+def _filter(stage: str | None, task: Selection) -> jobs_pb2.TaskFilter:
+    tasks = "" if task is None else _values.indices(task)
+    parse_selection(tasks)
+    return jobs_pb2.TaskFilter(stage=stage or "", tasks=tasks)

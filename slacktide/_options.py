@@ -1,0 +1,202 @@
+"""The options of a submit, and how each changes a job. Flags, job files and Python share them."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from datetime import timedelta
+from itertools import islice
+from typing import Any, TypedDict
+
+from slacktide import _values
+from slacktide._validation import MAX_EACH_INPUT, is_url, suggestion
+from slacktide.errors import InvalidInput
+from slacktide.spec import JobSpec, OnShrink, StageSpec
+
+PathLike = str | os.PathLike[str]
+Duration = str | float | timedelta
+# Options that have been read: values as the fields of a spec hold them, by the option's name.
+Settings = Mapping[str, Any]
+
+_SHELL = ("bash", "-o", "pipefail", "-c")
+
+
+class SubmitOptions(TypedDict, total=False):
+    """Named as the flags of `slacktide submit` are. None is the same as leaving one out."""
+
+    name: str | None
+    queue: str | None
+    priority: int | None
+    after: object
+    no_env: bool | None
+    request_id: str | None
+    shell: str | None
+    cores: float | str | None
+    memory: int | str | None
+    resource: Mapping[str, int] | None
+    require: Mapping[str, str] | None
+    estimate: Duration | None
+    time_limit: Duration | None
+    retries: int | None
+    on_shrink: str | None
+    at_most_once: bool | None
+    array: str | Iterable[int] | None
+    each_input: PathLike | Iterable[PathLike] | None
+    input: PathLike | Iterable[PathLike] | None
+    cache: bool | None
+    cwd: PathLike | None
+    scratch: bool | None
+    env: Mapping[str, str] | None
+    stdout: PathLike | None
+    stderr: PathLike | None
+
+
+def shell_command(script: object) -> tuple[str, ...]:
+    if not (typed := _values.text(script)).strip():
+        raise InvalidInput("the command is empty")
+    return (*_SHELL, typed)
+
+
+def program_name(command: Iterable[str]) -> str:
+    """Other users see a job's name, so it never comes from an argument."""
+    words = tuple(command)
+    program = words[0] if words else ""
+    if words[:-1] == _SHELL and (first := re.match(r"\s*([\w./+-]+)(?:\s|$)", words[-1])):
+        program = first[1]
+    name = os.path.basename(program)[:100]
+    return name if name.isprintable() else ""
+
+
+def absolute(value: object) -> str:
+    if not (path := _values.text(value)):
+        raise InvalidInput("the path is empty")
+    try:
+        path = os.path.abspath(os.path.expanduser(path))
+    except FileNotFoundError:
+        raise InvalidInput("the current folder has been deleted: change to another") from None
+    if not _values.is_utf8(path):
+        raise InvalidInput("the name of the current folder is not UTF-8: change to another")
+    return path
+
+
+def _source(value: object) -> str:
+    return value if isinstance(value, str) and is_url(value) else absolute(value)
+
+
+def _matches(value: object) -> list[str]:
+    pattern = _values.text(value)
+    if is_url(pattern):
+        found = _remote_matches(pattern) if "*" in pattern else [pattern]
+    elif os.path.exists(pattern):
+        found = [pattern]
+    else:
+        matches = glob.iglob(os.path.expanduser(pattern), recursive=True)
+        found = list(islice(matches, MAX_EACH_INPUT + 1))
+    if not found:
+        raise InvalidInput(f"nothing matches {_source(pattern)!r}")
+    if len(found) > MAX_EACH_INPUT:
+        raise InvalidInput(f"{pattern!r} matches more than the limit of {MAX_EACH_INPUT:,} files")
+    if strange := next((path for path in found if not _values.is_utf8(path)), None):
+        raise InvalidInput(f"the name of {os.fsencode(strange)!r} is not UTF-8: rename it")
+    return sorted(map(_source, found))
+
+
+def _remote_matches(pattern: str) -> list[str]:
+    import fsspec
+
+    try:
+        storage, path = fsspec.url_to_fs(pattern)
+        return [storage.unstrip_protocol(match) for match in storage.glob(path)]
+    except Exception as error:  # Each kind of storage has errors of its own.
+        raise InvalidInput(f"cannot list {pattern!r}: {error}") from None
+
+
+def _each_input(value: object) -> tuple[str, ...]:
+    if not (groups := _values.several(_matches, value)):
+        raise InvalidInput("the list is empty")
+    return tuple(dict.fromkeys(path for group in groups for path in group))
+
+
+def _job_ids(value: object) -> tuple[int, ...]:
+    listed = _values.several(lambda job: str(getattr(job, "id", job)).split(","), value)
+    return tuple(dict.fromkeys(_values.whole_number(job) for jobs in listed for job in jobs))
+
+
+Readers = Mapping[str, Callable[[object], object]]
+
+JOB_OPTIONS: Readers = {
+    "name": _values.text,
+    "queue": _values.text,
+    "priority": _values.whole_number,
+    "after": _job_ids,
+    "no_env": _values.switch,
+}
+STAGE_OPTIONS: Readers = {
+    "cores": _values.millicores,
+    "memory": _values.size,
+    "resource": lambda value: _values.pairs(_values.whole_number, value, "gpu=1"),
+    "require": lambda value: _values.pairs(_values.text, value, "disk=ssd"),
+    "estimate": _values.seconds,
+    "time_limit": _values.seconds,
+    "retries": _values.whole_number,
+    "on_shrink": lambda value: _values.choice(OnShrink, value),
+    "at_most_once": _values.switch,
+    "array": _values.indices,
+    "each_input": _each_input,
+    "input": lambda value: _values.several(_source, value),
+    "cache": _values.switch,
+    "cwd": absolute,
+    "scratch": _values.switch,
+    "env": lambda value: _values.pairs(_values.text, value, "SEED=7"),
+    "stdout": absolute,
+    "stderr": absolute,
+}
+# Where the field of a StageSpec is not named as its option is.
+_FIELDS = {
+    "cores": "millicores",
+    "memory": "memory_bytes",
+    "resource": "resources",
+    "estimate": "estimate_seconds",
+    "time_limit": "time_limit_seconds",
+    "input": "inputs",
+}
+
+
+def read_options(given: Mapping[str, object], readers: Readers, prefix: str = "") -> Settings:
+    settings = {}
+    for name, value in given.items():
+        if name not in readers:
+            hint = suggestion(name, readers) or f"; the options are {', '.join(readers)}"
+            raise InvalidInput(f"unknown option {prefix + name[:100]!r}{hint}")
+        try:
+            if value is not None:
+                settings[name] = readers[name](value)
+        except InvalidInput as error:
+            raise InvalidInput(f"{prefix}{name}: {error}") from None
+    for one, other in (("array", "each_input"), ("cwd", "scratch")):
+        if settings.get(one) and settings.get(other):
+            raise InvalidInput(f"give either {prefix}{one} or {prefix}{other}, not both")
+    return settings
+
+
+def apply_to_stage(stage: StageSpec, settings: Settings) -> StageSpec:
+    """Tables are merged by name. Every other option replaces what was there."""
+    changes = {
+        _FIELDS.get(name, name): settings[name] for name in STAGE_OPTIONS if name in settings
+    }
+    for table in {"resources", "require", "env"} & changes.keys():
+        changes[table] = {**getattr(stage, table), **changes[table]}
+    if "array" in changes or "each_input" in changes:
+        changes = {"array": None, "each_input": (), **changes}
+    if "scratch" in changes:
+        keep = changes.get("cwd") or stage.cwd
+        changes["cwd"] = None if changes.pop("scratch") else keep or absolute(".")
+    return replace(stage, **changes)
+
+
+def apply_to_job(spec: JobSpec, settings: Settings) -> JobSpec:
+    changes = {name: settings[name] for name in JOB_OPTIONS if name in settings}
+    changes.pop("no_env", None)
+    stages = tuple(apply_to_stage(stage, settings) for stage in spec.stages)
+    return replace(spec, stages=stages, **changes)

@@ -1,0 +1,81 @@
+"""Makes a complete, checked job of what was typed and of the submitter's own process."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from slacktide import _options, _values
+from slacktide._validation import check_job
+from slacktide.errors import InvalidInput
+from slacktide.spec import JobSpec, StageSpec
+
+Work = Sequence[_options.PathLike] | os.PathLike[str] | JobSpec | None
+
+_OPTIONS: _options.Readers = {
+    **_options.JOB_OPTIONS,
+    **_options.STAGE_OPTIONS,
+    "shell": _options.shell_command,
+    "request_id": _values.text,
+}
+# A task that submits a job must not pass on what it was told about itself.
+_ABOUT_A_TASK = re.compile(r"SLACKTIDE_(JOB|STAGE|TASK|ATTEMPT|NODE|CORES|INPUT|ROW_.*)")
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    spec: JobSpec
+    request_id: str
+    warnings: tuple[str, ...]
+
+
+def prepare(work: Work, options: Mapping[str, object]) -> Submission:
+    settings = _options.read_options(options, _OPTIONS)
+    if (work is None) == ("shell" not in settings):
+        raise InvalidInput("give one thing to run: a command, a shell line or a job file")
+    warnings: tuple[str, ...] = ()
+    if isinstance(work, JobSpec):
+        spec = _options.apply_to_job(work, settings)
+    else:
+        if isinstance(work, os.PathLike):
+            from slacktide._jobfile import read_job_file
+
+            spec, no_env = read_job_file(Path(work), settings)
+        else:
+            spec, no_env = _job_of_one_stage(work, settings), settings.get("no_env", False)
+        env, warnings = _inherited_env(only_path=no_env)
+        spec = replace(spec, env=env)
+    try:
+        check_job(spec)
+    except InvalidInput as error:
+        raise InvalidInput(f"{work}: {error}") if isinstance(work, Path) else error from None
+    return Submission(spec, settings.get("request_id") or os.urandom(16).hex(), warnings)
+
+
+def _job_of_one_stage(arguments: object, settings: _options.Settings) -> JobSpec:
+    if isinstance(arguments, str | bytes):
+        raise InvalidInput(
+            "a command is a list of arguments, not one string: pass a list, "
+            "shell='...' for a shell line, or a Path for a job file"
+        )
+    try:
+        command = settings.get("shell") or _values.several(_values.text, arguments)
+    except InvalidInput as error:
+        raise InvalidInput(f"in the command: {error}") from None
+    here = None if settings.keys() & {"cwd", "scratch"} else _options.absolute(".")
+    stage = StageSpec(command=command, cwd=here)
+    spec = JobSpec(name=_options.program_name(command), stages=[stage])
+    return _options.apply_to_job(spec, settings)
+
+
+def _inherited_env(*, only_path: bool) -> tuple[dict[str, str], tuple[str, ...]]:
+    env, warnings = {}, []
+    for name, value in os.environ.items():
+        if not name or _ABOUT_A_TASK.fullmatch(name) or (only_path and name != "PATH"):
+            continue
+        if _values.is_utf8(name + value):
+            env[name] = value
+        else:
+            warnings.append(f"the variable {name!a} is not UTF-8, so tasks do not get it")
+    return env, tuple(warnings)

@@ -1,0 +1,199 @@
+"""What a `Client` or a `Job` reports. The fields are also the keys of the commands' `--json`.
+
+Times are Unix seconds. Cores are whole numbers where they can be, such as 4, and otherwise 0.5.
+"""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from slacktide.spec import JobState, TaskState
+
+__all__ = [
+    "Amount",
+    "Candidate",
+    "Explanation",
+    "JobExplanation",
+    "JobStatus",
+    "LogChunk",
+    "NodeExplanation",
+    "NodeState",
+    "NodeStatus",
+    "QueueStatus",
+    "Retried",
+    "StageStatus",
+    "TaskStatus",
+    "Transition",
+]
+
+
+class NodeState(enum.StrEnum):
+    READY = "ready"
+    DRAINING = "draining"
+    DRAINED = "drained"
+    SILENT = "silent"
+    LOST = "lost"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StageStatus:
+    name: str
+    counts: Mapping[TaskState, int]
+    # Empty for another user's job.
+    command: tuple[str, ...]
+    cores: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobStatus:
+    id: int
+    name: str
+    user: str
+    state: JobState
+    queue: str
+    priority: int
+    held: bool
+    submitted_at: float
+    started_at: float | None
+    ended_at: float | None
+    # Tasks in each state that has any.
+    counts: Mapping[TaskState, int]
+    # Empty in a listing of jobs.
+    stages: tuple[StageStatus, ...]
+    useful_core_seconds: float
+    wasted_core_seconds: float
+    # Progress that tasks kept because a shrink suspended them instead of stopping them.
+    saved_core_seconds: float
+    suspensions: int
+    requeues: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TaskStatus:
+    stage: str
+    index: int
+    state: TaskState
+    node: str | None
+    attempts: int
+    exit_code: int | None
+    # One word for why it is in this state, and the same as a sentence.
+    reason: str | None
+    detail: str | None
+    started_at: float | None
+    ended_at: float | None
+    run_seconds: float
+    suspended_seconds: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LogChunk:
+    stage: str
+    index: int
+    attempt: int
+    stdout: bytes
+    stderr: bytes
+    # Says so when output was passed over, or when the task has started again.
+    note: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Retried:
+    tasks: int
+    # Jobs that had been cancelled because they depended on this one.
+    revived_jobs: tuple[int, ...]
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Candidate:
+    """A node that placement weighed."""
+
+    node: str
+    chance: float
+    wait_seconds: float
+    expected_seconds: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Transition:
+    at: float
+    state: TaskState
+    cause: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Explanation:
+    """About one task, or several of one stage that are in the same position."""
+
+    stage: str
+    tasks: str
+    count: int
+    state: TaskState
+    reason: str | None
+    summary: str
+    remedy: str | None
+    node: str | None
+    # As predicted at placement, that no shrink hits this attempt.
+    chance: float | None
+    candidates: tuple[Candidate, ...]
+    story: tuple[Transition, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobExplanation:
+    explanations: tuple[Explanation, ...]
+    # Tasks that the explanations do not cover. Asking for fewer reaches them.
+    omitted_tasks: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Amount:
+    cores: float
+    memory_bytes: int
+    resources: Mapping[str, int]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NodeStatus:
+    name: str
+    state: NodeState
+    # What it has right now.
+    cores: float
+    memory_bytes: int
+    resources: Mapping[str, int]
+    used: Amount
+    peak_cores: float
+    running_tasks: int
+    suspended_tasks: int
+    # None until there is history to tell from.
+    shrinks_per_day: float | None
+    network_load: float
+    fetched_bytes: int
+    rack: str | None
+    labels: Mapping[str, str]
+    version: str
+    drain_reason: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NodeExplanation:
+    node: NodeStatus
+    reasons: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class QueueStatus:
+    """A parent's figures include its children's."""
+
+    name: str
+    parent: str | None
+    guarantee: Amount
+    max: Amount
+    used: Amount
+    borrowed_cores: float
+    lent_cores: float
+    active_jobs: int
+    unadmitted_jobs: int
+    waiting_tasks: int
+    waiting_cores: float
+    stopped: bool
