@@ -1,0 +1,1 @@
+"""Reads capacity traces and workloads, in the forms that people have them."""

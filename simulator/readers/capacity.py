@@ -1,0 +1,34 @@
+"""Capacity as CSV: `time,node,cores`, and `memory` if it matters."""
+
+from pathlib import Path
+
+from simulator.readers.table import rows
+from simulator.readers.text import check_count, located, read_text
+from simulator.traces import MAX_CHANGES, MAX_NODES, Capacity, Step
+from slacktide.errors import InvalidInput
+
+COLUMNS = ("time", "node", "cores")
+
+
+def read_capacity(path: Path) -> Capacity:
+    """Rows may come in any order. Of two for one node and time, the later counts."""
+    by_node: dict[str, dict[float, Step]] = {}
+    for count, row in enumerate(rows(read_text(path), path, COLUMNS), 1):
+        with located(path, row.line):
+            step = Step(row.seconds("time"), row.millicores(), row.memory_bytes())
+            by_node.setdefault(row.required("node"), {})[step.time] = step
+            check_count(count, MAX_CHANGES, "rows")
+            check_count(len(by_node), MAX_NODES, "nodes")
+    if not by_node:
+        raise InvalidInput(f"{path} has no rows below its header: add one like 0,node-1,16")
+    return Capacity({node: _in_order(by_node[node]) for node in sorted(by_node)})
+
+
+def _in_order(by_time: dict[float, Step]) -> list[Step]:
+    """A row that gives no memory leaves it as it was."""
+    steps: list[Step] = []
+    for step in sorted(by_time.values()):
+        if steps and step.memory_bytes is None:
+            step = step._replace(memory_bytes=steps[-1].memory_bytes)
+        steps.append(step)
+    return steps

@@ -1,0 +1,87 @@
+"""What a simulation is run on: the cores that nodes have over time, and the jobs that arrive."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MAX_TASKS = 2_000_000
+MAX_CHANGES = 2_000_000
+MAX_NODES = 10_000
+
+
+class Step(NamedTuple):
+    """What a node has from `time` until its next step."""
+
+    time: float
+    millicores: int
+    # None is as much as any task asks for.
+    memory_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """Each node's steps in order of time. It joins at the first, and the last holds for ever."""
+
+    nodes: Mapping[str, Sequence[Step]]
+
+    @property
+    def start(self) -> float:
+        return min(steps[0].time for steps in self.nodes.values())
+
+    @property
+    def end(self) -> float:
+        return max(steps[-1].time for steps in self.nodes.values())
+
+    def mean_cores(self) -> float:
+        """Of all nodes together, from the first step to the last."""
+        start, end = self.start, self.end
+        if start == end:
+            return sum(steps[-1].millicores for steps in self.nodes.values()) / 1000
+        delivered = sum(
+            step.millicores * (following.time - step.time)
+            for steps in self.nodes.values()
+            for step, following in zip(steps, [*steps[1:], Step(end, 0)], strict=True)
+        )
+        return delivered / 1000 / (end - start)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stage:
+    """Tasks of one size and estimate. The scheduler never sees their true `durations`."""
+
+    name: str
+    millicores: int
+    durations: Sequence[float]
+    estimate_seconds: float | None = None
+    memory_bytes: int | None = None
+    after: Sequence[str] = ()
+    # Each task stands for many processes, which need not share a node.
+    divisible: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    id: str
+    submit: float
+    stages: Sequence[Stage]
+    # A job with no estimate borrows one from earlier jobs of the same user and name.
+    name: str = ""
+    user: str = "user"
+    priority: int = 3
+    queue: str | None = None
+
+    @property
+    def tasks(self) -> int:
+        return sum(len(stage.durations) for stage in self.stages)
+
+    @property
+    def core_seconds(self) -> float:
+        return sum(stage.millicores * sum(stage.durations) for stage in self.stages) / 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    # In order of submission.
+    jobs: Sequence[Job]
+    # What was skipped, split or assumed on the way here, as sentences for the user.
+    notes: Sequence[str] = ()
