@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import grpc
 
@@ -81,7 +81,7 @@ class Connection:
 
     def call(
         self,
-        service: Callable[[grpc.Channel], Stub],
+        service: type[Stub],
         method: "Callable[[Stub], grpc.UnaryUnaryMultiCallable[Request, Response]]",
         request: Request,
         *,
@@ -109,7 +109,7 @@ class Connection:
 
     def pages(
         self,
-        service: Callable[[grpc.Channel], Stub],
+        service: type[Stub],
         method: "Callable[[Stub], grpc.UnaryUnaryMultiCallable[PagedRequest, Page]]",
         request: PagedRequest,
         *,
@@ -123,7 +123,7 @@ class Connection:
 
     def watch(
         self,
-        service: Callable[[grpc.Channel], Stub],
+        service: type[Stub],
         method: "Callable[[Stub], grpc.UnaryStreamMultiCallable[Request, Response]]",
         request: Request,
         timeout: float | None,
@@ -146,12 +146,12 @@ class Connection:
             finally:
                 stream.cancel()
 
-    def _stub(self, service: Callable[[grpc.Channel], Stub]) -> Stub:
+    def _stub(self, service: type[Stub]) -> Stub:
         if self._closed:
             raise SlacktideError("this client is closed")
         current = self._current
         if (service, current) not in self._stubs:
-            self._stubs[service, current] = service(self._channels[current])
+            self._stubs[service, current] = cast(Any, service)(self._channels[current])
         stub: Stub = self._stubs[service, current]
         return stub
 

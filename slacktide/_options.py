@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any, TypedDict
 
 from slacktide import _values
+from slacktide._text import is_utf8
 from slacktide._validation import MAX_EACH_INPUT, is_url, suggestion
 from slacktide.errors import InvalidInput
 from slacktide.spec import JobSpec, OnShrink, StageSpec
@@ -75,7 +76,7 @@ def absolute(value: object) -> str:
         path = os.path.abspath(os.path.expanduser(path))
     except FileNotFoundError:
         raise InvalidInput("the current folder has been deleted: change to another") from None
-    if not _values.is_utf8(path):
+    if not is_utf8(path):
         raise InvalidInput("the name of the current folder is not UTF-8: change to another")
     return path
 
@@ -97,7 +98,7 @@ def _matches(value: object) -> list[str]:
         raise InvalidInput(f"nothing matches {_source(pattern)!r}")
     if len(found) > MAX_EACH_INPUT:
         raise InvalidInput(f"{pattern!r} matches more than the limit of {MAX_EACH_INPUT:,} files")
-    if strange := next((path for path in found if not _values.is_utf8(path)), None):
+    if strange := next((path for path in found if not is_utf8(path)), None):
         raise InvalidInput(f"the name of {os.fsencode(strange)!r} is not UTF-8: rename it")
     return sorted(map(_source, found))
 

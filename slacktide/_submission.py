@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slacktide import _options, _values
+from slacktide._text import is_utf8
 from slacktide._validation import check_job
 from slacktide.errors import InvalidInput
 from slacktide.spec import JobSpec, StageSpec
@@ -74,7 +75,7 @@ def _inherited_env(*, only_path: bool) -> tuple[dict[str, str], tuple[str, ...]]
     for name, value in os.environ.items():
         if not name or _ABOUT_A_TASK.fullmatch(name) or (only_path and name != "PATH"):
             continue
-        if _values.is_utf8(name + value):
+        if is_utf8(name + value):
             env[name] = value
         else:
             warnings.append(f"the variable {name!a} is not UTF-8, so tasks do not get it")

@@ -8,6 +8,7 @@ from datetime import timedelta
 from numbers import Integral, Real
 from typing import TypeVar
 
+from slacktide._text import is_utf8
 from slacktide._units import MAX_BYTES, MAX_SECONDS, parse_cores, parse_duration, parse_size
 from slacktide.errors import InvalidInput
 
@@ -25,11 +26,6 @@ def text(value: object) -> str:
     if not is_utf8(value):
         raise InvalidInput("expected UTF-8 text, and this is in another encoding")
     return value
-
-
-def is_utf8(value: str) -> bool:
-    """Python keeps the other bytes of arguments, variables and file names as lone surrogates."""
-    return not re.search("[\ud800-\udfff]", value)
 
 
 def switch(value: object) -> bool:

@@ -8,7 +8,7 @@ from typing import NoReturn, cast
 
 import click
 
-from slacktide._text import printable
+from slacktide._text import is_utf8, printable
 from slacktide._version import __version__
 from slacktide.errors import InvalidInput, NotFound, SlacktideError
 
@@ -96,6 +96,7 @@ def main() -> NoReturn:
     # Not cli.main(), which makes exit code 1 of both Ctrl-C and a closed pipe.
     try:
         try:
+            _check_encoding(sys.argv[1:])
             with cli.make_context("slacktide", sys.argv[1:] or ["--help"]) as context:
                 cli.invoke(context)
         finally:
@@ -121,6 +122,12 @@ def main() -> NoReturn:
         _drop_output()
         _fail(1, f"{error.filename}: {error.strerror}" if error.filename else str(error))
     sys.exit(0)
+
+
+def _check_encoding(arguments: list[str]) -> None:
+    for place, argument in enumerate(arguments, 1):
+        if not is_utf8(argument):
+            raise InvalidInput(f"argument {place} is not UTF-8 text: rename or convert it")
 
 
 def _fail(code: int, *lines: str) -> NoReturn:

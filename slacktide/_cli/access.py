@@ -1,0 +1,131 @@
+"""`invite` and `login`."""
+
+import sys
+import time
+
+import click
+
+from slacktide import _home
+from slacktide._cli.output import remark
+from slacktide._client import connect
+from slacktide._invite import Invite, decode, encode, redeem
+from slacktide._units import parse_duration
+from slacktide._validation import check_name, check_priority
+from slacktide.api.v1 import access_pb2
+from slacktide.api.v1.access_pb2_grpc import AccessStub
+from slacktide.errors import Refused
+
+_ROLES = {
+    "user": access_pb2.ROLE_USER,
+    "admin": access_pb2.ROLE_ADMIN,
+    "viewer": access_pb2.ROLE_VIEWER,
+}
+_LONGEST_INVITE = 4_096
+
+_expires_option = click.option(
+    "--expires", metavar="TIME", help="How long the invite works, like 1h. The default is a week."
+)
+_address_option = click.option(
+    "--address", metavar="HOST:PORT", help="How they reach the server, if not as it believes."
+)
+
+
+@click.group()
+def invite() -> None:
+    """Make an invite: one string with the server's address, its fingerprint and a secret.
+
+    Whoever has it can run code on the cluster, so send it as you would a password.
+
+    \b
+    Examples:
+      slacktide invite node
+      slacktide invite user ana
+    """
+
+
+@invite.command()
+@_expires_option
+@_address_option
+def node(expires: str | None, address: str | None) -> None:
+    """Make an invite that any number of nodes can join with, until it expires.
+
+    \b
+    Examples:
+      slacktide invite node --expires 1d
+      slacktide agent --join INVITE       (on each node)
+    """
+    request = access_pb2.InviteRequest(role=access_pb2.ROLE_NODE)
+    _print_invite(request, expires, address, "On each node, run: slacktide agent --join INVITE")
+
+
+@invite.command()
+@click.argument("name")
+@click.option(
+    "--role",
+    type=click.Choice(list(_ROLES), case_sensitive=False),
+    default="user",
+    help="A user runs jobs, an admin also operates the cluster, and a viewer only looks.",
+)
+@click.option("--max-priority", type=int, metavar="1..5", help="Let them go above a queue's limit.")
+@_expires_option
+@_address_option
+def user(
+    name: str, role: str, max_priority: int | None, expires: str | None, address: str | None
+) -> None:
+    """Make an invite that one person can log in with, once.
+
+    \b
+    Examples:
+      slacktide invite user ana
+      slacktide invite user oncall --max-priority 5
+    """
+    check_name(name, "user")
+    if max_priority is not None:
+        check_priority(max_priority)
+    request = access_pb2.InviteRequest(role=_ROLES[role], name=name, max_priority=max_priority or 0)
+    _print_invite(request, expires, address, f"Have {name} run: slacktide login INVITE")
+
+
+def _print_invite(
+    request: access_pb2.InviteRequest, expires: str | None, address: str | None, next_step: str
+) -> None:
+    if expires is not None:
+        request.expires_seconds = parse_duration(expires)
+    if address is not None:
+        address = ",".join(_home.Credentials(address, "", "").addresses)
+    connection = connect()
+    click.get_current_context().call_on_close(connection.close)
+    reply = connection.call(AccessStub, lambda access: access.Invite, request)
+    address = address or reply.address
+    click.echo(encode(Invite(address, reply.fingerprint, reply.secret)))
+    until = time.strftime("%Y-%m-%d %H:%M", time.localtime(reply.expires_at))
+    remark(f"It is for {address}, until {until}. {next_step}")
+    if address.startswith(("127.", "localhost:", "[::1]")):
+        remark("Only this machine can reach that address. See `slacktide server --listen`.")
+
+
+@click.command()
+@click.argument("text", metavar="INVITE")
+def login(text: str) -> None:
+    """Join a cluster, and keep the credentials in SLACKTIDE_HOME (by default ~/.slacktide).
+
+    An INVITE of - is read from standard input, which keeps it out of the shell's history.
+
+    \b
+    Examples:
+      slacktide login slacktide1_...
+      SLACKTIDE_HOME=~/.slacktide-lab slacktide login - < invite.txt
+    """
+    if text == "-":
+        text = sys.stdin.buffer.read(_LONGEST_INVITE).decode(errors="replace")
+    decode(text)
+    # Checked first, since an invite works only once.
+    home = _home.make_private_folder(_home.home())
+    if (home / _home.NODE_FILE).exists() and (home / _home.CLIENT_FILE).exists():
+        raise Refused(
+            f"{home} is the home of a server, and this would replace its admin's token: "
+            "set SLACKTIDE_HOME to another folder"
+        )
+    credentials = redeem(text)
+    _home.save_credentials(home / _home.CLIENT_FILE, credentials)
+    remark(f"Logged in to {credentials.server}. Try: slacktide run -- hostname")

@@ -1,0 +1,108 @@
+"""Commands that change a job."""
+
+import click
+
+from slacktide._cli.arguments import JOB_ID, job_argument, open_client, stage_option, task_option
+from slacktide._cli.follow import wait_for
+from slacktide._cli.output import remark, warn
+from slacktide._job import Job
+from slacktide._units import counted
+
+_job_arguments = click.argument("job_ids", metavar="ID...", type=JOB_ID, nargs=-1, required=True)
+
+
+def _known_jobs(job_ids: tuple[int, ...]) -> list[Job]:
+    """One mistyped id leaves all of the jobs as they were."""
+    client = open_client()
+    jobs = [client.job(job_id) for job_id in dict.fromkeys(job_ids)]
+    for job in jobs if len(jobs) > 1 else ():
+        job.status()
+    return jobs
+
+
+@click.command()
+@_job_arguments
+@stage_option
+@task_option
+def cancel(job_ids: tuple[int, ...], stage: str | None, task: str | None) -> None:
+    """Stop jobs, or some of their tasks, with every process that they started.
+
+    \b
+    Examples:
+      slacktide cancel 7 8
+      slacktide cancel 7 --stage map --task 50-100
+    """
+    for job in _known_jobs(job_ids):
+        tasks = job.cancel(stage=stage, task=task)
+        outcome = f"cancelled {counted(tasks, 'task')}" if tasks else "nothing left to cancel"
+        remark(f"job {job.id}: {outcome}")
+
+
+@click.command()
+@job_argument
+@stage_option
+@click.option("--cores", metavar="N", help="New cores for each task.")
+@click.option("--memory", metavar="SIZE", help="New memory for each task, like 8G.")
+@click.option("--time-limit", metavar="TIME", help="A new time limit, like 4h.")
+@click.option("--wait", is_flag=True, help="Wait for the job, and exit 0 only if it succeeds.")
+def retry(job_id: int, wait: bool, **changes: str | None) -> None:
+    """Rerun only the tasks that did not succeed, and revive what depended on them.
+
+    \b
+    Examples:
+      slacktide retry 7
+      slacktide retry 7 --memory 16G --wait
+    """
+    job = open_client().job(job_id)
+    retried = job.retry(**changes)
+    revived = ", ".join(map(str, retried.revived_jobs))
+    remark(
+        f"job {job.id}: retrying {counted(retried.tasks, 'task')}"
+        + (f"; revived the jobs that depend on it: {revived}" if revived else "")
+    )
+    warn(retried.warnings)
+    if wait:
+        wait_for([job])
+
+
+@click.command()
+@_job_arguments
+def hold(job_ids: tuple[int, ...]) -> None:
+    """Start no more tasks of a job until it is released. Those that run go on.
+
+    \b
+    Examples:
+      slacktide hold 7
+    """
+    for job in _known_jobs(job_ids):
+        job.hold()
+        remark(f"job {job.id}: held until `slacktide release {job.id}`")
+
+
+@click.command()
+@_job_arguments
+def release(job_ids: tuple[int, ...]) -> None:
+    """Let a held job start tasks again.
+
+    \b
+    Examples:
+      slacktide release 7
+    """
+    for job in _known_jobs(job_ids):
+        job.release()
+        remark(f"job {job.id}: released")
+
+
+@click.command()
+@job_argument
+@click.argument("level", metavar="N", type=int)
+def priority(job_id: int, level: int) -> None:
+    """Set a job's priority, from 1 to 5, the most urgent.
+
+    A job at 3 or above that finds no room suspends tasks of lower priority.
+
+    \b
+    Examples:
+      slacktide priority 7 5
+    """
+    remark(f"job {job_id}: priority {open_client().job(job_id).set_priority(level).priority}")

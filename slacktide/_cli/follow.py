@@ -1,0 +1,97 @@
+"""`wait` and `logs`."""
+
+import sys
+from collections.abc import Sequence
+from itertools import islice
+
+import click
+
+from slacktide._cli.arguments import JOB_ID, job_argument, open_client, stage_option, task_option
+from slacktide._cli.output import remark, tally
+from slacktide._job import Job
+from slacktide.results import JobStatus, LogChunk, TaskStatus
+from slacktide.spec import JobState, TaskState
+
+FAILURES = (TaskState.FAILED, TaskState.LOST)
+_FAILURES_SHOWN = 3
+
+
+@click.command()
+@click.argument("job_ids", metavar="ID...", type=JOB_ID, nargs=-1, required=True)
+def wait(job_ids: tuple[int, ...]) -> None:
+    """Wait for jobs to end, and exit 0 only if all of them succeeded.
+
+    It rides out a restart of the server. Ctrl-C stops the waiting, not the jobs.
+
+    \b
+    Examples:
+      slacktide wait 7
+      slacktide wait 7 8 9 && echo done
+    """
+    client = open_client()
+    wait_for([client.job(job_id) for job_id in dict.fromkeys(job_ids)])
+
+
+def wait_for(jobs: Sequence[Job]) -> None:
+    # An unknown id must not come to light only after hours of waiting for the others.
+    statuses = [job.status() for job in jobs]
+    if sys.stderr.isatty() and not all(status.state.ended for status in statuses):
+        from slacktide._cli.progress import show_progress
+
+        show_progress(jobs, statuses)
+    failed = [(job, end) for job in jobs if (end := job.wait()).state is not JobState.SUCCEEDED]
+    for job, status in failed:
+        _report_failure(job, status)
+    if failed:
+        click.get_current_context().exit(1)
+
+
+def _report_failure(job: Job, status: JobStatus) -> None:
+    ending = "failed" if status.state is JobState.FAILED else "was cancelled"
+    remark(f"job {job.id} {ending} (tasks: {tally(status.counts)})")
+    failures = list(islice(job.tasks(state=FAILURES), _FAILURES_SHOWN))
+    for task in failures or islice(job.tasks(state=TaskState.CANCELLED), 1):
+        remark(f"  {describe_task(task)}")
+    if failures:
+        remark(f"See `slacktide logs {job.id}`, then `slacktide retry {job.id}`.")
+
+
+def describe_task(task: TaskStatus) -> str:
+    cause = task.detail or task.reason
+    return f"{task.stage} {task.index} {task.state}" + (f": {cause}" if cause else "")
+
+
+@click.command()
+@job_argument
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the tasks have ended.")
+@stage_option
+@task_option
+def logs(job_id: int, follow: bool, stage: str | None, task: str | None) -> None:
+    """Print what a job's tasks wrote, task after task.
+
+    Their standard output goes to standard output, byte for byte, and all else to standard error.
+
+    \b
+    Examples:
+      slacktide logs 7 -f
+      slacktide logs 7 --stage map --task 3
+    """
+    job = open_client().job(job_id)
+    status = job.status()
+    with_headings = sum(status.counts.values()) > 1
+    current = None
+    for chunk in job.logs(stage=stage, task=task, follow=follow):
+        if with_headings and current != (chunk.stage, chunk.index):
+            remark(f"==> {chunk.stage} {chunk.index} <==")
+        current = chunk.stage, chunk.index
+        write_chunk(chunk)
+    if current is None and sys.stderr.isatty():
+        remark(f"no output; job {job_id} is {job.status().state}")
+
+
+def write_chunk(chunk: LogChunk) -> None:
+    if chunk.note:
+        remark(f"slacktide: {chunk.note}")
+    for content, stream in ((chunk.stdout, sys.stdout.buffer), (chunk.stderr, sys.stderr.buffer)):
+        stream.write(content)
+        stream.flush()

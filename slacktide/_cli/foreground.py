@@ -1,0 +1,103 @@
+"""Ties a job to the terminal, as a local command is."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+from slacktide._cli.follow import FAILURES, describe_task, write_chunk
+from slacktide._cli.output import remark, warn
+from slacktide._job import Job
+from slacktide.errors import SlacktideError
+from slacktide.spec import JobState, TaskState
+
+_QUIET_SECONDS = 2
+_CANCEL_SECONDS = 15
+_WAITING = (TaskState.BLOCKED, TaskState.PENDING, TaskState.SUSPENDED)
+
+
+class _Interrupted(BaseException):
+    pass
+
+
+class _Signals:
+    """The first signal waits until the job's id is known, or the job could not be cancelled."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._armed = False
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            # As under nohup.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._handle)
+
+    def arm(self) -> None:
+        self._armed = True
+        if self.received:
+            raise _Interrupted
+
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
+        if self.received:
+            raise KeyboardInterrupt
+        self.received = number
+        if self._armed:
+            raise _Interrupted
+
+
+def run_in_foreground(submit: Callable[[], Job]) -> int:
+    """Returns the exit code."""
+    signals = _Signals()
+    job = submit()
+    finished = threading.Event()
+    try:
+        signals.arm()
+        warn(job.warnings)
+        threading.Thread(target=_explain_waits, args=(job, finished), daemon=True).start()
+        for chunk in job.logs(follow=True):
+            write_chunk(chunk)
+        return _exit_code(job)
+    except _Interrupted:
+        finished.set()
+        _cancel(job)
+        return 128 + signals.received
+    except OSError:
+        # Nobody reads the output any more.
+        job.cancel()
+        raise
+    finally:
+        finished.set()
+
+
+def _cancel(job: Job) -> None:
+    job.cancel()
+    # The terminal may be gone, and a node that is away stops the task when it returns.
+    with contextlib.suppress(OSError):
+        remark(f"cancelling job {job.id}")
+        job.wait(_CANCEL_SECONDS)
+
+
+def _exit_code(job: Job) -> int:
+    status = job.wait()
+    if status.state is JobState.SUCCEEDED:
+        return 0
+    task = next(job.tasks(state=FAILURES), None) or next(job.tasks(state="cancelled"), None)
+    if task is None:
+        return 1
+    # A plain exit code speaks for itself, as it would in a shell.
+    if sum(status.counts.values()) > 1 or task.reason not in (None, "exit_code"):
+        remark(f"job {job.id}: {describe_task(task)}")
+    return task.exit_code or 1
+
+
+def _explain_waits(job: Job, finished: threading.Event) -> None:
+    said = None
+    with contextlib.suppress(SlacktideError, OSError):
+        while not finished.wait(_QUIET_SECONDS):
+            if TaskState.RUNNING in job.status().counts:
+                continue
+            waits = (each for each in job.why().explanations if each.state in _WAITING)
+            wait = max(waits, key=lambda each: _WAITING.index(each.state), default=None)
+            if wait and (wait.state, wait.reason) != said and not finished.is_set():
+                said = wait.state, wait.reason
+                remark(f"job {job.id} is {wait.state}: {wait.summary} {wait.remedy or ''}".strip())

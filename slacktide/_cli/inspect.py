@@ -1,0 +1,167 @@
+"""`jobs` and `status`."""
+
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from itertools import islice
+
+import click
+
+from slacktide._cli.arguments import (
+    job_argument,
+    open_client,
+    stage_option,
+    state_option,
+    task_option,
+)
+from slacktide._cli.output import (
+    Column,
+    fields_of,
+    json_option,
+    moment,
+    print_json,
+    print_table,
+    remark,
+    say,
+    tally,
+)
+from slacktide._units import counted, format_duration
+from slacktide.results import JobStatus, StageStatus, TaskStatus
+from slacktide.spec import TaskState
+
+_JOBS_ON_A_TERMINAL = 40
+_TASKS_SHOWN = 1_000
+
+
+def _state(job: JobStatus) -> str:
+    return "held" if job.held and not job.state.ended else job.state
+
+
+def _done(job: JobStatus) -> str:
+    return f"{job.counts.get(TaskState.SUCCEEDED, 0)}/{sum(job.counts.values())}"
+
+
+def _elapsed(job: JobStatus) -> str | None:
+    if job.started_at is None:
+        return None
+    return format_duration(max((job.ended_at or time.time()) - job.started_at, 0))
+
+
+def _time(seconds: float) -> str | None:
+    return format_duration(seconds) if seconds else None
+
+
+_JOB_COLUMNS: list[Column[JobStatus]] = [
+    Column("ID", lambda job: job.id, right=True),
+    Column("USER", lambda job: job.user),
+    Column("QUEUE", lambda job: job.queue),
+    Column("PRI", lambda job: job.priority, right=True),
+    Column("STATE", _state),
+    Column("DONE", _done, right=True),
+    Column("SUBMITTED", lambda job: moment(job.submitted_at)),
+    Column("TIME", _elapsed, right=True),
+    Column("NAME", lambda job: job.name),
+]
+_STAGE_COLUMNS: list[Column[StageStatus]] = [
+    Column("STAGE", lambda stage: stage.name),
+    Column("CORES", lambda stage: stage.cores, right=True),
+    Column("TASKS", lambda stage: tally(stage.counts)),
+    Column("COMMAND", lambda stage: shlex.join(stage.command), optional=True),
+]
+_TASK_COLUMNS: list[Column[TaskStatus]] = [
+    Column("STAGE", lambda task: task.stage),
+    Column("TASK", lambda task: task.index, right=True),
+    Column("STATE", lambda task: task.state),
+    Column("NODE", lambda task: task.node),
+    Column("ATTEMPTS", lambda task: task.attempts, right=True),
+    Column("TIME", lambda task: _time(task.run_seconds), right=True),
+    Column("SUSPENDED", lambda task: _time(task.suspended_seconds), right=True, optional=True),
+    Column("EXIT", lambda task: task.exit_code, right=True),
+    Column("REASON", lambda task: task.reason and (task.detail or task.reason), optional=True),
+]
+
+
+@click.command()
+@click.option("--user", metavar="NAME", help="Only this user's jobs.")
+@state_option("jobs")
+@click.option("--all", "everything", is_flag=True, help="On a terminal, go on past the newest 40.")
+@json_option
+def jobs(user: str | None, states: list[str], everything: bool, as_json: bool) -> None:
+    """List jobs, newest first.
+
+    \b
+    Examples:
+      slacktide jobs
+      slacktide jobs --user ana --state pending,running --json
+    """
+    listed = open_client().jobs(user=user, state=states)
+    if as_json:
+        print_json(listed)
+        return
+    limit = _JOBS_ON_A_TERMINAL if sys.stdout.isatty() and not everything else None
+    print_table(_JOB_COLUMNS, islice(listed, limit))
+    if next(listed, None):
+        remark("There are older jobs. --all lists them.")
+
+
+@click.command()
+@job_argument
+@stage_option
+@task_option
+@state_option("tasks")
+@click.option("--all", "everything", is_flag=True, help="Go on past the first 1,000 tasks.")
+@json_option
+def status(
+    job_id: int,
+    stage: str | None,
+    task: str | None,
+    states: list[str],
+    everything: bool,
+    as_json: bool,
+) -> None:
+    """Show a job, its stages and its tasks.
+
+    \b
+    Examples:
+      slacktide status 7
+      slacktide status 7 --state failed --json
+    """
+    job = open_client().job(job_id)
+    summary = job.status()
+    listed = job.tasks(stage=stage, task=task, state=states)
+    first = list(islice(listed, _TASKS_SHOWN))
+    more = not everything and next(listed, None) is not None
+
+    def tasks() -> Iterator[TaskStatus]:
+        yield from first
+        yield from listed if everything else ()
+
+    if as_json:
+        print_json({**fields_of(summary), "more_tasks": more, "tasks": tasks()})
+    else:
+        _print_summary(summary)
+        print_table(_TASK_COLUMNS, tasks())
+    if more:
+        sys.stdout.flush()
+        remark(f"There are more tasks than these {_TASKS_SHOWN:,}. --all lists them.")
+
+
+def _print_summary(job: JobStatus) -> None:
+    say(f"Job {job.id}" + (f" ({job.name})" if job.name else "") + f": {_state(job)}")
+    times = {"Submitted": job.submitted_at, "started": job.started_at, "ended": job.ended_at}
+    say(f"User {job.user}, queue {job.queue}, priority {job.priority}")
+    say(", ".join(f"{event} {moment(at)}" for event, at in times.items() if at is not None))
+    if job.suspensions or job.requeues:
+        say(interruptions(job))
+    say()
+    print_table(_STAGE_COLUMNS, job.stages)
+    say()
+
+
+def interruptions(job: JobStatus) -> str:
+    return (
+        f"{counted(job.suspensions, 'suspension')} kept {format_duration(job.saved_core_seconds)} "
+        f"of core time, and {counted(job.requeues, 'requeue')} wasted "
+        f"{format_duration(job.wasted_core_seconds)}"
+    )

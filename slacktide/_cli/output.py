@@ -1,0 +1,119 @@
+"""Tables and JSON on standard output, and remarks on standard error.
+
+All text that came from a user or a server passes through here, and leaves as plain text.
+"""
+
+import dataclasses
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import click
+
+from slacktide._text import printable
+from slacktide.spec import TaskState
+
+T = TypeVar("T")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+STATE_COLOURS = {
+    **dict.fromkeys(("succeeded", "ready"), "green"),
+    **dict.fromkeys(("running", "assigned"), "cyan"),
+    **dict.fromkeys(("suspended", "held", "draining", "drained", "silent"), "yellow"),
+    **dict.fromkeys(("failed", "lost"), "red"),
+}
+# Longer tables are sized by their first rows, so that they need not fit in memory.
+_ROWS_MEASURED = 2_000
+
+
+class Column(NamedTuple, Generic[T]):
+    title: str
+    cell: Callable[[T], object]
+    right: bool = False
+    # Left out when no row has anything in it.
+    optional: bool = False
+
+
+def say(text: str = "") -> None:
+    click.echo(printable(text))
+
+
+def remark(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        remark(f"warning: {warning}")
+
+
+def print_table(columns: Sequence[Column[T]], items: Iterable[T], *, indent: str = "") -> None:
+    """A line for each item, never cut short. An empty cell is a dash, so fields can be counted."""
+    from rich.cells import cell_len
+
+    rows = ([_cell_text(column.cell(item)) for column in columns] for item in items)
+    measured = list(islice(rows, _ROWS_MEASURED))
+    more = len(measured) == _ROWS_MEASURED
+    titles = [column.title for column in columns]
+    widths = {
+        place: max(cell_len(row[place]) for row in (titles, *measured))
+        for place, column in enumerate(columns)
+        if more or not column.optional or any(row[place] != "-" for row in measured)
+    }
+    coloured = sys.stdout.isatty()
+    for row in chain([titles], measured, rows):
+        cells = []
+        for place, width in widths.items():
+            text, padding = row[place], " " * (width - cell_len(row[place]))
+            if coloured and titles[place] == "STATE" and text in STATE_COLOURS:
+                text = click.style(text, fg=STATE_COLOURS[text])
+            cells.append(padding + text if columns[place].right else text + padding)
+        line = indent + "  ".join(cells).rstrip()
+        print(click.style(line, bold=True) if coloured and row is titles else line)
+
+
+def print_json(document: object) -> None:
+    """Iterators, at the top or as values of a top dict, are written as they are read."""
+    pieces = _json_pieces(document)
+    # Asked for first, so that a refusal leaves no half document behind.
+    sys.stdout.writelines(list(islice(pieces, _ROWS_MEASURED)))
+    sys.stdout.writelines(pieces)
+    print()
+
+
+def fields_of(result: Any) -> dict[str, object]:
+    return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+
+
+def tally(counts: Mapping[TaskState, int]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items())
+
+
+def moment(at: float) -> str:
+    """Local time, with the date unless it is today's."""
+    then = time.localtime(at)
+    return time.strftime("%H:%M:%S" if then[:3] == time.localtime()[:3] else "%Y-%m-%dT%H:%M", then)
+
+
+def _cell_text(value: object) -> str:
+    return "-" if value is None or value == "" else printable(str(value))
+
+
+def _json_pieces(value: object) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield "{"
+        for place, (key, item) in enumerate(value.items()):
+            yield f"{', ' if place else ''}{json.dumps(key)}: "
+            yield from _json_pieces(item)
+        yield "}"
+    elif isinstance(value, Iterator | list):
+        yield "["
+        for place, item in enumerate(value):
+            yield (",\n " if place else "") + json.dumps(item, default=fields_of)
+        yield "]"
+    else:
+        yield json.dumps(value, default=fields_of)

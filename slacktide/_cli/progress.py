@@ -1,0 +1,74 @@
+"""Progress bars, for a terminal."""
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from slacktide._cli.output import tally
+from slacktide._job import Job
+from slacktide._text import printable
+from slacktide._units import format_duration
+from slacktide.results import JobStatus
+from slacktide.spec import TaskState
+
+_BARS_SHOWN = 12
+_POLL_SECONDS = 1
+
+
+def terminal() -> Console:
+    return Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def show_progress(jobs: Sequence[Job], statuses: list[JobStatus]) -> None:
+    """Until all have ended. It follows the first that has not, and looks in on the others."""
+    with Live(console=terminal(), get_renderable=lambda: _job_bars(statuses)):
+        for place, job in enumerate(jobs):
+            while not statuses[place].state.ended:
+                with contextlib.suppress(TimeoutError):
+                    for status in job.watch(_POLL_SECONDS):
+                        statuses[place] = status
+                for other in _shown(statuses):
+                    if other > place and not statuses[other].state.ended:
+                        with contextlib.suppress(TimeoutError):
+                            statuses[other] = next(jobs[other].watch(_POLL_SECONDS))
+
+
+def bars(rows: Sequence[tuple[str, Mapping[TaskState, int], str]]) -> Table:
+    """From a label, the counts of tasks by state, and a remark for each bar."""
+    table = Table.grid(padding=(0, 2))
+    for label, counts, note in rows:
+        total = sum(counts.values())
+        ended = sum(count for state, count in counts.items() if state.ended)
+        spoiled = ended > counts.get(TaskState.SUCCEEDED, 0)
+        colour = "red" if spoiled else "green"
+        others = dict(counts)
+        others.pop(TaskState.SUCCEEDED, None)
+        table.add_row(
+            Text(printable(label)),
+            ProgressBar(total or 1, ended, 20, complete_style=colour, finished_style=colour),
+            Text(f"{ended:,}/{total:,}", justify="right"),
+            Text("  ".join(filter(None, (note, tally(others))))),
+        )
+    return table
+
+
+def _shown(statuses: Sequence[JobStatus]) -> list[int]:
+    unfinished_first = sorted(range(len(statuses)), key=lambda place: statuses[place].state.ended)
+    return sorted(unfinished_first[:_BARS_SHOWN])
+
+
+def _job_bars(statuses: Sequence[JobStatus]) -> RenderableType:
+    rows = []
+    for status in (statuses[place] for place in _shown(statuses)):
+        age = format_duration(round(max((status.ended_at or time.time()) - status.submitted_at, 0)))
+        rows.append((f"{status.id} {status.name[:20]}", status.counts, age + " held" * status.held))
+    table = bars(rows)
+    if len(statuses) > len(rows):
+        table.add_row(f"and {len(statuses) - len(rows):,} more")
+    return table

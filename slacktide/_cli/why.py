@@ -1,0 +1,97 @@
+"""`why`."""
+
+import click
+
+from slacktide._cli.arguments import JOB_ID, open_client, stage_option, task_option
+from slacktide._cli.output import (
+    Column,
+    fields_of,
+    json_option,
+    moment,
+    print_json,
+    print_table,
+    say,
+)
+from slacktide._job import Job
+from slacktide._units import counted, format_duration
+from slacktide.results import Candidate, Explanation, NodeExplanation
+
+_CANDIDATE_COLUMNS: list[Column[Candidate]] = [
+    Column("NODE", lambda candidate: candidate.node),
+    Column("CHANCE", lambda candidate: f"{candidate.chance:.1%}", right=True),
+    Column("ROOM IN", lambda candidate: format_duration(candidate.wait_seconds), right=True),
+    Column("DONE IN", lambda candidate: format_duration(candidate.expected_seconds), right=True),
+]
+
+
+@click.command()
+@click.argument("job_id", metavar="[ID]", type=JOB_ID, required=False)
+@click.option("--node", metavar="NAME", help="Explain a node instead of a job.")
+@stage_option
+@task_option
+@json_option
+def why(
+    job_id: int | None, node: str | None, stage: str | None, task: str | None, as_json: bool
+) -> None:
+    """Name the limit that holds each task back, and what would lift it.
+
+    For a task that has a place: why there, and its chance to finish with no shrink. For a node:
+    why it is idle.
+
+    \b
+    Examples:
+      slacktide why 7
+      slacktide why 7 --stage map --task 3
+      slacktide why --node n1
+    """
+    if job_id is not None and node is None:
+        _explain_job(open_client().job(job_id), stage, task, as_json)
+    elif node is not None and (job_id, stage, task) == (None, None, None):
+        _explain_node(open_client().why_node(node), as_json)
+    else:
+        click.get_current_context().fail("give either a job's id, or --node NAME alone")
+
+
+def _explain_job(job: Job, stage: str | None, task: str | None, as_json: bool) -> None:
+    answer, status = job.why(stage=stage, task=task), job.status()
+    if as_json:
+        print_json({"id": job.id, "state": status.state, **fields_of(answer)})
+        return
+    say(f"Job {job.id}: {status.state}")
+    for explanation in answer.explanations:
+        say()
+        _print_explanation(explanation)
+    if answer.omitted_tasks:
+        say()
+        say(f"Not shown: {counted(answer.omitted_tasks, 'task')}. Pick with --stage and --task.")
+
+
+def _print_explanation(why: Explanation) -> None:
+    how_many = f" ({why.count:,} tasks)" if why.count > 1 else ""
+    where = f" on {why.node}" if why.node else ""
+    reason = f" ({why.reason})" if why.reason else ""
+    say(f"{why.stage} {why.tasks}{how_many}: {why.state}{where}{reason}")
+    for label, text in (
+        ("Why", why.summary),
+        ("Remedy", why.remedy),
+        ("Chance", why.chance is not None and f"{why.chance:.1%} to finish with no shrink"),
+    ):
+        if text:
+            say(f"  {label + ':':8} {text}")
+    if why.candidates:
+        say("  Nodes weighed:")
+        print_table(_CANDIDATE_COLUMNS, why.candidates, indent="    ")
+    if why.story:
+        say("  Story:")
+    for step in why.story:
+        say(f"    {moment(step.at)}  {step.state:9}  {step.cause}")
+
+
+def _explain_node(answer: NodeExplanation, as_json: bool) -> None:
+    if as_json:
+        print_json(answer)
+        return
+    node = answer.node
+    say(f"Node {node.name}: {node.state}, {node.used.cores} of {node.cores} cores in use")
+    for reason in answer.reasons:
+        say(f"  {reason}")

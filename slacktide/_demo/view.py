@@ -1,0 +1,91 @@
+"""Shows what runs where: redrawn in place on a terminal, and otherwise a line for each change."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from slacktide._cli.output import STATE_COLOURS, remark
+from slacktide._cli.progress import bars, terminal
+from slacktide._text import printable
+from slacktide.results import JobStatus, NodeStatus, TaskStatus
+from slacktide.spec import TaskState
+
+_ON_A_NODE = (TaskState.ASSIGNED, TaskState.RUNNING, TaskState.SUSPENDED)
+
+
+@dataclass(frozen=True, slots=True)
+class Scene:
+    job: JobStatus
+    nodes: Sequence[NodeStatus]
+    tasks: Sequence[TaskStatus]
+
+    def in_state(self, state: TaskState) -> list[TaskStatus]:
+        return [task for task in self.tasks if task.state is state]
+
+
+class View:
+    def __init__(self, cabs: Sequence[str], live: Live | None) -> None:
+        self._cabs = cabs
+        self._live = live
+        self._began = time.monotonic()
+        self._seen: dict[tuple[str, int], TaskStatus] = {}
+
+    def tell(self, event: str) -> None:
+        line = f"{time.monotonic() - self._began:5.1f}s  {event}"
+        if self._live:
+            self._live.console.print(printable(line))
+        else:
+            remark(line)
+
+    def show(self, scene: Scene) -> None:
+        for task in scene.tasks:
+            if task.state is not TaskState.ASSIGNED:
+                self._tell_change(task, self._seen.get((task.stage, task.index)))
+                self._seen[task.stage, task.index] = task
+        if self._live:
+            self._live.update(self._picture(scene), refresh=True)
+
+    def _tell_change(self, task: TaskStatus, before: TaskStatus | None) -> None:
+        if task.node is None or (before and before.state is task.state):
+            return
+        if task.state is TaskState.SUSPENDED:
+            self.tell(f"{self._label(task)} is suspended on {task.node}")
+        elif task.state is TaskState.PENDING:
+            self.tell(f"{self._label(task)} is requeued")
+        elif before and before.state is TaskState.SUSPENDED and before.attempts == task.attempts:
+            self.tell(f"{self._label(task)} is resumed on {task.node}, where it left off")
+        elif not self._live:
+            self.tell(f"{self._label(task)} {task.state} on {task.node}")
+
+    def _label(self, task: TaskStatus) -> str:
+        return f"map {self._cabs[task.index - 1]}" if task.stage == "map" else task.stage
+
+    def _picture(self, scene: Scene) -> RenderableType:
+        nodes = Table("NODE", "CORES", "TASKS", box=None, pad_edge=False)
+        for node in scene.nodes:
+            here = [t for t in scene.tasks if t.node == node.name and t.state in _ON_A_NODE]
+            cores = "#" * int(node.cores) + "." * int(node.peak_cores - node.cores)
+            tasks = Text("  ").join(map(self._badge, here))
+            nodes.add_row(node.name, f"{node.cores} {cores}", tasks)
+        stages = bars([(stage.name, stage.counts, "") for stage in scene.job.stages])
+        return Group("", nodes, "", stages)
+
+    def _badge(self, task: TaskStatus) -> Text:
+        doing = f"{task.run_seconds:.0f}s" if task.state is TaskState.RUNNING else task.state
+        return Text(printable(f"[{self._label(task)} {doing}]"), STATE_COLOURS[task.state])
+
+
+@contextlib.contextmanager
+def open_view(cabs: Sequence[str]) -> Iterator[View]:
+    console = terminal()
+    if console.file.isatty() and console.is_interactive:
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            yield View(cabs, live)
+    else:
+        yield View(cabs, None)

@@ -1,0 +1,196 @@
+"""A server and its agents on this machine, as background processes that share one home."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from slacktide import _home
+from slacktide._client import Client
+from slacktide._processes import Process, survivors
+from slacktide._units import format_cores
+from slacktide.errors import InvalidInput, Refused, SlacktideError
+from slacktide.results import NodeState
+
+SERVER = "server"
+
+_START_SECONDS = 120
+_STOP_SECONDS = 30
+_POLL_SECONDS = 0.03
+_JOINED = (NodeState.READY, NodeState.DRAINING, NodeState.DRAINED)
+
+
+@dataclass(frozen=True, slots=True)
+class Daemon:
+    process: Process
+    arguments: list[str]
+
+
+class LocalCluster:
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self.folder = home / "local"
+        self._record = self.folder / "processes.json"
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._log_starts: dict[str, int] = {}
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes a second `up` or `down` wait its turn."""
+        _home.make_private_folder(self.home)
+        self.folder.mkdir(exist_ok=True)
+        with open(self.folder / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def daemons(self) -> dict[str, Daemon]:
+        """Those that were started and not stopped, dead or alive, by node name or SERVER."""
+        try:
+            return msgspec.json.decode(self._record.read_bytes(), type=dict[str, Daemon])
+        except FileNotFoundError:
+            return {}
+        except msgspec.DecodeError:
+            raise Refused(
+                f"{self._record} is damaged: stop the daemons by hand, and remove it"
+            ) from None
+
+    def cores_file(self, node: str) -> Path:
+        return self.home / f"{node}.cores"
+
+    def log_file(self, daemon: str) -> Path:
+        return self.folder / f"{daemon}.log"
+
+    def set_cores(self, node: str, millicores: int) -> None:
+        _home.write_private(self.cores_file(node), f"{format_cores(millicores)}\n".encode())
+
+    def start(
+        self, millicores: Mapping[str, int], config: Path | None = None, *, temporary: bool = False
+    ) -> None:
+        """Start the server and these nodes. A `temporary` cluster ends when this process does."""
+        flags = ["--config", str(config.absolute())] if config else []
+        flags += ["--parent-pid", str(os.getpid())] if temporary else []
+        commands = {SERVER: ["server", *(["--listen", "127.0.0.1:0"] if temporary else []), *flags]}
+        for node, amount in millicores.items():
+            self.set_cores(node, amount)
+            places = ["--cores-file", self.cores_file(node), "--work-dir", self.folder / node]
+            commands[node] = ["agent", "--name", node, *map(str, places), *flags]
+        try:
+            self._launch(commands)
+        except BaseException:
+            self.stop()
+            raise
+
+    def revive(self) -> list[str]:
+        """Start again the daemons that have died. Their tasks have gone on meanwhile."""
+        daemons = self.daemons().items()
+        dead = {name: daemon.arguments for name, daemon in daemons if not daemon.process.alive}
+        self._launch(dead)
+        return list(dead)
+
+    def stop(self) -> None:
+        """Stop the daemons, and whatever they started."""
+        nodes = {name: daemon.process for name, daemon in self.daemons().items()}
+        server = nodes.pop(SERVER, None)
+        # Agents go first, so that the server hears that their tasks have stopped.
+        _end(list(nodes.values()), signal.SIGQUIT)
+        _end(self._keepers(list(nodes)), signal.SIGTERM)
+        _end([server] if server else [], signal.SIGTERM)
+        while self._children:
+            child = self._children.popitem()[1]
+            child.kill()
+            child.wait()
+        self._record.unlink(missing_ok=True)
+
+    def _launch(self, commands: Mapping[str, Sequence[str]]) -> None:
+        if SERVER in commands:
+            self._spawn(SERVER, commands[SERVER])
+            self._wait_until(lambda: "serving" in self._new_log(SERVER), SERVER)
+        nodes = [name for name in commands if name != SERVER]
+        for node in nodes:
+            self._spawn(node, commands[node])
+        with Client(home=self.home) as client:
+            for node in nodes:
+                self._wait_until(partial(_has_joined, client, node), node)
+
+    def _spawn(self, name: str, arguments: Sequence[str]) -> None:
+        with self.log_file(name).open("ab") as log:
+            self._log_starts[name] = log.tell()
+            self._children[name] = child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "slacktide", *arguments],
+                env={**os.environ, "SLACKTIDE_HOME": str(self.home)},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        if process := Process.find(child.pid):
+            daemons = {**self.daemons(), name: Daemon(process, list(arguments))}
+            _home.write_private(self._record, msgspec.json.encode(daemons))
+
+    def _wait_until(self, ready: Callable[[], bool], awaited: str) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while True:
+            for name, child in self._children.items():
+                if child.poll() is not None:
+                    raise self._failure(name, child.returncode)
+            if ready():
+                return
+            if time.monotonic() > deadline:
+                raise Refused(f"{awaited} was not ready in time: see {self.log_file(awaited)}")
+            time.sleep(_POLL_SECONDS)
+
+    def _new_log(self, name: str) -> str:
+        with self.log_file(name).open("rb") as log:
+            log.seek(self._log_starts[name])
+            return log.read().decode(errors="replace")
+
+    def _failure(self, name: str, code: int) -> SlacktideError:
+        lines = self._new_log(name).splitlines()
+        errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+        cause = (errors or lines or [f"it exited with code {code}"])[-1]
+        who = "the server" if name == SERVER else f"the agent of {name}"
+        return (InvalidInput if code == 2 else Refused)(f"{who} did not start: {cause}")
+
+    def _keepers(self, nodes: Sequence[str]) -> list[Process]:
+        """A keeper outlives an agent that was killed. It is known by its node's folder."""
+        folders = {str(self.folder / node) for node in nodes}
+        return _found(
+            process
+            for process in psutil.process_iter(["cmdline"])
+            if any("keeper" in word for word in process.info["cmdline"] or ())
+            and not folders.isdisjoint(process.info["cmdline"])
+        )
+
+
+def _has_joined(client: Client, name: str) -> bool:
+    return any(node.name == name and node.state in _JOINED for node in client.nodes())
+
+
+def _end(processes: Sequence[Process], polite_signal: int) -> None:
+    """Ask, and then insist. Nothing is left of those that had to be killed."""
+    for process in processes:
+        process.signal(polite_signal)
+        process.signal(signal.SIGCONT)
+    doomed = stubborn = survivors(processes, _STOP_SECONDS)
+    for process in stubborn:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            doomed = [*doomed, *_found(psutil.Process(process.pid).children(recursive=True))]
+    for process in doomed:
+        process.signal(signal.SIGKILL)
+    if left := survivors(doomed, _STOP_SECONDS):
+        raise Refused(f"process {left[0].pid} will not end, even when killed: try again later")
+
+
+def _found(processes: Iterable[psutil.Process]) -> list[Process]:
+    return [found for process in processes if (found := Process.find(process.pid))]
