@@ -1,0 +1,1 @@
+../../slacktide/_demo/trips.py
