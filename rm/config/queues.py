@@ -120,8 +120,8 @@ def build_tree(tables: dict[str, QueueTable]) -> tuple[QueueSettings, ...]:
         own = above.defaults | _own_settings(table, f"queue.{path}")
         heritage = _Heritage(
             {name: own[name] for name in _INHERITED if name in own},
-            united(above.submitters, own.get("submitters")),
-            united(above.admins, own.get("admins")),
+            _extended(above.submitters, own.get("submitters")),
+            _extended(above.admins, own.get("admins")),
             above.stopped or bool(table.stopped),
         )
         return replace(
@@ -136,9 +136,11 @@ def build_tree(tables: dict[str, QueueTable]) -> tuple[QueueSettings, ...]:
     return tree
 
 
-def united(first: AccessList | None, second: AccessList | None) -> AccessList | None:
-    if first is None or second is None:
-        return first or second
+def _extended(above: AccessList | None, own: AccessList | None) -> AccessList | None:
+    return united(above, own) if above and own else above or own
+
+
+def united(first: AccessList, second: AccessList) -> AccessList:
     return AccessList(
         first.everybody or second.everybody,
         first.users | second.users,

@@ -8,15 +8,17 @@ from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from scheduler.settings import Absolute, AccessList, Fraction, Weight
+from slacktide._home import split_address
 from slacktide._tomlfile import plain_key
 from slacktide._units import parse_cores, parse_size
 from slacktide._validation import check_name
 from slacktide.errors import InvalidInput
 
+MAX_NAMES = 1_000
+
 T = TypeVar("T")
 
 _AMOUNT = re.compile(r"([0-9]{1,9}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(%|w|)")
-_ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]{2,45}\]|[\w.-]{1,253}):([0-9]{1,5})")
 _TABLE_EXAMPLE = '{ cores = 12, memory = "10G" }'
 # Taken for a named resource, each of these would leave the one that was meant with no limit.
 _MISNAMED = {
@@ -96,6 +98,10 @@ def access_list(value: object) -> AccessList:
     entries = [value] if isinstance(value, str) else value
     if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
         raise InvalidInput('write a list like ["ana", "@physics"], with @ in front of a group')
+    if len(entries) > MAX_NAMES:
+        raise InvalidInput(
+            f"{len(entries):,} names is above the limit of {MAX_NAMES:,}: use a group"
+        )
     names = {entry.strip() for entry in entries}
     groups = {name[1:] for name in names if name.startswith("@")}
     users = {name for name in names - {"*"} if not name.startswith("@")}
@@ -108,12 +114,7 @@ def access_list(value: object) -> AccessList:
 
 
 def listen_address(text: str) -> str:
-    match = _ADDRESS.fullmatch(text.strip())
-    if not match or int(match[2]) > 65535:
-        raise InvalidInput(
-            f'{shown(text)} is not HOST:PORT: write one like "10.0.0.5:7600" or "[::1]:7600"'
-        )
-    return match[0]
+    return "{}:{}".format(*split_address(text))
 
 
 def advertised_address(text: str) -> str:
