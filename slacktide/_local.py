@@ -164,12 +164,12 @@ class LocalCluster:
 
     def _keepers(self, nodes: Sequence[str]) -> list[Process]:
         """A keeper outlives an agent that was killed. It is known by its node's folder."""
-        folders = {str(self.folder / node) for node in nodes}
+        folders = tuple(f"{self.folder.resolve() / node}/" for node in nodes)
         return _found(
             process
             for process in psutil.process_iter(["cmdline"])
-            if any("keeper" in word for word in process.info["cmdline"] or ())
-            and not folders.isdisjoint(process.info["cmdline"])
+            if (words := process.info["cmdline"] or [])[-2:-1] == ["nodeagent.keeper"]
+            and f"{os.path.realpath(words[-1])}/".startswith(folders)
         )
 
 

@@ -49,14 +49,15 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise InvalidInput(f"{path} is larger than the limit of 16 MiB")
-        return tomllib.loads(content.decode("utf-8-sig"))
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InvalidInput(f"{path} is larger than the limit of 16 MiB")
+    try:
+        return tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise InvalidInput(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise InvalidInput(f"{path} is not valid TOML: {error}") from None
     except RecursionError:
         raise InvalidInput(f"{path} is nested too deeply") from None

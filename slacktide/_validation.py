@@ -21,6 +21,7 @@ MAX_PATH = 4_096
 MAX_NAME = 200
 
 _NAME = re.compile(r"\w[\w.@+-]{0,99}")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 
@@ -57,7 +58,7 @@ def stage_indices(stage: StageSpec) -> tuple[Indices, int | None]:
 
 def check_job(spec: JobSpec, *, managed: bool = False) -> None:
     """A `managed` job starts with no stages, since its program adds them."""
-    if len(spec.name) > MAX_NAME or not spec.name.isprintable():
+    if len(spec.name) > MAX_NAME or _CONTROL.search(spec.name):
         raise InvalidInput(f"a job's name must be one line of at most {MAX_NAME} characters")
     check_priority(spec.priority)
     _check_at_most(len(spec.after), MAX_LISTED, "jobs to wait for")

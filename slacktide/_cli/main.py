@@ -1,6 +1,7 @@
 """Finds the command that was asked for, and turns its errors into a line and an exit code."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -93,6 +94,8 @@ def cli() -> None:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Not cli.main(), which makes exit code 1 of both Ctrl-C and a closed pipe.
     try:
         try:

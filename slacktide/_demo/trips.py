@@ -49,11 +49,11 @@ def read_fixes(path: Path) -> Iterator[Fix]:
             if len(line) == _MAX_LINE:
                 raise BadLog(f"{where} is longer than the limit of {_MAX_LINE:,} characters")
             fields = _split(line)
-            if not fields or fields[0].startswith("#"):
+            if not fields or (fields[0].startswith("#") and not _holds_data(fields)):
                 continue
             if headings := _order_of(fields):
                 order = headings
-            elif found or all(re.fullmatch(r"[-+\u2212]?[\d.]+", field) for field in fields[:2]):
+            elif found or _holds_data(fields):
                 found = True
                 yield _fix(fields, order, where)
     if not found:
@@ -66,6 +66,12 @@ def _split(line: str) -> list[str]:
     if re.search(r"[;|\t]|[0-9] +-?[0-9]", bare):
         bare = re.sub(r"(?<=[0-9]),(?=[0-9])", ".", bare)
     return re.findall(r"[^\s,;|]+", bare)
+
+
+def _holds_data(fields: list[str]) -> bool:
+    """Unlike a title, even a damaged fix is mostly numbers."""
+    numbers = [field for field in fields if re.fullmatch(r"[-+\u2212]?[\d.]+([eE].\d+)?", field)]
+    return len(numbers) >= 2 and len(numbers) * 2 > len(fields)
 
 
 def _order_of(fields: list[str]) -> list[int] | None:
@@ -87,7 +93,7 @@ def _fix(fields: list[str], order: list[int], where: str) -> Fix:
         raise BadLog(f"{where}: expected `{_FORMAT}`, not {' '.join(fields)[:60]!r}") from None
     if not (abs(fix.latitude) <= 90 and abs(fix.longitude) <= 180):
         raise BadLog(f"{where}: {latitude} {longitude} is not a latitude and then a longitude")
-    if not re.fullmatch(r"[0-9]{9,10}(\.[0-9]*)?", at):
+    if not 0 <= fix.at < 1e10:
         raise BadLog(f"{where}: {at!r} is not a time in Unix seconds, like 1211018430")
     return fix
 
