@@ -1,0 +1,172 @@
+"""The jobs that have a task ready to start, kept in order."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Hashable
+from typing import NamedTuple, TypeVar
+
+from scheduler import order
+from scheduler.nodes import NodeTable
+from scheduler.order import LineKey
+from scheduler.queues import Queue
+from scheduler.resources import Shape
+from scheduler.settings import Policy
+from scheduler.work import Job
+
+_MAX_REMEMBERED_SHAPES = 10_000
+
+Line = list[tuple[LineKey, Job]]
+K = TypeVar("K", bound=Hashable)
+
+
+class _Entry(NamedTuple):
+    """What was counted for a waiting job, so that exactly that can be taken off again."""
+
+    queue: Queue
+    priority: int
+    narrowest: int
+
+
+class Backlog:
+    """A job with a ready task is in exactly one of three places.
+
+    It is `parked` if no node has ever been able to hold any of them, and `unadmitted` if its queue
+    has all the active jobs that it may. Neither costs a pass anything. Otherwise it is `waiting`,
+    and in the line of its queue and user unless a pass has set it aside.
+    """
+
+    def __init__(self, policy: Policy, nodes: NodeTable) -> None:
+        self._policy = policy
+        self._nodes = nodes
+        self.parked: dict[Job, None] = {}
+        self.unadmitted: dict[Queue, Line] = {}
+        self.waiting: dict[Job, _Entry] = {}
+        self.lines: dict[Queue, dict[str, Line]] = {}
+        self.priorities: Counter[int] = Counter()
+        self._widths: Counter[int] = Counter()
+        self._line_keys: dict[Job, LineKey] = {}
+        self._admission_keys: dict[Job, LineKey] = {}
+        self._possible: dict[Shape, bool] = {}
+        self._peaks_version = -1
+        self._touched: dict[Job, None] = {}
+
+    def touch(self, job: Job) -> None:
+        """Note that its requests, work, priority or hold changed."""
+        self._touched[job] = None
+
+    def settle(self, now: float) -> None:
+        """Put every job that was touched in its place, and admit as many as there is room for."""
+        if self._peaks_version != self._nodes.peaks_version:
+            self._peaks_version = self._nodes.peaks_version
+            were_possible = [shape for shape, possible in self._possible.items() if possible]
+            self._possible.clear()
+            self._touched |= self.parked
+            if not all(map(self.is_possible, were_possible)):
+                self._touched |= dict.fromkeys(self.waiting)
+        touched, self._touched = self._touched, {}
+        for job in touched:
+            self.refile(job, now)
+        for queue, line in list(self.unadmitted.items()):
+            while line and queue.active_jobs < queue.settings.max_active_jobs:
+                job = line[0][1]
+                job.admitted = True
+                queue.active_jobs += 1
+                self.refile(job, now)
+
+    def refile(self, job: Job, now: float) -> None:
+        self._withdraw(job)
+        wants = bool(job.requests) and not job.held
+        can = wants and any(self.is_possible(request.shape) for request in job.requests)
+        if wants and not can:
+            self.parked[job] = None
+        if not can:
+            if not job.allocations:
+                self._dismiss(job)
+        elif job.admitted:
+            self._enter(job, now)
+        else:
+            key = self._admission_keys[job] = order.admission_key(job, self._policy)
+            insort(self.unadmitted.setdefault(job.queue, []), (key, job))
+
+    def remove(self, job: Job) -> None:
+        """Call this before a job ends or changes its queue."""
+        self._touched.pop(job, None)
+        self._withdraw(job)
+        self._dismiss(job)
+
+    def age(self, now: float) -> None:
+        for job in self.waiting:
+            if job.rank != order.rank(job, self._policy, now):
+                self.touch(job)
+
+    def first(self) -> Job | None:
+        if not self.lines:
+            return None
+        heads = {
+            queue: [line[0] for line in by_user.values()] for queue, by_user in self.lines.items()
+        }
+        return order.next_job(heads, self._policy.order)
+
+    def set_aside(self, job: Job) -> None:
+        if (key := self._line_keys.pop(job, None)) is not None:
+            by_user = self.lines[job.queue]
+            _delete(by_user, job.user, key)
+            if not by_user:
+                del self.lines[job.queue]
+
+    def put_back(self, job: Job) -> None:
+        if job in self.waiting and job not in self._line_keys:
+            key = self._line_keys[job] = order.line_key(job, self._policy)
+            insort(self.lines.setdefault(job.queue, {}).setdefault(job.user, []), (key, job))
+
+    def goes_before(self, job: Job, other: Job) -> bool:
+        return order.line_key(job, self._policy) < order.line_key(other, self._policy)
+
+    def narrowest(self) -> int:
+        """No waiting task asks for fewer millicores."""
+        return min(self._widths, default=0)
+
+    def is_possible(self, shape: Shape) -> bool:
+        possible = self._possible.get(shape)
+        if possible is None:
+            if len(self._possible) >= _MAX_REMEMBERED_SHAPES:
+                self._possible.clear()
+            possible = self._possible[shape] = bool(self._nodes.could_ever_fit(shape).any())
+        return possible
+
+    def _enter(self, job: Job, now: float) -> None:
+        narrowest = min(request.shape.millicores for request in job.requests)
+        self.waiting[job] = _Entry(job.queue, job.priority, narrowest)
+        job.queue.waiting[job.user] += 1
+        self.priorities[job.priority] += 1
+        self._widths[narrowest] += 1
+        job.rank = order.rank(job, self._policy, now)
+        self.put_back(job)
+
+    def _withdraw(self, job: Job) -> None:
+        self.parked.pop(job, None)
+        if (key := self._admission_keys.pop(job, None)) is not None:
+            _delete(self.unadmitted, job.queue, key)
+        if entry := self.waiting.pop(job, None):
+            self.set_aside(job)
+            _decrement(entry.queue.waiting, job.user)
+            _decrement(self.priorities, entry.priority)
+            _decrement(self._widths, entry.narrowest)
+
+    def _dismiss(self, job: Job) -> None:
+        if job.admitted:
+            job.admitted = False
+            job.queue.active_jobs -= 1
+
+
+def _delete(lines: dict[K, Line], name: K, key: LineKey) -> None:
+    line = lines[name]
+    del line[bisect_left(line, (key,))]
+    if not line:
+        del lines[name]
+
+
+def _decrement(counts: Counter[K], key: K) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]

@@ -1,0 +1,62 @@
+"""All that the scheduler knows between passes."""
+
+import numpy as np
+
+from scheduler.backlog import Backlog
+from scheduler.history import History
+from scheduler.ledger import Ledger
+from scheduler.locality import Locality
+from scheduler.nodes import Mask, NodeTable
+from scheduler.patience import Patience
+from scheduler.placement import PlacementFactory
+from scheduler.placement.registry import PLACEMENTS
+from scheduler.queues import QueueTree
+from scheduler.reservations import Reservations
+from scheduler.settings import Policy
+from scheduler.work import Job, Request
+
+
+class Books:
+    def __init__(
+        self, policy: Policy, seed: int, next_id: int, placement: PlacementFactory | None
+    ) -> None:
+        self.nodes = NodeTable()
+        self.history = History()
+        self.patience = Patience(self.nodes, self.history)
+        self.locality = Locality(self.nodes)
+        self.ledger = Ledger(self.nodes, next_id)
+        self._random = np.random.default_rng(seed)
+        self._placement_factory = placement
+        self.adopt(policy)
+
+    def adopt(self, policy: Policy) -> None:
+        """Start afresh with all that depends on the policy. The queues begin empty."""
+        self.policy = policy
+        self.queues = QueueTree(policy.queues)
+        self.backlog = Backlog(policy, self.nodes)
+        self.reservations = Reservations(self.nodes, policy)
+        factory = self._placement_factory or PLACEMENTS[policy.placement]
+        self.placement = factory(self.nodes, self.history, self._random)
+        # Jobs that earlier passes found no place for, left out until the rest have been looked at.
+        self.swept: list[Job] = []
+        self._totals_version = -1
+
+    def settle(self, now: float) -> None:
+        """Work in the events since the last pass."""
+        if self._totals_version != self.nodes.totals_version:
+            self._totals_version = self.nodes.totals_version
+            self.queues.entitle(self.nodes.totals())
+        self.backlog.settle(now)
+        self.reservations.drop_stale()
+
+    def willing(self, request: Request, among: Mask) -> Mask:
+        """Leave out the nodes that declined this request."""
+        refusals = request.refusals.get(None)
+        return among & ~self.nodes.named(refusals) if refusals else among
+
+    def usable(self, request: Request, among: Mask, now: float) -> Mask:
+        """Leave out those too that are reserved against it."""
+        mask = self.willing(request, among)
+        if barred := [r.node.slot for r in self.reservations.barring(request, now)]:
+            return mask & ~self.nodes.mask_of(barred)
+        return mask

@@ -1,0 +1,143 @@
+"""Names what keeps a ready task from starting, by the same filters that a pass applies."""
+
+from dataclasses import dataclass
+
+from scheduler.books import Books
+from scheduler.queues import Limit
+from scheduler.reservations import Reservation
+from scheduler.resources import Shape
+from scheduler.work import Allocation, BetterNodeWait, InputWait, Request
+
+
+@dataclass(slots=True)
+class Held:
+    pass
+
+
+@dataclass(slots=True)
+class NoNodes:
+    pass
+
+
+@dataclass(slots=True)
+class NoSuchLabel:
+    name: str
+    value: str
+
+
+@dataclass(slots=True)
+class TooLarge:
+    """No node has had enough, at its `peak` or else as it is now."""
+
+    resource: str
+    wanted: int
+    most: int
+    peak: bool
+
+
+@dataclass(slots=True)
+class NodesClosed:
+    """Every node that could hold it is silent or draining."""
+
+    names: list[str]
+
+
+@dataclass(slots=True)
+class NotAdmitted:
+    ahead: int
+
+
+@dataclass(slots=True)
+class Declined:
+    """The nodes with room have declined it."""
+
+    names: list[str]
+
+
+@dataclass(slots=True)
+class NoRoom:
+    resource: str
+    wanted: int
+    most_free: int
+    nodes: int
+    jobs_ahead: int
+    reservation: Reservation | None
+
+
+@dataclass(slots=True)
+class Starting:
+    """Nothing holds it, and the next pass starts it."""
+
+
+Obstacle = (
+    Held
+    | NoNodes
+    | NoSuchLabel
+    | TooLarge
+    | NodesClosed
+    | NotAdmitted
+    | Limit
+    | Declined
+    | NoRoom
+    | Reservation
+    | InputWait
+    | BetterNodeWait
+    | Starting
+)
+
+
+def diagnose(books: Books, request: Request, now: float) -> Obstacle:
+    job, shape, nodes = request.job, request.shape, books.nodes
+    if job.held:
+        return Held()
+    if impossible := never_fits(books, shape):
+        return impossible
+    if not job.admitted:
+        line = [other for _, other in books.backlog.unadmitted.get(job.queue, [])]
+        return NotAdmitted(line.index(job)) if job in line else Starting()
+    large_enough = nodes.fits_when_empty(shape)
+    if not large_enough.any():
+        once = nodes.could_ever_fit(shape)
+        if not (once & nodes.open).any():
+            return NodesClosed([node.name for node in nodes.among(once)])
+        return TooLarge(*nodes.scarcest(nodes.capacity, shape, once & nodes.open), peak=False)
+    if limit := next(job.queue.limits(job.user, shape.amounts), None):
+        return limit
+    fits = nodes.fits_now(shape)
+    if not fits.any():
+        ahead = sum(
+            other.queue is job.queue and books.backlog.goes_before(other, job)
+            for other in books.backlog.waiting
+        )
+        scarcest = nodes.scarcest(nodes.free, shape, large_enough)
+        reservation = books.reservations.by_holder.get(request)
+        return NoRoom(*scarcest, int(large_enough.sum()), ahead, reservation)
+    willing = books.willing(request, fits)
+    room = books.usable(request, fits, now)
+    if willing.any() and not room.any():
+        return next(r for r in books.reservations.barring(request, now) if willing[r.node.slot])
+    match = books.locality.match(request, room, books.policy, now) if room.any() else None
+    if match is None:
+        return Declined([node.name for node in nodes.among(fits)])
+    if isinstance(match, InputWait):
+        return match
+    wait = request.better_node_wait
+    return wait if wait and now < wait.since + request.estimate else Starting()
+
+
+def never_fits(books: Books, shape: Shape) -> NoNodes | NoSuchLabel | TooLarge | None:
+    nodes = books.nodes
+    if nodes.could_ever_fit(shape).any():
+        return None
+    if not nodes.by_name:
+        return NoNodes()
+    for count, label in enumerate(shape.labels, 1):
+        if not nodes.could_ever_fit(Shape((), shape.labels[:count])).any():
+            return NoSuchLabel(*label)
+    labelled = nodes.could_ever_fit(Shape((), shape.labels))
+    return TooLarge(*nodes.scarcest(nodes.peak, shape, labelled), peak=True)
+
+
+def resume_limit(allocation: Allocation) -> Limit | None:
+    job = allocation.job
+    return next(job.queue.limits(job.user, allocation.shape.cores_only), None)

@@ -1,0 +1,90 @@
+"""The books: every change to what an allocation holds goes through here."""
+
+from scheduler.nodes import NodeTable
+from scheduler.work import PRIORITIES, Allocation, Job
+
+
+class Ledger:
+    def __init__(self, nodes: NodeTable, next_id: int) -> None:
+        self._nodes = nodes
+        self.next_id = next_id
+        self.by_priority: dict[int, dict[int, Allocation]] = {level: {} for level in PRIORITIES}
+        self.suspended: dict[int, Allocation] = {}
+
+    def __contains__(self, allocation: Allocation) -> bool:
+        return allocation.id in allocation.job.allocations
+
+    def lowest_priority(self) -> int:
+        return next((level for level, held in self.by_priority.items() if held), PRIORITIES.stop)
+
+    def open(self, allocation: Allocation, now: float) -> None:
+        job = allocation.job
+        self.next_id = max(self.next_id, allocation.id + 1)
+        if not job.allocations:
+            _count_running_job(job, 1)
+        job.allocations[allocation.id] = allocation
+        allocation.node.allocations[allocation.id] = allocation
+        self.by_priority[job.priority][allocation.id] = allocation
+        self._hold(allocation, 1)
+        self.reassess(allocation, now)
+
+    def close(self, allocation: Allocation, now: float) -> None:
+        job = allocation.job
+        self._hold(allocation, -1)
+        del job.allocations[allocation.id]
+        del allocation.node.allocations[allocation.id]
+        del self.by_priority[job.priority][allocation.id]
+        job.spent_work += allocation.progress(now) * allocation.shape.millicores / 1000
+        job.placed_work_left -= allocation.work_left
+        if not job.allocations:
+            job.placed_work_left = 0.0
+            _count_running_job(job, -1)
+
+    def set_holds(
+        self, allocation: Allocation, now: float, *, suspended: bool, preempted: bool = False
+    ) -> None:
+        self._hold(allocation, -1)
+        allocation.progress_seconds = allocation.progress(now)
+        allocation.preempted_seconds = allocation.time_preempted(now)
+        allocation.since = now
+        allocation.suspended, allocation.preempted = suspended, preempted
+        self._hold(allocation, 1)
+
+    def reassess(self, allocation: Allocation, now: float) -> None:
+        work_left = allocation.time_left(now) * allocation.shape.millicores / 1000
+        allocation.job.placed_work_left += work_left - allocation.work_left
+        allocation.work_left = work_left
+
+    def set_priority(self, job: Job, priority: int) -> None:
+        for allocation_id in job.allocations:
+            allocation = self.by_priority[job.priority].pop(allocation_id)
+            self.by_priority[priority][allocation_id] = allocation
+        job.priority = priority
+
+    def charge_queue(self, job: Job, times: int) -> None:
+        """Put all that a job holds on its queue's books, or with -1 take it off."""
+        for allocation in job.allocations.values():
+            _charge(allocation, times)
+        if job.allocations:
+            _count_running_job(job, times)
+
+    def _hold(self, allocation: Allocation, times: int) -> None:
+        self._nodes.take(allocation.node, allocation.held_amounts, times)
+        _charge(allocation, times)
+        if allocation.suspended and times > 0:
+            self.suspended[allocation.id] = allocation
+        elif allocation.suspended:
+            del self.suspended[allocation.id]
+
+
+def _charge(allocation: Allocation, times: int) -> None:
+    job = allocation.job
+    job.queue.charge(job.user, allocation.held_amounts, times)
+    if allocation.suspended:
+        for queue in job.queue.lineage:
+            queue.frozen.add(allocation.shape.kept, times)
+
+
+def _count_running_job(job: Job, times: int) -> None:
+    for queue in job.queue.lineage:
+        queue.running_jobs += times

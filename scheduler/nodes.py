@@ -1,0 +1,184 @@
+"""The nodes, with all that matching reads kept in numpy columns."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler.resources import CORES, MEMORY, Amounts, Shape
+from scheduler.work import Allocation
+
+Mask = NDArray[np.bool_]
+Column = NDArray[np.int64]
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Node:
+    name: str
+    # Its row in every column. A node that is removed leaves its row to a later one.
+    slot: int
+    rack: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    allocations: dict[int, Allocation] = field(default_factory=dict)
+
+
+class NodeTable:
+    def __init__(self) -> None:
+        self.by_name: dict[str, Node] = {}
+        self.by_slot: list[Node | None] = []
+        # By resource. What is free may be negative until an agent has answered a shrink.
+        self.capacity: dict[str, Column] = {}
+        self.free: dict[str, Column] = {}
+        self.peak: dict[str, Column] = {}
+        self.present: Mask = np.zeros(0, np.bool_)
+        self.connected: Mask = np.zeros(0, np.bool_)
+        # Connected, and not draining.
+        self.open: Mask = np.zeros(0, np.bool_)
+        self.network_load = np.zeros(0)
+        self.bytes_per_second = np.zeros(0)
+        # These rise whenever `totals`, or `could_ever_fit`, may give a new answer.
+        self.totals_version = 0
+        self.peaks_version = 0
+        self._vacant: list[int] = []
+        self._labelled: dict[tuple[str, str], set[int]] = {}
+        for resource in (CORES, MEMORY):
+            self._add_resource(resource)
+
+    def __len__(self) -> int:
+        """The number of rows, vacant ones included."""
+        return len(self.by_slot)
+
+    def add(self, name: str) -> Node:
+        if not self._vacant:
+            self._grow()
+        node = Node(name, self._vacant.pop())
+        self.by_name[name] = self.by_slot[node.slot] = node
+        self.present[node.slot] = True
+        self.peaks_version += 1
+        return node
+
+    def remove(self, node: Node) -> None:
+        assert not node.allocations
+        self.set_state(node, connected=False, draining=False)
+        self.describe(node, "", {}, {})
+        for columns in (self.capacity, self.free, self.peak):
+            for column in columns.values():
+                column[node.slot] = 0
+        self.present[node.slot] = False
+        del self.by_name[node.name]
+        self.by_slot[node.slot] = None
+        self._vacant.append(node.slot)
+
+    def describe(
+        self, node: Node, rack: str, labels: Mapping[str, str], named: Mapping[str, int]
+    ) -> None:
+        for label in node.labels.items():
+            self._labelled[label].discard(node.slot)
+            if not self._labelled[label]:
+                del self._labelled[label]
+        for label in labels.items():
+            self._labelled.setdefault(label, set()).add(node.slot)
+        node.rack, node.labels = rack, labels
+        for resource in (self.capacity.keys() | named.keys()) - {CORES, MEMORY}:
+            self.resize(node, resource, named.get(resource, 0))
+            self.peak[resource][node.slot] = named.get(resource, 0)
+        self.peaks_version += 1
+
+    def resize(self, node: Node, resource: str, amount: int) -> None:
+        if resource not in self.capacity:
+            self._add_resource(resource)
+        self.free[resource][node.slot] += amount - self.capacity[resource][node.slot]
+        self.capacity[resource][node.slot] = amount
+        self.raise_peak(node, resource, amount)
+        self.totals_version += 1
+
+    def raise_peak(self, node: Node, resource: str, amount: int) -> None:
+        if amount > self.peak[resource][node.slot]:
+            self.peak[resource][node.slot] = amount
+            self.peaks_version += 1
+
+    def set_state(self, node: Node, *, connected: bool, draining: bool) -> None:
+        self.connected[node.slot] = connected
+        self.open[node.slot] = connected and not draining
+        self.totals_version += 1
+
+    def take(self, node: Node, amounts: Amounts, times: int = 1) -> None:
+        for resource, amount in amounts:
+            if resource not in self.free:
+                self._add_resource(resource)
+            self.free[resource][node.slot] -= times * amount
+        if not self.open[node.slot]:
+            self.totals_version += 1
+
+    def totals(self) -> dict[str, float]:
+        """The capacity that the cluster has now. A closed node counts for what runs on it."""
+        return {
+            resource: float(np.sum(capacity - self.free[resource] * ~self.open, dtype=np.float64))
+            for resource, capacity in self.capacity.items()
+        }
+
+    def most_free_cores(self) -> int:
+        return int(self.free[CORES].max(initial=0, where=self.open))
+
+    def fits_now(self, shape: Shape) -> Mask:
+        return self._covering(self.free, shape, self.open)
+
+    def fits_when_empty(self, shape: Shape) -> Mask:
+        return self._covering(self.capacity, shape, self.open)
+
+    def could_ever_fit(self, shape: Shape) -> Mask:
+        return self._covering(self.peak, shape, self.present)
+
+    def scarcest(
+        self, columns: dict[str, Column], shape: Shape, among: Mask
+    ) -> tuple[str, int, int]:
+        """For a shape that fits nowhere: what runs out, the amount wanted, the most there is."""
+        for resource, amount in shape.amounts:
+            column = columns.get(resource, np.zeros(len(self), np.int64))
+            if not (enough := among & (column >= amount)).any():
+                return resource, amount, int(column.max(initial=0, where=among))
+            among = enough
+        raise AssertionError("the shape fits")
+
+    def mask_of(self, slots: Iterable[int]) -> Mask:
+        mask = np.zeros(len(self), np.bool_)
+        mask[list(slots)] = True
+        return mask
+
+    def named(self, names: Iterable[str]) -> Mask:
+        return self.mask_of(self.by_name[name].slot for name in names if name in self.by_name)
+
+    def at(self, slot: int) -> Node:
+        node = self.by_slot[slot]
+        assert node is not None
+        return node
+
+    def among(self, mask: Mask) -> Iterator[Node]:
+        return map(self.at, mask.nonzero()[0].tolist())
+
+    def _covering(self, columns: dict[str, Column], shape: Shape, start: Mask) -> Mask:
+        mask = start.copy()
+        for resource, amount in shape.amounts:
+            mask &= columns[resource] >= amount if resource in columns else False
+        for label in shape.labels:
+            mask &= self.mask_of(self._labelled.get(label, ()))
+        return mask
+
+    def _add_resource(self, resource: str) -> None:
+        for columns in (self.capacity, self.free, self.peak):
+            columns[resource] = np.zeros(len(self), np.int64)
+
+    def _grow(self) -> None:
+        rows = len(self)
+        extra = max(4, rows // 4)
+        self.by_slot += [None] * extra
+        self._vacant += reversed(range(rows, rows + extra))
+        for columns in (self.capacity, self.free, self.peak):
+            for resource, column in columns.items():
+                columns[resource] = np.pad(column, (0, extra))
+        self.present = np.pad(self.present, (0, extra))
+        self.connected = np.pad(self.connected, (0, extra))
+        self.open = np.pad(self.open, (0, extra))
+        self.network_load = np.pad(self.network_load, (0, extra))
+        self.bytes_per_second = np.pad(self.bytes_per_second, (0, extra))

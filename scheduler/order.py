@@ -1,0 +1,89 @@
+"""Whose task goes next: the four orders, as sort keys."""
+
+from collections.abc import Iterable, Mapping
+
+from scheduler.queues import Queue
+from scheduler.settings import Order, Policy
+from scheduler.work import NORMAL_PRIORITY, STARVED_RANK, Job
+
+# Orders one user's jobs in one queue. It ends with the job's id.
+LineKey = tuple[int, float, int]
+
+
+def rank(job: Job, policy: Policy, now: float) -> int:
+    """Its priority, raised by waiting."""
+    if policy.order is not Order.SHORT_FIRST:
+        return NORMAL_PRIORITY
+    steps = int((now - job.waiting_since) / policy.age_after_seconds)
+    return min(job.priority + steps, STARVED_RANK)
+
+
+def line_key(job: Job, policy: Policy) -> LineKey:
+    if policy.order is not Order.SHORT_FIRST:
+        return 0, 0.0, job.id
+    return -job.rank, job.waiting_since if job.starved else job.work_left, job.id
+
+
+def admission_key(job: Job, policy: Policy) -> LineKey:
+    """A level of priority is worth one step of waiting, here as in `rank`."""
+    if policy.order is not Order.SHORT_FIRST:
+        return 0, 0.0, job.id
+    return 0, job.waiting_since - job.priority * policy.age_after_seconds, job.id
+
+
+def next_job(heads: Mapping[Queue, Iterable[tuple[LineKey, Job]]], order: Order) -> Job:
+    """Choose among the first jobs of each user in each queue."""
+    if order in (Order.FIFO, Order.FAIR):
+        jobs = (job for firsts in heads.values() for _, job in firsts)
+        return min(jobs, key=_fair_key if order is Order.FAIR else _submit_key)
+    if order is Order.CAPACITY:
+        queue = min(heads, key=lambda leaf: [(q.fill(), q.name) for q in reversed(leaf.lineage)])
+        return min(heads[queue])[1]
+    firsts = [_first_in_queue(queue, list(lines)) for queue, lines in heads.items()]
+    if len(firsts) == 1:
+        return firsts[0]
+    # A job that could take another's cores by priority gets them first, in whichever queue.
+    top = max(job.priority for job in firsts)
+    if top >= NORMAL_PRIORITY:
+        firsts = [job for job in firsts if job.priority == top or job.starved]
+    return min(firsts, key=_queue_key)
+
+
+def _submit_key(job: Job) -> tuple[float, int]:
+    return 0.0, job.id
+
+
+def _fair_key(job: Job) -> tuple[float, int]:
+    root = job.queue.lineage[-1]
+    mine = root.used_by_user.get(job.user)
+    return mine.dominant_share(root.max) if mine else 0.0, job.id
+
+
+def _first_in_queue(queue: Queue, heads: list[tuple[LineKey, Job]]) -> Job:
+    if len(heads) == 1:
+        return heads[0][1]
+    totals = queue.lineage[-1].max
+    users = len(queue.waiting.keys() | queue.used_by_user.keys())
+    equal_share = queue.used.dominant_share(totals) / users
+
+    def key(head: tuple[LineKey, Job]) -> tuple[int, bool, LineKey]:
+        job = head[1]
+        mine = queue.used_by_user.get(job.user)
+        has_share = mine is not None and mine.dominant_share(totals) >= equal_share
+        return -job.rank, has_share and not job.starved, head[0]
+
+    return min(heads, key=key)[1]
+
+
+def _queue_key(job: Job) -> list[tuple[int, float, float]]:
+    """From the top down: guarantees first, then whoever is starved, then the busiest borrower."""
+    key = []
+    for queue in reversed(job.queue.lineage[:-1]):
+        fill = queue.fill()
+        if fill < 1:
+            key.append((0, fill, 0.0))
+        elif job.starved:
+            key.append((1, job.waiting_since, 0.0))
+        else:
+            key.append((2, -queue.busy_ratio(), fill))
+    return [*key, (0, job.waiting_since, job.id)]

@@ -1,0 +1,30 @@
+"""Where a task goes, and whether it waits for a better node."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from scheduler.history import History
+from scheduler.nodes import Mask, Node, NodeTable
+from scheduler.work import Candidate, Request
+
+
+class Choice(NamedTuple):
+    node: Node
+    # The node is busy, and worth waiting for. Its place is booked for the rest of the pass.
+    wait: bool = False
+    # That no shrink hits the task there.
+    chance: float | None = None
+    candidates: tuple[Candidate, ...] = ()
+
+
+class Placement(Protocol):
+    def begin_pass(self, now: float) -> None: ...
+
+    def choose(self, request: Request, room: Mask, busy: Mask | None) -> Choice:
+        """Place one task on a node in `room`, which is never empty, or wait for one in `busy`."""
+        ...
+
+
+PlacementFactory = Callable[[NodeTable, History, np.random.Generator], Placement]

@@ -1,0 +1,21 @@
+"""The baseline: any node with room."""
+
+import numpy as np
+
+from scheduler.history import History
+from scheduler.nodes import Mask, NodeTable
+from scheduler.placement import Choice
+from scheduler.work import Request
+
+
+class Blind:
+    def __init__(self, nodes: NodeTable, history: History, random: np.random.Generator) -> None:
+        self._nodes = nodes
+        self._random = random
+
+    def begin_pass(self, now: float) -> None:
+        pass
+
+    def choose(self, request: Request, room: Mask, busy: Mask | None) -> Choice:
+        slots = room.nonzero()[0]
+        return Choice(self._nodes.at(int(slots[self._random.integers(len(slots))])))

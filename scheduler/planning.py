@@ -1,0 +1,346 @@
+"""One scheduling pass."""
+
+import enum
+import math
+from collections import Counter, deque
+from collections.abc import Sequence
+
+from scheduler.books import Books
+from scheduler.decisions import Decision, Grant, Preempt, Requeue, Resume
+from scheduler.locality import Match
+from scheduler.nodes import Mask, Node
+from scheduler.placement import Choice
+from scheduler.preemption import Eviction, Preemptor, may_preempt, may_reclaim
+from scheduler.queues import Limit, Queue
+from scheduler.resources import CORES, Shape
+from scheduler.settings import LONG_QUEUE, Order
+from scheduler.work import NORMAL_PRIORITY, Allocation, BetterNodeWait, InputWait, Job, Request
+
+# A pass gives up after this many jobs that it cannot serve. The next one tries the first half
+# again, and then goes on where this one stopped.
+MAX_JOBS_PASSED = 200
+MAX_GRANTS = 2_000
+# How many tasks of one request may wait for better nodes before the rest take what is free.
+_MAX_BOOKINGS = 256
+# How far down the order to look for work that suits a node which a delayed job passed up.
+_FILL_IN_DEPTH = 32
+
+
+class _Outcome(enum.Enum):
+    GRANTED = enum.auto()
+    DELAYED = enum.auto()
+    PASSED = enum.auto()
+
+
+class Pass:
+    def __init__(self, books: Books, now: float) -> None:
+        self.decisions: list[Decision] = []
+        # When a pass may decide something new though no event has come.
+        self.wake_at = math.inf
+        self._books = books
+        self._policy = books.policy
+        self._now = now
+        self._grants = 0
+        self._most_free = 0
+        self._passed: list[Job] = []
+        self._resumable: list[Allocation] = []
+        self._untried: dict[Job, deque[Request]] = {}
+        self._bookings: Counter[Request] = Counter()
+        self._no_room: set[Shape] = set()
+        self._no_victims: set[tuple[Shape, int, Queue, str]] = set()
+        self._met_user_limit = False
+
+    def run(self) -> None:
+        self._books.placement.begin_pass(self._now)
+        self._find_resumable()
+        self._serve_backlog()
+        self._find_resumable()
+        self._resume(ahead_of=None)
+        self._give_up_on_frozen()
+        self._note_deprived_queues()
+
+    def _serve_backlog(self) -> None:
+        backlog, swept = self._books.backlog, self._books.swept
+        self._most_free = self._books.nodes.most_free_cores()
+        narrowest = backlog.narrowest()
+        while (self._most_free >= narrowest or self._victims_wanted()) and (job := backlog.first()):
+            if len(self._passed) >= MAX_JOBS_PASSED:
+                self._wake(self._now)
+                swept += self._passed[MAX_JOBS_PASSED // 2 :]
+                for job in self._passed[: MAX_JOBS_PASSED // 2]:
+                    backlog.put_back(job)
+                return
+            if self._grants >= MAX_GRANTS:
+                self._wake(self._now)
+                break
+            if self._visit(job) is _Outcome.DELAYED:
+                self._fill_in()
+        for job in (*self._passed, *swept):
+            backlog.put_back(job)
+        swept.clear()
+
+    def _victims_wanted(self) -> bool:
+        books = self._books
+        highest = max(books.backlog.priorities, default=0)
+        urgent = self._policy.order is Order.SHORT_FIRST and highest >= NORMAL_PRIORITY
+        return (urgent and highest > books.ledger.lowest_priority()) or any(
+            may_reclaim(queue, self._policy, self._now) for queue in books.backlog.lines
+        )
+
+    def _visit(self, job: Job) -> _Outcome:
+        """Start one task of the job, or else set the job aside for this pass."""
+        if self._resumable:
+            self._resume(ahead_of=job)
+        untried = self._untried.get(job)
+        if untried is None:
+            untried = self._untried[job] = deque(job.requests)
+        outcome = _Outcome.PASSED
+        while untried:
+            result = self._serve(untried[0]) if untried[0].count else _Outcome.PASSED
+            if result is _Outcome.GRANTED:
+                return result
+            if result is _Outcome.DELAYED:
+                outcome = result
+            untried.popleft()
+        self._books.backlog.set_aside(job)
+        self._passed.append(job)
+        return outcome
+
+    def _fill_in(self) -> None:
+        """Offer the node that a delayed job passed up to long, local or much-awaited work."""
+        backlog = self._books.backlog
+        skipped: list[Job] = []
+        while len(skipped) < _FILL_IN_DEPTH and (job := backlog.first()):
+            pressing = job.priority > NORMAL_PRIORITY or job.starved
+            suits = job.queue.name == LONG_QUEUE or any(map(self._fills_in, job.requests))
+            if not (pressing or suits):
+                backlog.set_aside(job)
+                skipped.append(job)
+            elif self._visit(job) is _Outcome.GRANTED or len(self._passed) >= MAX_JOBS_PASSED:
+                break
+        for job in skipped:
+            backlog.put_back(job)
+
+    def _fills_in(self, request: Request) -> bool:
+        room = self._books.nodes.fits_now(request.shape)
+        match = self._books.locality.match(request, room, self._policy, self._now)
+        return request.dependants > 0 or (isinstance(match, Match) and match.local)
+
+    def _serve(self, request: Request) -> _Outcome:
+        books, job = self._books, request.job
+        limits = list(job.queue.limits(job.user, request.shape.amounts))
+        if limits:
+            self._met_user_limit |= any(limit.user for limit in limits)
+            self._drop_reservation(request)
+        elif (room := self._room_for(request)) is not None:
+            match = books.locality.match(request, room, self._policy, self._now)
+            if isinstance(match, Match):
+                return self._place(request, match)
+            self._drop_reservation(request)
+            return self._delay(request, match) if match else _Outcome.PASSED
+        if self._preempt_for(request, limits):
+            return _Outcome.GRANTED
+        if not limits and self._most_free and books.reservations.is_due(request, self._now):
+            usable = books.willing(request, books.nodes.fits_when_empty(request.shape))
+            books.reservations.reserve_start(request, usable, self._now)
+        return _Outcome.PASSED
+
+    def _room_for(self, request: Request) -> Mask | None:
+        shape = request.shape
+        if shape.millicores > self._most_free or shape in self._no_room:
+            return None
+        fits = self._books.nodes.fits_now(shape)
+        if not fits.any():
+            self._no_room.add(shape)
+            return None
+        room = self._books.usable(request, fits, self._now)
+        return room if room is fits or room.any() else None
+
+    def _delay(self, request: Request, wait: InputWait) -> _Outcome:
+        request.input_wait = wait
+        self._wake(wait.until)
+        return _Outcome.DELAYED
+
+    def _place(self, request: Request, match: Match) -> _Outcome:
+        """Each task in turn takes a free node or books a busy one, until one takes a free node."""
+        while request.count > self._bookings[request]:
+            busy = None if match.narrowed else self._worth_waiting_for(request, match.nodes)
+            choice = self._books.placement.choose(request, match.nodes, busy)
+            if not choice.wait:
+                self._grant(request, match, choice)
+                return _Outcome.GRANTED
+            since = request.better_node_wait.since if request.better_node_wait else self._now
+            request.better_node_wait = BetterNodeWait(since, choice.node.name, choice.candidates)
+            self._bookings[request] += 1
+            self._wake(since + request.estimate)
+        return _Outcome.PASSED
+
+    def _worth_waiting_for(self, request: Request, room: Mask) -> Mask | None:
+        wait = request.better_node_wait
+        if (
+            request.job.priority > NORMAL_PRIORITY
+            or request in self._books.reservations.by_holder
+            or self._bookings[request] >= _MAX_BOOKINGS
+            or (wait and self._now >= wait.since + request.estimate)
+        ):
+            return None
+        busy = self._books.nodes.fits_when_empty(request.shape) & ~room
+        return self._books.usable(request, busy, self._now)
+
+    def _grant(self, request: Request, match: Match, choice: Choice) -> None:
+        books, job, now = self._books, request.job, self._now
+        allocation = Allocation(books.ledger.next_id, request, choice.node, request.shape, now)
+        if request.setback_seconds:
+            allocation.preempted_seconds = request.setback_seconds + now - request.waiting_since
+            request.setback_seconds = 0.0
+        books.ledger.open(allocation, now)
+        request.set_counts(request.count - 1, request.unplaced - 1, now)
+        if request.inputs is not None and match.index is not None:
+            del request.inputs[match.index]
+        if match.local:
+            request.input_wait = None
+        job.waiting_since = request.waiting_since = now
+        self._drop_reservation(request)
+        books.backlog.refile(job, now)
+        self._grants += 1
+        self._most_free = books.nodes.most_free_cores()
+        if self._met_user_limit:
+            # A user's equal share grows with the queue's use.
+            self._wake(now)
+        self.decisions.append(
+            Grant(allocation, match.index, match.local, choice.chance, choice.candidates)
+        )
+
+    def _drop_reservation(self, holder: Request | Allocation) -> None:
+        if self._books.reservations.by_holder.pop(holder, None):
+            self._wake(self._now)
+
+    def _preempt_for(self, request: Request, limits: Sequence[Limit]) -> bool:
+        books, job, now = self._books, request.job, self._now
+        urgent = may_preempt(job, self._policy) and job.priority > books.ledger.lowest_priority()
+        owed = not limits and may_reclaim(job.queue, self._policy, now)
+        key = (request.shape, job.priority, job.queue, job.user)
+        if not (urgent or owed) or key in self._no_victims or self._bookings[request]:
+            return False
+        everywhere = books.nodes.fits_when_empty(request.shape)
+        usable = books.usable(request, everywhere, now)
+        # Victims must not be taken on a node that has declined the very task that would start.
+        index = next(iter(request.inputs)) if request.inputs else None
+        if index is not None and index in request.refusals:
+            usable = usable & ~books.nodes.named(request.refusals[index])
+        preemptor = Preemptor(books.nodes, books.ledger, self._policy, now)
+        by_priority = preemptor.for_priority(request, usable, limits) if urgent else None
+        eviction = by_priority or (preemptor.for_guarantee(request, usable) if owed else None)
+        if not eviction:
+            if usable is everywhere:
+                self._no_victims.add(key)
+            return False
+        self._evict(eviction, job, reclaim=not by_priority)
+        self._grant(request, Match(index, usable), self._weigh(request, eviction.node))
+        return True
+
+    def _weigh(self, request: Request, node: Node) -> Choice:
+        return self._books.placement.choose(request, self._books.nodes.mask_of([node.slot]), None)
+
+    def _evict(self, eviction: Eviction, by: Job, *, reclaim: bool) -> None:
+        books, now = self._books, self._now
+        for victim in eviction.stop:
+            victim.request.setback_seconds = victim.time_preempted(now) + victim.progress(now)
+            victim.stopping = True
+            books.ledger.close(victim, now)
+            books.backlog.touch(victim.job)
+            self.decisions.append(Preempt(victim, by, stop=True, reclaim=reclaim))
+        for victim in eviction.suspend:
+            books.ledger.set_holds(victim, now, suspended=True, preempted=True)
+            self.decisions.append(Preempt(victim, by, stop=False, reclaim=reclaim))
+        # The victims may leave room to spare for jobs that this pass has passed.
+        self._no_room.clear()
+        self._wake(now)
+
+    def _find_resumable(self) -> None:
+        books, now = self._books, self._now
+        free, connected = books.nodes.free[CORES], books.nodes.connected
+        self._resumable = sorted(
+            (
+                allocation
+                for allocation in books.ledger.suspended.values()
+                if free[allocation.node.slot] > 0
+                and connected[allocation.node.slot]
+                and not allocation.stopping
+                and not self._restarts(allocation)
+            ),
+            key=lambda a: (
+                not books.reservations.is_overdue(a, now),
+                -a.job.priority,
+                -a.progress(now),
+            ),
+        )
+
+    def _resume(self, *, ahead_of: Job | None) -> None:
+        books, now = self._books, self._now
+        later = []
+        for allocation in self._resumable:
+            job, cores = allocation.job, allocation.shape.cores_only
+            if allocation.stopping:
+                continue
+            if ahead_of and not self._resumes_before(allocation, ahead_of):
+                later.append(allocation)
+            elif any(job.queue.limits(job.user, cores)):
+                self._drop_reservation(allocation)
+            elif books.nodes.free[CORES][allocation.node.slot] < allocation.shape.millicores:
+                books.reservations.reserve_resume(allocation, now)
+            else:
+                books.ledger.set_holds(allocation, now, suspended=False)
+                self._drop_reservation(allocation)
+                self._most_free = books.nodes.most_free_cores()
+                self.decisions.append(Resume(allocation))
+        self._resumable = later
+
+    def _resumes_before(self, allocation: Allocation, job: Job) -> bool:
+        """No, if the job would only take the cores away again."""
+        if self._books.reservations.is_overdue(allocation, self._now):
+            return True
+        owner = allocation.job
+        if self._policy.order is Order.SHORT_FIRST and job.priority != owner.priority:
+            return owner.priority > job.priority
+        return not (allocation.preempted and job.queue.fill() < 1 <= owner.queue.fill())
+
+    def _restarts(self, allocation: Allocation) -> bool:
+        request = allocation.request
+        restart = request.restart_on_shrink
+        if restart is None:
+            restart = self._policy.restart_on_shrink
+        return restart and not allocation.preempted and not request.at_most_once
+
+    def _give_up_on_frozen(self) -> None:
+        books, now = self._books, self._now
+        for allocation in books.ledger.suspended.values():
+            if allocation.stopping or allocation.preempted or allocation.request.at_most_once:
+                continue
+            if not books.nodes.connected[allocation.node.slot]:
+                continue
+            deadline = (
+                now if self._restarts(allocation) else books.patience.deadline(allocation, now)
+            )
+            if deadline <= now:
+                allocation.stopping = True
+                self.decisions.append(Requeue(allocation))
+            else:
+                self._wake(deadline)
+
+    def _note_deprived_queues(self) -> None:
+        if self._policy.order not in (Order.SHORT_FIRST, Order.CAPACITY):
+            return
+        for queue in self._books.queues.leaves:
+            if not queue.waiting or queue.fill() >= 1:
+                queue.deprived_since = None
+                continue
+            began = queue.deprived_since is None
+            if queue.deprived_since is None:
+                queue.deprived_since = self._now
+            due = queue.deprived_since + self._policy.reclaim_after_seconds
+            if began or due > self._now:
+                self._wake(due)
+
+    def _wake(self, at: float) -> None:
+        self.wake_at = min(self.wake_at, at)

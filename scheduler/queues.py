@@ -1,0 +1,181 @@
+"""The queue tree: what each queue is entitled to, what it uses, and the limits that follow."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from scheduler.resources import CORES, MEMORY, Amounts, Usage
+from scheduler.settings import Absolute, Fraction, QueueSettings, Weight
+from scheduler.work import Job
+
+# Shares are floats, and 60% of 5,000 millicores must not come out below 3,000.
+_ROUNDING = 1e-9
+
+Entitlement = dict[str, float]
+
+
+class Limit(NamedTuple):
+    """A maximum that more use would pass: a queue's, or with `user`, one user's in that queue."""
+
+    queue: Queue
+    user: str | None
+    resource: str
+    used: float
+    allowed: float
+    # How much would have to be freed first.
+    excess: float
+
+    def covers(self, job: Job) -> bool:
+        return self.queue in job.queue.lineage and self.user in (None, job.user)
+
+
+class Queue:
+    def __init__(self, settings: QueueSettings, parent: Queue | None) -> None:
+        self.settings = settings
+        self.name = settings.name
+        self.parent = parent
+        # This queue first, and the root last.
+        self.lineage: tuple[Queue, ...] = (self, *(parent.lineage if parent else ()))
+        self.children = [Queue(child, self) for child in settings.children]
+        self.guarantee: Entitlement = {}
+        self.max: Entitlement = {}
+        # The parts of `max` that are below the whole cluster, and so need checking.
+        self.caps: Entitlement = {}
+        self.user_caps: Entitlement = {}
+        self.used = Usage()
+        # The part of `used` that suspended tasks keep.
+        self.frozen = Usage()
+        self.used_by_user: dict[str, Usage] = {}
+        self.running_jobs = 0
+        self.jobs: dict[int, Job] = {}
+        self.active_jobs = 0
+        # Admitted jobs with a task ready to start, by user.
+        self.waiting: Counter[str] = Counter()
+        # Since when it has had work waiting while below its guarantee.
+        self.deprived_since: float | None = None
+
+    def walk(self) -> Iterator[Queue]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def fill(self, less: Mapping[str, int] | None = None) -> float:
+        """Its running tasks' dominant share of its guarantee: above 1, it borrows."""
+        if not any(self.guarantee.values()):
+            return math.inf
+        fill = 0.0
+        for resource, guaranteed in self.guarantee.items():
+            running = self.used[resource] - self.frozen[resource]
+            if less:
+                running -= less.get(resource, 0)
+            if running > 0:
+                fill = max(fill, running / guaranteed + _ROUNDING if guaranteed else math.inf)
+        return fill
+
+    def busy_ratio(self) -> float:
+        return max(self.running_jobs, 1) / max(self.used[CORES] / 1000, 1)
+
+    def limits(self, user: str, amounts: Amounts) -> Iterator[Limit]:
+        """Those that `user` would pass by taking `amounts` in this queue."""
+        for queue in self.lineage:
+            if queue.caps:
+                yield from _passed(queue, None, queue.used, amounts, queue.caps)
+        mine = self.used_by_user.get(user)
+        if not mine or not mine[CORES]:
+            return
+        yield from _passed(self, user, mine, amounts, self.user_caps)
+        if self.settings.user_min < 1 and len(self.waiting) > 1:
+            part = max(self.settings.user_min, 1 / len(self.waiting))
+            for resource, amount in amounts:
+                allowed = part * max(self.guarantee.get(resource, 0), self.used[resource] + amount)
+                if amount and mine[resource] >= allowed:
+                    excess = mine[resource] - allowed + 1
+                    yield Limit(self, user, resource, mine[resource], allowed, excess)
+
+    def charge(self, user: str, amounts: Amounts, times: int = 1) -> None:
+        for queue in self.lineage:
+            queue.used.add(amounts, times)
+        # A leaf's figure is for user limits, and the root's is for the `fair` order.
+        for queue in (self, self.lineage[-1]):
+            mine = queue.used_by_user.get(user)
+            if mine is None:
+                mine = queue.used_by_user[user] = Usage()
+            mine.add(amounts, times)
+            if times < 0 and not any(mine.values()):
+                del queue.used_by_user[user]
+
+
+class QueueTree:
+    def __init__(self, top: tuple[QueueSettings, ...]) -> None:
+        self.root = Queue(QueueSettings(name="", children=top), None)
+        self.by_name = {queue.name: queue for queue in self.root.walk() if queue.parent}
+        self.leaves = [queue for queue in self.by_name.values() if not queue.children]
+
+    def entitle(self, totals: Entitlement) -> None:
+        """Work out every guarantee and maximum from the capacity that the cluster has now."""
+        self.root.guarantee = self.root.max = totals
+        for parent in self.root.walk():
+            for child in parent.children:
+                child.max = _part_of(parent.max, child.settings.max)
+                child.caps = _caps(child.max, child.settings.max)
+                user_max = _part_of(child.max, child.settings.user_max)
+                child.user_caps = _caps(user_max, child.settings.user_max)
+                child.guarantee = {}
+            for resource in totals:
+                _divide(parent, resource)
+
+
+def _divide(parent: Queue, resource: str) -> None:
+    """Share one resource of a queue's guarantee among its children."""
+    whole = parent.guarantee.get(resource)
+    fixed: dict[Queue, float] = {}
+    weights: dict[Queue, float] = {}
+    for child in parent.children:
+        match child.settings.share:
+            case Absolute() as share if resource in (amounts := _amounts(share)):
+                fixed[child] = amounts[resource]
+            case Fraction(value) if whole is not None:
+                fixed[child] = value * whole
+            case Weight(value) if whole is not None:
+                weights[child] = value
+    if whole is None:
+        whole = parent.max[resource]
+    promised, weight = sum(fixed.values()), sum(weights.values())
+    scale = whole / promised if promised > whole else 1.0
+    per_weight = max(whole - promised, 0) / weight if weight else 0.0
+    for portions, unit in ((fixed, scale), (weights, per_weight)):
+        for child, portion in portions.items():
+            child.guarantee[resource] = min(portion * unit, child.max[resource])
+
+
+def _part_of(whole: Entitlement, part: Fraction | Absolute) -> Entitlement:
+    if isinstance(part, Fraction):
+        return {resource: amount * part.value for resource, amount in whole.items()}
+    fixed = _amounts(part)
+    return {
+        resource: min(amount, fixed.get(resource, amount)) for resource, amount in whole.items()
+    }
+
+
+def _caps(maximum: Entitlement, part: Fraction | Absolute) -> Entitlement:
+    if isinstance(part, Fraction):
+        return maximum if part.value < 1 else {}
+    return dict(_amounts(part))
+
+
+def _amounts(absolute: Absolute) -> dict[str, int]:
+    pairs = ((CORES, absolute.millicores), (MEMORY, absolute.memory_bytes), *absolute.named)
+    return {resource: amount for resource, amount in pairs if amount is not None}
+
+
+def _passed(
+    queue: Queue, user: str | None, used: Usage, amounts: Amounts, caps: Entitlement
+) -> Iterator[Limit]:
+    for resource, amount in amounts:
+        if amount and resource in caps:
+            excess = used[resource] + amount - caps[resource] * (1 + _ROUNDING)
+            if excess > 0:
+                yield Limit(queue, user, resource, used[resource], caps[resource], excess)

@@ -1,0 +1,57 @@
+"""Amounts of resources: cores in millicores, memory in bytes, and named ones such as `gpu`."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+CORES = "cores"
+MEMORY = "memory"
+
+Amounts = tuple[tuple[str, int], ...]
+
+
+class Shape(NamedTuple):
+    """What one task needs. Tasks of equal shape fit the same places."""
+
+    # Cores come first.
+    amounts: Amounts
+    labels: tuple[tuple[str, str], ...]
+
+    @classmethod
+    def of(
+        cls, millicores: int, memory_bytes: int, named: Mapping[str, int], labels: Mapping[str, str]
+    ) -> "Shape":
+        amounts = ((CORES, millicores), (MEMORY, memory_bytes), *sorted(named.items()))
+        return cls(amounts, tuple(sorted(labels.items())))
+
+    @property
+    def millicores(self) -> int:
+        return self.amounts[0][1]
+
+    @property
+    def cores_only(self) -> Amounts:
+        """What suspending frees."""
+        return self.amounts[:1]
+
+    @property
+    def kept(self) -> Amounts:
+        """What a suspended task keeps."""
+        return self.amounts[1:]
+
+
+class Usage(defaultdict[str, int]):
+    """A running sum of amounts."""
+
+    def __init__(self) -> None:
+        super().__init__(int)
+
+    def add(self, amounts: Amounts, times: int = 1) -> None:
+        for resource, amount in amounts:
+            self[resource] += times * amount
+
+    def dominant_share(self, whole: Mapping[str, float]) -> float:
+        """The largest part of `whole` that any one resource takes."""
+        return max(
+            (amount / whole[resource] for resource, amount in self.items() if whole.get(resource)),
+            default=0.0,
+        )

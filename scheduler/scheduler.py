@@ -1,0 +1,218 @@
+"""The scheduler as the RM and the job managers see it: events in, and decisions out of `plan`."""
+
+import math
+from collections.abc import Mapping
+
+from scheduler.books import Books
+from scheduler.decisions import Decision, Reclassify
+from scheduler.locality import InputKey
+from scheduler.nodes import Node
+from scheduler.placement import PlacementFactory
+from scheduler.planning import Pass
+from scheduler.queues import Queue
+from scheduler.resources import CORES, MEMORY
+from scheduler.routing import filter_queues
+from scheduler.settings import Order, Policy
+from scheduler.work import Allocation, Job, Request
+
+# How often running tasks are measured against their estimates.
+_REVIEW_SECONDS = 2.0
+# How many times in each step of ageing the ranks are looked at.
+_AGEING_LOOKS = 10
+
+
+class Scheduler:
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        seed: int = 0,
+        next_id: int = 1,
+        placement: PlacementFactory | None = None,
+    ) -> None:
+        self.books = Books(policy, seed, next_id, placement)
+        self._changed = True
+        self._changed_during_sweep = False
+        self._wake_at = math.inf
+        self._reviewed_at = self._aged_at = -math.inf
+
+    @property
+    def wake_at(self) -> float:
+        """When `plan` may next have something to decide."""
+        return -math.inf if self._changed else self._wake_at
+
+    def plan(self, now: float) -> list[Decision]:
+        books = self.books
+        decisions = self._review(now)
+        if now < self.wake_at:
+            return decisions
+        self._changed_during_sweep |= self._changed and bool(books.swept)
+        self._changed = False
+        books.settle(now)
+        current = Pass(books, now)
+        current.run()
+        self._wake_at = current.wake_at
+        if self._changed_during_sweep and not books.swept:
+            # Room may have come free for a job that the sweep had already passed.
+            self._changed_during_sweep, self._changed = False, True
+        return decisions + current.decisions
+
+    def reconfigure(self, policy: Policy) -> None:
+        """The new policy must have every queue that holds a job."""
+        books = self.books
+        jobs = [job for leaf in books.queues.leaves for job in leaf.jobs.values()]
+        books.adopt(policy)
+        for job in jobs:
+            job.queue = books.queues.by_name[job.queue.name]
+            job.admitted = False
+            self.add_job(job)
+        self._changed = True
+
+    def add_node(self, name: str) -> Node:
+        return self.books.nodes.add(name)
+
+    def describe_node(
+        self, node: Node, rack: str, labels: Mapping[str, str], named: Mapping[str, int]
+    ) -> None:
+        self.books.nodes.describe(node, rack, labels, named)
+        self._changed = True
+
+    def resize_node(self, node: Node, millicores: int, memory_bytes: int) -> None:
+        self.books.nodes.resize(node, CORES, millicores)
+        self.books.nodes.resize(node, MEMORY, memory_bytes)
+        self._changed = True
+
+    def set_node_state(self, node: Node, *, connected: bool, draining: bool) -> None:
+        self.books.nodes.set_state(node, connected=connected, draining=draining)
+        if not connected:
+            self.books.locality.forget(node)
+        self._changed = True
+
+    def set_network(self, node: Node, load: float, bytes_per_second: float) -> None:
+        nodes = self.books.nodes
+        # A falling load may end a delay. Small moves are not worth a pass.
+        self._changed |= bool(nodes.network_load[node.slot] - load > 0.05)
+        nodes.network_load[node.slot] = load
+        nodes.bytes_per_second[node.slot] = bytes_per_second
+
+    def set_input(self, node: Node, key: InputKey, size: int | None) -> None:
+        """A size of None means that the node no longer has it."""
+        if size is None:
+            self.books.locality.remove(node, key)
+        else:
+            self.books.locality.add(node, key, size)
+        self._changed = True
+
+    def remove_node(self, node: Node, now: float) -> None:
+        self.books.locality.forget(node)
+        self.books.history.forget(node, now)
+        self.books.nodes.remove(node)
+        self._changed = True
+
+    def add_job(self, job: Job) -> None:
+        for queue in job.queue.lineage:
+            queue.jobs[job.id] = job
+        self.books.ledger.charge_queue(job, 1)
+        self._admit_if_running(job)
+        self._touch(job)
+
+    def remove_job(self, job: Job) -> None:
+        self.books.backlog.remove(job)
+        self.books.ledger.charge_queue(job, -1)
+        for queue in job.queue.lineage:
+            del queue.jobs[job.id]
+        self._changed = True
+
+    def set_priority(self, job: Job, priority: int) -> None:
+        self.books.ledger.set_priority(job, priority)
+        self._touch(job)
+
+    def set_held(self, job: Job, held: bool, now: float) -> None:
+        if job.held and not held:
+            # Time on hold is not time spent waiting.
+            job.waiting_since = now
+            for request in job.requests:
+                request.waiting_since = now
+        job.held = held
+        self._touch(job)
+
+    def ask(self, request: Request, count: int, unplaced: int, now: float) -> None:
+        """`count` tasks of the request are ready to start, of `unplaced` that have no place yet."""
+        request.set_counts(count, unplaced, now)
+        self._touch(request.job)
+
+    def restore(self, allocation: Allocation, now: float) -> None:
+        """Put back on the books what an earlier run of the RM granted."""
+        self.books.ledger.open(allocation, now)
+        self._admit_if_running(allocation.job)
+        self._touch(allocation.job)
+
+    def observe(
+        self,
+        allocation: Allocation,
+        now: float,
+        *,
+        suspended: bool,
+        preempted: bool,
+        progress: float,
+    ) -> None:
+        """Take an agent's word for how an attempt stands."""
+        if allocation not in self.books.ledger:
+            return
+        if (suspended, preempted) != (allocation.suspended, allocation.preempted):
+            self.books.ledger.set_holds(allocation, now, suspended=suspended, preempted=preempted)
+            self._changed = True
+        allocation.progress_seconds = progress - (0.0 if suspended else now - allocation.since)
+
+    def release(self, allocation: Allocation, now: float) -> None:
+        if allocation in self.books.ledger:
+            self.books.ledger.close(allocation, now)
+            self._touch(allocation.job)
+
+    def _touch(self, job: Job) -> None:
+        self.books.backlog.touch(job)
+        self._changed = True
+
+    def _admit_if_running(self, job: Job) -> None:
+        if job.allocations and not job.admitted:
+            job.admitted = True
+            job.queue.active_jobs += 1
+
+    def _review(self, now: float) -> list[Decision]:
+        """Follow what time alone changes: ranks, remaining work, and who has outrun `short`."""
+        books, policy = self.books, self.books.policy
+        if policy.order is not Order.SHORT_FIRST:
+            return []
+        if now >= self._aged_at + policy.age_after_seconds / _AGEING_LOOKS:
+            self._aged_at = now
+            books.backlog.age(now)
+            self._changed |= bool(books.backlog.waiting or books.ledger.suspended)
+        if now < self._reviewed_at + _REVIEW_SECONDS:
+            return []
+        self._reviewed_at = now
+        classes = filter_queues(books.queues, policy)
+        moved: list[Decision] = []
+        running = {a.job: None for held in books.ledger.by_priority.values() for a in held.values()}
+        for job in running:
+            in_short = classes is not None and job.queue is classes[0] and job.may_move_to_long
+            if in_short or job.requests:
+                for allocation in job.allocations.values():
+                    books.ledger.reassess(allocation, now)
+                books.backlog.touch(job)
+            if classes and in_short and self._work_of(job, now) > policy.short_job_core_seconds:
+                self._move(job, classes[1])
+                moved.append(Reclassify(job))
+        return moved
+
+    def _work_of(self, job: Job, now: float) -> float:
+        """A job that chose `short` by name is judged only by what it has used."""
+        spent = job.spent_work + sum(
+            allocation.progress(now) * allocation.shape.millicores / 1000
+            for allocation in job.allocations.values()
+        )
+        return spent + job.work_left if job.filtered else spent
+
+    def _move(self, job: Job, queue: Queue) -> None:
+        self.remove_job(job)
+        job.queue = queue
+        self.add_job(job)

@@ -1,0 +1,166 @@
+"""The scheduler's view of jobs: what they ask for, and what they have been granted."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from scheduler.resources import Amounts, Shape
+
+if TYPE_CHECKING:
+    from scheduler.nodes import Node
+    from scheduler.queues import Queue
+
+PRIORITIES = range(1, 6)
+# From this priority up, a job may suspend tasks of lower priority.
+NORMAL_PRIORITY = 3
+# Waiting raises a job's rank as far as this, where the longest wait goes first.
+STARVED_RANK = 6
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Job:
+    # Ids rise with submit time.
+    id: int
+    user: str
+    queue: Queue
+    priority: int
+    held: bool = False
+    # The filter chose its queue, and so may judge it by its estimates as well as by its use.
+    filtered: bool = False
+    may_move_to_long: bool = False
+    # Those with tasks ready to start, in the order in which they are served.
+    requests: dict[Request, None] = field(default_factory=dict)
+    allocations: dict[int, Allocation] = field(default_factory=dict)
+    # Work is counted in core-seconds.
+    unplaced_work: float = 0.0
+    placed_work_left: float = 0.0
+    spent_work: float = 0.0
+    # Since it became ready, or since its last grant.
+    waiting_since: float = 0.0
+    rank: int = 0
+    admitted: bool = False
+
+    @property
+    def work_left(self) -> float:
+        return self.unplaced_work + self.placed_work_left
+
+    @property
+    def starved(self) -> bool:
+        return self.rank >= STARVED_RANK
+
+
+class Candidate(NamedTuple):
+    """A node that placement weighed, as `why` shows it."""
+
+    node: str
+    chance: float
+    wait_seconds: float
+    expected_seconds: float
+
+
+class BetterNodeWait(NamedTuple):
+    since: float
+    node: str
+    candidates: tuple[Candidate, ...]
+
+
+class InputWait(NamedTuple):
+    since: float
+    until: float
+    network_load: float
+    holders: tuple[str, ...]
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Request:
+    """The identical tasks of one stage, however many."""
+
+    job: Job
+    stage: int
+    shape: Shape
+    estimate: float
+    # False while the estimate is only the configured default.
+    estimate_known: bool = True
+    # None follows the policy.
+    restart_on_shrink: bool | None = None
+    at_most_once: bool = False
+    # How many stages and jobs wait for these tasks.
+    dependants: int = 0
+    # Ready to start, and not yet placed whether ready or not.
+    count: int = 0
+    unplaced: int = 0
+    waiting_since: float = 0.0
+    # Each ready task's own input by its index, or else the one that all share.
+    inputs: OrderedDict[int, str] | None = None
+    shared_input: str | None = None
+    # Names of nodes that declined one task, by its index, or any task, under None.
+    refusals: dict[int | None, set[str]] = field(default_factory=dict)
+    # Time that preemption has cost a requeued task, which counts toward the next one's immunity.
+    setback_seconds: float = 0.0
+    input_wait: InputWait | None = None
+    better_node_wait: BetterNodeWait | None = None
+
+    @property
+    def task_work(self) -> float:
+        return self.estimate * self.shape.millicores / 1000
+
+    def set_counts(self, count: int, unplaced: int, now: float) -> None:
+        job = self.job
+        job.unplaced_work += (unplaced - self.unplaced) * self.task_work
+        if count and not self.count:
+            if not job.requests:
+                job.waiting_since = now
+            job.requests[self] = None
+            self.waiting_since = now
+        elif self.count and not count:
+            del job.requests[self]
+            self.input_wait = self.better_node_wait = None
+        self.count, self.unplaced = count, unplaced
+
+    def revise(self, shape: Shape, estimate: float, *, known: bool) -> None:
+        before = self.task_work
+        self.shape, self.estimate, self.estimate_known = shape, estimate, known
+        self.job.unplaced_work += self.unplaced * (self.task_work - before)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Allocation:
+    """The resources that one attempt holds on a node. It has the attempt's id."""
+
+    id: int
+    request: Request
+    node: Node
+    # Copied, since a retry may resize the request.
+    shape: Shape
+    # When it was granted, or last suspended or resumed, and its progress until then.
+    since: float
+    progress_seconds: float = 0.0
+    suspended: bool = False
+    # Suspended for other work, and not by a shrink alone.
+    preempted: bool = False
+    preempted_seconds: float = 0.0
+    # It has been told to stop, so it is neither resumed nor taken as a victim.
+    stopping: bool = False
+    work_left: float = 0.0
+
+    @property
+    def job(self) -> Job:
+        return self.request.job
+
+    @property
+    def held_amounts(self) -> Amounts:
+        return self.shape.kept if self.suspended else self.shape.amounts
+
+    def progress(self, now: float) -> float:
+        return self.progress_seconds + (0.0 if self.suspended else now - self.since)
+
+    def time_preempted(self, now: float) -> float:
+        return self.preempted_seconds + (now - self.since if self.preempted else 0.0)
+
+    def time_left(self, now: float) -> float:
+        """A task that has outlived its estimate is expected to run about as long again."""
+        progress = self.progress(now)
+        estimate = self.request.estimate
+        return estimate - progress if progress < estimate else progress
