@@ -1,0 +1,63 @@
+"""How long a stage's tasks are expected to run."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from jobmanager.records import JobRecord
+from slacktide.spec import StageSpec
+
+MAX_REMEMBERED = 10_000
+
+# Estimates divide and weigh, so none is zero.
+_SHORTEST = 0.001
+# So many finished tasks, taking so many times as long, overrule the estimate that a user gave.
+_OVERRULING_TASKS = 3
+_OVERRULING_FACTOR = 2
+_WEIGHT_OF_LATEST = 0.5
+
+
+class Estimates:
+    """Remembers the mean run time of earlier stages, by user and command and by user and name."""
+
+    def __init__(self, remembered: Iterable[tuple[bytes, float]] = ()) -> None:
+        self._seconds = OrderedDict(remembered)
+
+    def of(
+        self, job: JobRecord, stage: StageSpec, finished: int = 0, finished_seconds: float = 0.0
+    ) -> float | None:
+        """None if nothing at all is known."""
+        given = stage.estimate_seconds
+        if finished:
+            mean = max(finished_seconds / finished, _SHORTEST)
+            # The short tasks of a stage finish first, so they never talk an estimate down.
+            if not given or (finished >= _OVERRULING_TASKS and mean > _OVERRULING_FACTOR * given):
+                return mean
+        if given:
+            return given
+        for key in _keys(job, stage):
+            if seconds := self._seconds.get(key):
+                return min(seconds, stage.time_limit_seconds or seconds)
+        return stage.time_limit_seconds
+
+    def learn(self, job: JobRecord, stage: StageSpec, mean: float) -> dict[bytes, float]:
+        """Returns the entries that changed."""
+        learned = {}
+        for key in _keys(job, stage):
+            before = self._seconds.pop(key, mean)
+            seconds = max(before + _WEIGHT_OF_LATEST * (mean - before), _SHORTEST)
+            learned[key] = self._seconds[key] = seconds
+        while len(self._seconds) > MAX_REMEMBERED:
+            self._seconds.popitem(last=False)
+        return learned
+
+
+def _keys(job: JobRecord, stage: StageSpec) -> list[bytes]:
+    """The more telling first. Digests, since a command may be long and may hold a secret."""
+    identities = [("command", *stage.command)] if stage.command else []
+    if job.name:
+        identities.append(("name", job.name, stage.name))
+    return [
+        hashlib.blake2b("\0".join((job.user, *identity)).encode(), digest_size=16).digest()
+        for identity in identities
+    ]

@@ -1,0 +1,312 @@
+"""Follows one job: asks for what its ready tasks need, and decides what each ending means."""
+
+import enum
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+
+from jobmanager.estimates import Estimates
+from jobmanager.records import (
+    Attempt,
+    Cause,
+    JobChanges,
+    Reason,
+    StageRecord,
+    StoredJob,
+    Task,
+)
+from jobmanager.stage import Stage, new_stage_record
+from scheduler.queues import Queue
+from scheduler.resources import Shape
+from scheduler.scheduler import Scheduler
+from scheduler.settings import Policy
+from scheduler.work import Job, Request
+from slacktide._indices import Indices, parse_selection
+from slacktide.spec import JobState, OnShrink, StageSpec, TaskState
+
+ALL_TASKS = parse_selection("")
+
+
+class Outcome(enum.Enum):
+    """How an attempt ended."""
+
+    SUCCEEDED = enum.auto()
+    # By the task's own doing. It uses a retry.
+    FAILED = enum.auto()
+    # In a way that a retry would only repeat.
+    HOPELESS = enum.auto()
+    CANCELLED = enum.auto()
+    # Cut short through no fault of its own.
+    INTERRUPTED = enum.auto()
+    # It is certain that it never started.
+    DECLINED = enum.auto()
+
+
+@dataclass(slots=True)
+class Shared:
+    """What all the managers of a cluster work with."""
+
+    scheduler: Scheduler
+    estimates: Estimates
+    changes: JobChanges = field(default_factory=JobChanges)
+    changed_stages: dict[Stage, None] = field(default_factory=dict)
+    # Those whose jobs have just ended.
+    finished: list["JobManager"] = field(default_factory=list)
+
+    def take_changes(self) -> JobChanges:
+        changes, self.changes = self.changes, JobChanges()
+        for stage in self.changed_stages:
+            changes.stages[stage.record.job, stage.record.number] = stage.saved()
+        self.changed_stages.clear()
+        return changes
+
+
+@dataclass(frozen=True, slots=True)
+class NewLimits:
+    """What a retry changes. None keeps the old value."""
+
+    millicores: int | None = None
+    memory_bytes: int | None = None
+    time_limit_seconds: float | None = None
+
+    def applied_to(self, spec: StageSpec) -> StageSpec:
+        return replace(spec, **{k: v for k, v in asdict(self).items() if v is not None})
+
+
+def shape_of(spec: StageSpec, policy: Policy) -> Shape:
+    memory = spec.memory_bytes or policy.memory_bytes_per_core * spec.millicores // 1000
+    return Shape.of(spec.millicores, memory, spec.resources, spec.require)
+
+
+class JobManager:
+    def __init__(self, stored: StoredJob, queue: Queue, shared: Shared) -> None:
+        """Call `start` next."""
+        record = self.record = stored.record
+        self.spec = stored.spec
+        self.stages: list[Stage] = []
+        self.stages_by_name: dict[str, Stage] = {}
+        self.job = Job(record.id, record.user, queue, record.priority, record.held)
+        self.job.filtered, self.job.may_move_to_long = record.filtered, record.may_move_to_long
+        self.job.spent_work = record.useful_core_seconds + record.wasted_core_seconds
+        self._shared = shared
+        shared.scheduler.add_job(self.job)
+        for spec, stage_record in stored.stages:
+            self._take_up(spec, stage_record)
+        for task in stored.tasks:
+            self.stages[task.stage].adopt(task)
+
+    def start(self, now: float) -> None:
+        """Ask for all that can run. Call it again when `blocked_on` or the policy has changed."""
+        for stage in self.stages:
+            self._advance(stage, now)
+
+    def stored(self) -> StoredJob:
+        return StoredJob(self.record, self.spec, [(s.spec, s.saved()) for s in self.stages])
+
+    def add_stage(self, spec: StageSpec, now: float) -> Stage:
+        number = len(self.stages)
+        stage = self._take_up(spec, new_stage_record(self.record, number, spec))
+        self._shared.changes.stage_specs[self.record.id, number] = spec
+        self._save(stage)
+        for upstream in stage.upstream:
+            if upstream.doomed:
+                self._cancel_dependants(upstream, now)
+        self._advance(stage, now)
+        return stage
+
+    def assign(self, stage: Stage, index: int | None, attempt: Attempt, why: str) -> Task:
+        """Put a task in a grant."""
+        task = stage.take(index)
+        task.attempts += 1
+        task.attempt, task.exit_code = attempt, None
+        self.record.state = JobState.RUNNING
+        if self.record.started_at is None:
+            self.record.started_at = attempt.since
+        self.move(task, TaskState.ASSIGNED, Cause(None, why), attempt.since)
+        return task
+
+    def move(self, task: Task, state: TaskState, cause: Cause, now: float) -> None:
+        stage = self.stages[task.stage]
+        stage.move(task, state, cause, now)
+        self._save(stage)
+        self.save_task(task)
+
+    def attempt_ended(self, task: Task, outcome: Outcome, cause: Cause, now: float) -> None:
+        stage, attempt = self.stages[task.stage], task.attempt
+        assert attempt
+        core_seconds = attempt.run_seconds * attempt.millicores / 1000
+        state = TaskState.PENDING
+        match outcome:
+            case Outcome.SUCCEEDED:
+                state = TaskState.SUCCEEDED
+                self.record.useful_core_seconds += core_seconds
+                stage.record.succeeded_seconds += attempt.run_seconds
+            case Outcome.FAILED if task.failures < stage.spec.retries:
+                task.failures += 1
+                retry = f"retry {task.failures} of {stage.spec.retries}"
+                cause = Cause(cause.reason, f"{cause.detail}; {retry}")
+            case Outcome.FAILED | Outcome.HOPELESS:
+                state = TaskState.FAILED
+            case Outcome.CANCELLED:
+                state = TaskState.CANCELLED
+            case Outcome.INTERRUPTED if stage.spec.at_most_once:
+                state = TaskState.LOST
+            case Outcome.INTERRUPTED:
+                self.record.wasted_core_seconds += core_seconds
+                self.record.requeues += 1
+            case Outcome.DECLINED:
+                task.attempts -= 1
+        self.move(task, state, cause, now)
+        self._follow_up(stage, now)
+
+    def end_unplaced(
+        self, stage: Stage, among: Indices, state: TaskState, cause: Cause, now: float
+    ) -> int:
+        """Cancel or fail tasks that no node holds, and return how many there were."""
+        requeued = [task for index, task in stage.requeued.items() if index in among]
+        for task in requeued:
+            self.move(task, state, cause, now)
+        ended = len(requeued) + stage.end_fresh(among, state, cause, now)
+        if ended:
+            self._save(stage)
+            self._follow_up(stage, now)
+        return ended
+
+    def conclude(self, verdict: JobState, cause: Cause, now: float) -> int:
+        """End the job once its placed tasks have stopped. Returns how many others it cancelled."""
+        self.record.verdict = verdict
+        self.save()
+        # Last stage first, so that each is cancelled for this cause and not as a dependant.
+        ended = sum(
+            self.end_unplaced(stage, ALL_TASKS, TaskState.CANCELLED, cause, now)
+            for stage in reversed(self.stages)
+        )
+        self._finish_if_done(now)
+        return ended
+
+    def retry(
+        self, chosen: Iterable[Stage], ended: Iterable[Task], limits: NewLimits, now: float
+    ) -> int:
+        """Revive what did not succeed in the `chosen` stages, and what was cancelled for it."""
+        chosen = set(chosen)
+        by_stage: dict[int, list[Task]] = {}
+        for task in ended:
+            by_stage.setdefault(task.stage, []).append(task)
+        revived = 0
+        for stage in self.stages:
+            if any(upstream.doomed for upstream in stage.upstream):
+                continue
+            own = 0
+            if stage in chosen:
+                tasks = by_stage.get(stage.record.number, [])
+                for task in tasks:
+                    task.failures = 0
+                    self.move(task, TaskState.PENDING, Cause(None, "retried"), now)
+                own = len(tasks) + stage.revive_unstarted(
+                    lambda batch: batch.cause.reason is not Reason.DEPENDENCY
+                )
+            if own:
+                stage.request.refusals.clear()
+                stage.spec = limits.applied_to(stage.spec)
+                self._shared.changes.stage_specs[self.record.id, stage.record.number] = stage.spec
+            revived += own + stage.revive_unstarted(lambda b: b.cause.reason is Reason.DEPENDENCY)
+            self._save(stage)
+        if revived:
+            record = self.record
+            record.state = JobState.RUNNING if self.job.allocations else JobState.PENDING
+            record.verdict = record.ended_at = None
+            record.dependency_failed = False
+            self.start(now)
+        return revived
+
+    def save(self) -> None:
+        self._shared.changes.jobs[self.record.id] = self.record
+
+    def save_whole(self) -> None:
+        changes = self._shared.changes
+        changes.job_specs[self.record.id] = self.spec
+        self.save()
+        for stage in self.stages:
+            changes.stage_specs[self.record.id, stage.record.number] = stage.spec
+            self._save(stage)
+
+    def save_task(self, task: Task) -> None:
+        self._shared.changes.tasks[task.job, task.stage, task.index] = task
+
+    def _save(self, stage: Stage) -> None:
+        self._shared.changed_stages[stage] = None
+        self.save()
+
+    def _take_up(self, spec: StageSpec, record: StageRecord) -> Stage:
+        policy = self._shared.scheduler.books.policy
+        request = Request(
+            self.job,
+            record.number,
+            shape_of(spec, policy),
+            policy.default_estimate_seconds,
+            restart_on_shrink=spec.on_shrink is OnShrink.RESTART if spec.on_shrink else None,
+            at_most_once=spec.at_most_once,
+        )
+        stage = self.stages_by_name[spec.name] = Stage(self.record, spec, record, request)
+        self.stages.append(stage)
+        for name in dict.fromkeys(spec.after):
+            upstream = self.stages_by_name[name]
+            stage.upstream.append(upstream)
+            upstream.downstream.append(stage)
+            upstream.request.dependants += 1
+        return stage
+
+    def _advance(self, stage: Stage, now: float) -> None:
+        """Unblock the stage if it may start, and bring its request up to date."""
+        record, scheduler = stage.record, self._shared.scheduler
+        waits = record.blocked and not self.record.blocked_on
+        if waits and all(upstream.succeeded for upstream in reversed(stage.upstream)):
+            stage.unblock()
+            self._save(stage)
+        succeeded = record.counts.get(TaskState.SUCCEEDED, 0)
+        known = self._shared.estimates.of(
+            self.record, stage.spec, succeeded, record.succeeded_seconds
+        )
+        policy = scheduler.books.policy
+        estimate = known or policy.default_estimate_seconds
+        stage.request.revise(shape_of(stage.spec, policy), estimate, known=known is not None)
+        scheduler.ask(stage.request, stage.ready, stage.unplaced, now)
+
+    def _follow_up(self, stage: Stage, now: float) -> None:
+        self._advance(stage, now)
+        if stage.succeeded:
+            mean = stage.record.succeeded_seconds / stage.size
+            learned = self._shared.estimates.learn(self.record, stage.spec, mean)
+            self._shared.changes.estimates |= learned
+            for dependant in stage.downstream:
+                self._advance(dependant, now)
+        elif stage.doomed:
+            self._cancel_dependants(stage, now)
+        self._finish_if_done(now)
+
+    def _cancel_dependants(self, failed: Stage, now: float) -> None:
+        cause = Cause(Reason.DEPENDENCY, f"stage {failed.spec.name} did not succeed")
+        reached = list(failed.downstream)
+        while reached:
+            stage = reached.pop()
+            if stage.end_fresh(ALL_TASKS, TaskState.CANCELLED, cause, now):
+                self._save(stage)
+                self._advance(stage, now)
+                reached += stage.downstream
+
+    def _finish_if_done(self, now: float) -> None:
+        record = self.record
+        if record.state.ended or (record.managed and not record.verdict):
+            return
+        if not all(state.ended for state in record.counts):
+            return
+        if record.managed and record.verdict:
+            record.state = record.verdict
+        elif record.counts.keys() == {TaskState.SUCCEEDED}:
+            record.state = JobState.SUCCEEDED
+        elif TaskState.FAILED in record.counts or TaskState.LOST in record.counts:
+            record.state = record.verdict or JobState.FAILED
+        else:
+            record.state = JobState.CANCELLED
+        record.ended_at = now
+        self.save()
+        self._shared.finished.append(self)

@@ -1,0 +1,178 @@
+"""A job's durable state.
+
+The journal stores these structs by field name, and leaves out fields at their defaults. So a field
+may be added, but renaming one or changing a default needs a migration.
+"""
+
+import enum
+from dataclasses import dataclass, field
+
+import msgspec
+
+from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
+
+# The start, stop and step of each range of task indices.
+Runs = list[tuple[int, int, int]]
+
+
+class Reason(enum.StrEnum):
+    """Why a task is in its state."""
+
+    EXIT_CODE = "exit_code"
+    TIME_LIMIT = "time_limit"
+    OUT_OF_MEMORY = "out_of_memory"
+    START_FAILED = "start_failed"
+    INPUT_FAILED = "input_failed"
+    DECLINED = "declined"
+    CANCELLED = "cancelled"
+    DEPENDENCY = "dependency"
+    JOB_TIME_LIMIT = "job_time_limit"
+    MANAGER_LOST = "manager_lost"
+    SHRINK = "shrink"
+    PREEMPT = "preempt"
+    EVICTED = "evicted"
+    DRAIN = "drain"
+    NODE_LOST = "node_lost"
+
+
+class Cause(msgspec.Struct, frozen=True, array_like=True):
+    reason: Reason | None
+    detail: str
+
+
+class Transition(msgspec.Struct, frozen=True, array_like=True):
+    at: float
+    state: TaskState
+    cause: str
+
+
+class Stop(msgspec.Struct, frozen=True):
+    """An order to end an attempt, which its node has yet to confirm."""
+
+    cause: Cause
+    requeue: bool
+    # Its resources have gone to the task that replaces it.
+    replaced: bool = False
+
+
+class Attempt(msgspec.Struct, omit_defaults=True):
+    """A task's latest attempt."""
+
+    id: int
+    node: str
+    millicores: int
+    memory_bytes: int
+    # When it was assigned, or last reported, suspended or resumed. The sums below run to then.
+    since: float
+    run_seconds: float = 0.0
+    suspended_seconds: float = 0.0
+    preempted_seconds: float = 0.0
+    started_at: float | None = None
+    # Its holds.
+    shrunk: bool = False
+    preempted: bool = False
+    # Counts the orders to suspend and resume it.
+    revision: int = 0
+    stop: Stop | None = None
+    # Its progress that is already counted in the job's saved time.
+    saved_seconds: float = 0.0
+    chance: float | None = None
+    candidates: tuple[tuple[str, float, float, float], ...] = ()
+    # The sizes of its logs, and their ends.
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
+    stdout_tail: bytes = b""
+    stderr_tail: bytes = b""
+
+
+class Task(msgspec.Struct, omit_defaults=True, eq=False):
+    """A task gets one of these when it is first placed. Until then it is an index in a range."""
+
+    job: int
+    stage: int
+    index: int
+    state: TaskState
+    story: list[Transition]
+    attempts: int = 0
+    failures: int = 0
+    attempt: Attempt | None = None
+    exit_code: int | None = None
+    cause: Cause | None = None
+    ended_at: float | None = None
+    # Given by the program that manages the job, if one does.
+    command: tuple[str, ...] = ()
+
+
+class Unstarted(msgspec.Struct):
+    """Tasks that ended together without ever being placed."""
+
+    runs: Runs
+    state: TaskState
+    cause: Cause
+    at: float
+
+
+class StageRecord(msgspec.Struct, omit_defaults=True, eq=False):
+    job: int
+    number: int
+    name: str
+    counts: dict[TaskState, int]
+    # Tasks that have not been placed yet, and have not ended.
+    fresh: Runs
+    blocked: bool = False
+    unstarted: list[Unstarted] = []
+    # The run time of all its tasks that succeeded.
+    succeeded_seconds: float = 0.0
+
+
+class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
+    id: int
+    user: str
+    name: str
+    queue: str
+    priority: int
+    submitted_at: float
+    state: JobState = JobState.PENDING
+    counts: dict[TaskState, int] = {}
+    request_id: str | None = None
+    held: bool = False
+    filtered: bool = False
+    may_move_to_long: bool = False
+    # Jobs that it comes after, and that have not yet been seen to succeed.
+    blocked_on: list[int] = []
+    # A program manages it, and it stays open until it has a verdict.
+    managed: bool = False
+    # How it ends whatever its tasks did: set by a cancel of the whole job, or by its program.
+    verdict: JobState | None = None
+    # It was cancelled because a job that it comes after did not succeed.
+    dependency_failed: bool = False
+    started_at: float | None = None
+    ended_at: float | None = None
+    useful_core_seconds: float = 0.0
+    wasted_core_seconds: float = 0.0
+    saved_core_seconds: float = 0.0
+    suspensions: int = 0
+    requeues: int = 0
+
+
+@dataclass(slots=True)
+class StoredJob:
+    """All that a manager needs to take a job up. Tasks that have ended stay on disk."""
+
+    record: JobRecord
+    # With no stages: they are below, in an order in which they can run.
+    spec: JobSpec
+    stages: list[tuple[StageSpec, StageRecord]]
+    tasks: list[Task] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class JobChanges:
+    """What must be written. These are the live objects, so encode them before the next event."""
+
+    jobs: dict[int, JobRecord] = field(default_factory=dict)
+    job_specs: dict[int, JobSpec] = field(default_factory=dict)
+    stages: dict[tuple[int, int], StageRecord] = field(default_factory=dict)
+    stage_specs: dict[tuple[int, int], StageSpec] = field(default_factory=dict)
+    tasks: dict[tuple[int, int, int], Task] = field(default_factory=dict)
+    estimates: dict[bytes, float] = field(default_factory=dict)

@@ -1,0 +1,32 @@
+"""The legal moves of a task, and the story that they leave."""
+
+from jobmanager.records import Cause, Task, Transition
+from slacktide.spec import TaskState
+
+_STORY_LENGTH = 20
+
+_ENDINGS = {TaskState.SUCCEEDED, TaskState.FAILED, TaskState.CANCELLED, TaskState.LOST}
+
+LEGAL: dict[TaskState, set[TaskState]] = {
+    TaskState.BLOCKED: {TaskState.PENDING, TaskState.CANCELLED},
+    # It fails without a place when every node has declined it.
+    TaskState.PENDING: {TaskState.ASSIGNED, TaskState.FAILED, TaskState.CANCELLED},
+    # A quick task may end before its start is reported. Going back to pending is a requeue.
+    TaskState.ASSIGNED: {TaskState.RUNNING, TaskState.SUSPENDED, TaskState.PENDING, *_ENDINGS},
+    TaskState.RUNNING: {TaskState.SUSPENDED, TaskState.PENDING, *_ENDINGS},
+    TaskState.SUSPENDED: {TaskState.RUNNING, TaskState.ASSIGNED, TaskState.PENDING, *_ENDINGS},
+    TaskState.SUCCEEDED: set(),
+    # Only `retry` leaves these three.
+    TaskState.FAILED: {TaskState.PENDING, TaskState.BLOCKED},
+    TaskState.CANCELLED: {TaskState.PENDING, TaskState.BLOCKED},
+    TaskState.LOST: {TaskState.PENDING},
+}
+
+
+def move(task: Task, state: TaskState, cause: Cause, now: float) -> None:
+    assert state in LEGAL[task.state], f"{task.state} -> {state}"
+    task.state = state
+    task.cause = cause if cause.reason else None
+    task.ended_at = now if state.ended else None
+    task.story.append(Transition(now, state, cause.detail))
+    del task.story[:-_STORY_LENGTH]
