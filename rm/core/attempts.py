@@ -1,0 +1,259 @@
+"""Attempts under way: turns decisions into orders, and agents' reports into task states."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from jobmanager.manager import JobManager, Outcome
+from jobmanager.records import Attempt, Cause, Reason, Stop, Task
+from jobmanager.stage import Stage
+from rm.core.events import AttemptReport
+from rm.core.instructions import HoldOrder, Launch, Orders
+from rm.core.phrases import cores
+from scheduler.decisions import Grant, Preempt
+from scheduler.resources import MEMORY, Shape
+from scheduler.scheduler import Scheduler
+from scheduler.work import Allocation
+from slacktide._units import format_duration
+from slacktide.spec import TaskState
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Live:
+    """An attempt that has not ended, with all that belongs to it."""
+
+    manager: JobManager
+    stage: Stage
+    task: Task
+    attempt: Attempt
+    allocation: Allocation
+    # Its launch has been sent, and may have arrived.
+    sent: bool = False
+
+    @property
+    def awaits_command(self) -> bool:
+        return not (self.task.command or self.stage.spec.command)
+
+
+class Attempts:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self.by_id: dict[int, Live] = {}
+        self.by_node: defaultdict[str, dict[int, Live]] = defaultdict(dict)
+        # Those whose nodes must be told how they now stand.
+        self._to_tell: dict[Live, None] = {}
+        self._reprioritised: dict[Live, None] = {}
+
+    def on(self, node: str) -> list[Live]:
+        return list(self.by_node.get(node, {}).values())
+
+    def of(self, tasks: Iterable[Task]) -> list[Live]:
+        return [self.by_id[task.attempt.id] for task in tasks if task.attempt]
+
+    def granted(self, manager: JobManager, grant: Grant, now: float) -> Live:
+        allocation = grant.allocation
+        shape, node = allocation.shape, allocation.node.name
+        attempt = Attempt(allocation.id, node, shape.millicores, dict(shape.amounts)[MEMORY], now)
+        attempt.chance, attempt.candidates = grant.chance, tuple(grant.candidates)
+        attempt.preempted_seconds = allocation.preempted_seconds
+        stage = manager.stages[allocation.request.stage]
+        why = f"placed on {node}" + (", which has its input" if grant.input_is_local else "")
+        live = Live(
+            manager, stage, manager.assign(stage, grant.index, attempt, why), attempt, allocation
+        )
+        self._file(live)
+        self.tell(live)
+        return live
+
+    def restore(self, manager: JobManager, stage: Stage, task: Task, now: float) -> None:
+        attempt, spec = task.attempt, stage.spec
+        assert attempt
+        allocation = Allocation(
+            attempt.id,
+            stage.request,
+            self._scheduler.books.nodes.by_name[attempt.node],
+            Shape.of(attempt.millicores, attempt.memory_bytes, spec.resources, spec.require),
+            since=attempt.since,
+            progress_seconds=attempt.run_seconds,
+            suspended=attempt.shrunk or attempt.preempted,
+            preempted=attempt.preempted,
+            preempted_seconds=attempt.preempted_seconds,
+            stopping=attempt.stop is not None,
+        )
+        if not (attempt.stop and attempt.stop.replaced):
+            self._scheduler.restore(allocation, now)
+        live = Live(manager, stage, task, attempt, allocation)
+        live.sent = not live.awaits_command
+        self._file(live)
+
+    def preempt(self, decision: Preempt, now: float) -> None:
+        live, by = self.by_id[decision.allocation.id], decision.by
+        claim = (
+            f"queue {by.queue.name}'s guarantee" if decision.reclaim else f"priority {by.priority}"
+        )
+        cause = Cause(Reason.PREEMPT, f"gave way to job {by.id}, for {claim}")
+        if decision.stop:
+            detail = f"{cause.detail}, which needed its memory or devices"
+            self.stop(live, Stop(Cause(Reason.PREEMPT, detail), requeue=True, replaced=True), now)
+        else:
+            self._order_holds(live, cause, now, preempted=True)
+
+    def resume(self, allocation: Allocation, now: float) -> None:
+        live = self.by_id[allocation.id]
+        frozen_for = format_duration(now - live.task.story[-1].at)
+        self._order_holds(live, Cause(None, f"resumed after {frozen_for}"), now, preempted=False)
+
+    def requeue(self, allocation: Allocation, now: float) -> None:
+        live = self.by_id[allocation.id]
+        frozen_for = format_duration(now - allocation.since)
+        detail = f"{live.attempt.node} shrank, and it starts over after {frozen_for} frozen"
+        self.stop(live, Stop(Cause(Reason.SHRINK, detail), requeue=True), now)
+
+    def stop(self, live: Live, stop: Stop, now: float) -> None:
+        """A cancel overrides a requeue, and nothing overrides a cancel."""
+        earlier = live.attempt.stop
+        if earlier and (stop.requeue or not earlier.requeue):
+            return
+        live.attempt.stop = Stop(stop.cause, stop.requeue, (earlier or stop).replaced)
+        live.allocation.stopping = True
+        if live.sent:
+            live.manager.save_task(live.task)
+            self.tell(live)
+        else:
+            self.end(live, Outcome.DECLINED, stop.cause, now)
+
+    def observe(self, live: Live, report: AttemptReport, millicores: int, now: float) -> None:
+        """Take in a report of an attempt that goes on, from a node that has `millicores`."""
+        attempt = live.attempt
+        self.account(live, report, now)
+        # Holds that were reported before the latest order arrived are out of date.
+        if report.revision >= attempt.revision:
+            attempt.shrunk, attempt.preempted = report.shrunk, report.preempted
+        suspended = attempt.shrunk or attempt.preempted
+        self._scheduler.observe(
+            live.allocation,
+            now,
+            suspended=suspended,
+            preempted=attempt.preempted,
+            progress=attempt.run_seconds,
+        )
+        if suspended:
+            cause = Cause(Reason.SHRINK, f"{attempt.node} shrank to {cores(millicores)}")
+        elif live.task.state is TaskState.SUSPENDED:
+            cause = Cause(None, "resumed by its node")
+        else:
+            cause = Cause(None, "started")
+        self._show_holds(live, cause, now)
+
+    def account(self, live: Live, report: AttemptReport | None, now: float) -> None:
+        """Bring its times up to now: by the agent's word where there is one."""
+        attempt = live.attempt
+        if attempt.shrunk or attempt.preempted:
+            attempt.suspended_seconds += now - attempt.since
+        elif attempt.started_at is not None:
+            attempt.run_seconds += now - attempt.since
+        attempt.preempted_seconds = live.allocation.time_preempted(now)
+        attempt.since = now
+        if report:
+            attempt.run_seconds = report.run_seconds
+            if report.started and attempt.started_at is None:
+                attempt.started_at = now - report.run_seconds
+
+    def end(self, live: Live, outcome: Outcome, cause: Cause, now: float) -> None:
+        attempt = live.attempt
+        if attempt.stop and not attempt.stop.requeue and outcome is not Outcome.SUCCEEDED:
+            live.task.attempts -= outcome is Outcome.DECLINED
+            outcome, cause = Outcome.CANCELLED, attempt.stop.cause
+        del self.by_id[attempt.id], self.by_node[attempt.node][attempt.id]
+        if not self.by_node[attempt.node]:
+            del self.by_node[attempt.node]
+        self._to_tell.pop(live, None)
+        self._reprioritised.pop(live, None)
+        attempt.stop, attempt.candidates = None, ()
+        attempt.shrunk = attempt.preempted = False
+        self._scheduler.release(live.allocation, now)
+        live.manager.attempt_ended(live.task, outcome, cause, now)
+
+    def lose(self, live: Live, detail: str, now: float) -> None:
+        """It is certain that it no longer runs, but not how it ended."""
+        self.account(live, None, now)
+        outcome = Outcome.INTERRUPTED if live.sent else Outcome.DECLINED
+        self.end(live, outcome, Cause(Reason.NODE_LOST, detail), now)
+
+    def tell(self, live: Live) -> None:
+        self._to_tell[live] = None
+
+    def reprioritise(self, live: Live) -> None:
+        self._reprioritised[live] = None
+
+    def nodes_to_tell(self) -> set[str]:
+        return {live.attempt.node for live in (*self._to_tell, *self._reprioritised)}
+
+    def write_orders(self, orders: dict[str, Orders]) -> None:
+        """Orders follow from how each attempt stands now, so several changes make one order.
+
+        Nodes that are away get none. They are told everything when they are back.
+        """
+        for live in self._to_tell:
+            attempt = live.attempt
+            if not (node := orders.get(attempt.node)) or live.awaits_command:
+                continue
+            if attempt.stop:
+                node.stop.append(attempt.id)
+            elif not live.sent:
+                live.sent = True
+                node.launches.append(_launch(live))
+            else:
+                node.holds.append(HoldOrder(attempt.id, attempt.revision, attempt.preempted))
+        for live in self._reprioritised:
+            if node := orders.get(live.attempt.node):
+                node.priorities[live.attempt.id] = live.manager.record.priority
+        self._to_tell.clear()
+        self._reprioritised.clear()
+
+    def _file(self, live: Live) -> None:
+        self.by_id[live.attempt.id] = self.by_node[live.attempt.node][live.attempt.id] = live
+
+    def _order_holds(self, live: Live, cause: Cause, now: float, *, preempted: bool) -> None:
+        self.account(live, None, now)
+        live.attempt.shrunk, live.attempt.preempted = False, preempted
+        live.attempt.revision += 1
+        self._show_holds(live, cause, now)
+        self.tell(live)
+
+    def _show_holds(self, live: Live, cause: Cause, now: float) -> None:
+        """Give the task the state that follows from its holds."""
+        attempt, task, record = live.attempt, live.task, live.manager.record
+        if attempt.shrunk or attempt.preempted:
+            state = TaskState.SUSPENDED
+        else:
+            state = TaskState.ASSIGNED if attempt.started_at is None else TaskState.RUNNING
+        if state is task.state:
+            live.manager.save_task(task)
+            return
+        if state is TaskState.SUSPENDED:
+            record.suspensions += 1
+        elif task.cause and task.cause.reason is Reason.SHRINK:
+            kept = attempt.run_seconds - attempt.saved_seconds
+            record.saved_core_seconds += max(kept, 0) * attempt.millicores / 1000
+            attempt.saved_seconds = attempt.run_seconds
+        live.manager.move(task, state, cause, now)
+
+
+def _launch(live: Live) -> Launch:
+    record, task, attempt = live.manager.record, live.task, live.attempt
+    return Launch(
+        attempt=attempt.id,
+        job=record.id,
+        user=record.user,
+        priority=record.priority,
+        job_spec=live.manager.spec,
+        stage=live.stage.spec,
+        command=task.command or live.stage.spec.command,
+        shape=live.allocation.shape,
+        index=task.index,
+        number=task.attempts,
+        input=live.stage.input_of(task.index),
+        revision=attempt.revision,
+        suspend=attempt.preempted,
+    )

@@ -1,0 +1,66 @@
+"""What it means for a task when its node reports the end of an attempt."""
+
+from jobmanager.manager import ALL_TASKS, Outcome
+from jobmanager.records import Cause, Reason
+from rm.core.attempts import Attempts, Live
+from rm.core.events import AttemptReport, Ending, EndingKind
+from slacktide._indices import Indices
+from slacktide.spec import TaskState
+
+_FAILURES = {
+    EndingKind.EXITED: (Outcome.FAILED, Reason.EXIT_CODE),
+    EndingKind.TIME_LIMIT: (Outcome.FAILED, Reason.TIME_LIMIT),
+    EndingKind.OUT_OF_MEMORY: (Outcome.FAILED, Reason.OUT_OF_MEMORY),
+    EndingKind.INPUT_FAILED: (Outcome.FAILED, Reason.INPUT_FAILED),
+    EndingKind.START_FAILED: (Outcome.HOPELESS, Reason.START_FAILED),
+}
+
+
+def conclude(
+    attempts: Attempts, live: Live, report: AttemptReport, ending: Ending, now: float
+) -> None:
+    attempt = live.attempt
+    attempts.account(live, report, now)
+    attempt.stdout_bytes, attempt.stdout_tail = ending.stdout_bytes, ending.stdout_tail
+    attempt.stderr_bytes, attempt.stderr_tail = ending.stderr_bytes, ending.stderr_tail
+    live.task.exit_code = ending.exit_code
+    attempts.end(live, *_meaning(live, ending), now)
+
+
+def note_refusal(live: Live, ending: Ending) -> set[str] | None:
+    """If the node will never take this task: the names of all that have said so."""
+    if ending.kind not in (EndingKind.UNSUITABLE, EndingKind.INPUT_MISSING):
+        return None
+    refusals = live.stage.request.refusals
+    refusals.setdefault(live.task.index if _about_one(live, ending) else None, set()).add(
+        live.attempt.node
+    )
+    return refusals.get(None, set()) | refusals.get(live.task.index, set())
+
+
+def fail_refused(live: Live, ending: Ending, now: float) -> None:
+    """Every node has declined, so the task fails, with all others that have the same trouble."""
+    alone = _about_one(live, ending) or live.task.index in live.stage.request.refusals
+    among = Indices.of([live.task.index]) if alone else ALL_TASKS
+    cause = Cause(Reason.DECLINED, f"no node can run it; {live.attempt.node} says: {ending.detail}")
+    live.manager.end_unplaced(live.stage, among, TaskState.FAILED, cause, now)
+
+
+def _about_one(live: Live, ending: Ending) -> bool:
+    return ending.kind is EndingKind.INPUT_MISSING and bool(live.stage.spec.each_input)
+
+
+def _meaning(live: Live, ending: Ending) -> tuple[Outcome, Cause]:
+    attempt = live.attempt
+    if ending.kind is EndingKind.EXITED and ending.exit_code == 0:
+        return Outcome.SUCCEEDED, Cause(None, "exited with code 0")
+    if ending.kind in _FAILURES:
+        outcome, reason = _FAILURES[ending.kind]
+        plain = f"exited with code {ending.exit_code}" if reason is Reason.EXIT_CODE else reason
+        return outcome, Cause(reason, ending.detail or plain.replace("_", " "))
+    if ending.kind in (EndingKind.STOPPED, EndingKind.EVICTED):
+        evicted = Cause(Reason.EVICTED, f"{attempt.node} stopped it: {ending.detail or 'evicted'}")
+        outcome = Outcome.DECLINED if attempt.started_at is None else Outcome.INTERRUPTED
+        return outcome, attempt.stop.cause if attempt.stop else evicted
+    detail = f"{attempt.node} declined it: {ending.detail or 'it no longer fits'}"
+    return Outcome.DECLINED, Cause(Reason.DECLINED, detail)

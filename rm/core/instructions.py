@@ -1,0 +1,74 @@
+"""What the core tells the shell to do: first write the changes, and only then send the orders."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from jobmanager.records import JobChanges, Task
+from rm.core.records import CapacityChange, NodeRecord
+from scheduler.decisions import Decision
+from scheduler.resources import Shape
+from slacktide.spec import JobSpec, StageSpec
+
+
+@dataclass(slots=True)
+class Launch:
+    attempt: int
+    job: int
+    user: str
+    priority: int
+    job_spec: JobSpec
+    stage: StageSpec
+    command: Sequence[str]
+    shape: Shape
+    index: int
+    number: int
+    input: str
+    revision: int
+    suspend: bool
+
+
+@dataclass(slots=True)
+class HoldOrder:
+    attempt: int
+    revision: int
+    suspend: bool
+
+
+@dataclass(slots=True)
+class Orders:
+    """For one connection of one node. If that has ended, drop them: the next one gets its own."""
+
+    connection: int
+    # Set in the first orders of a connection, which answer its Hello.
+    lease_seconds: float | None = None
+    acknowledged: int = 0
+    forget: list[int] = field(default_factory=list)
+    stop: list[int] = field(default_factory=list)
+    holds: list[HoldOrder] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+    priorities: dict[int, int] = field(default_factory=dict)
+    # The node has left, or been removed. End the connection after these.
+    dismiss: bool = False
+
+
+@dataclass(slots=True)
+class Changes:
+    jobs: JobChanges
+    # None removes the node.
+    nodes: dict[str, NodeRecord | None]
+    capacity: list[CapacityChange]
+    next_job: int
+    next_attempt: int
+
+    def __bool__(self) -> bool:
+        return bool(self.jobs.jobs or self.jobs.tasks or self.nodes or self.capacity)
+
+
+@dataclass(slots=True)
+class Instructions:
+    changes: Changes
+    orders: dict[str, Orders]
+    # Tasks of program-managed jobs that have a place, and wait for a command.
+    grants: list[Task]
+    # What the scheduler decided, for whoever watches. The above already carry it out.
+    decisions: list[Decision]

@@ -1,0 +1,52 @@
+"""What must hold between any two events. Tests call `validate` after each one."""
+
+from collections import Counter
+
+from jobmanager.manager import JobManager
+from jobmanager.stage import Stage
+from rm.core.cluster import Cluster
+from scheduler import invariants as scheduler_invariants
+from slacktide.spec import TaskState
+
+
+def validate(cluster: Cluster) -> None:
+    books = cluster.scheduler.books
+    scheduler_invariants.validate(books)
+    assert cluster.jobs.managers.keys() == books.queues.root.jobs.keys()
+    placed = 0
+    for manager in cluster.jobs.managers.values():
+        counts = Counter[TaskState]()
+        for stage in manager.stages:
+            _validate_stage(cluster, manager, stage)
+            counts.update(stage.record.counts)
+            placed += len(stage.placed)
+        assert counts == Counter(manager.record.counts)
+        assert manager.record.queue == manager.job.queue.name
+    # With the check of each task's attempt below, this means one live attempt per task.
+    assert placed == len(cluster.attempts.by_id)
+    assert placed == sum(map(len, cluster.attempts.by_node.values()))
+    for held in books.ledger.by_priority.values():
+        assert held.keys() <= cluster.attempts.by_id.keys()
+    for member in cluster.members.by_name.values():
+        assert member.node is books.nodes.by_name.get(member.record.name)
+        assert member.node or member.record.name not in cluster.attempts.by_node
+
+
+def _validate_stage(cluster: Cluster, manager: JobManager, stage: Stage) -> None:
+    unended = Counter(task.state for task in (*stage.placed.values(), *stage.requeued.values()))
+    unended[stage.fresh_state] += len(stage.fresh)
+    assert unended == Counter({s: n for s, n in stage.record.counts.items() if not s.ended})
+    assert sum(stage.record.counts.values()) == stage.size
+    assert (stage.request.count, stage.request.unplaced) == (stage.ready, stage.unplaced)
+    assert stage.request.inputs is None or len(stage.request.inputs) == stage.unplaced
+    for task in stage.placed.values():
+        assert task.attempt
+        assert task.index not in stage.fresh
+        assert task.index not in stage.requeued
+        live = cluster.attempts.by_id[task.attempt.id]
+        assert (live.task, live.manager) == (task, manager)
+        if live.allocation in cluster.scheduler.books.ledger:
+            assert live.allocation.suspended == (task.state is TaskState.SUSPENDED)
+        else:
+            assert task.attempt.stop
+            assert task.attempt.stop.replaced

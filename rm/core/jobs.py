@@ -1,0 +1,283 @@
+"""The jobs that have not ended, and what users do to them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from jobmanager.manager import ALL_TASKS, JobManager, NewLimits, Shared, shape_of
+from jobmanager.records import Cause, JobRecord, Reason, Stop, StoredJob, Task
+from jobmanager.stage import Stage, new_stage_record
+from rm.core import admission
+from rm.core.attempts import Attempts
+from rm.core.deadlines import Deadlines
+from scheduler.queues import Queue
+from scheduler.routing import Submitter
+from slacktide._indices import Indices
+from slacktide._units import format_duration
+from slacktide._validation import (
+    check_job,
+    check_stage,
+    in_running_order,
+    stage_indices,
+    suggestion,
+)
+from slacktide.errors import NotFound, Refused
+from slacktide.spec import JobSpec, JobState, TaskState
+
+# How jobs that are no longer in memory ended. The shell reads them from the journal.
+EndedStates = Mapping[int, JobState]
+
+
+def no_such_stage(job: int, name: str, names: Iterable[str]) -> NotFound:
+    return NotFound(f"job {job} has no stage {name[:110]!r}{suggestion(name, names)}")
+
+
+def select_stages(manager: JobManager, name: str) -> list[Stage]:
+    """No name selects all."""
+    if name and name not in manager.stages_by_name:
+        raise no_such_stage(manager.record.id, name, manager.stages_by_name)
+    return [manager.stages_by_name[name]] if name else manager.stages
+
+
+class Jobs:
+    def __init__(self, shared: Shared, attempts: Attempts, next_id: int) -> None:
+        self.managers: dict[int, JobManager] = {}
+        self.next_id = next_id
+        self.expires_at = Deadlines[int]()
+        self._shared = shared
+        self._books = shared.scheduler.books
+        self._attempts = attempts
+        self._dependants: dict[int, dict[int, None]] = {}
+        self._by_request: dict[tuple[str, str], int] = {}
+        # Ended jobs stay here until their end is durable: through the next step, and the one after.
+        self._ended: dict[int, StoredJob] = {}
+        self._ended_before: dict[int, StoredJob] = {}
+
+    def just_ended(self, job: int) -> StoredJob | None:
+        return None if job in self.managers else self._ended.get(job) or self._ended_before.get(job)
+
+    def record_of(self, job: int) -> JobRecord | None:
+        """None if only the journal knows it."""
+        holder = self.managers.get(job) or self.just_ended(job)
+        return holder.record if holder else None
+
+    def submitted_as(self, user: str, request_id: str) -> int | None:
+        return self._by_request.get((user, request_id))
+
+    def submit(
+        self,
+        spec: JobSpec,
+        submitter: Submitter,
+        now: float,
+        *,
+        request_id: str | None = None,
+        ended: EndedStates | None = None,
+        managed: bool = False,
+    ) -> JobManager:
+        check_job(spec, managed=managed)
+        record = JobRecord(self.next_id, submitter.name, spec.name, "", spec.priority, now)
+        record.request_id, record.managed = request_id, managed
+        record.blocked_on = list(dict.fromkeys(spec.after))
+        states = self._states_of(record.blocked_on, ended or {})
+        route = admission.choose_queue(self._books, submitter, spec.queue, self._work(record, spec))
+        queue = route.queue
+        admission.check_has_room(queue)
+        admission.check_may_use_priority(queue, submitter, spec.priority)
+        admission.check_task_sizes(queue, (shape_of(s, self._books.policy) for s in spec.stages))
+        record.queue, record.filtered = queue.name, route.filtered
+        record.may_move_to_long = admission.may_move_to_long(self._books, submitter)
+        self.next_id += 1
+        stages = [
+            (stage, new_stage_record(record, number, stage))
+            for number, stage in enumerate(in_running_order(spec.stages))
+        ]
+        manager = self._take_up(StoredJob(record, replace(spec, stages=()), stages))
+        manager.save_whole()
+        self._await_others(manager, states, now)
+        return manager
+
+    def restore(self, stored: StoredJob, now: float) -> None:
+        manager = self._take_up(stored)
+        for stage in manager.stages:
+            for task in stage.placed.values():
+                self._attempts.restore(manager, stage, task, now)
+        self._await_others(manager, {}, now)
+
+    def cancel(self, manager: JobManager, stage: str, among: Indices, by: str, now: float) -> int:
+        """Returns how many of the chosen tasks had not ended."""
+        cause = Cause(Reason.CANCELLED, f"cancelled by {by}")
+        if not stage and len(among) == len(ALL_TASKS):
+            return self.conclude(manager, JobState.CANCELLED, cause, now)
+        stages = select_stages(manager, stage)
+        unplaced = sum(
+            manager.end_unplaced(chosen, among, TaskState.CANCELLED, cause, now)
+            for chosen in reversed(stages)
+        )
+        placed = [task for s in stages for task in s.placed.values() if task.index in among]
+        return unplaced + self._stop(placed, cause, now)
+
+    def conclude(self, manager: JobManager, verdict: JobState, cause: Cause, now: float) -> int:
+        """End the whole job."""
+        unplaced = manager.conclude(verdict, cause, now)
+        placed = [task for stage in manager.stages for task in stage.placed.values()]
+        return unplaced + self._stop(placed, cause, now)
+
+    def retry(
+        self,
+        job: JobManager | StoredJob,
+        stage: str,
+        unsuccessful: Iterable[Task],
+        limits: NewLimits,
+        ended: EndedStates,
+        now: float,
+    ) -> int:
+        """Returns how many tasks will run again. With none, nothing has changed."""
+        record = job.record
+        states = self._states_of(record.blocked_on, ended)
+        if record.managed:
+            raise Refused(f"job {record.id} is managed by its own program, which must rerun it")
+        if failed := _first_failed(states):
+            raise Refused(f"job {record.id} comes after job {failed}, so retry that one")
+        if record.verdict and not record.state.ended:
+            raise Refused(f"job {record.id} is still being cancelled: retry it when it has ended")
+        stored = job.stored() if isinstance(job, JobManager) else job
+        specs = {spec.name: limits.applied_to(spec) for spec, _ in stored.stages}
+        if stage and stage not in specs:
+            raise no_such_stage(record.id, stage, specs)
+        for spec in specs.values():
+            check_stage(spec)
+        if limits != NewLimits():
+            shapes = (shape_of(spec, self._books.policy) for spec in specs.values())
+            admission.check_task_sizes(self._queue_of(record), shapes)
+        manager = job if isinstance(job, JobManager) else self._take_up(job)
+        revived = manager.retry(select_stages(manager, stage), unsuccessful, limits, now)
+        if record.state.ended:
+            self._put_away(manager)
+        elif revived:
+            self._await_others(manager, states, now)
+            self._set_expiry(manager, now)
+        return revived
+
+    def set_held(self, manager: JobManager, held: bool, now: float) -> None:
+        manager.record.held = held
+        manager.save()
+        self._shared.scheduler.set_held(manager.job, held, now)
+
+    def set_priority(self, manager: JobManager, priority: int, by: Submitter) -> None:
+        if priority > manager.record.priority or priority < 1:
+            admission.check_may_use_priority(manager.job.queue, by, priority)
+        manager.record.priority = priority
+        manager.save()
+        self._shared.scheduler.set_priority(manager.job, priority)
+        for stage in manager.stages:
+            for live in self._attempts.of(stage.placed.values()):
+                self._attempts.reprioritise(live)
+
+    def follow_policy(self, manager: JobManager, now: float) -> None:
+        """Call this when the policy, or the job's queue, has changed."""
+        manager.record.queue = manager.job.queue.name
+        manager.save()
+        manager.start(now)
+        self._set_expiry(manager, manager.record.submitted_at)
+
+    def expire(self, now: float) -> None:
+        for job in self.expires_at.pop_due(now):
+            queue = self.managers[job].job.queue
+            limit = format_duration(queue.settings.max_job_seconds or 0)
+            cause = Cause(Reason.JOB_TIME_LIMIT, f"queue {queue.name} ends jobs after {limit}")
+            self.conclude(self.managers[job], JobState.CANCELLED, cause, now)
+
+    def settle(self, now: float) -> None:
+        """Put away the jobs that have ended, and pass the news to those that come after them."""
+        while self._shared.finished:
+            manager = self._shared.finished.pop()
+            record = manager.record
+            self._put_away(manager)
+            for job in self._dependants.pop(record.id, ()):
+                if job in self.managers and not self.managers[job].record.state.ended:
+                    self._await_others(self.managers[job], {record.id: record.state}, now)
+
+    def forget_durable(self) -> None:
+        """The changes of the last step have been written."""
+        for job, stored in self._ended_before.items():
+            if stored.record.request_id and job not in self.managers and job not in self._ended:
+                del self._by_request[stored.record.user, stored.record.request_id]
+        self._ended_before, self._ended = self._ended, {}
+
+    def _take_up(self, stored: StoredJob) -> JobManager:
+        record = stored.record
+        manager = self.managers[record.id] = JobManager(
+            stored, self._queue_of(record), self._shared
+        )
+        if record.queue != manager.job.queue.name:
+            record.queue = manager.job.queue.name
+            manager.save()
+        if record.request_id:
+            self._by_request[record.user, record.request_id] = record.id
+        self._set_expiry(manager, record.submitted_at)
+        return manager
+
+    def _put_away(self, manager: JobManager) -> None:
+        job = manager.record.id
+        self._shared.scheduler.remove_job(manager.job)
+        self.expires_at.set(job, None)
+        self._ended[job] = self.managers.pop(job).stored()
+
+    def _queue_of(self, record: JobRecord) -> Queue:
+        """A queue may have left the configuration while the RM was down, but its jobs stay."""
+        queues = self._books.queues
+        for name in (record.queue, self._books.policy.default_queue):
+            if name in queues.by_name and not queues.by_name[name].children:
+                return queues.by_name[name]
+        return queues.leaves[0]
+
+    def _set_expiry(self, manager: JobManager, since: float) -> None:
+        limit = manager.job.queue.settings.max_job_seconds
+        self.expires_at.set(manager.record.id, None if limit is None else since + limit)
+
+    def _states_of(self, jobs: Iterable[int], ended: EndedStates) -> dict[int, JobState]:
+        states = {}
+        for job in jobs:
+            record = self.record_of(job)
+            if record is None and job not in ended:
+                raise NotFound(f"there is no job {job} to come after")
+            states[job] = record.state if record else ended[job]
+        return states
+
+    def _await_others(self, manager: JobManager, states: EndedStates, now: float) -> None:
+        """Act on what is known of the jobs that this one comes after."""
+        record = manager.record
+        if states:
+            record.blocked_on = [
+                j for j in record.blocked_on if states.get(j) != JobState.SUCCEEDED
+            ]
+            manager.save()
+        if failed := _first_failed(states):
+            record.dependency_failed = True
+            cause = Cause(Reason.DEPENDENCY, f"job {failed} did not succeed")
+            self.conclude(manager, JobState.CANCELLED, cause, now)
+            return
+        for job in record.blocked_on:
+            self._dependants.setdefault(job, {})[record.id] = None
+            if job in self.managers:
+                for stage in self.managers[job].stages:
+                    stage.request.dependants = len(stage.downstream) + len(self._dependants[job])
+        manager.start(now)
+
+    def _stop(self, tasks: list[Task], cause: Cause, now: float) -> int:
+        for live in self._attempts.of(tasks):
+            self._attempts.stop(live, Stop(cause, requeue=False), now)
+        return len(tasks)
+
+    def _work(self, record: JobRecord, spec: JobSpec) -> float:
+        default = self._books.policy.default_estimate_seconds
+        return sum(
+            len(stage_indices(stage)[0])
+            * (self._shared.estimates.of(record, stage) or default)
+            * (stage.millicores / 1000)
+            for stage in spec.stages
+        )
+
+
+def _first_failed(states: EndedStates) -> int | None:
+    failed = (JobState.FAILED, JobState.CANCELLED)
+    return next((job for job, state in states.items() if state in failed), None)

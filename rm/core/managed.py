@@ -1,0 +1,81 @@
+"""Jobs whose manager is a program outside the RM: ask, grant, launch and release."""
+
+from collections.abc import Sequence
+
+from jobmanager.manager import JobManager, shape_of
+from jobmanager.records import Cause, Reason, Stop, Task
+from rm.core import admission
+from rm.core.attempts import Attempts, Live
+from rm.core.deadlines import Deadlines
+from rm.core.jobs import Jobs, no_such_stage
+from scheduler.books import Books
+from slacktide._validation import MAX_STAGES, MAX_TASKS, check_command, check_stage, launch_bytes
+from slacktide.errors import InvalidInput, Refused
+from slacktide.spec import JobState, StageSpec
+
+
+class ManagedJobs:
+    def __init__(self, books: Books, jobs: Jobs, attempts: Attempts) -> None:
+        self.abandoned_at = Deadlines[int]()
+        self._books = books
+        self._jobs = jobs
+        self._attempts = attempts
+
+    def attach(self, manager: JobManager) -> list[Task]:
+        """Returns the tasks whose grants are still unused."""
+        if not manager.record.managed:
+            raise Refused(f"job {manager.record.id} is not managed by a program")
+        self.abandoned_at.set(manager.record.id, None)
+        placed = (task for stage in manager.stages for task in stage.placed.values())
+        return [live.task for live in self._attempts.of(placed) if live.awaits_command]
+
+    def detach(self, job: int, until: float) -> None:
+        self.abandoned_at.set(job, until)
+
+    def ask(self, manager: JobManager, spec: StageSpec, now: float) -> None:
+        record = manager.record
+        if earlier := manager.stages_by_name.get(spec.name):
+            if earlier.spec != spec:
+                raise InvalidInput(f"job {record.id} has a different stage named {spec.name!r}")
+            return
+        if spec.command:
+            raise InvalidInput("an ask has no command: each launch gives one")
+        if record.verdict:
+            raise Refused(f"job {record.id} is ending, and takes no more work")
+        tasks = check_stage(spec) + sum(record.counts.values())
+        if len(manager.stages) >= MAX_STAGES or tasks > MAX_TASKS:
+            raise Refused(f"a job may have at most {MAX_STAGES:,} asks and {MAX_TASKS:,} tasks")
+        for name in spec.after:
+            if name not in manager.stages_by_name:
+                raise no_such_stage(record.id, name, manager.stages_by_name)
+        admission.check_task_sizes(manager.job.queue, [shape_of(spec, self._books.policy)])
+        manager.add_stage(spec, now)
+
+    def launch(self, manager: JobManager, grant: int, command: Sequence[str]) -> None:
+        if live := self._unused(manager, grant):
+            check_command(command, launch_bytes(manager.spec, live.stage.spec))
+            live.task.command = tuple(command)
+            manager.save_task(live.task)
+            self._attempts.tell(live)
+
+    def release(self, manager: JobManager, grant: int, now: float) -> None:
+        if live := self._unused(manager, grant):
+            cause = Cause(Reason.CANCELLED, "its manager released the grant")
+            self._attempts.stop(live, Stop(cause, requeue=False), now)
+
+    def finish(self, manager: JobManager, now: float, *, succeeded: bool) -> None:
+        if not manager.record.verdict:
+            verdict = JobState.SUCCEEDED if succeeded else JobState.FAILED
+            cause = Cause(Reason.CANCELLED, "its manager finished the job")
+            self._jobs.conclude(manager, verdict, cause, now)
+
+    def expire(self, now: float) -> None:
+        for job in self.abandoned_at.pop_due(now):
+            manager = self._jobs.managers.get(job)
+            if manager and not manager.record.verdict:
+                cause = Cause(Reason.MANAGER_LOST, "the program that managed the job went away")
+                self._jobs.conclude(manager, JobState.CANCELLED, cause, now)
+
+    def _unused(self, manager: JobManager, grant: int) -> Live | None:
+        live = self._attempts.by_id.get(grant)
+        return live if live and live.manager is manager and live.awaits_command else None

@@ -1,0 +1,299 @@
+"""The nodes as members of the cluster: joining, leases, capacity, draining and leaving."""
+
+import enum
+import math
+from dataclasses import dataclass
+
+from jobmanager.manager import Outcome
+from jobmanager.records import Cause, Reason, Stop
+from rm.core import endings
+from rm.core.attempts import Attempts, Live
+from rm.core.deadlines import Deadlines
+from rm.core.events import AttemptReport, Capacity, Hello, Report
+from rm.core.instructions import Orders
+from rm.core.records import CapacityChange, Drain, NodeRecord, Snapshot
+from scheduler.nodes import Node
+from scheduler.resources import CORES, MEMORY
+from scheduler.scheduler import Scheduler
+from slacktide._units import format_duration
+from slacktide._validation import suggestion
+from slacktide.errors import NotFound, Refused, Unreachable
+
+# The node counts its lease on its own clock, and needs a moment to freeze its tasks.
+_MARGIN_SHARE = 0.1
+_LEAST_MARGIN_SECONDS = 1.0
+_KEEP_LOST_SECONDS = 86400.0
+
+
+class NodeState(enum.StrEnum):
+    READY = "ready"
+    DRAINING = "draining"
+    DRAINED = "drained"
+    SILENT = "silent"
+    LOST = "lost"
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Member:
+    record: NodeRecord
+    # None while it is lost.
+    node: Node | None = None
+    # None while it is away.
+    connection: int | None = None
+    network_load: float = 0.0
+    fetched_bytes: int = 0
+
+
+class Members:
+    def __init__(self, scheduler: Scheduler, attempts: Attempts, lease_seconds: float) -> None:
+        self.lease_seconds = lease_seconds
+        self.by_name: dict[str, Member] = {}
+        self.lost_at = Deadlines[str]()
+        self.changed: dict[str, NodeRecord | None] = {}
+        self.capacity_changes: list[CapacityChange] = []
+        self._scheduler = scheduler
+        self._attempts = attempts
+        self._emptied_at = Deadlines[str]()
+        self._forgotten_at = Deadlines[str]()
+        self._orders: dict[str, Orders] = {}
+        self._connections = 0
+
+    @property
+    def wake_at(self) -> float:
+        return min(self.lost_at.earliest, self._emptied_at.earliest, self._forgotten_at.earliest)
+
+    def find(self, name: str) -> Member:
+        if name not in self.by_name:
+            raise NotFound(f"there is no node {name[:110]!r}{suggestion(name, self.by_name)}")
+        return self.by_name[name]
+
+    def state_of(self, member: Member) -> NodeState:
+        if member.node is None:
+            return NodeState.LOST
+        if member.connection is None:
+            return NodeState.SILENT
+        if member.record.drain is None:
+            return NodeState.READY
+        busy = member.record.name in self._attempts.by_node
+        return NodeState.DRAINING if busy else NodeState.DRAINED
+
+    def restore(self, snapshot: Snapshot, now: float) -> None:
+        """Every node begins silent, with a lease that is counted afresh."""
+        books = self._scheduler.books
+        present = {record.name: record for record in snapshot.nodes if record.lost_at is None}
+        recent = {change.node for change in snapshot.capacity}
+        quiet = [
+            CapacityChange(record.resized_at, name, record.millicores)
+            for name, record in present.items()
+            if name not in recent
+        ]
+        for change in sorted(quiet + snapshot.capacity, key=lambda change: change.at):
+            node = books.nodes.by_name.get(change.node)
+            if change.millicores is not None:
+                node = node or self._scheduler.add_node(change.node)
+                books.history.record(node, change.millicores, change.at)
+            elif node:
+                self._scheduler.remove_node(node, change.at)
+        for record in snapshot.nodes:
+            member = self.by_name[record.name] = Member(record)
+            if record.lost_at is not None:
+                self._forgotten_at.set(record.name, record.lost_at + _KEEP_LOST_SECONDS)
+                continue
+            node = member.node = books.nodes.by_name[record.name]
+            self._scheduler.describe_node(node, record.rack, record.labels, record.resources)
+            self._scheduler.resize_node(node, record.millicores, record.memory_bytes)
+            books.nodes.raise_peak(node, CORES, record.peak_millicores)
+            books.nodes.raise_peak(node, MEMORY, record.peak_memory_bytes)
+            self._emptied_at.set(record.name, record.drain.deadline if record.drain else None)
+            self._go_silent(member, now)
+
+    def join(self, hello: Hello, now: float) -> int:
+        """Returns the number of this connection, which supersedes any earlier one of the node."""
+        member = self.by_name.get(hello.name) or Member(NodeRecord(hello.name))
+        self._check_name_is_free(member, hello, now)
+        self.by_name[hello.name] = member
+        record = member.record
+        same_keeper = record.keeper_id == hello.keeper_id
+        record.node_id, record.keeper_id = hello.node_id, hello.keeper_id
+        record.version, record.rack = hello.version, hello.rack
+        record.labels, record.resources = dict(hello.labels), dict(hello.resources)
+        record.lease_seconds, record.lost_at = self.lease_seconds, None
+        self.changed[hello.name] = record
+        is_new = member.node is None
+        node = member.node = member.node or self._scheduler.add_node(hello.name)
+        self._connections += 1
+        member.connection = self._connections
+        self.lost_at.set(hello.name, None)
+        self._forgotten_at.set(hello.name, None)
+        self._scheduler.describe_node(node, record.rack, record.labels, record.resources)
+        self._scheduler.books.locality.forget(node)
+        self._show_state(member)
+        self._take_capacity(member, hello.capacity, now, joining=is_new)
+        self._orders[hello.name] = Orders(member.connection, lease_seconds=self.lease_seconds)
+        self._reconcile(hello, now, same_keeper=same_keeper)
+        return member.connection
+
+    def report(self, name: str, connection: int, report: Report, now: float) -> None:
+        member = self.by_name.get(name)
+        if member is None or member.connection != connection:
+            return
+        assert member.node
+        orders = self._orders_for(member)
+        orders.acknowledged = max(orders.acknowledged, report.sequence)
+        member.fetched_bytes = report.fetched_bytes
+        if report.capacity:
+            self._take_capacity(member, report.capacity, now)
+        for key, size in report.inputs:
+            self._scheduler.set_input(member.node, key, size)
+        for attempt in report.attempts:
+            self._take_attempt(member, attempt, orders, now)
+        if report.leaving:
+            self.remove(name, f"{name} left the cluster", now)
+
+    def disconnect(self, name: str, connection: int, now: float) -> None:
+        member = self.by_name.get(name)
+        if member and member.connection == connection:
+            self._orders.pop(name, None)
+            self._go_silent(member, now)
+
+    def remove(self, name: str, why: str, now: float) -> None:
+        """It is certain that nothing runs there any more, so its tasks are free at once."""
+        member = self.find(name)
+        if member.node is None:
+            return
+        for live in self._attempts.on(name):
+            self._attempts.lose(live, why, now)
+        if member.connection is not None:
+            self._orders_for(member).dismiss = True
+        self._scheduler.remove_node(member.node, now)
+        member.node = member.connection = None
+        member.record.lost_at = now
+        self.changed[name] = member.record
+        self.capacity_changes.append(CapacityChange(now, name, None))
+        self.lost_at.set(name, None)
+        self._forgotten_at.set(name, now + _KEEP_LOST_SECONDS)
+
+    def drain(self, name: str, drain: Drain | None) -> None:
+        """None lets it take tasks again."""
+        member = self.find(name)
+        member.record.drain = drain
+        self.changed[name] = member.record
+        self._emptied_at.set(name, drain.deadline if drain else None)
+        self._show_state(member)
+
+    def expire(self, now: float) -> None:
+        for name in self.lost_at.pop_due(now):
+            lease = format_duration(self.by_name[name].record.lease_seconds)
+            self.remove(name, f"{name} was silent for longer than its lease of {lease}", now)
+        for name in self._emptied_at.pop_due(now):
+            cause = Cause(Reason.DRAIN, f"{name} reached the deadline of its drain")
+            for live in self._attempts.on(name):
+                if not live.stage.spec.at_most_once:
+                    self._attempts.stop(live, Stop(cause, requeue=True), now)
+        for name in self._forgotten_at.pop_due(now):
+            del self.by_name[name]
+            self.changed[name] = None
+
+    def take_orders(self) -> dict[str, Orders]:
+        for name in self._attempts.nodes_to_tell():
+            if self.by_name[name].connection is not None:
+                self._orders_for(self.by_name[name])
+        orders, self._orders = self._orders, {}
+        self._attempts.write_orders(orders)
+        return orders
+
+    def _check_name_is_free(self, member: Member, hello: Hello, now: float) -> None:
+        record, connected = member.record, member.connection is not None
+        if record.node_id == hello.node_id:
+            if connected and record.keeper_id != hello.keeper_id:
+                raise Unreachable(f"the last connection of {hello.name} has not timed out yet")
+        elif connected:
+            raise Refused(f"a node named {hello.name} is connected already: choose another --name")
+        elif hello.name in self._attempts.by_node:
+            left = format_duration((self.lost_at.get(hello.name) or now) - now)
+            raise Unreachable(
+                f"a silent node named {hello.name} keeps its tasks for another {left}"
+            )
+
+    def _reconcile(self, hello: Hello, now: float, *, same_keeper: bool) -> None:
+        ours = self._attempts.by_node.get(hello.name, {})
+        self._orders[hello.name].stop += sorted(hello.attempts - ours.keys())
+        for live in list(ours.values()):
+            attempt = live.attempt
+            if attempt.id in hello.attempts:
+                self._attempts.reprioritise(live)
+                if attempt.stop or attempt.revision:
+                    self._attempts.tell(live)
+            elif live.sent and not (same_keeper and attempt.started_at is None):
+                self._attempts.lose(live, f"{hello.name} was restarted and lost its tasks", now)
+            elif attempt.stop:
+                self._attempts.end(live, Outcome.DECLINED, attempt.stop.cause, now)
+            else:
+                # A keeper holds on to every attempt until it is told to forget, so this one's
+                # launch never arrived.
+                live.sent = False
+                self._attempts.tell(live)
+
+    def _take_attempt(
+        self, member: Member, report: AttemptReport, orders: Orders, now: float
+    ) -> None:
+        live = self._attempts.by_node.get(member.record.name, {}).get(report.attempt)
+        if report.ending is None:
+            if live:
+                self._attempts.observe(live, report, member.record.millicores, now)
+            else:
+                orders.stop.append(report.attempt)
+            return
+        orders.forget.append(report.attempt)
+        if live:
+            refusals = endings.note_refusal(live, report.ending)
+            endings.conclude(self._attempts, live, report, report.ending, now)
+            if refusals and not self._may_yet_accept(live, refusals):
+                endings.fail_refused(live, report.ending, now)
+
+    def _may_yet_accept(self, live: Live, refusals: set[str]) -> bool:
+        nodes = self._scheduler.books.nodes
+        others = nodes.could_ever_fit(live.allocation.shape) & ~nodes.named(refusals)
+        return any(self.by_name[node.name].record.drain is None for node in nodes.among(others))
+
+    def _take_capacity(
+        self, member: Member, capacity: Capacity, now: float, *, joining: bool = False
+    ) -> None:
+        record, node = member.record, member.node
+        assert node
+        member.network_load = capacity.network_load
+        self._scheduler.set_network(node, capacity.network_load, capacity.network_bytes_per_second)
+        cores_changed = joining or capacity.millicores != record.millicores
+        if not cores_changed and capacity.memory_bytes == record.memory_bytes:
+            return
+        record.millicores, record.memory_bytes = capacity.millicores, capacity.memory_bytes
+        record.peak_millicores = max(record.peak_millicores, record.millicores)
+        record.peak_memory_bytes = max(record.peak_memory_bytes, record.memory_bytes)
+        self.changed[record.name] = record
+        self._scheduler.resize_node(node, record.millicores, record.memory_bytes)
+        if cores_changed:
+            record.resized_at = now
+            self._scheduler.books.history.record(node, record.millicores, now)
+            self.capacity_changes.append(
+                CapacityChange(now, record.name, record.millicores, record.memory_bytes)
+            )
+
+    def _go_silent(self, member: Member, now: float) -> None:
+        member.connection = None
+        lease = member.record.lease_seconds
+        if math.isfinite(lease):
+            margin = max(lease * _MARGIN_SHARE, _LEAST_MARGIN_SECONDS)
+            self.lost_at.set(member.record.name, now + lease + margin)
+        self._show_state(member)
+
+    def _show_state(self, member: Member) -> None:
+        if member.node:
+            connected, draining = member.connection is not None, member.record.drain is not None
+            self._scheduler.set_node_state(member.node, connected=connected, draining=draining)
+
+    def _orders_for(self, member: Member) -> Orders:
+        assert member.connection is not None
+        name = member.record.name
+        if name not in self._orders:
+            self._orders[name] = Orders(member.connection)
+        return self._orders[name]

@@ -1,0 +1,54 @@
+"""The cluster's durable state beside its jobs. The rules of `jobmanager.records` apply."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from jobmanager.records import StoredJob
+
+
+class Drain(msgspec.Struct, frozen=True):
+    reason: str
+    # When the tasks that are still there are requeued.
+    deadline: float | None = None
+
+
+class NodeRecord(msgspec.Struct, omit_defaults=True, eq=False):
+    name: str
+    node_id: str = ""
+    keeper_id: str = ""
+    version: str = ""
+    rack: str = ""
+    labels: dict[str, str] = {}
+    resources: dict[str, int] = {}
+    millicores: int = 0
+    memory_bytes: int = 0
+    resized_at: float = 0.0
+    peak_millicores: int = 0
+    peak_memory_bytes: int = 0
+    # The lease that its agent was given, which a later change of the setting does not shorten.
+    lease_seconds: float = 0.0
+    drain: Drain | None = None
+    lost_at: float | None = None
+
+
+class CapacityChange(msgspec.Struct, frozen=True):
+    at: float
+    node: str
+    # None when the node has gone.
+    millicores: int | None
+    memory_bytes: int = 0
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """What a starting RM reads back. The default is a new cluster."""
+
+    # Those that have not ended, oldest first.
+    jobs: list[StoredJob] = field(default_factory=list)
+    nodes: list[NodeRecord] = field(default_factory=list)
+    # The recent ones, oldest first.
+    capacity: list[CapacityChange] = field(default_factory=list)
+    estimates: list[tuple[bytes, float]] = field(default_factory=list)
+    next_job: int = 1
+    next_attempt: int = 1
