@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eslacktide/api/v1/cluster.proto\x12\x10slacktide.api.v1\"\xa0\x01\n\x06\x41mount\x12\x12\n\nmillicores\x18\x01 \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x04\x12:\n\tresources\x18\x03 \x03(\x0b\x32\'.slacktide.api.v1.Amount.ResourcesEntry\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xd4\x03\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12*\n\x05state\x18\x02 \x01(\x0e\x32\x1b.slacktide.api.v1.NodeState\x12*\n\x08\x63\x61pacity\x18\x03 \x01(\x0b\x32\x18.slacktide.api.v1.Amount\x12&\n\x04used\x18\x04 \x01(\x0b\x32\x18.slacktide.api.v1.Amount\x12\x17\n\x0fpeak_millicores\x18\x05 \x01(\x04\x12\x15\n\rrunning_tasks\x18\x06 \x01(\r\x12\x17\n\x0fsuspended_tasks\x18\x07 \x01(\r\x12\x14\n\x0cnetwork_load\x18\x08 \x01(\x01\x12\x0c\n\x04rack\x18\t \x01(\t\x12\x32\n\x06labels\x18\n \x03(\x0b\x32\".slacktide.api.v1.Node.LabelsEntry\x12\x0f\n\x07version\x18\x0b \x01(\t\x12\x14\n\x0c\x64rain_reason\x18\x0c \x01(\t\x12\x1c\n\x0fshrinks_per_day\x18\r \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rfetched_bytes\x18\x0e \x01(\x04\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_shrinks_per_day\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"S\n\x11ListNodesResponse\x12%\n\x05nodes\x18\x01 \x03(\x0b\x32\x16.slacktide.api.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\"\n\x12\x45xplainNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\"L\n\x13\x45xplainNodeResponse\x12$\n\x04node\x18\x01 \x01(\x0b\x32\x16.slacktide.api.v1.Node\x12\x0f\n\x07reasons\x18\x02 \x03(\t\"`\n\x0c\x44rainRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x1d\n\x10\x64\x65\x61\x64line_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x13\n\x11_deadline_seconds\"\x1e\n\x0eUndrainRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\"\x13\n\x11ListQueuesRequest\"_\n\x12ListQueuesResponse\x12\'\n\x06queues\x18\x01 \x03(\x0b\x32\x17.slacktide.api.v1.Queue\x12\r\n\x05order\x18\x02 \x01(\t\x12\x11\n\tplacement\x18\x03 \x01(\t\"\xc9\x02\n\x05Queue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06parent\x18\x02 \x01(\t\x12+\n\tguarantee\x18\x03 \x01(\x0b\x32\x18.slacktide.api.v1.Amount\x12%\n\x03max\x18\x04 \x01(\x0b\x32\x18.slacktide.api.v1.Amount\x12&\n\x04used\x18\x05 \x01(\x0b\x32\x18.slacktide.api.v1.Amount\x12\x1b\n\x13\x62orrowed_millicores\x18\x06 \x01(\x04\x12\x17\n\x0flent_millicores\x18\x07 \x01(\x04\x12\x13\n\x0b\x61\x63tive_jobs\x18\x08 \x01(\x04\x12\x17\n\x0funadmitted_jobs\x18\t \x01(\x04\x12\x15\n\rwaiting_tasks\x18\n \x01(\x04\x12\x1a\n\x12waiting_millicores\x18\x0b \x01(\x04\x12\x0f\n\x07stopped\x18\x0c \x01(\x08\"\x0f\n\rReloadRequest\"\x1e\n\x0eReloadResponse\x12\x0c\n\x04path\x18\x01 \x01(\t*\x9a\x01\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10NODE_STATE_READY\x10\x01\x12\x17\n\x13NODE_STATE_DRAINING\x10\x02\x12\x16\n\x12NODE_STATE_DRAINED\x10\x03\x12\x15\n\x11NODE_STATE_SILENT\x10\x04\x12\x13\n\x0fNODE_STATE_LOST\x10\x05\x32\xe7\x03\n\x07\x43luster\x12T\n\tListNodes\x12\".slacktide.api.v1.ListNodesRequest\x1a#.slacktide.api.v1.ListNodesResponse\x12Z\n\x0b\x45xplainNode\x12$.slacktide.api.v1.ExplainNodeRequest\x1a%.slacktide.api.v1.ExplainNodeResponse\x12?\n\x05\x44rain\x12\x1e.slacktide.api.v1.DrainRequest\x1a\x16.slacktide.api.v1.Node\x12\x43\n\x07Undrain\x12 .slacktide.api.v1.UndrainRequest\x1a\x16.slacktide.api.v1.Node\x12W\n\nListQueues\x12#.slacktide.api.v1.ListQueuesRequest\x1a$.slacktide.api.v1.ListQueuesResponse\x12K\n\x06Reload\x12\x1f.slacktide.api.v1.ReloadRequest\x1a .slacktide.api.v1.ReloadResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eslacktide/api/v1/cluster.proto\x12\x10slacktide.api.v1\"\xa0\x01\n\x06\x41mount\x12\x12\n\nmillicores\x18\x01 \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x04\x12:\n\tresources\x18\x03 \x03(\x0b\x32\'.slacktide.api.v1.Amount.ResourcesEntry\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xd4\x03\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12*\n\x05state\x18\x02 \x01(\x0e\x32\x1b.slacktide.api.v1.NodeState\x12*\n\x08\x63\x61pacity\x18\x03 \x01(\x0b\x32\x18.slacktide.api.v1.Amount\x12&\n\x04used\x18\x04 \x01(\x0b\x32\x18.slacktide.api.v1.Amount\x12\x17\n\x0fpeak_millicores\x18\x05 \x01(\x04\x12\x15\n\rrunning_tasks\x18\x06 \x01(\r\x12\x17\n\x0fsuspended_tasks\x18\x07 \x01(\r\x12\x14\n\x0cnetwork_load\x18\x08 \x01(\x01\x12\x0c\n\x04rack\x18\t \x01(\t\x12\x32\n\x06labels\x18\n \x03(\x0b\x32\".slacktide.api.v1.Node.LabelsEntry\x12\x0f\n\x07version\x18\x0b \x01(\t\x12\x14\n\x0c\x64rain_reason\x18\x0c \x01(\t\x12\x1c\n\x0fshrinks_per_day\x18\r \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rfetched_bytes\x18\x0e \x01(\x04\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_shrinks_per_day\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"S\n\x11ListNodesResponse\x12%\n\x05nodes\x18\x01 \x03(\x0b\x32\x16.slacktide.api.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\"\n\x12\x45xplainNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\"L\n\x13\x45xplainNodeResponse\x12$\n\x04node\x18\x01 \x01(\x0b\x32\x16.slacktide.api.v1.Node\x12\x0f\n\x07reasons\x18\x02 \x03(\t\"`\n\x0c\x44rainRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x1d\n\x10\x64\x65\x61\x64line_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x13\n\x11_deadline_seconds\"\x1e\n\x0eUndrainRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\"+\n\x1aListCapacityChangesRequest\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\x04\"]\n\x1bListCapacityChangesResponse\x12\x31\n\x07\x63hanges\x18\x01 \x03(\x0b\x32 .slacktide.api.v1.CapacityChange\x12\x0b\n\x03now\x18\x02 \x01(\x01\"z\n\x0e\x43\x61pacityChange\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\n\n\x02\x61t\x18\x02 \x01(\x01\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x17\n\nmillicores\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x14\n\x0cmemory_bytes\x18\x05 \x01(\x04\x42\r\n\x0b_millicores\"\x13\n\x11ListQueuesRequest\"_\n\x12ListQueuesResponse\x12\'\n\x06queues\x18\x01 \x03(\x0b\x32\x17.slacktide.api.v1.Queue\x12\r\n\x05order\x18\x02 \x01(\t\x12\x11\n\tplacement\x18\x03 \x01(\t\"\xc9\x02\n\x05Queue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06parent\x18\x02 \x01(\t\x12+\n\tguarantee\x18\x03 \x01(\x0b\x32\x18.slacktide.api.v1.Amount\x12%\n\x03max\x18\x04 \x01(\x0b\x32\x18.slacktide.api.v1.Amount\x12&\n\x04used\x18\x05 \x01(\x0b\x32\x18.slacktide.api.v1.Amount\x12\x1b\n\x13\x62orrowed_millicores\x18\x06 \x01(\x04\x12\x17\n\x0flent_millicores\x18\x07 \x01(\x04\x12\x13\n\x0b\x61\x63tive_jobs\x18\x08 \x01(\x04\x12\x17\n\x0funadmitted_jobs\x18\t \x01(\x04\x12\x15\n\rwaiting_tasks\x18\n \x01(\x04\x12\x1a\n\x12waiting_millicores\x18\x0b \x01(\x04\x12\x0f\n\x07stopped\x18\x0c \x01(\x08\"\x0f\n\rReloadRequest\"\x1e\n\x0eReloadResponse\x12\x0c\n\x04path\x18\x01 \x01(\t*\x9a\x01\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10NODE_STATE_READY\x10\x01\x12\x17\n\x13NODE_STATE_DRAINING\x10\x02\x12\x16\n\x12NODE_STATE_DRAINED\x10\x03\x12\x15\n\x11NODE_STATE_SILENT\x10\x04\x12\x13\n\x0fNODE_STATE_LOST\x10\x05\x32\xdb\x04\n\x07\x43luster\x12T\n\tListNodes\x12\".slacktide.api.v1.ListNodesRequest\x1a#.slacktide.api.v1.ListNodesResponse\x12Z\n\x0b\x45xplainNode\x12$.slacktide.api.v1.ExplainNodeRequest\x1a%.slacktide.api.v1.ExplainNodeResponse\x12?\n\x05\x44rain\x12\x1e.slacktide.api.v1.DrainRequest\x1a\x16.slacktide.api.v1.Node\x12\x43\n\x07Undrain\x12 .slacktide.api.v1.UndrainRequest\x1a\x16.slacktide.api.v1.Node\x12r\n\x13ListCapacityChanges\x12,.slacktide.api.v1.ListCapacityChangesRequest\x1a-.slacktide.api.v1.ListCapacityChangesResponse\x12W\n\nListQueues\x12#.slacktide.api.v1.ListQueuesRequest\x1a$.slacktide.api.v1.ListQueuesResponse\x12K\n\x06Reload\x12\x1f.slacktide.api.v1.ReloadRequest\x1a .slacktide.api.v1.ReloadResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,8 +35,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_AMOUNT_RESOURCESENTRY']._serialized_options = b'8\001'
   _globals['_NODE_LABELSENTRY']._loaded_options = None
   _globals['_NODE_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_NODESTATE']._serialized_start=1574
-  _globals['_NODESTATE']._serialized_end=1728
+  _globals['_NODESTATE']._serialized_start=1838
+  _globals['_NODESTATE']._serialized_end=1992
   _globals['_AMOUNT']._serialized_start=53
   _globals['_AMOUNT']._serialized_end=213
   _globals['_AMOUNT_RESOURCESENTRY']._serialized_start=165
@@ -57,16 +57,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DRAINREQUEST']._serialized_end=1040
   _globals['_UNDRAINREQUEST']._serialized_start=1042
   _globals['_UNDRAINREQUEST']._serialized_end=1072
-  _globals['_LISTQUEUESREQUEST']._serialized_start=1074
-  _globals['_LISTQUEUESREQUEST']._serialized_end=1093
-  _globals['_LISTQUEUESRESPONSE']._serialized_start=1095
-  _globals['_LISTQUEUESRESPONSE']._serialized_end=1190
-  _globals['_QUEUE']._serialized_start=1193
-  _globals['_QUEUE']._serialized_end=1522
-  _globals['_RELOADREQUEST']._serialized_start=1524
-  _globals['_RELOADREQUEST']._serialized_end=1539
-  _globals['_RELOADRESPONSE']._serialized_start=1541
-  _globals['_RELOADRESPONSE']._serialized_end=1571
-  _globals['_CLUSTER']._serialized_start=1731
-  _globals['_CLUSTER']._serialized_end=2218
+  _globals['_LISTCAPACITYCHANGESREQUEST']._serialized_start=1074
+  _globals['_LISTCAPACITYCHANGESREQUEST']._serialized_end=1117
+  _globals['_LISTCAPACITYCHANGESRESPONSE']._serialized_start=1119
+  _globals['_LISTCAPACITYCHANGESRESPONSE']._serialized_end=1212
+  _globals['_CAPACITYCHANGE']._serialized_start=1214
+  _globals['_CAPACITYCHANGE']._serialized_end=1336
+  _globals['_LISTQUEUESREQUEST']._serialized_start=1338
+  _globals['_LISTQUEUESREQUEST']._serialized_end=1357
+  _globals['_LISTQUEUESRESPONSE']._serialized_start=1359
+  _globals['_LISTQUEUESRESPONSE']._serialized_end=1454
+  _globals['_QUEUE']._serialized_start=1457
+  _globals['_QUEUE']._serialized_end=1786
+  _globals['_RELOADREQUEST']._serialized_start=1788
+  _globals['_RELOADREQUEST']._serialized_end=1803
+  _globals['_RELOADRESPONSE']._serialized_start=1805
+  _globals['_RELOADRESPONSE']._serialized_end=1835
+  _globals['_CLUSTER']._serialized_start=1995
+  _globals['_CLUSTER']._serialized_end=2598
 # @@protoc_insertion_point(module_scope)

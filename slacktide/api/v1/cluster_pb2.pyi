@@ -325,6 +325,86 @@ class UndrainRequest(_message.Message):
 Global___UndrainRequest: _TypeAlias = UndrainRequest  # noqa: Y015
 
 @_typing.final
+class ListCapacityChangesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AFTER_FIELD_NUMBER: _builtins.int
+    after: _builtins.int
+    """Only changes with a higher sequence. Ask again with the last one until none come."""
+    def __init__(
+        self,
+        *,
+        after: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListCapacityChangesRequest: _TypeAlias = ListCapacityChangesRequest  # noqa: Y015
+
+@_typing.final
+class ListCapacityChangesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANGES_FIELD_NUMBER: _builtins.int
+    NOW_FIELD_NUMBER: _builtins.int
+    now: _builtins.float
+    """The server's time, on the same clock as the changes."""
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___CapacityChange]:
+        """At most 10,000."""
+
+    def __init__(
+        self,
+        *,
+        changes: _abc.Iterable[Global___CapacityChange] | None = ...,
+        now: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "now", b"now"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListCapacityChangesResponse: _TypeAlias = ListCapacityChangesResponse  # noqa: Y015
+
+@_typing.final
+class CapacityChange(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    AT_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    MILLICORES_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    sequence: _builtins.int
+    at: _builtins.float
+    node: _builtins.str
+    millicores: _builtins.int
+    """Unset when the node has gone."""
+    memory_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        sequence: _builtins.int = ...,
+        at: _builtins.float = ...,
+        node: _builtins.str = ...,
+        millicores: _builtins.int | None = ...,
+        memory_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_millicores", b"_millicores", "millicores", b"millicores"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_millicores", b"_millicores", "at", b"at", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "node", b"node", "sequence", b"sequence"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__millicores: _TypeAlias = _typing.Literal["millicores"]  # noqa: Y015
+    _WhichOneofArgType__millicores: _TypeAlias = _typing.Literal["_millicores", b"_millicores"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__millicores) -> _WhichOneofReturnType__millicores | None: ...
+
+Global___CapacityChange: _TypeAlias = CapacityChange  # noqa: Y015
+
+@_typing.final
 class ListQueuesRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -54,6 +54,11 @@ class ClusterStub:
                 request_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.UndrainRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.Node.FromString,
                 _registered_method=True)
+        self.ListCapacityChanges = channel.unary_unary(
+                '/slacktide.api.v1.Cluster/ListCapacityChanges',
+                request_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.ListCapacityChangesRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.ListCapacityChangesResponse.FromString,
+                _registered_method=True)
         self.ListQueues = channel.unary_unary(
                 '/slacktide.api.v1.Cluster/ListQueues',
                 request_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.ListQueuesRequest.SerializeToString,
@@ -96,6 +101,13 @@ class ClusterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListCapacityChanges(self, request, context):
+        """Each joining, change of cores and leaving of a node, oldest first, for as long as jobs are kept.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListQueues(self, request, context):
         """Parents come before their children.
         """
@@ -132,6 +144,11 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.Undrain,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.UndrainRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.Node.SerializeToString,
+            ),
+            'ListCapacityChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCapacityChanges,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.ListCapacityChangesRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.ListCapacityChangesResponse.SerializeToString,
             ),
             'ListQueues': grpc.unary_unary_rpc_method_handler(
                     servicer.ListQueues,
@@ -252,6 +269,33 @@ class Cluster:
             '/slacktide.api.v1.Cluster/Undrain',
             slacktide_dot_api_dot_v1_dot_cluster__pb2.UndrainRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_cluster__pb2.Node.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCapacityChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Cluster/ListCapacityChanges',
+            slacktide_dot_api_dot_v1_dot_cluster__pb2.ListCapacityChangesRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_cluster__pb2.ListCapacityChangesResponse.FromString,
             options,
             channel_credentials,
             insecure,

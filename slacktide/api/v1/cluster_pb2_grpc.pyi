@@ -38,6 +38,8 @@ class ClusterStub:
     Drain: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.DrainRequest, _cluster_pb2.Node]
     """Starts no more tasks on a node. Admins only."""
     Undrain: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.UndrainRequest, _cluster_pb2.Node]
+    ListCapacityChanges: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ListCapacityChangesRequest, _cluster_pb2.ListCapacityChangesResponse]
+    """Each joining, change of cores and leaving of a node, oldest first, for as long as jobs are kept."""
     ListQueues: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ListQueuesRequest, _cluster_pb2.ListQueuesResponse]
     """Parents come before their children."""
     Reload: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ReloadRequest, _cluster_pb2.ReloadResponse]
@@ -53,6 +55,8 @@ class ClusterAsyncStub(ClusterStub):
     Drain: _aio.UnaryUnaryMultiCallable[_cluster_pb2.DrainRequest, _cluster_pb2.Node]  # type: ignore[assignment]
     """Starts no more tasks on a node. Admins only."""
     Undrain: _aio.UnaryUnaryMultiCallable[_cluster_pb2.UndrainRequest, _cluster_pb2.Node]  # type: ignore[assignment]
+    ListCapacityChanges: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ListCapacityChangesRequest, _cluster_pb2.ListCapacityChangesResponse]  # type: ignore[assignment]
+    """Each joining, change of cores and leaving of a node, oldest first, for as long as jobs are kept."""
     ListQueues: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ListQueuesRequest, _cluster_pb2.ListQueuesResponse]  # type: ignore[assignment]
     """Parents come before their children."""
     Reload: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ReloadRequest, _cluster_pb2.ReloadResponse]  # type: ignore[assignment]
@@ -89,6 +93,14 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         request: _cluster_pb2.UndrainRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.Node, _abc.Awaitable[_cluster_pb2.Node]]: ...
+
+    @_abc_1.abstractmethod
+    def ListCapacityChanges(
+        self,
+        request: _cluster_pb2.ListCapacityChangesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.ListCapacityChangesResponse, _abc.Awaitable[_cluster_pb2.ListCapacityChangesResponse]]:
+        """Each joining, change of cores and leaving of a node, oldest first, for as long as jobs are kept."""
 
     @_abc_1.abstractmethod
     def ListQueues(

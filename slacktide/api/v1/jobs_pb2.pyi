@@ -225,8 +225,14 @@ class Stage(_message.Message):
     COUNTS_FIELD_NUMBER: _builtins.int
     COMMAND_FIELD_NUMBER: _builtins.int
     MILLICORES_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    ESTIMATE_SECONDS_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     millicores: _builtins.int
+    """These four are as in StageSpec."""
+    memory_bytes: _builtins.int
+    estimate_seconds: _builtins.float
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """As in Job."""
@@ -235,6 +241,8 @@ class Stage(_message.Message):
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty unless the caller owns the job or is an admin."""
 
+    @_builtins.property
+    def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -242,12 +250,22 @@ class Stage(_message.Message):
         counts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         command: _abc.Iterable[_builtins.str] | None = ...,
         millicores: _builtins.int = ...,
+        memory_bytes: _builtins.int | None = ...,
+        estimate_seconds: _builtins.float | None = ...,
+        after: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "counts", b"counts", "millicores", b"millicores", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "after", b"after", "command", b"command", "counts", b"counts", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__estimate_seconds: _TypeAlias = _typing.Literal["estimate_seconds"]  # noqa: Y015
+    _WhichOneofArgType__estimate_seconds: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__estimate_seconds) -> _WhichOneofReturnType__estimate_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
 
 Global___Stage: _TypeAlias = Stage  # noqa: Y015
 
