@@ -1,0 +1,240 @@
+"""The shell around the core: it feeds in what the RM, the keeper and the host say."""
+
+import asyncio
+import contextlib
+from collections import deque
+
+import structlog
+
+from nodeagent import wire
+from nodeagent.accounts import Accounts
+from nodeagent.capacity.gauge import Gauge
+from nodeagent.capacity.network import NetworkMeter
+from nodeagent.config import AgentSettings
+from nodeagent.core.instructions import Reconnect
+from nodeagent.core.messages import Ending
+from nodeagent.core.node import Node
+from nodeagent.executor import Executor
+from nodeagent.inputs.locality import Locality, follow_data_folders
+from nodeagent.inputs.stager import Stager
+from nodeagent.keeper.protocol import lease_clock
+from nodeagent.keeper_link import KeeperLink
+from nodeagent.logs import Logs
+from nodeagent.membership import Membership
+from nodeagent.uplink import Uplink
+from nodeagent.workdir import WorkDir
+from slacktide._units import format_cores, format_size
+from slacktide._version import __version__
+from slacktide.api.v1 import agents_pb2 as pb
+
+log = structlog.get_logger()
+
+_TICK_SECONDS = 0.2
+_HEARTBEAT_SECONDS = 1.0
+_FAREWELL_SECONDS = 3.0
+_MAX_LOG_QUERIES = 10_000
+
+
+class Agent:
+    def __init__(self, settings: AgentSettings, work: WorkDir, membership: Membership) -> None:
+        self._settings = settings
+        self._node_id = work.node_id
+        self._node = Node(settings.resources)
+        self._gauge = Gauge(settings)
+        self._network = NetworkMeter(settings.network_interfaces, settings.network_bandwidth)
+        self._keeper = KeeperLink(work.state)
+        self._uplink = Uplink(self, membership)
+        self._logs = Logs(work.logs, settings.logs_total)
+        self._locality = Locality(self._uplink.wake)
+        self._stager = Stager(settings, work, self._keeper, self._locality, self._staged)
+        allow_root = settings.allow_root or membership.shares_home
+        self._executor = Executor(
+            settings,
+            node=self._node,
+            keeper=self._keeper,
+            accounts=Accounts(run_as=settings.run_as, allow_root=allow_root),
+            stager=self._stager,
+            logs=self._logs,
+            scratch=work.scratch,
+        )
+        self._size = (-1, -1)
+        self._heartbeat_seconds = _HEARTBEAT_SECONDS
+        self._report_due = 0.0
+        self._log_queries: deque[pb.LogQuery] = deque(maxlen=_MAX_LOG_QUERIES)
+        self._warned_of_crowding = False
+        self._said_farewell = False
+        self._emptied = asyncio.Event()
+        self._parted = asyncio.Event()
+
+    @property
+    def live(self) -> int:
+        return self._node.live
+
+    @property
+    def holds_any(self) -> bool:
+        return bool(self._node.live) or self._node.holds_results
+
+    @property
+    def may_connect(self) -> bool:
+        return self._node.may_connect and not self._parted.is_set()
+
+    async def start(self) -> list[asyncio.Task[None]]:
+        """Returns the tasks that keep the agent going. One ends only by raising."""
+        await self._gauge.first_reading()
+        self._measure()
+        await self._stager.listen()
+        await self._meet_keeper()
+        loops = [self._follow_keeper(), self._tick(), self._uplink.run()]
+        if self._settings.cores_command:
+            loops.append(self._gauge.follow_command())
+        if self._settings.data:
+            loops.append(follow_data_folders(self._settings.data, self._locality))
+        return [asyncio.create_task(loop) for loop in loops]
+
+    async def hand_back_tasks(self, *, tell_server: bool) -> None:
+        self._node.leave()
+        self._report_due = 0.0
+        self._settle()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(
+                self._emptied.wait(), self._settings.kill_grace + _FAREWELL_SECONDS
+            )
+        if tell_server and (self._node.connected or self._node.holds_results):
+            try:
+                await asyncio.wait_for(self._parted.wait(), _FAREWELL_SECONDS)
+            except TimeoutError:
+                log.warning("the server did not answer, so it will wait for this node's lease")
+
+    async def close(self, *, quit_keeper: bool) -> None:
+        await self._stager.close()
+        await (self._keeper.quit() if quit_keeper else self._keeper.detach())
+
+    def hello(self) -> pb.Hello:
+        hello = self._node.hello(lease_clock())
+        self._locality.start_afresh()
+        self._log_queries.clear()
+        self._report_due, self._said_farewell = 0.0, False
+        return pb.Hello(
+            name=self._settings.name,
+            version=__version__,
+            node_id=self._node_id,
+            keeper_id=hello.keeper_id,
+            incarnation=hello.incarnation,
+            attempts=hello.attempts,
+            capacity=self._capacity(),
+            rack=self._settings.rack,
+            labels=self._settings.labels,
+            resources=self._settings.resources,
+        )
+
+    def hear(self, message: pb.ServerMessage) -> None:
+        match message.WhichOneof("body"):
+            case "welcome":
+                self._heartbeat_seconds = min(_HEARTBEAT_SECONDS, message.welcome.lease_seconds / 4)
+                self._node.welcome(wire.read_welcome(message.welcome), lease_clock())
+            case "orders":
+                self._node.obey(wire.read_orders(message.orders), lease_clock())
+            case "log":
+                self._log_queries.append(message.log)
+        self._settle()
+
+    def next_message(self) -> pb.AgentMessage | None:
+        if not self._node.connected or self._said_farewell:
+            return None
+        if self._has_report():
+            return pb.AgentMessage(report=self._report())
+        if self._log_queries:
+            query = self._log_queries.popleft()
+            out, err = self._logs.read(query.attempt, query.stdout_offset, query.stderr_offset)
+            return pb.AgentMessage(log=pb.LogData(query=query.query, stdout=out, stderr=err))
+        return None
+
+    def stream_closed(self) -> None:
+        self._node.disconnect()
+        if self._said_farewell:
+            self._parted.set()
+        self._settle()
+
+    def _has_report(self) -> bool:
+        return self._node.has_news or self._locality.has_news or lease_clock() >= self._report_due
+
+    def _report(self) -> pb.Report:
+        now = lease_clock()
+        report = self._node.report(now)
+        added, removed = self._locality.take_news()
+        # Half a tick early, or each heartbeat would slip to the tick after.
+        self._report_due = now + max(self._heartbeat_seconds, _TICK_SECONDS) - _TICK_SECONDS / 2
+        self._said_farewell = report.leaving
+        return pb.Report(
+            sequence=report.sequence,
+            capacity=self._capacity(),
+            attempts=map(wire.write_attempt, report.attempts),
+            inputs_added=[pb.LocalInput(source=s, user=u, bytes=size) for s, u, size in added],
+            inputs_removed=[pb.LocalInput(source=s, user=u, bytes=size) for s, u, size in removed],
+            fetched_bytes=self._stager.fetched_bytes,
+            leaving=report.leaving,
+        )
+
+    def _capacity(self) -> pb.Capacity:
+        load, bandwidth = self._network.reading()
+        return pb.Capacity(
+            millicores=self._size[0],
+            memory_bytes=self._size[1],
+            network_load=load,
+            network_bytes_per_second=bandwidth,
+        )
+
+    def _settle(self) -> None:
+        while instructions := self._node.settle(lease_clock()):
+            for instruction in instructions:
+                if isinstance(instruction, Reconnect):
+                    log.warning("connecting afresh", cause=instruction.reason)
+                    self._uplink.hang_up()
+                else:
+                    self._executor.carry_out(instruction)
+        if self._node.crowded and not self._warned_of_crowding:
+            self._warned_of_crowding = True
+            log.warning(
+                "running fewer tasks at once than fit: raise the open file limit (ulimit -n)"
+            )
+        if self._node.leaving and not self._node.live:
+            self._emptied.set()
+        if self._node.connected and (self._log_queries or self._has_report()):
+            self._uplink.wake()
+
+    def _staged(self, attempt: int, failure: Ending | None) -> None:
+        if failure:
+            self._node.ended(attempt, failure)
+        else:
+            self._node.inputs_ready(attempt)
+        self._settle()
+
+    def _measure(self) -> None:
+        if (size := self._gauge.reading()) != self._size:
+            log.info("capacity", cores=format_cores(size[0]), memory=format_size(size[1]))
+            self._size, self._report_due = size, 0.0
+            self._node.resize(*size, lease_clock())
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._measure()
+            self._settle()
+
+    async def _meet_keeper(self) -> None:
+        self._executor.adopt(await self._keeper.connect(), lease_clock())
+        if self._node.live:
+            log.info("adopted running tasks", tasks=self._node.live)
+        self._settle()
+
+    async def _follow_keeper(self) -> None:
+        while True:
+            try:
+                events = await self._keeper.receive()
+            except ConnectionError:
+                self._node.keeper_lost()
+                self._settle()
+                await self._meet_keeper()
+            else:
+                self._executor.observe(events, lease_clock())
+                self._settle()

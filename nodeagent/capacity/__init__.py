@@ -1,0 +1,1 @@
+"""What the node has right now: cores, memory and network."""

@@ -1,0 +1,63 @@
+"""`slacktide agent`. Anything slow to import waits until the command runs."""
+
+import os
+import signal
+from pathlib import Path
+
+import click
+
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
+
+
+@click.command()
+@click.option("--name", metavar="NAME", help="The node's name. Default: the host's.")
+@click.option("--join", metavar="INVITE", help="An invite from `slacktide invite node`.")
+@click.option("--cores", metavar="N", help="Offer this many cores, whatever the host has.")
+@click.option("--cores-file", metavar="PATH", help="Follow the number of cores in this file.")
+@click.option("--cores-command", metavar="COMMAND", help="Follow the number that this prints.")
+@click.option("--memory", metavar="SIZE", help="Offer this much memory, like 64G.")
+@click.option("--resource", multiple=True, metavar="NAME=N", help="Offer a resource, like gpu=2.")
+@click.option("--label", multiple=True, metavar="KEY=VALUE", help="A label for --require.")
+@click.option("--rack", metavar="NAME", help="Nodes in one rack count as near each other.")
+@click.option("--data", multiple=True, metavar="DIR", help="A folder of inputs on local disk.")
+@click.option("--work-dir", metavar="DIR", help="For logs and cache. Default: under /var/tmp.")
+@click.option("--config", metavar="FILE", help="A TOML file with an [agent] table.")
+@click.option("--leave-on-exit", is_flag=True, help="Treat SIGTERM and Ctrl-C as SIGQUIT.")
+@click.option("--parent-pid", type=click.IntRange(1, 2**31 - 1), hidden=True)
+def agent(
+    *,
+    join: str | None,
+    config: str | None,
+    leave_on_exit: bool,
+    parent_pid: int | None,
+    resource: tuple[str, ...],
+    label: tuple[str, ...],
+    data: tuple[str, ...],
+    **flags: str | None,
+) -> None:
+    """Offer this machine's cores to a cluster, and run its tasks.
+
+    With no flag, the agent follows the cores and memory that the host and its cgroups allow, and
+    joins the server that shares its SLACKTIDE_HOME. Flags override the configuration file.
+
+    SIGTERM or Ctrl-C ends the agent but leaves its tasks running, for the next agent to adopt.
+    SIGQUIT (Ctrl-\\) hands them back to the cluster and leaves nothing behind.
+
+    \b
+    Examples:
+      slacktide agent --join slacktide1_...
+      slacktide agent --name n1 --cores-file /run/spare-cores --memory 64G
+      slacktide agent --resource gpu=2 --label arch=hopper --data /scratch/genomes
+    """
+    # One that comes during the imports waits until the agent can act on it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+    from nodeagent.config import load, with_flags
+
+    settings = with_flags(load(Path(config) if config else None), flags, resource, label, data)
+
+    from nodeagent.daemon import serve
+
+    serve(settings, invite=join, leave_on_exit=leave_on_exit, parent_pid=parent_pid)

@@ -1,0 +1,121 @@
+"""The `[agent]` table of the configuration file, and the flags that override it."""
+
+import os
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from slacktide._tomlfile import Cores, Duration, Size, convert, plain_key, read_toml
+from slacktide._units import parse_cores, parse_size
+from slacktide._validation import check_name, check_offers
+from slacktide.errors import InvalidInput
+
+_CORE_SOURCES = ("cores", "cores_file", "cores_command")
+_ABOVE_ZERO = ("memory", "log_limit", "logs_total", "fetch_timeout", "network_bandwidth")
+
+
+class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
+    name: str = msgspec.field(default_factory=lambda: socket.gethostname().partition(".")[0])
+    cores: Cores | None = None
+    cores_file: str | None = None
+    cores_command: str | None = None
+    memory: Size | None = None
+    resources: dict[str, int] = msgspec.field(default_factory=dict)
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
+    rack: str = ""
+    data: tuple[str, ...] = ()
+    work_dir: str | None = None
+    run_as: str | None = None
+    allow_root: bool = False
+    kill_grace: Duration = Duration(5)
+    log_limit: Size = Size(16 * 2**20)
+    logs_total: Size = Size(2**30)
+    cache_size: Size = Size(10 * 2**30)
+    fetch_timeout: Duration = Duration(60)
+    network_bandwidth: Size | None = None
+    network_interfaces: tuple[str, ...] = ()
+
+
+def check(path: Path) -> None:
+    """Raise InvalidInput if the file's `[agent]` table would be wrong on any machine."""
+    load(path)
+
+
+def load(path: Path | None) -> AgentSettings:
+    if path is None:
+        return AgentSettings()
+    tables = [table for key, table in read_toml(path).items() if plain_key(key) == "agent"]
+    if len(tables) > 1:
+        raise InvalidInput(f"{path}: [agent] is there twice")
+    settings = convert(tables[0] if tables else {}, AgentSettings, path, under="agent")
+    try:
+        return _checked(settings, path.parent)
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: in [agent], {error}") from None
+
+
+def with_flags(
+    settings: AgentSettings,
+    flags: Mapping[str, str | None],
+    resources: Sequence[str] = (),
+    labels: Sequence[str] = (),
+    data: Sequence[str] = (),
+) -> AgentSettings:
+    given: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
+    parsers: dict[str, Callable[[str], int]] = {"cores": parse_cores, "memory": parse_size}
+    for key in parsers.keys() & given.keys():
+        try:
+            given[key] = parsers[key](given[key])
+        except InvalidInput as error:
+            raise InvalidInput(f"--{key}: {error}") from None
+    if given.keys() & _CORE_SOURCES:
+        given = dict.fromkeys(_CORE_SOURCES) | given
+    given["labels"] = settings.labels | _pairs(labels, "--label", "arch=arm")
+    given["resources"] = dict(settings.resources)
+    for name, amount in _pairs(resources, "--resource", "gpu=2").items():
+        if not amount.isdecimal() or len(amount) > 20:
+            raise InvalidInput(f"--resource {name} needs a whole number, like {name}=2")
+        given["resources"][name] = int(amount)
+    given["data"] = tuple(data) or settings.data
+    return _checked(replace(settings, **given), Path())
+
+
+def _pairs(texts: Sequence[str], flag: str, example: str) -> dict[str, str]:
+    pairs = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise InvalidInput(f"{flag} {text!r} has no =: write one like {flag} {example}")
+        pairs[key.strip()] = value.strip()
+    return pairs
+
+
+def _checked(settings: AgentSettings, base: Path) -> AgentSettings:
+    """The same settings, with each relative path taken from `base`."""
+    check_name(settings.name, "node")
+    if settings.rack:
+        check_name(settings.rack, "rack")
+    check_offers(settings.resources, settings.labels)
+    sources = [key for key in _CORE_SOURCES if getattr(settings, key) is not None]
+    if len(sources) > 1:
+        named = " and ".join(source.replace("_", "-") for source in sources)
+        raise InvalidInput(f"{named} each set the node's cores: give only one")
+    for key in _ABOVE_ZERO:
+        if getattr(settings, key) == 0:
+            raise InvalidInput(f"{key} must be above 0")
+
+    def absolute(path: str) -> str:
+        if not path or "\0" in path:
+            raise InvalidInput(f"{path!r} is not a path")
+        return os.path.abspath(base / os.path.expanduser(path))
+
+    return replace(
+        settings,
+        cores_file=None if settings.cores_file is None else absolute(settings.cores_file),
+        work_dir=None if settings.work_dir is None else absolute(settings.work_dir),
+        data=tuple(map(absolute, settings.data)),
+    )

@@ -1,0 +1,88 @@
+"""One attempt on this node, from its launch to its end."""
+
+import enum
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nodeagent.core.messages import Hold, Launch
+
+
+class Phase(enum.Enum):
+    FETCHING = enum.auto()
+    WAITING = enum.auto()
+    STARTING = enum.auto()
+    RUNNING = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """What an attempt has of the node. The keeper stores it for the next agent."""
+
+    millicores: int
+    memory_bytes: int
+    resources: Mapping[str, int]
+    priority: int
+    revision: int
+    # Never the lease hold, which is on the whole node.
+    holds: frozenset[Hold] = frozenset()
+    # For each named resource, which of the node's units it has, counted from 0.
+    devices: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Attempt:
+    id: int
+    standing: Standing
+    phase: Phase
+    # None for one adopted from an earlier agent.
+    launch: Launch | None = None
+    stopping: bool = False
+    earlier_run_seconds: float = 0.0
+    running_since: float | None = None
+
+    @property
+    def spawned(self) -> bool:
+        return self.phase in (Phase.STARTING, Phase.RUNNING)
+
+    def run_seconds(self, now: float) -> float:
+        since = now if self.running_since is None else self.running_since
+        return self.earlier_run_seconds + max(0.0, now - since)
+
+    def clock(self, now: float, *, fenced: bool) -> None:
+        """Start or stop counting run time, after anything that may have frozen or thawed it."""
+        self.earlier_run_seconds = self.run_seconds(now)
+        runs = self.phase is Phase.RUNNING and not self.standing.holds and not fenced
+        self.running_since = now if runs else None
+
+
+@dataclass(slots=True)
+class Room:
+    """What is left of a node. Cores and memory are negative just after a shrink."""
+
+    millicores: int
+    memory_bytes: int
+    resources: dict[str, int]
+
+    def take(self, standing: Standing) -> None:
+        if not standing.holds:
+            self.millicores -= standing.millicores
+        self.memory_bytes -= standing.memory_bytes
+        for name, amount in standing.resources.items():
+            self.resources[name] = self.resources.get(name, 0) - amount
+
+    def without(self, attempts: Iterable[Attempt]) -> "Room":
+        left = Room(self.millicores, self.memory_bytes, dict(self.resources))
+        for attempt in attempts:
+            left.take(attempt.standing)
+        return left
+
+    def lacks(self, standing: Standing) -> str | None:
+        """The name of something that there is too little of."""
+        if not standing.holds and standing.millicores > self.millicores:
+            return "cores"
+        if standing.memory_bytes > self.memory_bytes:
+            return "memory"
+        for name, amount in standing.resources.items():
+            if amount > self.resources.get(name, 0):
+                return name
+        return None

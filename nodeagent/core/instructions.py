@@ -1,0 +1,70 @@
+"""What the core asks its shell to do, in order."""
+
+from dataclasses import dataclass
+
+from nodeagent.core.attempt import Standing
+from nodeagent.core.messages import EndKind, Launch
+
+
+@dataclass(frozen=True, slots=True)
+class Fetch:
+    """Get the inputs, then call `Node.inputs_ready` or `Node.ended`."""
+
+    launch: Launch
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """Run the command, then call `Node.started`, and in the end `Node.ended`."""
+
+    launch: Launch
+    standing: Standing
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """Store the standing of a started attempt, and keep it frozen while that has holds."""
+
+    attempt: int
+    standing: Standing
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """End every process of a started attempt, then call `Node.ended`."""
+
+    attempt: int
+    kind: EndKind
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """The attempt is over: give up its downloads, inputs and scratch folder."""
+
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    attempts: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Renew:
+    """Extend the keeper's lease. Only a `reconciled` one thaws a node whose lease has ended."""
+
+    until: float
+    reconciled: bool
+    incarnation: str
+    epoch: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reconnect:
+    """Close the stream, and open another when `Node.may_connect`."""
+
+    reason: str
+
+
+Instruction = Fetch | Start | Update | Stop | Release | Forget | Renew | Reconnect

@@ -1,0 +1,48 @@
+"""How long the node may run tasks without a word from the RM."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+# An RM that is further behind than this renews nothing until it catches up.
+_MAX_UNACKNOWLEDGED = 10_000
+
+
+@dataclass(slots=True)
+class Lease:
+    """It counts from when a message was sent, so it always ends before the RM believes it has."""
+
+    until: float = 0.0
+    # It ran out, and the RM has not reconciled since.
+    fenced: bool = True
+    _seconds: float = 0.0
+    _hello_sent: float = 0.0
+    _sequence: int = 0
+    _sent: deque[tuple[int, float]] = field(
+        default_factory=lambda: deque(maxlen=_MAX_UNACKNOWLEDGED)
+    )
+
+    def send_hello(self, now: float) -> None:
+        self._hello_sent = now
+        self._sequence = 0
+        self._sent.clear()
+
+    def send_report(self, now: float) -> int:
+        self._sequence += 1
+        self._sent.append((self._sequence, now))
+        return self._sequence
+
+    def grant(self, seconds: float, now: float) -> bool:
+        """False if the welcome took so long that its lease is over already."""
+        if self._hello_sent + seconds <= now:
+            return False
+        self._seconds = seconds
+        self.until = self._hello_sent + seconds
+        self.fenced = False
+        return True
+
+    def acknowledge(self, sequence: int) -> bool:
+        """True if that extends the lease."""
+        before = self.until
+        while self._sent and self._sent[0][0] <= sequence:
+            self.until = max(self.until, self._sent.popleft()[1] + self._seconds)
+        return self.until > before

@@ -1,0 +1,222 @@
+"""The node's state machine.
+
+Call a method for each event, then `settle` once for the instructions that they add up to. Every
+`now` is on the keeper's lease clock.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nodeagent.core.attempt import Attempt, Phase, Room
+from nodeagent.core.attempts import Attempts
+from nodeagent.core.instructions import Instruction, Reconnect, Renew
+from nodeagent.core.lease import Lease
+from nodeagent.core.messages import AttemptReport, Ending, Hello, Orders, Report, Welcome
+
+_MAX_REPORT_BYTES = 768 * 1024
+_ENTRY_BYTES = 64
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Inheritance:
+    """What a keeper has for an agent that connects to it."""
+
+    keeper_id: str
+    max_processes: int
+    incarnation: str = ""
+    epoch: int = 0
+    lease_until: float = 0.0
+    fenced: bool = True
+    live: Sequence[Attempt] = ()
+    ended: Sequence[AttemptReport] = ()
+
+
+class Node:
+    def __init__(self, resources: Mapping[str, int]) -> None:
+        self.incarnation = ""
+        self.connected = False
+        self.leaving = False
+        # A launch that fits is waiting, because the keeper can have no more processes.
+        self.crowded = False
+        self._outbox: list[Instruction] = []
+        self._attempts = Attempts(resources, self._outbox)
+        self._lease = Lease()
+        self._epoch = 0
+        self._keeper_id = ""
+        self._max_processes = 0
+        self._disowning = False
+
+    @property
+    def live(self) -> int:
+        return len(self._attempts.live)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._attempts.unreported)
+
+    @property
+    def holds_results(self) -> bool:
+        return bool(self._attempts.ended)
+
+    @property
+    def may_connect(self) -> bool:
+        return bool(self._keeper_id) and not self._disowning
+
+    def adopt(self, kept: Inheritance, now: float) -> None:
+        """A keeper has answered. What an earlier one ran has been stopped, and is not reported."""
+        for attempt_id in self._attempts.live.keys() - {attempt.id for attempt in kept.live}:
+            self._attempts.drop(self._attempts.live[attempt_id])
+        self._keeper_id, self._max_processes = kept.keeper_id, kept.max_processes
+        if kept.incarnation:
+            self.incarnation, self._epoch = kept.incarnation, kept.epoch
+        self._lease = Lease(kept.lease_until, kept.fenced)
+        self._attempts.live.update((attempt.id, attempt) for attempt in kept.live)
+        for report in kept.ended:
+            self._attempts.record(report)
+        self._attempts.set_fenced(kept.fenced, now)
+        self._attempts.give_way(now)
+        if self.leaving:
+            self.leave()
+
+    def keeper_lost(self) -> None:
+        self._keeper_id = ""
+        self._reconnect("the keeper died")
+
+    def resize(self, millicores: int, memory_bytes: int, now: float) -> None:
+        capacity = self._attempts.capacity
+        capacity.millicores, capacity.memory_bytes = millicores, memory_bytes
+        self._attempts.give_way(now)
+
+    def hello(self, now: float) -> Hello:
+        self.connected = False
+        self._lease.send_hello(now)
+        held = [*self._attempts.live, *self._attempts.ended]
+        self._attempts.unreported = dict.fromkeys(held)
+        return Hello(self._keeper_id, self.incarnation, held)
+
+    def welcome(self, welcome: Welcome, now: float) -> None:
+        if welcome.incarnation != self.incarnation:
+            if self._attempts.live:
+                self._disown()
+                return
+            self._attempts.forget_all()
+            self.incarnation, self._epoch = welcome.incarnation, 0
+        if not self._accept_epoch(welcome.orders.epoch):
+            return
+        if not self._lease.grant(welcome.lease_seconds, now):
+            self._reconnect("the server took longer to answer than the lease lasts")
+            return
+        self.connected = True
+        self._apply(welcome.orders, now)
+        self._attempts.set_fenced(False, now)
+        self._renew(reconciled=True)
+
+    def obey(self, orders: Orders, now: float) -> None:
+        self._check_lease(now)
+        if self.connected and self._accept_epoch(orders.epoch):
+            if self._lease.acknowledge(orders.acknowledged):
+                self._renew(reconciled=False)
+            self._apply(orders, now)
+
+    def disconnect(self) -> None:
+        self.connected = False
+
+    def report(self, now: float) -> Report:
+        """The next report to send. If not all fits in it, `has_news` stays true."""
+        entries, size = [], 0
+        for attempt_id in self._attempts.unreported:
+            if size >= _MAX_REPORT_BYTES:
+                break
+            entry = self._attempts.report_on(attempt_id, now)
+            entries.append(entry)
+            size += _ENTRY_BYTES
+            if ending := entry.ending:
+                size += len(ending.detail.encode()) + len(ending.stdout_tail + ending.stderr_tail)
+        for entry in entries:
+            del self._attempts.unreported[entry.attempt]
+        gone = self.leaving and not self.live and not self.has_news
+        return Report(self._lease.send_report(now), entries, gone)
+
+    def inputs_ready(self, attempt_id: int) -> None:
+        attempt = self._attempts.live.get(attempt_id)
+        if attempt and attempt.phase is Phase.FETCHING:
+            attempt.phase = Phase.WAITING
+
+    def started(self, attempt_id: int, now: float) -> None:
+        if attempt := self._attempts.live.get(attempt_id):
+            attempt.phase = Phase.RUNNING
+            attempt.clock(now, fenced=self._lease.fenced)
+            self._attempts.unreported[attempt_id] = None
+
+    def ended(self, attempt_id: int, ending: Ending, run_seconds: float = 0.0) -> None:
+        if attempt := self._attempts.live.get(attempt_id):
+            self._attempts.end(attempt, ending, run_seconds)
+
+    def lease_ended(self, now: float) -> None:
+        """By our clock, or by the keeper's word if a renewal reached it too late."""
+        self._lease.fenced = True
+        self._attempts.set_fenced(True, min(now, self._lease.until))
+        if self.connected:
+            self._reconnect("the lease ran out")
+
+    def leave(self) -> None:
+        self.leaving = True
+        for attempt in list(self._attempts.live.values()):
+            self._attempts.evict(attempt, "the node left the cluster")
+
+    def settle(self, now: float) -> list[Instruction]:
+        """Call this after each batch of events, and now and then when there are none."""
+        self._check_lease(now)
+        if self._disowning and not self.live:
+            self._attempts.forget_all()
+            self._disowning = False
+        if self._keeper_id and not self._lease.fenced:
+            if not self.connected:
+                self._attempts.lift_shrink_holds(now)
+            self.crowded = self._attempts.start_what_fits(self._max_processes)
+        instructions = self._outbox.copy()
+        self._outbox.clear()
+        return instructions
+
+    def validate(self) -> None:
+        self._attempts.validate()
+        assert self._attempts.fenced == self._lease.fenced
+        assert not (self.connected and self._lease.fenced)
+
+    def _apply(self, orders: Orders, now: float) -> None:
+        self._attempts.forget(list(orders.forget))
+        for attempt_id in orders.stop:
+            self._attempts.stop(attempt_id)
+        if orders.holds:
+            self._attempts.apply_holds(list(orders.holds), now)
+        if orders.launches:
+            room = Room(-1, -1, {}) if self.leaving else self._attempts.room()
+            for launch in orders.launches:
+                self._attempts.admit(launch, room)
+        for attempt_id, priority in orders.priorities.items():
+            self._attempts.set_priority(attempt_id, priority)
+
+    def _disown(self) -> None:
+        """The old incarnation stays ours until its attempts are gone, so ids never collide."""
+        self._disowning = True
+        for attempt_id in list(self._attempts.live):
+            self._attempts.stop(attempt_id)
+        self._reconnect("the server has a new journal, so the tasks of the old one are stopped")
+
+    def _accept_epoch(self, epoch: int) -> bool:
+        if epoch < self._epoch:
+            self._reconnect(f"the server's epoch {epoch} is older than {self._epoch}")
+            return False
+        self._epoch = epoch
+        return True
+
+    def _check_lease(self, now: float) -> None:
+        if not self._lease.fenced and now >= self._lease.until:
+            self.lease_ended(now)
+
+    def _renew(self, *, reconciled: bool) -> None:
+        self._outbox.append(Renew(self._lease.until, reconciled, self.incarnation, self._epoch))
+
+    def _reconnect(self, reason: str) -> None:
+        self.connected = False
+        self._outbox.append(Reconnect(reason))

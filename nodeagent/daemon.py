@@ -1,0 +1,87 @@
+"""The agent's life as a process: how it starts, and its two ways to end."""
+
+import asyncio
+import contextlib
+import signal
+
+import psutil
+import structlog
+
+from nodeagent.agent import Agent
+from nodeagent.config import AgentSettings
+from nodeagent.membership import Membership
+from nodeagent.workdir import WorkDir
+from slacktide._logging import configure_logging
+from slacktide._version import __version__
+
+log = structlog.get_logger()
+
+_PARENT_POLL_SECONDS = 0.5
+
+
+def serve(
+    settings: AgentSettings, *, invite: str | None, leave_on_exit: bool, parent_pid: int | None
+) -> None:
+    configure_logging()
+    work = WorkDir(settings.work_dir, settings.name)
+    agent = Agent(settings, work, Membership(work.state, settings.name, invite))
+    log.info("starting", node=settings.name, version=__version__, work_dir=work.path)
+    asyncio.run(_Life(agent, leave_on_exit).run(parent_pid))
+
+
+class _Life:
+    def __init__(self, agent: Agent, leave_on_exit: bool) -> None:
+        self._agent = agent
+        self._for_good = leave_on_exit
+        self._ending = asyncio.Event()
+
+    async def run(self, parent_pid: int | None) -> None:
+        self._handle_signals()
+        loops = await self._agent.start()
+        ending = asyncio.create_task(self._ending.wait())
+        if parent_pid is not None:
+            loops.append(asyncio.create_task(self._outlive(parent_pid)))
+        try:
+            done, _ = await asyncio.wait([ending, *loops], return_when=asyncio.FIRST_COMPLETED)
+            # With no agent to watch the parent, nothing else would ever stop the tasks.
+            self._for_good |= parent_pid is not None and ending not in done
+            if self._for_good:
+                log.info("leaving the cluster", stopping_tasks=self._agent.live)
+                await self._agent.hand_back_tasks(tell_server=ending in done)
+        finally:
+            for loop in (ending, *loops):
+                loop.cancel()
+            await asyncio.wait(loops)
+        await self._agent.close(quit_keeper=self._for_good or not self._agent.holds_any)
+        if not self._for_good and (ending in done or self._agent.live):
+            log.info(
+                "detached: tasks keep running until the lease ends, and the next agent in this "
+                "work folder adopts them; SIGQUIT would have stopped them",
+                tasks=self._agent.live,
+            )
+        for loop in done:
+            loop.result()
+
+    def _handle_signals(self) -> None:
+        numbers = [signal.SIGQUIT, signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
+        for number in numbers:
+            # Under nohup, a closed terminal must change nothing.
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(
+                    number, self._end, number == signal.SIGQUIT
+                )
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+
+    def _end(self, for_good: bool) -> None:
+        self._for_good |= for_good
+        self._ending.set()
+
+    async def _outlive(self, parent_pid: int) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            # psutil knows a process by its start time too, so a reused pid does not fool it.
+            parent = psutil.Process(parent_pid)
+            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:  # noqa: ASYNC110
+                await asyncio.sleep(_PARENT_POLL_SECONDS)
+        log.info("the parent process is gone", pid=parent_pid)
+        self._end(True)
+        await asyncio.Future()

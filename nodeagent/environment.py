@@ -1,0 +1,60 @@
+"""What a task is told about itself."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from nodeagent.core.messages import Launch
+from slacktide._units import counted
+from slacktide.errors import InvalidInput
+
+GPU = "gpu"
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+# A submitter that is itself a task passes these on, and not all of them would be overwritten.
+_OF_ANOTHER_TASK = ("SLACKTIDE_INPUT", "SLACKTIDE_ROW_")
+_PLACEHOLDER = re.compile(r"\{(job|stage|task)\}")
+
+
+def gpu_names(count: int, agent_env: Mapping[str, str]) -> list[str]:
+    """What CUDA calls each GPU that the node offers."""
+    if _VISIBLE_GPUS not in agent_env:
+        return [str(unit) for unit in range(count)]
+    names = agent_env[_VISIBLE_GPUS].replace(",", " ").split()
+    if len(names) < count:
+        raise InvalidInput(
+            f"the node offers gpu={count}, but the agent's {_VISIBLE_GPUS} lists only "
+            f"{counted(len(names), 'device')}: change one of the two"
+        )
+    return names[:count]
+
+
+def task_environment(
+    launch: Launch, *, node: str, cwd: str, inputs: Sequence[str], gpus: Sequence[str] | None
+) -> dict[str, str]:
+    """`gpus` is None on a node that offers none."""
+    template = launch.template
+    env = {
+        key: value for key, value in template.env.items() if not key.startswith(_OF_ANOTHER_TASK)
+    }
+    cores = str(max(1, template.millicores // 1000))
+    if env.get("OMP_NUM_THREADS") in (None, env.get("SLACKTIDE_CORES")):
+        env["OMP_NUM_THREADS"] = cores
+    env.update(
+        PWD=cwd,
+        SLACKTIDE_JOB=str(template.job),
+        SLACKTIDE_STAGE=template.stage,
+        SLACKTIDE_TASK=str(launch.index),
+        SLACKTIDE_ATTEMPT=str(launch.number),
+        SLACKTIDE_NODE=node,
+        SLACKTIDE_CORES=cores,
+    )
+    if inputs:
+        env["SLACKTIDE_INPUT"] = inputs[0]
+        env.update((f"SLACKTIDE_INPUT_{place}", path) for place, path in enumerate(inputs, 1))
+    if gpus is not None:
+        env[_VISIBLE_GPUS] = ",".join(gpus)
+    return env
+
+
+def output_path(pattern: str, launch: Launch) -> str:
+    values = {"job": launch.template.job, "stage": launch.template.stage, "task": launch.index}
+    return _PLACEHOLDER.sub(lambda found: str(values[found[1]]), pattern)

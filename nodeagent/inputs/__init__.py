@@ -1,0 +1,1 @@
+"""Brings a task's inputs to the node, and tells the RM which ones are here."""

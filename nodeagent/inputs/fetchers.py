@@ -1,0 +1,121 @@
+"""Has the keeper start fetcher processes, and talks to them."""
+
+import asyncio
+import contextlib
+import json
+import os
+import sys
+import uuid
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nodeagent.accounts import Account
+from nodeagent.core.messages import EndKind
+from nodeagent.inputs.sources import shown
+from nodeagent.keeper import protocol
+from nodeagent.keeper_link import KeeperLink
+
+_MAX_AT_ONCE = 16
+_START_SECONDS = 60
+# All that a fetcher gets of the agent's environment: what its interpreter may need to start.
+_INTERPRETER_VARIABLES = ("PYTHON", "LD_LIBRARY_PATH")
+
+_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+@dataclass
+class FetchFailed(Exception):
+    detail: str
+    kind: EndKind = EndKind.INPUT_FAILED
+
+
+def cannot_fetch(source: str, cause: str, kind: EndKind = EndKind.INPUT_FAILED) -> FetchFailed:
+    return FetchFailed(f"cannot fetch the input {shown(source)[:400]}: {cause}", kind)
+
+
+@dataclass
+class Fetcher:
+    connected: asyncio.Future[_Streams] = field(default_factory=asyncio.Future)
+    exited: asyncio.Future[protocol.Exited] = field(default_factory=asyncio.Future)
+
+    async def ask(self, **request: Any) -> dict[str, Any]:
+        either: list[asyncio.Future[Any]] = [self.connected, self.exited]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        line = b""
+        if self.connected.done():
+            reader, writer = self.connected.result()
+            writer.write(json.dumps(request).encode() + b"\n")
+            with contextlib.suppress(ConnectionError):
+                line = await reader.readline()
+        if not line.endswith(b"\n"):
+            exited = await asyncio.shield(self.exited)
+            cause = exited.detail or f"exit code {exited.exit_code}"
+            raise FetchFailed(f"the process that fetches inputs failed: {cause}")
+        answer: dict[str, Any] = json.loads(line)
+        if "error" in answer:
+            kind = EndKind.INPUT_MISSING if answer["missing"] else EndKind.INPUT_FAILED
+            raise cannot_fetch(request["source"], answer["error"], kind)
+        return answer
+
+
+class Fetchers:
+    def __init__(self, keeper: KeeperLink, private_folder: Path) -> None:
+        self._keeper = keeper
+        self._socket = private_folder / "fetchers.sock"
+        self._server: asyncio.Server | None = None
+        self._running: dict[str, Fetcher] = {}
+        self._slots = asyncio.Semaphore(_MAX_AT_ONCE)
+
+    async def listen(self) -> None:
+        self._socket.unlink(missing_ok=True)
+        with protocol.socket_address(self._socket) as address:
+            self._server = await asyncio.start_unix_server(self._introduce, address)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+
+    def exited(self, event: protocol.Exited) -> None:
+        if fetcher := self._running.get(event.key):
+            fetcher.exited.set_result(event)
+
+    @contextlib.asynccontextmanager
+    async def start(
+        self, account: Account | None, env: Mapping[str, str], sources: Sequence[str]
+    ) -> AsyncIterator[Fetcher]:
+        async with self._slots:
+            key = f"fetch-{uuid.uuid4().hex}"
+            fetcher = self._running[key] = Fetcher()
+            self._keeper.send(self._spawn(key))
+            try:
+                user = asdict(account) if account else None
+                try:
+                    async with asyncio.timeout(_START_SECONDS):
+                        await fetcher.ask(account=user, env=env, sources=sources)
+                except TimeoutError:
+                    raise FetchFailed("the process that fetches inputs did not start") from None
+                yield fetcher
+            finally:
+                del self._running[key]
+                self._keeper.send(protocol.Stop(key, EndKind.STOPPED))
+                if fetcher.connected.done():
+                    fetcher.connected.result()[1].close()
+
+    def _spawn(self, key: str) -> protocol.Spawn:
+        return protocol.Spawn(
+            key=key,
+            command=[sys.executable, "-P", "-X", "utf8", "-m", "nodeagent.inputs.fetcher"],
+            env={k: v for k, v in os.environ.items() if k.startswith(_INTERPRETER_VARIABLES)},
+            cwd="/",
+            stderr=os.devnull,
+            channel=str(self._socket),
+        )
+
+    async def _introduce(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(ConnectionError):
+            if fetcher := self._running.get((await reader.readline()).decode().strip()):
+                fetcher.connected.set_result((reader, writer))
+                return
+        writer.close()

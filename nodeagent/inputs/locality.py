@@ -1,0 +1,94 @@
+"""The inputs that are local here, and which of them the RM has yet to hear of."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import structlog
+
+from slacktide._text import is_utf8
+
+log = structlog.get_logger()
+
+MAX_DATA_FILES = 50_000
+_MAX_NEWS_BYTES = 192 * 1024
+_ENTRY_BYTES = 32
+_RESCAN_SECONDS = 2.0
+# Scans are spaced out so that they take about this share of the time at most.
+_RESCAN_SHARE = 0.002
+
+
+class LocalInput(NamedTuple):
+    source: str
+    # Empty for a file in a data folder.
+    user: str
+    size: int
+
+
+class Locality:
+    def __init__(self, on_news: Callable[[], None]) -> None:
+        self._on_news = on_news
+        self._here: dict[tuple[str, str], int] = {}
+        self._told: dict[tuple[str, str], int] = {}
+        self._changed: set[tuple[str, str]] = set()
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._changed)
+
+    def set(self, source: str, user: str, size: int | None) -> None:
+        """A size of None means that it is no longer here."""
+        key = source, user
+        if size is None:
+            self._here.pop(key, None)
+        else:
+            self._here[key] = size
+        if size == self._told.get(key):
+            self._changed.discard(key)
+        else:
+            self._changed.add(key)
+            self._on_news()
+
+    def start_afresh(self) -> None:
+        self._told, self._changed = {}, {*self._here}
+
+    def take_news(self) -> tuple[list[LocalInput], list[LocalInput]]:
+        """As much of what was added and removed as fits in one report."""
+        added, removed, size = [], [], 0
+        while self._changed and size < _MAX_NEWS_BYTES:
+            key = self._changed.pop()
+            size += _ENTRY_BYTES + len("".join(key).encode())
+            if key in self._here:
+                self._told[key] = self._here[key]
+                added.append(LocalInput(*key, self._here[key]))
+            else:
+                removed.append(LocalInput(*key, self._told.pop(key)))
+        return added, removed
+
+
+async def follow_data_folders(folders: Sequence[str], locality: Locality) -> None:
+    known: dict[str, int] = {}
+    while True:
+        began = time.monotonic()
+        found = await asyncio.to_thread(
+            lambda: dict(itertools.islice(_files_under(folders), MAX_DATA_FILES))
+        )
+        if len(found) == MAX_DATA_FILES > len(known):
+            log.warning("only the first files in the data folders count as local", files=len(found))
+        for path in known.keys() | found.keys():
+            if known.get(path) != found.get(path):
+                locality.set(path, "", found.get(path))
+        known = found
+        await asyncio.sleep(max(_RESCAN_SECONDS, (time.monotonic() - began) / _RESCAN_SHARE))
+
+
+def _files_under(folders: Sequence[str]) -> Iterator[tuple[str, int]]:
+    for folder in folders:
+        for parent, _, names in os.walk(folder):
+            for path in filter(is_utf8, (os.path.join(parent, name) for name in names)):
+                with contextlib.suppress(OSError):
+                    yield path, os.stat(path).st_size

@@ -1,0 +1,80 @@
+"""`python -P -m nodeagent.keeper FOLDER`, where the folder is private to the node's owner."""
+
+import contextlib
+import fcntl
+import os
+import resource
+import signal
+import socket
+import sys
+
+from nodeagent.keeper import procfs
+from nodeagent.keeper.protocol import LOCK_NAME, SOCKET_NAME, socket_address
+from nodeagent.keeper.server import Keeper
+from nodeagent.keeper.tree import kill_survivors
+
+_WANTED_FILES = 16_384
+_SPARE_FILES = 48
+_FILES_PER_TASK = 2
+
+
+def main(folder: str) -> None:
+    _shed_inheritance()
+    lock = os.open(os.path.join(folder, LOCK_NAME), os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        # The last keeper is still on its way out. The agent tries again.
+        return
+    tag = _succeed(lock)
+    listener = _listen(os.path.join(folder, SOCKET_NAME))
+    # Once its folder is deleted, no agent can find this keeper again.
+    Keeper(listener, tag, _max_processes(), lambda: os.fstat(lock).st_nlink > 0).run()
+
+
+def _shed_inheritance() -> None:
+    """Tasks must get neither the agent's files nor signals that its shell ignored."""
+    os.chdir("/")
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _succeed(lock: int) -> int:
+    """Stop what the last keeper left running, and record the tag that marks our own tasks.
+
+    No pid is ever stored, and a tag counts only within its boot, so no stranger is signalled.
+    """
+    boot, _, last_tag = os.pread(lock, 100, 0).decode(errors="replace").partition(" ")
+    if boot == procfs.boot_id() and last_tag.isdecimal():
+        kill_survivors(int(last_tag))
+    tag = 2**30 | int.from_bytes(os.urandom(4)) >> 2
+    os.pwrite(lock, f"{procfs.boot_id()} {tag}".encode(), 0)
+    return tag
+
+
+def _listen(path: str) -> socket.socket:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+    listener = socket.socket(socket.AF_UNIX)
+    with socket_address(path) as address:
+        listener.bind(address)
+    os.chmod(path, 0o600)
+    listener.listen()
+    return listener
+
+
+def _max_processes() -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files = max(soft, min(hard, _WANTED_FILES))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+    return max(1, (files - _SPARE_FILES) // _FILES_PER_TASK)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

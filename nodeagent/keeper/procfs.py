@@ -1,0 +1,96 @@
+"""Facts about processes. One that has gone has no children, no mark and no memory."""
+
+import contextlib
+import os
+import re
+import resource
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+# RLIMIT_LOCKS. Linux has not enforced it since 2.4, yet every process inherits it, through setsid,
+# a double fork and `env -i` alike. So its value can say which task a process belongs to.
+_MARK_LIMIT = 10
+_MARK_LINE = re.compile(rb"^Max file locks +([0-9]+) ", re.MULTILINE)
+_OWN_MEMORY = re.compile(rb"^(?:Pss_Anon|Pss_Shmem|SwapPss): +([0-9]+) kB", re.MULTILINE)
+_KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+
+
+class Status(NamedTuple):
+    parent: int
+    session: int
+    zombie: bool
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def boot_id() -> str:
+    return _read("/proc/sys/kernel/random/boot_id").decode().strip()
+
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def status(pid: int) -> Status | None:
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    if not fields:
+        return None
+    # A process whose first thread has ended looks dead while its other threads run.
+    return Status(int(fields[1]), int(fields[3]), fields[0] in b"ZX" and int(fields[17]) <= 1)
+
+
+def own_children() -> list[int]:
+    if _KERNEL_LISTS_CHILDREN:
+        return [int(child) for child in _read("/proc/thread-self/children").split()]
+    return children(os.getpid())
+
+
+def children(pid: int) -> list[int]:
+    if not _KERNEL_LISTS_CHILDREN:
+        return [other for other in pids() if (found := status(other)) and found.parent == pid]
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    lists = (_read(f"/proc/{pid}/task/{thread}/children") for thread in threads)
+    return [int(child) for listed in lists for child in listed.split()]
+
+
+def descend(roots: Iterable[int]) -> Iterator[int]:
+    """The roots and all below them. A process is yielded before its children are looked up."""
+    pending = list(roots)
+    while pending:
+        pid = pending.pop()
+        yield pid
+        pending += children(pid)
+
+
+def set_own_mark(mark: int) -> None:
+    # Some sandboxes refuse. Tasks are then known by session and ancestry alone.
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(_MARK_LIMIT, (mark, resource.RLIM_INFINITY))
+
+
+def mark(pid: int) -> int:
+    found = _MARK_LINE.search(_read(f"/proc/{pid}/limits"))
+    return int(found[1]) if found else 0
+
+
+def resident_bytes(pid: int) -> int:
+    """Cheap, but counts mapped files, and shared pages in full."""
+    pages = _read(f"/proc/{pid}/statm").split()
+    return int(pages[1]) * resource.getpagesize() if pages else 0
+
+
+def own_bytes(pid: int) -> int:
+    """Its share of the memory that the kernel could not simply drop."""
+    rollup = _read(f"/proc/{pid}/smaps_rollup")
+    if b"Pss_Anon" not in rollup:
+        return resident_bytes(pid)
+    return sum(map(int, _OWN_MEMORY.findall(rollup))) * 1024

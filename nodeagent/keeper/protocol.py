@@ -1,0 +1,165 @@
+"""What the agent and the keeper say over their Unix socket: a line of JSON for each message.
+
+An upgraded agent meets the keeper of the release before, so add only fields that have defaults.
+"""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+
+def lease_clock() -> float:
+    """Unlike `time.monotonic`, this runs on while the machine sleeps, as the RM's clock does."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+@contextlib.contextmanager
+def socket_address(path: str | os.PathLike[str]) -> Iterator[str]:
+    """A name for `path` that is within the 108 bytes of a socket's, however deep its folder."""
+    folder, name = os.path.split(path)
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{name}"
+    finally:
+        os.close(descriptor)
+
+
+SOCKET_NAME = "keeper.sock"
+LOCK_NAME = "keeper.lock"
+
+
+@dataclass(kw_only=True)
+class Spawn:
+    key: str
+    command: list[str]
+    env: dict[str, str] = field(repr=False)
+    cwd: str
+    # None runs it as the keeper's own account.
+    uid: int | None = None
+    gid: int | None = None
+    groups: list[int] = field(default_factory=list)
+    # Paths that the account must be able to read.
+    inputs: list[str] = field(default_factory=list)
+    # The user's own files. A stream that has none is captured in `log` plus .out or .err.
+    stdout: str = ""
+    stderr: str = ""
+    log: str = ""
+    log_limit_bytes: int = 0
+    time_limit_seconds: float | None = None
+    memory_limit_bytes: int | None = None
+    grace_seconds: float = 0.0
+    # Makes it a helper of the agent, not a task: its standard input and output are a connection to
+    # this socket, which begins with its key. It ignores the lease, and does not outlive the agent.
+    channel: str = ""
+    # Whatever the next agent needs to adopt it.
+    note: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Update:
+    key: str
+    frozen: bool
+    # Merged into the one that the task has.
+    note: dict[str, Any]
+
+
+@dataclass
+class Stop:
+    key: str
+    # These come back in `Exited`, unless the task was ending already.
+    kind: str
+    detail: str = ""
+
+
+@dataclass
+class Forget:
+    keys: list[str]
+
+
+@dataclass
+class Renew:
+    until: float
+    reconciled: bool
+    note: dict[str, Any]
+
+
+@dataclass
+class Quit:
+    """Kill what is left, and exit."""
+
+
+@dataclass
+class Started:
+    key: str
+
+
+@dataclass
+class Exited:
+    key: str
+    # A value of `EndKind`.
+    kind: str
+    detail: str = ""
+    exit_code: int | None = None
+    started: bool = False
+    run_seconds: float = 0.0
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
+    # Bytes, as Latin-1.
+    stdout_tail: str = ""
+    stderr_tail: str = ""
+
+
+@dataclass
+class LeaseEnded:
+    pass
+
+
+@dataclass
+class Kept:
+    key: str
+    note: dict[str, Any]
+    run_seconds: float
+    stopping: bool
+
+
+@dataclass
+class Greeting:
+    """Follows a `Kept` or an `Exited` for each task, on every new connection."""
+
+    keeper_id: str
+    max_processes: int
+    lease_until: float
+    fenced: bool
+    note: dict[str, Any]
+
+
+Command = Spawn | Update | Stop | Forget | Renew | Quit
+Event = Started | Exited | LeaseEnded | Kept | Greeting
+
+_KINDS = {kind.__name__: kind for kind in get_args(Command | Event)}
+
+
+def encode(message: Command | Event) -> bytes:
+    return json.dumps([type(message).__name__, vars(message)]).encode() + b"\n"
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        """The messages that `data` completes, less any field from a later release."""
+        self._unfinished += data
+        if b"\n" not in data:
+            return []
+        *lines, self._unfinished = self._unfinished.split(b"\n")
+        messages = []
+        for name, values in map(json.loads, lines):
+            kind = _KINDS[name]
+            known = kind.__dataclass_fields__
+            messages.append(kind(**{key: values[key] for key in values if key in known}))
+        return messages

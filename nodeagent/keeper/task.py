@@ -1,0 +1,102 @@
+"""One running task: its clock, its limits, and how it is brought to an end."""
+
+import time
+
+from nodeagent.keeper.protocol import Exited, Spawn
+from nodeagent.keeper.spawn import Child
+from nodeagent.keeper.tree import Containment
+
+# For what a command leaves behind when it ends.
+_LEFTOVER_GRACE_SECONDS = 1.0
+
+
+class Task:
+    def __init__(self, order: Spawn, child: Child, processes: Containment) -> None:
+        self.key = order.key
+        self.note = order.note
+        self.helper = bool(order.channel)
+        self.captures = [capture for capture in (child.stdout, child.stderr) if capture]
+        self.processes = processes
+        # By the agent. The lease freezes it too.
+        self.held = False
+        self._child = child
+        self._time_limit = order.time_limit_seconds
+        self._memory_limit = order.memory_limit_bytes
+        self._grace_seconds = order.grace_seconds
+        self._earlier_run_seconds = 0.0
+        self._running_since: float | None = time.monotonic()
+        self._freeze_again = False
+        self._cause = ("exited", "")
+        self._kill_at: float | None = None
+
+    @property
+    def stopping(self) -> bool:
+        return self._kill_at is not None
+
+    @property
+    def frozen(self) -> bool:
+        return self._running_since is None
+
+    @property
+    def run_seconds(self) -> float:
+        since = self._running_since
+        return self._earlier_run_seconds + (0.0 if since is None else time.monotonic() - since)
+
+    @property
+    def needs_checks(self) -> bool:
+        limited = self._time_limit is not None or self._memory_limit is not None
+        return self.stopping or self._freeze_again or (limited and not self.frozen)
+
+    def set_frozen(self, frozen: bool) -> None:
+        if frozen == self.frozen:
+            return
+        self._earlier_run_seconds = self.run_seconds
+        self._running_since = None if frozen else time.monotonic()
+        self._freeze_again = frozen
+        if self.stopping:
+            self.processes.kill()
+        elif frozen:
+            self.processes.freeze()
+        else:
+            self.processes.thaw()
+
+    def stop(self, kind: str, detail: str = "", *, at_once: bool = False) -> None:
+        if not self.stopping:
+            self._cause = kind, detail
+            self._end(0.0 if at_once else self._grace_seconds)
+        elif at_once:
+            self._end(0.0)
+
+    def check(self) -> None:
+        if self._kill_at is not None:
+            if time.monotonic() >= self._kill_at:
+                self.processes.kill()
+        elif self.frozen:
+            # One of its threads may have been forking as the signal arrived.
+            self.processes.freeze()
+            self._freeze_again = False
+        elif self._time_limit is not None and self.run_seconds >= self._time_limit:
+            self.stop("time_limit", f"it reached its time limit of {self._time_limit:,g} s")
+        elif self._memory_limit is not None and self.processes.exceeds(self._memory_limit):
+            detail = f"out of memory: it passed its limit of {self._memory_limit / 2**20:,g} MiB"
+            self.stop("out_of_memory", detail, at_once=True)
+
+    def end_leftovers(self) -> None:
+        if self.processes.exit_code is not None and not self.stopping:
+            self._end(min(self._grace_seconds, _LEFTOVER_GRACE_SECONDS))
+
+    def result(self) -> Exited:
+        exited = Exited(self.key, *self._cause, self.processes.exit_code, True, self.run_seconds)
+        if out := self._child.stdout:
+            exited.stdout_bytes, exited.stdout_tail = out.size, out.tail.decode("latin-1")
+        if err := self._child.stderr:
+            exited.stderr_bytes, exited.stderr_tail = err.size, err.tail.decode("latin-1")
+        return exited
+
+    def _end(self, grace_seconds: float) -> None:
+        if self.frozen or not grace_seconds:
+            self._kill_at = time.monotonic()
+            self.processes.kill()
+        else:
+            self._kill_at = time.monotonic() + grace_seconds
+            self.processes.terminate()
