@@ -19,7 +19,9 @@ _PLACEHOLDER = re.compile(r"\{user\}|\{group\}")
 class Leaves:
     """Finds a queue that runs jobs by its full path or, if that is unique, by its last part."""
 
-    def __init__(self, tree: Iterable[QueueSettings]) -> None:
+    def __init__(self, tree: Iterable[QueueSettings], *, suggest: bool = True) -> None:
+        """A suggestion searches every name, so a caller that goes on after errors does without."""
+        self._suggest = suggest
         self._queues = {queue.name: queue for queue in walk(tree)}
         self._paths: dict[str, list[str]] = defaultdict(list)
         leaves = [queue.name for queue in self._queues.values() if not queue.children]
@@ -40,8 +42,8 @@ class Leaves:
                 f"{name} has children, so no job runs in it: name a queue below it, such as "
                 + next(queue.name for queue in walk([self._queues[name]]) if not queue.children)
             )
-        hint = suggestion(name, self._paths) or "; add a [queue.NAME] table for it"
-        raise InvalidInput(f"there is no queue {shown(name)}{hint}")
+        hint = suggestion(name, self._paths) if self._suggest else ""
+        raise InvalidInput(f"there is no queue {shown(name)}{hint or '; add a table for it'}")
 
     def target(self, template: str) -> str:
         """A mapping's queue: its full path, or as it is if it depends on the submitter."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from rm.config.queues import walk
-from rm.config.routing import Leaves
+from rm.config.routing import MAX_MAPPINGS, Leaves
 from rm.config.values import MAX_NAMES, shown
 from rm.config.yarn import amounts
 from rm.config.yarn.properties import PREFIX, Properties
@@ -35,13 +35,15 @@ def access_list(properties: Properties, key: str, default: AccessList) -> Access
 
 
 def _names(properties: Properties, key: str, listed: str, kind: str) -> frozenset[str]:
-    names = set()
+    names, unusable = set(), []
     for name in filter(None, map(str.strip, listed.split(","))):
         try:
             check_name(name, kind)
             names.add(name)
         except InvalidInput:
-            properties.lose(key, f"{shown(name)} is left out, since no {kind} can have that name")
+            unusable.append(name)
+    if unusable:
+        properties.lose(key, f"names that no {kind} can have are left out: {shown(unusable)}")
     return frozenset(names)
 
 
@@ -51,10 +53,13 @@ def mappings(properties: Properties, tree: Iterable[QueueSettings]) -> list[Queu
         if _MAPPINGS in properties:
             properties.lose(_MAPPINGS, "YARN ignores it unless mapping-rule-format is legacy")
         return []
-    leaves = Leaves(tree)
+    leaves = Leaves(tree, suggest=False)
     parents = _parents_by_last_part(tree)
+    rules = list(filter(None, map(str.strip, properties.get(_MAPPINGS, str, "").split(","))))
+    if len(rules) > MAX_MAPPINGS:
+        raise InvalidInput(f"{PREFIX}{_MAPPINGS} has more rules than the limit of {MAX_MAPPINGS:,}")
     found = []
-    for rule in filter(None, map(str.strip, properties.get(_MAPPINGS, str, "").split(","))):
+    for rule in rules:
         parts = [part.strip() for part in rule.split(":")]
         if len(parts) != 3 or parts[0] not in ("u", "g") or not all(parts):
             raise InvalidInput(

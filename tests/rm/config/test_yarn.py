@@ -246,6 +246,7 @@ def test_text_from_the_xml_cannot_add_settings_or_steer_a_terminal(yarn):
         ({"root.a.state": "PAUSED"}, "neither RUNNING nor STOPPED"),
         ({"root.queues": 'a"]'}, "cannot be the name of a queue"),
         ({"queue-mappings": "ana:a"}, "'ana:a' is not like u:USER:QUEUE"),
+        ({"queue-mappings": "u:ana:a," * 10_001}, "limit of 10,000"),
         ({"root.a.capacity": "${env.HOME}"}, "env.HOME}' is not set in this file"),
         ({"root.a.state": "${yarn.scheduler.capacity.root.a.state}"}, "look for a cycle"),
         ({"root.queues": ",".join(f"q{n}" for n in range(1001))}, "limit of 1,000"),
