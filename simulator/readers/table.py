@@ -40,7 +40,7 @@ class Row:
 
     def required(self, column: str) -> str:
         if not (cell := self.text(column)):
-            raise InvalidInput(f"the {column} is missing")
+            raise InvalidInput(f"{column} has no value")
         return cell
 
     def number(self, column: str) -> float:

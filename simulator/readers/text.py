@@ -5,6 +5,7 @@ import gzip
 import io
 import math
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,7 +28,7 @@ def read_text(path: Path) -> str:
             raise InvalidInput(
                 f"{path} is above the limit of {format_size(MAX_FILE_BYTES)}: use a part of it"
             )
-        return content.decode("utf-8-sig")
+        return unicodedata.normalize("NFC", content.decode("utf-8-sig"))
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise InvalidInput(f"{path} is damaged, or is not gzip as its name says") from None
     except OSError as error:
@@ -68,7 +69,7 @@ def number(cell: str, what: str, *, decimal_comma_possible: bool = False) -> flo
         value = math.nan
     if not math.isfinite(value):
         raise InvalidInput(
-            f"the {what} must be a number, not {cell[:40]!r}" if cell else f"the {what} is missing"
+            f"{what} must be a number, not {cell[:40]!r}" if cell else f"{what} has no value"
         )
     return value
 

@@ -1,0 +1,102 @@
+"""The simulator's commands. What they need is imported when they run, so that help is quick."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from acquirer.policy import Rule
+from scheduler.settings import Order, PlacementName
+from simulator.scenario import ORACLE
+from simulator.traces import MAX_NODES
+from slacktide._cli.output import json_option
+from slacktide.spec import OnShrink
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def _choice(*values: str) -> click.Choice[str]:
+    return click.Choice([str(value) for value in values], case_sensitive=False)
+
+
+_OPTIONS = (
+    click.option("--capacity", type=_FILE, help="CSV of time,node,cores. Generated if left out."),
+    click.option(
+        "--workload",
+        type=_FILE,
+        help="CSV of job,submit,cores,estimate,duration, or SWF, SWIM or WfFormat. "
+        "Generated if left out.",
+    ),
+    click.option(
+        "--config", type=_FILE, help="A server's configuration, for its queues and policy."
+    ),
+    click.option("--order", type=_choice(*Order), help="Whose task goes next."),
+    click.option(
+        "--placement",
+        type=_choice(*PlacementName, ORACLE),
+        help="Where it goes. The oracle knows the future's capacity.",
+    ),
+    click.option("--on-shrink", type=_choice(*OnShrink), help="What a task that is hit does."),
+    click.option(
+        "--pool",
+        type=click.IntRange(1, MAX_NODES),
+        metavar="N",
+        help="Draw N nodes at random, and treat the capacity file as a market.",
+    ),
+    click.option("--acquirer", type=_choice(*Rule), help="Which nodes of the pool are swapped."),
+    click.option(
+        "--seed",
+        type=click.IntRange(0),
+        default=1,
+        metavar="N",
+        help="Fixes the result. Default: 1.",
+    ),
+    click.option("--report", type=_FILE, metavar="FILE.html", help="Also write a page of plots."),
+    json_option,
+)
+
+
+def _simulation_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.command()
+@_simulation_options
+def simulate(**options: Any) -> None:
+    """Replay a workload on a capacity trace, through the real scheduler on a virtual clock.
+
+    JCT is job completion time, from submit to the end of the last task. Of the choices for a
+    setting, the first is the default.
+
+    \b
+    Examples:
+      slacktide simulate --report report.html
+      slacktide simulate --capacity capacity.csv --workload jobs.csv --placement blind --json
+      slacktide simulate --workload cluster.swf.gz --config slacktide.toml
+      slacktide simulate --capacity market.csv --pool 32 --acquirer recent
+    """
+    from simulator.study import Request, run_one
+
+    run_one(Request(**options))
+
+
+@click.command()
+@_simulation_options
+def compare(**options: Any) -> None:
+    """Tabulate every policy on the same traces.
+
+    It runs every placement with each answer to a shrink, then each other order and acquirer. A
+    setting that you give is the same in all rows. RATIO is mean JCT over that of the first row.
+
+    \b
+    Examples:
+      slacktide compare --report report.html
+      slacktide compare --capacity capacity.csv --workload jobs.csv --order fifo
+      slacktide compare --workload cluster.swf --placement levels --on-shrink suspend
+    """
+    from simulator.study import Request, run_all
+
+    run_all(Request(**options))

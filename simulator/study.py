@@ -1,0 +1,154 @@
+"""What `simulate` and `compare` do: read or generate the inputs, run, and show the outcome."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rm.config.server import load
+from simulator import report
+from simulator.engine import simulate
+from simulator.fitting import fit
+from simulator.generate import DAY, capacity_for, generate_capacity, workload_for
+from simulator.outcome import Outcome
+from simulator.parallel import simulate_all
+from simulator.readers.capacity import read_capacity
+from simulator.readers.workload import read_workload
+from simulator.scenario import Scenario, pool_of
+from simulator.tables import columns, describe
+from slacktide._cli.output import print_json, print_table, remark, warn
+from slacktide._text import printable
+from slacktide._units import counted
+from slacktide.errors import InvalidInput
+
+GENERATED_NODES = 16
+GENERATED_DAYS = 5
+MARKET_NODES_PER_POOL_NODE = 5
+_SECONDS_BETWEEN_REMARKS = 5
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """The options of either command."""
+
+    capacity: Path | None
+    workload: Path | None
+    config: Path | None
+    order: str | None
+    placement: str | None
+    on_shrink: str | None
+    pool: int | None
+    acquirer: str | None
+    seed: int
+    report: Path | None
+    as_json: bool
+
+    @property
+    def choices(self) -> dict[str, str]:
+        names = ("order", "placement", "on_shrink", "acquirer")
+        return {name: value for name in names if (value := getattr(self, name))}
+
+
+def run_one(request: Request) -> None:
+    scenario = _prepare(request)
+    with _progress(len(scenario.workload.jobs), "job") as advance:
+        outcome = simulate(scenario, advance)
+    if request.as_json:
+        print_json({**outcome.summary(), "notes": _notes(scenario, [outcome])})
+    _finish(request, scenario, [outcome])
+
+
+def run_all(request: Request) -> None:
+    scenario = _prepare(request)
+    alternatives = scenario.alternatives(pinned=set(request.choices))
+    with _progress(len(alternatives), "run") as advance:
+        outcomes = simulate_all(alternatives, advance)
+    if request.as_json:
+        print_json([outcome.summary() for outcome in outcomes])
+    _finish(request, scenario, outcomes)
+
+
+def _prepare(request: Request) -> Scenario:
+    if request.acquirer and not request.pool:
+        raise InvalidInput("--acquirer keeps a pool: say how large with --pool N")
+    _check_report(request)
+    policy = load(request.config).policy
+    seed, size = request.seed, request.pool
+    market_size = size and size * MARKET_NODES_PER_POOL_NODE
+    capacity = read_capacity(request.capacity) if request.capacity else None
+    workload = read_workload(request.workload) if request.workload else None
+    if capacity is None and workload:
+        capacity = capacity_for(workload, seed, market_size)
+    elif capacity is None:
+        capacity = generate_capacity(market_size or GENERATED_NODES, 0, GENERATED_DAYS * DAY, seed)
+    if size and size > len(capacity.nodes):
+        raise InvalidInput(
+            f"the market has only {counted(len(capacity.nodes), 'node')}: use a smaller --pool"
+        )
+    workload = fit(workload or workload_for(capacity, seed, size), capacity)
+    pool = pool_of(size) if size else None
+    scenario = Scenario(capacity, workload, policy, pool=pool, seed=seed).choose(**request.choices)
+    for kind, path in (("capacity", request.capacity), ("workload", request.workload)):
+        if path is None:
+            remark(f"No --{kind} was given, so it is generated.")
+    for line in (*workload.notes, f"Simulating {describe(scenario)}"):
+        remark(line)
+    return scenario
+
+
+def _check_report(request: Request) -> None:
+    """Before the run, which may be long."""
+    if request.report is None:
+        return
+    target = request.report.resolve()
+    if not target.parent.is_dir():
+        raise InvalidInput(f"cannot write {request.report}: its folder does not exist")
+    inputs = (request.capacity, request.workload, request.config)
+    if any(path and path.resolve() == target for path in inputs):
+        raise InvalidInput(f"the report would overwrite {request.report}: give it another name")
+
+
+def _notes(scenario: Scenario, outcomes: Sequence[Outcome]) -> list[str]:
+    of_runs = dict.fromkeys(note for outcome in outcomes for note in outcome.notes)
+    return [*scenario.workload.notes, *of_runs]
+
+
+def _finish(request: Request, scenario: Scenario, outcomes: Sequence[Outcome]) -> None:
+    notes = _notes(scenario, outcomes)
+    warn(notes[len(scenario.workload.notes) :])
+    if not request.as_json:
+        print_table(columns(outcomes), outcomes)
+    if request.report:
+        sources = {
+            kind: printable(path.name) if path else "generated"
+            for kind, path in (("capacity", request.capacity), ("workload", request.workload))
+        }
+        page = report.render(scenario, outcomes, sources, notes)
+        request.report.write_text(page, encoding="utf-8")
+        remark(f"Wrote {request.report}")
+
+
+@contextlib.contextmanager
+def _progress(total: int, noun: str) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal, and elsewhere a line now and then."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+        parts = BarColumn(), MofNCompleteColumn(), f"{noun}s", TimeElapsedColumn()
+        with Progress(*parts, console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task("", total=total)
+            yield lambda: bar.advance(task)
+        return
+    done, remarked_at = 0, time.monotonic()
+
+    def advance() -> None:
+        nonlocal done, remarked_at
+        done += 1
+        if time.monotonic() - remarked_at >= _SECONDS_BETWEEN_REMARKS:
+            remark(f"{done:,} of {counted(total, noun)} done")
+            remarked_at = time.monotonic()
+
+    yield advance
