@@ -13,10 +13,12 @@ from nodeagent.membership import Membership
 from nodeagent.workdir import WorkDir
 from slacktide._logging import configure_logging
 from slacktide._version import __version__
+from slacktide.errors import Refused
 
 log = structlog.get_logger()
 
 _PARENT_POLL_SECONDS = 0.5
+_LATE_START_SECONDS = 15
 
 
 def serve(
@@ -37,8 +39,8 @@ class _Life:
 
     async def run(self, parent_pid: int | None) -> None:
         self._handle_signals()
-        loops = await self._agent.start()
         ending = asyncio.create_task(self._ending.wait())
+        loops = await self._start(ending)
         if parent_pid is not None:
             loops.append(asyncio.create_task(self._outlive(parent_pid)))
         try:
@@ -61,6 +63,15 @@ class _Life:
             )
         for loop in done:
             loop.result()
+
+    async def _start(self, ending: asyncio.Task[bool]) -> list[asyncio.Task[None]]:
+        """An early signal lets the start finish if it can, since there may be tasks to stop."""
+        starting = asyncio.create_task(self._agent.start())
+        await asyncio.wait([starting, ending], return_when=asyncio.FIRST_COMPLETED)
+        try:
+            return await asyncio.wait_for(starting, _LATE_START_SECONDS)
+        except TimeoutError:
+            raise Refused("stopped while the keeper was not answering") from None
 
     def _handle_signals(self) -> None:
         numbers = [signal.SIGQUIT, signal.SIGTERM, signal.SIGINT, signal.SIGHUP]

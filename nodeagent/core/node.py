@@ -52,7 +52,8 @@ class Node:
 
     @property
     def has_news(self) -> bool:
-        return bool(self._attempts.unreported)
+        # While the node empties, news of free cores would only bring it more launches.
+        return bool(self._attempts.unreported) and not (self.leaving and self.live)
 
     @property
     def holds_results(self) -> bool:
@@ -124,7 +125,7 @@ class Node:
     def report(self, now: float) -> Report:
         """The next report to send. If not all fits in it, `has_news` stays true."""
         entries, size = [], 0
-        for attempt_id in self._attempts.unreported:
+        for attempt_id in self._attempts.unreported if self.has_news else ():
             if size >= _MAX_REPORT_BYTES:
                 break
             entry = self._attempts.report_on(attempt_id, now)

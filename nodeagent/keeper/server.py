@@ -1,15 +1,14 @@
 """The keeper's loop: it obeys one agent at a time, and carries on with none."""
 
-import contextlib
 import os
 import signal
 import socket
-import struct
 import time
 from collections.abc import Callable
 
 from nodeagent.keeper import procfs, protocol
 from nodeagent.keeper.capture import Capture
+from nodeagent.keeper.connection import Connection, is_owner
 from nodeagent.keeper.poller import Poller
 from nodeagent.keeper.spawn import CannotStart, spawn
 from nodeagent.keeper.task import Task
@@ -38,10 +37,7 @@ class Keeper:
         self._resting: set[Capture] = set()
         self._lease = protocol.Renew(0.0, False, {})
         self._fenced = True
-        self._agent: socket.socket | None = None
-        self._decoder = protocol.Decoder()
-        self._unsent = bytearray()
-        self._awaits_writable = False
+        self._agent: Connection | None = None
         self._expects_agent_until = time.monotonic() + _FIRST_AGENT_SECONDS
         self._next_check = 0.0
         self._quitting = False
@@ -55,7 +51,8 @@ class Keeper:
                 self._check_lease()
                 if time.monotonic() >= self._next_check:
                     self._check_tasks()
-                self._flush()
+                if self._agent:
+                    self._agent.flush_if_due()
         finally:
             self._listener.close()
             self._kill_all()
@@ -69,6 +66,8 @@ class Keeper:
         seconds = _IDLE_SECONDS
         if self._resting or any(task.needs_checks for task in self._tasks.values()):
             seconds = self._next_check - time.monotonic()
+        if self._agent:
+            seconds = min(seconds, self._agent.flush_at - time.monotonic())
         if not self._fenced:
             seconds = min(seconds, self._lease.until - protocol.lease_clock())
         return seconds
@@ -88,16 +87,13 @@ class Keeper:
         self._poller.watch(wakeups, wake)
 
     def _accept(self) -> None:
-        connection, _ = self._listener.accept()
-        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-        if struct.unpack("iII", peer)[1] != os.geteuid():
-            connection.close()
+        peer, _ = self._listener.accept()
+        if not is_owner(peer):
+            peer.close()
             return
         self._drop_agent()
         self._check_lease()
-        connection.setblocking(False)
-        self._agent, self._expects_agent_until = connection, 0.0
-        self._poller.watch(connection.fileno(), self._receive)
+        self._agent, self._expects_agent_until = Connection(peer, self._poller, self._receive), 0.0
         for task in self._tasks.values():
             if not task.helper:
                 self._send(protocol.Kept(task.key, task.note, task.run_seconds, task.stopping))
@@ -108,40 +104,24 @@ class Keeper:
 
     def _drop_agent(self) -> None:
         if self._agent:
-            self._poller.ignore(self._agent.fileno())
             self._agent.close()
-        self._agent, self._decoder, self._awaits_writable = None, protocol.Decoder(), False
-        self._unsent.clear()
+        self._agent = None
         for task in self._tasks.values():
             if task.helper:
                 task.stop("stopped", at_once=True)
 
     def _receive(self) -> None:
         assert self._agent
-        try:
-            data = self._agent.recv(64 * 1024)
-        except BlockingIOError:
-            return
-        except ConnectionError:
-            data = b""
-        if not data:
+        commands = self._agent.receive()
+        if commands is None:
             self._drop_agent()
-        for command in self._decoder.feed(data):
+        for command in commands or ():
             self._check_lease()
             self._obey(command)
 
     def _send(self, event: protocol.Event) -> None:
         if self._agent:
-            self._unsent += protocol.encode(event)
-
-    def _flush(self) -> None:
-        if self._agent and self._unsent:
-            # A broken connection is noticed when it is next read.
-            with contextlib.suppress(BlockingIOError, ConnectionError):
-                del self._unsent[: self._agent.send(self._unsent)]
-            if self._awaits_writable != bool(self._unsent):
-                self._awaits_writable = bool(self._unsent)
-                self._poller.wake_when_writable(self._agent.fileno(), self._awaits_writable)
+            self._agent.send(event)
 
     def _obey(self, command: protocol.Command) -> None:
         match command:
@@ -171,11 +151,11 @@ class Keeper:
     def _spawn(self, order: protocol.Spawn) -> None:
         if order.key in self._tasks or order.key in self._exits:
             return
-        mark = self._forest.mark_next_child()
         try:
             if self._fenced and not order.channel:
                 raise CannotStart("no_room", "the node's lease had run out")
-            child = spawn(order)
+            with self._forest.marking() as mark:
+                child = spawn(order)
         except CannotStart as failure:
             exited = protocol.Exited(order.key, failure.kind, failure.detail, failure.exit_code)
             self._announce(exited, keep=not order.channel)

@@ -93,15 +93,22 @@ class Forest:
         if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
             raise OSError(ctypes.get_errno(), "cannot become a subreaper")
         self._tag = tag
+        # This keeper may itself run within a task of another.
+        self._own_mark = procfs.mark(os.getpid())
         self._serial = 0
         self._by_mark: dict[int, ProcessTree] = {}
         self._by_child: dict[int, ProcessTree] = {}
 
-    def mark_next_child(self) -> int:
+    @contextlib.contextmanager
+    def marking(self) -> Iterator[int]:
+        """A child that is spawned within this inherits the mark."""
         self._serial = (self._serial + 1) % (1 << _SERIAL_BITS)
         mark = self._tag << _SERIAL_BITS | self._serial
         procfs.set_own_mark(mark)
-        return mark
+        try:
+            yield mark
+        finally:
+            procfs.set_own_mark(self._own_mark)
 
     def plant(self, key: str, mark: int, leader: int) -> ProcessTree:
         tree = self._by_mark[mark] = self._by_child[leader] = ProcessTree(self, key, mark, leader)
@@ -149,6 +156,7 @@ def kill_survivors(tag: int) -> None:
         if procfs.mark(pid) >> _SERIAL_BITS == tag
         and (status := procfs.status(pid))
         and not status.zombie
+        and _may_signal(pid)
     ]:
         _signal(marked, signal.SIGSTOP)
         _signal(set(procfs.descend(marked)), signal.SIGKILL)
@@ -160,6 +168,14 @@ def _exited_children() -> Iterator[tuple[int, int]]:
         while (exited := os.waitpid(-1, os.WNOHANG))[0]:
             code = os.waitstatus_to_exitcode(exited[1])
             yield exited[0], code if code >= 0 else 128 - code
+
+
+def _may_signal(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
 
 
 def _signal(pids: Iterable[int], number: int) -> None:

@@ -1,0 +1,327 @@
+"""A real keeper, with the test in the agent's place."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from nodeagent.keeper import procfs
+from nodeagent.keeper import protocol as p
+from tests.harness import eventually
+from tests.nodeagent.probes import GATE, UNRULY, alive, all_frozen, none_frozen, recorded
+
+
+class Driver:
+    def __init__(self, folder):
+        self.folder = folder
+        # Far longer than a socket's path may be.
+        self.state = folder / ("deep" * 40)
+        self.state.mkdir()
+        self.socket = None
+
+    def start(self):
+        command = [sys.executable, "-P", "-m", "nodeagent.keeper", self.state]
+        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+        greeting = self.connect()
+        self.renew()
+        return greeting
+
+    def connect(self):
+        def connected():
+            self.disconnect()
+            self.socket = socket.socket(socket.AF_UNIX)
+            with p.socket_address(self.state / p.SOCKET_NAME) as address:
+                return self.socket.connect_ex(address) == 0
+
+        eventually(connected)
+        self.socket.settimeout(60)
+        self.decoder, self.events = p.Decoder(), []
+        return self.expect(p.Greeting)
+
+    def disconnect(self):
+        if self.socket:
+            self.socket.close()
+
+    def send(self, *commands):
+        self.socket.sendall(b"".join(map(p.encode, commands)))
+
+    def renew(self, seconds=600, reconciled=True):
+        self.send(p.Renew(p.lease_clock() + seconds, reconciled, {}))
+
+    def spawn(self, command, key="1", **options):
+        options = {
+            "env": dict(os.environ),
+            "cwd": str(self.folder),
+            "log": str(self.folder / key),
+            "log_limit_bytes": 2**20,
+            "grace_seconds": 0.2,
+            **options,
+        }
+        command = ["sh", "-c", command] if isinstance(command, str) else command
+        self.send(p.Spawn(key=key, command=command, **options))
+
+    def expect(self, kind, key=None):
+        while True:
+            for event in self.events:
+                if isinstance(event, kind) and key in (None, getattr(event, "key", None)):
+                    self.events.remove(event)
+                    return event
+            data = self.socket.recv(2**20)
+            assert data, "the keeper hung up"
+            self.events += self.decoder.feed(data)
+
+    def run(self, command, key="1", **options):
+        self.spawn(command, key, **options)
+        return self.expect(p.Exited, key)
+
+
+@pytest.fixture
+def keeper(tmp_path):
+    driver = Driver(tmp_path)
+    driver.greeting = driver.start()
+    yield driver
+    driver.process.terminate()
+    driver.process.wait()
+    driver.disconnect()
+
+
+def test_the_keeper_imports_only_the_standard_library():
+    script = "import sys; sys.path.insert(0, sys.argv[1]); import nodeagent.keeper.__main__"
+    project = os.path.dirname(p.__file__) + "/../.."
+    subprocess.run([sys.executable, "-I", "-S", "-c", script, project], check=True)
+
+
+def test_only_the_owner_may_connect(keeper):
+    assert (keeper.state / p.SOCKET_NAME).stat().st_mode & 0o077 == 0
+
+
+def test_exit_code_and_output_are_captured_and_a_silent_stream_makes_no_file(keeper):
+    exited = keeper.run("printf 'a\\377b'; exit 3")
+    assert (exited.kind, exited.exit_code, exited.stdout_tail) == ("exited", 3, "a\xffb")
+    assert (keeper.folder / "1.out").read_bytes() == b"a\xffb"
+    assert not (keeper.folder / "1.err").exists()
+
+
+def test_death_by_a_signal_is_128_plus_its_number(keeper):
+    assert keeper.run("kill -USR1 $$").exit_code == 138
+
+
+def test_a_task_starts_with_three_files_and_no_signal_ignored(keeper):
+    ignored = keeper.run(["grep", "SigIgn", "/proc/self/status"]).stdout_tail.split()[1]
+    # The C library keeps signals 32 and 33 to itself.
+    assert int(ignored, 16) % 2**31 == 0
+    assert keeper.run(["ls", "/proc/self/fd"], "2").stdout_tail.split() == ["0", "1", "2", "3"]
+
+
+def test_freezing_thawing_and_stopping_reach_the_whole_tree(keeper):
+    keeper.spawn(UNRULY + "wait")
+    keeper.spawn("(setsid sleep 600 & echo $! >> neighbour); sleep 600", "2")
+    tree, neighbour = recorded(keeper.folder, 4), recorded(keeper.folder, 1, "neighbour")
+    keeper.send(p.Update("1", True, {}))
+    eventually(lambda: all_frozen(tree))
+    assert none_frozen(neighbour)
+    keeper.send(p.Update("1", False, {}))
+    eventually(lambda: none_frozen(tree))
+    keeper.send(p.Stop("1", "stopped"))
+    assert keeper.expect(p.Exited, "1").kind == "stopped"
+    assert not any(map(alive, tree))
+    assert alive(neighbour[0])
+
+
+def test_a_frozen_task_is_killed_with_no_grace(keeper):
+    keeper.spawn(UNRULY + "wait", grace_seconds=600)
+    tree = recorded(keeper.folder, 4)
+    keeper.send(p.Update("1", True, {}), p.Stop("1", "stopped"))
+    assert keeper.expect(p.Exited).exit_code == 137
+    assert not any(map(alive, tree))
+
+
+def test_a_stopped_task_has_time_to_clean_up(keeper):
+    keeper.spawn("trap 'echo saved; exit 0' TERM; echo $$ > pids; " + GATE, grace_seconds=600)
+    recorded(keeper.folder, 1)
+    keeper.send(p.Stop("1", "stopped"))
+    exited = keeper.expect(p.Exited)
+    assert (exited.kind, exited.stdout_tail) == ("stopped", "saved\n")
+
+
+def test_the_end_of_a_command_ends_what_it_left_and_keeps_its_code(keeper):
+    keeper.spawn(f"{UNRULY}{GATE}; exit 7")
+    tree = recorded(keeper.folder, 4)
+    (keeper.folder / "go").touch()
+    exited = keeper.expect(p.Exited)
+    assert (exited.kind, exited.exit_code) == ("exited", 7)
+    assert not any(map(alive, tree))
+
+
+def test_a_task_that_keeps_forking_is_stopped_whole(keeper):
+    keeper.spawn("trap '' TERM; while :; do (setsid sleep 600 & echo $! >> pids); sleep 0.01; done")
+    recorded(keeper.folder, 5)
+    keeper.send(p.Stop("1", "stopped"))
+    keeper.expect(p.Exited)
+    assert psutil.Process(keeper.process.pid).children(recursive=True) == []
+
+
+def test_frozen_time_does_not_count_against_the_time_limit(keeper):
+    keeper.spawn(["sleep", "600"], time_limit_seconds=1.5)
+    keeper.send(p.Update("1", True, {}))
+    assert keeper.run(["sleep", "600"], "2", time_limit_seconds=2).kind == "time_limit"
+    keeper.connect()
+    assert keeper.expect(p.Kept, "1").run_seconds < 1.5
+    keeper.send(p.Update("1", False, {}))
+    exited = keeper.expect(p.Exited, "1")
+    assert exited.kind == "time_limit"
+    assert exited.run_seconds >= 1.5
+
+
+def test_the_memory_limit_is_on_the_sum_of_the_tree(keeper):
+    hog = f"{sys.executable} -c 'import time; kept = b\"x\" * 40 * 2**20; time.sleep(600)'"
+    exited = keeper.run(f"(setsid {hog} &); {hog}", memory_limit_bytes=70 * 2**20)
+    assert exited.kind == "out_of_memory"
+    assert "out of memory" in exited.detail
+
+
+def test_pages_that_forks_share_count_once(keeper):
+    script = "import os, time; kept = b'x' * 50 * 2**20; os.fork(); os.fork(); time.sleep(0.6)"
+    exited = keeper.run([sys.executable, "-c", script], memory_limit_bytes=100 * 2**20)
+    assert (exited.kind, exited.exit_code) == ("exited", 0)
+
+
+def test_a_log_is_capped_and_marked_and_keeps_its_end(keeper):
+    exited = keeper.run("seq 300000", log_limit_bytes=1000)
+    log = (keeper.folder / "1.out").read_text()
+    assert log.startswith("1\n2\n")
+    assert log.endswith("299999\n300000\n")
+    assert "this log is cut" in log
+    assert "bytes left out" in log
+    assert len(log) == exited.stdout_bytes < 70_000
+    assert exited.stdout_tail == log[-4096:]
+
+
+def test_a_log_that_cannot_be_written_costs_the_task_nothing(keeper):
+    exited = keeper.run("echo one; echo two", log=str(keeper.folder / "gone" / "1"))
+    assert exited.exit_code == 0
+    assert "two" in exited.stdout_tail
+
+
+def test_output_files_are_uncapped_begun_afresh_and_may_be_one(keeper):
+    path = keeper.folder / "made" / "both"
+    for key in "12":
+        keeper.run(
+            "echo a; echo b >&2; echo c", key, stdout=str(path), stderr=str(path), log_limit_bytes=1
+        )
+    assert path.read_text() == "a\nb\nc\n"
+
+
+def test_a_fifo_that_nobody_reads_does_not_block_the_keeper(keeper):
+    os.mkfifo(keeper.folder / "fifo")
+    assert keeper.run("true", stdout=str(keeper.folder / "fifo")).kind == "start_failed"
+
+
+@pytest.mark.parametrize(
+    ("content", "mode", "code", "cause"),
+    [
+        (None, 0, 127, "command not found: tool"),
+        (b"#!/bin/sh\n", 0o644, 126, "not executable"),
+        (b"echo hello\n", 0o755, 126, "#!"),
+        (b"#!/bin/sh\r\n", 0o755, 126, "CRLF"),
+    ],
+)
+def test_a_command_that_cannot_run_says_why(keeper, content, mode, code, cause):
+    if content:
+        (keeper.folder / "tool").write_bytes(content)
+        (keeper.folder / "tool").chmod(mode)
+    exited = keeper.run(["tool"], env={"PATH": f"/nowhere:{keeper.folder}"})
+    assert (exited.kind, exited.exit_code, exited.started) == ("start_failed", code, False)
+    assert cause in exited.detail
+
+
+def test_failed_starts_and_ended_tasks_leave_no_file_open(keeper):
+    (keeper.folder / "bad").touch(0o755)
+    keeper.run("true", "0")
+    before = psutil.Process(keeper.process.pid).num_fds()
+    assert keeper.run(["./bad"], "1").kind == "start_failed"
+    assert keeper.run("true", "2", cwd="/no/such/folder").kind == "unsuitable"
+    assert keeper.run("true", "3", inputs=["/no/such/file"]).kind == "input_missing"
+    assert keeper.run("echo", "4", stderr=str(keeper.folder / "err")).kind == "exited"
+    assert psutil.Process(keeper.process.pid).num_fds() == before
+
+
+def test_tasks_freeze_when_the_lease_ends_and_thaw_only_once_reconciled(keeper):
+    keeper.spawn(UNRULY + "wait")
+    tree = recorded(keeper.folder, 4)
+    keeper.renew(0.1)
+    keeper.disconnect()
+    eventually(lambda: all_frozen(tree))
+    assert keeper.connect().fenced
+    keeper.renew(reconciled=False)
+    assert keeper.run("true", "2").kind == "no_room"
+    assert all_frozen(tree)
+    keeper.renew(reconciled=True)
+    eventually(lambda: none_frozen(tree))
+
+
+def test_exits_and_notes_are_kept_for_the_next_agent_until_forgotten(keeper):
+    keeper.spawn("sleep 600", "1", note={"priority": 1, "cores": 2})
+    keeper.send(p.Update("1", False, {"priority": 5}))
+    keeper.run("exit 4", "2")
+    keeper.run("exit 5", "3")
+    keeper.send(p.Forget(["3"]))
+    keeper.run("exit 6", "4")
+    assert keeper.connect().keeper_id == keeper.greeting.keeper_id
+    assert keeper.expect(p.Kept).note == {"priority": 5, "cores": 2}
+    assert [(event.key, event.exit_code) for event in keeper.events] == [("2", 4), ("4", 6)]
+
+
+def test_a_keeper_with_no_agent_and_nothing_to_keep_exits(keeper):
+    keeper.disconnect()
+    assert keeper.process.wait(60) == 0
+
+
+def test_a_keeper_that_no_agent_could_find_again_stops_its_tasks(keeper):
+    keeper.spawn(UNRULY + "wait")
+    tree = recorded(keeper.folder, 4)
+    (keeper.state / p.LOCK_NAME).unlink()
+    keeper.disconnect()
+    keeper.process.wait(60)
+    assert not any(map(alive, tree))
+
+
+def test_a_new_keeper_stops_the_tasks_of_a_dead_one_before_it_answers(keeper):
+    keeper.spawn(UNRULY + "wait")
+    tree = recorded(keeper.folder, 4)
+    keeper.process.kill()
+    keeper.process.wait()
+    assert all(map(alive, tree))
+    assert keeper.start().keeper_id != keeper.greeting.keeper_id
+    assert not any(map(alive, tree))
+
+
+def test_what_was_recorded_before_a_reboot_gets_no_stranger_signalled(keeper):
+    keeper.spawn("echo $$ > pids; exec sleep 600")
+    [stranger] = recorded(keeper.folder, 1)
+    keeper.process.kill()
+    keeper.process.wait()
+    lock = keeper.state / p.LOCK_NAME
+    lock.write_text(lock.read_text().replace(procfs.boot_id(), "0" * 36))
+    try:
+        keeper.start()
+        assert alive(stranger)
+        assert none_frozen([stranger])
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            stranger.kill()
+
+
+def test_children_are_found_on_a_kernel_that_does_not_list_them(keeper, monkeypatch):
+    keeper.spawn(UNRULY + "wait")
+    tree = recorded(keeper.folder, 4)
+    monkeypatch.setattr(procfs, "_KERNEL_LISTS_CHILDREN", False)
+    assert {process.pid for process in tree} <= set(procfs.descend([keeper.process.pid]))
+
+
+def test_a_field_from_a_later_release_is_ignored():
+    assert p.Decoder().feed(b'["Started", {"key": "1", "new": 2}]\n["Sta') == [p.Started("1")]
