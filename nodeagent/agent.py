@@ -29,7 +29,7 @@ from slacktide.api.v1 import agents_pb2 as pb
 
 log = structlog.get_logger()
 
-_TICK_SECONDS = 0.2
+_TICK_SECONDS = 0.25
 _HEARTBEAT_SECONDS = 1.0
 _FAREWELL_SECONDS = 3.0
 _MAX_LOG_QUERIES = 10_000

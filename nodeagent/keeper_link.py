@@ -24,6 +24,7 @@ class KeeperLink:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._child: int | None = None
+        self._child_failed = False
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._decoder = protocol.Decoder()
         self._unsent: list[bytes] = []
@@ -31,11 +32,15 @@ class KeeperLink:
     async def connect(self) -> list[protocol.Event]:
         """What the keeper has said so far, which includes its `Greeting`."""
         warn_at = time.monotonic() + _SLOW_START_SECONDS
+        started = False
         while True:
             with contextlib.suppress(ConnectionError, FileNotFoundError):
                 return await self._greet()
             if not self._child_lives():
+                if started and self._child_failed:
+                    raise Refused(f"the keeper cannot start: see {self._folder / 'keeper.log'}")
                 self._start()
+                started = True
             if time.monotonic() > warn_at:
                 log.warning("waiting for the keeper, which first stops the tasks of the last one")
                 warn_at = float("inf")
@@ -113,9 +118,7 @@ class KeeperLink:
         pid, status = os.waitpid(self._child, os.WNOHANG)
         if not pid:
             return True
-        self._child = None
-        if os.waitstatus_to_exitcode(status) > 0:
-            raise Refused(f"the keeper failed: see {self._folder / 'keeper.log'}")
+        self._child, self._child_failed = None, status != 0
         return False
 
     def _locked(self) -> bool:

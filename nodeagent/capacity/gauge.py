@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import time
 
 import structlog
 
@@ -15,6 +16,8 @@ from slacktide.errors import InvalidInput
 log = structlog.get_logger()
 
 _MAX_ANSWER_BYTES = 1024
+# Less often than cores, since these reads are much of what an idle agent costs.
+_MEMORY_SECONDS = 0.7
 _COMMAND_PAUSE_SECONDS = 0.5
 _COMMAND_TIMEOUT_SECONDS = 10
 
@@ -25,6 +28,8 @@ class Gauge:
         self._host = Host()
         self._millicores: int | None = settings.cores
         self._warned = False
+        self._memory_bytes = 0
+        self._memory_due = 0.0
 
     async def first_reading(self) -> None:
         """Raises InvalidInput, since there is no good value to fall back on yet."""
@@ -43,7 +48,7 @@ class Gauge:
         millicores = self._millicores
         if millicores is None:
             millicores = self._host.millicores(os.sched_getaffinity(0))
-        return millicores, self._settings.memory or self._host.memory_bytes()
+        return millicores, self._settings.memory or self._host_memory()
 
     async def follow_command(self) -> None:
         assert self._settings.cores_command is not None
@@ -53,6 +58,11 @@ class Gauge:
                 self._accept(await _run_command(self._settings.cores_command))
             except InvalidInput as error:
                 self._reject(error)
+
+    def _host_memory(self) -> int:
+        if (now := time.monotonic()) >= self._memory_due:
+            self._memory_bytes, self._memory_due = self._host.memory_bytes(), now + _MEMORY_SECONDS
+        return self._memory_bytes
 
     def _accept(self, millicores: int) -> None:
         self._millicores, self._warned = millicores, False

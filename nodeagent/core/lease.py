@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 # An RM that is further behind than this renews nothing until it catches up.
 _MAX_UNACKNOWLEDGED = 10_000
+# A busy node has hundreds of reports acknowledged a second, and the keeper need not hear of each.
+_LEAST_EXTENSION_SECONDS = 0.05
 
 
 @dataclass(slots=True)
@@ -42,7 +44,10 @@ class Lease:
 
     def acknowledge(self, sequence: int) -> bool:
         """True if that extends the lease."""
-        before = self.until
+        until = self.until
         while self._sent and self._sent[0][0] <= sequence:
-            self.until = max(self.until, self._sent.popleft()[1] + self._seconds)
-        return self.until > before
+            until = self._sent.popleft()[1] + self._seconds
+        if until < self.until + _LEAST_EXTENSION_SECONDS:
+            return False
+        self.until = until
+        return True
