@@ -1,11 +1,12 @@
 """The jobs that have a task ready to start, kept in order."""
 
-from bisect import bisect_left, insort
+from bisect import insort
 from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple, TypeVar
 
 from scheduler import order
+from scheduler.lines import Line, Lines, delete
 from scheduler.nodes import NodeTable
 from scheduler.order import LineKey
 from scheduler.queues import Queue
@@ -15,7 +16,6 @@ from scheduler.work import Job
 
 _MAX_REMEMBERED_SHAPES = 10_000
 
-Line = list[tuple[LineKey, Job]]
 K = TypeVar("K", bound=Hashable)
 
 
@@ -41,10 +41,9 @@ class Backlog:
         self.parked: dict[Job, None] = {}
         self.unadmitted: dict[Queue, Line] = {}
         self.waiting: dict[Job, _Entry] = {}
-        self.lines: dict[Queue, dict[str, Line]] = {}
+        self.lines = Lines(policy)
         self.priorities: Counter[int] = Counter()
         self._widths: Counter[int] = Counter()
-        self._line_keys: dict[Job, LineKey] = {}
         self._admission_keys: dict[Job, LineKey] = {}
         self._possible: dict[Shape, bool] = {}
         self._peaks_version = -1
@@ -76,7 +75,7 @@ class Backlog:
     def refile(self, job: Job, now: float) -> None:
         self._withdraw(job)
         wants = bool(job.requests) and not job.held
-        can = wants and any(self.is_possible(request.shape) for request in job.requests)
+        can = wants and any(self.is_possible(demand.shape) for demand in job.demands)
         if wants and not can:
             self.parked[job] = None
         if not can:
@@ -100,24 +99,14 @@ class Backlog:
                 self.touch(job)
 
     def first(self) -> Job | None:
-        if not self.lines:
-            return None
-        heads = {
-            queue: [line[0] for line in by_user.values()] for queue, by_user in self.lines.items()
-        }
-        return order.next_job(heads, self._policy.order)
+        return self.lines.first()
 
-    def set_aside(self, job: Job) -> None:
-        if (key := self._line_keys.pop(job, None)) is not None:
-            by_user = self.lines[job.queue]
-            _delete(by_user, job.user, key)
-            if not by_user:
-                del self.lines[job.queue]
+    def set_aside(self, job: Job, *, with_its_kind: bool = False) -> None:
+        self.lines.remove(job, with_its_kind=with_its_kind)
 
     def put_back(self, job: Job) -> None:
-        if job in self.waiting and job not in self._line_keys:
-            key = self._line_keys[job] = order.line_key(job, self._policy)
-            insort(self.lines.setdefault(job.queue, {}).setdefault(job.user, []), (key, job))
+        if job in self.waiting:
+            self.lines.add(job)
 
     def goes_before(self, job: Job, other: Job) -> bool:
         return order.line_key(job, self._policy) < order.line_key(other, self._policy)
@@ -135,7 +124,7 @@ class Backlog:
         return possible
 
     def _enter(self, job: Job, now: float) -> None:
-        narrowest = min(request.shape.millicores for request in job.requests)
+        narrowest = min(demand.shape.millicores for demand in job.demands)
         self.waiting[job] = _Entry(job.queue, job.priority, narrowest)
         job.queue.waiting[job.user] += 1
         self.priorities[job.priority] += 1
@@ -146,7 +135,7 @@ class Backlog:
     def _withdraw(self, job: Job) -> None:
         self.parked.pop(job, None)
         if (key := self._admission_keys.pop(job, None)) is not None:
-            _delete(self.unadmitted, job.queue, key)
+            delete(self.unadmitted, job.queue, key)
         if entry := self.waiting.pop(job, None):
             self.set_aside(job)
             _decrement(entry.queue.waiting, job.user)
@@ -157,13 +146,6 @@ class Backlog:
         if job.admitted:
             job.admitted = False
             job.queue.active_jobs -= 1
-
-
-def _delete(lines: dict[K, Line], name: K, key: LineKey) -> None:
-    line = lines[name]
-    del line[bisect_left(line, (key,))]
-    if not line:
-        del lines[name]
 
 
 def _decrement(counts: Counter[K], key: K) -> None:

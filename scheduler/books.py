@@ -3,6 +3,7 @@
 import numpy as np
 
 from scheduler.backlog import Backlog
+from scheduler.headroom import Headroom
 from scheduler.history import History
 from scheduler.ledger import Ledger
 from scheduler.locality import Locality
@@ -10,7 +11,7 @@ from scheduler.nodes import Mask, NodeTable
 from scheduler.patience import Patience
 from scheduler.placement import PlacementFactory
 from scheduler.placement.registry import PLACEMENTS
-from scheduler.queues import QueueTree
+from scheduler.queues import Limit, QueueTree
 from scheduler.reservations import Reservations
 from scheduler.settings import Policy
 from scheduler.work import Job, Request
@@ -25,6 +26,8 @@ class Books:
         self.patience = Patience(self.nodes, self.history)
         self.locality = Locality(self.nodes)
         self.ledger = Ledger(self.nodes, next_id)
+        # A node has gone or begun to drain, and may have been a declined task's last hope.
+        self.refusals_are_stale = False
         self._random = np.random.default_rng(seed)
         self._placement_factory = placement
         self.adopt(policy)
@@ -35,6 +38,7 @@ class Books:
         self.queues = QueueTree(policy.queues)
         self.backlog = Backlog(policy, self.nodes)
         self.reservations = Reservations(self.nodes, policy)
+        self.headroom = Headroom(self.nodes)
         factory = self._placement_factory or PLACEMENTS[policy.placement]
         self.placement = factory(self.nodes, self.history, self._random)
         # Jobs that earlier passes found no place for, left out until the rest have been looked at.
@@ -48,6 +52,17 @@ class Books:
             self.queues.entitle(self.nodes.totals())
         self.backlog.settle(now)
         self.reservations.drop_stale()
+        self.headroom.drop_stale()
+        if self.refusals_are_stale:
+            self.refusals_are_stale = False
+            for job in self.queues.root.jobs.values():
+                for request in job.requests:
+                    request.refusals.clear()
+
+    def limits(self, request: Request) -> list[Limit]:
+        """The maxima that one more task of the request would pass."""
+        job = request.job
+        return [*job.queue.limits(job.user, request.shape.amounts), *self.headroom.limits(request)]
 
     def willing(self, request: Request, among: Mask) -> Mask:
         """Leave out the nodes that declined this request."""

@@ -101,8 +101,8 @@ def diagnose(books: Books, request: Request, now: float) -> Obstacle:
         if not (once & nodes.open).any():
             return NodesClosed([node.name for node in nodes.among(once)])
         return TooLarge(*nodes.scarcest(nodes.capacity, shape, once & nodes.open), peak=False)
-    if limit := next(job.queue.limits(job.user, shape.amounts), None):
-        return limit
+    if limits := books.limits(request):
+        return limits[0]
     fits = nodes.fits_now(shape)
     if not fits.any():
         ahead = sum(
@@ -141,3 +141,10 @@ def never_fits(books: Books, shape: Shape) -> NoNodes | NoSuchLabel | TooLarge |
 def resume_limit(allocation: Allocation) -> Limit | None:
     job = allocation.job
     return next(job.queue.limits(job.user, allocation.shape.cores_only), None)
+
+
+def above_queue_max(books: Books, request: Request) -> Limit | None:
+    """A maximum that one task would pass even if its queue were empty."""
+    wanted = dict(request.shape.amounts)
+    limits = request.job.queue.limits(request.job.user, request.shape.amounts)
+    return next((m for m in limits if m.user is None and wanted[m.resource] > m.allowed), None)

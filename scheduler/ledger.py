@@ -10,6 +10,7 @@ class Ledger:
         self.next_id = next_id
         self.by_priority: dict[int, dict[int, Allocation]] = {level: {} for level in PRIORITIES}
         self.suspended: dict[int, Allocation] = {}
+        self.stopping: dict[int, Allocation] = {}
 
     def __contains__(self, allocation: Allocation) -> bool:
         return allocation.id in allocation.job.allocations
@@ -27,10 +28,18 @@ class Ledger:
         self.by_priority[job.priority][allocation.id] = allocation
         self._hold(allocation, 1)
         self.reassess(allocation, now)
+        if allocation.stopping:
+            self.note_stopping(allocation)
+
+    def note_stopping(self, allocation: Allocation) -> None:
+        allocation.stopping = True
+        if allocation in self:
+            self.stopping[allocation.id] = allocation
 
     def close(self, allocation: Allocation, now: float) -> None:
         job = allocation.job
         self._hold(allocation, -1)
+        self.stopping.pop(allocation.id, None)
         del job.allocations[allocation.id]
         del allocation.node.allocations[allocation.id]
         del self.by_priority[job.priority][allocation.id]

@@ -130,6 +130,13 @@ class NodeTable:
     def could_ever_fit(self, shape: Shape) -> Mask:
         return self._covering(self.peak, shape, self.present)
 
+    def could_resume(self, allocation: Allocation) -> bool:
+        """If all else on its node ended."""
+        slot = allocation.node.slot
+        return bool(
+            self.connected[slot] and self.capacity[CORES][slot] >= allocation.shape.millicores
+        )
+
     def scarcest(
         self, columns: dict[str, Column], shape: Shape, among: Mask
     ) -> tuple[str, int, int]:

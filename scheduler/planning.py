@@ -4,6 +4,8 @@ import enum
 import math
 from collections import Counter, deque
 from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
 
 from scheduler.books import Books
 from scheduler.decisions import Decision, Grant, Preempt, Requeue, Resume
@@ -14,7 +16,15 @@ from scheduler.preemption import Eviction, Preemptor, may_preempt, may_reclaim
 from scheduler.queues import Limit, Queue
 from scheduler.resources import CORES, Shape
 from scheduler.settings import LONG_QUEUE, Order
-from scheduler.work import NORMAL_PRIORITY, Allocation, BetterNodeWait, InputWait, Job, Request
+from scheduler.work import (
+    NORMAL_PRIORITY,
+    Allocation,
+    BetterNodeWait,
+    Demand,
+    InputWait,
+    Job,
+    Request,
+)
 
 # A pass gives up after this many jobs that it cannot serve. The next one tries the first half
 # again, and then goes on where this one stopped.
@@ -30,6 +40,15 @@ class _Outcome(enum.Enum):
     GRANTED = enum.auto()
     DELAYED = enum.auto()
     PASSED = enum.auto()
+    # Passed, for a reason that holds for all later jobs of its kind.
+    BLOCKED = enum.auto()
+
+
+class _Turn(NamedTuple):
+    """How far a pass has got with one job."""
+
+    untried: deque[Request]
+    blocked: set[Demand]
 
 
 class Pass:
@@ -44,7 +63,9 @@ class Pass:
         self._most_free = 0
         self._passed: list[Job] = []
         self._resumable: list[Allocation] = []
-        self._untried: dict[Job, deque[Request]] = {}
+        self._turns: dict[Job, _Turn] = {}
+        self._tried: set[Request] = set()
+        self._unfit_to_fill_in: set[Job] = set()
         self._bookings: Counter[Request] = Counter()
         self._no_room: set[Shape] = set()
         self._no_victims: set[tuple[Shape, int, Queue, str]] = set()
@@ -58,6 +79,9 @@ class Pass:
         self._resume(ahead_of=None)
         self._give_up_on_frozen()
         self._note_deprived_queues()
+        if self.decisions and (self._met_user_limit or self._no_victims):
+            # A user's equal share grows with the queue's use, and a new loan may be reclaimed.
+            self._wake(self._now)
 
     def _serve_backlog(self) -> None:
         backlog, swept = self._books.backlog, self._books.swept
@@ -84,25 +108,29 @@ class Pass:
         highest = max(books.backlog.priorities, default=0)
         urgent = self._policy.order is Order.SHORT_FIRST and highest >= NORMAL_PRIORITY
         return (urgent and highest > books.ledger.lowest_priority()) or any(
-            may_reclaim(queue, self._policy, self._now) for queue in books.backlog.lines
+            may_reclaim(queue, self._policy, self._now) for queue in books.backlog.lines.by_queue
         )
 
     def _visit(self, job: Job) -> _Outcome:
         """Start one task of the job, or else set the job aside for this pass."""
         if self._resumable:
             self._resume(ahead_of=job)
-        untried = self._untried.get(job)
-        if untried is None:
-            untried = self._untried[job] = deque(job.requests)
+        if job not in self._turns:
+            self._turns[job] = _Turn(deque(job.requests), set())
+        untried, blocked = self._turns[job]
         outcome = _Outcome.PASSED
-        while untried:
-            result = self._serve(untried[0]) if untried[0].count else _Outcome.PASSED
-            if result is _Outcome.GRANTED:
-                return result
-            if result is _Outcome.DELAYED:
-                outcome = result
-            untried.popleft()
-        self._books.backlog.set_aside(job)
+        while untried and len(blocked) < len(job.demands):
+            request = untried[0]
+            if request.count and not (blocked and request.demand in blocked):
+                result = self._serve(request)
+                if result is _Outcome.GRANTED:
+                    return result
+                if result is _Outcome.DELAYED:
+                    outcome = result
+                elif result is _Outcome.BLOCKED:
+                    blocked.add(request.demand)
+            self._tried.add(untried.popleft())
+        self._books.backlog.set_aside(job, with_its_kind=len(blocked) == len(job.demands))
         self._passed.append(job)
         return outcome
 
@@ -111,15 +139,22 @@ class Pass:
         backlog = self._books.backlog
         skipped: list[Job] = []
         while len(skipped) < _FILL_IN_DEPTH and (job := backlog.first()):
-            pressing = job.priority > NORMAL_PRIORITY or job.starved
-            suits = job.queue.name == LONG_QUEUE or any(map(self._fills_in, job.requests))
-            if not (pressing or suits):
+            if job in self._unfit_to_fill_in or not self._may_fill_in(job):
+                self._unfit_to_fill_in.add(job)
                 backlog.set_aside(job)
                 skipped.append(job)
             elif self._visit(job) is _Outcome.GRANTED or len(self._passed) >= MAX_JOBS_PASSED:
                 break
         for job in skipped:
             backlog.put_back(job)
+
+    def _may_fill_in(self, job: Job) -> bool:
+        return (
+            job.priority > NORMAL_PRIORITY
+            or job.starved
+            or job.queue.name.rpartition(".")[2] == LONG_QUEUE
+            or any(map(self._fills_in, islice(job.requests, _FILL_IN_DEPTH)))
+        )
 
     def _fills_in(self, request: Request) -> bool:
         room = self._books.nodes.fits_now(request.shape)
@@ -128,10 +163,12 @@ class Pass:
 
     def _serve(self, request: Request) -> _Outcome:
         books, job = self._books, request.job
-        limits = list(job.queue.limits(job.user, request.shape.amounts))
+        limits = books.limits(request)
         if limits:
             self._met_user_limit |= any(limit.user for limit in limits)
             self._drop_reservation(request)
+            if job.starved:
+                books.headroom.keep(request, limits)
         elif (room := self._room_for(request)) is not None:
             match = books.locality.match(request, room, self._policy, self._now)
             if isinstance(match, Match):
@@ -142,8 +179,21 @@ class Pass:
             return _Outcome.GRANTED
         if not limits and self._most_free and books.reservations.is_due(request, self._now):
             usable = books.willing(request, books.nodes.fits_when_empty(request.shape))
-            books.reservations.reserve_start(request, usable, self._now)
-        return _Outcome.PASSED
+            if books.reservations.reserve_start(request, usable, self._now):
+                self._wake(self._now)
+        return _Outcome.BLOCKED if self._stands_for_its_kind(request, limits) else _Outcome.PASSED
+
+    def _stands_for_its_kind(self, request: Request, limits: Sequence[Limit]) -> bool:
+        """Whether a request that found no place shows that later ones of its demand find none."""
+        reservations, shape = self._books.reservations, request.shape
+        if request.refusals or self._bookings[request]:
+            return False
+        if reservations.has_untried_holder(shape, self._tried):
+            return False
+        no_room = limits or shape.millicores > self._most_free or shape in self._no_room
+        if no_room and not any(self._rights(request, limits)):
+            return True
+        return not reservations.is_nearly_short_enough(request, self._now)
 
     def _room_for(self, request: Request) -> Mask | None:
         shape = request.shape
@@ -190,9 +240,9 @@ class Pass:
     def _grant(self, request: Request, match: Match, choice: Choice) -> None:
         books, job, now = self._books, request.job, self._now
         allocation = Allocation(books.ledger.next_id, request, choice.node, request.shape, now)
-        if request.setback_seconds:
-            allocation.preempted_seconds = request.setback_seconds + now - request.waiting_since
-            request.setback_seconds = 0.0
+        if request.set_back_to is not None:
+            allocation.preempted_seconds = now - request.set_back_to
+            request.set_back_to = None
         books.ledger.open(allocation, now)
         request.set_counts(request.count - 1, request.unplaced - 1, now)
         if request.inputs is not None and match.index is not None:
@@ -200,13 +250,10 @@ class Pass:
         if match.local:
             request.input_wait = None
         job.waiting_since = request.waiting_since = now
-        self._drop_reservation(request)
+        self._stop_keeping_room(request)
         books.backlog.refile(job, now)
         self._grants += 1
         self._most_free = books.nodes.most_free_cores()
-        if self._met_user_limit:
-            # A user's equal share grows with the queue's use.
-            self._wake(now)
         self.decisions.append(
             Grant(allocation, match.index, match.local, choice.chance, choice.candidates)
         )
@@ -215,10 +262,21 @@ class Pass:
         if self._books.reservations.by_holder.pop(holder, None):
             self._wake(self._now)
 
+    def _stop_keeping_room(self, holder: Request | Allocation) -> None:
+        self._drop_reservation(holder)
+        if self._books.headroom.give_back(holder):
+            self._wake(self._now)
+
+    def _rights(self, request: Request, limits: Sequence[Limit]) -> tuple[bool, bool]:
+        """Whether it may preempt by priority, and whether for its queue's guarantee."""
+        job, lowest = request.job, self._books.ledger.lowest_priority()
+        urgent = may_preempt(job, self._policy) and job.priority > lowest
+        at_own_limit = any(limit.queue is job.queue for limit in limits)
+        return urgent, not at_own_limit and may_reclaim(job.queue, self._policy, self._now)
+
     def _preempt_for(self, request: Request, limits: Sequence[Limit]) -> bool:
         books, job, now = self._books, request.job, self._now
-        urgent = may_preempt(job, self._policy) and job.priority > books.ledger.lowest_priority()
-        owed = not limits and may_reclaim(job.queue, self._policy, now)
+        urgent, owed = self._rights(request, limits)
         key = (request.shape, job.priority, job.queue, job.user)
         if not (urgent or owed) or key in self._no_victims or self._bookings[request]:
             return False
@@ -230,7 +288,9 @@ class Pass:
             usable = usable & ~books.nodes.named(request.refusals[index])
         preemptor = Preemptor(books.nodes, books.ledger, self._policy, now)
         by_priority = preemptor.for_priority(request, usable, limits) if urgent else None
-        eviction = by_priority or (preemptor.for_guarantee(request, usable) if owed else None)
+        eviction = by_priority or (
+            preemptor.for_guarantee(request, usable, limits) if owed else None
+        )
         if not eviction:
             if usable is everywhere:
                 self._no_victims.add(key)
@@ -245,7 +305,9 @@ class Pass:
     def _evict(self, eviction: Eviction, by: Job, *, reclaim: bool) -> None:
         books, now = self._books, self._now
         for victim in eviction.stop:
-            victim.request.setback_seconds = victim.time_preempted(now) + victim.progress(now)
+            since = now - victim.time_preempted(now) - victim.progress(now)
+            earlier = victim.request.set_back_to
+            victim.request.set_back_to = since if earlier is None else min(since, earlier)
             victim.stopping = True
             books.ledger.close(victim, now)
             books.backlog.touch(victim.job)
@@ -285,13 +347,16 @@ class Pass:
                 continue
             if ahead_of and not self._resumes_before(allocation, ahead_of):
                 later.append(allocation)
-            elif any(job.queue.limits(job.user, cores)):
+            elif limits := list(job.queue.limits(job.user, cores)):
+                self._met_user_limit |= any(limit.user for limit in limits)
                 self._drop_reservation(allocation)
+                if books.reservations.is_overdue(allocation, now):
+                    books.headroom.keep(allocation, limits)
             elif books.nodes.free[CORES][allocation.node.slot] < allocation.shape.millicores:
                 books.reservations.reserve_resume(allocation, now)
             else:
                 books.ledger.set_holds(allocation, now, suspended=False)
-                self._drop_reservation(allocation)
+                self._stop_keeping_room(allocation)
                 self._most_free = books.nodes.most_free_cores()
                 self.decisions.append(Resume(allocation))
         self._resumable = later
@@ -323,7 +388,7 @@ class Pass:
                 now if self._restarts(allocation) else books.patience.deadline(allocation, now)
             )
             if deadline <= now:
-                allocation.stopping = True
+                books.ledger.note_stopping(allocation)
                 self.decisions.append(Requeue(allocation))
             else:
                 self._wake(deadline)

@@ -71,11 +71,13 @@ class Preemptor:
         """Take from lower priorities. To get under `limits`, take from inside them."""
         return self._cheapest(request, usable, request.job.priority - 1, limits, lambda _: True)
 
-    def for_guarantee(self, request: Request, usable: Mask) -> Eviction | None:
-        """Take back what other queues borrow."""
+    def for_guarantee(
+        self, request: Request, usable: Mask, limits: Sequence[Limit]
+    ) -> Eviction | None:
+        """Take back what other queues borrow, from inside the `limits` of a common ancestor."""
         job = request.job
         return self._cheapest(
-            request, usable, job.priority, (), lambda victims: _only_loans(job.queue, victims)
+            request, usable, job.priority, limits, lambda victims: _only_loans(job.queue, victims)
         )
 
     def _cheapest(
@@ -94,15 +96,32 @@ class Preemptor:
                 if allocation.job.priority <= highest_priority
                 and not is_protected(allocation, self._policy, self._now)
             ]
-            deficits = [_Deficit(limit.resource, limit.excess, limit) for limit in limits] + [
-                _Deficit(resource, amount - int(self._nodes.free[resource][node.slot]))
-                for resource, amount in request.shape.amounts
-            ]
+            deficits = self._deficits(request, node, limits)
             if plan := self._on_node(node, deficits, candidates, allowed):
                 plans.append(plan)
                 if len(plans) == _PLANS_WEIGHED:
                     break
-        return min(plans, key=self._cost, default=None)
+        best = min(plans, key=self._cost, default=None)
+        # No work is thrown away for room that is about to come free.
+        if best and best.stop and self._is_being_freed(request, usable, limits):
+            return None
+        return best
+
+    def _deficits(self, request: Request, node: Node, limits: Sequence[Limit]) -> list[_Deficit]:
+        return [_Deficit(limit.resource, limit.excess, limit) for limit in limits] + [
+            _Deficit(resource, amount - int(self._nodes.free[resource][node.slot]))
+            for resource, amount in request.shape.amounts
+        ]
+
+    def _is_being_freed(self, request: Request, usable: Mask, limits: Sequence[Limit]) -> bool:
+        leaving: defaultdict[Node, list[Allocation]] = defaultdict(list)
+        for allocation in self._ledger.stopping.values():
+            if usable[allocation.node.slot]:
+                leaving[allocation.node].append(allocation)
+        return any(
+            all(deficit.left_after(going) <= 0 for deficit in self._deficits(request, node, limits))
+            for node, going in leaving.items()
+        )
 
     def _nodes_with_victims(self, usable: Mask, highest_priority: int) -> Iterator[Node]:
         seen = set()

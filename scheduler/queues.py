@@ -27,6 +27,8 @@ class Limit(NamedTuple):
     allowed: float
     # How much would have to be freed first.
     excess: float
+    # It is passed only because the rest is kept for a task of this job, which has waited long.
+    kept_for: int | None = None
 
     def covers(self, job: Job) -> bool:
         return self.queue in job.queue.lineage and self.user in (None, job.user)
@@ -82,11 +84,11 @@ class Queue:
         """Those that `user` would pass by taking `amounts` in this queue."""
         for queue in self.lineage:
             if queue.caps:
-                yield from _passed(queue, None, queue.used, amounts, queue.caps)
+                yield from passed(queue, None, queue.used, amounts, queue.caps)
         mine = self.used_by_user.get(user)
         if not mine or not mine[CORES]:
             return
-        yield from _passed(self, user, mine, amounts, self.user_caps)
+        yield from passed(self, user, mine, amounts, self.user_caps)
         if self.settings.user_min < 1 and len(self.waiting) > 1:
             part = max(self.settings.user_min, 1 / len(self.waiting))
             for resource, amount in amounts:
@@ -171,7 +173,7 @@ def _amounts(absolute: Absolute) -> dict[str, int]:
     return {resource: amount for resource, amount in pairs if amount is not None}
 
 
-def _passed(
+def passed(
     queue: Queue, user: str | None, used: Usage, amounts: Amounts, caps: Entitlement
 ) -> Iterator[Limit]:
     for resource, amount in amounts:

@@ -1,11 +1,11 @@
 """Keeps a node's cores for a wide task as they come free, while short tasks backfill."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import islice
 from typing import NamedTuple
 
 from scheduler.nodes import Mask, Node, NodeTable
-from scheduler.resources import CORES, Amounts
+from scheduler.resources import CORES, Amounts, Shape
 from scheduler.settings import Order, Policy
 from scheduler.work import Allocation, Request
 
@@ -31,31 +31,45 @@ class Reservations:
     def drop_stale(self) -> None:
         for holder, reservation in list(self.by_holder.items()):
             node = reservation.node
+            wanted = holder.is_waiting
             if isinstance(holder, Request):
-                wanted = holder.count > 0 and not holder.job.held and holder.job.admitted
                 wanted &= node.name not in holder.refusals.get(None, ())
-            else:
-                wanted = holder.id in node.allocations and holder.suspended and not holder.stopping
+                wanted &= holder.shape.amounts == reservation.amounts
             if not (wanted and self._can_hold(node, reservation.amounts)):
                 del self.by_holder[holder]
 
-    def reserve_start(self, request: Request, usable: Mask, now: float) -> None:
-        """Reserve one of the `usable` nodes, if narrower tasks could pass this one there."""
-        queue = request.job.queue
-        held = sum(isinstance(h, Request) and h.job.queue is queue for h in self.by_holder)
-        if held >= max(1, len(self._nodes.by_name) // _NODES_PER_RESERVATION):
-            return
+    def reserve_start(self, request: Request, usable: Mask, now: float) -> bool:
+        """Reserve one of the `usable` nodes, if narrower tasks could pass this one there.
+
+        A starved job takes the place of one that has waited less, and then this returns True.
+        """
+        job = request.job
+        starts_reserved = [r for r in self.by_holder.values() if isinstance(r.holder, Request)]
+        firm = [r for r in starts_reserved if not job.has_starved_longer_than(r.holder.job)]
+        most = max(1, len(self._nodes.by_name) // _NODES_PER_RESERVATION)
+        if sum(r.holder.job.queue is job.queue for r in firm) >= most:
+            return False
         if not (usable & (self._nodes.free[CORES] > 0)).any():
-            return
-        unreserved = usable & ~self._nodes.mask_of(r.node.slot for r in self.by_holder.values())
+            return False
+        unreserved = usable & ~self._nodes.mask_of(r.node.slot for r in firm)
         amounts = request.shape.amounts
         starts = {
             node: self._room_at(node, amounts, now)
             for node in islice(self._nodes.among(unreserved), _NODES_WEIGHED)
         }
-        if starts:
-            node = min(starts, key=starts.__getitem__)
-            self.by_holder[request] = Reservation(node, request, amounts, starts[node])
+        if not starts:
+            return False
+        node = min(starts, key=starts.__getitem__)
+        displaced = [r for r in starts_reserved if r.node is node]
+        ours = [
+            r for r in starts_reserved if r.holder.job.queue is job.queue and r.node is not node
+        ]
+        if len(ours) >= most:
+            displaced.append(next(r for r in reversed(ours) if r not in firm))
+        for reservation in displaced:
+            del self.by_holder[reservation.holder]
+        self.by_holder[request] = Reservation(node, request, amounts, starts[node])
+        return bool(displaced)
 
     def reserve_resume(self, allocation: Allocation, now: float) -> None:
         node, amounts = allocation.node, allocation.shape.cores_only
@@ -66,12 +80,25 @@ class Reservations:
     def barring(self, request: Request, now: float) -> Iterator[Reservation]:
         """The reservations that keep this request off their nodes."""
         for reservation in self.by_holder.values():
-            if now + request.estimate <= reservation.backfill_until:
+            if request.estimate <= reservation.backfill_until - now:
                 continue
             if self._yields_to(request, reservation.holder, now) and not self._leaves_enough(
                 request, reservation
             ):
                 yield reservation
+
+    def has_untried_holder(self, shape: Shape, tried: Container[Request]) -> bool:
+        return any(
+            isinstance(holder, Request) and holder.shape == shape and holder not in tried
+            for holder in self.by_holder
+        )
+
+    def is_nearly_short_enough(self, request: Request, now: float) -> bool:
+        """It may not backfill, but another request of the same demand might."""
+        return any(
+            request.demand.least_seconds <= r.backfill_until - now < request.estimate
+            for r in self.by_holder.values()
+        )
 
     def is_overdue(self, allocation: Allocation, now: float) -> bool:
         """It has been frozen for so long that it resumes before anything starts."""
@@ -84,6 +111,8 @@ class Reservations:
             return False
         if isinstance(holder, Allocation):
             pressing, outranked = self.is_overdue(holder, now), job.priority > other.priority
+        elif job.has_starved_longer_than(other):
+            return False
         else:
             pressing, outranked = other.starved, job.rank > other.rank
         return pressing or not (outranked or job.queue.fill() < 1 <= other.queue.fill())

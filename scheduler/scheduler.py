@@ -52,6 +52,9 @@ class Scheduler:
         current = Pass(books, now)
         current.run()
         self._wake_at = current.wake_at
+        if books.reservations.by_holder:
+            # Whom a reservation keeps out depends on ranks.
+            self._wake_at = min(self._wake_at, self._next_ageing)
         if self._changed_during_sweep and not books.swept:
             # Room may have come free for a job that the sweep had already passed.
             self._changed_during_sweep, self._changed = False, True
@@ -84,6 +87,7 @@ class Scheduler:
 
     def set_node_state(self, node: Node, *, connected: bool, draining: bool) -> None:
         self.books.nodes.set_state(node, connected=connected, draining=draining)
+        self.books.refusals_are_stale |= draining
         if not connected:
             self.books.locality.forget(node)
         self._changed = True
@@ -107,6 +111,7 @@ class Scheduler:
         self.books.locality.forget(node)
         self.books.history.forget(node, now)
         self.books.nodes.remove(node)
+        self.books.refusals_are_stale = True
         self._changed = True
 
     def add_job(self, job: Job) -> None:
@@ -164,6 +169,11 @@ class Scheduler:
             self._changed = True
         allocation.progress_seconds = progress - (0.0 if suspended else now - allocation.since)
 
+    def stop(self, allocation: Allocation) -> None:
+        """Its node is being told to end it. It stays on the books until `release`."""
+        self.books.ledger.note_stopping(allocation)
+        self._changed = True
+
     def release(self, allocation: Allocation, now: float) -> None:
         if allocation in self.books.ledger:
             self.books.ledger.close(allocation, now)
@@ -178,12 +188,16 @@ class Scheduler:
             job.admitted = True
             job.queue.active_jobs += 1
 
+    @property
+    def _next_ageing(self) -> float:
+        return self._aged_at + self.books.policy.age_after_seconds / _AGEING_LOOKS
+
     def _review(self, now: float) -> list[Decision]:
         """Follow what time alone changes: ranks, remaining work, and who has outrun `short`."""
         books, policy = self.books, self.books.policy
         if policy.order is not Order.SHORT_FIRST:
             return []
-        if now >= self._aged_at + policy.age_after_seconds / _AGEING_LOOKS:
+        if now >= self._next_ageing:
             self._aged_at = now
             books.backlog.age(now)
             self._changed |= bool(books.backlog.waiting or books.ledger.suspended)

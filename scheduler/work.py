@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+import math
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,6 +20,14 @@ NORMAL_PRIORITY = 3
 STARVED_RANK = 6
 
 
+class Demand(NamedTuple):
+    """What decides whether a task finds room: its shape and, for backfilling, about its length."""
+
+    shape: Shape
+    # Its estimate, rounded down to a power of two.
+    least_seconds: float
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Job:
     # Ids rise with submit time.
@@ -32,6 +41,7 @@ class Job:
     may_move_to_long: bool = False
     # Those with tasks ready to start, in the order in which they are served.
     requests: dict[Request, None] = field(default_factory=dict)
+    demands: Counter[Demand] = field(default_factory=Counter)
     allocations: dict[int, Allocation] = field(default_factory=dict)
     # Work is counted in core-seconds.
     unplaced_work: float = 0.0
@@ -49,6 +59,11 @@ class Job:
     @property
     def starved(self) -> bool:
         return self.rank >= STARVED_RANK
+
+    def has_starved_longer_than(self, other: Job) -> bool:
+        return self.starved and (
+            not other.starved or (self.waiting_since, self.id) < (other.waiting_since, other.id)
+        )
 
 
 class Candidate(NamedTuple):
@@ -97,14 +112,23 @@ class Request:
     shared_input: str | None = None
     # Names of nodes that declined one task, by its index, or any task, under None.
     refusals: dict[int | None, set[str]] = field(default_factory=dict)
-    # Time that preemption has cost a requeued task, which counts toward the next one's immunity.
-    setback_seconds: float = 0.0
+    # Preemption stopped a task, and so has cost it all the time since this. That counts toward the
+    # immunity of the next one to start.
+    set_back_to: float | None = None
     input_wait: InputWait | None = None
     better_node_wait: BetterNodeWait | None = None
 
     @property
     def task_work(self) -> float:
         return self.estimate * self.shape.millicores / 1000
+
+    @property
+    def demand(self) -> Demand:
+        return Demand(self.shape, 2.0 ** (math.frexp(self.estimate)[1] - 1))
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.count > 0 and self.job.admitted and not self.job.held
 
     def set_counts(self, count: int, unplaced: int, now: float) -> None:
         job = self.job
@@ -113,16 +137,27 @@ class Request:
             if not job.requests:
                 job.waiting_since = now
             job.requests[self] = None
+            self._count_demand(1)
             self.waiting_since = now
         elif self.count and not count:
             del job.requests[self]
+            self._count_demand(-1)
             self.input_wait = self.better_node_wait = None
         self.count, self.unplaced = count, unplaced
 
     def revise(self, shape: Shape, estimate: float, *, known: bool) -> None:
         before = self.task_work
+        if self.count:
+            self._count_demand(-1)
         self.shape, self.estimate, self.estimate_known = shape, estimate, known
+        if self.count:
+            self._count_demand(1)
         self.job.unplaced_work += self.unplaced * (self.task_work - before)
+
+    def _count_demand(self, times: int) -> None:
+        demands, demand = self.job.demands, self.demand
+        if count := demands.pop(demand, 0) + times:
+            demands[demand] = count
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -148,6 +183,11 @@ class Allocation:
     @property
     def job(self) -> Job:
         return self.request.job
+
+    @property
+    def is_waiting(self) -> bool:
+        """To resume."""
+        return self.suspended and not self.stopping and self.id in self.node.allocations
 
     @property
     def held_amounts(self) -> Amounts:

@@ -115,7 +115,7 @@ class Attempts:
         if earlier and (stop.requeue or not earlier.requeue):
             return
         live.attempt.stop = Stop(stop.cause, stop.requeue, (earlier or stop).replaced)
-        live.allocation.stopping = True
+        self._scheduler.stop(live.allocation)
         if live.sent:
             live.manager.save_task(live.task)
             self.tell(live)

@@ -1,0 +1,73 @@
+"""Keeps part of a queue's or a user's maximum for a starved task, which narrower ones would pass.
+
+A reservation does the same for a node.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from scheduler.nodes import NodeTable
+from scheduler.queues import Limit, Queue, passed
+from scheduler.resources import Amounts, Usage
+from scheduler.work import Allocation, Job, Request
+
+Holder = Request | Allocation
+
+
+class Headroom:
+    def __init__(self, nodes: NodeTable) -> None:
+        self._nodes = nodes
+        # By the queue, and the user if the maximum is a user's.
+        self._holders: dict[tuple[Queue, str | None], Holder] = {}
+
+    def keep(self, holder: Holder, limits: Iterable[Limit]) -> None:
+        """For a starved task, or a long frozen one, that these limits hold back."""
+        if self._can_use(holder):
+            for limit in limits:
+                rival = self._holders.get((limit.queue, limit.user))
+                if rival is None or _goes_before(holder.job, rival):
+                    self._holders[limit.queue, limit.user] = holder
+
+    def give_back(self, holder: Holder) -> bool:
+        scopes = [scope for scope, other in self._holders.items() if other is holder]
+        for scope in scopes:
+            del self._holders[scope]
+        return bool(scopes)
+
+    def drop_stale(self) -> None:
+        self._holders = {scope: h for scope, h in self._holders.items() if self._can_use(h)}
+
+    def limits(self, request: Request) -> Iterator[Limit]:
+        """Those that the request would pass if the tasks that hold headroom had started."""
+        job = request.job
+        for (queue, user), holder in self._holders.items():
+            if queue not in job.queue.lineage or user not in (None, job.user):
+                continue
+            if holder.job is job or _goes_before(job, holder):
+                continue
+            used = queue.used_by_user.get(user, Usage()) if user else queue.used
+            mine, kept = dict(request.shape.amounts), _wanted(holder)
+            both = tuple((name, mine[name] + amount) for name, amount in kept if mine.get(name))
+            for limit in passed(queue, user, used, both, queue.user_caps if user else queue.caps):
+                # A task that replaces as much as it takes costs the holder nothing.
+                excess = min(limit.excess, mine[limit.resource])
+                yield limit._replace(excess=excess, kept_for=holder.job.id)
+
+    def _can_use(self, holder: Holder) -> bool:
+        job = holder.job
+        if isinstance(holder, Request):
+            waits = holder.is_waiting and job.starved
+            waits = waits and bool(self._nodes.fits_when_empty(holder.shape).any())
+        else:
+            waits = holder.is_waiting and self._nodes.could_resume(holder)
+        return waits and not any(
+            any(passed(queue, None, Usage(), _wanted(holder), queue.caps))
+            for queue in job.queue.lineage
+        )
+
+
+def _wanted(holder: Holder) -> Amounts:
+    return holder.shape.amounts if isinstance(holder, Request) else holder.shape.cores_only
+
+
+def _goes_before(job: Job, holder: Holder) -> bool:
+    return isinstance(holder, Request) and job.has_starved_longer_than(holder.job)
