@@ -107,9 +107,8 @@ class JobManager:
         stage = self._take_up(spec, new_stage_record(self.record, number, spec))
         self._shared.changes.stage_specs[self.record.id, number] = spec
         self._save(stage)
-        for upstream in stage.upstream:
-            if upstream.doomed:
-                self._cancel_dependants(upstream, now)
+        if failed := next((upstream for upstream in stage.upstream if upstream.doomed), None):
+            self._cancel_dependants(failed, [stage], now)
         self._advance(stage, now)
         return stage
 
@@ -162,7 +161,7 @@ class JobManager:
         self, stage: Stage, among: Indices, state: TaskState, cause: Cause, now: float
     ) -> int:
         """Cancel or fail tasks that no node holds, and return how many there were."""
-        requeued = [task for index, task in stage.requeued.items() if index in among]
+        requeued = stage.requeued_among(among)
         for task in requeued:
             self.move(task, state, cause, now)
         ended = len(requeued) + stage.end_fresh(among, state, cause, now)
@@ -173,6 +172,8 @@ class JobManager:
 
     def conclude(self, verdict: JobState, cause: Cause, now: float) -> int:
         """End the job once its placed tasks have stopped. Returns how many others it cancelled."""
+        if self.record.state.ended:
+            return 0
         self.record.verdict = verdict
         self.save()
         # Last stage first, so that each is cancelled for this cause and not as a dependant.
@@ -193,11 +194,17 @@ class JobManager:
             by_stage.setdefault(task.stage, []).append(task)
         revived = 0
         for stage in self.stages:
+            stage.dependants_cancelled = False
             if any(upstream.doomed for upstream in stage.upstream):
                 continue
             own = 0
             if stage in chosen:
-                tasks = by_stage.get(stage.record.number, [])
+                # Another retry may have revived some since they were read.
+                tasks = [
+                    task
+                    for task in by_stage.get(stage.record.number, [])
+                    if task.index not in stage.placed and task.index not in stage.requeued
+                ]
                 for task in tasks:
                     task.failures = 0
                     self.move(task, TaskState.PENDING, Cause(None, "retried"), now)
@@ -214,7 +221,7 @@ class JobManager:
             record = self.record
             record.state = JobState.RUNNING if self.job.allocations else JobState.PENDING
             record.verdict = record.ended_at = None
-            record.dependency_failed = False
+            record.dependency_failed, record.retried_at = False, now
             self.start(now)
         return revived
 
@@ -249,17 +256,13 @@ class JobManager:
         stage = self.stages_by_name[spec.name] = Stage(self.record, spec, record, request)
         self.stages.append(stage)
         for name in dict.fromkeys(spec.after):
-            upstream = self.stages_by_name[name]
-            stage.upstream.append(upstream)
-            upstream.downstream.append(stage)
-            upstream.request.dependants += 1
+            stage.come_after(self.stages_by_name[name])
         return stage
 
     def _advance(self, stage: Stage, now: float) -> None:
         """Unblock the stage if it may start, and bring its request up to date."""
         record, scheduler = stage.record, self._shared.scheduler
-        waits = record.blocked and not self.record.blocked_on
-        if waits and all(upstream.succeeded for upstream in reversed(stage.upstream)):
+        if record.blocked and not self.record.blocked_on and stage.upstream_succeeded():
             stage.unblock()
             self._save(stage)
         succeeded = record.counts.get(TaskState.SUCCEEDED, 0)
@@ -279,13 +282,14 @@ class JobManager:
             self._shared.changes.estimates |= learned
             for dependant in stage.downstream:
                 self._advance(dependant, now)
-        elif stage.doomed:
-            self._cancel_dependants(stage, now)
+        elif stage.doomed and not stage.dependants_cancelled:
+            stage.dependants_cancelled = True
+            self._cancel_dependants(stage, stage.downstream, now)
         self._finish_if_done(now)
 
-    def _cancel_dependants(self, failed: Stage, now: float) -> None:
+    def _cancel_dependants(self, failed: Stage, dependants: list[Stage], now: float) -> None:
         cause = Cause(Reason.DEPENDENCY, f"stage {failed.spec.name} did not succeed")
-        reached = list(failed.downstream)
+        reached = list(dependants)
         while reached:
             stage = reached.pop()
             if stage.end_fresh(ALL_TASKS, TaskState.CANCELLED, cause, now):

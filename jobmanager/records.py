@@ -147,6 +147,7 @@ class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
     # It was cancelled because a job that it comes after did not succeed.
     dependency_failed: bool = False
     started_at: float | None = None
+    retried_at: float | None = None
     ended_at: float | None = None
     useful_core_seconds: float = 0.0
     wasted_core_seconds: float = 0.0

@@ -43,6 +43,9 @@ class Stage:
         self.placed: dict[int, Task] = {}
         self.upstream: list[Stage] = []
         self.downstream: list[Stage] = []
+        # Those of `upstream` that have not yet been seen to succeed.
+        self._awaited: list[Stage] = []
+        self.dependants_cancelled = False
         self._job = job
         if spec.each_input:
             request.inputs = OrderedDict((index, self.input_of(index)) for index in self.fresh)
@@ -72,6 +75,22 @@ class Stage:
     @property
     def fresh_state(self) -> TaskState:
         return TaskState.BLOCKED if self.record.blocked else TaskState.PENDING
+
+    def come_after(self, upstream: "Stage") -> None:
+        self.upstream.append(upstream)
+        self._awaited.append(upstream)
+        upstream.downstream.append(self)
+        upstream.request.dependants += 1
+
+    def upstream_succeeded(self) -> bool:
+        while self._awaited and self._awaited[-1].succeeded:
+            self._awaited.pop()
+        return not self._awaited
+
+    def requeued_among(self, among: Indices) -> list[Task]:
+        if len(among) < len(self.requeued):
+            return [self.requeued[index] for index in among if index in self.requeued]
+        return [task for index, task in self.requeued.items() if index in among]
 
     def input_of(self, index: int) -> str:
         return self.spec.each_input[index - 1] if self.spec.each_input else ""

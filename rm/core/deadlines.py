@@ -1,33 +1,41 @@
 """Things that fall due at a time."""
 
+import heapq
 import math
-from collections.abc import Hashable
 from typing import Generic, TypeVar
 
-K = TypeVar("K", bound=Hashable)
+K = TypeVar("K", int, str)
 
 
 class Deadlines(Generic[K]):
     def __init__(self) -> None:
         self._due: dict[K, float] = {}
-        # Never later than the first deadline. It is earlier after that one has been cleared.
-        self.earliest = math.inf
+        # It also holds deadlines that have been cleared or moved, but never on top.
+        self._heap: list[tuple[float, K]] = []
+
+    @property
+    def earliest(self) -> float:
+        return self._heap[0][0] if self._heap else math.inf
 
     def get(self, key: K) -> float | None:
         return self._due.get(key)
 
     def set(self, key: K, at: float | None) -> None:
+        if at == self._due.get(key):
+            return
         if at is None:
-            self._due.pop(key, None)
+            del self._due[key]
         else:
             self._due[key] = at
-            self.earliest = min(self.earliest, at)
+            heapq.heappush(self._heap, (at, key))
+        if len(self._heap) > 2 * len(self._due):
+            self._heap = sorted((at, key) for key, at in self._due.items())
+        while self._heap and self._due.get(self._heap[0][1]) != self._heap[0][0]:
+            heapq.heappop(self._heap)
 
     def pop_due(self, now: float) -> list[K]:
-        if now < self.earliest:
-            return []
-        due = [key for key, at in self._due.items() if at <= now]
-        for key in due:
-            del self._due[key]
-        self.earliest = min(self._due.values(), default=math.inf)
+        due: list[K] = []
+        while self._heap and self.earliest <= now:
+            due.append(self._heap[0][1])
+            self.set(due[-1], None)
         return due

@@ -132,6 +132,10 @@ class Jobs:
     ) -> int:
         """Returns how many tasks will run again. With none, nothing has changed."""
         record = job.record
+        self.settle(now)
+        # It may have ended, or been revived, since the caller looked it up.
+        job = self.managers.get(record.id) or self.just_ended(record.id) or job
+        record = job.record
         states = self._states_of(record.blocked_on, ended)
         if record.managed:
             raise Refused(f"job {record.id} is managed by its own program, which must rerun it")
@@ -154,7 +158,7 @@ class Jobs:
             self._put_away(manager)
         elif revived:
             self._await_others(manager, states, now)
-            self._set_expiry(manager, now)
+            self._set_expiry(manager)
         return revived
 
     def set_held(self, manager: JobManager, held: bool, now: float) -> None:
@@ -177,7 +181,7 @@ class Jobs:
         manager.record.queue = manager.job.queue.name
         manager.save()
         manager.start(now)
-        self._set_expiry(manager, manager.record.submitted_at)
+        self._set_expiry(manager)
 
     def expire(self, now: float) -> None:
         for job in self.expires_at.pop_due(now):
@@ -213,7 +217,7 @@ class Jobs:
             manager.save()
         if record.request_id:
             self._by_request[record.user, record.request_id] = record.id
-        self._set_expiry(manager, record.submitted_at)
+        self._set_expiry(manager)
         return manager
 
     def _put_away(self, manager: JobManager) -> None:
@@ -230,8 +234,9 @@ class Jobs:
                 return queues.by_name[name]
         return queues.leaves[0]
 
-    def _set_expiry(self, manager: JobManager, since: float) -> None:
+    def _set_expiry(self, manager: JobManager) -> None:
         limit = manager.job.queue.settings.max_job_seconds
+        since = manager.record.retried_at or manager.record.submitted_at
         self.expires_at.set(manager.record.id, None if limit is None else since + limit)
 
     def _states_of(self, jobs: Iterable[int], ended: EndedStates) -> dict[int, JobState]:
