@@ -1,64 +1,42 @@
-"""The real state machine with obedient pretend agents, on a clock that tests move by hand."""
+"""The real state machine with pretend agents, on a clock that tests move by hand."""
 
+import contextlib
 import copy
-from dataclasses import dataclass
 
+import msgspec
+
+from jobmanager.manager import NewLimits
+from jobmanager.records import StoredJob
+from jobmanager.stage import UNSUCCESSFUL
 from rm.core.cluster import Cluster
-from rm.core.events import AttemptReport, Capacity, Ending, EndingKind, Hello, Report
-from rm.core.instructions import Launch
+from rm.core.events import Capacity, Ending, EndingKind, Hello, Report
 from rm.core.invariants import validate
+from rm.core.records import Drain
+from scheduler.decisions import Grant
+from scheduler.diagnosis import diagnose
 from scheduler.invariants import validate_decisions
 from scheduler.routing import Submitter
-from scheduler.settings import Policy
-from scheduler.victims import Tenant, victims
+from scheduler.settings import Policy, QueueSettings
+from slacktide._indices import parse_selection
 from slacktide.spec import JobSpec, StageSpec
+from tests.virtual_agent import Agent
 
 GIB = 2**30
+ADMIN = Submitter("root", admin=True)
+ONE_QUEUE = (QueueSettings(name="all"),)
 
 
-def stage(name="main", cores=1, estimate=None, **fields):
-    fields = {"command": ("work", name), **fields}
+def stage(name="main", cores=1, estimate=None, tasks=None, **fields):
+    fields = {"command": ("work", name), "array": tasks and f"1-{tasks}", **fields}
     return StageSpec(name=name, millicores=int(cores * 1000), estimate_seconds=estimate, **fields)
 
 
-@dataclass
-class Process:
-    launch: Launch
-    priority: int
-    revision: int
-    preempted: bool
-    shrunk: bool = False
-    run_seconds: float = 0.0
-
-    @property
-    def running(self):
-        return not (self.preempted or self.shrunk)
-
-    def report(self, ending=None):
-        return AttemptReport(
-            self.launch.attempt,
-            True,
-            self.shrunk,
-            self.preempted,
-            self.revision,
-            self.run_seconds,
-            ending,
-        )
-
-
-@dataclass
-class Agent:
-    hello: Hello
-    processes: dict
-    connection: int | None = None
-
-    def apply_victim_rule(self):
-        running = [p for p in self.processes.values() if p.running]
-        tenants = [Tenant(p.launch.attempt, p.priority, p.launch.shape.millicores) for p in running]
-        hit = [self.processes[a] for a in victims(tenants, self.hello.capacity.millicores)]
-        for process in hit:
-            process.shrunk = True
-        return hit
+def cluster_of(*cores, **settings):
+    """With nodes n1, n2 and so on."""
+    cluster = VirtualCluster(**settings)
+    for number, count in enumerate(cores, 1):
+        cluster.add_node(f"n{number}", count)
+    return cluster
 
 
 class VirtualCluster:
@@ -71,51 +49,155 @@ class VirtualCluster:
         self.journal = journal
         self.agents = {}
         self.decisions = []
+        # Tasks of program-managed jobs that were granted a place.
+        self.grants = []
+        # Called with the decisions of each pass, before any agent hears of them.
+        self.on_pass = lambda decisions: None
         # What the journal would hold, and how long the tasks of some jobs take.
         self.jobs = {}
         self.tasks = {}
         self.durations = {}
+        self._job_specs, self._stages, self._stage_specs = {}, {}, {}
+        self._paused = False
+
+    @property
+    def books(self):
+        return self.core.scheduler.books
+
+    # What nodes and operators do.
 
     def add_node(self, name, cores, memory=64 * GIB, **hello):
         capacity = Capacity(int(cores * 1000), memory)
-        self.agents[name] = Agent(Hello(name=name, node_id=name, capacity=capacity, **hello), {})
+        self.agents[name] = Agent(Hello(name=name, node_id=name, capacity=capacity, **hello))
         self.connect(name)
+        return self.agents[name]
 
     def connect(self, name):
         agent = self.agents[name]
-        agent.hello.attempts = frozenset(agent.processes)
-        agent.connection = self.core.members.join(agent.hello, self.now)
+        agent.hello.attempts = frozenset([*agent.processes, *agent.ended])
+        connection = self.core.members.join(agent.hello, self.now)
+        self._cut_off(agent)
+        agent.connection = connection
         self.settle()
-        self.report(name, attempts=[process.report() for process in agent.processes.values()])
 
     def disconnect(self, name):
         agent = self.agents[name]
         self.core.members.disconnect(name, agent.connection, self.now)
-        agent.connection = None
+        self._cut_off(agent)
         self.settle()
 
-    def resize(self, name, cores):
+    def reboot(self, name):
+        """It comes back with a new keeper, and nothing else."""
+        self.disconnect(name)
         agent = self.agents[name]
-        agent.hello.capacity.millicores = int(cores * 1000)
-        hit = agent.apply_victim_rule()
-        self.report(name, capacity=agent.hello.capacity, attempts=[p.report() for p in hit])
+        agent.processes, agent.ended = {}, {}
+        agent.hello.keeper_id += "'"
+        self.connect(name)
+
+    def leave(self, name):
+        agent = self.agents[name]
+        reports = [agent.end(a, Ending(EndingKind.EVICTED)) for a in list(agent.processes)]
+        self.report(name, attempts=reports, leaving=True)
+
+    def resize(self, name, cores, memory=None):
+        agent = self.agents[name]
+        capacity = agent.hello.capacity
+        capacity.millicores = int(cores * 1000)
+        capacity.memory_bytes = memory or capacity.memory_bytes
+        self.report(name, capacity=copy.copy(capacity), attempts=agent.give_way())
+
+    def lag(self, name):
+        """Hold up the messages to and from a node until `catch_up`. A disconnect loses them."""
+        self.agents[name].lagging = True
+
+    def catch_up(self, name):
+        agent = self.agents[name]
+        reports, agent.outbox, agent.lagging = agent.outbox, [], False
+        for fields in reports:
+            self._send(name, **fields)
+        self.settle()
 
     def report(self, name, **fields):
         self._send(name, **fields)
         self.settle()
 
-    def submit(self, *stages, user="ann", takes=None, after=(), queue=None, priority=3, **fields):
-        """Give stages, or the fields of one. Tasks end by themselves only if `takes` is given."""
-        spec = JobSpec(
-            stages=stages or (stage(**fields),), queue=queue, priority=priority, after=after
-        )
-        submitter = user if isinstance(user, Submitter) else Submitter(user, max_priority=5)
-        ended = {job: record.state for job, record in self.jobs.items()}
-        job = self.core.jobs.submit(spec, submitter, self.now, ended=ended).record.id
-        if takes is not None:
-            self.durations[job] = takes
+    def drain(self, name, deadline=None):
+        self.core.members.drain(name, Drain("", None if deadline is None else self.now + deadline))
         self.settle()
-        return job
+
+    def undrain(self, name):
+        self.core.members.drain(name, None)
+        self.settle()
+
+    def reload(self, policy=None, **settings):
+        policy = policy or Policy(**settings)
+        self.core.reconfigure(policy, self.core.members.lease_seconds, self.now)
+        self.policy = policy
+        self.settle()
+
+    def restart(self):
+        """Start a new RM from the journal. The agents have yet to connect."""
+        lease = self.core.members.lease_seconds
+        snapshot = self.journal.load(self.now)
+        self.core = Cluster(self.policy, self.now, lease_seconds=lease, snapshot=snapshot)
+        for agent in self.agents.values():
+            self._cut_off(agent)
+        self.settle()
+
+    # What users and their tasks do.
+
+    def submit(
+        self, *stages, user="ann", takes=None, after=(), queue=None, priority=3, job="", **fields
+    ):
+        """Give stages, or the fields of one. Tasks end by themselves only if `takes` is given."""
+        stages = stages or (stage(**fields),)
+        spec = JobSpec(stages=stages, name=job, queue=queue, priority=priority, after=after)
+        submitter = user if isinstance(user, Submitter) else Submitter(user, max_priority=5)
+        manager = self.core.jobs.submit(spec, submitter, self.now, ended=self._states(after))
+        if takes is not None:
+            self.durations[manager.record.id] = takes
+        self.settle()
+        return manager.record.id
+
+    def cancel(self, job, stage="", tasks=""):
+        among = parse_selection(tasks)
+        count = self.core.jobs.cancel(self.manager(job), stage, among, "ann", self.now)
+        self.settle()
+        return count
+
+    def retry(self, job, stage="", **limits):
+        ended = [
+            _copy(task)
+            for (owner, _, _), task in self.tasks.items()
+            if owner == job and task.state in UNSUCCESSFUL
+        ]
+        holder = self.core.jobs.managers.get(job) or self._stored(job)
+        states = self._states(holder.record.blocked_on)
+        count = self.core.jobs.retry(holder, stage, ended, NewLimits(**limits), states, self.now)
+        self.settle()
+        return count
+
+    def hold(self, job, held=True):
+        self.core.jobs.set_held(self.manager(job), held, self.now)
+        self.settle()
+
+    def prioritise(self, job, priority, by=ADMIN):
+        self.core.jobs.set_priority(self.manager(job), priority, by)
+        self.settle()
+
+    def finish(self, job, index=None, exit_code=0, kind=EndingKind.EXITED, detail="", stage=None):
+        """End the oldest running attempt of the job, or that of one task."""
+        name, process = next(
+            (name, process)
+            for name, process in self.processes(job)
+            if process.running
+            and index in (None, process.launch.index)
+            and stage in (None, process.launch.stage.name)
+        )
+        self._end(name, process, Ending(kind, exit_code, detail))
+        self.settle()
+
+    # What there is to see.
 
     def manager(self, job):
         return self.core.jobs.managers[job]
@@ -133,26 +215,43 @@ class VirtualCluster:
     def running(self, job=None):
         return sum(process.running for _, process in self.processes(job))
 
+    def where(self, job):
+        return [name for name, _ in self.processes(job)]
+
+    def state(self, job):
+        return str(self.jobs[job].state)
+
     def counts(self, job):
         return {str(state): count for state, count in self.jobs[job].counts.items()}
 
     def task(self, job, index=1, stage=0):
         return self.tasks[job, stage, index]
 
-    def finish(self, job, index=None, exit_code=0, kind=EndingKind.EXITED, detail=""):
-        """End the oldest running attempt of the job, or that of one task."""
-        name, process = next(
-            (name, process)
-            for name, process in self.processes(job)
-            if process.running and index in (None, process.launch.index)
-        )
-        self._end(name, process, Ending(kind, exit_code, detail))
+    def why(self, job, stage=0):
+        return diagnose(self.books, self.manager(job).stages[stage].request, self.now)
+
+    def node_state(self, name):
+        return str(self.core.members.state_of(self.core.members.find(name)))
+
+    def granted(self):
+        """The job of each grant so far."""
+        return [d.allocation.job.id for d in self.decisions if isinstance(d, Grant)]
+
+    # Time, and the traffic between the core and the agents.
+
+    @contextlib.contextmanager
+    def at_once(self):
+        """The events inside all come before the next pass."""
+        self._paused = True
+        yield
+        self._paused = False
         self.settle()
 
     def advance(self, seconds):
         until = self.now + seconds
         while self.now < until:
             ends = [self.now + left for left, _, _ in self._timed()]
+            ends += [a.fenced_at for a in self.agents.values() if a.fenced_at > self.now]
             at = min(until, max(self.core.wake_at, self.now + 1e-3), *ends)
             for _, process in self.processes():
                 process.run_seconds += (at - self.now) * process.running
@@ -160,76 +259,93 @@ class VirtualCluster:
             for left, name, process in self._timed():
                 if left < 1e-6:
                     self._end(name, process, Ending(EndingKind.EXITED, 0))
+            for name, process in self.processes():
+                process.fenced = at >= self.agents[name].fenced_at
             self.settle()
 
-    def restart(self):
-        """Start a new RM from the journal. The agents have yet to connect."""
-        lease = self.core.members.lease_seconds
-        snapshot = self.journal.load(self.now)
-        self.core = Cluster(self.policy, self.now, lease_seconds=lease, snapshot=snapshot)
-        for agent in self.agents.values():
-            agent.connection = None
-        self.settle()
-
     def settle(self):
+        if self._paused:
+            return
         for _ in range(1000):
             validate(self.core)
             instructions = self.core.step(self.now)
             validate(self.core)
-            validate_decisions(self.core.scheduler.books, instructions.decisions)
+            validate_decisions(self.books, instructions.decisions)
+            self.on_pass(instructions.decisions)
             self.decisions += instructions.decisions
+            self.grants += map(_copy, instructions.grants)
             self._record(instructions.changes)
-            replied = [self._obey(name, orders) for name, orders in instructions.orders.items()]
+            for name, orders in instructions.orders.items():
+                if orders.connection == self.agents[name].connection:
+                    self.agents[name].inbox.append(orders)
+            replied = [self._obey(name) for name in self.agents]
+            self._check_no_task_runs_twice()
             if not any(replied) and self.core.wake_at > self.now:
                 return
         raise AssertionError("the cluster does not settle")
 
+    def _check_no_task_runs_twice(self):
+        launches = [process.launch for _, process in self.processes() if process.running]
+        assert len({(x.job, x.stage.name, x.index) for x in launches}) == len(launches)
+
     def _record(self, changes):
         if self.journal:
             self.journal.commit(self.journal.encode(changes, self.now))
-        self.jobs |= copy.deepcopy(changes.jobs.jobs)
-        self.tasks |= copy.deepcopy(changes.jobs.tasks)
+        jobs = changes.jobs
+        self._job_specs |= jobs.job_specs
+        self._stage_specs |= jobs.stage_specs
+        for kept, changed in (
+            (self.jobs, jobs.jobs),
+            (self.tasks, jobs.tasks),
+            (self._stages, jobs.stages),
+        ):
+            kept.update((key, _copy(record)) for key, record in changed.items())
+
+    def _stored(self, job):
+        keys = sorted(key for key in self._stages if key[0] == job)
+        stages = [(self._stage_specs[key], _copy(self._stages[key])) for key in keys]
+        return StoredJob(_copy(self.jobs[job]), self._job_specs[job], stages)
+
+    def _states(self, jobs):
+        return {job: self.jobs[job].state for job in jobs if job in self.jobs}
 
     def _timed(self):
         return [
             (self.durations[process.launch.job] - process.run_seconds, name, process)
             for name, process in self.processes()
-            if process.running
-            and process.launch.job in self.durations
-            and self.agents[name].connection
+            if process.running and process.launch.job in self.durations
         ]
 
+    def _cut_off(self, agent):
+        agent.connection, agent.lagging, agent.inbox, agent.outbox = None, False, [], []
+        agent.fenced_at = min(agent.fenced_at, self.now + agent.lease_seconds)
+
     def _end(self, name, process, ending):
-        del self.agents[name].processes[process.launch.attempt]
-        self._send(name, attempts=[process.report(ending)])
+        self._send(name, attempts=[self.agents[name].end(process.launch.attempt, ending)])
 
     def _send(self, name, **fields):
-        self.core.members.report(name, self.agents[name].connection, Report(**fields), self.now)
-        validate(self.core)
-
-    def _obey(self, name, orders):
         agent = self.agents[name]
-        if orders.connection != agent.connection:
-            return False
-        reports, touched = [], []
-        for attempt in orders.stop:
-            process, ending = agent.processes.pop(attempt, None), Ending(EndingKind.STOPPED)
-            reports.append(
-                process.report(ending) if process else AttemptReport(attempt, False, ending=ending)
-            )
-        for hold in orders.holds:
-            process = agent.processes[hold.attempt]
-            if hold.revision > process.revision:
-                process.revision, process.preempted = hold.revision, hold.suspend
-                process.shrunk &= hold.suspend
-            touched.append(process)
-        for launch in orders.launches:
-            process = Process(launch, launch.priority, launch.revision, launch.suspend)
-            touched.append(agent.processes.setdefault(launch.attempt, process))
-        for attempt, priority in orders.priorities.items():
-            if attempt in agent.processes:
-                agent.processes[attempt].priority = priority
-        reports += [process.report() for process in touched + agent.apply_victim_rule()]
-        if reports:
-            self._send(name, attempts=reports)
-        return bool(reports)
+        if agent.lagging:
+            agent.outbox.append(fields)
+        elif agent.connection:
+            self.core.members.report(name, agent.connection, Report(**fields), self.now)
+            validate(self.core)
+
+    def _obey(self, name):
+        agent, replied = self.agents[name], False
+        while agent.inbox and not agent.lagging:
+            orders = agent.inbox.pop(0)
+            reports = agent.obey(orders)
+            if orders.lease_seconds is not None:
+                reports = agent.everything()
+            if orders.dismiss:
+                self._cut_off(agent)
+            elif reports:
+                self._send(name, attempts=reports)
+                replied = True
+        return replied
+
+
+def _copy(record):
+    """By way of its stored form."""
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(record), type=type(record))

@@ -1,0 +1,306 @@
+"""The laws of docs/scheduling.md that hold at every moment, on random clusters and events."""
+
+import math
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from scheduler import planning
+from scheduler.decisions import Grant, Preempt, Resume
+from scheduler.diagnosis import Declined, NoRoom, NotAdmitted, Starting, diagnose
+from scheduler.queues import Limit
+from scheduler.reservations import Reservation
+from scheduler.resources import CORES, MEMORY
+from scheduler.settings import Absolute, Fraction, Order, Policy, QueueSettings, Weight
+from scheduler.work import BetterNodeWait, InputWait
+from tests import strategies
+from tests.strategies import PICK, PRIORITIES, STAGE_FIELDS, USERS, examples, one_of, pick
+from tests.virtual import VirtualCluster, cluster_of, stage
+
+SUBMIT = st.tuples(
+    st.just("submit"),
+    st.lists(STAGE_FIELDS, min_size=1, max_size=2),
+    PICK,
+    USERS,
+    PRIORITIES,
+    one_of(20, 3, 200),
+    one_of(1, 1, 3),
+)
+EVENTS = st.lists(
+    st.one_of(
+        SUBMIT,
+        SUBMIT.map(tuple),
+        st.tuples(st.just("advance"), one_of(1, 7, 16, 70)),
+        st.tuples(st.just("resize"), PICK, one_of(4, 0, 1, 2, 8)),
+        st.tuples(st.just("prioritise"), PICK, PRIORITIES),
+    ),
+    min_size=6,
+    max_size=20,
+)
+SCENARIOS = st.tuples(strategies.policies(), strategies.NODES, EVENTS)
+
+
+def play(scenario, *, each_pass=None, once_settled=None):
+    policy, nodes, events = scenario
+    cluster = VirtualCluster(policy)
+    if each_pass:
+        cluster.on_pass = lambda decisions: each_pass(cluster, decisions)
+    for number, node in enumerate(nodes):
+        cluster.add_node(f"n{number}", **node)
+    for event in events:
+        match event:
+            case "submit", fields, queue, user, priority, takes, copies:
+                stages = [stage(f"s{number}", **each) for number, each in enumerate(fields)]
+                queue = pick(strategies.leaves(policy.queues), queue)
+                with cluster.at_once():
+                    for _ in range(copies):
+                        cluster.submit(
+                            *stages, queue=queue, user=user, priority=priority, takes=takes
+                        )
+            case "advance", seconds:
+                cluster.advance(seconds)
+            case "resize", node, cores:
+                cluster.resize(pick(cluster.agents, node), cores)
+            case "prioritise", job, priority if cluster.core.jobs.managers:
+                cluster.prioritise(pick(cluster.core.jobs.managers, job), priority)
+        if once_settled:
+            once_settled(cluster)
+
+
+# What follows judges by the settings and the pretend nodes, and not by the scheduler's own sums.
+
+
+def offered(agent):
+    capacity = agent.hello.capacity
+    return {CORES: capacity.millicores, MEMORY: capacity.memory_bytes, **agent.hello.resources}
+
+
+def part_of(whole, part):
+    if isinstance(part, Fraction):
+        return {resource: amount * part.value for resource, amount in whole.items()}
+    fixed = {CORES: part.millicores, MEMORY: part.memory_bytes, **dict(part.named)}
+    return {name: min(amount, fixed.get(name) or math.inf) for name, amount in whole.items()}
+
+
+def maxima(cluster, job):
+    """The settings and maximum of the job's queue and each one above, from the top."""
+    maximum = sum((Counter(offered(agent)) for agent in cluster.agents.values()), Counter())
+    level = cluster.policy.queues
+    while level:
+        queue = next(q for q in level if f"{job.queue.name}.".startswith(f"{q.name}."))
+        maximum, level = part_of(maximum, queue.max), queue.children
+        yield queue, maximum
+
+
+def held(cluster, *, queue=None, user=None, node=None, running_only=False):
+    total = Counter()
+    for live in cluster.core.attempts.by_id.values():
+        allocation, job = live.allocation, live.allocation.job
+        inside = queue is None or f"{job.queue.name}.".startswith(f"{queue}.")
+        mine = user in (None, job.user) and node in (None, allocation.node.name)
+        if inside and mine and allocation in cluster.books.ledger:
+            kept = () if running_only else allocation.shape.kept
+            total.update(dict(kept if allocation.suspended else allocation.shape.amounts))
+    return total
+
+
+def within(used, amounts, most):
+    return all(used[name] + amount <= most.get(name, 0) + 1e-3 for name, amount in amounts)
+
+
+def may_take(cluster, job, amounts):
+    limits = list(maxima(cluster, job))
+    if not all(within(held(cluster, queue=queue.name), amounts, most) for queue, most in limits):
+        return False
+    leaf, most = limits[-1]
+    mine = held(cluster, queue=leaf.name, user=job.user)
+    return not mine[CORES] or within(mine, amounts, part_of(most, leaf.user_max))
+
+
+def has_room(agent, shape):
+    labelled = dict(shape.labels).items() <= agent.hello.labels.items()
+    return labelled and agent.has_room_for(shape.amounts)
+
+
+def ready_requests(cluster):
+    managers = cluster.core.jobs.managers.values()
+    return [stage.request for manager in managers for stage in manager.stages if stage.ready]
+
+
+def check_maxima(cluster, decisions):
+    for decision in decisions:
+        if isinstance(decision, Grant | Resume) and not decision.allocation.suspended:
+            allocation, job = decision.allocation, decision.allocation.job
+            taken = allocation.shape.amounts if isinstance(decision, Grant) else [(CORES, 0)]
+            nothing_more = [(name, 0) for name, _ in taken]
+            node = allocation.node.name
+            assert within(held(cluster, node=node), nothing_more, offered(cluster.agents[node]))
+            for queue, most in maxima(cluster, job):
+                if queue.max != Fraction(1) and isinstance(queue.max, Fraction):
+                    assert within(held(cluster, queue=queue.name), nothing_more, most)
+                elif isinstance(queue.max, Absolute):
+                    most = part_of(dict.fromkeys(most, math.inf), queue.max)
+                    assert within(held(cluster, queue=queue.name), nothing_more, most)
+
+
+@settings(max_examples=examples(40))
+@given(SCENARIOS)
+def test_no_grant_or_resume_takes_a_node_or_queue_past_its_maximum(scenario):
+    play(scenario, each_pass=check_maxima)
+
+
+def is_held_back_for_others(obstacle, job):
+    """By `user_min`, or for a starved task."""
+    settings = job.queue.settings
+    if isinstance(obstacle, Limit):
+        return obstacle.kept_for or (obstacle.user and settings.user_min < 1)
+    return isinstance(obstacle, NotAdmitted) and job.queue.active_jobs >= settings.max_active_jobs
+
+
+def check_nothing_idles(cluster):
+    for request in ready_requests(cluster):
+        job, shape = request.job, request.shape
+        obstacle = diagnose(cluster.books, request, cluster.now)
+        assert not isinstance(obstacle, Starting | Declined)
+        fits = any(has_room(agent, shape) for agent in cluster.agents.values())
+        assert not (fits and isinstance(obstacle, NoRoom))
+        if fits and may_take(cluster, job, shape.amounts):
+            waits = isinstance(obstacle, Reservation | InputWait | BetterNodeWait)
+            assert waits or is_held_back_for_others(obstacle, job), obstacle
+    for name, process in cluster.processes():
+        job, cores = cluster.manager(process.launch.job).job, process.launch.shape.cores_only
+        if not process.running and job.queue.settings.user_min == 1:
+            assert not (cluster.agents[name].has_room_for(cores) and may_take(cluster, job, cores))
+
+
+@pytest.mark.parametrize("jobs_per_pass", [planning.MAX_JOBS_PASSED, 2])
+@settings(max_examples=examples(40))
+@given(SCENARIOS)
+def test_no_core_idles_while_a_task_fits_except_for_a_named_reason(jobs_per_pass, scenario):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planning, "MAX_JOBS_PASSED", jobs_per_pass)
+        play(scenario, once_settled=check_nothing_idles)
+
+
+def test_a_task_is_found_behind_more_jobs_than_one_pass_looks_at():
+    cluster = cluster_of(4)
+    blocker = cluster.submit(cores=3)
+    with cluster.at_once():
+        for number in range(2 * planning.MAX_JOBS_PASSED):
+            cluster.submit(cores=2 + number / 1000, estimate=1)
+        last = cluster.submit(estimate=1000)
+    assert cluster.granted() == [blocker, last]
+
+
+def check_preemptions(cluster, decisions):
+    victims = []
+    for decision in decisions:
+        if isinstance(decision, Preempt):
+            victims.append(decision)
+        elif victims:
+            assert isinstance(decision, Grant)
+            check_victims(cluster, victims, decision.allocation)
+            victims = []
+    assert not victims
+
+
+def check_victims(cluster, victims, started):
+    for victim in victims:
+        job, asker = victim.allocation.job, victim.by
+        assert (started.job, started.node) == (asker, victim.allocation.node)
+        assert job is not asker
+        assert job.queue.settings.preemptible
+        assert not (victim.stop and victim.allocation.request.at_most_once)
+        if victim.reclaim:
+            assert job.queue is not asker.queue
+            assert job.priority <= asker.priority
+        else:
+            assert cluster.policy.order is Order.SHORT_FIRST
+            assert job.priority < asker.priority >= 3
+
+
+@settings(max_examples=examples(40))
+@given(SCENARIOS)
+def test_preemption_starts_a_task_and_spares_the_asker_and_higher_priorities(scenario):
+    play(scenario, each_pass=check_preemptions)
+
+
+@settings(max_examples=examples(25))
+@given(SCENARIOS)
+def test_preemption_settles(scenario):
+    """With no task ending, it stops of its own accord and stays stopped."""
+    clusters = []
+    play(scenario, once_settled=clusters.append)
+    cluster = clusters[0]
+    cluster.durations.clear()
+    for _ in range(60):
+        before = len(cluster.decisions)
+        cluster.advance(200)
+        if not any(isinstance(decision, Preempt) for decision in cluster.decisions[before:]):
+            return
+    pytest.fail("tasks are still being preempted")
+
+
+def check_reclaims(cluster, decisions):
+    reclaimed = [d for d in decisions if isinstance(d, Preempt) and d.reclaim]
+    # Priority may take a queue below its guarantee, later in the same pass.
+    if any(isinstance(d, Preempt) and not d.reclaim for d in decisions):
+        return
+    for decision in reclaimed:
+        for queue in set(decision.allocation.job.queue.lineage) - set(decision.by.queue.lineage):
+            running = held(cluster, queue=queue.name, running_only=True)
+            guarantee = queue.guarantee
+            assert not any(guarantee.values()) or any(
+                0 < running[name] >= amount - 1e-3 for name, amount in guarantee.items()
+            )
+
+
+@settings(max_examples=examples(40))
+@given(
+    st.tuples(strategies.policies([Order.SHORT_FIRST, Order.CAPACITY]), strategies.NODES, EVENTS)
+)
+def test_a_reclaim_never_pushes_a_queue_below_its_guarantee(scenario):
+    play(scenario, each_pass=check_reclaims)
+
+
+@st.composite
+def whole_core_trees(draw):
+    """Queues whose guarantees are whole cores, however they are written, and those numbers."""
+    groups = draw(
+        st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=2), min_size=2, max_size=3)
+    )
+    total = sum(map(sum, groups))
+
+    def shares(parts):
+        form = draw(
+            one_of(Weight, lambda n: Fraction(n / sum(parts)), lambda n: Absolute(n * 1000))
+        )
+        return [form(part) for part in parts]
+
+    top, owed = [], {}
+    for name, group, share in zip("abc", groups, shares([*map(sum, groups)]), strict=False):
+        names = [f"{name}.{name}{number}" for number in range(len(group))]
+        owed |= zip(names, group, strict=True)
+        children = tuple(
+            QueueSettings(name=child, share=part)
+            for child, part in zip(names, shares(group), strict=True)
+        )
+        maximum = draw(one_of(Fraction(1), Absolute(sum(group) * 1000)))
+        top.append(QueueSettings(name=name, share=share, max=maximum, children=children))
+    first = draw(st.integers(1, total))
+    return tuple(top), owed, [first, total - first]
+
+
+@settings(max_examples=examples(30))
+@given(whole_core_trees(), one_of(Order.SHORT_FIRST, Order.CAPACITY), st.data())
+def test_a_queue_has_its_guarantee_back_after_the_grace_time(tree, order, data):
+    queues, owed, cores = tree
+    policy = Policy(queues=queues, order=order, memory_bytes_per_core=1)
+    cluster = cluster_of(*cores, policy=policy)
+    jobs = {}
+    for queue in data.draw(st.permutations(list(owed))):
+        jobs[queue] = cluster.submit(tasks=40, queue=queue, user=data.draw(USERS))
+        cluster.advance(policy.reclaim_after_seconds)
+        assert all(cluster.running(job) >= owed[name] for name, job in jobs.items())
