@@ -1,0 +1,60 @@
+"""What the caller of an RPC may do to a job."""
+
+import asyncio
+import functools
+import grp
+import os
+import pwd
+import time
+
+from jobmanager.records import JobRecord
+from rm.access.tokens import Identity, Role
+from scheduler.queues import QueueTree
+from scheduler.routing import Submitter
+from slacktide.errors import AccessDenied
+
+_GROUPS_FRESH_SECONDS = 60
+
+
+def owns(caller: Identity, job: JobRecord) -> bool:
+    return caller.role is Role.ADMIN or (caller.role is Role.USER and caller.name == job.user)
+
+
+def check_owns(caller: Identity, job: JobRecord) -> None:
+    if not owns(caller, job):
+        raise AccessDenied(f"job {job.id} belongs to {job.user}")
+
+
+def check_controls(submitter: Submitter, job: JobRecord, queues: QueueTree) -> None:
+    """A queue's admins may stop and reorder its jobs, though not read them."""
+    queue = queues.by_name.get(job.queue, queues.root)
+    if submitter.name != job.user and not submitter.may_administer(queue):
+        raise AccessDenied(f"job {job.id} belongs to {job.user}")
+
+
+async def as_submitter(caller: Identity) -> Submitter:
+    """Groups are those of the Unix account of that name on the server's host, if there is one."""
+    lookup = _lookup(caller.name, int(time.monotonic() / _GROUPS_FRESH_SECONDS))
+    groups = lookup.result() if lookup.done() else await asyncio.shield(lookup)
+    return Submitter(caller.name, groups, caller.role is Role.ADMIN, caller.max_priority)
+
+
+@functools.lru_cache(maxsize=1024)
+def _lookup(user: str, _period: int) -> "asyncio.Future[tuple[str, ...]]":
+    # In a thread, since a directory server may be slow to answer.
+    return asyncio.get_running_loop().run_in_executor(None, _unix_groups, user)
+
+
+def _unix_groups(user: str) -> tuple[str, ...]:
+    try:
+        primary = pwd.getpwnam(user).pw_gid
+    except KeyError:
+        return ()
+    return tuple(map(_group_name, dict.fromkeys([primary, *os.getgrouplist(user, primary)])))
+
+
+def _group_name(group: int) -> str:
+    try:
+        return grp.getgrgid(group).gr_name
+    except KeyError:
+        return str(group)

@@ -1,0 +1,110 @@
+"""The cluster's own certificate authority, and the server's certificate."""
+
+import datetime
+import ipaddress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from slacktide._channel import SERVER_NAME
+from slacktide._home import write_private
+from slacktide.errors import Refused
+
+# A node whose clock is wrong must still be able to join, so validity does not follow the date.
+_NOT_BEFORE = datetime.datetime(2000, 1, 1, tzinfo=datetime.UTC)
+_NOT_AFTER = datetime.datetime(2100, 1, 1, tzinfo=datetime.UTC)
+_PEM = serialization.Encoding.PEM
+
+
+@dataclass(frozen=True, slots=True)
+class Authority:
+    certificate: x509.Certificate
+    key: ec.EllipticCurvePrivateKey = field(repr=False)
+
+    @property
+    def pem(self) -> str:
+        return self.certificate.public_bytes(_PEM).decode()
+
+    @property
+    def fingerprint(self) -> bytes:
+        return self.certificate.fingerprint(hashes.SHA256())
+
+    def server_identity(self) -> tuple[bytes, bytes]:
+        """A new private key and its chain, which ends with the authority for invites to find."""
+        key = ec.generate_private_key(ec.SECP256R1())
+        names = [
+            x509.DNSName(SERVER_NAME),
+            x509.DNSName("localhost"),
+            x509.IPAddress(ipaddress.ip_address("127.0.0.1")),
+        ]
+        certificate = (
+            _draft(_name(SERVER_NAME), self.certificate.subject, key)
+            .add_extension(x509.SubjectAlternativeName(names), critical=False)
+            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+            .add_extension(
+                x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key()),
+                critical=False,
+            )
+            .sign(self.key, hashes.SHA256())
+        )
+        return _key_pem(key), certificate.public_bytes(_PEM) + self.pem.encode()
+
+
+def load_authority(path: Path) -> Authority:
+    """Makes one if there is none."""
+    if not path.exists():
+        write_private(path, _new_authority())
+    content = path.read_bytes()
+    try:
+        key = serialization.load_pem_private_key(content, password=None)
+        if not isinstance(key, ec.EllipticCurvePrivateKey):
+            raise ValueError
+        return Authority(x509.load_pem_x509_certificate(content), key)
+    except ValueError:
+        raise Refused(
+            f"{path} is damaged: restore it, or remove it and invite every user and node again"
+        ) from None
+
+
+def _new_authority() -> bytes:
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = _name("Slacktide cluster authority")
+    usage = x509.KeyUsage(
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        key_cert_sign=True,
+        crl_sign=True,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    certificate = (
+        _draft(name, name, key)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(usage, critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    return certificate.public_bytes(_PEM) + _key_pem(key)
+
+
+def _draft(
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey
+) -> x509.CertificateBuilder:
+    public = key.public_key()
+    return x509.CertificateBuilder(
+        issuer, subject, public, x509.random_serial_number(), _NOT_BEFORE, _NOT_AFTER
+    ).add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
+
+
+def _name(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+
+
+def _key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())

@@ -1,0 +1,157 @@
+"""Stands before every RPC: checks the token and its role, and turns errors into statuses."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any
+
+import grpc
+import structlog
+
+from rm.access.tokens import Identity, Role, Tokens
+from rm.journal import JournalError
+from slacktide.errors import (
+    AccessDenied,
+    InvalidInput,
+    NotFound,
+    Refused,
+    SlacktideError,
+    Unreachable,
+)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+Handler = grpc.RpcMethodHandler
+
+_ADMINS = frozenset({Role.ADMIN})
+_SUBMITTERS = _ADMINS | {Role.USER}
+_PEOPLE = _SUBMITTERS | {Role.VIEWER}
+_ALL = frozenset(Role)
+LOGIN = "/slacktide.api.v1.Access/Login"
+
+# An RPC with no row here is refused to everyone. Whose job it is, the service checks itself.
+ROLES: dict[str, frozenset[Role]] = {
+    "/slacktide.api.v1.Access/Invite": _ADMINS,
+    LOGIN: _ALL,
+    "/slacktide.api.v1.Agents/Connect": frozenset({Role.NODE}),
+    "/slacktide.api.v1.Cluster/Drain": _ADMINS,
+    "/slacktide.api.v1.Cluster/ExplainNode": _PEOPLE,
+    "/slacktide.api.v1.Cluster/ListCapacityChanges": _PEOPLE,
+    "/slacktide.api.v1.Cluster/ListNodes": _PEOPLE,
+    "/slacktide.api.v1.Cluster/ListQueues": _PEOPLE,
+    "/slacktide.api.v1.Cluster/Reload": _ADMINS,
+    "/slacktide.api.v1.Cluster/Undrain": _ADMINS,
+    "/slacktide.api.v1.Jobs/Cancel": _SUBMITTERS,
+    "/slacktide.api.v1.Jobs/Explain": _PEOPLE,
+    "/slacktide.api.v1.Jobs/GetJob": _PEOPLE,
+    "/slacktide.api.v1.Jobs/ListJobs": _PEOPLE,
+    "/slacktide.api.v1.Jobs/ListTasks": _PEOPLE,
+    "/slacktide.api.v1.Jobs/ReadLog": _SUBMITTERS,
+    "/slacktide.api.v1.Jobs/Retry": _SUBMITTERS,
+    "/slacktide.api.v1.Jobs/SetHold": _SUBMITTERS,
+    "/slacktide.api.v1.Jobs/SetPriority": _SUBMITTERS,
+    "/slacktide.api.v1.Jobs/Submit": _SUBMITTERS,
+    "/slacktide.api.v1.Jobs/WatchJob": _PEOPLE,
+    "/slacktide.api.v1.Managers/Manage": _SUBMITTERS,
+    "/grpc.health.v1.Health/Check": _ALL,
+    "/grpc.health.v1.Health/Watch": _ALL,
+    "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": _ALL,
+}
+
+_CODES = {
+    InvalidInput: grpc.StatusCode.INVALID_ARGUMENT,
+    NotFound: grpc.StatusCode.NOT_FOUND,
+    Refused: grpc.StatusCode.FAILED_PRECONDITION,
+    AccessDenied: grpc.StatusCode.PERMISSION_DENIED,
+    Unreachable: grpc.StatusCode.UNAVAILABLE,
+    JournalError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
+# Details travel percent-encoded in a trailer, and clients drop trailers above 8 KiB.
+_MAX_DETAIL_BYTES = 2_000
+
+log = structlog.get_logger()
+
+
+def secret_of(metadata: Iterable[tuple[str, str | bytes]] | None) -> str:
+    for key, value in metadata or ():
+        if key == "authorization" and isinstance(value, str):
+            return value.rpartition(" ")[2]
+    return ""
+
+
+class Guard(grpc.aio.ServerInterceptor):
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+        self._guarded: dict[str, Handler[Any, Any]] = {}
+
+    def caller(self, context: Context) -> Identity:
+        identity = self._tokens.identify(secret_of(context.invocation_metadata()))
+        if identity is None:
+            raise AccessDenied("the token is no longer valid")
+        return identity
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        method = handler_call_details.method
+        identity = self._tokens.identify(secret_of(handler_call_details.invocation_metadata))
+        if identity is None or identity.is_invite != (method == LOGIN):
+            return _refusal(grpc.StatusCode.UNAUTHENTICATED, _unauthenticated(method))
+        handler = self._guarded.get(method) or await continuation(handler_call_details)
+        if handler is None:
+            return None
+        if identity.role not in ROLES.get(method, ()):
+            action = method.rpartition("/")[2]
+            message = f"a token with the role {identity.role} may not call {action}"
+            return _refusal(grpc.StatusCode.PERMISSION_DENIED, message)
+        if method not in self._guarded and method.startswith("/slacktide."):
+            handler = self._guarded[method] = _with_statuses(handler)
+        return handler
+
+
+def _unauthenticated(method: str) -> str:
+    if method == LOGIN:
+        return "this invite has expired, has been used, or is not this cluster's: ask for a new one"
+    return "the server does not know this token: ask an admin for an invite, and log in again"
+
+
+def _refusal(code: grpc.StatusCode, message: str) -> "Handler[Any, Any]":
+    """Any kind of call can be answered as a stream, and so the request is never read."""
+
+    async def refuse(_requests: object, context: Context) -> None:
+        await context.abort(code, message)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+def _with_statuses(handler: Any) -> "Handler[Any, Any]":
+    async def reply(request: object, context: Context) -> object:
+        async with _statuses(context):
+            return await handler.unary_unary(request, context)
+
+    async def stream(request: object, context: Context) -> None:
+        replies = (handler.unary_stream or handler.stream_stream)(request, context)
+        async with _statuses(context), contextlib.aclosing(replies):
+            async for message in replies:
+                await context.write(message)
+
+    codecs = handler.request_deserializer, handler.response_serializer
+    if handler.stream_stream:
+        return grpc.stream_stream_rpc_method_handler(stream, *codecs)
+    if handler.unary_stream:
+        return grpc.unary_stream_rpc_method_handler(stream, *codecs)
+    return grpc.unary_unary_rpc_method_handler(reply, *codecs)
+
+
+@contextlib.asynccontextmanager
+async def _statuses(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except SlacktideError as error:
+        detail = str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
+        await context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), detail)
+    except (grpc.aio.AbortError, grpc.aio.BaseError):
+        raise
+    except Exception:
+        log.exception("a request failed")
+        await context.abort(grpc.StatusCode.INTERNAL, "the server hit a bug: see its log")

@@ -1,0 +1,50 @@
+"""The credentials that a server leaves in its home, for the commands and agents that share it."""
+
+import os
+import pwd
+from pathlib import Path
+
+import structlog
+
+from rm.access.certificates import Authority
+from rm.access.tokens import Identity, Role, Tokens
+from slacktide._home import (
+    CLIENT_FILE,
+    NODE_FILE,
+    Credentials,
+    home,
+    load_credentials,
+    save_credentials,
+)
+from slacktide.errors import AccessDenied
+
+log = structlog.get_logger()
+
+
+async def leave_credentials(tokens: Tokens, authority: Authority, address: str) -> None:
+    # The client's file comes last, since its appearance tells scripts that all is ready.
+    owners = {NODE_FILE: Identity(Role.NODE, ""), CLIENT_FILE: Identity(Role.ADMIN, _own_account())}
+    for name, identity in owners.items():
+        path = home() / name
+        token = _token_in(path)
+        if token is None or tokens.identify(token) != identity:
+            if path.exists():
+                kept = path.replace(path.with_suffix(".previous.json"))
+                log.warning("these credentials were for something else, and are kept", path=kept)
+            token = await tokens.issue(identity)
+        save_credentials(path, Credentials(address, token, authority.pem))
+
+
+def _token_in(path: Path) -> str | None:
+    try:
+        return load_credentials(path).token
+    except (FileNotFoundError, AccessDenied):
+        return None
+
+
+def _own_account() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        # A container may run under a number that has no name.
+        return str(os.geteuid())

@@ -1,0 +1,47 @@
+"""`slacktide server`."""
+
+import os
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.option(
+    "--listen",
+    metavar="HOST:PORT",
+    help="Where to listen. By default loopback, on port 7450 if it is free.",
+)
+@click.option(
+    "--config", type=click.Path(dir_okay=False, path_type=Path), help="A TOML configuration file."
+)
+@click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder on a local disk for the journal and the certificate authority. "
+    "By default `state` in SLACKTIDE_HOME.",
+)
+@click.option("--parent-pid", type=int, hidden=True, help="Stop when this process is gone.")
+def server(
+    listen: str | None, config: Path | None, state_dir: Path | None, parent_pid: int | None
+) -> None:
+    """Run the resource manager, in the foreground.
+
+    Commands and agents that share its SLACKTIDE_HOME find it with no flag. Others need an invite.
+    Stopping it stops no task, and a restart picks every job up.
+
+    \b
+    Examples:
+      slacktide server
+      slacktide server --listen 0.0.0.0:7450 --config slacktide.toml
+    """
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+    # gRPC would log each stray connection in a format of its own.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # The scheduler's arrays are too small for a pool of threads to pay.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from rm.server import Options, run
+    from slacktide._logging import configure_logging
+
+    configure_logging()
+    run(Options(listen, config and config.absolute(), state_dir, parent_pid))

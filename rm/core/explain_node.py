@@ -1,0 +1,78 @@
+"""What `why --node` says."""
+
+from collections import Counter
+from itertools import islice
+
+from rm.core.cluster import Cluster
+from rm.core.members import Member, NodeState
+from rm.core.obstacles import in_words
+from rm.core.phrases import amount, cores, some_of
+from scheduler import diagnosis
+from scheduler.books import Books
+from scheduler.nodes import Node
+from scheduler.resources import CORES
+from scheduler.work import Request
+from slacktide._units import counted, format_duration
+
+_JOBS_EXPLAINED = 10
+
+
+def reasons(cluster: Cluster, member: Member, now: float) -> list[str]:
+    record, node, books = member.record, member.node, cluster.scheduler.books
+    state = cluster.members.state_of(member)
+    if node is None:
+        return [f"it has been gone for {format_duration(now - (record.lost_at or now))}"]
+    books.settle(now)
+    said = []
+    if state is NodeState.SILENT:
+        left = format_duration(max((cluster.members.lost_at.get(record.name) or now) - now, 0))
+        said.append(f"its agent is not connected, and it counts as lost in {left}")
+    if drain := record.drain:
+        why = f" ({drain.reason})" if drain.reason else ""
+        said.append(f"it is drained{why}: `slacktide undrain {record.name}` lets it take tasks")
+    if node.allocations:
+        said.append(_occupants(node, record.millicores))
+    if not record.millicores:
+        said.append("it has no cores at the moment")
+    elif state is NodeState.READY and books.nodes.free[CORES][node.slot] > 0:
+        said += _why_idle(books, node, now)
+    return said
+
+
+def _occupants(node: Node, millicores: int) -> str:
+    allocations = node.allocations.values()
+    used = sum(a.shape.millicores for a in allocations if not a.suspended)
+    jobs = some_of(list(Counter(a.job.id for a in allocations)))
+    frozen = sum(a.suspended for a in allocations)
+    return (
+        f"it holds {counted(len(allocations), 'task')} of job {jobs}, using {cores(used)} of "
+        f"{cores(millicores)}" + (f"; {frozen:,} suspended" if frozen else "")
+    )
+
+
+def _why_idle(books: Books, node: Node, now: float) -> list[str]:
+    idle = cores(int(books.nodes.free[CORES][node.slot]))
+    wanting = [job for job in books.queues.root.jobs.values() if job.requests]
+    if not wanting:
+        return [f"it has {idle} free, and no task is waiting to start"]
+    said = [f"it has {idle} free, which no waiting task can use"]
+    for job in islice(wanting, _JOBS_EXPLAINED):
+        said.append(f"job {job.id}: {_why_not_here(books, node, next(iter(job.requests)), now)}")
+    if len(wanting) > _JOBS_EXPLAINED:
+        said.append(f"and {counted(len(wanting) - _JOBS_EXPLAINED, 'more job')}")
+    return said
+
+
+def _why_not_here(books: Books, node: Node, request: Request, now: float) -> str:
+    for name, value in request.shape.labels:
+        if node.labels.get(name) != value:
+            return f"it requires the label {name}={value}"
+    for resource, wanted in request.shape.amounts:
+        free = int(books.nodes.free[resource][node.slot]) if resource in books.nodes.free else 0
+        if free < wanted:
+            return (
+                f"it needs {amount(resource, wanted)}, and {amount(resource, max(free, 0))} is free"
+            )
+    if node.name in request.refusals.get(None, ()):
+        return "this node declined it, for lack of its directory, input or account"
+    return in_words(diagnosis.diagnose(books, request, now), request.job, books, now).summary

@@ -1,0 +1,217 @@
+"""Runs the core: steps it, makes each step durable, and only then lets its effects out."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol, TypeVar
+
+import structlog
+
+from rm.config import ServerConfig
+from rm.core.cluster import Cluster
+from rm.core.instructions import Instructions
+from rm.journal import Journal, JournalError, Reader
+from slacktide.errors import SlacktideError, Unreachable
+
+# With no event, the core still needs to see time pass.
+_TICK_SECONDS = 1.0
+_PAUSE_AFTER_FAILURE_SECONDS = 1.0
+_PRUNE_EVERY_SECONDS = 600.0
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+
+class Listener(Protocol):
+    def prepare(self, instructions: Instructions) -> Callable[[], None]:
+        """Take what it needs from a step now, and return what to do once that is durable."""
+        ...
+
+    def reset(self) -> None:
+        """The core was replaced by one read from the journal, which knows of no connection."""
+        ...
+
+
+class Runtime:
+    def __init__(self, journal: Journal, config: ServerConfig) -> None:
+        self.config = config
+        self.incarnation, self.epoch, last_commit = journal.begin_epoch()
+        # Unix time at the start, and monotonic from then on, so no jump of the date moves it.
+        self._clock_offset = max(time.time(), last_commit) - time.monotonic()
+        self._journal = journal
+        self.cluster = self._load()
+        # For lookups by key, on the event loop. Anything that scans goes through `read`.
+        self.reader = Reader(journal.path)
+        self.listeners: list[Listener] = []
+        # Held by whoever revives or prunes ended jobs, since both act on what the journal says.
+        self.archive_lock = asyncio.Lock()
+        self._scanner = Reader(journal.path)
+        self._reading = ThreadPoolExecutor(1, "journal-reader")
+        self._writing = ThreadPoolExecutor(1, "journal-writer")
+        self._due = asyncio.Event()
+        self._alarm: asyncio.TimerHandle | None = None
+        self._waiting: list[asyncio.Future[None]] = []
+        self._watchers: dict[Hashable, set[asyncio.Event]] = {}
+        self._suspect = False
+
+    def now(self) -> float:
+        return self._clock_offset + time.monotonic()
+
+    @contextlib.contextmanager
+    def event(self, *, within: float = 0.0) -> Iterator[Cluster]:
+        """Change the core inside this, and never await there. A step follows `within` seconds."""
+        try:
+            yield self.cluster
+        except SlacktideError:
+            raise
+        except Exception:
+            # A bug may have left the core half changed, and that must not reach the journal.
+            self._suspect = True
+            raise
+        finally:
+            self._step_within(within)
+
+    async def durable(self) -> None:
+        """Wait until every event so far is in the journal. Raises if they never will be."""
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiting.append(waiter)
+        self._due.set()
+        await waiter
+
+    @contextlib.contextmanager
+    def watch(self, key: Hashable) -> Iterator[asyncio.Event]:
+        """An event that `notify` sets."""
+        changed = asyncio.Event()
+        self._watchers.setdefault(key, set()).add(changed)
+        try:
+            yield changed
+        finally:
+            self._watchers[key].discard(changed)
+            if not self._watchers[key]:
+                del self._watchers[key]
+
+    def notify(self, key: Hashable) -> None:
+        for changed in self._watchers.get(key, ()):
+            changed.set()
+
+    async def read(self, query: Callable[[Reader], T]) -> T:
+        def run() -> T:
+            with self._scanner.one_moment() as reader:
+                return query(reader)
+
+        return await asyncio.get_running_loop().run_in_executor(self._reading, run)
+
+    async def write(self, change: Callable[[Journal], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(
+            self._writing, change, self._journal
+        )
+
+    async def run(self) -> None:
+        """Events that arrive during one commit share the next step, and the next commit."""
+        while True:
+            self._step_within(min(self.cluster.wake_at - self.now(), _TICK_SECONDS))
+            await self._due.wait()
+            self._due.clear()
+            waiting, self._waiting = self._waiting, []
+            try:
+                await self._step()
+            except Exception as error:
+                self._recover(error, waiting)
+                await asyncio.sleep(_PAUSE_AFTER_FAILURE_SECONDS)
+                continue
+            for waiter in waiting:
+                if not waiter.done():
+                    waiter.set_result(None)
+            # A step with nothing to write never yields, and requests must get their turn.
+            await asyncio.sleep(0)
+
+    async def prune_for_ever(self) -> None:
+        while True:
+            try:
+                await self._prune(self.now() - self.config.keep_jobs_seconds)
+            except JournalError as error:
+                log.error("pruning failed", cause=str(error))
+            await asyncio.sleep(min(_PRUNE_EVERY_SECONDS, max(self.config.keep_jobs_seconds, 1)))
+
+    def close(self) -> None:
+        self._writing.shutdown()
+        self._reading.shutdown()
+        self._scanner.close()
+        self.reader.close()
+
+    async def _step(self) -> None:
+        if self._suspect:
+            raise RuntimeError("an event failed half way")
+        now = self.now()
+        instructions = self.cluster.step(now)
+        effects = [listener.prepare(instructions) for listener in self.listeners]
+        changed = instructions.changes.jobs
+        keys: list[Hashable] = [*changed.jobs, *changed.tasks]
+        keys += (("ended", job.id) for job in changed.jobs.values() if job.state.ended)
+        if instructions.changes:
+            batch = self._journal.encode(instructions.changes, now)
+            await self.write(lambda journal: journal.commit(batch))
+        for effect in effects:
+            effect()
+        for key in keys:
+            self.notify(key)
+
+    def _recover(self, error: Exception, waiting: list[asyncio.Future[None]]) -> None:
+        """The core is ahead of the journal. Nothing of that got out, so go back to the journal."""
+        refusal: SlacktideError
+        if isinstance(error, JournalError):
+            log.error("going back to the last commit", cause=str(error))
+            refusal = JournalError(f"nothing was changed: the server {error}")
+        else:
+            log.error("going back to the last commit", exc_info=error)
+            refusal = Unreachable("the server is recovering from a fault")
+        for waiter in (*waiting, *self._waiting):
+            if not waiter.done():
+                waiter.set_exception(refusal)
+        self._waiting, self._suspect = [], False
+        self.cluster = self._load()
+        for listener in self.listeners:
+            listener.reset()
+
+    def _load(self) -> Cluster:
+        snapshot = self._journal.load(self.now())
+        return Cluster(
+            self.config.policy,
+            self.now(),
+            lease_seconds=self.config.node_lease_seconds,
+            snapshot=snapshot,
+            seed=secrets.randbits(32),
+        )
+
+    def _step_within(self, seconds: float) -> None:
+        if seconds <= 0:
+            self._due.set()
+            return
+        loop = asyncio.get_running_loop()
+        at = loop.time() + seconds
+        if self._alarm is None or at < self._alarm.when():
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm = loop.call_at(at, self._ring)
+
+    def _ring(self) -> None:
+        self._alarm = None
+        self._due.set()
+
+    async def _prune(self, before: float) -> None:
+        more = True
+        while more:
+            async with self.archive_lock:
+                more = await self.write(lambda journal: journal.prune_jobs(before))
+        await self.write(lambda journal: journal.prune_history(before))
+
+
+async def wait_for(changed: asyncio.Event, seconds: float) -> None:
+    """Return when the event is set or the time is up, and leave the event clear."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await changed.wait()
+    changed.clear()

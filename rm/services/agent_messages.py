@@ -1,0 +1,159 @@
+"""The agent stream's messages, to and from the core's events and orders."""
+
+import math
+from collections.abc import Iterator
+
+from rm.core import events
+from rm.core.instructions import Launch, Orders
+from scheduler.locality import InputKey
+from scheduler.resources import MEMORY
+from slacktide._units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS
+from slacktide._validation import MAX_NAME, check_name, check_offers
+from slacktide.api.v1 import agents_pb2 as pb
+from slacktide.errors import InvalidInput
+
+_BATCH_BYTES = 2**20
+_TAIL_BYTES = 4096
+_DETAIL_CHARACTERS = 1000
+
+_KINDS = {pb.Ending.Kind.Value(f"KIND_{kind.name}"): kind for kind in events.EndingKind}
+
+
+def hello_from(message: pb.Hello, incarnation: str) -> events.Hello:
+    check_name(message.name, "node")
+    check_offers(message.resources, message.labels)
+    for text in (message.node_id, message.keeper_id, message.version, message.rack):
+        if len(text) > MAX_NAME or not text.isprintable():
+            raise InvalidInput(
+                f"a rack, version or id is one line of at most {MAX_NAME} characters"
+            )
+    return events.Hello(
+        name=message.name,
+        capacity=_capacity_from(message.capacity),
+        node_id=message.node_id,
+        keeper_id=message.keeper_id,
+        version=message.version,
+        attempts=frozenset(message.attempts if message.incarnation == incarnation else ()),
+        rack=message.rack,
+        labels=dict(message.labels),
+        resources=dict(message.resources),
+    )
+
+
+def report_from(message: pb.Report) -> events.Report:
+    inputs: list[tuple[InputKey, int | None]] = [
+        (InputKey(entry.source, entry.user), None) for entry in message.inputs_removed
+    ]
+    inputs += ((InputKey(entry.source, entry.user), entry.bytes) for entry in message.inputs_added)
+    return events.Report(
+        sequence=message.sequence,
+        capacity=_capacity_from(message.capacity) if message.HasField("capacity") else None,
+        attempts=[_attempt_from(attempt) for attempt in message.attempts],
+        inputs=inputs,
+        fetched_bytes=message.fetched_bytes,
+        leaving=message.leaving,
+    )
+
+
+def orders_to(orders: Orders, epoch: int, incarnation: str) -> Iterator[pb.ServerMessage]:
+    """The first message has all but the launches that would make it too large."""
+    batch = pb.Orders(
+        epoch=epoch,
+        acknowledged=orders.acknowledged,
+        forget=orders.forget,
+        stop=orders.stop,
+        holds=[
+            pb.HoldOrder(attempt=hold.attempt, revision=hold.revision, suspend=hold.suspend)
+            for hold in orders.holds
+        ],
+        priorities=orders.priorities,
+    )
+    batches = [batch]
+    templates: dict[tuple[object, ...], int] = {}
+    size = 0
+    for launch in orders.launches:
+        if size > _BATCH_BYTES:
+            batches.append(batch := pb.Orders(epoch=epoch))
+            templates, size = {}, 0
+        key = (launch.job, launch.stage.name, id(launch.command), launch.shape)
+        if key not in templates:
+            templates[key] = len(batch.templates)
+            batch.templates.append(_template(launch))
+            size += batch.templates[-1].ByteSize()
+        size += batch.launches.add(
+            attempt=launch.attempt,
+            template=templates[key],
+            index=launch.index,
+            number=launch.number,
+            input=launch.input,
+            revision=launch.revision,
+            suspend=launch.suspend,
+        ).ByteSize()
+    if orders.lease_seconds is not None:
+        first = batches.pop(0)
+        welcome = pb.Welcome(
+            incarnation=incarnation, lease_seconds=orders.lease_seconds, orders=first
+        )
+        yield pb.ServerMessage(welcome=welcome)
+    for batch in batches:
+        yield pb.ServerMessage(orders=batch)
+
+
+def _template(launch: Launch) -> pb.LaunchTemplate:
+    stage = launch.stage
+    return pb.LaunchTemplate(
+        job=launch.job,
+        stage=stage.name,
+        user=launch.user,
+        command=launch.command,
+        env={**launch.job_spec.env, **stage.env},
+        cwd=stage.cwd or "",
+        millicores=launch.shape.millicores,
+        memory_bytes=dict(launch.shape.amounts)[MEMORY],
+        enforce_memory=stage.memory_bytes is not None,
+        resources=stage.resources,
+        time_limit_seconds=stage.time_limit_seconds,
+        priority=launch.priority,
+        inputs=stage.inputs,
+        cache=stage.cache,
+        stdout=stage.stdout or "",
+        stderr=stage.stderr or "",
+    )
+
+
+def _capacity_from(message: pb.Capacity) -> events.Capacity:
+    return events.Capacity(
+        min(message.millicores, MAX_MILLICORES),
+        min(message.memory_bytes, MAX_BYTES),
+        _within(message.network_load, 1.0),
+        message.network_bytes_per_second,
+    )
+
+
+def _attempt_from(message: pb.AttemptReport) -> events.AttemptReport:
+    return events.AttemptReport(
+        message.attempt,
+        message.started,
+        pb.HOLD_SHRINK in message.holds,
+        pb.HOLD_PREEMPT in message.holds,
+        message.revision,
+        _within(message.run_seconds, MAX_SECONDS),
+        _ending_from(message.ending) if message.HasField("ending") else None,
+    )
+
+
+def _ending_from(message: pb.Ending) -> events.Ending:
+    return events.Ending(
+        # A kind from a newer agent fails the task, where a requeue could repeat for ever.
+        _KINDS.get(message.kind, events.EndingKind.START_FAILED),
+        message.exit_code if message.HasField("exit_code") else None,
+        message.detail[:_DETAIL_CHARACTERS],
+        message.stdout_bytes,
+        message.stderr_bytes,
+        message.stdout_tail[-_TAIL_BYTES:],
+        message.stderr_tail[-_TAIL_BYTES:],
+    )
+
+
+def _within(value: float, most: float) -> float:
+    return 0.0 if math.isnan(value) else min(max(value, 0.0), most)

@@ -1,0 +1,152 @@
+"""The agents' streams."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+
+import grpc
+import structlog
+
+from rm.access.guard import Context, Guard
+from rm.core.cluster import Cluster
+from rm.core.instructions import Instructions
+from rm.runtime import Runtime
+from rm.services import agent_messages
+from rm.services.streams import Outbox
+from slacktide.api.v1 import agents_pb2 as pb
+from slacktide.api.v1 import agents_pb2_grpc
+from slacktide.errors import AccessDenied, InvalidInput, Refused, Unreachable
+
+# A node that says nothing for half its lease, or at least and at most this long, is cut off.
+_SILENCE_SECONDS = (3.0, 10.0)
+_LOG_QUERY_SECONDS = 5.0
+# Heartbeats that change nothing share a step.
+_HEARTBEAT_DELAY_SECONDS = 0.05
+
+log = structlog.get_logger()
+
+
+@dataclass(slots=True, eq=False)
+class _Session:
+    name: str
+    # The core that it joined, and its number there.
+    cluster: Cluster
+    connection: int
+    heard_at: float
+    welcomed: bool = False
+    outbox: Outbox[pb.ServerMessage] = field(default_factory=Outbox)
+    log_queries: dict[int, asyncio.Future[pb.LogData]] = field(default_factory=dict)
+
+
+class AgentsService(agents_pb2_grpc.AgentsServicer):
+    def __init__(self, runtime: Runtime, guard: Guard) -> None:
+        self._runtime = runtime
+        self._guard = guard
+        self._sessions: dict[str, _Session] = {}
+        self._query_ids = itertools.count(1)
+
+    async def Connect(
+        self, request_iterator: AsyncIterator[pb.AgentMessage], context: Context
+    ) -> AsyncIterator[pb.ServerMessage]:
+        messages = aiter(request_iterator)
+        try:
+            session = self._join(await anext(messages, pb.AgentMessage()), context)
+        except Refused as refusal:
+            await context.abort(grpc.StatusCode.ALREADY_EXISTS, str(refusal))
+        try:
+            replies = session.outbox.serve(self._receive(session, messages))
+            async with contextlib.aclosing(replies):
+                async for reply in replies:
+                    yield reply
+        finally:
+            self._end(session, "its stream ended")
+
+    async def read_log(self, node: str, query: pb.LogQuery) -> pb.LogData | None:
+        """None if the node is away, or does not answer."""
+        session = self._sessions.get(node)
+        if session is None or not session.welcomed:
+            return None
+        query.query = next(self._query_ids)
+        answer = session.log_queries[query.query] = asyncio.Future[pb.LogData]()
+        session.outbox.send(pb.ServerMessage(log=query))
+        try:
+            return await asyncio.wait_for(answer, _LOG_QUERY_SECONDS)
+        except TimeoutError:
+            return None
+        finally:
+            del session.log_queries[query.query]
+
+    async def cut_off_the_silent(self) -> None:
+        least, most = _SILENCE_SECONDS
+        while True:
+            await asyncio.sleep(1)
+            patience = min(max(self._runtime.config.node_lease_seconds / 2, least), most)
+            since = self._runtime.now() - patience
+            for session in [s for s in self._sessions.values() if s.heard_at < since]:
+                self._end(session, "its heartbeats stopped")
+
+    def prepare(self, instructions: Instructions) -> Callable[[], None]:
+        return lambda: self._deliver(instructions)
+
+    def reset(self) -> None:
+        for session in list(self._sessions.values()):
+            self._end(session, "the server is restarting")
+
+    def _deliver(self, instructions: Instructions) -> None:
+        runtime = self._runtime
+        for name, record in instructions.changes.nodes.items():
+            if record and record.lost_at is not None:
+                log.info("node gone", node=name)
+        for name, orders in instructions.orders.items():
+            session = self._sessions.get(name)
+            if session is None or session.connection != orders.connection:
+                continue
+            session.welcomed = True
+            for message in agent_messages.orders_to(orders, runtime.epoch, runtime.incarnation):
+                session.outbox.send(message)
+            if orders.dismiss:
+                del self._sessions[name]
+                session.outbox.close()
+
+    def _join(self, first: pb.AgentMessage, context: Context) -> _Session:
+        if not first.HasField("hello"):
+            raise InvalidInput("an agent's stream must begin with Hello")
+        hello = agent_messages.hello_from(first.hello, self._runtime.incarnation)
+        allowed = self._guard.caller(context).name
+        if allowed not in ("", hello.name):
+            raise AccessDenied(f"this token is for the node {allowed}, not {hello.name}")
+        now = self._runtime.now()
+        with self._runtime.event() as cluster:
+            session = _Session(hello.name, cluster, cluster.members.join(hello, now), now)
+        if earlier := self._sessions.get(hello.name):
+            self._end(earlier, "it connected again")
+        self._sessions[hello.name] = session
+        log.info("node joined", node=hello.name, cores=hello.capacity.millicores / 1000)
+        return session
+
+    async def _receive(self, session: _Session, messages: AsyncIterator[pb.AgentMessage]) -> None:
+        async for message in messages:
+            if session.outbox.closed:
+                return
+            session.heard_at = now = self._runtime.now()
+            if message.HasField("report"):
+                report = agent_messages.report_from(message.report)
+                delay = 0.0 if report.attempts or report.leaving else _HEARTBEAT_DELAY_SECONDS
+                with self._runtime.event(within=delay) as cluster:
+                    cluster.members.report(session.name, session.connection, report, now)
+                if report.leaving:
+                    await self._runtime.durable()
+            elif (answer := session.log_queries.get(message.log.query)) and not answer.done():
+                answer.set_result(message.log)
+
+    def _end(self, session: _Session, why: str) -> None:
+        session.outbox.close(Unreachable(f"the connection of {session.name} was ended: {why}"))
+        if self._sessions.get(session.name) is not session:
+            return
+        del self._sessions[session.name]
+        log.info("node disconnected", node=session.name, cause=why)
+        with self._runtime.event() as cluster:
+            if cluster is session.cluster:
+                cluster.members.disconnect(session.name, session.connection, self._runtime.now())

@@ -1,0 +1,161 @@
+"""The Cluster service."""
+
+import asyncio
+import heapq
+from collections.abc import Mapping
+from pathlib import Path
+
+import structlog
+
+from rm import config
+from rm.access.guard import Context, Guard
+from rm.core import explain_node, records
+from rm.core.members import Member
+from rm.runtime import Runtime
+from rm.services import lookup
+from scheduler.resources import CORES, MEMORY, Usage
+from scheduler.standing import standings
+from slacktide._units import MAX_SECONDS
+from slacktide._validation import MAX_NAME
+from slacktide.api.v1 import cluster_pb2 as pb
+from slacktide.api.v1 import cluster_pb2_grpc
+from slacktide.errors import InvalidInput, Refused
+
+_MAX_CAPACITY_CHANGES = 10_000
+
+log = structlog.get_logger()
+
+
+class ClusterService(cluster_pb2_grpc.ClusterServicer):
+    def __init__(self, runtime: Runtime, guard: Guard, config_path: Path | None) -> None:
+        self._runtime = runtime
+        self._guard = guard
+        self._config_path = config_path
+
+    async def ListNodes(
+        self, request: pb.ListNodesRequest, context: Context
+    ) -> pb.ListNodesResponse:
+        members, size = self._runtime.cluster.members.by_name, lookup.page_size(request.page_size)
+        names = heapq.nsmallest(size + 1, (name for name in members if name > request.page_token))
+        return pb.ListNodesResponse(
+            nodes=[self._node(members[name]) for name in names[:size]],
+            next_page_token=names[size - 1] if len(names) > size else "",
+        )
+
+    async def ExplainNode(
+        self, request: pb.ExplainNodeRequest, context: Context
+    ) -> pb.ExplainNodeResponse:
+        cluster = self._runtime.cluster
+        member = cluster.members.find(request.node)
+        reasons = explain_node.reasons(cluster, member, self._runtime.now())
+        return pb.ExplainNodeResponse(node=self._node(member), reasons=reasons)
+
+    async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.Node:
+        if len(request.reason) > MAX_NAME or not request.reason.isprintable():
+            raise InvalidInput(f"a reason must be one line of at most {MAX_NAME} characters")
+        if not 0 <= request.deadline_seconds <= MAX_SECONDS:
+            raise InvalidInput("the deadline must be from 0 to 100 years")
+        has_deadline = request.HasField("deadline_seconds")
+        deadline = self._runtime.now() + request.deadline_seconds if has_deadline else None
+        return await self._set_drain(request.node, records.Drain(request.reason, deadline), context)
+
+    async def Undrain(self, request: pb.UndrainRequest, context: Context) -> pb.Node:
+        return await self._set_drain(request.node, None, context)
+
+    async def ListCapacityChanges(
+        self, request: pb.ListCapacityChangesRequest, context: Context
+    ) -> pb.ListCapacityChangesResponse:
+        reply = pb.ListCapacityChangesResponse()
+        for sequence, change in await self._runtime.read(
+            lambda reader: reader.capacity_changes(request.after, _MAX_CAPACITY_CHANGES)
+        ):
+            reply.changes.add(
+                sequence=sequence,
+                at=change.at,
+                node=change.node,
+                millicores=change.millicores,
+                memory_bytes=change.memory_bytes,
+            )
+        reply.now = self._runtime.now()
+        return reply
+
+    async def ListQueues(
+        self, request: pb.ListQueuesRequest, context: Context
+    ) -> pb.ListQueuesResponse:
+        books = self._runtime.cluster.scheduler.books
+        reply = pb.ListQueuesResponse(order=books.policy.order, placement=books.policy.placement)
+        for standing in standings(books, self._runtime.now()):
+            queue = standing.queue
+            reply.queues.add(
+                name=queue.name,
+                parent=queue.parent.name if queue.parent else "",
+                guarantee=_amount(queue.guarantee),
+                max=_amount(queue.max),
+                used=_amount(queue.used),
+                borrowed_millicores=round(standing.borrowed_millicores),
+                lent_millicores=round(standing.lent_millicores),
+                active_jobs=standing.active_jobs,
+                unadmitted_jobs=standing.unadmitted_jobs,
+                waiting_tasks=standing.waiting_tasks,
+                waiting_millicores=min(standing.waiting_millicores, 2**63),
+                stopped=queue.settings.stopped,
+            )
+        return reply
+
+    async def Reload(self, request: pb.ReloadRequest, context: Context) -> pb.ReloadResponse:
+        runtime, path = self._runtime, self._config_path
+        if path is None:
+            raise Refused("the server has no configuration file: restart it with --config FILE")
+        try:
+            new = await asyncio.to_thread(config.load, path)
+        except InvalidInput as error:
+            raise InvalidInput(f"{error}\nThe old configuration stays in force.") from None
+        if new.listen != runtime.config.listen:
+            raise Refused("a new `listen` needs a restart, so the old configuration stays in force")
+        with runtime.event() as cluster:
+            cluster.reconfigure(new.policy, new.node_lease_seconds, runtime.now())
+        runtime.config = new
+        log.info("configuration reloaded", by=self._guard.caller(context).name, path=path)
+        await runtime.durable()
+        return pb.ReloadResponse(path=str(path))
+
+    async def _set_drain(self, name: str, drain: records.Drain | None, context: Context) -> pb.Node:
+        with self._runtime.event() as cluster:
+            cluster.members.drain(name, drain)
+        await self._runtime.durable()
+        action = "node drained" if drain else "node undrained"
+        log.info(action, node=name, by=self._guard.caller(context).name)
+        return self._node(self._runtime.cluster.members.find(name))
+
+    def _node(self, member: Member) -> pb.Node:
+        cluster, record, node = self._runtime.cluster, member.record, member.node
+        allocations = node.allocations.values() if node else ()
+        used = Usage()
+        for allocation in allocations:
+            used.add(allocation.held_amounts)
+        suspended = sum(allocation.suspended for allocation in allocations)
+        capacity = {CORES: record.millicores, MEMORY: record.memory_bytes, **record.resources}
+        history = cluster.scheduler.books.history
+        return pb.Node(
+            name=record.name,
+            state=pb.NodeState.Value(f"NODE_STATE_{cluster.members.state_of(member).name}"),
+            capacity=_amount(capacity if node else {}),
+            used=_amount(used),
+            peak_millicores=record.peak_millicores,
+            running_tasks=len(allocations) - suspended,
+            suspended_tasks=suspended,
+            network_load=member.network_load,
+            rack=record.rack,
+            labels=record.labels,
+            version=record.version,
+            drain_reason=record.drain.reason if record.drain else "",
+            shrinks_per_day=history.shrinks_per_day(node, self._runtime.now()) if node else None,
+            fetched_bytes=member.fetched_bytes,
+        )
+
+
+def _amount(amounts: Mapping[str, float]) -> pb.Amount:
+    whole = {resource: min(round(amount), 2**63) for resource, amount in amounts.items() if amount}
+    return pb.Amount(
+        millicores=whole.pop(CORES, 0), memory_bytes=whole.pop(MEMORY, 0), resources=whole
+    )

@@ -1,0 +1,191 @@
+"""The Jobs service."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import TypeVar
+
+from jobmanager.stage import UNSUCCESSFUL
+from rm.access import callers
+from rm.access.guard import Context, Guard
+from rm.access.tokens import Identity
+from rm.core import explain
+from rm.core.explain import Explanation
+from rm.journal import Reader
+from rm.runtime import Runtime, wait_for
+from rm.services import logs, lookup, replies, submission
+from rm.services.agents import AgentsService
+from scheduler.routing import Submitter
+from slacktide._indices import MAX_INDEX, Indices, parse_selection
+from slacktide._wire import JOB_STATES_BY_NUMBER, TASK_STATES_BY_NUMBER
+from slacktide.api.v1 import jobs_pb2 as pb
+from slacktide.api.v1 import jobs_pb2_grpc
+from slacktide.errors import InvalidInput
+from slacktide.spec import TaskState
+
+# A watcher hears of a job's end at once, and of other changes this often at most.
+_WATCH_SECONDS = 0.1
+_MAX_EXPLANATIONS = 100
+# More of them would only bury what the caller is asking about.
+_FEW_SUCCESSES = 3
+
+N = TypeVar("N")
+S = TypeVar("S")
+
+
+class JobsService(jobs_pb2_grpc.JobsServicer):
+    def __init__(self, runtime: Runtime, guard: Guard, agents: AgentsService) -> None:
+        self._runtime = runtime
+        self._guard = guard
+        self._agents = agents
+
+    async def Submit(self, request: pb.SubmitRequest, context: Context) -> pb.SubmitResponse:
+        submitter = await callers.as_submitter(self._guard.caller(context))
+        return await submission.submit(self._runtime, request, submitter)
+
+    async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.Job:
+        return self._job(request.job, self._guard.caller(context))
+
+    async def WatchJob(self, request: pb.GetJobRequest, context: Context) -> AsyncIterator[pb.Job]:
+        runtime = self._runtime
+        with runtime.watch(request.job) as changed, runtime.watch(("ended", request.job)) as ended:
+            while True:
+                changed.clear()
+                job = self._job(request.job, self._guard.caller(context))
+                yield job
+                if job.HasField("ended_at"):
+                    return
+                await wait_for(ended, _WATCH_SECONDS)
+                await changed.wait()
+
+    async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
+        states = _states(request.states, JOB_STATES_BY_NUMBER)
+        [before] = lookup.page_numbers(request.page_token, 1)
+        size = lookup.page_size(request.page_size)
+        found = await self._runtime.read(lambda r: r.jobs(request.user, states, before, size + 1))
+        return pb.ListJobsResponse(
+            jobs=map(replies.job_to, found[:size]),
+            next_page_token=str(found[size - 1].id) if len(found) > size else "",
+        )
+
+    async def ListTasks(
+        self, request: pb.ListTasksRequest, context: Context
+    ) -> pb.ListTasksResponse:
+        caller, now = self._guard.caller(context), self._runtime.now()
+        return await self._runtime.read(lambda reader: _page_of_tasks(reader, request, caller, now))
+
+    async def ReadLog(self, request: pb.ReadLogRequest, context: Context) -> pb.ReadLogResponse:
+        record = lookup.current_record(self._runtime, request.job)
+        callers.check_owns(self._guard.caller(context), record)
+        return await logs.read_log(self._runtime, self._agents, request)
+
+    async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
+        runtime, among = self._runtime, parse_selection(request.filter.tasks)
+        submitter = await self._controller(request.job, context)
+        tasks = 0
+        if not lookup.current_record(runtime, request.job).state.ended:
+            with runtime.event() as cluster:
+                manager, stage = cluster.jobs.managers[request.job], request.filter.stage
+                tasks = cluster.jobs.cancel(manager, stage, among, submitter.name, runtime.now())
+        await runtime.durable()
+        return pb.CancelResponse(tasks=tasks)
+
+    async def Retry(self, request: pb.RetryRequest, context: Context) -> pb.RetryResponse:
+        record = lookup.current_record(self._runtime, request.job)
+        callers.check_owns(self._guard.caller(context), record)
+        return await submission.retry(self._runtime, request)
+
+    async def SetHold(self, request: pb.SetHoldRequest, context: Context) -> pb.Job:
+        await self._controller(request.job, context)
+        with self._runtime.event() as cluster:
+            manager = lookup.live_manager(self._runtime, request.job)
+            cluster.jobs.set_held(manager, request.held, self._runtime.now())
+        await self._runtime.durable()
+        return self._job(request.job, self._guard.caller(context))
+
+    async def SetPriority(self, request: pb.SetPriorityRequest, context: Context) -> pb.Job:
+        submitter = await self._controller(request.job, context)
+        with self._runtime.event() as cluster:
+            manager = lookup.live_manager(self._runtime, request.job)
+            cluster.jobs.set_priority(manager, request.priority, submitter)
+        await self._runtime.durable()
+        return self._job(request.job, self._guard.caller(context))
+
+    async def Explain(self, request: pb.ExplainRequest, context: Context) -> pb.ExplainResponse:
+        runtime, among = self._runtime, parse_selection(request.filter.tasks)
+        private = callers.owns(
+            self._guard.caller(context), lookup.current_record(runtime, request.job)
+        )
+        explanations: list[Explanation] = []
+        if manager := runtime.cluster.jobs.managers.get(request.job):
+            explanations += explain.unended(
+                runtime.cluster, manager, request.filter.stage, among, runtime.now()
+            )
+        ended, chosen = await runtime.read(lambda reader: _explain_ended(reader, request, among))
+        # A task may have ended between the two looks.
+        seen = {(e.stage, e.tasks.describe()) for e in ended}
+        explanations = [e for e in explanations if (e.stage, e.tasks.describe()) not in seen]
+        shown = [*explanations, *ended][:_MAX_EXPLANATIONS]
+        return pb.ExplainResponse(
+            explanations=[replies.explanation_to(e, private=private) for e in shown],
+            omitted_tasks=max(chosen - sum(len(e.tasks) for e in shown), 0),
+        )
+
+    def _job(self, job: int, caller: Identity) -> pb.Job:
+        with self._runtime.reader.one_moment() as reader:
+            record = lookup.stored_record(reader, job)
+            specs, stages = reader.stage_outlines(job), reader.stages(job)
+        return replies.job_with_stages_to(
+            record, specs, stages, private=callers.owns(caller, record)
+        )
+
+    async def _controller(self, job: int, context: Context) -> Submitter:
+        submitter = await callers.as_submitter(self._guard.caller(context))
+        queues = self._runtime.cluster.scheduler.books.queues
+        callers.check_controls(submitter, lookup.current_record(self._runtime, job), queues)
+        return submitter
+
+
+def _page_of_tasks(
+    reader: Reader, request: pb.ListTasksRequest, caller: Identity, now: float
+) -> pb.ListTasksResponse:
+    private = callers.owns(caller, lookup.stored_record(reader, request.job))
+    states = _states(request.states, TASK_STATES_BY_NUMBER)
+    among = parse_selection(request.filter.tasks)
+    first_stage, first_index = lookup.page_numbers(request.page_token, 2)
+    size = lookup.page_size(request.page_size)
+    page = pb.ListTasksResponse()
+    for stage in lookup.stages_named(reader, request.job, request.filter.stage):
+        if stage.number < first_stage:
+            continue
+        start = first_index if stage.number == first_stage else 0
+        rest = among.within([range(start, MAX_INDEX + 1)])
+        for task in reader.tasks(stage, rest, states, size + 1 - len(page.tasks)):
+            if len(page.tasks) == size:
+                page.next_page_token = f"{stage.number}:{task.index}"
+                return page
+            page.tasks.append(replies.task_to(task, stage.name, now, private=private))
+    return page
+
+
+def _explain_ended(
+    reader: Reader, request: pb.ExplainRequest, among: Indices
+) -> tuple[list[Explanation], int]:
+    """Failures first. Also returns how many tasks the filter picks, whatever their state."""
+    outlines = reader.stage_outlines(request.job)
+    failures: list[Explanation] = []
+    successes: list[Explanation] = []
+    chosen = 0
+    for stage in lookup.stages_named(reader, request.job, request.filter.stage):
+        spec = outlines[stage.number]
+        chosen += len(explain.indices_of(spec, stage).within(among.runs))
+        failures += explain.unstarted(stage, among)
+        for found, states in ((failures, UNSUCCESSFUL), (successes, (TaskState.SUCCEEDED,))):
+            if (room := _MAX_EXPLANATIONS - len(found)) > 0 and stage.counts.keys() & states:
+                tasks = reader.placed_tasks(stage, among, states, room)
+                found += (explain.ended(task, stage.name) for task in tasks)
+    return failures + successes[:_FEW_SUCCESSES], chosen
+
+
+def _states(numbers: Iterable[N], known: Mapping[N, S]) -> set[S]:
+    if unknown := set(numbers) - known.keys():
+        raise InvalidInput(f"this server knows no state {unknown.pop()}")
+    return {known[number] for number in numbers}

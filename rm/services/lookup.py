@@ -1,0 +1,62 @@
+"""Finds the jobs, stages and pages that a request names."""
+
+from collections.abc import Iterable
+
+from jobmanager.manager import JobManager
+from jobmanager.records import JobRecord, StageRecord
+from rm.core.jobs import no_such_stage
+from rm.journal import Reader
+from rm.runtime import Runtime
+from slacktide.errors import InvalidInput, NotFound, Refused
+from slacktide.spec import JobState
+
+MAX_PAGE = 1_000
+
+
+def stored_record(reader: Reader, job: int) -> JobRecord:
+    record = reader.job(job)
+    if record is None:
+        raise NotFound(f"there is no job {job}: `slacktide jobs` lists them")
+    return record
+
+
+def current_record(runtime: Runtime, job: int) -> JobRecord:
+    """As the core has it, which may be a step ahead of the journal."""
+    if record := runtime.cluster.jobs.record_of(job):
+        return record
+    with runtime.reader.one_moment() as reader:
+        return stored_record(reader, job)
+
+
+def live_manager(runtime: Runtime, job: int) -> JobManager:
+    record = current_record(runtime, job)
+    if record.state.ended:
+        raise Refused(f"job {job} has already ended: it is {record.state}")
+    return runtime.cluster.jobs.managers[job]
+
+
+def ended_states(runtime: Runtime, jobs: Iterable[int]) -> dict[int, JobState]:
+    """Of those that the journal knows."""
+    with runtime.reader.one_moment() as reader:
+        return {job: record.state for job in jobs if (record := reader.job(job))}
+
+
+def stages_named(reader: Reader, job: int, name: str) -> list[StageRecord]:
+    """No name means all."""
+    stages = reader.stages(job)
+    chosen = [stage for stage in stages if name in ("", stage.name)]
+    if name and not chosen:
+        raise no_such_stage(job, name, [stage.name for stage in stages])
+    return chosen
+
+
+def page_size(requested: int) -> int:
+    return min(requested or MAX_PAGE, MAX_PAGE)
+
+
+def page_numbers(token: str, count: int) -> list[int]:
+    """The numbers in a page token such as `3:1001`. All are 0 for the first page."""
+    parts = token.split(":") if token else ["0"] * count
+    if len(parts) != count or not all(p.isascii() and p.isdigit() and len(p) < 19 for p in parts):
+        raise InvalidInput("the page token is not one that this call returned")
+    return [int(part) for part in parts]

@@ -1,0 +1,117 @@
+"""The streams of programs that manage their own jobs."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+from jobmanager.records import Task
+from rm.access import callers
+from rm.access.guard import Context, Guard
+from rm.core.instructions import Instructions
+from rm.runtime import Runtime
+from rm.services import lookup, replies, submission
+from rm.services.streams import Outbox
+from slacktide._wire import stage_from_wire
+from slacktide.api.v1 import managers_pb2 as pb
+from slacktide.api.v1 import managers_pb2_grpc
+from slacktide.errors import InvalidInput, Refused, Unreachable
+
+_Outbox = Outbox[pb.ManagerEvent]
+
+
+class ManagersService(managers_pb2_grpc.ManagersServicer):
+    def __init__(self, runtime: Runtime, guard: Guard) -> None:
+        self._runtime = runtime
+        self._guard = guard
+        self._outboxes: dict[int, _Outbox] = {}
+
+    async def Manage(
+        self, request_iterator: AsyncIterator[pb.ManagerMessage], context: Context
+    ) -> AsyncIterator[pb.ManagerEvent]:
+        runtime, messages = self._runtime, aiter(request_iterator)
+        job = await self._open(await anext(messages, pb.ManagerMessage()), context)
+        with runtime.event() as cluster:
+            unused = cluster.managed.attach(lookup.live_manager(runtime, job))
+        greeting = [pb.ManagerEvent(opened=job), *map(self._grant, unused)]
+        if earlier := self._outboxes.get(job):
+            earlier.close(Refused(f"another program has attached to job {job}"))
+        outbox = self._outboxes[job] = _Outbox()
+        try:
+            await runtime.durable()
+            for event in greeting:
+                yield event
+            events = outbox.serve(self._receive(job, messages))
+            async with contextlib.aclosing(events):
+                async for event in events:
+                    yield event
+        finally:
+            if self._outboxes.get(job) is outbox:
+                del self._outboxes[job]
+                with runtime.event() as cluster:
+                    cluster.managed.detach(job, runtime.now() + runtime.config.node_lease_seconds)
+
+    def prepare(self, instructions: Instructions) -> Callable[[], None]:
+        outboxes, changes, now = self._outboxes, instructions.changes.jobs, self._runtime.now()
+        events = [
+            (outboxes[t.job], self._grant(t)) for t in instructions.grants if t.job in outboxes
+        ]
+        for task in changes.tasks.values() if outboxes else ():
+            if task.job in outboxes and task.state.ended:
+                stage = changes.stages[task.job, task.stage].name
+                ended = replies.task_to(task, stage, now, private=True)
+                events.append((outboxes[task.job], pb.ManagerEvent(ended=ended)))
+        over = [outboxes[j.id] for j in changes.jobs.values() if j.id in outboxes and j.state.ended]
+
+        def deliver() -> None:
+            for outbox, event in events:
+                outbox.send(event)
+            for outbox in over:
+                outbox.close()
+
+        return deliver
+
+    def reset(self) -> None:
+        for outbox in self._outboxes.values():
+            outbox.close(Unreachable("the server is restarting: attach again"))
+
+    async def _open(self, first: pb.ManagerMessage, context: Context) -> int:
+        caller = self._guard.caller(context)
+        if first.HasField("open"):
+            submitter = await callers.as_submitter(caller)
+            return (await submission.submit(self._runtime, first.open, submitter, managed=True)).job
+        if not first.HasField("attach"):
+            raise InvalidInput("a manager's stream must begin with `open` or `attach`")
+        callers.check_owns(caller, lookup.current_record(self._runtime, first.attach))
+        return first.attach
+
+    async def _receive(self, job: int, messages: AsyncIterator[pb.ManagerMessage]) -> None:
+        runtime = self._runtime
+        with runtime.watch(("ended", job)) as ended:
+            async for message in messages:
+                self._apply(job, message)
+            # A program that has said `finish` and hung up still hears how its tasks end.
+            if lookup.current_record(runtime, job).verdict:
+                await ended.wait()
+
+    def _apply(self, job: int, message: pb.ManagerMessage) -> None:
+        now = self._runtime.now()
+        with self._runtime.event() as cluster:
+            manager = cluster.jobs.managers.get(job)
+            if manager is None or manager.record.state.ended:
+                return
+            match message.WhichOneof("body"):
+                case "ask":
+                    cluster.managed.ask(manager, stage_from_wire(message.ask), now)
+                case "launch":
+                    cluster.managed.launch(manager, message.launch.grant, message.launch.command)
+                case "release":
+                    cluster.managed.release(manager, message.release, now)
+                case "finish":
+                    cluster.managed.finish(manager, now, succeeded=message.finish.succeeded)
+                case _:
+                    raise InvalidInput("an open job takes `ask`, `launch`, `release` or `finish`")
+
+    def _grant(self, task: Task) -> pb.ManagerEvent:
+        assert task.attempt
+        stage = self._runtime.cluster.attempts.by_id[task.attempt.id].stage.spec.name
+        grant = pb.Grant(id=task.attempt.id, stage=stage, index=task.index, node=task.attempt.node)
+        return pb.ManagerEvent(grant=grant)

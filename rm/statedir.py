@@ -1,0 +1,41 @@
+"""The folders that a server owns."""
+
+import fcntl
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from slacktide.errors import Refused
+
+_NETWORK_FILE_SYSTEMS = re.compile(
+    r"nfs4?|cifs|smb3|smbfs|9p|afs|beegfs|ceph|gfs2|gpfs|lustre|ocfs2|panfs|fuse\.(glusterfs|sshfs)"
+)
+
+
+def check_is_local(folder: Path) -> None:
+    """SQLite's write-ahead log needs shared memory, which a network file system cannot give."""
+    path = folder.resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+    # Of several mounts on one point, the last one shows.
+    mount = max(reversed(mounts), key=lambda m: len(m.mountpoint), default=None)
+    if mount and _NETWORK_FILE_SYSTEMS.fullmatch(mount.fstype):
+        raise Refused(
+            f"{folder} is on a network file system ({mount.fstype}), where the journal is not "
+            "safe: give --state-dir a folder on a local disk"
+        )
+
+
+@contextmanager
+def locked(lock: Path) -> Iterator[None]:
+    with lock.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Refused(
+                f"another server is already using {lock.parent}: stop it, or set SLACKTIDE_HOME "
+                "to another folder"
+            ) from None
+        yield
