@@ -1,5 +1,7 @@
 """Shell scripts that misbehave, and ways to look at their processes."""
 
+import contextlib
+
 import psutil
 
 from tests.harness import eventually
@@ -41,8 +43,9 @@ def none_frozen(processes):
 def keeper_of(cluster, node):
     state = str(cluster.folder / node / "agent-state")
     for process in cluster.processes():
-        if alive(process) and state in process.cmdline():
-            return process
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if state in process.cmdline():
+                return process
     return None
 
 

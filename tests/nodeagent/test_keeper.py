@@ -276,6 +276,14 @@ def test_exits_and_notes_are_kept_for_the_next_agent_until_forgotten(keeper):
     assert [(event.key, event.exit_code) for event in keeper.events] == [("2", 4), ("4", 6)]
 
 
+def test_thousands_of_exits_reach_the_next_agent(keeper):
+    for key in range(5000):
+        keeper.spawn(["missing-" * 20], str(key), env={})
+    keeper.run("true", "last")
+    keeper.connect()
+    assert len({event.key for event in keeper.events}) == 5001
+
+
 def test_a_keeper_with_no_agent_and_nothing_to_keep_exits(keeper):
     keeper.disconnect()
     assert keeper.process.wait(60) == 0
