@@ -100,3 +100,24 @@ def compare(**options: Any) -> None:
     from simulator.study import Request, run_all
 
     run_all(Request(**options))
+
+
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--since", metavar="DURATION", help="Only jobs submitted this recently, like 7d.")
+def export(folder: Path, since: str | None) -> None:
+    """Write this cluster's history to FOLDER, as capacity.csv and workload.csv.
+
+    Simulate them to see what another policy, or other queues, would have done.
+
+    \b
+    Examples:
+      slacktide export week --since 7d
+      slacktide compare --capacity week/capacity.csv --workload week/workload.csv
+    """
+    from simulator.export import export
+    from slacktide._cli.arguments import open_client
+    from slacktide._units import parse_duration
+
+    since_seconds = None if since is None else parse_duration(since)
+    export(open_client(), folder, since_seconds)

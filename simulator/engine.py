@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -29,7 +30,10 @@ _MAX_IDLE_PASSES = 20_000
 
 
 def simulate(scenario: Scenario, on_job_end: Callable[[], None] = lambda: None) -> Outcome:
-    return Simulation(scenario, on_job_end).run()
+    began = time.process_time()
+    outcome = Simulation(scenario, on_job_end).run()
+    outcome.cpu_seconds = time.process_time() - began
+    return outcome
 
 
 class Simulation:

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 
-from acquirer.policy import Phase, Pool, PoolSettings, Sighting
+from acquirer.policy import Pool, PoolSettings, Sighting
 from rm.core.records import Drain
 from simulator.agent import Agent, World
 from simulator.clock import Turn
@@ -94,9 +94,7 @@ class Market:
         return bool(offers)
 
     def _drain(self, name: str) -> None:
-        member = self._pool.members[name]
-        assert member.phase is Phase.DRAINING
-        deadline = member.since + self._settings.drain_seconds
+        deadline = self._pool.members[name].since + self._settings.drain_seconds
         self._draining[name] = self._agents[name]
         self._world.cluster.members.drain(name, Drain("replaced", deadline))
         self._world.clock.at(deadline, Turn.ARRIVAL, self._follow_plan)

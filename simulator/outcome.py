@@ -78,6 +78,8 @@ class Outcome:
     pool: PoolFigures | None = None
     # What became of jobs that did not run as they asked, as sentences for the user.
     notes: Sequence[str] = ()
+    # What the simulation itself cost.
+    cpu_seconds: float = field(default=0.0, compare=False)
 
     @property
     def mean_jct(self) -> float:

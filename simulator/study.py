@@ -1,9 +1,6 @@
 """What `simulate` and `compare` do: read or generate the inputs, run, and show the outcome."""
 
-import contextlib
-import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +11,7 @@ from simulator.fitting import fit
 from simulator.generate import DAY, capacity_for, generate_capacity, workload_for
 from simulator.outcome import Outcome
 from simulator.parallel import simulate_all
+from simulator.progress import progress
 from simulator.readers.capacity import read_capacity
 from simulator.readers.workload import read_workload
 from simulator.scenario import Scenario, pool_of
@@ -26,7 +24,6 @@ from slacktide.errors import InvalidInput
 GENERATED_NODES = 16
 GENERATED_DAYS = 5
 MARKET_NODES_PER_POOL_NODE = 5
-_SECONDS_BETWEEN_REMARKS = 5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,7 +50,7 @@ class Request:
 
 def run_one(request: Request) -> None:
     scenario = _prepare(request)
-    with _progress(len(scenario.workload.jobs), "job") as advance:
+    with progress(len(scenario.workload.jobs), "job") as advance:
         outcome = simulate(scenario, advance)
     if request.as_json:
         print_json({**outcome.summary(), "notes": _notes(scenario, [outcome])})
@@ -63,7 +60,7 @@ def run_one(request: Request) -> None:
 def run_all(request: Request) -> None:
     scenario = _prepare(request)
     alternatives = scenario.alternatives(pinned=set(request.choices))
-    with _progress(len(alternatives), "run") as advance:
+    with progress(len(alternatives), "run") as advance:
         outcomes = simulate_all(alternatives, advance)
     if request.as_json:
         print_json([outcome.summary() for outcome in outcomes])
@@ -128,27 +125,3 @@ def _finish(request: Request, scenario: Scenario, outcomes: Sequence[Outcome]) -
         page = report.render(scenario, outcomes, sources, notes)
         request.report.write_text(page, encoding="utf-8")
         remark(f"Wrote {request.report}")
-
-
-@contextlib.contextmanager
-def _progress(total: int, noun: str) -> Iterator[Callable[[], None]]:
-    """A bar on a terminal, and elsewhere a line now and then."""
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-
-        parts = BarColumn(), MofNCompleteColumn(), f"{noun}s", TimeElapsedColumn()
-        with Progress(*parts, console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task("", total=total)
-            yield lambda: bar.advance(task)
-        return
-    done, remarked_at = 0, time.monotonic()
-
-    def advance() -> None:
-        nonlocal done, remarked_at
-        done += 1
-        if time.monotonic() - remarked_at >= _SECONDS_BETWEEN_REMARKS:
-            remark(f"{done:,} of {counted(total, noun)} done")
-            remarked_at = time.monotonic()
-
-    yield advance

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from simulator.readers.text import check_seconds, lines, number
 from slacktide._units import MAX_BYTES, MAX_MILLICORES, parse_duration, parse_size
-from slacktide._validation import suggestion
 from slacktide.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 HEADER_WITHIN_LINES = 50
 _SEPARATORS = ",;\t| "
 # A spreadsheet runs a cell that starts so, unless it has an apostrophe in front.
-FORMULA = re.compile(r"'*[=+\-@\t\r]")
+FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,10 +109,8 @@ def _checked(header: Header | None, source: object, required: Sequence[str]) -> 
         raise InvalidInput(f"{source} has no header: it must begin with {','.join(required)}")
     for name in required:
         if name not in header.names:
-            hint = suggestion(name, set(header.names).difference(required))
             raise InvalidInput(
                 f"{source} has no column {name!r}: the header must name {', '.join(required)}"
-                + hint.replace("did you mean", "is it")
             )
     named = [name for name in header.names if name]
     if len(set(named)) < len(named):

@@ -90,7 +90,7 @@ def test_a_workload_as_people_save_it_reads_the_same(saved, content):
     [
         ("", "is not a workload"),
         (TASKS, "has no jobs"),
-        ("job,submit,cores,estimate,duraton\n", "no column 'duration'.*is it 'duraton'"),
+        ("job,submit,cores,estimate,duraton\n", "no column 'duration'"),
         (TASKS.strip() + ",cores\n", "two columns named 'cores'"),
         (TASKS + "1,0,1,5,soon\n", "line 2: duration must be a number, not 'soon'"),
         (TASKS + "1,0,1,5,nan\n", "must be a number"),

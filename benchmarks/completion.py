@@ -1,0 +1,263 @@
+"""Regenerates the figures and the plot of docs/simulator.md, as Markdown on standard output.
+
+SLACKTIDE_TEST_DATA=FOLDER python benchmarks/completion.py [PART...]
+"""
+
+import argparse
+import dataclasses
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean, geometric_mean
+
+from scheduler.settings import Order
+from simulator import charts
+from simulator.fitting import fit
+from simulator.generate import capacity_for
+from simulator.outcome import Outcome, calibrate
+from simulator.parallel import simulate_all
+from simulator.progress import progress
+from simulator.readers.capacity import read_capacity
+from simulator.readers.workload import read_workload
+from simulator.report import PLACEMENT_COLOURS
+from simulator.scenario import Scenario, pool_of
+from simulator.traces import Workload
+from slacktide._units import format_duration
+
+DATA = Path(os.environ.get("SLACKTIDE_TEST_DATA", ""))
+PLOT = Path(__file__).parent.parent / "docs" / "completion.svg"
+SEEDS = (1, 2, 3)
+KINDS = ("seismic", "genomics")
+CASES = [f"{trace}-{kind}" for trace in ("azure", "cerit", "synthetic") for kind in KINDS]
+BASELINE, PUBLISHED, DEFAULTS = (
+    ("blind", "restart"),
+    ("slacksched", "restart"),
+    ("levels", "suspend"),
+)
+POLICIES = [
+    BASELINE,
+    ("blind", "suspend"),
+    PUBLISHED,
+    ("slacksched", "suspend"),
+    ("levels", "restart"),
+    DEFAULTS,
+    ("oracle", "restart"),
+]
+ESTIMATE_FACTORS = {"Twice too long": 2.0, "Twice too short": 0.5, "Absent": None}
+POOL_SIZE = 32
+LOGS = {
+    "KTH": "swf/KTH-SP2.swf",
+    "HPC2N": "swf/HPC2N.swf",
+    "Facebook 2009": "swim/FB-2009_samples_24_times_1hr_0.tsv",
+    "Facebook 2010": "swim/FB-2010_samples_24_times_1hr_withInputPaths_0.tsv",
+}
+JOBS_OF_EACH_LOG = 2_000
+
+Policy = tuple[str, str]
+Runs = Sequence[Outcome]
+
+
+def run(groups: Mapping[str, Sequence[Scenario]]) -> dict[str, Runs]:
+    scenarios = [scenario for group in groups.values() for scenario in group]
+    with progress(len(scenarios), "run") as advance:
+        outcomes = iter(simulate_all(scenarios, advance))
+    return {name: [next(outcomes) for _ in group] for name, group in groups.items()}
+
+
+def seeded(scenario: Scenario) -> list[Scenario]:
+    return [dataclasses.replace(scenario, seed=seed) for seed in SEEDS]
+
+
+@functools.cache
+def case(name: str, trace: str | None = None) -> Scenario:
+    capacity = read_capacity(DATA / "capacity" / f"{trace or name.partition('-')[0]}.csv")
+    workload = read_workload(DATA / "workloads" / "tasks" / f"{name}.csv")
+    return Scenario(capacity, fit(workload, capacity))
+
+
+@functools.cache
+def six_cases(policy: Policy) -> dict[str, Runs]:
+    choices = {"order": "fifo", "placement": policy[0], "on_shrink": policy[1]}
+    return run({name: seeded(case(name).choose(**choices)) for name in CASES})
+
+
+def mean_jct(runs: Runs) -> float:
+    return fmean(each.mean_jct for each in runs)
+
+
+def p90_jct(runs: Runs) -> float:
+    return fmean(each.jct_percentile(90) for each in runs)
+
+
+def waste(results: Mapping[str, Runs]) -> str:
+    """The mean over the cases, so that each counts alike."""
+    return f"{fmean(each.waste for runs in results.values() for each in runs):.1%}"
+
+
+def ratios(
+    results: Mapping[str, Runs], measure: Callable[[Runs], float], base: Policy = BASELINE
+) -> list[float]:
+    return [measure(results[name]) / measure(six_cases(base)[name]) for name in CASES]
+
+
+def overall(results: Mapping[str, Runs], measure: Callable[[Runs], float]) -> str:
+    return f"{geometric_mean(ratios(results, measure)):.3f}"
+
+
+def label(policy: Policy) -> str:
+    return "`{}`, `{}`".format(*policy)
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    lines.insert(1, "|---" * len(header) + "|")
+    print(f"### {title}\n", *lines, "", sep="\n", flush=True)
+
+
+def placements() -> None:
+    others = [six_cases(policy) for policy in POLICIES[1:]]
+    rows = [
+        [name, f"{mean_jct(runs):,.0f}, {p90_jct(runs):,.0f}"]
+        + [f"{mean_jct(results[name]) / mean_jct(runs):.2f}" for results in others]
+        for name, runs in six_cases(BASELINE).items()
+    ]
+    rows += [
+        ["**Geometric mean**", "", *(f"**{overall(results, mean_jct)}**" for results in others)],
+        ["The same, for p90", "", *(overall(results, p90_jct) for results in others)],
+        ["Wasted over useful core time", *map(waste, (six_cases(BASELINE), *others))],
+    ]
+    header = ["Case", f"{label(BASELINE)}: mean, p90 (s)", *map(label, POLICIES[1:])]
+    table("Placement", header, rows)
+    worst = max(ratios(six_cases(DEFAULTS), mean_jct, PUBLISHED))
+    slowest = max(o.cpu_seconds for p in POLICIES for runs in six_cases(p).values() for o in runs)
+    print(
+        f"In their worst case the defaults have {worst:.3f} of the mean JCT of {label(PUBLISHED)}."
+    )
+    print(f"The slowest simulation took {slowest:.0f} s of one core.\n")
+    plot()
+
+
+def plot() -> None:
+    bars = []
+    for policy in POLICIES:
+        ratio = geometric_mean(ratios(six_cases(policy), mean_jct))
+        name = ", ".join(policy) + " (default)" * (policy == DEFAULTS)
+        text = f"{ratio:.2f}, wasting {waste(six_cases(policy))}"
+        bars.append(charts.Bar(name, ratio, PLACEMENT_COLOURS[policy[0]], text))
+    title = "Mean job completion time over that of blind, restart (geometric mean of six cases)"
+    axis = charts.linear_axis(title, max(bar.value for bar in bars))
+    PLOT.write_text(charts.bar_chart(title, axis, bars) + "\n")
+
+
+def calibration() -> None:
+    def scores(groups: Iterable[Runs]) -> list[str]:
+        found = calibrate([each for runs in groups for one in runs for each in one.forecasts])
+        assert found
+        return [f"{found.error:.3f}", f"{found.brier:.3f} ({found.constant_brier:.3f})"]
+
+    policies = (DEFAULTS, PUBLISHED)
+    rows = [
+        [name, *(cell for policy in policies for cell in scores([six_cases(policy)[name]]))]
+        for name in CASES
+    ]
+    rows.append(["**All**", *(cell for p in policies for cell in scores(six_cases(p).values()))])
+    titles = [title for p in policies for title in (f"{label(p)}: gap", "Brier (constant)")]
+    table("Calibration", ["Case", *titles], rows)
+
+
+def with_estimates(scenario: Scenario, factor: float | None) -> Scenario:
+    def scaled(seconds: float | None) -> float | None:
+        return seconds and factor and seconds * factor
+
+    replace = dataclasses.replace
+    jobs = [
+        replace(
+            job,
+            stages=[replace(s, estimate_seconds=scaled(s.estimate_seconds)) for s in job.stages],
+        )
+        for job in scenario.workload.jobs
+    ]
+    return replace(scenario, workload=Workload(jobs))
+
+
+def estimates() -> None:
+    variants = {"As given": {name: runs[:1] for name, runs in six_cases(DEFAULTS).items()}}
+    for title, factor in ESTIMATE_FACTORS.items():
+        variants[title] = run(
+            {name: [with_estimates(case(name).choose(order="fifo"), factor)] for name in CASES}
+        )
+    rows = [
+        [title, overall(results, mean_jct), overall(results, p90_jct), waste(results)]
+        for title, results in variants.items()
+    ]
+    table("Wrong estimates", ["Estimates", "Mean JCT", "p90", "Wasted"], rows)
+
+
+def market() -> None:
+    systems = {
+        "`capacity`, `blind`, `restart`, `fixed`": {
+            "order": "capacity",
+            "placement": "blind",
+            "on_shrink": "restart",
+            "acquirer": "fixed",
+        },
+        "Defaults but for `fixed`": {"acquirer": "fixed"},
+        "Defaults but for `recent`": {"acquirer": "recent"},
+        "Defaults, with `measured`": {},
+    }
+    rows = []
+    for kind in KINDS:
+        scenario = dataclasses.replace(case(f"synthetic-{kind}", "market"), pool=pool_of(POOL_SIZE))
+        results = run({name: seeded(scenario.choose(**each)) for name, each in systems.items()})
+        plainest = next(iter(results.values()))
+        for name, runs in results.items():
+            pools = [each.pool for each in runs if each.pool]
+            rows.append(
+                [
+                    *(kind, name, f"{mean_jct(runs):,.0f}"),
+                    f"{mean_jct(runs) / mean_jct(plainest):.3f}",
+                    f"{fmean(pool.mean_cores for pool in pools):.0f}",
+                    f"{fmean(pool.shrinks_per_node_day for pool in pools):.1f}",
+                    f"{fmean(pool.swaps_per_day for pool in pools):.1f}",
+                    f"{fmean(pool.draining_node_hours for pool in pools):,.0f} of "
+                    f"{fmean(pool.node_hours for pool in pools):,.0f}",
+                ]
+            )
+    header = ["Workload", "System", "Mean JCT (s)", "Ratio", "Cores", "Shrinks per node-day"]
+    table("The acquirer", [*header, "Swaps a day", "Node-hours draining"], rows)
+
+
+def orders() -> None:
+    def cell(outcome: Outcome) -> str:
+        figures = outcome.mean_jct, outcome.jct_percentile(50), outcome.jct_percentile(90)
+        return ", ".join(map(format_duration, figures))
+
+    groups = {}
+    for name, path in LOGS.items():
+        workload = Workload(read_workload(DATA / "workloads" / path).jobs[:JOBS_OF_EACH_LOG])
+        capacity = capacity_for(workload, SEEDS[0])
+        scenario = Scenario(capacity, fit(workload, capacity))
+        title = f"{name}, {len(capacity.nodes)} nodes"
+        groups[title] = [scenario.choose(order=order) for order in Order]
+    rows = [[name, *map(cell, runs)] for name, runs in run(groups).items()]
+    table("Order", ["Mean, median and p90 JCT", *(f"`{order}`" for order in Order)], rows)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (placements, calibration, estimates, market, orders)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
+    chosen = parser.parse_args().parts or parts
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"there is no part {unknown.pop()!r}: choose from {', '.join(parts)}")
+    if "SLACKTIDE_TEST_DATA" not in os.environ:
+        print("Skipped: set SLACKTIDE_TEST_DATA to the folder of traces.", file=sys.stderr)
+        return
+    for name in chosen:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Writes a live cluster's history in the forms that the simulator reads."""
+
+import csv
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from scheduler.settings import LONG_QUEUE, SHORT_QUEUE
+from simulator.progress import progress
+from simulator.readers import capacity, tasks
+from simulator.readers.table import FORMULA
+from slacktide._cli.output import remark
+from slacktide._client import Client
+from slacktide._units import counted, format_cores
+from slacktide.api.v1 import cluster_pb2, jobs_pb2
+from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
+from slacktide.api.v1.jobs_pb2_grpc import JobsStub
+from slacktide.errors import InvalidInput, NotFound
+from slacktide.results import JobStatus
+from slacktide.spec import JobState
+
+_CAPACITY_COLUMNS = (*capacity.COLUMNS, "memory")
+_WORKLOAD_COLUMNS = (
+    *tasks.COLUMNS,
+    "user",
+    "priority",
+    "memory",
+    "queue",
+    "name",
+    "stage",
+    "after",
+)
+
+Cells = Sequence[object]
+
+
+def export(client: Client, folder: Path, since_seconds: float | None) -> None:
+    capacity_file, workload_file = folder / "capacity.csv", folder / "workload.csv"
+    for path in (capacity_file, workload_file):
+        if path.exists():
+            raise InvalidInput(f"{path} exists already: remove it, or name another folder")
+    changes, now = _capacity_changes(client)
+    cutoff = now - since_seconds if since_seconds is not None else -math.inf
+    ended = [state for state in JobState if state.ended]
+    jobs = [job for job in client.jobs(state=ended) if job.submitted_at >= cutoff][::-1]
+    folder.mkdir(parents=True, exist_ok=True)
+    task_count = _write(workload_file, _WORKLOAD_COLUMNS, _workload_rows(client, jobs))
+    _write(capacity_file, _CAPACITY_COLUMNS, map(_capacity_row, changes))
+    remark(
+        f"Wrote {counted(len(changes), 'capacity change')}, and {counted(task_count, 'task')} "
+        f"of {counted(len(jobs), 'finished job')}."
+    )
+    if task_count:
+        remark(f"Try: slacktide compare --capacity {capacity_file} --workload {workload_file}")
+
+
+def _write(path: Path, columns: Cells, rows: Iterable[Cells]) -> int:
+    """A file that was cut short must not pass for a whole one."""
+    draft, count = path.with_suffix(".partial"), 0
+    try:
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(columns)
+            for row in rows:
+                writer.writerow(map(_inert, row))
+                count += 1
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return count
+
+
+def _inert(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
+
+
+def _capacity_changes(client: Client) -> tuple[list[cluster_pb2.CapacityChange], float]:
+    """All that the server has, since placement learns from what came before the first job."""
+    changes: list[cluster_pb2.CapacityChange] = []
+    while True:
+        request = cluster_pb2.ListCapacityChangesRequest(
+            after=changes[-1].sequence if changes else 0
+        )
+        page = client._connection.call(ClusterStub, lambda stub: stub.ListCapacityChanges, request)
+        if not page.changes:
+            return changes, page.now
+        changes += page.changes
+
+
+def _capacity_row(change: cluster_pb2.CapacityChange) -> Cells:
+    return round(change.at, 3), change.node, format_cores(change.millicores), change.memory_bytes
+
+
+def _workload_rows(client: Client, jobs: Sequence[JobStatus]) -> Iterator[Cells]:
+    with progress(len(jobs), "job") as advance:
+        for job in jobs:
+            try:
+                yield from _task_rows(client, job)
+            except NotFound:
+                remark(f"Job {job.id} was pruned meanwhile, and is left out.")
+            advance()
+
+
+def _task_rows(client: Client, job: JobStatus) -> Iterator[Cells]:
+    """Every task that ran, however it ended, since it took cores all the same."""
+    durations: dict[str, list[float]] = {}
+    for task in client.job(job.id).tasks():
+        if task.started_at is not None:
+            durations.setdefault(task.stage, []).append(task.run_seconds)
+    request = jobs_pb2.GetJobRequest(job=job.id)
+    stages = client._connection.call(JobsStub, lambda stub: stub.GetJob, request).stages
+    # Those two are the filter's choice, which a simulation should make afresh.
+    queue = "" if job.queue in (SHORT_QUEUE, LONG_QUEUE) else job.queue
+    for stage in stages:
+        after = " ".join(name for name in stage.after if name in durations)
+        for seconds in durations.get(stage.name, ()):
+            yield (
+                *(job.id, round(job.submitted_at, 3), format_cores(stage.millicores)),
+                *(stage.estimate_seconds or "", round(seconds, 3), job.user, job.priority),
+                *(stage.memory_bytes or "", queue, job.name, stage.name, after),
+            )
