@@ -15,8 +15,6 @@ from dataclasses import dataclass, field
 from acquirer.ranking import Record
 
 TRIALS_KEPT = 64
-# A node is judged, and counts as evidence about the provider, once it has served this long.
-TRIAL_SECONDS = 2 * 3600.0
 # How many standard errors a node must be worse by. With none, equal nodes would swap for ever.
 DOUBT = 1.0
 
@@ -37,6 +35,8 @@ class PoolSettings:
     review_seconds: float = 3600.0
     # The part of the pool that one review may replace.
     swap_fraction: float = 0.1
+    # A node is judged, and counts as evidence about the provider, once it has served this long.
+    trial_seconds: float = 2 * 3600.0
     drain_seconds: float = 6 * 3600.0
     # How long a node may be unknown to the RM before it is given up.
     join_seconds: float = 600.0
@@ -137,7 +137,7 @@ class Pool:
         records = self._records(Phase.SERVING)
         for name, record in records.items():
             member = self.members[name]
-            if not member.tried and now - member.since >= TRIAL_SECONDS:
+            if not member.tried and now - member.since >= settings.trial_seconds:
                 member.tried = True
                 self.trials = [*self.trials[1 - TRIALS_KEPT :], record.shrinks_per_core_hour()]
         self.allowance, swaps = math.modf(self.allowance + settings.size * settings.swap_fraction)

@@ -1,0 +1,228 @@
+"""The `[acquirer]` table of the configuration file."""
+
+import math
+import os
+import re
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from acquirer.policy import PoolSettings, Rule
+from slacktide._home import Credentials, home
+from slacktide._tomlfile import Cores, Duration, Size, convert, plain_key, read_toml
+from slacktide._validation import check_offers
+from slacktide.errors import InvalidInput
+
+MAX_NODES = 10_000
+
+# What every cloud, Docker and DNS accept as the start of a machine's name.
+_POOL_NAME = re.compile(r"[a-z][a-z0-9-]{0,19}")
+_PROVIDERS = ("docker", "process", "command")
+_ABOVE_ZERO = (
+    "poll_every",
+    "list_every",
+    "review_every",
+    "report_every",
+    "join_timeout",
+    "provider_timeout",
+    "retry_after",
+)
+_LONGEST_SECONDS = 365 * 86400
+
+
+class NodeTable(Struct, frozen=True, kw_only=True):
+    """What a new node offers."""
+
+    cores: Cores | None = None
+    memory: Size | None = None
+    resources: dict[str, int] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
+
+
+class DockerTable(Struct, frozen=True, kw_only=True):
+    image: str
+    network: str | None = None
+    volumes: tuple[str, ...] = ()
+    agent_args: tuple[str, ...] = ()
+
+
+class ProcessTable(Struct, frozen=True, kw_only=True):
+    work_dir: str | None = None
+    agent_args: tuple[str, ...] = ()
+
+
+class CommandTable(Struct, frozen=True, kw_only=True):
+    create: tuple[str, ...]
+    delete: tuple[str, ...]
+    list: tuple[str, ...]
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    name: str = "pool"
+    size: int | None = None
+    min_nodes: int | None = None
+    max_nodes: int | None = None
+    spare_nodes: int | None = None
+    rule: Rule = Rule.MEASURED
+    swap_fraction: float = 0.1
+    price_per_node_hour: float | None = None
+    advertise: str | None = None
+    state_dir: str | None = None
+
+    poll_every: Duration = Duration(5)
+    list_every: Duration = Duration(60)
+    review_every: Duration = Duration(3600)
+    report_every: Duration = Duration(3600)
+    judge_after: Duration = Duration(2 * 3600)
+    grow_after: Duration = Duration(15)
+    release_idle_after: Duration = Duration(600)
+    drain_deadline: Duration = Duration(6 * 3600)
+    join_timeout: Duration = Duration(600)
+    provider_timeout: Duration = Duration(300)
+    retry_after: Duration = Duration(10)
+
+    node: NodeTable = field(default_factory=NodeTable)
+    docker: DockerTable | None = None
+    process: ProcessTable | None = None
+    command: CommandTable | None = None
+
+    @property
+    def provider(self) -> str:
+        return next(name for name in _PROVIDERS if getattr(self, name) is not None)
+
+    @property
+    def state_folder(self) -> Path:
+        return Path(self.state_dir) if self.state_dir else home() / "acquirer" / self.name
+
+    @property
+    def limit(self) -> int:
+        """The most nodes that may exist at once."""
+        if self.max_nodes is not None:
+            return self.max_nodes
+        size = self.size or 0
+        return size + math.ceil(size * self._swapped_part)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The fewest and the most nodes in service."""
+        if self.size is not None:
+            return self.size, self.size
+        least, spare = self.min_nodes or 0, self.spare_nodes
+        if spare is None:
+            spare = min(math.floor(self.limit * self._swapped_part), self.limit // 2)
+        return least, max(least, self.limit - spare)
+
+    @property
+    def _swapped_part(self) -> float:
+        return 0.0 if self.rule is Rule.FIXED else self.swap_fraction
+
+    def for_policy(self, size: int) -> PoolSettings:
+        return PoolSettings(
+            size=size,
+            max_nodes=self.limit,
+            rule=self.rule,
+            review_seconds=self.review_every,
+            swap_fraction=self.swap_fraction,
+            trial_seconds=self.judge_after,
+            drain_seconds=self.drain_deadline,
+            join_seconds=self.join_timeout,
+        )
+
+
+def check(path: Path) -> None:
+    """Raise InvalidInput if the file's `[acquirer]` table would be wrong on any machine."""
+    if _table(path):
+        load(path)
+
+
+def load(path: Path) -> Settings:
+    table = _table(path)
+    if not table:
+        raise InvalidInput(
+            f"{path} has no [acquirer] settings: `slacktide acquirer --help` shows an example"
+        )
+    settings = convert(table, Settings, path, under="acquirer")
+    try:
+        _check_provider(settings)
+        _check_counts(settings)
+        _check_values(settings)
+        return _resolved(settings, path.parent)
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: in [acquirer], {error}") from None
+
+
+def _table(path: Path) -> object:
+    tables = [table for key, table in read_toml(path).items() if plain_key(key) == "acquirer"]
+    if len(tables) > 1:
+        raise InvalidInput(f"{path}: [acquirer] is there twice")
+    return tables[0] if tables else None
+
+
+def _check_provider(settings: Settings) -> None:
+    if sum(getattr(settings, name) is not None for name in _PROVIDERS) != 1:
+        raise InvalidInput(
+            "name one provider, with a table [acquirer.docker], [acquirer.process] or "
+            "[acquirer.command]"
+        )
+    provider = settings.provider
+    for key, value in msgspec.structs.asdict(getattr(settings, provider)).items():
+        words = (value,) if isinstance(value, str) else value or ()
+        if any("\0" in word for word in words):
+            raise InvalidInput(f"{provider}.{key} holds a NUL character: remove it")
+        if value == "" or (provider == "command" and not (words and words[0])):
+            raise InvalidInput(f"{provider}.{key} is empty")
+    if provider == "process" and settings.node.cores is None:
+        raise InvalidInput("local processes share one machine: set cores under [acquirer.node]")
+
+
+def _check_counts(settings: Settings) -> None:
+    if not 0 < settings.swap_fraction <= 1:
+        raise InvalidInput("swap_fraction must be above 0 and at most 1, like 0.1")
+    for key in ("size", "min_nodes", "max_nodes", "spare_nodes"):
+        if not 0 <= (getattr(settings, key) or 0) <= MAX_NODES:
+            raise InvalidInput(f"{key} must be from 0 to {MAX_NODES:,}")
+    if settings.size is None and settings.max_nodes is None:
+        raise InvalidInput("set size for a steady pool, or max_nodes to follow the backlog")
+    for key in ("min_nodes", "spare_nodes"):
+        if settings.size is not None and getattr(settings, key) is not None:
+            raise InvalidInput(f"{key} is for a pool that follows the backlog: remove it, or size")
+    for key in ("size", "min_nodes"):
+        if (getattr(settings, key) or 0) > settings.limit:
+            raise InvalidInput(f"{key} is above max_nodes: raise max_nodes")
+    if settings.spare_nodes and settings.spare_nodes >= settings.limit:
+        raise InvalidInput("spare_nodes must be below max_nodes")
+
+
+def _check_values(settings: Settings) -> None:
+    if not _POOL_NAME.fullmatch(settings.name):
+        raise InvalidInput(
+            "name begins the name of each machine: use up to 20 small letters, digits and -, "
+            "starting with a letter"
+        )
+    for key in _ABOVE_ZERO:
+        if not 0 < getattr(settings, key) <= _LONGEST_SECONDS:
+            raise InvalidInput(f"{key} must be above 0, and at most a year")
+    if not 0 <= (settings.price_per_node_hour or 0) <= 1e12:
+        raise InvalidInput("price_per_node_hour must be a number from 0 up, like 0.12")
+    if 0 in (settings.node.cores, settings.node.memory):
+        raise InvalidInput("a node's cores and memory must be above 0")
+    check_offers(settings.node.resources, settings.node.labels)
+
+
+def _resolved(settings: Settings, base: Path) -> Settings:
+    """The same settings, with each relative path taken from `base`."""
+
+    def absolute(path: str | None) -> str | None:
+        if path is not None and (not path or "\0" in path):
+            raise InvalidInput(f"{path!r} is not a path")
+        return path and os.path.abspath(base / os.path.expanduser(path))
+
+    process, advertise = settings.process, settings.advertise
+    return replace(
+        settings,
+        state_dir=absolute(settings.state_dir),
+        advertise=advertise and ",".join(Credentials(advertise, "", "").addresses),
+        process=process and replace(process, work_dir=absolute(process.work_dir)),
+    )
