@@ -10,7 +10,7 @@ import grpc
 import structlog
 
 from nodeagent.membership import Membership
-from slacktide._channel import CHANNEL_OPTIONS, call_metadata, channel_security
+from slacktide._channel import call_metadata, channel_options, channel_security
 from slacktide._home import Credentials
 from slacktide.api.v1 import agents_pb2 as pb
 from slacktide.api.v1 import agents_pb2_grpc
@@ -81,7 +81,9 @@ class Uplink:
     async def _converse(self, credentials: Credentials, address: str) -> str:
         """Returns why the stream ended."""
         security = channel_security(credentials)
-        async with grpc.aio.secure_channel(address, security, CHANNEL_OPTIONS) as channel:
+        async with grpc.aio.secure_channel(
+            address, security, channel_options(credentials)
+        ) as channel:
             call = agents_pb2_grpc.AgentsStub(channel).Connect(metadata=call_metadata(credentials))
             try:
                 async with asyncio.TaskGroup() as group:

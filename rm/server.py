@@ -15,8 +15,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from rm import config, statedir
-from rm.access.certificates import Authority, load_authority
+from rm.access.certificates import ServerIdentity, from_own_authority
 from rm.access.guard import ROLES, Guard
+from rm.access.operator_tls import from_operator_files
 from rm.access.owner import leave_credentials
 from rm.access.tokens import Tokens
 from rm.journal import Journal
@@ -76,18 +77,21 @@ def run(options: Options) -> None:
 
 async def _serve(runtime: Runtime, state: Path, options: Options) -> None:
     stop = _stop_event(options.parent_pid)
-    authority = load_authority(state / "authority.pem")
+    files, advertise = runtime.config.tls, runtime.config.advertise
+    tls = (
+        from_operator_files(files, advertise)
+        if files
+        else from_own_authority(state / "authority.pem")
+    )
     tokens = Tokens(runtime)
     guard = Guard(tokens)
     server = grpc.aio.server(interceptors=[guard], options=_SERVER_OPTIONS)
-    host, port = _bind(server, authority, options.listen or runtime.config.listen, state / "port")
+    host, port = _bind(server, tls, options.listen or runtime.config.listen, state / "port")
     outside = f"{socket.gethostname() if host in _EVERYWHERE else host}:{port}"
 
     agents, managers = AgentsService(runtime, guard), ManagersService(runtime, guard)
     runtime.listeners += [agents, managers]
-    access = AccessService(
-        runtime, guard, tokens, authority.fingerprint, lambda: runtime.config.advertise or outside
-    )
+    access = AccessService(runtime, guard, tokens, tls, lambda: runtime.config.advertise or outside)
     access_pb2_grpc.add_AccessServicer_to_server(access, server)
     agents_pb2_grpc.add_AgentsServicer_to_server(agents, server)
     jobs_pb2_grpc.add_JobsServicer_to_server(JobsService(runtime, guard, agents), server)
@@ -101,7 +105,7 @@ async def _serve(runtime: Runtime, state: Path, options: Options) -> None:
     try:
         await server.start()
         inside = f"{_LOOPBACK}:{port},{outside}" if host in _EVERYWHERE else outside
-        await leave_credentials(tokens, authority, inside)
+        await leave_credentials(tokens, tls, inside)
         jobs = len(runtime.cluster.jobs.managers)
         log.info("serving", listen=f"{host}:{port}", version=__version__, jobs=jobs)
         done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
@@ -124,9 +128,9 @@ def _stop_event(parent_pid: int | None) -> asyncio.Event:
 
 
 def _bind(
-    server: grpc.aio.Server, authority: Authority, listen: str | None, port_file: Path
+    server: grpc.aio.Server, tls: ServerIdentity, listen: str | None, port_file: Path
 ) -> tuple[str, int]:
-    identity = grpc.ssl_server_credentials([authority.server_identity()])
+    identity = grpc.ssl_server_credentials([tls.key_and_chain_pem()])
     cause = ""
     for host, port in _addresses(listen, port_file):
         try:

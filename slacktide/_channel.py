@@ -4,10 +4,6 @@ import grpc
 
 from slacktide._home import Credentials
 
-# Every server certificate carries this name. Trust comes from the cluster's own authority, so a
-# server can be reached by any address, through a tunnel or a published port too.
-SERVER_NAME = "slacktide"
-
 KEEPALIVE_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
@@ -16,9 +12,8 @@ KEEPALIVE_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
-CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
+_CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     *KEEPALIVE_OPTIONS,
-    ("grpc.ssl_target_name_override", SERVER_NAME),
     # http_proxy would capture even 127.0.0.1.
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -26,6 +21,11 @@ CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     # A new channel must not inherit the backoff of an earlier one to the same address.
     ("grpc.use_local_subchannel_pool", 1),
 ]
+
+
+def channel_options(credentials: Credentials) -> list[tuple[str, int | str]]:
+    """Any address will do, through a tunnel or a published port too: the name is checked apart."""
+    return [*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", credentials.server_name)]
 
 
 def channel_security(credentials: Credentials) -> grpc.ChannelCredentials:

@@ -1,5 +1,6 @@
 """A client's line to the server: calls, retries, and failures put into words."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,10 +8,15 @@ from typing import Any, Protocol, TypeVar, cast
 
 import grpc
 
-from slacktide._channel import CHANNEL_OPTIONS, call_metadata, channel_security
+from slacktide._channel import call_metadata, channel_options, channel_security
 from slacktide._home import Credentials
 from slacktide._wire import ERRORS_BY_CODE
 from slacktide.errors import AccessDenied, SlacktideError, Unreachable
+
+# gRPC would print its own account of each failed handshake and lost server. Unlike os.environ,
+# putenv keeps the setting out of the environment that jobs inherit.
+if "GRPC_VERBOSITY" not in os.environ:
+    os.putenv("GRPC_VERBOSITY", "NONE")
 
 # A server that has never answered is probably not there. One that has may be restarting.
 FIRST_CONTACT_SECONDS = 2.0
@@ -19,7 +25,6 @@ OUTAGE_SECONDS = 30.0
 _CALL_SECONDS = 60.0
 _RETRY_PAUSE_SECONDS = 0.1
 _OPTIONS = [
-    *CHANNEL_OPTIONS,
     # Despite its name, this is how long one attempt to connect may take.
     ("grpc.min_reconnect_backoff_ms", 4_000),
 ]
@@ -62,9 +67,12 @@ class Connection:
     ) -> None:
         self.on_outage: Callable[[str], None] = lambda message: None
         self._addresses = credentials.addresses
-        security = channel_security(credentials)
+        security, options = (
+            channel_security(credentials),
+            [*channel_options(credentials), *_OPTIONS],
+        )
         self._channels = [
-            grpc.secure_channel(f"dns:///{address}", security, _OPTIONS)
+            grpc.secure_channel(f"dns:///{address}", security, options)
             for address in self._addresses
         ]
         self._metadata = call_metadata(credentials)

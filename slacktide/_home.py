@@ -10,6 +10,8 @@ from pathlib import Path
 from slacktide.errors import AccessDenied, InvalidInput
 
 DEFAULT_PORT = 7450
+# The name on every certificate that a cluster's own authority signs.
+SERVER_NAME = "slacktide"
 CLIENT_FILE = "client.json"
 # A server leaves this in its home for the agents that share it.
 NODE_FILE = "node.json"
@@ -24,6 +26,8 @@ class Credentials:
     token: str = field(repr=False)
     # The cluster's certificate authority, as PEM.
     authority: str = field(repr=False)
+    # The name on the server's certificate, whatever address reaches it.
+    server_name: str = SERVER_NAME
 
     @property
     def addresses(self) -> list[str]:

@@ -10,9 +10,8 @@ import zlib
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
-from slacktide._channel import SERVER_NAME
 from slacktide._connection import Connection
-from slacktide._home import Credentials, split_address
+from slacktide._home import SERVER_NAME, Credentials, split_address
 from slacktide.api.v1 import access_pb2, access_pb2_grpc
 from slacktide.errors import AccessDenied, InvalidInput, Unreachable
 
@@ -29,10 +28,11 @@ class Invite:
     # SHA-256 of the DER form of the cluster's certificate authority.
     fingerprint: bytes
     secret: str = field(repr=False)
+    server_name: str = SERVER_NAME
 
 
 def encode(invite: Invite) -> str:
-    body = invite.fingerprint + f"{invite.address} {invite.secret}".encode()
+    body = invite.fingerprint + f"{invite.address} {invite.secret} {invite.server_name}".encode()
     return _PREFIX + base64.urlsafe_b64encode(body + _checksum(body)).decode().rstrip("=")
 
 
@@ -49,17 +49,18 @@ def decode(text: str) -> Invite:
     except ValueError:
         raise damaged from None
     body, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
-    words = re.fullmatch(rb"([!-~]+) ([!-~]+)", body[_FINGERPRINT_BYTES:])
+    words = re.fullmatch(rb"([!-~]+) ([!-~]+) ([!-~]+)", body[_FINGERPRINT_BYTES:])
     if checksum != _checksum(body) or not words:
         raise damaged
-    return Invite(words[1].decode(), body[:_FINGERPRINT_BYTES], words[2].decode())
+    address, secret, server_name = (word.decode() for word in words.groups())
+    return Invite(address, body[:_FINGERPRINT_BYTES], secret, server_name)
 
 
 def redeem(invite: str, *, node: str = "") -> Credentials:
     """Trade an invite for credentials. The secret goes only to the server that it names."""
     parts = decode(invite)
     server = os.environ.get("SLACKTIDE_SERVER") or parts.address
-    guest = Credentials(server, parts.secret, authority="")
+    guest = Credentials(server, parts.secret, authority="", server_name=parts.server_name)
     guest = replace(guest, authority=_find_authority(guest.addresses, parts.fingerprint))
     connection = Connection(guest, denial_advice="ask the cluster's admin for a new invite")
     try:
@@ -109,7 +110,7 @@ def _certificate_chain(address: str) -> list[str]:
     host, port = split_address(address)
     with (
         socket.create_connection((host.strip("[]"), port), _HANDSHAKE_SECONDS) as plain,
-        context.wrap_socket(plain, server_hostname=SERVER_NAME) as secure,
+        context.wrap_socket(plain) as secure,
     ):
         # Public only from Python 3.13, and there under the same name.
         chain = cast(Any, secure)._sslobj.get_unverified_chain()

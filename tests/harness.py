@@ -9,9 +9,12 @@ import sys
 import time
 import uuid
 
+import grpc
 import psutil
 
 import slacktide
+from slacktide._channel import channel_options, channel_security
+from slacktide._home import load_credentials
 
 SLACKTIDE = [sys.executable, "-P", "-m", "slacktide"]
 # Every process of a cluster inherits this variable, so strays can be told from strangers.
@@ -96,6 +99,19 @@ class LiveCluster:
     def client(self):
         self._client = self._client or slacktide.Client(home=self.home)
         return self._client
+
+    def login(self, user, *flags):
+        """A client of another user, whose home is the folder of that name."""
+        invite = self.cli("invite", "user", user, *flags).stdout
+        self.cli("login", invite, home=self.folder / user)
+        return slacktide.Client(home=self.folder / user)
+
+    def channel(self, token=None):
+        """For calls that the client does not make. The default token is the admin's."""
+        credentials = load_credentials(self.home / "client.json")
+        bearer = grpc.access_token_call_credentials(token or credentials.token)
+        security = grpc.composite_channel_credentials(channel_security(credentials), bearer)
+        return grpc.secure_channel(self.address, security, channel_options(credentials))
 
     def spawn(self, log_name, *arguments):
         with open(self.folder / f"{log_name}.log", "ab") as log:

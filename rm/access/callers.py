@@ -7,6 +7,8 @@ import os
 import pwd
 import time
 
+import structlog
+
 from jobmanager.records import JobRecord
 from rm.access.tokens import Identity, Role
 from scheduler.queues import QueueTree
@@ -15,21 +17,32 @@ from slacktide.errors import AccessDenied
 
 _GROUPS_FRESH_SECONDS = 60
 
+log = structlog.get_logger()
+
 
 def owns(caller: Identity, job: JobRecord) -> bool:
     return caller.role is Role.ADMIN or (caller.role is Role.USER and caller.name == job.user)
 
 
-def check_owns(caller: Identity, job: JobRecord) -> None:
+def check_owns(caller: Identity, job: JobRecord, action: str | None) -> None:
+    """An `action` on another user's job is logged."""
     if not owns(caller, job):
         raise AccessDenied(f"job {job.id} belongs to {job.user}")
+    if action:
+        _log_if_foreign(caller.name, job, action)
 
 
-def check_controls(submitter: Submitter, job: JobRecord, queues: QueueTree) -> None:
+def check_controls(submitter: Submitter, job: JobRecord, queues: QueueTree, action: str) -> None:
     """A queue's admins may stop and reorder its jobs, though not read them."""
     queue = queues.by_name.get(job.queue, queues.root)
     if submitter.name != job.user and not submitter.may_administer(queue):
         raise AccessDenied(f"job {job.id} belongs to {job.user}")
+    _log_if_foreign(submitter.name, job, action)
+
+
+def _log_if_foreign(by: str, job: JobRecord, action: str) -> None:
+    if by != job.user:
+        log.info("another user's job", by=by, action=action, job=job.id, owner=job.user)
 
 
 async def as_submitter(caller: Identity) -> Submitter:

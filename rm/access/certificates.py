@@ -8,10 +8,10 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from slacktide._channel import SERVER_NAME
-from slacktide._home import write_private
+from slacktide._home import SERVER_NAME, write_private
 from slacktide.errors import Refused
 
 # A node whose clock is wrong must still be able to join, so validity does not follow the date.
@@ -21,53 +21,50 @@ _PEM = serialization.Encoding.PEM
 
 
 @dataclass(frozen=True, slots=True)
-class Authority:
-    certificate: x509.Certificate
-    key: ec.EllipticCurvePrivateKey = field(repr=False)
+class ServerIdentity:
+    key: PrivateKeyTypes = field(repr=False)
+    # From the server's own certificate to the authority, which invites find there.
+    chain: list[x509.Certificate]
+    name: str
 
     @property
-    def pem(self) -> str:
-        return self.certificate.public_bytes(_PEM).decode()
+    def authority_pem(self) -> str:
+        return self.chain[-1].public_bytes(_PEM).decode()
 
     @property
     def fingerprint(self) -> bytes:
-        return self.certificate.fingerprint(hashes.SHA256())
+        return self.chain[-1].fingerprint(hashes.SHA256())
 
-    def server_identity(self) -> tuple[bytes, bytes]:
-        """A new private key and its chain, which ends with the authority for invites to find."""
-        key = ec.generate_private_key(ec.SECP256R1())
-        names = [
-            x509.DNSName(SERVER_NAME),
-            x509.DNSName("localhost"),
-            x509.IPAddress(ipaddress.ip_address("127.0.0.1")),
-        ]
-        certificate = (
-            _draft(_name(SERVER_NAME), self.certificate.subject, key)
-            .add_extension(x509.SubjectAlternativeName(names), critical=False)
-            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-            .add_extension(
-                x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key()),
-                critical=False,
-            )
-            .sign(self.key, hashes.SHA256())
-        )
-        return _key_pem(key), certificate.public_bytes(_PEM) + self.pem.encode()
+    def key_and_chain_pem(self) -> tuple[bytes, bytes]:
+        return _key_pem(self.key), b"".join(link.public_bytes(_PEM) for link in self.chain)
 
 
-def load_authority(path: Path) -> Authority:
-    """Makes one if there is none."""
+def from_own_authority(path: Path) -> ServerIdentity:
+    """A new key and certificate. The authority in `path` is made if there is none."""
     if not path.exists():
         write_private(path, _new_authority())
     content = path.read_bytes()
     try:
-        key = serialization.load_pem_private_key(content, password=None)
-        if not isinstance(key, ec.EllipticCurvePrivateKey):
+        authority = x509.load_pem_x509_certificate(content)
+        signer = serialization.load_pem_private_key(content, password=None)
+        if not isinstance(signer, ec.EllipticCurvePrivateKey):
             raise ValueError
-        return Authority(x509.load_pem_x509_certificate(content), key)
     except ValueError:
         raise Refused(
             f"{path} is damaged: restore it, or remove it and invite every user and node again"
         ) from None
+    key = ec.generate_private_key(ec.SECP256R1())
+    loopback = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
+    names = [x509.DNSName(SERVER_NAME), x509.DNSName("localhost"), loopback]
+    signed_by = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
+    certificate = (
+        _draft(_name(SERVER_NAME), authority.subject, key)
+        .add_extension(x509.SubjectAlternativeName(names), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(signed_by, critical=False)
+        .sign(signer, hashes.SHA256())
+    )
+    return ServerIdentity(key, [certificate, authority], SERVER_NAME)
 
 
 def _new_authority() -> bytes:
@@ -106,5 +103,5 @@ def _name(common_name: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
 
 
-def _key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+def _key_pem(key: PrivateKeyTypes) -> bytes:
     return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())

@@ -1,13 +1,14 @@
 """Stands before every RPC: checks the token and its role, and turns errors into statuses."""
 
 import contextlib
+import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
 
 import grpc
 import structlog
 
-from rm.access.tokens import Identity, Role, Tokens
+from rm.access.tokens import Identity, Revoked, Role, Tokens
 from rm.journal import JournalError
 from slacktide.errors import (
     AccessDenied,
@@ -31,13 +32,16 @@ LOGIN = "/slacktide.api.v1.Access/Login"
 ROLES: dict[str, frozenset[Role]] = {
     "/slacktide.api.v1.Access/Invite": _ADMINS,
     LOGIN: _ALL,
+    "/slacktide.api.v1.Access/Revoke": _ADMINS,
     "/slacktide.api.v1.Agents/Connect": frozenset({Role.NODE}),
     "/slacktide.api.v1.Cluster/Drain": _ADMINS,
     "/slacktide.api.v1.Cluster/ExplainNode": _PEOPLE,
+    "/slacktide.api.v1.Cluster/GetDemand": _ADMINS,
     "/slacktide.api.v1.Cluster/ListCapacityChanges": _PEOPLE,
     "/slacktide.api.v1.Cluster/ListNodes": _PEOPLE,
     "/slacktide.api.v1.Cluster/ListQueues": _PEOPLE,
     "/slacktide.api.v1.Cluster/Reload": _ADMINS,
+    "/slacktide.api.v1.Cluster/RemoveNode": _ADMINS,
     "/slacktide.api.v1.Cluster/Undrain": _ADMINS,
     "/slacktide.api.v1.Jobs/Cancel": _SUBMITTERS,
     "/slacktide.api.v1.Jobs/Explain": _PEOPLE,
@@ -61,6 +65,7 @@ _CODES = {
     NotFound: grpc.StatusCode.NOT_FOUND,
     Refused: grpc.StatusCode.FAILED_PRECONDITION,
     AccessDenied: grpc.StatusCode.PERMISSION_DENIED,
+    Revoked: grpc.StatusCode.UNAUTHENTICATED,
     Unreachable: grpc.StatusCode.UNAVAILABLE,
     JournalError: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
@@ -85,7 +90,7 @@ class Guard(grpc.aio.ServerInterceptor):
     def caller(self, context: Context) -> Identity:
         identity = self._tokens.identify(secret_of(context.invocation_metadata()))
         if identity is None:
-            raise AccessDenied("the token is no longer valid")
+            raise Revoked
         return identity
 
     async def intercept_service(
@@ -104,8 +109,8 @@ class Guard(grpc.aio.ServerInterceptor):
             action = method.rpartition("/")[2]
             message = f"a token with the role {identity.role} may not call {action}"
             return _refusal(grpc.StatusCode.PERMISSION_DENIED, message)
-        if method not in self._guarded and method.startswith("/slacktide."):
-            handler = self._guarded[method] = _with_statuses(handler)
+        if method not in self._guarded:
+            handler = self._guarded[method] = _watched(handler, self._tokens)
         return handler
 
 
@@ -124,16 +129,21 @@ def _refusal(code: grpc.StatusCode, message: str) -> "Handler[Any, Any]":
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def _with_statuses(handler: Any) -> "Handler[Any, Any]":
+def _watched(handler: Any, tokens: Tokens) -> "Handler[Any, Any]":
     async def reply(request: object, context: Context) -> object:
-        async with _statuses(context):
+        async with _statuses(context), tokens.while_valid(secret_of(context.invocation_metadata())):
             return await handler.unary_unary(request, context)
 
     async def stream(request: object, context: Context) -> None:
-        replies = (handler.unary_stream or handler.stream_stream)(request, context)
-        async with _statuses(context), contextlib.aclosing(replies):
-            async for message in replies:
-                await context.write(message)
+        async with _statuses(context), tokens.while_valid(secret_of(context.invocation_metadata())):
+            replies = (handler.unary_stream or handler.stream_stream)(request, context)
+            # A handler either yields its replies or writes them itself.
+            if inspect.isawaitable(replies):
+                await replies
+                return
+            async with contextlib.aclosing(replies):
+                async for message in replies:
+                    await context.write(message)
 
     codecs = handler.request_deserializer, handler.response_serializer
     if handler.stream_stream:

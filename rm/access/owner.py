@@ -6,7 +6,7 @@ from pathlib import Path
 
 import structlog
 
-from rm.access.certificates import Authority
+from rm.access.certificates import ServerIdentity
 from rm.access.tokens import Identity, Role, Tokens
 from slacktide._home import (
     CLIENT_FILE,
@@ -21,7 +21,7 @@ from slacktide.errors import AccessDenied
 log = structlog.get_logger()
 
 
-async def leave_credentials(tokens: Tokens, authority: Authority, address: str) -> None:
+async def leave_credentials(tokens: Tokens, tls: ServerIdentity, address: str) -> None:
     # The client's file comes last, since its appearance tells scripts that all is ready.
     owners = {NODE_FILE: Identity(Role.NODE, ""), CLIENT_FILE: Identity(Role.ADMIN, _own_account())}
     for name, identity in owners.items():
@@ -32,7 +32,7 @@ async def leave_credentials(tokens: Tokens, authority: Authority, address: str) 
                 kept = path.replace(path.with_suffix(".previous.json"))
                 log.warning("these credentials were for something else, and are kept", path=kept)
             token = await tokens.issue(identity)
-        save_credentials(path, Credentials(address, token, authority.pem))
+        save_credentials(path, Credentials(address, token, tls.authority_pem, tls.name))
 
 
 def _token_in(path: Path) -> str | None:

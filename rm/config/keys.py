@@ -50,11 +50,18 @@ class MappingTable(Struct, kw_only=True):
     override: bool = False
 
 
+class TlsTable(Struct, kw_only=True):
+    certificate: str
+    key: str
+    authority: str
+
+
 class FileTable(Struct, kw_only=True):
     listen: str | None = None
     advertise: str | None = None
     node_lease: Duration | None = None
     keep_jobs: Duration | None = None
+    tls: TlsTable | None = None
     scheduling: SchedulingTable = field(default_factory=SchedulingTable)
     queue: Any = None
     mapping: Any = None

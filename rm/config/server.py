@@ -6,12 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from rm.config import values
-from rm.config.keys import FileTable, MappingTable, QueueTable, SchedulingTable
+from rm.config.keys import FileTable, MappingTable, QueueTable, SchedulingTable, TlsTable
 from rm.config.queues import build_tree, tables_by_path
 from rm.config.routing import Leaves, build_mappings, mapping_tables
 from rm.config.values import about, given, parsed
 from scheduler.settings import Policy
 from slacktide._tomlfile import convert, read_toml
+
+
+@dataclass(frozen=True, slots=True)
+class TlsFiles:
+    certificate: Path
+    key: Path
+    authority: Path
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,6 +31,8 @@ class ServerConfig:
     listen: str | None = None
     # The HOST:PORT that invites carry.
     advertise: str | None = None
+    # None lets the server be its own authority.
+    tls: TlsFiles | None = None
 
 
 def load(path: Path | None) -> ServerConfig:
@@ -47,6 +56,7 @@ def from_table(table: dict[str, Any], source: object) -> ServerConfig:
     with about(source):
         return ServerConfig(
             policy=_policy(file.scheduling, queues, mappings),
+            tls=_tls_files(file.tls, Path(str(source)).parent) if file.tls else None,
             **given(
                 node_lease_seconds=parsed("node_lease", file.node_lease, values.at_least_a_second),
                 keep_jobs_seconds=parsed("keep_jobs", file.keep_jobs, values.at_least_a_second),
@@ -54,6 +64,10 @@ def from_table(table: dict[str, Any], source: object) -> ServerConfig:
                 advertise=parsed("advertise", file.advertise, values.advertised_address),
             ),
         )
+
+
+def _tls_files(table: TlsTable, folder: Path) -> TlsFiles:
+    return TlsFiles(folder / table.certificate, folder / table.key, folder / table.authority)
 
 
 def _policy(

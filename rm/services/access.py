@@ -5,14 +5,15 @@ from collections.abc import Callable
 import structlog
 from msgspec import structs
 
+from rm.access.certificates import ServerIdentity
 from rm.access.guard import Context, Guard, secret_of
 from rm.access.tokens import Identity, Role, Tokens
 from rm.runtime import Runtime
-from slacktide._units import MAX_SECONDS
-from slacktide._validation import check_name, check_priority
+from slacktide._units import MAX_SECONDS, counted
+from slacktide._validation import check_name, check_priority, suggestion
 from slacktide.api.v1 import access_pb2 as pb
 from slacktide.api.v1 import access_pb2_grpc
-from slacktide.errors import InvalidInput
+from slacktide.errors import InvalidInput, NotFound, Refused
 
 _DEFAULT_INVITE_SECONDS = 7 * 86400
 
@@ -28,13 +29,13 @@ class AccessService(access_pb2_grpc.AccessServicer):
         runtime: Runtime,
         guard: Guard,
         tokens: Tokens,
-        fingerprint: bytes,
+        tls: ServerIdentity,
         address: Callable[[], str],
     ) -> None:
         self._runtime = runtime
         self._guard = guard
         self._tokens = tokens
-        self._fingerprint = fingerprint
+        self._tls = tls
         self._address = address
 
     async def Invite(self, request: pb.InviteRequest, context: Context) -> pb.InviteResponse:
@@ -60,7 +61,8 @@ class AccessService(access_pb2_grpc.AccessServicer):
         return pb.InviteResponse(
             secret=secret,
             address=self._address(),
-            fingerprint=self._fingerprint,
+            fingerprint=self._tls.fingerprint,
+            server_name=self._tls.name,
             expires_at=expires_at,
         )
 
@@ -79,3 +81,40 @@ class AccessService(access_pb2_grpc.AccessServicer):
             token = await self._tokens.issue(identity, in_place_of=invite)
         log.info("logged in", role=identity.role, name=identity.name)
         return pb.LoginResponse(token=token, name=identity.name, role=_ROLES[identity.role])
+
+    async def Revoke(self, request: pb.RevokeRequest, context: Context) -> pb.RevokeResponse:
+        name, by = request.name, self._guard.caller(context).name
+        names = {identity.name for identity in self._tokens.identities()} - {""}
+        if not (name or request.node_invites):
+            raise InvalidInput("name a user or a node to revoke")
+        if name == by:
+            raise Refused(f"you are {by}: another admin must revoke you")
+        if name and name not in names:
+            shares_home = name in self._runtime.cluster.members.by_name
+            hint = "; it uses the server's own home, so stop its agent" if shares_home else ""
+            raise NotFound(
+                f"{name[:110]!r} has no token or invite{hint or suggestion(name, names)}"
+            )
+
+        def chosen(identity: Identity) -> bool:
+            if identity.name:
+                return identity.name == name
+            return request.node_invites and identity.is_invite
+
+        revoked = await self._tokens.revoke(chosen)
+        log.info("revoked", by=by, name=name or None, node_invites=request.node_invites)
+        invites = sum(identity.is_invite for identity in revoked)
+        return pb.RevokeResponse(
+            tokens=len(revoked) - invites, invites=invites, warnings=self._loose_ends(name, revoked)
+        )
+
+    def _loose_ends(self, name: str, revoked: list[Identity]) -> list[str]:
+        warnings = []
+        if jobs := sum(m.record.user == name for m in self._runtime.cluster.jobs.managers.values()):
+            warnings.append(
+                f"{name} still has {counted(jobs, 'job')}: `slacktide jobs --user {name}`"
+            )
+        can_rejoin = any(i.role is Role.NODE and i.is_invite for i in self._tokens.identities())
+        if can_rejoin and any(identity.role is Role.NODE for identity in revoked):
+            warnings.append("it can join again with its invite: `slacktide revoke --node-invites`")
+        return warnings

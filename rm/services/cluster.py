@@ -9,7 +9,7 @@ import structlog
 
 from rm import config
 from rm.access.guard import Context, Guard
-from rm.core import explain_node, records
+from rm.core import demand, explain_node, records
 from rm.core.members import Member
 from rm.runtime import Runtime
 from rm.services import lookup
@@ -22,6 +22,7 @@ from slacktide.api.v1 import cluster_pb2_grpc
 from slacktide.errors import InvalidInput, Refused
 
 _MAX_CAPACITY_CHANGES = 10_000
+_MAX_NODE_KINDS = 100
 
 log = structlog.get_logger()
 
@@ -61,6 +62,26 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
 
     async def Undrain(self, request: pb.UndrainRequest, context: Context) -> pb.Node:
         return await self._set_drain(request.node, None, context)
+
+    async def RemoveNode(
+        self, request: pb.RemoveNodeRequest, context: Context
+    ) -> pb.RemoveNodeResponse:
+        with self._runtime.event() as cluster:
+            cluster.members.forget(request.node, self._runtime.now())
+        await self._runtime.durable()
+        log.info("node removed", node=request.node, by=self._guard.caller(context).name)
+        return pb.RemoveNodeResponse()
+
+    async def GetDemand(
+        self, request: pb.GetDemandRequest, context: Context
+    ) -> pb.GetDemandResponse:
+        if len(request.kinds) > _MAX_NODE_KINDS:
+            raise InvalidInput(f"a request may name at most {_MAX_NODE_KINDS} kinds of node")
+        books, kinds = self._runtime.cluster.scheduler.books, list(map(_kind, request.kinds))
+        found = demand.shortfall(books, kinds, self._runtime.now())
+        return pb.GetDemandResponse(
+            tasks=found.tasks, nodes=found.nodes, held_by_fraction=found.held_by_fraction
+        )
 
     async def ListCapacityChanges(
         self, request: pb.ListCapacityChangesRequest, context: Context
@@ -110,8 +131,8 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
             new = await asyncio.to_thread(config.load, path)
         except InvalidInput as error:
             raise InvalidInput(f"{error}\nThe old configuration stays in force.") from None
-        if new.listen != runtime.config.listen:
-            raise Refused("a new `listen` needs a restart, so the old configuration stays in force")
+        if (new.listen, new.tls) != (runtime.config.listen, runtime.config.tls):
+            raise Refused("`listen` and [tls] need a restart: the old configuration stays in force")
         with runtime.event() as cluster:
             cluster.reconfigure(new.policy, new.node_lease_seconds, runtime.now())
         runtime.config = new
@@ -151,7 +172,15 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
             drain_reason=record.drain.reason if record.drain else "",
             shrinks_per_day=history.shrinks_per_day(node, self._runtime.now()) if node else None,
             fetched_bytes=member.fetched_bytes,
+            useful_core_seconds=record.useful_core_seconds,
         )
+
+
+def _kind(kind: pb.NodeKind) -> demand.NodeKind:
+    capacity = kind.capacity
+    amounts = {**capacity.resources, CORES: capacity.millicores, MEMORY: capacity.memory_bytes}
+    known = {resource: amount for resource, amount in amounts.items() if amount}
+    return demand.NodeKind(known, dict(kind.labels))
 
 
 def _amount(amounts: Mapping[str, float]) -> pb.Amount:

@@ -74,12 +74,13 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     async def ReadLog(self, request: pb.ReadLogRequest, context: Context) -> pb.ReadLogResponse:
         record = lookup.current_record(self._runtime, request.job)
-        callers.check_owns(self._guard.caller(context), record)
+        action = None if request.HasField("cursor") else "read a log"
+        callers.check_owns(self._guard.caller(context), record, action)
         return await logs.read_log(self._runtime, self._agents, request)
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
         runtime, among = self._runtime, parse_selection(request.filter.tasks)
-        submitter = await self._controller(request.job, context)
+        submitter = await self._controller(request.job, context, "cancel")
         tasks = 0
         if not lookup.current_record(runtime, request.job).state.ended:
             with runtime.event() as cluster:
@@ -90,11 +91,11 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     async def Retry(self, request: pb.RetryRequest, context: Context) -> pb.RetryResponse:
         record = lookup.current_record(self._runtime, request.job)
-        callers.check_owns(self._guard.caller(context), record)
+        callers.check_owns(self._guard.caller(context), record, "retry")
         return await submission.retry(self._runtime, request)
 
     async def SetHold(self, request: pb.SetHoldRequest, context: Context) -> pb.Job:
-        await self._controller(request.job, context)
+        await self._controller(request.job, context, "hold" if request.held else "release")
         with self._runtime.event() as cluster:
             manager = lookup.live_manager(self._runtime, request.job)
             cluster.jobs.set_held(manager, request.held, self._runtime.now())
@@ -102,7 +103,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         return self._job(request.job, self._guard.caller(context))
 
     async def SetPriority(self, request: pb.SetPriorityRequest, context: Context) -> pb.Job:
-        submitter = await self._controller(request.job, context)
+        submitter = await self._controller(request.job, context, f"priority {request.priority}")
         with self._runtime.event() as cluster:
             manager = lookup.live_manager(self._runtime, request.job)
             cluster.jobs.set_priority(manager, request.priority, submitter)
@@ -137,10 +138,10 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             record, specs, stages, private=callers.owns(caller, record)
         )
 
-    async def _controller(self, job: int, context: Context) -> Submitter:
+    async def _controller(self, job: int, context: Context, action: str) -> Submitter:
         submitter = await callers.as_submitter(self._guard.caller(context))
         queues = self._runtime.cluster.scheduler.books.queues
-        callers.check_controls(submitter, lookup.current_record(self._runtime, job), queues)
+        callers.check_controls(submitter, lookup.current_record(self._runtime, job), queues, action)
         return submitter
 
 

@@ -80,7 +80,7 @@ class ManagersService(managers_pb2_grpc.ManagersServicer):
             return (await submission.submit(self._runtime, first.open, submitter, managed=True)).job
         if not first.HasField("attach"):
             raise InvalidInput("a manager's stream must begin with `open` or `attach`")
-        callers.check_owns(caller, lookup.current_record(self._runtime, first.attach))
+        callers.check_owns(caller, lookup.current_record(self._runtime, first.attach), "attach")
         return first.attach
 
     async def _receive(self, job: int, messages: AsyncIterator[pb.ManagerMessage]) -> None:

@@ -1,4 +1,4 @@
-"""`invite` and `login`."""
+"""`invite`, `login` and `revoke`."""
 
 import sys
 import time
@@ -9,7 +9,7 @@ from slacktide import _home
 from slacktide._cli.output import remark
 from slacktide._client import connect
 from slacktide._invite import Invite, decode, encode, redeem
-from slacktide._units import parse_duration
+from slacktide._units import counted, parse_duration
 from slacktide._validation import check_name, check_priority
 from slacktide.api.v1 import access_pb2
 from slacktide.api.v1.access_pb2_grpc import AccessStub
@@ -97,7 +97,7 @@ def _print_invite(
     click.get_current_context().call_on_close(connection.close)
     reply = connection.call(AccessStub, lambda access: access.Invite, request)
     address = address or reply.address
-    click.echo(encode(Invite(address, reply.fingerprint, reply.secret)))
+    click.echo(encode(Invite(address, reply.fingerprint, reply.secret, reply.server_name)))
     until = time.strftime("%Y-%m-%d %H:%M", time.localtime(reply.expires_at))
     remark(f"It is for {address}, until {until}. {next_step}")
     if address.startswith(("127.", "localhost:", "[::1]")):
@@ -129,3 +129,28 @@ def login(text: str) -> None:
     credentials = redeem(text)
     _home.save_credentials(home / _home.CLIENT_FILE, credentials)
     remark(f"Logged in to {credentials.server}. Try: slacktide run -- hostname")
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option("--node-invites", is_flag=True, help="Let no more nodes join with an earlier invite.")
+def revoke(name: str | None, node_invites: bool) -> None:
+    """Withdraw every token and unused invite of a user or a node, at once.
+
+    A user's jobs go on until they are cancelled. A node's tasks start elsewhere when its lease
+    ends.
+
+    \b
+    Examples:
+      slacktide revoke ana
+      slacktide revoke lab-07 --node-invites
+    """
+    if not (name or node_invites):
+        raise click.UsageError("give the name of a user or a node, or --node-invites")
+    connection = connect()
+    click.get_current_context().call_on_close(connection.close)
+    request = access_pb2.RevokeRequest(name=name or "", node_invites=node_invites)
+    reply = connection.call(AccessStub, lambda access: access.Revoke, request, repeatable=False)
+    remark(f"Revoked {counted(reply.tokens, 'token')} and {counted(reply.invites, 'invite')}.")
+    for warning in reply.warnings:
+        remark(f"warning: {warning}")

@@ -39,6 +39,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "agent": ("nodeagent.command:agent", "Offer this machine's cores to a cluster."),
         "invite": ("slacktide._cli.access:invite", "Let a node or a user in."),
         "login": ("slacktide._cli.access:login", "Join a cluster with an invite."),
+        "revoke": ("slacktide._cli.access:revoke", "Shut a user or a node out."),
         "nodes": ("slacktide._cli.cluster:nodes", "List nodes, with their cores and stability."),
         "queues": ("slacktide._cli.cluster:queues", "Show the queues, their shares and backlogs."),
         "drain": ("slacktide._cli.cluster:drain", "Start no more tasks on a node."),

@@ -44,6 +44,11 @@ class AccessStub:
                 request_serializer=slacktide_dot_api_dot_v1_dot_access__pb2.LoginRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_access__pb2.LoginResponse.FromString,
                 _registered_method=True)
+        self.Revoke = channel.unary_unary(
+                '/slacktide.api.v1.Access/Revoke',
+                request_serializer=slacktide_dot_api_dot_v1_dot_access__pb2.RevokeRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_access__pb2.RevokeResponse.FromString,
+                _registered_method=True)
 
 
 class AccessServicer:
@@ -63,6 +68,13 @@ class AccessServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Revoke(self, request, context):
+        """Takes effect at once, on open streams too. Admins only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AccessServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -75,6 +87,11 @@ def add_AccessServicer_to_server(servicer, server):
                     servicer.Login,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_access__pb2.LoginRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_access__pb2.LoginResponse.SerializeToString,
+            ),
+            'Revoke': grpc.unary_unary_rpc_method_handler(
+                    servicer.Revoke,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_access__pb2.RevokeRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_access__pb2.RevokeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -131,6 +148,33 @@ class Access:
             '/slacktide.api.v1.Access/Login',
             slacktide_dot_api_dot_v1_dot_access__pb2.LoginRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_access__pb2.LoginResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Revoke(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Access/Revoke',
+            slacktide_dot_api_dot_v1_dot_access__pb2.RevokeRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_access__pb2.RevokeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,8 @@ class AccessStub:
     """Admins only."""
     Login: _grpc.UnaryUnaryMultiCallable[_access_pb2.LoginRequest, _access_pb2.LoginResponse]
     """Trades an invite for a token. The call's own token is the invite's secret."""
+    Revoke: _grpc.UnaryUnaryMultiCallable[_access_pb2.RevokeRequest, _access_pb2.RevokeResponse]
+    """Takes effect at once, on open streams too. Admins only."""
 
 @_typing.type_check_only
 class AccessAsyncStub(AccessStub):
@@ -43,6 +45,8 @@ class AccessAsyncStub(AccessStub):
     """Admins only."""
     Login: _aio.UnaryUnaryMultiCallable[_access_pb2.LoginRequest, _access_pb2.LoginResponse]  # type: ignore[assignment]
     """Trades an invite for a token. The call's own token is the invite's secret."""
+    Revoke: _aio.UnaryUnaryMultiCallable[_access_pb2.RevokeRequest, _access_pb2.RevokeResponse]  # type: ignore[assignment]
+    """Takes effect at once, on open streams too. Admins only."""
 
 class AccessServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -60,5 +64,13 @@ class AccessServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_access_pb2.LoginResponse, _abc.Awaitable[_access_pb2.LoginResponse]]:
         """Trades an invite for a token. The call's own token is the invite's secret."""
+
+    @_abc_1.abstractmethod
+    def Revoke(
+        self,
+        request: _access_pb2.RevokeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_access_pb2.RevokeResponse, _abc.Awaitable[_access_pb2.RevokeResponse]]:
+        """Takes effect at once, on open streams too. Admins only."""
 
 def add_AccessServicer_to_server(servicer: AccessServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
