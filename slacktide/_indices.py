@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, pairwise
 
+from slacktide._text import quoted
 from slacktide.errors import InvalidInput
 
 MAX_INDEX = 2**31 - 1
@@ -92,7 +93,7 @@ def parse_array(text: str) -> tuple[Indices, int | None]:
     listed, percent, limit = text.partition("%")
     if percent and not re.fullmatch(r"0*[1-9][0-9]{0,8}", limit.strip()):
         raise InvalidInput(
-            f"in the array {_short(text)}, % must be followed by how many tasks may run at once"
+            f"in the array {quoted(text)}, % must be followed by how many tasks may run at once"
         )
     runs = sorted(_parse_runs(listed), key=lambda run: run.start)
     if any(later.start <= earlier[-1] for earlier, later in pairwise(runs)):
@@ -110,17 +111,17 @@ def parse_selection(text: str) -> Indices:
 def _parse_runs(text: str) -> list[range]:
     parts = text.strip().removeprefix("[").removesuffix("]").rstrip(", ").split(",", MAX_RANGES)
     if len(parts) > MAX_RANGES:
-        raise InvalidInput(f"{_short(text)} has more than the limit of {MAX_RANGES:,} ranges")
+        raise InvalidInput(f"{quoted(text)} has more than the limit of {MAX_RANGES:,} ranges")
     runs = []
     for part in parts:
         match = _PART.fullmatch(part.strip())
         if not match:
-            raise InvalidInput(f"{_short(part)} is not a range of tasks: {_EXAMPLES}")
+            raise InvalidInput(f"{quoted(part)} is not a range of tasks: {_EXAMPLES}")
         first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
         if last < first:
-            raise InvalidInput(f"the range {_short(part)} runs backwards: write {last}-{first}")
+            raise InvalidInput(f"the range {quoted(part)} runs backwards: write {last}-{first}")
         if step == 0:
-            raise InvalidInput(f"the range {_short(part)} has a step of 0")
+            raise InvalidInput(f"the range {quoted(part)} has a step of 0")
         if last > MAX_INDEX:
             raise InvalidInput(f"the index {last} is above the limit of {MAX_INDEX}")
         runs.append(range(first, last + 1, min(step, MAX_INDEX)))
@@ -130,7 +131,7 @@ def _parse_runs(text: str) -> list[range]:
 def _without_steps(runs: list[range], text: str) -> list[range]:
     if sum(len(run) for run in runs if run.step > 1) > MAX_RANGES:
         raise InvalidInput(
-            f"{_short(text)} has more than the limit of {MAX_RANGES:,} separate indices"
+            f"{quoted(text)} has more than the limit of {MAX_RANGES:,} separate indices"
         )
     singles = (range(index, index + 1) for run in runs if run.step > 1 for index in run)
     return _merged(chain(singles, (run for run in runs if run.step == 1)))
@@ -144,7 +145,3 @@ def _merged(spans: Iterable[range]) -> list[range]:
         else:
             merged.append(span)
     return merged
-
-
-def _short(text: str) -> str:
-    return repr(text if len(text) <= 40 else text[:40] + "...")

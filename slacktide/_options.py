@@ -10,8 +10,8 @@ from itertools import islice
 from typing import Any, TypedDict
 
 from slacktide import _values
-from slacktide._text import is_utf8
-from slacktide._validation import MAX_EACH_INPUT, is_url, suggestion
+from slacktide._text import is_utf8, quoted
+from slacktide._validation import MAX_EACH_INPUT, MAX_PATH, is_url, suggestion
 from slacktide.errors import InvalidInput
 from slacktide.spec import JobSpec, OnShrink, StageSpec
 
@@ -87,6 +87,8 @@ def _source(value: object) -> str:
 
 def _matches(value: object) -> list[str]:
     pattern = _values.text(value)
+    if len(pattern) > MAX_PATH or "\0" in pattern:
+        raise InvalidInput(f"{quoted(pattern)} is too long for a path, or holds a NUL character")
     if is_url(pattern):
         found = _remote_matches(pattern) if "*" in pattern else [pattern]
     elif os.path.exists(pattern):

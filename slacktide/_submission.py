@@ -1,7 +1,6 @@
 """Makes a complete, checked job of what was typed and of the submitter's own process."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,8 +19,6 @@ _OPTIONS: _options.Readers = {
     "shell": _options.shell_command,
     "request_id": _values.text,
 }
-# A task that submits a job must not pass on what it was told about itself.
-_ABOUT_A_TASK = re.compile(r"SLACKTIDE_(JOB|STAGE|TASK|ATTEMPT|NODE|CORES|INPUT|ROW_.*)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +70,7 @@ def _job_of_one_stage(arguments: object, settings: _options.Settings) -> JobSpec
 def _inherited_env(*, only_path: bool) -> tuple[dict[str, str], tuple[str, ...]]:
     env, warnings = {}, []
     for name, value in os.environ.items():
-        if not name or _ABOUT_A_TASK.fullmatch(name) or (only_path and name != "PATH"):
+        if not name or (only_path and name != "PATH"):
             continue
         if is_utf8(name + value):
             env[name] = value

@@ -11,3 +11,9 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def quoted(value: object) -> str:
+    """A bad value as an error message repeats it: in quotes, and not at any length."""
+    text = str(value)
+    return repr(text if len(text) <= 60 else text[:60] + "...")

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 from msgspec import inspect
 
+from slacktide._text import quoted
 from slacktide._units import parse_cores, parse_duration, parse_size
 from slacktide._validation import suggestion
 from slacktide.errors import InvalidInput
@@ -54,13 +55,24 @@ def read_toml(path: Path) -> dict[str, Any]:
     if len(content) > MAX_FILE_BYTES:
         raise InvalidInput(f"{path} is larger than the limit of 16 MiB")
     try:
-        return tomllib.loads(content.decode("utf-8-sig"))
+        table = tomllib.loads(content.decode("utf-8-sig"))
+        _check_integers(table)
+        return table
     except UnicodeDecodeError:
         raise InvalidInput(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except ValueError as error:
-        raise InvalidInput(f"{path} is not valid TOML: {error}") from None
+        raise InvalidInput(f"{path} is not valid TOML: {str(error)[:200]}") from None
     except RecursionError:
         raise InvalidInput(f"{path} is nested too deeply") from None
+
+
+def _check_integers(value: object) -> None:
+    """tomllib reads hexadecimal of any length, which Python then refuses to print."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_integers(item)
+    elif isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError("a whole number has more than 64 bits")
 
 
 def convert(table: object, schema: type[T], source: object, *, under: str = "") -> T:
@@ -129,7 +141,7 @@ def _choice(value: object, choices: list[str], where: str) -> str:
     for choice in choices:
         if plain_key(choice) == plain_key(str(value)):
             return choice
-    raise InvalidInput(f"{where} must be one of {', '.join(choices)}, not {value!r}")
+    raise InvalidInput(f"{where} must be one of {', '.join(choices)}, not {quoted(value)}")
 
 
 def _in_toml_words(message: str) -> str:

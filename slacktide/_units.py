@@ -3,6 +3,7 @@
 import re
 from decimal import Decimal
 
+from slacktide._text import quoted
 from slacktide.errors import InvalidInput
 
 MAX_BYTES = 2**60
@@ -35,12 +36,14 @@ def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(typed)
     if not match:
         if re.fullmatch(_NUMBER, typed):
-            raise InvalidInput(f"the size {text!r} has no unit: write {typed}M or {typed}G")
-        raise InvalidInput(f"{text!r} is not a size: write one like 512M, 1.5G or 2 GiB")
+            raise InvalidInput(f"the size {quoted(text)} has no unit: write {typed}M or {typed}G")
+        raise InvalidInput(f"{quoted(text)} is not a size: write one like 512M, 1.5G or 2 GiB")
     power = "kmgtp".index(match[2]) + 1 if match[2] else 0
     size = int(Decimal(match[1]) * 1024**power)
     if size > MAX_BYTES:
-        raise InvalidInput(f"the size {text!r} is above the limit of {format_size(MAX_BYTES)}")
+        raise InvalidInput(
+            f"the size {quoted(text)} is above the limit of {format_size(MAX_BYTES)}"
+        )
     return size
 
 
@@ -51,10 +54,10 @@ def parse_duration(text: str) -> float:
         return 0.0
     # Slurm reads these two as minutes, and most other tools do not.
     if re.fullmatch(_NUMBER, typed):
-        raise InvalidInput(f"the duration {text!r} has no unit: write {typed}s or {typed}m")
-    if pair := re.fullmatch(r"([0-9]+):([0-9]+)", typed):
+        raise InvalidInput(f"the duration {quoted(text)} has no unit: write {typed}s or {typed}m")
+    if pair := re.fullmatch(r"([0-9]{1,6}):([0-9]{1,6})", typed):
         raise InvalidInput(
-            f"the duration {text!r} could mean two things: "
+            f"the duration {quoted(text)} could mean two things: "
             f"write {pair[1]}h{pair[2]}m or {pair[1]}m{pair[2]}s"
         )
     if clock := _CLOCK.fullmatch(typed):
@@ -63,10 +66,12 @@ def parse_duration(text: str) -> float:
     else:
         terms = _TERM.findall(typed)
         if not terms or _TERM.sub("", typed) or any(unit not in _UNIT_SECONDS for _, unit in terms):
-            raise InvalidInput(f"{text!r} is not a duration: write one like 45s, 1h30m or 1:30:00")
+            raise InvalidInput(
+                f"{quoted(text)} is not a duration: write one like 45s, 1h30m or 1:30:00"
+            )
         seconds = float(sum(Decimal(number) * _UNIT_SECONDS[unit] for number, unit in terms))
     if seconds > MAX_SECONDS:
-        raise InvalidInput(f"the duration {text!r} is above the limit of 100 years")
+        raise InvalidInput(f"the duration {quoted(text)} is above the limit of 100 years")
     return seconds
 
 
@@ -74,7 +79,7 @@ def parse_cores(value: str | float) -> int:
     """Millicores in `4` or `0.5`."""
     typed = str(value).strip()
     if not re.fullmatch(_NUMBER, typed):
-        raise InvalidInput(f"{value!r} is not a number of cores: write one like 4 or 0.5")
+        raise InvalidInput(f"{quoted(value)} is not a number of cores: write one like 4 or 0.5")
     millicores = round(Decimal(typed) * 1000)
     if millicores > MAX_MILLICORES:
         raise InvalidInput(f"{typed} cores is above the limit of {MAX_MILLICORES // 1000:,}")

@@ -8,7 +8,7 @@ from datetime import timedelta
 from numbers import Integral, Real
 from typing import TypeVar
 
-from slacktide._text import is_utf8
+from slacktide._text import is_utf8, quoted
 from slacktide._units import MAX_BYTES, MAX_SECONDS, parse_cores, parse_duration, parse_size
 from slacktide.errors import InvalidInput
 
@@ -36,7 +36,7 @@ def switch(value: object) -> bool:
 
 def whole_number(value: object) -> int:
     if not re.fullmatch(r"-?[0-9]{1,18}", str(value).strip()):
-        raise InvalidInput(f"expected a whole number, not {str(value)[:40]!r}")
+        raise InvalidInput(f"expected a whole number, not {quoted(value)}")
     return int(str(value))
 
 
@@ -68,7 +68,7 @@ def choice(kind: type[Choice], value: object) -> Choice:
     try:
         return kind(text(value).strip().lower())
     except ValueError:
-        raise InvalidInput(f"{str(value)[:40]!r} is not one of {', '.join(kind)}") from None
+        raise InvalidInput(f"{quoted(value)} is not one of {', '.join(kind)}") from None
 
 
 def indices(value: object) -> str:

@@ -100,4 +100,6 @@ def _explain_waits(job: Job, finished: threading.Event) -> None:
             wait = max(waits, key=lambda each: _WAITING.index(each.state), default=None)
             if wait and (wait.state, wait.reason) != said and not finished.is_set():
                 said = wait.state, wait.reason
-                remark(f"job {job.id} is {wait.state}: {wait.summary} {wait.remedy or ''}".strip())
+                remark(f"job {job.id} is {wait.state}: {wait.summary}")
+                if wait.remedy:
+                    remark(f"  {wait.remedy}")

@@ -15,7 +15,19 @@ from slacktide._cli.output import (
 from slacktide._job import Job
 from slacktide._units import counted, format_duration
 from slacktide.results import Candidate, Explanation, NodeExplanation
+from slacktide.spec import TaskState
 
+# Nothing holds these back, so several of them get a line each.
+_ROUTINE = (TaskState.ASSIGNED, TaskState.RUNNING, TaskState.SUCCEEDED)
+_TOLD_IN_FULL = 2
+_ROUTINE_COLUMNS: list[Column[Explanation]] = [
+    Column("STAGE", lambda why: why.stage),
+    Column("TASK", lambda why: why.tasks, right=True),
+    Column("STATE", lambda why: why.state),
+    Column("NODE", lambda why: why.node),
+    Column("CHANCE", lambda why: None if why.chance is None else f"{why.chance:.1%}", right=True),
+    Column("WHY", lambda why: why.summary),
+]
 _CANDIDATE_COLUMNS: list[Column[Candidate]] = [
     Column("NODE", lambda candidate: candidate.node),
     Column("CHANCE", lambda candidate: f"{candidate.chance:.1%}", right=True),
@@ -58,9 +70,16 @@ def _explain_job(job: Job, stage: str | None, task: str | None, as_json: bool) -
         print_json({"id": job.id, "state": status.state, **fields_of(answer)})
         return
     say(f"Job {job.id}: {status.state}")
+    routine = [why for why in answer.explanations if why.state in _ROUTINE and not why.remedy]
+    folded = routine if len(routine) > _TOLD_IN_FULL else []
     for explanation in answer.explanations:
+        if explanation not in folded:
+            say()
+            _print_explanation(explanation)
+    if folded:
         say()
-        _print_explanation(explanation)
+        print_table(_ROUTINE_COLUMNS, folded)
+        say("For a task's story, pick it with --stage and --task.")
     if answer.omitted_tasks:
         say()
         say(f"Not shown: {counted(answer.omitted_tasks, 'task')}. Pick with --stage and --task.")
@@ -69,7 +88,7 @@ def _explain_job(job: Job, stage: str | None, task: str | None, as_json: bool) -
 def _print_explanation(why: Explanation) -> None:
     how_many = f" ({why.count:,} tasks)" if why.count > 1 else ""
     where = f" on {why.node}" if why.node else ""
-    reason = f" ({why.reason})" if why.reason else ""
+    reason = f" ({why.reason})" if why.reason not in (None, why.state) else ""
     say(f"{why.stage} {why.tasks}{how_many}: {why.state}{where}{reason}")
     for label, text in (
         ("Why", why.summary),

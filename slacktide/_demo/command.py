@@ -99,11 +99,12 @@ def _run(workplace: Path, logs: Sequence[Path]) -> tuple[bytes, JobStatus]:
     with Client(home=cluster.home) as client, open_view(cabs) as view:
         job = client.submit(_taxi_job(workplace, logs, brake))
         view.tell(f"job {job.id}: a map task for each of {counted(len(logs), 'cab')}, then reduce")
-        view.tell("the map tasks are slowed down until the shrinks are over, so that you can watch")
+        view.tell("map tasks are slowed down while cores change, so that you can watch")
         show = _Show(cluster, client, job, view, cores)
         show.play()
         brake.unlink()
         status = show.until(lambda scene: scene.job.state.ended, patience=float("inf")).job
+        view.tell(f"job {job.id} {status.state}")
         if status.state is not JobState.SUCCEEDED:
             raise Refused(f"the demo's job ended {status.state}")
         return b"".join(chunk.stdout for chunk in job.logs(stage="reduce")), status

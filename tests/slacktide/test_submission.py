@@ -85,11 +85,6 @@ def test_a_variable_that_is_not_utf8_is_left_out_with_a_warning(monkeypatch):
     assert submission.warnings == ("the variable 'LATIN' is not UTF-8, so tasks do not get it",)
 
 
-def test_a_task_that_submits_does_not_pass_on_its_own_input(monkeypatch):
-    monkeypatch.setenv("SLACKTIDE_INPUT", "/mine")
-    assert "SLACKTIDE_INPUT" not in job_of().env
-
-
 def test_each_submit_has_a_request_id_of_its_own_unless_given_one():
     assert prepare(["true"], {}).request_id != prepare(["true"], {}).request_id
     assert prepare(["true"], {"request_id": "nightly"}).request_id == "nightly"

@@ -48,6 +48,8 @@ def test_a_file_is_read_as_people_save_and_type_it(load):
         ("count = 1".encode("utf-16"), "not UTF-8"),
         ("count = " + "[" * 5000, "nested too deeply"),
         ("count = " + "1" * 5000, "not valid TOML"),
+        ("node_lease = 0x" + "f" * 5000, "more than 64 bits"),
+        (f"node_lease = '{'x' * 5000}'", f"'{'x' * 60}...' is not a duration"),
         ("#" * (MAX_FILE_BYTES + 1), "limit of 16 MiB"),
     ],
     ids=lambda value: repr(value[:20]),
