@@ -14,7 +14,7 @@ from scheduler.placement.registry import PLACEMENTS
 from scheduler.queues import Limit, QueueTree
 from scheduler.reservations import Reservations
 from scheduler.settings import Policy
-from scheduler.work import Job, Request
+from scheduler.work import Allocation, Job, Request
 
 
 class Books:
@@ -28,6 +28,8 @@ class Books:
         self.ledger = Ledger(self.nodes, next_id)
         # A node has gone or begun to drain, and may have been a declined task's last hope.
         self.refusals_are_stale = False
+        # Frozen tasks that are being stopped, to start over on another node.
+        self.moving: list[Allocation] = []
         self._random = np.random.default_rng(seed)
         self._placement_factory = placement
         self.adopt(policy)

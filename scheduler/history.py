@@ -1,21 +1,122 @@
 """What the nodes' cores have done, as far as placement and patience need to know."""
 
-from scheduler.nodes import Node
+from array import array
+from bisect import bisect_left, bisect_right, insort
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from scheduler.falls import Falls, Floats
+from scheduler.nodes import Column, Node
+
+_DAY_SECONDS = 24 * 3600.0
+_MAX_GAPS = 50_000
+_NODE_OUTAGES = 20
+_POOL_OUTAGES = 200
+_MAX_OPEN_SHRINKS = 64
+# A node that has not shrunk shows a rate of 0 only once it has been watched for this long.
+_LEAST_WATCHED_SECONDS = 3600.0
+
+
+class Gaps:
+    """The last day's times between one change of a node's cores and its next, over the pool."""
+
+    def __init__(self) -> None:
+        self._changes: deque[tuple[float, float, bool]] = deque()
+        self._sorted = array("d")
+        self._shrinks = 0
+
+    def add(self, now: float, gap: float, *, shrank: bool) -> None:
+        self._changes.append((now, gap, shrank))
+        insort(self._sorted, gap)
+        self._shrinks += shrank
+        self.expire(now)
+
+    def expire(self, now: float) -> None:
+        changes = self._changes
+        while changes and (changes[0][0] < now - _DAY_SECONDS or len(changes) > _MAX_GAPS):
+            _, gap, shrank = changes.popleft()
+            del self._sorted[bisect_left(self._sorted, gap)]
+            self._shrinks -= shrank
+
+    @property
+    def shrink_share(self) -> float:
+        return self._shrinks / max(len(self._changes), 1)
+
+    def count_longer(self, seconds: float) -> int:
+        return len(self._sorted) - bisect_right(self._sorted, seconds)
+
+    def counts_longer(self, seconds: Floats) -> Column:
+        return len(self._sorted) - np.searchsorted(self._sorted, seconds, side="right")
+
+
+@dataclass(slots=True)
+class _Record:
+    millicores: int
+    # The shrinks that it has not yet recovered from, as the time and the millicores before.
+    # Each began lower than the one before it, and so ends no later.
+    open_shrinks: list[tuple[float, int]] = field(default_factory=list)
+    outages: list[float] = field(default_factory=list)
 
 
 class History:
-    """A restarted RM rebuilds this by calling `record` for the recent changes, oldest first."""
+    """A restarted RM rebuilds this by calling `record` for the recent changes, oldest first.
+
+    An outage is the time from a shrink until the node again has the cores that it had before.
+    """
 
     def __init__(self) -> None:
-        self._millicores: dict[str, int] = {}
+        self.falls = Falls()
+        self.gaps = Gaps()
+        # By slot.
+        self.changed_at: Floats = np.zeros(0)
+        self.pool_outages: list[float] = []
+        self._records: dict[Node, _Record] = {}
 
     def record(self, node: Node, millicores: int, now: float) -> None:
         """The first call for a node is its joining, and each later one is a change."""
-        self._millicores[node.name] = millicores
+        record = self._records.get(node)
+        if record is None:
+            self._records[node] = _Record(millicores)
+            self.falls.join(node.slot, millicores, now)
+            if node.slot >= len(self.changed_at):
+                self.changed_at = np.pad(self.changed_at, (0, node.slot + 1))
+        elif millicores == record.millicores:
+            return
+        else:
+            shrank = millicores < record.millicores
+            self.falls.change(node.slot, millicores, now, shrank=shrank)
+            self.gaps.add(now, now - self.changed_at.item(node.slot), shrank=shrank)
+            self._follow_outages(record, millicores, now)
+            record.millicores = millicores
+        self.changed_at[node.slot] = now
 
     def forget(self, node: Node, now: float) -> None:
         """It is gone, and its slot may go to another."""
-        self._millicores.pop(node.name, None)
+        if self._records.pop(node, None):
+            self.falls.leave(now)
+
+    def outages(self, node: Node) -> list[float]:
+        return self._records[node].outages
 
     def shrinks_per_day(self, node: Node, now: float) -> float | None:
-        return None
+        """Recent days count most. None while there is too little to tell from."""
+        if node not in self._records:
+            return None
+        shrinks, seconds = self.falls.shrinks(node.slot, now)
+        if not shrinks and seconds < _LEAST_WATCHED_SECONDS:
+            return None
+        return shrinks / max(seconds, _LEAST_WATCHED_SECONDS) * _DAY_SECONDS
+
+    def _follow_outages(self, record: _Record, millicores: int, now: float) -> None:
+        shrinks = record.open_shrinks
+        if millicores < record.millicores:
+            shrinks.append((now, record.millicores))
+            del shrinks[:-_MAX_OPEN_SHRINKS]
+        while shrinks and shrinks[-1][1] <= millicores:
+            outage = now - shrinks.pop()[0]
+            record.outages.append(outage)
+            self.pool_outages.append(outage)
+        del record.outages[:-_NODE_OUTAGES]
+        del self.pool_outages[:-_POOL_OUTAGES]

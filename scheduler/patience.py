@@ -1,10 +1,47 @@
 """How long a task that a shrink froze waits for room before it starts over elsewhere."""
 
 import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from scheduler.history import History
 from scheduler.nodes import NodeTable
+from scheduler.placement.outlook import seconds_left
+from scheduler.resources import CORES
 from scheduler.work import Allocation
+
+# The pool's outages together count for this many of the node's own.
+_POOL_WEIGHT = 5.0
+_POOL_SAMPLES = 20
+# Two guesses always count beside what was seen: the outage lasts as long again, or for ever.
+# With nothing else to go by, a task thus waits about as long as starting over would cost.
+_AGAIN_WEIGHT, _ENDLESS_WEIGHT = 0.5, 0.25
+_SHORTEST_SECONDS = 2.0
+# What stopping a task and launching it again is taken to cost, beside its progress.
+_RELAUNCH_SECONDS = 10.0
+
+
+class Outage(NamedTuple):
+    """One guess at how much longer a task would stay frozen."""
+
+    seconds: float
+    weight: float
+
+
+def best_patience(outages: Iterable[Outage], restart_seconds: float) -> float:
+    """The t that minimises mean(min(T, t)) + P(T > t) * R, for outages T and a restart R."""
+    ordered = sorted(outages)
+    remaining = sum(weight for _, weight in ordered)
+    best, least_cost, cost_of_ended = 0.0, remaining * restart_seconds, 0.0
+    for seconds, weight in ordered:
+        if seconds == math.inf:
+            break
+        cost_of_ended += weight * seconds
+        remaining -= weight
+        cost = cost_of_ended + remaining * (seconds + restart_seconds)
+        if cost < least_cost:
+            best, least_cost = seconds, cost
+    return best
 
 
 class Patience:
@@ -12,6 +49,52 @@ class Patience:
         self._nodes = nodes
         self._history = history
 
-    def deadline(self, allocation: Allocation, now: float) -> float:
-        """When to give up on it. Each pass asks afresh."""
+    def deadline(self, allocation: Allocation, now: float, loss_seconds: float) -> float:
+        """When to ask again, or `now` to give up, for a place where shrinks would cost so much."""
+        room_in = self._until_neighbours_end(allocation, now)
+        outages = (
+            Outage(min(seconds, room_in), weight)
+            for seconds, weight in self._outages(allocation, now - allocation.since)
+        )
+        seconds = best_patience(
+            outages, allocation.progress(now) + _RELAUNCH_SECONDS + loss_seconds
+        )
+        return now + max(seconds, _SHORTEST_SECONDS) if seconds else now
+
+    def _outages(self, allocation: Allocation, frozen_for: float) -> list[Outage]:
+        """What would be left of each known outage that lasted longer than this one has."""
+        pool = self._history.pool_outages
+        pool = pool[:: -max(len(pool) // _POOL_SAMPLES, 1)]
+        pool_weight = min(_POOL_WEIGHT / max(len(pool), 1), 1.0)
+        return [
+            Outage(max(frozen_for, _SHORTEST_SECONDS), _AGAIN_WEIGHT),
+            Outage(math.inf, _ENDLESS_WEIGHT),
+            *(
+                Outage(seconds - frozen_for, weight)
+                for seen, weight in (
+                    (self._history.outages(allocation.node), 1.0),
+                    (pool, pool_weight),
+                )
+                for seconds in seen
+                if seconds > frozen_for
+            ),
+        ]
+
+    def _until_neighbours_end(self, allocation: Allocation, now: float) -> float:
+        """Enough of them to make room for it, and for those that resume before it."""
+        lacking = allocation.shape.millicores - self._nodes.free[CORES].item(allocation.node.slot)
+        ends = []
+        for other in allocation.node.allocations.values():
+            if not other.suspended:
+                ends.append((seconds_left(other, now), other.shape.millicores))
+            elif not other.stopping and _resume_order(other) < _resume_order(allocation):
+                lacking += other.shape.millicores
+        for seconds, millicores in sorted(ends):
+            lacking -= millicores
+            if lacking <= 0:
+                return seconds
         return math.inf
+
+
+def _resume_order(frozen: Allocation) -> tuple[int, float, int]:
+    return -frozen.job.priority, -frozen.progress_seconds, frozen.id

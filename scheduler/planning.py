@@ -10,6 +10,7 @@ from typing import NamedTuple
 from scheduler.books import Books
 from scheduler.decisions import Decision, Grant, Preempt, Requeue, Resume
 from scheduler.locality import Match
+from scheduler.moving import Mover
 from scheduler.nodes import Mask, Node
 from scheduler.placement import Choice
 from scheduler.preemption import Eviction, Preemptor, may_preempt, may_reclaim
@@ -70,14 +71,19 @@ class Pass:
         self._no_room: set[Shape] = set()
         self._no_victims: set[tuple[Shape, int, Queue, str]] = set()
         self._met_user_limit = False
+        self._mover = Mover(books, now)
 
     def run(self) -> None:
         self._books.placement.begin_pass(self._now)
+        self._restart_frozen()
+        self._mover.begin()
         self._find_resumable()
         self._serve_backlog()
         self._find_resumable()
         self._resume(ahead_of=None)
-        self._give_up_on_frozen()
+        self._move_frozen(ahead_of=None)
+        self._wake(self._mover.wake_at)
+        self._mover.finish()
         self._note_deprived_queues()
         if self.decisions and (self._met_user_limit or self._no_victims):
             # A user's equal share grows with the queue's use, and a new loan may be reclaimed.
@@ -116,6 +122,8 @@ class Pass:
         if self._resumable:
             self._resume(ahead_of=job)
         if job not in self._turns:
+            if self._mover.undecided:
+                self._move_frozen(ahead_of=job)
             self._turns[job] = _Turn(deque(job.requests), set())
         untried, blocked = self._turns[job]
         outcome = _Outcome.PASSED
@@ -329,7 +337,6 @@ class Pass:
                 if free[allocation.node.slot] > 0
                 and connected[allocation.node.slot]
                 and not allocation.stopping
-                and not self._restarts(allocation)
             ),
             key=lambda a: (
                 not books.reservations.is_overdue(a, now),
@@ -377,21 +384,24 @@ class Pass:
             restart = self._policy.restart_on_shrink
         return restart and not allocation.preempted and not request.at_most_once
 
-    def _give_up_on_frozen(self) -> None:
-        books, now = self._books, self._now
-        for allocation in books.ledger.suspended.values():
-            if allocation.stopping or allocation.preempted or allocation.request.at_most_once:
-                continue
-            if not books.nodes.connected[allocation.node.slot]:
-                continue
-            deadline = (
-                now if self._restarts(allocation) else books.patience.deadline(allocation, now)
-            )
-            if deadline <= now:
-                books.ledger.note_stopping(allocation)
-                self.decisions.append(Requeue(allocation))
-            else:
-                self._wake(deadline)
+    def _restart_frozen(self) -> None:
+        connected = self._books.nodes.connected
+        for allocation in self._books.ledger.suspended.values():
+            if (
+                not allocation.stopping
+                and self._restarts(allocation)
+                and connected[allocation.node.slot]
+            ):
+                self._requeue(allocation)
+
+    def _move_frozen(self, *, ahead_of: Job | None) -> None:
+        for allocation in self._mover.give_up(ahead_of=ahead_of):
+            self._requeue(allocation)
+            self._most_free = self._books.nodes.most_free_cores()
+
+    def _requeue(self, allocation: Allocation) -> None:
+        self._books.ledger.note_stopping(allocation)
+        self.decisions.append(Requeue(allocation))
 
     def _note_deprived_queues(self) -> None:
         if self._policy.order not in (Order.SHORT_FIRST, Order.CAPACITY):

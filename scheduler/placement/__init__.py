@@ -17,6 +17,8 @@ class Choice(NamedTuple):
     # That no shrink hits the task there.
     chance: float | None = None
     candidates: tuple[Candidate, ...] = ()
+    # How much later shrinks are expected to make it end there.
+    loss_seconds: float = 0.0
 
 
 class Placement(Protocol):
@@ -24,6 +26,10 @@ class Placement(Protocol):
 
     def choose(self, request: Request, room: Mask, busy: Mask | None) -> Choice:
         """Place one task on a node in `room`, which is never empty, or wait for one in `busy`."""
+        ...
+
+    def preview(self, request: Request, room: Mask, busy: Mask | None) -> Choice:
+        """Answer as `choose` might, but book nothing and expect no task to start."""
         ...
 
 

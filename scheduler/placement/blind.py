@@ -19,3 +19,6 @@ class Blind:
     def choose(self, request: Request, room: Mask, busy: Mask | None) -> Choice:
         slots = room.nonzero()[0]
         return Choice(self._nodes.at(int(slots[self._random.integers(len(slots))])))
+
+    def preview(self, request: Request, room: Mask, busy: Mask | None) -> Choice:
+        return self.choose(request, room, busy)

@@ -1,0 +1,119 @@
+"""Which frozen tasks start over on another node.
+
+A task gives up its progress only for a place that is free now, and that its job is next in line
+for. The place is then kept for it until its stop is confirmed and it can be granted one.
+"""
+
+import math
+from collections.abc import Iterator
+
+from scheduler import order
+from scheduler.books import Books
+from scheduler.nodes import Node
+from scheduler.placement import Choice
+from scheduler.queues import Queue
+from scheduler.resources import CORES
+from scheduler.work import NORMAL_PRIORITY, Allocation, Job, Request
+
+
+class Mover:
+    """Its part of one pass."""
+
+    def __init__(self, books: Books, now: float) -> None:
+        self.wake_at = math.inf
+        self._books = books
+        self._now = now
+        self._kept: list[tuple[Node, Allocation]] = []
+        self._places: dict[tuple[Request, bool], Choice | None] = {}
+        self.undecided: list[Allocation] = []
+
+    def begin(self) -> None:
+        books, frozen = self._books, self._books.ledger.suspended
+        books.moving = [allocation for allocation in books.moving if allocation.id in frozen]
+        for allocation in books.moving:
+            if choice := self._place_for(allocation, may_wait=False):
+                self._keep(choice.node, allocation)
+        if frozen:
+            most_free = books.nodes.most_free_cores()
+            self.undecided = sorted(
+                (
+                    a
+                    for a in frozen.values()
+                    if a.shape.millicores <= most_free and self._may_move(a)
+                ),
+                key=lambda a: (-a.job.priority, a.job.id, a.progress_seconds, -a.id),
+            )
+
+    def give_up(self, *, ahead_of: Job | None) -> Iterator[Allocation]:
+        """Those to stop, of the tasks whose jobs go before this one."""
+        undecided, self.undecided = self.undecided, []
+        self._places.clear()
+        for allocation in undecided:
+            if not allocation.is_waiting:
+                continue
+            if ahead_of and not self._goes_before(allocation.job, ahead_of):
+                self.undecided.append(allocation)
+            elif node := self._destination(allocation):
+                self._keep(node, allocation)
+                self._books.moving.append(allocation)
+                yield allocation
+
+    def finish(self) -> None:
+        """The books show kept places only while a pass runs."""
+        for node, allocation in self._kept:
+            self._books.nodes.take(node, allocation.shape.amounts, -1)
+
+    def _may_move(self, allocation: Allocation) -> bool:
+        nodes = self._books.nodes
+        return (
+            bool(nodes.connected[allocation.node.slot])
+            and not (allocation.request.at_most_once or allocation.job.held)
+            and not (allocation.preempted and nodes.could_resume(allocation))
+        )
+
+    def _goes_before(self, owner: Job, job: Job) -> bool:
+        policy = self._books.policy
+        heads: dict[Queue, list[tuple[order.LineKey, Job]]] = {}
+        for each in {owner: None, job: None}:
+            heads.setdefault(each.queue, []).append((order.line_key(each, policy), each))
+        return order.next_job(heads, policy.order) is owner
+
+    def _destination(self, allocation: Allocation) -> Node | None:
+        books, now, job = self._books, self._now, allocation.job
+        if books.nodes.free[CORES][allocation.node.slot] >= allocation.shape.millicores:
+            return None
+        if any(job.queue.limits(job.user, allocation.shape.cores_only)):
+            return None
+        choosy_until = allocation.since + allocation.request.estimate
+        may_wait = job.priority <= NORMAL_PRIORITY and now < choosy_until
+        choice = self._place_for(allocation, may_wait=may_wait)
+        if choice is None:
+            return None
+        # It can wait for a better node just as well where it is, and may yet resume meanwhile.
+        deadline = (
+            choosy_until
+            if choice.wait
+            else books.patience.deadline(allocation, now, choice.loss_seconds)
+        )
+        if deadline <= now:
+            return choice.node
+        self.wake_at = min(self.wake_at, deadline)
+        return None
+
+    def _place_for(self, allocation: Allocation, *, may_wait: bool) -> Choice | None:
+        books, request = self._books, allocation.request
+        if (request, may_wait) not in self._places:
+            room = books.usable(request, books.nodes.fits_now(request.shape), self._now)
+            choice = busy = None
+            if room.any():
+                if may_wait:
+                    busy = books.nodes.fits_when_empty(request.shape) & ~room
+                    busy = books.usable(request, busy, self._now)
+                choice = books.placement.preview(request, room, busy)
+            self._places[request, may_wait] = choice
+        return self._places[request, may_wait]
+
+    def _keep(self, node: Node, allocation: Allocation) -> None:
+        self._books.nodes.take(node, allocation.shape.amounts)
+        self._kept.append((node, allocation))
+        self._places.clear()

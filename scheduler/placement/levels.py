@@ -1,0 +1,54 @@
+"""Our own placement: a shrink hits a task only if it takes the node below the task's level.
+
+docs/placement.md has the formulas and the reasons for them.
+"""
+
+import math
+
+from scheduler.falls import Floats
+from scheduler.nodes import Column, Node
+from scheduler.placement.matching import Matching, Risk
+from scheduler.resources import CORES
+from scheduler.work import Request
+
+# The middle of each third of a task's run.
+_THIRDS = (1 / 6, 1 / 2, 5 / 6)
+# So short a task has too little to lose for its neighbours' ends to be worth a look.
+_BRIEF_SECONDS = 60.0
+# A job ends with its last task. Its tasks wait side by side, while a hit on any one delays it.
+_CAUTION_POWER, _MAX_CAUTIOUS_TASKS = 1 / 3, 64
+
+
+class Levels(Matching):
+    tie_seconds = 2.0
+
+    def _risk(self, node: Node, request: Request, wait: float) -> Risk:
+        falls, slot, seconds = self._history.falls, node.slot, request.estimate
+        falls.refresh(self._now)
+        start = self._now + wait
+        if seconds <= _BRIEF_SECONDS:
+            used = self._nodes.capacity[CORES].item(slot) - self._nodes.free[CORES].item(slot)
+            hits = falls.rate(slot, used + request.shape.millicores, start, seconds) * seconds
+            return Risk(math.exp(-hits), hits * seconds / 2)
+        levels = self._outlook.levels(node, request, [wait + part * seconds for part in _THIRDS])
+        hits = loss = 0.0
+        for part, level in zip(_THIRDS, levels, strict=True):
+            hits_then = falls.rate(slot, level, start, seconds) * seconds / 3
+            hits += hits_then
+            # A hit costs at most the progress made by then.
+            loss += hits_then * part * seconds
+        return Risk(math.exp(-hits), loss)
+
+    def _rough_losses(self, slots: Column, request: Request) -> Floats:
+        falls, seconds = self._history.falls, request.estimate
+        falls.refresh(self._now)
+        used = self._nodes.capacity[CORES][slots] - self._nodes.free[CORES][slots]
+        rates = falls.rates(slots, used + request.shape.millicores, self._now, seconds)
+        return rates * (seconds * seconds / 2)
+
+    def _caution(self, request: Request) -> float:
+        tasks = request.unplaced + len(request.job.allocations)
+        return math.pow(min(max(tasks, 1), _MAX_CAUTIOUS_TASKS), _CAUTION_POWER)
+
+    def _may_wait(self, request: Request) -> bool:
+        return request.estimate_known and self._history.falls.any_lately(self._now)

@@ -1,0 +1,181 @@
+"""Sends each task to the node where it should finish first, as some model of risk sees it."""
+
+from abc import ABC, abstractmethod
+from bisect import insort
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from scheduler.falls import Floats
+from scheduler.history import History
+from scheduler.nodes import Column, Mask, Node, NodeTable
+from scheduler.placement import Choice
+from scheduler.placement.outlook import Outlook
+from scheduler.resources import CORES
+from scheduler.work import Candidate, Request
+
+# All nodes are sifted at once by a rough score, and only so many are then weighed one by one.
+_SHORTLIST = 8
+_CANDIDATES_SHOWN = 3
+# No task waits to gain less than this.
+_LEAST_GAIN_SECONDS = 1.0
+
+
+class Risk(NamedTuple):
+    # That no shrink hits the task.
+    chance: float
+    # How much later shrinks are expected to make it end.
+    loss_seconds: float
+
+
+class _Option(NamedTuple):
+    cost: float
+    slot: int
+    # The node's free millicores when it was weighed.
+    free: int
+    loss_seconds: float
+    shown: Candidate
+
+
+@dataclass(slots=True)
+class _Shortlist:
+    """The best places for one request, cheapest first. It serves several tasks in a row."""
+
+    request: Request
+    nodes_with_room: int
+    caution: float
+    free: list[_Option] = field(default_factory=list)
+    # None until waiting has seemed worth a look.
+    busy: list[_Option] | None = None
+    uses_left: int = _SHORTLIST
+    # The last task went here, so the node is off the lists until it is weighed again.
+    taken: Node | None = None
+
+
+class Matching(ABC):
+    # Among free nodes that are within this of the best, a task takes the least safe.
+    tie_seconds: ClassVar[float] = 0.0
+
+    def __init__(self, nodes: NodeTable, history: History, random: np.random.Generator) -> None:
+        self._nodes = nodes
+        self._history = history
+        self._now = 0.0
+        self._outlook = Outlook(nodes, self._now)
+        self._shortlist: _Shortlist | None = None
+
+    @abstractmethod
+    def _risk(self, node: Node, request: Request, wait: float) -> Risk: ...
+
+    @abstractmethod
+    def _rough_losses(self, slots: Column, request: Request) -> Floats:
+        """Near enough to `_risk` to choose a shortlist by."""
+
+    def _caution(self, request: Request) -> float:
+        """How many seconds of waiting one second of expected loss is worth."""
+        return 1.0
+
+    def _may_wait(self, request: Request) -> bool:
+        return True
+
+    def begin_pass(self, now: float) -> None:
+        self._now = now
+        self._outlook = Outlook(self._nodes, now)
+        self._shortlist = None
+
+    def choose(self, request: Request, room: Mask, busy: Mask | None) -> Choice:
+        shortlist = self._carry_on(request, room, busy) or self._draw_up(request, room)
+        option = self._best(shortlist, room, busy)
+        if option.free != self._nodes.free[CORES].item(option.slot) or not (
+            room[option.slot] or option.shown.wait_seconds
+        ):
+            shortlist = self._draw_up(request, room)
+            option = self._best(shortlist, room, busy)
+        choice = self._choice(shortlist, option)
+        if choice.wait and shortlist.busy:
+            shortlist.busy.remove(option)
+            self._outlook.book(choice.node, request, option.shown.wait_seconds)
+        else:
+            shortlist.free.remove(option)
+            self._outlook.start(choice.node, request)
+        shortlist.taken = choice.node
+        shortlist.uses_left -= 1
+        self._shortlist = shortlist
+        return choice
+
+    def preview(self, request: Request, room: Mask, busy: Mask | None) -> Choice:
+        shortlist = self._draw_up(request, room)
+        return self._choice(shortlist, self._best(shortlist, room, busy))
+
+    def _carry_on(self, request: Request, room: Mask, busy: Mask | None) -> _Shortlist | None:
+        shortlist = self._shortlist
+        if not (shortlist and shortlist.request is request and shortlist.uses_left):
+            return None
+        if np.count_nonzero(room) > shortlist.nodes_with_room:
+            return None
+        if (node := shortlist.taken) and room[node.slot]:
+            insort(shortlist.free, self._weigh(shortlist, node, 0.0))
+        elif node and busy is not None and busy[node.slot]:
+            self._consider_waiting(shortlist, node)
+        return shortlist if shortlist.free else None
+
+    def _draw_up(self, request: Request, room: Mask) -> _Shortlist:
+        slots = room.nonzero()[0]
+        shortlist = _Shortlist(request, len(slots), self._caution(request))
+        if len(slots) > _SHORTLIST:
+            costs = self._rough_losses(slots, request) * shortlist.caution
+            ties = costs <= costs.min() + self._tie(request)
+            slots = _least(slots, np.where(ties, -costs, costs), _SHORTLIST)
+        shortlist.free = sorted(
+            self._weigh(shortlist, self._nodes.at(slot), 0.0) for slot in slots.tolist()
+        )
+        return shortlist
+
+    def _best(self, shortlist: _Shortlist, room: Mask, busy: Mask | None) -> _Option:
+        request, best = shortlist.request, shortlist.free[0]
+        tie = self._tie(request)
+        to_beat = best.cost - max(tie, _LEAST_GAIN_SECONDS)
+        if busy is not None and to_beat > 0 and self._may_wait(request):
+            if shortlist.busy is None:
+                shortlist.busy = []
+                slots = busy.nonzero()[0]
+                if len(slots) > 2 * _SHORTLIST:
+                    slots = _least(slots, self._rough_losses(slots, request), 2 * _SHORTLIST)
+                for slot in slots.tolist():
+                    self._consider_waiting(shortlist, self._nodes.at(slot))
+            for option in shortlist.busy:
+                if option.cost < to_beat and busy[option.slot]:
+                    return option
+        within = best.cost + tie
+        for option in shortlist.free:
+            if best.cost < option.cost <= within:
+                best = option
+        return best
+
+    def _tie(self, request: Request) -> float:
+        # A task of unknown length may well be long, so it takes the safest place.
+        return self.tie_seconds if request.estimate_known else 0.0
+
+    def _consider_waiting(self, shortlist: _Shortlist, node: Node) -> None:
+        if shortlist.busy is not None:
+            wait = self._outlook.wait(node, shortlist.request.shape.amounts)
+            if 0 < wait <= shortlist.request.estimate:
+                insort(shortlist.busy, self._weigh(shortlist, node, wait))
+
+    def _weigh(self, shortlist: _Shortlist, node: Node, wait: float) -> _Option:
+        request = shortlist.request
+        chance, loss = self._risk(node, request, wait)
+        shown = Candidate(node.name, chance, wait, wait + request.estimate + loss)
+        free = self._nodes.free[CORES].item(node.slot)
+        return _Option(wait + shortlist.caution * loss, node.slot, free, loss, shown)
+
+    def _choice(self, shortlist: _Shortlist, chosen: _Option) -> Choice:
+        # The best free node is always shown, since it is what a task that waits has passed up.
+        rivals = shortlist.free[:_CANDIDATES_SHOWN] + (shortlist.busy or [])[:1]
+        shown = (chosen.shown, *[rival.shown for rival in rivals if rival is not chosen])
+        node, waits = self._nodes.at(chosen.slot), chosen.shown.wait_seconds > 0
+        return Choice(node, waits, chosen.shown.chance, shown, chosen.loss_seconds)
+
+
+def _least(slots: Column, scores: Floats, count: int) -> Column:
+    return slots[scores.argpartition(count)[:count]]

@@ -1,0 +1,108 @@
+"""What each node will hold as its tasks end, going by their estimates."""
+
+import math
+from bisect import insort
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from scheduler.nodes import Node, NodeTable
+from scheduler.resources import CORES, Amounts
+from scheduler.work import Allocation, Request
+
+# Run times scatter around their estimate, so a task that is due has about this part of it to go.
+_SCATTER = 0.15
+
+
+def seconds_left(allocation: Allocation, now: float) -> float:
+    """Unlike `Allocation.time_left`, this makes no leap as the task passes its estimate."""
+    progress, estimate = allocation.progress(now), allocation.request.estimate
+    if not allocation.request.estimate_known:
+        return max(estimate, progress)
+    return max(abs(estimate - progress), _SCATTER * estimate)
+
+
+class _Stay(NamedTuple):
+    ends_in: float
+    millicores: int
+    priority: int
+    amounts: Amounts
+
+
+@dataclass(slots=True)
+class _Timeline:
+    # Soonest end first. Tasks that have booked a place are here too.
+    stays: list[_Stay]
+    booked: list[_Stay]
+    # The node's free millicores when `stays` was last right.
+    free: int
+
+
+class Outlook:
+    """It holds for one pass, and looks at a node only when asked about it."""
+
+    def __init__(self, nodes: NodeTable, now: float) -> None:
+        self._nodes = nodes
+        self._now = now
+        self._timelines: dict[Node, _Timeline] = {}
+
+    def start(self, node: Node, request: Request) -> None:
+        if timeline := self._timelines.get(node):
+            insort(timeline.stays, _stay_of(request, request.estimate))
+            timeline.free -= request.shape.millicores
+
+    def book(self, node: Node, request: Request, wait: float) -> None:
+        timeline, stay = self._timeline(node), _stay_of(request, wait + request.estimate)
+        insort(timeline.stays, stay)
+        timeline.booked.append(stay)
+
+    def wait(self, node: Node, amounts: Amounts) -> float:
+        """Until the node has these free, beside all that is booked there."""
+        timeline, wait = self._timeline(node), 0.0
+        for resource, amount in amounts:
+            lacking = amount - self._nodes.free[resource].item(node.slot)
+            for stay in timeline.booked:
+                lacking += _held(stay, resource)
+            for stay in timeline.stays:
+                if lacking <= 0:
+                    break
+                lacking -= _held(stay, resource)
+                wait = max(wait, stay.ends_in)
+            if lacking > 0:
+                return math.inf
+        return wait
+
+    def levels(self, node: Node, request: Request, times: Sequence[float]) -> list[int]:
+        """At each time, a new task's millicores and those of all that would give way after it."""
+        timeline, priority = self._timeline(node), request.job.priority
+        level = self._nodes.capacity[CORES].item(node.slot) - timeline.free
+        level += request.shape.millicores + sum(stay.millicores for stay in timeline.booked)
+        levels = [level] * len(times)
+        for ends_in, millicores, other_priority, _ in timeline.stays:
+            if ends_in <= times[-1] or other_priority < priority:
+                for index, time in enumerate(times):
+                    if ends_in <= time or other_priority < priority:
+                        levels[index] -= millicores
+        return levels
+
+    def _timeline(self, node: Node) -> _Timeline:
+        timeline, free = self._timelines.get(node), self._nodes.free[CORES].item(node.slot)
+        if timeline is None or timeline.free != free:
+            booked = timeline.booked if timeline else []
+            running = [
+                _Stay(
+                    seconds_left(a, self._now), a.shape.millicores, a.job.priority, a.shape.amounts
+                )
+                for a in node.allocations.values()
+                if not a.suspended
+            ]
+            timeline = self._timelines[node] = _Timeline(sorted(running + booked), booked, free)
+        return timeline
+
+
+def _stay_of(request: Request, ends_in: float) -> _Stay:
+    return _Stay(ends_in, request.shape.millicores, request.job.priority, request.shape.amounts)
+
+
+def _held(stay: _Stay, resource: str) -> int:
+    return stay.millicores if resource == CORES else dict(stay.amounts).get(resource, 0)
