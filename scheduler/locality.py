@@ -38,6 +38,8 @@ class Locality:
         # The size of the input on each node that has it.
         self._holders: dict[InputKey, dict[Node, int]] = {}
         self._held: dict[Node, set[InputKey]] = {}
+        # A job may be waiting, so a fall in the network's load is worth a pass.
+        self.has_delayed = False
 
     def add(self, node: Node, key: InputKey, size: int) -> None:
         self._holders.setdefault(key, {})[node] = size
@@ -117,6 +119,7 @@ class Locality:
         since = request.input_wait.since if request.input_wait else now
         if now >= since + patience:
             return None
+        self.has_delayed = True
         names = tuple(holder.name for holder in islice(holders, 5))
         return InputWait(since, since + patience, load, names)
 

@@ -94,8 +94,8 @@ class Scheduler:
 
     def set_network(self, node: Node, load: float, bytes_per_second: float) -> None:
         nodes = self.books.nodes
-        # A falling load may end a delay. Small moves are not worth a pass.
-        self._changed |= bool(nodes.network_load[node.slot] - load > 0.05)
+        if self.books.locality.has_delayed and load < nodes.network_load[node.slot]:
+            self.books.locality.has_delayed, self._changed = False, True
         nodes.network_load[node.slot] = load
         nodes.bytes_per_second[node.slot] = bytes_per_second
 
