@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.harness import LiveCluster
 
+pytest_plugins = ["tests.engine"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
