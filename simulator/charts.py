@@ -35,8 +35,8 @@ class Axis:
 class Series:
     points: Sequence[tuple[float, float]]
     colour: str
-    style: Literal["line", "dashed", "area"] = "line"
-    # A dot's radius and tooltip, for each point.
+    style: Literal["line", "dashed", "area", "dots", "rings"] = "line"
+    # For dots and rings: the radius and tooltip of each.
     dots: Sequence[tuple[float, str]] = ()
 
 
@@ -50,7 +50,7 @@ class Bar:
 
 
 def linear_axis(title: str, high: float, label: Callable[[float], str] = "{:,g}".format) -> Axis:
-    """From 0 to a round number."""
+    """From 0 to a round number at or above `high`."""
     high = high or 1
     unit = 10.0 ** math.floor(math.log10(high / 6))
     step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor * 6 >= high)
@@ -58,8 +58,18 @@ def linear_axis(title: str, high: float, label: Callable[[float], str] = "{:,g}"
     return Axis(title, 0, step * count, [(step * n, label(step * n)) for n in range(count + 1)])
 
 
-def duration_axis(title: str, low: float, high: float) -> Axis:
-    low = max((seconds for seconds in _ROUND_SECONDS if seconds <= low), default=_ROUND_SECONDS[0])
+def time_axis(title: str, seconds: float) -> Axis:
+    """From 0 to exactly `seconds`, marked in the unit that suits."""
+    seconds = seconds or 1
+    units = (("d", 86400), ("h", 3600), ("m", 60))
+    name, unit = next(((name, unit) for name, unit in units if seconds >= 3 * unit), ("s", 1))
+    ticks = linear_axis(title, seconds / unit).ticks
+    marks = [(at * unit, text + name) for at, text in ticks if at * unit <= seconds]
+    return Axis(title, 0, seconds, marks)
+
+
+def logarithmic_time_axis(title: str, low: float, high: float) -> Axis:
+    low = max(low / 1.5, _ROUND_SECONDS[0])
     high = max(high * 1.1, low * 10)
     ticks = [(s, format_duration(s)) for s in _ROUND_SECONDS if low <= s <= high]
     return Axis(title, low, high, ticks, logarithmic=True)
@@ -127,13 +137,16 @@ def _draw_series(
     if series.style == "area":
         outline = f"{places[0][0]},{bottom} {path} {places[-1][0]},{bottom}"
         _add(svg, "polygon", points=outline, fill=series.colour, fill_opacity=0.85)
-        return
-    line = _add(svg, "polyline", points=path, fill="none", stroke=series.colour, stroke_width=1.8)
-    if series.style == "dashed":
-        line.set("stroke-dasharray", "5 4")
-    for (across, up), (radius, tooltip) in zip(places, series.dots, strict=False):
-        dot = _add(svg, "circle", cx=across, cy=up, r=radius, fill=series.colour, fill_opacity=0.7)
-        _add(dot, "title", tooltip)
+    elif series.style in ("dots", "rings"):
+        opacity = 0.6 if series.style == "dots" else 0
+        group = _add(svg, "g", stroke=series.colour, fill=series.colour, fill_opacity=opacity)
+        for (across, up), (radius, tooltip) in zip(places, series.dots, strict=True):
+            _add(_add(group, "circle", cx=across, cy=up, r=radius), "title", tooltip)
+    else:
+        line = _add(svg, "polyline", points=path, fill="none", stroke=series.colour)
+        line.set("stroke-width", "1.8")
+        if series.style == "dashed":
+            line.set("stroke-dasharray", "5 4")
 
 
 def _add(parent: Element, tag: str, text: str | None = None, **attributes: object) -> Element:

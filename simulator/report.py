@@ -1,17 +1,17 @@
 """One HTML file, with no script and nothing to fetch, that shows what a simulation found."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import jinja2
 import numpy as np
 
 from simulator import charts
-from simulator.charts import Bar, Series, linear_axis
+from simulator.charts import Axis, Bar, Series, linear_axis
 from simulator.outcome import Calibration, Outcome, calibrate
 from simulator.scenario import Scenario
-from simulator.tables import columns, describe
+from simulator.tables import describe, tables
 from slacktide._version import __version__
 
 PLACEMENT_COLOURS = {
@@ -57,12 +57,12 @@ def render(
         description=describe(scenario),
         sources=sources,
         notes=notes,
-        columns=columns(outcomes),
+        tables=tables(outcomes),
         runs=runs,
         featured=featured,
         predictors=predictors,
         capacity_colour=_CAPACITY_COLOUR,
-        jct_chart=_jct_chart(runs),
+        jct_charts=_jct_charts(sorted(runs, key=lambda run: run is featured)),
         usage_chart=_usage_chart(featured),
         waste_chart=_waste_chart(runs),
         calibration_chart=_calibration_chart(predictors),
@@ -86,38 +86,46 @@ def _runs(outcomes: Sequence[Outcome]) -> list[_Run]:
     return runs
 
 
-def _jct_chart(runs: Sequence[_Run]) -> str:
-    shares = np.linspace(0, 1, _POINTS)
-    series = [
-        Series(
-            list(zip(np.quantile(run.outcome.jcts, shares, method="lower"), shares, strict=True)),
-            run.colour,
-            "dashed" if run.dashed else "line",
-        )
-        for run in runs
+def _jct_charts(runs: Sequence[_Run]) -> list[str]:
+    """All jobs, and then the slower half, where policies differ most."""
+
+    def curves(least_share: float) -> list[Series]:
+        shares = np.linspace(least_share, 1, _POINTS)
+        return [
+            Series(
+                list(
+                    zip(np.quantile(run.outcome.jcts, shares, method="lower"), shares, strict=True)
+                ),
+                run.colour,
+                "dashed" if run.dashed else "line",
+            )
+            for run in runs
+        ]
+
+    def extreme(pick: Callable[[Iterable[float]], float], percent: float) -> float:
+        return pick(run.outcome.jct_percentile(percent) for run in runs)
+
+    whole = linear_axis("Jobs finished", 1, _PERCENT)
+    upper = Axis("", 0.5, 1, [(tenths / 10, _PERCENT(tenths / 10)) for tenths in range(5, 11)])
+    everything = charts.logarithmic_time_axis("All jobs", extreme(min, 1), extreme(max, 100))
+    slower = charts.time_axis("The slower half", extreme(max, 99) * 1.05)
+    return [
+        charts.line_chart(f"Completion time: {x.title}", x, y, series, width=432, height=360)
+        for x, y, series in ((everything, whole, curves(0)), (slower, upper, curves(0.5)))
     ]
-    times = [time for each in series for time, _ in each.points]
-    x = charts.duration_axis("Job completion time", float(np.quantile(times, 0.01)), max(times))
-    y = linear_axis("Jobs finished", 1, _PERCENT)
-    return charts.line_chart("Distribution of job completion time", x, y, series, height=400)
 
 
 def _usage_chart(run: _Run) -> str:
     usage = run.outcome.usage
     times = np.array(usage.times) - usage.times[0]
-    edges = np.linspace(0, times[-1] or 1, _POINTS + 1)
-    name, unit = next(
-        (name, unit)
-        for name, unit in (("Days", 86400), ("Hours", 3600), ("Minutes", 60), ("Seconds", 1))
-        if edges[-1] >= 3 * unit or unit == 1
-    )
+    x = charts.time_axis("Since the first job arrived", times[-1])
+    edges = np.linspace(0, x.high, _POINTS + 1)
     series = []
     for millicores, colour in ((usage.capacity, _CAPACITY_COLOUR), (usage.used, run.colour)):
         integral = np.append(0, np.cumsum(np.diff(times) * millicores[:-1])) / 1000
         means = np.diff(np.interp(edges, times, integral)) / np.diff(edges)
-        corners = zip(np.repeat(edges / unit, 2)[1:-1], np.repeat(means, 2), strict=True)
+        corners = zip(np.repeat(edges, 2)[1:-1], np.repeat(means, 2), strict=True)
         series.append(Series(list(corners), colour, "area"))
-    x = linear_axis(f"{name} since the first job arrived", edges[-1] / unit)
     y = linear_axis("Cores", max(cores for _, cores in series[0].points))
     return charts.line_chart("Capacity and use over time", x, y, series, height=300)
 
@@ -138,19 +146,19 @@ def _waste_chart(runs: Sequence[_Run]) -> str:
 
 
 def _calibration_chart(runs: Sequence[_Run]) -> str:
-    series = [Series([(0, 0), (1, 1)], charts.GRID)]
+    series = [Series([(0, 0), (1, 1)], charts.FAINT, "dashed")]
     for run in runs:
         bins = run.calibration.bins if run.calibration else []
         dots = [
             (
-                round(2 + 10 * math.sqrt(each.attempts / len(run.outcome.forecasts)), 1),
+                round(1.5 + 12 * math.sqrt(each.attempts / len(run.outcome.forecasts)), 1),
                 f"{run.label}: {each.attempts:,} attempts, "
                 f"{each.predicted:.0%} predicted and {each.actual:.0%} actual",
             )
             for each in bins
         ]
         points = [(each.predicted, each.actual) for each in bins]
-        series.append(Series(points, run.colour, "dashed" if run.dashed else "line", dots))
+        series.append(Series(points, run.colour, "rings" if run.dashed else "dots", dots))
     x, y = (linear_axis(title, 1, _PERCENT) for title in ("Predicted", "Actual"))
     title = "Predicted against actual completion"
     return charts.line_chart(title, x, y, series, width=420, height=400)

@@ -15,8 +15,8 @@ from simulator.progress import progress
 from simulator.readers.capacity import read_capacity
 from simulator.readers.workload import read_workload
 from simulator.scenario import Scenario, pool_of
-from simulator.tables import columns, describe
-from slacktide._cli.output import print_json, print_table, remark, warn
+from simulator.tables import describe, tables
+from slacktide._cli.output import print_json, print_table, remark, say, warn
 from slacktide._text import printable
 from slacktide._units import counted
 from slacktide.errors import InvalidInput
@@ -116,7 +116,10 @@ def _finish(request: Request, scenario: Scenario, outcomes: Sequence[Outcome]) -
     notes = _notes(scenario, outcomes)
     warn(notes[len(scenario.workload.notes) :])
     if not request.as_json:
-        print_table(columns(outcomes), outcomes)
+        for place, columns in enumerate(tables(outcomes)):
+            if place:
+                say()
+            print_table(columns, outcomes)
     if request.report:
         sources = {
             kind: printable(path.name) if path else "generated"

@@ -8,36 +8,42 @@ from slacktide._cli.output import Column
 from slacktide._units import counted, format_duration
 
 
-def columns(outcomes: Sequence[Outcome]) -> list[Column[Outcome]]:
-    def choice(name: str) -> Column[Outcome]:
-        return Column(name.replace("_", "-").upper(), lambda outcome: outcome.choices[name])
-
-    def figure(title: str, cell: Callable[[Outcome], str]) -> Column[Outcome]:
-        return Column(title, cell, right=True)
-
-    def of_pool(title: str, cell: Callable[[PoolFigures], str]) -> Column[Outcome]:
-        return figure(title, lambda outcome: cell(outcome.pool) if outcome.pool else "")
-
+def tables(outcomes: Sequence[Outcome]) -> list[list[Column[Outcome]]]:
+    """The columns of the jobs' table, and of the pool's if there is one."""
     first = outcomes[0]
-    shown = [choice(name) for name in first.choices]
-    shown.append(figure("MEAN-JCT", lambda outcome: format_duration(outcome.mean_jct)))
-    if len(outcomes) > 1 and first.mean_jct:
-        shown.append(figure("RATIO", lambda outcome: f"{outcome.mean_jct / first.mean_jct:.2f}"))
-    shown += [
-        figure("MEDIAN", lambda outcome: format_duration(outcome.jct_percentile(50))),
-        figure("P90", lambda outcome: format_duration(outcome.jct_percentile(90))),
-        figure("WASTED", lambda outcome: f"{outcome.waste:.1%}"),
-        figure("SUSPENDED", lambda outcome: f"{outcome.suspensions:,}"),
-        figure("REQUEUED", lambda outcome: f"{outcome.requeues:,}"),
+    choices = [_choice(name) for name in first.choices]
+    ratio = _figure("RATIO", lambda outcome: f"{outcome.mean_jct / first.mean_jct:.2f}")
+    of_jobs = [
+        *choices,
+        _figure("MEAN-JCT", lambda outcome: format_duration(outcome.mean_jct)),
+        *([ratio] if len(outcomes) > 1 and first.mean_jct else []),
+        _figure("MEDIAN", lambda outcome: format_duration(outcome.jct_percentile(50))),
+        _figure("P90", lambda outcome: format_duration(outcome.jct_percentile(90))),
+        _figure("WASTED", lambda outcome: f"{outcome.waste:.1%}"),
+        _figure("SUSPENDED", lambda outcome: f"{outcome.suspensions:,}"),
+        _figure("REQUEUED", lambda outcome: f"{outcome.requeues:,}"),
     ]
-    if first.pool:
-        shown += [
-            of_pool("CORES", lambda pool: f"{pool.mean_cores:,.0f}"),
-            of_pool("SHRINKS/NODE-DAY", lambda pool: f"{pool.shrinks_per_node_day:.1f}"),
-            of_pool("SWAPS/DAY", lambda pool: f"{pool.swaps_per_day:.1f}"),
-            of_pool("DRAINING", lambda pool: f"{pool.draining_node_hours:,.0f}h"),
-        ]
-    return shown
+    of_pool = [
+        *choices,
+        _pool_figure("CORES", lambda pool: f"{pool.mean_cores:,.0f}"),
+        _pool_figure("SHRINKS/NODE-DAY", lambda pool: f"{pool.shrinks_per_node_day:.1f}"),
+        _pool_figure("SWAPS/DAY", lambda pool: f"{pool.swaps_per_day:.1f}"),
+        _pool_figure("NODE-HOURS", lambda pool: f"{pool.node_hours:,.0f}"),
+        _pool_figure("DRAINING", lambda pool: f"{pool.draining_node_hours:,.0f}"),
+    ]
+    return [of_jobs, of_pool] if first.pool else [of_jobs]
+
+
+def _choice(name: str) -> Column[Outcome]:
+    return Column(name.replace("_", "-").upper(), lambda outcome: outcome.choices[name])
+
+
+def _figure(title: str, cell: Callable[[Outcome], str]) -> Column[Outcome]:
+    return Column(title, cell, right=True)
+
+
+def _pool_figure(title: str, cell: Callable[[PoolFigures], str]) -> Column[Outcome]:
+    return _figure(title, lambda outcome: cell(outcome.pool) if outcome.pool else "")
 
 
 def describe(scenario: Scenario) -> str:

@@ -51,7 +51,7 @@ def test_a_report_stands_alone_and_keeps_names_as_text(cli, tmp_path):
     table = cli("compare", *FILES, "--report", "report.html").stdout
     page = (tmp_path / "report.html").read_text()
     assert len(table.splitlines()) == 11
-    assert page.count('role="img"') == 4
+    assert page.count('role="img"') == 5
     assert "&lt;b&gt;wide" in page
     assert not re.search(r"<b>|<script|src=|href=|\bnan\b", page)
 
