@@ -23,6 +23,7 @@ FIRST_CONTACT_SECONDS = 2.0
 OUTAGE_SECONDS = 30.0
 
 _CALL_SECONDS = 60.0
+_UNREMARKABLE_SECONDS = 0.5
 _RETRY_PAUSE_SECONDS = 0.1
 _OPTIONS = [
     # Despite its name, this is how long one attempt to connect may take.
@@ -80,6 +81,7 @@ class Connection:
         self._stubs: dict[tuple[object, int], Any] = {}
         self._current = 0
         self._answered = False
+        self._announced = False
         self._closed = False
 
     def close(self) -> None:
@@ -112,7 +114,7 @@ class Connection:
                     ) from None
                 self._recover(error, outage, patience)
             else:
-                self._answered = True
+                self._answered, self._announced = True, False
                 return response
 
     def pages(
@@ -145,7 +147,7 @@ class Connection:
             )
             try:
                 for response in stream:
-                    self._answered, outage = True, _Outage()
+                    self._answered, self._announced, outage = True, False, _Outage()
                     yield response
                 time.sleep(_RETRY_PAUSE_SECONDS)
             except grpc.RpcError as error:
@@ -190,8 +192,8 @@ class Connection:
                 f"no server answers at {everywhere} ({_cause(error)}): start one with "
                 "`slacktide up` or `slacktide server`, or set SLACKTIDE_SERVER to its address"
             ) from None
-        if self._answered and lasted > 1 and not outage.announced:
-            outage.announced = True
+        if self._answered and lasted > _UNREMARKABLE_SECONDS and not self._announced:
+            self._announced = True
             self.on_outage(f"the server at {everywhere} is away; waiting for it to come back")
         time.sleep(_RETRY_PAUSE_SECONDS)
 
@@ -211,7 +213,6 @@ class Connection:
 class _Outage:
     since: float = 0.0
     failures: int = 0
-    announced: bool = False
     # Whether the request may have reached the server.
     sent: bool = False
     # An address that answered with another cluster's certificate.
@@ -225,7 +226,8 @@ def _never_sent(error: grpc.RpcError) -> bool:
 
 
 def _is_wrong_certificate(error: grpc.RpcError) -> bool:
-    return "CERTIFICATE_VERIFY_FAILED" in (error.details() or "")
+    details = error.details() or ""
+    return "CERTIFICATE_VERIFY_FAILED" in details or "Hostname Verification" in details
 
 
 def _cause(error: grpc.RpcError) -> str:

@@ -1,0 +1,202 @@
+"""Who may call what."""
+
+import json
+import queue
+import threading
+
+import grpc
+import pytest
+from google.protobuf import descriptor_pool, message_factory
+from grpc_health.v1 import health_pb2  # noqa: F401 (registers its descriptors)
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+
+from slacktide._invite import decode, redeem
+from slacktide.api.v1 import agents_pb2, jobs_pb2, managers_pb2, spec_pb2  # noqa: F401
+from slacktide.api.v1.access_pb2 import ROLE_VIEWER
+from slacktide.errors import AccessDenied
+from tests.harness import eventually
+
+ADMINS = {"admin"}
+OWNERS = {"admin", "owner"}
+SUBMITTERS = {"admin", "owner", "other"}
+PEOPLE = {*SUBMITTERS, "viewer"}
+ALL = {*PEOPLE, "node"}
+# Stands for the id of a job of the user called owner.
+JOB = object()
+HELLO = agents_pb2.Hello(name="guest")
+SPEC = spec_pb2.JobSpec(stages=[spec_pb2.StageSpec(command=["true"], millicores=999_000)])
+
+# Each RPC, who gets past the door, and a request that is harmless if they do.
+TABLE = {
+    "Access.Invite": (ADMINS, {"role": ROLE_VIEWER, "name": "guest"}),
+    "Access.Login": ({"invite"}, {"node": "guest"}),
+    "Access.Revoke": (ADMINS, {"name": "nobody"}),
+    "Agents.Connect": ({"node"}, {"hello": HELLO}),
+    "Cluster.Drain": (ADMINS, {"node": "none"}),
+    "Cluster.ExplainNode": (PEOPLE, {"node": "n1"}),
+    "Cluster.GetDemand": (ADMINS, {}),
+    "Cluster.ListCapacityChanges": (PEOPLE, {}),
+    "Cluster.ListNodes": (PEOPLE, {}),
+    "Cluster.ListQueues": (PEOPLE, {}),
+    "Cluster.Reload": (ADMINS, {}),
+    "Cluster.RemoveNode": (ADMINS, {"node": "none"}),
+    "Cluster.Undrain": (ADMINS, {"node": "n1"}),
+    "Jobs.Cancel": (OWNERS, {"job": JOB, "filter": jobs_pb2.TaskFilter(tasks="99")}),
+    "Jobs.Explain": (PEOPLE, {"job": JOB}),
+    "Jobs.GetJob": (PEOPLE, {"job": JOB}),
+    "Jobs.ListJobs": (PEOPLE, {}),
+    "Jobs.ListTasks": (PEOPLE, {"job": JOB}),
+    "Jobs.ReadLog": (OWNERS, {"job": JOB, "index": 1}),
+    "Jobs.Retry": (OWNERS, {"job": JOB}),
+    "Jobs.SetHold": (OWNERS, {"job": JOB}),
+    "Jobs.SetPriority": (OWNERS, {"job": JOB, "priority": 3}),
+    "Jobs.Submit": (SUBMITTERS, {"spec": SPEC}),
+    "Jobs.WatchJob": (PEOPLE, {"job": JOB}),
+    "Managers.Manage": (OWNERS, {"attach": JOB}),
+    "Health.Check": (ALL, {}),
+    # In the standard's schema, but grpcio does not serve it.
+    "Health.List": (set(), {}),
+    "Health.Watch": (ALL, {}),
+    "ServerReflection.ServerReflectionInfo": (ALL, {"list_services": ""}),
+}
+
+
+def token_in(home):
+    return json.loads((home / "client.json").read_text())["token"]
+
+
+@pytest.fixture(scope="module")
+def methods(shared_cluster):
+    """Every RPC that the server says it has."""
+    with shared_cluster.channel() as channel:
+        [listing] = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(
+            iter([reflection_pb2.ServerReflectionRequest(list_services="")])
+        )
+    pool = descriptor_pool.Default()
+    services = [pool.FindServiceByName(s.name) for s in listing.list_services_response.service]
+    return {f"{s.name}.{method.name}": method for s in services for method in s.methods}
+
+
+@pytest.fixture(scope="module")
+def tokens(shared_cluster):
+    for name, role in (("owner", "user"), ("other", "user"), ("viewer", "viewer")):
+        shared_cluster.login(name, "--role", role).close()
+    invite = shared_cluster.cli("invite", "node").stdout
+    return {
+        "admin": token_in(shared_cluster.home),
+        **{name: token_in(shared_cluster.folder / name) for name in ("owner", "other", "viewer")},
+        "node": redeem(invite, node="guest").token,
+        "invite": decode(invite).secret,
+        "stranger": "0" * 40,
+    }
+
+
+@pytest.fixture(scope="module")
+def owners_job(shared_cluster, tokens):
+    owner = shared_cluster.folder / "owner"
+    return int(shared_cluster.cli("submit", "--cores", 999, "--", "true", home=owner).stdout)
+
+
+def first_answer(channel, method, request):
+    """The status of a call, with a stream counted as OK once it has sent something."""
+    path = f"/{method.containing_service.full_name}/{method.name}"
+    outgoing = queue.SimpleQueue()
+    outgoing.put(request.SerializeToString())
+    if not method.client_streaming:
+        outgoing.put(None)
+    call = channel.stream_stream(path)(iter(outgoing.get, None), timeout=60)
+    try:
+        next(call)
+    except grpc.RpcError as error:
+        return error.code()
+    finally:
+        outgoing.put(None)
+        call.cancel()
+    return grpc.StatusCode.OK
+
+
+def test_every_rpc_has_a_row(methods):
+    assert methods.keys() == TABLE.keys()
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_each_role_may_call_what_the_table_says(shared_cluster, methods, tokens, owners_job, name):
+    allowed, fields = TABLE[name]
+    request = message_factory.GetMessageClass(methods[name].input_type)(
+        **{field: owners_job if value is JOB else value for field, value in fields.items()}
+    )
+    codes = {}
+    for role, token in tokens.items():
+        with shared_cluster.channel(token) as channel:
+            codes[role] = first_answer(channel, methods[name], request).name
+
+    shut_out = ("UNAUTHENTICATED", "PERMISSION_DENIED", "UNIMPLEMENTED")
+    assert {role for role, code in codes.items() if code not in shut_out} == allowed
+    assert not {"INTERNAL", "UNKNOWN"} & set(codes.values())
+
+
+def test_others_see_a_job_but_not_its_command_environment_or_failure(shared_cluster, tokens):
+    job = shared_cluster.submit(["/secret/program", "secret-flag"], env={"KEY": "secret"}, name="x")
+    assert job.wait().state == "failed"
+    assert "secret" in shared_cluster.cli("status", job.id, "--json").stdout
+
+    for user in ("other", "viewer"):
+        home = shared_cluster.folder / user
+        for command in (["jobs"], ["status", job.id], ["why", job.id]):
+            shown = shared_cluster.cli(*command, "--json", home=home).stdout
+            assert "failed" in shown
+            assert "secret" not in shown
+        assert shared_cluster.cli("logs", job.id, home=home, status=1).stdout == ""
+
+
+def test_a_node_token_serves_only_the_name_that_it_was_made_for(shared_cluster, methods, tokens):
+    impostor = agents_pb2.AgentMessage(hello=agents_pb2.Hello(name="n1"))
+    with shared_cluster.channel(tokens["node"]) as channel:
+        code = first_answer(channel, methods["Agents.Connect"], impostor)
+    assert code == grpc.StatusCode.PERMISSION_DENIED
+
+
+def test_a_queues_admin_may_cancel_its_jobs_but_not_read_them_and_that_is_logged(cluster):
+    cluster.start('[queue.lab]\nadmins = ["ana"]')
+    job = cluster.submit(["true"])
+    with cluster.login("ana") as ana:
+        assert ana.job(job.id).cancel() == 1
+        with pytest.raises(AccessDenied):
+            ana.job(job.id).retry()
+    assert f"by=ana action=cancel job={job.id}" in cluster.log("server")
+
+
+def test_revoking_a_user_ends_their_open_stream_and_outlasts_a_restart(cluster):
+    cluster.start()
+    unused = cluster.cli("invite", "user", "ana").stdout
+    with cluster.login("ana") as ana:
+        watching = ana.submit(["true"]).watch()
+        assert next(watching).state == "pending"
+        revoking = threading.Thread(target=cluster.cli, args=("revoke", "ana"))
+        revoking.start()
+        with pytest.raises(AccessDenied, match="revoked"):
+            list(watching)
+        revoking.join()
+
+        cluster.server.kill()
+        cluster.server.wait()
+        cluster.start_server()
+        with pytest.raises(AccessDenied):
+            ana.nodes()
+    cluster.cli("login", unused, home=cluster.folder / "again", status=1)
+    assert "event=revoked" in cluster.log("server")
+    assert "has no token" in cluster.cli("revoke", "ana", status=2).stderr
+
+
+def test_revoking_a_node_ends_its_agent_and_its_invite_can_be_withdrawn(cluster):
+    cluster.start()
+    invite = cluster.cli("invite", "node").stdout
+    agent = cluster.start_agent("lab-07", 1, "--join", invite.strip())
+
+    assert "--node-invites" in cluster.cli("revoke", "lab-07").stderr
+
+    eventually(lambda: agent.poll() == 1)
+    cluster.wait_for_node("lab-07", "silent")
+    assert "0 tokens and 1 invite" in cluster.cli("revoke", "--node-invites").stderr
+    with pytest.raises(AccessDenied):
+        redeem(invite, node="lab-08")

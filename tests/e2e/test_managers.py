@@ -1,0 +1,97 @@
+"""A program that manages its own job over the gRPC stream."""
+
+import contextlib
+import queue
+
+import grpc
+import pytest
+
+from slacktide.api.v1 import jobs_pb2, spec_pb2
+from slacktide.api.v1 import managers_pb2 as pb
+from slacktide.api.v1.managers_pb2_grpc import ManagersStub
+
+OPEN = {"open": jobs_pb2.SubmitRequest(spec=spec_pb2.JobSpec(env={"PATH": "/usr/bin:/bin"}))}
+
+
+class Manager:
+    def __init__(self, channel, first):
+        self._outgoing = queue.SimpleQueue()
+        self.events = ManagersStub(channel).Manage(
+            iter(self._outgoing.get, None), wait_for_ready=True
+        )
+        self.say(**first)
+        self.job = next(self.events).opened
+
+    def say(self, **body):
+        self._outgoing.put(pb.ManagerMessage(**body) if body else None)
+
+    def ask(self, name, tasks=1):
+        self.say(ask=spec_pb2.StageSpec(name=name, array=f"1-{tasks}"))
+        return [next(self.events).grant for _ in range(tasks)]
+
+    def run(self, grant, *command):
+        self.say(launch=pb.GrantLaunch(grant=grant.id, command=command))
+        return next(self.events).ended
+
+
+@contextlib.contextmanager
+def managing(cluster, first=OPEN):
+    with cluster.channel() as channel:
+        manager = Manager(channel, first)
+        try:
+            yield manager
+        finally:
+            manager.say()
+
+
+def test_a_program_asks_launches_releases_and_adds_work_as_results_arrive(shared_cluster):
+    with managing(shared_cluster) as manager:
+        used, spare = manager.ask("first", 2)
+        assert sum(node.used.cores for node in shared_cluster.client.nodes()) == 2
+        assert manager.run(used, "sh", "-c", "exit 7").exit_code == 7
+        manager.say(release=spare.id)
+        assert next(manager.events).ended.state == jobs_pb2.TASK_STATE_CANCELLED
+        [later] = manager.ask("second")
+        assert manager.run(later, "echo", "hello").state == jobs_pb2.TASK_STATE_SUCCEEDED
+        manager.say(finish=pb.Finish(succeeded=True))
+        assert list(manager.events) == []
+
+    job = shared_cluster.client.job(manager.job)
+    assert job.status().state == "succeeded"
+    assert [chunk.stdout for chunk in job.logs()] == [b"hello\n"]
+
+
+def test_a_bad_ask_ends_the_stream_and_leaves_the_job_open(shared_cluster):
+    with managing(shared_cluster) as manager:
+        manager.say(ask=spec_pb2.StageSpec(array="9-1"))
+        with pytest.raises(grpc.RpcError, match="runs backwards"):
+            next(manager.events)
+
+    with managing(shared_cluster, {"attach": manager.job}) as again:
+        again.say(finish=pb.Finish(succeeded=False))
+        assert list(again.events) == []
+    assert shared_cluster.client.job(manager.job).status().state == "failed"
+
+
+def test_a_grant_survives_a_restart_of_the_server(cluster):
+    cluster.start(n1=1)
+    with managing(cluster) as manager:
+        [grant] = manager.ask("work")
+    cluster.server.kill()
+    cluster.server.wait()
+    cluster.start_server()
+
+    with managing(cluster, {"attach": manager.job}) as again:
+        assert next(again.events).grant == grant
+        assert again.run(grant, "true").state == jobs_pb2.TASK_STATE_SUCCEEDED
+
+
+def test_the_grants_of_a_program_that_stays_away_are_freed(cluster):
+    cluster.start('node_lease = "3s"', n1=1)
+    with managing(cluster) as manager:
+        manager.ask("work")
+
+    job = cluster.client.job(manager.job)
+    assert job.wait().state == "cancelled"
+    assert [task.reason for task in job.tasks()] == ["manager_lost"]
+    assert cluster.submit(["true"]).wait().state == "succeeded"
