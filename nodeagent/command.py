@@ -11,7 +11,7 @@ _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
 
 @click.command()
 @click.option("--name", metavar="NAME", help="The node's name. Default: the host's.")
-@click.option("--join", metavar="INVITE", help="An invite from `slacktide invite node`.")
+@click.option("--join", metavar="INVITE", help="A node invite. Default: $SLACKTIDE_JOIN.")
 @click.option("--cores", metavar="N", help="Offer this many cores, whatever the host has.")
 @click.option("--cores-file", metavar="PATH", help="Follow the number of cores in this file.")
 @click.option("--cores-command", metavar="COMMAND", help="Follow the number that this prints.")
@@ -53,6 +53,9 @@ def agent(
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # Taken out, so that nothing that the agent starts inherits it.
+    from_environment = os.environ.pop("SLACKTIDE_JOIN", "") or None
+    join = from_environment if join is None else join
 
     from nodeagent.config import load, with_flags
 

@@ -18,6 +18,7 @@ from scheduler.scheduler import Scheduler
 from slacktide._units import format_duration
 from slacktide._validation import suggestion
 from slacktide.errors import NotFound, Refused, Unreachable
+from slacktide.spec import TaskState
 
 # The node counts its lease on its own clock, and needs a moment to freeze its tasks.
 _MARGIN_SHARE = 0.1
@@ -173,6 +174,13 @@ class Members:
         self.lost_at.set(name, None)
         self._forgotten_at.set(name, now + _KEEP_LOST_SECONDS)
 
+    def forget(self, name: str, now: float) -> None:
+        """Its machine has been deleted. The next step takes it off the list."""
+        if self.find(name).connection is not None:
+            raise Refused(f"{name} is still connected, so its tasks may still be running")
+        self.remove(name, f"{name} was deleted", now)
+        self._forgotten_at.set(name, now)
+
     def drain(self, name: str, drain: Drain | None) -> None:
         """None lets it take tasks again."""
         member = self.find(name)
@@ -192,6 +200,7 @@ class Members:
                     self._attempts.stop(live, Stop(cause, requeue=True), now)
         for name in self._forgotten_at.pop_due(now):
             del self.by_name[name]
+            self._emptied_at.set(name, None)
             self.changed[name] = None
 
     def take_orders(self) -> dict[str, Orders]:
@@ -248,6 +257,10 @@ class Members:
         if live:
             refusals = endings.note_refusal(live, report.ending)
             endings.conclude(self._attempts, live, report, report.ending, now)
+            if live.task.state is TaskState.SUCCEEDED:
+                attempt, record = live.attempt, member.record
+                record.useful_core_seconds += attempt.run_seconds * attempt.millicores / 1000
+                self.changed[record.name] = record
             if refusals and not self._may_yet_accept(live, refusals):
                 endings.fail_refused(live, report.ending, now)
 

@@ -30,6 +30,7 @@ class NodeRecord(msgspec.Struct, omit_defaults=True, eq=False):
     lease_seconds: float = 0.0
     drain: Drain | None = None
     lost_at: float | None = None
+    useful_core_seconds: float = 0.0
 
 
 class CapacityChange(msgspec.Struct, frozen=True):

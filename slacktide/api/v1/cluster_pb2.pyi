@@ -132,6 +132,7 @@ class Node(_message.Message):
     DRAIN_REASON_FIELD_NUMBER: _builtins.int
     SHRINKS_PER_DAY_FIELD_NUMBER: _builtins.int
     FETCHED_BYTES_FIELD_NUMBER: _builtins.int
+    USEFUL_CORE_SECONDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___NodeState.ValueType
     peak_millicores: _builtins.int
@@ -147,6 +148,8 @@ class Node(_message.Message):
     """How often its cores have fallen lately. Unset until there is history to tell from."""
     fetched_bytes: _builtins.int
     """Input bytes that its agent has downloaded since it started."""
+    useful_core_seconds: _builtins.float
+    """The work of the attempts that have succeeded there."""
     @_builtins.property
     def capacity(self) -> Global___Amount:
         """What it has right now."""
@@ -174,10 +177,11 @@ class Node(_message.Message):
         drain_reason: _builtins.str = ...,
         shrinks_per_day: _builtins.float | None = ...,
         fetched_bytes: _builtins.int = ...,
+        useful_core_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "capacity", b"capacity", "shrinks_per_day", b"shrinks_per_day", "used", b"used"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "capacity", b"capacity", "drain_reason", b"drain_reason", "fetched_bytes", b"fetched_bytes", "labels", b"labels", "name", b"name", "network_load", b"network_load", "peak_millicores", b"peak_millicores", "rack", b"rack", "running_tasks", b"running_tasks", "shrinks_per_day", b"shrinks_per_day", "state", b"state", "suspended_tasks", b"suspended_tasks", "used", b"used", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "capacity", b"capacity", "drain_reason", b"drain_reason", "fetched_bytes", b"fetched_bytes", "labels", b"labels", "name", b"name", "network_load", b"network_load", "peak_millicores", b"peak_millicores", "rack", b"rack", "running_tasks", b"running_tasks", "shrinks_per_day", b"shrinks_per_day", "state", b"state", "suspended_tasks", b"suspended_tasks", "used", b"used", "useful_core_seconds", b"useful_core_seconds", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__shrinks_per_day: _TypeAlias = _typing.Literal["shrinks_per_day"]  # noqa: Y015
     _WhichOneofArgType__shrinks_per_day: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day"]  # noqa: Y015
@@ -323,6 +327,138 @@ class UndrainRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UndrainRequest: _TypeAlias = UndrainRequest  # noqa: Y015
+
+@_typing.final
+class RemoveNodeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemoveNodeRequest: _TypeAlias = RemoveNodeRequest  # noqa: Y015
+
+@_typing.final
+class RemoveNodeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemoveNodeResponse: _TypeAlias = RemoveNodeResponse  # noqa: Y015
+
+@_typing.final
+class NodeKind(_message.Message):
+    """What a node that could be added would offer. Cores or memory of 0 are unknown."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    CAPACITY_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def capacity(self) -> Global___Amount: ...
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        capacity: Global___Amount | None = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "labels", b"labels"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeKind: _TypeAlias = NodeKind  # noqa: Y015
+
+@_typing.final
+class GetDemandRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KINDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def kinds(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeKind]:
+        """At most 100. With none, any task may fit, and at most one node is asked for."""
+
+    def __init__(
+        self,
+        *,
+        kinds: _abc.Iterable[Global___NodeKind] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kinds", b"kinds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetDemandRequest: _TypeAlias = GetDemandRequest  # noqa: Y015
+
+@_typing.final
+class GetDemandResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASKS_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    HELD_BY_FRACTION_FIELD_NUMBER: _builtins.int
+    tasks: _builtins.int
+    """Ready tasks that fit one of the kinds and lack nothing but room. Those of held jobs, and those
+    beyond a queue's or a user's maximum, are left out.
+    """
+    nodes: _builtins.int
+    """How many nodes would hold them all at once."""
+    held_by_fraction: _builtins.bool
+    """Tasks wait under a maximum that is a percentage, which a smaller cluster would lower."""
+    def __init__(
+        self,
+        *,
+        tasks: _builtins.int = ...,
+        nodes: _builtins.int = ...,
+        held_by_fraction: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["held_by_fraction", b"held_by_fraction", "nodes", b"nodes", "tasks", b"tasks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetDemandResponse: _TypeAlias = GetDemandResponse  # noqa: Y015
 
 @_typing.final
 class ListCapacityChangesRequest(_message.Message):

@@ -54,6 +54,16 @@ class ClusterStub:
                 request_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.UndrainRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.Node.FromString,
                 _registered_method=True)
+        self.RemoveNode = channel.unary_unary(
+                '/slacktide.api.v1.Cluster/RemoveNode',
+                request_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.RemoveNodeRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.RemoveNodeResponse.FromString,
+                _registered_method=True)
+        self.GetDemand = channel.unary_unary(
+                '/slacktide.api.v1.Cluster/GetDemand',
+                request_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.GetDemandRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.GetDemandResponse.FromString,
+                _registered_method=True)
         self.ListCapacityChanges = channel.unary_unary(
                 '/slacktide.api.v1.Cluster/ListCapacityChanges',
                 request_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.ListCapacityChangesRequest.SerializeToString,
@@ -101,6 +111,21 @@ class ClusterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RemoveNode(self, request, context):
+        """Forgets a node whose machine no longer exists, and requeues its tasks without waiting for its
+        lease. Refused while the node is connected. Admins only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetDemand(self, request, context):
+        """How many more nodes the waiting tasks could use. Admins only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListCapacityChanges(self, request, context):
         """Each joining, change of cores and leaving of a node, oldest first, for as long as jobs are kept.
         """
@@ -144,6 +169,16 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.Undrain,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.UndrainRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.Node.SerializeToString,
+            ),
+            'RemoveNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveNode,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.RemoveNodeRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.RemoveNodeResponse.SerializeToString,
+            ),
+            'GetDemand': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDemand,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.GetDemandRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.GetDemandResponse.SerializeToString,
             ),
             'ListCapacityChanges': grpc.unary_unary_rpc_method_handler(
                     servicer.ListCapacityChanges,
@@ -269,6 +304,60 @@ class Cluster:
             '/slacktide.api.v1.Cluster/Undrain',
             slacktide_dot_api_dot_v1_dot_cluster__pb2.UndrainRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_cluster__pb2.Node.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Cluster/RemoveNode',
+            slacktide_dot_api_dot_v1_dot_cluster__pb2.RemoveNodeRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_cluster__pb2.RemoveNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetDemand(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Cluster/GetDemand',
+            slacktide_dot_api_dot_v1_dot_cluster__pb2.GetDemandRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_cluster__pb2.GetDemandResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,12 @@ class ClusterStub:
     Drain: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.DrainRequest, _cluster_pb2.Node]
     """Starts no more tasks on a node. Admins only."""
     Undrain: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.UndrainRequest, _cluster_pb2.Node]
+    RemoveNode: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.RemoveNodeRequest, _cluster_pb2.RemoveNodeResponse]
+    """Forgets a node whose machine no longer exists, and requeues its tasks without waiting for its
+    lease. Refused while the node is connected. Admins only.
+    """
+    GetDemand: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.GetDemandRequest, _cluster_pb2.GetDemandResponse]
+    """How many more nodes the waiting tasks could use. Admins only."""
     ListCapacityChanges: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ListCapacityChangesRequest, _cluster_pb2.ListCapacityChangesResponse]
     """Each joining, change of cores and leaving of a node, oldest first, for as long as jobs are kept."""
     ListQueues: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ListQueuesRequest, _cluster_pb2.ListQueuesResponse]
@@ -55,6 +61,12 @@ class ClusterAsyncStub(ClusterStub):
     Drain: _aio.UnaryUnaryMultiCallable[_cluster_pb2.DrainRequest, _cluster_pb2.Node]  # type: ignore[assignment]
     """Starts no more tasks on a node. Admins only."""
     Undrain: _aio.UnaryUnaryMultiCallable[_cluster_pb2.UndrainRequest, _cluster_pb2.Node]  # type: ignore[assignment]
+    RemoveNode: _aio.UnaryUnaryMultiCallable[_cluster_pb2.RemoveNodeRequest, _cluster_pb2.RemoveNodeResponse]  # type: ignore[assignment]
+    """Forgets a node whose machine no longer exists, and requeues its tasks without waiting for its
+    lease. Refused while the node is connected. Admins only.
+    """
+    GetDemand: _aio.UnaryUnaryMultiCallable[_cluster_pb2.GetDemandRequest, _cluster_pb2.GetDemandResponse]  # type: ignore[assignment]
+    """How many more nodes the waiting tasks could use. Admins only."""
     ListCapacityChanges: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ListCapacityChangesRequest, _cluster_pb2.ListCapacityChangesResponse]  # type: ignore[assignment]
     """Each joining, change of cores and leaving of a node, oldest first, for as long as jobs are kept."""
     ListQueues: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ListQueuesRequest, _cluster_pb2.ListQueuesResponse]  # type: ignore[assignment]
@@ -93,6 +105,24 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         request: _cluster_pb2.UndrainRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.Node, _abc.Awaitable[_cluster_pb2.Node]]: ...
+
+    @_abc_1.abstractmethod
+    def RemoveNode(
+        self,
+        request: _cluster_pb2.RemoveNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.RemoveNodeResponse, _abc.Awaitable[_cluster_pb2.RemoveNodeResponse]]:
+        """Forgets a node whose machine no longer exists, and requeues its tasks without waiting for its
+        lease. Refused while the node is connected. Admins only.
+        """
+
+    @_abc_1.abstractmethod
+    def GetDemand(
+        self,
+        request: _cluster_pb2.GetDemandRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.GetDemandResponse, _abc.Awaitable[_cluster_pb2.GetDemandResponse]]:
+        """How many more nodes the waiting tasks could use. Admins only."""
 
     @_abc_1.abstractmethod
     def ListCapacityChanges(

@@ -1,0 +1,134 @@
+"""How many more nodes of a given kind the waiting tasks could use."""
+
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from scheduler.books import Books
+from scheduler.queues import Queue, QueueTree, passed
+from scheduler.resources import CORES, MEMORY, Shape, Usage
+from scheduler.work import Request
+
+_BOUNDLESS = 1e30
+
+
+@dataclass(frozen=True, slots=True)
+class NodeKind:
+    # Cores or memory that are left out are unknown, and taken to suffice.
+    amounts: Mapping[str, int]
+    labels: Mapping[str, str]
+
+    def holds(self, shape: Shape) -> float:
+        """How many tasks of this shape fit on one such node."""
+        if any(self.labels.get(name) != value for name, value in shape.labels):
+            return 0
+        known = [
+            self.amounts.get(resource, 0) // amount
+            for resource, amount in shape.amounts
+            if amount and (resource in self.amounts or resource not in (CORES, MEMORY))
+        ]
+        return min(known, default=math.inf)
+
+
+@dataclass(slots=True)
+class Shortfall:
+    tasks: int = 0
+    nodes: int = 0
+    # Tasks wait under a maximum that is a part of the cluster, and so would fall with it.
+    held_by_fraction: bool = False
+
+
+def shortfall(books: Books, kinds: Sequence[NodeKind], now: float) -> Shortfall:
+    """With no `kinds`, any task may fit, and one node is enough to find out."""
+    books.settle(now)
+    found, maxima = Shortfall(), _Maxima(books)
+
+    @functools.cache
+    def per_node(shape: Shape) -> float:
+        return max((kind.holds(shape) for kind in kinds), default=math.inf)
+
+    # Those that only lack room, and those that a larger cluster would let past a maximum.
+    allowed: Counter[Shape] = Counter()
+    stuck: Counter[Shape] = Counter()
+    for request in _usable(books, per_node):
+        shape, count = request.shape, maxima.take(request)
+        allowed[shape] += count
+        if count < request.count and maxima.would_allow_if_larger(request):
+            found.held_by_fraction = True
+            if not count and maxima.is_too_small_for(request):
+                stuck[shape] = 1
+    for shape, count in allowed.items():
+        allowed[shape] = max(count - _free_places(books, shape), stuck[shape])
+    found.tasks = allowed.total()
+    nodes = sum(count / per_node(shape) for shape, count in allowed.items())
+    found.nodes = max(math.ceil(round(nodes, 9)), min(found.tasks, 1))
+    return found
+
+
+def _usable(books: Books, per_node: Callable[[Shape], float]) -> Iterator[Request]:
+    """The ready requests that fit, of jobs that are active or would be on such a node."""
+    promised: Counter[Queue] = Counter()
+    for job in (*books.backlog.waiting, *books.backlog.parked):
+        # What some nodes have declined, for want of its directory say, new ones would too.
+        requests = [r for r in job.requests if per_node(r.shape) and not r.refusals.get(None)]
+        queue = job.queue
+        if requests and not job.admitted:
+            promised[queue] += 1
+            if queue.active_jobs + promised[queue] > queue.settings.max_active_jobs:
+                continue
+        yield from requests
+
+
+def _free_places(books: Books, shape: Shape) -> int:
+    nodes = books.nodes
+    reserved = nodes.mask_of(r.node.slot for r in books.reservations.by_holder.values())
+    room = nodes.fits_now(shape) & ~reserved
+    if not room.any():
+        return 0
+    places = [nodes.free[resource][room] // amount for resource, amount in shape.amounts if amount]
+    return int(np.min(places, axis=0).sum())
+
+
+class _Maxima:
+    """What is left under each queue's and user's maximum, as waiting tasks are counted in."""
+
+    def __init__(self, books: Books) -> None:
+        self._taken: defaultdict[tuple[Queue, str | None], Usage] = defaultdict(Usage)
+        self._boundless = QueueTree(books.policy.queues)
+        self._boundless.entitle(dict.fromkeys(books.nodes.capacity, _BOUNDLESS))
+
+    def take(self, request: Request) -> int:
+        job = request.job
+        count = self._room(request, in_boundless_cluster=False)
+        for scope in (*((queue, None) for queue in job.queue.lineage), (job.queue, job.user)):
+            self._taken[scope].add(request.shape.amounts, count)
+        return count
+
+    def would_allow_if_larger(self, request: Request) -> bool:
+        return self._room(request, in_boundless_cluster=True) > 0
+
+    def is_too_small_for(self, request: Request) -> bool:
+        """The cluster is, if even a lone task would pass its queue's maximum."""
+        return any(
+            any(passed(queue, None, Usage(), request.shape.amounts, queue.caps))
+            for queue in request.job.queue.lineage
+        )
+
+    def _room(self, request: Request, *, in_boundless_cluster: bool) -> int:
+        job, room = request.job, request.count
+        for queue, user in (*((q, None) for q in job.queue.lineage[:-1]), (job.queue, job.user)):
+            entitled = self._boundless.by_name[queue.name] if in_boundless_cluster else queue
+            caps = entitled.user_caps if user else entitled.caps
+            used = queue.used_by_user.get(user, Usage()) if user else queue.used
+            taken = self._taken[queue, user]
+            # A user's first task may always start.
+            least = int(bool(user) and not used[CORES] + taken[CORES])
+            for resource, amount in request.shape.amounts:
+                if amount and resource in caps:
+                    left = caps[resource] - used[resource] - taken[resource]
+                    room = min(room, max(math.floor(round(left / amount, 9)), least))
+        return room
