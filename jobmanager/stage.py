@@ -80,7 +80,7 @@ class Stage:
         self.upstream.append(upstream)
         self._awaited.append(upstream)
         upstream.downstream.append(self)
-        upstream.request.dependants += 1
+        upstream.request.awaited = True
 
     def upstream_succeeded(self) -> bool:
         while self._awaited and self._awaited[-1].succeeded:

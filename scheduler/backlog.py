@@ -2,21 +2,18 @@
 
 from bisect import insort
 from collections import Counter
-from collections.abc import Hashable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from scheduler import order
 from scheduler.lines import Line, Lines, delete
 from scheduler.nodes import NodeTable
 from scheduler.order import LineKey
 from scheduler.queues import Queue
-from scheduler.resources import Shape
+from scheduler.resources import Shape, tally
 from scheduler.settings import Policy
 from scheduler.work import Job
 
 _MAX_REMEMBERED_SHAPES = 10_000
-
-K = TypeVar("K", bound=Hashable)
 
 
 class _Entry(NamedTuple):
@@ -124,7 +121,7 @@ class Backlog:
         return possible
 
     def _enter(self, job: Job, now: float) -> None:
-        narrowest = min(demand.shape.millicores for demand in job.demands)
+        narrowest = min(job.widths)
         self.waiting[job] = _Entry(job.queue, job.priority, narrowest)
         job.queue.waiting[job.user] += 1
         self.priorities[job.priority] += 1
@@ -138,17 +135,11 @@ class Backlog:
             delete(self.unadmitted, job.queue, key)
         if entry := self.waiting.pop(job, None):
             self.set_aside(job)
-            _decrement(entry.queue.waiting, job.user)
-            _decrement(self.priorities, entry.priority)
-            _decrement(self._widths, entry.narrowest)
+            tally(entry.queue.waiting, job.user, -1)
+            tally(self.priorities, entry.priority, -1)
+            tally(self._widths, entry.narrowest, -1)
 
     def _dismiss(self, job: Job) -> None:
         if job.admitted:
             job.admitted = False
             job.queue.active_jobs -= 1
-
-
-def _decrement(counts: Counter[K], key: K) -> None:
-    counts[key] -= 1
-    if not counts[key]:
-        del counts[key]

@@ -14,7 +14,9 @@ Line = list[tuple[LineKey, Job]]
 K = TypeVar("K", bound=Hashable)
 
 # Jobs of one queue, user and priority that ask for the same. What blocks one blocks those after it.
-_Kind = tuple[Queue, str, int, frozenset[Demand]]
+_Kind = tuple[Queue, str, int, frozenset[Demand] | Job]
+# A job with more is a kind of its own, which saves comparing them at each grant.
+_MAX_DEMANDS = 16
 
 
 class Lines:
@@ -44,7 +46,8 @@ class Lines:
     def add(self, job: Job) -> None:
         if job not in self._places:
             self._reveal_kind_of(job)
-            kind = (job.queue, job.user, job.priority, frozenset(job.demands))
+            demands = frozenset(job.demands) if len(job.demands) <= _MAX_DEMANDS else job
+            kind = (job.queue, job.user, job.priority, demands)
             key = order.line_key(job, self._policy)
             self._places[job] = kind, key
             insort(self._by_kind.setdefault(kind, []), (key, job))

@@ -8,13 +8,13 @@ from itertools import islice
 from typing import NamedTuple
 
 from scheduler.books import Books
-from scheduler.decisions import Decision, Grant, Preempt, Requeue, Resume
+from scheduler.decisions import Decision, Grant, Requeue, Resume
 from scheduler.locality import Match
 from scheduler.moving import Mover
-from scheduler.nodes import Mask, Node
+from scheduler.nodes import Mask
 from scheduler.placement import Choice
-from scheduler.preemption import Eviction, Preemptor, may_preempt, may_reclaim
-from scheduler.queues import Limit, Queue
+from scheduler.preemption import Preemptor
+from scheduler.queues import Limit
 from scheduler.resources import CORES, Shape
 from scheduler.settings import LONG_QUEUE, Order
 from scheduler.work import (
@@ -69,7 +69,7 @@ class Pass:
         self._unfit_to_fill_in: set[Job] = set()
         self._bookings: Counter[Request] = Counter()
         self._no_room: set[Shape] = set()
-        self._no_victims: set[tuple[Shape, int, Queue, str]] = set()
+        self._preemptor = Preemptor(books, now)
         self._met_user_limit = False
         self._mover = Mover(books, now)
 
@@ -84,8 +84,8 @@ class Pass:
         self._move_frozen(ahead_of=None)
         self._wake(self._mover.wake_at)
         self._mover.finish()
-        self._note_deprived_queues()
-        if self.decisions and (self._met_user_limit or self._no_victims):
+        self._wake(self._preemptor.note_deprived_queues())
+        if self.decisions and (self._met_user_limit or self._preemptor.found_none):
             # A user's equal share grows with the queue's use, and a new loan may be reclaimed.
             self._wake(self._now)
 
@@ -93,9 +93,9 @@ class Pass:
         backlog, swept = self._books.backlog, self._books.swept
         self._most_free = self._books.nodes.most_free_cores()
         narrowest = backlog.narrowest()
-        while (self._most_free >= narrowest or self._victims_wanted()) and (job := backlog.first()):
+        wants_victims = self._preemptor.is_wanted
+        while (self._most_free >= narrowest or wants_victims()) and (job := backlog.first()):
             if len(self._passed) >= MAX_JOBS_PASSED:
-                self._wake(self._now)
                 swept += self._passed[MAX_JOBS_PASSED // 2 :]
                 for job in self._passed[: MAX_JOBS_PASSED // 2]:
                     backlog.put_back(job)
@@ -108,14 +108,6 @@ class Pass:
         for job in (*self._passed, *swept):
             backlog.put_back(job)
         swept.clear()
-
-    def _victims_wanted(self) -> bool:
-        books = self._books
-        highest = max(books.backlog.priorities, default=0)
-        urgent = self._policy.order is Order.SHORT_FIRST and highest >= NORMAL_PRIORITY
-        return (urgent and highest > books.ledger.lowest_priority()) or any(
-            may_reclaim(queue, self._policy, self._now) for queue in books.backlog.lines.by_queue
-        )
 
     def _visit(self, job: Job) -> _Outcome:
         """Start one task of the job, or else set the job aside for this pass."""
@@ -160,6 +152,7 @@ class Pass:
         return (
             job.priority > NORMAL_PRIORITY
             or job.starved
+            or job.awaited
             or job.queue.name.rpartition(".")[2] == LONG_QUEUE
             or any(map(self._fills_in, islice(job.requests, _FILL_IN_DEPTH)))
         )
@@ -167,7 +160,7 @@ class Pass:
     def _fills_in(self, request: Request) -> bool:
         room = self._books.nodes.fits_now(request.shape)
         match = self._books.locality.match(request, room, self._policy, self._now)
-        return request.dependants > 0 or (isinstance(match, Match) and match.local)
+        return request.awaited or (isinstance(match, Match) and match.local)
 
     def _serve(self, request: Request) -> _Outcome:
         books, job = self._books, request.job
@@ -199,7 +192,7 @@ class Pass:
         if reservations.has_untried_holder(shape, self._tried):
             return False
         no_room = limits or shape.millicores > self._most_free or shape in self._no_room
-        if no_room and not any(self._rights(request, limits)):
+        if no_room and not self._preemptor.has_right(request, limits):
             return True
         return not reservations.is_nearly_short_enough(request, self._now)
 
@@ -275,57 +268,18 @@ class Pass:
         if self._books.headroom.give_back(holder):
             self._wake(self._now)
 
-    def _rights(self, request: Request, limits: Sequence[Limit]) -> tuple[bool, bool]:
-        """Whether it may preempt by priority, and whether for its queue's guarantee."""
-        job, lowest = request.job, self._books.ledger.lowest_priority()
-        urgent = may_preempt(job, self._policy) and job.priority > lowest
-        at_own_limit = any(limit.queue is job.queue for limit in limits)
-        return urgent, not at_own_limit and may_reclaim(job.queue, self._policy, self._now)
-
     def _preempt_for(self, request: Request, limits: Sequence[Limit]) -> bool:
-        books, job, now = self._books, request.job, self._now
-        urgent, owed = self._rights(request, limits)
-        key = (request.shape, job.priority, job.queue, job.user)
-        if not (urgent or owed) or key in self._no_victims or self._bookings[request]:
-            return False
-        everywhere = books.nodes.fits_when_empty(request.shape)
-        usable = books.usable(request, everywhere, now)
-        # Victims must not be taken on a node that has declined the very task that would start.
         index = next(iter(request.inputs)) if request.inputs else None
-        if index is not None and index in request.refusals:
-            usable = usable & ~books.nodes.named(request.refusals[index])
-        preemptor = Preemptor(books.nodes, books.ledger, self._policy, now)
-        by_priority = preemptor.for_priority(request, usable, limits) if urgent else None
-        eviction = by_priority or (
-            preemptor.for_guarantee(request, usable, limits) if owed else None
-        )
-        if not eviction:
-            if usable is everywhere:
-                self._no_victims.add(key)
+        victims = not self._bookings[request] and self._preemptor.make_room(request, index, limits)
+        if not victims:
             return False
-        self._evict(eviction, job, reclaim=not by_priority)
-        self._grant(request, Match(index, usable), self._weigh(request, eviction.node))
-        return True
-
-    def _weigh(self, request: Request, node: Node) -> Choice:
-        return self._books.placement.choose(request, self._books.nodes.mask_of([node.slot]), None)
-
-    def _evict(self, eviction: Eviction, by: Job, *, reclaim: bool) -> None:
-        books, now = self._books, self._now
-        for victim in eviction.stop:
-            since = now - victim.time_preempted(now) - victim.progress(now)
-            earlier = victim.request.set_back_to
-            victim.request.set_back_to = since if earlier is None else min(since, earlier)
-            victim.stopping = True
-            books.ledger.close(victim, now)
-            books.backlog.touch(victim.job)
-            self.decisions.append(Preempt(victim, by, stop=True, reclaim=reclaim))
-        for victim in eviction.suspend:
-            books.ledger.set_holds(victim, now, suspended=True, preempted=True)
-            self.decisions.append(Preempt(victim, by, stop=False, reclaim=reclaim))
+        self.decisions += victims
         # The victims may leave room to spare for jobs that this pass has passed.
         self._no_room.clear()
-        self._wake(now)
+        self._wake(self._now)
+        room = self._books.nodes.mask_of([victims[0].allocation.node.slot])
+        self._grant(request, Match(index, room), self._books.placement.choose(request, room, None))
+        return True
 
     def _find_resumable(self) -> None:
         books, now = self._books, self._now
@@ -402,20 +356,6 @@ class Pass:
     def _requeue(self, allocation: Allocation) -> None:
         self._books.ledger.note_stopping(allocation)
         self.decisions.append(Requeue(allocation))
-
-    def _note_deprived_queues(self) -> None:
-        if self._policy.order not in (Order.SHORT_FIRST, Order.CAPACITY):
-            return
-        for queue in self._books.queues.leaves:
-            if not queue.waiting or queue.fill() >= 1:
-                queue.deprived_since = None
-                continue
-            began = queue.deprived_since is None
-            if queue.deprived_since is None:
-                queue.deprived_since = self._now
-            due = queue.deprived_since + self._policy.reclaim_after_seconds
-            if began or due > self._now:
-                self._wake(due)
 
     def _wake(self, at: float) -> None:
         self.wake_at = min(self.wake_at, at)

@@ -1,216 +1,106 @@
-"""Finds the fewest and cheapest tasks whose room lets another start."""
+"""Who may take another task's place, and when."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
 
-from scheduler.ledger import Ledger
-from scheduler.nodes import Mask, Node, NodeTable
+from scheduler.books import Books
+from scheduler.decisions import Preempt
+from scheduler.evictions import Eviction, Search
 from scheduler.queues import Limit, Queue
-from scheduler.resources import CORES, Usage
+from scheduler.resources import Shape
 from scheduler.settings import Order, Policy
-from scheduler.work import NORMAL_PRIORITY, Allocation, Job, Request
+from scheduler.work import NORMAL_PRIORITY, Request
 
-# The search ends once this many nodes would do.
-_PLANS_WEIGHED = 16
-
-
-class Eviction(NamedTuple):
-    node: Node
-    suspend: list[Allocation]
-    # Suspending frees only cores, so whoever holds the missing memory or device is stopped.
-    stop: list[Allocation]
-
-
-class _Deficit(NamedTuple):
-    resource: str
-    amount: float
-    # Only tasks under this limit help. None means that the node itself is short.
-    limit: Limit | None = None
-
-    def relief(self, victim: Allocation) -> int:
-        if self.limit and not self.limit.covers(victim.job):
-            return 0
-        return dict(victim.held_amounts).get(self.resource, 0)
-
-    def left_after(self, victims: Sequence[Allocation]) -> float:
-        return self.amount - sum(map(self.relief, victims))
-
-
-def may_preempt(job: Job, policy: Policy) -> bool:
-    return policy.order is Order.SHORT_FIRST and job.priority >= NORMAL_PRIORITY
+_RECLAIMING_ORDERS = (Order.SHORT_FIRST, Order.CAPACITY)
 
 
 def may_reclaim(queue: Queue, policy: Policy, now: float) -> bool:
     return (
-        policy.order in (Order.SHORT_FIRST, Order.CAPACITY)
+        policy.order in _RECLAIMING_ORDERS
         and queue.deprived_since is not None
         and now >= queue.deprived_since + policy.reclaim_after_seconds
         and queue.fill() < 1
     )
 
 
-def is_protected(allocation: Allocation, policy: Policy, now: float) -> bool:
-    return (
-        allocation.stopping
-        or not allocation.job.queue.settings.preemptible
-        or allocation.time_preempted(now) >= policy.immune_after_seconds
-    )
-
-
 class Preemptor:
-    def __init__(self, nodes: NodeTable, ledger: Ledger, policy: Policy, now: float) -> None:
-        self._nodes = nodes
-        self._ledger = ledger
-        self._policy = policy
+    """For one pass."""
+
+    def __init__(self, books: Books, now: float) -> None:
+        self.found_none: set[tuple[Shape, int, Queue, str]] = set()
+        self._books = books
+        self._policy = books.policy
         self._now = now
 
-    def for_priority(
-        self, request: Request, usable: Mask, limits: Sequence[Limit]
-    ) -> Eviction | None:
-        """Take from lower priorities. To get under `limits`, take from inside them."""
-        return self._cheapest(request, usable, request.job.priority - 1, limits, lambda _: True)
-
-    def for_guarantee(
-        self, request: Request, usable: Mask, limits: Sequence[Limit]
-    ) -> Eviction | None:
-        """Take back what other queues borrow, from inside the `limits` of a common ancestor."""
-        job = request.job
-        return self._cheapest(
-            request, usable, job.priority, limits, lambda victims: _only_loans(job.queue, victims)
+    def is_wanted(self) -> bool:
+        """Whether any waiting job has a right to preempt."""
+        backlog = self._books.backlog
+        return self._is_urgent(max(backlog.priorities, default=0)) or any(
+            may_reclaim(queue, self._policy, self._now) for queue in backlog.lines.by_queue
         )
 
-    def _cheapest(
-        self,
-        request: Request,
-        usable: Mask,
-        highest_priority: int,
-        limits: Sequence[Limit],
-        allowed: Callable[[list[Allocation]], bool],
-    ) -> Eviction | None:
-        plans = []
-        for node in self._nodes_with_victims(usable, highest_priority):
-            candidates = [
-                allocation
-                for allocation in node.allocations.values()
-                if allocation.job.priority <= highest_priority
-                and not is_protected(allocation, self._policy, self._now)
-            ]
-            deficits = self._deficits(request, node, limits)
-            if plan := self._on_node(node, deficits, candidates, allowed):
-                plans.append(plan)
-                if len(plans) == _PLANS_WEIGHED:
-                    break
-        best = min(plans, key=self._cost, default=None)
-        # No work is thrown away for room that is about to come free.
-        if best and best.stop and self._is_being_freed(request, usable, limits):
-            return None
-        return best
+    def has_right(self, request: Request, limits: Sequence[Limit]) -> bool:
+        return self._is_urgent(request.job.priority) or self._is_owed(request.job.queue, limits)
 
-    def _deficits(self, request: Request, node: Node, limits: Sequence[Limit]) -> list[_Deficit]:
-        return [_Deficit(limit.resource, limit.excess, limit) for limit in limits] + [
-            _Deficit(resource, amount - int(self._nodes.free[resource][node.slot]))
-            for resource, amount in request.shape.amounts
-        ]
+    def make_room(
+        self, request: Request, index: int | None, limits: Sequence[Limit]
+    ) -> list[Preempt]:
+        """Take victims on one node, so that the request's task `index` fits there."""
+        books, job, now = self._books, request.job, self._now
+        key = (request.shape, job.priority, job.queue, job.user)
+        if key in self.found_none or not self.has_right(request, limits):
+            return []
+        everywhere = books.nodes.fits_when_empty(request.shape)
+        usable = books.usable(request, everywhere, now)
+        if index is not None and index in request.refusals:
+            usable = usable & ~books.nodes.named(request.refusals[index])
+        search = Search(books.nodes, books.ledger, self._policy, now)
+        if self._is_urgent(job.priority) and (found := search.by_priority(request, usable, limits)):
+            return self._evict(found, request, reclaim=False)
+        if self._is_owed(job.queue, limits) and (found := search.of_loans(request, usable, limits)):
+            return self._evict(found, request, reclaim=True)
+        if usable is everywhere:
+            self.found_none.add(key)
+        return []
 
-    def _is_being_freed(self, request: Request, usable: Mask, limits: Sequence[Limit]) -> bool:
-        leaving: defaultdict[Node, list[Allocation]] = defaultdict(list)
-        for allocation in self._ledger.stopping.values():
-            if usable[allocation.node.slot]:
-                leaving[allocation.node].append(allocation)
-        return any(
-            all(deficit.left_after(going) <= 0 for deficit in self._deficits(request, node, limits))
-            for node, going in leaving.items()
-        )
+    def note_deprived_queues(self) -> float:
+        """Start and stop their grace times. Returns when the next one ends."""
+        next_due = math.inf
+        for queue in self._books.queues.leaves if self._policy.order in _RECLAIMING_ORDERS else ():
+            if not queue.waiting or queue.fill() >= 1:
+                queue.deprived_since = None
+                continue
+            began = queue.deprived_since is None
+            if queue.deprived_since is None:
+                queue.deprived_since = self._now
+            due = queue.deprived_since + self._policy.reclaim_after_seconds
+            if began or due > self._now:
+                next_due = min(next_due, due)
+        return next_due
 
-    def _nodes_with_victims(self, usable: Mask, highest_priority: int) -> Iterator[Node]:
-        seen = set()
-        for priority in range(1, highest_priority + 1):
-            for allocation in reversed(self._ledger.by_priority[priority].values()):
-                if allocation.node not in seen:
-                    seen.add(allocation.node)
-                    if usable[allocation.node.slot]:
-                        yield allocation.node
-
-    def _on_node(
-        self,
-        node: Node,
-        deficits: list[_Deficit],
-        candidates: list[Allocation],
-        allowed: Callable[[list[Allocation]], bool],
-    ) -> Eviction | None:
-        stop = _cover(
-            [deficit for deficit in deficits if deficit.resource != CORES],
-            [victim for victim in candidates if not victim.request.at_most_once],
-            allowed,
-            self._work_lost,
-        )
-        if stop is None:
-            return None
-        suspend = _cover(
-            [d._replace(amount=d.left_after(stop)) for d in deficits if d.resource == CORES],
-            [victim for victim in candidates if victim not in stop],
-            lambda victims: allowed([*stop, *victims]),
-            lambda victim: victim.shape.millicores,
-        )
-        return None if suspend is None or not (suspend or stop) else Eviction(node, suspend, stop)
-
-    def _work_lost(self, victim: Allocation) -> float:
-        return victim.progress(self._now) * victim.shape.millicores
-
-    def _cost(self, plan: Eviction) -> tuple[bool, int, int, float, int]:
-        victims = plan.suspend + plan.stop
+    def _is_urgent(self, priority: int) -> bool:
         return (
-            bool(plan.stop),
-            max(victim.job.priority for victim in victims),
-            len(victims),
-            sum(map(self._work_lost, plan.stop)),
-            sum(victim.shape.millicores for victim in victims),
+            self._policy.order is Order.SHORT_FIRST
+            and priority >= NORMAL_PRIORITY
+            and priority > self._books.ledger.lowest_priority()
         )
 
+    def _is_owed(self, queue: Queue, limits: Sequence[Limit]) -> bool:
+        at_own_limit = any(limit.queue is queue for limit in limits)
+        return not at_own_limit and may_reclaim(queue, self._policy, self._now)
 
-def _cover(
-    deficits: list[_Deficit],
-    candidates: list[Allocation],
-    allowed: Callable[[list[Allocation]], bool],
-    cost: Callable[[Allocation], float],
-) -> list[Allocation] | None:
-    """Victims that meet every deficit, none of whom could be spared."""
-    chosen: list[Allocation] = []
-    unmet = [deficit for deficit in deficits if deficit.amount > 0]
-    if any(deficit.left_after(candidates) > 0 for deficit in unmet):
-        return None
-    remaining = list(candidates)
-    while unmet:
-        helpful = {
-            victim: help
-            for victim in remaining
-            if (help := sum(min(d.relief(victim) / d.amount, 1) for d in unmet))
-        }
-        ranked = sorted(helpful, key=lambda v: (v.job.priority, -helpful[v], cost(v), -v.id))
-        victim = next((v for v in ranked if allowed([*chosen, v])), None)
-        if victim is None:
-            return None
-        chosen.append(victim)
-        remaining.remove(victim)
-        unmet = [d._replace(amount=left) for d in unmet if (left := d.left_after([victim])) > 0]
-    for victim in chosen[::-1]:
-        others = [other for other in chosen if other is not victim]
-        if all(deficit.left_after(others) <= 0 for deficit in deficits):
-            chosen = others
-    return chosen
-
-
-def _only_loans(claimant: Queue, victims: list[Allocation]) -> bool:
-    """Whether taking these moves resources only from above a guarantee to below one."""
-    taken: defaultdict[Queue, Usage] = defaultdict(Usage)
-    for victim in victims:
-        lineage = victim.job.queue.lineage
-        if claimant in lineage:
-            return False
-        if any(queue.fill() >= 1 for queue in claimant.lineage if queue not in lineage):
-            return False
-        for queue in lineage:
-            if queue not in claimant.lineage:
-                taken[queue].add(() if victim.suspended else victim.shape.amounts)
-    return all(queue.fill(less) >= 1 for queue, less in taken.items())
+    def _evict(self, eviction: Eviction, request: Request, *, reclaim: bool) -> list[Preempt]:
+        books, now = self._books, self._now
+        for victim in eviction.stop:
+            since = now - victim.time_preempted(now) - victim.progress(now)
+            earlier = victim.request.set_back_to
+            victim.request.set_back_to = since if earlier is None else min(since, earlier)
+            victim.stopping = True
+            books.ledger.close(victim, now)
+            books.backlog.touch(victim.job)
+        for victim in eviction.suspend:
+            books.ledger.set_holds(victim, now, suspended=True, preempted=True)
+        return [
+            Preempt(victim, request.job, stop=victim.stopping, reclaim=reclaim)
+            for victim in eviction.stop + eviction.suspend
+        ]

@@ -1,13 +1,20 @@
 """Amounts of resources: cores in millicores, memory in bytes, and named ones such as `gpu`."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple, TypeVar
 
 CORES = "cores"
 MEMORY = "memory"
 
 Amounts = tuple[tuple[str, int], ...]
+K = TypeVar("K", bound=Hashable)
+
+
+def tally(counts: Counter[K], key: K, change: int) -> None:
+    """A count that comes to zero is dropped."""
+    if count := counts.pop(key, 0) + change:
+        counts[key] = count
 
 
 class Shape(NamedTuple):

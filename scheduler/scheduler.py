@@ -32,8 +32,7 @@ class Scheduler:
     ) -> None:
         self.books = Books(policy, seed, next_id, placement)
         self._changed = True
-        self._changed_during_sweep = False
-        self._wake_at = math.inf
+        self._wake_at = self._wake_after_sweep = math.inf
         self._reviewed_at = self._aged_at = -math.inf
 
     @property
@@ -46,18 +45,20 @@ class Scheduler:
         decisions = self._review(now)
         if now < self.wake_at:
             return decisions
-        self._changed_during_sweep |= self._changed and bool(books.swept)
-        self._changed = False
+        changed, self._changed = self._changed, False
+        sweeping = bool(books.swept)
         books.settle(now)
         current = Pass(books, now)
         current.run()
-        self._wake_at = current.wake_at
+        wake_at = min(current.wake_at, self._wake_after_sweep)
+        if sweeping and (changed or current.decisions):
+            # A job that the sweep has passed may be able to start by now.
+            wake_at = now
         if books.reservations.by_holder:
             # Whom a reservation keeps out depends on ranks.
-            self._wake_at = min(self._wake_at, self._next_ageing)
-        if self._changed_during_sweep and not books.swept:
-            # Room may have come free for a job that the sweep had already passed.
-            self._changed_during_sweep, self._changed = False, True
+            wake_at = min(wake_at, self._next_ageing)
+        self._wake_at = now if books.swept else wake_at
+        self._wake_after_sweep = wake_at if books.swept else math.inf
         return decisions + current.decisions
 
     def reconfigure(self, policy: Policy) -> None:

@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from scheduler.resources import Amounts, Shape
+from scheduler.resources import Amounts, Shape, tally
 
 if TYPE_CHECKING:
     from scheduler.nodes import Node
@@ -41,7 +41,9 @@ class Job:
     may_move_to_long: bool = False
     # Those with tasks ready to start, in the order in which they are served.
     requests: dict[Request, None] = field(default_factory=dict)
+    # How many of them have each demand, and each number of millicores.
     demands: Counter[Demand] = field(default_factory=Counter)
+    widths: Counter[int] = field(default_factory=Counter)
     allocations: dict[int, Allocation] = field(default_factory=dict)
     # Work is counted in core-seconds.
     unplaced_work: float = 0.0
@@ -51,6 +53,8 @@ class Job:
     waiting_since: float = 0.0
     rank: int = 0
     admitted: bool = False
+    # Another job comes after it.
+    awaited: bool = False
 
     @property
     def work_left(self) -> float:
@@ -101,8 +105,8 @@ class Request:
     # None follows the policy.
     restart_on_shrink: bool | None = None
     at_most_once: bool = False
-    # How many stages and jobs wait for these tasks.
-    dependants: int = 0
+    # Another stage comes after it.
+    awaited: bool = False
     # Ready to start, and not yet placed whether ready or not.
     count: int = 0
     unplaced: int = 0
@@ -155,9 +159,8 @@ class Request:
         self.job.unplaced_work += self.unplaced * (self.task_work - before)
 
     def _count_demand(self, times: int) -> None:
-        demands, demand = self.job.demands, self.demand
-        if count := demands.pop(demand, 0) + times:
-            demands[demand] = count
+        tally(self.job.demands, self.demand, times)
+        tally(self.job.widths, self.shape.millicores, times)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -178,6 +181,8 @@ class Allocation:
     preempted_seconds: float = 0.0
     # It has been told to stop, so it is neither resumed nor taken as a victim.
     stopping: bool = False
+    # While it is frozen: its node's free millicores, and until when it stays if they do not change.
+    patience: tuple[int, float] | None = None
     work_left: float = 0.0
 
     @property

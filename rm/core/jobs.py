@@ -264,8 +264,7 @@ class Jobs:
         for job in record.blocked_on:
             self._dependants.setdefault(job, {})[record.id] = None
             if job in self.managers:
-                for stage in self.managers[job].stages:
-                    stage.request.dependants = len(stage.downstream) + len(self._dependants[job])
+                self.managers[job].job.awaited = True
         manager.start(now)
 
     def _stop(self, tasks: list[Task], cause: Cause, now: float) -> int:

@@ -3,6 +3,7 @@
 import pytest
 
 from rm.core.events import Capacity
+from scheduler import planning
 from scheduler.locality import InputKey
 from scheduler.settings import Order
 from scheduler.work import InputWait
@@ -75,6 +76,18 @@ def test_the_wait_follows_the_load_and_never_passes_the_transfer_time(load, size
     assert cluster.running(job) == 0
     cluster.advance(0.11)
     assert cluster.running(job) == 2
+
+
+def test_no_job_waits_longer_in_a_backlog_that_takes_several_passes(monkeypatch):
+    monkeypatch.setattr(planning, "MAX_JOBS_PASSED", 2)
+    cluster = with_data(load=1)
+    occupy(cluster, "near")
+    with cluster.at_once():
+        cluster.submit(require={"name": "near"}, estimate=1)
+        job = cluster.submit(inputs=[DATA], estimate=2)
+        cluster.submit(require={"name": "near"}, estimate=100)
+    cluster.advance(31)
+    assert cluster.task(job).attempt.started_at == cluster.now - 1
 
 
 def test_the_wait_ends_when_the_load_falls_or_the_input_goes():
