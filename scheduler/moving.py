@@ -84,21 +84,26 @@ class Mover:
             return None
         if any(job.queue.limits(job.user, allocation.shape.cores_only)):
             return None
-        choosy_until = allocation.since + allocation.request.estimate
-        may_wait = job.priority <= NORMAL_PRIORITY and now < choosy_until
-        choice = self._place_for(allocation, may_wait=may_wait)
-        if choice is None:
+        if self._wait_until(books.patience.earliest_deadline(allocation, now)):
+            return None
+        choice = self._place_for(allocation, may_wait=False)
+        if not choice or self._wait_until(
+            books.patience.deadline(allocation, now, choice.loss_seconds)
+        ):
             return None
         # It can wait for a better node just as well where it is, and may yet resume meanwhile.
-        deadline = (
-            choosy_until
-            if choice.wait
-            else books.patience.deadline(allocation, now, choice.loss_seconds)
-        )
-        if deadline <= now:
-            return choice.node
-        self.wake_at = min(self.wake_at, deadline)
-        return None
+        choosy_until = allocation.since + allocation.request.estimate
+        if job.priority <= NORMAL_PRIORITY and now < choosy_until:
+            better = self._place_for(allocation, may_wait=True)
+            if better and better.wait and self._wait_until(choosy_until):
+                return None
+        return choice.node
+
+    def _wait_until(self, deadline: float) -> bool:
+        """False if it has come."""
+        if deadline > self._now:
+            self.wake_at = min(self.wake_at, deadline)
+        return deadline > self._now
 
     def _place_for(self, allocation: Allocation, *, may_wait: bool) -> Choice | None:
         books, request = self._books, allocation.request

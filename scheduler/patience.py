@@ -49,6 +49,14 @@ class Patience:
         self._nodes = nodes
         self._history = history
 
+    def earliest_deadline(self, allocation: Allocation, now: float) -> float:
+        """For a perfectly safe place. It stands until it comes, or the node's free cores change."""
+        free = self._nodes.free[CORES].item(allocation.node.slot)
+        known = allocation.patience
+        if known is None or known[0] != free or known[1] <= now:
+            known = allocation.patience = free, self.deadline(allocation, now, 0.0)
+        return known[1]
+
     def deadline(self, allocation: Allocation, now: float, loss_seconds: float) -> float:
         """When to ask again, or `now` to give up, for a place where shrinks would cost so much."""
         room_in = self._until_neighbours_end(allocation, now)

@@ -17,6 +17,9 @@ _THIRDS = (1 / 6, 1 / 2, 5 / 6)
 _BRIEF_SECONDS = 60.0
 # A job ends with its last task. Its tasks wait side by side, while a hit on any one delays it.
 _CAUTION_POWER, _MAX_CAUTIOUS_TASKS = 1 / 3, 64
+# Falls come in bursts, and the place that looks safest has had some luck. So few expected hits
+# understate the risk and many overstate it. These two are fitted to simulations.
+_CHANCE_SCALE, _CHANCE_POWER = 1.1, 0.85
 
 
 class Levels(Matching):
@@ -29,15 +32,16 @@ class Levels(Matching):
         if seconds <= _BRIEF_SECONDS:
             used = self._nodes.capacity[CORES].item(slot) - self._nodes.free[CORES].item(slot)
             hits = falls.rate(slot, used + request.shape.millicores, start, seconds) * seconds
-            return Risk(math.exp(-hits), hits * seconds / 2)
+            return Risk(_chance(hits), hits * seconds / 2)
         levels = self._outlook.levels(node, request, [wait + part * seconds for part in _THIRDS])
         hits = loss = 0.0
+        rates = {level: falls.rate(slot, level, start, seconds) for level in set(levels)}
         for part, level in zip(_THIRDS, levels, strict=True):
-            hits_then = falls.rate(slot, level, start, seconds) * seconds / 3
+            hits_then = rates[level] * seconds / 3
             hits += hits_then
             # A hit costs at most the progress made by then.
             loss += hits_then * part * seconds
-        return Risk(math.exp(-hits), loss)
+        return Risk(_chance(hits), loss)
 
     def _rough_losses(self, slots: Column, request: Request) -> Floats:
         falls, seconds = self._history.falls, request.estimate
@@ -52,3 +56,7 @@ class Levels(Matching):
 
     def _may_wait(self, request: Request) -> bool:
         return request.estimate_known and self._history.falls.any_lately(self._now)
+
+
+def _chance(hits: float) -> float:
+    return math.exp(-_CHANCE_SCALE * math.pow(hits, _CHANCE_POWER))

@@ -17,6 +17,7 @@ from scheduler.work import Candidate, Request
 
 # All nodes are sifted at once by a rough score, and only so many are then weighed one by one.
 _SHORTLIST = 8
+_BUSY_SHORTLIST = 16
 _CANDIDATES_SHOWN = 3
 # No task waits to gain less than this.
 _LEAST_GAIN_SECONDS = 1.0
@@ -46,8 +47,9 @@ class _Shortlist:
     nodes_with_room: int
     caution: float
     free: list[_Option] = field(default_factory=list)
-    # None until waiting has seemed worth a look.
-    busy: list[_Option] | None = None
+    busy: list[_Option] = field(default_factory=list)
+    # The waits and slots of busy nodes yet to be weighed. None until waiting is worth a look.
+    openings: list[tuple[float, int]] | None = None
     uses_left: int = _SHORTLIST
     # The last task went here, so the node is off the lists until it is weighed again.
     taken: Node | None = None
@@ -92,7 +94,7 @@ class Matching(ABC):
             shortlist = self._draw_up(request, room)
             option = self._best(shortlist, room, busy)
         choice = self._choice(shortlist, option)
-        if choice.wait and shortlist.busy:
+        if choice.wait:
             shortlist.busy.remove(option)
             self._outlook.book(choice.node, request, option.shown.wait_seconds)
         else:
@@ -116,7 +118,7 @@ class Matching(ABC):
         if (node := shortlist.taken) and room[node.slot]:
             insort(shortlist.free, self._weigh(shortlist, node, 0.0))
         elif node and busy is not None and busy[node.slot]:
-            self._consider_waiting(shortlist, node)
+            self._note_opening(shortlist, node)
         return shortlist if shortlist.free else None
 
     def _draw_up(self, request: Request, room: Mask) -> _Shortlist:
@@ -135,32 +137,39 @@ class Matching(ABC):
         request, best = shortlist.request, shortlist.free[0]
         tie = self._tie(request)
         to_beat = best.cost - max(tie, _LEAST_GAIN_SECONDS)
-        if busy is not None and to_beat > 0 and self._may_wait(request):
-            if shortlist.busy is None:
-                shortlist.busy = []
-                slots = busy.nonzero()[0]
-                if len(slots) > 2 * _SHORTLIST:
-                    slots = _least(slots, self._rough_losses(slots, request), 2 * _SHORTLIST)
-                for slot in slots.tolist():
-                    self._consider_waiting(shortlist, self._nodes.at(slot))
-            for option in shortlist.busy:
-                if option.cost < to_beat and busy[option.slot]:
-                    return option
+        may_gain = to_beat > 0 and self._may_wait(request)
+        if may_gain and busy is not None and (better := self._best_busy(shortlist, busy, to_beat)):
+            return better
         within = best.cost + tie
         for option in shortlist.free:
             if best.cost < option.cost <= within:
                 best = option
         return best
 
+    def _best_busy(self, shortlist: _Shortlist, busy: Mask, to_beat: float) -> _Option | None:
+        if shortlist.openings is None:
+            shortlist.openings = []
+            slots = busy.nonzero()[0]
+            if len(slots) > _BUSY_SHORTLIST:
+                slots = _least(slots, self._rough_losses(slots, shortlist.request), _BUSY_SHORTLIST)
+            for slot in slots.tolist():
+                self._note_opening(shortlist, self._nodes.at(slot))
+        openings, options = shortlist.openings, shortlist.busy
+        # A place costs at least its wait, so the later ones need not be weighed.
+        while openings and openings[0][0] < min(to_beat, options[0].cost if options else to_beat):
+            wait, slot = openings.pop(0)
+            insort(options, self._weigh(shortlist, self._nodes.at(slot), wait))
+        return next((each for each in options if each.cost < to_beat and busy[each.slot]), None)
+
     def _tie(self, request: Request) -> float:
         # A task of unknown length may well be long, so it takes the safest place.
         return self.tie_seconds if request.estimate_known else 0.0
 
-    def _consider_waiting(self, shortlist: _Shortlist, node: Node) -> None:
-        if shortlist.busy is not None:
+    def _note_opening(self, shortlist: _Shortlist, node: Node) -> None:
+        if shortlist.openings is not None:
             wait = self._outlook.wait(node, shortlist.request.shape.amounts)
             if 0 < wait <= shortlist.request.estimate:
-                insort(shortlist.busy, self._weigh(shortlist, node, wait))
+                insort(shortlist.openings, (wait, node.slot))
 
     def _weigh(self, shortlist: _Shortlist, node: Node, wait: float) -> _Option:
         request = shortlist.request
@@ -171,7 +180,7 @@ class Matching(ABC):
 
     def _choice(self, shortlist: _Shortlist, chosen: _Option) -> Choice:
         # The best free node is always shown, since it is what a task that waits has passed up.
-        rivals = shortlist.free[:_CANDIDATES_SHOWN] + (shortlist.busy or [])[:1]
+        rivals = shortlist.free[:_CANDIDATES_SHOWN] + shortlist.busy[:1]
         shown = (chosen.shown, *[rival.shown for rival in rivals if rival is not chosen])
         node, waits = self._nodes.at(chosen.slot), chosen.shown.wait_seconds > 0
         return Choice(node, waits, chosen.shown.chance, shown, chosen.loss_seconds)
