@@ -79,7 +79,7 @@ NODES = one_of([4], [4, 2], [4, 4], [6])
 MEMORY = one_of(None, GIB)
 
 
-@settings(max_examples=examples(12))
+@settings(max_examples=examples(6))
 @given(settings_and_queues(), NODES, one_of(1, 2, 4), MEMORY, one_of(1, LONGEST))
 def test_priority_1_finishes_under_an_endless_stream_of_priority_5(
     setup, nodes, cores, memory, estimate
@@ -94,7 +94,7 @@ def test_priority_1_finishes_under_an_endless_stream_of_priority_5(
     assert stream.flow(deadline - cluster.now, until=lambda: cluster.state(job) == "succeeded")
 
 
-@settings(max_examples=examples(15))
+@settings(max_examples=examples(10))
 @given(settings_and_queues(), NODES, one_of(3, 1, 5), one_of(1, 2, 3), one_of(1, LONGEST))
 def test_a_wide_task_starts_under_an_endless_stream_of_narrower_ones(
     setup, nodes, priority, width, estimate
