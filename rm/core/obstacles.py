@@ -89,6 +89,14 @@ def in_words(obstacle: found.Obstacle, job: Job, books: Books, now: float) -> Ve
 def limit_in_words(limit: Limit) -> Verdict:
     used, allowed = amount(limit.resource, limit.used), amount(limit.resource, limit.allowed)
     queue = limit.queue.name
+    if limit.kept_for is not None:
+        whose = f"queue {queue}" if limit.user is None else f"{limit.user} in queue {queue}"
+        return Verdict(
+            "reservation",
+            f"{whose} uses {used} of a maximum of {allowed}, and the rest is kept for job "
+            f"{limit.kept_for}, which has waited longer",
+            "it ends when that job's task is running",
+        )
     if limit.user is None:
         frees = (
             "it starts when tasks in that queue end, or when" if limit.used else "it starts when"
