@@ -2,9 +2,11 @@
 
 It answers each line of JSON on its standard input with one on its standard output. The first
 line says whose it is. It loads its libraries, and only then takes on that user's account and
-environment, so the installation need not be readable by users. The agent keeps the time.
+environment, so the installation need not be readable by users. That is also why it imports two
+modules that the libraries would load only later. The agent keeps the time.
 """
 
+import concurrent.futures.thread  # noqa: F401
 import contextlib
 import encodings.idna  # noqa: F401
 import errno
@@ -55,7 +57,7 @@ def main() -> None:
 
 def _load_drivers(sources: Iterable[str]) -> None:
     parts = (part for source in sources if source[0] != "/" for part in source.split("::"))
-    for protocol in {part.partition("://")[0].lower() for part in parts}:
+    for protocol in {"file", *(part.partition("://")[0].lower() for part in parts)}:
         # A driver that is missing is reported when it is used.
         with contextlib.suppress(ImportError, ValueError):
             fsspec.get_filesystem_class(protocol)

@@ -64,18 +64,18 @@ class Fetchers:
     def __init__(self, keeper: KeeperLink, private_folder: Path) -> None:
         self._keeper = keeper
         self._socket = private_folder / "fetchers.sock"
-        self._server: asyncio.Server | None = None
+        self._listening = contextlib.ExitStack()
         self._running: dict[str, Fetcher] = {}
         self._slots = asyncio.Semaphore(_MAX_AT_ONCE)
 
     async def listen(self) -> None:
         self._socket.unlink(missing_ok=True)
-        with protocol.socket_address(self._socket) as address:
-            self._server = await asyncio.start_unix_server(self._introduce, address)
+        # asyncio uses the address again when it closes the server.
+        address = self._listening.enter_context(protocol.socket_address(self._socket))
+        self._listening.callback((await asyncio.start_unix_server(self._introduce, address)).close)
 
     def close(self) -> None:
-        if self._server:
-            self._server.close()
+        self._listening.close()
 
     def exited(self, event: protocol.Exited) -> None:
         if fetcher := self._running.get(event.key):

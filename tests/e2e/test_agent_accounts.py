@@ -1,9 +1,12 @@
 """An agent that runs as root."""
 
+import functools
+import http.server
 import os
 import pwd
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -91,3 +94,16 @@ def test_an_input_is_fetched_with_the_users_rights(lab, secret):
         assert "Permission denied" in task.detail
     secret.chmod(0o644)
     assert run(lab, "nobody", script, input=secret, cache=True)[1] == "root's own nobody 400\n"
+
+
+def test_a_url_is_fetched_into_a_copy_of_the_users_own(lab, tmp_path):
+    (tmp_path / "a.txt").write_text("served")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        script = 'cat "$SLACKTIDE_INPUT"; stat -c " %U" "$SLACKTIDE_INPUT"'
+        task, printed = run(
+            lab, "nobody", script, input=f"http://localhost:{server.server_port}/a.txt"
+        )
+        server.shutdown()
+    assert printed == "served nobody\n", task.detail
