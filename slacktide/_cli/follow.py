@@ -9,6 +9,7 @@ import click
 from slacktide._cli.arguments import JOB_ID, job_argument, open_client, stage_option, task_option
 from slacktide._cli.output import remark, tally
 from slacktide._job import Job
+from slacktide.errors import NotFound
 from slacktide.results import JobStatus, LogChunk, TaskStatus
 from slacktide.spec import JobState, TaskState
 
@@ -85,6 +86,8 @@ def logs(job_id: int, follow: bool, stage: str | None, task: str | None) -> None
             remark(f"==> {chunk.stage} {chunk.index} <==")
         current = chunk.stage, chunk.index
         write_chunk(chunk)
+    if current is None and task and not next(job.tasks(stage=stage, task=task), None):
+        raise NotFound(f"job {job_id} has no task {task}: `slacktide status {job_id}` lists them")
     if current is None and sys.stderr.isatty():
         remark(f"no output; job {job_id} is {job.status().state}")
 

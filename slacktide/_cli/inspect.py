@@ -153,15 +153,10 @@ def _print_summary(job: JobStatus) -> None:
     say(f"User {job.user}, queue {job.queue}, priority {job.priority}")
     say(", ".join(f"{event} {moment(at)}" for event, at in times.items() if at is not None))
     if job.suspensions or job.requeues:
-        say(interruptions(job))
+        say(
+            f"{counted(job.suspensions, 'suspension')}, {counted(job.requeues, 'requeue')}, "
+            f"{format_duration(job.wasted_core_seconds)} of core time wasted"
+        )
     say()
     print_table(_STAGE_COLUMNS, job.stages)
     say()
-
-
-def interruptions(job: JobStatus) -> str:
-    return (
-        f"{counted(job.suspensions, 'suspension')} kept {format_duration(job.saved_core_seconds)} "
-        f"of core time, and {counted(job.requeues, 'requeue')} wasted "
-        f"{format_duration(job.wasted_core_seconds)}"
-    )

@@ -37,6 +37,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     "Run a cluster": {
         "server": ("rm.command:server", "Run the resource manager."),
         "agent": ("nodeagent.command:agent", "Offer this machine's cores to a cluster."),
+        "acquirer": ("acquirer.command:acquirer", "Keep a stable pool of nodes from a provider."),
         "invite": ("slacktide._cli.access:invite", "Let a node or a user in."),
         "login": ("slacktide._cli.access:login", "Join a cluster with an invite."),
         "revoke": ("slacktide._cli.access:revoke", "Shut a user or a node out."),
@@ -124,7 +125,8 @@ def main() -> NoReturn:
         sys.exit(128 + signal.SIGPIPE)
     except OSError as error:
         _drop_output()
-        _fail(1, f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        cause = error.strerror or str(error)
+        _fail(1, f"{error.filename}: {cause}" if error.filename else cause)
     sys.exit(0)
 
 

@@ -3,7 +3,6 @@
 All text that came from a user or a server passes through here, and leaves as plain text.
 """
 
-import dataclasses
 import json
 import sys
 import time
@@ -39,11 +38,12 @@ class Column(NamedTuple, Generic[T]):
 
 
 def say(text: str = "") -> None:
-    click.echo(printable(text))
+    print(printable(text))
 
 
 def remark(text: str) -> None:
-    click.echo(printable(text), err=True)
+    # Not click.echo, which would write past a progress bar's redirection, into the bar.
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -86,7 +86,10 @@ def print_json(document: object) -> None:
 
 
 def fields_of(result: Any) -> dict[str, object]:
-    return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    return {name: getattr(result, name) for name in result.__dataclass_fields__}
+
+
+_encode = json.JSONEncoder(default=fields_of).encode
 
 
 def tally(counts: Mapping[TaskState, int]) -> str:
@@ -113,7 +116,7 @@ def _json_pieces(value: object) -> Iterator[str]:
     elif isinstance(value, Iterator | list):
         yield "["
         for place, item in enumerate(value):
-            yield (",\n " if place else "") + json.dumps(item, default=fields_of)
+            yield (",\n " if place else "") + _encode(item)
         yield "]"
     else:
-        yield json.dumps(value, default=fields_of)
+        yield _encode(value)

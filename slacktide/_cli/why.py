@@ -93,7 +93,10 @@ def _print_explanation(why: Explanation) -> None:
     for label, text in (
         ("Why", why.summary),
         ("Remedy", why.remedy),
-        ("Chance", why.chance is not None and f"{why.chance:.1%} to finish with no shrink"),
+        (
+            "Chance",
+            why.chance is not None and f"{why.chance:.1%} to finish with no shrink, when placed",
+        ),
     ):
         if text:
             say(f"  {label + ':':8} {text}")
@@ -111,6 +114,6 @@ def _explain_node(answer: NodeExplanation, as_json: bool) -> None:
         print_json(answer)
         return
     node = answer.node
-    say(f"Node {node.name}: {node.state}, {node.used.cores} of {node.cores} cores in use")
+    say(f"Node {node.name}: {node.state}, with {counted(str(node.cores), 'core')}")
     for reason in answer.reasons:
         say(f"  {reason}")
