@@ -109,30 +109,32 @@ class Pool:
         elif now >= self.next_review(settings):
             self._review(settings, now)
         self._retire_surplus(settings, seen, now)
-        wanted = settings.size - len(self._in(Phase.JOINING, Phase.SERVING))
+        wanted = settings.size - len(self.named(Phase.JOINING, Phase.SERVING))
         return Plan(
             acquire=max(min(wanted, settings.max_nodes - len(self.members)), 0),
             drain={
                 name: self.members[name].since + settings.drain_seconds - now
-                for name in self._in(Phase.DRAINING)
+                for name in self.named(Phase.DRAINING)
                 if name in seen and not seen[name].draining
             },
-            release=tuple(self._in(Phase.SPENT)),
+            release=tuple(self.named(Phase.SPENT)),
         )
 
     def next_review(self, settings: PoolSettings) -> float:
         return (self.reviewed_at or 0.0) + settings.review_seconds
 
-    def _in(self, *phases: Phase) -> list[str]:
+    def named(self, *phases: Phase) -> list[str]:
         return [name for name, member in self.members.items() if member.phase in phases]
 
     def _records(self, *phases: Phase) -> dict[str, Record]:
-        return {name: record for name in self._in(*phases) if (record := self.members[name].record)}
+        return {
+            name: record for name in self.named(*phases) if (record := self.members[name].record)
+        }
 
     def _review(self, settings: PoolSettings, now: float) -> None:
         self.reviewed_at = now
         # A node whose replacement never came is judged afresh.
-        for name in self._in(Phase.OUTGOING)[len(self._in(Phase.JOINING)) :]:
+        for name in self.named(Phase.OUTGOING)[len(self.named(Phase.JOINING)) :]:
             self.members[name].phase = Phase.SERVING
         records = self._records(Phase.SERVING)
         for name, record in records.items():

@@ -1,0 +1,93 @@
+"""What the shell tells the fleet, and what the fleet asks of it."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from acquirer.policy import Sighting
+from acquirer.state import NodeKind
+
+
+@dataclass(frozen=True, slots=True)
+class NodeView:
+    sighting: Sighting
+    kind: NodeKind
+    connected: bool = True
+    useful_core_seconds: float = 0.0
+
+
+class Change(NamedTuple):
+    node: str
+    millicores: int
+    seconds_ago: float
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """The waiting tasks that more of this pool's nodes could start, and how many would do."""
+
+    tasks: int = 0
+    nodes: int = 0
+    # A smaller cluster would lower a maximum that tasks are waiting under.
+    held_by_fraction: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """One look at the cluster."""
+
+    nodes: Mapping[str, NodeView]
+    demand: Demand = Demand()
+    changes: Sequence[Change] = ()
+    sequence: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """The machines that a provider has."""
+
+    names: frozenset[str]
+    # Those whose agents have ended for good, each with its last words.
+    stopped: Mapping[str, str] = field(default_factory=dict)
+
+
+class Verb(enum.StrEnum):
+    CREATE = "create"
+    DELETE = "delete"
+    LIST = "list"
+
+
+class Call(NamedTuple):
+    verb: Verb
+    node: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    cause: str
+    # The provider may yet carry the call out.
+    in_doubt: bool = False
+
+
+Outcome = Listing | Failure | None
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """A line for the log."""
+
+    event: str
+    fields: Mapping[str, object]
+    warning: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Steps:
+    """To be taken only once the state is durable."""
+
+    calls: Sequence[Call]
+    # Each with the seconds that its tasks have left.
+    drain: Mapping[str, float]
+    # Deleted nodes, for the RM to forget.
+    forget: Sequence[str]

@@ -1,0 +1,37 @@
+"""Makes the provider that the settings name, and puts its calls' ends into the fleet's terms."""
+
+from pathlib import Path
+
+from acquirer.config import Settings
+from acquirer.events import Call, Failure, Outcome, Verb
+from acquirer.providers import InDoubt, Provider, ProviderError
+from acquirer.providers.command import CommandProvider
+from acquirer.providers.process import ProcessProvider
+
+
+def provider_for(settings: Settings, config: Path, prefix: str) -> Provider:
+    timeout, config = float(settings.provider_timeout), config.absolute()
+    if settings.command:
+        return CommandProvider(settings.command, prefix, config.parent, timeout)
+    if settings.process:
+        folder = Path(settings.process.work_dir or settings.state_folder / "nodes")
+        return ProcessProvider(settings.process, settings.node, folder, config)
+    # Slow to import.
+    from acquirer.providers.docker import DockerProvider
+
+    assert settings.docker
+    return DockerProvider(settings.docker, settings.node, prefix, timeout)
+
+
+def perform(provider: Provider, call: Call, invite: str = "") -> Outcome:
+    try:
+        match call.verb:
+            case Verb.CREATE:
+                provider.create(call.node, invite)
+            case Verb.DELETE:
+                provider.delete(call.node)
+            case Verb.LIST:
+                return provider.list()
+    except (ProviderError, OSError) as error:
+        return Failure(str(error), in_doubt=isinstance(error, InDoubt))
+    return None

@@ -1,0 +1,99 @@
+"""The state's file, and the lock that gives it to one acquirer."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from acquirer.config import Settings
+from acquirer.state import FORMAT, State
+from slacktide._home import write_private
+from slacktide._units import counted
+from slacktide.errors import Refused
+
+_FILE = "pool.json"
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with (folder / "pool.lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Refused(
+                f"another acquirer is already using {folder}: stop it first (SIGQUIT has it delete "
+                "its nodes), or give this one its own name and state_dir"
+            ) from None
+        yield
+
+
+def read(folder: Path) -> State | None:
+    path = folder / _FILE
+    try:
+        content = path.read_bytes()
+        found = msgspec.json.decode(content, type=_Header).format
+        if found != FORMAT:
+            raise Refused(
+                f"{path} has format {found}, and this release reads {FORMAT}: upgrade Slacktide"
+            )
+        state = msgspec.json.decode(content, type=State)
+        if state.machines.keys() != state.pool.members.keys():
+            raise ValueError("its two lists of nodes differ")
+    except FileNotFoundError:
+        return None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise Refused(
+            f"{path} is damaged ({error}): restore it, or delete the pool's machines by hand and "
+            "remove it"
+        ) from None
+    return state
+
+
+def resume(settings: Settings) -> State:
+    """The stored state or a new one, fitted to settings that may have changed."""
+    provider = settings.provider
+    prefix = f"{settings.name}-{secrets.token_hex(3)}"
+    state = read(settings.state_folder) or State(prefix=prefix, provider=provider)
+    if state.provider != provider and (alive := state.alive()):
+        raise Refused(
+            f"the pool still has {counted(len(alive), 'node')} from [acquirer.{state.provider}]: "
+            "put that table back and run with --release, or give the new pool another name"
+        )
+    made_with = msgspec.json.encode([settings.node, getattr(settings, provider)], enc_hook=int)
+    recipe = hashlib.sha256(made_with).hexdigest()
+    if recipe != state.recipe:
+        state.kinds.clear()
+    state.provider, state.recipe = provider, recipe
+    state.problems.clear()
+    return state
+
+
+def save(folder: Path, state: State) -> None:
+    write_private(folder / _FILE, msgspec.json.encode(state))
+    # The new name must outlive a power cut too, since a create may follow.
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Clock:
+    """Unix time at the start and monotonic from then on, so that no jump of the date moves it."""
+
+    def __init__(self, state: State) -> None:
+        self._offset = max(time.time(), state.now) - time.monotonic()
+
+    def now(self) -> float:
+        return self._offset + time.monotonic()
