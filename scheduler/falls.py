@@ -115,13 +115,13 @@ class Falls:
 
     def rate(self, slot: int, level: int, start: float, seconds: float) -> float:
         """Falls per second below a level, in millicores, over a task's run."""
-        rung = min(_rung(level), self._top.item(slot))
+        rung = min(_rung(level), self._standing.shape[1] - 1)
         age = start - self._regained_at.item(slot, rung) + _AGE_SECONDS
         by_age = _AGE_FALLS * math.log1p(seconds / age) / seconds
         return self._standing.item(slot, rung) * math.pow(by_age, _AGE_WEIGHT)
 
     def rates(self, slots: Column, levels: Column, start: float, seconds: float) -> Floats:
-        """`rate` for many nodes at once."""
+        """`rate` for many nodes at once. A level above a node's cores counts as its top."""
         rungs = np.minimum(_RUNG_COLUMN.searchsorted(levels), self._top[slots])
         cells = slots * self._standing.shape[1] + rungs
         age = start + _AGE_SECONDS - self._regained_at.take(cells)

@@ -72,9 +72,12 @@ class Mover:
         )
 
     def _goes_before(self, owner: Job, job: Job) -> bool:
+        if owner is job:
+            # Its tasks with no place at all come first: one may have just given up for this one.
+            return False
         policy = self._books.policy
         heads: dict[Queue, list[tuple[order.LineKey, Job]]] = {}
-        for each in {owner: None, job: None}:
+        for each in (owner, job):
             heads.setdefault(each.queue, []).append((order.line_key(each, policy), each))
         return order.next_job(heads, policy.order) is owner
 

@@ -64,10 +64,19 @@ class Patience:
             Outage(min(seconds, room_in), weight)
             for seconds, weight in self._outages(allocation, now - allocation.since)
         )
-        seconds = best_patience(
-            outages, allocation.progress(now) + _RELAUNCH_SECONDS + loss_seconds
-        )
+        restart = allocation.progress(now) + _RELAUNCH_SECONDS
+        if loss_seconds:
+            restart += max(loss_seconds - self._loss_in_place(allocation, now), 0.0)
+        seconds = best_patience(outages, restart)
         return now + max(seconds, _SHORTEST_SECONDS) if seconds else now
+
+    def _loss_in_place(self, allocation: Allocation, now: float) -> float:
+        """What later shrinks would cost it if it resumed where it is."""
+        slot, falls = allocation.node.slot, self._history.falls
+        used = self._nodes.capacity[CORES].item(slot) - self._nodes.free[CORES].item(slot)
+        left = seconds_left(allocation, now)
+        falls.refresh(now)
+        return falls.rate(slot, used + allocation.shape.millicores, now, left) * left * left / 2
 
     def _outages(self, allocation: Allocation, frozen_for: float) -> list[Outage]:
         """What would be left of each known outage that lasted longer than this one has."""
