@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 MAX_TASKS = 2_000_000
-MAX_CHANGES = 2_000_000
 MAX_NODES = 10_000
 
 

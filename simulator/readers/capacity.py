@@ -4,7 +4,7 @@ from pathlib import Path
 
 from simulator.readers.table import rows
 from simulator.readers.text import check_count, located, read_text
-from simulator.traces import MAX_CHANGES, MAX_NODES, Capacity, Step
+from simulator.traces import MAX_NODES, Capacity, Step
 from slacktide.errors import InvalidInput
 
 COLUMNS = ("time", "node", "cores")
@@ -13,11 +13,10 @@ COLUMNS = ("time", "node", "cores")
 def read_capacity(path: Path) -> Capacity:
     """Rows may come in any order. Of two for one node and time, the later counts."""
     by_node: dict[str, dict[float, Step]] = {}
-    for count, row in enumerate(rows(read_text(path), path, COLUMNS), 1):
+    for row in rows(read_text(path), path, COLUMNS):
         with located(path, row.line):
             step = Step(row.seconds("time"), row.millicores(), row.memory_bytes())
             by_node.setdefault(row.required("node"), {})[step.time] = step
-            check_count(count, MAX_CHANGES, "rows")
             check_count(len(by_node), MAX_NODES, "nodes")
     if not by_node:
         raise InvalidInput(f"{path} has no rows below its header: add one like 0,node-1,16")

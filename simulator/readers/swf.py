@@ -46,7 +46,6 @@ def parse_swf(text: str, source: object) -> Workload:
                     skipped[reason] += 1
                 else:
                     jobs.append(_job(cells[0], record))
-                check_count(len(jobs), MAX_TASKS, "jobs")
     notes = [f"Skipped {counted(count, 'record')} {why}." for why, count in skipped.items()]
     return Workload(jobs, notes)
 

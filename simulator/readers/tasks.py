@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from simulator.readers.table import Row, rows
 from simulator.readers.text import check_count, located
-from simulator.traces import MAX_TASKS, Job, Stage, Workload
+from simulator.traces import Job, Stage, Workload
 from slacktide._validation import MAX_STAGES
 from slacktide.errors import InvalidInput
 
 COLUMNS = ("job", "submit", "cores", "estimate", "duration")
+MAX_LINKS = 1_000_000
 _NO_ESTIMATE = frozenset({"", "-", "-1", "na", "n/a", "nan", "null", "none"})
 
 
@@ -42,9 +43,8 @@ class _Draft:
 
 def parse_tasks(text: str, source: object) -> Workload:
     drafts: dict[str, _Draft] = {}
-    for count, row in enumerate(rows(text, source, COLUMNS), 1):
+    for row in rows(text, source, COLUMNS):
         with located(source, row.line):
-            check_count(count, MAX_TASKS, "tasks")
             job, submission = row.required("job"), _submission(row)
             draft = drafts.setdefault(job, _Draft(row.line, submission))
             _check_agreement(job, draft, submission)
@@ -93,6 +93,8 @@ def _job(job: str, draft: _Draft) -> Job:
     arrays: dict[str, list[str]] = {}
     for position, kind in enumerate(draft.durations):
         arrays.setdefault(kind.stage, []).append(f"s{position}")
+    links = sum(len(arrays.get(name, ())) for kind in draft.durations for name in kind.after)
+    check_count(links, MAX_LINKS, "links between kinds of task in this job")
     stages = []
     for position, (kind, durations) in enumerate(draft.durations.items()):
         if unknown := [name for name in kind.after if name not in arrays]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gzip
-import io
 import math
 import re
 import unicodedata
@@ -14,7 +13,10 @@ from slacktide._units import MAX_SECONDS, format_size
 from slacktide.errors import InvalidInput
 
 MAX_FILE_BYTES = 256 * 2**20
+MAX_LINES = 2_000_000
+MAX_LINE_LENGTH = 100_000
 
+_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+")
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}([,.\s'_])[0-9]{3}(?:\1[0-9]{3})*(?:(?!\1)[.,][0-9]*)?")
 _EITHER = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
@@ -40,7 +42,11 @@ def read_text(path: Path) -> str:
 
 
 def lines(text: str) -> Iterator[str]:
-    return iter(io.StringIO(text, newline=None))
+    """With their endings. Too many are refused before any is read."""
+    check_count(max(text.count("\n"), text.count("\r")), MAX_LINES, "lines in a file")
+    for line in _LINE.finditer(text):
+        check_count(line.end() - line.start(), MAX_LINE_LENGTH, "characters in a line")
+        yield line[0]
 
 
 @contextlib.contextmanager

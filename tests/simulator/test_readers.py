@@ -103,6 +103,8 @@ def test_a_workload_as_people_save_it_reads_the_same(saved, content):
         (TASKS.strip() + ",priority\n1,0,1,5,5,9\n", "from 1 .* to 5"),
         (TASKS.strip() + ",after\n1,0,1,5,5,map\n", "no stage 'map'"),
         (WORKLOAD.encode("utf-16"), "not UTF-8"),
+        (TASKS + "x\n" * 2_000_000, "more lines in a file than the limit of 2,000,000"),
+        (TASKS + "," * 200_000, "more characters in a line"),
         (SWF + "4 40 5\n", "line 6: an SWF record has 18 fields"),
         ("job0\t1\t1\t5\t5\t5\njob1\t2\n", "line 2: a SWIM record has 6 fields"),
         ('{"workflow": {"tasks": []}}', "not WfFormat 1.5"),
