@@ -97,6 +97,7 @@ class _Daemon:
             self._turn()
             unfinished = state.alive() if _SERVER in state.problems else list(state.machines)
             if not unfinished and fleet.knows_provider:
+                self._store()
                 return
             if left is None or len(unfinished) < left:
                 deadline = self._clock.now() + 2 * self._settings.provider_timeout
@@ -158,8 +159,7 @@ class _Daemon:
         for name in steps.forget:
             if self._server.forget(name):
                 self._fleet.forgotten(name)
-                self._store()
-                # Its place is free for another.
+                # Another turn at once, which stores this and may fill the place.
                 self._inbox.put(None)
 
     def _begin(self, call: Call) -> None:

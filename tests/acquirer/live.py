@@ -4,6 +4,8 @@ import json
 import signal
 import sys
 
+from acquirer import store
+from acquirer.policy import Pool
 from tests.acquirer import cloud
 from tests.harness import eventually
 
@@ -73,11 +75,8 @@ class LivePool:
     def until_settled(self, count):
         """Wait for so many nodes, all in service, and return their names."""
 
-        def settled():
-            phases = self.phases()
-            return list(phases.values()) == ["serving"] * count and [*phases, None]
-
-        return self.until(settled)[:-1]
+        self.until(lambda: list(self.phases().values()) == ["serving"] * count)
+        return list(self.phases())
 
     def until_listed(self, times=3):
         """Let the cloud be listed a few more times, and so the acquirer decide as often."""
@@ -98,11 +97,13 @@ class LivePool:
     def state_folder(self):
         return self.cluster.home / "acquirer" / "pool"
 
+    def stored(self):
+        """The policy's pool, from the file, since --status is too slow to poll."""
+        state = store.read(self.state_folder)
+        return state.pool if state else Pool()
+
     def phases(self):
-        """From the file, since --status is too slow to poll."""
-        path = self.state_folder / "pool.json"
-        members = json.loads(path.read_text())["pool"]["members"] if path.exists() else {}
-        return {name: member["phase"] for name, member in members.items()}
+        return {name: member.phase for name, member in self.stored().members.items()}
 
     def on_server(self):
         return {node.name: node for node in self.cluster.client.nodes()}
