@@ -1,6 +1,6 @@
 """The jobs that have a task ready to start, kept in order."""
 
-from bisect import insort
+from bisect import bisect_left, insort
 from collections import Counter
 from typing import NamedTuple
 
@@ -105,8 +105,10 @@ class Backlog:
         if job in self.waiting:
             self.lines.add(job)
 
-    def goes_before(self, job: Job, other: Job) -> bool:
-        return order.line_key(job, self._policy) < order.line_key(other, self._policy)
+    def admitted_before(self, job: Job) -> int | None:
+        """How many will be, if it waits for admission."""
+        key = self._admission_keys.get(job)
+        return None if key is None else bisect_left(self.unadmitted[job.queue], (key,))
 
     def narrowest(self) -> int:
         """No waiting task asks for fewer millicores."""

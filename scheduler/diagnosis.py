@@ -93,8 +93,8 @@ def diagnose(books: Books, request: Request, now: float) -> Obstacle:
     if impossible := never_fits(books, shape):
         return impossible
     if not job.admitted:
-        line = [other for _, other in books.backlog.unadmitted.get(job.queue, [])]
-        return NotAdmitted(line.index(job)) if job in line else Starting()
+        ahead = books.backlog.admitted_before(job)
+        return Starting() if ahead is None else NotAdmitted(ahead)
     large_enough = nodes.fits_when_empty(shape)
     if not large_enough.any():
         once = nodes.could_ever_fit(shape)
@@ -105,10 +105,7 @@ def diagnose(books: Books, request: Request, now: float) -> Obstacle:
         return limits[0]
     fits = nodes.fits_now(shape)
     if not fits.any():
-        ahead = sum(
-            other.queue is job.queue and books.backlog.goes_before(other, job)
-            for other in books.backlog.waiting
-        )
+        ahead = books.backlog.lines.count_before(job)
         scarcest = nodes.scarcest(nodes.free, shape, large_enough)
         reservation = books.reservations.by_holder.get(request)
         return NoRoom(*scarcest, int(large_enough.sum()), ahead, reservation)

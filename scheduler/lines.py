@@ -43,6 +43,12 @@ class Lines:
         }
         return order.next_job(heads, self._policy.order)
 
+    def count_before(self, job: Job) -> int:
+        """In its queue."""
+        key = (order.line_key(job, self._policy),)
+        lines = (line for kind, line in self._by_kind.items() if kind[0] is job.queue)
+        return sum(bisect_left(line, key) for line in lines)
+
     def add(self, job: Job) -> None:
         if job not in self._places:
             self._reveal_kind_of(job)

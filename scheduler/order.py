@@ -46,7 +46,8 @@ def next_job(heads: Mapping[Queue, Iterable[tuple[LineKey, Job]]], order: Order)
     top = max(job.priority for job in firsts)
     if top >= NORMAL_PRIORITY:
         firsts = [job for job in firsts if job.priority == top or job.starved]
-    return min(firsts, key=_queue_key)
+    depth = max(len(queue.lineage) for queue in heads) - 1
+    return min(firsts, key=lambda job: _queue_key(job, depth))
 
 
 def _submit_key(job: Job) -> tuple[float, int]:
@@ -75,7 +76,7 @@ def _first_in_queue(queue: Queue, heads: list[tuple[LineKey, Job]]) -> Job:
     return min(heads, key=key)[1]
 
 
-def _queue_key(job: Job) -> list[tuple[int, float, float]]:
+def _queue_key(job: Job, depth: int) -> list[tuple[int, float, float]]:
     """From the top down: guarantees first, then whoever is starved, then the busiest borrower."""
     key = []
     for queue in reversed(job.queue.lineage[:-1]):
@@ -86,4 +87,5 @@ def _queue_key(job: Job) -> list[tuple[int, float, float]]:
             key.append((1, job.waiting_since, 0.0))
         else:
             key.append((2, -queue.busy_ratio(), fill))
-    return [*key, (0, job.waiting_since, job.id)]
+    # Keys are equally long, so that a tie goes to the longer wait and not to the deeper queue.
+    return [*key, *[(0, 0.0, 0.0)] * (depth - len(key)), (0, job.waiting_since, job.id)]

@@ -49,6 +49,12 @@ def test_a_task_passes_one_that_does_not_fit():
     assert cluster.running(cluster.submit(estimate=100)) == 1
 
 
+def test_why_counts_the_jobs_that_will_go_first():
+    cluster = cluster_of(1, queues=ONE_QUEUE)
+    jobs = [cluster.submit(estimate=estimate) for estimate in (1, 30, 10, 11, 500)]
+    assert [cluster.why(job).jobs_ahead for job in jobs[1:]] == [2, 0, 1, 3]
+
+
 def test_fifo_is_one_line_by_submit_time():
     queues = (QueueSettings(name="a"), QueueSettings(name="b"))
     jobs = [

@@ -13,10 +13,10 @@ from tests.virtual import GIB, ONE_QUEUE, VirtualCluster, cluster_of
 LONGEST = 10
 
 
-def start_bound(policy, priority):
-    """For a job that no other has outwaited, beside no frozen task."""
+def start_bound(policy, priority, ahead=0):
+    """As for a queue at the top of the tree, which has the tightest."""
     ageing = (6.1 - priority) * policy.age_after_seconds
-    return max(ageing, policy.reserve_after_seconds) + 4 * LONGEST
+    return max(ageing, policy.reserve_after_seconds) + 4 * (ahead + 1) * LONGEST
 
 
 def finish_bound(policy, priority):
@@ -52,6 +52,7 @@ def settings_and_queues(draw):
         one_of(
             (QueueSettings(name="p", max=cap, children=(a, b)),),
             (QueueSettings(name="a", share=share, max=cap), QueueSettings(name="b")),
+            (QueueSettings(name="a", share=share), QueueSettings(name="p", children=(b,))),
             (QueueSettings(name="a", share=share, user_max=cap), QueueSettings(name="b")),
         )
     )
@@ -95,16 +96,39 @@ def test_priority_1_finishes_under_an_endless_stream_of_priority_5(
 
 
 @settings(max_examples=examples(10))
-@given(settings_and_queues(), NODES, one_of(3, 1, 5), one_of(1, 2, 3), one_of(1, LONGEST))
+@given(
+    settings_and_queues(), NODES, one_of(3, 1, 5), one_of(1, 2, 3), one_of(1, LONGEST), one_of(0, 2)
+)
 def test_a_wide_task_starts_under_an_endless_stream_of_narrower_ones(
-    setup, nodes, priority, width, estimate
+    setup, nodes, priority, width, estimate, ahead
 ):
     policy, queue, other = setup
     cluster, stream = busy_cluster(
         policy, nodes, priority=priority, queue=other, cores=width, estimate=estimate
     )
-    job = cluster.submit(priority=priority, queue=queue, cores=4, estimate=LONGEST)
-    assert stream.flow(start_bound(policy, priority), until=lambda: job in cluster.granted())
+    wide = {"priority": priority, "cores": 4, "estimate": LONGEST, "takes": LONGEST}
+    for _ in range(ahead):
+        cluster.submit(queue=other, **wide)
+    job = cluster.submit(queue=queue, **wide)
+    bound = start_bound(policy, priority, ahead)
+    assert stream.flow(bound, until=lambda: job in cluster.granted())
+
+
+def test_queues_that_hold_nothing_take_turns_whatever_their_depth():
+    deep = QueueSettings(name="p", children=(QueueSettings(name="p.deep"),))
+    cluster = cluster_of(1, queues=(deep, QueueSettings(name="top")))
+    first = cluster.submit(queue="deep", tasks=9, takes=1)
+    cluster.advance(0.5)
+    second = cluster.submit(queue="top", tasks=9, takes=1)
+    cluster.advance(4)
+    assert cluster.granted() == [first, first, second, first, second]
+
+
+def test_a_task_that_is_stopped_as_soon_as_it_starts_becomes_immune_too():
+    policy = Policy(queues=ONE_QUEUE, age_after_seconds=5, immune_after_seconds=15)
+    cluster, stream = busy_cluster(policy, [1], priority=5, memory_bytes=GIB)
+    job = cluster.submit(priority=1, takes=LONGEST)
+    assert stream.flow(finish_bound(policy, 1), until=lambda: cluster.state(job) == "succeeded")
 
 
 def test_waiting_raises_a_jobs_rank_above_newer_work():
