@@ -1,0 +1,228 @@
+"""Holds back an attempt's start until its files are here, and its end until they are delivered."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import structlog
+
+from nodeagent.accounts import Account
+from nodeagent.config import AgentSettings
+from nodeagent.core.messages import Ending, EndKind, Launch
+from nodeagent.core.node import Node
+from nodeagent.files.errand import Errand
+from nodeagent.files.tickets import KEPT_DAYS, Ticket, Tickets, expire_kept, keep_folder
+from nodeagent.keeper.protocol import Exited, Kept
+from nodeagent.membership import Membership
+from nodeagent.workdir import WorkDir
+from slacktide.api.v1.files_pb2 import HeldAttempt
+from slacktide.errors import AccessDenied, NotFound, Refused, SlacktideError, Unreachable
+
+log = structlog.get_logger()
+
+_AT_ONCE = 4
+_TRIES = 3
+_PAUSE_SECONDS = 0.5
+# While the agent's own stream is down, only every so many pauses end in a try.
+_PAUSES_WHILE_AWAY = 30
+_EXPIRE_EVERY_SECONDS = 3600
+# The command ran to its own end. What one that failed has left may show why it did.
+_COLLECTED_AFTER = (EndKind.EXITED, EndKind.TIME_LIMIT, EndKind.OUT_OF_MEMORY)
+
+OnEnd = Callable[[Exited], None]
+
+
+class Courier:
+    def __init__(
+        self,
+        settings: AgentSettings,
+        work: WorkDir,
+        membership: Membership,
+        node: Node,
+        settle: Callable[[], None],
+    ) -> None:
+        self._settings = settings
+        self._kept = work.kept
+        self._membership = membership
+        self._node = node
+        self._settle = settle
+        self._tickets = Tickets(work.tickets)
+        self._threads = ThreadPoolExecutor(2 * _AT_ONCE, "files")
+        self._incoming = asyncio.Semaphore(_AT_ONCE)
+        self._outgoing = asyncio.Semaphore(_AT_ONCE)
+        self._work: dict[int, asyncio.Task[None]] = {}
+        # For each attempt whose command has ended: what reports that, given a kind and a detail.
+        self._held_back: dict[int, Callable[[str, str], None]] = {}
+        self._stops: dict[int, tuple[str, str]] = {}
+
+    async def expire_for_ever(self) -> None:
+        while True:
+            expire_kept(self._kept)
+            await asyncio.sleep(_EXPIRE_EVERY_SECONDS)
+
+    async def close(self) -> None:
+        for task in self._work.values():
+            task.cancel()
+        await asyncio.gather(*self._work.values(), return_exceptions=True)
+
+    def adopt(
+        self, kept: Sequence[Kept], exits: Sequence[Exited], on_end: OnEnd
+    ) -> tuple[list[Kept], list[Exited]]:
+        """The same, except that a task whose files are still to be delivered has not ended."""
+        self._tickets.load({task.key for task in kept} | {exited.key for exited in exits})
+        live, ended = list(kept), []
+        for exited in exits:
+            ticket = self._tickets.by_key.get(exited.key)
+            if ticket and ticket.verdict:
+                if ticket.keep:
+                    keep_folder(ticket)
+                ended.append(replace(exited, kind=ticket.verdict[0], detail=ticket.verdict[1]))
+            elif ticket and self.collect(exited, on_end):
+                live.append(Kept(exited.key, ticket.note, exited.run_seconds, stopping=False))
+            else:
+                ended.append(exited)
+        return live, ended
+
+    def deliver(
+        self, attempt: int, scratch: str, account: Account | None, then: Callable[[], None]
+    ) -> None:
+        """Fill the scratch folder and call `then`, or else end the attempt."""
+
+        async def fill() -> None:
+            try:
+                async with self._incoming:
+                    await self._persist(attempt, scratch, account, Errand.unpack)
+            except SlacktideError as error:
+                detail = f"cannot put the job's files in its scratch folder: {error}"
+                self._node.ended(attempt, Ending(EndKind.INPUT_FAILED, detail))
+            else:
+                then()
+            self._settle()
+
+        self._start(attempt, fill())
+
+    def expect(self, launch: Launch, account: Account | None, note: dict[str, Any]) -> None:
+        """Call this before the task is spawned."""
+        if patterns := list(launch.template.collect):
+            name = f"job-{launch.template.job}-{os.path.basename(note['scratch'])}"
+            ticket = Ticket(patterns, account, str(self._kept / name), note)
+            self._tickets.save(str(launch.attempt), ticket)
+
+    def collect(self, exited: Exited, on_end: OnEnd) -> bool:
+        """False if there is nothing to collect. Otherwise `on_end` follows, unless released."""
+        attempt, ticket = int(exited.key), self._tickets.by_key.get(exited.key)
+        if not (ticket and exited.started and exited.kind in _COLLECTED_AFTER):
+            return False
+        if attempt not in self._held_back:
+            self._held_back[attempt] = functools.partial(self._conclude, exited, ticket, on_end)
+            self._start(attempt, self._collect(exited, ticket))
+        return True
+
+    def stop(self, attempt: int, kind: EndKind, detail: str) -> None:
+        """Work that is done should not be done again, so a delivery goes on while it can."""
+        if str(attempt) in self._tickets.by_key:
+            self._stops[attempt] = kind, detail
+            if self._node.leaving:
+                loop = asyncio.get_running_loop()
+                loop.call_later(self._settings.kill_grace, self._give_up, attempt)
+
+    def release(self, attempt: int) -> None:
+        self._held_back.pop(attempt, None)
+        self._stops.pop(attempt, None)
+        if task := self._work.pop(attempt, None):
+            task.cancel()
+
+    def forget(self, attempts: Iterable[int]) -> None:
+        for attempt in attempts:
+            self._tickets.delete(str(attempt))
+
+    def _start(self, attempt: int, work: Coroutine[None, None, None]) -> None:
+        self._work[attempt] = asyncio.create_task(work)
+
+    def _give_up(self, attempt: int) -> None:
+        if attempt in self._held_back:
+            self._held_back[attempt](*self._stops[attempt])
+
+    async def _collect(self, exited: Exited, ticket: Ticket) -> None:
+        attempt, succeeded = int(exited.key), exited.kind == EndKind.EXITED and not exited.exit_code
+        try:
+            async with self._outgoing:
+                unmatched = await self._persist(
+                    attempt, ticket.scratch, ticket.account, lambda e: e.pack(ticket.patterns)
+                )
+            trouble = unmatched if succeeded else ""
+        except AccessDenied as error:
+            # The server no longer wants the attempt, whether or not its order has arrived.
+            self._held_back[attempt](*self._stops.get(attempt, (EndKind.EVICTED, str(error))))
+            return
+        except SlacktideError as error:
+            trouble = str(error)
+        kind, detail = exited.kind, exited.detail
+        if trouble:
+            ticket.keep = True
+            log.warning("files were not collected", attempt=attempt, kept_in=ticket.refuge)
+            refusal = (
+                f"cannot collect its files: {trouble}. They stay on {self._settings.name} for "
+                f"{KEPT_DAYS} days, in {ticket.refuge}"
+            )
+            if succeeded:
+                kind, detail = EndKind.COLLECT_FAILED, refusal
+            else:
+                detail = f"{detail or f'exited with code {exited.exit_code}'}; {refusal}"
+        self._held_back[attempt](kind, detail)
+
+    def _conclude(
+        self, exited: Exited, ticket: Ticket, on_end: OnEnd, kind: str, detail: str
+    ) -> None:
+        """The verdict is stored first, or the next agent would go by the exit code alone."""
+        ticket.verdict = kind, detail
+        # Without it the next agent finds no folder to collect, and the task fails.
+        with contextlib.suppress(OSError):
+            self._tickets.save(exited.key, ticket)
+        if ticket.keep:
+            keep_folder(ticket)
+        on_end(replace(exited, kind=kind, detail=detail))
+        self._settle()
+
+    async def _persist(
+        self, attempt: int, folder: str, account: Account | None, job: Callable[[Errand], str]
+    ) -> str:
+        """Waits out the server's absence, however long. Other faults get a few tries."""
+        faults = 0
+        while True:
+            try:
+                return await self._try(attempt, folder, account, job)
+            except Unreachable:
+                pass
+            except (OSError, NotFound) as error:
+                if (faults := faults + 1) == _TRIES:
+                    raise Refused(getattr(error, "strerror", None) or str(error)) from None
+            for _ in range(_PAUSES_WHILE_AWAY):
+                await asyncio.sleep(_PAUSE_SECONDS)
+                if self._node.connected:
+                    break
+
+    async def _try(
+        self, attempt: int, folder: str, account: Account | None, job: Callable[[Errand], str]
+    ) -> str:
+        credentials = await self._membership.credentials()
+        held = HeldAttempt(incarnation=self._node.incarnation, attempt=attempt)
+        errand = Errand(credentials, held, folder, account)
+
+        def run() -> str:
+            with contextlib.closing(errand):
+                return job(errand)
+
+        running = asyncio.get_running_loop().run_in_executor(self._threads, run)
+        # Once aborted, it ends with an error that nobody waits for.
+        running.add_done_callback(lambda done: done.exception())
+        try:
+            return await asyncio.shield(running)
+        except asyncio.CancelledError:
+            errand.abort()
+            raise

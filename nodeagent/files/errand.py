@@ -1,0 +1,103 @@
+"""One transfer between a scratch folder and the server. It blocks, so a thread runs it."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from nodeagent.accounts import Account
+from slacktide._bundles import Entry, size_of
+from slacktide._connection import Connection
+from slacktide._home import Credentials
+from slacktide._text import quoted
+from slacktide._transfer import Transfers
+from slacktide.api.v1.files_pb2 import HeldAttempt
+from slacktide.errors import Refused
+
+_PORTER = (sys.executable, "-P", "-X", "utf8", "-m", "nodeagent.files.porter")
+# All that the porter gets of the agent's environment: what its interpreter may need to start.
+_INTERPRETER_VARIABLES = ("PYTHON", "LD_LIBRARY_PATH")
+_SILENCE_SECONDS = 300
+_MAX_ANSWER_BYTES = 16 * 2**20
+
+
+class Errand:
+    """Raises OSError if the porter dies or falls silent."""
+
+    def __init__(
+        self, credentials: Credentials, held: HeldAttempt, folder: str, account: Account | None
+    ) -> None:
+        self._order = {"folder": folder, "account": account and asdict(account)}
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(_SILENCE_SECONDS)
+        with theirs:
+            # With no `user`, this is a vfork, which is safe beside gRPC's threads.
+            self._porter = subprocess.Popen(
+                _PORTER,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=subprocess.DEVNULL,
+                env={k: v for k, v in os.environ.items() if k.startswith(_INTERPRETER_VARIABLES)},
+                start_new_session=True,
+            )
+        self._answers = self._socket.makefile("rb")
+        # A connection of its own, so that no heartbeat queues behind a chunk.
+        self._connection = Connection(credentials)
+        self._transfers = Transfers(self._connection, held=held)
+
+    def abort(self) -> None:
+        """Makes the thread return soon."""
+        self._porter.kill()
+        self._connection.close()
+
+    def close(self) -> None:
+        self.abort()
+        self._answers.close()
+        self._socket.close()
+        self._porter.wait()
+
+    def unpack(self) -> str:
+        # A porter that gives up says why, and then stops listening.
+        with contextlib.suppress(ConnectionError):
+            self._say({**self._order, "patterns": []})
+            sizes = []
+            for bundle in self._transfers.bundles():
+                self._say(bundle)
+                sizes.append((bundle.id, size_of(bundle.entries)))
+            self._socket.sendall(b"\n")
+            for piece in self._transfers.download(sizes):
+                self._socket.sendall(piece)
+        self._hear()
+        return ""
+
+    def pack(self, patterns: Sequence[str]) -> str:
+        """Returns a sentence about patterns that matched nothing, if there were any."""
+        self._say({**self._order, "patterns": patterns})
+        answer = self._hear()
+        entries, note = [Entry(*entry) for entry in answer["entries"]], answer["note"]
+        self._transfers.upload(entries, self._read, note)
+        if not answer["unmatched"]:
+            return ""
+        return f"nothing matches {quoted(answer['unmatched'][0])}" + (note and f" ({note})")
+
+    def _say(self, message: object) -> None:
+        self._socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def _hear(self) -> dict[str, Any]:
+        line = self._answers.readline(_MAX_ANSWER_BYTES)
+        if not line.endswith(b"\n"):
+            raise OSError("the process that moves them ended early")
+        answer: dict[str, Any] = json.loads(line)
+        if "error" in answer:
+            raise Refused(answer["error"])
+        return answer
+
+    def _read(self, size: int) -> bytes:
+        if len(data := self._answers.read(size)) < size:
+            raise OSError("they changed while they were being sent")
+        return data

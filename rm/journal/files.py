@@ -1,0 +1,244 @@
+"""The bundles of files in the journal. Each call is one short transaction, so commits go on."""
+
+import hashlib
+import shutil
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.msgpack import Decoder, encode
+
+from jobmanager.records import Task
+from rm.journal.database import translated
+from slacktide._bundles import (
+    CHUNK_BYTES,
+    MAX_COLLECTED_BYTES,
+    MAX_COLLECTED_ENTRIES,
+    Entry,
+    size_of,
+)
+from slacktide._units import format_size
+from slacktide.errors import InvalidInput, NotFound, Refused
+from slacktide.spec import TaskState
+
+# How long a bundle may stay unfinished, or without a job.
+ABANDONED_SECONDS = 3600.0
+# What one user may have uploaded for jobs that are not submitted yet.
+MAX_UNUSED_BYTES = 4 * 2**30
+# Files must never take the room that the jobs' own records need.
+_SPARE_DISK_BYTES = 256 * 2**20
+_ROW_BYTES = 4096
+_SWEPT_CHUNKS = 32
+_SWEPT_BUNDLES = 500
+_LARGEST_ID = 2**63 - 1
+
+_UNUSED = "job IS NULL AND NOT EXISTS (SELECT 1 FROM bundle_uses WHERE bundle = id)"
+_listing = Decoder(tuple[list[Entry], str]).decode
+_task = Decoder(Task).decode
+
+
+class Origin(NamedTuple):
+    """Whose a bundle is, and which attempt collected it if one did."""
+
+    user: str
+    job: int | None = None
+    stage: int | None = None
+    task: int | None = None
+    attempt: int | None = None
+
+
+class Stored(NamedTuple):
+    origin: Origin
+    size: int
+    received: int
+
+
+class FileReader:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._query = database.execute
+
+    def find(self, bundle: int) -> Stored:
+        row = self._query(
+            "SELECT bytes, received, user, job, stage, task, attempt FROM bundles WHERE id = ?",
+            (min(bundle, _LARGEST_ID),),
+        ).fetchone()
+        if row is None:
+            raise NotFound(f"bundle {bundle} of files has been replaced or deleted: try again")
+        return Stored(Origin(*row[2:]), *row[:2])
+
+    def listing(self, bundle: int) -> tuple[list[Entry], str]:
+        """Its entries and its note."""
+        [(listing,)] = self._query("SELECT listing FROM bundle_lists WHERE bundle = ?", (bundle,))
+        return _listing(listing)
+
+    def collected(
+        self, job: int, first: tuple[int, int], last_stage: int, limit: int
+    ) -> list[tuple[int, int, int | None]]:
+        """Stage, task and bundle, from `first` on. The bundle is None if it does not count."""
+        rows = self._query(
+            "SELECT stage, task, id, attempt, received = bytes AND state IN (?, ?), record "
+            "FROM bundles JOIN tasks USING (job, stage, task) "
+            "WHERE job = ? AND (stage, task) >= (?, ?) AND stage <= ? "
+            "ORDER BY stage, task LIMIT ?",
+            (TaskState.SUCCEEDED, TaskState.FAILED, job, *first, last_stage, limit),
+        )
+        return [
+            (stage, task, bundle if final and _last_attempt(record) == attempt else None)
+            for stage, task, bundle, attempt, final, record in rows
+        ]
+
+    def chunks(self, bundle: int, offset: int) -> Iterator[bytes]:
+        while row := self._query(
+            "SELECT data FROM bundle_chunks WHERE bundle = ? AND start = ?",
+            (bundle, min(offset, _LARGEST_ID)),
+        ).fetchone():
+            yield row[0]
+            offset += len(row[0])
+
+
+class FileWriter:
+    def __init__(self, database: sqlite3.Connection, path: Path) -> None:
+        self._database = database
+        self._query = database.execute
+        self._path = path
+        self._reader = FileReader(database)
+
+    def begin(
+        self, origin: Origin, entries: Sequence[Entry], note: str, now: float
+    ) -> tuple[int, bool]:
+        """The bundle's id, and whether it is complete. It replaces any earlier one of its task."""
+        listing, size = encode((entries, note)), size_of(entries)
+        digest = hashlib.sha256(encode(origin) + listing).digest()
+        weight = size + len(listing) + _ROW_BYTES
+        with self._transaction():
+            if same := self._query(
+                "SELECT id FROM bundles WHERE digest = ? AND received = bytes", (digest,)
+            ).fetchone():
+                self._touch(same[0], now)
+                return same[0], True
+            self._check_disk(weight)
+            if origin.job is None:
+                self._check_unused(origin.user, weight)
+            else:
+                self._discard("job = ? AND stage = ? AND task = ?", origin[1:4])
+                self._add_to_job(origin.job, size, len(entries))
+            bundle = self._query(
+                "INSERT INTO bundles VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, 0, ?, ?, ?)",
+                (*origin, digest, size, len(entries), weight, now),
+            ).lastrowid
+            self._query("INSERT INTO bundle_lists VALUES (?, ?)", (bundle, listing))
+        assert bundle
+        return bundle, not size
+
+    def append(self, bundle: int, offset: int, data: bytes, now: float) -> None:
+        """A chunk that has arrived before is ignored."""
+        with self._transaction():
+            stored = self._reader.find(bundle)
+            if offset < stored.received:
+                return
+            expected = min(CHUNK_BYTES, stored.size - stored.received)
+            if offset > stored.received or len(data) != expected or not data:
+                raise InvalidInput(
+                    f"bundle {bundle} takes {expected:,} more bytes at {stored.received:,} next"
+                )
+            self._check_disk(len(data))
+            self._query("INSERT INTO bundle_chunks VALUES (?, ?, ?)", (bundle, offset, data))
+            self._query(
+                "UPDATE bundles SET received = ?, touched_at = ? WHERE id = ?",
+                (offset + len(data), now, bundle),
+            )
+
+    def claim(self, user: str, bundles: Iterable[int], now: float) -> None:
+        """Check that a job of this user's may use them, and keep them until it is durable."""
+        with self._transaction():
+            for bundle in bundles:
+                stored = self._reader.find(bundle)
+                if stored.origin != Origin(user) or stored.received < stored.size:
+                    raise InvalidInput(f"bundle {bundle} is not a finished upload of {user}'s")
+                self._touch(bundle, now)
+
+    def sweep(self, now: float) -> bool:
+        """Delete some of what is abandoned, or whose job is gone. True if there may be more."""
+        with self._transaction():
+            if self._erase_discarded():
+                return True
+            gone = "job NOT IN (SELECT id FROM jobs)"
+            self._query(f"DELETE FROM bundle_uses WHERE {gone}")
+            if self._discard(f"job IN (SELECT job FROM collected_totals WHERE {gone})", ()):
+                return True
+            self._query(f"DELETE FROM collected_totals WHERE {gone}")
+            abandoned = f"touched_at < ? AND (received < bytes OR ({_UNUSED}))"
+            return self._discard(abandoned, (now - ABANDONED_SECONDS,))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with translated(self._path, "write"), self._database:
+            self._query("BEGIN IMMEDIATE")
+            yield
+
+    def _touch(self, bundle: int, now: float) -> None:
+        self._query("UPDATE bundles SET touched_at = ? WHERE id = ?", (now, bundle))
+
+    def _check_disk(self, size: int) -> None:
+        [(reusable,)] = self._query(
+            "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+        )
+        if shutil.disk_usage(self._path).free + reusable < size + _SPARE_DISK_BYTES:
+            raise Refused("the server's disk is too full to take the files")
+
+    def _check_unused(self, user: str, weight: int) -> None:
+        [(unused,)] = self._query(
+            f"SELECT total(weight) FROM bundles WHERE user = ? AND {_UNUSED}", (user,)
+        )
+        if unused + weight > MAX_UNUSED_BYTES:
+            raise Refused(
+                f"{user}'s uploads that no job uses are at the limit of "
+                f"{format_size(MAX_UNUSED_BYTES)}: they are deleted after an hour"
+            )
+
+    def _add_to_job(self, job: int, size: int, entries: int) -> None:
+        self._query("INSERT OR IGNORE INTO collected_totals VALUES (?, 0, 0)", (job,))
+        if not self._query(
+            "UPDATE collected_totals SET bytes = bytes + ?1, entries = entries + ?2 "
+            "WHERE job = ?3 AND bytes + ?1 <= ?4 AND entries + ?2 <= ?5",
+            (size, entries, job, MAX_COLLECTED_BYTES, MAX_COLLECTED_ENTRIES),
+        ).rowcount:
+            raise Refused(
+                f"the job's tasks together would pass the limit of "
+                f"{format_size(MAX_COLLECTED_BYTES)} or {MAX_COLLECTED_ENTRIES:,} files"
+            )
+
+    def _discard(self, condition: str, values: Sequence[object]) -> bool:
+        """They are out of sight at once. Their chunks, which take time to delete, go later."""
+        rows = self._query(
+            f"SELECT id, job, bytes, entries FROM bundles WHERE {condition} LIMIT ?",
+            (*values, _SWEPT_BUNDLES),
+        ).fetchall()
+        for bundle, job, size, entries in rows:
+            self._query("DELETE FROM bundles WHERE id = ?", (bundle,))
+            self._query("INSERT INTO discarded_bundles VALUES (?)", (bundle,))
+            if job is not None:
+                self._add_to_job(job, -size, -entries)
+        return bool(rows)
+
+    def _erase_discarded(self) -> bool:
+        rows = self._query("SELECT id FROM discarded_bundles LIMIT ?", (_SWEPT_CHUNKS,)).fetchall()
+        budget = _SWEPT_CHUNKS
+        for (bundle,) in rows:
+            budget -= self._query(
+                "DELETE FROM bundle_chunks WHERE bundle = ?1 AND start IN "
+                "(SELECT start FROM bundle_chunks WHERE bundle = ?1 LIMIT ?2)",
+                (bundle, budget),
+            ).rowcount
+            if not budget:
+                break
+            self._query("DELETE FROM bundle_lists WHERE bundle = ?", (bundle,))
+            self._query("DELETE FROM discarded_bundles WHERE id = ?", (bundle,))
+        return bool(rows)
+
+
+def _last_attempt(record: bytes) -> int | None:
+    attempt = _task(record).attempt
+    return attempt.id if attempt else None

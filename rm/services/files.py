@@ -1,0 +1,189 @@
+"""The Files service. The server stores paths and bytes, and never makes a file of them."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import structlog
+
+from rm.access import callers
+from rm.access.guard import Context, Guard
+from rm.access.tokens import Role
+from rm.core.attempts import Live
+from rm.journal import JournalError, Reader
+from rm.journal.files import FileReader, FileWriter, Origin
+from rm.runtime import Runtime
+from rm.services import lookup
+from slacktide._bundles import CHUNK_BYTES, MAX_BUNDLES_PER_READ, check_amount
+from slacktide._indices import Indices, parse_selection
+from slacktide._transfer import entries_from_wire, entries_to_wire
+from slacktide.api.v1 import files_pb2 as pb
+from slacktide.api.v1 import files_pb2_grpc
+from slacktide.errors import AccessDenied, InvalidInput
+
+_SWEEP_EVERY_SECONDS = 600.0
+_NOTE_CHARACTERS = 1_000
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class _View:
+    """The bundles that a caller may read."""
+
+    job: int
+    user: str
+    # Those collected by these stages, whose names go by their numbers.
+    stages: Mapping[int, str]
+    # And this one, which came with the job.
+    sent: int | None = None
+
+    def check(self, files: FileReader, bundle: int) -> None:
+        origin = files.find(bundle).origin
+        collected = origin.job == self.job and origin.stage in self.stages
+        if not collected and (bundle, origin) != (self.sent, Origin(self.user)):
+            raise AccessDenied(f"bundle {bundle} is not for this job or attempt")
+
+
+class FilesService(files_pb2_grpc.FilesServicer):
+    def __init__(self, runtime: Runtime, guard: Guard) -> None:
+        self._runtime = runtime
+        self._guard = guard
+        # However many transfers there are, a commit or a listing waits for one chunk at most.
+        self._writing = asyncio.Lock()
+        self._reading = asyncio.Lock()
+
+    async def BeginUpload(
+        self, request: pb.BeginUploadRequest, context: Context
+    ) -> pb.BeginUploadResponse:
+        origin, now = self._uploader(request.held, context), self._runtime.now()
+        check_amount(len(request.entries), 0)
+
+        def begin(files: FileWriter) -> tuple[int, bool]:
+            entries = entries_from_wire(request.entries)
+            return files.begin(origin, entries, request.note[:_NOTE_CHARACTERS], now)
+
+        # The attempt may be given up while this waits, and must then not replace its successor's.
+        async with self._writing:
+            self._uploader(request.held, context)
+            bundle, complete = await self._runtime.write(lambda journal: begin(journal.files))
+        return pb.BeginUploadResponse(bundle=bundle, complete=complete)
+
+    async def Upload(self, request: pb.UploadRequest, context: Context) -> pb.UploadResponse:
+        origin, now = self._uploader(request.held, context), self._runtime.now()
+        with self._runtime.reader.one_moment() as reader:
+            if reader.files.find(request.bundle).origin != origin:
+                raise AccessDenied(f"bundle {request.bundle} is somebody else's")
+        await self._write(lambda f: f.append(request.bundle, request.offset, request.data, now))
+        return pb.UploadResponse()
+
+    async def ListBundles(
+        self, request: pb.ListBundlesRequest, context: Context
+    ) -> pb.ListBundlesResponse:
+        action = None if request.page_token else "list its files"
+        view = self._view(request.held, request.job, request.filter.stage, context, action)
+        among = parse_selection(request.filter.tasks)
+        return await self._read(lambda reader: _page(reader.files, view, among, request.page_token))
+
+    async def Download(self, request: pb.DownloadRequest, context: Context) -> pb.DownloadResponse:
+        action = None if request.offset else "download its files"
+        view = self._view(request.held, request.job, "", context, action)
+        if len(request.bundles) > MAX_BUNDLES_PER_READ:
+            raise InvalidInput(f"a download may name at most {MAX_BUNDLES_PER_READ:,} bundles")
+        data = await self._read(lambda reader: _next_bytes(reader.files, view, request))
+        return pb.DownloadResponse(data=data)
+
+    async def sweep_for_ever(self) -> None:
+        runtime = self._runtime
+        while True:
+            try:
+                more = await self._write(lambda files: files.sweep(runtime.now()))
+            except JournalError as error:
+                more = False
+                log.error("deleting old files failed", cause=str(error))
+            if not more:
+                await asyncio.sleep(min(_SWEEP_EVERY_SECONDS, runtime.config.keep_jobs_seconds))
+
+    async def _write(self, change: Callable[[FileWriter], T]) -> T:
+        async with self._writing:
+            return await self._runtime.write(lambda journal: change(journal.files))
+
+    async def _read(self, query: Callable[[Reader], T]) -> T:
+        async with self._reading:
+            return await self._runtime.read(query)
+
+    def _held(self, held: pb.HeldAttempt, context: Context) -> Live | None:
+        """None if the caller is a person."""
+        caller = self._guard.caller(context)
+        if caller.role is not Role.NODE:
+            if held.attempt:
+                raise AccessDenied("only a node holds attempts")
+            return None
+        live = self._runtime.cluster.attempts.by_id.get(held.attempt)
+        ours = held.incarnation == self._runtime.incarnation
+        if not (live and ours and caller.name in ("", live.attempt.node)):
+            raise AccessDenied(f"this node does not hold attempt {held.attempt}")
+        return live
+
+    def _uploader(self, held: pb.HeldAttempt, context: Context) -> Origin:
+        live = self._held(held, context)
+        if live is None:
+            return Origin(self._guard.caller(context).name)
+        # One that is only to be requeued has done its work, and may as well deliver it.
+        cancelled = live.attempt.stop and not live.attempt.stop.requeue
+        if cancelled or not live.stage.spec.collect:
+            raise AccessDenied(f"no files are wanted from attempt {held.attempt}")
+        task = live.task
+        return Origin(live.manager.record.user, task.job, task.stage, task.index, live.attempt.id)
+
+    def _view(
+        self, held: pb.HeldAttempt, job: int, stage: str, context: Context, action: str | None
+    ) -> _View:
+        if live := self._held(held, context):
+            record, spec = live.manager.record, live.stage.spec
+            earlier = {s.record.number: s.spec.name for s in live.stage.upstream if s.spec.collect}
+            return _View(record.id, record.user, earlier, spec.bundle)
+        with self._runtime.reader.one_moment() as reader:
+            record = lookup.stored_record(reader, job)
+            callers.check_owns(self._guard.caller(context), record, action)
+            stages = lookup.stages_named(reader, job, stage)
+        return _View(job, record.user, {each.number: each.name for each in stages})
+
+
+def _page(files: FileReader, view: _View, among: Indices, token: str) -> pb.ListBundlesResponse:
+    page, size = pb.ListBundlesResponse(), 0
+
+    def add(bundle: int, stage: str, task: int) -> int:
+        entries, note = files.listing(bundle)
+        return page.bundles.add(
+            id=bundle, stage=stage, index=task, entries=entries_to_wire(entries), note=note
+        ).ByteSize()
+
+    if view.sent and not token:
+        view.check(files, view.sent)
+        size += add(view.sent, "", 0)
+    if not view.stages:
+        return page
+    stage, task = lookup.page_numbers(token, 2)
+    first = max((stage, task), (min(view.stages), 0))
+    rows = files.collected(view.job, first, max(view.stages), lookup.MAX_PAGE + 1)
+    for place, (stage, task, bundle) in enumerate(rows):
+        if place == lookup.MAX_PAGE or size >= CHUNK_BYTES:
+            page.next_page_token = f"{stage}:{task}"
+            break
+        if bundle and stage in view.stages and task in among:
+            size += add(bundle, view.stages[stage], task)
+    return page
+
+
+def _next_bytes(files: FileReader, view: _View, request: pb.DownloadRequest) -> bytes:
+    data = bytearray()
+    for place, bundle in enumerate(request.bundles):
+        view.check(files, bundle)
+        for chunk in files.chunks(bundle, 0 if place else request.offset):
+            data += chunk
+            if len(data) >= CHUNK_BYTES:
+                return bytes(data)
+    return bytes(data)
