@@ -47,13 +47,13 @@ POLICIES = [
 ]
 ESTIMATE_FACTORS = {"Twice too long": 2.0, "Twice too short": 0.5, "Absent": None}
 POOL_SIZE = 32
+# Each with how many of its first jobs are run.
 LOGS = {
-    "KTH": "swf/KTH-SP2.swf",
-    "HPC2N": "swf/HPC2N.swf",
-    "Facebook 2009": "swim/FB-2009_samples_24_times_1hr_0.tsv",
-    "Facebook 2010": "swim/FB-2010_samples_24_times_1hr_withInputPaths_0.tsv",
+    "KTH": ("swf/KTH-SP2.swf", 2_000),
+    "HPC2N": ("swf/HPC2N.swf", 2_000),
+    "Facebook 2009": ("swim/FB-2009_samples_24_times_1hr_0.tsv", 6_000),
+    "Facebook 2010": ("swim/FB-2010_samples_24_times_1hr_withInputPaths_0.tsv", 6_000),
 }
-JOBS_OF_EACH_LOG = 2_000
 
 Policy = tuple[str, str]
 Runs = Sequence[Outcome]
@@ -235,8 +235,8 @@ def orders() -> None:
         return ", ".join(map(format_duration, figures))
 
     groups = {}
-    for name, path in LOGS.items():
-        workload = Workload(read_workload(DATA / "workloads" / path).jobs[:JOBS_OF_EACH_LOG])
+    for name, (path, jobs) in LOGS.items():
+        workload = Workload(read_workload(DATA / "workloads" / path).jobs[:jobs])
         capacity = capacity_for(workload, SEEDS[0])
         scenario = Scenario(capacity, fit(workload, capacity))
         title = f"{name}, {len(capacity.nodes)} nodes"

@@ -1,6 +1,7 @@
 """Makes a workload fit the nodes of a trace, and says what that took."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -15,9 +16,9 @@ _SUSPICIOUSLY_FEW_BYTES = 2**20
 def fit(workload: Workload, capacity: Capacity) -> Workload:
     """Split the parallel jobs that no node could hold, and skip the other jobs that none could."""
     sizes = _largest([step for steps in capacity.nodes.values() for step in steps])
-    # Only a size that lasts is sure to see a task through.
-    lasting = _largest([steps[-1] for steps in capacity.nodes.values()])[0]
-    piece = lasting if lasting.millicores >= 1000 else sizes[0]
+    end = capacity.end
+    usual = _largest([_usual(steps, end) for steps in capacity.nodes.values()])[0]
+    piece = usual if usual.millicores >= 1000 else sizes[0]
     jobs, skipped, split, tasks = [], [], 0, 0
     for job in workload.jobs:
         stages = [_divided(stage, piece) if stage.divisible else stage for stage in job.stages]
@@ -31,7 +32,7 @@ def fit(workload: Workload, capacity: Capacity) -> Workload:
     notes = list(workload.notes)
     if split:
         notes.append(
-            f"Split {counted(split, 'job')} wider than any node stays "
+            f"Split {counted(split, 'job')} wider than any node usually is "
             f"({counted(format_cores(piece.millicores), 'core')}) into equal tasks."
         )
     if skipped:
@@ -39,6 +40,16 @@ def fit(workload: Workload, capacity: Capacity) -> Workload:
     if not jobs:
         raise InvalidInput(f"no job can run on these nodes. {notes[-1]}")
     return Workload(jobs, [*notes, *_mismatches(jobs, capacity)])
+
+
+def _usual(steps: Sequence[Step], end: float) -> Step:
+    """What a node has for at least half of its time, and also at the end, which lasts for ever."""
+    ends = [*(step.time for step in steps[1:]), end]
+    spans = sorted(zip(steps, ends, strict=True), key=lambda span: -span[0].millicores)
+    covered = itertools.accumulate(until - step.time for step, until in spans)
+    half = (end - steps[0].time) / 2
+    median = next(step for (step, _), total in zip(spans, covered, strict=True) if total >= half)
+    return min(median, steps[-1], key=lambda step: step.millicores)
 
 
 def _memory(step: Step) -> float:

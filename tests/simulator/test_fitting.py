@@ -17,7 +17,15 @@ def job(name, cores, submit=0, **fields):
 def test_a_parallel_job_is_split_to_a_width_that_lasts_with_its_work_kept():
     fitted = fit(Workload([job("wide", 90, divisible=True), job("ok", 40, divisible=True)]), NODES)
     assert [(j.stages[0].millicores, j.tasks) for j in fitted.jobs] == [(30_000, 3), (40_000, 1)]
-    assert fitted.notes == ["Split 1 job wider than any node stays (40 cores) into equal tasks."]
+    assert fitted.notes == [
+        "Split 1 job wider than any node usually is (40 cores) into equal tasks."
+    ]
+
+
+def test_a_parallel_job_is_not_left_at_a_width_that_nodes_seldom_have():
+    nodes = Capacity({"a": [Step(0, 40_000), Step(10, 20_000), Step(100, 40_000)]})
+    (fitted,) = fit(Workload([job("wide", 40, divisible=True)]), nodes).jobs
+    assert (fitted.stages[0].millicores, fitted.tasks) == (20_000, 2)
 
 
 def test_a_job_with_a_task_wider_than_any_node_is_skipped_by_name():
