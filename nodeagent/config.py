@@ -1,6 +1,7 @@
 """The `[agent]` table of the configuration file, and the flags that override it."""
 
 import os
+import re
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -31,6 +32,8 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
     work_dir: str | None = None
     run_as: str | None = None
     allow_root: bool = False
+    allow_images: tuple[str, ...] | None = None
+    allow_mounts: tuple[str, ...] = ()
     kill_grace: Duration = Duration(5)
     log_limit: Size = Size(16 * 2**20)
     logs_total: Size = Size(2**30)
@@ -108,13 +111,23 @@ def _checked(settings: AgentSettings, base: Path) -> AgentSettings:
         if getattr(settings, key) == 0:
             raise InvalidInput(f"{key} must be above 0")
 
+    for pattern in settings.allow_images or ():
+        if not re.fullmatch(r"\*|[^*\s]+(/\*)?", pattern):
+            raise InvalidInput(
+                f'allow_images cannot hold {pattern[:100]!r}: write "*", an image like "python" or '
+                '"python:3.12", or a prefix like "ghcr.io/lab/*"'
+            )
+
     def absolute(path: str) -> str:
         if not path or "\0" in path:
             raise InvalidInput(f"{path!r} is not a path")
         return os.path.abspath(base / os.path.expanduser(path))
 
+    if "/" in (mounts := tuple(map(absolute, settings.allow_mounts))):
+        raise InvalidInput("allow_mounts cannot hold /, which would hide the image: name folders")
     return replace(
         settings,
+        allow_mounts=mounts,
         cores_file=None if settings.cores_file is None else absolute(settings.cores_file),
         work_dir=None if settings.work_dir is None else absolute(settings.work_dir),
         data=tuple(map(absolute, settings.data)),

@@ -8,7 +8,7 @@ from nodeagent.core.messages import EndKind, Launch
 
 @dataclass(frozen=True, slots=True)
 class Fetch:
-    """Get the inputs, then call `Node.inputs_ready` or `Node.ended`."""
+    """Get the files, the image and the inputs, then call `Node.inputs_ready` or `Node.ended`."""
 
     launch: Launch
 

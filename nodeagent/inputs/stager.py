@@ -77,7 +77,7 @@ class Stager:
     def begin(self, launch: Launch, account: Account | None) -> bool:
         """False if every input is used in place. Otherwise `on_done` follows, unless released."""
         sources = [
-            source for source in dict.fromkeys(launch.inputs) if self._copies(launch, source)
+            source for source in dict.fromkeys(launch.inputs) if self.copies(launch, source)
         ]
         if sources:
             self._work[launch.attempt] = asyncio.create_task(self._run(launch, account, sources))
@@ -95,7 +95,7 @@ class Stager:
         if self._cache.release(attempt):
             self._unpinned.set()
 
-    def _copies(self, launch: Launch, source: str) -> bool:
+    def copies(self, launch: Launch, source: str) -> bool:
         if is_url(source):
             return True
         return launch.template.cache and not os.path.normpath(source).startswith(self._data)

@@ -55,6 +55,8 @@ class Spawn:
     # Makes it a helper of the agent, not a task: its standard input and output are a connection to
     # this socket, which begins with its key. It ignores the lease, and does not outlive the agent.
     channel: str = ""
+    # Makes the command a runner, with the keeper's own account, and this is its container's plan.
+    container: dict[str, Any] | None = field(default=None, repr=False)
     # Whatever the next agent needs to adopt it.
     note: dict[str, Any] = field(default_factory=dict)
 
@@ -111,6 +113,8 @@ class Exited:
     # Bytes, as Latin-1.
     stdout_tail: str = ""
     stderr_tail: str = ""
+    # Its container may still exist.
+    stray: bool = False
 
 
 @dataclass

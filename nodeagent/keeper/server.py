@@ -226,6 +226,12 @@ class Keeper:
     def _kill_all(self) -> None:
         for task in self._tasks.values():
             task.stop("evicted", at_once=True)
+        # A runner that was killed would leave its container behind.
+        runners = [task.runner for task in self._tasks.values() if task.runner]
+        deadline = time.monotonic() + _QUIT_SECONDS
+        while not all(runner.empty for runner in runners) and time.monotonic() < deadline:
+            time.sleep(0.005)
+            self._forest.reap()
         deadline = time.monotonic() + _QUIT_SECONDS
         while procfs.own_children() and time.monotonic() < deadline:
             self._forest.clear()

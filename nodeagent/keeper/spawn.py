@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from nodeagent.keeper import container
 from nodeagent.keeper.capture import Capture
 from nodeagent.keeper.protocol import Spawn, socket_address
 
@@ -32,6 +33,8 @@ class Child:
     pid: int
     stdout: Capture | None
     stderr: Capture | None
+    # The socket to it, if it is a container's runner.
+    runner: socket.socket | None = None
 
 
 def spawn(order: Spawn) -> Child:
@@ -50,13 +53,20 @@ def spawn(order: Spawn) -> Child:
         try:
             with _rights_of(order):
                 _enter(order)
-                program = _find_program(order)
+                program = order.command[0] if order.container else _find_program(order)
                 stdout = _open_output(order.stdout, always)
                 stderr = _open_output(order.stderr, always)
             if stdout and stderr and os.path.sameopenfile(stdout, stderr):
                 stderr = stdout
+            runner = None
             if order.channel:
                 stdin = stdout = _open_channel(order, always)
+            elif order.container:
+                # The runner has more rights than the owner of the task's folder.
+                os.chdir("/")
+                runner, its_end = container.open_channel(order.container)
+                on_failure.enter_context(runner)
+                stdin = always.enter_context(its_end).fileno()
             else:
                 stdin = 0
             out = None if stdout else capture(".out")
@@ -66,7 +76,7 @@ def spawn(order: Spawn) -> Child:
         streams = (stdin, out.write_end if out else stdout, err.write_end if err else stderr)
         pid = _execute(program, order, streams)
         on_failure.pop_all()
-        return Child(pid, out, err)
+        return Child(pid, out, err, runner)
 
 
 @contextlib.contextmanager
@@ -146,7 +156,7 @@ def _open_channel(order: Spawn, opened: contextlib.ExitStack) -> int:
 
 def _execute(program: str, order: Spawn, streams: tuple[int, int, int]) -> int:
     try:
-        if order.uid is None:
+        if order.uid is None or order.container:
             return os.posix_spawn(
                 program,
                 order.command,

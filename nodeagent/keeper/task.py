@@ -2,6 +2,7 @@
 
 import time
 
+from nodeagent.keeper.container import Runner
 from nodeagent.keeper.protocol import Exited, Spawn
 from nodeagent.keeper.spawn import Child
 from nodeagent.keeper.tree import Containment
@@ -16,7 +17,8 @@ class Task:
         self.note = order.note
         self.helper = bool(order.channel)
         self.captures = [capture for capture in (child.stdout, child.stderr) if capture]
-        self.processes = processes
+        self.runner = Runner(child.runner, processes) if child.runner else None
+        self.processes = self.runner or processes
         # By the agent. The lease freezes it too.
         self.held = False
         self._child = child
@@ -87,6 +89,11 @@ class Task:
 
     def result(self) -> Exited:
         exited = Exited(self.key, *self._cause, self.processes.exit_code, True, self.run_seconds)
+        if self.runner:
+            verdict = self.runner.verdict()
+            exited.exit_code, exited.stray = verdict.exit_code, not self.runner.removed_container
+            if not self.stopping:
+                exited.kind, exited.detail = verdict.kind, verdict.detail
         if out := self._child.stdout:
             exited.stdout_bytes, exited.stdout_tail = out.size, out.tail.decode("latin-1")
         if err := self._child.stderr:

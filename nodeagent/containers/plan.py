@@ -1,0 +1,77 @@
+"""One container, as the agent describes it to a runner."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+SCRATCH = "/scratch"
+NODE_LABEL = "slacktide.node-id"
+ATTEMPT_LABEL = "slacktide.attempt"
+
+_PERIOD_MICROSECONDS = 100_000
+# The least that the kernel and the engine accept.
+_LEAST_QUOTA_MICROSECONDS = 1_000
+_LEAST_MEMORY_BYTES = 6 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    name: str
+    labels: dict[str, str]
+    image: str
+    command: list[str]
+    env: dict[str, str] = field(repr=False)
+    uid: int
+    gid: int
+    groups: list[int]
+    scratch: str
+    # The path on the node of each path in the container.
+    read_only: dict[str, str]
+    millicores: int
+    memory_bytes: int | None
+    gpus: list[str]
+
+    def arguments(self) -> dict[str, Any]:
+        """For the SDK's `containers.create`."""
+        memory = self.memory_bytes and max(self.memory_bytes, _LEAST_MEMORY_BYTES)
+        quota = self.millicores * _PERIOD_MICROSECONDS // 1000
+        gpus = {"DeviceIDs": self.gpus, "Capabilities": [["gpu"]]}
+        return {
+            "name": self.name,
+            "labels": self.labels,
+            "image": self.image,
+            "entrypoint": self.command,
+            "environment": self._environment(),
+            # The agent's proxy settings may hold a password.
+            "use_config_proxy": False,
+            "working_dir": SCRATCH,
+            "mounts": [
+                _bind(self.scratch, SCRATCH, read_only=False),
+                *(_bind(path, inside, read_only=True) for inside, path in self.read_only.items()),
+            ],
+            "user": f"{self.uid}:{self.gid}",
+            "group_add": list(map(str, self.groups)),
+            "cap_drop": ["ALL"],
+            "security_opt": ["no-new-privileges"],
+            # A command that is process 1 would ignore SIGTERM.
+            "init": True,
+            "healthcheck": {"Test": ["NONE"]},
+            # The keeper has the log, and caps it.
+            "log_config": {"Type": "none"},
+            "cpu_period": _PERIOD_MICROSECONDS,
+            "cpu_quota": max(quota, _LEAST_QUOTA_MICROSECONDS),
+            "mem_limit": memory,
+            "memswap_limit": memory,
+            "device_requests": [gpus] if self.gpus else [],
+        }
+
+    def _environment(self) -> dict[str, str]:
+        env = {"HOME": SCRATCH, "TINI_KILL_PROCESS_GROUP": "1", **self.env}
+        # Where NVIDIA's runtime is the default, an image or a submitter could name any GPU here.
+        env["NVIDIA_VISIBLE_DEVICES"] = ",".join(self.gpus) or "void"
+        if self.gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(self.gpus))))
+        return env
+
+
+def _bind(source: str, target: str, *, read_only: bool) -> dict[str, object]:
+    return {"Type": "bind", "Source": source, "Target": target, "ReadOnly": read_only}

@@ -1,0 +1,49 @@
+"""What the operator lets a container be and see."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from slacktide.errors import Refused
+
+_WHERE = "under [agent] in the node's configuration"
+
+
+@dataclass(frozen=True, slots=True)
+class SharedInput:
+    # The operator's folder, which is mounted at its own path.
+    folder: str
+    # The input's path below it, with links resolved.
+    path: str
+
+
+def check_image(image: str, allowed: Sequence[str]) -> None:
+    if not allowed:
+        raise Refused(f'the node runs no containers: set allow_images = ["*"] {_WHERE}')
+    if not any(_covers(pattern, image) for pattern in allowed):
+        raise Refused(f"the node does not allow the image {image}: add it to allow_images {_WHERE}")
+
+
+def shared_input(source: str, folders: Sequence[str]) -> SharedInput:
+    """The whole folder is mounted, and never the path that a submitter named.
+
+    The engine mounts as root, and would follow a link that was put there after any check. Within
+    the container, links and permissions are resolved by the kernel, for the task's account.
+    """
+    real = PurePosixPath(os.path.realpath(source))
+    for folder in folders:
+        if real.is_relative_to(real_folder := os.path.realpath(folder)):
+            return SharedInput(folder, str(folder / real.relative_to(real_folder)))
+    raise Refused(
+        f"the input {source} is in no folder that containers may see: submit with --cache to have "
+        f"the file copied, or add its folder to allow_mounts {_WHERE}"
+    )
+
+
+def _covers(pattern: str, image: str) -> bool:
+    if pattern.endswith("*"):
+        return image.startswith(pattern[:-1])
+    # In python:5000/evil, what looks like a tag is a registry's port.
+    versions = (f"{pattern}:", f"{pattern}@")
+    return image == pattern or (image.startswith(versions) and "/" not in image[len(pattern) :])

@@ -1,0 +1,174 @@
+"""Runs one container for the keeper. `nodeagent.keeper.container` says how the two talk."""
+
+import contextlib
+import json
+import os
+import re
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any
+
+from docker.errors import DockerException
+from docker.models.containers import Container
+
+from nodeagent.containers import engine
+from nodeagent.containers.plan import Plan
+from nodeagent.keeper.container import FREEZE, THAW, Verdict
+from slacktide._units import format_size
+from slacktide.errors import Refused
+
+_RETRY_SECONDS = 0.5
+_DRAIN_SECONDS = 2.0
+_EXEC_FAILED = re.compile(rb"\[FATAL tini \([0-9]+\)\] exec .* failed: (.*)\n")
+
+
+class _CannotWrite(Exception):
+    pass
+
+
+class _Wishes:
+    """What the keeper wants by now. One that has died wants the container gone."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self.frozen = False
+        self.signal: signal.Signals | None = None
+        self.interrupted = False
+        self._channel = channel
+        self._wakeups, self._wake = os.pipe2(os.O_NONBLOCK)
+        self._watched = [channel.fileno(), self._wakeups]
+        signal.set_wakeup_fd(self._wake)
+        signal.signal(signal.SIGTERM, self._interrupt)
+
+    def wake(self) -> None:
+        os.write(self._wake, b"\0")
+
+    def listen(self, seconds: float | None) -> None:
+        ready, _, _ = select.select(self._watched, [], [], seconds)
+        if self._wakeups in ready:
+            os.read(self._wakeups, 4096)
+        if self._channel.fileno() in ready:
+            if not (wishes := self._channel.recv(4096)):
+                self.signal, self._watched = signal.SIGKILL, [self._wakeups]
+            for wish in wishes:
+                if wish in (FREEZE, THAW):
+                    self.frozen = wish == FREEZE
+                else:
+                    self.signal = self.signal or signal.SIGTERM
+
+    def _interrupt(self, *_: object) -> None:
+        self.signal, self.interrupted = signal.SIGKILL, True
+
+
+def main() -> None:
+    channel = socket.socket(fileno=0)
+    wishes = _Wishes(channel)
+    with open(socket.recv_fds(channel, 1, 1)[1][0], "rb") as file:
+        plan = Plan(**json.load(file))
+    try:
+        verdict = _run(plan, wishes)
+    except Refused as refusal:
+        verdict = Verdict("evicted", str(refusal))
+    if wishes.interrupted:
+        verdict = Verdict("evicted", "its container's runner was told to stop")
+    status = 0
+    try:
+        engine.remove(plan.name)
+    except Refused:
+        status = 1
+    with contextlib.suppress(OSError):
+        channel.sendall(json.dumps(asdict(verdict)).encode())
+    # A thread may be stuck on an output that nobody reads.
+    os._exit(status)
+
+
+def _run(plan: Plan, wishes: _Wishes) -> Verdict:
+    with engine.connected() as client:
+        try:
+            container = client.containers.create(**plan.arguments())
+            output = client.api.attach(plan.name, stream=True, demux=True)
+            wishes.listen(0)
+            while wishes.frozen and not wishes.signal:
+                wishes.listen(None)
+            if wishes.signal:
+                return Verdict("stopped")
+            container.start()
+        except DockerException as error:
+            detail = f"the Docker engine cannot start its container: {engine.cause_of(error)}"
+            return Verdict("unsuitable", detail)
+        threads = ThreadPoolExecutor()
+        copying = threads.submit(_copy, output)
+        ending = threads.submit(container.wait)
+        for work in (copying, ending):
+            work.add_done_callback(lambda _: wishes.wake())
+        _obey(container, wishes, ending, copying)
+        code = ending.result()["StatusCode"]
+        while not copying.done() and not wishes.signal:
+            wishes.listen(None)
+        try:
+            first_error = copying.result(_DRAIN_SECONDS)
+        except TimeoutError:
+            first_error = b""
+        except _CannotWrite as error:
+            return Verdict("exited", f"cannot write its output: {error}", code or 1)
+        return _verdict(plan, container, code, first_error)
+
+
+def _obey(
+    container: Container, wishes: _Wishes, ending: Future[Any], copying: Future[bytes]
+) -> None:
+    """Until the container ends. What the engine fails to do is asked for again."""
+    paused, sent = False, None
+    while not ending.done():
+        if copying.done() and copying.exception():
+            wishes.signal = signal.SIGKILL
+        try:
+            if wishes.frozen != paused and wishes.signal is not signal.SIGKILL:
+                container.pause() if wishes.frozen else container.unpause()
+                paused = wishes.frozen
+            elif (wanted := wishes.signal) and wanted != sent:
+                container.kill(int(wanted))
+                sent = wanted
+            else:
+                wishes.listen(None)
+        except engine.ERRORS:
+            time.sleep(_RETRY_SECONDS)
+            wishes.listen(0)
+            container.reload()
+            paused = container.status == "paused"
+
+
+def _copy(output: Iterable[tuple[bytes | None, bytes | None]]) -> bytes:
+    """Returns the first piece of standard error."""
+    first_error = b""
+    for out, err in output:
+        stream = sys.stdout.buffer if out else sys.stderr.buffer
+        try:
+            stream.write(out or err or b"")
+            stream.flush()
+        except OSError as error:
+            raise _CannotWrite(error.strerror) from None
+        first_error = first_error or err or b""
+    return first_error
+
+
+def _verdict(plan: Plan, container: Container, code: int, first_error: bytes) -> Verdict:
+    if code in (126, 127) and (failed := _EXEC_FAILED.fullmatch(first_error)):
+        detail = (
+            f"cannot run {plan.command[0]} in {plan.image}: {failed[1].decode(errors='replace')}"
+        )
+        return Verdict("start_failed", detail, code)
+    container.reload()
+    if code and container.attrs["State"]["OOMKilled"]:
+        limit = plan.memory_bytes and f": it passed its limit of {format_size(plan.memory_bytes)}"
+        return Verdict("out_of_memory", f"out of memory{limit or ''}", code)
+    return Verdict("exited", "", code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""A task in a container, which the keeper controls through the runner that is its child.
+
+The runner's standard input is a socket. It first gets a file with the container's plan, and then a
+byte for each wish. The end of the stream means kill, so a container dies with its keeper. The
+runner answers with a `Verdict`, and exits with 0 if the container is gone. The keeper thus never
+waits for the Docker engine.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from nodeagent.keeper.tree import Containment
+
+FREEZE, THAW, TERMINATE = b"FCT"
+# How long a runner may wait for the engine to kill its container.
+_PATIENCE_SECONDS = 30.0
+
+
+@dataclass
+class Verdict:
+    # A value of `EndKind`.
+    kind: str
+    detail: str = ""
+    exit_code: int | None = None
+
+
+def open_channel(plan: dict[str, Any]) -> tuple[socket.socket, socket.socket]:
+    """The keeper's end and the runner's."""
+    ours, theirs = socket.socketpair()
+    with open(os.memfd_create("plan"), "w+") as file:
+        json.dump(plan, file)
+        file.seek(0)
+        socket.send_fds(ours, [b"P"], [file.fileno()])
+    ours.setblocking(False)
+    return ours, theirs
+
+
+class Runner:
+    def __init__(self, channel: socket.socket, process: Containment) -> None:
+        self.exit_code: int | None = None
+        self._channel = channel
+        self._process = process
+        self._give_up_at: float | None = None
+
+    @property
+    def empty(self) -> bool:
+        return self._process.empty
+
+    @property
+    def removed_container(self) -> bool:
+        return self._process.exit_code == 0
+
+    def freeze(self) -> None:
+        self._send(FREEZE)
+
+    def thaw(self) -> None:
+        self._send(THAW)
+
+    def terminate(self) -> None:
+        self._send(TERMINATE)
+
+    def kill(self) -> None:
+        if self._give_up_at is None:
+            self._give_up_at = time.monotonic() + _PATIENCE_SECONDS
+            with contextlib.suppress(OSError):
+                self._channel.shutdown(socket.SHUT_WR)
+        elif time.monotonic() > self._give_up_at:
+            self._process.kill()
+
+    def exceeds(self, memory_bytes: int) -> bool:
+        """The kernel enforces a container's limit."""
+        return False
+
+    def verdict(self) -> Verdict:
+        """Call this once, when the runner has ended."""
+        with self._channel:
+            try:
+                return Verdict(**json.loads(self._channel.recv(65536)))
+            except (OSError, ValueError):
+                code = self._process.exit_code or 0
+        # A crash would happen again, so it must not lead to a requeue.
+        kind = "evicted" if code > 128 else "start_failed"
+        return Verdict(kind, f"its container's runner ended with code {code}")
+
+    def _send(self, wish: int) -> None:
+        with contextlib.suppress(OSError):
+            self._channel.send(bytes([wish]))
