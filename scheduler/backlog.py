@@ -95,9 +95,6 @@ class Backlog:
             if job.rank != order.rank(job, self._policy, now):
                 self.touch(job)
 
-    def first(self) -> Job | None:
-        return self.lines.first()
-
     def set_aside(self, job: Job, *, with_its_kind: bool = False) -> None:
         self.lines.remove(job, with_its_kind=with_its_kind)
 

@@ -1,7 +1,7 @@
 """The waiting jobs in the order in which a pass takes them."""
 
 from bisect import bisect_left, insort
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import TypeVar
 
 from scheduler import order
@@ -34,14 +34,13 @@ class Lines:
         self._hidden: set[_Kind] = set()
         self._hidden_by: dict[Job, _Kind] = {}
 
-    def first(self) -> Job | None:
-        if not self.by_queue:
-            return None
-        heads = {
-            queue: [line[0] for line in by_user.values()]
-            for queue, by_user in self.by_queue.items()
-        }
-        return order.next_job(heads, self._policy.order)
+    def first(self, closed: Container[tuple[Queue, str]]) -> Job | None:
+        """Leaving out the `closed` lines."""
+        heads = {}
+        for queue, by_user in self.by_queue.items():
+            if firsts := [line[0] for user, line in by_user.items() if (queue, user) not in closed]:
+                heads[queue] = firsts
+        return order.next_job(heads, self._policy.order) if heads else None
 
     def count_before(self, job: Job) -> int:
         """In its queue."""

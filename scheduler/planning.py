@@ -14,7 +14,7 @@ from scheduler.moving import Mover
 from scheduler.nodes import Mask
 from scheduler.placement import Choice
 from scheduler.preemption import Preemptor
-from scheduler.queues import Limit
+from scheduler.queues import Limit, Queue
 from scheduler.resources import CORES, Shape
 from scheduler.settings import LONG_QUEUE, Order
 from scheduler.work import (
@@ -65,6 +65,7 @@ class Pass:
         self._passed: list[Job] = []
         self._resumable: list[Allocation] = []
         self._turns: dict[Job, _Turn] = {}
+        self._closed_lines: set[tuple[Queue, str]] = set()
         self._tried: set[Request] = set()
         self._unfit_to_fill_in: set[Job] = set()
         self._bookings: Counter[Request] = Counter()
@@ -94,7 +95,7 @@ class Pass:
         self._most_free = self._books.nodes.most_free_cores()
         narrowest = backlog.narrowest()
         wants_victims = self._preemptor.is_wanted
-        while (self._most_free >= narrowest or wants_victims()) and (job := backlog.first()):
+        while (self._most_free >= narrowest or wants_victims()) and (job := self._next()):
             if len(self._passed) >= MAX_JOBS_PASSED:
                 swept += self._passed[MAX_JOBS_PASSED // 2 :]
                 for job in self._passed[: MAX_JOBS_PASSED // 2]:
@@ -108,6 +109,9 @@ class Pass:
         for job in (*self._passed, *swept):
             backlog.put_back(job)
         swept.clear()
+
+    def _next(self) -> Job | None:
+        return self._books.backlog.lines.first(self._closed_lines)
 
     def _visit(self, job: Job) -> _Outcome:
         """Start one task of the job, or else set the job aside for this pass."""
@@ -138,7 +142,7 @@ class Pass:
         """Offer the node that a delayed job passed up to long, local or much-awaited work."""
         backlog = self._books.backlog
         skipped: list[Job] = []
-        while len(skipped) < _FILL_IN_DEPTH and (job := backlog.first()):
+        while len(skipped) < _FILL_IN_DEPTH and (job := self._next()):
             if job in self._unfit_to_fill_in or not self._may_fill_in(job):
                 self._unfit_to_fill_in.add(job)
                 backlog.set_aside(job)
@@ -170,6 +174,8 @@ class Pass:
             self._drop_reservation(request)
             if job.starved:
                 books.headroom.keep(request, limits)
+            if self._shuts_out_every_task(request, limits):
+                self._closed_lines.add((job.queue, job.user))
         elif (room := self._room_for(request)) is not None:
             match = books.locality.match(request, room, self._policy, self._now)
             if isinstance(match, Match):
@@ -183,6 +189,17 @@ class Pass:
             if books.reservations.reserve_start(request, usable, self._now):
                 self._wake(self._now)
         return _Outcome.BLOCKED if self._stands_for_its_kind(request, limits) else _Outcome.PASSED
+
+    def _shuts_out_every_task(self, request: Request, limits: Sequence[Limit]) -> bool:
+        """Whether these limits would stop even the narrowest task of its user in its queue."""
+        books = self._books
+        wider_by = request.shape.millicores - books.backlog.narrowest()
+        return (
+            any(x.resource == CORES and x.excess > wider_by and not x.kept_for for x in limits)
+            and not self._preemptor.is_wanted()
+            # A holder must have its turn, to give up the node that it cannot use.
+            and all(h.job.queue is not request.job.queue for h in books.reservations.by_holder)
+        )
 
     def _stands_for_its_kind(self, request: Request, limits: Sequence[Limit]) -> bool:
         """Whether a request that found no place shows that later ones of its demand find none."""

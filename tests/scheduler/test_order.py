@@ -4,8 +4,8 @@ import pytest
 
 from scheduler import planning
 from scheduler.diagnosis import Held
-from scheduler.settings import Fraction, Order, QueueSettings
-from tests.virtual import ONE_QUEUE, cluster_of, stage
+from scheduler.settings import Absolute, Order, QueueSettings
+from tests.virtual import GIB, ONE_QUEUE, cluster_of, stage
 
 
 def order_of_starts(jobs, cores=1, queues=ONE_QUEUE, **settings):
@@ -111,10 +111,15 @@ def test_time_on_hold_does_not_raise_a_jobs_rank():
     assert cluster.running(normal) == 1
 
 
-def test_jobs_that_one_limit_holds_are_passed_in_one_step():
-    cluster = cluster_of(4, queues=(QueueSettings(name="half", max=Fraction(0.5)),))
+@pytest.mark.parametrize(
+    ("maximum", "memory"),
+    [(Absolute(None, 2 * GIB), lambda _: GIB), (Absolute(2000), lambda number: GIB + number)],
+    ids=["alike and short of memory", "all different and short of cores"],
+)
+def test_jobs_that_one_limit_holds_are_passed_in_one_step(maximum, memory):
+    cluster = cluster_of(4, queues=(QueueSettings(name="capped", max=maximum),))
     with cluster.at_once():
-        jobs = [cluster.submit() for _ in range(3 * planning.MAX_JOBS_PASSED)]
+        jobs = [cluster.submit(memory_bytes=memory(n)) for n in range(2 * planning.MAX_JOBS_PASSED)]
     passes = []
     cluster.on_pass = passes.append
     cluster.finish(jobs[0])
