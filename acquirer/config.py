@@ -156,7 +156,9 @@ def load(path: Path) -> Settings:
 def _table(path: Path) -> object:
     tables = [table for key, table in read_toml(path).items() if plain_key(key) == "acquirer"]
     if len(tables) > 1:
-        raise InvalidInput(f"{path}: [acquirer] is there twice")
+        raise InvalidInput(
+            f"{path}: [acquirer] is spelled in two ways: use small letters throughout"
+        )
     return tables[0] if tables else None
 
 

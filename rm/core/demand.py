@@ -54,10 +54,17 @@ def shortfall(books: Books, kinds: Sequence[NodeKind], now: float) -> Shortfall:
     # Those that only lack room, and those that a larger cluster would let past a maximum.
     allowed: Counter[Shape] = Counter()
     stuck: Counter[Shape] = Counter()
+    at_maximum: set[tuple[Queue, str, Shape]] = set()
     for request in _usable(books, per_node):
-        shape, count = request.shape, maxima.take(request)
+        job, shape = request.job, request.shape
+        if (job.queue, job.user, shape) in at_maximum:
+            continue
+        count = maxima.take(request)
         allowed[shape] += count
-        if count < request.count and maxima.would_allow_if_larger(request):
+        if count == request.count:
+            continue
+        at_maximum.add((job.queue, job.user, shape))
+        if maxima.would_allow_if_larger(request):
             found.held_by_fraction = True
             if not count and maxima.is_too_small_for(request):
                 stuck[shape] = 1
@@ -103,6 +110,8 @@ class _Maxima:
 
     def take(self, request: Request) -> int:
         job = request.job
+        if not job.queue.user_caps and not any(queue.caps for queue in job.queue.lineage):
+            return request.count
         count = self._room(request, in_boundless_cluster=False)
         for scope in (*((queue, None) for queue in job.queue.lineage), (job.queue, job.user)):
             self._taken[scope].add(request.shape.amounts, count)
