@@ -23,6 +23,7 @@ class Reason(enum.StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     START_FAILED = "start_failed"
     INPUT_FAILED = "input_failed"
+    COLLECT_FAILED = "collect_failed"
     DECLINED = "declined"
     CANCELLED = "cancelled"
     DEPENDENCY = "dependency"

@@ -76,6 +76,12 @@ class Stage:
     def fresh_state(self) -> TaskState:
         return TaskState.BLOCKED if self.record.blocked else TaskState.PENDING
 
+    @property
+    def has_files(self) -> bool:
+        """Whether its tasks' scratch folders start with anything in them."""
+        inherits = self.spec.cwd is None and any(stage.spec.collect for stage in self.upstream)
+        return inherits or self.spec.bundle is not None
+
     def come_after(self, upstream: "Stage") -> None:
         self.upstream.append(upstream)
         self._awaited.append(upstream)

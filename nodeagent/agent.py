@@ -11,10 +11,12 @@ from nodeagent.accounts import Accounts
 from nodeagent.capacity.gauge import Gauge
 from nodeagent.capacity.network import NetworkMeter
 from nodeagent.config import AgentSettings
+from nodeagent.containers.launcher import Containers
 from nodeagent.core.instructions import Reconnect
 from nodeagent.core.messages import Ending
 from nodeagent.core.node import Node
 from nodeagent.executor import Executor
+from nodeagent.files.courier import Courier
 from nodeagent.inputs.locality import Locality, follow_data_folders
 from nodeagent.inputs.stager import Stager
 from nodeagent.keeper.protocol import lease_clock
@@ -47,13 +49,19 @@ class Agent:
         self._logs = Logs(work.logs, settings.logs_total)
         self._locality = Locality(self._uplink.wake)
         self._stager = Stager(settings, work, self._keeper, self._locality, self._staged)
+        self._containers = Containers(
+            settings, work, self._stager, self._staged, shares_home=membership.shares_home
+        )
         allow_root = settings.allow_root or membership.shares_home
+        self._courier = Courier(settings, work, membership, self._node, self._settle)
         self._executor = Executor(
             settings,
             node=self._node,
             keeper=self._keeper,
             accounts=Accounts(run_as=settings.run_as, allow_root=allow_root),
             stager=self._stager,
+            containers=self._containers,
+            courier=self._courier,
             logs=self._logs,
             scratch=work.scratch,
         )
@@ -85,6 +93,7 @@ class Agent:
         await self._stager.listen()
         await self._meet_keeper()
         loops = [self._follow_keeper(), self._tick(), self._uplink.run()]
+        loops.append(self._courier.expire_for_ever())
         if self._settings.cores_command:
             loops.append(self._gauge.follow_command())
         if self._settings.data:
@@ -107,6 +116,7 @@ class Agent:
 
     async def close(self, *, quit_keeper: bool) -> None:
         await self._stager.close()
+        await self._courier.close()
         await (self._keeper.quit() if quit_keeper else self._keeper.detach())
 
     def hello(self) -> pb.Hello:
@@ -222,7 +232,9 @@ class Agent:
             self._settle()
 
     async def _meet_keeper(self) -> None:
-        self._executor.adopt(await self._keeper.connect(), lease_clock())
+        events = await self._keeper.connect()
+        await self._containers.adopt(events)
+        self._executor.adopt(events, lease_clock())
         if self._node.live:
             log.info("adopted running tasks", tasks=self._node.live)
         self._settle()
@@ -236,5 +248,6 @@ class Agent:
                 self._settle()
                 await self._meet_keeper()
             else:
+                await self._containers.observe(events)
                 self._executor.observe(events, lease_clock())
                 self._settle()

@@ -9,11 +9,13 @@ from typing import Any
 
 from nodeagent.accounts import Account, Accounts
 from nodeagent.config import AgentSettings
+from nodeagent.containers.launcher import Containers
 from nodeagent.core import instructions
 from nodeagent.core.attempt import Attempt, Phase, Standing
 from nodeagent.core.messages import AttemptReport, Ending, EndKind, Hold, Launch
 from nodeagent.core.node import Inheritance, Node
 from nodeagent.environment import GPU, gpu_names, output_path, task_environment
+from nodeagent.files.courier import Courier
 from nodeagent.inputs.stager import Stager
 from nodeagent.keeper import protocol
 from nodeagent.keeper_link import KeeperLink
@@ -33,6 +35,8 @@ class Executor:
         keeper: KeeperLink,
         accounts: Accounts,
         stager: Stager,
+        containers: Containers,
+        courier: Courier,
         logs: Logs,
         scratch: Path,
     ) -> None:
@@ -41,6 +45,8 @@ class Executor:
         self._keeper = keeper
         self._accounts = accounts
         self._stager = stager
+        self._containers = containers
+        self._courier = courier
         self._logs = logs
         self._scratch = scratch
         self._scratch_of: dict[int, str] = {}
@@ -55,6 +61,7 @@ class Executor:
         )
         kept = [event for event in events[:place] if isinstance(event, protocol.Kept)]
         exits = [event for event in events[:place] if isinstance(event, protocol.Exited)]
+        kept, exits = self._courier.adopt(kept, exits, self._ended)
         self._scratch_of = {int(task.key): task.note["scratch"] for task in kept}
         for leftover in set(self._scratch.iterdir()) - set(map(Path, self._scratch_of.values())):
             discard(leftover)
@@ -82,8 +89,8 @@ class Executor:
                 case protocol.Started(key) if key.isdecimal():
                     self._node.started(int(key), now)
                 case protocol.Exited(key) if key.isdecimal():
-                    self._logs.ended(int(key), event.stdout_bytes, event.stderr_bytes)
-                    self._node.ended(int(key), _ending(event), event.run_seconds)
+                    if not self._courier.collect(event, self._ended):
+                        self._ended(event)
                 case protocol.Exited():
                     self._stager.helper_exited(event)
                 case protocol.LeaseEnded():
@@ -99,22 +106,39 @@ class Executor:
                 )
             case instructions.Stop(attempt, kind, detail):
                 self._keeper.send(protocol.Stop(str(attempt), kind, detail))
+                self._courier.stop(attempt, kind, detail)
             case instructions.Release(attempt):
+                self._containers.release(attempt)
                 self._stager.release(attempt)
+                self._courier.release(attempt)
                 if scratch := self._scratch_of.pop(attempt, ""):
                     discard(Path(scratch))
             case instructions.Forget(attempts):
                 self._keeper.send(protocol.Forget(list(map(str, attempts))))
+                self._courier.forget(attempts)
             case instructions.Renew(until, reconciled, incarnation, epoch):
                 self._logs.belong_to(incarnation)
                 note = {"incarnation": incarnation, "epoch": epoch}
                 self._keeper.send(protocol.Renew(until, reconciled, note))
 
+    def _ended(self, exited: protocol.Exited) -> None:
+        self._logs.ended(int(exited.key), exited.stdout_bytes, exited.stderr_bytes)
+        self._node.ended(int(exited.key), _ending(exited), exited.run_seconds)
+
     def _begin(self, instruction: instructions.Instruction, launch: Launch) -> None:
         try:
             account = self._accounts.of(launch.template.user)
             if isinstance(instruction, instructions.Start):
-                self._keeper.send(self._spawn(launch, instruction.standing, account))
+                spawn = self._spawn(launch, instruction.standing, account)
+                self._courier.expect(launch, account, spawn.note)
+                self._keeper.send(spawn)
+            elif launch.template.has_files and launch.attempt not in self._scratch_of:
+                scratch = self._make_scratch(launch.attempt, account)
+                self._courier.deliver(
+                    launch.attempt, scratch, account, lambda: self._begin(instruction, launch)
+                )
+            elif launch.template.image:
+                self._containers.prepare(launch, account)
             elif not self._stager.begin(launch, account):
                 self._node.inputs_ready(launch.attempt)
         except Refused as refusal:
@@ -148,9 +172,11 @@ class Executor:
         )
         if account:
             spawn.uid, spawn.gid, spawn.groups = account.uid, account.gid, account.groups
-        return spawn
+        return self._containers.enclose(spawn, launch, gpus) if template.image else spawn
 
     def _make_scratch(self, attempt: int, account: Account | None) -> str:
+        if attempt in self._scratch_of:
+            return self._scratch_of[attempt]
         folder = self._scratch_of[attempt] = tempfile.mkdtemp(
             prefix=f"{attempt}-", dir=self._scratch
         )

@@ -66,6 +66,9 @@ def _read_template(template: pb.LaunchTemplate) -> messages.Template:
         cache=template.cache,
         stdout=template.stdout,
         stderr=template.stderr,
+        image=template.image,
+        collect=list(template.collect),
+        has_files=template.has_files,
     )
 
 

@@ -35,6 +35,9 @@ class WorkDir:
             self.scratch = _own_folder(self.path / "task-scratch", shared)
             self.cache = _own_folder(self.path / "input-cache", shared)
             self.cache_index = _own_folder(self.state / "cache-index", _PRIVATE)
+            self.kept = _own_folder(self.path / "uncollected-files", shared)
+            self.copies = _own_folder(self.state / "job-files", _PRIVATE)
+            self.tickets = _own_folder(self.state / "tickets", _PRIVATE)
             self.node_id = self._node_id()
         except OSError as error:
             raise Refused(

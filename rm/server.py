@@ -25,6 +25,7 @@ from rm.runtime import Runtime
 from rm.services.access import AccessService
 from rm.services.agents import AgentsService
 from rm.services.cluster import ClusterService
+from rm.services.files import FilesService
 from rm.services.jobs import JobsService
 from rm.services.managers import ManagersService
 from slacktide._channel import KEEPALIVE_OPTIONS
@@ -35,6 +36,7 @@ from slacktide.api.v1 import (
     access_pb2_grpc,
     agents_pb2_grpc,
     cluster_pb2_grpc,
+    files_pb2_grpc,
     jobs_pb2_grpc,
     managers_pb2_grpc,
 )
@@ -98,9 +100,12 @@ async def _serve(runtime: Runtime, state: Path, options: Options) -> None:
     managers_pb2_grpc.add_ManagersServicer_to_server(managers, server)
     cluster = ClusterService(runtime, guard, options.config)
     cluster_pb2_grpc.add_ClusterServicer_to_server(cluster, server)
+    bundles = FilesService(runtime, guard)
+    files_pb2_grpc.add_FilesServicer_to_server(bundles, server)
     await _add_standard_services(server)
 
     chores = [runtime.run(), runtime.prune_for_ever(), agents.cut_off_the_silent(), stop.wait()]
+    chores.append(bundles.sweep_for_ever())
     running = [asyncio.ensure_future(chore) for chore in chores]
     try:
         await server.start()

@@ -8,6 +8,7 @@ from slacktide import _home, _replies, _values
 from slacktide._connection import Connection, NoAnswer
 from slacktide._job import Job
 from slacktide._options import Duration, PathLike, SubmitOptions
+from slacktide._sending import send_files
 from slacktide._submission import Submission, Work, prepare
 from slacktide._units import format_size
 from slacktide._validation import MAX_JOB_BYTES
@@ -111,9 +112,8 @@ def connect(home: PathLike | None = None) -> Connection:
 
 
 def send(connection: Connection, submission: Submission) -> Job:
-    request = jobs_pb2.SubmitRequest(
-        spec=job_to_wire(submission.spec), request_id=submission.request_id
-    )
+    spec = send_files(connection, submission.spec)
+    request = jobs_pb2.SubmitRequest(spec=job_to_wire(spec), request_id=submission.request_id)
     if request.ByteSize() > MAX_JOB_BYTES:
         raise InvalidInput(f"the job is above the limit of {format_size(MAX_JOB_BYTES)}: split it")
     try:

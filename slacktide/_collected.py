@@ -2,12 +2,11 @@
 
 import os
 import stat
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
 from slacktide._bundles import Bundle, Entry, arrange, size_of
-from slacktide._folder import Folder, contents, describe, reader
+from slacktide._folder import Folder, describe, reader, skip
 from slacktide._transfer import Transfers
 from slacktide._units import counted
 from slacktide.errors import Refused
@@ -41,7 +40,8 @@ def save(transfers: Transfers, bundles: Sequence[Bundle], into: Path, *, overwri
         folder = Folder(descriptor)
         _write(transfers, folder, _plan(folder, bundles, overwrite))
     except OSError as error:
-        raise Refused(f"cannot write {str(into / error.filename)!r}: {error.strerror}") from None
+        path = str(into / (error.filename or ""))
+        raise Refused(f"cannot write {path!r}: {error.strerror}") from None
     finally:
         os.close(descriptor)
 
@@ -98,4 +98,4 @@ def _write(transfers: Transfers, folder: Folder, plan: _Plan) -> None:
             if entry in missing:
                 folder.write(missing[entry], entry, read)
             else:
-                deque(contents(entry, read, "was damaged on its way"), maxlen=0)
+                skip(entry, read)

@@ -99,6 +99,11 @@ def contents(
         yield piece
 
 
+def skip(entry: Entry, read: Read) -> None:
+    for left in range(entry.size, 0, -CHUNK_BYTES):
+        read(min(left, CHUNK_BYTES))
+
+
 def reader(pieces: Iterator[bytes]) -> Read:
     waiting = bytearray()
 

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
-from slacktide import _replies, _values
+from slacktide import _collected, _replies, _values
 from slacktide._connection import OUTAGE_SECONDS, Connection
 from slacktide._indices import parse_selection
-from slacktide._options import Duration
+from slacktide._options import Duration, PathLike
+from slacktide._transfer import Transfers
 from slacktide._validation import check_priority
 from slacktide._wire import TASK_STATES, TASK_STATES_BY_NUMBER
 from slacktide.api.v1 import jobs_pb2
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
-from slacktide.results import JobExplanation, JobStatus, LogChunk, Retried, TaskStatus
+from slacktide.results import Collected, JobExplanation, JobStatus, LogChunk, Retried, TaskStatus
 from slacktide.spec import TaskState
 
 # An index, several of them, or text like "1-10,15".
@@ -76,6 +78,25 @@ class Job:
             silent = state is TaskState.SUCCEEDED and not listed.log_bytes
             if (listed.attempts and not silent) or (follow and not state.ended):
                 yield from self._read_log(listed, follow)
+
+    def collected(self, *, stage: str | None = None, task: Selection = None) -> Collected:
+        """The files that ended tasks have brought back, and where `download` would put them."""
+        transfers = Transfers(self._connection, job=self.id)
+        return _collected.summary(list(transfers.bundles(_filter(stage, task))))
+
+    def download(
+        self,
+        to: PathLike = ".",
+        *,
+        stage: str | None = None,
+        task: Selection = None,
+        overwrite: bool = False,
+    ) -> Collected:
+        """Write those files in a folder. If that would change one, raise Refused and write none."""
+        transfers = Transfers(self._connection, job=self.id)
+        bundles = list(transfers.bundles(_filter(stage, task)))
+        _collected.save(transfers, bundles, Path(to).expanduser(), overwrite=overwrite)
+        return _collected.summary(bundles)
 
     def why(self, *, stage: str | None = None, task: Selection = None) -> JobExplanation:
         """What holds each waiting task back, and why each placed one is where it is."""

@@ -1,6 +1,7 @@
 """Job files: TOML whose keys are the options of a submit, with a table for each stage."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from slacktide import _options, _values
@@ -28,7 +29,21 @@ def read_job_file(path: Path, overrides: Settings) -> tuple[JobSpec, bool]:
     of_job = {name: top[name] for name in JOB_OPTIONS if name in top}
     spec = JobSpec(name=_options.program_name([path.stem]), stages=stages)
     no_env = overrides.get("no_env", top.get("no_env", False))
-    return _options.apply_to_job(spec, {**of_job, **overrides}), no_env
+    spec = _options.apply_to_job(spec, {**of_job, **overrides})
+    return _with_heirs_in_scratch(spec, tables, {**top, **overrides}), no_env
+
+
+def _with_heirs_in_scratch(
+    spec: JobSpec, tables: Mapping[str, Mapping[str, object]], for_all: Settings
+) -> JobSpec:
+    """A stage finds what earlier ones collected in a scratch folder, unless it names its own."""
+    collecting = {stage.name for stage in spec.stages if stage.collect}
+
+    def is_heir(stage: StageSpec) -> bool:
+        placed = {"cwd", "scratch"} & {*for_all, *map(plain_key, tables[stage.name])}
+        return not placed and not collecting.isdisjoint(stage.after)
+
+    return replace(spec, stages=[replace(s, cwd=None) if is_heir(s) else s for s in spec.stages])
 
 
 def _read_stage(name: str, table: object, top: Settings, overrides: Settings) -> StageSpec:

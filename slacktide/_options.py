@@ -48,6 +48,9 @@ class SubmitOptions(TypedDict, total=False):
     cache: bool | None
     cwd: PathLike | None
     scratch: bool | None
+    image: str | None
+    file: PathLike | Iterable[PathLike] | None
+    collect: PathLike | Iterable[PathLike] | None
     env: Mapping[str, str] | None
     stdout: PathLike | None
     stderr: PathLike | None
@@ -149,8 +152,11 @@ STAGE_OPTIONS: Readers = {
     "each_input": _each_input,
     "input": lambda value: _values.several(_source, value),
     "cache": _values.switch,
+    "file": lambda value: _values.several(_values.text, value),
+    "collect": lambda value: _values.several(_values.text, value),
     "cwd": absolute,
     "scratch": _values.switch,
+    "image": lambda value: _values.text(value).strip(),
     "env": lambda value: _values.pairs(_values.text, value, "SEED=7"),
     "stdout": absolute,
     "stderr": absolute,
@@ -163,6 +169,7 @@ _FIELDS = {
     "estimate": "estimate_seconds",
     "time_limit": "time_limit_seconds",
     "input": "inputs",
+    "file": "files",
 }
 
 
@@ -195,6 +202,10 @@ def apply_to_stage(stage: StageSpec, settings: Settings) -> StageSpec:
     if "scratch" in changes:
         keep = changes.get("cwd") or stage.cwd
         changes["cwd"] = None if changes.pop("scratch") else keep or absolute(".")
+    if changes.get("image", stage.image) and "cwd" not in settings:
+        changes["cwd"] = None
+    if (changes.get("files") or changes.get("collect")) and "cwd" not in settings:
+        changes["cwd"] = None
     return replace(stage, **changes)
 
 

@@ -42,12 +42,14 @@ def prepare(work: Work, options: Mapping[str, object]) -> Submission:
             spec, no_env = read_job_file(Path(work), settings)
         else:
             spec, no_env = _job_of_one_stage(work, settings), settings.get("no_env", False)
-        env, warnings = _inherited_env(only_path=no_env)
-        spec = replace(spec, env=env)
+        if not all(stage.image for stage in spec.stages):
+            env, warnings = _inherited_env(only_path=no_env)
+            spec = replace(spec, env=env)
     try:
         check_job(spec)
     except InvalidInput as error:
         raise InvalidInput(f"{work}: {error}") if isinstance(work, Path) else error from None
+    warnings += _unclaimed_results(spec)
     return Submission(spec, settings.get("request_id") or os.urandom(16).hex(), warnings)
 
 
@@ -65,6 +67,17 @@ def _job_of_one_stage(arguments: object, settings: _options.Settings) -> JobSpec
     stage = StageSpec(command=command, cwd=here)
     spec = JobSpec(name=_options.program_name(command), stages=[stage])
     return _options.apply_to_job(spec, settings)
+
+
+def _unclaimed_results(spec: JobSpec) -> tuple[str, ...]:
+    """Such a stage may be in a scratch folder without having asked for one."""
+    collecting = {stage.name for stage in spec.stages if stage.collect}
+    return tuple(
+        f"stage {stage.name} collects nothing, so the files that it writes in its scratch folder "
+        "will be deleted"
+        for stage in spec.stages
+        if collecting.intersection(stage.after) and not (stage.cwd or stage.collect or stage.stdout)
+    )
 
 
 def _inherited_env(*, only_path: bool) -> tuple[dict[str, str], tuple[str, ...]]:

@@ -4,36 +4,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
-from slacktide._bundles import (
-    CHUNK_BYTES,
-    MAX_BUNDLES_PER_READ,
-    Bundle,
-    Entry,
-    check_entries,
-    size_of,
-)
+from slacktide._bundles import CHUNK_BYTES, MAX_BUNDLES_PER_READ, Bundle, Entry, size_of
 from slacktide._connection import Connection
 from slacktide._folder import Read
 from slacktide._validation import check_name
+from slacktide._wire import entries_from_wire, entries_to_wire
 from slacktide.api.v1 import files_pb2 as pb
 from slacktide.api.v1.files_pb2_grpc import FilesStub
 from slacktide.api.v1.jobs_pb2 import TaskFilter
 from slacktide.errors import Refused
-
-
-def entries_to_wire(entries: Iterable[Entry]) -> list[pb.FileEntry]:
-    return [
-        pb.FileEntry(
-            path=e.path, bytes=e.size, executable=e.executable, sha256=bytes.fromhex(e.sha256)
-        )
-        for e in entries
-    ]
-
-
-def entries_from_wire(messages: Iterable[pb.FileEntry]) -> list[Entry]:
-    entries = [Entry(m.path, m.bytes, m.executable, m.sha256.hex()) for m in messages]
-    check_entries(entries)
-    return entries
 
 
 class Transfers:

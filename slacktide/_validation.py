@@ -5,6 +5,7 @@ import graphlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from slacktide._bundles import MAX_COLLECTED_ENTRIES, MAX_PATTERNS, check_pattern
 from slacktide._indices import Indices, parse_array
 from slacktide._units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS, format_size
 from slacktide.errors import InvalidInput
@@ -22,6 +23,7 @@ MAX_NAME = 200
 
 _NAME = re.compile(r"\w[\w.@+-]{0,99}")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_IMAGE = re.compile(r"(?!.*[./:@]{2})[A-Za-z0-9](?:[\w./:@-]{0,398}\w)?", re.ASCII)
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 
@@ -83,6 +85,8 @@ def check_job(spec: JobSpec, *, managed: bool = False) -> None:
                 raise
             raise InvalidInput(f"stage {stage.name[:110]!r}: {error}") from None
     _check_at_most(tasks, MAX_TASKS, "tasks")
+    collecting = sum(len(stage_indices(stage)[0]) for stage in spec.stages if stage.collect)
+    _check_at_most(collecting, MAX_COLLECTED_ENTRIES, "tasks that collect files")
     in_running_order(spec.stages)
 
 
@@ -106,6 +110,8 @@ def check_stage(stage: StageSpec) -> int:
     check_offers(stage.resources, stage.require)
     _check_env(stage.env)
     _check_paths(stage)
+    _check_image(stage)
+    _check_files(stage)
     if stage.array is not None and stage.each_input:
         raise InvalidInput("give either an array or each_input, not both")
     tasks = len(stage_indices(stage)[0])
@@ -190,6 +196,29 @@ def _check_paths(stage: StageSpec) -> None:
             raise InvalidInput(f"the path {path!r} must be absolute")
 
 
+def _check_image(stage: StageSpec) -> None:
+    if stage.image is None:
+        return
+    if not _IMAGE.fullmatch(stage.image):
+        raise InvalidInput(
+            f"{stage.image[:110]!r} is not the name of an image: write one like python:3.12-slim"
+        )
+    if stage.cwd is not None:
+        raise InvalidInput("a container works in a scratch folder: give an image or cwd, not both")
+
+
+def _check_files(stage: StageSpec) -> None:
+    if isinstance(stage.files, str) or isinstance(stage.collect, str):
+        raise InvalidInput("files and collect are lists, not one string each")
+    _check_at_most(len(stage.collect), MAX_PATTERNS, "globs to collect")
+    for pattern in stage.collect:
+        check_pattern(pattern)
+    if any(not path or "\0" in path for path in stage.files):
+        raise InvalidInput("the path of a file to send is empty, or holds a NUL character")
+    if stage.cwd is not None and (stage.files or stage.bundle or stage.collect):
+        raise InvalidInput("file and collect work in a scratch folder: give them or cwd, not both")
+
+
 def _check_env(env: Mapping[str, str]) -> None:
     for name, value in env.items():
         if not name or "=" in name or "\0" in name or "\0" in value:
@@ -204,7 +233,7 @@ def _check_at_most(number: int, limit: int, what: str) -> None:
 
 
 def _stage_bytes(stage: StageSpec) -> int:
-    return _bytes_of((*stage.env, *stage.env.values(), *stage.inputs))
+    return _bytes_of((*stage.env, *stage.env.values(), *stage.inputs, *stage.collect))
 
 
 def _bytes_of(texts: Sequence[str]) -> int:

@@ -1,8 +1,11 @@
 """Job specs, states and errors, to and from their gRPC forms. Both ends use these."""
 
+from collections.abc import Iterable
+
 import grpc
 
-from slacktide.api.v1 import jobs_pb2, spec_pb2
+from slacktide._bundles import Entry, check_entries
+from slacktide.api.v1 import files_pb2, jobs_pb2, spec_pb2
 from slacktide.errors import (
     AccessDenied,
     InvalidInput,
@@ -36,6 +39,21 @@ ERRORS_BY_CODE: dict[grpc.StatusCode, type[SlacktideError]] = {
     grpc.StatusCode.UNAVAILABLE: Unreachable,
     grpc.StatusCode.DEADLINE_EXCEEDED: Unreachable,
 }
+
+
+def entries_to_wire(entries: Iterable[Entry]) -> list[files_pb2.FileEntry]:
+    return [
+        files_pb2.FileEntry(
+            path=e.path, bytes=e.size, executable=e.executable, sha256=bytes.fromhex(e.sha256)
+        )
+        for e in entries
+    ]
+
+
+def entries_from_wire(messages: Iterable[files_pb2.FileEntry]) -> list[Entry]:
+    entries = [Entry(m.path, m.bytes, m.executable, m.sha256.hex()) for m in messages]
+    check_entries(entries)
+    return entries
 
 
 def job_to_wire(spec: JobSpec) -> spec_pb2.JobSpec:
@@ -82,6 +100,9 @@ def _stage_to_wire(stage: StageSpec) -> spec_pb2.StageSpec:
         env=stage.env,
         stdout=stage.stdout or "",
         stderr=stage.stderr or "",
+        image=stage.image or "",
+        bundle=stage.bundle or 0,
+        collect=stage.collect,
     )
 
 
@@ -110,4 +131,7 @@ def stage_from_wire(message: spec_pb2.StageSpec) -> StageSpec:
         env=dict(message.env),
         stdout=message.stdout or None,
         stderr=message.stderr or None,
+        image=message.image or None,
+        bundle=message.bundle or None,
+        collect=tuple(message.collect),
     )

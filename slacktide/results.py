@@ -12,6 +12,8 @@ from slacktide.spec import JobState, TaskState
 __all__ = [
     "Amount",
     "Candidate",
+    "Collected",
+    "CollectedFile",
     "Explanation",
     "JobExplanation",
     "JobStatus",
@@ -94,6 +96,23 @@ class LogChunk:
     stderr: bytes
     # Says so when output was passed over, or when the task has started again.
     note: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CollectedFile:
+    # Within the folder of a download. One that ends in a slash is an empty folder.
+    path: str
+    # The task that collected it.
+    stage: str
+    index: int
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Collected:
+    files: tuple[CollectedFile, ...]
+    # About what tasks had to leave out, such as links that lead out of their folders.
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -73,6 +73,11 @@ class StageSpec:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     stdout: str | None = None
     stderr: str | None = None
+    image: str | None = None
+    # Paths on the submitter's machine, which may be relative. A submit uploads them as `bundle`.
+    files: Sequence[str] = ()
+    bundle: int | None = None
+    collect: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
@@ -148,6 +149,11 @@ class LiveCluster:
 
     def json(self, *arguments, **options):
         return json.loads(self.cli(*arguments, "--json", **options).stdout)
+
+    def journal_says(self, query):
+        """The first value of the query's answer."""
+        with contextlib.closing(sqlite3.connect(self.home / "state/journal.sqlite3")) as journal:
+            return journal.execute(query).fetchone()[0]
 
     def processes(self):
         """The live processes that descend from this cluster, wherever they were reparented."""

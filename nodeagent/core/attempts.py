@@ -44,9 +44,10 @@ class Attempts:
             self.record(AttemptReport(launch.attempt, revision=launch.revision, ending=ending))
             return
         room.take(standing)
-        phase = Phase.FETCHING if launch.inputs else Phase.WAITING
+        fetches = launch.inputs or template.image or template.has_files
+        phase = Phase.FETCHING if fetches else Phase.WAITING
         self.live[launch.attempt] = Attempt(launch.attempt, standing, phase, launch)
-        if launch.inputs:
+        if phase is Phase.FETCHING:
             self._outbox.append(Fetch(launch))
         if launch.suspend:
             self.unreported[launch.attempt] = None

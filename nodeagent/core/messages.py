@@ -22,6 +22,7 @@ class EndKind(enum.StrEnum):
     NO_ROOM = "no_room"
     UNSUITABLE = "unsuitable"
     INPUT_MISSING = "input_missing"
+    COLLECT_FAILED = "collect_failed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +54,9 @@ class Template:
     cache: bool = False
     stdout: str = ""
     stderr: str = ""
+    image: str = ""
+    collect: Sequence[str] = ()
+    has_files: bool = False
 
 
 @dataclass(frozen=True, slots=True)

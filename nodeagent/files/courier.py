@@ -15,13 +15,21 @@ from nodeagent.accounts import Account
 from nodeagent.config import AgentSettings
 from nodeagent.core.messages import Ending, EndKind, Launch
 from nodeagent.core.node import Node
+from nodeagent.files.copies import Copies
 from nodeagent.files.errand import Errand
 from nodeagent.files.tickets import KEPT_DAYS, Ticket, Tickets, expire_kept, keep_folder
 from nodeagent.keeper.protocol import Exited, Kept
 from nodeagent.membership import Membership
 from nodeagent.workdir import WorkDir
 from slacktide.api.v1.files_pb2 import HeldAttempt
-from slacktide.errors import AccessDenied, NotFound, Refused, SlacktideError, Unreachable
+from slacktide.errors import (
+    AccessDenied,
+    InvalidInput,
+    NotFound,
+    Refused,
+    SlacktideError,
+    Unreachable,
+)
 
 log = structlog.get_logger()
 
@@ -52,6 +60,7 @@ class Courier:
         self._node = node
         self._settle = settle
         self._tickets = Tickets(work.tickets)
+        self._copies = Copies(work.copies)
         self._threads = ThreadPoolExecutor(2 * _AT_ONCE, "files")
         self._incoming = asyncio.Semaphore(_AT_ONCE)
         self._outgoing = asyncio.Semaphore(_AT_ONCE)
@@ -96,7 +105,7 @@ class Courier:
         async def fill() -> None:
             try:
                 async with self._incoming:
-                    await self._persist(attempt, scratch, account, Errand.unpack)
+                    await self._persist(attempt, scratch, account, lambda e: e.unpack(self._copies))
             except SlacktideError as error:
                 detail = f"cannot put the job's files in its scratch folder: {error}"
                 self._node.ended(attempt, Ending(EndKind.INPUT_FAILED, detail))
@@ -199,7 +208,10 @@ class Courier:
                 return await self._try(attempt, folder, account, job)
             except Unreachable:
                 pass
-            except (OSError, NotFound) as error:
+            except InvalidInput:
+                raise
+            # A ValueError means that the porter's answer made no sense.
+            except (OSError, NotFound, ValueError) as error:
                 if (faults := faults + 1) == _TRIES:
                     raise Refused(getattr(error, "strerror", None) or str(error)) from None
             for _ in range(_PAUSES_WHILE_AWAY):

@@ -8,9 +8,11 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 from nodeagent.accounts import Account
+from nodeagent.files.copies import Copies
 from slacktide._bundles import Entry, size_of
 from slacktide._connection import Connection
 from slacktide._home import Credentials
@@ -33,6 +35,7 @@ class Errand:
         self, credentials: Credentials, held: HeldAttempt, folder: str, account: Account | None
     ) -> None:
         self._order = {"folder": folder, "account": account and asdict(account)}
+        self._incarnation = held.incarnation.encode().hex()
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_SILENCE_SECONDS)
         with theirs:
@@ -61,16 +64,21 @@ class Errand:
         self._socket.close()
         self._porter.wait()
 
-    def unpack(self) -> str:
+    def unpack(self, copies: Copies) -> str:
         # A porter that gives up says why, and then stops listening.
         with contextlib.suppress(ConnectionError):
             self._say({**self._order, "patterns": []})
-            sizes = []
+            sources, collected = [], []
             for bundle in self._transfers.bundles():
                 self._say(bundle)
-                sizes.append((bundle.id, size_of(bundle.entries)))
+                wanted = bundle.id, size_of(bundle.entries)
+                if bundle.stage:
+                    collected.append(wanted)
+                else:
+                    name = f"{self._incarnation}-{bundle.id}"
+                    sources.append(copies.read(name, self._transfers.download([wanted])))
             self._socket.sendall(b"\n")
-            for piece in self._transfers.download(sizes):
+            for piece in chain(*sources, self._transfers.download(collected)):
                 self._socket.sendall(piece)
         self._hear()
         return ""

@@ -8,13 +8,12 @@ line when it is done. To pack, it answers with a line that lists the files, and 
 import json
 import os
 import sys
-from collections import deque
 from collections.abc import Sequence
 from typing import IO, Any
 
 from nodeagent.files.selection import is_foreign_link, select
 from slacktide._bundles import Bundle, Entry, arrange, check_entries
-from slacktide._folder import Folder, contents, describe
+from slacktide._folder import Folder, contents, describe, skip
 from slacktide._text import quoted
 from slacktide.errors import Refused, SlacktideError
 
@@ -77,7 +76,7 @@ def _unpack(folder: Folder) -> None:
             if path:
                 folder.write(path, entry, source.read)
             else:
-                deque(contents(entry, source.read, "was damaged on its way"), maxlen=0)
+                skip(entry, source.read)
     _answer()
 
 

@@ -254,6 +254,7 @@ def _launch(live: Live) -> Launch:
         index=task.index,
         number=task.attempts,
         input=live.stage.input_of(task.index),
+        has_files=live.stage.has_files,
         revision=attempt.revision,
         suspend=attempt.preempted,
     )

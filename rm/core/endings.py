@@ -13,6 +13,7 @@ _FAILURES = {
     EndingKind.OUT_OF_MEMORY: (Outcome.FAILED, Reason.OUT_OF_MEMORY),
     EndingKind.INPUT_FAILED: (Outcome.FAILED, Reason.INPUT_FAILED),
     EndingKind.START_FAILED: (Outcome.HOPELESS, Reason.START_FAILED),
+    EndingKind.COLLECT_FAILED: (Outcome.HOPELESS, Reason.COLLECT_FAILED),
 }
 
 

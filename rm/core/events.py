@@ -40,6 +40,7 @@ class EndingKind(enum.Enum):
     NO_ROOM = enum.auto()
     UNSUITABLE = enum.auto()
     INPUT_MISSING = enum.auto()
+    COLLECT_FAILED = enum.auto()
 
 
 @dataclass(slots=True)

@@ -23,6 +23,7 @@ class Launch:
     index: int
     number: int
     input: str
+    has_files: bool
     revision: int
     suspend: bool
 

@@ -40,6 +40,8 @@ class ManagedJobs:
             return
         if spec.command:
             raise InvalidInput("an ask has no command: each launch gives one")
+        if spec.bundle:
+            raise InvalidInput("an ask cannot bring files: only a submitted job's stages can")
         if record.verdict:
             raise Refused(f"job {record.id} is ending, and takes no more work")
         tasks = check_stage(spec) + sum(record.counts.values())

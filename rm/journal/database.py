@@ -50,6 +50,23 @@ CREATE TABLE estimates (
     key BLOB PRIMARY KEY, seconds REAL NOT NULL, at REAL NOT NULL
 ) WITHOUT ROWID;
 CREATE TABLE tokens (digest BLOB PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID;
+CREATE TABLE bundles (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, user TEXT NOT NULL, job INTEGER, stage INTEGER,
+    task INTEGER, attempt INTEGER, digest BLOB NOT NULL, bytes INTEGER NOT NULL,
+    received INTEGER NOT NULL, entries INTEGER NOT NULL, weight INTEGER NOT NULL,
+    touched_at REAL NOT NULL
+);
+CREATE INDEX bundles_by_task ON bundles (job, stage, task);
+CREATE INDEX bundles_by_digest ON bundles (digest);
+CREATE TABLE bundle_lists (bundle INTEGER PRIMARY KEY, listing BLOB NOT NULL);
+CREATE TABLE bundle_chunks (
+    bundle INTEGER, start INTEGER, data BLOB NOT NULL, PRIMARY KEY (bundle, start)
+);
+CREATE TABLE bundle_uses (bundle INTEGER, job INTEGER, PRIMARY KEY (bundle, job)) WITHOUT ROWID;
+CREATE TABLE discarded_bundles (id INTEGER PRIMARY KEY);
+CREATE TABLE collected_totals (
+    job INTEGER PRIMARY KEY, bytes INTEGER NOT NULL, entries INTEGER NOT NULL
+);
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {VERSION};
 COMMIT;

@@ -15,6 +15,7 @@ from jobmanager.records import JobRecord, StageRecord, StoredJob, Task
 from jobmanager.stage import UNSUCCESSFUL, from_runs
 from rm.core.records import CapacityChange, NodeRecord, Snapshot
 from rm.journal.database import connect, translated
+from rm.journal.files import FileReader
 from slacktide._indices import Indices
 from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
 
@@ -38,6 +39,7 @@ class Reader:
         with translated(path, "open"):
             self._database = connect(path)
             self._database.execute("PRAGMA query_only = ON")
+        self.files = FileReader(self._database)
 
     def __enter__(self) -> Self:
         return self

@@ -10,6 +10,7 @@ from jobmanager.estimates import MAX_REMEMBERED
 from rm.core.instructions import Changes
 from rm.core.records import Snapshot
 from rm.journal.database import open_for_writing, translated
+from rm.journal.files import FileWriter
 from rm.journal.reader import Reader
 
 # Pruning works in steps of about this many rows, so that commits get their turn.
@@ -24,6 +25,7 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._database = open_for_writing(path)
+        self.files = FileWriter(self._database, path)
 
     def close(self) -> None:
         self._database.close()
@@ -71,6 +73,10 @@ class Journal:
                     (*key, encode(replace(spec, each_input=())), encode(spec.each_input))
                     for key, spec in jobs.stage_specs.items()
                 ],
+            ),
+            (
+                "INSERT OR IGNORE INTO bundle_uses VALUES (?, ?)",
+                [(spec.bundle, job) for (job, _), spec in jobs.stage_specs.items() if spec.bundle],
             ),
             (
                 "REPLACE INTO stages VALUES (?, ?, ?)",

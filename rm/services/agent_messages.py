@@ -106,7 +106,7 @@ def _template(launch: Launch) -> pb.LaunchTemplate:
         stage=stage.name,
         user=launch.user,
         command=launch.command,
-        env={**launch.job_spec.env, **stage.env},
+        env=stage.env if stage.image else {**launch.job_spec.env, **stage.env},
         cwd=stage.cwd or "",
         millicores=launch.shape.millicores,
         memory_bytes=dict(launch.shape.amounts)[MEMORY],
@@ -118,6 +118,9 @@ def _template(launch: Launch) -> pb.LaunchTemplate:
         cache=stage.cache,
         stdout=stage.stdout or "",
         stderr=stage.stderr or "",
+        image=stage.image or "",
+        collect=stage.collect,
+        has_files=launch.has_files,
     )
 
 

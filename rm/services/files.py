@@ -17,7 +17,7 @@ from rm.runtime import Runtime
 from rm.services import lookup
 from slacktide._bundles import CHUNK_BYTES, MAX_BUNDLES_PER_READ, check_amount
 from slacktide._indices import Indices, parse_selection
-from slacktide._transfer import entries_from_wire, entries_to_wire
+from slacktide._wire import entries_from_wire, entries_to_wire
 from slacktide.api.v1 import files_pb2 as pb
 from slacktide.api.v1 import files_pb2_grpc
 from slacktide.errors import AccessDenied, InvalidInput

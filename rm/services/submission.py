@@ -8,7 +8,7 @@ from rm.core import explain
 from rm.runtime import Runtime
 from rm.services import lookup
 from scheduler.routing import Submitter
-from slacktide._validation import MAX_LISTED, MAX_NAME
+from slacktide._validation import MAX_LISTED, MAX_NAME, MAX_STAGES
 from slacktide._wire import job_from_wire
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.errors import InvalidInput, NotFound, Refused
@@ -19,6 +19,9 @@ async def submit(
 ) -> pb.SubmitResponse:
     if len(request.request_id) > MAX_NAME:
         raise InvalidInput(f"a request id may have at most {MAX_NAME} characters")
+    if bundles := {stage.bundle for stage in request.spec.stages[:MAX_STAGES] if stage.bundle}:
+        now = runtime.now()
+        await runtime.write(lambda journal: journal.files.claim(submitter.name, bundles, now))
     job = _submitted_before(runtime, submitter.name, request.request_id)
     warnings = []
     if job is None:

@@ -3,12 +3,17 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Callable
+from dataclasses import replace
 from types import FrameType
 
+from slacktide._cli.download import bring_back
 from slacktide._cli.follow import FAILURES, describe_task, write_chunk
 from slacktide._cli.output import remark, warn
+from slacktide._client import send
+from slacktide._connection import Connection
 from slacktide._job import Job
+from slacktide._sending import send_files
+from slacktide._submission import Submission
 from slacktide.errors import SlacktideError
 from slacktide.spec import JobState, TaskState
 
@@ -45,10 +50,12 @@ class _Signals:
             raise _Interrupted
 
 
-def run_in_foreground(submit: Callable[[], Job]) -> int:
+def run_in_foreground(connection: Connection, submission: Submission) -> int:
     """Returns the exit code."""
+    # Before signals are held back, so that Ctrl-C ends a long upload.
+    spec = send_files(connection, submission.spec)
     signals = _Signals()
-    job = submit()
+    job = send(connection, replace(submission, spec=spec))
     finished = threading.Event()
     try:
         signals.arm()
@@ -56,7 +63,9 @@ def run_in_foreground(submit: Callable[[], Job]) -> int:
         threading.Thread(target=_explain_waits, args=(job, finished), daemon=True).start()
         for chunk in job.logs(follow=True):
             write_chunk(chunk)
-        return _exit_code(job)
+        code = _exit_code(job)
+        bring_back(job, spec)
+        return code
     except _Interrupted:
         finished.set()
         _cancel(job)

@@ -27,6 +27,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "jobs": ("slacktide._cli.inspect:jobs", "List jobs."),
         "status": ("slacktide._cli.inspect:status", "Show a job and its tasks."),
         "logs": ("slacktide._cli.follow:logs", "Print the output of a job's tasks."),
+        "download": ("slacktide._cli.download:download", "Get the files that a job collected."),
         "why": ("slacktide._cli.why:why", "Explain why a job waits or a node is idle."),
         "cancel": ("slacktide._cli.control:cancel", "Stop jobs, or some of their tasks."),
         "retry": ("slacktide._cli.control:retry", "Rerun what did not succeed."),

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from slacktide._cli.arguments import Command, open_client
+from slacktide._cli.download import bring_back
 from slacktide._cli.follow import wait_for
 from slacktide._cli.foreground import run_in_foreground
 from slacktide._cli.output import warn
@@ -44,10 +45,13 @@ _FLAGS = {
         ("--shell", "LINE", "Run this with bash, instead of a command after --."),
         ("--cwd", "DIR", "The working folder. The default is the current one."),
         ("--scratch", "", "Work in a fresh folder on the node."),
+        ("--image", "IMAGE", "Run in a Docker container, with a fresh folder and only --env."),
         ("--env", "KEY=VALUE...", "Set a variable."),
         ("--no-env", "", "Pass on none of your variables but PATH."),
         ("--input", "PATH_OR_URL...", "What every task reads. A URL is fetched to the node."),
         ("--cache", "", "Copy inputs to the node even if it can open them by path."),
+        ("--file", "PATH...", "Send a file or folder along, to a fresh folder on the node."),
+        ("--collect", "GLOB...", "Work in a fresh folder, and bring back what matches."),
         ("--stdout", "PATH", "Write output here. It may hold {job}, {stage} and {task}."),
         ("--stderr", "PATH", "The same, for errors."),
     ],
@@ -137,7 +141,12 @@ def submit(work: Work, wait: bool, **options: object) -> None:
     click.echo(job.id)
     warn(job.warnings)
     if wait:
-        wait_for([job])
+        try:
+            wait_for([job])
+        except click.exceptions.Exit:
+            bring_back(job, submission.spec)
+            raise
+        bring_back(job, submission.spec)
 
 
 @_submitting
@@ -155,4 +164,4 @@ def run(work: Work, **options: object) -> None:
     """
     submission = _prepared(work, options)
     connection = open_client()._connection
-    click.get_current_context().exit(run_in_foreground(lambda: send(connection, submission)))
+    click.get_current_context().exit(run_in_foreground(connection, submission))

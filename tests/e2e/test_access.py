@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2  # noqa: F401 (registers its descriptors)
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from slacktide._invite import decode, redeem
-from slacktide.api.v1 import agents_pb2, jobs_pb2, managers_pb2, spec_pb2  # noqa: F401
+from slacktide.api.v1 import agents_pb2, files_pb2, jobs_pb2, managers_pb2, spec_pb2  # noqa: F401
 from slacktide.api.v1.access_pb2 import ROLE_VIEWER
 from slacktide.errors import AccessDenied
 from tests.harness import eventually
@@ -41,6 +41,11 @@ TABLE = {
     "Cluster.Reload": (ADMINS, {}),
     "Cluster.RemoveNode": (ADMINS, {"node": "none"}),
     "Cluster.Undrain": (ADMINS, {"node": "n1"}),
+    # What a node may do with the attempts that it holds is in test_files_access.py.
+    "Files.BeginUpload": (SUBMITTERS, {}),
+    "Files.Download": (OWNERS, {"job": JOB}),
+    "Files.ListBundles": (OWNERS, {"job": JOB}),
+    "Files.Upload": (SUBMITTERS, {}),
     "Jobs.Cancel": (OWNERS, {"job": JOB, "filter": jobs_pb2.TaskFilter(tasks="99")}),
     "Jobs.Explain": (PEOPLE, {"job": JOB}),
     "Jobs.GetJob": (PEOPLE, {"job": JOB}),

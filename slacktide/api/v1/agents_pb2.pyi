@@ -420,11 +420,13 @@ class Ending(_message.Message):
         KIND_NO_ROOM: Ending._Kind.ValueType  # 8
         """Never started, because it no longer fits."""
         KIND_UNSUITABLE: Ending._Kind.ValueType  # 9
-        """Never started, and no task of its stage can start here: the directory or the account is
-        missing.
+        """Never started, and no task of its stage can start here: the directory, the account, the
+        image or the Docker engine is missing.
         """
         KIND_INPUT_MISSING: Ending._Kind.ValueType  # 10
         """Never started, because this node cannot open a path among its inputs."""
+        KIND_COLLECT_FAILED: Ending._Kind.ValueType  # 11
+        """The command succeeded, but the files that it should collect could not be stored."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: Ending.Kind.ValueType  # 0
@@ -443,11 +445,13 @@ class Ending(_message.Message):
     KIND_NO_ROOM: Ending.Kind.ValueType  # 8
     """Never started, because it no longer fits."""
     KIND_UNSUITABLE: Ending.Kind.ValueType  # 9
-    """Never started, and no task of its stage can start here: the directory or the account is
-    missing.
+    """Never started, and no task of its stage can start here: the directory, the account, the
+    image or the Docker engine is missing.
     """
     KIND_INPUT_MISSING: Ending.Kind.ValueType  # 10
     """Never started, because this node cannot open a path among its inputs."""
+    KIND_COLLECT_FAILED: Ending.Kind.ValueType  # 11
+    """The command succeeded, but the files that it should collect could not be stored."""
 
     KIND_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
@@ -656,6 +660,9 @@ class LaunchTemplate(_message.Message):
     CACHE_FIELD_NUMBER: _builtins.int
     STDOUT_FIELD_NUMBER: _builtins.int
     STDERR_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    COLLECT_FIELD_NUMBER: _builtins.int
+    HAS_FILES_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     stage: _builtins.str
     user: _builtins.str
@@ -671,6 +678,9 @@ class LaunchTemplate(_message.Message):
     cache: _builtins.bool
     stdout: _builtins.str
     stderr: _builtins.str
+    image: _builtins.str
+    has_files: _builtins.bool
+    """Files.ListBundles has files for the scratch folder."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -683,6 +693,8 @@ class LaunchTemplate(_message.Message):
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """As in StageSpec."""
 
+    @_builtins.property
+    def collect(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -702,10 +714,13 @@ class LaunchTemplate(_message.Message):
         cache: _builtins.bool = ...,
         stdout: _builtins.str = ...,
         stderr: _builtins.str = ...,
+        image: _builtins.str = ...,
+        collect: _abc.Iterable[_builtins.str] | None = ...,
+        has_files: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds", "cache", b"cache", "command", b"command", "cwd", b"cwd", "enforce_memory", b"enforce_memory", "env", b"env", "inputs", b"inputs", "job", b"job", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "priority", b"priority", "resources", b"resources", "stage", b"stage", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds", "cache", b"cache", "collect", b"collect", "command", b"command", "cwd", b"cwd", "enforce_memory", b"enforce_memory", "env", b"env", "has_files", b"has_files", "image", b"image", "inputs", b"inputs", "job", b"job", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "priority", b"priority", "resources", b"resources", "stage", b"stage", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__time_limit_seconds: _TypeAlias = _typing.Literal["time_limit_seconds"]  # noqa: Y015
     _WhichOneofArgType__time_limit_seconds: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds"]  # noqa: Y015

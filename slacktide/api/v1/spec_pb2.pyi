@@ -196,6 +196,9 @@ class StageSpec(_message.Message):
     ENV_FIELD_NUMBER: _builtins.int
     STDOUT_FIELD_NUMBER: _builtins.int
     STDERR_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    BUNDLE_FIELD_NUMBER: _builtins.int
+    COLLECT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Empty means "main"."""
     millicores: _builtins.int
@@ -219,6 +222,10 @@ class StageSpec(_message.Message):
     stdout: _builtins.str
     """Files that take the output instead of the node's log. They may hold {job}, {stage} and {task}."""
     stderr: _builtins.str
+    image: _builtins.str
+    """Run each task in a Docker container of this image, with `env` but not the job's. Excludes `cwd`."""
+    bundle: _builtins.int
+    """Files for each task's scratch folder, from Files.BeginUpload. Excludes `cwd`."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """An argument vector. Nothing is substituted into it."""
@@ -247,6 +254,12 @@ class StageSpec(_message.Message):
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Added to the job's environment."""
 
+    @_builtins.property
+    def collect(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Globs in the scratch folder. What they match is stored when the command ends, and stages that
+        come after this one find it in their own scratch folders. Excludes `cwd`.
+        """
+
     def __init__(
         self,
         *,
@@ -270,10 +283,13 @@ class StageSpec(_message.Message):
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         stdout: _builtins.str = ...,
         stderr: _builtins.str = ...,
+        image: _builtins.str = ...,
+        bundle: _builtins.int = ...,
+        collect: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "array", b"array", "at_most_once", b"at_most_once", "cache", b"cache", "command", b"command", "cwd", b"cwd", "each_input", b"each_input", "env", b"env", "estimate_seconds", b"estimate_seconds", "inputs", b"inputs", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "on_shrink", b"on_shrink", "require", b"require", "resources", b"resources", "retries", b"retries", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "array", b"array", "at_most_once", b"at_most_once", "bundle", b"bundle", "cache", b"cache", "collect", b"collect", "command", b"command", "cwd", b"cwd", "each_input", b"each_input", "env", b"env", "estimate_seconds", b"estimate_seconds", "image", b"image", "inputs", b"inputs", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "on_shrink", b"on_shrink", "require", b"require", "resources", b"resources", "retries", b"retries", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__estimate_seconds: _TypeAlias = _typing.Literal["estimate_seconds"]  # noqa: Y015
     _WhichOneofArgType__estimate_seconds: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds"]  # noqa: Y015

@@ -1,0 +1,123 @@
+"""The journal's bundles."""
+
+import contextlib
+import shutil
+import sqlite3
+
+import pytest
+from msgspec.msgpack import encode
+
+from jobmanager.records import Attempt, Task
+from rm.journal import Journal, Reader
+from rm.journal import files as store
+from rm.journal.files import ABANDONED_SECONDS, MAX_UNUSED_BYTES, Origin
+from slacktide._bundles import CHUNK_BYTES, MAX_BUNDLE_BYTES, MAX_COLLECTED_BYTES, Entry
+from slacktide.errors import InvalidInput, NotFound, Refused
+from slacktide.spec import TaskState
+
+ANA = Origin("ana")
+
+
+@pytest.fixture
+def journal(tmp_path):
+    with contextlib.closing(Journal(tmp_path / "journal")) as journal:
+        journal.commit([("INSERT INTO jobs VALUES (1, 'ana', NULL, 'running', NULL, '')", [()])])
+        yield journal
+
+
+@pytest.fixture
+def files(journal):
+    with Reader(journal.path) as reader:
+        yield reader.files
+
+
+def begin(journal, origin, size, name="f", now=0):
+    return journal.files.begin(origin, [Entry(name, size, sha256="0" * 64)], "", now)
+
+
+def upload(journal, origin, name="f", now=0):
+    bundle, _ = begin(journal, origin, 1, name, now)
+    journal.files.append(bundle, 0, b"x", now)
+    return bundle
+
+
+def sweep(journal, now):
+    """Returns the bundles that have any chunk left."""
+    while journal.files.sweep(now):
+        pass
+    with contextlib.closing(sqlite3.connect(journal.path)) as database:
+        return {bundle for (bundle,) in database.execute("SELECT bundle FROM bundle_chunks")}
+
+
+def test_a_repeated_chunk_is_harmless_and_a_wrong_one_is_refused(journal, files):
+    bundle, _ = begin(journal, ANA, CHUNK_BYTES + 2)
+    for _ in range(2):
+        journal.files.append(bundle, 0, bytes(CHUNK_BYTES), 0)
+    for offset, data in ((CHUNK_BYTES + 1, b"xy"), (CHUNK_BYTES, b"x"), (CHUNK_BYTES, b"xyz")):
+        with pytest.raises(InvalidInput):
+            journal.files.append(bundle, offset, data, 0)
+    journal.files.append(bundle, CHUNK_BYTES, b"xy", 0)
+    assert list(files.chunks(bundle, 0)) == [bytes(CHUNK_BYTES), b"xy"]
+
+
+def test_the_same_files_are_stored_once_for_each_user(journal):
+    bundle = upload(journal, ANA)
+    assert begin(journal, ANA, 1) == (bundle, True)
+    assert begin(journal, Origin("bo"), 1) == (bundle + 1, False)
+
+
+def test_abandoned_uploads_go_and_those_of_a_job_go_with_it(journal):
+    upload(journal, ANA, "unused")
+    unfinished, _ = begin(journal, Origin("ana", 1, 0, 2, 8), CHUNK_BYTES + 1)
+    journal.files.append(unfinished, 0, bytes(CHUNK_BYTES), 0)
+    used, claimed = upload(journal, ANA, "used"), upload(journal, ANA, "claimed")
+    collected = upload(journal, Origin("ana", 1, 0, 1, 7))
+    journal.commit([("INSERT INTO bundle_uses VALUES (?, 1)", [(used,)])])
+
+    assert len(sweep(journal, ABANDONED_SECONDS)) == 5
+    journal.files.claim("ana", [claimed], ABANDONED_SECONDS)
+    assert sweep(journal, ABANDONED_SECONDS + 1) == {used, claimed, collected}
+    journal.commit([("DELETE FROM jobs", [()])])
+    assert sweep(journal, 3 * ABANDONED_SECONDS) == set()
+
+
+@pytest.mark.parametrize(
+    ("state", "attempt", "counts"),
+    [("succeeded", 7, True), ("failed", 7, True), ("succeeded", 8, False), ("running", 7, False)],
+)
+def test_only_the_attempt_that_ended_its_task_counts(journal, files, state, attempt, counts):
+    bundle = upload(journal, Origin("ana", 1, 0, 1, 7))
+    task = Task(1, 0, 1, TaskState(state), [], attempt=Attempt(attempt, "n1", 1000, 0, 0.0))
+    journal.commit([("INSERT INTO tasks VALUES (1, 0, 1, ?, 1, ?)", [(state, encode(task))])])
+    assert files.collected(1, (0, 0), 0, 10) == [(0, 1, bundle if counts else None)]
+
+
+@pytest.fixture
+def roomy_disk(monkeypatch):
+    monkeypatch.setattr(store, "_SPARE_DISK_BYTES", -MAX_BUNDLE_BYTES)
+
+
+def test_a_jobs_total_is_bounded_and_a_new_attempt_frees_the_old_ones_share(
+    journal, files, roomy_disk
+):
+    tasks = range(MAX_COLLECTED_BYTES // MAX_BUNDLE_BYTES)
+    first, *_ = (begin(journal, Origin("ana", 1, 0, n, n), MAX_BUNDLE_BYTES)[0] for n in tasks)
+    with pytest.raises(Refused, match="limit of 4"):
+        begin(journal, Origin("ana", 1, 0, 99, 99), 1)
+    begin(journal, Origin("ana", 1, 0, 0, 100), MAX_BUNDLE_BYTES)
+    with pytest.raises(NotFound):
+        files.find(first)
+
+
+def test_what_a_user_uploads_without_submitting_is_bounded(journal, roomy_disk):
+    for _ in range(MAX_UNUSED_BYTES // MAX_BUNDLE_BYTES - 1):
+        begin(journal, ANA, MAX_BUNDLE_BYTES)
+    with pytest.raises(Refused, match="no job uses"):
+        begin(journal, ANA, MAX_BUNDLE_BYTES)
+    begin(journal, Origin("bo"), MAX_BUNDLE_BYTES)
+
+
+def test_files_leave_the_last_of_the_disk_to_the_jobs_records(journal, monkeypatch):
+    monkeypatch.setattr(store, "_SPARE_DISK_BYTES", shutil.disk_usage(journal.path).total)
+    with pytest.raises(Refused, match="disk is too full"):
+        begin(journal, ANA, 1)
