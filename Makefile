@@ -4,12 +4,21 @@ BIN := $(VENV)/bin
 PROTOS := $(wildcard proto/slacktide/api/v1/*.proto)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install demo test lint format stubs lock
+.PHONY: install demo cluster cluster-replay cluster-down test lint format stubs lock
 
 install: $(VENV)/.run
 
 demo: $(VENV)/.run
 	$(BIN)/slacktide demo $(ARGS)
+
+cluster: $(VENV)/.run
+	@$(BIN)/python -m deploy.cluster up $(ARGS)
+
+cluster-replay: $(VENV)/.run
+	@$(BIN)/python -m deploy.cluster replay $(ARGS)
+
+cluster-down: $(VENV)/.run
+	@$(BIN)/python -m deploy.cluster down $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 3 $(ARGS)

@@ -12,7 +12,7 @@ COPY deploy/requirements.txt /
 
 FROM ${WHEELHOUSE} AS wheels
 
-FROM ${BASE} AS build
+FROM ${BASE} AS libraries
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 COPY --from=wheels / /wheels
 RUN python3 -m venv /opt/slacktide && if ls /wheels/*.whl >/dev/null 2>&1; then \
@@ -21,14 +21,17 @@ WORKDIR /source
 COPY requirements/run.txt requirements/
 COPY deploy/requirements.txt deploy/
 RUN /opt/slacktide/bin/pip install --quiet -r requirements/run.txt -r deploy/requirements.txt
+
+FROM libraries AS program
 COPY . .
-RUN /opt/slacktide/bin/pip install --quiet --no-deps .
+RUN /opt/slacktide/bin/pip install --quiet --no-deps --no-warn-script-location --root /program .
 
 FROM ${BASE}
 # A new volume takes its owner from the folder that it covers.
 RUN useradd --uid 7450 --user-group --create-home slacktide && \
     install -d -o slacktide -g slacktide -m 700 /var/lib/slacktide /var/lib/slacktide-node
-COPY --from=build /opt/slacktide /opt/slacktide
+COPY --from=libraries /opt/slacktide /opt/slacktide
+COPY --from=program /program /
 ENV PATH=/opt/slacktide/bin:$PATH SLACKTIDE_HOME=/var/lib/slacktide
 USER 7450:7450
 WORKDIR /home/slacktide

@@ -2,12 +2,10 @@
 
 import fcntl
 import os
-import subprocess
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from deploy.engine import build
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -41,16 +39,15 @@ def base_image(docker_engine):
 
 
 @pytest.fixture(scope="session")
-def agent_image(base_image, tmp_path_factory):
+def agent_image(docker_engine, tmp_path_factory, testrun_uid):
     """The name of an image of this checkout, whose entry point is `slacktide`."""
     name = "slacktide:test"
-    build = ["docker", "build", "--file", "deploy/Dockerfile", "--tag", name, "."]
-    build += ["--build-arg", f"BASE={base_image}"]
-    if wheelhouse := os.environ.get("SLACKTIDE_WHEELHOUSE"):
-        build += ["--build-arg", f"WHEELHOUSE={wheelhouse}"]
-    # Parallel workers take turns, so that all but the first find the layers in the cache.
-    with open(tmp_path_factory.getbasetemp().parent / "image.lock", "w") as lock:
+    # The first of the parallel workers builds it for all.
+    with open(tmp_path_factory.getbasetemp().parent / "image.lock", "a+") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        built = subprocess.run(build, cwd=ROOT, capture_output=True, text=True)
-    assert built.returncode == 0, built.stdout + built.stderr
+        lock.seek(0)
+        if lock.read() != testrun_uid:
+            build(name, show=True)
+            lock.truncate(0)
+            lock.write(testrun_uid)
     return name

@@ -1,0 +1,1 @@
+"""What `make cluster` runs. It is not part of the installed package."""

@@ -1,0 +1,87 @@
+# A cluster on one Docker engine. `make cluster` builds the image, starts this and logs you in.
+# docs/docker.md lists the variables.
+
+x-service: &service
+  image: ${SLACKTIDE_IMAGE:-slacktide}
+  pull_policy: never
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-agent: &agent
+  <<: *service
+  # It takes its name from the container's host name, and its size from the container's limits.
+  command: [agent, --leave-on-exit, --work-dir, /var/lib/slacktide]
+  cpus: ${SLACKTIDE_AGENT_CPUS:-1}
+  mem_limit: ${SLACKTIDE_AGENT_MEMORY:-4g}
+  environment:
+    SLACKTIDE_HOME: /var/lib/slacktide-node
+    SLACKTIDE_SERVER: rm:7450
+  stop_grace_period: 30s
+  depends_on: [rm, node-token]
+
+services:
+  rm:
+    <<: *service
+    command: [server, --listen, "0.0.0.0:7450", --config, /etc/slacktide.toml]
+    ports: ["${SLACKTIDE_PUBLISH:-127.0.0.1:7450}:7450"]
+    volumes:
+      - rm:/var/lib/slacktide
+      - ${SLACKTIDE_CONFIG:-./compose.toml}:/etc/slacktide.toml:ro
+
+  # Runs once. Tasks can read whatever their agent can, so agents never see the server's home.
+  node-token:
+    <<: *service
+    restart: "no"
+    network_mode: none
+    entrypoint: [dumb-init, sh, -ec]
+    command:
+      - |
+        until [ -e /var/lib/slacktide/node.json ]; do sleep 0.2; done
+        cd /var/lib/slacktide-node
+        cp /var/lib/slacktide/node.json draft
+        mv draft node.json
+    volumes: ["rm:/var/lib/slacktide:ro", "node-token:/var/lib/slacktide-node"]
+    depends_on: [rm]
+
+  n1:
+    <<: *agent
+    hostname: n1
+    volumes: ["n1:/var/lib/slacktide", "node-token:/var/lib/slacktide-node:ro"]
+
+  n2:
+    <<: *agent
+    hostname: n2
+    volumes: ["n2:/var/lib/slacktide", "node-token:/var/lib/slacktide-node:ro"]
+
+  n3:
+    <<: *agent
+    hostname: n3
+    volumes: ["n3:/var/lib/slacktide", "node-token:/var/lib/slacktide-node:ro"]
+
+  acquirer:
+    <<: *service
+    profiles: [acquirer]
+    command: [acquirer, --config, /etc/slacktide.toml]
+    # The engine's socket is as good as root on its host anyway, and its group varies.
+    user: root
+    cap_add: [DAC_OVERRIDE]
+    environment:
+      SLACKTIDE_SERVER: rm:7450
+    volumes:
+      - rm:/var/lib/slacktide:ro
+      - acquirer:/var/lib/slacktide-acquirer
+      - ${SLACKTIDE_CONFIG:-./compose.toml}:/etc/slacktide.toml:ro
+      - /var/run/docker.sock:/var/run/docker.sock
+    # Makes it delete its nodes.
+    stop_signal: SIGQUIT
+    stop_grace_period: 30s
+    depends_on: [rm]
+
+volumes:
+  rm:
+  node-token:
+  n1:
+  n2:
+  n3:
+  acquirer:
