@@ -43,7 +43,8 @@ def _with_heirs_in_scratch(
         placed = {"cwd", "scratch"} & {*for_all, *map(plain_key, tables[stage.name])}
         return not placed and not collecting.isdisjoint(stage.after)
 
-    return replace(spec, stages=[replace(s, cwd=None) if is_heir(s) else s for s in spec.stages])
+    stages = tuple(replace(stage, cwd=None) if is_heir(stage) else stage for stage in spec.stages)
+    return replace(spec, stages=stages)
 
 
 def _read_stage(name: str, table: object, top: Settings, overrides: Settings) -> StageSpec:

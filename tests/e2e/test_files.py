@@ -99,6 +99,23 @@ def test_a_stage_finds_what_the_stages_before_it_collected(shared_cluster, here)
     assert tree(here / "reduced") == {"total": "1\n2\n3\n1\n2\n3\nsent\nupdated\n"}
 
 
+def test_lists_longer_than_a_page_reach_the_next_stage_whole(shared_cluster, here):
+    deep = "/".join(["d" * 240] * 4)
+    (here / "job.toml").write_text(f"""
+        [stage.map]
+        array = "1-3"
+        command = "D=$SLACKTIDE_TASK/{deep}; mkdir -p $D; cd $D; seq 600 | split -l1"
+        collect = "."
+        [stage.count]
+        after = ["map"]
+        command = "find . -type f -exec cat {{}} + | wc -l"
+    """)
+    job = shared_cluster.client.submit(here / "job.toml")
+    job.wait()
+    assert output(job, stage="count") == "1800\n"
+    assert len(job.collected().files) == 1800
+
+
 def test_tasks_that_collect_the_same_name_each_get_a_folder(shared_cluster, here):
     options = ("--array", "1-2", "--collect", "result", "--shell", "echo $SLACKTIDE_TASK > result")
     job = shared_cluster.cli("submit", "--wait", *options, cwd=here).stdout.strip()
