@@ -90,12 +90,18 @@ class Queue:
             return
         yield from passed(self, user, mine, amounts, self.user_caps)
         if self.settings.user_min < 1 and len(self.waiting) > 1:
-            part = max(self.settings.user_min, 1 / len(self.waiting))
-            for resource, amount in amounts:
-                allowed = part * max(self.guarantee.get(resource, 0), self.used[resource] + amount)
-                if amount and mine[resource] >= allowed:
-                    excess = mine[resource] - allowed + 1
-                    yield Limit(self, user, resource, mine[resource], allowed, excess)
+            yield from self._above_equal_share(user, mine, amounts)
+
+    def _above_equal_share(self, user: str, mine: Usage, amounts: Amounts) -> Iterator[Limit]:
+        """By the queue's dominant resource alone, so that users never all hold each other back."""
+        totals = self.lineage[-1].max
+        resource = max(totals, key=lambda name: self.used[name] / (totals[name] or math.inf))
+        part = max(self.settings.user_min, 1 / len(self.waiting))
+        of_guarantee, of_use = part * self.guarantee.get(resource, 0), part * self.used[resource]
+        held = mine[resource]
+        if dict(amounts).get(resource) and held >= of_guarantee and held > of_use * (1 + _ROUNDING):
+            allowed = max(of_guarantee, of_use)
+            yield Limit(self, user, resource, held, allowed, held - allowed + 1)
 
     def charge(self, user: str, amounts: Amounts, times: int = 1) -> None:
         for queue in self.lineage:

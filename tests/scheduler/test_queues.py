@@ -85,6 +85,14 @@ def test_user_min_holds_a_user_to_an_equal_share_only_while_others_wait():
     assert cluster.running(first) == 8
 
 
+def test_users_who_need_different_resources_do_not_hold_each_other_to_user_min():
+    cluster = cluster_of(16, queues=(Queue(name="a", share=Fraction(0.1), user_min=0.25),))
+    with cluster.at_once():
+        cluster.submit(tasks=99, user="ann", memory_bytes=8 * GIB)
+        cluster.submit(tasks=99, user="bob", cores=2, memory_bytes=GIB)
+    assert cluster.agents["n1"].free(CORES) <= 1000
+
+
 def test_idle_capacity_is_lent_to_the_queue_with_most_jobs_per_core():
     queues = (Queue(name="idle", share=Weight(6)), *HALVES)
     cluster = cluster_of(8, queues=queues)
