@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from tests.harness import LiveCluster, eventually
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).absolute().parent.parent / "examples"
 ORDERS = ("fifo", "fair", "capacity", "short-first")
 USERS = ("u1", "u2", "u3", "u4")
 # The users have no Unix accounts.
@@ -112,10 +112,13 @@ def examples():
                 own = shutil.copytree(
                     Path(scratch, kind), folder / f"job-{number}", copy_function=os.link
                 )
-                path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-                return lambda: users[number % len(users)].submit(
-                    own / "job.toml", env={"PATH": path}
-                )
+                env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+                def submit():
+                    with contextlib.chdir(own):
+                        return users[number % len(users)].submit(Path("job.toml"), env=env)
+
+                return submit
 
             submits = [submitter(number, kind) for number, kind in enumerate(large + small)]
             return on_schedule(submits[: len(large)], 0) + on_schedule(submits[len(large) :], 6)

@@ -18,7 +18,7 @@ _WEIGHT_OF_LATEST = 0.5
 
 
 class Estimates:
-    """Remembers the mean run time of earlier stages, by user and command and by user and name."""
+    """Remembers the mean run time of earlier stages, for each user: by command, name and in all."""
 
     def __init__(self, remembered: Iterable[tuple[bytes, float]] = ()) -> None:
         self._seconds = OrderedDict(remembered)
@@ -40,10 +40,24 @@ class Estimates:
                 return min(seconds, stage.time_limit_seconds or seconds)
         return stage.time_limit_seconds
 
+    def unknown_keys(self, job: JobRecord, stage: StageSpec) -> list[bytes]:
+        """Learning one of these may change the stage's estimate."""
+        if stage.estimate_seconds:
+            return []
+        return [key for key in (*_keys(job, stage), _user_key(job)) if key not in self._seconds]
+
+    def guess(self, job: JobRecord, default: float) -> float:
+        """For a stage of which nothing is known.
+
+        Among tasks that take seconds, the default would rank every new job behind the known ones.
+        Long ones do not raise it, since a job that proves long is corrected as it runs.
+        """
+        return min(self._seconds.get(_user_key(job), default), default)
+
     def learn(self, job: JobRecord, stage: StageSpec, mean: float) -> dict[bytes, float]:
         """Returns the entries that changed."""
         learned = {}
-        for key in _keys(job, stage):
+        for key in (*_keys(job, stage), _user_key(job)):
             before = self._seconds.pop(key, mean)
             seconds = max(before + _WEIGHT_OF_LATEST * (mean - before), _SHORTEST)
             learned[key] = self._seconds[key] = seconds
@@ -53,11 +67,15 @@ class Estimates:
 
 
 def _keys(job: JobRecord, stage: StageSpec) -> list[bytes]:
-    """The more telling first. Digests, since a command may be long and may hold a secret."""
-    identities = [("command", *stage.command)] if stage.command else []
-    if job.name:
-        identities.append(("name", job.name, stage.name))
-    return [
-        hashlib.blake2b("\0".join((job.user, *identity)).encode(), digest_size=16).digest()
-        for identity in identities
-    ]
+    """The more telling first."""
+    keys = [_digest(job.user, "command", *stage.command)] if stage.command else []
+    return [*keys, _digest(job.user, "name", job.name, stage.name)] if job.name else keys
+
+
+def _user_key(job: JobRecord) -> bytes:
+    return _digest(job.user)
+
+
+def _digest(*words: str) -> bytes:
+    """A command may be long, and may hold a secret."""
+    return hashlib.blake2b("\0".join(words).encode(), digest_size=16).digest()

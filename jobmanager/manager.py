@@ -51,6 +51,8 @@ class Shared:
     changed_stages: dict[Stage, None] = field(default_factory=dict)
     # Those whose jobs have just ended.
     finished: list["JobManager"] = field(default_factory=list)
+    # Stages by what they have yet to learn, so that a job that is already waiting learns it too.
+    guessing: dict[bytes, dict[Stage, "JobManager"]] = field(default_factory=dict)
 
     def take_changes(self) -> JobChanges:
         changes, self.changes = self.changes, JobChanges()
@@ -98,6 +100,15 @@ class JobManager:
         """Ask for all that can run. Call it again when `blocked_on` or the policy has changed."""
         for stage in self.stages:
             self._advance(stage, now)
+
+    def close(self) -> None:
+        """Take the job off the scheduler's books."""
+        guessing = self._shared.guessing
+        for stage in self.stages:
+            for key in stage.unknown_keys:
+                if guessing.get(key, {}).pop(stage, None) and not guessing[key]:
+                    del guessing[key]
+        self._shared.scheduler.remove_job(self.job)
 
     def stored(self) -> StoredJob:
         return StoredJob(self.record, self.spec, [(s.spec, s.saved()) for s in self.stages])
@@ -155,6 +166,8 @@ class JobManager:
             case Outcome.DECLINED:
                 task.attempts -= 1
         self.move(task, state, cause, now)
+        if state is TaskState.SUCCEEDED:
+            self._teach(stage, now)
         self._follow_up(stage, now)
 
     def end_unplaced(
@@ -257,6 +270,9 @@ class JobManager:
         self.stages.append(stage)
         for name in dict.fromkeys(spec.after):
             stage.come_after(self.stages_by_name[name])
+        stage.unknown_keys = self._shared.estimates.unknown_keys(self.record, spec)
+        for key in stage.unknown_keys:
+            self._shared.guessing.setdefault(key, {})[stage] = self
         return stage
 
     def _advance(self, stage: Stage, now: float) -> None:
@@ -266,20 +282,28 @@ class JobManager:
             stage.unblock()
             self._save(stage)
         succeeded = record.counts.get(TaskState.SUCCEEDED, 0)
-        known = self._shared.estimates.of(
-            self.record, stage.spec, succeeded, record.succeeded_seconds
-        )
+        estimates = self._shared.estimates
+        known = estimates.of(self.record, stage.spec, succeeded, record.succeeded_seconds)
         policy = scheduler.books.policy
-        estimate = known or policy.default_estimate_seconds
+        estimate = known or estimates.guess(self.record, policy.default_estimate_seconds)
         stage.request.revise(shape_of(stage.spec, policy), estimate, known=known is not None)
         scheduler.ask(stage.request, stage.ready, stage.unplaced, now)
+
+    def _teach(self, stage: Stage, now: float) -> None:
+        """From its first task, so that others need not wait for the whole stage, and its last."""
+        shared, succeeded = self._shared, stage.record.counts[TaskState.SUCCEEDED]
+        if succeeded not in (1, stage.size):
+            return
+        mean = stage.record.succeeded_seconds / succeeded
+        learned = shared.estimates.learn(self.record, stage.spec, mean)
+        shared.changes.estimates |= learned
+        for key in learned:
+            for waiting, manager in shared.guessing.pop(key, {}).items():
+                manager._advance(waiting, now)
 
     def _follow_up(self, stage: Stage, now: float) -> None:
         self._advance(stage, now)
         if stage.succeeded:
-            mean = stage.record.succeeded_seconds / stage.size
-            learned = self._shared.estimates.learn(self.record, stage.spec, mean)
-            self._shared.changes.estimates |= learned
             for dependant in stage.downstream:
                 self._advance(dependant, now)
         elif stage.doomed and not stage.dependants_cancelled:

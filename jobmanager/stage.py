@@ -46,6 +46,7 @@ class Stage:
         # Those of `upstream` that have not yet been seen to succeed.
         self._awaited: list[Stage] = []
         self.dependants_cancelled = False
+        self.unknown_keys: list[bytes] = []
         self._job = job
         if spec.each_input:
             request.inputs = OrderedDict((index, self.input_of(index)) for index in self.fresh)

@@ -222,7 +222,7 @@ class Jobs:
 
     def _put_away(self, manager: JobManager) -> None:
         job = manager.record.id
-        self._shared.scheduler.remove_job(manager.job)
+        manager.close()
         self.expires_at.set(job, None)
         self._ended[job] = self.managers.pop(job).stored()
 
@@ -273,7 +273,7 @@ class Jobs:
         return len(tasks)
 
     def _work(self, record: JobRecord, spec: JobSpec) -> float:
-        default = self._books.policy.default_estimate_seconds
+        default = self._shared.estimates.guess(record, self._books.policy.default_estimate_seconds)
         return sum(
             len(stage_indices(stage)[0])
             * (self._shared.estimates.of(record, stage) or default)

@@ -26,7 +26,7 @@ def taught():
         ({"command": ("sim", "1"), "time_limit_seconds": 30}, 30),
         ({"command": ("sim", "1"), "job": "nightly", "user": "bob"}, 60),
         ({"time_limit_seconds": 500}, 500),
-        ({}, 60),
+        ({}, 40),
     ],
 )
 def test_an_estimate_is_given_or_learned_or_the_time_limit_or_the_default(taught, job, seconds):
@@ -75,4 +75,24 @@ def test_only_the_latest_commands_are_remembered(taught, monkeypatch):
     for number in "23":
         taught.submit(command=("sim", number), takes=1)
     taught.advance(1)
-    assert estimate_of(taught, taught.submit(command=("sim", "1"))) == 60
+    assert estimate_of(taught, taught.submit(command=("sim", "1"))) < 40
+
+
+def test_a_waiting_job_learns_from_the_first_task_of_another_to_finish():
+    cluster = cluster_of(1, default_estimate_seconds=60)
+    cluster.submit(command=("sim",), tasks=9, takes=5)
+    same, unrelated = cluster.submit(command=("sim",)), cluster.submit(command=("plot",), tasks=2)
+    assert [estimate_of(cluster, job) for job in (same, unrelated)] == [60, 60]
+
+    cluster.advance(5)
+
+    assert [estimate_of(cluster, job) for job in (same, unrelated)] == [5, 5]
+    assert cluster.running(same) == 1
+
+
+def test_long_tasks_do_not_make_a_users_next_unknown_job_long():
+    cluster = cluster_of(1, default_estimate_seconds=60)
+    cluster.submit(command=("sim",), takes=7200)
+    cluster.advance(7200)
+    job = cluster.submit(command=("hostname",))
+    assert (estimate_of(cluster, job), cluster.jobs[job].queue) == (60, "short")
