@@ -79,7 +79,7 @@ class Client:
         """Parents come before their children."""
         request = cluster_pb2.ListQueuesRequest()
         reply = self._connection.call(ClusterStub, lambda cluster: cluster.ListQueues, request)
-        return list(map(_replies.queue_status, reply.queues))
+        return [_replies.queue_status(q, reply.order, reply.placement) for q in reply.queues]
 
     def drain(self, node: str, *, reason: str = "", deadline: Duration | None = None) -> NodeStatus:
         """Start no more tasks on a node, and requeue those still there after `deadline`."""

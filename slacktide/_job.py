@@ -1,16 +1,15 @@
 """A handle on one job."""
 
-import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from slacktide import _collected, _replies, _values
-from slacktide._connection import OUTAGE_SECONDS, Connection
+from slacktide import _collected, _logs, _replies, _values
+from slacktide._connection import Connection
 from slacktide._indices import parse_selection
 from slacktide._options import Duration, PathLike
 from slacktide._transfer import Transfers
 from slacktide._validation import check_priority
-from slacktide._wire import TASK_STATES, TASK_STATES_BY_NUMBER
+from slacktide._wire import TASK_STATES
 from slacktide.api.v1 import jobs_pb2
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.results import Collected, JobExplanation, JobStatus, LogChunk, Retried, TaskStatus
@@ -18,8 +17,6 @@ from slacktide.spec import TaskState
 
 # An index, several of them, or text like "1-10,15".
 Selection = int | str | Iterable[int] | None
-
-_LOG_WAIT_SECONDS = 20
 
 
 class Job:
@@ -52,7 +49,7 @@ class Job:
         request = jobs_pb2.GetJobRequest(job=self.id)
         for job in self._connection.watch(JobsStub, lambda jobs: jobs.WatchJob, request, seconds):
             yield (status := _replies.job_status(job))
-            if status.state.ended:
+            if status.ended_at is not None:
                 return
         # A timeout that is shorter than one round trip still sees a job that has ended.
         if seconds is not None and seconds < 1 and (status := self.status()).state.ended:
@@ -66,18 +63,14 @@ class Job:
         """In order of stage and index, fetched as they are needed."""
         states = _values.several(lambda name: TASK_STATES[_values.choice(TaskState, name)], state)
         request = jobs_pb2.ListTasksRequest(job=self.id, filter=_filter(stage, task), states=states)
-        return map(_replies.task_status, self._list(request, OUTAGE_SECONDS))
+        pages = self._connection.pages(JobsStub, lambda jobs: jobs.ListTasks, request)
+        return (_replies.task_status(listed) for page in pages for listed in page.tasks)
 
     def logs(
         self, *, stage: str | None = None, task: Selection = None, follow: bool = False
     ) -> Iterator[LogChunk]:
         """The output so far, task after task. With `follow`, each is read until it has ended."""
-        request = jobs_pb2.ListTasksRequest(job=self.id, filter=_filter(stage, task))
-        for listed in self._list(request, math.inf if follow else OUTAGE_SECONDS):
-            state = TASK_STATES_BY_NUMBER[listed.state]
-            silent = state is TaskState.SUCCEEDED and not listed.log_bytes
-            if (listed.attempts and not silent) or (follow and not state.ended):
-                yield from self._read_log(listed, follow)
+        return _logs.in_order(self._connection, self.id, _filter(stage, task), follow=follow)
 
     def collected(self, *, stage: str | None = None, task: Selection = None) -> Collected:
         """The files that ended tasks have brought back, and where `download` would put them."""
@@ -156,41 +149,8 @@ class Job:
             self._connection.call(JobsStub, lambda jobs: jobs.SetHold, request)
         )
 
-    def _list(self, request: jobs_pb2.ListTasksRequest, patience: float) -> Iterator[jobs_pb2.Task]:
-        for page in self._connection.pages(
-            JobsStub, lambda jobs: jobs.ListTasks, request, patience=patience
-        ):
-            yield from page.tasks
-
-    def _read_log(self, task: jobs_pb2.Task, follow: bool) -> Iterator[LogChunk]:
-        request = jobs_pb2.ReadLogRequest(
-            job=self.id,
-            stage=task.stage,
-            index=task.index,
-            wait_seconds=_LOG_WAIT_SECONDS if follow else 0,
-        )
-        patience = math.inf if follow else OUTAGE_SECONDS
-        last_note = ""
-        while True:
-            reply = self._connection.call(
-                JobsStub, lambda jobs: jobs.ReadLog, request, patience=patience
-            )
-            notes = [reply.note] if reply.note and reply.note != last_note else []
-            if 0 < request.cursor.attempt < reply.cursor.attempt:
-                notes.insert(0, f"the task has started again, as attempt {reply.cursor.attempt}")
-            if reply.stdout or reply.stderr or notes:
-                yield LogChunk(
-                    stage=task.stage,
-                    index=task.index,
-                    attempt=reply.cursor.attempt,
-                    stdout=reply.stdout,
-                    stderr=reply.stderr,
-                    note="; ".join(notes) or None,
-                )
-            if reply.complete or not (follow or reply.stdout or reply.stderr):
-                return
-            request.cursor.CopyFrom(reply.cursor)
-            last_note = reply.note
+    def _logs_as_written(self, stage: str | None, task: Selection) -> Iterator[LogChunk]:
+        return _logs.as_written(self._connection, self.id, _filter(stage, task))
 
 
 def _filter(stage: str | None, task: Selection) -> jobs_pb2.TaskFilter:

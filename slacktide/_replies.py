@@ -1,15 +1,31 @@
 """The server's replies, as the dataclasses of `slacktide.results`."""
 
+import enum
 from collections.abc import Mapping
+from typing import TypeVar
 
 from slacktide import results
 from slacktide._wire import JOB_STATES_BY_NUMBER, TASK_STATES_BY_NUMBER
 from slacktide.api.v1 import cluster_pb2, jobs_pb2
-from slacktide.spec import TaskState
+from slacktide.spec import JobState, TaskState
 
 _NODE_STATES = {
     cluster_pb2.NodeState.Value(f"NODE_STATE_{state.name}"): state for state in results.NodeState
 }
+
+State = TypeVar("State", bound=enum.StrEnum)
+
+
+def _unknown(kind: type[State]) -> State:
+    """Stands for any state that a newer server has added, and equals no member of the enum."""
+    state = str.__new__(kind, "unknown")
+    state._name_, state._value_ = "UNKNOWN", "unknown"
+    return state
+
+
+_UNKNOWN_JOB_STATE = _unknown(JobState)
+_UNKNOWN_TASK_STATE = _unknown(TaskState)
+_UNKNOWN_NODE_STATE = _unknown(results.NodeState)
 
 
 def job_status(job: jobs_pb2.Job) -> results.JobStatus:
@@ -17,7 +33,7 @@ def job_status(job: jobs_pb2.Job) -> results.JobStatus:
         id=job.id,
         name=job.name,
         user=job.user,
-        state=JOB_STATES_BY_NUMBER[job.state],
+        state=JOB_STATES_BY_NUMBER.get(job.state, _UNKNOWN_JOB_STATE),
         queue=job.queue,
         priority=job.priority,
         held=job.held,
@@ -46,7 +62,7 @@ def task_status(task: jobs_pb2.Task) -> results.TaskStatus:
     return results.TaskStatus(
         stage=task.stage,
         index=task.index,
-        state=TASK_STATES_BY_NUMBER[task.state],
+        state=TASK_STATES_BY_NUMBER.get(task.state, _UNKNOWN_TASK_STATE),
         node=task.node or None,
         attempts=task.attempts,
         exit_code=task.exit_code if task.HasField("exit_code") else None,
@@ -64,7 +80,7 @@ def explanation(message: jobs_pb2.Explanation) -> results.Explanation:
         stage=message.stage,
         tasks=message.tasks,
         count=message.count,
-        state=TASK_STATES_BY_NUMBER[message.state],
+        state=TASK_STATES_BY_NUMBER.get(message.state, _UNKNOWN_TASK_STATE),
         reason=message.reason or None,
         summary=message.summary,
         remedy=message.remedy or None,
@@ -81,7 +97,9 @@ def explanation(message: jobs_pb2.Explanation) -> results.Explanation:
         ),
         story=tuple(
             results.Transition(
-                at=step.at, state=TASK_STATES_BY_NUMBER[step.state], cause=step.cause
+                at=step.at,
+                state=TASK_STATES_BY_NUMBER.get(step.state, _UNKNOWN_TASK_STATE),
+                cause=step.cause,
             )
             for step in message.story
         ),
@@ -91,7 +109,7 @@ def explanation(message: jobs_pb2.Explanation) -> results.Explanation:
 def node_status(node: cluster_pb2.Node) -> results.NodeStatus:
     return results.NodeStatus(
         name=node.name,
-        state=_NODE_STATES[node.state],
+        state=_NODE_STATES.get(node.state, _UNKNOWN_NODE_STATE),
         cores=_cores(node.capacity.millicores),
         memory_bytes=node.capacity.memory_bytes,
         resources=dict(sorted(node.capacity.resources.items())),
@@ -109,7 +127,7 @@ def node_status(node: cluster_pb2.Node) -> results.NodeStatus:
     )
 
 
-def queue_status(queue: cluster_pb2.Queue) -> results.QueueStatus:
+def queue_status(queue: cluster_pb2.Queue, order: str, placement: str) -> results.QueueStatus:
     return results.QueueStatus(
         name=queue.name,
         parent=queue.parent or None,
@@ -123,6 +141,8 @@ def queue_status(queue: cluster_pb2.Queue) -> results.QueueStatus:
         waiting_tasks=queue.waiting_tasks,
         waiting_cores=_cores(queue.waiting_millicores),
         stopped=queue.stopped,
+        order=order,
+        placement=placement,
     )
 
 
@@ -135,7 +155,9 @@ def _amount(amount: cluster_pb2.Amount) -> results.Amount:
 
 
 def _counts(counts: Mapping[str, int]) -> dict[TaskState, int]:
-    return {state: counts[state.value] for state in TaskState if state.value in counts}
+    known = {state: counts[state.value] for state in TaskState if state.value in counts}
+    others = sum(counts.values()) - sum(known.values())
+    return {**known, _UNKNOWN_TASK_STATE: others} if others else known
 
 
 def _cores(millicores: int) -> float:

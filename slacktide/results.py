@@ -216,3 +216,6 @@ class QueueStatus:
     waiting_tasks: int
     waiting_cores: float
     stopped: bool
+    # The policy in force, spelled as in the configuration. It is the same in every queue.
+    order: str
+    placement: str

@@ -102,7 +102,8 @@ def _enter(order: Spawn) -> None:
         os.chdir(order.cwd)
     except OSError as error:
         detail = f"cannot enter the directory {order.cwd}: {error.strerror}"
-        raise CannotStart("unsuitable", detail) from None
+        advice = "use --scratch, or a --cwd that the nodes have"
+        raise CannotStart("unsuitable", f"{detail}; {advice}") from None
     for path in order.inputs:
         if not os.access(path, os.R_OK, effective_ids=True):
             cause = "is not readable" if os.path.exists(path) else "was not found"

@@ -168,4 +168,4 @@ async def _statuses(context: Context) -> AsyncIterator[None]:
         raise
     except Exception:
         log.exception("a request failed")
-        await context.abort(grpc.StatusCode.INTERNAL, "the server hit a bug: see its log")
+        await context.abort(grpc.StatusCode.INTERNAL, "an internal error")

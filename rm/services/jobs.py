@@ -159,7 +159,8 @@ def _page_of_tasks(
             continue
         start = first_index if stage.number == first_stage else 0
         rest = among.within([range(start, MAX_INDEX + 1)])
-        for task in reader.tasks(stage, rest, states, size + 1 - len(page.tasks)):
+        find = reader.placed_tasks if request.attempted else reader.tasks
+        for task in find(stage, rest, states, size + 1 - len(page.tasks)):
             if len(page.tasks) == size:
                 page.next_page_token = f"{stage.number}:{task.index}"
                 return page

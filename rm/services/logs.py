@@ -23,7 +23,11 @@ async def read_log(
     began = runtime.now()
     wait = min(request.wait_seconds, _MAX_WAIT_SECONDS) if request.wait_seconds > 0 else 0.0
     stage, task = _find(runtime, request)
-    with runtime.watch((task.job, task.stage, task.index)) as changed:
+    with (
+        runtime.watch((task.job, task.stage, task.index)) as changed,
+        # A task with no attempt is part of a range, which can end with no word of its own.
+        runtime.watch(task.job) as job_changed,
+    ):
         while True:
             reply = pb.ReadLogResponse(cursor=pb.LogCursor(attempt=task.attempts))
             if request.cursor.attempt == task.attempts:
@@ -35,7 +39,10 @@ async def read_log(
             if answered and (reply.stdout or reply.stderr or reply.complete or waited >= wait):
                 return reply
             placed = task.attempt is not None and task.state is not TaskState.PENDING
-            await wait_for(changed, _POLL_SECONDS if placed or not answered else wait - waited)
+            if placed or not answered:
+                await wait_for(changed, _POLL_SECONDS)
+            else:
+                await wait_for(job_changed, wait - waited)
             stage, task = _find(runtime, request)
 
 

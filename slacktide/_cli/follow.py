@@ -71,6 +71,7 @@ def logs(job_id: int, follow: bool, stage: str | None, task: str | None) -> None
     """Print what a job's tasks wrote, task after task.
 
     Their standard output goes to standard output, byte for byte, and all else to standard error.
+    With -f, the lines of tasks that run at the same time come as they are written.
 
     \b
     Examples:
@@ -79,17 +80,25 @@ def logs(job_id: int, follow: bool, stage: str | None, task: str | None) -> None
     """
     job = open_client().job(job_id)
     status = job.status()
-    with_headings = sum(status.counts.values()) > 1
+    check_picks_a_task(job, stage, task)
+    several = sum(status.counts.values()) > 1
+    if follow and next(islice(job.tasks(stage=stage, task=task), 1, None), None):
+        chunks = job._logs_as_written(stage, task)
+    else:
+        chunks = job.logs(stage=stage, task=task, follow=follow)
     current = None
-    for chunk in job.logs(stage=stage, task=task, follow=follow):
-        if with_headings and current != (chunk.stage, chunk.index):
+    for chunk in chunks:
+        if several and current != (chunk.stage, chunk.index):
             remark(f"==> {chunk.stage} {chunk.index} <==")
         current = chunk.stage, chunk.index
         write_chunk(chunk)
-    if current is None and task and not next(job.tasks(stage=stage, task=task), None):
-        raise NotFound(f"job {job_id} has no task {task}: `slacktide status {job_id}` lists them")
     if current is None and sys.stderr.isatty():
         remark(f"no output; job {job_id} is {job.status().state}")
+
+
+def check_picks_a_task(job: Job, stage: str | None, task: str | None) -> None:
+    if task and not next(job.tasks(stage=stage, task=task), None):
+        raise NotFound(f"job {job.id} has no task {task}: `slacktide status {job.id}` lists them")
 
 
 def write_chunk(chunk: LogChunk) -> None:

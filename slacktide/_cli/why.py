@@ -3,6 +3,7 @@
 import click
 
 from slacktide._cli.arguments import JOB_ID, open_client, stage_option, task_option
+from slacktide._cli.follow import check_picks_a_task
 from slacktide._cli.output import (
     Column,
     fields_of,
@@ -65,6 +66,7 @@ def why(
 
 
 def _explain_job(job: Job, stage: str | None, task: str | None, as_json: bool) -> None:
+    check_picks_a_task(job, stage, task)
     answer, status = job.why(stage=stage, task=task), job.status()
     if as_json:
         print_json({"id": job.id, "state": status.state, **fields_of(answer)})
