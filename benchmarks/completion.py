@@ -67,7 +67,11 @@ def run(groups: Mapping[str, Sequence[Scenario]]) -> dict[str, Runs]:
 
 
 def seeded(scenario: Scenario) -> list[Scenario]:
-    return [dataclasses.replace(scenario, seed=seed) for seed in SEEDS]
+    """Only `blind` and a market draw at random, so for the rest one seed stands for all."""
+    is_random = scenario.pool or scenario.choices["placement"] == "blind"
+    return [
+        dataclasses.replace(scenario, seed=seed) for seed in (SEEDS if is_random else SEEDS[:1])
+    ]
 
 
 @functools.cache
@@ -183,10 +187,13 @@ def with_estimates(scenario: Scenario, factor: float | None) -> Scenario:
 
 
 def estimates() -> None:
-    variants = {"As given": {name: runs[:1] for name, runs in six_cases(DEFAULTS).items()}}
+    variants = {"As given": six_cases(DEFAULTS)}
     for title, factor in ESTIMATE_FACTORS.items():
         variants[title] = run(
-            {name: [with_estimates(case(name).choose(order="fifo"), factor)] for name in CASES}
+            {
+                name: seeded(with_estimates(case(name).choose(order="fifo"), factor))
+                for name in CASES
+            }
         )
     rows = [
         [title, overall(results, mean_jct), overall(results, p90_jct), waste(results)]

@@ -137,6 +137,12 @@ def test_the_seed_fixes_the_result(generated):
     assert simulate(blind).jcts != simulate(dataclasses.replace(blind, seed=2)).jcts
 
 
+@pytest.mark.parametrize("placement", ["levels", "slacksched", "oracle"])
+def test_no_other_placement_depends_on_the_seed(generated, placement):
+    chosen = generated.choose(placement=placement)
+    assert simulate(chosen).jcts == simulate(dataclasses.replace(chosen, seed=2)).jcts
+
+
 def test_every_policy_does_all_the_work_and_accounts_for_every_core_second(generated):
     work = sum(each.core_seconds for each in generated.workload.jobs)
     for alternative in generated.alternatives(pinned=set()):
