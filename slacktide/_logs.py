@@ -15,6 +15,8 @@ from slacktide.spec import TaskState
 
 _WAIT_SECONDS = 20
 _POLL_SECONDS = 0.3
+# The server reads every stage to answer.
+_POLL_SECONDS_PER_STAGE = 0.0005
 # Each costs a call in every round. Further tasks get their turn as these end.
 _MAX_FOLLOWED = 100
 _MAX_HELD_BYTES = 2**16
@@ -64,7 +66,7 @@ def as_written(connection: Connection, job: int, picked: pb.TaskFilter) -> Itera
             over = status.ended_at is not None
         if over and not followed:
             return
-        time.sleep(_POLL_SECONDS)
+        time.sleep(_POLL_SECONDS + len(status.stages) * _POLL_SECONDS_PER_STAGE)
         for log in followed:
             yield from log.lines()
         followed = [log for log in followed if not log.complete]

@@ -15,6 +15,7 @@ MAX_JOB_BYTES = 16 * 2**20
 MAX_LAUNCH_BYTES = 512 * 2**10
 MAX_STAGES = 10_000
 MAX_TASKS = 10_000_000
+MAX_RANGES_IN_ALL = 100_000
 MAX_EACH_INPUT = 100_000
 MAX_RETRIES = 1_000
 MAX_LISTED = 1_000
@@ -75,7 +76,7 @@ def check_job(spec: JobSpec, *, managed: bool = False) -> None:
         )
     _check_at_most(len(spec.stages), MAX_STAGES, "stages")
     env_bytes = _bytes_of((*spec.env, *spec.env.values()))
-    tasks = 0
+    tasks = ranges = 0
     for stage in spec.stages:
         try:
             tasks += check_stage(stage)
@@ -84,6 +85,9 @@ def check_job(spec: JobSpec, *, managed: bool = False) -> None:
             if len(spec.stages) == 1:
                 raise
             raise InvalidInput(f"stage {stage.name[:110]!r}: {error}") from None
+        # As it goes, since a few characters of an array can stand for thousands of ranges.
+        ranges += len(stage_indices(stage)[0].runs)
+        _check_at_most(ranges, MAX_RANGES_IN_ALL, "separate ranges of tasks")
     _check_at_most(tasks, MAX_TASKS, "tasks")
     collecting = sum(len(stage_indices(stage)[0]) for stage in spec.stages if stage.collect)
     _check_at_most(collecting, MAX_COLLECTED_ENTRIES, "tasks that collect files")

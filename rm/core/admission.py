@@ -21,12 +21,16 @@ def choose_queue(books: Books, submitter: Submitter, named: str | None, work: fl
             raise InvalidInput(f"this cluster has no default queue, so give --queue: {choices}")
         hint = suggestion(named, leaves) or f"; {choices}"
         raise InvalidInput(f"there is no queue {named[:110]!r} that takes jobs{hint}")
-    if not submitter.may_submit(route.queue):
+    check_may_submit(route.queue, submitter)
+    return route
+
+
+def check_may_submit(queue: Queue, submitter: Submitter) -> None:
+    if not submitter.may_submit(queue):
         raise AccessDenied(
-            f"{submitter.name} may not submit to queue {route.queue.name}: "
+            f"{submitter.name} may not submit to queue {queue.name}: "
             "choose another with --queue, or ask an admin"
         )
-    return route
 
 
 def may_move_to_long(books: Books, submitter: Submitter) -> bool:

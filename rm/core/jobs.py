@@ -161,6 +161,13 @@ class Jobs:
             self._set_expiry(manager)
         return revived
 
+    def check_may_return(self, record: JobRecord, by: Submitter) -> None:
+        """An ended job that is retried enters its queue as a new one does."""
+        if record.state.ended:
+            queue = self._queue_of(record)
+            admission.check_may_submit(queue, by)
+            admission.check_has_room(queue)
+
     def set_held(self, manager: JobManager, held: bool, now: float) -> None:
         manager.record.held = held
         manager.save()

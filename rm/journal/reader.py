@@ -36,6 +36,8 @@ _node = Decoder(NodeRecord).decode
 class Reader:
     def __init__(self, path: Path) -> None:
         self._path = path
+        # The job whose stages were last searched by name, and their numbers, which never change.
+        self._named: tuple[int, dict[str, int]] = 0, {}
         with translated(path, "open"):
             self._database = connect(path)
             self._database.execute("PRAGMA query_only = ON")
@@ -121,6 +123,21 @@ class Reader:
             "SELECT record FROM stages WHERE job = ? ORDER BY number", (job,)
         )
         return [_stage(row) for (row,) in rows]
+
+    def stage(self, job: int, name: str) -> StageRecord | None:
+        if self._named[0] != job or name not in self._named[1]:
+            self._named = job, {stage.name: stage.number for stage in self.stages(job)}
+        row = self._database.execute(
+            "SELECT record FROM stages WHERE job = ? AND number = ?",
+            (job, self._named[1].get(name)),
+        ).fetchone()
+        return _stage(row[0]) if row else None
+
+    def stage_count(self, job: int) -> int:
+        [(count,)] = self._database.execute(
+            "SELECT count(*) FROM stages WHERE job = ?", (min(job, _LARGEST_ID),)
+        )
+        return int(count)
 
     def stage_outlines(self, job: int) -> list[StageSpec]:
         """Without `each_input`, which may be large."""

@@ -14,7 +14,7 @@ from rm.runtime import Runtime, wait_for
 from rm.services import logs, lookup, replies, submission
 from rm.services.agents import AgentsService
 from scheduler.routing import Submitter
-from slacktide._indices import MAX_INDEX, Indices, parse_selection
+from slacktide._indices import MAX_INDEX, Indices
 from slacktide._wire import JOB_STATES_BY_NUMBER, TASK_STATES_BY_NUMBER
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.api.v1 import jobs_pb2_grpc
@@ -23,6 +23,8 @@ from slacktide.spec import TaskState
 
 # A watcher hears of a job's end at once, and of other changes this often at most.
 _WATCH_SECONDS = 0.1
+# Each look reads every stage on the event loop, which a watcher must not keep busy.
+_WATCH_SECONDS_PER_STAGE = 0.0005
 _MAX_EXPLANATIONS = 100
 # More of them would only bury what the caller is asking about.
 _FEW_SUCCESSES = 3
@@ -53,7 +55,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                 yield job
                 if job.HasField("ended_at"):
                     return
-                await wait_for(ended, _WATCH_SECONDS)
+                await wait_for(ended, _WATCH_SECONDS + len(job.stages) * _WATCH_SECONDS_PER_STAGE)
                 await changed.wait()
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
@@ -79,7 +81,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         return await logs.read_log(self._runtime, self._agents, request)
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
-        runtime, among = self._runtime, parse_selection(request.filter.tasks)
+        runtime, among = self._runtime, self._picked(request.job, request.filter)
         submitter = await self._controller(request.job, context, "cancel")
         tasks = 0
         if not lookup.current_record(runtime, request.job).state.ended:
@@ -92,7 +94,8 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
     async def Retry(self, request: pb.RetryRequest, context: Context) -> pb.RetryResponse:
         record = lookup.current_record(self._runtime, request.job)
         callers.check_owns(self._guard.caller(context), record, "retry")
-        return await submission.retry(self._runtime, request)
+        submitter = await callers.as_submitter(self._guard.caller(context))
+        return await submission.retry(self._runtime, request, submitter)
 
     async def SetHold(self, request: pb.SetHoldRequest, context: Context) -> pb.Job:
         await self._controller(request.job, context, "hold" if request.held else "release")
@@ -111,7 +114,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         return self._job(request.job, self._guard.caller(context))
 
     async def Explain(self, request: pb.ExplainRequest, context: Context) -> pb.ExplainResponse:
-        runtime, among = self._runtime, parse_selection(request.filter.tasks)
+        runtime, among = self._runtime, self._picked(request.job, request.filter)
         private = callers.owns(
             self._guard.caller(context), lookup.current_record(runtime, request.job)
         )
@@ -129,6 +132,10 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             explanations=[replies.explanation_to(e, private=private) for e in shown],
             omitted_tasks=max(chosen - sum(len(e.tasks) for e in shown), 0),
         )
+
+    def _picked(self, job: int, picked: pb.TaskFilter) -> Indices:
+        with self._runtime.reader.one_moment() as reader:
+            return lookup.picked_tasks(reader, job, picked.stage, picked.tasks)
 
     def _job(self, job: int, caller: Identity) -> pb.Job:
         with self._runtime.reader.one_moment() as reader:
@@ -150,7 +157,7 @@ def _page_of_tasks(
 ) -> pb.ListTasksResponse:
     private = callers.owns(caller, lookup.stored_record(reader, request.job))
     states = _states(request.states, TASK_STATES_BY_NUMBER)
-    among = parse_selection(request.filter.tasks)
+    among = lookup.picked_tasks(reader, request.job, request.filter.stage, request.filter.tasks)
     first_stage, first_index = lookup.page_numbers(request.page_token, 2)
     size = lookup.page_size(request.page_size)
     page = pb.ListTasksResponse()

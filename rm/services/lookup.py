@@ -7,10 +7,12 @@ from jobmanager.records import JobRecord, StageRecord
 from rm.core.jobs import no_such_stage
 from rm.journal import Reader
 from rm.runtime import Runtime
+from slacktide._indices import Indices, parse_selection
 from slacktide.errors import InvalidInput, NotFound, Refused
 from slacktide.spec import JobState
 
 MAX_PAGE = 1_000
+_MAX_SEARCHES = 50_000
 
 
 def stored_record(reader: Reader, job: int) -> JobRecord:
@@ -43,11 +45,23 @@ def ended_states(runtime: Runtime, jobs: Iterable[int]) -> dict[int, JobState]:
 
 def stages_named(reader: Reader, job: int, name: str) -> list[StageRecord]:
     """No name means all."""
-    stages = reader.stages(job)
-    chosen = [stage for stage in stages if name in ("", stage.name)]
-    if name and not chosen:
-        raise no_such_stage(job, name, [stage.name for stage in stages])
-    return chosen
+    if not name:
+        return reader.stages(job)
+    if stage := reader.stage(job, name):
+        return [stage]
+    raise no_such_stage(job, name, [stage.name for stage in reader.stages(job)])
+
+
+def picked_tasks(reader: Reader, job: int, stage: str, tasks: str) -> Indices:
+    """Each range is looked for in each stage, so it is their product that has a limit."""
+    among = parse_selection(tasks)
+    ranges = len(among.runs)
+    if not stage and ranges > 1 and ranges * (stages := reader.stage_count(job)) > _MAX_SEARCHES:
+        raise InvalidInput(
+            f"{ranges:,} ranges of tasks in each of {stages:,} stages is above the limit of "
+            f"{_MAX_SEARCHES:,} in all: name a stage"
+        )
+    return among
 
 
 def page_size(requested: int) -> int:

@@ -10,6 +10,7 @@ from slacktide.spec import StageSpec, TaskState
 
 # All the commands of a job together, so that the reply stays far below gRPC's limit.
 _COMMAND_CHARACTERS = 400_000
+_AFTER_BYTES = 1_000_000
 
 
 def job_to(record: JobRecord) -> pb.Job:
@@ -38,6 +39,7 @@ def job_with_stages_to(
 ) -> pb.Job:
     """`private` includes what only the job's owner may see."""
     job = job_to(record)
+    after_bytes = sum(len("  ".join(spec.after).encode()) for spec in specs)
     for spec, stage in zip(specs, stages, strict=True):
         job.stages.add(
             name=spec.name,
@@ -46,7 +48,7 @@ def job_with_stages_to(
             millicores=spec.millicores,
             memory_bytes=spec.memory_bytes,
             estimate_seconds=spec.estimate_seconds,
-            after=spec.after,
+            after=spec.after if after_bytes <= _AFTER_BYTES else (),
         )
     return job
 

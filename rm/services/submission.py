@@ -43,7 +43,7 @@ async def submit(
     return pb.SubmitResponse(job=job, warnings=warnings)
 
 
-async def retry(runtime: Runtime, request: pb.RetryRequest) -> pb.RetryResponse:
+async def retry(runtime: Runtime, request: pb.RetryRequest, by: Submitter) -> pb.RetryResponse:
     limits = NewLimits(
         request.millicores if request.HasField("millicores") else None,
         request.memory_bytes if request.HasField("memory_bytes") else None,
@@ -52,6 +52,7 @@ async def retry(runtime: Runtime, request: pb.RetryRequest) -> pb.RetryResponse:
     async with runtime.archive_lock:
         await runtime.durable()
         unsuccessful = await runtime.read(lambda reader: reader.unsuccessful_tasks(request.job))
+        runtime.cluster.jobs.check_may_return(lookup.current_record(runtime, request.job), by)
         tasks = _retry(runtime, request.job, request.stage, unsuccessful, limits)
         if not tasks:
             where = f"stage {request.stage} of job" if request.stage else "job"

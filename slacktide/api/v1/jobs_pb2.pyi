@@ -230,7 +230,7 @@ class Stage(_message.Message):
     AFTER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     millicores: _builtins.int
-    """These four are as in StageSpec."""
+    """These four are as in StageSpec. `after` is left out if that of all stages is above 1 MB."""
     memory_bytes: _builtins.int
     estimate_seconds: _builtins.float
     @_builtins.property
