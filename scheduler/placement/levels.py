@@ -17,6 +17,10 @@ _THIRDS = (1 / 6, 1 / 2, 5 / 6)
 _BRIEF_SECONDS = 60.0
 # A job ends with its last task. Its tasks wait side by side, while a hit on any one delays it.
 _CAUTION_POWER, _MAX_CAUTIOUS_TASKS = 1 / 3, 64
+# A job's tasks on one node tend to be hit together, which delays the job only once.
+_SIBLING_POWER = 0.5
+# The rough score misses nodes whose levels will soon sink, which matters where choice is scarce.
+_LONG_SHORTLIST, _PLENTY_OF_NODES = 32, 256
 # Falls come in bursts, and the place that looks safest has had some luck. So few expected hits
 # understate the risk and many overstate it. These two are fitted to simulations.
 _CHANCE_SCALE, _CHANCE_POWER = 1.1, 0.85
@@ -41,7 +45,8 @@ class Levels(Matching):
             hits += hits_then
             # A hit costs at most the progress made by then.
             loss += hits_then * part * seconds
-        return Risk(_chance(hits), loss)
+        siblings = self._outlook.count_tasks(node, request.job)
+        return Risk(_chance(hits), loss, math.pow(1 + siblings, -_SIBLING_POWER))
 
     def _rough_losses(self, slots: Column, request: Request) -> Floats:
         falls, seconds = self._history.falls, request.estimate
@@ -53,6 +58,11 @@ class Levels(Matching):
     def _caution(self, request: Request) -> float:
         tasks = request.unplaced + len(request.job.allocations)
         return math.pow(min(max(tasks, 1), _MAX_CAUTIOUS_TASKS), _CAUTION_POWER)
+
+    def _shortlist_size(self, request: Request, nodes_with_room: int) -> int:
+        if request.estimate > _BRIEF_SECONDS and nodes_with_room < _PLENTY_OF_NODES:
+            return _LONG_SHORTLIST
+        return super()._shortlist_size(request, nodes_with_room)
 
     def _may_wait(self, request: Request) -> bool:
         return request.estimate_known and self._history.falls.any_lately(self._now)

@@ -18,6 +18,8 @@ from scheduler.work import Candidate, Request
 # All nodes are sifted at once by a rough score, and only so many are then weighed one by one.
 _SHORTLIST = 8
 _BUSY_SHORTLIST = 16
+# On a very large cluster, about so many nodes are sifted, and different ones each time.
+_SAMPLE = 512
 _CANDIDATES_SHOWN = 3
 # No task waits to gain less than this.
 _LEAST_GAIN_SECONDS = 1.0
@@ -28,6 +30,8 @@ class Risk(NamedTuple):
     chance: float
     # How much later shrinks are expected to make it end.
     loss_seconds: float
+    # The part of that loss which its job would not have had anyway.
+    share: float = 1.0
 
 
 class _Option(NamedTuple):
@@ -46,11 +50,11 @@ class _Shortlist:
     request: Request
     nodes_with_room: int
     caution: float
+    uses_left: int
     free: list[_Option] = field(default_factory=list)
     busy: list[_Option] = field(default_factory=list)
     # The waits and slots of busy nodes yet to be weighed. None until waiting is worth a look.
     openings: list[tuple[float, int]] | None = None
-    uses_left: int = _SHORTLIST
     # The last task went here, so the node is off the lists until it is weighed again.
     taken: Node | None = None
 
@@ -62,6 +66,7 @@ class Matching(ABC):
     def __init__(self, nodes: NodeTable, history: History, random: np.random.Generator) -> None:
         self._nodes = nodes
         self._history = history
+        self._random = random
         self._now = 0.0
         self._outlook = Outlook(nodes, self._now)
         self._shortlist: _Shortlist | None = None
@@ -76,6 +81,9 @@ class Matching(ABC):
     def _caution(self, request: Request) -> float:
         """How many seconds of waiting one second of expected loss is worth."""
         return 1.0
+
+    def _shortlist_size(self, request: Request, nodes_with_room: int) -> int:
+        return _SHORTLIST
 
     def _may_wait(self, request: Request) -> bool:
         return True
@@ -123,15 +131,21 @@ class Matching(ABC):
 
     def _draw_up(self, request: Request, room: Mask) -> _Shortlist:
         slots = room.nonzero()[0]
-        shortlist = _Shortlist(request, len(slots), self._caution(request))
-        if len(slots) > _SHORTLIST:
+        size = self._shortlist_size(request, len(slots))
+        shortlist = _Shortlist(request, len(slots), self._caution(request), uses_left=size)
+        if len(slots) > size:
+            slots = self._sample(slots)
             costs = self._rough_losses(slots, request) * shortlist.caution
             ties = costs <= costs.min() + self._tie(request)
-            slots = _least(slots, np.where(ties, -costs, costs), _SHORTLIST)
+            slots = _least(slots, np.where(ties, -costs, costs), size)
         shortlist.free = sorted(
             self._weigh(shortlist, self._nodes.at(slot), 0.0) for slot in slots.tolist()
         )
         return shortlist
+
+    def _sample(self, slots: Column) -> Column:
+        step = len(slots) // _SAMPLE
+        return slots[self._random.integers(step) :: step] if step > 1 else slots
 
     def _best(self, shortlist: _Shortlist, room: Mask, busy: Mask | None) -> _Option:
         request, best = shortlist.request, shortlist.free[0]
@@ -149,7 +163,7 @@ class Matching(ABC):
     def _best_busy(self, shortlist: _Shortlist, busy: Mask, to_beat: float) -> _Option | None:
         if shortlist.openings is None:
             shortlist.openings = []
-            slots = busy.nonzero()[0]
+            slots = self._sample(busy.nonzero()[0])
             if len(slots) > _BUSY_SHORTLIST:
                 slots = _least(slots, self._rough_losses(slots, shortlist.request), _BUSY_SHORTLIST)
             for slot in slots.tolist():
@@ -173,10 +187,10 @@ class Matching(ABC):
 
     def _weigh(self, shortlist: _Shortlist, node: Node, wait: float) -> _Option:
         request = shortlist.request
-        chance, loss = self._risk(node, request, wait)
+        chance, loss, share = self._risk(node, request, wait)
         shown = Candidate(node.name, chance, wait, wait + request.estimate + loss)
         free = self._nodes.free[CORES].item(node.slot)
-        return _Option(wait + shortlist.caution * loss, node.slot, free, loss, shown)
+        return _Option(wait + shortlist.caution * share * loss, node.slot, free, loss, shown)
 
     def _choice(self, shortlist: _Shortlist, chosen: _Option) -> Choice:
         # The best free node is always shown, since it is what a task that waits has passed up.
@@ -187,4 +201,4 @@ class Matching(ABC):
 
 
 def _least(slots: Column, scores: Floats, count: int) -> Column:
-    return slots[scores.argpartition(count)[:count]]
+    return slots[scores.argpartition(count)[:count]] if len(slots) > count else slots

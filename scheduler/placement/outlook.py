@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from scheduler.nodes import Node, NodeTable
-from scheduler.resources import CORES, Amounts
-from scheduler.work import Allocation, Request
+from scheduler.resources import CORES, Amounts, Shape
+from scheduler.work import Allocation, Job, Request
 
 # Run times scatter around their estimate, so a task that is due has about this part of it to go.
 _SCATTER = 0.15
@@ -26,6 +26,7 @@ class _Stay(NamedTuple):
     ends_in: float
     millicores: int
     priority: int
+    job: int
     amounts: Amounts
 
 
@@ -48,11 +49,14 @@ class Outlook:
 
     def start(self, node: Node, request: Request) -> None:
         if timeline := self._timelines.get(node):
-            insort(timeline.stays, _stay_of(request, request.estimate))
+            insort(timeline.stays, _stay_of(request.job, request.shape, request.estimate))
             timeline.free -= request.shape.millicores
 
     def book(self, node: Node, request: Request, wait: float) -> None:
-        timeline, stay = self._timeline(node), _stay_of(request, wait + request.estimate)
+        timeline, stay = (
+            self._timeline(node),
+            _stay_of(request.job, request.shape, wait + request.estimate),
+        )
         insort(timeline.stays, stay)
         timeline.booked.append(stay)
 
@@ -78,21 +82,22 @@ class Outlook:
         level = self._nodes.capacity[CORES].item(node.slot) - timeline.free
         level += request.shape.millicores + sum(stay.millicores for stay in timeline.booked)
         levels = [level] * len(times)
-        for ends_in, millicores, other_priority, _ in timeline.stays:
+        for ends_in, millicores, other_priority, _, _ in timeline.stays:
             if ends_in <= times[-1] or other_priority < priority:
                 for index, time in enumerate(times):
                     if ends_in <= time or other_priority < priority:
                         levels[index] -= millicores
         return levels
 
+    def count_tasks(self, node: Node, job: Job) -> int:
+        return [stay.job for stay in self._timeline(node).stays].count(job.id)
+
     def _timeline(self, node: Node) -> _Timeline:
         timeline, free = self._timelines.get(node), self._nodes.free[CORES].item(node.slot)
         if timeline is None or timeline.free != free:
             booked = timeline.booked if timeline else []
             running = [
-                _Stay(
-                    seconds_left(a, self._now), a.shape.millicores, a.job.priority, a.shape.amounts
-                )
+                _stay_of(a.job, a.shape, seconds_left(a, self._now))
                 for a in node.allocations.values()
                 if not a.suspended
             ]
@@ -100,8 +105,8 @@ class Outlook:
         return timeline
 
 
-def _stay_of(request: Request, ends_in: float) -> _Stay:
-    return _Stay(ends_in, request.shape.millicores, request.job.priority, request.shape.amounts)
+def _stay_of(job: Job, shape: Shape, ends_in: float) -> _Stay:
+    return _Stay(ends_in, shape.millicores, job.priority, job.id, shape.amounts)
 
 
 def _held(stay: _Stay, resource: str) -> int:

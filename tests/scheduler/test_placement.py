@@ -148,16 +148,28 @@ def test_nothing_waits_on_nodes_that_never_shrank(placement, estimate):
     assert cluster.running(cluster.submit(tasks=5, estimate=estimate)) == 3
 
 
-def test_with_no_history_short_tasks_pack_and_long_ones_spread():
+def test_with_no_history_short_jobs_pack_and_long_ones_spread():
     def nodes_used(estimate):
         cluster = cluster_of(4, 4, 4)
-        return len(set(cluster.where(cluster.submit(tasks=3, estimate=estimate))))
+        return len({cluster.where(cluster.submit(estimate=estimate))[0] for _ in range(3)})
 
     assert (nodes_used(5), nodes_used(5 * HOUR)) == (1, 3)
 
 
+def test_a_job_keeps_its_tasks_together_where_the_risk_is_alike():
+    cluster = cluster_of(8, 8, order=Order.FIFO)
+    dip(cluster, "n1", 0, times=1)
+    dip(cluster, "n2", 0, times=1)
+    cluster.advance(10 * HOUR)
+    assert len(set(cluster.where(cluster.submit(tasks=4, estimate=HOUR)))) == 1
+
+
 @each_placement
-def test_an_array_finds_every_steady_node_of_a_cluster_too_large_to_weigh(placement):
+@pytest.mark.parametrize(("sample", "tasks"), [(512, 40), (30, 8)])
+def test_an_array_finds_the_steady_nodes_among_too_many_to_weigh(
+    placement, sample, tasks, monkeypatch
+):
+    monkeypatch.setattr("scheduler.placement.matching._SAMPLE", sample)
     cluster = cluster_of(*[2] * 60, order=Order.FIFO, placement=placement)
     unsteady = {f"n{number}" for number in range(1, 61) if number % 3}
     for cores in (0, 2) * 6:
@@ -165,8 +177,8 @@ def test_an_array_finds_every_steady_node_of_a_cluster_too_large_to_weigh(placem
         with cluster.at_once():
             for name in sorted(unsteady):
                 cluster.resize(name, cores)
-    job = cluster.submit(tasks=40, estimate=HOUR)
-    assert cluster.running(job) == 40
+    job = cluster.submit(tasks=tasks, estimate=HOUR)
+    assert cluster.running(job) == tasks
     assert unsteady.isdisjoint(cluster.where(job))
 
 
