@@ -10,11 +10,13 @@ from nodeagent import wire
 from nodeagent.accounts import Accounts
 from nodeagent.capacity.gauge import Gauge
 from nodeagent.capacity.network import NetworkMeter
+from nodeagent.capacity.workstation import Workstation
 from nodeagent.config import AgentSettings
 from nodeagent.containers.launcher import Containers
 from nodeagent.core.instructions import Reconnect
-from nodeagent.core.messages import Ending
+from nodeagent.core.messages import Ending, Eviction
 from nodeagent.core.node import Node
+from nodeagent.eviction.watcher import Watcher
 from nodeagent.executor import Executor
 from nodeagent.files.courier import Courier
 from nodeagent.inputs.locality import Locality, follow_data_folders
@@ -43,6 +45,8 @@ class Agent:
         self._node_id = work.node_id
         self._node = Node(settings.resources)
         self._gauge = Gauge(settings)
+        self._workstation = Workstation(work, settings.idle_after) if settings.idle_only else None
+        self._watcher = Watcher(settings, self._expect) if settings.eviction_notices else None
         self._network = NetworkMeter(settings.network_interfaces, settings.network_bandwidth)
         self._keeper = KeeperLink(work.state)
         self._uplink = Uplink(self, membership)
@@ -89,6 +93,10 @@ class Agent:
     async def start(self) -> list[asyncio.Task[None]]:
         """Returns the tasks that keep the agent going. One ends only by raising."""
         await self._gauge.first_reading()
+        if self._watcher:
+            await self._watcher.look()
+        if self._workstation:
+            await self._workstation.first_reading()
         self._measure()
         await self._stager.listen()
         await self._meet_keeper()
@@ -96,9 +104,17 @@ class Agent:
         loops.append(self._courier.expire_for_ever())
         if self._settings.cores_command:
             loops.append(self._gauge.follow_command())
+        if self._watcher:
+            loops.append(self._watcher.follow())
         if self._settings.data:
             loops.append(follow_data_folders(self._settings.data, self._locality))
         return [asyncio.create_task(loop) for loop in loops]
+
+    async def is_evicted(self) -> bool:
+        """Asks afresh, since a cloud may begin the shutdown as it posts the notice."""
+        if self._watcher and not self._node.eviction:
+            await self._watcher.look()
+        return self._node.eviction is not None
 
     async def hand_back_tasks(self, *, tell_server: bool) -> None:
         self._node.leave()
@@ -135,6 +151,7 @@ class Agent:
             rack=self._settings.rack,
             labels=self._settings.labels,
             resources=self._settings.resources,
+            eviction=self._eviction(),
         )
 
     def hear(self, message: pb.ServerMessage) -> None:
@@ -183,7 +200,19 @@ class Agent:
             inputs_removed=[pb.LocalInput(source=s, user=u, bytes=size) for s, u, size in removed],
             fetched_bytes=self._stager.fetched_bytes,
             leaving=report.leaving,
+            eviction=self._eviction(),
         )
+
+    def _eviction(self) -> pb.Eviction | None:
+        if (eviction := self._node.eviction) is None:
+            return None
+        left = eviction.stop_at + self._settings.kill_grace - lease_clock()
+        return pb.Eviction(reason=eviction.reason, seconds_left=max(left, 0.0))
+
+    def _expect(self, eviction: Eviction | None) -> None:
+        self._node.expect(eviction)
+        self._report_due = 0.0
+        self._settle()
 
     def _capacity(self) -> pb.Capacity:
         load, bandwidth = self._network.reading()
@@ -220,7 +249,10 @@ class Agent:
         self._settle()
 
     def _measure(self) -> None:
-        if (size := self._gauge.reading()) != self._size:
+        size = self._gauge.reading()
+        if self._workstation:
+            size = self._workstation.within_idle(*size, has_tasks=bool(self._node.live))
+        if size != self._size:
             log.info("capacity", cores=format_cores(size[0]), memory=format_size(size[1]))
             self._size, self._report_due = size, 0.0
             self._node.resize(*size, lease_clock())

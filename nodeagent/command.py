@@ -15,6 +15,7 @@ _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
 @click.option("--cores", metavar="N", help="Offer this many cores, whatever the host has.")
 @click.option("--cores-file", metavar="PATH", help="Follow the number of cores in this file.")
 @click.option("--cores-command", metavar="COMMAND", help="Follow the number that this prints.")
+@click.option("--idle-only", is_flag=True, default=None, help="Offer only what others leave idle.")
 @click.option("--memory", metavar="SIZE", help="Offer this much memory, like 64G.")
 @click.option("--resource", multiple=True, metavar="NAME=N", help="Offer a resource, like gpu=2.")
 @click.option("--label", multiple=True, metavar="KEY=VALUE", help="A label for --require.")
@@ -33,7 +34,7 @@ def agent(
     resource: tuple[str, ...],
     label: tuple[str, ...],
     data: tuple[str, ...],
-    **flags: str | None,
+    **flags: str | bool | None,
 ) -> None:
     """Offer this machine's cores to a cluster, and run its tasks.
 

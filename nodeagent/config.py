@@ -2,10 +2,11 @@
 
 import os
 import re
+import signal
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -16,6 +17,10 @@ from slacktide._validation import check_name, check_offers
 from slacktide.errors import InvalidInput
 
 _CORE_SOURCES = ("cores", "cores_file", "cores_command")
+_WARNINGS = ("SIGURG", "SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGXCPU")
+_BASE_URL = re.compile(
+    r"http://(\[[0-9a-f:]+\]|[a-z0-9.-]+)(:(?P<port>[0-9]{1,5}))?(/[\w./-]*)?", re.I | re.A
+)
 _ABOVE_ZERO = ("memory", "log_limit", "logs_total", "fetch_timeout", "network_bandwidth")
 
 
@@ -41,6 +46,16 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
     fetch_timeout: Duration = Duration(60)
     network_bandwidth: Size | None = None
     network_interfaces: tuple[str, ...] = ()
+    idle_only: bool = False
+    idle_after: Duration = Duration(30)
+    eviction_notices: Literal["azure", "aws", "google"] | None = None
+    eviction_url: str | None = None
+    # A process with no handler ignores this one.
+    eviction_signal: str = "SIGURG"
+
+    @property
+    def eviction_signal_number(self) -> int:
+        return signal.Signals[self.eviction_signal]
 
 
 def check(path: Path) -> None:
@@ -63,7 +78,7 @@ def load(path: Path | None) -> AgentSettings:
 
 def with_flags(
     settings: AgentSettings,
-    flags: Mapping[str, str | None],
+    flags: Mapping[str, str | bool | None],
     resources: Sequence[str] = (),
     labels: Sequence[str] = (),
     data: Sequence[str] = (),
@@ -97,12 +112,32 @@ def _pairs(texts: Sequence[str], flag: str, example: str) -> dict[str, str]:
     return pairs
 
 
+def _check_eviction_source(settings: AgentSettings) -> None:
+    if (settings.eviction_notices is None) != (settings.eviction_url is None):
+        raise InvalidInput(
+            "eviction_notices and eviction_url go together: name the cloud, and give the address "
+            "of its metadata service"
+        )
+    if settings.eviction_url is not None:
+        url = _BASE_URL.fullmatch(settings.eviction_url)
+        if not url or int(url["port"] or 0) > 65535:
+            raise InvalidInput("eviction_url must be like http://HOST or http://HOST:PORT")
+
+
+def _warning_signal(text: str) -> str:
+    name = "SIG" + text.strip().upper().removeprefix("SIG")
+    if name not in _WARNINGS:
+        raise InvalidInput(f"eviction_signal must be one of {', '.join(_WARNINGS)}")
+    return name
+
+
 def _checked(settings: AgentSettings, base: Path) -> AgentSettings:
     """The same settings, with each relative path taken from `base`."""
     check_name(settings.name, "node")
     if settings.rack:
         check_name(settings.rack, "rack")
     check_offers(settings.resources, settings.labels)
+    _check_eviction_source(settings)
     sources = [key for key in _CORE_SOURCES if getattr(settings, key) is not None]
     if len(sources) > 1:
         named = " and ".join(source.replace("_", "-") for source in sources)
@@ -128,6 +163,7 @@ def _checked(settings: AgentSettings, base: Path) -> AgentSettings:
     return replace(
         settings,
         allow_mounts=mounts,
+        eviction_signal=_warning_signal(settings.eviction_signal),
         cores_file=None if settings.cores_file is None else absolute(settings.cores_file),
         work_dir=None if settings.work_dir is None else absolute(settings.work_dir),
         data=tuple(map(absolute, settings.data)),

@@ -47,6 +47,7 @@ class _Life:
             done, _ = await asyncio.wait([ending, *loops], return_when=asyncio.FIRST_COMPLETED)
             # With no agent to watch the parent, nothing else would ever stop the tasks.
             self._for_good |= parent_pid is not None and ending not in done
+            self._for_good |= ending in done and await self._agent.is_evicted()
             if self._for_good:
                 log.info("leaving the cluster", stopping_tasks=self._agent.live)
                 await self._agent.hand_back_tasks(tell_server=ending in done)

@@ -107,6 +107,10 @@ class Executor:
             case instructions.Stop(attempt, kind, detail):
                 self._keeper.send(protocol.Stop(str(attempt), kind, detail))
                 self._courier.stop(attempt, kind, detail)
+            case instructions.Warn(attempt, eviction):
+                number = self._settings.eviction_signal_number
+                warning = protocol.Warn(str(attempt), number, eviction.stop_at, eviction.reason)
+                self._keeper.send(warning)
             case instructions.Release(attempt):
                 self._containers.release(attempt)
                 self._stager.release(attempt)

@@ -19,7 +19,7 @@ from docker.models.containers import Container
 
 from nodeagent.containers import engine
 from nodeagent.containers.plan import Plan
-from nodeagent.keeper.container import FREEZE, THAW, Verdict
+from nodeagent.keeper.container import FREEZE, TERMINATE, THAW, Verdict
 from slacktide._units import format_size
 from slacktide.errors import Refused
 
@@ -38,6 +38,7 @@ class _Wishes:
     def __init__(self, channel: socket.socket) -> None:
         self.frozen = False
         self.signal: signal.Signals | None = None
+        self.warning: int | None = None
         self.interrupted = False
         self._channel = channel
         self._wakeups, self._wake = os.pipe2(os.O_NONBLOCK)
@@ -58,8 +59,10 @@ class _Wishes:
             for wish in wishes:
                 if wish in (FREEZE, THAW):
                     self.frozen = wish == FREEZE
-                else:
+                elif wish == TERMINATE:
                     self.signal = self.signal or signal.SIGTERM
+                else:
+                    self.warning = wish
 
     def _interrupt(self, *_: object) -> None:
         self.signal, self.interrupted = signal.SIGKILL, True
@@ -134,6 +137,9 @@ def _obey(
             elif (wanted := wishes.signal) and wanted != sent:
                 container.kill(int(wanted))
                 sent = wanted
+            elif wishes.warning and not paused:
+                container.kill(wishes.warning)
+                wishes.warning = None
             else:
                 wishes.listen(None)
         except engine.ERRORS:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nodeagent.core.attempt import Standing
-from nodeagent.core.messages import EndKind, Launch
+from nodeagent.core.messages import EndKind, Eviction, Launch
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,14 @@ class Stop:
 
 
 @dataclass(frozen=True, slots=True)
+class Warn:
+    """Signal a started attempt, and stop it when its time is up or as soon as it is frozen."""
+
+    attempt: int
+    eviction: Eviction
+
+
+@dataclass(frozen=True, slots=True)
 class Release:
     """The attempt is over: give up its downloads, inputs and scratch folder."""
 
@@ -67,4 +75,4 @@ class Reconnect:
     reason: str
 
 
-Instruction = Fetch | Start | Update | Stop | Release | Forget | Renew | Reconnect
+Instruction = Fetch | Start | Update | Stop | Warn | Release | Forget | Renew | Reconnect

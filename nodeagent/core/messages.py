@@ -93,6 +93,13 @@ class Orders:
 
 
 @dataclass(frozen=True, slots=True)
+class Eviction:
+    reason: str
+    # When the tasks that are still there are stopped.
+    stop_at: float
+
+
+@dataclass(frozen=True, slots=True)
 class Hello:
     keeper_id: str
     incarnation: str

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from nodeagent.core.attempt import Attempt, Phase, Room
 from nodeagent.core.attempts import Attempts
-from nodeagent.core.instructions import Instruction, Reconnect, Renew
+from nodeagent.core.instructions import Instruction, Reconnect, Renew, Warn
 from nodeagent.core.lease import Lease
-from nodeagent.core.messages import AttemptReport, Ending, Hello, Orders, Report, Welcome
+from nodeagent.core.messages import AttemptReport, Ending, Eviction, Hello, Orders, Report, Welcome
 
 _MAX_REPORT_BYTES = 768 * 1024
 _ENTRY_BYTES = 64
@@ -36,6 +36,7 @@ class Node:
         self.incarnation = ""
         self.connected = False
         self.leaving = False
+        self.eviction: Eviction | None = None
         # A launch that fits is waiting, because the keeper can have no more processes.
         self.crowded = False
         self._outbox: list[Instruction] = []
@@ -76,6 +77,7 @@ class Node:
             self._attempts.record(report)
         self._attempts.set_fenced(kept.fenced, now)
         self._attempts.give_way(now)
+        self.expect(self.eviction)
         if self.leaving:
             self.leave()
 
@@ -160,6 +162,17 @@ class Node:
         if self.connected:
             self._reconnect("the lease ran out")
 
+    def expect(self, eviction: Eviction | None) -> None:
+        """None takes tasks again. Those that were warned still stop, as the RM was promised."""
+        self.eviction = eviction
+        if eviction is None:
+            return
+        for attempt in list(self._attempts.live.values()):
+            if attempt.spawned:
+                self._outbox.append(Warn(attempt.id, eviction))
+            else:
+                self._attempts.evict(attempt, eviction.reason)
+
     def leave(self) -> None:
         self.leaving = True
         for attempt in list(self._attempts.live.values()):
@@ -191,7 +204,8 @@ class Node:
         if orders.holds:
             self._attempts.apply_holds(list(orders.holds), now)
         if orders.launches:
-            room = Room(-1, -1, {}) if self.leaving else self._attempts.room()
+            closed = self.leaving or self.eviction
+            room = Room(-1, -1, {}) if closed else self._attempts.room()
             for launch in orders.launches:
                 self._attempts.admit(launch, room)
         for attempt_id, priority in orders.priorities.items():

@@ -16,6 +16,7 @@ from typing import Any
 
 from nodeagent.keeper.tree import Containment
 
+# Any other byte is the number of a signal to pass on.
 FREEZE, THAW, TERMINATE = b"FCT"
 # How long a runner may wait for the engine to kill its container.
 _PATIENCE_SECONDS = 30.0
@@ -60,6 +61,9 @@ class Runner:
 
     def thaw(self) -> None:
         self._send(THAW)
+
+    def warn(self, number: int) -> None:
+        self._send(number)
 
     def terminate(self) -> None:
         self._send(TERMINATE)

@@ -21,7 +21,7 @@ class Status(NamedTuple):
     zombie: bool
 
 
-def _read(path: str) -> bytes:
+def read(path: str) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readall()
@@ -30,7 +30,7 @@ def _read(path: str) -> bytes:
 
 
 def boot_id() -> str:
-    return _read("/proc/sys/kernel/random/boot_id").decode().strip()
+    return read("/proc/sys/kernel/random/boot_id").decode().strip()
 
 
 def pids() -> list[int]:
@@ -38,7 +38,7 @@ def pids() -> list[int]:
 
 
 def status(pid: int) -> Status | None:
-    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     if not fields:
         return None
     # A process whose first thread has ended looks dead while its other threads run.
@@ -47,7 +47,7 @@ def status(pid: int) -> Status | None:
 
 def own_children() -> list[int]:
     if _KERNEL_LISTS_CHILDREN:
-        return [int(child) for child in _read("/proc/thread-self/children").split()]
+        return [int(child) for child in read("/proc/thread-self/children").split()]
     return children(os.getpid())
 
 
@@ -58,7 +58,7 @@ def children(pid: int) -> list[int]:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
         return []
-    lists = (_read(f"/proc/{pid}/task/{thread}/children") for thread in threads)
+    lists = (read(f"/proc/{pid}/task/{thread}/children") for thread in threads)
     return [int(child) for listed in lists for child in listed.split()]
 
 
@@ -78,19 +78,19 @@ def set_own_mark(mark: int) -> None:
 
 
 def mark(pid: int) -> int:
-    found = _MARK_LINE.search(_read(f"/proc/{pid}/limits"))
+    found = _MARK_LINE.search(read(f"/proc/{pid}/limits"))
     return int(found[1]) if found else 0
 
 
 def resident_bytes(pid: int) -> int:
     """Cheap, but counts mapped files, and shared pages in full."""
-    pages = _read(f"/proc/{pid}/statm").split()
+    pages = read(f"/proc/{pid}/statm").split()
     return int(pages[1]) * resource.getpagesize() if pages else 0
 
 
 def own_bytes(pid: int) -> int:
     """Its share of the memory that the kernel could not simply drop."""
-    rollup = _read(f"/proc/{pid}/smaps_rollup")
+    rollup = read(f"/proc/{pid}/smaps_rollup")
     if b"Pss_Anon" not in rollup:
         return resident_bytes(pid)
     return sum(map(int, _OWN_MEMORY.findall(rollup))) * 1024

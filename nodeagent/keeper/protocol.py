@@ -78,6 +78,16 @@ class Stop:
 
 
 @dataclass
+class Warn:
+    """Signal it now, and stop it at a time on the lease clock. If it fails, it was evicted."""
+
+    key: str
+    signal: int
+    stop_at: float
+    detail: str
+
+
+@dataclass
 class Forget:
     keys: list[str]
 
@@ -141,7 +151,7 @@ class Greeting:
     note: dict[str, Any]
 
 
-Command = Spawn | Update | Stop | Forget | Renew | Quit
+Command = Spawn | Update | Stop | Warn | Forget | Renew | Quit
 Event = Started | Exited | LeaseEnded | Kept | Greeting
 
 _KINDS = {kind.__name__: kind for kind in get_args(Command | Event)}

@@ -136,6 +136,10 @@ class Keeper:
                 self._reap()
                 if task := self._tasks.get(key):
                     task.stop(kind, detail)
+            case protocol.Warn(key) if key in self._tasks:
+                self._reap()
+                if task := self._tasks.get(key):
+                    task.warn(command)
             case protocol.Forget(keys):
                 for key in keys:
                     self._exits.pop(key, None)

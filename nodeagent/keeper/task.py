@@ -3,7 +3,7 @@
 import time
 
 from nodeagent.keeper.container import Runner
-from nodeagent.keeper.protocol import Exited, Spawn
+from nodeagent.keeper.protocol import Exited, Spawn, Warn, lease_clock
 from nodeagent.keeper.spawn import Child
 from nodeagent.keeper.tree import Containment
 
@@ -30,6 +30,7 @@ class Task:
         self._freeze_again = False
         self._cause = ("exited", "")
         self._kill_at: float | None = None
+        self._warning: Warn | None = None
 
     @property
     def stopping(self) -> bool:
@@ -47,7 +48,8 @@ class Task:
     @property
     def needs_checks(self) -> bool:
         limited = self._time_limit is not None or self._memory_limit is not None
-        return self.stopping or self._freeze_again or (limited and not self.frozen)
+        due = self.stopping or self._freeze_again or self._warning is not None
+        return due or (limited and not self.frozen)
 
     def set_frozen(self, frozen: bool) -> None:
         if frozen == self.frozen:
@@ -69,10 +71,18 @@ class Task:
         elif at_once:
             self._end(0.0)
 
+    def warn(self, warning: Warn) -> None:
+        if self._warning is None:
+            self.processes.warn(warning.signal)
+        if self._warning is None or warning.stop_at < self._warning.stop_at:
+            self._warning = warning
+
     def check(self) -> None:
         if self._kill_at is not None:
             if time.monotonic() >= self._kill_at:
                 self.processes.kill()
+        elif self._warning and (self.frozen or lease_clock() >= self._warning.stop_at):
+            self.stop("evicted", self._warning.detail)
         elif self.frozen:
             # One of its threads may have been forking as the signal arrived.
             self.processes.freeze()
@@ -94,6 +104,8 @@ class Task:
             exited.exit_code, exited.stray = verdict.exit_code, not self.runner.removed_container
             if not self.stopping:
                 exited.kind, exited.detail = verdict.kind, verdict.detail
+        if self._warning and exited.kind == "exited" and exited.exit_code:
+            exited.kind, exited.detail = "evicted", self._warning.detail
         if out := self._child.stdout:
             exited.stdout_bytes, exited.stdout_tail = out.size, out.tail.decode("latin-1")
         if err := self._child.stderr:

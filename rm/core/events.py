@@ -15,6 +15,12 @@ class Capacity:
     network_bytes_per_second: int = 0
 
 
+@dataclass(slots=True)
+class EvictionNotice:
+    reason: str
+    seconds_left: float
+
+
 @dataclass(slots=True, kw_only=True)
 class Hello:
     name: str
@@ -27,6 +33,7 @@ class Hello:
     rack: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     resources: Mapping[str, int] = field(default_factory=dict)
+    eviction: EvictionNotice | None = None
 
 
 class EndingKind(enum.Enum):
@@ -75,3 +82,4 @@ class Report:
     inputs: Sequence[tuple[InputKey, int | None]] = ()
     fetched_bytes: int = 0
     leaving: bool = False
+    eviction: EvictionNotice | None = None

@@ -1,12 +1,14 @@
 """What `why --node` says."""
 
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 
 from rm.core.cluster import Cluster
 from rm.core.members import Member, NodeState
 from rm.core.obstacles import in_words
 from rm.core.phrases import amount, cores, some_of
+from rm.core.records import NodeRecord
 from scheduler import diagnosis
 from scheduler.books import Books
 from scheduler.nodes import Node
@@ -21,15 +23,14 @@ def reasons(cluster: Cluster, member: Member, now: float) -> list[str]:
     record, node, books = member.record, member.node, cluster.scheduler.books
     state = cluster.members.state_of(member)
     if node is None:
-        return [f"it has been gone for {format_duration(now - (record.lost_at or now))}"]
+        gone = f"it has been gone for {format_duration(now - (record.lost_at or now))}"
+        return [gone, *_drains(record, now)]
     books.settle(now)
     said = []
     if state is NodeState.SILENT:
         left = format_duration(max((cluster.members.lost_at.get(record.name) or now) - now, 0))
         said.append(f"its agent is not connected, and it counts as lost in {left}")
-    if drain := record.drain:
-        why = f" ({drain.reason})" if drain.reason else ""
-        said.append(f"it is drained{why}: `slacktide undrain {record.name}` lets it take tasks")
+    said += _drains(record, now)
     if node.allocations:
         said.append(_occupants(node, record.millicores))
     if not record.millicores:
@@ -37,6 +38,16 @@ def reasons(cluster: Cluster, member: Member, now: float) -> list[str]:
     elif state is NodeState.READY and books.nodes.free[CORES][node.slot] > 0:
         said += _why_idle(books, node, now)
     return said
+
+
+def _drains(record: NodeRecord, now: float) -> Iterator[str]:
+    if eviction := record.eviction:
+        yield f"it had an {eviction.reason}; it takes tasks again once that is over"
+    if drain := record.drain:
+        why = f" ({drain.reason})" if drain.reason else ""
+        yield f"it is drained{why}: `slacktide undrain {record.name}` lets it take tasks"
+        if drain.deadline is not None and drain.deadline > now:
+            yield f"tasks still there in {format_duration(drain.deadline - now)} are requeued"
 
 
 def _occupants(node: Node, millicores: int) -> str:

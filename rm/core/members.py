@@ -9,7 +9,7 @@ from jobmanager.records import Cause, Reason, Stop
 from rm.core import endings
 from rm.core.attempts import Attempts, Live
 from rm.core.deadlines import Deadlines
-from rm.core.events import AttemptReport, Capacity, Hello, Report
+from rm.core.events import AttemptReport, Capacity, EvictionNotice, Hello, Report
 from rm.core.instructions import Orders
 from rm.core.records import CapacityChange, Drain, NodeRecord, Snapshot
 from scheduler.nodes import Node
@@ -24,6 +24,7 @@ from slacktide.spec import TaskState
 _MARGIN_SHARE = 0.1
 _LEAST_MARGIN_SECONDS = 1.0
 _KEEP_LOST_SECONDS = 86400.0
+_EVICTION_MARGIN_SECONDS = 5.0
 
 
 class NodeState(enum.StrEnum):
@@ -73,7 +74,7 @@ class Members:
             return NodeState.LOST
         if member.connection is None:
             return NodeState.SILENT
-        if member.record.drain is None:
+        if member.record.closed_by is None:
             return NodeState.READY
         busy = member.record.name in self._attempts.by_node
         return NodeState.DRAINING if busy else NodeState.DRAINED
@@ -98,7 +99,7 @@ class Members:
         for record in snapshot.nodes:
             member = self.by_name[record.name] = Member(record)
             if record.lost_at is not None:
-                self._forgotten_at.set(record.name, record.lost_at + _KEEP_LOST_SECONDS)
+                self._plan_to_forget(record)
                 continue
             node = member.node = books.nodes.by_name[record.name]
             self._scheduler.describe_node(node, record.rack, record.labels, record.resources)
@@ -128,6 +129,7 @@ class Members:
         self._forgotten_at.set(hello.name, None)
         self._scheduler.describe_node(node, record.rack, record.labels, record.resources)
         self._scheduler.books.locality.forget(node)
+        self._take_eviction(member, hello.eviction, now)
         self._show_state(member)
         self._take_capacity(member, hello.capacity, now, joining=is_new)
         self._orders[hello.name] = Orders(member.connection, lease_seconds=self.lease_seconds)
@@ -142,6 +144,7 @@ class Members:
         orders = self._orders_for(member)
         orders.acknowledged = max(orders.acknowledged, report.sequence)
         member.fetched_bytes = report.fetched_bytes
+        self._take_eviction(member, report.eviction, now)
         if report.capacity:
             self._take_capacity(member, report.capacity, now)
         for key, size in report.inputs:
@@ -172,7 +175,7 @@ class Members:
         self.changed[name] = member.record
         self.capacity_changes.append(CapacityChange(now, name, None))
         self.lost_at.set(name, None)
-        self._forgotten_at.set(name, now + _KEEP_LOST_SECONDS)
+        self._plan_to_forget(member.record)
 
     def forget(self, name: str, now: float) -> None:
         """Its machine has been deleted. The next step takes it off the list."""
@@ -187,12 +190,16 @@ class Members:
         member.record.drain = drain
         self.changed[name] = member.record
         self._emptied_at.set(name, drain.deadline if drain else None)
+        self._plan_to_forget(member.record)
         self._show_state(member)
 
     def expire(self, now: float) -> None:
         for name in self.lost_at.pop_due(now):
-            lease = format_duration(self.by_name[name].record.lease_seconds)
-            self.remove(name, f"{name} was silent for longer than its lease of {lease}", now)
+            record = self.by_name[name].record
+            why = f"was silent for longer than its lease of {format_duration(record.lease_seconds)}"
+            if record.eviction:
+                why = f"went silent after an {record.eviction.reason}"
+            self.remove(name, f"{name} {why}", now)
         for name in self._emptied_at.pop_due(now):
             cause = Cause(Reason.DRAIN, f"{name} reached the deadline of its drain")
             for live in self._attempts.on(name):
@@ -291,17 +298,39 @@ class Members:
                 CapacityChange(now, record.name, record.millicores, record.memory_bytes)
             )
 
+    def _take_eviction(self, member: Member, notice: EvictionNotice | None, now: float) -> None:
+        record = member.record
+        eviction = Drain(notice.reason, now + notice.seconds_left) if notice else None
+        # Every report repeats it, and few say anything new.
+        if eviction and (known := record.eviction) and eviction.reason == known.reason:
+            drift = abs((eviction.deadline or now) - max(known.deadline or now, now))
+            eviction = known if drift < _LEAST_MARGIN_SECONDS else eviction
+        if eviction != record.eviction:
+            record.eviction = eviction
+            self.changed[record.name] = record
+            self._show_state(member)
+
+    def _plan_to_forget(self, record: NodeRecord) -> None:
+        """A drained node is remembered, or it would take tasks when it came back from repair."""
+        lost_at = None if record.drain else record.lost_at
+        self._forgotten_at.set(
+            record.name, None if lost_at is None else lost_at + _KEEP_LOST_SECONDS
+        )
+
     def _go_silent(self, member: Member, now: float) -> None:
         member.connection = None
         lease = member.record.lease_seconds
         if math.isfinite(lease):
             margin = max(lease * _MARGIN_SHARE, _LEAST_MARGIN_SECONDS)
-            self.lost_at.set(member.record.name, now + lease + margin)
+            lost_at = now + lease + margin
+            if (eviction := member.record.eviction) and eviction.deadline is not None:
+                lost_at = min(lost_at, max(eviction.deadline, now) + _EVICTION_MARGIN_SECONDS)
+            self.lost_at.set(member.record.name, lost_at)
         self._show_state(member)
 
     def _show_state(self, member: Member) -> None:
         if member.node:
-            connected, draining = member.connection is not None, member.record.drain is not None
+            connected, draining = member.connection is not None, bool(member.record.closed_by)
             self._scheduler.set_node_state(member.node, connected=connected, draining=draining)
 
     def _orders_for(self, member: Member) -> Orders:

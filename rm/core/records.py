@@ -29,8 +29,14 @@ class NodeRecord(msgspec.Struct, omit_defaults=True, eq=False):
     # The lease that its agent was given, which a later change of the setting does not shorten.
     lease_seconds: float = 0.0
     drain: Drain | None = None
+    # The node's own drain, which it also lifts. By the deadline it has ended its tasks itself.
+    eviction: Drain | None = None
     lost_at: float | None = None
     useful_core_seconds: float = 0.0
+
+    @property
+    def closed_by(self) -> Drain | None:
+        return self.eviction or self.drain
 
 
 class CapacityChange(msgspec.Struct, frozen=True):

@@ -37,6 +37,7 @@ def hello_from(message: pb.Hello, incarnation: str) -> events.Hello:
         rack=message.rack,
         labels=dict(message.labels),
         resources=dict(message.resources),
+        eviction=_eviction_from(message),
     )
 
 
@@ -52,6 +53,7 @@ def report_from(message: pb.Report) -> events.Report:
         inputs=inputs,
         fetched_bytes=message.fetched_bytes,
         leaving=message.leaving,
+        eviction=_eviction_from(message),
     )
 
 
@@ -122,6 +124,13 @@ def _template(launch: Launch) -> pb.LaunchTemplate:
         collect=stage.collect,
         has_files=launch.has_files,
     )
+
+
+def _eviction_from(message: pb.Hello | pb.Report) -> events.EvictionNotice | None:
+    if not message.HasField("eviction"):
+        return None
+    reason = "".join(filter(str.isprintable, message.eviction.reason[:MAX_NAME]))
+    return events.EvictionNotice(reason, _within(message.eviction.seconds_left, MAX_SECONDS))
 
 
 def _capacity_from(message: pb.Capacity) -> events.Capacity:

@@ -143,10 +143,13 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
     async def _set_drain(self, name: str, drain: records.Drain | None, context: Context) -> pb.Node:
         with self._runtime.event() as cluster:
             cluster.members.drain(name, drain)
+            # One that has long been lost is forgotten as soon as it is undrained.
+            member = cluster.members.find(name)
         await self._runtime.durable()
         action = "node drained" if drain else "node undrained"
-        log.info(action, node=name, by=self._guard.caller(context).name)
-        return self._node(self._runtime.cluster.members.find(name))
+        reason = drain.reason if drain else None
+        log.info(action, node=name, by=self._guard.caller(context).name, reason=reason or None)
+        return self._node(member)
 
     def _node(self, member: Member) -> pb.Node:
         cluster, record, node = self._runtime.cluster, member.record, member.node
@@ -169,7 +172,7 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
             rack=record.rack,
             labels=record.labels,
             version=record.version,
-            drain_reason=record.drain.reason if record.drain else "",
+            drain_reason=record.closed_by.reason if record.closed_by else "",
             shrinks_per_day=history.shrinks_per_day(node, self._runtime.now()) if node else None,
             fetched_bytes=member.fetched_bytes,
             useful_core_seconds=record.useful_core_seconds,

@@ -53,6 +53,7 @@ _NODE_COLUMNS: list[Column[NodeStatus]] = [
     Column("RUNNING", lambda node: node.running_tasks, right=True),
     Column("SUSPENDED", lambda node: node.suspended_tasks, right=True),
     Column("SHRINKS/DAY", _shrinks, right=True),
+    Column("VERSION", lambda node: node.version),
     Column("RESOURCES", _resources, optional=True),
     Column("RACK", lambda node: node.rack, optional=True),
     Column("LABELS", lambda node: _pairs(node.labels), optional=True),

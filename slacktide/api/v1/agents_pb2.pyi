@@ -168,6 +168,7 @@ class Hello(_message.Message):
     RACK_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
+    EVICTION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     node_id: _builtins.str
@@ -189,6 +190,10 @@ class Hello(_message.Message):
     def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Named resources, such as "gpu"."""
 
+    @_builtins.property
+    def eviction(self) -> Global___Eviction:
+        """As in Report."""
+
     def __init__(
         self,
         *,
@@ -202,14 +207,41 @@ class Hello(_message.Message):
         rack: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         resources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        eviction: Global___Eviction | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "eviction", b"eviction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "incarnation", b"incarnation", "keeper_id", b"keeper_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "rack", b"rack", "resources", b"resources", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "eviction", b"eviction", "incarnation", b"incarnation", "keeper_id", b"keeper_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "rack", b"rack", "resources", b"resources", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class Eviction(_message.Message):
+    """The machine is about to be taken away, so the node takes no more tasks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    SECONDS_LEFT_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """One short line."""
+    seconds_left: _builtins.float
+    """By then its keeper has ended every task, so a silent node's lease need not be waited for."""
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+        seconds_left: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "seconds_left", b"seconds_left"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Eviction: _TypeAlias = Eviction  # noqa: Y015
 
 @_typing.final
 class Welcome(_message.Message):
@@ -283,6 +315,7 @@ class Report(_message.Message):
     INPUTS_REMOVED_FIELD_NUMBER: _builtins.int
     FETCHED_BYTES_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
+    EVICTION_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Rises with each report of this stream, from 1."""
     fetched_bytes: _builtins.int
@@ -305,6 +338,10 @@ class Report(_message.Message):
 
     @_builtins.property
     def inputs_removed(self) -> _containers.RepeatedCompositeFieldContainer[Global___LocalInput]: ...
+    @_builtins.property
+    def eviction(self) -> Global___Eviction:
+        """In every report for as long as the notice stands."""
+
     def __init__(
         self,
         *,
@@ -315,10 +352,11 @@ class Report(_message.Message):
         inputs_removed: _abc.Iterable[Global___LocalInput] | None = ...,
         fetched_bytes: _builtins.int = ...,
         leaving: _builtins.bool = ...,
+        eviction: Global___Eviction | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "eviction", b"eviction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "fetched_bytes", b"fetched_bytes", "inputs_added", b"inputs_added", "inputs_removed", b"inputs_removed", "leaving", b"leaving", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "eviction", b"eviction", "fetched_bytes", b"fetched_bytes", "inputs_added", b"inputs_added", "inputs_removed", b"inputs_removed", "leaving", b"leaving", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,134 @@
+"""Who is using the machine: the cluster, or anybody else."""
+
+import contextlib
+import os
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from nodeagent.capacity.idle import Sample
+from nodeagent.containers.plan import SCRATCH
+from nodeagent.keeper import procfs
+
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+# A container's first process exists for a while before it has its mounts.
+_LOOKS_AT_A_NEW_PROCESS = 20
+
+
+class _Stat(NamedTuple):
+    runnable: bool
+    # With those of the children that it has reaped.
+    ticks: int
+    threads: int
+    cpu: int
+
+
+class UsageProbe:
+    def __init__(self, keeper_folder: Path, scratch: Path) -> None:
+        self._scratch = scratch
+        # One that this agent starts is its child. This finds one that it will adopt.
+        self._keepers = [
+            process
+            for process in psutil.process_iter(["cmdline"])
+            if (process.info["cmdline"] or [])[-2:] == ["nodeagent.keeper", str(keeper_folder)]
+        ]
+        self._looks: dict[int, int] = {}
+        self._contained: set[int] = set()
+        self._owner_ticks: dict[int, int] = {}
+        self._busy_ticks: dict[int, int] = {}
+        self._our_ticks = 0
+        self._sampled_at = 0.0
+        self.sample(has_tasks=False)
+
+    def sample(self, *, has_tasks: bool) -> Sample:
+        cpus, now = os.sched_getaffinity(0), time.monotonic()
+        busy, runnable = _machine()
+        roots = [os.getpid(), *(keeper.pid for keeper in self._keepers if keeper.is_running())]
+        ours = {*procfs.descend(roots), *self._in_our_containers()}
+        our_ticks = sum(stat.ticks for pid in ours if (stat := _stat(f"/proc/{pid}")))
+        per_core = max(now - self._sampled_at, 0.01) * _TICKS_PER_SECOND
+        spent = sum(busy[cpu] - self._busy_ticks.get(cpu, busy[cpu]) for cpu in cpus & busy.keys())
+        our_cores = max(our_ticks - self._our_ticks, 0) / per_core
+        self._busy_ticks, self._our_ticks, self._sampled_at = busy, our_ticks, now
+        # This search is the costly part, and it matters only if the owner may be waiting for us.
+        contended = has_tasks and runnable > len(cpus)
+        memory = psutil.virtual_memory()
+        return Sample(
+            cpus=len(cpus),
+            busy_cores=spent / per_core,
+            our_cores=our_cores,
+            owner_threads=self._owner_threads(ours, cpus) if contended else 0,
+            memory_bytes=memory.total,
+            used_bytes=memory.total - memory.available,
+            our_bytes=sum(map(_anonymous_bytes, ours)),
+        )
+
+    def _owner_threads(self, ours: set[int], cpus: Collection[int]) -> int:
+        before, self._owner_ticks = self._owner_ticks, {}
+        runnable: set[tuple[int, str]] = set()
+        for pid in set(procfs.pids()) - ours:
+            if not (stat := _stat(f"/proc/{pid}")):
+                continue
+            self._owner_ticks[pid] = stat.ticks
+            worked = stat.threads > 1 and stat.ticks != before.get(pid)
+            for name, thread in _threads(pid) if worked else [("", stat)]:
+                if thread.runnable and thread.cpu in cpus:
+                    runnable.add((pid, name))
+        # Our tasks may have forked since they were listed.
+        return sum(not _descends_from(pid, ours) for pid, _ in runnable)
+
+    def _in_our_containers(self) -> set[int]:
+        """They descend from the engine, and are known by the scratch folder that they mount."""
+        mounts = [
+            os.fsencode(f"/{self._scratch.name}/{name} {SCRATCH} ")
+            for name in os.listdir(self._scratch)
+        ]
+        self._looks = {pid: self._looks.get(pid, 0) + 1 for pid in procfs.pids()}
+        self._contained &= self._looks.keys()
+        for pid, looks in self._looks.items() if mounts else ():
+            if looks <= _LOOKS_AT_A_NEW_PROCESS and pid not in self._contained:
+                mounted = procfs.read(f"/proc/{pid}/mountinfo")
+                if any(mount in mounted for mount in mounts):
+                    self._contained.add(pid)
+        return self._contained
+
+
+def _machine() -> tuple[dict[int, int], int]:
+    """The ticks that processes have had of each CPU, and how many threads want one now."""
+    busy, runnable = {}, 0
+    for line in procfs.read("/proc/stat").splitlines():
+        name, *counts = line.split(maxsplit=4)
+        if name.startswith(b"cpu") and name[3:]:
+            busy[int(name[3:])] = sum(map(int, counts[:3]))
+        elif name == b"procs_running":
+            runnable = int(counts[0])
+    return busy, runnable
+
+
+def _stat(folder: str) -> _Stat | None:
+    fields = procfs.read(f"{folder}/stat").rpartition(b")")[2].split()
+    if not fields:
+        return None
+    return _Stat(fields[0] == b"R", sum(map(int, fields[11:15])), int(fields[17]), int(fields[36]))
+
+
+def _threads(pid: int) -> Iterator[tuple[str, _Stat]]:
+    with contextlib.suppress(OSError):
+        for name in os.listdir(f"/proc/{pid}/task"):
+            if stat := _stat(f"/proc/{pid}/task/{name}"):
+                yield name, stat
+
+
+def _descends_from(pid: int, ancestors: set[int]) -> bool:
+    while pid not in ancestors and (status := procfs.status(pid)):
+        pid = status.parent
+    return pid in ancestors
+
+
+def _anonymous_bytes(pid: int) -> int:
+    pages = procfs.read(f"/proc/{pid}/statm").split()
+    return (int(pages[1]) - int(pages[2])) * _PAGE_BYTES if pages else 0

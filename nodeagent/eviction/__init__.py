@@ -1,0 +1,1 @@
+"""Notices that a cloud is about to take this machine away."""
