@@ -63,6 +63,7 @@ class Attempts:
             if idle.lacks(attempt.standing):
                 continue
             if len(spawned) >= max_processes:
+                self._free_a_process(spawned)
                 return True
             if attempt.standing.resources:
                 attempt.standing = _with_devices(attempt.standing, spawned)
@@ -189,6 +190,12 @@ class Attempts:
 
     def _staying(self) -> Iterator[Attempt]:
         return (attempt for attempt in self.live.values() if not attempt.stopping)
+
+    def _free_a_process(self, spawned: list[Attempt]) -> None:
+        """If all are frozen none will ever end, since the one that waits has their cores."""
+        if spawned and all(a.standing.holds and not a.stopping for a in spawned):
+            junior = max(spawned, key=lambda a: seniority(a.standing.priority, a.id))
+            self.evict(junior, "it was frozen, and the node's open file limit allows no more tasks")
 
     def _addressee(self, order: HoldOrder) -> Attempt | None:
         """The attempt to apply the order to. It is reported on even if the order is stale."""

@@ -331,6 +331,17 @@ def test_launches_wait_their_turn_when_the_keeper_is_short_of_files():
     assert bench.running == {2}
 
 
+def test_frozen_tasks_that_take_every_process_do_not_block_their_replacement_for_ever():
+    bench = Bench(cores=2, max_processes=2)
+    bench.connect(launches=[launch(1), launch(2)])
+    holds = [HoldOrder(attempt, 1, suspend=True) for attempt in (1, 2)]
+    bench.order(holds=holds, launches=[launch(3, cores=2, priority=5)])
+    bench.settle()
+    assert bench.stopping == {2: EndKind.EVICTED}
+    bench.end(2)
+    assert (bench.running, bench.stopping) == ({3}, {})
+
+
 def test_adopted_tasks_give_way_to_a_shrink_that_came_while_no_agent_ran():
     live = [Attempt(n, Standing(1000, 0, {}, 3, 0), Phase.RUNNING) for n in (1, 2)]
     bench = Bench(cores=1, live=live, incarnation="a", lease_until=200, fenced=False)
