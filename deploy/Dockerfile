@@ -1,7 +1,7 @@
 # One image for the server, the agents and the acquirer. Build it from the top of the repository:
 #   docker build --file deploy/Dockerfile --tag slacktide .
 
-# Any image with bash, useradd, and Python 3.11 or later with its venv module.
+# Any image with bash, useradd, libstdc++, and Python 3.11 or later with its venv module.
 ARG BASE=python:3.12-slim
 # To build with no network: an image that holds nothing but wheels. See docs/docker.md.
 ARG WHEELHOUSE=no-wheels
@@ -20,7 +20,9 @@ RUN python3 -m venv /opt/slacktide && if ls /wheels/*.whl >/dev/null 2>&1; then 
 WORKDIR /source
 COPY requirements/run.txt requirements/
 COPY deploy/requirements.txt deploy/
-RUN /opt/slacktide/bin/pip install --quiet -r requirements/run.txt -r deploy/requirements.txt
+# The import fails the build on a base that lacks a system library.
+RUN /opt/slacktide/bin/pip install --quiet -r requirements/run.txt -r deploy/requirements.txt && \
+    /opt/slacktide/bin/python -c "import grpc, numpy"
 
 FROM libraries AS program
 COPY . .
