@@ -340,7 +340,7 @@ class VirtualCluster:
                 reports = agent.everything()
             if orders.dismiss:
                 self._cut_off(agent)
-            elif reports:
+            elif reports or orders.lease_seconds is not None:
                 self._send(name, attempts=reports)
                 replied = True
         return replied

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jobmanager.manager import Outcome
 from jobmanager.records import Cause, Reason, Stop
@@ -42,6 +42,12 @@ class Member:
     node: Node | None = None
     # None while it is away.
     connection: int | None = None
+    # Of this connection. The record's is the one that would still have whatever was sent.
+    keeper_id: str = ""
+    # Attempts that were sent, and that the Hello of this connection did not list.
+    missing: list[int] = field(default_factory=list)
+    # Attempts that were sent before this connection began.
+    earlier: list[int] = field(default_factory=list)
     network_load: float = 0.0
     fetched_bytes: int = 0
 
@@ -115,8 +121,7 @@ class Members:
         self._check_name_is_free(member, hello, now)
         self.by_name[hello.name] = member
         record = member.record
-        same_keeper = record.keeper_id == hello.keeper_id
-        record.node_id, record.keeper_id = hello.node_id, hello.keeper_id
+        record.node_id, member.keeper_id = hello.node_id, hello.keeper_id
         record.version, record.rack = hello.version, hello.rack
         record.labels, record.resources = dict(hello.labels), dict(hello.resources)
         record.lease_seconds, record.lost_at = self.lease_seconds, None
@@ -133,7 +138,8 @@ class Members:
         self._show_state(member)
         self._take_capacity(member, hello.capacity, now, joining=is_new)
         self._orders[hello.name] = Orders(member.connection, lease_seconds=self.lease_seconds)
-        self._reconcile(hello, now, same_keeper=same_keeper)
+        self._reconcile(member, hello)
+        self._note_keeper(member)
         return member.connection
 
     def report(self, name: str, connection: int, report: Report, now: float) -> None:
@@ -149,8 +155,10 @@ class Members:
             self._take_capacity(member, report.capacity, now)
         for key, size in report.inputs:
             self._scheduler.set_input(member.node, key, size)
+        self._settle_missing(member, now)
         for attempt in report.attempts:
             self._take_attempt(member, attempt, orders, now)
+        self._note_keeper(member)
         if report.leaving:
             self.remove(name, f"{name} left the cluster", now)
 
@@ -221,7 +229,7 @@ class Members:
     def _check_name_is_free(self, member: Member, hello: Hello, now: float) -> None:
         record, connected = member.record, member.connection is not None
         if record.node_id == hello.node_id:
-            if connected and record.keeper_id != hello.keeper_id:
+            if connected and member.keeper_id != hello.keeper_id:
                 raise Unreachable(f"the last connection of {hello.name} has not timed out yet")
         elif connected:
             raise Refused(f"a node named {hello.name} is connected already: choose another --name")
@@ -231,17 +239,27 @@ class Members:
                 f"a silent node named {hello.name} keeps its tasks for another {left}"
             )
 
-    def _reconcile(self, hello: Hello, now: float, *, same_keeper: bool) -> None:
+    def _reconcile(self, member: Member, hello: Hello) -> None:
         ours = self._attempts.by_node.get(hello.name, {})
         self._orders[hello.name].stop += sorted(hello.attempts - ours.keys())
-        for live in list(ours.values()):
+        member.earlier = [live.attempt.id for live in ours.values() if live.sent]
+        member.missing = [attempt for attempt in member.earlier if attempt not in hello.attempts]
+        for live in ours.values():
             attempt = live.attempt
             if attempt.id in hello.attempts:
                 self._attempts.reprioritise(live)
                 if attempt.stop or attempt.revision:
                     self._attempts.tell(live)
-            elif live.sent and not (same_keeper and attempt.started_at is None):
-                self._attempts.lose(live, f"{hello.name} was restarted and lost its tasks", now)
+            elif not live.sent:
+                self._attempts.tell(live)
+
+    def _settle_missing(self, member: Member, now: float) -> None:
+        """A Hello may arrive after a later one, and only a report shows that it was up to date."""
+        name, missing, member.missing = member.record.name, member.missing, []
+        for live in filter(None, map(self._attempts.by_id.get, missing)):
+            attempt = live.attempt
+            if member.keeper_id != member.record.keeper_id or attempt.started_at is not None:
+                self._attempts.lose(live, f"{name} was restarted and lost its tasks", now)
             elif attempt.stop:
                 self._attempts.end(live, Outcome.DECLINED, attempt.stop.cause, now)
             else:
@@ -249,6 +267,13 @@ class Members:
                 # launch never arrived.
                 live.sent = False
                 self._attempts.tell(live)
+
+    def _note_keeper(self, member: Member) -> None:
+        """Not while results from the last keeper are due: only the agent has those, and may die."""
+        record, unended = member.record, self._attempts.by_id.keys()
+        if record.keeper_id != member.keeper_id and unended.isdisjoint(member.earlier):
+            record.keeper_id = member.keeper_id
+            self.changed[record.name] = record
 
     def _take_attempt(
         self, member: Member, report: AttemptReport, orders: Orders, now: float

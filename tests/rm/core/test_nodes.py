@@ -116,6 +116,30 @@ def test_a_new_keeper_frees_the_old_ones_tasks_at_once(at_most_once, state):
     assert (cluster.counts(job), cluster.task(job).failures) == ({state: 1}, 0)
 
 
+def test_a_hello_that_arrives_after_a_later_one_loses_no_task():
+    cluster = cluster_of(1, 1)
+    stale = [dataclasses.replace(agent.hello) for agent in cluster.agents.values()]
+    job = cluster.submit()
+    for hello in stale:
+        cluster.core.members.join(hello, cluster.now)
+        cluster.settle()
+        cluster.connect(hello.name)
+    assert (cluster.running(job), cluster.granted()) == (1, [job])
+
+
+def test_an_attempt_whose_result_died_with_the_keeper_and_then_the_agent_is_not_sent_again():
+    cluster = cluster_of(1)
+    cluster.lag("n1")
+    job = cluster.submit(at_most_once=True)
+    cluster.disconnect("n1")
+    hello = cluster.agents["n1"].hello
+    hello.keeper_id, hello.attempts = "new", frozenset([attempt_of(cluster, job)])
+    cluster.core.members.join(hello, cluster.now)
+    cluster.settle()
+    cluster.connect("n1")
+    assert (cluster.counts(job), cluster.running(job)) == ({"lost": 1}, 0)
+
+
 def test_a_result_that_outlived_its_keeper_counts():
     cluster = cluster_of(1)
     job = cluster.submit()
