@@ -1,0 +1,57 @@
+"""How soon a workstation's owner gets its cores back from tasks that saturate all of them.
+
+    python -m benchmarks.workstation [ROUNDS]
+
+It needs a machine that is otherwise idle, since any other work is the owner's too.
+"""
+
+import contextlib
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.harness import LiveCluster, eventually
+from tests.nodeagent.probes import recorded
+
+SPIN = "while :; do :; done"
+
+
+def seconds_to_give_back(tasks: list[psutil.Process], wanted: int) -> float:
+    """From starting the owner's busy processes until as many tasks are frozen."""
+
+    def frozen() -> int:
+        return sum(task.status() == psutil.STATUS_STOPPED for task in tasks)
+
+    # A random wait, so that the rounds do not keep step with the agent's samples.
+    eventually(lambda: not frozen() and not time.sleep(1 + random.random()) and not frozen(), 300)
+    with contextlib.ExitStack() as stack:
+        began = time.monotonic()
+        for _ in range(wanted):
+            stack.callback(stack.enter_context(subprocess.Popen(["sh", "-c", SPIN])).kill)
+        eventually(lambda: frozen() >= wanted)
+        return time.monotonic() - began
+
+
+def main(rounds: int) -> None:
+    cores = len(os.sched_getaffinity(0))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(LiveCluster(Path(folder))) as cluster,
+    ):
+        cluster.start('[agent]\nidle_after = "1s"')
+        cluster.start_agent("desk", cores, "--idle-only")
+        cluster.submit(["sh", "-c", f"echo $$ >> pids; {SPIN}"], array=f"1-{cores}")
+        tasks = recorded(cluster.folder, cores)
+        for wanted in sorted({1, cores}):
+            times = sorted(seconds_to_give_back(tasks, wanted) for _ in range(rounds))
+            print(f"{wanted} of {cores} cores:", *(f"{seconds:.2f}" for seconds in times), "s")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 5)

@@ -1,0 +1,133 @@
+"""Reading eviction notices, from mocks on loopback."""
+
+import asyncio
+import signal
+
+import pytest
+
+from nodeagent import config
+from nodeagent.eviction.clouds import NoAnswer, Notice, ask
+from nodeagent.eviction.watcher import Watcher
+from slacktide.errors import InvalidInput
+from tests.nodeagent.metadata import VM, azure_event, serving
+
+CLOUDS = ["azure", "aws", "google"]
+
+
+@pytest.fixture
+def metadata():
+    with serving() as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("cloud", "notice"),
+    [
+        ("azure", Notice("eviction notice from Azure: preempt", 90)),
+        ("aws", Notice("eviction notice from AWS: stop", 90)),
+        ("google", Notice("eviction notice from Google: preempt", 30)),
+    ],
+)
+def test_a_notice_is_timed_by_the_clouds_own_clock(metadata, cloud, notice):
+    assert ask(cloud, metadata.url) is None
+    metadata.announce(90)
+    assert ask(cloud, metadata.url + "/") == notice
+
+
+@pytest.mark.parametrize(
+    ("events", "seconds"),
+    [
+        ([azure_event("Freeze", 30)], None),
+        ([azure_event("Preempt", 30, ["pool_70"])], None),
+        ([azure_event("Preempt", 30, ["other", VM.upper()])], 30),
+        ([azure_event("Preempt", None)], 0),
+        ([azure_event("Reboot", 900), azure_event("Terminate", 300)], 300),
+    ],
+)
+def test_azures_earliest_eviction_of_this_machine_counts(metadata, events, seconds):
+    metadata.events = events
+    notice = ask("azure", metadata.url)
+    assert (notice and notice.seconds_left) == seconds
+
+
+def test_an_aws_notice_that_the_machine_has_long_outlived_is_over(metadata):
+    metadata.announce(-3600)
+    assert ask("aws", metadata.url) is None
+
+
+@pytest.mark.parametrize("cloud", CLOUDS)
+@pytest.mark.parametrize(
+    "answer",
+    [(500, ""), (404, ""), (200, "<html>"), (200, "[]"), (200, '{"Events": [7]}'), (200, "a\nb")],
+)
+def test_nonsense_is_neither_a_notice_nor_the_lack_of_one(metadata, cloud, answer):
+    metadata.override = answer[0], {}, answer[1]
+    with pytest.raises(NoAnswer):
+        ask(cloud, metadata.url)
+
+
+@pytest.mark.parametrize("cloud", CLOUDS)
+def test_neither_a_proxy_variable_nor_a_redirect_leads_elsewhere(metadata, cloud, monkeypatch):
+    with serving() as elsewhere:
+        for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"):
+            monkeypatch.setenv(name, elsewhere.url)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        assert ask(cloud, metadata.url) is None
+        metadata.override = 307, {"Location": elsewhere.url}, ""
+        with pytest.raises(NoAnswer, match="307"):
+            ask(cloud, metadata.url)
+        assert elsewhere.requests == 0
+
+
+def test_the_time_to_stop_only_comes_nearer_and_outlasts_an_outage(metadata):
+    changes = []
+    settings = config.AgentSettings(eviction_notices="azure", eviction_url=metadata.url)
+
+    async def story():
+        watcher = Watcher(settings, changes.append)
+        for seconds in (900, 900, 2000, 300):
+            metadata.announce(seconds)
+            await watcher.look()
+        metadata.withdraw()
+        metadata.override = 503, {}, ""
+        await watcher.look()
+        assert len(changes) == 2
+        metadata.override = None
+        await watcher.look()
+
+    asyncio.run(story())
+    first, nearer, over = changes
+    assert nearer.stop_at < first.stop_at
+    assert over is None
+
+
+def load(tmp_path, text):
+    (tmp_path / "a.toml").write_text(f"[agent]\n{text}")
+    return config.load(tmp_path / "a.toml")
+
+
+def test_nothing_is_watched_by_default(tmp_path):
+    settings = load(tmp_path, "")
+    assert (settings.eviction_notices, settings.eviction_url) == (None, None)
+
+
+@pytest.mark.parametrize("name", ["usr1", "USR1", "SIGUSR1"])
+def test_a_signal_is_named_as_people_write_it(tmp_path, name):
+    assert load(tmp_path, f'eviction_signal = "{name}"').eviction_signal_number == signal.SIGUSR1
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('eviction_notices = "aws"', "go together"),
+        ('eviction_url = "http://127.0.0.1"', "go together"),
+        ('eviction_notices = "gcp"\neviction_url = "http://127.0.0.1"', "google"),
+        ('eviction_notices = "aws"\neviction_url = "127.0.0.1"', "http://HOST"),
+        ('eviction_notices = "aws"\neviction_url = "http://127.0.0.1:99999"', "http://HOST"),
+        ('eviction_signal = "STOP"', "SIGUSR1"),
+    ],
+)
+def test_bad_settings_are_refused_with_the_cause(tmp_path, text, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        load(tmp_path, text)
