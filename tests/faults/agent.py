@@ -1,0 +1,178 @@
+"""The real `Node` and wire format, in a shell that mirrors `nodeagent.agent` on virtual time."""
+
+from nodeagent import wire
+from nodeagent.core.instructions import Fetch, Reconnect, Release
+from nodeagent.core.messages import AttemptReport, Eviction
+from nodeagent.core.node import Node
+from nodeagent.keeper.protocol import LeaseEnded, Started
+from slacktide.api.v1 import agents_pb2 as pb
+from tests.faults.keeper import GRACE_SECONDS
+from tests.faults.world import Life, Pipe
+
+RESOURCES = {"gpu": 1}
+
+
+class Agent:
+    def __init__(self, machine):
+        self.life = Life(machine.world, machine.life)
+        self.node = Node(RESOURCES)
+        self.stream = None
+        self._machine, self._world, self._clock = machine, machine.world, machine.clock
+        self._keeper = None
+        self._size = machine.size
+        self._report_due = self._said_farewell = False
+        self.node.resize(*self._size, self._clock())
+        self._meet_keeper()
+        self._dial()
+        self._tick()
+
+    def die(self):
+        self.life.alive = False
+        if self._keeper:
+            self._keeper.cut(keep=self._world.pick(0, 1, 9))
+        if self.stream:
+            self.stream.up.cut(keep=self._world.pick(0, 1, 9))
+
+    def measure(self):
+        self._size, self._report_due = self._machine.size, True
+        self.node.resize(*self._size, self._clock())
+        self._settle()
+
+    def leave(self):
+        self.node.leave()
+        self._report_due = True
+        self._settle()
+        self.life.after(GRACE_SECONDS + 2, self._machine.reboot)
+
+    def expect_eviction(self, seconds):
+        """The machine is spared in the end, as when its owner goes away again."""
+        self._expect(Eviction("eviction notice", self._clock() + seconds))
+        self.life.after(self._world.up_to(2 * seconds), self._expect, None)
+
+    def _expect(self, notice):
+        self.node.expect(notice)
+        self._report_due = True
+        self._settle()
+
+    def hear(self, stream, message):
+        if stream is not self.stream:
+            return
+        self._note("hears", "the end of its stream" if message is None else message)
+        if message is None:
+            self._hang_up()
+        elif message.HasField("welcome"):
+            self.node.welcome(wire.read_welcome(message.welcome), self._clock())
+            self._world.tempt(self._machine)
+        else:
+            self.node.obey(wire.read_orders(message.orders), self._clock())
+        self._settle()
+
+    def _tick(self):
+        self._report_due = True
+        self._settle()
+        self.life.after(self._machine.heartbeat_seconds, self._tick)
+
+    def _meet_keeper(self):
+        keeper, delay = self._machine.find_keeper(), self._machine.local_delay
+        events = Pipe(self.life, self._observe, delay)
+        self._keeper = Pipe(keeper.life, lambda command: keeper.hear(events, command), delay)
+        self._note("meets keeper", keeper.id)
+        self.node.adopt(keeper.greet(events), self._clock())
+        self._settle()
+
+    def _observe(self, event):
+        match event:
+            case None:
+                self._keeper = None
+                self.node.keeper_lost()
+                self.life.after(self._world.up_to(0.2), self._meet_keeper)
+            case Started(key):
+                self.node.started(int(key), self._clock())
+            case AttemptReport():
+                self.node.ended(event.attempt, event.ending, event.run_seconds)
+            case LeaseEnded():
+                self.node.lease_ended(self._clock())
+        self._settle()
+
+    def _dial(self):
+        if self.node.may_connect:
+            self.stream = self._machine.network.dial(self._machine, self)
+        if not self.stream:
+            self.life.after(0.5 + self._world.up_to(0.5), self._dial)
+            return
+        hello = self.node.hello(self._clock())
+        self._report_due = True
+        message = pb.Hello(
+            name=self._machine.name,
+            node_id=self._machine.name,
+            keeper_id=hello.keeper_id,
+            incarnation=hello.incarnation,
+            attempts=hello.attempts,
+            resources=RESOURCES,
+            **self._condition(),
+        )
+        self._note("dials with keeper", hello.keeper_id, "and attempts", hello.attempts)
+        self.stream.up.send(pb.AgentMessage(hello=message))
+        self.life.after(self._machine.welcome_seconds, self._give_up_waiting, self.stream)
+        self._world.tempt(self._machine)
+
+    def _give_up_waiting(self, stream):
+        if stream is self.stream and not self.node.connected:
+            self._note("gives up waiting for a welcome")
+            self._hang_up()
+
+    def _hang_up(self):
+        if self.stream:
+            self.stream.up.send(None)
+            self.stream = None
+            self.node.disconnect()
+            then = self._machine.reboot if self._said_farewell else self._dial
+            self.life.after(self._world.up_to(0.3), then)
+
+    def _settle(self):
+        while instructions := self.node.settle(self._clock()):
+            for instruction in instructions:
+                self._carry_out(instruction)
+        self.node.validate()
+        while self.node.connected and not self._said_farewell and self._has_report():
+            self._report()
+
+    def _carry_out(self, instruction):
+        match instruction:
+            case Reconnect(reason):
+                self._note("hangs up:", reason)
+                self._hang_up()
+            case Fetch(launch):
+                self.life.after(self._world.up_to(2), self._fetched, launch.attempt)
+            case Release():
+                pass
+            case _ if self._keeper:
+                self._keeper.send(instruction)
+
+    def _fetched(self, attempt):
+        self.node.inputs_ready(attempt)
+        self._settle()
+
+    def _has_report(self):
+        return self._report_due or self.node.has_news
+
+    def _report(self):
+        report = self.node.report(self._clock())
+        self._report_due, self._said_farewell = False, report.leaving
+        message = pb.Report(
+            sequence=report.sequence,
+            attempts=map(wire.write_attempt, report.attempts),
+            leaving=report.leaving,
+            **self._condition(),
+        )
+        self._machine.network.send(self.stream.up, pb.AgentMessage(report=message))
+
+    def _condition(self):
+        fields = {"capacity": pb.Capacity(millicores=self._size[0], memory_bytes=self._size[1])}
+        if eviction := self.node.eviction:
+            left = max(eviction.stop_at + GRACE_SECONDS - self._clock(), 0)
+            fields["eviction"] = pb.Eviction(reason=eviction.reason, seconds_left=left)
+        return fields
+
+    def _note(self, *words):
+        self._world.note(f"{self._machine.name} agent", *words)

@@ -1,0 +1,187 @@
+"""A model of `nodeagent.keeper` and its processes. It takes the core's instructions as they are."""
+
+from dataclasses import dataclass, field
+
+from nodeagent.core.attempt import Attempt, Phase, Standing
+from nodeagent.core.instructions import Forget, Renew, Start, Stop, Update, Warn
+from nodeagent.core.messages import AttemptReport, Ending, EndKind, Launch
+from nodeagent.core.node import Inheritance
+from nodeagent.keeper.protocol import LeaseEnded, Started
+from tests.faults.world import Life
+
+GRACE_SECONDS = 1.5
+
+
+@dataclass(eq=False)
+class Process:
+    launch: Launch
+    standing: Standing
+    needs_seconds: float
+    running_since: float | None
+    earlier_seconds: float = 0.0
+    # Set once it is being stopped.
+    cause: Ending | None = None
+    warned: bool = False
+    # It met one of the two cases in which fencing promises nothing.
+    beyond_fencing: bool = False
+    task: tuple = field(init=False)
+
+    def __post_init__(self):
+        self.task = (self.launch.template.job, self.launch.template.stage, self.launch.index)
+
+    def run_seconds(self, now):
+        since = self.running_since
+        return self.earlier_seconds + (0.0 if since is None else now - since)
+
+
+class Keeper:
+    def __init__(self, machine, keeper_id):
+        self.id = keeper_id
+        self.life = Life(machine.world, machine.life)
+        self.exits = {}
+        self._machine, self._world = machine, machine.world
+        self._processes = machine.processes
+        self._lease = Renew(0.0, False, "", 0)
+        self._fenced = True
+        self._agent = None
+        for attempt in self._processes:
+            self._note("kills the survivor", attempt)
+        self._processes.clear()
+
+    def greet(self, agent):
+        self._agent = None
+        self._check_lease()
+        self._agent = agent
+        now = self._world.now
+        return Inheritance(
+            keeper_id=self.id,
+            max_processes=self._machine.max_processes,
+            incarnation=self._lease.incarnation,
+            epoch=self._lease.epoch,
+            lease_until=self._lease.until,
+            fenced=self._fenced,
+            live=[
+                Attempt(a, p.standing, Phase.RUNNING, None, bool(p.cause), p.run_seconds(now))
+                for a, p in self._processes.items()
+            ],
+            ended=list(self.exits.values()),
+        )
+
+    def die(self):
+        self.life.alive = False
+        if self._agent:
+            self._agent.cut(keep=self._world.pick(0, 1, 9))
+
+    def hear(self, agent, command):
+        if agent is not self._agent:
+            return
+        self._check_lease()
+        match command:
+            case None:
+                self._agent = None
+                self.life.alive = bool(self._processes or self.exits)
+            case Start(launch, standing):
+                self._spawn(launch, standing)
+            case Update(attempt, standing) if process := self._processes.get(attempt):
+                process.standing = standing
+                self._apply_holds(process)
+            case Stop(attempt, kind, detail) if process := self._processes.get(attempt):
+                self._stop(process, Ending(kind, detail, 143))
+            case Warn(attempt, eviction) if process := self._processes.get(attempt):
+                process.warned = True
+                frozen = process.running_since is None
+                left = 0 if frozen else self._machine.seconds_until(eviction.stop_at)
+                self.life.after(left, self._stop, process, Ending(EndKind.EVICTED))
+            case Forget(attempts):
+                for attempt in attempts:
+                    self.exits.pop(attempt, None)
+            case Renew():
+                self._renew(command)
+
+    def _renew(self, lease):
+        self._lease = lease
+        self.life.after(self._machine.seconds_until(lease.until), self._check_lease)
+        if self._fenced and lease.reconciled and lease.until > self._machine.clock():
+            self._set_fenced(False)
+        elif self._fenced and lease.reconciled:
+            self._send(LeaseEnded())
+
+    def wake_up(self):
+        self._check_lease()
+
+    def _check_lease(self):
+        if not self._fenced and self._machine.clock() >= self._lease.until:
+            self._set_fenced(True)
+            self._send(LeaseEnded())
+
+    def _set_fenced(self, fenced):
+        self._note("is fenced" if fenced else "is no longer fenced")
+        self._fenced = fenced
+        for process in list(self._processes.values()):
+            self._apply_holds(process)
+
+    def _spawn(self, launch, standing):
+        if launch.attempt in self._processes or launch.attempt in self.exits:
+            return
+        if self._fenced:
+            self._announce(AttemptReport(launch.attempt, ending=Ending(EndKind.NO_ROOM)))
+            return
+        seconds = float(launch.template.command[0]) * (0.5 + self._world.up_to(1))
+        seconds = min(seconds, self._machine.longest_task_seconds)
+        process = self._processes[launch.attempt] = Process(
+            launch, standing, seconds, self._world.now
+        )
+        process.beyond_fencing = self._world.now < self._machine.misled_until
+        self._note("starts", launch.attempt, "of task", process.task)
+        self._machine.laws.started(process)
+        self.life.after(seconds, self._run_out, process, process.running_since)
+        self._send(Started(str(launch.attempt)))
+        self._world.tempt(self._machine)
+
+    def _apply_holds(self, process):
+        frozen, now = bool(process.standing.holds) or self._fenced, self._world.now
+        if frozen == (process.running_since is None):
+            return
+        self._note("freezes" if frozen else "thaws", process.launch.attempt)
+        process.earlier_seconds = process.run_seconds(now)
+        process.running_since = None if frozen else now
+        if process.cause:
+            self._reap(process, process.cause)
+        elif frozen and process.warned:
+            self._stop(process, Ending(EndKind.EVICTED))
+        elif not frozen:
+            left = max(process.needs_seconds - process.earlier_seconds, 0)
+            self.life.after(left, self._run_out, process, now)
+
+    def _stop(self, process, cause):
+        if not process.cause:
+            process.cause = cause
+            frozen = process.running_since is None
+            grace = 0 if frozen else self._world.pick(0.01, 0.01, GRACE_SECONDS)
+            self.life.after(grace, self._reap, process, cause)
+
+    def _run_out(self, process, since):
+        if process.running_since == since and not process.cause:
+            process.cause = Ending(EndKind.EXITED, exit_code=int(self._world.chance(0.15)))
+            self._machine.laws.exited(process)
+            self._reap(process, process.cause)
+
+    def _reap(self, process, ending):
+        attempt = process.launch.attempt
+        if self._processes.get(attempt) is process:
+            del self._processes[attempt]
+            seconds = process.run_seconds(self._world.now)
+            self._announce(AttemptReport(attempt, True, run_seconds=seconds, ending=ending))
+
+    def _announce(self, report):
+        self._note("keeps", report.attempt, "as", report.ending.kind, report.ending.exit_code)
+        self.exits[report.attempt] = report
+        self._send(report)
+        self._world.tempt(self._machine)
+
+    def _send(self, event):
+        if self._agent:
+            self._agent.send(event)
+
+    def _note(self, *words):
+        self._world.note(f"{self._machine.name} keeper", *words)

@@ -1,0 +1,139 @@
+"""What Slacktide promises, judged by what really ran and what the journal really holds."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from slacktide.spec import TaskState
+
+
+class Broken(AssertionError):
+    pass
+
+
+class TaskFact(NamedTuple):
+    task: tuple
+    state: TaskState
+    attempt: int
+    node: str
+    failures: int
+
+
+class Laws:
+    """A task is (job, stage name, index). A user's `retry` begins a new round of it."""
+
+    def __init__(self, world):
+        # By the job's name, which is also its request id.
+        self.specs = {}
+        self.acknowledged = {}
+        # How often some things happened, to show that a run was not an idle one.
+        self.seen = Counter()
+        self._world = world
+        self._names = {}
+        self._durable = {}
+        self._rounds = Counter()
+        self._round_of = {}
+        self._starts, self._failures = Counter(), Counter()
+        self._successes = defaultdict(set)
+        self._assigned = defaultdict(set)
+        self._results_lost, self._given_up = set(), set()
+
+    def started(self, process):
+        task, attempt = process.task, process.launch.attempt
+        self.seen["starts"] += 1
+        self._starts[self._round(process)] += 1
+        if "at-most-once" in process.launch.template.command:
+            _require(
+                self._starts[self._round(process)] == 1, "at-most-once task started twice", task
+            )
+        if process.beyond_fencing:
+            return
+        fact = self._durable.get(task)
+        recorded = fact and fact.state is TaskState.SUCCEEDED
+        at_hand = self._successes[task] - self._results_lost
+        _require(not (recorded or at_hand), "finished task ran again", task, f"as {attempt}")
+
+    def exited(self, process):
+        if process.cause.exit_code:
+            self._failures[self._round(process)] += 1
+        else:
+            self._successes[process.task].add(process.launch.attempt)
+
+    def results_destroyed(self, attempts):
+        self._results_lost.update(attempts)
+
+    def check_running(self, processes):
+        processes = [process for process in processes if not process.beyond_fencing]
+        self.check_fenced(processes)
+        tasks = [process.task for process in processes]
+        if len(set(tasks)) < len(tasks):
+            raise Broken(f"two attempts run at once: task {Counter(tasks).most_common(1)[0][0]}")
+
+    def check_fenced(self, processes):
+        """It is only luck if nothing else has taken the place of such an attempt yet."""
+        for process in processes:
+            attempt = process.launch.attempt
+            _require(attempt not in self._given_up, "attempt runs that the RM gave up", attempt)
+
+    @staticmethod
+    def facts_of(changes):
+        """A copy, since the core goes on changing its records during the commit."""
+        jobs = {job.id: job.name for job in changes.jobs.jobs.values()}
+        tasks = [
+            TaskFact((t.job, f"s{t.stage}", t.index), t.state, a.id, a.node, t.failures)
+            for t in changes.jobs.tasks.values()
+            for a in [t.attempt]
+        ]
+        return jobs, tasks, [c.node for c in changes.capacity if c.millicores is None]
+
+    def committed(self, facts):
+        jobs, tasks, lost_nodes = facts
+        for job, name in jobs.items():
+            _require(self._names.setdefault(job, name) == name, "job id used twice", job)
+        _require(len(set(self._names.values())) == len(self._names), "one submit made two jobs")
+        for fact in tasks:
+            self._take(fact)
+        for node in lost_nodes:
+            self._world.note("journal", node, "is lost")
+            self.seen["lost nodes"] += 1
+            self._results_lost |= self._assigned.pop(node, set())
+
+    def check_journal(self, reader):
+        for name, job in self.acknowledged.items():
+            record = reader.job(job)
+            _require(record and record.name == name, "acknowledged job lost", job)
+
+    def _take(self, fact):
+        task, earlier = fact.task, self._durable.get(fact.task)
+        if fact == earlier:
+            return
+        self._world.note("journal", task, "is", fact.state, "as", fact.attempt, "on", fact.node)
+        self.seen[str(fact.state)] += 1
+        if earlier and earlier.state.ended:
+            _require(earlier.state is not TaskState.SUCCEEDED, "success taken back", task)
+            self._rounds[task] += 1
+        if earlier and earlier.attempt != fact.attempt:
+            self._given_up.add(earlier.attempt)
+        if fact.state.ended or fact.state is TaskState.PENDING:
+            self._given_up.add(fact.attempt)
+        self._durable[task] = fact
+        self._round_of.setdefault(fact.attempt, self._rounds[task])
+        self._assigned[fact.node].add(fact.attempt)
+        stage = self.specs[self._names[task[0]]].stages[int(task[1][1:])]
+        charged = fact.failures + (fact.state is TaskState.FAILED)
+        own = self._failures[task, self._rounds[task]]
+        _require(charged <= own, "retry used without a failure", task)
+        if fact.state is TaskState.FAILED:
+            _require(fact.failures == stage.retries, "failed with retries left", task)
+        elif fact.state is TaskState.LOST:
+            _require(stage.at_most_once, "task lost that may run again", task)
+        elif fact.state is TaskState.SUCCEEDED:
+            _require(fact.attempt in self._successes[task], "success that never happened", task)
+
+    def _round(self, process):
+        task = process.task
+        return task, self._round_of.get(process.launch.attempt, self._rounds[task])
+
+
+def _require(holds, law, *about):
+    if not holds:
+        raise Broken(" ".join([f"{law}:", *map(str, about)]))

@@ -1,0 +1,188 @@
+"""One seeded run: a storm of faults, and then a calm in which every job must end."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+from scheduler.settings import Order, PlacementName, Policy, QueueSettings
+from tests.faults.laws import Broken, Laws
+from tests.faults.machine import FULL_SIZE, GIB, Machine, Network
+from tests.faults.server import Server
+from tests.faults.users import Users
+from tests.faults.world import World
+
+_STORM_SECONDS = 20
+_CALM_SECONDS = 600
+# Commits to a disk would be most of a run's time.
+_IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+_COMPANIONS = (
+    ["resize", "resize"],
+    ["resize", "reset a stream"],
+    ["resize", "spoil a commit"],
+    ["kill a keeper", "kill an agent"] * 2,
+    ["partition"],
+)
+
+
+def run(seed, trace=None):
+    """Raises if a law is broken. `trace` is called with a line for each thing that happens."""
+    with (
+        tempfile.TemporaryDirectory(dir=_IN_MEMORY) as folder,
+        contextlib.closing(Run(World(seed, trace), Path(folder) / "journal.db")) as one,
+    ):
+        one.storm()
+        one.calm()
+        return one.laws.seen
+
+
+class Run:
+    def __init__(self, world, path):
+        self.laws = Laws(world)
+        self._world, self._lease = world, world.pick(4.0, 4.0, 6.0, 12.0)
+        policy = Policy(
+            queues=(QueueSettings(name="a"), QueueSettings(name="b")),
+            order=world.pick(Order.SHORT_FIRST, *Order),
+            placement=world.pick(*PlacementName),
+            default_estimate_seconds=4,
+            reclaim_after_seconds=1,
+            reserve_after_seconds=world.pick(3, 60),
+        )
+        self._server = Server(world, self.laws, path, policy, self._lease)
+        self._network = Network(world, self._server, self._lease)
+        self._users = Users(world, self._server, self.laws)
+        self._machines = [
+            Machine(f"n{number + 1}", world, self._network, self.laws, self._lease)
+            for number in range(world.pick(1, 2, 2, 2, 3))
+        ]
+        # A few kinds in each run, so that each gets to strike often and in every order.
+        self._faults = world.random.sample(list(FAULTS), world.pick(1, 2, 4, len(FAULTS)))
+        self._faults += world.pick(*_COMPANIONS)
+        self._temptation = world.pick(0.0, 0.03, 0.1, 0.25)
+
+    def close(self):
+        self._server.close()
+
+    def storm(self):
+        world, users = self._world, self._users
+        self._network.late_share = world.pick(0.0, 0.02, 0.1)
+        self._network.repeat_share = world.pick(0.0, 0.1)
+        world.tempt = self._tempt
+        users.submit()
+        for action, most in (
+            *((users.submit, 6), (self._strike, 12)),
+            *((users.cancel, 2), (users.retry, 3), (users.prioritise, 1)),
+        ):
+            for _ in range(world.random.randint(most // 3, most)):
+                world.after(world.up_to(_STORM_SECONDS), action)
+        self._run_until(_STORM_SECONDS + 0.1)
+
+    def calm(self):
+        world = self._world
+        world.note("world", "calms down")
+        self._faults, self._server.doom = [], None
+        self._network.late_share = self._network.repeat_share = 0.0
+        for machine in self._machines:
+            machine.resize(FULL_SIZE)
+            machine.longest_task_seconds = 0.5
+        while unfinished := self._unfinished():
+            if world.now > _STORM_SECONDS + _CALM_SECONDS:
+                raise Broken(f"the calm does not end everything: {unfinished}")
+            for machine in self._machines:
+                member = self._server.core.members.by_name.get(machine.name)
+                if member and member.record.drain:
+                    self._users.drain(machine.name, None)
+            self._run_until(world.now + 1)
+        self.laws.check_journal(self._server.reader)
+
+    def _run_until(self, moment):
+        while self._world.now < moment:
+            self._world.run_next()
+            self.laws.check_running([p for machine in self._machines for p in machine.running()])
+
+    def _unfinished(self):
+        server = self._server
+        if not server.life.alive or len(self.laws.acknowledged) < len(self.laws.specs):
+            return "a submit has no answer"
+        if jobs := list(server.core.jobs.managers):
+            return f"jobs {jobs} go on"
+        for machine in self._machines:
+            agent = machine.agent
+            if not (agent and agent.node.connected):
+                return f"{machine.name} is away"
+            if machine.processes or machine.keeper.exits or agent.node.live:
+                return f"{machine.name} still has attempts"
+            if agent.node.holds_results:
+                return f"{machine.name} still has results"
+        if not all(job.state.ended for job in server.reader.jobs("", (), None, 100)):
+            return "the journal has a job that has not ended"
+        return any(server.core.scheduler.books.queues.root.used.values()) and "resources are in use"
+
+    def _tempt(self, machine):
+        if self._world.chance(self._temptation):
+            self._world.after(
+                self._world.up_to(self._world.pick(0.002, 0.04)), self._strike, machine
+            )
+
+    def _strike(self, machine=None):
+        if not self._faults:
+            return
+        world = self._world
+        name, machine = world.pick(*self._faults), machine or world.pick(*self._machines)
+        seconds = self._lease * world.up_to(world.pick(0.02, 0.3, 2.5))
+        world.note("FAULT", name, f"({machine.name}, {seconds:.2f} s)")
+        self.laws.seen[name] += 1
+        FAULTS[name](self, machine, seconds)
+
+    def _kill_rm(self, _, seconds):
+        self._server.crash(seconds)
+
+    def _spoil_commit(self, _, seconds):
+        self._server.doom = self._world.pick("before", "during", "after", "disk full"), seconds
+
+    def _set_date(self, _, seconds):
+        """Only a starting RM reads the date."""
+        self._server.wall_clock_offset += self._world.pick(-1, 1) * self._world.pick(5, 4e4, 4e5)
+        self._server.crash(seconds)
+
+    def _partition(self, machine, seconds):
+        for direction in self._world.pick(["up"], ["down"], ["up", "down"]):
+            machine.cut_off_until[direction] = self._world.now + seconds
+
+    def _reset_stream(self, machine, seconds):
+        """Each end learns of it in its own time."""
+        if stream := machine.agent and machine.agent.stream:
+            first, second = self._world.random.sample([stream.up, stream.down], 2)
+            first.cut()
+            self._world.after(seconds, second.cut)
+
+    def _resize(self, machine, _):
+        pick = self._world.pick
+        machine.resize((pick(0, 1000, 2000, 3000, 3000), pick(2, 4, 4, 4) * GIB))
+
+    def _leave(self, machine, _):
+        if agent := machine.agent:
+            agent.life.after(0, agent.leave)
+
+    def _announce_eviction(self, machine, seconds):
+        if agent := machine.agent:
+            agent.life.after(0, agent.expect_eviction, seconds)
+
+
+FAULTS = {
+    "kill the RM": Run._kill_rm,
+    "spoil a commit": Run._spoil_commit,
+    "set the date": Run._set_date,
+    "kill an agent": lambda _, machine, seconds: machine.kill_agent(seconds),
+    "stall an agent": lambda _, machine, seconds: machine.stall_agent(seconds),
+    "kill a keeper": lambda _, machine, __: machine.kill_keeper(),
+    "reboot": lambda _, machine, seconds: machine.reboot(seconds),
+    "sleep": lambda _, machine, seconds: machine.sleep(seconds),
+    "pause a VM": lambda _, machine, seconds: machine.pause_vm(seconds),
+    "partition": Run._partition,
+    "reset a stream": Run._reset_stream,
+    "resize": Run._resize,
+    "leave": Run._leave,
+    "announce an eviction": Run._announce_eviction,
+    "drain": lambda run, machine, seconds: run._users.drain(machine.name, seconds),
+}

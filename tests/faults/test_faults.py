@@ -1,0 +1,87 @@
+"""Seeded storms of faults break no law, and they do when a safeguard is taken away."""
+
+import dataclasses
+import math
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from nodeagent.core.lease import Lease
+from rm.core import members
+from tests.faults.laws import Broken, Laws
+from tests.faults.run import FAULTS, run
+from tests.faults.server import Server
+
+SEEDS = 240
+BATCH = 40
+
+
+@pytest.mark.parametrize("first", range(1, SEEDS + 1, BATCH))
+def test_no_storm_breaks_a_law_and_every_job_ends_in_the_calm(first):
+    seen = Counter()
+    for seed in range(first, first + BATCH):
+        try:
+            seen += run(seed)
+        except Exception as error:
+            error.add_note(f"`python -m tests.faults {seed}` replays this, with a trace")
+            raise
+    assert seen.keys() >= {*FAULTS, "lost nodes", "suspended", "failed", "cancelled", "lost"}
+
+
+def test_a_seed_gives_the_same_trace_in_another_process():
+    lines = []
+    run(7, lines.append)
+    replay = subprocess.run(
+        [sys.executable, "-m", "tests.faults", "7"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": "1"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert any("FAULT" in line for line in lines)
+    assert replay.stdout.splitlines() == lines
+
+
+def assert_some_seed_breaks(*laws):
+    for seed in range(1, 1000):
+        try:
+            run(seed)
+        except Broken as broken:
+            if str(broken).startswith(laws):
+                return
+    pytest.fail(f"no seed broke {laws}")
+
+
+def test_an_rm_that_requeues_before_the_lease_ends_is_caught(monkeypatch):
+    monkeypatch.setattr(members, "_MARGIN_SHARE", -0.9)
+    monkeypatch.setattr(members, "_LEAST_MARGIN_SECONDS", -math.inf)
+    # So that it takes a real overlap.
+    monkeypatch.setattr(Laws, "check_fenced", lambda laws, processes: None)
+    assert_some_seed_breaks("two attempts run at once")
+
+
+def test_a_node_that_outstays_its_lease_is_caught(monkeypatch):
+    grant = Lease.grant
+    monkeypatch.setattr(Lease, "grant", lambda lease, seconds, now: grant(lease, 9 * seconds, now))
+    assert_some_seed_breaks("attempt runs that the RM gave up")
+
+
+def test_an_rm_that_launches_before_it_commits_is_caught(monkeypatch):
+    commit = Server._commit_and_then
+
+    def launch_first(server, instructions, waiting):
+        server._deliver(instructions.orders)
+        commit(server, dataclasses.replace(instructions, orders={}), waiting)
+
+    monkeypatch.setattr(Server, "_commit_and_then", launch_first)
+    assert_some_seed_breaks("at-most-once task started twice", "two attempts run at once")
+
+
+def test_an_rm_that_answers_before_it_commits_is_caught(monkeypatch):
+    monkeypatch.setattr(Server, "when_durable", lambda server, answer: answer())
+    assert_some_seed_breaks("acknowledged job lost")

@@ -1,0 +1,114 @@
+"""Users and an operator, whose requests reach the core as `rm.services` brings them."""
+
+import contextlib
+
+from jobmanager.manager import NewLimits
+from rm.core.records import Drain
+from scheduler.routing import Submitter
+from slacktide._indices import parse_selection
+from slacktide.errors import Refused
+from slacktide.spec import JobSpec, OnShrink, StageSpec
+from tests.faults.machine import GIB
+
+ANN = Submitter("ann", max_priority=5)
+
+
+class Users:
+    def __init__(self, world, server, laws):
+        self._world, self._server, self._laws = world, server, laws
+
+    def submit(self):
+        world, known = self._world, list(self._laws.acknowledged.values())
+        spec = JobSpec(
+            stages=tuple(self._stage(number) for number in range(world.pick(1, 1, 1, 2))),
+            name=f"request{len(self._laws.specs) + 1}",
+            queue=world.pick("a", "b"),
+            priority=world.pick(1, 3, 3, 5),
+            after=[world.pick(*known)] if known and world.chance(0.15) else [],
+        )
+        self._laws.specs[spec.name] = spec
+        self._keep_submitting(spec)
+
+    def cancel(self):
+        if manager := self._live_job():
+            tasks = self._world.pick("", "1", "2-3")
+            self._world.note("user", "cancels job", manager.record.id, tasks)
+            with self._server.event() as core:
+                core.jobs.cancel(manager, "", parse_selection(tasks), "ann", self._server.now())
+
+    def prioritise(self):
+        if manager := self._live_job():
+            with self._server.event() as core:
+                core.jobs.set_priority(manager, self._world.pick(1, 5), ANN)
+
+    def retry(self):
+        if self._server.life.alive and self._laws.acknowledged:
+            job = self._world.pick(*self._laws.acknowledged.values())
+            self._server.when_durable(lambda: self._retry(job))
+
+    def drain(self, name, seconds):
+        """None lets the node take tasks again."""
+        server = self._server
+        if server.life.alive and name in server.core.members.by_name:
+            drain = None if seconds is None else Drain("", server.now() + seconds)
+            with server.event() as core:
+                core.members.drain(name, drain)
+
+    def _stage(self, number):
+        pick = self._world.pick
+        once = self._world.chance(0.35)
+        return StageSpec(
+            name=f"s{number}",
+            # The keeper's model reads how long it takes here, and the laws what was promised.
+            command=(pick("0.01", "0.5", "3", "12"), "at-most-once" if once else "repeatable"),
+            array=pick(None, "1-2", "1-3", "1-4%2"),
+            millicores=pick(1000, 1000, 2000),
+            memory_bytes=pick(None, None, 3 * GIB),
+            resources=pick({}, {}, {}, {}, {"gpu": 1}),
+            estimate_seconds=pick(None, 2),
+            at_most_once=once,
+            retries=0 if once else pick(0, 1, 2),
+            on_shrink=None if once else pick(None, None, OnShrink.RESTART),
+            inputs=pick((), (), (), ("https://example.org/input",)),
+            after=[f"s{number - 1}"] if number else [],
+        )
+
+    def _keep_submitting(self, spec):
+        """As a client does, with the same request id until an answer arrives."""
+        server = self._server
+        if spec.name in self._laws.acknowledged:
+            return
+        self._world.after(1, self._keep_submitting, spec)
+        if not server.life.alive:
+            return
+        job = server.core.jobs.submitted_as("ann", spec.name)
+        if not (job := job or server.reader.submitted_as("ann", spec.name)):
+            with server.event() as core:
+                job = core.jobs.submit(
+                    spec, ANN, server.now(), request_id=spec.name, ended=self._states(spec.after)
+                ).record.id
+            self._world.note("user", "submits job", job)
+        server.when_durable(lambda: self._answer(spec.name, job))
+
+    def _answer(self, name, job):
+        if self._world.chance(0.8):
+            self._laws.acknowledged[name] = job
+
+    def _retry(self, job):
+        server, reader = self._server, self._server.reader
+        self._world.note("user", "retries job", job)
+        unsuccessful = reader.unsuccessful_tasks(job)
+        with contextlib.suppress(Refused), server.event() as core:
+            core.jobs.settle(server.now())
+            found = core.jobs.managers.get(job) or core.jobs.just_ended(job)
+            found = found or reader.whole_job(reader.job(job))
+            ended = self._states(found.record.blocked_on)
+            core.jobs.retry(found, "", unsuccessful, NewLimits(), ended, server.now())
+
+    def _live_job(self):
+        managers = self._server.core.jobs.managers.values() if self._server.life.alive else ()
+        live = [manager for manager in managers if not manager.record.state.ended]
+        return self._world.pick(*live) if live else None
+
+    def _states(self, jobs):
+        return {job: self._server.reader.job(job).state for job in jobs}
