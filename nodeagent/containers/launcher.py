@@ -73,8 +73,8 @@ class Containers:
         read_only, inside = {}, []
         for place, (source, path) in enumerate(zip(launch.inputs, spawn.inputs, strict=True), 1):
             if found := shared.get(source):
-                inside.append(found.path)
-                read_only[found.folder] = found.folder
+                inside.append(policy.path_inside(found.path))
+                read_only[policy.path_inside(found.folder)] = found.folder
             else:
                 inside.append(f"/inputs/{place}/{os.path.basename(path)}")
                 read_only[inside[-1]] = path

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from nodeagent.containers.plan import SCRATCH
 from slacktide.errors import Refused
 
 _WHERE = "under [agent] in the node's configuration"
@@ -12,7 +13,7 @@ _WHERE = "under [agent] in the node's configuration"
 
 @dataclass(frozen=True, slots=True)
 class SharedInput:
-    # The operator's folder, which is mounted at its own path.
+    # The operator's folder, which is mounted whole.
     folder: str
     # The input's path below it, with links resolved.
     path: str
@@ -39,6 +40,11 @@ def shared_input(source: str, folders: Sequence[str]) -> SharedInput:
         f"the input {source} is in no folder that containers may see: submit with --cache to have "
         f"the file copied, or add its folder to allow_mounts {_WHERE}"
     )
+
+
+def path_inside(path: str) -> str:
+    """Where a container sees a shared path: as the node does, unless that is in its own folder."""
+    return f"/inputs{path}" if PurePosixPath(path).is_relative_to(SCRATCH) else path
 
 
 def _covers(pattern: str, image: str) -> bool:

@@ -8,7 +8,7 @@ from acquirer import config as acquirer_config
 from deploy.replay import cast, millicores_at
 from nodeagent import config as agent_config
 from nodeagent.containers.plan import Plan
-from nodeagent.containers.policy import SharedInput, check_image, shared_input
+from nodeagent.containers.policy import SharedInput, check_image, path_inside, shared_input
 from rm import config as server_config
 from simulator.traces import Step
 from slacktide._submission import prepare
@@ -59,6 +59,12 @@ def test_an_allowed_folder_may_be_a_link_but_covers_no_namesake(tmp_path):
     for outside in (f"{data}2/a", f"{data}/../a"):
         with pytest.raises(Refused):
             shared_input(outside, [str(data)])
+
+
+def test_the_nodes_scratch_folder_is_not_mounted_over_that_of_the_task():
+    paths = ["/scratch", "/scratch/lab/a", "/scratch2/a", "/srv/scratch"]
+    inside = ["/inputs/scratch", "/inputs/scratch/lab/a", "/scratch2/a", "/srv/scratch"]
+    assert list(map(path_inside, paths)) == inside
 
 
 @pytest.mark.parametrize(("gpus", "visible"), [([], "void"), (["1", "3"], "1,3")])
