@@ -43,6 +43,8 @@ class State:
     # Begins the name of each of its nodes. It has a random part, so no other pool shares it.
     prefix: str
     provider: str
+    # The setting that says where the provider has its machines, in words.
+    place: str = ""
     # A digest of the authority of the cluster that the nodes joined.
     cluster: str = ""
     now: float = 0.0

@@ -70,13 +70,30 @@ def resume(settings: Settings) -> State:
             f"the pool still has {counted(len(alive), 'node')} from [acquirer.{state.provider}]: "
             "put that table back and run with --release, or give the new pool another name"
         )
+    place = _place(settings)
+    # A listing of the wrong place would pass for proof that the nodes are gone.
+    if state.place not in ("", place) and (alive := state.alive()):
+        raise Refused(
+            f"the pool still has {counted(len(alive), 'node')} made with {state.place}: "
+            "put that back, and run with --release before you change it"
+        )
     made_with = msgspec.json.encode([settings.node, getattr(settings, provider)], enc_hook=int)
     recipe = hashlib.sha256(made_with).hexdigest()
     if recipe != state.recipe:
         state.kinds.clear()
-    state.provider, state.recipe = provider, recipe
+    state.provider, state.place, state.recipe = provider, place, recipe
     state.problems.clear()
     return state
+
+
+def _place(settings: Settings) -> str:
+    if settings.process:
+        folder = settings.process.work_dir
+        return f"work_dir {folder}" if folder else "no work_dir"
+    if settings.docker:
+        host = os.environ.get("DOCKER_HOST")
+        return f"DOCKER_HOST={host}" if host else "no DOCKER_HOST"
+    return ""
 
 
 def save(folder: Path, state: State) -> None:

@@ -102,6 +102,24 @@ def test_new_settings_forget_what_nodes_offered_but_cannot_strand_a_node(load, t
         store.resume(load("size = 1", "node.cores = 1", "[acquirer.process]"))
 
 
+@pytest.mark.parametrize("provider", [DOCKER, 'process.work_dir = "{}"'])
+def test_a_pool_with_nodes_is_not_looked_for_in_another_place(
+    load, tmp_path, monkeypatch, provider
+):
+    def resume(place):
+        monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/{place}")
+        return store.resume(load("size = 1", "node.cores = 1", provider.format(place)))
+
+    store.save(tmp_path, resume("unused"))
+    state = resume("old")
+    state.pool.requested("n", 0)
+    state.machines["n"] = Machine(0)
+    store.save(tmp_path, state)
+    assert resume("old") == state
+    with pytest.raises(Refused, match=r"still has 1 node made with .*/old: put that back"):
+        resume("new")
+
+
 def shell_provider(tmp_path, script):
     command = ("sh", "-c", script)
     table = config.CommandTable(create=command, delete=command, list=command)
