@@ -36,6 +36,8 @@ class DockerProvider:
                 environment={JOIN_VARIABLE: invite},
                 network=table.network,
                 volumes=list(table.volumes),
+                # Tasks run in it, and an image may have setuid programs.
+                security_opt=["no-new-privileges"],
                 # Not nano_cpus, which would rule out any later change of the quota.
                 cpu_period=_CPU_PERIOD_MICROSECONDS,
                 cpu_quota=node.cores and node.cores * _CPU_PERIOD_MICROSECONDS // 1000,

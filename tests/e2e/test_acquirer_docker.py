@@ -44,6 +44,7 @@ def test_containers_are_swapped_replaced_and_released(
     node = pool.on_server()[first]
     assert (node.cores, node.memory_bytes, node.labels) == (0.5, 300 * 2**20, {"kind": "spot"})
     assert cluster.submit(["true"], cores=0.1, scratch=True, cwd=None).wait().state == "succeeded"
+    assert containers()[first].attrs["HostConfig"]["SecurityOpt"] == ["no-new-privileges"]
 
     # It has a name of the pool's, but not its label.
     stranger = docker_engine.containers.create(agent_image, name=f"{first}00")
