@@ -82,7 +82,8 @@ def _why_not_here(books: Books, node: Node, request: Request, now: float) -> str
         free = int(books.nodes.free[resource][node.slot]) if resource in books.nodes.free else 0
         if free < wanted:
             return (
-                f"it needs {amount(resource, wanted)}, and {amount(resource, max(free, 0))} is free"
+                f"it needs {amount(resource, wanted)}, "
+                f"and the node has {amount(resource, max(free, 0))} free"
             )
     if node.name in request.refusals.get(None, ()):
         return "this node declined it, for lack of its directory, input or account"

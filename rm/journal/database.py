@@ -28,6 +28,7 @@ CREATE TABLE jobs (
 CREATE INDEX jobs_by_end ON jobs (ended_at);
 CREATE INDEX jobs_by_request ON jobs (user, request_id) WHERE request_id IS NOT NULL;
 CREATE TABLE job_specs (job INTEGER PRIMARY KEY, spec BLOB NOT NULL);
+CREATE TABLE pruning (job INTEGER PRIMARY KEY);
 CREATE TABLE dependencies (after INTEGER, job INTEGER, PRIMARY KEY (after, job)) WITHOUT ROWID;
 CREATE TABLE stage_specs (
     job INTEGER, number INTEGER, spec BLOB NOT NULL, each_input BLOB NOT NULL,

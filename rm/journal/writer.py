@@ -126,19 +126,18 @@ class Journal:
     def prune_jobs(self, before: float) -> bool:
         """Delete some of the jobs that ended `before`. Returns whether there may be more.
 
-        A job's own row goes first, so it is never seen with a part of its tasks. Its spec goes
-        last, and until then marks it as unfinished work.
+        A job's own row goes first, so it is never seen with a part of its tasks. A row in
+        `pruning` marks it as unfinished work until the rest has gone.
         """
         with translated(self.path, "prune"), self._database as database:
             database.execute("BEGIN IMMEDIATE")
             database.execute(
-                "DELETE FROM jobs WHERE id IN (SELECT id FROM jobs WHERE ended_at < ? LIMIT ?)",
+                "INSERT INTO pruning SELECT id FROM jobs WHERE ended_at < ? "
+                "AND NOT EXISTS (SELECT 1 FROM pruning) LIMIT ?",
                 (before, _PRUNED_JOBS),
             )
-            orphans = database.execute(
-                "SELECT job FROM job_specs WHERE job NOT IN (SELECT id FROM jobs) LIMIT ?",
-                (_PRUNED_JOBS,),
-            ).fetchall()
+            database.execute("DELETE FROM jobs WHERE id IN (SELECT job FROM pruning)")
+            orphans = database.execute("SELECT job FROM pruning").fetchall()
             budget = _PRUNED_ROWS
             for (job,) in orphans:
                 budget -= database.execute(
@@ -149,7 +148,7 @@ class Journal:
                 if not budget:
                     break
                 database.execute("DELETE FROM dependencies WHERE after = ?", (job,))
-                for table in ("stages", "stage_specs", "job_specs"):
+                for table in ("stages", "stage_specs", "job_specs", "pruning"):
                     database.execute(f"DELETE FROM {table} WHERE job = ?", (job,))
         return bool(orphans)
 

@@ -1,5 +1,6 @@
 """Commands that show and operate nodes and queues."""
 
+import sys
 import time
 from collections.abc import Mapping
 
@@ -109,8 +110,10 @@ def queues(as_json: bool) -> None:
     listed = open_client().queues()
     if as_json:
         print_json(listed)
-    else:
-        print_table(_QUEUE_COLUMNS, listed)
+        return
+    print_table(_QUEUE_COLUMNS, listed)
+    sys.stdout.flush()
+    remark(f"Order is {listed[0].order}, placement is {listed[0].placement}.")
 
 
 @click.command()

@@ -1,7 +1,9 @@
 """Requests that no client of ours would send, and jobs near the limits."""
 
+import contextlib
 import math
 import random
+import sqlite3
 from itertools import islice
 
 import grpc
@@ -181,3 +183,13 @@ def test_a_retry_enters_its_queue_as_a_new_job_does(cluster):
             with error:
                 job.retry()
         assert cluster.client.job(job.id).retry().tasks == 1
+
+
+def test_a_fault_of_the_server_is_one_sentence_that_points_to_its_log(cluster):
+    job = cluster.start().submit(["true"])
+    job.cancel()
+    with contextlib.closing(sqlite3.connect(cluster.home / "state/journal.sqlite3")) as journal:
+        journal.execute("DELETE FROM stages")
+        journal.commit()
+    refusal = cluster.cli("status", job.id, status=1).stderr
+    assert refusal.endswith("failed (an internal error): see its log\n")

@@ -197,3 +197,9 @@ def test_the_input_travels_to_the_idle_node(cluster, input_on_a_busy_node, wait)
     assert [task.node for task in job.tasks()] == ["n2"]
     assert len(downloads) == 2
     eventually(lambda: fetched_bytes(cluster) == 2 * INPUT_BYTES)
+
+
+def test_queues_shows_the_policy_in_force(cluster):
+    cluster.start('[scheduling]\norder = "fair"\nplacement = "blind"\n')
+    assert "Order is fair, placement is blind" in cluster.cli("queues").stderr
+    assert {(q["order"], q["placement"]) for q in cluster.json("queues")} == {("fair", "blind")}
