@@ -199,6 +199,7 @@ def test_a_keeper_that_is_stopped_takes_its_containers(own):
     own.cluster.start(n1=1)
     own.start()
     own.cluster.agents["n1"].kill()
+    own.cluster.agents["n1"].wait()
     own.process("nodeagent.keeper").terminate()
     eventually(lambda: not own.containers())
 
