@@ -1,6 +1,7 @@
 """The Cluster service."""
 
 import asyncio
+import contextlib
 import heapq
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from rm import config
 from rm.access.guard import Context, Guard
 from rm.core import demand, explain_node, records
 from rm.core.members import Member
+from rm.journal import JournalError
 from rm.runtime import Runtime
 from rm.services import lookup
 from scheduler.resources import CORES, MEMORY, Usage
@@ -137,7 +139,9 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
             cluster.reconfigure(new.policy, new.node_lease_seconds, runtime.now())
         runtime.config = new
         log.info("configuration reloaded", by=self._guard.caller(context).name, path=path)
-        await runtime.durable()
+        # The file is not in the journal, so it is in force even if this commit fails.
+        with contextlib.suppress(JournalError):
+            await runtime.durable()
         return pb.ReloadResponse(path=str(path))
 
     async def _set_drain(self, name: str, drain: records.Drain | None, context: Context) -> pb.Node:

@@ -113,6 +113,9 @@ def test_a_full_disk_refuses_jobs_and_acknowledges_none_that_it_did_not_store(cl
     with pytest.raises(Refused, match=r"nothing was changed.*cannot write the journal"):
         cluster.submit(["true"], name="refused")
     assert running.status().state == "running"
+    cluster.config.write_text('[scheduling]\norder = "fifo"')
+    cluster.client.reload()
+    assert cluster.client.queues()[0].order == "fifo"
 
     server.rlimit(resource.RLIMIT_FSIZE, unlimited)
     (cluster.folder / "go").touch()
