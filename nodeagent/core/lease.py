@@ -23,6 +23,10 @@ class Lease:
         default_factory=lambda: deque(maxlen=_MAX_UNACKNOWLEDGED)
     )
 
+    @property
+    def next_sequence(self) -> int:
+        return self._sequence + 1
+
     def send_hello(self, now: float) -> None:
         self._hello_sent = now
         self._sequence = 0

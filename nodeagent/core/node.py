@@ -46,6 +46,8 @@ class Node:
         self._keeper_id = ""
         self._max_processes = 0
         self._disowning = False
+        # The report that withdraws a notice. Until it is acknowledged, the RM counts on the notice.
+        self._withdrawal = 0
 
     @property
     def live(self) -> int:
@@ -93,6 +95,7 @@ class Node:
     def hello(self, now: float) -> Hello:
         self.connected = False
         self._lease.send_hello(now)
+        self._withdrawal = 0
         held = [*self._attempts.live, *self._attempts.ended]
         self._attempts.unreported = dict.fromkeys(held)
         return Hello(self._keeper_id, self.incarnation, held)
@@ -119,6 +122,8 @@ class Node:
         if self.connected and self._accept_epoch(orders.epoch):
             if self._lease.acknowledge(orders.acknowledged):
                 self._renew(reconciled=False)
+            if orders.acknowledged >= self._withdrawal:
+                self._withdrawal = 0
             self._apply(orders, now)
 
     def disconnect(self) -> None:
@@ -164,6 +169,8 @@ class Node:
 
     def expect(self, eviction: Eviction | None) -> None:
         """None takes tasks again. Those that were warned still stop, as the RM was promised."""
+        if self.eviction and eviction is None:
+            self._withdrawal = self._lease.next_sequence
         self.eviction = eviction
         if eviction is None:
             return
@@ -204,7 +211,7 @@ class Node:
         if orders.holds:
             self._attempts.apply_holds(list(orders.holds), now)
         if orders.launches:
-            closed = self.leaving or self.eviction
+            closed = self.leaving or self.eviction or self._withdrawal
             room = Room(-1, -1, {}) if closed else self._attempts.room()
             for launch in orders.launches:
                 self._attempts.admit(launch, room)

@@ -134,12 +134,13 @@ class Members:
         self._forgotten_at.set(hello.name, None)
         self._scheduler.describe_node(node, record.rack, record.labels, record.resources)
         self._scheduler.books.locality.forget(node)
-        self._take_eviction(member, hello.eviction, now)
         self._show_state(member)
         self._take_capacity(member, hello.capacity, now, joining=is_new)
         self._orders[hello.name] = Orders(member.connection, lease_seconds=self.lease_seconds)
         self._reconcile(member, hello)
         self._note_keeper(member)
+        # The notice of an outdated Hello says nothing of the attempts that were sent since.
+        self._take_eviction(member, None if member.missing else hello.eviction, now)
         return member.connection
 
     def report(self, name: str, connection: int, report: Report, now: float) -> None:

@@ -18,6 +18,7 @@ from nodeagent.core.instructions import (
 from nodeagent.core.messages import (
     Ending,
     EndKind,
+    Eviction,
     Hold,
     HoldOrder,
     Launch,
@@ -340,6 +341,16 @@ def test_frozen_tasks_that_take_every_process_do_not_block_their_replacement_for
     assert bench.stopping == {2: EndKind.EVICTED}
     bench.end(2)
     assert (bench.running, bench.stopping) == ({3}, {})
+
+
+def test_no_task_starts_until_the_rm_knows_that_an_eviction_is_off(bench):
+    bench.node.expect(Eviction("eviction notice", bench.now + 5))
+    notice = bench.report()
+    bench.node.expect(None)
+    withdrawal = bench.report()
+    bench.order(acknowledged=notice.sequence, launches=[launch(1)])
+    bench.order(acknowledged=withdrawal.sequence, launches=[launch(2)])
+    assert (bench.running, bench.state(1).ending.kind) == ({2}, EndKind.NO_ROOM)
 
 
 def test_adopted_tasks_give_way_to_a_shrink_that_came_while_no_agent_ran():

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from rm.core.events import AttemptReport, Ending, EndingKind, Report
+from rm.core.events import AttemptReport, Ending, EndingKind, EvictionNotice, Report
 from scheduler.diagnosis import Declined, NodesClosed
 from slacktide.errors import NotFound, Refused, Unreachable
 from tests.virtual import GIB, cluster_of
@@ -125,6 +125,17 @@ def test_a_hello_that_arrives_after_a_later_one_loses_no_task():
         cluster.settle()
         cluster.connect(hello.name)
     assert (cluster.running(job), cluster.granted()) == (1, [job])
+
+
+def test_the_eviction_notice_of_an_outdated_hello_does_not_shorten_the_lease():
+    cluster = cluster_of(1)
+    stale = dataclasses.replace(cluster.agents["n1"].hello, eviction=EvictionNotice("notice", 1))
+    job = cluster.submit()
+    cluster.core.members.disconnect(
+        "n1", cluster.core.members.join(stale, cluster.now), cluster.now
+    )
+    cluster.advance(LOST_AFTER - 1)
+    assert cluster.counts(job) == {"running": 1}
 
 
 def test_an_attempt_whose_result_died_with_the_keeper_and_then_the_agent_is_not_sent_again():
