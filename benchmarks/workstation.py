@@ -28,8 +28,13 @@ def seconds_to_give_back(tasks: list[psutil.Process], wanted: int) -> float:
     def frozen() -> int:
         return sum(task.status() == psutil.STATUS_STOPPED for task in tasks)
 
-    # A random wait, so that the rounds do not keep step with the agent's samples.
-    eventually(lambda: not frozen() and not time.sleep(1 + random.random()) and not frozen(), 300)
+    def settled() -> bool:
+        before = frozen()
+        # A random wait, so that the rounds do not keep step with the agent's samples.
+        time.sleep(1 + random.random())
+        return before == frozen() == 0
+
+    eventually(settled, 300)
     with contextlib.ExitStack() as stack:
         began = time.monotonic()
         for _ in range(wanted):

@@ -49,13 +49,14 @@ class UsageProbe:
         busy, runnable = _machine()
         roots = [os.getpid(), *(keeper.pid for keeper in self._keepers if keeper.is_running())]
         ours = {*procfs.descend(roots), *self._in_our_containers()}
-        our_ticks = sum(stat.ticks for pid in ours if (stat := _stat(f"/proc/{pid}")))
+        stats = {pid: stat for pid in ours if (stat := _stat(f"/proc/{pid}"))}
+        our_ticks = sum(stat.ticks for stat in stats.values())
         per_core = max(now - self._sampled_at, 0.01) * _TICKS_PER_SECOND
         spent = sum(busy[cpu] - self._busy_ticks.get(cpu, busy[cpu]) for cpu in cpus & busy.keys())
         our_cores = max(our_ticks - self._our_ticks, 0) / per_core
         self._busy_ticks, self._our_ticks, self._sampled_at = busy, our_ticks, now
         # This search is the costly part, and it matters only if the owner may be waiting for us.
-        contended = has_tasks and runnable > len(cpus)
+        contended = has_tasks and runnable > max(len(cpus), _runnable_threads(stats))
         memory = psutil.virtual_memory()
         return Sample(
             cpus=len(cpus),
@@ -69,17 +70,16 @@ class UsageProbe:
 
     def _owner_threads(self, ours: set[int], cpus: Collection[int]) -> int:
         before, self._owner_ticks = self._owner_ticks, {}
-        runnable: set[tuple[int, str]] = set()
+        runnable: list[int] = []
         for pid in set(procfs.pids()) - ours:
             if not (stat := _stat(f"/proc/{pid}")):
                 continue
             self._owner_ticks[pid] = stat.ticks
             worked = stat.threads > 1 and stat.ticks != before.get(pid)
-            for name, thread in _threads(pid) if worked else [("", stat)]:
-                if thread.runnable and thread.cpu in cpus:
-                    runnable.add((pid, name))
+            threads = _threads(pid) if worked else [stat]
+            runnable += (pid for thread in threads if thread.runnable and thread.cpu in cpus)
         # Our tasks may have forked since they were listed.
-        return sum(not _descends_from(pid, ours) for pid, _ in runnable)
+        return sum(not _descends_from(pid, ours) for pid in runnable)
 
     def _in_our_containers(self) -> set[int]:
         """They descend from the engine, and are known by the scratch folder that they mount."""
@@ -116,11 +116,19 @@ def _stat(folder: str) -> _Stat | None:
     return _Stat(fields[0] == b"R", sum(map(int, fields[11:15])), int(fields[17]), int(fields[36]))
 
 
-def _threads(pid: int) -> Iterator[tuple[str, _Stat]]:
+def _threads(pid: int) -> Iterator[_Stat]:
     with contextlib.suppress(OSError):
         for name in os.listdir(f"/proc/{pid}/task"):
             if stat := _stat(f"/proc/{pid}/task/{name}"):
-                yield name, stat
+                yield stat
+
+
+def _runnable_threads(processes: dict[int, _Stat]) -> int:
+    return sum(
+        thread.runnable
+        for pid, stat in processes.items()
+        for thread in (_threads(pid) if stat.threads > 1 else [stat])
+    )
 
 
 def _descends_from(pid: int, ancestors: set[int]) -> bool:

@@ -78,6 +78,17 @@ def test_a_task_that_the_chosen_signal_kills_is_requeued(cluster, metadata):
     assert moved_for_free(killed)
 
 
+def test_a_frozen_task_moves_at_once(cluster, metadata):
+    start(cluster, metadata)
+    job = submit(cluster)
+    recorded(cluster.folder, 1)
+    cluster.set_cores("spot", 0)
+    eventually(lambda: task_of(job).state == "suspended")
+    metadata.announce(3600)
+    eventually(lambda: task_of(job).state == "pending")
+    assert REASON in task_of(job).detail
+
+
 def test_a_machine_that_dies_early_frees_its_tasks_and_is_usable_when_back(cluster, metadata):
     agent = start(cluster, metadata)
     job = submit(cluster, "trap '' TERM")

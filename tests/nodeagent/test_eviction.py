@@ -6,10 +6,13 @@ import signal
 import pytest
 
 from nodeagent import config
+from nodeagent.core.instructions import Warn
+from nodeagent.core.messages import EndKind, Eviction
 from nodeagent.eviction.clouds import NoAnswer, Notice, ask
 from nodeagent.eviction.watcher import Watcher
 from slacktide.errors import InvalidInput
 from tests.nodeagent.metadata import VM, azure_event, serving
+from tests.nodeagent.test_core import Bench, launch
 
 CLOUDS = ["azure", "aws", "google"]
 
@@ -100,6 +103,19 @@ def test_the_time_to_stop_only_comes_nearer_and_outlasts_an_outage(metadata):
     first, nearer, over = changes
     assert nearer.stop_at < first.stop_at
     assert over is None
+
+
+def test_under_a_notice_a_node_warns_what_runs_and_hands_back_the_rest():
+    bench, eviction = Bench(), Eviction("going", 500.0)
+    bench.connect()
+    bench.launch(launch(1), launch(2, inputs=["http://127.0.0.1/never-fetched"]))
+    bench.node.expect(eviction)
+    assert [each for each in bench.settle() if isinstance(each, Warn)] == [Warn(1, eviction)]
+    bench.launch(launch(3))
+    assert [bench.state(attempt).ending.kind for attempt in (2, 3)] == [EndKind.NO_ROOM] * 2
+    bench.node.expect(None)
+    bench.launch(launch(4))
+    assert bench.running == {1, 4}
 
 
 def load(tmp_path, text):
