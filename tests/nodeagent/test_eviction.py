@@ -114,7 +114,7 @@ def test_under_a_notice_a_node_warns_what_runs_and_hands_back_the_rest():
     bench.launch(launch(3))
     assert [bench.state(attempt).ending.kind for attempt in (2, 3)] == [EndKind.NO_ROOM] * 2
     bench.node.expect(None)
-    bench.launch(launch(4))
+    bench.order(acknowledged=bench.report().sequence, launches=[launch(4)])
     assert bench.running == {1, 4}
 
 
