@@ -11,13 +11,14 @@ import sys
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from docker.errors import DockerException
 from docker.models.containers import Container
 
 from nodeagent.containers import engine
+from nodeagent.containers.groups import vetted_image
 from nodeagent.containers.plan import Plan
 from nodeagent.keeper.container import FREEZE, TERMINATE, THAW, Verdict
 from slacktide._units import format_size
@@ -93,7 +94,8 @@ def main() -> None:
 def _run(plan: Plan, wishes: _Wishes) -> Verdict:
     with engine.connected() as client:
         try:
-            container = client.containers.create(**plan.arguments())
+            vetted = replace(plan, image=vetted_image(client, plan))
+            container = client.containers.create(**vetted.arguments())
             output = client.api.attach(plan.name, stream=True, demux=True)
             wishes.listen(0)
             while wishes.frozen and not wishes.signal:

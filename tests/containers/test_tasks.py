@@ -243,3 +243,27 @@ def test_a_root_agent_gives_a_container_the_rights_of_the_account(own):
         assert done.stdout == f"{pwd.getpwnam('nobody').pw_uid}\nopen\n"
         assert "Permission denied" in done.stderr
         assert "is not readable" in own.ended(own.submit("true", input=data / "closed"))["detail"]
+
+
+@pytest.mark.parametrize("place", ["/etc/group", "/etc/linked"])
+def test_an_image_cannot_choose_the_groups_of_its_task(own, place):
+    if os.geteuid() != 0:
+        pytest.skip("only root can run tasks as another account")
+    gid = pwd.getpwnam("nobody").pw_gid
+    script = (
+        f"rm /etc/group; echo {gid}:x:6: >{place}; [ -e /etc/group ] || ln -s linked /etc/group"
+    )
+    maker = own.engine.containers.run(own.image, ["sh", "-c", script], detach=True)
+    maker.wait()
+    image = maker.commit()
+    maker.remove()
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder).chmod(0o755)
+            own.cluster.start('[agent]\nrun_as = "nobody"')
+            own.cluster.start_agent("n1", 1, "--work-dir", f"{folder}/work")
+            task = own.ended(own.cluster.client.submit(["id"], image=image.id))
+    finally:
+        image.remove()
+    assert task["state"] == "failed"
+    assert f"gives group {gid} another number" in task["detail"]
