@@ -76,9 +76,7 @@ class Stager:
 
     def begin(self, launch: Launch, account: Account | None) -> bool:
         """False if every input is used in place. Otherwise `on_done` follows, unless released."""
-        sources = [
-            source for source in dict.fromkeys(launch.inputs) if self.copies(launch, source)
-        ]
+        sources = [source for source in dict.fromkeys(launch.inputs) if self.copies(launch, source)]
         if sources:
             self._work[launch.attempt] = asyncio.create_task(self._run(launch, account, sources))
         return bool(sources)
