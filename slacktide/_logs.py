@@ -1,5 +1,6 @@
 """Reads the output of a job's tasks: task after task, or from all of them as it is written."""
 
+import contextlib
 import math
 import time
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from slacktide._connection import OUTAGE_SECONDS, Connection
 from slacktide._indices import MAX_INDEX, MAX_RANGES, Indices, parse_selection
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
+from slacktide.errors import InvalidInput, NotFound
 from slacktide.results import LogChunk, StageStatus
 from slacktide.spec import TaskState
 
@@ -28,6 +30,7 @@ def in_order(
 ) -> Iterator[LogChunk]:
     request = pb.ListTasksRequest(job=job, filter=picked, attempted=not follow)
     patience = math.inf if follow else OUTAGE_SECONDS
+    _check_may_read(connection, job, patience)
     for task in _listed(connection, request, patience):
         if not _has_nothing(task) and (follow or task.attempts):
             log = _Log(connection, job, task, patience)
@@ -37,6 +40,7 @@ def in_order(
 def as_written(connection: Connection, job: int, picked: pb.TaskFilter) -> Iterator[LogChunk]:
     """Until the picked tasks have ended. No task's output lands inside a line of another's."""
     among = parse_selection(picked.tasks)
+    _check_may_read(connection, job, math.inf)
     # For each stage, the picked tasks that have not been followed yet.
     ahead: dict[str, Indices] = {}
     followed: list[_Log] = []
@@ -70,6 +74,13 @@ def as_written(connection: Connection, job: int, picked: pb.TaskFilter) -> Itera
         for log in followed:
             yield from log.lines()
         followed = [log for log in followed if not log.complete]
+
+
+def _check_may_read(connection: Connection, job: int, patience: float) -> None:
+    """Silent tasks are never read, so ask for one that no job has. Access is checked first."""
+    request = pb.ReadLogRequest(job=job, index=MAX_INDEX + 1)
+    with contextlib.suppress(InvalidInput, NotFound):
+        connection.call(JobsStub, lambda jobs: jobs.ReadLog, request, patience=patience)
 
 
 def _candidates(

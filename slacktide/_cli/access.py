@@ -128,7 +128,7 @@ def login(text: str) -> None:
         )
     credentials = redeem(text)
     _home.save_credentials(home / _home.CLIENT_FILE, credentials)
-    remark(f"Logged in to {credentials.server}. Try: slacktide run -- hostname")
+    remark(f"Logged in to {credentials.server}. Try: slacktide run --scratch -- hostname")
 
 
 @click.command()

@@ -154,6 +154,23 @@ def test_others_see_a_job_but_not_its_command_environment_or_failure(shared_clus
         assert shared_cluster.cli("logs", job.id, home=home, status=1).stdout == ""
 
 
+def test_logs_of_another_users_job_are_refused_even_if_it_has_no_output(shared_cluster, owners_job):
+    silent = shared_cluster.submit(["true"], array="1-2")
+    assert silent.wait().state == "succeeded"
+
+    for arguments in ([owners_job], [silent.id], [silent.id, "-f"]):
+        home = shared_cluster.folder / "other"
+        refusal = shared_cluster.cli("logs", *arguments, home=home, status=1).stderr
+        assert f"job {arguments[0]} belongs to" in refusal
+    assert shared_cluster.cli("logs", silent.id, "-f").stdout == ""
+
+
+def test_login_suggests_a_command_that_needs_no_shared_directory(shared_cluster):
+    invite = shared_cluster.cli("invite", "user", "newcomer").stdout
+    said = shared_cluster.cli("login", invite, home=shared_cluster.folder / "newcomer").stderr
+    assert "Try: slacktide run --scratch -- hostname" in said
+
+
 def test_a_node_token_serves_only_the_name_that_it_was_made_for(shared_cluster, methods, tokens):
     impostor = agents_pb2.AgentMessage(hello=agents_pb2.Hello(name="n1"))
     with shared_cluster.channel(tokens["node"]) as channel:
