@@ -2,6 +2,8 @@
 
 import os
 import signal
+import sys
+from itertools import pairwise
 from pathlib import Path
 
 import click
@@ -46,12 +48,14 @@ def agent(
 
     \b
     Examples:
-      slacktide agent --join slacktide1_...
+      SLACKTIDE_JOIN=slacktide1_... slacktide agent
       slacktide agent --name n1 --cores-file /run/spare-cores --memory 64G
       slacktide agent --resource gpu=2 --label arch=hopper --data /scratch/genomes
     """
     # One that comes during the imports waits until the agent can act on it.
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    if join:
+        _restart_with_hidden(join)
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # Taken out, so that nothing that the agent starts inherits it.
@@ -65,3 +69,14 @@ def agent(
     from nodeagent.daemon import serve
 
     serve(settings, invite=join, leave_on_exit=leave_on_exit, parent_pid=parent_pid)
+
+
+def _restart_with_hidden(invite: str) -> None:
+    """Any task could read it from the command line, join as a node, and get others' jobs."""
+    words = [
+        word
+        for before, word in pairwise(sys.orig_argv)
+        if "--join" not in (before, word.partition("=")[0])
+    ]
+    if words != sys.orig_argv[1:]:
+        os.execve(sys.executable, [sys.executable, *words], os.environ | {"SLACKTIDE_JOIN": invite})

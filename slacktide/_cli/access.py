@@ -52,10 +52,11 @@ def node(expires: str | None, address: str | None) -> None:
     \b
     Examples:
       slacktide invite node --expires 1d
-      slacktide agent --join INVITE       (on each node)
+      SLACKTIDE_JOIN=INVITE slacktide agent       (on each node)
     """
     request = access_pb2.InviteRequest(role=access_pb2.ROLE_NODE)
-    _print_invite(request, expires, address, "On each node, run: slacktide agent --join INVITE")
+    next_step = "On each node, run: SLACKTIDE_JOIN=INVITE slacktide agent"
+    _print_invite(request, expires, address, next_step)
 
 
 @invite.command()

@@ -5,6 +5,7 @@ import queue
 import threading
 
 import grpc
+import psutil
 import pytest
 from google.protobuf import descriptor_pool, message_factory
 from grpc_health.v1 import health_pb2  # noqa: F401 (registers its descriptors)
@@ -222,3 +223,14 @@ def test_revoking_a_node_ends_its_agent_and_its_invite_can_be_withdrawn(cluster)
     assert "0 tokens and 1 invite" in cluster.cli("revoke", "--node-invites").stderr
     with pytest.raises(AccessDenied):
         redeem(invite, node="lab-08")
+
+
+def test_an_invite_does_not_stay_on_the_agents_command_line_for_tasks_to_read(cluster):
+    cluster.start()
+    invite = cluster.cli("invite", "node").stdout.strip()
+    for name, flags in (("n1", ["--join", invite]), ("n2", [f"--join={invite}"])):
+        agent = cluster.start_agent(name, 1, *flags)
+        assert f"role=node name={name}" in cluster.log("server")
+        shown = " ".join(psutil.Process(agent.pid).cmdline())
+        assert name in shown
+        assert invite not in shown
