@@ -92,7 +92,8 @@ class Simulation:
         for record in instructions.changes.jobs.jobs.values():
             if record.state.ended and record.id in self._jobs:
                 self._take_result(record)
-        for name, orders in instructions.orders.items():
+        # The RM's order of nodes varies between processes, and would decide ties between endings.
+        for name, orders in sorted(instructions.orders.items()):
             if not orders.dismiss:
                 self._agents[name].obey(orders)
         if any(orders.stop for orders in instructions.orders.values()):

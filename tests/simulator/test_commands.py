@@ -1,6 +1,8 @@
 import csv
 import json
+import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -68,6 +70,27 @@ def test_with_no_files_the_inputs_are_generated_alike_in_every_process(cli):
     assert first.stdout == second.stdout
     assert json.loads(first.stdout)["jobs"] > 20
     assert "No --workload was given" in first.stderr
+
+
+def test_tasks_that_end_at_one_instant_do_so_in_the_same_order_in_every_process(cli, tmp_path):
+    nodes = "".join(f"0,node-{number},1\n" for number in range(8))
+    (tmp_path / "capacity.csv").write_text("time,node,cores\n" + nodes)
+    (tmp_path / "workload.csv").write_text(HEADER + "".join(f"{n},0,1,,60\n" for n in range(8)))
+    script = (
+        "import pathlib; from simulator import engine, scenario; "
+        "from simulator.readers import capacity, workload; "
+        "run = engine.Simulation(scenario.Scenario("
+        "capacity.read_capacity(pathlib.Path('capacity.csv')), "
+        "workload.read_workload(pathlib.Path('workload.csv'))), "
+        "lambda: print(list(run._jobs))); run.run()"
+    )
+    printed = {
+        subprocess.check_output(
+            [sys.executable, "-c", script], cwd=tmp_path, env={**os.environ, "PYTHONHASHSEED": seed}
+        )
+        for seed in "12"
+    }
+    assert len(printed) == 1
 
 
 @pytest.mark.parametrize(
