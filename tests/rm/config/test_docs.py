@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 
 from rm.config import ServerConfig
-from rm.config.keys import FileTable, MappingTable, QueueTable, SchedulingTable
+from rm.config.keys import FileTable, MappingTable, QueueTable, SchedulingTable, TlsTable
 
 PAGE = (Path(__file__).parents[3] / "docs" / "configuration.md").read_text(encoding="utf-8")
 EXAMPLES = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
-TABLES = {"scheduling", "queue", "mapping", "agent", "acquirer"}
+TABLES = {"tls", "scheduling", "queue", "mapping", "agent", "acquirer"}
 
 
 def documented(heading):
@@ -32,6 +32,7 @@ def test_every_example_loads_and_changes_something(read):
     [
         ("The server", FileTable),
         ("`[scheduling]`", SchedulingTable),
+        ("`[tls]`", TlsTable),
         ("Queues", QueueTable),
         ("Mappings", MappingTable),
     ],
