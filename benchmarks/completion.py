@@ -62,7 +62,10 @@ Runs = Sequence[Outcome]
 def run(groups: Mapping[str, Sequence[Scenario]]) -> dict[str, Runs]:
     scenarios = [scenario for group in groups.values() for scenario in group]
     with progress(len(scenarios), "run") as advance:
-        outcomes = iter(simulate_all(scenarios, advance))
+        finished = simulate_all(scenarios, advance)
+    if notes := [note for outcome in finished for note in outcome.notes]:
+        sys.exit(f"Not every job ran as it asked: {notes[0]}")
+    outcomes = iter(finished)
     return {name: [next(outcomes) for _ in group] for name, group in groups.items()}
 
 
