@@ -26,6 +26,7 @@ from slacktide.errors import Refused
 
 _RETRY_SECONDS = 0.5
 _DRAIN_SECONDS = 2.0
+_FIRST_ERROR_BYTES = 8192
 _EXEC_FAILED = re.compile(rb"\[FATAL tini \([0-9]+\)\] exec .* failed: (.*)\n")
 
 
@@ -152,7 +153,7 @@ def _obey(
 
 
 def _copy(output: Iterable[tuple[bytes | None, bytes | None]]) -> bytes:
-    """Returns the first piece of standard error."""
+    """Returns the start of standard error. Even one line of it may come in pieces."""
     first_error = b""
     for out, err in output:
         stream = sys.stdout.buffer if out else sys.stderr.buffer
@@ -161,7 +162,8 @@ def _copy(output: Iterable[tuple[bytes | None, bytes | None]]) -> bytes:
             stream.flush()
         except OSError as error:
             raise _CannotWrite(error.strerror) from None
-        first_error = first_error or err or b""
+        if err and len(first_error) < _FIRST_ERROR_BYTES:
+            first_error += err
     return first_error
 
 
