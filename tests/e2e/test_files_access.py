@@ -19,6 +19,8 @@ from tests.harness import MARK, LiveCluster, eventually
 from tests.nodeagent.probes import finished, output
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+# A root agent needs a real account. Any other may itself be `nobody`, who is then the admin.
+OWNER = "nobody" if os.geteuid() == 0 else "owner"
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +32,7 @@ def lab():
     try:
         live.invite = live.start().cli("invite", "node").stdout.strip()
         live.start_agent("n1", 2, "--join", live.invite)
-        for user in ("nobody", "other"):
+        for user in (OWNER, "other"):
             live.login(user).close()
         yield live
     finally:
@@ -40,7 +42,7 @@ def lab():
 
 @pytest.fixture
 def nobody(lab):
-    with slacktide.Client(home=lab.folder / "nobody") as client:
+    with slacktide.Client(home=lab.folder / OWNER) as client:
         yield client
 
 
