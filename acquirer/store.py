@@ -1,19 +1,17 @@
 """The state's file, and the lock that gives it to one acquirer."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import secrets
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from acquirer.config import Settings
 from acquirer.state import FORMAT, State
-from slacktide._home import write_private
+from slacktide._home import exclusively, write_private
 from slacktide._units import counted
 from slacktide.errors import Refused
 
@@ -24,18 +22,13 @@ class _Header(msgspec.Struct):
     format: int
 
 
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> contextlib.AbstractContextManager[None]:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (folder / "pool.lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Refused(
-                f"another acquirer is already using {folder}: stop it first (SIGQUIT has it delete "
-                "its nodes), or give this one its own name and state_dir"
-            ) from None
-        yield
+    return exclusively(
+        folder / "pool.lock",
+        f"another acquirer is already using {folder}: stop it first (SIGQUIT has it delete "
+        "its nodes), or give this one its own name and state_dir",
+    )
 
 
 def read(folder: Path) -> State | None:

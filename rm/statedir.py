@@ -1,13 +1,12 @@
 """The folders that a server owns."""
 
-import fcntl
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import psutil
 
+from slacktide._home import exclusively
 from slacktide.errors import Refused
 
 _NETWORK_FILE_SYSTEMS = re.compile(
@@ -28,14 +27,9 @@ def check_is_local(folder: Path) -> None:
         )
 
 
-@contextmanager
-def locked(lock: Path) -> Iterator[None]:
-    with lock.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Refused(
-                f"another server is already using {lock.parent}: stop it, or set SLACKTIDE_HOME "
-                "to another folder"
-            ) from None
-        yield
+def locked(lock: Path) -> AbstractContextManager[None]:
+    return exclusively(
+        lock,
+        f"another server is already using {lock.parent}: stop it, or set SLACKTIDE_HOME "
+        "to another folder",
+    )

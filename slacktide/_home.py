@@ -1,13 +1,16 @@
 """The home folder, and the credentials that commands find in it."""
 
+import fcntl
 import json
 import os
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from slacktide.errors import AccessDenied, InvalidInput
+from slacktide.errors import AccessDenied, InvalidInput, Refused
 
 DEFAULT_PORT = 7450
 # The name on every certificate that a cluster's own authority signs.
@@ -50,6 +53,17 @@ def make_private_folder(folder: Path) -> Path:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.chmod(0o700)
     return folder
+
+
+@contextmanager
+def exclusively(lock: Path, refusal: str) -> Iterator[None]:
+    """Hold a lock file, or raise `refusal` at once if another process has it."""
+    with lock.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Refused(refusal) from None
+        yield
 
 
 def write_private(path: Path, content: bytes) -> None:

@@ -1,11 +1,10 @@
 """What `why --node` says."""
 
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
 from rm.core.cluster import Cluster
-from rm.core.members import Member, NodeState
+from rm.core.members import Member
 from rm.core.obstacles import in_words
 from rm.core.phrases import amount, cores, some_of
 from rm.core.records import NodeRecord
@@ -15,6 +14,7 @@ from scheduler.nodes import Node
 from scheduler.resources import CORES
 from scheduler.work import Request
 from slacktide._units import counted, format_duration
+from slacktide.results import NodeState
 
 _JOBS_EXPLAINED = 10
 
@@ -53,7 +53,7 @@ def _drains(record: NodeRecord, now: float) -> Iterator[str]:
 def _occupants(node: Node, millicores: int) -> str:
     allocations = node.allocations.values()
     used = sum(a.shape.millicores for a in allocations if not a.suspended)
-    jobs = some_of(list(Counter(a.job.id for a in allocations)))
+    jobs = some_of(list(dict.fromkeys(a.job.id for a in allocations)))
     frozen = sum(a.suspended for a in allocations)
     return (
         f"it holds {counted(len(allocations), 'task')} of job {jobs}, using {cores(used)} of "

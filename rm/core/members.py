@@ -1,6 +1,5 @@
 """The nodes as members of the cluster: joining, leases, capacity, draining and leaving."""
 
-import enum
 import math
 from dataclasses import dataclass, field
 
@@ -18,6 +17,7 @@ from scheduler.scheduler import Scheduler
 from slacktide._units import format_duration
 from slacktide._validation import suggestion
 from slacktide.errors import NotFound, Refused, Unreachable
+from slacktide.results import NodeState
 from slacktide.spec import TaskState
 
 # The node counts its lease on its own clock, and needs a moment to freeze its tasks.
@@ -25,14 +25,6 @@ _MARGIN_SHARE = 0.1
 _LEAST_MARGIN_SECONDS = 1.0
 _KEEP_LOST_SECONDS = 86400.0
 _EVICTION_MARGIN_SECONDS = 5.0
-
-
-class NodeState(enum.StrEnum):
-    READY = "ready"
-    DRAINING = "draining"
-    DRAINED = "drained"
-    SILENT = "silent"
-    LOST = "lost"
 
 
 @dataclass(slots=True, eq=False, repr=False)
