@@ -84,6 +84,9 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     stderr_bytes: int = 0
     stdout_tail: bytes = b""
     stderr_tail: bytes = b""
+    # What it used, where its node could measure that.
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
 
 
 class Task(msgspec.Struct, omit_defaults=True, eq=False):
