@@ -44,6 +44,8 @@ def write_attempt(report: messages.AttemptReport) -> pb.AttemptReport:
         revision=report.revision,
         run_seconds=report.run_seconds,
         ending=_write_ending(report.ending) if report.ending else None,
+        cpu_seconds=report.usage.cpu_seconds,
+        peak_memory_bytes=report.usage.peak_memory_bytes,
     )
 
 

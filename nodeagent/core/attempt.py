@@ -4,7 +4,10 @@ import enum
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nodeagent.core.messages import Hold, Launch
+from nodeagent.core.messages import UNMEASURED, Hold, Launch, Usage
+
+# Each report of usage is a write to the RM's journal, so they thin out as an attempt ages.
+_USAGE_GAP_SECONDS = (2.0, 600.0)
 
 
 class Phase(enum.Enum):
@@ -39,6 +42,9 @@ class Attempt:
     stopping: bool = False
     earlier_run_seconds: float = 0.0
     running_since: float | None = None
+    usage: Usage = UNMEASURED
+    # The run time at which its usage is next worth a report.
+    usage_due: float = 0.0
 
     @property
     def spawned(self) -> bool:
@@ -47,6 +53,15 @@ class Attempt:
     def run_seconds(self, now: float) -> float:
         since = now if self.running_since is None else self.running_since
         return self.earlier_run_seconds + max(0.0, now - since)
+
+    def measure(self, usage: Usage, now: float) -> bool:
+        """Returns whether it is time to tell the RM."""
+        self.usage, age = usage, self.run_seconds(now)
+        if age < self.usage_due:
+            return False
+        least, most = _USAGE_GAP_SECONDS
+        self.usage_due = age + min(max(age / 2, least), most)
+        return True
 
     def clock(self, now: float, *, fenced: bool) -> None:
         """Start or stop counting run time, after anything that may have frozen or thawed it."""

@@ -141,7 +141,11 @@ class Attempts:
     def end(self, attempt: Attempt, ending: Ending, run_seconds: float) -> None:
         self.drop(attempt)
         started, revision = attempt.phase is Phase.RUNNING, attempt.standing.revision
-        self.record(AttemptReport(attempt.id, started, frozenset(), revision, run_seconds, ending))
+        self.record(
+            AttemptReport(
+                attempt.id, started, frozenset(), revision, run_seconds, ending, attempt.usage
+            )
+        )
 
     def drop(self, attempt: Attempt) -> None:
         del self.live[attempt.id]
@@ -173,7 +177,8 @@ class Attempts:
             return self.ended[attempt_id]
         holds = attempt.standing.holds | {Hold.LEASE} if self.fenced else attempt.standing.holds
         started, revision = attempt.phase is Phase.RUNNING, attempt.standing.revision
-        return AttemptReport(attempt_id, started, holds, revision, attempt.run_seconds(now))
+        seconds = attempt.run_seconds(now)
+        return AttemptReport(attempt_id, started, holds, revision, seconds, None, attempt.usage)
 
     def validate(self) -> None:
         room = self.room()

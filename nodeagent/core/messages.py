@@ -36,6 +36,17 @@ class Ending:
     stderr_tail: bytes = b""
 
 
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """None where the node cannot measure it."""
+
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+
+
+UNMEASURED = Usage()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Template:
     job: int = 0
@@ -121,6 +132,7 @@ class AttemptReport:
     revision: int = 0
     run_seconds: float = 0.0
     ending: Ending | None = None
+    usage: Usage = UNMEASURED
 
 
 @dataclass(frozen=True, slots=True)

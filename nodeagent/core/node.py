@@ -11,7 +11,16 @@ from nodeagent.core.attempt import Attempt, Phase, Room
 from nodeagent.core.attempts import Attempts
 from nodeagent.core.instructions import Instruction, Reconnect, Renew, Warn
 from nodeagent.core.lease import Lease
-from nodeagent.core.messages import AttemptReport, Ending, Eviction, Hello, Orders, Report, Welcome
+from nodeagent.core.messages import (
+    AttemptReport,
+    Ending,
+    Eviction,
+    Hello,
+    Orders,
+    Report,
+    Usage,
+    Welcome,
+)
 
 _MAX_REPORT_BYTES = 768 * 1024
 _ENTRY_BYTES = 64
@@ -156,8 +165,16 @@ class Node:
             attempt.clock(now, fenced=self._lease.fenced)
             self._attempts.unreported[attempt_id] = None
 
-    def ended(self, attempt_id: int, ending: Ending, run_seconds: float = 0.0) -> None:
+    def measured(self, attempt_id: int, usage: Usage, now: float) -> None:
+        attempt = self._attempts.live.get(attempt_id)
+        if attempt and attempt.measure(usage, now):
+            self._attempts.unreported[attempt_id] = None
+
+    def ended(
+        self, attempt_id: int, ending: Ending, run_seconds: float = 0.0, usage: Usage | None = None
+    ) -> None:
         if attempt := self._attempts.live.get(attempt_id):
+            attempt.usage = usage or attempt.usage
             self._attempts.end(attempt, ending, run_seconds)
 
     def lease_ended(self, now: float) -> None:

@@ -158,6 +158,11 @@ class Attempts:
             attempt.run_seconds = report.run_seconds
             if report.started and attempt.started_at is None:
                 attempt.started_at = now - report.run_seconds
+            # An agent that has just adopted it has yet to measure it.
+            if report.cpu_seconds is not None:
+                attempt.cpu_seconds = report.cpu_seconds
+            if report.peak_memory_bytes is not None:
+                attempt.peak_memory_bytes = report.peak_memory_bytes
 
     def end(self, live: Live, outcome: Outcome, cause: Cause, now: float) -> None:
         attempt = live.attempt

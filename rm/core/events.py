@@ -28,6 +28,7 @@ class Hello:
     node_id: str = ""
     keeper_id: str = ""
     version: str = ""
+    isolation: str = ""
     # Those of this cluster incarnation that the node holds.
     attempts: frozenset[int] = frozenset()
     rack: str = ""
@@ -70,6 +71,8 @@ class AttemptReport:
     revision: int = 0
     run_seconds: float = 0.0
     ending: Ending | None = None
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
 
 
 @dataclass(slots=True, kw_only=True)

@@ -15,6 +15,7 @@ from slacktide.errors import InvalidInput
 _BATCH_BYTES = 2**20
 _TAIL_BYTES = 4096
 _DETAIL_CHARACTERS = 1000
+_MAX_CPU_SECONDS = MAX_SECONDS * MAX_MILLICORES / 1000
 
 _KINDS = {pb.Ending.Kind.Value(f"KIND_{kind.name}"): kind for kind in events.EndingKind}
 
@@ -22,7 +23,13 @@ _KINDS = {pb.Ending.Kind.Value(f"KIND_{kind.name}"): kind for kind in events.End
 def hello_from(message: pb.Hello, incarnation: str) -> events.Hello:
     check_name(message.name, "node")
     check_offers(message.resources, message.labels)
-    for text in (message.node_id, message.keeper_id, message.version, message.rack):
+    for text in (
+        message.node_id,
+        message.keeper_id,
+        message.version,
+        message.rack,
+        message.isolation,
+    ):
         if len(text) > MAX_NAME or not text.isprintable():
             raise InvalidInput(
                 f"a rack, version or id is one line of at most {MAX_NAME} characters"
@@ -33,6 +40,7 @@ def hello_from(message: pb.Hello, incarnation: str) -> events.Hello:
         node_id=message.node_id,
         keeper_id=message.keeper_id,
         version=message.version,
+        isolation=message.isolation,
         attempts=frozenset(message.attempts if message.incarnation == incarnation else ()),
         rack=message.rack,
         labels=dict(message.labels),
@@ -151,6 +159,10 @@ def _attempt_from(message: pb.AttemptReport) -> events.AttemptReport:
         message.revision,
         _within(message.run_seconds, MAX_SECONDS),
         _ending_from(message.ending) if message.HasField("ending") else None,
+        _within(message.cpu_seconds, _MAX_CPU_SECONDS) if message.HasField("cpu_seconds") else None,
+        min(message.peak_memory_bytes, MAX_BYTES)
+        if message.HasField("peak_memory_bytes")
+        else None,
     )
 
 

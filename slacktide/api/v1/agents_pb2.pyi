@@ -169,6 +169,7 @@ class Hello(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
     EVICTION_FIELD_NUMBER: _builtins.int
+    ISOLATION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     node_id: _builtins.str
@@ -178,6 +179,8 @@ class Hello(_message.Message):
     incarnation: _builtins.str
     """The cluster incarnation that `attempts` belong to. Empty before the first Welcome."""
     rack: _builtins.str
+    isolation: _builtins.str
+    """What contains its tasks, as `slacktide nodes` shows it."""
     @_builtins.property
     def attempts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every attempt that the node holds, the ended ones too."""
@@ -208,10 +211,11 @@ class Hello(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         resources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         eviction: Global___Eviction | None = ...,
+        isolation: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "eviction", b"eviction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "eviction", b"eviction", "incarnation", b"incarnation", "keeper_id", b"keeper_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "rack", b"rack", "resources", b"resources", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "eviction", b"eviction", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "rack", b"rack", "resources", b"resources", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -401,6 +405,8 @@ class AttemptReport(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     RUN_SECONDS_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
+    CPU_SECONDS_FIELD_NUMBER: _builtins.int
+    PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     started: _builtins.bool
     """False while it waits for inputs or for room."""
@@ -408,6 +414,11 @@ class AttemptReport(_message.Message):
     """Of the latest Launch or HoldOrder applied, so that the RM can tell a report that predates one."""
     run_seconds: _builtins.float
     """Time that its process has run, less the time frozen."""
+    cpu_seconds: _builtins.float
+    """What its processes have used, where the node can measure that. A running attempt is reported
+    again for these, less often as it ages.
+    """
+    peak_memory_bytes: _builtins.int
     @_builtins.property
     def holds(self) -> _containers.RepeatedScalarFieldContainer[Global___Hold.ValueType]: ...
     @_builtins.property
@@ -423,12 +434,21 @@ class AttemptReport(_message.Message):
         revision: _builtins.int = ...,
         run_seconds: _builtins.float = ...,
         ending: Global___Ending | None = ...,
+        cpu_seconds: _builtins.float | None = ...,
+        peak_memory_bytes: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "cpu_seconds", b"cpu_seconds", "ending", b"ending", "peak_memory_bytes", b"peak_memory_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "ending", b"ending", "holds", b"holds", "revision", b"revision", "run_seconds", b"run_seconds", "started", b"started"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "ending", b"ending", "holds", b"holds", "peak_memory_bytes", b"peak_memory_bytes", "revision", b"revision", "run_seconds", b"run_seconds", "started", b"started"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
+    _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__peak_memory_bytes: _TypeAlias = _typing.Literal["peak_memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__peak_memory_bytes: _TypeAlias = _typing.Literal["_peak_memory_bytes", b"_peak_memory_bytes"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_seconds) -> _WhichOneofReturnType__cpu_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_memory_bytes) -> _WhichOneofReturnType__peak_memory_bytes | None: ...
 
 Global___AttemptReport: _TypeAlias = AttemptReport  # noqa: Y015
 
