@@ -32,8 +32,8 @@ def eventually(probe, timeout=60):
 
 
 class LiveCluster:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, host="127.0.0.1"):
+        self.folder, self.host = folder, host
         self.home = folder / "home"
         self.config = folder / "slacktide.toml"
         self.config.write_text("")
@@ -41,6 +41,8 @@ class LiveCluster:
         self.env = {**outside, "SLACKTIDE_HOME": str(self.home), MARK: uuid.uuid4().hex}
         self.server = None
         self.agents = {}
+        # What goes before a daemon's command, by its name, such as to enter a namespace.
+        self.launchers = {}
         self._children = []
         self._client = None
 
@@ -62,7 +64,7 @@ class LiveCluster:
     def start_server(self):
         """A restarted server listens where it did before."""
         credentials = self.home / "client.json"
-        address = self.address if credentials.exists() else "127.0.0.1:0"
+        address = self.address if credentials.exists() else f"{self.host}:0"
         before = self.log("server").count("serving")
         self.server = self.spawn("server", "server", "--listen", address, "--config", self.config)
 
@@ -117,7 +119,7 @@ class LiveCluster:
     def spawn(self, log_name, *arguments):
         with open(self.folder / f"{log_name}.log", "ab") as log:
             child = subprocess.Popen(
-                [*SLACKTIDE, *map(str, arguments)],
+                [*self.launchers.get(log_name, ()), *SLACKTIDE, *map(str, arguments)],
                 env=self.env,
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,

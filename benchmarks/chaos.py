@@ -1,0 +1,272 @@
+"""Runs tasks on a real cluster while killing its parts, cutting its links and changing its cores.
+
+    python -m benchmarks.chaos [--tasks 10000] [--seed 1] [--keep FOLDER] [-- AGENT FLAGS]
+
+It needs root, iproute2 and nftables. It exits 1 if any guarantee was broken.
+"""
+
+import argparse
+import contextlib
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+
+from benchmarks.network import Host, enclose
+from benchmarks.witness import Run, Runs, Witness, overlapping
+from slacktide import Job
+from slacktide.errors import NotFound, Unreachable
+from tests.harness import LiveCluster, eventually
+
+NODES = ["n1", "n2", "n3", "n4"]
+CORES = 12
+LEASE_SECONDS = 5
+TASKS_PER_JOB = 40
+# Faults come at this mean pace on each node, and a quarter as often on the server.
+CALM_SECONDS = 1.5
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    kind: str
+    host: str
+    began: float
+    ended: float
+
+
+class Storm:
+    """Faults of different hosts overlap freely. Each host has one at a time, since tasks that
+    outlive both their keeper and their agent are outside the guarantees."""
+
+    def __init__(self, cluster: LiveCluster, hosts: dict[str, Host], flags: list[str]) -> None:
+        self._cluster, self._hosts, self._flags = cluster, hosts, flags
+        self.faults: list[Fault] = []
+        self.over = threading.Event()
+
+    def rage(self, name: str, dice: random.Random) -> None:
+        kinds: list[Callable[[str, float, random.Random], None]]
+        if name == "server":
+            kinds, calm = [self.kill_server] * 4 + [self.cut_link], 4 * CALM_SECONDS
+        else:
+            kinds = [self.kill_agent, self.cut_link, self.change_cores] * 4
+            kinds, calm = [*kinds, self.kill_keeper, self.pull_plug], CALM_SECONDS
+        while not self.over.wait(dice.uniform(0, 2 * calm)):
+            strike, began = dice.choice(kinds), time.time()
+            outlasts_lease = dice.random() < 0.15
+            seconds = LEASE_SECONDS * dice.uniform(*(0.8, 1.8) if outlasts_lease else (0, 0.3))
+            strike(name, seconds, dice)
+            self.faults.append(Fault(strike.__name__, name, began, time.time()))
+
+    def kill_server(self, _name: str, seconds: float, _dice: random.Random) -> None:
+        self._cluster.server.kill()
+        self._cluster.server.wait()
+        time.sleep(seconds)
+        self._cluster.start_server()
+
+    def kill_agent(self, name: str, seconds: float, _dice: random.Random) -> None:
+        self._agent(name).kill()
+        time.sleep(seconds)
+        self.start_agent(name)
+
+    def kill_keeper(self, name: str, _seconds: float, _dice: random.Random) -> None:
+        doomed = eventually(lambda: self._keepers(name))
+        for keeper in doomed:
+            keeper.kill()
+        eventually(lambda: set(self._keepers(name)) - set(doomed))
+        # The new keeper stops what the old one left before it serves.
+        time.sleep(1)
+
+    def pull_plug(self, name: str, seconds: float, _dice: random.Random) -> None:
+        self._hosts[name].pull_the_plug()
+        time.sleep(seconds)
+        self.start_agent(name)
+
+    def cut_link(self, name: str, seconds: float, dice: random.Random) -> None:
+        inward, outward = dice.choice([(True, True), (True, True), (True, False), (False, True)])
+        self._hosts[name].cut(inward=inward, outward=outward)
+        time.sleep(seconds)
+        self._hosts[name].mend()
+
+    def change_cores(self, name: str, seconds: float, dice: random.Random) -> None:
+        self._cluster.set_cores(name, dice.randrange(CORES))
+        time.sleep(seconds + 0.5)
+        self._cluster.set_cores(name, CORES)
+
+    def start_agent(self, name: str) -> None:
+        if name in self._cluster.agents:
+            self._cluster.agents[name].wait()
+        self._cluster.start_agent(name, CORES, *self._flags, wait=False)
+        eventually(lambda: self._agent(name) and self._keepers(name))
+
+    def _agent(self, name: str) -> psutil.Process:
+        agent = self._cluster.agents[name]
+        assert agent.poll() is None, f"the agent of {name} ended by itself"
+        return psutil.Process(agent.pid)
+
+    def _keepers(self, name: str) -> list[psutil.Process]:
+        found = []
+        for process in self._hosts[name].processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "nodeagent.keeper" in process.cmdline():
+                    found.append(process)
+        return found
+
+
+def submit_all(
+    cluster: LiveCluster, witness: Witness, count: int, dice: random.Random
+) -> dict[Job, bool]:
+    """Jobs keep arriving through the faults. Returns each with whether it is at-most-once."""
+    jobs: dict[Job, bool] = {}
+    for number in range(count):
+        # One job in twenty lasts long enough to meet several faults.
+        command = witness.command(6 if number % 20 == 7 else dice.uniform(0.1, 0.7))
+        once = number % 5 == 4
+        while True:
+            with contextlib.suppress(Unreachable):
+                job = cluster.submit(
+                    command,
+                    array=f"1-{TASKS_PER_JOB}",
+                    at_most_once=once,
+                    priority=dice.randint(1, 5),
+                    on_shrink=dice.choice(["suspend", "suspend", "restart"]),
+                    request_id=f"chaos-{number}",
+                )
+                break
+        jobs[job] = once
+        time.sleep(dice.uniform(0, 1.4))
+    return jobs
+
+
+def node_was_lost(job: Job, index: int, run: Run, rerun: Run, faults: list[Fault]) -> bool:
+    """Between a run's end and the next one's start: by a fault that destroys results, or by
+    faults that kept the node silent beyond its lease."""
+    between = [f for f in faults if f.began <= rerun.started_at and f.ended >= run.last_at]
+    if any(f.host == run.node and f.kind in ("pull_plug", "kill_keeper") for f in between):
+        return True
+    return bool(between) and any(
+        step.cause.startswith(f"{run.node} was silent for longer than its lease")
+        and run.last_at <= step.at <= rerun.started_at
+        for explanation in job.why(task=index).explanations
+        for step in explanation.story
+    )
+
+
+def judge(
+    cluster: LiveCluster, jobs: dict[Job, bool], runs: Runs, faults: list[Fault]
+) -> tuple[Counter[str], dict[str, list[object]]]:
+    """What happened, and what must not have."""
+    seen: Counter[str] = Counter()
+    known = {job.id for job in cluster.client.jobs()}
+    broken: dict[str, list[object]] = {
+        "acknowledged jobs lost": [job.id for job in jobs if job.id not in known],
+        "jobs made twice": sorted(known - {job.id for job in jobs}),
+        "tasks with overlapping attempts": list(overlapping(runs)),
+        "finished tasks rerun though their node was not lost": (needless := []),
+        "at-most-once tasks started twice": (twice := []),
+        "tasks with a wrong final state": (wrong := []),
+    }
+    for job, once in jobs.items():
+        for task in job.tasks() if job.id in known else ():
+            key = job.id, task.index
+            its_runs = runs.get(key, [])
+            seen[f"tasks {task.state}"] += 1
+            seen["attempts that ran"] += len(its_runs)
+            seen["tasks that were suspended"] += task.suspended_seconds > 0
+            if once and len(its_runs) > 1:
+                twice.append(key)
+            finished = any(run.finished for run in its_runs)
+            if not (finished if task.state == "succeeded" else once and task.state == "lost"):
+                wrong.append((*key, str(task.state), task.detail))
+            for run, rerun in pairwise(its_runs):
+                if run.finished and node_was_lost(job, task.index, run, rerun, faults):
+                    seen["finished tasks rerun because their node was lost"] += 1
+                elif run.finished:
+                    needless.append(key)
+    return seen, broken
+
+
+def strays(cluster: LiveCluster, hosts: dict[str, Host]) -> list[object]:
+    """Tasks' processes once every job has ended, and any process once the daemons have."""
+
+    def left(*but: str) -> list[object]:
+        found: list[object] = []
+        for process in (process for host in hosts.values() for process in host.processes()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if not set(but) & set(command := process.cmdline()):
+                    found.append((process.pid, command[:2]))
+        return found
+
+    def lingering(*but: str) -> list[object]:
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: not left(*but), 15)
+        return left(*but)
+
+    for name in NODES:
+        cluster.wait_for_node(name)
+    of_tasks = lingering("slacktide", "nodeagent.keeper")
+    for agent in cluster.agents.values():
+        agent.send_signal(signal.SIGQUIT)
+    for agent in cluster.agents.values():
+        agent.wait(60)
+    cluster.server.terminate()
+    return of_tasks + lingering()
+
+
+def run(folder: Path, tasks: int, seed: int, flags: list[str]) -> bool:
+    hosts = {name: Host(number) for number, name in enumerate(["server", *NODES])}
+    cluster, witness = LiveCluster(folder, hosts["server"].address), Witness(folder)
+    cluster.launchers = {name: host.launcher for name, host in hosts.items()}
+    storm, began = Storm(cluster, hosts, flags), time.monotonic()
+    with contextlib.closing(cluster), ThreadPoolExecutor(len(hosts)) as threads:
+        cluster.start(f'node_lease = "{LEASE_SECONDS}s"')
+        for name in NODES:
+            storm.start_agent(name)
+            cluster.wait_for_node(name)
+        raging = [threads.submit(storm.rage, n, random.Random(f"{seed} {n}")) for n in hosts]
+        try:
+            jobs = submit_all(cluster, witness, tasks // TASKS_PER_JOB, random.Random(seed))
+            for job in jobs:
+                with contextlib.suppress(NotFound):
+                    job.wait(timeout="15m")
+        finally:
+            storm.over.set()
+        for thread in raging:
+            thread.result()
+        seen, broken = judge(cluster, jobs, witness.runs(), storm.faults)
+        broken["stray processes"] = strays(cluster, hosts)
+
+    print(f"{len(jobs)} jobs and {len(storm.faults)} faults in {time.monotonic() - began:.0f} s")
+    kinds = Counter(fault.kind.replace("_", " ") for fault in storm.faults)
+    for what, count in (*kinds.most_common(), *sorted(seen.items())):
+        print(f"{count:7,} {what}")
+    for what, cases in broken.items():
+        print(f"{len(cases):7,} {what}", *cases[:10])
+    return not any(broken.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--keep", type=Path, help="a new folder for the logs and the journal")
+    parser.add_argument("flags", nargs="*", help="for each agent")
+    options = parser.parse_args()
+    enclose()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (options.keep or Path(scratch) / "chaos").resolve()
+        folder.mkdir()
+        sys.exit(not run(folder, options.tasks, options.seed, options.flags))
+
+
+if __name__ == "__main__":
+    main()
