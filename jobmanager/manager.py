@@ -3,11 +3,14 @@
 import enum
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
+from typing import NamedTuple
 
 from jobmanager.estimates import Estimates
 from jobmanager.records import (
+    EARLIER_ATTEMPTS_KEPT,
     Attempt,
     Cause,
+    EarlierAttempt,
     JobChanges,
     Reason,
     StageRecord,
@@ -79,6 +82,23 @@ def shape_of(spec: StageSpec, policy: Policy) -> Shape:
     return Shape.of(spec.millicores, memory, spec.resources, spec.require)
 
 
+class _Dependants(NamedTuple):
+    stage: Stage
+    spans: list[range]
+    # Each is linked to the task that failed by `after_each` alone, and so has the same index.
+    paired: bool
+
+
+def _dependants(stage: Stage, ended: Indices, *, paired: bool) -> list[_Dependants]:
+    """What waits directly for these tasks of the stage, and has not been dealt with."""
+    whole = [] if stage.dependants_cancelled else stage.downstream
+    stage.dependants_cancelled = True
+    return [
+        *(_Dependants(later, ALL_TASKS.runs, False) for later in whole),
+        *(_Dependants(later, ended.spans(), paired) for later in stage.followers),
+    ]
+
+
 class JobManager:
     def __init__(self, stored: StoredJob, queue: Queue, shared: Shared) -> None:
         """Call `start` next."""
@@ -119,13 +139,16 @@ class JobManager:
         self._shared.changes.stage_specs[self.record.id, number] = spec
         self._save(stage)
         if failed := next((upstream for upstream in stage.upstream if upstream.doomed), None):
-            self._cancel_dependants(failed, [stage], now)
+            self._cancel_dependants(failed, [_Dependants(stage, ALL_TASKS.runs, False)], now)
         self._advance(stage, now)
         return stage
 
     def assign(self, stage: Stage, index: int | None, attempt: Attempt, why: str) -> Task:
         """Put a task in a grant."""
         task = stage.take(index)
+        if (last := task.attempt) and last.started_at is not None:
+            earlier = EarlierAttempt(task.attempts, last.id, last.node)
+            task.earlier = (*task.earlier, earlier)[-EARLIER_ATTEMPTS_KEPT:]
         task.attempts += 1
         task.attempt, task.exit_code = attempt, None
         self.record.state = JobState.RUNNING
@@ -168,6 +191,12 @@ class JobManager:
         self.move(task, state, cause, now)
         if state is TaskState.SUCCEEDED:
             self._teach(stage, now)
+            for follower in stage.followers:
+                if follower.partner_succeeded(task.index):
+                    self._save(follower)
+                    self._advance(follower, now)
+        elif state.ended:
+            self._pass_on_failure(stage, Indices.of([task.index]), now)
         self._follow_up(stage, now)
 
     def end_unplaced(
@@ -177,11 +206,13 @@ class JobManager:
         requeued = stage.requeued_among(among)
         for task in requeued:
             self.move(task, state, cause, now)
-        ended = len(requeued) + stage.end_fresh(among, state, cause, now)
+        ended = stage.end_fresh(among.runs, state, cause, now)
+        ended.add(Indices.of(task.index for task in requeued))
         if ended:
             self._save(stage)
+            self._pass_on_failure(stage, ended, now)
             self._follow_up(stage, now)
-        return ended
+        return len(ended)
 
     def conclude(self, verdict: JobState, cause: Cause, now: float) -> int:
         """End the job once its placed tasks have stopped. Returns how many others it cancelled."""
@@ -207,11 +238,8 @@ class JobManager:
             by_stage.setdefault(task.stage, []).append(task)
         revived = 0
         for stage in self.stages:
-            stage.dependants_cancelled = False
-            if any(upstream.doomed for upstream in stage.upstream):
-                continue
             own = 0
-            if stage in chosen:
+            if stage in chosen and not stage.barred:
                 # Another retry may have revived some since they were read.
                 tasks = [
                     task
@@ -228,8 +256,7 @@ class JobManager:
                 stage.request.refusals.clear()
                 stage.spec = limits.applied_to(stage.spec)
                 self._shared.changes.stage_specs[self.record.id, stage.record.number] = stage.spec
-            revived += own + stage.revive_unstarted(lambda b: b.cause.reason is Reason.DEPENDENCY)
-            self._save(stage)
+            revived += own + self._revive_dependants_in(stage)
         if revived:
             record = self.record
             record.state = JobState.RUNNING if self.job.allocations else JobState.PENDING
@@ -237,6 +264,15 @@ class JobManager:
             record.dependency_failed, record.retried_at = False, now
             self.start(now)
         return revived
+
+    def pardon(self, tasks: Iterable[Task], cause: Cause, now: float) -> None:
+        """Requeue failed tasks of a live job that proved not to be at fault."""
+        for task in tasks:
+            task.failures = 0
+            self.move(task, TaskState.PENDING, cause, now)
+        for stage in self.stages:
+            self._revive_dependants_in(stage)
+        self.start(now)
 
     def save(self) -> None:
         self._shared.changes.jobs[self.record.id] = self.record
@@ -256,6 +292,14 @@ class JobManager:
         self._shared.changed_stages[stage] = None
         self.save()
 
+    def _revive_dependants_in(self, stage: Stage) -> int:
+        """Call this for each stage in turn, since it looks at those before."""
+        stage.dependants_cancelled = False
+        self._save(stage)
+        if stage.barred:
+            return 0
+        return stage.revive_unstarted(lambda batch: batch.cause.reason is Reason.DEPENDENCY)
+
     def _take_up(self, spec: StageSpec, record: StageRecord) -> Stage:
         policy = self._shared.scheduler.books.policy
         request = Request(
@@ -266,7 +310,8 @@ class JobManager:
             restart_on_shrink=spec.on_shrink is OnShrink.RESTART if spec.on_shrink else None,
             at_most_once=spec.at_most_once,
         )
-        stage = self.stages_by_name[spec.name] = Stage(self.record, spec, record, request)
+        partners = [self.stages_by_name[name] for name in dict.fromkeys(spec.after_each)]
+        stage = self.stages_by_name[spec.name] = Stage(self.record, spec, record, request, partners)
         self.stages.append(stage)
         for name in dict.fromkeys(spec.after):
             stage.come_after(self.stages_by_name[name])
@@ -278,7 +323,8 @@ class JobManager:
     def _advance(self, stage: Stage, now: float) -> None:
         """Unblock the stage if it may start, and bring its request up to date."""
         record, scheduler = stage.record, self._shared.scheduler
-        if record.blocked and not self.record.blocked_on and stage.upstream_succeeded():
+        waits_for_jobs = self.record.blocked_on or self.record.awaits_turn
+        if record.blocked and not waits_for_jobs and stage.upstream_succeeded():
             stage.unblock()
             self._save(stage)
         succeeded = record.counts.get(TaskState.SUCCEEDED, 0)
@@ -306,20 +352,21 @@ class JobManager:
         if stage.succeeded:
             for dependant in stage.downstream:
                 self._advance(dependant, now)
-        elif stage.doomed and not stage.dependants_cancelled:
-            stage.dependants_cancelled = True
-            self._cancel_dependants(stage, stage.downstream, now)
         self._finish_if_done(now)
 
-    def _cancel_dependants(self, failed: Stage, dependants: list[Stage], now: float) -> None:
-        cause = Cause(Reason.DEPENDENCY, f"stage {failed.spec.name} did not succeed")
-        reached = list(dependants)
+    def _pass_on_failure(self, stage: Stage, ended: Indices, now: float) -> None:
+        self._cancel_dependants(stage, _dependants(stage, ended, paired=True), now)
+
+    def _cancel_dependants(self, failed: Stage, reached: list[_Dependants], now: float) -> None:
+        of_stage = Cause(Reason.DEPENDENCY, f"stage {failed.spec.name} did not succeed")
+        of_task = Cause(Reason.DEPENDENCY, f"its task in stage {failed.spec.name} did not succeed")
         while reached:
-            stage = reached.pop()
-            if stage.end_fresh(ALL_TASKS, TaskState.CANCELLED, cause, now):
+            stage, spans, paired = reached.pop()
+            cause = of_task if paired else of_stage
+            if ended := stage.end_fresh(spans, TaskState.CANCELLED, cause, now):
                 self._save(stage)
                 self._advance(stage, now)
-                reached += stage.downstream
+                reached += _dependants(stage, ended, paired=paired)
 
     def _finish_if_done(self, now: float) -> None:
         record = self.record

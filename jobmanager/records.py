@@ -14,6 +14,8 @@ from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
 # The start, stop and step of each range of task indices.
 Runs = list[tuple[int, int, int]]
 
+EARLIER_ATTEMPTS_KEPT = 10
+
 
 class Reason(enum.StrEnum):
     """Why a task is in its state."""
@@ -34,6 +36,7 @@ class Reason(enum.StrEnum):
     EVICTED = "evicted"
     DRAIN = "drain"
     NODE_LOST = "node_lost"
+    NODE_FAULT = "node_fault"
 
 
 class Cause(msgspec.Struct, frozen=True, array_like=True):
@@ -87,6 +90,16 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     # What it used, where its node could measure that.
     cpu_seconds: float | None = None
     peak_memory_bytes: int | None = None
+    # It waits on its node, in a convoy, to take over the place of this attempt.
+    follows: int | None = None
+
+
+class EarlierAttempt(msgspec.Struct, frozen=True, array_like=True):
+    """Enough to find its logs."""
+
+    number: int
+    id: int
+    node: str
 
 
 class Task(msgspec.Struct, omit_defaults=True, eq=False):
@@ -100,11 +113,14 @@ class Task(msgspec.Struct, omit_defaults=True, eq=False):
     attempts: int = 0
     failures: int = 0
     attempt: Attempt | None = None
+    earlier: tuple[EarlierAttempt, ...] = ()
     exit_code: int | None = None
     cause: Cause | None = None
     ended_at: float | None = None
     # Given by the program that manages the job, if one does.
     command: tuple[str, ...] = ()
+    # What tells it from the others, if it has a row or an input of its own.
+    item: str = ""
 
 
 class Unstarted(msgspec.Struct):
@@ -124,6 +140,10 @@ class StageRecord(msgspec.Struct, omit_defaults=True, eq=False):
     # Tasks that have not been placed yet, and have not ended.
     fresh: Runs
     blocked: bool = False
+    # Kept apart from `fresh`: those whose partners, in the stages of `after_each`, have not ended.
+    awaiting: Runs = []
+    # Those that ended without success. It is kept only if a later stage is paired with this one.
+    unsuccessful: Runs = []
     unstarted: list[Unstarted] = []
     # The run time of all its tasks that succeeded.
     succeeded_seconds: float = 0.0
@@ -142,8 +162,13 @@ class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
     held: bool = False
     filtered: bool = False
     may_move_to_long: bool = False
-    # Jobs that it comes after, and that have not yet been seen to succeed.
+    # What its submitter may use in any queue, beyond that queue's own limit.
+    granted_priority: int = 0
+    # Jobs that it comes after, and that have not yet been seen to end as it needs them to.
     blocked_on: list[int] = []
+    # Its place among its user's live jobs of this name. A singleton waits until it is the first.
+    turn: int = 0
+    awaits_turn: bool = False
     # A program manages it, and it stays open until it has a verdict.
     managed: bool = False
     # How it ends whatever its tasks did: set by a cancel of the whole job, or by its program.

@@ -1,10 +1,11 @@
 """One stage's tasks: ranges for those never placed, and an object for each that is under way."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from jobmanager import transitions
-from jobmanager.records import Cause, JobRecord, Runs, StageRecord, Task, Unstarted
+from jobmanager.items import Items
+from jobmanager.records import Cause, JobRecord, Reason, Runs, StageRecord, Task, Unstarted
 from scheduler.work import Request
 from slacktide._indices import Indices
 from slacktide._validation import stage_indices
@@ -26,23 +27,40 @@ def new_stage_record(job: JobRecord, number: int, spec: StageSpec) -> StageRecor
     indices, _ = stage_indices(spec)
     job.counts[TaskState.BLOCKED] = job.counts.get(TaskState.BLOCKED, 0) + len(indices)
     counts = {TaskState.BLOCKED: len(indices)}
-    return StageRecord(job.id, number, spec.name, counts, to_runs(indices), blocked=True)
+    runs = to_runs(indices)
+    fresh, awaiting = ([], runs) if spec.after_each else (runs, [])
+    return StageRecord(job.id, number, spec.name, counts, fresh, blocked=True, awaiting=awaiting)
 
 
 class Stage:
     def __init__(
-        self, job: JobRecord, spec: StageSpec, record: StageRecord, request: Request
+        self,
+        job: JobRecord,
+        spec: StageSpec,
+        record: StageRecord,
+        request: Request,
+        partners: Sequence["Stage"],
     ) -> None:
+        """`partners` are the stages of its `after_each`."""
         self.spec = spec
         self.record = record
         self.request = request
         self.size = sum(record.counts.values())
-        self.at_once = stage_indices(spec)[1]
+        self.indices, self.at_once = stage_indices(spec)
+        self.items = Items.of(spec, [partner.items for partner in partners])
         self.fresh = from_runs(record.fresh)
+        self.awaiting = from_runs(record.awaiting)
+        self.unsuccessful = from_runs(record.unsuccessful)
         self.requeued: OrderedDict[int, Task] = OrderedDict()
         self.placed: dict[int, Task] = {}
         self.upstream: list[Stage] = []
         self.downstream: list[Stage] = []
+        self.partners = partners
+        # The stages that have this one as a partner.
+        self.followers: list[Stage] = []
+        for partner in partners:
+            partner.followers.append(self)
+            partner.request.awaited = True
         # Those of `upstream` that have not yet been seen to succeed.
         self._awaited: list[Stage] = []
         self.dependants_cancelled = False
@@ -62,16 +80,19 @@ class Stage:
         return any(state in self.record.counts for state in UNSUCCESSFUL)
 
     @property
+    def barred(self) -> bool:
+        return any(upstream.doomed for upstream in self.upstream)
+
+    @property
     def unplaced(self) -> int:
-        return len(self.fresh) + len(self.requeued)
+        return len(self.fresh) + len(self.requeued) + len(self.awaiting)
 
     @property
     def ready(self) -> int:
-        if self.record.blocked:
+        if self.record.blocked or self._job.awaits_turn:
             return 0
-        if self.at_once is None:
-            return self.unplaced
-        return min(self.unplaced, self.at_once - len(self.placed))
+        ready = len(self.fresh) + len(self.requeued)
+        return ready if self.at_once is None else min(ready, self.at_once - len(self.placed))
 
     @property
     def fresh_state(self) -> TaskState:
@@ -80,7 +101,8 @@ class Stage:
     @property
     def has_files(self) -> bool:
         """Whether its tasks' scratch folders start with anything in them."""
-        inherits = self.spec.cwd is None and any(stage.spec.collect for stage in self.upstream)
+        earlier = (*self.upstream, *self.partners)
+        inherits = self.spec.cwd is None and any(stage.spec.collect for stage in earlier)
         return inherits or self.spec.bundle is not None
 
     def come_after(self, upstream: "Stage") -> None:
@@ -106,6 +128,16 @@ class Stage:
         self.record.blocked = False
         self._recount(TaskState.BLOCKED, TaskState.PENDING, len(self.fresh))
 
+    def partner_succeeded(self, index: int) -> bool:
+        """Returns whether that was the last partner that the task waited for."""
+        if index not in self.awaiting or any(p.has_not_ended(index) for p in self.partners):
+            return False
+        self._add_fresh(self.awaiting.cut([range(index, index + 1)]), TaskState.BLOCKED)
+        return True
+
+    def has_not_ended(self, index: int) -> bool:
+        return any(index in s for s in (self.placed, self.requeued, self.fresh, self.awaiting))
+
     def take(self, index: int | None) -> Task:
         """The task to place next. One that has had to start over goes before the fresh ones."""
         if index is None and self.requeued:
@@ -116,7 +148,8 @@ class Stage:
             return self.requeued.pop(index)
         else:
             self.fresh.cut([range(index, index + 1)])
-        return Task(self.record.job, self.record.number, index, TaskState.PENDING, [])
+        item = self.items.name(index)
+        return Task(self.record.job, self.record.number, index, TaskState.PENDING, [], item=item)
 
     def adopt(self, task: Task) -> None:
         """File a task by its state."""
@@ -136,32 +169,75 @@ class Stage:
 
     def move(self, task: Task, state: TaskState, cause: Cause, now: float) -> None:
         self._recount(task.state, state, 1)
+        if self.followers and state in UNSUCCESSFUL:
+            self.unsuccessful.merge(Indices.of([task.index]), self.indices)
+        elif self.followers and task.state in UNSUCCESSFUL:
+            self.unsuccessful.cut([range(task.index, task.index + 1)])
         transitions.move(task, state, cause, now)
         self.adopt(task)
 
-    def end_fresh(self, among: Indices, state: TaskState, cause: Cause, now: float) -> int:
-        ended = self.fresh.cut(among.runs)
+    def end_fresh(
+        self, spans: Sequence[range], state: TaskState, cause: Cause, now: float
+    ) -> Indices:
+        """End those in `spans` that were never placed, and return them."""
+        ended, awaiting = self.fresh.cut(spans), self.awaiting.cut(spans)
+        self._recount(self.fresh_state, state, len(ended))
+        self._recount(TaskState.BLOCKED, state, len(awaiting))
+        self._drop_inputs(ended)
+        ended.merge(awaiting, self.indices)
         if ended:
-            self.record.unstarted.append(Unstarted(to_runs(ended), state, cause, now))
-            self._recount(self.fresh_state, state, len(ended))
-            self._drop_inputs(ended)
-        return len(ended)
+            self._file_unstarted(ended, state, cause, now)
+            if self.followers:
+                self.unsuccessful.merge(ended, self.indices)
+        return ended
 
     def revive_unstarted(self, wanted: Callable[[Unstarted], bool]) -> int:
-        revived = [batch for batch in self.record.unstarted if wanted(batch)]
-        self.record.unstarted = [batch for batch in self.record.unstarted if not wanted(batch)]
-        before = len(self.fresh)
-        for batch in revived:
-            indices = from_runs(batch.runs)
-            self.fresh.add(indices)
-            self._recount(batch.state, self.fresh_state, len(indices))
-            if self.request.inputs is not None:
-                self.request.inputs.update((index, self.input_of(index)) for index in indices)
-        return len(self.fresh) - before
+        """Those with a partner that did not succeed stay as they are."""
+        before = self.unplaced
+        for batch in filter(wanted, self.record.unstarted):
+            revived, barred = from_runs(batch.runs), Indices()
+            for partner in self.partners:
+                barred.merge(revived.cut(partner.unsuccessful.spans()), self.indices)
+            batch.runs = to_runs(barred)
+            self.unsuccessful.cut(revived.spans())
+            for partner in self.partners:
+                awaiting = revived.cut(partner._unended_spans())
+                self.awaiting.merge(awaiting, self.indices)
+                self._recount(batch.state, TaskState.BLOCKED, len(awaiting))
+            self._add_fresh(revived, batch.state)
+        self.record.unstarted = [batch for batch in self.record.unstarted if batch.runs]
+        return self.unplaced - before
 
     def saved(self) -> StageRecord:
-        self.record.fresh = to_runs(self.fresh)
-        return self.record
+        record = self.record
+        record.fresh = to_runs(self.fresh)
+        if self.partners or self.followers:
+            record.awaiting = to_runs(self.awaiting)
+            record.unsuccessful = to_runs(self.unsuccessful)
+        return record
+
+    def _unended_spans(self) -> list[range]:
+        under_way = Indices.of((*self.placed, *self.requeued))
+        spans = self.fresh.spans() + self.awaiting.spans() + under_way.spans()
+        return sorted(spans, key=lambda span: span.start)
+
+    def _add_fresh(self, indices: Indices, were: TaskState) -> None:
+        self.fresh.merge(indices, self.indices)
+        if were is not self.fresh_state:
+            self._recount(were, self.fresh_state, len(indices))
+        if self.request.inputs is not None:
+            self.request.inputs.update((index, self.input_of(index)) for index in indices)
+
+    def _file_unstarted(self, ended: Indices, state: TaskState, cause: Cause, now: float) -> None:
+        """Partners fail one by one, and those that are cancelled for it share a batch."""
+        if cause.reason is Reason.DEPENDENCY:
+            for batch in self.record.unstarted:
+                if batch.cause == cause:
+                    indices = from_runs(batch.runs)
+                    indices.merge(ended, self.indices)
+                    batch.runs, batch.at = to_runs(indices), now
+                    return
+        self.record.unstarted.append(Unstarted(to_runs(ended), state, cause, now))
 
     def _drop_inputs(self, indices: Iterable[int]) -> None:
         if self.request.inputs:

@@ -8,8 +8,8 @@ _STORY_LENGTH = 20
 _ENDINGS = {TaskState.SUCCEEDED, TaskState.FAILED, TaskState.CANCELLED, TaskState.LOST}
 
 LEGAL: dict[TaskState, set[TaskState]] = {
-    TaskState.BLOCKED: {TaskState.PENDING, TaskState.CANCELLED},
-    # It fails without a place when every node has declined it.
+    # A task fails without a place when every node has declined it, or its whole stage.
+    TaskState.BLOCKED: {TaskState.PENDING, TaskState.FAILED, TaskState.CANCELLED},
     TaskState.PENDING: {TaskState.ASSIGNED, TaskState.FAILED, TaskState.CANCELLED},
     # A quick task may end before its start is reported. Going back to pending is a requeue.
     TaskState.ASSIGNED: {TaskState.RUNNING, TaskState.SUSPENDED, TaskState.PENDING, *_ENDINGS},

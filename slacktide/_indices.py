@@ -64,6 +64,39 @@ class Indices:
         self.runs = sorted(self.runs + other.runs, key=lambda run: run.start)
         self._size += len(other)
 
+    def merge(self, other: "Indices", whole: "Indices") -> None:
+        """As `add`, but joins neighbours. Both sets are made of pieces of `whole`."""
+        for run in other.runs:
+            home = whole.runs[whole._first_reaching(run.start)]
+            first = last = self._first_reaching(run.start)
+            start, end = run.start, run[-1]
+            if first and start > home.start and self.runs[first - 1][-1] == start - home.step:
+                first -= 1
+                start = self.runs[first].start
+            if last < len(self.runs) and end < home[-1] and self.runs[last][0] == end + home.step:
+                end = self.runs[last][-1]
+                last += 1
+            self.runs[first:last] = [range(start, end + 1, home.step)]
+        self._size += len(other)
+
+    def spans(self) -> list[range]:
+        """What `cut` takes, to find these indices in another part of the same array."""
+        return [range(run.start, run[-1] + 1) for run in self.runs]
+
+    def same_as(self, other: "Indices") -> bool:
+        """However each was written."""
+        if len(self) != len(other) or self.runs == other.runs:
+            return len(self) == len(other)
+        theirs, rest = iter(other.runs), range(0)
+        for run in self.runs:
+            while run:
+                rest = rest or next(theirs)
+                shared = min(len(run), len(rest))
+                if run[:shared] != rest[:shared]:
+                    return False
+                run, rest = run[shared:], rest[shared:]
+        return True
+
     def cut(self, spans: Iterable[range]) -> "Indices":
         """Remove and return the indices inside `spans`, which are sorted and have no step."""
         taken: list[range] = []

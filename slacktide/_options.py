@@ -30,6 +30,8 @@ class SubmitOptions(TypedDict, total=False):
     queue: str | None
     priority: int | None
     after: object
+    after_any: object
+    singleton: bool | None
     no_env: bool | None
     request_id: str | None
     shell: str | None
@@ -136,6 +138,8 @@ JOB_OPTIONS: Readers = {
     "queue": _values.text,
     "priority": _values.whole_number,
     "after": _job_ids,
+    "after_any": _job_ids,
+    "singleton": _values.switch,
     "no_env": _values.switch,
 }
 STAGE_OPTIONS: Readers = {

@@ -4,12 +4,13 @@ import difflib
 import graphlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from slacktide._bundles import MAX_COLLECTED_ENTRIES, MAX_PATTERNS, check_pattern
 from slacktide._indices import Indices, parse_array
-from slacktide._units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS, format_size
+from slacktide._units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS, counted, format_size
 from slacktide.errors import InvalidInput
-from slacktide.spec import JobSpec, StageSpec
+from slacktide.spec import JobSpec, Sheet, StageSpec
 
 MAX_JOB_BYTES = 16 * 2**20
 MAX_LAUNCH_BYTES = 512 * 2**10
@@ -17,12 +18,18 @@ MAX_STAGES = 10_000
 MAX_TASKS = 10_000_000
 MAX_RANGES_IN_ALL = 100_000
 MAX_EACH_INPUT = 100_000
+MAX_ROWS = 100_000
+MAX_COLUMNS = 1_000
+MAX_CELLS = 1_000_000
+MAX_ROW_BYTES = 64 * 2**10
 MAX_RETRIES = 1_000
 MAX_LISTED = 1_000
+MAX_PARTNERS = 100
 MAX_PATH = 4_096
 MAX_NAME = 200
 
 _NAME = re.compile(r"\w[\w.@+-]{0,99}")
+_COLUMN = re.compile(r"[A-Z0-9_]{1,100}")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _IMAGE = re.compile(r"(?!.*[./:@]{2})[A-Za-z0-9](?:[\w./:@-]{0,398}\w)?", re.ASCII)
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
@@ -56,16 +63,24 @@ def stage_indices(stage: StageSpec) -> tuple[Indices, int | None]:
     """A stage's task indices, and how many of them may run at once."""
     if stage.array is not None:
         return parse_array(stage.array)
-    return Indices([range(1, max(len(stage.each_input), 1) + 1)]), None
+    listed = stage.each_row.rows if stage.each_row else stage.each_input
+    return Indices([range(1, max(len(listed), 1) + 1)]), None
 
 
-def check_job(spec: JobSpec, *, managed: bool = False) -> None:
-    """A `managed` job starts with no stages, since its program adds them."""
+def lists_its_tasks(stage: StageSpec) -> bool:
+    return stage.array is not None or bool(stage.each_input or stage.each_row)
+
+
+def check_job(spec: JobSpec, *, managed: bool = False) -> list[StageSpec]:
+    """Returns its stages in running order, with the tasks that they take from their partners.
+
+    A `managed` job starts with no stages, since its program adds them.
+    """
     if len(spec.name) > MAX_NAME or _CONTROL.search(spec.name):
         raise InvalidInput(f"a job's name must be one line of at most {MAX_NAME} characters")
     check_priority(spec.priority)
-    _check_at_most(len(spec.after), MAX_LISTED, "jobs to wait for")
-    if any(not 0 < job < 2**63 for job in spec.after):
+    _check_at_most(len(spec.after) + len(spec.after_any), MAX_LISTED, "jobs to wait for")
+    if any(not 0 < job < 2**63 for job in (*spec.after, *spec.after_any)):
         raise InvalidInput("the jobs to wait for must be given by their ids, which count from 1")
     _check_env(spec.env)
     if managed == bool(spec.stages):
@@ -77,21 +92,51 @@ def check_job(spec: JobSpec, *, managed: bool = False) -> None:
     _check_at_most(len(spec.stages), MAX_STAGES, "stages")
     env_bytes = _bytes_of((*spec.env, *spec.env.values()))
     tasks = ranges = 0
-    for stage in spec.stages:
+    checked: dict[str, StageSpec] = {}
+    indices: dict[str, Indices] = {}
+    for given in in_running_order(spec.stages):
         try:
+            stage = _paired(given, checked, indices) if given.after_each else given
             tasks += check_stage(stage)
             check_command(stage.command, env_bytes + _stage_bytes(stage))
         except InvalidInput as error:
             if len(spec.stages) == 1:
                 raise
-            raise InvalidInput(f"stage {stage.name[:110]!r}: {error}") from None
+            raise InvalidInput(f"stage {given.name[:110]!r}: {error}") from None
+        checked[stage.name], indices[stage.name] = stage, stage_indices(stage)[0]
         # As it goes, since a few characters of an array can stand for thousands of ranges.
-        ranges += len(stage_indices(stage)[0].runs)
+        ranges += len(indices[stage.name].runs)
         _check_at_most(ranges, MAX_RANGES_IN_ALL, "separate ranges of tasks")
     _check_at_most(tasks, MAX_TASKS, "tasks")
-    collecting = sum(len(stage_indices(stage)[0]) for stage in spec.stages if stage.collect)
+    collecting = sum(len(indices[stage.name]) for stage in spec.stages if stage.collect)
     _check_at_most(collecting, MAX_COLLECTED_ENTRIES, "tasks that collect files")
-    in_running_order(spec.stages)
+    return list(checked.values())
+
+
+def _paired(
+    stage: StageSpec, earlier: Mapping[str, StageSpec], indices: Mapping[str, Indices]
+) -> StageSpec:
+    _check_at_most(len(stage.after_each), MAX_PARTNERS, "stages in after_each")
+    if both := set(stage.after).intersection(stage.after_each):
+        raise InvalidInput(f"{min(both)!r} is in both after and after_each: keep one")
+    if not lists_its_tasks(stage):
+        first = earlier[stage.after_each[0]]
+        array = (first.array or f"1-{len(indices[first.name])}").partition("%")[0]
+        stage, whose = replace(stage, array=array), f"stage {first.name!r}"
+    else:
+        whose = "it"
+    own = stage_indices(stage)[0]
+    for name in stage.after_each:
+        if not own.same_as(other := indices[name]):
+            raise InvalidInput(
+                f"after_each pairs task i with task i, but {whose} has {_listed(own)} and stage "
+                f"{name!r} has {_listed(other)}: give both the same tasks, or use after"
+            )
+    return stage
+
+
+def _listed(indices: Indices) -> str:
+    return f"{counted(len(indices), 'task')} ({indices.describe(4)})"
 
 
 def check_stage(stage: StageSpec) -> int:
@@ -118,6 +163,10 @@ def check_stage(stage: StageSpec) -> int:
     _check_files(stage)
     if stage.array is not None and stage.each_input:
         raise InvalidInput("give either an array or each_input, not both")
+    if stage.each_row:
+        if stage.array is not None or stage.each_input:
+            raise InvalidInput("give either each_row, or an array or each_input, not both")
+        _check_sheet(stage.each_row)
     tasks = len(stage_indices(stage)[0])
     _check_at_most(tasks, MAX_TASKS, "tasks")
     for path in (stage.stdout, stage.stderr):
@@ -143,6 +192,31 @@ def check_command(command: Sequence[str], other_bytes: int) -> None:
         )
 
 
+def check_sheet_size(rows: int, columns: int) -> None:
+    _check_at_most(rows, MAX_ROWS, "rows in a sheet")
+    _check_at_most(columns, MAX_COLUMNS, "columns in a sheet")
+    _check_at_most(rows * columns, MAX_CELLS, "cells in a sheet")
+
+
+def _check_sheet(sheet: Sheet) -> None:
+    width = len(sheet.columns)
+    check_sheet_size(len(sheet.rows), width)
+    if not (width and sheet.rows):
+        raise InvalidInput("a sheet needs at least one column and one row")
+    if len(set(sheet.columns)) < width or not all(map(_COLUMN.fullmatch, sheet.columns)):
+        raise InvalidInput("a sheet's columns need different names, of up to 100 of A-Z, 0-9 and _")
+    for number, row in enumerate(sheet.rows, 1):
+        if isinstance(row, str) or len(row) != width:
+            raise InvalidInput(f"row {number:,} of the sheet must have one cell for each column")
+        if "\0" in (cells := "".join(row)):
+            raise InvalidInput(f"row {number:,} of the sheet holds a NUL character")
+        if len(cells.encode(errors="replace")) > MAX_ROW_BYTES:
+            raise InvalidInput(
+                f"row {number:,} of the sheet is above the limit of {format_size(MAX_ROW_BYTES)}: "
+                "put the data in a file, and its path in the sheet"
+            )
+
+
 def launch_bytes(spec: JobSpec, stage: StageSpec) -> int:
     """About what a launch of this stage carries beside its command."""
     return _bytes_of((*spec.env, *spec.env.values())) + _stage_bytes(stage)
@@ -165,6 +239,8 @@ def check_offers(resources: Mapping[str, int], labels: Mapping[str, str]) -> Non
 
 def in_running_order(stages: Sequence[StageSpec]) -> list[StageSpec]:
     """The stages as given, but each after those that it waits for."""
+    if len(stages) == 1 and not (stages[0].after or stages[0].after_each):
+        return list(stages)
     by_name: dict[str, StageSpec] = {}
     for stage in stages:
         if by_name.setdefault(stage.name, stage) is not stage:
@@ -173,13 +249,13 @@ def in_running_order(stages: Sequence[StageSpec]) -> list[StageSpec]:
         raise InvalidInput("the same stage is listed twice")
     sorter = graphlib.TopologicalSorter[str](dict.fromkeys(by_name, ()))
     for stage in stages:
-        for name in stage.after:
+        for name in (*stage.after, *stage.after_each):
             if name not in by_name:
                 raise InvalidInput(
                     f"stage {stage.name!r} comes after {name[:110]!r}, which is not a stage"
                     + suggestion(name, by_name)
                 )
-        sorter.add(stage.name, *stage.after)
+        sorter.add(stage.name, *stage.after, *stage.after_each)
     try:
         return [by_name[name] for name in sorter.static_order()]
     except graphlib.CycleError as error:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import grpc
 
 from slacktide._bundles import Entry, check_entries
+from slacktide._validation import check_sheet_size
 from slacktide.api.v1 import files_pb2, jobs_pb2, spec_pb2
 from slacktide.errors import (
     AccessDenied,
@@ -14,7 +15,7 @@ from slacktide.errors import (
     SlacktideError,
     Unreachable,
 )
-from slacktide.spec import JobSpec, JobState, OnShrink, StageSpec, TaskState
+from slacktide.spec import JobSpec, JobState, OnShrink, Sheet, StageSpec, TaskState
 
 JOB_STATES = {state: jobs_pb2.JobState.Value(f"JOB_STATE_{state.name}") for state in JobState}
 TASK_STATES = {state: jobs_pb2.TaskState.Value(f"TASK_STATE_{state.name}") for state in TaskState}
@@ -62,6 +63,9 @@ def job_to_wire(spec: JobSpec) -> spec_pb2.JobSpec:
         queue=spec.queue or "",
         priority=spec.priority,
         after=spec.after,
+        after_any=spec.after_any,
+        singleton=spec.singleton,
+        held=spec.held,
         env=spec.env,
         stages=map(_stage_to_wire, spec.stages),
     )
@@ -73,6 +77,9 @@ def job_from_wire(message: spec_pb2.JobSpec) -> JobSpec:
         queue=message.queue or None,
         priority=message.priority if message.HasField("priority") else 3,
         after=tuple(message.after),
+        after_any=tuple(message.after_any),
+        singleton=message.singleton,
+        held=message.held,
         env=dict(message.env),
         stages=tuple(map(stage_from_wire, message.stages)),
     )
@@ -103,7 +110,22 @@ def _stage_to_wire(stage: StageSpec) -> spec_pb2.StageSpec:
         image=stage.image or "",
         bundle=stage.bundle or 0,
         collect=stage.collect,
+        each_row=_sheet_to_wire(stage.each_row) if stage.each_row else None,
+        after_each=stage.after_each,
     )
+
+
+def _sheet_to_wire(sheet: Sheet) -> spec_pb2.Sheet:
+    rows = (spec_pb2.Sheet.Row(cells=row) for row in sheet.rows)
+    return spec_pb2.Sheet(columns=sheet.columns, rows=rows)
+
+
+def _sheet_from_wire(message: spec_pb2.Sheet) -> Sheet:
+    check_sheet_size(len(message.rows), len(message.columns))
+    if any(len(row.cells) != len(message.columns) for row in message.rows):
+        raise InvalidInput("each row of a sheet must have one cell for each column")
+    rows = tuple(tuple(row.cells) for row in message.rows)
+    return Sheet(columns=tuple(message.columns), rows=rows)
 
 
 def stage_from_wire(message: spec_pb2.StageSpec) -> StageSpec:
@@ -134,4 +156,6 @@ def stage_from_wire(message: spec_pb2.StageSpec) -> StageSpec:
         image=message.image or None,
         bundle=message.bundle or None,
         collect=tuple(message.collect),
+        each_row=_sheet_from_wire(message.each_row) if has("each_row") else None,
+        after_each=tuple(message.after_each),
     )

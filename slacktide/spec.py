@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-__all__ = ["JobSpec", "JobState", "OnShrink", "StageSpec", "TaskState"]
+__all__ = ["JobSpec", "JobState", "OnShrink", "Sheet", "StageSpec", "TaskState"]
 
 
 class JobState(enum.StrEnum):
@@ -46,6 +46,14 @@ class OnShrink(enum.StrEnum):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Sheet:
+    """A table of text. A task finds its row in the variables `SLACKTIDE_ROW_<column>`."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]] = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class StageSpec:
     """Tasks that share a command and a size. Every amount is per task.
 
@@ -66,9 +74,11 @@ class StageSpec:
     at_most_once: bool = False
     array: str | None = None
     each_input: Sequence[str] = ()
+    each_row: Sheet | None = None
     inputs: Sequence[str] = ()
     cache: bool = False
     after: Sequence[str] = ()
+    after_each: Sequence[str] = ()
     cwd: str | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     stdout: str | None = None
@@ -89,4 +99,7 @@ class JobSpec:
     queue: str | None = None
     priority: int = 3
     after: Sequence[int] = ()
+    after_any: Sequence[int] = ()
+    singleton: bool = False
+    held: bool = False
     env: Mapping[str, str] = field(default_factory=dict, repr=False)

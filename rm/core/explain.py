@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from jobmanager.manager import JobManager
-from jobmanager.records import Reason, StageRecord, Task, Transition
+from jobmanager.records import JobRecord, Reason, StageRecord, Task, Transition
 from jobmanager.stage import Stage, from_runs
 from rm.core.attempts import Live
 from rm.core.cluster import Cluster
@@ -65,7 +65,7 @@ def unended(
     """Waiting tasks first, then suspended ones, then the rest."""
     cluster.scheduler.books.settle(now)
     stages = select_stages(manager, stage_name)
-    waiting = [e for stage in stages if (e := _waiting(cluster, manager, stage, among, now))]
+    waiting = [e for stage in stages for e in _waiting(cluster, manager, stage, among, now)]
     placed = [task for stage in stages for task in stage.placed.values() if task.index in among]
     placed.sort(key=lambda task: (task.state is not TaskState.SUSPENDED, task.stage, task.index))
     lives = cluster.attempts.of(placed[:_MAX_PLACED])
@@ -92,13 +92,46 @@ def unstarted(stage: StageRecord, among: Indices) -> Iterator[Explanation]:
 
 
 def indices_of(outline: StageSpec, stage: StageRecord) -> Indices:
-    """All of a stage's tasks, from a spec that may have been read without its `each_input`."""
+    """All of a stage's tasks, from a spec that may have been read without its inputs and rows."""
     if outline.array is not None:
         return stage_indices(outline)[0]
     return Indices([range(1, sum(stage.counts.values()) + 1)])
 
 
 def _waiting(
+    cluster: Cluster, manager: JobManager, stage: Stage, among: Indices, now: float
+) -> Iterator[Explanation]:
+    if own := _waiting_as_a_stage(cluster, manager, stage, among, now):
+        yield own
+    if awaiting := stage.awaiting.within(among.runs):
+        verdict = _behind_partners(stage, awaiting)
+        yield Explanation(stage.spec.name, awaiting, TaskState.BLOCKED, verdict)
+
+
+def _behind_partners(stage: Stage, indices: Indices) -> Verdict:
+    if len(indices) > 1:
+        partners = [_progress(partner) for partner in stage.partners if not partner.succeeded]
+        return Verdict(
+            "dependency",
+            f"each comes after its own task in stage {some_of(partners)}",
+            "each starts when that has succeeded, without waiting for the others",
+        )
+    [index] = indices
+    names = [partner.spec.name for partner in stage.partners if partner.has_not_ended(index)]
+    return Verdict(
+        "dependency",
+        f"it comes after task {index} of stage {some_of(names)}",
+        "it starts when that has succeeded: "
+        f"see `slacktide why {stage.record.job} --stage {names[0]} --task {index}`",
+    )
+
+
+def _progress(stage: Stage) -> str:
+    done = stage.record.counts.get(TaskState.SUCCEEDED, 0)
+    return f"{stage.spec.name} ({done:,} of {stage.size:,} done)"
+
+
+def _waiting_as_a_stage(
     cluster: Cluster, manager: JobManager, stage: Stage, among: Indices, now: float
 ) -> Explanation | None:
     indices = stage.fresh.within(among.runs)
@@ -107,7 +140,9 @@ def _waiting(
     if not indices:
         return None
     candidates: Sequence[tuple[str, float, float, float]] = ()
-    if stage.record.blocked:
+    if manager.record.awaits_turn and not manager.record.blocked_on:
+        verdict = _behind_namesakes(cluster, manager.record)
+    elif stage.record.blocked:
         verdict = _blocked(manager, stage)
     elif not stage.ready:
         verdict = Verdict(
@@ -125,18 +160,28 @@ def _waiting(
     return Explanation(stage.spec.name, indices, state, verdict, "", None, candidates, story)
 
 
+def _behind_namesakes(cluster: Cluster, job: JobRecord) -> Verdict:
+    first, ahead = cluster.jobs.namesakes.first(job), cluster.jobs.namesakes.ahead_of(job)
+    others = f" and {ahead - 1:,} more" if ahead > 1 else ""
+    return Verdict(
+        "singleton",
+        f"it is a singleton, behind job {first}{others} of the same name",
+        f"it starts when {'they have' if others else 'that has'} ended: "
+        f"see `slacktide why {first}`",
+    )
+
+
 def _blocked(manager: JobManager, stage: Stage) -> Verdict:
     if jobs := manager.record.blocked_on:
+        needed = set(manager.spec.after)
+        jobs = [job for job in jobs if job in needed] or jobs
+        end = "succeeded" if jobs[0] in needed else "ended, in any way"
         return Verdict(
             "dependency",
             f"it comes after job {some_of(jobs)}",
-            f"it starts when that has succeeded: see `slacktide why {jobs[0]}`",
+            f"it starts when that has {end}: see `slacktide why {jobs[0]}`",
         )
-    progress = [
-        f"{up.spec.name} ({up.record.counts.get(TaskState.SUCCEEDED, 0):,} of {up.size:,} done)"
-        for up in stage.upstream
-        if not up.succeeded
-    ]
+    progress = [_progress(upstream) for upstream in stage.upstream if not upstream.succeeded]
     return Verdict(
         "dependency",
         f"it comes after stage {some_of(progress)}",

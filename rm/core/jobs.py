@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from jobmanager.manager import ALL_TASKS, JobManager, NewLimits, Shared, shape_of
+from jobmanager.namesakes import Namesakes
 from jobmanager.records import Cause, JobRecord, Reason, Stop, StoredJob, Task
 from jobmanager.stage import Stage, new_stage_record
 from rm.core import admission
 from rm.core.attempts import Attempts
 from rm.core.deadlines import Deadlines
+from rm.core.quota import Quota, job_bytes
 from scheduler.queues import Queue
 from scheduler.routing import Submitter
 from slacktide._indices import Indices
@@ -16,12 +18,11 @@ from slacktide._units import format_duration
 from slacktide._validation import (
     check_job,
     check_stage,
-    in_running_order,
     stage_indices,
     suggestion,
 )
 from slacktide.errors import NotFound, Refused
-from slacktide.spec import JobSpec, JobState, TaskState
+from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
 
 # How jobs that are no longer in memory ended. The shell reads them from the journal.
 EndedStates = Mapping[int, JobState]
@@ -43,6 +44,8 @@ class Jobs:
         self.managers: dict[int, JobManager] = {}
         self.next_id = next_id
         self.expires_at = Deadlines[int]()
+        self.namesakes = Namesakes()
+        self.quota = Quota()
         self._shared = shared
         self._books = shared.scheduler.books
         self._attempts = attempts
@@ -73,24 +76,29 @@ class Jobs:
         ended: EndedStates | None = None,
         managed: bool = False,
     ) -> JobManager:
-        check_job(spec, managed=managed)
+        specs, spec = check_job(spec, managed=managed), replace(spec, stages=())
         record = JobRecord(self.next_id, submitter.name, spec.name, "", spec.priority, now)
-        record.request_id, record.managed = request_id, managed
-        record.blocked_on = list(dict.fromkeys(spec.after))
+        record.request_id, record.managed, record.held = request_id, managed, spec.held
+        record.blocked_on = list(dict.fromkeys((*spec.after, *spec.after_any)))
         states = self._states_of(record.blocked_on, ended or {})
-        route = admission.choose_queue(self._books, submitter, spec.queue, self._work(record, spec))
+        route = admission.choose_queue(
+            self._books, submitter, spec.queue, self._work(record, specs)
+        )
         queue = route.queue
         admission.check_has_room(queue)
         admission.check_may_use_priority(queue, submitter, spec.priority)
-        admission.check_task_sizes(queue, (shape_of(s, self._books.policy) for s in spec.stages))
+        admission.check_task_sizes(queue, (shape_of(s, self._books.policy) for s in specs))
+        size = job_bytes(spec, specs)
+        self.quota.check(submitter.name, size)
+        record.granted_priority = _granted_priority(submitter)
         record.queue, record.filtered = queue.name, route.filtered
         record.may_move_to_long = admission.may_move_to_long(self._books, submitter)
         self.next_id += 1
         stages = [
-            (stage, new_stage_record(record, number, stage))
-            for number, stage in enumerate(in_running_order(spec.stages))
+            (stage, new_stage_record(record, number, stage)) for number, stage in enumerate(specs)
         ]
-        manager = self._take_up(StoredJob(record, replace(spec, stages=()), stages))
+        self._join_line(record, spec)
+        manager = self._take_up(StoredJob(record, spec, stages), size)
         manager.save_whole()
         self._await_others(manager, states, now)
         return manager
@@ -136,10 +144,12 @@ class Jobs:
         # It may have ended, or been revived, since the caller looked it up.
         job = self.managers.get(record.id) or self.just_ended(record.id) or job
         record = job.record
-        states = self._states_of(record.blocked_on, ended)
+        # One that has been pruned has ended, which is all that `after_any` asks.
+        pruned = dict.fromkeys(set(job.spec.after_any) - set(job.spec.after), JobState.CANCELLED)
+        states = self._states_of(record.blocked_on, {**pruned, **ended})
         if record.managed:
             raise Refused(f"job {record.id} is managed by its own program, which must rerun it")
-        if failed := _first_failed(states):
+        if failed := _first_failed(job.spec, states):
             raise Refused(f"job {record.id} comes after job {failed}, so retry that one")
         if record.verdict and not record.state.ended:
             raise Refused(f"job {record.id} is still being cancelled: retry it when it has ended")
@@ -152,6 +162,8 @@ class Jobs:
         if limits != NewLimits():
             shapes = (shape_of(spec, self._books.policy) for spec in specs.values())
             admission.check_task_sizes(self._queue_of(record), shapes)
+        if isinstance(job, StoredJob):
+            self._join_line(record, job.spec)
         manager = job if isinstance(job, JobManager) else self._take_up(job)
         revived = manager.retry(select_stages(manager, stage), unsuccessful, limits, now)
         if record.state.ended:
@@ -167,6 +179,15 @@ class Jobs:
             queue = self._queue_of(record)
             admission.check_may_submit(queue, by)
             admission.check_has_room(queue)
+            self.quota.check(record.user, 0)
+
+    def check_may_revive(self, record: JobRecord) -> None:
+        """For a dependant of a retried job, whose owner's groups are not at hand."""
+        queue = self._queue_of(record)
+        if queue.name != record.queue:
+            raise Refused(f"queue {record.queue} of job {record.id} no longer exists")
+        admission.check_has_room(queue)
+        self.quota.check(record.user, 0)
 
     def set_held(self, manager: JobManager, held: bool, now: float) -> None:
         manager.record.held = held
@@ -176,6 +197,10 @@ class Jobs:
     def set_priority(self, manager: JobManager, priority: int, by: Submitter) -> None:
         if priority > manager.record.priority or priority < 1:
             admission.check_may_use_priority(manager.job.queue, by, priority)
+            manager.record.granted_priority = _granted_priority(by)
+        self._change_priority(manager, priority)
+
+    def _change_priority(self, manager: JobManager, priority: int) -> None:
         manager.record.priority = priority
         manager.save()
         self._shared.scheduler.set_priority(manager.job, priority)
@@ -185,7 +210,11 @@ class Jobs:
 
     def follow_policy(self, manager: JobManager, now: float) -> None:
         """Call this when the policy, or the job's queue, has changed."""
-        manager.record.queue = manager.job.queue.name
+        record, queue = manager.record, manager.job.queue
+        limit = max(queue.settings.max_priority, record.granted_priority)
+        if record.queue != queue.name and record.priority > limit:
+            self._change_priority(manager, limit)
+        record.queue = queue.name
         manager.save()
         manager.start(now)
         self._set_expiry(manager)
@@ -206,6 +235,11 @@ class Jobs:
             for job in self._dependants.pop(record.id, ()):
                 if job in self.managers and not self.managers[job].record.state.ended:
                     self._await_others(self.managers[job], {record.id: record.state}, now)
+        for job in self.namesakes.take_firsts():
+            if (manager := self.managers[job]).record.awaits_turn:
+                manager.record.awaits_turn = False
+                manager.save()
+                manager.start(now)
 
     def forget_durable(self) -> None:
         """The changes of the last step have been written."""
@@ -214,8 +248,14 @@ class Jobs:
                 del self._by_request[stored.record.user, stored.record.request_id]
         self._ended_before, self._ended = self._ended, {}
 
-    def _take_up(self, stored: StoredJob) -> JobManager:
+    def _join_line(self, record: JobRecord, spec: JobSpec) -> None:
+        record.turn = self.namesakes.next_turn(record)
+        record.awaits_turn = spec.singleton and record.turn > 0
+
+    def _take_up(self, stored: StoredJob, size: int = 0) -> JobManager:
         record = stored.record
+        size = size or job_bytes(stored.spec, (spec for spec, _ in stored.stages))
+        self.quota.charge(record.user, record.id, size)
         manager = self.managers[record.id] = JobManager(
             stored, self._queue_of(record), self._shared
         )
@@ -224,12 +264,15 @@ class Jobs:
             manager.save()
         if record.request_id:
             self._by_request[record.user, record.request_id] = record.id
+        self.namesakes.add(record)
         self._set_expiry(manager)
         return manager
 
     def _put_away(self, manager: JobManager) -> None:
         job = manager.record.id
         manager.close()
+        self.namesakes.remove(manager.record)
+        self.quota.release(manager.record.user, job)
         self.expires_at.set(job, None)
         self._ended[job] = self.managers.pop(job).stored()
 
@@ -259,11 +302,11 @@ class Jobs:
         """Act on what is known of the jobs that this one comes after."""
         record = manager.record
         if states:
-            record.blocked_on = [
-                j for j in record.blocked_on if states.get(j) != JobState.SUCCEEDED
-            ]
+            over = {job for job, state in states.items() if state.ended}
+            over -= {job for job in manager.spec.after if states.get(job) != JobState.SUCCEEDED}
+            record.blocked_on = [job for job in record.blocked_on if job not in over]
             manager.save()
-        if failed := _first_failed(states):
+        if failed := _first_failed(manager.spec, states):
             record.dependency_failed = True
             cause = Cause(Reason.DEPENDENCY, f"job {failed} did not succeed")
             self.conclude(manager, JobState.CANCELLED, cause, now)
@@ -279,16 +322,20 @@ class Jobs:
             self._attempts.stop(live, Stop(cause, requeue=False), now)
         return len(tasks)
 
-    def _work(self, record: JobRecord, spec: JobSpec) -> float:
+    def _work(self, record: JobRecord, specs: Iterable[StageSpec]) -> float:
         default = self._shared.estimates.guess(record, self._books.policy.default_estimate_seconds)
         return sum(
             len(stage_indices(stage)[0])
             * (self._shared.estimates.of(record, stage) or default)
             * (stage.millicores / 1000)
-            for stage in spec.stages
+            for stage in specs
         )
 
 
-def _first_failed(states: EndedStates) -> int | None:
+def _granted_priority(submitter: Submitter) -> int:
+    return 5 if submitter.admin else submitter.max_priority
+
+
+def _first_failed(spec: JobSpec, states: EndedStates) -> int | None:
     failed = (JobState.FAILED, JobState.CANCELLED)
-    return next((job for job, state in states.items() if state in failed), None)
+    return next((job for job in spec.after if states.get(job) in failed), None)

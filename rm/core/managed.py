@@ -8,6 +8,7 @@ from rm.core import admission
 from rm.core.attempts import Attempts, Live
 from rm.core.deadlines import Deadlines
 from rm.core.jobs import Jobs, no_such_stage
+from rm.core.quota import stage_bytes
 from scheduler.books import Books
 from slacktide._validation import MAX_STAGES, MAX_TASKS, check_command, check_stage, launch_bytes
 from slacktide.errors import InvalidInput, Refused
@@ -40,6 +41,8 @@ class ManagedJobs:
             return
         if spec.command:
             raise InvalidInput("an ask has no command: each launch gives one")
+        if spec.after_each:
+            raise InvalidInput("an ask cannot have after_each: ask for each task when it is due")
         if spec.bundle:
             raise InvalidInput("an ask cannot bring files: only a submitted job's stages can")
         if record.verdict:
@@ -51,6 +54,9 @@ class ManagedJobs:
             if name not in manager.stages_by_name:
                 raise no_such_stage(record.id, name, manager.stages_by_name)
         admission.check_task_sizes(manager.job.queue, [shape_of(spec, self._books.policy)])
+        size = stage_bytes(spec)
+        self._jobs.quota.check(record.user, size, new_job=False)
+        self._jobs.quota.charge(record.user, record.id, size)
         manager.add_stage(spec, now)
 
     def launch(self, manager: JobManager, grant: int, command: Sequence[str]) -> None:

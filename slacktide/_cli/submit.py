@@ -34,6 +34,8 @@ _FLAGS = {
         ("--array", "RANGE", "A task for each index: 1-100, 1,3,5-9, 0-99:10, 1-100%8."),
         ("--each-input", "GLOB...", "A task for each file, named in SLACKTIDE_INPUT."),
         ("--after", "ID...", "Start once this job has succeeded."),
+        ("--after-any", "ID...", "Start once this job has ended, in any way."),
+        ("--singleton", "", "Start once your earlier jobs of this name have ended."),
         ("--request-id", "KEY", "A second submit with this key returns the first job."),
     ],
     "When things go wrong": [

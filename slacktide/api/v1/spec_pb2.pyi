@@ -75,11 +75,18 @@ class JobSpec(_message.Message):
     AFTER_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
     STAGES_FIELD_NUMBER: _builtins.int
+    AFTER_ANY_FIELD_NUMBER: _builtins.int
+    SINGLETON_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     queue: _builtins.str
     """Empty lets the server choose, by its mappings or by the job's estimated work."""
     priority: _builtins.int
     """From 1 to 5, the most urgent. Unset means 3."""
+    singleton: _builtins.bool
+    """Start only when the user's earlier jobs of the same name have ended."""
+    held: _builtins.bool
+    """Start no task until the job is released."""
     @_builtins.property
     def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Jobs that must succeed before this one starts."""
@@ -90,6 +97,10 @@ class JobSpec(_message.Message):
 
     @_builtins.property
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___StageSpec]: ...
+    @_builtins.property
+    def after_any(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Jobs that must end, in any way, before this one starts."""
+
     def __init__(
         self,
         *,
@@ -99,10 +110,13 @@ class JobSpec(_message.Message):
         after: _abc.Iterable[_builtins.int] | None = ...,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         stages: _abc.Iterable[Global___StageSpec] | None = ...,
+        after_any: _abc.Iterable[_builtins.int] | None = ...,
+        singleton: _builtins.bool = ...,
+        held: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "priority", b"priority"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "after", b"after", "env", b"env", "name", b"name", "priority", b"priority", "queue", b"queue", "stages", b"stages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "after", b"after", "after_any", b"after_any", "env", b"env", "held", b"held", "name", b"name", "priority", b"priority", "queue", b"queue", "singleton", b"singleton", "stages", b"stages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
@@ -199,6 +213,8 @@ class StageSpec(_message.Message):
     IMAGE_FIELD_NUMBER: _builtins.int
     BUNDLE_FIELD_NUMBER: _builtins.int
     COLLECT_FIELD_NUMBER: _builtins.int
+    EACH_ROW_FIELD_NUMBER: _builtins.int
+    AFTER_EACH_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Empty means "main"."""
     millicores: _builtins.int
@@ -260,6 +276,17 @@ class StageSpec(_message.Message):
         come after this one find it in their own scratch folders. Excludes `cwd`.
         """
 
+    @_builtins.property
+    def each_row(self) -> Global___Sheet:
+        """One task for each row, counted from 1. Excludes `array` and `each_input`."""
+
+    @_builtins.property
+    def after_each(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Stages of this job with the same task indices. Task i starts when task i of each has succeeded.
+        With no `array`, `each_input` or `each_row`, this stage takes their indices. A task with no row
+        or input of its own is told those of the first of these stages that has one.
+        """
+
     def __init__(
         self,
         *,
@@ -286,10 +313,12 @@ class StageSpec(_message.Message):
         image: _builtins.str = ...,
         bundle: _builtins.int = ...,
         collect: _abc.Iterable[_builtins.str] | None = ...,
+        each_row: Global___Sheet | None = ...,
+        after_each: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "each_row", b"each_row", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "array", b"array", "at_most_once", b"at_most_once", "bundle", b"bundle", "cache", b"cache", "collect", b"collect", "command", b"command", "cwd", b"cwd", "each_input", b"each_input", "env", b"env", "estimate_seconds", b"estimate_seconds", "image", b"image", "inputs", b"inputs", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "on_shrink", b"on_shrink", "require", b"require", "resources", b"resources", "retries", b"retries", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "after_each", b"after_each", "array", b"array", "at_most_once", b"at_most_once", "bundle", b"bundle", "cache", b"cache", "collect", b"collect", "command", b"command", "cwd", b"cwd", "each_input", b"each_input", "each_row", b"each_row", "env", b"env", "estimate_seconds", b"estimate_seconds", "image", b"image", "inputs", b"inputs", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "on_shrink", b"on_shrink", "require", b"require", "resources", b"resources", "retries", b"retries", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__estimate_seconds: _TypeAlias = _typing.Literal["estimate_seconds"]  # noqa: Y015
     _WhichOneofArgType__estimate_seconds: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds"]  # noqa: Y015
@@ -309,3 +338,51 @@ class StageSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit_seconds) -> _WhichOneofReturnType__time_limit_seconds | None: ...
 
 Global___StageSpec: _TypeAlias = StageSpec  # noqa: Y015
+
+@_typing.final
+class Sheet(_message.Message):
+    """A table of text. A task finds its row in the variables SLACKTIDE_ROW_<column>."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Row(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        CELLS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def cells(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """One for each column."""
+
+        def __init__(
+            self,
+            *,
+            cells: _abc.Iterable[_builtins.str] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cells", b"cells"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def columns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Made of A-Z, 0-9 and _."""
+
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sheet.Row]: ...
+    def __init__(
+        self,
+        *,
+        columns: _abc.Iterable[_builtins.str] | None = ...,
+        rows: _abc.Iterable[Global___Sheet.Row] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Sheet: _TypeAlias = Sheet  # noqa: Y015
