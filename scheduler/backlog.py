@@ -76,7 +76,7 @@ class Backlog:
         if wants and not can:
             self.parked[job] = None
         if not can:
-            if not job.allocations:
+            if not job.allocations and not job.followers:
                 self._dismiss(job)
         elif job.admitted:
             self._enter(job, now)

@@ -103,6 +103,21 @@ class Queue:
             allowed = max(of_guarantee, of_use)
             yield Limit(self, user, resource, held, allowed, held - allowed + 1)
 
+    def would_take(self, job: Job) -> bool:
+        """Whether a job of another queue may move here."""
+        if any(
+            queue.settings.stopped or len(queue.jobs) >= (queue.settings.max_jobs or math.inf)
+            for queue in self.lineage
+            if queue not in job.queue.lineage
+        ):
+            return False
+        shapes = {each.shape for each in (*job.requests, *job.allocations.values())}
+        return all(
+            shape.millicores <= (self.settings.max_task_millicores or math.inf)
+            and dict(shape.amounts)[MEMORY] <= (self.settings.max_task_memory_bytes or math.inf)
+            for shape in shapes
+        )
+
     def charge(self, user: str, amounts: Amounts, times: int = 1) -> None:
         for queue in self.lineage:
             queue.used.add(amounts, times)

@@ -185,7 +185,7 @@ class Scheduler:
         self._changed = True
 
     def _admit_if_running(self, job: Job) -> None:
-        if job.allocations and not job.admitted:
+        if (job.allocations or job.followers) and not job.admitted:
             job.admitted = True
             job.queue.active_jobs += 1
 
@@ -214,7 +214,8 @@ class Scheduler:
                 for allocation in job.allocations.values():
                     books.ledger.reassess(allocation, now)
                 books.backlog.touch(job)
-            if classes and in_short and self._work_of(job, now) > policy.short_job_core_seconds:
+            outran = in_short and self._work_of(job, now) > policy.short_job_core_seconds
+            if classes and outran and classes[1].would_take(job):
                 self._move(job, classes[1])
                 moved.append(Reclassify(job))
         return moved

@@ -45,6 +45,8 @@ class Job:
     demands: Counter[Demand] = field(default_factory=Counter)
     widths: Counter[int] = field(default_factory=Counter)
     allocations: dict[int, Allocation] = field(default_factory=dict)
+    # Attempts that wait on a node for another's place. They keep the job admitted.
+    followers: int = 0
     # Work is counted in core-seconds.
     unplaced_work: float = 0.0
     placed_work_left: float = 0.0

@@ -51,6 +51,31 @@ def test_a_false_estimate_is_found_out_by_the_first_tasks():
     assert cluster.jobs[job].queue == "long"
 
 
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"stopped": True},
+        {"max_jobs": 1},
+        {"max_task_millicores": 999},
+        {"max_task_memory_bytes": 1},
+    ],
+)
+def test_a_job_moves_to_long_only_once_its_limits_allow(limit):
+    def reload(**limit):
+        queues = (Queue(name="short"), Queue(name="long", **limit))
+        cluster.reload(queues=queues, short_job_core_seconds=100)
+
+    cluster = cluster_of(2)
+    cluster.submit(queue="long")
+    reload(**limit)
+    job = cluster.submit(estimate=1)
+    cluster.advance(500)
+    assert cluster.jobs[job].queue == "short"
+    reload()
+    cluster.advance(5)
+    assert cluster.jobs[job].queue == "long"
+
+
 def test_a_job_never_moves_to_a_queue_that_its_user_may_not_use():
     queues = (Queue(name="short"), Queue(name="long", submitters=AccessList()))
     cluster = cluster_of(1, queues=queues, short_job_core_seconds=100)
