@@ -12,6 +12,7 @@ from slacktide._validation import check_priority
 from slacktide._wire import TASK_STATES
 from slacktide.api.v1 import jobs_pb2
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
+from slacktide.errors import InvalidInput
 from slacktide.results import Collected, JobExplanation, JobStatus, LogChunk, Retried, TaskStatus
 from slacktide.spec import TaskState
 
@@ -67,10 +68,23 @@ class Job:
         return (_replies.task_status(listed) for page in pages for listed in page.tasks)
 
     def logs(
-        self, *, stage: str | None = None, task: Selection = None, follow: bool = False
+        self,
+        *,
+        stage: str | None = None,
+        task: Selection = None,
+        attempt: int | None = None,
+        follow: bool = False,
     ) -> Iterator[LogChunk]:
-        """The output so far, task after task. With `follow`, each is read until it has ended."""
-        return _logs.in_order(self._connection, self.id, _filter(stage, task), follow=follow)
+        """The output so far, task after task. With `follow`, each is read until it has ended.
+
+        It is that of each task's latest attempt, unless `attempt` names one, counting from 1.
+        """
+        if attempt is not None and not 0 < attempt < 2**32:
+            raise InvalidInput(f"there is no attempt {attempt}: they count from 1")
+        picked = _filter(stage, task)
+        return _logs.in_order(
+            self._connection, self.id, picked, follow=follow, attempt=attempt or 0
+        )
 
     def collected(self, *, stage: str | None = None, task: Selection = None) -> Collected:
         """The files that ended tasks have brought back, and where `download` would put them."""

@@ -76,8 +76,9 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     async def ReadLog(self, request: pb.ReadLogRequest, context: Context) -> pb.ReadLogResponse:
         record = lookup.current_record(self._runtime, request.job)
-        action = None if request.HasField("cursor") else "read a log"
-        callers.check_owns(self._guard.caller(context), record, action)
+        caller = self._guard.caller(context)
+        callers.check_owns(caller, record, None)
+        logs.audit(caller.name, record, self._runtime.now())
         return await logs.read_log(self._runtime, self._agents, request)
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:

@@ -1,17 +1,26 @@
 """Submitting and retrying: the two changes that need the journal as well as the core."""
 
+import contextlib
 import heapq
 
-from jobmanager.manager import JobManager, NewLimits
+from jobmanager.manager import ALL_TASKS, JobManager, NewLimits
 from jobmanager.records import StoredJob, Task
+from jobmanager.stage import UNSUCCESSFUL
+from rm.access import callers
+from rm.access.tokens import Identity, Role
 from rm.core import explain
+from rm.journal import Reader
 from rm.runtime import Runtime
 from rm.services import lookup
 from scheduler.routing import Submitter
 from slacktide._validation import MAX_LISTED, MAX_NAME, MAX_STAGES
 from slacktide._wire import job_from_wire
 from slacktide.api.v1 import jobs_pb2 as pb
-from slacktide.errors import InvalidInput, NotFound, Refused
+from slacktide.errors import AccessDenied, InvalidInput, NotFound, Refused
+
+# Each is an object in memory until it has run again.
+MAX_RETRIED = 100_000
+_MAX_WARNINGS = 20
 
 
 async def submit(
@@ -26,7 +35,7 @@ async def submit(
     warnings = []
     if job is None:
         spec = job_from_wire(request.spec)
-        ended = lookup.ended_states(runtime, spec.after[:MAX_LISTED])
+        ended = lookup.ended_states(runtime, (*spec.after, *spec.after_any)[:MAX_LISTED])
         with runtime.event() as cluster:
             manager = cluster.jobs.submit(
                 spec,
@@ -51,16 +60,21 @@ async def retry(runtime: Runtime, request: pb.RetryRequest, by: Submitter) -> pb
     )
     async with runtime.archive_lock:
         await runtime.durable()
-        unsuccessful = await runtime.read(lambda reader: reader.unsuccessful_tasks(request.job))
+        room = _room_to_retry(runtime, request.job)
+        unsuccessful = await runtime.read(lambda reader: _unsuccessful(reader, request, room + 1))
         runtime.cluster.jobs.check_may_return(lookup.current_record(runtime, request.job), by)
-        tasks = _retry(runtime, request.job, request.stage, unsuccessful, limits)
+        tasks = _retry(runtime, request.job, request.stage, unsuccessful[:room], limits)
         if not tasks:
             where = f"stage {request.stage} of job" if request.stage else "job"
             raise Refused(f"{where} {request.job} has no task that can be retried")
-        revived = _revive_dependants(runtime, request.job)
-        warnings = []
+        revived, warnings = await _revive_dependants(runtime, request.job, by)
+        if len(unsuccessful) > room:
+            warnings.append(
+                f"only the first {room:,} tasks were retried: "
+                f"run `slacktide retry {request.job}` again for the rest"
+            )
         if manager := runtime.cluster.jobs.managers.get(request.job):
-            warnings = explain.warnings(runtime.cluster, manager, runtime.now())
+            warnings += explain.warnings(runtime.cluster, manager, runtime.now())
         await runtime.durable()
     return pb.RetryResponse(tasks=tasks, revived_jobs=revived, warnings=warnings)
 
@@ -71,6 +85,25 @@ def _submitted_before(runtime: Runtime, user: str, request_id: str) -> int | Non
     with runtime.reader.one_moment() as reader:
         known = runtime.cluster.jobs.submitted_as(user, request_id)
         return known or reader.submitted_as(user, request_id)
+
+
+def _room_to_retry(runtime: Runtime, job: int) -> int:
+    manager = runtime.cluster.jobs.managers.get(job)
+    waiting = sum(len(stage.requeued) for stage in manager.stages) if manager else 0
+    if waiting >= MAX_RETRIED:
+        raise Refused(
+            f"job {job} has {waiting:,} tasks waiting to run again: "
+            "retry the rest when they have run"
+        )
+    return MAX_RETRIED - waiting
+
+
+def _unsuccessful(reader: Reader, request: pb.RetryRequest, limit: int) -> list[Task]:
+    found: list[Task] = []
+    for stage in lookup.stages_named(reader, request.job, request.stage):
+        if len(found) < limit and stage.counts.keys() & UNSUCCESSFUL:
+            found += reader.placed_tasks(stage, ALL_TASKS, UNSUCCESSFUL, limit - len(found))
+    return found
 
 
 def _retry(
@@ -86,24 +119,47 @@ def _retry(
         return cluster.jobs.retry(found, stage, unsuccessful, limits, ended, runtime.now())
 
 
-def _revive_dependants(runtime: Runtime, retried: int) -> list[int]:
+async def _revive_dependants(
+    runtime: Runtime, retried: int, by: Submitter
+) -> tuple[list[int], list[str]]:
     """In order of id, so each is looked at after all the jobs that it comes after."""
-    revived: list[int] = []
-    candidates = [retried]
+    revived, warnings = [], []
+    candidates = _dependants(runtime, retried)
     while candidates:
         job = heapq.heappop(candidates)
-        if job == retried or _revive(runtime, job):
-            revived.append(job)
-            with runtime.reader.one_moment() as reader:
-                for dependant in reader.dependants(job):
+        while candidates and candidates[0] == job:
+            heapq.heappop(candidates)
+        try:
+            if not await _may_revive(runtime, job, by):
+                continue
+        except (AccessDenied, Refused) as error:
+            warnings.append(f"job {job} was not revived: {error}")
+            continue
+        # It may also come after another job that failed.
+        with contextlib.suppress(NotFound, Refused):
+            if _retry(runtime, job, "", [], NewLimits()):
+                revived.append(job)
+                for dependant in _dependants(runtime, job):
                     heapq.heappush(candidates, dependant)
-    return revived[1:]
+    return revived, warnings[:_MAX_WARNINGS]
 
 
-def _revive(runtime: Runtime, job: int) -> bool:
+def _dependants(runtime: Runtime, job: int) -> list[int]:
+    with runtime.reader.one_moment() as reader:
+        return sorted(reader.dependants(job))
+
+
+async def _may_revive(runtime: Runtime, job: int, by: Submitter) -> bool:
+    """Raises if it should be revived, but its queue would not take it from its owner now."""
     try:
-        failed = lookup.current_record(runtime, job).dependency_failed
-        return failed and _retry(runtime, job, "", [], NewLimits()) > 0
-    except (NotFound, Refused):
-        # It also comes after another job that failed, or it has been pruned.
+        record = lookup.current_record(runtime, job)
+    except NotFound:
         return False
+    if not record.dependency_failed:
+        return False
+    owner = by
+    if record.user != by.name:
+        owner = await callers.as_submitter(Identity(Role.USER, record.user))
+    runtime.cluster.jobs.check_may_revive(record)
+    runtime.cluster.jobs.check_may_return(record, owner)
+    return True

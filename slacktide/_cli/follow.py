@@ -67,7 +67,12 @@ def describe_task(task: TaskStatus) -> str:
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the tasks have ended.")
 @stage_option
 @task_option
-def logs(job_id: int, follow: bool, stage: str | None, task: str | None) -> None:
+@click.option(
+    "--attempt", metavar="N", type=int, help="Read this attempt, counted from 1, not the latest."
+)
+def logs(
+    job_id: int, follow: bool, stage: str | None, task: str | None, attempt: int | None
+) -> None:
     """Print what a job's tasks wrote, task after task.
 
     Their standard output goes to standard output, byte for byte, and all else to standard error.
@@ -82,10 +87,14 @@ def logs(job_id: int, follow: bool, stage: str | None, task: str | None) -> None
     status = job.status()
     check_picks_a_task(job, stage, task)
     several = sum(status.counts.values()) > 1
-    if follow and next(islice(job.tasks(stage=stage, task=task), 1, None), None):
+    if (
+        follow
+        and attempt is None
+        and next(islice(job.tasks(stage=stage, task=task), 1, None), None)
+    ):
         chunks = job._logs_as_written(stage, task)
     else:
-        chunks = job.logs(stage=stage, task=task, follow=follow)
+        chunks = job.logs(stage=stage, task=task, attempt=attempt, follow=follow)
     current = None
     for chunk in chunks:
         if several and current != (chunk.stage, chunk.index):
