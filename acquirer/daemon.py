@@ -106,6 +106,8 @@ class _Daemon:
                 break
             self._wait(min(self._settings.poll_every, _RELEASE_POLL_SECONDS))
         cause = "; ".join(report(state, None).problems) or "the deletes have not taken effect"
+        if doubtful := fleet.in_doubt(self._clock.now()):
+            cause = f"the create of {doubtful[0]} had no answer, so it may yet appear"
         raise Refused(
             f"{counted(len(state.machines), 'node')} of {state.prefix} may be left ({cause}): "
             "run with --release again"

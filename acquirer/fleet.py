@@ -104,9 +104,20 @@ class Fleet:
             self._take_in(view, now)
         if self._releasing:
             self.state.size = 0
-            for member in self._members.values():
-                member.phase = Phase.SPENT
+            for name, member in self._members.items():
+                # A delete now would come before the machine, and miss it.
+                if not self._may_yet_appear(name, now):
+                    member.phase = Phase.SPENT
         return self._plan(view, now) if view and not self._releasing else Plan(0, {}, ())
+
+    def in_doubt(self, now: float) -> list[str]:
+        return [name for name in self.state.alive() if self._may_yet_appear(name, now)]
+
+    def _may_yet_appear(self, name: str, now: float) -> bool:
+        machine, settings = self.state.machines[name], self._settings
+        due = machine.requested_at + settings.provider_timeout + settings.join_timeout
+        is_joining = self._members[name].phase is Phase.JOINING
+        return is_joining and not machine.exists and now < due
 
     def _plan(self, view: View, now: float) -> Plan:
         pool, settings = self.state.pool, self._settings
@@ -124,6 +135,8 @@ class Fleet:
         plan = pool.plan(settings.for_policy(size), self._sightings(view, idle), now)
         for name, member in self._members.items():
             if member.phase is not before[name]:
+                if name in view.nodes and view.nodes[name].sighting.quarantined:
+                    self._warn("node quarantined", node=name, cause="its tasks keep failing")
                 self._moved(name, before[name], now)
         if len(pool.named(Phase.SERVING)) >= size:
             for step in (Verb.CREATE, "join"):

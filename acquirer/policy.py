@@ -61,6 +61,7 @@ class Sighting:
     tasks: int
     draining: bool = False
     lost: bool = False
+    quarantined: bool = False
 
 
 @dataclass(slots=True)
@@ -195,6 +196,9 @@ def _follow(member: Member, seen: Sighting | None, settings: PoolSettings, now: 
     else:
         member.record.observe(seen.millicores, now)
         member.record.advance(now)
+        if seen.quarantined and member.phase in (Phase.SERVING, Phase.OUTGOING):
+            # It does no work, so there is no point in waiting for its replacement.
+            member.phase, member.since = Phase.DRAINING, now
         # Until the RM says that it drains, an idle node could still be given a task.
         done = (seen.draining and not seen.tasks) or now >= member.since + settings.drain_seconds
         if seen.lost or (member.phase is Phase.DRAINING and done):

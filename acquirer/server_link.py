@@ -17,7 +17,7 @@ from slacktide.api.v1.access_pb2_grpc import AccessStub
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.errors import AccessDenied, NotFound, Refused
 
-_CONNECTED = (pb.NODE_STATE_READY, pb.NODE_STATE_DRAINING, pb.NODE_STATE_DRAINED)
+_AWAY = (pb.NODE_STATE_SILENT, pb.NODE_STATE_LOST)
 
 
 class ServerLink:
@@ -123,10 +123,11 @@ def _view(node: pb.Node) -> NodeView:
             tasks=node.running_tasks + node.suspended_tasks,
             draining=is_closed or bool(node.drain_reason),
             lost=node.state == pb.NODE_STATE_LOST,
+            quarantined=bool(node.quarantine_reason),
         ),
         NodeKind(
             node.peak_millicores, capacity.memory_bytes, dict(capacity.resources), dict(node.labels)
         ),
-        connected=node.state in _CONNECTED,
+        connected=node.state not in _AWAY,
         useful_core_seconds=node.useful_core_seconds,
     )
