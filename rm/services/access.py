@@ -1,5 +1,6 @@
 """The Access service."""
 
+import asyncio
 from collections.abc import Callable
 
 import structlog
@@ -13,7 +14,7 @@ from slacktide._units import MAX_SECONDS, counted
 from slacktide._validation import check_name, check_priority, suggestion
 from slacktide.api.v1 import access_pb2 as pb
 from slacktide.api.v1 import access_pb2_grpc
-from slacktide.errors import InvalidInput, NotFound, Refused
+from slacktide.errors import AccessDenied, InvalidInput, NotFound, Refused
 
 _DEFAULT_INVITE_SECONDS = 7 * 86400
 
@@ -37,6 +38,7 @@ class AccessService(access_pb2_grpc.AccessServicer):
         self._tokens = tokens
         self._tls = tls
         self._address = address
+        self._naming = asyncio.Lock()
 
     async def Invite(self, request: pb.InviteRequest, context: Context) -> pb.InviteResponse:
         role = _ROLES_BY_NUMBER.get(request.role)
@@ -73,7 +75,7 @@ class AccessService(access_pb2_grpc.AccessServicer):
                 raise InvalidInput("this invite is for a node: use `slacktide agent --join INVITE`")
             check_name(request.node, "node")
             identity = structs.replace(identity, name=request.node)
-            token = await self._tokens.issue(identity)
+            token = await self._issue_to_node(identity)
         elif request.node:
             raise InvalidInput("this invite is for a person: make one with `slacktide invite node`")
         else:
@@ -107,6 +109,30 @@ class AccessService(access_pb2_grpc.AccessServicer):
         return pb.RevokeResponse(
             tokens=len(revoked) - invites, invites=invites, warnings=self._loose_ends(name, revoked)
         )
+
+    async def _issue_to_node(self, identity: Identity) -> str:
+        """A name has one token, and an invite cannot take a name whose node is at work."""
+        name = identity.name
+
+        def has_the_name(known: Identity) -> bool:
+            return known.role is Role.NODE and known.name == name
+
+        async with self._naming:
+            cluster = self._runtime.cluster
+            member = cluster.members.by_name.get(name)
+            if member and member.connection is not None:
+                raise AccessDenied(
+                    f"a node named {name} is connected already: choose another --name"
+                )
+            has_token = any(map(has_the_name, self._tokens.identities()))
+            if has_token and name in cluster.attempts.by_node:
+                raise Refused(
+                    f"a silent node named {name} keeps its tasks until its lease ends: "
+                    f"wait, or run `slacktide revoke {name}`"
+                )
+            if has_token:
+                await self._tokens.revoke(has_the_name)
+            return await self._tokens.issue(identity)
 
     def _loose_ends(self, name: str, revoked: list[Identity]) -> list[str]:
         warnings = []
