@@ -26,14 +26,17 @@ _UNPLACED = {TaskState.BLOCKED, TaskState.PENDING}
 
 
 def in_order(
-    connection: Connection, job: int, picked: pb.TaskFilter, *, follow: bool
+    connection: Connection, job: int, picked: pb.TaskFilter, *, follow: bool, attempt: int = 0
 ) -> Iterator[LogChunk]:
-    request = pb.ListTasksRequest(job=job, filter=picked, attempted=not follow)
+    """With an `attempt`, tasks that have not had so many are passed over."""
+    request = pb.ListTasksRequest(job=job, filter=picked, attempted=bool(attempt) or not follow)
     patience = math.inf if follow else OUTAGE_SECONDS
     _check_may_read(connection, job, patience)
     for task in _listed(connection, request, patience):
-        if not _has_nothing(task) and (follow or task.attempts):
-            log = _Log(connection, job, task, patience)
+        is_earlier = 0 < attempt < task.attempts
+        is_due = attempt <= task.attempts and (follow or task.attempts)
+        if is_earlier or (is_due and not _has_nothing(task)):
+            log = _Log(connection, job, task, patience, attempt)
             yield from log.read(_WAIT_SECONDS if follow else 0)
 
 
@@ -109,11 +112,15 @@ def _has_nothing(task: pb.Task) -> bool:
 
 
 class _Log:
-    def __init__(self, connection: Connection, job: int, task: pb.Task, patience: float) -> None:
+    def __init__(
+        self, connection: Connection, job: int, task: pb.Task, patience: float, attempt: int = 0
+    ) -> None:
         self.complete = False
         self._connection = connection
         self._patience = patience
-        self._request = pb.ReadLogRequest(job=job, stage=task.stage, index=task.index)
+        self._request = pb.ReadLogRequest(
+            job=job, stage=task.stage, index=task.index, attempt=attempt
+        )
         self._last_note = ""
         self._task_ended = False
 

@@ -62,6 +62,7 @@ def task_status(task: jobs_pb2.Task) -> results.TaskStatus:
     return results.TaskStatus(
         stage=task.stage,
         index=task.index,
+        item=task.item or None,
         state=TASK_STATES_BY_NUMBER.get(task.state, _UNKNOWN_TASK_STATE),
         node=task.node or None,
         attempts=task.attempts,
@@ -72,6 +73,8 @@ def task_status(task: jobs_pb2.Task) -> results.TaskStatus:
         ended_at=task.ended_at if task.HasField("ended_at") else None,
         run_seconds=task.run_seconds,
         suspended_seconds=task.suspended_seconds,
+        cpu_seconds=task.cpu_seconds if task.HasField("cpu_seconds") else None,
+        peak_memory_bytes=task.peak_memory_bytes if task.HasField("peak_memory_bytes") else None,
     )
 
 
@@ -123,7 +126,9 @@ def node_status(node: cluster_pb2.Node) -> results.NodeStatus:
         rack=node.rack or None,
         labels=dict(sorted(node.labels.items())),
         version=node.version,
+        isolation=node.isolation or None,
         drain_reason=node.drain_reason or None,
+        quarantine_reason=node.quarantine_reason or None,
     )
 
 

@@ -33,6 +33,7 @@ class NodeState(enum.StrEnum):
     READY = "ready"
     DRAINING = "draining"
     DRAINED = "drained"
+    QUARANTINED = "quarantined"
     SILENT = "silent"
     LOST = "lost"
 
@@ -74,6 +75,8 @@ class JobStatus:
 class TaskStatus:
     stage: str
     index: int
+    # The name of its row or input, once it has been placed.
+    item: str | None
     state: TaskState
     node: str | None
     attempts: int
@@ -85,6 +88,9 @@ class TaskStatus:
     ended_at: float | None
     run_seconds: float
     suspended_seconds: float
+    # Of its latest attempt, once that has ended. None where its node could not measure it.
+    cpu_seconds: float | None
+    peak_memory_bytes: int | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -191,7 +197,10 @@ class NodeStatus:
     rack: str | None
     labels: Mapping[str, str]
     version: str
+    # What contains its tasks.
+    isolation: str | None
     drain_reason: str | None
+    quarantine_reason: str | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

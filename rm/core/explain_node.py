@@ -31,6 +31,7 @@ def reasons(cluster: Cluster, member: Member, now: float) -> list[str]:
         left = format_duration(max((cluster.members.lost_at.get(record.name) or now) - now, 0))
         said.append(f"its agent is not connected, and it counts as lost in {left}")
     said += _drains(record, now)
+    said += _quarantine(record, now)
     if node.allocations:
         said.append(_occupants(node, record.millicores))
     if not record.millicores:
@@ -48,6 +49,17 @@ def _drains(record: NodeRecord, now: float) -> Iterator[str]:
         yield f"it is drained{why}: `slacktide undrain {record.name}` lets it take tasks"
         if drain.deadline is not None and drain.deadline > now:
             yield f"tasks still there in {format_duration(drain.deadline - now)} are requeued"
+
+
+def _quarantine(record: NodeRecord, now: float) -> Iterator[str]:
+    if term := record.quarantined:
+        yield f"it is quarantined: {term.reason}"
+        yield (
+            f"it is tried again in {format_duration(max(term.until - now, 0))}; "
+            f"once it is repaired, `slacktide undrain {record.name}` lets it take tasks"
+        )
+    elif record.quarantine:
+        yield "it is on probation after a quarantine, until a task succeeds there"
 
 
 def _occupants(node: Node, millicores: int) -> str:
@@ -86,5 +98,5 @@ def _why_not_here(books: Books, node: Node, request: Request, now: float) -> str
                 f"and the node has {amount(resource, max(free, 0))} free"
             )
     if node.name in request.refusals.get(None, ()):
-        return "this node declined it, for lack of its directory, input or account"
+        return "this node keeps failing it, or lacks its directory, input or account"
     return in_words(diagnosis.diagnose(books, request, now), request.job, books, now).summary

@@ -10,6 +10,7 @@ from rm.core.attempts import Attempts, Live
 from rm.core.deadlines import Deadlines
 from rm.core.events import AttemptReport, Capacity, EvictionNotice, Hello, Report
 from rm.core.instructions import Orders
+from rm.core.quarantine import Quarantines
 from rm.core.records import CapacityChange, Drain, NodeRecord, Snapshot
 from scheduler.nodes import Node
 from scheduler.resources import CORES, MEMORY
@@ -42,6 +43,8 @@ class Member:
     earlier: list[int] = field(default_factory=list)
     network_load: float = 0.0
     fetched_bytes: int = 0
+    # Its agent can line tasks up behind one another.
+    runs_convoys: bool = False
 
 
 class Members:
@@ -51,6 +54,7 @@ class Members:
         self.lost_at = Deadlines[str]()
         self.changed: dict[str, NodeRecord | None] = {}
         self.capacity_changes: list[CapacityChange] = []
+        self.quarantines = Quarantines(scheduler.books, attempts, self._save)
         self._scheduler = scheduler
         self._attempts = attempts
         self._emptied_at = Deadlines[str]()
@@ -60,7 +64,8 @@ class Members:
 
     @property
     def wake_at(self) -> float:
-        return min(self.lost_at.earliest, self._emptied_at.earliest, self._forgotten_at.earliest)
+        deadlines = (self.lost_at, self._emptied_at, self._forgotten_at)
+        return min(self.quarantines.wake_at, *(due.earliest for due in deadlines))
 
     def find(self, name: str) -> Member:
         if name not in self.by_name:
@@ -73,7 +78,7 @@ class Members:
         if member.connection is None:
             return NodeState.SILENT
         if member.record.closed_by is None:
-            return NodeState.READY
+            return NodeState.QUARANTINED if member.record.quarantined else NodeState.READY
         busy = member.record.name in self._attempts.by_node
         return NodeState.DRAINING if busy else NodeState.DRAINED
 
@@ -96,6 +101,7 @@ class Members:
                 self._scheduler.remove_node(node, change.at)
         for record in snapshot.nodes:
             member = self.by_name[record.name] = Member(record)
+            self.quarantines.restore(record, now)
             if record.lost_at is not None:
                 self._plan_to_forget(record)
                 continue
@@ -115,6 +121,7 @@ class Members:
         record = member.record
         record.node_id, member.keeper_id = hello.node_id, hello.keeper_id
         record.version, record.rack = hello.version, hello.rack
+        record.isolation, member.runs_convoys = hello.isolation, hello.runs_convoys
         record.labels, record.resources = dict(hello.labels), dict(hello.resources)
         record.lease_seconds, record.lost_at = self.lease_seconds, None
         self.changed[hello.name] = record
@@ -186,9 +193,11 @@ class Members:
         self._forgotten_at.set(name, now)
 
     def drain(self, name: str, drain: Drain | None) -> None:
-        """None lets it take tasks again."""
+        """None lets it take tasks again, even if it was quarantined."""
         member = self.find(name)
         member.record.drain = drain
+        if drain is None:
+            self.quarantines.lift(member.record)
         self.changed[name] = member.record
         self._emptied_at.set(name, drain.deadline if drain else None)
         self._plan_to_forget(member.record)
@@ -207,9 +216,11 @@ class Members:
                 if not live.stage.spec.at_most_once:
                     self._attempts.stop(live, Stop(cause, requeue=True), now)
         for name in self._forgotten_at.pop_due(now):
+            self.quarantines.forget(self.by_name[name].record)
             del self.by_name[name]
             self._emptied_at.set(name, None)
             self.changed[name] = None
+        self.quarantines.review(now)
 
     def take_orders(self) -> dict[str, Orders]:
         for name in self._attempts.nodes_to_tell():
@@ -281,7 +292,8 @@ class Members:
         orders.forget.append(report.attempt)
         if live:
             refusals = endings.note_refusal(live, report.ending)
-            endings.conclude(self._attempts, live, report, report.ending, now)
+            excuse = self.quarantines.weigh(member.record, live, report, report.ending, now)
+            endings.conclude(self._attempts, live, report, report.ending, now, excuse=excuse)
             if live.task.state is TaskState.SUCCEEDED:
                 attempt, record = live.attempt, member.record
                 record.useful_core_seconds += attempt.run_seconds * attempt.millicores / 1000
@@ -292,7 +304,8 @@ class Members:
     def _may_yet_accept(self, live: Live, refusals: set[str]) -> bool:
         nodes = self._scheduler.books.nodes
         others = nodes.could_ever_fit(live.allocation.shape) & ~nodes.named(refusals)
-        return any(self.by_name[node.name].record.drain is None for node in nodes.among(others))
+        records = (self.by_name[node.name].record for node in nodes.among(others))
+        return any(not (record.drain or record.quarantined) for record in records)
 
     def _take_capacity(
         self, member: Member, capacity: Capacity, now: float, *, joining: bool = False
@@ -346,10 +359,15 @@ class Members:
             self.lost_at.set(member.record.name, lost_at)
         self._show_state(member)
 
+    def _save(self, record: NodeRecord) -> None:
+        self.changed[record.name] = record
+        self._show_state(self.by_name[record.name])
+
     def _show_state(self, member: Member) -> None:
         if member.node:
-            connected, draining = member.connection is not None, bool(member.record.closed_by)
-            self._scheduler.set_node_state(member.node, connected=connected, draining=draining)
+            connected = member.connection is not None
+            closed = bool(member.record.closed_by or member.record.quarantined)
+            self._scheduler.set_node_state(member.node, connected=connected, draining=closed)
 
     def _orders_for(self, member: Member) -> Orders:
         assert member.connection is not None

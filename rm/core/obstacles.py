@@ -38,7 +38,7 @@ def in_words(obstacle: found.Obstacle, job: Job, books: Books, now: float) -> Ve
         case found.NodesClosed(names):
             return Verdict(
                 "nodes_away",
-                f"every node that could hold it is silent or draining: {some_of(names)}",
+                f"every node that could hold it is silent, draining or quarantined: {some_of(names)}",
                 "bring an agent back, or run `slacktide undrain NODE`",
             )
         case found.NotAdmitted(ahead):
@@ -53,7 +53,7 @@ def in_words(obstacle: found.Obstacle, job: Job, books: Books, now: float) -> Ve
         case found.Declined(names):
             return Verdict(
                 "declined",
-                f"the nodes with room have declined it: {some_of(names)}",
+                f"the nodes with room have declined it, or keep failing it: {some_of(names)}",
                 "it starts when another node has room; give those nodes its directory and inputs",
             )
         case found.NoRoom():

@@ -13,11 +13,22 @@ class Drain(msgspec.Struct, frozen=True):
     deadline: float | None = None
 
 
+class Quarantine(msgspec.Struct, frozen=True):
+    reason: str
+    # Up to two of the users whose tasks proved it.
+    accusers: tuple[str, ...]
+    seconds: float
+    until: float
+    # It takes tasks again. A success clears it, and one proved failure doubles its term.
+    on_probation: bool = False
+
+
 class NodeRecord(msgspec.Struct, omit_defaults=True, eq=False):
     name: str
     node_id: str = ""
     keeper_id: str = ""
     version: str = ""
+    isolation: str = ""
     rack: str = ""
     labels: dict[str, str] = {}
     resources: dict[str, int] = {}
@@ -31,12 +42,17 @@ class NodeRecord(msgspec.Struct, omit_defaults=True, eq=False):
     drain: Drain | None = None
     # The node's own drain, which it also lifts. By the deadline it has ended its tasks itself.
     eviction: Drain | None = None
+    quarantine: Quarantine | None = None
     lost_at: float | None = None
     useful_core_seconds: float = 0.0
 
     @property
     def closed_by(self) -> Drain | None:
         return self.eviction or self.drain
+
+    @property
+    def quarantined(self) -> Quarantine | None:
+        return None if self.quarantine and self.quarantine.on_probation else self.quarantine
 
 
 class CapacityChange(msgspec.Struct, frozen=True):

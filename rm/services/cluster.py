@@ -177,6 +177,8 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
             labels=record.labels,
             version=record.version,
             drain_reason=record.closed_by.reason if record.closed_by else "",
+            quarantine_reason=record.quarantined.reason if record.quarantined else "",
+            isolation=record.isolation,
             shrinks_per_day=history.shrinks_per_day(node, self._runtime.now()) if node else None,
             fetched_bytes=member.fetched_bytes,
             useful_core_seconds=record.useful_core_seconds,

@@ -1,11 +1,15 @@
 """Reads a task's output: from its node, or from the tail that the journal keeps."""
 
-from jobmanager.records import Attempt, Reason, StageRecord, Task
+import functools
+
+import structlog
+
+from jobmanager.records import Attempt, JobRecord, Reason, StageRecord, Task
 from rm.runtime import Runtime, wait_for
 from rm.services import lookup, replies
 from rm.services.agents import AgentsService
 from slacktide._indices import Indices
-from slacktide._units import format_size
+from slacktide._units import counted, format_size
 from slacktide.api.v1 import agents_pb2
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.errors import InvalidInput, NotFound
@@ -15,6 +19,8 @@ _MAX_WAIT_SECONDS = 30.0
 _POLL_SECONDS = 0.2
 # A node that is only reconnecting, as after a restart of the RM, is back within this.
 _RECONNECT_SECONDS = 5.0
+
+log = structlog.get_logger()
 
 
 async def read_log(
@@ -29,13 +35,15 @@ async def read_log(
         runtime.watch(task.job) as job_changed,
     ):
         while True:
-            reply = pb.ReadLogResponse(cursor=pb.LogCursor(attempt=task.attempts))
-            if request.cursor.attempt == task.attempts:
+            number = request.attempt or task.attempts
+            reply = pb.ReadLogResponse(cursor=pb.LogCursor(attempt=number))
+            if request.cursor.attempt == number:
                 reply.cursor.CopyFrom(request.cursor)
             reply.task.CopyFrom(replies.task_to(task, stage.name, runtime.now(), private=True))
             waited = runtime.now() - began
             patient = waited < _RECONNECT_SECONDS
-            answered = await _fill(reply, task, runtime, agents, patient=patient)
+            fill = _fill if number == task.attempts else _fill_earlier
+            answered = await fill(reply, task, runtime, agents, patient=patient)
             if answered and (reply.stdout or reply.stderr or reply.complete or waited >= wait):
                 return reply
             placed = task.attempt is not None and task.state is not TaskState.PENDING
@@ -55,7 +63,49 @@ def _find(runtime: Runtime, request: pb.ReadLogRequest) -> tuple[StageRecord, Ta
         tasks = reader.tasks(stages[0], one, (), 1)
     if not tasks:
         raise NotFound(f"stage {stages[0].name} of job {request.job} has no task {request.index}")
+    if request.attempt > tasks[0].attempts:
+        raise NotFound(f"task {request.index} has had {counted(tasks[0].attempts, 'attempt')}")
     return stages[0], tasks[0]
+
+
+async def _fill_earlier(
+    reply: pb.ReadLogResponse, task: Task, runtime: Runtime, agents: AgentsService, *, patient: bool
+) -> bool:
+    """Like `_fill`. The journal keeps no tail of these, so they last as long as their node's log."""
+    cursor = reply.cursor
+    earlier = next((each for each in task.earlier if each.number == cursor.attempt), None)
+    if earlier is None:
+        reply.note = f"attempt {cursor.attempt} never started, or is too old to be remembered"
+    elif data := await _ask(agents, earlier.id, earlier.node, cursor):
+        _take(reply, data)
+        if not (cursor.stdout_offset or cursor.stderr_offset):
+            reply.note = f"{earlier.node} has no output of attempt {earlier.number}"
+    elif patient and _may_be_back(runtime, earlier.node):
+        return False
+    else:
+        reply.note = f"attempt {earlier.number} can no longer be read from {earlier.node}"
+    reply.complete = not (reply.stdout or reply.stderr)
+    return True
+
+
+async def _ask(
+    agents: AgentsService, attempt: int, node: str, cursor: pb.LogCursor
+) -> agents_pb2.LogData | None:
+    query = agents_pb2.LogQuery(
+        attempt=attempt, stdout_offset=cursor.stdout_offset, stderr_offset=cursor.stderr_offset
+    )
+    return await agents.read_log(node, query)
+
+
+def _take(reply: pb.ReadLogResponse, data: agents_pb2.LogData) -> None:
+    reply.stdout, reply.stderr = data.stdout, data.stderr
+    reply.cursor.stdout_offset += len(data.stdout)
+    reply.cursor.stderr_offset += len(data.stderr)
+
+
+def _may_be_back(runtime: Runtime, node: str) -> bool:
+    member = runtime.cluster.members.by_name.get(node)
+    return bool(member and member.node)
 
 
 async def _fill(
@@ -68,20 +118,12 @@ async def _fill(
         reply.complete = task.state.ended
         return True
     if not over or _missing_from_tails(attempt, cursor):
-        query = agents_pb2.LogQuery(
-            attempt=attempt.id,
-            stdout_offset=cursor.stdout_offset,
-            stderr_offset=cursor.stderr_offset,
-        )
-        data = await agents.read_log(attempt.node, query)
-        member = runtime.cluster.members.by_name.get(attempt.node)
-        if data is None and patient and member and member.node:
+        if data := await _ask(agents, attempt.id, attempt.node, cursor):
+            _take(reply, data)
+        elif patient and _may_be_back(runtime, attempt.node):
             return False
-        if data is None and not over:
+        elif not over:
             reply.note = f"{attempt.node} is silent, so newer output cannot be read yet"
-        reply.stdout, reply.stderr = (data.stdout, data.stderr) if data else (b"", b"")
-        cursor.stdout_offset += len(reply.stdout)
-        cursor.stderr_offset += len(reply.stderr)
     if over and not (reply.stdout or reply.stderr):
         _fill_from_tails(reply, task, attempt)
     reply.complete = task.state.ended and not _unread(attempt, cursor)
@@ -114,3 +156,14 @@ def _unread(attempt: Attempt, cursor: pb.LogCursor) -> bool:
 
 def _last(tail: bytes, count: int) -> bytes:
     return tail[-count:] if count > 0 else b""
+
+
+@functools.lru_cache(maxsize=4096)
+def _audit_once(by: str, job: int, owner: str, _period: int) -> None:
+    log.info("another user's job", by=by, action="read a log", job=job, owner=owner)
+
+
+def audit(by: str, job: JobRecord, now: float) -> None:
+    """Whatever the request says. A log takes many calls to read, so once a minute is enough."""
+    if by != job.user:
+        _audit_once(by, job.id, job.user, int(now / 60))

@@ -11,6 +11,7 @@ from slacktide.spec import StageSpec, TaskState
 # All the commands of a job together, so that the reply stays far below gRPC's limit.
 _COMMAND_CHARACTERS = 400_000
 _AFTER_BYTES = 1_000_000
+_PLACES_BYTES = 500_000
 
 
 def job_to(record: JobRecord) -> pb.Job:
@@ -40,6 +41,8 @@ def job_with_stages_to(
     """`private` includes what only the job's owner may see."""
     job = job_to(record)
     after_bytes = sum(len("  ".join(spec.after).encode()) for spec in specs)
+    places = (text for spec in specs for text in (spec.cwd or "", *spec.resources))
+    places_fit = sum(len(text.encode()) + 10 for text in places) <= _PLACES_BYTES
     for spec, stage in zip(specs, stages, strict=True):
         job.stages.add(
             name=spec.name,
@@ -49,6 +52,9 @@ def job_with_stages_to(
             memory_bytes=spec.memory_bytes,
             estimate_seconds=spec.estimate_seconds,
             after=spec.after if after_bytes <= _AFTER_BYTES else (),
+            resources=spec.resources if places_fit else None,
+            cwd=spec.cwd if private and places_fit else None,
+            time_limit_seconds=spec.time_limit_seconds,
         )
     return job
 
@@ -61,6 +67,7 @@ def task_to(task: Task, stage: str, now: float, *, private: bool) -> pb.Task:
         attempts=task.attempts,
         exit_code=task.exit_code,
         ended_at=task.ended_at,
+        item=task.item if private else "",
     )
     if task.cause:
         message.reason = task.cause.reason or ""
@@ -74,6 +81,10 @@ def task_to(task: Task, stage: str, now: float, *, private: bool) -> pb.Task:
         message.log_bytes = min(attempt.stdout_bytes + attempt.stderr_bytes, 2**63)
         if attempt.started_at is not None:
             message.started_at = attempt.started_at
+        if attempt.cpu_seconds is not None:
+            message.cpu_seconds = attempt.cpu_seconds
+        if attempt.peak_memory_bytes is not None:
+            message.peak_memory_bytes = attempt.peak_memory_bytes
     return message
 
 

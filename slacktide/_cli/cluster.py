@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import click
 
 from slacktide._cli.arguments import open_client
-from slacktide._cli.output import Column, json_option, print_json, print_table, remark
-from slacktide._units import counted, format_size
+from slacktide._cli.output import Column, compact_size, json_option, print_json, print_table, remark
+from slacktide._units import counted
 from slacktide.errors import Refused
 from slacktide.results import Amount, NodeState, NodeStatus, QueueStatus
 
@@ -17,10 +17,6 @@ _DRAIN_POLL_SECONDS = 0.5
 
 def _pairs(mapping: Mapping[str, object]) -> str:
     return ",".join(f"{name}={value}" for name, value in mapping.items())
-
-
-def _compact(size: int) -> str:
-    return format_size(size).replace(" ", "").removesuffix("iB")
 
 
 def _resources(node: NodeStatus) -> str:
@@ -37,7 +33,7 @@ def _cores(cores: float) -> str:
 
 
 def _amount(amount: Amount) -> str:
-    return f"{_cores(amount.cores)}/{_compact(amount.memory_bytes)}"
+    return f"{_cores(amount.cores)}/{compact_size(amount.memory_bytes)}"
 
 
 _NODE_COLUMNS: list[Column[NodeStatus]] = [
@@ -48,17 +44,18 @@ _NODE_COLUMNS: list[Column[NodeStatus]] = [
     Column("PEAK", lambda node: node.peak_cores, right=True),
     Column(
         "MEMORY",
-        lambda node: f"{_compact(node.used.memory_bytes)}/{_compact(node.memory_bytes)}",
+        lambda node: f"{compact_size(node.used.memory_bytes)}/{compact_size(node.memory_bytes)}",
         right=True,
     ),
     Column("RUNNING", lambda node: node.running_tasks, right=True),
     Column("SUSPENDED", lambda node: node.suspended_tasks, right=True),
     Column("SHRINKS/DAY", _shrinks, right=True),
     Column("VERSION", lambda node: node.version),
+    Column("ISOLATION", lambda node: node.isolation),
     Column("RESOURCES", _resources, optional=True),
     Column("RACK", lambda node: node.rack, optional=True),
     Column("LABELS", lambda node: _pairs(node.labels), optional=True),
-    Column("REASON", lambda node: node.drain_reason, optional=True),
+    Column("REASON", lambda node: node.drain_reason or node.quarantine_reason, optional=True),
 ]
 _QUEUE_COLUMNS: list[Column[QueueStatus]] = [
     Column("QUEUE", lambda queue: "  " * queue.name.count(".") + queue.name),
@@ -148,7 +145,7 @@ def _tasks_on(node: NodeStatus) -> int:
 @click.command()
 @click.argument("node")
 def undrain(node: str) -> None:
-    """Let a drained node take tasks again.
+    """Let a drained or quarantined node take tasks again.
 
     \b
     Examples:

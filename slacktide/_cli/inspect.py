@@ -17,6 +17,7 @@ from slacktide._cli.arguments import (
 )
 from slacktide._cli.output import (
     Column,
+    compact_size,
     fields_of,
     json_option,
     moment,
@@ -32,6 +33,7 @@ from slacktide.spec import TaskState
 
 _JOBS_ON_A_TERMINAL = 40
 _TASKS_SHOWN = 1_000
+_FAILURES = (TaskState.FAILED, TaskState.LOST)
 
 
 def _state(job: JobStatus) -> str:
@@ -50,6 +52,14 @@ def _elapsed(job: JobStatus) -> str | None:
 
 def _time(seconds: float) -> str | None:
     return format_duration(seconds) if seconds else None
+
+
+def _cpu(task: TaskStatus) -> str | None:
+    return None if task.cpu_seconds is None else format_duration(task.cpu_seconds)
+
+
+def _peak_memory(task: TaskStatus) -> str | None:
+    return None if task.peak_memory_bytes is None else compact_size(task.peak_memory_bytes)
 
 
 _JOB_COLUMNS: list[Column[JobStatus]] = [
@@ -72,11 +82,14 @@ _STAGE_COLUMNS: list[Column[StageStatus]] = [
 _TASK_COLUMNS: list[Column[TaskStatus]] = [
     Column("STAGE", lambda task: task.stage),
     Column("TASK", lambda task: task.index, right=True),
+    Column("ITEM", lambda task: task.item, optional=True),
     Column("STATE", lambda task: task.state),
     Column("NODE", lambda task: task.node),
     Column("ATTEMPTS", lambda task: task.attempts, right=True),
     Column("TIME", lambda task: _time(task.run_seconds), right=True),
     Column("SUSPENDED", lambda task: _time(task.suspended_seconds), right=True, optional=True),
+    Column("CPU", _cpu, right=True, optional=True),
+    Column("MEMORY", _peak_memory, right=True, optional=True),
     Column("EXIT", lambda task: task.exit_code, right=True),
     Column("REASON", lambda task: task.reason and (task.detail or task.reason), optional=True),
 ]
@@ -122,6 +135,8 @@ def status(
 ) -> None:
     """Show a job, its stages and its tasks.
 
+    CPU and MEMORY are the CPU time and peak memory of a task's latest attempt, once it has ended.
+
     \b
     Examples:
       slacktide status 7
@@ -142,9 +157,20 @@ def status(
     else:
         _print_summary(summary)
         print_table(_TASK_COLUMNS, tasks())
+        if more and not states and not summary.counts.keys().isdisjoint(_FAILURES):
+            _print_later_failures(job.tasks(stage=stage, task=task, state=_FAILURES), first)
     if more:
         sys.stdout.flush()
         remark(f"There are more tasks than these {_TASKS_SHOWN:,}. --all lists them.")
+
+
+def _print_later_failures(failures: Iterator[TaskStatus], shown: list[TaskStatus]) -> None:
+    known = {(task.stage, task.index) for task in shown}
+    others = (task for task in failures if (task.stage, task.index) not in known)
+    if later := list(islice(others, _TASKS_SHOWN)):
+        say()
+        say("Later tasks that failed:")
+        print_table(_TASK_COLUMNS, later)
 
 
 def _print_summary(job: JobStatus) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import click
 
 from slacktide._text import printable
+from slacktide._units import format_size
 from slacktide.spec import TaskState
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ STATE_COLOURS = {
     **dict.fromkeys(("succeeded", "ready"), "green"),
     **dict.fromkeys(("running", "assigned"), "cyan"),
     **dict.fromkeys(("suspended", "held", "draining", "drained", "silent"), "yellow"),
-    **dict.fromkeys(("failed", "lost"), "red"),
+    **dict.fromkeys(("failed", "lost", "quarantined"), "red"),
 }
 # Longer tables are sized by their first rows, so that they need not fit in memory.
 _ROWS_MEASURED = 2_000
@@ -94,6 +95,11 @@ _encode = json.JSONEncoder(default=fields_of).encode
 
 def tally(counts: Mapping[TaskState, int]) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in counts.items())
+
+
+def compact_size(size: int) -> str:
+    """With no space, so that it is one field of a table."""
+    return format_size(size).replace(" ", "").removesuffix("iB")
 
 
 def moment(at: float) -> str:

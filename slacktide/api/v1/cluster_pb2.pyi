@@ -34,6 +34,8 @@ class _NodeStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_NodeState.V
     """Not connected. It keeps its tasks until its lease ends."""
     NODE_STATE_LOST: _NodeState.ValueType  # 5
     """It left, or its lease ended. Its tasks were requeued. It may join again."""
+    NODE_STATE_QUARANTINED: _NodeState.ValueType  # 6
+    """Takes no new task, because tasks failed there that then succeeded elsewhere."""
 
 class NodeState(_NodeState, metaclass=_NodeStateEnumTypeWrapper): ...
 
@@ -46,6 +48,8 @@ NODE_STATE_SILENT: NodeState.ValueType  # 4
 """Not connected. It keeps its tasks until its lease ends."""
 NODE_STATE_LOST: NodeState.ValueType  # 5
 """It left, or its lease ended. Its tasks were requeued. It may join again."""
+NODE_STATE_QUARANTINED: NodeState.ValueType  # 6
+"""Takes no new task, because tasks failed there that then succeeded elsewhere."""
 Global___NodeState: _TypeAlias = NodeState  # noqa: Y015
 
 @_typing.final
@@ -133,6 +137,8 @@ class Node(_message.Message):
     SHRINKS_PER_DAY_FIELD_NUMBER: _builtins.int
     FETCHED_BYTES_FIELD_NUMBER: _builtins.int
     USEFUL_CORE_SECONDS_FIELD_NUMBER: _builtins.int
+    QUARANTINE_REASON_FIELD_NUMBER: _builtins.int
+    ISOLATION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___NodeState.ValueType
     peak_millicores: _builtins.int
@@ -150,6 +156,10 @@ class Node(_message.Message):
     """Input bytes that its agent has downloaded since it started."""
     useful_core_seconds: _builtins.float
     """The work of the attempts that have succeeded there."""
+    quarantine_reason: _builtins.str
+    """Set while it is quarantined, even if it is also silent or drained."""
+    isolation: _builtins.str
+    """What contains its tasks, as its agent says. New words may be added."""
     @_builtins.property
     def capacity(self) -> Global___Amount:
         """What it has right now."""
@@ -178,10 +188,12 @@ class Node(_message.Message):
         shrinks_per_day: _builtins.float | None = ...,
         fetched_bytes: _builtins.int = ...,
         useful_core_seconds: _builtins.float = ...,
+        quarantine_reason: _builtins.str = ...,
+        isolation: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "capacity", b"capacity", "shrinks_per_day", b"shrinks_per_day", "used", b"used"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "capacity", b"capacity", "drain_reason", b"drain_reason", "fetched_bytes", b"fetched_bytes", "labels", b"labels", "name", b"name", "network_load", b"network_load", "peak_millicores", b"peak_millicores", "rack", b"rack", "running_tasks", b"running_tasks", "shrinks_per_day", b"shrinks_per_day", "state", b"state", "suspended_tasks", b"suspended_tasks", "used", b"used", "useful_core_seconds", b"useful_core_seconds", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "capacity", b"capacity", "drain_reason", b"drain_reason", "fetched_bytes", b"fetched_bytes", "isolation", b"isolation", "labels", b"labels", "name", b"name", "network_load", b"network_load", "peak_millicores", b"peak_millicores", "quarantine_reason", b"quarantine_reason", "rack", b"rack", "running_tasks", b"running_tasks", "shrinks_per_day", b"shrinks_per_day", "state", b"state", "suspended_tasks", b"suspended_tasks", "used", b"used", "useful_core_seconds", b"useful_core_seconds", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__shrinks_per_day: _TypeAlias = _typing.Literal["shrinks_per_day"]  # noqa: Y015
     _WhichOneofArgType__shrinks_per_day: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day"]  # noqa: Y015

@@ -38,6 +38,7 @@ class ClusterStub:
     Drain: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.DrainRequest, _cluster_pb2.Node]
     """Starts no more tasks on a node. Admins only."""
     Undrain: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.UndrainRequest, _cluster_pb2.Node]
+    """Also lifts a quarantine."""
     RemoveNode: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.RemoveNodeRequest, _cluster_pb2.RemoveNodeResponse]
     """Forgets a node whose machine no longer exists, and requeues its tasks without waiting for its
     lease. Refused while the node is connected. Admins only.
@@ -61,6 +62,7 @@ class ClusterAsyncStub(ClusterStub):
     Drain: _aio.UnaryUnaryMultiCallable[_cluster_pb2.DrainRequest, _cluster_pb2.Node]  # type: ignore[assignment]
     """Starts no more tasks on a node. Admins only."""
     Undrain: _aio.UnaryUnaryMultiCallable[_cluster_pb2.UndrainRequest, _cluster_pb2.Node]  # type: ignore[assignment]
+    """Also lifts a quarantine."""
     RemoveNode: _aio.UnaryUnaryMultiCallable[_cluster_pb2.RemoveNodeRequest, _cluster_pb2.RemoveNodeResponse]  # type: ignore[assignment]
     """Forgets a node whose machine no longer exists, and requeues its tasks without waiting for its
     lease. Refused while the node is connected. Admins only.
@@ -104,7 +106,8 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _cluster_pb2.UndrainRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_cluster_pb2.Node, _abc.Awaitable[_cluster_pb2.Node]]: ...
+    ) -> _typing.Union[_cluster_pb2.Node, _abc.Awaitable[_cluster_pb2.Node]]:
+        """Also lifts a quarantine."""
 
     @_abc_1.abstractmethod
     def RemoveNode(

@@ -129,7 +129,7 @@ class JobsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReadLog(self, request, context):
-        """Reads the next piece of the output of a task's latest attempt.
+        """Reads the next piece of the output of a task's latest attempt, or of an earlier one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -49,7 +49,7 @@ class JobsStub:
     ListTasks: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListTasksRequest, _jobs_pb2.ListTasksResponse]
     """In order of stage, then index."""
     ReadLog: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ReadLogRequest, _jobs_pb2.ReadLogResponse]
-    """Reads the next piece of the output of a task's latest attempt."""
+    """Reads the next piece of the output of a task's latest attempt, or of an earlier one."""
     Cancel: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.CancelRequest, _jobs_pb2.CancelResponse]
     """Tasks that run end `cancelled` once their node confirms the stop."""
     Retry: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.RetryRequest, _jobs_pb2.RetryResponse]
@@ -73,7 +73,7 @@ class JobsAsyncStub(JobsStub):
     ListTasks: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListTasksRequest, _jobs_pb2.ListTasksResponse]  # type: ignore[assignment]
     """In order of stage, then index."""
     ReadLog: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ReadLogRequest, _jobs_pb2.ReadLogResponse]  # type: ignore[assignment]
-    """Reads the next piece of the output of a task's latest attempt."""
+    """Reads the next piece of the output of a task's latest attempt, or of an earlier one."""
     Cancel: _aio.UnaryUnaryMultiCallable[_jobs_pb2.CancelRequest, _jobs_pb2.CancelResponse]  # type: ignore[assignment]
     """Tasks that run end `cancelled` once their node confirms the stop."""
     Retry: _aio.UnaryUnaryMultiCallable[_jobs_pb2.RetryRequest, _jobs_pb2.RetryResponse]  # type: ignore[assignment]
@@ -130,7 +130,7 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         request: _jobs_pb2.ReadLogRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.ReadLogResponse, _abc.Awaitable[_jobs_pb2.ReadLogResponse]]:
-        """Reads the next piece of the output of a task's latest attempt."""
+        """Reads the next piece of the output of a task's latest attempt, or of an earlier one."""
 
     @_abc_1.abstractmethod
     def Cancel(

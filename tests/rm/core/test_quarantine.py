@@ -1,0 +1,195 @@
+"""A node that fails everything, told apart from work that fails everywhere."""
+
+import contextlib
+import random
+
+import pytest
+
+from rm.core import explain_node
+from rm.core.events import Ending, EndingKind
+from rm.core.quarantine import FIRST_TERM_SECONDS, MEMORY_SECONDS
+from rm.journal import Journal
+from tests.virtual import VirtualCluster, stage
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with contextlib.closing(Journal(tmp_path / "journal.db")) as journal:
+        virtual = VirtualCluster(journal=journal)
+        for name in ("bad", "good"):
+            virtual.add_node(name, 2)
+        yield virtual
+
+
+def on_bad(node, launch):
+    return node.startswith("bad")
+
+
+def run(cluster, fails=on_bad, takes=10, seconds=3000):
+    """Until nothing runs. Returns every state that a node was seen in."""
+    seen = set()
+    for _ in range(seconds):
+        while ends := [
+            (process.launch, int(fails(node, process.launch)))
+            for node, process in cluster.processes()
+            if fails(node, process.launch) or process.run_seconds >= takes
+        ]:
+            launch, code = ends[0]
+            cluster.finish(launch.job, launch.index, code, stage=launch.stage.name)
+            seen.update(map(cluster.node_state, cluster.agents))
+        if not cluster.processes():
+            return seen
+        cluster.advance(1)
+    raise AssertionError("tasks still run")
+
+
+def reruns(cluster):
+    return sum(task.attempts - 1 for task in cluster.tasks.values())
+
+
+def quarantine(cluster, **fields):
+    job = cluster.submit(tasks=12, **fields)
+    run(cluster)
+    assert cluster.node_state("bad") == "quarantined"
+    return job
+
+
+@pytest.mark.parametrize("retries", [0, 1, 5])
+@pytest.mark.parametrize("takes", [1, 30])
+def test_a_node_that_fails_everything_is_quarantined_and_no_failure_is_charged(
+    cluster, retries, takes
+):
+    job = cluster.submit(stage("map", tasks=20, retries=retries), stage("sum", after=("map",)))
+    run(cluster, takes=takes)
+    assert cluster.counts(job) == {"succeeded": 21}
+    assert {task.failures for task in cluster.tasks.values()} == {0}
+    assert [cluster.node_state(name) for name in ("bad", "good")] == ["quarantined", "ready"]
+
+
+def test_two_bad_nodes_do_not_vouch_for_each_other(cluster):
+    cluster.add_node("bad2", 2)
+    job = cluster.submit(tasks=30)
+    run(cluster)
+    assert cluster.state(job) == "succeeded"
+    assert list(map(cluster.node_state, cluster.agents)) == ["quarantined", "ready", "quarantined"]
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+def test_a_job_that_fails_on_every_node_fails_and_blames_none(cluster, retries):
+    cluster.submit(takes=1, tasks=4)
+    cluster.advance(5)
+    job = cluster.submit(tasks=40, retries=retries)
+    assert run(cluster, fails=lambda *_: True) == {"ready"}
+    assert (cluster.counts(job), reruns(cluster)) == ({"failed": 40}, 40 * retries)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_tasks_with_bad_data_blame_no_node_and_at_most_two_are_rerun(cluster, seed):
+    chance = random.Random(seed)
+    broken = set(chance.sample(range(1, 31), 15)) if seed % 2 else set(range(seed + 1, 25))
+    job = cluster.submit(tasks=30)
+    assert run(cluster, fails=lambda _, launch: launch.index in broken, takes=4) == {"ready"}
+    assert cluster.counts(job) == {"failed": len(broken), "succeeded": 30 - len(broken)}
+    assert reruns(cluster) <= 2
+
+
+def test_a_task_that_runs_at_most_once_is_never_rerun_but_the_rest_avoid_the_node(cluster):
+    job = cluster.submit(tasks=20, at_most_once=True)
+    for _ in range(5):
+        [(_, process), *_] = (pair for pair in cluster.processes() if pair[0] == "bad")
+        cluster.finish(job, process.launch.index, exit_code=1)
+    cluster.advance(6)
+    run(cluster, takes=30)
+    assert reruns(cluster) == 0
+    assert cluster.counts(job) == {"failed": 7, "succeeded": 13}
+
+
+def test_an_at_most_once_task_that_could_not_even_start_goes_elsewhere(cluster):
+    cluster.agents["bad"].refuse = lambda _: Ending(EndingKind.START_FAILED, detail="no such file")
+    job = cluster.submit(tasks=12, at_most_once=True, takes=10)
+    cluster.advance(100)
+    assert (cluster.state(job), cluster.node_state("bad")) == ("succeeded", "quarantined")
+
+
+def test_single_jobs_lose_a_few_to_a_bad_node_and_then_no_more(cluster):
+    jobs = []
+    for _ in range(12):
+        with cluster.at_once():
+            jobs += [cluster.submit(cores=2) for _ in range(2)]
+        run(cluster, takes=1)
+    assert [cluster.state(job) for job in jobs].count("failed") == 4
+    assert cluster.node_state("bad") == "quarantined"
+
+
+def test_a_cancelled_task_or_job_is_not_brought_back(cluster):
+    job = cluster.submit(stage("map", tasks=12), stage("sum", after=("map",), tasks=2))
+    cluster.cancel(job, "sum", "2")
+    run(cluster)
+    assert cluster.counts(job) == {"succeeded": 13, "cancelled": 1}
+
+
+def test_a_retry_meanwhile_runs_no_task_twice(cluster):
+    job = cluster.submit(tasks=12)
+    while victims := [p.launch.index for node, p in cluster.processes() if node == "bad"]:
+        cluster.finish(job, victims[0], exit_code=1)
+    assert cluster.retry(job) == 10
+    run(cluster)
+    assert cluster.counts(job) == {"succeeded": 12}
+
+
+def test_one_user_cannot_take_a_node_from_another(cluster):
+    cluster.submit(user="bob", tasks=4, takes=1)
+    cluster.advance(5)
+    job = cluster.submit(tasks=12)
+    assert run(cluster) == {"ready"}
+    assert cluster.state(job) == "succeeded"
+    assert cluster.running(cluster.submit(user="bob", tasks=4)) == 4
+
+
+def test_a_quarantine_on_one_users_word_ends_when_another_submits(cluster):
+    quarantine(cluster)
+    job = cluster.submit(user="bob", tasks=4)
+    assert cluster.running(job) == 4
+    run(cluster, fails=lambda *_: False)
+    assert cluster.core.members.find("bad").record.quarantine is None
+
+
+def test_the_word_of_two_users_holds_against_a_third(cluster):
+    quarantine(cluster)
+    job = cluster.submit(user="bob", tasks=6)
+    run(cluster)
+    assert (cluster.state(job), cluster.node_state("bad")) == ("succeeded", "quarantined")
+    assert cluster.where(cluster.submit(user="cy", tasks=4)) == ["good"] * 2
+
+
+def test_probation_costs_no_task_and_doubles_the_term(cluster):
+    quarantine(cluster)
+    cluster.advance(FIRST_TERM_SECONDS)
+    assert cluster.node_state("bad") == "ready"
+    assert cluster.state(quarantine(cluster)) == "succeeded"
+    cluster.advance(FIRST_TERM_SECONDS)
+    assert cluster.node_state("bad") == "quarantined"
+    cluster.advance(FIRST_TERM_SECONDS)
+    assert cluster.node_state("bad") == "ready"
+
+
+def test_a_quarantine_survives_restarts_says_why_and_is_lifted_by_undrain(cluster):
+    job = quarantine(cluster)
+    cluster.restart()
+    cluster.connect("good")
+    cluster.connect("bad")
+    cluster.reboot("bad")
+    member = cluster.core.members.find("bad")
+    cause, remedy = explain_node.reasons(cluster.core, member, cluster.now)
+    assert f"rerun elsewhere succeeded (see job {job})" in cause
+    assert "undrain bad" in remedy
+    later = cluster.submit(tasks=4)
+    assert cluster.running(later) == 2
+    cluster.undrain("bad")
+    assert (cluster.node_state("bad"), cluster.running(later)) == ("ready", 4)
+
+
+def test_old_failures_are_forgotten_and_leave_the_server_at_rest(cluster):
+    cluster.finish(cluster.submit(), exit_code=1)
+    cluster.advance(MEMORY_SECONDS + 10)
+    assert cluster.core.members.quarantines.wake_at == float("inf")
