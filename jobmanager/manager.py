@@ -106,7 +106,7 @@ class JobManager:
         self.spec = stored.spec
         self.stages: list[Stage] = []
         self.stages_by_name: dict[str, Stage] = {}
-        self.job = Job(record.id, record.user, queue, record.priority, record.held)
+        self.job = Job(record.id, record.user, queue, record.priority, record.withheld)
         self.job.filtered, self.job.may_move_to_long = record.filtered, record.may_move_to_long
         self.job.spent_work = record.useful_core_seconds + record.wasted_core_seconds
         self._shared = shared

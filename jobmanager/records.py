@@ -183,6 +183,12 @@ class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
     saved_core_seconds: float = 0.0
     suspensions: int = 0
     requeues: int = 0
+    # After a restore, none of its tasks starts until then: nodes may still run the same ones.
+    not_before: float | None = None
+
+    @property
+    def withheld(self) -> bool:
+        return self.held or self.not_before is not None
 
 
 @dataclass(slots=True)

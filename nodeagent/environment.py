@@ -47,6 +47,10 @@ def task_environment(
         SLACKTIDE_NODE=node,
         SLACKTIDE_CORES=cores,
     )
+    env.update(launch.env)
+    # The input of its partner in an earlier stage comes first, as it did there.
+    if inherited := launch.env.get("SLACKTIDE_INPUT"):
+        inputs = (inherited, *inputs)
     if inputs:
         env["SLACKTIDE_INPUT"] = inputs[0]
         env.update((f"SLACKTIDE_INPUT_{place}", path) for place, path in enumerate(inputs, 1))

@@ -1,11 +1,13 @@
 """Job files: TOML whose keys are the options of a submit, with a table for each stage."""
 
+import errno
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from slacktide import _options, _values
-from slacktide._options import JOB_OPTIONS, STAGE_OPTIONS, Settings
+from slacktide._options import JOB_OPTIONS, STAGE_OPTIONS, TASK_LISTS, Settings, without_task_list
 from slacktide._tomlfile import plain_key, read_toml
 from slacktide._validation import MAX_STAGES
 from slacktide.errors import InvalidInput
@@ -19,17 +21,21 @@ def read_job_file(path: Path, overrides: Settings) -> tuple[JobSpec, bool]:
     """The job with `overrides` applied, and whether it does without the submitter's variables."""
     table = read_toml(path)
     try:
-        top = _read_table(table, _TOP_KEYS, overrides, "")
-        tables = top.get("stage") or {"main": {}}
-        stages = [_read_stage(name, keys, top, overrides) for name, keys in tables.items()]
+        typed = _plain_keys(table, "")
+        replaced = bool(overrides.keys() & TASK_LISTS)
+        top = _options.read_options(without_task_list(typed) if replaced else typed, _TOP_KEYS)
+        named = top.get("stage") or {"main": {}}
+        tables = {name: _stage_table(name, keys) for name, keys in named.items()}
+        stages = _read_stages(tables, top, overrides)
     except InvalidInput as error:
-        elsewhere = "nothing matches" in str(error) and path.absolute().parent != Path.cwd()
+        missing = "nothing matches" in str(error) or os.strerror(errno.ENOENT) in str(error)
+        elsewhere = missing and path.absolute().parent != Path.cwd()
         hint = ": paths start from the folder where you submit, not the file's" if elsewhere else ""
         raise InvalidInput(f"{path}: {error}{hint}") from None
     of_job = {name: top[name] for name in JOB_OPTIONS if name in top}
     spec = JobSpec(name=_options.program_name([path.stem]), stages=stages)
     no_env = overrides.get("no_env", top.get("no_env", False))
-    spec = _options.apply_to_job(spec, {**of_job, **overrides})
+    spec = _options.apply_to_job(spec, {**of_job, **without_task_list(overrides)})
     return _with_heirs_in_scratch(spec, tables, {**top, **overrides}), no_env
 
 
@@ -40,41 +46,71 @@ def _with_heirs_in_scratch(
     collecting = {stage.name for stage in spec.stages if stage.collect}
 
     def is_heir(stage: StageSpec) -> bool:
-        placed = {"cwd", "scratch"} & {*for_all, *map(plain_key, tables[stage.name])}
-        return not placed and not collecting.isdisjoint(stage.after)
+        placed = {"cwd", "scratch"} & {*for_all, *tables[stage.name]}
+        return not placed and not collecting.isdisjoint((*stage.after, *stage.after_each))
 
     stages = tuple(replace(stage, cwd=None) if is_heir(stage) else stage for stage in spec.stages)
     return replace(spec, stages=stages)
 
 
-def _read_stage(name: str, table: object, top: Settings, overrides: Settings) -> StageSpec:
+def _read_stages(
+    tables: Mapping[str, Settings], top: Settings, overrides: Settings
+) -> list[StageSpec]:
+    """Of `overrides`, only a list of tasks is applied."""
+    outlines = [_outline(name, table, top) for name, table in tables.items()]
+    lists = {name: table.keys() & TASK_LISTS for name, table in tables.items()}
+    flagged = {name: overrides[name] for name in TASK_LISTS if name in overrides}
+    by_default = _options.takers_of_task_list(outlines, dict.fromkeys(tables, ()), top)
+    by_flag = _options.takers_of_task_list(outlines, lists, flagged) if flagged else set()
+    stages = []
+    for outline, (name, table) in zip(outlines, tables.items(), strict=True):
+        # A glob or sheet that a flag replaces need not exist.
+        typed = without_task_list(table) if name in by_flag else table
+        own = _options.read_options(typed, _STAGE_KEYS, _prefix(name))
+        defaults = top if name in by_default else without_task_list(top)
+        stage = _options.apply_to_stage(outline, defaults)
+        stages.append(
+            _options.apply_to_stage(stage, {**own, **flagged} if name in by_flag else own)
+        )
+    return stages
+
+
+def _outline(name: str, table: Settings, top: Settings) -> StageSpec:
+    """The stage before any option is applied."""
+    given = {key: table[key] for key in _OUTLINE_KEYS if key in table}
+    own = {
+        "command": top.get("command"),
+        **_options.read_options(given, _OUTLINE_KEYS, _prefix(name)),
+    }
+    if own["command"] is None:
+        # A mistyped key is the likelier cause.
+        _options.read_options(table, _STAGE_KEYS, _prefix(name))
+        raise InvalidInput(f"{_prefix(name) if top.get('stage') else ''}command is missing")
+    return StageSpec(name=name, cwd=_options.absolute("."), **own)
+
+
+def _stage_table(name: str, table: object) -> Settings:
     if not isinstance(table, dict):
         raise InvalidInput(f"stage.{name[:100]} is not in a stage: put it under [stage.NAME]")
-    prefix = f"stage.{name[:100]}."
-    if misplaced := sorted(JOB_OPTIONS.keys() & map(plain_key, table) - _STAGE_KEYS.keys()):
-        raise InvalidInput(f"{prefix}{misplaced[0]} is for the whole job: put it above the stages")
-    own = _read_table(table, _STAGE_KEYS, overrides, prefix)
-    command = own.get("command", top.get("command"))
-    if command is None:
-        raise InvalidInput(f"{prefix if top.get('stage') else ''}command is missing")
-    stage = StageSpec(
-        name=name, command=command, after=own.get("after", ()), cwd=_options.absolute(".")
-    )
-    return _options.apply_to_stage(_options.apply_to_stage(stage, top), own)
+    plain = _plain_keys(table, _prefix(name))
+    if misplaced := sorted(JOB_OPTIONS.keys() & plain.keys() - _STAGE_KEYS.keys()):
+        raise InvalidInput(
+            f"{_prefix(name)}{misplaced[0]} is for the whole job: put it above the stages"
+        )
+    return plain
 
 
-def _read_table(
-    table: Mapping[str, object], keys: _options.Readers, overrides: Settings, prefix: str
-) -> Settings:
+def _plain_keys(table: Mapping[str, object], prefix: str) -> Settings:
     plain: dict[str, object] = {}
     for typed_key, value in table.items():
         if (key := plain_key(typed_key)) in plain:
             raise InvalidInput(f"{prefix}{key} is set twice")
         plain[key] = str(value) if key in _NEED_A_UNIT else value
-    # A glob that a flag replaces need not match anything.
-    if overrides.keys() & {"array", "each_input"}:
-        plain.pop("each_input", None)
-    return _options.read_options(plain, keys, prefix)
+    return plain
+
+
+def _prefix(stage: str) -> str:
+    return f"stage.{stage[:100]}."
 
 
 def _command(value: object) -> tuple[str, ...]:
@@ -92,8 +128,9 @@ def _stage_tables(value: object) -> object:
 
 
 _TOP_KEYS = {"command": _command, "stage": _stage_tables, **JOB_OPTIONS, **STAGE_OPTIONS}
-_STAGE_KEYS: _options.Readers = {
+_OUTLINE_KEYS: _options.Readers = {
     "command": _command,
     "after": lambda value: _values.several(_values.text, value),
-    **STAGE_OPTIONS,
+    "after_each": lambda value: _values.several(_values.text, value),
 }
+_STAGE_KEYS = {**_OUTLINE_KEYS, **STAGE_OPTIONS}

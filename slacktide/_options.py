@@ -3,22 +3,25 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from itertools import islice
+from itertools import combinations, islice
 from typing import Any, TypedDict
 
 from slacktide import _values
 from slacktide._text import is_utf8, quoted
 from slacktide._validation import MAX_EACH_INPUT, MAX_PATH, is_url, suggestion
 from slacktide.errors import InvalidInput
-from slacktide.spec import JobSpec, OnShrink, StageSpec
+from slacktide.spec import JobSpec, OnShrink, Sheet, StageSpec
 
 PathLike = str | os.PathLike[str]
 Duration = str | float | timedelta
 # Options that have been read: values as the fields of a spec hold them, by the option's name.
 Settings = Mapping[str, Any]
+
+# The ways to give a stage several tasks. Each replaces the others.
+TASK_LISTS = ("array", "each_input", "each_row")
 
 _SHELL = ("bash", "-o", "pipefail", "-c")
 
@@ -46,6 +49,7 @@ class SubmitOptions(TypedDict, total=False):
     at_most_once: bool | None
     array: str | Iterable[int] | None
     each_input: PathLike | Iterable[PathLike] | None
+    each_row: PathLike | Iterable[Mapping[str, object]] | Sheet | None
     input: PathLike | Iterable[PathLike] | None
     cache: bool | None
     cwd: PathLike | None
@@ -126,6 +130,12 @@ def _each_input(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(path for group in groups for path in group))
 
 
+def _each_row(value: object) -> Sheet:
+    from slacktide._sheets import read_sheet
+
+    return read_sheet(value)
+
+
 def _job_ids(value: object) -> tuple[int, ...]:
     listed = _values.several(lambda job: str(getattr(job, "id", job)).split(","), value)
     return tuple(dict.fromkeys(_values.whole_number(job) for jobs in listed for job in jobs))
@@ -154,6 +164,7 @@ STAGE_OPTIONS: Readers = {
     "at_most_once": _values.switch,
     "array": _values.indices,
     "each_input": _each_input,
+    "each_row": _each_row,
     "input": lambda value: _values.several(_source, value),
     "cache": _values.switch,
     "file": lambda value: _values.several(_values.text, value),
@@ -188,7 +199,7 @@ def read_options(given: Mapping[str, object], readers: Readers, prefix: str = ""
                 settings[name] = readers[name](value)
         except InvalidInput as error:
             raise InvalidInput(f"{prefix}{name}: {error}") from None
-    for one, other in (("array", "each_input"), ("cwd", "scratch")):
+    for one, other in (*combinations(TASK_LISTS, 2), ("cwd", "scratch")):
         if settings.get(one) and settings.get(other):
             raise InvalidInput(f"give either {prefix}{one} or {prefix}{other}, not both")
     return settings
@@ -201,8 +212,8 @@ def apply_to_stage(stage: StageSpec, settings: Settings) -> StageSpec:
     }
     for table in {"resources", "require", "env"} & changes.keys():
         changes[table] = {**getattr(stage, table), **changes[table]}
-    if "array" in changes or "each_input" in changes:
-        changes = {"array": None, "each_input": (), **changes}
+    if not changes.keys().isdisjoint(TASK_LISTS):
+        changes = {"array": None, "each_input": (), "each_row": None, **changes}
     if "scratch" in changes:
         keep = changes.get("cwd") or stage.cwd
         changes["cwd"] = None if changes.pop("scratch") else keep or absolute(".")
@@ -216,5 +227,29 @@ def apply_to_stage(stage: StageSpec, settings: Settings) -> StageSpec:
 def apply_to_job(spec: JobSpec, settings: Settings) -> JobSpec:
     changes = {name: settings[name] for name in JOB_OPTIONS if name in settings}
     changes.pop("no_env", None)
-    stages = tuple(apply_to_stage(stage, settings) for stage in spec.stages)
+    lists = {s.name: [key for key in TASK_LISTS if getattr(s, key)] for s in spec.stages}
+    takers, rest = takers_of_task_list(spec.stages, lists, settings), without_task_list(settings)
+    stages = tuple(apply_to_stage(s, settings if s.name in takers else rest) for s in spec.stages)
     return replace(spec, stages=stages, **changes)
+
+
+def without_task_list(settings: Settings) -> Settings:
+    return {name: value for name, value in settings.items() if name not in TASK_LISTS}
+
+
+def takers_of_task_list(
+    stages: Sequence[StageSpec], own_lists: Mapping[str, Collection[str]], settings: Settings
+) -> set[str]:
+    """The stages that a job-wide list is meant for: a joint step must not run for each sample.
+
+    `own_lists` has the keys of TASK_LISTS that each stage sets itself.
+    """
+    partners = {name for stage in stages for name in stage.after_each}
+
+    def is_meant(stage: StageSpec) -> bool:
+        own = own_lists[stage.name]
+        if stage.after_each:
+            return bool(own)
+        return stage.name in partners or ("each_row" in own and "each_row" in settings)
+
+    return {stage.name for stage in list(filter(is_meant, stages)) or stages}

@@ -1,6 +1,7 @@
 """Makes a complete, checked job of what was typed and of the submitter's own process."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ _OPTIONS: _options.Readers = {
     "shell": _options.shell_command,
     "request_id": _values.text,
 }
+_COLUMN_USED = re.compile(r"\$SLACKTIDE_ROW_(\w+)|\$\{SLACKTIDE_ROW_(\w+)[}%#/]", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +48,7 @@ def prepare(work: Work, options: Mapping[str, object]) -> Submission:
             env, warnings = _inherited_env(only_path=no_env)
             spec = replace(spec, env=env)
     try:
-        check_job(spec)
+        _check_columns_used(check_job(spec))
     except InvalidInput as error:
         raise InvalidInput(f"{work}: {error}") if isinstance(work, Path) else error from None
     warnings += _unclaimed_results(spec)
@@ -69,6 +71,22 @@ def _job_of_one_stage(arguments: object, settings: _options.Settings) -> JobSpec
     return _options.apply_to_job(spec, settings)
 
 
+def _check_columns_used(stages: Sequence[StageSpec]) -> None:
+    """The shell would put nothing in the place of a mistyped column, in every task."""
+    columns: dict[str, Sequence[str]] = {}
+    for stage in stages:
+        inherited = next(filter(None, map(columns.get, stage.after_each)), ())
+        known = columns[stage.name] = stage.each_row.columns if stage.each_row else inherited
+        for found in _COLUMN_USED.finditer("\n".join(stage.command)) if known else ():
+            if (name := found[1] or found[2]) not in known:
+                who = f"stage {stage.name}" if len(stages) > 1 else "the command"
+                raise InvalidInput(
+                    f"{who} uses $SLACKTIDE_ROW_{name[:100]}, but the sheet's columns are "
+                    f"{', '.join(known[:20])}{', ...' if len(known) > 20 else ''}: correct it, "
+                    f"or write ${{SLACKTIDE_ROW_{name[:100]}-}} if it may be absent"
+                )
+
+
 def _unclaimed_results(spec: JobSpec) -> tuple[str, ...]:
     """Such a stage may be in a scratch folder without having asked for one."""
     collecting = {stage.name for stage in spec.stages if stage.collect}
@@ -76,7 +94,8 @@ def _unclaimed_results(spec: JobSpec) -> tuple[str, ...]:
         f"stage {stage.name} collects nothing, so the files that it writes in its scratch folder "
         "will be deleted"
         for stage in spec.stages
-        if collecting.intersection(stage.after) and not (stage.cwd or stage.collect or stage.stdout)
+        if collecting.intersection((*stage.after, *stage.after_each))
+        and not (stage.cwd or stage.collect or stage.stdout)
     )
 
 

@@ -20,6 +20,7 @@ MAX_RANGES_IN_ALL = 100_000
 MAX_EACH_INPUT = 100_000
 MAX_ROWS = 100_000
 MAX_COLUMNS = 1_000
+MAX_COLUMN_NAME = 100
 MAX_CELLS = 1_000_000
 MAX_ROW_BYTES = 64 * 2**10
 MAX_RETRIES = 1_000
@@ -29,7 +30,7 @@ MAX_PATH = 4_096
 MAX_NAME = 200
 
 _NAME = re.compile(r"\w[\w.@+-]{0,99}")
-_COLUMN = re.compile(r"[A-Z0-9_]{1,100}")
+_COLUMN = re.compile(f"[A-Z0-9_]{{1,{MAX_COLUMN_NAME}}}")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _IMAGE = re.compile(r"(?!.*[./:@]{2})[A-Za-z0-9](?:[\w./:@-]{0,398}\w)?", re.ASCII)
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
@@ -65,10 +66,6 @@ def stage_indices(stage: StageSpec) -> tuple[Indices, int | None]:
         return parse_array(stage.array)
     listed = stage.each_row.rows if stage.each_row else stage.each_input
     return Indices([range(1, max(len(listed), 1) + 1)]), None
-
-
-def lists_its_tasks(stage: StageSpec) -> bool:
-    return stage.array is not None or bool(stage.each_input or stage.each_row)
 
 
 def check_job(spec: JobSpec, *, managed: bool = False) -> list[StageSpec]:
@@ -119,7 +116,7 @@ def _paired(
     _check_at_most(len(stage.after_each), MAX_PARTNERS, "stages in after_each")
     if both := set(stage.after).intersection(stage.after_each):
         raise InvalidInput(f"{min(both)!r} is in both after and after_each: keep one")
-    if not lists_its_tasks(stage):
+    if stage.array is None and not (stage.each_input or stage.each_row):
         first = earlier[stage.after_each[0]]
         array = (first.array or f"1-{len(indices[first.name])}").partition("%")[0]
         stage, whose = replace(stage, array=array), f"stage {first.name!r}"
@@ -166,7 +163,7 @@ def check_stage(stage: StageSpec) -> int:
     if stage.each_row:
         if stage.array is not None or stage.each_input:
             raise InvalidInput("give either each_row, or an array or each_input, not both")
-        _check_sheet(stage.each_row)
+        check_sheet(stage.each_row)
     tasks = len(stage_indices(stage)[0])
     _check_at_most(tasks, MAX_TASKS, "tasks")
     for path in (stage.stdout, stage.stderr):
@@ -193,12 +190,14 @@ def check_command(command: Sequence[str], other_bytes: int) -> None:
 
 
 def check_sheet_size(rows: int, columns: int) -> None:
-    _check_at_most(rows, MAX_ROWS, "rows in a sheet")
-    _check_at_most(columns, MAX_COLUMNS, "columns in a sheet")
-    _check_at_most(rows * columns, MAX_CELLS, "cells in a sheet")
+    if rows > MAX_ROWS or columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
+        raise InvalidInput(
+            f"the sheet is above the limit of {MAX_ROWS:,} rows, {MAX_COLUMNS:,} columns or "
+            f"{MAX_CELLS:,} cells: split it"
+        )
 
 
-def _check_sheet(sheet: Sheet) -> None:
+def check_sheet(sheet: Sheet) -> None:
     width = len(sheet.columns)
     check_sheet_size(len(sheet.rows), width)
     if not (width and sheet.rows):

@@ -75,7 +75,8 @@ def unended(
 def ended(task: Task, stage: str) -> Explanation:
     reason = task.cause.reason if task.cause else None
     remedy = _REMEDIES.get(reason, "run `slacktide retry {job}`") if reason else ""
-    verdict = Verdict(reason or task.state, task.story[-1].cause, remedy.format(job=task.job))
+    summary = f"{task.item}: {task.story[-1].cause}" if task.item else task.story[-1].cause
+    verdict = Verdict(reason or task.state, summary, remedy.format(job=task.job))
     attempt = task.attempt
     node, chance = (attempt.node, attempt.chance) if attempt else ("", None)
     indices = Indices.of([task.index])
@@ -144,6 +145,14 @@ def _waiting_as_a_stage(
         verdict = _behind_namesakes(cluster, manager.record)
     elif stage.record.blocked:
         verdict = _blocked(manager, stage)
+    elif (not_before := manager.record.not_before) is not None:
+        verdict = Verdict(
+            "restored",
+            "the cluster was restored from a backup, and its tasks may still run on nodes that "
+            "have not heard of that",
+            f"it starts in {format_duration(max(not_before - now, 0))}, "
+            "when their leases have ended",
+        )
     elif not stage.ready:
         verdict = Verdict(
             "array_limit",
@@ -218,6 +227,12 @@ def _placed_verdict(cluster: Cluster, live: Live, now: float) -> Verdict:
         return _suspended(cluster, live, now)
     if live.awaits_command:
         return Verdict("granted", f"its place on {attempt.node} waits for the job's own manager")
+    if attempt.follows:
+        return Verdict(
+            "queued",
+            f"it is queued on {attempt.node} behind other short tasks",
+            "it starts when they have ended, or is placed afresh if they take long",
+        )
     if task.state is TaskState.ASSIGNED:
         return Verdict("assigned", f"{attempt.node} is fetching its inputs or making room for it")
     placing = (step.cause for step in reversed(task.story) if step.state is TaskState.ASSIGNED)

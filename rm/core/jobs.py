@@ -44,6 +44,7 @@ class Jobs:
         self.managers: dict[int, JobManager] = {}
         self.next_id = next_id
         self.expires_at = Deadlines[int]()
+        self.starts_at = Deadlines[int]()
         self.namesakes = Namesakes()
         self.quota = Quota()
         self._shared = shared
@@ -192,7 +193,7 @@ class Jobs:
     def set_held(self, manager: JobManager, held: bool, now: float) -> None:
         manager.record.held = held
         manager.save()
-        self._shared.scheduler.set_held(manager.job, held, now)
+        self._shared.scheduler.set_held(manager.job, manager.record.withheld, now)
 
     def set_priority(self, manager: JobManager, priority: int, by: Submitter) -> None:
         if priority > manager.record.priority or priority < 1:
@@ -220,6 +221,10 @@ class Jobs:
         self._set_expiry(manager)
 
     def expire(self, now: float) -> None:
+        for job in self.starts_at.pop_due(now):
+            manager = self.managers[job]
+            manager.record.not_before = None
+            self.set_held(manager, manager.record.held, now)
         for job in self.expires_at.pop_due(now):
             queue = self.managers[job].job.queue
             limit = format_duration(queue.settings.max_job_seconds or 0)
@@ -265,6 +270,7 @@ class Jobs:
         if record.request_id:
             self._by_request[record.user, record.request_id] = record.id
         self.namesakes.add(record)
+        self.starts_at.set(record.id, record.not_before)
         self._set_expiry(manager)
         return manager
 
@@ -274,6 +280,7 @@ class Jobs:
         self.namesakes.remove(manager.record)
         self.quota.release(manager.record.user, job)
         self.expires_at.set(job, None)
+        self.starts_at.set(job, None)
         self._ended[job] = self.managers.pop(job).stored()
 
     def _queue_of(self, record: JobRecord) -> Queue:

@@ -33,6 +33,7 @@ _FLAGS = {
         ("--priority", "1..5", "5 is the most urgent. The default is 3."),
         ("--array", "RANGE", "A task for each index: 1-100, 1,3,5-9, 0-99:10, 1-100%8."),
         ("--each-input", "GLOB...", "A task for each file, named in SLACKTIDE_INPUT."),
+        ("--each-row", "SHEET.csv", "A task for each row, found in SLACKTIDE_ROW_<COLUMN>."),
         ("--after", "ID...", "Start once this job has succeeded."),
         ("--after-any", "ID...", "Start once this job has ended, in any way."),
         ("--singleton", "", "Start once your earlier jobs of this name have ended."),
@@ -136,6 +137,7 @@ def submit(work: Work, wait: bool, **options: object) -> None:
       slacktide submit --cores 8 --estimate 2h -- ./simulate --shot 12
       slacktide submit --array 1-100 --shell './trial --seed $SLACKTIDE_TASK'
       slacktide submit --each-input 'logs/*.txt' --shell 'gzip "$SLACKTIDE_INPUT"'
+      slacktide submit --each-row samples.csv --shell './align "$SLACKTIDE_ROW_SAMPLE"'
       slacktide submit --wait job.toml
     """
     submission = _prepared(work, options)

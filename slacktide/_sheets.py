@@ -1,0 +1,158 @@
+"""Sample sheets, as spreadsheets save them or as Python programs hold them."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+
+from slacktide import _values
+from slacktide._sheet_layout import (
+    SEPARATORS,
+    Row,
+    find_header,
+    find_separator,
+    head_of,
+    is_comment,
+    rows_of,
+)
+from slacktide._text import printable, quoted
+from slacktide._units import format_size
+from slacktide._validation import MAX_COLUMN_NAME, MAX_ROWS, check_sheet, check_sheet_size
+from slacktide.errors import InvalidInput
+from slacktide.spec import Sheet
+
+MAX_SHEET_BYTES = 8 * 2**20
+# Some spreadsheets save all of their million rows, empty or not.
+MAX_LINES = 1_100_000
+
+# How .xlsx and .ods files begin, and .xls files.
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_DECLARED = re.compile(r'"?sep=([^\n"])"?[,;\t ]*$', re.IGNORECASE | re.MULTILINE)
+
+
+def read_sheet(value: object) -> Sheet:
+    """From a path, or from a mapping for each row."""
+    if isinstance(value, Sheet):
+        return value
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        return _from_mappings(list(islice(value, MAX_ROWS + 1)))
+    path = os.path.expanduser(_values.text(value))
+    try:
+        return parse_sheet(_text_of(path))
+    except InvalidInput as error:
+        raise InvalidInput(f"{printable(path[:200])}: {error}") from None
+
+
+def parse_sheet(text: str) -> Sheet:
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if text.count("\n") > MAX_LINES:
+        raise InvalidInput(f"it has more than the limit of {MAX_LINES:,} lines")
+    if declared := _DECLARED.match(text):
+        separator, text = declared[1], text[declared.end() :]
+    else:
+        separator = find_separator(text)
+    if not (head := head_of(text, separator) or list(rows_of(text, separator))):
+        raise InvalidInput("it is empty: write a header, and a row for each task")
+    header = find_header(head, separator)
+    check_sheet_size(0, len(header.cells))
+    named = [place for place, name in enumerate(header.cells) if name]
+    columns = _column_names([header.cells[place] for place in named])
+    rows: list[tuple[str, ...]] = []
+    for row in _body(rows_of(text, separator), header, separator):
+        cells = [*row.cells, *[""] * (len(header.cells) - len(row.cells))]
+        rows.append(tuple(cells[place] for place in named))
+        check_sheet_size(len(rows), len(columns))
+    if not rows:
+        raise InvalidInput(f"there is no row below the header in line {header.line}")
+    return _checked(columns, rows)
+
+
+def _text_of(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_SHEET_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise InvalidInput(f"cannot read it: {getattr(error, 'strerror', error)}") from None
+    if content.startswith(_WORKBOOKS):
+        raise InvalidInput("this is a workbook, such as .xlsx: save the sheet as CSV UTF-8")
+    if len(content) > MAX_SHEET_BYTES:
+        raise InvalidInput(f"it is above the limit of {format_size(MAX_SHEET_BYTES)}: split it")
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidInput("it is not UTF-8 text: save it as CSV UTF-8") from None
+    if "\0" in text:
+        raise InvalidInput("it holds a NUL character, which no variable can: save it as CSV UTF-8")
+    return text
+
+
+def _body(rows: Iterable[Row], header: Row, separator: str) -> Iterator[Row]:
+    # Data frames are saved with their index first, in a column that has no name.
+    unnamed = [place for place, name in enumerate(header.cells) if place and not name]
+    for row in rows:
+        if row.line <= header.line or row.cells == header.cells:
+            continue
+        if is_comment(row) and row.filled == 1 < header.filled:
+            continue
+        if len(row.cells) > len(header.cells):
+            raise InvalidInput(
+                f"line {row.line} has {len(row.cells):,} cells, but the header in line "
+                f"{header.line} has {len(header.cells):,}: name each column, put quotes round a "
+                f"value that holds {separator!r}, or remove a title"
+            )
+        if stray := next((p for p in unnamed if p < len(row.cells) and row.cells[p]), None):
+            raise InvalidInput(f"line {row.line} has a value in column {stray + 1}: name it")
+        if row.cells[0].startswith("# ") or (header.filled > 1 and _is_note(row)):
+            raise InvalidInput(
+                f"line {row.line} could be a note or a row, {quoted(row.cells[0])}: "
+                "remove it, or write it as the other rows are"
+            )
+        yield row
+
+
+def _is_note(row: Row) -> bool:
+    """Such as a footer, or a row that was typed with another separator."""
+    if len(row.cells) > 1:
+        return False
+    is_phrase = any(mark in row.cells[0] for mark in (" ", *SEPARATORS))
+    return is_phrase and (row.after_gap or row.width == 1)
+
+
+def _from_mappings(given: Sequence[object]) -> Sheet:
+    mappings = [row for row in given if isinstance(row, Mapping)]
+    if not given or len(mappings) < len(given):
+        raise InvalidInput("expected the path of one sheet, or a list with a dict for each row")
+    names = list(dict.fromkeys(name for row in mappings for name in row))
+    check_sheet_size(len(mappings), len(names))
+    rows = [
+        tuple("" if row.get(name) is None else _values.text(row[name]) for name in names)
+        for row in mappings
+    ]
+    return _checked(_column_names([_values.text(name) for name in names]), rows)
+
+
+def _column_names(typed: Sequence[str]) -> tuple[str, ...]:
+    """As a shell can spell them: `Read 1 (bp)` is READ_1_BP, and `Größe` is GROSSE."""
+    names: dict[str, str] = {}
+    for cell in typed:
+        letters = unicodedata.normalize("NFKD", cell).upper()
+        plain = "".join(char for char in letters if not unicodedata.combining(char))
+        name = "_".join(re.findall("[A-Z0-9_]+", plain))
+        if not 0 < len(name) <= MAX_COLUMN_NAME:
+            raise InvalidInput(
+                f"the column {quoted(cell)} cannot name a variable: "
+                f"rename it with 1 to {MAX_COLUMN_NAME} of A-Z, 0-9 and _"
+            )
+        if name in names:
+            raise InvalidInput(
+                f"the columns {quoted(names[name])} and {quoted(cell)} would both be "
+                f"SLACKTIDE_ROW_{name}: rename one"
+            )
+        names[name] = cell
+    return tuple(names)
+
+
+def _checked(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Sheet:
+    check_sheet(sheet := Sheet(columns=columns, rows=tuple(rows)))
+    return sheet
