@@ -62,10 +62,13 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         states = _states(request.states, JOB_STATES_BY_NUMBER)
         [before] = lookup.page_numbers(request.page_token, 1)
         size = lookup.page_size(request.page_size)
-        found = await self._runtime.read(lambda r: r.jobs(request.user, states, before, size + 1))
+        found = await self._runtime.read(
+            lambda reader: reader.jobs(request.user, states, before, size + 1, request.ended_after)
+        )
         return pb.ListJobsResponse(
             jobs=map(replies.job_to, found[:size]),
             next_page_token=str(found[size - 1].id) if len(found) > size else "",
+            caller=self._guard.caller(context).name,
         )
 
     async def ListTasks(
