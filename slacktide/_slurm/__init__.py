@@ -1,0 +1,6 @@
+"""Slurm's commands, as clients of a Slacktide server. docs/slurm.md says what they honour."""
+
+COMMANDS = ("sacct", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun")
+CLUSTER_NAME = "slacktide"
+# The release whose output the commands copy.
+SLURM_VERSION = "22.05.8"

@@ -1,0 +1,53 @@
+"""What each launcher runs, with its own path as the first argument.
+
+Engines start these commands often and give them little time, so none of them imports click.
+"""
+
+import importlib
+import io
+import os
+import signal
+import sys
+from pathlib import Path
+
+from slacktide._slurm.options import Answer
+from slacktide._text import is_utf8, printable
+from slacktide.errors import InvalidInput, SlacktideError
+
+
+def _run(launcher: Path, arguments: list[str]) -> int:
+    # A step passes its arguments on as they are.
+    if launcher.name != "srun" and not all(map(is_utf8, arguments)):
+        raise InvalidInput("an argument is not UTF-8 text: rename or convert it")
+    command = importlib.import_module(f"slacktide._slurm.{launcher.name}")
+    try:
+        return int(command.main(arguments))
+    except Answer as answer:
+        print(answer)
+        return 0
+    finally:
+        sys.stdout.flush()
+
+
+def main() -> int:
+    del sys.argv[0]
+    launcher = Path(sys.argv[0])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return _run(launcher, sys.argv[1:])
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except SlacktideError as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    print(f"{launcher.name}: error: {printable(message.splitlines()[0])}", file=sys.stderr)
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

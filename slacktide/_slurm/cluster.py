@@ -1,0 +1,209 @@
+"""What Slurm's commands ask the server."""
+
+import contextlib
+import functools
+import os
+import pwd
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from slacktide import _replies
+from slacktide._connection import Connection
+from slacktide._slurm.records import Record, Size, as_one_task, bracketed
+from slacktide._slurm.values import JobId
+from slacktide._wire import TASK_STATES
+from slacktide.api.v1 import cluster_pb2, jobs_pb2
+from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
+from slacktide.api.v1.jobs_pb2_grpc import JobsStub
+from slacktide.errors import NotFound
+from slacktide.results import JobStatus, NodeStatus
+from slacktide.spec import TaskState
+
+# The names of a job's one stage.
+ARRAY, BATCH, STEP = "array", "batch", "step"
+# Slurm's MinJobAge: how long squeue can still show a job that has ended.
+RECENT_SECONDS = 300
+
+# Of the tasks of an array that have not started, a listing names this many in each state.
+_MOST_NAMED = 10_000
+_BEFORE_A_START = (TaskState.BLOCKED, TaskState.PENDING, TaskState.CANCELLED, TaskState.FAILED)
+_ACTIVE = [state for state in TaskState if not state.ended]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Selection:
+    """An empty field picks all."""
+
+    ids: Sequence[JobId] = ()
+    users: Collection[str] = ()
+    names: Collection[str] = ()
+    partitions: Collection[str] = ()
+    # Does not apply to jobs that are picked by id.
+    ended_after: float = 0.0
+
+
+def login_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())
+
+
+def partitions(connection: Connection) -> list[str]:
+    """The queues that take jobs."""
+    request = cluster_pb2.ListQueuesRequest()
+    queues = connection.call(ClusterStub, lambda cluster: cluster.ListQueues, request).queues
+    parents = {queue.parent for queue in queues}
+    return [queue.name for queue in queues if queue.name not in parents]
+
+
+def queue_named(partition: str, queues: Sequence[str]) -> str | None:
+    """By its full path or, as the server allows, by a last part that only one has."""
+    found = [queue for queue in queues if queue.rpartition(".")[2] == partition]
+    return partition if partition in queues else found[0] if len(found) == 1 else None
+
+
+def nodes(connection: Connection) -> list[NodeStatus]:
+    request = cluster_pb2.ListNodesRequest()
+    pages = connection.pages(ClusterStub, lambda cluster: cluster.ListNodes, request)
+    return [_replies.node_status(node) for page in pages for node in page.nodes]
+
+
+def feature(label: str, value: str) -> str:
+    """What --constraint calls a node's label."""
+    return label if value == "true" else value
+
+
+def jobs(connection: Connection, selection: Selection) -> list[tuple[JobStatus, str]]:
+    """Oldest first, each with the indices that were asked for. Unknown ids are left out."""
+    users = {_user(connection, name) for name in selection.users}
+    queues = _queues(connection, selection.partitions)
+    return [
+        (job, tasks)
+        for job, tasks in sorted(_candidates(connection, selection, users), key=lambda j: j[0].id)
+        if job.user in (users or [job.user])
+        and job.name in (selection.names or [job.name])
+        and job.queue in (queues or [job.queue])
+    ]
+
+
+def records(
+    connection: Connection, selection: Selection, *, expand: bool = False, active: bool = False
+) -> Iterator[Record]:
+    """`expand` gives each task that has not started a record. `active` spares the ended ones."""
+    for job, tasks in jobs(connection, selection):
+        # It may have been pruned since it was listed.
+        with contextlib.suppress(NotFound):
+            yield from _JobReader(connection, job, tasks).records(expand, active)
+
+
+def _user(connection: Connection, name: str) -> str:
+    """Engines ask for their Unix account, which the server may know by another name."""
+    if name not in (login_name(), str(os.geteuid())):
+        return name
+    request = jobs_pb2.ListJobsRequest(page_size=1)
+    return connection.call(JobsStub, lambda jobs: jobs.ListJobs, request).caller or name
+
+
+def _queues(connection: Connection, asked: Collection[str]) -> set[str]:
+    """A job for an unknown partition may be in any queue, so asking for one picks all."""
+    known = partitions(connection) if asked else []
+    queues = [queue_named(partition, known) for partition in asked]
+    return set(filter(None, queues)) if all(queues) else set()
+
+
+def _candidates(
+    connection: Connection, selection: Selection, users: Collection[str]
+) -> Iterator[tuple[JobStatus, str]]:
+    picked: dict[int, list[str]] = {}
+    for job, tasks in selection.ids:
+        picked.setdefault(job, []).append(tasks)
+    for job, parts in picked.items():
+        with contextlib.suppress(NotFound):
+            yield _replies.job_status(_get(connection, job)), ",".join(parts) if all(parts) else ""
+    for user in () if picked else users or [""]:
+        request = jobs_pb2.ListJobsRequest(user=user, ended_after=selection.ended_after)
+        for page in connection.pages(JobsStub, lambda jobs: jobs.ListJobs, request):
+            yield from ((_replies.job_status(listed), "") for listed in page.jobs)
+
+
+def _get(connection: Connection, job: int) -> jobs_pb2.Job:
+    return connection.call(JobsStub, lambda jobs: jobs.GetJob, jobs_pb2.GetJobRequest(job=job))
+
+
+class _JobReader:
+    def __init__(self, connection: Connection, job: JobStatus, tasks: str) -> None:
+        self._connection, self._job, self._picked = connection, job, tasks
+        self._total = sum(job.counts.values())
+        self._size: Callable[[], Size] = functools.cache(self._read_size)
+
+    def records(self, expand: bool, active: bool) -> Iterator[Record]:
+        if self._total != 1 and len(self._stages) != 1:
+            task = as_one_task(self._job, time.time())
+            yield Record(job=self._job, task=task, indices=None, size=self._size)
+            return
+        unstarted: dict[tuple[int, str], list[jobs_pb2.Task]] = {}
+        for listed in self._tasks(expand, _ACTIVE if active else []):
+            if self._total == 1 and listed.stage != ARRAY:
+                yield self._record(listed, None)
+            elif listed.attempts or expand:
+                yield self._record(listed, str(listed.index))
+            else:
+                unstarted.setdefault((listed.state, listed.reason), []).append(listed)
+        for group in unstarted.values():
+            indices = [task.index for task in group[:_MOST_NAMED]]
+            alone = self._picked.isdigit()
+            text = self._picked if alone else bracketed(indices, more=len(group) > _MOST_NAMED)
+            yield self._record(group[0], text)
+
+    def _tasks(self, expand: bool, states: Sequence[TaskState]) -> Iterable[jobs_pb2.Task]:
+        if expand or self._total <= _MOST_NAMED:
+            return self._list(states)
+        found = {
+            task.index: task
+            for state in _BEFORE_A_START
+            if state in (states or [state])
+            for task in islice(self._list([state]), _MOST_NAMED + 1)
+        }
+        # Last, so that a task that starts meanwhile is not missed.
+        return (found | {task.index: task for task in self._list(states, attempted=True)}).values()
+
+    def _list(
+        self, states: Iterable[TaskState], *, attempted: bool = False
+    ) -> Iterator[jobs_pb2.Task]:
+        request = jobs_pb2.ListTasksRequest(
+            job=self._job.id,
+            filter=jobs_pb2.TaskFilter(tasks=self._picked),
+            states=[TASK_STATES[state] for state in states],
+            attempted=attempted,
+        )
+        for page in self._connection.pages(JobsStub, lambda jobs: jobs.ListTasks, request):
+            yield from page.tasks
+
+    def _record(self, task: jobs_pb2.Task, indices: str | None) -> Record:
+        return Record(
+            job=self._job,
+            task=_replies.task_status(task),
+            indices=indices,
+            cpu_seconds=task.cpu_seconds if task.HasField("cpu_seconds") else None,
+            peak_memory_bytes=task.peak_memory_bytes or None,
+            size=self._size,
+        )
+
+    @functools.cached_property
+    def _stages(self) -> Sequence[jobs_pb2.Stage]:
+        return _get(self._connection, self._job.id).stages
+
+    def _read_size(self) -> Size:
+        stage = max(self._stages, key=lambda stage: stage.millicores, default=jobs_pb2.Stage())
+        is_ours = stage.name in (ARRAY, BATCH, STEP) and stage.command[:2] == ["/bin/bash", "-pc"]
+        return Size(
+            cores=-(-stage.millicores // 1000),
+            memory_bytes=stage.memory_bytes or None,
+            resources=dict(stage.resources),
+            time_limit_seconds=stage.time_limit_seconds or None,
+            cwd=stage.cwd,
+            script="".join(stage.command[3:4] if is_ours else stage.command[:1]),
+        )

@@ -1,0 +1,160 @@
+"""Jobs and tasks as Slurm would list them."""
+
+import enum
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from slacktide._indices import Indices
+from slacktide._slurm.values import TASK_ID_FACTOR
+from slacktide._text import quoted
+from slacktide.errors import InvalidInput
+from slacktide.results import JobStatus, TaskStatus
+from slacktide.spec import JobState, TaskState
+
+
+class State(enum.StrEnum):
+    PENDING = "PD"
+    RUNNING = "R"
+    SUSPENDED = "S"
+    COMPLETED = "CD"
+    CANCELLED = "CA"
+    FAILED = "F"
+    TIMEOUT = "TO"
+    NODE_FAIL = "NF"
+    OUT_OF_MEMORY = "OOM"
+
+
+ACTIVE = frozenset({State.PENDING, State.RUNNING, State.SUSPENDED})
+# Scripts may ask for these, but no job is ever in one. Engines take PREEMPTED for a failure.
+_OTHER_STATES = {
+    *("COMPLETING", "CG", "CONFIGURING", "CF", "PREEMPTED", "PR", "BOOT_FAIL", "BF", "DEADLINE"),
+    *("DL", "REQUEUED", "RQ", "REQUEUE_HOLD", "RH", "RESIZING", "RS", "REVOKED", "RV", "STOPPED"),
+    *("ST", "SPECIAL_EXIT", "SE", "STAGE_OUT", "SO", "SIGNALING", "SI"),
+}
+_BY_STATE = {
+    TaskState.RUNNING: State.RUNNING,
+    TaskState.SUSPENDED: State.SUSPENDED,
+    TaskState.SUCCEEDED: State.COMPLETED,
+    TaskState.FAILED: State.FAILED,
+    TaskState.CANCELLED: State.CANCELLED,
+    TaskState.LOST: State.NODE_FAIL,
+}
+_BY_REASON = {
+    "time_limit": State.TIMEOUT,
+    "job_time_limit": State.TIMEOUT,
+    "out_of_memory": State.OUT_OF_MEMORY,
+}
+_REASONS = {
+    State.TIMEOUT: "TimeLimit",
+    State.NODE_FAIL: "NodeDown",
+    State.OUT_OF_MEMORY: "OutOfMemory",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Size:
+    """What each task of a job asked for."""
+
+    cores: int
+    memory_bytes: int | None
+    resources: Mapping[str, int]
+    time_limit_seconds: float | None
+    cwd: str
+    script: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Record:
+    """A job, a task of an array, or the tasks of an array that have not started."""
+
+    job: JobStatus
+    # The first, if there are several.
+    task: TaskStatus
+    # None if the job is no array. Several are in brackets.
+    indices: str | None
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    # Asks the server, and only if a column needs it.
+    size: Callable[[], Size]
+
+    @property
+    def id(self) -> str:
+        return str(self.job.id) if self.indices is None else f"{self.job.id}_{self.indices}"
+
+    @property
+    def raw_id(self) -> int:
+        is_task = self.indices is not None and self.indices.isdigit()
+        return self.job.id * TASK_ID_FACTOR + self.task.index if is_task else self.job.id
+
+    @property
+    def state(self) -> State:
+        if self.task.state in (TaskState.FAILED, TaskState.CANCELLED):
+            return _BY_REASON.get(self.task.reason or "", _BY_STATE[self.task.state])
+        return _BY_STATE.get(self.task.state, State.PENDING)
+
+    @property
+    def reason(self) -> str:
+        if self.task.state is TaskState.ASSIGNED:
+            return "None"
+        if self.state is State.PENDING:
+            blocked = self.task.state is TaskState.BLOCKED
+            return "JobHeldUser" if self.job.held else "Dependency" if blocked else "Resources"
+        if self.state is State.FAILED:
+            return "NonZeroExitCode" if self.task.reason == "exit_code" else "JobLaunchFailure"
+        if self.task.reason == "dependency":
+            return "DependencyNeverSatisfied"
+        return _REASONS.get(self.state, "None")
+
+    # A requeued task still carries its last attempt, of which Slurm would show nothing.
+    @property
+    def node(self) -> str:
+        return "" if self.state is State.PENDING else self.task.node or ""
+
+    @property
+    def started_at(self) -> float | None:
+        return None if self.state is State.PENDING else self.task.started_at
+
+    @property
+    def run_seconds(self) -> int:
+        return 0 if self.state is State.PENDING else int(self.task.run_seconds)
+
+    @property
+    def exit_code(self) -> str:
+        """CODE:SIGNAL."""
+        if self.state is State.FAILED:
+            return f"{self.task.exit_code or 1}:0"
+        return "0:125" if self.state is State.OUT_OF_MEMORY else "0:0"
+
+
+def parse_states(words: Iterable[str]) -> frozenset[State]:
+    states: set[State] = set()
+    for word in words:
+        name = word.upper()
+        found = {state for state in State if name in (state.name, state.value, "ALL")}
+        if not found and name not in _OTHER_STATES:
+            raise InvalidInput(f"Invalid job state {quoted(word)}: use {', '.join(State)} or all")
+        states |= found
+    return frozenset(states)
+
+
+def bracketed(indices: Iterable[int], *, more: bool) -> str:
+    return f"[{Indices.of(indices).describe(1000)}{',...' if more else ''}]"
+
+
+def as_one_task(job: JobStatus, now: float) -> TaskStatus:
+    """Stands for a job of several stages, which Slurm has no way to show."""
+    waiting = job.state is JobState.PENDING and TaskState.PENDING not in job.counts
+    return TaskStatus(
+        stage="",
+        index=0,
+        state=TaskState.BLOCKED if waiting else TaskState(job.state),
+        node=None,
+        attempts=0,
+        exit_code=None,
+        reason="exit_code" if job.state is JobState.FAILED else None,
+        detail=None,
+        started_at=job.started_at,
+        ended_at=job.ended_at,
+        run_seconds=(job.ended_at or now) - job.started_at if job.started_at else 0,
+        suspended_seconds=0,
+    )

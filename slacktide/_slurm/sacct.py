@@ -1,0 +1,219 @@
+"""sacct."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from slacktide._client import connect
+from slacktide._slurm import CLUSTER_NAME, cluster
+from slacktide._slurm.options import Answer, Given, Options, listed
+from slacktide._slurm.records import Record, State, parse_states
+from slacktide._slurm.selection import read_selection
+from slacktide._slurm.values import format_elapsed, format_memory, format_moment, parse_moment
+from slacktide._text import printable, quoted
+from slacktide.errors import InvalidInput
+
+OPTIONS = Options(
+    "sacct [OPTIONS]",
+    """j|jobs= u|user= a|allusers name= r|partition= s|state= S|starttime= E|endtime=
+    X|allocations o|format= b|brief l|long n|noheader p|parsable P|parsable2 delimiter= units=
+    array e|helpformat""",
+    "M|clusters= L|allclusters local D|duplicates noconvert v|verbose fields=",
+)
+_DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
+_BRIEF = "JobID,State,ExitCode"
+_LONG = "JobID,JobIDRaw,JobName,Partition,MaxRSS,NTasks,AllocCPUS,Elapsed,State,ExitCode,ReqMem"
+
+
+class Line(NamedTuple):
+    record: Record
+    # Slurm lists a job's script again as a step, and only there says what it used.
+    step: bool
+    # K, M, G or T, or empty for the usual one.
+    unit: str
+
+
+class Field(NamedTuple):
+    # Below 0 aligns it to the left.
+    width: int
+    cell: Callable[[Line], object]
+
+
+def _of_job(cell: Callable[[Record], object]) -> Callable[[Line], object]:
+    return lambda line: "" if line.step else cell(line.record)
+
+
+def _state(line: Line) -> str:
+    state = line.record.state
+    return State.CANCELLED.name if line.step and state is State.TIMEOUT else state.name
+
+
+def _exit_code(line: Line) -> str:
+    code = line.record.task.exit_code or 0
+    if line.step and _state(line) == State.CANCELLED.name:
+        return f"0:{code - 128}" if code > 128 else f"{code}:0"
+    return line.record.exit_code
+
+
+def _memory(size: int | None, unit: str) -> str:
+    if size and unit:
+        return f"{size / 1024 ** (1 + 'KMGT'.index(unit)):.2f}".removesuffix(".00") + unit
+    return format_memory(size) if size else ""
+
+
+def _peak(line: Line) -> str:
+    peak = line.record.peak_memory_bytes
+    return _memory(peak // 1024 * 1024, line.unit or "K") if line.step and peak else ""
+
+
+def _tres(line: Line) -> str:
+    size = line.record.size()
+    named = [f"gres/{name}={count}" for name, count in size.resources.items()]
+    memory = [f"mem={_memory(size.memory_bytes, line.unit)}"] if size.memory_bytes else []
+    billing = [] if line.step else [f"billing={size.cores}"]
+    return ",".join([*billing, f"cpu={size.cores}", *named, *memory, "node=1"])
+
+
+def _total_cpu(line: Line) -> str:
+    seconds = line.record.cpu_seconds or 0
+    if 0 < seconds < 3600:
+        return f"{format_elapsed(seconds)[3:]}.{int(seconds % 1 * 1000):03}"
+    return format_elapsed(seconds)
+
+
+def _limit_minutes(record: Record) -> object:
+    limit = record.size().time_limit_seconds
+    return int(-(-limit // 60)) if limit else "UNLIMITED"
+
+
+def _core_seconds(line: Line) -> int:
+    return line.record.run_seconds * line.record.size().cores
+
+
+def _submitted(line: Line) -> str:
+    return format_moment(line.record.started_at if line.step else line.record.job.submitted_at, "")
+
+
+FIELDS = {
+    "AllocCPUS": Field(10, lambda line: line.record.size().cores),
+    "AllocNodes": Field(10, lambda line: 1),
+    "AllocTRES": Field(10, lambda line: _tres(line) if line.record.node else ""),
+    "Cluster": Field(10, lambda line: CLUSTER_NAME),
+    "CPUTime": Field(10, lambda line: format_elapsed(_core_seconds(line))),
+    "CPUTimeRAW": Field(10, _core_seconds),
+    "DerivedExitCode": Field(15, _of_job(lambda record: "0:0")),
+    "Elapsed": Field(10, lambda line: format_elapsed(line.record.run_seconds)),
+    "ElapsedRaw": Field(10, lambda line: line.record.run_seconds),
+    "End": Field(19, lambda line: format_moment(line.record.task.ended_at, "Unknown")),
+    "ExitCode": Field(8, _exit_code),
+    "JobID": Field(-12, lambda line: line.record.id + ".batch" * line.step),
+    "JobIDRaw": Field(-12, lambda line: str(line.record.raw_id) + ".batch" * line.step),
+    "JobName": Field(10, lambda line: "batch" if line.step else line.record.job.name),
+    "MaxRSS": Field(10, _peak),
+    "NCPUS": Field(10, lambda line: line.record.size().cores),
+    "NNodes": Field(8, lambda line: 1),
+    "NodeList": Field(15, lambda line: line.record.node or "None assigned"),
+    "NTasks": Field(8, lambda line: 1 if line.step else ""),
+    "Partition": Field(10, _of_job(lambda record: record.job.queue)),
+    "Priority": Field(10, _of_job(lambda record: record.job.priority)),
+    "Reason": Field(22, _of_job(lambda record: record.reason)),
+    "ReqCPUS": Field(8, lambda line: line.record.size().cores),
+    "ReqMem": Field(
+        10, lambda line: "" if line.step else _memory(line.record.size().memory_bytes, line.unit)
+    ),
+    "ReqNodes": Field(8, lambda line: 1),
+    "ReqTRES": Field(10, lambda line: "" if line.step else _tres(line)),
+    "Start": Field(19, lambda line: format_moment(line.record.started_at, "Unknown")),
+    "State": Field(10, _state),
+    "Submit": Field(19, _submitted),
+    "Suspended": Field(10, lambda line: format_elapsed(line.record.task.suspended_seconds)),
+    "Timelimit": Field(10, _of_job(lambda r: format_elapsed(r.size().time_limit_seconds))),
+    "TimelimitRaw": Field(10, _of_job(_limit_minutes)),
+    "TotalCPU": Field(10, _total_cpu),
+    "User": Field(9, _of_job(lambda record: record.job.user)),
+    "WorkDir": Field(20, _of_job(lambda record: record.size().cwd)),
+    # Slacktide keeps none of these, and Slurm too leaves empty what it has not gathered.
+    **dict.fromkeys(
+        ("Account", "AveCPU", "AveRSS", "AveVMSize", "MaxVMSize", "QOS", "SystemCPU", "UserCPU"),
+        Field(10, lambda line: ""),
+    ),
+    **dict.fromkeys(("MaxDiskRead", "MaxDiskWrite"), Field(12, lambda line: "")),
+    "Comment": Field(14, lambda line: ""),
+}
+
+
+def main(arguments: list[str]) -> int:
+    given = OPTIONS.parse_all(arguments)
+    if "helpformat" in given:
+        raise Answer("\n".join(sorted(FIELDS)))
+    unit = given.get("units", "").upper()
+    if unit not in ("", "K", "M", "G", "T"):
+        raise InvalidInput(f"--units takes K, M, G or T, not {quoted(unit)}")
+    default = _BRIEF if "brief" in given else _LONG if "long" in given else None
+    wanted = given.get("format") or given.get("fields") or default or os.environ.get("SACCT_FORMAT")
+    columns = [read_column(item) for item in listed(wanted or _DEFAULT)]
+    lines = (
+        Line(record, step, unit)
+        for record in _records(given)
+        for step in ((False, True) if record.node and "allocations" not in given else (False,))
+    )
+    _print(columns, lines, given)
+    return 0
+
+
+def read_column(item: str) -> tuple[str, Field]:
+    """Such as `jobname%-30`. The start of a name will do."""
+    match = re.fullmatch(r"(\w+)(?:%(-?[0-9]{1,4}))?", item.lower())
+    for name in sorted(FIELDS, key=str.lower):
+        if match and name.lower().startswith(match[1]):
+            return name, FIELDS[name]._replace(width=int(match[2] or 0) or FIELDS[name].width)
+    raise InvalidInput(f"Invalid field requested: {quoted(item)}. --helpformat lists them")
+
+
+def _records(given: Given) -> Iterator[Record]:
+    now = time.time()
+    ids = given.get("jobs", "")
+    since = parse_moment(given.get("starttime", "today"), now)
+    if ids and "starttime" not in given:
+        since = 0
+    # "now" must take in the present second, and a server whose clock is ahead.
+    end = given.get("endtime", "now")
+    until = float("inf") if end.lower() == "now" else parse_moment(end, now)
+    if not (ids or given.keys() & {"user", "allusers"}):
+        given = {**given, "me": ""}
+    states = parse_states(listed(given.get("state") or "all"))
+    found = cluster.records(connect(), read_selection(given, ids, since), expand="array" in given)
+    return (
+        record
+        for record in found
+        if record.state in states
+        and record.job.submitted_at <= until
+        and (record.task.ended_at or since) >= since
+    )
+
+
+def _print(columns: list[tuple[str, Field]], lines: Iterable[Line], given: Given) -> None:
+    delimiter = given.get("delimiter", "|")
+    parsable = given.keys() & {"parsable", "parsable2"}
+    widths = [field.width for _, field in columns]
+
+    def show(cells: Iterable[str]) -> None:
+        if parsable:
+            print(delimiter.join(cells) + ("" if "parsable2" in given else delimiter))
+        else:
+            print("".join(map(_fitted, cells, widths)))
+
+    if "noheader" not in given:
+        show(name if parsable else name[: abs(field.width)] for name, field in columns)
+        if not parsable:
+            show("-" * abs(width) for width in widths)
+    for line in lines:
+        show(printable(str(field.cell(line))) for _, field in columns)
+
+
+def _fitted(cell: str, width: int) -> str:
+    if len(cell) > abs(width):
+        cell = cell[: abs(width) - 1] + "+"
+    return (cell.rjust(width) if width > 0 else cell.ljust(-width)) + " "

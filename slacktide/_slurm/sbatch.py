@@ -1,0 +1,101 @@
+"""sbatch."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+
+from slacktide._client import connect, send
+from slacktide._job import Job
+from slacktide._slurm import launch
+from slacktide._slurm.options import Answer, Given, Options, warn
+from slacktide._slurm.request import HONOURED, NOT_LISTED, Request, interpret, merge
+from slacktide._slurm.script import Script, read_script, split_directive
+from slacktide.errors import InvalidInput
+from slacktide.spec import JobState
+
+OPTIONS = Options(
+    "sbatch [OPTIONS] [SCRIPT [ARGUMENTS]]",
+    f"{HONOURED} a|array= requeue no-requeue wrap= parsable W|wait test-only",
+    f"{NOT_LISTED} ignore-pbs",
+)
+_VARIABLES = {
+    "SBATCH_ARRAY_INX": "array",
+    "SBATCH_MEM_PER_NODE": "mem",
+    "SBATCH_TIMELIMIT": "time",
+    **{
+        f"SBATCH_{name.upper().replace('-', '_')}": name
+        for name in (
+            *("account", "clusters", "constraint", "cpus-per-gpu", "error", "exclusive", "export"),
+            *("gpus", "gpus-per-node", "gpus-per-task", "gres", "input", "job-name"),
+            *("mem-per-cpu", "mem-per-gpu", "no-requeue", "open-mode", "output", "partition"),
+            *("qos", "requeue", "reservation", "signal", "wait"),
+        )
+    },
+}
+
+
+def main(arguments: list[str]) -> int:
+    flags, words = OPTIONS.parse(arguments)
+    if words:
+        words[0] = _find(words[0])
+    script = _script(flags, words)
+    request = read_request(script, os.environ, flags)
+    given = request.given
+    connection = connect()
+    name = "wrap" if "wrap" in flags else "sbatch"
+    # Scripts find their own folder in the Command of `scontrol show job`.
+    command = [os.path.abspath(words[0]), *words[1:]] if words else [name]
+    submission = launch.submission(connection, request, script, command)
+    if request.tasks > 1 and re.search(r"^[^#\n]*\bsrun\b", script.text, re.MULTILINE):
+        warn([f"the job gets cores for {request.tasks} tasks, but each srun in it needs -n 1"])
+    if "test-only" in given:
+        warn([*submission.warnings, "--test-only: the script is valid, and was not submitted"])
+        return 0
+    job = send(connection, submission)
+    warn(job.warnings)
+    if "parsable" in given or "quiet" not in given:
+        print(job.id if "parsable" in given else f"Submitted batch job {job.id}", flush=True)
+    return _wait(job) if "wait" in given else 0
+
+
+def read_request(script: Script, environ: Mapping[str, str], flags: Given) -> Request:
+    """Flags override variables, and variables the script."""
+    directives: Given = {}
+    for number, line in script.directives():
+        try:
+            directives |= OPTIONS.parse_all(split_directive(line))
+        except InvalidInput as error:
+            raise InvalidInput(f"line {number} of the script: {error}") from None
+        except Answer:
+            raise InvalidInput(f"line {number} of the script asks for help: remove it") from None
+    variables = {name: environ[key] for key, name in _VARIABLES.items() if environ.get(key)}
+    for flag in ("wait", "requeue", "no-requeue"):
+        if variables.get(flag, "").lower() in ("0", "no"):
+            del variables[flag]
+    return interpret(merge([directives, variables, flags]))
+
+
+def _script(flags: Given, words: list[str]) -> Script:
+    if "wrap" in flags:
+        if words:
+            raise InvalidInput("give a script or --wrap, not both: put the whole command in quotes")
+        # The colon keeps the command from being read as directives.
+        return Script(f"#!/bin/sh\n:\n{flags['wrap']}\n")
+    if not words:
+        return read_script(sys.stdin.buffer)
+    with open(words[0], "rb") as file:
+        return read_script(file)
+
+
+def _find(script: str) -> str:
+    folders = [""] if "/" in script else ["", *os.get_exec_path()]
+    return next(filter(os.path.isfile, (os.path.join(up, script) for up in folders)), script)
+
+
+def _wait(job: Job) -> int:
+    """The highest exit code of its tasks, or 1 if none chose to fail."""
+    if job.wait().state is JobState.SUCCEEDED:
+        return 0
+    failed = job.tasks(state="failed")
+    return max((task.exit_code or 1 for task in failed if task.reason == "exit_code"), default=1)

@@ -1,0 +1,72 @@
+"""scancel."""
+
+import signal
+import time
+from collections.abc import Iterator
+
+from slacktide._client import connect
+from slacktide._connection import Connection
+from slacktide._indices import Indices
+from slacktide._job import Job
+from slacktide._slurm import cluster
+from slacktide._slurm.options import Options, listed
+from slacktide._slurm.records import State, parse_states
+from slacktide._slurm.selection import read_selection
+from slacktide._slurm.values import JobId, parse_signal
+from slacktide.errors import AccessDenied, InvalidInput, NotFound
+
+OPTIONS = Options(
+    "scancel [OPTIONS] [ID[_TASK]...]",
+    "u|user= me n|name= p|partition= t|state= s|signal=",
+    "jobname= b|batch f|full H|hurry Q|quiet v|verbose M|clusters=",
+)
+_FILTERS = ("user", "name", "partition", "state")
+
+
+def main(arguments: list[str]) -> int:
+    given, words = OPTIONS.parse(arguments, mixed=True)
+    given.setdefault("name", given.get("jobname", ""))
+    if parse_signal(given.get("signal", "KILL")) not in (signal.SIGKILL, signal.SIGTERM):
+        raise InvalidInput("a job cannot be sent that signal: leave out --signal to cancel it")
+    filtered = "me" in given or any(listed(given.get(name, "")) for name in _FILTERS)
+    selection = read_selection(given, ",".join(words), time.time())
+    # An id that an empty variable stood for must not turn into all of the user's jobs.
+    if not selection.ids and (words or not filtered):
+        raise InvalidInput("No job identification provided")
+    if not selection.ids and not selection.users:
+        selection = read_selection({**given, "me": ""}, "", time.time())
+    states = parse_states(listed(given["state"])) if given.get("state") else None
+    connection = connect()
+    queues = cluster.partitions(connection) if selection.partitions else []
+    for partition in selection.partitions:
+        if not cluster.queue_named(partition, queues):
+            raise NotFound(f"there is no queue {partition!r}, so nothing was cancelled")
+    denied = None
+    for job, tasks in list(_matching(connection, selection, states)) if filtered else selection.ids:
+        try:
+            Job(connection, job).cancel(task=tasks or None)
+        except NotFound:
+            # As in Slurm, which soon forgets a job that has ended.
+            continue
+        except AccessDenied as error:
+            denied = error
+    if denied:
+        raise denied
+    return 0
+
+
+def _matching(
+    connection: Connection, selection: cluster.Selection, states: frozenset[State] | None
+) -> Iterator[JobId]:
+    """Newest first, so that no job starts because one that it waited for was cancelled."""
+    if states is None:
+        for job, tasks in reversed(cluster.jobs(connection, selection)):
+            yield JobId(job.id, tasks)
+        return
+    indices: dict[int, list[int]] = {}
+    for record in cluster.records(connection, selection, expand=True, active=True):
+        if record.state in states:
+            picked = indices.setdefault(record.job.id, [])
+            picked += [] if record.indices is None else [record.task.index]
+    for number, picked in reversed(indices.items()):
+        yield JobId(number, Indices.of(picked).describe(len(picked)))

@@ -1,0 +1,77 @@
+"""As much of scontrol as scripts and engines use."""
+
+import os
+import time
+
+from slacktide._client import connect
+from slacktide._job import Job
+from slacktide._slurm import CLUSTER_NAME, SLURM_VERSION, cluster, hostlist
+from slacktide._slurm.options import Options
+from slacktide._slurm.records import Record
+from slacktide._slurm.selection import read_selection
+from slacktide._slurm.values import format_elapsed, format_memory, format_moment
+from slacktide._text import printable
+from slacktide.errors import InvalidInput, NotFound
+
+_USAGE = "hold ID, release ID, show job [ID], show hostnames [LIST] and show config"
+OPTIONS = Options(f"scontrol {_USAGE}", "o|oneliner", "d|details a|all Q|quiet")
+
+
+def main(arguments: list[str]) -> int:
+    given, words = OPTIONS.parse(arguments, mixed=True)
+    match words:
+        case ["hold" | "uhold" | "release" as verb, *ids] if any(ids):
+            _set_held(",".join(ids), verb != "release")
+        case ["show", "job" | "jobs" | "jobid", *ids]:
+            _show_jobs(",".join(ids), " " if "oneliner" in given else "\n   ")
+        case ["show", "hostname" | "hostnames", *lists]:
+            for host in hostlist.expand(",".join(lists) or os.environ.get("SLURM_NODELIST", "")):
+                print(printable(host))
+        case ["show", "config"]:
+            print(f"{'ClusterName':23} = {CLUSTER_NAME}")
+            print(f"{'MinJobAge':23} = {cluster.RECENT_SECONDS} sec")
+            print(f"{'SLURM_VERSION':23} = {SLURM_VERSION}")
+        case _:
+            raise InvalidInput(f"on Slacktide there are only {_USAGE}")
+    return 0
+
+
+def _set_held(text: str, held: bool) -> None:
+    ids = read_selection({}, text, 0).ids
+    if any(tasks for _, tasks in ids):
+        raise InvalidInput("only a whole job can be held or released: give its id alone")
+    connection = connect()
+    for job, _ in ids:
+        (Job.hold if held else Job.release)(Job(connection, job))
+
+
+def _show_jobs(ids: str, separator: str) -> None:
+    selection = read_selection({}, ids, time.time() - cluster.RECENT_SECONDS)
+    records = list(cluster.records(connect(), selection))
+    if not records and ids:
+        raise NotFound("Invalid job id specified")
+    for record in records:
+        print(separator.join(map(printable, _lines(record))), end="\n" * (1 + ("\n" in separator)))
+    if not records:
+        print("No jobs in the system")
+
+
+def _lines(record: Record) -> list[str]:
+    job, size = record.job, record.size()
+    array = record.indices and f" ArrayJobId={job.id} ArrayTaskId={record.indices.strip('[]')}"
+    limit = format_elapsed(size.time_limit_seconds)
+    return [
+        f"JobId={record.raw_id}{array or ''} JobName={job.name}",
+        f"UserId={job.user} Priority={job.priority}",
+        f"JobState={record.state.name} Reason={record.reason}",
+        f"Restarts={max(record.task.attempts - 1, 0)} ExitCode={record.exit_code}",
+        f"RunTime={format_elapsed(record.run_seconds)} TimeLimit={limit}",
+        f"SubmitTime={format_moment(job.submitted_at, '')}",
+        f"StartTime={format_moment(record.started_at, 'Unknown')} "
+        f"EndTime={format_moment(record.task.ended_at, 'Unknown')}",
+        f"Partition={job.queue}",
+        f"NodeList={record.node or '(null)'}",
+        f"NumNodes=1 NumCPUs={size.cores} MinMemoryNode={format_memory(size.memory_bytes or 0)}",
+        f"Command={size.script or '(null)'}",
+        f"WorkDir={size.cwd}",
+    ]

@@ -1,0 +1,123 @@
+"""squeue."""
+
+import os
+import time
+
+from slacktide._client import connect
+from slacktide._slurm import CLUSTER_NAME, cluster, hostlist, layout
+from slacktide._slurm.layout import Field
+from slacktide._slurm.options import Options, listed
+from slacktide._slurm.records import ACTIVE, Record, State, parse_states
+from slacktide._slurm.selection import read_selection
+from slacktide._slurm.values import format_elapsed, format_memory, format_moment
+from slacktide._text import quoted
+from slacktide.errors import InvalidInput, NotFound
+
+OPTIONS = Options(
+    "squeue [OPTIONS]",
+    """j|jobs? u|user= me n|name= p|partition= t|states= w|nodelist= r|array h|noheader l|long
+    o|format= O|Format= S|sort= start""",
+    "a|all hide local noconvert v|verbose M|clusters= users=",
+)
+_DEFAULT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
+_LONG = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
+_START = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
+
+
+def _time_left(record: Record) -> float | None:
+    limit = record.size().time_limit_seconds
+    return limit and limit - record.run_seconds
+
+
+def _end(record: Record) -> str:
+    if record.task.ended_at is None and record.started_at:
+        limit = record.size().time_limit_seconds
+        return format_moment(
+            limit and record.started_at + record.task.suspended_seconds + limit, "NONE"
+        )
+    return format_moment(record.task.ended_at, "N/A")
+
+
+def _place(record: Record) -> str:
+    has_reason = record.state is State.PENDING or record.reason != "None"
+    return f"({record.reason})" if has_reason else record.node
+
+
+def _gres(record: Record) -> str:
+    return ",".join(f"gres:{n}:{count}" for n, count in record.size().resources.items()) or "N/A"
+
+
+FIELDS: list[Field[Record]] = [
+    Field("i", "jobarrayid", "JOBID", lambda r: r.id),
+    Field("A", "jobid", "JOBID", lambda r: r.raw_id),
+    Field("F", "arrayjobid", "ARRAY_JOB_ID", lambda r: r.job.id),
+    Field("K", "arraytaskid", "ARRAY_TASK_ID", lambda r: (r.indices or "N/A").strip("[]")),
+    Field("j", "name", "NAME", lambda r: r.job.name),
+    Field("u", "username", "USER", lambda r: r.job.user),
+    Field("P", "partition", "PARTITION", lambda r: r.job.queue),
+    Field("t", "statecompact", "ST", lambda r: r.state.value),
+    Field("T", "state", "STATE", lambda r: r.state.name),
+    Field("r", "reason", "REASON", lambda r: r.reason),
+    Field("R", "reasonlist", "NODELIST(REASON)", _place),
+    Field("N", "nodelist", "NODELIST", lambda r: r.node),
+    Field("B", "batchhost", "EXEC_HOST", lambda r: r.node or "n/a"),
+    Field("M", "timeused", "TIME", lambda r: format_elapsed(r.run_seconds, short=True)),
+    Field(
+        "l",
+        "timelimit",
+        "TIME_LIMIT",
+        lambda r: format_elapsed(r.size().time_limit_seconds, short=True),
+    ),
+    Field("L", "timeleft", "TIME_LEFT", lambda r: format_elapsed(_time_left(r), short=True)),
+    Field("V", "submittime", "SUBMIT_TIME", lambda r: format_moment(r.job.submitted_at, "")),
+    Field("S", "starttime", "START_TIME", lambda r: format_moment(r.started_at, "N/A")),
+    Field("e", "endtime", "END_TIME", _end),
+    Field("D", "numnodes", "NODES", lambda r: 1),
+    Field("C", "numcpus", "CPUS", lambda r: r.size().cores),
+    Field("c", "mincpus", "MIN_CPUS", lambda r: r.size().cores),
+    Field("m", "minmemory", "MIN_MEMORY", lambda r: format_memory(r.size().memory_bytes or 0)),
+    Field("b", "tres-per-node gres", "TRES_PER_NODE", _gres),
+    Field("Z", "workdir", "WORK_DIR", lambda r: r.size().cwd),
+    Field("o", "command", "COMMAND", lambda r: r.size().script or "(null)"),
+    Field("Q", "prioritylong", "PRIORITY", lambda r: r.job.priority),
+    Field("p", "priority", "PRIORITY", lambda r: f"{r.job.priority / 5:.14f}"),
+    Field("", "restartcnt", "RESTART_COUNT", lambda r: max(r.task.attempts - 1, 0)),
+    Field("", "cluster", "CLUSTER", lambda r: CLUSTER_NAME),
+    # Slacktide keeps none of these, but the formats that people keep in aliases name them.
+    Field("a", "account", "ACCOUNT", lambda r: "(null)"),
+    Field("q", "qos", "QOS", lambda r: "(null)"),
+    Field("k", "comment", "COMMENT", lambda r: "(null)"),
+    Field("E", "dependency", "DEPENDENCY", lambda r: "(null)"),
+    Field("f", "feature", "FEATURES", lambda r: "(null)"),
+    Field("v", "reservation", "RESERVATION", lambda r: "(null)"),
+    Field("Y", "schednodes", "SCHEDNODES", lambda r: "(null)"),
+]
+
+
+def main(arguments: list[str]) -> int:
+    given, words = OPTIONS.parse(arguments, mixed=True)
+    # The ids after a -j are an argument of their own.
+    if len(words) > ("jobs" in given):
+        raise InvalidInput(f"Unrecognized option: {quoted(words[-1])}")
+    given.setdefault("user", given.get("users", ""))
+    default = _START if "start" in given else _LONG if "long" in given else None
+    columns = layout.read_layout(
+        given, default or os.environ.get("SQUEUE_FORMAT") or _DEFAULT, FIELDS
+    )
+    asked = listed(given.get("states") or ("PD" if "start" in given else ""))
+    states = parse_states(asked) if asked else ACTIVE
+    active = states <= ACTIVE
+    since = time.time() - (0 if active else cluster.RECENT_SECONDS)
+    selection = read_selection(given, ",".join([given.get("jobs", ""), *words]), since)
+    nodes = set(hostlist.expand(given.get("nodelist", "")))
+    connection = connect()
+    found = cluster.records(connection, selection, expand="array" in given, active=active)
+    records = [r for r in found if r.state in states and r.node in (nodes or [r.node])]
+    only = cluster.Selection(ids=selection.ids)
+    if not records and len(only.ids) == 1 and not cluster.jobs(connection, only):
+        raise NotFound("Invalid job id specified")
+    layout.sort(records, given.get("sort") or "P,t,-Q", FIELDS)
+    if "long" in given and "noheader" not in given:
+        print(time.ctime())
+    columns.print(records, header="noheader" not in given)
+    return 0
