@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections import deque
 
 import structlog
@@ -48,7 +49,7 @@ class Agent:
         self._workstation = Workstation(work, settings.idle_after) if settings.idle_only else None
         self._watcher = Watcher(settings, self._expect) if settings.eviction_notices else None
         self._network = NetworkMeter(settings.network_interfaces, settings.network_bandwidth)
-        self._keeper = KeeperLink(work.state)
+        self._keeper = KeeperLink(work.state, settings.isolation)
         self._uplink = Uplink(self, membership)
         self._logs = Logs(work.logs, settings.logs_total)
         self._locality = Locality(self._uplink.wake)
@@ -73,6 +74,8 @@ class Agent:
         self._heartbeat_seconds = _HEARTBEAT_SECONDS
         self._report_due = 0.0
         self._log_queries: deque[pb.LogQuery] = deque(maxlen=_MAX_LOG_QUERIES)
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
         self._warned_of_crowding = False
         self._said_farewell = False
         self._emptied = asyncio.Event()
@@ -152,6 +155,8 @@ class Agent:
             labels=self._settings.labels,
             resources=self._settings.resources,
             eviction=self._eviction(),
+            isolation=self._keeper.isolation,
+            runs_convoys=True,
         )
 
     def hear(self, message: pb.ServerMessage) -> None:
@@ -183,7 +188,8 @@ class Agent:
         self._settle()
 
     def _has_report(self) -> bool:
-        return self._node.has_news or self._locality.has_news or lease_clock() >= self._report_due
+        due = min(self._node.news_due, self._report_due)
+        return self._locality.has_news or lease_clock() >= due
 
     def _report(self) -> pb.Report:
         now = lease_clock()
@@ -224,7 +230,7 @@ class Agent:
         )
 
     def _settle(self) -> None:
-        while instructions := self._node.settle(lease_clock()):
+        while instructions := self._node.settle(now := lease_clock()):
             for instruction in instructions:
                 if isinstance(instruction, Reconnect):
                     log.warning("connecting afresh", cause=instruction.reason)
@@ -240,6 +246,16 @@ class Agent:
             self._emptied.set()
         if self._node.connected and (self._log_queries or self._has_report()):
             self._uplink.wake()
+        # An alarm that rings for nothing is cheaper than one that is moved for each task.
+        if now < (at := self._node.wake_at) < self._alarm_at:
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm = asyncio.get_running_loop().call_later(at - now, self._ring)
+            self._alarm_at = at
+
+    def _ring(self) -> None:
+        self._alarm, self._alarm_at = None, math.inf
+        self._settle()
 
     def _staged(self, attempt: int, failure: Ending | None) -> None:
         if failure:

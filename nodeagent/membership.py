@@ -16,7 +16,7 @@ from slacktide._home import (
     write_private,
 )
 from slacktide._invite import decode, redeem
-from slacktide.errors import Unreachable
+from slacktide.errors import Refused, Unreachable
 
 log = structlog.get_logger()
 
@@ -38,8 +38,7 @@ class Membership:
     async def credentials(self) -> Credentials:
         """Read afresh for each connection, since a restarted server may have a new address."""
         if self._invite is not None and not self._joined():
-            save_credentials(self._stored, await self._redeem(self._invite))
-            write_private(self._receipt, self._redeemed)
+            await self._join(self._invite)
         if not self.path.exists():
             log.info("waiting for a server to start in this home; or use --join", file=self.path)
         while True:
@@ -51,13 +50,19 @@ class Membership:
         complete = self._stored.exists() and self._receipt.exists()
         return complete and self._receipt.read_bytes() == self._redeemed
 
-    async def _redeem(self, invite: str) -> Credentials:
+    async def _join(self, invite: str) -> None:
         told = ""
         while True:
             try:
-                return await asyncio.to_thread(redeem, invite, node=self._name)
-            except Unreachable as error:
+                credentials = await asyncio.to_thread(redeem, invite, node=self._name)
+                break
+            except (Unreachable, Refused) as error:
+                if isinstance(error, Refused) and self._stored.exists():
+                    # The silent node that has the name is this one, restarted with a newer invite.
+                    return
                 if told != str(error):
                     told = str(error)
                     log.warning("cannot join yet; will keep trying", cause=told)
             await asyncio.sleep(1)
+        save_credentials(self._stored, credentials)
+        write_private(self._receipt, self._redeemed)

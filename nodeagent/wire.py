@@ -29,10 +29,13 @@ def read_orders(orders: pb.Orders) -> messages.Orders:
                 launch.input,
                 launch.revision,
                 launch.suspend,
+                launch.follows,
+                dict(launch.env) if launch.env else {},
             )
             for launch in orders.launches
         ],
         priorities=dict(orders.priorities),
+        recall=list(orders.recall),
     )
 
 

@@ -1,6 +1,7 @@
 """The attempts that a node holds, and who may have its cores, memory and devices."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -9,6 +10,8 @@ from nodeagent.core.instructions import Fetch, Forget, Instruction, Release, Sta
 from nodeagent.core.messages import AttemptReport, Ending, EndKind, Hold, HoldOrder, Launch
 from scheduler.victims import Tenant, seniority, victims
 
+# News that frees nothing waits this long, so a task that ends sooner costs one report and not two.
+BRIEF_SECONDS = 0.1
 _REMEMBERED_AFTER_FORGET = 10_000
 
 
@@ -21,14 +24,23 @@ class Attempts:
         # These two are sets that keep their order.
         self.unreported: dict[int, None] = {}
         self._forgotten: dict[int, None] = {}
+        # When the RM must be told of `unreported`.
+        self.news_due = math.inf
         self._outbox = outbox
 
     def room(self) -> Room:
         """What is not promised. Attempts that are being stopped have given theirs up."""
         return self.capacity.without(self._staying())
 
+    def knows(self, attempt_id: int) -> bool:
+        return attempt_id in self.live or attempt_id in self.ended or attempt_id in self._forgotten
+
+    def tell(self, attempt_id: int, due: float = -math.inf) -> None:
+        self.news_due = min(self.news_due, due) if self.unreported else due
+        self.unreported[attempt_id] = None
+
     def admit(self, launch: Launch, room: Room) -> None:
-        if any(launch.attempt in known for known in (self.live, self.ended, self._forgotten)):
+        if self.knows(launch.attempt):
             return
         template = launch.template
         standing = Standing(
@@ -50,7 +62,7 @@ class Attempts:
         if phase is Phase.FETCHING:
             self._outbox.append(Fetch(launch))
         if launch.suspend:
-            self.unreported[launch.attempt] = None
+            self.tell(launch.attempt)
 
     def start_what_fits(self, max_processes: int) -> bool:
         """Returns whether `max_processes` held one back."""
@@ -89,6 +101,13 @@ class Attempts:
                     self._restate(attempt, now, frozenset(), order.revision)
                 else:
                     self._restate(attempt, now, frozenset({Hold.SHRINK}), order.revision)
+
+    def preempt(self, attempt_id: int, now: float) -> None:
+        """With no order of its own, so its revision stays."""
+        attempt = self.live.get(attempt_id)
+        if attempt and not attempt.stopping:
+            standing = attempt.standing
+            self._restate(attempt, now, standing.holds | {Hold.PREEMPT}, standing.revision)
 
     def set_priority(self, attempt_id: int, priority: int) -> None:
         if attempt := self.live.get(attempt_id):
@@ -138,13 +157,17 @@ class Attempts:
             never_had = AttemptReport(attempt_id, ending=Ending(EndKind.STOPPED))
             self.record(self.ended.get(attempt_id, never_had))
 
-    def end(self, attempt: Attempt, ending: Ending, run_seconds: float) -> None:
+    def end(
+        self, attempt: Attempt, ending: Ending, run_seconds: float, due: float = -math.inf
+    ) -> None:
         self.drop(attempt)
-        started, revision = attempt.phase is Phase.RUNNING, attempt.standing.revision
+        started = attempt.phase is Phase.RUNNING or ending.kind is EndKind.EXITED
+        revision = attempt.standing.revision
         self.record(
             AttemptReport(
                 attempt.id, started, frozenset(), revision, run_seconds, ending, attempt.usage
-            )
+            ),
+            due,
         )
 
     def drop(self, attempt: Attempt) -> None:
@@ -152,9 +175,9 @@ class Attempts:
         self.unreported.pop(attempt.id, None)
         self._outbox.append(Release(attempt.id))
 
-    def record(self, report: AttemptReport) -> None:
+    def record(self, report: AttemptReport, due: float = -math.inf) -> None:
         self.ended[report.attempt] = report
-        self.unreported[report.attempt] = None
+        self.tell(report.attempt, due)
 
     def forget(self, attempt_ids: list[int]) -> None:
         known = [attempt_id for attempt_id in attempt_ids if self.ended.pop(attempt_id, None)]
@@ -206,7 +229,7 @@ class Attempts:
         """The attempt to apply the order to. It is reported on even if the order is stale."""
         attempt = self.live.get(order.attempt)
         if attempt or order.attempt in self.ended:
-            self.unreported[order.attempt] = None
+            self.tell(order.attempt)
         if attempt and not attempt.stopping and order.revision > attempt.standing.revision:
             return attempt
         return None
@@ -214,7 +237,7 @@ class Attempts:
     def _restate(self, attempt: Attempt, now: float, holds: frozenset[Hold], revision: int) -> None:
         attempt.standing = replace(attempt.standing, holds=holds, revision=revision)
         attempt.clock(now, fenced=self.fenced)
-        self.unreported[attempt.id] = None
+        self.tell(attempt.id)
         if attempt.spawned:
             self._outbox.append(Update(attempt.id, attempt.standing))
 

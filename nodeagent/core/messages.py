@@ -79,6 +79,8 @@ class Launch:
     input: str = field(default="", repr=False)
     revision: int = 0
     suspend: bool = False
+    follows: int = 0
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def inputs(self) -> Sequence[str]:
@@ -101,6 +103,7 @@ class Orders:
     holds: Sequence[HoldOrder] = ()
     launches: Sequence[Launch] = ()
     priorities: Mapping[int, int] = field(default_factory=dict)
+    recall: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)

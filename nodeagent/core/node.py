@@ -4,11 +4,13 @@ Call a method for each event, then `settle` once for the instructions that they 
 `now` is on the keeper's lease clock.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nodeagent.core.attempt import Attempt, Phase, Room
-from nodeagent.core.attempts import Attempts
+from nodeagent.core.attempts import BRIEF_SECONDS, Attempts
+from nodeagent.core.convoys import Convoys
 from nodeagent.core.instructions import Instruction, Reconnect, Renew, Warn
 from nodeagent.core.lease import Lease
 from nodeagent.core.messages import (
@@ -24,6 +26,9 @@ from nodeagent.core.messages import (
 
 _MAX_REPORT_BYTES = 768 * 1024
 _ENTRY_BYTES = 64
+# Long enough to ride on a heartbeat.
+_USAGE_NEWS_SECONDS = 2.0
+_CUT_OFF = "the node lost its connection"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,6 +55,7 @@ class Node:
         self.crowded = False
         self._outbox: list[Instruction] = []
         self._attempts = Attempts(resources, self._outbox)
+        self._convoys = Convoys(self._attempts)
         self._lease = Lease()
         self._epoch = 0
         self._keeper_id = ""
@@ -66,6 +72,16 @@ class Node:
     def has_news(self) -> bool:
         # While the node empties, news of free cores would only bring it more launches.
         return bool(self._attempts.unreported) and not (self.leaving and self.live)
+
+    @property
+    def news_due(self) -> float:
+        """When the next report must go."""
+        return self._attempts.news_due if self.has_news else math.inf
+
+    @property
+    def wake_at(self) -> float:
+        """When to call `settle` and look at `news_due`, if no event comes first."""
+        return min(self.news_due if self.connected else math.inf, self._convoys.wake_at)
 
     @property
     def holds_results(self) -> bool:
@@ -105,8 +121,9 @@ class Node:
         self.connected = False
         self._lease.send_hello(now)
         self._withdrawal = 0
+        self._convoys.hand_back_all(_CUT_OFF)
         held = [*self._attempts.live, *self._attempts.ended]
-        self._attempts.unreported = dict.fromkeys(held)
+        self._attempts.unreported, self._attempts.news_due = dict.fromkeys(held), -math.inf
         return Hello(self._keeper_id, self.incarnation, held)
 
     def welcome(self, welcome: Welcome, now: float) -> None:
@@ -163,19 +180,21 @@ class Node:
         if attempt := self._attempts.live.get(attempt_id):
             attempt.phase = Phase.RUNNING
             attempt.clock(now, fenced=self._lease.fenced)
-            self._attempts.unreported[attempt_id] = None
+            self._attempts.tell(attempt_id, now + BRIEF_SECONDS)
 
     def measured(self, attempt_id: int, usage: Usage, now: float) -> None:
         attempt = self._attempts.live.get(attempt_id)
         if attempt and attempt.measure(usage, now):
-            self._attempts.unreported[attempt_id] = None
+            self._attempts.tell(attempt_id, now + _USAGE_NEWS_SECONDS)
 
     def ended(
         self, attempt_id: int, ending: Ending, run_seconds: float = 0.0, usage: Usage | None = None
     ) -> None:
         if attempt := self._attempts.live.get(attempt_id):
             attempt.usage = usage or attempt.usage
-            self._attempts.end(attempt, ending, run_seconds)
+            # The follower that takes its place says when the RM must hear of both.
+            due = math.inf if self._convoys.wait_behind(attempt_id) else -math.inf
+            self._attempts.end(attempt, ending, run_seconds, due)
 
     def lease_ended(self, now: float) -> None:
         """By our clock, or by the keeper's word if a renewal reached it too late."""
@@ -208,6 +227,11 @@ class Node:
         if self._disowning and not self.live:
             self._attempts.forget_all()
             self._disowning = False
+        if not self.connected:
+            self._convoys.hand_back_all(_CUT_OFF)
+        elif self._closed:
+            self._convoys.hand_back_all("the node takes no more tasks")
+        self._convoys.advance(now)
         if self._keeper_id and not self._lease.fenced:
             if not self.connected:
                 self._attempts.lift_shrink_holds(now)
@@ -218,22 +242,33 @@ class Node:
 
     def validate(self) -> None:
         self._attempts.validate()
+        self._convoys.validate()
         assert self._attempts.fenced == self._lease.fenced
         assert not (self.connected and self._lease.fenced)
+
+    @property
+    def _closed(self) -> bool:
+        return bool(self.leaving or self.eviction or self._withdrawal)
 
     def _apply(self, orders: Orders, now: float) -> None:
         self._attempts.forget(list(orders.forget))
         for attempt_id in orders.stop:
+            self._convoys.withdraw(attempt_id)
             self._attempts.stop(attempt_id)
         if orders.holds:
+            self._convoys.pass_on_suspensions(orders.holds, now)
             self._attempts.apply_holds(list(orders.holds), now)
         if orders.launches:
-            closed = self.leaving or self.eviction or self._withdrawal
-            room = Room(-1, -1, {}) if closed else self._attempts.room()
+            room = Room(-1, -1, {}) if self._closed else self._attempts.room()
             for launch in orders.launches:
-                self._attempts.admit(launch, room)
+                if launch.follows:
+                    self._convoys.line_up(launch, now)
+                else:
+                    self._attempts.admit(launch, room)
         for attempt_id, priority in orders.priorities.items():
             self._attempts.set_priority(attempt_id, priority)
+        self._convoys.hand_back(orders.priorities, "its priority changed")
+        self._convoys.hand_back(orders.recall, "the server called it back")
 
     def _disown(self) -> None:
         """The old incarnation stays ours until its attempts are gone, so ids never collide."""

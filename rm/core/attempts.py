@@ -10,6 +10,7 @@ from jobmanager.stage import Stage
 from rm.core.events import AttemptReport
 from rm.core.instructions import HoldOrder, Launch, Orders
 from rm.core.phrases import cores
+from scheduler.convoys import TINY_SECONDS, TrackRecords
 from scheduler.decisions import Grant, Preempt
 from scheduler.resources import MEMORY, Shape
 from scheduler.scheduler import Scheduler
@@ -35,14 +36,22 @@ class Live:
         return not (self.task.command or self.stage.spec.command)
 
 
+def command_key(manager: JobManager, stage: Stage) -> int:
+    return hash((manager.record.user, *stage.spec.command))
+
+
 class Attempts:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self.by_id: dict[int, Live] = {}
         self.by_node: defaultdict[str, dict[int, Live]] = defaultdict(dict)
+        # Those that wait in a convoy. They are off the scheduler's ledger.
+        self.followers: dict[Live, None] = {}
+        self.track_records = TrackRecords()
         # Those whose nodes must be told how they now stand.
         self._to_tell: dict[Live, None] = {}
         self._reprioritised: dict[Live, None] = {}
+        self._recalled: dict[Live, None] = {}
 
     def on(self, node: str) -> list[Live]:
         return list(self.by_node.get(node, {}).values())
@@ -52,18 +61,27 @@ class Attempts:
 
     def granted(self, manager: JobManager, grant: Grant, now: float) -> Live:
         allocation = grant.allocation
-        shape, node = allocation.shape, allocation.node.name
-        attempt = Attempt(allocation.id, node, shape.millicores, dict(shape.amounts)[MEMORY], now)
+        attempt = _new_attempt(allocation, now)
         attempt.chance, attempt.candidates = grant.chance, tuple(grant.candidates)
         attempt.preempted_seconds = allocation.preempted_seconds
-        stage = manager.stages[allocation.request.stage]
-        why = f"placed on {node}" + (", which has its input" if grant.input_is_local else "")
-        live = Live(
-            manager, stage, manager.assign(stage, grant.index, attempt, why), attempt, allocation
+        why = f"placed on {attempt.node}" + (
+            ", which has its input" if grant.input_is_local else ""
         )
-        self._file(live)
-        self.tell(live)
-        return live
+        return self._assign(manager, allocation, attempt, grant.index, why)
+
+    def line_up(self, manager: JobManager, allocation: Allocation, leader: Live) -> None:
+        attempt = _new_attempt(allocation, allocation.since)
+        attempt.follows = leader.attempt.id
+        why = f"queued on {attempt.node} behind other short tasks"
+        self.followers[self._assign(manager, allocation, attempt, None, why)] = None
+
+    def recall(self, lives: Iterable[Live]) -> None:
+        """Ask for those of them back that still wait in a convoy. Unlike a stop, it kills none."""
+        self._recalled.update((live, None) for live in lives if live in self.followers)
+
+    def followers_never_received(self) -> list[Live]:
+        """Between steps. Their nodes have reconnected without them, and without their convoys."""
+        return [live for live in self._to_tell if not live.sent and live in self.followers]
 
     def restore(self, manager: JobManager, stage: Stage, task: Task, now: float) -> None:
         attempt, spec = task.attempt, stage.spec
@@ -80,9 +98,12 @@ class Attempts:
             preempted_seconds=attempt.preempted_seconds,
             stopping=attempt.stop is not None,
         )
-        if not (attempt.stop and attempt.stop.replaced):
-            self._scheduler.restore(allocation, now)
         live = Live(manager, stage, task, attempt, allocation)
+        if attempt.follows:
+            self.followers[live] = None
+            manager.job.followers += 1
+        elif not (attempt.stop and attempt.stop.replaced):
+            self._scheduler.restore(allocation, now)
         live.sent = not live.awaits_command
         self._file(live)
 
@@ -125,7 +146,14 @@ class Attempts:
     def observe(self, live: Live, report: AttemptReport, millicores: int, now: float) -> None:
         """Take in a report of an attempt that goes on, from a node that has `millicores`."""
         attempt = live.attempt
+        if attempt.follows:
+            # A node reports a follower only once it has taken over its predecessor's place.
+            self._leave_convoy(live)
+            live.allocation.since = now
+            self._scheduler.restore(live.allocation, now)
         self.account(live, report, now)
+        if attempt.run_seconds > TINY_SECONDS:
+            self.track_records.forget(command_key(live.manager, live.stage))
         # Holds that were reported before the latest order arrived are out of date.
         if report.revision >= attempt.revision:
             attempt.shrunk, attempt.preempted = report.shrunk, report.preempted
@@ -137,7 +165,10 @@ class Attempts:
             preempted=attempt.preempted,
             progress=attempt.run_seconds,
         )
-        if suspended:
+        if attempt.preempted and not attempt.shrunk:
+            # Its node passed on an order that was meant for an earlier task of its convoy.
+            cause = Cause(Reason.PREEMPT, "gave way to other work")
+        elif suspended:
             cause = Cause(Reason.SHRINK, f"{attempt.node} shrank to {cores(millicores)}")
         elif live.task.state is TaskState.SUSPENDED:
             cause = Cause(None, "resumed by its node")
@@ -164,6 +195,15 @@ class Attempts:
             if report.peak_memory_bytes is not None:
                 attempt.peak_memory_bytes = report.peak_memory_bytes
 
+    def note_result(self, live: Live, outcome: Outcome) -> None:
+        key, seconds = command_key(live.manager, live.stage), live.attempt.run_seconds
+        if seconds > TINY_SECONDS:
+            self.track_records.forget(key)
+        elif outcome is Outcome.SUCCEEDED:
+            self.track_records.note_success(key, seconds)
+        elif record := self.track_records.get(key):
+            record.note_setback()
+
     def end(self, live: Live, outcome: Outcome, cause: Cause, now: float) -> None:
         attempt = live.attempt
         if attempt.stop and not attempt.stop.requeue and outcome is not Outcome.SUCCEEDED:
@@ -174,6 +214,9 @@ class Attempts:
             del self.by_node[attempt.node]
         self._to_tell.pop(live, None)
         self._reprioritised.pop(live, None)
+        if attempt.follows:
+            self._leave_convoy(live)
+            live.manager.job.spent_work += attempt.run_seconds * attempt.millicores / 1000
         attempt.stop, attempt.candidates = None, ()
         attempt.shrunk = attempt.preempted = False
         self._scheduler.release(live.allocation, now)
@@ -191,8 +234,10 @@ class Attempts:
     def reprioritise(self, live: Live) -> None:
         self._reprioritised[live] = None
 
-    def nodes_to_tell(self) -> set[str]:
-        return {live.attempt.node for live in (*self._to_tell, *self._reprioritised)}
+    def nodes_to_tell(self) -> Iterable[str]:
+        """In an order that is the same in every run."""
+        lives = (*self._to_tell, *self._reprioritised, *self._recalled)
+        return {live.attempt.node: None for live in lives}
 
     def write_orders(self, orders: dict[str, Orders]) -> None:
         """Orders follow from how each attempt stands now, so several changes make one order.
@@ -213,8 +258,32 @@ class Attempts:
         for live in self._reprioritised:
             if node := orders.get(live.attempt.node):
                 node.priorities[live.attempt.id] = live.manager.record.priority
+        for live in self._recalled:
+            if node := orders.get(live.attempt.node):
+                node.recall.append(live.attempt.id)
+        self._recalled.clear()
         self._to_tell.clear()
         self._reprioritised.clear()
+
+    def _assign(
+        self,
+        manager: JobManager,
+        allocation: Allocation,
+        attempt: Attempt,
+        index: int | None,
+        why: str,
+    ) -> Live:
+        stage = manager.stages[allocation.request.stage]
+        live = Live(manager, stage, manager.assign(stage, index, attempt, why), attempt, allocation)
+        self._file(live)
+        self.tell(live)
+        return live
+
+    def _leave_convoy(self, live: Live) -> None:
+        del self.followers[live]
+        self._recalled.pop(live, None)
+        live.attempt.follows = None
+        live.manager.job.followers -= 1
 
     def _file(self, live: Live) -> None:
         self.by_id[live.attempt.id] = self.by_node[live.attempt.node][live.attempt.id] = live
@@ -245,6 +314,11 @@ class Attempts:
         live.manager.move(task, state, cause, now)
 
 
+def _new_attempt(allocation: Allocation, now: float) -> Attempt:
+    shape, node = allocation.shape, allocation.node.name
+    return Attempt(allocation.id, node, shape.millicores, dict(shape.amounts)[MEMORY], now)
+
+
 def _launch(live: Live) -> Launch:
     record, task, attempt = live.manager.record, live.task, live.attempt
     return Launch(
@@ -262,4 +336,6 @@ def _launch(live: Live) -> Launch:
         has_files=live.stage.has_files,
         revision=attempt.revision,
         suspend=attempt.preempted,
+        follows=attempt.follows,
+        env=live.stage.items.variables(task.index),
     )

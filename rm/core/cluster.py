@@ -6,6 +6,7 @@ from jobmanager.estimates import Estimates
 from jobmanager.manager import Shared
 from jobmanager.records import Task
 from rm.core.attempts import Attempts, Live
+from rm.core.convoys import Convoys
 from rm.core.instructions import Changes, Instructions
 from rm.core.jobs import Jobs
 from rm.core.managed import ManagedJobs
@@ -44,7 +45,9 @@ class Cluster:
         self.attempts = Attempts(self.scheduler)
         self.members = Members(self.scheduler, self.attempts, lease_seconds)
         self.jobs = Jobs(self._shared, self.attempts, snapshot.next_job)
+        self.members.quarantines.users = self.jobs.quota.jobs_by_user
         self.managed = ManagedJobs(self.scheduler.books, self.jobs, self.attempts)
+        self._convoys = Convoys(self._shared, self.jobs, self.members, self.attempts)
         self.members.restore(snapshot, now)
         for stored in snapshot.jobs:
             self.jobs.restore(stored, now)
@@ -64,12 +67,14 @@ class Cluster:
     def step(self, now: float) -> Instructions:
         """One scheduling pass over all events since the last, whose changes must be durable."""
         self.members.expire(now)
+        self._convoys.review(now)
         self.jobs.settle(now)
         self.jobs.expire(now)
         self.managed.expire(now)
         self.jobs.settle(now)
         decisions = self.scheduler.plan(now)
         granted = self._carry_out(decisions, now)
+        self._convoys.form(granted, now)
         self.jobs.forget_durable()
         orders = self.members.take_orders()
         return Instructions(self._take_changes(), orders, self._unused(granted), decisions)

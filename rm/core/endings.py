@@ -18,14 +18,23 @@ _FAILURES = {
 
 
 def conclude(
-    attempts: Attempts, live: Live, report: AttemptReport, ending: Ending, now: float
+    attempts: Attempts,
+    live: Live,
+    report: AttemptReport,
+    ending: Ending,
+    now: float,
+    *,
+    excuse: Cause | None = None,
 ) -> None:
+    """With an `excuse`, the failure is the node's and not the task's."""
     attempt = live.attempt
     attempts.account(live, report, now)
     attempt.stdout_bytes, attempt.stdout_tail = ending.stdout_bytes, ending.stdout_tail
     attempt.stderr_bytes, attempt.stderr_tail = ending.stderr_bytes, ending.stderr_tail
     live.task.exit_code = ending.exit_code
-    attempts.end(live, *_meaning(live, ending), now)
+    outcome, cause = (_cut_short(live), excuse) if excuse else _meaning(live, ending)
+    attempts.note_result(live, outcome)
+    attempts.end(live, outcome, cause, now)
 
 
 def note_refusal(live: Live, ending: Ending) -> set[str] | None:
@@ -51,6 +60,10 @@ def _about_one(live: Live, ending: Ending) -> bool:
     return ending.kind is EndingKind.INPUT_MISSING and bool(live.stage.spec.each_input)
 
 
+def _cut_short(live: Live) -> Outcome:
+    return Outcome.DECLINED if live.attempt.started_at is None else Outcome.INTERRUPTED
+
+
 def _meaning(live: Live, ending: Ending) -> tuple[Outcome, Cause]:
     attempt = live.attempt
     if ending.kind is EndingKind.EXITED and ending.exit_code == 0:
@@ -61,7 +74,6 @@ def _meaning(live: Live, ending: Ending) -> tuple[Outcome, Cause]:
         return outcome, Cause(reason, ending.detail or plain.replace("_", " "))
     if ending.kind in (EndingKind.STOPPED, EndingKind.EVICTED):
         evicted = Cause(Reason.EVICTED, f"{attempt.node} stopped it: {ending.detail or 'evicted'}")
-        outcome = Outcome.DECLINED if attempt.started_at is None else Outcome.INTERRUPTED
-        return outcome, attempt.stop.cause if attempt.stop else evicted
+        return _cut_short(live), attempt.stop.cause if attempt.stop else evicted
     detail = f"{attempt.node} declined it: {ending.detail or 'it no longer fits'}"
     return Outcome.DECLINED, Cause(Reason.DECLINED, detail)

@@ -29,6 +29,7 @@ class Hello:
     keeper_id: str = ""
     version: str = ""
     isolation: str = ""
+    runs_convoys: bool = False
     # Those of this cluster incarnation that the node holds.
     attempts: frozenset[int] = frozenset()
     rack: str = ""

@@ -1,6 +1,6 @@
 """What the core tells the shell to do: first write the changes, and only then send the orders."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jobmanager.records import JobChanges, Task
@@ -26,6 +26,8 @@ class Launch:
     has_files: bool
     revision: int
     suspend: bool
+    follows: int | None
+    env: Mapping[str, str]
 
 
 @dataclass(slots=True)
@@ -48,6 +50,7 @@ class Orders:
     holds: list[HoldOrder] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     priorities: dict[int, int] = field(default_factory=dict)
+    recall: list[int] = field(default_factory=list)
     # The node has left, or been removed. End the connection after these.
     dismiss: bool = False
 

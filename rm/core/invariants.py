@@ -14,12 +14,14 @@ def validate(cluster: Cluster) -> None:
     scheduler_invariants.validate(books)
     assert cluster.jobs.managers.keys() == books.queues.root.jobs.keys()
     placed = 0
+    followers = Counter(live.manager for live in cluster.attempts.followers)
     for manager in cluster.jobs.managers.values():
         counts = Counter[TaskState]()
         for stage in manager.stages:
             _validate_stage(cluster, manager, stage)
             counts.update(stage.record.counts)
             placed += len(stage.placed)
+        assert manager.job.followers == followers[manager]
         assert counts == Counter(manager.record.counts)
         assert manager.record.queue == manager.job.queue.name
     # With the check of each task's attempt below, this means one live attempt per task.
@@ -35,10 +37,12 @@ def validate(cluster: Cluster) -> None:
 def _validate_stage(cluster: Cluster, manager: JobManager, stage: Stage) -> None:
     unended = Counter(task.state for task in (*stage.placed.values(), *stage.requeued.values()))
     unended[stage.fresh_state] += len(stage.fresh)
+    unended[TaskState.BLOCKED] += len(stage.awaiting)
     assert unended == Counter({s: n for s, n in stage.record.counts.items() if not s.ended})
     assert sum(stage.record.counts.values()) == stage.size
     assert (stage.request.count, stage.request.unplaced) == (stage.ready, stage.unplaced)
-    assert stage.request.inputs is None or len(stage.request.inputs) == stage.unplaced
+    inputs = stage.request.inputs
+    assert inputs is None or len(inputs) == stage.unplaced - len(stage.awaiting)
     for task in stage.placed.values():
         assert task.attempt
         assert task.index not in stage.fresh
@@ -47,6 +51,10 @@ def _validate_stage(cluster: Cluster, manager: JobManager, stage: Stage) -> None
         assert (live.task, live.manager) == (task, manager)
         if live.allocation in cluster.scheduler.books.ledger:
             assert live.allocation.suspended == (task.state is TaskState.SUSPENDED)
+            assert not task.attempt.follows
+        elif task.attempt.follows:
+            assert live in cluster.attempts.followers
+            assert task.state is TaskState.ASSIGNED
         else:
             assert task.attempt.stop
             assert task.attempt.stop.replaced

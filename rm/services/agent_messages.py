@@ -41,6 +41,7 @@ def hello_from(message: pb.Hello, incarnation: str) -> events.Hello:
         keeper_id=message.keeper_id,
         version=message.version,
         isolation=message.isolation,
+        runs_convoys=message.runs_convoys,
         attempts=frozenset(message.attempts if message.incarnation == incarnation else ()),
         rack=message.rack,
         labels=dict(message.labels),
@@ -77,6 +78,7 @@ def orders_to(orders: Orders, epoch: int, incarnation: str) -> Iterator[pb.Serve
             for hold in orders.holds
         ],
         priorities=orders.priorities,
+        recall=orders.recall,
     )
     batches = [batch]
     templates: dict[tuple[object, ...], int] = {}
@@ -98,6 +100,8 @@ def orders_to(orders: Orders, epoch: int, incarnation: str) -> Iterator[pb.Serve
             input=launch.input,
             revision=launch.revision,
             suspend=launch.suspend,
+            follows=launch.follows,
+            env=launch.env or None,
         ).ByteSize()
     if orders.lease_seconds is not None:
         first = batches.pop(0)

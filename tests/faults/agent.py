@@ -1,7 +1,9 @@
 """The real `Node` and wire format, in a shell that mirrors `nodeagent.agent` on virtual time."""
 
+import math
+
 from nodeagent import wire
-from nodeagent.core.instructions import Fetch, Reconnect, Release
+from nodeagent.core.instructions import Fetch, Reconnect, Release, Start
 from nodeagent.core.messages import AttemptReport, Eviction
 from nodeagent.core.node import Node
 from nodeagent.keeper.protocol import LeaseEnded, Started
@@ -21,6 +23,10 @@ class Agent:
         self._keeper = None
         self._size = machine.size
         self._report_due = self._said_farewell = False
+        self._alarm_at = math.inf
+        # The attempts that it has started, and that have not ended.
+        self._started = set()
+        self._runs_convoys = not machine.world.chance(machine.older_agent_share)
         self.node.resize(*self._size, self._clock())
         self._meet_keeper()
         self._dial()
@@ -64,7 +70,9 @@ class Agent:
             self.node.welcome(wire.read_welcome(message.welcome), self._clock())
             self._world.tempt(self._machine)
         else:
-            self.node.obey(wire.read_orders(message.orders), self._clock())
+            orders = wire.read_orders(message.orders)
+            self._machine.laws.ordered(orders, runs_convoys=self._runs_convoys)
+            self.node.obey(orders, self._clock())
         self._settle()
 
     def _tick(self):
@@ -109,6 +117,7 @@ class Agent:
             incarnation=hello.incarnation,
             attempts=hello.attempts,
             resources=RESOURCES,
+            runs_convoys=self._runs_convoys,
             **self._condition(),
         )
         self._note("dials with keeper", hello.keeper_id, "and attempts", hello.attempts)
@@ -136,6 +145,13 @@ class Agent:
         self.node.validate()
         while self.node.connected and not self._said_farewell and self._has_report():
             self._report()
+        if self._clock() < (at := self.node.wake_at) < self._alarm_at:
+            self._alarm_at = at
+            self.life.after(self._machine.seconds_until(at), self._ring)
+
+    def _ring(self):
+        self._alarm_at = math.inf
+        self._settle()
 
     def _carry_out(self, instruction):
         match instruction:
@@ -144,8 +160,11 @@ class Agent:
                 self._hang_up()
             case Fetch(launch):
                 self.life.after(self._world.up_to(2), self._fetched, launch.attempt)
-            case Release():
-                pass
+            case Release(attempt):
+                self._started.discard(attempt)
+            case Start(launch) if self._keeper:
+                self._started.add(launch.attempt)
+                self._keeper.send(instruction)
             case _ if self._keeper:
                 self._keeper.send(instruction)
 
@@ -154,11 +173,12 @@ class Agent:
         self._settle()
 
     def _has_report(self):
-        return self._report_due or self.node.has_news
+        return self._report_due or self._clock() >= self.node.news_due
 
     def _report(self):
         report = self.node.report(self._clock())
         self._report_due, self._said_farewell = False, report.leaving
+        self.stream.started[report.sequence] = frozenset(self._started)
         message = pb.Report(
             sequence=report.sequence,
             attempts=map(wire.write_attempt, report.attempts),

@@ -17,6 +17,7 @@ class Process:
     launch: Launch
     standing: Standing
     needs_seconds: float
+    exit_code: int
     running_since: float | None
     earlier_seconds: float = 0.0
     # Set once it is being stopped.
@@ -79,7 +80,7 @@ class Keeper:
         match command:
             case None:
                 self._agent = None
-                self.life.alive = bool(self._processes or self.exits)
+                self._exit_if_idle()
             case Start(launch, standing):
                 self._spawn(launch, standing)
             case Update(attempt, standing) if process := self._processes.get(attempt):
@@ -100,7 +101,7 @@ class Keeper:
 
     def _renew(self, lease):
         self._lease = lease
-        self.life.after(self._machine.seconds_until(lease.until), self._check_lease)
+        self.life.after(self._machine.seconds_until(lease.until), self._end_lease)
         if self._fenced and lease.reconciled and lease.until > self._machine.clock():
             self._set_fenced(False)
         elif self._fenced and lease.reconciled:
@@ -114,6 +115,14 @@ class Keeper:
             self._set_fenced(True)
             self._send(LeaseEnded())
 
+    def _exit_if_idle(self):
+        if self._fenced and not (self._agent or self._processes or self.exits):
+            self.life.alive = False
+
+    def _end_lease(self):
+        self._check_lease()
+        self._exit_if_idle()
+
     def _set_fenced(self, fenced):
         self._note("is fenced" if fenced else "is no longer fenced")
         self._fenced = fenced
@@ -126,10 +135,9 @@ class Keeper:
         if self._fenced:
             self._announce(AttemptReport(launch.attempt, ending=Ending(EndKind.NO_ROOM)))
             return
-        seconds = float(launch.template.command[0]) * (0.5 + self._world.up_to(1))
-        seconds = min(seconds, self._machine.longest_task_seconds)
+        seconds, exit_code = self._machine.how_it_goes(launch)
         process = self._processes[launch.attempt] = Process(
-            launch, standing, seconds, self._world.now
+            launch, standing, seconds, exit_code, self._world.now
         )
         process.beyond_fencing = self._world.now < self._machine.misled_until
         self._note("starts", launch.attempt, "of task", process.task)
@@ -162,7 +170,7 @@ class Keeper:
 
     def _run_out(self, process, since):
         if process.running_since == since and not process.cause:
-            process.cause = Ending(EndKind.EXITED, exit_code=int(self._world.chance(0.15)))
+            process.cause = Ending(EndKind.EXITED, exit_code=process.exit_code)
             self._machine.laws.exited(process)
             self._reap(process, process.cause)
 

@@ -37,9 +37,24 @@ class Laws:
         self._assigned = defaultdict(set)
         self._results_lost, self._given_up = set(), set()
 
+    def ordered(self, orders, *, runs_convoys):
+        for launch in (launch for launch in orders.launches if launch.follows):
+            template = launch.template
+            _require(runs_convoys, "older agent got a follower", launch.attempt)
+            once = "at-most-once" in template.command
+            _require(not once, "at-most-once task waits in a convoy", launch.attempt)
+
+    @staticmethod
+    def check_places(started, followers):
+        """All that ran when a report was sent must count against its queue once it arrives."""
+        for live in followers:
+            attempt = live.attempt.id
+            _require(attempt not in started, "attempt runs that is not on the books", attempt)
+
     def started(self, process):
         task, attempt = process.task, process.launch.attempt
         self.seen["starts"] += 1
+        self.seen["followers"] += bool(process.launch.follows)
         self._starts[self._round(process)] += 1
         if "at-most-once" in process.launch.template.command:
             _require(
@@ -64,9 +79,15 @@ class Laws:
     def check_running(self, processes):
         processes = [process for process in processes if not process.beyond_fencing]
         self.check_fenced(processes)
+        self.check_convoys(processes)
         tasks = [process.task for process in processes]
         if len(set(tasks)) < len(tasks):
             raise Broken(f"two attempts run at once: task {Counter(tasks).most_common(1)[0][0]}")
+
+    @staticmethod
+    def check_convoys(processes):
+        places = [process.launch.follows or process.launch.attempt for process in processes]
+        _require(len(set(places)) == len(places), "a convoy takes two places", *places)
 
     def check_fenced(self, processes):
         """It is only luck if nothing else has taken the place of such an attempt yet."""

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from scheduler.convoys import TINY_SECONDS
 from tests.faults.agent import Agent
 from tests.faults.keeper import Keeper
 from tests.faults.world import Life, Pipe
@@ -21,6 +22,7 @@ class Machine:
         self.max_processes = world.pick(2, 100, 100)
         self.size = FULL_SIZE
         self.longest_task_seconds = math.inf
+        self.older_agent_share = world.pick(0.0, 0.0, 0.4)
         self.life = Life(world)
         self.processes = {}
         self.agent = self.keeper = None
@@ -45,6 +47,13 @@ class Machine:
         if self.life.stopped:
             return []
         return [p for p in self.processes.values() if p.running_since is not None]
+
+    def how_it_goes(self, launch):
+        """How long a task runs, and its exit code. A tiny one now and then turns out long."""
+        world, usual = self.world, float(launch.template.command[0])
+        tiny = usual < TINY_SECONDS
+        seconds = 1.0 if tiny and world.chance(0.03) else usual * (0.5 + world.up_to(1))
+        return min(seconds, self.longest_task_seconds), int(world.chance(0.05 if tiny else 0.15))
 
     def find_keeper(self):
         if not (self.keeper and self.keeper.life.alive):
@@ -122,6 +131,8 @@ class Stream:
     name: str
     up: Pipe | None = None
     down: Pipe | None = None
+    # For the laws: what the agent was running when it sent each report.
+    started: dict = field(default_factory=dict)
 
 
 class Network:

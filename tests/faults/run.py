@@ -68,10 +68,11 @@ class Run:
         self._network.late_share = world.pick(0.0, 0.02, 0.1)
         self._network.repeat_share = world.pick(0.0, 0.1)
         world.tempt = self._tempt
-        users.submit()
+        world.pick(users.submit, users.submit, users.submit_tiny)()
         for action, most in (
             *((users.submit, 6), (self._strike, 12)),
             *((users.cancel, 2), (users.retry, 3), (users.prioritise, 1)),
+            *((users.submit_tiny, 1), (users.hold_any, 1)),
         ):
             for _ in range(world.random.randint(most // 3, most)):
                 world.after(world.up_to(_STORM_SECONDS), action)
@@ -92,6 +93,9 @@ class Run:
                 member = self._server.core.members.by_name.get(machine.name)
                 if member and member.record.drain:
                     self._users.drain(machine.name, None)
+            for manager in list(self._server.core.jobs.managers.values()):
+                if manager.record.held:
+                    self._users.hold(manager, False)
             self._run_until(world.now + 1)
         self.laws.check_journal(self._server.reader)
 
@@ -119,6 +123,10 @@ class Run:
         return any(server.core.scheduler.books.queues.root.used.values()) and "resources are in use"
 
     def _tempt(self, machine):
+        users = self._users
+        if self._faults and self._server.core.attempts.followers and self._world.chance(0.05):
+            meddle = self._world.pick(users.cancel, users.hold_any, users.prioritise, users.submit)
+            self._world.after(self._world.up_to(0.02), meddle)
         if self._world.chance(self._temptation):
             self._world.after(
                 self._world.up_to(self._world.pick(0.002, 0.04)), self._strike, machine

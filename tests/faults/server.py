@@ -75,6 +75,8 @@ class Server:
             urgent = report.attempts or report.leaving
             with self.event(0.0 if urgent else _HEARTBEAT_DELAY_SECONDS) as core:
                 core.members.report(session.name, session.connection, report, self.now())
+            if core.members.by_name[session.name].connection == session.connection:
+                self._laws.check_places(stream.started[report.sequence], core.attempts.followers)
 
     def _restart(self):
         self.close()
@@ -193,7 +195,7 @@ class Server:
             action()
 
     def _deliver(self, all_orders):
-        for name, orders in sorted(all_orders.items()):
+        for name, orders in all_orders.items():
             session = self._sessions.get(name)
             if session and session.connection == orders.connection:
                 for message in agent_messages.orders_to(orders, self._epoch, self._incarnation):

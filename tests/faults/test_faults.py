@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from nodeagent.core.attempts import Attempts
 from nodeagent.core.lease import Lease
 from rm.core import members
 from tests.faults.laws import Broken, Laws
@@ -29,7 +30,15 @@ def test_no_storm_breaks_a_law_and_every_job_ends_in_the_calm(first):
         except Exception as error:
             error.add_note(f"`python -m tests.faults {seed}` replays this, with a trace")
             raise
-    assert seen.keys() >= {*FAULTS, "lost nodes", "suspended", "failed", "cancelled", "lost"}
+    assert seen.keys() >= {
+        *FAULTS,
+        "lost nodes",
+        "followers",
+        "suspended",
+        "failed",
+        "cancelled",
+        "lost",
+    }
 
 
 def test_a_seed_gives_the_same_trace_in_another_process():
@@ -80,6 +89,18 @@ def test_an_rm_that_launches_before_it_commits_is_caught(monkeypatch):
 
     monkeypatch.setattr(Server, "_commit_and_then", launch_first)
     assert_some_seed_breaks("at-most-once task started twice", "two attempts run at once")
+
+
+def test_a_node_that_passes_a_place_on_and_does_not_say_so_is_caught(monkeypatch):
+    tell = Attempts.tell
+
+    def keep_quiet(attempts, attempt_id, due=-math.inf):
+        attempt = attempts.live.get(attempt_id)
+        if not (attempt and attempt.launch and attempt.launch.follows):
+            tell(attempts, attempt_id, due)
+
+    monkeypatch.setattr(Attempts, "tell", keep_quiet)
+    assert_some_seed_breaks("attempt runs that is not on the books")
 
 
 def test_an_rm_that_answers_before_it_commits_is_caught(monkeypatch):

@@ -26,8 +26,30 @@ class Users:
             priority=world.pick(1, 3, 3, 5),
             after=[world.pick(*known)] if known and world.chance(0.15) else [],
         )
+        self.send(spec)
+
+    def submit_tiny(self):
+        """Enough for convoys: an array, and a few jobs that may follow it."""
+        pick = self._world.pick
+        queue, priority, once = pick("a", "b"), pick(1, 3), self._world.chance(0.1)
+        command = ("0.005", "at-most-once" if once else "repeatable")
+        for array in (pick("1-20", "1-30", "1-20%8"), *[None] * pick(0, 0, 4)):
+            stage = StageSpec(name="s0", command=command, array=array, at_most_once=once)
+            name = f"request{len(self._laws.specs) + 1}"
+            self.send(JobSpec(stages=(stage,), name=name, queue=queue, priority=priority))
+
+    def send(self, spec):
         self._laws.specs[spec.name] = spec
         self._keep_submitting(spec)
+
+    def hold(self, manager, held=True):
+        with self._server.event() as core:
+            core.jobs.set_held(manager, held, self._server.now())
+
+    def hold_any(self):
+        if manager := self._live_job():
+            self._world.note("user", "holds job", manager.record.id)
+            self.hold(manager)
 
     def cancel(self):
         if manager := self._live_job():

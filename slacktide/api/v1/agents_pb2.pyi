@@ -5,8 +5,9 @@ The stream between a node's agent and the resource manager (RM).
 
 The agent dials, sends Hello, and waits for Welcome. From then on it sends a Report every second,
 and at once when its capacity or an attempt changes; the first ones cover every attempt that it
-holds. The RM answers with Orders. Repeating any order or report is harmless. No message may pass
-1 MiB by more than one entry, so both sides split large batches.
+holds. Only a start, and an end that frees no place, may wait a moment for more news. The RM
+answers with Orders. Repeating any order or report is harmless. No message may pass 1 MiB by more
+than one entry, so both sides split large batches.
 
 The RM ends the stream with ALREADY_EXISTS when a connected agent has the name, and with
 UNAVAILABLE when the agent should try again later.
@@ -170,6 +171,7 @@ class Hello(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     EVICTION_FIELD_NUMBER: _builtins.int
     ISOLATION_FIELD_NUMBER: _builtins.int
+    RUNS_CONVOYS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     node_id: _builtins.str
@@ -181,6 +183,8 @@ class Hello(_message.Message):
     rack: _builtins.str
     isolation: _builtins.str
     """What contains its tasks, as `slacktide nodes` shows it."""
+    runs_convoys: _builtins.bool
+    """It knows Launch.follows and Orders.recall."""
     @_builtins.property
     def attempts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every attempt that the node holds, the ended ones too."""
@@ -212,10 +216,11 @@ class Hello(_message.Message):
         resources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         eviction: Global___Eviction | None = ...,
         isolation: _builtins.str = ...,
+        runs_convoys: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "eviction", b"eviction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "eviction", b"eviction", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "rack", b"rack", "resources", b"resources", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "eviction", b"eviction", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "rack", b"rack", "resources", b"resources", "runs_convoys", b"runs_convoys", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -583,6 +588,7 @@ class Orders(_message.Message):
     TEMPLATES_FIELD_NUMBER: _builtins.int
     LAUNCHES_FIELD_NUMBER: _builtins.int
     PRIORITIES_FIELD_NUMBER: _builtins.int
+    RECALL_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """Rises with each start of the RM. Within an incarnation, an agent refuses an older one."""
     acknowledged: _builtins.int
@@ -607,6 +613,10 @@ class Orders(_message.Message):
     def priorities(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """New priorities for attempts that the node holds."""
 
+    @_builtins.property
+    def recall(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Followers to decline if they still wait. One that has its place goes on."""
+
     def __init__(
         self,
         *,
@@ -618,10 +628,11 @@ class Orders(_message.Message):
         templates: _abc.Iterable[Global___LaunchTemplate] | None = ...,
         launches: _abc.Iterable[Global___Launch] | None = ...,
         priorities: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        recall: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "epoch", b"epoch", "forget", b"forget", "holds", b"holds", "launches", b"launches", "priorities", b"priorities", "stop", b"stop", "templates", b"templates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "epoch", b"epoch", "forget", b"forget", "holds", b"holds", "launches", b"launches", "priorities", b"priorities", "recall", b"recall", "stop", b"stop", "templates", b"templates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -790,6 +801,26 @@ Global___LaunchTemplate: _TypeAlias = LaunchTemplate  # noqa: Y015
 class Launch(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ATTEMPT_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
@@ -797,6 +828,8 @@ class Launch(_message.Message):
     INPUT_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     SUSPEND_FIELD_NUMBER: _builtins.int
+    FOLLOWS_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Unique within the incarnation, and rising: a larger one is younger."""
     template: _builtins.int
@@ -809,6 +842,16 @@ class Launch(_message.Message):
     revision: _builtins.int
     """As in HoldOrder. A launch that arrives suspended does not start until it is resumed."""
     suspend: _builtins.bool
+    follows: _builtins.int
+    """Puts it in the convoy behind that attempt, which has the same needs. A follower holds nothing,
+    and is not reported, until its predecessor has exited and it has taken over the place. The node
+    declines those that still wait when the convoy is late, the holder of the place is stopped or
+    frozen, or the stream ends. An order to suspend an earlier holder suspends the present one.
+    """
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The task's own variables, such as its row of a sheet. They override the template's."""
+
     def __init__(
         self,
         *,
@@ -819,10 +862,12 @@ class Launch(_message.Message):
         input: _builtins.str = ...,
         revision: _builtins.int = ...,
         suspend: _builtins.bool = ...,
+        follows: _builtins.int = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "index", b"index", "input", b"input", "number", b"number", "revision", b"revision", "suspend", b"suspend", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "env", b"env", "follows", b"follows", "index", b"index", "input", b"input", "number", b"number", "revision", b"revision", "suspend", b"suspend", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

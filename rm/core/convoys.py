@@ -1,0 +1,58 @@
+"""Lines tiny tasks up on their nodes, and calls back those that may no longer start."""
+
+from collections.abc import Iterable
+
+from jobmanager.manager import Outcome, Shared
+from jobmanager.records import Cause, Reason
+from rm.core.attempts import Attempts, Live, command_key
+from rm.core.jobs import Jobs
+from rm.core.members import Members
+from scheduler import convoys
+from scheduler.work import Request
+
+
+class Convoys:
+    def __init__(self, shared: Shared, jobs: Jobs, members: Members, attempts: Attempts) -> None:
+        self._shared = shared
+        self._books = shared.scheduler.books
+        self._jobs = jobs
+        self._members = members
+        self._attempts = attempts
+
+    def form(self, granted: Iterable[Live], now: float) -> None:
+        """Behind the attempts that a pass has just placed."""
+        for leader in granted:
+            if not self._members.by_name[leader.attempt.node].runs_convoys:
+                continue
+            for allocation in convoys.followers(self._books, leader.allocation, self._record, now):
+                self._attempts.line_up(self._jobs.managers[allocation.job.id], allocation, leader)
+
+    def review(self, now: float) -> None:
+        """Follow the events since the last step."""
+        attempts = self._attempts
+        if not attempts.followers:
+            return
+        for live in attempts.followers_never_received():
+            cause = Cause(Reason.DECLINED, f"{live.attempt.node} reconnected before it started")
+            attempts.end(live, Outcome.DECLINED, cause, now)
+        for record in self._shared.changes.jobs.values():
+            if record.held and (manager := self._jobs.managers.get(record.id)):
+                placed = (task for stage in manager.stages for task in stage.placed.values())
+                attempts.recall(attempts.of(placed))
+        for name in self._members.changed:
+            node = self._books.nodes.by_name.get(name)
+            if node and not self._books.nodes.open[node.slot]:
+                attempts.recall(attempts.on(name))
+
+    def _record(self, request: Request) -> convoys.TrackRecord | None:
+        """None for tasks that must not wait in a convoy, however tiny."""
+        manager = self._jobs.managers[request.job.id]
+        stage = manager.stages[request.stage]
+        spec = stage.spec
+        # A node that is lost may have started any follower, which would cost such tasks their turn.
+        if spec.at_most_once:
+            return None
+        # These do work before or after the command, which its run time does not show.
+        if spec.inputs or spec.each_input or spec.image or spec.collect or stage.has_files:
+            return None
+        return self._attempts.track_records.get(command_key(manager, stage))

@@ -1,0 +1,127 @@
+"""Which waiting tasks may follow a granted one through its place, without a pass for each.
+
+A convoy is one grant that lasts about a tenth of a second. Its followers have the leader's queue,
+user, priority and shape, and only one of them runs at a time. So the books are right whichever it
+is, and the next pass decides afresh who gets the place.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+
+from scheduler.books import Books
+from scheduler.resources import CORES
+from scheduler.work import Allocation, Job, Request
+
+CONVOY_SECONDS = 0.1
+MAX_FOLLOWERS = 100
+# A task that runs for longer gains little from a convoy.
+TINY_SECONDS = 0.05
+# What a node spends between one task's end and the next one's start.
+_GAP_SECONDS = 0.0005
+_LEAST_STREAK = 3
+_MAX_RECORDS = 1_000
+_WEIGHT_OF_LATEST = 0.1
+
+
+class TrackRecord:
+    """How one command's latest tasks went. A convoy is no longer than its streak of tiny ones."""
+
+    def __init__(self) -> None:
+        self.streak = 0
+        self.seconds = 0.0
+
+    @property
+    def proven(self) -> bool:
+        return self.streak >= _LEAST_STREAK
+
+    def note_success(self, seconds: float) -> None:
+        self.streak = min(self.streak + 1, MAX_FOLLOWERS)
+        self.seconds += max(_WEIGHT_OF_LATEST, 1 / self.streak) * (seconds - self.seconds)
+
+    def note_setback(self) -> None:
+        """A task failed, or came back unstarted."""
+        self.streak = max(self.streak - 2, 0)
+
+
+class TrackRecords:
+    """By a hash of the user and the command, for those whose last task was tiny."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[int, TrackRecord] = {}
+
+    def get(self, key: int) -> TrackRecord | None:
+        return self._by_key.get(key)
+
+    def note_success(self, key: int, seconds: float) -> None:
+        record = self._by_key[key] = self._by_key.pop(key, None) or TrackRecord()
+        record.note_success(seconds)
+        if len(self._by_key) > _MAX_RECORDS:
+            del self._by_key[next(iter(self._by_key))]
+
+    def forget(self, key: int) -> None:
+        self._by_key.pop(key, None)
+
+
+def followers(
+    books: Books,
+    leader: Allocation,
+    record_of: Callable[[Request], TrackRecord | None],
+    now: float,
+) -> Iterator[Allocation]:
+    """Call this after the pass that granted `leader`. They are not put on the ledger."""
+    request: Request | None = leader.request
+    record = record_of(leader.request)
+    if not (record and record.proven and _may_lead(books, leader)):
+        return
+    seconds = record.seconds
+    most = _even_part(leader)
+    count = 0
+    while request := request if request and request.count else _next_alike(books, leader):
+        job, record = request.job, record_of(request)
+        if not (record and record.proven) or leader.node.name in request.refusals.get(None, ()):
+            return
+        each = record.seconds + _GAP_SECONDS
+        fitting = int((CONVOY_SECONDS - seconds) / each)
+        taken = min(request.count, fitting, most - count, record.streak - count)
+        if taken <= 0:
+            return
+        count, seconds = count + taken, seconds + taken * each
+        first = books.ledger.next_id
+        books.ledger.next_id += taken
+        request.set_counts(request.count - taken, request.unplaced - taken, now)
+        job.followers += taken
+        job.waiting_since = request.waiting_since = now
+        books.backlog.refile(job, now)
+        for attempt_id in range(first, first + taken):
+            yield Allocation(attempt_id, request, leader.node, leader.shape, now)
+
+
+def _may_lead(books: Books, leader: Allocation) -> bool:
+    queue = leader.job.queue
+    return (
+        bool(queue.waiting)
+        and not (leader.suspended or leader.stopping)
+        # An assigned attempt counts against a maximum, and followers are not counted.
+        and not (queue.user_caps or any(ancestor.caps for ancestor in queue.lineage))
+        and not books.nodes.fits_now(leader.shape).any()
+    )
+
+
+def _even_part(leader: Allocation) -> int:
+    """Of what its user has waiting, so that the last tasks do not all stand in one line."""
+    job = leader.job
+    places = job.queue.used_by_user[job.user][CORES] / leader.shape.millicores
+    return math.ceil((leader.request.count + job.queue.waiting[job.user]) / places)
+
+
+def _next_alike(books: Books, leader: Allocation) -> Request | None:
+    """The request that the scheduler would serve next, if the leader's place is right for it."""
+    job = books.backlog.lines.first(())
+    if job is None or _standing(job) != _standing(leader.job):
+        return None
+    request = next(iter(job.requests))
+    return request if request.shape == leader.shape else None
+
+
+def _standing(job: Job) -> tuple[object, ...]:
+    return job.queue, job.user, job.priority
