@@ -1,0 +1,88 @@
+"""One server with thousands of simulated agents, tasks flowing, and a user who submits."""
+
+import contextlib
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.speed import swarm
+from benchmarks.speed.rig import TRUE, cpu_seconds, resident_mib, scratch_cluster
+from benchmarks.speed.table import AtMost, Row
+from slacktide import Job, TaskState
+from tests.harness import LiveCluster, eventually
+
+_TASKS_PER_SECOND = 200
+_SUBMITS_PER_SECOND = 25
+_WINDOWS = 3
+_ROOT = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class Window:
+    server_cores: float
+    swarm_cores: float
+    tasks_per_second: float
+    submit_seconds: list[float]
+
+
+def rows(nodes: int, seconds: float, *, is_aim: bool = False) -> Iterator[Row]:
+    def bound(limit: float) -> dict[str, AtMost]:
+        return {"aim" if is_aim else "target": AtMost(limit)}
+
+    _allow_many_files()
+    with scratch_cluster() as cluster, _swarm(cluster.start(), nodes) as agents:
+        array = cluster.client.submit([TRUE], array="1-1000000")
+        full = 0.9 * nodes * swarm.CORES
+        eventually(lambda: array.status().counts.get(TaskState.RUNNING, 0) >= full)
+        windows = [_window(cluster, agents, array, seconds / _WINDOWS) for _ in range(_WINDOWS)]
+        cut_off = cluster.log("server").count("node disconnected")
+        absent = nodes - sum(node.state == "ready" for node in cluster.client.nodes())
+        memory = resident_mib(cluster.server.pid)
+    submits = [1000 * took for window in windows for took in window.submit_seconds]
+    percentiles = statistics.quantiles(submits, n=100, method="inclusive")
+    cores = [window.server_cores for window in windows]
+    yield Row(f"**{nodes:,} simulated agents**: CPU of the RM", cores, "cores", **bound(0.5))
+    yield Row("nodes wrongly lost", [max(cut_off, absent)], "", **bound(0))
+    yield Row(f"p99 of {len(submits):,} submits", [percentiles[98]], "ms", **bound(50))
+    yield Row("their median", [percentiles[49]], "ms")
+    yield Row("tasks that ended", [window.tasks_per_second for window in windows], "/s")
+    yield Row("memory of the RM", [memory], "MiB")
+    yield Row("CPU of the simulated agents", [window.swarm_cores for window in windows], "cores")
+
+
+def _allow_many_files() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+@contextlib.contextmanager
+def _swarm(cluster: LiveCluster, nodes: int) -> Iterator[int]:
+    """Gives its process id, once all have joined."""
+    mean_task_seconds = nodes * swarm.CORES / _TASKS_PER_SECOND
+    command = [sys.executable, "-m", swarm.__name__, cluster.home, nodes, mean_task_seconds]
+    with subprocess.Popen(list(map(str, command)), cwd=_ROOT, stdout=subprocess.PIPE) as process:
+        try:
+            if (line := process.stdout.readline()) != b"joined\n":
+                raise RuntimeError(f"the simulated agents could not join: {line!r}")
+            yield process.pid
+        finally:
+            process.kill()
+
+
+def _window(cluster: LiveCluster, agents: int, array: Job, seconds: float) -> Window:
+    def gauges() -> tuple[float, ...]:
+        ended = array.status().counts.get(TaskState.SUCCEEDED, 0)
+        return time.perf_counter(), cpu_seconds(cluster.server.pid), cpu_seconds(agents), ended
+
+    before, took = gauges(), []
+    while (began := time.perf_counter()) < before[0] + seconds:
+        cluster.client.submit([TRUE])
+        took.append(time.perf_counter() - began)
+        time.sleep(max(1 / _SUBMITS_PER_SECOND - took[-1], 0))
+    lasted, *amounts = (after - first for after, first in zip(gauges(), before, strict=True))
+    return Window(*(amount / lasted for amount in amounts), took)

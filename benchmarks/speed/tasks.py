@@ -1,0 +1,149 @@
+"""Tiny tasks on one node: as an array, as separate jobs, and one at a time."""
+
+import contextlib
+import os
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from benchmarks.speed import peers
+from benchmarks.speed.peer import PAUSE_SECONDS
+from benchmarks.speed.rig import TRUE, NoAgent, cpu_seconds, daemons, finish, one_node
+from benchmarks.speed.table import AtLeast, AtMost, Row, ratios
+
+_WARM_UP = 200
+
+
+@dataclass(frozen=True)
+class Sizes:
+    array: int = 5_000
+    jobs: int = 1_000
+    singles: int = 30
+
+
+@dataclass
+class Cost:
+    """Seconds for each task: on the clock, and of each process's CPU."""
+
+    wall: float = 0.0
+    cpu: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Round:
+    array: Cost
+    jobs: Cost
+    single_seconds: float
+    array_with_cgroups: Cost | None
+
+
+def rows(rounds: int, sizes: Sizes, *, with_peers: bool) -> Iterator[Row]:
+    names = (peers.BARE_LOOP, *peers.SCHEDULERS) if with_peers else ()
+    if with_peers:
+        peers.install()
+    ours: list[Round] = []
+    theirs: dict[str, list[peers.Times]] = {name: [] for name in names}
+    for _ in range(rounds):
+        for place, name in enumerate(names):
+            theirs[name].append(peers.measure(name, sizes.array, sizes.singles))
+            # Next to the two that it is judged against.
+            if place == 0:
+                ours.append(_round(sizes))
+        if not names:
+            ours.append(_round(sizes))
+    yield from _array_rows(sizes, ours, theirs)
+    yield from _job_rows(sizes, ours)
+    yield from _single_rows(ours, theirs)
+
+
+def _round(sizes: Sizes) -> Round:
+    with one_node() as cluster:
+        array = _array(cluster, sizes.array)
+        submit = cluster.client.submit
+        with _costed(cluster, sizes.jobs) as jobs:
+            for job in [submit([TRUE]) for _ in range(sizes.jobs)]:
+                finish(job)
+        singles = []
+        for _ in range(sizes.singles):
+            time.sleep(PAUSE_SECONDS)
+            began = time.perf_counter()
+            finish(submit([TRUE]))
+            singles.append(time.perf_counter() - began)
+    return Round(array, jobs, statistics.median(singles), _array_with_cgroups(sizes.array))
+
+
+def _array_with_cgroups(tasks: int) -> Cost | None:
+    try:
+        with one_node("cgroups") as cluster:
+            return _array(cluster, tasks)
+    except NoAgent as error:
+        print(f"no figure with cgroups: {error}", file=sys.stderr)
+        return None
+
+
+def _array(cluster, tasks: int) -> Cost:
+    """The warm-up runs another program, so the server knows nothing of the one that is timed."""
+    finish(cluster.client.submit(["/bin/sleep", "0"], array=f"1-{min(tasks, _WARM_UP)}"))
+    with _costed(cluster, tasks) as cost:
+        finish(cluster.client.submit([TRUE], array=f"1-{tasks}"))
+    return cost
+
+
+@contextlib.contextmanager
+def _costed(cluster, tasks: int) -> Iterator[Cost]:
+    pids = {"client": os.getpid(), **daemons(cluster)}
+    before = {name: cpu_seconds(pid) for name, pid in pids.items()}
+    began = time.perf_counter()
+    yield (cost := Cost())
+    cost.wall = (time.perf_counter() - began) / tasks
+    cost.cpu = {name: (cpu_seconds(pid) - before[name]) / tasks for name, pid in pids.items()}
+
+
+def _array_rows(
+    sizes: Sizes, ours: list[Round], theirs: dict[str, list[peers.Times]]
+) -> Iterator[Row]:
+    rate = [1 / each.array.wall for each in ours]
+    yield Row(f"**An array of {sizes.array:,} `{TRUE}`**", rate, "tasks/s")
+    rates = {name: [sizes.array / each.array for each in times] for name, times in theirs.items()}
+    if rates:
+        best = max(peers.SCHEDULERS, key=lambda name: statistics.median(rates[name]))
+        yield Row(
+            f"over the fastest peer, {best}", ratios(rate, rates[best]), "times", AtLeast(1.5)
+        )
+        over_bare = ratios(rate, rates[peers.BARE_LOOP])
+        yield Row("over the bare loop", over_bare, "times", AtLeast(0.4), AtLeast(0.6))
+    if contained := [1 / cost.wall for each in ours if (cost := each.array_with_cgroups)]:
+        yield Row("with cgroups", contained, "tasks/s")
+    for name, values in rates.items():
+        yield Row("the bare loop" if name == peers.BARE_LOOP else name, values, "tasks/s")
+    yield from _cpu_rows([each.array for each in ours], "task", ("RM", "agent", "keeper"))
+
+
+def _job_rows(sizes: Sizes, ours: list[Round]) -> Iterator[Row]:
+    rate = [1 / each.jobs.wall for each in ours]
+    yield Row(f"**{sizes.jobs:,} one-task jobs from one client**", rate, "jobs/s")
+    share = [each.array.wall / each.jobs.wall for each in ours]
+    yield Row("over the array's rate", share, "times", AtLeast(0.5))
+    yield from _cpu_rows([each.jobs for each in ours], "job", ("client", "RM", "agent", "keeper"))
+
+
+def _single_rows(ours: list[Round], theirs: dict[str, list[peers.Times]]) -> Iterator[Row]:
+    took = [1000 * each.single_seconds for each in ours]
+    yield Row("**Submit and wait for one task, connected**", took, "ms")
+    if not theirs:
+        return
+    others = {
+        name: [1000 * statistics.median(each.singles) for each in theirs[name]]
+        for name in peers.SCHEDULERS
+    }
+    yield Row("over Dask's", ratios(took, others["Dask"]), "times", AtMost(1))
+    yield Row("over HyperQueue's", ratios(took, others["HyperQueue"]), "times", aim=AtMost(1))
+    for name, values in others.items():
+        yield Row(name, values, "ms")
+
+
+def _cpu_rows(costs: list[Cost], what: str, names: tuple[str, ...]) -> Iterator[Row]:
+    for name in names:
+        yield Row(f"CPU per {what}: {name}", [1e6 * cost.cpu[name] for cost in costs], "µs")
