@@ -5,6 +5,15 @@ from pathlib import Path
 
 import click
 
+config_option = click.option(
+    "--config", type=click.Path(dir_okay=False, path_type=Path), help="A TOML configuration file."
+)
+state_dir_option = click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder on a local disk for the journal. By default `state` in SLACKTIDE_HOME.",
+)
+
 
 @click.command()
 @click.option(
@@ -12,15 +21,8 @@ import click
     metavar="HOST:PORT",
     help="Where to listen. By default loopback, on port 7450 if it is free.",
 )
-@click.option(
-    "--config", type=click.Path(dir_okay=False, path_type=Path), help="A TOML configuration file."
-)
-@click.option(
-    "--state-dir",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="A folder on a local disk for the journal and the certificate authority. "
-    "By default `state` in SLACKTIDE_HOME.",
-)
+@config_option
+@state_dir_option
 @click.option("--parent-pid", type=int, hidden=True, help="Stop when this process is gone.")
 def server(
     listen: str | None, config: Path | None, state_dir: Path | None, parent_pid: int | None
@@ -28,7 +30,8 @@ def server(
     """Run the resource manager, in the foreground.
 
     Commands and agents that share its SLACKTIDE_HOME find it with no flag. Others need an invite.
-    Stopping it stops no task, and a restart picks every job up.
+    Stopping it stops no task, and a restart picks every job up. With `journal` in PostgreSQL,
+    several may run: one leads, and the others stand by.
 
     \b
     Examples:

@@ -13,13 +13,14 @@ import structlog
 from rm.config import ServerConfig
 from rm.core.cluster import Cluster
 from rm.core.instructions import Instructions
-from rm.journal import Journal, JournalError, Reader
+from rm.journal import Journal, JournalAway, JournalError, Reader
 from slacktide.errors import SlacktideError, Unreachable
 
 # With no event, the core still needs to see time pass.
 _TICK_SECONDS = 1.0
 _PAUSE_AFTER_FAILURE_SECONDS = 1.0
 _PRUNE_EVERY_SECONDS = 600.0
+_TIDY_EVERY_SECONDS = 2.0
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -38,17 +39,20 @@ class Listener(Protocol):
 class Runtime:
     def __init__(self, journal: Journal, config: ServerConfig) -> None:
         self.config = config
-        self.incarnation, self.epoch, last_commit = journal.begin_epoch()
-        # Unix time at the start, and monotonic from then on, so no jump of the date moves it.
-        self._clock_offset = max(time.time(), last_commit) - time.monotonic()
         self._journal = journal
-        self.cluster = self._load()
-        # For lookups by key, on the event loop. Anything that scans goes through `read`.
-        self.reader = Reader(journal.path)
+        with contextlib.ExitStack() as readers:
+            # For lookups by key, on the event loop. Anything that scans goes through `read`.
+            self.reader = readers.enter_context(Reader(journal.location, on_loop=True))
+            self._scanner = readers.enter_context(Reader(journal.location))
+            # Unix time at the start, and monotonic from then on, so no jump of the date moves it.
+            self._clock_offset = max(time.time(), self._scanner.clock()) - time.monotonic()
+            # Before the first write, so that a damaged journal is left as it is.
+            self.cluster = self._load()
+            self.incarnation, self.epoch, _ = journal.begin_epoch()
+            self._readers = readers.pop_all()
         self.listeners: list[Listener] = []
         # Held by whoever revives or prunes ended jobs, since both act on what the journal says.
         self.archive_lock = asyncio.Lock()
-        self._scanner = Reader(journal.path)
         self._reading = ThreadPoolExecutor(1, "journal-reader")
         self._writing = ThreadPoolExecutor(1, "journal-writer")
         self._due = asyncio.Event()
@@ -56,6 +60,7 @@ class Runtime:
         self._waiting: list[asyncio.Future[None]] = []
         self._watchers: dict[Hashable, set[asyncio.Event]] = {}
         self._suspect = False
+        self._away: JournalAway | None = None
 
     def now(self) -> float:
         return self._clock_offset + time.monotonic()
@@ -105,12 +110,20 @@ class Runtime:
         return await asyncio.get_running_loop().run_in_executor(self._reading, run)
 
     async def write(self, change: Callable[[Journal], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(
-            self._writing, change, self._journal
-        )
+        loop = asyncio.get_running_loop()
+        try:
+            return await loop.run_in_executor(self._writing, change, self._journal)
+        except JournalAway as error:
+            # Nobody knows whether it was committed. Only a new epoch can settle that.
+            self._away = error
+            self._due.set()
+            raise
 
     async def run(self) -> None:
-        """Events that arrive during one commit share the next step, and the next commit."""
+        """Events that arrive during one commit share the next step, and the next commit.
+
+        It ends only by raising JournalAway, and this runtime is then of no more use.
+        """
         while True:
             self._step_within(min(self.cluster.wake_at - self.now(), _TICK_SECONDS))
             await self._due.wait()
@@ -118,6 +131,9 @@ class Runtime:
             waiting, self._waiting = self._waiting, []
             try:
                 await self._step()
+            except JournalAway:
+                self._refuse(waiting, Unreachable("the server has lost its database"))
+                raise
             except Exception as error:
                 self._recover(error, waiting)
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE_SECONDS)
@@ -136,13 +152,23 @@ class Runtime:
                 log.error("pruning failed", cause=str(error))
             await asyncio.sleep(min(_PRUNE_EVERY_SECONDS, max(self.config.keep_jobs_seconds, 1)))
 
+    async def tidy_for_ever(self) -> None:
+        while True:
+            await asyncio.sleep(_TIDY_EVERY_SECONDS)
+            # Commits say what is wrong with the disk.
+            with contextlib.suppress(JournalError):
+                await self.write(Journal.tidy)
+
     def close(self) -> None:
+        self._journal.interrupt()
+        self._scanner.database.interrupt()
         self._writing.shutdown()
         self._reading.shutdown()
-        self._scanner.close()
-        self.reader.close()
+        self._readers.close()
 
     async def _step(self) -> None:
+        if self._away:
+            raise self._away
         if self._suspect:
             raise RuntimeError("an event failed half way")
         now = self.now()
@@ -151,7 +177,8 @@ class Runtime:
         changed = instructions.changes.jobs
         keys: list[Hashable] = [*changed.jobs, *changed.tasks]
         keys += (("ended", job.id) for job in changed.jobs.values() if job.state.ended)
-        if instructions.changes:
+        # An order renews a node's lease, and only a commit shows that no other server leads.
+        if instructions.changes or (instructions.orders and self._journal.is_shared):
             batch = self._journal.encode(instructions.changes, now)
             await self.write(lambda journal: journal.commit(batch))
         for effect in effects:
@@ -168,13 +195,17 @@ class Runtime:
         else:
             log.error("going back to the last commit", exc_info=error)
             refusal = Unreachable("the server is recovering from a fault")
-        for waiter in (*waiting, *self._waiting):
-            if not waiter.done():
-                waiter.set_exception(refusal)
-        self._waiting, self._suspect = [], False
+        self._refuse(waiting, refusal)
+        self._suspect = False
         self.cluster = self._load()
         for listener in self.listeners:
             listener.reset()
+
+    def _refuse(self, waiting: list[asyncio.Future[None]], refusal: SlacktideError) -> None:
+        for waiter in (*waiting, *self._waiting):
+            if not waiter.done():
+                waiter.set_exception(refusal)
+        self._waiting = []
 
     def _load(self) -> Cluster:
         snapshot = self._journal.load(self.now())

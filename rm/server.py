@@ -5,9 +5,10 @@ import contextlib
 import os
 import signal
 import socket
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import grpc
 import structlog
@@ -15,12 +16,15 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from rm import config, statedir
-from rm.access.certificates import ServerIdentity, from_own_authority
+from rm.access.certificates import ServerIdentity, from_own_authority, new_authority
 from rm.access.guard import ROLES, Guard
 from rm.access.operator_tls import from_operator_files
-from rm.access.owner import leave_credentials
+from rm.access.owner import leave_address, leave_credentials
 from rm.access.tokens import Tokens
-from rm.journal import Journal
+from rm.config import ServerConfig
+from rm.config.journal_url import JournalUrl
+from rm.journal import Journal, opening
+from rm.port import Port, new_server
 from rm.runtime import Runtime
 from rm.services.access import AccessService
 from rm.services.agents import AgentsService
@@ -28,9 +32,7 @@ from rm.services.cluster import ClusterService
 from rm.services.files import FilesService
 from rm.services.jobs import JobsService
 from rm.services.managers import ManagersService
-from slacktide._channel import KEEPALIVE_OPTIONS
-from slacktide._home import DEFAULT_PORT, home, make_private_folder, split_address
-from slacktide._validation import MAX_JOB_BYTES
+from slacktide._home import home, make_private_folder
 from slacktide._version import __version__
 from slacktide.api.v1 import (
     access_pb2_grpc,
@@ -40,19 +42,10 @@ from slacktide.api.v1 import (
     jobs_pb2_grpc,
     managers_pb2_grpc,
 )
-from slacktide.errors import Refused
+from slacktide.errors import InvalidInput, Refused
 
-_LOOPBACK = "127.0.0.1"
-_EVERYWHERE = ("0.0.0.0", "[::]")
-_SERVER_OPTIONS: list[tuple[str, int | str]] = [
-    *KEEPALIVE_OPTIONS,
-    # Or the server drops clients for their keepalive pings.
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    # Or two servers would silently share a port.
-    ("grpc.so_reuseport", 0),
-    ("grpc.max_receive_message_length", MAX_JOB_BYTES + 2**16),
-]
+T = TypeVar("T")
+Chore = Coroutine[None, None, object]
 
 log = structlog.get_logger()
 
@@ -67,103 +60,170 @@ class Options:
 
 def run(options: Options) -> None:
     settings = config.load(options.config)
-    state = options.state_dir or home() / "state"
-    statedir.check_is_local(state)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(statedir.locked(make_private_folder(home()) / "server.lock"))
-        stack.enter_context(statedir.locked(make_private_folder(state) / "state.lock"))
-        journal = stack.enter_context(contextlib.closing(Journal(state / "journal.sqlite3")))
-        runtime = stack.enter_context(contextlib.closing(Runtime(journal, settings)))
-        asyncio.run(_serve(runtime, state, options))
+    state = statedir.chosen(options.state_dir)
+    with statedir.locked(make_private_folder(home()) / "server.lock"), statedir.occupied(state):
+        server = _Server(options, settings, state)
+        asyncio.run(server.share(settings.journal) if settings.journal else server.serve_alone())
 
 
-async def _serve(runtime: Runtime, state: Path, options: Options) -> None:
-    stop = _stop_event(options.parent_pid)
-    files, advertise = runtime.config.tls, runtime.config.advertise
-    tls = (
-        from_operator_files(files, advertise)
-        if files
-        else from_own_authority(state / "authority.pem")
-    )
-    tokens = Tokens(runtime)
+class _Server:
+    def __init__(self, options: Options, settings: ServerConfig, state: Path) -> None:
+        self._options, self._settings, self._state = options, settings, state
+        self._stop = asyncio.Event()
+        # The addresses of all servers that share the journal.
+        self._peers: Callable[[], list[str]] = list
+        self._listen = options.listen or settings.listen
+
+    async def serve_alone(self) -> None:
+        _set_when_told_to_stop(self._stop, self._options.parent_pid)
+        with (
+            contextlib.closing(Journal(statedir.journal_file(self._state))) as journal,
+            contextlib.closing(Runtime(journal, self._settings)) as runtime,
+        ):
+            tls, port = self._identity(journal), Port(self._listen, self._state / "port")
+            await self._lead(runtime, port, tls)
+
+    async def share(self, url: JournalUrl) -> None:
+        _set_when_told_to_stop(self._stop, self._options.parent_pid)
+        _check_nothing_is_left_behind(statedir.journal_file(self._state), url)
+        with contextlib.closing(Journal(url)) as journal:
+            tls, port = self._identity(journal), Port(self._listen, self._state / "port")
+        # These need psycopg, which is an extra.
+        from rm.journal.lease import Lease
+        from rm.standby import Standby
+
+        name = f"{socket.gethostname()}:{self._state.resolve()}"
+        lease = Lease(url, name, self._settings.advertise or port.outside)
+        self._peers = lambda: lease.addresses
+        standby = Standby(lease, self._stop)
+
+        async def lead(epoch: int) -> None:
+            with contextlib.ExitStack() as stack:
+                runtime = await _to_the_end(lambda: self._take_over(url, epoch, stack))
+                try:
+                    await self._lead(runtime, port, tls)
+                finally:
+                    self._settings = runtime.config
+                    if not self._stop.is_set():
+                        await port.answer_with(new_server(standby), tls)
+                    await _to_the_end(stack.close)
+
+        with contextlib.closing(lease):
+            await port.answer_with(new_server(standby), tls)
+            try:
+                await standby.take_turns(lead)
+            finally:
+                await port.close()
+
+    def _take_over(self, url: JournalUrl, epoch: int, stack: contextlib.ExitStack) -> Runtime:
+        """`reload` reaches only the leader, so the file is read again."""
+        old = self._settings
+        try:
+            new = config.load(self._options.config)
+            self._settings = replace(new, listen=old.listen, tls=old.tls, journal=url)
+        except InvalidInput as error:
+            log.error("keeping the configuration that was read before", cause=str(error))
+        journal = stack.enter_context(contextlib.closing(Journal(url, elected=epoch)))
+        return stack.enter_context(contextlib.closing(Runtime(journal, self._settings)))
+
+    def _identity(self, journal: Journal) -> ServerIdentity:
+        if files := self._settings.tls:
+            return from_operator_files(files, self._settings.advertise)
+        return from_own_authority(journal.authority(new_authority))
+
+    async def _lead(self, runtime: Runtime, port: Port, tls: ServerIdentity) -> None:
+        def outside() -> str:
+            return _joined([runtime.config.advertise or port.outside, *self._peers()])
+
+        def inside() -> str:
+            return _joined([*port.inside, *self._peers()])
+
+        tokens = Tokens(runtime)
+        server, chores = await _assemble(runtime, tokens, tls, outside, self._options.config)
+        chores += [self._stop.wait(), _follow(inside)]
+        running = [asyncio.ensure_future(chore) for chore in chores]
+        try:
+            await port.answer_with(server, tls)
+            await leave_credentials(tokens, tls, inside())
+            jobs, epoch = len(runtime.cluster.jobs.managers), runtime.epoch
+            log.info("serving", listen=port.listen, version=__version__, jobs=jobs, epoch=epoch)
+            done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+            log.info("stopping; tasks go on, and a restart picks them up")
+        finally:
+            for task in running:
+                task.cancel()
+            await port.close()
+
+
+async def _assemble(
+    runtime: Runtime,
+    tokens: Tokens,
+    tls: ServerIdentity,
+    address: Callable[[], str],
+    config_file: Path | None,
+) -> tuple[grpc.aio.Server, list[Chore]]:
+    """The services of a leader, and what must run beside them."""
     guard = Guard(tokens)
-    server = grpc.aio.server(interceptors=[guard], options=_SERVER_OPTIONS)
-    host, port = _bind(server, tls, options.listen or runtime.config.listen, state / "port")
-    outside = f"{socket.gethostname() if host in _EVERYWHERE else host}:{port}"
-
+    server = new_server(guard)
     agents, managers = AgentsService(runtime, guard), ManagersService(runtime, guard)
     runtime.listeners += [agents, managers]
-    access = AccessService(runtime, guard, tokens, tls, lambda: runtime.config.advertise or outside)
+    access = AccessService(runtime, guard, tokens, tls, address)
     access_pb2_grpc.add_AccessServicer_to_server(access, server)
     agents_pb2_grpc.add_AgentsServicer_to_server(agents, server)
     jobs_pb2_grpc.add_JobsServicer_to_server(JobsService(runtime, guard, agents), server)
     managers_pb2_grpc.add_ManagersServicer_to_server(managers, server)
-    cluster = ClusterService(runtime, guard, options.config)
+    cluster = ClusterService(runtime, guard, config_file)
     cluster_pb2_grpc.add_ClusterServicer_to_server(cluster, server)
     bundles = FilesService(runtime, guard)
     files_pb2_grpc.add_FilesServicer_to_server(bundles, server)
     await _add_standard_services(server)
+    return server, [
+        runtime.run(),
+        runtime.prune_for_ever(),
+        runtime.tidy_for_ever(),
+        agents.cut_off_the_silent(),
+        bundles.sweep_for_ever(),
+    ]
 
-    chores = [runtime.run(), runtime.prune_for_ever(), agents.cut_off_the_silent(), stop.wait()]
-    chores.append(bundles.sweep_for_ever())
-    running = [asyncio.ensure_future(chore) for chore in chores]
+
+def _check_nothing_is_left_behind(file: Path, url: JournalUrl) -> None:
+    if file.exists() and not opening.exists(url):
+        raise Refused(
+            f"{url} holds no journal, and {file} does: move it there with `slacktide restore "
+            f"--move {file} --config FILE`, or put it aside to begin a new cluster"
+        )
+
+
+def _joined(addresses: list[str]) -> str:
+    return ",".join(dict.fromkeys(addresses))
+
+
+async def _follow(addresses: Callable[[], str]) -> None:
+    """Tell those who share the home of servers that start later."""
+    known = addresses()
+    while True:
+        await asyncio.sleep(1)
+        if known != addresses():
+            leave_address(known := addresses())
+
+
+async def _to_the_end(work: Callable[[], T]) -> T:
+    """In a thread. A cancel waits for it, since it holds what the caller is about to close."""
+    future = asyncio.get_running_loop().run_in_executor(None, work)
     try:
-        await server.start()
-        inside = f"{_LOOPBACK}:{port},{outside}" if host in _EVERYWHERE else outside
-        await leave_credentials(tokens, tls, inside)
-        jobs = len(runtime.cluster.jobs.managers)
-        log.info("serving", listen=f"{host}:{port}", version=__version__, jobs=jobs)
-        done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            task.result()
-        log.info("stopping; tasks go on, and a restart picks them up")
+        return await asyncio.shield(future)
     finally:
-        await server.stop(grace=None)
-        for task in running:
-            task.cancel()
+        await asyncio.wait([future])
 
 
-def _stop_event(parent_pid: int | None) -> asyncio.Event:
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+def _set_when_told_to_stop(stop: asyncio.Event, parent_pid: int | None) -> None:
+    loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     if parent_pid is not None:
         loop.add_reader(os.pidfd_open(parent_pid), stop.set)
-    return stop
-
-
-def _bind(
-    server: grpc.aio.Server, tls: ServerIdentity, listen: str | None, port_file: Path
-) -> tuple[str, int]:
-    identity = grpc.ssl_server_credentials([tls.key_and_chain_pem()])
-    cause = ""
-    for host, port in _addresses(listen, port_file):
-        try:
-            _try_to_bind(host, port)
-            port = server.add_secure_port(f"{host}:{port}", identity)
-        except (OSError, RuntimeError) as error:
-            cause = f"cannot listen on {host}:{port}: {getattr(error, 'strerror', None) or error}"
-            continue
-        port_file.write_text(f"{port}\n")
-        return host, port
-    raise Refused(f"{cause}. Choose another address with --listen")
-
-
-def _addresses(listen: str | None, port_file: Path) -> Iterator[tuple[str, int]]:
-    """With no address given, keep to the last port, which is where clients will look."""
-    if listen:
-        yield split_address(listen)
-        return
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        yield _LOOPBACK, int(port_file.read_text())
-    yield _LOOPBACK, DEFAULT_PORT
-    yield _LOOPBACK, 0
-
-
-def _try_to_bind(host: str, port: int) -> None:
-    """gRPC's own error does not say why."""
-    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
-    socket.create_server((host.strip("[]"), port), family=family).close()
 
 
 async def _add_standard_services(server: grpc.aio.Server) -> None:

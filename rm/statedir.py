@@ -1,20 +1,42 @@
 """The folders that a server owns."""
 
 import re
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import psutil
 
-from slacktide._home import exclusively
+from slacktide._home import exclusively, home, make_private_folder
 from slacktide.errors import Refused
 
 _NETWORK_FILE_SYSTEMS = re.compile(
     r"nfs4?|cifs|smb3|smbfs|9p|afs|beegfs|ceph|gfs2|gpfs|lustre|ocfs2|panfs|fuse\.(glusterfs|sshfs)"
 )
+_LOCK = "state.lock"
 
 
-def check_is_local(folder: Path) -> None:
+def chosen(state_dir: Path | None) -> Path:
+    return state_dir or home() / "state"
+
+
+def journal_file(state: Path) -> Path:
+    return state / "journal.sqlite3"
+
+
+def occupied(state: Path) -> AbstractContextManager[None]:
+    """Make the folder if need be, and keep servers out of it."""
+    _check_is_local(state)
+    return locked(make_private_folder(state) / _LOCK)
+
+
+def stopped(state: Path) -> AbstractContextManager[None]:
+    """If this is a server's folder, keep that server from running."""
+    if not (state / _LOCK).exists():
+        return nullcontext()
+    return exclusively(state / _LOCK, f"a server is using {state}: stop it first")
+
+
+def _check_is_local(folder: Path) -> None:
     """SQLite's write-ahead log needs shared memory, which a network file system cannot give."""
     path = folder.resolve()
     mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]

@@ -12,6 +12,20 @@ KEEPALIVE_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
+# With another server to turn to, one that is frozen or cut off is given up within five seconds.
+_FAILOVER_OPTIONS: list[tuple[str, int | str]] = [
+    ("grpc.keepalive_time_ms", 1_500),
+    ("grpc.keepalive_timeout_ms", 3_000),
+    ("grpc.http2.ping_timeout_ms", 3_000),
+    # Despite its name, this is how long one attempt to connect may take.
+    ("grpc.min_reconnect_backoff_ms", 2_000),
+]
+
+# A server that does not lead refuses each call unread, with this trailer and one of these values.
+NOT_LEADING_KEY = "slacktide-not-leading"
+STANDING_BY = "is standing by"
+NO_DATABASE = "cannot use its database"
+
 _CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     *KEEPALIVE_OPTIONS,
     # http_proxy would capture even 127.0.0.1.
@@ -25,7 +39,10 @@ _CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
 
 def channel_options(credentials: Credentials) -> list[tuple[str, int | str]]:
     """Any address will do, through a tunnel or a published port too: the name is checked apart."""
-    return [*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", credentials.server_name)]
+    options = dict(_CHANNEL_OPTIONS)
+    if len(credentials.addresses) > 1:
+        options.update(_FAILOVER_OPTIONS)
+    return [*options.items(), ("grpc.ssl_target_name_override", credentials.server_name)]
 
 
 def channel_security(credentials: Credentials) -> grpc.ChannelCredentials:

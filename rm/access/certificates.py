@@ -3,7 +3,6 @@
 import datetime
 import ipaddress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -11,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from slacktide._home import SERVER_NAME, write_private
+from slacktide._home import SERVER_NAME
 from slacktide.errors import Refused
 
 # A node whose clock is wrong must still be able to join, so validity does not follow the date.
@@ -39,11 +38,8 @@ class ServerIdentity:
         return _key_pem(self.key), b"".join(link.public_bytes(_PEM) for link in self.chain)
 
 
-def from_own_authority(path: Path) -> ServerIdentity:
-    """A new key and certificate. The authority in `path` is made if there is none."""
-    if not path.exists():
-        write_private(path, _new_authority())
-    content = path.read_bytes()
+def from_own_authority(content: bytes) -> ServerIdentity:
+    """A new key and certificate, signed by what `new_authority` once returned."""
     try:
         authority = x509.load_pem_x509_certificate(content)
         signer = serialization.load_pem_private_key(content, password=None)
@@ -51,7 +47,7 @@ def from_own_authority(path: Path) -> ServerIdentity:
             raise ValueError
     except ValueError:
         raise Refused(
-            f"{path} is damaged: restore it, or remove it and invite every user and node again"
+            "the certificate authority in the journal is damaged: restore a backup"
         ) from None
     key = ec.generate_private_key(ec.SECP256R1())
     loopback = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
@@ -67,7 +63,7 @@ def from_own_authority(path: Path) -> ServerIdentity:
     return ServerIdentity(key, [certificate, authority], SERVER_NAME)
 
 
-def _new_authority() -> bytes:
+def new_authority() -> bytes:
     key = ec.generate_private_key(ec.SECP256R1())
     name = _name("Slacktide cluster authority")
     usage = x509.KeyUsage(

@@ -1,7 +1,9 @@
 """The credentials that a server leaves in its home, for the commands and agents that share it."""
 
+import contextlib
 import os
 import pwd
+from dataclasses import replace
 from pathlib import Path
 
 import structlog
@@ -33,6 +35,12 @@ async def leave_credentials(tokens: Tokens, tls: ServerIdentity, address: str) -
                 log.warning("these credentials were for something else, and are kept", path=kept)
             token = await tokens.issue(identity)
         save_credentials(path, Credentials(address, token, tls.authority_pem, tls.name))
+
+
+def leave_address(address: str) -> None:
+    for path in (home() / NODE_FILE, home() / CLIENT_FILE):
+        with contextlib.suppress(OSError, AccessDenied):
+            save_credentials(path, replace(load_credentials(path), server=address))
 
 
 def _token_in(path: Path) -> str | None:

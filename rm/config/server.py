@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rm.config import values
+from rm.config.journal_url import JournalUrl, parse_journal_url
 from rm.config.keys import FileTable, MappingTable, QueueTable, SchedulingTable, TlsTable
 from rm.config.queues import build_tree, tables_by_path
 from rm.config.routing import Leaves, build_mappings, mapping_tables
@@ -31,6 +32,8 @@ class ServerConfig:
     listen: str | None = None
     # The HOST:PORT that invites carry.
     advertise: str | None = None
+    # None keeps it in SQLite, in the state folder.
+    journal: JournalUrl | None = None
     # None lets the server be its own authority.
     tls: TlsFiles | None = None
 
@@ -60,6 +63,7 @@ def from_table(table: dict[str, Any], source: object) -> ServerConfig:
             **given(
                 node_lease_seconds=parsed("node_lease", file.node_lease, values.at_least_a_second),
                 keep_jobs_seconds=parsed("keep_jobs", file.keep_jobs, values.at_least_a_second),
+                journal=parsed("journal", getattr(file, "journal", None), parse_journal_url),
                 listen=parsed("listen", file.listen, values.listen_address),
                 advertise=parsed("advertise", file.advertise, values.advertised_address),
             ),

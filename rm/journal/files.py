@@ -1,17 +1,14 @@
 """The bundles of files in the journal. Each call is one short transaction, so commits go on."""
 
 import hashlib
-import shutil
-import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from msgspec.msgpack import Decoder, encode
 
 from jobmanager.records import Task
-from rm.journal.database import translated
+from rm.journal.database import LARGEST_INTEGER, Database
 from slacktide._bundles import (
     CHUNK_BYTES,
     MAX_COLLECTED_BYTES,
@@ -32,7 +29,6 @@ _SPARE_DISK_BYTES = 256 * 2**20
 _ROW_BYTES = 4096
 _SWEPT_CHUNKS = 32
 _SWEPT_BUNDLES = 500
-_LARGEST_ID = 2**63 - 1
 
 _UNUSED = "job IS NULL AND NOT EXISTS (SELECT 1 FROM bundle_uses WHERE bundle = id)"
 _listing = Decoder(tuple[list[Entry], str]).decode
@@ -56,13 +52,13 @@ class Stored(NamedTuple):
 
 
 class FileReader:
-    def __init__(self, database: sqlite3.Connection) -> None:
+    def __init__(self, database: Database) -> None:
         self._query = database.execute
 
     def find(self, bundle: int) -> Stored:
         row = self._query(
-            "SELECT bytes, received, user, job, stage, task, attempt FROM bundles WHERE id = ?",
-            (min(bundle, _LARGEST_ID),),
+            "SELECT bytes, received, owner, job, stage, task, attempt FROM bundles WHERE id = ?",
+            (min(bundle, LARGEST_INTEGER),),
         ).fetchone()
         if row is None:
             raise NotFound(f"bundle {bundle} of files has been replaced or deleted: try again")
@@ -92,17 +88,19 @@ class FileReader:
     def chunks(self, bundle: int, offset: int) -> Iterator[bytes]:
         while row := self._query(
             "SELECT data FROM bundle_chunks WHERE bundle = ? AND start = ?",
-            (bundle, min(offset, _LARGEST_ID)),
+            (bundle, min(offset, LARGEST_INTEGER)),
         ).fetchone():
             yield row[0]
             offset += len(row[0])
 
 
 class FileWriter:
-    def __init__(self, database: sqlite3.Connection, path: Path) -> None:
+    def __init__(
+        self, database: Database, transaction: Callable[[], AbstractContextManager[None]]
+    ) -> None:
         self._database = database
         self._query = database.execute
-        self._path = path
+        self._transaction = transaction
         self._reader = FileReader(database)
 
     def begin(
@@ -124,12 +122,13 @@ class FileWriter:
             else:
                 self._discard("job = ? AND stage = ? AND task = ?", origin[1:4])
                 self._add_to_job(origin.job, size, len(entries))
-            bundle = self._query(
-                "INSERT INTO bundles VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, 0, ?, ?, ?)",
-                (*origin, digest, size, len(entries), weight, now),
-            ).lastrowid
+            [(bundle,)] = self._query("SELECT next_bundle FROM cluster")
+            self._query("UPDATE cluster SET next_bundle = next_bundle + 1")
+            self._query(
+                "INSERT INTO bundles VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0, ?, ?, ?)",
+                (bundle, *origin, digest, size, len(entries), weight, now),
+            )
             self._query("INSERT INTO bundle_lists VALUES (?, ?)", (bundle, listing))
-        assert bundle
         return bundle, not size
 
     def append(self, bundle: int, offset: int, data: bytes, now: float) -> None:
@@ -164,7 +163,7 @@ class FileWriter:
         with self._transaction():
             if self._erase_discarded():
                 return True
-            gone = "job NOT IN (SELECT id FROM jobs)"
+            gone = "NOT EXISTS (SELECT 1 FROM jobs WHERE jobs.id = job)"
             self._query(f"DELETE FROM bundle_uses WHERE {gone}")
             if self._discard(f"job IN (SELECT job FROM collected_totals WHERE {gone})", ()):
                 return True
@@ -172,25 +171,16 @@ class FileWriter:
             abandoned = f"touched_at < ? AND (received < bytes OR ({_UNUSED}))"
             return self._discard(abandoned, (now - ABANDONED_SECONDS,))
 
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with translated(self._path, "write"), self._database:
-            self._query("BEGIN IMMEDIATE")
-            yield
-
     def _touch(self, bundle: int, now: float) -> None:
         self._query("UPDATE bundles SET touched_at = ? WHERE id = ?", (now, bundle))
 
     def _check_disk(self, size: int) -> None:
-        [(reusable,)] = self._query(
-            "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
-        )
-        if shutil.disk_usage(self._path).free + reusable < size + _SPARE_DISK_BYTES:
+        if self._database.free_bytes() < size + _SPARE_DISK_BYTES:
             raise Refused("the server's disk is too full to take the files")
 
     def _check_unused(self, user: str, weight: int) -> None:
         [(unused,)] = self._query(
-            f"SELECT total(weight) FROM bundles WHERE user = ? AND {_UNUSED}", (user,)
+            f"SELECT coalesce(sum(weight), 0) FROM bundles WHERE owner = ? AND {_UNUSED}", (user,)
         )
         if unused + weight > MAX_UNUSED_BYTES:
             raise Refused(
@@ -199,7 +189,7 @@ class FileWriter:
             )
 
     def _add_to_job(self, job: int, size: int, entries: int) -> None:
-        self._query("INSERT OR IGNORE INTO collected_totals VALUES (?, 0, 0)", (job,))
+        self._query("INSERT INTO collected_totals VALUES (?, 0, 0) ON CONFLICT DO NOTHING", (job,))
         if not self._query(
             "UPDATE collected_totals SET bytes = bytes + ?1, entries = entries + ?2 "
             "WHERE job = ?3 AND bytes + ?1 <= ?4 AND entries + ?2 <= ?5",

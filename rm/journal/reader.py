@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Self
 
 from msgspec import structs
@@ -14,34 +13,33 @@ from msgspec.msgpack import Decoder
 from jobmanager.records import JobRecord, StageRecord, StoredJob, Task
 from jobmanager.stage import UNSUCCESSFUL, from_runs
 from rm.core.records import CapacityChange, NodeRecord, Snapshot
-from rm.journal.database import connect, translated
+from rm.journal.database import LARGEST_INTEGER, Location
 from rm.journal.files import FileReader
+from rm.journal.opening import open_database
 from slacktide._indices import Indices
-from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
+from slacktide.spec import JobSpec, JobState, Sheet, StageSpec, TaskState
 
 # How much of the nodes' past a starting RM replays.
 _HISTORY_SECONDS = 3 * 86400
 _HISTORY_CHANGES = 200_000
-_LARGEST_ID = 2**63 - 1
+_WHOLE_STAGES = "spec, items, record FROM stage_specs JOIN stages USING (job, number)"
 
 _job = Decoder(JobRecord).decode
 _job_spec = Decoder(JobSpec).decode
 _stage = Decoder(StageRecord).decode
 _stage_spec = Decoder(StageSpec).decode
-_each_input = Decoder(tuple[str, ...]).decode
+_items = Decoder(tuple[tuple[str, ...], Sheet | None]).decode
 _task = Decoder(Task).decode
 _node = Decoder(NodeRecord).decode
 
 
 class Reader:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, location: Location, *, on_loop: bool = False) -> None:
+        """One that is `on_loop` gives up quickly when its database does not answer."""
         # The job whose stages were last searched by name, and their numbers, which never change.
         self._named: tuple[int, dict[str, int]] = 0, {}
-        with translated(path, "open"):
-            self._database = connect(path)
-            self._database.execute("PRAGMA query_only = ON")
-        self.files = FileReader(self._database)
+        self.database = open_database(location, writable=False, on_loop=on_loop)
+        self.files = FileReader(self.database)
 
     def __enter__(self) -> Self:
         return self
@@ -50,32 +48,43 @@ class Reader:
         self.close()
 
     def close(self) -> None:
-        self._database.close()
+        self.database.close()
 
     @contextmanager
     def one_moment(self) -> Iterator[Self]:
         """All that is read inside comes from the same commit."""
-        with translated(self._path, "read"):
-            self._database.execute("BEGIN")
-            try:
-                yield self
-            finally:
-                self._database.rollback()
+        with self.database.reading():
+            yield self
+
+    def clock(self) -> float:
+        """The time of the last commit."""
+        with self.one_moment():
+            return float(self.database.execute("SELECT clock FROM cluster").fetchone()[0])
 
     def snapshot(self, now: float) -> Snapshot:
         with self.one_moment():
-            query = self._database.execute
+            query = self.database.execute
             [(next_job, next_attempt)] = query("SELECT next_job, next_attempt FROM cluster")
-            records = query("SELECT record FROM jobs WHERE ended_at IS NULL ORDER BY id").fetchall()
-            jobs = {job.id: self.whole_job(job) for job in (_job(row) for (row,) in records)}
+            jobs = {
+                job: StoredJob(_job(record), _job_spec(spec), [])
+                for job, record, spec in query(
+                    "SELECT id, record, spec FROM jobs JOIN job_specs ON job = id "
+                    "WHERE ended_at IS NULL ORDER BY id"
+                )
+            }
+            for job, *stage in query(
+                f"SELECT job, {_WHOLE_STAGES} "
+                "WHERE job IN (SELECT id FROM jobs WHERE ended_at IS NULL) ORDER BY job, number"
+            ):
+                jobs[job].stages.append(_whole_stage(*stage))
             for (row,) in query(
-                "SELECT record FROM tasks INDEXED BY tasks_under_way WHERE NOT ended"
+                "SELECT record FROM tasks INDEXED BY tasks_under_way WHERE ended = 0"
             ):
                 task = _task(row)
                 jobs[task.job].tasks.append(task)
             changes = query(
                 "SELECT at, node, millicores, memory_bytes FROM "
-                "(SELECT * FROM capacity ORDER BY sequence DESC LIMIT ?) "
+                "(SELECT * FROM capacity ORDER BY sequence DESC LIMIT ?) AS latest "
                 "WHERE at >= ? ORDER BY sequence",
                 (_HISTORY_CHANGES, now - _HISTORY_SECONDS),
             )
@@ -89,37 +98,49 @@ class Reader:
             )
 
     def tokens(self) -> dict[bytes, bytes]:
-        return dict(self._database.execute("SELECT digest, record FROM tokens"))
+        return dict(self.database.execute("SELECT digest, record FROM tokens").fetchall())
 
     def job(self, job: int) -> JobRecord | None:
-        if job > _LARGEST_ID:
+        if job > LARGEST_INTEGER:
             return None
-        row = self._database.execute("SELECT record FROM jobs WHERE id = ?", (job,)).fetchone()
+        row = self.database.execute("SELECT record FROM jobs WHERE id = ?", (job,)).fetchone()
         return _job(row[0]) if row else None
 
     def submitted_as(self, user: str, request_id: str) -> int | None:
-        row = self._database.execute(
-            "SELECT id FROM jobs WHERE user = ? AND request_id = ?", (user, request_id)
+        row = self.database.execute(
+            "SELECT id FROM jobs WHERE owner = ? AND request_id = ?", (user, request_id.encode())
         ).fetchone()
         return int(row[0]) if row else None
 
     def jobs(
-        self, user: str, states: Collection[JobState], before: int | None, limit: int
+        self,
+        user: str,
+        states: Collection[JobState],
+        before: int | None,
+        limit: int,
+        ended_after: float = 0.0,
     ) -> list[JobRecord]:
-        """Newest first. No user, or no states, means any."""
-        rows = self._database.execute(
-            f"SELECT record FROM jobs WHERE id < ? AND ? IN ('', user) AND {_state_in(states)} "
-            "ORDER BY id DESC LIMIT ?",
-            (before or _LARGEST_ID, user, *states, limit),
+        """Newest first. No user, or no states, means any. `ended_after` keeps live jobs too."""
+        if "\0" in user:
+            return []
+        recent = (
+            "AND id IN (SELECT id FROM jobs WHERE ended_at IS NULL OR ended_at >= ?)"
+            if ended_after
+            else "AND ? = 0.0"
+        )
+        rows = self.database.execute(
+            f"SELECT record FROM jobs WHERE id < ? AND ? IN ('', owner) AND {_state_in(states)} "
+            f"{recent} ORDER BY id DESC LIMIT ?",
+            (before or LARGEST_INTEGER, user, *states, ended_after, limit),
         )
         return [_job(row) for (row,) in rows]
 
     def dependants(self, job: int) -> list[int]:
-        rows = self._database.execute("SELECT job FROM dependencies WHERE after = ?", (job,))
+        rows = self.database.execute("SELECT job FROM dependencies WHERE after = ?", (job,))
         return [dependant for (dependant,) in rows]
 
     def stages(self, job: int) -> list[StageRecord]:
-        rows = self._database.execute(
+        rows = self.database.execute(
             "SELECT record FROM stages WHERE job = ? ORDER BY number", (job,)
         )
         return [_stage(row) for (row,) in rows]
@@ -127,42 +148,34 @@ class Reader:
     def stage(self, job: int, name: str) -> StageRecord | None:
         if self._named[0] != job or name not in self._named[1]:
             self._named = job, {stage.name: stage.number for stage in self.stages(job)}
-        row = self._database.execute(
+        row = self.database.execute(
             "SELECT record FROM stages WHERE job = ? AND number = ?",
             (job, self._named[1].get(name)),
         ).fetchone()
         return _stage(row[0]) if row else None
 
     def stage_count(self, job: int) -> int:
-        [(count,)] = self._database.execute(
-            "SELECT count(*) FROM stages WHERE job = ?", (min(job, _LARGEST_ID),)
+        [(count,)] = self.database.execute(
+            "SELECT count(*) FROM stages WHERE job = ?", (min(job, LARGEST_INTEGER),)
         )
         return int(count)
 
     def stage_outlines(self, job: int) -> list[StageSpec]:
-        """Without `each_input`, which may be large."""
-        rows = self._database.execute(
+        """Without `each_input` and `each_row`, which may be large."""
+        rows = self.database.execute(
             "SELECT spec FROM stage_specs WHERE job = ? ORDER BY number", (job,)
         )
         return [_stage_spec(row) for (row,) in rows]
 
     def whole_job(self, record: JobRecord) -> StoredJob:
         """All but its tasks."""
-        query = self._database.execute
+        query = self.database.execute
         [(spec,)] = query("SELECT spec FROM job_specs WHERE job = ?", (record.id,))
-        rows = query(
-            "SELECT spec, each_input, record FROM stage_specs JOIN stages USING (job, number) "
-            "WHERE job = ? ORDER BY number",
-            (record.id,),
-        )
-        stages = [
-            (replace(_stage_spec(outline), each_input=_each_input(inputs)), _stage(stage))
-            for outline, inputs, stage in rows
-        ]
-        return StoredJob(record, _job_spec(spec), stages)
+        rows = query(f"SELECT {_WHOLE_STAGES} WHERE job = ? ORDER BY number", (record.id,))
+        return StoredJob(record, _job_spec(spec), [_whole_stage(*row) for row in rows])
 
     def unsuccessful_tasks(self, job: int) -> list[Task]:
-        rows = self._database.execute(
+        rows = self.database.execute(
             f"SELECT record FROM tasks WHERE job = ? AND {_state_in(UNSUCCESSFUL)}",
             (job, *UNSUCCESSFUL),
         )
@@ -187,7 +200,7 @@ class Reader:
     ) -> Iterator[Task]:
         """Those that have had an attempt."""
         for span in among.runs:
-            rows = self._database.execute(
+            rows = self.database.execute(
                 "SELECT record FROM tasks WHERE job = ? AND stage = ? AND task >= ? AND task < ? "
                 f"AND {_state_in(states)} ORDER BY task LIMIT ?",
                 (stage.job, stage.number, span.start, span.stop, *states, limit),
@@ -198,21 +211,29 @@ class Reader:
                 return
 
     def capacity_changes(self, after: int, limit: int) -> list[tuple[int, CapacityChange]]:
-        rows = self._database.execute(
+        rows = self.database.execute(
             "SELECT * FROM capacity WHERE sequence > ? ORDER BY sequence LIMIT ?",
-            (min(after, _LARGEST_ID), limit),
+            (min(after, LARGEST_INTEGER), limit),
         )
         return [(sequence, CapacityChange(*change)) for sequence, *change in rows]
 
 
+def _whole_stage(outline: bytes, items: bytes, record: bytes) -> tuple[StageSpec, StageRecord]:
+    spec, (each_input, each_row) = _stage_spec(outline), _items(items)
+    if each_input or each_row is not None:
+        spec = replace(spec, each_input=each_input, each_row=each_row)
+    return spec, _stage(record)
+
+
 def _state_in(states: Collection[str]) -> str:
-    return f"state IN ({', '.join('?' * len(states))})" if states else "1"
+    return f"state IN ({', '.join('?' * len(states))})" if states else "TRUE"
 
 
 def _ranges_of(stage: StageRecord) -> Iterator[tuple[Task, Indices]]:
     """Each group of tasks that were never placed, with one task that stands for them."""
     state = TaskState.BLOCKED if stage.blocked else TaskState.PENDING
     yield Task(stage.job, stage.number, 0, state, []), from_runs(stage.fresh)
+    yield Task(stage.job, stage.number, 0, TaskState.BLOCKED, []), from_runs(stage.awaiting)
     for batch in stage.unstarted:
         example = Task(stage.job, stage.number, 0, batch.state, [], cause=batch.cause)
         example.ended_at = batch.at

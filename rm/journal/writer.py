@@ -1,6 +1,7 @@
 """The one connection that writes the journal."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from msgspec.msgpack import encode
 from jobmanager.estimates import MAX_REMEMBERED
 from rm.core.instructions import Changes
 from rm.core.records import Snapshot
-from rm.journal.database import open_for_writing, translated
+from rm.journal import opening
+from rm.journal.database import Batch, JournalAway, JournalError, Location
 from rm.journal.files import FileWriter
 from rm.journal.reader import Reader
 
@@ -17,31 +19,83 @@ from rm.journal.reader import Reader
 _PRUNED_ROWS = 5_000
 _PRUNED_JOBS = 500
 
-# Statements, each with its rows.
-Batch = list[tuple[str, Sequence[tuple[object, ...]]]]
+
+def _upsert(table: str, key: str, columns: str) -> str:
+    names = columns.split(", ")
+    marks = ", ".join("?" * (len(key.split(", ")) + len(names)))
+    changes = ", ".join(f"{name} = excluded.{name}" for name in names)
+    return f"INSERT INTO {table} VALUES ({marks}) ON CONFLICT ({key}) DO UPDATE SET {changes}"
+
+
+_SAVE_JOB = (
+    "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE "
+    "SET state = excluded.state, ended_at = excluded.ended_at, record = excluded.record"
+)
+_SAVE_STAGE_SPEC = _upsert("stage_specs", "job, number", "spec, items")
+_SAVE_STAGE = _upsert("stages", "job, number", "record")
+_SAVE_TASK = _upsert("tasks", "job, stage, task", "state, ended, record")
+_SAVE_ESTIMATE = _upsert("estimates", "key", "seconds, at")
+_SAVE_NODE = _upsert("nodes", "name", "record")
 
 
 class Journal:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._database = open_for_writing(path)
-        self.files = FileWriter(self._database, path)
+    def __init__(self, location: Location, *, elected: int | None = None) -> None:
+        """It is created if need be. `elected` is the epoch that this server has won, if shared."""
+        self.location = location
+        # Other servers can reach it, and one of them may take over at any moment.
+        self.is_shared = not isinstance(location, Path)
+        self._epoch = self._elected = elected
+        opening.create_if_absent(location)
+        self._database = opening.open_database(location, writable=True)
+        self.files = FileWriter(self._database, self.transaction)
+        try:
+            with self._database.reading():
+                opening.check_is_live(opening.standing_of(self._database), location)
+        except JournalError:
+            self.close()
+            raise
 
     def close(self) -> None:
         self._database.close()
 
+    def interrupt(self) -> None:
+        self._database.interrupt()
+
+    def tidy(self) -> None:
+        self._database.tidy()
+
     def begin_epoch(self) -> tuple[str, int, float]:
         """Returns the cluster's incarnation, the new epoch, and the time of the last commit."""
-        self.commit([("UPDATE cluster SET epoch = epoch + 1", [()])])
-        with translated(self.path, "read"):
+        with self.transaction():
+            if self._elected is None:
+                self._database.execute("UPDATE cluster SET epoch = epoch + 1")
             [(incarnation, epoch, clock)] = self._database.execute(
                 "SELECT incarnation, epoch, clock FROM cluster"
             )
+        self._epoch = epoch
         return incarnation, epoch, clock
 
+    def authority(self, make: Callable[[], bytes]) -> bytes:
+        """The cluster's certificate authority. The first server that asks makes it."""
+        query = self._database.execute
+        with self._database.writing():
+            if not query("SELECT 1 FROM authority").fetchone():
+                query("INSERT INTO authority VALUES (1, ?) ON CONFLICT DO NOTHING", (make(),))
+            return bytes(query("SELECT pem FROM authority").fetchone()[0])
+
     def load(self, now: float) -> Snapshot:
-        with Reader(self.path) as reader:
+        with Reader(self.location) as reader:
             return reader.snapshot(now)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """The check locks the epoch's row, so no other server can take over until this ends."""
+        with self._database.writing():
+            if self.is_shared and self._epoch is not None:
+                check = "UPDATE cluster SET epoch = epoch WHERE epoch = ?"
+                if not self._database.execute(check, (self._epoch,)).rowcount:
+                    raise JournalAway("another server has taken over")
+            yield
 
     @staticmethod
     def encode(changes: Changes, now: float) -> Batch:
@@ -49,13 +103,21 @@ class Journal:
         jobs = changes.jobs
         return [
             (
-                "UPDATE cluster SET clock = ?, next_job = ?, next_attempt = ?",
-                [(now, changes.next_job, changes.next_attempt)],
+                "UPDATE cluster SET clock = ?, next_job = ?, next_attempt = ?, "
+                "next_change = next_change + ?",
+                [(now, changes.next_job, changes.next_attempt, len(changes.capacity))],
             ),
             (
-                "REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)",
+                _SAVE_JOB,
                 [
-                    (job.id, job.user, job.request_id, job.state.value, job.ended_at, encode(job))
+                    (
+                        job.id,
+                        job.user,
+                        job.request_id.encode() if job.request_id else None,
+                        job.state.value,
+                        job.ended_at,
+                        encode(job),
+                    )
                     for job in jobs.jobs.values()
                 ],
             ),
@@ -64,37 +126,41 @@ class Journal:
                 [(job, encode(spec)) for job, spec in jobs.job_specs.items()],
             ),
             (
-                "INSERT OR IGNORE INTO dependencies VALUES (?, ?)",
+                "INSERT INTO dependencies VALUES (?, ?) ON CONFLICT DO NOTHING",
                 [(after, job) for job, spec in jobs.job_specs.items() for after in spec.after],
             ),
             (
-                "REPLACE INTO stage_specs VALUES (?, ?, ?, ?)",
+                _SAVE_STAGE_SPEC,
                 [
-                    (*key, encode(replace(spec, each_input=())), encode(spec.each_input))
+                    (
+                        *key,
+                        encode(replace(spec, each_input=(), each_row=None)),
+                        encode((spec.each_input, spec.each_row)),
+                    )
                     for key, spec in jobs.stage_specs.items()
                 ],
             ),
             (
-                "INSERT OR IGNORE INTO bundle_uses VALUES (?, ?)",
+                "INSERT INTO bundle_uses VALUES (?, ?) ON CONFLICT DO NOTHING",
                 [(spec.bundle, job) for (job, _), spec in jobs.stage_specs.items() if spec.bundle],
             ),
             (
-                "REPLACE INTO stages VALUES (?, ?, ?)",
+                _SAVE_STAGE,
                 [(*key, encode(stage)) for key, stage in jobs.stages.items()],
             ),
             (
-                "REPLACE INTO tasks VALUES (?, ?, ?, ?, ?, ?)",
+                _SAVE_TASK,
                 [
-                    (*key, task.state.value, task.state.ended, encode(task))
+                    (*key, task.state.value, int(task.state.ended), encode(task))
                     for key, task in jobs.tasks.items()
                 ],
             ),
             (
-                "REPLACE INTO estimates VALUES (?, ?, ?)",
+                _SAVE_ESTIMATE,
                 [(key, seconds, now) for key, seconds in jobs.estimates.items()],
             ),
             (
-                "REPLACE INTO nodes VALUES (?, ?)",
+                _SAVE_NODE,
                 [(name, encode(node)) for name, node in changes.nodes.items() if node],
             ),
             (
@@ -102,18 +168,18 @@ class Journal:
                 [(name,) for name, node in changes.nodes.items() if not node],
             ),
             (
-                "INSERT INTO capacity VALUES (NULL, ?, ?, ?, ?)",
-                [(c.at, c.node, c.millicores, c.memory_bytes) for c in changes.capacity],
+                "INSERT INTO capacity VALUES ((SELECT next_change FROM cluster) + ?, ?, ?, ?, ?)",
+                [
+                    (back, c.at, c.node, c.millicores, c.memory_bytes)
+                    for back, c in enumerate(changes.capacity, -len(changes.capacity))
+                ],
             ),
         ]
 
     def commit(self, batch: Batch) -> None:
         """All of it is durable when this returns."""
-        with translated(self.path, "write"), self._database as database:
-            database.execute("BEGIN IMMEDIATE")
-            for statement, rows in batch:
-                if rows:
-                    database.executemany(statement, rows)
+        with self.transaction():
+            self._database.apply(batch)
 
     def swap_tokens(self, added: dict[bytes, bytes], removed: Sequence[bytes]) -> None:
         self.commit(
@@ -129,15 +195,15 @@ class Journal:
         A job's own row goes first, so it is never seen with a part of its tasks. A row in
         `pruning` marks it as unfinished work until the rest has gone.
         """
-        with translated(self.path, "prune"), self._database as database:
-            database.execute("BEGIN IMMEDIATE")
+        database = self._database
+        with self.transaction():
             database.execute(
                 "INSERT INTO pruning SELECT id FROM jobs WHERE ended_at < ? "
                 "AND NOT EXISTS (SELECT 1 FROM pruning) LIMIT ?",
                 (before, _PRUNED_JOBS),
             )
             database.execute("DELETE FROM jobs WHERE id IN (SELECT job FROM pruning)")
-            orphans = database.execute("SELECT job FROM pruning").fetchall()
+            orphans = database.execute("SELECT job FROM pruning ORDER BY job").fetchall()
             budget = _PRUNED_ROWS
             for (job,) in orphans:
                 budget -= database.execute(

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import structlog
@@ -39,10 +39,14 @@ class _View:
     stages: Mapping[int, str]
     # And this one, which came with the job.
     sent: int | None = None
+    # And what the task of this index collected, in the stages that are paired with its own.
+    partners: Mapping[int, str] = field(default_factory=dict)
+    task: int = 0
 
     def check(self, files: FileReader, bundle: int) -> None:
         origin = files.find(bundle).origin
-        collected = origin.job == self.job and origin.stage in self.stages
+        paired = origin.stage in self.partners and origin.task == self.task
+        collected = origin.job == self.job and (origin.stage in self.stages or paired)
         if not collected and (bundle, origin) != (self.sent, Origin(self.user)):
             raise AccessDenied(f"bundle {bundle} is not for this job or attempt")
 
@@ -144,7 +148,8 @@ class FilesService(files_pb2_grpc.FilesServicer):
         if live := self._held(held, context):
             record, spec = live.manager.record, live.stage.spec
             earlier = {s.record.number: s.spec.name for s in live.stage.upstream if s.spec.collect}
-            return _View(record.id, record.user, earlier, spec.bundle)
+            paired = {s.record.number: s.spec.name for s in live.stage.partners if s.spec.collect}
+            return _View(record.id, record.user, earlier, spec.bundle, paired, live.task.index)
         with self._runtime.reader.one_moment() as reader:
             record = lookup.stored_record(reader, job)
             callers.check_owns(self._guard.caller(context), record, action)
@@ -164,6 +169,10 @@ def _page(files: FileReader, view: _View, among: Indices, token: str) -> pb.List
     if view.sent and not token:
         view.check(files, view.sent)
         size += add(view.sent, "", 0)
+    for number, name in () if token else view.partners.items():
+        for _, task, bundle in files.collected(view.job, (number, view.task), number, 1):
+            if bundle and task == view.task:
+                size += add(bundle, name, task)
     if not view.stages:
         return page
     stage, task = lookup.page_numbers(token, 2)

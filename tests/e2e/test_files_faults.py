@@ -199,8 +199,6 @@ def test_a_node_that_leaves_during_an_upload_hands_its_task_back(cluster, source
 def test_collected_files_are_pruned_with_their_job(cluster):
     cluster.start('keep_jobs = "1s"', n1=1)
     cluster.submit(["sh", "-c", "echo 1 > result"], cwd=None, collect="result")
-    eventually(
-        lambda: cluster.journal_says("SELECT count(*) FROM sqlite_sequence WHERE name = 'bundles'")
-    )
+    eventually(lambda: cluster.journal_says("SELECT next_bundle > 1 FROM cluster"))
     for table in ("jobs", "bundles", "bundle_chunks", "bundle_lists", "collected_totals"):
         eventually(lambda table=table: not cluster.journal_says(f"SELECT count(*) FROM {table}"))

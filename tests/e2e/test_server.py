@@ -80,6 +80,25 @@ def test_no_acknowledged_job_is_lost_or_doubled_when_the_server_is_killed_under_
     assert sorted(map(int, (cluster.folder / "ran").read_text().split())) == ids
 
 
+def test_wait_and_logs_follow_carry_on_when_the_server_is_killed(cluster):
+    job = cluster.start(n1=1).submit(None, shell=f"echo early; {UNTIL_GO}")
+    followers = [cluster.spawn("wait", "wait", job.id), cluster.spawn("logs", "logs", "-f", job.id)]
+    eventually(lambda: "early" in cluster.log("logs"))
+    eventually(lambda: psutil.Process(followers[0].pid).net_connections())
+    # A round trip that began after the connection, so that `wait` has had its first answer.
+    cluster.cli("nodes")
+
+    stop_server(cluster)
+    (cluster.folder / "go").touch()
+    cluster.start_server()
+
+    assert [follower.wait(60) for follower in followers] == [0, 0]
+    assert [line for line in cluster.log("logs").split("\n") if line in ("early", "done")] == [
+        "early",
+        "done",
+    ]
+
+
 def test_retry_after_a_restart_reruns_the_failure_and_revives_a_chain_of_jobs(cluster):
     cluster.start(n1=2)
     first = cluster.submit(None, shell='[ "$SLACKTIDE_TASK" != 2 -o -e fixed ]', array="1-3")
@@ -131,6 +150,8 @@ def test_a_full_disk_refuses_jobs_and_acknowledges_none_that_it_did_not_store(cl
         ("newer", "from a newer release"),
         ("foreign", "not a Slacktide journal"),
         ("junk", "not a database"),
+        ("emptied", "is empty"),
+        ("torn", "malformed"),
     ],
 )
 def test_a_journal_that_cannot_be_used_is_refused_and_left_alone(cluster, spoil, cause):
@@ -139,6 +160,13 @@ def test_a_journal_that_cannot_be_used_is_refused_and_left_alone(cluster, spoil,
     path = journal_of(cluster)
     if spoil == "junk":
         path.write_bytes(b"not a journal" * 1000)
+    elif spoil == "emptied":
+        path.write_bytes(b"")
+    elif spoil == "torn":
+        page = cluster.journal_says("SELECT rootpage FROM sqlite_master WHERE name = 'nodes'")
+        with path.open("r+b") as file:
+            file.seek((page - 1) * 4096)
+            file.write(b"\xff" * 4096)
     else:
         with contextlib.closing(sqlite3.connect(path)) as database:
             database.execute(

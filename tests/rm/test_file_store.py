@@ -27,7 +27,7 @@ def journal(tmp_path):
 
 @pytest.fixture
 def files(journal):
-    with Reader(journal.path) as reader:
+    with Reader(journal.location) as reader:
         yield reader.files
 
 
@@ -45,7 +45,7 @@ def sweep(journal, now):
     """Returns the bundles that have any chunk left."""
     while journal.files.sweep(now):
         pass
-    with contextlib.closing(sqlite3.connect(journal.path)) as database:
+    with contextlib.closing(sqlite3.connect(journal.location)) as database:
         return {bundle for (bundle,) in database.execute("SELECT bundle FROM bundle_chunks")}
 
 
@@ -118,6 +118,6 @@ def test_what_a_user_uploads_without_submitting_is_bounded(journal, roomy_disk):
 
 
 def test_files_leave_the_last_of_the_disk_to_the_jobs_records(journal, monkeypatch):
-    monkeypatch.setattr(store, "_SPARE_DISK_BYTES", shutil.disk_usage(journal.path).total)
+    monkeypatch.setattr(store, "_SPARE_DISK_BYTES", shutil.disk_usage(journal.location).total)
     with pytest.raises(Refused, match="disk is too full"):
         begin(journal, ANA, 1)

@@ -1,0 +1,92 @@
+"""Which of the servers that share a journal leads it.
+
+The lease only decides when another may try. What keeps the old leader out is the epoch, which each
+of its transactions checks. docs/failover.md has the whole argument.
+"""
+
+import math
+import time
+
+from rm.config.journal_url import JournalUrl
+from rm.journal.database import JournalAway, JournalError
+from rm.journal.postgres import Postgres
+
+SECONDS = 4.0
+
+_PATIENCE_SECONDS = 2.0
+_ANNOUNCE_EVERY_SECONDS = 600.0
+_END = f"clock_timestamp() + interval '{SECONDS} s'"
+# A lease that ends too far ahead was written before the database's clock was set back.
+_IS_FREE = f"epoch = ? OR ends_at NOT BETWEEN clock_timestamp() AND {_END} + interval '1 s'"
+_TAKE = (
+    f"UPDATE lease SET epoch = greatest(epoch, (SELECT epoch FROM cluster)) + 1, ends_at = {_END} "
+    f"WHERE {_IS_FREE} RETURNING epoch"
+)
+# A server that was paused or cut off in a transaction would keep its locks for hours.
+_EVICT = (
+    "SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid) "
+    "WHERE relation IN ('cluster'::regclass, 'lease'::regclass) AND mode = 'RowExclusiveLock' "
+    "AND datname = current_database() AND wait_event_type = 'Client' "
+    f"AND (SELECT {_IS_FREE} FROM lease)"
+)
+
+
+class Lease:
+    """Its calls block, for a few seconds at most."""
+
+    def __init__(self, url: JournalUrl, name: str, address: str) -> None:
+        """`name` tells this server from the others, across its restarts."""
+        # Of every server that has run in the last week.
+        self.addresses: list[str] = []
+        self._name, self._address = name, address
+        self._announced_at = -math.inf
+        self._epoch = -1
+        self._database = Postgres(url, patience=_PATIENCE_SECONDS)
+
+    def take(self) -> int | None:
+        """The new epoch, once no earlier one can commit any more. None while another leads."""
+        query = self._database.execute
+        self._meet_the_others()
+        try:
+            with self._database.alone():
+                query("SET lock_timeout = '250ms'")
+                if not (taken := query(_TAKE, (self._epoch,)).fetchone()):
+                    return None
+                [self._epoch] = taken
+                query(_EVICT, (self._epoch,))
+                raised = query("UPDATE cluster SET epoch = ?1 WHERE epoch < ?1", (self._epoch,))
+                return self._epoch if raised.rowcount else None
+        except JournalError as error:
+            if not isinstance(error, JournalAway):
+                with self._database.alone():
+                    query(_EVICT, (self._epoch,))
+            raise
+
+    def renew(self) -> bool:
+        """False if another server has it now."""
+        self._meet_the_others()
+        return self._end_at(_END)
+
+    def resign(self) -> None:
+        self._end_at("'-infinity'")
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _end_at(self, time: str) -> bool:
+        with self._database.alone():
+            change = f"UPDATE lease SET ends_at = {time} WHERE epoch = ?"
+            return bool(self._database.execute(change, (self._epoch,)).rowcount)
+
+    def _meet_the_others(self) -> None:
+        query = self._database.execute
+        with self._database.alone():
+            if time.monotonic() > self._announced_at + _ANNOUNCE_EVERY_SECONDS:
+                query(
+                    "INSERT INTO servers VALUES (?1, ?2, now()) "
+                    "ON CONFLICT (name) DO UPDATE SET address = ?2, seen_at = now()",
+                    (self._name, self._address),
+                )
+                query("DELETE FROM servers WHERE seen_at < now() - interval '7 days'")
+                self._announced_at = time.monotonic()
+            self.addresses = [row[0] for row in query("SELECT address FROM servers ORDER BY name")]
