@@ -61,6 +61,7 @@ class FileTable(Struct, kw_only=True):
     advertise: str | None = None
     node_lease: Duration | None = None
     keep_jobs: Duration | None = None
+    journal: str | None = None
     tls: TlsTable | None = None
     scheduling: SchedulingTable = field(default_factory=SchedulingTable)
     queue: Any = None

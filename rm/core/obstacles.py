@@ -38,7 +38,7 @@ def in_words(obstacle: found.Obstacle, job: Job, books: Books, now: float) -> Ve
         case found.NodesClosed(names):
             return Verdict(
                 "nodes_away",
-                f"every node that could hold it is silent, draining or quarantined: {some_of(names)}",
+                f"every suitable node is silent, draining or quarantined: {some_of(names)}",
                 "bring an agent back, or run `slacktide undrain NODE`",
             )
         case found.NotAdmitted(ahead):

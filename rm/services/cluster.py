@@ -133,8 +133,11 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
             new = await asyncio.to_thread(config.load, path)
         except InvalidInput as error:
             raise InvalidInput(f"{error}\nThe old configuration stays in force.") from None
-        if (new.listen, new.tls) != (runtime.config.listen, runtime.config.tls):
-            raise Refused("`listen` and [tls] need a restart: the old configuration stays in force")
+        old = runtime.config
+        if (new.listen, new.journal, new.tls) != (old.listen, old.journal, old.tls):
+            raise Refused(
+                "`listen`, `journal` and [tls] need a restart: the old configuration stays in force"
+            )
         with runtime.event() as cluster:
             cluster.reconfigure(new.policy, new.node_lease_seconds, runtime.now())
         runtime.config = new

@@ -71,7 +71,7 @@ def _find(runtime: Runtime, request: pb.ReadLogRequest) -> tuple[StageRecord, Ta
 async def _fill_earlier(
     reply: pb.ReadLogResponse, task: Task, runtime: Runtime, agents: AgentsService, *, patient: bool
 ) -> bool:
-    """Like `_fill`. The journal keeps no tail of these, so they last as long as their node's log."""
+    """Like `_fill`. The journal has no tail of these, so they last as long as the node's log."""
     cursor = reply.cursor
     earlier = next((each for each in task.earlier if each.number == cursor.attempt), None)
     if earlier is None:
