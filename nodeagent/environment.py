@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from nodeagent.core.messages import Launch
+from nodeagent.core.messages import Launch, Template
 from slacktide._units import counted
 from slacktide.errors import InvalidInput
 
@@ -30,8 +30,11 @@ def gpu_names(count: int, agent_env: Mapping[str, str]) -> list[str]:
 def task_environment(
     launch: Launch, *, node: str, cwd: str, inputs: Sequence[str], gpus: Sequence[str] | None
 ) -> dict[str, str]:
-    """`gpus` is None on a node that offers none."""
-    template = launch.template
+    return stage_environment(launch.template, node) | own_environment(launch, cwd, inputs, gpus)
+
+
+def stage_environment(template: Template, node: str) -> dict[str, str]:
+    """What is the same for all tasks of a stage."""
     env = {
         key: value for key, value in template.env.items() if not key.startswith(_OF_ANOTHER_TASK)
     }
@@ -39,15 +42,24 @@ def task_environment(
     if env.get("OMP_NUM_THREADS") in (None, env.get("SLACKTIDE_CORES")):
         env["OMP_NUM_THREADS"] = cores
     env.update(
-        PWD=cwd,
         SLACKTIDE_JOB=str(template.job),
         SLACKTIDE_STAGE=template.stage,
-        SLACKTIDE_TASK=str(launch.index),
-        SLACKTIDE_ATTEMPT=str(launch.number),
         SLACKTIDE_NODE=node,
         SLACKTIDE_CORES=cores,
     )
-    env.update(launch.env)
+    return env
+
+
+def own_environment(
+    launch: Launch, cwd: str, inputs: Sequence[str], gpus: Sequence[str] | None
+) -> dict[str, str]:
+    """`gpus` is None on a node that offers none."""
+    env = {
+        "PWD": cwd,
+        "SLACKTIDE_TASK": str(launch.index),
+        "SLACKTIDE_ATTEMPT": str(launch.number),
+        **launch.env,
+    }
     # The input of its partner in an earlier stage comes first, as it did there.
     if inherited := launch.env.get("SLACKTIDE_INPUT"):
         inputs = (inherited, *inputs)
