@@ -130,7 +130,7 @@ def _past_wide_title(head: Sequence[Row], start: int) -> int:
         if is_comment(above) and len(above.cells) == len(row.cells):
             break
         apart = (row.after_gap and not below[0].after_gap) or above.filled == 1 or is_comment(above)
-        wider = sum(len(each.cells) > widest for each in below) * 2 > len(below)
+        wider = sum(len(each.cells) > widest for each in below) * 2 >= len(below)
         named = row.could_be_names and not is_comment(row)
         if apart and wider and named and row.filled > max(widest, 1):
             return place

@@ -28,6 +28,8 @@ MAX_LINES = 1_100_000
 
 # How .xlsx and .ods files begin, and .xls files.
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_FENCE = re.compile(r"\A```\w*$|^```\s*\Z", re.MULTILINE)
+_TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 _DECLARED = re.compile(r'"?sep=([^\n"])"?[,;\t ]*$', re.IGNORECASE | re.MULTILINE)
 
 
@@ -45,7 +47,7 @@ def read_sheet(value: object) -> Sheet:
 
 
 def parse_sheet(text: str) -> Sheet:
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = _FENCE.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
     if text.count("\n") > MAX_LINES:
         raise InvalidInput(f"it has more than the limit of {MAX_LINES:,} lines")
     if declared := _DECLARED.match(text):
@@ -65,6 +67,7 @@ def parse_sheet(text: str) -> Sheet:
         check_sheet_size(len(rows), len(columns))
     if not rows:
         raise InvalidInput(f"there is no row below the header in line {header.line}")
+    _check_ends(rows)
     return _checked(columns, rows)
 
 
@@ -117,6 +120,22 @@ def _is_note(row: Row) -> bool:
         return False
     is_phrase = any(mark in row.cells[0] for mark in (" ", *SEPARATORS))
     return is_phrase and (row.after_gap or row.width == 1)
+
+
+def _check_ends(rows: Sequence[Sequence[str]]) -> None:
+    """Neither units below the header nor totals at the end should become a task."""
+    if len(rows) < 3 or len(rows[0]) < 2:
+        return
+    if not rows[0][0] and all(row[0] for row in rows[1:]):
+        raise InvalidInput(
+            "only the first row has nothing in its first column: fill that in, "
+            "or remove the row if it holds units or more of the header"
+        )
+    if _TOTAL.fullmatch(rows[-1][0]) and not any(_TOTAL.fullmatch(row[0]) for row in rows[:-1]):
+        raise InvalidInput(
+            f"the last row, {quoted(rows[-1][0])}, looks like a sum: "
+            "remove it, or move it up if it is a task"
+        )
 
 
 def _from_mappings(given: Sequence[object]) -> Sheet:

@@ -1,6 +1,7 @@
 """The rules and limits of a job. The client applies them early, and the server again."""
 
 import difflib
+import functools
 import graphlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,6 +35,8 @@ _COLUMN = re.compile(f"[A-Z0-9_]{{1,{MAX_COLUMN_NAME}}}")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _IMAGE = re.compile(r"(?!.*[./:@]{2})[A-Za-z0-9](?:[\w./:@-]{0,398}\w)?", re.ASCII)
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+# A submit asks for a stage's indices several times.
+_parse_array = functools.lru_cache(maxsize=16)(parse_array)
 
 
 def is_url(source: str) -> bool:
@@ -63,7 +66,8 @@ def check_priority(priority: int) -> None:
 def stage_indices(stage: StageSpec) -> tuple[Indices, int | None]:
     """A stage's task indices, and how many of them may run at once."""
     if stage.array is not None:
-        return parse_array(stage.array)
+        indices, at_once = _parse_array(stage.array)
+        return Indices(indices.runs), at_once
     listed = stage.each_row.rows if stage.each_row else stage.each_input
     return Indices([range(1, max(len(listed), 1) + 1)]), None
 

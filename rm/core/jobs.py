@@ -1,6 +1,6 @@
 """The jobs that have not ended, and what users do to them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from jobmanager.manager import ALL_TASKS, JobManager, NewLimits, Shared, shape_of
@@ -76,8 +76,11 @@ class Jobs:
         request_id: str | None = None,
         ended: EndedStates | None = None,
         managed: bool = False,
+        checked: Sequence[StageSpec] | None = None,
     ) -> JobManager:
-        specs, spec = check_job(spec, managed=managed), replace(spec, stages=())
+        """`checked` is what `check_job` returned, if the caller has run that off the event loop."""
+        specs = check_job(spec, managed=managed) if checked is None else checked
+        spec = replace(spec, stages=())
         record = JobRecord(self.next_id, submitter.name, spec.name, "", spec.priority, now)
         record.request_id, record.managed, record.held = request_id, managed, spec.held
         record.blocked_on = list(dict.fromkeys((*spec.after, *spec.after_any)))
