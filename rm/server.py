@@ -165,9 +165,9 @@ async def _assemble(
     config_file: Path | None,
 ) -> tuple[grpc.aio.Server, list[Chore]]:
     """The services of a leader, and what must run beside them."""
-    guard = Guard(tokens)
+    guard = Guard(tokens, runtime)
     server = new_server(guard)
-    agents, managers = AgentsService(runtime, guard), ManagersService(runtime, guard)
+    agents, managers = AgentsService(runtime, guard), ManagersService(runtime, guard, address)
     runtime.listeners += [agents, managers]
     access = AccessService(runtime, guard, tokens, tls, address)
     access_pb2_grpc.add_AccessServicer_to_server(access, server)

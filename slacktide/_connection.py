@@ -3,12 +3,18 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar, cast
 
 import grpc
 
-from slacktide._channel import call_metadata, channel_options, channel_security
+from slacktide._channel import (
+    NOT_LEADING_KEY,
+    STANDING_BY,
+    call_metadata,
+    channel_options,
+    channel_security,
+)
 from slacktide._home import Credentials
 from slacktide._wire import ERRORS_BY_CODE
 from slacktide.errors import AccessDenied, SlacktideError, Unreachable
@@ -21,14 +27,16 @@ if "GRPC_VERBOSITY" not in os.environ:
 # A server that has never answered is probably not there. One that has may be restarting.
 FIRST_CONTACT_SECONDS = 2.0
 OUTAGE_SECONDS = 30.0
+# One that stands by may be about to take over.
+_TAKEOVER_SECONDS = 15.0
 
 _CALL_SECONDS = 60.0
 _UNREMARKABLE_SECONDS = 0.5
 _RETRY_PAUSE_SECONDS = 0.1
-_OPTIONS = [
+_OPTIONS: dict[str, int | str] = {
     # Despite its name, this is how long one attempt to connect may take.
-    ("grpc.min_reconnect_backoff_ms", 4_000),
-]
+    "grpc.min_reconnect_backoff_ms": 4_000,
+}
 # A server that is shutting down cancels the calls in flight.
 _TRANSIENT = (
     grpc.StatusCode.UNAVAILABLE,
@@ -68,10 +76,8 @@ class Connection:
     ) -> None:
         self.on_outage: Callable[[str], None] = lambda message: None
         self._addresses = credentials.addresses
-        security, options = (
-            channel_security(credentials),
-            [*channel_options(credentials), *_OPTIONS],
-        )
+        security = channel_security(credentials)
+        options = list((_OPTIONS | dict(channel_options(credentials))).items())
         self._channels = [
             grpc.secure_channel(f"dns:///{address}", security, options)
             for address in self._addresses
@@ -101,15 +107,16 @@ class Connection:
         """Ride out an outage of `patience` seconds, if the call is safe to make twice."""
         outage = _Outage()
         while True:
+            outage.tried = self._current
             try:
-                response = method(self._stub(service))(
+                response = method(self._stub(service, outage.tried))(
                     request, metadata=self._metadata, timeout=_CALL_SECONDS
                 )
             except grpc.RpcError as error:
                 outage.sent |= error.code() in _TRANSIENT and not _never_sent(error)
                 if outage.sent and not repeatable:
                     raise NoAnswer(
-                        f"the server at {self._addresses[self._current]} went away before it "
+                        f"the server at {self._addresses[outage.tried]} went away before it "
                         "answered: check whether the request took effect before you repeat it"
                     ) from None
                 self._recover(error, outage, patience)
@@ -142,7 +149,8 @@ class Connection:
         deadline = float("inf") if timeout is None else time.monotonic() + timeout
         outage = _Outage()
         while (left := deadline - time.monotonic()) > 0:
-            stream = method(self._stub(service))(
+            tried = self._current
+            stream = method(self._stub(service, tried))(
                 request, metadata=self._metadata, timeout=None if timeout is None else left
             )
             try:
@@ -152,53 +160,75 @@ class Connection:
                 time.sleep(_RETRY_PAUSE_SECONDS)
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+                    outage.tried = tried
                     self._recover(error, outage, float("inf"))
             finally:
                 stream.cancel()
 
-    def _stub(self, service: type[Stub]) -> Stub:
+    def converse(
+        self,
+        service: type[Stub],
+        method: "Callable[[Stub], grpc.StreamStreamMultiCallable[Request, Response]]",
+        requests: Iterator[Request],
+    ) -> Iterator[Response]:
+        """One two-way stream. After `Unreachable`, the next one tries the next address."""
+        tried = self._current
+        stream = method(self._stub(service, tried))(requests, metadata=self._metadata)
+        try:
+            yield from stream
+        except grpc.RpcError as error:
+            outage = _Outage(tried=tried)
+            self._move_on(error, outage)
+            raise Unreachable(outage.in_words(error, self._addresses[tried])) from None
+        finally:
+            stream.cancel()
+
+    def _stub(self, service: type[Stub], current: int) -> Stub:
         if self._closed:
             raise SlacktideError("this client is closed")
-        current = self._current
         if (service, current) not in self._stubs:
             self._stubs[service, current] = cast(Any, service)(self._channels[current])
         stub: Stub = self._stubs[service, current]
         return stub
 
-    def _recover(self, error: grpc.RpcError, outage: "_Outage", patience: float) -> None:
-        """Return when the call should be made again, and raise if it should not."""
+    def _move_on(self, error: grpc.RpcError, outage: "_Outage") -> None:
+        """To the next address. Raises if no other would do better."""
         if self._closed:
             raise SlacktideError("this client is closed") from None
+        address = self._addresses[outage.tried]
         if error.code() not in _TRANSIENT:
-            raise self._refusal(error) from None
-        outage.failures += 1
-        outage.since = outage.since or time.monotonic()
-        address = self._addresses[self._current]
-        if _is_wrong_certificate(error):
-            outage.impostor = address
-        self._current = (self._current + 1) % len(self._addresses)
+            raise self._refusal(error, address) from None
+        outage.note(error, address)
+        # Another thread may have moved on already.
+        if self._current == outage.tried:
+            self._current = (outage.tried + 1) % len(self._addresses)
+
+    def _recover(self, error: grpc.RpcError, outage: "_Outage", patience: float) -> None:
+        """Return when the call should be made again, and raise if it should not."""
+        self._move_on(error, outage)
         if outage.failures % len(self._addresses):
             return
-        if outage.impostor:
+        if outage.impostor and not outage.not_leading:
             raise AccessDenied(
                 f"the server at {outage.impostor} is not the cluster that you logged in to (its "
                 "certificate differs): check the address, or log in again with a new invite"
             ) from None
+        if not self._answered:
+            standby = STANDING_BY in outage.not_leading.values()
+            patience = max(min(patience, _TAKEOVER_SECONDS) * standby, FIRST_CONTACT_SECONDS)
         everywhere = ", ".join(self._addresses)
         lasted = time.monotonic() - outage.since
         gave_no_answer = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and not self._answered
-        if gave_no_answer or lasted >= (patience if self._answered else FIRST_CONTACT_SECONDS):
-            raise (NoAnswer if outage.sent else Unreachable)(
-                f"no server answers at {everywhere} ({_cause(error)}): start one with "
-                "`slacktide up` or `slacktide server`, or set SLACKTIDE_SERVER to its address"
-            ) from None
+        if gave_no_answer or lasted >= patience:
+            kind = NoAnswer if outage.sent else Unreachable
+            raise kind(outage.in_words(error, everywhere)) from None
         if self._answered and lasted > _UNREMARKABLE_SECONDS and not self._announced:
             self._announced = True
             self.on_outage(f"the server at {everywhere} is away; waiting for it to come back")
         time.sleep(_RETRY_PAUSE_SECONDS)
 
-    def _refusal(self, error: grpc.RpcError) -> SlacktideError:
-        address, details = self._addresses[self._current], error.details() or ""
+    def _refusal(self, error: grpc.RpcError, address: str) -> SlacktideError:
+        details = error.details() or ""
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             advice = "" if ": " in details else f": {self._denial_advice}"
             return AccessDenied(f"the server at {address} refused the token: {details}{advice}")
@@ -217,12 +247,46 @@ class _Outage:
     sent: bool = False
     # An address that answered with another cluster's certificate.
     impostor: str = ""
+    # The place of the address that the last try went to.
+    tried: int = 0
+    # What each server that answered, but does not lead, last said of itself.
+    not_leading: dict[str, str] = field(default_factory=dict)
+
+    def note(self, error: grpc.RpcError, address: str) -> None:
+        self.failures += 1
+        self.since = self.since or time.monotonic()
+        if _is_wrong_certificate(error):
+            self.impostor = address
+        if state := _not_leading(error):
+            self.not_leading[address] = state
+
+    def in_words(self, error: grpc.RpcError, everywhere: str) -> str:
+        for address, state in self.not_leading.items():
+            if state != STANDING_BY:
+                return (
+                    f"the server at {address} cannot use its database, and takes no requests until "
+                    "it can: try again later, or see its log"
+                )
+        if self.not_leading:
+            return (
+                f"no leader answers at {everywhere}, only a server that stands by: list every "
+                "server in SLACKTIDE_SERVER, with commas"
+            )
+        return (
+            f"no server answers at {everywhere} ({_cause(error)}): start one with "
+            "`slacktide up` or `slacktide server`, or set SLACKTIDE_SERVER to its address"
+        )
+
+
+def _not_leading(error: grpc.RpcError) -> str:
+    trailers: Any = error.trailing_metadata() or ()
+    return next((value for key, value in trailers if key == NOT_LEADING_KEY), "")
 
 
 # gRPC reports every failure to connect as UNAVAILABLE, and only its text tells them apart.
 def _never_sent(error: grpc.RpcError) -> bool:
     details = (error.details() or "").lower()
-    return "failed to connect" in details or "resol" in details
+    return "failed to connect" in details or "resol" in details or bool(_not_leading(error))
 
 
 def _is_wrong_certificate(error: grpc.RpcError) -> bool:

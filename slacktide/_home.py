@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from slacktide._text import quoted
 from slacktide.errors import AccessDenied, InvalidInput, Refused
 
 DEFAULT_PORT = 7450
@@ -45,7 +46,7 @@ def home() -> Path:
 def split_address(address: str) -> tuple[str, int]:
     match = _ADDRESS.fullmatch(address.strip())
     if not match or int(match[2] or 0) > 65535:
-        raise InvalidInput(f"{address!r} is not an address: write HOST:PORT, like head:7450")
+        raise InvalidInput(f"{quoted(address)} is not an address: write HOST:PORT, like head:7450")
     return match[1], int(match[2] or DEFAULT_PORT)
 
 

@@ -63,7 +63,7 @@ def from_table(table: dict[str, Any], source: object) -> ServerConfig:
             **given(
                 node_lease_seconds=parsed("node_lease", file.node_lease, values.at_least_a_second),
                 keep_jobs_seconds=parsed("keep_jobs", file.keep_jobs, values.at_least_a_second),
-                journal=parsed("journal", getattr(file, "journal", None), parse_journal_url),
+                journal=parsed("journal", file.journal, parse_journal_url),
                 listen=parsed("listen", file.listen, values.listen_address),
                 advertise=parsed("advertise", file.advertise, values.advertised_address),
             ),
