@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from slacktide.errors import Unreachable
 
-_MAX_UNSENT = 100_000
+MAX_UNSENT = 100_000
 
 M = TypeVar("M")
 
@@ -19,8 +19,8 @@ class Outbox(Generic[M]):
         self._queue: asyncio.Queue[M | BaseException | None] = asyncio.Queue()
 
     def send(self, message: M) -> None:
-        if self._queue.qsize() >= _MAX_UNSENT:
-            self.close(Unreachable(f"more than {_MAX_UNSENT:,} messages were left unread"))
+        if self._queue.qsize() >= MAX_UNSENT:
+            self.close(Unreachable(f"more than {MAX_UNSENT:,} messages were left unread"))
         if not self.closed:
             self._queue.put_nowait(message)
 

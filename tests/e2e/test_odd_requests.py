@@ -99,7 +99,7 @@ def odd_requests(chance, kind, job):
         requests = [kind(**SOUND.get(name, {}), **named)]
     for _ in range(chance.randint(1, 2)):
         spoil(chance, chance.choice(requests))
-    if name == "ReadLogRequest":
+    if "wait_seconds" in kind.DESCRIPTOR.fields_by_name:
         requests[0].wait_seconds = min(requests[0].wait_seconds, 0.01)
     return [request.SerializeToString() for request in requests]
 
@@ -136,6 +136,42 @@ def test_every_call_answers_or_refuses_an_odd_request_and_the_server_takes_no_ha
     server.server.wait()
     server.start_server()
     assert len(list(server.client.jobs())) > ROUNDS
+
+
+def stored_state(server, ended_job):
+    """Every row of the journal, once all that the server holds in memory has reached it."""
+    ended_job.cancel()
+    with contextlib.closing(sqlite3.connect(server.home / "state/journal.sqlite3")) as journal:
+        journal.execute("BEGIN")
+        tables = journal.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        rows = {name: journal.execute(f"SELECT * FROM {name}").fetchall() for (name,) in tables}
+        # Its other columns have the time of the last commit.
+        rows["cluster"] = journal.execute("SELECT next_job, next_attempt FROM cluster").fetchall()
+    return rows
+
+
+def test_a_refused_request_changes_nothing_whichever_call_it_is(cluster):
+    chance, pool, refused = random.Random(2), descriptor_pool.Default(), set()
+    paths = sorted(path for path in ROLES if path.startswith("/slacktide"))
+    ended = cluster.start().submit(["true"])
+    node_token = load_credentials(cluster.home / "node.json").token
+    with cluster.channel() as admin, cluster.channel(node_token) as node:
+        for _ in range(8):
+            job = cluster.submit(["true"], array="1-3")
+            before = stored_state(cluster, ended)
+            for path in paths:
+                method = pool.FindMethodByName(path[1:].replace("/", "."))
+                kind = message_factory.GetMessageClass(method.input_type)
+                # A stream's earlier messages may be sound, and take effect.
+                odd = odd_requests(chance, kind, job.id)[:1]
+                for requests in (odd, [b"\xff" + chance.randbytes(20)]):
+                    error = error_of(node if "Agents" in path else admin, path, requests)
+                    after = stored_state(cluster, ended)
+                    assert not error or after == before, (path, requests)
+                    refused.update([path] if error else [])
+                    before = after
+    assert sorted(refused) == paths
+    assert cluster.server.poll() is None
 
 
 def wide(stages, **options):

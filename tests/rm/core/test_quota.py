@@ -1,0 +1,42 @@
+"""The bound on what one user's unended jobs take of the server's memory."""
+
+import pytest
+
+from rm.core import quota
+from scheduler.routing import Submitter
+from slacktide.errors import Refused
+from slacktide.spec import JobSpec
+from tests.virtual import cluster_of, stage
+
+
+def test_a_user_at_the_limit_of_jobs_is_refused_until_one_ends_and_others_are_not(monkeypatch):
+    monkeypatch.setattr(quota, "MAX_USER_JOBS", 3)
+    cluster = cluster_of()
+    first, *_ = [cluster.submit() for _ in range(3)]
+    with pytest.raises(Refused, match="limit of 3 unended jobs"):
+        cluster.submit()
+    cluster.submit(user="bob")
+    cluster.cancel(first)
+    cluster.submit()
+    with pytest.raises(Refused, match="limit of 3 unended jobs"):
+        cluster.core.jobs.check_may_return(cluster.jobs[first], Submitter("ann"))
+
+
+def test_large_jobs_and_the_asks_of_a_managed_one_count_by_their_size(monkeypatch):
+    monkeypatch.setattr(quota, "MAX_USER_BYTES", 2**20)
+    cluster, env = cluster_of(), {"DATA": "x" * 400_000}
+    cluster.submit(env=env)
+    managed = cluster.core.jobs.submit(JobSpec(stages=()), Submitter("ann"), 0, managed=True)
+    cluster.core.managed.ask(managed, stage("one", command=(), env=env), cluster.now)
+    with pytest.raises(Refused, match="limit of 1 MiB"):
+        cluster.core.managed.ask(managed, stage("two", command=(), env=env), cluster.now)
+    with pytest.raises(Refused, match="limit of 1 MiB"):
+        cluster.submit(env=env)
+    cluster.cancel(managed.record.id)
+    cluster.submit(env=env)
+
+
+def test_100_000_jobs_with_an_ordinary_environment_are_within_the_limits():
+    spec = JobSpec(stages=(), env={f"VARIABLE_{n}": "x" * 60 for n in range(70)})
+    assert 100_000 * quota.job_bytes(spec, [stage()]) < quota.MAX_USER_BYTES
+    assert quota.MAX_USER_JOBS >= 100_000
