@@ -60,7 +60,7 @@ class Shared:
     def take_changes(self) -> JobChanges:
         changes, self.changes = self.changes, JobChanges()
         for stage in self.changed_stages:
-            changes.stages[stage.record.job, stage.record.number] = stage.saved()
+            changes.stages[stage.record.job, stage.record.number] = stage.record
         self.changed_stages.clear()
         return changes
 
@@ -131,7 +131,7 @@ class JobManager:
         self._shared.scheduler.remove_job(self.job)
 
     def stored(self) -> StoredJob:
-        return StoredJob(self.record, self.spec, [(s.spec, s.saved()) for s in self.stages])
+        return StoredJob(self.record, self.spec, [(s.spec, s.record) for s in self.stages])
 
     def add_stage(self, spec: StageSpec, now: float) -> Stage:
         number = len(self.stages)

@@ -1,5 +1,6 @@
 """One stage's tasks: ranges for those never placed, and an object for each that is under way."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -20,6 +21,20 @@ def to_runs(indices: Indices) -> Runs:
 
 def from_runs(runs: Runs) -> Indices:
     return Indices(range(*run) for run in runs)
+
+
+class _Recorded(Indices):
+    """Keeps a record's runs in step with it: scattered failures make too many to convert anew."""
+
+    __slots__ = ("_stored",)
+
+    def __init__(self, stored: Runs) -> None:
+        super().__init__(range(*run) for run in stored)
+        self._stored = stored
+
+    def _splice(self, first: int, last: int, runs: list[range]) -> None:
+        self.runs[first:last] = runs
+        self._stored[first:last] = [(run.start, run.stop, run.step) for run in runs]
 
 
 def new_stage_record(job: JobRecord, number: int, spec: StageSpec) -> StageRecord:
@@ -48,9 +63,9 @@ class Stage:
         self.size = sum(record.counts.values())
         self.indices, self.at_once = stage_indices(spec)
         self.items = Items.of(spec, [partner.items for partner in partners])
-        self.fresh = from_runs(record.fresh)
-        self.awaiting = from_runs(record.awaiting)
-        self.unsuccessful = from_runs(record.unsuccessful)
+        self.fresh = _Recorded(record.fresh)
+        self.awaiting = _Recorded(record.awaiting)
+        self.unsuccessful = _Recorded(record.unsuccessful)
         self.requeued: OrderedDict[int, Task] = OrderedDict()
         self.placed: dict[int, Task] = {}
         self.upstream: list[Stage] = []
@@ -208,14 +223,6 @@ class Stage:
         self.record.unstarted = [batch for batch in self.record.unstarted if batch.runs]
         return self.unplaced - before
 
-    def saved(self) -> StageRecord:
-        record = self.record
-        record.fresh = to_runs(self.fresh)
-        if self.partners or self.followers:
-            record.awaiting = to_runs(self.awaiting)
-            record.unsuccessful = to_runs(self.unsuccessful)
-        return record
-
     def _unended_spans(self) -> list[range]:
         under_way = Indices.of((*self.placed, *self.requeued))
         spans = self.fresh.spans() + self.awaiting.spans() + under_way.spans()
@@ -233,9 +240,12 @@ class Stage:
         if cause.reason is Reason.DEPENDENCY:
             for batch in self.record.unstarted:
                 if batch.cause == cause:
-                    indices = from_runs(batch.runs)
-                    indices.merge(ended, self.indices)
-                    batch.runs, batch.at = to_runs(indices), now
+                    # Only the runs nearby are looked at, since there may be very many.
+                    first = max(bisect_left(batch.runs, (ended.runs[0][0],)) - 1, 0)
+                    last = bisect_left(batch.runs, (ended.runs[-1][-1],)) + 1
+                    nearby = from_runs(batch.runs[first:last])
+                    nearby.merge(ended, self.indices)
+                    batch.runs[first:last], batch.at = to_runs(nearby), now
                     return
         self.record.unstarted.append(Unstarted(to_runs(ended), state, cause, now))
 

@@ -52,16 +52,13 @@ class Indices:
 
     def pop_first(self) -> int:
         run = self.runs[0]
-        if len(run) > 1:
-            self.runs[0] = run[1:]
-        else:
-            del self.runs[0]
+        self._splice(0, 1, [run[1:]] if len(run) > 1 else [])
         self._size -= 1
         return run[0]
 
     def add(self, other: "Indices") -> None:
         """Put back what `cut` took out of the same array."""
-        self.runs = sorted(self.runs + other.runs, key=lambda run: run.start)
+        self._splice(0, len(self.runs), sorted(self.runs + other.runs, key=lambda run: run.start))
         self._size += len(other)
 
     def merge(self, other: "Indices", whole: "Indices") -> None:
@@ -76,7 +73,7 @@ class Indices:
             if last < len(self.runs) and end < home[-1] and self.runs[last][0] == end + home.step:
                 end = self.runs[last][-1]
                 last += 1
-            self.runs[first:last] = [range(start, end + 1, home.step)]
+            self._splice(first, last, [range(start, end + 1, home.step)])
         self._size += len(other)
 
     def spans(self) -> list[range]:
@@ -109,13 +106,16 @@ class Indices:
                 taken.append(run[low:high])
                 kept += filter(None, (run[:low], run[high:]))
                 last += 1
-            self.runs[first:last] = kept
+            self._splice(first, last, kept)
         result = Indices(taken)
         self._size -= len(result)
         return result
 
     def within(self, spans: Iterable[range]) -> "Indices":
         return Indices(self.runs).cut(spans)
+
+    def _splice(self, first: int, last: int, runs: list[range]) -> None:
+        self.runs[first:last] = runs
 
     def _first_reaching(self, index: int) -> int:
         return bisect_left(self.runs, index, key=lambda run: run[-1])

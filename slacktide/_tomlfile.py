@@ -44,6 +44,15 @@ _TYPE_WORDS = {
     "object": "a table",
     "str": "text in quotes",
 }
+_SLIPS = {
+    r"\r.": "save it with LF or CRLF line endings",
+    r"^```": "remove the lines of backticks",
+    r"^[^\"'#]*[\u00a0\u202f]": "replace the no-break space with a plain one",
+    r"^[^\"'#]*[\u2018\u2019\u201c\u201d]": "replace the curly quotes with straight ones",
+    r'^[^#=]*=\s*"[^"]*\\[^"\\nt]': "put text that has backslashes in 'single quotes'",
+    r"^[^#=]*=\s*(True|False|TRUE|FALSE)\b": "write true or false in small letters",
+    r"^[^#=]*=\s*(?!true|false)[\d.]*+[A-Za-z/%]": 'text needs quotes, as in "2G"',
+}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -55,15 +64,27 @@ def read_toml(path: Path) -> dict[str, Any]:
     if len(content) > MAX_FILE_BYTES:
         raise InvalidInput(f"{path} is larger than the limit of 16 MiB")
     try:
-        table = tomllib.loads(content.decode("utf-8-sig"))
-        _check_integers(table)
-        return table
+        text = content.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InvalidInput(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    try:
+        table = tomllib.loads(text)
+        _check_integers(table)
+        return table
     except ValueError as error:
-        raise InvalidInput(f"{path} is not valid TOML: {str(error)[:200]}") from None
+        fault = str(error)[:200]
+        raise InvalidInput(f"{path} is not valid TOML: {fault}{_cure(text, fault)}") from None
     except RecursionError:
         raise InvalidInput(f"{path} is nested too deeply") from None
+
+
+def _cure(text: str, fault: str) -> str:
+    """For slips that TOML's message does not name. The line is not shown: it may hold a secret."""
+    if not (place := re.search(r"at line (\d+)", fault)):
+        return ""
+    number = int(place[1])
+    line = text.split("\n", number)[number - 1][:1000]
+    return next((f": {cure}" for slip, cure in _SLIPS.items() if re.search(slip, line)), "")
 
 
 def _check_integers(value: object) -> None:

@@ -104,7 +104,7 @@ def test_a_million_pairs_stay_a_few_ranges(array):
     job = cluster.submit(*chain(array=array))
     for exit_code in [0] * 20 + [1] * 20:
         cluster.finish(job, exit_code=exit_code)
-    for record in (each.saved() for each in cluster.manager(job).stages):
+    for record in (each.record for each in cluster.manager(job).stages):
         assert len(record.fresh + record.awaiting + record.unsuccessful + record.unstarted) <= 4
     cluster.cancel(job)
     assert cluster.retry(job) == 3_000_001 - 20

@@ -62,3 +62,21 @@ def test_a_bad_file_is_refused_by_name_with_its_cause(load, content, cause):
 def test_a_missing_file_is_bad_input(tmp_path):
     with pytest.raises(InvalidInput, match=r"cannot read .*No such file"):
         read_toml(tmp_path / "absent.toml")
+
+
+@pytest.mark.parametrize(
+    ("text", "cure"),
+    [
+        ("a = 1\rb = 2\r", "line endings"),
+        ("```toml\na = 1\n```\n", "backticks"),
+        ("a =\u00a01\n", "no-break space"),
+        ("a = 1\r\nb = \u201cx\u201d\r\n", "curly quotes"),
+        ('a = "grep \\d"\n', "single quotes"),
+        ("a = True\n", "small letters"),
+        ("memory = 2G\n", "needs quotes"),
+    ],
+)
+def test_a_common_slip_of_syntax_is_named(tmp_path, text, cure):
+    (path := tmp_path / "job.toml").write_bytes(text.encode())
+    with pytest.raises(InvalidInput, match=f"not valid TOML: .*line.*{cure}"):
+        read_toml(path)
