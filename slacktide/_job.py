@@ -1,5 +1,7 @@
 """A handle on one job."""
 
+import math
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -18,6 +20,8 @@ from slacktide.spec import TaskState
 
 # An index, several of them, or text like "1-10,15".
 Selection = int | str | Iterable[int] | None
+
+_WAIT_SECONDS = 20
 
 
 class Job:
@@ -40,9 +44,16 @@ class Job:
 
     def wait(self, timeout: Duration | None = None) -> JobStatus:
         """Return once the job has ended, however it ended, or raise TimeoutError."""
-        for status in self.watch(timeout):
-            last = status
-        return last
+        if timeout is not None:
+            return deque(self.watch(timeout), maxlen=1)[0]
+        # A call costs both ends far less than a stream.
+        request = jobs_pb2.GetJobRequest(job=self.id, wait_seconds=_WAIT_SECONDS)
+        while True:
+            job = self._connection.call(
+                JobsStub, lambda jobs: jobs.GetJob, request, patience=math.inf
+            )
+            if job.HasField("ended_at"):
+                return _replies.job_status(job)
 
     def watch(self, timeout: Duration | None = None) -> Iterator[JobStatus]:
         """The status now and after changes, up to the job's end. Rides out a server's restart."""

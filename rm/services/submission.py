@@ -1,5 +1,6 @@
 """Submitting and retrying: the two changes that need the journal as well as the core."""
 
+import asyncio
 import contextlib
 import heapq
 
@@ -13,14 +14,17 @@ from rm.journal import Reader
 from rm.runtime import Runtime
 from rm.services import lookup
 from scheduler.routing import Submitter
-from slacktide._validation import MAX_LISTED, MAX_NAME, MAX_STAGES
+from slacktide._validation import MAX_LISTED, MAX_NAME, MAX_STAGES, check_job
 from slacktide._wire import job_from_wire
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.errors import AccessDenied, InvalidInput, NotFound, Refused
+from slacktide.spec import JobSpec, StageSpec
 
 # Each is an object in memory until it has run again.
 MAX_RETRIED = 100_000
 _MAX_WARNINGS = 20
+# Checking a larger job would hold up every other request.
+_LARGE_BYTES = 32 * 2**10
 
 
 async def submit(
@@ -31,10 +35,14 @@ async def submit(
     if bundles := {stage.bundle for stage in request.spec.stages[:MAX_STAGES] if stage.bundle}:
         now = runtime.now()
         await runtime.write(lambda journal: journal.files.claim(submitter.name, bundles, now))
+    if request.ByteSize() > _LARGE_BYTES:
+        spec, stages = await asyncio.to_thread(_checked, request, managed)
+    else:
+        spec, stages = _checked(request, managed)
+    # No await from here to the event, or a repeated request could make two jobs.
     job = _submitted_before(runtime, submitter.name, request.request_id)
     warnings = []
     if job is None:
-        spec = job_from_wire(request.spec)
         ended = lookup.ended_states(runtime, (*spec.after, *spec.after_any)[:MAX_LISTED])
         with runtime.event() as cluster:
             manager = cluster.jobs.submit(
@@ -44,6 +52,7 @@ async def submit(
                 request_id=request.request_id or None,
                 ended=ended,
                 managed=managed,
+                checked=stages,
             )
             job, warnings = manager.record.id, explain.warnings(cluster, manager, runtime.now())
             if managed:
@@ -77,6 +86,11 @@ async def retry(runtime: Runtime, request: pb.RetryRequest, by: Submitter) -> pb
             warnings += explain.warnings(runtime.cluster, manager, runtime.now())
         await runtime.durable()
     return pb.RetryResponse(tasks=tasks, revived_jobs=revived, warnings=warnings)
+
+
+def _checked(request: pb.SubmitRequest, managed: bool) -> tuple[JobSpec, list[StageSpec]]:
+    spec = job_from_wire(request.spec)
+    return spec, check_job(spec, managed=managed)
 
 
 def _submitted_before(runtime: Runtime, user: str, request_id: str) -> int | None:
