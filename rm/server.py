@@ -63,7 +63,17 @@ def run(options: Options) -> None:
     state = statedir.chosen(options.state_dir)
     with statedir.locked(make_private_folder(home()) / "server.lock"), statedir.occupied(state):
         server = _Server(options, settings, state)
-        asyncio.run(server.share(settings.journal) if settings.journal else server.serve_alone())
+        serving = server.share(settings.journal) if settings.journal else server.serve_alone()
+        asyncio.run(_wound_up(serving))
+
+
+async def _wound_up(serving: Chore) -> None:
+    """gRPC prints a traceback for a call that is cancelled while it ends."""
+    try:
+        await serving
+    finally:
+        if rest := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(rest, timeout=1)
 
 
 class _Server:

@@ -75,6 +75,7 @@ class Connection:
         denial_advice: str = "ask for a new invite, and run `slacktide login INVITE`",
     ) -> None:
         self.on_outage: Callable[[str], None] = lambda message: None
+        self.credentials = credentials
         self._addresses = credentials.addresses
         security = channel_security(credentials)
         options = list((_OPTIONS | dict(channel_options(credentials))).items())
