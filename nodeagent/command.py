@@ -24,6 +24,11 @@ _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
 @click.option("--rack", metavar="NAME", help="Nodes in one rack count as near each other.")
 @click.option("--data", multiple=True, metavar="DIR", help="A folder of inputs on local disk.")
 @click.option("--work-dir", metavar="DIR", help="For logs and cache. Default: under /var/tmp.")
+@click.option(
+    "--isolation",
+    type=click.Choice(["auto", "cgroups", "none"], case_sensitive=False),
+    help="Whether each task gets a cgroup. Default: auto, where the agent may use them.",
+)
 @click.option("--config", metavar="FILE", help="A TOML file with an [agent] table.")
 @click.option("--leave-on-exit", is_flag=True, help="Treat SIGTERM and Ctrl-C as SIGQUIT.")
 @click.option("--parent-pid", type=click.IntRange(1, 2**31 - 1), hidden=True)

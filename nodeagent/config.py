@@ -35,6 +35,7 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
     rack: str = ""
     data: tuple[str, ...] = ()
     work_dir: str | None = None
+    isolation: Literal["auto", "cgroups", "none"] = "none"
     run_as: str | None = None
     allow_root: bool = False
     allow_images: tuple[str, ...] | None = None
@@ -42,6 +43,7 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
     kill_grace: Duration = Duration(5)
     log_limit: Size = Size(16 * 2**20)
     logs_total: Size = Size(2**30)
+    uncollected_total: Size = Size(10 * 2**30)
     cache_size: Size = Size(10 * 2**30)
     fetch_timeout: Duration = Duration(60)
     network_bandwidth: Size | None = None

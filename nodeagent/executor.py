@@ -3,27 +3,24 @@
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from nodeagent.accounts import Account, Accounts
 from nodeagent.config import AgentSettings
 from nodeagent.containers.launcher import Containers
 from nodeagent.core import instructions
 from nodeagent.core.attempt import Attempt, Phase, Standing
-from nodeagent.core.messages import AttemptReport, Ending, EndKind, Hold, Launch
+from nodeagent.core.messages import AttemptReport, Ending, EndKind, Hold, Launch, Usage
 from nodeagent.core.node import Inheritance, Node
-from nodeagent.environment import GPU, gpu_names, output_path, task_environment
+from nodeagent.environment import GPU, gpu_names
 from nodeagent.files.courier import Courier
 from nodeagent.inputs.stager import Stager
 from nodeagent.keeper import protocol
 from nodeagent.keeper_link import KeeperLink
 from nodeagent.logs import Logs
+from nodeagent.spawns import STANDING_FIELDS, Placing, Spawns, note_of
 from nodeagent.workdir import discard
 from slacktide.errors import Refused
-
-_STANDING_FIELDS = [field.name for field in fields(Standing)]
 
 
 class Executor:
@@ -49,6 +46,7 @@ class Executor:
         self._courier = courier
         self._logs = logs
         self._scratch = scratch
+        self._spawns = Spawns(settings)
         self._scratch_of: dict[int, str] = {}
         self._gpus = gpu_names(settings.resources.get(GPU, 0), os.environ)
 
@@ -59,6 +57,7 @@ class Executor:
             for place, event in enumerate(events)
             if isinstance(event, protocol.Greeting)
         )
+        self._spawns = Spawns(self._settings)
         kept = [event for event in events[:place] if isinstance(event, protocol.Kept)]
         exits = [event for event in events[:place] if isinstance(event, protocol.Exited)]
         kept, exits = self._courier.adopt(kept, exits, self._ended)
@@ -75,10 +74,7 @@ class Executor:
             lease_until=greeting.lease_until,
             fenced=greeting.fenced,
             live=[_attempt(task) for task in kept],
-            ended=[
-                AttemptReport(int(e.key), e.started, run_seconds=e.run_seconds, ending=_ending(e))
-                for e in exits
-            ],
+            ended=list(map(_report, exits)),
         )
         self._node.adopt(inheritance, now)
         self.observe(events[place + 1 :], now)
@@ -93,16 +89,20 @@ class Executor:
                         self._ended(event)
                 case protocol.Exited():
                     self._stager.helper_exited(event)
+                case protocol.Used(key, cpu_seconds, peak_memory_bytes):
+                    self._node.measured(int(key), Usage(cpu_seconds, peak_memory_bytes), now)
                 case protocol.LeaseEnded():
                     self._node.lease_ended(now)
 
     def carry_out(self, instruction: instructions.Instruction) -> None:
         match instruction:
-            case instructions.Fetch(launch) | instructions.Start(launch):
-                self._begin(instruction, launch)
+            case instructions.LineUp() | instructions.Start() | instructions.Fetch():
+                self._begin(instruction, instruction.launch)
+            case instructions.Recall(attempts, detail):
+                self._keeper.send(protocol.Recall(list(map(str, attempts)), detail))
             case instructions.Update(attempt, standing):
                 self._keeper.send(
-                    protocol.Update(str(attempt), bool(standing.holds), _note(standing))
+                    protocol.Update(str(attempt), bool(standing.holds), note_of(standing))
                 )
             case instructions.Stop(attempt, kind, detail):
                 self._keeper.send(protocol.Stop(str(attempt), kind, detail))
@@ -126,16 +126,16 @@ class Executor:
                 self._keeper.send(protocol.Renew(until, reconciled, note))
 
     def _ended(self, exited: protocol.Exited) -> None:
-        self._logs.ended(int(exited.key), exited.stdout_bytes, exited.stderr_bytes)
-        self._node.ended(int(exited.key), _ending(exited), exited.run_seconds)
+        attempt, successor = int(exited.key), int(exited.successor or 0) or None
+        if exited.stdout_bytes or exited.stderr_bytes:
+            self._logs.ended(attempt, exited.stdout_bytes, exited.stderr_bytes)
+        self._node.ended(attempt, _ending(exited), exited.run_seconds, _usage(exited), successor)
 
     def _begin(self, instruction: instructions.Instruction, launch: Launch) -> None:
         try:
             account = self._accounts.of(launch.template.user)
-            if isinstance(instruction, instructions.Start):
-                spawn = self._spawn(launch, instruction.standing, account)
-                self._courier.expect(launch, account, spawn.note)
-                self._keeper.send(spawn)
+            if isinstance(instruction, instructions.LineUp | instructions.Start):
+                self._start(instruction, account)
             elif launch.template.has_files and launch.attempt not in self._scratch_of:
                 scratch = self._make_scratch(launch.attempt, account)
                 self._courier.deliver(
@@ -151,32 +151,26 @@ class Executor:
             detail = f"the node cannot make a scratch folder: {error.strerror}"
             self._node.ended(launch.attempt, Ending(EndKind.START_FAILED, detail))
 
-    def _spawn(self, launch: Launch, standing: Standing, account: Account | None) -> protocol.Spawn:
-        template = launch.template
-        scratch = "" if template.cwd else self._make_scratch(launch.attempt, account)
-        cwd = template.cwd or scratch
-        inputs, pins = self._stager.staged(launch)
-        gpus = [self._gpus[unit] for unit in standing.devices.get(GPU, ())] if self._gpus else None
-        spawn = protocol.Spawn(
-            key=str(launch.attempt),
-            command=list(template.command),
-            env=task_environment(
-                launch, node=self._settings.name, cwd=cwd, inputs=inputs, gpus=gpus
-            ),
-            cwd=cwd,
-            inputs=inputs,
-            stdout=template.stdout and output_path(template.stdout, launch),
-            stderr=template.stderr and output_path(template.stderr, launch),
-            log=self._logs.stem(launch.attempt),
-            log_limit_bytes=self._settings.log_limit,
-            time_limit_seconds=template.time_limit_seconds,
-            memory_limit_bytes=template.memory_bytes if template.enforce_memory else None,
-            grace_seconds=self._settings.kill_grace,
-            note={**_note(standing), "scratch": scratch, "pins": pins},
-        )
-        if account:
-            spawn.uid, spawn.gid, spawn.groups = account.uid, account.gid, account.groups
-        return self._containers.enclose(spawn, launch, gpus) if template.image else spawn
+    def _start(
+        self, order: instructions.LineUp | instructions.Start, account: Account | None
+    ) -> None:
+        launch, standing, template = order.launch, order.standing, order.launch.template
+        placing = Placing(standing, account, self._logs.stem(launch.attempt))
+        placing.waits = isinstance(order, instructions.LineUp)
+        if not template.cwd:
+            placing.scratch = self._make_scratch(launch.attempt, account)
+        if launch.inputs:
+            placing.inputs, placing.pins = self._stager.staged(launch)
+        if self._gpus:
+            placing.gpus = [self._gpus[unit] for unit in standing.devices.get(GPU, ())]
+        if template.collect:
+            self._courier.expect(launch, account, placing.note)
+        if template.image:
+            spawn = self._spawns.whole(launch, placing)
+            self._keeper.send(self._containers.enclose(spawn, launch, placing.gpus))
+        else:
+            for order in self._spawns.brief(launch, placing):
+                self._keeper.send(order)
 
     def _make_scratch(self, attempt: int, account: Account | None) -> str:
         if attempt in self._scratch_of:
@@ -189,13 +183,8 @@ class Executor:
         return folder
 
 
-def _note(standing: Standing) -> dict[str, Any]:
-    note = {name: getattr(standing, name) for name in _STANDING_FIELDS}
-    return note | {"holds": sorted(standing.holds)}
-
-
 def _attempt(task: protocol.Kept) -> Attempt:
-    stored = {name: task.note[name] for name in _STANDING_FIELDS if name in task.note}
+    stored = {name: task.note[name] for name in STANDING_FIELDS if name in task.note}
     stored["holds"] = frozenset(map(Hold, stored["holds"]))
     return Attempt(
         int(task.key),
@@ -204,6 +193,20 @@ def _attempt(task: protocol.Kept) -> Attempt:
         stopping=task.stopping,
         earlier_run_seconds=task.run_seconds,
     )
+
+
+def _report(exited: protocol.Exited) -> AttemptReport:
+    return AttemptReport(
+        int(exited.key),
+        exited.started,
+        run_seconds=exited.run_seconds,
+        ending=_ending(exited),
+        usage=_usage(exited),
+    )
+
+
+def _usage(exited: protocol.Exited) -> Usage:
+    return Usage(exited.cpu_seconds, exited.peak_memory_bytes)
 
 
 def _ending(exited: protocol.Exited) -> Ending:

@@ -6,7 +6,9 @@ import fcntl
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 import structlog
 
@@ -20,14 +22,65 @@ _SLOW_START_SECONDS = 10
 _QUIT_SECONDS = 10
 
 
+# It returns False to leave the events to whoever awaits `KeeperLink.receive`.
+Shortcut = Callable[[list[protocol.Event]], bool]
+
+
+class _Line(asyncio.BufferedProtocol):
+    def __init__(self) -> None:
+        self.transport: asyncio.Transport
+        self.closed = asyncio.Event()
+        self._buffer = memoryview(bytearray(64 * 1024))
+        self._decoder = protocol.Decoder()
+        self._events: list[protocol.Event] = []
+        self._ready = asyncio.Event()
+        self._shortcut: Shortcut | None = None
+        self._failure: Exception | None = None
+
+    async def receive(self, shortcut: Shortcut | None) -> list[protocol.Event]:
+        self._shortcut = shortcut
+        try:
+            while not (self._events or self._failure or self.closed.is_set()):
+                self._ready.clear()
+                await self._ready.wait()
+        finally:
+            self._shortcut = None
+        if self._failure or not self._events:
+            raise self._failure or ConnectionResetError
+        events, self._events = self._events, []
+        return events
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        # Any other is a fault of ours, which must end the agent.
+        if not isinstance(error, ConnectionError):
+            self._failure = error
+        self.closed.set()
+        self._ready.set()
+
+    def get_buffer(self, _size_hint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, size: int) -> None:
+        events = self._decoder.feed(self._buffer[:size].tobytes())
+        if events and (self._events or not (self._shortcut and self._shortcut(events))):
+            self._events += events
+            self._ready.set()
+
+
 class KeeperLink:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, wanted_isolation: str = "none") -> None:
+        # The one in force.
+        self.isolation = "none"
+        self._wanted_isolation = wanted_isolation
         self._folder = folder
         self._child: int | None = None
         self._child_failed = False
-        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
-        self._decoder = protocol.Decoder()
-        self._unsent: list[bytes] = []
+        self._line: _Line | None = None
+        self._unsent: list[protocol.Command] = []
+        self._gathering = False
 
     async def connect(self) -> list[protocol.Event]:
         """What the keeper has said so far, which includes its `Greeting`."""
@@ -46,26 +99,37 @@ class KeeperLink:
                 warn_at = float("inf")
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def receive(self) -> list[protocol.Event]:
-        """Raises ConnectionError once the keeper has gone."""
-        assert self._streams
-        data = await self._streams[0].read(2**20)
-        if not data:
-            raise ConnectionResetError
-        return self._decoder.feed(data)
+    async def receive(self, shortcut: Shortcut | None = None) -> list[protocol.Event]:
+        """Raises ConnectionError once the keeper has gone.
+
+        Events go to `shortcut` as they are read, and its commands leave as it returns. That spares
+        two turns of the loop between one task's exit and the start of the next.
+        """
+        assert self._line
+
+        def answer(events: list[protocol.Event]) -> bool:
+            assert shortcut
+            self._gathering = True
+            try:
+                return shortcut(events)
+            finally:
+                self._flush()
+
+        return await self._line.receive(answer if shortcut else None)
 
     def send(self, command: protocol.Command) -> None:
         """Commands sent in one turn of the loop travel together."""
-        if not self._unsent:
+        if not self._gathering:
+            self._gathering = True
             asyncio.get_running_loop().call_soon(self._flush)
-        self._unsent.append(protocol.encode(command))
+        self._unsent.append(command)
 
     async def detach(self) -> None:
         self._flush()
-        if self._streams:
-            self._streams[1].close()
-            with contextlib.suppress(ConnectionError, TimeoutError):
-                await asyncio.wait_for(self._streams[1].wait_closed(), _QUIT_SECONDS)
+        if self._line:
+            self._line.transport.close()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._line.closed.wait(), _QUIT_SECONDS)
 
     async def quit(self) -> None:
         """Return once the keeper has killed what is left, and exited."""
@@ -81,22 +145,40 @@ class KeeperLink:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _greet(self) -> list[protocol.Event]:
-        if self._streams:
-            self._streams[1].close()
-            self._streams = None
+        if self._line:
+            self._line.transport.close()
+            self._line = None
         with protocol.socket_address(self._folder / protocol.SOCKET_NAME) as address:
-            self._streams = await asyncio.open_unix_connection(address)
-        self._decoder = protocol.Decoder()
+            _, line = await asyncio.get_running_loop().create_unix_connection(_Line, address)
+        line.transport.write(protocol.encode(protocol.Isolate(self._wanted_isolation != "none")))
         events: list[protocol.Event] = []
-        while True:
-            events += (batch := await self.receive())
-            if any(isinstance(event, protocol.Greeting) for event in batch):
-                return events
+        while not (answers := [e for e in events if isinstance(e, protocol.Isolation)]):
+            events += await line.receive(None)
+        # Those were meant for the last keeper, and may name models that this one lacks.
+        self._unsent.clear()
+        self._line = line
+        await self._accept(answers[0], events)
+        return events
+
+    async def _accept(self, isolation: protocol.Isolation, events: list[protocol.Event]) -> None:
+        self.isolation = isolation.name
+        if not isolation.obstacle:
+            log.info("isolation", kind=isolation.name)
+        elif self._wanted_isolation == "auto":
+            log.info("isolation", kind=isolation.name, because=isolation.obstacle)
+        else:
+            keeps_any = any(isinstance(event, protocol.Kept | protocol.Exited) for event in events)
+            await (self.detach() if keeps_any else self.quit())
+            raise Refused(
+                f"cannot put tasks in cgroups ({isolation.obstacle}): delegate a cgroup to the "
+                "agent, as deploy/systemd does, or use --isolation auto"
+            )
 
     def _flush(self) -> None:
-        if self._streams and not self._streams[1].is_closing():
-            self._streams[1].write(b"".join(self._unsent))
+        if self._unsent and self._line and not self._line.transport.is_closing():
+            self._line.transport.write(protocol.encode(*self._unsent))
         self._unsent.clear()
+        self._gathering = False
 
     def _start(self) -> None:
         appending = os.O_WRONLY | os.O_CREAT | os.O_APPEND

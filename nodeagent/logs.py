@@ -38,7 +38,11 @@ class Logs:
             self._keep(path, size)
 
     def belong_to(self, incarnation: str) -> None:
-        """Attempt ids start again in a new incarnation, so the old logs must go."""
+        """Attempt ids start again in another cluster, so the old logs must go.
+
+        A restore keeps them, and the first part of the incarnation.
+        """
+        incarnation = incarnation.partition(".")[0]
         if incarnation == self._incarnation:
             return
         self._incarnation, self._used_bytes = incarnation, 0

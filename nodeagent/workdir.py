@@ -13,6 +13,8 @@ from pathlib import Path
 from slacktide._home import home, write_private
 from slacktide.errors import Refused
 
+# How the name of a folder begins while it is being deleted.
+DISCARDED = "deleted-"
 _PRIVATE = 0o700
 # Tasks of other accounts reach their own files through these, but cannot list them.
 _PASSABLE = 0o711
@@ -70,7 +72,7 @@ def discard(folder: Path) -> None:
         folder.rmdir()
     except OSError:
         with contextlib.suppress(OSError):
-            doomed = folder.rename(folder.with_name(f"deleted-{uuid.uuid4().hex}"))
+            doomed = folder.rename(folder.with_name(DISCARDED + uuid.uuid4().hex))
             asyncio.get_running_loop().run_in_executor(None, _delete, doomed)
 
 

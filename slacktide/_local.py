@@ -27,7 +27,7 @@ SERVER = "server"
 _START_SECONDS = 120
 _STOP_SECONDS = 30
 _POLL_SECONDS = 0.03
-_JOINED = (NodeState.READY, NodeState.DRAINING, NodeState.DRAINED)
+_JOINED = (NodeState.READY, NodeState.DRAINING, NodeState.DRAINED, NodeState.QUARANTINED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,12 +74,18 @@ class LocalCluster:
         _home.write_private(self.cores_file(node), f"{format_cores(millicores)}\n".encode())
 
     def start(
-        self, millicores: Mapping[str, int], config: Path | None = None, *, temporary: bool = False
+        self,
+        millicores: Mapping[str, int],
+        config: Path | None = None,
+        *,
+        temporary: bool = False,
+        isolation: str | None = None,
     ) -> None:
         """Start the server and these nodes. A `temporary` cluster ends when this process does."""
         flags = ["--config", str(config.absolute())] if config else []
         flags += ["--parent-pid", str(os.getpid())] if temporary else []
         commands = {SERVER: ["server", *(["--listen", "127.0.0.1:0"] if temporary else []), *flags]}
+        flags += ["--isolation", isolation] if isolation else []
         for node, amount in millicores.items():
             self.set_cores(node, amount)
             places = ["--cores-file", self.cores_file(node), "--work-dir", self.folder / node]

@@ -2,12 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-# The v2 tree has no controller's name in /proc/self/cgroup.
-_UNIFIED = ""
+from nodeagent.keeper import hierarchy, procfs
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +55,7 @@ class Host:
         membership = _read(self._membership_file)
         if membership != self._membership:
             self._membership = membership
-            unified = self._lineage(_UNIFIED)
+            unified = self._lineage(hierarchy.UNIFIED)
             cpu, cpuset, memory = map(self._lineage, ("cpu", "cpuset", "memory"))
             self._files = _Files(
                 [(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us") for group in cpu]
@@ -70,26 +68,7 @@ class Host:
         return self._files
 
     def _lineage(self, controller: str) -> list[Path]:
-        for line in (self._membership or "").splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controller not in controllers.split(","):
-                continue
-            for shown, mount_point in self._mounts(controller):
-                if PurePosixPath(group).is_relative_to(shown):
-                    inner = PurePosixPath(group).relative_to(shown)
-                    return [mount_point / part for part in (inner, *inner.parents)]
-        return []
-
-    def _mounts(self, controller: str) -> Iterator[tuple[str, Path]]:
-        """Which cgroup each mount shows, and where. In a container that is not the tree's root."""
-        for line in _read(self._root / "proc/self/mountinfo").splitlines():
-            mount, _, filesystem = line.partition(" - ")
-            kind, *_, options = filesystem.split(" ")
-            if (kind, controller) == ("cgroup2", _UNIFIED) or (
-                kind == "cgroup" and controller in options.split(",")
-            ):
-                shown, mount_point = map(_unescape, mount.split(" ")[3:5])
-                yield shown, self._root / mount_point.lstrip("/")
+        return list(map(Path, hierarchy.lineage(controller, str(self._root))))
 
 
 def _cpu_list(text: str) -> set[int]:
@@ -97,13 +76,5 @@ def _cpu_list(text: str) -> set[int]:
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
-def _unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
-
-
 def _read(path: Path) -> str:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return os.fsdecode(file.readall()).strip()
-    except OSError:
-        return ""
+    return os.fsdecode(procfs.read(str(path))).strip()

@@ -17,7 +17,7 @@ from typing import Any
 from docker.errors import DockerException
 from docker.models.containers import Container
 
-from nodeagent.containers import engine
+from nodeagent.containers import engine, meter
 from nodeagent.containers.groups import vetted_image
 from nodeagent.containers.plan import Plan
 from nodeagent.keeper.container import FREEZE, TERMINATE, THAW, Verdict
@@ -76,7 +76,7 @@ def main() -> None:
     with open(socket.recv_fds(channel, 1, 1)[1][0], "rb") as file:
         plan = Plan(**json.load(file))
     try:
-        verdict = _run(plan, wishes)
+        verdict = _run(plan, wishes, channel)
     except Refused as refusal:
         verdict = Verdict("evicted", str(refusal))
     if wishes.interrupted:
@@ -87,12 +87,12 @@ def main() -> None:
     except Refused:
         status = 1
     with contextlib.suppress(OSError):
-        channel.sendall(json.dumps(asdict(verdict)).encode())
+        channel.sendall(json.dumps(asdict(verdict)).encode() + b"\n")
     # A thread may be stuck on an output that nobody reads.
     os._exit(status)
 
 
-def _run(plan: Plan, wishes: _Wishes) -> Verdict:
+def _run(plan: Plan, wishes: _Wishes, channel: socket.socket) -> Verdict:
     with engine.connected() as client:
         try:
             vetted = replace(plan, image=vetted_image(client, plan))
@@ -108,6 +108,7 @@ def _run(plan: Plan, wishes: _Wishes) -> Verdict:
             detail = f"the Docker engine cannot start its container: {engine.cause_of(error)}"
             return Verdict("unsuitable", detail)
         threads = ThreadPoolExecutor()
+        threads.submit(meter.follow, container, channel)
         copying = threads.submit(_copy, output)
         ending = threads.submit(container.wait)
         for work in (copying, ending):

@@ -17,10 +17,10 @@ from nodeagent.core.messages import Ending, EndKind, Launch
 from nodeagent.core.node import Node
 from nodeagent.files.copies import Copies
 from nodeagent.files.errand import Errand
-from nodeagent.files.tickets import KEPT_DAYS, Ticket, Tickets, expire_kept, keep_folder
+from nodeagent.files.tickets import KEPT_DAYS, Ticket, Tickets, keep_folder, surplus
 from nodeagent.keeper.protocol import Exited, Kept
 from nodeagent.membership import Membership
-from nodeagent.workdir import WorkDir
+from nodeagent.workdir import WorkDir, discard
 from slacktide.api.v1.files_pb2 import HeldAttempt
 from slacktide.errors import (
     AccessDenied,
@@ -56,6 +56,7 @@ class Courier:
     ) -> None:
         self._settings = settings
         self._kept = work.kept
+        self._kept_more = asyncio.Event()
         self._membership = membership
         self._node = node
         self._settle = settle
@@ -71,8 +72,13 @@ class Courier:
 
     async def expire_for_ever(self) -> None:
         while True:
-            expire_kept(self._kept)
-            await asyncio.sleep(_EXPIRE_EVERY_SECONDS)
+            self._kept_more.clear()
+            total_bytes = self._settings.uncollected_total
+            for folder in await asyncio.to_thread(surplus, self._kept, total_bytes):
+                discard(folder)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_EXPIRE_EVERY_SECONDS):
+                    await self._kept_more.wait()
 
     async def close(self) -> None:
         for task in self._work.values():
@@ -177,7 +183,7 @@ class Courier:
             log.warning("files were not collected", attempt=attempt, kept_in=ticket.refuge)
             refusal = (
                 f"cannot collect its files: {trouble}. They stay on {self._settings.name} for "
-                f"{KEPT_DAYS} days, in {ticket.refuge}"
+                f"up to {KEPT_DAYS} days, in {ticket.refuge}"
             )
             if succeeded:
                 kind, detail = EndKind.COLLECT_FAILED, refusal
@@ -195,6 +201,7 @@ class Courier:
             self._tickets.save(exited.key, ticket)
         if ticket.keep:
             keep_folder(ticket)
+            self._kept_more.set()
         on_end(replace(exited, kind=kind, detail=detail))
         self._settle()
 

@@ -13,9 +13,11 @@ from typing import Any
 import msgspec
 
 from nodeagent.accounts import Account
-from nodeagent.workdir import discard
+from nodeagent.workdir import DISCARDED
 
 KEPT_DAYS = 7
+# Even an empty file counts for this much.
+_BLOCK_BYTES = 4096
 
 
 class Ticket(msgspec.Struct):
@@ -71,8 +73,30 @@ def keep_folder(ticket: Ticket) -> None:
         os.utime(ticket.refuge, follow_symlinks=False)
 
 
-def expire_kept(kept: Path) -> None:
-    with contextlib.suppress(OSError):
-        for folder in kept.iterdir():
-            if folder.lstat().st_mtime < time.time() - KEPT_DAYS * 86400:
-                discard(folder)
+def surplus(kept: Path, total_bytes: int) -> list[Path]:
+    """The folders that are too old, or that newer ones leave no room for. The newest has room."""
+    try:
+        dated = sorted(((path.lstat().st_mtime, path) for path in kept.iterdir()), reverse=True)
+    except OSError:
+        return []
+    doomed, used_bytes = [], 0
+    for modified, folder in dated:
+        if modified < time.time() - KEPT_DAYS * 86400:
+            doomed.append(folder)
+        elif not folder.name.startswith(DISCARDED):
+            newest = not used_bytes
+            used_bytes += _disk_bytes(folder)
+            if used_bytes > total_bytes and not newest:
+                doomed.append(folder)
+    return doomed
+
+
+def _disk_bytes(folder: Path) -> int:
+    size, unseen = _BLOCK_BYTES, [str(folder)]
+    while unseen:
+        with contextlib.suppress(OSError), os.scandir(unseen.pop()) as entries:
+            for entry in entries:
+                size += max(entry.stat(follow_symlinks=False).st_blocks * 512, _BLOCK_BYTES)
+                if entry.is_dir(follow_symlinks=False):
+                    unseen.append(entry.path)
+    return size

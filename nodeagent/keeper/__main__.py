@@ -8,10 +8,9 @@ import signal
 import socket
 import sys
 
-from nodeagent.keeper import procfs
 from nodeagent.keeper.protocol import LOCK_NAME, SOCKET_NAME, socket_address
 from nodeagent.keeper.server import Keeper
-from nodeagent.keeper.tree import kill_survivors
+from nodeagent.keeper.succession import Record
 
 _WANTED_FILES = 16_384
 _SPARE_FILES = 48
@@ -26,10 +25,8 @@ def main(folder: str) -> None:
     except BlockingIOError:
         # The last keeper is still on its way out. The agent tries again.
         return
-    tag = _succeed(lock)
-    listener = _listen(os.path.join(folder, SOCKET_NAME))
-    # Once its folder is deleted, no agent can find this keeper again.
-    Keeper(listener, tag, _max_processes(), lambda: os.fstat(lock).st_nlink > 0).run()
+    record = Record(lock)
+    Keeper(_listen(os.path.join(folder, SOCKET_NAME)), record, _max_processes()).run()
 
 
 def _shed_inheritance() -> None:
@@ -43,19 +40,6 @@ def _shed_inheritance() -> None:
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
-
-
-def _succeed(lock: int) -> int:
-    """Stop what the last keeper left running, and record the tag that marks our own tasks.
-
-    No pid is ever stored, and a tag counts only within its boot, so no stranger is signalled.
-    """
-    boot, _, last_tag = os.pread(lock, 100, 0).decode(errors="replace").partition(" ")
-    if boot == procfs.boot_id() and last_tag.isdecimal():
-        kill_survivors(int(last_tag))
-    tag = 2**30 | int.from_bytes(os.urandom(4)) >> 2
-    os.pwrite(lock, f"{procfs.boot_id()} {tag}".encode(), 0)
-    return tag
 
 
 def _listen(path: str) -> socket.socket:

@@ -39,6 +39,8 @@ class Capture:
 
     def close(self) -> None:
         os.close(self.pipe)
+        if not self.cut:
+            return
         if left_out := self._bytes_past_limit - len(self._end):
             self._append(f"[slacktide: {left_out:,} bytes left out; the end follows]\n".encode())
         self._append(self._end)

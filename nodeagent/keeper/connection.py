@@ -6,13 +6,12 @@ import socket
 import struct
 import time
 from collections.abc import Callable
+from typing import Any
 
 from nodeagent.keeper import protocol
 from nodeagent.keeper.poller import Poller
 
 _PEER = struct.Struct("iII")
-# A tiny task has ended by then, and its start and end travel together.
-_START_DELAY_SECONDS = 0.01
 
 
 def is_owner(peer: socket.socket) -> bool:
@@ -28,28 +27,47 @@ class Connection:
         self._peer = peer
         self._poller = poller
         self._decoder = protocol.Decoder()
+        self._batch: list[protocol.Event] = []
         self._unsent = bytearray()
+        self._models: dict[int, dict[str, Any]] = {}
         self._blocked = False
 
     def receive(self) -> list[protocol.Command] | None:
-        """None once the agent has gone."""
+        """None once the agent has gone, or makes no sense. Neither may cost the tasks."""
         try:
             data = self._peer.recv(64 * 1024)
+            return self._expand(self._decoder.feed(data)) if data else None
         except BlockingIOError:
             return []
-        except ConnectionError:
+        except (ConnectionError, ValueError, TypeError, KeyError, RecursionError):
             return None
-        return self._decoder.feed(data) if data else None
 
-    def send(self, event: protocol.Event) -> None:
-        self._unsent += protocol.encode(event)
-        delay = _START_DELAY_SECONDS if isinstance(event, protocol.Started) else 0.0
-        self.flush_at = min(self.flush_at, time.monotonic() + delay)
+    def _expand(self, received: list[protocol.Command]) -> list[protocol.Command]:
+        commands: list[protocol.Command] = []
+        for command in received:
+            match command:
+                case protocol.SpawnLike(number, fields, env):
+                    model = self._models[number]
+                    fields["env"] = model["env"] | env
+                    commands.append(protocol.Spawn(**model | fields))
+                case protocol.Model(number, spawn):
+                    known = spawn.keys() & protocol.Spawn.__dataclass_fields__
+                    self._models[number] = {name: spawn[name] for name in known}
+                case _:
+                    commands.append(command)
+        return commands
+
+    def send(self, event: protocol.Event, within_seconds: float) -> None:
+        self._batch.append(event)
+        self.flush_at = min(self.flush_at, time.monotonic() + within_seconds)
 
     def flush_if_due(self) -> None:
         if not self._blocked and time.monotonic() < self.flush_at:
             return
         self.flush_at = float("inf")
+        if self._batch:
+            self._unsent += protocol.encode(*self._batch)
+            self._batch.clear()
         # A broken connection is noticed when it is next read.
         with contextlib.suppress(BlockingIOError, ConnectionError):
             del self._unsent[: self._peer.send(self._unsent)]

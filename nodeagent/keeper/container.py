@@ -2,8 +2,8 @@
 
 The runner's standard input is a socket. It first gets a file with the container's plan, and then a
 byte for each wish. The end of the stream means kill, so a container dies with its keeper. The
-runner answers with a `Verdict`, and exits with 0 if the container is gone. The keeper thus never
-waits for the Docker engine.
+runner answers in lines of JSON: now and then a list of CPU seconds and peak bytes, and at last a
+`Verdict`. It exits with 0 if the container is gone. The keeper thus never waits for the engine.
 """
 
 import contextlib
@@ -44,6 +44,10 @@ def open_channel(plan: dict[str, Any]) -> tuple[socket.socket, socket.socket]:
 class Runner:
     def __init__(self, channel: socket.socket, process: Containment) -> None:
         self.exit_code: int | None = None
+        self.cpu_seconds: float | None = None
+        self.peak_bytes: int | None = None
+        self._verdict: Verdict | None = None
+        self._unfinished = b""
         self._channel = channel
         self._process = process
         self._give_up_at: float | None = None
@@ -80,13 +84,23 @@ class Runner:
         """The kernel enforces a container's limit."""
         return False
 
+    def measure(self) -> None:
+        with contextlib.suppress(OSError):
+            while data := self._channel.recv(65536):
+                *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+                for told in map(json.loads, lines):
+                    if isinstance(told, list):
+                        self.cpu_seconds, self.peak_bytes = told
+                    else:
+                        self._verdict = Verdict(**told)
+
     def verdict(self) -> Verdict:
         """Call this once, when the runner has ended."""
         with self._channel:
-            try:
-                return Verdict(**json.loads(self._channel.recv(65536)))
-            except (OSError, ValueError):
-                code = self._process.exit_code or 0
+            self.measure()
+        if self._verdict:
+            return self._verdict
+        code = self._process.exit_code or 0
         # A crash would happen again, so it must not lead to a requeue.
         kind = "evicted" if code > 128 else "start_failed"
         return Verdict(kind, f"its container's runner ended with code {code}")

@@ -1,6 +1,7 @@
 """Facts about processes. One that has gone has no children, no mark and no memory."""
 
 import contextlib
+import functools
 import os
 import re
 import resource
@@ -12,6 +13,9 @@ from typing import NamedTuple
 _MARK_LIMIT = 10
 _MARK_LINE = re.compile(rb"^Max file locks +([0-9]+) ", re.MULTILINE)
 _OWN_MEMORY = re.compile(rb"^(?:Pss_Anon|Pss_Shmem|SwapPss): +([0-9]+) kB", re.MULTILINE)
+_PEAK_LINE = re.compile(rb"^VmHWM:\s+([0-9]+) kB", re.MULTILINE)
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_REFUSAL = contextlib.suppress(OSError, ValueError)
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
@@ -23,10 +27,22 @@ class Status(NamedTuple):
 
 def read(path: str) -> bytes:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        descriptor = os.open(path, os.O_RDONLY)
     except OSError:
         return b""
+    try:
+        return _read_all(descriptor)
+    except OSError:
+        return b""
+    finally:
+        os.close(descriptor)
+
+
+def _read_all(descriptor: int) -> bytes:
+    content = b""
+    while piece := os.pread(descriptor, 8192, len(content)):
+        content += piece
+    return content
 
 
 def boot_id() -> str:
@@ -47,8 +63,14 @@ def status(pid: int) -> Status | None:
 
 def own_children() -> list[int]:
     if _KERNEL_LISTS_CHILDREN:
-        return [int(child) for child in read("/proc/thread-self/children").split()]
+        return list(map(int, _read_all(_own_children_file()).split()))
     return children(os.getpid())
+
+
+@functools.cache
+def _own_children_file() -> int:
+    """It is read after every exit, and opening it costs more than reading it."""
+    return os.open("/proc/thread-self/children", os.O_RDONLY)
 
 
 def children(pid: int) -> list[int]:
@@ -73,7 +95,7 @@ def descend(roots: Iterable[int]) -> Iterator[int]:
 
 def set_own_mark(mark: int) -> None:
     # Some sandboxes refuse. Tasks are then known by session and ancestry alone.
-    with contextlib.suppress(OSError, ValueError):
+    with _REFUSAL:
         resource.setrlimit(_MARK_LIMIT, (mark, resource.RLIM_INFINITY))
 
 
@@ -94,3 +116,20 @@ def own_bytes(pid: int) -> int:
     if b"Pss_Anon" not in rollup:
         return resident_bytes(pid)
     return sum(map(int, _OWN_MEMORY.findall(rollup))) * 1024
+
+
+def peak_resident_bytes(pid: int) -> int:
+    found = _PEAK_LINE.search(read(f"/proc/{pid}/status"))
+    return int(found[1]) * 1024 if found else 0
+
+
+def cpu_seconds(pid: int) -> float:
+    """With that of the children that it has reaped."""
+    fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return sum(map(int, fields[11:15])) / _TICKS_PER_SECOND
+
+
+def signal_each(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)

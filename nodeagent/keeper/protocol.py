@@ -1,4 +1,4 @@
-"""What the agent and the keeper say over their Unix socket: a line of JSON for each message.
+"""What the agent and the keeper say over their Unix socket: a line of JSON for each batch.
 
 An upgraded agent meets the keeper of the release before, so add only fields that have defaults.
 """
@@ -51,7 +51,11 @@ class Spawn:
     log_limit_bytes: int = 0
     time_limit_seconds: float | None = None
     memory_limit_bytes: int | None = None
+    millicores: int = 1000
     grace_seconds: float = 0.0
+    # Makes it wait in the convoy of the task with this key. When that one, or the last to take its
+    # place, ends by itself and is not held, the next in the convoy starts.
+    behind: str = ""
     # Makes it a helper of the agent, not a task: its standard input and output are a connection to
     # this socket, which begins with its key. It ignores the lease, and does not outlive the agent.
     channel: str = ""
@@ -59,6 +63,40 @@ class Spawn:
     container: dict[str, Any] | None = field(default=None, repr=False)
     # Whatever the next agent needs to adopt it.
     note: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Model:
+    """What the tasks of a stage have in common. It lasts as long as the connection."""
+
+    # It replaces the model that had this number.
+    number: int
+    spawn: dict[str, Any] = field(repr=False)
+
+
+@dataclass
+class SpawnLike:
+    """A `Spawn` with the fields of a `Model`, but for these."""
+
+    model: int
+    fields: dict[str, Any]
+    # Laid over the model's.
+    env: dict[str, str] = field(repr=False)
+
+
+@dataclass
+class Recall:
+    """Those that still wait in a convoy exit as `no_room`."""
+
+    keys: list[str]
+    detail: str = ""
+
+
+@dataclass
+class Isolate:
+    """For the tasks that start from now on. The answer is an `Isolation`."""
+
+    cgroups: bool
 
 
 @dataclass
@@ -125,6 +163,27 @@ class Exited:
     stderr_tail: str = ""
     # Its container may still exist.
     stray: bool = False
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    # The task that took its place. It has no `Started` of its own.
+    successor: str = ""
+
+
+@dataclass
+class Used:
+    """What a running task has used so far."""
+
+    key: str
+    cpu_seconds: float
+    peak_memory_bytes: int
+
+
+@dataclass
+class Isolation:
+    # cgroup-v2, cgroup-v1 or none.
+    name: str
+    # Why tasks get less than was asked for.
+    obstacle: str = ""
 
 
 @dataclass
@@ -151,14 +210,19 @@ class Greeting:
     note: dict[str, Any]
 
 
-Command = Spawn | Update | Stop | Warn | Forget | Renew | Quit
-Event = Started | Exited | LeaseEnded | Kept | Greeting
+Command = (
+    Spawn | Model | SpawnLike | Recall | Isolate | Update | Stop | Warn | Forget | Renew | Quit
+)
+Event = Started | Exited | Used | Isolation | LeaseEnded | Kept | Greeting
 
 _KINDS = {kind.__name__: kind for kind in get_args(Command | Event)}
+_to_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
 
-def encode(message: Command | Event) -> bytes:
-    return json.dumps([type(message).__name__, vars(message)]).encode() + b"\n"
+def encode(*messages: Command | Event) -> bytes:
+    """The other side gets all of them at once, or none."""
+    batch = [(type(message).__name__, vars(message)) for message in messages]
+    return _to_json(batch).encode() + b"\n"
 
 
 class Decoder:
@@ -166,14 +230,18 @@ class Decoder:
         self._unfinished = bytearray()
 
     def feed(self, data: bytes) -> list[Any]:
-        """The messages that `data` completes, less any field from a later release."""
+        """The messages that `data` completes, less any kind or field from a later release."""
         self._unfinished += data
         if b"\n" not in data:
             return []
         *lines, self._unfinished = self._unfinished.split(b"\n")
-        messages = []
-        for name, values in map(json.loads, lines):
-            kind = _KINDS[name]
-            known = kind.__dataclass_fields__
-            messages.append(kind(**{key: values[key] for key in values if key in known}))
-        return messages
+        entries = (entry for line in lines for entry in json.loads(line.decode()))
+        return [_message(name, values) for name, values in entries if name in _KINDS]
+
+
+def _message(name: str, values: dict[str, Any]) -> Any:
+    kind = _KINDS[name]
+    try:
+        return kind(**values)
+    except TypeError:
+        return kind(**{key: values[key] for key in kind.__dataclass_fields__ if key in values})

@@ -6,40 +6,53 @@ import socket
 import time
 from collections.abc import Callable
 
-from nodeagent.keeper import procfs, protocol
-from nodeagent.keeper.capture import Capture
+from nodeagent.keeper import protocol
 from nodeagent.keeper.connection import Connection, is_owner
+from nodeagent.keeper.forest import Forest
+from nodeagent.keeper.isolation import Isolator
 from nodeagent.keeper.poller import Poller
-from nodeagent.keeper.spawn import CannotStart, spawn
-from nodeagent.keeper.task import Task
-from nodeagent.keeper.tree import Forest
+from nodeagent.keeper.succession import Record
+from nodeagent.keeper.tasks import Tasks
 
-_CHECK_SECONDS = 0.1
-# Checks are spaced out so that they take about this share of a core at most.
-_CHECK_SHARE = 0.05
 _IDLE_SECONDS = 1.0
 _FIRST_AGENT_SECONDS = 60.0
-_QUIT_SECONDS = 5.0
+
+
+class _Chore:
+    """It is done less often if it would take more than its share of a core."""
+
+    def __init__(self, work: Callable[[], None], every_seconds: float, share: float) -> None:
+        self.due = 0.0
+        self._work = work
+        self._every_seconds = every_seconds
+        self._share = share
+
+    def do(self) -> None:
+        began = time.process_time()
+        self._work()
+        spent = time.process_time() - began
+        self.due = time.monotonic() + max(self._every_seconds, spent / self._share)
 
 
 class Keeper:
-    def __init__(
-        self, listener: socket.socket, tag: int, max_processes: int, reachable: Callable[[], bool]
-    ) -> None:
+    def __init__(self, listener: socket.socket, record: Record, max_processes: int) -> None:
         self._id = os.urandom(16).hex()
         self._listener = listener
+        self._record = record
         self._max_processes = max_processes
-        self._reachable = reachable
-        self._forest = Forest(tag)
         self._poller = Poller()
-        self._tasks: dict[str, Task] = {}
-        self._exits: dict[str, protocol.Exited] = {}
-        self._resting: set[Capture] = set()
+        forest = Forest(record.tag)
+        self._isolator = Isolator(forest, record)
+        self._tasks = Tasks(forest, self._isolator, self._poller, self)
+        self._checks = _Chore(self._tasks.check, 0.1, share=0.05)
+        self._chores = (
+            self._checks,
+            _Chore(self._tasks.measure, _IDLE_SECONDS, share=0.01),
+            _Chore(self._isolator.tidy, _IDLE_SECONDS, share=1),
+        )
         self._lease = protocol.Renew(0.0, False, {})
-        self._fenced = True
         self._agent: Connection | None = None
         self._expects_agent_until = time.monotonic() + _FIRST_AGENT_SECONDS
-        self._next_check = 0.0
         self._quitting = False
 
     def run(self) -> None:
@@ -48,27 +61,34 @@ class Keeper:
         try:
             while not self._quitting and self._needed():
                 self._poller.run_once(self._patience())
-                self._check_lease()
-                if time.monotonic() >= self._next_check:
-                    self._check_tasks()
+                self.check_lease()
+                now = time.monotonic()
+                for chore in self._chores:
+                    if now >= chore.due and not self._quitting:
+                        chore.do()
                 if self._agent:
                     self._agent.flush_if_due()
         finally:
             self._listener.close()
-            self._kill_all()
+            self._tasks.kill_all()
+            self._isolator.close()
 
     def _needed(self) -> bool:
         if self._agent or time.monotonic() < self._expects_agent_until:
             return True
-        return bool(self._tasks or self._exits) and self._reachable()
+        # While the lease lasts, only this keeper can vouch that the node's other attempts never
+        # started, as when the agent was still fetching their inputs.
+        useful = self._tasks.running or self._tasks.exits or not self._tasks.fenced
+        return bool(useful) and self._record.reachable
 
     def _patience(self) -> float:
+        now = time.monotonic()
         seconds = _IDLE_SECONDS
-        if self._resting or any(task.needs_checks for task in self._tasks.values()):
-            seconds = self._next_check - time.monotonic()
         if self._agent:
-            seconds = min(seconds, self._agent.flush_at - time.monotonic())
-        if not self._fenced:
+            seconds = min(seconds, self._agent.flush_at - now)
+        if self._checks.due - now < seconds and self._tasks.need_checks:
+            seconds = self._checks.due - now
+        if not self._tasks.fenced:
             seconds = min(seconds, self._lease.until - protocol.lease_clock())
         return seconds
 
@@ -82,7 +102,7 @@ class Keeper:
         def wake() -> None:
             os.read(wakeups, 65536)
             if not self._quitting:
-                self._reap()
+                self._tasks.reap()
 
         self._poller.watch(wakeups, wake)
 
@@ -92,23 +112,22 @@ class Keeper:
             peer.close()
             return
         self._drop_agent()
-        self._check_lease()
+        self.check_lease()
         self._agent, self._expects_agent_until = Connection(peer, self._poller, self._receive), 0.0
-        for task in self._tasks.values():
+        for task in self._tasks.running.values():
             if not task.helper:
-                self._send(protocol.Kept(task.key, task.note, task.run_seconds, task.stopping))
-        for exited in self._exits.values():
-            self._send(exited)
-        until, note = self._lease.until, self._lease.note
-        self._send(protocol.Greeting(self._id, self._max_processes, until, self._fenced, note))
+                task.last_used = None
+                self.send(protocol.Kept(task.key, task.note, task.run_seconds, task.stopping))
+        for exited in self._tasks.exits.values():
+            self.send(exited)
+        until, note, fenced = self._lease.until, self._lease.note, self._tasks.fenced
+        self.send(protocol.Greeting(self._id, self._max_processes, until, fenced, note))
 
     def _drop_agent(self) -> None:
         if self._agent:
             self._agent.close()
         self._agent = None
-        for task in self._tasks.values():
-            if task.helper:
-                task.stop("stopped", at_once=True)
+        self._tasks.lose_agent()
 
     def _receive(self) -> None:
         assert self._agent
@@ -116,128 +135,47 @@ class Keeper:
         if commands is None:
             self._drop_agent()
         for command in commands or ():
-            self._check_lease()
+            self.check_lease()
             self._obey(command)
+            if not isinstance(command, protocol.Spawn | protocol.Forget | protocol.Renew):
+                # It may be about a task whose successor the agent has yet to hear of.
+                self._agent.flush_at = 0.0
 
-    def _send(self, event: protocol.Event) -> None:
+    def send(self, event: protocol.Event, within_seconds: float = 0.0) -> None:
         if self._agent:
-            self._agent.send(event)
+            self._agent.send(event, within_seconds)
 
     def _obey(self, command: protocol.Command) -> None:
         match command:
             case protocol.Spawn():
-                self._spawn(command)
-            case protocol.Update(key, frozen, note) if task := self._tasks.get(key):
-                task.held = frozen
-                task.note.update(note)
-                self._apply_holds(task)
-            case protocol.Stop(key, kind, detail) if key in self._tasks:
-                # It may have ended by itself already, and then that is its result.
-                self._reap()
-                if task := self._tasks.get(key):
-                    task.stop(kind, detail)
-            case protocol.Warn(key) if key in self._tasks:
-                self._reap()
-                if task := self._tasks.get(key):
-                    task.warn(command)
+                self._tasks.spawn(command)
             case protocol.Forget(keys):
                 for key in keys:
-                    self._exits.pop(key, None)
+                    self._tasks.exits.pop(key, None)
             case protocol.Renew():
-                self._lease = command
-                if self._fenced and command.reconciled and command.until > protocol.lease_clock():
-                    self._set_fenced(False)
-                elif command.reconciled and self._fenced:
-                    self._send(protocol.LeaseEnded())
+                self._renew(command)
+            case protocol.Recall():
+                self._tasks.recall(command)
+            case protocol.Update():
+                self._tasks.update(command)
+            case protocol.Stop():
+                self._tasks.stop(command)
+            case protocol.Warn():
+                self._tasks.warn(command)
+            case protocol.Isolate(cgroups):
+                self.send(self._isolator.choose(cgroups=cgroups))
             case protocol.Quit():
                 self._quitting = True
 
-    def _spawn(self, order: protocol.Spawn) -> None:
-        if order.key in self._tasks or order.key in self._exits:
-            return
-        try:
-            if self._fenced and not order.channel:
-                raise CannotStart("no_room", "the node's lease had run out")
-            with self._forest.marking() as mark:
-                child = spawn(order)
-        except CannotStart as failure:
-            exited = protocol.Exited(order.key, failure.kind, failure.detail, failure.exit_code)
-            self._announce(exited, keep=not order.channel)
-            return
-        task = Task(order, child, self._forest.plant(order.key, mark, child.pid))
-        self._tasks[task.key] = task
-        for capture in task.captures:
-            self._listen_to(capture)
-        self._send(protocol.Started(task.key))
-
-    def _listen_to(self, capture: Capture) -> None:
-        def pump() -> None:
-            if not capture.pump():
-                self._poller.ignore(capture.pipe)
-            elif capture.cut:
-                # Output without end must not cost the keeper a whole core.
-                self._poller.ignore(capture.pipe)
-                self._resting.add(capture)
-
-        self._poller.watch(capture.pipe, pump)
-
-    def _reap(self) -> None:
-        for key in self._forest.reap():
-            task = self._tasks[key]
-            if task.processes.empty:
-                self._finish(task)
+    def _renew(self, lease: protocol.Renew) -> None:
+        self._lease = lease
+        if self._tasks.fenced and lease.reconciled:
+            if lease.until > protocol.lease_clock():
+                self._tasks.set_fenced(False)
             else:
-                task.end_leftovers()
+                self.send(protocol.LeaseEnded())
 
-    def _finish(self, task: Task) -> None:
-        del self._tasks[task.key]
-        for capture in task.captures:
-            self._poller.ignore(capture.pipe)
-            self._resting.discard(capture)
-            capture.pump()
-            capture.close()
-        self._announce(task.result(), keep=not task.helper)
-
-    def _announce(self, exited: protocol.Exited, *, keep: bool) -> None:
-        if keep:
-            self._exits[exited.key] = exited
-        self._send(exited)
-
-    def _check_tasks(self) -> None:
-        began = time.process_time()
-        self._reap()
-        for task in self._tasks.values():
-            if task.needs_checks:
-                task.check()
-        while self._resting:
-            self._listen_to(self._resting.pop())
-        spent = time.process_time() - began
-        self._next_check = time.monotonic() + max(_CHECK_SECONDS, spent / _CHECK_SHARE)
-
-    def _check_lease(self) -> None:
-        if not self._fenced and protocol.lease_clock() >= self._lease.until:
-            self._set_fenced(True)
-            self._send(protocol.LeaseEnded())
-
-    def _set_fenced(self, fenced: bool) -> None:
-        self._fenced = fenced
-        for task in self._tasks.values():
-            self._apply_holds(task)
-
-    def _apply_holds(self, task: Task) -> None:
-        task.set_frozen(task.held or (self._fenced and not task.helper))
-
-    def _kill_all(self) -> None:
-        for task in self._tasks.values():
-            task.stop("evicted", at_once=True)
-        # A runner that was killed would leave its container behind.
-        runners = [task.runner for task in self._tasks.values() if task.runner]
-        deadline = time.monotonic() + _QUIT_SECONDS
-        while not all(runner.empty for runner in runners) and time.monotonic() < deadline:
-            time.sleep(0.005)
-            self._forest.reap()
-        deadline = time.monotonic() + _QUIT_SECONDS
-        while procfs.own_children() and time.monotonic() < deadline:
-            self._forest.clear()
-            time.sleep(0.005)
-            self._forest.reap()
+    def check_lease(self) -> None:
+        if not self._tasks.fenced and protocol.lease_clock() >= self._lease.until:
+            self.send(protocol.LeaseEnded())
+            self._tasks.set_fenced(True)

@@ -3,25 +3,29 @@
 import time
 
 from nodeagent.keeper.container import Runner
-from nodeagent.keeper.protocol import Exited, Spawn, Warn, lease_clock
+from nodeagent.keeper.protocol import Exited, Spawn, Used, Warn, lease_clock
 from nodeagent.keeper.spawn import Child
-from nodeagent.keeper.tree import Containment
+from nodeagent.keeper.tree import Containment, ProcessTree
 
 # For what a command leaves behind when it ends.
 _LEFTOVER_GRACE_SECONDS = 1.0
+_NODE_RAN_OUT = "out of memory: the node had none left; reserve what it needs with --memory"
 
 
 class Task:
-    def __init__(self, order: Spawn, child: Child, processes: Containment) -> None:
+    def __init__(self, order: Spawn, child: Child, processes: ProcessTree) -> None:
         self.key = order.key
+        self.leader = order.behind or order.key
         self.note = order.note
         self.helper = bool(order.channel)
         self.captures = [capture for capture in (child.stdout, child.stderr) if capture]
         self.runner = Runner(child.runner, processes) if child.runner else None
-        self.processes = self.runner or processes
+        self.processes: Containment = self.runner or processes
         # By the agent. The lease freezes it too.
         self.held = False
+        self.last_used: Used | None = None
         self._child = child
+        self._tree = processes
         self._time_limit = order.time_limit_seconds
         self._memory_limit = order.memory_limit_bytes
         self._grace_seconds = order.grace_seconds
@@ -39,6 +43,10 @@ class Task:
     @property
     def frozen(self) -> bool:
         return self._running_since is None
+
+    @property
+    def undisturbed(self) -> bool:
+        return not (self.held or self._warning)
 
     @property
     def run_seconds(self) -> float:
@@ -89,9 +97,17 @@ class Task:
             self._freeze_again = False
         elif self._time_limit is not None and self.run_seconds >= self._time_limit:
             self.stop("time_limit", f"it reached its time limit of {self._time_limit:,g} s")
-        elif self._memory_limit is not None and self.processes.exceeds(self._memory_limit):
-            detail = f"out of memory: it passed its limit of {self._memory_limit / 2**20:,g} MiB"
+        elif detail := self._memory_excess():
             self.stop("out_of_memory", detail, at_once=True)
+
+    def measure(self) -> Used | None:
+        """None if there is nothing new."""
+        self.processes.measure()
+        if self.processes.cpu_seconds is None:
+            return None
+        used = Used(self.key, self.processes.cpu_seconds, self.processes.peak_bytes or 0)
+        before, self.last_used = self.last_used, used
+        return None if used == before else used
 
     def end_leftovers(self) -> None:
         if self.processes.exit_code is not None and not self.stopping:
@@ -104,6 +120,15 @@ class Task:
             exited.exit_code, exited.stray = verdict.exit_code, not self.runner.removed_container
             if not self.stopping:
                 exited.kind, exited.detail = verdict.kind, verdict.detail
+        else:
+            self._tree.measure_last()
+            if self._tree.starved and exited.kind == "exited":
+                if detail := self._memory_excess():
+                    exited.kind, exited.detail = "out_of_memory", detail
+                elif exited.exit_code:
+                    exited.kind, exited.detail = "out_of_memory", _NODE_RAN_OUT
+        exited.cpu_seconds = self.processes.cpu_seconds
+        exited.peak_memory_bytes = self.processes.peak_bytes
         if self._warning and exited.kind == "exited" and exited.exit_code:
             exited.kind, exited.detail = "evicted", self._warning.detail
         if out := self._child.stdout:
@@ -111,6 +136,11 @@ class Task:
         if err := self._child.stderr:
             exited.stderr_bytes, exited.stderr_tail = err.size, err.tail.decode("latin-1")
         return exited
+
+    def _memory_excess(self) -> str:
+        if self._memory_limit is None or not self.processes.exceeds(self._memory_limit):
+            return ""
+        return f"out of memory: it passed its limit of {self._memory_limit / 2**20:,g} MiB"
 
     def _end(self, grace_seconds: float) -> None:
         if self.frozen or not grace_seconds:

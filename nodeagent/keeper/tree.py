@@ -1,23 +1,23 @@
-"""Finds and signals every process of a task, with no help from cgroups.
+"""Finds, signals and measures every process of a task, with or without a cgroup.
 
 The keeper is a subreaper, so each such process is its child or lies below one. Only those children
 are remembered by pid, and a child's pid cannot pass to a stranger until the keeper reaps it.
 """
 
-import contextlib
-import ctypes
 import os
+import resource
 import signal
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Protocol
 
 from nodeagent.keeper import procfs
+from nodeagent.keeper.cells import REUSED_BELOW_BYTES, Cell
 
-_PR_SET_CHILD_SUBREAPER = 36
 _MAX_FREEZE_ROUNDS = 20
-# A mark is the keeper's tag, followed by this many bits that count its tasks.
-_SERIAL_BITS = 32
+# A task that was killed well below its own limit met that of the node.
+_NEAR_THE_LIMIT = 0.9
+# The kernel's counts of resident pages are approximate.
+_SLACK_BYTES = 2**20
 
 
 class Containment(Protocol):
@@ -25,6 +25,9 @@ class Containment(Protocol):
 
     # The command's own, once that has ended.
     exit_code: int | None
+    # As last measured.
+    cpu_seconds: float | None
+    peak_bytes: int | None
 
     @property
     def empty(self) -> bool: ...
@@ -34,46 +37,95 @@ class Containment(Protocol):
     def terminate(self) -> None: ...
     def kill(self) -> None: ...
     def exceeds(self, memory_bytes: int) -> bool: ...
+    def measure(self) -> None: ...
+
+
+class Orphanage(Protocol):
+    # Whether the keeper has a child that belongs to no tree.
+    has_strays: bool
+
+    def place_orphans(self) -> None: ...
 
 
 class ProcessTree:
-    def __init__(self, forest: "Forest", key: str, mark: int, leader: int) -> None:
+    def __init__(self, orphanage: Orphanage, key: str, mark: int, leader: int) -> None:
         self.key = key
         self.mark = mark
         self.leader = leader
         self.roots = {leader}
         self.exit_code: int | None = None
-        self._forest = forest
+        self.cpu_seconds: float | None = None
+        self.peak_bytes: int | None = None
+        # The kernel killed one of its processes for want of memory.
+        self.starved = False
+        self._orphanage = orphanage
+        self._reaped_seconds = 0.0
+        self._largest_reaped_bytes = 0
 
     @property
     def empty(self) -> bool:
         return not self.roots
+
+    def reaped(self, pid: int, exit_code: int, usage: resource.struct_rusage) -> None:
+        self.roots.remove(pid)
+        if pid == self.leader and self.exit_code is None:
+            self.exit_code = exit_code
+        self._reaped_seconds += usage.ru_utime + usage.ru_stime
+        self._largest_reaped_bytes = max(self._largest_reaped_bytes, usage.ru_maxrss * 1024)
 
     def freeze(self) -> None:
         self._stop_all()
 
     def thaw(self) -> None:
         # Children first, so that no parent sees its child stopped.
-        _signal(reversed(list(self._members())), signal.SIGCONT)
+        procfs.signal_each(reversed(list(self._loose())), signal.SIGCONT)
 
     def warn(self, number: int) -> None:
-        _signal(list(self._members()), number)
+        procfs.signal_each(self._members(), number)
 
     def terminate(self) -> None:
-        _signal(list(self._members()), signal.SIGTERM)
+        self.warn(signal.SIGTERM)
 
     def kill(self) -> None:
-        _signal(self._stop_all(), signal.SIGKILL)
+        procfs.signal_each(self._stop_all(), signal.SIGKILL)
 
     def exceeds(self, memory_bytes: int) -> bool:
-        members = list(self._members())
-        return all(
-            sum(map(measure, members)) > memory_bytes
-            for measure in (procfs.resident_bytes, procfs.own_bytes)
-        )
+        members = self._members()
+        if sum(map(procfs.resident_bytes, members)) <= memory_bytes:
+            return False
+        self._saw_memory(own_bytes := sum(map(procfs.own_bytes, members)))
+        return own_bytes > memory_bytes
 
-    def _members(self) -> Iterator[int]:
-        self._forest.place_orphans()
+    def measure(self) -> None:
+        members = self._members()
+        seconds = self._reaped_seconds + sum(map(procfs.cpu_seconds, members))
+        self.cpu_seconds = max(self.cpu_seconds or 0.0, seconds)
+        self._measure_memory(members)
+
+    def measure_last(self) -> None:
+        self.cpu_seconds = max(self.cpu_seconds or 0.0, self._reaped_seconds)
+        # A child begins as the keeper, so the kernel never gives a smaller peak than the keeper's.
+        if not self.peak_bytes or self._largest_reaped_bytes > _own_peak_bytes() + _SLACK_BYTES:
+            self._saw_memory(self._largest_reaped_bytes)
+
+    def _measure_memory(self, members: list[int]) -> None:
+        peaks = list(map(procfs.peak_resident_bytes, members))
+        self._saw_memory(max(peaks, default=0))
+        if sum(peaks) > (self.peak_bytes or 0):
+            self._saw_memory(sum(map(procfs.own_bytes, members)))
+
+    def _saw_memory(self, size: int) -> None:
+        self.peak_bytes = max(self.peak_bytes or 0, size)
+
+    def _members(self) -> list[int]:
+        return list(self._descendants())
+
+    def _loose(self) -> Iterator[int]:
+        """Those that only a signal can freeze."""
+        return self._descendants()
+
+    def _descendants(self) -> Iterator[int]:
+        self._orphanage.place_orphans()
         return procfs.descend(self.roots)
 
     def _stop_all(self) -> set[int]:
@@ -81,108 +133,88 @@ class ProcessTree:
         stopped: set[int] = set()
         for _ in range(_MAX_FREEZE_ROUNDS):
             before = len(stopped)
-            for pid in self._members():
+            for pid in self._loose():
                 if pid not in stopped:
-                    _signal([pid], signal.SIGSTOP)
+                    procfs.signal_each([pid], signal.SIGSTOP)
                     stopped.add(pid)
             if len(stopped) == before:
                 break
         return stopped
 
 
-class Forest:
-    """The keeper's children, sorted into trees."""
+class CgroupTree(ProcessTree):
+    """Ancestry still counts, since sudo and systemd-run move a process to another cgroup."""
 
-    def __init__(self, tag: int) -> None:
-        if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-            raise OSError(ctypes.get_errno(), "cannot become a subreaper")
-        self._tag = tag
-        # This keeper may itself run within a task of another.
-        self._own_mark = procfs.mark(os.getpid())
-        self._serial = 0
-        self._by_mark: dict[int, ProcessTree] = {}
-        self._by_child: dict[int, ProcessTree] = {}
+    def __init__(self, orphanage: Orphanage, key: str, mark: int, leader: int, cell: Cell) -> None:
+        super().__init__(orphanage, key, mark, leader)
+        self._cell = cell
+        self._cgroup = cell.cgroup
+        self._most_cached_bytes = 0
 
-    @contextlib.contextmanager
-    def marking(self) -> Iterator[int]:
-        """A child that is spawned within this inherits the mark."""
-        self._serial = (self._serial + 1) % (1 << _SERIAL_BITS)
-        mark = self._tag << _SERIAL_BITS | self._serial
-        procfs.set_own_mark(mark)
-        try:
-            yield mark
-        finally:
-            procfs.set_own_mark(self._own_mark)
+    @property
+    def empty(self) -> bool:
+        # Any process that is left lies below a child of the keeper, so only a stray can hide one.
+        return not self.roots and not (self._orphanage.has_strays and self._cgroup.pids())
 
-    def plant(self, key: str, mark: int, leader: int) -> ProcessTree:
-        tree = self._by_mark[mark] = self._by_child[leader] = ProcessTree(self, key, mark, leader)
-        return tree
+    def freeze(self) -> None:
+        self._cell.reusable = False
+        self._cgroup.set_frozen(True)
+        super().freeze()
 
-    def reap(self) -> list[str]:
-        """The keys of the trees that lost a process."""
-        touched = {}
-        for pid, code in _exited_children():
-            if tree := self._by_child.pop(pid, None):
-                tree.roots.remove(pid)
-                if pid == tree.leader and tree.exit_code is None:
-                    tree.exit_code = code
-                touched[tree.key] = tree
-        if touched:
-            self.place_orphans()
-        for tree in touched.values():
-            if tree.empty:
-                del self._by_mark[tree.mark]
-        return list(touched)
+    def thaw(self) -> None:
+        super().thaw()
+        self._cgroup.set_frozen(False)
 
-    def place_orphans(self) -> None:
-        for pid in procfs.own_children():
-            if pid in self._by_child:
-                continue
-            if tree := self._by_mark.get(procfs.mark(pid)) or self._by_session(pid):
-                self._by_child[pid] = tree
-                tree.roots.add(pid)
+    def kill(self) -> None:
+        self._cell.reusable = False
+        super().kill()
+        self._cgroup.kill()
 
-    def clear(self) -> None:
-        """Kill every descendant, even one that shed both its session and its mark."""
-        _signal(list(procfs.descend(procfs.own_children())), signal.SIGKILL)
+    def exceeds(self, memory_bytes: int) -> bool:
+        if not self._cell.limited:
+            return super().exceeds(memory_bytes)
+        if not self._cgroup.oom_kills():
+            return False
+        return (self._cgroup.peak_bytes() or memory_bytes) >= memory_bytes * _NEAR_THE_LIMIT
 
-    def _by_session(self, pid: int) -> ProcessTree | None:
-        status = procfs.status(pid)
-        trees = self._by_mark.values()
-        return next((tree for tree in trees if status and tree.leader == status.session), None)
+    def measure(self) -> None:
+        self._read_cpu()
+        if (peak := self._cgroup.peak_bytes()) is None:
+            self._measure_memory(self._members())
+        else:
+            self._discount_cache(peak)
 
+    def measure_last(self) -> None:
+        if (peak := self._cgroup.peak_bytes()) is None:
+            super().measure_last()
+        else:
+            self._saw_memory(min(peak, self._largest_reaped_bytes))
+            if peak > self._largest_reaped_bytes:
+                self._discount_cache(peak)
+        self._cell.earlier_cpu_seconds = self._read_cpu()
+        self.starved = bool(self._cgroup.oom_kills())
+        if self.starved or (peak or 0) >= REUSED_BELOW_BYTES:
+            self._cell.reusable = False
 
-def kill_survivors(tag: int) -> None:
-    """Return once no process is left of the tasks of a dead keeper, which had this tag."""
-    while marked := [
-        pid
-        for pid in procfs.pids()
-        if procfs.mark(pid) >> _SERIAL_BITS == tag
-        and (status := procfs.status(pid))
-        and not status.zombie
-        and _may_signal(pid)
-    ]:
-        _signal(marked, signal.SIGSTOP)
-        _signal(set(procfs.descend(marked)), signal.SIGKILL)
-        time.sleep(0.02)
+    def _read_cpu(self) -> float:
+        total = self._cgroup.cpu_seconds() or 0.0
+        self.cpu_seconds = max(total - self._cell.earlier_cpu_seconds, self._reaped_seconds)
+        return total
+
+    def _discount_cache(self, peak: int) -> None:
+        """The kernel's peak includes the page cache, which a task can do without."""
+        held_bytes, cached_bytes = self._cgroup.memory_in_use()
+        self._most_cached_bytes = max(self._most_cached_bytes, cached_bytes)
+        self._saw_memory(max(peak - self._most_cached_bytes, held_bytes))
+
+    def _members(self) -> list[int]:
+        return list({*self._descendants(), *self._cgroup.pids()})
+
+    def _loose(self) -> Iterator[int]:
+        descendants = list(self._descendants())
+        inside = self._cgroup.pids()
+        return (pid for pid in descendants if pid not in inside)
 
 
-def _exited_children() -> Iterator[tuple[int, int]]:
-    with contextlib.suppress(ChildProcessError):
-        while (exited := os.waitpid(-1, os.WNOHANG))[0]:
-            code = os.waitstatus_to_exitcode(exited[1])
-            yield exited[0], code if code >= 0 else 128 - code
-
-
-def _may_signal(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    return True
-
-
-def _signal(pids: Iterable[int], number: int) -> None:
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, number)
+def _own_peak_bytes() -> int:
+    return procfs.peak_resident_bytes(os.getpid())

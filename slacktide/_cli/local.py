@@ -25,7 +25,12 @@ _MAX_NODES = 64
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="The configuration file of the server and the agents.",
 )
-def up(nodes: int | None, cores: str | None, config: Path | None) -> None:
+@click.option(
+    "--isolation",
+    type=click.Choice(["auto", "cgroups", "none"], case_sensitive=False),
+    help="Whether each task gets a cgroup, as for `slacktide agent`.",
+)
+def up(nodes: int | None, cores: str | None, config: Path | None, isolation: str | None) -> None:
     """Start a cluster on this machine, in the background, and return when it is ready.
 
     Each node follows the number in a file, so you can shrink it by hand. Jobs outlive `down`.
@@ -48,11 +53,12 @@ def up(nodes: int | None, cores: str | None, config: Path | None) -> None:
         if any(daemon.process.alive for daemon in cluster.daemons().values()):
             _revive(cluster)
             remark(f"The cluster is already up at {_address(cluster)}.")
-            if nodes or cores or config:
+            if nodes or cores or config or isolation:
                 remark("To change its nodes or configuration, first run `slacktide down`.")
             return
         cluster.stop()
-        cluster.start({f"n{number + 1}": millicores for number in range(count)}, config)
+        sizes = {f"n{number + 1}": millicores for number in range(count)}
+        cluster.start(sizes, config, isolation=isolation)
     size = f"{counted(count, 'node')} of {counted(format_cores(millicores), 'core')}"
     remark(f"The cluster is up at {_address(cluster)}, with {size}.")
     remark("  Run something:  slacktide run -- hostname")

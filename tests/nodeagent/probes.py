@@ -4,6 +4,7 @@ import contextlib
 
 import psutil
 
+from tests.cgroups import is_frozen
 from tests.harness import eventually
 
 # Four processes, each of which writes its pid: one ignores SIGTERM, one has a session of its own,
@@ -33,11 +34,11 @@ def alive(process):
 
 
 def all_frozen(processes):
-    return all(process.status() == psutil.STATUS_STOPPED for process in processes)
+    return all(map(is_frozen, processes))
 
 
 def none_frozen(processes):
-    return all(process.status() != psutil.STATUS_STOPPED for process in processes)
+    return not any(map(is_frozen, processes))
 
 
 def keeper_of(cluster, node):

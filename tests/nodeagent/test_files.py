@@ -1,4 +1,3 @@
-import asyncio
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,7 +5,7 @@ import pytest
 
 from nodeagent.files import copies
 from nodeagent.files.selection import select
-from nodeagent.files.tickets import KEPT_DAYS, expire_kept
+from nodeagent.files.tickets import KEPT_DAYS, surplus
 from slacktide._bundles import MAX_BUNDLE_ENTRIES
 from slacktide.errors import InvalidInput
 
@@ -65,11 +64,18 @@ def test_kept_folders_go_after_their_days(tmp_path):
         then = (tmp_path / name).stat().st_mtime - days * 86400
         os.utime(tmp_path / name, (then, then))
 
-    async def expire():
-        expire_kept(tmp_path)
+    assert surplus(tmp_path, 2**30) == [tmp_path / "old"]
 
-    asyncio.run(expire())
-    assert os.listdir(tmp_path) == ["new"]
+
+def test_the_oldest_kept_folders_go_when_the_total_is_passed_but_never_the_newest(tmp_path):
+    for age, name in enumerate("abc"):
+        (tmp_path / name / "inner").mkdir(parents=True)
+        (tmp_path / name / "inner" / "result").write_bytes(os.urandom(100_000))
+        then = (tmp_path / name).stat().st_mtime - age * 60
+        os.utime(tmp_path / name, (then, then))
+    assert surplus(tmp_path, 400_000) == []
+    assert surplus(tmp_path, 250_000) == [tmp_path / "c"]
+    assert surplus(tmp_path, 1) == [tmp_path / "b", tmp_path / "c"]
 
 
 def test_tasks_share_one_download_and_the_least_recently_used_copy_goes(tmp_path, monkeypatch):

@@ -2,91 +2,27 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 
 import psutil
 import pytest
 
-from nodeagent.keeper import procfs
+from nodeagent.keeper import cells, procfs
 from nodeagent.keeper import protocol as p
+from tests import cgroups
 from tests.harness import eventually
+from tests.nodeagent.driver import ISOLATIONS, driven
 from tests.nodeagent.probes import GATE, UNRULY, alive, all_frozen, none_frozen, recorded
 
 
-class Driver:
-    def __init__(self, folder):
-        self.folder = folder
-        # Far longer than a socket's path may be.
-        self.state = folder / ("deep" * 40)
-        self.state.mkdir()
-        self.socket = None
-
-    def start(self):
-        command = [sys.executable, "-P", "-m", "nodeagent.keeper", self.state]
-        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
-        greeting = self.connect()
-        self.renew()
-        return greeting
-
-    def connect(self):
-        def connected():
-            self.disconnect()
-            self.socket = socket.socket(socket.AF_UNIX)
-            with p.socket_address(self.state / p.SOCKET_NAME) as address:
-                return self.socket.connect_ex(address) == 0
-
-        eventually(connected)
-        self.socket.settimeout(60)
-        self.decoder, self.events = p.Decoder(), []
-        return self.expect(p.Greeting)
-
-    def disconnect(self):
-        if self.socket:
-            self.socket.close()
-
-    def send(self, *commands):
-        self.socket.sendall(b"".join(map(p.encode, commands)))
-
-    def renew(self, seconds=600, reconciled=True):
-        self.send(p.Renew(p.lease_clock() + seconds, reconciled, {}))
-
-    def spawn(self, command, key="1", **options):
-        options = {
-            "env": dict(os.environ),
-            "cwd": str(self.folder),
-            "log": str(self.folder / key),
-            "log_limit_bytes": 2**20,
-            "grace_seconds": 0.2,
-            **options,
-        }
-        command = ["sh", "-c", command] if isinstance(command, str) else command
-        self.send(p.Spawn(key=key, command=command, **options))
-
-    def expect(self, kind, key=None):
-        while True:
-            for event in self.events:
-                if isinstance(event, kind) and key in (None, getattr(event, "key", None)):
-                    self.events.remove(event)
-                    return event
-            data = self.socket.recv(2**20)
-            assert data, "the keeper hung up"
-            self.events += self.decoder.feed(data)
-
-    def run(self, command, key="1", **options):
-        self.spawn(command, key, **options)
-        return self.expect(p.Exited, key)
-
-
 @pytest.fixture
-def keeper(tmp_path):
-    driver = Driver(tmp_path)
-    driver.greeting = driver.start()
-    yield driver
-    driver.process.terminate()
-    driver.process.wait()
-    driver.disconnect()
+def keeper(tmp_path, request):
+    with driven(tmp_path, getattr(request, "param", "none")) as driver:
+        yield driver
+
+
+in_each_isolation = pytest.mark.parametrize("keeper", ISOLATIONS, indirect=True)
 
 
 def test_the_keeper_imports_only_the_standard_library():
@@ -110,6 +46,7 @@ def test_death_by_a_signal_is_128_plus_its_number(keeper):
     assert keeper.run("kill -USR1 $$").exit_code == 138
 
 
+@in_each_isolation
 def test_a_task_starts_with_three_files_and_no_signal_ignored(keeper):
     ignored = keeper.run(["grep", "SigIgn", "/proc/self/status"]).stdout_tail.split()[1]
     # The C library keeps signals 32 and 33 to itself.
@@ -117,6 +54,7 @@ def test_a_task_starts_with_three_files_and_no_signal_ignored(keeper):
     assert keeper.run(["ls", "/proc/self/fd"], "2").stdout_tail.split() == ["0", "1", "2", "3"]
 
 
+@in_each_isolation
 def test_freezing_thawing_and_stopping_reach_the_whole_tree(keeper):
     keeper.spawn(UNRULY + "wait")
     keeper.spawn("(setsid sleep 600 & echo $! >> neighbour); sleep 600", "2")
@@ -132,6 +70,7 @@ def test_freezing_thawing_and_stopping_reach_the_whole_tree(keeper):
     assert alive(neighbour[0])
 
 
+@in_each_isolation
 def test_a_frozen_task_is_killed_with_no_grace(keeper):
     keeper.spawn(UNRULY + "wait", grace_seconds=600)
     tree = recorded(keeper.folder, 4)
@@ -140,6 +79,7 @@ def test_a_frozen_task_is_killed_with_no_grace(keeper):
     assert not any(map(alive, tree))
 
 
+@in_each_isolation
 def test_a_stopped_task_has_time_to_clean_up(keeper):
     keeper.spawn("trap 'echo saved; exit 0' TERM; echo $$ > pids; " + GATE, grace_seconds=600)
     recorded(keeper.folder, 1)
@@ -148,6 +88,7 @@ def test_a_stopped_task_has_time_to_clean_up(keeper):
     assert (exited.kind, exited.stdout_tail) == ("stopped", "saved\n")
 
 
+@in_each_isolation
 def test_the_end_of_a_command_ends_what_it_left_and_keeps_its_code(keeper):
     keeper.spawn(f"{UNRULY}{GATE}; exit 7")
     tree = recorded(keeper.folder, 4)
@@ -157,6 +98,7 @@ def test_the_end_of_a_command_ends_what_it_left_and_keeps_its_code(keeper):
     assert not any(map(alive, tree))
 
 
+@in_each_isolation
 def test_a_task_that_keeps_forking_is_stopped_whole(keeper):
     keeper.spawn("trap '' TERM; while :; do (setsid sleep 600 & echo $! >> pids); sleep 0.01; done")
     recorded(keeper.folder, 5)
@@ -177,6 +119,7 @@ def test_frozen_time_does_not_count_against_the_time_limit(keeper):
     assert exited.run_seconds >= 1.5
 
 
+@in_each_isolation
 def test_the_memory_limit_is_on_the_sum_of_the_tree(keeper):
     hog = f"{sys.executable} -c 'import time; kept = b\"x\" * 40 * 2**20; time.sleep(600)'"
     exited = keeper.run(f"(setsid {hog} &); {hog}", memory_limit_bytes=70 * 2**20)
@@ -184,6 +127,7 @@ def test_the_memory_limit_is_on_the_sum_of_the_tree(keeper):
     assert "out of memory" in exited.detail
 
 
+@in_each_isolation
 def test_pages_that_forks_share_count_once(keeper):
     script = "import os, time; kept = b'x' * 50 * 2**20; os.fork(); os.fork(); time.sleep(0.6)"
     exited = keeper.run([sys.executable, "-c", script], memory_limit_bytes=100 * 2**20)
@@ -239,8 +183,10 @@ def test_a_command_that_cannot_run_says_why(keeper, content, mode, code, cause):
     assert cause in exited.detail
 
 
+@in_each_isolation
 def test_failed_starts_and_ended_tasks_leave_no_file_open(keeper):
     (keeper.folder / "bad").touch(0o755)
+    keeper.spawn(["sleep", "600"], "keeps the cgroups in being")
     keeper.run("true", "0")
     before = psutil.Process(keeper.process.pid).num_fds()
     assert keeper.run(["./bad"], "1").kind == "start_failed"
@@ -250,6 +196,7 @@ def test_failed_starts_and_ended_tasks_leave_no_file_open(keeper):
     assert psutil.Process(keeper.process.pid).num_fds() == before
 
 
+@in_each_isolation
 def test_tasks_freeze_when_the_lease_ends_and_thaw_only_once_reconciled(keeper):
     keeper.spawn(UNRULY + "wait")
     tree = recorded(keeper.folder, 4)
@@ -284,9 +231,12 @@ def test_thousands_of_exits_reach_the_next_agent(keeper):
     assert len({event.key for event in keeper.events}) == 5001
 
 
-def test_a_keeper_with_no_agent_and_nothing_to_keep_exits(keeper):
+def test_a_keeper_with_no_agent_and_nothing_to_keep_exits_when_its_lease_ends(keeper):
+    until = p.lease_clock() + 1.5
+    keeper.send(p.Renew(until, True, {}))
     keeper.disconnect()
     assert keeper.process.wait(60) == 0
+    assert p.lease_clock() >= until
 
 
 def test_a_keeper_that_no_agent_could_find_again_stops_its_tasks(keeper):
@@ -298,23 +248,31 @@ def test_a_keeper_that_no_agent_could_find_again_stops_its_tasks(keeper):
     assert not any(map(alive, tree))
 
 
+@in_each_isolation
 def test_a_new_keeper_stops_the_tasks_of_a_dead_one_before_it_answers(keeper):
     keeper.spawn(UNRULY + "wait")
     tree = recorded(keeper.folder, 4)
+    keeper.send(p.Update("1", True, {}))
+    eventually(lambda: all_frozen(tree))
     keeper.process.kill()
     keeper.process.wait()
+    left = cgroups.recorded(keeper.state)
     assert all(map(alive, tree))
+    assert bool(left) == (keeper.isolation != "none")
     assert keeper.start().keeper_id != keeper.greeting.keeper_id
     assert not any(map(alive, tree))
+    assert not any(map(os.path.exists, left))
 
 
+@in_each_isolation
 def test_what_was_recorded_before_a_reboot_gets_no_stranger_signalled(keeper):
     keeper.spawn("echo $$ > pids; exec sleep 600")
     [stranger] = recorded(keeper.folder, 1)
     keeper.process.kill()
     keeper.process.wait()
     lock = keeper.state / p.LOCK_NAME
-    lock.write_text(lock.read_text().replace(procfs.boot_id(), "0" * 36))
+    record = lock.read_text()
+    lock.write_text(record.replace(procfs.boot_id(), "0" * 36))
     try:
         keeper.start()
         assert alive(stranger)
@@ -322,6 +280,7 @@ def test_what_was_recorded_before_a_reboot_gets_no_stranger_signalled(keeper):
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
             stranger.kill()
+        cells.destroy(record.splitlines()[1:])
 
 
 def test_children_are_found_on_a_kernel_that_does_not_list_them(keeper, monkeypatch):
@@ -331,5 +290,54 @@ def test_children_are_found_on_a_kernel_that_does_not_list_them(keeper, monkeypa
     assert {process.pid for process in tree} <= set(procfs.descend([keeper.process.pid]))
 
 
-def test_a_field_from_a_later_release_is_ignored():
-    assert p.Decoder().feed(b'["Started", {"key": "1", "new": 2}]\n["Sta') == [p.Started("1")]
+def test_a_kind_or_field_from_a_later_release_is_ignored():
+    data = b'[["New", {}], ["Started", {"key": "1", "new": 2}]]\n[["Sta'
+    assert p.Decoder().feed(data) == [p.Started("1")]
+
+
+def test_nonsense_costs_the_connection_and_not_the_tasks(keeper):
+    keeper.spawn(["sleep", "600"])
+    keeper.expect(p.Started)
+    unknown_model = p.encode(p.SpawnLike(7, {}, {}))
+    for line in (b"\xff\n", b"3\n", b'[["Stop", {}]]\n', b"[" * 50_000 + b"\n", unknown_model):
+        keeper.socket.sendall(line)
+        while keeper.socket.recv(4096):
+            pass
+        keeper.connect()
+        keeper.expect(p.Kept, "1")
+
+
+def test_a_convoy_starts_its_tasks_in_turn_and_names_each_in_the_exit_before(keeper):
+    keeper.spawn(f"{GATE}; exit 3")
+    for key in "234":
+        keeper.spawn(f"echo {key} >> order", key, behind="1")
+    keeper.send(p.Recall(["1", "3"], "needed elsewhere"))
+    recalled = keeper.expect(p.Exited)
+    assert (recalled.key, recalled.kind, recalled.started) == ("3", "no_room", False)
+    (keeper.folder / "go").touch()
+    assert [keeper.expect(p.Exited, key).successor for key in "124"] == ["2", "4", ""]
+    assert (keeper.folder / "order").read_text() == "2\n4\n"
+
+
+@pytest.mark.parametrize("upset", ["stop", "hold", "warning", "lease", "agent"])
+def test_a_convoy_halts_behind_a_task_that_was_not_left_alone(keeper, upset):
+    keeper.spawn("echo $$ > pids; exec sleep 600")
+    keeper.spawn("touch ran", "2", behind="1")
+    [leader] = recorded(keeper.folder, 1)
+    keeper.send(
+        {
+            "stop": p.Stop("1", "stopped"),
+            "hold": p.Update("1", True, {}),
+            "warning": p.Warn("1", 23, p.lease_clock() + 600, "evicted"),
+            "lease": p.Renew(0, False, {}),
+            "agent": p.Forget([]),
+        }[upset]
+    )
+    keeper.run("true", "barrier")
+    if upset == "agent":
+        keeper.connect()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        leader.kill()
+    assert keeper.expect(p.Exited, "1").successor == ""
+    keeper.connect()
+    assert not [event for event in keeper.events if event.key == "2"]

@@ -1,0 +1,183 @@
+"""Hands each task a cgroup, and removes it afterwards.
+
+All of a keeper's lie below one, `slacktide-TAG`, which exists only while it is needed. The keeper
+holds a lock on that, so that other keepers can tell it from one that has been abandoned.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from nodeagent.keeper.cgroup import Cgroup, kill_below, pids_below, remove_tree
+from nodeagent.keeper.delegation import Delegation
+
+_BASE_NAME = re.compile(r"slacktide-[0-9a-f]{8}")
+# Making and removing a cgroup costs more than a tiny task, so those of small tasks are used again.
+REUSED_BELOW_BYTES = 8 * 2**20
+_MAX_SPARE = 64
+# A task may read its own limits, but no other account can open the base, and so hold its lock.
+_UNLISTED = 0o711
+
+
+@dataclass(slots=True)
+class Cell:
+    """A task's cgroup, with what its earlier tasks have left in it."""
+
+    cgroup: Cgroup
+    millicores: int = 0
+    earlier_cpu_seconds: float = 0.0
+    limited: bool = False
+    reusable: bool = True
+
+
+class Cells:
+    def __init__(
+        self, delegation: Delegation, tag: int, record: Callable[[Sequence[str]], None]
+    ) -> None:
+        """Raises OSError if tasks could not be put in cgroups here."""
+        self.version = delegation.parent.version
+        self.shortfall = delegation.shortfall
+        self._base = delegation.parent.child(f"slacktide-{tag:08x}")
+        self._locks: list[int] = []
+        self._way_home: list[int] = []
+        self._serial = 0
+        self._in_use = 0
+        self._used_lately = False
+        self._spare: list[Cell] = []
+        self._busy: list[Cgroup] = []
+        record(self._base.folders)
+        try:
+            self._try_out(delegation.home)
+        except OSError:
+            _close_all(self._way_home)
+            raise
+        finally:
+            self.close()
+        remove_abandoned(delegation.parent.folders)
+
+    def take(self, millicores: int, memory_limit_bytes: int | None) -> Cell:
+        limited = memory_limit_bytes is not None and "memory" in self._base.controllers
+        cell = self._spare.pop() if self._spare and not limited else self._new_cell()
+        self._in_use += 1
+        self._used_lately = True
+        try:
+            if cell.millicores:
+                cell.cgroup.reset_peak()
+            else:
+                cell.cgroup.create()
+            if cell.millicores != millicores:
+                cell.cgroup.weigh(millicores)
+                cell.millicores = millicores
+            if limited and memory_limit_bytes is not None:
+                cell.limited, cell.reusable = True, False
+                cell.cgroup.limit_memory(memory_limit_bytes)
+        except OSError:
+            self.discard(cell)
+            raise
+        return cell
+
+    def come_home(self) -> None:
+        """After `Cgroup.enter`, which lets a child be born in a cgroup without a costly fork."""
+        try:
+            for entrance in self._way_home:
+                os.write(entrance, b"0")
+        except OSError as error:
+            # It would freeze itself with the task. The next keeper cleans up.
+            print(f"cannot return to the keeper's own cgroup: {error}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    def give_back(self, cell: Cell) -> None:
+        self._in_use -= 1
+        if cell.reusable and len(self._spare) < _MAX_SPARE:
+            self._spare.append(cell)
+        elif not cell.cgroup.remove():
+            self._busy.append(cell.cgroup)
+
+    def discard(self, cell: Cell) -> None:
+        cell.reusable = False
+        self.give_back(cell)
+
+    def tidy(self) -> None:
+        """Call this about once a second."""
+        if not self._used_lately:
+            self._busy += (cell.cgroup for cell in self._spare)
+            self._spare.clear()
+        self._busy = [cgroup for cgroup in self._busy if not cgroup.remove()]
+        if self._locks and not (self._in_use or self._spare or self._busy):
+            self.close()
+        self._used_lately = False
+
+    def close(self) -> None:
+        self._base.remove()
+        self._spare.clear()
+        _close_all(self._locks)
+
+    def _try_out(self, home: Cgroup) -> None:
+        if self.version == "cgroup-v2" and not self._can_freeze():
+            raise OSError(0, "freezing in cgroup v2 needs Linux 5.2", self._base.folders[0])
+        for entrance in home.entrances():
+            self._way_home.append(os.open(entrance, os.O_WRONLY))
+            os.write(self._way_home[-1], b"0")
+        cell = self.take(1000, None)
+        try:
+            cell.cgroup.enter()
+        finally:
+            self.come_home()
+            self.discard(cell)
+
+    def _can_freeze(self) -> bool:
+        self._make_base()
+        return os.path.exists(f"{self._base.folders[0]}/cgroup.freeze")
+
+    def _new_cell(self) -> Cell:
+        self._make_base()
+        self._serial += 1
+        return Cell(self._base.child(str(self._serial)))
+
+    def _make_base(self) -> None:
+        """Until it is locked another keeper may remove it, and so may systemd while it is empty."""
+        while not (self._locks and all(map(os.path.isdir, self._base.folders))):
+            _close_all(self._locks)
+            self._base.create(_UNLISTED)
+            try:
+                for folder in self._base.folders:
+                    self._locks.append(os.open(folder, os.O_RDONLY))
+                    fcntl.flock(self._locks[-1], fcntl.LOCK_EX)
+                self._base.make_room_for_children()
+            except OSError as error:
+                _close_all(self._locks)
+                if error.errno not in (errno.ENOENT, errno.ENODEV) or os.path.isdir(folder):
+                    raise
+
+
+def destroy(bases: Iterable[str]) -> None:
+    """Return once the processes in a dead keeper's cgroups are gone, and remove those."""
+    ours = [base for base in bases if _BASE_NAME.fullmatch(os.path.basename(base))]
+    while crowded := [base for base in ours if pids_below(base) and os.access(base, os.W_OK)]:
+        for base in crowded:
+            kill_below(base)
+        time.sleep(0.02)
+    for base in ours:
+        remove_tree(base)
+
+
+def remove_abandoned(parents: Iterable[str]) -> None:
+    """The empty cgroups of dead keepers, which may never get a successor."""
+    for parent in parents:
+        for name in filter(_BASE_NAME.fullmatch, os.listdir(parent)):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+                lock = os.open(f"{parent}/{name}", os.O_RDONLY)
+                opened.callback(os.close, lock)
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                remove_tree(f"{parent}/{name}")
+
+
+def _close_all(descriptors: list[int]) -> None:
+    while descriptors:
+        os.close(descriptors.pop())

@@ -1,0 +1,70 @@
+"""Starts each task as the agent wants it contained, and as far as this machine allows."""
+
+from nodeagent.keeper import delegation
+from nodeagent.keeper.cells import Cell, Cells
+from nodeagent.keeper.forest import Forest
+from nodeagent.keeper.protocol import Isolation, Spawn
+from nodeagent.keeper.spawn import CannotStart, spawn
+from nodeagent.keeper.succession import Record
+from nodeagent.keeper.task import Task
+
+
+class Isolator:
+    def __init__(self, forest: Forest, record: Record) -> None:
+        self._forest = forest
+        self._record = record
+        # Tasks that have a cgroup keep it, even if the next agent wants none.
+        self._cells: Cells | None = None
+        self._wanted = False
+        self._cell_of: dict[str, Cell] = {}
+
+    def choose(self, *, cgroups: bool) -> Isolation:
+        self._wanted = cgroups
+        if not cgroups:
+            return Isolation("none")
+        obstacles = []
+        for found in [] if self._cells else delegation.candidates():
+            try:
+                self._cells = Cells(found, self._record.tag, self._record.add_cgroups)
+                break
+            except OSError as error:
+                obstacles.append(f"{error.filename or found.home.folders[0]}: {error.strerror}")
+        if self._cells:
+            return Isolation(self._cells.version, self._cells.shortfall)
+        return Isolation("none", obstacles[0] if obstacles else "no cgroup file system is mounted")
+
+    def start(self, order: Spawn) -> Task:
+        cell = self._take_cell(order)
+        mark = self._forest.put_on_mark()
+        try:
+            child = spawn(order, self._cells, cell)
+        except CannotStart:
+            if cell and self._cells:
+                self._cells.discard(cell)
+            raise
+        finally:
+            self._forest.take_off_mark()
+        if cell:
+            self._cell_of[order.key] = cell
+        return Task(order, child, self._forest.plant(order.key, mark, child.pid, cell))
+
+    def release(self, key: str) -> None:
+        if self._cells and (cell := self._cell_of.pop(key, None)):
+            self._cells.give_back(cell)
+
+    def tidy(self) -> None:
+        if self._cells:
+            self._cells.tidy()
+
+    def close(self) -> None:
+        if self._cells:
+            self._cells.close()
+
+    def _take_cell(self, order: Spawn) -> Cell | None:
+        # A helper is no task, and a container has its cgroup from the engine.
+        if not (self._wanted and self._cells) or order.channel or order.container:
+            return None
+        try:
+            return self._cells.take(order.millicores, order.memory_limit_bytes)
+        except OSError as error:
+            raise CannotStart("start_failed", f"the node cannot make a cgroup: {error}") from None

@@ -1,0 +1,42 @@
+"""What a keeper writes in its lock file, so that the next one can stop its tasks.
+
+No pid is ever stored, and a record counts only within its boot, so no stranger is signalled.
+"""
+
+import os
+from collections.abc import Sequence
+
+from nodeagent.keeper import cells, procfs
+from nodeagent.keeper.forest import kill_survivors
+
+
+class Record:
+    def __init__(self, lock: int) -> None:
+        """Returns once the tasks of the last keeper are gone."""
+        self._lock = lock
+        if last := read(f"/proc/self/fd/{lock}"):
+            # First, because in cgroup v1 a frozen process does not die.
+            cells.destroy(last[1])
+            kill_survivors(last[0])
+        # It marks this keeper's tasks, and names its cgroups.
+        self.tag = 2**30 | int.from_bytes(os.urandom(4)) >> 2
+        os.ftruncate(lock, 0)
+        self._size = os.pwrite(lock, f"{procfs.boot_id()} {self.tag}\n".encode(), 0)
+
+    @property
+    def reachable(self) -> bool:
+        """Once its folder is deleted, no agent can find this keeper again."""
+        return os.fstat(self._lock).st_nlink > 0
+
+    def add_cgroups(self, folders: Sequence[str]) -> None:
+        """Before they are made."""
+        lines = b"".join(os.fsencode(folder) + b"\n" for folder in folders)
+        if lines not in procfs.read(f"/proc/self/fd/{self._lock}"):
+            self._size += os.pwrite(self._lock, lines, self._size)
+
+
+def read(path: str) -> tuple[int, list[str]] | None:
+    """The tag and the cgroups, if they are of this boot."""
+    first, *folders = os.fsdecode(procfs.read(path)).split("\n")
+    boot, _, tag = first.partition(" ")
+    return (int(tag), folders[:-1]) if boot == procfs.boot_id() and tag.isdecimal() else None

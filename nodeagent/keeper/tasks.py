@@ -1,0 +1,168 @@
+"""All that the keeper has: the tasks that wait or run, and the exits of those that ended."""
+
+import time
+from typing import Protocol
+
+from nodeagent.keeper import procfs, protocol
+from nodeagent.keeper.capture import Capture
+from nodeagent.keeper.convoys import Convoys
+from nodeagent.keeper.forest import Forest
+from nodeagent.keeper.isolation import Isolator
+from nodeagent.keeper.poller import Poller
+from nodeagent.keeper.spawn import CannotStart
+from nodeagent.keeper.task import Task
+
+_QUIT_SECONDS = 5.0
+# A tiny task has ended by then, and its start and end travel together.
+_START_NEWS_SECONDS = 0.01
+# No core stands idle for want of this news, and waking the agent costs more than a tiny task.
+_CONVOY_NEWS_SECONDS = 0.05
+
+
+class Shell(Protocol):
+    def send(self, event: protocol.Event, within_seconds: float = 0.0) -> None: ...
+    def check_lease(self) -> None: ...
+
+
+class Tasks:
+    def __init__(self, forest: Forest, isolator: Isolator, poller: Poller, shell: Shell) -> None:
+        self.running: dict[str, Task] = {}
+        self.exits: dict[str, protocol.Exited] = {}
+        self.fenced = True
+        self._forest = forest
+        self._isolator = isolator
+        self._poller = poller
+        self._shell = shell
+        self._convoys = Convoys()
+        self._resting: set[Capture] = set()
+
+    @property
+    def need_checks(self) -> bool:
+        return bool(self._resting) or any(task.needs_checks for task in self.running.values())
+
+    def spawn(self, order: protocol.Spawn) -> None:
+        if order.key in self.running or order.key in self.exits:
+            return
+        if order.behind:
+            self._convoys.add(order)
+        elif self._start(order):
+            self._shell.send(protocol.Started(order.key), _START_NEWS_SECONDS)
+
+    def recall(self, recall: protocol.Recall) -> None:
+        for key in filter(self._convoys.remove, recall.keys):
+            self._announce(protocol.Exited(key, "no_room", recall.detail), keep=True)
+
+    def update(self, update: protocol.Update) -> None:
+        if task := self.running.get(update.key):
+            task.held = update.frozen
+            # Tasks of one model begin with the same note.
+            task.note = task.note | update.note
+            self._apply_holds(task)
+
+    def stop(self, stop: protocol.Stop) -> None:
+        if task := self._still_running(stop.key):
+            task.stop(stop.kind, stop.detail)
+
+    def warn(self, warning: protocol.Warn) -> None:
+        if task := self._still_running(warning.key):
+            task.warn(warning)
+
+    def set_fenced(self, fenced: bool) -> None:
+        self.fenced = fenced
+        for task in self.running.values():
+            self._apply_holds(task)
+
+    def lose_agent(self) -> None:
+        self._convoys.clear()
+        for task in self.running.values():
+            if task.helper:
+                task.stop("stopped", at_once=True)
+
+    def reap(self) -> None:
+        for key, ended in self._forest.reap():
+            if ended:
+                self._finish(self.running.pop(key))
+            else:
+                self.running[key].end_leftovers()
+
+    def check(self) -> None:
+        self.reap()
+        for task in self.running.values():
+            if task.needs_checks:
+                task.check()
+        while self._resting:
+            self._listen_to(self._resting.pop())
+
+    def measure(self) -> None:
+        for task in self.running.values():
+            if not task.helper and (used := task.measure()):
+                self._shell.send(used, _START_NEWS_SECONDS)
+
+    def kill_all(self) -> None:
+        for task in self.running.values():
+            task.stop("evicted", at_once=True)
+        # A runner that was killed would leave its container behind.
+        runners = [task.runner for task in self.running.values() if task.runner]
+        deadline = time.monotonic() + _QUIT_SECONDS
+        while not all(runner.empty for runner in runners) and time.monotonic() < deadline:
+            time.sleep(0.005)
+            self._forest.reap()
+        deadline = time.monotonic() + _QUIT_SECONDS
+        while procfs.own_children() and time.monotonic() < deadline:
+            self._forest.clear()
+            time.sleep(0.005)
+            self._forest.reap()
+
+    def _still_running(self, key: str) -> Task | None:
+        """It may have ended by itself already, and then that is its result."""
+        if key in self.running:
+            self.reap()
+        return self.running.get(key)
+
+    def _start(self, order: protocol.Spawn) -> bool:
+        try:
+            if self.fenced and not order.channel:
+                raise CannotStart("no_room", "the node's lease had run out")
+            task = self.running[order.key] = self._isolator.start(order)
+        except CannotStart as failure:
+            exited = protocol.Exited(order.key, failure.kind, failure.detail, failure.exit_code)
+            self._announce(exited, keep=not order.channel)
+            return False
+        for capture in task.captures:
+            self._listen_to(capture)
+        return True
+
+    def _listen_to(self, capture: Capture) -> None:
+        def pump() -> None:
+            if not capture.pump():
+                self._poller.ignore(capture.pipe)
+            elif capture.cut:
+                # Output without end must not cost the keeper a whole core.
+                self._poller.ignore(capture.pipe)
+                self._resting.add(capture)
+
+        self._poller.watch(capture.pipe, pump)
+
+    def _finish(self, task: Task) -> None:
+        for capture in task.captures:
+            self._poller.ignore(capture.pipe)
+            self._resting.discard(capture)
+            capture.pump()
+            capture.close()
+        exited = task.result()
+        self._isolator.release(task.key)
+        self._shell.check_lease()
+        passes_on = exited.kind == "exited" and task.undisturbed and not self.fenced
+        successor = self._convoys.take_next(task.leader) if passes_on else None
+        exited.successor = successor.key if successor else ""
+        self._announce(exited, keep=not task.helper)
+        if successor:
+            self._start(successor)
+
+    def _announce(self, exited: protocol.Exited, *, keep: bool) -> None:
+        if keep:
+            self.exits[exited.key] = exited
+        self._shell.send(exited, _CONVOY_NEWS_SECONDS if exited.successor else 0.0)
+
+    def _apply_holds(self, task: Task) -> None:
+        task.set_frozen(task.held or (self.fenced and not task.helper))
