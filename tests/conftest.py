@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.harness import LiveCluster
 
-pytest_plugins = ["tests.engine"]
+pytest_plugins = ["tests.engine", "tests.postgres"]
 
 settings.register_profile(
     "seeded",
