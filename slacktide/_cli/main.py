@@ -1,10 +1,12 @@
 """Finds the command that was asked for, and turns its errors into a line and an exit code."""
 
+import gc
 import importlib
 import io
 import os
 import signal
 import sys
+from types import ModuleType
 from typing import NoReturn, cast
 
 import click
@@ -34,6 +36,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "hold": ("slacktide._cli.control:hold", "Start no more tasks of a job."),
         "release": ("slacktide._cli.control:release", "Let a held job go on."),
         "priority": ("slacktide._cli.control:priority", "Change a job's priority."),
+        "slurm-path": ("slacktide._slurm.path:slurm_path", "Print a folder with sbatch and more."),
     },
     "Run a cluster": {
         "server": ("rm.command:server", "Run the resource manager."),
@@ -48,6 +51,8 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "undrain": ("slacktide._cli.cluster:undrain", "Put a drained node back to work."),
         "config": ("slacktide._cli.config:config", "Check a configuration, or import YARN's."),
         "reload": ("slacktide._cli.cluster:reload", "Apply a changed configuration."),
+        "backup": ("rm.backup_commands:backup", "Copy the journal to a file, while it is in use."),
+        "restore": ("rm.backup_commands:restore", "Start again from a backup, or move a journal."),
     },
     "Simulate": {
         "simulate": ("simulator.commands:simulate", "Replay a workload on a capacity trace."),
@@ -56,6 +61,16 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     },
 }
 _COMMANDS = {name: row[0] for section in _SECTIONS.values() for name, row in section.items()}
+
+
+def _import_for_good(module: str) -> ModuleType:
+    """Imports make no garbage, so spare the collector their objects, now and at exit."""
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class _LazyGroup(click.Group):
@@ -70,7 +85,7 @@ class _LazyGroup(click.Group):
 
             ctx.fail(f"there is no command {cmd_name[:60]!r}{suggestion(cmd_name, _COMMANDS)}")
         module, _, attribute = _COMMANDS[cmd_name].partition(":")
-        return cast(click.Command, getattr(importlib.import_module(module), attribute))
+        return cast(click.Command, getattr(_import_for_good(module), attribute))
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, _COMMANDS))
