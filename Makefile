@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PROTOS := $(wildcard proto/slacktide/api/v1/*.proto)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install demo cluster cluster-replay cluster-down test lint format stubs lock
+.PHONY: install demo cluster cluster-replay cluster-down test speed lint format stubs lock
 
 install: $(VENV)/.run
 
@@ -22,6 +22,9 @@ cluster-down: $(VENV)/.run
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 3 $(ARGS)
+
+speed: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

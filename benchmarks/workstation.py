@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.cgroups import is_frozen
 from tests.harness import LiveCluster, eventually
 from tests.nodeagent.probes import recorded
 
@@ -26,7 +27,7 @@ def seconds_to_give_back(tasks: list[psutil.Process], wanted: int) -> float:
     """From starting the owner's busy processes until as many tasks are frozen."""
 
     def frozen() -> int:
-        return sum(task.status() == psutil.STATUS_STOPPED for task in tasks)
+        return sum(map(is_frozen, tasks))
 
     def settled() -> bool:
         before = frozen()
