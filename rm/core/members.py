@@ -24,6 +24,8 @@ from slacktide.spec import TaskState
 # The node counts its lease on its own clock, and needs a moment to freeze its tasks.
 _MARGIN_SHARE = 0.1
 _LEAST_MARGIN_SECONDS = 1.0
+# An answer costs more than the heartbeat, so a lease is renewed once up to this much has gone.
+_RENEWAL_SHARE = 0.05
 _KEEP_LOST_SECONDS = 86400.0
 _EVICTION_MARGIN_SECONDS = 5.0
 
@@ -45,6 +47,8 @@ class Member:
     fetched_bytes: int = 0
     # Its agent can line tasks up behind one another.
     runs_convoys: bool = False
+    # Until then, a heartbeat needs no answer.
+    renew_at: float = -math.inf
 
 
 class Members:
@@ -128,7 +132,7 @@ class Members:
         is_new = member.node is None
         node = member.node = member.node or self._scheduler.add_node(hello.name)
         self._connections += 1
-        member.connection = self._connections
+        member.connection, member.renew_at = self._connections, -math.inf
         self.lost_at.set(hello.name, None)
         self._forgotten_at.set(hello.name, None)
         self._scheduler.describe_node(node, record.rack, record.labels, record.resources)
@@ -147,8 +151,8 @@ class Members:
         if member is None or member.connection != connection:
             return
         assert member.node
-        orders = self._orders_for(member)
-        orders.acknowledged = max(orders.acknowledged, report.sequence)
+        if report.attempts or report.eviction or member.record.eviction or now >= member.renew_at:
+            self._renew(member, report.sequence, now)
         member.fetched_bytes = report.fetched_bytes
         self._take_eviction(member, report.eviction, now)
         if report.capacity:
@@ -157,7 +161,7 @@ class Members:
             self._scheduler.set_input(member.node, key, size)
         self._settle_missing(member, now)
         for attempt in report.attempts:
-            self._take_attempt(member, attempt, orders, now)
+            self._take_attempt(member, attempt, self._orders[name], now)
         self._note_keeper(member)
         if report.leaving:
             self.remove(name, f"{name} left the cluster", now)
@@ -229,6 +233,13 @@ class Members:
         orders, self._orders = self._orders, {}
         self._attempts.write_orders(orders)
         return orders
+
+    def _renew(self, member: Member, sequence: int, now: float) -> None:
+        orders = self._orders_for(member)
+        orders.acknowledged = max(orders.acknowledged, sequence)
+        # Nodes that joined together must not stay in step.
+        spread = 1 - orders.connection % 16 / 32
+        member.renew_at = now + member.record.lease_seconds * _RENEWAL_SHARE * spread
 
     def _check_name_is_free(self, member: Member, hello: Hello, now: float) -> None:
         record, connected = member.record, member.connection is not None
