@@ -26,6 +26,7 @@ from benchmarks.network import Host, enclose
 from benchmarks.witness import Run, Runs, Witness, overlapping
 from slacktide import Job
 from slacktide.errors import NotFound, Unreachable
+from tests import cgroups
 from tests.harness import LiveCluster, eventually
 
 NODES = ["n1", "n2", "n3", "n4"]
@@ -88,6 +89,7 @@ class Storm:
 
     def pull_plug(self, name: str, seconds: float, _dice: random.Random) -> None:
         self._hosts[name].pull_the_plug()
+        cgroups.clear(self._cluster.folder / name)
         time.sleep(seconds)
         self.start_agent(name)
 

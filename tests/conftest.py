@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import cgroups
 from tests.harness import LiveCluster
 
 pytest_plugins = ["tests.engine", "tests.postgres"]
@@ -23,6 +24,10 @@ def pytest_configure():
     # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit
     # and honour that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_sessionfinish():
+    cgroups.remove_abandoned()
 
 
 def pytest_addoption(parser):

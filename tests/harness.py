@@ -16,6 +16,7 @@ import psutil
 import slacktide
 from slacktide._channel import channel_options, channel_security
 from slacktide._home import load_credentials
+from tests import cgroups
 
 SLACKTIDE = [sys.executable, "-P", "-m", "slacktide"]
 # Every process of a cluster inherits this variable, so strays can be told from strangers.
@@ -172,6 +173,8 @@ class LiveCluster:
             for process in strays:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.send_signal(signal.SIGKILL)
+            cgroups.clear(self.folder)
             time.sleep(0.01)
+        cgroups.clear(self.folder)
         for child in self._children:
             child.wait()
