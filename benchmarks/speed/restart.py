@@ -5,9 +5,13 @@ import os
 import subprocess
 import time
 from collections.abc import Iterator
+from dataclasses import fields
+
+from msgspec import structs
 
 from benchmarks.speed.rig import TRUE, resident_mib, scratch_cluster
 from benchmarks.speed.table import AtMost, Row
+from jobmanager.records import JobChanges
 from rm import config
 from rm.core.cluster import Cluster
 from rm.core.events import AttemptReport, Capacity, Ending, EndingKind, Hello, Report
@@ -20,6 +24,7 @@ from tests.harness import LiveCluster
 
 _CORES_PER_NODE = 100
 _TASKS_PER_JOB = 100
+_JOBS_PER_COMMIT = 100
 
 
 def rows(rounds: int, live: int, finished: int) -> Iterator[Row]:
@@ -60,6 +65,7 @@ class _History:
 
     def __init__(self, journal: Journal, nodes: int) -> None:
         self._journal = journal
+        self._written = JobChanges()
         self._now = time.time()
         self._core = Cluster(config.load(None).policy, self._now)
         capacity = Capacity(1000 * _CORES_PER_NODE, 2**40)
@@ -72,11 +78,20 @@ class _History:
         self._step()
 
     def write(self, live: int, finished: int) -> None:
-        for _ in range(finished // live):
-            self._run(live, Ending(EndingKind.EXITED, 0))
+        """All finished jobs are copies of the first, since to run them would take minutes."""
+        first = self._run(_TASKS_PER_JOB, Ending(EndingKind.EXITED, 0))
+        jobs = finished // _TASKS_PER_JOB
+        self._core.jobs.next_id = jobs + 1
+        for start in range(2, jobs + 1, _JOBS_PER_COMMIT):
+            changes = self._core.step(self._now).changes
+            for job in range(start, min(start + _JOBS_PER_COMMIT, jobs + 1)):
+                _copy(first, job, changes.jobs)
+            self._journal.commit(self._journal.encode(changes, self._now))
         self._run(live, None)
 
-    def _run(self, tasks: int, ending: Ending | None) -> None:
+    def _run(self, tasks: int, ending: Ending | None) -> JobChanges:
+        """Returns the latest of all that was written."""
+        self._written = JobChanges()
         stage = StageSpec(command=[TRUE], array=f"1-{_TASKS_PER_JOB}")
         spec = JobSpec(stages=[stage], env=dict(os.environ))
         for _ in range(tasks // _TASKS_PER_JOB):
@@ -88,9 +103,23 @@ class _History:
                 self._core.members.report(name, self._connections[name], report, self._now)
                 tasks -= len(attempts)
         self._step()
+        return self._written
 
     def _step(self) -> dict[str, Orders]:
         self._now += 0.001
         instructions = self._core.step(self._now)
         self._journal.commit(self._journal.encode(instructions.changes, self._now))
+        for table in fields(JobChanges):
+            getattr(self._written, table.name).update(
+                getattr(instructions.changes.jobs, table.name)
+            )
         return instructions.orders
+
+
+def _copy(first: JobChanges, job: int, into: JobChanges) -> None:
+    into.jobs[job] = structs.replace(first.jobs[1], id=job)
+    into.job_specs[job] = first.job_specs[1]
+    into.stages[job, 0] = structs.replace(first.stages[1, 0], job=job)
+    into.stage_specs[job, 0] = first.stage_specs[1, 0]
+    for task in first.tasks.values():
+        into.tasks[job, 0, task.index] = structs.replace(task, job=job)
