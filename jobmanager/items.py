@@ -20,8 +20,8 @@ class Items:
     @classmethod
     def of(cls, spec: StageSpec, partners: Sequence["Items"]) -> "Items":
         """What the stage lacks, it takes from the first of its partners that has it."""
-        if spec.each_row:
-            sheet, key = spec.each_row, _key_column(spec.each_row)
+        if sheet := spec.each_row:
+            key = _key_column(sheet)
         else:
             sheet, key = next(((p.sheet, p.key) for p in partners if p.sheet), (None, 0))
         inputs = spec.each_input or next((p.inputs for p in partners if p.inputs), ())

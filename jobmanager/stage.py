@@ -62,7 +62,7 @@ class Stage:
         self.request = request
         self.size = sum(record.counts.values())
         self.indices, self.at_once = stage_indices(spec)
-        self.items = Items.of(spec, [partner.items for partner in partners])
+        self.items: Items = Items.of(spec, [partner.items for partner in partners])
         self.fresh = _Recorded(record.fresh)
         self.awaiting = _Recorded(record.awaiting)
         self.unsuccessful = _Recorded(record.unsuccessful)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.msgpack import encode
+
 from jobmanager.manager import JobManager, shape_of
 from jobmanager.records import Cause, Reason, Stop, Task
 from rm.core import admission
@@ -36,7 +38,8 @@ class ManagedJobs:
     def ask(self, manager: JobManager, spec: StageSpec, now: float) -> None:
         record = manager.record
         if earlier := manager.stages_by_name.get(spec.name):
-            if earlier.spec != spec:
+            # As stored, since the journal gives lists where the wire gives tuples.
+            if encode(earlier.spec, order="sorted") != encode(spec, order="sorted"):
                 raise InvalidInput(f"job {record.id} has a different stage named {spec.name!r}")
             return
         if spec.command:
