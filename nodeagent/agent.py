@@ -13,7 +13,7 @@ from nodeagent.capacity.gauge import Gauge
 from nodeagent.capacity.network import NetworkMeter
 from nodeagent.capacity.workstation import Workstation
 from nodeagent.config import AgentSettings
-from nodeagent.containers.launcher import Containers
+from nodeagent.containers.launcher import Containers, strays
 from nodeagent.core.instructions import Reconnect
 from nodeagent.core.messages import Ending, Eviction
 from nodeagent.core.node import Node
@@ -22,7 +22,7 @@ from nodeagent.executor import Executor
 from nodeagent.files.courier import Courier
 from nodeagent.inputs.locality import Locality, follow_data_folders
 from nodeagent.inputs.stager import Stager
-from nodeagent.keeper.protocol import lease_clock
+from nodeagent.keeper.protocol import Event, lease_clock
 from nodeagent.keeper_link import KeeperLink
 from nodeagent.logs import Logs
 from nodeagent.membership import Membership
@@ -210,7 +210,7 @@ class Agent:
         )
 
     def _eviction(self) -> pb.Eviction | None:
-        if (eviction := self._node.eviction) is None:
+        if (eviction := self._node.notice) is None:
             return None
         left = eviction.stop_at + self._settings.kill_grace - lease_clock()
         return pb.Eviction(reason=eviction.reason, seconds_left=max(left, 0.0))
@@ -290,12 +290,22 @@ class Agent:
     async def _follow_keeper(self) -> None:
         while True:
             try:
-                events = await self._keeper.receive()
+                events = await self._keeper.receive(self._hear_keeper)
             except ConnectionError:
                 self._node.keeper_lost()
                 self._settle()
                 await self._meet_keeper()
             else:
                 await self._containers.observe(events)
-                self._executor.observe(events, lease_clock())
-                self._settle()
+                self._observe(events)
+
+    def _hear_keeper(self, events: list[Event]) -> bool:
+        """False if a container must be removed before the server hears of them."""
+        if strays(events):
+            return False
+        self._observe(events)
+        return True
+
+    def _observe(self, events: list[Event]) -> None:
+        self._executor.observe(events, lease_clock())
+        self._settle()

@@ -53,7 +53,8 @@ class TrackRecords:
         return self._by_key.get(key)
 
     def note_success(self, key: int, seconds: float) -> None:
-        record = self._by_key[key] = self._by_key.pop(key, None) or TrackRecord()
+        earlier = self._by_key.pop(key, None)
+        record = self._by_key[key] = earlier or TrackRecord()
         record.note_success(seconds)
         if len(self._by_key) > _MAX_RECORDS:
             del self._by_key[next(iter(self._by_key))]

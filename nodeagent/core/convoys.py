@@ -1,119 +1,163 @@
 """Tiny tasks that take one place on the node in turn, with no word from the RM in between.
 
-A follower holds nothing and is unknown to the keeper. It starts only if its predecessor ended by
-itself while all was well. Otherwise it goes back to the RM, at no cost to its task.
+A follower holds nothing, and waits at the keeper, which passes the place on by itself. So what is
+done to the holder of a place may come too late, and is then done again to its successor. Followers
+that should not go on waiting are recalled, and go back to the RM at no cost to their tasks.
 """
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from nodeagent.core.attempt import Attempt, Phase, Standing
 from nodeagent.core.attempts import BRIEF_SECONDS, Attempts
+from nodeagent.core.instructions import Instruction, LineUp, Recall, Release
 from nodeagent.core.messages import AttemptReport, Ending, EndKind, HoldOrder, Launch
 
 # The RM plans a convoy to last well under this. One that does not has met a long task, and other
 # nodes may be idle.
-CONVOY_SECONDS = 0.25
+LATE_SECONDS = 0.25
 _INTERRUPTED = "the task ahead of it was interrupted"
 
 
 @dataclass(slots=True, eq=False)
 class _Convoy:
-    # The attempts that have had the place. The last has it now, or has just ended.
+    # The attempts that have had the place. The last has it now, or has ended.
     holders: list[int]
+    standing: Standing
     deadline: float
     followers: dict[int, Launch] = field(default_factory=dict)
+    # All its followers have been recalled, though the keeper may have started some.
+    closed: bool = False
+    # The RM has given its cores to other work.
+    preempted: bool = False
+    # Followers that the RM has told to stop.
+    stopped: set[int] = field(default_factory=set)
 
 
 class Convoys:
-    def __init__(self, attempts: Attempts) -> None:
+    def __init__(self, attempts: Attempts, outbox: list[Instruction]) -> None:
+        # Those that the keeper has, and has not yet been heard to start or return.
+        self.followers: dict[int, _Convoy] = {}
         self._attempts = attempts
-        self._by_holder: dict[int, _Convoy] = {}
-        self._by_follower: dict[int, _Convoy] = {}
+        self._outbox = outbox
+        self._arrivals: dict[int, Launch] = {}
+        self._by_leader: dict[int, _Convoy] = {}
+        self._passed_on: dict[_Convoy, None] = {}
 
     @property
     def wake_at(self) -> float:
-        return min((c.deadline for c in self._by_holder.values() if c.followers), default=math.inf)
+        convoys = self._by_leader.values()
+        return min((c.deadline for c in convoys if c.followers and not c.closed), default=math.inf)
 
-    def line_up(self, launch: Launch, now: float) -> None:
-        if launch.attempt in self._by_follower or self._attempts.knows(launch.attempt):
-            return
-        if launch.follows not in self._attempts.live:
-            self._decline(launch.attempt, "the task ahead of it had gone")
-            return
-        convoy = self._by_holder.get(launch.follows)
-        if convoy is None:
-            convoy = _Convoy([launch.follows], now + CONVOY_SECONDS)
-            self._by_holder[launch.follows] = convoy
-        convoy.followers[launch.attempt] = launch
-        self._by_follower[launch.attempt] = convoy
+    def arrive(self, launch: Launch) -> None:
+        if launch.attempt not in self.followers and not self._attempts.knows(launch.attempt):
+            self._arrivals[launch.attempt] = launch
 
-    def wait_behind(self, attempt_id: int) -> bool:
-        convoy = self._by_holder.get(attempt_id)
-        return bool(convoy and convoy.followers)
+    def settle(self, now: float, closed_because: str | None) -> None:
+        """Call this once the leaders that can start have done so."""
+        arrivals, self._arrivals = self._arrivals, {}
+        for launch in arrivals.values():
+            self._line_up(launch, now)
+        for leader, convoy in list(self._by_leader.items()):
+            holder = self._attempts.live.get(convoy.holders[-1])
+            if holder is None or holder.stopping or holder.standing.holds:
+                self._close(convoy, closed_because or _INTERRUPTED)
+            elif closed_because or now >= convoy.deadline:
+                self._close(convoy, closed_because or "the tasks ahead of it took too long")
+            if holder is None and not convoy.followers:
+                del self._by_leader[leader]
 
-    def advance(self, now: float) -> None:
-        """Pass on each place that has come free."""
-        attempts = self._attempts
-        for holder, convoy in list(self._by_holder.items()):
-            if convoy.followers and (why := self._obstacle(convoy, now)):
-                self.hand_back(convoy.followers, why)
-            if holder in attempts.live:
-                continue
-            del self._by_holder[holder]
-            if convoy.followers:
-                self._promote(convoy, now)
+    def promote(self, attempt_id: int) -> None:
+        """The keeper has started a follower. Most have ended too by the time that it says so."""
+        convoy = self.followers.pop(attempt_id)
+        launch = convoy.followers.pop(attempt_id)
+        self._attempts.live[attempt_id] = Attempt(
+            attempt_id, convoy.standing, Phase.RUNNING, launch
+        )
+        convoy.holders.append(attempt_id)
+        self._passed_on[convoy] = None
 
-    def hand_back(self, attempt_ids: Iterable[int], why: str) -> None:
-        """Those of them that still wait."""
-        for attempt_id in list(attempt_ids):
-            if self.withdraw(attempt_id):
+    def take_up_successors(self, now: float) -> list[Attempt]:
+        """Those that still run. Returns the ones whose convoys were closed too late for them."""
+        attempts, late = self._attempts, []
+        for convoy in self._passed_on:
+            if attempt := attempts.live.get(convoy.holders[-1]):
+                attempt.clock(now, fenced=attempts.fenced)
+                # The report that frees its predecessor's place must show that the place is taken.
+                attempts.tell(attempt.id, now + BRIEF_SECONDS)
+                if attempt.id in convoy.stopped:
+                    attempts.stop(attempt.id)
+                elif convoy.preempted:
+                    attempts.preempt(attempt.id, now)
+                if convoy.closed:
+                    late.append(attempt)
+        self._passed_on.clear()
+        return late
+
+    def returned(self, attempt_id: int, ending: Ending) -> None:
+        """A follower has ended without ever having the place."""
+        self._drop(attempt_id)
+        self._attempts.record(AttemptReport(attempt_id, ending=ending))
+
+    def recall(self, attempt_ids: Iterable[int], why: str) -> None:
+        waiting = []
+        for attempt_id in attempt_ids:
+            if self._arrivals.pop(attempt_id, None):
                 self._decline(attempt_id, why)
+            elif attempt_id in self.followers:
+                waiting.append(attempt_id)
+        if waiting:
+            self._outbox.append(Recall(waiting, why))
 
-    def hand_back_all(self, why: str) -> None:
-        self.hand_back(self._by_follower, why)
-
-    def withdraw(self, attempt_id: int) -> Launch | None:
-        convoy = self._by_follower.pop(attempt_id, None)
-        return convoy.followers.pop(attempt_id) if convoy else None
+    def stop(self, attempt_ids: Sequence[int]) -> list[int]:
+        """Returns those that are not followers."""
+        self.recall(attempt_ids, "it was stopped")
+        for attempt_id in filter(self.followers.__contains__, attempt_ids):
+            self.followers[attempt_id].stopped.add(attempt_id)
+        return [attempt_id for attempt_id in attempt_ids if attempt_id not in self.followers]
 
     def pass_on_suspensions(self, orders: Sequence[HoldOrder], now: float) -> None:
-        """The RM wants the cores of an attempt, and has yet to hear who has them now."""
+        """The RM wants the cores of an attempt, and may have yet to hear who has them now."""
         victims = {order.attempt for order in orders if order.suspend}
-        for holder, convoy in self._by_holder.items():
+        for convoy in self._by_leader.values():
             if not victims.isdisjoint(convoy.holders):
-                self.hand_back(convoy.followers, _INTERRUPTED)
-                if holder not in victims:
-                    self._attempts.preempt(holder, now)
+                convoy.preempted = True
+                self._close(convoy, _INTERRUPTED)
+                if convoy.holders[-1] not in victims:
+                    self._attempts.preempt(convoy.holders[-1], now)
+
+    def abandon(self) -> None:
+        """Their keeper has died, and nobody knows which of them it had started."""
+        for attempt_id in list(self.followers):
+            self._drop(attempt_id)
+        self._by_leader.clear()
 
     def validate(self) -> None:
-        waiting = {f: convoy for convoy in self._by_holder.values() for f in convoy.followers}
-        assert waiting == self._by_follower
+        waiting = {f: convoy for convoy in self._by_leader.values() for f in convoy.followers}
+        assert waiting == self.followers
         assert not any(map(self._attempts.knows, waiting))
 
-    def _obstacle(self, convoy: _Convoy, now: float) -> str | None:
-        holder = convoy.holders[-1]
-        if attempt := self._attempts.live.get(holder):
-            goes_well = not (attempt.stopping or attempt.standing.holds)
-        else:
-            report = self._attempts.ended.get(holder)
-            goes_well = bool(report and report.ending and report.ending.kind is EndKind.EXITED)
-        if not goes_well:
-            return _INTERRUPTED
-        return "the tasks ahead of it took too long" if now >= convoy.deadline else None
-
-    def _promote(self, convoy: _Convoy, now: float) -> None:
-        attempts, holder = self._attempts, next(iter(convoy.followers))
-        launch = self.withdraw(holder)
-        assert launch
-        attempts.admit(launch, attempts.room())
-        if holder not in attempts.live:
-            self.hand_back(convoy.followers, "the node no longer has room for it")
+    def _line_up(self, launch: Launch, now: float) -> None:
+        convoy = self._by_leader.get(launch.follows)
+        if not convoy and (leader := self._attempts.live.get(launch.follows)) and leader.spawned:
+            standing = replace(leader.standing, holds=frozenset(), revision=launch.revision)
+            convoy = self._by_leader[leader.id] = _Convoy([leader.id], standing, now + LATE_SECONDS)
+        if not convoy or convoy.closed:
+            self._decline(launch.attempt, "the task ahead of it did not start at once")
             return
-        # The report that frees its predecessor's place must show that the place is taken.
-        attempts.tell(holder, now + BRIEF_SECONDS)
-        convoy.holders.append(holder)
-        self._by_holder[holder] = convoy
+        convoy.followers[launch.attempt] = launch
+        self.followers[launch.attempt] = convoy
+        self._outbox.append(LineUp(launch, convoy.standing))
+
+    def _close(self, convoy: _Convoy, why: str) -> None:
+        if not convoy.closed:
+            convoy.closed = True
+            self.recall(convoy.followers, why)
+
+    def _drop(self, attempt_id: int) -> None:
+        del self.followers.pop(attempt_id).followers[attempt_id]
+        self._outbox.append(Release(attempt_id))
 
     def _decline(self, attempt_id: int, why: str) -> None:
         self._attempts.record(AttemptReport(attempt_id, ending=Ending(EndKind.NO_ROOM, why)))

@@ -22,6 +22,26 @@ class Start:
 
 
 @dataclass(frozen=True, slots=True)
+class LineUp:
+    """Have the keeper start it by itself, in its turn, in the place of `launch.follows`.
+
+    The place passes on only from an attempt that exited with no hold, warning or stop, under a good
+    lease and with the agent there. `Node.ended` of that one names its successor.
+    """
+
+    launch: Launch
+    standing: Standing
+
+
+@dataclass(frozen=True, slots=True)
+class Recall:
+    """Call `Node.ended`, with NO_ROOM, for those of these followers that still wait."""
+
+    attempts: list[int]
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
 class Update:
     """Store the standing of a started attempt, and keep it frozen while that has holds."""
 
@@ -75,4 +95,6 @@ class Reconnect:
     reason: str
 
 
-Instruction = Fetch | Start | Update | Stop | Warn | Release | Forget | Renew | Reconnect
+Instruction = (
+    Fetch | Start | LineUp | Recall | Update | Stop | Warn | Release | Forget | Renew | Reconnect
+)

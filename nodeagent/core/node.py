@@ -28,7 +28,7 @@ _MAX_REPORT_BYTES = 768 * 1024
 _ENTRY_BYTES = 64
 # Long enough to ride on a heartbeat.
 _USAGE_NEWS_SECONDS = 2.0
-_CUT_OFF = "the node lost its connection"
+_LEFT = "the node left the cluster"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,7 +55,7 @@ class Node:
         self.crowded = False
         self._outbox: list[Instruction] = []
         self._attempts = Attempts(resources, self._outbox)
-        self._convoys = Convoys(self._attempts)
+        self._convoys = Convoys(self._attempts, self._outbox)
         self._lease = Lease()
         self._epoch = 0
         self._keeper_id = ""
@@ -66,7 +66,12 @@ class Node:
 
     @property
     def live(self) -> int:
-        return len(self._attempts.live)
+        return len(self._attempts.live) + len(self._convoys.followers)
+
+    @property
+    def notice(self) -> Eviction | None:
+        """What the RM may be promised. A follower that has just started has yet to be warned."""
+        return None if self._convoys.followers else self.eviction
 
     @property
     def has_news(self) -> bool:
@@ -110,6 +115,7 @@ class Node:
 
     def keeper_lost(self) -> None:
         self._keeper_id = ""
+        self._convoys.abandon()
         self._reconnect("the keeper died")
 
     def resize(self, millicores: int, memory_bytes: int, now: float) -> None:
@@ -121,14 +127,13 @@ class Node:
         self.connected = False
         self._lease.send_hello(now)
         self._withdrawal = 0
-        self._convoys.hand_back_all(_CUT_OFF)
         held = [*self._attempts.live, *self._attempts.ended]
         self._attempts.unreported, self._attempts.news_due = dict.fromkeys(held), -math.inf
-        return Hello(self._keeper_id, self.incarnation, held)
+        return Hello(self._keeper_id, self.incarnation, [*held, *self._convoys.followers])
 
     def welcome(self, welcome: Welcome, now: float) -> None:
         if welcome.incarnation != self.incarnation:
-            if self._attempts.live:
+            if self.live:
                 self._disown()
                 return
             self._attempts.forget_all()
@@ -188,13 +193,21 @@ class Node:
             self._attempts.tell(attempt_id, now + _USAGE_NEWS_SECONDS)
 
     def ended(
-        self, attempt_id: int, ending: Ending, run_seconds: float = 0.0, usage: Usage | None = None
+        self,
+        attempt_id: int,
+        ending: Ending,
+        run_seconds: float = 0.0,
+        usage: Usage | None = None,
+        successor: int | None = None,
     ) -> None:
         if attempt := self._attempts.live.get(attempt_id):
             attempt.usage = usage or attempt.usage
-            # The follower that takes its place says when the RM must hear of both.
-            due = math.inf if self._convoys.wait_behind(attempt_id) else -math.inf
-            self._attempts.end(attempt, ending, run_seconds, due)
+            # The follower that has taken its place says when the RM must hear of both.
+            self._attempts.end(attempt, ending, run_seconds, math.inf if successor else -math.inf)
+        elif attempt_id in self._convoys.followers:
+            self._convoys.returned(attempt_id, ending)
+        if successor in self._convoys.followers:
+            self._convoys.promote(successor)
 
     def lease_ended(self, now: float) -> None:
         """By our clock, or by the keeper's word if a renewal reached it too late."""
@@ -219,23 +232,22 @@ class Node:
     def leave(self) -> None:
         self.leaving = True
         for attempt in list(self._attempts.live.values()):
-            self._attempts.evict(attempt, "the node left the cluster")
+            self._attempts.evict(attempt, _LEFT)
 
     def settle(self, now: float) -> list[Instruction]:
         """Call this after each batch of events, and now and then when there are none."""
         self._check_lease(now)
+        for attempt in self._convoys.take_up_successors(now):
+            self._catch_up(attempt, now)
         if self._disowning and not self.live:
             self._attempts.forget_all()
             self._disowning = False
-        if not self.connected:
-            self._convoys.hand_back_all(_CUT_OFF)
-        elif self._closed:
-            self._convoys.hand_back_all("the node takes no more tasks")
-        self._convoys.advance(now)
         if self._keeper_id and not self._lease.fenced:
             if not self.connected:
                 self._attempts.lift_shrink_holds(now)
             self.crowded = self._attempts.start_what_fits(self._max_processes)
+        closed = "the node takes no more tasks" if self._closed else None
+        self._convoys.settle(now, closed if self.connected else "the node lost its connection")
         instructions = self._outbox.copy()
         self._outbox.clear()
         return instructions
@@ -252,8 +264,7 @@ class Node:
 
     def _apply(self, orders: Orders, now: float) -> None:
         self._attempts.forget(list(orders.forget))
-        for attempt_id in orders.stop:
-            self._convoys.withdraw(attempt_id)
+        for attempt_id in self._convoys.stop(orders.stop):
             self._attempts.stop(attempt_id)
         if orders.holds:
             self._convoys.pass_on_suspensions(orders.holds, now)
@@ -262,13 +273,23 @@ class Node:
             room = Room(-1, -1, {}) if self._closed else self._attempts.room()
             for launch in orders.launches:
                 if launch.follows:
-                    self._convoys.line_up(launch, now)
+                    self._convoys.arrive(launch)
                 else:
                     self._attempts.admit(launch, room)
         for attempt_id, priority in orders.priorities.items():
             self._attempts.set_priority(attempt_id, priority)
-        self._convoys.hand_back(orders.priorities, "its priority changed")
-        self._convoys.hand_back(orders.recall, "the server called it back")
+        self._convoys.recall(orders.priorities, "its priority changed")
+        self._convoys.recall(orders.recall, "the server called it back")
+
+    def _catch_up(self, attempt: Attempt, now: float) -> None:
+        """Do to a successor what was done to the node while the keeper was starting it."""
+        if self._disowning:
+            self._attempts.stop(attempt.id)
+        elif self.leaving:
+            self._attempts.evict(attempt, _LEFT)
+        elif self.eviction:
+            self._outbox.append(Warn(attempt.id, self.eviction))
+        self._attempts.give_way(now)
 
     def _disown(self) -> None:
         """The old incarnation stays ours until its attempts are gone, so ids never collide."""

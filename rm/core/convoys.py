@@ -52,6 +52,9 @@ class Convoys:
         # A node that is lost may have started any follower, which would cost such tasks their turn.
         if spec.at_most_once:
             return None
+        # A device belongs to one attempt.
+        if spec.resources:
+            return None
         # These do work before or after the command, which its run time does not show.
         if spec.inputs or spec.each_input or spec.image or spec.collect or stage.has_files:
             return None

@@ -4,7 +4,7 @@ import math
 
 from nodeagent import wire
 from nodeagent.core.instructions import Fetch, Reconnect, Release, Start
-from nodeagent.core.messages import AttemptReport, Eviction
+from nodeagent.core.messages import Eviction
 from nodeagent.core.node import Node
 from nodeagent.keeper.protocol import LeaseEnded, Started
 from slacktide.api.v1 import agents_pb2 as pb
@@ -52,10 +52,10 @@ class Agent:
 
     def expect_eviction(self, seconds):
         """The machine is spared in the end, as when its owner goes away again."""
-        self._expect(Eviction("eviction notice", self._clock() + seconds))
-        self.life.after(self._world.up_to(2 * seconds), self._expect, None)
+        self.expect(Eviction("eviction notice", self._clock() + seconds))
+        self.life.after(self._world.up_to(2 * seconds), self.expect, None)
 
-    def _expect(self, notice):
+    def expect(self, notice):
         self.node.expect(notice)
         self._report_due = True
         self._settle()
@@ -96,8 +96,12 @@ class Agent:
                 self.life.after(self._world.up_to(0.2), self._meet_keeper)
             case Started(key):
                 self.node.started(int(key), self._clock())
-            case AttemptReport():
-                self.node.ended(event.attempt, event.ending, event.run_seconds)
+            case [*exits]:
+                for report, successor in exits:
+                    self._started.add(successor)
+                    self.node.ended(
+                        report.attempt, report.ending, report.run_seconds, successor=successor
+                    )
             case LeaseEnded():
                 self.node.lease_ended(self._clock())
         self._settle()
@@ -189,7 +193,7 @@ class Agent:
 
     def _condition(self):
         fields = {"capacity": pb.Capacity(millicores=self._size[0], memory_bytes=self._size[1])}
-        if eviction := self.node.eviction:
+        if eviction := self.node.notice:
             left = max(eviction.stop_at + GRACE_SECONDS - self._clock(), 0)
             fields["eviction"] = pb.Eviction(reason=eviction.reason, seconds_left=left)
         return fields

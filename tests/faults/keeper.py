@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field
 
 from nodeagent.core.attempt import Attempt, Phase, Standing
-from nodeagent.core.instructions import Forget, Renew, Start, Stop, Update, Warn
+from nodeagent.core.instructions import Forget, LineUp, Recall, Renew, Start, Stop, Update, Warn
 from nodeagent.core.messages import AttemptReport, Ending, EndKind, Launch
 from nodeagent.core.node import Inheritance
 from nodeagent.keeper.protocol import LeaseEnded, Started
 from tests.faults.world import Life
 
 GRACE_SECONDS = 1.5
+_HELD_SECONDS = 0.05
 
 
 @dataclass(eq=False)
@@ -45,12 +46,14 @@ class Keeper:
         self._lease = Renew(0.0, False, "", 0)
         self._fenced = True
         self._agent = None
+        # By their leader, and the exits with a successor that the agent has yet to be sent.
+        self._followers, self._held = {}, []
         for attempt in self._processes:
             self._note("kills the survivor", attempt)
         self._processes.clear()
 
     def greet(self, agent):
-        self._agent = None
+        self._drop_agent()
         self._check_lease()
         self._agent = agent
         now = self._world.now
@@ -77,12 +80,21 @@ class Keeper:
         if agent is not self._agent:
             return
         self._check_lease()
+        if not isinstance(command, Start | LineUp | Forget | Renew):
+            self._flush()
         match command:
             case None:
-                self._agent = None
+                self._drop_agent()
                 self._exit_if_idle()
             case Start(launch, standing):
                 self._spawn(launch, standing)
+            case LineUp(launch):
+                self._followers.setdefault(launch.follows, {})[launch.attempt] = command
+            case Recall(attempts, detail):
+                for attempt in attempts:
+                    if any(line.pop(attempt, None) for line in self._followers.values()):
+                        self._keep(AttemptReport(attempt, ending=Ending(EndKind.NO_ROOM, detail)))
+                self._flush()
             case Update(attempt, standing) if process := self._processes.get(attempt):
                 process.standing = standing
                 self._apply_holds(process)
@@ -98,6 +110,9 @@ class Keeper:
                     self.exits.pop(attempt, None)
             case Renew():
                 self._renew(command)
+
+    def _drop_agent(self):
+        self._agent, self._followers, self._held = None, {}, []
 
     def _renew(self, lease):
         self._lease = lease
@@ -143,7 +158,8 @@ class Keeper:
         self._note("starts", launch.attempt, "of task", process.task)
         self._machine.laws.started(process)
         self.life.after(seconds, self._run_out, process, process.running_since)
-        self._send(Started(str(launch.attempt)))
+        if not launch.follows:
+            self._send(Started(str(launch.attempt)))
         self._world.tempt(self._machine)
 
     def _apply_holds(self, process):
@@ -179,15 +195,37 @@ class Keeper:
         if self._processes.get(attempt) is process:
             del self._processes[attempt]
             seconds = process.run_seconds(self._world.now)
-            self._announce(AttemptReport(attempt, True, run_seconds=seconds, ending=ending))
+            report = AttemptReport(attempt, True, run_seconds=seconds, ending=ending)
+            self._check_lease()
+            line = self._followers.get(process.launch.follows or attempt)
+            troubled = process.standing.holds or process.warned or self._fenced
+            if line and ending.kind is EndKind.EXITED and not troubled:
+                successor = line.pop(next(iter(line)))
+                self._announce(report, successor.launch.attempt)
+                self._spawn(successor.launch, successor.standing)
+            else:
+                self._announce(report)
 
-    def _announce(self, report):
+    def _keep(self, report, successor=None):
         self._note("keeps", report.attempt, "as", report.ending.kind, report.ending.exit_code)
         self.exits[report.attempt] = report
-        self._send(report)
+        self._held.append((report, successor))
+
+    def _announce(self, report, successor=None):
+        self._keep(report, successor)
+        if not successor:
+            self._flush()
+        elif len(self._held) == 1:
+            self.life.after(_HELD_SECONDS, self._flush)
         self._world.tempt(self._machine)
 
+    def _flush(self):
+        held, self._held = self._held, []
+        if held and self._agent:
+            self._agent.send(held)
+
     def _send(self, event):
+        self._flush()
         if self._agent:
             self._agent.send(event)
 
