@@ -1,5 +1,6 @@
 """`slacktide server`."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -47,4 +48,7 @@ def server(
     from slacktide._logging import configure_logging
 
     configure_logging()
+    # Nearly all that the server holds is long-lived, and each pass over it holds up every call.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
     run(Options(listen, config and config.absolute(), state_dir, parent_pid))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -127,6 +128,8 @@ class _Server:
 
     def _take_over(self, url: JournalUrl, epoch: int, stack: contextlib.ExitStack) -> Runtime:
         """`reload` reaches only the leader, so the file is read again."""
+        # The core of an earlier term is garbage that the collector would seldom look at.
+        gc.collect()
         old = self._settings
         try:
             new = config.load(self._options.config)
@@ -217,6 +220,7 @@ async def _follow(addresses: Callable[[], str]) -> None:
         await asyncio.sleep(1)
         if known != addresses():
             leave_address(known := addresses())
+            log.info("the servers have changed", addresses=known)
 
 
 async def _to_the_end(work: Callable[[], T]) -> T:

@@ -69,8 +69,9 @@ class Standby(grpc.aio.ServerInterceptor):
         over, loop = threading.Event(), asyncio.get_running_loop()
         keeping = self._call(lambda: self._keep(over, loop))
         term = asyncio.ensure_future(leading)
+        both: list[asyncio.Future[Any]] = [term, keeping]
         try:
-            await asyncio.wait([term, keeping], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
             if not term.done():
                 log.warning("no longer leading", cause=keeping.result())
                 term.cancel()
