@@ -45,7 +45,7 @@ def main() -> int:
         message = str(error)
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    print(f"{launcher.name}: error: {printable(message.splitlines()[0])}", file=sys.stderr)
+    print(f"{launcher.name}: error: {printable(message)}", file=sys.stderr)
     return 1
 
 

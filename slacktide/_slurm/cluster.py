@@ -11,7 +11,7 @@ from itertools import islice
 
 from slacktide import _replies
 from slacktide._connection import Connection
-from slacktide._slurm.records import Record, Size, as_one_task, bracketed
+from slacktide._slurm.records import Record, Size, bracketed
 from slacktide._slurm.values import JobId
 from slacktide._wire import TASK_STATES
 from slacktide.api.v1 import cluster_pb2, jobs_pb2
@@ -19,7 +19,7 @@ from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import NotFound
 from slacktide.results import JobStatus, NodeStatus
-from slacktide.spec import TaskState
+from slacktide.spec import JobState, TaskState
 
 # The names of a job's one stage.
 ARRAY, BATCH, STEP = "array", "batch", "step"
@@ -133,6 +133,18 @@ def _get(connection: Connection, job: int) -> jobs_pb2.Job:
     return connection.call(JobsStub, lambda jobs: jobs.GetJob, jobs_pb2.GetJobRequest(job=job))
 
 
+def _as_one_task(job: JobStatus) -> jobs_pb2.Task:
+    """Stands for a job of several stages, which Slurm has no way to show."""
+    blocked = job.state is JobState.PENDING and TaskState.PENDING not in job.counts
+    return jobs_pb2.Task(
+        state=TASK_STATES[TaskState.BLOCKED if blocked else TaskState(job.state)],
+        reason="exit_code" if job.state is JobState.FAILED else "",
+        started_at=job.started_at,
+        ended_at=job.ended_at,
+        run_seconds=(job.ended_at or time.time()) - job.started_at if job.started_at else 0,
+    )
+
+
 class _JobReader:
     def __init__(self, connection: Connection, job: JobStatus, tasks: str) -> None:
         self._connection, self._job, self._picked = connection, job, tasks
@@ -141,8 +153,7 @@ class _JobReader:
 
     def records(self, expand: bool, active: bool) -> Iterator[Record]:
         if self._total != 1 and len(self._stages) != 1:
-            task = as_one_task(self._job, time.time())
-            yield Record(job=self._job, task=task, indices=None, size=self._size)
+            yield self._record(_as_one_task(self._job), None)
             return
         unstarted: dict[tuple[int, str], list[jobs_pb2.Task]] = {}
         for listed in self._tasks(expand, _ACTIVE if active else []):
@@ -184,12 +195,7 @@ class _JobReader:
 
     def _record(self, task: jobs_pb2.Task, indices: str | None) -> Record:
         return Record(
-            job=self._job,
-            task=_replies.task_status(task),
-            indices=indices,
-            cpu_seconds=task.cpu_seconds if task.HasField("cpu_seconds") else None,
-            peak_memory_bytes=task.peak_memory_bytes or None,
-            size=self._size,
+            job=self._job, task=_replies.task_status(task), indices=indices, size=self._size
         )
 
     @functools.cached_property

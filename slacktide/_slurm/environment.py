@@ -14,7 +14,8 @@ SPOOL = "SLACKTIDE_SLURM_SPOOL"
 _OF_A_LOGIN = ("HOME", "USER", "LOGNAME", "SHELL", "LANG", "SLACKTIDE_HOME", "SLACKTIDE_SERVER")
 _LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
 _OF_ANOTHER_JOB = re.compile(
-    r"SLURM_(ARRAY_|JOB|STEP|CPUS_|MEM_PER_|GPUS|NTASKS|NPROCS|RESTART_COUNT)|SLACKTIDE_SLURM_"
+    r"SLURM_(ARRAY_|JOB|STEP|CPUS_|MEM_PER_|GPUS|NTASKS|NPROCS|RESTART_COUNT)"
+    r"|SLACKTIDE_SLURM_|HOSTNAME$"
 )
 _PLACEHOLDER = re.compile(r"%([0-9]{0,9})([%AaJjNnstux])")
 _VARIABLES = {
@@ -56,7 +57,7 @@ def exported(export: str, environ: Mapping[str, str], commands: str) -> dict[str
 
 
 def without_other_jobs(env: Mapping[str, str]) -> dict[str, str]:
-    """A job that submits a job must not pass on its own index or size."""
+    """A job that submits a job must not pass on its own index, size or host."""
     return {name: value for name, value in env.items() if not _OF_ANOTHER_JOB.match(name)}
 
 

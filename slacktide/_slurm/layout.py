@@ -19,6 +19,8 @@ class Field(NamedTuple, Generic[T]):
     names: str
     title: str
     cell: Callable[[T], object]
+    # A duration that was cut short would read as another.
+    whole: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,14 +44,21 @@ class Layout(Generic[T]):
             max(len(row[place]) for row in (titles, *rows)) if c.width is None else c.width
             for place, c in enumerate(self.columns)
         ]
-        for row in [titles, *rows] if header else rows:
-            print(self.prefix + "".join(map(_fitted, row, widths, self.columns)))
+        if header:
+            self._print_row(
+                [t[: width or None] for t, width in zip(titles, widths, strict=True)], widths
+            )
+        for row in rows:
+            self._print_row(row, widths)
+
+    def _print_row(self, cells: Sequence[str], widths: Sequence[int]) -> None:
+        print(self.prefix + "".join(map(_fitted, cells, widths, self.columns)))
 
 
 def _fitted(cell: str, width: int, column: Column[T]) -> str:
-    if width:
-        cell = cell[:width].rjust(width) if column.right else cell[:width].ljust(width)
-    return cell + column.suffix
+    if width and not column.field.whole:
+        cell = cell[:width]
+    return (cell.rjust(width) if column.right else cell.ljust(width)) + column.suffix
 
 
 def read_layout(given: Given, default: str, fields: Sequence[Field[T]]) -> Layout[T]:

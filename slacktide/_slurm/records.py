@@ -9,7 +9,7 @@ from slacktide._slurm.values import TASK_ID_FACTOR
 from slacktide._text import quoted
 from slacktide.errors import InvalidInput
 from slacktide.results import JobStatus, TaskStatus
-from slacktide.spec import JobState, TaskState
+from slacktide.spec import TaskState
 
 
 class State(enum.StrEnum):
@@ -72,8 +72,6 @@ class Record:
     task: TaskStatus
     # None if the job is no array. Several are in brackets.
     indices: str | None
-    cpu_seconds: float | None = None
-    peak_memory_bytes: int | None = None
     # Asks the server, and only if a column needs it.
     size: Callable[[], Size]
 
@@ -139,22 +137,3 @@ def parse_states(words: Iterable[str]) -> frozenset[State]:
 
 def bracketed(indices: Iterable[int], *, more: bool) -> str:
     return f"[{Indices.of(indices).describe(1000)}{',...' if more else ''}]"
-
-
-def as_one_task(job: JobStatus, now: float) -> TaskStatus:
-    """Stands for a job of several stages, which Slurm has no way to show."""
-    waiting = job.state is JobState.PENDING and TaskState.PENDING not in job.counts
-    return TaskStatus(
-        stage="",
-        index=0,
-        state=TaskState.BLOCKED if waiting else TaskState(job.state),
-        node=None,
-        attempts=0,
-        exit_code=None,
-        reason="exit_code" if job.state is JobState.FAILED else None,
-        detail=None,
-        started_at=job.started_at,
-        ended_at=job.ended_at,
-        run_seconds=(job.ended_at or now) - job.started_at if job.started_at else 0,
-        suspended_seconds=0,
-    )

@@ -64,7 +64,7 @@ def _memory(size: int | None, unit: str) -> str:
 
 
 def _peak(line: Line) -> str:
-    peak = line.record.peak_memory_bytes
+    peak = line.record.task.peak_memory_bytes
     return _memory(peak // 1024 * 1024, line.unit or "K") if line.step and peak else ""
 
 
@@ -77,7 +77,7 @@ def _tres(line: Line) -> str:
 
 
 def _total_cpu(line: Line) -> str:
-    seconds = line.record.cpu_seconds or 0
+    seconds = line.record.task.cpu_seconds or 0
     if 0 < seconds < 3600:
         return f"{format_elapsed(seconds)[3:]}.{int(seconds % 1 * 1000):03}"
     return format_elapsed(seconds)
@@ -174,7 +174,8 @@ def read_column(item: str) -> tuple[str, Field]:
 
 def _records(given: Given) -> Iterator[Record]:
     now = time.time()
-    ids = given.get("jobs", "")
+    # Asking for a step, such as 7.0, gets its job.
+    ids = re.sub(r"\.\w+", "", given.get("jobs", ""))
     since = parse_moment(given.get("starttime", "today"), now)
     if ids and "starttime" not in given:
         since = 0

@@ -11,7 +11,7 @@ from slacktide._slurm import launch
 from slacktide._slurm.options import Answer, Given, Options, warn
 from slacktide._slurm.request import HONOURED, NOT_LISTED, Request, interpret, merge
 from slacktide._slurm.script import Script, read_script, split_directive
-from slacktide.errors import InvalidInput
+from slacktide.errors import InvalidInput, Unreachable
 from slacktide.spec import JobState
 
 OPTIONS = Options(
@@ -52,7 +52,13 @@ def main(arguments: list[str]) -> int:
     if "test-only" in given:
         warn([*submission.warnings, "--test-only: the script is valid, and was not submitted"])
         return 0
-    job = send(connection, submission)
+    try:
+        job = send(connection, submission)
+    except Unreachable:
+        # The usual advice names a flag that sbatch lacks.
+        raise Unreachable(
+            "the server went away, and may have recorded the job: see squeue before you try again"
+        ) from None
     warn(job.warnings)
     if "parsable" in given or "quiet" not in given:
         print(job.id if "parsable" in given else f"Submitted batch job {job.id}", flush=True)

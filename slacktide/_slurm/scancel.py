@@ -25,12 +25,15 @@ _FILTERS = ("user", "name", "partition", "state")
 
 def main(arguments: list[str]) -> int:
     given, words = OPTIONS.parse(arguments, mixed=True)
-    given.setdefault("name", given.get("jobname", ""))
+    if "jobname" in given:
+        given["name"] = given["jobname"]
     if parse_signal(given.get("signal", "KILL")) not in (signal.SIGKILL, signal.SIGTERM):
         raise InvalidInput("a job cannot be sent that signal: leave out --signal to cancel it")
-    filtered = "me" in given or any(listed(given.get(name, "")) for name in _FILTERS)
+    filtered = given.keys() & {"me", *_FILTERS}
     selection = read_selection(given, ",".join(words), time.time())
-    # An id that an empty variable stood for must not turn into all of the user's jobs.
+    # An empty variable in a script must not come to mean all of the user's jobs.
+    if empty := [name for name in _FILTERS if name in given and not listed(given[name])]:
+        raise InvalidInput(f"--{empty[0]} is empty, so nothing was cancelled")
     if not selection.ids and (words or not filtered):
         raise InvalidInput("No job identification provided")
     if not selection.ids and not selection.users:

@@ -7,8 +7,7 @@ from slacktide._slurm.values import parse_job_id, split_list
 
 def read_selection(given: Given, ids: str, ended_after: float) -> cluster.Selection:
     return cluster.Selection(
-        # A script is its job's only step.
-        ids=[parse_job_id(text.removesuffix(".batch")) for text in split_list(ids)],
+        ids=[parse_job_id(text) for text in split_list(ids)],
         users=[cluster.login_name()] if "me" in given else listed(given.get("user", "")),
         names=listed(given.get("name", "")),
         partitions=listed(given.get("partition", "")),

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 
 from slacktide._client import connect
 from slacktide._slurm import CLUSTER_NAME, cluster, hostlist, layout
@@ -22,6 +23,12 @@ OPTIONS = Options(
 _DEFAULT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _LONG = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
 _START = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
+
+
+def _duration(
+    letter: str, name: str, title: str, seconds: Callable[[Record], float | None]
+) -> Field[Record]:
+    return Field(letter, name, title, lambda r: format_elapsed(seconds(r), short=True), whole=True)
 
 
 def _time_left(record: Record) -> float | None:
@@ -61,14 +68,9 @@ FIELDS: list[Field[Record]] = [
     Field("R", "reasonlist", "NODELIST(REASON)", _place),
     Field("N", "nodelist", "NODELIST", lambda r: r.node),
     Field("B", "batchhost", "EXEC_HOST", lambda r: r.node or "n/a"),
-    Field("M", "timeused", "TIME", lambda r: format_elapsed(r.run_seconds, short=True)),
-    Field(
-        "l",
-        "timelimit",
-        "TIME_LIMIT",
-        lambda r: format_elapsed(r.size().time_limit_seconds, short=True),
-    ),
-    Field("L", "timeleft", "TIME_LEFT", lambda r: format_elapsed(_time_left(r), short=True)),
+    _duration("M", "timeused", "TIME", lambda r: r.run_seconds),
+    _duration("l", "timelimit", "TIME_LIMIT", lambda r: r.size().time_limit_seconds),
+    _duration("L", "timeleft", "TIME_LEFT", _time_left),
     Field("V", "submittime", "SUBMIT_TIME", lambda r: format_moment(r.job.submitted_at, "")),
     Field("S", "starttime", "START_TIME", lambda r: format_moment(r.started_at, "N/A")),
     Field("e", "endtime", "END_TIME", _end),

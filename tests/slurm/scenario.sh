@@ -1,0 +1,96 @@
+#!/bin/bash
+# Runs the same on Slurm and on Slacktide, in an empty folder, with one node n1 of 8 cores and 4 GiB.
+exec 2>&1
+
+show() {
+    echo "\$ $*"
+    "$@"
+    echo "[exit $?]"
+}
+refused() { "$@" &>/dev/null && echo "accepted: $*" || echo "refused: $*"; }
+await() { until "$@"; do sleep 0.3; done; }
+running() { [ "$(squeue -h -j "$1" -o %t)" = R ] && [ -e started ]; }
+accounted() { [ "$(sacct -n -j "$2" -o state | grep -cE 'COMPLETED|FAILED|CANCELLED')" = "$1" ]; }
+
+show sinfo
+show sinfo -N
+show sinfo -s
+show sinfo -Nl
+show sinfo -R
+show sinfo -o '%P %R %a %l %D %t %T %N %n %c %C %m %G %f %F %A %E %z'
+show sinfo -O partition,nodelist:8,cpusstate,gres,memory,statecompact
+
+cat >first.sh <<'END'
+#!/bin/bash -e
+# A comment, and then a blank line.
+
+#SBATCH -J "long job # name" -c 2   # two options
+##SBATCH --nodes=4
+ #SBATCH --nodes=4
+#SBATCH --time 1:30 --mem=200
+#SBATCH --out=%x-%3j-%u-%N-%%.txt
+printf '<%s>' "$@" "${0##*/}" "$(umask)"; echo
+#SBATCH --nodes=4
+echo to stderr >&2
+env | grep -E '^(ENVIRONMENT|TMPDIR|SLURMD_NODENAME|SLURM_(CLUSTER_NAME|CPUS_.*|GTIDS|JOBID|JOB_(CPUS_PER_NODE|GID|ID|NAME|NODELIST|NUM_NODES|PARTITION|UID|USER)|LOCALID|MEM_PER_NODE|NNODES|NODEID|NODELIST|NPROCS|NTASKS|PROCID|TASKS_PER_NODE))=' | sort
+touch started
+exec sleep 100
+END
+umask 027
+show sbatch first.sh 'a b' '$HOME' -x
+show sbatch --parsable -d afterok:1 --mem 10 --wrap true
+show sbatch -H -a 1,3,5-7 --mem-per-cpu 1G -t 1-2 --wrap true
+show env SBATCH_JOB_NAME=variable SBATCH_TIMELIMIT=2-3:04 sbatch -H --mem 1500K first.sh
+show env SBATCH_JOB_NAME=variable sbatch -HJflag -t 1:00:01 --mem=2gb first.sh
+printf '#!/bin/sh\n#SBATCH --job=a\\#b#c -t 0\n#SBATCH --mem 1500 --hold\n' | show sbatch
+await running 1
+show cat long*
+show squeue -S i
+show squeue -l -S i
+show squeue -r -j 3
+show squeue -j 3_5,2 -S i -o '%5i%.3j x'
+show squeue -S i -o '%i|%A|%F|%K|%j|%u|%t|%T|limit %l|%D|%C|%m|%N|%R|%r|%P|%V|%S|%b|%B'
+show squeue -j 1 -O 'jobid,name:5,state:.12,username:|,numcpus,partition,nodelist'
+show squeue -h --me -t R -p main -o %i
+show squeue -h -n flag,variable -S -i -o %i
+show sinfo -h -o '%t %T %C %F'
+show scontrol show hostnames 'n[08-10],x'
+show scancel 3_3 99
+show squeue -h -j 3 -o %i
+show scancel --name flag
+show scancel -t PD -u root
+show squeue -h -o %i
+show scancel 1
+await accounted 2 1
+show squeue --noheader -o '%i %t' -t all -u root -j 1,2,4 -S i
+
+for options in '-t soon' '--mem 1.5G' '--mem 1G --mem-per-cpu 1G' '-a 5-1' --bogus; do
+    refused sbatch $options --wrap true
+done
+for script in '' 'true' '#!/bin/sh\r\ntrue\r\n' '#!/bin/sh\n#SBATCH -J a b' '#!/bin/sh\n#SBATCH -J "a'; do
+    printf "$script" | refused sbatch
+done
+refused squeue -j 99
+refused scancel
+
+# Slurm uses up ids for the tasks of arrays, and for some refusals. So from here on, ids are hidden.
+mkdir inner
+plain=$(A=a B=b sbatch --parsable -J plain -D inner -e errors --mem 100 -t 5 --export=A,C=c \
+    --wrap 'echo "${PWD##*/} $A-$B-$C"; echo bad >&2; exit 3')
+array=$(sbatch --parsable -J array -a 3-5:2%1 -n 2 --mem 100 -o 'task-%3a-%s.out' -d "afterany:$plain" \
+    --wrap 'env | grep -E "^SLURM_(ARRAY_TASK|NTASKS|NPROCS|CPUS_)" | sort; exit $((SLURM_ARRAY_TASK_ID - 3))')
+await accounted 6 "$plain,$array"
+tail "inner/slurm-$plain.out" inner/errors task-* | sed "s/-$plain/-ID/"
+{
+    sacct -j "$plain,$array" -o JobName,Partition,AllocCPUS,State,ExitCode,NodeList,User,Timelimit
+    sacct -P -j "$plain,$array" -o jobid,ncpus,nnodes,ntasks,reqmem,timelimitraw,alloctres,reqtres,cluster
+    sacct -pXb --name array
+    sacct -nX -j "$plain" -o partition%-8,jobname%3,state%20,start,end
+} | sed -E "s/^($plain|$array)/ID/"
+sacct -X -j 999
+sacct -n -j 1 -o jobid,jobname,exitcode
+
+show sbatch -Q --wait -o steps --wrap 'for n in 1 2; do srun printenv SLURM_STEP_ID SLURM_NTASKS; done; exit 4'
+show cat steps
+srun -Q -c 2 sh -c 'echo "$SLURM_JOB_NAME $SLURM_CPUS_PER_TASK $SLURM_NTASKS"; exit 3' 2>/dev/null
+echo "[exit $?]"

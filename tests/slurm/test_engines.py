@@ -1,0 +1,100 @@
+"""docs/engines.md, with the real Dask and Snakemake."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness import eventually
+from tests.slurm.shell import Shell, examples
+
+# Each piece holds its worker until the gate opens, so that the shrink hits work under way.
+THROUGH_A_SHRINK = """
+import os, pathlib, time
+
+def piece(n):
+    pathlib.Path("busy-" + os.environ["SLURMD_NODENAME"]).touch()
+    while not os.path.exists("gate"):
+        time.sleep(0.05)
+    return n
+
+client.wait_for_workers(2)
+print(client.submit(sum, client.map(piece, squares)).result())
+client.close()
+cluster.close()
+"""
+
+
+def test_a_dask_computation_scales_out_and_survives_a_shrink(cluster):
+    shell = Shell(cluster.start(n1=1, n2=1, n3=0), cluster.folder)
+    [example] = examples("engines.md", "Dask")
+    with subprocess.Popen(
+        [sys.executable, "-c", example + THROUGH_A_SHRINK],
+        env=shell.env,
+        cwd=shell.folder,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as program:
+
+        def busy(*nodes):
+            assert program.poll() is None
+            return all((shell.folder / f"busy-{node}").exists() for node in nodes)
+
+        try:
+            eventually(lambda: busy("n1", "n2"), timeout=120)
+            cluster.set_cores("n1", 0)
+            cluster.set_cores("n3", 1)
+            eventually(lambda: busy("n3"))
+            shell.write("gate", "")
+            output = program.communicate(timeout=120)[0]
+        finally:
+            program.kill()
+    assert (program.returncode, output.split()) == (0, ["328350", "328350"])
+    ended = [cluster.client.job(job.id).wait() for job in cluster.client.jobs()]
+    assert sorted(job.requeues for job in ended) == [0, 1]
+
+
+@pytest.mark.parametrize("executor", ["slurm", "cluster-generic"])
+def test_a_snakemake_workflow_runs_to_the_end(shared_cluster, tmp_path, executor):
+    shell = Shell(shared_cluster, tmp_path)
+    snakefile, with_plugin, status, generic = examples("engines.md", "Snakemake")
+    shell.write("Snakefile", snakefile)
+    shell.write("status.sh", status)
+    (tmp_path / "status.sh").chmod(0o755)
+    before = {job.id for job in shared_cluster.client.jobs()}
+    shell.run(with_plugin if executor == "slurm" else generic)
+    assert shell.read("total.txt") == "4\n9\n"
+    states = [job.state for job in shared_cluster.client.jobs() if job.id not in before]
+    assert states == ["succeeded"] * 2
+
+
+def test_nextflows_commands_follow_a_task_through_a_shrink(cluster):
+    shell = Shell(cluster.start('[scheduling]\non_shrink = "restart"', n1=0), cluster.folder)
+    header, commands = examples("engines.md", "Nextflow")
+    submit, poll, cancel = commands.splitlines()
+    shell.env["USER"] = shell.out("id -un").strip()
+    body = "echo started >&2; until [ -e gate ]; do sleep 0.05; done; echo done"
+    shell.write(".command.run", header.replace("/work", str(shell.folder)) + body)
+
+    def submitted():
+        reply = shell.out(f"{submit} 2>&1")
+        return cluster.client.job(int(re.search(r"Submitted batch job (\d+)", reply)[1]))
+
+    def polled_once(job, state):
+        eventually(lambda: state in job.status().counts)
+        return shell.out(f"{poll} 2>&1")
+
+    job = submitted()
+    assert polled_once(job, "pending") == "1 PD\n"
+    cluster.set_cores("n1", 2)
+    eventually(lambda: shell.read("34/850fe3/.command.log"))
+    assert polled_once(job, "running") == "1 R\n"
+    cluster.set_cores("n1", 0)
+    assert polled_once(job, "suspended") == "1 S\n"
+    other = submitted()
+    shell.run(cancel, ID=str(other.id))
+    shell.write("gate", "")
+    cluster.set_cores("n1", 2)
+    assert polled_once(job, "succeeded") == "2 CA\n1 CD\n"
+    assert shell.read("34/850fe3/.command.log") == "started\ndone\n"

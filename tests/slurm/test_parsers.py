@@ -1,0 +1,213 @@
+"""Slurm's spellings, with no cluster."""
+
+import contextlib
+import io
+import shlex
+import subprocess
+from datetime import datetime
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from slacktide._slurm import hostlist, layout, sacct, squeue, values
+from slacktide._slurm.environment import exported
+from slacktide._slurm.launch import _shell_word
+from slacktide._slurm.options import Answer, names
+from slacktide._slurm.request import HONOURED, NOT_LISTED, Dependencies
+from slacktide._slurm.sbatch import OPTIONS, read_request
+from slacktide._slurm.script import MAX_SCRIPT_BYTES, Script, read_script, split_directive
+from slacktide.errors import InvalidInput
+
+MIB, GIB = 2**20, 2**30
+LINE = st.text(st.characters(codec="utf-8", exclude_characters="\0\n"), max_size=20)
+# Close enough to real values to get past the first check.
+NEAR = st.lists(
+    st.sampled_from([*"0179-:,_[]%@.=? GBj\\²", "9" * 12, "gpu", "afterok", "USR1", "now"]),
+    max_size=8,
+).map("".join)
+
+
+def request(directives, flags="", **environ):
+    script = Script(f"#!/bin/sh\n#SBATCH {directives}\n")
+    return read_request(script, environ, OPTIONS.parse_all(shlex.split(flags)))
+
+
+@pytest.mark.parametrize(
+    ("directives", "field", "expected"),
+    [
+        ("-t 90", "time_limit_seconds", 5400),
+        ("-t90", "time_limit_seconds", 5400),
+        ("--time 10:00", "time_limit_seconds", 600),
+        ("--time=0:01 # rounded up", "time_limit_seconds", 60),
+        ("--time='48:00:00'", "time_limit_seconds", 172800),
+        ("--time=2-12", "time_limit_seconds", 216000),
+        ("--time=0-1:30", "time_limit_seconds", 5400),
+        ("--time=1-00:01:00", "time_limit_seconds", 86460),
+        ("-t 5 -t UNLIMITED", "time_limit_seconds", None),
+        ("--mem=4000", "memory_bytes", 4000 * MIB),
+        ("--mem=4g", "memory_bytes", 4 * GIB),
+        ('--mem "4GB"', "memory_bytes", 4 * GIB),
+        ("--mem=0", "memory_bytes", None),
+        ("-n 2 -c 3 --mem-per-cpu=1G", "memory_bytes", 6 * GIB),
+        ("-G 2 --mem-per-gpu=1G", "memory_bytes", 2 * GIB),
+        ("-N 1-4 --ntasks-per-node=8", "cores", 8),
+        ("--tasks-per-node 2 --cpus-per-t 2", "cores", 4),
+        ("--gpus=2 --cpus-per-gpu=3", "cores", 6),
+        ("--gres=gpu", "resources", {"gpu": 1}),
+        ("--gres=gpu:2,lscratch:10", "resources", {"gpu": 2, "lscratch": 10}),
+        ("--gres=gpu:1080ti:3", "resources", {"gpu": 3}),
+        ("--gres=gpu:v100", "resources", {"gpu": 1}),
+        ("--gres=gpu:0", "resources", {}),
+        ("-n 2 --gpus-per-task=a100:2", "resources", {"gpu": 4}),
+        ("--signal=SIGUSR1@90", "alarm", (10, 90, False)),
+        ("--signal B:12", "alarm", (12, 60, True)),
+        ("--nice", "priority", 2),
+        ("--nice=0", "priority", 3),
+        (
+            "-d afterok:1:2,afterany:3_*,4,singleton",
+            "dependencies",
+            Dependencies(after=[1, 2], after_any=[3, 4], singleton=True),
+        ),
+    ],
+)
+def test_a_directive_means_what_it_does_in_slurm(directives, field, expected):
+    assert getattr(request(directives), field) == expected
+
+
+@pytest.mark.parametrize(
+    ("directives", "cause"),
+    [
+        ("--nodes=2", "one node"),
+        ("-n 8 --ntasks-per-node 4", "several nodes"),
+        ("-w n7", "--nodelist is not supported"),
+        ("--begin=16:00", "--hold"),
+        ("-M other", "only cluster"),
+        ("-d afternotok:3", "'afternotok' is not supported"),
+        ("-d aftercorr:3", "'aftercorr' is not supported"),
+        ("-d afterok:3_1", "part of an array"),
+        ("-d afterok:3?afterok:4", "just one of several"),
+        ("-d afterok:", "Invalid job id"),
+        ("--gres=tmp:10G", "resource and a count"),
+        ("-c $CORES", "--cpus-per-task: '.CORES'"),
+        ("--tiem=5", "line 2 .* did you mean '--time'"),
+        ("--m 5", "spell it out"),
+        ("--time", "needs a value"),
+        ("hetjob", "'hetjob' is not an option"),
+    ],
+)
+def test_a_directive_that_cannot_be_honoured_is_refused(directives, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        request(directives)
+
+
+def test_flags_override_variables_which_override_the_script():
+    assert request("--mem 1", SBATCH_MEM_PER_CPU="2").memory_bytes == 2 * MIB
+    assert request("--mem 1", "--mem 3", SBATCH_MEM_PER_CPU="2").memory_bytes == 3 * MIB
+    assert "no-requeue" not in request("--no-requeue", "--requeue").given
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"\xef\xbb\xbf#!/bin/sh\n", "byte order mark"),
+        (b"#!/bin/sh\r\ntrue\r\n", "line breaks"),
+        ("#!/bin/sh\n".encode("utf-16"), "UTF-16"),
+        (b"\n#!/bin/sh\n", "first line"),
+        (b"#!\ntrue\n", "first line"),
+        pytest.param(b"#!/bin/sh\n" + b"#" * MAX_SCRIPT_BYTES, "limit", id="large"),
+    ],
+)
+def test_a_script_that_could_not_run_is_refused_with_the_cause(content, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        read_script(io.BytesIO(content))
+
+
+def test_export_passes_on_only_what_it_names():
+    environ = {"A": "a", "B": "b", "HOME": "/h", "PATH": "/p"}
+    assert exported("ALL,C='1,2'", environ, "/s") == {**environ, "C": "1,2"}
+    assert exported("A,PATH", environ, "/s") == {"A": "a", "HOME": "/h", "PATH": "/p"}
+
+
+@pytest.mark.parametrize(
+    ("text", "moment"),
+    [
+        ("2026-01-31T14:00", "2026-01-31 14:00"),
+        ("now-2hours", "2026-03-05 10:30"),
+        ("today", "2026-03-05"),
+        ("08:15", "2026-03-05 08:15"),
+        ("0131", "2026-01-31"),
+        ("01/31/25", "2025-01-31"),
+    ],
+)
+def test_moments_are_local_time(text, moment):
+    now = datetime(2026, 3, 5, 12, 30).timestamp()
+    assert values.parse_moment(text, now) == datetime.fromisoformat(moment).timestamp()
+
+
+@given(st.lists(LINE, max_size=5), LINE)
+def test_quoted_words_come_back_whole(words, comment):
+    assert split_directive(f" {shlex.join(words)} #{comment}") == words
+
+
+@given(st.integers(1, 10**7), st.booleans())
+def test_a_time_limit_reads_back_as_it_is_listed(minutes, short):
+    assert values.parse_time_limit(values.format_elapsed(minutes * 60, short=short)) == minutes * 60
+
+
+@given(st.integers(0, 2**20), st.integers(2, 4))
+def test_a_size_reads_back_as_it_is_listed(amount, power):
+    assert values.parse_memory(values.format_memory(amount * 1024**power)) == amount * 1024**power
+
+
+@given(st.integers(1, 10**9 - 1), st.integers(0, 2**31 - 1))
+def test_both_ids_of_a_task_name_it(job, task):
+    raw = str(job * values.TASK_ID_FACTOR + task)
+    assert values.parse_job_id(raw) == values.parse_job_id(f"{job}_{task}") == (job, str(task))
+
+
+@given(
+    st.lists(st.builds(str.__add__, st.sampled_from(["n", "a-1b"]), st.text("0189", max_size=3)))
+)
+def test_a_list_of_nodes_reads_back(hosts):
+    assert hostlist.expand(hostlist.compress(hosts)) == hosts
+
+
+@settings(max_examples=15)
+@given(st.lists(st.text("$`'\"(){}*;&~! \nab", min_size=1), min_size=1, max_size=8))
+def test_the_shell_expands_nothing_in_a_file_name(texts):
+    words = " ".join(_shell_word(f"{text}%x%3j", f"/{text}") for text in texts)
+    printed = subprocess.check_output(
+        ["/bin/bash", "-c", f"printf '%s\\0' {words}"],
+        env={"SLURM_JOB_NAME": "$a *", "SLURM_JOB_ID": "7"},
+        text=True,
+    )
+    assert printed.split("\0")[:-1] == [f"/{text}/{text}$a *007" for text in texts]
+
+
+@settings(max_examples=300)
+@given(st.dictionaries(st.sampled_from(names(HONOURED + NOT_LISTED)), NEAR, max_size=2))
+def test_any_value_of_an_option_is_read_or_refused(flags):
+    with contextlib.suppress(InvalidInput):
+        read = read_request(Script("#!/bin/sh"), {}, flags)
+        assert read.cores >= read.tasks >= 1
+
+
+@given(NEAR | LINE)
+def test_any_text_is_read_or_refused_in_one_line(text):
+    for parse in (
+        request,
+        values.parse_job_id,
+        hostlist.expand,
+        sacct.read_column,
+        lambda text: values.parse_moment(text, 1.8e9),
+        lambda text: layout.read_layout({"format": text}, "", squeue.FIELDS),
+        lambda text: layout.read_layout({"Format": text}, "", squeue.FIELDS),
+    ):
+        try:
+            parse(text)
+        except (InvalidInput, Answer) as error:
+            refusal = str(error)
+        else:
+            refusal = ""
+        assert "\n" not in refusal
