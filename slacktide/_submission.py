@@ -73,18 +73,22 @@ def _job_of_one_stage(arguments: object, settings: _options.Settings) -> JobSpec
 
 def _check_columns_used(stages: Sequence[StageSpec]) -> None:
     """The shell would put nothing in the place of a mistyped column, in every task."""
+    if not any(stage.each_row for stage in stages):
+        return
     columns: dict[str, Sequence[str]] = {}
     for stage in stages:
         inherited = next(filter(None, map(columns.get, stage.after_each)), ())
         known = columns[stage.name] = stage.each_row.columns if stage.each_row else inherited
-        for found in _COLUMN_USED.finditer("\n".join(stage.command)) if known else ():
-            if (name := found[1] or found[2]) not in known:
-                who = f"stage {stage.name}" if len(stages) > 1 else "the command"
-                raise InvalidInput(
-                    f"{who} uses $SLACKTIDE_ROW_{name[:100]}, but the sheet's columns are "
-                    f"{', '.join(known[:20])}{', ...' if len(known) > 20 else ''}: correct it, "
-                    f"or write ${{SLACKTIDE_ROW_{name[:100]}-}} if it may be absent"
-                )
+        used = (found[1] or found[2] for found in _COLUMN_USED.finditer("\n".join(stage.command)))
+        if name := next((name[:100] for name in used if name not in known), None):
+            who = f"stage {stage.name}" if len(stages) > 1 else "the command"
+            fault = (
+                f"the sheet's columns are {', '.join(known[:20])}{', ...' * (len(known) > 20)}: "
+                f"correct it, or write ${{SLACKTIDE_ROW_{name}-}} if it may be absent"
+                if known
+                else "it has no rows: give it each_row, or after_each with a stage that has"
+            )
+            raise InvalidInput(f"{who} uses $SLACKTIDE_ROW_{name}, but {fault}")
 
 
 def _unclaimed_results(spec: JobSpec) -> tuple[str, ...]:

@@ -215,3 +215,10 @@ def test_a_mistyped_column_is_refused_unless_the_command_allows_for_its_absence(
     with pytest.raises(InvalidInput, match=r"align uses \$SLACKTIDE_ROW_SAMPLE, but .* are NAME"):
         prepare(job, {})
     assert prepare(None, {"shell": "echo ${SLACKTIDE_ROW_X:-0}", "each_row": "sheet.csv"})
+
+
+def test_a_stage_that_uses_a_row_but_is_not_paired_is_refused():
+    saved(CLEAN)
+    text = PIPELINE.format(trim="each_row = 'sheet.csv'").replace('after_each = "trim"', "")
+    with pytest.raises(InvalidInput, match=r"stage align uses .*, but it has no rows"):
+        prepare(saved(text, "job.toml"), {})
