@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-SCHEDULERS = ("HyperQueue", "Ray", "Dask")
+SCHEDULERS = ("Ray", "HyperQueue", "Dask")
 BARE_LOOP = "bare"
 
 _ROOT = Path(__file__).parents[2]

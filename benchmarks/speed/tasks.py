@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from benchmarks.speed import peers
@@ -14,6 +15,7 @@ from benchmarks.speed.rig import TRUE, NoAgent, cpu_seconds, daemons, finish, on
 from benchmarks.speed.table import AtLeast, AtMost, Row, ratios
 
 _WARM_UP = 200
+_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Cost:
 class Round:
     array: Cost
     jobs: Cost
+    jobs_from_threads: Cost
     single_seconds: float
     array_with_cgroups: Cost | None
 
@@ -48,7 +51,7 @@ def rows(rounds: int, sizes: Sizes, *, with_peers: bool) -> Iterator[Row]:
     for _ in range(rounds):
         for place, name in enumerate(names):
             theirs[name].append(peers.measure(name, sizes.array, sizes.singles))
-            # Next to the two that it is judged against.
+            # Between the two that it is judged against.
             if place == 0:
                 ours.append(_round(sizes))
         if not names:
@@ -65,13 +68,16 @@ def _round(sizes: Sizes) -> Round:
         with _costed(cluster, sizes.jobs) as jobs:
             for job in [submit([TRUE]) for _ in range(sizes.jobs)]:
                 finish(job)
+        with _costed(cluster, sizes.jobs) as threaded, ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(finish, list(pool.map(submit, [[TRUE]] * sizes.jobs))))
         singles = []
         for _ in range(sizes.singles):
             time.sleep(PAUSE_SECONDS)
             began = time.perf_counter()
             finish(submit([TRUE]))
             singles.append(time.perf_counter() - began)
-    return Round(array, jobs, statistics.median(singles), _array_with_cgroups(sizes.array))
+    single = statistics.median(singles)
+    return Round(array, jobs, threaded, single, _array_with_cgroups(sizes.array))
 
 
 def _array_with_cgroups(tasks: int) -> Cost | None:
@@ -126,6 +132,9 @@ def _job_rows(sizes: Sizes, ours: list[Round]) -> Iterator[Row]:
     yield Row(f"**{sizes.jobs:,} one-task jobs from one client**", rate, "jobs/s")
     share = [each.array.wall / each.jobs.wall for each in ours]
     yield Row("over the array's rate", share, "times", AtLeast(0.5))
+    yield Row(
+        f"from {_THREADS} threads", [1 / each.jobs_from_threads.wall for each in ours], "jobs/s"
+    )
     yield from _cpu_rows([each.jobs for each in ours], "job", ("client", "RM", "agent", "keeper"))
 
 

@@ -1,10 +1,13 @@
 import json
+import math
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from slacktide import Client, JobState, TaskState
+from slacktide.api.v1.jobs_pb2 import GetJobRequest
+from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import AccessDenied, InvalidInput, NotFound, SlacktideError, Unreachable
 from tests.harness import eventually
 
@@ -126,3 +129,14 @@ def test_a_submit_that_is_sent_again_makes_one_job(cluster):
         patch.undo()
         cluster.server.send_signal(signal.SIGCONT)
         assert [status.id for status in [submitted.result(), *cluster.client.jobs()]] == [1, 1]
+
+
+def test_a_job_is_answered_for_when_it_ends_or_the_wait_is_up(shared_cluster):
+    job = shared_cluster.submit(["true"], require={"planet": "mars"})
+    with shared_cluster.channel() as channel:
+        get = JobsStub(channel).GetJob
+        patient = get.future(GetJobRequest(job=job.id, wait_seconds=math.inf))
+        for seconds in (0.01, -1, math.nan):
+            assert not get(GetJobRequest(job=job.id, wait_seconds=seconds)).HasField("ended_at")
+        job.cancel()
+        assert patient.result().HasField("ended_at")
