@@ -88,7 +88,7 @@ class TaskStatus:
     ended_at: float | None
     run_seconds: float
     suspended_seconds: float
-    # Of its latest attempt, once that has ended. None where its node could not measure it.
+    # Of its latest attempt, as last reported. None until its node has measured it.
     cpu_seconds: float | None
     peak_memory_bytes: int | None
 

@@ -15,7 +15,8 @@ from rm.config.yarn.properties import MAX_XML_BYTES
 from rm.core import members, quota, suspicion
 from rm.journal import files
 from rm.services import lookup, streams, submission
-from slacktide import _bundles, _indices, _tomlfile, _validation
+from slacktide import _bundles, _indices, _sheets, _tomlfile, _validation
+from slacktide._slurm.script import MAX_SCRIPT_BYTES
 from slacktide._units import counted
 from slacktide._units import format_size as size
 
@@ -38,6 +39,10 @@ FIGURES = [
     ("Ranges of `--task`", lookup._MAX_SEARCHES),
     ("Task index", _indices.MAX_INDEX),
     ("Matches of", _validation.MAX_EACH_INPUT),
+    ("A sheet", _validation.MAX_ROWS, _validation.MAX_COLUMNS, _validation.MAX_CELLS),
+    ("A sheet", size(_sheets.MAX_SHEET_BYTES), size(_validation.MAX_ROW_BYTES)),
+    ("Stages in `after_each`", _validation.MAX_PARTNERS),
+    ("A script", size(MAX_SCRIPT_BYTES)),
     ("Retries", _validation.MAX_RETRIES),
     ("`input` entries", _validation.MAX_LISTED),
     ("Tasks that have run", submission.MAX_RETRIED),

@@ -27,11 +27,13 @@ from nodeagent.eviction import clouds
 from nodeagent.inputs import sources
 from nodeagent.keeper import protocol
 from rm import config as server_config
+from rm.config.journal_url import parse_journal_url
 from rm.config.yarn import import_yarn
 from rm.services.lookup import page_numbers
 from simulator.readers.capacity import read_capacity
 from simulator.readers.workload import read_workload
 from slacktide import _bundles, _home, _indices, _invite, _sheets, _submission, _units
+from slacktide._slurm import hostlist
 from slacktide._slurm import request as slurm_request
 from slacktide._slurm import script as slurm_script
 from slacktide._slurm import values as slurm_values
@@ -227,6 +229,7 @@ PARSERS = {
         from_file(_sheets.read_sheet, "a.csv"), ['id,r1\na,"x,1"\nb,2\n', "id\tn\na\t1\nb\t2\n"]
     ),
     "server file": Parser(from_file(server_config.load), [SERVER]),
+    "journal URL": Parser(parse_journal_url, ["postgresql://u:p@a:5432,[::1]/db?sslmode=require"]),
     "agent file": Parser(from_file(agent_config.load), [AGENT]),
     "acquirer file": Parser(from_file(acquirer_config.load), [ACQUIRER]),
     "acquirer state": Parser(
@@ -259,6 +262,7 @@ PARSERS = {
         cloud("aws"), ['{"action": "stop", "time": "2020-05-01T12:02:00Z"}'], clouds.NoAnswer
     ),
     "Google notice": Parser(cloud("google"), ["TRUE"], clouds.NoAnswer),
+    "Slurm hosts": Parser(hostlist.expand, ["n[01-03,7],gpu1"]),
     "Slurm time": Parser(slurm_values.parse_time_limit, ["1-02:03:04", "90"]),
     "Slurm memory": Parser(slurm_values.parse_memory, ["4G", "100"]),
     "Slurm signal": Parser(slurm_values.parse_alarm, ["B:USR1@60", "10"]),

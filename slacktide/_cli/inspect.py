@@ -135,7 +135,7 @@ def status(
 ) -> None:
     """Show a job, its stages and its tasks.
 
-    CPU and MEMORY are the CPU time and peak memory of a task's latest attempt, once it has ended.
+    CPU and MEMORY are the CPU time and peak memory of a task's latest attempt, as last reported.
 
     \b
     Examples:

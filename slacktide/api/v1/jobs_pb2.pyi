@@ -346,7 +346,7 @@ class Task(_message.Message):
     log_bytes: _builtins.int
     """How much output its latest attempt left in the node's log. Known once the attempt has ended."""
     cpu_seconds: _builtins.float
-    """What its latest attempt used. Known once the attempt has ended, if its node could measure it."""
+    """What its latest attempt has used, as last reported. Unset until its node has measured it."""
     peak_memory_bytes: _builtins.int
     item: _builtins.str
     """The name of its row or input, once it has been placed. Only for the job's owner and admins."""

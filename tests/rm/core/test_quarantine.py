@@ -9,6 +9,8 @@ from rm.core import explain_node
 from rm.core.events import Ending, EndingKind
 from rm.core.quarantine import FIRST_TERM_SECONDS, MEMORY_SECONDS
 from rm.journal import Journal
+from slacktide.errors import Refused
+from tests.strategies import examples
 from tests.virtual import VirtualCluster, stage
 
 
@@ -193,3 +195,42 @@ def test_old_failures_are_forgotten_and_leave_the_server_at_rest(cluster):
     cluster.finish(cluster.submit(), exit_code=1)
     cluster.advance(MEMORY_SECONDS + 10)
     assert cluster.core.members.quarantines.wake_at == float("inf")
+
+
+@pytest.mark.parametrize("seed", range(examples(8)))
+def test_whatever_else_happens_every_job_ends_and_no_sound_node_is_blamed(cluster, seed):
+    chance, jobs = random.Random(seed), []
+    cluster.add_node(chance.choice(["bad2", "good2"]), 2)
+
+    def fails(node, launch):
+        has_bad_data = launch.job % 3 == 0 and launch.index % 4 != 0
+        return on_bad(node, launch) or has_bad_data or launch.job % 5 == 0
+
+    for _ in range(60):
+        name, live = chance.choice(list(cluster.agents)), list(cluster.core.jobs.managers)
+        match chance.randrange(14):
+            case 0 | 1:
+                once = chance.random() < 0.2
+                fields = {"at_most_once": once, "retries": 0 if once else chance.randrange(3)}
+                first = stage("a", tasks=chance.choice([1, 3, 12]), **fields)
+                user = chance.choice(["ann", "ann", "bob"])
+                jobs.append(cluster.submit(first, stage("b", after=("a",)), user=user, takes=5))
+            case 2 if live:
+                cluster.cancel(chance.choice(live), tasks=chance.choice(["", "2-4"]))
+            case 3 if jobs:
+                with contextlib.suppress(Refused):
+                    cluster.retry(chance.choice(jobs))
+            case 4:
+                chance.choice([cluster.reboot, cluster.undrain])(name)
+            case 5 if chance.random() < 0.3:
+                cluster.restart()
+                for each in cluster.agents:
+                    cluster.connect(each)
+        for _ in range(chance.randrange(12)):
+            if doomed := [p.launch for n, p in cluster.processes() if fails(n, p.launch)]:
+                cluster.finish(doomed[0].job, doomed[0].index, 1, stage=doomed[0].stage.name)
+        cluster.advance(chance.choice([0.5, 2]))
+        assert cluster.node_state("good") == "ready"
+    run(cluster, fails, takes=5)
+    assert not cluster.core.jobs.managers
+    assert cluster.node_state("good") == "ready"
