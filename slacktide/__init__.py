@@ -7,15 +7,18 @@ from slacktide._version import __version__
 
 if TYPE_CHECKING:
     from slacktide._client import Client
+    from slacktide._executor.executor import Executor
     from slacktide._job import Job
     from slacktide.errors import SlacktideError
-    from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
+    from slacktide.spec import JobSpec, JobState, Sheet, StageSpec, TaskState
 
 __all__ = [
     "Client",
+    "Executor",
     "Job",
     "JobSpec",
     "JobState",
+    "Sheet",
     "SlacktideError",
     "StageSpec",
     "TaskState",
@@ -25,9 +28,11 @@ __all__ = [
 # Loaded on first use, so that `slacktide --help` does not pay for gRPC.
 _MODULES = {
     "Client": "_client",
+    "Executor": "_executor.executor",
     "Job": "_job",
     "JobSpec": "spec",
     "JobState": "spec",
+    "Sheet": "spec",
     "SlacktideError": "errors",
     "StageSpec": "spec",
     "TaskState": "spec",

@@ -8,8 +8,10 @@ from typing import Any
 import grpc
 import structlog
 
+from rm.access import job_tokens
 from rm.access.tokens import Identity, Revoked, Role, Tokens
-from rm.journal import JournalError
+from rm.journal import JournalAway, JournalError
+from rm.runtime import Runtime
 from slacktide.errors import (
     AccessDenied,
     InvalidInput,
@@ -27,6 +29,8 @@ _SUBMITTERS = _ADMINS | {Role.USER}
 _PEOPLE = _SUBMITTERS | {Role.VIEWER}
 _ALL = frozenset(Role)
 LOGIN = "/slacktide.api.v1.Access/Login"
+# The one call that takes a job's token, and no other kind.
+DIAL = "/slacktide.api.v1.Managers/Dial"
 
 # An RPC with no row here is refused to everyone. Whose job it is, the service checks itself.
 ROLES: dict[str, frozenset[Role]] = {
@@ -58,6 +62,8 @@ ROLES: dict[str, frozenset[Role]] = {
     "/slacktide.api.v1.Jobs/SetPriority": _SUBMITTERS,
     "/slacktide.api.v1.Jobs/Submit": _SUBMITTERS,
     "/slacktide.api.v1.Jobs/WatchJob": _PEOPLE,
+    "/slacktide.api.v1.Managers/Answer": _SUBMITTERS,
+    DIAL: frozenset(),
     "/slacktide.api.v1.Managers/Manage": _SUBMITTERS,
     "/grpc.health.v1.Health/Check": _ALL,
     "/grpc.health.v1.Health/Watch": _ALL,
@@ -71,6 +77,7 @@ _CODES = {
     AccessDenied: grpc.StatusCode.PERMISSION_DENIED,
     Revoked: grpc.StatusCode.UNAUTHENTICATED,
     Unreachable: grpc.StatusCode.UNAVAILABLE,
+    JournalAway: grpc.StatusCode.UNAVAILABLE,
     JournalError: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 # Details travel percent-encoded in a trailer, and clients drop trailers above 8 KiB.
@@ -87,8 +94,9 @@ def secret_of(metadata: Iterable[tuple[str, str | bytes]] | None) -> str:
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: Tokens, runtime: Runtime) -> None:
         self._tokens = tokens
+        self._runtime = runtime
         self._guarded: dict[str, Handler[Any, Any]] = {}
 
     def caller(self, context: Context) -> Identity:
@@ -97,13 +105,20 @@ class Guard(grpc.aio.ServerInterceptor):
             raise Revoked
         return identity
 
+    def job_of(self, context: Context) -> int | None:
+        return job_tokens.job_of(self._runtime.cluster, secret_of(context.invocation_metadata()))
+
     async def intercept_service(
         self,
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
         method = handler_call_details.method
-        identity = self._tokens.identify(secret_of(handler_call_details.invocation_metadata))
+        secret = secret_of(handler_call_details.invocation_metadata)
+        if method == DIAL and job_tokens.job_of(self._runtime.cluster, secret):
+            # Its line is closed when the job ends.
+            return _watched(await continuation(handler_call_details), contextlib.nullcontext)
+        identity = self._tokens.identify(secret)
         if identity is None or identity.is_invite != (method == LOGIN):
             return _refusal(grpc.StatusCode.UNAUTHENTICATED, _unauthenticated(method))
         handler = self._guarded.get(method) or await continuation(handler_call_details)
@@ -114,7 +129,7 @@ class Guard(grpc.aio.ServerInterceptor):
             message = f"a token with the role {identity.role} may not call {action}"
             return _refusal(grpc.StatusCode.PERMISSION_DENIED, message)
         if method not in self._guarded:
-            handler = self._guarded[method] = _watched(handler, self._tokens)
+            handler = self._guarded[method] = _watched(handler, self._tokens.while_valid)
         return handler
 
 
@@ -133,13 +148,15 @@ def _refusal(code: grpc.StatusCode, message: str) -> "Handler[Any, Any]":
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def _watched(handler: Any, tokens: Tokens) -> "Handler[Any, Any]":
+def _watched(
+    handler: Any, while_valid: Callable[[str], contextlib.AbstractAsyncContextManager[object]]
+) -> "Handler[Any, Any]":
     async def reply(request: object, context: Context) -> object:
-        async with _statuses(context), tokens.while_valid(secret_of(context.invocation_metadata())):
+        async with _statuses(context), while_valid(secret_of(context.invocation_metadata())):
             return await handler.unary_unary(request, context)
 
     async def stream(request: object, context: Context) -> None:
-        async with _statuses(context), tokens.while_valid(secret_of(context.invocation_metadata())):
+        async with _statuses(context), while_valid(secret_of(context.invocation_metadata())):
             replies = (handler.unary_stream or handler.stream_stream)(request, context)
             # A handler either yields its replies or writes them itself.
             if inspect.isawaitable(replies):

@@ -3,26 +3,30 @@
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-from jobmanager.records import Task
-from rm.access import callers
+from jobmanager.records import JobChanges, Task
+from rm.access import callers, job_tokens
 from rm.access.guard import Context, Guard
 from rm.core.instructions import Instructions
 from rm.runtime import Runtime
 from rm.services import lookup, replies, submission
+from rm.services.relay import Switchboard
 from rm.services.streams import Outbox
+from slacktide._relay import SERVER_VARIABLE, TOKEN_VARIABLE
 from slacktide._wire import stage_from_wire
 from slacktide.api.v1 import managers_pb2 as pb
 from slacktide.api.v1 import managers_pb2_grpc
-from slacktide.errors import InvalidInput, Refused, Unreachable
+from slacktide.errors import AccessDenied, InvalidInput, Refused, Unreachable
 
 _Outbox = Outbox[pb.ManagerEvent]
 
 
 class ManagersService(managers_pb2_grpc.ManagersServicer):
-    def __init__(self, runtime: Runtime, guard: Guard) -> None:
+    def __init__(self, runtime: Runtime, guard: Guard, address: Callable[[], str]) -> None:
         self._runtime = runtime
         self._guard = guard
+        self._address = address
         self._outboxes: dict[int, _Outbox] = {}
+        self._switchboard = Switchboard()
 
     async def Manage(
         self, request_iterator: AsyncIterator[pb.ManagerMessage], context: Context
@@ -34,6 +38,7 @@ class ManagersService(managers_pb2_grpc.ManagersServicer):
         greeting = [pb.ManagerEvent(opened=job), *map(self._grant, unused)]
         if earlier := self._outboxes.get(job):
             earlier.close(Refused(f"another program has attached to job {job}"))
+            self._switchboard.hang_up(job)
         outbox = self._outboxes[job] = _Outbox()
         try:
             await runtime.durable()
@@ -46,8 +51,40 @@ class ManagersService(managers_pb2_grpc.ManagersServicer):
         finally:
             if self._outboxes.get(job) is outbox:
                 del self._outboxes[job]
+                self._switchboard.hang_up(job)
                 with runtime.event() as cluster:
                     cluster.managed.detach(job, runtime.now() + runtime.config.node_lease_seconds)
+
+    async def Dial(
+        self, request_iterator: AsyncIterator[pb.Piece], context: Context
+    ) -> AsyncIterator[pb.Piece]:
+        pieces = aiter(request_iterator)
+        caller = await _caller(pieces)
+        if caller.job != self._guard.job_of(context):
+            raise AccessDenied(f"this token is not that of job {caller.job}")
+        stage = self._runtime.cluster.jobs.managers[caller.job].stages_by_name.get(caller.stage)
+        task = stage.placed.get(caller.index) if stage else None
+        if task is None or task.attempts != caller.attempt:
+            raise InvalidInput(f"job {caller.job} has no such attempt under way")
+        if caller.job not in self._outboxes:
+            raise Refused(f"no program is attached to job {caller.job}")
+        with self._switchboard.dialled(caller) as line:
+            self._outboxes[caller.job].send(pb.ManagerEvent(calling=caller))
+            async with contextlib.aclosing(line.task.serve(pieces, line.program)) as incoming:
+                async for piece in incoming:
+                    yield piece
+
+    async def Answer(
+        self, request_iterator: AsyncIterator[pb.Piece], context: Context
+    ) -> AsyncIterator[pb.Piece]:
+        pieces = aiter(request_iterator)
+        caller = await _caller(pieces)
+        record = lookup.current_record(self._runtime, caller.job)
+        callers.check_owns(self._guard.caller(context), record, "answer")
+        line = self._switchboard.answer(caller)
+        async with contextlib.aclosing(line.program.serve(pieces, line.task)) as incoming:
+            async for piece in incoming:
+                yield piece
 
     def prepare(self, instructions: Instructions) -> Callable[[], None]:
         outboxes, changes, now = self._outboxes, instructions.changes.jobs, self._runtime.now()
@@ -55,10 +92,8 @@ class ManagersService(managers_pb2_grpc.ManagersServicer):
             (outboxes[t.job], self._grant(t)) for t in instructions.grants if t.job in outboxes
         ]
         for task in changes.tasks.values() if outboxes else ():
-            if task.job in outboxes and task.state.ended:
-                stage = changes.stages[task.job, task.stage].name
-                ended = replies.task_to(task, stage, now, private=True)
-                events.append((outboxes[task.job], pb.ManagerEvent(ended=ended)))
+            if task.job in outboxes and (task.state.ended or task.command):
+                events.append((outboxes[task.job], self._news(task, changes, now)))
         over = [outboxes[j.id] for j in changes.jobs.values() if j.id in outboxes and j.state.ended]
 
         def deliver() -> None:
@@ -77,6 +112,8 @@ class ManagersService(managers_pb2_grpc.ManagersServicer):
         caller = self._guard.caller(context)
         if first.HasField("open"):
             submitter = await callers.as_submitter(caller)
+            first.open.spec.env[TOKEN_VARIABLE] = job_tokens.new_secret()
+            first.open.spec.env[SERVER_VARIABLE] = self._address()
             return (await submission.submit(self._runtime, first.open, submitter, managed=True)).job
         if not first.HasField("attach"):
             raise InvalidInput("a manager's stream must begin with `open` or `attach`")
@@ -110,8 +147,22 @@ class ManagersService(managers_pb2_grpc.ManagersServicer):
                 case _:
                     raise InvalidInput("an open job takes `ask`, `launch`, `release` or `finish`")
 
+    def _news(self, task: Task, changes: JobChanges, now: float) -> pb.ManagerEvent:
+        stage = changes.stages.get((task.job, task.stage))
+        stage = stage or self._runtime.cluster.jobs.managers[task.job].stages[task.stage].record
+        told = replies.task_to(task, stage.name, now, private=True)
+        return pb.ManagerEvent(ended=told) if task.state.ended else pb.ManagerEvent(changed=told)
+
     def _grant(self, task: Task) -> pb.ManagerEvent:
         assert task.attempt
         stage = self._runtime.cluster.attempts.by_id[task.attempt.id].stage.spec.name
         grant = pb.Grant(id=task.attempt.id, stage=stage, index=task.index, node=task.attempt.node)
         return pb.ManagerEvent(grant=grant)
+
+
+async def _caller(pieces: AsyncIterator[pb.Piece]) -> pb.Caller:
+    first = await anext(pieces, pb.Piece())
+    if not first.HasField("caller"):
+        raise InvalidInput("a line's first piece must name its caller")
+    first.caller.DiscardUnknownFields()
+    return first.caller

@@ -24,6 +24,8 @@ PEOPLE = {*SUBMITTERS, "viewer"}
 ALL = {*PEOPLE, "node"}
 # Stands for the id of a job of the user called owner.
 JOB = object()
+# Stands for a task of that job.
+CALLER = object()
 HELLO = agents_pb2.Hello(name="guest")
 SPEC = spec_pb2.JobSpec(stages=[spec_pb2.StageSpec(command=["true"], millicores=999_000)])
 
@@ -58,6 +60,9 @@ TABLE = {
     "Jobs.SetPriority": (OWNERS, {"job": JOB, "priority": 3}),
     "Jobs.Submit": (SUBMITTERS, {"spec": SPEC}),
     "Jobs.WatchJob": (PEOPLE, {"job": JOB}),
+    "Managers.Answer": (OWNERS, {"caller": CALLER}),
+    # It takes only the token of a job's tasks: see test_managers.py.
+    "Managers.Dial": (set(), {}),
     "Managers.Manage": (OWNERS, {"attach": JOB}),
     "Health.Check": (ALL, {}),
     # In the standard's schema, but grpcio does not serve it.
@@ -128,8 +133,9 @@ def test_every_rpc_has_a_row(methods):
 @pytest.mark.parametrize("name", TABLE)
 def test_each_role_may_call_what_the_table_says(shared_cluster, methods, tokens, owners_job, name):
     allowed, fields = TABLE[name]
+    stand_ins = {id(JOB): owners_job, id(CALLER): {"job": owners_job}}
     request = message_factory.GetMessageClass(methods[name].input_type)(
-        **{field: owners_job if value is JOB else value for field, value in fields.items()}
+        **{field: stand_ins.get(id(value), value) for field, value in fields.items()}
     )
     codes = {}
     for role, token in tokens.items():

@@ -129,6 +129,8 @@ class ManagerEvent(_message.Message):
     OPENED_FIELD_NUMBER: _builtins.int
     GRANT_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    CALLING_FIELD_NUMBER: _builtins.int
     opened: _builtins.int
     """The job's id, in answer to `open` or `attach`."""
     @_builtins.property
@@ -137,22 +139,91 @@ class ManagerEvent(_message.Message):
     def ended(self) -> _jobs_pb2.Task:
         """A task reached a final state."""
 
+    @_builtins.property
+    def changed(self) -> _jobs_pb2.Task:
+        """A launched task changed without ending, as when it starts or is suspended or requeued."""
+
+    @_builtins.property
+    def calling(self) -> Global___Caller:
+        """A task has dialled, and waits for Answer."""
+
     def __init__(
         self,
         *,
         opened: _builtins.int = ...,
         grant: Global___Grant | None = ...,
         ended: _jobs_pb2.Task | None = ...,
+        changed: _jobs_pb2.Task | None = ...,
+        calling: Global___Caller | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "ended", b"ended", "grant", b"grant", "opened", b"opened"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "calling", b"calling", "changed", b"changed", "ended", b"ended", "grant", b"grant", "opened", b"opened"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "ended", b"ended", "grant", b"grant", "opened", b"opened"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "calling", b"calling", "changed", b"changed", "ended", b"ended", "grant", b"grant", "opened", b"opened"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["opened", "grant", "ended"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["opened", "grant", "ended", "changed", "calling"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
 Global___ManagerEvent: _TypeAlias = ManagerEvent  # noqa: Y015
+
+@_typing.final
+class Caller(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    job: _builtins.int
+    stage: _builtins.str
+    index: _builtins.int
+    attempt: _builtins.int
+    """As in $SLACKTIDE_ATTEMPT."""
+    def __init__(
+        self,
+        *,
+        job: _builtins.int = ...,
+        stage: _builtins.str = ...,
+        index: _builtins.int = ...,
+        attempt: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "index", b"index", "job", b"job", "stage", b"stage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Caller: _TypeAlias = Caller  # noqa: Y015
+
+@_typing.final
+class Piece(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALLER_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """At most 256 KiB."""
+    more: _builtins.bool
+    """The next piece continues the same message."""
+    @_builtins.property
+    def caller(self) -> Global___Caller:
+        """Whose line it is. The first piece that each end sends has this, and is not passed on."""
+
+    def __init__(
+        self,
+        *,
+        caller: Global___Caller | None = ...,
+        data: _builtins.bytes = ...,
+        more: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "data", b"data", "more", b"more"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Piece: _TypeAlias = Piece  # noqa: Y015
 
 @_typing.final
 class Grant(_message.Message):

@@ -39,6 +39,16 @@ class ManagersStub:
                 request_serializer=slacktide_dot_api_dot_v1_dot_managers__pb2.ManagerMessage.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_managers__pb2.ManagerEvent.FromString,
                 _registered_method=True)
+        self.Dial = channel.stream_stream(
+                '/slacktide.api.v1.Managers/Dial',
+                request_serializer=slacktide_dot_api_dot_v1_dot_managers__pb2.Piece.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_managers__pb2.Piece.FromString,
+                _registered_method=True)
+        self.Answer = channel.stream_stream(
+                '/slacktide.api.v1.Managers/Answer',
+                request_serializer=slacktide_dot_api_dot_v1_dot_managers__pb2.Piece.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_managers__pb2.Piece.FromString,
+                _registered_method=True)
 
 
 class ManagersServicer:
@@ -52,6 +62,25 @@ class ManagersServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Dial(self, request_iterator, context):
+        """A running task opens a line to its program, which hears of it on its Manage stream. The task
+        finds the server in $SLACKTIDE_JOB_SERVER. Its token, good for this call alone and only while
+        the job lasts, is "$SLACKTIDE_JOB.$SLACKTIDE_JOB_TOKEN". The call is refused while no program
+        is attached. A task has one line, so a new one closes the last.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Answer(self, request_iterator, context):
+        """The program takes up a line. From then on the server passes each end's pieces to the other, in
+        order, and holds back a sender whose reader is slow. Nothing is stored: when either stream
+        ends the other does, and what was under way may be lost.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ManagersServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -59,6 +88,16 @@ def add_ManagersServicer_to_server(servicer, server):
                     servicer.Manage,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_managers__pb2.ManagerMessage.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_managers__pb2.ManagerEvent.SerializeToString,
+            ),
+            'Dial': grpc.stream_stream_rpc_method_handler(
+                    servicer.Dial,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_managers__pb2.Piece.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_managers__pb2.Piece.SerializeToString,
+            ),
+            'Answer': grpc.stream_stream_rpc_method_handler(
+                    servicer.Answer,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_managers__pb2.Piece.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_managers__pb2.Piece.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -88,6 +127,60 @@ class Managers:
             '/slacktide.api.v1.Managers/Manage',
             slacktide_dot_api_dot_v1_dot_managers__pb2.ManagerMessage.SerializeToString,
             slacktide_dot_api_dot_v1_dot_managers__pb2.ManagerEvent.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Dial(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/slacktide.api.v1.Managers/Dial',
+            slacktide_dot_api_dot_v1_dot_managers__pb2.Piece.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_managers__pb2.Piece.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Answer(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/slacktide.api.v1.Managers/Answer',
+            slacktide_dot_api_dot_v1_dot_managers__pb2.Piece.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_managers__pb2.Piece.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,17 @@ class ManagersStub:
     """The first message is `open` or `attach`. A job whose program stays away for longer than the
     node lease is cancelled. The server ends the stream when the job has ended.
     """
+    Dial: _grpc.StreamStreamMultiCallable[_managers_pb2.Piece, _managers_pb2.Piece]
+    """A running task opens a line to its program, which hears of it on its Manage stream. The task
+    finds the server in $SLACKTIDE_JOB_SERVER. Its token, good for this call alone and only while
+    the job lasts, is "$SLACKTIDE_JOB.$SLACKTIDE_JOB_TOKEN". The call is refused while no program
+    is attached. A task has one line, so a new one closes the last.
+    """
+    Answer: _grpc.StreamStreamMultiCallable[_managers_pb2.Piece, _managers_pb2.Piece]
+    """The program takes up a line. From then on the server passes each end's pieces to the other, in
+    order, and holds back a sender whose reader is slow. Nothing is stored: when either stream
+    ends the other does, and what was under way may be lost.
+    """
 
 @_typing.type_check_only
 class ManagersAsyncStub(ManagersStub):
@@ -49,6 +60,17 @@ class ManagersAsyncStub(ManagersStub):
     Manage: _aio.StreamStreamMultiCallable[_managers_pb2.ManagerMessage, _managers_pb2.ManagerEvent]  # type: ignore[assignment]
     """The first message is `open` or `attach`. A job whose program stays away for longer than the
     node lease is cancelled. The server ends the stream when the job has ended.
+    """
+    Dial: _aio.StreamStreamMultiCallable[_managers_pb2.Piece, _managers_pb2.Piece]  # type: ignore[assignment]
+    """A running task opens a line to its program, which hears of it on its Manage stream. The task
+    finds the server in $SLACKTIDE_JOB_SERVER. Its token, good for this call alone and only while
+    the job lasts, is "$SLACKTIDE_JOB.$SLACKTIDE_JOB_TOKEN". The call is refused while no program
+    is attached. A task has one line, so a new one closes the last.
+    """
+    Answer: _aio.StreamStreamMultiCallable[_managers_pb2.Piece, _managers_pb2.Piece]  # type: ignore[assignment]
+    """The program takes up a line. From then on the server passes each end's pieces to the other, in
+    order, and holds back a sender whose reader is slow. Nothing is stored: when either stream
+    ends the other does, and what was under way may be lost.
     """
 
 class ManagersServicer(metaclass=_abc_1.ABCMeta):
@@ -60,6 +82,29 @@ class ManagersServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_managers_pb2.ManagerEvent], _abc.AsyncIterator[_managers_pb2.ManagerEvent]]:
         """The first message is `open` or `attach`. A job whose program stays away for longer than the
         node lease is cancelled. The server ends the stream when the job has ended.
+        """
+
+    @_abc_1.abstractmethod
+    def Dial(
+        self,
+        request_iterator: _MaybeAsyncIterator[_managers_pb2.Piece],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_managers_pb2.Piece], _abc.AsyncIterator[_managers_pb2.Piece]]:
+        """A running task opens a line to its program, which hears of it on its Manage stream. The task
+        finds the server in $SLACKTIDE_JOB_SERVER. Its token, good for this call alone and only while
+        the job lasts, is "$SLACKTIDE_JOB.$SLACKTIDE_JOB_TOKEN". The call is refused while no program
+        is attached. A task has one line, so a new one closes the last.
+        """
+
+    @_abc_1.abstractmethod
+    def Answer(
+        self,
+        request_iterator: _MaybeAsyncIterator[_managers_pb2.Piece],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_managers_pb2.Piece], _abc.AsyncIterator[_managers_pb2.Piece]]:
+        """The program takes up a line. From then on the server passes each end's pieces to the other, in
+        order, and holds back a sender whose reader is slow. Nothing is stored: when either stream
+        ends the other does, and what was under way may be lost.
         """
 
 def add_ManagersServicer_to_server(servicer: ManagersServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,1 @@
+"""`slacktide.Executor`: a job manager whose tasks are warm Python workers."""

@@ -1,0 +1,154 @@
+"""The public face of a pool of workers."""
+
+import concurrent.futures
+import functools
+import itertools
+import json
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import asdict, replace
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
+
+import cloudpickle
+
+from slacktide._client import connect
+from slacktide._executor import messages
+from slacktide._executor.driver import Driver
+from slacktide._executor.messages import Kind
+from slacktide._executor.pool import Call
+from slacktide._executor.stream import ManagerStream
+from slacktide._options import Duration, PathLike
+from slacktide._submission import prepare
+from slacktide._validation import suggestion
+from slacktide._wire import job_to_wire
+from slacktide.api.v1.jobs_pb2 import SubmitRequest
+from slacktide.errors import InvalidInput
+
+_DEFAULT_WORKERS = 64
+# Each costs the program two threads.
+_MAX_WORKERS = 2_000
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class WorkerOptions(TypedDict, total=False):
+    """Those options of `Client.submit` that make sense for a worker."""
+
+    name: str | None
+    queue: str | None
+    priority: int | None
+    no_env: bool | None
+    cores: float | str | None
+    memory: int | str | None
+    resource: Mapping[str, int] | None
+    require: Mapping[str, str] | None
+    estimate: Duration | None
+    on_shrink: str | None
+    at_most_once: bool | None
+    cwd: PathLike | None
+    scratch: bool | None
+    env: Mapping[str, str] | None
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs functions on the cluster, as `ProcessPoolExecutor` does on one machine.
+
+    Each worker is a task of one job, with the size that the options give. `python` is the
+    interpreter on the nodes, by default the path of this one.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        *,
+        initializer: Callable[..., object] | None = None,
+        initargs: Sequence[object] = (),
+        python: PathLike | None = None,
+        home: PathLike | None = None,
+        **options: Unpack[WorkerOptions],
+    ) -> None:
+        max_workers = _DEFAULT_WORKERS if max_workers is None else max_workers
+        if not 1 <= max_workers <= _MAX_WORKERS:
+            raise InvalidInput(f"max_workers must be from 1 to {_MAX_WORKERS:,}")
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        known = WorkerOptions.__annotations__
+        for name in options.keys() - known:
+            raise InvalidInput(f"an Executor has no option {name!r}{suggestion(name, known)}")
+        command = [python or sys.executable, "-P", "-m", "slacktide._executor.worker"]
+        submission = prepare([*command, messages.DIALECT], {"name": "executor", **options})
+        path = [os.path.abspath(folder) for folder in sys.path]
+        set_up = messages.pack(Kind.SET_UP, 0, (path, cloudpickle.dumps((initializer, initargs))))
+
+        connection = connect(home)
+        cluster = asdict(connection.credentials)
+        del cluster["token"]
+        env = {**submission.spec.env, messages.CLUSTER_VARIABLE: json.dumps(cluster)}
+        spec = job_to_wire(replace(submission.spec, stages=(), env=env))
+        try:
+            request = SubmitRequest(spec=spec, request_id=submission.request_id)
+            stream = ManagerStream(connection, request)
+        except BaseException:
+            connection.close()
+            raise
+        self._driver = Driver(connection, stream, submission.spec.stages[0], set_up, max_workers)
+        weakref.finalize(self, self._driver.close)
+        self._numbers = itertools.count(1)
+
+    @property
+    def job_id(self) -> int:
+        """For `slacktide status`, `why` and `logs`."""
+        return self._driver.job.id
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future = Future[T]()
+        self._driver.accept(Call(next(self._numbers), future, (fn, args, kwargs)))
+        return future
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        **later: Any,
+    ) -> Iterator[T]:
+        """A larger `chunksize` sends so many calls to a worker at once."""
+        if chunksize < 1:
+            raise InvalidInput("chunksize must be at least 1")
+        rows = zip(*iterables, strict=False)
+        chunks = iter(lambda: list(itertools.islice(rows, chunksize)), [])
+        results = super().map(functools.partial(_each, fn), chunks, timeout=timeout, **later)
+        return (result for chunk in results for result in chunk)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        driver = self._driver
+        driver.close()
+        if cancel_futures:
+            driver.post(driver.pool.cancel_waiting)
+        if wait and threading.current_thread() is not driver.thread:
+            try:
+                driver.done.wait()
+            except KeyboardInterrupt:
+                self._abort()
+                raise
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        # Ctrl-C reaches the workers of a local pool too.
+        if kind is not None and issubclass(kind, KeyboardInterrupt):
+            self._abort()
+        self.shutdown()
+
+    def _abort(self) -> None:
+        self._driver.post(self._driver.pool.fail, BrokenProcessPool("it was interrupted"))
+        self._driver.done.wait()
+
+
+def _each(fn: Callable[..., T], rows: list[tuple[Any, ...]]) -> list[T]:
+    return [fn(*row) for row in rows]

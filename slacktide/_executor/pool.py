@@ -1,0 +1,240 @@
+"""Which worker runs which call, and how many workers to have. One thread drives it."""
+
+import contextlib
+import itertools
+from collections import OrderedDict, defaultdict
+from concurrent.futures import Future
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from slacktide._executor.messages import ABANDONED
+from slacktide.errors import Unreachable
+from slacktide.results import TaskStatus
+from slacktide.spec import TaskState
+
+IDLE_SECONDS = 30.0
+# So many in a row, with no worker left that did start, mean that none ever will.
+_FAILED_STARTS = 3
+
+# A worker's stage and index.
+Key = tuple[str, int]
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    number: int
+    future: Future[Any]
+    # The function and its arguments, until a worker is free. Then the message that holds them.
+    work: object
+
+
+class WorkerLine(Protocol):
+    def call(self, call: Call) -> None: ...
+    def acknowledge(self) -> None: ...
+    def stop(self) -> None: ...
+
+
+class Cluster(Protocol):
+    def ask(self, stage: str, workers: int) -> None: ...
+    def cancel(self, stage: str, indices: list[int]) -> None: ...
+    def last_words(self, key: Key) -> str: ...
+
+
+@dataclass(slots=True, eq=False)
+class _Worker:
+    key: Key
+    idle_since: float
+    launched: bool = False
+    # The attempt that has said it is ready, and its latest line.
+    attempt: int = 0
+    line: WorkerLine | None = None
+    call: Call | None = None
+    suspended: bool = False
+    retired: bool = False
+
+
+class Pool:
+    def __init__(self, cluster: Cluster, job: int, max_workers: int) -> None:
+        self.broken: BrokenProcessPool | None = None
+        self._cluster, self._job, self._max_workers = cluster, job, max_workers
+        self._waiting = OrderedDict[int, Call]()
+        self._workers: dict[Key, _Worker] = {}
+        # How many workers each ask was for, while any of them is left.
+        self._asks: dict[str, int] = {}
+        self._ask_numbers = itertools.count(1)
+        self._failed_starts = 0
+        # Workers whose answer has arrived, and who have not been given another call yet.
+        self._answered: list[_Worker] = []
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._waiting) or any(worker.call for worker in self._workers.values())
+
+    @property
+    def has_live_workers(self) -> bool:
+        return any(worker.line and not worker.suspended for worker in self._workers.values())
+
+    def add(self, call: Call) -> None:
+        self._waiting[call.number] = call
+        if self.broken:
+            self.fail(self.broken)
+
+    def withdraw(self, number: int) -> None:
+        """That call's future was cancelled."""
+        if call := self._waiting.pop(number, None):
+            call.future.set_running_or_notify_cancel()
+
+    def cancel_waiting(self) -> None:
+        for call in list(self._waiting.values()):
+            if call.future.cancel():
+                self.withdraw(call.number)
+
+    def fail(self, error: BrokenProcessPool) -> None:
+        self.broken = self.broken or error
+        calls = [worker.call for worker in self._workers.values() if worker.call]
+        calls += filter(_start, self._waiting.values())
+        self._waiting.clear()
+        self._workers.clear()
+        self._asks.clear()
+        for call in calls:
+            call.future.set_exception(self.broken)
+
+    def repeat_asks(self) -> list[str]:
+        """Returns the stages that have workers."""
+        for stage, workers in self._asks.items():
+            self._cluster.ask(stage, workers)
+        return list(self._asks)
+
+    def wants(self, key: Key, now: float) -> bool:
+        """Whether to launch a worker in its grant."""
+        if not (worker := self._workers.get(key)) or worker.retired:
+            return False
+        others = sum(w.launched and _is_spare(w) for w in self._workers.values() if w is not worker)
+        worker.launched = len(self._waiting) > others
+        worker.retired, worker.idle_since = not worker.launched, now
+        return worker.launched
+
+    def ready(self, key: Key, attempt: int, line: WorkerLine, now: float) -> None:
+        worker = self._workers.get(key)
+        if worker is None or attempt < worker.attempt:
+            line.stop()
+            return
+        if attempt > worker.attempt:
+            self._start_over(worker)
+            worker.attempt, worker.idle_since, self._failed_starts = attempt, now, 0
+        worker.line = line
+        if worker.call:
+            line.call(worker.call)
+        elif worker.retired:
+            line.stop()
+        else:
+            line.acknowledge()
+
+    def answered(self, key: Key, number: int, now: float) -> Future[Any] | None:
+        """The future that awaits this answer, unless the call has gone to another worker."""
+        worker = self._workers.get(key)
+        if not (worker and worker.call and worker.call.number == number):
+            return None
+        future, worker.call, worker.idle_since = worker.call.future, None, now
+        self._answered.append(worker)
+        return future
+
+    def observe(self, task: TaskStatus) -> None:
+        if not (worker := self._workers.get((task.stage, task.index))):
+            return
+        worker.suspended = task.state is TaskState.SUSPENDED
+        if task.state.ended:
+            self._bury(worker, task)
+        elif task.attempts + (task.state is TaskState.PENDING) > worker.attempt:
+            self._start_over(worker)
+
+    def stop_workers(self) -> None:
+        for worker in self._workers.values():
+            worker.retired = True
+            if worker.line:
+                worker.line.stop()
+
+    def balance(self, now: float) -> None:
+        spare = [worker for worker in self._workers.values() if _is_spare(worker)]
+        # The most recently used go first, so that a pool that is too large can shrink.
+        for worker in sorted(spare, key=lambda worker: -worker.idle_since):
+            if worker.line and not worker.suspended and (call := self._next_call()):
+                worker.call = call
+                worker.line.call(call)
+        for worker in self._answered:
+            if worker.line and not worker.call:
+                worker.line.acknowledge()
+        self._answered.clear()
+        spare = [worker for worker in spare if not worker.call]
+        if self._waiting:
+            self._retire([worker for worker in spare if worker.suspended])
+            self._grow(len(self._waiting) - sum(map(_is_spare, spare)), now)
+        else:
+            self._retire([worker for worker in spare if now - worker.idle_since >= IDLE_SECONDS])
+
+    def _next_call(self) -> Call | None:
+        while self._waiting:
+            if _start(call := self._waiting.popitem(last=False)[1]):
+                return call
+        return None
+
+    def _grow(self, short: int, now: float) -> None:
+        room = self._max_workers - len(self._workers)
+        if short <= 0 or room <= 0 or self._failed_starts >= _FAILED_STARTS:
+            return
+        # A job has a limited number of asks, so each at least doubles the pool.
+        count = min(room, max(short, len(self._workers)))
+        stage = f"workers-{next(self._ask_numbers)}"
+        self._asks[stage] = count
+        for index in range(1, count + 1):
+            self._workers[stage, index] = _Worker((stage, index), now)
+        self._cluster.ask(stage, count)
+
+    def _retire(self, workers: list[_Worker]) -> None:
+        unreachable = defaultdict[str, list[_Worker]](list)
+        for worker in workers:
+            if worker.line and not worker.suspended:
+                worker.retired = True
+                worker.line.stop()
+            else:
+                unreachable[worker.key[0]].append(worker)
+        for stage, group in unreachable.items():
+            with contextlib.suppress(Unreachable):
+                self._cluster.cancel(stage, [worker.key[1] for worker in group])
+                for worker in group:
+                    worker.retired = True
+
+    def _start_over(self, worker: _Worker) -> None:
+        """Its attempt is certainly over, through no fault of the call's."""
+        if call := worker.call:
+            self._waiting[call.number] = call
+            self._waiting.move_to_end(call.number, last=False)
+        worker.call = worker.line = None
+
+    def _bury(self, worker: _Worker, task: TaskStatus) -> None:
+        del self._workers[worker.key]
+        if all(stage != task.stage for stage, _ in self._workers):
+            del self._asks[task.stage]
+        fate = f"worker {task.index} of stage {task.stage} in job {self._job}: {task.detail}"
+        if worker.call and task.exit_code != ABANDONED:
+            worker.call.future.set_exception(BrokenProcessPool(f"the call died with {fate}"))
+            return
+        self._start_over(worker)
+        if task.state is TaskState.FAILED and not worker.attempt and task.exit_code != ABANDONED:
+            self._failed_starts += 1
+        if self._failed_starts >= _FAILED_STARTS:
+            if worker.attempt:
+                self._failed_starts = 0
+            elif not any(other.launched for other in self._workers.values()):
+                last_words = self._cluster.last_words(worker.key)
+                self.fail(BrokenProcessPool(f"no worker can start: {fate}\n{last_words}".strip()))
+
+
+def _is_spare(worker: _Worker) -> bool:
+    return not (worker.call or worker.retired)
+
+
+def _start(call: Call) -> bool:
+    """False if it was cancelled. One that lost its worker is running already."""
+    return call.future.running() or call.future.set_running_or_notify_cancel()

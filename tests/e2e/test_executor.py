@@ -1,0 +1,280 @@
+"""`slacktide.Executor` on a real cluster."""
+
+import concurrent.futures
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+import cloudpickle
+import psutil
+import pytest
+
+from slacktide import Executor
+from slacktide.errors import InvalidInput, Unreachable
+from tests.harness import MARK, eventually
+from tests.hosts import CHECKOUT
+
+# Workers cannot import this module by the name that pytest gives it.
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+PAGE = (CHECKOUT / "docs/executor.md").read_text()
+
+
+def executor(cluster, workers=None, **options):
+    mark = {MARK: cluster.env[MARK]}
+    return Executor(workers, home=cluster.home, cwd=cluster.folder, env=mark, **options)
+
+
+def program(cluster, source):
+    return subprocess.Popen(
+        [sys.executable, "-c", source],
+        env=cluster.env,
+        cwd=cluster.folder,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def gated(folder):
+    """Notes each of its starts, and returns its node once the gate opens."""
+    with (folder / "starts").open("a") as starts:
+        print(os.environ["SLACKTIDE_NODE"], file=starts)
+    while not (folder / "gate").exists():
+        time.sleep(0.02)
+    return os.environ["SLACKTIDE_NODE"]
+
+
+def starts(folder):
+    return (folder / "starts").read_text().split() if (folder / "starts").exists() else []
+
+
+@pytest.fixture(scope="class")
+def pool(shared_cluster):
+    with executor(shared_cluster, 1) as pool:
+        yield pool
+
+
+class TestOneWarmWorker:
+    def test_calls_share_an_interpreter(self, pool):
+        assert isinstance(pool, concurrent.futures.Executor)
+        pids = {future.result() for future in [pool.submit(os.getpid) for _ in range(50)]}
+        assert len(pids) == 1
+        assert os.getpid() not in pids
+
+    @pytest.mark.parametrize("chunksize", [1, 7])
+    def test_map_keeps_order_and_carries_closures(self, pool, chunksize):
+        factor = 3
+        results = pool.map(lambda a, b: a * factor + b, range(20), range(99), chunksize=chunksize)
+        assert list(results) == [4 * n for n in range(20)]
+
+    def test_an_exception_comes_back_with_the_workers_traceback(self, pool):
+        def far_away():
+            raise KeyError("sample")
+
+        error = pool.submit(far_away).exception()
+        assert repr(error) == "KeyError('sample')"
+        assert "in far_away" in "".join(traceback.format_exception(error))
+        assert isinstance(pool.submit(sys.exit, 3).exception(), SystemExit)
+
+    def test_what_cannot_be_pickled_fails_only_its_own_future(self, pool):
+        class Picky(Exception):
+            def __init__(self, first, second):
+                super().__init__(first)
+
+        def raise_(make):
+            raise make()
+
+        for future, words in [
+            (pool.submit(print, threading.Lock()), "cannot pickle"),
+            (pool.submit(lambda: threading.Lock()), "cannot pickle"),
+            (pool.submit(raise_, lambda: ValueError(threading.Lock())), "cannot send ValueError"),
+            (pool.submit(raise_, lambda: Picky(1, 2)), "cannot rebuild"),
+        ]:
+            assert words in str(future.exception())
+        assert pool.submit(abs, -1).result() == 1
+
+    def test_arguments_and_results_may_be_larger_than_any_grpc_message(self, pool):
+        large = os.urandom(20 * 2**20)
+        assert pool.submit(lambda data: data[::-1] + data, large).result() == large[::-1] + large
+
+    def test_a_call_can_be_cancelled_until_it_starts(self, pool, tmp_path):
+        running = pool.submit(gated, tmp_path)
+        waiting = pool.submit(Path.touch, tmp_path / "ran")
+        eventually(lambda: starts(tmp_path))
+        assert (running.cancel(), waiting.cancel()) == (False, True)
+        assert concurrent.futures.wait([waiting]).done == {waiting}
+        with pytest.raises(TimeoutError):
+            running.result(timeout=0.01)
+        (tmp_path / "gate").touch()
+        pool.submit(int).result()
+        assert not (tmp_path / "ran").exists()
+
+    def test_a_function_may_fork(self, pool):
+        def forks():
+            return [subprocess.call(["true"], preexec_fn=os.setsid) for _ in range(20)]
+
+        assert pool.submit(forks).result() == [0] * 20
+
+    @pytest.mark.parametrize("death", [(os._exit, 0), (os.abort,)])
+    def test_a_worker_that_dies_breaks_its_call_and_no_other(self, pool, death):
+        doomed, later = pool.submit(*death), pool.submit(abs, -2)
+        with pytest.raises(BrokenProcessPool, match=f"died with worker .* in job {pool.job_id}"):
+            doomed.result()
+        assert later.result() == 2
+
+
+def test_shutting_down_ends_the_job_and_keeps_its_output(shared_cluster, tmp_path):
+    pool = executor(shared_cluster, 1, initializer=print, initargs=["set up"])
+    running, waiting = pool.submit(gated, tmp_path), pool.submit(print, "never")
+    eventually(lambda: starts(tmp_path))
+    pool.shutdown(wait=False, cancel_futures=True)
+    eventually(waiting.cancelled)
+    (tmp_path / "gate").touch()
+    pool.shutdown()
+
+    assert running.result(timeout=0)
+    job = shared_cluster.client.job(pool.job_id)
+    assert job.wait().state == "succeeded"
+    assert [chunk.stdout for chunk in job.logs()] == [b"set up\n"]
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        pool.submit(print)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"initializer": lambda: 1 / 0}, "ZeroDivisionError"),
+        ({"python": "/no/such/python"}, "no worker can start.*/no/such/python"),
+    ],
+)
+def test_a_pool_whose_workers_cannot_start_breaks_and_says_why(shared_cluster, options, words):
+    with executor(shared_cluster, 2, **options) as pool:
+        error = pool.submit(print).exception()
+        assert isinstance(error, BrokenProcessPool)
+        assert re.search(words, "".join(traceback.format_exception(error)))
+        with pytest.raises(BrokenProcessPool):
+            pool.submit(print)
+    assert shared_cluster.client.job(pool.job_id).wait().state == "failed"
+
+
+def test_cancelling_the_job_breaks_the_pool(shared_cluster, tmp_path):
+    with executor(shared_cluster, 1) as pool:
+        futures = [pool.submit(gated, tmp_path) for _ in range(2)]
+        eventually(lambda: starts(tmp_path))
+        shared_cluster.client.job(pool.job_id).cancel()
+        assert all(isinstance(future.exception(), BrokenProcessPool) for future in futures)
+
+
+def test_bad_options_and_a_missing_cluster_are_refused_at_once(shared_cluster, tmp_path):
+    with pytest.raises(InvalidInput, match=r"no option 'core'.*cores"):
+        executor(shared_cluster, core=2)
+    with pytest.raises(ValueError, match="max_workers"):
+        executor(shared_cluster, 0)
+    with pytest.raises(Unreachable):
+        Executor(home=tmp_path)
+
+
+def test_a_call_that_ends_while_the_server_is_down_is_answered_and_not_run_again(cluster):
+    folder = cluster.start(n1=1).folder
+    with executor(cluster) as pool:
+        future = pool.submit(gated, folder)
+        eventually(lambda: starts(folder))
+        cluster.server.kill()
+        cluster.server.wait()
+        (folder / "gate").touch()
+        meanwhile = pool.submit(abs, -3)
+        cluster.start_server()
+        assert (future.result(), meanwhile.result()) == ("n1", 3)
+    assert starts(folder) == ["n1"]
+
+
+@pytest.mark.parametrize("once", [False, True])
+def test_the_call_of_a_lost_node_runs_elsewhere_unless_it_may_run_only_once(cluster, once):
+    folder = cluster.start(n1=1).folder
+    with executor(cluster, 1, at_most_once=once) as pool:
+        future = pool.submit(gated, folder)
+        eventually(lambda: starts(folder))
+        cluster.agents["n1"].send_signal(signal.SIGQUIT)
+        cluster.agents["n1"].wait()
+        (folder / "gate").touch()
+        cluster.start_agent("n2", 1)
+        if once:
+            assert isinstance(future.exception(), BrokenProcessPool)
+        else:
+            assert future.result() == "n2"
+    assert starts(folder) == (["n1"] if once else ["n1", "n2"])
+
+
+def test_a_call_is_suspended_by_a_shrink_and_keeps_its_progress(cluster):
+    folder = cluster.start(n1=1).folder
+    with executor(cluster, 1, estimate="1h") as pool:
+        future, job = pool.submit(gated, folder), cluster.client.job(pool.job_id)
+        eventually(lambda: starts(folder))
+        cluster.set_cores("n1", 0)
+        eventually(lambda: list(job.tasks(state="suspended")))
+        (folder / "gate").touch()
+        cluster.set_cores("n1", 1)
+        assert future.result() == "n1"
+    assert starts(folder) == ["n1"]
+
+
+def test_an_idle_worker_gives_its_core_back_and_another_comes_when_needed(cluster, monkeypatch):
+    monkeypatch.setattr("slacktide._executor.pool.IDLE_SECONDS", 0.1)
+    with executor(cluster.start(n1=1)) as pool:
+        first = pool.submit(os.getpid).result()
+        assert cluster.submit(["true"]).wait().state == "succeeded"
+        assert pool.submit(os.getpid).result() != first
+
+
+BUSY = """
+import os, time, slacktide
+with slacktide.Executor(1) as pool:
+    print(pool.job_id, pool.submit(os.getpid).result(), flush=True)
+    pool.submit(time.sleep, 600).result()
+"""
+
+
+@pytest.mark.parametrize(("end", "state"), [("SIGKILL", "cancelled"), ("SIGINT", "failed")])
+def test_the_grants_of_a_program_that_dies_are_freed(cluster, end, state):
+    cluster.start('node_lease = "3s"', n1=1)
+    source = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler){BUSY}"
+    with program(cluster, source) as dying:
+        job, worker = map(int, dying.stdout.readline().split())
+        dying.send_signal(signal.Signals[end])
+    assert cluster.client.job(job).wait().state == state
+    eventually(lambda: not psutil.pid_exists(worker))
+
+
+def test_a_program_that_never_shuts_down_still_gets_its_calls_done(shared_cluster):
+    source = """
+import slacktide
+pool = slacktide.Executor(1)
+print(pool.job_id, pool.submit(abs, 0).result())
+pool.submit(abs, -5).add_done_callback(lambda future: print(future.result()))
+"""
+    job, *results = program(shared_cluster, source).communicate()[0].split()
+    assert results == ["0", "5"]
+    assert shared_cluster.client.job(int(job)).wait().state == "succeeded"
+
+
+def test_the_pages_example_prints_what_it_says(shared_cluster):
+    source = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
+    assert program(shared_cluster, source).communicate()[0] == source.rpartition("# ")[2]
+
+
+def test_the_pages_job_manager_adds_tasks_as_results_arrive(shared_cluster):
+    script, promised = re.search(r"```sh\npython (\S+) +# (.*)", PAGE).groups()
+    done = subprocess.run(
+        [sys.executable, CHECKOUT / script], env=shared_cluster.env, capture_output=True, text=True
+    )
+    assert done.stdout.startswith(promised), done.stderr
+    job = next(job for job in shared_cluster.client.jobs() if job.name == "refine")
+    assert job.state == "succeeded"
+    assert job.counts["succeeded"] >= 12
