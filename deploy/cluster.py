@@ -20,6 +20,8 @@ from slacktide.errors import InvalidInput, Refused, SlacktideError
 
 _AGENTS = {"n1", "n2", "n3"}
 _START_SECONDS = 120
+_FAILOVER_CONFIG = str(Path(__file__).with_name("compose-failover.toml"))
+_ALL_PROFILES = ("--profile", "acquirer", "--profile", "failover")
 
 T = TypeVar("T")
 
@@ -31,8 +33,11 @@ def cluster() -> None:
 
 @cluster.command()
 @click.option("--acquirer", is_flag=True, help="Also keep a pool of further containers.")
-def up(acquirer: bool) -> None:
+@click.option("--failover", is_flag=True, help="Run two servers, on PostgreSQL.")
+def up(acquirer: bool, failover: bool) -> None:
     """Build the image, start the cluster, and log in as its admin."""
+    if acquirer and failover:
+        raise InvalidInput("give --acquirer or --failover, not both")
     overridden = os.environ.pop("SLACKTIDE_SERVER", None)
     os.environ.setdefault("SLACKTIDE_AGENT_CPUS", str(min(2, engine.cpus())))
     if config := os.environ.get("SLACKTIDE_CONFIG"):
@@ -42,8 +47,18 @@ def up(acquirer: bool) -> None:
         os.environ["SLACKTIDE_CONFIG"] = os.path.abspath(config)
     if not os.environ.get("SLACKTIDE_IMAGE"):
         engine.build("slacktide", show=True)
-    engine.compose(*(["--profile", "acquirer"] if acquirer else []), "up", "--detach", show=True)
-    invite = _retry(_invite, "rm")
+    profile = ["--profile", "acquirer"] if acquirer else []
+    servers = ["rm", "standby"] if failover else ["rm"]
+    if failover:
+        profile = ["--profile", "failover"]
+        os.environ["SLACKTIDE_HEADS"] = ",".join(f"{server}:7450" for server in servers)
+        os.environ["SLACKTIDE_CONFIG"] = os.environ.get("SLACKTIDE_CONFIG") or _FAILOVER_CONFIG
+        engine.compose(*profile, "up", "--detach", "--wait", "postgres", show=True)
+        # Or the standby would wait for ever for a server that cannot start.
+        engine.compose("up", "--detach", "rm", show=True)
+        _retry(lambda: engine.compose("exec", "-T", "rm", "slacktide", "nodes"), "rm")
+    engine.compose(*profile, "up", "--detach", show=True)
+    invite = _retry(lambda: _invite(servers), *servers)
     folder = login.log_in(invite, engine.project())
     with Client(home=folder) as client:
         _retry(lambda: _check_agents(client), *sorted(_AGENTS))
@@ -62,12 +77,12 @@ def up(acquirer: bool) -> None:
 @click.option("--volumes", is_flag=True, help="Also delete the jobs, logs and tokens.")
 def down(volumes: bool) -> None:
     """Stop the cluster, and log out of it."""
-    engine.compose("--profile", "acquirer", "stop", show=True)
+    engine.compose(*_ALL_PROFILES, "stop", show=True)
     # An acquirer that was killed has left its nodes.
     ours = ("--filter", "label=slacktide.pool", "--filter", f"network={engine.project()}_default")
     if left := engine.docker("ps", "--all", "--quiet", *ours).split():
         engine.docker("rm", "--force", *left)
-    engine.compose("--profile", "acquirer", "down", *(["--volumes"] if volumes else []), show=True)
+    engine.compose(*_ALL_PROFILES, "down", *(["--volumes"] if volumes else []), show=True)
     login.log_out(engine.project())
 
 
@@ -87,11 +102,15 @@ def replay(trace: Path, speed: float) -> None:
     replay(read_capacity(trace), speed)
 
 
-def _invite() -> str:
-    published = engine.compose("port", "rm", "7450").split()
+def _published(server: str) -> str:
+    published = engine.compose(*_ALL_PROFILES, "port", server, "7450").split()
     if not published:
         raise Refused("the server is not running")
-    address = published[0].replace("0.0.0.0:", "127.0.0.1:")
+    return published[0].replace("0.0.0.0:", "127.0.0.1:")
+
+
+def _invite(servers: list[str]) -> str:
+    address = ",".join(map(_published, servers))
     command = ("invite", "user", getpass.getuser(), "--role=admin", "--expires=10m")
     return engine.compose("exec", "-T", "rm", "slacktide", *command, f"--address={address}")
 

@@ -16,18 +16,57 @@ x-agent: &agent
   mem_limit: ${SLACKTIDE_AGENT_MEMORY:-4g}
   environment:
     SLACKTIDE_HOME: /var/lib/slacktide-node
-    SLACKTIDE_SERVER: rm:7450
+    SLACKTIDE_SERVER: ${SLACKTIDE_HEADS:-rm:7450}
   stop_grace_period: 30s
   depends_on: [rm, node-token]
 
 services:
-  rm:
+  rm: &server
     <<: *service
+    hostname: rm
     command: [server, --listen, "0.0.0.0:7450", --config, /etc/slacktide.toml]
     ports: ["${SLACKTIDE_PUBLISH:-127.0.0.1:7450}:7450"]
     volumes:
       - rm:/var/lib/slacktide
+      - postgres:/var/lib/postgresql:ro
       - ${SLACKTIDE_CONFIG:-./compose.toml}:/etc/slacktide.toml:ro
+
+  standby:
+    <<: *server
+    profiles: [failover]
+    hostname: standby
+    ports: ["${SLACKTIDE_PUBLISH_STANDBY:-127.0.0.1:7451}:7450"]
+    volumes:
+      - standby:/var/lib/slacktide
+      - postgres:/var/lib/postgresql:ro
+      - ${SLACKTIDE_CONFIG:-./compose.toml}:/etc/slacktide.toml:ro
+    # So that rm leads first, and leaves the tokens in its home.
+    depends_on:
+      node-token: {condition: service_completed_successfully}
+
+  # It has no network, so no task can reach it. The servers use the socket in its volume.
+  postgres:
+    <<: *service
+    profiles: [failover]
+    image: ${SLACKTIDE_POSTGRES_IMAGE:-postgres:17}
+    pull_policy: missing
+    user: postgres
+    network_mode: none
+    environment:
+      PGDATA: /var/lib/postgresql/journal
+      PGHOST: /var/lib/postgresql
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        cd /usr/lib/postgresql/*/bin
+        [ -e $$PGDATA/PG_VERSION ] || ./initdb --username=slacktide --auth=trust --encoding=UTF8
+        exec ./postgres -h '' -k $$PGHOST
+    healthcheck:
+      test: /usr/lib/postgresql/*/bin/pg_isready --username=slacktide --dbname=postgres
+      interval: 2s
+      start_period: 2m
+    stop_signal: SIGINT
+    volumes: ["postgres:/var/lib/postgresql"]
 
   # Runs once. Tasks can read whatever their agent can, so agents never see the server's home.
   node-token:
@@ -80,6 +119,8 @@ services:
 
 volumes:
   rm:
+  standby:
+  postgres:
   node-token:
   n1:
   n2:

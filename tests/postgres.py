@@ -65,17 +65,20 @@ class PostgresServer:
         self.as_admin(f"CREATE DATABASE {name} OWNER slacktide")
         return f"postgresql://slacktide:{PASSWORD}@{self.host}:{self.port}/{name}"
 
-    def as_admin(self, statement, url="/postgres"):
+    def admin(self, url="/postgres"):
         import psycopg
 
-        with psycopg.connect(
+        return psycopg.connect(
             host=str(self._folder),
             port=self.port,
             user="boss",
             dbname=url.rpartition("/")[2],
             autocommit=True,
             options="-c search_path=slacktide",
-        ) as connection:
+        )
+
+    def as_admin(self, statement, url="/postgres"):
+        with self.admin(url) as connection:
             answer = connection.execute(statement)
             return answer.fetchall() if answer.description else None
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 import math
 import os
 import re
@@ -52,6 +53,9 @@ INSERT INTO lease VALUES (0, '-infinity');
 CREATE TABLE servers (name text PRIMARY KEY, address text NOT NULL, seen_at timestamptz NOT NULL)
 """
 _CREATION_LOCK = int.from_bytes(b"Slkt")
+
+# It would repeat, in a format of its own, the errors that are raised anyway.
+logging.getLogger("psycopg").setLevel(logging.CRITICAL)
 
 
 class _Connection(psycopg.Connection[Any]):
@@ -120,7 +124,7 @@ class Postgres:
                 database.execute("ANALYZE jobs, job_specs, stages, stage_specs, tasks")
 
     def execute(self, statement: str, values: Sequence[object] = (), /) -> Rows:
-        return self._cursor().execute(_respelled(statement), values or None)
+        return self._cursor().execute(_respelled(statement), values or None, binary=bool(values))
 
     def apply(self, batch: Batch) -> None:
         cursor = self._cursor()

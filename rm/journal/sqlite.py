@@ -15,6 +15,7 @@ from rm.journal.schema import SCHEMA, VERSION
 from slacktide.errors import Refused
 
 _APPLICATION_ID = int.from_bytes(b"Slkt")
+_FAILURES = (sqlite3.Error, msgspec.DecodeError)
 _LOG_BYTES = 32 * 2**20
 _BUSY_MILLISECONDS = 5_000
 # How long commits may wait while the log is emptied.
@@ -78,12 +79,15 @@ class Sqlite:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        with self._translated("read"):
+        # Not through `_translated`, since every request comes this way.
+        try:
             self._connection.execute("BEGIN")
             try:
                 yield
             finally:
                 self._connection.rollback()
+        except _FAILURES as error:
+            raise self._failure("read", error) from None
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -134,8 +138,11 @@ class Sqlite:
     def _translated(self, doing: str) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, msgspec.DecodeError) as error:
-            raise JournalError(f"cannot {doing} the journal {self._name}: {error}") from None
+        except _FAILURES as error:
+            raise self._failure(doing, error) from None
+
+    def _failure(self, doing: str, error: Exception) -> JournalError:
+        return JournalError(f"cannot {doing} the journal {self._name}: {error}")
 
 
 def _log_of(path: Path) -> Path:

@@ -44,6 +44,7 @@ class Compose(LiveCluster):
             "SLACKTIDE_IMAGE": image,
             "SLACKTIDE_CONFIG": str(self.config),
             "SLACKTIDE_PUBLISH": "127.0.0.1:0",
+            "SLACKTIDE_PUBLISH_STANDBY": "127.0.0.1:0",
             "SLACKTIDE_AGENT_CPUS": "1",
         }
 
@@ -161,3 +162,19 @@ def test_a_cluster_guards_its_tokens_follows_a_trace_and_keeps_its_jobs(compose,
     assert (compose.home / "client.json").read_text() == "a login to another cluster"
     assert [job["state"] for job in compose.json("jobs", home=other_home)] == ["succeeded"]
     compose.cli("run", "--scratch", "--", "true", home=other_home)
+
+
+def test_a_task_outlives_the_container_of_the_leading_server(compose):
+    del compose.env["SLACKTIDE_CONFIG"]
+    compose.make("up", "--failover")
+    job = int(compose.cli("submit", "--scratch", "--shell", WAIT_FOR_GO.format("go")).stdout)
+    eventually(lambda: compose.tasks(job)[0]["state"] == "running")
+
+    compose.containers()["rm"].kill()
+
+    compose.cli("run", "--scratch", "--", "true")
+    compose.containers()[compose.tasks(job)[0]["node"]].exec_run("touch /tmp/go")
+    compose.cli("wait", job)
+    assert compose.tasks(job)[0]["attempts"] == 1
+    assert compose.cli("logs", job).stdout == "started\nfinished\n"
+    assert b"event=serving" in compose.containers()["standby"].logs()

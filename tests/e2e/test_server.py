@@ -7,6 +7,7 @@ import signal
 import sqlite3
 import stat
 import threading
+from pathlib import Path
 
 import grpc
 import psutil
@@ -20,6 +21,12 @@ from tests.harness import eventually
 UNTIL_GO = "echo started >> runs; until [ -e go ]; do sleep 0.05; done; echo done"
 
 
+@pytest.fixture
+def either(location):
+    """Configuration for each kind of journal."""
+    return "" if isinstance(location, Path) else f'journal = "{location.secret}"\n'
+
+
 def journal_of(cluster):
     return cluster.home / "state" / "journal.sqlite3"
 
@@ -30,8 +37,8 @@ def stop_server(cluster, number=signal.SIGKILL):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_a_restart_keeps_every_job_and_disturbs_no_task(cluster, number):
-    cluster.start(n1=1)
+def test_a_restart_keeps_every_job_and_disturbs_no_task(cluster, either, number):
+    cluster.start(either, n1=1)
     done = cluster.submit(["echo", "early"])
     done.wait()
     running = cluster.submit(None, shell=UNTIL_GO)
@@ -99,8 +106,8 @@ def test_wait_and_logs_follow_carry_on_when_the_server_is_killed(cluster):
     ]
 
 
-def test_retry_after_a_restart_reruns_the_failure_and_revives_a_chain_of_jobs(cluster):
-    cluster.start(n1=2)
+def test_retry_after_a_restart_reruns_the_failure_and_revives_a_chain_of_jobs(cluster, either):
+    cluster.start(either, n1=2)
     first = cluster.submit(None, shell='[ "$SLACKTIDE_TASK" != 2 -o -e fixed ]', array="1-3")
     second = cluster.submit(["true"], after=first.id)
     third = cluster.submit(["true"], after=[first.id, second.id])

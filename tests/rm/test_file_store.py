@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import sqlite3
 
 import pytest
 from msgspec.msgpack import encode
@@ -19,8 +18,8 @@ ANA = Origin("ana")
 
 
 @pytest.fixture
-def journal(tmp_path):
-    with contextlib.closing(Journal(tmp_path / "journal")) as journal:
+def journal(location):
+    with contextlib.closing(Journal(location)) as journal:
         journal.commit([("INSERT INTO jobs VALUES (1, 'ana', NULL, 'running', NULL, '')", [()])])
         yield journal
 
@@ -45,8 +44,8 @@ def sweep(journal, now):
     """Returns the bundles that have any chunk left."""
     while journal.files.sweep(now):
         pass
-    with contextlib.closing(sqlite3.connect(journal.location)) as database:
-        return {bundle for (bundle,) in database.execute("SELECT bundle FROM bundle_chunks")}
+    with Reader(journal.location) as reader:
+        return {bundle for (bundle,) in reader.database.execute("SELECT bundle FROM bundle_chunks")}
 
 
 def test_a_repeated_chunk_is_harmless_and_a_wrong_one_is_refused(journal, files):
@@ -117,6 +116,7 @@ def test_what_a_user_uploads_without_submitting_is_bounded(journal, roomy_disk):
     begin(journal, Origin("bo"), MAX_BUNDLE_BYTES)
 
 
+@pytest.mark.parametrize("location", ["sqlite"], indirect=True)
 def test_files_leave_the_last_of_the_disk_to_the_jobs_records(journal, monkeypatch):
     monkeypatch.setattr(store, "_SPARE_DISK_BYTES", shutil.disk_usage(journal.location).total)
     with pytest.raises(Refused, match="disk is too full"):

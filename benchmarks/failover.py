@@ -1,0 +1,233 @@
+"""Kills, pauses and partitions the leader of two servers on PostgreSQL, while jobs flow.
+
+    python -m benchmarks.failover [--faults 50] [--seed 1] [--keep FOLDER]
+
+It needs root, PostgreSQL, iproute2 and nftables. It exits 1 if any guarantee was broken.
+"""
+
+import argparse
+import contextlib
+import itertools
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.network import Host, enclose
+from benchmarks.witness import Runs, Witness
+from slacktide import Job
+from slacktide.errors import NotFound
+from tests.harness import LiveCluster, eventually
+from tests.postgres import Heads, PostgresServer, why_impossible
+
+SERVERS = ["a", "b"]
+NODES = ["n1", "n2", "n3"]
+DATABASE = "10.78.0.2"
+TAKEOVER_SECONDS = 10
+# Far below the default, so that a slow takeover would freeze tasks.
+LEASE_SECONDS = 15
+# A task writes a line ten times a second.
+FROZEN_SECONDS = 1.0
+TASKS_PER_JOB = 2
+
+
+class Faults:
+    """Each is a block, during which the named server is out of action."""
+
+    def __init__(self, heads: Heads, hosts: dict[str, Host], database: PostgresServer) -> None:
+        self._heads, self._hosts, self._database = heads, hosts, database
+        self.kinds = [self.killed, self.paused, self.paused_in_a_commit, self.cut_off]
+        self.kinds.append(self.cut_off_from_the_database)
+
+    @contextlib.contextmanager
+    def killed(self, name: str) -> Iterator[float]:
+        began = time.monotonic()
+        self._heads.processes[name].kill()
+        yield began
+        self._heads.processes[name].wait()
+        self._heads.start(name)
+
+    @contextlib.contextmanager
+    def paused(self, name: str) -> Iterator[float]:
+        began = time.monotonic()
+        self._heads.processes[name].send_signal(signal.SIGSTOP)
+        yield began
+        self._heads.processes[name].send_signal(signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def paused_in_a_commit(self, name: str) -> Iterator[float]:
+        stalled = (
+            "SELECT 1 FROM pg_stat_activity WHERE backend_xid IS NOT NULL AND "
+            f"state = 'idle in transaction' AND client_addr = '{self._hosts[name].address}'"
+        )
+
+        def is_stalled() -> bool:
+            time.sleep(0.005)
+            return bool(admin.execute(stalled).fetchone())
+
+        with self._database.admin() as admin:
+            caught = False
+            while not caught:
+                time.sleep(0.005)
+                with self.paused(name) as began:
+                    # A commit that it had already sent would be over by the second look.
+                    if caught := is_stalled() and is_stalled():
+                        yield began
+
+    def cut_off(self, name: str) -> contextlib.AbstractContextManager[float]:
+        return self._cut(name, "0.0.0.0/0")
+
+    def cut_off_from_the_database(self, name: str) -> contextlib.AbstractContextManager[float]:
+        return self._cut(name, DATABASE)
+
+    @contextlib.contextmanager
+    def _cut(self, name: str, peer: str) -> Iterator[float]:
+        began = time.monotonic()
+        self._hosts[name].cut(peer=peer)
+        yield began
+        self._hosts[name].mend()
+
+
+@dataclass
+class Load:
+    """One client that submits about four jobs a second. It never repeats a submit itself."""
+
+    cluster: LiveCluster
+    witness: Witness
+    jobs: list[Job] = field(default_factory=list)
+    # When each was begun, and when it was acknowledged.
+    submits: list[tuple[float, float]] = field(default_factory=list)
+    over: threading.Event = field(default_factory=threading.Event)
+
+    def flow(self, dice: random.Random) -> None:
+        while not self.over.wait(dice.uniform(0, 0.4)):
+            # One job in eight is still running after the next takeover.
+            seconds = 15 if len(self.jobs) % 8 == 0 else dice.uniform(0.1, 1)
+            began = time.monotonic()
+            command = self.witness.command(seconds)
+            self.jobs.append(self.cluster.submit(command, array=f"1-{TASKS_PER_JOB}"))
+            self.submits.append((began, time.monotonic()))
+
+    def first_acknowledged(self, begun_after: float) -> float | None:
+        return next((ended for began, ended in self.submits if began > begun_after), None)
+
+
+def take_over(
+    heads: Heads, load: Load, faults: Faults, number: int, dice: random.Random
+) -> tuple[str, float, float]:
+    """The kind of fault, and the seconds until a submit worked and until every agent was back."""
+    cluster, old, kind = heads.cluster, heads.leader, faults.kinds[number % len(faults.kinds)]
+    [new] = set(SERVERS) - {old}
+    logged = {name: len(cluster.log(name)) for name in (old, *NODES)}
+
+    def says(name: str, words: str) -> bool:
+        return words in cluster.log(name)[logged[name] :]
+
+    with kind(old) as began:
+        in_force, welcome = time.monotonic(), f"event=connected server={heads.addresses[new]}"
+        eventually(lambda: all(says(node, welcome) for node in NODES))
+        reconnected = time.monotonic()
+        acknowledged = eventually(lambda: load.first_acknowledged(in_force))
+        time.sleep(dice.uniform(0, 1))
+    eventually(lambda: says(old, "another server leads"))
+    time.sleep(dice.uniform(1, 2))
+    return kind.__name__.replace("_", " "), acknowledged - began, reconnected - began
+
+
+def judge(load: Load, runs: Runs) -> dict[str, list[object]]:
+    known = {job.id: job.state for job in load.cluster.client.jobs()}
+    acknowledged = [job.id for job in load.jobs]
+    tasks = list(itertools.product(acknowledged, range(1, TASKS_PER_JOB + 1)))
+    return {
+        "acknowledged jobs lost or failed": [
+            j for j in acknowledged if known.get(j) != "succeeded"
+        ],
+        "jobs made twice": sorted(known.keys() - acknowledged),
+        "ids given twice": [a for a, b in itertools.pairwise(acknowledged) if a >= b],
+        "tasks that never finished": [
+            task for task in tasks if not any(run.finished for run in runs.get(task, ()))
+        ],
+        "tasks started twice": [task for task, its_runs in runs.items() if len(its_runs) > 1],
+        "tasks frozen": [
+            task for task, [first, *_] in runs.items() if first.longest_silence > FROZEN_SECONDS
+        ],
+    }
+
+
+def report(takeovers: list[tuple[str, float, float]], load: Load, runs: Runs) -> None:
+    by_kind = defaultdict(list)
+    for kind, *seconds in takeovers:
+        by_kind[kind].append(seconds)
+    print(f"{'leader':26} times  first submit, s  all agents, s  (median, worst)")
+    for kind, rows in by_kind.items():
+        cells = (f"{statistics.median(c):9.1f} {max(c):5.1f}" for c in zip(*rows, strict=True))
+        print(f"{kind:26} {len(rows):5}", *cells)
+    silence = max(run.longest_silence for its_runs in runs.values() for run in its_runs)
+    print(
+        f"{len(load.jobs):,} jobs and {len(runs):,} tasks; the longest silence was {silence:.2f} s"
+    )
+
+
+def run(folder: Path, count: int, seed: int) -> bool:
+    subprocess.run(["ip", "address", "add", f"{DATABASE}/24", "dev", "hub"], check=True)
+    hosts = {name: Host(number) for number, name in enumerate([*SERVERS, *NODES])}
+    cluster, dice = LiveCluster(folder), random.Random(seed)
+    cluster.launchers = {name: host.launcher for name, host in hosts.items()}
+    load = Load(cluster, Witness(folder))
+    with (
+        contextlib.closing(PostgresServer(DATABASE)) as database,
+        contextlib.closing(cluster),
+        ThreadPoolExecutor(1) as thread,
+    ):
+        addresses = {name: hosts[name].address for name in SERVERS}
+        config = f'node_lease = "{LEASE_SECONDS}s"'
+        heads = Heads(cluster, database.new_database(), config, **addresses).start_all()
+        for name in NODES:
+            cluster.start_agent(name, 12)
+        faults, flowing = Faults(heads, hosts, database), thread.submit(load.flow, random.Random(0))
+        try:
+            eventually(load.witness.runs)
+            takeovers = [take_over(heads, load, faults, number, dice) for number in range(count)]
+        finally:
+            load.over.set()
+            flowing.result()
+        for job in load.jobs:
+            with contextlib.suppress(NotFound):
+                job.wait(timeout="5m")
+        runs = load.witness.runs()
+        broken = judge(load, runs)
+    broken["takeovers too slow"] = [row for row in takeovers if max(row[1:]) > TAKEOVER_SECONDS]
+    report(takeovers, load, runs)
+    print(f"load average {os.getloadavg()[1]:.1f} on {os.cpu_count()} cores")
+    for what, cases in broken.items():
+        print(f"{len(cases):7,} {what}", *cases[:10])
+    return not any(broken.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--keep", type=Path, help="a new folder for the logs")
+    options = parser.parse_args()
+    if reason := why_impossible():
+        sys.exit(f"This benchmark {reason}")
+    enclose()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (options.keep or Path(scratch) / "failover").resolve()
+        folder.mkdir()
+        sys.exit(not run(folder, options.faults, options.seed))
+
+
+if __name__ == "__main__":
+    main()

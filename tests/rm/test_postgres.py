@@ -1,0 +1,149 @@
+"""What only a shared journal has: the lease, the epoch's fence, and a URL with a password."""
+
+import contextlib
+
+import pytest
+
+from rm.config.journal_url import parse_journal_url
+from rm.journal import Journal, JournalAway, JournalError, Reader
+from slacktide.errors import InvalidInput, SlacktideError
+from tests.harness import eventually
+from tests.postgres import PASSWORD
+
+WRITE = [("INSERT INTO tokens VALUES (?, '')", [(b"written",)])]
+
+
+class Site:
+    def __init__(self, postgres, url, stack):
+        from rm.journal.lease import Lease
+
+        self._postgres, self._stack, self.url = postgres, stack, parse_journal_url(url)
+        Journal(self.url).close()
+        self.a, self.b = (self.closing(Lease(self.url, name, f"{name}:1")) for name in "ab")
+
+    def closing(self, thing):
+        return self._stack.enter_context(contextlib.closing(thing))
+
+    def lead(self, lease):
+        def take():
+            with contextlib.suppress(JournalError):
+                return lease.take()
+
+        return self.closing(Journal(self.url, elected=eventually(take)))
+
+    def sql(self, statement):
+        return self._postgres.as_admin(statement, self.url.secret)
+
+    def lease_ends_in(self, interval):
+        self.sql(f"UPDATE lease SET ends_at = now() + interval '{interval}'")
+
+
+@pytest.fixture
+def site(postgres, url):
+    with contextlib.ExitStack() as stack:
+        yield Site(postgres, url, stack)
+
+
+@pytest.mark.parametrize("interval", ["-1 s", "3 hours"], ids=["ran out", "clock set back"])
+def test_a_leader_whose_lease_was_taken_can_neither_write_nor_renew(site, interval):
+    old = site.lead(site.a)
+    assert site.a.renew()
+    assert site.b.take() is None
+    site.lease_ends_in(interval)
+
+    new = site.lead(site.b)
+
+    for write in (lambda: old.commit(WRITE), lambda: old.commit([]), lambda: old.files.sweep(0)):
+        with pytest.raises(JournalAway, match="another server has taken over"):
+            write()
+    assert not site.a.renew()
+    site.a.resign()
+    assert site.a.take() is None
+    new.commit(WRITE)
+
+
+def test_a_leader_that_resigns_is_replaced_at_the_first_try(site):
+    epoch = site.a.take()
+    site.a.resign()
+    assert site.b.take() == epoch + 1
+    assert site.b.addresses == ["a:1", "b:1"]
+
+
+@pytest.mark.parametrize("also_locked", ["tokens", "lease"])
+def test_a_leader_that_stops_in_a_transaction_loses_its_locks_and_its_writes(site, also_locked):
+    old = site.lead(site.a)
+    site.lease_ends_in("-1 s")
+    stalled = old.transaction()
+    stalled.__enter__()
+    old._database.apply(WRITE)
+    old._database.execute(f"DELETE FROM {also_locked} WHERE {also_locked == 'lease'}")
+
+    site.lead(site.b)
+
+    with pytest.raises(JournalAway):
+        stalled.__exit__(None, None, None)
+    assert site.sql("SELECT * FROM tokens") == []
+
+
+def test_a_standby_leaves_the_transaction_of_a_live_leader_alone(site):
+    leader = site.lead(site.a)
+    with leader.transaction():
+        assert site.a.renew()
+        assert site.b.take() is None
+        leader._database.apply(WRITE)
+    assert len(site.sql("SELECT * FROM tokens")) == 1
+
+
+def test_commits_are_synchronous_whatever_the_url_says(url):
+    lax = parse_journal_url(f"{url}?options=-c%20synchronous_commit%3Doff")
+    with contextlib.closing(Journal(lax)) as journal:
+        assert journal._database.execute("SHOW synchronous_commit").fetchone() == ("on",)
+
+
+def test_a_read_on_the_event_loop_gives_up_and_a_later_one_works(site):
+    with Reader(site.url, on_loop=True) as reader:
+        with pytest.raises(JournalAway, match="no answer in 1 s"), reader.one_moment():
+            reader.database.execute("SELECT pg_sleep(30)")
+
+        def read():
+            with contextlib.suppress(JournalAway), reader.one_moment():
+                return reader.tokens() == {}
+
+        eventually(read)
+
+
+def test_a_newer_format_is_refused(site):
+    site.sql("UPDATE format SET version = 99")
+    with pytest.raises(JournalError, match="from a newer release"):
+        Journal(site.url)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (PASSWORD, f"{PASSWORD}x"),
+        (PASSWORD, f"x@{PASSWORD}"),
+        (PASSWORD, f"1/{PASSWORD}"),
+        (PASSWORD, f"1?{PASSWORD}"),
+        (PASSWORD, f"%zz{PASSWORD}"),
+        (PASSWORD, f"%ff{PASSWORD}"),
+        (PASSWORD, f"a b#{PASSWORD}"),
+        (f"{PASSWORD}@", PASSWORD),
+        ("/journal", f"/journal?{PASSWORD}"),
+        ("/journal", f"/none?password={PASSWORD}&application_name="),
+        ("/journal", f"/journal&password={PASSWORD}"),
+        ("postgresql://", "mysql://"),
+    ],
+)
+def test_no_error_quotes_the_password(url, right, wrong):
+    with pytest.raises(SlacktideError) as failure:
+        Journal(parse_journal_url(url.replace(right, wrong)))
+    assert PASSWORD not in str(failure.value)
+
+
+def test_a_url_is_shown_without_its_secrets_and_a_path_is_no_url():
+    url = parse_journal_url(f" Postgres://me:{PASSWORD}@a:5432,[::1]/jobs?sslpassword={PASSWORD}")
+    assert str(url) == "postgresql://a:5432,[::1]/jobs"
+    assert PASSWORD not in repr(url)
+    with pytest.raises(InvalidInput, match="leave the key out, for SQLite"):
+        parse_journal_url("/var/lib/journal.sqlite3")
