@@ -35,7 +35,7 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
     rack: str = ""
     data: tuple[str, ...] = ()
     work_dir: str | None = None
-    isolation: Literal["auto", "cgroups", "none"] = "none"
+    isolation: Literal["auto", "cgroups", "none"] = "auto"
     run_as: str | None = None
     allow_root: bool = False
     allow_images: tuple[str, ...] | None = None

@@ -20,6 +20,7 @@ log = structlog.get_logger()
 _POLL_SECONDS = 0.01
 _SLOW_START_SECONDS = 10
 _QUIT_SECONDS = 10
+_MAX_KILLS = 5
 
 
 # It returns False to leave the events to whoever awaits `KeeperLink.receive`.
@@ -71,13 +72,14 @@ class _Line(asyncio.BufferedProtocol):
 
 
 class KeeperLink:
-    def __init__(self, folder: Path, wanted_isolation: str = "none") -> None:
+    def __init__(self, folder: Path, wanted_isolation: str) -> None:
         # The one in force.
         self.isolation = "none"
         self._wanted_isolation = wanted_isolation
         self._folder = folder
         self._child: int | None = None
-        self._child_failed = False
+        # Of the last keeper that this agent started. It is negative for a signal.
+        self._exit_code = 0
         self._line: _Line | None = None
         self._unsent: list[protocol.Command] = []
         self._gathering = False
@@ -85,13 +87,16 @@ class KeeperLink:
     async def connect(self) -> list[protocol.Event]:
         """What the keeper has said so far, which includes its `Greeting`."""
         warn_at = time.monotonic() + _SLOW_START_SECONDS
-        started = False
+        started, kills = False, 0
         while True:
             with contextlib.suppress(ConnectionError, FileNotFoundError):
                 return await self._greet()
             if not self._child_lives():
-                if started and self._child_failed:
+                if started and self._exit_code > 0:
                     raise Refused(f"the keeper cannot start: see {self._folder / 'keeper.log'}")
+                if started and self._exit_code < 0 and (kills := kills + 1) == _MAX_KILLS:
+                    cause = f"signal {-self._exit_code} ended it {kills} times as it started"
+                    raise Refused(f"the keeper cannot start: {cause}; is the node out of memory?")
                 self._start()
                 started = True
             if time.monotonic() > warn_at:
@@ -200,7 +205,7 @@ class KeeperLink:
         pid, status = os.waitpid(self._child, os.WNOHANG)
         if not pid:
             return True
-        self._child, self._child_failed = None, status != 0
+        self._child, self._exit_code = None, os.waitstatus_to_exitcode(status)
         return False
 
     def _locked(self) -> bool:

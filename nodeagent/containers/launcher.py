@@ -112,12 +112,12 @@ class Containers:
     async def adopt(self, events: Sequence[Event]) -> None:
         """Given what a keeper first said, and before the server hears of any end."""
         self._kept = {int(event.key) for event in events if isinstance(event, Kept)}
-        self._kept -= _strays(events)
+        self._kept -= strays(events)
         await self._remove_strays()
 
     async def observe(self, events: Sequence[Event]) -> None:
-        if strays := _strays(events):
-            self._kept -= strays
+        if lost := strays(events):
+            self._kept -= lost
             await self._remove_strays()
 
     async def _remove_strays(self) -> None:
@@ -173,7 +173,7 @@ class Containers:
         await asyncio.shield(self._pulls[image])
 
 
-def _strays(events: Sequence[Event]) -> set[int]:
+def strays(events: Sequence[Event]) -> set[int]:
     return {int(event.key) for event in events if isinstance(event, Exited) and event.stray}
 
 

@@ -14,7 +14,8 @@ def lineage(controller: str, root: str = "/") -> list[str]:
     """The folders from our own cgroup up to the highest that can be seen."""
     for line in _lines(root, "proc/self/cgroup"):
         _, controllers, group = line.split(":", 2)
-        if controller not in controllers.split(","):
+        # Two dots lead out of our cgroup namespace, and so out of every mount.
+        if controller not in controllers.split(",") or ".." in group.split("/"):
             continue
         for shown, mount_point in _mounts(controller, root):
             if f"{group}/".startswith(os.path.join(shown, "")):

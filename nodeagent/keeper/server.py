@@ -63,6 +63,8 @@ class Keeper:
                 self._poller.run_once(self._patience())
                 self.check_lease()
                 now = time.monotonic()
+                if now >= self._tasks.listen_at:
+                    self._tasks.listen()
                 for chore in self._chores:
                     if now >= chore.due and not self._quitting:
                         chore.do()
@@ -83,7 +85,7 @@ class Keeper:
 
     def _patience(self) -> float:
         now = time.monotonic()
-        seconds = _IDLE_SECONDS
+        seconds = min(_IDLE_SECONDS, self._tasks.listen_at - now)
         if self._agent:
             seconds = min(seconds, self._agent.flush_at - now)
         if self._checks.due - now < seconds and self._tasks.need_checks:

@@ -17,7 +17,8 @@ from nodeagent.keeper.cgroup import Cgroup
 from nodeagent.keeper.protocol import Spawn, socket_address
 
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+# Python ignores two. Naming all spares the child from asking the kernel about each.
+_ALL_SIGNALS = tuple(map(int, signal.valid_signals()))
 _OWN_RIGHTS = contextlib.nullcontext()
 _EXEC_HINTS = {
     errno.ENOEXEC: "it is not a program for this machine, nor a script that starts with #!",
@@ -191,7 +192,7 @@ def _execute(
             order.env,
             file_actions=[(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(streams) if fd],
             setsid=True,
-            setsigdef=_IGNORED_BY_PYTHON,
+            setsigdef=_ALL_SIGNALS,
         )
     except OSError as error:
         cause = _EXEC_HINTS.get(error.errno or 0, error.strerror)

@@ -1,5 +1,6 @@
 """All that the keeper has: the tasks that wait or run, and the exits of those that ended."""
 
+import math
 import time
 from typing import Protocol
 
@@ -17,6 +18,10 @@ _QUIT_SECONDS = 5.0
 _START_NEWS_SECONDS = 0.01
 # No core stands idle for want of this news, and waking the agent costs more than a tiny task.
 _CONVOY_NEWS_SECONDS = 0.05
+# The successor of a task that wrote less than a pipe holds is not listened to at first. If it is
+# tiny too, that saves the keeper a wake-up.
+_PIPE_BYTES = 64 * 1024
+_UNHEARD_SECONDS = 0.01
 
 
 class Shell(Protocol):
@@ -29,12 +34,15 @@ class Tasks:
         self.running: dict[str, Task] = {}
         self.exits: dict[str, protocol.Exited] = {}
         self.fenced = True
+        # When to call `listen`.
+        self.listen_at = math.inf
         self._forest = forest
         self._isolator = isolator
         self._poller = poller
         self._shell = shell
         self._convoys = Convoys()
         self._resting: set[Capture] = set()
+        self._unheard: set[Task] = set()
 
     @property
     def need_checks(self) -> bool:
@@ -45,7 +53,7 @@ class Tasks:
             return
         if order.behind:
             self._convoys.add(order)
-        elif self._start(order):
+        elif self._start(order, quiet=False):
             self._shell.send(protocol.Started(order.key), _START_NEWS_SECONDS)
 
     def recall(self, recall: protocol.Recall) -> None:
@@ -93,6 +101,12 @@ class Tasks:
         while self._resting:
             self._listen_to(self._resting.pop())
 
+    def listen(self) -> None:
+        self.listen_at = math.inf
+        while self._unheard:
+            for capture in self._unheard.pop().captures:
+                self._listen_to(capture)
+
     def measure(self) -> None:
         for task in self.running.values():
             if not task.helper and (used := task.measure()):
@@ -119,7 +133,7 @@ class Tasks:
             self.reap()
         return self.running.get(key)
 
-    def _start(self, order: protocol.Spawn) -> bool:
+    def _start(self, order: protocol.Spawn, *, quiet: bool) -> bool:
         try:
             if self.fenced and not order.channel:
                 raise CannotStart("no_room", "the node's lease had run out")
@@ -128,8 +142,11 @@ class Tasks:
             exited = protocol.Exited(order.key, failure.kind, failure.detail, failure.exit_code)
             self._announce(exited, keep=not order.channel)
             return False
-        for capture in task.captures:
-            self._listen_to(capture)
+        self._unheard.add(task)
+        if not quiet:
+            self.listen()
+        elif self.listen_at == math.inf:
+            self.listen_at = time.monotonic() + _UNHEARD_SECONDS
         return True
 
     def _listen_to(self, capture: Capture) -> None:
@@ -144,6 +161,7 @@ class Tasks:
         self._poller.watch(capture.pipe, pump)
 
     def _finish(self, task: Task) -> None:
+        self._unheard.discard(task)
         for capture in task.captures:
             self._poller.ignore(capture.pipe)
             self._resting.discard(capture)
@@ -157,7 +175,7 @@ class Tasks:
         exited.successor = successor.key if successor else ""
         self._announce(exited, keep=not task.helper)
         if successor:
-            self._start(successor)
+            self._start(successor, quiet=exited.stdout_bytes + exited.stderr_bytes < _PIPE_BYTES)
 
     def _announce(self, exited: protocol.Exited, *, keep: bool) -> None:
         if keep:

@@ -54,6 +54,13 @@ def test_the_container_has_the_limits_of_its_task(site):
     assert site.ended(job)["exit_code"] == 3
 
 
+def test_a_container_reports_its_cpu_time_and_peak_memory(site):
+    hog = "import time; kept = b'x' * 50 * 2**20; time.sleep(3)"
+    task = site.ended(site.submit(f'python3 -c "{hog}"'))
+    assert 0 < task["cpu_seconds"] < 2
+    assert 50 * 2**20 <= task["peak_memory_bytes"] < 80 * 2**20
+
+
 def test_passing_the_memory_limit_ends_as_out_of_memory(site):
     task = site.ended(site.submit("python3 -c 'b\"x\" * 2**29'", memory="32M"))
     assert (task["state"], task["reason"]) == ("failed", "out_of_memory")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from nodeagent.keeper.cgroup import remove_tree
 from tests.harness import SLACKTIDE, eventually
 from tests.nodeagent.probes import (
     GATE,
@@ -250,9 +251,7 @@ def cpu_cgroups():
         pytest.skip("needs root and the cpu controller of cgroup v1")
     (parent / "agent").mkdir()
     yield parent, parent / "agent"
-    eventually(lambda: not (parent / "agent" / "cgroup.procs").read_text())
-    (parent / "agent").rmdir()
-    parent.rmdir()
+    eventually(lambda: remove_tree(str(parent)))
 
 
 def test_with_no_flag_cores_follow_the_quota_of_a_parent_cgroup(cpu_cgroups, cluster):

@@ -27,7 +27,8 @@ def kill(cluster, daemon):
 
 
 def test_up_is_ready_at_once_and_jobs_outlive_down(cluster):
-    cluster.cli("up", "--nodes", 2, "--cores", 3)
+    cluster.cli("up", "--nodes", 2, "--cores", 3, "--isolation", "none")
+    assert {node["isolation"] for node in cluster.json("nodes")} == {"none"}
     nodes = [(node["name"], node["state"], node["cores"]) for node in cluster.json("nodes")]
     assert nodes == [("n1", "ready", 3), ("n2", "ready", 3)]
     assert "already up" in cluster.cli("up").stderr

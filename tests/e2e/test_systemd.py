@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from nodeagent.keeper.delegation import LEAF
+
 FOLDER = Path(__file__).parents[2] / "deploy" / "systemd"
 UNITS = [f"slacktide-{daemon}.service" for daemon in ("server", "agent", "acquirer")]
 
@@ -21,13 +23,13 @@ def test_a_unit_passes_systemds_own_check(tmp_path, unit):
         ["systemd-analyze", "verify", tmp_path / unit], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    # A misspelt key is only a warning.
-    assert "slacktide" not in done.stdout + done.stderr
+    # A misspelt key is only a warning. So is one that is newer than this systemd.
+    assert "slacktide" not in re.sub(r".*'DelegateSubgroup'.*", "", done.stdout + done.stderr)
 
 
 def test_the_agents_unit_spares_the_keeper_and_keeps_the_invite_off_its_command_line():
     text = (FOLDER / "slacktide-agent.service").read_text()
-    assert {"Delegate=yes", "KillMode=process"} <= set(text.splitlines())
+    assert {"Delegate=yes", f"DelegateSubgroup={LEAF}", "KillMode=process"} <= set(text.split())
     assert "--join" not in text
 
 

@@ -16,12 +16,15 @@ resources = { gpu = 2 }
 """
 
 
+in_both_isolations = pytest.mark.parametrize("node", ["auto", "none"], indirect=True)
+
+
 @pytest.fixture(scope="module")
-def node(tmp_path_factory):
+def node(tmp_path_factory, request):
     live = LiveCluster(tmp_path_factory.mktemp("cluster"))
     live.env["CUDA_VISIBLE_DEVICES"] = "4,7"
     try:
-        yield live.start(CONFIG, n1=4)
+        yield live.start(f'{CONFIG}isolation = "{getattr(request, "param", "auto")}"', n1=4)
     finally:
         live.close()
 
@@ -86,6 +89,7 @@ def test_a_scratch_folder_is_empty_at_first_and_gone_afterwards(node):
     eventually(lambda: not os.listdir(os.path.dirname(scratch)))
 
 
+@in_both_isolations
 @pytest.mark.parametrize("how", ["cancel", "time limit", "own end"])
 def test_every_way_to_end_reaches_every_process(node, tmp_path, how):
     limit = "3s" if how == "time limit" else None
@@ -112,6 +116,7 @@ def test_output_without_end_is_capped_and_marked_and_others_still_run(node):
     assert 2**20 < len(output(flood)) < 2**20 + 70_000
 
 
+@in_both_isolations
 def test_a_task_that_passes_its_memory_limit_ends_alone(node, tmp_path):
     neighbour = node.submit(sh(f"echo $$ > pids; {GATE}"), cwd=tmp_path, memory="50M")
     recorded(tmp_path, 1)
@@ -142,3 +147,19 @@ def test_a_task_sees_only_its_own_gpus(node, tmp_path):
         finished(job)
     assert sorted(map(output, jobs[:2])) == ["4\n", "7\n"]
     assert output(jobs[2]) == "\n"
+
+
+def test_a_task_with_no_memory_limit_may_pass_what_is_reserved_for_it(node):
+    task = finished(node.submit([sys.executable, "-c", "b'x' * 100 * 2**20"], cores=0.01))
+    assert task.state == "succeeded"
+    assert task.peak_memory_bytes > 100 * 2**20
+
+
+def test_many_jobs_that_take_turns_each_keep_their_own_environment(node, tmp_path):
+    script = 'echo "$SLACKTIDE_JOB $OWN" >> seen'
+    options = {"cwd": tmp_path, "array": "1-2", "cores": 0.1}
+    jobs = [node.submit(sh(script), env={"OWN": str(n)}, **options) for n in range(40)]
+    for job in jobs:
+        job.wait(120)
+    expected = [f"{job.id} {n}" for n, job in enumerate(jobs)] * 2
+    assert sorted((tmp_path / "seen").read_text().splitlines()) == sorted(expected)

@@ -213,3 +213,17 @@ def test_a_stalled_download_times_out_and_the_cache_outlives_the_agent(cluster, 
     cluster.start_agent("n1", 2)
     assert read(cluster, good) == "kept"
     assert file.requests["GET"] == 1
+
+
+def test_an_at_most_once_task_outlives_an_agent_that_is_killed_during_its_download(cluster, serve):
+    url, file = serve(b"whole", gate=threading.Event())
+    job = cluster.start(n1=1).submit(CAT, input=url, at_most_once=True)
+    eventually(lambda: file.requests["GET"])
+    keeper = keeper_of(cluster, "n1")
+    cluster.agents["n1"].kill()
+    cluster.agents["n1"].wait()
+    eventually(lambda: not keeper.children())
+    file.gate.set()
+    cluster.start_agent("n1", 1)
+    assert finished(job).state == "succeeded"
+    assert output(job) == "whole"

@@ -341,3 +341,10 @@ def test_a_convoy_halts_behind_a_task_that_was_not_left_alone(keeper, upset):
     assert keeper.expect(p.Exited, "1").successor == ""
     keeper.connect()
     assert not [event for event in keeper.events if event.key == "2"]
+
+
+def test_a_successor_may_write_more_than_a_pipe_holds(keeper):
+    keeper.spawn(GATE)
+    keeper.spawn("head -c 300000 /dev/zero", "2", behind="1")
+    keeper.run("touch go", "3")
+    assert keeper.expect(p.Exited, "2").stdout_bytes == 300_000
