@@ -51,6 +51,8 @@ class _Life:
             if self._for_good:
                 log.info("leaving the cluster", stopping_tasks=self._agent.live)
                 await self._agent.hand_back_tasks(tell_server=ending in done)
+            elif ending in done:
+                await self._agent.hand_in_results()
         finally:
             for loop in (ending, *loops):
                 loop.cancel()
