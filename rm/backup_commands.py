@@ -72,9 +72,9 @@ def restore(file: Path, move: bool, config: Path | None, state_dir: Path | None)
     with contextlib.ExitStack() as stack:
         if not settings.journal:
             stack.enter_context(statedir.occupied(state))
+        if settings.journal or file.resolve().parent != state.resolve():
+            stack.enter_context(statedir.stopped(file))
         if move:
-            if settings.journal or file.resolve().parent != state.resolve():
-                stack.enter_context(statedir.stopped(file.resolve().parent))
             copying.move(file, destination)
             remark(f"Moved the journal to {destination}. Start the server with the same options.")
             return

@@ -22,6 +22,9 @@ _SERVER_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.keepalive_permit_without_calls", 1),
     # Or two servers would silently share a port.
     ("grpc.so_reuseport", 0),
+    # To size its windows, gRPC would ping in answer to heartbeats. A fixed window suits uploads.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 * 2**20),
     ("grpc.max_receive_message_length", MAX_JOB_BYTES + 2**16),
 ]
 

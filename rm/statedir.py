@@ -29,11 +29,12 @@ def occupied(state: Path) -> AbstractContextManager[None]:
     return locked(make_private_folder(state) / _LOCK)
 
 
-def stopped(state: Path) -> AbstractContextManager[None]:
-    """If this is a server's folder, keep that server from running."""
-    if not (state / _LOCK).exists():
+def stopped(file: Path) -> AbstractContextManager[None]:
+    """If this is a server's journal, keep that server from running."""
+    state = file.resolve().parent
+    if file.resolve() != journal_file(state) or not (state / _LOCK).exists():
         return nullcontext()
-    return exclusively(state / _LOCK, f"a server is using {state}: stop it first")
+    return exclusively(state / _LOCK, f"a server is using {file}: stop it first")
 
 
 def _check_is_local(folder: Path) -> None:

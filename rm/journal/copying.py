@@ -102,8 +102,8 @@ def _fresh_start(backup: Database, seconds: int, not_before: float) -> Batch:
     return [
         (
             "UPDATE cluster SET incarnation = ?1, next_change = next_change + ?2, "
-            "next_bundle = next_bundle + ?2",
-            [(opening.new_incarnation(incarnation), seconds * _OTHERS_PER_SECOND)],
+            "next_bundle = next_bundle + ?2, epoch = epoch + ?3",
+            [(opening.new_incarnation(incarnation), seconds * _OTHERS_PER_SECOND, seconds)],
         ),
         ("DELETE FROM tokens WHERE digest = ?", spent),
         ("UPDATE jobs SET record = ? WHERE id = ?", unsuccessful),

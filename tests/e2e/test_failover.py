@@ -170,7 +170,7 @@ def test_a_journal_moves_to_postgresql_under_running_tasks_and_comes_back_by_bac
 
     moved = cluster.cli("restore", "--move", old, "--config", cluster.config)
 
-    assert PASSWORD not in moved.stderr
+    assert PASSWORD not in moved.stderr + cluster.cli("config", "check", cluster.config).stdout
     assert "has been moved" in cluster.cli(*server, status=1).stderr
     cluster.start_server()
     finish_undisturbed(cluster, job)
