@@ -2,18 +2,20 @@
 
 from bisect import bisect_left, insort
 from collections import Counter
+from itertools import islice
 from typing import NamedTuple
 
 from scheduler import order
 from scheduler.lines import Line, Lines, delete
 from scheduler.nodes import NodeTable
 from scheduler.order import LineKey
+from scheduler.prospects import Prospects
 from scheduler.queues import Queue
-from scheduler.resources import Shape, tally
+from scheduler.resources import tally
 from scheduler.settings import Policy
 from scheduler.work import Job
 
-_MAX_REMEMBERED_SHAPES = 10_000
+_MAX_AGED_AT_ONCE = 2_000
 
 
 class _Entry(NamedTuple):
@@ -34,7 +36,6 @@ class Backlog:
 
     def __init__(self, policy: Policy, nodes: NodeTable) -> None:
         self._policy = policy
-        self._nodes = nodes
         self.parked: dict[Job, None] = {}
         self.unadmitted: dict[Queue, Line] = {}
         self.waiting: dict[Job, _Entry] = {}
@@ -42,8 +43,7 @@ class Backlog:
         self.priorities: Counter[int] = Counter()
         self._widths: Counter[int] = Counter()
         self._admission_keys: dict[Job, LineKey] = {}
-        self._possible: dict[Shape, bool] = {}
-        self._peaks_version = -1
+        self._prospects = Prospects(nodes)
         self._touched: dict[Job, None] = {}
 
     def touch(self, job: Job) -> None:
@@ -52,13 +52,11 @@ class Backlog:
 
     def settle(self, now: float) -> None:
         """Put every job that was touched in its place, and admit as many as there is room for."""
-        if self._peaks_version != self._nodes.peaks_version:
-            self._peaks_version = self._nodes.peaks_version
-            were_possible = [shape for shape, possible in self._possible.items() if possible]
-            self._possible.clear()
+        gained, lost = self._prospects.settle()
+        if gained:
             self._touched |= self.parked
-            if not all(map(self.is_possible, were_possible)):
-                self._touched |= dict.fromkeys(self.waiting)
+        if lost:
+            self._touched |= dict.fromkeys(self.waiting)
         touched, self._touched = self._touched, {}
         for job in touched:
             self.refile(job, now)
@@ -72,7 +70,7 @@ class Backlog:
     def refile(self, job: Job, now: float) -> None:
         self._withdraw(job)
         wants = bool(job.requests) and not job.held
-        can = wants and any(self.is_possible(demand.shape) for demand in job.demands)
+        can = wants and self._prospects.any_possible(job.demands)
         if wants and not can:
             self.parked[job] = None
         if not can:
@@ -90,10 +88,11 @@ class Backlog:
         self._withdraw(job)
         self._dismiss(job)
 
-    def age(self, now: float) -> None:
-        for job in self.waiting:
-            if job.rank != order.rank(job, self._policy, now):
-                self.touch(job)
+    def age(self, now: float) -> bool:
+        """False if there are more jobs whose rank has risen."""
+        risen = (job for job in self.waiting if job.rank != order.rank(job, self._policy, now))
+        self._touched |= dict.fromkeys(islice(risen, _MAX_AGED_AT_ONCE))
+        return next(risen, None) is None
 
     def set_aside(self, job: Job, *, with_its_kind: bool = False) -> None:
         self.lines.remove(job, with_its_kind=with_its_kind)
@@ -110,14 +109,6 @@ class Backlog:
     def narrowest(self) -> int:
         """No waiting task asks for fewer millicores."""
         return min(self._widths, default=0)
-
-    def is_possible(self, shape: Shape) -> bool:
-        possible = self._possible.get(shape)
-        if possible is None:
-            if len(self._possible) >= _MAX_REMEMBERED_SHAPES:
-                self._possible.clear()
-            possible = self._possible[shape] = bool(self._nodes.could_ever_fit(shape).any())
-        return possible
 
     def _enter(self, job: Job, now: float) -> None:
         narrowest = min(job.widths)

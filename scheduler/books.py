@@ -1,5 +1,7 @@
 """All that the scheduler knows between passes."""
 
+import math
+
 import numpy as np
 
 from scheduler.backlog import Backlog
@@ -45,6 +47,8 @@ class Books:
         self.placement = factory(self.nodes, self.history, self._random)
         # Jobs that earlier passes found no place for, left out until the rest have been looked at.
         self.swept: list[Job] = []
+        # When a pass on a large cluster next gives a turn to jobs that seem too large.
+        self.thorough_at = -math.inf
         self._totals_version = -1
 
     def settle(self, now: float) -> None:
@@ -53,7 +57,8 @@ class Books:
             self._totals_version = self.nodes.totals_version
             self.queues.entitle(self.nodes.totals())
         self.backlog.settle(now)
-        self.reservations.drop_stale()
+        self.reservations.drop_stale(self.ledger.frozen.disturbed)
+        self.ledger.frozen.disturbed.clear()
         self.headroom.drop_stale()
         if self.refusals_are_stale:
             self.refusals_are_stale = False
@@ -74,6 +79,8 @@ class Books:
     def usable(self, request: Request, among: Mask, now: float) -> Mask:
         """Leave out those too that are reserved against it."""
         mask = self.willing(request, among)
-        if barred := [r.node.slot for r in self.reservations.barring(request, now)]:
+        if not self.reservations.by_holder:
+            return mask
+        if barred := [r.node.slot for r in self.reservations.barring(request, mask, now)]:
             return mask & ~self.nodes.mask_of(barred)
         return mask

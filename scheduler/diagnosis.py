@@ -112,7 +112,7 @@ def diagnose(books: Books, request: Request, now: float) -> Obstacle:
     willing = books.willing(request, fits)
     room = books.usable(request, fits, now)
     if willing.any() and not room.any():
-        return next(r for r in books.reservations.barring(request, now) if willing[r.node.slot])
+        return next(books.reservations.barring(request, willing, now))
     match = books.locality.match(request, room, books.policy, now) if room.any() else None
     if match is None:
         return Declined([node.name for node in nodes.among(fits)])

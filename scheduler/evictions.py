@@ -196,4 +196,4 @@ def _only_loans(claimant: Queue, victims: list[Allocation]) -> bool:
         for queue in lineage:
             if queue not in claimant.lineage:
                 taken[queue].add(() if victim.suspended else victim.shape.amounts)
-    return all(queue.fill(less) >= 1 for queue, less in taken.items())
+    return all(queue.fill_without(less) >= 1 for queue, less in taken.items())

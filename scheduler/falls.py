@@ -6,7 +6,7 @@ from bisect import bisect_left
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler.nodes import Column
+from scheduler.nodes import Column, Mask
 
 Floats = NDArray[np.float64]
 
@@ -27,6 +27,7 @@ _AGE_FALLS, _AGE_SECONDS = 0.5, 600.0
 
 # Between a node's changes its rates drift only slowly.
 _REFRESH_SECONDS = 300.0
+_MAX_UNCOUNTED = 20_000
 
 # Levels are rounded up to a rung: each whole core up to 64, and then steps of 9%.
 _RUNGS = [1000 * cores for cores in range(64)] + [int(64_000 * 2 ** (i / 8)) for i in range(65)]
@@ -35,13 +36,24 @@ _TOP_RUNG = len(_RUNGS) - 1
 
 
 def _rung(millicores: int) -> int:
-    return bisect_left(_RUNGS, millicores, hi=_TOP_RUNG)
+    return bisect_left(_RUNGS, millicores, 0, _TOP_RUNG)
 
 
 def _decay(seconds: float) -> tuple[float, float]:
     """What is left of older evidence after so long, and what the time itself then counts for."""
     lost = -math.expm1(-max(seconds, 0.0) / _MEMORY_SECONDS)
     return 1 - lost, lost * _MEMORY_SECONDS
+
+
+def _kept(seconds: Floats) -> Floats:
+    return np.exp(np.maximum(seconds, 0.0) / -_MEMORY_SECONDS)
+
+
+def _rungs_between(low: Column, high: Column) -> tuple[Column, Column]:
+    """Every i and rung with low[i] < rung <= high[i]."""
+    counts = np.maximum(high - low, 0)
+    pairs = np.arange(len(counts)).repeat(counts)
+    return pairs, np.arange(len(pairs)) + (high + 1 - counts.cumsum())[pairs]
 
 
 class Falls:
@@ -59,6 +71,11 @@ class Falls:
         # The factors of the rate that do not depend on the task.
         self._standing: Floats = np.zeros((0, 1))
         self._changed: set[int] = set()
+        # Changes are counted in bulk, when a figure is next wanted. Each is a slot, a time, and the
+        # millicores before and after.
+        self._uncounted: list[tuple[int, float, int, int]] = []
+        # For a slot that was taken meanwhile: how many of them came before its present node.
+        self._joined_after: dict[int, int] = {}
         self._refreshed_at = -math.inf
         self._pool_nodes = 0
         self._pool_counted_at = -math.inf
@@ -67,6 +84,8 @@ class Falls:
         self._pool_shrinks: Floats = np.zeros(len(_RUNGS))
 
     def join(self, slot: int, millicores: int, now: float) -> None:
+        if self._uncounted:
+            self._joined_after[slot] = len(self._uncounted)
         top = _rung(millicores)
         self._make_room(slot, top)
         self._age_pool(now)
@@ -79,33 +98,24 @@ class Falls:
         self._age_pool(now)
         self._pool_nodes -= 1
 
-    def change(self, slot: int, millicores: int, now: float, *, shrank: bool) -> None:
-        before, after = self._top.item(slot), _rung(millicores)
-        self._make_room(slot, after)
-        kept, seconds = _decay(now - self._counted_at.item(slot))
-        self._falls[slot] *= kept
-        self._seconds_above[slot] *= kept
-        self._seconds_above[slot, : before + 1] += seconds
-        self._shrinks[slot] = self._shrinks[slot] * kept + shrank
-        self._top[slot], self._counted_at[slot] = after, now
-        if shrank:
-            self._falls[slot, after + 1 : before + 1] += 1
-            self._age_pool(now)
-            self._pool_shrinks[: max(before - after, 1)] += 1
-        else:
-            self._regained_at[slot, before + 1 : after + 1] = now
-        self._changed.add(slot)
+    def change(self, slot: int, before: int, after: int, now: float) -> None:
+        self._uncounted.append((slot, now, before, after))
+        if len(self._uncounted) >= _MAX_UNCOUNTED:
+            self._count()
 
     def shrinks(self, slot: int, now: float) -> tuple[float, float]:
         """The node's shrinks, and the seconds in which it had them, both decayed."""
+        self._count()
         kept, seconds = _decay(now - self._counted_at.item(slot))
         return self._shrinks.item(slot) * kept, self._seconds_above.item(slot, 0) * kept + seconds
 
     def any_lately(self, now: float) -> bool:
+        self._count()
         return self._pool_shrinks.item(0) * _decay(now - self._pool_counted_at)[0] >= 0.5
 
     def refresh(self, now: float) -> None:
         """Call this before asking for rates."""
+        self._count()
         if now >= self._refreshed_at + _REFRESH_SECONDS:
             self._refreshed_at = now
             self._compute(np.arange(len(self._top)), now)
@@ -128,6 +138,58 @@ class Falls:
         by_age = np.log1p(seconds / age) * (_AGE_FALLS / seconds)
         rates: Floats = self._standing.take(cells) * by_age**_AGE_WEIGHT
         return rates
+
+    def _count(self) -> None:
+        if not self._uncounted:
+            return
+        slots, times, before, after = map(np.array, zip(*self._uncounted, strict=True))
+        shrank = after < before
+        before, after = _RUNG_COLUMN.searchsorted(before), _RUNG_COLUMN.searchsorted(after)
+        self._make_room(0, int(after.max()))
+        self._count_for_pool(times[shrank], (before - after)[shrank])
+        by_slot = slots.argsort(kind="stable")
+        if self._joined_after:
+            first = np.zeros(len(self._top), np.int64)
+            first[list(self._joined_after)] = list(self._joined_after.values())
+            by_slot = by_slot[by_slot >= first[slots[by_slot]]]
+        if len(by_slot):
+            self._count_for_nodes(*(c[by_slot] for c in (slots, times, before, after, shrank)))
+        self._uncounted.clear()
+        self._joined_after.clear()
+
+    def _count_for_pool(self, times: Floats, rungs_lost: Column) -> None:
+        if len(times):
+            self._age_pool(max(times.max(), self._pool_counted_at))
+            kept = _kept(self._pool_counted_at - times)
+            by_size = np.bincount(np.maximum(rungs_lost, 1) - 1, kept, len(_RUNGS))
+            self._pool_shrinks += by_size[::-1].cumsum()[::-1]
+
+    def _count_for_nodes(
+        self, slots: Column, times: Floats, before: Column, after: Column, shrank: Mask
+    ) -> None:
+        """Each node's changes come together, and the oldest first."""
+        edges = np.concatenate(([True], slots[1:] != slots[:-1], [True]))
+        is_first, is_last = edges[:-1], edges[1:]
+        rows, row_of = slots[is_last], is_first.cumsum() - 1
+        previous = np.concatenate(([0.0], times[:-1]))
+        previous[is_first] = self._counted_at[rows]
+        kept = _kept(times[is_last] - previous[is_first])
+        weights = _kept(times[is_last][row_of] - times)
+        self._shrinks[rows] = self._shrinks[rows] * kept + np.bincount(row_of, weights * shrank)
+
+        seconds_at = np.zeros((len(rows), self._falls.shape[1]))
+        seconds = (1 - _kept(times - previous)) * _MEMORY_SECONDS
+        np.add.at(seconds_at, (row_of, before), weights * seconds)
+        self._seconds_above[rows] *= kept[:, None]
+        self._seconds_above[rows] += seconds_at[:, ::-1].cumsum(axis=1)[:, ::-1]
+
+        self._falls[rows] *= kept[:, None]
+        changes, rungs = _rungs_between(after, before)
+        np.add.at(self._falls, (slots[changes], rungs), weights[changes])
+        changes, rungs = _rungs_between(before, after)
+        np.maximum.at(self._regained_at, (slots[changes], rungs), times[changes])
+        self._top[rows], self._counted_at[rows] = after[is_last], times[is_last]
+        self._changed.update(rows.tolist())
 
     def _compute(self, slots: Column, now: float) -> None:
         self._age_pool(now)

@@ -19,6 +19,10 @@ class Headroom:
         # By the queue, and the user if the maximum is a user's.
         self._holders: dict[tuple[Queue, str | None], Holder] = {}
 
+    @property
+    def is_kept(self) -> bool:
+        return bool(self._holders)
+
     def keep(self, holder: Holder, limits: Iterable[Limit]) -> None:
         """For a starved task, or a long frozen one, that these limits hold back."""
         if self._can_use(holder):
@@ -28,13 +32,16 @@ class Headroom:
                     self._holders[limit.queue, limit.user] = holder
 
     def give_back(self, holder: Holder) -> bool:
+        if not self._holders:
+            return False
         scopes = [scope for scope, other in self._holders.items() if other is holder]
         for scope in scopes:
             del self._holders[scope]
         return bool(scopes)
 
     def drop_stale(self) -> None:
-        self._holders = {scope: h for scope, h in self._holders.items() if self._can_use(h)}
+        if self._holders:
+            self._holders = {scope: h for scope, h in self._holders.items() if self._can_use(h)}
 
     def limits(self, request: Request) -> Iterator[Limit]:
         """Those that the request would pass if the tasks that hold headroom had started."""

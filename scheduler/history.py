@@ -3,6 +3,7 @@
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,12 +25,14 @@ class Gaps:
 
     def __init__(self) -> None:
         self._changes: deque[tuple[float, float, bool]] = deque()
-        self._sorted = array("d")
+        # Only some placements read the gaps, so they are sorted from the first reading on.
+        self._kept_sorted: array[float] | None = None
         self._shrinks = 0
 
     def add(self, now: float, gap: float, *, shrank: bool) -> None:
         self._changes.append((now, gap, shrank))
-        insort(self._sorted, gap)
+        if self._kept_sorted is not None:
+            insort(self._kept_sorted, gap)
         self._shrinks += shrank
         self.expire(now)
 
@@ -37,8 +40,15 @@ class Gaps:
         changes = self._changes
         while changes and (changes[0][0] < now - _DAY_SECONDS or len(changes) > _MAX_GAPS):
             _, gap, shrank = changes.popleft()
-            del self._sorted[bisect_left(self._sorted, gap)]
+            if self._kept_sorted is not None:
+                del self._kept_sorted[bisect_left(self._kept_sorted, gap)]
             self._shrinks -= shrank
+
+    @property
+    def _sorted(self) -> Sequence[float]:
+        if self._kept_sorted is None:
+            self._kept_sorted = array("d", sorted(gap for _, gap, _ in self._changes))
+        return self._kept_sorted
 
     @property
     def shrink_share(self) -> float:
@@ -86,7 +96,7 @@ class History:
             return
         else:
             shrank = millicores < record.millicores
-            self.falls.change(node.slot, millicores, now, shrank=shrank)
+            self.falls.change(node.slot, record.millicores, millicores, now)
             self.gaps.add(now, now - self.changed_at.item(node.slot), shrank=shrank)
             self._follow_outages(record, millicores, now)
             record.millicores = millicores
@@ -114,6 +124,7 @@ class History:
         if millicores < record.millicores:
             shrinks.append((now, record.millicores))
             del shrinks[:-_MAX_OPEN_SHRINKS]
+            return
         while shrinks and shrinks[-1][1] <= millicores:
             outage = now - shrinks.pop()[0]
             record.outages.append(outage)

@@ -1,7 +1,10 @@
 """The books: every change to what an allocation holds goes through here."""
 
-from scheduler.nodes import NodeTable
-from scheduler.work import PRIORITIES, Allocation, Job
+from collections.abc import Iterable
+
+from scheduler.frozen import Frozen
+from scheduler.nodes import Node, NodeTable
+from scheduler.work import PRIORITIES, Allocation, Job, Request
 
 
 class Ledger:
@@ -9,35 +12,45 @@ class Ledger:
         self._nodes = nodes
         self.next_id = next_id
         self.by_priority: dict[int, dict[int, Allocation]] = {level: {} for level in PRIORITIES}
-        self.suspended: dict[int, Allocation] = {}
+        self.frozen = Frozen(nodes)
+        self.suspended = self.frozen.by_id
         self.stopping: dict[int, Allocation] = {}
 
     def __contains__(self, allocation: Allocation) -> bool:
-        return allocation.id in allocation.job.allocations
+        return allocation.id in allocation.request.job.allocations
 
     def lowest_priority(self) -> int:
         return next((level for level, held in self.by_priority.items() if held), PRIORITIES.stop)
 
     def open(self, allocation: Allocation, now: float) -> None:
-        job = allocation.job
         self.next_id = max(self.next_id, allocation.id + 1)
-        if not job.allocations:
-            _count_running_job(job, 1)
-        job.allocations[allocation.id] = allocation
-        allocation.node.allocations[allocation.id] = allocation
-        self.by_priority[job.priority][allocation.id] = allocation
+        self._file(allocation, now)
         self._hold(allocation, 1)
-        self.reassess(allocation, now)
         if allocation.stopping:
             self.note_stopping(allocation)
+
+    def grant(self, request: Request, nodes: Iterable[Node], now: float) -> list[Allocation]:
+        """Open a new allocation on each of these nodes."""
+        job, shape = request.job, request.shape
+        granted = [
+            Allocation(attempt, request, node, shape, now)
+            for attempt, node in enumerate(nodes, self.next_id)
+        ]
+        self.next_id += len(granted)
+        for allocation in granted:
+            self._file(allocation, now)
+            self._nodes.take(allocation.node, shape.amounts)
+        job.queue.charge(job.user, shape.amounts, len(granted))
+        return granted
 
     def note_stopping(self, allocation: Allocation) -> None:
         allocation.stopping = True
         if allocation in self:
             self.stopping[allocation.id] = allocation
+            self.frozen.stir(allocation.node)
 
     def close(self, allocation: Allocation, now: float) -> None:
-        job = allocation.job
+        job = allocation.request.job
         self._hold(allocation, -1)
         self.stopping.pop(allocation.id, None)
         del job.allocations[allocation.id]
@@ -61,7 +74,7 @@ class Ledger:
 
     def reassess(self, allocation: Allocation, now: float) -> None:
         work_left = allocation.time_left(now) * allocation.shape.millicores / 1000
-        allocation.job.placed_work_left += work_left - allocation.work_left
+        allocation.request.job.placed_work_left += work_left - allocation.work_left
         allocation.work_left = work_left
 
     def set_priority(self, job: Job, priority: int) -> None:
@@ -77,17 +90,28 @@ class Ledger:
         if job.allocations:
             _count_running_job(job, times)
 
+    def _file(self, allocation: Allocation, now: float) -> None:
+        job = allocation.request.job
+        if not job.allocations:
+            _count_running_job(job, 1)
+        job.allocations[allocation.id] = allocation
+        allocation.node.allocations[allocation.id] = allocation
+        self.by_priority[job.priority][allocation.id] = allocation
+        self.reassess(allocation, now)
+
     def _hold(self, allocation: Allocation, times: int) -> None:
         self._nodes.take(allocation.node, allocation.held_amounts, times)
         _charge(allocation, times)
         if allocation.suspended and times > 0:
-            self.suspended[allocation.id] = allocation
+            self.frozen.add(allocation)
         elif allocation.suspended:
-            del self.suspended[allocation.id]
+            self.frozen.remove(allocation)
+        elif times < 0:
+            self.frozen.stir(allocation.node)
 
 
 def _charge(allocation: Allocation, times: int) -> None:
-    job = allocation.job
+    job = allocation.request.job
     job.queue.charge(job.user, allocation.held_amounts, times)
     if allocation.suspended:
         for queue in job.queue.lineage:

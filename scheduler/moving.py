@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from scheduler import order
 from scheduler.books import Books
-from scheduler.nodes import Node
+from scheduler.haste import hasty_placement
+from scheduler.nodes import Node, has_any
 from scheduler.placement import Choice
 from scheduler.queues import Queue
 from scheduler.resources import CORES
@@ -27,22 +28,17 @@ class Mover:
         self._places: dict[tuple[Request, bool], Choice | None] = {}
         self.undecided: list[Allocation] = []
 
-    def begin(self) -> None:
+    def begin(self, due: list[Allocation]) -> None:
         books, frozen = self._books, self._books.ledger.suspended
         books.moving = [allocation for allocation in books.moving if allocation.id in frozen]
         for allocation in books.moving:
             if choice := self._place_for(allocation, may_wait=False):
                 self._keep(choice.node, allocation)
-        if frozen:
-            most_free = books.nodes.most_free_cores()
-            self.undecided = sorted(
-                (
-                    a
-                    for a in frozen.values()
-                    if a.shape.millicores <= most_free and self._may_move(a)
-                ),
-                key=lambda a: (-a.job.priority, a.job.id, a.progress_seconds, -a.id),
-            )
+        most_free = books.nodes.most_free_cores()
+        self.undecided = sorted(
+            (a for a in due if a.shape.millicores <= most_free and self._may_move(a)),
+            key=lambda a: (-a.job.priority, a.job.id, a.progress_seconds, -a.id),
+        )
 
     def give_up(self, *, ahead_of: Job | None) -> Iterator[Allocation]:
         """Those to stop, of the tasks whose jobs go before this one."""
@@ -87,6 +83,8 @@ class Mover:
             return None
         if any(job.queue.limits(job.user, allocation.shape.cores_only)):
             return None
+        if books.nodes.is_large and not self._place_for(allocation, may_wait=False):
+            return None
         if self._wait_until(books.patience.earliest_deadline(allocation, now)):
             return None
         choice = self._place_for(allocation, may_wait=False)
@@ -96,7 +94,7 @@ class Mover:
             return None
         # It can wait for a better node just as well where it is, and may yet resume meanwhile.
         choosy_until = allocation.since + allocation.request.estimate
-        if job.priority <= NORMAL_PRIORITY and now < choosy_until:
+        if job.priority <= NORMAL_PRIORITY and now < choosy_until and not hasty_placement(books):
             better = self._place_for(allocation, may_wait=True)
             if better and better.wait and self._wait_until(choosy_until):
                 return None
@@ -104,22 +102,29 @@ class Mover:
 
     def _wait_until(self, deadline: float) -> bool:
         """False if it has come."""
-        if deadline > self._now:
+        if deadline > self._now and not self._books.nodes.is_large:
             self.wake_at = min(self.wake_at, deadline)
         return deadline > self._now
 
     def _place_for(self, allocation: Allocation, *, may_wait: bool) -> Choice | None:
-        books, request = self._books, allocation.request
-        if (request, may_wait) not in self._places:
-            room = books.usable(request, books.nodes.fits_now(request.shape), self._now)
-            choice = busy = None
-            if room.any():
-                if may_wait:
-                    busy = books.nodes.fits_when_empty(request.shape) & ~room
-                    busy = books.usable(request, busy, self._now)
-                choice = books.placement.preview(request, room, busy)
-            self._places[request, may_wait] = choice
-        return self._places[request, may_wait]
+        key = allocation.request, may_wait
+        if key not in self._places:
+            self._places[key] = self._preview(allocation.request, may_wait=may_wait)
+        return self._places[key]
+
+    def _preview(self, request: Request, *, may_wait: bool) -> Choice | None:
+        books, fits = self._books, self._books.nodes.fits_now(request.shape)
+        if hasty := hasty_placement(books):
+            room = books.willing(request, fits & books.reservations.unreserved())
+            return hasty.choose_roughly(request, room, 1)[0] if has_any(room) else None
+        room, busy = books.usable(request, fits, self._now), None
+        if not has_any(room):
+            return None
+        if may_wait:
+            busy = books.usable(
+                request, books.nodes.fits_when_empty(request.shape) & ~room, self._now
+            )
+        return books.placement.preview(request, room, busy)
 
     def _keep(self, node: Node, allocation: Allocation) -> None:
         self._books.nodes.take(node, allocation.shape.amounts)

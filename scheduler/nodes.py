@@ -12,6 +12,14 @@ from scheduler.work import Allocation
 Mask = NDArray[np.bool_]
 Column = NDArray[np.int64]
 
+# From so many nodes on, a pass rations its care. See docs/scale.md.
+LARGE_CLUSTER_NODES = 500
+
+
+def has_any(mask: Mask) -> bool:
+    """`mask.any()`, without the microseconds that numpy takes to set up a reduction."""
+    return bool(mask.size) and mask.item(mask.argmax())
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class Node:
@@ -37,11 +45,16 @@ class NodeTable:
         self.open: Mask = np.zeros(0, np.bool_)
         self.network_load = np.zeros(0)
         self.bytes_per_second = np.zeros(0)
-        # These rise whenever `totals`, or `could_ever_fit`, may give a new answer.
+        # It rises whenever `totals` may give a new answer.
         self.totals_version = 0
-        self.peaks_version = 0
+        # `could_ever_fit` may hold for more nodes, or no longer for these. The backlog clears both.
+        self.peaks_rose = False
+        self.peaks_fell: set[Node] = set()
+        # An open node with the most free cores, and how many. None if it must be looked for.
+        self._roomiest: tuple[int, int] | None = None
         self._vacant: list[int] = []
         self._labelled: dict[tuple[str, str], set[int]] = {}
+        self._label_masks: dict[tuple[str, str], Mask] = {}
         for resource in (CORES, MEMORY):
             self._add_resource(resource)
 
@@ -49,13 +62,16 @@ class NodeTable:
         """The number of rows, vacant ones included."""
         return len(self.by_slot)
 
+    @property
+    def is_large(self) -> bool:
+        return len(self.by_name) >= LARGE_CLUSTER_NODES
+
     def add(self, name: str) -> Node:
         if not self._vacant:
             self._grow()
         node = Node(name, self._vacant.pop())
         self.by_name[name] = self.by_slot[node.slot] = node
-        self.present[node.slot] = True
-        self.peaks_version += 1
+        self.present[node.slot] = self.peaks_rose = True
         return node
 
     def remove(self, node: Node) -> None:
@@ -66,6 +82,7 @@ class NodeTable:
             for column in columns.values():
                 column[node.slot] = 0
         self.present[node.slot] = False
+        self.peaks_fell.add(node)
         del self.by_name[node.name]
         self.by_slot[node.slot] = None
         self._vacant.append(node.slot)
@@ -73,17 +90,15 @@ class NodeTable:
     def describe(
         self, node: Node, rack: str, labels: Mapping[str, str], named: Mapping[str, int]
     ) -> None:
-        for label in node.labels.items():
-            self._labelled[label].discard(node.slot)
-            if not self._labelled[label]:
-                del self._labelled[label]
-        for label in labels.items():
-            self._labelled.setdefault(label, set()).add(node.slot)
-        node.rack, node.labels = rack, labels
+        if labels != node.labels:
+            self._relabel(node, labels)
+        node.rack = rack
         for resource in (self.capacity.keys() | named.keys()) - {CORES, MEMORY}:
-            self.resize(node, resource, named.get(resource, 0))
-            self.peak[resource][node.slot] = named.get(resource, 0)
-        self.peaks_version += 1
+            amount = named.get(resource, 0)
+            self.resize(node, resource, amount)
+            if amount < self.peak[resource].item(node.slot):
+                self.peaks_fell.add(node)
+            self.peak[resource][node.slot] = amount
 
     def resize(self, node: Node, resource: str, amount: int) -> None:
         if resource not in self.capacity:
@@ -91,25 +106,31 @@ class NodeTable:
         self.free[resource][node.slot] += amount - self.capacity[resource][node.slot]
         self.capacity[resource][node.slot] = amount
         self.raise_peak(node, resource, amount)
+        self._follow_free_cores(node.slot)
         self.totals_version += 1
 
     def raise_peak(self, node: Node, resource: str, amount: int) -> None:
         if amount > self.peak[resource][node.slot]:
             self.peak[resource][node.slot] = amount
-            self.peaks_version += 1
+            self.peaks_rose = True
 
     def set_state(self, node: Node, *, connected: bool, draining: bool) -> None:
         self.connected[node.slot] = connected
         self.open[node.slot] = connected and not draining
+        self._follow_free_cores(node.slot)
         self.totals_version += 1
 
     def take(self, node: Node, amounts: Amounts, times: int = 1) -> None:
+        slot = node.slot
         for resource, amount in amounts:
             if resource not in self.free:
                 self._add_resource(resource)
-            self.free[resource][node.slot] -= times * amount
-        if not self.open[node.slot]:
+            free = self.free[resource]
+            free[slot] = free.item(slot) - times * amount
+        if not self.open.item(slot):
             self.totals_version += 1
+        elif (roomiest := self._roomiest) and (times < 0 or roomiest[0] == slot):
+            self._follow_free_cores(slot)
 
     def totals(self) -> dict[str, float]:
         """The capacity that the cluster has now. A closed node counts for what runs on it."""
@@ -119,7 +140,22 @@ class NodeTable:
         }
 
     def most_free_cores(self) -> int:
-        return int(self.free[CORES].max(initial=0, where=self.open))
+        """On any open node."""
+        if self._roomiest is None:
+            if not self.by_slot:
+                return 0
+            offered = self.free[CORES] * self.open
+            slot = int(offered.argmax())
+            self._roomiest = slot, offered.item(slot)
+        return max(self._roomiest[1], 0)
+
+    def places(self, slots: Column, shape: Shape) -> Column:
+        """How many tasks of a shape that fits there each of these nodes has room for."""
+        places: Column = self.free[CORES][slots] // shape.millicores
+        for resource, amount in shape.kept:
+            if amount:
+                np.minimum(places, self.free[resource][slots] // amount, out=places)
+        return places
 
     def fits_now(self, shape: Shape) -> Mask:
         return self._covering(self.free, shape, self.open)
@@ -129,6 +165,12 @@ class NodeTable:
 
     def could_ever_fit(self, shape: Shape) -> Mask:
         return self._covering(self.peak, shape, self.present)
+
+    def could_ever_hold(self, node: Node, shape: Shape) -> bool:
+        for resource, amount in shape.amounts:
+            if resource not in self.peak or self.peak[resource].item(node.slot) < amount:
+                return False
+        return not shape.labels or node.labels.items() >= set(shape.labels)
 
     def could_resume(self, allocation: Allocation) -> bool:
         """If all else on its node ended."""
@@ -165,12 +207,38 @@ class NodeTable:
         return map(self.at, mask.nonzero()[0].tolist())
 
     def _covering(self, columns: dict[str, Column], shape: Shape, start: Mask) -> Mask:
-        mask = start.copy()
+        mask = start
         for resource, amount in shape.amounts:
-            mask &= columns[resource] >= amount if resource in columns else False
+            mask = mask & (columns[resource] >= amount if resource in columns else False)
         for label in shape.labels:
-            mask &= self.mask_of(self._labelled.get(label, ()))
-        return mask
+            mask = mask & self._mask_of_label(label)
+        return start.copy() if mask is start else mask
+
+    def _mask_of_label(self, label: tuple[str, str]) -> Mask | bool:
+        if label in self._labelled and label not in self._label_masks:
+            self._label_masks[label] = self.mask_of(self._labelled[label])
+        return self._label_masks.get(label, False)
+
+    def _relabel(self, node: Node, labels: Mapping[str, str]) -> None:
+        for label in node.labels.items():
+            self._labelled[label].discard(node.slot)
+            if not self._labelled[label]:
+                del self._labelled[label]
+        for label in labels.items():
+            self._labelled.setdefault(label, set()).add(node.slot)
+        self.peaks_rose = True
+        if node.labels:
+            self.peaks_fell.add(node)
+        node.labels = dict(labels)
+        self._label_masks.clear()
+
+    def _follow_free_cores(self, slot: int) -> None:
+        if self._roomiest:
+            offered = self.free[CORES].item(slot) * self.open.item(slot)
+            if offered >= self._roomiest[1]:
+                self._roomiest = slot, offered
+            elif slot == self._roomiest[0]:
+                self._roomiest = None
 
     def _add_resource(self, resource: str) -> None:
         for columns in (self.capacity, self.free, self.peak):
@@ -180,6 +248,7 @@ class NodeTable:
         rows = len(self)
         extra = max(4, rows // 4)
         self.by_slot += [None] * extra
+        self._label_masks.clear()
         self._vacant += reversed(range(rows, rows + extra))
         for columns in (self.capacity, self.free, self.peak):
             for resource, column in columns.items():

@@ -1,6 +1,6 @@
 """Whose task goes next: the four orders, as sort keys."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from scheduler.queues import Queue
 from scheduler.settings import Order, Policy
@@ -31,7 +31,7 @@ def admission_key(job: Job, policy: Policy) -> LineKey:
     return 0, job.waiting_since - job.priority * policy.age_after_seconds, job.id
 
 
-def next_job(heads: Mapping[Queue, Iterable[tuple[LineKey, Job]]], order: Order) -> Job:
+def next_job(heads: Mapping[Queue, list[tuple[LineKey, Job]]], order: Order) -> Job:
     """Choose among the first jobs of each user in each queue."""
     if order in (Order.FIFO, Order.FAIR):
         jobs = (job for firsts in heads.values() for _, job in firsts)
@@ -39,7 +39,7 @@ def next_job(heads: Mapping[Queue, Iterable[tuple[LineKey, Job]]], order: Order)
     if order is Order.CAPACITY:
         queue = min(heads, key=lambda leaf: [(q.fill(), q.name) for q in reversed(leaf.lineage)])
         return min(heads[queue])[1]
-    firsts = [_first_in_queue(queue, list(lines)) for queue, lines in heads.items()]
+    firsts = [_first_in_queue(queue, lines) for queue, lines in heads.items()]
     if len(firsts) == 1:
         return firsts[0]
     # A job that could take another's cores by priority gets them first, in whichever queue.
@@ -61,19 +61,22 @@ def _fair_key(job: Job) -> tuple[float, int]:
 
 
 def _first_in_queue(queue: Queue, heads: list[tuple[LineKey, Job]]) -> Job:
+    """Of the highest rank, the first whose user holds less than an equal share, if any does."""
     if len(heads) == 1:
         return heads[0][1]
     totals = queue.lineage[-1].max
     users = len(queue.waiting.keys() | queue.used_by_user.keys())
     equal_share = queue.used.dominant_share(totals) / users
 
-    def key(head: tuple[LineKey, Job]) -> tuple[int, bool, LineKey]:
-        job = head[1]
+    heads.sort()
+    first = heads[0][1]
+    for _, job in heads:
+        if job.rank < first.rank:
+            break
         mine = queue.used_by_user.get(job.user)
-        has_share = mine is not None and mine.dominant_share(totals) >= equal_share
-        return -job.rank, has_share and not job.starved, head[0]
-
-    return min(heads, key=key)[1]
+        if job.starved or mine is None or mine.dominant_share(totals) < equal_share:
+            return job
+    return first
 
 
 def _queue_key(job: Job, depth: int) -> list[tuple[int, float, float]]:

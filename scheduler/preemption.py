@@ -36,7 +36,7 @@ class Preemptor:
         """Whether any waiting job has a right to preempt."""
         backlog = self._books.backlog
         return self._is_urgent(max(backlog.priorities, default=0)) or any(
-            may_reclaim(queue, self._policy, self._now) for queue in backlog.lines.by_queue
+            may_reclaim(queue, self._policy, self._now) for queue in backlog.lines.queues()
         )
 
     def has_right(self, request: Request, limits: Sequence[Limit]) -> bool:

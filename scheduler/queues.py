@@ -58,27 +58,36 @@ class Queue:
         self.waiting: Counter[str] = Counter()
         # Since when it has had work waiting while below its guarantee.
         self.deprived_since: float | None = None
+        # None once its use or its guarantee has changed.
+        self.known_fill: float | None = None
 
     def walk(self) -> Iterator[Queue]:
         yield self
         for child in self.children:
             yield from child.walk()
 
-    def fill(self, less: Mapping[str, int] | None = None) -> float:
+    def fill(self) -> float:
         """Its running tasks' dominant share of its guarantee: above 1, it borrows."""
+        if self.known_fill is None:
+            self.known_fill = self.fill_without({})
+        return self.known_fill
+
+    def fill_without(self, less: Mapping[str, int]) -> float:
         if not any(self.guarantee.values()):
             return math.inf
         fill = 0.0
         for resource, guaranteed in self.guarantee.items():
-            running = self.used[resource] - self.frozen[resource]
-            if less:
-                running -= less.get(resource, 0)
+            running = self.used[resource] - self.frozen[resource] - less.get(resource, 0)
             if running > 0:
                 fill = max(fill, running / guaranteed + _ROUNDING if guaranteed else math.inf)
         return fill
 
     def busy_ratio(self) -> float:
         return max(self.running_jobs, 1) / max(self.used[CORES] / 1000, 1)
+
+    @property
+    def is_shared_equally(self) -> bool:
+        return self.settings.user_min < 1 and len(self.waiting) > 1
 
     def limits(self, user: str, amounts: Amounts) -> Iterator[Limit]:
         """Those that `user` would pass by taking `amounts` in this queue."""
@@ -88,8 +97,9 @@ class Queue:
         mine = self.used_by_user.get(user)
         if not mine or not mine[CORES]:
             return
-        yield from passed(self, user, mine, amounts, self.user_caps)
-        if self.settings.user_min < 1 and len(self.waiting) > 1:
+        if self.user_caps:
+            yield from passed(self, user, mine, amounts, self.user_caps)
+        if self.is_shared_equally:
             yield from self._above_equal_share(user, mine, amounts)
 
     def _above_equal_share(self, user: str, mine: Usage, amounts: Amounts) -> Iterator[Limit]:
@@ -119,16 +129,24 @@ class Queue:
         )
 
     def charge(self, user: str, amounts: Amounts, times: int = 1) -> None:
-        for queue in self.lineage:
-            queue.used.add(amounts, times)
         # A leaf's figure is for user limits, and the root's is for the `fair` order.
-        for queue in (self, self.lineage[-1]):
-            mine = queue.used_by_user.get(user)
-            if mine is None:
-                mine = queue.used_by_user[user] = Usage()
-            mine.add(amounts, times)
-            if times < 0 and not any(mine.values()):
-                del queue.used_by_user[user]
+        by_users = self.used_by_user, self.lineage[-1].used_by_user
+        usages = []
+        for by_user in by_users:
+            if user not in by_user:
+                by_user[user] = Usage()
+            usages.append(by_user[user])
+        for queue in self.lineage:
+            queue.known_fill = None
+            usages.append(queue.used)
+        for resource, amount in amounts:
+            change = times * amount
+            for usage in usages:
+                usage[resource] += change
+        if times < 0 and not usages[0][CORES]:
+            for by_user in by_users:
+                if not any(by_user[user].values()):
+                    del by_user[user]
 
 
 class QueueTree:
@@ -141,6 +159,7 @@ class QueueTree:
         """Work out every guarantee and maximum from the capacity that the cluster has now."""
         self.root.guarantee = self.root.max = totals
         for parent in self.root.walk():
+            parent.known_fill = None
             for child in parent.children:
                 child.max = _part_of(parent.max, child.settings.max)
                 child.caps = _caps(child.max, child.settings.max)

@@ -10,7 +10,8 @@ from scheduler.settings import Order, Policy
 from scheduler.work import Allocation, Request
 
 _NODES_PER_RESERVATION = 10
-_NODES_WEIGHED = 64
+_MOST_FOR_A_QUEUE = 16
+_NODES_WEIGHED, _NODES_WEIGHED_IF_LARGE = 64, 16
 
 
 class Reservation(NamedTuple):
@@ -27,16 +28,57 @@ class Reservations:
         self._nodes = nodes
         self._policy = policy
         self.by_holder: dict[Request | Allocation, Reservation] = {}
+        self.starts: dict[Request, Reservation] = {}
+        self._unreserved: Mask | None = None
 
-    def drop_stale(self) -> None:
-        for holder, reservation in list(self.by_holder.items()):
-            node = reservation.node
+    def drop(self, holder: Request | Allocation) -> bool:
+        """Whether it had one."""
+        if holder not in self.by_holder:
+            return False
+        del self.by_holder[holder]
+        if isinstance(holder, Request):
+            del self.starts[holder]
+        self._unreserved = None
+        return True
+
+    def drop_stale(self, disturbed: Container[Node]) -> None:
+        """Those to resume are checked only on the `disturbed` nodes."""
+        suspects = [r for r in self.by_holder.values() if r.node in disturbed] if disturbed else ()
+        for node, holder, amounts, _ in (*suspects, *self.starts.values()):
             wanted = holder.is_waiting
             if isinstance(holder, Request):
                 wanted &= node.name not in holder.refusals.get(None, ())
-                wanted &= holder.shape.amounts == reservation.amounts
-            if not (wanted and self._can_hold(node, reservation.amounts)):
-                del self.by_holder[holder]
+                wanted &= holder.shape.amounts == amounts
+            if not (wanted and self._can_hold(node, amounts)):
+                self.drop(holder)
+
+    def unreserved(self) -> Mask:
+        if self._unreserved is None or len(self._unreserved) != len(self._nodes):
+            self._unreserved = ~self._nodes.mask_of([r.node.slot for r in self.by_holder.values()])
+        return self._unreserved
+
+    def ripe(self) -> list[Request]:
+        """The holders whose node has the cores for them by now."""
+        free = self._nodes.free[CORES]
+        return [
+            request
+            for request, reservation in self.starts.items()
+            if free.item(reservation.node.slot) >= request.shape.millicores
+        ]
+
+    def may_reserve(self, request: Request, now: float) -> bool:
+        """It has waited long enough, and its queue has a reservation to spare."""
+        if not self.is_due(request, now):
+            return False
+        job, spare = request.job, self._most_for_a_queue
+        for holder in self.starts:
+            if holder.job.queue is job.queue:
+                spare -= not job.has_starved_longer_than(holder.job)
+        return spare > 0
+
+    @property
+    def _most_for_a_queue(self) -> int:
+        return min(max(len(self._nodes.by_name) // _NODES_PER_RESERVATION, 1), _MOST_FOR_A_QUEUE)
 
     def reserve_start(self, request: Request, usable: Mask, now: float) -> bool:
         """Reserve one of the `usable` nodes, if narrower tasks could pass this one there.
@@ -44,18 +86,16 @@ class Reservations:
         A starved job takes the place of one that has waited less, and then this returns True.
         """
         job = request.job
-        starts_reserved = [r for r in self.by_holder.values() if isinstance(r.holder, Request)]
+        starts_reserved = list(self.starts.values())
         firm = [r for r in starts_reserved if not job.has_starved_longer_than(r.holder.job)]
-        most = max(1, len(self._nodes.by_name) // _NODES_PER_RESERVATION)
-        if sum(r.holder.job.queue is job.queue for r in firm) >= most:
-            return False
         if not (usable & (self._nodes.free[CORES] > 0)).any():
             return False
         unreserved = usable & ~self._nodes.mask_of(r.node.slot for r in firm)
         amounts = request.shape.amounts
+        weighed = _NODES_WEIGHED_IF_LARGE if self._nodes.is_large else _NODES_WEIGHED
         starts = {
             node: self._room_at(node, amounts, now)
-            for node in islice(self._nodes.among(unreserved), _NODES_WEIGHED)
+            for node in islice(self._nodes.among(unreserved), weighed)
         }
         if not starts:
             return False
@@ -64,11 +104,13 @@ class Reservations:
         ours = [
             r for r in starts_reserved if r.holder.job.queue is job.queue and r.node is not node
         ]
-        if len(ours) >= most:
+        if len(ours) >= self._most_for_a_queue:
             displaced.append(next(r for r in reversed(ours) if r not in firm))
         for reservation in displaced:
-            del self.by_holder[reservation.holder]
-        self.by_holder[request] = Reservation(node, request, amounts, starts[node])
+            self.drop(reservation.holder)
+        reservation = Reservation(node, request, amounts, starts[node])
+        self.by_holder[request] = self.starts[request] = reservation
+        self._unreserved = None
         return bool(displaced)
 
     def reserve_resume(self, allocation: Allocation, now: float) -> None:
@@ -76,10 +118,13 @@ class Reservations:
         if self.is_due(allocation, now) and self._can_hold(node, amounts):
             start = self._room_at(node, amounts, now)
             self.by_holder[allocation] = Reservation(node, allocation, amounts, start)
+            self._unreserved = None
 
-    def barring(self, request: Request, now: float) -> Iterator[Reservation]:
-        """The reservations that keep this request off their nodes."""
+    def barring(self, request: Request, among: Mask, now: float) -> Iterator[Reservation]:
+        """The reservations that keep this request off some of these nodes."""
         for reservation in self.by_holder.values():
+            if not among.item(reservation.node.slot):
+                continue
             if request.estimate <= reservation.backfill_until - now:
                 continue
             if self._yields_to(request, reservation.holder, now) and not self._leaves_enough(
@@ -88,17 +133,12 @@ class Reservations:
                 yield reservation
 
     def has_untried_holder(self, shape: Shape, tried: Container[Request]) -> bool:
-        return any(
-            isinstance(holder, Request) and holder.shape == shape and holder not in tried
-            for holder in self.by_holder
-        )
+        return any(holder.shape == shape and holder not in tried for holder in self.starts)
 
     def is_nearly_short_enough(self, request: Request, now: float) -> bool:
         """It may not backfill, but another request of the same demand might."""
-        return any(
-            request.demand.least_seconds <= r.backfill_until - now < request.estimate
-            for r in self.by_holder.values()
-        )
+        least, most = request.demand.least_seconds, request.estimate
+        return any(least <= r.backfill_until - now < most for r in self.by_holder.values())
 
     def is_overdue(self, allocation: Allocation, now: float) -> bool:
         """It has been frozen for so long that it resumes before anything starts."""
@@ -121,7 +161,7 @@ class Reservations:
         """Such as a task with no GPU, beside a reservation that lacks only the GPU."""
         reserved, slot = dict(reservation.amounts), reservation.node.slot
         return all(
-            self._nodes.free[resource][slot] - amount >= reserved[resource]
+            self._nodes.free[resource].item(slot) - amount >= reserved[resource]
             for resource, amount in request.shape.amounts
             if amount and resource in reserved
         )
@@ -138,8 +178,8 @@ class Reservations:
         nodes = self._nodes
         return (
             nodes.by_slot[node.slot] is node
-            and bool(nodes.open[node.slot])
-            and all(nodes.capacity[resource][node.slot] >= amount for resource, amount in amounts)
+            and nodes.open.item(node.slot)
+            and all(nodes.capacity[name].item(node.slot) >= amount for name, amount in amounts)
         )
 
     def _room_at(self, node: Node, amounts: Amounts, now: float) -> float:

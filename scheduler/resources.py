@@ -36,6 +36,10 @@ class Shape(NamedTuple):
         return self.amounts[0][1]
 
     @property
+    def memory_bytes(self) -> int:
+        return self.amounts[1][1]
+
+    @property
     def cores_only(self) -> Amounts:
         """What suspending frees."""
         return self.amounts[:1]
@@ -58,7 +62,8 @@ class Usage(defaultdict[str, int]):
 
     def dominant_share(self, whole: Mapping[str, float]) -> float:
         """The largest part of `whole` that any one resource takes."""
-        return max(
-            (amount / whole[resource] for resource, amount in self.items() if whole.get(resource)),
-            default=0.0,
-        )
+        share = 0.0
+        for resource, amount in self.items():
+            if (total := whole.get(resource)) and amount / total > share:
+                share = amount / total
+        return share

@@ -8,17 +8,12 @@ from scheduler.decisions import Decision, Reclassify
 from scheduler.locality import InputKey
 from scheduler.nodes import Node
 from scheduler.placement import PlacementFactory
-from scheduler.planning import Pass
+from scheduler.planning import run_pass
 from scheduler.queues import Queue
 from scheduler.resources import CORES, MEMORY
-from scheduler.routing import filter_queues
+from scheduler.review import Review
 from scheduler.settings import Order, Policy
 from scheduler.work import Allocation, Job, Request
-
-# How often running tasks are measured against their estimates.
-_REVIEW_SECONDS = 2.0
-# How many times in each step of ageing the ranks are looked at.
-_AGEING_LOOKS = 10
 
 
 class Scheduler:
@@ -33,7 +28,7 @@ class Scheduler:
         self.books = Books(policy, seed, next_id, placement)
         self._changed = True
         self._wake_at = self._wake_after_sweep = math.inf
-        self._reviewed_at = self._aged_at = -math.inf
+        self._review = Review(self.books)
 
     @property
     def wake_at(self) -> float:
@@ -42,21 +37,20 @@ class Scheduler:
 
     def plan(self, now: float) -> list[Decision]:
         books = self.books
-        decisions = self._review(now)
+        decisions = self._follow_time(now)
         if now < self.wake_at:
             return decisions
         changed, self._changed = self._changed, False
         sweeping = bool(books.swept)
         books.settle(now)
-        current = Pass(books, now)
-        current.run()
+        current = run_pass(books, now)
         wake_at = min(current.wake_at, self._wake_after_sweep)
         if sweeping and (changed or current.decisions):
             # A job that the sweep has passed may be able to start by now.
             wake_at = now
         if books.reservations.by_holder:
             # Whom a reservation keeps out depends on ranks.
-            wake_at = min(wake_at, self._next_ageing)
+            wake_at = min(wake_at, self._review.next_ageing)
         self._wake_at = now if books.swept else wake_at
         self._wake_after_sweep = wake_at if books.swept else math.inf
         return decisions + current.decisions
@@ -84,10 +78,12 @@ class Scheduler:
     def resize_node(self, node: Node, millicores: int, memory_bytes: int) -> None:
         self.books.nodes.resize(node, CORES, millicores)
         self.books.nodes.resize(node, MEMORY, memory_bytes)
+        self.books.ledger.frozen.stir(node)
         self._changed = True
 
     def set_node_state(self, node: Node, *, connected: bool, draining: bool) -> None:
         self.books.nodes.set_state(node, connected=connected, draining=draining)
+        self.books.ledger.frozen.stir(node)
         self.books.refusals_are_stale |= draining
         if not connected:
             self.books.locality.forget(node)
@@ -189,44 +185,16 @@ class Scheduler:
             job.admitted = True
             job.queue.active_jobs += 1
 
-    @property
-    def _next_ageing(self) -> float:
-        return self._aged_at + self.books.policy.age_after_seconds / _AGEING_LOOKS
-
-    def _review(self, now: float) -> list[Decision]:
-        """Follow what time alone changes: ranks, remaining work, and who has outrun `short`."""
-        books, policy = self.books, self.books.policy
-        if policy.order is not Order.SHORT_FIRST:
+    def _follow_time(self, now: float) -> list[Decision]:
+        if self.books.policy.order is not Order.SHORT_FIRST:
             return []
-        if now >= self._next_ageing:
-            self._aged_at = now
-            books.backlog.age(now)
-            self._changed |= bool(books.backlog.waiting or books.ledger.suspended)
-        if now < self._reviewed_at + _REVIEW_SECONDS:
-            return []
-        self._reviewed_at = now
-        classes = filter_queues(books.queues, policy)
+        self._changed |= self._review.age(now)
         moved: list[Decision] = []
-        running = {a.job: None for held in books.ledger.by_priority.values() for a in held.values()}
-        for job in running:
-            in_short = classes is not None and job.queue is classes[0] and job.may_move_to_long
-            if in_short or job.requests:
-                for allocation in job.allocations.values():
-                    books.ledger.reassess(allocation, now)
-                books.backlog.touch(job)
-            outran = in_short and self._work_of(job, now) > policy.short_job_core_seconds
-            if classes and outran and classes[1].would_take(job):
-                self._move(job, classes[1])
+        for job, queue in self._review.reassess(now):
+            if queue.would_take(job):
+                self._move(job, queue)
                 moved.append(Reclassify(job))
         return moved
-
-    def _work_of(self, job: Job, now: float) -> float:
-        """A job that chose `short` by name is judged only by what it has used."""
-        spent = job.spent_work + sum(
-            allocation.progress(now) * allocation.shape.millicores / 1000
-            for allocation in job.allocations.values()
-        )
-        return spent + job.work_left if job.filtered else spent
 
     def _move(self, job: Job, queue: Queue) -> None:
         self.remove_job(job)

@@ -5,6 +5,8 @@ docs/placement.md has the formulas and the reasons for them.
 
 import math
 
+import numpy as np
+
 from scheduler.falls import Floats
 from scheduler.nodes import Column, Node
 from scheduler.placement.matching import Matching, Risk
@@ -48,19 +50,28 @@ class Levels(Matching):
         siblings = self._outlook.count_tasks(node, request.job)
         return Risk(_chance(hits), loss, math.pow(1 + siblings, -_SIBLING_POWER))
 
-    def _rough_losses(self, slots: Column, request: Request) -> Floats:
+    def _rough_losses(self, slots: Column, request: Request, siblings: Column | int = 0) -> Floats:
         falls, seconds = self._history.falls, request.estimate
         falls.refresh(self._now)
         used = self._nodes.capacity[CORES][slots] - self._nodes.free[CORES][slots]
-        rates = falls.rates(slots, used + request.shape.millicores, self._now, seconds)
+        levels = used + (siblings + 1) * request.shape.millicores
+        rates = falls.rates(slots, levels, self._now, seconds)
         return rates * (seconds * seconds / 2)
+
+    def _rough_chances(self, losses: Floats, request: Request) -> Floats:
+        hits = losses * (2 / request.estimate)
+        return np.exp(-_CHANCE_SCALE * hits**_CHANCE_POWER)
+
+    def _rough_shares(self, siblings: Column) -> Floats:
+        return (1.0 + siblings) ** -_SIBLING_POWER
 
     def _caution(self, request: Request) -> float:
         tasks = request.unplaced + len(request.job.allocations)
         return math.pow(min(max(tasks, 1), _MAX_CAUTIOUS_TASKS), _CAUTION_POWER)
 
     def _shortlist_size(self, request: Request, nodes_with_room: int) -> int:
-        if request.estimate > _BRIEF_SECONDS and nodes_with_room < _PLENTY_OF_NODES:
+        is_scarce = nodes_with_room < _PLENTY_OF_NODES and not self._nodes.is_large
+        if request.estimate > _BRIEF_SECONDS and is_scarce:
             return _LONG_SHORTLIST
         return super()._shortlist_size(request, nodes_with_room)
 

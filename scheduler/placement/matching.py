@@ -20,6 +20,9 @@ _SHORTLIST = 8
 _BUSY_SHORTLIST = 16
 # On a very large cluster, about so many nodes are sifted, and different ones each time.
 _SAMPLE = 512
+# A run is chosen from a sample with at least so many nodes for each task, and puts at most so many
+# tasks on one node.
+_SAMPLE_PER_TASK, _MOST_ON_A_NODE = 16, 16
 _CANDIDATES_SHOWN = 3
 # No task waits to gain less than this.
 _LEAST_GAIN_SECONDS = 1.0
@@ -75,8 +78,14 @@ class Matching(ABC):
     def _risk(self, node: Node, request: Request, wait: float) -> Risk: ...
 
     @abstractmethod
-    def _rough_losses(self, slots: Column, request: Request) -> Floats:
-        """Near enough to `_risk` to choose a shortlist by."""
+    def _rough_losses(self, slots: Column, request: Request, siblings: Column | int = 0) -> Floats:
+        """Near enough to `_risk` to choose a shortlist by. `siblings` start there just before."""
+
+    @abstractmethod
+    def _rough_chances(self, losses: Floats, request: Request) -> Floats: ...
+
+    def _rough_shares(self, siblings: Column) -> Floats | float:
+        return 1.0
 
     def _caution(self, request: Request) -> float:
         """How many seconds of waiting one second of expected loss is worth."""
@@ -117,6 +126,36 @@ class Matching(ABC):
         shortlist = self._draw_up(request, room)
         return self._choice(shortlist, self._best(shortlist, room, busy))
 
+    def choose_roughly(self, request: Request, room: Mask, count: int) -> list[Choice]:
+        """Free places for up to `count` tasks at once, by the rough score alone."""
+        caution = self._caution(request)
+        slots = self._sample(room.nonzero()[0], max(_SAMPLE, count * _SAMPLE_PER_TASK))
+        shares: Floats | float = 1.0
+        if count == 1:
+            losses = self._rough_losses(slots, request)
+        else:
+            if len(slots) > count:
+                costs = self._rough_losses(slots, request) * caution
+                slots = _least(slots, self._ranks(costs, request), count)
+            places = np.minimum(self._nodes.places(slots, request.shape), _MOST_ON_A_NODE)
+            slots = slots.repeat(places)
+            siblings = np.arange(len(slots)) - (places.cumsum() - places).repeat(places)
+            losses = self._rough_losses(slots, request, siblings)
+            shares = self._rough_shares(siblings)
+        best = _least(
+            np.arange(len(slots)), self._ranks(losses * (caution * shares), request), count
+        )
+        slots, losses = slots[best], losses[best]
+        chances = self._rough_chances(losses, request)
+        choices = []
+        for slot, chance, loss in zip(
+            slots.tolist(), chances.tolist(), losses.tolist(), strict=True
+        ):
+            node = self._nodes.at(slot)
+            shown = Candidate(node.name, chance, 0.0, request.estimate + loss)
+            choices.append(Choice(node, False, chance, (shown,), loss))
+        return choices
+
     def _carry_on(self, request: Request, room: Mask, busy: Mask | None) -> _Shortlist | None:
         shortlist = self._shortlist
         if not (shortlist and shortlist.request is request and shortlist.uses_left):
@@ -134,17 +173,20 @@ class Matching(ABC):
         size = self._shortlist_size(request, len(slots))
         shortlist = _Shortlist(request, len(slots), self._caution(request), uses_left=size)
         if len(slots) > size:
-            slots = self._sample(slots)
+            slots = self._sample(slots, _SAMPLE)
             costs = self._rough_losses(slots, request) * shortlist.caution
-            ties = costs <= costs.min() + self._tie(request)
-            slots = _least(slots, np.where(ties, -costs, costs), size)
+            slots = _least(slots, self._ranks(costs, request), size)
         shortlist.free = sorted(
             self._weigh(shortlist, self._nodes.at(slot), 0.0) for slot in slots.tolist()
         )
         return shortlist
 
-    def _sample(self, slots: Column) -> Column:
-        step = len(slots) // _SAMPLE
+    def _ranks(self, costs: Floats, request: Request) -> Floats:
+        """Least for those that tie with the best, and among them for the least safe."""
+        return np.where(costs <= costs.item(costs.argmin()) + self._tie(request), -costs, costs)
+
+    def _sample(self, slots: Column, size: int) -> Column:
+        step = len(slots) // size
         return slots[self._random.integers(step) :: step] if step > 1 else slots
 
     def _best(self, shortlist: _Shortlist, room: Mask, busy: Mask | None) -> _Option:
@@ -163,7 +205,7 @@ class Matching(ABC):
     def _best_busy(self, shortlist: _Shortlist, busy: Mask, to_beat: float) -> _Option | None:
         if shortlist.openings is None:
             shortlist.openings = []
-            slots = self._sample(busy.nonzero()[0])
+            slots = self._sample(busy.nonzero()[0], _SAMPLE)
             if len(slots) > _BUSY_SHORTLIST:
                 slots = _least(slots, self._rough_losses(slots, shortlist.request), _BUSY_SHORTLIST)
             for slot in slots.tolist():

@@ -4,7 +4,6 @@ import math
 from bisect import insort
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from scheduler.nodes import Node, NodeTable
 from scheduler.resources import CORES, Amounts, Shape
@@ -19,15 +18,13 @@ def seconds_left(allocation: Allocation, now: float) -> float:
     progress, estimate = allocation.progress(now), allocation.request.estimate
     if not allocation.request.estimate_known:
         return max(estimate, progress)
-    return max(abs(estimate - progress), _SCATTER * estimate)
+    left, least = abs(estimate - progress), _SCATTER * estimate
+    return left if left > least else least
 
 
-class _Stay(NamedTuple):
-    ends_in: float
-    millicores: int
-    priority: int
-    job: int
-    amounts: Amounts
+# In how long it ends, its millicores, its job's priority and id, and its amounts. A plain tuple is
+# several times cheaper to make than a named one, and a pass makes many.
+_Stay = tuple[float, int, int, int, Amounts]
 
 
 @dataclass(slots=True)
@@ -71,33 +68,36 @@ class Outlook:
                 if lacking <= 0:
                     break
                 lacking -= _held(stay, resource)
-                wait = max(wait, stay.ends_in)
+                wait = max(wait, stay[0])
             if lacking > 0:
                 return math.inf
         return wait
 
     def levels(self, node: Node, request: Request, times: Sequence[float]) -> list[int]:
-        """At each time, a new task's millicores and those of all that would give way after it."""
+        """At each of the rising times, a new task's millicores and those that would outlast it."""
         timeline, priority = self._timeline(node), request.job.priority
         level = self._nodes.capacity[CORES].item(node.slot) - timeline.free
-        level += request.shape.millicores + sum(stay.millicores for stay in timeline.booked)
-        levels = [level] * len(times)
-        for ends_in, millicores, other_priority, _, _ in timeline.stays:
-            if ends_in <= times[-1] or other_priority < priority:
-                for index, time in enumerate(times):
-                    if ends_in <= time or other_priority < priority:
-                        levels[index] -= millicores
+        level += request.shape.millicores + sum(_held(stay, CORES) for stay in timeline.booked)
+        seniors = [stay for stay in timeline.stays if stay[2] >= priority]
+        if len(seniors) < len(timeline.stays):
+            level -= sum(stay[1] for stay in timeline.stays if stay[2] < priority)
+        levels, ended = [], 0
+        for time in times:
+            while ended < len(seniors) and seniors[ended][0] <= time:
+                level -= seniors[ended][1]
+                ended += 1
+            levels.append(level)
         return levels
 
     def count_tasks(self, node: Node, job: Job) -> int:
-        return [stay.job for stay in self._timeline(node).stays].count(job.id)
+        return [owner for _, _, _, owner, _ in self._timeline(node).stays].count(job.id)
 
     def _timeline(self, node: Node) -> _Timeline:
         timeline, free = self._timelines.get(node), self._nodes.free[CORES].item(node.slot)
         if timeline is None or timeline.free != free:
             booked = timeline.booked if timeline else []
             running = [
-                _stay_of(a.job, a.shape, seconds_left(a, self._now))
+                _stay_of(a.request.job, a.shape, seconds_left(a, self._now))
                 for a in node.allocations.values()
                 if not a.suspended
             ]
@@ -106,8 +106,9 @@ class Outlook:
 
 
 def _stay_of(job: Job, shape: Shape, ends_in: float) -> _Stay:
-    return _Stay(ends_in, shape.millicores, job.priority, job.id, shape.amounts)
+    return ends_in, shape.amounts[0][1], job.priority, job.id, shape.amounts
 
 
 def _held(stay: _Stay, resource: str) -> int:
-    return stay.millicores if resource == CORES else dict(stay.amounts).get(resource, 0)
+    _, millicores, _, _, amounts = stay
+    return millicores if resource == CORES else dict(amounts).get(resource, 0)

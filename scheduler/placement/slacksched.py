@@ -24,12 +24,15 @@ class SlackSched(Matching):
         chance = 1 - gaps.shrink_share * (1 - lasting)
         return Risk(chance, _loss(chance, request.estimate))
 
-    def _rough_losses(self, slots: Column, request: Request) -> Floats:
+    def _rough_losses(self, slots: Column, request: Request, siblings: Column | int = 0) -> Floats:
         gaps, quiet = self._history.gaps, self._now - self._history.changed_at[slots]
         lasting = (1 + gaps.counts_longer(quiet + request.estimate)) / (
             1 + gaps.counts_longer(quiet)
         )
         return _loss(1 - gaps.shrink_share * (1 - lasting), request.estimate)
+
+    def _rough_chances(self, losses: Floats, request: Request) -> Floats:
+        return 1 / (1 + losses * (2 / request.estimate))
 
 
 def _loss(chance: Number, seconds: float) -> Number:
