@@ -85,7 +85,7 @@ def load_credentials(path: Path) -> Credentials:
     try:
         stored = json.loads(path.read_bytes())
         credentials = Credentials(*(stored[key].strip() for key in Credentials.__match_args__))
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise AccessDenied(f"{path} is damaged: remove it and log in again") from None
     if not re.fullmatch(r"[!-~]+", credentials.token):
         raise AccessDenied(f"the token in {path} is damaged: log in again")
