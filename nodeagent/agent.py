@@ -80,6 +80,8 @@ class Agent:
         self._said_farewell = False
         self._emptied = asyncio.Event()
         self._parted = asyncio.Event()
+        # Set also while that is not to be waited for.
+        self._results_taken = asyncio.Event()
 
     @property
     def live(self) -> int:
@@ -132,6 +134,13 @@ class Agent:
                 await asyncio.wait_for(self._parted.wait(), _FAREWELL_SECONDS)
             except TimeoutError:
                 log.warning("the server did not answer, so it will wait for this node's lease")
+
+    async def hand_in_results(self) -> None:
+        """Until the RM has them, the keeper must stay, even with no task to keep."""
+        self._report_due = 0.0
+        self._settle()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._results_taken.wait(), _FAREWELL_SECONDS)
 
     async def close(self, *, quit_keeper: bool) -> None:
         await self._stager.close()
@@ -244,6 +253,10 @@ class Agent:
             )
         if self._node.leaving and not self._node.live:
             self._emptied.set()
+        if self._node.connected and self._node.holds_results and not self._node.live:
+            self._results_taken.clear()
+        else:
+            self._results_taken.set()
         if self._node.connected and (self._log_queries or self._has_report()):
             self._uplink.wake()
         # An alarm that rings for nothing is cheaper than one that is moved for each task.

@@ -31,6 +31,7 @@ def read_orders(orders: pb.Orders) -> messages.Orders:
                 launch.suspend,
                 launch.follows,
                 dict(launch.env) if launch.env else {},
+                launch.unhurried,
             )
             for launch in orders.launches
         ],

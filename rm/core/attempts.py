@@ -30,6 +30,8 @@ class Live:
     allocation: Allocation
     # Its launch has been sent, and may have arrived.
     sent: bool = False
+    # Its job is one of a burst.
+    unhurried: bool = False
 
     @property
     def awaits_command(self) -> bool:
@@ -73,7 +75,9 @@ class Attempts:
         attempt = _new_attempt(allocation, allocation.since)
         attempt.follows = leader.attempt.id
         why = f"queued on {attempt.node} behind other short tasks"
-        self.followers[self._assign(manager, allocation, attempt, None, why)] = None
+        live = self._assign(manager, allocation, attempt, None, why)
+        live.unhurried = leader.unhurried
+        self.followers[live] = None
 
     def recall(self, lives: Iterable[Live]) -> None:
         """Ask for those of them back that still wait in a convoy. Unlike a stop, it kills none."""
@@ -337,5 +341,6 @@ def _launch(live: Live) -> Launch:
         revision=attempt.revision,
         suspend=attempt.preempted,
         follows=attempt.follows,
+        unhurried=live.unhurried,
         env=live.stage.items.variables(task.index),
     )

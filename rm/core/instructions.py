@@ -28,6 +28,7 @@ class Launch:
     suspend: bool
     follows: int | None
     env: Mapping[str, str]
+    unhurried: bool
 
 
 @dataclass(slots=True)
@@ -53,6 +54,12 @@ class Orders:
     recall: list[int] = field(default_factory=list)
     # The node has left, or been removed. End the connection after these.
     dismiss: bool = False
+
+    @property
+    def can_wait(self) -> bool:
+        """They only answer a report."""
+        commands = self.launches or self.stop or self.holds or self.priorities or self.recall
+        return not (commands or self.dismiss or self.lease_seconds is not None)
 
 
 @dataclass(slots=True)

@@ -1,6 +1,5 @@
 """The agent stream's messages, to and from the core's events and orders."""
 
-import math
 from collections.abc import Iterator
 
 from rm.core import events
@@ -51,15 +50,11 @@ def hello_from(message: pb.Hello, incarnation: str) -> events.Hello:
 
 
 def report_from(message: pb.Report) -> events.Report:
-    inputs: list[tuple[InputKey, int | None]] = [
-        (InputKey(entry.source, entry.user), None) for entry in message.inputs_removed
-    ]
-    inputs += ((InputKey(entry.source, entry.user), entry.bytes) for entry in message.inputs_added)
     return events.Report(
         sequence=message.sequence,
         capacity=_capacity_from(message.capacity) if message.HasField("capacity") else None,
-        attempts=[_attempt_from(attempt) for attempt in message.attempts],
-        inputs=inputs,
+        attempts=list(map(_attempt_from, message.attempts)) if message.attempts else (),
+        inputs=_inputs_from(message) if message.inputs_added or message.inputs_removed else (),
         fetched_bytes=message.fetched_bytes,
         leaving=message.leaving,
         eviction=_eviction_from(message),
@@ -101,6 +96,7 @@ def orders_to(orders: Orders, epoch: int, incarnation: str) -> Iterator[pb.Serve
             revision=launch.revision,
             suspend=launch.suspend,
             follows=launch.follows,
+            unhurried=launch.unhurried,
             env=launch.env or None,
         ).ByteSize()
     if orders.lease_seconds is not None:
@@ -138,6 +134,13 @@ def _template(launch: Launch) -> pb.LaunchTemplate:
     )
 
 
+def _inputs_from(message: pb.Report) -> list[tuple[InputKey, int | None]]:
+    return [
+        *((InputKey(entry.source, entry.user), None) for entry in message.inputs_removed),
+        *((InputKey(entry.source, entry.user), entry.bytes) for entry in message.inputs_added),
+    ]
+
+
 def _eviction_from(message: pb.Hello | pb.Report) -> events.EvictionNotice | None:
     if not message.HasField("eviction"):
         return None
@@ -155,11 +158,12 @@ def _capacity_from(message: pb.Capacity) -> events.Capacity:
 
 
 def _attempt_from(message: pb.AttemptReport) -> events.AttemptReport:
+    holds = message.holds or ()
     return events.AttemptReport(
         message.attempt,
         message.started,
-        pb.HOLD_SHRINK in message.holds,
-        pb.HOLD_PREEMPT in message.holds,
+        pb.HOLD_SHRINK in holds,
+        pb.HOLD_PREEMPT in holds,
         message.revision,
         _within(message.run_seconds, MAX_SECONDS),
         _ending_from(message.ending) if message.HasField("ending") else None,
@@ -184,4 +188,5 @@ def _ending_from(message: pb.Ending) -> events.Ending:
 
 
 def _within(value: float, most: float) -> float:
-    return 0.0 if math.isnan(value) else min(max(value, 0.0), most)
+    """NaN gives 0."""
+    return min(value, most) if value > 0 else 0.0

@@ -11,7 +11,8 @@ import structlog
 
 from rm.access.guard import Context, Guard
 from rm.core.cluster import Cluster
-from rm.core.instructions import Instructions
+from rm.core.events import Report
+from rm.core.instructions import Instructions, Orders
 from rm.runtime import Runtime
 from rm.services import agent_messages
 from rm.services.streams import Outbox
@@ -24,6 +25,8 @@ _SILENCE_SECONDS = (3.0, 10.0)
 _LOG_QUERY_SECONDS = 5.0
 # Heartbeats that change nothing share a step.
 _HEARTBEAT_DELAY_SECONDS = 0.05
+# The answer to a report waits this long for orders to travel with. Clients hear of a result first.
+_ANSWER_DELAY_SECONDS = 0.05
 
 log = structlog.get_logger()
 
@@ -45,6 +48,8 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         self._runtime = runtime
         self._guard = guard
         self._sessions: dict[str, _Session] = {}
+        self._answers: dict[_Session, Orders] = {}
+        self._answers_due: asyncio.TimerHandle | None = None
         self._query_ids = itertools.count(1)
 
     async def Connect(
@@ -95,7 +100,6 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
             self._end(session, "the server is restarting")
 
     def _deliver(self, instructions: Instructions) -> None:
-        runtime = self._runtime
         for name, record in instructions.changes.nodes.items():
             if record and record.lost_at is not None:
                 log.info("node gone", node=name)
@@ -104,11 +108,29 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
             if session is None or session.connection != orders.connection:
                 continue
             session.welcomed = True
-            for message in agent_messages.orders_to(orders, runtime.epoch, runtime.incarnation):
-                session.outbox.send(message)
-            if orders.dismiss:
-                del self._sessions[name]
-                session.outbox.close()
+            if earlier := self._answers.pop(session, None):
+                orders.forget += earlier.forget
+                orders.acknowledged = max(orders.acknowledged, earlier.acknowledged)
+            if orders.can_wait:
+                self._answers[session] = orders
+            else:
+                self._send(session, orders)
+        if self._answers and not self._answers_due:
+            loop = asyncio.get_running_loop()
+            self._answers_due = loop.call_later(_ANSWER_DELAY_SECONDS, self._send_answers)
+
+    def _send_answers(self) -> None:
+        answers, self._answers, self._answers_due = self._answers, {}, None
+        for session, orders in answers.items():
+            self._send(session, orders)
+
+    def _send(self, session: _Session, orders: Orders) -> None:
+        runtime = self._runtime
+        for message in agent_messages.orders_to(orders, runtime.epoch, runtime.incarnation):
+            session.outbox.send(message)
+        if orders.dismiss:
+            del self._sessions[session.name]
+            session.outbox.close()
 
     def _join(self, first: pb.AgentMessage, context: Context) -> _Session:
         if not first.HasField("hello"):
@@ -133,13 +155,18 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
             session.heard_at = now = self._runtime.now()
             if message.HasField("report"):
                 report = agent_messages.report_from(message.report)
-                delay = 0.0 if report.attempts or report.leaving else _HEARTBEAT_DELAY_SECONDS
-                with self._runtime.event(within=delay) as cluster:
+                with self._runtime.event(within=self._patience(report)) as cluster:
                     cluster.members.report(session.name, session.connection, report, now)
                 if report.leaving:
                     await self._runtime.durable()
             elif (answer := session.log_queries.get(message.log.query)) and not answer.done():
                 answer.set_result(message.log)
+
+    def _patience(self, report: Report) -> float:
+        """A large cluster has news all the time, and a commit for each report would take a core."""
+        if not (report.attempts or report.leaving):
+            return _HEARTBEAT_DELAY_SECONDS
+        return min(len(self._sessions) // 100 * 0.001, _HEARTBEAT_DELAY_SECONDS)
 
     def _end(self, session: _Session, why: str) -> None:
         session.outbox.close(Unreachable(f"the connection of {session.name} was ended: {why}"))

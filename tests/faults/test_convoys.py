@@ -323,6 +323,18 @@ def test_why_and_the_journal_say_that_a_follower_is_queued(scene_of):
     assert scene.record(job).counts[TaskState.ASSIGNED] == len(scene.followers) + 1
 
 
+def test_a_burst_of_jobs_gathers_into_convoys_though_the_node_could_keep_up(scene_of):
+    scene = scene_of(2)
+    for _ in range(100):
+        job = scene.submit(seconds=0.001)
+        scene.run(0.002)
+    last_submit = scene.world.now
+    scene.until(lambda: not scene.server.core.jobs.managers)
+    assert scene.ran_once(job)
+    assert scene.world.now - last_submit < 0.1
+    assert scene.laws.seen["followers"] > 50
+
+
 def test_a_lone_tasks_result_is_never_held_back(scene_of):
     scene = scene_of(1)
     for _ in range(6):

@@ -5,9 +5,10 @@ The stream between a node's agent and the resource manager (RM).
 
 The agent dials, sends Hello, and waits for Welcome. From then on it sends a Report every second,
 and at once when its capacity or an attempt changes; the first ones cover every attempt that it
-holds. Only a start, and an end that frees no place, may wait a moment for more news. The RM
-answers with Orders. Repeating any order or report is harmless. No message may pass 1 MiB by more
-than one entry, so both sides split large batches.
+holds. Starts, and the ends of followed or unhurried attempts, may wait a moment for more news. The
+RM answers with Orders, but a mere heartbeat only when the lease needs it. Repeating any order or
+report is harmless. No message may pass 1 MiB by more than one entry, so both sides split large
+batches.
 
 The RM ends the stream with ALREADY_EXISTS when a connected agent has the name, and with
 UNAVAILABLE when the agent should try again later.
@@ -830,6 +831,7 @@ class Launch(_message.Message):
     SUSPEND_FIELD_NUMBER: _builtins.int
     FOLLOWS_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
+    UNHURRIED_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Unique within the incarnation, and rising: a larger one is younger."""
     template: _builtins.int
@@ -844,10 +846,12 @@ class Launch(_message.Message):
     suspend: _builtins.bool
     follows: _builtins.int
     """Puts it in the convoy behind that attempt, which has the same needs. A follower holds nothing,
-    and is not reported, until its predecessor has exited and it has taken over the place. The node
-    declines those that still wait when the convoy is late, the holder of the place is stopped or
-    frozen, or the stream ends. An order to suspend an earlier holder suspends the present one.
+    and is not reported, until its predecessor has exited and it has taken over the place. The
+    node declines those that still wait when the convoy is late, the holder of the place is stopped
+    or frozen, or the stream ends. An order to suspend an earlier holder suspends the present one.
     """
+    unhurried: _builtins.bool
+    """More like it are being submitted, so its end may wait a moment to share a report."""
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The task's own variables, such as its row of a sheet. They override the template's."""
@@ -864,10 +868,11 @@ class Launch(_message.Message):
         suspend: _builtins.bool = ...,
         follows: _builtins.int = ...,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        unhurried: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "env", b"env", "follows", b"follows", "index", b"index", "input", b"input", "number", b"number", "revision", b"revision", "suspend", b"suspend", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "env", b"env", "follows", b"follows", "index", b"index", "input", b"input", "number", b"number", "revision", b"revision", "suspend", b"suspend", "template", b"template", "unhurried", b"unhurried"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

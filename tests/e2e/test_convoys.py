@@ -1,0 +1,43 @@
+"""Convoys through a real agent and keeper. `tests/faults/test_convoys.py` has the finer cases."""
+
+import os
+
+from tests.harness import eventually
+
+NOTE = 'echo "$SLACKTIDE_JOB.$SLACKTIDE_TASK" >> ran; echo "$SLACKTIDE_TASK"'
+
+
+def ran(cluster):
+    path = cluster.folder / "ran"
+    return path.read_text().split() if path.exists() else []
+
+
+def followed(job):
+    stories = (job.why(task=task.index).explanations[0].story for task in job.tasks())
+    return any("queued on n1" in step.cause for story in stories for step in story)
+
+
+def test_tiny_tasks_follow_each_other_and_each_runs_once_with_its_own_output(cluster):
+    cluster.start(n1=1)
+    job = cluster.submit(["sh", "-c", NOTE], array="1-100")
+    assert job.wait(60).state == "succeeded"
+    assert sorted(ran(cluster)) == sorted(f"{job.id}.{index}" for index in range(1, 101))
+    assert {chunk.index: int(chunk.stdout) for chunk in job.logs()} == {n: n for n in range(1, 101)}
+    assert followed(job)
+
+
+def test_followers_come_back_from_behind_a_long_task_and_outlive_their_agent(cluster):
+    cluster.start(n1=1)
+    os.mkfifo(cluster.folder / "fifo")
+    command = f'{NOTE}; [ "$SLACKTIDE_TASK" != 30 ] || read line < fifo'
+    job = cluster.submit(["sh", "-c", command], array="1-200")
+    eventually(lambda: f"{job.id}.30" in ran(cluster))
+    eventually(lambda: job.status().counts.keys() == {"succeeded", "running", "pending"})
+    (cluster.folder / "fifo").write_text("go\n")
+    eventually(lambda: len(ran(cluster)) > 80)
+    cluster.agents["n1"].kill()
+    cluster.agents["n1"].wait()
+    cluster.start_agent("n1", 1)
+    assert job.wait(60).state == "succeeded"
+    assert sorted(ran(cluster)) == sorted(f"{job.id}.{index}" for index in range(1, 201))
+    assert {task.attempts for task in job.tasks()} == {1}
