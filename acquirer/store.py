@@ -45,7 +45,7 @@ def read(folder: Path) -> State | None:
             raise ValueError("its two lists of nodes differ")
     except FileNotFoundError:
         return None
-    except (msgspec.DecodeError, ValueError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise Refused(
             f"{path} is damaged ({error}): restore it, or delete the pool's machines by hand and "
             "remove it"

@@ -67,7 +67,7 @@ FIGURES = [
     ("A task's transitions", transitions._STORY_LENGTH),
     ("A node's cache", size(AGENT.cache_size), cache.MAX_ENTRIES),
     ("A node's copies", size(copies._MAX_BYTES)),
-    ("A scratch folder whose", counted(tickets.KEPT_DAYS, "day")),
+    ("Scratch folders whose", counted(tickets.KEPT_DAYS, "day"), size(AGENT.uncollected_total)),
     ("An upload that", counted(round(files.ABANDONED_SECONDS / 3600), "hour")),
     ("A lost node", days(members._KEEP_LOST_SECONDS)),
     ("Learned run times", estimates.MAX_REMEMBERED),
@@ -79,6 +79,6 @@ FIGURES = [
 def test_each_limit_and_retention_is_the_codes(row):
     start, *figures = row
     [line] = (line for line in PAGE.splitlines() if line.startswith(f"| {start}"))
-    words = iter(line.split("|")[2].replace(";", "").split())
+    words = iter(line.split("|")[2].replace(";", "").replace(", ", " ").split())
     wanted = " ".join(f"{figure:,}" if isinstance(figure, int) else figure for figure in figures)
     assert all(word in words for word in wanted.split()), line

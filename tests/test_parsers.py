@@ -86,6 +86,12 @@ def sealed_invite(text):
     return _invite.decode(f"slacktide1_{content}")
 
 
+def source_names(text):
+    """A node gets it by gRPC, and so as valid UTF-8."""
+    source = raw(text).decode(errors="replace")
+    return sources.file_name(source), sources.shown(source)
+
+
 def cloud(name):
     def parse(text):
         answer = raw(text).decode(errors="replace")
@@ -250,9 +256,7 @@ PARSERS = {
         lambda text: _bundles.check_entries([_bundles.Entry(text, 1, sha256="0" * 64)]), ["a/b.c"]
     ),
     "glob to collect": Parser(_bundles.check_pattern, ["out/*.csv"]),
-    "input's URL": Parser(
-        lambda text: (sources.file_name(text), sources.shown(text)), ["https://u:p@h:1/a%20b?c=1"]
-    ),
+    "input's URL": Parser(source_names, ["https://u:p@h:1/a%20b?c=1"]),
     "Azure notice": Parser(
         cloud("azure"),
         [json.dumps({"Events": [metadata.azure_event("Preempt", 30)]})],
@@ -286,8 +290,9 @@ def test_a_damaged_input_is_read_or_refused_briefly_and_quickly(name, tmp_path, 
     chance = random.Random(name)
     for text in sound:
         parse(text)
-    for _ in range(examples(120)):
-        text, began = damaged(chance, chance.choice(sound)), time.thread_time()
+    nested = ["[" * 5000, '{"a":' * 5000]
+    for text in nested + [damaged(chance, chance.choice(sound)) for _ in range(examples(120))]:
+        began = time.thread_time()
         try:
             parse(text)
         except refusal as error:
