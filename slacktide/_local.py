@@ -27,6 +27,7 @@ SERVER = "server"
 _START_SECONDS = 120
 _STOP_SECONDS = 30
 _POLL_SECONDS = 0.03
+_MAX_OLD_LOG_BYTES = 10 * 2**20
 _JOINED = (NodeState.READY, NodeState.DRAINING, NodeState.DRAINED, NodeState.QUARANTINED)
 
 
@@ -129,7 +130,10 @@ class LocalCluster:
                 self._wait_until(partial(_has_joined, client, node), node)
 
     def _spawn(self, name: str, arguments: Sequence[str]) -> None:
-        with self.log_file(name).open("ab") as log:
+        path = self.log_file(name)
+        if path.exists() and path.stat().st_size > _MAX_OLD_LOG_BYTES:
+            path.replace(f"{path}.1")
+        with path.open("ab") as log:
             self._log_starts[name] = log.tell()
             self._children[name] = child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "slacktide", *arguments],

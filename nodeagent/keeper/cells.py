@@ -21,6 +21,7 @@ _BASE_NAME = re.compile(r"slacktide-[0-9a-f]{8}")
 # Making and removing a cgroup costs more than a tiny task, so those of small tasks are used again.
 REUSED_BELOW_BYTES = 8 * 2**20
 _MAX_SPARE = 64
+_DYING_SECONDS = 2.0
 # A task may read its own limits, but no other account can open the base, and so hold its lock.
 _UNLISTED = 0o711
 
@@ -114,7 +115,7 @@ class Cells:
         self._used_lately = False
 
     def close(self) -> None:
-        self._base.remove()
+        _remove_soon(self._base.folders)
         self._spare.clear()
         _close_all(self._locks)
 
@@ -163,8 +164,7 @@ def destroy(bases: Iterable[str]) -> None:
         for base in crowded:
             kill_below(base)
         time.sleep(0.02)
-    for base in ours:
-        remove_tree(base)
+    _remove_soon([base for base in ours if os.access(base, os.W_OK)])
 
 
 def remove_abandoned(parents: Iterable[str]) -> None:
@@ -176,6 +176,14 @@ def remove_abandoned(parents: Iterable[str]) -> None:
                 opened.callback(os.close, lock)
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 remove_tree(f"{parent}/{name}")
+
+
+def _remove_soon(folders: Sequence[str]) -> None:
+    """A process that is dying is no longer listed, but still keeps its cgroup in being."""
+    deadline = time.monotonic() + _DYING_SECONDS
+    for folder in folders:
+        while not remove_tree(folder) and time.monotonic() < deadline:
+            time.sleep(0.01)
 
 
 def _close_all(descriptors: list[int]) -> None:

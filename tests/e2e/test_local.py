@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -41,7 +42,10 @@ def test_up_is_ready_at_once_and_jobs_outlive_down(cluster):
     assert "No cluster is up" in cluster.cli("down").stderr
 
     (cluster.folder / "again").touch()
+    log = LocalCluster(cluster.home).log_file("n1")
+    os.truncate(log, 11 * 2**20)
     cluster.cli("up")
+    assert log.stat().st_size < 2**20 < log.with_suffix(".log.1").stat().st_size
     cluster.cli("wait", job.id)
 
 

@@ -81,8 +81,9 @@ class Driver:
 
 
 @contextlib.contextmanager
-def driven(folder, isolation="none"):
+def driven(folder, isolation="none", launcher=()):
     driver = Driver(folder, isolation)
+    driver.launcher += launcher
     try:
         driver.greeting = driver.start()
         yield driver

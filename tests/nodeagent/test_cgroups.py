@@ -2,10 +2,12 @@
 
 import os
 import sys
+import uuid
 
 import pytest
 
 from nodeagent.keeper import protocol as p
+from nodeagent.keeper.delegation import LEAF
 from tests import cgroups
 from tests.harness import eventually
 from tests.nodeagent.driver import ISOLATIONS, driven
@@ -72,6 +74,7 @@ def test_a_process_that_hides_its_origin_is_frozen_and_ends_with_its_task(keeper
 
 def test_a_process_that_is_moved_out_of_its_cgroup_is_still_frozen_and_killed(keeper):
     keeper.spawn("sleep 600 & echo $! > pids; wait")
+    keeper.expect(p.Started)
     [moved] = recorded(keeper.folder, 1)
     (freezer_of(keeper, keeper.process) / "cgroup.procs").write_text(str(moved.pid))
     keeper.send(p.Update("1", True, {}))
@@ -106,6 +109,7 @@ def test_a_keeper_that_is_stopped_takes_its_frozen_tasks_and_its_cgroups(keeper)
 
 def test_any_new_keeper_removes_the_empty_cgroups_of_one_that_had_no_successor(keeper, tmp_path):
     keeper.spawn("echo $$ > pids; exec sleep 600")
+    keeper.expect(p.Started)
     [task] = recorded(keeper.folder, 1)
     keeper.process.kill()
     keeper.process.wait()
@@ -121,10 +125,37 @@ def test_an_agent_that_wants_no_cgroups_still_controls_the_tasks_that_have_one(k
     recorded(keeper.folder, 1)
     keeper.send(p.Update("1", True, {}), p.Isolate(False))
     keeper.spawn("echo $$ >> pids; exec sleep 600", "2")
+    keeper.expect(p.Started, "2")
     old, new = recorded(keeper.folder, 2)
     assert freezer_of(keeper, old) != freezer_of(keeper, new) == freezer_of(keeper, keeper.process)
     keeper.send(p.Stop("1", "stopped"))
     assert keeper.expect(p.Exited).exit_code == 137
+
+
+def test_from_its_leaf_in_v2_the_keeper_puts_tasks_beside_itself(tmp_path):
+    delegated = cgroups.require("cgroup-v2").parent.child(f"test-{uuid.uuid4().hex}")
+    leaf = delegated.child(LEAF)
+    enter = ["sh", "-c", f'echo 0 > {leaf.entrances()[0]} && exec "$@"', "-"]
+    try:
+        delegated.create()
+        leaf.create()
+        with driven(tmp_path, "cgroup-v2", enter) as keeper:
+            keeper.spawn("echo $$ > pids; exec sleep 600")
+            [task] = recorded(tmp_path, 1)
+            assert str(cgroups.folder_of(task, "").parents[1]) == delegated.folders[0]
+            eventually(lambda: leaf.pids() == {keeper.process.pid})
+    finally:
+        eventually(delegated.remove)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+@pytest.mark.parametrize("limit", [None, 100 * MIB])
+def test_a_task_of_another_account_is_in_its_cgroup_with_only_that_accounts_ids(keeper, limit):
+    account = {"uid": 65534, "gid": 65533, "groups": [7], "cwd": "/"}
+    script = "grep -E '^(Uid|Gid|Groups)' /proc/self/status; cat /proc/self/cgroup"
+    told = keeper.run(script, memory_limit_bytes=limit, **account).stdout_tail
+    assert told.split()[:12] == ["Uid:", *["65534"] * 4, "Gid:", *["65533"] * 4, "Groups:", "7"]
+    assert "/slacktide-" in told
 
 
 @pytest.mark.parametrize("command", [HOG, f"{HOG}; exit 0", f"{HOG}; sleep 600"])
