@@ -1,9 +1,10 @@
-"""The bound on what one user's unended jobs take of the server's memory."""
+"""Limits on a user: what their jobs take of the memory of the server, and their priority."""
 
 import pytest
 
 from rm.core import quota
 from scheduler.routing import Submitter
+from scheduler.settings import QueueSettings
 from slacktide.errors import Refused
 from slacktide.spec import JobSpec
 from tests.virtual import cluster_of, stage
@@ -40,3 +41,12 @@ def test_100_000_jobs_with_an_ordinary_environment_are_within_the_limits():
     spec = JobSpec(stages=(), env={f"VARIABLE_{n}": "x" * 60 for n in range(70)})
     assert 100_000 * quota.job_bytes(spec, [stage()]) < quota.MAX_USER_BYTES
     assert quota.MAX_USER_JOBS >= 100_000
+
+
+@pytest.mark.parametrize(("granted", "kept"), [(0, 3), (5, 5)])
+def test_a_job_that_moves_to_long_keeps_only_the_priority_allowed_there(granted, kept):
+    queues = (QueueSettings(name="short", max_priority=5), QueueSettings(name="long"))
+    cluster = cluster_of(1, queues=queues, short_job_core_seconds=100)
+    job = cluster.submit(user=Submitter("ann", max_priority=granted), priority=5, estimate=10)
+    cluster.advance(300)
+    assert (cluster.jobs[job].queue, cluster.jobs[job].priority) == ("long", kept)
