@@ -47,8 +47,10 @@ class Job:
         if timeout is not None:
             return deque(self.watch(timeout), maxlen=1)[0]
         # A call costs both ends far less than a stream.
-        request = jobs_pb2.GetJobRequest(job=self.id, wait_seconds=_WAIT_SECONDS)
+        request = jobs_pb2.GetJobRequest(job=self.id)
         while True:
+            # Only a server that has answered is waited for, so get a first answer at once.
+            request.wait_seconds = _WAIT_SECONDS if self._connection._answered else 0
             job = self._connection.call(
                 JobsStub, lambda jobs: jobs.GetJob, request, patience=math.inf
             )

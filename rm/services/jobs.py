@@ -45,8 +45,15 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         return await submission.submit(self._runtime, request, submitter)
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.Job:
-        if request.wait_seconds > 0:
-            await self._await_end(request.job, min(request.wait_seconds, _MAX_WAIT_SECONDS))
+        runtime, seconds = self._runtime, min(request.wait_seconds, _MAX_WAIT_SECONDS)
+        patient = seconds > 0
+        # The core is a step ahead, so only the journal can say that an end is durable.
+        if not (patient and request.job in runtime.cluster.jobs.managers):
+            job = self._job(request.job, self._guard.caller(context))
+            if not patient or job.HasField("ended_at"):
+                return job
+        with runtime.watch(("ended", request.job)) as ended:
+            await wait_for(ended, seconds)
         return self._job(request.job, self._guard.caller(context))
 
     async def WatchJob(self, request: pb.GetJobRequest, context: Context) -> AsyncIterator[pb.Job]:
@@ -139,16 +146,6 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             explanations=[replies.explanation_to(e, private=private) for e in shown],
             omitted_tasks=max(chosen - sum(len(e.tasks) for e in shown), 0),
         )
-
-    async def _await_end(self, job: int, seconds: float) -> None:
-        runtime = self._runtime
-        if job not in runtime.cluster.jobs.managers:
-            # The core is a step ahead, so only the journal can say that the end is durable.
-            with runtime.reader.one_moment() as reader:
-                if lookup.stored_record(reader, job).state.ended:
-                    return
-        with runtime.watch(("ended", job)) as ended:
-            await wait_for(ended, seconds)
 
     def _picked(self, job: int, picked: pb.TaskFilter) -> Indices:
         with self._runtime.reader.one_moment() as reader:

@@ -14,7 +14,7 @@ from rm.journal import Reader
 from rm.runtime import Runtime
 from rm.services import lookup
 from scheduler.routing import Submitter
-from slacktide._validation import MAX_LISTED, MAX_NAME, MAX_STAGES, check_job
+from slacktide._validation import MAX_NAME, MAX_STAGES, check_job
 from slacktide._wire import job_from_wire
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.errors import AccessDenied, InvalidInput, NotFound, Refused
@@ -43,7 +43,8 @@ async def submit(
     job = _submitted_before(runtime, submitter.name, request.request_id)
     warnings = []
     if job is None:
-        ended = lookup.ended_states(runtime, (*spec.after, *spec.after_any)[:MAX_LISTED])
+        earlier = (*spec.after, *spec.after_any)
+        ended = lookup.ended_states(runtime, earlier) if earlier else {}
         with runtime.event() as cluster:
             manager = cluster.jobs.submit(
                 spec,

@@ -107,12 +107,13 @@ def test_waiting_and_following_ride_out_a_restart_of_the_server(cluster):
     next(statuses)
     with ThreadPoolExecutor() as pool:
         rest, end = pool.submit(list, chunks), pool.submit(list, statuses)
+        waited = pool.submit(job.wait)
         cluster.server.kill()
         cluster.server.wait()
         (cluster.folder / "go").touch()
         cluster.start_server()
         assert b"".join(chunk.stdout for chunk in rest.result()) == b"after\n"
-        assert end.result()[-1].state is JobState.SUCCEEDED
+        assert end.result()[-1].state is waited.result().state is JobState.SUCCEEDED
 
 
 def test_a_submit_that_is_sent_again_makes_one_job(cluster):
