@@ -92,7 +92,7 @@ class Simulation:
         for record in instructions.changes.jobs.jobs.values():
             if record.state.ended and record.id in self._jobs:
                 self._take_result(record)
-        # The RM's order of nodes varies between processes, and would decide ties between endings.
+        # Ties between endings go by the node's name.
         for name, orders in sorted(instructions.orders.items()):
             if not orders.dismiss:
                 self._agents[name].obey(orders)

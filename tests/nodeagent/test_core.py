@@ -24,6 +24,7 @@ from nodeagent.core.messages import (
     Launch,
     Orders,
     Template,
+    Usage,
     Welcome,
 )
 from nodeagent.core.node import Inheritance, Node
@@ -407,3 +408,28 @@ def test_whatever_happens_no_more_runs_than_fits_and_every_attempt_ends(seed):
         bench.end(attempt)
     assert not bench.spawned
     assert bench.report().leaving
+
+
+def test_usage_is_reported_ever_less_often_and_always_at_the_end(bench):
+    bench.launch(launch(1))
+    bench.report()
+    told = []
+    for second in range(1, 51):
+        bench.wait(1)
+        bench.node.measured(1, Usage(second, 7), bench.now)
+        assert bench.node.news_due > bench.now + 1
+        told += (entry.usage.cpu_seconds for entry in bench.report().attempts)
+    assert told == [1, 3, 5, 8, 12, 18, 27, 41]
+    bench.node.ended(1, Ending(EndKind.EXITED), 50, Usage(50.5, 9))
+    assert bench.state(1).usage == Usage(50.5, 9)
+
+
+def test_a_start_waits_for_more_news_and_an_end_does_not(bench):
+    bench.report()
+    bench.launch(launch(1))
+    assert bench.now < bench.node.news_due == bench.node.wake_at < bench.now + 0.2
+    bench.end(1)
+    assert bench.node.news_due <= bench.now
+    [entry] = bench.report().attempts
+    assert entry.started
+    assert entry.ending
