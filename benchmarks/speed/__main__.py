@@ -3,11 +3,12 @@
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterable
 
 import click
 
-from benchmarks.speed import agents, light, restart, tasks
+from benchmarks.speed import agents, core, light, restart, tasks
 from benchmarks.speed.table import Row, markdown
 
 
@@ -24,6 +25,7 @@ def main(names: tuple[str, ...], rounds: int, peers: bool) -> None:
         "tasks": lambda: tasks.rows(rounds, tasks.Sizes(), with_peers=peers),
         "run": lambda: light.run_rows(5 * rounds),
         "million": lambda: light.million_rows(rounds),
+        "placing": core.rows,
         "agents": lambda: agents.rows(2_000, 21),
         "agents-5000": lambda: agents.rows(5_000, 21, is_aim=True),
         "restart": lambda: restart.rows(rounds, live=100_000, finished=1_000_000),
@@ -34,13 +36,19 @@ def main(names: tuple[str, ...], rounds: int, peers: bool) -> None:
     # So that the clusters are taken down.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     rows: list[Row] = []
-    try:
-        for name in names or parts:
-            began = time.monotonic()
+    failed = []
+    for name in names or parts:
+        began = time.monotonic()
+        try:
             rows += parts[name]()
-            print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
-    finally:
-        print(markdown(rows))
+        except Exception:
+            # The other parts are still worth their minutes.
+            traceback.print_exc()
+            failed.append(name)
+        print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
+    print(markdown(rows))
+    if failed:
+        raise click.ClickException(f"these parts did not run to their end: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

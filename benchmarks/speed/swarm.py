@@ -25,7 +25,7 @@ _EXITED = pb.Ending(kind=pb.Ending.KIND_EXITED, exit_code=0)
 _HEARTBEAT_SECONDS = 1.0
 # As gRPC's own client does, to keep the connection alive and to size its window.
 _PING_SECONDS = 10.0
-_JOINING_AT_ONCE = 200
+_JOINING_AT_ONCE = 20
 
 
 class Swarm:
@@ -119,7 +119,7 @@ def main(home: Path, nodes: int, mean_task_seconds: float) -> None:
     for number in range(nodes):
         swarm.add(f"node-{number}")
         swarm.turn(0)
-        # gRPC turns calls away once a thousand wait. An agent would dial again, and these do not.
+        # gRPC turns away calls that queue for long. An agent would dial again, and these do not.
         while len(swarm.joining) > _JOINING_AT_ONCE:
             swarm.turn(1)
     while swarm.joining:
