@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from slacktide._slurm import environment
-from slacktide._slurm.options import Options, names, warn
+from slacktide._slurm.options import Given, Options, names, warn
 from slacktide._slurm.request import HONOURED, NOT_LISTED, Request, interpret, merge
 from slacktide.errors import InvalidInput
 
@@ -18,25 +18,20 @@ _MOOT = """
     cpu-bind= cpu_bind= mpi= exact overlap whole u|unbuffered K|kill-on-bad-exit? W|wait=
     E|preserve-env X|disable-status quit-on-interrupt r|relative= resv-ports? slurmd-debug=
 """
-_REFUSED = "pty? multi-prog jobid= het-group= bcast? prolog= epilog= task-prolog= task-epilog="
-OPTIONS = Options(
-    "srun [OPTIONS] COMMAND...", HONOURED, f"{NOT_LISTED} {_MOOT} {_REFUSED} l|label I|immediate?"
-)
+_REFUSED = """
+    pty? multi-prog jobid= het-group= bcast? prolog= epilog= task-prolog= task-epilog= I|immediate?
+"""
+OPTIONS = Options("srun [OPTIONS] COMMAND...", HONOURED, f"{NOT_LISTED} {_MOOT} {_REFUSED} l|label")
 
 
 def main(arguments: list[str]) -> int:
     flags, command = OPTIONS.parse(arguments)
     if not command:
         raise InvalidInput("No command given to execute.")
-    for name in flags.keys() & {*names(_REFUSED), "immediate"}:
-        raise InvalidInput(f"--{name} is not supported: srun runs one command, with no terminal")
-    spool = os.environ.get(environment.SPOOL)
-    if spool:
-        # Scripts use these to share out the job's own cores and node.
-        flags.pop("exclusive", None)
-        if flags.get("nodelist") == os.environ.get("SLURMD_NODENAME"):
-            flags.pop("nodelist", None)
-        flags.setdefault("ntasks", os.environ.get("SLURM_NTASKS", "1"))
+    if spool := os.environ.get(environment.SPOOL):
+        flags = _within_job(flags)
+    if refused := [name for name in names(_REFUSED) if name in flags]:
+        raise InvalidInput(f"--{refused[0]} is not supported: srun runs one task, with no terminal")
     request = interpret(merge([flags]))
     if request.tasks > 1:
         raise InvalidInput(
@@ -48,6 +43,17 @@ def main(arguments: list[str]) -> int:
     if spool:
         _become_step(request, command, Path(spool))
     return _run_as_job(request, command)
+
+
+def _within_job(flags: Given) -> Given:
+    """Without those that only name the job's own node, or share out what it has."""
+    own = {"nodelist": os.environ.get("SLURMD_NODENAME"), "jobid": os.environ.get("SLURM_JOB_ID")}
+    kept = {
+        name: value
+        for name, value in flags.items()
+        if name not in ("exclusive", "mem", "mem-per-cpu", "mem-per-gpu") and value != own.get(name)
+    }
+    return {"ntasks": os.environ.get("SLURM_NTASKS", "1"), **kept}
 
 
 def _run_as_job(request: Request, command: list[str]) -> int:

@@ -10,6 +10,7 @@ show() {
 refused() { "$@" &>/dev/null && echo "accepted: $*" || echo "refused: $*"; }
 await() { until "$@"; do sleep 0.3; done; }
 running() { [ "$(squeue -h -j "$1" -o %t)" = R ] && [ -e started ]; }
+idle() { [ -z "$(squeue -h)" ]; }
 accounted() { [ "$(sacct -n -j "$2" -o state | grep -cE 'COMPLETED|FAILED|CANCELLED')" = "$1" ]; }
 
 show sinfo
@@ -62,6 +63,7 @@ show scancel -t PD -u root
 show squeue -h -o %i
 show scancel 1
 await accounted 2 1
+await idle
 show squeue --noheader -o '%i %t' -t all -u root -j 1,2,4 -S i
 
 for options in '-t soon' '--mem 1.5G' '--mem 1G --mem-per-cpu 1G' '-a 5-1' --bogus; do

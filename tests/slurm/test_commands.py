@@ -68,11 +68,18 @@ def test_a_job_gets_exported_functions_but_not_its_parents_index(shell):
     assert shell.read("out") == "loaded\nnone\nmodule\n"
 
 
+def test_a_job_with_cores_for_several_tasks_runs_steps_of_one(shell):
+    command = 'srun -n1 --exclusive --mem=0 --jobid $SLURM_JOB_ID -w "$SLURM_NODELIST" echo one'
+    done = shell.run('sbatch -W -n 2 -o out --wrap "$1; srun echo two"', command, status=1)
+    assert "each srun in it needs -n 1" in done.stderr
+    assert shell.read("out").startswith("one\nsrun: error: this would start 2 tasks")
+
+
 def test_srun_is_found_and_keeps_its_streams_when_nothing_is_exported(shell):
-    command = 'echo "[$SECRET]" | srun -o step-%s cat; srun yes | head -1; srun -n2 true'
-    shell.run('sbatch -W -o out --export=NONE --wrap "$1"', command, SECRET="x", status=1)
+    command = 'echo "[$SECRET]" | srun -o step-%s cat; srun yes | head -1'
+    shell.run('sbatch -W -o out --export=NONE --wrap "$1"', command, SECRET="x")
     assert shell.read("step-0") == "[]\n"
-    assert shell.read("out").startswith("y\nsrun: error: this would start 2 tasks")
+    assert shell.read("out") == "y\n"
 
 
 @pytest.mark.parametrize(("prefix", "launcher"), [("B:", ""), ("", "srun")])
