@@ -113,6 +113,11 @@ def diagnose(books: Books, request: Request, now: float) -> Obstacle:
     room = books.usable(request, fits, now)
     if willing.any() and not room.any():
         return next(books.reservations.barring(request, willing, now))
+    if nodes.is_large and room.any() and not (room & books.reservations.unreserved()).any():
+        # Few jobs get to try the gaps there.
+        others = (r for r in books.reservations.by_holder.values() if r.holder is not request)
+        if reservation := next((r for r in others if room[r.node.slot]), None):
+            return reservation
     match = books.locality.match(request, room, books.policy, now) if room.any() else None
     if match is None:
         return Declined([node.name for node in nodes.among(fits)])

@@ -84,7 +84,8 @@ class _Turns:
         """The sieve would take their jobs for too large, since it sees no reserved node."""
         for request in self._books.reservations.ripe():
             if request.is_waiting and not self._preemptor.is_wanted():
-                self._visit(request.job)
+                self._resumer.resume(ahead_of=request.job)
+                self._granter.serve(request)
 
     def _may_start(self, narrowest: int) -> bool:
         nodes = self._books.nodes

@@ -1,7 +1,6 @@
 """Spares a pass on a large cluster the thousands of jobs that cannot fit in what is left."""
 
 import math
-from collections import Counter
 
 from scheduler.books import Books
 from scheduler.lines import Size, size_of
@@ -22,12 +21,12 @@ class Sieve:
     def __init__(self, books: Books, now: float) -> None:
         self._books = books
         self._too_large: tuple[Size, ...] = ()
-        self._passed: Counter[Queue] = Counter()
-        self._thorough_turns = 0.0 if books.nodes.is_large else math.inf
+        self._passed: dict[Queue, int] = {}
+        self._now = now
         self._open = False
-        if books.nodes.is_large and now >= books.thorough_at:
-            books.thorough_at = now + _THOROUGH_SECONDS
-            self._thorough_turns = _THOROUGH_TURNS
+        self._thorough_turns = math.inf
+        if books.nodes.is_large:
+            self._thorough_turns = _THOROUGH_TURNS if now >= books.thorough_at else 0
 
     @property
     def wake_at(self) -> float:
@@ -54,7 +53,9 @@ class Sieve:
         return books.usable(request, among, now)
 
     def note_passed(self, job: Job) -> None:
-        self._passed[job.queue] += 1
+        if self._thorough_turns:
+            self._books.thorough_at = self._now + _THOROUGH_SECONDS
+        self._passed[job.queue] = self._passed.get(job.queue, 0) + 1
         if not self.sifts(job.queue):
             return
         nodes, size = self._books.nodes, size_of(job)

@@ -153,10 +153,11 @@ class Request:
 
     def revise(self, shape: Shape, estimate: float, *, known: bool) -> None:
         before = self.task_work
-        if self.count:
+        is_alike = shape == self.shape and math.frexp(estimate)[1] == math.frexp(self.estimate)[1]
+        if self.count and not is_alike:
             self._count_demand(-1)
         self.shape, self.estimate, self.estimate_known = shape, estimate, known
-        if self.count:
+        if self.count and not is_alike:
             self._count_demand(1)
         self.job.unplaced_work += self.unplaced * (self.task_work - before)
 

@@ -105,3 +105,20 @@ def test_gaps_are_those_of_the_last_day():
     assert gaps.shrink_share == 2 / 3
     gaps.expire(DAY + 200)
     assert (gaps.count_longer(0), gaps.shrink_share) == (2, 0.5)
+
+
+def test_changes_counted_in_bulk_come_to_the_same_as_one_by_one():
+    def rates(*, read_after_each):
+        rng, history, now = np.random.default_rng(1), History(), 0.0
+        nodes = [Node("", slot) for slot in range(5)]
+        for _ in range(400):
+            now, slot = now + rng.exponential(600), rng.integers(5)
+            if rng.random() < 0.05:
+                history.forget(nodes[slot], now)
+                nodes[slot] = Node("", int(slot))
+            history.record(nodes[slot], int(rng.integers(80_000)), now)
+            if read_after_each:
+                history.falls.any_lately(now)
+        return [falls_per_hour(history, node, cores, now) for node in nodes for cores in range(80)]
+
+    assert rates(read_after_each=False) == pytest.approx(rates(read_after_each=True), rel=1e-9)

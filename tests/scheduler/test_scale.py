@@ -1,0 +1,218 @@
+"""The short cuts of a pass on a large cluster, on the scheduler alone."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from scheduler import planning
+from scheduler.decisions import Grant, Requeue, Resume
+from scheduler.granting import Granter
+from scheduler.invariants import validate, validate_decisions
+from scheduler.resources import Shape
+from scheduler.scheduler import Scheduler
+from scheduler.settings import Absolute, PlacementName, Policy, QueueSettings
+from scheduler.work import Job, Request
+from simulator.generate import DAY, HOUR, generate_capacity
+
+GIB = 2**30
+NODES = 600
+
+
+class Pool:
+    def __init__(self, cores=4, nodes=NODES, queue=None, **settings):
+        self.scheduler = Scheduler(Policy(queues=(queue or QueueSettings(name="all"),), **settings))
+        self.books, self.now, self.jobs = self.scheduler.books, 0.0, 0
+        self.nodes = [self.scheduler.add_node(f"n{number}") for number in range(nodes)]
+        for node in self.nodes:
+            self.scheduler.set_node_state(node, connected=True, draining=False)
+            self.resize(node, cores)
+
+    def resize(self, node, cores):
+        self.scheduler.resize_node(node, cores * 1000, 64 * GIB)
+        self.books.history.record(node, cores * 1000, self.now)
+
+    def submit(self, tasks=1, cores=1, memory=GIB, estimate=HOUR, user="ann", labels=None):
+        self.jobs += 1
+        job = Job(self.jobs, user, self.books.queues.by_name["all"], 3)
+        self.scheduler.add_job(job)
+        request = Request(job, 0, Shape.of(int(cores * 1000), memory, {}, labels or {}), estimate)
+        self.scheduler.ask(request, tasks, tasks, self.now)
+        return job
+
+    def settle(self):
+        decisions = self.scheduler.plan(self.now)
+        while self.scheduler.wake_at <= self.now:
+            decisions += self.scheduler.plan(self.now)
+        validate(self.books)
+        validate_decisions(self.books, decisions)
+        return decisions
+
+    def end_one_on(self, node):
+        self.scheduler.release(next(iter(node.allocations.values())), self.now)
+
+    def shrink_to_nothing(self, node):
+        self.resize(node, 0)
+        for each in node.allocations.values():
+            self.scheduler.observe(each, self.now, suspended=True, preempted=False, progress=1.0)
+
+
+def unsteady_pool(nodes, placement):
+    pool = Pool(40, nodes, placement=placement)
+    traces = generate_capacity(nodes, 0, DAY, seed=1).nodes.values()
+    changes = [(step, slot) for slot, steps in enumerate(traces) for step in steps[:-1]]
+    for step, slot in sorted(changes):
+        pool.now = step.time
+        pool.resize(pool.nodes[slot], step.millicores // 1000)
+    return pool
+
+
+@pytest.mark.parametrize("placement", [PlacementName.LEVELS, PlacementName.SLACKSCHED])
+def test_rough_runs_lose_within_one_percent_of_what_weighing_every_node_does(
+    placement, monkeypatch
+):
+    """Both are judged by the full score. The percent is of the tasks' length."""
+
+    def mean_loss(choose):
+        pool, losses = unsteady_pool(NODES, placement), []
+        books = pool.books
+        for estimate in (HOUR, 4 * HOUR, 600) * 2:
+            (request,) = pool.submit(16, cores=8, estimate=estimate).requests
+            books.placement.begin_pass(pool.now)
+            for choice in choose(books, request):
+                only = books.nodes.mask_of([choice.node.slot])
+                losses.append(books.placement.preview(request, only, None).loss_seconds / estimate)
+                books.ledger.grant(request, [choice.node], pool.now)
+        assert len(losses) == 6 * 16
+        return sum(losses) / len(losses)
+
+    def roughly(books, request):
+        return books.placement.choose_roughly(request, books.nodes.fits_now(request.shape), 16)
+
+    def in_full(books, request):
+        for _ in range(16):
+            yield books.placement.choose(request, books.nodes.fits_now(request.shape), None)
+
+    def blindly(books, request):
+        for _ in range(16):
+            slot = rng.choice(books.nodes.fits_now(request.shape).nonzero()[0])
+            yield books.placement.preview(request, books.nodes.mask_of([slot]), None)
+
+    rng = random.Random(1)
+    rough, blind = mean_loss(roughly), mean_loss(blindly)
+    monkeypatch.setattr("scheduler.placement.matching._SHORTLIST", NODES)
+    full = mean_loss(in_full)
+    assert rough <= full + 0.01
+    assert rough - full < (blind - full) / 10
+
+
+def test_users_share_a_large_cluster_to_within_a_run():
+    pool = Pool()
+    jobs = [pool.submit(10_000, user=user) for user in ("ann", "bob", "cy")]
+    pool.settle()
+    held = [len(job.allocations) for job in jobs]
+    assert sum(held) == 4 * NODES
+    assert max(held) - min(held) <= NODES // 100
+
+
+def test_users_share_the_few_nodes_that_have_a_label():
+    pool = Pool()
+    for node in pool.nodes[:2]:
+        pool.scheduler.describe_node(node, "", {"disk": "ssd"}, {})
+    jobs = [pool.submit(100, user=user, labels={"disk": "ssd"}) for user in ("ann", "bob")]
+    pool.settle()
+    assert [len(job.allocations) for job in jobs] == [4, 4]
+
+
+@pytest.mark.parametrize("limit", ["max", "user_max"])
+def test_a_run_stops_at_a_maximum(limit):
+    pool = Pool(queue=QueueSettings(name="all", **{limit: Absolute(1_001_000)}))
+    job = pool.submit(10_000)
+    pool.settle()
+    assert len(job.allocations) == 1_001
+
+
+def test_a_pass_is_bounded_and_the_next_follows_at_once():
+    pool = Pool()
+    for number in range(planning.MAX_TURNS + 1):
+        pool.submit(estimate=HOUR + number)
+    assert len(pool.scheduler.plan(0.0)) == planning.MAX_TURNS
+    assert pool.scheduler.wake_at == 0.0
+    assert len(pool.scheduler.plan(0.0)) == 1
+
+
+@pytest.mark.parametrize("large", [{"cores": 2}, {"memory": 40 * GIB}])
+def test_a_task_that_fits_is_found_without_a_turn_for_each_that_does_not(large, monkeypatch):
+    pool = Pool(cores=2)
+    pool.submit(2 * NODES, memory=32 * GIB)
+    pool.settle()
+    for number in range(1_000):
+        pool.submit(**{"memory": GIB, **large, "estimate": 60 + number / 10})
+        pool.submit(cores=1.5 + number / 1000, memory=40 * GIB + number, estimate=60)
+    last = pool.submit(estimate=DAY)
+    pool.end_one_on(pool.nodes[0])
+    if "memory" in large:
+        pool.scheduler.resize_node(pool.nodes[0], 2000, 60 * GIB)
+    turns, serve = [], Granter.serve
+    monkeypatch.setattr(Granter, "serve", lambda *each: turns.append(each) or serve(*each))
+    assert [grant.allocation.job for grant in pool.settle()] == [last]
+    assert len(turns) < 20
+
+
+def test_wide_tasks_start_under_a_stream_of_narrow_ones():
+    pool = Pool(cores=2)
+    pool.submit(10**6, estimate=300)
+    pool.settle()
+    wide = [pool.submit(cores=2, estimate=DAY, user=f"u{number}") for number in range(5)]
+    for _ in range(4):
+        pool.now += 150
+        for node in pool.nodes:
+            if len(node.allocations) == 2 or node in reserved(pool):
+                pool.end_one_on(node)
+                pool.scheduler.plan(pool.now)
+    assert all(job.allocations for job in wide)
+
+
+def reserved(pool):
+    return [reservation.node for reservation in pool.books.reservations.by_holder.values()]
+
+
+def test_frozen_tasks_resume_as_soon_as_their_node_has_room():
+    pool = Pool()
+    pool.submit(10_000)
+    pool.settle()
+    for node in pool.nodes[:20]:
+        pool.shrink_to_nothing(node)
+    assert pool.settle() == []
+    pool.resize(pool.nodes[7], 4)
+    assert Counter(map(type, pool.settle())) == {Resume: 4}
+
+
+def test_frozen_tasks_start_over_in_a_place_that_came_free_later():
+    pool = Pool()
+    pool.submit(4 * NODES)
+    pool.settle()
+    for node in pool.nodes[:5]:
+        pool.shrink_to_nothing(node)
+    assert pool.settle() == []
+    pool.now += 600
+    assert pool.settle() == []
+    pool.resize(pool.nodes[-1], 24)
+    decisions = pool.settle()
+    assert pool.scheduler.wake_at <= pool.now + 120
+    pool.now += 120
+    assert Counter(map(type, decisions + pool.settle())) == {Requeue: 20}
+
+
+def test_a_job_waits_for_nothing_once_the_only_node_that_could_hold_it_has_gone():
+    pool = Pool(nodes=2)
+    pool.resize(pool.nodes[0], 8)
+    pool.resize(pool.nodes[0], 1)
+    job = pool.submit(cores=8)
+    pool.settle()
+    assert job in pool.books.backlog.waiting
+    pool.scheduler.remove_node(pool.nodes[0], pool.now)
+    pool.settle()
+    assert job in pool.books.backlog.parked
+    pool.resize(pool.nodes[1], 8)
+    assert list(map(type, pool.settle())) == [Grant]
