@@ -113,6 +113,8 @@ class Convoys:
     def stop(self, attempt_ids: Sequence[int]) -> list[int]:
         """Returns those that are not followers."""
         self.recall(attempt_ids, "it was stopped")
+        # Urgent work may be waiting for the place.
+        self._interrupt(set(attempt_ids))
         for attempt_id in filter(self.followers.__contains__, attempt_ids):
             self.followers[attempt_id].stopped.add(attempt_id)
         return [attempt_id for attempt_id in attempt_ids if attempt_id not in self.followers]
@@ -120,12 +122,10 @@ class Convoys:
     def pass_on_suspensions(self, orders: Sequence[HoldOrder], now: float) -> None:
         """The RM wants the cores of an attempt, and may have yet to hear who has them now."""
         victims = {order.attempt for order in orders if order.suspend}
-        for convoy in self._by_leader.values():
-            if not victims.isdisjoint(convoy.holders):
-                convoy.preempted = True
-                self._close(convoy, _INTERRUPTED)
-                if convoy.holders[-1] not in victims:
-                    self._attempts.preempt(convoy.holders[-1], now)
+        for convoy in self._interrupt(victims):
+            convoy.preempted = True
+            if convoy.holders[-1] not in victims:
+                self._attempts.preempt(convoy.holders[-1], now)
 
     def abandon(self) -> None:
         """Their keeper has died, and nobody knows which of them it had started."""
@@ -149,6 +149,13 @@ class Convoys:
         convoy.followers[launch.attempt] = launch
         self.followers[launch.attempt] = convoy
         self._outbox.append(LineUp(launch, convoy.standing))
+
+    def _interrupt(self, holders: set[int]) -> list[_Convoy]:
+        """Close the convoys whose places these have or had."""
+        convoys = [c for c in self._by_leader.values() if not holders.isdisjoint(c.holders)]
+        for convoy in convoys:
+            self._close(convoy, _INTERRUPTED)
+        return convoys
 
     def _close(self, convoy: _Convoy, why: str) -> None:
         if not convoy.closed:

@@ -68,9 +68,9 @@ class Scene:
     def in_full_flow(self, **fields):
         """A job whose convoy has just reached its node, and has yet to be reported on."""
         job = self.submit("1-150", **fields)
-        self.until(lambda: len(self.followers) >= 15)
+        self.until(lambda: len(self.followers) >= 20)
         self.run(ROUND_TRIP + TINY)
-        assert len(self.followers) >= 15
+        assert len(self.followers) >= 20
         return job
 
     def run(self, seconds):
@@ -192,6 +192,18 @@ def test_urgent_work_starts_at_once_though_its_victim_has_long_ended(scene_of):
     assert not scene.followers
     assert scene.ran_once(urgent)
     assert scene.ran_once(job)
+
+
+def test_urgent_work_that_needs_a_convoys_memory_does_not_wait_for_its_end(scene_of):
+    scene = scene_of(1)
+    job = scene.in_full_flow(priority=1, memory_bytes=3 * GIB)
+    # The node knows that the task which the RM will stop has ended, and the RM does not.
+    scene.until(lambda: scene.nodes[0].agent.node.holds_results)
+    asked_at, urgent = scene.world.now, scene.submit(seconds=1, priority=5, memory_bytes=3 * GIB)
+    scene.until(lambda: scene.started(urgent))
+    assert len(scene.started(job, after=asked_at)) <= 2
+    assert scene.world.now - asked_at < 3 * ROUND_TRIP
+    assert scene.finish(job).state == "succeeded"
 
 
 def test_a_queue_gets_its_share_when_a_convoy_ends_and_keeps_it(scene_of):
