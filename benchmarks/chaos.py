@@ -15,7 +15,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -25,7 +25,7 @@ import psutil
 from benchmarks.network import Host, enclose
 from benchmarks.witness import Run, Runs, Witness, overlapping
 from slacktide import Job
-from slacktide.errors import NotFound, Unreachable
+from slacktide.errors import Unreachable
 from tests import cgroups
 from tests.harness import LiveCluster, eventually
 
@@ -130,8 +130,9 @@ def submit_all(
     """Jobs keep arriving through the faults. Returns each with whether it is at-most-once."""
     jobs: dict[Job, bool] = {}
     for number in range(count):
-        # One job in twenty lasts long enough to meet several faults.
-        command = witness.command(6 if number % 20 == 7 else dice.uniform(0.1, 0.7))
+        # Some last long enough to meet several faults, and some are brief enough for convoys.
+        seconds = 6 if number % 20 == 7 else dice.choice([0, 0.2, 0.4, 0.7])
+        command = witness.command(seconds)
         once = number % 5 == 4
         while True:
             with contextlib.suppress(Unreachable):
@@ -224,6 +225,13 @@ def strays(cluster: LiveCluster, hosts: dict[str, Host]) -> list[object]:
     return of_tasks + lingering()
 
 
+def _have_ended(cluster: LiveCluster) -> bool:
+    time.sleep(0.5)
+    with contextlib.suppress(Unreachable):
+        return not any(cluster.client.jobs(state=["pending", "running"]))
+    return False
+
+
 def run(folder: Path, tasks: int, seed: int, flags: list[str]) -> bool:
     hosts = {name: Host(number) for number, name in enumerate(["server", *NODES])}
     cluster, witness = LiveCluster(folder, hosts["server"].address), Witness(folder)
@@ -237,9 +245,7 @@ def run(folder: Path, tasks: int, seed: int, flags: list[str]) -> bool:
         raging = [threads.submit(storm.rage, n, random.Random(f"{seed} {n}")) for n in hosts]
         try:
             jobs = submit_all(cluster, witness, tasks // TASKS_PER_JOB, random.Random(seed))
-            for job in jobs:
-                with contextlib.suppress(NotFound):
-                    job.wait(timeout="15m")
+            eventually(lambda: any(map(Future.done, raging)) or _have_ended(cluster), 900)
         finally:
             storm.over.set()
         for thread in raging:
