@@ -60,12 +60,9 @@ class Backlog:
         touched, self._touched = self._touched, {}
         for job in touched:
             self.refile(job, now)
-        for queue, line in list(self.unadmitted.items()):
-            while line and queue.active_jobs < queue.settings.max_active_jobs:
-                job = line[0][1]
-                job.admitted = True
-                queue.active_jobs += 1
-                self.refile(job, now)
+        for queue in list(self.unadmitted):
+            while queue in self.unadmitted and queue.active_jobs < queue.settings.max_active_jobs:
+                self._admit(queue, queue.settings.max_active_jobs - queue.active_jobs, now)
 
     def refile(self, job: Job, now: float) -> None:
         self._withdraw(job)
@@ -109,6 +106,18 @@ class Backlog:
     def narrowest(self) -> int:
         """No waiting task asks for fewer millicores."""
         return min(self._widths, default=0)
+
+    def _admit(self, queue: Queue, most: int, now: float) -> None:
+        # All at once, since each cut from the front moves the whole of a long line.
+        line = self.unadmitted[queue]
+        admitted, line[:most] = line[:most], []
+        if not line:
+            del self.unadmitted[queue]
+        for _, job in admitted:
+            del self._admission_keys[job]
+            job.admitted = True
+            queue.active_jobs += 1
+            self.refile(job, now)
 
     def _enter(self, job: Job, now: float) -> None:
         narrowest = min(job.widths)

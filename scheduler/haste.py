@@ -58,7 +58,7 @@ class Haste:
             return 1
         nodes = np.count_nonzero(books.nodes.fits_when_empty(request.shape))
         tasks = job.queue.max[CORES] // request.shape.millicores
-        count = min(int(min(nodes, tasks)) // _RUNS_TO_FILL, _LONGEST_RUN)
+        count = min(int(min(int(nodes), tasks) / _RUNS_TO_FILL), _LONGEST_RUN)
         while count > 1 and not self._is_within_limits(request, count):
             count //= 2
         return count

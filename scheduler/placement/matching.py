@@ -20,9 +20,9 @@ _SHORTLIST = 8
 _BUSY_SHORTLIST = 16
 # On a very large cluster, about so many nodes are sifted, and different ones each time.
 _SAMPLE = 512
-# A run is chosen from a sample with at least so many nodes for each task, and puts at most so many
-# tasks on one node.
-_SAMPLE_PER_TASK, _MOST_ON_A_NODE = 16, 16
+# A rough choice is made from a sample of at least so many nodes, and so many for each task.
+_ROUGH_SAMPLE, _SAMPLE_PER_TASK = 128, 16
+_MOST_OF_A_RUN_ON_A_NODE = 16
 _CANDIDATES_SHOWN = 3
 # No task waits to gain less than this.
 _LEAST_GAIN_SECONDS = 1.0
@@ -128,33 +128,35 @@ class Matching(ABC):
 
     def choose_roughly(self, request: Request, room: Mask, count: int) -> list[Choice]:
         """Free places for up to `count` tasks at once, by the rough score alone."""
-        caution = self._caution(request)
-        slots = self._sample(room.nonzero()[0], max(_SAMPLE, count * _SAMPLE_PER_TASK))
-        shares: Floats | float = 1.0
-        if count == 1:
-            losses = self._rough_losses(slots, request)
-        else:
-            if len(slots) > count:
-                costs = self._rough_losses(slots, request) * caution
-                slots = _least(slots, self._ranks(costs, request), count)
-            places = np.minimum(self._nodes.places(slots, request.shape), _MOST_ON_A_NODE)
-            slots = slots.repeat(places)
-            siblings = np.arange(len(slots)) - (places.cumsum() - places).repeat(places)
-            losses = self._rough_losses(slots, request, siblings)
-            shares = self._rough_shares(siblings)
-        best = _least(
-            np.arange(len(slots)), self._ranks(losses * (caution * shares), request), count
-        )
-        slots, losses = slots[best], losses[best]
-        chances = self._rough_chances(losses, request)
+        slots = self._sample(room.nonzero()[0], max(_ROUGH_SAMPLE, count * _SAMPLE_PER_TASK))
+        slots, losses = self._best_roughly(slots, request, count)
+        if count > 1:
+            slots, losses = self._best_places(slots, request, count)
+        chances = self._rough_chances(losses, request).tolist()
         choices = []
-        for slot, chance, loss in zip(
-            slots.tolist(), chances.tolist(), losses.tolist(), strict=True
-        ):
+        for slot, chance, loss in zip(slots.tolist(), chances, losses.tolist(), strict=True):
             node = self._nodes.at(slot)
             shown = Candidate(node.name, chance, 0.0, request.estimate + loss)
             choices.append(Choice(node, False, chance, (shown,), loss))
         return choices
+
+    def _best_roughly(self, slots: Column, request: Request, count: int) -> tuple[Column, Floats]:
+        """The best nodes for one task, and its loss on each."""
+        losses = self._rough_losses(slots, request)
+        if len(slots) <= count:
+            return slots, losses
+        best = self._ranks(losses * self._caution(request), request).argpartition(count - 1)[:count]
+        return slots[best], losses[best]
+
+    def _best_places(self, slots: Column, request: Request, count: int) -> tuple[Column, Floats]:
+        """The same for several tasks, where a node appears once for each that it takes."""
+        places = np.minimum(self._nodes.places(slots, request.shape), _MOST_OF_A_RUN_ON_A_NODE)
+        slots = slots.repeat(places)
+        siblings = np.arange(len(slots)) - (places.cumsum() - places).repeat(places)
+        losses = self._rough_losses(slots, request, siblings)
+        costs = losses * self._rough_shares(siblings) * self._caution(request)
+        best = _least(np.arange(len(slots)), self._ranks(costs, request), count)
+        return slots[best], losses[best]
 
     def _carry_on(self, request: Request, room: Mask, busy: Mask | None) -> _Shortlist | None:
         shortlist = self._shortlist
@@ -187,7 +189,7 @@ class Matching(ABC):
 
     def _sample(self, slots: Column, size: int) -> Column:
         step = len(slots) // size
-        return slots[self._random.integers(step) :: step] if step > 1 else slots
+        return slots[int(self._random.random() * step) :: step] if step > 1 else slots
 
     def _best(self, shortlist: _Shortlist, room: Mask, busy: Mask | None) -> _Option:
         request, best = shortlist.request, shortlist.free[0]

@@ -68,9 +68,7 @@ def unsteady_pool(nodes, placement):
 
 
 @pytest.mark.parametrize("placement", [PlacementName.LEVELS, PlacementName.SLACKSCHED])
-def test_rough_runs_lose_within_one_percent_of_what_weighing_every_node_does(
-    placement, monkeypatch
-):
+def test_rough_runs_lose_at_most_one_percent_more_than_full_scores(placement, monkeypatch):
     """Both are judged by the full score. The percent is of the tasks' length."""
 
     def mean_loss(choose):
