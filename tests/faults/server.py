@@ -75,7 +75,8 @@ class Server:
             urgent = report.attempts or report.leaving
             with self.event(0.0 if urgent else _HEARTBEAT_DELAY_SECONDS) as core:
                 core.members.report(session.name, session.connection, report, self.now())
-            if core.members.by_name[session.name].connection == session.connection:
+            # A node that is leaving keeps all its news back, so its reports free no place.
+            if report.attempts:
                 self._laws.check_places(stream.started[report.sequence], core.attempts.followers)
 
     def _restart(self):
