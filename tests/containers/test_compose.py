@@ -166,6 +166,7 @@ def test_a_cluster_guards_its_tokens_follows_a_trace_and_keeps_its_jobs(compose,
 
 def test_a_task_outlives_the_container_of_the_leading_server(compose):
     del compose.env["SLACKTIDE_CONFIG"]
+    compose.env["SLACKTIDE_POSTGRES_IMAGE"] = os.environ.get("SLACKTIDE_POSTGRES_IMAGE", "")
     compose.make("up", "--failover")
     job = int(compose.cli("submit", "--scratch", "--shell", WAIT_FOR_GO.format("go")).stdout)
     eventually(lambda: compose.tasks(job)[0]["state"] == "running")
