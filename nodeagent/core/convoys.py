@@ -6,7 +6,7 @@ that should not go on waiting are recalled, and go back to the RM at no cost to 
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nodeagent.core.attempt import Attempt, Phase, Standing
@@ -31,8 +31,9 @@ class _Convoy:
     closed: bool = False
     # The RM has given its cores to other work.
     preempted: bool = False
-    # Followers that the RM has told to stop.
+    # What the RM has ordered for followers, in case they had started.
     stopped: set[int] = field(default_factory=set)
+    priorities: dict[int, int] = field(default_factory=dict)
 
 
 class Convoys:
@@ -86,6 +87,8 @@ class Convoys:
                 attempt.clock(now, fenced=attempts.fenced)
                 # The report that frees its predecessor's place must show that the place is taken.
                 attempts.tell(attempt.id, now + BRIEF_SECONDS)
+                if priority := convoy.priorities.get(attempt.id):
+                    attempts.set_priority(attempt.id, priority)
                 if attempt.id in convoy.stopped:
                     attempts.stop(attempt.id)
                 elif convoy.preempted:
@@ -118,6 +121,12 @@ class Convoys:
         for attempt_id in filter(self.followers.__contains__, attempt_ids):
             self.followers[attempt_id].stopped.add(attempt_id)
         return [attempt_id for attempt_id in attempt_ids if attempt_id not in self.followers]
+
+    def reprioritise(self, priorities: Mapping[int, int]) -> None:
+        """The place was granted to the old priority."""
+        self.recall(priorities, "its priority changed")
+        for attempt_id in filter(self.followers.__contains__, priorities):
+            self.followers[attempt_id].priorities[attempt_id] = priorities[attempt_id]
 
     def pass_on_suspensions(self, orders: Sequence[HoldOrder], now: float) -> None:
         """The RM wants the cores of an attempt, and may have yet to hear who has them now."""

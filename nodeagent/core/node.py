@@ -289,7 +289,7 @@ class Node:
                     self._attempts.admit(launch, room)
         for attempt_id, priority in orders.priorities.items():
             self._attempts.set_priority(attempt_id, priority)
-        self._convoys.recall(orders.priorities, "its priority changed")
+        self._convoys.reprioritise(orders.priorities)
         self._convoys.recall(orders.recall, "the server called it back")
 
     def _catch_up(self, attempt: Attempt, now: float) -> None:

@@ -13,7 +13,7 @@ from slacktide.spec import JobSpec, OnShrink, StageSpec, TaskState
 from tests.faults.laws import Laws
 from tests.faults.machine import GIB, Machine, Network
 from tests.faults.server import Server
-from tests.faults.users import Users
+from tests.faults.users import ANN, Users
 from tests.faults.world import World
 
 LEASE = 6.0
@@ -296,6 +296,18 @@ def test_a_follower_that_the_agent_has_yet_to_hear_of_does_not_escape(scene_of, 
     scene.run(2)
     assert not scene.nodes[0].running()
     assert state in scene.record(job).counts
+
+
+def test_a_new_priority_reaches_a_follower_that_has_just_started(scene_of):
+    scene = scene_of(1)
+    job = scene.in_full_flow()
+    scene.long = {(job, index): 100 for index in range(150)}
+    scene.run(2 * TINY)
+    with scene.server.event() as core:
+        core.jobs.set_priority(core.jobs.managers[job], 5, ANN)
+    scene.run(0.1)
+    assert [process.standing.priority for process in scene.nodes[0].running()] == [5]
+    assert not scene.followers
 
 
 FAULTS = {
