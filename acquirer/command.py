@@ -6,6 +6,8 @@ from pathlib import Path
 
 import click
 
+from slacktide._log_options import log_options
+
 
 @click.command()
 @click.option(
@@ -19,6 +21,7 @@ import click
 @click.option("--status", is_flag=True, help="Show the pool's nodes, node-hours and cost.")
 @click.option("--release", is_flag=True, help="Delete every node of the pool at once, and exit.")
 @click.option("--json", "as_json", is_flag=True, help="With --status or --dry-run, print JSON.")
+@log_options
 def acquirer(*, config: Path, dry_run: bool, status: bool, release: bool, as_json: bool) -> None:
     """Keep a pool of nodes: follow the backlog, and swap unsteady nodes for new ones.
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import click
 
+from slacktide._log_options import log_options
+
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
 
 
@@ -31,6 +33,7 @@ _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
 )
 @click.option("--config", metavar="FILE", help="A TOML file with an [agent] table.")
 @click.option("--leave-on-exit", is_flag=True, help="Treat SIGTERM and Ctrl-C as SIGQUIT.")
+@log_options
 @click.option("--parent-pid", type=click.IntRange(1, 2**31 - 1), hidden=True)
 def agent(
     *,

@@ -1,30 +1,72 @@
-"""The daemons' log: one line of key=value text for each event, on standard error."""
+"""The daemons' log: one line for each event on standard error, as key=value text or as JSON."""
 
+import json
 import logging
+import math
 import sys
+import threading
+from types import TracebackType
 
 import structlog
 from structlog.typing import EventDict
 
+from slacktide._log_options import chosen
 from slacktide._text import printable
 
+_FIRST_KEYS = ("time", "level", "event")
 
-def configure_logging(level: int = logging.INFO) -> None:
+log = structlog.get_logger()
+
+
+def configure_logging(**on_every_line: str) -> None:
+    as_text = structlog.processors.LogfmtRenderer(key_order=_FIRST_KEYS, bool_as_flag=False)
     structlog.configure(
         processors=[
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso", key="time"),
             # Plain tracebacks: the local variables of a frame may hold tokens and environments.
             structlog.processors.format_exc_info,
-            _escape,
-            structlog.processors.LogfmtRenderer(
-                key_order=["time", "level", "event"], bool_as_flag=False
-            ),
+            lambda _logger, _method, event: {**on_every_line, **event},
+            *([_as_json] if chosen.log_format == "json" else [_escape, as_text]),
         ],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
+        wrapper_class=structlog.make_filtering_bound_logger(
+            logging.getLevelNamesMapping()[chosen.log_level.upper()]
+        ),
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )
+    _take_in_the_rest()
 
 
 def _escape(_logger: object, _method: str, event: EventDict) -> EventDict:
     return {key: printable(str(value)) for key, value in event.items() if value is not None}
+
+
+def _as_json(_logger: object, _method: str, event: EventDict) -> str:
+    fields = {
+        key: str(value) if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in event.items()
+        if value is not None
+    }
+    return json.dumps(dict.fromkeys(_FIRST_KEYS) | fields, default=str)
+
+
+class _FromLibraries(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say = log.error if record.levelno >= logging.ERROR else log.warning
+        # asyncio goes on to print objects, whose text may hold a command or an environment.
+        message = record.getMessage().partition("\n")[0]
+        say("a library says", logger=record.name, message=message, exc_info=record.exc_info)
+
+
+def _take_in_the_rest() -> None:
+    """Python and its libraries would write to standard error in formats of their own."""
+    logging.lastResort = _FromLibraries(logging.WARNING)
+    logging.getLogger("py.warnings").handlers = [logging.lastResort]
+    logging.captureWarnings(True)
+    sys.excepthook = _uncaught
+    sys.unraisablehook = lambda fault: log.error("an error was ignored", exc_info=fault.exc_value)
+    threading.excepthook = lambda fault: log.error("a thread failed", exc_info=fault.exc_value)
+
+
+def _uncaught(_kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+    log.error("exiting after an internal error", exc_info=error)
