@@ -24,10 +24,10 @@ _LATE_START_SECONDS = 15
 def serve(
     settings: AgentSettings, *, invite: str | None, leave_on_exit: bool, parent_pid: int | None
 ) -> None:
-    configure_logging()
+    configure_logging(node=settings.name)
     work = WorkDir(settings.work_dir, settings.name)
     agent = Agent(settings, work, Membership(work.state, settings.name, invite))
-    log.info("starting", node=settings.name, version=__version__, work_dir=work.path)
+    log.info("starting", version=__version__, work_dir=work.path)
     asyncio.run(_Life(agent, leave_on_exit).run(parent_pid))
 
 

@@ -10,6 +10,7 @@ from jobmanager.stage import Stage
 from rm.core.events import AttemptReport
 from rm.core.instructions import HoldOrder, Launch, Orders
 from rm.core.phrases import cores
+from rm.core.tally import Tally
 from scheduler.convoys import TINY_SECONDS, TrackRecords
 from scheduler.decisions import Grant, Preempt
 from scheduler.resources import MEMORY, Shape
@@ -50,6 +51,7 @@ class Attempts:
         # Those that wait in a convoy. They are off the scheduler's ledger.
         self.followers: dict[Live, None] = {}
         self.track_records = TrackRecords()
+        self.tally = Tally()
         # Those whose nodes must be told how they now stand.
         self._to_tell: dict[Live, None] = {}
         self._reprioritised: dict[Live, None] = {}
@@ -183,6 +185,7 @@ class Attempts:
     def account(self, live: Live, report: AttemptReport | None, now: float) -> None:
         """Bring its times up to now: by the agent's word where there is one."""
         attempt = live.attempt
+        since, charged_seconds = attempt.since, attempt.run_seconds
         if attempt.shrunk or attempt.preempted:
             attempt.suspended_seconds += now - attempt.since
         elif attempt.started_at is not None:
@@ -198,6 +201,16 @@ class Attempts:
                 attempt.cpu_seconds = report.cpu_seconds
             if report.peak_memory_bytes is not None:
                 attempt.peak_memory_bytes = report.peak_memory_bytes
+        if seconds := attempt.run_seconds - charged_seconds:
+            self.tally.charge(live.manager.record, seconds * attempt.millicores / 1000, since, now)
+
+    def charge_so_far(self, manager: JobManager, now: float) -> None:
+        """Before its record names another queue."""
+        for stage in manager.stages:
+            for live in self.of(stage.placed.values()):
+                if live.task.state is TaskState.RUNNING:
+                    self.account(live, None, now)
+                    manager.save_task(live.task)
 
     def note_result(self, live: Live, outcome: Outcome) -> None:
         key, seconds = command_key(live.manager, live.stage), live.attempt.run_seconds
@@ -224,6 +237,8 @@ class Attempts:
         attempt.stop, attempt.candidates = None, ()
         attempt.shrunk = attempt.preempted = False
         self._scheduler.release(live.allocation, now)
+        work = attempt.run_seconds * attempt.millicores / 1000
+        self.tally.ended[live.manager.record.queue, outcome] += work
         live.manager.attempt_ended(live.task, outcome, cause, now)
 
     def lose(self, live: Live, detail: str, now: float) -> None:
@@ -312,8 +327,9 @@ class Attempts:
         if state is TaskState.SUSPENDED:
             record.suspensions += 1
         elif task.cause and task.cause.reason is Reason.SHRINK:
-            kept = attempt.run_seconds - attempt.saved_seconds
-            record.saved_core_seconds += max(kept, 0) * attempt.millicores / 1000
+            kept = max(attempt.run_seconds - attempt.saved_seconds, 0) * attempt.millicores / 1000
+            record.saved_core_seconds += kept
+            self.tally.saved[record.queue] += kept
             attempt.saved_seconds = attempt.run_seconds
         live.manager.move(task, state, cause, now)
 

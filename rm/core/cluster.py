@@ -12,6 +12,7 @@ from rm.core.jobs import Jobs
 from rm.core.managed import ManagedJobs
 from rm.core.members import Members
 from rm.core.records import Snapshot
+from rm.core.tally import Tally
 from scheduler.decisions import Decision, Grant, Preempt, Reclassify, Requeue, Resume
 from scheduler.placement import PlacementFactory
 from scheduler.queues import QueueTree
@@ -111,6 +112,7 @@ class Cluster:
                 case Requeue(allocation):
                     self.attempts.requeue(allocation, now)
                 case Reclassify(job):
+                    self.attempts.charge_so_far(self.jobs.managers[job.id], now)
                     self.jobs.follow_policy(self.jobs.managers[job.id], now)
                 case _:
                     assert_never(decision)
@@ -131,6 +133,8 @@ class Cluster:
             members.capacity_changes,
             self.jobs.next_id,
             self.scheduler.books.ledger.next_id,
+            self.attempts.tally,
         )
+        self.attempts.tally = Tally()
         members.changed, members.capacity_changes = {}, []
         return changes

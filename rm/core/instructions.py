@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from jobmanager.records import JobChanges, Task
 from rm.core.records import CapacityChange, NodeRecord
+from rm.core.tally import Tally
 from scheduler.decisions import Decision
 from scheduler.resources import Shape
 from slacktide.spec import JobSpec, StageSpec
@@ -70,6 +71,7 @@ class Changes:
     capacity: list[CapacityChange]
     next_job: int
     next_attempt: int
+    tally: Tally = field(default_factory=Tally)
 
     def __bool__(self) -> bool:
         return bool(self.jobs.jobs or self.jobs.tasks or self.nodes or self.capacity)
