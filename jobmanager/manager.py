@@ -12,6 +12,7 @@ from jobmanager.records import (
     Cause,
     EarlierAttempt,
     JobChanges,
+    Move,
     Reason,
     StageRecord,
     StoredJob,
@@ -159,6 +160,20 @@ class JobManager:
 
     def move(self, task: Task, state: TaskState, cause: Cause, now: float) -> None:
         stage = self.stages[task.stage]
+        self._shared.changes.moves.append(
+            Move(
+                now,
+                self.record,
+                stage.spec.name,
+                task.index,
+                task.state,
+                state,
+                cause,
+                task.attempt,
+                task.attempts,
+                task.exit_code,
+            )
+        )
         stage.move(task, state, cause, now)
         self._save(stage)
         self.save_task(task)

@@ -202,6 +202,22 @@ class StoredJob:
     tasks: list[Task] = field(default_factory=list)
 
 
+class Move(msgspec.Struct, gc=False):
+    """A task's change of state, for logs and metrics. It is not stored."""
+
+    at: float
+    job: JobRecord
+    stage: str
+    index: int
+    before: TaskState
+    state: TaskState
+    cause: Cause
+    # Its latest attempt, and the number of that.
+    attempt: Attempt | None
+    number: int
+    exit_code: int | None
+
+
 @dataclass(slots=True)
 class JobChanges:
     """What must be written. These are the live objects, so encode them before the next event."""
@@ -212,3 +228,4 @@ class JobChanges:
     stage_specs: dict[tuple[int, int], StageSpec] = field(default_factory=dict)
     tasks: dict[tuple[int, int, int], Task] = field(default_factory=dict)
     estimates: dict[bytes, float] = field(default_factory=dict)
+    moves: list[Move] = field(default_factory=list)
