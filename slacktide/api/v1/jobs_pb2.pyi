@@ -135,6 +135,7 @@ class Job(_message.Message):
     SUSPENSIONS_FIELD_NUMBER: _builtins.int
     REQUEUES_FIELD_NUMBER: _builtins.int
     SAVED_CORE_SECONDS_FIELD_NUMBER: _builtins.int
+    SOLE_TASK_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     name: _builtins.str
     user: _builtins.str
@@ -161,6 +162,10 @@ class Job(_message.Message):
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]:
         """In an order in which they can run. Left out of ListJobs."""
 
+    @_builtins.property
+    def sole_task(self) -> Global___Task:
+        """The task of a job that has just one, without its detail and item. Only if ListJobs was asked."""
+
     def __init__(
         self,
         *,
@@ -181,10 +186,11 @@ class Job(_message.Message):
         suspensions: _builtins.int = ...,
         requeues: _builtins.int = ...,
         saved_core_seconds: _builtins.float = ...,
+        sole_task: Global___Task | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_started_at", b"_started_at", "ended_at", b"ended_at", "started_at", b"started_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_started_at", b"_started_at", "ended_at", b"ended_at", "sole_task", b"sole_task", "started_at", b"started_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_started_at", b"_started_at", "counts", b"counts", "ended_at", b"ended_at", "held", b"held", "id", b"id", "name", b"name", "priority", b"priority", "queue", b"queue", "requeues", b"requeues", "saved_core_seconds", b"saved_core_seconds", "stages", b"stages", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "suspensions", b"suspensions", "useful_core_seconds", b"useful_core_seconds", "user", b"user", "wasted_core_seconds", b"wasted_core_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_started_at", b"_started_at", "counts", b"counts", "ended_at", b"ended_at", "held", b"held", "id", b"id", "name", b"name", "priority", b"priority", "queue", b"queue", "requeues", b"requeues", "saved_core_seconds", b"saved_core_seconds", "sole_task", b"sole_task", "stages", b"stages", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "suspensions", b"suspensions", "useful_core_seconds", b"useful_core_seconds", "user", b"user", "wasted_core_seconds", b"wasted_core_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
@@ -503,12 +509,15 @@ class ListJobsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     ENDED_AFTER_FIELD_NUMBER: _builtins.int
+    SOLE_TASKS_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     page_size: _builtins.int
     """At most 1,000, which 0 also means."""
     page_token: _builtins.str
     ended_after: _builtins.float
     """Leaves out the jobs that ended before this time."""
+    sole_tasks: _builtins.bool
+    """Fills in Job.sole_task, which spares a ListTasks for each such job."""
     @_builtins.property
     def states(self) -> _containers.RepeatedScalarFieldContainer[Global___JobState.ValueType]: ...
     def __init__(
@@ -519,10 +528,11 @@ class ListJobsRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         ended_after: _builtins.float = ...,
+        sole_tasks: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended_after", b"ended_after", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended_after", b"ended_after", "page_size", b"page_size", "page_token", b"page_token", "sole_tasks", b"sole_tasks", "states", b"states", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
