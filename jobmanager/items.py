@@ -1,6 +1,6 @@
 """What each task of a stage works on: its row of a sheet, and its input."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from slacktide.spec import Sheet, StageSpec
@@ -44,6 +44,20 @@ class Items:
         if self.inputs_inherited:
             variables["SLACKTIDE_INPUT"] = self.inputs[index - 1]
         return variables
+
+
+def names_by_stage(stages: Iterable[StageSpec]) -> list[Sequence[str]]:
+    """What each stage's tasks are called, in order, if anything. Partners share one list."""
+    items: dict[str, Items] = {}
+    by_source: dict[int, Sequence[str]] = {}
+    names = []
+    for spec in stages:
+        own = items[spec.name] = Items.of(spec, [items[name] for name in spec.after_each])
+        source = own.sheet.rows if own.sheet else own.inputs
+        if id(source) not in by_source:
+            by_source[id(source)] = [own.name(index) for index in range(1, len(source) + 1)]
+        names.append(by_source[id(source)])
+    return names
 
 
 def _key_column(sheet: Sheet) -> int:

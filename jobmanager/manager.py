@@ -1,7 +1,9 @@
 """Follows one job: asks for what its ready tasks need, and decides what each ending means."""
 
 import enum
-from collections.abc import Iterable
+import sys
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
@@ -20,7 +22,7 @@ from jobmanager.records import (
 )
 from jobmanager.stage import Stage, new_stage_record
 from scheduler.queues import Queue
-from scheduler.resources import Shape
+from scheduler.resources import Shape, tally
 from scheduler.scheduler import Scheduler
 from scheduler.settings import Policy
 from scheduler.work import Job, Request
@@ -57,6 +59,8 @@ class Shared:
     finished: list["JobManager"] = field(default_factory=list)
     # Stages by what they have yet to learn, so that a job that is already waiting learns it too.
     guessing: dict[bytes, dict[Stage, "JobManager"]] = field(default_factory=dict)
+    # For each user, the commands that programs have given to tasks that have not ended.
+    command_bytes: Counter[str] = field(default_factory=Counter)
 
     def take_changes(self) -> JobChanges:
         changes, self.changes = self.changes, JobChanges()
@@ -83,6 +87,10 @@ def shape_of(spec: StageSpec, policy: Policy) -> Shape:
     return Shape.of(spec.millicores, memory, spec.resources, spec.require)
 
 
+def command_bytes(command: Sequence[str]) -> int:
+    return sum(map(sys.getsizeof, command))
+
+
 class _Dependants(NamedTuple):
     stage: Stage
     spans: list[range]
@@ -106,6 +114,8 @@ class JobManager:
         record = self.record = stored.record
         self.spec = stored.spec
         self.stages: list[Stage] = []
+        # How often a user has cancelled a part of it.
+        self.cancels = 0
         self.stages_by_name: dict[str, Stage] = {}
         self.job = Job(record.id, record.user, queue, record.priority, record.withheld)
         self.job.filtered, self.job.may_move_to_long = record.filtered, record.may_move_to_long
@@ -116,6 +126,7 @@ class JobManager:
             self._take_up(spec, stage_record)
         for task in stored.tasks:
             self.stages[task.stage].adopt(task)
+            self._count_command(task, 1)
 
     def start(self, now: float) -> None:
         """Ask for all that can run. Call it again when `blocked_on` or the policy has changed."""
@@ -158,6 +169,11 @@ class JobManager:
         self.move(task, TaskState.ASSIGNED, Cause(None, why), attempt.since)
         return task
 
+    def set_command(self, task: Task, command: Sequence[str]) -> None:
+        task.command = tuple(command)
+        self._count_command(task, 1)
+        self.save_task(task)
+
     def move(self, task: Task, state: TaskState, cause: Cause, now: float) -> None:
         stage = self.stages[task.stage]
         self._shared.changes.moves.append(
@@ -175,6 +191,8 @@ class JobManager:
             )
         )
         stage.move(task, state, cause, now)
+        if state.ended:
+            self._count_command(task, -1)
         self._save(stage)
         self.save_task(task)
 
@@ -282,6 +300,7 @@ class JobManager:
 
     def pardon(self, tasks: Iterable[Task], cause: Cause, now: float) -> None:
         """Requeue failed tasks of a live job that proved not to be at fault."""
+        self.record.pardons += 1
         for task in tasks:
             task.failures = 0
             self.move(task, TaskState.PENDING, cause, now)
@@ -302,6 +321,10 @@ class JobManager:
 
     def save_task(self, task: Task) -> None:
         self._shared.changes.tasks[task.job, task.stage, task.index] = task
+
+    def _count_command(self, task: Task, sign: int) -> None:
+        if task.command:
+            tally(self._shared.command_bytes, self.record.user, sign * command_bytes(task.command))
 
     def _save(self, stage: Stage) -> None:
         self._shared.changed_stages[stage] = None

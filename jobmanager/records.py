@@ -183,6 +183,8 @@ class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
     saved_core_seconds: float = 0.0
     suspensions: int = 0
     requeues: int = 0
+    # How often failed tasks were requeued because their node was to blame.
+    pardons: int = 0
     # After a restore, none of its tasks starts until then: nodes may still run the same ones.
     not_before: float | None = None
 

@@ -46,7 +46,7 @@ class Jobs:
         self.expires_at = Deadlines[int]()
         self.starts_at = Deadlines[int]()
         self.namesakes = Namesakes()
-        self.quota = Quota()
+        self.quota = Quota(shared.command_bytes)
         self._shared = shared
         self._books = shared.scheduler.books
         self._attempts = attempts
@@ -120,6 +120,7 @@ class Jobs:
         if not stage and len(among) == len(ALL_TASKS):
             return self.conclude(manager, JobState.CANCELLED, cause, now)
         stages = select_stages(manager, stage)
+        manager.cancels += 1
         unplaced = sum(
             manager.end_unplaced(chosen, among, TaskState.CANCELLED, cause, now)
             for chosen in reversed(stages)
@@ -280,6 +281,8 @@ class Jobs:
     def _put_away(self, manager: JobManager) -> None:
         job = manager.record.id
         manager.close()
+        for awaited in manager.record.blocked_on:
+            self._dependants.get(awaited, {}).pop(job, None)
         self.namesakes.remove(manager.record)
         self.quota.release(manager.record.user, job)
         self.expires_at.set(job, None)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.msgpack import encode
 
-from jobmanager.manager import JobManager, shape_of
+from jobmanager.manager import JobManager, command_bytes, shape_of
 from jobmanager.records import Cause, Reason, Stop, Task
 from rm.core import admission
 from rm.core.attempts import Attempts, Live
@@ -65,8 +65,8 @@ class ManagedJobs:
     def launch(self, manager: JobManager, grant: int, command: Sequence[str]) -> None:
         if live := self._unused(manager, grant):
             check_command(command, launch_bytes(manager.spec, live.stage.spec))
-            live.task.command = tuple(command)
-            manager.save_task(live.task)
+            self._jobs.quota.check(manager.record.user, command_bytes(command), new_job=False)
+            manager.set_command(live.task, command)
             self._attempts.tell(live)
 
     def release(self, manager: JobManager, grant: int, now: float) -> None:

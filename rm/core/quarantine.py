@@ -141,8 +141,7 @@ class Quarantines:
         # A program that manages its job acts on a failure at once, so that is final.
         is_final = live.manager.record.managed or not may_rerun
         if case and not is_final and self._evidence.is_credible(case.work):
-            failure = Failure(live.manager, live.attempt.id, live.manager.record.retried_at)
-            self._evidence.hold(case, task, failure)
+            self._evidence.hold(case, task, Failure(live.manager, live.attempt.id))
         return None
 
     def _hear_witness(self, live: Live) -> None:
@@ -158,7 +157,9 @@ class Quarantines:
         for task in [task for task, failure in case.held.items() if not failure.stands]:
             self._evidence.release(case, task)
         is_over = case.stage.size > 1 and case.manager.record.state.ended
-        if is_over or (now > case.failed_at + MEMORY_SECONDS and not case.awaits_witnesses):
+        # With nowhere else to go, witnesses would wait for ever beside a node that may be sound.
+        may_be_proved = case.awaits_witnesses and self._has_other_node(case.stage, case.node)
+        if is_over or (now > case.failed_at + MEMORY_SECONDS and not may_be_proved):
             self._close(case)
             return
         siblings = self._attempts.of(islice(case.stage.placed.values(), _SIBLINGS_SEEN))

@@ -33,7 +33,9 @@ def stage_bytes(spec: StageSpec) -> int:
 
 
 class Quota:
-    def __init__(self) -> None:
+    def __init__(self, command_bytes: Counter[str]) -> None:
+        """The managers keep `command_bytes` up to date, for each user."""
+        self._command_bytes = command_bytes
         self.jobs_by_user = Counter[str]()
         self._bytes_by_user = Counter[str]()
         self._bytes_by_job: dict[int, int] = {}
@@ -44,7 +46,7 @@ class Quota:
                 f"{user} is at the limit of {MAX_USER_JOBS:,} unended jobs for one user: "
                 "submit again when some have ended, or use an array"
             )
-        if self._bytes_by_user[user] + size > MAX_USER_BYTES:
+        if self._bytes_by_user[user] + self._command_bytes[user] + size > MAX_USER_BYTES:
             raise Refused(
                 f"the unended jobs of {user} would pass the limit of "
                 f"{format_size(MAX_USER_BYTES)} of the server's memory for one user: "

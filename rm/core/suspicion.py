@@ -44,13 +44,21 @@ class Failure:
 
     manager: JobManager
     attempt: int
-    retried_at: float | None
+    retried_at: float | None = field(init=False)
+    cancels: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.retried_at, self.cancels = self.manager.record.retried_at, self.manager.cancels
 
     @property
     def stands(self) -> bool:
-        """After a `retry` its task is another object, and after the job's end it is too late."""
+        """After a `retry` its task is another object, and after the job's end it is too late.
+
+        A cancel may have been meant for the task or its dependants, which had ended already.
+        """
         record = self.manager.record
-        return not (record.state.ended or record.verdict) and record.retried_at == self.retried_at
+        untouched = (record.retried_at, self.manager.cancels) == (self.retried_at, self.cancels)
+        return untouched and not (record.state.ended or record.verdict)
 
 
 @dataclass(slots=True, eq=False)

@@ -96,3 +96,10 @@ def test_a_job_that_is_submitted_held_starts_when_it_is_released(cluster):
     assert running(cluster) == []
     cluster.hold(job, False)
     assert running(cluster) == [job]
+
+
+def test_a_long_job_does_not_remember_those_that_gave_up_waiting_for_it(cluster):
+    long = submit(cluster)
+    cluster.cancel(submit(cluster, after=[long]))
+    cluster.cancel(submit(cluster, after_any=[long]))
+    assert not any(cluster.core.jobs._dependants.values())

@@ -45,6 +45,11 @@ def run(cluster, fails=on_bad, takes=10, seconds=3000):
     raise AssertionError("tasks still run")
 
 
+def fail_on_bad(cluster):
+    while doomed := [process.launch for node, process in cluster.processes() if node == "bad"]:
+        cluster.finish(doomed[0].job, doomed[0].index, exit_code=1, stage=doomed[0].stage.name)
+
+
 def reruns(cluster):
     return sum(task.attempts - 1 for task in cluster.tasks.values())
 
@@ -130,10 +135,32 @@ def test_a_cancelled_task_or_job_is_not_brought_back(cluster):
     assert cluster.counts(job) == {"succeeded": 13, "cancelled": 1}
 
 
+@pytest.mark.parametrize(("name", "tasks"), [("sum", ""), ("map", "7")])
+def test_what_is_cancelled_after_it_has_ended_is_not_brought_back(cluster, name, tasks):
+    job = cluster.submit(stage("map", tasks=12), stage("sum", after=("map",)))
+    fail_on_bad(cluster)
+    cluster.cancel(job, name, tasks)
+    run(cluster)
+    assert (cluster.counts(job), reruns(cluster)) == (
+        {"failed": 10, "succeeded": 2, "cancelled": 1},
+        0,
+    )
+
+
+def test_witnesses_with_nowhere_to_go_do_not_wait_for_ever(cluster, monkeypatch):
+    monkeypatch.setattr("rm.core.quarantine.MEMORY_SECONDS", 20)
+    job = cluster.submit(tasks=12)
+    fail_on_bad(cluster)
+    cluster.finish(job)
+    cluster.resize("good", 0)
+    assert "bad" not in cluster.where(job)
+    cluster.advance(25)
+    assert "bad" in cluster.where(job)
+
+
 def test_a_retry_meanwhile_runs_no_task_twice(cluster):
     job = cluster.submit(tasks=12)
-    while victims := [p.launch.index for node, p in cluster.processes() if node == "bad"]:
-        cluster.finish(job, victims[0], exit_code=1)
+    fail_on_bad(cluster)
     assert cluster.retry(job) == 10
     run(cluster)
     assert cluster.counts(job) == {"succeeded": 12}

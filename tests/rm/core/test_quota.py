@@ -1,8 +1,11 @@
 """Limits on a user: what their jobs take of the memory of the server, and their priority."""
 
+import contextlib
+
 import pytest
 
 from rm.core import quota
+from rm.journal import Journal
 from scheduler.routing import Submitter
 from scheduler.settings import QueueSettings
 from slacktide.errors import Refused
@@ -35,6 +38,28 @@ def test_large_jobs_and_the_asks_of_a_managed_one_count_by_their_size(monkeypatc
         cluster.submit(env=env)
     cluster.cancel(managed.record.id)
     cluster.submit(env=env)
+
+
+def test_the_commands_that_a_program_launches_count_until_their_tasks_end(monkeypatch, tmp_path):
+    monkeypatch.setattr(quota, "MAX_USER_BYTES", 2**20)
+    with contextlib.closing(Journal(tmp_path / "journal")) as journal:
+        cluster, command = cluster_of(3, journal=journal), ["echo", "x" * 400_000]
+        manager = cluster.core.jobs.submit(JobSpec(stages=()), Submitter("ann"), 0, managed=True)
+        cluster.core.managed.ask(manager, stage(command=(), tasks=3), cluster.now)
+        cluster.settle()
+        job, (*first, last) = manager.record.id, [task.attempt.id for task in cluster.grants]
+        for grant in first:
+            cluster.core.managed.launch(manager, grant, command)
+        cluster.settle()
+        for _ in range(2):
+            with pytest.raises(Refused, match="limit of 1 MiB"):
+                cluster.core.managed.launch(cluster.manager(job), last, command)
+            cluster.restart()
+            cluster.connect("n1")
+        cluster.finish(job)
+        cluster.core.managed.launch(cluster.manager(job), last, command)
+        cluster.settle()
+        assert cluster.running(job) == 2
 
 
 def test_100_000_jobs_with_an_ordinary_environment_are_within_the_limits():
