@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import TypeVar
 
+from jobmanager.manager import ALL_TASKS
 from jobmanager.stage import UNSUCCESSFUL
 from rm.access import callers
 from rm.access.guard import Context, Guard
@@ -75,11 +76,15 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         found = await self._runtime.read(
             lambda reader: reader.jobs(request.user, states, before, size + 1, request.ended_after)
         )
-        return pb.ListJobsResponse(
+        page = pb.ListJobsResponse(
             jobs=map(replies.job_to, found[:size]),
             next_page_token=str(found[size - 1].id) if len(found) > size else "",
             caller=self._guard.caller(context).name,
         )
+        if request.sole_tasks:
+            now = self._runtime.now()
+            await self._runtime.read(lambda reader: _add_sole_tasks(reader, page.jobs, now))
+        return page
 
     async def ListTasks(
         self, request: pb.ListTasksRequest, context: Context
@@ -164,6 +169,14 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         queues = self._runtime.cluster.scheduler.books.queues
         callers.check_controls(submitter, lookup.current_record(self._runtime, job), queues, action)
         return submitter
+
+
+def _add_sole_tasks(reader: Reader, jobs: Iterable[pb.Job], now: float) -> None:
+    for job in jobs:
+        if sum(job.counts.values()) == 1:
+            for stage in reader.stages(job.id):
+                for task in reader.tasks(stage, ALL_TASKS, (), 1):
+                    job.sole_task.CopyFrom(replies.task_to(task, stage.name, now, private=False))
 
 
 def _page_of_tasks(
