@@ -39,7 +39,7 @@ MEMORY_PER_CORE = 4 * GIB
 TRACES = 1_000
 USERS = 20
 # For each node.
-ARRAY_TASKS, DIFFERENT_JOBS = 130, 20
+ARRAY_TASKS, DIFFERENT_JOBS = 135, 20
 ARRAY_SIZE = 1_000
 SIZES = (100, 300, 1_000, 3_000, 10_000)
 ENDINGS_PER_PASS = 100
@@ -197,13 +197,15 @@ def measure(workload: str, nodes: int) -> dict[str, Cost]:
     bench = Bench(nodes)
     bench.submit(WORKLOADS[workload](nodes, bench.rng))
     filling = bench.fill()
-    # A third of what runs, so that shrinks have left tasks frozen and waits have raised ranks.
-    placements, endings = min(filling.placements // 3, 60_000), min(ENDINGS_PER_PASS, nodes // 10)
-    bench.turn_over(placements, endings)
+    placements = min(filling.placements // 3, filling.waiting // 12, 60_000)
+    endings = min(ENDINGS_PER_PASS, nodes // 10)
+    # First let shrinks leave tasks frozen, and waits come to reservations.
+    bench.turn_over(placements, 10 * endings)
     return {
         FILLING: filling,
-        STEADY: bench.turn_over(placements, endings),
-        "Steady, a pass for each ending": bench.turn_over(500, 1),
+        "Steady, in passes ten times as large": bench.turn_over(placements, 10 * endings),
+        STEADY: bench.turn_over(placements // 2, endings),
+        "Steady, a pass for each ending": bench.turn_over(300, 1),
     }
 
 

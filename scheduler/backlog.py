@@ -59,6 +59,12 @@ class Backlog:
             self._touched |= dict.fromkeys(self.waiting)
         touched, self._touched = self._touched, {}
         for job in touched:
+            queue = job.queue
+            # With room for all of them, their order does not matter.
+            if not (job.admitted or self.unadmitted) and (
+                queue.active_jobs + len(touched) <= queue.settings.max_active_jobs
+            ):
+                self._count_as_active(job)
             self.refile(job, now)
         for queue in list(self.unadmitted):
             while queue in self.unadmitted and queue.active_jobs < queue.settings.max_active_jobs:
@@ -115,9 +121,12 @@ class Backlog:
             del self.unadmitted[queue]
         for _, job in admitted:
             del self._admission_keys[job]
-            job.admitted = True
-            queue.active_jobs += 1
+            self._count_as_active(job)
             self.refile(job, now)
+
+    def _count_as_active(self, job: Job) -> None:
+        job.admitted = True
+        job.queue.active_jobs += 1
 
     def _enter(self, job: Job, now: float) -> None:
         narrowest = min(job.widths)

@@ -17,6 +17,7 @@ K = TypeVar("K", bound=Hashable)
 _Kind = tuple[Queue, str, int, frozenset[Demand] | Job]
 # A job with more is a kind of its own, which saves comparing them at each grant.
 _MAX_DEMANDS = 16
+_MAX_REMEMBERED_SIZES = 256
 
 
 class Size(NamedTuple):
@@ -29,9 +30,9 @@ class Size(NamedTuple):
 
 def size_of(job: Job) -> Size:
     """No task of it needs less. Memory is rounded down to a power of two, to keep sizes few."""
-    memory = 0
-    if len(job.demands) <= _MAX_DEMANDS:
-        memory = min([shape.memory_bytes for shape, _ in job.demands], default=0)
+    if len(job.demands) > _MAX_DEMANDS:
+        return Size(min(job.widths), 0)
+    memory = min([shape.memory_bytes for shape, _ in job.demands], default=0)
     return Size(min(job.widths, default=0), 1 << memory.bit_length() >> 1)
 
 
@@ -41,13 +42,19 @@ class _QueueLines:
     def __init__(self) -> None:
         self.by_user: dict[str, dict[Size, Line]] = {}
         self._too_large: tuple[Size, ...] = ()
-        self._fitting: dict[Size, bool] = {}
+        # Every size that has been here, and those of them that are too large.
+        self._sizes: set[Size] = set()
+        self._unfit: set[Size] = set()
         self._heads: dict[str, tuple[LineKey, Job]] = {}
         self._stale: set[str] = set()
 
     def add(self, user: str, size: Size, entry: tuple[LineKey, Job]) -> None:
         insort(self.by_user.setdefault(user, {}).setdefault(size, []), entry)
         self._stale.add(user)
+        if size not in self._sizes:
+            self._sizes.add(size)
+            if any(map(size.covers, self._too_large)):
+                self._unfit.add(size)
 
     def remove(self, user: str, size: Size, key: LineKey) -> None:
         delete(self.by_user[user], size, key)
@@ -58,22 +65,21 @@ class _QueueLines:
     def heads(self, too_large: tuple[Size, ...]) -> dict[str, tuple[LineKey, Job]]:
         if too_large != self._too_large:
             self._too_large = too_large
-            self._fitting.clear()
-            self._stale.update(self.by_user)
+            self._sift({size for limit in too_large for size in self._sizes if size.covers(limit)})
         while self._stale:
             user = self._stale.pop()
             lines = self.by_user.get(user, {}).items()
-            if firsts := [line[0] for size, line in lines if not too_large or self._fits(size)]:
+            if firsts := [line[0] for size, line in lines if size not in self._unfit]:
                 self._heads[user] = min(firsts)
             else:
                 self._heads.pop(user, None)
         return self._heads
 
-    def _fits(self, size: Size) -> bool:
-        fits = self._fitting.get(size)
-        if fits is None:
-            fits = self._fitting[size] = not any(map(size.covers, self._too_large))
-        return fits
+    def _sift(self, unfit: set[Size]) -> None:
+        changed, self._unfit = unfit ^ self._unfit, unfit
+        self._stale.update(u for u, lines in self.by_user.items() if not changed.isdisjoint(lines))
+        if len(self._sizes) > _MAX_REMEMBERED_SIZES:
+            self._sizes = {size for lines in self.by_user.values() for size in lines}
 
 
 class Lines:

@@ -1,6 +1,6 @@
 """Keeps a node's cores for a wide task as they come free, while short tasks backfill."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -41,9 +41,11 @@ class Reservations:
         self._unreserved = None
         return True
 
-    def drop_stale(self, disturbed: Container[Node]) -> None:
+    def drop_stale(self, disturbed: Collection[Node]) -> None:
         """Those to resume are checked only on the `disturbed` nodes."""
-        suspects = [r for r in self.by_holder.values() if r.node in disturbed] if disturbed else ()
+        suspects = []
+        if self.by_holder and not all(self.unreserved().item(node.slot) for node in disturbed):
+            suspects = [r for r in self.by_holder.values() if r.node in disturbed]
         for node, holder, amounts, _ in (*suspects, *self.starts.values()):
             wanted = holder.is_waiting
             if isinstance(holder, Request):
@@ -118,7 +120,8 @@ class Reservations:
         if self.is_due(allocation, now) and self._can_hold(node, amounts):
             start = self._room_at(node, amounts, now)
             self.by_holder[allocation] = Reservation(node, allocation, amounts, start)
-            self._unreserved = None
+            if self._unreserved is not None and node.slot < len(self._unreserved):
+                self._unreserved[node.slot] = False
 
     def barring(self, request: Request, among: Mask, now: float) -> Iterator[Reservation]:
         """The reservations that keep this request off some of these nodes."""

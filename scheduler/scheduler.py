@@ -174,7 +174,9 @@ class Scheduler:
     def release(self, allocation: Allocation, now: float) -> None:
         if allocation in self.books.ledger:
             self.books.ledger.close(allocation, now)
-            self._touch(allocation.job)
+            self._changed, job = True, allocation.request.job
+            if job.requests or not job.allocations:
+                self.books.backlog.touch(job)
 
     def _touch(self, job: Job) -> None:
         self.books.backlog.touch(job)

@@ -16,9 +16,10 @@ from scheduler.resources import CORES, MEMORY
 from scheduler.settings import Absolute, Fraction, Order, Policy, QueueSettings, Weight
 from scheduler.work import BetterNodeWait, InputWait
 from tests import strategies
-from tests.scheduler.sizes import as_if
 from tests.strategies import PICK, PRIORITIES, STAGE_FIELDS, USERS, examples, one_of, pick
 from tests.virtual import VirtualCluster, cluster_of, stage
+
+pytestmark = pytest.mark.usefixtures("each_cluster_size")
 
 SUBMIT = st.tuples(
     st.just("submit"),
@@ -41,12 +42,6 @@ EVENTS = st.lists(
     max_size=20,
 )
 SCENARIOS = st.tuples(strategies.policies(), strategies.NODES, EVENTS)
-
-
-@pytest.fixture(scope="module", autouse=True, params=["small", "large"])
-def cluster_size(request):
-    with as_if(request.param):
-        yield
 
 
 def play(scenario, *, each_pass=None, once_settled=None):

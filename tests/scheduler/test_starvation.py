@@ -1,5 +1,6 @@
 """Nobody starves: the bounds of docs/scheduling.md, under endless streams of other work."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -8,6 +9,8 @@ from scheduler.reservations import Reservation
 from scheduler.settings import Absolute, Fraction, Policy, QueueSettings, Weight
 from tests.strategies import examples, one_of
 from tests.virtual import GIB, ONE_QUEUE, VirtualCluster, cluster_of
+
+pytestmark = pytest.mark.usefixtures("each_cluster_size")
 
 # No task here runs, or is estimated to run, for longer.
 LONGEST = 10
