@@ -1,7 +1,7 @@
 """Reads the journal. Clients are answered from here, so they see only what is durable."""
 
 import heapq
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -10,6 +10,7 @@ from typing import Self
 from msgspec import structs
 from msgspec.msgpack import Decoder
 
+from jobmanager.items import names_by_stage
 from jobmanager.records import JobRecord, StageRecord, StoredJob, Task
 from jobmanager.stage import UNSUCCESSFUL, from_runs
 from rm.core.records import CapacityChange, NodeRecord, Snapshot
@@ -38,6 +39,8 @@ class Reader:
         """One that is `on_loop` gives up quickly when its database does not answer."""
         # The job whose stages were last searched by name, and their numbers, which never change.
         self._named: tuple[int, dict[str, int]] = 0, {}
+        # The job whose tasks were last named. A listing asks again for each page.
+        self._task_names: tuple[int, list[Sequence[str]]] = 0, []
         self.database = open_database(location, writable=False, on_loop=on_loop)
         self.files = FileReader(self.database)
 
@@ -169,10 +172,8 @@ class Reader:
 
     def whole_job(self, record: JobRecord) -> StoredJob:
         """All but its tasks."""
-        query = self.database.execute
-        [(spec,)] = query("SELECT spec FROM job_specs WHERE job = ?", (record.id,))
-        rows = query(f"SELECT {_WHOLE_STAGES} WHERE job = ? ORDER BY number", (record.id,))
-        return StoredJob(record, _job_spec(spec), [_whole_stage(*row) for row in rows])
+        [(spec,)] = self.database.execute("SELECT spec FROM job_specs WHERE job = ?", (record.id,))
+        return StoredJob(record, _job_spec(spec), self._whole_stages(record.id))
 
     def unsuccessful_tasks(self, job: int) -> list[Task]:
         rows = self.database.execute(
@@ -189,7 +190,7 @@ class Reader:
             return []
         sources = [self.placed_tasks(stage, among, states, limit)]
         sources += (
-            _never_placed(example, indices.within(among.runs))
+            self._never_placed(example, indices.within(among.runs))
             for example, indices in _ranges_of(stage)
             if not states or example.state in states
         )
@@ -217,6 +218,22 @@ class Reader:
         )
         return [(sequence, CapacityChange(*change)) for sequence, *change in rows]
 
+    def _never_placed(self, example: Task, indices: Indices) -> Iterator[Task]:
+        if not indices:
+            return
+        job, known = self._task_names
+        # A program adds stages to its job as it goes.
+        if job != example.job or example.stage >= len(known):
+            stages = self._whole_stages(example.job)
+            self._task_names = example.job, names_by_stage(spec for spec, _ in stages)
+        names = self._task_names[1][example.stage]
+        for index in indices:
+            yield structs.replace(example, index=index, item=names[index - 1] if names else "")
+
+    def _whole_stages(self, job: int) -> list[tuple[StageSpec, StageRecord]]:
+        query = f"SELECT {_WHOLE_STAGES} WHERE job = ? ORDER BY number"
+        return [_whole_stage(*row) for row in self.database.execute(query, (job,))]
+
 
 def _whole_stage(outline: bytes, items: bytes, record: bytes) -> tuple[StageSpec, StageRecord]:
     spec, (each_input, each_row) = _stage_spec(outline), _items(items)
@@ -238,7 +255,3 @@ def _ranges_of(stage: StageRecord) -> Iterator[tuple[Task, Indices]]:
         example = Task(stage.job, stage.number, 0, batch.state, [], cause=batch.cause)
         example.ended_at = batch.at
         yield example, from_runs(batch.runs)
-
-
-def _never_placed(example: Task, indices: Indices) -> Iterator[Task]:
-    return (structs.replace(example, index=index) for index in indices)

@@ -14,6 +14,7 @@ from rm.journal import opening
 from rm.journal.database import Batch, JournalAway, JournalError, Location
 from rm.journal.files import FileWriter
 from rm.journal.reader import Reader
+from slacktide.spec import StageSpec
 
 # Pruning works in steps of about this many rows, so that commits get their turn.
 _PRUNED_ROWS = 5_000
@@ -25,6 +26,12 @@ def _upsert(table: str, key: str, columns: str) -> str:
     marks = ", ".join("?" * (len(key.split(", ")) + len(names)))
     changes = ", ".join(f"{name} = excluded.{name}" for name in names)
     return f"INSERT INTO {table} VALUES ({marks}) ON CONFLICT ({key}) DO UPDATE SET {changes}"
+
+
+def _outline(spec: StageSpec) -> StageSpec:
+    """Copying one costs more than encoding it."""
+    has_items = spec.each_input or spec.each_row is not None
+    return replace(spec, each_input=(), each_row=None) if has_items else spec
 
 
 _SAVE_JOB = (
@@ -134,7 +141,7 @@ class Journal:
                 [
                     (
                         *key,
-                        encode(replace(spec, each_input=(), each_row=None)),
+                        encode(_outline(spec)),
                         encode((spec.each_input, spec.each_row)),
                     )
                     for key, spec in jobs.stage_specs.items()
