@@ -2,6 +2,7 @@
 
 import contextlib
 import resource
+import select
 import statistics
 import subprocess
 import sys
@@ -18,7 +19,9 @@ from tests.harness import LiveCluster, eventually
 
 _TASKS_PER_SECOND = 200
 _SUBMITS_PER_SECOND = 25
+_ARRAY = 1_000_000
 _WINDOWS = 3
+_JOIN_SECONDS = 120
 _ROOT = Path(__file__).parents[2]
 
 
@@ -36,9 +39,9 @@ def rows(nodes: int, seconds: float, *, is_aim: bool = False) -> Iterator[Row]:
 
     _allow_many_files()
     with scratch_cluster() as cluster, _swarm(cluster.start(), nodes) as agents:
-        array = cluster.client.submit([TRUE], array="1-1000000")
-        full = 0.9 * nodes * swarm.CORES
-        eventually(lambda: array.status().counts.get(TaskState.RUNNING, 0) >= full)
+        array = cluster.client.submit([TRUE], array=f"1-{_ARRAY}")
+        left_when_full = _ARRAY - nodes * swarm.CORES
+        eventually(lambda: array.status().counts[TaskState.PENDING] <= left_when_full, 120)
         windows = [_window(cluster, agents, array, seconds / _WINDOWS) for _ in range(_WINDOWS)]
         cut_off = cluster.log("server").count("node disconnected")
         absent = nodes - sum(node.state == "ready" for node in cluster.client.nodes())
@@ -67,6 +70,8 @@ def _swarm(cluster: LiveCluster, nodes: int) -> Iterator[int]:
     command = [sys.executable, "-m", swarm.__name__, cluster.home, nodes, mean_task_seconds]
     with subprocess.Popen(list(map(str, command)), cwd=_ROOT, stdout=subprocess.PIPE) as process:
         try:
+            if not select.select([process.stdout], [], [], _JOIN_SECONDS)[0]:
+                raise RuntimeError(f"the simulated agents had not joined after {_JOIN_SECONDS} s")
             if (line := process.stdout.readline()) != b"joined\n":
                 raise RuntimeError(f"the simulated agents could not join: {line!r}")
             yield process.pid

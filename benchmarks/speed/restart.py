@@ -5,7 +5,6 @@ import os
 import subprocess
 import time
 from collections.abc import Iterator
-from dataclasses import fields
 
 from msgspec import structs
 
@@ -109,10 +108,8 @@ class _History:
         self._now += 0.001
         instructions = self._core.step(self._now)
         self._journal.commit(self._journal.encode(instructions.changes, self._now))
-        for table in fields(JobChanges):
-            getattr(self._written, table.name).update(
-                getattr(instructions.changes.jobs, table.name)
-            )
+        for table in ("jobs", "job_specs", "stages", "stage_specs", "tasks"):
+            getattr(self._written, table).update(getattr(instructions.changes.jobs, table))
         return instructions.orders
 
 

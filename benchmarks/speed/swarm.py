@@ -23,6 +23,7 @@ CORES = 4
 _CAPACITY = pb.Capacity(millicores=1000 * CORES, memory_bytes=16 * 2**30)
 _EXITED = pb.Ending(kind=pb.Ending.KIND_EXITED, exit_code=0)
 _HEARTBEAT_SECONDS = 1.0
+_SLOWEST_HEARTBEAT_SECONDS = 5
 # As gRPC's own client does, to keep the connection alive and to size its window.
 _PING_SECONDS = 10.0
 _JOINING_AT_ONCE = 20
@@ -34,6 +35,7 @@ class Swarm:
         self.context = tls_context(self.credentials)
         self.random = random.Random(1)
         self.mean_task_seconds = mean_task_seconds
+        self.heartbeat_seconds = _HEARTBEAT_SECONDS
         self.joining: set[Node] = set()
         self._nodes: dict[int, Node] = {}
         self._poller = select.epoll()
@@ -81,7 +83,8 @@ class Node:
         for message in map(pb.ServerMessage.FromString, self.stream.receive()):
             if message.HasField("welcome"):
                 self._swarm.joining.remove(self)
-                self._swarm.after(self._swarm.random.random(), self, self._beat)
+                phase = self._swarm.random.uniform(0, self._swarm.heartbeat_seconds)
+                self._swarm.after(phase, self, self._beat)
                 self._swarm.after(self._swarm.random.uniform(0, _PING_SECONDS), self, self._ping)
                 self._obey(message.welcome.orders)
             else:
@@ -101,7 +104,7 @@ class Node:
 
     def _beat(self) -> None:
         self._report([])
-        self._swarm.after(_HEARTBEAT_SECONDS, self, self._beat)
+        self._swarm.after(self._swarm.heartbeat_seconds, self, self._beat)
 
     def _ping(self) -> None:
         self.stream.ping()
@@ -116,6 +119,8 @@ class Node:
 def main(home: Path, nodes: int, mean_task_seconds: float) -> None:
     gc.disable()
     swarm = Swarm(home, mean_task_seconds)
+    # Joining is not measured, and takes minutes on a server that heartbeats keep busy.
+    swarm.heartbeat_seconds = slow = min(1 + nodes // 500, _SLOWEST_HEARTBEAT_SECONDS)
     for number in range(nodes):
         swarm.add(f"node-{number}")
         swarm.turn(0)
@@ -124,6 +129,10 @@ def main(home: Path, nodes: int, mean_task_seconds: float) -> None:
             swarm.turn(1)
     while swarm.joining:
         swarm.turn(1)
+    swarm.heartbeat_seconds = _HEARTBEAT_SECONDS
+    all_at_full_pace = time.monotonic() + slow
+    while time.monotonic() < all_at_full_pace:
+        swarm.turn(0.1)
     print("joined", flush=True)
     while True:
         swarm.turn(1)
