@@ -69,9 +69,8 @@ async def retry(runtime: Runtime, request: pb.RetryRequest, by: Submitter) -> pb
         request.time_limit_seconds if request.HasField("time_limit_seconds") else None,
     )
     async with runtime.archive_lock:
-        await runtime.durable()
         room = _room_to_retry(runtime, request.job)
-        unsuccessful = await runtime.read(lambda reader: _unsuccessful(reader, request, room + 1))
+        unsuccessful = await _still_unsuccessful(runtime, request, room + 1)
         runtime.cluster.jobs.check_may_return(lookup.current_record(runtime, request.job), by)
         tasks = _retry(runtime, request.job, request.stage, unsuccessful[:room], limits)
         if not tasks:
@@ -111,6 +110,16 @@ def _room_to_retry(runtime: Runtime, job: int) -> int:
             "retry the rest when they have run"
         )
     return MAX_RETRIED - waiting
+
+
+async def _still_unsuccessful(runtime: Runtime, request: pb.RetryRequest, limit: int) -> list[Task]:
+    """A quarantine may take failures back during the read, and those tasks may then succeed."""
+    while True:
+        pardons = lookup.current_record(runtime, request.job).pardons
+        await runtime.durable()
+        found = await runtime.read(lambda reader: _unsuccessful(reader, request, limit))
+        if lookup.current_record(runtime, request.job).pardons == pardons:
+            return found
 
 
 def _unsuccessful(reader: Reader, request: pb.RetryRequest, limit: int) -> list[Task]:

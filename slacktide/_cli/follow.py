@@ -15,6 +15,8 @@ from slacktide.spec import JobState, TaskState
 
 FAILURES = (TaskState.FAILED, TaskState.LOST)
 _FAILURES_SHOWN = 3
+# Without these, a retry would only fail in the same way.
+_RAISES = {"out_of_memory": " --memory SIZE", "time_limit": " --time-limit DURATION"}
 
 
 @click.command()
@@ -54,7 +56,8 @@ def _report_failure(job: Job, status: JobStatus) -> None:
     for task in failures or islice(job.tasks(state=TaskState.CANCELLED), 1):
         remark(f"  {describe_task(task)}")
     if failures:
-        remark(f"See `slacktide logs {job.id}`, then `slacktide retry {job.id}`.")
+        flags = "".join(dict.fromkeys(_RAISES.get(task.reason or "", "") for task in failures))
+        remark(f"See `slacktide logs {job.id}`, then `slacktide retry {job.id}{flags}`.")
 
 
 def describe_task(task: TaskStatus) -> str:
