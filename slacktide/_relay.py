@@ -1,5 +1,6 @@
 """One end of a line between a managed job's program and one of its tasks."""
 
+import io
 import queue
 from collections.abc import Callable, Iterator
 
@@ -44,12 +45,19 @@ class Line:
                 yield pb.Piece(data=message[start:end], more=end < len(message))
 
     def _joined(self, pieces: Iterator[pb.Piece]) -> Iterator[bytes]:
-        parts: list[bytes] = []
+        received = io.BytesIO()
         try:
             for piece in pieces:
-                parts.append(piece.data)
+                received.write(piece.data)
                 if not piece.more:
-                    message, parts = b"".join(parts), []
-                    yield message
+                    yield _emptied(received)
         finally:
             self.close()
+
+
+def _emptied(buffer: io.BytesIO) -> bytes:
+    """Its content, which is neither copied nor kept."""
+    content = buffer.getvalue()
+    buffer.seek(0)
+    buffer.truncate()
+    return content

@@ -3,9 +3,12 @@
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
+from jobmanager.manager import JobManager
 from jobmanager.records import JobChanges, Task
 from rm.access import callers, job_tokens
 from rm.access.guard import Context, Guard
+from rm.core import explain
+from rm.core.cluster import Cluster
 from rm.core.instructions import Instructions
 from rm.runtime import Runtime
 from rm.services import lookup, replies, submission
@@ -16,6 +19,7 @@ from slacktide._wire import stage_from_wire
 from slacktide.api.v1 import managers_pb2 as pb
 from slacktide.api.v1 import managers_pb2_grpc
 from slacktide.errors import AccessDenied, InvalidInput, Refused, Unreachable
+from slacktide.spec import StageSpec
 
 _Outbox = Outbox[pb.ManagerEvent]
 
@@ -137,7 +141,7 @@ class ManagersService(managers_pb2_grpc.ManagersServicer):
                 return
             match message.WhichOneof("body"):
                 case "ask":
-                    cluster.managed.ask(manager, stage_from_wire(message.ask), now)
+                    self._ask(cluster, manager, stage_from_wire(message.ask), now)
                 case "launch":
                     cluster.managed.launch(manager, message.launch.grant, message.launch.command)
                 case "release":
@@ -146,6 +150,15 @@ class ManagersService(managers_pb2_grpc.ManagersServicer):
                     cluster.managed.finish(manager, now, succeeded=message.finish.succeeded)
                 case _:
                     raise InvalidInput("an open job takes `ask`, `launch`, `release` or `finish`")
+
+    def _ask(self, cluster: Cluster, manager: JobManager, spec: StageSpec, now: float) -> None:
+        cluster.managed.ask(manager, spec, now)
+        # Warnings take a look at every stage, so a job of many gets them ever more rarely.
+        if len(manager.stages).bit_count() == 1 and (
+            outbox := self._outboxes.get(manager.record.id)
+        ):
+            for warning in explain.warnings(cluster, manager, now):
+                outbox.send(pb.ManagerEvent(warning=warning))
 
     def _news(self, task: Task, changes: JobChanges, now: float) -> pb.ManagerEvent:
         stage = changes.stages.get((task.job, task.stage))

@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+import logging
+import os
 import pickle
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +23,8 @@ from slacktide._executor.stream import ManagerStream
 from slacktide._relay import Line
 from slacktide._wire import job_to_wire
 from slacktide.api.v1 import managers_pb2 as pb
+from slacktide.api.v1.jobs_pb2 import CancelRequest, TaskFilter
+from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import NotFound, Refused, SlacktideError, Unreachable
 from slacktide.spec import JobSpec, StageSpec
 
@@ -28,15 +33,17 @@ _TICK_SECONDS = 0.2
 _FAREWELL_SECONDS = 5.0
 _LAST_WORDS = 2_000
 
+log = logging.getLogger("slacktide")
+
 
 class _WorkerLine(Line):
     def __init__(self, connection: Connection, caller: pb.Caller, driver: "Driver") -> None:
         super().__init__(connection, caller)
+        self.key, self.attempt = (caller.stage, caller.index), caller.attempt
         self._driver = driver
 
     def settle(self, number: int, value: object, error: BaseException | None) -> None:
-        key = self.caller.stage, self.caller.index
-        self._driver.post(self._driver.settle, key, number, value, error)
+        self._driver.post(self._driver.settle, self.key, number, value, error)
 
     def call(self, call: Call) -> None:
         self.send(lambda: self._pickled(call))
@@ -45,7 +52,7 @@ class _WorkerLine(Line):
         try:
             if not isinstance(call.work, bytes):
                 call.work = messages.pack(Kind.CALL, call.number, call.work)
-        except Exception as error:
+        except BaseException as error:
             self.settle(call.number, None, error)
             return None
         return call.work
@@ -73,6 +80,8 @@ class Driver:
         self._work = queue.SimpleQueue[Callable[[], object]]()
         self._closing = self._job_has_ended = False
         self._farewell: pb.ManagerMessage | None = None
+        self._process = os.getpid()
+        self._warnings: set[str] = set()
         self.done = threading.Event()
         self._accepting = threading.Lock()
         self._accepted: list[Call] = []
@@ -80,6 +89,11 @@ class Driver:
         self.thread = threading.Thread(target=self._drive, name=f"slacktide-job-{self.job.id}")
         self.thread.start()
         threading.Thread(target=self._follow, daemon=True).start()
+
+    @property
+    def is_forked_copy(self) -> bool:
+        """A forked child has none of the threads."""
+        return os.getpid() != self._process
 
     def post(self, action: Callable[..., object], *arguments: object) -> None:
         """The only way in from another thread."""
@@ -90,6 +104,8 @@ class Driver:
             if future.cancelled():
                 self.post(self.pool.withdraw, number)
 
+        if self.is_forked_copy:
+            raise RuntimeError("an Executor works only in the process that made it, not in a fork")
         number = call.number
         call.future.add_done_callback(withdraw)
         with self._accepting:
@@ -105,6 +121,14 @@ class Driver:
         self._closing = True
         self.post(self._take_calls)
 
+    def interrupt(self) -> None:
+        self.post(self._break, "it was interrupted", None)
+
+    def warn(self, warning: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            log.warning("warning: executor, job %d: %s", self.job.id, warning)
+
     def settle(self, key: Key, number: int, value: object, error: BaseException | None) -> None:
         if future := self.pool.answered(key, number, time.monotonic()):
             future.set_exception(error) if error is not None else future.set_result(value)
@@ -114,8 +138,11 @@ class Driver:
         self._stream.say(pb.ManagerMessage(ask=job_to_wire(JobSpec(stages=[spec])).stages[0]))
 
     def cancel(self, stage: str, indices: Sequence[int]) -> None:
+        """Waits for no absent server, since the pool would be deaf to Ctrl-C meanwhile."""
+        tasks = TaskFilter(stage=stage, tasks=",".join(map(str, indices)))
+        request = CancelRequest(job=self.job.id, filter=tasks)
         with contextlib.suppress(NotFound, Refused):
-            self.job.cancel(stage=stage, task=indices)
+            self._connection.call(JobsStub, lambda jobs: jobs.Cancel, request, patience=0)
 
     def last_words(self, key: Key) -> str:
         with contextlib.suppress(SlacktideError):
@@ -137,8 +164,11 @@ class Driver:
             self.done.set()
 
     def _is_over(self) -> bool:
+        is_exiting = not threading.main_thread().is_alive()
+        if is_exiting and _ended_by_ctrl_c():
+            self.interrupt()
         with self._accepting:
-            self._closing = self._closing or not threading.main_thread().is_alive()
+            self._closing = self._closing or is_exiting
             is_done = self._closing and not (self._accepted or self.pool.has_calls)
         return is_done or bool(self.pool.broken)
 
@@ -186,6 +216,8 @@ class Driver:
                 self._use(event.grant)
             case "changed" | "ended" as kind:
                 self.pool.observe(_replies.task_status(getattr(event, kind)))
+            case "warning":
+                self.warn(event.warning)
             case "calling":
                 threading.Thread(target=self._listen, args=[event.calling], daemon=True).start()
 
@@ -193,7 +225,7 @@ class Driver:
         """If the server goes away again meanwhile, another `opened` follows."""
         if self._farewell:
             self._stream.say(self._farewell)
-        for stage in self.pool.repeat_asks():
+        for stage in self.pool.reattached():
             with contextlib.suppress(NotFound, Unreachable):
                 for task in self.job.tasks(stage=stage):
                     self.pool.observe(task)
@@ -209,19 +241,27 @@ class Driver:
         """A worker whose line breaks dials again."""
         line = _WorkerLine(self._connection, caller, self)
         line.send(self._set_up)
-        with contextlib.suppress(SlacktideError):
+        try:
             for message in map(messages.unpack, line.answer()):
                 self._pass_on(line, message)
+                # Or a large result would stay in memory until the next one.
+                del message
+        except SlacktideError:
+            pass
+        except BaseException as error:
+            # Such as no memory for a result, which the worker would only send again.
+            self.post(self._break, f"cannot take a worker's answer: {error!r}", error)
+        self.post(self.pool.hung_up, line)
 
     def _pass_on(self, line: _WorkerLine, message: Message) -> None:
         """Results are unpickled here, so that a large one holds up no other worker."""
-        key, number = (line.caller.stage, line.caller.index), message.number
+        number = message.number
         if message.kind is Kind.READY:
-            self.post(self.pool.ready, key, line.caller.attempt, line, time.monotonic())
+            self.post(self.pool.ready, line, number, time.monotonic())
         elif message.kind is Kind.RETURNED:
             try:
                 line.settle(number, pickle.loads(message.body), None)
-            except Exception as error:
+            except BaseException as error:
                 line.settle(number, None, error)
         elif number:
             line.settle(number, None, messages.unpack_error(message.body))
@@ -237,3 +277,9 @@ class Driver:
         error = BrokenProcessPool(why)
         error.__cause__ = cause
         self.pool.fail(error)
+
+
+def _ended_by_ctrl_c() -> bool:
+    """At a prompt, the last exception is not what ended the program."""
+    uncaught = getattr(sys, "last_value", None)
+    return isinstance(uncaught, KeyboardInterrupt) and not hasattr(sys, "ps1")

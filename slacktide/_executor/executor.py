@@ -10,7 +10,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, replace
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
@@ -98,6 +97,8 @@ class Executor(concurrent.futures.Executor):
             connection.close()
             raise
         self._driver = Driver(connection, stream, submission.spec.stages[0], set_up, max_workers)
+        for warning in submission.warnings:
+            self._driver.post(self._driver.warn, warning)
         weakref.finalize(self, self._driver.close)
         self._numbers = itertools.count(1)
 
@@ -132,7 +133,7 @@ class Executor(concurrent.futures.Executor):
         driver.close()
         if cancel_futures:
             driver.post(driver.pool.cancel_waiting)
-        if wait and threading.current_thread() is not driver.thread:
+        if wait and threading.current_thread() is not driver.thread and not driver.is_forked_copy:
             try:
                 driver.done.wait()
             except KeyboardInterrupt:
@@ -146,8 +147,9 @@ class Executor(concurrent.futures.Executor):
         self.shutdown()
 
     def _abort(self) -> None:
-        self._driver.post(self._driver.pool.fail, BrokenProcessPool("it was interrupted"))
-        self._driver.done.wait()
+        if not self._driver.is_forked_copy:
+            self._driver.interrupt()
+            self._driver.done.wait()
 
 
 def _each(fn: Callable[..., T], rows: list[tuple[Any, ...]]) -> list[T]:

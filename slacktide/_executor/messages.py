@@ -1,6 +1,7 @@
 """What an executor and its workers say to each other."""
 
 import enum
+import io
 import pickle
 import struct
 import sys
@@ -29,6 +30,7 @@ class Kind(enum.IntEnum):
     # The last answer has arrived.
     FORGET = 3
     STOP = 4
+    # Its number counts the worker's lines.
     READY = 5
     RETURNED = 6
     # By a call or, with no number, by the initializer.
@@ -46,7 +48,11 @@ class RemoteTraceback(Exception):
 
 
 def pack(kind: Kind, number: int = 0, value: object = None) -> bytes:
-    return _HEADER.pack(kind, number) + bytes(cloudpickle.dumps(value))
+    # Into a file, which a large value is copied to only once.
+    message = io.BytesIO()
+    message.write(_HEADER.pack(kind, number))
+    cloudpickle.dump(value, message)
+    return message.getvalue()
 
 
 def unpack(message: bytes) -> Message:
@@ -71,5 +77,6 @@ def unpack_error(body: memoryview) -> BaseException:
         error = pickle.loads(pickled)
     except Exception as trouble:
         error = pickle.UnpicklingError(f"cannot rebuild a worker's exception: {trouble}")
-    error.__cause__ = RemoteTraceback(f"\n{text.rstrip()}")
+    # A frozen dataclass would refuse a plain assignment.
+    BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"\n{text.rstrip()}"))
     return error

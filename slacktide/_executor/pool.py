@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections import OrderedDict, defaultdict
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
@@ -16,6 +17,8 @@ from slacktide.spec import TaskState
 IDLE_SECONDS = 30.0
 # So many in a row, with no worker left that did start, mean that none ever will.
 _FAILED_STARTS = 3
+# A thread that a call left behind, or a shrink, can keep a worker from exiting when it is told to.
+LEAVING_SECONDS = 5.0
 
 # A worker's stage and index.
 Key = tuple[str, int]
@@ -30,6 +33,9 @@ class Call:
 
 
 class WorkerLine(Protocol):
+    key: Key
+    attempt: int
+
     def call(self, call: Call) -> None: ...
     def acknowledge(self) -> None: ...
     def stop(self) -> None: ...
@@ -48,10 +54,21 @@ class _Worker:
     launched: bool = False
     # The attempt that has said it is ready, and its latest line.
     attempt: int = 0
+    dial: int = 0
     line: WorkerLine | None = None
+    # Attempts up to this one are over, whatever is still heard from them.
+    over: int = 0
     call: Call | None = None
+    node: str | None = None
     suspended: bool = False
-    retired: bool = False
+    # Only a worker that found no program attached exits with ABANDONED of its own accord.
+    was_left_alone: bool = False
+    # When to cancel it, if it has been retired and has not gone by then.
+    leave_by: float | None = None
+
+    @property
+    def retired(self) -> bool:
+        return self.leave_by is not None
 
 
 class Pool:
@@ -100,8 +117,10 @@ class Pool:
         for call in calls:
             call.future.set_exception(self.broken)
 
-    def repeat_asks(self) -> list[str]:
-        """Returns the stages that have workers."""
+    def reattached(self) -> list[str]:
+        """Repeats the asks, and returns the stages that have workers."""
+        for worker in self._workers.values():
+            worker.was_left_alone = True
         for stage, workers in self._asks.items():
             self._cluster.ask(stage, workers)
         return list(self._asks)
@@ -112,24 +131,35 @@ class Pool:
             return False
         others = sum(w.launched and _is_spare(w) for w in self._workers.values() if w is not worker)
         worker.launched = len(self._waiting) > others
-        worker.retired, worker.idle_since = not worker.launched, now
+        worker.idle_since = now
+        if not worker.launched:
+            worker.leave_by = now + LEAVING_SECONDS
         return worker.launched
 
-    def ready(self, key: Key, attempt: int, line: WorkerLine, now: float) -> None:
-        worker = self._workers.get(key)
-        if worker is None or attempt < worker.attempt:
+    def ready(self, line: WorkerLine, dial: int, now: float) -> None:
+        """Each line has a thread of its own, so a later `dial` may be heard of first."""
+        worker = self._workers.get(line.key)
+        if worker is None or line.attempt <= worker.over:
             line.stop()
             return
-        if attempt > worker.attempt:
+        if line.attempt > worker.attempt:
             self._start_over(worker)
-            worker.attempt, worker.idle_since, self._failed_starts = attempt, now, 0
-        worker.line = line
+            worker.attempt, worker.over = line.attempt, line.attempt - 1
+            worker.idle_since, self._failed_starts = now, 0
+        elif dial < worker.dial:
+            return
+        worker.line, worker.dial = line, dial
         if worker.call:
             line.call(worker.call)
         elif worker.retired:
             line.stop()
         else:
             line.acknowledge()
+
+    def hung_up(self, line: WorkerLine) -> None:
+        """Its worker keeps the call that it has, and gets no other until it dials again."""
+        if (worker := self._workers.get(line.key)) and worker.line is line:
+            worker.line = None
 
     def answered(self, key: Key, number: int, now: float) -> Future[Any] | None:
         """The future that awaits this answer, unless the call has gone to another worker."""
@@ -143,15 +173,17 @@ class Pool:
     def observe(self, task: TaskStatus) -> None:
         if not (worker := self._workers.get((task.stage, task.index))):
             return
-        worker.suspended = task.state is TaskState.SUSPENDED
+        worker.node, worker.suspended = task.node, task.state is TaskState.SUSPENDED
         if task.state.ended:
             self._bury(worker, task)
-        elif task.attempts + (task.state is TaskState.PENDING) > worker.attempt:
+            return
+        worker.over = max(worker.over, task.attempts - (task.state is not TaskState.PENDING))
+        if worker.over >= worker.attempt:
             self._start_over(worker)
 
     def stop_workers(self) -> None:
         for worker in self._workers.values():
-            worker.retired = True
+            worker.leave_by = math.inf
             if worker.line:
                 worker.line.stop()
 
@@ -168,10 +200,13 @@ class Pool:
         self._answered.clear()
         spare = [worker for worker in spare if not worker.call]
         if self._waiting:
-            self._retire([worker for worker in spare if worker.suspended])
+            _retire([worker for worker in spare if worker.suspended], now)
             self._grow(len(self._waiting) - sum(map(_is_spare, spare)), now)
         else:
-            self._retire([worker for worker in spare if now - worker.idle_since >= IDLE_SECONDS])
+            # A frozen call must not wait for the cores of its idle neighbours.
+            full = {w.node for w in self._workers.values() if w.suspended and w.call}
+            _retire([w for w in spare if now - w.idle_since >= IDLE_SECONDS or w.node in full], now)
+        self._cancel_overdue(now)
 
     def _next_call(self) -> Call | None:
         while self._waiting:
@@ -191,19 +226,16 @@ class Pool:
             self._workers[stage, index] = _Worker((stage, index), now)
         self._cluster.ask(stage, count)
 
-    def _retire(self, workers: list[_Worker]) -> None:
-        unreachable = defaultdict[str, list[_Worker]](list)
-        for worker in workers:
-            if worker.line and not worker.suspended:
-                worker.retired = True
-                worker.line.stop()
-            else:
-                unreachable[worker.key[0]].append(worker)
-        for stage, group in unreachable.items():
-            with contextlib.suppress(Unreachable):
+    def _cancel_overdue(self, now: float) -> None:
+        overdue = defaultdict[str, list[_Worker]](list)
+        for worker in self._workers.values():
+            if worker.leave_by is not None and worker.leave_by <= now:
+                overdue[worker.key[0]].append(worker)
+        with contextlib.suppress(Unreachable):
+            for stage, group in overdue.items():
                 self._cluster.cancel(stage, [worker.key[1] for worker in group])
                 for worker in group:
-                    worker.retired = True
+                    worker.leave_by = math.inf
 
     def _start_over(self, worker: _Worker) -> None:
         """Its attempt is certainly over, through no fault of the call's."""
@@ -217,18 +249,28 @@ class Pool:
         if all(stage != task.stage for stage, _ in self._workers):
             del self._asks[task.stage]
         fate = f"worker {task.index} of stage {task.stage} in job {self._job}: {task.detail}"
-        if worker.call and task.exit_code != ABANDONED:
+        abandoned = task.exit_code == ABANDONED and worker.was_left_alone
+        if worker.call and not abandoned:
             worker.call.future.set_exception(BrokenProcessPool(f"the call died with {fate}"))
-            return
-        self._start_over(worker)
-        if task.state is TaskState.FAILED and not worker.attempt and task.exit_code != ABANDONED:
+        else:
+            self._start_over(worker)
+        if worker.attempt:
+            self._failed_starts = 0
+        elif task.state in (TaskState.FAILED, TaskState.SUCCEEDED) and not abandoned:
             self._failed_starts += 1
-        if self._failed_starts >= _FAILED_STARTS:
-            if worker.attempt:
-                self._failed_starts = 0
-            elif not any(other.launched for other in self._workers.values()):
-                last_words = self._cluster.last_words(worker.key)
-                self.fail(BrokenProcessPool(f"no worker can start: {fate}\n{last_words}".strip()))
+        if self._failed_starts >= _FAILED_STARTS and not any(
+            other.launched for other in self._workers.values()
+        ):
+            last_words = self._cluster.last_words(worker.key)
+            self.fail(BrokenProcessPool(f"no worker can start: {fate}\n{last_words}".strip()))
+
+
+def _retire(workers: list[_Worker], now: float) -> None:
+    for worker in workers:
+        worker.leave_by = now
+        if worker.line and not worker.suspended:
+            worker.leave_by += LEAVING_SECONDS
+            worker.line.stop()
 
 
 def _is_spare(worker: _Worker) -> bool:

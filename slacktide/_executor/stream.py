@@ -30,7 +30,6 @@ class ManagerStream:
 
     def events(self) -> Iterator[pb.ManagerEvent]:
         """Until the job has ended. Raises if the server refuses something that was said."""
-        yield pb.ManagerEvent(opened=self.job.id)
         attached = True
         while True:
             try:

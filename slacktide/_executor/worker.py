@@ -30,6 +30,7 @@ class Worker:
     def __init__(self, connection: Connection, caller: Caller) -> None:
         self._connection, self._caller = connection, caller
         self._is_set_up = False
+        self._dials = 0
         # The last call's number and answer, until the program has it.
         self._held: tuple[int, bytes] | None = None
 
@@ -37,12 +38,15 @@ class Worker:
         began, alone_since = time.monotonic(), None
         while True:
             line = Line(self._connection, self._caller)
+            self._dials += 1
             try:
                 for message in map(messages.unpack, line.dial()):
                     if message.kind is Kind.STOP:
                         return
                     alone_since = None
                     self._serve(line, message)
+                    # Or large arguments would stay in memory beside the next call's.
+                    del message
             except Refused:
                 alone_since = alone_since or time.monotonic()
                 if not self._held and time.monotonic() - alone_since > _ALONE_SECONDS:
@@ -76,7 +80,7 @@ class Worker:
             except BaseException as error:
                 return messages.pack_error(0, error)
             self._is_set_up = True
-        return messages.pack(Kind.READY)
+        return messages.pack(Kind.READY, self._dials)
 
 
 def _call(message: Message) -> bytes:

@@ -1,6 +1,8 @@
 """`slacktide.Executor` on a real cluster."""
 
+import asyncio
 import concurrent.futures
+import dataclasses
 import os
 import re
 import signal
@@ -9,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+import tracemalloc
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
@@ -17,6 +20,7 @@ import psutil
 import pytest
 
 from slacktide import Executor
+from slacktide._executor.messages import ABANDONED
 from slacktide.errors import InvalidInput, Unreachable
 from tests.harness import MARK, eventually
 from tests.hosts import CHECKOUT
@@ -104,6 +108,37 @@ class TestOneWarmWorker:
         large = os.urandom(20 * 2**20)
         assert pool.submit(lambda data: data[::-1] + data, large).result() == large[::-1] + large
 
+    def test_a_large_result_is_held_twice_at_most_and_not_kept(self, pool):
+        size = 16 * 2**20
+        tracemalloc.start()
+        try:
+            assert len(pool.submit(bytes, size).result()) == size
+            assert tracemalloc.get_traced_memory()[1] < 2.5 * size
+            eventually(lambda: tracemalloc.get_traced_memory()[0] < size / 2, timeout=20)
+        finally:
+            tracemalloc.stop()
+
+    def test_an_answer_that_is_hard_to_unpickle_still_ends_its_future(self, pool):
+        @dataclasses.dataclass(frozen=True)
+        class Frozen(Exception):
+            pass
+
+        class Exits:
+            def __reduce__(self):
+                return sys.exit, (3,)
+
+        def raise_frozen():
+            raise Frozen
+
+        assert type(pool.submit(raise_frozen).exception()) is Frozen
+        assert repr(pool.submit(Exits).exception()) == "SystemExit(3)"
+
+    def test_asyncio_awaits_its_calls(self, pool):
+        async def power():
+            return await asyncio.get_running_loop().run_in_executor(pool, pow, 2, 5)
+
+        assert asyncio.run(power()) == 32
+
     def test_a_call_can_be_cancelled_until_it_starts(self, pool, tmp_path):
         running = pool.submit(gated, tmp_path)
         waiting = pool.submit(Path.touch, tmp_path / "ran")
@@ -122,7 +157,7 @@ class TestOneWarmWorker:
 
         assert pool.submit(forks).result() == [0] * 20
 
-    @pytest.mark.parametrize("death", [(os._exit, 0), (os.abort,)])
+    @pytest.mark.parametrize("death", [(os._exit, ABANDONED), (os.abort,)])
     def test_a_worker_that_dies_breaks_its_call_and_no_other(self, pool, death):
         doomed, later = pool.submit(*death), pool.submit(abs, -2)
         with pytest.raises(BrokenProcessPool, match=f"died with worker .* in job {pool.job_id}"):
@@ -152,6 +187,7 @@ def test_shutting_down_ends_the_job_and_keeps_its_output(shared_cluster, tmp_pat
     [
         ({"initializer": lambda: 1 / 0}, "ZeroDivisionError"),
         ({"python": "/no/such/python"}, "no worker can start.*/no/such/python"),
+        ({"python": "/bin/true"}, "no worker can start"),
     ],
 )
 def test_a_pool_whose_workers_cannot_start_breaks_and_says_why(shared_cluster, options, words):
@@ -162,6 +198,14 @@ def test_a_pool_whose_workers_cannot_start_breaks_and_says_why(shared_cluster, o
         with pytest.raises(BrokenProcessPool):
             pool.submit(print)
     assert shared_cluster.client.job(pool.job_id).wait().state == "failed"
+
+
+def test_a_pool_that_no_node_can_fit_says_so(shared_cluster, caplog):
+    with executor(shared_cluster, cores=99) as pool:
+        future = pool.submit(print)
+        eventually(lambda: "cannot start yet" in caplog.text)
+        assert "99" in caplog.text
+        assert future.cancel()
 
 
 def test_cancelling_the_job_breaks_the_pool(shared_cluster, tmp_path):
@@ -226,9 +270,14 @@ def test_a_call_is_suspended_by_a_shrink_and_keeps_its_progress(cluster):
 
 
 def test_an_idle_worker_gives_its_core_back_and_another_comes_when_needed(cluster, monkeypatch):
+    def leave_a_thread_behind():
+        threading.Thread(target=time.sleep, args=[600]).start()
+        return os.getpid()
+
     monkeypatch.setattr("slacktide._executor.pool.IDLE_SECONDS", 0.1)
-    with executor(cluster.start(n1=1)) as pool:
-        first = pool.submit(os.getpid).result()
+    monkeypatch.setattr("slacktide._executor.pool.LEAVING_SECONDS", 0.1)
+    with executor(cluster.start(n1=1), 1) as pool:
+        first = pool.submit(leave_a_thread_behind).result()
         assert cluster.submit(["true"]).wait().state == "succeeded"
         assert pool.submit(os.getpid).result() != first
 
@@ -262,6 +311,35 @@ pool.submit(abs, -5).add_done_callback(lambda future: print(future.result()))
     job, *results = program(shared_cluster, source).communicate()[0].split()
     assert results == ["0", "5"]
     assert shared_cluster.client.job(int(job)).wait().state == "succeeded"
+
+
+def test_ctrl_c_ends_the_job_of_a_program_that_never_shuts_down(shared_cluster):
+    source = """
+import time, slacktide
+pool = slacktide.Executor(1)
+pool.submit(time.sleep, 600)
+print(pool.job_id)
+raise KeyboardInterrupt
+"""
+    job = program(shared_cluster, source).communicate()[0].split()[0]
+    assert shared_cluster.client.job(int(job)).wait().state == "failed"
+
+
+def test_a_forked_child_is_refused_and_can_leave_the_pool_behind(shared_cluster):
+    source = """
+import os, slacktide
+with slacktide.Executor(1) as pool:
+    if not os.fork():
+        try:
+            with pool:
+                pool.submit(print)
+        except RuntimeError as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.wait()
+    print(pool.submit(abs, -7).result())
+"""
+    assert program(shared_cluster, source).communicate()[0].endswith("not in a fork\n7\n")
 
 
 def test_the_pages_example_prints_what_it_says(shared_cluster):

@@ -26,7 +26,7 @@ from slacktide.api.v1 import jobs_pb2 as slacktide_dot_api_dot_v1_dot_jobs__pb2
 from slacktide.api.v1 import spec_pb2 as slacktide_dot_api_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fslacktide/api/v1/managers.proto\x12\x10slacktide.api.v1\x1a\x1bslacktide/api/v1/jobs.proto\x1a\x1bslacktide/api/v1/spec.proto\"\xf7\x01\n\x0eManagerMessage\x12/\n\x04open\x18\x01 \x01(\x0b\x32\x1f.slacktide.api.v1.SubmitRequestH\x00\x12\x10\n\x06\x61ttach\x18\x02 \x01(\x04H\x00\x12*\n\x03\x61sk\x18\x03 \x01(\x0b\x32\x1b.slacktide.api.v1.StageSpecH\x00\x12/\n\x06launch\x18\x04 \x01(\x0b\x32\x1d.slacktide.api.v1.GrantLaunchH\x00\x12\x11\n\x07release\x18\x05 \x01(\x04H\x00\x12*\n\x06\x66inish\x18\x06 \x01(\x0b\x32\x18.slacktide.api.v1.FinishH\x00\x42\x06\n\x04\x62ody\"-\n\x0bGrantLaunch\x12\r\n\x05grant\x18\x01 \x01(\x04\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\"\x1b\n\x06\x46inish\x12\x11\n\tsucceeded\x18\x01 \x01(\x08\"\xd3\x01\n\x0cManagerEvent\x12\x10\n\x06opened\x18\x01 \x01(\x04H\x00\x12(\n\x05grant\x18\x02 \x01(\x0b\x32\x17.slacktide.api.v1.GrantH\x00\x12\'\n\x05\x65nded\x18\x03 \x01(\x0b\x32\x16.slacktide.api.v1.TaskH\x00\x12)\n\x07\x63hanged\x18\x04 \x01(\x0b\x32\x16.slacktide.api.v1.TaskH\x00\x12+\n\x07\x63\x61lling\x18\x05 \x01(\x0b\x32\x18.slacktide.api.v1.CallerH\x00\x42\x06\n\x04\x62ody\"D\n\x06\x43\x61ller\x12\x0b\n\x03job\x18\x01 \x01(\x04\x12\r\n\x05stage\x18\x02 \x01(\t\x12\r\n\x05index\x18\x03 \x01(\x04\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\r\"M\n\x05Piece\x12(\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x18.slacktide.api.v1.Caller\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04more\x18\x03 \x01(\x08\"?\n\x05Grant\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05stage\x18\x02 \x01(\t\x12\r\n\x05index\x18\x03 \x01(\x04\x12\x0c\n\x04node\x18\x04 \x01(\t2\xd8\x01\n\x08Managers\x12N\n\x06Manage\x12 .slacktide.api.v1.ManagerMessage\x1a\x1e.slacktide.api.v1.ManagerEvent(\x01\x30\x01\x12<\n\x04\x44ial\x12\x17.slacktide.api.v1.Piece\x1a\x17.slacktide.api.v1.Piece(\x01\x30\x01\x12>\n\x06\x41nswer\x12\x17.slacktide.api.v1.Piece\x1a\x17.slacktide.api.v1.Piece(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fslacktide/api/v1/managers.proto\x12\x10slacktide.api.v1\x1a\x1bslacktide/api/v1/jobs.proto\x1a\x1bslacktide/api/v1/spec.proto\"\xf7\x01\n\x0eManagerMessage\x12/\n\x04open\x18\x01 \x01(\x0b\x32\x1f.slacktide.api.v1.SubmitRequestH\x00\x12\x10\n\x06\x61ttach\x18\x02 \x01(\x04H\x00\x12*\n\x03\x61sk\x18\x03 \x01(\x0b\x32\x1b.slacktide.api.v1.StageSpecH\x00\x12/\n\x06launch\x18\x04 \x01(\x0b\x32\x1d.slacktide.api.v1.GrantLaunchH\x00\x12\x11\n\x07release\x18\x05 \x01(\x04H\x00\x12*\n\x06\x66inish\x18\x06 \x01(\x0b\x32\x18.slacktide.api.v1.FinishH\x00\x42\x06\n\x04\x62ody\"-\n\x0bGrantLaunch\x12\r\n\x05grant\x18\x01 \x01(\x04\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\"\x1b\n\x06\x46inish\x12\x11\n\tsucceeded\x18\x01 \x01(\x08\"\xe6\x01\n\x0cManagerEvent\x12\x10\n\x06opened\x18\x01 \x01(\x04H\x00\x12(\n\x05grant\x18\x02 \x01(\x0b\x32\x17.slacktide.api.v1.GrantH\x00\x12\'\n\x05\x65nded\x18\x03 \x01(\x0b\x32\x16.slacktide.api.v1.TaskH\x00\x12)\n\x07\x63hanged\x18\x04 \x01(\x0b\x32\x16.slacktide.api.v1.TaskH\x00\x12+\n\x07\x63\x61lling\x18\x05 \x01(\x0b\x32\x18.slacktide.api.v1.CallerH\x00\x12\x11\n\x07warning\x18\x06 \x01(\tH\x00\x42\x06\n\x04\x62ody\"D\n\x06\x43\x61ller\x12\x0b\n\x03job\x18\x01 \x01(\x04\x12\r\n\x05stage\x18\x02 \x01(\t\x12\r\n\x05index\x18\x03 \x01(\x04\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\r\"M\n\x05Piece\x12(\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x18.slacktide.api.v1.Caller\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04more\x18\x03 \x01(\x08\"?\n\x05Grant\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05stage\x18\x02 \x01(\t\x12\r\n\x05index\x18\x03 \x01(\x04\x12\x0c\n\x04node\x18\x04 \x01(\t2\xd8\x01\n\x08Managers\x12N\n\x06Manage\x12 .slacktide.api.v1.ManagerMessage\x1a\x1e.slacktide.api.v1.ManagerEvent(\x01\x30\x01\x12<\n\x04\x44ial\x12\x17.slacktide.api.v1.Piece\x1a\x17.slacktide.api.v1.Piece(\x01\x30\x01\x12>\n\x06\x41nswer\x12\x17.slacktide.api.v1.Piece\x1a\x17.slacktide.api.v1.Piece(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,13 +40,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FINISH']._serialized_start=408
   _globals['_FINISH']._serialized_end=435
   _globals['_MANAGEREVENT']._serialized_start=438
-  _globals['_MANAGEREVENT']._serialized_end=649
-  _globals['_CALLER']._serialized_start=651
-  _globals['_CALLER']._serialized_end=719
-  _globals['_PIECE']._serialized_start=721
-  _globals['_PIECE']._serialized_end=798
-  _globals['_GRANT']._serialized_start=800
-  _globals['_GRANT']._serialized_end=863
-  _globals['_MANAGERS']._serialized_start=866
-  _globals['_MANAGERS']._serialized_end=1082
+  _globals['_MANAGEREVENT']._serialized_end=668
+  _globals['_CALLER']._serialized_start=670
+  _globals['_CALLER']._serialized_end=738
+  _globals['_PIECE']._serialized_start=740
+  _globals['_PIECE']._serialized_end=817
+  _globals['_GRANT']._serialized_start=819
+  _globals['_GRANT']._serialized_end=882
+  _globals['_MANAGERS']._serialized_start=885
+  _globals['_MANAGERS']._serialized_end=1101
 # @@protoc_insertion_point(module_scope)

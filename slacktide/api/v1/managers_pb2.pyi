@@ -131,8 +131,11 @@ class ManagerEvent(_message.Message):
     ENDED_FIELD_NUMBER: _builtins.int
     CHANGED_FIELD_NUMBER: _builtins.int
     CALLING_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
     opened: _builtins.int
     """The job's id, in answer to `open` or `attach`."""
+    warning: _builtins.str
+    """For the program's user, about an ask: such as that no node has ever been large enough."""
     @_builtins.property
     def grant(self) -> Global___Grant: ...
     @_builtins.property
@@ -155,12 +158,13 @@ class ManagerEvent(_message.Message):
         ended: _jobs_pb2.Task | None = ...,
         changed: _jobs_pb2.Task | None = ...,
         calling: Global___Caller | None = ...,
+        warning: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "calling", b"calling", "changed", b"changed", "ended", b"ended", "grant", b"grant", "opened", b"opened"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "calling", b"calling", "changed", b"changed", "ended", b"ended", "grant", b"grant", "opened", b"opened", "warning", b"warning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "calling", b"calling", "changed", b"changed", "ended", b"ended", "grant", b"grant", "opened", b"opened"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "calling", b"calling", "changed", b"changed", "ended", b"ended", "grant", b"grant", "opened", b"opened", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["opened", "grant", "ended", "changed", "calling"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["opened", "grant", "ended", "changed", "calling", "warning"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

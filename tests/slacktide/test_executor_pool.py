@@ -1,0 +1,298 @@
+"""An executor's pool against a model of its cluster, with events in every order."""
+
+import concurrent.futures
+import functools
+import random
+from collections import Counter, deque
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+
+from slacktide._executor.messages import ABANDONED
+from slacktide._executor.pool import Call, Pool
+from slacktide.errors import Unreachable
+from slacktide.spec import TaskState as State
+
+
+@dataclass
+class Task:
+    key: tuple
+    state: State = State.PENDING
+    attempts: int = 0
+    exit_code: int | None = None
+    node: str = "n1"
+    launched: bool = False
+    dials: int = 0
+    line: "Line | None" = None
+    held: int | None = None
+
+    def status(self):
+        return SimpleNamespace(stage=self.key[0], index=self.key[1], detail="", **vars(self))
+
+
+class Line:
+    """Keeps order in each direction, but none with the job's stream or another line."""
+
+    def __init__(self, task):
+        self.key, self.attempt = task.key, task.attempts
+        self.to_worker, self.to_pool = deque(), deque()
+
+    def call(self, call):
+        self.to_worker.append(call.number)
+
+    def acknowledge(self):
+        self.to_worker.append("forget")
+
+    def stop(self):
+        self.to_worker.append("stop")
+
+
+class World:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.slots, self.most = self.random.randint(1, 4), self.random.randint(1, 6)
+        self.pool, self.now, self.attached = Pool(self, 1, self.most), 0.0, True
+        self.tasks, self.lines, self.said, self.heard = {}, [], deque(), deque()
+        self.futures, self.ends, self.runs = [], Counter(), Counter()
+        self.losses = self.deaths = 0
+        # Each world has its own mix, so that some see long runs of one kind.
+        faults = [self.crash, self.fail_to_start, self.requeue, self.suspend, self.cut_line]
+        faults += [self.detach, self.abandon, self.linger, self.cancel_future, self.wait]
+        self.faults = [self.submit, *self.random.sample(faults, self.random.randint(1, 5))]
+
+    def ask(self, stage, workers):
+        def arrive():
+            for index in range(1, workers + 1):
+                self.tasks.setdefault((stage, index), Task((stage, index)))
+
+        self.said.append(arrive)
+
+    def cancel(self, stage, indices):
+        if not self.attached:
+            raise Unreachable("away")
+        for index in indices:
+            if (task := self.tasks.get((stage, index))) and not task.state.ended:
+                self.change(task, State.CANCELLED)
+
+    def last_words(self, key):
+        return ""
+
+    def change(self, task, state, exit_code=None):
+        task.state, task.exit_code = state, exit_code
+        if state not in (State.RUNNING, State.SUSPENDED):
+            self.hang_up(task)
+            task.held, task.dials = None, 0
+        if task.launched or state.ended:
+            self.heard.append(functools.partial(self.pool.observe, task.status()))
+
+    def hang_up(self, task):
+        if line := task.line:
+            if line.to_pool and self.random.random() < 0.5:
+                line.to_pool.pop()
+            line.to_pool.append(lambda: self.pool.hung_up(line))
+            task.line = None
+
+    def place(self, task):
+        task.attempts += 1
+        self.change(task, State.RUNNING if task.launched else State.ASSIGNED)
+        if not task.launched:
+            self.heard.append(lambda: self.grant(task))
+
+    def grant(self, task):
+        def arrive():
+            if task.state is State.ASSIGNED:
+                task.launched = wanted
+                self.change(task, State.RUNNING if wanted else State.CANCELLED)
+
+        wanted = self.pool.wants(task.key, self.now)
+        self.said.append(arrive)
+
+    def dial(self, task):
+        task.dials += 1
+        line, dial = Line(task), task.dials
+        line.to_pool.append(lambda: self.pool.ready(line, dial, self.now))
+        task.line = line
+        self.lines.append(line)
+
+    def serve(self, task):
+        def answer():
+            if future := self.pool.answered(task.key, message, self.now):
+                future.set_result(message)
+
+        match message := task.line.to_worker.popleft():
+            case "stop":
+                self.change(task, State.SUCCEEDED, 0)
+            case "forget":
+                task.held = None
+            case _:
+                self.runs[message] += task.held != message
+                task.held = message
+                task.line.to_pool.append(answer)
+
+    def attach(self):
+        def catch_up():
+            for stage in self.pool.reattached():
+                for task in self.tasks.values():
+                    if task.key[0] == stage:
+                        self.pool.observe(task.status())
+
+        self.attached = True
+        self.said.clear()
+        self.heard = deque([catch_up])
+        self.heard += (functools.partial(self.grant, t) for t in self.having(State.ASSIGNED))
+
+    def having(self, *states):
+        return [task for task in self.tasks.values() if task.state in states]
+
+    def one_running(self, condition=lambda task: True):
+        tasks = list(filter(condition, self.having(State.RUNNING)))
+        return self.random.sample(tasks, min(len(tasks), 1))
+
+    def submit(self, calls=0):
+        for _ in range(calls or self.random.choice([1, 1, 8])):
+            future, number = concurrent.futures.Future(), len(self.futures)
+            future.add_done_callback(lambda _, number=number: self.ends.update([number]))
+            self.futures.append(future)
+            self.pool.add(Call(number, future, None))
+
+    def cancel_future(self):
+        for number, future in list(enumerate(self.futures))[-2:]:
+            if not future.done() and future.cancel():
+                self.pool.balance(self.now)
+                self.pool.withdraw(number)
+
+    def crash(self):
+        for task in self.one_running():
+            self.deaths += 1
+            self.change(task, State.FAILED, self.random.choice([1, 137]))
+
+    def fail_to_start(self):
+        for task in self.having(State.RUNNING):
+            if not task.dials:
+                self.deaths += 1
+                self.change(task, State.FAILED, 127)
+
+    def requeue(self):
+        for task in self.one_running():
+            self.losses += 1
+            self.change(task, State.PENDING)
+
+    def suspend(self):
+        for task in self.one_running():
+            self.change(task, State.SUSPENDED)
+
+    def cut_line(self):
+        for task in self.one_running():
+            self.hang_up(task)
+
+    def detach(self):
+        self.attached = False
+        for task in self.tasks.values():
+            self.hang_up(task)
+
+    def abandon(self):
+        for task in self.one_running(lambda task: task.held is None and not self.attached):
+            self.change(task, State.FAILED, ABANDONED)
+
+    def linger(self):
+        """A worker is told to stop, and does not."""
+        for line in self.lines:
+            line.to_worker = deque(message for message in line.to_worker if message != "stop")
+
+    def wait(self):
+        self.now += 20
+
+    def progress(self):
+        """One thing that a sound cluster does next. False if there is none."""
+        self.lines = [x for x in self.lines if x.to_pool or self.tasks[x.key].line is x]
+        queues = [line.to_pool for line in self.lines] + [self.said, self.heard] * self.attached
+        steps = [lambda queue=queue: queue.popleft()() for queue in queues if queue]
+        steps += [self.attach] * (not self.attached)
+        has_room = len(self.having(State.ASSIGNED, State.RUNNING)) < self.slots
+        for task in self.having(State.PENDING, State.RUNNING, State.SUSPENDED):
+            if task.state is State.PENDING and has_room:
+                steps.append(functools.partial(self.place, task))
+            elif task.state is State.SUSPENDED and has_room:
+                steps.append(functools.partial(self.change, task, State.RUNNING))
+            elif task.state is State.RUNNING and not task.line and self.attached:
+                steps.append(functools.partial(self.dial, task))
+            elif task.state is State.RUNNING and task.line and task.line.to_worker:
+                steps.append(functools.partial(self.serve, task))
+        if steps:
+            self.random.choice(steps)()
+        self.pool.balance(self.now)
+        assert self.pool.broken or len(self.unended()) <= self.most
+        return bool(steps)
+
+    def unended(self):
+        return [task for task in self.tasks.values() if not task.state.ended]
+
+    def settle(self):
+        for _ in range(10):
+            self.pool.balance(self.now)
+            assert not all(self.progress() for _ in range(5_000)), "it never comes to rest"
+            self.wait()
+
+
+def busy_world(workers, most):
+    """Each worker has been sent a call, and has not run it."""
+    world = World(0)
+    world.slots = world.most = most
+    world.pool, serve = Pool(world, 1, most), world.serve
+    world.serve = lambda task: None
+    world.submit(workers)
+    while not all(future.running() for future in world.futures):
+        world.progress()
+    world.serve = serve
+    return world
+
+
+def test_an_idle_worker_makes_way_at_once_for_a_frozen_call_on_its_node():
+    world = busy_world(2, most=2)
+    world.slots = 1
+    world.suspend()
+    while world.progress():
+        pass
+    assert [future.result(timeout=0) for future in world.futures] == [0, 1]
+
+
+def test_a_pool_goes_on_when_its_one_good_worker_dies_after_others_could_not_start():
+    world = busy_world(1, most=4)
+    world.serve = world.dial = lambda task: None
+    world.submit(3)
+    for _ in range(100):
+        world.progress()
+        world.fail_to_start()
+    assert world.deaths >= 3
+    world.crash()
+    del world.serve, world.dial
+    world.settle()
+    assert [future.result(timeout=0) for future in world.futures[1:]] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("first", range(0, 300, 100))
+def test_every_future_ends_once_and_every_worker_goes_whatever_the_order_of_events(first):
+    for seed in range(first, first + 100):
+        world = World(seed)
+        for _ in range(200):
+            world.random.choice(world.faults)() if world.random.random() < 0.3 else world.progress()
+        world.settle()
+        assert world.ends == Counter(range(len(world.futures))), seed
+        assert not concurrent.futures.wait(world.futures, timeout=0).not_done, seed
+        failed = 0
+        for number, future in enumerate(world.futures):
+            if future.cancelled():
+                assert not world.runs[number], seed
+            elif future.exception():
+                assert isinstance(future.exception(), BrokenProcessPool), seed
+                failed += 1
+            else:
+                assert future.result() == number, seed
+        assert sum(max(runs - 1, 0) for runs in world.runs.values()) <= world.losses, seed
+        if world.pool.broken:
+            assert world.deaths >= 3, seed
+        else:
+            assert failed <= world.deaths, seed
+            assert not world.unended(), seed
