@@ -57,6 +57,7 @@ def test_a_leader_whose_lease_was_taken_can_neither_write_nor_renew(site, interv
         with pytest.raises(JournalAway, match="another server has taken over"):
             write()
     assert not site.a.renew()
+    assert site.b.renew()
     site.a.resign()
     assert site.a.take() is None
     new.commit(WRITE)
