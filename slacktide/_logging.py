@@ -5,6 +5,8 @@ import logging
 import math
 import sys
 import threading
+import time
+from datetime import UTC, datetime
 from types import TracebackType
 
 import structlog
@@ -23,10 +25,10 @@ def configure_logging(**on_every_line: str) -> None:
     structlog.configure(
         processors=[
             structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso", key="time"),
+            # A line that was held back brings the time of its event.
+            lambda _logger, _method, event: {"time": stamp(time.time()), **on_every_line, **event},
             # Plain tracebacks: the local variables of a frame may hold tokens and environments.
             structlog.processors.format_exc_info,
-            lambda _logger, _method, event: {**on_every_line, **event},
             *([_as_json] if chosen.log_format == "json" else [_escape, as_text]),
         ],
         wrapper_class=structlog.make_filtering_bound_logger(
@@ -35,6 +37,10 @@ def configure_logging(**on_every_line: str) -> None:
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )
     _take_in_the_rest()
+
+
+def stamp(at: float) -> str:
+    return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 def _escape(_logger: object, _method: str, event: EventDict) -> EventDict:

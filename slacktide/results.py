@@ -26,6 +26,7 @@ __all__ = [
     "StageStatus",
     "TaskStatus",
     "Transition",
+    "Usage",
 ]
 
 
@@ -228,3 +229,11 @@ class QueueStatus:
     # The policy in force, spelled as in the configuration. It is the same in every queue.
     order: str
     placement: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    user: str
+    queue: str
+    # The cores that tasks held, times how long they ran, whatever came of them.
+    core_hours: float

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import heapq
+import math
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,10 +13,13 @@ import structlog
 from rm import config
 from rm.access.guard import Context, Guard
 from rm.core import demand, explain_node, records
+from rm.core.cluster import Cluster
 from rm.core.members import Member
-from rm.journal import JournalError
+from rm.core.tally import MINUTE
+from rm.journal import JournalError, usage
+from rm.monitoring.monitor import Monitor
 from rm.runtime import Runtime
-from rm.services import lookup
+from rm.services import lookup, replies
 from scheduler.resources import CORES, MEMORY, Usage
 from scheduler.standing import standings
 from slacktide._units import MAX_SECONDS
@@ -22,6 +27,7 @@ from slacktide._validation import MAX_NAME
 from slacktide.api.v1 import cluster_pb2 as pb
 from slacktide.api.v1 import cluster_pb2_grpc
 from slacktide.errors import InvalidInput, Refused
+from slacktide.spec import TaskState
 
 _MAX_CAPACITY_CHANGES = 10_000
 _MAX_NODE_KINDS = 100
@@ -31,6 +37,7 @@ log = structlog.get_logger()
 
 class ClusterService(cluster_pb2_grpc.ClusterServicer):
     def __init__(self, runtime: Runtime, guard: Guard, config_path: Path | None) -> None:
+        self.monitor = Monitor(runtime)
         self._runtime = runtime
         self._guard = guard
         self._config_path = config_path
@@ -125,6 +132,59 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
             )
         return reply
 
+    async def GetOverview(
+        self, request: pb.GetOverviewRequest, context: Context
+    ) -> pb.GetOverviewResponse:
+        census = await self.monitor.census()
+        cluster = self._runtime.cluster
+        queues = cluster.scheduler.books.queues
+        members = filter(None, map(cluster.members.by_name.get, census.first_nodes))
+        jobs = filter(None, map(cluster.jobs.record_of, census.first_jobs))
+        job_counts, task_counts = Counter[str](), Counter[str]()
+        for counted in census.queues.values():
+            job_counts.update(counted.jobs)
+            task_counts.update({str(state): count for state, count in counted.tasks.items()})
+        reply = pb.GetOverviewResponse(
+            age_seconds=self._runtime.now() - census.at,
+            node_counts={str(state): count for state, count in census.nodes.items()},
+            job_counts=+job_counts,
+            task_counts=+task_counts,
+            millicores=census.millicores.total(),
+            used_millicores=sum(queue.used[CORES] for queue in queues.leaves),
+            nodes=map(self._node, members),
+            jobs=map(replies.job_to, jobs),
+        )
+        for queue in queues.leaves:
+            counted = census.queues[queue.name]
+            reply.queues.add(
+                name=queue.name,
+                guaranteed_millicores=round(queue.guarantee.get(CORES, 0)),
+                used_millicores=queue.used[CORES],
+                jobs=sum(counted.jobs.values()),
+                running_tasks=counted.tasks[TaskState.RUNNING],
+                suspended_tasks=counted.tasks[TaskState.SUSPENDED],
+                waiting_tasks=counted.waiting_tasks,
+                longest_wait_seconds=counted.longest_wait_seconds,
+            )
+        return reply
+
+    async def GetUsage(self, request: pb.GetUsageRequest, context: Context) -> pb.GetUsageResponse:
+        now = self._runtime.now()
+        edges = request.since, request.until if request.HasField("until") else math.inf
+        if not edges[0] <= edges[1]:
+            raise InvalidInput("the period must begin before it ends")
+        since, until = (int(min(max(at, 0), now + MINUTE) // MINUTE) * MINUTE for at in edges)
+        sums = await self._runtime.read(
+            lambda reader: usage.core_seconds(reader.database, since, until, now)
+        )
+        return pb.GetUsageResponse(
+            usage=[
+                pb.Usage(user=user, queue=queue, core_seconds=core_seconds)
+                for (user, queue), core_seconds in sorted(sums.items())
+                if core_seconds > 0
+            ]
+        )
+
     async def Reload(self, request: pb.ReloadRequest, context: Context) -> pb.ReloadResponse:
         runtime, path = self._runtime, self._config_path
         if path is None:
@@ -159,33 +219,37 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
         return self._node(member)
 
     def _node(self, member: Member) -> pb.Node:
-        cluster, record, node = self._runtime.cluster, member.record, member.node
-        allocations = node.allocations.values() if node else ()
-        used = Usage()
-        for allocation in allocations:
-            used.add(allocation.held_amounts)
-        suspended = sum(allocation.suspended for allocation in allocations)
-        capacity = {CORES: record.millicores, MEMORY: record.memory_bytes, **record.resources}
-        history = cluster.scheduler.books.history
-        return pb.Node(
-            name=record.name,
-            state=pb.NodeState.Value(f"NODE_STATE_{cluster.members.state_of(member).name}"),
-            capacity=_amount(capacity if node else {}),
-            used=_amount(used),
-            peak_millicores=record.peak_millicores,
-            running_tasks=len(allocations) - suspended,
-            suspended_tasks=suspended,
-            network_load=member.network_load,
-            rack=record.rack,
-            labels=record.labels,
-            version=record.version,
-            drain_reason=record.closed_by.reason if record.closed_by else "",
-            quarantine_reason=record.quarantined.reason if record.quarantined else "",
-            isolation=record.isolation,
-            shrinks_per_day=history.shrinks_per_day(node, self._runtime.now()) if node else None,
-            fetched_bytes=member.fetched_bytes,
-            useful_core_seconds=record.useful_core_seconds,
-        )
+        return node_to(self._runtime.cluster, member, self._runtime.now())
+
+
+def node_to(cluster: Cluster, member: Member, now: float) -> pb.Node:
+    record, node = member.record, member.node
+    allocations = node.allocations.values() if node else ()
+    used = Usage()
+    for allocation in allocations:
+        used.add(allocation.held_amounts)
+    suspended = sum(allocation.suspended for allocation in allocations)
+    capacity = {CORES: record.millicores, MEMORY: record.memory_bytes, **record.resources}
+    history = cluster.scheduler.books.history
+    return pb.Node(
+        name=record.name,
+        state=pb.NodeState.Value(f"NODE_STATE_{cluster.members.state_of(member).name}"),
+        capacity=_amount(capacity if node else {}),
+        used=_amount(used),
+        peak_millicores=record.peak_millicores,
+        running_tasks=len(allocations) - suspended,
+        suspended_tasks=suspended,
+        network_load=member.network_load,
+        rack=record.rack,
+        labels=record.labels,
+        version=record.version,
+        drain_reason=record.closed_by.reason if record.closed_by else "",
+        quarantine_reason=record.quarantined.reason if record.quarantined else "",
+        isolation=record.isolation,
+        shrinks_per_day=history.shrinks_per_day(node, now) if node else None,
+        fetched_bytes=member.fetched_bytes,
+        useful_core_seconds=record.useful_core_seconds,
+    )
 
 
 def _kind(kind: pb.NodeKind) -> demand.NodeKind:

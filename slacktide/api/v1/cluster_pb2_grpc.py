@@ -74,6 +74,16 @@ class ClusterStub:
                 request_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.ListQueuesRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.ListQueuesResponse.FromString,
                 _registered_method=True)
+        self.GetOverview = channel.unary_unary(
+                '/slacktide.api.v1.Cluster/GetOverview',
+                request_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.GetOverviewRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.GetOverviewResponse.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/slacktide.api.v1.Cluster/GetUsage',
+                request_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
         self.Reload = channel.unary_unary(
                 '/slacktide.api.v1.Cluster/Reload',
                 request_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.ReloadRequest.SerializeToString,
@@ -141,6 +151,20 @@ class ClusterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetOverview(self, request, context):
+        """Totals, and the nodes and jobs that most need a look. Its size does not grow with the cluster.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """The cores that each user's tasks held while they ran, whatever came of them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Reload(self, request, context):
         """Reads the configuration file again. A bad file leaves the old one in force. Admins only.
         """
@@ -190,6 +214,16 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.ListQueues,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.ListQueuesRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.ListQueuesResponse.SerializeToString,
+            ),
+            'GetOverview': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetOverview,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.GetOverviewRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.GetOverviewResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.GetUsageRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_cluster__pb2.GetUsageResponse.SerializeToString,
             ),
             'Reload': grpc.unary_unary_rpc_method_handler(
                     servicer.Reload,
@@ -413,6 +447,60 @@ class Cluster:
             '/slacktide.api.v1.Cluster/ListQueues',
             slacktide_dot_api_dot_v1_dot_cluster__pb2.ListQueuesRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_cluster__pb2.ListQueuesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetOverview(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Cluster/GetOverview',
+            slacktide_dot_api_dot_v1_dot_cluster__pb2.GetOverviewRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_cluster__pb2.GetOverviewResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Cluster/GetUsage',
+            slacktide_dot_api_dot_v1_dot_cluster__pb2.GetUsageRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_cluster__pb2.GetUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -49,6 +49,10 @@ class ClusterStub:
     """Each joining, change of cores and leaving of a node, oldest first, for as long as jobs are kept."""
     ListQueues: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ListQueuesRequest, _cluster_pb2.ListQueuesResponse]
     """Parents come before their children."""
+    GetOverview: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.GetOverviewRequest, _cluster_pb2.GetOverviewResponse]
+    """Totals, and the nodes and jobs that most need a look. Its size does not grow with the cluster."""
+    GetUsage: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.GetUsageRequest, _cluster_pb2.GetUsageResponse]
+    """The cores that each user's tasks held while they ran, whatever came of them."""
     Reload: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ReloadRequest, _cluster_pb2.ReloadResponse]
     """Reads the configuration file again. A bad file leaves the old one in force. Admins only."""
 
@@ -73,6 +77,10 @@ class ClusterAsyncStub(ClusterStub):
     """Each joining, change of cores and leaving of a node, oldest first, for as long as jobs are kept."""
     ListQueues: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ListQueuesRequest, _cluster_pb2.ListQueuesResponse]  # type: ignore[assignment]
     """Parents come before their children."""
+    GetOverview: _aio.UnaryUnaryMultiCallable[_cluster_pb2.GetOverviewRequest, _cluster_pb2.GetOverviewResponse]  # type: ignore[assignment]
+    """Totals, and the nodes and jobs that most need a look. Its size does not grow with the cluster."""
+    GetUsage: _aio.UnaryUnaryMultiCallable[_cluster_pb2.GetUsageRequest, _cluster_pb2.GetUsageResponse]  # type: ignore[assignment]
+    """The cores that each user's tasks held while they ran, whatever came of them."""
     Reload: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ReloadRequest, _cluster_pb2.ReloadResponse]  # type: ignore[assignment]
     """Reads the configuration file again. A bad file leaves the old one in force. Admins only."""
 
@@ -142,6 +150,22 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.ListQueuesResponse, _abc.Awaitable[_cluster_pb2.ListQueuesResponse]]:
         """Parents come before their children."""
+
+    @_abc_1.abstractmethod
+    def GetOverview(
+        self,
+        request: _cluster_pb2.GetOverviewRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.GetOverviewResponse, _abc.Awaitable[_cluster_pb2.GetOverviewResponse]]:
+        """Totals, and the nodes and jobs that most need a look. Its size does not grow with the cluster."""
+
+    @_abc_1.abstractmethod
+    def GetUsage(
+        self,
+        request: _cluster_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.GetUsageResponse, _abc.Awaitable[_cluster_pb2.GetUsageResponse]]:
+        """The cores that each user's tasks held while they ran, whatever came of them."""
 
     @_abc_1.abstractmethod
     def Reload(
