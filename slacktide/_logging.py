@@ -39,6 +39,12 @@ def configure_logging(**on_every_line: str) -> None:
     _take_in_the_rest()
 
 
+def log_fatal(cause: str) -> None:
+    if not structlog.is_configured():
+        configure_logging()
+    log.error("exiting", cause=cause)
+
+
 def stamp(at: float) -> str:
     return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 

@@ -56,7 +56,7 @@ def print_table(columns: Sequence[Column[T]], items: Iterable[T], *, indent: str
     """A line for each item, never cut short. An empty cell is a dash, so fields can be counted."""
     from rich.cells import cell_len
 
-    rows = ([_cell_text(column.cell(item)) for column in columns] for item in items)
+    rows = ([cell_text(column.cell(item)) for column in columns] for item in items)
     measured = list(islice(rows, _ROWS_MEASURED))
     more = len(measured) == _ROWS_MEASURED
     titles = [column.title for column in columns]
@@ -108,7 +108,7 @@ def moment(at: float) -> str:
     return time.strftime("%H:%M:%S" if then[:3] == time.localtime()[:3] else "%Y-%m-%dT%H:%M", then)
 
 
-def _cell_text(value: object) -> str:
+def cell_text(value: object) -> str:
     return "-" if value is None or value == "" else printable(str(value))
 
 

@@ -1,0 +1,168 @@
+"""`slacktide top`."""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import termios
+import threading
+import time
+import tty
+from collections.abc import Iterator
+
+import click
+from rich.console import Console
+from rich.text import Text
+
+from slacktide import _replies
+from slacktide._cli.top_frame import Overview, QueueLoad, frame
+from slacktide._client import connect
+from slacktide._connection import Connection
+from slacktide._units import format_duration
+from slacktide.api.v1 import cluster_pb2
+from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
+from slacktide.errors import Unreachable
+
+_REFRESH_SECONDS = 1.0
+_KEY_POLL_SECONDS = 0.2
+_STALE_SECONDS = 3.0
+_NO_LIMIT = 10_000
+_QUIT_KEYS = frozenset(b"qQ\x04")
+_ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l", "\x1b[?25h\x1b[?1049l"
+
+
+@click.command()
+@click.option("--once", is_flag=True, help="Print one frame and exit, as when not on a terminal.")
+def top(once: bool) -> None:
+    """Watch nodes, queues and jobs, live. Press q or Ctrl-C to quit.
+
+    Nodes in trouble come first, and then the fullest. Jobs with the most tasks on nodes come
+    first, and then the oldest. LONGEST is how long a job of the queue has waited for a place.
+
+    \b
+    Examples:
+      slacktide top
+      slacktide top --once
+    """
+    with contextlib.closing(connect()) as connection:
+        overview, console = _fetch(connection), Console()
+        if once or not sys.stdout.isatty() or console.is_dumb_terminal:
+            for line in frame(overview, _NO_LIMIT, _NO_LIMIT):
+                print(line.plain)
+            return
+        with contextlib.suppress(KeyboardInterrupt), _Screen(console).taken() as screen:
+            _watch(_Feed(connection, overview), screen)
+
+
+def _fetch(connection: Connection) -> Overview:
+    request = cluster_pb2.GetOverviewRequest()
+    reply = connection.call(ClusterStub, lambda cluster: cluster.GetOverview, request)
+    return Overview(
+        node_counts=dict(reply.node_counts),
+        job_counts=dict(reply.job_counts),
+        task_counts=dict(reply.task_counts),
+        millicores=reply.millicores,
+        used_millicores=reply.used_millicores,
+        nodes=[_replies.node_status(node) for node in reply.nodes],
+        jobs=[_replies.job_status(job) for job in reply.jobs],
+        queues=[
+            QueueLoad(**{name: getattr(queue, name) for name in QueueLoad.__dataclass_fields__})
+            for queue in reply.queues
+        ],
+    )
+
+
+class _Feed:
+    """Fetches in a thread, so that keys work while the server does not answer."""
+
+    def __init__(self, connection: Connection, first: Overview) -> None:
+        self.overview, self.heard_at = first, time.monotonic()
+        self.error: Exception | None = None
+        threading.Thread(target=self._follow, args=[connection], daemon=True).start()
+
+    def _follow(self, connection: Connection) -> None:
+        while not self.error:
+            time.sleep(_REFRESH_SECONDS)
+            try:
+                self.overview, self.heard_at = _fetch(connection), time.monotonic()
+            except Unreachable:
+                continue
+            except Exception as error:
+                self.error = error
+
+
+class _Screen:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._keys = [sys.stdin.fileno()] if sys.stdin and sys.stdin.isatty() else []
+        self._modes = {keys: termios.tcgetattr(keys) for keys in self._keys}
+        self._drawn: object = None
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator["_Screen"]:
+        for number in (signal.SIGTERM, signal.SIGQUIT):
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+        signal.signal(signal.SIGTSTP, lambda *_: self._step_aside())
+        try:
+            self._enter()
+            yield self
+        finally:
+            self._leave()
+
+    def draw(self, title: Text, overview: Overview) -> None:
+        columns, rows = os.get_terminal_size(sys.stdout.fileno())
+        # A line that filled the last column would lose it to the erasure that follows.
+        width, height = (columns or 80) - 1, rows or 24
+        if self._drawn == (wanted := (title.plain, overview, width, height)):
+            return
+        self._drawn = wanted
+        title.truncate(width)
+        with self._console.capture() as capture:
+            for line in (title, *frame(overview, width, height - 1)):
+                self._console.print(line, soft_wrap=True)
+        lines = capture.get().removesuffix("\n").replace("\n", "\x1b[K\r\n")
+        _write(f"\x1b[H{lines}\x1b[J")
+
+    def is_told_to_quit(self, seconds: float) -> bool:
+        for keys in select.select(self._keys, [], [], seconds)[0]:
+            typed = os.read(keys, 1024)
+            return not typed or not _QUIT_KEYS.isdisjoint(typed)
+        return False
+
+    def _enter(self) -> None:
+        for keys in self._keys:
+            tty.setcbreak(keys, termios.TCSANOW)
+        _write(_ENTER)
+        self._drawn = None
+
+    def _leave(self) -> None:
+        # The terminal may be gone.
+        with contextlib.suppress(OSError, termios.error):
+            for keys, mode in self._modes.items():
+                termios.tcsetattr(keys, termios.TCSAFLUSH, mode)
+            _write(_LEAVE)
+
+    def _step_aside(self) -> None:
+        """For Ctrl-Z."""
+        self._leave()
+        os.kill(os.getpid(), signal.SIGSTOP)
+        self._enter()
+
+
+def _write(text: str) -> None:
+    """Past the buffer of `sys.stdout`, which a signal handler must not enter."""
+    data = text.encode(sys.stdout.encoding, "replace")
+    while data:
+        data = data[os.write(sys.stdout.fileno(), data) :]
+
+
+def _watch(feed: _Feed, screen: _Screen) -> None:
+    while not feed.error:
+        title = Text.assemble(("slacktide top", "bold"), time.strftime("  %H:%M:%S  "))
+        if (silence := time.monotonic() - feed.heard_at) > _STALE_SECONDS:
+            title.append(f"no answer from the server for {format_duration(int(silence))}  ", "red")
+        screen.draw(title.append("q quits", "dim"), feed.overview)
+        if screen.is_told_to_quit(_KEY_POLL_SECONDS):
+            return
+    raise feed.error
