@@ -6,6 +6,8 @@ from pathlib import Path
 
 import click
 
+from slacktide._log_options import log_options
+
 config_option = click.option(
     "--config", type=click.Path(dir_okay=False, path_type=Path), help="A TOML configuration file."
 )
@@ -24,6 +26,7 @@ state_dir_option = click.option(
 )
 @config_option
 @state_dir_option
+@log_options
 @click.option("--parent-pid", type=int, hidden=True, help="Stop when this process is gone.")
 def server(
     listen: str | None, config: Path | None, state_dir: Path | None, parent_pid: int | None

@@ -13,7 +13,8 @@ import structlog
 from rm.config import ServerConfig
 from rm.core.cluster import Cluster
 from rm.core.instructions import Instructions
-from rm.journal import Journal, JournalAway, JournalError, Reader
+from rm.journal import Journal, JournalAway, JournalError, Reader, usage
+from rm.monitoring.vitals import Vitals
 from slacktide.errors import SlacktideError, Unreachable
 
 # With no event, the core still needs to see time pass.
@@ -51,6 +52,7 @@ class Runtime:
             self.incarnation, self.epoch, _ = journal.begin_epoch()
             self._readers = readers.pop_all()
         self.listeners: list[Listener] = []
+        self.vitals = Vitals()
         # Held by whoever revives or prunes ended jobs, since both act on what the journal says.
         self.archive_lock = asyncio.Lock()
         self._reading = ThreadPoolExecutor(1, "journal-reader")
@@ -118,6 +120,9 @@ class Runtime:
             self._away = error
             self._due.set()
             raise
+        except JournalError:
+            self.vitals.journal_failures += 1
+            raise
 
     async def run(self) -> None:
         """Events that arrive during one commit share the next step, and the next commit.
@@ -173,6 +178,7 @@ class Runtime:
             raise RuntimeError("an event failed half way")
         now = self.now()
         instructions = self.cluster.step(now)
+        self.vitals.passes.add((stepped_at := self.now()) - now)
         effects = [listener.prepare(instructions) for listener in self.listeners]
         changed = instructions.changes.jobs
         keys: list[Hashable] = [*changed.jobs, *changed.tasks]
@@ -181,6 +187,7 @@ class Runtime:
         if instructions.changes or (instructions.orders and self._journal.is_shared):
             batch = self._journal.encode(instructions.changes, now)
             await self.write(lambda journal: journal.commit(batch))
+            self.vitals.commits.add(self.now() - stepped_at)
         for effect in effects:
             effect()
         for key in keys:
@@ -194,6 +201,7 @@ class Runtime:
             refusal = JournalError(f"nothing was changed: the server {error}")
         else:
             log.error("going back to the last commit", exc_info=error)
+            self.vitals.faults += 1
             refusal = Unreachable("the server is recovering from a fault")
         self._refuse(waiting, refusal)
         self._suspect = False
@@ -238,6 +246,7 @@ class Runtime:
             async with self.archive_lock:
                 more = await self.write(lambda journal: journal.prune_jobs(before))
         await self.write(lambda journal: journal.prune_history(before))
+        await self.write(lambda journal: journal.commit(usage.ageing(self.now())))
 
 
 async def wait_for(changed: asyncio.Event, seconds: float) -> None:

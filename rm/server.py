@@ -25,6 +25,7 @@ from rm.access.tokens import Tokens
 from rm.config import ServerConfig
 from rm.config.journal_url import JournalUrl
 from rm.journal import Journal, opening
+from rm.monitoring.monitor import Monitor
 from rm.port import Port, new_server
 from rm.runtime import Runtime
 from rm.services.access import AccessService
@@ -181,13 +182,14 @@ async def _assemble(
     guard = Guard(tokens, runtime)
     server = new_server(guard)
     agents, managers = AgentsService(runtime, guard), ManagersService(runtime, guard, address)
-    runtime.listeners += [agents, managers]
+    monitor = Monitor(runtime)
+    runtime.listeners += [agents, managers, monitor]
     access = AccessService(runtime, guard, tokens, tls, address)
     access_pb2_grpc.add_AccessServicer_to_server(access, server)
     agents_pb2_grpc.add_AgentsServicer_to_server(agents, server)
     jobs_pb2_grpc.add_JobsServicer_to_server(JobsService(runtime, guard, agents), server)
     managers_pb2_grpc.add_ManagersServicer_to_server(managers, server)
-    cluster = ClusterService(runtime, guard, config_file)
+    cluster = ClusterService(runtime, guard, monitor, config_file)
     cluster_pb2_grpc.add_ClusterServicer_to_server(cluster, server)
     bundles = FilesService(runtime, guard)
     files_pb2_grpc.add_FilesServicer_to_server(bundles, server)
@@ -198,6 +200,7 @@ async def _assemble(
         runtime.tidy_for_ever(),
         agents.cut_off_the_silent(),
         bundles.sweep_for_ever(),
+        monitor.log_to_the_last(),
     ]
 
 

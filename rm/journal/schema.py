@@ -43,6 +43,10 @@ CREATE TABLE capacity (
 CREATE TABLE estimates (
     key BLOB PRIMARY KEY, seconds REAL NOT NULL, at REAL NOT NULL
 ) WITHOUT ROWID;
+CREATE TABLE usage (
+    width INTEGER, start INTEGER, owner TEXT, queue TEXT, core_seconds REAL NOT NULL,
+    PRIMARY KEY (width, start, owner, queue)
+) WITHOUT ROWID;
 CREATE TABLE tokens (digest BLOB PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID;
 CREATE TABLE bundles (
     id INTEGER PRIMARY KEY, owner TEXT NOT NULL, job INTEGER, stage INTEGER,

@@ -10,7 +10,7 @@ from msgspec.msgpack import encode
 from jobmanager.estimates import MAX_REMEMBERED
 from rm.core.instructions import Changes
 from rm.core.records import Snapshot
-from rm.journal import opening
+from rm.journal import opening, usage
 from rm.journal.database import Batch, JournalAway, JournalError, Location
 from rm.journal.files import FileWriter
 from rm.journal.reader import Reader
@@ -181,6 +181,7 @@ class Journal:
                     for back, c in enumerate(changes.capacity, -len(changes.capacity))
                 ],
             ),
+            *usage.charges(changes.tally),
         ]
 
     def commit(self, batch: Batch) -> None:

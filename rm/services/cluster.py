@@ -36,8 +36,10 @@ log = structlog.get_logger()
 
 
 class ClusterService(cluster_pb2_grpc.ClusterServicer):
-    def __init__(self, runtime: Runtime, guard: Guard, config_path: Path | None) -> None:
-        self.monitor = Monitor(runtime)
+    def __init__(
+        self, runtime: Runtime, guard: Guard, monitor: Monitor, config_path: Path | None
+    ) -> None:
+        self._monitor = monitor
         self._runtime = runtime
         self._guard = guard
         self._config_path = config_path
@@ -135,7 +137,7 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
     async def GetOverview(
         self, request: pb.GetOverviewRequest, context: Context
     ) -> pb.GetOverviewResponse:
-        census = await self.monitor.census()
+        census = await self._monitor.census()
         cluster = self._runtime.cluster
         queues = cluster.scheduler.books.queues
         members = filter(None, map(cluster.members.by_name.get, census.first_nodes))
