@@ -41,6 +41,8 @@ ROLES: dict[str, frozenset[Role]] = {
     "/slacktide.api.v1.Cluster/Drain": _ADMINS,
     "/slacktide.api.v1.Cluster/ExplainNode": _PEOPLE,
     "/slacktide.api.v1.Cluster/GetDemand": _ADMINS,
+    "/slacktide.api.v1.Cluster/GetOverview": _PEOPLE,
+    "/slacktide.api.v1.Cluster/GetUsage": _PEOPLE,
     "/slacktide.api.v1.Cluster/ListCapacityChanges": _PEOPLE,
     "/slacktide.api.v1.Cluster/ListNodes": _PEOPLE,
     "/slacktide.api.v1.Cluster/ListQueues": _PEOPLE,

@@ -11,6 +11,7 @@ from typing import NoReturn, cast
 
 import click
 
+from slacktide._log_options import chosen
 from slacktide._text import is_utf8, printable
 from slacktide._version import __version__
 from slacktide.errors import InvalidInput, NotFound, SlacktideError
@@ -47,6 +48,8 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "revoke": ("slacktide._cli.access:revoke", "Shut a user or a node out."),
         "nodes": ("slacktide._cli.cluster:nodes", "List nodes, with their cores and stability."),
         "queues": ("slacktide._cli.cluster:queues", "Show the queues, their shares and backlogs."),
+        "top": ("slacktide._cli.top:top", "Watch nodes, queues and jobs, live."),
+        "usage": ("slacktide._cli.usage:usage", "Show core-hours by user and queue."),
         "drain": ("slacktide._cli.cluster:drain", "Start no more tasks on a node."),
         "undrain": ("slacktide._cli.cluster:undrain", "Put a drained node back to work."),
         "config": ("slacktide._cli.config:config", "Check a configuration, or import YARN's."),
@@ -153,7 +156,12 @@ def _check_encoding(arguments: list[str]) -> None:
 
 
 def _fail(code: int, *lines: str) -> NoReturn:
-    click.echo("error: " + "\n".join(map(printable, lines)), err=True)
+    if chosen.log_format == "json":
+        from slacktide._logging import log_fatal
+
+        log_fatal(" ".join(lines))
+    else:
+        click.echo("error: " + "\n".join(map(printable, lines)), err=True)
     sys.exit(code)
 
 

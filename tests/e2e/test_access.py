@@ -38,6 +38,8 @@ TABLE = {
     "Cluster.Drain": (ADMINS, {"node": "none"}),
     "Cluster.ExplainNode": (PEOPLE, {"node": "n1"}),
     "Cluster.GetDemand": (ADMINS, {}),
+    "Cluster.GetOverview": (PEOPLE, {}),
+    "Cluster.GetUsage": (PEOPLE, {}),
     "Cluster.ListCapacityChanges": (PEOPLE, {}),
     "Cluster.ListNodes": (PEOPLE, {}),
     "Cluster.ListQueues": (PEOPLE, {}),
