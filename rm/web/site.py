@@ -1,0 +1,27 @@
+"""What the web side is given by the server that leads."""
+
+from dataclasses import dataclass, field
+
+from rm.access.certificates import ServerIdentity
+from rm.access.tokens import Tokens
+from rm.runtime import Runtime
+from rm.services.cluster import ClusterService
+from rm.services.jobs import JobsService
+from rm.web.series import UsedCores
+from rm.web.sessions import LINK_SECONDS, SESSION_SECONDS, StandIns
+
+
+@dataclass(slots=True)
+class Site:
+    runtime: Runtime
+    tokens: Tokens
+    tls: ServerIdentity
+    jobs: JobsService
+    cluster: ClusterService
+    links: StandIns = field(init=False)
+    sessions: StandIns = field(init=False)
+    used: UsedCores = field(default_factory=UsedCores)
+
+    def __post_init__(self) -> None:
+        self.links = StandIns(LINK_SECONDS, self.runtime.now)
+        self.sessions = StandIns(SESSION_SECONDS, self.runtime.now)
