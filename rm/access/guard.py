@@ -49,6 +49,7 @@ ROLES: dict[str, frozenset[Role]] = {
     "/slacktide.api.v1.Cluster/Reload": _ADMINS,
     "/slacktide.api.v1.Cluster/RemoveNode": _ADMINS,
     "/slacktide.api.v1.Cluster/Undrain": _ADMINS,
+    "/slacktide.api.v1.Dashboard/CreateLink": _PEOPLE,
     "/slacktide.api.v1.Files/BeginUpload": _SUBMITTERS | {Role.NODE},
     "/slacktide.api.v1.Files/Download": _SUBMITTERS | {Role.NODE},
     "/slacktide.api.v1.Files/ListBundles": _SUBMITTERS | {Role.NODE},

@@ -46,6 +46,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "invite": ("slacktide._cli.access:invite", "Let a node or a user in."),
         "login": ("slacktide._cli.access:login", "Join a cluster with an invite."),
         "revoke": ("slacktide._cli.access:revoke", "Shut a user or a node out."),
+        "dashboard": ("slacktide._cli.dashboard:dashboard", "Print a link to the dashboard."),
         "nodes": ("slacktide._cli.cluster:nodes", "List nodes, with their cores and stability."),
         "queues": ("slacktide._cli.cluster:queues", "Show the queues, their shares and backlogs."),
         "top": ("slacktide._cli.top:top", "Watch nodes, queues and jobs, live."),

@@ -12,7 +12,14 @@ from grpc_health.v1 import health_pb2  # noqa: F401 (registers its descriptors)
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from slacktide._invite import decode, redeem
-from slacktide.api.v1 import agents_pb2, files_pb2, jobs_pb2, managers_pb2, spec_pb2  # noqa: F401
+from slacktide.api.v1 import (  # noqa: F401
+    agents_pb2,
+    dashboard_pb2,
+    files_pb2,
+    jobs_pb2,
+    managers_pb2,
+    spec_pb2,
+)
 from slacktide.api.v1.access_pb2 import ROLE_VIEWER
 from slacktide.errors import AccessDenied
 from tests.harness import eventually
@@ -46,6 +53,7 @@ TABLE = {
     "Cluster.Reload": (ADMINS, {}),
     "Cluster.RemoveNode": (ADMINS, {"node": "none"}),
     "Cluster.Undrain": (ADMINS, {"node": "n1"}),
+    "Dashboard.CreateLink": (PEOPLE, {}),
     # What a node may do with the attempts that it holds is in test_files_access.py.
     "Files.BeginUpload": (SUBMITTERS, {}),
     "Files.Download": (OWNERS, {"job": JOB}),
