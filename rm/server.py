@@ -8,6 +8,7 @@ import signal
 import socket
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,12 +35,15 @@ from rm.services.cluster import ClusterService
 from rm.services.files import FilesService
 from rm.services.jobs import JobsService
 from rm.services.managers import ManagersService
+from rm.web.listener import Listener
+from rm.web.site import Site
 from slacktide._home import home, make_private_folder
 from slacktide._version import __version__
 from slacktide.api.v1 import (
     access_pb2_grpc,
     agents_pb2_grpc,
     cluster_pb2_grpc,
+    dashboard_pb2_grpc,
     files_pb2_grpc,
     jobs_pb2_grpc,
     managers_pb2_grpc,
@@ -153,7 +157,8 @@ class _Server:
             return _joined([*port.inside, *self._peers()])
 
         tokens = Tokens(runtime)
-        server, chores = await _assemble(runtime, tokens, tls, outside, self._options.config)
+        web = partial(Listener, grpc_listen=port.listen, port_file=self._state / "http_port")
+        server, chores = await _assemble(runtime, tokens, tls, outside, self._options.config, web)
         chores += [self._stop.wait(), _follow(inside)]
         running = [asyncio.ensure_future(chore) for chore in chores]
         try:
@@ -177,6 +182,7 @@ async def _assemble(
     tls: ServerIdentity,
     address: Callable[[], str],
     config_file: Path | None,
+    new_listener: Callable[[Site], Listener],
 ) -> tuple[grpc.aio.Server, list[Chore]]:
     """The services of a leader, and what must run beside them."""
     guard = Guard(tokens, runtime)
@@ -187,12 +193,15 @@ async def _assemble(
     access = AccessService(runtime, guard, tokens, tls, address)
     access_pb2_grpc.add_AccessServicer_to_server(access, server)
     agents_pb2_grpc.add_AgentsServicer_to_server(agents, server)
-    jobs_pb2_grpc.add_JobsServicer_to_server(JobsService(runtime, guard, agents), server)
+    jobs = JobsService(runtime, guard, agents)
+    jobs_pb2_grpc.add_JobsServicer_to_server(jobs, server)
     managers_pb2_grpc.add_ManagersServicer_to_server(managers, server)
     cluster = ClusterService(runtime, guard, monitor, config_file)
     cluster_pb2_grpc.add_ClusterServicer_to_server(cluster, server)
     bundles = FilesService(runtime, guard)
     files_pb2_grpc.add_FilesServicer_to_server(bundles, server)
+    web = new_listener(Site(runtime, tokens, tls, jobs, cluster))
+    dashboard_pb2_grpc.add_DashboardServicer_to_server(web, server)
     await _add_standard_services(server)
     return server, [
         runtime.run(),
@@ -200,6 +209,8 @@ async def _assemble(
         runtime.tidy_for_ever(),
         agents.cut_off_the_silent(),
         bundles.sweep_for_ever(),
+        web.listen_for_ever(),
+        web.sample_for_ever(),
         monitor.log_to_the_last(),
     ]
 

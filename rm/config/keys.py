@@ -58,6 +58,7 @@ class TlsTable(Struct, kw_only=True):
 
 class FileTable(Struct, kw_only=True):
     listen: str | None = None
+    http_listen: str | None = None
     advertise: str | None = None
     node_lease: Duration | None = None
     keep_jobs: Duration | None = None
