@@ -1,0 +1,190 @@
+// Signs in, and keeps the view that the address names up to date.
+
+import * as cluster from "./cluster.js";
+import { h, printable, update } from "./dom.js";
+import { capital, clock } from "./format.js";
+import * as jobs from "./jobs.js";
+import { Log } from "./log.js";
+import { address, code, link, prose } from "./parts.js";
+
+const VIEWS = new Map(Object.entries({ ...cluster, ...jobs }));
+const TABS = { overview: ["overview"], nodes: ["nodes", "node"], queues: ["queues"], jobs: ["jobs", "job", "task"] };
+const THEMES = ["auto", "light", "dark"];
+const POLL_MS = 1000;
+const PATIENCE_MS = 15_000;
+const [header, notice, main] = ["header", "notice", "main"].map((id) => document.getElementById(id));
+
+const state = { who: null, paused: false, away: false, shownAt: null, shown: null, log: null };
+// Ends the following of the view before.
+let following = new AbortController();
+
+class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+async function ask(path, query, { method = "GET", secret = localStorage.session, signal } = {}) {
+  const response = await fetch(`page/${path}?${new URLSearchParams(query)}`, {
+    method,
+    headers: { Authorization: `Bearer ${secret}` },
+    signal: AbortSignal.any([AbortSignal.timeout(PATIENCE_MS), ...(signal ? [signal] : [])]),
+  });
+  const body = await response.json();
+  if (!response.ok) throw new Refusal(response.status, body.error);
+  return body;
+}
+
+function currentPlace() {
+  const [, view, query] = location.hash.match(/^#\/(\w+)\??(.*)$/) ?? [];
+  return { view: VIEWS.has(view) ? view : "overview", query: Object.fromEntries(new URLSearchParams(query)) };
+}
+
+function drawFrame() {
+  const { who, paused, away } = state;
+  const { view } = currentPlace();
+  const theme = THEMES.includes(localStorage.theme) ? localStorage.theme : "auto";
+  const button = (action, ...label) => h("button", { key: action, "data-action": action }, label);
+  const tab = ([name, views]) =>
+    h("a", { href: address(name), "aria-current": views.includes(view) && "page" }, capital(name));
+  document.documentElement.dataset.theme = theme;
+  update(
+    header,
+    who && h("button.skip", { key: "skip", "data-action": "skip" }, "Skip to the content"),
+    h("span.brand", h("img", { src: "icon.svg", alt: "", width: 24, height: 24 }), "Slacktide"),
+    who && h("nav", { "aria-label": "Views" }, Object.entries(TABS).map(tab)),
+    h(
+      "div.tools",
+      who && h(`span.pulse.${away ? "away" : paused ? "paused" : "live"}`, away ? "Away" : paused ? "Paused" : "Live"),
+      who && button("pause", paused ? "Resume" : "Pause"),
+      button("theme", `Theme: ${theme}`),
+      who && [h("span.who", `${who.user} (${who.role})`), button("signOut", "Sign out")],
+    ),
+  );
+  const age = state.shownAt ? ` This is how things stood at ${clock(state.shownAt)}.` : "";
+  update(notice, away && h("p", `The server is not answering.${age} Trying again.`));
+  main.classList.toggle("stale", away);
+}
+
+function showMessage(title, ...children) {
+  document.title = `${title} · Slacktide`;
+  state.shown = null;
+  update(main, h("section.message", h("h1", { tabindex: -1 }, title), children));
+}
+
+function signedOut(why) {
+  following.abort();
+  Object.assign(state, { who: null, away: false, paused: false, shownAt: null, log: null });
+  drawFrame();
+  showMessage("Signed out", why && h("p", why), h("p", "For a link that signs you in, run"), code("slacktide dashboard"));
+}
+
+function show(place, data) {
+  const { job, name, index, stage } = place.query;
+  const subject = [place.view, job, name, place.view === "task" && [stage, index]].join();
+  const arrived = state.shown !== subject;
+  const first = state.shownAt === null;
+  Object.assign(state, { who: data, away: false, shownAt: data.now, shown: subject });
+  drawFrame();
+  update(main, h("div.view", { key: subject }, VIEWS.get(place.view)(data, place)));
+  if (!arrived) return;
+  const title = main.querySelector("h1");
+  document.title = `${printable(title.textContent)} · Slacktide`;
+  if (first) return;
+  scrollTo(0, 0);
+  title.focus({ preventScroll: true });
+}
+
+async function readLog(place, data, signal) {
+  const element = document.getElementById("logs");
+  if (!element) return;
+  if (state.log?.element !== element) state.log = new Log(element);
+  const { log } = state;
+  // A retry gives a task that had ended more to say.
+  if (log.complete && (place.query.attempt || log.cursor.of === data.tasks[0].task.attempts)) return;
+  for (let pieces = 0; pieces < 8; pieces += 1) {
+    if (!log.take(await ask("log", { ...place.query, ...log.cursor }, { signal }))) return;
+  }
+}
+
+function showFailure(error) {
+  if (error.status === 401) {
+    delete localStorage.session;
+    signedOut("Your session has expired or was revoked, or the server has restarted.");
+  } else if (error.status < 500 && error.status !== 429) {
+    state.away = false;
+    drawFrame();
+    showMessage(error.status === 404 ? "Not found" : "Cannot show that", h("p", prose(capital(error.message))), link("overview", {}, "Go to the overview"));
+  } else {
+    console.warn(error);
+    state.away = true;
+    drawFrame();
+  }
+}
+
+async function follow() {
+  following.abort();
+  const { signal } = (following = new AbortController());
+  if (!localStorage.session) return signedOut();
+  const place = currentPlace();
+  do {
+    const began = performance.now();
+    try {
+      const data = await ask(place.view, place.query, { signal });
+      show(place, data);
+      await readLog(place, data, signal);
+    } catch (error) {
+      if (!signal.aborted) showFailure(error);
+    }
+    // A slow server is asked less often.
+    const rest = Math.min(Math.max(POLL_MS, 3 * (performance.now() - began)), 5 * POLL_MS);
+    await new Promise((resolve) => setTimeout(resolve, rest));
+  } while (!signal.aborted && !state.paused && !document.hidden);
+}
+
+async function arrive() {
+  const secret = location.hash.match(/^#code=(\w+)/)?.[1];
+  if (secret) {
+    history.replaceState(null, "", address("overview"));
+    try {
+      localStorage.session = (await ask("session", {}, { method: "POST", secret })).session;
+    } catch (error) {
+      const why = error.status === 401 ? "This link has been used, or has expired." : "The server is not answering.";
+      if (!localStorage.session) return signedOut(why);
+    }
+  }
+  follow();
+}
+
+const ACTIONS = {
+  skip: () => main.focus(),
+  pause() {
+    state.paused = !state.paused;
+    if (state.paused) following.abort();
+    else follow();
+    drawFrame();
+  },
+  theme() {
+    localStorage.theme = THEMES[(THEMES.indexOf(document.documentElement.dataset.theme) + 1) % THEMES.length];
+    drawFrame();
+  },
+  signOut() {
+    ask("session", {}, { method: "DELETE" }).catch(console.warn);
+    delete localStorage.session;
+    signedOut();
+  },
+};
+
+header.addEventListener("click", ({ target }) => ACTIONS[target.closest("button")?.dataset.action]?.());
+main.addEventListener("input", ({ target }) => {
+  const { view, query } = currentPlace();
+  history.replaceState(null, "", address(view, { ...query, from: "", page: "", [target.name]: target.value }));
+  follow();
+});
+addEventListener("hashchange", arrive);
+// Another tab has signed in or out.
+addEventListener("storage", ({ key }) => key === "session" && follow());
+document.addEventListener("visibilitychange", () => state.who && !document.hidden && !state.paused && follow());
+drawFrame();
+arrive();
