@@ -180,7 +180,7 @@ class Courier:
         kind, detail = exited.kind, exited.detail
         if trouble:
             ticket.keep = True
-            log.warning("files were not collected", attempt=attempt, kept_in=ticket.refuge)
+            log.warning("files were not collected", attempt_id=attempt, kept_in=ticket.refuge)
             refusal = (
                 f"cannot collect its files: {trouble}. They stay on {self._settings.name} for "
                 f"up to {KEPT_DAYS} days, in {ticket.refuge}"

@@ -112,7 +112,9 @@ class Stager:
         except (ValueError, KeyError, TypeError):
             failure = Ending(EndKind.INPUT_FAILED, "the process that fetches inputs made no sense")
         if failure:
-            log.warning("an input was not fetched", job=launch.template.job, cause=failure.detail)
+            # The detail may quote a signed URL, and is for the job's owner.
+            job, stage = launch.template.job, launch.template.stage
+            log.warning("an input was not fetched", job=job, stage=stage, task=launch.index)
         del self._work[launch.attempt]
         self._on_done(launch.attempt, failure)
 

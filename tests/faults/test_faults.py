@@ -88,6 +88,8 @@ def test_an_rm_that_launches_before_it_commits_is_caught(monkeypatch):
         commit(server, dataclasses.replace(instructions, orders={}), waiting)
 
     monkeypatch.setattr(Server, "_commit_and_then", launch_first)
+    # Or it takes a hundred seeds.
+    monkeypatch.setattr("tests.faults.run._COMPANIONS", [["spoil a commit"] * 20])
     assert_some_seed_breaks("at-most-once task started twice", "two attempts run at once")
 
 
