@@ -25,7 +25,7 @@ from nodeagent import config as agent_config
 from nodeagent.capacity import gauge
 from nodeagent.eviction import clouds
 from nodeagent.inputs import sources
-from nodeagent.keeper import protocol
+from nodeagent.keeper import cgroup, hierarchy, protocol, succession
 from rm import config as server_config
 from rm.config.journal_url import parse_journal_url
 from rm.config.yarn import import_yarn
@@ -321,6 +321,109 @@ def test_any_quota_and_cpuset_that_a_kernel_can_write_give_the_tightest(tmp_path
     files["cg/lab/cpuset.cpus.effective"] = files["cg/cpuset/lab/cpuset.effective_cpus"] = cpuset
     host = host_with(tmp_path, chance.choice([V1, V2]) | files)
     assert host.millicores(set(range(64))) == min(limits)
+
+
+# Whatever may be in a folder's name, and means something in /proc/self/cgroup or mountinfo.
+NAME_PIECES = [
+    "a",
+    ".b",
+    " ",
+    "\t",
+    " - ",
+    ":",
+    ",",
+    "\\",
+    "\\040",
+    "é",
+    "\udcff",
+    "\r",
+    "\x85",
+    "..c",
+]
+
+
+def odd_names(chance, least=0):
+    count = chance.randint(least, 3)
+    return ["".join(chance.choices(NAME_PIECES, k=chance.randint(1, 3))) for _ in range(count)]
+
+
+def as_in_mountinfo(names):
+    return re.sub(r"[ \t\n\\]", lambda char: f"\\{ord(char[0]):03o}", "/" + "/".join(names))
+
+
+def test_the_own_cgroup_is_found_whatever_it_and_its_mount_are_called(tmp_path):
+    chance, proc = random.Random(1), tmp_path / "proc/self"
+    proc.mkdir(parents=True)
+    for _ in range(examples(200)):
+        hidden, below, point = odd_names(chance), odd_names(chance), odd_names(chance, 1)
+        controller, listed, kind = chance.choice(
+            [("", "", "cgroup2"), ("cpu", "cpu", "cgroup"), ("cpu", "cpuacct,cpu", "cgroup")]
+        )
+        groups = [f"1:{listed}:/{'/'.join(hidden + below)}", "2:cpuset:/x", "3:name=cpu:/y"]
+        tags = chance.choice(["", " shared:4", " shared:4 master:1"])
+        mounts = [
+            f"9 1 0:2 {as_in_mountinfo(hidden)} {as_in_mountinfo(point)} rw{tags}"
+            f" - {kind} x rw,{listed}",
+            f"8 1 0:2 {as_in_mountinfo(hidden + below)}z /other rw - {kind} x rw,{listed}",
+            "7 1 0:3 / /set rw - cgroup cgroup rw,cpuset",
+            f"6 1 0:4 / {as_in_mountinfo(odd_names(chance, 1))} rw - tmpfs  rw,cpu",
+        ]
+        for name, lines in (("cgroup", groups), ("mountinfo", mounts)):
+            (proc / name).write_bytes(raw("\n".join(chance.sample(lines, len(lines))) + "\n"))
+        expected = [str(tmp_path.joinpath(*point, *below[:n])) for n in range(len(below), -1, -1)]
+        assert hierarchy.lineage(controller, str(tmp_path)) == expected
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_cgroups_counters_are_read_in_any_order_and_are_none_if_missing(tmp_path, version):
+    chance, folder = random.Random(version), str(tmp_path)
+    if version == 1:
+        group, prefix = cgroup.V1(dict.fromkeys(cgroup.V1_CONTROLLERS, folder)), "total_"
+    else:
+        group, prefix = cgroup.V2(folder, cgroup.V2_CONTROLLERS), ""
+    assert (group.cpu_seconds(), group.peak_bytes(), group.oom_kills()) == (None, None, None)
+    assert group.memory_in_use() == (0, 0)
+
+    def table(values, *others):
+        pairs = [*values.items(), *((name, chance.getrandbits(40)) for name in others)]
+        return "\n".join(f"{name} {value}" for name, value in chance.sample(pairs, len(pairs)))
+
+    for _ in range(examples(30)):
+        seconds = chance.getrandbits(30)
+        peak, kills, *sizes = (chance.getrandbits(chance.choice([1, 20, 63])) for _ in range(7))
+        kinds = ("active_anon", "inactive_anon", "unevictable", "active_file", "inactive_file")
+        memory = {prefix + kind: size for kind, size in zip(kinds, sizes, strict=True)}
+        files = {
+            "cpuacct.usage": seconds * 10**9,
+            "cpu.stat": table({"usage_usec": seconds * 10**6}, "user_usec", "nr_periods"),
+            "memory.max_usage_in_bytes": peak,
+            "memory.peak": peak,
+            "memory.oom_control": table({"oom_kill": kills}, "oom_kill_disable", "under_oom"),
+            "memory.events": table({"oom_kill": kills}, "oom", "oom_group_kill"),
+            "memory.stat": table(memory, "anon", "file", *(kinds if prefix else ())),
+        }
+        for name, content in files.items():
+            (tmp_path / name).write_text(f"{content}\n")
+        assert (group.cpu_seconds(), group.peak_bytes(), group.oom_kills()) == (
+            seconds,
+            peak,
+            kills,
+        )
+        assert group.memory_in_use() == (sum(sizes[:3]), sum(sizes[3:]))
+
+
+def test_a_keepers_record_that_is_cut_anywhere_names_nothing_but_its_own(tmp_path):
+    chance, path = random.Random(1), tmp_path / "lock"
+    folders = ["/" + "/".join(odd_names(chance, 1)) for _ in range(4)]
+    with path.open("w+b") as lock:
+        record = succession.Record(lock.fileno())
+        record.add_cgroups(folders)
+    whole = path.read_bytes()
+    assert succession.read(str(path)) == (record.tag, folders)
+    for size in range(len(whole)):
+        path.write_bytes(whole[:size])
+        if found := succession.read(str(path)):
+            assert found == (record.tag, folders[: len(found[1])])
 
 
 def test_the_keepers_messages_survive_any_text_and_any_split():

@@ -37,7 +37,8 @@ def _mounts(controller: str, root: str) -> Iterator[tuple[str, str]]:
 
 
 def _lines(root: str, path: str) -> list[str]:
-    return list(map(os.fsdecode, procfs.read(os.path.join(root, path)).splitlines()))
+    """Only a line feed ends one. Any user can mount something whose name has a carriage return."""
+    return list(filter(None, os.fsdecode(procfs.read(os.path.join(root, path))).split("\n")))
 
 
 def _unescape(field: str) -> str:

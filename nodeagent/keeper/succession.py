@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from nodeagent.keeper import cells, procfs
 from nodeagent.keeper.forest import kill_survivors
 
+_LEAST_TAG = 2**30
+
 
 class Record:
     def __init__(self, lock: int) -> None:
@@ -19,7 +21,7 @@ class Record:
             cells.destroy(last[1])
             kill_survivors(last[0])
         # It marks this keeper's tasks, and names its cgroups.
-        self.tag = 2**30 | int.from_bytes(os.urandom(4)) >> 2
+        self.tag = _LEAST_TAG | int.from_bytes(os.urandom(4)) >> 2
         os.ftruncate(lock, 0)
         self._size = os.pwrite(lock, f"{procfs.boot_id()} {self.tag}\n".encode(), 0)
 
@@ -39,4 +41,6 @@ def read(path: str) -> tuple[int, list[str]] | None:
     """The tag and the cgroups, if they are of this boot."""
     first, *folders = os.fsdecode(procfs.read(path)).split("\n")
     boot, _, tag = first.partition(" ")
-    return (int(tag), folders[:-1]) if boot == procfs.boot_id() and tag.isdecimal() else None
+    # A damaged tag must not be taken at its word: 0 is the mark of every stranger.
+    is_tag = tag.isdecimal() and len(tag) == len(str(_LEAST_TAG)) and int(tag) >= _LEAST_TAG
+    return (int(tag), folders[:-1]) if boot == procfs.boot_id() and is_tag else None
