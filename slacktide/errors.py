@@ -1,6 +1,20 @@
 """What Slacktide raises. Each message is a sentence or two meant for a person."""
 
-__all__ = ["AccessDenied", "InvalidInput", "NotFound", "Refused", "SlacktideError", "Unreachable"]
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from slacktide._job import Job
+
+__all__ = [
+    "AccessDenied",
+    "InvalidInput",
+    "NotFound",
+    "PartlySubmitted",
+    "Refused",
+    "SlacktideError",
+    "Unreachable",
+]
 
 
 class SlacktideError(Exception):
@@ -25,3 +39,15 @@ class AccessDenied(SlacktideError):
 
 class Unreachable(SlacktideError):
     """No server answered."""
+
+
+class PartlySubmitted(SlacktideError):
+    """`submit_many` was stopped, by the error in `__cause__`, after it had made `jobs`.
+
+    The same call with this `request_id` returns those again, and makes only the rest.
+    """
+
+    def __init__(self, message: str, jobs: "Sequence[Job]" = (), request_id: str = "") -> None:
+        super().__init__(message)
+        self.jobs = list(jobs)
+        self.request_id = request_id

@@ -62,6 +62,7 @@ TABLE = {
     "Jobs.Cancel": (OWNERS, {"job": JOB, "filter": jobs_pb2.TaskFilter(tasks="99")}),
     "Jobs.Explain": (PEOPLE, {"job": JOB}),
     "Jobs.GetJob": (PEOPLE, {"job": JOB}),
+    "Jobs.GetJobs": (PEOPLE, {"jobs": [1]}),
     "Jobs.ListJobs": (PEOPLE, {}),
     "Jobs.ListTasks": (PEOPLE, {"job": JOB}),
     "Jobs.ReadLog": (OWNERS, {"job": JOB, "index": 1}),
@@ -69,6 +70,7 @@ TABLE = {
     "Jobs.SetHold": (OWNERS, {"job": JOB}),
     "Jobs.SetPriority": (OWNERS, {"job": JOB, "priority": 3}),
     "Jobs.Submit": (SUBMITTERS, {"spec": SPEC}),
+    "Jobs.SubmitMany": (SUBMITTERS, {"jobs": [{"spec": SPEC}]}),
     "Jobs.WatchJob": (PEOPLE, {"job": JOB}),
     "Managers.Answer": (OWNERS, {"caller": CALLER}),
     # It takes only the token of a job's tasks: see test_managers.py.
