@@ -200,7 +200,7 @@ async def _assemble(
     cluster_pb2_grpc.add_ClusterServicer_to_server(cluster, server)
     bundles = FilesService(runtime, guard)
     files_pb2_grpc.add_FilesServicer_to_server(bundles, server)
-    web = new_listener(Site(runtime, tokens, tls, jobs, cluster))
+    web = new_listener(Site(runtime, tokens, tls, jobs, cluster, monitor))
     dashboard_pb2_grpc.add_DashboardServicer_to_server(web, server)
     await _add_standard_services(server)
     return server, [

@@ -19,6 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rm.access.tokens import Revoked, Role
 from rm.journal import JournalError
+from rm.monitoring.monitor import CONTENT_TYPE
 from rm.web import views
 from rm.web.site import Site
 from rm.web.trends import Trends
@@ -143,11 +144,9 @@ class _Routes:
 
     async def _read(self, route: tuple[str, str], visit: Visit) -> Response:
         if route == ("GET", "/metrics"):
-            from rm.metrics import exposition
-
             async with self._turns.take():
-                text = await exposition(self._site.runtime)
-            return Response(text, media_type="text/plain; version=0.0.4")
+                text = await self._site.monitor.scrape()
+            return Response(text, media_type=CONTENT_TYPE)
         if route == ("GET", "/page/log"):
             # It waits for a node, and must not hold up the others meanwhile.
             async with self._turns.take():

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from rm.access.certificates import ServerIdentity
 from rm.access.tokens import Tokens
+from rm.monitoring.monitor import Monitor
 from rm.runtime import Runtime
 from rm.services.cluster import ClusterService
 from rm.services.jobs import JobsService
@@ -18,6 +19,7 @@ class Site:
     tls: ServerIdentity
     jobs: JobsService
     cluster: ClusterService
+    monitor: Monitor
     links: StandIns = field(init=False)
     sessions: StandIns = field(init=False)
     used: UsedCores = field(default_factory=UsedCores)
