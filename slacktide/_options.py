@@ -221,7 +221,7 @@ def apply_to_stage(stage: StageSpec, settings: Settings) -> StageSpec:
         changes["cwd"] = None
     if (changes.get("files") or changes.get("collect")) and "cwd" not in settings:
         changes["cwd"] = None
-    return replace(stage, **changes)
+    return replace(stage, **changes) if changes else stage
 
 
 def apply_to_job(spec: JobSpec, settings: Settings) -> JobSpec:

@@ -1,8 +1,9 @@
 """Makes a complete, checked job of what was typed and of the submitter's own process."""
 
+import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -31,7 +32,21 @@ class Submission:
 
 
 def prepare(work: Work, options: Mapping[str, object]) -> Submission:
+    return _prepare(work, _options.read_options(options, _OPTIONS), _inherited_env)
+
+
+def prepare_each(works: Iterable[Work], options: Mapping[str, object]) -> Iterator[Submission]:
+    """The options and the environment are read once for all of them."""
     settings = _options.read_options(options, _OPTIONS)
+    inherited_env = functools.cache(_inherited_env)
+    return (_prepare(work, settings, inherited_env) for work in works)
+
+
+def _prepare(
+    work: Work,
+    settings: _options.Settings,
+    inherited_env: Callable[[bool], tuple[dict[str, str], tuple[str, ...]]],
+) -> Submission:
     if (work is None) == ("shell" not in settings):
         raise InvalidInput("give one thing to run: a command, a shell line or a job file")
     warnings: tuple[str, ...] = ()
@@ -45,7 +60,7 @@ def prepare(work: Work, options: Mapping[str, object]) -> Submission:
         else:
             spec, no_env = _job_of_one_stage(work, settings), settings.get("no_env", False)
         if not all(stage.image for stage in spec.stages):
-            env, warnings = _inherited_env(only_path=no_env)
+            env, warnings = inherited_env(no_env)
             spec = replace(spec, env=env)
     try:
         _check_columns_used(check_job(spec))
@@ -103,7 +118,7 @@ def _unclaimed_results(spec: JobSpec) -> tuple[str, ...]:
     )
 
 
-def _inherited_env(*, only_path: bool) -> tuple[dict[str, str], tuple[str, ...]]:
+def _inherited_env(only_path: bool) -> tuple[dict[str, str], tuple[str, ...]]:
     env, warnings = {}, []
     for name, value in os.environ.items():
         if not name or (only_path and name != "PATH"):
