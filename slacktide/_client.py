@@ -6,18 +6,20 @@ from typing import Self, Unpack
 
 from slacktide import _home, _replies, _values
 from slacktide._connection import Connection, NoAnswer
+from slacktide._dates import Moment
 from slacktide._job import Job
 from slacktide._options import Duration, PathLike, SubmitOptions
 from slacktide._sending import send_files
 from slacktide._submission import Submission, Work, prepare
 from slacktide._units import format_size
+from slacktide._usage import fetch_usage, parse_period
 from slacktide._validation import MAX_JOB_BYTES
 from slacktide._wire import JOB_STATES, job_to_wire
 from slacktide.api.v1 import cluster_pb2, jobs_pb2
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import InvalidInput, NotFound, Unreachable
-from slacktide.results import JobStatus, NodeExplanation, NodeStatus, QueueStatus
+from slacktide.results import JobStatus, NodeExplanation, NodeStatus, QueueStatus, Usage
 from slacktide.spec import JobState
 
 
@@ -80,6 +82,13 @@ class Client:
         request = cluster_pb2.ListQueuesRequest()
         reply = self._connection.call(ClusterStub, lambda cluster: cluster.ListQueues, request)
         return [_replies.queue_status(q, reply.order, reply.placement) for q in reply.queues]
+
+    def usage(self, *, since: Moment | None = None, until: Moment | None = None) -> list[Usage]:
+        """Core-hours by user and queue, by default of the last 30 days.
+
+        Each end is a datetime, a date, which is included whole, or text as for `slacktide usage`.
+        """
+        return fetch_usage(self._connection, parse_period(since, until))
 
     def drain(self, node: str, *, reason: str = "", deadline: Duration | None = None) -> NodeStatus:
         """Start no more tasks on a node, and requeue those still there after `deadline`."""
