@@ -39,7 +39,7 @@ class Steps:
                 del column[1 : limit // 2 * 3 // 4 : 3]
 
     def lows(self, start: float, end: float, count: int) -> list[float | None]:
-        """The fewest cores in each of `count` equal spans, so that no shrink is too brief to see."""
+        """The fewest cores in each of `count` equal spans, so that a brief shrink still shows."""
         if not self.times:
             return [None] * count
         times, values = np.frombuffer(self.times), np.frombuffer(self.millicores, np.int64)

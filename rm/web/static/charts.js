@@ -20,7 +20,9 @@ function steps(values, top) {
   return { line, area: `${line}V100H${first}Z` };
 }
 
-function plot({ start, end, cores, used }, top, tips) {
+function plot({ start, end, cores, used: sampled }, top, tips) {
+  // Use is sampled, and so lags behind a shrink.
+  const used = sampled.map((value, x) => (value === null || cores[x] === null ? null : Math.min(value, cores[x])));
   const [has, uses] = [steps(cores, top), steps(used, top)];
   const falls = cores.flatMap((value, x) => (value !== null && value < cores[x - 1] ? [x] : []));
   const known = cores.filter((value) => value !== null);

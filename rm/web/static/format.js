@@ -11,7 +11,6 @@ export const number = (value) => (value < 1 ? exact : plain).format(value);
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const percent = (share) => `${plain.format(100 * share)}%`;
 export const words = (name) => name.replaceAll("_", " ");
-export const sentence = (text) => text.replace(/^(it|its|the|tasks|once|and|each) /, capital);
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
 export const clock = (at) => CLOCK.format(1000 * at);

@@ -2,7 +2,7 @@
 
 import { ended, progress, shareBar, sparkline, timeAxis, timeline, total } from "./charts.js";
 import { h } from "./dom.js";
-import { ago, capital, counted, duration, number, sentence, words } from "./format.js";
+import { ago, counted, duration, number, words } from "./format.js";
 
 const SIGNS = {
   running: "▶\ufe0e", suspended: "❚❚", succeeded: "✓", failed: "✕", lost: "✕", cancelled: "⊘",
@@ -25,7 +25,7 @@ export const quiet = (...children) => h("span.quiet", children);
 
 // The server's sentences put commands between backticks.
 export const prose = (text) =>
-  sentence(text).split(/`(slacktide [^`]*)`/).map((part, at) => (at % 2 ? code(part) : part));
+  text.split(/`(slacktide [^`]*)`/).map((part, at) => (at % 2 ? code(part) : part));
 
 export const badge = (state) =>
   h(`span.badge.is-${state}`, h("span.sign", { "aria-hidden": true }, SIGNS[state]), state);
@@ -125,7 +125,7 @@ export function queueTable(queues, whole) {
   ], queues, (queue) => queue.name);
 }
 
-export function stability({ shrinks_per_day: rate }) {
+function stability({ shrinks_per_day: rate }) {
   if (rate === null) return "no shrink yet";
   return rate < 0.05 ? "steady" : `${counted(rate < 10 ? Math.round(10 * rate) / 10 : Math.round(rate), "shrink")} a day`;
 }
@@ -137,9 +137,10 @@ export const nodeCards = (cards) =>
       { key: node.name },
       h("div.row", h("h3", nodeLink(node.name)), badge(node.state)),
       sparkline(chart, node.peak_cores),
-      h("div.row", h("span", h("b", number(node.used.cores)), ` of ${counted(node.cores, "core")}`), quiet(stability(node))),
-      h("div.row", quiet(`${number(node.running_tasks)} running`),
-        node.suspended_tasks > 0 && h("span.warn", `${number(node.suspended_tasks)} suspended`)),
+      h("p", h("b", number(node.used.cores)), ` of ${counted(node.cores, "core")} in use`),
+      h("p.quiet", `${number(node.running_tasks)} running`,
+        node.suspended_tasks > 0 && [", ", h("span.warn", `${number(node.suspended_tasks)} suspended`)]),
+      h("p.quiet", stability(node)),
     )));
 
 export const shrinkList = (shrinks, now, named) =>
@@ -155,7 +156,7 @@ export const taskKey = (row) => `${row.job} ${row.task.stage} ${row.task.index}`
 
 export function reasonOf(task) {
   if (task.detail) return prose(task.detail);
-  return task.reason ? capital(words(task.reason)) : "";
+  return task.reason ? words(task.reason) : "";
 }
 
 export function timelineColumn(rows, now, span) {

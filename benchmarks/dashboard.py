@@ -1,0 +1,148 @@
+"""What the dashboard costs a server with 1,000 simulated nodes and two jobs of a million tasks.
+
+    python -m benchmarks.dashboard [SECONDS]
+
+One job runs. The other has ended, with only its last task failed, which is the longest search that
+a view can ask for. It and a day's changes of cores are written straight into the journal.
+"""
+
+import contextlib
+import random
+import sqlite3
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from itertools import cycle
+
+from msgspec import msgpack
+
+from benchmarks.speed import swarm
+from benchmarks.speed.agents import _allow_many_files, _swarm
+from benchmarks.speed.rig import TRUE, cpu_seconds, resident_mib, scratch_cluster
+from jobmanager.records import JobRecord, StageRecord, Task, Transition
+from slacktide import JobState, TaskState
+from tests.harness import LiveCluster, eventually
+from tests.web.client import Visitor, new_link
+
+NODES, TASKS, CHANGES, READERS = 1_000, 1_000_000, 100_000, 8
+VIEWS = {
+    "overview": ("overview", {}),
+    "nodes, least stable first": ("nodes", {"order": "shrinks", "window": 86400}),
+    "one node": ("node", {"name": "node-7"}),
+    "jobs": ("jobs", {}),
+    "the running job": ("job", {"job": 2}),
+    "the ended job": ("job", {"job": 1}),
+}
+
+
+def main(seconds: float) -> None:
+    _allow_many_files()
+    with scratch_cluster() as cluster:
+        idle(cluster.start(), seconds)
+        write_history(cluster)
+        with _swarm(cluster, NODES):
+            array = cluster.client.submit([TRUE], array=f"1-{TASKS}")
+            full = 0.8 * NODES * swarm.CORES
+            eventually(lambda: array.status().counts.get(TaskState.RUNNING, 0) >= full)
+            visitor = Visitor(new_link(cluster)).sign_in()
+            print(f"the first view of all: {timed(visitor, 'overview', {})[0]:.0f} ms")
+            for name, view in VIEWS.items():
+                waits, sizes = zip(*(timed(visitor, *view, 0.6) for _ in range(5)), strict=True)
+                print(f"{name}: {statistics.median(waits):.0f} ms, {max(sizes) / 1000:.0f} kB")
+            for readers in (0, READERS, 0, READERS):
+                with reading(visitor, readers) as served:
+                    figures = submits(cluster, seconds)
+                print(f"{readers} readers, {len(served) / seconds:.0f} views a second: {figures}")
+
+
+def idle(cluster: LiveCluster, seconds: float) -> None:
+    def report(when: str) -> None:
+        before = cpu_seconds(pid)
+        time.sleep(seconds)
+        share = (cpu_seconds(pid) - before) / seconds
+        print(f"idle, {when}: {resident_mib(pid):.1f} MiB, {share:.2%} of a core")
+
+    pid = cluster.server.pid
+    report("never visited")
+    timed(Visitor(new_link(cluster)).sign_in(), "overview", {})
+    report("after a visit")
+
+
+def write_history(cluster: LiveCluster) -> None:
+    job = cluster.client.submit([TRUE], array=f"1-{TASKS}")
+    job.cancel()
+    cluster.server.terminate()
+    cluster.server.wait()
+    now, chance = time.time(), random.Random(1)
+    counts = {TaskState.SUCCEEDED: TASKS - 1, TaskState.FAILED: 1}
+    record = JobRecord(1, "ana", "", "long", 3, now - 9, JobState.FAILED, counts, ended_at=now)
+
+    def row(index: int) -> tuple[object, ...]:
+        state = TaskState.FAILED if index == TASKS else TaskState.SUCCEEDED
+        story = [Transition(now - 5, TaskState.RUNNING, "started"), Transition(now, state, "ended")]
+        return index, state.value, msgpack.encode(Task(1, 0, index, state, story, ended_at=now))
+
+    changes = (
+        (n + 1, now - 86000 * (1 - n / CHANGES), f"node-{n % NODES}", 1000 * chance.randint(1, 4))
+        for n in range(CHANGES)
+    )
+    # Each node has left by the end, as the table of nodes says.
+    leavings = ((CHANGES + n + 1, now, f"node-{n}", None) for n in range(NODES))
+    with contextlib.closing(sqlite3.connect(cluster.home / "state/journal.sqlite3")) as db, db:
+        db.executemany("INSERT INTO tasks VALUES (1, 0, ?, ?, 1, ?)", map(row, range(1, TASKS + 1)))
+        db.executemany("INSERT INTO capacity VALUES (?, ?, ?, ?, 0)", [*changes, *leavings])
+        db.execute("UPDATE cluster SET next_change = ?", [CHANGES + NODES + 1])
+        db.execute("UPDATE jobs SET record = ?", [msgpack.encode(record)])
+        stage = StageRecord(1, 0, "main", counts, [])
+        db.execute("UPDATE stages SET record = ?", [msgpack.encode(stage)])
+    cluster.start_server()
+
+
+def timed(visitor: Visitor, view: str, query: dict, rest: float = 0.0) -> tuple[float, int]:
+    time.sleep(rest)
+    began = time.perf_counter()
+    reply = visitor.view(view, **query)
+    if reply.status != 200:
+        raise RuntimeError(reply.text)
+    return 1000 * (time.perf_counter() - began), len(reply.text)
+
+
+@contextlib.contextmanager
+def reading(visitor: Visitor, readers: int) -> Iterator[list[object]]:
+    """Unlike a browser, each asks again as soon as it has its answer."""
+    served: list[object] = []
+    stop, views = threading.Event(), cycle(VIEWS.values())
+
+    def read() -> None:
+        while not stop.is_set():
+            served.append(timed(visitor, *next(views)))
+
+    threads = [threading.Thread(target=read) for _ in range(readers)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield served
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+
+
+def submits(cluster: LiveCluster, seconds: float) -> str:
+    """A submit crosses the server's loop twice, so it shows any stall."""
+    start, before, waits = time.perf_counter(), cpu_seconds(cluster.server.pid), []
+    while (began := time.perf_counter()) < start + seconds:
+        cluster.client.submit([TRUE])
+        waits.append(1000 * (time.perf_counter() - began))
+        time.sleep(0.02)
+    cores = (cpu_seconds(cluster.server.pid) - before) / (time.perf_counter() - start)
+    p99 = statistics.quantiles(waits, n=100, method="inclusive")[98]
+    return (
+        f"RM {cores:.2f} cores, submit median {statistics.median(waits):.1f} ms, p99 {p99:.0f} ms"
+    )
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]) if sys.argv[1:] else 10.0)
