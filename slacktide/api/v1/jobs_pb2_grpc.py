@@ -39,10 +39,20 @@ class JobsStub:
                 request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitResponse.FromString,
                 _registered_method=True)
+        self.SubmitMany = channel.unary_unary(
+                '/slacktide.api.v1.Jobs/SubmitMany',
+                request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitManyRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitManyResponse.FromString,
+                _registered_method=True)
         self.GetJob = channel.unary_unary(
                 '/slacktide.api.v1.Jobs/GetJob',
                 request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.GetJobRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.Job.FromString,
+                _registered_method=True)
+        self.GetJobs = channel.unary_unary(
+                '/slacktide.api.v1.Jobs/GetJobs',
+                request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.GetJobsRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.GetJobsResponse.FromString,
                 _registered_method=True)
         self.WatchJob = channel.unary_stream(
                 '/slacktide.api.v1.Jobs/WatchJob',
@@ -101,8 +111,24 @@ class JobsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SubmitMany(self, request, context):
+        """Takes jobs in order, at least one, and answers once those are durable. It stops early to serve
+        others, or before a job that it would refuse, so send the rest again. A refusal is thus always
+        about the first job, and means that this call made none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetJob(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJobs(self, request, context):
+        """Answers for the jobs in order, at least one. It may stop early, so ask again for the rest.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -177,10 +203,20 @@ def add_JobsServicer_to_server(servicer, server):
                     request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitResponse.SerializeToString,
             ),
+            'SubmitMany': grpc.unary_unary_rpc_method_handler(
+                    servicer.SubmitMany,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitManyRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitManyResponse.SerializeToString,
+            ),
             'GetJob': grpc.unary_unary_rpc_method_handler(
                     servicer.GetJob,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.GetJobRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.Job.SerializeToString,
+            ),
+            'GetJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJobs,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.GetJobsRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.GetJobsResponse.SerializeToString,
             ),
             'WatchJob': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchJob,
@@ -266,6 +302,33 @@ class Jobs:
             _registered_method=True)
 
     @staticmethod
+    def SubmitMany(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Jobs/SubmitMany',
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitManyRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitManyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def GetJob(request,
             target,
             options=(),
@@ -282,6 +345,33 @@ class Jobs:
             '/slacktide.api.v1.Jobs/GetJob',
             slacktide_dot_api_dot_v1_dot_jobs__pb2.GetJobRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Jobs/GetJobs',
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.GetJobsRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.GetJobsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,7 +41,14 @@ class JobsStub:
     def __new__(cls, channel: _aio.Channel) -> JobsAsyncStub: ...
     Submit: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SubmitRequest, _jobs_pb2.SubmitResponse]
     """Answers once the job is durable."""
+    SubmitMany: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SubmitManyRequest, _jobs_pb2.SubmitManyResponse]
+    """Takes jobs in order, at least one, and answers once those are durable. It stops early to serve
+    others, or before a job that it would refuse, so send the rest again. A refusal is thus always
+    about the first job, and means that this call made none.
+    """
     GetJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetJobRequest, _jobs_pb2.Job]
+    GetJobs: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetJobsRequest, _jobs_pb2.GetJobsResponse]
+    """Answers for the jobs in order, at least one. It may stop early, so ask again for the rest."""
     WatchJob: _grpc.UnaryStreamMultiCallable[_jobs_pb2.GetJobRequest, _jobs_pb2.Job]
     """Sends the job now and after changes, which may be merged. Ends with the job."""
     ListJobs: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListJobsRequest, _jobs_pb2.ListJobsResponse]
@@ -65,7 +72,14 @@ class JobsAsyncStub(JobsStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Submit: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SubmitRequest, _jobs_pb2.SubmitResponse]  # type: ignore[assignment]
     """Answers once the job is durable."""
+    SubmitMany: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SubmitManyRequest, _jobs_pb2.SubmitManyResponse]  # type: ignore[assignment]
+    """Takes jobs in order, at least one, and answers once those are durable. It stops early to serve
+    others, or before a job that it would refuse, so send the rest again. A refusal is thus always
+    about the first job, and means that this call made none.
+    """
     GetJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetJobRequest, _jobs_pb2.Job]  # type: ignore[assignment]
+    GetJobs: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetJobsRequest, _jobs_pb2.GetJobsResponse]  # type: ignore[assignment]
+    """Answers for the jobs in order, at least one. It may stop early, so ask again for the rest."""
     WatchJob: _aio.UnaryStreamMultiCallable[_jobs_pb2.GetJobRequest, _jobs_pb2.Job]  # type: ignore[assignment]
     """Sends the job now and after changes, which may be merged. Ends with the job."""
     ListJobs: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListJobsRequest, _jobs_pb2.ListJobsResponse]  # type: ignore[assignment]
@@ -94,11 +108,30 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         """Answers once the job is durable."""
 
     @_abc_1.abstractmethod
+    def SubmitMany(
+        self,
+        request: _jobs_pb2.SubmitManyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.SubmitManyResponse, _abc.Awaitable[_jobs_pb2.SubmitManyResponse]]:
+        """Takes jobs in order, at least one, and answers once those are durable. It stops early to serve
+        others, or before a job that it would refuse, so send the rest again. A refusal is thus always
+        about the first job, and means that this call made none.
+        """
+
+    @_abc_1.abstractmethod
     def GetJob(
         self,
         request: _jobs_pb2.GetJobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.Job, _abc.Awaitable[_jobs_pb2.Job]]: ...
+
+    @_abc_1.abstractmethod
+    def GetJobs(
+        self,
+        request: _jobs_pb2.GetJobsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.GetJobsResponse, _abc.Awaitable[_jobs_pb2.GetJobsResponse]]:
+        """Answers for the jobs in order, at least one. It may stop early, so ask again for the rest."""
 
     @_abc_1.abstractmethod
     def WatchJob(
