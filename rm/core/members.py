@@ -302,8 +302,8 @@ class Members:
             return
         orders.forget.append(report.attempt)
         if live:
-            refusals = endings.note_refusal(live, report.ending)
             excuse = self.quarantines.weigh(member.record, live, report, report.ending, now)
+            refusals = endings.note_refusal(live, report.ending)
             endings.conclude(self._attempts, live, report, report.ending, now, excuse=excuse)
             if live.task.state is TaskState.SUCCEEDED:
                 attempt, record = live.attempt, member.record
