@@ -47,6 +47,8 @@ def parse_span(moment: Moment, now: float) -> Span:
         return Span(now - ago, now - ago)
     try:
         return _on_the_calendar(typed, now, text)
+    except InvalidInput:
+        raise
     except (ValueError, KeyError, OverflowError):
         raise InvalidInput(f"{quoted(text)} is not a date: {_EXAMPLES}") from None
 

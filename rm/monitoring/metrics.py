@@ -1,4 +1,4 @@
-"""The metrics for Prometheus. No label names a node, a job or a user, so their number is bounded."""
+"""The metrics for Prometheus. No label names a node, a job or a user, so they stay few."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping

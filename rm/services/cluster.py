@@ -31,6 +31,7 @@ from slacktide.spec import TaskState
 
 _MAX_CAPACITY_CHANGES = 10_000
 _MAX_NODE_KINDS = 100
+_NEED_A_RESTART = ("listen", "http_listen", "journal", "tls")
 
 log = structlog.get_logger()
 
@@ -196,9 +197,10 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
         except InvalidInput as error:
             raise InvalidInput(f"{error}\nThe old configuration stays in force.") from None
         old = runtime.config
-        if (new.listen, new.journal, new.tls) != (old.listen, old.journal, old.tls):
+        if any(getattr(new, key) != getattr(old, key) for key in _NEED_A_RESTART):
             raise Refused(
-                "`listen`, `journal` and [tls] need a restart: the old configuration stays in force"
+                "`listen`, `http_listen`, `journal` and [tls] need a restart: "
+                "the old configuration stays in force"
             )
         with runtime.event() as cluster:
             cluster.reconfigure(new.policy, new.node_lease_seconds, runtime.now())

@@ -123,6 +123,9 @@ def frame(overview: Overview, width: int, height: int) -> list[Text]:
         _counts("Tasks", overview.task_counts, (s for s in TaskState if not s.ended)),
     ]
     tables = [table for table in tables if table.rows]
+    # A low window loses the first tables.
+    while len(tables) * (_HEAD_LINES + 1) > max(height - len(lines), 0):
+        del tables[0]
     for table, room in zip(tables, _share_out(tables, height - len(lines)), strict=True):
         lines += _lines(table, width, room)
     for line in lines:
@@ -150,8 +153,6 @@ def _share_out(tables: list[_Table], lines: int) -> list[int]:
 
 def _lines(table: _Table, width: int, room: int) -> list[Text]:
     room -= _HEAD_LINES
-    if room < 1:
-        return []
     rows = table.rows[: room if table.total <= room else max(room - 1, 1)]
     lines = [Text() for _ in range(len(rows) + 1)]
     for column in table.columns:

@@ -1,0 +1,116 @@
+"""What watching a cluster costs its server: `python -m benchmarks.monitoring`. All in CPU time."""
+
+import asyncio
+import contextlib
+import gc
+import tempfile
+import time
+from pathlib import Path
+
+from jobmanager.records import JobRecord
+from rm import config
+from rm.core.events import AttemptReport, Capacity, Ending, EndingKind, Hello, Report
+from rm.core.tally import DAY, Tally
+from rm.journal import Journal, usage
+from rm.monitoring.monitor import Monitor
+from rm.runtime import Runtime
+from scheduler.routing import Submitter
+from slacktide import JobSpec, StageSpec
+from slacktide._log_options import chosen
+from slacktide._logging import configure_logging
+
+_NODES, _JOBS, _TINY_TASKS = 10_000, 100_000, 15_000
+_ENDED_JOBS, _USERS = 1_000_000, 50
+
+
+@contextlib.contextmanager
+def _runtime():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Journal(Path(folder, "journal"))) as journal,
+        contextlib.closing(Runtime(journal, config.load(None))) as runtime,
+    ):
+        yield runtime, journal
+
+
+def _join(runtime: Runtime, name: str, cores: int) -> int:
+    hello = Hello(name=name, node_id=name, capacity=Capacity(cores * 1000, 2**40))
+    return runtime.cluster.members.join(hello, runtime.now())
+
+
+def _submit(runtime: Runtime, user: str, array: str | None = None) -> None:
+    spec = JobSpec(stages=(StageSpec(command=("true",), array=array),))
+    runtime.cluster.jobs.submit(spec, Submitter(user), runtime.now())
+
+
+def tiny_tasks(level: str) -> str:
+    chosen.log_format, chosen.log_level = "json", level
+    with (
+        _runtime() as (runtime, _),
+        tempfile.TemporaryFile("w") as log,
+        contextlib.redirect_stderr(log),
+    ):
+        configure_logging()
+        monitor, connection = Monitor(runtime), _join(runtime, "n1", 50)
+        _submit(runtime, "ana", f"1-{_TINY_TASKS}")
+        cluster, done = runtime.cluster, Ending(EndingKind.EXITED, 0)
+        began, watching = time.process_time(), 0.0
+        while cluster.jobs.managers:
+            instructions = cluster.step(runtime.now())
+            before = time.process_time()
+            monitor.prepare(instructions)()
+            watching += time.process_time() - before
+            ended = [
+                AttemptReport(attempt=attempt, started=True, run_seconds=0.001, ending=done)
+                for attempt in cluster.attempts.by_id
+            ]
+            cluster.members.report("n1", connection, Report(attempts=ended), runtime.now())
+        core = time.process_time() - began - watching
+        return (
+            f"{watching / _TINY_TASKS * 1e6:.1f} us a task, {watching / core:.0%} of the core's "
+            f"own time, and {log.tell():,} bytes for {_TINY_TASKS:,} tasks"
+        )
+
+
+async def scrape() -> str:
+    with _runtime() as (runtime, _):
+        for number in range(_NODES):
+            _join(runtime, f"n{number}", 4)
+        for number in range(_JOBS):
+            _submit(runtime, f"user{number % _USERS}")
+        runtime.cluster.step(runtime.now())
+        monitor = Monitor(runtime)
+        await monitor.scrape()
+        monitor.reset()
+        marks, scraping = [time.process_time()], asyncio.ensure_future(monitor.scrape())
+        while not scraping.done():
+            await asyncio.sleep(0)
+            marks.append(time.process_time())
+        longest = max(map(float.__sub__, marks[1:], marks))
+        return f"{(marks[-1] - marks[0]) * 1e3:.0f} ms, at most {longest * 1e3:.1f} ms at a time"
+
+
+async def usage_of_a_month() -> str:
+    with _runtime() as (runtime, journal):
+        now, tally = runtime.now(), Tally()
+        users = [JobRecord(0, f"user{number}", "", "short", 3, 0) for number in range(_USERS)]
+        for job in range(_ENDED_JOBS):
+            at = now - 30 * DAY * job / _ENDED_JOBS
+            tally.charge(users[job % _USERS], 10, at - 10, at)
+        journal.commit(usage.charges(tally) + usage.ageing(now))
+        began = time.process_time()
+        await runtime.read(lambda reader: usage.core_seconds(reader.database, 0, 2**40, now))
+        return f"{(time.process_time() - began) * 1e3:.0f} ms"
+
+
+def main() -> None:
+    # As the server sets it.
+    gc.set_threshold(20_000, 20, 20)
+    for level in ("info", "debug"):
+        print(f"Log and counters at level {level}: {tiny_tasks(level)}", flush=True)
+    print(f"Scrape of {_NODES:,} nodes and {_JOBS:,} jobs: {asyncio.run(scrape())}", flush=True)
+    print(f"Usage of {_ENDED_JOBS:,} jobs by {_USERS} users: {asyncio.run(usage_of_a_month())}")
+
+
+if __name__ == "__main__":
+    main()
