@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from slacktide import _replies
 from slacktide._connection import Connection
@@ -44,6 +45,14 @@ class Selection:
     ended_after: float = 0.0
 
 
+class Found(NamedTuple):
+    job: JobStatus
+    # The indices that were asked for.
+    tasks: str = ""
+    # The job's only task, if it came with the job.
+    sole_task: jobs_pb2.Task | None = None
+
+
 def login_name() -> str:
     try:
         return pwd.getpwuid(os.geteuid()).pw_name
@@ -76,14 +85,14 @@ def feature(label: str, value: str) -> str:
     return label if value == "true" else value
 
 
-def jobs(connection: Connection, selection: Selection) -> list[tuple[JobStatus, str]]:
-    """Oldest first, each with the indices that were asked for. Unknown ids are left out."""
+def jobs(connection: Connection, selection: Selection) -> list[Found]:
+    """Oldest first. Unknown ids are left out."""
     users = {_user(connection, name) for name in selection.users}
     queues = _queues(connection, selection.partitions)
     return [
-        (job, tasks)
-        for job, tasks in sorted(_candidates(connection, selection, users), key=lambda j: j[0].id)
-        if job.user in (users or [job.user])
+        found
+        for found in sorted(_candidates(connection, selection, users), key=lambda f: f.job.id)
+        if (job := found.job).user in (users or [job.user])
         and job.name in (selection.names or [job.name])
         and job.queue in (queues or [job.queue])
     ]
@@ -93,10 +102,10 @@ def records(
     connection: Connection, selection: Selection, *, expand: bool = False, active: bool = False
 ) -> Iterator[Record]:
     """`expand` gives each task that has not started a record. `active` spares the ended ones."""
-    for job, tasks in jobs(connection, selection):
+    for found in jobs(connection, selection):
         # It may have been pruned since it was listed.
         with contextlib.suppress(NotFound):
-            yield from _JobReader(connection, job, tasks).records(expand, active)
+            yield from _JobReader(connection, found).records(expand, active)
 
 
 def _user(connection: Connection, name: str) -> str:
@@ -116,17 +125,22 @@ def _queues(connection: Connection, asked: Collection[str]) -> set[str]:
 
 def _candidates(
     connection: Connection, selection: Selection, users: Collection[str]
-) -> Iterator[tuple[JobStatus, str]]:
+) -> Iterator[Found]:
     picked: dict[int, list[str]] = {}
     for job, tasks in selection.ids:
         picked.setdefault(job, []).append(tasks)
     for job, parts in picked.items():
         with contextlib.suppress(NotFound):
-            yield _replies.job_status(_get(connection, job)), ",".join(parts) if all(parts) else ""
+            status = _replies.job_status(_get(connection, job))
+            yield Found(status, ",".join(parts) if all(parts) else "")
     for user in () if picked else users or [""]:
-        request = jobs_pb2.ListJobsRequest(user=user, ended_after=selection.ended_after)
+        request = jobs_pb2.ListJobsRequest(
+            user=user, ended_after=selection.ended_after, sole_tasks=True
+        )
         for page in connection.pages(JobsStub, lambda jobs: jobs.ListJobs, request):
-            yield from ((_replies.job_status(listed), "") for listed in page.jobs)
+            for listed in page.jobs:
+                sole_task = listed.sole_task if listed.HasField("sole_task") else None
+                yield Found(_replies.job_status(listed), sole_task=sole_task)
 
 
 def _get(connection: Connection, job: int) -> jobs_pb2.Job:
@@ -146,9 +160,10 @@ def _as_one_task(job: JobStatus) -> jobs_pb2.Task:
 
 
 class _JobReader:
-    def __init__(self, connection: Connection, job: JobStatus, tasks: str) -> None:
-        self._connection, self._job, self._picked = connection, job, tasks
-        self._total = sum(job.counts.values())
+    def __init__(self, connection: Connection, found: Found) -> None:
+        self._connection = connection
+        self._job, self._picked, self._sole_task = found
+        self._total = sum(found.job.counts.values())
         self._size: Callable[[], Size] = functools.cache(self._read_size)
 
     def records(self, expand: bool, active: bool) -> Iterator[Record]:
@@ -170,6 +185,9 @@ class _JobReader:
             yield self._record(group[0], text)
 
     def _tasks(self, expand: bool, states: Sequence[TaskState]) -> Iterable[jobs_pb2.Task]:
+        if self._sole_task:
+            is_wanted = not states or self._sole_task.state in (TASK_STATES[s] for s in states)
+            return [self._sole_task] if is_wanted else []
         if expand or self._total <= _MOST_NAMED:
             return self._list(states)
         found = {

@@ -3,13 +3,12 @@
 import os
 import shlex
 import socket
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from slacktide._connection import Connection
 from slacktide._slurm import CLUSTER_NAME, cluster, environment, values
-from slacktide._slurm.options import listed
+from slacktide._slurm.options import launchers_folder, listed
 from slacktide._slurm.request import Request
 from slacktide._slurm.script import Script
 from slacktide._submission import Submission
@@ -105,8 +104,9 @@ def _labels(connection: Connection, constraint: str) -> dict[str, str]:
 
 
 def _inherited(export: str, warnings: list[str]) -> dict[str, str]:
-    commands = os.path.dirname(os.path.abspath(sys.argv[0]))
-    env = environment.without_other_jobs(environment.exported(export, os.environ, commands))
+    env = environment.without_other_jobs(
+        environment.exported(export, os.environ, launchers_folder())
+    )
     for name in [name for name, value in env.items() if not is_utf8(name + value)]:
         warnings.append(f"the variable {name!a} is not UTF-8, so the job does not get it")
         del env[name]
@@ -136,6 +136,8 @@ def _start_lines(request: Request, script: Script | None, cwd: str) -> Iterator[
         yield "open_spool"
     if script:
         yield "write_script"
+        if script.is_login_bash:
+            yield f"survive_login {shlex.quote(launchers_folder())}"
         yield f'exec -- {shlex.join(script.interpreter)} "${environment.SPOOL}/slurm_script" "$@"'
     else:
         yield 'exec -- "$0" "$@"'

@@ -1,5 +1,6 @@
 """Command lines as Slurm's getopt_long reads them, which Python's getopt does only from 3.14."""
 
+import os
 import sys
 import textwrap
 from collections import deque
@@ -117,6 +118,10 @@ def _store(given: Given, option: _Option, value: str | None, rest: deque[str]) -
 
 def listed(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def launchers_folder() -> str:
+    return os.path.dirname(os.path.abspath(sys.argv[0]))
 
 
 def warn(warnings: Iterable[str]) -> None:

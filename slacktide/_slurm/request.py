@@ -37,6 +37,11 @@ NOT_LISTED = f"{_IMPLIED} {_WITHOUT_EFFECT} {_REFUSED}"
 
 _OLD_NAMES = {"tasks-per-node": "ntasks-per-node", "workdir": "chdir", "cluster": "clusters"}
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
+_INSTEAD = {
+    "afternotok": "use afterany, and let the script ask sacct how that job ended",
+    "aftercorr": "use afterok to wait for the whole array, or after_each in a job file",
+    "nodelist": "give those nodes a label, and use --constraint",
+}
 _RIVALS = (_MEMORY, ("requeue", "no-requeue"))
 
 
@@ -119,9 +124,8 @@ def parse_dependencies(text: str) -> Dependencies:
         if condition.lower() == "singleton":
             found.singleton = True
         elif jobs is None:
-            raise InvalidInput(
-                f"{quoted(kind)} is not supported: use afterok, afterany or singleton"
-            )
+            instead = _INSTEAD.get(kind.lower(), "use afterok, afterany or singleton")
+            raise InvalidInput(f"{quoted(kind)} is not supported: {instead}")
         else:
             jobs += map(_whole_job, ids or [""])
     return found
@@ -137,7 +141,8 @@ def _whole_job(text: str) -> int:
 def _refuse_what_would_differ(given: Given) -> None:
     for name in names(_REFUSED):
         if given.get(name):
-            raise InvalidInput(f"--{name} is not supported, and the job would differ: remove it")
+            instead = _INSTEAD.get(name, "remove it")
+            raise InvalidInput(f"--{name} is not supported, and the job would differ: {instead}")
     if (_read(given, "nodes", lambda text: values.parse_count(text.partition("-")[0])) or 1) > 1:
         raise InvalidInput(
             f"--nodes={given['nodes']}: a job runs on one node here. Use --nodes=1, or an array"

@@ -63,8 +63,8 @@ def _matching(
 ) -> Iterator[JobId]:
     """Newest first, so that no job starts because one that it waited for was cancelled."""
     if states is None:
-        for job, tasks in reversed(cluster.jobs(connection, selection)):
-            yield JobId(job.id, tasks)
+        for found in reversed(cluster.jobs(connection, selection)):
+            yield JobId(found.job.id, found.tasks)
         return
     indices: dict[int, list[int]] = {}
     for record in cluster.records(connection, selection, expand=True, active=True):

@@ -24,6 +24,10 @@ class Script:
         """As the kernel reads it: a program, and at most one argument."""
         return self.text.partition("\n")[0][2:].strip().split(None, 1)
 
+    @property
+    def is_login_bash(self) -> bool:
+        return bool(re.search(r"\bbash\s+(--login|-[a-z]*l)", " ".join(self.interpreter)))
+
     def directives(self) -> Iterator[tuple[int, str]]:
         """Numbered lines. Slurm stops looking at the first command."""
         for number, line in enumerate(self.text.split("\n"), 1):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from slacktide._slurm import environment
-from slacktide._slurm.options import Given, Options, names, warn
+from slacktide._slurm.options import Given, Options, launchers_folder, names, warn
 from slacktide._slurm.request import HONOURED, NOT_LISTED, Request, interpret, merge
 from slacktide.errors import InvalidInput
 
@@ -76,8 +76,7 @@ def _become_step(request: Request, command: list[str], spool: Path) -> NoReturn:
     given = request.given
     warn(request.warnings)
     warn(f"a step has no --{name} of its own" for name in ("time", "signal") if name in given)
-    commands = os.path.dirname(os.path.abspath(sys.argv[0]))
-    env = environment.exported(given.get("export", ""), os.environ, commands)
+    env = environment.exported(given.get("export", ""), os.environ, launchers_folder())
     env |= environment.step_variables(_register(spool))
     env |= {environment.SPOOL: str(spool), "SLURM_TASK_PID": str(os.getpid())}
     env["SLURM_STEP_NODELIST"] = env["SLURMD_NODENAME"] = os.environ.get("SLURMD_NODENAME", "")

@@ -62,6 +62,14 @@ send_signal() {
     done
 }
 
+# A login profile may set PATH afresh, and bash reads $BASH_ENV after it. Takes srun's folder.
+survive_login() {
+    local file=$SLACKTIDE_SLURM_SPOOL/after-login
+    printf 'PATH=%q:$PATH BASH_ENV=%q; [[ ! -r $BASH_ENV ]] || . "$BASH_ENV"\n' \
+        "$1" "${BASH_ENV-}" >"$file" || exit
+    export BASH_ENV=$file
+}
+
 write_script() {
     local part
     for part in "${!SLACKTIDE_SLURM_SCRIPT_@}"; do

@@ -8,8 +8,9 @@ show() {
     echo "[exit $?]"
 }
 refused() { "$@" &>/dev/null && echo "accepted: $*" || echo "refused: $*"; }
-await() { until "$@"; do sleep 0.3; done; }
-running() { [ "$(squeue -h -j "$1" -o %t)" = R ] && [ -e started ]; }
+# Ever more slowly, so that asking does not keep a busy machine from getting there.
+await() { local pause=0; until "$@"; do sleep $((pause += pause < 4)); done; }
+running() { [ -e started ] && [ "$(squeue -h -j "$1" -o %t)" = R ]; }
 idle() { [ -z "$(squeue -h)" ]; }
 accounted() { [ "$(sacct -n -j "$2" -o state | grep -cE 'COMPLETED|FAILED|CANCELLED')" = "$1" ]; }
 
@@ -28,14 +29,14 @@ cat >first.sh <<'END'
 #SBATCH -J "long job # name" -c 2   # two options
 ##SBATCH --nodes=4
  #SBATCH --nodes=4
-#SBATCH --time 1:30 --mem=200
+#SBATCH --time 10:30 --mem=200
 #SBATCH --out=%x-%3j-%u-%N-%%.txt
 printf '<%s>' "$@" "${0##*/}" "$(umask)"; echo
 #SBATCH --nodes=4
 echo to stderr >&2
 env | grep -E '^(ENVIRONMENT|TMPDIR|SLURMD_NODENAME|SLURM_(CLUSTER_NAME|CPUS_.*|GTIDS|JOBID|JOB_(CPUS_PER_NODE|GID|ID|NAME|NODELIST|NUM_NODES|PARTITION|UID|USER)|LOCALID|MEM_PER_NODE|NNODES|NODEID|NODELIST|NPROCS|NTASKS|PROCID|TASKS_PER_NODE))=' | sort
 touch started
-exec sleep 100
+exec sleep 600
 END
 umask 027
 show sbatch first.sh 'a b' '$HOME' -x

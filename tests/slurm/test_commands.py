@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from slacktide._connection import Connection
+from slacktide._slurm import squeue
 from tests.harness import eventually
 from tests.slurm.shell import Shell, examples
 
@@ -68,6 +70,14 @@ def test_a_job_gets_exported_functions_but_not_its_parents_index(shell):
     assert shell.read("out") == "loaded\nnone\nmodule\n"
 
 
+def test_a_login_script_finds_srun_though_its_profile_sets_the_path_afresh(shell):
+    shell.write(".bash_profile", "PATH=/usr/bin:/bin")
+    shell.write("site", "SITE=read")
+    shell.write("job", '#!/bin/bash -l\nsrun echo "$SITE ${BASH_ENV##*/}"')
+    shell.run("BASH_ENV=$PWD/site sbatch --wait -o out job")
+    assert shell.read("out").endswith("read site\n")
+
+
 def test_a_job_with_cores_for_several_tasks_runs_steps_of_one(shell):
     command = 'srun -n1 --exclusive --mem=0 --jobid $SLURM_JOB_ID -w "$SLURM_NODELIST" echo one'
     done = shell.run('sbatch -W -n 2 -o out --wrap "$1; srun echo two"', command, status=1)
@@ -124,6 +134,41 @@ def test_a_million_waiting_tasks_are_one_line(shell):
         f"{job.id}_[1,5-10003,...]\n"
     )
     job.cancel()
+
+
+def test_squeue_lists_many_jobs_with_one_call(shell, monkeypatch, capsys):
+    gate = shell.sbatch("--hold -J many -a 3 --wrap true")
+    jobs = [shell.cluster.submit(["true"], name="many", after=gate) for _ in range(20)]
+    requests, call = [], Connection.call
+
+    def noted(connection, service, method, request, **options):
+        requests.append(type(request).__name__)
+        return call(connection, service, method, request, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setenv("SLACKTIDE_HOME", str(shell.cluster.home))
+        patch.setattr(Connection, "call", noted)
+        squeue.main(["-h", "-n", "many", "-o", "%i %t %R", "-t", "all", "-S", "i"])
+    gate.cancel()
+    assert capsys.readouterr().out.splitlines() == [
+        f"{gate.id}_[3] PD (JobHeldUser)",
+        *(f"{job.id} PD (Dependency)" for job in jobs),
+    ]
+    assert requests == ["ListJobsRequest"]
+
+
+def test_sacct_says_what_a_script_used_however_short_it_was(shell):
+    work = "import time\nheld = b'x' * 2**26\nwhile time.process_time() < 0.25: pass"
+    jobs = [
+        shell.sbatch('--wrap \'exec "$PYTHON" -Sc "$WORK"\'', PYTHON=sys.executable, WORK=work),
+        shell.sbatch("--wrap true"),
+    ]
+    ids = ",".join(str(job.wait().id) for job in jobs)
+    output = shell.out(f"sacct -nP -j {ids} -o maxrss,totalcpu")
+    (none, total), (peak, cpu), _, (small_peak, _) = (line.split("|") for line in output.split())
+    assert (none, total) == ("", cpu)
+    assert "00:00.240" <= cpu < "00:10.000"
+    assert 0 < int(small_peak.removesuffix("K")) < 2**16 <= int(peak.removesuffix("K")) < 2**17
 
 
 def test_jobs_from_other_clients_are_listed_too(shell):

@@ -14,6 +14,7 @@ from slacktide._slurm import hostlist, layout, sacct, squeue, values
 from slacktide._slurm.environment import exported
 from slacktide._slurm.launch import _shell_word
 from slacktide._slurm.options import Answer, names
+from slacktide._slurm.records import State, parse_states
 from slacktide._slurm.request import HONOURED, NOT_LISTED, Dependencies
 from slacktide._slurm.sbatch import OPTIONS, read_request
 from slacktide._slurm.script import MAX_SCRIPT_BYTES, Script, read_script, split_directive
@@ -80,11 +81,11 @@ def test_a_directive_means_what_it_does_in_slurm(directives, field, expected):
     [
         ("--nodes=2", "one node"),
         ("-n 8 --ntasks-per-node 4", "several nodes"),
-        ("-w n7", "--nodelist is not supported"),
+        ("-w n7", "--nodelist is not supported.*--constraint"),
         ("--begin=16:00", "--hold"),
         ("-M other", "only cluster"),
-        ("-d afternotok:3", "'afternotok' is not supported"),
-        ("-d aftercorr:3", "'aftercorr' is not supported"),
+        ("-d afternotok:3", "'afternotok' is not supported: use afterany"),
+        ("-d aftercorr:3", "'aftercorr' is not supported.*after_each"),
         ("-d afterok:3_1", "part of an array"),
         ("-d afterok:3?afterok:4", "just one of several"),
         ("-d afterok:", "Invalid job id"),
@@ -173,6 +174,49 @@ def test_a_list_of_nodes_reads_back(hosts):
     assert hostlist.expand(hostlist.compress(hosts)) == hosts
 
 
+@given(st.data(), st.lists(st.sampled_from(State)))
+def test_states_are_read_by_either_name_in_any_case(data, states):
+    spellings = ([s.name, s.value, s.name.lower(), s.value.title()] for s in states)
+    words = [data.draw(st.sampled_from(choices)) for choices in spellings]
+    assert parse_states([*words, "CG"]) == set(states)
+    assert parse_states([*words, "All"]) == set(State)
+
+
+@given(st.sampled_from(list(sacct.FIELDS)), st.integers(-99, 99), st.booleans())
+def test_a_column_of_sacct_is_found_by_its_name_and_takes_its_width(name, width, shout):
+    found, field = sacct.read_column(f"{name.upper() if shout else name}%{width}")
+    assert (found, field.width) == (name, width or sacct.FIELDS[name].width)
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["", "."]), st.integers(1, 12), st.sampled_from(["", " ", "|x", " 1"])
+        ),
+        min_size=1,
+    ),
+    st.text("ab 1%,", max_size=15),
+)
+def test_both_kinds_of_format_fit_a_cell_as_printf_does(columns, cell):
+    fields = [layout.Field("j", "name", "NAME", str)]
+    expected = "".join(f"%{'' if dot else '-'}{n}.{n}s" % cell + end for dot, n, end in columns)
+    for options in (
+        {"format": "".join(f"%{dot}{n}j{end}" for dot, n, end in columns)},
+        {"Format": ",".join(f"Name:{dot}{n}{end}" for dot, n, end in columns)},
+    ):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            layout.read_layout(options, "", fields).print([cell], header=False)
+        assert printed.getvalue() == f"{expected}\n"
+
+
+@given(st.lists(st.integers(0, 10**7)))
+def test_listings_sort_durations_by_their_length(seconds):
+    texts = [values.format_elapsed(each, short=True) for each in seconds]
+    assert sorted(texts, key=layout.natural) == [
+        text for _, text in sorted(zip(seconds, texts, strict=True))
+    ]
+
+
 @settings(max_examples=15)
 @given(st.lists(st.text("$`'\"(){}*;&~! \nab", min_size=1), min_size=1, max_size=8))
 def test_the_shell_expands_nothing_in_a_file_name(texts):
@@ -200,6 +244,8 @@ def test_any_text_is_read_or_refused_in_one_line(text):
         values.parse_job_id,
         hostlist.expand,
         sacct.read_column,
+        lambda text: parse_states([text]),
+        lambda text: layout.sort([], text, squeue.FIELDS),
         lambda text: values.parse_moment(text, 1.8e9),
         lambda text: layout.read_layout({"format": text}, "", squeue.FIELDS),
         lambda text: layout.read_layout({"Format": text}, "", squeue.FIELDS),
