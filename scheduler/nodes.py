@@ -13,7 +13,7 @@ Mask = NDArray[np.bool_]
 Column = NDArray[np.int64]
 
 # From so many nodes on, a pass rations its care. See docs/scale.md.
-LARGE_CLUSTER_NODES = 500
+LARGE_CLUSTER_NODES = 100
 
 
 def has_any(mask: Mask) -> bool:
