@@ -4,21 +4,18 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self, Unpack
 
-from slacktide import _home, _replies, _values
+from slacktide import _batches, _home, _replies, _values
 from slacktide._connection import Connection, NoAnswer
 from slacktide._dates import Moment
 from slacktide._job import Job
 from slacktide._options import Duration, PathLike, SubmitOptions
-from slacktide._sending import send_files
 from slacktide._submission import Submission, Work, prepare
-from slacktide._units import format_size
 from slacktide._usage import fetch_usage, parse_period
-from slacktide._validation import MAX_JOB_BYTES
-from slacktide._wire import JOB_STATES, job_to_wire
+from slacktide._wire import JOB_STATES
 from slacktide.api.v1 import cluster_pb2, jobs_pb2
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
-from slacktide.errors import InvalidInput, NotFound, Unreachable
+from slacktide.errors import NotFound, Unreachable
 from slacktide.results import JobStatus, NodeExplanation, NodeStatus, QueueStatus, Usage
 from slacktide.spec import JobState
 
@@ -50,6 +47,19 @@ class Client:
         The job is durable when this returns, and there is only one however often it was sent.
         """
         return send(self._connection, prepare(command, options))
+
+    def submit_many(self, commands: Iterable[Work], **options: Unpack[SubmitOptions]) -> list[Job]:
+        """A separate job for each, in order, far faster than a `submit` for each.
+
+        The options apply to all. PartlySubmitted says which jobs were made before a failure, and
+        any other error means that none was.
+        """
+        return _batches.submit_many(self._connection, commands, options)
+
+    def wait_all(self, jobs: Iterable[Job], timeout: Duration | None = None) -> list[JobStatus]:
+        """Their statuses, in order, once all have ended, however they ended. Or TimeoutError."""
+        seconds = None if timeout is None else _values.seconds(timeout)
+        return _batches.wait_all(self._connection, [job.id for job in jobs], seconds)
 
     def job(self, id: int) -> Job:
         """A handle on an earlier job. The server is not asked until it is used."""
@@ -121,15 +131,10 @@ def connect(home: PathLike | None = None) -> Connection:
 
 
 def send(connection: Connection, submission: Submission) -> Job:
-    spec = send_files(connection, submission.spec)
-    request = jobs_pb2.SubmitRequest(spec=job_to_wire(spec), request_id=submission.request_id)
-    if request.ByteSize() > MAX_JOB_BYTES:
-        raise InvalidInput(f"the job is above the limit of {format_size(MAX_JOB_BYTES)}: split it")
     try:
-        reply = connection.call(JobsStub, lambda jobs: jobs.Submit, request)
+        return _batches.submit_one(connection, submission)
     except NoAnswer as error:
         raise Unreachable(
             f"{error}\nThe job may have been recorded. To be sure of just one, submit it again "
             f"with --request-id {submission.request_id}"
         ) from None
-    return Job(connection, reply.job, (*submission.warnings, *reply.warnings))

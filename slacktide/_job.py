@@ -21,7 +21,7 @@ from slacktide.spec import TaskState
 # An index, several of them, or text like "1-10,15".
 Selection = int | str | Iterable[int] | None
 
-_WAIT_SECONDS = 20
+WAIT_SECONDS = 20
 
 
 class Job:
@@ -50,7 +50,7 @@ class Job:
         request = jobs_pb2.GetJobRequest(job=self.id)
         while True:
             # Only a server that has answered is waited for, so get a first answer at once.
-            request.wait_seconds = _WAIT_SECONDS if self._connection._answered else 0
+            request.wait_seconds = WAIT_SECONDS if self._connection._answered else 0
             job = self._connection.call(
                 JobsStub, lambda jobs: jobs.GetJob, request, patience=math.inf
             )

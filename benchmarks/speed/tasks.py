@@ -6,16 +6,15 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from benchmarks.speed import peers
 from benchmarks.speed.peer import PAUSE_SECONDS
 from benchmarks.speed.rig import TRUE, NoAgent, cpu_seconds, daemons, finish, one_node
 from benchmarks.speed.table import AtLeast, AtMost, Row, ratios
+from slacktide import JobState
 
 _WARM_UP = 200
-_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,9 @@ class Cost:
 @dataclass(frozen=True)
 class Round:
     array: Cost
-    jobs: Cost
-    jobs_from_threads: Cost
+    batch: Cost
+    varied_batch: Cost
+    loop: Cost
     single_seconds: float
     array_with_cgroups: Cost | None
 
@@ -65,19 +65,19 @@ def _round(sizes: Sizes) -> Round:
     with one_node() as cluster:
         array = _array(cluster, sizes.array)
         submit = cluster.client.submit
-        with _costed(cluster, sizes.jobs) as jobs:
+        batch = _batch(cluster, [[TRUE]] * sizes.jobs)
+        with _costed(cluster, sizes.jobs) as loop:
             for job in [submit([TRUE]) for _ in range(sizes.jobs)]:
                 finish(job)
-        with _costed(cluster, sizes.jobs) as threaded, ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(finish, list(pool.map(submit, [[TRUE]] * sizes.jobs))))
         singles = []
         for _ in range(sizes.singles):
             time.sleep(PAUSE_SECONDS)
             began = time.perf_counter()
             finish(submit([TRUE]))
             singles.append(time.perf_counter() - began)
+        varied = _batch(cluster, [[TRUE, str(number)] for number in range(sizes.jobs)])
     single = statistics.median(singles)
-    return Round(array, jobs, threaded, single, _array_with_cgroups(sizes.array))
+    return Round(array, batch, varied, loop, single, _array_with_cgroups(sizes.array))
 
 
 def _array_with_cgroups(tasks: int) -> Cost | None:
@@ -94,6 +94,14 @@ def _array(cluster, tasks: int) -> Cost:
     finish(cluster.client.submit(["/bin/sleep", "0"], array=f"1-{min(tasks, _WARM_UP)}"))
     with _costed(cluster, tasks) as cost:
         finish(cluster.client.submit([TRUE], array=f"1-{tasks}"))
+    return cost
+
+
+def _batch(cluster, commands: list[list[str]]) -> Cost:
+    with _costed(cluster, len(commands)) as cost:
+        ends = cluster.client.wait_all(cluster.client.submit_many(commands))
+    if len({end.id for end in ends if end.state is JobState.SUCCEEDED}) != len(commands):
+        raise RuntimeError("not every job of the batch succeeded")
     return cost
 
 
@@ -128,14 +136,20 @@ def _array_rows(
 
 
 def _job_rows(sizes: Sizes, ours: list[Round]) -> Iterator[Row]:
-    rate = [1 / each.jobs.wall for each in ours]
-    yield Row(f"**{sizes.jobs:,} one-task jobs from one client**", rate, "jobs/s")
-    share = [each.array.wall / each.jobs.wall for each in ours]
-    yield Row("over the array's rate", share, "times", AtLeast(0.5))
-    yield Row(
-        f"from {_THREADS} threads", [1 / each.jobs_from_threads.wall for each in ours], "jobs/s"
-    )
-    yield from _cpu_rows([each.jobs for each in ours], "job", ("client", "RM", "agent", "keeper"))
+    def way(work: str, costs: list[Cost], target: AtLeast | None = None) -> Iterator[Row]:
+        yield Row(work, [1 / cost.wall for cost in costs], "jobs/s")
+        share = ratios((each.array.wall for each in ours), (cost.wall for cost in costs))
+        yield Row("over the array's rate", share, "times", target)
+
+    everyone, half = ("client", "RM", "agent", "keeper"), AtLeast(0.5)
+    batch, loop = [each.batch for each in ours], [each.loop for each in ours]
+    work = f"**{sizes.jobs:,} one-task jobs from one client**"
+    yield from way(f"{work}, by `submit_many` and `wait_all`", batch, half)
+    yield from _cpu_rows(batch, "job", everyone)
+    varied = [each.varied_batch for each in ours]
+    yield from way("**The same**, each with an argument of its own", varied)
+    yield from way("**The same**, by a plain loop of blocking `submit` and `wait`", loop)
+    yield from _cpu_rows(loop, "job", everyone)
 
 
 def _single_rows(ours: list[Round], theirs: dict[str, list[peers.Times]]) -> Iterator[Row]:

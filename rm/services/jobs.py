@@ -1,6 +1,6 @@
 """The Jobs service."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from jobmanager.manager import ALL_TASKS
@@ -12,7 +12,7 @@ from rm.core import explain
 from rm.core.explain import Explanation
 from rm.journal import Reader
 from rm.runtime import Runtime, wait_for
-from rm.services import logs, lookup, replies, submission
+from rm.services import batches, logs, lookup, replies, submission
 from rm.services.agents import AgentsService
 from scheduler.routing import Submitter
 from slacktide._indices import MAX_INDEX, Indices
@@ -27,6 +27,8 @@ _WATCH_SECONDS = 0.1
 # Each look reads every stage on the event loop, which a watcher must not keep busy.
 _WATCH_SECONDS_PER_STAGE = 0.0005
 _MAX_WAIT_SECONDS = 30.0
+# A reply ends with the job that takes it past this size.
+_REPLY_BYTES = 2**19
 _MAX_EXPLANATIONS = 100
 # More of them would only bury what the caller is asking about.
 _FEW_SUCCESSES = 3
@@ -45,6 +47,12 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         submitter = await callers.as_submitter(self._guard.caller(context))
         return await submission.submit(self._runtime, request, submitter)
 
+    async def SubmitMany(
+        self, request: pb.SubmitManyRequest, context: Context
+    ) -> pb.SubmitManyResponse:
+        submitter = await callers.as_submitter(self._guard.caller(context))
+        return await submission.submit_many(self._runtime, request, submitter)
+
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.Job:
         runtime, seconds = self._runtime, min(request.wait_seconds, _MAX_WAIT_SECONDS)
         patient = seconds > 0
@@ -56,6 +64,18 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         with runtime.watch(("ended", request.job)) as ended:
             await wait_for(ended, seconds)
         return self._job(request.job, self._guard.caller(context))
+
+    async def GetJobs(self, request: pb.GetJobsRequest, context: Context) -> pb.GetJobsResponse:
+        batches.check_count(len(request.jobs))
+        if request.wait_seconds > 0:
+            await self._await_ends(request.jobs, min(request.wait_seconds, _MAX_WAIT_SECONDS))
+        caller, reply, size = self._guard.caller(context), pb.GetJobsResponse(), 0
+        with self._runtime.reader.one_moment() as reader:
+            for job in batches.for_one_turn(request.jobs):
+                reply.jobs.append(message := _job(reader, job, caller))
+                if (size := size + message.ByteSize()) > _REPLY_BYTES:
+                    break
+        return reply
 
     async def WatchJob(self, request: pb.GetJobRequest, context: Context) -> AsyncIterator[pb.Job]:
         runtime = self._runtime
@@ -158,17 +178,32 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     def _job(self, job: int, caller: Identity) -> pb.Job:
         with self._runtime.reader.one_moment() as reader:
-            record = lookup.stored_record(reader, job)
-            specs, stages = reader.stage_outlines(job), reader.stages(job)
-        return replies.job_with_stages_to(
-            record, specs, stages, private=callers.owns(caller, record)
-        )
+            return _job(reader, job, caller)
+
+    async def _await_ends(self, jobs: Sequence[int], seconds: float) -> None:
+        runtime, deadline = self._runtime, self._runtime.now() + seconds
+        if (newest := max(jobs)) >= runtime.cluster.jobs.next_id:
+            lookup.current_record(runtime, newest)
+        # The last is likely to end last, and then there is only one wait.
+        for job in reversed(jobs):
+            if job in runtime.cluster.jobs.managers and (left := deadline - runtime.now()) > 0:
+                with runtime.watch(("ended", job)) as ended:
+                    await wait_for(ended, left)
+        # The core is a step ahead of the journal, which the answer comes from.
+        if any(map(runtime.cluster.jobs.just_ended, jobs)):
+            await runtime.durable()
 
     async def _controller(self, job: int, context: Context, action: str) -> Submitter:
         submitter = await callers.as_submitter(self._guard.caller(context))
         queues = self._runtime.cluster.scheduler.books.queues
         callers.check_controls(submitter, lookup.current_record(self._runtime, job), queues, action)
         return submitter
+
+
+def _job(reader: Reader, job: int, caller: Identity) -> pb.Job:
+    record = lookup.stored_record(reader, job)
+    specs, stages = reader.stage_outlines(job), reader.stages(job)
+    return replies.job_with_stages_to(record, specs, stages, private=callers.owns(caller, record))
 
 
 def _add_sole_tasks(reader: Reader, jobs: Iterable[pb.Job], now: float) -> None:

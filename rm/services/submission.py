@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import heapq
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from jobmanager.manager import ALL_TASKS, JobManager, NewLimits
 from jobmanager.records import StoredJob, Task
@@ -12,12 +15,13 @@ from rm.access.tokens import Identity, Role
 from rm.core import explain
 from rm.journal import Reader
 from rm.runtime import Runtime
-from rm.services import lookup
+from rm.services import batches, lookup
 from scheduler.routing import Submitter
+from slacktide._units import format_size
 from slacktide._validation import MAX_NAME, MAX_STAGES, check_job
 from slacktide._wire import job_from_wire
 from slacktide.api.v1 import jobs_pb2 as pb
-from slacktide.errors import AccessDenied, InvalidInput, NotFound, Refused
+from slacktide.errors import AccessDenied, InvalidInput, NotFound, Refused, SlacktideError
 from slacktide.spec import JobSpec, StageSpec
 
 # Each is an object in memory until it has run again.
@@ -25,41 +29,44 @@ MAX_RETRIED = 100_000
 _MAX_WARNINGS = 20
 # Checking a larger job would hold up every other request.
 _LARGE_BYTES = 32 * 2**10
+_MAX_BATCH_BYTES = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class _Checked:
+    spec: JobSpec
+    stages: list[StageSpec]
+    request_id: str
+    managed: bool
 
 
 async def submit(
     runtime: Runtime, request: pb.SubmitRequest, submitter: Submitter, *, managed: bool = False
 ) -> pb.SubmitResponse:
-    if len(request.request_id) > MAX_NAME:
-        raise InvalidInput(f"a request id may have at most {MAX_NAME} characters")
-    if bundles := {stage.bundle for stage in request.spec.stages[:MAX_STAGES] if stage.bundle}:
-        now = runtime.now()
-        await runtime.write(lambda journal: journal.files.claim(submitter.name, bundles, now))
-    if request.ByteSize() > _LARGE_BYTES:
-        spec, stages = await asyncio.to_thread(_checked, request, managed)
-    else:
-        spec, stages = _checked(request, managed)
-    # No await from here to the event, or a repeated request could make two jobs.
-    job = _submitted_before(runtime, submitter.name, request.request_id)
-    warnings = []
-    if job is None:
-        earlier = (*spec.after, *spec.after_any)
-        ended = lookup.ended_states(runtime, earlier) if earlier else {}
-        with runtime.event() as cluster:
-            manager = cluster.jobs.submit(
-                spec,
-                submitter,
-                runtime.now(),
-                request_id=request.request_id or None,
-                ended=ended,
-                managed=managed,
-                checked=stages,
-            )
-            job, warnings = manager.record.id, explain.warnings(cluster, manager, runtime.now())
-            if managed:
-                cluster.managed.detach(job, runtime.now() + runtime.config.node_lease_seconds)
+    return await _submit_alone(runtime, request, {}, submitter, managed)
+
+
+async def submit_many(
+    runtime: Runtime, request: pb.SubmitManyRequest, submitter: Submitter
+) -> pb.SubmitManyResponse:
+    """All that it takes goes into one commit, so a fault keeps all of those jobs or none."""
+    batches.check_count(len(request.jobs))
+    if request.ByteSize() > _MAX_BATCH_BYTES:
+        raise InvalidInput(f"the batch is above the limit of {format_size(_MAX_BATCH_BYTES)}")
+    env, reply = dict(request.env), pb.SubmitManyResponse()
+    if not _is_light(first := request.jobs[0]):
+        reply.jobs.append(await _submit_alone(runtime, first, env, submitter, False))
+        return reply
+    for job in takewhile(_is_light, batches.for_one_turn(request.jobs)):
+        try:
+            reply.jobs.append(_admit(runtime, _checked(job, env, False), submitter))
+        except SlacktideError:
+            # The caller sends it again as the first, and hears why then.
+            if reply.jobs:
+                break
+            raise
     await runtime.durable()
-    return pb.SubmitResponse(job=job, warnings=warnings)
+    return reply
 
 
 async def retry(runtime: Runtime, request: pb.RetryRequest, by: Submitter) -> pb.RetryResponse:
@@ -88,9 +95,64 @@ async def retry(runtime: Runtime, request: pb.RetryRequest, by: Submitter) -> pb
     return pb.RetryResponse(tasks=tasks, revived_jobs=revived, warnings=warnings)
 
 
-def _checked(request: pb.SubmitRequest, managed: bool) -> tuple[JobSpec, list[StageSpec]]:
+async def _submit_alone(
+    runtime: Runtime,
+    request: pb.SubmitRequest,
+    env: Mapping[str, str],
+    submitter: Submitter,
+    managed: bool,
+) -> pb.SubmitResponse:
+    if bundles := _bundles(request):
+        now = runtime.now()
+        await runtime.write(lambda journal: journal.files.claim(submitter.name, bundles, now))
+    if request.ByteSize() > _LARGE_BYTES:
+        job = await asyncio.to_thread(_checked, request, env, managed)
+    else:
+        job = _checked(request, env, managed)
+    reply = _admit(runtime, job, submitter)
+    await runtime.durable()
+    return reply
+
+
+def _bundles(request: pb.SubmitRequest) -> set[int]:
+    return {stage.bundle for stage in request.spec.stages[:MAX_STAGES] if stage.bundle}
+
+
+def _is_light(request: pb.SubmitRequest) -> bool:
+    """It can be taken with no await."""
+    return request.ByteSize() <= _LARGE_BYTES and not _bundles(request)
+
+
+def _checked(request: pb.SubmitRequest, env: Mapping[str, str], managed: bool) -> _Checked:
+    if len(request.request_id) > MAX_NAME:
+        raise InvalidInput(f"a request id may have at most {MAX_NAME} characters")
     spec = job_from_wire(request.spec)
-    return spec, check_job(spec, managed=managed)
+    if env:
+        spec = replace(spec, env={**env, **spec.env} if spec.env else env)
+    return _Checked(spec, check_job(spec, managed=managed), request.request_id, managed)
+
+
+def _admit(runtime: Runtime, job: _Checked, submitter: Submitter) -> pb.SubmitResponse:
+    """It must not await, or a repeated request could make two jobs."""
+    if known := _submitted_before(runtime, submitter.name, job.request_id):
+        return pb.SubmitResponse(job=known)
+    earlier = (*job.spec.after, *job.spec.after_any)
+    ended = lookup.ended_states(runtime, earlier) if earlier else {}
+    with runtime.event() as cluster:
+        now = runtime.now()
+        manager = cluster.jobs.submit(
+            job.spec,
+            submitter,
+            now,
+            request_id=job.request_id or None,
+            ended=ended,
+            managed=job.managed,
+            checked=job.stages,
+        )
+        warnings = explain.warnings(cluster, manager, now)
+        if job.managed:
+            cluster.managed.detach(manager.record.id, now + runtime.config.node_lease_seconds)
+    return pb.SubmitResponse(job=manager.record.id, warnings=warnings)
 
 
 def _submitted_before(runtime: Runtime, user: str, request_id: str) -> int | None:

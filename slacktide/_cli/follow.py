@@ -6,6 +6,7 @@ from itertools import islice
 
 import click
 
+from slacktide import _batches
 from slacktide._cli.arguments import JOB_ID, job_argument, open_client, stage_option, task_option
 from slacktide._cli.output import remark, tally
 from slacktide._job import Job
@@ -36,15 +37,18 @@ def wait(job_ids: tuple[int, ...]) -> None:
 
 
 def wait_for(jobs: Sequence[Job]) -> None:
+    connection = jobs[0]._connection
     # An unknown id must not come to light only after hours of waiting for the others.
-    statuses = [job.status() for job in jobs]
+    statuses = _batches.statuses(connection, [job.id for job in jobs])
     if sys.stderr.isatty() and not all(status.state.ended for status in statuses):
         from slacktide._cli.progress import show_progress
 
         show_progress(jobs, statuses)
-    failed = [(job, end) for job in jobs if (end := job.wait()).state is not JobState.SUCCEEDED]
-    for job, status in failed:
-        _report_failure(job, status)
+    unended = [status.id for status in statuses if not status.state.ended]
+    ends = {end.id: end for end in (*statuses, *_batches.wait_all(connection, unended, None))}
+    failed = [job for job in jobs if ends[job.id].state is not JobState.SUCCEEDED]
+    for job in failed:
+        _report_failure(job, ends[job.id])
     if failed:
         click.get_current_context().exit(1)
 
