@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import ipaddress
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from importlib import resources
 
@@ -38,10 +39,11 @@ HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-MAX_WAITING = 32
+MAX_WAITING_PER_TOKEN = 16
 _MAX_QUERY_BYTES = 2_048
 _MAX_REST_SECONDS = 0.5
-_REFUSAL_SECONDS = 0.05
+# Between any two requests, whoever sends them.
+_GAP_SECONDS = 0.002
 _MEDIA_TYPES = {
     "html": "text/html",
     "css": "text/css",
@@ -82,7 +84,8 @@ class _Turns:
 class _Routes:
     def __init__(self, site: Site, *, encrypted: bool) -> None:
         self._site, self._encrypted = site, encrypted
-        self._trends, self._turns, self._waiting = Trends(site.runtime), _Turns(), 0
+        self._trends, self._turns, self._door = Trends(site.runtime), _Turns(), asyncio.Lock()
+        self._waiting = Counter[str]()
         self._files = {
             f"/{file.name}": (file.read_bytes(), _MEDIA_TYPES[kind])
             for file in (resources.files("rm.web") / "static").iterdir()
@@ -91,6 +94,8 @@ class _Routes:
         self._files["/"] = self._files.pop("/index.html")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._door:
+            await asyncio.sleep(_GAP_SECONDS)
         try:
             response = await self._answer(Request(scope))
         except SlacktideError as error:
@@ -101,8 +106,6 @@ class _Routes:
         except Exception:
             log.exception("a request of the dashboard failed")
             response = _json({"error": "an internal error"}, 500)
-        if response.status_code >= 400:
-            await asyncio.sleep(_REFUSAL_SECONDS)
         response.headers.update(HEADERS)
         await response(scope, receive, send)
 
@@ -112,7 +115,6 @@ class _Routes:
         site, route = self._site, (request.method, request.scope["path"])
         secret = request.headers.get("authorization", "").rpartition(" ")[2]
         if request.method == "GET" and (file := self._files.get(route[1])):
-            await asyncio.sleep(_REFUSAL_SECONDS / 5)
             return Response(file[0], media_type=file[1])
         if request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
             raise AccessDenied("only the dashboard's own page may ask for this")
@@ -131,16 +133,16 @@ class _Routes:
         if route == ("DELETE", "/page/session"):
             site.sessions.spend(secret)
             return _json({})
-        if self._waiting >= MAX_WAITING:
+        if self._waiting[token] >= MAX_WAITING_PER_TOKEN:
             return _json({"error": "too many requests are waiting"}, 429, {"Retry-After": "1"})
-        self._waiting += 1
+        self._waiting[token] += 1
         try:
             async with site.tokens.while_valid(token):
                 return await self._read(
                     route, Visit(site, self._trends, who, token, request.query_params)
                 )
         finally:
-            self._waiting -= 1
+            self._waiting -= Counter([token])
 
     async def _read(self, route: tuple[str, str], visit: Visit) -> Response:
         if route == ("GET", "/metrics"):

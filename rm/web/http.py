@@ -19,8 +19,8 @@ MAX_CONNECTIONS = 128
 # To shake hands, or to send a request and be answered.
 _PATIENCE_SECONDS = 30.0
 _MAX_HEAD_BYTES = 16_384
-# So that a flood of connections or requests leaves the loop to the scheduler.
-_ACCEPT_GAP_SECONDS = 0.002
+# Longer than the gap between requests, so that those of closed connections cannot pile up.
+_ACCEPT_GAP_SECONDS = 0.005
 
 
 class _Connection(H11Protocol):

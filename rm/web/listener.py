@@ -46,9 +46,23 @@ class Listener(dashboard_pb2_grpc.DashboardServicer):
         )
 
     async def listen_for_ever(self) -> None:
-        """A port that is taken must not stop the scheduling, so it is waited for."""
-        while (listening := self._bind()) is None:  # noqa: ASYNC110
+        """No fault here stops the scheduling, be it a taken port or an upgrade of the files."""
+        while True:
+            try:
+                if listening := self._bind():
+                    await self._serve(listening)
+            except Exception:
+                self._socket, self._fault = None, "it has failed, and the server's log says why"
+                log.exception("the dashboard failed")
             await asyncio.sleep(_RETRY_SECONDS)
+
+    async def sample_for_ever(self) -> None:
+        runtime = self._site.runtime
+        while True:
+            self._site.used.sample(runtime.cluster.scheduler.books.nodes, runtime.now())
+            await asyncio.sleep(_SAMPLE_SECONDS)
+
+    async def _serve(self, listening: socket.socket) -> None:
         with listening:
             listening.setblocking(False)
             self._socket = listening
@@ -56,12 +70,6 @@ class Listener(dashboard_pb2_grpc.DashboardServicer):
             await _first_client(listening)
             http = await asyncio.to_thread(importlib.import_module, "rm.web.http")
             await http.serve(listening, self._site, encrypted=not _is_loopback(listening))
-
-    async def sample_for_ever(self) -> None:
-        runtime = self._site.runtime
-        while True:
-            self._site.used.sample(runtime.cluster.scheduler.books.nodes, runtime.now())
-            await asyncio.sleep(_SAMPLE_SECONDS)
 
     def _bind(self) -> socket.socket | None:
         fault = ""

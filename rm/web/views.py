@@ -28,6 +28,7 @@ Data = dict[str, object]
 PAGE = 50
 _NODE_PAGE = 24
 _FEW = 6
+_EXPLANATIONS = 3
 _WIDE_POINTS, _NARROW_POINTS = 300, 100
 _LEAST_WINDOW_SECONDS = 60
 _UNDER_WAY = (TaskState.SUSPENDED, TaskState.RUNNING, TaskState.ASSIGNED)
@@ -103,7 +104,7 @@ async def node(visit: Visit) -> Data:
         "node": _replies.node_status(reply.node),
         "reasons": list(reply.reasons),
         "chart": _chart(steps, site.used.by_node.get(name, Steps()), start, now, _WIDE_POINTS),
-        "shrinks": falls[::-1][: 2 * _FEW],
+        "shrinks": falls[::-1][:_FEW],
         "total": len(lives),
         "tasks": [_live_task(visit, live) for live in heapq.nsmallest(PAGE, lives, _by_state)],
     }
@@ -145,7 +146,7 @@ async def job(visit: Visit) -> Data:
     else:
         page = await _stored_tasks(visit, number, picked, states)
     data = {"job": _replies.job_status(found), "stage_count": stage_count, "state": state or "all"}
-    return {**data, **page, **await _why(visit, number, picked, 2 * _FEW)}
+    return {**data, **page, **await _why(visit, number, picked)}
 
 
 async def task(visit: Visit) -> Data:
@@ -159,7 +160,7 @@ async def task(visit: Visit) -> Data:
         "job": _replies.job_status(replies.job_to(record)),
         "owns": callers.owns(visit.who, record),
         **page,
-        **await _why(visit, number, picked, 1),
+        **await _why(visit, number, picked),
     }
 
 
@@ -246,12 +247,13 @@ async def _list_jobs(visit: Visit, request: jobs_pb2.ListJobsRequest) -> Data:
     return {"jobs": list(map(_replies.job_status, reply.jobs)), "next": reply.next_page_token}
 
 
-async def _why(visit: Visit, job: int, picked: jobs_pb2.TaskFilter, limit: int) -> Data:
+async def _why(visit: Visit, job: int, picked: jobs_pb2.TaskFilter) -> Data:
     request = jobs_pb2.ExplainRequest(job=job, filter=picked)
     reply = await visit.call("Jobs", visit.site.jobs.Explain, request)
     routine = (jobs_pb2.TASK_STATE_RUNNING, jobs_pb2.TASK_STATE_SUCCEEDED)
-    telling = sorted(reply.explanations, key=lambda why: why.state in routine and not why.remedy)
-    return {"why": list(map(_replies.explanation, telling[:limit]))}
+    telling = [why for why in reply.explanations if why.remedy or why.state not in routine]
+    shown = telling[:_EXPLANATIONS] or reply.explanations[:1]
+    return {"why": list(map(_replies.explanation, shown)), "more_why": len(telling) > len(shown)}
 
 
 def _by_state(live: Live) -> tuple[object, ...]:

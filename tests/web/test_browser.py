@@ -38,11 +38,11 @@ def test_a_shrink_shows_the_suspended_task_and_its_reason_with_no_reload(page, l
     page.goto(live.cli("dashboard").stdout.strip())
     expect(region(page, "Nodes")).to_contain_text("4 of 4 cores")
     expect(region(page, "Suspended tasks")).to_contain_text("No task is suspended")
-    eventually(lambda: job.tasks()[0].run_seconds > 1)
+    eventually(lambda: next(job.tasks()).run_seconds > 1)
 
     live.set_cores("n1", 1)
     row = region(page, "Suspended tasks").get_by_role("row", name="wave")
-    expect(row).to_contain_text("n1 shrank from 4 to 1")
+    expect(row).to_contain_text("n1 shrank to 1 core")
     expect(region(page, "Latest shrinks")).to_contain_text("4 → 1")
     expect(
         region(page, "Nodes").get_by_role("img", name="from 1 to 4, with 1 fall")
@@ -67,14 +67,14 @@ def test_a_shrink_shows_the_suspended_task_and_its_reason_with_no_reload(page, l
 def test_a_page_without_a_token_shows_nothing_and_a_link_works_once(page, live):
     link = new_link(live)
     page.goto(link.partition("#")[0] + "#/node?name=n1")
-    expect(page.get_by_role("heading")).to_have_text("Signed out")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Signed out")
     assert "n1" not in page.content()
 
     page.goto(link)
     expect(region(page, "Nodes")).to_contain_text("n1")
     assert "code" not in page.url
     page.get_by_role("button", name="Sign out").click()
-    expect(page.get_by_role("heading")).to_have_text("Signed out")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Signed out")
     page.goto(link)
     expect(page.get_by_role("main")).to_contain_text("This link has been used")
     assert "n1" not in page.content()
@@ -101,13 +101,14 @@ def test_names_labels_and_logs_stay_text(page, live):
 
 def test_a_viewer_is_shown_no_log_and_a_revoke_clears_the_page(page, live):
     job = live.submit(["echo", "private words"])
-    [task] = job.wait() and job.tasks()
+    job.wait()
+    [task] = job.tasks()
     live.login("guest", "--role", "viewer").close()
     open_view(page, live, f"task?job={job.id}&stage={task.stage}&index={task.index}", "guest")
     expect(region(page, "Log")).to_contain_text("admins can read this job's logs")
     assert "private words" not in page.content()
     live.cli("revoke", "guest")
-    expect(page.get_by_role("heading")).to_have_text("Signed out")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Signed out")
     assert "n1" not in page.content()
 
 

@@ -4,13 +4,16 @@ import base64
 import contextlib
 import hashlib
 import http.client
+import signal
 import socket
 import ssl
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from urllib.parse import urlsplit
 
 import grpc
 import pytest
 
+from rm.web.app import MAX_WAITING_PER_TOKEN
 from rm.web.http import MAX_CONNECTIONS
 from rm.web.views import BY_PATH, PAGE
 from slacktide._home import load_credentials
@@ -176,3 +179,21 @@ def test_a_taken_port_stops_no_job_and_beyond_loopback_there_is_only_tls(cluster
     with pytest.raises((OSError, http.client.HTTPException)):
         Visitor(f"http://127.0.0.1:{port}/").request("/")
     assert "Traceback" not in cluster.log("server")
+
+
+def test_a_flood_from_one_token_is_refused_and_leaves_room_for_another(live, admin):
+    live.login("flo", "--role", "viewer").close()
+    other = Visitor(new_link(live, "flo")).sign_in()
+    job = live.submit(["sleep", "600"])
+    [task] = eventually(lambda: list(job.tasks(state="running")))
+    log = f"/page/log?job={job.id}&stage={task.stage}&index={task.index}"
+    # While its node does not answer, each request for the log stays open.
+    live.agents["n1"].send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(count := 2 * MAX_WAITING_PER_TOKEN) as pool:
+        try:
+            asked = [pool.submit(admin.request, log, admin.session) for _ in range(count)]
+            assert next(as_completed(asked)).result().status == 429
+            assert other.view("queues").status == 200
+        finally:
+            live.agents["n1"].send_signal(signal.SIGCONT)
+    job.cancel()

@@ -85,7 +85,7 @@ const swatch = (kind) =>
 
 export const coresLegend = () => legend(["has-area", "Cores"], ["uses", "In use"], ["fall", "Shrink"]);
 export const timelineLegend = () =>
-  legend(["pending", "Waiting"], ["running", "Running"], ["suspended", "Suspended"]);
+  legend(["pending", "Requeued"], ["running", "Running"], ["suspended", "Suspended"], ["tick", "New attempt"]);
 
 export const statesIn = (counts) => ORDER.filter((state) => counts[state]);
 export const total = (counts) => sum(Object.values(counts));

@@ -97,7 +97,7 @@ export function node(data, place) {
       ui.figure("Stability", node.shrinks_per_day === null ? "–" : number(node.shrinks_per_day), "shrinks a day",
         node.shrinks_per_day === null ? "Too little history to tell" : "Recent days count most"),
     ),
-    h("div.split", coresCard(data.chart, place), ui.card("Latest shrinks", null, ui.shrinkList(data.shrinks.slice(0, 6), now, false))),
+    h("div.split", coresCard(data.chart, place), ui.card("Latest shrinks", null, ui.shrinkList(data.shrinks, now, false))),
     ui.card("Tasks on this node", tasks.length > 0 && timelineLegend(),
       tasks.length ? ui.table("Tasks", columns, tasks, ui.taskKey) : ui.empty("It holds no task."),
       data.total > tasks.length && ui.empty(`And ${number(data.total - tasks.length)} more.`)),

@@ -27,18 +27,18 @@ export function job(data, place) {
     ui.figures(
       ui.figure("Tasks ended", number(ended(job.counts)), `of ${number(total(job.counts))}`, progress(job.counts)),
       ui.figure(job.ended_at ? "It took" : "Time so far", ui.jobTime(job, now), "", `Submitted ${ago(job.submitted_at, now)}`),
-      ui.figure("Useful work", ...work(job.useful_core_seconds),
+      ui.figure("Work that succeeded", ...work(job.useful_core_seconds),
         `${work(job.wasted_core_seconds).join(" ")} lost in ${counted(job.requeues, "requeue")}`),
       ui.figure("Saved by suspension", ...work(job.saved_core_seconds), counted(job.suspensions, "suspension"), "good"),
     ),
-    tasksCard(data, place),
     h(
       "div.split",
-      ui.card("Why", null, data.why.length
+      ui.card("Why", data.more_why && ui.quiet("For the rest, run ", ui.code(`slacktide why ${job.id}`)), data.why.length
         ? h("ul.whys", data.why.map((why) => explanation(job.id, why)))
         : ui.empty("Nothing to explain.")),
       stagesCard(data, place),
     ),
+    tasksCard(data, place),
   ];
 }
 
@@ -79,7 +79,7 @@ function tasksCard({ job, tasks, state, next, now }, place) {
   ];
   return ui.card("Tasks", [timelineLegend(), ui.choices("State", place, "state", filters, state)],
     tasks.length ? ui.table("Tasks", columns, tasks, ui.taskKey) : ui.empty("No task matches."),
-    ui.pages(place, next));
+    ui.pages({ ...place, query: { ...place.query, state } }, next));
 }
 
 function explanation(job, why) {
@@ -128,7 +128,7 @@ function story(row, why) {
   return ui.table("Story", [
     ["When", (step) => clock(step.at), "tight"],
     ["State", (step) => ui.badge(step.state)],
-    ["Cause", (step) => ui.prose(step.cause), "grow"],
+    ["Cause", (step) => ui.prose(step.cause), "most"],
   ], steps, (step) => `${step.at} ${step.state}`);
 }
 

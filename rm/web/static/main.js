@@ -26,12 +26,17 @@ class Refusal extends Error {
 }
 
 async function ask(path, query, { method = "GET", secret = localStorage.session, signal } = {}) {
-  const response = await fetch(`page/${path}?${new URLSearchParams(query)}`, {
-    method,
-    headers: { Authorization: `Bearer ${secret}` },
-    signal: AbortSignal.any([AbortSignal.timeout(PATIENCE_MS), ...(signal ? [signal] : [])]),
-  });
-  const body = await response.json();
+  let response, body;
+  try {
+    response = await fetch(`page/${path}?${new URLSearchParams(query)}`, {
+      method,
+      headers: { Authorization: `Bearer ${secret}` },
+      signal: AbortSignal.any([AbortSignal.timeout(PATIENCE_MS), ...(signal ? [signal] : [])]),
+    });
+    body = await response.json();
+  } catch {
+    throw new Refusal(503, "no answer");
+  }
   if (!response.ok) throw new Refusal(response.status, body.error);
   return body;
 }
@@ -109,15 +114,17 @@ async function readLog(place, data, signal) {
 }
 
 function showFailure(error) {
-  if (error.status === 401) {
+  if (!(error instanceof Refusal)) {
+    reportError(error);
+    showMessage("Cannot show that", h("p", "The page has failed. Please reload it."));
+  } else if (error.status === 401) {
     delete localStorage.session;
     signedOut("Your session has expired or was revoked, or the server has restarted.");
-  } else if (error.status < 500 && error.status !== 429) {
+  } else if (error.status <= 500 && error.status !== 429) {
     state.away = false;
     drawFrame();
     showMessage(error.status === 404 ? "Not found" : "Cannot show that", h("p", prose(capital(error.message))), link("overview", {}, "Go to the overview"));
   } else {
-    console.warn(error);
     state.away = true;
     drawFrame();
   }
@@ -146,6 +153,7 @@ async function follow() {
 async function arrive() {
   const secret = location.hash.match(/^#code=(\w+)/)?.[1];
   if (secret) {
+    following.abort();
     history.replaceState(null, "", address("overview"));
     try {
       localStorage.session = (await ask("session", {}, { method: "POST", secret })).session;
