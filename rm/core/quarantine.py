@@ -25,6 +25,8 @@ FIRST_TERM_SECONDS = 600.0
 LONGEST_TERM_SECONDS = 86400.0
 # How long a failure counts against a node, and a success speaks for it.
 MEMORY_SECONDS = 3600.0
+# How long an array that fails on the only free node waits for a place on another.
+TRIAL_SECONDS = 600.0
 _REVIEW_SECONDS = 2.0
 _SIBLINGS_SEEN = 20
 # Limits are the task's own, whichever node it is on.
@@ -54,11 +56,13 @@ class Quarantines:
     def weigh(
         self, record: NodeRecord, live: Live, report: AttemptReport, ending: Ending, now: float
     ) -> Cause | None:
-        """Call it before the attempt ends. Returns a cause if the task is to run again for free."""
+        """Call it before the ending is noted. Returns a cause if the task is to rerun for free."""
         if ending.kind is EndingKind.EXITED and ending.exit_code == 0:
             self._succeeded(record, live, now)
         elif ending.kind in _NODE_MAY_CAUSE and not live.attempt.stop:
             return self._failed(record, live, report, ending, now)
+        elif ending.kind in (EndingKind.UNSUITABLE, EndingKind.INPUT_MISSING):
+            self._declined(live)
         return None
 
     def lift(self, record: NodeRecord) -> None:
@@ -142,7 +146,26 @@ class Quarantines:
         is_final = live.manager.record.managed or not may_rerun
         if case and not is_final and self._evidence.is_credible(case.work):
             self._evidence.hold(case, task, Failure(live.manager, live.attempt.id))
+        if case:
+            self._seek_trial(case, now)
         return None
+
+    def _declined(self, live: Live) -> None:
+        """An avoided node has not declined the work, and may be the last that would take it."""
+        for case in self._evidence.about(work_of(live.manager, live.stage)):
+            if case.avoided and not self._has_other_node(live.stage, case.node, live.attempt.node):
+                live.stage.request.refusals.get(None, set()).discard(case.node)
+
+    def _seek_trial(self, case: Case, now: float) -> None:
+        """Or a busy cluster's one bad node would fail the whole array, and never be doubted."""
+        if self._evidence.needs_trial(case) and not self._siblings_elsewhere(case):
+            case.trial_ends_at = case.trial_ends_at or now + TRIAL_SECONDS
+            if now < case.trial_ends_at:
+                self._avoid(case, case.stage)
+
+    def _siblings_elsewhere(self, case: Case) -> list[Live]:
+        siblings = self._attempts.of(islice(case.stage.placed.values(), _SIBLINGS_SEEN))
+        return [live for live in siblings if live.attempt.node != case.node]
 
     def _hear_witness(self, live: Live) -> None:
         """One that fails on another node too shows that the work is at fault."""
@@ -162,13 +185,14 @@ class Quarantines:
         if is_over or (now > case.failed_at + MEMORY_SECONDS and not may_be_proved):
             self._close(case)
             return
-        siblings = self._attempts.of(islice(case.stage.placed.values(), _SIBLINGS_SEEN))
         case.better_elsewhere |= any(
-            live.attempt.node != case.node
-            and live.attempt.started_at is not None
-            and case.is_outlived(live.allocation.progress(now))
-            for live in siblings
+            live.attempt.started_at is not None and case.is_outlived(live.allocation.progress(now))
+            for live in self._siblings_elsewhere(case)
         )
+        if case.trial_ends_at:
+            is_moot = now >= case.trial_ends_at or not self._evidence.needs_trial(case)
+            if is_moot and case not in self._doubted(self._records[case.node]):
+                self._stop_avoiding(case)
 
     def _doubted(self, record: NodeRecord) -> list[Case]:
         return self._evidence.doubted(record.name, on_probation=record.quarantine is not None)
@@ -238,14 +262,18 @@ class Quarantines:
         case.avoided = True
         return True
 
-    def _has_other_node(self, stage: Stage, node: str) -> bool:
+    def _has_other_node(self, stage: Stage, *besides: str) -> bool:
         nodes, request = self._books.nodes, stage.request
-        others = nodes.fits_when_empty(request.shape) & ~nodes.named([node])
+        others = nodes.fits_when_empty(request.shape) & ~nodes.named(besides)
         return bool(self._books.willing(request, others).any())
 
     def _close(self, case: Case) -> None:
         self._evidence.close(case)
+        self._stop_avoiding(case)
+
+    def _stop_avoiding(self, case: Case) -> None:
         if case.avoided:
+            case.avoided = False
             case.stage.request.refusals.pop(None, None)
             self._books.refusals_are_stale = True
             self._changed(self._records[case.node])

@@ -77,6 +77,8 @@ class Case:
     witnesses: set[Task] = field(default_factory=set)
     proofs: int = 0
     avoided: bool = False
+    # Until when its array waits to be tried on another node. Each case has one such wait.
+    trial_ends_at: float | None = None
 
     @property
     def awaits_witnesses(self) -> bool:
@@ -111,6 +113,16 @@ class Evidence:
 
     def is_credible(self, work: Work) -> bool:
         return work not in self._debts
+
+    def needs_trial(self, case: Case) -> bool:
+        """Whether an array keeps failing on this node, and nothing is known of it elsewhere."""
+        return (
+            case.failures >= FAILURES_TO_DOUBT
+            and case.stage.size > 1
+            and not case.better_elsewhere
+            and len(self._by_work[case.work]) == 1
+            and self.is_credible(case.work)
+        )
 
     def doubted(self, node: str, *, on_probation: bool) -> list[Case]:
         credible = [case for case in self.against(node) if self.is_credible(case.work)]

@@ -42,7 +42,7 @@ _FLAGS = {
     "When things go wrong": [
         ("--retries", "N", "Run a failed task again, up to N times. The default is 0."),
         ("--on-shrink", "suspend|restart", "What happens to a task whose node loses its cores."),
-        ("--at-most-once", "", "Never start a task again once it may have started."),
+        ("--at-most-once", "", "Never rerun a task, even if its node is lost or faulty."),
     ],
     "Where and how it runs": [
         ("--shell", "LINE", "Run this with bash, instead of a command after --."),

@@ -1,14 +1,18 @@
 """A node that fails everything, told apart from work that fails everywhere."""
 
+import asyncio
 import contextlib
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from rm.core import explain_node
 from rm.core.events import Ending, EndingKind
 from rm.core.quarantine import FIRST_TERM_SECONDS, MEMORY_SECONDS
-from rm.journal import Journal
+from rm.journal import Journal, Reader
+from rm.services import submission
+from slacktide.api.v1 import jobs_pb2
 from slacktide.errors import Refused
 from tests.strategies import examples
 from tests.virtual import VirtualCluster, stage
@@ -71,6 +75,48 @@ def test_a_node_that_fails_everything_is_quarantined_and_no_failure_is_charged(
     assert cluster.counts(job) == {"succeeded": 21}
     assert {task.failures for task in cluster.tasks.values()} == {0}
     assert [cluster.node_state(name) for name in ("bad", "good")] == ["quarantined", "ready"]
+
+
+def array_beside_a_busy_node(cluster):
+    """Returns the job that fills the good node, and an array that has met only the bad one."""
+    cluster.drain("bad")
+    busy = cluster.submit(tasks=2)
+    cluster.undrain("bad")
+    job = cluster.submit(tasks=30)
+    fail_on_bad(cluster)
+    assert cluster.counts(job) == {"failed": 6, "pending": 24}
+    return busy, job
+
+
+def test_the_only_free_node_does_not_get_to_fail_a_whole_array(cluster):
+    _, job = array_beside_a_busy_node(cluster)
+    run(cluster)
+    assert (cluster.counts(job), cluster.node_state("bad")) == ({"succeeded": 30}, "quarantined")
+
+
+def test_an_array_that_fails_on_a_second_node_too_goes_back_to_the_first(cluster):
+    busy, job = array_beside_a_busy_node(cluster)
+    cluster.finish(busy)
+    cluster.finish(job, exit_code=1)
+    cluster.advance(3)
+    assert "bad" in cluster.where(job)
+    assert reruns(cluster) == 0
+
+
+def test_an_array_that_the_other_node_declines_goes_on_where_its_first_tasks_failed(cluster):
+    busy, job = array_beside_a_busy_node(cluster)
+    cluster.agents["good"].refuse = lambda _: Ending(EndingKind.UNSUITABLE, detail="no folder")
+    cluster.finish(busy)
+    run(cluster, fails=lambda *_: False, takes=1)
+    assert cluster.counts(job) == {"failed": 6, "succeeded": 24}
+
+
+def test_an_array_waits_only_once_and_not_for_ever_to_be_tried_elsewhere(cluster, monkeypatch):
+    monkeypatch.setattr("rm.core.quarantine.TRIAL_SECONDS", 20)
+    _, job = array_beside_a_busy_node(cluster)
+    cluster.advance(25)
+    fail_on_bad(cluster)
+    assert cluster.counts(job) == {"failed": 30}
 
 
 def test_two_bad_nodes_do_not_vouch_for_each_other(cluster):
@@ -164,6 +210,23 @@ def test_a_retry_meanwhile_runs_no_task_twice(cluster):
     assert cluster.retry(job) == 10
     run(cluster)
     assert cluster.counts(job) == {"succeeded": 12}
+
+
+def test_a_retry_that_is_slow_to_read_the_failures_reruns_none_that_has_since_succeeded(cluster):
+    job = cluster.submit(tasks=12)
+    fail_on_bad(cluster)
+
+    async def read(query):
+        found = query(reader)
+        run(cluster)
+        return found
+
+    with Reader(cluster.journal.location) as reader:
+        runtime = SimpleNamespace(
+            cluster=cluster.core, reader=reader, read=read, durable=lambda: asyncio.sleep(0)
+        )
+        request = jobs_pb2.RetryRequest(job=job)
+        assert asyncio.run(submission._still_unsuccessful(runtime, request, 100)) == []
 
 
 def test_one_user_cannot_take_a_node_from_another(cluster):
