@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import starmap
 
 from jobmanager import transitions
 from jobmanager.items import Items
@@ -20,7 +21,7 @@ def to_runs(indices: Indices) -> Runs:
 
 
 def from_runs(runs: Runs) -> Indices:
-    return Indices(range(*run) for run in runs)
+    return Indices(starmap(range, runs))
 
 
 class _Recorded(Indices):
@@ -29,7 +30,7 @@ class _Recorded(Indices):
     __slots__ = ("_stored",)
 
     def __init__(self, stored: Runs) -> None:
-        super().__init__(range(*run) for run in stored)
+        super().__init__(starmap(range, stored))
         self._stored = stored
 
     def _splice(self, first: int, last: int, runs: list[range]) -> None:

@@ -21,7 +21,7 @@ class Indices:
     __slots__ = ("_size", "runs")
 
     def __init__(self, runs: Iterable[range] = ()) -> None:
-        self.runs = [run for run in runs if run]
+        self.runs = list(filter(None, runs))
         self._size = sum(map(len, self.runs))
 
     @classmethod
