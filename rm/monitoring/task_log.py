@@ -12,7 +12,8 @@ from slacktide._logging import stamp
 from slacktide.spec import TaskState
 
 _WINDOW_SECONDS = 10.0
-# In each window: how many attempts are logged however brief they are, and how many lines in all.
+# In each window: how many attempts are logged however brief they are, and how many lines. Lines
+# that give a reason are counted apart, so that routine ones never crowd them out.
 _ATTEMPTS_IN_FULL = 20
 _MAX_LINES = 2_000
 _MAX_JOBS_SUMMED = 10
@@ -25,6 +26,7 @@ _OWN_WORDS = {
     Reason.DRAIN,
     Reason.EVICTED,
     Reason.JOB_TIME_LIMIT,
+    Reason.MANAGER_LOST,
     Reason.NODE_LOST,
     Reason.PREEMPT,
     Reason.SHRINK,
@@ -37,7 +39,8 @@ class TaskLog:
     def __init__(self, *, everything: bool) -> None:
         self._everything = everything
         self._window_ends = -math.inf
-        self._attempts = self._lines = 0
+        self._attempts = self._left_out = 0
+        self._lines = Counter[bool]()
         # The moves of attempts that may yet prove brief, oldest first.
         self._held: dict[int, list[Move]] = {}
         self._brief = defaultdict[tuple[int, TaskState], int](int)
@@ -54,7 +57,7 @@ class TaskLog:
 
     def job_ended(self, job: JobRecord) -> None:
         """Tasks that were never placed have no lines of their own."""
-        if self._has_room():
+        if self._has_room(routine=False):
             counts = {state.value: count for state, count in job.counts.items()}
             log.info(f"job {job.state}", job=job.id, user=job.user, queue=job.queue, **counts)
 
@@ -85,15 +88,20 @@ class TaskLog:
         for move in self._held.pop(attempt):
             self._write(move)
 
-    def _has_room(self) -> bool:
-        self._lines += 1
-        return self._everything or self._lines <= _MAX_LINES
+    def _has_room(self, *, routine: bool) -> bool:
+        self._lines[routine] += 1
+        has_room = self._everything or self._lines[routine] <= _MAX_LINES
+        self._left_out += not has_room
+        return has_room
 
     def _write(self, move: Move) -> None:
-        if not self._has_room():
+        if not self._has_room(routine=move.cause.reason is None):
             return
         attempt = move.attempt if PLACED & {move.before, move.state} else None
         is_over = attempt and move.state not in PLACED
+        # One that is taken back before it starts gives up its number.
+        taken_back = move.state in (TaskState.PENDING, TaskState.CANCELLED)
+        is_numbered = attempt and not (taken_back and attempt.started_at is None)
         say = log.warning if move.state in (TaskState.FAILED, TaskState.LOST) else log.info
         say(
             f"task {_verb(move)}",
@@ -102,7 +110,7 @@ class TaskLog:
             stage=move.stage,
             task=move.index,
             node=attempt.node if attempt else None,
-            attempt=move.number if attempt else None,
+            attempt=move.number if is_numbered else None,
             user=move.job.user,
             queue=move.job.queue,
             reason=move.cause.reason,
@@ -125,13 +133,11 @@ class TaskLog:
                 succeeded=counts[TaskState.SUCCEEDED],
                 declined=counts[TaskState.PENDING],
             )
-        if self._lines > _MAX_LINES and not self._everything:
-            log.warning(
-                "lines about tasks were left out; --log-level debug keeps all",
-                lines=self._lines - _MAX_LINES,
-            )
+        if self._left_out:
+            log.warning("lines were left out; --log-level debug keeps all", lines=self._left_out)
         self._brief.clear()
-        self._attempts = self._lines = 0
+        self._lines.clear()
+        self._attempts = self._left_out = 0
 
 
 def _is_handed_back(move: Move) -> bool:

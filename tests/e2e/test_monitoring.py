@@ -87,9 +87,12 @@ def total(scraped, name, **labels):
     )
 
 
+def section_of(title):
+    return GUIDE.partition(f"\n## {title}\n")[2].partition("\n## ")[0]
+
+
 def follow_guide(cluster, section):
-    text = GUIDE.partition(f"\n## {section}\n")[2].partition("\n## ")[0]
-    [script] = re.findall(r"```sh\n(.*?)```", text, re.S)
+    [script] = re.findall(r"```sh\n(.*?)```", section_of(section), re.S)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     return subprocess.run(
         ["bash", "-ec", script],
@@ -173,7 +176,7 @@ def test_the_metrics_tell_what_happened(lived, scraped):
 
 def test_every_metric_in_the_rules_and_the_guide_exists(scraped):
     names = set(re.findall(r"slacktide_\w+", (ROOT / "deploy/prometheus/alerts.yml").read_text()))
-    for cell in re.findall(r"^\| (`.*?) \|", GUIDE, re.M):
+    for cell in re.findall(r"^\| (`.*?) \|", section_of("Metrics"), re.M):
         names |= {f"slacktide_{name}" for name in re.findall(r"`(\w+)`", cell)}
     assert len(names) > 25
     assert [n for n in names if not re.search(rf"^{n}(_count)?[{{ ]", scraped, re.M)] == []

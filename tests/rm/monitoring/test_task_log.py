@@ -51,9 +51,11 @@ def test_a_flood_of_brief_jobs_takes_a_few_lines_that_count_them_all():
     assert (len(sums), sum(line["succeeded"] for line in sums)) == (11, 480)
 
 
-@pytest.mark.parametrize(("everything", "written"), [(False, 2001), (True, 3000)])
-def test_a_flood_of_failures_is_cut_short_and_says_so_unless_debugging(everything, written):
-    lines = logged((0, flood(1000, TaskState.FAILED)), (11, []), everything=everything)
+@pytest.mark.parametrize(("everything", "written"), [(False, 3501), (True, 4500)])
+def test_routine_lines_are_cut_short_first_and_counted_unless_debugging(everything, written):
+    failures = flood(1500, TaskState.FAILED, reason=Reason.EXIT_CODE)
+    lines = logged((0, failures), (11, []), everything=everything)
+    assert sum(line["event"] == "task failed" for line in lines) == 1500
     assert len(lines) == written
     assert lines[-1].get("lines") == (None if everything else 1000)
 

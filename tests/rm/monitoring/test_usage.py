@@ -65,6 +65,18 @@ def test_a_period_gets_only_its_part_of_a_task_before_and_after_it_ends(journal)
     assert while_running == pytest.approx([60, 240, 100]) == afterwards
 
 
+def test_a_job_that_moves_to_the_long_queue_leaves_its_earlier_use_in_the_short_one(journal):
+    cluster = cluster_of(4, journal=journal)
+    job = cluster.submit(estimate=1)
+    began = cluster.now
+    while cluster.jobs[job].queue == "short":
+        cluster.advance(60)
+    cluster.advance(60)
+    found = used(journal, cluster.now)
+    assert 60 <= found["ann", "long"] <= 120
+    assert found["ann", "short"] + found["ann", "long"] == pytest.approx(cluster.now - began)
+
+
 def test_use_outlives_a_restart_and_the_pruning_of_its_job(journal):
     cluster = cluster_at_start(journal, 2)
     job = cluster.submit(cores=2)
