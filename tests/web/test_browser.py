@@ -172,3 +172,20 @@ def test_an_empty_cluster_and_an_absent_server_say_so(page, cluster):
     assert "Traceback" not in cluster.log("server")
     cluster.start_server()
     expect(page.get_by_role("main")).to_contain_text("the server has restarted")
+
+
+def test_a_search_keeps_what_is_typed_and_a_long_job_turns_its_pages(page, live):
+    job = live.submit(["true"], array="1-120", require={"room": "none"})
+    open_view(page, live, "nodes")
+    (search := page.get_by_role("searchbox")).press_sequentially("rooms")
+    expect(page.get_by_role("main")).to_contain_text("No node matches")
+    page.keyboard.press("Backspace")
+    expect(page.get_by_role("link", name="n1")).to_be_visible()
+    expect(search).to_have_value("room")
+    expect(search).to_be_focused()
+
+    page.evaluate("job => { location.hash = `#/job?job=${job}` }", job.id)
+    expect(region(page, "Why")).to_contain_text("room=none")
+    page.get_by_role("link", name="Next page").click()
+    expect(region(page, "Tasks").get_by_role("row").nth(1)).to_contain_text("main 51")
+    job.cancel()
