@@ -3,6 +3,7 @@
 Engines start these commands often and give them little time, so none of them imports click.
 """
 
+import gc
 import importlib
 import io
 import os
@@ -19,7 +20,11 @@ def _run(launcher: Path, arguments: list[str]) -> int:
     # A step passes its arguments on as they are.
     if launcher.name != "srun" and not all(map(is_utf8, arguments)):
         raise InvalidInput("an argument is not UTF-8 text: rename or convert it")
+    # Modules are never garbage, and looking through them would cost a fifth of a command's time.
+    gc.disable()
     command = importlib.import_module(f"slacktide._slurm.{launcher.name}")
+    gc.freeze()
+    gc.enable()
     try:
         return int(command.main(arguments))
     except Answer as answer:
