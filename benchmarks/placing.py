@@ -22,6 +22,7 @@ from xml.etree import ElementTree
 from rm.core.cluster import Cluster
 from rm.core.records import CapacityChange, NodeRecord, Snapshot
 from scheduler.decisions import Grant
+from scheduler.planning import MAX_TURNS
 from scheduler.routing import Submitter
 from scheduler.settings import Policy
 from simulator import charts
@@ -91,6 +92,15 @@ def trace(number: int) -> list[Step]:
     return [Step(at + 307.0 * lap, cores, memory) for at, cores, memory in generated(seed)]
 
 
+def policy(nodes: int) -> Policy:
+    """The default, but that a queue admits enough one-task jobs to fill so many nodes."""
+    queues = tuple(
+        dataclasses.replace(queue, max_active_jobs=max(queue.max_active_jobs, 10 * nodes))
+        for queue in Policy().queues
+    )
+    return Policy(queues=queues)
+
+
 def history(nodes: int) -> Snapshot:
     snapshot = Snapshot()
     for number in range(nodes):
@@ -126,7 +136,7 @@ class Cost:
 class Bench:
     def __init__(self, nodes: int) -> None:
         self.clock, self.rng, self.cost = Clock(START), random.Random(1), Cost()
-        self.cluster = Cluster(Policy(), START, snapshot=history(nodes))
+        self.cluster = Cluster(policy(nodes), START, snapshot=history(nodes))
         self.world = World(self.cluster, self.clock, Outcome({}, 0), self._duration)
         self.agents = {f"n{n}": Agent(self.world, f"n{n}", trace(n)) for n in range(nodes)}
         self.filling = True
@@ -165,7 +175,8 @@ class Bench:
             while len(attempts) > until:
                 self.clock.now = self.clock.next_at
                 self.clock.run_due()
-            self.step()
+            while self.step() >= MAX_TURNS and self.cluster.wake_at <= self.clock.now:
+                pass
         return self._conclude()
 
     def _conclude(self) -> Cost:
@@ -250,7 +261,7 @@ def plot(series: dict[str, charts.Series]) -> None:
         return charts.Axis(title, marks[0], marks[-1], [(n, f"{n:,}") for n in marks], True)
 
     x = dataclasses.replace(axis("Nodes", SIZES), high=SIZES[-1] * 3.5)
-    y = axis("Microseconds a placement", (10, 30, 100, 300, 1_000, 3_000, 10_000))
+    y = axis("Microseconds a placement", (10, 30, 100, 300, 1_000, 3_000))
     title = "The scheduler's cost of a placement, by the number of nodes"
     svg = ElementTree.fromstring(charts.line_chart(title, x, y, list(series.values())))
     lines = svg.findall("{*}polyline")
