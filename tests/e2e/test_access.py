@@ -39,7 +39,7 @@ SPEC = spec_pb2.JobSpec(stages=[spec_pb2.StageSpec(command=["true"], millicores=
 # Each RPC, who gets past the door, and a request that is harmless if they do.
 TABLE = {
     "Access.Invite": (ADMINS, {"role": ROLE_VIEWER, "name": "guest"}),
-    "Access.Login": ({"invite"}, {"node": "guest"}),
+    "Access.Login": ({"invite"}, {"node": "newcomer"}),
     "Access.Revoke": (ADMINS, {"name": "nobody"}),
     "Agents.Connect": ({"node"}, {"hello": HELLO}),
     "Cluster.Drain": (ADMINS, {"node": "none"}),
