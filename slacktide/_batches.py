@@ -60,7 +60,7 @@ def submit_many(
         raise PartlySubmitted(
             f"stopped after {len(jobs):,} of {counted(len(submissions), 'job')}: {error}\n"
             f"{rest} recorded. To go on, repeat the call with request_id={key!r}",
-            jobs,
+            (job.id for job in jobs),
             key,
         ) from error
     return jobs

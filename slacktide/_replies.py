@@ -23,6 +23,7 @@ def _unknown(kind: type[State]) -> State:
     return state
 
 
+_TASK_STATES = tuple(TaskState)
 _UNKNOWN_JOB_STATE = _unknown(JobState)
 _UNKNOWN_TASK_STATE = _unknown(TaskState)
 _UNKNOWN_NODE_STATE = _unknown(results.NodeState)
@@ -160,8 +161,9 @@ def _amount(amount: cluster_pb2.Amount) -> results.Amount:
 
 
 def _counts(counts: Mapping[str, int]) -> dict[TaskState, int]:
-    known = {state: counts[state.value] for state in TaskState if state.value in counts}
-    others = sum(counts.values()) - sum(known.values())
+    given = {name: counts[name] for name in counts}
+    known = {state: given[state] for state in _TASK_STATES if state in given}
+    others = sum(given.values()) - sum(known.values())
     return {**known, _UNKNOWN_TASK_STATE: others} if others else known
 
 

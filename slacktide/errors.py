@@ -1,10 +1,6 @@
 """What Slacktide raises. Each message is a sentence or two meant for a person."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from slacktide._job import Job
+from collections.abc import Iterable
 
 __all__ = [
     "AccessDenied",
@@ -42,12 +38,12 @@ class Unreachable(SlacktideError):
 
 
 class PartlySubmitted(SlacktideError):
-    """`submit_many` was stopped, by the error in `__cause__`, after it had made `jobs`.
+    """`submit_many` was stopped, by the error in `__cause__`, after it had made `job_ids`.
 
     The same call with this `request_id` returns those again, and makes only the rest.
     """
 
-    def __init__(self, message: str, jobs: "Sequence[Job]" = (), request_id: str = "") -> None:
+    def __init__(self, message: str, job_ids: Iterable[int] = (), request_id: str = "") -> None:
         super().__init__(message)
-        self.jobs = list(jobs)
+        self.job_ids = list(job_ids)
         self.request_id = request_id

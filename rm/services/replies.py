@@ -52,7 +52,7 @@ def job_with_stages_to(
             memory_bytes=spec.memory_bytes,
             estimate_seconds=spec.estimate_seconds,
             after=spec.after if after_bytes <= _AFTER_BYTES else (),
-            resources=spec.resources if places_fit else None,
+            resources=spec.resources if spec.resources and places_fit else None,
             cwd=spec.cwd if private and places_fit else None,
             time_limit_seconds=spec.time_limit_seconds,
         )

@@ -102,7 +102,7 @@ def test_a_refusal_part_way_names_the_jobs_that_exist_and_a_repeat_makes_only_th
         client.submit_many(specs[250:])
 
     jobs = client.submit_many(map(held, names), request_id=stop.request_id)
-    assert [job.id for job in jobs[:250]] == [job.id for job in stop.jobs]
+    assert [job.id for job in jobs[:250]] == stop.job_ids
     assert names_after(client, before) == names
 
 
@@ -177,7 +177,7 @@ def test_a_server_that_stays_away_leaves_a_key_to_go_on_with(cluster, monkeypatc
     assert isinstance(caught.value.__cause__, Unreachable)
     cluster.start_server()
     with Client(home=cluster.home) as again:
-        assert [job.id for job in caught.value.jobs] == sorted(job.id for job in again.jobs())
+        assert caught.value.job_ids == sorted(job.id for job in again.jobs())
         again.submit_many(specs, request_id=caught.value.request_id)
         assert [job.name for job in again.jobs()][::-1] == [spec.name for spec in specs]
 

@@ -435,7 +435,9 @@ class SubmitRequest(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """A user's second submit with the same key returns the first job, so a retry is safe."""
+    """A user's second submit with the same key returns the first job, so a retry is safe. Keys that
+    differ only after their last "/" mark jobs as alike, so brief ones are handed out together.
+    """
     @_builtins.property
     def spec(self) -> _spec_pb2.JobSpec: ...
     def __init__(
