@@ -115,6 +115,14 @@ class Reader:
         ).fetchone()
         return int(row[0]) if row else None
 
+    def submitted_among(self, user: str, request_ids: Collection[str]) -> dict[str, int]:
+        rows = self.database.execute(
+            "SELECT request_id, id FROM jobs WHERE owner = ? "
+            f"AND request_id IN ({', '.join('?' * len(request_ids))})",
+            (user, *(request_id.encode() for request_id in request_ids)),
+        )
+        return {bytes(request_id).decode(): job for request_id, job in rows}
+
     def jobs(
         self,
         user: str,
