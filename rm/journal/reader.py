@@ -116,6 +116,8 @@ class Reader:
         return int(row[0]) if row else None
 
     def submitted_among(self, user: str, request_ids: Collection[str]) -> dict[str, int]:
+        if not request_ids:
+            return {}
         rows = self.database.execute(
             "SELECT request_id, id FROM jobs WHERE owner = ? "
             f"AND request_id IN ({', '.join('?' * len(request_ids))})",

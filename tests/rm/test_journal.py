@@ -88,6 +88,8 @@ def test_jobs_are_found_by_any_text_and_number_that_a_request_can_hold(location)
             return [job.id for job in reader.jobs(user, states, before, 9, ended_after)]
 
         assert reader.submitted_as("ana", old.request_id) == 1
+        assert reader.submitted_among("ana", [old.request_id, "new"]) == {old.request_id: 1}
+        assert reader.submitted_among("ana", []) == {}
         assert reader.job(2**64 - 1) is reader.stage(1, "none") is None
         assert found() == found(ended_after=5) == [2**40, 1]
         assert found("ana") == found(states=[JobState.FAILED]) == found(before=2**40) == [1]
