@@ -47,10 +47,9 @@ def main(seconds: float) -> None:
             full = 0.8 * NODES * swarm.CORES
             eventually(lambda: array.status().counts.get(TaskState.RUNNING, 0) >= full)
             visitor = Visitor(new_link(cluster)).sign_in()
-            print(f"the first view of all: {timed(visitor, 'overview', {})[0]:.0f} ms")
+            print(f"the first view of all: {cost(cluster, visitor, VIEWS['overview'], 1)}")
             for name, view in VIEWS.items():
-                waits, sizes = zip(*(timed(visitor, *view, 0.6) for _ in range(5)), strict=True)
-                print(f"{name}: {statistics.median(waits):.0f} ms, {max(sizes) / 1000:.0f} kB")
+                print(f"{name}: {cost(cluster, visitor, view, 7)}")
             for readers in (0, READERS, 0, READERS):
                 with reading(visitor, readers) as served:
                     figures = submits(cluster, seconds)
@@ -66,7 +65,7 @@ def idle(cluster: LiveCluster, seconds: float) -> None:
 
     pid = cluster.server.pid
     report("never visited")
-    timed(Visitor(new_link(cluster)).sign_in(), "overview", {})
+    fetch(Visitor(new_link(cluster)).sign_in(), "overview", {})
     report("after a visit")
 
 
@@ -100,13 +99,24 @@ def write_history(cluster: LiveCluster) -> None:
     cluster.start_server()
 
 
-def timed(visitor: Visitor, view: str, query: dict, rest: float = 0.0) -> tuple[float, int]:
-    time.sleep(rest)
-    began = time.perf_counter()
+def fetch(visitor: Visitor, view: str, query: dict) -> int:
     reply = visitor.view(view, **query)
     if reply.status != 200:
         raise RuntimeError(reply.text)
-    return 1000 * (time.perf_counter() - began), len(reply.text)
+    return len(reply.text)
+
+
+def cost(cluster: LiveCluster, visitor: Visitor, view: tuple[str, dict], times: int) -> str:
+    """The server's CPU time includes all else that it does meanwhile, so the least is taken."""
+    waits, spent = [], []
+    for _ in range(times):
+        # Past the rest that follows each view.
+        time.sleep(0.6)
+        began, before = time.perf_counter(), cpu_seconds(cluster.server.pid)
+        size = fetch(visitor, *view)
+        waits.append(1000 * (time.perf_counter() - began))
+        spent.append(1000 * (cpu_seconds(cluster.server.pid) - before))
+    return f"{statistics.median(waits):.0f} ms, {min(spent):.0f} ms of CPU, {size / 1000:.0f} kB"
 
 
 @contextlib.contextmanager
@@ -117,7 +127,7 @@ def reading(visitor: Visitor, readers: int) -> Iterator[list[object]]:
 
     def read() -> None:
         while not stop.is_set():
-            served.append(timed(visitor, *next(views)))
+            served.append(fetch(visitor, *next(views)))
 
     threads = [threading.Thread(target=read) for _ in range(readers)]
     for thread in threads:

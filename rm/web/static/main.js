@@ -11,7 +11,8 @@ const VIEWS = new Map(Object.entries({ ...cluster, ...jobs }));
 const TABS = { overview: ["overview"], nodes: ["nodes", "node"], queues: ["queues"], jobs: ["jobs", "job", "task"] };
 const THEMES = ["auto", "light", "dark"];
 const POLL_MS = 1000;
-const PATIENCE_MS = 15_000;
+const SLOW_POLL_MS = 5000;
+const PATIENCE_MS = 25_000;
 const [header, notice, main] = ["header", "notice", "main"].map((id) => document.getElementById(id));
 
 const state = { who: null, paused: false, away: false, shownAt: null, shown: null, log: null };
@@ -137,15 +138,18 @@ async function follow() {
   const place = currentPlace();
   do {
     const began = performance.now();
+    let settled = false;
     try {
       const data = await ask(place.view, place.query, { signal });
       show(place, data);
       await readLog(place, data, signal);
+      settled = place.view === "job" && data.job.ended_at !== null;
     } catch (error) {
       if (!signal.aborted) showFailure(error);
     }
-    // A slow server is asked less often.
-    const rest = Math.min(Math.max(POLL_MS, 3 * (performance.now() - began)), 5 * POLL_MS);
+    // A slow server is asked less often, and so is one about a job that only a retry can change.
+    const took = performance.now() - began;
+    const rest = settled ? SLOW_POLL_MS : Math.min(Math.max(POLL_MS, 5 * took), SLOW_POLL_MS);
     await new Promise((resolve) => setTimeout(resolve, rest));
   } while (!signal.aborted && !state.paused && !document.hidden);
 }
