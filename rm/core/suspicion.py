@@ -120,7 +120,7 @@ class Evidence:
             case.failures >= FAILURES_TO_DOUBT
             and case.stage.size > 1
             and not case.better_elsewhere
-            and len(self._by_work[case.work]) == 1
+            and self._by_work.get(case.work, {}).keys() == {case.node}
             and self.is_credible(case.work)
         )
 
