@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import heapq
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -57,9 +57,10 @@ async def submit_many(
     if not _is_light(first := request.jobs[0]):
         reply.jobs.append(await _submit_alone(runtime, first, env, submitter, False))
         return reply
+    recorded = _recorded(runtime, submitter.name, request.jobs)
     for job in takewhile(_is_light, batches.for_one_turn(request.jobs)):
         try:
-            reply.jobs.append(_admit(runtime, _checked(job, env, False), submitter))
+            reply.jobs.append(_admit(runtime, _checked(job, env, False), submitter, recorded))
         except SlacktideError:
             # The caller sends it again as the first, and hears why then.
             if reply.jobs:
@@ -109,7 +110,7 @@ async def _submit_alone(
         job = await asyncio.to_thread(_checked, request, env, managed)
     else:
         job = _checked(request, env, managed)
-    reply = _admit(runtime, job, submitter)
+    reply = _admit(runtime, job, submitter, _recorded(runtime, submitter.name, [request]))
     await runtime.durable()
     return reply
 
@@ -132,9 +133,12 @@ def _checked(request: pb.SubmitRequest, env: Mapping[str, str], managed: bool) -
     return _Checked(spec, check_job(spec, managed=managed), request.request_id, managed)
 
 
-def _admit(runtime: Runtime, job: _Checked, submitter: Submitter) -> pb.SubmitResponse:
-    """It must not await, or a repeated request could make two jobs."""
-    if known := _submitted_before(runtime, submitter.name, job.request_id):
+def _admit(
+    runtime: Runtime, job: _Checked, submitter: Submitter, recorded: Mapping[str, int]
+) -> pb.SubmitResponse:
+    """No await may lie between `_recorded` and this, or a repeated request could make two jobs."""
+    in_core = runtime.cluster.jobs.submitted_as(submitter.name, job.request_id)
+    if known := in_core or recorded.get(job.request_id):
         return pb.SubmitResponse(job=known)
     earlier = (*job.spec.after, *job.spec.after_any)
     ended = lookup.ended_states(runtime, earlier) if earlier else {}
@@ -155,12 +159,12 @@ def _admit(runtime: Runtime, job: _Checked, submitter: Submitter) -> pb.SubmitRe
     return pb.SubmitResponse(job=manager.record.id, warnings=warnings)
 
 
-def _submitted_before(runtime: Runtime, user: str, request_id: str) -> int | None:
-    if not request_id:
-        return None
+def _recorded(runtime: Runtime, user: str, requests: Iterable[pb.SubmitRequest]) -> dict[str, int]:
+    """The jobs that the journal has for these requests, by request id."""
+    if not (request_ids := [request.request_id for request in requests if request.request_id]):
+        return {}
     with runtime.reader.one_moment() as reader:
-        known = runtime.cluster.jobs.submitted_as(user, request_id)
-        return known or reader.submitted_as(user, request_id)
+        return reader.submitted_among(user, request_ids)
 
 
 def _room_to_retry(runtime: Runtime, job: int) -> int:
