@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import click
 
 from benchmarks.speed import agents, core, light, restart, tasks
-from benchmarks.speed.table import Row, markdown
+from benchmarks.speed.table import HEAD, Row
 
 
 @click.command()
@@ -19,34 +19,35 @@ from benchmarks.speed.table import Row, markdown
 def main(names: tuple[str, ...], rounds: int, peers: bool) -> None:
     """Measure Slacktide's speed and size, and print a Markdown table.
 
-    The parts are tasks, run, million, placing, agents, agents-5000, restart and idle.
+    The parts are tasks, run, million, idle, agents, restart, placing and agents-5000.
     """
     parts: dict[str, Callable[[], Iterable[Row]]] = {
         "tasks": lambda: tasks.rows(rounds, tasks.Sizes(), with_peers=peers),
         "run": lambda: light.run_rows(5 * rounds),
         "million": lambda: light.million_rows(rounds),
-        "placing": core.rows,
-        "agents": lambda: agents.rows(2_000, 21),
-        "agents-5000": lambda: agents.rows(5_000, 21, is_aim=True),
-        "restart": lambda: restart.rows(rounds, live=100_000, finished=1_000_000),
         "idle": lambda: light.idle_rows(15),
+        "agents": lambda: agents.rows(2_000, 21),
+        "restart": lambda: restart.rows(rounds, live=100_000, finished=1_000_000),
+        "placing": core.rows,
+        "agents-5000": lambda: agents.rows(5_000, 21, is_aim=True),
     }
     for name in set(names) - set(parts):
         raise click.UsageError(f"there is no part {name!r}: choose from {', '.join(parts)}")
     # So that the clusters are taken down.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    rows: list[Row] = []
+    print(HEAD, flush=True)
     failed = []
     for name in names or parts:
         began = time.monotonic()
         try:
-            rows += parts[name]()
+            # At once, so that a run that is cut short keeps what it has.
+            for row in parts[name]():
+                print(row.line(), flush=True)
         except Exception:
             # The other parts are still worth their minutes.
             traceback.print_exc()
             failed.append(name)
         print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
-    print(markdown(rows))
     if failed:
         raise click.ClickException(f"these parts did not run to their end: {', '.join(failed)}")
 

@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+HEAD = "| Work | Median | Range | Target | Aim |\n| --- | --: | --: | --- | --- |"
+
 
 @dataclass(frozen=True)
 class AtLeast:
@@ -31,14 +33,15 @@ class Row:
     target: AtLeast | AtMost | None = None
     aim: AtLeast | AtMost | None = None
 
-    def cells(self) -> list[str]:
+    def line(self) -> str:
         middle, least, most = statistics.median(self.values), min(self.values), max(self.values)
-        return [
+        cells = [
             self.work,
             f"{number(middle)} {self.unit}".strip(),
             f"{number(least)} to {number(most)}" if least < most else "",
             *(bound.judge(middle) if bound else "" for bound in (self.target, self.aim)),
         ]
+        return f"| {' | '.join(cells)} |"
 
 
 def ratios(ours: Iterable[float], theirs: Iterable[float]) -> list[float]:
@@ -48,11 +51,6 @@ def ratios(ours: Iterable[float], theirs: Iterable[float]) -> list[float]:
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 3):.3g}"
-
-
-def markdown(rows: Iterable[Row]) -> str:
-    head = ["Work", "Median", "Range", "Target", "Aim"], ["---", "--:", "--:", "---", "---"]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (*head, *map(Row.cells, rows)))
 
 
 def _verdict(met: bool) -> str:

@@ -1,7 +1,7 @@
 """The speed benchmarks still run, at sizes too small for their figures to mean anything."""
 
 from benchmarks.speed import agents, light, restart, tasks
-from benchmarks.speed.table import AtLeast, AtMost, Row, markdown
+from benchmarks.speed.table import AtLeast, AtMost, Row
 
 
 def figures(rows):
@@ -13,7 +13,7 @@ def test_the_table_judges_the_median_and_shows_the_range():
         Row("rate", [1500.2, 900, 1234.5], "/s", AtLeast(1000), AtLeast(2000)),
         Row("time", [0.25], "s", AtMost(0.25)),
     ]
-    assert markdown(rows).splitlines()[2:] == [
+    assert [row.line() for row in rows] == [
         "| rate | 1,234 /s | 900 to 1,500 | ≥ 1,000: met | ≥ 2,000: **missed** |",
         "| time | 0.25 s |  | ≤ 0.25: met |  |",
     ]
@@ -43,4 +43,4 @@ def test_a_server_starts_from_the_journal_that_was_built_for_it():
 
 def test_the_light_parts_run():
     rows = [*light.run_rows(1), *light.million_rows(1), *light.idle_rows(0.01)]
-    assert len(markdown(rows).splitlines()) == 2 + 10
+    assert len([row.line() for row in rows]) == 10
