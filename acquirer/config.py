@@ -37,8 +37,8 @@ class NodeTable(Struct, frozen=True, kw_only=True):
 
     cores: Cores | None = None
     memory: Size | None = None
-    resources: dict[str, int] = field(default_factory=dict)
-    labels: dict[str, str] = field(default_factory=dict)
+    resources: dict[str, int] = field(name="resource", default_factory=dict)
+    labels: dict[str, str] = field(name="label", default_factory=dict)
 
 
 class DockerTable(Struct, frozen=True, kw_only=True):

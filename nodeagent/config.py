@@ -30,8 +30,8 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
     cores_file: str | None = None
     cores_command: str | None = None
     memory: Size | None = None
-    resources: dict[str, int] = msgspec.field(default_factory=dict)
-    labels: dict[str, str] = msgspec.field(default_factory=dict)
+    resources: dict[str, int] = msgspec.field(name="resource", default_factory=dict)
+    labels: dict[str, str] = msgspec.field(name="label", default_factory=dict)
     rack: str = ""
     data: tuple[str, ...] = ()
     work_dir: str | None = None

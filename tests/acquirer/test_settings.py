@@ -76,7 +76,7 @@ def test_the_manual_has_every_key_and_a_valid_example_for_each_provider(tmp_path
         providers.add(config.load(tmp_path / "example.toml").provider)
     assert providers == {"docker", "process", "command"}
     tables = (config.Settings, config.NodeTable, config.DockerTable, config.ProcessTable)
-    for key in (key for table in tables for key in table.__struct_fields__):
+    for key in (key for table in tables for key in table.__struct_encode_fields__):
         assert re.search(rf"[`.]{key}[`\]]", MANUAL), key
 
 
