@@ -25,7 +25,9 @@ services:
     <<: *service
     hostname: rm
     command: [server, --listen, "0.0.0.0:7450", --config, /etc/slacktide.toml]
-    ports: ["${SLACKTIDE_PUBLISH:-127.0.0.1:7450}:7450"]
+    ports:
+      - ${SLACKTIDE_PUBLISH:-127.0.0.1:7450}:7450
+      - ${SLACKTIDE_PUBLISH_HTTP:-127.0.0.1:7460}:7460
     volumes:
       - rm:/var/lib/slacktide
       - postgres:/var/lib/postgresql:ro

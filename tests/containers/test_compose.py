@@ -2,6 +2,7 @@
 
 import json
 import os
+import ssl
 import subprocess
 import sys
 import uuid
@@ -25,7 +26,7 @@ judge_after = "3s"
 drain_deadline = "3s"
 [acquirer.node]
 cores = 1
-labels = {{ kind = "pool" }}
+label = {{ kind = "pool" }}
 [acquirer.docker]
 image = "{image}"
 network = "{project}_default"
@@ -44,6 +45,7 @@ class Compose(LiveCluster):
             "SLACKTIDE_IMAGE": image,
             "SLACKTIDE_CONFIG": str(self.config),
             "SLACKTIDE_PUBLISH": "127.0.0.1:0",
+            "SLACKTIDE_PUBLISH_HTTP": "127.0.0.1:0",
             "SLACKTIDE_PUBLISH_STANDBY": "127.0.0.1:0",
             "SLACKTIDE_AGENT_CPUS": "1",
         }
@@ -138,6 +140,10 @@ def test_a_cluster_guards_its_tokens_follows_a_trace_and_keeps_its_jobs(compose,
     admin_token = json.loads((compose.home / "client.json").read_text())["token"]
     (server,) = [each for each in compose.containers().values() if each.ports.get("7450/tcp")]
     assert {port["HostIp"] for port in server.ports["7450/tcp"]} == {"127.0.0.1"}
+    [http] = server.ports["7460/tcp"]
+    assert http["HostIp"] == "127.0.0.1"
+    dashboard = ssl.get_server_certificate(("127.0.0.1", int(http["HostPort"])), timeout=60)
+    assert "CERTIFICATE" in dashboard
     owner = json.loads(server.exec_run("cat /var/lib/slacktide/client.json").output)
     readable = compose.cli("run", "--scratch", "--shell", "grep -rh token /var/lib/slacktide*")
     assert "token" in readable.stdout
