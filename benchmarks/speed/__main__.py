@@ -28,7 +28,7 @@ def main(names: tuple[str, ...], rounds: int, peers: bool) -> None:
         "idle": lambda: light.idle_rows(15),
         "agents": lambda: agents.rows(2_000, 21),
         "restart": lambda: restart.rows(rounds, live=100_000, finished=1_000_000),
-        "placing": core.rows,
+        "placing": lambda: core.rows(10_000),
         "agents-5000": lambda: agents.rows(5_000, 21, is_aim=True),
     }
     for name in set(names) - set(parts):

@@ -1,4 +1,4 @@
-"""The scheduler's core on 10,000 nodes, as benchmarks/placing.py measures it."""
+"""The scheduler's core on a large cluster, as benchmarks/placing.py measures it."""
 
 import gc
 import multiprocessing
@@ -7,23 +7,22 @@ from collections.abc import Iterator
 from benchmarks import placing
 from benchmarks.speed.table import AtLeast, Row
 
-_NODES = 10_000
 _WORKLOADS = {
-    "Arrays": ("**Scheduler core, 10,000 nodes**: arrays", AtLeast(20_000), AtLeast(40_000)),
+    "Arrays": ("**Scheduler core, {nodes:,} nodes**: arrays", AtLeast(20_000), AtLeast(40_000)),
     "Different jobs": ("jobs that all differ", AtLeast(2_000), AtLeast(5_000)),
 }
 
 
-def rows() -> Iterator[Row]:
+def rows(nodes: int) -> Iterator[Row]:
     for workload, (work, target, aim) in _WORKLOADS.items():
         # A process of its own, so that its memory does not weigh on the other parts.
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            cost = pool.apply(_steady, [workload])
-        work += f", {cost.waiting:,} tasks waiting"
-        yield Row(work, [cost.scheduler_rate], "placements/s", target, aim)
+            cost = pool.apply(_steady, [workload, nodes])
+        label = f"{work.format(nodes=nodes)}, {cost.waiting:,} tasks waiting"
+        yield Row(label, [cost.scheduler_rate], "placements/s", target, aim)
 
 
-def _steady(workload: str) -> placing.Cost:
+def _steady(workload: str, nodes: int) -> placing.Cost:
     # As the server sets it.
     gc.set_threshold(20_000, 20, 20)
-    return placing.measure(workload, _NODES)[placing.STEADY]
+    return placing.measure(workload, nodes)[placing.STEADY]
