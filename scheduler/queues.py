@@ -13,6 +13,7 @@ from scheduler.work import Job
 
 # Shares are floats, and 60% of 5,000 millicores must not come out below 3,000.
 _ROUNDING = 1e-9
+_LEAST_DEFAULT_ACTIVE_JOBS = 10_000
 
 Entitlement = dict[str, float]
 
@@ -54,6 +55,7 @@ class Queue:
         self.running_jobs = 0
         self.jobs: dict[int, Job] = {}
         self.active_jobs = 0
+        self.max_active_jobs = _max_active_jobs(settings, 0)
         # Admitted jobs with a task ready to start, by user.
         self.waiting: Counter[str] = Counter()
         # Since when it has had work waiting while below its guarantee.
@@ -166,8 +168,16 @@ class QueueTree:
                 user_max = _part_of(child.max, child.settings.user_max)
                 child.user_caps = _caps(user_max, child.settings.user_max)
                 child.guarantee = {}
+                child.max_active_jobs = _max_active_jobs(child.settings, totals.get(CORES, 0))
             for resource in totals:
                 _divide(parent, resource)
+
+
+def _max_active_jobs(settings: QueueSettings, cluster_millicores: float) -> int:
+    """By default, enough for jobs of one core each to fill the cluster."""
+    return settings.max_active_jobs or max(
+        _LEAST_DEFAULT_ACTIVE_JOBS, int(cluster_millicores / 1000)
+    )
 
 
 def _divide(parent: Queue, resource: str) -> None:
