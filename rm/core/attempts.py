@@ -40,7 +40,11 @@ class Live:
 
 
 def command_key(manager: JobManager, stage: Stage) -> int:
-    return hash((manager.record.user, *stage.spec.command))
+    """Jobs of one program that were submitted together count as one command, as an array does."""
+    record, spec = manager.record, stage.spec
+    if together := (record.request_id or "").rpartition("/")[0]:
+        return hash((record.user, together, spec.name, *spec.command[:1]))
+    return hash((record.user, *spec.command))
 
 
 class Attempts:
