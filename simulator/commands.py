@@ -1,5 +1,6 @@
 """The simulator's commands. What they need is imported when they run, so that help is quick."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -104,7 +105,7 @@ def compare(**options: Any) -> None:
 
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--since", metavar="DURATION", help="Only jobs submitted this recently, like 7d.")
+@click.option("--since", metavar="WHEN", help="Only jobs submitted since, like 7d or 2026-03-31.")
 def export(folder: Path, since: str | None) -> None:
     """Write this cluster's history to FOLDER, as capacity.csv and workload.csv.
 
@@ -116,8 +117,9 @@ def export(folder: Path, since: str | None) -> None:
       slacktide compare --capacity week/capacity.csv --workload week/workload.csv
     """
     from simulator.export import export
-    from slacktide._cli.arguments import open_client
-    from slacktide._units import parse_duration
+    from slacktide._cli.output import remark
+    from slacktide._client import connect
 
-    since_seconds = None if since is None else parse_duration(since)
-    export(open_client(), folder, since_seconds)
+    with contextlib.closing(connect()) as connection:
+        connection.on_outage = remark
+        export(connection, folder, since)

@@ -10,13 +10,15 @@ from simulator.progress import progress
 from simulator.readers import capacity, tasks
 from simulator.readers.table import FORMULA
 from slacktide._cli.output import remark
-from slacktide._client import Client
+from slacktide._connection import Connection
+from slacktide._dates import parse_span
+from slacktide._job import Job
 from slacktide._units import counted, format_cores
+from slacktide._wire import JOB_STATES
 from slacktide.api.v1 import cluster_pb2, jobs_pb2
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import InvalidInput, NotFound
-from slacktide.results import JobStatus
 from slacktide.spec import JobState
 
 _CAPACITY_COLUMNS = (*capacity.COLUMNS, "memory")
@@ -34,17 +36,16 @@ _WORKLOAD_COLUMNS = (
 Cells = Sequence[object]
 
 
-def export(client: Client, folder: Path, since_seconds: float | None) -> None:
+def export(connection: Connection, folder: Path, since: str | None) -> None:
     capacity_file, workload_file = folder / "capacity.csv", folder / "workload.csv"
     for path in (capacity_file, workload_file):
         if path.exists():
             raise InvalidInput(f"{path} exists already: remove it, or name another folder")
-    changes, now = _capacity_changes(client)
-    cutoff = now - since_seconds if since_seconds is not None else -math.inf
-    ended = [state for state in JobState if state.ended]
-    jobs = [job for job in client.jobs(state=ended) if job.submitted_at >= cutoff][::-1]
+    changes, now = _capacity_changes(connection)
+    cutoff = -math.inf if since is None else parse_span(since, now).start
+    jobs = [job.id for job in _ended_jobs(connection) if job.submitted_at >= cutoff][::-1]
     folder.mkdir(parents=True, exist_ok=True)
-    task_count = _write(workload_file, _WORKLOAD_COLUMNS, _workload_rows(client, jobs))
+    task_count = _write(workload_file, _WORKLOAD_COLUMNS, _workload_rows(connection, jobs))
     _write(capacity_file, _CAPACITY_COLUMNS, map(_capacity_row, changes))
     remark(
         f"Wrote {counted(len(changes), 'capacity change')}, and {counted(task_count, 'task')} "
@@ -74,14 +75,21 @@ def _inert(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
 
 
-def _capacity_changes(client: Client) -> tuple[list[cluster_pb2.CapacityChange], float]:
+def _ended_jobs(connection: Connection) -> Iterator[jobs_pb2.Job]:
+    ended = [JOB_STATES[state] for state in JobState if state.ended]
+    request = jobs_pb2.ListJobsRequest(states=ended)
+    for page in connection.pages(JobsStub, lambda stub: stub.ListJobs, request):
+        yield from page.jobs
+
+
+def _capacity_changes(connection: Connection) -> tuple[list[cluster_pb2.CapacityChange], float]:
     """All that the server has, since placement learns from what came before the first job."""
     changes: list[cluster_pb2.CapacityChange] = []
     while True:
         request = cluster_pb2.ListCapacityChangesRequest(
             after=changes[-1].sequence if changes else 0
         )
-        page = client._connection.call(ClusterStub, lambda stub: stub.ListCapacityChanges, request)
+        page = connection.call(ClusterStub, lambda stub: stub.ListCapacityChanges, request)
         if not page.changes:
             return changes, page.now
         changes += page.changes
@@ -91,27 +99,27 @@ def _capacity_row(change: cluster_pb2.CapacityChange) -> Cells:
     return round(change.at, 3), change.node, format_cores(change.millicores), change.memory_bytes
 
 
-def _workload_rows(client: Client, jobs: Sequence[JobStatus]) -> Iterator[Cells]:
+def _workload_rows(connection: Connection, jobs: Sequence[int]) -> Iterator[Cells]:
     with progress(len(jobs), "job") as advance:
         for job in jobs:
             try:
-                yield from _task_rows(client, job)
+                yield from _task_rows(connection, job)
             except NotFound:
-                remark(f"Job {job.id} was pruned meanwhile, and is left out.")
+                remark(f"Job {job} was pruned meanwhile, and is left out.")
             advance()
 
 
-def _task_rows(client: Client, job: JobStatus) -> Iterator[Cells]:
+def _task_rows(connection: Connection, job_id: int) -> Iterator[Cells]:
     """Every task that ran, however it ended, since it took cores all the same."""
     durations: dict[str, list[float]] = {}
-    for task in client.job(job.id).tasks():
+    for task in Job(connection, job_id).tasks():
         if task.started_at is not None:
             durations.setdefault(task.stage, []).append(task.run_seconds)
-    request = jobs_pb2.GetJobRequest(job=job.id)
-    stages = client._connection.call(JobsStub, lambda stub: stub.GetJob, request).stages
+    request = jobs_pb2.GetJobRequest(job=job_id)
+    job = connection.call(JobsStub, lambda stub: stub.GetJob, request)
     # Those two are the filter's choice, which a simulation should make afresh.
     queue = "" if job.queue in (SHORT_QUEUE, LONG_QUEUE) else job.queue
-    for stage in stages:
+    for stage in job.stages:
         after = " ".join(name for name in stage.after if name in durations)
         for seconds in durations.get(stage.name, ()):
             yield (

@@ -125,7 +125,8 @@ class Courier:
         """Call this before the task is spawned."""
         if patterns := list(launch.template.collect):
             name = f"job-{launch.template.job}-{os.path.basename(note['scratch'])}"
-            ticket = Ticket(patterns, account, str(self._kept / name), note)
+            task = launch.template.job, launch.template.stage, launch.index
+            ticket = Ticket(patterns, account, str(self._kept / name), note, *task)
             self._tickets.save(str(launch.attempt), ticket)
 
     def collect(self, exited: Exited, on_end: OnEnd) -> bool:
@@ -180,7 +181,8 @@ class Courier:
         kind, detail = exited.kind, exited.detail
         if trouble:
             ticket.keep = True
-            log.warning("files were not collected", attempt_id=attempt, kept_in=ticket.refuge)
+            task = {"job": ticket.job, "stage": ticket.stage, "task": ticket.index}
+            log.warning("files were not collected", **task, kept_in=ticket.refuge)
             refusal = (
                 f"cannot collect its files: {trouble}. They stay on {self._settings.name} for "
                 f"up to {KEPT_DAYS} days, in {ticket.refuge}"

@@ -27,6 +27,10 @@ class Ticket(msgspec.Struct):
     refuge: str
     # The keeper's note on the task, which it drops when the task exits.
     note: dict[str, Any]
+    # For the log.
+    job: int
+    stage: str
+    index: int
     # The kind and detail to report, once collecting is over.
     verdict: tuple[str, str] | None = None
     keep: bool = False

@@ -12,7 +12,7 @@ CONFIG = """
 [agent]
 kill_grace = "300ms"
 log_limit = "1M"
-resources = { gpu = 2 }
+resource = { gpu = 2 }
 """
 
 

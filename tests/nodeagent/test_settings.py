@@ -21,7 +21,7 @@ def test_only_the_agent_table_is_read_and_its_paths_start_from_the_file(tmp_path
 
 
 def test_flags_override_the_file(tmp_path):
-    settings = load(tmp_path, '[agent]\ncores_file = "n"\nlabels = {a = "1", b = "2"}')
+    settings = load(tmp_path, '[agent]\ncores_file = "n"\nlabel = {a = "1", b = "2"}')
     settings = config.with_flags(settings, {"cores": "1.5", "name": None}, ["gpu=2"], ["b=3"])
     assert (settings.cores, settings.cores_file) == (1500, None)
     assert (settings.labels, settings.resources) == ({"a": "1", "b": "3"}, {"gpu": 2})
@@ -35,7 +35,7 @@ def test_flags_override_the_file(tmp_path):
         ("log_limit = 0", "log_limit must be above 0"),
         ("cores = 2\ncores_command = 'nproc'", "give only one"),
         ("name = '../x'", "cannot be the name of a node"),
-        ("resources = {gpu = 0}", "from 1 to"),
+        ("resource = {gpu = 0}", "from 1 to"),
         ("work_dir = ''", "not a path"),
     ],
 )

@@ -139,4 +139,5 @@ def test_an_exported_cluster_can_be_simulated(cluster, tmp_path):
     assert result["mean_jct"] == pytest.approx(longest_path, abs=0.01)
 
     assert "exists already" in cluster.cli("export", "out", status=2).stderr
-    assert "0 finished jobs" in cluster.cli("export", "new", "--since", "0").stderr
+    assert "0 finished jobs" in cluster.cli("export", "new", "--since", "now").stderr
+    assert "0 finished jobs" not in cluster.cli("export", "old", "--since", "2020-01-31").stderr
