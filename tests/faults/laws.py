@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from slacktide.spec import TaskState
+from slacktide.spec import JobSpec, TaskState
 
 
 class Broken(AssertionError):
@@ -22,13 +22,15 @@ class Laws:
     """A task is (job, stage name, index). A user's `retry` begins a new round of it."""
 
     def __init__(self, world):
-        # By the job's name, which is also its request id.
+        # By the job's request id.
         self.specs = {}
         self.acknowledged = {}
+        self.retried = set()
         # How often some things happened, to show that a run was not an idle one.
         self.seen = Counter()
         self._world = world
         self._names = {}
+        self._ended_jobs = set()
         self._durable = {}
         self._rounds = Counter()
         self._round_of = {}
@@ -60,6 +62,7 @@ class Laws:
             _require(
                 self._starts[self._round(process)] == 1, "at-most-once task started twice", task
             )
+        self._check_turn(task)
         if process.beyond_fencing:
             return
         fact = self._durable.get(task)
@@ -80,6 +83,8 @@ class Laws:
         processes = [process for process in processes if not process.beyond_fencing]
         self.check_fenced(processes)
         self.check_convoys(processes)
+        singletons = {p.task[0] for p in processes if self._spec(p.task).singleton}
+        _require(len(singletons) < 2, "two singletons run at once", *singletons)
         tasks = [process.task for process in processes]
         if len(set(tasks)) < len(tasks):
             raise Broken(f"two attempts run at once: task {Counter(tasks).most_common(1)[0][0]}")
@@ -98,7 +103,7 @@ class Laws:
     @staticmethod
     def facts_of(changes):
         """A copy, since the core goes on changing its records during the commit."""
-        jobs = {job.id: job.name for job in changes.jobs.jobs.values()}
+        jobs = {job.id: (job.request_id, job.state.ended) for job in changes.jobs.jobs.values()}
         tasks = [
             TaskFact((t.job, f"s{t.stage}", t.index), t.state, a.id, a.node, t.failures)
             for t in changes.jobs.tasks.values()
@@ -108,7 +113,9 @@ class Laws:
 
     def committed(self, facts):
         jobs, tasks, lost_nodes = facts
-        for job, name in jobs.items():
+        for job, (name, ended) in jobs.items():
+            if ended:
+                self._ended_jobs.add(job)
             _require(self._names.setdefault(job, name) == name, "job id used twice", job)
         _require(len(set(self._names.values())) == len(self._names), "one submit made two jobs")
         for fact in tasks:
@@ -121,7 +128,25 @@ class Laws:
     def check_journal(self, reader):
         for name, job in self.acknowledged.items():
             record = reader.job(job)
-            _require(record and record.name == name, "acknowledged job lost", job)
+            _require(record and record.request_id == name, "acknowledged job lost", job)
+
+    def _spec(self, task):
+        """An RM that launches too early may have told the journal nothing of the job."""
+        return self.specs.get(self._names.get(task[0]), JobSpec(stages=()))
+
+    def _check_turn(self, task):
+        job, name, index = task
+        spec = self._spec(task)
+        # A job that is retried just as it ends is never seen to have ended.
+        over = self._ended_jobs | self.retried
+        _require(over.issuperset(spec.after_any), "task ran before a job that it awaits", task)
+        self.seen["singletons"] += spec.singleton
+        for partner in (p for s in spec.stages if s.name == name for p in s.after_each):
+            self.seen["pairs"] += 1
+            fact = self._durable.get((job, partner, index))
+            _require(
+                fact and fact.state is TaskState.SUCCEEDED, "task ran before its partner", task
+            )
 
     def _take(self, fact):
         task, earlier = fact.task, self._durable.get(fact.task)
@@ -129,7 +154,12 @@ class Laws:
             return
         self._world.note("journal", task, "is", fact.state, "as", fact.attempt, "on", fact.node)
         self.seen[str(fact.state)] += 1
+        stage = self._spec(task).stages[int(task[1][1:])]
         if earlier and earlier.state.ended:
+            if task[0] not in self.retried:
+                self.seen["pardons"] += 1
+                excused = earlier.state is TaskState.FAILED and not stage.at_most_once
+                _require(excused, "ended task came back unasked", task)
             _require(earlier.state is not TaskState.SUCCEEDED, "success taken back", task)
             self._rounds[task] += 1
         if earlier and earlier.attempt != fact.attempt:
@@ -139,7 +169,6 @@ class Laws:
         self._durable[task] = fact
         self._round_of.setdefault(fact.attempt, self._rounds[task])
         self._assigned[fact.node].add(fact.attempt)
-        stage = self.specs[self._names[task[0]]].stages[int(task[1][1:])]
         charged = fact.failures + (fact.state is TaskState.FAILED)
         own = self._failures[task, self._rounds[task]]
         _require(charged <= own, "retry used without a failure", task)

@@ -21,6 +21,8 @@ class Machine:
         self.welcome_seconds = lease_seconds * world.pick(0.3, 2)
         self.max_processes = world.pick(2, 100, 100)
         self.size = FULL_SIZE
+        # Until then, every task fails here at once.
+        self.broken_until = 0.0
         self.longest_task_seconds = math.inf
         self.older_agent_share = world.pick(0.0, 0.0, 0.4)
         self.life = Life(world)
@@ -51,6 +53,8 @@ class Machine:
     def how_it_goes(self, launch):
         """How long a task runs, and its exit code. A tiny one now and then turns out long."""
         world, usual = self.world, float(launch.template.command[0])
+        if world.now < self.broken_until:
+            return 0.005, 1
         tiny = usual < TINY_SECONDS
         seconds = 1.0 if tiny and world.chance(0.03) else usual * (0.5 + world.up_to(1))
         return min(seconds, self.longest_task_seconds), int(world.chance(0.05 if tiny else 0.15))

@@ -22,6 +22,7 @@ _COMPANIONS = (
     ["resize", "spoil a commit"],
     ["kill a keeper", "kill an agent"] * 2,
     ["partition"],
+    ["break a node"],
 )
 
 
@@ -85,7 +86,7 @@ class Run:
         self._network.late_share = self._network.repeat_share = 0.0
         for machine in self._machines:
             machine.resize(FULL_SIZE)
-            machine.longest_task_seconds = 0.5
+            machine.longest_task_seconds, machine.broken_until = 0.5, 0.0
         while unfinished := self._unfinished():
             if world.now > _STORM_SECONDS + _CALM_SECONDS:
                 raise Broken(f"the calm does not end everything: {unfinished}")
@@ -98,6 +99,8 @@ class Run:
                     self._users.hold(manager, False)
             self._run_until(world.now + 1)
         self.laws.check_journal(self._server.reader)
+        members = self._server.core.members.by_name.values()
+        self.laws.seen["quarantines"] += sum(bool(member.record.quarantine) for member in members)
 
     def _run_until(self, moment):
         while self._world.now < moment:
@@ -168,6 +171,11 @@ class Run:
         pick = self._world.pick
         machine.resize((pick(0, 1000, 2000, 3000, 3000), pick(2, 4, 4, 4) * GIB))
 
+    def _break_node(self, machine, seconds):
+        if not machine.broken_until:
+            self._users.submit_array()
+        machine.broken_until = self._world.now + 3 * seconds
+
     def _leave(self, machine, _):
         if agent := machine.agent:
             agent.life.after(0, agent.leave)
@@ -190,6 +198,7 @@ FAULTS = {
     "partition": Run._partition,
     "reset a stream": Run._reset_stream,
     "resize": Run._resize,
+    "break a node": Run._break_node,
     "leave": Run._leave,
     "announce an eviction": Run._announce_eviction,
     "drain": lambda run, machine, seconds: run._users.drain(machine.name, seconds),

@@ -34,11 +34,19 @@ def test_no_storm_breaks_a_law_and_every_job_ends_in_the_calm(first):
         *FAULTS,
         "lost nodes",
         "followers",
+        "pairs",
+        "singletons",
         "suspended",
         "failed",
         "cancelled",
         "lost",
     }
+
+
+def test_a_broken_node_is_quarantined_amid_other_faults(monkeypatch):
+    monkeypatch.setattr("tests.faults.run._COMPANIONS", (["break a node"],))
+    runs = map(run, range(1, 1000))
+    assert any(seen["pardons"] and seen["quarantines"] for seen in runs)
 
 
 def test_a_seed_gives_the_same_trace_in_another_process():

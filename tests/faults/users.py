@@ -1,6 +1,7 @@
 """Users and an operator, whose requests reach the core as `rm.services` brings them."""
 
 import contextlib
+from dataclasses import replace
 
 from jobmanager.manager import NewLimits
 from rm.core.records import Drain
@@ -19,12 +20,18 @@ class Users:
 
     def submit(self):
         world, known = self._world, list(self._laws.acknowledged.values())
+        stages = [self._stage(number) for number in range(world.pick(1, 1, 1, 2, 2))]
+        if len(stages) > 1 and world.chance(0.6):
+            stages[1] = replace(stages[1], array=None, after=(), after_each=("s0",))
+        singleton = world.chance(0.25)
         spec = JobSpec(
-            stages=tuple(self._stage(number) for number in range(world.pick(1, 1, 1, 2))),
-            name=f"request{len(self._laws.specs) + 1}",
+            stages=tuple(stages),
+            name="nightly" if singleton else "",
+            singleton=singleton,
             queue=world.pick("a", "b"),
             priority=world.pick(1, 3, 3, 5),
             after=[world.pick(*known)] if known and world.chance(0.15) else [],
+            after_any=[world.pick(*known)] if known and world.chance(0.1) else [],
         )
         self.send(spec)
 
@@ -35,12 +42,20 @@ class Users:
         command = ("0.005", "at-most-once" if once else "repeatable")
         for array in (pick("1-20", "1-30", "1-20%8"), *[None] * pick(0, 0, 4)):
             stage = StageSpec(name="s0", command=command, array=array, at_most_once=once)
-            name = f"request{len(self._laws.specs) + 1}"
-            self.send(JobSpec(stages=(stage,), name=name, queue=queue, priority=priority))
+            self.send(JobSpec(stages=(stage,), queue=queue, priority=priority))
+
+    def submit_array(self):
+        """Enough like tasks to convict a broken node, with a partner for each."""
+        once = self._world.chance(0.2)
+        command = ("0.5", "at-most-once" if once else "repeatable")
+        first = StageSpec(name="s0", command=command, array="1-12", at_most_once=once)
+        second = StageSpec(name="s1", command=("0.01", "repeatable"), after_each=("s0",))
+        self.send(JobSpec(stages=(first, second), queue="a", priority=5))
 
     def send(self, spec):
-        self._laws.specs[spec.name] = spec
-        self._keep_submitting(spec)
+        request = f"request{len(self._laws.specs) + 1}"
+        self._laws.specs[request] = spec
+        self._keep_submitting(request, replace(spec, name=spec.name or request))
 
     def hold(self, manager, held=True):
         with self._server.event() as core:
@@ -95,22 +110,22 @@ class Users:
             after=[f"s{number - 1}"] if number else [],
         )
 
-    def _keep_submitting(self, spec):
+    def _keep_submitting(self, request, spec):
         """As a client does, with the same request id until an answer arrives."""
         server = self._server
-        if spec.name in self._laws.acknowledged:
+        if request in self._laws.acknowledged:
             return
-        self._world.after(1, self._keep_submitting, spec)
+        self._world.after(1, self._keep_submitting, request, spec)
         if not server.life.alive:
             return
-        job = server.core.jobs.submitted_as("ann", spec.name)
-        if not (job := job or server.reader.submitted_as("ann", spec.name)):
+        job = server.core.jobs.submitted_as("ann", request)
+        if not (job := job or server.reader.submitted_as("ann", request)):
             with server.event() as core:
-                job = core.jobs.submit(
-                    spec, ANN, server.now(), request_id=spec.name, ended=self._states(spec.after)
-                ).record.id
+                ended = self._states((*spec.after, *spec.after_any))
+                manager = core.jobs.submit(spec, ANN, server.now(), request_id=request, ended=ended)
+                job = manager.record.id
             self._world.note("user", "submits job", job)
-        server.when_durable(lambda: self._answer(spec.name, job))
+        server.when_durable(lambda: self._answer(request, job))
 
     def _answer(self, name, job):
         if self._world.chance(0.8):
@@ -119,7 +134,12 @@ class Users:
     def _retry(self, job):
         server, reader = self._server, self._server.reader
         self._world.note("user", "retries job", job)
+        # As the service does, it reads again if a quarantine is ahead of the journal.
+        if (server.core.jobs.record_of(job) or reader.job(job)).pardons != reader.job(job).pardons:
+            server.when_durable(lambda: self._retry(job))
+            return
         unsuccessful = reader.unsuccessful_tasks(job)
+        self._laws.retried.add(job)
         with contextlib.suppress(Refused), server.event() as core:
             core.jobs.settle(server.now())
             found = core.jobs.managers.get(job) or core.jobs.just_ended(job)
