@@ -27,7 +27,7 @@ _WATCH_SECONDS = 0.1
 # Each look reads every stage on the event loop, which a watcher must not keep busy.
 _WATCH_SECONDS_PER_STAGE = 0.0005
 _MAX_WAIT_SECONDS = 30.0
-# A reply ends with the job that takes it past this size.
+# Only a reply with a single job is larger.
 _REPLY_BYTES = 2**19
 _MAX_EXPLANATIONS = 100
 # More of them would only bury what the caller is asking about.
@@ -72,9 +72,10 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         caller, reply, size = self._guard.caller(context), pb.GetJobsResponse(), 0
         with self._runtime.reader.one_moment() as reader:
             for job in batches.for_one_turn(request.jobs):
-                reply.jobs.append(message := _job(reader, job, caller))
-                if (size := size + message.ByteSize()) > _REPLY_BYTES:
+                message = _job(reader, job, caller)
+                if (size := size + message.ByteSize()) > _REPLY_BYTES and reply.jobs:
                     break
+                reply.jobs.append(message)
         return reply
 
     async def WatchJob(self, request: pb.GetJobRequest, context: Context) -> AsyncIterator[pb.Job]:
