@@ -85,7 +85,7 @@ def _usable(books: Books, per_node: Callable[[Shape], float]) -> Iterator[Reques
         queue = job.queue
         if requests and not job.admitted:
             promised[queue] += 1
-            if queue.active_jobs + promised[queue] > queue.settings.max_active_jobs:
+            if queue.active_jobs + promised[queue] > queue.max_active_jobs:
                 continue
         yield from requests
 

@@ -45,7 +45,7 @@ def in_words(obstacle: found.Obstacle, job: Job, books: Books, now: float) -> Ve
             return Verdict(
                 "max_active_jobs",
                 f"queue {queue.name} has {counted(queue.active_jobs, 'active job')}, and allows "
-                f"{queue.settings.max_active_jobs:,}; {ahead:,} waiting will be admitted first",
+                f"{queue.max_active_jobs:,}; {ahead:,} waiting will be admitted first",
                 "it is admitted when others end, or when an admin raises max_active_jobs",
             )
         case Limit():
