@@ -149,8 +149,8 @@ AGENT = """\
 name = "n1"
 cores = 1.5
 memory = "2G"
-labels = { arch = "hopper" }
-resources = { gpu = 2 }
+label = { arch = "hopper" }
+resource = { gpu = 2 }
 work_dir = "work"
 data = ["."]
 kill_grace = "5s"
@@ -168,7 +168,7 @@ price_per_node_hour = 0.5
 advertise = "head:7450"
 state_dir = "state"
 poll_every = "5s"
-node = { cores = 2, memory = "4G", resources = { gpu = 1 }, labels = { a = "b" } }
+node = { cores = 2, memory = "4G", resource = { gpu = 1 }, label = { a = "b" } }
 [acquirer.command]
 create = ["a", "b"]
 delete = ["a"]
