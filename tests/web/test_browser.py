@@ -5,6 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from slacktide.errors import InvalidInput
 from tests.harness import LiveCluster, eventually
 from tests.web.client import new_link
 
@@ -83,11 +84,11 @@ def test_a_page_without_a_token_shows_nothing_and_a_link_works_once(page, live):
 
 def test_names_labels_and_logs_stay_text(page, live):
     script = r'printf "%s\n\033[31mred\033[0m \033]0;title\007 \342\200\256end" "$0"; echo "$0" >&2'
-    job = live.submit(["sh", "-c", script, MARKUP], name=MARKUP)
+    job = live.submit(["sh", "-c", script, MARKUP, "\x1b[2J"], name=MARKUP)
     open_view(page, live, "jobs")
     page.get_by_role("link", name=MARKUP).click()
     expect(page.get_by_role("heading", level=1)).to_have_text(f"#{job.id} {MARKUP}")
-    expect(region(page, "Stages")).to_contain_text(MARKUP)
+    expect(region(page, "Stages")).to_contain_text(f"'{MARKUP}' '␛[2J'")
     region(page, "Tasks").get_by_role("table").get_by_role("link").first.click()
     expect(region(page, "Standard output")).to_have_text(f"{MARKUP}\nred ␛]0;title␇ \ufffdend")
     expect(region(page, "Standard error")).to_have_text(MARKUP)
@@ -97,6 +98,13 @@ def test_names_labels_and_logs_stay_text(page, live):
     page.evaluate("name => { location.hash = `#/node?name=${encodeURIComponent(name)}` }", MARKUP)
     expect(page.get_by_role("main")).to_contain_text(f"no node '{MARKUP}'")
     assert page.locator("main img").count() == 0
+
+
+def test_no_name_or_label_can_hold_an_escape_code_nor_a_node_name_markup(live):
+    with pytest.raises(InvalidInput):
+        live.submit(["true"], name="\x1b[2J")
+    for flags in (["--name", MARKUP], ["--name", "n\x1b[2J"], ["--label", "room=\x1b[2J"]):
+        live.cli("agent", *flags, "--work-dir", live.folder / "refused", status=2)
 
 
 def test_a_viewer_is_shown_no_log_and_a_revoke_clears_the_page(page, live):
