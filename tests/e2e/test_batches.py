@@ -193,3 +193,12 @@ def test_waiting_for_many_rides_out_a_restart(cluster):
         cluster.start_server()
         jobs[1].cancel()
         assert [end.state for end in waiting.result()] == [JobState.CANCELLED] * 2
+
+
+def test_brief_jobs_of_one_call_follow_each_other_though_their_arguments_differ(cluster):
+    client = cluster.start(n1=1).client
+    jobs = client.submit_many(["echo", number] for number in range(60))
+    client.wait_all(jobs)
+    assert list(map(output_of, jobs)) == [f"{number}\n" for number in range(60)]
+    steps = (step for job in jobs for step in job.why().explanations[0].story)
+    assert any("queued on n1" in step.cause for step in steps)
