@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PROTOS := $(wildcard proto/slacktide/api/v1/*.proto)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install demo cluster cluster-replay cluster-down test speed lint format stubs lock
+.PHONY: install demo cluster cluster-replay cluster-down test speed lint format stubs reference lock
 
 install: $(VENV)/.run
 
@@ -41,6 +41,9 @@ format: $(VENV)/.dev
 
 stubs: $(VENV)/.dev
 	$(call generate,.)
+
+reference: $(VENV)/.dev
+	$(BIN)/python -m tests.compatibility.reference
 
 # Needs uv on the PATH.
 lock:
