@@ -63,8 +63,8 @@ class Trends:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._capacity = Capacity()
-        # The changes after the first of these sequences, up to the second, are held.
-        self._first, self._last = -math.inf, 0
+        # How many changes are held, and the last one's sequence. Sequences skip at a restore.
+        self._held, self._last = math.inf, 0
         # The jobs that ended with anything to count, and the end and id of the last one read.
         self._ended: dict[int, tuple[float, Savings]] = {}
         self._ended_until = 0.0, 0
@@ -73,16 +73,17 @@ class Trends:
     async def capacity(self) -> Capacity:
         runtime = self._runtime
         latest = await runtime.read(_latest_change)
-        if latest - self._first > 2 * _MAX_CHANGES:
+        if self._held + latest - self._last > 2 * _MAX_CHANGES:
             since = runtime.now() - DAY_SECONDS
-            first, opening = await runtime.read(partial(_opening, latest=latest, since=since))
-            self._capacity, self._first, self._last = Capacity(), first, first
+            first, opening = await runtime.read(partial(_opening, since=since))
+            self._capacity, self._held, self._last = Capacity(), 0, first
             for change in opening:
                 self._capacity.add(change)
         while self._last < latest:
             piece = await runtime.read(lambda reader: reader.capacity_changes(self._last, _PIECE))
             for _, change in piece:
                 self._capacity.add(change)
+            self._held += len(piece)
             self._last = piece[-1][0] if piece else latest
         return self._capacity
 
@@ -137,13 +138,14 @@ def _latest_change(reader: Reader) -> int:
     return int(reader.database.execute("SELECT max(sequence) FROM capacity").fetchone()[0] or 0)
 
 
-def _opening(reader: Reader, latest: int, since: float) -> tuple[int, list[CapacityChange]]:
+def _opening(reader: Reader, since: float) -> tuple[int, list[CapacityChange]]:
     """The last sequence that is too old to follow, and what each node had by then."""
     query = reader.database.execute
     row = query(
-        "SELECT sequence, at FROM capacity WHERE sequence <= ? OR at < ? "
+        "SELECT sequence, at FROM capacity WHERE at < ? OR sequence <= "
+        "(SELECT sequence FROM capacity ORDER BY sequence DESC LIMIT 1 OFFSET ?) "
         "ORDER BY sequence DESC LIMIT 1",
-        (latest - _MAX_CHANGES, since),
+        (since, _MAX_CHANGES),
     ).fetchone()
     if row is None:
         return 0, []
