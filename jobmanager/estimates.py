@@ -1,5 +1,6 @@
 """How long a stage's tasks are expected to run."""
 
+import functools
 import hashlib
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -76,6 +77,8 @@ def _user_key(job: JobRecord) -> bytes:
     return _digest(job.user)
 
 
+# A submit, or a job's end, asks for the same few several times.
+@functools.lru_cache(maxsize=8)
 def _digest(*words: str) -> bytes:
     """A command may be long, and may hold a secret."""
     return hashlib.blake2b("\0".join(words).encode(), digest_size=16).digest()

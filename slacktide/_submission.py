@@ -82,8 +82,8 @@ def _job_of_one_stage(arguments: object, settings: _options.Settings) -> JobSpec
         raise InvalidInput(f"in the command: {error}") from None
     here = None if settings.keys() & {"cwd", "scratch"} else _options.absolute(".")
     stage = StageSpec(command=command, cwd=here)
-    spec = JobSpec(name=_options.program_name(command), stages=[stage])
-    return _options.apply_to_job(spec, settings)
+    spec = JobSpec(name=_options.program_name(command), stages=(stage,))
+    return _options.apply_to_job(spec, settings) if settings else spec
 
 
 def _check_columns_used(stages: Sequence[StageSpec]) -> None:

@@ -303,6 +303,9 @@ def _check_files(stage: StageSpec) -> None:
 
 
 def _check_env(env: Mapping[str, str]) -> None:
+    names = "".join(env)
+    if not ("" in env or "=" in names or "\0" in names or "\0" in "".join(env.values())):
+        return
     for name, value in env.items():
         if not name or "=" in name or "\0" in name or "\0" in value:
             # The value may be a secret, and so may what follows the = in a mistyped name.

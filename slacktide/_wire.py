@@ -66,7 +66,7 @@ def job_to_wire(spec: JobSpec) -> spec_pb2.JobSpec:
         after_any=spec.after_any,
         singleton=spec.singleton,
         held=spec.held,
-        env=spec.env,
+        env=spec.env or None,
         stages=map(_stage_to_wire, spec.stages),
     )
 
@@ -91,8 +91,8 @@ def _stage_to_wire(stage: StageSpec) -> spec_pb2.StageSpec:
         command=stage.command,
         millicores=stage.millicores,
         memory_bytes=stage.memory_bytes,
-        resources=stage.resources,
-        require=stage.require,
+        resources=stage.resources or None,
+        require=stage.require or None,
         estimate_seconds=stage.estimate_seconds,
         time_limit_seconds=stage.time_limit_seconds,
         retries=stage.retries,
@@ -104,7 +104,7 @@ def _stage_to_wire(stage: StageSpec) -> spec_pb2.StageSpec:
         cache=stage.cache,
         after=stage.after,
         cwd=stage.cwd or "",
-        env=stage.env,
+        env=stage.env or None,
         stdout=stage.stdout or "",
         stderr=stage.stderr or "",
         image=stage.image or "",

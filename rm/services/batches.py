@@ -7,7 +7,9 @@ from typing import TypeVar
 from slacktide.errors import InvalidInput
 
 _MAX_JOBS = 1_000
-_TURN_SECONDS = 0.015
+_TURN_CPU_SECONDS = 0.015
+# On a busy host a turn on the clock alone would be too short to pay for its call and commit.
+_TURN_SECONDS = 0.05
 
 T = TypeVar("T")
 
@@ -19,8 +21,8 @@ def check_count(jobs: int) -> None:
 
 def for_one_turn(items: Iterable[T]) -> Iterator[T]:
     """The first, and as many more as the caller gets through in its turn on the event loop."""
-    deadline = time.monotonic() + _TURN_SECONDS
+    deadline, spent = time.monotonic() + _TURN_SECONDS, time.thread_time() + _TURN_CPU_SECONDS
     for item in items:
         yield item
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline or time.thread_time() > spent:
             return
