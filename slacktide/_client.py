@@ -121,8 +121,9 @@ class Client:
 
 def connect(home: PathLike | None = None) -> Connection:
     folder = _home.home() if home is None else Path(home).expanduser()
+    file = folder / _home.CLIENT_FILE
     try:
-        return Connection(_home.load_credentials(folder / _home.CLIENT_FILE))
+        return Connection(_home.load_credentials(file), stored_in=file)
     except FileNotFoundError:
         raise Unreachable(
             f"no cluster is set up in {folder}: start one with `slacktide up`, "
