@@ -50,7 +50,7 @@ services:
   postgres:
     <<: *service
     profiles: [failover]
-    image: ${SLACKTIDE_POSTGRES_IMAGE:-postgres:17}
+    image: ${SLACKTIDE_POSTGRES_IMAGE:-postgres:15}
     pull_policy: missing
     user: postgres
     network_mode: none
