@@ -9,7 +9,7 @@ from jobmanager.stage import Stage, from_runs
 from rm.core.attempts import Live
 from rm.core.cluster import Cluster
 from rm.core.jobs import select_stages
-from rm.core.obstacles import Verdict, in_words, limit_in_words
+from rm.core.obstacles import Verdict, in_words, kept_off, limit_in_words
 from rm.core.phrases import cores, some_of
 from scheduler import diagnosis
 from scheduler.resources import CORES
@@ -163,6 +163,9 @@ def _waiting_as_a_stage(
         books = cluster.scheduler.books
         obstacle = diagnosis.diagnose(books, stage.request, now)
         verdict = in_words(obstacle, manager.job, books, now)
+        if isinstance(obstacle, diagnosis.Declined):
+            avoided = cluster.members.quarantines.avoided_by(manager, stage)
+            verdict = kept_off(avoided) if avoided else verdict
         candidates = obstacle.candidates if isinstance(obstacle, BetterNodeWait) else ()
     story = requeued[0].story if len(indices) == len(requeued) == 1 else ()
     state = stage.fresh_state

@@ -24,13 +24,13 @@ def reasons(cluster: Cluster, member: Member, now: float) -> list[str]:
     state = cluster.members.state_of(member)
     if node is None:
         gone = f"it has been gone for {format_duration(now - (record.lost_at or now))}"
-        return [gone, *_drains(record, now)]
+        return [gone, *_drains(record, now, has_tasks=False)]
     books.settle(now)
     said = []
     if state is NodeState.SILENT:
         left = format_duration(max((cluster.members.lost_at.get(record.name) or now) - now, 0))
         said.append(f"its agent is not connected, and it counts as lost in {left}")
-    said += _drains(record, now)
+    said += _drains(record, now, has_tasks=bool(node.allocations))
     said += _quarantine(record, now)
     if node.allocations:
         said.append(_occupants(node, record.millicores))
@@ -41,13 +41,13 @@ def reasons(cluster: Cluster, member: Member, now: float) -> list[str]:
     return said
 
 
-def _drains(record: NodeRecord, now: float) -> Iterator[str]:
+def _drains(record: NodeRecord, now: float, *, has_tasks: bool) -> Iterator[str]:
     if eviction := record.eviction:
         yield f"it had an {eviction.reason}; it takes tasks again once that is over"
     if drain := record.drain:
         why = f" ({drain.reason})" if drain.reason else ""
         yield f"it is drained{why}: `slacktide undrain {record.name}` lets it take tasks"
-        if drain.deadline is not None and drain.deadline > now:
+        if has_tasks and drain.deadline is not None and drain.deadline > now:
             yield f"tasks still there in {format_duration(drain.deadline - now)} are requeued"
 
 

@@ -53,7 +53,7 @@ def in_words(obstacle: found.Obstacle, job: Job, books: Books, now: float) -> Ve
         case found.Declined(names):
             return Verdict(
                 "declined",
-                f"the nodes with room have declined it, or keep failing it: {some_of(names)}",
+                f"the nodes with room have declined it: {some_of(names)}",
                 "it starts when another node has room; give those nodes its directory and inputs",
             )
         case found.NoRoom():
@@ -84,6 +84,14 @@ def in_words(obstacle: found.Obstacle, job: Job, books: Books, now: float) -> Ve
             return Verdict("starting", "a node has room, and it is about to start")
         case _:
             assert_never(obstacle)
+
+
+def kept_off(names: list[str]) -> Verdict:
+    return Verdict(
+        "node_doubted",
+        f"it is kept off {some_of(names)}, where tasks like it have been failing",
+        "it starts when another node has room, which will show whether the node or the work fails",
+    )
 
 
 def limit_in_words(limit: Limit) -> Verdict:

@@ -65,6 +65,10 @@ class Quarantines:
             self._declined(live)
         return None
 
+    def avoided_by(self, manager: JobManager, stage: Stage) -> list[str]:
+        """The nodes that this work is kept off, because it has been failing there."""
+        return [case.node for case in self._evidence.about(work_of(manager, stage)) if case.avoided]
+
     def lift(self, record: NodeRecord) -> None:
         """Forget all that speaks against the node."""
         for case in self._evidence.against(record.name):

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rm.core import explain_node
+from jobmanager.manager import ALL_TASKS
+from rm.core import explain, explain_node
 from rm.core.events import Ending, EndingKind
 from rm.core.quarantine import FIRST_TERM_SECONDS, MEMORY_SECONDS
 from rm.journal import Journal, Reader
@@ -92,6 +93,13 @@ def test_the_only_free_node_does_not_get_to_fail_a_whole_array(cluster):
     _, job = array_beside_a_busy_node(cluster)
     run(cluster)
     assert (cluster.counts(job), cluster.node_state("bad")) == ({"succeeded": 30}, "quarantined")
+
+
+def test_why_names_the_node_that_an_array_is_kept_off(cluster):
+    _, job = array_beside_a_busy_node(cluster)
+    [waiting] = explain.unended(cluster.core, cluster.manager(job), "", ALL_TASKS, cluster.now)
+    assert waiting.verdict.reason == "node_doubted"
+    assert waiting.verdict.summary.startswith("it is kept off bad, ")
 
 
 def test_an_array_that_fails_on_a_second_node_too_goes_back_to_the_first(cluster):
