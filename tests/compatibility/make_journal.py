@@ -58,9 +58,10 @@ def end_some_jobs(cluster, bo):
 
 def leave_some_jobs(cluster, ana):
     sleeper = stage(f'test "$SLACKTIDE_TASK" != 2 || {SLEEP_AT_FIRST}', array="1-4%1")
-    array = submit(cluster, ana, "array", sleeper)
+    # From `short`, the job would have moved by the time that the journal is opened.
+    array = submit(cluster, ana, "array", sleeper, queue="long")
     wait_for(array, "succeeded", "running", "pending", "pending")
-    frozen = submit(cluster, ana, "suspended", stage(SLEEP_AT_FIRST, estimate_seconds=60))
+    frozen = submit(cluster, ana, "suspended", stage(SLEEP_AT_FIRST), queue="long")
     wait_for(frozen, "running")
     cluster.set_cores("n1", 1)
     eventually(lambda: cluster.client.nodes()[0].suspended_tasks)
