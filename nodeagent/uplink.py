@@ -10,8 +10,8 @@ import grpc
 import structlog
 
 from nodeagent.membership import Membership
-from slacktide._channel import call_metadata, channel_options, channel_security
-from slacktide._home import Credentials
+from slacktide._channel import call_metadata, channel_options, channel_security, servers_in
+from slacktide._home import Credentials, remember_servers
 from slacktide.api.v1 import agents_pb2 as pb
 from slacktide.api.v1 import agents_pb2_grpc
 from slacktide.errors import AccessDenied, Refused
@@ -88,7 +88,7 @@ class Uplink:
             try:
                 async with asyncio.TaskGroup() as group:
                     writer = group.create_task(self._write(call))
-                    failure = await self._read(call, address)
+                    failure = await self._read(call, address, credentials.token)
                     writer.cancel()
             finally:
                 call.cancel()
@@ -104,12 +104,19 @@ class Uplink:
         return failure.details() or failure.code().name
 
     async def _read(
-        self, call: "grpc.aio.StreamStreamCall[pb.AgentMessage, pb.ServerMessage]", address: str
+        self,
+        call: "grpc.aio.StreamStreamCall[pb.AgentMessage, pb.ServerMessage]",
+        address: str,
+        token: str,
     ) -> grpc.aio.AioRpcError | str:
         try:
             message = await asyncio.wait_for(call.read(), _WELCOME_SECONDS)
             if isinstance(message, pb.ServerMessage):
                 self._retry_seconds = _FIRST_RETRY_SECONDS
+                servers = servers_in(await call.initial_metadata())
+                if servers is not None and remember_servers(self._membership.path, token, servers):
+                    # How soon a channel gives up on its server depends on whether there is another.
+                    return "the servers have changed"
                 self._last_trouble.clear()
                 log.info("connected", server=address)
             while isinstance(message, pb.ServerMessage):
