@@ -62,6 +62,7 @@ def up(nodes: int | None, cores: str | None, config: Path | None, isolation: str
     size = f"{counted(count, 'node')} of {counted(format_cores(millicores), 'core')}"
     remark(f"The cluster is up at {_address(cluster)}, with {size}.")
     remark("  Run something:  slacktide run -- hostname")
+    remark("  Watch it:       slacktide dashboard")
     remark(f"  Shrink a node:  echo 0 > {shlex.quote(str(cluster.cores_file('n1')))}")
     remark("  Stop:           slacktide down")
 
