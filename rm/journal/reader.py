@@ -12,7 +12,7 @@ from msgspec.msgpack import Decoder
 
 from jobmanager.items import names_by_stage
 from jobmanager.records import JobRecord, StageRecord, StoredJob, Task
-from jobmanager.stage import UNSUCCESSFUL, from_runs
+from jobmanager.stage import from_runs
 from rm.core.records import CapacityChange, NodeRecord, Snapshot
 from rm.journal.database import LARGEST_INTEGER, Location
 from rm.journal.files import FileReader
@@ -24,6 +24,8 @@ from slacktide.spec import JobSpec, JobState, Sheet, StageSpec, TaskState
 _HISTORY_SECONDS = 3 * 86400
 _HISTORY_CHANGES = 200_000
 _WHOLE_STAGES = "spec, items, record FROM stage_specs JOIN stages USING (job, number)"
+_UNSUCCESSFUL = "tasks INDEXED BY tasks_unsuccessful WHERE ended = 2"
+_UNDER_WAY = "tasks INDEXED BY tasks_under_way WHERE ended = 0"
 
 _job = Decoder(JobRecord).decode
 _job_spec = Decoder(JobSpec).decode
@@ -80,9 +82,7 @@ class Reader:
                 "WHERE job IN (SELECT id FROM jobs WHERE ended_at IS NULL) ORDER BY job, number"
             ):
                 jobs[job].stages.append(_whole_stage(*stage))
-            for (row,) in query(
-                "SELECT record FROM tasks INDEXED BY tasks_under_way WHERE ended = 0"
-            ):
+            for (row,) in query(f"SELECT record FROM {_UNDER_WAY}"):
                 task = _task(row)
                 jobs[task.job].tasks.append(task)
             changes = query(
@@ -186,10 +186,7 @@ class Reader:
         return StoredJob(record, _job_spec(spec), self._whole_stages(record.id))
 
     def unsuccessful_tasks(self, job: int) -> list[Task]:
-        rows = self.database.execute(
-            f"SELECT record FROM tasks WHERE job = ? AND {_state_in(UNSUCCESSFUL)}",
-            (job, *UNSUCCESSFUL),
-        )
+        rows = self.database.execute(f"SELECT record FROM {_UNSUCCESSFUL} AND job = ?", (job,))
         return [_task(row) for (row,) in rows]
 
     def tasks(
@@ -210,10 +207,11 @@ class Reader:
         self, stage: StageRecord, among: Indices, states: Collection[TaskState], limit: int
     ) -> Iterator[Task]:
         """Those that have had an attempt."""
+        source = _tasks_including(states)
         for span in among.runs:
             rows = self.database.execute(
-                "SELECT record FROM tasks WHERE job = ? AND stage = ? AND task >= ? AND task < ? "
-                f"AND {_state_in(states)} ORDER BY task LIMIT ?",
+                f"SELECT record FROM {source} AND job = ? AND stage = ? AND task >= ? "
+                f"AND task < ? AND {_state_in(states)} ORDER BY task LIMIT ?",
                 (stage.job, stage.number, span.start, span.stop, *states, limit),
             ).fetchall()
             yield from (_task(row) for (row,) in rows)
@@ -250,6 +248,13 @@ def _whole_stage(outline: bytes, items: bytes, record: bytes) -> tuple[StageSpec
     if each_input or each_row is not None:
         spec = replace(spec, each_input=each_input, each_row=each_row)
     return spec, _stage(record)
+
+
+def _tasks_including(states: Collection[TaskState]) -> str:
+    """Where it can, an index that leaves out the successes, of which there may be millions."""
+    if not states or TaskState.SUCCEEDED in states or len({s.ended for s in states}) > 1:
+        return "tasks WHERE TRUE"
+    return _UNSUCCESSFUL if any(state.ended for state in states) else _UNDER_WAY
 
 
 def _state_in(states: Collection[str]) -> str:

@@ -7,6 +7,8 @@ VERSION = 1
 # Every blob is MessagePack of a struct in jobmanager.records, rm.core.records or slacktide.spec.
 # The other columns repeat what queries need. Specs are apart: they are large and seldom change.
 # A request id is a blob too, since it may hold a NUL, which PostgreSQL's text cannot.
+# A task's `ended` is 0 until it ends, then 1 if it succeeded and 2 if not. An index that named its
+# `state` instead would have PostgreSQL update every index at every move.
 SCHEMA = """
 CREATE TABLE cluster (
     incarnation TEXT NOT NULL, standing TEXT NOT NULL, epoch INTEGER NOT NULL, clock REAL NOT NULL,
@@ -35,6 +37,7 @@ CREATE TABLE tasks (
     record BLOB NOT NULL, PRIMARY KEY (job, stage, task)
 ) WITHOUT ROWID;
 CREATE INDEX tasks_under_way ON tasks (job) WHERE ended = 0;
+CREATE INDEX tasks_unsuccessful ON tasks (job, stage, task) WHERE ended = 2;
 CREATE TABLE nodes (name TEXT PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID;
 CREATE TABLE capacity (
     sequence INTEGER PRIMARY KEY, at REAL NOT NULL, node TEXT NOT NULL,

@@ -14,7 +14,7 @@ from rm.journal import opening, usage
 from rm.journal.database import Batch, JournalAway, JournalError, Location
 from rm.journal.files import FileWriter
 from rm.journal.reader import Reader
-from slacktide.spec import StageSpec
+from slacktide.spec import StageSpec, TaskState
 
 # Pruning works in steps of about this many rows, so that commits get their turn.
 _PRUNED_ROWS = 5_000
@@ -41,6 +41,7 @@ _SAVE_JOB = (
 _SAVE_STAGE_SPEC = _upsert("stage_specs", "job, number", "spec, items")
 _SAVE_STAGE = _upsert("stages", "job, number", "record")
 _SAVE_TASK = _upsert("tasks", "job, stage, task", "state, ended, record")
+_ENDED = {state: 2 * state.ended for state in TaskState} | {TaskState.SUCCEEDED: 1}
 _SAVE_ESTIMATE = _upsert("estimates", "key", "seconds, at")
 _SAVE_NODE = _upsert("nodes", "name", "record")
 
@@ -158,7 +159,7 @@ class Journal:
             (
                 _SAVE_TASK,
                 [
-                    (*key, task.state.value, int(task.state.ended), encode(task))
+                    (*key, task.state.value, _ENDED[task.state], encode(task))
                     for key, task in jobs.tasks.items()
                 ],
             ),
