@@ -69,8 +69,8 @@ class Port:
             self._server = None
 
 
-def new_server(interceptor: grpc.aio.ServerInterceptor) -> grpc.aio.Server:
-    return grpc.aio.server(interceptors=[interceptor], options=_SERVER_OPTIONS)
+def new_server(*interceptors: grpc.aio.ServerInterceptor) -> grpc.aio.Server:
+    return grpc.aio.server(interceptors=interceptors, options=_SERVER_OPTIONS)
 
 
 def _first_free(listen: str | None, port_file: Path) -> tuple[str, int]:

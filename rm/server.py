@@ -25,8 +25,9 @@ from rm.access.owner import leave_address, leave_credentials
 from rm.access.tokens import Tokens
 from rm.config import ServerConfig
 from rm.config.journal_url import JournalUrl
-from rm.journal import Journal, opening
+from rm.journal import Journal, JournalAway, opening
 from rm.monitoring.monitor import Monitor
+from rm.peers import Peers
 from rm.port import Port, new_server
 from rm.runtime import Runtime
 from rm.services.access import AccessService
@@ -101,9 +102,9 @@ class _Server:
 
     async def share(self, url: JournalUrl) -> None:
         _set_when_told_to_stop(self._stop, self._options.parent_pid)
-        _check_nothing_is_left_behind(statedir.journal_file(self._state), url)
-        with contextlib.closing(Journal(url)) as journal:
-            tls, port = self._identity(journal), Port(self._listen, self._state / "port")
+        if not (tls := await self._identity_when_reachable(url)):
+            return
+        port = Port(self._listen, self._state / "port")
         # These need psycopg, which is an extra.
         from rm.journal.lease import Lease
         from rm.standby import Standby
@@ -130,6 +131,31 @@ class _Server:
                 await standby.take_turns(lead)
             finally:
                 await port.close()
+
+    async def _identity_when_reachable(self, url: JournalUrl) -> ServerIdentity | None:
+        """The cluster's key is in the database, so nothing can listen before that answers."""
+
+        def read() -> ServerIdentity:
+            _check_nothing_is_left_behind(statedir.journal_file(self._state), url)
+            with contextlib.closing(Journal(url)) as journal:
+                return self._identity(journal)
+
+        said, was_away = "", True
+        while not self._stop.is_set():
+            try:
+                return await asyncio.to_thread(read)
+            except JournalAway as error:
+                from rm.journal.postgres import is_away
+
+                # It may have come back just after the failure, so it gets a second try.
+                away = await asyncio.to_thread(is_away, url)
+                if not (away or was_away):
+                    raise
+                if away and said != str(error):
+                    log.warning("waiting for the database", cause=(said := str(error)))
+                if was_away := away:
+                    await asyncio.sleep(1)
+        return None
 
     def _take_over(self, url: JournalUrl, epoch: int, stack: contextlib.ExitStack) -> Runtime:
         """`reload` reaches only the leader, so the file is read again."""
@@ -158,8 +184,11 @@ class _Server:
 
         tokens = Tokens(runtime)
         web = partial(Listener, grpc_listen=port.listen, port_file=self._state / "http_port")
-        server, chores = await _assemble(runtime, tokens, tls, outside, self._options.config, web)
-        chores += [self._stop.wait(), _follow(inside)]
+        guard, peers = Guard(tokens, runtime), Peers(self._peers())
+        server = new_server(peers, guard) if self._settings.journal else new_server(guard)
+        file = self._options.config
+        chores = await _assemble(server, runtime, guard, tokens, tls, outside, file, web)
+        chores += [self._stop.wait(), _follow(self._peers, inside, peers)]
         running = [asyncio.ensure_future(chore) for chore in chores]
         try:
             await port.answer_with(server, tls)
@@ -177,16 +206,16 @@ class _Server:
 
 
 async def _assemble(
+    server: grpc.aio.Server,
     runtime: Runtime,
+    guard: Guard,
     tokens: Tokens,
     tls: ServerIdentity,
     address: Callable[[], str],
     config_file: Path | None,
     new_listener: Callable[[Site], Listener],
-) -> tuple[grpc.aio.Server, list[Chore]]:
-    """The services of a leader, and what must run beside them."""
-    guard = Guard(tokens, runtime)
-    server = new_server(guard)
+) -> list[Chore]:
+    """Add the services of a leader, and return what must run beside them."""
     agents, managers = AgentsService(runtime, guard), ManagersService(runtime, guard, address)
     monitor = Monitor(runtime)
     runtime.listeners += [agents, managers, monitor]
@@ -203,7 +232,7 @@ async def _assemble(
     web = new_listener(Site(runtime, tokens, tls, jobs, cluster, monitor))
     dashboard_pb2_grpc.add_DashboardServicer_to_server(web, server)
     await _add_standard_services(server)
-    return server, [
+    return [
         runtime.run(),
         runtime.prune_for_ever(),
         runtime.tidy_for_ever(),
@@ -227,14 +256,16 @@ def _joined(addresses: list[str]) -> str:
     return ",".join(dict.fromkeys(addresses))
 
 
-async def _follow(addresses: Callable[[], str]) -> None:
-    """Tell those who share the home of servers that start later."""
-    known = addresses()
+async def _follow(
+    servers: Callable[[], list[str]], inside: Callable[[], str], peers: Peers
+) -> None:
+    """Tell callers, and those who share the home, of servers that start later."""
     while True:
         await asyncio.sleep(1)
-        if known != addresses():
-            leave_address(known := addresses())
-            log.info("the servers have changed", addresses=known)
+        if set(peers.addresses) != set(addresses := servers()):
+            leave_address(inside())
+            peers.announce(addresses)
+            log.info("the servers have changed", addresses=",".join(addresses))
 
 
 async def _to_the_end(work: Callable[[], T]) -> T:

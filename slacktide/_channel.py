@@ -1,8 +1,12 @@
 """How clients and agents dial the resource manager."""
 
+import os
+from typing import Any
+
 import grpc
 
-from slacktide._home import Credentials
+from slacktide._home import Credentials, split_addresses
+from slacktide.errors import InvalidInput
 
 KEEPALIVE_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.keepalive_time_ms", 10_000),
@@ -25,6 +29,8 @@ _FAILOVER_OPTIONS: list[tuple[str, int | str]] = [
 NOT_LEADING_KEY = "slacktide-not-leading"
 STANDING_BY = "is standing by"
 NO_DATABASE = "cannot use its database"
+# A leader that is not alone lists the addresses of all servers under this key, with commas.
+SERVERS_KEY = "slacktide-servers"
 
 _CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     *KEEPALIVE_OPTIONS,
@@ -47,6 +53,17 @@ def channel_options(credentials: Credentials) -> list[tuple[str, int | str]]:
 
 def channel_security(credentials: Credentials) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(credentials.authority.encode())
+
+
+def servers_in(metadata: Any) -> list[str] | None:
+    """Those that a leader has listed. None if SLACKTIDE_SERVER leaves no choice."""
+    if os.environ.get("SLACKTIDE_SERVER"):
+        return None
+    listed = next((value for key, value in metadata or () if key == SERVERS_KEY), "")
+    try:
+        return split_addresses(listed) if listed else []
+    except InvalidInput:
+        return None
 
 
 def call_metadata(credentials: Credentials) -> tuple[tuple[str, str], ...]:

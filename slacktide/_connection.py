@@ -1,9 +1,12 @@
 """A client's line to the server: calls, retries, and failures put into words."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 import grpc
@@ -14,8 +17,9 @@ from slacktide._channel import (
     call_metadata,
     channel_options,
     channel_security,
+    servers_in,
 )
-from slacktide._home import Credentials
+from slacktide._home import Credentials, remember_servers
 from slacktide._wire import ERRORS_BY_CODE
 from slacktide.errors import AccessDenied, SlacktideError, Unreachable
 
@@ -73,27 +77,27 @@ class Connection:
         credentials: Credentials,
         *,
         denial_advice: str = "ask for a new invite, and run `slacktide login INVITE`",
+        stored_in: Path | None = None,
     ) -> None:
+        """Servers that it hears of are noted in the file that the credentials are `stored_in`."""
         self.on_outage: Callable[[str], None] = lambda message: None
-        self.credentials = credentials
-        self._addresses = credentials.addresses
-        security = channel_security(credentials)
-        options = list((_OPTIONS | dict(channel_options(credentials))).items())
-        self._channels = [
-            grpc.secure_channel(f"dns:///{address}", security, options)
-            for address in self._addresses
-        ]
+        self._stored_in = stored_in
+        self._heard_of: list[str] | None = None
+        self._learning = threading.RLock()
+        # The last for each address is in use. Earlier ones may still carry calls.
+        self._channels: list[tuple[str, grpc.Channel]] = []
+        self._dial(credentials)
         self._metadata = call_metadata(credentials)
         self._denial_advice = denial_advice
-        self._stubs: dict[tuple[object, int], Any] = {}
         self._current = 0
         self._answered = False
         self._announced = False
         self._closed = False
 
     def close(self) -> None:
-        self._closed = True
-        for channel in self._channels:
+        with self._learning:
+            self._closed = True
+        for _, channel in self._channels:
             channel.close()
 
     def call(
@@ -110,7 +114,7 @@ class Connection:
         while True:
             outage.tried = self._current
             try:
-                response = method(self._stub(service, outage.tried))(
+                response, call = method(self._stub(service, outage.tried)).with_call(
                     request, metadata=self._metadata, timeout=_CALL_SECONDS
                 )
             except grpc.RpcError as error:
@@ -123,6 +127,7 @@ class Connection:
                 self._recover(error, outage, patience)
             else:
                 self._answered, self._announced = True, False
+                self._learn(call.trailing_metadata())
                 return response
 
     def pages(
@@ -155,7 +160,7 @@ class Connection:
                 request, metadata=self._metadata, timeout=None if timeout is None else left
             )
             try:
-                for response in stream:
+                for response in self._replies(stream):
                     self._answered, self._announced, outage = True, False, _Outage()
                     yield response
                 time.sleep(_RETRY_PAUSE_SECONDS)
@@ -176,7 +181,7 @@ class Connection:
         tried = self._current
         stream = method(self._stub(service, tried))(requests, metadata=self._metadata)
         try:
-            yield from stream
+            yield from self._replies(stream)
         except grpc.RpcError as error:
             outage = _Outage(tried=tried)
             self._move_on(error, outage)
@@ -184,12 +189,44 @@ class Connection:
         finally:
             stream.cancel()
 
+    def _dial(self, credentials: Credentials) -> None:
+        """Another thread may hold a place in the list of addresses, so it only ever grows."""
+        security = channel_security(credentials)
+        options = list((_OPTIONS | dict(channel_options(credentials))).items())
+        self._channels += [
+            (address, grpc.secure_channel(f"dns:///{address}", security, options))
+            for address in credentials.addresses
+        ]
+        self.credentials, self._addresses = credentials, credentials.addresses
+        self._stubs: dict[tuple[object, int], Any] = {}
+
+    def _learn(self, metadata: object) -> None:
+        servers = servers_in(metadata)
+        if servers is None or servers == self._heard_of:
+            return
+        with self._learning:
+            self._heard_of = servers
+            new = [server for server in servers if server not in self._addresses]
+            if new and not self._closed:
+                self._dial(replace(self.credentials, server=",".join(self._addresses + new)))
+            if self._stored_in:
+                remember_servers(self._stored_in, self.credentials.token, servers)
+
+    def _replies(self, stream: Any) -> Iterator[Any]:
+        """The headers count only once a reply has shown that a leader sent them."""
+        for reply in islice(stream, 1):
+            self._learn(stream.initial_metadata())
+            yield reply
+        yield from stream
+
     def _stub(self, service: type[Stub], current: int) -> Stub:
         if self._closed:
             raise SlacktideError("this client is closed")
-        if (service, current) not in self._stubs:
-            self._stubs[service, current] = cast(Any, service)(self._channels[current])
-        stub: Stub = self._stubs[service, current]
+        stubs = self._stubs
+        if (service, current) not in stubs:
+            channel = dict(self._channels)[self._addresses[current]]
+            stubs[service, current] = cast(Any, service)(channel)
+        stub: Stub = stubs[service, current]
         return stub
 
     def _move_on(self, error: grpc.RpcError, outage: "_Outage") -> None:
@@ -200,6 +237,8 @@ class Connection:
         if error.code() not in _TRANSIENT:
             raise self._refusal(error, address) from None
         outage.note(error, address)
+        if servers_in(trailers := error.trailing_metadata()):
+            self._learn(trailers)
         # Another thread may have moved on already.
         if self._current == outage.tried:
             self._current = (outage.tried + 1) % len(self._addresses)

@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -20,6 +20,8 @@ CLIENT_FILE = "client.json"
 # A server leaves this in its home for the agents that share it.
 NODE_FILE = "node.json"
 
+# In a file of credentials: the servers that a leader has named since the login.
+_LEARNT = "other_servers"
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(?::([0-9]{1,5}))?")
 
 
@@ -35,8 +37,7 @@ class Credentials:
 
     @property
     def addresses(self) -> list[str]:
-        parts = [part for part in self.server.split(",") if part.strip()] or [self.server]
-        return ["{}:{}".format(*split_address(part)) for part in parts]
+        return split_addresses(self.server)
 
 
 def home() -> Path:
@@ -48,6 +49,11 @@ def split_address(address: str) -> tuple[str, int]:
     if not match or int(match[2] or 0) > 65535:
         raise InvalidInput(f"{quoted(address)} is not an address: write HOST:PORT, like head:7450")
     return match[1], int(match[2] or DEFAULT_PORT)
+
+
+def split_addresses(text: str) -> list[str]:
+    parts = [part for part in text.split(",") if part.strip()] or [text]
+    return ["{}:{}".format(*split_address(part)) for part in parts]
 
 
 def make_private_folder(folder: Path) -> Path:
@@ -85,8 +91,23 @@ def load_credentials(path: Path) -> Credentials:
     try:
         stored = json.loads(path.read_bytes())
         credentials = Credentials(*(stored[key].strip() for key in Credentials.__match_args__))
+        server = ",".join([credentials.server, *stored.get(_LEARNT, ())])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise AccessDenied(f"{path} is damaged: remove it and log in again") from None
     if not re.fullmatch(r"[!-~]+", credentials.token):
         raise AccessDenied(f"the token in {path} is damaged: log in again")
-    return replace(credentials, server=os.environ.get("SLACKTIDE_SERVER") or credentials.server)
+    return replace(credentials, server=os.environ.get("SLACKTIDE_SERVER") or server)
+
+
+def remember_servers(path: Path, token: str, servers: list[str]) -> bool:
+    """Returns whether the file has changed. Those from the login stay first, and for ever."""
+    # The file may be read-only, or have been replaced by a login to another cluster.
+    with suppress(OSError, ValueError, KeyError):
+        stored = json.loads(path.read_bytes())
+        given = split_addresses(stored["server"])
+        others = [server for server in servers if server not in given]
+        is_own = stored["token"] == token and path.stat().st_uid == os.geteuid()
+        if is_own and others != stored.get(_LEARNT, []):
+            write_private(path, json.dumps(stored | {_LEARNT: others}, indent=2).encode())
+            return True
+    return False

@@ -29,6 +29,11 @@ _EVICT = (
     "AND datname = current_database() AND wait_event_type = 'Client' "
     f"AND (SELECT {_IS_FREE} FROM lease)"
 )
+# Servers in containers may have a new name at each start, and the list travels in a header.
+_ADDRESSES = (
+    "SELECT address FROM (SELECT address, min(name) AS name FROM servers GROUP BY address "
+    "ORDER BY max(seen_at) DESC LIMIT 8) AS latest ORDER BY name"
+)
 
 
 class Lease:
@@ -36,7 +41,7 @@ class Lease:
 
     def __init__(self, url: JournalUrl, name: str, address: str) -> None:
         """`name` tells this server from the others, across its restarts."""
-        # Of every server that has run in the last week.
+        # Of the servers that have run in the last week.
         self.addresses: list[str] = []
         self._name, self._address = name, address
         self._announced_at = -math.inf
@@ -89,4 +94,4 @@ class Lease:
                 )
                 query("DELETE FROM servers WHERE seen_at < now() - interval '7 days'")
                 self._announced_at = time.monotonic()
-            self.addresses = [row[0] for row in query("SELECT address FROM servers ORDER BY name")]
+            self.addresses = [address for (address,) in query(_ADDRESSES)]

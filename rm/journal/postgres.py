@@ -14,7 +14,8 @@ from typing import Any
 
 import msgspec
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.pq import PGconn, Ping
 from psycopg.types.numeric import Int8Dumper
 from psycopg.types.string import StrDumper
 
@@ -180,14 +181,7 @@ class Postgres:
         )
 
     def _connect(self) -> None:
-        try:
-            settings: dict[str, Any] = {**_DEFAULTS, **conninfo_to_dict(self._url.secret)}
-        except (psycopg.Error, UnicodeError):
-            # The error would quote the URL.
-            raise InvalidInput(
-                f"PostgreSQL does not understand the URL of {self._url}: check the names of its "
-                "parameters, and write % as %25"
-            ) from None
+        settings = _settings(self._url)
         with contextlib.ExitStack() as undo:
             try:
                 connection = _Connection.connect(
@@ -268,6 +262,23 @@ class Postgres:
         cause = " ".join(str(error).partition("\n")[0].split())
         cause = cause.replace("wait timeout expired", f"no answer in {self._patience:g} s")
         return f"cannot {doing} the journal {self._url}: {cause}"
+
+
+def is_away(url: JournalUrl) -> bool:
+    """Whether waiting may help. A database that refuses our password is not away."""
+    answer = PGconn.ping(make_conninfo(**_settings(url)).encode())
+    return answer in (Ping.NO_RESPONSE, Ping.REJECT)
+
+
+def _settings(url: JournalUrl) -> dict[str, Any]:
+    try:
+        return {**_DEFAULTS, **conninfo_to_dict(url.secret)}
+    except (psycopg.Error, UnicodeError):
+        # The error would quote the URL.
+        raise InvalidInput(
+            f"PostgreSQL does not understand the URL of {url}: check the names of its "
+            "parameters, and write % as %25"
+        ) from None
 
 
 @functools.lru_cache(maxsize=512)
