@@ -39,8 +39,8 @@ SERVER_CORES = (16, 40, 40, 64)
 MEMORY_PER_CORE = 4 * GIB
 TRACES = 1_000
 USERS = 20
-# For each node.
-ARRAY_TASKS, DIFFERENT_JOBS = 135, 20
+# For each node. On 10,000, that leaves a million tasks or 100,000 jobs waiting at the end.
+ARRAY_TASKS, DIFFERENT_JOBS = 140, 21
 ARRAY_SIZE = 1_000
 SIZES = (100, 300, 1_000, 3_000, 10_000)
 ENDINGS_PER_PASS = 100
@@ -92,15 +92,6 @@ def trace(number: int) -> list[Step]:
     return [Step(at + 307.0 * lap, cores, memory) for at, cores, memory in generated(seed)]
 
 
-def policy(nodes: int) -> Policy:
-    """The default, but that a queue admits enough one-task jobs to fill so many nodes."""
-    queues = tuple(
-        dataclasses.replace(queue, max_active_jobs=max(queue.max_active_jobs, 10 * nodes))
-        for queue in Policy().queues
-    )
-    return Policy(queues=queues)
-
-
 def history(nodes: int) -> Snapshot:
     snapshot = Snapshot()
     for number in range(nodes):
@@ -136,7 +127,11 @@ class Cost:
 class Bench:
     def __init__(self, nodes: int) -> None:
         self.clock, self.rng, self.cost = Clock(START), random.Random(1), Cost()
-        self.cluster = Cluster(policy(nodes), START, snapshot=history(nodes))
+        snapshot = history(nodes)
+        began = time.thread_time()
+        self.cluster = Cluster(Policy(), START, snapshot=snapshot)
+        self.cluster.scheduler.books.history.falls.refresh(START)
+        self.restore_seconds, self.changes = time.thread_time() - began, len(snapshot.capacity)
         self.world = World(self.cluster, self.clock, Outcome({}, 0), self._duration)
         self.agents = {f"n{n}": Agent(self.world, f"n{n}", trace(n)) for n in range(nodes)}
         self.filling = True
@@ -167,10 +162,11 @@ class Bench:
         self.filling = False
         return self._conclude()
 
-    def turn_over(self, placements: int, endings_per_pass: int) -> Cost:
+    def turn_over(self, endings_per_pass: int, seconds: float = 0.0, placements: int = 0) -> Cost:
         """Tasks end and nodes shrink and grow, and a pass follows each so many endings."""
         self.cost, attempts = Cost(), self.cluster.attempts.by_id
-        while self.cost.placements < placements:
+        end = self.clock.now + seconds
+        while self.clock.now < end or self.cost.placements < placements:
             until = len(attempts) - endings_per_pass
             while len(attempts) > until:
                 self.clock.now = self.clock.next_at
@@ -208,15 +204,15 @@ def measure(workload: str, nodes: int) -> dict[str, Cost]:
     bench = Bench(nodes)
     bench.submit(WORKLOADS[workload](nodes, bench.rng))
     filling = bench.fill()
-    placements = min(filling.placements // 3, filling.waiting // 12, 60_000)
     endings = min(ENDINGS_PER_PASS, nodes // 10)
     # First let shrinks leave tasks frozen, and waits come to reservations.
-    bench.turn_over(placements, 10 * endings)
+    bench.turn_over(10 * endings, seconds=240)
     return {
         FILLING: filling,
-        "Steady, in passes ten times as large": bench.turn_over(placements, 10 * endings),
-        STEADY: bench.turn_over(placements // 2, endings),
-        "Steady, a pass for each ending": bench.turn_over(300, 1),
+        # For a whole step of ageing, so that every waiting job's rank rises once.
+        STEADY: bench.turn_over(endings, seconds=Policy().age_after_seconds),
+        "Steady, a pass for each ending": bench.turn_over(1, placements=300),
+        "Steady, in passes ten times as large": bench.turn_over(10 * endings, seconds=100),
     }
 
 
@@ -299,16 +295,9 @@ def small() -> None:
         rows.append([f"{nodes:,}", "Places one task", *place])
         rows.append([f"{nodes:,}", "Has nothing to do", *passes(bench, lambda: None)])
     table("Microseconds a pass", ["Nodes", "A pass that", "Scheduler", "`Cluster.step`"], rows)
-
-
-def restart() -> None:
-    snapshot = history(SIZES[-1])
-    began = time.thread_time()
-    Cluster(Policy(), START, snapshot=snapshot).scheduler.books.history.falls.refresh(START)
-    seconds = time.thread_time() - began
     print(
-        f"Restoring {len(snapshot.nodes):,} nodes and their {len(snapshot.capacity):,} changes of "
-        f"cores takes {seconds:.1f} s.\n"
+        f"Restoring {nodes:,} nodes and their {bench.changes:,} changes of cores takes "
+        f"{bench.restore_seconds:.1f} s.\n"
     )
 
 
@@ -319,7 +308,7 @@ def beyond() -> None:
 
 
 def main() -> None:
-    usual = {part.__name__: part for part in (small, restart, speed, growth)}
+    usual = {part.__name__: part for part in (small, speed, growth)}
     parts = {**usual, "beyond": beyond}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")

@@ -1,11 +1,13 @@
 """The jobs that have a task ready to start, kept in order."""
 
+import sys
 from bisect import bisect_left, insort
 from collections import Counter
 from itertools import islice
 from typing import NamedTuple
 
 from scheduler import order
+from scheduler.ageing import Ageing
 from scheduler.lines import Line, Lines, delete
 from scheduler.nodes import NodeTable
 from scheduler.order import LineKey
@@ -16,6 +18,8 @@ from scheduler.settings import Policy
 from scheduler.work import Job
 
 _MAX_AGED_AT_ONCE = 2_000
+# For each queue, on a large cluster.
+_MAX_ADMITTED_AT_ONCE = 2_000
 
 
 class _Entry(NamedTuple):
@@ -43,12 +47,24 @@ class Backlog:
         self.priorities: Counter[int] = Counter()
         self._widths: Counter[int] = Counter()
         self._admission_keys: dict[Job, LineKey] = {}
+        self._nodes = nodes
+        self._ageing = Ageing(policy)
         self._prospects = Prospects(nodes)
         self._touched: dict[Job, None] = {}
 
     def touch(self, job: Job) -> None:
         """Note that its requests, work, priority or hold changed."""
         self._touched[job] = None
+
+    def reorder(self, job: Job, now: float) -> None:
+        """A cheaper `touch`, for when only its rank or its work left may have changed."""
+        if job in self.waiting and job not in self._touched:
+            if job.rank != order.rank(job, self._policy, now):
+                self._ageing.forget(job)
+                self._ageing.set_rank(job, now)
+            if self.lines.reorder(job):
+                return
+        self.touch(job)
 
     def settle(self, now: float) -> None:
         """Put every job that was touched in its place, and admit as many as there is room for."""
@@ -58,17 +74,25 @@ class Backlog:
         if lost:
             self._touched |= dict.fromkeys(self.waiting)
         touched, self._touched = self._touched, {}
+        most = _MAX_ADMITTED_AT_ONCE if self._nodes.is_large else sys.maxsize
         for job in touched:
             queue = job.queue
             # With room for all of them, their order does not matter.
             if not (job.admitted or self.unadmitted) and (
-                queue.active_jobs + len(touched) <= queue.settings.max_active_jobs
+                len(touched) <= min(most, queue.max_active_jobs - queue.active_jobs)
             ):
                 self._count_as_active(job)
             self.refile(job, now)
         for queue in list(self.unadmitted):
-            while queue in self.unadmitted and queue.active_jobs < queue.settings.max_active_jobs:
-                self._admit(queue, queue.settings.max_active_jobs - queue.active_jobs, now)
+            left = most
+            while left and self._may_admit(queue):
+                count = min(left, queue.max_active_jobs - queue.active_jobs)
+                self._admit(queue, count, now)
+                left -= count
+
+    @property
+    def has_more_to_admit(self) -> bool:
+        return bool(self.unadmitted) and any(map(self._may_admit, self.unadmitted))
 
     def refile(self, job: Job, now: float) -> None:
         self._withdraw(job)
@@ -93,9 +117,10 @@ class Backlog:
 
     def age(self, now: float) -> bool:
         """False if there are more jobs whose rank has risen."""
-        risen = (job for job in self.waiting if job.rank != order.rank(job, self._policy, now))
-        self._touched |= dict.fromkeys(islice(risen, _MAX_AGED_AT_ONCE))
-        return next(risen, None) is None
+        risen = list(islice(self._ageing.risen(now), _MAX_AGED_AT_ONCE + 1))
+        for job in risen[:_MAX_AGED_AT_ONCE]:
+            self.reorder(job, now)
+        return len(risen) <= _MAX_AGED_AT_ONCE
 
     def set_aside(self, job: Job, *, with_its_kind: bool = False) -> None:
         self.lines.remove(job, with_its_kind=with_its_kind)
@@ -112,6 +137,9 @@ class Backlog:
     def narrowest(self) -> int:
         """No waiting task asks for fewer millicores."""
         return min(self._widths, default=0)
+
+    def _may_admit(self, queue: Queue) -> bool:
+        return queue in self.unadmitted and queue.active_jobs < queue.max_active_jobs
 
     def _admit(self, queue: Queue, most: int, now: float) -> None:
         # All at once, since each cut from the front moves the whole of a long line.
@@ -134,7 +162,7 @@ class Backlog:
         job.queue.waiting[job.user] += 1
         self.priorities[job.priority] += 1
         self._widths[narrowest] += 1
-        job.rank = order.rank(job, self._policy, now)
+        self._ageing.set_rank(job, now)
         self.put_back(job)
 
     def _withdraw(self, job: Job) -> None:
@@ -143,6 +171,7 @@ class Backlog:
             delete(self.unadmitted, job.queue, key)
         if entry := self.waiting.pop(job, None):
             self.set_aside(job)
+            self._ageing.forget(job)
             tally(entry.queue.waiting, job.user, -1)
             tally(self.priorities, entry.priority, -1)
             tally(self._widths, entry.narrowest, -1)

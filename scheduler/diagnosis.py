@@ -94,7 +94,8 @@ def diagnose(books: Books, request: Request, now: float) -> Obstacle:
         return impossible
     if not job.admitted:
         ahead = books.backlog.admitted_before(job)
-        return Starting() if ahead is None else NotAdmitted(ahead)
+        places = job.queue.max_active_jobs - job.queue.active_jobs
+        return Starting() if ahead is None or ahead < places else NotAdmitted(ahead)
     large_enough = nodes.fits_when_empty(shape)
     if not large_enough.any():
         once = nodes.could_ever_fit(shape)

@@ -20,7 +20,10 @@ class Ledger:
         return allocation.id in allocation.request.job.allocations
 
     def lowest_priority(self) -> int:
-        return next((level for level, held in self.by_priority.items() if held), PRIORITIES.stop)
+        for level, held in self.by_priority.items():
+            if held:
+                return level
+        return PRIORITIES.stop
 
     def open(self, allocation: Allocation, now: float) -> None:
         self.next_id = max(self.next_id, allocation.id + 1)
@@ -32,14 +35,16 @@ class Ledger:
     def grant(self, request: Request, nodes: Iterable[Node], now: float) -> list[Allocation]:
         """Open a new allocation on each of these nodes."""
         job, shape = request.job, request.shape
-        granted = [
-            Allocation(attempt, request, node, shape, now)
-            for attempt, node in enumerate(nodes, self.next_id)
-        ]
+        work, peers, granted = request.task_work, self.by_priority[job.priority], []
+        if not job.allocations:
+            _count_running_job(job, 1)
+        for attempt, node in enumerate(nodes, self.next_id):
+            allocation = Allocation(attempt, request, node, shape, now, work_left=work)
+            job.allocations[attempt] = node.allocations[attempt] = peers[attempt] = allocation
+            job.placed_work_left += work
+            self._nodes.take(node, shape.amounts)
+            granted.append(allocation)
         self.next_id += len(granted)
-        for allocation in granted:
-            self._file(allocation, now)
-            self._nodes.take(allocation.node, shape.amounts)
         job.queue.charge(job.user, shape.amounts, len(granted))
         return granted
 
@@ -50,13 +55,20 @@ class Ledger:
             self.frozen.stir(allocation.node)
 
     def close(self, allocation: Allocation, now: float) -> None:
-        job = allocation.request.job
-        self._hold(allocation, -1)
-        self.stopping.pop(allocation.id, None)
-        del job.allocations[allocation.id]
-        del allocation.node.allocations[allocation.id]
-        del self.by_priority[job.priority][allocation.id]
-        job.spent_work += allocation.progress(now) * allocation.shape.millicores / 1000
+        job, attempt, node = allocation.request.job, allocation.id, allocation.node
+        amounts = allocation.shape.amounts
+        if allocation.suspended:
+            self._hold(allocation, -1)
+        else:
+            # The same as `_hold`, in fewer calls, since every task comes by here.
+            self._nodes.take(node, amounts, -1)
+            job.queue.charge(job.user, amounts, -1)
+            self.frozen.stir(node)
+        if allocation.stopping:
+            self.stopping.pop(attempt, None)
+        del job.allocations[attempt], node.allocations[attempt]
+        del self.by_priority[job.priority][attempt]
+        job.spent_work += allocation.progress(now) * amounts[0][1] / 1000
         job.placed_work_left -= allocation.work_left
         if not job.allocations:
             job.placed_work_left = 0.0

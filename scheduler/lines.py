@@ -17,7 +17,6 @@ K = TypeVar("K", bound=Hashable)
 _Kind = tuple[Queue, str, int, frozenset[Demand] | Job]
 # A job with more is a kind of its own, which saves comparing them at each grant.
 _MAX_DEMANDS = 16
-_MAX_REMEMBERED_SIZES = 256
 
 
 class Size(NamedTuple):
@@ -41,45 +40,68 @@ class _QueueLines:
 
     def __init__(self) -> None:
         self.by_user: dict[str, dict[Size, Line]] = {}
+        # The front of each of a user's lines, in order.
+        self._fronts: dict[str, list[tuple[LineKey, Job, Size]]] = {}
         self._too_large: tuple[Size, ...] = ()
-        # Every size that has been here, and those of them that are too large.
-        self._sizes: set[Size] = set()
-        self._unfit: set[Size] = set()
         self._heads: dict[str, tuple[LineKey, Job]] = {}
+        self._head_sizes: dict[str, Size] = {}
         self._stale: set[str] = set()
 
     def add(self, user: str, size: Size, entry: tuple[LineKey, Job]) -> None:
-        insort(self.by_user.setdefault(user, {}).setdefault(size, []), entry)
-        self._stale.add(user)
-        if size not in self._sizes:
-            self._sizes.add(size)
-            if any(map(size.covers, self._too_large)):
-                self._unfit.add(size)
+        line = self.by_user.setdefault(user, {}).setdefault(size, [])
+        insort(line, entry)
+        if line[0] is entry:
+            fronts = self._fronts.setdefault(user, [])
+            if len(line) > 1:
+                del fronts[bisect_left(fronts, line[1][:1])]
+            insort(fronts, (*entry, size))
+            self._stale.add(user)
 
     def remove(self, user: str, size: Size, key: LineKey) -> None:
-        delete(self.by_user[user], size, key)
-        if not self.by_user[user]:
-            del self.by_user[user]
+        lines = self.by_user[user]
+        line, fronts = lines[size], self._fronts[user]
+        position = bisect_left(line, (key,))
+        del line[position]
+        if position:
+            return
+        del fronts[bisect_left(fronts, (key,))]
         self._stale.add(user)
+        if line:
+            insort(fronts, (*line[0], size))
+        elif fronts:
+            del lines[size]
+        else:
+            del self.by_user[user], self._fronts[user]
 
     def heads(self, too_large: tuple[Size, ...]) -> dict[str, tuple[LineKey, Job]]:
         if too_large != self._too_large:
-            self._too_large = too_large
-            self._sift({size for limit in too_large for size in self._sizes if size.covers(limit)})
+            self._sift(too_large)
         while self._stale:
             user = self._stale.pop()
-            lines = self.by_user.get(user, {}).items()
-            if firsts := [line[0] for size, line in lines if size not in self._unfit]:
-                self._heads[user] = min(firsts)
+            for key, job, size in self._fronts.get(user, ()):
+                if not _covers_any(size, too_large):
+                    self._heads[user], self._head_sizes[user] = (key, job), size
+                    break
             else:
-                self._heads.pop(user, None)
+                if self._heads.pop(user, None):
+                    del self._head_sizes[user]
         return self._heads
 
-    def _sift(self, unfit: set[Size]) -> None:
-        changed, self._unfit = unfit ^ self._unfit, unfit
-        self._stale.update(u for u, lines in self.by_user.items() if not changed.isdisjoint(lines))
-        if len(self._sizes) > _MAX_REMEMBERED_SIZES:
-            self._sizes = {size for lines in self.by_user.values() for size in lines}
+    def _sift(self, too_large: tuple[Size, ...]) -> None:
+        if all(_covers_any(size, too_large) for size in self._too_large):
+            sizes = self._head_sizes.items()
+            self._stale.update([user for user, size in sizes if _covers_any(size, too_large)])
+        else:
+            self._stale.update(self.by_user)
+        self._too_large = too_large
+
+
+def _covers_any(size: Size, others: tuple[Size, ...]) -> bool:
+    millicores, memory = size
+    for least_millicores, least_memory in others:
+        if millicores >= least_millicores and memory >= least_memory:
+            return True
+    return False
 
 
 class Lines:
@@ -160,6 +182,22 @@ class Lines:
                 self._hidden.add(kind)
                 self._hidden_by[job] = kind
             self._show_first(kind)
+
+    def reorder(self, job: Job) -> bool:
+        """For a job that asks for the same as before. False if it has no place in a line."""
+        if not (place := self._places.get(job)):
+            return False
+        kind, key, size = place
+        line, new_key = self._by_kind[kind], order.line_key(job, self._policy)
+        if new_key == key:
+            return True
+        first = line[0][1]
+        del line[bisect_left(line, (key,))]
+        insort(line, (new_key, job))
+        self._places[job] = kind, new_key, size
+        if job is first or job is line[0][1]:
+            self._show_first(kind)
+        return True
 
     def _reveal_kind_of(self, job: Job) -> None:
         if kind := self._hidden_by.pop(job, None):

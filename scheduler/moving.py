@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from scheduler import order
 from scheduler.books import Books
 from scheduler.haste import hasty_placement
-from scheduler.nodes import Node, has_any
+from scheduler.nodes import Mask, Node, has_any
 from scheduler.placement import Choice
 from scheduler.queues import Queue
 from scheduler.resources import CORES
@@ -83,7 +83,7 @@ class Mover:
             return None
         if any(job.queue.limits(job.user, allocation.shape.cores_only)):
             return None
-        if books.nodes.is_large and not self._place_for(allocation, may_wait=False):
+        if hasty_placement(books) and not has_any(self._unreserved_room(allocation.request)):
             return None
         if self._wait_until(books.patience.earliest_deadline(allocation, now)):
             return None
@@ -113,11 +113,11 @@ class Mover:
         return self._places[key]
 
     def _preview(self, request: Request, *, may_wait: bool) -> Choice | None:
-        books, fits = self._books, self._books.nodes.fits_now(request.shape)
+        books = self._books
         if hasty := hasty_placement(books):
-            room = books.willing(request, fits & books.reservations.unreserved())
+            room = self._unreserved_room(request)
             return hasty.choose_roughly(request, room, 1)[0] if has_any(room) else None
-        room, busy = books.usable(request, fits, self._now), None
+        room, busy = books.usable(request, books.nodes.fits_now(request.shape), self._now), None
         if not has_any(room):
             return None
         if may_wait:
@@ -125,6 +125,11 @@ class Mover:
                 request, books.nodes.fits_when_empty(request.shape) & ~room, self._now
             )
         return books.placement.preview(request, room, busy)
+
+    def _unreserved_room(self, request: Request) -> Mask:
+        books = self._books
+        fits = books.nodes.fits_now(request.shape)
+        return books.willing(request, fits & books.reservations.unreserved())
 
     def _keep(self, node: Node, allocation: Allocation) -> None:
         self._books.nodes.take(node, allocation.shape.amounts)

@@ -39,6 +39,8 @@ class NodeTable:
         self.capacity: dict[str, Column] = {}
         self.free: dict[str, Column] = {}
         self.peak: dict[str, Column] = {}
+        # The memory of `free`, through which one node is changed several times faster.
+        self._free_cells: dict[str, memoryview] = {}
         self.present: Mask = np.zeros(0, np.bool_)
         self.connected: Mask = np.zeros(0, np.bool_)
         # Connected, and not draining.
@@ -123,10 +125,9 @@ class NodeTable:
     def take(self, node: Node, amounts: Amounts, times: int = 1) -> None:
         slot = node.slot
         for resource, amount in amounts:
-            if resource not in self.free:
+            if resource not in self._free_cells:
                 self._add_resource(resource)
-            free = self.free[resource]
-            free[slot] = free.item(slot) - times * amount
+            self._free_cells[resource][slot] -= times * amount
         if not self.open.item(slot):
             self.totals_version += 1
         elif (roomiest := self._roomiest) and (times < 0 or roomiest[0] == slot):
@@ -234,7 +235,7 @@ class NodeTable:
 
     def _follow_free_cores(self, slot: int) -> None:
         if self._roomiest:
-            offered = self.free[CORES].item(slot) * self.open.item(slot)
+            offered = self._free_cells[CORES][slot] * self.open.item(slot)
             if offered >= self._roomiest[1]:
                 self._roomiest = slot, offered
             elif slot == self._roomiest[0]:
@@ -243,6 +244,7 @@ class NodeTable:
     def _add_resource(self, resource: str) -> None:
         for columns in (self.capacity, self.free, self.peak):
             columns[resource] = np.zeros(len(self), np.int64)
+        self._free_cells[resource] = self.free[resource].data
 
     def _grow(self) -> None:
         rows = len(self)
@@ -253,6 +255,7 @@ class NodeTable:
         for columns in (self.capacity, self.free, self.peak):
             for resource, column in columns.items():
                 columns[resource] = np.pad(column, (0, extra))
+        self._free_cells = {resource: column.data for resource, column in self.free.items()}
         self.present = np.pad(self.present, (0, extra))
         self.connected = np.pad(self.connected, (0, extra))
         self.open = np.pad(self.open, (0, extra))

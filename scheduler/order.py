@@ -69,12 +69,15 @@ def _first_in_queue(queue: Queue, heads: list[tuple[LineKey, Job]]) -> Job:
     equal_share = queue.used.dominant_share(totals) / users
 
     heads.sort()
-    first = heads[0][1]
+    first, shares = heads[0][1], queue.known_shares
     for _, job in heads:
         if job.rank < first.rank:
             break
-        mine = queue.used_by_user.get(job.user)
-        if job.starved or mine is None or mine.dominant_share(totals) < equal_share:
+        if (share := shares.get(job.user)) is None:
+            if (mine := queue.used_by_user.get(job.user)) is None:
+                return job
+            share = shares[job.user] = mine.dominant_share(totals)
+        if share < equal_share or job.rank >= STARVED_RANK:
             return job
     return first
 

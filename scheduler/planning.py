@@ -91,8 +91,10 @@ class _Turns:
         nodes = self._books.nodes
         if not nodes.is_large:
             return nodes.most_free_cores() >= narrowest or self._preemptor.is_wanted()
-        self._sieve.set_open(wants_victims := self._preemptor.is_wanted())
-        return wants_victims or nodes.most_free_cores() >= narrowest
+        if self._preemptor.is_wanted():
+            self._sieve.open()
+            return True
+        return self._sieve.may_pass(narrowest)
 
     def _next(self) -> Job | None:
         return self._books.backlog.lines.first(self._granter.closed_lines, self._sieve.too_large)

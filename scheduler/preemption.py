@@ -35,9 +35,10 @@ class Preemptor:
     def is_wanted(self) -> bool:
         """Whether any waiting job has a right to preempt."""
         backlog = self._books.backlog
-        return self._is_urgent(max(backlog.priorities, default=0)) or any(
-            may_reclaim(queue, self._policy, self._now) for queue in backlog.lines.queues()
-        )
+        if backlog.priorities and self._is_urgent(max(backlog.priorities)):
+            return True
+        deprived = [queue for queue in backlog.lines.queues() if queue.deprived_since is not None]
+        return bool(deprived) and any(may_reclaim(q, self._policy, self._now) for q in deprived)
 
     def has_right(self, request: Request, limits: Sequence[Limit]) -> bool:
         return self._is_urgent(request.job.priority) or self._is_owed(request.job.queue, limits)

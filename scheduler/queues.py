@@ -62,6 +62,8 @@ class Queue:
         self.deprived_since: float | None = None
         # None once its use or its guarantee has changed.
         self.known_fill: float | None = None
+        # Each user's dominant share of the cluster here, until their use or the cluster changes.
+        self.known_shares: dict[str, float] = {}
 
     def walk(self) -> Iterator[Queue]:
         yield self
@@ -132,21 +134,22 @@ class Queue:
 
     def charge(self, user: str, amounts: Amounts, times: int = 1) -> None:
         # A leaf's figure is for user limits, and the root's is for the `fair` order.
-        by_users = self.used_by_user, self.lineage[-1].used_by_user
-        usages = []
-        for by_user in by_users:
-            if user not in by_user:
-                by_user[user] = Usage()
-            usages.append(by_user[user])
-        for queue in self.lineage:
-            queue.known_fill = None
-            usages.append(queue.used)
+        root = self.lineage[-1]
+        here, anywhere = self.used_by_user.get(user), root.used_by_user.get(user)
+        if here is None:
+            here = self.used_by_user[user] = Usage()
+        if anywhere is None:
+            anywhere = root.used_by_user[user] = Usage()
+        self.known_shares.pop(user, None)
         for resource, amount in amounts:
             change = times * amount
-            for usage in usages:
-                usage[resource] += change
-        if times < 0 and not usages[0][CORES]:
-            for by_user in by_users:
+            here[resource] += change
+            anywhere[resource] += change
+            for queue in self.lineage:
+                queue.used[resource] += change
+                queue.known_fill = None
+        if times < 0 and not here[CORES]:
+            for by_user in (self.used_by_user, root.used_by_user):
                 if not any(by_user[user].values()):
                     del by_user[user]
 
@@ -162,6 +165,7 @@ class QueueTree:
         self.root.guarantee = self.root.max = totals
         for parent in self.root.walk():
             parent.known_fill = None
+            parent.known_shares.clear()
             for child in parent.children:
                 child.max = _part_of(parent.max, child.settings.max)
                 child.caps = _caps(child.max, child.settings.max)

@@ -11,7 +11,7 @@ from scheduler.work import Allocation, Request
 
 _NODES_PER_RESERVATION = 10
 _MOST_FOR_A_QUEUE = 16
-_NODES_WEIGHED, _NODES_WEIGHED_IF_LARGE = 64, 16
+_NODES_WEIGHED, _NODES_WEIGHED_IF_LARGE = 64, 8
 
 
 class Reservation(NamedTuple):
@@ -29,34 +29,50 @@ class Reservations:
         self._policy = policy
         self.by_holder: dict[Request | Allocation, Reservation] = {}
         self.starts: dict[Request, Reservation] = {}
+        self._by_slot: dict[int, dict[Request | Allocation, Reservation]] = {}
         self._unreserved: Mask | None = None
+        self._checked_version = -1
 
     def drop(self, holder: Request | Allocation) -> bool:
         """Whether it had one."""
         if holder not in self.by_holder:
             return False
-        del self.by_holder[holder]
+        slot = self.by_holder.pop(holder).node.slot
         if isinstance(holder, Request):
             del self.starts[holder]
-        self._unreserved = None
+        del self._by_slot[slot][holder]
+        if not self._by_slot[slot]:
+            del self._by_slot[slot]
+            self.unreserved()[slot] = True
         return True
+
+    def _add(self, reservation: Reservation) -> None:
+        holder, slot = reservation.holder, reservation.node.slot
+        self.by_holder[holder] = self._by_slot.setdefault(slot, {})[holder] = reservation
+        if isinstance(holder, Request):
+            self.starts[holder] = reservation
+        self.unreserved()[slot] = False
 
     def drop_stale(self, disturbed: Collection[Node]) -> None:
         """Those to resume are checked only on the `disturbed` nodes."""
-        suspects = []
-        if self.by_holder and not all(self.unreserved().item(node.slot) for node in disturbed):
-            suspects = [r for r in self.by_holder.values() if r.node in disturbed]
+        if not self.by_holder:
+            return
+        suspects = [r for node in disturbed for r in self._by_slot.get(node.slot, {}).values()]
+        nodes_changed = self._checked_version != self._nodes.totals_version
+        self._checked_version = self._nodes.totals_version
         for node, holder, amounts, _ in (*suspects, *self.starts.values()):
             wanted = holder.is_waiting
             if isinstance(holder, Request):
-                wanted &= node.name not in holder.refusals.get(None, ())
+                wanted &= not holder.refusals or node.name not in holder.refusals.get(None, ())
                 wanted &= holder.shape.amounts == amounts
+                if wanted and not nodes_changed:
+                    continue
             if not (wanted and self._can_hold(node, amounts)):
                 self.drop(holder)
 
     def unreserved(self) -> Mask:
         if self._unreserved is None or len(self._unreserved) != len(self._nodes):
-            self._unreserved = ~self._nodes.mask_of([r.node.slot for r in self.by_holder.values()])
+            self._unreserved = ~self._nodes.mask_of(self._by_slot)
         return self._unreserved
 
     def ripe(self) -> list[Request]:
@@ -72,11 +88,11 @@ class Reservations:
         """It has waited long enough, and its queue has a reservation to spare."""
         if not self.is_due(request, now):
             return False
-        job, spare = request.job, self._most_for_a_queue
-        for holder in self.starts:
-            if holder.job.queue is job.queue:
-                spare -= not job.has_starved_longer_than(holder.job)
-        return spare > 0
+        job = request.job
+        ours = [holder.job for holder in self.starts if holder.job.queue is job.queue]
+        if len(ours) < self._most_for_a_queue:
+            return True
+        return len(ours) - sum(map(job.has_starved_longer_than, ours)) < self._most_for_a_queue
 
     @property
     def _most_for_a_queue(self) -> int:
@@ -110,30 +126,25 @@ class Reservations:
             displaced.append(next(r for r in reversed(ours) if r not in firm))
         for reservation in displaced:
             self.drop(reservation.holder)
-        reservation = Reservation(node, request, amounts, starts[node])
-        self.by_holder[request] = self.starts[request] = reservation
-        self._unreserved = None
+        self._add(Reservation(node, request, amounts, starts[node]))
         return bool(displaced)
 
     def reserve_resume(self, allocation: Allocation, now: float) -> None:
         node, amounts = allocation.node, allocation.shape.cores_only
         if self.is_due(allocation, now) and self._can_hold(node, amounts):
             start = self._room_at(node, amounts, now)
-            self.by_holder[allocation] = Reservation(node, allocation, amounts, start)
-            if self._unreserved is not None and node.slot < len(self._unreserved):
-                self._unreserved[node.slot] = False
+            self._add(Reservation(node, allocation, amounts, start))
 
     def barring(self, request: Request, among: Mask, now: float) -> Iterator[Reservation]:
         """The reservations that keep this request off some of these nodes."""
-        for reservation in self.by_holder.values():
-            if not among.item(reservation.node.slot):
-                continue
-            if request.estimate <= reservation.backfill_until - now:
-                continue
-            if self._yields_to(request, reservation.holder, now) and not self._leaves_enough(
-                request, reservation
-            ):
-                yield reservation
+        for slot in (among & ~self.unreserved()).nonzero()[0].tolist():
+            for reservation in self._by_slot[slot].values():
+                if (
+                    request.estimate > reservation.backfill_until - now
+                    and self._yields_to(request, reservation.holder, now)
+                    and not self._leaves_enough(request, reservation)
+                ):
+                    yield reservation
 
     def has_untried_holder(self, shape: Shape, tried: Container[Request]) -> bool:
         return any(holder.shape == shape and holder not in tried for holder in self.starts)

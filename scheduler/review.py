@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 
+from scheduler import ageing
 from scheduler.books import Books
 from scheduler.queues import Queue
 from scheduler.routing import filter_queues
@@ -12,8 +13,6 @@ from scheduler.work import Allocation, Job
 # go, each round takes longer.
 _ROUND_SECONDS = 2.0
 _SLICE, _SLICE_SECONDS = 500, 0.2
-# How many times in each step of ageing the ranks are looked at.
-_AGEING_LOOKS = 10
 
 
 class Review:
@@ -24,7 +23,7 @@ class Review:
 
     @property
     def next_ageing(self) -> float:
-        return self._aged_at + self._books.policy.age_after_seconds / _AGEING_LOOKS
+        return self._aged_at + self._books.policy.age_after_seconds / ageing.LOOKS
 
     def age(self, now: float) -> bool:
         """Whether that is worth a pass."""
@@ -41,25 +40,26 @@ class Review:
         books, policy = self._books, self._books.policy
         classes = filter_queues(books.queues, policy)
         outran = []
-        for job, allocations in self._take_slice(now).items():
+        for job, allocations in self._take_slice(now, classes[0] if classes else None).items():
             in_short = classes is not None and job.queue is classes[0] and job.may_move_to_long
             if in_short or job.requests:
                 for allocation in allocations:
                     books.ledger.reassess(allocation, now)
             if job.requests:
-                books.backlog.touch(job)
+                books.backlog.reorder(job, now)
             if classes and in_short and _work_of(job, now) > policy.short_job_core_seconds:
                 outran.append((job, classes[1]))
         return outran
 
-    def _take_slice(self, now: float) -> dict[Job, list[Allocation]]:
+    def _take_slice(self, now: float, short: Queue | None) -> dict[Job, list[Allocation]]:
+        """Only jobs that wait, or may outrun `short`, have anything to learn from it."""
         if not self._unreviewed:
             for held in self._books.ledger.by_priority.values():
                 self._unreviewed += held.values()
         by_job = defaultdict(list)
         for allocation in self._unreviewed[:_SLICE]:
             job = allocation.request.job
-            if allocation.id in job.allocations:
+            if (job.requests or job.queue is short) and allocation.id in job.allocations:
                 by_job[job].append(allocation)
         del self._unreviewed[:_SLICE]
         self._next_slice = now + (_SLICE_SECONDS if self._unreviewed else _ROUND_SECONDS)

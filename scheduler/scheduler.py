@@ -48,6 +48,8 @@ class Scheduler:
         if sweeping and (changed or current.decisions):
             # A job that the sweep has passed may be able to start by now.
             wake_at = now
+        if books.nodes.is_large and books.backlog.has_more_to_admit:
+            wake_at = now
         if books.reservations.by_holder:
             # Whom a reservation keeps out depends on ranks.
             wake_at = min(wake_at, self._review.next_ageing)
@@ -140,8 +142,12 @@ class Scheduler:
 
     def ask(self, request: Request, count: int, unplaced: int, now: float) -> None:
         """`count` tasks of the request are ready to start, of `unplaced` that have no place yet."""
+        job = request.job
+        # A job that runs on with nothing to start has no place in line to change.
+        if count or job.requests or not job.allocations:
+            self.books.backlog.touch(job)
         request.set_counts(count, unplaced, now)
-        self._touch(request.job)
+        self._changed = True
 
     def restore(self, allocation: Allocation, now: float) -> None:
         """Put back on the books what an earlier run of the RM granted."""

@@ -73,7 +73,8 @@ class QueueSettings:
     # Jobs beyond the first are refused, and jobs beyond the second wait. The first counts the jobs
     # of the queue's descendants too.
     max_jobs: int | None = None
-    max_active_jobs: int = 10_000
+    # None is one for each core of the cluster, and at least 10,000.
+    max_active_jobs: int | None = None
     max_task_millicores: int | None = None
     max_task_memory_bytes: int | None = None
     # A job is cancelled this long after it was submitted.

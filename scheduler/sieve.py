@@ -1,6 +1,7 @@
 """Spares a pass on a large cluster the thousands of jobs that cannot fit in what is left."""
 
 import math
+from itertools import islice
 
 from scheduler.books import Books
 from scheduler.lines import Size, size_of
@@ -13,10 +14,13 @@ from scheduler.work import Job, Request
 # the first few of each queue get their turn whatever their size.
 _THOROUGH_SECONDS = 10.0
 _THOROUGH_TURNS = 8
+# How many reserved nodes such a job tries, and others the next time.
+_GAPS_TRIED = 32
+_REQUESTS_ASKED = 8
 
 
 class Sieve:
-    """For one pass. It learns from each job that finds no room which sizes find none."""
+    """For one pass. It knows the most cores free, and learns the rest from jobs that find none."""
 
     def __init__(self, books: Books, now: float) -> None:
         self._books = books
@@ -24,6 +28,8 @@ class Sieve:
         self._passed: dict[Queue, int] = {}
         self._now = now
         self._open = False
+        # The unreserved node with the most free cores, and how many.
+        self._roomiest: tuple[int, int] | None = None
         self._thorough_turns = math.inf
         if books.nodes.is_large:
             self._thorough_turns = _THOROUGH_TURNS if now >= books.thorough_at else 0
@@ -31,13 +37,21 @@ class Sieve:
     @property
     def wake_at(self) -> float:
         """A pass that was not thorough is followed by one that is."""
-        return math.inf if self._thorough_turns or not self._passed else self._books.thorough_at
+        if self._thorough_turns or not (self._too_large or self._passed):
+            return math.inf
+        return self._books.thorough_at if self._books.backlog.waiting else math.inf
 
-    def set_open(self, is_open: bool) -> None:
+    def open(self) -> None:
         """It lets all through while some job may make room for itself."""
-        self._open = is_open
-        if is_open:
-            self._too_large = ()
+        self._open, self._too_large, self._roomiest = True, (), None
+
+    def may_pass(self, millicores: int) -> bool:
+        """Whether a task so wide may yet get a turn. Call this before each one."""
+        self._open = False
+        most_free = self._rule_out_wider_than_is_free()
+        if self._thorough_turns:
+            most_free = self._books.nodes.most_free_cores()
+        return most_free >= millicores
 
     def sifts(self, queue: Queue) -> bool:
         return not self._open and self._passed.get(queue, 0) >= self._thorough_turns
@@ -47,22 +61,52 @@ class Sieve:
 
     def usable(self, request: Request, among: Mask, now: float) -> Mask:
         books, reservations = self._books, self._books.reservations
-        sifted = reservations.by_holder and self.sifts(request.job.queue)
-        if sifted and request not in reservations.starts:
-            return books.willing(request, among & reservations.unreserved())
-        return books.usable(request, among, now)
+        if not (reservations.by_holder and books.nodes.is_large) or self._open:
+            return books.usable(request, among, now)
+        unreserved, own = reservations.unreserved(), reservations.starts.get(request)
+        room = among & unreserved
+        if self.sifts(request.job.queue) and not own:
+            return books.willing(request, room)
+        gaps = (among & ~unreserved).nonzero()[0]
+        step = len(gaps) // _GAPS_TRIED + 1
+        room[gaps[int(now / _THOROUGH_SECONDS) % step :: step]] = True
+        if own:
+            room[own.node.slot] = among[own.node.slot]
+        return books.usable(request, room, now)
 
     def note_passed(self, job: Job) -> None:
+        books, queue = self._books, job.queue
+        if not books.nodes.is_large:
+            return
         if self._thorough_turns:
-            self._books.thorough_at = self._now + _THOROUGH_SECONDS
-        self._passed[job.queue] = self._passed.get(job.queue, 0) + 1
-        if not self.sifts(job.queue):
-            return
-        nodes, size = self._books.nodes, size_of(job)
-        unreserved = self._books.reservations.unreserved()
-        most_free = int((nodes.free[CORES] * (nodes.open & unreserved)).max())
-        if size.millicores > most_free:
-            size = Size(most_free + 1, 0)
-        elif has_any(nodes.fits_now(Shape.of(*size, {}, {})) & unreserved):
-            return
-        self._too_large = (size, *(each for each in self._too_large if not each.covers(size)))
+            books.thorough_at = self._now + _THOROUGH_SECONDS
+        # Jobs that wait for something other than room must not use up the turns of those that do.
+        requests = islice(job.requests, _REQUESTS_ASKED)
+        if self.sifts(queue) or any(map(self._lacks_only_room, requests)):
+            self._passed[queue] = self._passed.get(queue, 0) + 1
+        if self.sifts(queue):
+            size, unreserved = size_of(job), books.reservations.unreserved()
+            if not has_any(books.nodes.fits_now(Shape.of(*size, {}, {})) & unreserved):
+                self._rule_out(size)
+
+    def _lacks_only_room(self, request: Request) -> bool:
+        books = self._books
+        return not books.limits(request) and has_any(books.nodes.fits_when_empty(request.shape))
+
+    def _rule_out_wider_than_is_free(self) -> int:
+        """Returns the most millicores that are free on an unreserved node."""
+        nodes, unreserved = self._books.nodes, self._books.reservations.unreserved()
+        if self._roomiest:
+            slot, millicores = self._roomiest
+            if nodes.free[CORES].item(slot) == millicores and unreserved.item(slot):
+                return millicores
+        offered = nodes.free[CORES] * (nodes.open & unreserved)
+        slot = int(offered.argmax())
+        millicores = offered.item(slot)
+        self._roomiest = slot, millicores
+        self._rule_out(Size(millicores + 1, 0))
+        return int(millicores)
+
+    def _rule_out(self, size: Size) -> None:
+        if not any(map(size.covers, self._too_large)):
+            self._too_large = (size, *(each for each in self._too_large if not each.covers(size)))

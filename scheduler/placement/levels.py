@@ -5,8 +5,6 @@ docs/placement.md has the formulas and the reasons for them.
 
 import math
 
-import numpy as np
-
 from scheduler.falls import Floats
 from scheduler.nodes import Column, Node
 from scheduler.placement.matching import Matching, Risk
@@ -58,9 +56,8 @@ class Levels(Matching):
         rates = falls.rates(slots, levels, self._now, seconds)
         return rates * (seconds * seconds / 2)
 
-    def _rough_chances(self, losses: Floats, request: Request) -> Floats:
-        hits = losses * (2 / request.estimate)
-        return np.exp(-_CHANCE_SCALE * hits**_CHANCE_POWER)
+    def _rough_chance(self, loss_seconds: float, request: Request) -> float:
+        return _chance(2 * loss_seconds / request.estimate)
 
     def _rough_shares(self, siblings: Column) -> Floats:
         return (1.0 + siblings) ** -_SIBLING_POWER

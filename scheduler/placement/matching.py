@@ -82,7 +82,7 @@ class Matching(ABC):
         """Near enough to `_risk` to choose a shortlist by. `siblings` start there just before."""
 
     @abstractmethod
-    def _rough_chances(self, losses: Floats, request: Request) -> Floats: ...
+    def _rough_chance(self, loss_seconds: float, request: Request) -> float: ...
 
     def _rough_shares(self, siblings: Column) -> Floats | float:
         return 1.0
@@ -129,31 +129,31 @@ class Matching(ABC):
     def choose_roughly(self, request: Request, room: Mask, count: int) -> list[Choice]:
         """Free places for up to `count` tasks at once, by the rough score alone."""
         slots = self._sample(room.nonzero()[0], max(_ROUGH_SAMPLE, count * _SAMPLE_PER_TASK))
-        slots, losses = self._best_roughly(slots, request, count)
-        if count > 1:
-            slots, losses = self._best_places(slots, request, count)
-        chances = self._rough_chances(losses, request).tolist()
-        choices = []
-        for slot, chance, loss in zip(slots.tolist(), chances, losses.tolist(), strict=True):
-            node = self._nodes.at(slot)
-            shown = Candidate(node.name, chance, 0.0, request.estimate + loss)
-            choices.append(Choice(node, False, chance, (shown,), loss))
-        return choices
+        if count == 1:
+            losses = self._rough_losses(slots, request)
+            tie = losses.item(losses.argmin()) + self._tie(request) / self._caution(request)
+            best = np.where(losses <= tie, losses, -1.0).argmax()
+            return [self._rough_choice(request, slots.item(best), losses.item(best))]
+        if len(slots) > count:
+            costs = self._rough_losses(slots, request) * self._caution(request)
+            slots = _least(slots, self._ranks(costs, request), count)
+        slots, losses = self._best_places(slots, request, count)
+        pairs = zip(slots.tolist(), losses.tolist(), strict=True)
+        return [self._rough_choice(request, slot, loss) for slot, loss in pairs]
 
-    def _best_roughly(self, slots: Column, request: Request, count: int) -> tuple[Column, Floats]:
-        """The best nodes for one task, and its loss on each."""
-        losses = self._rough_losses(slots, request)
-        if len(slots) <= count:
-            return slots, losses
-        best = self._ranks(losses * self._caution(request), request).argpartition(count - 1)[:count]
-        return slots[best], losses[best]
+    def _rough_choice(self, request: Request, slot: int, loss: float) -> Choice:
+        node, chance = self._nodes.at(slot), self._rough_chance(loss, request)
+        shown = Candidate(node.name, chance, 0.0, request.estimate + loss)
+        return Choice(node, False, chance, (shown,), loss)
 
     def _best_places(self, slots: Column, request: Request, count: int) -> tuple[Column, Floats]:
-        """The same for several tasks, where a node appears once for each that it takes."""
+        """And the loss at each. A node appears once for each task that it takes."""
         places = np.minimum(self._nodes.places(slots, request.shape), _MOST_OF_A_RUN_ON_A_NODE)
         slots = slots.repeat(places)
         siblings = np.arange(len(slots)) - (places.cumsum() - places).repeat(places)
         losses = self._rough_losses(slots, request, siblings)
+        if len(slots) <= count:
+            return slots, losses
         costs = losses * self._rough_shares(siblings) * self._caution(request)
         best = _least(np.arange(len(slots)), self._ranks(costs, request), count)
         return slots[best], losses[best]

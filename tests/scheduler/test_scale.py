@@ -7,6 +7,7 @@ import pytest
 
 from scheduler import planning
 from scheduler.decisions import Grant, Requeue, Resume
+from scheduler.diagnosis import Starting, diagnose
 from scheduler.granting import Granter
 from scheduler.invariants import validate, validate_decisions
 from scheduler.resources import Shape
@@ -130,6 +131,37 @@ def test_a_run_stops_at_a_maximum(limit):
     assert len(job.allocations) == 1_001
 
 
+def test_admission_is_bounded_and_the_next_pass_follows_at_once(monkeypatch):
+    monkeypatch.setattr("scheduler.backlog._MAX_ADMITTED_AT_ONCE", 10)
+    pool = Pool()
+    jobs = [pool.submit() for _ in range(25)]
+    assert len(pool.scheduler.plan(0.0)) == 10
+    assert isinstance(diagnose(pool.books, *jobs[-1].requests, 0.0), Starting)
+    assert len(pool.settle()) == 15
+
+
+@pytest.mark.parametrize(
+    ("setting", "cores", "limit"), [(None, 4, 10_000), (None, 40, 40 * NODES), (7, 40, 7)]
+)
+def test_by_default_a_queue_admits_enough_jobs_to_fill_the_cluster(setting, cores, limit):
+    pool = Pool(cores, queue=QueueSettings(name="all", max_active_jobs=setting))
+    pool.settle()
+    assert pool.books.queues.by_name["all"].max_active_jobs == limit
+
+
+def test_every_rank_rises_in_time_though_a_pass_raises_only_so_many(monkeypatch):
+    monkeypatch.setattr("scheduler.backlog._MAX_AGED_AT_ONCE", 3)
+    pool = Pool(nodes=1)
+    pool.submit(4)
+    pool.settle()
+    jobs = [pool.submit(estimate=60 + number) for number in range(10)]
+    for seconds, rank in ((0, 3), (599, 3), (660, 4), (1_200, 5), (9_000, 6)):
+        pool.now = seconds
+        for _ in range(4):
+            pool.settle()
+        assert {job.rank for job in jobs} == {rank}
+
+
 def test_a_pass_is_bounded_and_the_next_follows_at_once():
     pool = Pool()
     for number in range(planning.MAX_TURNS + 1):
@@ -157,8 +189,13 @@ def test_a_task_that_fits_is_found_without_a_turn_for_each_that_does_not(large, 
     assert len(turns) < 20
 
 
-def test_wide_tasks_start_under_a_stream_of_narrow_ones():
+@pytest.mark.parametrize("too_wide_for_now", [0, 20])
+def test_wide_tasks_start_under_a_stream_of_narrow_ones(too_wide_for_now):
     pool = Pool(cores=2)
+    pool.resize(pool.nodes[0], 8)
+    pool.resize(pool.nodes[0], 2)
+    for number in range(too_wide_for_now):
+        pool.submit(cores=3 + number / 10, estimate=1, user=f"w{number}")
     pool.submit(10**6, estimate=300)
     pool.settle()
     wide = [pool.submit(cores=2, estimate=DAY, user=f"u{number}") for number in range(5)]
