@@ -12,5 +12,6 @@ scrape_configs:
       # With failover, list every server.
       - targets: ["127.0.0.1:7460"]
     # A server that listens beyond loopback speaks TLS. Its own certificate has this name.
+    # With a certificate of yours, give the host of the link that `slacktide dashboard` prints.
     # scheme: https
     # tls_config: {ca_file: authority.pem, server_name: slacktide}

@@ -85,6 +85,8 @@ class _Routes:
     def __init__(self, site: Site, *, encrypted: bool) -> None:
         self._site, self._encrypted = site, encrypted
         self._trends, self._turns, self._door = Trends(site.runtime), _Turns(), asyncio.Lock()
+        # Apart, or a crowd of browsers would time a scrape out and raise the alarm of no leader.
+        self._scrapes = _Turns()
         self._waiting = Counter[str]()
         self._files = {
             f"/{file.name}": (file.read_bytes(), _MEDIA_TYPES[kind])
@@ -146,7 +148,7 @@ class _Routes:
 
     async def _read(self, route: tuple[str, str], visit: Visit) -> Response:
         if route == ("GET", "/metrics"):
-            async with self._turns.take():
+            async with self._scrapes.take():
                 text = await self._site.monitor.scrape()
             return Response(text, media_type=CONTENT_TYPE)
         if route == ("GET", "/page/log"):
