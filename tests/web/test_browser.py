@@ -108,13 +108,14 @@ def test_no_name_or_label_can_hold_an_escape_code_nor_a_node_name_markup(live):
 
 
 def test_a_viewer_is_shown_no_log_and_a_revoke_clears_the_page(page, live):
-    job = live.submit(["echo", "private words"])
+    job = live.submit(["sh", "-c", "echo private words; exit 3"])
     job.wait()
     [task] = job.tasks()
     live.login("guest", "--role", "viewer").close()
     open_view(page, live, f"task?job={job.id}&stage={task.stage}&index={task.index}", "guest")
     expect(region(page, "Log")).to_contain_text("admins can read this job's logs")
     assert "private words" not in page.content()
+    assert region(page, "Why").inner_text().count("exit code") == 1
     live.cli("revoke", "guest")
     expect(page.get_by_role("heading", level=1)).to_have_text("Signed out")
     assert "n1" not in page.content()

@@ -90,7 +90,7 @@ function explanation(job, why) {
     "li",
     { key: `${why.stage} ${why.count === 1 ? why.tasks : why.reason}` },
     h("div.line", what, ui.badge(why.state), why.reason !== why.state && why.reason && ui.quiet(words(why.reason))),
-    h("p", ui.prose(why.summary)),
+    why.summary !== words(why.reason ?? "") && h("p", ui.prose(why.summary)),
     why.remedy && h("p.quiet", ui.prose(why.remedy)),
   );
 }
