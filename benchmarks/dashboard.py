@@ -2,8 +2,8 @@
 
     python -m benchmarks.dashboard [SECONDS]
 
-One job runs. The other has ended, with only its last task failed, which is the longest search that
-a view can ask for. It and a day's changes of cores are written straight into the journal.
+It prints the figures of "Cost" in docs/dashboard.md. One job runs. The other has ended, with only
+its last task failed. It and a day's changes of cores are written straight into the journal.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 
 from msgspec import msgpack
@@ -28,12 +29,12 @@ from tests.web.client import Visitor, new_link
 
 NODES, TASKS, CHANGES, READERS = 1_000, 1_000_000, 100_000, 8
 VIEWS = {
-    "overview": ("overview", {}),
-    "nodes, least stable first": ("nodes", {"order": "shrinks", "window": 86400}),
-    "one node": ("node", {"name": "node-7"}),
-    "jobs": ("jobs", {}),
-    "the running job": ("job", {"job": 2}),
-    "the ended job": ("job", {"job": 1}),
+    "Overview": ("overview", {}),
+    "Nodes, least stable first": ("nodes", {"order": "shrinks", "window": 86400}),
+    "One node": ("node", {"name": "node-7"}),
+    "Jobs": ("jobs", {}),
+    "The running job": ("job", {"job": 2}),
+    "An ended job, whose one failure is its last task": ("job", {"job": 1}),
 }
 
 
@@ -47,13 +48,16 @@ def main(seconds: float) -> None:
             full = 0.8 * NODES * swarm.CORES
             eventually(lambda: array.status().counts.get(TaskState.RUNNING, 0) >= full)
             visitor = Visitor(new_link(cluster)).sign_in()
-            print(f"the first view of all: {cost(cluster, visitor, VIEWS['overview'], 1)}")
+            first = cost(cluster, visitor, VIEWS["Overview"], 1)
+            print("\n| View | Wait | Server's CPU time | Size |\n|---|---|---|---|")
             for name, view in VIEWS.items():
-                print(f"{name}: {cost(cluster, visitor, view, 7)}")
+                print(f"| {name} | {cost(cluster, visitor, view, 5)} |")
+            print(f"| The first view, which reads {CHANGES:,} changes of cores | {first} |\n")
             for readers in (0, READERS, 0, READERS):
                 with reading(visitor, readers) as served:
                     figures = submits(cluster, seconds)
-                print(f"{readers} readers, {len(served) / seconds:.0f} views a second: {figures}")
+                    rate = len(served) / seconds
+                print(f"{readers} readers, {rate:.0f} views a second: {figures}")
 
 
 def idle(cluster: LiveCluster, seconds: float) -> None:
@@ -81,7 +85,8 @@ def write_history(cluster: LiveCluster) -> None:
     def row(index: int) -> tuple[object, ...]:
         state = TaskState.FAILED if index == TASKS else TaskState.SUCCEEDED
         story = [Transition(now - 5, TaskState.RUNNING, "started"), Transition(now, state, "ended")]
-        return index, state.value, msgpack.encode(Task(1, 0, index, state, story, ended_at=now))
+        task = Task(1, 0, index, state, story, ended_at=now)
+        return index, state.value, 2 if state is TaskState.FAILED else 1, msgpack.encode(task)
 
     changes = (
         (n + 1, now - 86000 * (1 - n / CHANGES), f"node-{n % NODES}", 1000 * chance.randint(1, 4))
@@ -90,7 +95,7 @@ def write_history(cluster: LiveCluster) -> None:
     # Each node has left by the end, as the table of nodes says.
     leavings = ((CHANGES + n + 1, now, f"node-{n}", None) for n in range(NODES))
     with contextlib.closing(sqlite3.connect(cluster.home / "state/journal.sqlite3")) as db, db:
-        db.executemany("INSERT INTO tasks VALUES (1, 0, ?, ?, 1, ?)", map(row, range(1, TASKS + 1)))
+        db.executemany("INSERT INTO tasks VALUES (1, 0, ?, ?, ?, ?)", map(row, range(1, TASKS + 1)))
         db.executemany("INSERT INTO capacity VALUES (?, ?, ?, ?, 0)", [*changes, *leavings])
         db.execute("UPDATE cluster SET next_change = ?", [CHANGES + NODES + 1])
         db.execute("UPDATE jobs SET record = ?", [msgpack.encode(record)])
@@ -116,7 +121,7 @@ def cost(cluster: LiveCluster, visitor: Visitor, view: tuple[str, dict], times: 
         size = fetch(visitor, *view)
         waits.append(1000 * (time.perf_counter() - began))
         spent.append(1000 * (cpu_seconds(cluster.server.pid) - before))
-    return f"{statistics.median(waits):.0f} ms, {min(spent):.0f} ms of CPU, {size / 1000:.0f} kB"
+    return f"{statistics.median(waits):.0f} ms | {min(spent):.0f} ms | {size / 1000:.0f} kB"
 
 
 @contextlib.contextmanager
@@ -129,15 +134,14 @@ def reading(visitor: Visitor, readers: int) -> Iterator[list[object]]:
         while not stop.is_set():
             served.append(fetch(visitor, *next(views)))
 
-    threads = [threading.Thread(target=read) for _ in range(readers)]
-    for thread in threads:
-        thread.start()
-    try:
-        yield served
-    finally:
-        stop.set()
-        for thread in threads:
-            thread.join()
+    with ThreadPoolExecutor(READERS) as pool:
+        started = [pool.submit(read) for _ in range(readers)]
+        try:
+            yield served
+        finally:
+            stop.set()
+    for reader in started:
+        reader.result()
 
 
 def submits(cluster: LiveCluster, seconds: float) -> str:
@@ -155,4 +159,4 @@ def submits(cluster: LiveCluster, seconds: float) -> str:
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]) if sys.argv[1:] else 10.0)
+    main(float(sys.argv[1]) if sys.argv[1:] else 5.0)
