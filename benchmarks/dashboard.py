@@ -20,7 +20,7 @@ from itertools import cycle
 from msgspec import msgpack
 
 from benchmarks.speed import swarm
-from benchmarks.speed.agents import _allow_many_files, _swarm
+from benchmarks.speed.agents import allow_many_files, joined_swarm
 from benchmarks.speed.rig import TRUE, cpu_seconds, resident_mib, scratch_cluster
 from jobmanager.records import JobRecord, StageRecord, Task, Transition
 from slacktide import JobState, TaskState
@@ -39,11 +39,11 @@ VIEWS = {
 
 
 def main(seconds: float) -> None:
-    _allow_many_files()
+    allow_many_files()
     with scratch_cluster() as cluster:
         idle(cluster.start(), seconds)
         write_history(cluster)
-        with _swarm(cluster, NODES):
+        with joined_swarm(cluster, NODES):
             array = cluster.client.submit([TRUE], array=f"1-{TASKS}")
             full = 0.8 * NODES * swarm.CORES
             eventually(lambda: array.status().counts.get(TaskState.RUNNING, 0) >= full)

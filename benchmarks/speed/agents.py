@@ -37,8 +37,8 @@ def rows(nodes: int, seconds: float, *, is_aim: bool = False) -> Iterator[Row]:
     def bound(limit: float) -> dict[str, AtMost]:
         return {"aim" if is_aim else "target": AtMost(limit)}
 
-    _allow_many_files()
-    with scratch_cluster() as cluster, _swarm(cluster.start(), nodes) as agents:
+    allow_many_files()
+    with scratch_cluster() as cluster, joined_swarm(cluster.start(), nodes) as agents:
         array = cluster.client.submit([TRUE], array=f"1-{_ARRAY}")
         left_when_full = _ARRAY - nodes * swarm.CORES
         eventually(lambda: array.status().counts[TaskState.PENDING] <= left_when_full, 120)
@@ -58,13 +58,13 @@ def rows(nodes: int, seconds: float, *, is_aim: bool = False) -> Iterator[Row]:
     yield Row("CPU of the simulated agents", [window.swarm_cores for window in windows], "cores")
 
 
-def _allow_many_files() -> None:
+def allow_many_files() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 @contextlib.contextmanager
-def _swarm(cluster: LiveCluster, nodes: int) -> Iterator[int]:
+def joined_swarm(cluster: LiveCluster, nodes: int) -> Iterator[int]:
     """Gives its process id, once all have joined."""
     mean_task_seconds = nodes * swarm.CORES / _TASKS_PER_SECOND
     command = [sys.executable, "-m", swarm.__name__, cluster.home, nodes, mean_task_seconds]
