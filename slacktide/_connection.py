@@ -1,5 +1,6 @@
 """A client's line to the server: calls, retries, and failures put into words."""
 
+import contextlib
 import os
 import threading
 import time
@@ -19,7 +20,7 @@ from slacktide._channel import (
     channel_security,
     servers_in,
 )
-from slacktide._home import Credentials, remember_servers
+from slacktide._home import Credentials, load_credentials, remember_servers
 from slacktide._wire import ERRORS_BY_CODE
 from slacktide.errors import AccessDenied, SlacktideError, Unreachable
 
@@ -35,6 +36,7 @@ OUTAGE_SECONDS = 30.0
 _TAKEOVER_SECONDS = 15.0
 
 _CALL_SECONDS = 60.0
+_GRACE_SECONDS = 3.0
 _UNREMARKABLE_SECONDS = 0.5
 _RETRY_PAUSE_SECONDS = 0.1
 _OPTIONS: dict[str, int | str] = {
@@ -108,14 +110,19 @@ class Connection:
         *,
         repeatable: bool = True,
         patience: float = OUTAGE_SECONDS,
+        deadline: float = float("inf"),
     ) -> Response:
-        """Ride out an outage of `patience` seconds, if the call is safe to make twice."""
+        """Ride out an outage of `patience` seconds, if the call is safe to make twice.
+
+        A monotonic `deadline` cuts it short, but each try gets a moment.
+        """
         outage = _Outage()
         while True:
             outage.tried = self._current
+            seconds = min(max(deadline - time.monotonic(), 0) + _GRACE_SECONDS, _CALL_SECONDS)
             try:
                 response, call = method(self._stub(service, outage.tried)).with_call(
-                    request, metadata=self._metadata, timeout=_CALL_SECONDS
+                    request, metadata=self._metadata, timeout=seconds
                 )
             except grpc.RpcError as error:
                 outage.sent |= error.code() in _TRANSIENT and not _never_sent(error)
@@ -124,7 +131,7 @@ class Connection:
                         f"the server at {self._addresses[outage.tried]} went away before it "
                         "answered: check whether the request took effect before you repeat it"
                     ) from None
-                self._recover(error, outage, patience)
+                self._recover(error, outage, patience if time.monotonic() < deadline else 0)
             else:
                 self._answered, self._announced = True, False
                 self._learn(call.trailing_metadata())
@@ -206,11 +213,23 @@ class Connection:
             return
         with self._learning:
             self._heard_of = servers
+            self._add(servers)
+            if self._stored_in:
+                remember_servers(self._stored_in, self.credentials.token, servers)
+
+    def _learn_from_the_file(self) -> None:
+        """Another process may have heard of a server while this one was idle."""
+        if self._stored_in:
+            with contextlib.suppress(OSError, SlacktideError):
+                stored = load_credentials(self._stored_in)
+                if stored.authority == self.credentials.authority:
+                    self._add(stored.addresses)
+
+    def _add(self, servers: list[str]) -> None:
+        with self._learning:
             new = [server for server in servers if server not in self._addresses]
             if new and not self._closed:
                 self._dial(replace(self.credentials, server=",".join(self._addresses + new)))
-            if self._stored_in:
-                remember_servers(self._stored_in, self.credentials.token, servers)
 
     def _replies(self, stream: Any) -> Iterator[Any]:
         """The headers count only once a reply has shown that a leader sent them."""
@@ -239,6 +258,7 @@ class Connection:
         outage.note(error, address)
         if servers_in(trailers := error.trailing_metadata()):
             self._learn(trailers)
+        self._learn_from_the_file()
         # Another thread may have moved on already.
         if self._current == outage.tried:
             self._current = (outage.tried + 1) % len(self._addresses)

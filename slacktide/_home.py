@@ -47,7 +47,9 @@ def home() -> Path:
 def split_address(address: str) -> tuple[str, int]:
     match = _ADDRESS.fullmatch(address.strip())
     if not match or int(match[2] or 0) > 65535:
-        raise InvalidInput(f"{quoted(address)} is not an address: write HOST:PORT, like head:7450")
+        # It may be a database's URL, with a password.
+        shown = "a URL" if "://" in address else quoted(address)
+        raise InvalidInput(f"{shown} is not an address: write HOST:PORT, like head:7450")
     return match[1], int(match[2] or DEFAULT_PORT)
 
 
