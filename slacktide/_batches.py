@@ -82,7 +82,7 @@ def wait_all(connection: Connection, ids: Sequence[int], timeout: float | None) 
         # Only a server that has answered is waited for, so get a first answer at once.
         seconds = min(left, WAIT_SECONDS) if connection._answered else 0
         try:
-            jobs = _get(connection, islice(waiting, _BATCH_JOBS), seconds, left)
+            jobs = _get(connection, islice(waiting, _BATCH_JOBS), seconds, math.inf, deadline)
         except Unreachable as error:
             if not connection._answered:
                 raise
@@ -99,10 +99,16 @@ def wait_all(connection: Connection, ids: Sequence[int], timeout: float | None) 
 
 
 def _get(
-    connection: Connection, ids: Iterable[int], seconds: float, patience: float
+    connection: Connection,
+    ids: Iterable[int],
+    seconds: float,
+    patience: float,
+    deadline: float = math.inf,
 ) -> Sequence[jobs_pb2.Job]:
     request = jobs_pb2.GetJobsRequest(jobs=ids, wait_seconds=seconds)
-    return connection.call(JobsStub, lambda jobs: jobs.GetJobs, request, patience=patience).jobs
+    return connection.call(
+        JobsStub, lambda jobs: jobs.GetJobs, request, patience=patience, deadline=deadline
+    ).jobs
 
 
 def _prepared(works: Iterable[Work], options: Mapping[str, object], key: str) -> list[Submission]:

@@ -14,7 +14,7 @@ from slacktide._validation import check_priority
 from slacktide._wire import TASK_STATES
 from slacktide.api.v1 import jobs_pb2
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
-from slacktide.errors import InvalidInput
+from slacktide.errors import InvalidInput, Unreachable
 from slacktide.results import Collected, JobExplanation, JobStatus, LogChunk, Retried, TaskStatus
 from slacktide.spec import TaskState
 
@@ -66,9 +66,16 @@ class Job:
             if status.ended_at is not None:
                 return
         # A timeout that is shorter than one round trip still sees a job that has ended.
-        if seconds is not None and seconds < 1 and (status := self.status()).state.ended:
-            yield status
-            return
+        if seconds is not None and seconds < 1:
+            try:
+                job = self._connection.call(JobsStub, lambda jobs: jobs.GetJob, request, deadline=0)
+            except Unreachable:
+                if not self._connection._answered:
+                    raise
+            else:
+                if job.HasField("ended_at"):
+                    yield _replies.job_status(job)
+                    return
         raise TimeoutError(f"job {self.id} has not ended after {seconds:g} s")
 
     def tasks(

@@ -97,6 +97,17 @@ def test_a_frozen_server_does_not_hang_first_contact(cluster):
         cluster.client.nodes()
 
 
+def test_a_frozen_server_does_not_stretch_a_timeout(cluster):
+    job = cluster.start().submit(["true"])
+    cluster.server.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        waits = [pool.submit(cluster.client.wait_all, [job], 0.5), pool.submit(job.wait, 0.5)]
+        try:
+            assert [type(wait.exception(20)) for wait in waits] == [TimeoutError] * 2
+        finally:
+            cluster.server.kill()
+
+
 def test_waiting_and_following_ride_out_a_restart_of_the_server(cluster):
     cluster.start(n1=1)
     job = cluster.submit(
