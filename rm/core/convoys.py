@@ -71,6 +71,9 @@ class Convoys:
         # A node that is lost may have started any follower, which would cost such tasks their turn.
         if spec.at_most_once:
             return None
+        # Its program launches in each grant what it likes, when it likes.
+        if manager.record.managed:
+            return None
         # A device belongs to one attempt.
         if spec.resources:
             return None

@@ -177,3 +177,10 @@ def test_a_line_holds_back_its_sender_until_the_other_end_reads(shared_cluster):
             all_read.set()
         assert list(dialled) == []
     assert max(leads) < total / 2
+
+
+def test_each_of_many_tiny_tasks_gets_a_grant_on_a_full_node(cluster):
+    with managing(cluster.start(n1=1)) as manager:
+        manager.say(ask=spec_pb2.StageSpec(array="1-30"))
+        for _ in range(30):
+            assert manager.run(manager.hear("grant"), "true").exit_code == 0
