@@ -111,10 +111,10 @@ def test_an_older_agent_joins_runs_a_task_is_told_to_stop_one_and_leaves(cluster
 
 def test_an_upgraded_agent_understands_the_keeper_of_the_last_release():
     said = (
-        b'["Kept", {"key": "1", "note": {}, "run_seconds": 2.0, "stopping": false}]\n'
-        b'["Exited", {"key": "2", "kind": "exited", "exit_code": 3}]\n'
-        b'["Greeting", {"keeper_id": "k", "max_processes": 9, "lease_until": 5.0, '
-        b'"fenced": false, "note": {}}]\n'
+        b'[["Kept", {"key": "1", "note": {}, "run_seconds": 2.0, "stopping": false}], '
+        b'["Exited", {"key": "2", "kind": "exited", "exit_code": 3}]]\n'
+        b'[["Greeting", {"keeper_id": "k", "max_processes": 9, "lease_until": 5.0, '
+        b'"fenced": false, "note": {}}]]\n'
     )
     kept, exited, greeting = protocol.Decoder().feed(said)
     assert (kept.run_seconds, exited.exit_code, greeting.max_processes) == (2.0, 3, 9)

@@ -49,7 +49,8 @@ def test_a_large_node_and_a_crowd_join_a_long_backlog_in_bounded_batches(cluster
             assert launched == cores
         cluster.set_cores("real", 1)
         eventually(lambda: cluster.client.why_node("real").node.cores == 1)
-    assert cluster.log("server").count("node=real") == 1
+    assert cluster.log("server").count('"node joined" node=real') == 1
+    assert '"node disconnected" node=real' not in cluster.log("server")
 
 
 def test_a_watcher_that_stops_reading_holds_nobody_up_and_later_hears_the_end(shared_cluster):

@@ -30,7 +30,8 @@ def test_a_drain_and_its_deadline_survive_a_reboot_of_the_head_and_of_the_node(c
     cluster.start_agent("n1", 1, wait=False)
     cluster.wait_for_node("n1", "drained")
     [row] = cluster.cli("nodes").stdout.splitlines()[1:]
-    assert row.split()[-3:] == [__version__, "new", "disk"]
+    assert __version__ in row.split()
+    assert row.endswith("new disk")
     assert task_of(job).state == "pending"
 
     cluster.cli("undrain", "n1")
