@@ -183,4 +183,6 @@ def test_each_of_many_tiny_tasks_gets_a_grant_on_a_full_node(cluster):
     with managing(cluster.start(n1=1)) as manager:
         manager.say(ask=spec_pb2.StageSpec(array="1-30"))
         for _ in range(30):
-            assert manager.run(manager.hear("grant"), "true").exit_code == 0
+            manager.say(launch=pb.GrantLaunch(grant=manager.hear("grant").id, command=["true"]))
+        job = cluster.client.job(manager.job)
+        eventually(lambda: job.status().counts == {"succeeded": 30})
