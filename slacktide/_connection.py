@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar, cast
 import grpc
 
 from slacktide._channel import (
+    NO_DATABASE,
     NOT_LEADING_KEY,
     STANDING_BY,
     call_metadata,
@@ -319,6 +320,8 @@ class _Outage:
             self.impostor = address
         if state := _not_leading(error):
             self.not_leading[address] = state
+        elif _has_lost_its_database(error):
+            self.not_leading[address] = NO_DATABASE
 
     def in_words(self, error: grpc.RpcError, everywhere: str) -> str:
         for address, state in self.not_leading.items():
@@ -329,8 +332,8 @@ class _Outage:
                 )
         if self.not_leading:
             return (
-                f"no leader answers at {everywhere}, only a server that stands by: list every "
-                "server in SLACKTIDE_SERVER, with commas"
+                f"no leader answers at {everywhere}, only a server that stands by: try again in a "
+                "few seconds, or list every server in SLACKTIDE_SERVER, with commas"
             )
         return (
             f"no server answers at {everywhere} ({_cause(error)}): start one with "
@@ -341,6 +344,12 @@ class _Outage:
 def _not_leading(error: grpc.RpcError) -> str:
     trailers: Any = error.trailing_metadata() or ()
     return next((value for key, value in trailers if key == NOT_LEADING_KEY), "")
+
+
+def _has_lost_its_database(error: grpc.RpcError) -> bool:
+    """As a leader says in the seconds before it steps down. It may have acted on the request."""
+    details = error.details() or ""
+    return "the journal postgresql://" in details or "lost its database" in details
 
 
 # gRPC reports every failure to connect as UNAVAILABLE, and only its text tells them apart.
