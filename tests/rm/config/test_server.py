@@ -123,7 +123,7 @@ def test_a_route_may_name_one_of_the_default_queues(read):
     [
         ('node_leese = "5m"', "unknown key 'node_leese'; did you mean 'node_lease'?"),
         ("[queues.a]", "did you mean 'queue'?"),
-        ('journal = "postgresql://db"', "unknown key 'journal'"),
+        ('journal = "/var/journal"', "journal: write a URL like"),
         ("node_lease = 300", "node_lease: the duration '300' has no unit: write 300s or 300m"),
         ('node_lease = "500ms"', "node_lease: must be at least 1s"),
         ("keep_jobs = 0", "keep_jobs: must be at least 1s"),
