@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import signal
 import statistics
 import subprocess
@@ -39,6 +40,8 @@ LEASE_SECONDS = 15
 # A task writes a line ten times a second.
 FROZEN_SECONDS = 1.0
 TASKS_PER_JOB = 2
+# One job in so many is still running after the next takeover.
+LONG_EVERY, LONG_SECONDS = 8, 15
 
 
 class Faults:
@@ -107,16 +110,31 @@ class Load:
     jobs: list[Job] = field(default_factory=list)
     # When each was begun, and when it was acknowledged.
     submits: list[tuple[float, float]] = field(default_factory=list)
+    # From each fault until the cluster was whole again, by the clock that the tasks write.
+    outages: list[tuple[float, float]] = field(default_factory=list)
     over: threading.Event = field(default_factory=threading.Event)
 
     def flow(self, dice: random.Random) -> None:
         while not self.over.wait(dice.uniform(0, 0.4)):
-            # One job in eight is still running after the next takeover.
-            seconds = 15 if len(self.jobs) % 8 == 0 else dice.uniform(0.1, 1)
+            seconds = LONG_SECONDS if len(self.jobs) % LONG_EVERY == 0 else dice.uniform(0.1, 1)
             began = time.monotonic()
             command = self.witness.command(seconds)
             self.jobs.append(self.cluster.submit(command, array=f"1-{TASKS_PER_JOB}"))
             self.submits.append((began, time.monotonic()))
+
+    def await_a_long_task(self) -> None:
+        """One that has enough left to outlast the slowest takeover allowed."""
+
+        def has_just_begun() -> bool:
+            time.sleep(0.1)
+            recent = range(0, len(self.submits), LONG_EVERY)[-1:]
+            return any(
+                time.monotonic() - self.submits[number][1] < 2
+                and self.jobs[number].status().counts.get("running")
+                for number in recent
+            )
+
+        eventually(has_just_begun)
 
     def first_acknowledged(self, begun_after: float) -> float | None:
         return next((ended for began, ended in self.submits if began > begun_after), None)
@@ -128,16 +146,19 @@ def take_over(
     """The kind of fault, and the seconds until a submit worked and until every agent was back."""
     cluster, old, kind = heads.cluster, heads.leader, faults.kinds[number % len(faults.kinds)]
     [new] = set(SERVERS) - {old}
+    load.await_a_long_task()
     logged = {name: len(cluster.log(name)) for name in (old, *NODES)}
 
-    def says(name: str, words: str) -> bool:
-        return words in cluster.log(name)[logged[name] :]
+    def says(name: str, pattern: str) -> bool:
+        return bool(re.search(pattern, cluster.log(name)[logged[name] :]))
 
     with kind(old) as began:
-        in_force, welcome = time.monotonic(), f"event=connected server={heads.addresses[new]}"
+        in_force, welcome = time.monotonic(), f"event=connected .*server={heads.addresses[new]}"
         eventually(lambda: all(says(node, welcome) for node in NODES))
         reconnected = time.monotonic()
         acknowledged = eventually(lambda: load.first_acknowledged(in_force))
+        now = time.time()
+        load.outages.append((now - (time.monotonic() - began), now))
         time.sleep(dice.uniform(0, 1))
     eventually(lambda: says(old, "another server leads"))
     time.sleep(dice.uniform(1, 2))
@@ -148,6 +169,7 @@ def judge(load: Load, runs: Runs) -> dict[str, list[object]]:
     known = {job.id: job.state for job in load.cluster.client.jobs()}
     acknowledged = [job.id for job in load.jobs]
     tasks = list(itertools.product(acknowledged, range(1, TASKS_PER_JOB + 1)))
+    every_run = [run for its_runs in runs.values() for run in its_runs]
     return {
         "acknowledged jobs lost or failed": [
             j for j in acknowledged if known.get(j) != "succeeded"
@@ -160,6 +182,12 @@ def judge(load: Load, runs: Runs) -> dict[str, list[object]]:
         "tasks started twice": [task for task, its_runs in runs.items() if len(its_runs) > 1],
         "tasks frozen": [
             task for task, [first, *_] in runs.items() if first.longest_silence > FROZEN_SECONDS
+        ],
+        # Or "no task was disturbed" would say nothing of that takeover.
+        "takeovers that no task ran through": [
+            number
+            for number, (began, ended) in enumerate(load.outages)
+            if not any(run.started_at < began and ended < run.last_at for run in every_run)
         ],
     }
 
@@ -196,7 +224,6 @@ def run(folder: Path, count: int, seed: int) -> bool:
             cluster.start_agent(name, 12)
         faults, flowing = Faults(heads, hosts, database), thread.submit(load.flow, random.Random(0))
         try:
-            eventually(load.witness.runs)
             takeovers = [take_over(heads, load, faults, number, dice) for number in range(count)]
         finally:
             load.over.set()
