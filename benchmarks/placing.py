@@ -10,6 +10,7 @@ import argparse
 import dataclasses
 import functools
 import gc
+import multiprocessing
 import random
 import resource
 import time
@@ -40,7 +41,7 @@ MEMORY_PER_CORE = 4 * GIB
 TRACES = 1_000
 USERS = 20
 # For each node. On 10,000, that leaves a million tasks or 100,000 jobs waiting at the end.
-ARRAY_TASKS, DIFFERENT_JOBS = 140, 21
+ARRAY_TASKS, DIFFERENT_JOBS = 135, 22
 ARRAY_SIZE = 1_000
 SIZES = (100, 300, 1_000, 3_000, 10_000)
 ENDINGS_PER_PASS = 100
@@ -48,6 +49,8 @@ FILLING, STEADY = "Filling", "Steady"
 COLOURS = ("#1f6fb2", "#c2571a")
 # The nodes have a day's history by then.
 START = DAY
+# As the server sets them.
+GC_THRESHOLDS = 20_000, 20, 20
 
 
 def arrays(nodes: int, rng: random.Random) -> Iterator[StageSpec]:
@@ -198,9 +201,8 @@ class Bench:
         return timed
 
 
-@functools.cache
 def measure(workload: str, nodes: int) -> dict[str, Cost]:
-    gc.collect()
+    gc.set_threshold(*GC_THRESHOLDS)
     bench = Bench(nodes)
     bench.submit(WORKLOADS[workload](nodes, bench.rng))
     filling = bench.fill()
@@ -216,21 +218,29 @@ def measure(workload: str, nodes: int) -> dict[str, Cost]:
     }
 
 
+@functools.cache
+def measure_every_size() -> dict[tuple[str, int], dict[str, Cost]]:
+    """Two at a time, the largest first, and each in a new process."""
+    cases = [(workload, nodes) for nodes in reversed(SIZES) for workload in WORKLOADS]
+    with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
+        return dict(zip(cases, pool.starmap(measure, cases, chunksize=1), strict=True))
+
+
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
     lines.insert(1, "|---" * len(header) + "|")
     print(f"### {title}\n", *lines, "", sep="\n", flush=True)
 
 
-def rates(nodes: int, workloads: Iterable[str]) -> None:
+def rates(nodes: int, workloads: dict[str, dict[str, Cost]]) -> None:
     rows = [
         [
             *(workload, phase, f"{cost.scheduler_rate:,.0f}", f"{cost.step_rate:,.0f}"),
             *(f"{max(cost.steps) * 1000:,.0f}", f"{cost.waiting:,}", f"{cost.frozen:,}"),
             f"{cost.used:.1%}",
         ]
-        for workload in workloads
-        for phase, cost in measure(workload, nodes).items()
+        for workload, phases in workloads.items()
+        for phase, cost in phases.items()
     ]
     header = ["Work", "Phase", "Scheduler", "`Cluster.step`", "Longest step (ms)"]
     header += ["Tasks waiting", "Frozen", "Cores in use"]
@@ -238,14 +248,14 @@ def rates(nodes: int, workloads: Iterable[str]) -> None:
 
 
 def speed() -> None:
-    rates(SIZES[-1], WORKLOADS)
+    rates(SIZES[-1], {name: measure_every_size()[name, SIZES[-1]] for name in WORKLOADS})
 
 
 def growth() -> None:
-    series, rows = [], []
+    costs, series, rows = measure_every_size(), [], []
     for workload, colour in zip(WORKLOADS, COLOURS, strict=True):
         for phase, style in ((STEADY, "line"), (FILLING, "dashed")):
-            points = [(n, 1e6 / measure(workload, n)[phase].scheduler_rate) for n in SIZES]
+            points = [(n, 1e6 / costs[workload, n][phase].scheduler_rate) for n in SIZES]
             series.append((f"{workload}, {phase.lower()}", charts.Series(points, colour, style)))
             rows.append([workload, phase, *(f"{cost:,.0f}" for _, cost in points)])
     table("Microseconds a placement", ["Work", "Phase", *(f"{n:,} nodes" for n in SIZES)], rows)
@@ -302,7 +312,7 @@ def small() -> None:
 
 
 def beyond() -> None:
-    rates(50_000, ["Arrays"])
+    rates(50_000, {"Arrays": measure("Arrays", 50_000)})
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"Peak memory, with the simulated agents: {peak:.1f} GiB.\n")
 
@@ -315,8 +325,7 @@ def main() -> None:
     chosen = parser.parse_args().parts or usual
     if unknown := set(chosen) - set(parts):
         parser.error(f"there is no part {unknown.pop()!r}: choose from {', '.join(parts)}")
-    # As the server sets it.
-    gc.set_threshold(20_000, 20, 20)
+    gc.set_threshold(*GC_THRESHOLDS)
     for name in chosen:
         parts[name]()
 

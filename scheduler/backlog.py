@@ -15,7 +15,7 @@ from scheduler.prospects import Prospects
 from scheduler.queues import Queue
 from scheduler.resources import tally
 from scheduler.settings import Policy
-from scheduler.work import Job
+from scheduler.work import Job, Request
 
 _MAX_AGED_AT_ONCE = 2_000
 # For each queue, on a large cluster.
@@ -65,6 +65,16 @@ class Backlog:
             if self.lines.reorder(job):
                 return
         self.touch(job)
+
+    def note_start(self, request: Request, now: float) -> None:
+        """Some of its tasks have started, in a pass."""
+        job = request.job
+        if request.count and job in self.waiting:
+            self._ageing.forget(job)
+            self._ageing.set_rank(job, now)
+            if self.lines.reorder(job):
+                return
+        self.refile(job, now)
 
     def settle(self, now: float) -> None:
         """Put every job that was touched in its place, and admit as many as there is room for."""

@@ -28,6 +28,8 @@ _AGE_FALLS, _AGE_SECONDS = 0.5, 600.0
 # Between a node's changes its rates drift only slowly.
 _REFRESH_SECONDS = 300.0
 _MAX_UNCOUNTED = 20_000
+# A hundred changes cost little more to count than one, so a large cluster saves them up.
+_LAG_SECONDS = 5.0
 
 # Levels are rounded up to a rung: each whole core up to 64, and then steps of 9%.
 _RUNGS = [1000 * cores for cores in range(64)] + [int(64_000 * 2 ** (i / 8)) for i in range(65)]
@@ -113,9 +115,10 @@ class Falls:
         self._count()
         return self._pool_shrinks.item(0) * _decay(now - self._pool_counted_at)[0] >= 0.5
 
-    def refresh(self, now: float) -> None:
+    def refresh(self, now: float, *, may_lag: bool = False) -> None:
         """Call this before asking for rates."""
-        self._count()
+        if self._uncounted and not (may_lag and now < self._uncounted[0][1] + _LAG_SECONDS):
+            self._count()
         if now >= self._refreshed_at + _REFRESH_SECONDS:
             self._refreshed_at = now
             self._compute(np.arange(len(self._top)), now)

@@ -165,7 +165,7 @@ class Granter:
             request.input_wait = None
         job.waiting_since = request.waiting_since = now
         self._draft.stop_keeping_room(request)
-        books.backlog.refile(job, now)
+        books.backlog.note_start(request, now)
 
     def _preempt_for(self, request: Request, limits: Sequence[Limit]) -> bool:
         books = self._books

@@ -27,6 +27,9 @@ def validate(books: Books) -> None:
         for resource, capacity in nodes.capacity.items():
             used = capacity[node.slot] - nodes.free[resource][node.slot]
             assert used == by_owner[node][resource]
+    for resource, total in nodes.totals().items():
+        counted = nodes.capacity[resource] - nodes.free[resource] * ~nodes.open
+        assert total == float(sum(counted.tolist()))
     for queue in books.queues.root.walk():
         assert _nonzero(queue.used) == _nonzero(by_owner[queue])
         assert queue.running_jobs == sum(bool(job.allocations) for job in queue.jobs.values())

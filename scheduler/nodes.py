@@ -41,6 +41,7 @@ class NodeTable:
         self.peak: dict[str, Column] = {}
         # The memory of `free`, through which one node is changed several times faster.
         self._free_cells: dict[str, memoryview] = {}
+        self._capacity_sums: dict[str, int] = {}
         self.present: Mask = np.zeros(0, np.bool_)
         self.connected: Mask = np.zeros(0, np.bool_)
         # Connected, and not draining.
@@ -80,9 +81,9 @@ class NodeTable:
         assert not node.allocations
         self.set_state(node, connected=False, draining=False)
         self.describe(node, "", {}, {})
-        for columns in (self.capacity, self.free, self.peak):
-            for column in columns.values():
-                column[node.slot] = 0
+        for resource, peak in self.peak.items():
+            self.resize(node, resource, 0)
+            peak[node.slot] = 0
         self.present[node.slot] = False
         self.peaks_fell.add(node)
         del self.by_name[node.name]
@@ -106,6 +107,7 @@ class NodeTable:
         if resource not in self.capacity:
             self._add_resource(resource)
         self.free[resource][node.slot] += amount - self.capacity[resource][node.slot]
+        self._capacity_sums[resource] += amount - self.capacity[resource].item(node.slot)
         self.capacity[resource][node.slot] = amount
         self.raise_peak(node, resource, amount)
         self._follow_free_cores(node.slot)
@@ -135,9 +137,10 @@ class NodeTable:
 
     def totals(self) -> dict[str, float]:
         """The capacity that the cluster has now. A closed node counts for what runs on it."""
+        closed = (self.present & ~self.open).nonzero()[0]
         return {
-            resource: float(np.sum(capacity - self.free[resource] * ~self.open, dtype=np.float64))
-            for resource, capacity in self.capacity.items()
+            resource: float(self._capacity_sums[resource] - sum(free.take(closed).tolist()))
+            for resource, free in self.free.items()
         }
 
     def most_free_cores(self) -> int:
@@ -245,6 +248,7 @@ class NodeTable:
         for columns in (self.capacity, self.free, self.peak):
             columns[resource] = np.zeros(len(self), np.int64)
         self._free_cells[resource] = self.free[resource].data
+        self._capacity_sums[resource] = 0
 
     def _grow(self) -> None:
         rows = len(self)

@@ -75,7 +75,7 @@ class Patience:
         slot, falls = allocation.node.slot, self._history.falls
         used = self._nodes.capacity[CORES].item(slot) - self._nodes.free[CORES].item(slot)
         left = seconds_left(allocation, now)
-        falls.refresh(now)
+        falls.refresh(now, may_lag=self._nodes.is_large)
         return falls.rate(slot, used + allocation.shape.millicores, now, left) * left * left / 2
 
     def _outages(self, allocation: Allocation, frozen_for: float) -> list[Outage]:

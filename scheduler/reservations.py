@@ -1,10 +1,9 @@
 """Keeps a node's cores for a wide task as they come free, while short tasks backfill."""
 
 from collections.abc import Collection, Container, Iterator
-from itertools import islice
 from typing import NamedTuple
 
-from scheduler.nodes import Mask, Node, NodeTable
+from scheduler.nodes import Mask, Node, NodeTable, has_any
 from scheduler.resources import CORES, Amounts, Shape
 from scheduler.settings import Order, Policy
 from scheduler.work import Allocation, Request
@@ -106,14 +105,14 @@ class Reservations:
         job = request.job
         starts_reserved = list(self.starts.values())
         firm = [r for r in starts_reserved if not job.has_starved_longer_than(r.holder.job)]
-        if not (usable & (self._nodes.free[CORES] > 0)).any():
+        if not has_any(usable & (self._nodes.free[CORES] > 0)):
             return False
         unreserved = usable & ~self._nodes.mask_of(r.node.slot for r in firm)
         amounts = request.shape.amounts
         weighed = _NODES_WEIGHED_IF_LARGE if self._nodes.is_large else _NODES_WEIGHED
         starts = {
             node: self._room_at(node, amounts, now)
-            for node in islice(self._nodes.among(unreserved), weighed)
+            for node in map(self._nodes.at, unreserved.nonzero()[0][:weighed].tolist())
         }
         if not starts:
             return False

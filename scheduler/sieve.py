@@ -5,7 +5,7 @@ from itertools import islice
 
 from scheduler.books import Books
 from scheduler.lines import Size, size_of
-from scheduler.nodes import Mask, has_any
+from scheduler.nodes import Column, Mask, has_any
 from scheduler.queues import Queue
 from scheduler.resources import CORES, Shape
 from scheduler.work import Job, Request
@@ -28,6 +28,8 @@ class Sieve:
         self._passed: dict[Queue, int] = {}
         self._now = now
         self._open = False
+        # While the sieve is closed, free cores only fall. These nodes had some.
+        self._with_room: Column | None = None
         # The unreserved node with the most free cores, and how many.
         self._roomiest: tuple[int, int] | None = None
         self._thorough_turns = math.inf
@@ -43,7 +45,8 @@ class Sieve:
 
     def open(self) -> None:
         """It lets all through while some job may make room for itself."""
-        self._open, self._too_large, self._roomiest = True, (), None
+        self._open, self._too_large = True, ()
+        self._roomiest = self._with_room = None
 
     def may_pass(self, millicores: int) -> bool:
         """Whether a task so wide may yet get a turn. Call this before each one."""
@@ -100,12 +103,17 @@ class Sieve:
             slot, millicores = self._roomiest
             if nodes.free[CORES].item(slot) == millicores and unreserved.item(slot):
                 return millicores
-        offered = nodes.free[CORES] * (nodes.open & unreserved)
-        slot = int(offered.argmax())
-        millicores = offered.item(slot)
-        self._roomiest = slot, millicores
+        if self._with_room is None:
+            self._with_room = ((nodes.free[CORES] > 0) & nodes.open).nonzero()[0]
+        slots = self._with_room
+        offered = nodes.free[CORES].take(slots) * unreserved.take(slots)
+        millicores = 0
+        if len(slots):
+            best = int(offered.argmax())
+            millicores = offered.item(best)
+            self._roomiest = slots.item(best), millicores
         self._rule_out(Size(millicores + 1, 0))
-        return int(millicores)
+        return millicores
 
     def _rule_out(self, size: Size) -> None:
         if not any(map(size.covers, self._too_large)):

@@ -50,7 +50,7 @@ class Levels(Matching):
 
     def _rough_losses(self, slots: Column, request: Request, siblings: Column | int = 0) -> Floats:
         falls, seconds = self._history.falls, request.estimate
-        falls.refresh(self._now)
+        falls.refresh(self._now, may_lag=self._nodes.is_large)
         used = self._nodes.capacity[CORES].take(slots) - self._nodes.free[CORES].take(slots)
         levels = used + (siblings + 1) * request.shape.millicores
         rates = falls.rates(slots, levels, self._now, seconds)
