@@ -270,13 +270,13 @@ def plot(series: dict[str, charts.Series]) -> None:
     y = axis("Microseconds a placement", (10, 30, 100, 300, 1_000, 3_000))
     title = "The scheduler's cost of a placement, by the number of nodes"
     svg = ElementTree.fromstring(charts.line_chart(title, x, y, list(series.values())))
-    lines = svg.findall("{*}polyline")
-    for line, (name, each) in zip(lines, series.items(), strict=True):
-        across, up = line.attrib["points"].split()[-1].split(",")
-        label = ElementTree.SubElement(
-            svg, "text", x=across, y=up, dx="8", dy="4", fill=each.colour
-        )
-        label.text = name
+    ends = [line.attrib["points"].split()[-1].split(",") for line in svg.findall("{*}polyline")]
+    down = 0.0
+    for (across, end), name in sorted(zip(ends, series, strict=True), key=lambda e: float(e[0][1])):
+        # Lines that end close together get their labels one below the other.
+        down = max(float(end) + 4, down + 15)
+        place = {"x": across, "y": f"{down:.1f}", "dx": "8", "fill": series[name].colour}
+        ElementTree.SubElement(svg, "text", place).text = name
     ElementTree.register_namespace("", "http://www.w3.org/2000/svg")
     PLOT.write_text(ElementTree.tostring(svg, encoding="unicode") + "\n")
 
