@@ -169,8 +169,8 @@ class Executor:
             spawn = self._spawns.whole(launch, placing)
             self._keeper.send(self._containers.enclose(spawn, launch, placing.gpus))
         else:
-            for order in self._spawns.brief(launch, placing):
-                self._keeper.send(order)
+            for command in self._spawns.brief(launch, placing):
+                self._keeper.send(command)
 
     def _make_scratch(self, attempt: int, account: Account | None) -> str:
         if attempt in self._scratch_of:

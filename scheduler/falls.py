@@ -156,7 +156,9 @@ class Falls:
             first[list(self._joined_after)] = list(self._joined_after.values())
             by_slot = by_slot[by_slot >= first[slots[by_slot]]]
         if len(by_slot):
-            self._count_for_nodes(*(c[by_slot] for c in (slots, times, before, after, shrank)))
+            self._count_for_nodes(
+                slots[by_slot], times[by_slot], before[by_slot], after[by_slot], shrank[by_slot]
+            )
         self._uncounted.clear()
         self._joined_after.clear()
 

@@ -125,7 +125,8 @@ class Queue:
             if queue not in job.queue.lineage
         ):
             return False
-        shapes = {each.shape for each in (*job.requests, *job.allocations.values())}
+        shapes = {request.shape for request in job.requests}
+        shapes.update(allocation.shape for allocation in job.allocations.values())
         return all(
             shape.millicores <= (self.settings.max_task_millicores or math.inf)
             and dict(shape.amounts)[MEMORY] <= (self.settings.max_task_memory_bytes or math.inf)

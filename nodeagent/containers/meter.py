@@ -3,7 +3,8 @@
 import contextlib
 import json
 import socket
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 from docker.models.containers import Container
 
@@ -14,7 +15,7 @@ def follow(container: Container, channel: socket.socket) -> None:
     """Until the container has gone. Figures are not worth failing a task for."""
     cpu_seconds, peak_bytes = 0.0, 0
     with contextlib.suppress(*engine.ERRORS, ValueError):
-        for stats in container.stats(decode=True):
+        for stats in cast(Iterator[dict[str, Any]], container.stats(decode=True)):
             if nanoseconds := stats.get("cpu_stats", {}).get("cpu_usage", {}).get("total_usage"):
                 cpu_seconds = max(cpu_seconds, nanoseconds / 1e9)
                 peak_bytes = max(peak_bytes, _held_bytes(stats.get("memory_stats", {})))

@@ -64,8 +64,9 @@ def spawn(order: Spawn, cells: Cells | None, cell: Cell | None) -> Child:
         for descriptor in opened:
             os.close(descriptor)
         if not child.pid:
-            for end in filter(None, (child.stdout, child.stderr, child.runner)):
-                end.close()
+            for end in (child.stdout, child.stderr, child.runner):
+                if end:
+                    end.close()
     return child
 
 

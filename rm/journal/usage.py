@@ -1,7 +1,7 @@
 """The record of who used how much. It outlives jobs, and grows coarser with age."""
 
 from collections import defaultdict
-from itertools import pairwise
+from itertools import zip_longest
 
 from msgspec.msgpack import Decoder
 
@@ -37,7 +37,7 @@ def charges(tally: Tally) -> Batch:
 def ageing(now: float) -> Batch:
     old = {width: (width, int(now) - days * DAY) for width, days in _KEPT_DAYS.items()}
     batch: Batch = []
-    for width, wider in pairwise((*SLOT_WIDTHS, None)):
+    for width, wider in zip_longest(SLOT_WIDTHS, SLOT_WIDTHS[1:]):
         if wider:
             merge = (
                 f"INSERT INTO usage SELECT {wider}, start / {wider} * {wider}, owner, queue, "

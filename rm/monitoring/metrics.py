@@ -85,12 +85,13 @@ def _nodes(census: Census, counters: Counters) -> Iterator[Metric]:
 
 
 def _queues(leaves: list[Queue]) -> Iterator[Metric]:
+    kinds: list[tuple[str, str, list[Mapping[str, float]]]] = [
+        ("used", "Held by its tasks.", [queue.used for queue in leaves]),
+        ("guaranteed", "Its share of the cluster now.", [queue.guarantee for queue in leaves]),
+        ("max", "The most that it may use now.", [queue.max for queue in leaves]),
+    ]
     for unit, resource, scale in (("cores", CORES, 1000), ("memory_bytes", MEMORY, 1)):
-        for word, summary, amounts in (
-            ("used", "Held by its tasks.", [queue.used for queue in leaves]),
-            ("guaranteed", "Its share of the cluster now.", [queue.guarantee for queue in leaves]),
-            ("max", "The most that it may use now.", [queue.max for queue in leaves]),
-        ):
+        for word, summary, amounts in kinds:
             pairs = zip(leaves, amounts, strict=True)
             values = {queue.name: amount.get(resource, 0) / scale for queue, amount in pairs}
             yield _gauge(f"queue_{word}_{unit}", summary, values, "queue")
