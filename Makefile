@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PROTOS := $(wildcard proto/slacktide/api/v1/*.proto)
+PACKAGES := slacktide scheduler jobmanager rm nodeagent acquirer simulator
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install demo cluster cluster-replay cluster-down test speed lint format stubs reference lock
+.PHONY: bytecode install demo cluster cluster-replay cluster-down test speed lint format stubs reference lock
 
 install: $(VENV)/.run
 
@@ -20,11 +21,15 @@ cluster-replay: $(VENV)/.run
 cluster-down: $(VENV)/.run
 	@$(BIN)/python -m deploy.cluster down $(ARGS)
 
-test: $(VENV)/.dev
+test: bytecode
 	$(BIN)/pytest --numprocesses 3 $(ARGS)
 
-speed: $(VENV)/.dev
+speed: bytecode
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# As an install does. Where Python may not write it, each of thousands of processes would compile.
+bytecode: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q $(PACKAGES)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
