@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 import structlog
+from google.protobuf.message import DecodeError
 
 from rm.access import job_tokens
 from rm.access.tokens import Identity, Revoked, Role, Tokens
@@ -186,6 +187,8 @@ async def _statuses(context: Context) -> AsyncIterator[None]:
     except SlacktideError as error:
         detail = str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
         await context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), detail)
+    except DecodeError:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a message is not valid protobuf")
     except (grpc.aio.AbortError, grpc.aio.BaseError):
         raise
     except Exception:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import random
 import sqlite3
+import time
 from itertools import islice
 
 import grpc
@@ -20,8 +21,9 @@ from tests.harness import LiveCluster
 
 ROUNDS = 60
 TEXTS = ["", " ", "\0", "\n\x1b[2J", "é" * 150, "x" * 70_000, "1-2147483647", "1:1", "%s{0}", "/"]
+BRIEF_SECONDS = 0.01
 NUMBERS = {
-    Field.CPPTYPE_DOUBLE: [0.0, -1.0, 1e-320, 0.01, 1e308, math.inf, -math.inf, math.nan],
+    Field.CPPTYPE_DOUBLE: [0.0, -1.0, 1e-320, BRIEF_SECONDS, 1e308, math.inf, -math.inf, math.nan],
     Field.CPPTYPE_FLOAT: [0.0, -1.0, math.inf, math.nan],
     Field.CPPTYPE_UINT64: [0, 1, 2, 3, 1000, 2**32, 2**63 - 1, 2**63, 2**64 - 1],
     Field.CPPTYPE_INT64: [0, 1, -1, 2**63 - 1, -(2**63)],
@@ -166,12 +168,16 @@ def test_a_refused_request_changes_nothing_whichever_call_it_is(cluster):
                 odd = odd_requests(chance, kind, job.id)[:1]
                 for requests in (odd, [b"\xff" + chance.randbytes(20)]):
                     error = error_of(node if "Agents" in path else admin, path, requests)
+                    if not error:
+                        # A deadline that it set must pass now, and not during the next request.
+                        time.sleep(BRIEF_SECONDS)
                     after = stored_state(cluster, ended)
                     assert not error or after == before, (path, requests)
                     refused.update([path] if error else [])
                     before = after
     assert sorted(refused) == paths
     assert cluster.server.poll() is None
+    assert "Traceback" not in cluster.log("server")
 
 
 def wide(stages, **options):
