@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from rm.access.guard import Context, Handler
+from rm.access.guard import Context, Handler, wrapped
 from slacktide._channel import SERVERS_KEY
 
 
@@ -48,12 +48,7 @@ class Peers(grpc.aio.ServerInterceptor):
                 await context.send_initial_metadata(self._metadata)
                 await (handler.unary_stream or handler.stream_stream)(request, context)
 
-        codecs = handler.request_deserializer, handler.response_serializer
-        if handler.stream_stream:
-            return grpc.stream_stream_rpc_method_handler(stream, *codecs)
-        if handler.unary_stream:
-            return grpc.unary_stream_rpc_method_handler(stream, *codecs)
-        return grpc.unary_unary_rpc_method_handler(reply, *codecs)
+        return wrapped(handler, reply, stream)
 
     @contextlib.asynccontextmanager
     async def _until_news(self, context: Context) -> AsyncIterator[None]:

@@ -24,6 +24,7 @@ from slacktide.errors import (
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Handler = grpc.RpcMethodHandler
+_Behaviour = Callable[[object, Context], Awaitable[object]]
 
 _ADMINS = frozenset({Role.ADMIN})
 _SUBMITTERS = _ADMINS | {Role.USER}
@@ -172,6 +173,11 @@ def _watched(
                 async for message in replies:
                     await context.write(message)
 
+    return wrapped(handler, reply, stream)
+
+
+def wrapped(handler: Any, reply: _Behaviour, stream: _Behaviour) -> "Handler[Any, Any]":
+    """A handler of the same kind of call, which runs `stream` if that streams its replies."""
     codecs = handler.request_deserializer, handler.response_serializer
     if handler.stream_stream:
         return grpc.stream_stream_rpc_method_handler(stream, *codecs)
