@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jobmanager.records import JobRecord
 from rm import config
+from rm.command import GC_THRESHOLDS
 from rm.core.events import AttemptReport, Capacity, Ending, EndingKind, Hello, Report
 from rm.core.tally import DAY, Tally
 from rm.journal import Journal, usage
@@ -105,7 +106,7 @@ async def usage_of_a_month() -> str:
 
 def main() -> None:
     # As the server sets it.
-    gc.set_threshold(20_000, 20, 20)
+    gc.set_threshold(*GC_THRESHOLDS)
     for level in ("info", "debug"):
         print(f"Log and counters at level {level}: {tiny_tasks(level)}", flush=True)
     print(f"Scrape of {_NODES:,} nodes and {_JOBS:,} jobs: {asyncio.run(scrape())}", flush=True)

@@ -20,6 +20,7 @@ from pathlib import Path
 from statistics import median
 from xml.etree import ElementTree
 
+from rm.command import GC_THRESHOLDS
 from rm.core.cluster import Cluster
 from rm.core.records import CapacityChange, NodeRecord, Snapshot
 from scheduler.decisions import Grant
@@ -49,8 +50,6 @@ FILLING, STEADY = "Filling", "Steady"
 COLOURS = ("#1f6fb2", "#c2571a")
 # The nodes have a day's history by then.
 START = DAY
-# As the server sets them.
-GC_THRESHOLDS = 20_000, 20, 20
 
 
 def arrays(nodes: int, rng: random.Random) -> Iterator[StageSpec]:

@@ -17,6 +17,8 @@ state_dir_option = click.option(
     help="A folder on a local disk for the journal. By default `state` in SLACKTIDE_HOME.",
 )
 
+GC_THRESHOLDS = 20_000, 20, 20
+
 
 @click.command()
 @click.option(
@@ -53,5 +55,5 @@ def server(
     configure_logging()
     # Nearly all that the server holds is long-lived, and each pass over it holds up every call.
     gc.freeze()
-    gc.set_threshold(20_000, 20, 20)
+    gc.set_threshold(*GC_THRESHOLDS)
     run(Options(listen, config and config.absolute(), state_dir, parent_pid))

@@ -1,6 +1,5 @@
 """The scheduler's core on a large cluster, as benchmarks/placing.py measures it."""
 
-import gc
 import multiprocessing
 from collections.abc import Iterator
 
@@ -17,12 +16,6 @@ def rows(nodes: int) -> Iterator[Row]:
     for workload, (work, target, aim) in _WORKLOADS.items():
         # A process of its own, so that its memory does not weigh on the other parts.
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            cost = pool.apply(_steady, [workload, nodes])
+            cost = pool.apply(placing.measure, [workload, nodes])[placing.STEADY]
         label = f"{work.format(nodes=nodes)}, {cost.waiting:,} tasks waiting"
         yield Row(label, [cost.scheduler_rate], "placements/s", target, aim)
-
-
-def _steady(workload: str, nodes: int) -> placing.Cost:
-    # As the server sets it.
-    gc.set_threshold(20_000, 20, 20)
-    return placing.measure(workload, nodes)[placing.STEADY]
