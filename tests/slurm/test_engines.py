@@ -75,7 +75,7 @@ def test_nextflows_commands_follow_a_task_through_a_shrink(cluster):
     submit, poll, cancel = commands.splitlines()
     shell.env["USER"] = shell.out("id -un").strip()
     body = "echo started >&2; until [ -e gate ]; do sleep 0.05; done; echo done"
-    shell.write(".command.run", header.replace("/work", str(shell.folder)) + body)
+    shell.write(".command.run", header.replace("/scratch/pipeline", str(shell.folder)) + body)
 
     def submitted():
         reply = shell.out(f"{submit} 2>&1")
