@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +41,8 @@ class Child:
     stderr: Capture | None
     # The socket to it, if it is a container's runner.
     runner: socket.socket | None = None
+    # From before the process began, since the keeper may not run again until much later.
+    since: float = 0.0
 
 
 def spawn(order: Spawn, cells: Cells | None, cell: Cell | None) -> Child:
@@ -48,6 +51,7 @@ def spawn(order: Spawn, cells: Cells | None, cell: Cell | None) -> Child:
     opened: list[int] = []
     try:
         program, streams = _prepare(order, child, opened)
+        child.since = time.monotonic()
         if cells and cell and not cell.limited:
             try:
                 cell.cgroup.enter()

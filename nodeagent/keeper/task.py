@@ -30,7 +30,7 @@ class Task:
         self._memory_limit = order.memory_limit_bytes
         self._grace_seconds = order.grace_seconds
         self._earlier_run_seconds = 0.0
-        self._running_since: float | None = time.monotonic()
+        self._running_since: float | None = child.since
         self._freeze_again = False
         self._cause = ("exited", "")
         self._kill_at: float | None = None
