@@ -1,4 +1,7 @@
-"""The `[agent]` table of the configuration file, and the flags that override it."""
+"""The `[agent]` table of the configuration file, and the flags that override it.
+
+`make reference` copies the docstrings of the keys into the manual.
+"""
 
 import os
 import re
@@ -25,35 +28,71 @@ _ABOVE_ZERO = ("memory", "log_limit", "logs_total", "fetch_timeout", "network_ba
 
 
 class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """A flag of `slacktide agent` overrides the key of its name. A relative path starts from the
+    file's folder."""
+
     name: str = msgspec.field(default_factory=lambda: socket.gethostname().partition(".")[0])
+    """The node's name. Default: the host's."""
     cores: Cores | None = None
+    """Offer this many cores. Give at most one of this and the next two. Default: measured."""
     cores_file: str | None = None
+    """Follow the number of cores in this file."""
     cores_command: str | None = None
+    """Follow the number that this shell command prints."""
     memory: Size | None = None
+    """The memory to offer. Default: measured."""
     resources: dict[str, int] = msgspec.field(name="resource", default_factory=dict)
+    """Named resources to offer, such as `{ gpu = 2 }`."""
     labels: dict[str, str] = msgspec.field(name="label", default_factory=dict)
+    """Labels for `--require`, such as `{ disk = "ssd" }`."""
     rack: str = ""
+    """Nodes in one rack count as near each other."""
     data: tuple[str, ...] = ()
+    """Folders whose files are local to this node."""
     work_dir: str | None = None
+    """Holds the token, logs, scratch folders and cache. Keep it on local disk. Default:
+    /var/tmp/slacktide-UID/NAME-HASH."""
     isolation: Literal["auto", "cgroups", "none"] = "auto"
+    """`auto` gives each task a cgroup where it may, `cgroups` refuses to start without the `cpu`
+    and `memory` controllers, and `none` makes no cgroup."""
     run_as: str | None = None
+    """Run every task as this account."""
     allow_root: bool = False
+    """Run root's tasks as root."""
     allow_images: tuple[str, ...] | None = None
+    """Images that tasks may use, named as submitters type them. A name with no tag covers every tag
+    and digest, and `/*` everything below. Default: none, but all if the agent shares the server's
+    home."""
     allow_mounts: tuple[str, ...] = ()
+    """Folders that containers may read, beside those in `data`."""
     kill_grace: Duration = Duration(5)
+    """The time from SIGTERM to SIGKILL. A frozen task is killed outright."""
     log_limit: Size = Size(16 * 2**20)
+    """The most that is kept of each stream of each attempt."""
     logs_total: Size = Size(2**30)
+    """The room for the logs of ended attempts. The oldest go first."""
     uncollected_total: Size = Size(10 * 2**30)
+    """The room for the folders of tasks whose files could not be collected. The oldest go first,
+    and the newest stays whatever its size."""
     cache_size: Size = Size(10 * 2**30)
+    """The room for fetched inputs."""
     fetch_timeout: Duration = Duration(60)
+    """How long the source of an input may be silent."""
     network_bandwidth: Size | None = None
+    """Bytes a second, such as `"100M"`. Default: the link's speed, or else 1 Gbit/s."""
     network_interfaces: tuple[str, ...] = ()
+    """The network load is that of the busiest of these. Default: all but `lo`."""
     idle_only: bool = False
+    """Offer only what the machine's owner leaves idle."""
     idle_after: Duration = Duration(30)
+    """How long the owner must leave a core before it is offered again."""
     eviction_notices: Literal["azure", "aws", "google"] | None = None
+    """The cloud whose notices to follow: `"azure"`, `"aws"` or `"google"`."""
     eviction_url: str | None = None
-    # A process with no handler ignores this one.
+    """Its metadata service. On all three clouds that is `"http://169.254.169.254"`."""
     eviction_signal: str = "SIGURG"
+    """Warns tasks of an eviction. A process with no handler ignores SIGURG, and is ended by the
+    other choices: `USR1`, `USR2`, `TERM`, `INT`, `HUP`, `QUIT` and `XCPU`."""
 
     @property
     def eviction_signal_number(self) -> int:
