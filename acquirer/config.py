@@ -1,4 +1,7 @@
-"""The `[acquirer]` table of the configuration file."""
+"""The `[acquirer]` table of the configuration file.
+
+`make reference` copies the docstrings of the keys into the manual.
+"""
 
 import math
 import os
@@ -36,52 +39,92 @@ class NodeTable(Struct, frozen=True, kw_only=True):
     """What a new node offers."""
 
     cores: Cores | None = None
+    """The cores of a node. Local processes need it."""
     memory: Size | None = None
+    """The memory of a node."""
     resources: dict[str, int] = field(name="resource", default_factory=dict)
+    """Named resources, such as `{ gpu = 2 }`."""
     labels: dict[str, str] = field(name="label", default_factory=dict)
+    """Labels for `--require`."""
 
 
 class DockerTable(Struct, frozen=True, kw_only=True):
     image: str
+    """An image that is on the engine already, with `slacktide` as its entry point."""
     network: str | None = None
+    """The network to join. Unless it is `"host"`, set `advertise` to the server's address there."""
     volumes: tuple[str, ...] = ()
+    """Mounts, written as for `docker run`."""
     agent_args: tuple[str, ...] = ()
+    """More flags for each agent."""
 
 
 class ProcessTable(Struct, frozen=True, kw_only=True):
     work_dir: str | None = None
+    """Holds a folder for each node. Default: `nodes` in the state folder."""
     agent_args: tuple[str, ...] = ()
+    """More flags for each agent."""
 
 
 class CommandTable(Struct, frozen=True, kw_only=True):
+    """Each is a list of words, run in the file's folder with no shell."""
+
     create: tuple[str, ...]
+    """Starts a machine that runs an agent."""
     delete: tuple[str, ...]
+    """Deletes a machine."""
     list: tuple[str, ...]
+    """Prints the names of the machines that exist, and fails if it cannot tell."""
 
 
 class Settings(Struct, frozen=True, kw_only=True):
+    """It needs `size` or `max_nodes`, and the table of one provider: docker, process or command."""
+
     name: str = "pool"
+    """Begins the name of each node."""
     size: int | None = None
+    """The nodes in service in a steady pool. Without it, the pool follows the backlog."""
     min_nodes: int | None = None
+    """The fewest in a pool that follows the backlog. Default: 0."""
     max_nodes: int | None = None
+    """The most that exist at once. Default: `size`, and room for one review's swaps."""
     spare_nodes: int | None = None
+    """Places that the backlog may not fill, kept for swaps. Default: `swap_fraction` of
+    `max_nodes`, rounded down."""
     rule: Rule = Rule.MEASURED
+    """Which nodes are swapped: those `measured` to shrink most, those with the most `recent`
+    change, or none if `fixed`."""
     swap_fraction: float = 0.1
+    """The part of the pool that one review may replace. Fractions of a node carry over."""
     price_per_node_hour: float | None = None
+    """The price from which the pool's cost is worked out."""
     advertise: str | None = None
+    """The `HOST:PORT` that nodes dial. Default: as in the server's invites."""
     state_dir: str | None = None
+    """Holds the record of the pool's nodes. Default: `acquirer/NAME` in the home."""
 
     poll_every: Duration = Duration(5)
+    """The time between looks at the cluster."""
     list_every: Duration = Duration(60)
+    """The time between listings. While a node is not connected, there is one at each look."""
     review_every: Duration = Duration(3600)
+    """The time between reviews, which swap nodes."""
     report_every: Duration = Duration(3600)
+    """The time between log lines of the cost."""
     judge_after: Duration = Duration(2 * 3600)
+    """How long a node serves before `measured` judges it."""
     grow_after: Duration = Duration(15)
+    """How long a backlog must last before the pool grows."""
     release_idle_after: Duration = Duration(600)
+    """How long a node must be idle before it is given up."""
     drain_deadline: Duration = Duration(6 * 3600)
+    """How long the tasks of a node that is given up may go on."""
     join_timeout: Duration = Duration(600)
+    """How long a new node has to join."""
     provider_timeout: Duration = Duration(300)
+    """The limit on one command, or one request to Docker."""
     retry_after: Duration = Duration(10)
+    """The first wait after a call to the provider fails."""
 
     node: NodeTable = field(default_factory=NodeTable)
     docker: DockerTable | None = None
