@@ -1,7 +1,18 @@
 """Which of the servers that share a journal leads it.
 
-The lease only decides when another may try. What keeps the old leader out is the epoch, which each
-of its transactions checks. docs/failover.md has the whole argument.
+The lease runs on the database's clock, and only decides when another may try. What keeps the old
+leader out is the epoch:
+
+1. Each transaction of a leader begins by locking the epoch's row and checking that it is its own.
+2. A leader sends nothing to a node before such a transaction has committed, not even the
+   acknowledgement of a heartbeat.
+3. A server that wins the lease ends any session that is stalled with that row locked, raises the
+   epoch, and only then reads the journal. So it sees all that the old leader will ever commit,
+   including any launch that the old leader sends late.
+
+Any heartbeat that the old leader acknowledges, however late, was therefore sent before the epoch
+rose. A node counts its own lease from that sending, so it ends before the new leader stops waiting
+for the node. A jump of the database's clock can cause a takeover, but no overlap.
 """
 
 import math
