@@ -2,8 +2,12 @@
 #   docker build --file deploy/Dockerfile --tag slacktide .
 
 # Any image with bash, useradd, libstdc++, and Python 3.11 or later with its venv module.
+# Put your tasks' programs in it. `make cluster` takes it from SLACKTIDE_BASE.
 ARG BASE=python:3.12-slim
-# To build with no network: an image that holds nothing but wheels. See docs/docker.md.
+# To build with no network: an image that holds nothing but wheels. `make cluster` takes it from
+# SLACKTIDE_WHEELHOUSE. Make one with the Python version and the processor that the base has:
+#   python3 -m pip download --dest /tmp/wheels -r requirements/run.txt -r deploy/requirements.txt hatchling
+#   tar -C /tmp/wheels -c . | docker import - slacktide-wheels
 ARG WHEELHOUSE=no-wheels
 
 FROM scratch AS no-wheels

@@ -1,5 +1,16 @@
 # A cluster on one Docker engine. `make cluster` builds the image, starts this and logs you in.
-# docs/docker.md lists the variables.
+# It heeds these variables:
+#   SLACKTIDE_PUBLISH, SLACKTIDE_PUBLISH_HTTP, SLACKTIDE_PUBLISH_STANDBY
+#       Where the server, its dashboard and the standby are published. The standby's dashboard is not.
+#   SLACKTIDE_AGENT_CPUS, SLACKTIDE_AGENT_MEMORY
+#       Each agent's limits. `make cluster` gives 2 cores if the engine has them.
+#   SLACKTIDE_CONFIG
+#       The file for the servers and the acquirer. All accounts must be able to read it.
+#   SLACKTIDE_IMAGE, SLACKTIDE_POSTGRES_IMAGE
+#       Images to use. With the first, none is built.
+#   COMPOSE_PROJECT_NAME
+#       For a second cluster.
+# With another image or project name, change `image` or `network` under [acquirer.docker] to match.
 
 x-service: &service
   image: ${SLACKTIDE_IMAGE:-slacktide}
