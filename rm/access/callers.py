@@ -29,7 +29,13 @@ def check_owns(caller: Identity, job: JobRecord, action: str | None) -> None:
     if not owns(caller, job):
         raise AccessDenied(f"job {job.id} belongs to {job.user}")
     if action:
-        _log_if_foreign(caller.name, job, action)
+        _log_if_foreign(caller.name, job.id, job.user, action)
+
+
+def check_may_read(caller: Identity, job: JobRecord, action: str) -> None:
+    """Logged whatever the request says. Reading takes many calls, so once a minute is enough."""
+    check_owns(caller, job, None)
+    _log_once(caller.name, job.id, job.user, action, int(time.monotonic() / 60))
 
 
 def check_controls(submitter: Submitter, job: JobRecord, queues: QueueTree, action: str) -> None:
@@ -37,12 +43,17 @@ def check_controls(submitter: Submitter, job: JobRecord, queues: QueueTree, acti
     queue = queues.by_name.get(job.queue, queues.root)
     if submitter.name != job.user and not submitter.may_administer(queue):
         raise AccessDenied(f"job {job.id} belongs to {job.user}")
-    _log_if_foreign(submitter.name, job, action)
+    _log_if_foreign(submitter.name, job.id, job.user, action)
 
 
-def _log_if_foreign(by: str, job: JobRecord, action: str) -> None:
-    if by != job.user:
-        log.info("another user's job", by=by, action=action, job=job.id, owner=job.user)
+def _log_if_foreign(by: str, job: int, owner: str, action: str) -> None:
+    if by != owner:
+        log.info("another user's job", by=by, action=action, job=job, owner=owner)
+
+
+@functools.lru_cache(maxsize=4096)
+def _log_once(by: str, job: int, owner: str, action: str, _period: int) -> None:
+    _log_if_foreign(by, job, owner, action)
 
 
 async def as_submitter(caller: Identity) -> Submitter:

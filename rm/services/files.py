@@ -86,14 +86,14 @@ class FilesService(files_pb2_grpc.FilesServicer):
     async def ListBundles(
         self, request: pb.ListBundlesRequest, context: Context
     ) -> pb.ListBundlesResponse:
-        action = None if request.page_token else "list its files"
-        view = self._view(request.held, request.job, request.filter.stage, context, action)
+        view = self._view(
+            request.held, request.job, request.filter.stage, context, "list its files"
+        )
         among = parse_selection(request.filter.tasks)
         return await self._read(lambda reader: _page(reader.files, view, among, request.page_token))
 
     async def Download(self, request: pb.DownloadRequest, context: Context) -> pb.DownloadResponse:
-        action = None if request.offset else "download its files"
-        view = self._view(request.held, request.job, "", context, action)
+        view = self._view(request.held, request.job, "", context, "download its files")
         if len(request.bundles) > MAX_BUNDLES_PER_READ:
             raise InvalidInput(f"a download may name at most {MAX_BUNDLES_PER_READ:,} bundles")
         data = await self._read(lambda reader: _next_bytes(reader.files, view, request))
@@ -143,7 +143,7 @@ class FilesService(files_pb2_grpc.FilesServicer):
         return Origin(live.manager.record.user, task.job, task.stage, task.index, live.attempt.id)
 
     def _view(
-        self, held: pb.HeldAttempt, job: int, stage: str, context: Context, action: str | None
+        self, held: pb.HeldAttempt, job: int, stage: str, context: Context, action: str
     ) -> _View:
         if live := self._held(held, context):
             record, spec = live.manager.record, live.stage.spec
@@ -152,7 +152,7 @@ class FilesService(files_pb2_grpc.FilesServicer):
             return _View(record.id, record.user, earlier, spec.bundle, paired, live.task.index)
         with self._runtime.reader.one_moment() as reader:
             record = lookup.stored_record(reader, job)
-            callers.check_owns(self._guard.caller(context), record, action)
+            callers.check_may_read(self._guard.caller(context), record, action)
             stages = lookup.stages_named(reader, job, stage)
         return _View(job, record.user, {each.number: each.name for each in stages})
 

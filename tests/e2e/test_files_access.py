@@ -72,7 +72,6 @@ def test_only_the_owner_and_admins_get_a_jobs_files(lab, nobody, tmp_path):
     bundle = last_bundle(lab)
 
     assert len(lab.client.job(job.id).download(tmp_path).files) == 1
-    assert "list its files" in lab.log("server")
     with slacktide.Client(home=lab.folder / "other") as other:
         with pytest.raises(AccessDenied):
             other.job(job.id).collected()
@@ -80,6 +79,20 @@ def test_only_the_owner_and_admins_get_a_jobs_files(lab, nobody, tmp_path):
     with lab.channel(token_of(lab.folder / "other/client.json")) as channel:
         borrowed = pb.DownloadRequest(job=own.id, bundles=[bundle])
         assert code_of(FilesStub(channel).Download, borrowed) == "PERMISSION_DENIED"
+
+
+def test_an_admins_reads_are_logged_once_wherever_they_begin(lab, nobody):
+    job = submit(lab, nobody, "echo private > result", collect="result")
+    job.wait()
+    with lab.channel() as channel:
+        files = FilesStub(channel)
+        for _ in range(5):
+            files.ListBundles(pb.ListBundlesRequest(job=job.id, page_token="0:0"))
+            files.Download(pb.DownloadRequest(job=job.id, bundles=[last_bundle(lab)], offset=1))
+    lines = [line for line in lab.log("server").splitlines() if f" job={job.id} " in line]
+    for action in ("list its files", "download its files"):
+        # A new minute may begin meanwhile.
+        assert sum(action in line for line in lines) in (1, 2)
 
 
 def test_a_job_cannot_use_another_users_upload_or_an_unfinished_one(lab, nobody):
