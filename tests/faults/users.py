@@ -3,7 +3,8 @@
 import contextlib
 from dataclasses import replace
 
-from jobmanager.manager import NewLimits
+from jobmanager.manager import ALL_TASKS, NewLimits
+from jobmanager.stage import UNSUCCESSFUL
 from rm.core.records import Drain
 from scheduler.routing import Submitter
 from slacktide._indices import parse_selection
@@ -119,7 +120,7 @@ class Users:
         if not server.life.alive:
             return
         job = server.core.jobs.submitted_as("ann", request)
-        if not (job := job or server.reader.submitted_as("ann", request)):
+        if not (job := job or server.reader.submitted_among("ann", [request]).get(request)):
             with server.event() as core:
                 ended = self._states((*spec.after, *spec.after_any))
                 manager = core.jobs.submit(spec, ANN, server.now(), request_id=request, ended=ended)
@@ -138,7 +139,13 @@ class Users:
         if (server.core.jobs.record_of(job) or reader.job(job)).pardons != reader.job(job).pardons:
             server.when_durable(lambda: self._retry(job))
             return
-        unsuccessful = reader.unsuccessful_tasks(job)
+        unsuccessful = [
+            task
+            for stage in reader.stages(job)
+            for task in reader.placed_tasks(
+                stage, ALL_TASKS, UNSUCCESSFUL, sum(stage.counts.values())
+            )
+        ]
         self._laws.retried.add(job)
         with contextlib.suppress(Refused), server.event() as core:
             core.jobs.settle(server.now())

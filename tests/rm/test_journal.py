@@ -87,7 +87,7 @@ def test_jobs_are_found_by_any_text_and_number_that_a_request_can_hold(location)
         def found(user="", states=(), before=None, ended_after=0.0):
             return [job.id for job in reader.jobs(user, states, before, 9, ended_after)]
 
-        assert reader.submitted_as("ana", old.request_id) == 1
+        assert reader.submitted_among("ana", [old.request_id]) == {old.request_id: 1}
         assert reader.submitted_among("ana", [old.request_id, "new"]) == {old.request_id: 1}
         assert reader.submitted_among("ana", []) == {}
         assert reader.job(2**64 - 1) is reader.stage(1, "none") is None

@@ -33,4 +33,3 @@ def test_each_choice_of_states_finds_its_tasks_in_order(location, states, expect
         [stage] = reader.stages(job)
         found = reader.placed_tasks(stage, Indices([range(1, 4)]), states, 9)
         assert [task.state for task in found] == expected
-        assert [task.index for task in reader.unsuccessful_tasks(job)] == [2]
