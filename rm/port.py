@@ -4,6 +4,8 @@ import contextlib
 import socket
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
+from typing import cast
 
 import grpc
 
@@ -71,6 +73,18 @@ class Port:
 
 def new_server(*interceptors: grpc.aio.ServerInterceptor) -> grpc.aio.Server:
     return grpc.aio.server(interceptors=interceptors, options=_SERVER_OPTIONS)
+
+
+def generic_only(server: grpc.aio.Server) -> grpc.aio.Server:
+    """Generated code adds each service twice: as a generic handler, and method by method.
+
+    This passes on only the first, since every call would pay for each method of the second.
+    """
+    front = SimpleNamespace(
+        add_generic_rpc_handlers=server.add_generic_rpc_handlers,
+        add_registered_method_handlers=lambda _service, _handlers: None,
+    )
+    return cast(grpc.aio.Server, front)
 
 
 def _first_free(listen: str | None, port_file: Path) -> tuple[str, int]:

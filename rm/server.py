@@ -15,7 +15,7 @@ from typing import TypeVar
 import grpc
 import structlog
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from rm import config, statedir
 from rm.access.certificates import ServerIdentity, from_own_authority, new_authority
@@ -28,7 +28,7 @@ from rm.config.journal_url import JournalUrl
 from rm.journal import Journal, JournalAway, opening
 from rm.monitoring.monitor import Monitor
 from rm.peers import Peers
-from rm.port import Port, new_server
+from rm.port import Port, generic_only, new_server
 from rm.runtime import Runtime
 from rm.services.access import AccessService
 from rm.services.agents import AgentsService
@@ -187,7 +187,9 @@ class _Server:
         guard, peers = Guard(tokens, runtime), Peers(self._peers())
         server = new_server(peers, guard) if self._settings.journal else new_server(guard)
         file = self._options.config
-        chores = await _assemble(server, runtime, guard, tokens, tls, outside, file, web)
+        chores = await _assemble(
+            generic_only(server), runtime, guard, tokens, tls, outside, file, web
+        )
         chores += [self._stop.wait(), _follow(self._peers, inside, peers)]
         running = [asyncio.ensure_future(chore) for chore in chores]
         try:
@@ -291,4 +293,6 @@ async def _add_standard_services(server: grpc.aio.Server) -> None:
     for service in services:
         await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection(services, server)
+    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(  # type: ignore[no-untyped-call]
+        reflection.aio.ReflectionServicer(services), server
+    )
