@@ -116,6 +116,8 @@ class JobManager:
         self.stages: list[Stage] = []
         # How often a user has cancelled a part of it.
         self.cancels = 0
+        # It was submitted with many others, which are probably like it.
+        self.in_batch = False
         self.stages_by_name: dict[str, Stage] = {}
         self.job = Job(record.id, record.user, queue, record.priority, record.withheld)
         self.job.filtered, self.job.may_move_to_long = record.filtered, record.may_move_to_long

@@ -13,7 +13,8 @@ def read_welcome(welcome: pb.Welcome) -> messages.Welcome:
 
 
 def read_orders(orders: pb.Orders) -> messages.Orders:
-    templates = [_read_template(template) for template in orders.templates]
+    environments = [dict(environment.variables) for environment in orders.environments]
+    templates = [_read_template(each, environments[each.environment]) for each in orders.templates]
     return messages.Orders(
         epoch=orders.epoch,
         acknowledged=orders.acknowledged,
@@ -31,7 +32,6 @@ def read_orders(orders: pb.Orders) -> messages.Orders:
                 launch.suspend,
                 launch.follows,
                 dict(launch.env) if launch.env else {},
-                launch.unhurried,
             )
             for launch in orders.launches
         ],
@@ -53,14 +53,14 @@ def write_attempt(report: messages.AttemptReport) -> pb.AttemptReport:
     )
 
 
-def _read_template(template: pb.LaunchTemplate) -> messages.Template:
+def _read_template(template: pb.LaunchTemplate, env: dict[str, str]) -> messages.Template:
     limited = template.HasField("time_limit_seconds")
     return messages.Template(
         job=template.job,
         stage=template.stage,
         user=template.user,
         command=list(template.command),
-        env=dict(template.env),
+        env=env,
         cwd=template.cwd,
         millicores=template.millicores,
         memory_bytes=template.memory_bytes,

@@ -13,7 +13,7 @@ from rm.core.phrases import cores
 from rm.core.tally import Tally
 from scheduler.convoys import TINY_SECONDS, TrackRecords
 from scheduler.decisions import Grant, Preempt
-from scheduler.resources import MEMORY, Shape
+from scheduler.resources import Shape
 from scheduler.scheduler import Scheduler
 from scheduler.work import Allocation
 from slacktide._units import format_duration
@@ -31,8 +31,6 @@ class Live:
     allocation: Allocation
     # Its launch has been sent, and may have arrived.
     sent: bool = False
-    # Its job is one of a burst.
-    unhurried: bool = False
 
     @property
     def awaits_command(self) -> bool:
@@ -40,11 +38,9 @@ class Live:
 
 
 def command_key(manager: JobManager, stage: Stage) -> int:
-    """Jobs of one program that were submitted together count as one command, as an array does."""
-    record, spec = manager.record, stage.spec
-    if together := (record.request_id or "").rpartition("/")[0]:
-        return hash((record.user, together, spec.name, *spec.command[:1]))
-    return hash((record.user, *spec.command))
+    """Jobs of one program that were submitted in batches count as one command, as an array does."""
+    user, spec = manager.record.user, stage.spec
+    return hash((user, (spec.name, spec.command[0])) if manager.in_batch else (user, *spec.command))
 
 
 class Attempts:
@@ -81,9 +77,7 @@ class Attempts:
         attempt = _new_attempt(allocation, allocation.since)
         attempt.follows = leader.attempt.id
         why = f"queued on {attempt.node} behind other short tasks"
-        live = self._assign(manager, allocation, attempt, None, why)
-        live.unhurried = leader.unhurried
-        self.followers[live] = None
+        self.followers[self._assign(manager, allocation, attempt, None, why)] = None
 
     def recall(self, lives: Iterable[Live]) -> None:
         """Ask for those of them back that still wait in a convoy. Unlike a stop, it kills none."""
@@ -340,7 +334,7 @@ class Attempts:
 
 def _new_attempt(allocation: Allocation, now: float) -> Attempt:
     shape, node = allocation.shape, allocation.node.name
-    return Attempt(allocation.id, node, shape.millicores, dict(shape.amounts)[MEMORY], now)
+    return Attempt(allocation.id, node, shape.millicores, shape.memory_bytes, now)
 
 
 def _launch(live: Live) -> Launch:
@@ -361,6 +355,5 @@ def _launch(live: Live) -> Launch:
         revision=attempt.revision,
         suspend=attempt.preempted,
         follows=attempt.follows,
-        unhurried=live.unhurried,
         env=live.stage.items.variables(task.index),
     )

@@ -10,10 +10,6 @@ from rm.core.members import Members
 from scheduler import convoys
 from scheduler.work import Request
 
-# So many jobs of one tiny command, none of them over, that were submitted within this time.
-_BURST_JOBS = 3
-_BURST_SECONDS = 0.1
-
 
 class Convoys:
     def __init__(self, shared: Shared, jobs: Jobs, members: Members, attempts: Attempts) -> None:
@@ -28,7 +24,6 @@ class Convoys:
         for leader in granted:
             if not self._members.by_name[leader.attempt.node].runs_convoys:
                 continue
-            leader.unhurried = self._is_in_burst(leader, now)
             for allocation in convoys.followers(self._books, leader.allocation, self._record, now):
                 self._attempts.line_up(self._jobs.managers[allocation.job.id], allocation, leader)
 
@@ -48,20 +43,6 @@ class Convoys:
             node = self._books.nodes.by_name.get(name)
             if node and not self._books.nodes.open[node.slot]:
                 attempts.recall(attempts.on(name))
-
-    def _is_in_burst(self, leader: Live, now: float) -> bool:
-        """Served one by one, such jobs would keep the RM from taking in the next ones."""
-        record = self._record(leader.stage.request)
-        if not (record and record.proven):
-            return False
-        jobs = self._jobs
-        return all(
-            manager
-            and manager.stages
-            and manager.record.submitted_at > now - _BURST_SECONDS
-            and self._record(manager.stages[0].request) is record
-            for manager in map(jobs.managers.get, range(jobs.next_id - _BURST_JOBS, jobs.next_id))
-        )
 
     def _record(self, request: Request) -> convoys.TrackRecord | None:
         """None for tasks that must not wait in a convoy, however tiny."""

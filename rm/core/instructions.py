@@ -29,7 +29,6 @@ class Launch:
     suspend: bool
     follows: int | None
     env: Mapping[str, str]
-    unhurried: bool
 
 
 @dataclass(slots=True)

@@ -1,11 +1,10 @@
 """The agent stream's messages, to and from the core's events and orders."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from rm.core import events
 from rm.core.instructions import Launch, Orders
 from scheduler.locality import InputKey
-from scheduler.resources import MEMORY
 from slacktide._units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS
 from slacktide._validation import MAX_NAME, check_name, check_offers
 from slacktide.api.v1 import agents_pb2 as pb
@@ -63,7 +62,7 @@ def report_from(message: pb.Report) -> events.Report:
 
 def orders_to(orders: Orders, epoch: int, incarnation: str) -> Iterator[pb.ServerMessage]:
     """The first message has all but the launches that would make it too large."""
-    batch = pb.Orders(
+    first = pb.Orders(
         epoch=epoch,
         acknowledged=orders.acknowledged,
         forget=orders.forget,
@@ -75,63 +74,75 @@ def orders_to(orders: Orders, epoch: int, incarnation: str) -> Iterator[pb.Serve
         priorities=orders.priorities,
         recall=orders.recall,
     )
-    batches = [batch]
-    templates: dict[tuple[object, ...], int] = {}
-    size = 0
+    batches = [_Batch(first)]
     for launch in orders.launches:
-        if size > _BATCH_BYTES:
-            batches.append(batch := pb.Orders(epoch=epoch))
-            templates, size = {}, 0
+        if batches[-1].size > _BATCH_BYTES:
+            batches.append(_Batch(pb.Orders(epoch=epoch)))
+        batches[-1].add(launch)
+    if orders.lease_seconds is None:
+        yield pb.ServerMessage(orders=first)
+    else:
+        welcome = pb.Welcome(
+            incarnation=incarnation, lease_seconds=orders.lease_seconds, orders=first
+        )
+        yield pb.ServerMessage(welcome=welcome)
+    for batch in batches[1:]:
+        yield pb.ServerMessage(orders=batch.message)
+
+
+class _Batch:
+    """Launches of one stage share a template, and neighbouring templates an equal environment."""
+
+    def __init__(self, message: pb.Orders) -> None:
+        self.message = message
+        self.size = 0
+        self._templates: dict[tuple[object, ...], int] = {}
+        self._env: Mapping[str, str] | None = None
+
+    def add(self, launch: Launch) -> None:
         key = (launch.job, launch.stage.name, id(launch.command), launch.shape)
-        if key not in templates:
-            templates[key] = len(batch.templates)
-            batch.templates.append(_template(launch))
-            size += batch.templates[-1].ByteSize()
-        size += batch.launches.add(
+        if key not in self._templates:
+            self._templates[key] = len(self._templates)
+            self._add_template(launch)
+        self.size += self.message.launches.add(
             attempt=launch.attempt,
-            template=templates[key],
+            template=self._templates[key],
             index=launch.index,
             number=launch.number,
             input=launch.input,
             revision=launch.revision,
             suspend=launch.suspend,
             follows=launch.follows,
-            unhurried=launch.unhurried,
             env=launch.env or None,
         ).ByteSize()
-    if orders.lease_seconds is not None:
-        first = batches.pop(0)
-        welcome = pb.Welcome(
-            incarnation=incarnation, lease_seconds=orders.lease_seconds, orders=first
-        )
-        yield pb.ServerMessage(welcome=welcome)
-    for batch in batches:
-        yield pb.ServerMessage(orders=batch)
 
-
-def _template(launch: Launch) -> pb.LaunchTemplate:
-    stage = launch.stage
-    return pb.LaunchTemplate(
-        job=launch.job,
-        stage=stage.name,
-        user=launch.user,
-        command=launch.command,
-        env=stage.env if stage.image else {**launch.job_spec.env, **stage.env},
-        cwd=stage.cwd or "",
-        millicores=launch.shape.millicores,
-        memory_bytes=dict(launch.shape.amounts)[MEMORY],
-        enforce_memory=stage.memory_bytes is not None,
-        resources=stage.resources,
-        time_limit_seconds=stage.time_limit_seconds,
-        priority=launch.priority,
-        inputs=stage.inputs,
-        cache=stage.cache,
-        stdout=stage.stdout or "",
-        stderr=stage.stderr or "",
-        image=stage.image or "",
-        collect=stage.collect,
-        has_files=launch.has_files,
-    )
+    def _add_template(self, launch: Launch) -> None:
+        stage, environments = launch.stage, self.message.environments
+        env = stage.env if stage.image else {**launch.job_spec.env, **stage.env}
+        if env != self._env:
+            self._env = env
+            self.size += environments.add(variables=env).ByteSize()
+        self.size += self.message.templates.add(
+            job=launch.job,
+            stage=stage.name,
+            user=launch.user,
+            command=launch.command,
+            environment=len(environments) - 1,
+            cwd=stage.cwd,
+            millicores=launch.shape.millicores,
+            memory_bytes=launch.shape.memory_bytes,
+            enforce_memory=stage.memory_bytes is not None,
+            resources=stage.resources or None,
+            time_limit_seconds=stage.time_limit_seconds,
+            priority=launch.priority,
+            inputs=stage.inputs or None,
+            cache=stage.cache,
+            stdout=stage.stdout,
+            stderr=stage.stderr,
+            image=stage.image,
+            collect=stage.collect or None,
+            has_files=launch.has_files,
+        ).ByteSize()
 
 
 def _inputs_from(message: pb.Report) -> list[tuple[InputKey, int | None]]:

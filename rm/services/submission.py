@@ -60,7 +60,8 @@ async def submit_many(
     recorded = _recorded(runtime, submitter.name, request.jobs)
     for job in takewhile(_is_light, batches.for_one_turn(request.jobs)):
         try:
-            reply.jobs.append(_admit(runtime, _checked(job, env, False), submitter, recorded))
+            checked = _checked(job, env, False)
+            reply.jobs.append(_admit(runtime, checked, submitter, recorded, in_batch=True))
         except SlacktideError:
             # The caller sends it again as the first, and hears why then.
             if reply.jobs:
@@ -134,7 +135,12 @@ def _checked(request: pb.SubmitRequest, env: Mapping[str, str], managed: bool) -
 
 
 def _admit(
-    runtime: Runtime, job: _Checked, submitter: Submitter, recorded: Mapping[str, int]
+    runtime: Runtime,
+    job: _Checked,
+    submitter: Submitter,
+    recorded: Mapping[str, int],
+    *,
+    in_batch: bool = False,
 ) -> pb.SubmitResponse:
     """No await may lie between `_recorded` and this, or a repeated request could make two jobs."""
     in_core = runtime.cluster.jobs.submitted_as(submitter.name, job.request_id)
@@ -153,6 +159,7 @@ def _admit(
             managed=job.managed,
             checked=job.stages,
         )
+        manager.in_batch = in_batch
         warnings = explain.warnings(cluster, manager, now)
         if job.managed:
             cluster.managed.detach(manager.record.id, now + runtime.config.node_lease_seconds)

@@ -5,10 +5,9 @@ The stream between a node's agent and the resource manager (RM).
 
 The agent dials, sends Hello, and waits for Welcome. From then on it sends a Report every second,
 and at once when its capacity or an attempt changes; the first ones cover every attempt that it
-holds. Starts, and the ends of followed or unhurried attempts, may wait a moment for more news. The
-RM answers with Orders, but a mere heartbeat only when the lease needs it. Repeating any order or
-report is harmless. No message may pass 1 MiB by more than one entry, so both sides split large
-batches.
+holds. Starts, and the ends of followed attempts, may wait a moment for more news. The RM answers
+with Orders, but a mere heartbeat only when the lease needs it. Repeating any order or report is
+harmless. No message may pass 1 MiB by more than one entry, so both sides split large batches.
 
 The RM ends the stream with ALREADY_EXISTS when a connected agent has the name, and with
 UNAVAILABLE when the agent should try again later.
@@ -590,6 +589,7 @@ class Orders(_message.Message):
     LAUNCHES_FIELD_NUMBER: _builtins.int
     PRIORITIES_FIELD_NUMBER: _builtins.int
     RECALL_FIELD_NUMBER: _builtins.int
+    ENVIRONMENTS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """Rises with each start of the RM. Within an incarnation, an agent refuses an older one."""
     acknowledged: _builtins.int
@@ -618,6 +618,8 @@ class Orders(_message.Message):
     def recall(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Followers to decline if they still wait. One that has its place goes on."""
 
+    @_builtins.property
+    def environments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Environment]: ...
     def __init__(
         self,
         *,
@@ -630,14 +632,57 @@ class Orders(_message.Message):
         launches: _abc.Iterable[Global___Launch] | None = ...,
         priorities: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         recall: _abc.Iterable[_builtins.int] | None = ...,
+        environments: _abc.Iterable[Global___Environment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "epoch", b"epoch", "forget", b"forget", "holds", b"holds", "launches", b"launches", "priorities", b"priorities", "recall", b"recall", "stop", b"stop", "templates", b"templates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "environments", b"environments", "epoch", b"epoch", "forget", b"forget", "holds", b"holds", "launches", b"launches", "priorities", b"priorities", "recall", b"recall", "stop", b"stop", "templates", b"templates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Orders: _TypeAlias = Orders  # noqa: Y015
+
+@_typing.final
+class Environment(_message.Message):
+    """Complete, but for the SLACKTIDE_ variables that the agent adds. Many jobs may share one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class VariablesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    VARIABLES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def variables(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        variables: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["variables", b"variables"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Environment: _TypeAlias = Environment  # noqa: Y015
 
 @_typing.final
 class HoldOrder(_message.Message):
@@ -675,26 +720,6 @@ class LaunchTemplate(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
-    class EnvEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.str
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: _builtins.str = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    @_typing.final
     class ResourcesEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -718,7 +743,7 @@ class LaunchTemplate(_message.Message):
     STAGE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     COMMAND_FIELD_NUMBER: _builtins.int
-    ENV_FIELD_NUMBER: _builtins.int
+    ENVIRONMENT_FIELD_NUMBER: _builtins.int
     CWD_FIELD_NUMBER: _builtins.int
     MILLICORES_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
@@ -737,6 +762,8 @@ class LaunchTemplate(_message.Message):
     stage: _builtins.str
     user: _builtins.str
     """The submitter."""
+    environment: _builtins.int
+    """A position in Orders.environments."""
     cwd: _builtins.str
     """Empty means a fresh scratch folder, removed when the attempt ends."""
     millicores: _builtins.int
@@ -754,10 +781,6 @@ class LaunchTemplate(_message.Message):
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
-    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Complete, but for the SLACKTIDE_ variables that the agent adds."""
-
-    @_builtins.property
     def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     @_builtins.property
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -772,7 +795,7 @@ class LaunchTemplate(_message.Message):
         stage: _builtins.str = ...,
         user: _builtins.str = ...,
         command: _abc.Iterable[_builtins.str] | None = ...,
-        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        environment: _builtins.int = ...,
         cwd: _builtins.str = ...,
         millicores: _builtins.int = ...,
         memory_bytes: _builtins.int = ...,
@@ -790,7 +813,7 @@ class LaunchTemplate(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds", "cache", b"cache", "collect", b"collect", "command", b"command", "cwd", b"cwd", "enforce_memory", b"enforce_memory", "env", b"env", "has_files", b"has_files", "image", b"image", "inputs", b"inputs", "job", b"job", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "priority", b"priority", "resources", b"resources", "stage", b"stage", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds", "cache", b"cache", "collect", b"collect", "command", b"command", "cwd", b"cwd", "enforce_memory", b"enforce_memory", "environment", b"environment", "has_files", b"has_files", "image", b"image", "inputs", b"inputs", "job", b"job", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "priority", b"priority", "resources", b"resources", "stage", b"stage", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__time_limit_seconds: _TypeAlias = _typing.Literal["time_limit_seconds"]  # noqa: Y015
     _WhichOneofArgType__time_limit_seconds: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds"]  # noqa: Y015
@@ -831,7 +854,6 @@ class Launch(_message.Message):
     SUSPEND_FIELD_NUMBER: _builtins.int
     FOLLOWS_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
-    UNHURRIED_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Unique within the incarnation, and rising: a larger one is younger."""
     template: _builtins.int
@@ -850,8 +872,6 @@ class Launch(_message.Message):
     node declines those that still wait when the convoy is late, the holder of the place is stopped
     or frozen, or the stream ends. An order to suspend an earlier holder suspends the present one.
     """
-    unhurried: _builtins.bool
-    """More like it are being submitted, so its end may wait a moment to share a report."""
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The task's own variables, such as its row of a sheet. They override the template's."""
@@ -868,11 +888,10 @@ class Launch(_message.Message):
         suspend: _builtins.bool = ...,
         follows: _builtins.int = ...,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
-        unhurried: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "env", b"env", "follows", b"follows", "index", b"index", "input", b"input", "number", b"number", "revision", b"revision", "suspend", b"suspend", "template", b"template", "unhurried", b"unhurried"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "env", b"env", "follows", b"follows", "index", b"index", "input", b"input", "number", b"number", "revision", b"revision", "suspend", b"suspend", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
