@@ -148,12 +148,16 @@ def variables_in(source):
 
 
 def metrics():
+    return metrics_in(exposition())
+
+
+def exposition():
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(Journal(Path(folder, "journal"))) as journal,
         contextlib.closing(Runtime(journal, ServerConfig())) as runtime,
     ):
-        yield from metrics_in(asyncio.run(Monitor(runtime).scrape()).decode())
+        return asyncio.run(Monitor(runtime).scrape()).decode()
 
 
 def metrics_in(exposition):

@@ -1,83 +1,80 @@
-"""Writes the generated parts of the manual: python -m tests.compatibility.reference"""
+"""Writes the generated part of docs/reference.md: python -m tests.compatibility.reference"""
 
+import ast
 import inspect
 import json
 import re
 import textwrap
+from itertools import pairwise
 from pathlib import Path
 
 import click
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 
 from acquirer import config as acquirer_config
 from nodeagent.config import AgentSettings
 from rm.config import keys, writing
+from slacktide import _jobfile
 from slacktide._cli.main import cli
 from slacktide._tomlfile import Duration, Size
-from tests.compatibility import describe
+from tests.compatibility import areas, describe
 
-DOCS = Path(__file__).parents[2] / "docs"
+PAGE = Path(__file__).parents[2] / "docs" / "reference.md"
 MARKER = "<!-- `make reference` writes the rest of this page from the code. -->\n"
-# The page and the heading under which each table of the configuration file has its keys.
 TABLES = {
-    "The top of the file": ("configuration.md", "The server", keys.FileTable),
-    "`[tls]`": ("configuration.md", "`[tls]`", keys.TlsTable),
-    "`[scheduling]`": ("configuration.md", "`[scheduling]`", keys.SchedulingTable),
-    "`[queue.NAME]`": ("configuration.md", "Queues", keys.QueueTable),
-    "`[[mapping]]`": ("configuration.md", "Mappings", keys.MappingTable),
-    "`[agent]`": ("nodes.md", "Settings", AgentSettings),
-    "`[acquirer]`": ("acquirer.md", "Settings", acquirer_config.Settings),
+    "Server keys": keys.FileTable,
+    "`[tls]`": keys.TlsTable,
+    "`[scheduling]`": keys.SchedulingTable,
+    "`[queue.NAME]`": keys.QueueTable,
+    "`[[mapping]]`": keys.MappingTable,
+    "`[agent]`": AgentSettings,
+    "`[acquirer]`": acquirer_config.Settings,
+    "`[acquirer.node]`": acquirer_config.NodeTable,
+    "`[acquirer.docker]`": acquirer_config.DockerTable,
+    "`[acquirer.process]`": acquirer_config.ProcessTable,
+    "`[acquirer.command]`": acquirer_config.CommandTable,
 }
 # Keys that hold a table with a section of its own.
 _SECTIONS = {
     keys.FileTable: {"tls", "scheduling", "queue", "mapping", "agent", "acquirer"},
     acquirer_config.Settings: {"node", "docker", "process", "command"},
 }
-UNEXPLAINED = "(say what it means)"
+# The keys of a job file that mean something other than a flag does.
+_JOB_KEYS = {
+    "command": "A list of words, or a string for bash.",
+    "stage": "`[stage.NAME]` begins a stage.",
+    "after": "At the top, the jobs that must succeed first. In a stage, the stages.",
+    "after_each": "Each task waits for the task of the same index in these stages.",
+}
 
 
-def pages():
-    """What each page should hold."""
-    written = (DOCS / "reference.md").read_text().partition(MARKER)[0]
-    generated = "\n\n".join([*_configuration(), *_commands()])
-    texts = {"reference.md": f"{written}{MARKER}\n{generated}\n"}
-    for page, heading, struct in TABLES.values():
-        texts[page] = with_keys(texts.get(page) or (DOCS / page).read_text(), heading, struct)
-    return texts
+def page():
+    written = PAGE.read_text().partition(MARKER)[0]
+    generated = "\n\n".join([*_commands(), *_job_files(), *_configuration(), *_metrics()])
+    return f"{written}{MARKER}\n{generated}\n"
 
 
-def with_keys(page, heading, struct):
-    """The table under a heading gets the code's keys and defaults, and keeps its own words."""
-    table = re.search(rf"# {re.escape(heading)}\n.*?^(\| Key .*?\n)(?!\|)", page, re.S | re.M)
-    titles, rule, *lines = table[1].splitlines()
-    columns = _cells(titles)
-    fields = {field.encode_name: field for field in msgspec.structs.fields(struct)}
-    rows = [dict(zip(columns, _cells(line), strict=True)) for line in lines]
-    named = {key for row in rows for key in _keys(row)} | _SECTIONS.get(struct, set())
-    rows += ({"Key": f"`{key}`", "Meaning": UNEXPLAINED} for key in fields if key not in named)
-    lines = [titles, rule]
-    for row in rows:
-        if known := [key for key in _keys(row) if key in fields]:
-            row["Key"] = ", ".join(f"`{key}`" for key in known)
-            row["Default"] = _default(fields[known[0]].default) or row.get("Default", "")
-            lines.append(_row(row.get(column, "") for column in columns))
-    return page[: table.start(1)] + "\n".join(lines) + "\n" + page[table.end(1) :]
+def key_rows(struct):
+    """Each key with its default and meaning. Where the default is worked out later, the key's
+    docstring may end in `Default: ...`."""
+    [definition] = ast.parse(textwrap.dedent(inspect.getsource(struct))).body
+    docstrings = {
+        line.target.id: " ".join(below.value.value.split())
+        for line, below in pairwise(definition.body)
+        if isinstance(line, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }
+    for field in msgspec.structs.fields(struct):
+        if field.name not in _SECTIONS.get(struct, ()):
+            assert field.name in docstrings, f"{struct.__name__}.{field.name} needs a docstring"
+            meaning, _, stated = docstrings[field.name].partition(" Default: ")
+            yield f"`{field.encode_name}`", _default(field) or stated.removesuffix("."), meaning
 
 
-def _keys(row):
-    return re.findall(r"`(\w+)`", row["Key"])
-
-
-def _cells(line):
-    return [cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]]
-
-
-def _row(cells):
-    return "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
-
-
-def _default(value):
-    """Nothing where the code works it out, or leaves it to the scheduler's settings."""
+def _default(field):
+    value = field.default
+    if field.required:
+        return "required"
     if value == "" or not isinstance(value, str | int | float):
         return ""
     write = {Duration: writing._duration, Size: writing._size}.get(type(value), json.dumps)
@@ -86,11 +83,50 @@ def _default(value):
 
 def _configuration():
     yield "## Configuration"
-    rows = [
-        _row([table, f"[{page}]({page}#{re.sub(r'[^a-z-]', '', '-'.join(title.lower().split()))})"])
-        for table, (page, title, _) in TABLES.items()
-    ]
-    yield "\n".join(["| Table | Its keys and defaults |", "|---|---|", *rows])
+    yield "One TOML file can serve the server, the agents and the acquirer."
+    for heading, struct in TABLES.items():
+        yield f"### {heading}"
+        if struct.__doc__:
+            yield inspect.cleandoc(struct.__doc__)
+        yield _table(["Key", "Default", "Meaning"], key_rows(struct))
+
+
+def _job_files():
+    submit = cli.get_command(click.Context(cli), "submit")
+    flags = {flag for option in submit.params for flag in option.opts}
+    top, stage = _jobfile._TOP_KEYS, _jobfile._STAGE_KEYS
+    places = {
+        "At the top, or in a stage": [key for key in top if key in stage],
+        "At the top only": [key for key in top if key not in stage],
+        "In a stage only": [key for key in stage if key not in top],
+    }
+    for key in {*top, *stage} - _JOB_KEYS.keys():
+        assert f"--{key.replace('_', '-')}" in flags, f"say what the job file's {key} means"
+    yield "## Job file keys"
+    yield _table(
+        ["Where", "Keys"],
+        ((place, ", ".join(f"`{key}`" for key in names)) for place, names in places.items()),
+    )
+    yield "A key means what the flag of [`slacktide run`](#slacktide-run) does, except for these:"
+    yield _table(["Key", "Meaning"], ((f"`{key}`", words) for key, words in _JOB_KEYS.items()))
+
+
+def _metrics():
+    yield "## Metrics"
+    rows = (
+        (f"`{family.name}{'_total' * (family.type == 'counter')}`", family.type, *_about(family))
+        for family in text_string_to_metric_families(areas.exposition())
+        if family.name.startswith("slacktide_")
+    )
+    yield _table(["Name", "Type", "Labels", "Meaning"], rows)
+
+
+def _about(family):
+    labels = []
+    for label in (label for label in family.samples[0].labels if label != "le"):
+        values = ", ".join(dict.fromkeys(sample.labels[label] for sample in family.samples))
+        labels.append(f"`{label}`" if label in ("queue", "version") else f"`{label}` ({values})")
+    return ", ".join(labels), family.documentation
 
 
 def _commands():
@@ -113,15 +149,14 @@ def _commands():
                 yield f"It takes the options of {link}{', and:' if rows else '.'}"
         first_with[name] = rows
         if rows:
-            yield "\n".join(["| Option | Meaning |", "|---|---|", *rows])
+            yield _table(["Option", "Meaning"], rows)
         if examples:
             yield _paragraph(f"\b\n{examples}")
 
 
 def _option(option, context):
     spelling, meaning = option.get_help_record(context)
-    cells = f"`{spelling}`", _escaped(meaning.replace("  [", " ["))
-    return _row(cell.replace("|", r"\|") for cell in cells)
+    return f"`{spelling}`", _escaped(meaning.replace("  [", " ["))
 
 
 def _paragraph(text):
@@ -136,6 +171,11 @@ def _escaped(text):
     return re.sub(r"`.*?`|([<*\\])", lambda found: "\\" * bool(found[1]) + found[0], text)
 
 
+def _table(titles, rows):
+    lines = ("|".join(f" {cell} ".replace("|", r"\|") for cell in row) for row in (titles, *rows))
+    heading, *body = (f"|{line}|".replace("|  ", "| ") for line in lines)
+    return "\n".join([heading, "|---" * len(titles) + "|", *body])
+
+
 if __name__ == "__main__":
-    for page, text in pages().items():
-        (DOCS / page).write_text(text)
+    PAGE.write_text(page())
