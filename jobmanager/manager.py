@@ -104,7 +104,7 @@ def _dependants(stage: Stage, ended: Indices, *, paired: bool) -> list[_Dependan
     stage.dependants_cancelled = True
     return [
         *(_Dependants(later, ALL_TASKS.runs, False) for later in whole),
-        *(_Dependants(later, ended.spans(), paired) for later in stage.followers),
+        *(_Dependants(later, ended.spans(), paired) for later in stage.partner_of),
     ]
 
 
@@ -146,6 +146,9 @@ class JobManager:
 
     def stored(self) -> StoredJob:
         return StoredJob(self.record, self.spec, [(s.spec, s.record) for s in self.stages])
+
+    def placed(self) -> list[Task]:
+        return [task for stage in self.stages for task in stage.placed.values()]
 
     def add_stage(self, spec: StageSpec, now: float) -> Stage:
         number = len(self.stages)
@@ -201,12 +204,11 @@ class JobManager:
     def attempt_ended(self, task: Task, outcome: Outcome, cause: Cause, now: float) -> None:
         stage, attempt = self.stages[task.stage], task.attempt
         assert attempt
-        core_seconds = attempt.run_seconds * attempt.millicores / 1000
         state = TaskState.PENDING
         match outcome:
             case Outcome.SUCCEEDED:
                 state = TaskState.SUCCEEDED
-                self.record.useful_core_seconds += core_seconds
+                self.record.useful_core_seconds += attempt.core_seconds
                 stage.record.succeeded_seconds += attempt.run_seconds
             case Outcome.FAILED if task.failures < stage.spec.retries:
                 task.failures += 1
@@ -219,17 +221,17 @@ class JobManager:
             case Outcome.INTERRUPTED if stage.spec.at_most_once:
                 state = TaskState.LOST
             case Outcome.INTERRUPTED:
-                self.record.wasted_core_seconds += core_seconds
+                self.record.wasted_core_seconds += attempt.core_seconds
                 self.record.requeues += 1
             case Outcome.DECLINED:
                 task.attempts -= 1
         self.move(task, state, cause, now)
         if state is TaskState.SUCCEEDED:
             self._teach(stage, now)
-            for follower in stage.followers:
-                if follower.partner_succeeded(task.index):
-                    self._save(follower)
-                    self._advance(follower, now)
+            for later in stage.partner_of:
+                if later.partner_succeeded(task.index):
+                    self._save(later)
+                    self._advance(later, now)
         elif state.ended:
             self._pass_on_failure(stage, Indices.of([task.index]), now)
         self._follow_up(stage, now)

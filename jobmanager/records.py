@@ -93,6 +93,10 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     # It waits on its node, in a convoy, to take over the place of this attempt.
     follows: int | None = None
 
+    @property
+    def core_seconds(self) -> float:
+        return self.run_seconds * self.millicores / 1000
+
 
 class EarlierAttempt(msgspec.Struct, frozen=True, array_like=True):
     """Enough to find its logs."""

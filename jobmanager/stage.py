@@ -72,10 +72,9 @@ class Stage:
         self.upstream: list[Stage] = []
         self.downstream: list[Stage] = []
         self.partners = partners
-        # The stages that have this one as a partner.
-        self.followers: list[Stage] = []
+        self.partner_of: list[Stage] = []
         for partner in partners:
-            partner.followers.append(self)
+            partner.partner_of.append(self)
             partner.request.awaited = True
         # Those of `upstream` that have not yet been seen to succeed.
         self._awaited: list[Stage] = []
@@ -185,9 +184,9 @@ class Stage:
 
     def move(self, task: Task, state: TaskState, cause: Cause, now: float) -> None:
         self._recount(task.state, state, 1)
-        if self.followers and state in UNSUCCESSFUL:
+        if self.partner_of and state in UNSUCCESSFUL:
             self.unsuccessful.merge(Indices.of([task.index]), self.indices)
-        elif self.followers and task.state in UNSUCCESSFUL:
+        elif self.partner_of and task.state in UNSUCCESSFUL:
             self.unsuccessful.cut([range(task.index, task.index + 1)])
         transitions.move(task, state, cause, now)
         self.adopt(task)
@@ -203,7 +202,7 @@ class Stage:
         ended.merge(awaiting, self.indices)
         if ended:
             self._file_unstarted(ended, state, cause, now)
-            if self.followers:
+            if self.partner_of:
                 self.unsuccessful.merge(ended, self.indices)
         return ended
 

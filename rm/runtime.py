@@ -14,7 +14,7 @@ from rm.config import ServerConfig
 from rm.core.cluster import Cluster
 from rm.core.instructions import Instructions
 from rm.journal import Journal, JournalAway, JournalError, Reader, usage
-from rm.monitoring.vitals import Vitals
+from rm.vitals import Vitals
 from slacktide.errors import SlacktideError, Unreachable
 
 # With no event, the core still needs to see time pass.
@@ -90,7 +90,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def watch(self, key: Hashable) -> Iterator[asyncio.Event]:
-        """An event that `notify` sets."""
+        """Set when a change is durable. Keys: job, (job, stage, index), and ("ended", job)."""
         changed = asyncio.Event()
         self._watchers.setdefault(key, set()).add(changed)
         try:

@@ -204,11 +204,10 @@ class Attempts:
 
     def charge_so_far(self, manager: JobManager, now: float) -> None:
         """Before its record names another queue."""
-        for stage in manager.stages:
-            for live in self.of(stage.placed.values()):
-                if live.task.state is TaskState.RUNNING:
-                    self.account(live, None, now)
-                    manager.save_task(live.task)
+        for live in self.of(manager.placed()):
+            if live.task.state is TaskState.RUNNING:
+                self.account(live, None, now)
+                manager.save_task(live.task)
 
     def note_result(self, live: Live, outcome: Outcome) -> None:
         key, seconds = command_key(live.manager, live.stage), live.attempt.run_seconds
@@ -231,12 +230,11 @@ class Attempts:
         self._reprioritised.pop(live, None)
         if attempt.follows:
             self._leave_convoy(live)
-            live.manager.job.spent_work += attempt.run_seconds * attempt.millicores / 1000
+            live.manager.job.spent_work += attempt.core_seconds
         attempt.stop, attempt.candidates = None, ()
         attempt.shrunk = attempt.preempted = False
         self._scheduler.release(live.allocation, now)
-        work = attempt.run_seconds * attempt.millicores / 1000
-        self.tally.ended[live.manager.record.queue, outcome] += work
+        self.tally.ended[live.manager.record.queue, outcome] += attempt.core_seconds
         live.manager.attempt_ended(live.task, outcome, cause, now)
 
     def lose(self, live: Live, detail: str, now: float) -> None:

@@ -61,6 +61,7 @@ class Cluster:
         return min(
             self.scheduler.wake_at,
             self.members.wake_at,
+            self.jobs.starts_at.earliest,
             self.jobs.expires_at.earliest,
             self.managed.abandoned_at.earliest,
         )

@@ -37,8 +37,7 @@ class Convoys:
             attempts.end(live, Outcome.DECLINED, cause, now)
         for record in self._shared.changes.jobs.values():
             if record.held and (manager := self._jobs.managers.get(record.id)):
-                placed = (task for stage in manager.stages for task in stage.placed.values())
-                attempts.recall(attempts.of(placed))
+                attempts.recall(attempts.of(manager.placed()))
         for name in self._members.changed:
             node = self._books.nodes.by_name.get(name)
             if node and not self._books.nodes.open[node.slot]:

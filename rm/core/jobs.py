@@ -131,8 +131,7 @@ class Jobs:
     def conclude(self, manager: JobManager, verdict: JobState, cause: Cause, now: float) -> int:
         """End the whole job."""
         unplaced = manager.conclude(verdict, cause, now)
-        placed = [task for stage in manager.stages for task in stage.placed.values()]
-        return unplaced + self._stop(placed, cause, now)
+        return unplaced + self._stop(manager.placed(), cause, now)
 
     def retry(
         self,
@@ -186,13 +185,11 @@ class Jobs:
             admission.check_has_room(queue)
             self.quota.check(record.user, 0)
 
-    def check_may_revive(self, record: JobRecord) -> None:
-        """For a dependant of a retried job, whose owner's groups are not at hand."""
-        queue = self._queue_of(record)
-        if queue.name != record.queue:
+    def check_may_revive(self, record: JobRecord, owner: Submitter) -> None:
+        """Nobody asked for a dependant of a retried job, so it is not put in another queue."""
+        if self._queue_of(record).name != record.queue:
             raise Refused(f"queue {record.queue} of job {record.id} no longer exists")
-        admission.check_has_room(queue)
-        self.quota.check(record.user, 0)
+        self.check_may_return(record, owner)
 
     def set_held(self, manager: JobManager, held: bool, now: float) -> None:
         manager.record.held = held
@@ -209,9 +206,8 @@ class Jobs:
         manager.record.priority = priority
         manager.save()
         self._shared.scheduler.set_priority(manager.job, priority)
-        for stage in manager.stages:
-            for live in self._attempts.of(stage.placed.values()):
-                self._attempts.reprioritise(live)
+        for live in self._attempts.of(manager.placed()):
+            self._attempts.reprioritise(live)
 
     def follow_policy(self, manager: JobManager, now: float) -> None:
         """Call this when the policy, or the job's queue, has changed."""

@@ -29,8 +29,7 @@ class ManagedJobs:
         if not manager.record.managed:
             raise Refused(f"job {manager.record.id} is not managed by a program")
         self.abandoned_at.set(manager.record.id, None)
-        placed = (task for stage in manager.stages for task in stage.placed.values())
-        return [live.task for live in self._attempts.of(placed) if live.awaits_command]
+        return [live.task for live in self._attempts.of(manager.placed()) if live.awaits_command]
 
     def detach(self, job: int, until: float) -> None:
         self.abandoned_at.set(job, until)

@@ -109,12 +109,6 @@ class Reader:
         row = self.database.execute("SELECT record FROM jobs WHERE id = ?", (job,)).fetchone()
         return _job(row[0]) if row else None
 
-    def submitted_as(self, user: str, request_id: str) -> int | None:
-        row = self.database.execute(
-            "SELECT id FROM jobs WHERE owner = ? AND request_id = ?", (user, request_id.encode())
-        ).fetchone()
-        return int(row[0]) if row else None
-
     def submitted_among(self, user: str, request_ids: Collection[str]) -> dict[str, int]:
         if not request_ids:
             return {}
@@ -184,10 +178,6 @@ class Reader:
         """All but its tasks."""
         [(spec,)] = self.database.execute("SELECT spec FROM job_specs WHERE job = ?", (record.id,))
         return StoredJob(record, _job_spec(spec), self._whole_stages(record.id))
-
-    def unsuccessful_tasks(self, job: int) -> list[Task]:
-        rows = self.database.execute(f"SELECT record FROM {_UNSUCCESSFUL} AND job = ?", (job,))
-        return [_task(row) for (row,) in rows]
 
     def tasks(
         self, stage: StageRecord, among: Indices, states: Collection[TaskState], limit: int

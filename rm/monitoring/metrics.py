@@ -18,8 +18,8 @@ from jobmanager.manager import Outcome
 from jobmanager.records import Reason
 from rm.monitoring.census import Census, QueueCensus
 from rm.monitoring.counters import PLACED, Counters
-from rm.monitoring.vitals import LATENCY_BOUNDS, Latencies
 from rm.runtime import Runtime
+from rm.vitals import LATENCY_BOUNDS, Latencies
 from scheduler.queues import Queue
 from scheduler.resources import CORES, MEMORY
 from slacktide._version import __version__

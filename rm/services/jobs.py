@@ -115,9 +115,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     async def ReadLog(self, request: pb.ReadLogRequest, context: Context) -> pb.ReadLogResponse:
         record = lookup.current_record(self._runtime, request.job)
-        caller = self._guard.caller(context)
-        callers.check_owns(caller, record, None)
-        logs.audit(caller.name, record, self._runtime.now())
+        callers.check_may_read(self._guard.caller(context), record, "read a log")
         return await logs.read_log(self._runtime, self._agents, request)
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:

@@ -1,10 +1,6 @@
 """Reads a task's output: from its node, or from the tail that the journal keeps."""
 
-import functools
-
-import structlog
-
-from jobmanager.records import Attempt, JobRecord, Reason, StageRecord, Task
+from jobmanager.records import Attempt, Reason, StageRecord, Task
 from rm.runtime import Runtime, wait_for
 from rm.services import lookup, replies
 from rm.services.agents import AgentsService
@@ -19,8 +15,6 @@ _MAX_WAIT_SECONDS = 30.0
 _POLL_SECONDS = 0.2
 # A node that is only reconnecting, as after a restart of the RM, is back within this.
 _RECONNECT_SECONDS = 5.0
-
-log = structlog.get_logger()
 
 
 async def read_log(
@@ -156,14 +150,3 @@ def _unread(attempt: Attempt, cursor: pb.LogCursor) -> bool:
 
 def _last(tail: bytes, count: int) -> bytes:
     return tail[-count:] if count > 0 else b""
-
-
-@functools.lru_cache(maxsize=4096)
-def _audit_once(by: str, job: int, owner: str, _period: int) -> None:
-    log.info("another user's job", by=by, action="read a log", job=job, owner=owner)
-
-
-def audit(by: str, job: JobRecord, now: float) -> None:
-    """Whatever the request says. A log takes many calls to read, so once a minute is enough."""
-    if by != job.user:
-        _audit_once(by, job.id, job.user, int(now / 60))

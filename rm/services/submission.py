@@ -257,6 +257,5 @@ async def _may_revive(runtime: Runtime, job: int, by: Submitter) -> bool:
     owner = by
     if record.user != by.name:
         owner = await callers.as_submitter(Identity(Role.USER, record.user))
-    runtime.cluster.jobs.check_may_revive(record)
-    runtime.cluster.jobs.check_may_return(record, owner)
+    runtime.cluster.jobs.check_may_revive(record, owner)
     return True
