@@ -27,7 +27,7 @@ from tests.hosts import CHECKOUT
 
 # Workers cannot import this module by the name that pytest gives it.
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
-PAGE = (CHECKOUT / "docs/executor.md").read_text()
+PAGE = (CHECKOUT / "docs/recipes/executor.md").read_text()
 
 
 def executor(cluster, workers=None, **options):

@@ -1,4 +1,4 @@
-"""docs/pipelines.md, and sheets and pairs on a real cluster."""
+"""docs/recipes/pipelines.md, and sheets and pairs on a real cluster."""
 
 import csv
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.harness import eventually
 
-PAGE = (Path(__file__).parents[2] / "docs" / "pipelines.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/recipes/pipelines.md").read_text()
 
 
 def block(language):

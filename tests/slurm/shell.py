@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-DOCS = Path(__file__).parents[2] / "docs"
+RECIPES = Path(__file__).parents[2] / "docs" / "recipes"
 TOOLS = Path(sys.executable).parent
 
 
@@ -48,6 +48,6 @@ class Shell:
 
 
 def examples(page, heading):
-    """The code blocks under a heading of the docs."""
-    section = (DOCS / page).read_text().partition(f"# {heading}\n")[2].partition("\n## ")[0]
+    """The code blocks under a heading of a recipe."""
+    section = (RECIPES / page).read_text().partition(f"# {heading}\n")[2].partition("\n## ")[0]
     return re.findall(r"^```\w+\n(.*?)^```", section, re.DOTALL | re.MULTILINE)

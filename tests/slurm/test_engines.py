@@ -1,4 +1,4 @@
-"""docs/engines.md, with the real Dask and Snakemake."""
+"""docs/recipes/engines.md, with the real Dask and Snakemake."""
 
 import re
 import subprocess
