@@ -1,4 +1,4 @@
-"""How often each node falls below each level of cores. docs/placement.md has the formulas."""
+"""How often each node falls below each level of cores. docs/scheduling.md has the formulas."""
 
 import math
 from bisect import bisect_left

@@ -12,7 +12,7 @@ from scheduler.work import Allocation
 Mask = NDArray[np.bool_]
 Column = NDArray[np.int64]
 
-# From so many nodes on, a pass rations its care. See docs/scale.md.
+# From so many nodes on, a pass rations its care. See docs/scheduling.md.
 LARGE_CLUSTER_NODES = 100
 
 

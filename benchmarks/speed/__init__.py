@@ -1,1 +1,1 @@
-"""Slacktide's speed and size, beside other schedulers'. docs/performance.md has the results."""
+"""Slacktide's speed and size, beside other schedulers'. docs/figures.md has the results."""

@@ -1,4 +1,4 @@
-"""Prints the table of docs/performance.md. It needs a machine that is otherwise idle."""
+"""Prints the table of docs/figures.md. It needs a machine that is otherwise idle."""
 
 import signal
 import sys

@@ -1,6 +1,6 @@
 """Our own placement: a shrink hits a task only if it takes the node below the task's level.
 
-docs/placement.md has the formulas and the reasons for them.
+docs/scheduling.md has the formulas and the reasons for them.
 """
 
 import math
