@@ -1,28 +1,23 @@
-"""Runs tasks on a real cluster while killing its parts, cutting its links and changing its cores.
+"""Real faults on a real cluster: `python -m benchmarks.chaos`."""
 
-    python -m benchmarks.chaos [--tasks 10000] [--seed 1] [--keep FOLDER] [-- AGENT FLAGS]
-
-It needs root, iproute2 and nftables. It exits 1 if any guarantee was broken.
-"""
-
-import argparse
 import contextlib
 import random
 import signal
-import sys
-import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+import click
 import psutil
 
-from benchmarks.network import Host, enclose
+from benchmarks.markdown import table
+from benchmarks.network import Host
+from benchmarks.trial import Broken, trial, verdict
 from benchmarks.witness import Run, Runs, Witness, overlapping
 from slacktide import Job
 from slacktide.errors import Unreachable
@@ -35,6 +30,14 @@ LEASE_SECONDS = 5
 TASKS_PER_JOB = 40
 # Faults come at this mean pace on each node, and a quarter as often on the server.
 CALM_SECONDS = 1.5
+FAULT_TITLES = {
+    "kill_server": "SIGKILL for the server",
+    "kill_agent": "SIGKILL for an agent",
+    "kill_keeper": "SIGKILL for a keeper",
+    "pull_plug": "every process of a node dies",
+    "cut_link": "a link is cut, one way or both",
+    "change_cores": "a node's cores change",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +52,7 @@ class Storm:
     """Faults of different hosts overlap freely. Each host has one at a time, since tasks that
     outlive both their keeper and their agent are outside the guarantees."""
 
-    def __init__(self, cluster: LiveCluster, hosts: dict[str, Host], flags: list[str]) -> None:
+    def __init__(self, cluster: LiveCluster, hosts: dict[str, Host], flags: Sequence[str]) -> None:
         self._cluster, self._hosts, self._flags = cluster, hosts, flags
         self.faults: list[Fault] = []
         self.over = threading.Event()
@@ -166,25 +169,25 @@ def node_was_lost(job: Job, index: int, run: Run, rerun: Run, faults: list[Fault
 
 def judge(
     cluster: LiveCluster, jobs: dict[Job, bool], runs: Runs, faults: list[Fault]
-) -> tuple[Counter[str], dict[str, list[object]]]:
+) -> tuple[Counter[str], Broken]:
     """What happened, and what must not have."""
     seen: Counter[str] = Counter()
     known = {job.id for job in cluster.client.jobs()}
-    broken: dict[str, list[object]] = {
-        "acknowledged jobs lost": [job.id for job in jobs if job.id not in known],
-        "jobs made twice": sorted(known - {job.id for job in jobs}),
-        "tasks with overlapping attempts": list(overlapping(runs)),
-        "finished tasks rerun though their node was not lost": (needless := []),
-        "at-most-once tasks started twice": (twice := []),
-        "tasks with a wrong final state": (wrong := []),
+    broken: Broken = {
+        "Acknowledged jobs lost": [job.id for job in jobs if job.id not in known],
+        "Jobs made twice": sorted(known - {job.id for job in jobs}),
+        "Tasks with overlapping attempts": list(overlapping(runs)),
+        "Finished tasks rerun though their node was not lost": (needless := []),
+        "At-most-once tasks started twice": (twice := []),
+        "Tasks with a wrong final state": (wrong := []),
     }
     for job, once in jobs.items():
         for task in job.tasks() if job.id in known else ():
             key = job.id, task.index
             its_runs = runs.get(key, [])
-            seen[f"tasks {task.state}"] += 1
-            seen["attempts that ran"] += len(its_runs)
-            seen["tasks that were suspended"] += task.suspended_seconds > 0
+            seen[f"Tasks that ended `{task.state}`"] += 1
+            seen["Attempts that ran"] += len(its_runs)
+            seen["Tasks that were suspended"] += task.suspended_seconds > 0
             if once and len(its_runs) > 1:
                 twice.append(key)
             finished = any(run.finished for run in its_runs)
@@ -192,7 +195,7 @@ def judge(
                 wrong.append((*key, str(task.state), task.detail))
             for run, rerun in pairwise(its_runs):
                 if run.finished and node_was_lost(job, task.index, run, rerun, faults):
-                    seen["finished tasks rerun because their node was lost"] += 1
+                    seen["Finished tasks rerun because their result was lost with a node"] += 1
                 elif run.finished:
                     needless.append(key)
     return seen, broken
@@ -232,7 +235,25 @@ def _have_ended(cluster: LiveCluster) -> bool:
     return False
 
 
-def run(folder: Path, tasks: int, seed: int, flags: list[str]) -> bool:
+def report(seen: Counter[str], faults: list[Fault], broken: Broken, remark: str) -> None:
+    kinds = Counter(fault.kind for fault in faults)
+    counts = [
+        ("Faults", len(faults)),
+        *((f"of which: {title}", kinds[kind]) for kind, title in FAULT_TITLES.items()),
+        *sorted(seen.items()),
+    ]
+    rows = [*((what, f"{count:,}") for what, count in counts), *verdict(broken)]
+    table("Chaos", ["What", "Count"], rows, remark)
+
+
+@trial
+@click.option("--tasks", default=10_000, show_default=True)
+@click.argument("flags", metavar="[-- AGENT FLAGS]", nargs=-1)
+def main(folder: Path, tasks: int, seed: int, flags: Sequence[str]) -> Broken:
+    """Run tasks while killing a cluster's parts, cutting its links and changing its cores.
+
+    It needs root, iproute2 and nftables.
+    """
     hosts = {name: Host(number) for number, name in enumerate(["server", *NODES])}
     cluster, witness = LiveCluster(folder, hosts["server"].address), Witness(folder)
     cluster.launchers = {name: host.launcher for name, host in hosts.items()}
@@ -251,29 +272,11 @@ def run(folder: Path, tasks: int, seed: int, flags: list[str]) -> bool:
         for thread in raging:
             thread.result()
         seen, broken = judge(cluster, jobs, witness.runs(), storm.faults)
-        broken["stray processes"] = strays(cluster, hosts)
-
-    print(f"{len(jobs)} jobs and {len(storm.faults)} faults in {time.monotonic() - began:.0f} s")
-    kinds = Counter(fault.kind.replace("_", " ") for fault in storm.faults)
-    for what, count in (*kinds.most_common(), *sorted(seen.items())):
-        print(f"{count:7,} {what}")
-    for what, cases in broken.items():
-        print(f"{len(cases):7,} {what}", *cases[:10])
-    return not any(broken.values())
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", type=int, default=10_000)
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--keep", type=Path, help="a new folder for the logs and the journal")
-    parser.add_argument("flags", nargs="*", help="for each agent")
-    options = parser.parse_args()
-    enclose()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = (options.keep or Path(scratch) / "chaos").resolve()
-        folder.mkdir()
-        sys.exit(not run(folder, options.tasks, options.seed, options.flags))
+        broken["Stray processes"] = strays(cluster, hosts)
+    took = time.monotonic() - began
+    remark = f"The {len(jobs) * TASKS_PER_JOB:,} tasks, in {len(jobs)} jobs, took {took:.0f} s."
+    report(seen, storm.faults, broken, remark)
+    return broken
 
 
 if __name__ == "__main__":

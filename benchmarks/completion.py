@@ -1,9 +1,8 @@
-"""Regenerates the figures and the plot of docs/simulator.md, as Markdown on standard output.
+"""Simulates job completion on real traces, and draws docs/completion.svg.
 
-SLACKTIDE_TEST_DATA=FOLDER python benchmarks/completion.py [PART...]
+SLACKTIDE_TEST_DATA=FOLDER python -m benchmarks.completion [PART]...
 """
 
-import argparse
 import dataclasses
 import functools
 import os
@@ -12,6 +11,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
+from benchmarks.markdown import table
+from benchmarks.parts import run_parts
 from scheduler.settings import Order
 from simulator import charts
 from simulator.fitting import fit
@@ -117,12 +118,6 @@ def label(policy: Policy) -> str:
     return "`{}`, `{}`".format(*policy)
 
 
-def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
-    lines.insert(1, "|---" * len(header) + "|")
-    print(f"### {title}\n", *lines, "", sep="\n", flush=True)
-
-
 def placements() -> None:
     others = [six_cases(policy) for policy in POLICIES[1:]]
     rows = [
@@ -136,13 +131,15 @@ def placements() -> None:
         ["Wasted over useful core time", *map(waste, (six_cases(BASELINE), *others))],
     ]
     header = ["Case", f"{label(BASELINE)}: mean, p90 (s)", *map(label, POLICIES[1:])]
-    table("Placement", header, rows)
     worst = max(ratios(six_cases(DEFAULTS), mean_jct, PUBLISHED))
     slowest = max(o.cpu_seconds for p in POLICIES for runs in six_cases(p).values() for o in runs)
-    print(
-        f"In their worst case the defaults have {worst:.3f} of the mean JCT of {label(PUBLISHED)}."
+    table(
+        "Placement",
+        header,
+        rows,
+        f"In their worst case the defaults have {worst:.3f} of the mean JCT of {label(PUBLISHED)}.",
+        f"The slowest of these simulations took {slowest:.0f} s of one core.",
     )
-    print(f"The slowest simulation took {slowest:.0f} s of one core.\n")
     plot()
 
 
@@ -252,22 +249,12 @@ def orders() -> None:
         title = f"{name}, {len(capacity.nodes)} nodes"
         groups[title] = [scenario.choose(order=order) for order in Order]
     rows = [[name, *map(cell, runs)] for name, runs in run(groups).items()]
-    table("Order", ["Mean, median and p90 JCT", *(f"`{order}`" for order in Order)], rows)
-
-
-def main() -> None:
-    parts = {part.__name__: part for part in (placements, calibration, estimates, market, orders)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
-    chosen = parser.parse_args().parts or parts
-    if unknown := set(chosen) - set(parts):
-        parser.error(f"there is no part {unknown.pop()!r}: choose from {', '.join(parts)}")
-    if "SLACKTIDE_TEST_DATA" not in os.environ:
-        print("Skipped: set SLACKTIDE_TEST_DATA to the folder of traces.", file=sys.stderr)
-        return
-    for name in chosen:
-        parts[name]()
+    header = ["Mean, median and p90 JCT", *(f"`{order}`" for order in Order)]
+    table("Orders on real logs", header, rows)
 
 
 if __name__ == "__main__":
-    main()
+    if "SLACKTIDE_TEST_DATA" in os.environ:
+        run_parts(__doc__, placements, calibration, estimates, market, orders)
+    else:
+        print("Skipped: set SLACKTIDE_TEST_DATA to the folder of traces.", file=sys.stderr)

@@ -1,24 +1,25 @@
 """What the dashboard costs a server with 1,000 simulated nodes and two jobs of a million tasks.
 
-    python -m benchmarks.dashboard [SECONDS]
+    python -m benchmarks.dashboard [--seconds 5]
 
-It prints the figures of "Cost" in docs/dashboard.md. One job runs. The other has ended, with only
-its last task failed. It and a day's changes of cores are written straight into the journal.
+One job runs. The other has ended, with only its last task failed. It and a day's changes of cores
+are written straight into the journal.
 """
 
 import contextlib
 import random
 import sqlite3
 import statistics
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 
+import click
 from msgspec import msgpack
 
+from benchmarks.markdown import table
 from benchmarks.speed import swarm
 from benchmarks.speed.agents import allow_many_files, joined_swarm
 from benchmarks.speed.rig import TRUE, cpu_seconds, resident_mib, scratch_cluster
@@ -38,10 +39,12 @@ VIEWS = {
 }
 
 
+@click.command()
+@click.option("--seconds", default=5.0, show_default=True, help="For each rate.")
 def main(seconds: float) -> None:
     allow_many_files()
     with scratch_cluster() as cluster:
-        idle(cluster.start(), seconds)
+        remark = idle_after_a_visit(cluster.start(), seconds)
         write_history(cluster)
         with joined_swarm(cluster, NODES):
             array = cluster.client.submit([TRUE], array=f"1-{TASKS}")
@@ -49,28 +52,25 @@ def main(seconds: float) -> None:
             eventually(lambda: array.status().counts.get(TaskState.RUNNING, 0) >= full)
             visitor = Visitor(new_link(cluster)).sign_in()
             first = cost(cluster, visitor, VIEWS["Overview"], 1)
-            print("\n| View | Wait | Server's CPU time | Size |\n|---|---|---|---|")
-            for name, view in VIEWS.items():
-                print(f"| {name} | {cost(cluster, visitor, view, 5)} |")
-            print(f"| The first view, which reads {CHANGES:,} changes of cores | {first} |\n")
-            for readers in (0, READERS, 0, READERS):
-                with reading(visitor, readers) as served:
-                    figures = submits(cluster, seconds)
-                    rate = len(served) / seconds
-                print(f"{readers} readers, {rate:.0f} views a second: {figures}")
+            rows = [[name, *cost(cluster, visitor, view, 5)] for name, view in VIEWS.items()]
+            rows.append([f"The first view, which reads {CHANGES:,} changes of cores", *first])
+            table("Dashboard", ["View", "Wait", "The RM's CPU time", "Size"], rows, remark)
+            header = ["Readers", "Views a second", "The RM's cores", "Submit: median", "p99"]
+            rows = [submits(cluster, visitor, n, seconds) for n in (0, READERS, 0, READERS)]
+            table("Submits beside the dashboard", header, rows)
 
 
-def idle(cluster: LiveCluster, seconds: float) -> None:
-    def report(when: str) -> None:
-        before = cpu_seconds(pid)
-        time.sleep(seconds)
-        share = (cpu_seconds(pid) - before) / seconds
-        print(f"idle, {when}: {resident_mib(pid):.1f} MiB, {share:.2%} of a core")
-
+def idle_after_a_visit(cluster: LiveCluster, seconds: float) -> str:
     pid = cluster.server.pid
-    report("never visited")
+    unvisited = resident_mib(pid)
     fetch(Visitor(new_link(cluster)).sign_in(), "overview", {})
-    report("after a visit")
+    before = cpu_seconds(pid)
+    time.sleep(seconds)
+    share = (cpu_seconds(pid) - before) / seconds
+    added = resident_mib(pid) - unvisited
+    return (
+        f"A first visit adds {added:.0f} MiB to an idle RM, which then uses {share:.1%} of a core."
+    )
 
 
 def write_history(cluster: LiveCluster) -> None:
@@ -111,7 +111,7 @@ def fetch(visitor: Visitor, view: str, query: dict) -> int:
     return len(reply.text)
 
 
-def cost(cluster: LiveCluster, visitor: Visitor, view: tuple[str, dict], times: int) -> str:
+def cost(cluster: LiveCluster, visitor: Visitor, view: tuple[str, dict], times: int) -> list[str]:
     """The server's CPU time includes all else that it does meanwhile, so the least is taken."""
     waits, spent = [], []
     for _ in range(times):
@@ -121,7 +121,7 @@ def cost(cluster: LiveCluster, visitor: Visitor, view: tuple[str, dict], times: 
         size = fetch(visitor, *view)
         waits.append(1000 * (time.perf_counter() - began))
         spent.append(1000 * (cpu_seconds(cluster.server.pid) - before))
-    return f"{statistics.median(waits):.0f} ms | {min(spent):.0f} ms | {size / 1000:.0f} kB"
+    return [f"{statistics.median(waits):,.0f} ms", f"{min(spent):,.0f} ms", f"{size / 1000:.0f} kB"]
 
 
 @contextlib.contextmanager
@@ -144,19 +144,22 @@ def reading(visitor: Visitor, readers: int) -> Iterator[list[object]]:
         reader.result()
 
 
-def submits(cluster: LiveCluster, seconds: float) -> str:
+def submits(cluster: LiveCluster, visitor: Visitor, readers: int, seconds: float) -> list[str]:
     """A submit crosses the server's loop twice, so it shows any stall."""
-    start, before, waits = time.perf_counter(), cpu_seconds(cluster.server.pid), []
-    while (began := time.perf_counter()) < start + seconds:
-        cluster.client.submit([TRUE])
-        waits.append(1000 * (time.perf_counter() - began))
-        time.sleep(0.02)
-    cores = (cpu_seconds(cluster.server.pid) - before) / (time.perf_counter() - start)
-    p99 = statistics.quantiles(waits, n=100, method="inclusive")[98]
-    return (
-        f"RM {cores:.2f} cores, submit median {statistics.median(waits):.1f} ms, p99 {p99:.0f} ms"
-    )
+    with reading(visitor, readers) as served:
+        start, before, waits = time.perf_counter(), cpu_seconds(cluster.server.pid), []
+        while (began := time.perf_counter()) < start + seconds:
+            cluster.client.submit([TRUE])
+            waits.append(1000 * (time.perf_counter() - began))
+            time.sleep(0.02)
+        lasted, views = time.perf_counter() - start, len(served)
+        cores = (cpu_seconds(cluster.server.pid) - before) / lasted
+    percentiles = statistics.quantiles(waits, n=100, method="inclusive")
+    return [
+        *(str(readers), f"{views / lasted:.0f}", f"{cores:.2f}"),
+        *(f"{percentiles[49]:.0f} ms", f"{percentiles[98]:.0f} ms"),
+    ]
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]) if sys.argv[1:] else 5.0)
+    main()

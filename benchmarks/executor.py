@@ -1,22 +1,23 @@
 """What a small call costs on a warm Executor, beside a local pool and a task of its own.
 
-    python -m benchmarks.executor [ROUNDS]
+    python -m benchmarks.executor [--rounds 5]
 
 Each round measures all three, with two workers or cores, and a ratio is taken within a round.
 """
 
-import contextlib
 import multiprocessing
 import os
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ProcessPoolExecutor
-from pathlib import Path
+
+import click
 
 import slacktide
+from benchmarks.markdown import table
+from benchmarks.speed.rig import finish, scratch_cluster
 from tests.harness import MARK, LiveCluster
 
 WORKERS = 2
@@ -41,8 +42,7 @@ def of_calls(pool: Executor) -> tuple[float, float]:
 
 def of_tasks(cluster: LiveCluster) -> tuple[float, float]:
     def run(tasks: int) -> None:
-        if cluster.submit(SAME_CALL, array=f"1-{tasks}").wait().state != "succeeded":
-            sys.exit("a task failed")
+        finish(cluster.submit(SAME_CALL, array=f"1-{tasks}"))
 
     return (
         seconds_each(lambda: [run(1) for _ in range(TASKS)], TASKS),
@@ -66,22 +66,22 @@ def one_round(cluster: LiveCluster) -> list[tuple[float, float]]:
     return [ours, theirs, of_tasks(cluster)]
 
 
+@click.command()
+@click.option("--rounds", default=5, show_default=True)
 def main(rounds: int) -> None:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(LiveCluster(Path(folder))) as cluster,
-    ):
+    with scratch_cluster() as cluster:
         cluster.start(n1=WORKERS)
         measured = [one_round(cluster) for _ in range(rounds)]
-    print("| Calls | Executor | `ProcessPoolExecutor` | A task of its own |\n|---|---|---|---|")
+    rows = []
     for row, title in enumerate(("One at a time", "All at once")):
         cells = [title]
         for column in range(3):
             seconds = statistics.median(each[column][row] for each in measured)
             ratio = statistics.median(each[column][row] / each[0][row] for each in measured)
             cells.append(f"{seconds * 1000:.2f} ms" + f" ({ratio:.2f} times)" * bool(column))
-        print("|", " | ".join(cells), "|")
+        rows.append(cells)
+    table("Executor", ["Calls", "Executor", "`ProcessPoolExecutor`", "A task of its own"], rows)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 5)
+    main()

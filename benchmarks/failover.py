@@ -1,11 +1,5 @@
-"""Kills, pauses and partitions the leader of two servers on PostgreSQL, while jobs flow.
+"""Takeovers under load: `python -m benchmarks.failover`."""
 
-    python -m benchmarks.failover [--faults 50] [--seed 1] [--keep FOLDER]
-
-It needs root, PostgreSQL, iproute2 and nftables. It exits 1 if any guarantee was broken.
-"""
-
-import argparse
 import contextlib
 import itertools
 import os
@@ -15,7 +9,6 @@ import signal
 import statistics
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections import defaultdict
@@ -23,8 +16,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.network import Host, enclose
+import click
+
+from benchmarks.markdown import table
+from benchmarks.network import Host
+from benchmarks.trial import Broken, trial, verdict
 from benchmarks.witness import Runs, Witness
 from slacktide import Job
 from slacktide.errors import NotFound
@@ -42,6 +40,14 @@ FROZEN_SECONDS = 1.0
 TASKS_PER_JOB = 2
 # One job in so many is still running after the next takeover.
 LONG_EVERY, LONG_SECONDS = 8, 15
+
+
+class Takeover(NamedTuple):
+    """Seconds count from the fault."""
+
+    fault: str
+    submit_seconds: float
+    agents_seconds: float
 
 
 class Faults:
@@ -142,8 +148,7 @@ class Load:
 
 def take_over(
     heads: Heads, load: Load, faults: Faults, number: int, dice: random.Random
-) -> tuple[str, float, float]:
-    """The kind of fault, and the seconds until a submit worked and until every agent was back."""
+) -> Takeover:
     cluster, old, kind = heads.cluster, heads.leader, faults.kinds[number % len(faults.kinds)]
     [new] = set(SERVERS) - {old}
     load.await_a_long_task()
@@ -162,29 +167,35 @@ def take_over(
         time.sleep(dice.uniform(0, 1))
     eventually(lambda: says(old, "another server leads"))
     time.sleep(dice.uniform(1, 2))
-    return kind.__name__.replace("_", " "), acknowledged - began, reconnected - began
+    fault = kind.__name__.replace("_", " ").capitalize()
+    return Takeover(fault, acknowledged - began, reconnected - began)
 
 
-def judge(load: Load, runs: Runs) -> dict[str, list[object]]:
+def judge(takeovers: list[Takeover], load: Load, runs: Runs) -> Broken:
     known = {job.id: job.state for job in load.cluster.client.jobs()}
     acknowledged = [job.id for job in load.jobs]
     tasks = list(itertools.product(acknowledged, range(1, TASKS_PER_JOB + 1)))
     every_run = [run for its_runs in runs.values() for run in its_runs]
     return {
-        "acknowledged jobs lost or failed": [
+        "Acknowledged jobs lost or failed": [
             j for j in acknowledged if known.get(j) != "succeeded"
         ],
-        "jobs made twice": sorted(known.keys() - acknowledged),
-        "ids given twice": [a for a, b in itertools.pairwise(acknowledged) if a >= b],
-        "tasks that never finished": [
+        "Jobs made twice": sorted(known.keys() - acknowledged),
+        "Ids given twice": [a for a, b in itertools.pairwise(acknowledged) if a >= b],
+        "Tasks that never finished": [
             task for task in tasks if not any(run.finished for run in runs.get(task, ()))
         ],
-        "tasks started twice": [task for task, its_runs in runs.items() if len(its_runs) > 1],
-        "tasks frozen": [
+        "Tasks started twice": [task for task, its_runs in runs.items() if len(its_runs) > 1],
+        "Tasks frozen": [
             task for task, [first, *_] in runs.items() if first.longest_silence > FROZEN_SECONDS
         ],
+        f"Takeovers of over {TAKEOVER_SECONDS} s": [
+            each
+            for each in takeovers
+            if max(each.submit_seconds, each.agents_seconds) > TAKEOVER_SECONDS
+        ],
         # Or "no task was disturbed" would say nothing of that takeover.
-        "takeovers that no task ran through": [
+        "Takeovers that no task ran through": [
             number
             for number, (began, ended) in enumerate(load.outages)
             if not any(run.started_at < began and ended < run.last_at for run in every_run)
@@ -192,21 +203,36 @@ def judge(load: Load, runs: Runs) -> dict[str, list[object]]:
     }
 
 
-def report(takeovers: list[tuple[str, float, float]], load: Load, runs: Runs) -> None:
-    by_kind = defaultdict(list)
-    for kind, *seconds in takeovers:
-        by_kind[kind].append(seconds)
-    print(f"{'leader':26} times  first submit, s  all agents, s  (median, worst)")
-    for kind, rows in by_kind.items():
-        cells = (f"{statistics.median(c):9.1f} {max(c):5.1f}" for c in zip(*rows, strict=True))
-        print(f"{kind:26} {len(rows):5}", *cells)
+def report(takeovers: list[Takeover], load: Load, runs: Runs, broken: Broken) -> None:
+    def spread(seconds: tuple[float, ...]) -> str:
+        return f"{statistics.median(seconds):.1f}, {max(seconds):.1f}"
+
+    by_fault = defaultdict(list)
+    for fault, *seconds in takeovers:
+        by_fault[fault].append(seconds)
+    rows = [
+        [fault, str(len(times)), *map(spread, zip(*times, strict=True))]
+        for fault, times in by_fault.items()
+    ]
+    header = ["The leader is", "Times", "A new submit is acknowledged", "All agents are back"]
+    table("Failover", header, rows)
     silence = max(run.longest_silence for its_runs in runs.values() for run in its_runs)
-    print(
-        f"{len(load.jobs):,} jobs and {len(runs):,} tasks; the longest silence was {silence:.2f} s"
+    remark = (
+        f"There were {len(load.jobs):,} jobs, of {len(runs):,} tasks. No task paused for more than "
+        f"{silence:.2f} s. The load average was {os.getloadavg()[1]:.1f}."
     )
+    table("Work during the takeovers", ["What", "Count"], verdict(broken), remark)
 
 
-def run(folder: Path, count: int, seed: int) -> bool:
+@trial
+@click.option("--faults", "count", default=50, show_default=True)
+def main(folder: Path, count: int, seed: int) -> Broken:
+    """Kill, pause and partition the leader of two servers on PostgreSQL, while jobs flow.
+
+    It needs root, PostgreSQL, iproute2 and nftables.
+    """
+    if reason := why_impossible():
+        sys.exit(f"This benchmark {reason}")
     subprocess.run(["ip", "address", "add", f"{DATABASE}/24", "dev", "hub"], check=True)
     hosts = {name: Host(number) for number, name in enumerate([*SERVERS, *NODES])}
     cluster, dice = LiveCluster(folder), random.Random(seed)
@@ -232,28 +258,9 @@ def run(folder: Path, count: int, seed: int) -> bool:
             with contextlib.suppress(NotFound):
                 job.wait(timeout="5m")
         runs = load.witness.runs()
-        broken = judge(load, runs)
-    broken["takeovers too slow"] = [row for row in takeovers if max(row[1:]) > TAKEOVER_SECONDS]
-    report(takeovers, load, runs)
-    print(f"load average {os.getloadavg()[1]:.1f} on {os.cpu_count()} cores")
-    for what, cases in broken.items():
-        print(f"{len(cases):7,} {what}", *cases[:10])
-    return not any(broken.values())
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=50)
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--keep", type=Path, help="a new folder for the logs")
-    options = parser.parse_args()
-    if reason := why_impossible():
-        sys.exit(f"This benchmark {reason}")
-    enclose()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = (options.keep or Path(scratch) / "failover").resolve()
-        folder.mkdir()
-        sys.exit(not run(folder, options.faults, options.seed))
+        broken = judge(takeovers, load, runs)
+    report(takeovers, load, runs, broken)
+    return broken
 
 
 if __name__ == "__main__":

@@ -5,8 +5,10 @@ import contextlib
 import gc
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.markdown import table
 from jobmanager.records import JobRecord
 from rm import config
 from rm.command import GC_THRESHOLDS
@@ -25,7 +27,7 @@ _ENDED_JOBS, _USERS = 1_000_000, 50
 
 
 @contextlib.contextmanager
-def _runtime():
+def _runtime() -> Iterator[tuple[Runtime, Journal]]:
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(Journal(Path(folder, "journal"))) as journal,
@@ -55,7 +57,7 @@ def tiny_tasks(level: str) -> str:
         monitor, connection = Monitor(runtime), _join(runtime, "n1", 50)
         _submit(runtime, "ana", f"1-{_TINY_TASKS}")
         cluster, done = runtime.cluster, Ending(EndingKind.EXITED, 0)
-        began, watching = time.process_time(), 0.0
+        watching = 0.0
         while cluster.jobs.managers:
             instructions = cluster.step(runtime.now())
             before = time.process_time()
@@ -66,10 +68,8 @@ def tiny_tasks(level: str) -> str:
                 for attempt in cluster.attempts.by_id
             ]
             cluster.members.report("n1", connection, Report(attempts=ended), runtime.now())
-        core = time.process_time() - began - watching
         return (
-            f"{watching / _TINY_TASKS * 1e6:.1f} us a task, {watching / core:.0%} of the core's "
-            f"own time, and {log.tell():,} bytes for {_TINY_TASKS:,} tasks"
+            f"{watching / _TINY_TASKS * 1e6:.0f} µs a task, and {log.tell() / 1000:,.0f} kB of log"
         )
 
 
@@ -88,7 +88,7 @@ async def scrape() -> str:
             await asyncio.sleep(0)
             marks.append(time.process_time())
         longest = max(map(float.__sub__, marks[1:], marks))
-        return f"{(marks[-1] - marks[0]) * 1e3:.0f} ms, at most {longest * 1e3:.1f} ms at a time"
+        return f"{(marks[-1] - marks[0]) * 1e3:.0f} ms, in slices of {longest * 1e3:.0f} ms or less"
 
 
 async def usage_of_a_month() -> str:
@@ -104,13 +104,17 @@ async def usage_of_a_month() -> str:
         return f"{(time.process_time() - began) * 1e3:.0f} ms"
 
 
+def rows() -> Iterator[tuple[str, str]]:
+    yield f"Log and counters for {_TINY_TASKS:,} brief tasks", tiny_tasks("info")
+    yield "The same with `--log-level debug`", tiny_tasks("debug")
+    yield f"A scrape or `top` at {_NODES:,} nodes and {_JOBS:,} jobs", asyncio.run(scrape())
+    yield f"`usage` over {_ENDED_JOBS:,} jobs of {_USERS} users", asyncio.run(usage_of_a_month())
+
+
 def main() -> None:
     # As the server sets it.
     gc.set_threshold(*GC_THRESHOLDS)
-    for level in ("info", "debug"):
-        print(f"Log and counters at level {level}: {tiny_tasks(level)}", flush=True)
-    print(f"Scrape of {_NODES:,} nodes and {_JOBS:,} jobs: {asyncio.run(scrape())}", flush=True)
-    print(f"Usage of {_ENDED_JOBS:,} jobs by {_USERS} users: {asyncio.run(usage_of_a_month())}")
+    table("Monitoring", ["Work", "Cost"], rows())
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """Measures the four orders, and urgent work, on live local clusters of three nodes.
 
+python -m benchmarks.orders [PART]...
+
 JCT runs from submit to the last task's end, by the server's clock. Exits 1 if a target is missed.
 """
 
-import argparse
 import contextlib
 import getpass
 import itertools
@@ -13,11 +14,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean, median
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-
+from benchmarks.markdown import table
+from benchmarks.parts import run_parts
+from benchmarks.speed.rig import scratch_cluster
+from slacktide import Client, Job
 from tests.harness import LiveCluster, eventually
 
 EXAMPLES = Path(__file__).absolute().parent.parent / "examples"
@@ -28,28 +32,25 @@ AGENTS = f'[agent]\nrun_as = "{getpass.getuser()}"\n'
 
 
 @contextlib.contextmanager
-def live(config, cores):
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(LiveCluster(Path(folder))) as cluster,
-    ):
+def live(config: str, cores: int) -> Iterator[LiveCluster]:
+    with scratch_cluster() as cluster:
         yield cluster.start(config + AGENTS, n1=cores, n2=cores, n3=cores)
 
 
-def config_for(order):
+def config_for(order: str) -> str:
     config = f'[scheduling]\norder = "{order}"\n'
     if order == "capacity":
         config += "".join(f"[queue.{user}]\n" for user in USERS) + '[[mapping]]\nqueue = "{user}"\n'
     return config
 
 
-def jct(job):
+def jct(job: Job) -> float:
     status = job.wait()
     assert status.state == "succeeded", f"job {job.id} is {status.state}"
     return status.ended_at - status.submitted_at
 
 
-def on_schedule(submits, seconds):
+def on_schedule(submits: Sequence[Callable[[], Job]], seconds: float) -> list[Job]:
     """Call each in turn, evenly over that time."""
     began, jobs = time.monotonic(), []
     for number, submit in enumerate(submits):
@@ -58,40 +59,46 @@ def on_schedule(submits, seconds):
     return jobs
 
 
-def compare_orders(title, cores, submit_all):
-    print(f"\n{title}\n\n| Order | Mean JCT | Of `fifo` | Longest job |\n|---|---|---|---|")
-    means, longest = {}, {}
+def compare_orders(
+    title: str, cores: int, submit_all: Callable[[list[Client], Path], list[Job]]
+) -> dict[str, list[float]]:
+    """Prints a table, and returns each order's JCTs."""
+    times = {}
     for order in ORDERS:
         with live(config_for(order), cores) as cluster, contextlib.ExitStack() as clients:
             users = [clients.enter_context(cluster.login(user)) for user in USERS]
-            times = [jct(job) for job in submit_all(users, cluster.folder)]
-        means[order], longest[order] = fmean(times), max(times)
-        ratio = means[order] / means["fifo"]
-        print(f"| `{order}` | {means[order]:.1f} s | {ratio:.2f} | {longest[order]:.1f} s |")
-    return means, longest
+            times[order] = [jct(job) for job in submit_all(users, cluster.folder)]
+    fifo = fmean(times["fifo"])
+    rows = [
+        [f"`{order}`", f"{fmean(jcts):.1f} s", f"{fmean(jcts) / fifo:.2f}", f"{max(jcts):.1f} s"]
+        for order, jcts in times.items()
+    ]
+    table(title, ["Order", "Mean JCT", "Of `fifo`", "Longest job"], rows)
+    return times
 
 
-def sleeps():
-    def submit_all(users, folder):
-        def sleeper(user, tasks, seconds):
+def sleeps() -> bool:
+    def submit_all(users: list[Client], folder: Path) -> list[Job]:
+        def sleeper(user: Client, tasks: int, seconds: str) -> Callable[[], Job]:
             return lambda: user.submit(["sleep", seconds], array=f"1-{tasks}", cwd=folder)
 
         long = on_schedule([sleeper(user, 24, "5") for user in users], 0)
         turns = itertools.islice(itertools.cycle(users), 60)
         return long + on_schedule([sleeper(user, 2, "0.5") for user in turns], 30)
 
-    title = "Four jobs of 24 five-second sleeps, then 60 of two half-second sleeps; no estimates"
-    means, longest = compare_orders(title, 4, submit_all)
-    against = {order: means["short-first"] / means[order] for order in ("fifo", "capacity")}
-    stretch = longest["short-first"] / longest["fifo"]
+    times = compare_orders("Sleeps", 4, submit_all)
+    ours = times["short-first"]
+    against = {order: fmean(ours) / fmean(times[order]) for order in ("fifo", "capacity")}
+    stretch = max(ours) / max(times["fifo"])
     print(
-        f"\n`short-first`: {against['fifo']:.2f} of `fifo` and {against['capacity']:.2f} of "
-        f"`capacity` (target 0.3); its longest job {stretch:.2f} of `fifo`'s (target 1.5)"
+        f"`short-first` has {against['fifo']:.2f} of the mean JCT of `fifo`, and "
+        f"{against['capacity']:.2f} of that of `capacity` (target: at most 0.3).\n"
+        f"Its longest job takes {stretch:.2f} times as long as under `fifo` (at most 1.5).\n"
     )
     return max(against.values()) <= 0.3 and stretch <= 1.5
 
 
-def examples():
+def examples() -> None:
     kinds = {
         "large wordcount": ("wordcount", "wordcount.py", "24", "300000"),
         "large sort": ("sort", "sort.py", "16", "100000"),
@@ -107,14 +114,14 @@ def examples():
             generate = [sys.executable, script, "generate", "input", *sizes]
             subprocess.run(generate, cwd=folder, check=True)
 
-        def submit_all(users, folder):
-            def submitter(number, kind):
+        def submit_all(users: list[Client], folder: Path) -> list[Job]:
+            def submitter(number: int, kind: str) -> Callable[[], Job]:
                 own = shutil.copytree(
                     Path(scratch, kind), folder / f"job-{number}", copy_function=os.link
                 )
                 env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
-                def submit():
+                def submit() -> Job:
                     with contextlib.chdir(own):
                         return users[number % len(users)].submit(Path("job.toml"), env=env)
 
@@ -123,33 +130,32 @@ def examples():
             submits = [submitter(number, kind) for number, kind in enumerate(large + small)]
             return on_schedule(submits[: len(large)], 0) + on_schedule(submits[len(large) :], 6)
 
-        title = "Four large WordCount and Sort jobs, then 12 small taxi, WordCount and Sort jobs"
-        compare_orders(title, 1, submit_all)
-    return True
+        compare_orders("The examples", 1, submit_all)
 
 
-def priorities():
-    print("\nA job of four 2 s sleeps, in a queue with a 40% share of a full cluster\n")
-    print("| Priority | JCT | Tasks suspended for it |\n|---|---|---|")
+def urgent_job(priority: int) -> list[str]:
     config = '[queue.ours]\nshare = "40%"\n[queue.theirs]\nshare = "60%"\n'
-    for priority in range(1, 6):
-        with live(config, 4) as cluster:
-            background = [
-                cluster.submit(["sleep", "5"], array=f"1-{tasks}", queue=queue, estimate="5s")
-                for queue, tasks in (("theirs", 29), ("ours", 19))
-            ]
-            eventually(lambda: sum(n.running_tasks for n in cluster.client.nodes()) == 12)
-            time.sleep(1)
-            urgent = cluster.submit(
-                ["sleep", "2"], array="1-4", queue="ours", estimate="2s", priority=priority
-            )
-            seconds = jct(urgent)
-            suspended = sum(job.status().suspensions for job in background)
-        print(f"| {priority} | {seconds:.1f} s | {suspended} |")
-    return True
+    with live(config, 4) as cluster:
+        background = [
+            cluster.submit(["sleep", "5"], array=f"1-{tasks}", queue=queue, estimate="5s")
+            for queue, tasks in (("theirs", 29), ("ours", 19))
+        ]
+        eventually(lambda: sum(node.running_tasks for node in cluster.client.nodes()) == 12)
+        time.sleep(1)
+        urgent = cluster.submit(
+            ["sleep", "2"], array="1-4", queue="ours", estimate="2s", priority=priority
+        )
+        seconds = jct(urgent)
+        suspended = sum(job.status().suspensions for job in background)
+    return [str(priority), f"{seconds:.1f} s", str(suspended)]
 
 
-def latency(samples=30):
+def priorities() -> None:
+    header = ["Priority", "JCT", "Tasks suspended for it"]
+    table("Urgent work", header, map(urgent_job, range(1, 6)))
+
+
+def latency(samples: int = 30) -> bool:
     # A victim that started over would write its first line twice.
     victim = "echo started >> victim-$SLACKTIDE_TASK; read -r < go"
     with live("", 4) as cluster:
@@ -167,22 +173,18 @@ def latency(samples=30):
         status = victims.wait()
         starts = sum(len(path.read_text().split()) for path in cluster.folder.glob("victim-*"))
     intact = (status.state, starts, status.suspensions) == ("succeeded", 12, samples)
-    print(
-        f"\nFrom the server's taking an urgent submit to its task's running, on full nodes: median "
-        f"{median(delays):.0f} ms and at most {max(delays):.0f} ms of {samples} (target 100). "
-        f"{status.suspensions} suspensions; 12 victims started {starts} times."
-    )
+    header = [
+        "Urgent tasks",
+        "Median",
+        "Worst (target: 100 ms)",
+        "Suspensions",
+        "Victims restarted",
+    ]
+    times = f"{median(delays):.0f} ms", f"{max(delays):.0f} ms"
+    row = [str(samples), *times, str(status.suspensions), str(starts - 12)]
+    table("Time to preempt", header, [row])
     return intact and max(delays) <= 100
 
 
-def main():
-    parts = {part.__name__: part for part in (sleeps, examples, priorities, latency)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts, action="append")
-    sys.stdout.reconfigure(line_buffering=True)
-    met = [parts[name]() for name in parser.parse_args().only or parts]
-    sys.exit(0 if all(met) else 1)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, sleeps, examples, priorities, latency)

@@ -1,22 +1,23 @@
-"""Runs one short trace on a live local cluster and in the simulator, and compares mean JCT.
+"""The simulator against a live cluster: `python -m benchmarks.replay`.
 
 The tasks count their seconds in short sleeps, so that one which is frozen makes no progress, and
-so that a host with few cores can stand in for three nodes. Exits 1 if the two differ by over 10%.
+so that a host with few cores can stand in for three nodes.
 """
 
-import argparse
 import random
 import sys
-import tempfile
 import time
-from pathlib import Path
 from statistics import fmean
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+import click
 
+import slacktide
+from benchmarks.markdown import table
+from benchmarks.speed.rig import scratch_cluster
 from simulator.engine import simulate
 from simulator.scenario import Scenario
 from simulator.traces import Capacity, Job, Stage, Step, Workload
+from slacktide.results import JobStatus
 from tests.harness import LiveCluster
 
 TOLERANCE = 0.10
@@ -56,7 +57,7 @@ def make_scenario(seed: int) -> Scenario:
     return Scenario(Capacity(nodes), Workload(jobs), seed=seed)
 
 
-def submit(cluster: LiveCluster, job: Job):
+def submit(cluster: LiveCluster, job: Job) -> slacktide.Job:
     (stage,) = job.stages
     return cluster.submit(
         [sys.executable, "-I", "-S", "-c", TASK, *map(str, stage.durations)],
@@ -66,7 +67,7 @@ def submit(cluster: LiveCluster, job: Job):
     )
 
 
-def replay(scenario: Scenario, cluster: LiveCluster) -> list:
+def replay(scenario: Scenario, cluster: LiveCluster) -> list[JobStatus]:
     """The final status of each job."""
     nodes = scenario.capacity.nodes
     cluster.start(**{name: steps[0].millicores // 1000 for name, steps in nodes.items()})
@@ -83,28 +84,28 @@ def replay(scenario: Scenario, cluster: LiveCluster) -> list:
     return [handle.wait(timeout=300) for handle in handles]
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=1, help="chooses the workload")
-    scenario = make_scenario(parser.parse_args().seed)
+@click.command()
+@click.option("--seed", default=1, show_default=True, help="Chooses the workload.")
+def main(seed: int) -> None:
+    """Run one short trace live and simulated. Exit 1 if their mean JCTs differ by over 10%."""
+    scenario = make_scenario(seed)
     simulated = simulate(scenario)
-    with tempfile.TemporaryDirectory() as folder:
-        cluster = LiveCluster(Path(folder))
-        try:
-            jobs = replay(scenario, cluster)
-        finally:
-            cluster.close()
+    with scratch_cluster() as cluster:
+        jobs = replay(scenario, cluster)
     if failed := [job.id for job in jobs if job.state != "succeeded"]:
         sys.exit(f"jobs {failed} did not succeed")
     live = fmean(job.ended_at - job.submitted_at for job in jobs)
     floor = fmean(max(job.stages[0].durations) for job in scenario.workload.jobs)
-    print(f"{len(jobs)} jobs of {simulated.tasks} tasks, and {simulated.shrinks} shrinks")
-    print(f"Mean JCT with no wait and no shrink: {floor:.2f} s")
-    print(f"Simulated: {simulated.mean_jct:.2f} s, with {simulated.requeues} requeues")
-    print(f"Live:      {live:.2f} s, with {sum(job.requeues for job in jobs)} requeues")
-    print(f"Live over simulated: {live / simulated.mean_jct:.3f}")
-    return int(abs(live / simulated.mean_jct - 1) > TOLERANCE)
+    ratio = live / simulated.mean_jct
+    rows = [
+        ["Live", f"{live:.1f} s"],
+        ["Simulated", f"{simulated.mean_jct:.1f} s"],
+        ["With no wait and no shrink", f"{floor:.1f} s"],
+    ]
+    remark = f"Live over simulated is {ratio:.2f} (target: within {TOLERANCE:.0%})."
+    table("Against a live cluster", ["Run", "Mean JCT"], rows, remark)
+    sys.exit(abs(ratio - 1) > TOLERANCE)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,21 +1,18 @@
-"""Whether anything grows with the number of tasks that a real cluster has run.
+"""Whether anything grows with the tasks that a cluster has run: `python -m benchmarks.soak`."""
 
-    python -m benchmarks.soak [--tasks 200000] [-- AGENT FLAGS]
-
-It exits 1 if the server's memory grows by more than 5% after the first fifth of the tasks.
-"""
-
-import argparse
 import contextlib
 import itertools
 import os
 import sys
-import tempfile
 import time
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import dataclass
 
+import click
 import psutil
 
+from benchmarks.markdown import table
+from benchmarks.speed.rig import MIB, resident_mib, scratch_cluster
 from slacktide.errors import NotFound
 from tests.harness import LiveCluster
 
@@ -52,42 +49,62 @@ def one_round(cluster: LiveCluster, number: int) -> int:
     return ran
 
 
-def sizes(cluster: LiveCluster) -> dict[str, float]:
-    server = psutil.Process(cluster.server.pid)
+@dataclass(frozen=True)
+class Sample:
+    tasks: int
+    seconds: float
+    server_mib: float
+    agent_mib: float
+    keeper_mib: float
+    journal_mib: float
+    open_files: int
+    node_files: int
+
+    def cells(self) -> list[str]:
+        sizes = self.server_mib, self.agent_mib, self.keeper_mib, self.journal_mib
+        return [
+            *(f"{self.tasks:,}", f"{self.seconds:.0f}"),
+            *(f"{size:.1f} MiB" for size in sizes),
+            *(f"{self.open_files:,}", f"{self.node_files:,}"),
+        ]
+
+
+def sample(cluster: LiveCluster, tasks: int, seconds: float) -> Sample:
     agent = psutil.Process(cluster.agents[NODES[0]].pid)
     keeper = next(child for child in agent.children() if "nodeagent.keeper" in child.cmdline())
+    daemons = psutil.Process(cluster.server.pid), agent, keeper
     journal = sum(path.stat().st_size for path in (cluster.home / "state").glob("journal*"))
-    return {
-        "RM MiB": server.memory_info().rss / 2**20,
-        "Agent MiB": agent.memory_info().rss / 2**20,
-        "Keeper MiB": keeper.memory_info().rss / 2**20,
-        "Journal MiB": journal / 2**20,
-        "Open files": sum(process.num_fds() for process in (server, agent, keeper)),
-        "Node's files": sum(len(d + f) for _, d, f in os.walk(cluster.folder / NODES[0])),
-    }
+    return Sample(
+        tasks,
+        seconds,
+        *(resident_mib(daemon.pid) for daemon in daemons),
+        journal_mib=journal / MIB,
+        open_files=sum(daemon.num_fds() for daemon in daemons),
+        node_files=sum(len(d + f) for _, d, f in os.walk(cluster.folder / NODES[0])),
+    )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", type=int, default=200_000)
-    parser.add_argument("flags", nargs="*", help="for each agent")
-    options = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(LiveCluster(Path(folder))) as cluster,
-    ):
+def soak(cluster: LiveCluster, tasks: int) -> Iterator[Sample]:
+    rounds, ran, began = itertools.count(), 0, time.monotonic()
+    for row in range(1, ROWS + 1):
+        while ran < tasks * row / ROWS:
+            ran += one_round(cluster, next(rounds))
+        yield sample(cluster, ran, time.monotonic() - began)
+
+
+@click.command()
+@click.option("--tasks", default=200_000, show_default=True)
+@click.argument("flags", metavar="[-- AGENT FLAGS]", nargs=-1)
+def main(tasks: int, flags: tuple[str, ...]) -> None:
+    """Exit 1 if the server's memory grows by over 5% after the first fifth of the tasks."""
+    header = ["After tasks", "Seconds", "RM", "Agent", "Keeper", "Journal"]
+    with scratch_cluster() as cluster:
         cluster.start(CONFIG)
         for name in NODES:
-            cluster.start_agent(name, CORES, *options.flags)
-        print(*(f"{title:>13}" for title in ("Tasks", "Seconds", *sizes(cluster))))
-        rounds, ran, memory, began = itertools.count(), 0, [], time.monotonic()
-        for row in range(1, ROWS + 1):
-            while ran < options.tasks * row / ROWS:
-                ran += one_round(cluster, next(rounds))
-            now = sizes(cluster)
-            memory.append(now["RM MiB"])
-            figures = (time.monotonic() - began, *now.values())
-            print(f"{ran:13,}", *(f"{figure:13.1f}" for figure in figures), flush=True)
+            cluster.start_agent(name, CORES, *flags)
+        shown, samples = itertools.tee(soak(cluster, tasks))
+        table("Soak", [*header, "Open files", "Files on a node"], map(Sample.cells, shown))
+    memory = [each.server_mib for each in samples]
     growth = max(memory) / memory[ROWS // 5 - 1]
     print(f"The RM's largest size is {growth:.3f} of its size after a fifth of the tasks.")
     sys.exit(growth > FLAT)

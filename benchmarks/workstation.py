@@ -1,6 +1,6 @@
 """How soon a workstation's owner gets its cores back from tasks that saturate all of them.
 
-    python -m benchmarks.workstation [ROUNDS]
+    python -m benchmarks.workstation [--rounds 5]
 
 It needs a machine that is otherwise idle, since any other work is the owner's too.
 """
@@ -9,15 +9,16 @@ import contextlib
 import os
 import random
 import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
+from statistics import median
 
+import click
 import psutil
 
+from benchmarks.markdown import table
+from benchmarks.speed.rig import scratch_cluster
 from tests.cgroups import is_frozen
-from tests.harness import LiveCluster, eventually
+from tests.harness import eventually
 from tests.nodeagent.probes import recorded
 
 SPIN = "while :; do :; done"
@@ -44,20 +45,21 @@ def seconds_to_give_back(tasks: list[psutil.Process], wanted: int) -> float:
         return time.monotonic() - began
 
 
+@click.command()
+@click.option("--rounds", default=5, show_default=True)
 def main(rounds: int) -> None:
     cores = len(os.sched_getaffinity(0))
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(LiveCluster(Path(folder))) as cluster,
-    ):
+    rows = []
+    with scratch_cluster() as cluster:
         cluster.start('[agent]\nidle_after = "1s"')
         cluster.start_agent("desk", cores, "--idle-only")
         cluster.submit(["sh", "-c", f"echo $$ >> pids; {SPIN}"], array=f"1-{cores}")
         tasks = recorded(cluster.folder, cores)
         for wanted in sorted({1, cores}):
-            times = sorted(seconds_to_give_back(tasks, wanted) for _ in range(rounds))
-            print(f"{wanted} of {cores} cores:", *(f"{seconds:.2f}" for seconds in times), "s")
+            times = [seconds_to_give_back(tasks, wanted) for _ in range(rounds)]
+            rows.append([f"{wanted} of {cores}", f"{median(times):.2f} s", f"{max(times):.2f} s"])
+    table("Workstation", ["Cores that the owner wants", "Median", "Worst"], rows)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 5)
+    main()

@@ -36,4 +36,4 @@ def test_no_guarantee_breaks_while_daemons_are_killed_and_links_are_cut():
     chaos = [sys.executable, "-m", "benchmarks.chaos", "--tasks", "200"]
     done = subprocess.run(chaos, cwd=CHECKOUT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "5 jobs and" in done.stdout
+    assert "200 tasks, in 5 jobs" in done.stdout
