@@ -1,4 +1,4 @@
-# For a Prometheus on the head node. docs/monitoring.md says how to make the token.
+# For a Prometheus on the head node. docs/operating/watching.md says how to make the token.
 global:
   scrape_interval: 15s
 

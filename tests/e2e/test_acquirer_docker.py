@@ -66,7 +66,7 @@ def test_containers_are_swapped_replaced_and_released(
 
 
 def test_the_manuals_script_makes_and_deletes_nodes(cluster, docker_engine, agent_image):
-    manual = (Path(__file__).parents[2] / "docs" / "acquirer.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/operating/pool.md").read_text()
     [script] = re.findall(r"```sh\n(#!.*?)```", manual, re.DOTALL)
     (cluster.folder / "cloud.sh").write_text(
         script.replace("slacktide agent", f"{agent_image} agent")

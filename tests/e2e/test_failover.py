@@ -190,7 +190,8 @@ def test_a_journal_moves_to_postgresql_under_running_tasks_and_comes_back_by_bac
 
 
 def test_the_example_in_the_docs_runs_its_task_once(cluster, url):
-    [example] = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs/failover.md").read_text(), re.S)
+    page = (CHECKOUT / "docs/operating/failover.md").read_text()
+    [example] = re.findall(r"```sh\n(.*?)```", page, re.S)
     env = {**cluster.env, "URL": url, "PATH": f"{sys.prefix}/bin:{cluster.env['PATH']}"}
     with open(cluster.folder / "example.log", "w") as log:
         shown = subprocess.check_output(
