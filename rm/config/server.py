@@ -11,7 +11,6 @@ from rm.config.keys import FileTable, MappingTable, QueueTable, SchedulingTable,
 from rm.config.queues import build_tree, tables_by_path
 from rm.config.routing import Leaves, build_mappings, mapping_tables
 from rm.config.values import about, given, parsed
-from rm.web.address import http_address
 from scheduler.settings import Policy
 from slacktide._tomlfile import convert, read_toml
 
@@ -68,7 +67,7 @@ def from_table(table: dict[str, Any], source: object) -> ServerConfig:
                 keep_jobs_seconds=parsed("keep_jobs", file.keep_jobs, values.at_least_a_second),
                 journal=parsed("journal", file.journal, parse_journal_url),
                 listen=parsed("listen", file.listen, values.listen_address),
-                http_listen=parsed("http_listen", file.http_listen, http_address),
+                http_listen=parsed("http_listen", file.http_listen, values.http_address),
                 advertise=parsed("advertise", file.advertise, values.advertised_address),
             ),
         )

@@ -15,6 +15,7 @@ from slacktide._validation import check_name
 from slacktide.errors import InvalidInput
 
 MAX_NAMES = 1_000
+DEFAULT_HTTP_PORT = 7460
 
 T = TypeVar("T")
 
@@ -115,6 +116,11 @@ def access_list(value: object) -> AccessList:
 
 def listen_address(text: str) -> str:
     return "{}:{}".format(*split_address(text))
+
+
+def http_address(text: str) -> str:
+    host, port = split_address(text)
+    return f"{host}:{DEFAULT_HTTP_PORT if text.strip() == host else port}"
 
 
 def advertised_address(text: str) -> str:

@@ -16,7 +16,7 @@ import msgspec
 import structlog
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from rm.access.tokens import Revoked, Role
 from rm.journal import JournalError
@@ -81,7 +81,7 @@ class _Turns:
                 self._rested_at = now + min(2 * (now - began), _MAX_REST_SECONDS)
 
 
-class _Routes:
+class Application:
     def __init__(self, site: Site, *, encrypted: bool) -> None:
         self._site, self._encrypted = site, encrypted
         self._trends, self._turns, self._door = Trends(site.runtime), _Turns(), asyncio.Lock()
@@ -135,14 +135,16 @@ class _Routes:
         if route == ("DELETE", "/page/session"):
             site.sessions.spend(secret)
             return _json({})
+        return await self._admit(route, Visit(site, self._trends, who, token, request.query_params))
+
+    async def _admit(self, route: tuple[str, str], visit: Visit) -> Response:
+        token = visit.token
         if self._waiting[token] >= MAX_WAITING_PER_TOKEN:
             return _json({"error": "too many requests are waiting"}, 429, {"Retry-After": "1"})
         self._waiting[token] += 1
         try:
-            async with site.tokens.while_valid(token):
-                return await self._read(
-                    route, Visit(site, self._trends, who, token, request.query_params)
-                )
+            async with self._site.tokens.while_valid(token):
+                return await self._read(route, visit)
         finally:
             self._waiting -= Counter([token])
 
@@ -173,10 +175,6 @@ class _Routes:
         if not self._encrypted and not _names_loopback(headers.get("host", "")):
             return _json({"error": "use 127.0.0.1 or localhost"}, 421, close)
         return None
-
-
-def application(site: Site, *, encrypted: bool) -> ASGIApp:
-    return _Routes(site, encrypted=encrypted)
 
 
 def _names_loopback(host: str) -> bool:

@@ -12,7 +12,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
 from rm.access.certificates import ServerIdentity
-from rm.web.app import application
+from rm.web.app import Application
 from rm.web.site import Site
 
 MAX_CONNECTIONS = 128
@@ -43,7 +43,7 @@ async def serve(listening: socket.socket, site: Site, *, encrypted: bool) -> Non
     # It would log each malformed request, in a format of its own.
     logging.getLogger("uvicorn.error").disabled = True
     config = Config(
-        application(site, encrypted=encrypted),
+        Application(site, encrypted=encrypted),
         http="h11",
         ws="none",
         lifespan="off",

@@ -12,7 +12,7 @@ import structlog
 from cryptography.hazmat.primitives import hashes
 
 from rm.access.guard import Context, secret_of
-from rm.web.address import DEFAULT_HTTP_PORT
+from rm.config.values import DEFAULT_HTTP_PORT
 from rm.web.sessions import LINK_SECONDS
 from rm.web.site import Site
 from slacktide._home import DEFAULT_PORT, SERVER_NAME, split_address

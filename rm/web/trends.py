@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-import msgspec
-
 from jobmanager.records import JobRecord
 from rm.core.records import CapacityChange
-from rm.journal import Reader
+from rm.journal import history
 from rm.runtime import Runtime
 from rm.web.series import Steps
 
@@ -21,8 +19,6 @@ _MAX_CHANGES = 100_000
 _PIECE = 1_000
 _SHRINKS_KEPT = 200
 _SAVINGS_FRESH_SECONDS_PER_JOB = 0.001
-
-_job = msgspec.msgpack.Decoder(JobRecord).decode
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,12 +68,14 @@ class Trends:
 
     async def capacity(self) -> Capacity:
         runtime = self._runtime
-        latest = await runtime.read(_latest_change)
+        latest = await runtime.read(history.latest_change)
         if self._held + latest - self._last > 2 * _MAX_CHANGES:
             since = runtime.now() - DAY_SECONDS
-            first, opening = await runtime.read(partial(_opening, since=since))
+            first, baseline = await runtime.read(
+                partial(history.baseline, since=since, limit=_MAX_CHANGES)
+            )
             self._capacity, self._held, self._last = Capacity(), 0, first
-            for change in opening:
+            for change in baseline:
                 self._capacity.add(change)
         while self._last < latest:
             piece = await runtime.read(lambda reader: reader.capacity_changes(self._last, _PIECE))
@@ -111,7 +109,9 @@ class Trends:
 
     async def _follow_ended(self, since: float) -> None:
         self._ended_until = max(self._ended_until, (since, 0))
-        while piece := await self._runtime.read(partial(_ended_after, mark=self._ended_until)):
+        while piece := await self._runtime.read(
+            partial(history.ended_after, mark=self._ended_until, limit=_PIECE)
+        ):
             for record in piece:
                 self._ended_until = record.ended_at or 0.0, record.id
                 if found := _savings_of(record):
@@ -123,36 +123,3 @@ def _savings_of(job: JobRecord) -> Savings | None:
     if not (job.suspensions or job.requeues or job.wasted_core_seconds):
         return None
     return Savings(job.saved_core_seconds, job.wasted_core_seconds, job.suspensions, job.requeues)
-
-
-def _ended_after(reader: Reader, mark: tuple[float, int]) -> list[JobRecord]:
-    rows = reader.database.execute(
-        "SELECT record FROM jobs WHERE ended_at >= ?1 AND (ended_at > ?1 OR id > ?2) "
-        "ORDER BY ended_at, id LIMIT ?3",
-        (*mark, _PIECE),
-    )
-    return [_job(row) for (row,) in rows]
-
-
-def _latest_change(reader: Reader) -> int:
-    return int(reader.database.execute("SELECT max(sequence) FROM capacity").fetchone()[0] or 0)
-
-
-def _opening(reader: Reader, since: float) -> tuple[int, list[CapacityChange]]:
-    """The last sequence that is too old to follow, and what each node had by then."""
-    query = reader.database.execute
-    row = query(
-        "SELECT sequence, at FROM capacity WHERE at < ? OR sequence <= "
-        "(SELECT sequence FROM capacity ORDER BY sequence DESC LIMIT 1 OFFSET ?) "
-        "ORDER BY sequence DESC LIMIT 1",
-        (since, _MAX_CHANGES),
-    ).fetchone()
-    if row is None:
-        return 0, []
-    sequence, at = row
-    rows = query(
-        "SELECT node, millicores FROM capacity WHERE millicores IS NOT NULL AND sequence IN "
-        "(SELECT max(sequence) FROM capacity WHERE sequence <= ? GROUP BY node)",
-        (sequence,),
-    )
-    return sequence, [CapacityChange(at, node, millicores) for node, millicores in rows]

@@ -18,7 +18,7 @@ import pytest
 
 from rm.access.tokens import Role
 from rm.web import views
-from rm.web.app import application
+from rm.web.app import Application
 from slacktide._home import load_credentials
 from slacktide.errors import Refused
 from tests.e2e.test_operator_tls import CONFIG, install, issue
@@ -125,7 +125,7 @@ def test_a_scrape_does_not_wait_for_a_slow_view(monkeypatch):
         monitor=SimpleNamespace(scrape=lambda: asyncio.sleep(0, b"")),
     )
     monkeypatch.setitem(views.BY_PATH, "/page/overview", endless)
-    routes = application(site, encrypted=True)
+    routes = Application(site, encrypted=True)
 
     def get(path):
         scope = {"type": "http", "method": "GET", "path": path, "query_string": b"", "headers": []}
