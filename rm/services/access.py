@@ -86,10 +86,15 @@ class AccessService(access_pb2_grpc.AccessServicer):
 
     async def Revoke(self, request: pb.RevokeRequest, context: Context) -> pb.RevokeResponse:
         name, by = request.name, self._guard.caller(context).name
-        names = {identity.name for identity in self._tokens.identities()} - {""}
         if not (name or request.node_invites):
             raise InvalidInput("name a user or a node to revoke")
-        if name == by:
+
+        def revocable(identity: Identity) -> bool:
+            """A node may go by the caller's own name."""
+            return identity.name != by or identity.role is Role.NODE
+
+        names = {identity.name for identity in filter(revocable, self._tokens.identities())} - {""}
+        if name == by and name not in names:
             raise Refused(f"you are {by}: another admin must revoke you")
         if name and name not in names:
             shares_home = name in self._runtime.cluster.members.by_name
@@ -100,7 +105,7 @@ class AccessService(access_pb2_grpc.AccessServicer):
 
         def chosen(identity: Identity) -> bool:
             if identity.name:
-                return identity.name == name
+                return identity.name == name and revocable(identity)
             return request.node_invites and identity.is_invite
 
         revoked = await self._tokens.revoke(chosen)
@@ -136,7 +141,8 @@ class AccessService(access_pb2_grpc.AccessServicer):
 
     def _loose_ends(self, name: str, revoked: list[Identity]) -> list[str]:
         warnings = []
-        if jobs := sum(m.record.user == name for m in self._runtime.cluster.jobs.managers.values()):
+        jobs = self._runtime.cluster.jobs.quota.jobs_by_user[name]
+        if jobs and any(identity.role is not Role.NODE for identity in revoked):
             warnings.append(
                 f"{name} still has {counted(jobs, 'job')}: `slacktide jobs --user {name}`"
             )

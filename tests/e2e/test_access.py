@@ -243,6 +243,15 @@ def test_revoking_a_node_ends_its_agent_and_its_invite_can_be_withdrawn(cluster)
         redeem(invite, node="lab-08")
 
 
+def test_an_admin_can_revoke_a_node_of_their_own_name_but_not_themselves(shared_cluster):
+    invite = shared_cluster.cli("invite", "node").stdout
+    redeem(invite, node="ubuntu")
+    home = shared_cluster.folder / "ubuntu"
+    shared_cluster.login("ubuntu", "--role", "admin").close()
+    assert "1 token" in shared_cluster.cli("revoke", "ubuntu", home=home).stderr
+    assert "you are ubuntu" in shared_cluster.cli("revoke", "ubuntu", home=home, status=1).stderr
+
+
 def test_an_invite_does_not_stay_on_the_agents_command_line_for_tasks_to_read(cluster):
     cluster.start()
     invite = cluster.cli("invite", "node").stdout.strip()
