@@ -47,17 +47,7 @@ def up(acquirer: bool, failover: bool) -> None:
         os.environ["SLACKTIDE_CONFIG"] = os.path.abspath(config)
     if not os.environ.get("SLACKTIDE_IMAGE"):
         engine.build("slacktide", show=True)
-    profile = ["--profile", "acquirer"] if acquirer else []
-    servers = ["rm", "standby"] if failover else ["rm"]
-    if failover:
-        profile = ["--profile", "failover"]
-        os.environ["SLACKTIDE_HEADS"] = ",".join(f"{server}:7450" for server in servers)
-        os.environ["SLACKTIDE_CONFIG"] = os.environ.get("SLACKTIDE_CONFIG") or _FAILOVER_CONFIG
-        engine.compose(*profile, "up", "--detach", "--wait", "postgres", show=True)
-        # Or the standby would wait for ever for a server that cannot start.
-        engine.compose("up", "--detach", "rm", show=True)
-        _retry(lambda: engine.compose("exec", "-T", "rm", "slacktide", "nodes"), "rm")
-    engine.compose(*profile, "up", "--detach", show=True)
+    servers = _start(acquirer=acquirer, failover=failover)
     invite = _retry(lambda: _invite(servers), *servers)
     folder = login.log_in(invite, engine.project())
     with Client(home=folder) as client:
@@ -100,6 +90,22 @@ def replay(trace: Path, speed: float) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     replay(read_capacity(trace), speed)
+
+
+def _start(*, acquirer: bool, failover: bool) -> list[str]:
+    """Returns the servers' services."""
+    profile = ["--profile", "acquirer"] if acquirer else []
+    servers = ["rm", "standby"] if failover else ["rm"]
+    if failover:
+        profile = ["--profile", "failover"]
+        os.environ["SLACKTIDE_HEADS"] = ",".join(f"{server}:7450" for server in servers)
+        os.environ["SLACKTIDE_CONFIG"] = os.environ.get("SLACKTIDE_CONFIG") or _FAILOVER_CONFIG
+        engine.compose(*profile, "up", "--detach", "--wait", "postgres", show=True)
+        # Or the standby would wait for ever for a server that cannot start.
+        engine.compose("up", "--detach", "rm", show=True)
+        _retry(lambda: engine.compose("exec", "-T", "rm", "slacktide", "nodes"), "rm")
+    engine.compose(*profile, "up", "--detach", show=True)
+    return servers
 
 
 def _published(server: str) -> str:

@@ -24,17 +24,17 @@ def owns(caller: Identity, job: JobRecord) -> bool:
     return caller.role is Role.ADMIN or (caller.role is Role.USER and caller.name == job.user)
 
 
-def check_owns(caller: Identity, job: JobRecord, action: str | None) -> None:
+def check_owns(caller: Identity, job: JobRecord, action: str) -> None:
     """An `action` on another user's job is logged."""
     if not owns(caller, job):
-        raise AccessDenied(f"job {job.id} belongs to {job.user}")
-    if action:
-        _log_if_foreign(caller.name, job.id, job.user, action)
+        raise _not_theirs(job)
+    _log_if_foreign(caller.name, job.id, job.user, action)
 
 
 def check_may_read(caller: Identity, job: JobRecord, action: str) -> None:
     """Logged whatever the request says. Reading takes many calls, so once a minute is enough."""
-    check_owns(caller, job, None)
+    if not owns(caller, job):
+        raise _not_theirs(job)
     _log_once(caller.name, job.id, job.user, action, int(time.monotonic() / 60))
 
 
@@ -42,8 +42,12 @@ def check_controls(submitter: Submitter, job: JobRecord, queues: QueueTree, acti
     """A queue's admins may stop and reorder its jobs, though not read them."""
     queue = queues.by_name.get(job.queue, queues.root)
     if submitter.name != job.user and not submitter.may_administer(queue):
-        raise AccessDenied(f"job {job.id} belongs to {job.user}")
+        raise _not_theirs(job)
     _log_if_foreign(submitter.name, job.id, job.user, action)
+
+
+def _not_theirs(job: JobRecord) -> AccessDenied:
+    return AccessDenied(f"job {job.id} belongs to {job.user}")
 
 
 def _log_if_foreign(by: str, job: int, owner: str, action: str) -> None:

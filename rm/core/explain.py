@@ -74,9 +74,9 @@ def unended(
 
 def ended(task: Task, stage: str) -> Explanation:
     reason = task.cause.reason if task.cause else None
-    remedy = _REMEDIES.get(reason, "run `slacktide retry {job}`") if reason else ""
+    remedy = _remedy(reason, task.job) if reason else ""
     summary = f"{task.item}: {task.story[-1].cause}" if task.item else task.story[-1].cause
-    verdict = Verdict(reason or task.state, summary, remedy.format(job=task.job))
+    verdict = Verdict(reason or task.state, summary, remedy)
     attempt = task.attempt
     node, chance = (attempt.node, attempt.chance) if attempt else ("", None)
     indices = Indices.of([task.index])
@@ -86,10 +86,8 @@ def ended(task: Task, stage: str) -> Explanation:
 def unstarted(stage: StageRecord, among: Indices) -> Iterator[Explanation]:
     for batch in stage.unstarted:
         if (indices := from_runs(batch.runs).within(among.runs)) and (why := batch.cause.reason):
-            remedy = _REMEDIES.get(why, "run `slacktide retry {job}`").format(job=stage.job)
-            yield Explanation(
-                stage.name, indices, batch.state, Verdict(why, batch.cause.detail, remedy)
-            )
+            verdict = Verdict(why, batch.cause.detail, _remedy(why, stage.job))
+            yield Explanation(stage.name, indices, batch.state, verdict)
 
 
 def indices_of(outline: StageSpec, stage: StageRecord) -> Indices:
@@ -97,6 +95,10 @@ def indices_of(outline: StageSpec, stage: StageRecord) -> Indices:
     if outline.array is not None:
         return stage_indices(outline)[0]
     return Indices([range(1, sum(stage.counts.values()) + 1)])
+
+
+def _remedy(reason: Reason, job: int) -> str:
+    return _REMEDIES.get(reason, "run `slacktide retry {job}`").format(job=job)
 
 
 def _waiting(
@@ -146,13 +148,7 @@ def _waiting_as_a_stage(
     elif stage.record.blocked:
         verdict = _blocked(manager, stage)
     elif (not_before := manager.record.not_before) is not None:
-        verdict = Verdict(
-            "restored",
-            "the cluster was restored from a backup, and its tasks may still run on nodes that "
-            "have not heard of that",
-            f"it starts in {format_duration(max(not_before - now, 0))}, "
-            "when their leases have ended",
-        )
+        verdict = _restored(max(not_before - now, 0))
     elif not stage.ready:
         verdict = Verdict(
             "array_limit",
@@ -170,6 +166,15 @@ def _waiting_as_a_stage(
     story = requeued[0].story if len(indices) == len(requeued) == 1 else ()
     state = stage.fresh_state
     return Explanation(stage.spec.name, indices, state, verdict, "", None, candidates, story)
+
+
+def _restored(seconds_left: float) -> Verdict:
+    return Verdict(
+        "restored",
+        "the cluster was restored from a backup, and its tasks may still run on nodes that "
+        "have not heard of that",
+        f"it starts in {format_duration(seconds_left)}, when their leases have ended",
+    )
 
 
 def _behind_namesakes(cluster: Cluster, job: JobRecord) -> Verdict:
