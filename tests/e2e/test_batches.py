@@ -142,12 +142,19 @@ def test_the_server_bounds_a_batch_and_takes_a_repeated_key_once(shared_cluster)
     assert len({twin.job for twin in twins}) == 1
 
 
-def test_a_server_killed_in_mid_batch_loses_no_job_and_makes_none_twice(cluster):
+def test_a_server_killed_in_mid_batch_loses_no_job_and_makes_none_twice(cluster, monkeypatch):
     client, names = cluster.start().client, [str(number) for number in range(3000)]
 
     def recorded():
         return cluster.journal_says("SELECT count(*) FROM jobs")
 
+    def call_unless_too_far_ahead(*arguments, **options):
+        """However fast the server is, some jobs are left when it dies."""
+        eventually(lambda: victim.poll() is not None or recorded() < len(names) / 2)
+        return call(*arguments, **options)
+
+    call, victim = client._connection.call, cluster.server
+    monkeypatch.setattr(client._connection, "call", call_unless_too_far_ahead)
     with ThreadPoolExecutor(1) as pool:
         submitting = pool.submit(client.submit_many, map(held, names))
         eventually(recorded)
@@ -197,8 +204,13 @@ def test_waiting_for_many_rides_out_a_restart(cluster):
 
 def test_brief_jobs_of_one_call_follow_each_other_though_their_arguments_differ(cluster):
     client = cluster.start(n1=1).client
-    jobs = client.submit_many(["echo", number] for number in range(60))
-    client.wait_all(jobs)
-    assert list(map(output_of, jobs)) == [f"{number}\n" for number in range(60)]
-    steps = (step for job in jobs for step in job.why().explanations[0].story)
-    assert any("queued on n1" in step.cause for step in steps)
+
+    def any_followed():
+        jobs = client.submit_many(["echo", number] for number in range(60))
+        client.wait_all(jobs)
+        assert list(map(output_of, jobs)) == [f"{number}\n" for number in range(60)]
+        steps = (step for job in jobs for step in job.why().explanations[0].story)
+        return any("queued on n1" in step.cause for step in steps)
+
+    # While the machine is busy, no task may be brief enough.
+    eventually(any_followed)

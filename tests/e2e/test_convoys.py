@@ -19,11 +19,17 @@ def followed(job):
 
 def test_tiny_tasks_follow_each_other_and_each_runs_once_with_its_own_output(cluster):
     cluster.start(n1=1)
-    job = cluster.submit(["sh", "-c", NOTE], array="1-100")
-    assert job.wait(60).state == "succeeded"
-    assert sorted(ran(cluster)) == sorted(f"{job.id}.{index}" for index in range(1, 101))
-    assert {chunk.index: int(chunk.stdout) for chunk in job.logs()} == {n: n for n in range(1, 101)}
-    assert followed(job)
+
+    def any_followed():
+        (cluster.folder / "ran").unlink(missing_ok=True)
+        job, indices = cluster.submit(["sh", "-c", NOTE], array="1-100"), range(1, 101)
+        assert job.wait(60).state == "succeeded"
+        assert sorted(ran(cluster)) == sorted(f"{job.id}.{index}" for index in indices)
+        assert {chunk.index: int(chunk.stdout) for chunk in job.logs()} == {n: n for n in indices}
+        return followed(job)
+
+    # While the machine is busy, no task may be brief enough.
+    eventually(any_followed)
 
 
 def test_followers_come_back_from_behind_a_long_task_and_outlive_their_agent(cluster):

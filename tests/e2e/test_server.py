@@ -15,6 +15,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+from rm.journal import Journal
 from slacktide.errors import NotFound, Refused, SlacktideError
 from tests.harness import eventually
 
@@ -162,9 +163,9 @@ def test_a_full_disk_refuses_jobs_and_acknowledges_none_that_it_did_not_store(cl
     ],
 )
 def test_a_journal_that_cannot_be_used_is_refused_and_left_alone(cluster, spoil, cause):
-    cluster.start()
-    stop_server(cluster, signal.SIGTERM)
     path = journal_of(cluster)
+    path.parent.mkdir(parents=True)
+    Journal(path).close()
     if spoil == "junk":
         path.write_bytes(b"not a journal" * 1000)
     elif spoil == "emptied":

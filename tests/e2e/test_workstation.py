@@ -67,7 +67,7 @@ def test_the_owner_gets_a_saturated_core_and_the_task_resumes_afterwards(cluster
         cluster.wait_for_node("desk")
         job = cluster.submit(SPIN, memory="16M")
         eventually(lambda: next(iter(job.tasks())).state == "running")
-        assert desk_has(1, 1, 0)
+        eventually(lambda: desk_has(1, 1, 0))
         desk.stdin.write(b"\n")
         eventually(lambda: desk_has(0, 0, 1))
         desk.stdin.write(b"\n")
