@@ -91,12 +91,6 @@ def _place(settings: Settings) -> str:
 
 def save(folder: Path, state: State) -> None:
     write_private(folder / _FILE, msgspec.json.encode(state))
-    # The new name must outlive a power cut too, since a create may follow.
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class Clock:

@@ -4,10 +4,10 @@ import fcntl
 import json
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from slacktide._text import quoted
@@ -75,13 +75,26 @@ def exclusively(lock: Path, refusal: str) -> Iterator[None]:
         yield
 
 
-def write_private(path: Path, content: bytes) -> None:
-    """Replace a file in one step with one that only its owner can read."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".new-", delete=False) as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(file.name, path)
+def write_private(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """Replace a file in one step that outlives a power cut. Only its owner can read it."""
+    draft = path.with_name(f".new-{os.urandom(8).hex()}")
+    try:
+        with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def save_credentials(path: Path, credentials: Credentials) -> None:

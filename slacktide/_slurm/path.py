@@ -1,9 +1,8 @@
 """`slacktide slurm-path`."""
 
+import os
 import shlex
 import sys
-import tempfile
-from pathlib import Path
 
 import click
 
@@ -28,17 +27,8 @@ def slurm_path() -> None:
     """
     folder = _home.make_private_folder(_home.home()) / "slurm"
     folder.mkdir(exist_ok=True)
-    launcher = _LAUNCHER.format(python=shlex.quote(sys.executable))
-    for name in COMMANDS:
-        _install(folder / name, launcher)
+    launcher = os.fsencode(_LAUNCHER.format(python=shlex.quote(sys.executable)))
+    for path in (folder / name for name in COMMANDS):
+        if not (path.exists() and path.read_bytes() == launcher):
+            _home.write_private(path, launcher, 0o700)
     click.echo(folder)
-
-
-def _install(path: Path, text: str) -> None:
-    """In one step, since other shells may be running it."""
-    if path.exists() and path.read_text() == text:
-        return
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".new-", delete=False) as file:
-        file.write(text)
-    Path(file.name).chmod(0o755)
-    Path(file.name).replace(path)
