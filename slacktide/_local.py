@@ -5,19 +5,17 @@ import fcntl
 import os
 import signal
 import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import msgspec
-import psutil
 
-from slacktide import _home
+from slacktide import _home, _processes
 from slacktide._client import Client
-from slacktide._processes import Process, survivors
+from slacktide._processes import Process
 from slacktide._units import format_cores
 from slacktide.errors import InvalidInput, Refused, SlacktideError
 from slacktide.results import NodeState
@@ -25,7 +23,6 @@ from slacktide.results import NodeState
 SERVER = "server"
 
 _START_SECONDS = 120
-_STOP_SECONDS = 30
 _POLL_SECONDS = 0.03
 _MAX_OLD_LOG_BYTES = 10 * 2**20
 _JOINED = (NodeState.READY, NodeState.DRAINING, NodeState.DRAINED, NodeState.QUARANTINED)
@@ -35,6 +32,12 @@ _JOINED = (NodeState.READY, NodeState.DRAINING, NodeState.DRAINED, NodeState.QUA
 class Daemon:
     process: Process
     arguments: list[str]
+
+
+def ignore_other_clusters() -> None:
+    """Or this process and the agents that it starts would follow these variables elsewhere."""
+    for variable in ("SLACKTIDE_SERVER", "SLACKTIDE_JOIN"):
+        os.environ.pop(variable, None)
 
 
 class LocalCluster:
@@ -109,9 +112,8 @@ class LocalCluster:
         nodes = {name: daemon.process for name, daemon in self.daemons().items()}
         server = nodes.pop(SERVER, None)
         # Agents go first, so that the server hears that their tasks have stopped.
-        _end(list(nodes.values()), signal.SIGQUIT)
-        _end(self._keepers(list(nodes)), signal.SIGTERM)
-        _end([server] if server else [], signal.SIGTERM)
+        _processes.stop_nodes(list(nodes.values()), (self.folder / node for node in nodes))
+        _processes.stop([server] if server else [], signal.SIGTERM)
         while self._children:
             child = self._children.popitem()[1]
             child.kill()
@@ -133,17 +135,13 @@ class LocalCluster:
         path = self.log_file(name)
         if path.exists() and path.stat().st_size > _MAX_OLD_LOG_BYTES:
             path.replace(f"{path}.1")
-        with path.open("ab") as log:
-            self._log_starts[name] = log.tell()
-            self._children[name] = child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "slacktide", *arguments],
-                env={**os.environ, "SLACKTIDE_HOME": str(self.home)},
-                cwd="/",
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        path.touch()
+        self._log_starts[name] = path.stat().st_size
+        env = {"SLACKTIDE_HOME": str(self.home)}
+        if name == SERVER and os.environ.get("SLACKTIDE_LOG_LEVEL", "").lower() != "debug":
+            # Its log says when it is ready.
+            env["SLACKTIDE_LOG_LEVEL"] = "info"
+        self._children[name] = child = _processes.start(arguments, env, path)
         if process := Process.find(child.pid):
             daemons = {**self.daemons(), name: Daemon(process, list(arguments))}
             _home.write_private(self._record, msgspec.json.encode(daemons))
@@ -172,35 +170,6 @@ class LocalCluster:
         who = "the server" if name == SERVER else f"the agent of {name}"
         return (InvalidInput if code == 2 else Refused)(f"{who} did not start: {cause}")
 
-    def _keepers(self, nodes: Sequence[str]) -> list[Process]:
-        """A keeper outlives an agent that was killed. It is known by its node's folder."""
-        folders = tuple(f"{self.folder.resolve() / node}/" for node in nodes)
-        return _found(
-            process
-            for process in psutil.process_iter(["cmdline"])
-            if (words := process.info["cmdline"] or [])[-2:-1] == ["nodeagent.keeper"]
-            and f"{os.path.realpath(words[-1])}/".startswith(folders)
-        )
-
 
 def _has_joined(client: Client, name: str) -> bool:
     return any(node.name == name and node.state in _JOINED for node in client.nodes())
-
-
-def _end(processes: Sequence[Process], polite_signal: int) -> None:
-    """Ask, and then insist. Nothing is left of those that had to be killed."""
-    for process in processes:
-        process.signal(polite_signal)
-        process.signal(signal.SIGCONT)
-    doomed = stubborn = survivors(processes, _STOP_SECONDS)
-    for process in stubborn:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            doomed = [*doomed, *_found(psutil.Process(process.pid).children(recursive=True))]
-    for process in doomed:
-        process.signal(signal.SIGKILL)
-    if left := survivors(doomed, _STOP_SECONDS):
-        raise Refused(f"process {left[0].pid} will not end, even when killed: try again later")
-
-
-def _found(processes: Iterable[psutil.Process]) -> list[Process]:
-    return [found for process in processes if (found := Process.find(process.pid))]

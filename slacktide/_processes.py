@@ -1,13 +1,25 @@
-"""Remembers a process in a way that can never mean a stranger who later has its pid."""
+"""Starts, finds and stops the daemons of this machine, and never a stranger with the same pid."""
 
 import contextlib
 import os
+import signal
+import subprocess
+import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
+from slacktide.errors import Refused
+
+# What follows the interpreter in a daemon's command line.
+LAUNCHER = ["-P", "-m", "slacktide"]
+
 _POLL_SECONDS = 0.02
+_STOP_SECONDS = 30
+_KILL_SECONDS = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +47,60 @@ class Process:
         with contextlib.suppress(ProcessLookupError):
             if self.alive:
                 os.kill(self.pid, number)
+
+
+def start(arguments: Sequence[str], env: Mapping[str, str], log: Path) -> subprocess.Popen[bytes]:
+    """A `slacktide` command that outlives this process and its terminal. `env` adds to ours."""
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            [sys.executable, *LAUNCHER, *arguments],
+            env={**os.environ, **env},
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+
+
+def command_lines() -> Iterator[tuple[int, list[str]]]:
+    # Not process_iter, whose objects all threads share.
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            yield pid, psutil.Process(pid).cmdline()
+
+
+def among(pids: Iterable[int]) -> list[Process]:
+    return list(filter(None, map(Process.find, pids)))
+
+
+def stop_nodes(agents: Sequence[Process], work_dirs: Iterable[Path]) -> None:
+    """With their tasks. A keeper outlives an agent that was killed, and is known by its folder."""
+    stop(agents, signal.SIGQUIT)
+    folders = {folder.resolve() for folder in work_dirs}
+    keepers = among(
+        pid
+        for pid, words in command_lines()
+        if words[-2:-1] == ["nodeagent.keeper"]
+        and Path(os.path.realpath(words[-1])).parent in folders
+    )
+    stop(keepers, signal.SIGTERM)
+
+
+def stop(processes: Sequence[Process], polite_signal: int) -> None:
+    """Ask, and then insist. Nothing is left of those that had to be killed."""
+    for process in processes:
+        process.signal(polite_signal)
+        process.signal(signal.SIGCONT)
+    stubborn = survivors(processes, _STOP_SECONDS)
+    doomed = list(stubborn)
+    for process in stubborn:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            doomed += among(c.pid for c in psutil.Process(process.pid).children(recursive=True))
+    for process in doomed:
+        process.signal(signal.SIGKILL)
+    if left := survivors(doomed, _KILL_SECONDS):
+        raise Refused(f"process {left[0].pid} will not end, even when killed: try again later")
 
 
 def survivors(processes: Iterable[Process], seconds: float) -> list[Process]:

@@ -7,6 +7,7 @@ from acquirer.events import Call, Failure, Outcome, Verb
 from acquirer.providers import InDoubt, Provider, ProviderError
 from acquirer.providers.command import CommandProvider
 from acquirer.providers.process import ProcessProvider
+from slacktide.errors import Refused
 
 
 def provider_for(settings: Settings, config: Path, prefix: str) -> Provider:
@@ -32,6 +33,6 @@ def perform(provider: Provider, call: Call, invite: str = "") -> Outcome:
                 provider.delete(call.node)
             case Verb.LIST:
                 return provider.list()
-    except (ProviderError, OSError) as error:
+    except (ProviderError, Refused, OSError) as error:
         return Failure(str(error), in_doubt=isinstance(error, InDoubt))
     return None

@@ -10,7 +10,7 @@ import click
 
 from slacktide import _home
 from slacktide._cli.output import remark
-from slacktide._local import SERVER, LocalCluster
+from slacktide._local import SERVER, LocalCluster, ignore_other_clusters
 from slacktide._units import counted, format_cores, parse_cores
 from slacktide.errors import Refused
 
@@ -45,8 +45,7 @@ def up(nodes: int | None, cores: str | None, config: Path | None, isolation: str
     share = max(len(os.sched_getaffinity(0)) // count, 1) * 1000
     millicores = share if cores is None else parse_cores(cores)
     exit_on_termination()
-    # This command is about the server in this home, wherever others point.
-    os.environ.pop("SLACKTIDE_SERVER", None)
+    ignore_other_clusters()
     cluster = LocalCluster(_home.home())
     with cluster.locked():
         _refuse_a_guest_home(cluster.home)

@@ -17,7 +17,7 @@ from slacktide._demo import paced, trips
 from slacktide._demo.janitor import temporary_folder
 from slacktide._demo.view import Scene, View, open_view
 from slacktide._job import Job
-from slacktide._local import LocalCluster
+from slacktide._local import LocalCluster, ignore_other_clusters
 from slacktide._text import is_utf8
 from slacktide._units import counted, format_duration
 from slacktide.errors import InvalidInput, Refused, SlacktideError
@@ -54,7 +54,7 @@ def demo(folder: Path | None) -> None:
     """
     logs = _find_logs(folder) if folder else []
     exit_on_termination()
-    os.environ.pop("SLACKTIDE_SERVER", None)
+    ignore_other_clusters()
     with temporary_folder() as workplace:
         if not logs:
             trips.generate(workplace / "gps")

@@ -50,7 +50,9 @@ def test_up_is_ready_at_once_and_jobs_outlive_down(cluster):
 
 
 def test_up_revives_a_dead_daemon_and_down_finds_an_orphaned_keeper(cluster):
-    cluster.cli("up")
+    # None of these may keep the cluster from coming up here.
+    variables = {"SERVER": "127.0.0.1:1", "JOIN": "slacktide1_other", "LOG_LEVEL": "error"}
+    cluster.cli("up", env={f"SLACKTIDE_{name}": value for name, value in variables.items()})
     job = cluster.submit(["sleep", "600"])
     running_task(job)
     kill(cluster, "server")
