@@ -13,7 +13,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from acquirer.policy import PoolSettings, Rule
-from slacktide._home import Credentials, home
+from slacktide._home import home, split_addresses
 from slacktide._tomlfile import Cores, Duration, Size, convert, plain_key, read_toml
 from slacktide._validation import check_offers
 from slacktide.errors import InvalidInput
@@ -145,7 +145,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         if self.max_nodes is not None:
             return self.max_nodes
         size = self.size or 0
-        return size + math.ceil(size * self._swapped_part)
+        return size + math.ceil(self._swapped_of(size))
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -154,12 +154,12 @@ class Settings(Struct, frozen=True, kw_only=True):
             return self.size, self.size
         least, spare = self.min_nodes or 0, self.spare_nodes
         if spare is None:
-            spare = min(math.floor(self.limit * self._swapped_part), self.limit // 2)
+            spare = min(math.floor(self._swapped_of(self.limit)), self.limit // 2)
         return least, max(least, self.limit - spare)
 
-    @property
-    def _swapped_part(self) -> float:
-        return 0.0 if self.rule is Rule.FIXED else self.swap_fraction
+    def _swapped_of(self, nodes: int) -> float:
+        # In floating point, 0.07 of 100 is a little more than 7.
+        return 0.0 if self.rule is Rule.FIXED else round(nodes * self.swap_fraction, 9)
 
     def for_policy(self, size: int) -> PoolSettings:
         return PoolSettings(
@@ -268,6 +268,6 @@ def _resolved(settings: Settings, base: Path) -> Settings:
     return replace(
         settings,
         state_dir=absolute(settings.state_dir),
-        advertise=advertise and ",".join(Credentials(advertise, "", "").addresses),
+        advertise=advertise and ",".join(split_addresses(advertise)),
         process=process and replace(process, work_dir=absolute(process.work_dir)),
     )

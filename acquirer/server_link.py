@@ -73,7 +73,7 @@ class ServerLink:
     def _connection(self) -> Connection:
         if self._open is None:
             self._open = connect()
-            authority = _home.load_credentials(_home.home() / _home.CLIENT_FILE).authority
+            authority = self._open.credentials.authority
             self._cluster = hashlib.sha256(authority.encode()).hexdigest()
         return self._open
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 
 import docker
-import requests
 from docker import errors
 
 from acquirer.config import DockerTable, NodeTable
@@ -78,7 +77,7 @@ class DockerProvider:
             raise ProviderError(
                 f"cannot use the Docker engine ({error}): start it, or set DOCKER_HOST"
             ) from None
-        except requests.RequestException as error:
+        except OSError as error:
             raise InDoubt(f"the Docker engine did not answer: {error}") from None
 
 

@@ -75,8 +75,11 @@ class LivePool:
     def until_settled(self, count):
         """Wait for so many nodes, all in service, and return their names."""
 
-        self.until(lambda: list(self.phases().values()) == ["serving"] * count)
-        return list(self.phases())
+        def settled():
+            phases = self.phases()
+            return list(phases.values()) == ["serving"] * count and [list(phases)]
+
+        return self.until(settled)[0]
 
     def until_listed(self, times=3):
         """Let the cloud be listed a few more times, and so the acquirer decide as often."""
