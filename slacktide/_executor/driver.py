@@ -168,7 +168,8 @@ class Driver:
         if is_exiting and _ended_by_ctrl_c():
             self.interrupt()
         with self._accepting:
-            self._closing = self._closing or is_exiting
+            if is_exiting:
+                self._closing = True
             is_done = self._closing and not (self._accepted or self.pool.has_calls)
         return is_done or bool(self.pool.broken)
 

@@ -56,8 +56,11 @@ def pack(kind: Kind, number: int = 0, value: object = None) -> bytes:
 
 
 def unpack(message: bytes) -> Message:
-    kind, number = _HEADER.unpack_from(message)
-    return Message(Kind(kind), number, memoryview(message)[_HEADER.size :])
+    try:
+        kind, number = _HEADER.unpack_from(message)
+        return Message(Kind(kind), number, memoryview(message)[_HEADER.size :])
+    except (struct.error, ValueError):
+        raise pickle.UnpicklingError(f"this is not a message of {DIALECT}") from None
 
 
 def pack_error(number: int, error: BaseException) -> bytes:
