@@ -1,7 +1,6 @@
 """Reads and writes a bundle's files, without ever following a link out of their folder."""
 
 import contextlib
-import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -81,6 +80,9 @@ def regular_file(descriptor: int, path: str) -> IO[bytes]:
 
 def describe(path: str, file: IO[bytes]) -> Entry:
     """Of the bytes that the file has now, even if it goes on growing."""
+    # It loads OpenSSL, which a command that moves no file does not need.
+    import hashlib
+
     found, digest = os.fstat(file.fileno()), hashlib.sha256()
     for offset in range(0, found.st_size, CHUNK_BYTES):
         digest.update(file.read(min(CHUNK_BYTES, found.st_size - offset)))
@@ -91,6 +93,8 @@ def contents(
     entry: Entry, read: Read, trouble: str = "changed while it was being sent"
 ) -> Iterator[bytes]:
     """The last piece comes only if all of them match the entry's digest."""
+    import hashlib
+
     digest = hashlib.sha256()
     for left in range(entry.size, 0, -CHUNK_BYTES):
         digest.update(piece := read(wanted := min(left, CHUNK_BYTES)))

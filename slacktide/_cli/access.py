@@ -6,8 +6,8 @@ import time
 import click
 
 from slacktide import _home
-from slacktide._cli.output import remark
-from slacktide._client import connect
+from slacktide._cli.arguments import open_connection
+from slacktide._cli.output import remark, warn
 from slacktide._invite import Invite, decode, encode, redeem
 from slacktide._units import counted, parse_duration
 from slacktide._validation import check_name, check_priority
@@ -93,10 +93,8 @@ def _print_invite(
     if expires is not None:
         request.expires_seconds = parse_duration(expires)
     if address is not None:
-        address = ",".join(_home.Credentials(address, "", "").addresses)
-    connection = connect()
-    click.get_current_context().call_on_close(connection.close)
-    reply = connection.call(AccessStub, lambda access: access.Invite, request)
+        address = ",".join(_home.split_addresses(address))
+    reply = open_connection().call(AccessStub, lambda access: access.Invite, request)
     address = address or reply.address
     click.echo(encode(Invite(address, reply.fingerprint, reply.secret, reply.server_name)))
     until = time.strftime("%Y-%m-%d %H:%M", time.localtime(reply.expires_at))
@@ -148,10 +146,9 @@ def revoke(name: str | None, node_invites: bool) -> None:
     """
     if not (name or node_invites):
         raise click.UsageError("give the name of a user or a node, or --node-invites")
-    connection = connect()
-    click.get_current_context().call_on_close(connection.close)
     request = access_pb2.RevokeRequest(name=name or "", node_invites=node_invites)
-    reply = connection.call(AccessStub, lambda access: access.Revoke, request, repeatable=False)
+    reply = open_connection().call(
+        AccessStub, lambda access: access.Revoke, request, repeatable=False
+    )
     remark(f"Revoked {counted(reply.tokens, 'token')} and {counted(reply.invites, 'invite')}.")
-    for warning in reply.warnings:
-        remark(f"warning: {warning}")
+    warn(reply.warnings)

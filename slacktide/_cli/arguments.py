@@ -8,6 +8,7 @@ import click
 
 from slacktide._cli.output import remark
 from slacktide._client import Client
+from slacktide._connection import Connection
 
 Command = TypeVar("Command", bound=Callable[..., object])
 
@@ -24,6 +25,7 @@ class _JobId(click.ParamType):  # type: ignore[type-arg]  # Not generic in click
 JOB_ID = _JobId()
 
 job_argument = click.argument("job_id", metavar="ID", type=JOB_ID)
+job_arguments = click.argument("job_ids", metavar="ID...", type=JOB_ID, nargs=-1, required=True)
 stage_option = click.option("--stage", metavar="NAME", help="Only this stage.")
 task_option = click.option("--task", metavar="RANGE", help="Only these tasks, like 7 or 1-10,15.")
 
@@ -44,3 +46,8 @@ def open_client() -> Client:
     client = click.get_current_context().with_resource(Client())
     client._connection.on_outage = remark
     return client
+
+
+def open_connection() -> Connection:
+    """That of such a client, for the calls that it does not offer."""
+    return open_client()._connection

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import click
 
 from slacktide._cli.arguments import open_client
+from slacktide._cli.columns import NODE_MEMORY, NODE_REASON
 from slacktide._cli.output import Column, compact_size, json_option, print_json, print_table, remark
 from slacktide._units import counted
 from slacktide.errors import Refused
@@ -42,11 +43,7 @@ _NODE_COLUMNS: list[Column[NodeStatus]] = [
     Column("CORES", lambda node: node.cores, right=True),
     Column("USED", lambda node: node.used.cores, right=True),
     Column("PEAK", lambda node: node.peak_cores, right=True),
-    Column(
-        "MEMORY",
-        lambda node: f"{compact_size(node.used.memory_bytes)}/{compact_size(node.memory_bytes)}",
-        right=True,
-    ),
+    NODE_MEMORY,
     Column("RUNNING", lambda node: node.running_tasks, right=True),
     Column("SUSPENDED", lambda node: node.suspended_tasks, right=True),
     Column("SHRINKS/DAY", _shrinks, right=True),
@@ -55,7 +52,7 @@ _NODE_COLUMNS: list[Column[NodeStatus]] = [
     Column("RESOURCES", _resources, optional=True),
     Column("RACK", lambda node: node.rack, optional=True),
     Column("LABELS", lambda node: _pairs(node.labels), optional=True),
-    Column("REASON", lambda node: node.drain_reason or node.quarantine_reason, optional=True),
+    NODE_REASON,
 ]
 _QUEUE_COLUMNS: list[Column[QueueStatus]] = [
     Column("QUEUE", lambda queue: "  " * queue.name.count(".") + queue.name),

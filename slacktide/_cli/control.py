@@ -1,14 +1,20 @@
 """Commands that change a job."""
 
+import sys
+
 import click
 
-from slacktide._cli.arguments import JOB_ID, job_argument, open_client, stage_option, task_option
+from slacktide._cli.arguments import (
+    job_argument,
+    job_arguments,
+    open_client,
+    stage_option,
+    task_option,
+)
 from slacktide._cli.follow import wait_for
 from slacktide._cli.output import remark, warn
 from slacktide._job import Job
 from slacktide._units import counted
-
-_job_arguments = click.argument("job_ids", metavar="ID...", type=JOB_ID, nargs=-1, required=True)
 
 
 def _known_jobs(job_ids: tuple[int, ...]) -> list[Job]:
@@ -21,7 +27,7 @@ def _known_jobs(job_ids: tuple[int, ...]) -> list[Job]:
 
 
 @click.command()
-@_job_arguments
+@job_arguments
 @stage_option
 @task_option
 def cancel(job_ids: tuple[int, ...], stage: str | None, task: str | None) -> None:
@@ -62,11 +68,11 @@ def retry(job_id: int, wait: bool, **changes: str | None) -> None:
     )
     warn(retried.warnings)
     if wait:
-        wait_for([job])
+        sys.exit(wait_for([job]))
 
 
 @click.command()
-@_job_arguments
+@job_arguments
 def hold(job_ids: tuple[int, ...]) -> None:
     """Start no more tasks of a job until it is released. Those that run go on.
 
@@ -80,7 +86,7 @@ def hold(job_ids: tuple[int, ...]) -> None:
 
 
 @click.command()
-@_job_arguments
+@job_arguments
 def release(job_ids: tuple[int, ...]) -> None:
     """Let a held job start tasks again.
 

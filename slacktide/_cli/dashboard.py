@@ -4,8 +4,8 @@ from urllib.parse import urlsplit
 
 import click
 
+from slacktide._cli.arguments import open_connection
 from slacktide._cli.output import remark
-from slacktide._client import connect
 from slacktide._home import split_address
 from slacktide._units import format_duration
 from slacktide.api.v1.dashboard_pb2 import CreateLinkRequest
@@ -30,9 +30,7 @@ def dashboard(address: str | None) -> None:
       slacktide dashboard --address localhost:8000      (through ssh -L)
     """
     host, port = split_address(address) if address is not None else ("", 0)
-    connection = connect()
-    click.get_current_context().call_on_close(connection.close)
-    reply = connection.call(DashboardStub, lambda stub: stub.CreateLink, CreateLinkRequest())
+    reply = open_connection().call(DashboardStub, lambda stub: stub.CreateLink, CreateLinkRequest())
     url = urlsplit(reply.url)
     if address is not None:
         url = url._replace(netloc=f"{host}:{url.port if address.strip() == host else port}")

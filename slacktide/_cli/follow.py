@@ -7,7 +7,13 @@ from itertools import islice
 import click
 
 from slacktide import _batches
-from slacktide._cli.arguments import JOB_ID, job_argument, open_client, stage_option, task_option
+from slacktide._cli.arguments import (
+    job_argument,
+    job_arguments,
+    open_client,
+    stage_option,
+    task_option,
+)
 from slacktide._cli.output import remark, tally
 from slacktide._job import Job
 from slacktide.errors import NotFound
@@ -21,7 +27,7 @@ _RAISES = {"out_of_memory": " --memory SIZE", "time_limit": " --time-limit DURAT
 
 
 @click.command()
-@click.argument("job_ids", metavar="ID...", type=JOB_ID, nargs=-1, required=True)
+@job_arguments
 def wait(job_ids: tuple[int, ...]) -> None:
     """Wait for jobs to end, and exit 0 only if all of them succeeded.
 
@@ -33,10 +39,11 @@ def wait(job_ids: tuple[int, ...]) -> None:
       slacktide wait 7 8 9 && echo done
     """
     client = open_client()
-    wait_for([client.job(job_id) for job_id in dict.fromkeys(job_ids)])
+    sys.exit(wait_for([client.job(job_id) for job_id in dict.fromkeys(job_ids)]))
 
 
-def wait_for(jobs: Sequence[Job]) -> None:
+def wait_for(jobs: Sequence[Job]) -> int:
+    """Returns the exit code."""
     connection = jobs[0]._connection
     # An unknown id must not come to light only after hours of waiting for the others.
     statuses = _batches.statuses(connection, [job.id for job in jobs])
@@ -49,8 +56,7 @@ def wait_for(jobs: Sequence[Job]) -> None:
     failed = [job for job in jobs if ends[job.id].state is not JobState.SUCCEEDED]
     for job in failed:
         _report_failure(job, ends[job.id])
-    if failed:
-        click.get_current_context().exit(1)
+    return 1 if failed else 0
 
 
 def _report_failure(job: Job, status: JobStatus) -> None:

@@ -15,6 +15,8 @@ from slacktide._cli.arguments import (
     state_option,
     task_option,
 )
+from slacktide._cli.columns import JOB_DONE, JOB_STATE
+from slacktide._cli.follow import FAILURES
 from slacktide._cli.output import (
     Column,
     compact_size,
@@ -29,19 +31,9 @@ from slacktide._cli.output import (
 )
 from slacktide._units import counted, format_duration
 from slacktide.results import JobStatus, StageStatus, TaskStatus
-from slacktide.spec import TaskState
 
 _JOBS_ON_A_TERMINAL = 40
 _TASKS_SHOWN = 1_000
-_FAILURES = (TaskState.FAILED, TaskState.LOST)
-
-
-def _state(job: JobStatus) -> str:
-    return "held" if job.held and not job.state.ended else job.state
-
-
-def _done(job: JobStatus) -> str:
-    return f"{job.counts.get(TaskState.SUCCEEDED, 0)}/{sum(job.counts.values())}"
 
 
 def _elapsed(job: JobStatus) -> str | None:
@@ -67,8 +59,8 @@ _JOB_COLUMNS: list[Column[JobStatus]] = [
     Column("USER", lambda job: job.user),
     Column("QUEUE", lambda job: job.queue),
     Column("PRI", lambda job: job.priority, right=True),
-    Column("STATE", _state),
-    Column("DONE", _done, right=True),
+    JOB_STATE,
+    JOB_DONE,
     Column("SUBMITTED", lambda job: moment(job.submitted_at)),
     Column("TIME", _elapsed, right=True),
     Column("NAME", lambda job: job.name),
@@ -157,8 +149,8 @@ def status(
     else:
         _print_summary(summary)
         print_table(_TASK_COLUMNS, tasks())
-        if more and not states and not summary.counts.keys().isdisjoint(_FAILURES):
-            _print_later_failures(job.tasks(stage=stage, task=task, state=_FAILURES), first)
+        if more and not states and not summary.counts.keys().isdisjoint(FAILURES):
+            _print_later_failures(job.tasks(stage=stage, task=task, state=FAILURES), first)
     if more:
         sys.stdout.flush()
         remark(f"There are more tasks than these {_TASKS_SHOWN:,}. --all lists them.")
@@ -174,7 +166,7 @@ def _print_later_failures(failures: Iterator[TaskStatus], shown: list[TaskStatus
 
 
 def _print_summary(job: JobStatus) -> None:
-    say(f"Job {job.id}" + (f" ({job.name})" if job.name else "") + f": {_state(job)}")
+    say(f"Job {job.id}" + (f" ({job.name})" if job.name else "") + f": {JOB_STATE.cell(job)}")
     times = {"Submitted": job.submitted_at, "started": job.started_at, "ended": job.ended_at}
     say(f"User {job.user}, queue {job.queue}, priority {job.priority}")
     say(", ".join(f"{event} {moment(at)}" for event, at in times.items() if at is not None))

@@ -1,14 +1,14 @@
 """`submit` and `run`."""
 
 import os
-import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from slacktide._cli.arguments import Command, open_client
+from slacktide._cli.arguments import Command, open_connection
 from slacktide._cli.download import bring_back
 from slacktide._cli.follow import wait_for
 from slacktide._cli.foreground import run_in_foreground
@@ -104,6 +104,9 @@ def _names_a_job_file(words: tuple[str, ...]) -> bool:
 
 def _check_bare_command(words: tuple[str, ...], options: dict[str, Any]) -> None:
     """With no -- before it, a word that is a plain file was hardly meant as the program."""
+    # With the compression modules that it loads, it would slow every submit.
+    import shutil
+
     if not os.path.isfile(words[0]) or shutil.which(words[0]):
         return
     if options["each_input"] or options["input"]:
@@ -141,16 +144,13 @@ def submit(work: Work, wait: bool, **options: object) -> None:
       slacktide submit --wait job.toml
     """
     submission = _prepared(work, options)
-    job = send(open_client()._connection, submission)
+    job = send(open_connection(), submission)
     click.echo(job.id)
     warn(job.warnings)
     if wait:
-        try:
-            wait_for([job])
-        except click.exceptions.Exit:
-            bring_back(job, submission.spec)
-            raise
+        code = wait_for([job])
         bring_back(job, submission.spec)
+        sys.exit(code)
 
 
 @_submitting
@@ -167,5 +167,4 @@ def run(work: Work, **options: object) -> None:
       slacktide run --shell 'sort big.txt | uniq -c' > counts.txt
     """
     submission = _prepared(work, options)
-    connection = open_client()._connection
-    click.get_current_context().exit(run_in_foreground(connection, submission))
+    sys.exit(run_in_foreground(open_connection(), submission))

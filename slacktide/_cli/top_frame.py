@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from slacktide._cli.output import STATE_COLOURS, Column, cell_text, compact_size
+from slacktide._cli.columns import JOB_DONE, JOB_STATE, NODE_MEMORY, NODE_REASON
+from slacktide._cli.output import STATE_COLOURS, Column, cell_text
 from slacktide._units import format_cores, format_duration
 from slacktide.results import JobStatus, NodeState, NodeStatus
 from slacktide.spec import TaskState
@@ -64,10 +65,6 @@ def _tasks_in(state: TaskState, title: str) -> Column[JobStatus]:
     return Column(title, lambda job: job.counts.get(state, 0), right=True)
 
 
-def _done(job: JobStatus) -> str:
-    return f"{job.counts.get(TaskState.SUCCEEDED, 0)}/{sum(job.counts.values())}"
-
-
 # A narrow window loses the columns on the right.
 _QUEUES: list[Column[QueueLoad]] = [
     Column("QUEUE", lambda queue: queue.name),
@@ -87,19 +84,15 @@ _NODES: list[Column[NodeStatus]] = [
     Column("PEAK", lambda node: node.peak_cores, right=True),
     Column("RUNNING", lambda node: node.running_tasks, right=True),
     Column("SUSPENDED", lambda node: node.suspended_tasks, right=True),
-    Column(
-        "MEMORY",
-        lambda node: f"{compact_size(node.used.memory_bytes)}/{compact_size(node.memory_bytes)}",
-        right=True,
-    ),
-    Column("REASON", lambda node: node.drain_reason or node.quarantine_reason, optional=True),
+    NODE_MEMORY,
+    NODE_REASON,
 ]
 _JOBS: list[Column[JobStatus]] = [
     Column("JOB", lambda job: job.id, right=True),
     Column("NAME", lambda job: job.name),
     Column("USER", lambda job: job.user),
-    Column("STATE", lambda job: "held" if job.held else job.state),
-    Column("DONE", _done, right=True),
+    JOB_STATE,
+    JOB_DONE,
     _tasks_in(TaskState.RUNNING, "RUNNING"),
     _tasks_in(TaskState.SUSPENDED, "SUSPENDED"),
     Column("QUEUE", lambda job: job.queue),

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import click
 
-from slacktide._cli.arguments import open_client
+from slacktide._cli.arguments import open_connection
 from slacktide._cli.output import Column, json_option, print_json, print_table, remark
 from slacktide._text import printable
 from slacktide._usage import fetch_usage, parse_period
@@ -47,9 +47,7 @@ def usage(
     if as_csv and as_json:
         raise click.UsageError("give --csv or --json, not both")
     period = parse_period(since, until)
-    rows = [
-        row for row in fetch_usage(open_client()._connection, period) if user in (None, row.user)
-    ]
+    rows = [row for row in fetch_usage(open_connection(), period) if user in (None, row.user)]
     if as_json:
         print_json(rows)
     elif as_csv:

@@ -31,6 +31,7 @@ def test_run_imports_little_beyond_grpc(cluster):
     loaded = modules_loaded_by(cluster, "run", "--", "true")
     assert "grpc" in loaded
     assert loaded.isdisjoint({"numpy", "structlog", "rich", "msgspec", "psutil", "scheduler"})
+    assert loaded.isdisjoint({"hashlib", "shutil", "tempfile"})
 
 
 @pytest.mark.parametrize("name", cli.list_commands(None))
