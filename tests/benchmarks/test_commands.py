@@ -9,9 +9,9 @@ import benchmarks
 from benchmarks.markdown import table
 
 
-@pytest.mark.parametrize("module", pkgutil.iter_modules(benchmarks.__path__), ids=lambda m: m.name)
-def test_each_benchmark_can_be_imported_and_says_what_it_measures(module):
-    assert importlib.import_module(f"benchmarks.{module.name}").__doc__
+@pytest.mark.parametrize("name", [each.name for each in pkgutil.iter_modules(benchmarks.__path__)])
+def test_each_benchmark_can_be_imported_and_says_what_it_measures(name):
+    assert importlib.import_module(f"benchmarks.{name}").__doc__
 
 
 def test_a_table_is_markdown_under_its_title_with_its_remarks_below(capsys):
