@@ -5,7 +5,6 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import groupby, islice
 
 from slacktide import _replies, _values
@@ -80,11 +79,11 @@ def wait_all(connection: Connection, ids: Sequence[int], timeout: float | None) 
     while waiting:
         left = max(deadline - time.monotonic(), 0)
         # Only a server that has answered is waited for, so get a first answer at once.
-        seconds = min(left, WAIT_SECONDS) if connection._answered else 0
+        seconds = min(left, WAIT_SECONDS) if connection.has_answered else 0
         try:
             jobs = _get(connection, islice(waiting, _BATCH_JOBS), seconds, math.inf, deadline)
         except Unreachable as error:
-            if not connection._answered:
+            if not connection.has_answered:
                 raise
             raise TimeoutError(f"no word of job {waiting[0]} after {timeout:g} s") from error
         for job in jobs:
@@ -142,7 +141,7 @@ def _submit_alike(
 ) -> Iterator[list[Job]]:
     """Their environment, which is most of a small job, travels once in each call."""
     messages = [
-        jobs_pb2.SubmitRequest(spec=job_to_wire(replace(s.spec, env={})), request_id=s.request_id)
+        jobs_pb2.SubmitRequest(spec=job_to_wire(s.spec, with_env=False), request_id=s.request_id)
         for s in submissions
     ]
     done = 0

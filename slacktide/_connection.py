@@ -93,7 +93,7 @@ class Connection:
         self._metadata = call_metadata(credentials)
         self._denial_advice = denial_advice
         self._current = 0
-        self._answered = False
+        self.has_answered = False
         self._announced = False
         self._closed = False
 
@@ -134,7 +134,7 @@ class Connection:
                     ) from None
                 self._recover(error, outage, patience if time.monotonic() < deadline else 0)
             else:
-                self._answered, self._announced = True, False
+                self.has_answered, self._announced = True, False
                 self._learn(call.trailing_metadata())
                 return response
 
@@ -169,7 +169,7 @@ class Connection:
             )
             try:
                 for response in self._replies(stream):
-                    self._answered, self._announced, outage = True, False, _Outage()
+                    self.has_answered, self._announced, outage = True, False, _Outage()
                     yield response
                 time.sleep(_RETRY_PAUSE_SECONDS)
             except grpc.RpcError as error:
@@ -274,16 +274,16 @@ class Connection:
                 f"the server at {outage.impostor} is not the cluster that you logged in to (its "
                 "certificate differs): check the address, or log in again with a new invite"
             ) from None
-        if not self._answered:
+        if not self.has_answered:
             standby = STANDING_BY in outage.not_leading.values()
             patience = max(min(patience, _TAKEOVER_SECONDS) * standby, FIRST_CONTACT_SECONDS)
         everywhere = ", ".join(self._addresses)
         lasted = time.monotonic() - outage.since
-        gave_no_answer = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and not self._answered
+        gave_no_answer = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and not self.has_answered
         if gave_no_answer or lasted >= patience:
             kind = NoAnswer if outage.sent else Unreachable
             raise kind(outage.in_words(error, everywhere)) from None
-        if self._answered and lasted > _UNREMARKABLE_SECONDS and not self._announced:
+        if self.has_answered and lasted > _UNREMARKABLE_SECONDS and not self._announced:
             self._announced = True
             self.on_outage(f"the server at {everywhere} is away; waiting for it to come back")
         time.sleep(_RETRY_PAUSE_SECONDS)

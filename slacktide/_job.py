@@ -50,7 +50,7 @@ class Job:
         request = jobs_pb2.GetJobRequest(job=self.id)
         while True:
             # Only a server that has answered is waited for, so get a first answer at once.
-            request.wait_seconds = WAIT_SECONDS if self._connection._answered else 0
+            request.wait_seconds = WAIT_SECONDS if self._connection.has_answered else 0
             job = self._connection.call(
                 JobsStub, lambda jobs: jobs.GetJob, request, patience=math.inf
             )
@@ -70,7 +70,7 @@ class Job:
             try:
                 job = self._connection.call(JobsStub, lambda jobs: jobs.GetJob, request, deadline=0)
             except Unreachable:
-                if not self._connection._answered:
+                if not self._connection.has_answered:
                     raise
             else:
                 if job.HasField("ended_at"):

@@ -1,6 +1,5 @@
 """The rules and limits of a job. The client applies them early, and the server again."""
 
-import difflib
 import functools
 import graphlib
 import re
@@ -37,6 +36,7 @@ _IMAGE = re.compile(r"(?!.*[./:@]{2})[A-Za-z0-9](?:[\w./:@-]{0,398}\w)?", re.ASC
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 # A submit asks for a stage's indices several times.
 _parse_array = functools.lru_cache(maxsize=16)(parse_array)
+_ONE_TASK = Indices([range(1, 2)])
 
 
 def is_url(source: str) -> bool:
@@ -45,6 +45,8 @@ def is_url(source: str) -> bool:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """`; did you mean 'x'?` if something is near, and otherwise nothing."""
+    import difflib
+
     nearest = difflib.get_close_matches(word[:100].lower(), list(known), n=1)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
@@ -64,12 +66,11 @@ def check_priority(priority: int) -> None:
 
 
 def stage_indices(stage: StageSpec) -> tuple[Indices, int | None]:
-    """A stage's task indices, and how many of them may run at once."""
+    """A stage's task indices, which must not be changed, and how many may run at once."""
     if stage.array is not None:
-        indices, at_once = _parse_array(stage.array)
-        return Indices(indices.runs), at_once
+        return _parse_array(stage.array)
     listed = stage.each_row.rows if stage.each_row else stage.each_input
-    return Indices([range(1, max(len(listed), 1) + 1)]), None
+    return (Indices([range(1, len(listed) + 1)]) if listed else _ONE_TASK), None
 
 
 def check_job(spec: JobSpec, *, managed: bool = False) -> list[StageSpec]:
@@ -80,9 +81,10 @@ def check_job(spec: JobSpec, *, managed: bool = False) -> list[StageSpec]:
     if len(spec.name) > MAX_NAME or _CONTROL.search(spec.name):
         raise InvalidInput(f"a job's name must be one line of at most {MAX_NAME} characters")
     check_priority(spec.priority)
-    _check_at_most(len(spec.after) + len(spec.after_any), MAX_LISTED, "jobs to wait for")
-    if any(not 0 < job < 2**63 for job in (*spec.after, *spec.after_any)):
-        raise InvalidInput("the jobs to wait for must be given by their ids, which count from 1")
+    if awaited := (*spec.after, *spec.after_any):
+        _check_at_most(len(awaited), MAX_LISTED, "jobs to wait for")
+        if not all(0 < job < 2**63 for job in awaited):
+            raise InvalidInput("give the jobs to wait for by their ids, which count from 1")
     _check_env(spec.env)
     if managed == bool(spec.stages):
         raise InvalidInput(
@@ -92,7 +94,7 @@ def check_job(spec: JobSpec, *, managed: bool = False) -> list[StageSpec]:
         )
     _check_at_most(len(spec.stages), MAX_STAGES, "stages")
     env_bytes = _bytes_of((*spec.env, *spec.env.values()))
-    tasks = ranges = 0
+    tasks = ranges = collecting = 0
     checked: dict[str, StageSpec] = {}
     indices: dict[str, Indices] = {}
     for given in in_running_order(spec.stages):
@@ -107,9 +109,9 @@ def check_job(spec: JobSpec, *, managed: bool = False) -> list[StageSpec]:
         checked[stage.name], indices[stage.name] = stage, stage_indices(stage)[0]
         # As it goes, since a few characters of an array can stand for thousands of ranges.
         ranges += len(indices[stage.name].runs)
+        collecting += len(indices[stage.name]) if stage.collect else 0
         _check_at_most(ranges, MAX_RANGES_IN_ALL, "separate ranges of tasks")
     _check_at_most(tasks, MAX_TASKS, "tasks")
-    collecting = sum(len(indices[stage.name]) for stage in spec.stages if stage.collect)
     _check_at_most(collecting, MAX_COLLECTED_ENTRIES, "tasks that collect files")
     return list(checked.values())
 
@@ -157,11 +159,15 @@ def check_stage(stage: StageSpec) -> int:
         raise InvalidInput(f"retries must be from 0 to {MAX_RETRIES:,}, not {stage.retries}")
     if stage.at_most_once and stage.retries:
         raise InvalidInput("a task that runs at most once cannot have retries: drop one of the two")
-    check_offers(stage.resources, stage.require)
-    _check_env(stage.env)
+    if stage.resources or stage.require:
+        check_offers(stage.resources, stage.require)
+    if stage.env:
+        _check_env(stage.env)
     _check_paths(stage)
-    _check_image(stage)
-    _check_files(stage)
+    if stage.image is not None:
+        _check_image(stage.image, stage.cwd)
+    if stage.files or stage.bundle or stage.collect:
+        _check_files(stage)
     if stage.array is not None and stage.each_input:
         raise InvalidInput("give either an array or each_input, not both")
     if stage.each_row:
@@ -184,7 +190,7 @@ def check_command(command: Sequence[str], other_bytes: int) -> None:
         raise InvalidInput("a command is a list of arguments, not one string")
     if not command or not command[0]:
         raise InvalidInput("the command is empty")
-    if any("\0" in argument for argument in command):
+    if "\0" in "".join(command):
         raise InvalidInput("a command cannot hold a NUL character")
     if _bytes_of(command) + other_bytes > MAX_LAUNCH_BYTES:
         raise InvalidInput(
@@ -269,24 +275,26 @@ def in_running_order(stages: Sequence[StageSpec]) -> list[StageSpec]:
 def _check_paths(stage: StageSpec) -> None:
     _check_at_most(len(stage.each_input), MAX_EACH_INPUT, "files for each_input")
     _check_at_most(len(stage.inputs), MAX_LISTED, "inputs")
-    inputs = (*stage.each_input, *stage.inputs)
-    places = [path for path in (stage.cwd, stage.stdout, stage.stderr) if path is not None]
-    for path in (*inputs, *places):
-        if len(path) > MAX_PATH or "\0" in path:
-            raise InvalidInput(f"{path[:60]!r} is too long for a path, or holds a NUL character")
-    for path in (*(source for source in inputs if not is_url(source)), *places):
-        if not path.startswith("/"):
-            raise InvalidInput(f"the path {path!r} must be absolute")
+    for source in (*stage.each_input, *stage.inputs):
+        _check_path(source, may_be_url=True)
+    for path in (stage.cwd, stage.stdout, stage.stderr):
+        if path is not None:
+            _check_path(path, may_be_url=False)
 
 
-def _check_image(stage: StageSpec) -> None:
-    if stage.image is None:
-        return
-    if not _IMAGE.fullmatch(stage.image):
+def _check_path(path: str, *, may_be_url: bool) -> None:
+    if len(path) > MAX_PATH or "\0" in path:
+        raise InvalidInput(f"{path[:60]!r} is too long for a path, or holds a NUL character")
+    if not (path.startswith("/") or (may_be_url and is_url(path))):
+        raise InvalidInput(f"the path {path!r} must be absolute")
+
+
+def _check_image(image: str, cwd: str | None) -> None:
+    if not _IMAGE.fullmatch(image):
         raise InvalidInput(
-            f"{stage.image[:110]!r} is not the name of an image: write one like python:3.12-slim"
+            f"{image[:110]!r} is not the name of an image: write one like python:3.12-slim"
         )
-    if stage.cwd is not None:
+    if cwd is not None:
         raise InvalidInput("a container works in a scratch folder: give an image or cwd, not both")
 
 
@@ -298,7 +306,7 @@ def _check_files(stage: StageSpec) -> None:
         check_pattern(pattern)
     if any(not path or "\0" in path for path in stage.files):
         raise InvalidInput("the path of a file to send is empty, or holds a NUL character")
-    if stage.cwd is not None and (stage.files or stage.bundle or stage.collect):
+    if stage.cwd is not None:
         raise InvalidInput("file and collect work in a scratch folder: give them or cwd, not both")
 
 

@@ -1,8 +1,10 @@
 """Job specs, states and errors, to and from their gRPC forms. Both ends use these."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from slacktide._bundles import Entry, check_entries
 from slacktide._validation import check_sheet_size
@@ -57,32 +59,41 @@ def entries_from_wire(messages: Iterable[files_pb2.FileEntry]) -> list[Entry]:
     return entries
 
 
-def job_to_wire(spec: JobSpec) -> spec_pb2.JobSpec:
+def job_to_wire(spec: JobSpec, *, with_env: bool = True) -> spec_pb2.JobSpec:
     return spec_pb2.JobSpec(
         name=spec.name,
-        queue=spec.queue or "",
+        queue=spec.queue,
         priority=spec.priority,
-        after=spec.after,
-        after_any=spec.after_any,
+        after=spec.after or None,
+        after_any=spec.after_any or None,
         singleton=spec.singleton,
         held=spec.held,
-        env=spec.env or None,
+        env=spec.env if with_env else None,
         stages=map(_stage_to_wire, spec.stages),
     )
 
 
-def job_from_wire(message: spec_pb2.JobSpec) -> JobSpec:
-    return JobSpec(
-        name=message.name,
-        queue=message.queue or None,
-        priority=message.priority if message.HasField("priority") else 3,
-        after=tuple(message.after),
-        after_any=tuple(message.after_any),
-        singleton=message.singleton,
-        held=message.held,
-        env=dict(message.env),
-        stages=tuple(map(stage_from_wire, message.stages)),
-    )
+def job_from_wire(
+    message: spec_pb2.JobSpec, shared_env: Mapping[str, str] | None = None
+) -> JobSpec:
+    """Its own variables override those of `shared_env`."""
+    given = _given(message, _JOB_READERS)
+    if shared_env:
+        given["env"] = {**shared_env, **given["env"]} if "env" in given else shared_env
+    return JobSpec(stages=given.pop("stages", ()), **given)
+
+
+def stage_from_wire(message: spec_pb2.StageSpec) -> StageSpec:
+    given = _given(message, _STAGE_READERS)
+    return StageSpec(command=given.pop("command", ()), **given)
+
+
+def _given(message: Message, readers: Mapping[str, Callable[[Any], object]]) -> dict[str, Any]:
+    """A spec has its message's field names, and its defaults are what absent fields mean."""
+    return {
+        field.name: readers[field.name](value) if field.name in readers else value
+        for field, value in message.ListFields()
+    }
 
 
 def _stage_to_wire(stage: StageSpec) -> spec_pb2.StageSpec:
@@ -98,20 +109,20 @@ def _stage_to_wire(stage: StageSpec) -> spec_pb2.StageSpec:
         retries=stage.retries,
         on_shrink=_ON_SHRINK[stage.on_shrink],
         at_most_once=stage.at_most_once,
-        array=stage.array or "",
-        each_input=stage.each_input,
-        inputs=stage.inputs,
+        array=stage.array,
+        each_input=stage.each_input or None,
+        inputs=stage.inputs or None,
         cache=stage.cache,
-        after=stage.after,
-        cwd=stage.cwd or "",
+        after=stage.after or None,
+        cwd=stage.cwd,
         env=stage.env or None,
-        stdout=stage.stdout or "",
-        stderr=stage.stderr or "",
-        image=stage.image or "",
-        bundle=stage.bundle or 0,
-        collect=stage.collect,
+        stdout=stage.stdout,
+        stderr=stage.stderr,
+        image=stage.image,
+        bundle=stage.bundle,
+        collect=stage.collect or None,
         each_row=_sheet_to_wire(stage.each_row) if stage.each_row else None,
-        after_each=stage.after_each,
+        after_each=stage.after_each or None,
     )
 
 
@@ -128,34 +139,20 @@ def _sheet_from_wire(message: spec_pb2.Sheet) -> Sheet:
     return Sheet(columns=tuple(message.columns), rows=rows)
 
 
-def stage_from_wire(message: spec_pb2.StageSpec) -> StageSpec:
-    if message.on_shrink not in _ON_SHRINK_BY_NUMBER:
-        raise InvalidInput(f"this server knows no on_shrink value {message.on_shrink}")
-    has = message.HasField
-    return StageSpec(
-        name=message.name or "main",
-        command=tuple(message.command),
-        millicores=message.millicores if has("millicores") else 1000,
-        memory_bytes=message.memory_bytes if has("memory_bytes") else None,
-        resources=dict(message.resources),
-        require=dict(message.require),
-        estimate_seconds=message.estimate_seconds if has("estimate_seconds") else None,
-        time_limit_seconds=message.time_limit_seconds if has("time_limit_seconds") else None,
-        retries=message.retries,
-        on_shrink=_ON_SHRINK_BY_NUMBER[message.on_shrink],
-        at_most_once=message.at_most_once,
-        array=message.array or None,
-        each_input=tuple(message.each_input),
-        inputs=tuple(message.inputs),
-        cache=message.cache,
-        after=tuple(message.after),
-        cwd=message.cwd or None,
-        env=dict(message.env),
-        stdout=message.stdout or None,
-        stderr=message.stderr or None,
-        image=message.image or None,
-        bundle=message.bundle or None,
-        collect=tuple(message.collect),
-        each_row=_sheet_from_wire(message.each_row) if has("each_row") else None,
-        after_each=tuple(message.after_each),
-    )
+def _on_shrink_from_wire(number: spec_pb2.OnShrink.ValueType) -> OnShrink | None:
+    if number not in _ON_SHRINK_BY_NUMBER:
+        raise InvalidInput(f"this server knows no on_shrink value {number}")
+    return _ON_SHRINK_BY_NUMBER[number]
+
+
+_JOB_READERS: dict[str, Callable[[Any], object]] = {
+    **dict.fromkeys(("after", "after_any"), tuple),
+    "env": dict,
+    "stages": lambda stages: tuple(map(stage_from_wire, stages)),
+}
+_STAGE_READERS: dict[str, Callable[[Any], object]] = {
+    **dict.fromkeys(("command", "each_input", "inputs", "after", "after_each", "collect"), tuple),
+    **dict.fromkeys(("resources", "require", "env"), dict),
+    "on_shrink": _on_shrink_from_wire,
+    "each_row": _sheet_from_wire,
+}

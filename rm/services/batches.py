@@ -21,8 +21,10 @@ def check_count(jobs: int) -> None:
 
 def for_one_turn(items: Iterable[T]) -> Iterator[T]:
     """The first, and as many more as the caller gets through in its turn on the event loop."""
-    deadline, spent = time.monotonic() + _TURN_SECONDS, time.thread_time() + _TURN_CPU_SECONDS
+    began, spent = time.monotonic(), time.thread_time() + _TURN_CPU_SECONDS
     for item in items:
         yield item
-        if time.monotonic() > deadline or time.thread_time() > spent:
+        # Reading the CPU time is a system call, and it cannot be ahead of the clock.
+        seconds = time.monotonic() - began
+        if seconds > _TURN_SECONDS or (seconds > _TURN_CPU_SECONDS and time.thread_time() > spent):
             return

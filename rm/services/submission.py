@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import heapq
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 
 from jobmanager.manager import ALL_TASKS, JobManager, NewLimits
@@ -128,9 +128,7 @@ def _is_light(request: pb.SubmitRequest) -> bool:
 def _checked(request: pb.SubmitRequest, env: Mapping[str, str], managed: bool) -> _Checked:
     if len(request.request_id) > MAX_NAME:
         raise InvalidInput(f"a request id may have at most {MAX_NAME} characters")
-    spec = job_from_wire(request.spec)
-    if env:
-        spec = replace(spec, env={**env, **spec.env} if spec.env else env)
+    spec = job_from_wire(request.spec, env)
     return _Checked(spec, check_job(spec, managed=managed), request.request_id, managed)
 
 
