@@ -44,7 +44,9 @@ def test_a_refusal_leaves_no_half_document(capsys):
     assert capsys.readouterr().out == ""
 
 
-def test_a_log_event_is_one_line_with_no_local_variables(capsys):
+def test_a_log_event_is_one_line_with_no_local_variables(capsys, monkeypatch):
+    # It would replace pytest's hooks, and hide the failed threads of later tests.
+    monkeypatch.setattr("slacktide._logging._take_in_the_rest", lambda: None)
     configure_logging()
     token = "hunter" + "2"
     try:
