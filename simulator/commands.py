@@ -1,6 +1,5 @@
 """The simulator's commands. What they need is imported when they run, so that help is quick."""
 
-import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -117,9 +116,6 @@ def export(folder: Path, since: str | None) -> None:
       slacktide compare --capacity week/capacity.csv --workload week/workload.csv
     """
     from simulator.export import export
-    from slacktide._cli.output import remark
-    from slacktide._client import connect
+    from slacktide._cli.arguments import open_connection
 
-    with contextlib.closing(connect()) as connection:
-        connection.on_outage = remark
-        export(connection, folder, since)
+    export(open_connection(), folder, since)

@@ -133,7 +133,8 @@ def test_an_exported_cluster_can_be_simulated(cluster, tmp_path):
     first, second = job.stages
     assert (job.name, job.tasks, second.after) == ("=SUM(1,2)", 3, [first.name])
     assert (first.millicores, first.estimate_seconds, second.estimate_seconds) == (500, 5, None)
-    assert min(first.durations) >= 0.2
+    ran = [task.run_seconds for task in cluster.client.job(1).tasks(stage="map")]
+    assert first.durations == pytest.approx(ran, abs=0.001)
     result = cluster.json("simulate", *FILES, cwd=tmp_path / "out")
     longest_path = max(first.durations) + second.durations[0]
     assert result["mean_jct"] == pytest.approx(longest_path, abs=0.01)
