@@ -151,8 +151,7 @@ class Members:
         if member is None or member.connection != connection:
             return
         assert member.node
-        if report.attempts or report.eviction or member.record.eviction or now >= member.renew_at:
-            self._renew(member, report.sequence, now)
+        is_due = report.eviction or member.record.eviction or now >= member.renew_at
         member.fetched_bytes = report.fetched_bytes
         self._take_eviction(member, report.eviction, now)
         if report.capacity:
@@ -161,10 +160,21 @@ class Members:
             self._scheduler.set_input(member.node, key, size)
         self._settle_missing(member, now)
         for attempt in report.attempts:
-            self._take_attempt(member, attempt, self._orders[name], now)
+            self._take_attempt(member, attempt, now)
         self._note_keeper(member)
+        if is_due or name in self._orders:
+            self._renew(member, report.sequence, now)
         if report.leaving:
             self.remove(name, f"{name} left the cluster", now)
+
+    def needs_heartbeat(self, name: str, now: float) -> bool:
+        """If not, a heartbeat that repeats the node's last report would change nothing."""
+        member = self.by_name.get(name)
+        return member is not None and (
+            now >= member.renew_at
+            or member.record.eviction is not None
+            or member.record.keeper_id != member.keeper_id
+        )
 
     def disconnect(self, name: str, connection: int, now: float) -> None:
         member = self.by_name.get(name)
@@ -290,17 +300,15 @@ class Members:
             record.keeper_id = member.keeper_id
             self.changed[record.name] = record
 
-    def _take_attempt(
-        self, member: Member, report: AttemptReport, orders: Orders, now: float
-    ) -> None:
+    def _take_attempt(self, member: Member, report: AttemptReport, now: float) -> None:
         live = self._attempts.by_node.get(member.record.name, {}).get(report.attempt)
         if report.ending is None:
             if live:
                 self._attempts.observe(live, report, member.record.millicores, now)
             else:
-                orders.stop.append(report.attempt)
+                self._orders_for(member).stop.append(report.attempt)
             return
-        orders.forget.append(report.attempt)
+        self._orders_for(member).forget.append(report.attempt)
         if live:
             excuse = self.quarantines.weigh(member.record, live, report, report.ending, now)
             refusals = endings.note_refusal(live, report.ending)

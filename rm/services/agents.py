@@ -23,8 +23,9 @@ from slacktide.errors import AccessDenied, InvalidInput, Refused, Unreachable
 # A node that says nothing for half its lease, or at least and at most this long, is cut off.
 _SILENCE_SECONDS = (3.0, 10.0)
 _LOG_QUERY_SECONDS = 5.0
-# Heartbeats that change nothing share a step.
-_HEARTBEAT_DELAY_SECONDS = 0.05
+# Heartbeats wait this long to share a step. So does news, in a cluster of this many nodes or more.
+_STEP_DELAY_SECONDS = 0.05
+_LARGE_CLUSTER = 2_000
 # The answer to a report waits this long for orders to travel with. Clients hear of a result first.
 _ANSWER_DELAY_SECONDS = 0.05
 
@@ -39,6 +40,8 @@ class _Session:
     connection: int
     heard_at: float
     welcomed: bool = False
+    # The latest report that told of no attempt or input.
+    heartbeat: pb.Report | None = None
     outbox: Outbox[pb.ServerMessage] = field(default_factory=Outbox)
     log_queries: dict[int, asyncio.Future[pb.LogData]] = field(default_factory=dict)
 
@@ -55,13 +58,12 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
     async def Connect(
         self, request_iterator: AsyncIterator[pb.AgentMessage], context: Context
     ) -> AsyncIterator[pb.ServerMessage]:
-        messages = aiter(request_iterator)
         try:
-            session = self._join(await anext(messages, pb.AgentMessage()), context)
+            session = self._join(await anext(aiter(request_iterator), pb.AgentMessage()), context)
         except Refused as refusal:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, str(refusal))
         try:
-            replies = session.outbox.serve(self._receive(session, messages))
+            replies = session.outbox.serve(self._receive(session, context))
             async with contextlib.aclosing(replies):
                 async for reply in replies:
                     yield reply
@@ -148,13 +150,14 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         log.info("node joined", node=hello.name, cores=hello.capacity.millicores / 1000)
         return session
 
-    async def _receive(self, session: _Session, messages: AsyncIterator[pb.AgentMessage]) -> None:
-        async for message in messages:
-            if session.outbox.closed:
-                return
+    async def _receive(self, session: _Session, context: Context) -> None:
+        while (message := await context.read()) is not grpc.aio.EOF and not session.outbox.closed:
             session.heard_at = now = self._runtime.now()
             if message.HasField("report"):
+                if self._is_mere_heartbeat(session, message.report, now):
+                    continue
                 report = agent_messages.report_from(message.report)
+                session.heartbeat = None if report.attempts or report.inputs else message.report
                 with self._runtime.event(within=self._patience(report)) as cluster:
                     cluster.members.report(session.name, session.connection, report, now)
                 if report.leaving:
@@ -162,11 +165,17 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
             elif (answer := session.log_queries.get(message.log.query)) and not answer.done():
                 answer.set_result(message.log)
 
+    def _is_mere_heartbeat(self, session: _Session, report: pb.Report, now: float) -> bool:
+        if (last := session.heartbeat) is None:
+            return False
+        last.sequence = report.sequence
+        return report == last and not session.cluster.members.needs_heartbeat(session.name, now)
+
     def _patience(self, report: Report) -> float:
         """A large cluster has news all the time, and a commit for each report would take a core."""
         if not (report.attempts or report.leaving):
-            return _HEARTBEAT_DELAY_SECONDS
-        return min(len(self._sessions) // 100 * 0.001, _HEARTBEAT_DELAY_SECONDS)
+            return _STEP_DELAY_SECONDS
+        return _STEP_DELAY_SECONDS * min(len(self._sessions) // 100 * 100 / _LARGE_CLUSTER, 1)
 
     def _end(self, session: _Session, why: str) -> None:
         session.outbox.close(Unreachable(f"the connection of {session.name} was ended: {why}"))

@@ -152,6 +152,7 @@ class Server:
         self._step_at = math.inf
         waiting, self._waiting = self._waiting, []
         instructions = self.core.step(self.now())
+        self._step_within(min(max(self.core.wake_at - self.now(), 0), 5.0))
         if instructions.changes or instructions.decisions:
             validate(self.core)
             validate_decisions(self.core.scheduler.books, instructions.decisions)
@@ -190,8 +191,7 @@ class Server:
     def _let_out(self, orders, waiting):
         self._deliver(orders)
         due, self._step_at, self._committing = self._step_at, math.inf, False
-        wake = min(due - self._world.now, self.core.wake_at - self.now(), 5.0)
-        self._step_within(max(wake, 0))
+        self._step_within(max(due - self._world.now, 0))
         for action in waiting:
             action()
 

@@ -20,6 +20,22 @@ def test_heartbeats_are_answered_only_as_often_as_the_lease_needs():
     assert {later - earlier for earlier, later in pairwise([0, *answers])} == {15}
 
 
+def test_a_repeated_heartbeat_is_needed_exactly_when_it_would_be_answered():
+    cluster = cluster_of(1, lease_seconds=300)
+    for beat in range(1, 40):
+        is_needed = cluster.core.members.needs_heartbeat("n1", cluster.now + 1)
+        assert answered(cluster, beat) == is_needed
+
+
+def test_an_ending_is_answered_and_a_start_is_not():
+    cluster = cluster_of(1, lease_seconds=300)
+    attempt = cluster.task(cluster.submit()).attempt.id
+    answered(cluster, 1)
+    assert not answered(cluster, 2, attempts=[AttemptReport(attempt)])
+    ended = AttemptReport(attempt, ending=Ending(EndingKind.EXITED, 0))
+    assert answered(cluster, 3, attempts=[ended])
+
+
 def test_each_heartbeat_renews_a_short_lease():
     cluster = cluster_of(1, lease_seconds=10)
     assert all(answered(cluster, beat) for beat in range(1, 10))
