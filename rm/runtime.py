@@ -129,10 +129,11 @@ class Runtime:
 
         It ends only by raising JournalAway, and this runtime is then of no more use.
         """
+        self._due.set()
         while True:
-            self._step_within(min(self.cluster.wake_at - self.now(), _TICK_SECONDS))
             await self._due.wait()
             self._due.clear()
+            self._clear_alarm()
             waiting, self._waiting = self._waiting, []
             try:
                 await self._step()
@@ -142,6 +143,7 @@ class Runtime:
             except Exception as error:
                 self._recover(error, waiting)
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE_SECONDS)
+                self._due.set()
                 continue
             for waiter in waiting:
                 if not waiter.done():
@@ -179,6 +181,8 @@ class Runtime:
         now = self.now()
         instructions = self.cluster.step(now)
         self.vitals.passes.add((stepped_at := self.now()) - now)
+        # Before the commit, since an event during it says for itself how long it can wait.
+        self._step_within(min(self.cluster.wake_at - stepped_at, _TICK_SECONDS))
         effects = [listener.prepare(instructions) for listener in self.listeners]
         changed = instructions.changes.jobs
         keys: list[Hashable] = [*changed.jobs, *changed.tasks]
@@ -232,13 +236,13 @@ class Runtime:
         loop = asyncio.get_running_loop()
         at = loop.time() + seconds
         if self._alarm is None or at < self._alarm.when():
-            if self._alarm:
-                self._alarm.cancel()
-            self._alarm = loop.call_at(at, self._ring)
+            self._clear_alarm()
+            self._alarm = loop.call_at(at, self._due.set)
 
-    def _ring(self) -> None:
-        self._alarm = None
-        self._due.set()
+    def _clear_alarm(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+            self._alarm = None
 
     async def _prune(self, before: float) -> None:
         more = True
