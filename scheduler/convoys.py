@@ -1,6 +1,6 @@
 """Which waiting tasks may follow a granted one through its place, without a pass for each.
 
-A convoy is one grant that lasts about a tenth of a second. Its followers have the leader's queue,
+A convoy is one grant that lasts up to a quarter of a second. Its followers have the leader's queue,
 user, priority and shape, and only one of them runs at a time. So the books are right whichever it
 is, and the next pass decides afresh who gets the place.
 """
@@ -12,19 +12,20 @@ from scheduler.books import Books
 from scheduler.resources import CORES
 from scheduler.work import Allocation, Job, Request
 
-CONVOY_SECONDS = 0.1
-MAX_FOLLOWERS = 100
+CONVOY_SECONDS = 0.25
 # A task that runs for longer gains little from a convoy.
 TINY_SECONDS = 0.05
 # What a node spends between one task's end and the next one's start.
 _GAP_SECONDS = 0.0005
 _LEAST_STREAK = 3
+_LONGEST_STREAK = 100
+_FOLLOWERS_PER_SUCCESS = 4
 _MAX_RECORDS = 1_000
 _WEIGHT_OF_LATEST = 0.1
 
 
 class TrackRecord:
-    """How one command's latest tasks went. A convoy is no longer than its streak of tiny ones."""
+    """How one command's latest tasks went. Its convoys grow with its streak of tiny ones."""
 
     def __init__(self) -> None:
         self.streak = 0
@@ -35,7 +36,7 @@ class TrackRecord:
         return self.streak >= _LEAST_STREAK
 
     def note_success(self, seconds: float) -> None:
-        self.streak = min(self.streak + 1, MAX_FOLLOWERS)
+        self.streak = min(self.streak + 1, _LONGEST_STREAK)
         self.seconds += max(_WEIGHT_OF_LATEST, 1 / self.streak) * (seconds - self.seconds)
 
     def note_setback(self) -> None:
@@ -67,9 +68,13 @@ def followers(
     books: Books,
     leader: Allocation,
     record_of: Callable[[Request], TrackRecord | None],
+    part: float,
     now: float,
 ) -> Iterator[Allocation]:
-    """Call this after the pass that granted `leader`. They are not put on the ledger."""
+    """For this `part` of a whole convoy, after the pass that granted `leader`.
+
+    They are not put on the ledger.
+    """
     request: Request | None = leader.request
     record = record_of(leader.request)
     if not (record and record.proven and _may_lead(books, leader)):
@@ -82,8 +87,9 @@ def followers(
         if not (record and record.proven) or leader.node.name in request.refusals.get(None, ()):
             return
         each = record.seconds + _GAP_SECONDS
-        fitting = int((CONVOY_SECONDS - seconds) / each)
-        taken = min(request.count, fitting, most - count, record.streak - count)
+        fitting = int((part * CONVOY_SECONDS - seconds) / each)
+        earned = math.ceil(part * record.streak * _FOLLOWERS_PER_SUCCESS)
+        taken = min(request.count, fitting, most - count, earned - count)
         if taken <= 0:
             return
         count, seconds = count + taken, seconds + taken * each

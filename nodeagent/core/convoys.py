@@ -16,7 +16,7 @@ from nodeagent.core.messages import AttemptReport, Ending, EndKind, HoldOrder, L
 
 # The RM plans a convoy to last well under this. One that does not has met a long task, and other
 # nodes may be idle.
-LATE_SECONDS = 0.25
+LATE_SECONDS = 0.5
 _INTERRUPTED = "the task ahead of it was interrupted"
 
 

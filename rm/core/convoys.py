@@ -1,6 +1,7 @@
 """Lines tiny tasks up on their nodes, and calls back those that may no longer start."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Sequence
 
 from jobmanager.manager import Outcome, Shared
 from jobmanager.records import Cause, Reason
@@ -9,6 +10,9 @@ from rm.core.jobs import Jobs
 from rm.core.members import Members
 from scheduler import convoys
 from scheduler.work import Request
+
+# Each is an attempt to make and write, and a step must not keep heartbeats waiting.
+_FOLLOWERS_PER_STEP = 5_000
 
 
 class Convoys:
@@ -19,13 +23,24 @@ class Convoys:
         self._members = members
         self._attempts = attempts
 
-    def form(self, granted: Iterable[Live], now: float) -> None:
+    def form(self, granted: Sequence[Live], now: float) -> None:
         """Behind the attempts that a pass has just placed."""
-        for leader in granted:
-            if not self._members.by_name[leader.attempt.node].runs_convoys:
-                continue
-            for allocation in convoys.followers(self._books, leader.allocation, self._record, now):
-                self._attempts.line_up(self._jobs.managers[allocation.job.id], allocation, leader)
+        attempts = self._attempts
+        enough = len(attempts.followers) + _FOLLOWERS_PER_STEP
+        leaders_by_node = defaultdict[str, list[Live]](list)
+        for live in granted:
+            if self._members.by_name[live.attempt.node].runs_convoys:
+                leaders_by_node[live.attempt.node].append(live)
+        for leaders in leaders_by_node.values():
+            for place, leader in enumerate(leaders):
+                if len(attempts.followers) >= enough:
+                    return
+                # Convoys that ended together would leave the whole node waiting for the next.
+                part = 1 - place / len(leaders)
+                for follower in convoys.followers(
+                    self._books, leader.allocation, self._record, part, now
+                ):
+                    attempts.line_up(self._jobs.managers[follower.job.id], follower, leader)
 
     def review(self, now: float) -> None:
         """Follow the events since the last step."""
