@@ -140,13 +140,17 @@ def _submit_alike(
     connection: Connection, submissions: Sequence[Submission], env: Mapping[str, str]
 ) -> Iterator[list[Job]]:
     """Their environment, which is most of a small job, travels once in each call."""
-    messages = [
-        jobs_pb2.SubmitRequest(spec=job_to_wire(s.spec, with_env=False), request_id=s.request_id)
-        for s in submissions
-    ]
     done = 0
-    while done < len(messages):
-        request = _batch(messages[done : done + _BATCH_JOBS], env)
+    unsent: list[jobs_pb2.SubmitRequest] = []
+    while done < len(submissions):
+        # Made as they are needed, so that the first jobs already run meanwhile.
+        unsent += (
+            jobs_pb2.SubmitRequest(
+                spec=job_to_wire(s.spec, with_env=False), request_id=s.request_id
+            )
+            for s in submissions[done + len(unsent) : done + _BATCH_JOBS]
+        )
+        request = _batch(unsent, env)
         if request.jobs:
             replies = connection.call(JobsStub, lambda jobs: jobs.SubmitMany, request).jobs
             made = [
@@ -156,6 +160,7 @@ def _submit_alike(
         else:
             made = [submit_one(connection, submissions[done])]
         done += len(made)
+        del unsent[: len(made)]
         yield made
 
 

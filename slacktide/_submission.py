@@ -9,11 +9,12 @@ from pathlib import Path
 
 from slacktide import _options, _values
 from slacktide._text import is_utf8
-from slacktide._validation import check_job
+from slacktide._validation import check_command, check_job, launch_bytes
 from slacktide.errors import InvalidInput
 from slacktide.spec import JobSpec, StageSpec
 
 Work = Sequence[_options.PathLike] | os.PathLike[str] | JobSpec | None
+_EnvReader = Callable[[bool], tuple[dict[str, str], tuple[str, ...]]]
 
 _OPTIONS: _options.Readers = {
     **_options.JOB_OPTIONS,
@@ -36,17 +37,28 @@ def prepare(work: Work, options: Mapping[str, object]) -> Submission:
 
 
 def prepare_each(works: Iterable[Work], options: Mapping[str, object]) -> Iterator[Submission]:
-    """The options and the environment are read once for all of them."""
-    settings = _options.read_options(options, _OPTIONS)
+    """What they share is read and checked only once. The caller gives each its request id."""
+    return _prepare_each(works, _options.read_options(options, _OPTIONS))
+
+
+def _prepare_each(works: Iterable[Work], settings: _options.Settings) -> Iterator[Submission]:
     inherited_env = functools.cache(_inherited_env)
-    return (_prepare(work, settings, inherited_env) for work in works)
+    model, other_bytes = None, 0
+    for work in works:
+        if not isinstance(work, list | tuple):
+            yield _prepare(work, settings, inherited_env)
+        elif model is None:
+            yield (model := _prepare(work, settings, inherited_env))
+            other_bytes = launch_bytes(model.spec, model.spec.stages[0])
+        else:
+            check_command(command := _command(work), other_bytes)
+            _check_columns_used(stages := (replace(model.spec.stages[0], command=command),))
+            name = settings["name"] if "name" in settings else _options.program_name(command)
+            spec = replace(model.spec, name=name, stages=stages)
+            yield Submission(spec, model.request_id, model.warnings)
 
 
-def _prepare(
-    work: Work,
-    settings: _options.Settings,
-    inherited_env: Callable[[bool], tuple[dict[str, str], tuple[str, ...]]],
-) -> Submission:
+def _prepare(work: Work, settings: _options.Settings, inherited_env: _EnvReader) -> Submission:
     if (work is None) == ("shell" not in settings):
         raise InvalidInput("give one thing to run: a command, a shell line or a job file")
     warnings: tuple[str, ...] = ()
@@ -76,14 +88,18 @@ def _job_of_one_stage(arguments: object, settings: _options.Settings) -> JobSpec
             "a command is a list of arguments, not one string: pass a list, "
             "shell='...' for a shell line, or a Path for a job file"
         )
-    try:
-        command = settings.get("shell") or _values.several(_values.text, arguments)
-    except InvalidInput as error:
-        raise InvalidInput(f"in the command: {error}") from None
+    command = settings.get("shell") or _command(arguments)
     here = None if settings.keys() & {"cwd", "scratch"} else _options.absolute(".")
     stage = StageSpec(command=command, cwd=here)
     spec = JobSpec(name=_options.program_name(command), stages=(stage,))
     return _options.apply_to_job(spec, settings) if settings else spec
+
+
+def _command(arguments: object) -> tuple[str, ...]:
+    try:
+        return _values.several(_values.text, arguments)
+    except InvalidInput as error:
+        raise InvalidInput(f"in the command: {error}") from None
 
 
 def _check_columns_used(stages: Sequence[StageSpec]) -> None:

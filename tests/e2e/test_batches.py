@@ -61,6 +61,12 @@ def test_jobs_of_every_size_and_kind_keep_their_order_and_their_own_variables(
     assert list(map(output_of, jobs)) == ["a *\n"] * 4 + ["b sent\n", "c *\n"]
 
 
+def test_each_job_is_named_for_its_own_program_unless_a_name_is_given(shared_cluster):
+    client, commands = shared_cluster.client, [["true"], ["/bin/echo"]]
+    jobs = client.submit_many(commands) + client.submit_many(commands, name="given")
+    assert [end.name for end in client.wait_all(jobs)] == ["true", "echo", "given", "given"]
+
+
 def test_each_job_has_its_own_warnings(shared_cluster):
     huge = JobSpec(stages=[StageSpec(command=["true"], millicores=900_000)])
     jobs = shared_cluster.client.submit_many([held("small"), huge])
@@ -71,6 +77,8 @@ def test_each_job_has_its_own_warnings(shared_cluster):
     ("commands", "options", "words"),
     [
         ([["true"], []], {}, r"commands\[1\]: the command is empty"),
+        ([["true"], ["true", "a" * 2**19]], {}, r"commands\[1\]: .* above the limit"),
+        ([["true"], ["true", None]], {}, r"commands\[1\]: in the command"),
         (["true", "false"], {}, "not one string"),
         ("true", {}, "a list of commands"),
         ([None], {"shell": "true"}, "shell is one command"),
