@@ -1,6 +1,6 @@
 """Measures what a placement costs the RM's core, and draws docs/placing.svg.
 
-python benchmarks/placing.py [PART...]
+python -m benchmarks.placing [PART...]
 
 The real state machine runs the default policy against the simulator's agents, on a virtual clock.
 There is no journal and no gRPC. Times are CPU time, with the garbage collector on.
@@ -20,6 +20,7 @@ from pathlib import Path
 from statistics import median
 from xml.etree import ElementTree
 
+from benchmarks.markdown import table
 from rm.command import GC_THRESHOLDS
 from rm.core.cluster import Cluster
 from rm.core.records import CapacityChange, NodeRecord, Snapshot
@@ -223,12 +224,6 @@ def measure_every_size() -> dict[tuple[str, int], dict[str, Cost]]:
     cases = [(workload, nodes) for nodes in reversed(SIZES) for workload in WORKLOADS]
     with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
         return dict(zip(cases, pool.starmap(measure, cases, chunksize=1), strict=True))
-
-
-def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
-    lines.insert(1, "|---" * len(header) + "|")
-    print(f"### {title}\n", *lines, "", sep="\n", flush=True)
 
 
 def rates(nodes: int, workloads: dict[str, dict[str, Cost]]) -> None:

@@ -2,7 +2,6 @@
 
 import sys
 from bisect import bisect_left, insort
-from collections import Counter
 from itertools import islice
 from typing import NamedTuple
 
@@ -44,12 +43,12 @@ class Backlog:
         self.unadmitted: dict[Queue, Line] = {}
         self.waiting: dict[Job, _Entry] = {}
         self.lines = Lines(policy)
-        self.priorities: Counter[int] = Counter()
-        self._widths: Counter[int] = Counter()
+        self.priorities: dict[int, int] = {}
+        self._widths: dict[int, int] = {}
         self._admission_keys: dict[Job, LineKey] = {}
         self._nodes = nodes
         self._ageing = Ageing(policy)
-        self._prospects = Prospects(nodes)
+        self.prospects = Prospects(nodes)
         self._touched: dict[Job, None] = {}
 
     def touch(self, job: Job) -> None:
@@ -78,7 +77,7 @@ class Backlog:
 
     def settle(self, now: float) -> None:
         """Put every job that was touched in its place, and admit as many as there is room for."""
-        gained, lost = self._prospects.settle()
+        gained, lost = self.prospects.settle()
         if gained:
             self._touched |= self.parked
         if lost:
@@ -107,7 +106,7 @@ class Backlog:
     def refile(self, job: Job, now: float) -> None:
         self._withdraw(job)
         wants = bool(job.requests) and not job.held
-        can = wants and self._prospects.any_possible(job.demands)
+        can = wants and self.prospects.any_possible(job.demands)
         if wants and not can:
             self.parked[job] = None
         if not can:
@@ -170,17 +169,17 @@ class Backlog:
         narrowest = min(job.widths)
         self.waiting[job] = _Entry(job.queue, job.priority, narrowest)
         job.queue.waiting[job.user] += 1
-        self.priorities[job.priority] += 1
-        self._widths[narrowest] += 1
+        tally(self.priorities, job.priority, 1)
+        tally(self._widths, narrowest, 1)
         self._ageing.set_rank(job, now)
-        self.put_back(job)
+        self.lines.add(job)
 
     def _withdraw(self, job: Job) -> None:
         self.parked.pop(job, None)
         if (key := self._admission_keys.pop(job, None)) is not None:
             delete(self.unadmitted, job.queue, key)
         if entry := self.waiting.pop(job, None):
-            self.set_aside(job)
+            self.lines.remove(job)
             self._ageing.forget(job)
             tally(entry.queue.waiting, job.user, -1)
             tally(self.priorities, entry.priority, -1)

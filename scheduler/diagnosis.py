@@ -130,14 +130,14 @@ def diagnose(books: Books, request: Request, now: float) -> Obstacle:
 
 def never_fits(books: Books, shape: Shape) -> NoNodes | NoSuchLabel | TooLarge | None:
     nodes = books.nodes
-    if nodes.could_ever_fit(shape).any():
+    if books.backlog.prospects.has_witness(shape) or nodes.could_ever_fit(shape).any():
         return None
     if not nodes.by_name:
         return NoNodes()
     for count, label in enumerate(shape.labels, 1):
-        if not nodes.could_ever_fit(Shape((), shape.labels[:count])).any():
+        if not nodes.could_ever_fit(Shape.of(0, 0, {}, dict(shape.labels[:count]))).any():
             return NoSuchLabel(*label)
-    labelled = nodes.could_ever_fit(Shape((), shape.labels))
+    labelled = nodes.could_ever_fit(Shape.of(0, 0, {}, dict(shape.labels)))
     return TooLarge(*nodes.scarcest(nodes.peak, shape, labelled), peak=True)
 
 
@@ -148,6 +148,8 @@ def resume_limit(allocation: Allocation) -> Limit | None:
 
 def above_queue_max(books: Books, request: Request) -> Limit | None:
     """A maximum that one task would pass even if its queue were empty."""
-    wanted = dict(request.shape.amounts)
     limits = request.job.queue.limits(request.job.user, request.shape.amounts)
-    return next((m for m in limits if m.user is None and wanted[m.resource] > m.allowed), None)
+    for limit in limits:
+        if limit.user is None and dict(request.shape.amounts)[limit.resource] > limit.allowed:
+            return limit
+    return None

@@ -27,6 +27,8 @@ _AGE_FALLS, _AGE_SECONDS = 0.5, 600.0
 
 # Between a node's changes its rates drift only slowly.
 _REFRESH_SECONDS = 300.0
+# So many nodes' rates are worked out within the processor's cache.
+_ROWS_AT_ONCE = 200
 _MAX_UNCOUNTED = 20_000
 # A hundred changes cost little more to count than one, so a large cluster saves them up.
 _LAG_SECONDS = 5.0
@@ -121,7 +123,8 @@ class Falls:
             self._count()
         if now >= self._refreshed_at + _REFRESH_SECONDS:
             self._refreshed_at = now
-            self._compute(np.arange(len(self._top)), now)
+            for first in range(0, len(self._top), _ROWS_AT_ONCE):
+                self._compute(np.arange(first, min(first + _ROWS_AT_ONCE, len(self._top))), now)
         elif self._changed:
             self._compute(np.array(list(self._changed)), now)
         self._changed.clear()

@@ -4,7 +4,6 @@ import heapq
 import math
 
 from scheduler.nodes import Node, NodeTable
-from scheduler.resources import CORES
 from scheduler.work import Allocation
 
 _LOOKS_IN_A_PASS = 4
@@ -81,7 +80,7 @@ class Frozen:
         self._stirred = dict.fromkeys(filter(self._has_room, self._stirred))
 
     def _has_room(self, node: Node) -> bool:
-        free = self._nodes.free[CORES].item(node.slot) * self._nodes.connected.item(node.slot)
+        free = self._nodes.free_cores(node) * self._nodes.connected.item(node.slot)
         return any(frozen.shape.millicores <= free for frozen in self._by_node[node].values())
 
     def _plan_look(self, attempt: int, at: float) -> None:

@@ -148,7 +148,7 @@ class Granter:
         )
 
     def _grant(self, request: Request, match: Match, choices: Sequence[Choice]) -> None:
-        books, job, now = self._books, request.job, self._now
+        books, now = self._books, self._now
         granted = books.ledger.grant(request, [choice.node for choice in choices], now)
         if request.set_back_to is not None:
             granted[0].preempted_seconds = now - request.set_back_to
@@ -158,12 +158,11 @@ class Granter:
             for allocation, choice in zip(granted, choices, strict=True)
         ]
         self.grants += len(granted)
-        request.set_counts(request.count - len(granted), request.unplaced - len(granted), now)
+        request.note_placed(len(granted), now)
         if request.inputs is not None and match.index is not None:
             del request.inputs[match.index]
         if match.local:
             request.input_wait = None
-        job.waiting_since = request.waiting_since = now
         self._draft.stop_keeping_room(request)
         books.backlog.note_start(request, now)
 

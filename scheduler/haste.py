@@ -67,6 +67,8 @@ class Haste:
         job = request.job
         if self._books.headroom.is_kept or job.queue.is_shared_equally:
             return False
+        if not job.queue.is_capped:
+            return True
         amounts = tuple((name, count * amount) for name, amount in request.shape.amounts)
         mine = job.queue.used_by_user.get(job.user, Usage())
         # The user's own maximum is asked for by itself, since it spares only a first task.

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from scheduler.frozen import Frozen
 from scheduler.nodes import Node, NodeTable
+from scheduler.resources import Shape
 from scheduler.work import PRIORITIES, Allocation, Job, Request
 
 
@@ -42,10 +43,10 @@ class Ledger:
             allocation = Allocation(attempt, request, node, shape, now, work_left=work)
             job.allocations[attempt] = node.allocations[attempt] = peers[attempt] = allocation
             job.placed_work_left += work
-            self._nodes.take(node, shape.amounts)
+            self._nodes.take(node, shape)
             granted.append(allocation)
         self.next_id += len(granted)
-        job.queue.charge(job.user, shape.amounts, len(granted))
+        job.queue.charge(job.user, shape, len(granted))
         return granted
 
     def note_stopping(self, allocation: Allocation) -> None:
@@ -56,19 +57,19 @@ class Ledger:
 
     def close(self, allocation: Allocation, now: float) -> None:
         job, attempt, node = allocation.request.job, allocation.id, allocation.node
-        amounts = allocation.shape.amounts
+        shape = allocation.shape
         if allocation.suspended:
             self._hold(allocation, -1)
         else:
             # The same as `_hold`, in fewer calls, since every task comes by here.
-            self._nodes.take(node, amounts, -1)
-            job.queue.charge(job.user, amounts, -1)
+            self._nodes.take(node, shape, -1)
+            job.queue.charge(job.user, shape, -1)
             self.frozen.stir(node)
         if allocation.stopping:
             self.stopping.pop(attempt, None)
         del job.allocations[attempt], node.allocations[attempt]
         del self.by_priority[job.priority][attempt]
-        job.spent_work += allocation.progress(now) * amounts[0][1] / 1000
+        job.spent_work += allocation.progress(now) * shape.millicores / 1000
         job.placed_work_left -= allocation.work_left
         if not job.allocations:
             job.placed_work_left = 0.0
@@ -112,7 +113,7 @@ class Ledger:
         self.reassess(allocation, now)
 
     def _hold(self, allocation: Allocation, times: int) -> None:
-        self._nodes.take(allocation.node, allocation.held_amounts, times)
+        self._nodes.take(allocation.node, _held(allocation), times)
         _charge(allocation, times)
         if allocation.suspended and times > 0:
             self.frozen.add(allocation)
@@ -122,9 +123,13 @@ class Ledger:
             self.frozen.stir(allocation.node)
 
 
+def _held(allocation: Allocation) -> Shape:
+    return allocation.shape.without_cores if allocation.suspended else allocation.shape
+
+
 def _charge(allocation: Allocation, times: int) -> None:
     job = allocation.request.job
-    job.queue.charge(job.user, allocation.held_amounts, times)
+    job.queue.charge(job.user, _held(allocation), times)
     if allocation.suspended:
         for queue in job.queue.lineage:
             queue.frozen.add(allocation.shape.kept, times)

@@ -5,18 +5,19 @@ from collections.abc import Callable, Container, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
 from scheduler import order
-from scheduler.order import LineKey
+from scheduler.order import LineKey, Place
 from scheduler.queues import Queue
 from scheduler.settings import Policy
 from scheduler.work import Demand, Job
 
-Line = list[tuple[LineKey, Job]]
+Line = list[Place]
 K = TypeVar("K", bound=Hashable)
 
 # Jobs of one queue, user and priority that ask for the same. What blocks one blocks those after it.
 _Kind = tuple[Queue, str, int, frozenset[Demand] | Job]
 # A job with more is a kind of its own, which saves comparing them at each grant.
 _MAX_DEMANDS = 16
+_MAX_REMEMBERED_FIRSTS = 32
 
 
 class Size(NamedTuple):
@@ -35,73 +36,64 @@ def size_of(job: Job) -> Size:
     return Size(min(job.widths, default=0), 1 << memory.bit_length() >> 1)
 
 
-class _QueueLines:
-    """A line for each user and size, and each user's first job among the sizes that may fit."""
+class _UserLines:
+    """One user's jobs in one queue, in a line for each size."""
 
     def __init__(self) -> None:
-        self.by_user: dict[str, dict[Size, Line]] = {}
-        # The front of each of a user's lines, in order.
-        self._fronts: dict[str, list[tuple[LineKey, Job, Size]]] = {}
-        self._too_large: tuple[Size, ...] = ()
-        self._heads: dict[str, tuple[LineKey, Job]] = {}
-        self._head_sizes: dict[str, Size] = {}
-        self._stale: set[str] = set()
+        # The front of each line, in order.
+        self.fronts: Line = []
+        self._lines: dict[Size, Line] = {}
+        self._sizes: dict[LineKey, Size] = {}
+        # The answers of `first`, until a front changes. Pass after pass asks the same.
+        self._firsts: dict[tuple[Size, ...], Place | None] = {}
 
-    def add(self, user: str, size: Size, entry: tuple[LineKey, Job]) -> None:
-        line = self.by_user.setdefault(user, {}).setdefault(size, [])
-        insort(line, entry)
-        if line[0] is entry:
-            fronts = self._fronts.setdefault(user, [])
+    def add(self, size: Size, place: Place) -> None:
+        line = self._lines.setdefault(size, [])
+        insort(line, place)
+        if line[0] is place:
             if len(line) > 1:
-                del fronts[bisect_left(fronts, line[1][:1])]
-            insort(fronts, (*entry, size))
-            self._stale.add(user)
+                self._drop_front(line[1][0])
+            self._add_front(size, place)
 
-    def remove(self, user: str, size: Size, key: LineKey) -> None:
-        lines = self.by_user[user]
-        line, fronts = lines[size], self._fronts[user]
+    def remove(self, size: Size, key: LineKey) -> None:
+        line = self._lines[size]
         position = bisect_left(line, (key,))
         del line[position]
         if position:
             return
-        del fronts[bisect_left(fronts, (key,))]
-        self._stale.add(user)
+        self._drop_front(key)
         if line:
-            insort(fronts, (*line[0], size))
-        elif fronts:
-            del lines[size]
+            self._add_front(size, line[0])
         else:
-            del self.by_user[user], self._fronts[user]
+            del self._lines[size]
 
-    def heads(self, too_large: tuple[Size, ...]) -> dict[str, tuple[LineKey, Job]]:
-        if too_large != self._too_large:
-            self._sift(too_large)
-        while self._stale:
-            user = self._stale.pop()
-            for key, job, size in self._fronts.get(user, ()):
-                if not _covers_any(size, too_large):
-                    self._heads[user], self._head_sizes[user] = (key, job), size
+    def first(self, too_large: tuple[Size, ...]) -> Place | None:
+        try:
+            return self._firsts[too_large]
+        except KeyError:
+            if len(self._firsts) >= _MAX_REMEMBERED_FIRSTS:
+                self._firsts.clear()
+        first = self._firsts[too_large] = self._find_first(too_large)
+        return first
+
+    def _find_first(self, too_large: tuple[Size, ...]) -> Place | None:
+        for place in self.fronts:
+            millicores, memory = self._sizes[place[0]]
+            for least_millicores, least_memory in too_large:
+                if millicores >= least_millicores and memory >= least_memory:
                     break
             else:
-                if self._heads.pop(user, None):
-                    del self._head_sizes[user]
-        return self._heads
+                return place
+        return None
 
-    def _sift(self, too_large: tuple[Size, ...]) -> None:
-        if all(_covers_any(size, too_large) for size in self._too_large):
-            sizes = self._head_sizes.items()
-            self._stale.update([user for user, size in sizes if _covers_any(size, too_large)])
-        else:
-            self._stale.update(self.by_user)
-        self._too_large = too_large
+    def _add_front(self, size: Size, place: Place) -> None:
+        insort(self.fronts, place)
+        self._sizes[place[0]] = size
+        self._firsts.clear()
 
-
-def _covers_any(size: Size, others: tuple[Size, ...]) -> bool:
-    millicores, memory = size
-    for least_millicores, least_memory in others:
-        if millicores >= least_millicores and memory >= least_memory:
-            return True
-    return False
+    def _drop_front(self, key: LineKey) -> None:
+        del self.fronts[bisect_left(self.fronts, (key,))], self._sizes[key]
+        self._firsts.clear()
 
 
 class Lines:
@@ -114,7 +106,7 @@ class Lines:
         self._policy = policy
         # A job that waits alone needs no line, and on a small cluster that is the usual case.
         self._alone: Job | None = None
-        self._by_queue: dict[Queue, _QueueLines] = {}
+        self._by_queue: dict[Queue, dict[str, _UserLines]] = {}
         self._by_kind: dict[_Kind, Line] = {}
         self._places: dict[Job, tuple[_Kind, LineKey, Size]] = {}
         self._shown: dict[_Kind, tuple[Size, LineKey]] = {}
@@ -134,12 +126,15 @@ class Lines:
         if job := self._alone:
             return None if (job.queue, job.user) in closed else job
         heads = {}
-        for queue, lines in self._by_queue.items():
-            by_user = lines.heads(too_large(queue))
+        for queue, by_user in self._by_queue.items():
             if closed:
-                by_user = {u: head for u, head in by_user.items() if (queue, u) not in closed}
-            if by_user:
-                heads[queue] = list(by_user.values())
+                by_user = {u: lines for u, lines in by_user.items() if (queue, u) not in closed}
+            if sizes := too_large(queue):
+                firsts = [first for lines in by_user.values() if (first := lines.first(sizes))]
+            else:
+                firsts = [lines.fronts[0] for lines in by_user.values()]
+            if firsts:
+                heads[queue] = firsts
         return order.next_job(heads, self._policy.order) if heads else None
 
     def count_before(self, job: Job) -> int:
@@ -164,8 +159,10 @@ class Lines:
             kind = (job.queue, job.user, job.priority, demands)
             key = order.line_key(job, self._policy)
             self._places[job] = kind, key, size_of(job)
-            insort(self._by_kind.setdefault(kind, []), (key, job))
-            self._show_first(kind)
+            line = self._by_kind.setdefault(kind, [])
+            insort(line, (key, job))
+            if line[0][1] is job:
+                self._show_first(kind)
 
     def remove(self, job: Job, *, with_its_kind: bool = False) -> None:
         """Its kind stays out of sight until the job is next added or removed."""
@@ -206,16 +203,18 @@ class Lines:
 
     def _show_first(self, kind: _Kind) -> None:
         queue, user, _, _ = kind
+        by_user = self._by_queue.setdefault(queue, {})
+        lines = by_user.get(user) or by_user.setdefault(user, _UserLines())
         if shown := self._shown.pop(kind, None):
-            self._by_queue[queue].remove(user, *shown)
-            if not self._by_queue[queue].by_user:
-                del self._by_queue[queue]
+            lines.remove(*shown)
         if (line := self._by_kind.get(kind)) and not (self._hidden and kind in self._hidden):
             _, key, size = self._places[line[0][1]]
             self._shown[kind] = size, key
-            if queue not in self._by_queue:
-                self._by_queue[queue] = _QueueLines()
-            self._by_queue[queue].add(user, size, line[0])
+            lines.add(size, line[0])
+        elif not lines.fronts:
+            del by_user[user]
+            if not by_user:
+                del self._by_queue[queue]
 
 
 def delete(lines: dict[K, Line], name: K, key: LineKey) -> None:

@@ -13,7 +13,6 @@ from scheduler.haste import hasty_placement
 from scheduler.nodes import Mask, Node, has_any
 from scheduler.placement import Choice
 from scheduler.queues import Queue
-from scheduler.resources import CORES
 from scheduler.work import NORMAL_PRIORITY, Allocation, Job, Request
 
 
@@ -57,7 +56,7 @@ class Mover:
     def finish(self) -> None:
         """The books show kept places only while a pass runs."""
         for node, allocation in self._kept:
-            self._books.nodes.take(node, allocation.shape.amounts, -1)
+            self._books.nodes.take(node, allocation.shape, -1)
 
     def _may_move(self, allocation: Allocation) -> bool:
         nodes = self._books.nodes
@@ -72,14 +71,14 @@ class Mover:
             # Its tasks with no place at all come first: one may have just given up for this one.
             return False
         policy = self._books.policy
-        heads: dict[Queue, list[tuple[order.LineKey, Job]]] = {}
+        heads: dict[Queue, list[order.Place]] = {}
         for each in (owner, job):
             heads.setdefault(each.queue, []).append((order.line_key(each, policy), each))
         return order.next_job(heads, policy.order) is owner
 
     def _destination(self, allocation: Allocation) -> Node | None:
         books, now, job = self._books, self._now, allocation.job
-        if books.nodes.free[CORES][allocation.node.slot] >= allocation.shape.millicores:
+        if books.nodes.free_cores(allocation.node) >= allocation.shape.millicores:
             return None
         if any(job.queue.limits(job.user, allocation.shape.cores_only)):
             return None
@@ -132,6 +131,6 @@ class Mover:
         return books.willing(request, fits & books.reservations.unreserved())
 
     def _keep(self, node: Node, allocation: Allocation) -> None:
-        self._books.nodes.take(node, allocation.shape.amounts)
+        self._books.nodes.take(node, allocation.shape)
         self._kept.append((node, allocation))
         self._places.clear()

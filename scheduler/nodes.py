@@ -1,12 +1,12 @@
 """The nodes, with all that matching reads kept in numpy columns."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler.resources import CORES, MEMORY, Amounts, Shape
+from scheduler.resources import CORES, MEMORY, Shape
 from scheduler.work import Allocation
 
 Mask = NDArray[np.bool_]
@@ -29,6 +29,8 @@ class Node:
     rack: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     allocations: dict[int, Allocation] = field(default_factory=dict)
+    # As in the column.
+    open: bool = False
 
 
 class NodeTable:
@@ -39,8 +41,6 @@ class NodeTable:
         self.capacity: dict[str, Column] = {}
         self.free: dict[str, Column] = {}
         self.peak: dict[str, Column] = {}
-        # The memory of `free`, through which one node is changed several times faster.
-        self._free_cells: dict[str, memoryview] = {}
         self._capacity_sums: dict[str, int] = {}
         self.present: Mask = np.zeros(0, np.bool_)
         self.connected: Mask = np.zeros(0, np.bool_)
@@ -53,6 +53,8 @@ class NodeTable:
         # `could_ever_fit` may hold for more nodes, or no longer for these. The backlog clears both.
         self.peaks_rose = False
         self.peaks_fell: set[Node] = set()
+        # Their capacity or state has changed. The reservations clear it.
+        self.changed: set[Node] = set()
         # An open node with the most free cores, and how many. None if it must be looked for.
         self._roomiest: tuple[int, int] | None = None
         self._vacant: list[int] = []
@@ -60,6 +62,7 @@ class NodeTable:
         self._label_masks: dict[tuple[str, str], Mask] = {}
         for resource in (CORES, MEMORY):
             self._add_resource(resource)
+        self._view_free()
 
     def __len__(self) -> int:
         """The number of rows, vacant ones included."""
@@ -110,8 +113,7 @@ class NodeTable:
         self._capacity_sums[resource] += amount - self.capacity[resource].item(node.slot)
         self.capacity[resource][node.slot] = amount
         self.raise_peak(node, resource, amount)
-        self._follow_free_cores(node.slot)
-        self.totals_version += 1
+        self._note_change(node)
 
     def raise_peak(self, node: Node, resource: str, amount: int) -> None:
         if amount > self.peak[resource][node.slot]:
@@ -120,20 +122,31 @@ class NodeTable:
 
     def set_state(self, node: Node, *, connected: bool, draining: bool) -> None:
         self.connected[node.slot] = connected
-        self.open[node.slot] = connected and not draining
-        self._follow_free_cores(node.slot)
-        self.totals_version += 1
+        self.open[node.slot] = node.open = connected and not draining
+        self._note_change(node)
 
-    def take(self, node: Node, amounts: Amounts, times: int = 1) -> None:
+    def take(self, node: Node, shape: Shape, times: int = 1) -> None:
+        millicores, memory_bytes, amounts, _ = shape
         slot = node.slot
-        for resource, amount in amounts:
-            if resource not in self._free_cells:
-                self._add_resource(resource)
-            self._free_cells[resource][slot] -= times * amount
-        if not self.open.item(slot):
+        self._free_cores[slot] -= times * millicores
+        self._free_memory[slot] -= times * memory_bytes
+        if len(amounts) > 2:
+            for resource, amount in amounts[2:]:
+                if resource not in self.free:
+                    self._add_resource(resource)
+                self.free[resource][slot] -= times * amount
+        if not node.open:
             self.totals_version += 1
-        elif (roomiest := self._roomiest) and (times < 0 or roomiest[0] == slot):
+        elif (roomiest := self._roomiest) and (
+            roomiest[0] == slot or self._free_cores[slot] > roomiest[1]
+        ):
             self._follow_free_cores(slot)
+
+    def free_cores(self, node: Node) -> int:
+        return self._free_cores[node.slot]
+
+    def used_cores(self, node: Node) -> int:
+        return self.capacity[CORES].item(node.slot) - self._free_cores[node.slot]
 
     def totals(self) -> dict[str, float]:
         """The capacity that the cluster has now. A closed node counts for what runs on it."""
@@ -148,8 +161,10 @@ class NodeTable:
         if self._roomiest is None:
             if not self.by_slot:
                 return 0
-            offered = self.free[CORES] * self.open
-            slot = int(offered.argmax())
+            offered = self.free[CORES]
+            if not self.open.item(slot := int(offered.argmax())):
+                offered = offered * self.open
+                slot = int(offered.argmax())
             self._roomiest = slot, offered.item(slot)
         return max(self._roomiest[1], 0)
 
@@ -207,8 +222,11 @@ class NodeTable:
         assert node is not None
         return node
 
-    def among(self, mask: Mask) -> Iterator[Node]:
-        return map(self.at, mask.nonzero()[0].tolist())
+    def at_each(self, slots: Column) -> list[Node]:
+        return [node for slot in slots.tolist() if (node := self.by_slot[slot])]
+
+    def among(self, mask: Mask) -> list[Node]:
+        return self.at_each(mask.nonzero()[0])
 
     def _covering(self, columns: dict[str, Column], shape: Shape, start: Mask) -> Mask:
         mask = start
@@ -216,7 +234,7 @@ class NodeTable:
             mask = mask & (columns[resource] >= amount if resource in columns else False)
         for label in shape.labels:
             mask = mask & self._mask_of_label(label)
-        return start.copy() if mask is start else mask
+        return mask
 
     def _mask_of_label(self, label: tuple[str, str]) -> Mask | bool:
         if label in self._labelled and label not in self._label_masks:
@@ -236,9 +254,14 @@ class NodeTable:
         node.labels = dict(labels)
         self._label_masks.clear()
 
+    def _note_change(self, node: Node) -> None:
+        self._follow_free_cores(node.slot)
+        self.totals_version += 1
+        self.changed.add(node)
+
     def _follow_free_cores(self, slot: int) -> None:
         if self._roomiest:
-            offered = self._free_cells[CORES][slot] * self.open.item(slot)
+            offered = self._free_cores[slot] * self.open.item(slot)
             if offered >= self._roomiest[1]:
                 self._roomiest = slot, offered
             elif slot == self._roomiest[0]:
@@ -247,8 +270,11 @@ class NodeTable:
     def _add_resource(self, resource: str) -> None:
         for columns in (self.capacity, self.free, self.peak):
             columns[resource] = np.zeros(len(self), np.int64)
-        self._free_cells[resource] = self.free[resource].data
         self._capacity_sums[resource] = 0
+
+    def _view_free(self) -> None:
+        """Through a column's memory, one node is read and changed several times faster."""
+        self._free_cores, self._free_memory = self.free[CORES].data, self.free[MEMORY].data
 
     def _grow(self) -> None:
         rows = len(self)
@@ -259,7 +285,7 @@ class NodeTable:
         for columns in (self.capacity, self.free, self.peak):
             for resource, column in columns.items():
                 columns[resource] = np.pad(column, (0, extra))
-        self._free_cells = {resource: column.data for resource, column in self.free.items()}
+        self._view_free()
         self.present = np.pad(self.present, (0, extra))
         self.connected = np.pad(self.connected, (0, extra))
         self.open = np.pad(self.open, (0, extra))

@@ -8,6 +8,7 @@ from scheduler.work import NORMAL_PRIORITY, STARVED_RANK, Job
 
 # Orders one user's jobs in one queue. It ends with the job's id.
 LineKey = tuple[int, float, int]
+Place = tuple[LineKey, Job]
 
 
 def rank(job: Job, policy: Policy, now: float) -> int:
@@ -31,7 +32,7 @@ def admission_key(job: Job, policy: Policy) -> LineKey:
     return 0, job.waiting_since - job.priority * policy.age_after_seconds, job.id
 
 
-def next_job(heads: Mapping[Queue, list[tuple[LineKey, Job]]], order: Order) -> Job:
+def next_job(heads: Mapping[Queue, list[Place]], order: Order) -> Job:
     """Choose among the first jobs of each user in each queue."""
     if order in (Order.FIFO, Order.FAIR):
         jobs = (job for firsts in heads.values() for _, job in firsts)
@@ -57,10 +58,10 @@ def _submit_key(job: Job) -> tuple[float, int]:
 def _fair_key(job: Job) -> tuple[float, int]:
     root = job.queue.lineage[-1]
     mine = root.used_by_user.get(job.user)
-    return mine.dominant_share(root.max) if mine else 0.0, job.id
+    return mine.dominant_share(root.max) if mine is not None else 0.0, job.id
 
 
-def _first_in_queue(queue: Queue, heads: list[tuple[LineKey, Job]]) -> Job:
+def _first_in_queue(queue: Queue, heads: list[Place]) -> Job:
     """Of the highest rank, the first whose user holds less than an equal share, if any does."""
     if len(heads) == 1:
         return heads[0][1]
@@ -69,15 +70,14 @@ def _first_in_queue(queue: Queue, heads: list[tuple[LineKey, Job]]) -> Job:
     equal_share = queue.used.dominant_share(totals) / users
 
     heads.sort()
-    first, shares = heads[0][1], queue.known_shares
+    first = heads[0][1]
+    if first.starved:
+        return first
     for _, job in heads:
         if job.rank < first.rank:
             break
-        if (share := shares.get(job.user)) is None:
-            if (mine := queue.used_by_user.get(job.user)) is None:
-                return job
-            share = shares[job.user] = mine.dominant_share(totals)
-        if share < equal_share or job.rank >= STARVED_RANK:
+        mine = queue.used_by_user.get(job.user)
+        if mine is None or mine.dominant_share(totals) < equal_share:
             return job
     return first
 

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from scheduler.history import History
 from scheduler.nodes import NodeTable
 from scheduler.placement.outlook import seconds_left
-from scheduler.resources import CORES
 from scheduler.work import Allocation
 
 # The pool's outages together count for this many of the node's own.
@@ -20,18 +18,14 @@ _SHORTEST_SECONDS = 2.0
 # What stopping a task and launching it again is taken to cost, beside its progress.
 _RELAUNCH_SECONDS = 10.0
 
-
-class Outage(NamedTuple):
-    """One guess at how much longer a task would stay frozen."""
-
-    seconds: float
-    weight: float
+# One guess at how many more seconds a task would stay frozen, and its weight.
+Outage = tuple[float, float]
 
 
 def best_patience(outages: Iterable[Outage], restart_seconds: float) -> float:
     """The t that minimises mean(min(T, t)) + P(T > t) * R, for outages T and a restart R."""
     ordered = sorted(outages)
-    remaining = sum(weight for _, weight in ordered)
+    remaining = sum([weight for _, weight in ordered])
     best, least_cost, cost_of_ended = 0.0, remaining * restart_seconds, 0.0
     for seconds, weight in ordered:
         if seconds == math.inf:
@@ -51,7 +45,7 @@ class Patience:
 
     def earliest_deadline(self, allocation: Allocation, now: float) -> float:
         """For a perfectly safe place. It stands until it comes, or the node's free cores change."""
-        free = self._nodes.free[CORES].item(allocation.node.slot)
+        free = self._nodes.free_cores(allocation.node)
         known = allocation.patience
         if known is None or known[0] != free or known[1] <= now:
             known = allocation.patience = free, self.deadline(allocation, now, 0.0)
@@ -60,10 +54,10 @@ class Patience:
     def deadline(self, allocation: Allocation, now: float, loss_seconds: float) -> float:
         """When to ask again, or `now` to give up, for a place where shrinks would cost so much."""
         room_in = self._until_neighbours_end(allocation, now)
-        outages = (
-            Outage(min(seconds, room_in), weight)
+        outages = [
+            (seconds if seconds < room_in else room_in, weight)
             for seconds, weight in self._outages(allocation, now - allocation.since)
-        )
+        ]
         restart = allocation.progress(now) + _RELAUNCH_SECONDS
         if loss_seconds:
             restart += max(loss_seconds - self._loss_in_place(allocation, now), 0.0)
@@ -73,7 +67,7 @@ class Patience:
     def _loss_in_place(self, allocation: Allocation, now: float) -> float:
         """What later shrinks would cost it if it resumed where it is."""
         slot, falls = allocation.node.slot, self._history.falls
-        used = self._nodes.capacity[CORES].item(slot) - self._nodes.free[CORES].item(slot)
+        used = self._nodes.used_cores(allocation.node)
         left = seconds_left(allocation, now)
         falls.refresh(now, may_lag=self._nodes.is_large)
         return falls.rate(slot, used + allocation.shape.millicores, now, left) * left * left / 2
@@ -83,23 +77,17 @@ class Patience:
         pool = self._history.pool_outages
         pool = pool[:: -max(len(pool) // _POOL_SAMPLES, 1)]
         pool_weight = min(_POOL_WEIGHT / max(len(pool), 1), 1.0)
+        own = self._history.outages(allocation.node)
         return [
-            Outage(max(frozen_for, _SHORTEST_SECONDS), _AGAIN_WEIGHT),
-            Outage(math.inf, _ENDLESS_WEIGHT),
-            *(
-                Outage(seconds - frozen_for, weight)
-                for seen, weight in (
-                    (self._history.outages(allocation.node), 1.0),
-                    (pool, pool_weight),
-                )
-                for seconds in seen
-                if seconds > frozen_for
-            ),
+            (max(frozen_for, _SHORTEST_SECONDS), _AGAIN_WEIGHT),
+            (math.inf, _ENDLESS_WEIGHT),
+            *[(seconds - frozen_for, 1.0) for seconds in own if seconds > frozen_for],
+            *[(seconds - frozen_for, pool_weight) for seconds in pool if seconds > frozen_for],
         ]
 
     def _until_neighbours_end(self, allocation: Allocation, now: float) -> float:
         """Enough of them to make room for it, and for those that resume before it."""
-        lacking = allocation.shape.millicores - self._nodes.free[CORES].item(allocation.node.slot)
+        lacking = allocation.shape.millicores - self._nodes.free_cores(allocation.node)
         ends = []
         for other in allocation.node.allocations.values():
             if not other.suspended:

@@ -33,12 +33,14 @@ class _Turn(NamedTuple):
 
 def run_pass(books: Books, now: float) -> Draft:
     draft, preemptor = Draft(books, now), Preemptor(books, now)
-    books.placement.begin_pass(now)
-    resumer = Resumer(draft)
-    resumer.begin()
-    if books.backlog.waiting or books.swept:
-        _Turns(draft, preemptor, resumer).run()
-    resumer.finish()
+    has_turns = bool(books.backlog.waiting or books.swept)
+    if has_turns or books.ledger.suspended or books.moving:
+        books.placement.begin_pass(now)
+        resumer = Resumer(draft)
+        resumer.begin()
+        if has_turns:
+            _Turns(draft, preemptor, resumer).run()
+        resumer.finish()
     draft.wake(preemptor.note_deprived_queues())
     if draft.decisions and (draft.met_user_limit or preemptor.found_none):
         # A user's equal share grows with the queue's use, and a new loan may be reclaimed.

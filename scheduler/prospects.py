@@ -33,12 +33,18 @@ class Prospects:
             self._latest.clear()
         return gained, lost
 
+    def has_witness(self, shape: Shape) -> bool:
+        """Among the latest. False proves nothing."""
+        for node in self._latest:  # noqa: SIM110 (a generator costs more than the check)
+            if self._nodes.could_ever_hold(node, shape):
+                return True
+        return False
+
     def any_possible(self, demands: Iterable[Demand]) -> bool:
         for shape, _ in demands:
-            for node in self._latest:
-                if self._nodes.could_ever_hold(node, shape):
-                    return True
-            if shape not in self._impossible and self._find_witness(shape):
+            if self.has_witness(shape) or (
+                shape not in self._impossible and self._find_witness(shape)
+            ):
                 return True
         return False
 

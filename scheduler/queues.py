@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from scheduler.resources import CORES, MEMORY, Amounts, Usage
+from scheduler.resources import CORES, MEMORY, Amounts, Shape, Usage
 from scheduler.settings import Absolute, Fraction, QueueSettings, Weight
 from scheduler.work import Job
 
@@ -62,8 +62,8 @@ class Queue:
         self.deprived_since: float | None = None
         # None once its use or its guarantee has changed.
         self.known_fill: float | None = None
-        # Each user's dominant share of the cluster here, until their use or the cluster changes.
-        self.known_shares: dict[str, float] = {}
+        # The sums that each user's tasks here count toward.
+        self._accounts: dict[str, tuple[Usage, ...]] = {}
 
     def walk(self) -> Iterator[Queue]:
         yield self
@@ -87,7 +87,12 @@ class Queue:
         return fill
 
     def busy_ratio(self) -> float:
-        return max(self.running_jobs, 1) / max(self.used[CORES] / 1000, 1)
+        return max(self.running_jobs, 1) / max(self.used.millicores / 1000, 1)
+
+    @property
+    def is_capped(self) -> bool:
+        """Some maximum that applies here is below the whole cluster."""
+        return bool(self.user_caps) or any(queue.caps for queue in self.lineage)
 
     @property
     def is_shared_equally(self) -> bool:
@@ -99,7 +104,7 @@ class Queue:
             if queue.caps:
                 yield from passed(queue, None, queue.used, amounts, queue.caps)
         mine = self.used_by_user.get(user)
-        if not mine or not mine[CORES]:
+        if mine is None or not mine.millicores:
             return
         if self.user_caps:
             yield from passed(self, user, mine, amounts, self.user_caps)
@@ -129,30 +134,39 @@ class Queue:
         shapes.update(allocation.shape for allocation in job.allocations.values())
         return all(
             shape.millicores <= (self.settings.max_task_millicores or math.inf)
-            and dict(shape.amounts)[MEMORY] <= (self.settings.max_task_memory_bytes or math.inf)
+            and shape.memory_bytes <= (self.settings.max_task_memory_bytes or math.inf)
             for shape in shapes
         )
 
-    def charge(self, user: str, amounts: Amounts, times: int = 1) -> None:
+    def charge(self, user: str, shape: Shape, times: int) -> None:
+        millicores, memory_bytes, amounts, _ = shape
+        millicores *= times
+        memory_bytes *= times
+        accounts = self._accounts.get(user) or self._open_accounts(user)
+        for usage in accounts:
+            usage.millicores += millicores
+            usage.memory_bytes += memory_bytes
+        if len(amounts) > 2:
+            for usage in accounts:
+                usage.add(amounts[2:], times)
+        for queue in self.lineage:
+            queue.known_fill = None
+        if not accounts[0].millicores:
+            self._close_empty_accounts(user)
+
+    def _open_accounts(self, user: str) -> tuple[Usage, ...]:
         # A leaf's figure is for user limits, and the root's is for the `fair` order.
-        root = self.lineage[-1]
-        here, anywhere = self.used_by_user.get(user), root.used_by_user.get(user)
-        if here is None:
-            here = self.used_by_user[user] = Usage()
-        if anywhere is None:
-            anywhere = root.used_by_user[user] = Usage()
-        self.known_shares.pop(user, None)
-        for resource, amount in amounts:
-            change = times * amount
-            here[resource] += change
-            anywhere[resource] += change
-            for queue in self.lineage:
-                queue.used[resource] += change
-                queue.known_fill = None
-        if times < 0 and not here[CORES]:
-            for by_user in (self.used_by_user, root.used_by_user):
-                if not any(by_user[user].values()):
-                    del by_user[user]
+        here = self.used_by_user[user] = Usage()
+        anywhere = self.lineage[-1].used_by_user.setdefault(user, Usage())
+        self._accounts[user] = (here, anywhere, *[queue.used for queue in self.lineage])
+        return self._accounts[user]
+
+    def _close_empty_accounts(self, user: str) -> None:
+        here, anywhere = self._accounts[user][:2]
+        if here.is_empty:
+            del self._accounts[user], self.used_by_user[user]
+            if anywhere.is_empty:
+                del self.lineage[-1].used_by_user[user]
 
 
 class QueueTree:
@@ -166,7 +180,6 @@ class QueueTree:
         self.root.guarantee = self.root.max = totals
         for parent in self.root.walk():
             parent.known_fill = None
-            parent.known_shares.clear()
             for child in parent.children:
                 child.max = _part_of(parent.max, child.settings.max)
                 child.caps = _caps(child.max, child.settings.max)

@@ -30,7 +30,6 @@ class Reservations:
         self.starts: dict[Request, Reservation] = {}
         self._by_slot: dict[int, dict[Request | Allocation, Reservation]] = {}
         self._unreserved: Mask | None = None
-        self._checked_version = -1
 
     def drop(self, holder: Request | Allocation) -> bool:
         """Whether it had one."""
@@ -54,17 +53,16 @@ class Reservations:
 
     def drop_stale(self, disturbed: Collection[Node]) -> None:
         """Those to resume are checked only on the `disturbed` nodes."""
+        changed, self._nodes.changed = self._nodes.changed, set()
         if not self.by_holder:
             return
         suspects = [r for node in disturbed for r in self._by_slot.get(node.slot, {}).values()]
-        nodes_changed = self._checked_version != self._nodes.totals_version
-        self._checked_version = self._nodes.totals_version
         for node, holder, amounts, _ in (*suspects, *self.starts.values()):
             wanted = holder.is_waiting
             if isinstance(holder, Request):
                 wanted &= not holder.refusals or node.name not in holder.refusals.get(None, ())
                 wanted &= holder.shape.amounts == amounts
-                if wanted and not nodes_changed:
+                if wanted and node not in changed:
                     continue
             if not (wanted and self._can_hold(node, amounts)):
                 self.drop(holder)
@@ -76,11 +74,11 @@ class Reservations:
 
     def ripe(self) -> list[Request]:
         """The holders whose node has the cores for them by now."""
-        free = self._nodes.free[CORES]
+        free_cores = self._nodes.free_cores
         return [
             request
             for request, reservation in self.starts.items()
-            if free.item(reservation.node.slot) >= request.shape.millicores
+            if free_cores(reservation.node) >= request.shape.millicores
         ]
 
     def may_reserve(self, request: Request, now: float) -> bool:
@@ -191,14 +189,14 @@ class Reservations:
         nodes = self._nodes
         return (
             nodes.by_slot[node.slot] is node
-            and nodes.open.item(node.slot)
+            and node.open
             and all(nodes.capacity[name].item(node.slot) >= amount for name, amount in amounts)
         )
 
     def _room_at(self, node: Node, amounts: Amounts, now: float) -> float:
         """When enough of what is on the node should have ended."""
         lacking = {
-            resource: amount - int(self._nodes.free[resource][node.slot])
+            resource: amount - self._nodes.free[resource].item(node.slot)
             for resource, amount in amounts
         }
         wait = 0.0

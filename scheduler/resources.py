@@ -1,7 +1,7 @@
 """Amounts of resources: cores in millicores, memory in bytes, and named ones such as `gpu`."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
+import functools
+from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 CORES = "cores"
@@ -11,7 +11,7 @@ Amounts = tuple[tuple[str, int], ...]
 K = TypeVar("K", bound=Hashable)
 
 
-def tally(counts: Counter[K], key: K, change: int) -> None:
+def tally(counts: dict[K, int], key: K, change: int) -> None:
     """A count that comes to zero is dropped."""
     if count := counts.pop(key, 0) + change:
         counts[key] = count
@@ -20,7 +20,9 @@ def tally(counts: Counter[K], key: K, change: int) -> None:
 class Shape(NamedTuple):
     """What one task needs. Tasks of equal shape fit the same places."""
 
-    # Cores come first.
+    millicores: int
+    memory_bytes: int
+    # Cores, memory, and then the named resources.
     amounts: Amounts
     labels: tuple[tuple[str, str], ...]
 
@@ -28,16 +30,11 @@ class Shape(NamedTuple):
     def of(
         cls, millicores: int, memory_bytes: int, named: Mapping[str, int], labels: Mapping[str, str]
     ) -> "Shape":
-        amounts = ((CORES, millicores), (MEMORY, memory_bytes), *sorted(named.items()))
-        return cls(amounts, tuple(sorted(labels.items())))
-
-    @property
-    def millicores(self) -> int:
-        return self.amounts[0][1]
-
-    @property
-    def memory_bytes(self) -> int:
-        return self.amounts[1][1]
+        shape = _plain_shape(millicores, memory_bytes)
+        if not (named or labels):
+            return shape
+        amounts = (*shape.amounts, *sorted(named.items()))
+        return cls(millicores, memory_bytes, amounts, tuple(sorted(labels.items())))
 
     @property
     def cores_only(self) -> Amounts:
@@ -49,21 +46,58 @@ class Shape(NamedTuple):
         """What a suspended task keeps."""
         return self.amounts[1:]
 
+    @property
+    def without_cores(self) -> "Shape":
+        return Shape(0, self.memory_bytes, ((CORES, 0), *self.kept), self.labels)
 
-class Usage(defaultdict[str, int]):
-    """A running sum of amounts."""
+
+@functools.lru_cache(maxsize=1024)
+def _plain_shape(millicores: int, memory_bytes: int) -> Shape:
+    return Shape(millicores, memory_bytes, ((CORES, millicores), (MEMORY, memory_bytes)), ())
+
+
+class Usage(Mapping[str, int]):
+    """A running sum of amounts. Any resource may be asked for.
+
+    Cores and memory are attributes, since every task changes several of these sums twice.
+    """
+
+    __slots__ = ("memory_bytes", "millicores", "named")
 
     def __init__(self) -> None:
-        super().__init__(int)
+        self.millicores = self.memory_bytes = 0
+        self.named: dict[str, int] = {}
+
+    def __getitem__(self, resource: str) -> int:
+        if resource == CORES:
+            return self.millicores
+        return self.memory_bytes if resource == MEMORY else self.named.get(resource, 0)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((CORES, MEMORY, *self.named))
+
+    def __len__(self) -> int:
+        return 2 + len(self.named)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.millicores or self.memory_bytes or self.named)
 
     def add(self, amounts: Amounts, times: int = 1) -> None:
         for resource, amount in amounts:
-            self[resource] += times * amount
+            if resource == CORES:
+                self.millicores += times * amount
+            elif resource == MEMORY:
+                self.memory_bytes += times * amount
+            else:
+                tally(self.named, resource, times * amount)
 
     def dominant_share(self, whole: Mapping[str, float]) -> float:
         """The largest part of `whole` that any one resource takes."""
-        share = 0.0
-        for resource, amount in self.items():
+        share = self.millicores / total if (total := whole.get(CORES)) else 0.0
+        if (total := whole.get(MEMORY)) and self.memory_bytes / total > share:
+            share = self.memory_bytes / total
+        for resource, amount in self.named.items():
             if (total := whole.get(resource)) and amount / total > share:
                 share = amount / total
         return share

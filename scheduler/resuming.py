@@ -3,7 +3,6 @@
 from scheduler.decisions import Requeue, Resume
 from scheduler.draft import Draft
 from scheduler.moving import Mover
-from scheduler.resources import CORES
 from scheduler.settings import Order
 from scheduler.work import Allocation, Job
 
@@ -48,7 +47,7 @@ class Resumer:
                 draft.hold_back(allocation, limits)
                 if books.reservations.is_overdue(allocation, now):
                     books.headroom.keep(allocation, limits)
-            elif books.nodes.free[CORES][allocation.node.slot] < allocation.shape.millicores:
+            elif books.nodes.free_cores(allocation.node) < allocation.shape.millicores:
                 books.reservations.reserve_resume(allocation, now)
             else:
                 books.ledger.set_holds(allocation, now, suspended=False)
@@ -63,12 +62,12 @@ class Resumer:
 
     def _find_resumable(self) -> None:
         books, now = self._books, self._now
-        free, connected = books.nodes.free[CORES], books.nodes.connected
+        free_cores, connected = books.nodes.free_cores, books.nodes.connected
         self._resumable = sorted(
             (
                 allocation
                 for allocation in self._frozen.on_changed_nodes()
-                if free[allocation.node.slot] > 0
+                if free_cores(allocation.node) > 0
                 and connected[allocation.node.slot]
                 and not allocation.stopping
             ),

@@ -19,6 +19,7 @@ class Review:
     def __init__(self, books: Books) -> None:
         self._books = books
         self._aged_at = self._next_slice = -math.inf
+        # The next is last.
         self._unreviewed: list[Allocation] = []
 
     @property
@@ -56,12 +57,13 @@ class Review:
         if not self._unreviewed:
             for held in self._books.ledger.by_priority.values():
                 self._unreviewed += held.values()
+            self._unreviewed.reverse()
         by_job = defaultdict(list)
-        for allocation in self._unreviewed[:_SLICE]:
+        for allocation in reversed(self._unreviewed[-_SLICE:]):
             job = allocation.request.job
             if (job.requests or job.queue is short) and allocation.id in job.allocations:
                 by_job[job].append(allocation)
-        del self._unreviewed[:_SLICE]
+        del self._unreviewed[-_SLICE:]
         self._next_slice = now + (_SLICE_SECONDS if self._unreviewed else _ROUND_SECONDS)
         return by_job
 

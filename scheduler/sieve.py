@@ -70,11 +70,13 @@ class Sieve:
         room = among & unreserved
         if self.sifts(request.job.queue) and not own:
             return books.willing(request, room)
+        if own and among[own.node.slot]:
+            room[own.node.slot] = True
+            if has_any(usable := books.usable(request, room, now)):
+                return usable
         gaps = (among & ~unreserved).nonzero()[0]
         step = len(gaps) // _GAPS_TRIED + 1
         room[gaps[int(now / _THOROUGH_SECONDS) % step :: step]] = True
-        if own:
-            room[own.node.slot] = among[own.node.slot]
         return books.usable(request, room, now)
 
     def note_passed(self, job: Job) -> None:

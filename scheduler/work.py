@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -42,8 +42,8 @@ class Job:
     # Those with tasks ready to start, in the order in which they are served.
     requests: dict[Request, None] = field(default_factory=dict)
     # How many of them have each demand, and each number of millicores.
-    demands: Counter[Demand] = field(default_factory=Counter)
-    widths: Counter[int] = field(default_factory=Counter)
+    demands: dict[Demand, int] = field(default_factory=dict)
+    widths: dict[int, int] = field(default_factory=dict)
     allocations: dict[int, Allocation] = field(default_factory=dict)
     # Attempts that wait on a node for another's place. They keep the job admitted.
     followers: int = 0
@@ -138,7 +138,8 @@ class Request:
 
     def set_counts(self, count: int, unplaced: int, now: float) -> None:
         job = self.job
-        job.unplaced_work += (unplaced - self.unplaced) * self.task_work
+        if unplaced != self.unplaced:
+            job.unplaced_work += (unplaced - self.unplaced) * self.task_work
         if count and not self.count:
             if not job.requests:
                 job.waiting_since = now
@@ -151,12 +152,19 @@ class Request:
             self.input_wait = self.better_node_wait = None
         self.count, self.unplaced = count, unplaced
 
+    def note_placed(self, tasks: int, now: float) -> None:
+        self.set_counts(self.count - tasks, self.unplaced - tasks, now)
+        self.job.waiting_since = self.waiting_since = now
+
     def revise(self, shape: Shape, estimate: float, *, known: bool) -> None:
+        self.estimate_known = known
+        if shape is self.shape and estimate == self.estimate:
+            return
         before = self.task_work
         is_alike = shape == self.shape and math.frexp(estimate)[1] == math.frexp(self.estimate)[1]
         if self.count and not is_alike:
             self._count_demand(-1)
-        self.shape, self.estimate, self.estimate_known = shape, estimate, known
+        self.shape, self.estimate = shape, estimate
         if self.count and not is_alike:
             self._count_demand(1)
         self.job.unplaced_work += self.unplaced * (self.task_work - before)

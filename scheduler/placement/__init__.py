@@ -1,7 +1,8 @@
 """Where a task goes, and whether it waits for a better node."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from scheduler.nodes import Mask, Node, NodeTable
 from scheduler.work import Candidate, Request
 
 
-class Choice(NamedTuple):
+@dataclass(slots=True)
+class Choice:
     node: Node
     # The node is busy, and worth waiting for. Its place is booked for the rest of the pass.
     wait: bool = False

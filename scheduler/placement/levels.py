@@ -5,6 +5,8 @@ docs/scheduling.md has the formulas and the reasons for them.
 
 import math
 
+import numpy as np
+
 from scheduler.falls import Floats
 from scheduler.nodes import Column, Node
 from scheduler.placement.matching import Matching, Risk
@@ -34,7 +36,7 @@ class Levels(Matching):
         falls.refresh(self._now)
         start = self._now + wait
         if seconds <= _BRIEF_SECONDS:
-            used = self._nodes.capacity[CORES].item(slot) - self._nodes.free[CORES].item(slot)
+            used = self._nodes.used_cores(node)
             hits = falls.rate(slot, used + request.shape.millicores, start, seconds) * seconds
             return Risk(_chance(hits), hits * seconds / 2)
         levels = self._outlook.levels(node, request, [wait + part * seconds for part in _THIRDS])
@@ -56,8 +58,8 @@ class Levels(Matching):
         rates = falls.rates(slots, levels, self._now, seconds)
         return rates * (seconds * seconds / 2)
 
-    def _rough_chance(self, loss_seconds: float, request: Request) -> float:
-        return _chance(2 * loss_seconds / request.estimate)
+    def _rough_chances(self, losses: Floats, request: Request) -> Floats:
+        return np.exp(-_CHANCE_SCALE * (losses * (2 / request.estimate)) ** _CHANCE_POWER)
 
     def _rough_shares(self, siblings: Column) -> Floats:
         return (1.0 + siblings) ** -_SIBLING_POWER

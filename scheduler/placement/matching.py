@@ -82,7 +82,7 @@ class Matching(ABC):
         """Near enough to `_risk` to choose a shortlist by. `siblings` start there just before."""
 
     @abstractmethod
-    def _rough_chance(self, loss_seconds: float, request: Request) -> float: ...
+    def _rough_chances(self, losses: Floats, request: Request) -> Floats: ...
 
     def _rough_shares(self, siblings: Column) -> Floats | float:
         return 1.0
@@ -132,19 +132,20 @@ class Matching(ABC):
         if count == 1:
             losses = self._rough_losses(slots, request)
             tie = losses.item(losses.argmin()) + self._tie(request) / self._caution(request)
-            best = np.where(losses <= tie, losses, -1.0).argmax()
-            return [self._rough_choice(request, slots.item(best), losses.item(best))]
+            best = int(np.where(losses <= tie, losses, -1.0).argmax())
+            return self._rough_choices(request, slots[best : best + 1], losses[best : best + 1])
         if len(slots) > count:
             costs = self._rough_losses(slots, request) * self._caution(request)
             slots = _least(slots, self._ranks(costs, request), count)
-        slots, losses = self._best_places(slots, request, count)
-        pairs = zip(slots.tolist(), losses.tolist(), strict=True)
-        return [self._rough_choice(request, slot, loss) for slot, loss in pairs]
+        return self._rough_choices(request, *self._best_places(slots, request, count))
 
-    def _rough_choice(self, request: Request, slot: int, loss: float) -> Choice:
-        node, chance = self._nodes.at(slot), self._rough_chance(loss, request)
-        shown = Candidate(node.name, chance, 0.0, request.estimate + loss)
-        return Choice(node, False, chance, (shown,), loss)
+    def _rough_choices(self, request: Request, slots: Column, losses: Floats) -> list[Choice]:
+        nodes, estimate = self._nodes.at_each(slots), request.estimate
+        chances = self._rough_chances(losses, request).tolist()
+        return [
+            Choice(node, False, chance, (Candidate(node.name, chance, 0.0, estimate + loss),), loss)
+            for node, chance, loss in zip(nodes, chances, losses.tolist(), strict=True)
+        ]
 
     def _best_places(self, slots: Column, request: Request, count: int) -> tuple[Column, Floats]:
         """And the loss at each. A node appears once for each task that it takes."""
@@ -233,7 +234,7 @@ class Matching(ABC):
         request = shortlist.request
         chance, loss, share = self._risk(node, request, wait)
         shown = Candidate(node.name, chance, wait, wait + request.estimate + loss)
-        free = self._nodes.free[CORES].item(node.slot)
+        free = self._nodes.free_cores(node)
         return _Option(wait + shortlist.caution * share * loss, node.slot, free, loss, shown)
 
     def _choice(self, shortlist: _Shortlist, chosen: _Option) -> Choice:

@@ -93,7 +93,7 @@ class Outlook:
         return [owner for _, _, _, owner, _ in self._timeline(node).stays].count(job.id)
 
     def _timeline(self, node: Node) -> _Timeline:
-        timeline, free = self._timelines.get(node), self._nodes.free[CORES].item(node.slot)
+        timeline, free = self._timelines.get(node), self._nodes.free_cores(node)
         if timeline is None or timeline.free != free:
             booked = timeline.booked if timeline else []
             running = [
@@ -106,7 +106,7 @@ class Outlook:
 
 
 def _stay_of(job: Job, shape: Shape, ends_in: float) -> _Stay:
-    return ends_in, shape.amounts[0][1], job.priority, job.id, shape.amounts
+    return ends_in, shape.millicores, job.priority, job.id, shape.amounts
 
 
 def _held(stay: _Stay, resource: str) -> int:

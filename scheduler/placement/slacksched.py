@@ -31,8 +31,8 @@ class SlackSched(Matching):
         )
         return _loss(1 - gaps.shrink_share * (1 - lasting), request.estimate)
 
-    def _rough_chance(self, loss_seconds: float, request: Request) -> float:
-        return 1 / (1 + 2 * loss_seconds / request.estimate)
+    def _rough_chances(self, losses: Floats, request: Request) -> Floats:
+        return 1 / (1 + 2 * losses / request.estimate)
 
 
 def _loss(chance: Number, seconds: float) -> Number:

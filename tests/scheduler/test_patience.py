@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scheduler.patience import Outage, best_patience
+from scheduler.patience import best_patience
 from scheduler.settings import Order, PlacementName
 from slacktide.spec import OnShrink
 from tests.virtual import cluster_of
@@ -30,7 +30,7 @@ def frozen_after(progress, *, outages=(), spare=4, settings=None, **fields):
 
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(
-    st.lists(st.builds(Outage, st.integers(1, 30) | st.just(math.inf), st.integers(1, 5))),
+    st.lists(st.tuples(st.integers(1, 30) | st.just(math.inf), st.integers(1, 5))),
     st.integers(0, 60),
 )
 def test_no_patience_costs_less_than_the_one_chosen(outages, restart):
