@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import secrets
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -19,6 +20,8 @@ from slacktide.errors import SlacktideError, Unreachable
 
 # With no event, the core still needs to see time pass.
 _TICK_SECONDS = 1.0
+# uvloop's timers may ring this much early, and a step before its time would decide nothing.
+_TIMER_GRAIN_SECONDS = 0.001
 _PAUSE_AFTER_FAILURE_SECONDS = 1.0
 _PRUNE_EVERY_SECONDS = 600.0
 _TIDY_EVERY_SECONDS = 2.0
@@ -59,6 +62,7 @@ class Runtime:
         self._writing = ThreadPoolExecutor(1, "journal-writer")
         self._due = asyncio.Event()
         self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
         self._waiting: list[asyncio.Future[None]] = []
         self._watchers: dict[Hashable, set[asyncio.Event]] = {}
         self._suspect = False
@@ -232,17 +236,15 @@ class Runtime:
     def _step_within(self, seconds: float) -> None:
         if seconds <= 0:
             self._due.set()
-            return
-        loop = asyncio.get_running_loop()
-        at = loop.time() + seconds
-        if self._alarm is None or at < self._alarm.when():
+        elif (at := self.now() + seconds) < self._alarm_at:
             self._clear_alarm()
-            self._alarm = loop.call_at(at, self._due.set)
+            loop, self._alarm_at = asyncio.get_running_loop(), at
+            self._alarm = loop.call_later(seconds + _TIMER_GRAIN_SECONDS, self._due.set)
 
     def _clear_alarm(self) -> None:
         if self._alarm:
             self._alarm.cancel()
-            self._alarm = None
+        self._alarm, self._alarm_at = None, math.inf
 
     async def _prune(self, before: float) -> None:
         more = True
