@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from scheduler import order
 from scheduler.ageing import Ageing
-from scheduler.lines import Line, Lines, delete
+from scheduler.lines import Lines, delete
 from scheduler.nodes import NodeTable
-from scheduler.order import LineKey
+from scheduler.order import Line, LineKey
 from scheduler.prospects import Prospects
 from scheduler.queues import Queue
 from scheduler.resources import tally

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from scheduler.books import Books
 from scheduler.decisions import Decision
 from scheduler.queues import Limit
+from scheduler.vacancies import Vacancies
 from scheduler.work import Allocation, Request
 
 
@@ -14,6 +15,7 @@ from scheduler.work import Allocation, Request
 class Draft:
     books: Books
     now: float
+    vacancies: Vacancies
     decisions: list[Decision] = field(default_factory=list)
     # When a pass may decide something new though no event has come.
     wake_at: float = math.inf

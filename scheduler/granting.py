@@ -2,13 +2,14 @@
 
 import enum
 from collections.abc import Sequence
+from itertools import repeat
 
 from scheduler.decisions import Grant
 from scheduler.draft import Draft
 from scheduler.haste import Haste
 from scheduler.locality import Match
 from scheduler.nodes import Mask, has_any
-from scheduler.placement import Choice
+from scheduler.placement import Run
 from scheduler.preemption import Preemptor
 from scheduler.queues import Limit, Queue
 from scheduler.resources import CORES, Shape
@@ -119,13 +120,13 @@ class Granter:
     def _place(self, request: Request, match: Match) -> Outcome:
         """Each task in turn takes a free node or books a busy one, until one takes a free node."""
         while (left := request.count - self._bookings.get(request, 0)) > 0:
-            if choices := self._haste.choose(request, match, left):
-                self._grant(request, match, choices)
+            if run := self._haste.choose(request, match, left):
+                self._grant(request, match, run)
                 return Outcome.GRANTED
             busy = None if match.narrowed else self._worth_waiting_for(request, match.nodes)
             choice = self._books.placement.choose(request, match.nodes, busy)
             if not choice.wait:
-                self._grant(request, match, [choice])
+                self._grant(request, match, Run.of(choice))
                 return Outcome.GRANTED
             since = request.better_node_wait.since if request.better_node_wait else self._now
             request.better_node_wait = BetterNodeWait(since, choice.node.name, choice.candidates)
@@ -147,16 +148,14 @@ class Granter:
             request, books.nodes.fits_when_empty(request.shape) & ~room, self._now
         )
 
-    def _grant(self, request: Request, match: Match, choices: Sequence[Choice]) -> None:
+    def _grant(self, request: Request, match: Match, run: Run) -> None:
         books, now = self._books, self._now
-        granted = books.ledger.grant(request, [choice.node for choice in choices], now)
+        granted = books.ledger.grant(request, run.nodes, now)
         if request.set_back_to is not None:
             granted[0].preempted_seconds = now - request.set_back_to
             request.set_back_to = None
-        self._draft.decisions += [
-            Grant(allocation, match.index, match.local, choice.chance, choice.candidates)
-            for allocation, choice in zip(granted, choices, strict=True)
-        ]
+        index, local = repeat(match.index), repeat(match.local)
+        self._draft.decisions += map(Grant, granted, index, local, run.chances, run.candidates)
         self.grants += len(granted)
         request.note_placed(len(granted), now)
         if request.inputs is not None and match.index is not None:
@@ -177,7 +176,10 @@ class Granter:
         self._draft.decisions += victims
         # The victims may leave room to spare for jobs that this pass has passed.
         self._no_room.clear()
+        self._draft.vacancies.note_freed()
         self._draft.wake(self._now)
         room = books.nodes.mask_of([victims[0].allocation.node.slot])
-        self._grant(request, Match(index, room), [books.placement.choose(request, room, None)])
+        self._grant(
+            request, Match(index, room), Run.of(books.placement.choose(request, room, None))
+        )
         return True

@@ -1,14 +1,10 @@
 """When a pass places tasks roughly and in runs, so as to keep up with a large cluster."""
 
-from collections.abc import Sequence
-
-import numpy as np
-
 from scheduler import order
 from scheduler.books import Books
 from scheduler.locality import Match
 from scheduler.nodes import has_any
-from scheduler.placement import Choice
+from scheduler.placement import Run
 from scheduler.placement.matching import Matching
 from scheduler.queues import passed
 from scheduler.resources import CORES, Usage
@@ -35,13 +31,13 @@ class Haste:
         self._books = books
         self._care_left = _CAREFUL_CHOICES if len(books.backlog.waiting) < _CROWD else 0
 
-    def choose(self, request: Request, match: Match, tasks: int) -> Sequence[Choice]:
-        """Free places for some of so many tasks, or none if the next is to be weighed in full."""
+    def choose(self, request: Request, match: Match, tasks: int) -> Run | None:
+        """Free places for some of so many tasks, or None if the next is to be weighed in full."""
         if not (placement := hasty_placement(self._books)):
-            return ()
+            return None
         if tasks <= self._care_left:
             self._care_left -= 1
-            return ()
+            return None
         room = match.nodes
         if tasks > 1 and match.index is None and (count := min(tasks, self._run(request))) > 1:
             # What may go on a reserved node depends on what has just gone there.
@@ -56,9 +52,9 @@ class Haste:
         # A rank that waiting has earned is good for one start.
         if job.rank > order.rank(job, books.policy, job.waiting_since):
             return 1
-        nodes = np.count_nonzero(books.nodes.fits_when_empty(request.shape))
+        nodes = books.nodes.count_large_enough(request.shape)
         tasks = job.queue.max[CORES] // request.shape.millicores
-        count = min(int(min(int(nodes), tasks) / _RUNS_TO_FILL), _LONGEST_RUN)
+        count = min(int(min(nodes, tasks) / _RUNS_TO_FILL), _LONGEST_RUN)
         while count > 1 and not self._is_within_limits(request, count):
             count //= 2
         return count

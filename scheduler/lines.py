@@ -2,98 +2,20 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Container, Hashable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from scheduler import order
-from scheduler.order import LineKey, Place
+from scheduler.fronts import MAX_DEMANDS, Fronts, Size, size_of
+from scheduler.order import Line, LineKey
 from scheduler.queues import Queue
 from scheduler.settings import Policy
 from scheduler.work import Demand, Job
 
-Line = list[Place]
 K = TypeVar("K", bound=Hashable)
 
 # Jobs of one queue, user and priority that ask for the same. What blocks one blocks those after it.
+# One with too many demands to compare at each grant is a kind of its own.
 _Kind = tuple[Queue, str, int, frozenset[Demand] | Job]
-# A job with more is a kind of its own, which saves comparing them at each grant.
-_MAX_DEMANDS = 16
-_MAX_REMEMBERED_FIRSTS = 32
-
-
-class Size(NamedTuple):
-    millicores: int
-    memory_bytes: int
-
-    def covers(self, other: "Size") -> bool:
-        return self.millicores >= other.millicores and self.memory_bytes >= other.memory_bytes
-
-
-def size_of(job: Job) -> Size:
-    """No task of it needs less. Memory is rounded down to a power of two, to keep sizes few."""
-    if len(job.demands) > _MAX_DEMANDS:
-        return Size(min(job.widths), 0)
-    memory = min([shape.memory_bytes for shape, _ in job.demands], default=0)
-    return Size(min(job.widths, default=0), 1 << memory.bit_length() >> 1)
-
-
-class _UserLines:
-    """One user's jobs in one queue, in a line for each size."""
-
-    def __init__(self) -> None:
-        # The front of each line, in order.
-        self.fronts: Line = []
-        self._lines: dict[Size, Line] = {}
-        self._sizes: dict[LineKey, Size] = {}
-        # The answers of `first`, until a front changes. Pass after pass asks the same.
-        self._firsts: dict[tuple[Size, ...], Place | None] = {}
-
-    def add(self, size: Size, place: Place) -> None:
-        line = self._lines.setdefault(size, [])
-        insort(line, place)
-        if line[0] is place:
-            if len(line) > 1:
-                self._drop_front(line[1][0])
-            self._add_front(size, place)
-
-    def remove(self, size: Size, key: LineKey) -> None:
-        line = self._lines[size]
-        position = bisect_left(line, (key,))
-        del line[position]
-        if position:
-            return
-        self._drop_front(key)
-        if line:
-            self._add_front(size, line[0])
-        else:
-            del self._lines[size]
-
-    def first(self, too_large: tuple[Size, ...]) -> Place | None:
-        try:
-            return self._firsts[too_large]
-        except KeyError:
-            if len(self._firsts) >= _MAX_REMEMBERED_FIRSTS:
-                self._firsts.clear()
-        first = self._firsts[too_large] = self._find_first(too_large)
-        return first
-
-    def _find_first(self, too_large: tuple[Size, ...]) -> Place | None:
-        for place in self.fronts:
-            millicores, memory = self._sizes[place[0]]
-            for least_millicores, least_memory in too_large:
-                if millicores >= least_millicores and memory >= least_memory:
-                    break
-            else:
-                return place
-        return None
-
-    def _add_front(self, size: Size, place: Place) -> None:
-        insort(self.fronts, place)
-        self._sizes[place[0]] = size
-        self._firsts.clear()
-
-    def _drop_front(self, key: LineKey) -> None:
-        del self.fronts[bisect_left(self.fronts, (key,))], self._sizes[key]
-        self._firsts.clear()
 
 
 class Lines:
@@ -106,7 +28,7 @@ class Lines:
         self._policy = policy
         # A job that waits alone needs no line, and on a small cluster that is the usual case.
         self._alone: Job | None = None
-        self._by_queue: dict[Queue, dict[str, _UserLines]] = {}
+        self._by_queue: dict[Queue, Fronts] = {}
         self._by_kind: dict[_Kind, Line] = {}
         self._places: dict[Job, tuple[_Kind, LineKey, Size]] = {}
         self._shown: dict[_Kind, tuple[Size, LineKey]] = {}
@@ -126,13 +48,10 @@ class Lines:
         if job := self._alone:
             return None if (job.queue, job.user) in closed else job
         heads = {}
-        for queue, by_user in self._by_queue.items():
+        for queue, fronts in self._by_queue.items():
+            firsts = fronts.firsts(too_large(queue))
             if closed:
-                by_user = {u: lines for u, lines in by_user.items() if (queue, u) not in closed}
-            if sizes := too_large(queue):
-                firsts = [first for lines in by_user.values() if (first := lines.first(sizes))]
-            else:
-                firsts = [lines.fronts[0] for lines in by_user.values()]
+                firsts = [first for first in firsts if (queue, first[1].user) not in closed]
             if firsts:
                 heads[queue] = firsts
         return order.next_job(heads, self._policy.order) if heads else None
@@ -155,7 +74,7 @@ class Lines:
     def _line_up(self, job: Job) -> None:
         if job not in self._places:
             self._reveal_kind_of(job)
-            demands = frozenset(job.demands) if len(job.demands) <= _MAX_DEMANDS else job
+            demands = frozenset(job.demands) if len(job.demands) <= MAX_DEMANDS else job
             kind = (job.queue, job.user, job.priority, demands)
             key = order.line_key(job, self._policy)
             self._places[job] = kind, key, size_of(job)
@@ -203,18 +122,15 @@ class Lines:
 
     def _show_first(self, kind: _Kind) -> None:
         queue, user, _, _ = kind
-        by_user = self._by_queue.setdefault(queue, {})
-        lines = by_user.get(user) or by_user.setdefault(user, _UserLines())
+        fronts = self._by_queue.get(queue) or self._by_queue.setdefault(queue, Fronts())
         if shown := self._shown.pop(kind, None):
-            lines.remove(*shown)
+            fronts.remove(user, *shown)
         if (line := self._by_kind.get(kind)) and not (self._hidden and kind in self._hidden):
             _, key, size = self._places[line[0][1]]
             self._shown[kind] = size, key
-            lines.add(size, line[0])
-        elif not lines.fronts:
-            del by_user[user]
-            if not by_user:
-                del self._by_queue[queue]
+            fronts.add(user, size, line[0])
+        elif not fronts.by_user:
+            del self._by_queue[queue]
 
 
 def delete(lines: dict[K, Line], name: K, key: LineKey) -> None:

@@ -5,10 +5,11 @@ for. The place is then kept for it until its stop is confirmed and it can be gra
 """
 
 import math
+from bisect import insort
 from collections.abc import Iterator
 
 from scheduler import order
-from scheduler.books import Books
+from scheduler.draft import Draft
 from scheduler.haste import hasty_placement
 from scheduler.nodes import Mask, Node, has_any
 from scheduler.placement import Choice
@@ -19,10 +20,12 @@ from scheduler.work import NORMAL_PRIORITY, Allocation, Job, Request
 class Mover:
     """Its part of one pass."""
 
-    def __init__(self, books: Books, now: float) -> None:
+    def __init__(self, draft: Draft) -> None:
         self.wake_at = math.inf
-        self._books = books
-        self._now = now
+        self._books = draft.books
+        self._now = draft.now
+        self._vacancies = draft.vacancies
+        self._hasty = hasty_placement(draft.books)
         self._kept: list[tuple[Node, Allocation]] = []
         self._places: dict[tuple[Request, bool], Choice | None] = {}
         self.undecided: list[Allocation] = []
@@ -43,8 +46,9 @@ class Mover:
         """Those to stop, of the tasks whose jobs go before this one."""
         undecided, self.undecided = self.undecided, []
         self._places.clear()
+        widest = self._vacancies.widest() if self._hasty else math.inf
         for allocation in undecided:
-            if not allocation.is_waiting:
+            if allocation.shape.millicores > widest or not allocation.is_waiting:
                 continue
             if ahead_of and not self._goes_before(allocation.job, ahead_of):
                 self.undecided.append(allocation)
@@ -71,9 +75,9 @@ class Mover:
             # Its tasks with no place at all come first: one may have just given up for this one.
             return False
         policy = self._books.policy
-        heads: dict[Queue, list[order.Place]] = {}
+        heads: dict[Queue, order.Line] = {}
         for each in (owner, job):
-            heads.setdefault(each.queue, []).append((order.line_key(each, policy), each))
+            insort(heads.setdefault(each.queue, []), (order.line_key(each, policy), each))
         return order.next_job(heads, policy.order) is owner
 
     def _destination(self, allocation: Allocation) -> Node | None:
@@ -82,7 +86,7 @@ class Mover:
             return None
         if any(job.queue.limits(job.user, allocation.shape.cores_only)):
             return None
-        if hasty_placement(books) and not has_any(self._unreserved_room(allocation.request)):
+        if self._hasty and not has_any(self._unreserved_room(allocation.request)):
             return None
         if self._wait_until(books.patience.earliest_deadline(allocation, now)):
             return None
@@ -93,7 +97,7 @@ class Mover:
             return None
         # It can wait for a better node just as well where it is, and may yet resume meanwhile.
         choosy_until = allocation.since + allocation.request.estimate
-        if job.priority <= NORMAL_PRIORITY and now < choosy_until and not hasty_placement(books):
+        if job.priority <= NORMAL_PRIORITY and now < choosy_until and not self._hasty:
             better = self._place_for(allocation, may_wait=True)
             if better and better.wait and self._wait_until(choosy_until):
                 return None
@@ -113,9 +117,9 @@ class Mover:
 
     def _preview(self, request: Request, *, may_wait: bool) -> Choice | None:
         books = self._books
-        if hasty := hasty_placement(books):
+        if self._hasty:
             room = self._unreserved_room(request)
-            return hasty.choose_roughly(request, room, 1)[0] if has_any(room) else None
+            return self._hasty.choose_roughly(request, room, 1).first() if has_any(room) else None
         room, busy = books.usable(request, books.nodes.fits_now(request.shape), self._now), None
         if not has_any(room):
             return None

@@ -14,6 +14,7 @@ Column = NDArray[np.int64]
 
 # From so many nodes on, a pass rations its care. See docs/scheduling.md.
 LARGE_CLUSTER_NODES = 100
+_MAX_COUNTED_SHAPES = 1_000
 
 
 def has_any(mask: Mask) -> bool:
@@ -57,6 +58,8 @@ class NodeTable:
         self.changed: set[Node] = set()
         # An open node with the most free cores, and how many. None if it must be looked for.
         self._roomiest: tuple[int, int] | None = None
+        self._large_enough: dict[Shape, int] = {}
+        self._counted_version = 0
         self._vacant: list[int] = []
         self._labelled: dict[tuple[str, str], set[int]] = {}
         self._label_masks: dict[tuple[str, str], Mask] = {}
@@ -182,6 +185,17 @@ class NodeTable:
     def fits_when_empty(self, shape: Shape) -> Mask:
         return self._covering(self.capacity, shape, self.open)
 
+    def count_large_enough(self, shape: Shape) -> int:
+        """The nodes in `fits_when_empty`, to within one in a hundred of all nodes."""
+        if self.totals_version - self._counted_version > len(self.by_name) // 100:
+            self._counted_version = self.totals_version
+            self._large_enough.clear()
+        if shape not in self._large_enough:
+            if len(self._large_enough) >= _MAX_COUNTED_SHAPES:
+                self._large_enough.clear()
+            self._large_enough[shape] = int(np.count_nonzero(self.fits_when_empty(shape)))
+        return self._large_enough[shape]
+
     def could_ever_fit(self, shape: Shape) -> Mask:
         return self._covering(self.peak, shape, self.present)
 
@@ -253,6 +267,7 @@ class NodeTable:
             self.peaks_fell.add(node)
         node.labels = dict(labels)
         self._label_masks.clear()
+        self._large_enough.clear()
 
     def _note_change(self, node: Node) -> None:
         self._follow_free_cores(node.slot)

@@ -1,14 +1,18 @@
 """Whose task goes next: the four orders, as sort keys."""
 
+import math
 from collections.abc import Mapping
 
 from scheduler.queues import Queue
+from scheduler.resources import CORES, MEMORY
 from scheduler.settings import Order, Policy
 from scheduler.work import NORMAL_PRIORITY, STARVED_RANK, Job
 
 # Orders one user's jobs in one queue. It ends with the job's id.
 LineKey = tuple[int, float, int]
 Place = tuple[LineKey, Job]
+# In order.
+Line = list[Place]
 
 
 def rank(job: Job, policy: Policy, now: float) -> int:
@@ -32,14 +36,14 @@ def admission_key(job: Job, policy: Policy) -> LineKey:
     return 0, job.waiting_since - job.priority * policy.age_after_seconds, job.id
 
 
-def next_job(heads: Mapping[Queue, list[Place]], order: Order) -> Job:
+def next_job(heads: Mapping[Queue, Line], order: Order) -> Job:
     """Choose among the first jobs of each user in each queue."""
     if order in (Order.FIFO, Order.FAIR):
         jobs = (job for firsts in heads.values() for _, job in firsts)
         return min(jobs, key=_fair_key if order is Order.FAIR else _submit_key)
     if order is Order.CAPACITY:
         queue = min(heads, key=lambda leaf: [(q.fill(), q.name) for q in reversed(leaf.lineage)])
-        return min(heads[queue])[1]
+        return heads[queue][0][1]
     firsts = [_first_in_queue(queue, lines) for queue, lines in heads.items()]
     if len(firsts) == 1:
         return firsts[0]
@@ -61,23 +65,28 @@ def _fair_key(job: Job) -> tuple[float, int]:
     return mine.dominant_share(root.max) if mine is not None else 0.0, job.id
 
 
-def _first_in_queue(queue: Queue, heads: list[Place]) -> Job:
+def _first_in_queue(queue: Queue, heads: Line) -> Job:
     """Of the highest rank, the first whose user holds less than an equal share, if any does."""
     if len(heads) == 1:
         return heads[0][1]
-    totals = queue.lineage[-1].max
-    users = len(queue.waiting.keys() | queue.used_by_user.keys())
-    equal_share = queue.used.dominant_share(totals) / users
-
-    heads.sort()
     first = heads[0][1]
     if first.starved:
         return first
+    totals = queue.lineage[-1].max
+    users = len({*queue.waiting, *queue.used_by_user})
+    equal_share = queue.used.dominant_share(totals) / users
+    cores, memory = totals.get(CORES) or math.inf, totals.get(MEMORY) or math.inf
     for _, job in heads:
         if job.rank < first.rank:
             break
-        mine = queue.used_by_user.get(job.user)
-        if mine is None or mine.dominant_share(totals) < equal_share:
+        if (mine := queue.used_by_user.get(job.user)) is None:
+            return job
+        # Cores or memory rule out most users, and sooner than a call does.
+        if (
+            mine.millicores / cores < equal_share
+            and mine.memory_bytes / memory < equal_share
+            and mine.dominant_share(totals) < equal_share
+        ):
             return job
     return first
 

@@ -12,6 +12,7 @@ from scheduler.preemption import Preemptor
 from scheduler.resuming import Resumer
 from scheduler.settings import LONG_QUEUE
 from scheduler.sieve import Sieve
+from scheduler.vacancies import Vacancies
 from scheduler.work import NORMAL_PRIORITY, Demand, Job, Request
 
 # A pass gives up after this many jobs that it cannot serve. The next one tries the first half
@@ -32,7 +33,7 @@ class _Turn(NamedTuple):
 
 
 def run_pass(books: Books, now: float) -> Draft:
-    draft, preemptor = Draft(books, now), Preemptor(books, now)
+    draft, preemptor = Draft(books, now, Vacancies(books)), Preemptor(books, now)
     has_turns = bool(books.backlog.waiting or books.swept)
     if has_turns or books.ledger.suspended or books.moving:
         books.placement.begin_pass(now)
@@ -54,7 +55,7 @@ class _Turns:
         self._books = draft.books
         self._preemptor = preemptor
         self._resumer = resumer
-        self._sieve = Sieve(draft.books, draft.now)
+        self._sieve = Sieve(draft)
         self._granter = Granter(draft, preemptor, self._sieve)
         self._passed: list[Job] = []
         self._served = 0

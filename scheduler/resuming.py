@@ -12,7 +12,7 @@ class Resumer:
         self._draft = draft
         self._books = draft.books
         self._now = draft.now
-        self._mover = Mover(draft.books, draft.now)
+        self._mover = Mover(draft)
         self._frozen = draft.books.ledger.frozen
         self._due: list[Allocation] = []
         self._resumable: list[Allocation] = []

@@ -178,9 +178,10 @@ class Scheduler:
         self._changed = True
 
     def release(self, allocation: Allocation, now: float) -> None:
-        if allocation in self.books.ledger:
+        job = allocation.request.job
+        if allocation.id in job.allocations:
             self.books.ledger.close(allocation, now)
-            self._changed, job = True, allocation.request.job
+            self._changed = True
             if job.requests or not job.allocations:
                 self.books.backlog.touch(job)
 

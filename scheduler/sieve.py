@@ -3,11 +3,11 @@
 import math
 from itertools import islice
 
-from scheduler.books import Books
-from scheduler.lines import Size, size_of
-from scheduler.nodes import Column, Mask, has_any
+from scheduler.draft import Draft
+from scheduler.fronts import Size, size_of
+from scheduler.nodes import Mask, has_any
 from scheduler.queues import Queue
-from scheduler.resources import CORES, Shape
+from scheduler.resources import Shape
 from scheduler.work import Job, Request
 
 # A job that finds no room may yet reserve a node, or backfill a reserved one. So every so often,
@@ -22,16 +22,15 @@ _REQUESTS_ASKED = 8
 class Sieve:
     """For one pass. It knows the most cores free, and learns the rest from jobs that find none."""
 
-    def __init__(self, books: Books, now: float) -> None:
+    def __init__(self, draft: Draft) -> None:
+        books, now = draft.books, draft.now
         self._books = books
+        self._vacancies = draft.vacancies
         self._too_large: tuple[Size, ...] = ()
         self._passed: dict[Queue, int] = {}
         self._now = now
         self._open = False
-        # While the sieve is closed, free cores only fall. These nodes had some.
-        self._with_room: Column | None = None
-        # The unreserved node with the most free cores, and how many.
-        self._roomiest: tuple[int, int] | None = None
+        self._widest = math.inf
         self._thorough_turns = math.inf
         if books.nodes.is_large:
             self._thorough_turns = _THOROUGH_TURNS if now >= books.thorough_at else 0
@@ -45,13 +44,14 @@ class Sieve:
 
     def open(self) -> None:
         """It lets all through while some job may make room for itself."""
-        self._open, self._too_large = True, ()
-        self._roomiest = self._with_room = None
+        self._open, self._too_large, self._widest = True, (), math.inf
 
     def may_pass(self, millicores: int) -> bool:
         """Whether a task so wide may yet get a turn. Call this before each one."""
         self._open = False
-        most_free = self._rule_out_wider_than_is_free()
+        if (most_free := self._vacancies.widest()) < self._widest:
+            self._widest = most_free
+            self._rule_out(Size(most_free + 1, 0))
         if self._thorough_turns:
             most_free = self._books.nodes.most_free_cores()
         return most_free >= millicores
@@ -97,25 +97,6 @@ class Sieve:
     def _lacks_only_room(self, request: Request) -> bool:
         books = self._books
         return not books.limits(request) and has_any(books.nodes.fits_when_empty(request.shape))
-
-    def _rule_out_wider_than_is_free(self) -> int:
-        """Returns the most millicores that are free on an unreserved node."""
-        nodes, unreserved = self._books.nodes, self._books.reservations.unreserved()
-        if self._roomiest:
-            slot, millicores = self._roomiest
-            if nodes.free[CORES].item(slot) == millicores and unreserved.item(slot):
-                return millicores
-        if self._with_room is None:
-            self._with_room = ((nodes.free[CORES] > 0) & nodes.open).nonzero()[0]
-        slots = self._with_room
-        offered = nodes.free[CORES].take(slots) * unreserved.take(slots)
-        millicores = 0
-        if len(slots):
-            best = int(offered.argmax())
-            millicores = offered.item(best)
-            self._roomiest = slots.item(best), millicores
-        self._rule_out(Size(millicores + 1, 0))
-        return millicores
 
     def _rule_out(self, size: Size) -> None:
         if not any(map(size.covers, self._too_large)):

@@ -1,8 +1,7 @@
 """Where a task goes, and whether it waits for a better node."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,8 +10,7 @@ from scheduler.nodes import Mask, Node, NodeTable
 from scheduler.work import Candidate, Request
 
 
-@dataclass(slots=True)
-class Choice:
+class Choice(NamedTuple):
     node: Node
     # The node is busy, and worth waiting for. Its place is booked for the rest of the pass.
     wait: bool = False
@@ -21,6 +19,22 @@ class Choice:
     candidates: tuple[Candidate, ...] = ()
     # How much later shrinks are expected to make it end there.
     loss_seconds: float = 0.0
+
+
+class Run(NamedTuple):
+    """Free places for several tasks. Each field of `Choice` is a column, to spare a long run."""
+
+    nodes: Sequence[Node]
+    chances: Sequence[float | None]
+    candidates: Sequence[tuple[Candidate, ...]]
+    losses: Sequence[float]
+
+    @classmethod
+    def of(cls, choice: Choice) -> "Run":
+        return cls([choice.node], [choice.chance], [choice.candidates], [choice.loss_seconds])
+
+    def first(self) -> Choice:
+        return Choice(self.nodes[0], False, self.chances[0], self.candidates[0], self.losses[0])
 
 
 class Placement(Protocol):

@@ -10,7 +10,7 @@ import numpy as np
 from scheduler.falls import Floats
 from scheduler.history import History
 from scheduler.nodes import Column, Mask, Node, NodeTable
-from scheduler.placement import Choice
+from scheduler.placement import Choice, Run
 from scheduler.placement.outlook import Outlook
 from scheduler.resources import CORES
 from scheduler.work import Candidate, Request
@@ -23,6 +23,7 @@ _SAMPLE = 512
 # A rough choice is made from a sample of at least so many nodes, and so many for each task.
 _ROUGH_SAMPLE, _SAMPLE_PER_TASK = 128, 16
 _MOST_OF_A_RUN_ON_A_NODE = 16
+_SIBLINGS = np.arange(_MOST_OF_A_RUN_ON_A_NODE)
 _CANDIDATES_SHOWN = 3
 # No task waits to gain less than this.
 _LEAST_GAIN_SECONDS = 1.0
@@ -126,32 +127,34 @@ class Matching(ABC):
         shortlist = self._draw_up(request, room)
         return self._choice(shortlist, self._best(shortlist, room, busy))
 
-    def choose_roughly(self, request: Request, room: Mask, count: int) -> list[Choice]:
+    def choose_roughly(self, request: Request, room: Mask, count: int) -> Run:
         """Free places for up to `count` tasks at once, by the rough score alone."""
         slots = self._sample(room.nonzero()[0], max(_ROUGH_SAMPLE, count * _SAMPLE_PER_TASK))
         if count == 1:
             losses = self._rough_losses(slots, request)
             tie = losses.item(losses.argmin()) + self._tie(request) / self._caution(request)
             best = int(np.where(losses <= tie, losses, -1.0).argmax())
-            return self._rough_choices(request, slots[best : best + 1], losses[best : best + 1])
+            return self._run(request, slots[best : best + 1], losses[best : best + 1])
         if len(slots) > count:
             costs = self._rough_losses(slots, request) * self._caution(request)
             slots = _least(slots, self._ranks(costs, request), count)
-        return self._rough_choices(request, *self._best_places(slots, request, count))
+        return self._run(request, *self._best_places(slots, request, count))
 
-    def _rough_choices(self, request: Request, slots: Column, losses: Floats) -> list[Choice]:
+    def _run(self, request: Request, slots: Column, losses: Floats) -> Run:
         nodes, estimate = self._nodes.at_each(slots), request.estimate
-        chances = self._rough_chances(losses, request).tolist()
-        return [
-            Choice(node, False, chance, (Candidate(node.name, chance, 0.0, estimate + loss),), loss)
-            for node, chance, loss in zip(nodes, chances, losses.tolist(), strict=True)
+        chances, seconds = self._rough_chances(losses, request).tolist(), losses.tolist()
+        # A named tuple's own constructor takes three times as long.
+        shown = [
+            (tuple.__new__(Candidate, (node.name, chance, 0.0, estimate + loss)),)
+            for node, chance, loss in zip(nodes, chances, seconds, strict=True)
         ]
+        return Run(nodes, chances, shown, seconds)
 
     def _best_places(self, slots: Column, request: Request, count: int) -> tuple[Column, Floats]:
         """And the loss at each. A node appears once for each task that it takes."""
-        places = np.minimum(self._nodes.places(slots, request.shape), _MOST_OF_A_RUN_ON_A_NODE)
-        slots = slots.repeat(places)
-        siblings = np.arange(len(slots)) - (places.cumsum() - places).repeat(places)
+        places = self._nodes.places(slots, request.shape)
+        rows, siblings = (places[:, None] > _SIBLINGS).nonzero()
+        slots = slots.take(rows)
         losses = self._rough_losses(slots, request, siblings)
         if len(slots) <= count:
             return slots, losses

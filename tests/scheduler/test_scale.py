@@ -78,24 +78,26 @@ def test_rough_runs_lose_at_most_one_percent_more_than_full_scores(placement, mo
         for estimate in (HOUR, 4 * HOUR, 600) * 2:
             (request,) = pool.submit(16, cores=8, estimate=estimate).requests
             books.placement.begin_pass(pool.now)
-            for choice in choose(books, request):
-                only = books.nodes.mask_of([choice.node.slot])
+            for node in choose(books, request):
+                only = books.nodes.mask_of([node.slot])
                 losses.append(books.placement.preview(request, only, None).loss_seconds / estimate)
-                books.ledger.grant(request, [choice.node], pool.now)
+                books.ledger.grant(request, [node], pool.now)
         assert len(losses) == 6 * 16
         return sum(losses) / len(losses)
 
     def roughly(books, request):
-        return books.placement.choose_roughly(request, books.nodes.fits_now(request.shape), 16)
+        return books.placement.choose_roughly(
+            request, books.nodes.fits_now(request.shape), 16
+        ).nodes
 
     def in_full(books, request):
         for _ in range(16):
-            yield books.placement.choose(request, books.nodes.fits_now(request.shape), None)
+            yield books.placement.choose(request, books.nodes.fits_now(request.shape), None).node
 
     def blindly(books, request):
         for _ in range(16):
             slot = rng.choice(books.nodes.fits_now(request.shape).nonzero()[0])
-            yield books.placement.preview(request, books.nodes.mask_of([slot]), None)
+            yield books.nodes.at(slot)
 
     rng = random.Random(1)
     rough, blind = mean_loss(roughly), mean_loss(blindly)

@@ -1,0 +1,127 @@
+"""Each user's first job in a queue, among the sizes that may still fit."""
+
+from bisect import bisect_left, insort
+from typing import NamedTuple
+
+from scheduler.order import Line, LineKey, Place
+from scheduler.work import Job
+
+# Of a job with more, they are not compared one by one.
+MAX_DEMANDS = 16
+_MAX_REMEMBERED_FIRSTS = 32
+
+
+class Size(NamedTuple):
+    millicores: int
+    memory_bytes: int
+
+    def covers(self, other: "Size") -> bool:
+        return self.millicores >= other.millicores and self.memory_bytes >= other.memory_bytes
+
+
+def size_of(job: Job) -> Size:
+    """No task of it needs less. Memory is rounded down to a power of two, to keep sizes few."""
+    if len(job.demands) > MAX_DEMANDS:
+        return Size(min(job.widths), 0)
+    memory = min([shape.memory_bytes for shape, _ in job.demands], default=0)
+    return Size(min(job.widths, default=0), 1 << memory.bit_length() >> 1)
+
+
+class _UserLines:
+    """One user's jobs in one queue, in a line for each size."""
+
+    def __init__(self) -> None:
+        # The front of each line, in order.
+        self.fronts: Line = []
+        self._lines: dict[Size, Line] = {}
+        self._sizes: dict[LineKey, Size] = {}
+        # The answers of `first`, until a front changes. Pass after pass asks the same.
+        self._firsts: dict[tuple[Size, ...], Place | None] = {}
+
+    def add(self, size: Size, place: Place) -> None:
+        line = self._lines.setdefault(size, [])
+        insort(line, place)
+        if line[0] is place:
+            if len(line) > 1:
+                self._drop_front(line[1][0])
+            self._add_front(size, place)
+
+    def remove(self, size: Size, key: LineKey) -> None:
+        line = self._lines[size]
+        position = bisect_left(line, (key,))
+        del line[position]
+        if position:
+            return
+        self._drop_front(key)
+        if line:
+            self._add_front(size, line[0])
+        else:
+            del self._lines[size]
+
+    def first(self, too_large: tuple[Size, ...]) -> Place | None:
+        try:
+            return self._firsts[too_large]
+        except KeyError:
+            if len(self._firsts) >= _MAX_REMEMBERED_FIRSTS:
+                self._firsts.clear()
+        first = self._firsts[too_large] = self._find_first(too_large)
+        return first
+
+    def _find_first(self, too_large: tuple[Size, ...]) -> Place | None:
+        for place in self.fronts:
+            millicores, memory = self._sizes[place[0]]
+            for least_millicores, least_memory in too_large:
+                if millicores >= least_millicores and memory >= least_memory:
+                    break
+            else:
+                return place
+        return None
+
+    def _add_front(self, size: Size, place: Place) -> None:
+        insort(self.fronts, place)
+        self._sizes[place[0]] = size
+        self._firsts.clear()
+
+    def _drop_front(self, key: LineKey) -> None:
+        del self.fronts[bisect_left(self.fronts, (key,))], self._sizes[key]
+        self._firsts.clear()
+
+
+class Fronts:
+    """Of one queue."""
+
+    def __init__(self) -> None:
+        self.by_user: dict[str, _UserLines] = {}
+        # The last answer of `firsts`, and what has changed since.
+        self._too_large: tuple[Size, ...] = ()
+        self._firsts: Line = []
+        self._stale: set[str] = set()
+
+    def add(self, user: str, size: Size, place: Place) -> None:
+        if user not in self.by_user:
+            self.by_user[user] = _UserLines()
+        self.by_user[user].add(size, place)
+        self._stale.add(user)
+
+    def remove(self, user: str, size: Size, key: LineKey) -> None:
+        lines = self.by_user[user]
+        lines.remove(size, key)
+        if not lines.fronts:
+            del self.by_user[user]
+        self._stale.add(user)
+
+    def firsts(self, too_large: tuple[Size, ...]) -> Line:
+        """One for each user, in order. Sizes that cover one that is too large are left out."""
+        stale, by_user = self._stale, self.by_user
+        if too_large != self._too_large:
+            self._too_large, self._firsts = too_large, []
+            stale.update(by_user)
+        elif stale:
+            self._firsts = [first for first in self._firsts if first[1].user not in stale]
+        if stale:
+            for user in stale:
+                if user in by_user and (first := by_user[user].first(too_large)):
+                    self._firsts.append(first)
+            self._firsts.sort()
+            stale.clear()
+        return self._firsts
