@@ -9,7 +9,8 @@ import math
 from collections.abc import Callable, Iterator
 
 from scheduler.books import Books
-from scheduler.resources import CORES
+from scheduler.nodes import has_any
+from scheduler.resources import Shape
 from scheduler.work import Allocation, Job, Request
 
 CONVOY_SECONDS = 0.25
@@ -95,9 +96,8 @@ def followers(
         count, seconds = count + taken, seconds + taken * each
         first = books.ledger.next_id
         books.ledger.next_id += taken
-        request.set_counts(request.count - taken, request.unplaced - taken, now)
+        request.note_placed(taken, now)
         job.followers += taken
-        job.waiting_since = request.waiting_since = now
         books.backlog.refile(job, now)
         for attempt_id in range(first, first + taken):
             yield Allocation(attempt_id, request, leader.node, leader.shape, now)
@@ -109,15 +109,20 @@ def _may_lead(books: Books, leader: Allocation) -> bool:
         bool(queue.waiting)
         and not (leader.suspended or leader.stopping)
         # An assigned attempt counts against a maximum, and followers are not counted.
-        and not (queue.user_caps or any(ancestor.caps for ancestor in queue.lineage))
-        and not books.nodes.fits_now(leader.shape).any()
+        and not queue.is_capped
+        and not _has_room(books, leader.shape)
     )
+
+
+def _has_room(books: Books, shape: Shape) -> bool:
+    nodes = books.nodes
+    return shape.millicores <= nodes.most_free_cores() and has_any(nodes.fits_now(shape))
 
 
 def _even_part(leader: Allocation) -> int:
     """Of what its user has waiting, so that the last tasks do not all stand in one line."""
     job = leader.job
-    places = job.queue.used_by_user[job.user][CORES] / leader.shape.millicores
+    places = job.queue.used_by_user[job.user].millicores / leader.shape.millicores
     return math.ceil((leader.request.count + job.queue.waiting[job.user]) / places)
 
 
