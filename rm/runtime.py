@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import secrets
+import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from rm.config import ServerConfig
 from rm.core.cluster import Cluster
 from rm.core.instructions import Instructions
 from rm.journal import Journal, JournalAway, JournalError, Reader, usage
+from rm.journal.database import Batch, is_small
 from rm.vitals import Vitals
 from slacktide.errors import SlacktideError, Unreachable
 
@@ -25,6 +27,7 @@ _TIMER_GRAIN_SECONDS = 0.001
 _PAUSE_AFTER_FAILURE_SECONDS = 1.0
 _PRUNE_EVERY_SECONDS = 600.0
 _TIDY_EVERY_SECONDS = 2.0
+_QUICK_COMMIT_SECONDS = 0.003
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -60,6 +63,8 @@ class Runtime:
         self.archive_lock = asyncio.Lock()
         self._reading = ThreadPoolExecutor(1, "journal-reader")
         self._writing = ThreadPoolExecutor(1, "journal-writer")
+        self._write_lock = threading.Lock()
+        self._disk_is_quick = False
         self._due = asyncio.Event()
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
@@ -115,10 +120,20 @@ class Runtime:
 
         return await asyncio.get_running_loop().run_in_executor(self._reading, run)
 
-    async def write(self, change: Callable[[Journal], T]) -> T:
-        loop = asyncio.get_running_loop()
+    async def write(self, change: Callable[[Journal], T], *, brief: bool = False) -> T:
+        """One that is `brief` is made on the loop, unless another is under way."""
+
+        def run() -> T:
+            with self._write_lock:
+                return change(self._journal)
+
         try:
-            return await loop.run_in_executor(self._writing, change, self._journal)
+            if brief and self._write_lock.acquire(blocking=False):
+                try:
+                    return change(self._journal)
+                finally:
+                    self._write_lock.release()
+            return await asyncio.get_running_loop().run_in_executor(self._writing, run)
         except JournalAway as error:
             # Nobody knows whether it was committed. Only a new epoch can settle that.
             self._away = error
@@ -193,13 +208,19 @@ class Runtime:
         keys += (("ended", job.id) for job in changed.jobs.values() if job.state.ended)
         # An order renews a node's lease, and only a commit shows that no other server leads.
         if instructions.changes or (instructions.orders and self._journal.is_shared):
-            batch = self._journal.encode(instructions.changes, now)
-            await self.write(lambda journal: journal.commit(batch))
+            await self._commit(self._journal.encode(instructions.changes, now))
             self.vitals.commits.add(self.now() - stepped_at)
         for effect in effects:
             effect()
         for key in keys:
             self.notify(key)
+
+    async def _commit(self, batch: Batch) -> None:
+        """Waking a thread, and being woken by it, takes about as long as a quick disk does."""
+        brief = self._disk_is_quick and not self._journal.is_shared and is_small(batch)
+        self._disk_is_quick, began = False, time.monotonic()
+        await self.write(lambda journal: journal.commit(batch), brief=brief)
+        self._disk_is_quick = time.monotonic() - began < _QUICK_COMMIT_SECONDS
 
     def _recover(self, error: Exception, waiting: list[asyncio.Future[None]]) -> None:
         """The core is ahead of the journal. Nothing of that got out, so go back to the journal."""

@@ -16,6 +16,8 @@ Batch = list[tuple[str, Sequence[tuple[object, ...]]]]
 
 # A larger number is no row's key, and neither database would take it.
 LARGEST_INTEGER = 2**63 - 1
+_FEW_ROWS = 12
+_FEW_BYTES = 64 * 2**10
 
 
 class JournalError(SlacktideError):
@@ -77,6 +79,14 @@ class Database(Protocol):
         ...
 
     def close(self) -> None: ...
+
+
+def is_small(batch: Batch) -> bool:
+    """About what the start or end of one job writes."""
+    if sum(len(rows) for _, rows in batch) > _FEW_ROWS:
+        return False
+    values = (value for _, rows in batch for row in rows for value in row)
+    return sum(len(value) for value in values if isinstance(value, bytes)) <= _FEW_BYTES
 
 
 def check_version(version: int, location: Location) -> None:

@@ -12,6 +12,7 @@ import msgspec
 
 from rm.journal.database import Batch, JournalError, Rows, check_version
 from rm.journal.schema import SCHEMA, VERSION
+from slacktide._home import sync_folder
 from slacktide.errors import Refused
 
 _APPLICATION_ID = int.from_bytes(b"Slkt")
@@ -160,8 +161,4 @@ def _publish(draft: Path, path: Path) -> None:
     """Not by a hard link, which many file systems for backups lack."""
     path.touch(mode=0o600, exist_ok=False)
     draft.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    sync_folder(path.parent)
