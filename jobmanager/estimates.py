@@ -12,6 +12,8 @@ MAX_REMEMBERED = 10_000
 
 # Estimates divide and weigh, so none is zero.
 _SHORTEST = 0.001
+# Differences below this are noise, which would shuffle jobs that are all alike.
+_SHORTEST_REMEMBERED = 0.01
 # So many finished tasks, taking so many times as long, overrule the estimate that a user gave.
 _OVERRULING_TASKS = 3
 _OVERRULING_FACTOR = 2
@@ -60,7 +62,7 @@ class Estimates:
         learned = {}
         for key in (*_keys(job, stage), _user_key(job)):
             before = self._seconds.pop(key, mean)
-            seconds = max(before + _WEIGHT_OF_LATEST * (mean - before), _SHORTEST)
+            seconds = max(before + _WEIGHT_OF_LATEST * (mean - before), _SHORTEST_REMEMBERED)
             learned[key] = self._seconds[key] = seconds
         while len(self._seconds) > MAX_REMEMBERED:
             self._seconds.popitem(last=False)

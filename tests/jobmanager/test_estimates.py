@@ -96,3 +96,11 @@ def test_long_tasks_do_not_make_a_users_next_unknown_job_long():
     cluster.advance(7200)
     job = cluster.submit(command=("hostname",))
     assert (estimate_of(cluster, job), cluster.jobs[job].queue) == (60, "short")
+
+
+@pytest.mark.parametrize("takes", [0.001, 0.007])
+def test_instant_jobs_are_remembered_alike_and_so_keep_their_order(takes):
+    cluster = cluster_of(1)
+    cluster.submit(takes=takes)
+    cluster.advance(1)
+    assert estimate_of(cluster, cluster.submit()) == 0.01
