@@ -79,9 +79,10 @@ def restore(file: Path, move: bool, config: Path | None, state_dir: Path | None)
             remark(f"Moved the journal to {destination}. Start the server with the same options.")
             return
         restored = copying.restore(file, destination, settings, time.time())
+    wait = format_duration(max(restored.not_before - time.time(), 0))
     remark(
-        f"Restored {destination}, with {counted(restored.unfinished_jobs, 'unfinished job')}. "
-        f"Their tasks can start in {format_duration(max(restored.not_before - time.time(), 0))}. "
+        f"Restored {destination}, with {counted(restored.unfinished_jobs, 'unfinished job')}"
+        f"{f', whose tasks can start in {wait}' if restored.unfinished_jobs else ''}. "
         f"New jobs are numbered from {restored.changes.next_job}."
     )
     if restored.at_most_once_tasks:

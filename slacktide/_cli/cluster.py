@@ -61,7 +61,7 @@ _QUEUE_COLUMNS: list[Column[QueueStatus]] = [
     Column("USED", lambda queue: _amount(queue.used), right=True),
     Column("BORROWED", lambda queue: _cores(queue.borrowed_cores), right=True),
     Column("LENT", lambda queue: _cores(queue.lent_cores), right=True),
-    Column("JOBS", lambda queue: queue.active_jobs, right=True),
+    Column("ACTIVE", lambda queue: queue.active_jobs, right=True),
     Column("UNADMITTED", lambda queue: queue.unadmitted_jobs or None, right=True, optional=True),
     Column("WAITING", lambda queue: queue.waiting_tasks, right=True),
     Column("WANTED", lambda queue: _cores(queue.waiting_cores), right=True),
