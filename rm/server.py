@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import grpc
 import structlog
+import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
@@ -71,7 +72,7 @@ def run(options: Options) -> None:
     with statedir.locked(make_private_folder(home()) / "server.lock"), statedir.occupied(state):
         server = _Server(options, settings, state)
         serving = server.share(settings.journal) if settings.journal else server.serve_alone()
-        asyncio.run(_wound_up(serving))
+        uvloop.run(_wound_up(serving))
 
 
 async def _wound_up(serving: Chore) -> None:
