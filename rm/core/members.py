@@ -25,7 +25,7 @@ from slacktide.spec import TaskState
 _MARGIN_SHARE = 0.1
 _LEAST_MARGIN_SECONDS = 1.0
 # An answer costs more than the heartbeat, so a lease is renewed once up to this much has gone.
-_RENEWAL_SHARE = 0.05
+_RENEWAL_SHARE = 0.1
 _KEEP_LOST_SECONDS = 86400.0
 _EVICTION_MARGIN_SECONDS = 5.0
 
@@ -167,7 +167,7 @@ class Members:
         if report.leaving:
             self.remove(name, f"{name} left the cluster", now)
 
-    def needs_heartbeat(self, name: str, now: float) -> bool:
+    def needs_report(self, name: str, now: float) -> bool:
         """If not, a heartbeat that repeats the node's last report would change nothing."""
         member = self.by_name.get(name)
         return member is not None and (

@@ -48,46 +48,61 @@ def hello_from(message: pb.Hello, incarnation: str) -> events.Hello:
     )
 
 
-def report_from(message: pb.Report) -> events.Report:
-    return events.Report(
-        sequence=message.sequence,
-        capacity=_capacity_from(message.capacity) if message.HasField("capacity") else None,
-        attempts=list(map(_attempt_from, message.attempts)) if message.attempts else (),
-        inputs=_inputs_from(message) if message.inputs_added or message.inputs_removed else (),
-        fetched_bytes=message.fetched_bytes,
-        leaving=message.leaving,
-        eviction=_eviction_from(message),
-    )
+class Reports:
+    """Reads the reports of one stream. Most say little that the one before did not."""
+
+    def __init__(self) -> None:
+        # What the node will send next if it has no news, but for the sequence.
+        self._heartbeat = pb.Report()
+        self._capacity: pb.Capacity | None = None
+
+    def is_repeat(self, message: pb.Report) -> bool:
+        self._heartbeat.sequence = message.sequence
+        return message == self._heartbeat
+
+    def read(self, message: pb.Report) -> events.Report:
+        capacity = None
+        if message.HasField("capacity") and message.capacity != self._capacity:
+            capacity = _capacity_from(message.capacity)
+            self._heartbeat = pb.Report(capacity=message.capacity)
+            self._capacity = self._heartbeat.capacity
+        self._heartbeat.fetched_bytes = message.fetched_bytes
+        return events.Report(
+            sequence=message.sequence,
+            capacity=capacity,
+            attempts=list(map(_attempt_from, message.attempts)) if message.attempts else (),
+            inputs=_inputs_from(message) if message.inputs_added or message.inputs_removed else (),
+            fetched_bytes=message.fetched_bytes,
+            leaving=message.leaving,
+            eviction=_eviction_from(message),
+        )
 
 
 def orders_to(orders: Orders, epoch: int, incarnation: str) -> Iterator[pb.ServerMessage]:
     """The first message has all but the launches that would make it too large."""
-    first = pb.Orders(
-        epoch=epoch,
-        acknowledged=orders.acknowledged,
-        forget=orders.forget,
-        stop=orders.stop,
-        holds=[
-            pb.HoldOrder(attempt=hold.attempt, revision=hold.revision, suspend=hold.suspend)
-            for hold in orders.holds
-        ],
-        priorities=orders.priorities,
-        recall=orders.recall,
-    )
-    batches = [_Batch(first)]
-    for launch in orders.launches:
-        if batches[-1].size > _BATCH_BYTES:
-            batches.append(_Batch(pb.Orders(epoch=epoch)))
-        batches[-1].add(launch)
+    message = pb.ServerMessage()
     if orders.lease_seconds is None:
-        yield pb.ServerMessage(orders=first)
+        first = message.orders
     else:
-        welcome = pb.Welcome(
-            incarnation=incarnation, lease_seconds=orders.lease_seconds, orders=first
-        )
-        yield pb.ServerMessage(welcome=welcome)
-    for batch in batches[1:]:
-        yield pb.ServerMessage(orders=batch.message)
+        message.welcome.incarnation = incarnation
+        message.welcome.lease_seconds = orders.lease_seconds
+        first = message.welcome.orders
+    first.epoch, first.acknowledged = epoch, orders.acknowledged
+    first.forget.extend(orders.forget)
+    first.stop.extend(orders.stop)
+    first.recall.extend(orders.recall)
+    for attempt, priority in orders.priorities.items():
+        first.priorities[attempt] = priority
+    for hold in orders.holds:
+        first.holds.add(attempt=hold.attempt, revision=hold.revision, suspend=hold.suspend)
+    batch = _Batch(first)
+    for launch in orders.launches:
+        if batch.size > _BATCH_BYTES:
+            yield message
+            message = pb.ServerMessage(orders=pb.Orders(epoch=epoch))
+            batch = _Batch(message.orders)
+        batch.add(launch)
+    yield message
 
 
 class _Batch:

@@ -40,10 +40,12 @@ class _Session:
     connection: int
     heard_at: float
     welcomed: bool = False
-    # The latest report that told of no attempt or input.
-    heartbeat: pb.Report | None = None
     outbox: Outbox[pb.ServerMessage] = field(default_factory=Outbox)
     log_queries: dict[int, asyncio.Future[pb.LogData]] = field(default_factory=dict)
+
+    def take_log(self, data: pb.LogData) -> None:
+        if (answer := self.log_queries.get(data.query)) and not answer.done():
+            answer.set_result(data)
 
 
 class AgentsService(agents_pb2_grpc.AgentsServicer):
@@ -151,25 +153,17 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         return session
 
     async def _receive(self, session: _Session, context: Context) -> None:
+        members, reports = session.cluster.members, agent_messages.Reports()
         while (message := await context.read()) is not grpc.aio.EOF and not session.outbox.closed:
             session.heard_at = now = self._runtime.now()
-            if message.HasField("report"):
-                if self._is_mere_heartbeat(session, message.report, now):
-                    continue
-                report = agent_messages.report_from(message.report)
-                session.heartbeat = None if report.attempts or report.inputs else message.report
+            if not message.HasField("report"):
+                session.take_log(message.log)
+            elif members.needs_report(session.name, now) or not reports.is_repeat(message.report):
+                report = reports.read(message.report)
                 with self._runtime.event(within=self._patience(report)) as cluster:
                     cluster.members.report(session.name, session.connection, report, now)
                 if report.leaving:
                     await self._runtime.durable()
-            elif (answer := session.log_queries.get(message.log.query)) and not answer.done():
-                answer.set_result(message.log)
-
-    def _is_mere_heartbeat(self, session: _Session, report: pb.Report, now: float) -> bool:
-        if (last := session.heartbeat) is None:
-            return False
-        last.sequence = report.sequence
-        return report == last and not session.cluster.members.needs_heartbeat(session.name, now)
 
     def _patience(self, report: Report) -> float:
         """A large cluster has news all the time, and a commit for each report would take a core."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rm.core.cluster import Cluster
 from rm.core.invariants import validate
@@ -22,6 +22,7 @@ class Session:
     stream: object
     connection: int
     heard_at: float
+    reports: agent_messages.Reports = field(default_factory=agent_messages.Reports)
 
 
 class Server:
@@ -70,8 +71,12 @@ class Server:
         elif message.HasField("hello"):
             self._join(stream, agent_messages.hello_from(message.hello, self._incarnation))
         else:
-            session, report = self._streams[stream], agent_messages.report_from(message.report)
+            session = self._streams[stream]
             session.heard_at = self.now()
+            is_needed = self.core.members.needs_report(session.name, self.now())
+            if not is_needed and session.reports.is_repeat(message.report):
+                return
+            report = session.reports.read(message.report)
             urgent = report.attempts or report.leaving
             with self.event(0.0 if urgent else _HEARTBEAT_DELAY_SECONDS) as core:
                 core.members.report(session.name, session.connection, report, self.now())

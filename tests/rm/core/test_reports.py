@@ -17,13 +17,13 @@ def answered(cluster, sequence, **fields):
 def test_heartbeats_are_answered_only_as_often_as_the_lease_needs():
     cluster = cluster_of(1, lease_seconds=300)
     answers = [beat for beat in range(1, 100) if answered(cluster, beat)]
-    assert {later - earlier for earlier, later in pairwise([0, *answers])} == {15}
+    assert {later - earlier for earlier, later in pairwise([0, *answers])} == {30}
 
 
 def test_a_repeated_heartbeat_is_needed_exactly_when_it_would_be_answered():
     cluster = cluster_of(1, lease_seconds=300)
-    for beat in range(1, 40):
-        is_needed = cluster.core.members.needs_heartbeat("n1", cluster.now + 1)
+    for beat in range(1, 70):
+        is_needed = cluster.core.members.needs_report("n1", cluster.now + 1)
         assert answered(cluster, beat) == is_needed
 
 
