@@ -22,7 +22,6 @@ class Frozen:
         # Nodes where a reservation to resume may have gone stale. Whoever checks them clears it.
         self.disturbed: set[Node] = set()
         self._nodes = nodes
-        self._by_node: dict[Node, dict[int, Allocation]] = {}
         self._stirred: dict[Node, None] = {}
         # A heap of times and ids, and the ids in it. Some may no longer be suspended.
         self._looks: list[tuple[float, int]] = []
@@ -34,16 +33,15 @@ class Frozen:
 
     def add(self, allocation: Allocation) -> None:
         self.by_id[allocation.id] = allocation
-        self._by_node.setdefault(allocation.node, {})[allocation.id] = allocation
+        allocation.node.frozen[allocation.id] = allocation
         self._stirred[allocation.node] = None
         self._plan_look(allocation.id, allocation.since)
 
     def remove(self, allocation: Allocation) -> None:
         node = allocation.node
         self.disturbed.add(node)
-        del self.by_id[allocation.id], self._by_node[node][allocation.id]
-        if not self._by_node[node]:
-            del self._by_node[node]
+        del self.by_id[allocation.id], node.frozen[allocation.id]
+        if not node.frozen:
             self._stirred.pop(node, None)
         if not self.by_id:
             self._looks.clear()
@@ -51,14 +49,14 @@ class Frozen:
 
     def stir(self, node: Node) -> None:
         """It may have more room, or be back."""
-        if node in self._by_node:
+        if node.frozen:
             self._stirred[node] = None
             self.disturbed.add(node)
 
     def on_changed_nodes(self) -> list[Allocation]:
         if not self._nodes.is_large:
             return list(self.by_id.values())
-        return [allocation for node in self._stirred for allocation in self._by_node[node].values()]
+        return [allocation for node in self._stirred for allocation in node.frozen.values()]
 
     def take_due(self, now: float) -> list[Allocation]:
         """Those that may start over in this pass. Give them back to `end_pass`."""
@@ -81,7 +79,7 @@ class Frozen:
 
     def _has_room(self, node: Node) -> bool:
         free = self._nodes.free_cores(node) * self._nodes.connected.item(node.slot)
-        return any(frozen.shape.millicores <= free for frozen in self._by_node[node].values())
+        return any(frozen.shape.millicores <= free for frozen in node.frozen.values())
 
     def _plan_look(self, attempt: int, at: float) -> None:
         if attempt not in self._planned:

@@ -102,10 +102,13 @@ class Granter:
         return not reservations.is_nearly_short_enough(request, self._now)
 
     def _room_for(self, request: Request) -> Mask | None:
-        shape = request.shape
-        if shape.millicores > self._books.nodes.most_free_cores() or shape in self._no_room:
+        shape, nodes = request.shape, self._books.nodes
+        if shape in self._no_room:
             return None
-        fits = self._books.nodes.fits_now(shape)
+        # On a large cluster, the sieve has seen to that.
+        if not nodes.is_large and shape.millicores > nodes.most_free_cores():
+            return None
+        fits = nodes.fits_now(shape)
         if not has_any(fits):
             self._no_room.add(shape)
             return None

@@ -40,7 +40,8 @@ class Ledger:
         if not job.allocations:
             _count_running_job(job, 1)
         for attempt, node in enumerate(nodes, self.next_id):
-            allocation = Allocation(attempt, request, node, shape, now, work_left=work)
+            allocation = Allocation(attempt, request, node, shape, now)
+            allocation.work_left = work
             job.allocations[attempt] = node.allocations[attempt] = peers[attempt] = allocation
             job.placed_work_left += work
             self._nodes.take(node, shape)
@@ -57,19 +58,21 @@ class Ledger:
 
     def close(self, allocation: Allocation, now: float) -> None:
         job, attempt, node = allocation.request.job, allocation.id, allocation.node
-        shape = allocation.shape
+        shape, progress = allocation.shape, allocation.progress_seconds
         if allocation.suspended:
             self._hold(allocation, -1)
         else:
             # The same as `_hold`, in fewer calls, since every task comes by here.
             self._nodes.take(node, shape, -1)
             job.queue.charge(job.user, shape, -1)
-            self.frozen.stir(node)
+            progress += now - allocation.since
+            if node.frozen:
+                self.frozen.stir(node)
         if allocation.stopping:
             self.stopping.pop(attempt, None)
         del job.allocations[attempt], node.allocations[attempt]
         del self.by_priority[job.priority][attempt]
-        job.spent_work += allocation.progress(now) * shape.millicores / 1000
+        job.spent_work += progress * shape.millicores / 1000
         job.placed_work_left -= allocation.work_left
         if not job.allocations:
             job.placed_work_left = 0.0

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from scheduler import order
 from scheduler.draft import Draft
 from scheduler.haste import hasty_placement
-from scheduler.nodes import Mask, Node, has_any
+from scheduler.nodes import Node, has_any
 from scheduler.placement import Choice
 from scheduler.queues import Queue
 from scheduler.work import NORMAL_PRIORITY, Allocation, Job, Request
@@ -36,7 +36,7 @@ class Mover:
         for allocation in books.moving:
             if choice := self._place_for(allocation, may_wait=False):
                 self._keep(choice.node, allocation)
-        most_free = books.nodes.most_free_cores()
+        most_free = self._widest() if due else 0
         self.undecided = sorted(
             (a for a in due if a.shape.millicores <= most_free and self._may_move(a)),
             key=lambda a: (-a.job.priority, a.job.id, a.progress_seconds, -a.id),
@@ -46,7 +46,7 @@ class Mover:
         """Those to stop, of the tasks whose jobs go before this one."""
         undecided, self.undecided = self.undecided, []
         self._places.clear()
-        widest = self._vacancies.widest() if self._hasty else math.inf
+        widest = self._widest() if self._hasty else math.inf
         for allocation in undecided:
             if allocation.shape.millicores > widest or not allocation.is_waiting:
                 continue
@@ -61,6 +61,9 @@ class Mover:
         """The books show kept places only while a pass runs."""
         for node, allocation in self._kept:
             self._books.nodes.take(node, allocation.shape, -1)
+
+    def _widest(self) -> int:
+        return self._vacancies.widest() if self._hasty else self._books.nodes.most_free_cores()
 
     def _may_move(self, allocation: Allocation) -> bool:
         nodes = self._books.nodes
@@ -85,8 +88,6 @@ class Mover:
         if books.nodes.free_cores(allocation.node) >= allocation.shape.millicores:
             return None
         if any(job.queue.limits(job.user, allocation.shape.cores_only)):
-            return None
-        if self._hasty and not has_any(self._unreserved_room(allocation.request)):
             return None
         if self._wait_until(books.patience.earliest_deadline(allocation, now)):
             return None
@@ -118,7 +119,8 @@ class Mover:
     def _preview(self, request: Request, *, may_wait: bool) -> Choice | None:
         books = self._books
         if self._hasty:
-            room = self._unreserved_room(request)
+            fits = books.nodes.fits_now(request.shape)
+            room = books.willing(request, fits & books.reservations.unreserved())
             return self._hasty.choose_roughly(request, room, 1).first() if has_any(room) else None
         room, busy = books.usable(request, books.nodes.fits_now(request.shape), self._now), None
         if not has_any(room):
@@ -128,11 +130,6 @@ class Mover:
                 request, books.nodes.fits_when_empty(request.shape) & ~room, self._now
             )
         return books.placement.preview(request, room, busy)
-
-    def _unreserved_room(self, request: Request) -> Mask:
-        books = self._books
-        fits = books.nodes.fits_now(request.shape)
-        return books.willing(request, fits & books.reservations.unreserved())
 
     def _keep(self, node: Node, allocation: Allocation) -> None:
         self._books.nodes.take(node, allocation.shape)

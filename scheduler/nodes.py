@@ -30,6 +30,8 @@ class Node:
     rack: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     allocations: dict[int, Allocation] = field(default_factory=dict)
+    # Those of them that are suspended.
+    frozen: dict[int, Allocation] = field(default_factory=dict)
     # As in the column.
     open: bool = False
 
@@ -243,11 +245,12 @@ class NodeTable:
         return self.at_each(mask.nonzero()[0])
 
     def _covering(self, columns: dict[str, Column], shape: Shape, start: Mask) -> Mask:
-        mask = start
-        for resource, amount in shape.amounts:
-            mask = mask & (columns[resource] >= amount if resource in columns else False)
+        mask = columns[CORES] >= shape.millicores
+        mask &= start
+        for resource, amount in shape.kept:
+            mask &= columns[resource] >= amount if resource in columns else False
         for label in shape.labels:
-            mask = mask & self._mask_of_label(label)
+            mask &= self._mask_of_label(label)
         return mask
 
     def _mask_of_label(self, label: tuple[str, str]) -> Mask | bool:

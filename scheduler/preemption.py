@@ -37,8 +37,10 @@ class Preemptor:
         backlog = self._books.backlog
         if backlog.priorities and self._is_urgent(max(backlog.priorities)):
             return True
-        deprived = [queue for queue in backlog.lines.queues() if queue.deprived_since is not None]
-        return bool(deprived) and any(may_reclaim(q, self._policy, self._now) for q in deprived)
+        for queue in backlog.lines.queues():
+            if queue.deprived_since is not None and may_reclaim(queue, self._policy, self._now):
+                return True
+        return False
 
     def has_right(self, request: Request, limits: Sequence[Limit]) -> bool:
         return self._is_urgent(request.job.priority) or self._is_owed(request.job.queue, limits)

@@ -178,8 +178,10 @@ class QueueTree:
     def entitle(self, totals: Entitlement) -> None:
         """Work out every guarantee and maximum from the capacity that the cluster has now."""
         self.root.guarantee = self.root.max = totals
-        for parent in self.root.walk():
+        for parent in (self.root, *self.by_name.values()):
             parent.known_fill = None
+            if not parent.children:
+                continue
             for child in parent.children:
                 child.max = _part_of(parent.max, child.settings.max)
                 child.caps = _caps(child.max, child.settings.max)

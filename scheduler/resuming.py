@@ -35,6 +35,8 @@ class Resumer:
         self._mover.finish()
 
     def resume(self, *, ahead_of: Job | None) -> None:
+        if not self._resumable:
+            return
         books, draft, now = self._books, self._draft, self._now
         later = []
         for allocation in self._resumable:
