@@ -23,9 +23,9 @@ from slacktide.errors import AccessDenied, InvalidInput, Refused, Unreachable
 # A node that says nothing for half its lease, or at least and at most this long, is cut off.
 _SILENCE_SECONDS = (3.0, 10.0)
 _LOG_QUERY_SECONDS = 5.0
-# Heartbeats wait this long to share a step. So does news, in a cluster of this many nodes or more.
+# Heartbeats wait this long to share a step. So does news, once the cluster is large.
 _STEP_DELAY_SECONDS = 0.05
-_LARGE_CLUSTER = 2_000
+_SMALL_CLUSTER, _LARGE_CLUSTER = 100, 2_000
 # The answer to a report waits this long for orders to travel with. Clients hear of a result first.
 _ANSWER_DELAY_SECONDS = 0.05
 
@@ -61,7 +61,7 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         self, request_iterator: AsyncIterator[pb.AgentMessage], context: Context
     ) -> AsyncIterator[pb.ServerMessage]:
         try:
-            session = self._join(await anext(aiter(request_iterator), pb.AgentMessage()), context)
+            session = self._join(await context.read() or pb.AgentMessage(), context)
         except Refused as refusal:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, str(refusal))
         try:
@@ -169,7 +169,8 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         """A large cluster has news all the time, and a commit for each report would take a core."""
         if not (report.attempts or report.leaving):
             return _STEP_DELAY_SECONDS
-        return _STEP_DELAY_SECONDS * min(len(self._sessions) // 100 * 100 / _LARGE_CLUSTER, 1)
+        nodes = len(self._sessions)
+        return _STEP_DELAY_SECONDS * min(nodes / _LARGE_CLUSTER, 1) if nodes > _SMALL_CLUSTER else 0
 
     def _end(self, session: _Session, why: str) -> None:
         session.outbox.close(Unreachable(f"the connection of {session.name} was ended: {why}"))
