@@ -37,6 +37,8 @@ log = structlog.get_logger()
 _TICK_SECONDS = 0.25
 _HEARTBEAT_SECONDS = 1.0
 _FAREWELL_SECONDS = 3.0
+# uvloop's timers may ring this much early.
+_EARLY_SECONDS = 0.001
 _MAX_LOG_QUERIES = 10_000
 
 
@@ -246,6 +248,7 @@ class Agent:
                     self._uplink.hang_up()
                 else:
                     self._executor.carry_out(instruction)
+        self._keeper.send()
         if self._node.crowded and not self._warned_of_crowding:
             self._warned_of_crowding = True
             log.warning(
@@ -263,7 +266,9 @@ class Agent:
         if now < (at := self._node.wake_at) < self._alarm_at:
             if self._alarm:
                 self._alarm.cancel()
-            self._alarm = asyncio.get_running_loop().call_later(at - now, self._ring)
+            self._alarm = asyncio.get_running_loop().call_later(
+                at - now + _EARLY_SECONDS, self._ring
+            )
             self._alarm_at = at
 
     def _ring(self) -> None:

@@ -1,5 +1,6 @@
 """What a task is told about itself."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 
@@ -11,6 +12,7 @@ GPU = "gpu"
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 # A submitter that is itself a task passes these on, and not all of them would be overwritten.
 _OF_ANOTHER_TASK = ("SLACKTIDE_INPUT", "SLACKTIDE_ROW_")
+_FOR_THE_INTERPRETER = ("PYTHON", "LD_LIBRARY_PATH")
 _PLACEHOLDER = re.compile(r"\{(job|stage|task)\}")
 
 
@@ -30,23 +32,18 @@ def gpu_names(count: int, agent_env: Mapping[str, str]) -> list[str]:
 def task_environment(
     launch: Launch, *, node: str, cwd: str, inputs: Sequence[str], gpus: Sequence[str] | None
 ) -> dict[str, str]:
-    return stage_environment(launch.template, node) | own_environment(launch, cwd, inputs, gpus)
+    return shared_environment(launch.template, node) | own_environment(launch, cwd, inputs, gpus)
 
 
-def stage_environment(template: Template, node: str) -> dict[str, str]:
-    """What is the same for all tasks of a stage."""
+def shared_environment(template: Template, node: str) -> dict[str, str]:
+    """It is the same for all templates with this one's `env` and `millicores`."""
     env = {
         key: value for key, value in template.env.items() if not key.startswith(_OF_ANOTHER_TASK)
     }
     cores = str(max(1, template.millicores // 1000))
     if env.get("OMP_NUM_THREADS") in (None, env.get("SLACKTIDE_CORES")):
         env["OMP_NUM_THREADS"] = cores
-    env.update(
-        SLACKTIDE_JOB=str(template.job),
-        SLACKTIDE_STAGE=template.stage,
-        SLACKTIDE_NODE=node,
-        SLACKTIDE_CORES=cores,
-    )
+    env.update(SLACKTIDE_NODE=node, SLACKTIDE_CORES=cores)
     return env
 
 
@@ -56,6 +53,8 @@ def own_environment(
     """`gpus` is None on a node that offers none."""
     env = {
         "PWD": cwd,
+        "SLACKTIDE_JOB": str(launch.template.job),
+        "SLACKTIDE_STAGE": launch.template.stage,
         "SLACKTIDE_TASK": str(launch.index),
         "SLACKTIDE_ATTEMPT": str(launch.number),
         **launch.env,
@@ -69,6 +68,11 @@ def own_environment(
     if gpus is not None:
         env[_VISIBLE_GPUS] = ",".join(gpus)
     return env
+
+
+def helper_environment() -> dict[str, str]:
+    """All that a process that works for a task gets of the agent's: what Python may need."""
+    return {key: value for key, value in os.environ.items() if key.startswith(_FOR_THE_INTERPRETER)}
 
 
 def output_path(pattern: str, launch: Launch) -> str:

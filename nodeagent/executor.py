@@ -98,32 +98,32 @@ class Executor:
         match instruction:
             case instructions.LineUp() | instructions.Start() | instructions.Fetch():
                 self._begin(instruction, instruction.launch)
-            case instructions.Recall(attempts, detail):
-                self._keeper.send(protocol.Recall(list(map(str, attempts)), detail))
-            case instructions.Update(attempt, standing):
-                self._keeper.send(
-                    protocol.Update(str(attempt), bool(standing.holds), note_of(standing))
-                )
-            case instructions.Stop(attempt, kind, detail):
-                self._keeper.send(protocol.Stop(str(attempt), kind, detail))
-                self._courier.stop(attempt, kind, detail)
-            case instructions.Warn(attempt, eviction):
-                number = self._settings.eviction_signal_number
-                warning = protocol.Warn(str(attempt), number, eviction.stop_at, eviction.reason)
-                self._keeper.send(warning)
             case instructions.Release(attempt):
                 self._containers.release(attempt)
                 self._stager.release(attempt)
                 self._courier.release(attempt)
                 if scratch := self._scratch_of.pop(attempt, ""):
                     discard(Path(scratch))
+            case instructions.Recall(attempts, detail):
+                self._keeper.queue(protocol.Recall(list(map(str, attempts)), detail))
+            case instructions.Update(attempt, standing):
+                self._keeper.queue(
+                    protocol.Update(str(attempt), bool(standing.holds), note_of(standing))
+                )
+            case instructions.Stop(attempt, kind, detail):
+                self._keeper.queue(protocol.Stop(str(attempt), kind, detail))
+                self._courier.stop(attempt, kind, detail)
+            case instructions.Warn(attempt, eviction):
+                number = self._settings.eviction_signal_number
+                warning = protocol.Warn(str(attempt), number, eviction.stop_at, eviction.reason)
+                self._keeper.queue(warning)
             case instructions.Forget(attempts):
-                self._keeper.send(protocol.Forget(list(map(str, attempts))))
+                self._keeper.queue(protocol.Forget(list(map(str, attempts))))
                 self._courier.forget(attempts)
             case instructions.Renew(until, reconciled, incarnation, epoch):
                 self._logs.belong_to(incarnation)
                 note = {"incarnation": incarnation, "epoch": epoch}
-                self._keeper.send(protocol.Renew(until, reconciled, note))
+                self._keeper.queue(protocol.Renew(until, reconciled, note))
 
     def _ended(self, exited: protocol.Exited) -> None:
         attempt, successor = int(exited.key), int(exited.successor or 0) or None
@@ -167,10 +167,10 @@ class Executor:
             self._courier.expect(launch, account, placing.note)
         if template.image:
             spawn = self._spawns.whole(launch, placing)
-            self._keeper.send(self._containers.enclose(spawn, launch, placing.gpus))
+            self._keeper.queue(self._containers.enclose(spawn, launch, placing.gpus))
         else:
             for command in self._spawns.brief(launch, placing):
-                self._keeper.send(command)
+                self._keeper.queue(command)
 
     def _make_scratch(self, attempt: int, account: Account | None) -> str:
         if attempt in self._scratch_of:

@@ -82,7 +82,6 @@ class KeeperLink:
         self._exit_code = 0
         self._line: _Line | None = None
         self._unsent: list[protocol.Command] = []
-        self._gathering = False
 
     async def connect(self) -> list[protocol.Event]:
         """What the keeper has said so far, which includes its `Greeting`."""
@@ -107,30 +106,22 @@ class KeeperLink:
     async def receive(self, shortcut: Shortcut | None = None) -> list[protocol.Event]:
         """Raises ConnectionError once the keeper has gone.
 
-        Events go to `shortcut` as they are read, and its commands leave as it returns. That spares
-        two turns of the loop between one task's exit and the start of the next.
+        Events go to `shortcut` as they are read, which spares them a turn of the loop.
         """
         assert self._line
+        return await self._line.receive(shortcut)
 
-        def answer(events: list[protocol.Event]) -> bool:
-            assert shortcut
-            self._gathering = True
-            try:
-                return shortcut(events)
-            finally:
-                self._flush()
-
-        return await self._line.receive(answer if shortcut else None)
-
-    def send(self, command: protocol.Command) -> None:
-        """Commands sent in one turn of the loop travel together."""
-        if not self._gathering:
-            self._gathering = True
-            asyncio.get_running_loop().call_soon(self._flush)
+    def queue(self, command: protocol.Command) -> None:
+        """It leaves with the next `send`."""
         self._unsent.append(command)
 
+    def send(self, *commands: protocol.Command) -> None:
+        """With no keeper they are dropped, since the next one starts from nothing."""
+        batch, self._unsent = [*self._unsent, *commands], []
+        if batch and self._line and not self._line.transport.is_closing():
+            self._line.transport.write(protocol.encode(*batch))
+
     async def detach(self) -> None:
-        self._flush()
         if self._line:
             self._line.transport.close()
             with contextlib.suppress(TimeoutError):
@@ -139,7 +130,6 @@ class KeeperLink:
     async def quit(self) -> None:
         """Return once the keeper has killed what is left, and exited."""
         self.send(protocol.Quit())
-        self._flush()
         deadline = time.monotonic() + _QUIT_SECONDS
         while self._child_lives() or self._locked():
             if time.monotonic() > deadline:
@@ -159,8 +149,6 @@ class KeeperLink:
         events: list[protocol.Event] = []
         while not (answers := [e for e in events if isinstance(e, protocol.Isolation)]):
             events += await line.receive(None)
-        # Those were meant for the last keeper, and may name models that this one lacks.
-        self._unsent.clear()
         self._line = line
         await self._accept(answers[0], events)
         return events
@@ -178,12 +166,6 @@ class KeeperLink:
                 f"cannot put tasks in cgroups ({isolation.obstacle}): delegate a cgroup to the "
                 "agent, as deploy/systemd does, or use --isolation auto"
             )
-
-    def _flush(self) -> None:
-        if self._unsent and self._line and not self._line.transport.is_closing():
-            self._line.transport.write(protocol.encode(*self._unsent))
-        self._unsent.clear()
-        self._gathering = False
 
     def _start(self) -> None:
         appending = os.O_WRONLY | os.O_CREAT | os.O_APPEND

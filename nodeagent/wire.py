@@ -1,5 +1,8 @@
 """Between the core's messages and those of `agents.proto`."""
 
+import functools
+from collections.abc import Mapping
+
 from nodeagent.core import messages
 from slacktide.api.v1 import agents_pb2 as pb
 
@@ -13,7 +16,7 @@ def read_welcome(welcome: pb.Welcome) -> messages.Welcome:
 
 
 def read_orders(orders: pb.Orders) -> messages.Orders:
-    environments = [dict(environment.variables) for environment in orders.environments]
+    environments = [_read_environment(each.SerializeToString()) for each in orders.environments]
     templates = [_read_template(each, environments[each.environment]) for each in orders.templates]
     return messages.Orders(
         epoch=orders.epoch,
@@ -53,7 +56,13 @@ def write_attempt(report: messages.AttemptReport) -> pb.AttemptReport:
     )
 
 
-def _read_template(template: pb.LaunchTemplate, env: dict[str, str]) -> messages.Template:
+@functools.lru_cache(maxsize=1)
+def _read_environment(serialized: bytes) -> Mapping[str, str]:
+    """The next job's is mostly the same, and reading it is a good part of a lone task's launch."""
+    return dict(pb.Environment.FromString(serialized).variables)
+
+
+def _read_template(template: pb.LaunchTemplate, env: Mapping[str, str]) -> messages.Template:
     limited = template.HasField("time_limit_seconds")
     return messages.Template(
         job=template.job,

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from itertools import chain
 from typing import Any
 
 from nodeagent.accounts import Account
+from nodeagent.environment import helper_environment
 from nodeagent.files.copies import Copies
 from slacktide._bundles import Entry, size_of
 from slacktide._connection import Connection
@@ -22,8 +22,6 @@ from slacktide.api.v1.files_pb2 import HeldAttempt
 from slacktide.errors import Refused
 
 _PORTER = (sys.executable, "-P", "-X", "utf8", "-m", "nodeagent.files.porter")
-# All that the porter gets of the agent's environment: what its interpreter may need to start.
-_INTERPRETER_VARIABLES = ("PYTHON", "LD_LIBRARY_PATH")
 _SILENCE_SECONDS = 300
 _MAX_ANSWER_BYTES = 16 * 2**20
 
@@ -45,7 +43,7 @@ class Errand:
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=subprocess.DEVNULL,
-                env={k: v for k, v in os.environ.items() if k.startswith(_INTERPRETER_VARIABLES)},
+                env=helper_environment(),
                 start_new_session=True,
             )
         self._answers = self._socket.makefile("rb")

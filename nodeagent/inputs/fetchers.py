@@ -13,14 +13,13 @@ from typing import Any
 
 from nodeagent.accounts import Account
 from nodeagent.core.messages import EndKind
+from nodeagent.environment import helper_environment
 from nodeagent.inputs.sources import shown
 from nodeagent.keeper import protocol
 from nodeagent.keeper_link import KeeperLink
 
 _MAX_AT_ONCE = 16
 _START_SECONDS = 60
-# All that a fetcher gets of the agent's environment: what its interpreter may need to start.
-_INTERPRETER_VARIABLES = ("PYTHON", "LD_LIBRARY_PATH")
 
 _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -107,7 +106,7 @@ class Fetchers:
         return protocol.Spawn(
             key=key,
             command=[sys.executable, "-P", "-X", "utf8", "-m", "nodeagent.inputs.fetcher"],
-            env={k: v for k, v in os.environ.items() if k.startswith(_INTERPRETER_VARIABLES)},
+            env=helper_environment(),
             cwd="/",
             stderr=os.devnull,
             channel=str(self._socket),

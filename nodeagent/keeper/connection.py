@@ -29,7 +29,7 @@ class Connection:
         self._decoder = protocol.Decoder()
         self._batch: list[protocol.Event] = []
         self._unsent = bytearray()
-        self._models: dict[int, dict[str, Any]] = {}
+        self._model: dict[str, Any] = {}
         self._blocked = False
 
     def receive(self) -> list[protocol.Command] | None:
@@ -46,13 +46,12 @@ class Connection:
         commands: list[protocol.Command] = []
         for command in received:
             match command:
-                case protocol.SpawnLike(number, fields, env):
-                    model = self._models[number]
-                    fields["env"] = model["env"] | env
-                    commands.append(protocol.Spawn(**model | fields))
-                case protocol.Model(number, spawn):
-                    known = spawn.keys() & protocol.Spawn.__dataclass_fields__
-                    self._models[number] = {name: spawn[name] for name in known}
+                case protocol.SpawnLike(fields, env):
+                    fields["env"] = self._model["env"] | env
+                    commands.append(protocol.Spawn(**self._model | fields))
+                case protocol.Model(spawn):
+                    known = filter(spawn.__contains__, protocol.Spawn.__match_args__)
+                    self._model.update((name, spawn[name]) for name in known)
                 case _:
                     commands.append(command)
         return commands

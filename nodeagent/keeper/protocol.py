@@ -1,6 +1,7 @@
 """What the agent and the keeper say over their Unix socket: a line of JSON for each batch.
 
-An upgraded agent meets the keeper of the release before, so add only fields that have defaults.
+A message is its kind's name and then its fields in order. An upgraded agent meets the keeper of the
+release before, so add only fields that have defaults, and only at the end.
 """
 
 import contextlib
@@ -32,7 +33,7 @@ SOCKET_NAME = "keeper.sock"
 LOCK_NAME = "keeper.lock"
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Spawn:
     key: str
     command: list[str]
@@ -67,18 +68,15 @@ class Spawn:
 
 @dataclass
 class Model:
-    """What the tasks of a stage have in common. It lasts as long as the connection."""
+    """Changes these fields of the connection's model, which begins with none."""
 
-    # It replaces the model that had this number.
-    number: int
     spawn: dict[str, Any] = field(repr=False)
 
 
 @dataclass
 class SpawnLike:
-    """A `Spawn` with the fields of a `Model`, but for these."""
+    """A `Spawn` with the fields of the model, but for these."""
 
-    model: int
     fields: dict[str, Any]
     # Laid over the model's.
     env: dict[str, str] = field(repr=False)
@@ -221,7 +219,7 @@ _to_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
 def encode(*messages: Command | Event) -> bytes:
     """The other side gets all of them at once, or none."""
-    batch = [(type(message).__name__, vars(message)) for message in messages]
+    batch = [(type(message).__name__, *vars(message).values()) for message in messages]
     return _to_json(batch).encode() + b"\n"
 
 
@@ -235,13 +233,9 @@ class Decoder:
         if b"\n" not in data:
             return []
         *lines, self._unfinished = self._unfinished.split(b"\n")
-        entries = (entry for line in lines for entry in json.loads(line.decode()))
-        return [_message(name, values) for name, values in entries if name in _KINDS]
-
-
-def _message(name: str, values: dict[str, Any]) -> Any:
-    kind = _KINDS[name]
-    try:
-        return kind(**values)
-    except TypeError:
-        return kind(**{key: values[key] for key in kind.__dataclass_fields__ if key in values})
+        return [
+            kind(*values[: len(kind.__match_args__)])
+            for line in lines
+            for name, *values in json.loads(line.decode())
+            if (kind := _KINDS.get(name))
+        ]

@@ -54,6 +54,14 @@ def test_a_task_starts_with_three_files_and_no_signal_ignored(keeper):
     assert keeper.run(["ls", "/proc/self/fd"], "2").stdout_tail.split() == ["0", "1", "2", "3"]
 
 
+@pytest.mark.parametrize("launcher", [["nice", "-n", "7"], ["chrt", "--idle", "0"]])
+def test_a_task_is_scheduled_as_the_agent_was_and_not_as_the_keeper_is(tmp_path, launcher):
+    probe = ["sh", "-c", "nice; chrt -p $$ | cut -d: -f2; grep -s se.slice /proc/self/sched; true"]
+    with driven(tmp_path, launcher=launcher) as keeper:
+        seen = keeper.run(probe).stdout_tail
+    assert seen == subprocess.check_output([*launcher, *probe], text=True)
+
+
 @in_each_isolation
 def test_freezing_thawing_and_stopping_reach_the_whole_tree(keeper):
     keeper.spawn(UNRULY + "wait")
@@ -291,15 +299,22 @@ def test_children_are_found_on_a_kernel_that_does_not_list_them(keeper, monkeypa
 
 
 def test_a_kind_or_field_from_a_later_release_is_ignored():
-    data = b'[["New", {}], ["Started", {"key": "1", "new": 2}]]\n[["Sta'
+    data = b'[["New"], ["Started", "1", "new"]]\n[["Sta'
     assert p.Decoder().feed(data) == [p.Started("1")]
+
+
+def test_a_model_keeps_the_fields_that_a_later_one_does_not_change(keeper):
+    first = {"command": ["sh", "-c", "echo $A $B"], "env": {"A": "1", "B": "2"}, "cwd": "/"}
+    keeper.send(p.Model({**first, "log_limit_bytes": 99}), p.SpawnLike({"key": "1"}, {"B": "3"}))
+    keeper.send(p.Model({"command": ["sh", "-c", "echo $B $A"]}), p.SpawnLike({"key": "2"}, {}))
+    assert [keeper.expect(p.Exited, key).stdout_tail for key in "12"] == ["1 3\n", "2 1\n"]
 
 
 def test_nonsense_costs_the_connection_and_not_the_tasks(keeper):
     keeper.spawn(["sleep", "600"])
     keeper.expect(p.Started)
-    unknown_model = p.encode(p.SpawnLike(7, {}, {}))
-    for line in (b"\xff\n", b"3\n", b'[["Stop", {}]]\n', b"[" * 50_000 + b"\n", unknown_model):
+    no_model = p.encode(p.SpawnLike({}, {}))
+    for line in (b"\xff\n", b"3\n", b'[["Stop"]]\n', b"[" * 50_000 + b"\n", no_model):
         keeper.socket.sendall(line)
         while keeper.socket.recv(4096):
             pass
