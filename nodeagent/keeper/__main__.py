@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 
+from nodeagent.keeper.promptness import shorten_time_slice
 from nodeagent.keeper.protocol import LOCK_NAME, SOCKET_NAME, socket_address
 from nodeagent.keeper.server import Keeper
 from nodeagent.keeper.succession import Record
@@ -26,6 +27,7 @@ def main(folder: str) -> None:
         # The last keeper is still on its way out. The agent tries again.
         return
     record = Record(lock)
+    shorten_time_slice()
     Keeper(_listen(os.path.join(folder, SOCKET_NAME)), record, _max_processes()).run()
 
 
