@@ -6,6 +6,7 @@ import signal
 
 import psutil
 import structlog
+import uvloop
 
 from nodeagent.agent import Agent
 from nodeagent.config import AgentSettings
@@ -28,7 +29,9 @@ def serve(
     work = WorkDir(settings.work_dir, settings.name)
     agent = Agent(settings, work, Membership(work.state, settings.name, invite))
     log.info("starting", version=__version__, work_dir=work.path)
-    asyncio.run(_Life(agent, leave_on_exit).run(parent_pid))
+    # uvloop starts a command by a full fork, which is slow and unsafe beside gRPC's threads.
+    run = asyncio.run if settings.cores_command else uvloop.run
+    run(_Life(agent, leave_on_exit).run(parent_pid))
 
 
 class _Life:

@@ -21,6 +21,11 @@ log = structlog.get_logger()
 _WELCOME_SECONDS = 30
 _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 1.0
+# To size its window, gRPC would answer orders with pings, which wake both ends again.
+_FIXED_WINDOW: list[tuple[str, int | str]] = [
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 2**20),
+]
 _DENIALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 _REFUSALS = (grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.INVALID_ARGUMENT)
 
@@ -80,10 +85,8 @@ class Uplink:
 
     async def _converse(self, credentials: Credentials, address: str) -> str:
         """Returns why the stream ended."""
-        security = channel_security(credentials)
-        async with grpc.aio.secure_channel(
-            address, security, channel_options(credentials)
-        ) as channel:
+        security, options = channel_security(credentials), channel_options(credentials)
+        async with grpc.aio.secure_channel(address, security, options + _FIXED_WINDOW) as channel:
             call = agents_pb2_grpc.AgentsStub(channel).Connect(metadata=call_metadata(credentials))
             try:
                 async with asyncio.TaskGroup() as group:
