@@ -22,6 +22,8 @@ _CONVOY_NEWS_SECONDS = 0.05
 # tiny too, that saves the keeper a wake-up.
 _PIPE_BYTES = 64 * 1024
 _UNHEARD_SECONDS = 0.01
+# A sample of a program that is still being loaded would pass for its peak.
+_LOADING_SECONDS = 0.05
 
 
 class Shell(Protocol):
@@ -109,7 +111,7 @@ class Tasks:
 
     def measure(self) -> None:
         for task in self.running.values():
-            if not task.helper and (used := task.measure()):
+            if not task.helper and task.run_seconds > _LOADING_SECONDS and (used := task.measure()):
                 self._shell.send(used, _START_NEWS_SECONDS)
 
     def kill_all(self) -> None:
