@@ -53,7 +53,8 @@ class NetworkMeter:
             speed = self._speeds[name]
             ranked.append((moved / seconds / speed, sent + received, speed))
         load, _, speed = max(ranked)
-        return min(load, 1.0), speed
+        # Rounded, so that a quiet node's heartbeats repeat and the RM can skip them.
+        return round(min(load, 1.0), 2), speed
 
     def _speed(self, megabits: int | None) -> int:
         return self._fixed_speed or (megabits or _ASSUMED_MEGABITS) * _BYTES_PER_MEGABIT
