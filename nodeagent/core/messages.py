@@ -81,7 +81,6 @@ class Launch:
     suspend: bool = False
     follows: int = 0
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    unhurried: bool = False
 
     @property
     def inputs(self) -> Sequence[str]:

@@ -16,7 +16,6 @@ from nodeagent.core.lease import Lease
 from nodeagent.core.messages import (
     AttemptReport,
     Ending,
-    EndKind,
     Eviction,
     Hello,
     Orders,
@@ -29,8 +28,6 @@ _MAX_REPORT_BYTES = 768 * 1024
 _ENTRY_BYTES = 64
 # Long enough to ride on a heartbeat.
 _USAGE_NEWS_SECONDS = 2.0
-# Meanwhile the rest of a burst of jobs gathers at the RM, and then comes as a convoy.
-_UNHURRIED_SECONDS = 0.02
 _LEFT = "the node left the cluster"
 
 
@@ -66,7 +63,6 @@ class Node:
         self._disowning = False
         # The report that withdraws a notice. Until it is acknowledged, the RM counts on the notice.
         self._withdrawal = 0
-        self._unhurried_until = -math.inf
 
     @property
     def live(self) -> int:
@@ -206,12 +202,8 @@ class Node:
     ) -> None:
         if attempt := self._attempts.live.get(attempt_id):
             attempt.usage = usage or attempt.usage
-            due = -math.inf
-            if successor:
-                # That one says when the RM must hear of both.
-                due = math.inf
-            elif attempt.launch and attempt.launch.unhurried and ending.kind is EndKind.EXITED:
-                due = self._unhurried_until
+            # A successor says when the RM must hear of both.
+            due = math.inf if successor else -math.inf
             self._attempts.end(attempt, ending, run_seconds, due)
         elif attempt_id in self._convoys.followers:
             self._convoys.returned(attempt_id, ending)
@@ -281,8 +273,6 @@ class Node:
         if orders.launches:
             room = Room(-1, -1, {}) if self._closed else self._attempts.room()
             for launch in orders.launches:
-                if launch.unhurried:
-                    self._unhurried_until = now + _UNHURRIED_SECONDS
                 if launch.follows:
                     self._convoys.arrive(launch)
                 else:
