@@ -27,6 +27,14 @@ def size_of(job: Job) -> Size:
     return Size(min(job.widths, default=0), 1 << memory.bit_length() >> 1)
 
 
+def _covers_any(size: Size, others: tuple[Size, ...]) -> bool:
+    millicores, memory = size
+    for least_millicores, least_memory in others:
+        if millicores >= least_millicores and memory >= least_memory:
+            return True
+    return False
+
+
 class _UserLines:
     """One user's jobs in one queue, in a line for each size."""
 
@@ -34,7 +42,7 @@ class _UserLines:
         # The front of each line, in order.
         self.fronts: Line = []
         self._lines: dict[Size, Line] = {}
-        self._sizes: dict[LineKey, Size] = {}
+        self.sizes: dict[Job, Size] = {}
         # The answers of `first`, until a front changes. Pass after pass asks the same.
         self._firsts: dict[tuple[Size, ...], Place | None] = {}
 
@@ -43,16 +51,16 @@ class _UserLines:
         insort(line, place)
         if line[0] is place:
             if len(line) > 1:
-                self._drop_front(line[1][0])
+                self._drop_front(line[1])
             self._add_front(size, place)
 
     def remove(self, size: Size, key: LineKey) -> None:
         line = self._lines[size]
         position = bisect_left(line, (key,))
-        del line[position]
+        place = line.pop(position)
         if position:
             return
-        self._drop_front(key)
+        self._drop_front(place)
         if line:
             self._add_front(size, line[0])
         else:
@@ -69,21 +77,17 @@ class _UserLines:
 
     def _find_first(self, too_large: tuple[Size, ...]) -> Place | None:
         for place in self.fronts:
-            millicores, memory = self._sizes[place[0]]
-            for least_millicores, least_memory in too_large:
-                if millicores >= least_millicores and memory >= least_memory:
-                    break
-            else:
+            if not _covers_any(self.sizes[place[1]], too_large):
                 return place
         return None
 
     def _add_front(self, size: Size, place: Place) -> None:
         insort(self.fronts, place)
-        self._sizes[place[0]] = size
+        self.sizes[place[1]] = size
         self._firsts.clear()
 
-    def _drop_front(self, key: LineKey) -> None:
-        del self.fronts[bisect_left(self.fronts, (key,))], self._sizes[key]
+    def _drop_front(self, place: Place) -> None:
+        del self.fronts[bisect_left(self.fronts, place[:1])], self.sizes[place[1]]
         self._firsts.clear()
 
 
@@ -114,14 +118,23 @@ class Fronts:
         """One for each user, in order. Sizes that cover one that is too large are left out."""
         stale, by_user = self._stale, self.by_user
         if too_large != self._too_large:
-            self._too_large, self._firsts = too_large, []
-            stale.update(by_user)
-        elif stale:
-            self._firsts = [first for first in self._firsts if first[1].user not in stale]
+            self._sift(too_large)
         if stale:
+            self._firsts = [first for first in self._firsts if first[1].user not in stale]
             for user in stale:
                 if user in by_user and (first := by_user[user].first(too_large)):
                     self._firsts.append(first)
             self._firsts.sort()
             stale.clear()
         return self._firsts
+
+    def _sift(self, too_large: tuple[Size, ...]) -> None:
+        stale, by_user = self._stale, self.by_user
+        if all(_covers_any(size, too_large) for size in self._too_large):
+            # Less fits than before, so a first job that still does is still first.
+            for _, job in self._firsts:
+                if job.user not in stale and _covers_any(by_user[job.user].sizes[job], too_large):
+                    stale.add(job.user)
+        else:
+            stale.update(by_user)
+        self._too_large = too_large
