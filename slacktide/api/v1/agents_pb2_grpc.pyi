@@ -6,7 +6,7 @@ The stream between a node's agent and the resource manager (RM).
 The agent dials, sends Hello, and waits for Welcome. From then on it sends a Report every second,
 and at once when its capacity or an attempt changes; the first ones cover every attempt that it
 holds. Starts, and the ends of followed attempts, may wait a moment for more news. The RM answers
-with Orders, but a mere heartbeat only when the lease needs it. Repeating any order or report is
+with Orders, but only when it has some, or the lease needs it. Repeating any order or report is
 harmless. No message may pass 1 MiB by more than one entry, so both sides split large batches.
 
 The RM ends the stream with ALREADY_EXISTS when a connected agent has the name, and with
