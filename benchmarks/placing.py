@@ -220,9 +220,9 @@ def measure(workload: str, nodes: int) -> dict[str, Cost]:
 
 @functools.cache
 def measure_every_size() -> dict[tuple[str, int], dict[str, Cost]]:
-    """Two at a time, the largest first, and each in a new process."""
+    """Each in a new process, and one at a time, since cores share their caches."""
     cases = [(workload, nodes) for nodes in reversed(SIZES) for workload in WORKLOADS]
-    with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         return dict(zip(cases, pool.starmap(measure, cases, chunksize=1), strict=True))
 
 
