@@ -75,7 +75,9 @@ def _round(sizes: Sizes) -> Round:
             began = time.perf_counter()
             finish(submit([TRUE]))
             singles.append(time.perf_counter() - began)
-        varied = _batch(cluster, [[TRUE, str(number)] for number in range(sizes.jobs)])
+        # Under another name, or it would inherit the first batch's streak.
+        (unseen := cluster.folder / "true").symlink_to(TRUE)
+        varied = _batch(cluster, [[str(unseen), str(number)] for number in range(sizes.jobs)])
     single = statistics.median(singles)
     return Round(array, batch, varied, loop, single, _array_with_cgroups(sizes.array))
 
