@@ -29,7 +29,7 @@ class Sqlite:
         with self._translated("open"):
             self._connection = sqlite3.connect(
                 f"{path.absolute().as_uri()}?mode=rw",
-                _BUSY_MILLISECONDS / 1000,
+                timeout=_BUSY_MILLISECONDS / 1000,
                 isolation_level=None,
                 check_same_thread=False,
                 uri=True,
