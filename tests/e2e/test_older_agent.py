@@ -109,12 +109,41 @@ def test_an_older_agent_joins_runs_a_task_is_told_to_stop_one_and_leaves(cluster
     assert OLDER_VERSION in cluster.cli("nodes").stdout
 
 
-def test_an_upgraded_agent_understands_the_keeper_of_the_last_release():
+# A keeper outlives its agent's upgrade, and their messages name no fields.
+KEEPER_MESSAGES = {
+    "Spawn": "key command env cwd uid gid groups inputs stdout stderr log log_limit_bytes "
+    "time_limit_seconds memory_limit_bytes millicores grace_seconds behind channel container note",
+    "Model": "spawn",
+    "SpawnLike": "fields env",
+    "Recall": "keys detail",
+    "Isolate": "cgroups",
+    "Update": "key frozen note",
+    "Stop": "key kind detail",
+    "Warn": "key signal stop_at detail",
+    "Forget": "keys",
+    "Renew": "until reconciled note",
+    "Quit": "",
+    "Started": "key",
+    "Exited": "key kind detail exit_code started run_seconds stdout_bytes stderr_bytes "
+    "stdout_tail stderr_tail stray cpu_seconds peak_memory_bytes successor",
+    "Used": "key cpu_seconds peak_memory_bytes",
+    "Isolation": "name obstacle",
+    "LeaseEnded": "",
+    "Kept": "key note run_seconds stopping",
+    "Greeting": "keeper_id max_processes lease_until fenced note",
+}
+
+
+def test_every_field_of_the_last_releases_keeper_has_kept_its_place():
+    for kind, fields in KEEPER_MESSAGES.items():
+        then = tuple(fields.split())
+        assert getattr(protocol, kind).__match_args__[: len(then)] == then
+
+
+def test_an_agent_understands_a_keeper_that_says_less_or_more():
     said = (
-        b'[["Kept", {"key": "1", "note": {}, "run_seconds": 2.0, "stopping": false}], '
-        b'["Exited", {"key": "2", "kind": "exited", "exit_code": 3}]]\n'
-        b'[["Greeting", {"keeper_id": "k", "max_processes": 9, "lease_until": 5.0, '
-        b'"fenced": false, "note": {}}]]\n'
+        b'[["Kept", "1", {}, 2.0, false, "a later field"], ["Exited", "2", "exited", "", 3]]\n'
+        b'[["ALaterKind"], ["Greeting", "k", 9, 5.0, false, {}]]\n'
     )
     kept, exited, greeting = protocol.Decoder().feed(said)
     assert (kept.run_seconds, exited.exit_code, greeting.max_processes) == (2.0, 3, 9)
