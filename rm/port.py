@@ -1,11 +1,12 @@
 """The address that a server listens on, and the gRPC server that answers there at the moment."""
 
+import asyncio
 import contextlib
 import socket
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import cast
+from typing import TypeVar, cast
 
 import grpc
 
@@ -29,6 +30,8 @@ _SERVER_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.http2.lookahead_bytes", 4 * 2**20),
     ("grpc.max_receive_message_length", MAX_JOB_BYTES + 2**16),
 ]
+
+T = TypeVar("T")
 
 
 class Port:
@@ -55,7 +58,13 @@ class Port:
 
     async def answer_with(self, server: grpc.aio.Server, tls: ServerIdentity) -> None:
         """Every call and connection of the one before ends."""
-        await self.close()
+        await to_the_end(self._replace(server, tls))
+
+    async def close(self) -> None:
+        await to_the_end(self._stop())
+
+    async def _replace(self, server: grpc.aio.Server, tls: ServerIdentity) -> None:
+        await self._stop()
         try:
             server.add_secure_port(
                 self.listen, grpc.ssl_server_credentials([tls.key_and_chain_pem()])
@@ -65,10 +74,20 @@ class Port:
         self._server = server
         await server.start()
 
-    async def close(self) -> None:
+    async def _stop(self) -> None:
+        """If this were cancelled, gRPC would answer every later stop with that cancel."""
         if self._server:
             await self._server.stop(grace=None)
             self._server = None
+
+
+async def to_the_end(work: Awaitable[T]) -> T:
+    """A cancel takes effect only once the work is done."""
+    future = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(future)
+    finally:
+        await asyncio.wait([future])
 
 
 def new_server(*interceptors: grpc.aio.ServerInterceptor) -> grpc.aio.Server:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import grpc
 import structlog
@@ -29,7 +28,7 @@ from rm.config.journal_url import JournalUrl
 from rm.journal import Journal, JournalAway, opening
 from rm.monitoring.monitor import Monitor
 from rm.peers import Peers
-from rm.port import Port, generic_only, new_server
+from rm.port import Port, generic_only, new_server, to_the_end
 from rm.runtime import Runtime
 from rm.services.access import AccessService
 from rm.services.agents import AgentsService
@@ -52,7 +51,6 @@ from slacktide.api.v1 import (
 )
 from slacktide.errors import InvalidInput, Refused
 
-T = TypeVar("T")
 Chore = Coroutine[None, None, object]
 
 log = structlog.get_logger()
@@ -117,14 +115,18 @@ class _Server:
 
         async def lead(epoch: int) -> None:
             with contextlib.ExitStack() as stack:
-                runtime = await _to_the_end(lambda: self._take_over(url, epoch, stack))
+                # The thread holds what the stack is about to close.
+                runtime = await to_the_end(asyncio.to_thread(self._take_over, url, epoch, stack))
                 try:
                     await self._lead(runtime, port, tls)
                 finally:
                     self._settings = runtime.config
-                    if not self._stop.is_set():
-                        await port.answer_with(new_server(standby), tls)
-                    await _to_the_end(stack.close)
+                    await to_the_end(step_down(stack))
+
+        async def step_down(stack: contextlib.ExitStack) -> None:
+            if not self._stop.is_set():
+                await port.answer_with(new_server(standby), tls)
+            await asyncio.to_thread(stack.close)
 
         with contextlib.closing(lease):
             await port.answer_with(new_server(standby), tls)
@@ -269,15 +271,6 @@ async def _follow(
             leave_address(inside())
             peers.announce(addresses)
             log.info("the servers have changed", addresses=",".join(addresses))
-
-
-async def _to_the_end(work: Callable[[], T]) -> T:
-    """In a thread. A cancel waits for it, since it holds what the caller is about to close."""
-    future = asyncio.get_running_loop().run_in_executor(None, work)
-    try:
-        return await asyncio.shield(future)
-    finally:
-        await asyncio.wait([future])
 
 
 def _set_when_told_to_stop(stop: asyncio.Event, parent_pid: int | None) -> None:

@@ -72,11 +72,13 @@ class Standby(grpc.aio.ServerInterceptor):
         both: list[asyncio.Future[Any]] = [term, keeping]
         try:
             await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
-            if not term.done():
+            if term.done():
+                term.result()
+            else:
                 log.warning("no longer leading", cause=keeping.result())
                 term.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await term
+                with contextlib.suppress(asyncio.CancelledError):
+                    await term
         except JournalError as error:
             log.error("no longer leading", cause=str(error))
             self._trouble = str(error)

@@ -1,0 +1,32 @@
+import asyncio
+import contextlib
+import socket
+
+import pytest
+
+from rm.access.certificates import from_own_authority, new_authority
+from rm.port import Port, new_server
+from slacktide._home import split_address
+
+
+@pytest.mark.parametrize("turns", range(1, 6))
+def test_a_cancel_while_one_server_gives_way_to_the_next_leaves_the_port_usable(tmp_path, turns):
+    """A leader may hear that its lease is lost while it is already stepping down."""
+
+    async def scenario():
+        port, tls = Port("127.0.0.1:0", tmp_path / "port"), from_own_authority(new_authority())
+        await port.answer_with(new_server(), tls)
+        changing = asyncio.create_task(port.answer_with(new_server(), tls))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        changing.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await changing
+        socket.create_connection(split_address(port.listen)).close()
+        await port.answer_with(new_server(), tls)
+        socket.create_connection(split_address(port.listen)).close()
+        await port.close()
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(split_address(port.listen))
+
+    asyncio.run(scenario())
