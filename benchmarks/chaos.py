@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import signal
 import threading
 import time
@@ -9,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 
@@ -153,18 +155,26 @@ def submit_all(
     return jobs
 
 
-def node_was_lost(job: Job, index: int, run: Run, rerun: Run, faults: list[Fault]) -> bool:
+def losses_in(log: str) -> list[tuple[str, float]]:
+    """The nodes that the server has given up, and when."""
+    lines = re.findall(r'^time=(\S+) .* event="node gone" node=(\S+)', log, re.MULTILINE)
+    return [(node, datetime.fromisoformat(at).timestamp()) for at, node in lines]
+
+
+def node_was_lost(
+    job: Job, index: int, run: Run, rerun: Run, faults: list[Fault], losses: list[tuple[str, float]]
+) -> bool:
     """Between a run's end and the next one's start: by a fault that destroys results, or by
     faults that kept the node silent beyond its lease."""
     between = [f for f in faults if f.began <= rerun.started_at and f.ended >= run.last_at]
     if any(f.host == run.node and f.kind in ("pull_plug", "kill_keeper") for f in between):
         return True
-    return bool(between) and any(
-        step.cause.startswith(f"{run.node} was silent for longer than its lease")
-        and run.last_at <= step.at <= rerun.started_at
-        for explanation in job.why(task=index).explanations
-        for step in explanation.story
-    )
+    # A story keeps only its last steps, and a server may be killed before it has logged.
+    story = [step for why in job.why(task=index).explanations for step in why.story]
+    silent = f"{run.node} was silent for longer than its lease"
+    times = [step.at for step in story if step.cause.startswith(silent)]
+    times += (at for node, at in losses if node == run.node)
+    return bool(between) and any(run.last_at <= at <= rerun.started_at for at in times)
 
 
 def judge(
@@ -173,6 +183,7 @@ def judge(
     """What happened, and what must not have."""
     seen: Counter[str] = Counter()
     known = {job.id for job in cluster.client.jobs()}
+    losses = losses_in(cluster.log("server"))
     broken: Broken = {
         "Acknowledged jobs lost": [job.id for job in jobs if job.id not in known],
         "Jobs made twice": sorted(known - {job.id for job in jobs}),
@@ -194,7 +205,7 @@ def judge(
             if not (finished if task.state == "succeeded" else once and task.state == "lost"):
                 wrong.append((*key, str(task.state), task.detail))
             for run, rerun in pairwise(its_runs):
-                if run.finished and node_was_lost(job, task.index, run, rerun, faults):
+                if run.finished and node_was_lost(job, task.index, run, rerun, faults, losses):
                     seen["Finished tasks rerun because their result was lost with a node"] += 1
                 elif run.finished:
                     needless.append(key)
