@@ -37,7 +37,7 @@ def executor(cluster, workers=None, **options):
 
 def program(cluster, source):
     return subprocess.Popen(
-        [sys.executable, "-c", source],
+        [sys.executable, "-u", "-c", source],
         env=cluster.env,
         cwd=cluster.folder,
         stdout=subprocess.PIPE,
