@@ -62,6 +62,7 @@ def tiny_tasks(level: str) -> str:
             instructions = cluster.step(runtime.now())
             before = time.process_time()
             monitor.prepare(instructions)()
+            monitor.log_moves()
             watching += time.process_time() - before
             ended = [
                 AttemptReport(attempt=attempt, started=True, run_seconds=0.001, ending=done)

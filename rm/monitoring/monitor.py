@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import structlog
 
+from jobmanager.records import Move
 from rm.core.instructions import Changes, Instructions
 from rm.monitoring.census import Census, take_census
 from rm.monitoring.counters import Counters
@@ -18,6 +19,8 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 # A census serves for this long for each node and job, which keeps its cost to a few percent.
 _FRESH_SECONDS_EACH = 50e-6
+# Launches and answers leave first, since a line costs as much as sending one.
+_LOG_DELAY_SECONDS = 0.02
 
 log = structlog.get_logger()
 
@@ -28,6 +31,8 @@ class Monitor:
         nodes = [member.record for member in runtime.cluster.members.by_name.values()]
         self._counters = Counters(nodes)
         self._tasks = TaskLog(everything=chosen.log_level == "debug")
+        self._unlogged: list[Move] = []
+        self._stepped = asyncio.Event()
         self._quarantined = {node.name for node in nodes if node.quarantined}
         self._stepped_at = runtime.now()
         self._census: Census | None = None
@@ -51,9 +56,17 @@ class Monitor:
 
     async def log_to_the_last(self) -> None:
         try:
-            await asyncio.Future()
+            while await self._stepped.wait():
+                await asyncio.sleep(_LOG_DELAY_SECONDS)
+                self._stepped.clear()
+                self.log_moves()
         finally:
+            self.log_moves()
             self._tasks.close()
+
+    def log_moves(self) -> None:
+        moves, self._unlogged = self._unlogged, []
+        self._tasks.add(moves, self._runtime.now())
 
     def prepare(self, instructions: Instructions) -> Callable[[], None]:
         changes = instructions.changes
@@ -65,9 +78,11 @@ class Monitor:
         def note() -> None:
             self._counters.add(changes, endings)
             self._log_nodes(changes)
-            self._tasks.add(changes.jobs.moves, self._runtime.now())
+            self._unlogged += changes.jobs.moves
+            self._stepped.set()
             for job in ended:
                 if job.state in (JobState.FAILED, JobState.CANCELLED):
+                    self.log_moves()
                     self._tasks.job_ended(job)
 
         return note
