@@ -157,7 +157,8 @@ def submit_all(
 
 def losses_in(log: str) -> list[tuple[str, float]]:
     """The nodes that the server has given up, and when."""
-    lines = re.findall(r'^time=(\S+) .* event="node gone" node=(\S+)', log, re.MULTILINE)
+    given_up = r'^time=(\S+) .* cause="(\S+) was silent for longer than its lease'
+    lines = re.findall(given_up, log, re.MULTILINE)
     return [(node, datetime.fromisoformat(at).timestamp()) for at, node in lines]
 
 
