@@ -59,7 +59,7 @@ class ServerLink:
 
     def forget(self, node: str) -> bool:
         """Free a deleted node's tasks and withdraw its token. False while it is still connected."""
-        remove, revoke = pb.RemoveNodeRequest(node=node), access_pb2.RevokeRequest(name=node)
+        remove, revoke = pb.RemoveNodeRequest(node=node), access_pb2.RevokeRequest(node=node)
         try:
             with contextlib.suppress(NotFound):
                 self._connection.call(ClusterStub, lambda rm: rm.RemoveNode, remove, patience=0)

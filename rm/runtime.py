@@ -157,7 +157,7 @@ class Runtime:
             try:
                 await self._step()
             except JournalAway:
-                self._refuse(waiting, Unreachable("the server has lost its database"))
+                self._refuse(waiting, JournalAway("the server has lost its database"))
                 raise
             except Exception as error:
                 self._recover(error, waiting)
