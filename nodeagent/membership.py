@@ -22,8 +22,9 @@ log = structlog.get_logger()
 
 
 class Membership:
-    def __init__(self, state: Path, name: str, invite: str | None) -> None:
+    def __init__(self, state: Path, name: str, node_id: str, invite: str | None) -> None:
         self._name = name
+        self._node_id = node_id
         self._invite = invite
         self._stored = state / "credentials.json"
         self._receipt = state / "redeemed"
@@ -54,7 +55,9 @@ class Membership:
         told = ""
         while True:
             try:
-                credentials = await asyncio.to_thread(redeem, invite, node=self._name)
+                credentials = await asyncio.to_thread(
+                    redeem, invite, node=self._name, node_id=self._node_id
+                )
                 break
             except (Unreachable, Refused) as error:
                 if isinstance(error, Refused) and self._stored.exists():
