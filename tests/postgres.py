@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from importlib.util import find_spec
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import ports
 from tests.harness import LiveCluster, eventually
 
 PASSWORD = "s3cret-of-the-database"
@@ -37,8 +37,8 @@ class PostgresServer:
         self.process = None
         if _ACCOUNT:
             os.chown(self._folder, _ACCOUNT["user"], _ACCOUNT["group"])
-        with socket.create_server((host, 0)) as free:
-            self.host, self.port = free.getsockname()
+        self._reserved = ports.reserve(host)
+        self.host, self.port = self._reserved.getsockname()
         initdb = [Path(_POSTGRES).with_name("initdb"), "data", "--no-sync", "--username=boss"]
         initdb += ["--auth=trust", "--encoding=UTF8", "--no-locale"]
         subprocess.run(initdb, cwd=self._folder, check=True, capture_output=True, **_ACCOUNT)
@@ -84,6 +84,7 @@ class PostgresServer:
 
     def close(self):
         self.crash()
+        self._reserved.close()
         shutil.rmtree(self._folder)
 
     def _answers(self):
