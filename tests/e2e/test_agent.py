@@ -127,7 +127,8 @@ def test_leaving_hands_tasks_back_at_once_and_leaves_no_process(cluster, flags, 
     job, _ = start_steady(cluster)
     assert end_agent(cluster, number) == 0
     assert [process.pid for process in cluster.processes()] == [cluster.server.pid]
-    assert task_of(job).state == "pending"
+    # The agent waits only briefly for the server's commit. The lease is five minutes.
+    eventually(lambda: task_of(job).state == "pending")
 
 
 def test_an_agent_leaves_when_its_parent_is_gone_even_with_no_server(cluster):

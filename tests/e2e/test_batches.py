@@ -161,6 +161,8 @@ def test_a_server_killed_in_mid_batch_loses_no_job_and_makes_none_twice(cluster,
         eventually(lambda: victim.poll() is not None or recorded() < len(names) / 2)
         return call(*arguments, **options)
 
+    # Only a server that has answered is waited for, and this one may die before its first reply.
+    client.nodes()
     call, victim = client._connection.call, cluster.server
     monkeypatch.setattr(client._connection, "call", call_unless_too_far_ahead)
     with ThreadPoolExecutor(1) as pool:

@@ -282,11 +282,15 @@ def test_an_idle_worker_gives_its_core_back_and_another_comes_when_needed(cluste
         assert pool.submit(os.getpid).result() != first
 
 
+# It waits in short sleeps, since Python misses a signal that comes just before a wait begins.
 BUSY = """
 import os, time, slacktide
 with slacktide.Executor(1) as pool:
-    print(pool.job_id, pool.submit(os.getpid).result(), flush=True)
-    pool.submit(time.sleep, 600).result()
+    worker = pool.submit(os.getpid).result()
+    pool.submit(time.sleep, 600)
+    print(pool.job_id, worker, flush=True)
+    while True:
+        time.sleep(0.05)
 """
 
 

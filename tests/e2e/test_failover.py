@@ -116,7 +116,8 @@ def test_a_database_that_hangs_does_not_hang_the_server(cluster, heads, postgres
             lambda: (said := cluster.cli("status", job.id, status=1).stderr).count("use its") * said
         )
     finally:
-        for process in frozen:
+        # The boss last, since it reaps any child that had exited.
+        for process in reversed(frozen):
             process.resume()
     assert job.status().state == "pending"
 
@@ -144,6 +145,8 @@ def test_a_submit_whose_commit_got_no_answer_makes_one_job(cluster, postgres, ur
         threading.Thread(target=relay.serve_forever, daemon=True).start()
         relayed = url.replace(f":{postgres.port}/", f":{relay.server_address[1]}/")
         heads = Heads(cluster, relayed, a="127.0.0.1").start_all()
+        # Only a server that has answered is waited for until its next term.
+        cluster.client.nodes()
 
         job = cluster.submit(["true"], name="fateful")
 

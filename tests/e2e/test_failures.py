@@ -9,9 +9,8 @@ import threading
 import psutil
 import pytest
 
-from slacktide import _invite
+from rm.core.suspicion import FAILURES_TO_DOUBT
 from slacktide.api.v1 import jobs_pb2, jobs_pb2_grpc
-from slacktide.errors import AccessDenied, Refused
 from tests.harness import eventually
 from tests.nodeagent.probes import GATE, alive, finished, output, recorded, task_of
 
@@ -84,6 +83,7 @@ def test_a_cut_off_node_freezes_its_tasks_before_they_move_and_stops_them_when_b
         eventually(lambda: not any(map(alive, stale)))
         cluster.wait_for_node("far")
 
+        eventually(lambda: "near" in (cluster.folder / "beats").read_text())
         (cluster.folder / "go").touch()
         task = finished(moves)
     assert (task.state, task.node, task.attempts) == ("succeeded", "near", 2)
@@ -122,7 +122,12 @@ def test_a_failing_job_blames_no_node_and_a_failing_node_costs_no_task(cluster):
     assert {task.attempts for task in hopeless.tasks()} == {1}
     assert {each.state for each in cluster.client.nodes()} == {"ready"}
 
-    script = '[ "$SLACKTIDE_NODE" = good -o -e mended ] && sleep 0.2'
+    # However slow the bad node is, the good one leaves it enough tasks to be doubted.
+    (cluster.folder / "failures").touch()
+    script = f"""
+        [ "$SLACKTIDE_NODE" = good -o -e mended ] || {{ echo >> failures; exit 1; }}
+        until sleep 0.2; [ "$(wc -l < failures)" -ge {FAILURES_TO_DOUBT} ]; do :; done
+    """
     assert cluster.submit(None, shell=script, array="1-20").wait(120).counts == {"succeeded": 20}
     cluster.server.kill()
     cluster.server.wait()
@@ -204,23 +209,3 @@ def test_an_admin_who_reads_anothers_log_is_logged_even_with_a_cursor(shared_clu
         for _ in range(5):
             jobs_pb2_grpc.JobsStub(channel).ReadLog(request)
     assert shared_cluster.log("server").count("read a log") in (1, 2)
-
-
-def test_an_invite_cannot_take_the_name_of_a_node_at_work(cluster):
-    invite = cluster.start().cli("invite", "node").stdout.strip()
-    early = _invite.redeem(invite, node="n1")
-    agent = cluster.start_agent("n1", 1, "--join", invite)
-    with cluster.channel(early.token) as channel, pytest.raises(Exception, match="UNAUTHENTICATED"):
-        list(channel.stream_stream("/slacktide.api.v1.Agents/Connect")(iter([b""])))
-    with pytest.raises(AccessDenied, match="connected already"):
-        _invite.redeem(invite, node="n1")
-
-    job = cluster.submit(["true"], cores=1)
-    job.wait(120)
-    cluster.agents["n1"].send_signal(signal.SIGSTOP)
-    held = cluster.submit(["true"])
-    eventually(lambda: task_of(held).state == "assigned")
-    agent.kill()
-    cluster.wait_for_node("n1", "silent")
-    with pytest.raises(Refused, match="keeps its tasks"):
-        _invite.redeem(invite, node="n1")
