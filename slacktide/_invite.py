@@ -56,7 +56,7 @@ def decode(text: str) -> Invite:
     return Invite(address, body[:_FINGERPRINT_BYTES], secret, server_name)
 
 
-def redeem(invite: str, *, node: str = "") -> Credentials:
+def redeem(invite: str, *, node: str = "", node_id: str = "") -> Credentials:
     """Trade an invite for credentials. The secret goes only to the server that it names."""
     parts = decode(invite)
     server = os.environ.get("SLACKTIDE_SERVER") or parts.address
@@ -67,7 +67,7 @@ def redeem(invite: str, *, node: str = "") -> Credentials:
         answer = connection.call(
             access_pb2_grpc.AccessStub,
             lambda access: access.Login,
-            access_pb2.LoginRequest(node=node),
+            access_pb2.LoginRequest(node=node, node_id=node_id),
             repeatable=False,
         )
     finally:

@@ -30,6 +30,8 @@ class Identity(msgspec.Struct, frozen=True, omit_defaults=True):
     max_priority: int = 0
     # Only an invite expires, and it is good for nothing but a login.
     expires_at: float | None = None
+    # Of the work folder that a node joined with.
+    node_id: str = ""
 
     @property
     def is_invite(self) -> bool:

@@ -11,7 +11,7 @@ from rm.access.guard import Context, Guard, secret_of
 from rm.access.tokens import Identity, Role, Tokens
 from rm.runtime import Runtime
 from slacktide._units import MAX_SECONDS, counted
-from slacktide._validation import check_name, check_priority, suggestion
+from slacktide._validation import MAX_NAME, check_name, check_priority, suggestion
 from slacktide.api.v1 import access_pb2 as pb
 from slacktide.api.v1 import access_pb2_grpc
 from slacktide.errors import AccessDenied, InvalidInput, NotFound, Refused
@@ -74,7 +74,9 @@ class AccessService(access_pb2_grpc.AccessServicer):
             if not request.node:
                 raise InvalidInput("this invite is for a node: use `slacktide agent --join INVITE`")
             check_name(request.node, "node")
-            identity = structs.replace(identity, name=request.node)
+            if len(request.node_id) > MAX_NAME:
+                raise InvalidInput(f"a node's id may have at most {MAX_NAME} characters")
+            identity = structs.replace(identity, name=request.node, node_id=request.node_id)
             token = await self._issue_to_node(identity)
         elif request.node:
             raise InvalidInput("this invite is for a person: make one with `slacktide invite node`")
@@ -85,27 +87,16 @@ class AccessService(access_pb2_grpc.AccessServicer):
         return pb.LoginResponse(token=token, name=identity.name, role=_ROLES[identity.role])
 
     async def Revoke(self, request: pb.RevokeRequest, context: Context) -> pb.RevokeResponse:
-        name, by = request.name, self._guard.caller(context).name
+        name, by = request.name or request.user or request.node, self._guard.caller(context).name
         if not (name or request.node_invites):
             raise InvalidInput("name a user or a node to revoke")
-
-        def revocable(identity: Identity) -> bool:
-            """A node may go by the caller's own name."""
-            return identity.name != by or identity.role is Role.NODE
-
-        names = {identity.name for identity in filter(revocable, self._tokens.identities())} - {""}
-        if name == by and name not in names:
-            raise Refused(f"you are {by}: another admin must revoke you")
-        if name and name not in names:
-            shares_home = name in self._runtime.cluster.members.by_name
-            hint = "; it uses the server's own home, so stop its agent" if shares_home else ""
-            raise NotFound(
-                f"{name[:110]!r} has no token or invite{hint or suggestion(name, names)}"
-            )
+        is_node = self._means_a_node(name) if request.name else bool(request.node)
+        if name:
+            self._check_revocable(name, by, is_node=is_node)
 
         def chosen(identity: Identity) -> bool:
             if identity.name:
-                return identity.name == name and revocable(identity)
+                return identity.name == name and (identity.role is Role.NODE) == is_node
             return request.node_invites and identity.is_invite
 
         revoked = await self._tokens.revoke(chosen)
@@ -115,8 +106,33 @@ class AccessService(access_pb2_grpc.AccessServicer):
             tokens=len(revoked) - invites, invites=invites, warnings=self._loose_ends(name, revoked)
         )
 
+    def _means_a_node(self, name: str) -> bool:
+        roles = {known.role for known in self._tokens.identities() if known.name == name}
+        is_node = Role.NODE in roles or name in self._runtime.cluster.members.by_name
+        if is_node and roles - {Role.NODE}:
+            raise InvalidInput(
+                f"{name} is both a user and a node, so nothing was revoked: "
+                f"run `slacktide revoke --user {name}` or `slacktide revoke --node {name}`"
+            )
+        return is_node
+
+    def _check_revocable(self, name: str, by: str, *, is_node: bool) -> None:
+        if name == by and not is_node:
+            raise Refused(f"you are {by}: another admin must revoke you")
+        holders = [known for known in self._tokens.identities() if known.name]
+        if any(known.name == name and (known.role is Role.NODE) == is_node for known in holders):
+            return
+        member = self._runtime.cluster.members.by_name.get(name)
+        if is_node and member and member.connection is not None:
+            hint = "; it uses the server's own home, so stop its agent"
+        elif any(known.name == name for known in holders):
+            hint = " as a node" if is_node else " as a user"
+        else:
+            hint = suggestion(name, {known.name for known in holders} - {by})
+        raise NotFound(f"{name[:110]!r} has no token or invite{hint}")
+
     async def _issue_to_node(self, identity: Identity) -> str:
-        """A name has one token, and an invite cannot take a name whose node is at work."""
+        """A name has one token. Only its own machine can replace that, and not while at work."""
         name = identity.name
 
         def has_the_name(known: Identity) -> bool:
@@ -129,13 +145,18 @@ class AccessService(access_pb2_grpc.AccessServicer):
                 raise AccessDenied(
                     f"a node named {name} is connected already: choose another --name"
                 )
-            has_token = any(map(has_the_name, self._tokens.identities()))
-            if has_token and name in cluster.attempts.by_node:
+            holder = next(filter(has_the_name, self._tokens.identities()), None)
+            if holder and not (holder.node_id and holder.node_id == identity.node_id):
+                raise AccessDenied(
+                    f"the name {name} belongs to another machine or work folder: choose another "
+                    f"--name, or have an admin free it with `slacktide revoke --node {name}`"
+                )
+            if holder and name in cluster.attempts.by_node:
                 raise Refused(
                     f"a silent node named {name} keeps its tasks until its lease ends: "
-                    f"wait, or run `slacktide revoke {name}`"
+                    f"wait, or run `slacktide revoke --node {name}`"
                 )
-            if has_token:
+            if holder:
                 await self._tokens.revoke(has_the_name)
             return await self._tokens.issue(identity)
 

@@ -9,7 +9,7 @@ import structlog
 
 from rm.access import callers
 from rm.access.guard import Context, Guard
-from rm.access.tokens import Role
+from rm.access.tokens import Identity, Role
 from rm.core.attempts import Live
 from rm.journal import JournalError, Reader
 from rm.journal.files import FileReader, FileWriter, Origin
@@ -127,9 +127,14 @@ class FilesService(files_pb2_grpc.FilesServicer):
             return None
         live = self._runtime.cluster.attempts.by_id.get(held.attempt)
         ours = held.incarnation == self._runtime.incarnation
-        if not (live and ours and caller.name in ("", live.attempt.node)):
+        if not (live and ours and self._stands_for(caller, live.attempt.node)):
             raise AccessDenied(f"this node does not hold attempt {held.attempt}")
         return live
+
+    def _stands_for(self, caller: Identity, node: str) -> bool:
+        """The name may have been given to another machine than the one that has the attempts."""
+        record = self._runtime.cluster.members.by_name[node].record
+        return not caller.name or (caller.name, caller.node_id) == (node, record.node_id)
 
     def _uploader(self, held: pb.HeldAttempt, context: Context) -> Origin:
         live = self._held(held, context)

@@ -132,21 +132,27 @@ def login(text: str) -> None:
 
 @click.command()
 @click.argument("name", required=False)
+@click.option("--user", metavar="NAME", help="In place of NAME, if a node has that name too.")
+@click.option("--node", metavar="NAME", help="In place of NAME, if a user has that name too.")
 @click.option("--node-invites", is_flag=True, help="Let no more nodes join with an earlier invite.")
-def revoke(name: str | None, node_invites: bool) -> None:
+def revoke(name: str | None, user: str | None, node: str | None, node_invites: bool) -> None:
     """Withdraw every token and unused invite of a user or a node, at once.
 
     A user's jobs go on until they are cancelled. A node's tasks start elsewhere when its lease
-    ends.
+    ends, and its name is free for another machine.
 
     \b
     Examples:
       slacktide revoke ana
       slacktide revoke lab-07 --node-invites
     """
-    if not (name or node_invites):
+    given = {"name": name, "user": user, "node": node}
+    holder = {field: text for field, text in given.items() if text}
+    if len(holder) > 1:
+        raise click.UsageError("give only one of NAME, --user and --node")
+    if not (holder or node_invites):
         raise click.UsageError("give the name of a user or a node, or --node-invites")
-    request = access_pb2.RevokeRequest(name=name or "", node_invites=node_invites)
+    request = access_pb2.RevokeRequest(node_invites=node_invites, **holder)
     reply = open_connection().call(
         AccessStub, lambda access: access.Revoke, request, repeatable=False
     )

@@ -8,7 +8,7 @@ import grpc
 import psutil
 import pytest
 from google.protobuf import descriptor_pool, message_factory
-from grpc_health.v1 import health_pb2  # noqa: F401 (registers its descriptors)
+from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from slacktide._invite import decode, redeem
@@ -21,7 +21,9 @@ from slacktide.api.v1 import (  # noqa: F401
     spec_pb2,
 )
 from slacktide.api.v1.access_pb2 import ROLE_VIEWER
-from slacktide.errors import AccessDenied
+from slacktide.api.v1.agents_pb2_grpc import AgentsStub
+from slacktide.api.v1.files_pb2_grpc import FilesStub
+from slacktide.errors import AccessDenied, Refused
 from tests.harness import eventually
 
 ADMINS = {"admin"}
@@ -243,13 +245,68 @@ def test_revoking_a_node_ends_its_agent_and_its_invite_can_be_withdrawn(cluster)
         redeem(invite, node="lab-08")
 
 
-def test_an_admin_can_revoke_a_node_of_their_own_name_but_not_themselves(shared_cluster):
+def test_a_name_that_a_user_and_a_node_share_is_revoked_one_at_a_time(shared_cluster):
+    def revoke(*arguments, **options):
+        return shared_cluster.cli("revoke", *arguments, **options).stderr
+
     invite = shared_cluster.cli("invite", "node").stdout
     redeem(invite, node="ubuntu")
     home = shared_cluster.folder / "ubuntu"
     shared_cluster.login("ubuntu", "--role", "admin").close()
-    assert "1 token" in shared_cluster.cli("revoke", "ubuntu", home=home).stderr
-    assert "you are ubuntu" in shared_cluster.cli("revoke", "ubuntu", home=home, status=1).stderr
+
+    assert "revoke --user ubuntu" in revoke("ubuntu", status=2)
+    assert "1 token and" in revoke("--node", "ubuntu", home=home)
+    assert "you are ubuntu" in revoke("ubuntu", home=home, status=1)
+    redeem(invite, node="ubuntu")
+    assert "1 token and" in revoke("--user", "ubuntu")
+    assert "1 token and" in revoke("ubuntu")
+
+
+def test_the_name_of_a_node_that_is_away_passes_to_another_machine_only_once_revoked(cluster):
+    invite = cluster.start().cli("invite", "node").stdout.strip()
+    job = cluster.submit(["true"])
+    capacity = {"millicores": 1000, "memory_bytes": 2**34}
+    outgoing = queue.SimpleQueue()
+    outgoing.put(
+        agents_pb2.AgentMessage(hello={"name": "n1", "node_id": "a", "capacity": capacity})
+    )
+    with cluster.channel(redeem(invite, node="n1", node_id="a").token) as channel:
+        stream = AgentsStub(channel).Connect(iter(outgoing.get, None))
+        next(stream)
+        with pytest.raises(AccessDenied, match="connected already"):
+            redeem(invite, node="n1", node_id="other")
+        eventually(lambda: "assigned" in job.status().counts)
+        outgoing.put(None)
+    held = files_pb2.HeldAttempt(
+        incarnation=cluster.journal_says("SELECT incarnation FROM cluster"),
+        attempt=cluster.journal_says("SELECT next_attempt - 1 FROM cluster"),
+    )
+    cluster.wait_for_node("n1", "silent")
+
+    with pytest.raises(Refused, match="keeps its tasks"):
+        redeem(invite, node="n1", node_id="a")
+    with pytest.raises(AccessDenied, match="slacktide revoke --node n1"):
+        redeem(invite, node="n1", node_id="other")
+    cluster.cli("revoke", "--node", "n1")
+    successor = redeem(invite, node="n1", node_id="other")
+
+    with cluster.channel(successor.token) as channel, pytest.raises(grpc.RpcError, match="hold"):
+        FilesStub(channel).ListBundles(files_pb2.ListBundlesRequest(held=held))
+
+
+def test_only_the_machine_that_has_a_name_can_log_in_again_under_it(shared_cluster, methods):
+    invite = shared_cluster.cli("invite", "node").stdout
+    first = redeem(invite, node="twice", node_id="a")
+    redeem(invite, node="no-id")
+    for name, node_id in (("twice", "b"), ("twice", ""), ("no-id", "")):
+        with pytest.raises(AccessDenied, match="belongs to another machine"):
+            redeem(invite, node=name, node_id=node_id)
+
+    redeem(invite, node="twice", node_id="a")
+
+    with shared_cluster.channel(first.token) as channel:
+        code = first_answer(channel, methods["Health.Check"], health_pb2.HealthCheckRequest())
+    assert code == grpc.StatusCode.UNAUTHENTICATED
 
 
 def test_an_invite_does_not_stay_on_the_agents_command_line_for_tasks_to_read(cluster):

@@ -24,27 +24,27 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dslacktide/api/v1/access.proto\x12\x10slacktide.api.v1\"\x8b\x01\n\rInviteRequest\x12$\n\x04role\x18\x01 \x01(\x0e\x32\x16.slacktide.api.v1.Role\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x1c\n\x0f\x65xpires_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x0cmax_priority\x18\x04 \x01(\rB\x12\n\x10_expires_seconds\"o\n\x0eInviteResponse\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\x0c\x12\x12\n\nexpires_at\x18\x04 \x01(\x01\x12\x13\n\x0bserver_name\x18\x05 \x01(\t\"\x1c\n\x0cLoginRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\"R\n\rLoginResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12$\n\x04role\x18\x03 \x01(\x0e\x32\x16.slacktide.api.v1.Role\"3\n\rRevokeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cnode_invites\x18\x02 \x01(\x08\"C\n\x0eRevokeResponse\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x0f\n\x07invites\x18\x02 \x01(\r\x12\x10\n\x08warnings\x18\x03 \x03(\t*[\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0e\n\nROLE_ADMIN\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\r\n\tROLE_NODE\x10\x03\x12\x0f\n\x0bROLE_VIEWER\x10\x04\x32\xec\x01\n\x06\x41\x63\x63\x65ss\x12K\n\x06Invite\x12\x1f.slacktide.api.v1.InviteRequest\x1a .slacktide.api.v1.InviteResponse\x12H\n\x05Login\x12\x1e.slacktide.api.v1.LoginRequest\x1a\x1f.slacktide.api.v1.LoginResponse\x12K\n\x06Revoke\x12\x1f.slacktide.api.v1.RevokeRequest\x1a .slacktide.api.v1.RevokeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dslacktide/api/v1/access.proto\x12\x10slacktide.api.v1\"\x8b\x01\n\rInviteRequest\x12$\n\x04role\x18\x01 \x01(\x0e\x32\x16.slacktide.api.v1.Role\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x1c\n\x0f\x65xpires_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x0cmax_priority\x18\x04 \x01(\rB\x12\n\x10_expires_seconds\"o\n\x0eInviteResponse\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\x0c\x12\x12\n\nexpires_at\x18\x04 \x01(\x01\x12\x13\n\x0bserver_name\x18\x05 \x01(\t\"-\n\x0cLoginRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"R\n\rLoginResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12$\n\x04role\x18\x03 \x01(\x0e\x32\x16.slacktide.api.v1.Role\"_\n\rRevokeRequest\x12\x0e\n\x04name\x18\x01 \x01(\tH\x00\x12\x0e\n\x04user\x18\x03 \x01(\tH\x00\x12\x0e\n\x04node\x18\x04 \x01(\tH\x00\x12\x14\n\x0cnode_invites\x18\x02 \x01(\x08\x42\x08\n\x06holder\"C\n\x0eRevokeResponse\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x0f\n\x07invites\x18\x02 \x01(\r\x12\x10\n\x08warnings\x18\x03 \x03(\t*[\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0e\n\nROLE_ADMIN\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\r\n\tROLE_NODE\x10\x03\x12\x0f\n\x0bROLE_VIEWER\x10\x04\x32\xec\x01\n\x06\x41\x63\x63\x65ss\x12K\n\x06Invite\x12\x1f.slacktide.api.v1.InviteRequest\x1a .slacktide.api.v1.InviteResponse\x12H\n\x05Login\x12\x1e.slacktide.api.v1.LoginRequest\x1a\x1f.slacktide.api.v1.LoginResponse\x12K\n\x06Revoke\x12\x1f.slacktide.api.v1.RevokeRequest\x1a .slacktide.api.v1.RevokeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'slacktide.api.v1.access_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROLE']._serialized_start=542
-  _globals['_ROLE']._serialized_end=633
+  _globals['_ROLE']._serialized_start=603
+  _globals['_ROLE']._serialized_end=694
   _globals['_INVITEREQUEST']._serialized_start=52
   _globals['_INVITEREQUEST']._serialized_end=191
   _globals['_INVITERESPONSE']._serialized_start=193
   _globals['_INVITERESPONSE']._serialized_end=304
   _globals['_LOGINREQUEST']._serialized_start=306
-  _globals['_LOGINREQUEST']._serialized_end=334
-  _globals['_LOGINRESPONSE']._serialized_start=336
-  _globals['_LOGINRESPONSE']._serialized_end=418
-  _globals['_REVOKEREQUEST']._serialized_start=420
-  _globals['_REVOKEREQUEST']._serialized_end=471
-  _globals['_REVOKERESPONSE']._serialized_start=473
-  _globals['_REVOKERESPONSE']._serialized_end=540
-  _globals['_ACCESS']._serialized_start=636
-  _globals['_ACCESS']._serialized_end=872
+  _globals['_LOGINREQUEST']._serialized_end=351
+  _globals['_LOGINRESPONSE']._serialized_start=353
+  _globals['_LOGINRESPONSE']._serialized_end=435
+  _globals['_REVOKEREQUEST']._serialized_start=437
+  _globals['_REVOKEREQUEST']._serialized_end=532
+  _globals['_REVOKERESPONSE']._serialized_start=534
+  _globals['_REVOKERESPONSE']._serialized_end=601
+  _globals['_ACCESS']._serialized_start=697
+  _globals['_ACCESS']._serialized_end=933
 # @@protoc_insertion_point(module_scope)
