@@ -29,6 +29,8 @@ _FAILOVER_OPTIONS: list[tuple[str, int | str]] = [
 NOT_LEADING_KEY = "slacktide-not-leading"
 STANDING_BY = "is standing by"
 NO_DATABASE = "cannot use its database"
+# A leader that has lost its database sends this trailer. It may have acted on the request.
+LOST_DATABASE_KEY = "slacktide-lost-database"
 # A leader that is not alone lists the addresses of all servers under this key, with commas.
 SERVERS_KEY = "slacktide-servers"
 

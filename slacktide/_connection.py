@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar, cast
 import grpc
 
 from slacktide._channel import (
+    LOST_DATABASE_KEY,
     NO_DATABASE,
     NOT_LEADING_KEY,
     STANDING_BY,
@@ -318,9 +319,9 @@ class _Outage:
         self.since = self.since or time.monotonic()
         if _is_wrong_certificate(error):
             self.impostor = address
-        if state := _not_leading(error):
+        if state := _trailer(error, NOT_LEADING_KEY):
             self.not_leading[address] = state
-        elif _has_lost_its_database(error):
+        elif _trailer(error, LOST_DATABASE_KEY):
             self.not_leading[address] = NO_DATABASE
 
     def in_words(self, error: grpc.RpcError, everywhere: str) -> str:
@@ -341,21 +342,16 @@ class _Outage:
         )
 
 
-def _not_leading(error: grpc.RpcError) -> str:
+def _trailer(error: grpc.RpcError, wanted: str) -> str:
     trailers: Any = error.trailing_metadata() or ()
-    return next((value for key, value in trailers if key == NOT_LEADING_KEY), "")
-
-
-def _has_lost_its_database(error: grpc.RpcError) -> bool:
-    """As a leader says in the seconds before it steps down. It may have acted on the request."""
-    details = error.details() or ""
-    return "the journal postgresql://" in details or "lost its database" in details
+    return next((value for key, value in trailers if key == wanted), "")
 
 
 # gRPC reports every failure to connect as UNAVAILABLE, and only its text tells them apart.
 def _never_sent(error: grpc.RpcError) -> bool:
     details = (error.details() or "").lower()
-    return "failed to connect" in details or "resol" in details or bool(_not_leading(error))
+    refused_unread = bool(_trailer(error, NOT_LEADING_KEY))
+    return refused_unread or "failed to connect" in details or "resol" in details
 
 
 def _is_wrong_certificate(error: grpc.RpcError) -> bool:

@@ -13,6 +13,7 @@ from rm.access import job_tokens
 from rm.access.tokens import Identity, Revoked, Role, Tokens
 from rm.journal import JournalAway, JournalError
 from rm.runtime import Runtime
+from slacktide._channel import LOST_DATABASE_KEY
 from slacktide.errors import (
     AccessDenied,
     InvalidInput,
@@ -192,7 +193,8 @@ async def _statuses(context: Context) -> AsyncIterator[None]:
         yield
     except SlacktideError as error:
         detail = str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
-        await context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), detail)
+        trailers = ((LOST_DATABASE_KEY, "true"),) if isinstance(error, JournalAway) else ()
+        await context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), detail, trailers)
     except DecodeError:
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a message is not valid protobuf")
     except (grpc.aio.AbortError, grpc.aio.BaseError):
