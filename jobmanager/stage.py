@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from itertools import starmap
 
 from jobmanager import transitions
@@ -113,9 +114,9 @@ class Stage:
     def fresh_state(self) -> TaskState:
         return TaskState.BLOCKED if self.record.blocked else TaskState.PENDING
 
-    @property
+    @cached_property
     def has_files(self) -> bool:
-        """Whether its tasks' scratch folders start with anything in them."""
+        """Whether its tasks' scratch folders start with anything in them. Each launch asks."""
         earlier = (*self.upstream, *self.partners)
         inherits = self.spec.cwd is None and any(stage.spec.collect for stage in earlier)
         return inherits or self.spec.bundle is not None
