@@ -123,10 +123,10 @@ def _prepared(works: Iterable[Work], options: Mapping[str, object], key: str) ->
         raise InvalidInput(
             f"one call takes at most {MAX_JOBS_AT_ONCE:,} jobs: make several, or use an array"
         )
-    prepared, submissions = prepare_each(listed, options), list[Submission]()
+    prepared, submissions = prepare_each(listed, options, key), list[Submission]()
     try:
-        for number, each in enumerate(prepared, 1):
-            submissions.append(Submission(each.spec, f"{key}/{number}", each.warnings))
+        for submission in prepared:
+            submissions.append(submission)
     except InvalidInput as error:
         raise InvalidInput(f"commands[{len(submissions)}]: {error}") from None
     return submissions

@@ -33,32 +33,41 @@ class Submission:
 
 
 def prepare(work: Work, options: Mapping[str, object]) -> Submission:
-    return _prepare(work, _options.read_options(options, _OPTIONS), _inherited_env)
+    settings = _options.read_options(options, _OPTIONS)
+    request_id = settings.get("request_id") or os.urandom(16).hex()
+    return _prepare(work, settings, _inherited_env, request_id)
 
 
-def prepare_each(works: Iterable[Work], options: Mapping[str, object]) -> Iterator[Submission]:
-    """What they share is read and checked only once. The caller gives each its request id."""
-    return _prepare_each(works, _options.read_options(options, _OPTIONS))
+def prepare_each(
+    works: Iterable[Work], options: Mapping[str, object], key: str
+) -> Iterator[Submission]:
+    """What they share is read and checked only once. Their request ids are KEY/1 and so on."""
+    return _prepare_each(works, _options.read_options(options, _OPTIONS), key)
 
 
-def _prepare_each(works: Iterable[Work], settings: _options.Settings) -> Iterator[Submission]:
+def _prepare_each(
+    works: Iterable[Work], settings: _options.Settings, key: str
+) -> Iterator[Submission]:
     inherited_env = functools.cache(_inherited_env)
     model, other_bytes = None, 0
-    for work in works:
+    for number, work in enumerate(works, 1):
+        request_id = f"{key}/{number}"
         if not isinstance(work, list | tuple):
-            yield _prepare(work, settings, inherited_env)
+            yield _prepare(work, settings, inherited_env, request_id)
         elif model is None:
-            yield (model := _prepare(work, settings, inherited_env))
+            yield (model := _prepare(work, settings, inherited_env, request_id))
             other_bytes = launch_bytes(model.spec, model.spec.stages[0])
         else:
             check_command(command := _command(work), other_bytes)
             _check_columns_used(stages := (replace(model.spec.stages[0], command=command),))
             name = settings["name"] if "name" in settings else _options.program_name(command)
             spec = replace(model.spec, name=name, stages=stages)
-            yield Submission(spec, model.request_id, model.warnings)
+            yield Submission(spec, request_id, model.warnings)
 
 
-def _prepare(work: Work, settings: _options.Settings, inherited_env: _EnvReader) -> Submission:
+def _prepare(
+    work: Work, settings: _options.Settings, inherited_env: _EnvReader, request_id: str
+) -> Submission:
     if (work is None) == ("shell" not in settings):
         raise InvalidInput("give one thing to run: a command, a shell line or a job file")
     warnings: tuple[str, ...] = ()
@@ -79,7 +88,7 @@ def _prepare(work: Work, settings: _options.Settings, inherited_env: _EnvReader)
     except InvalidInput as error:
         raise InvalidInput(f"{work}: {error}") if isinstance(work, Path) else error from None
     warnings += _unclaimed_results(spec)
-    return Submission(spec, settings.get("request_id") or os.urandom(16).hex(), warnings)
+    return Submission(spec, request_id, warnings)
 
 
 def _job_of_one_stage(arguments: object, settings: _options.Settings) -> JobSpec:
