@@ -8,8 +8,8 @@ import signal
 import socket
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 import structlog
@@ -54,6 +54,15 @@ from slacktide.errors import InvalidInput, Refused
 Chore = Coroutine[None, None, object]
 
 log = structlog.get_logger()
+
+
+class _Term(NamedTuple):
+    """What the services share for as long as this server leads."""
+
+    runtime: Runtime
+    guard: Guard
+    tokens: Tokens
+    tls: ServerIdentity
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,19 +188,14 @@ class _Server:
         return from_own_authority(journal.authority(new_authority))
 
     async def _lead(self, runtime: Runtime, port: Port, tls: ServerIdentity) -> None:
-        def outside() -> str:
-            return _joined([runtime.config.advertise or port.outside, *self._peers()])
-
         def inside() -> str:
             return _joined([*port.inside, *self._peers()])
 
         tokens = Tokens(runtime)
-        web = partial(Listener, grpc_listen=port.listen, port_file=self._state / "http_port")
         guard, peers = Guard(tokens, runtime), Peers(self._peers())
         server = new_server(peers, guard) if self._settings.journal else new_server(guard)
-        file = self._options.config
-        chores = await _assemble(
-            generic_only(server), runtime, guard, tokens, tls, outside, file, web
+        chores = await self._assemble(
+            generic_only(server), _Term(runtime, guard, tokens, tls), port
         )
         chores += [self._stop.wait(), _follow(self._peers, inside, peers)]
         running = [asyncio.ensure_future(chore) for chore in chores]
@@ -209,44 +213,40 @@ class _Server:
                 task.cancel()
             await port.close()
 
+    async def _assemble(self, server: grpc.aio.Server, term: _Term, port: Port) -> list[Chore]:
+        """Add the services of a leader, and return what must run beside them."""
+        runtime, guard, tokens, tls = term
 
-async def _assemble(
-    server: grpc.aio.Server,
-    runtime: Runtime,
-    guard: Guard,
-    tokens: Tokens,
-    tls: ServerIdentity,
-    address: Callable[[], str],
-    config_file: Path | None,
-    new_listener: Callable[[Site], Listener],
-) -> list[Chore]:
-    """Add the services of a leader, and return what must run beside them."""
-    agents, managers = AgentsService(runtime, guard), ManagersService(runtime, guard, address)
-    monitor = Monitor(runtime)
-    runtime.listeners += [agents, managers, monitor]
-    access = AccessService(runtime, guard, tokens, tls, address)
-    access_pb2_grpc.add_AccessServicer_to_server(access, server)
-    agents_pb2_grpc.add_AgentsServicer_to_server(agents, server)
-    jobs = JobsService(runtime, guard, agents)
-    jobs_pb2_grpc.add_JobsServicer_to_server(jobs, server)
-    managers_pb2_grpc.add_ManagersServicer_to_server(managers, server)
-    cluster = ClusterService(runtime, guard, monitor, config_file)
-    cluster_pb2_grpc.add_ClusterServicer_to_server(cluster, server)
-    bundles = FilesService(runtime, guard)
-    files_pb2_grpc.add_FilesServicer_to_server(bundles, server)
-    web = new_listener(Site(runtime, tokens, tls, jobs, cluster, monitor))
-    dashboard_pb2_grpc.add_DashboardServicer_to_server(web, server)
-    await _add_standard_services(server)
-    return [
-        runtime.run(),
-        runtime.prune_for_ever(),
-        runtime.tidy_for_ever(),
-        agents.cut_off_the_silent(),
-        bundles.sweep_for_ever(),
-        web.listen_for_ever(),
-        web.sample_for_ever(),
-        monitor.log_to_the_last(),
-    ]
+        def address() -> str:
+            return _joined([runtime.config.advertise or port.outside, *self._peers()])
+
+        agents, managers = AgentsService(runtime, guard), ManagersService(runtime, guard, address)
+        monitor = Monitor(runtime)
+        runtime.listeners += [agents, managers, monitor]
+        access = AccessService(runtime, guard, tokens, tls, address)
+        access_pb2_grpc.add_AccessServicer_to_server(access, server)
+        agents_pb2_grpc.add_AgentsServicer_to_server(agents, server)
+        jobs = JobsService(runtime, guard, agents)
+        jobs_pb2_grpc.add_JobsServicer_to_server(jobs, server)
+        managers_pb2_grpc.add_ManagersServicer_to_server(managers, server)
+        cluster = ClusterService(runtime, guard, monitor, self._options.config)
+        cluster_pb2_grpc.add_ClusterServicer_to_server(cluster, server)
+        bundles = FilesService(runtime, guard)
+        files_pb2_grpc.add_FilesServicer_to_server(bundles, server)
+        site = Site(runtime, tokens, tls, jobs, cluster, monitor)
+        web = Listener(site, grpc_listen=port.listen, port_file=self._state / "http_port")
+        dashboard_pb2_grpc.add_DashboardServicer_to_server(web, server)
+        await _add_standard_services(server)
+        return [
+            runtime.run(),
+            runtime.prune_for_ever(),
+            runtime.tidy_for_ever(),
+            agents.cut_off_the_silent(),
+            bundles.sweep_for_ever(),
+            web.listen_for_ever(),
+            web.sample_for_ever(),
+            monitor.log_to_the_last(),
+        ]
 
 
 def _check_nothing_is_left_behind(file: Path, url: JournalUrl) -> None:

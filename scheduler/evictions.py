@@ -166,9 +166,9 @@ def _cover(
     remaining = list(candidates)
     while unmet:
         helpful = {
-            victim: help
+            victim: worth
             for victim in remaining
-            if (help := sum(min(d.relief(victim) / d.amount, 1) for d in unmet))
+            if (worth := sum(min(d.relief(victim) / d.amount, 1) for d in unmet))
         }
         ranked = sorted(helpful, key=lambda v: (v.job.priority, -helpful[v], cost(v), -v.id))
         victim = next((v for v in ranked if allowed([*chosen, v])), None)

@@ -28,6 +28,7 @@ def size_of(job: Job) -> Size:
 
 
 def _covers_any(size: Size, others: tuple[Size, ...]) -> bool:
+    """`Size.covers` is spelled out, since a call for each would make this a fifth slower."""
     millicores, memory = size
     for least_millicores, least_memory in others:
         if millicores >= least_millicores and memory >= least_memory:

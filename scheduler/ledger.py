@@ -116,7 +116,7 @@ class Ledger:
         self.reassess(allocation, now)
 
     def _hold(self, allocation: Allocation, times: int) -> None:
-        self._nodes.take(allocation.node, _held(allocation), times)
+        self._nodes.take(allocation.node, _charged_shape(allocation), times)
         _charge(allocation, times)
         if allocation.suspended and times > 0:
             self.frozen.add(allocation)
@@ -126,13 +126,14 @@ class Ledger:
             self.frozen.stir(allocation.node)
 
 
-def _held(allocation: Allocation) -> Shape:
+def _charged_shape(allocation: Allocation) -> Shape:
+    """Nodes and queues take a whole shape. Searches use `held_amounts`, which builds none."""
     return allocation.shape.without_cores if allocation.suspended else allocation.shape
 
 
 def _charge(allocation: Allocation, times: int) -> None:
     job = allocation.request.job
-    job.queue.charge(job.user, _held(allocation), times)
+    job.queue.charge(job.user, _charged_shape(allocation), times)
     if allocation.suspended:
         for queue in job.queue.lineage:
             queue.frozen.add(allocation.shape.kept, times)

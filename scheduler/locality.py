@@ -126,4 +126,5 @@ class Locality:
     def _in_rack(self, match: Match, holders: Iterable[Node]) -> Match:
         racks = {node.rack for node in holders if node.rack}
         mates = [node.slot for node in self._nodes.among(match.nodes) if node.rack in racks]
-        return Match(match.index, self._nodes.mask_of(mates) if mates else match.nodes, False, True)
+        nodes = self._nodes.mask_of(mates) if mates else match.nodes
+        return Match(match.index, nodes, narrowed=True)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from scheduler.queues import Queue, QueueTree
 from scheduler.settings import LONG_QUEUE, SHORT_QUEUE, Policy, QueueMapping
+from scheduler.work import HIGHEST_PRIORITY
 
 
 class Submitter(NamedTuple):
@@ -14,6 +15,10 @@ class Submitter(NamedTuple):
     # A priority that they may use whatever a queue allows.
     max_priority: int = 0
 
+    @property
+    def granted_priority(self) -> int:
+        return HIGHEST_PRIORITY if self.admin else self.max_priority
+
     def may_administer(self, queue: Queue) -> bool:
         return self.admin or queue.settings.admins.admits(self.name, frozenset(self.groups))
 
@@ -22,7 +27,7 @@ class Submitter(NamedTuple):
         return self.may_administer(queue) or submitters.admits(self.name, frozenset(self.groups))
 
     def highest_priority(self, queue: Queue) -> int:
-        return 5 if self.admin else max(queue.settings.max_priority, self.max_priority)
+        return max(queue.settings.max_priority, self.granted_priority)
 
 
 class Route(NamedTuple):

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from scheduler.nodes import Node
     from scheduler.queues import Queue
 
-PRIORITIES = range(1, 6)
+HIGHEST_PRIORITY = 5
+PRIORITIES = range(1, HIGHEST_PRIORITY + 1)
 # From this priority up, a job may suspend tasks of lower priority.
 NORMAL_PRIORITY = 3
 # Waiting raises a job's rank as far as this, where the longest wait goes first.

@@ -94,7 +94,7 @@ class Jobs:
         admission.check_task_sizes(queue, (shape_of(s, self._books.policy) for s in specs))
         size = job_bytes(spec, specs)
         self.quota.check(submitter.name, size)
-        record.granted_priority = _granted_priority(submitter)
+        record.granted_priority = submitter.granted_priority
         record.queue, record.filtered = queue.name, route.filtered
         record.may_move_to_long = admission.may_move_to_long(self._books, submitter)
         self.next_id += 1
@@ -199,7 +199,7 @@ class Jobs:
     def set_priority(self, manager: JobManager, priority: int, by: Submitter) -> None:
         if priority > manager.record.priority or priority < 1:
             admission.check_may_use_priority(manager.job.queue, by, priority)
-            manager.record.granted_priority = _granted_priority(by)
+            manager.record.granted_priority = by.granted_priority
         self._change_priority(manager, priority)
 
     def _change_priority(self, manager: JobManager, priority: int) -> None:
@@ -339,10 +339,6 @@ class Jobs:
             * (stage.millicores / 1000)
             for stage in specs
         )
-
-
-def _granted_priority(submitter: Submitter) -> int:
-    return 5 if submitter.admin else submitter.max_priority
 
 
 def _first_failed(spec: JobSpec, states: EndedStates) -> int | None:

@@ -314,9 +314,8 @@ class Members:
             refusals = endings.note_refusal(live, report.ending)
             endings.conclude(self._attempts, live, report, report.ending, now, excuse=excuse)
             if live.task.state is TaskState.SUCCEEDED:
-                attempt, record = live.attempt, member.record
-                record.useful_core_seconds += attempt.run_seconds * attempt.millicores / 1000
-                self.changed[record.name] = record
+                member.record.useful_core_seconds += live.attempt.core_seconds
+                self.changed[member.record.name] = member.record
             if refusals and not self._may_yet_accept(live, refusals):
                 endings.fail_refused(live, report.ending, now)
 

@@ -1,12 +1,8 @@
 """The recent past, for those who follow it a piece at a time."""
 
-from msgspec.msgpack import Decoder
-
 from jobmanager.records import JobRecord
 from rm.core.records import CapacityChange
-from rm.journal.reader import Reader
-
-_job = Decoder(JobRecord).decode
+from rm.journal.reader import Reader, decode_job
 
 
 def ended_after(reader: Reader, mark: tuple[float, int], limit: int) -> list[JobRecord]:
@@ -16,7 +12,7 @@ def ended_after(reader: Reader, mark: tuple[float, int], limit: int) -> list[Job
         "ORDER BY ended_at, id LIMIT ?3",
         (*mark, limit),
     )
-    return [_job(row) for (row,) in rows]
+    return [decode_job(row) for (row,) in rows]
 
 
 def latest_change(reader: Reader) -> int:

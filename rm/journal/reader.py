@@ -27,12 +27,12 @@ _WHOLE_STAGES = "spec, items, record FROM stage_specs JOIN stages USING (job, nu
 _UNSUCCESSFUL = "tasks INDEXED BY tasks_unsuccessful WHERE ended = 2"
 _UNDER_WAY = "tasks INDEXED BY tasks_under_way WHERE ended = 0"
 
-_job = Decoder(JobRecord).decode
+decode_job = Decoder(JobRecord).decode
 _job_spec = Decoder(JobSpec).decode
 _stage = Decoder(StageRecord).decode
 _stage_spec = Decoder(StageSpec).decode
 _items = Decoder(tuple[tuple[str, ...], Sheet | None]).decode
-_task = Decoder(Task).decode
+decode_task = Decoder(Task).decode
 _node = Decoder(NodeRecord).decode
 
 
@@ -71,7 +71,7 @@ class Reader:
             query = self.database.execute
             [(next_job, next_attempt)] = query("SELECT next_job, next_attempt FROM cluster")
             jobs = {
-                job: StoredJob(_job(record), _job_spec(spec), [])
+                job: StoredJob(decode_job(record), _job_spec(spec), [])
                 for job, record, spec in query(
                     "SELECT id, record, spec FROM jobs JOIN job_specs ON job = id "
                     "WHERE ended_at IS NULL ORDER BY id"
@@ -83,7 +83,7 @@ class Reader:
             ):
                 jobs[job].stages.append(_whole_stage(*stage))
             for (row,) in query(f"SELECT record FROM {_UNDER_WAY}"):
-                task = _task(row)
+                task = decode_task(row)
                 jobs[task.job].tasks.append(task)
             changes = query(
                 "SELECT at, node, millicores, memory_bytes FROM "
@@ -107,7 +107,7 @@ class Reader:
         if job > LARGEST_INTEGER:
             return None
         row = self.database.execute("SELECT record FROM jobs WHERE id = ?", (job,)).fetchone()
-        return _job(row[0]) if row else None
+        return decode_job(row[0]) if row else None
 
     def submitted_among(self, user: str, request_ids: Collection[str]) -> dict[str, int]:
         if not request_ids:
@@ -140,7 +140,7 @@ class Reader:
             f"{recent} ORDER BY id DESC LIMIT ?",
             (before or LARGEST_INTEGER, user, *states, ended_after, limit),
         )
-        return [_job(row) for (row,) in rows]
+        return [decode_job(row) for (row,) in rows]
 
     def dependants(self, job: int) -> list[int]:
         rows = self.database.execute("SELECT job FROM dependencies WHERE after = ?", (job,))
@@ -204,7 +204,7 @@ class Reader:
                 f"AND task < ? AND {_state_in(states)} ORDER BY task LIMIT ?",
                 (stage.job, stage.number, span.start, span.stop, *states, limit),
             ).fetchall()
-            yield from (_task(row) for (row,) in rows)
+            yield from (decode_task(row) for (row,) in rows)
             limit -= len(rows)
             if not limit:
                 return

@@ -3,11 +3,9 @@
 from collections import defaultdict
 from itertools import zip_longest
 
-from msgspec.msgpack import Decoder
-
-from jobmanager.records import JobRecord, Task
 from rm.core.tally import DAY, HOUR, MINUTE, QUARTER_HOUR, SLOT_WIDTHS, Tally
 from rm.journal.database import Batch, Database
+from rm.journal.reader import decode_job, decode_task
 from slacktide.spec import TaskState
 
 # For how many days slots of each width stay, before they join wider ones or, the last, go.
@@ -25,9 +23,6 @@ SELECT owner, queue, sum(core_seconds * (
 ) / width)
 FROM usage WHERE width = ?1 AND start > ?2 - ?1 AND start < ?3 GROUP BY owner, queue
 """
-
-_job = Decoder(JobRecord).decode
-_task = Decoder(Task).decode
 
 
 def charges(tally: Tally) -> Batch:
@@ -63,7 +58,7 @@ def core_seconds(
         "FROM tasks INDEXED BY tasks_under_way WHERE ended = 0 AND state = ?",
         (TaskState.RUNNING.value,),
     ):
-        job, attempt = _job(job_row), _task(task_row).attempt
+        job, attempt = decode_job(job_row), decode_task(task_row).attempt
         assert attempt
         if (seconds := min(until, now) - max(since, attempt.since)) > 0:
             sums[job.user, job.queue] += seconds * attempt.millicores / 1000
