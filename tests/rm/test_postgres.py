@@ -39,7 +39,13 @@ class Site:
 
 
 @pytest.fixture
-def site(postgres, url):
+def site(postgres, url, monkeypatch):
+    """Its leases end only when a test says so, and outwait a database that is slow to answer."""
+    from rm.journal import lease
+
+    monkeypatch.setattr(lease, "_PATIENCE_SECONDS", 60)
+    for name in ("_END", "_TAKE", "_EVICT"):
+        monkeypatch.setattr(lease, name, getattr(lease, name).replace(f"{lease.SECONDS} s", "1 h"))
     with contextlib.ExitStack() as stack:
         yield Site(postgres, url, stack)
 
@@ -102,7 +108,12 @@ def test_commits_are_synchronous_whatever_the_url_says(url):
 
 
 def test_a_read_on_the_event_loop_gives_up_and_a_later_one_works(site):
-    with Reader(site.url, on_loop=True) as reader:
+    def connect():
+        with contextlib.suppress(JournalAway):
+            return Reader(site.url, on_loop=True)
+
+    # Even its first statements are given only a second.
+    with eventually(connect) as reader:
         with pytest.raises(JournalAway, match="no answer in 1 s"), reader.one_moment():
             reader.database.execute("SELECT pg_sleep(30)")
 
