@@ -21,6 +21,7 @@ from nodeagent.containers import engine, meter
 from nodeagent.containers.groups import vetted_image
 from nodeagent.containers.plan import Plan
 from nodeagent.keeper.container import FREEZE, TERMINATE, THAW, Verdict
+from nodeagent.keeper.tree import KILLED_CODE
 from slacktide._units import format_size
 from slacktide.errors import Refused
 
@@ -113,24 +114,30 @@ def _run(plan: Plan, wishes: _Wishes, channel: socket.socket) -> Verdict:
         ending = threads.submit(container.wait)
         for work in (copying, ending):
             work.add_done_callback(lambda _: wishes.wake())
-        _obey(container, wishes, ending, copying)
+        terminated = _obey(container, wishes, ending, copying)
         code = ending.result()["StatusCode"]
         while not copying.done() and not wishes.signal:
             wishes.listen(None)
         try:
             first_error = copying.result(_DRAIN_SECONDS)
         except TimeoutError:
-            first_error = b""
+            # The rest of its output is lost.
+            return Verdict("stopped", "", code)
         except _CannotWrite as error:
             return Verdict("exited", f"cannot write its output: {error}", code or 1)
-        return _verdict(plan, container, code, first_error)
+        verdict = _verdict(plan, container, code, first_error)
+        # SIGKILL strikes the container's first process, and so cannot lead to any other code.
+        return replace(verdict, unprompted=not terminated and code != KILLED_CODE)
 
 
 def _obey(
     container: Container, wishes: _Wishes, ending: Future[Any], copying: Future[bytes]
-) -> None:
-    """Until the container ends. What the engine fails to do is asked for again."""
-    paused, sent = False, None
+) -> bool:
+    """Until the container ends. What the engine fails to do is asked for again.
+
+    Returns whether the container may have been sent SIGTERM.
+    """
+    paused, sent, terminated = False, None, False
     while not ending.done():
         if copying.done() and copying.exception():
             wishes.signal = signal.SIGKILL
@@ -139,6 +146,7 @@ def _obey(
                 container.pause() if wishes.frozen else container.unpause()
                 paused = wishes.frozen
             elif (wanted := wishes.signal) and wanted != sent:
+                terminated |= wanted is signal.SIGTERM and not _has_exited(container)
                 container.kill(int(wanted))
                 sent = wanted
             elif wishes.warning and not paused:
@@ -151,6 +159,12 @@ def _obey(
             wishes.listen(0)
             container.reload()
             paused = container.status == "paused"
+    return terminated
+
+
+def _has_exited(container: Container) -> bool:
+    container.reload()
+    return container.status == "exited"
 
 
 def _copy(output: Iterable[tuple[bytes | None, bytes | None]]) -> bytes:

@@ -28,6 +28,8 @@ class Verdict:
     kind: str
     detail: str = ""
     exit_code: int | None = None
+    # It came to its own end, with its output whole, even if the keeper has since wished it stopped.
+    unprompted: bool = False
 
 
 def open_channel(plan: dict[str, Any]) -> tuple[socket.socket, socket.socket]:

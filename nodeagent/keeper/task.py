@@ -32,9 +32,11 @@ class Task:
         self._earlier_run_seconds = 0.0
         self._running_since: float | None = child.since
         self._freeze_again = False
-        self._cause = ("exited", "")
+        # The kind and detail of the stop, which may have come too late to be why it ended.
+        self._cause: tuple[str, str] | None = None
         self._kill_at: float | None = None
         self._warning: Warn | None = None
+        self._warned_in_time = False
 
     @property
     def stopping(self) -> bool:
@@ -46,7 +48,7 @@ class Task:
 
     @property
     def undisturbed(self) -> bool:
-        return not (self.held or self._warning)
+        return not (self.held or self._warning or self._cause)
 
     @property
     def run_seconds(self) -> float:
@@ -81,6 +83,7 @@ class Task:
 
     def warn(self, warning: Warn) -> None:
         if self._warning is None:
+            self._warned_in_time = not self._tree.command_is_over
             self.processes.warn(warning.signal)
         if self._warning is None or warning.stop_at < self._warning.stop_at:
             self._warning = warning
@@ -114,14 +117,16 @@ class Task:
             self._end(min(self._grace_seconds, _LEFTOVER_GRACE_SECONDS))
 
     def result(self) -> Exited:
-        exited = Exited(self.key, *self._cause, self.processes.exit_code, True, self.run_seconds)
+        exited = Exited(self.key, "exited", "", self.processes.exit_code, True, self.run_seconds)
         if self.runner:
             verdict = self.runner.verdict()
             exited.exit_code, exited.stray = verdict.exit_code, not self.runner.removed_container
-            if not self.stopping:
-                exited.kind, exited.detail = verdict.kind, verdict.detail
+            stop = None if verdict.unprompted else self._cause
+            exited.kind, exited.detail = stop or (verdict.kind, verdict.detail)
         else:
             self._tree.measure_last()
+            if self._cause and not self._tree.ended_unprompted:
+                exited.kind, exited.detail = self._cause
             if self._tree.starved and exited.kind == "exited":
                 if detail := self._memory_excess():
                     exited.kind, exited.detail = "out_of_memory", detail
@@ -129,7 +134,7 @@ class Task:
                     exited.kind, exited.detail = "out_of_memory", _NODE_RAN_OUT
         exited.cpu_seconds = self.processes.cpu_seconds
         exited.peak_memory_bytes = self.processes.peak_bytes
-        if self._warning and exited.kind == "exited" and exited.exit_code:
+        if self._warning and self._warned_in_time and exited.kind == "exited" and exited.exit_code:
             exited.kind, exited.detail = "evicted", self._warning.detail
         if out := self._child.stdout:
             exited.stdout_bytes, exited.stdout_tail = out.size, out.tail.decode("latin-1")

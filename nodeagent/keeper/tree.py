@@ -13,6 +13,7 @@ from typing import Protocol
 from nodeagent.keeper import procfs
 from nodeagent.keeper.cells import REUSED_BELOW_BYTES, Cell
 
+KILLED_CODE = 128 + signal.SIGKILL
 _MAX_FREEZE_ROUNDS = 20
 # A task that was killed well below its own limit met that of the node.
 _NEAR_THE_LIMIT = 0.9
@@ -58,6 +59,8 @@ class ProcessTree:
         self.peak_bytes: int | None = None
         # The kernel killed one of its processes for want of memory.
         self.starved = False
+        # The command may have ended because of something that the keeper did, and with any code.
+        self._prompted = False
         self._orphanage = orphanage
         self._reaped_seconds = 0.0
         self._largest_reaped_bytes = 0
@@ -65,6 +68,15 @@ class ProcessTree:
     @property
     def empty(self) -> bool:
         return not self.roots
+
+    @property
+    def command_is_over(self) -> bool:
+        return self.exit_code is not None or procfs.exiting(self.leader)
+
+    @property
+    def ended_unprompted(self) -> bool:
+        """Whether the command's exit code is its own, in spite of `terminate` or `kill`."""
+        return not self._prompted and self.exit_code != KILLED_CODE
 
     def reaped(self, pid: int, exit_code: int, usage: resource.struct_rusage) -> None:
         self.roots.remove(pid)
@@ -84,10 +96,18 @@ class ProcessTree:
         procfs.signal_each(self._members(), number)
 
     def terminate(self) -> None:
+        self._prompted |= not self.command_is_over
         self.warn(signal.SIGTERM)
 
     def kill(self) -> None:
-        procfs.signal_each(self._stop_all(), signal.SIGKILL)
+        stopped = self._stop_all()
+        if self.exit_code is None:
+            # First, or a shell could see its child die, go on, and exit with 0.
+            try:
+                os.kill(self.leader, signal.SIGKILL)
+            except PermissionError:
+                self._prompted = True
+        procfs.signal_each(stopped, signal.SIGKILL)
 
     def exceeds(self, memory_bytes: int) -> bool:
         members = self._members()
@@ -167,6 +187,8 @@ class CgroupTree(ProcessTree):
 
     def kill(self) -> None:
         self._cell.reusable = False
+        # No parent within it may see a loose child being stopped.
+        self._cgroup.set_frozen(True)
         super().kill()
         self._cgroup.kill()
 

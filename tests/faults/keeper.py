@@ -11,6 +11,8 @@ from tests.faults.world import Life
 
 GRACE_SECONDS = 1.5
 _HELD_SECONDS = 0.05
+# For the last of its time a process has exited, and the kernel is clearing it away.
+_EXITING_SECONDS = 0.02
 
 
 @dataclass(eq=False)
@@ -24,6 +26,7 @@ class Process:
     # Set once it is being stopped.
     cause: Ending | None = None
     warned: bool = False
+    stopped: bool = False
     # It met one of the two cases in which fencing promises nothing.
     beyond_fencing: bool = False
     task: tuple = field(init=False)
@@ -178,7 +181,12 @@ class Keeper:
             self.life.after(left, self._run_out, process, now)
 
     def _stop(self, process, cause):
-        if not process.cause:
+        if process.cause:
+            return
+        process.stopped = True
+        if process.needs_seconds - process.run_seconds(self._world.now) < _EXITING_SECONDS:
+            self._run_out(process, process.running_since)
+        else:
             process.cause = cause
             frozen = process.running_since is None
             grace = 0 if frozen else self._world.pick(0.01, 0.01, GRACE_SECONDS)
@@ -198,7 +206,7 @@ class Keeper:
             report = AttemptReport(attempt, True, run_seconds=seconds, ending=ending)
             self._check_lease()
             line = self._followers.get(process.launch.follows or attempt)
-            troubled = process.standing.holds or process.warned or self._fenced
+            troubled = process.standing.holds or process.warned or process.stopped or self._fenced
             if line and ending.kind is EndKind.EXITED and not troubled:
                 successor = line.pop(next(iter(line)))
                 self._announce(report, successor.launch.attempt)
