@@ -39,18 +39,24 @@ def porter_of(agent):
     return None
 
 
+def halt(process):
+    """Its other threads go on until the one that takes the signal gets to run."""
+    process.suspend()
+    eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+
+
 def freeze_transfer(cluster, begin, under_way):
     """Hold a transfer still in its middle, and return what `begin` did and the frozen porter.
 
     The agent and the server run in turns, so a round moves a chunk at most however slow it is.
     """
     agent, server = psutil.Process(cluster.agents["n1"].pid), psutil.Process(cluster.server.pid)
-    agent.suspend()
+    halt(agent)
     begun = begin()
 
     def one_round():
         for resting, running in ((server, agent), (agent, server)):
-            resting.suspend()
+            halt(resting)
             running.resume()
             time.sleep(0.02)
         return under_way() and porter_of(agent)

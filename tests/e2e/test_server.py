@@ -6,6 +6,7 @@ import resource
 import signal
 import sqlite3
 import stat
+import sys
 import threading
 from pathlib import Path
 
@@ -17,9 +18,18 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from rm.journal import Journal
 from slacktide.errors import NotFound, Refused, SlacktideError
-from tests.harness import eventually
+from tests.harness import SLACKTIDE, eventually
 
 UNTIL_GO = "echo started >> runs; until [ -e go ]; do sleep 0.05; done; echo done"
+# `wait` is patient only with a server that has answered once, and gives no sign of that itself.
+SAY_WHEN_WAITING = f"""
+import runpy, sys
+from slacktide import _batches
+wait_all = _batches.wait_all
+_batches.wait_all = lambda *arguments: print("answered", flush=True) or wait_all(*arguments)
+del sys.argv[:{len(SLACKTIDE)}]
+runpy.run_module("slacktide", run_name="__main__")
+"""
 
 
 @pytest.fixture
@@ -90,11 +100,10 @@ def test_no_acknowledged_job_is_lost_or_doubled_when_the_server_is_killed_under_
 
 def test_wait_and_logs_follow_carry_on_when_the_server_is_killed(cluster):
     job = cluster.start(n1=1).submit(None, shell=f"echo early; {UNTIL_GO}")
+    cluster.launchers["wait"] = [sys.executable, "-P", "-c", SAY_WHEN_WAITING]
     followers = [cluster.spawn("wait", "wait", job.id), cluster.spawn("logs", "logs", "-f", job.id)]
     eventually(lambda: "early" in cluster.log("logs"))
-    eventually(lambda: psutil.Process(followers[0].pid).net_connections())
-    # A round trip that began after the connection, so that `wait` has had its first answer.
-    cluster.cli("nodes")
+    eventually(lambda: "answered" in cluster.log("wait"))
 
     stop_server(cluster)
     (cluster.folder / "go").touch()

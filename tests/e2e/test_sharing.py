@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import http.server
-import socket
 import threading
 
 import psutil
@@ -131,36 +130,19 @@ def serving(folder):
         server.shutdown()
 
 
-@contextlib.contextmanager
-def loaded_loopback():
-    quiet = threading.Event()
-
-    def chatter():
-        with socket.socket(type=socket.SOCK_DGRAM) as end:
-            end.bind(("127.0.0.1", 0))
-            while not quiet.wait(0.02):
-                end.sendto(bytes(30_000), end.getsockname())
-                end.recv(30_000)
-
-    thread = threading.Thread(target=chatter)
-    thread.start()
-    try:
-        yield
-    finally:
-        quiet.set()
-        thread.join()
-
-
 @pytest.fixture
 def input_on_a_busy_node(cluster, tmp_path):
-    """Under load, n1 has the input in its cache and no room, and n2 is idle."""
+    """Under load, n1 has the input in its cache and no room, and n2 is idle.
+
+    The link is so narrow that an agent's own heartbeats fill it, so the load never lets up.
+    """
     (tmp_path / "served").mkdir()
     (tmp_path / "served" / "input").write_bytes(bytes(INPUT_BYTES))
 
     def arrange(locality_wait):
         cluster.start(
             f'[scheduling]\nlocality_wait = "{locality_wait}"\n'
-            '[agent]\nnetwork_bandwidth = "100K"\nnetwork_interfaces = ["lo"]\n',
+            '[agent]\nnetwork_bandwidth = "10B"\nnetwork_interfaces = ["lo"]\n',
             n1=1,
         )
         assert cluster.submit(["true"], input=f"{url}/input").wait().state == "succeeded"
@@ -169,7 +151,7 @@ def input_on_a_busy_node(cluster, tmp_path):
         eventually(lambda: all(node.network_load == 1 for node in cluster.client.nodes()))
         return cluster.submit(["true"], input=f"{url}/input"), downloads
 
-    with serving(tmp_path / "served") as (url, downloads), loaded_loopback():
+    with serving(tmp_path / "served") as (url, downloads):
         yield arrange
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.harness import LiveCluster, eventually
-from tests.nodeagent.probes import GATE, UNRULY, alive, finished, output, recorded
+from tests.nodeagent.probes import GATE, UNRULY, alive, finished, keeper_of, output, recorded
 
 CONFIG = """
 [agent]
@@ -93,8 +93,13 @@ def test_a_scratch_folder_is_empty_at_first_and_gone_afterwards(node):
 @pytest.mark.parametrize("how", ["cancel", "time limit", "own end"])
 def test_every_way_to_end_reaches_every_process(node, tmp_path, how):
     limit = "3s" if how == "time limit" else None
-    job = node.submit(sh(UNRULY + GATE), cwd=tmp_path, time_limit=limit)
-    tree = recorded(tmp_path, 4)
+    # The keeper stands still, so that no limit strikes before every process has been seen.
+    keeper = keeper_of(node, "n1")
+    job = node.submit(sh(f"kill -STOP {keeper.pid}{UNRULY}{GATE}"), cwd=tmp_path, time_limit=limit)
+    try:
+        tree = recorded(tmp_path, 4)
+    finally:
+        keeper.resume()
     if how == "cancel":
         job.cancel()
     elif how == "own end":

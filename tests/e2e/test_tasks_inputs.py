@@ -203,14 +203,19 @@ def test_the_fetch_has_the_tasks_environment(node, serve):
 
 
 def test_a_stalled_download_times_out_and_the_cache_outlives_the_agent(cluster, serve):
-    cluster.start('[agent]\nfetch_timeout = "3s"\n', n1=2)
+    def restart_agent(config):
+        cluster.agents["n1"].kill()
+        cluster.agents["n1"].wait()
+        cluster.config.write_text(config)
+        cluster.start_agent("n1", 2)
+
     (good, file), (stalled, _) = serve(b"kept"), serve(b"never", gate=threading.Event())
-    assert read(cluster, good) == "kept"
+    assert read(cluster.start(n1=2), good) == "kept"
+    # On a busy machine, a sound download could pass so short a timeout too.
+    restart_agent('[agent]\nfetch_timeout = "3s"\n')
     assert "nothing arrived for 3s" in finished(cluster.submit(CAT, input=stalled)).detail
     eventually(lambda: not keeper_of(cluster, "n1").children())
-    cluster.agents["n1"].kill()
-    cluster.agents["n1"].wait()
-    cluster.start_agent("n1", 2)
+    restart_agent("")
     assert read(cluster, good) == "kept"
     assert file.requests["GET"] == 1
 

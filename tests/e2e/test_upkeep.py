@@ -32,7 +32,7 @@ def test_a_drain_and_its_deadline_survive_a_reboot_of_the_head_and_of_the_node(c
     [row] = cluster.cli("nodes").stdout.splitlines()[1:]
     assert __version__ in row.split()
     assert row.endswith("new disk")
-    assert task_of(job).state == "pending"
+    eventually(lambda: task_of(job).state == "pending")
 
     cluster.cli("undrain", "n1")
     eventually(lambda: task_of(job).state == "running")
@@ -45,4 +45,6 @@ def test_a_deadline_set_before_the_head_went_down_still_requeues(cluster):
     cluster.client.drain("n1", deadline="2s")
     restart_server(cluster)
     cluster.wait_for_node("n1", "drained")
-    assert (task_of(job).state, task_of(job).reason) == ("pending", "drain")
+    # Nodes are shown as they are now, and tasks as they were last committed.
+    eventually(lambda: task_of(job).state == "pending")
+    assert task_of(job).reason == "drain"
