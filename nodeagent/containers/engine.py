@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from http import HTTPStatus
 
 import docker
 from docker.errors import APIError, DockerException, NotFound
@@ -66,4 +67,10 @@ def containers_of(node_id: str) -> dict[str, int]:
 
 def remove(container: str) -> None:
     with connected() as engine, contextlib.suppress(NotFound):
-        engine.api.remove_container(container, force=True, v=True)
+        try:
+            engine.api.remove_container(container, force=True, v=True)
+        except APIError as error:
+            if error.status_code != HTTPStatus.CONFLICT:
+                raise
+            # Another process is removing it already.
+            engine.api.wait(container, timeout=_TIMEOUT_SECONDS, condition="removed")

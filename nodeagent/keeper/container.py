@@ -19,7 +19,7 @@ from nodeagent.keeper.tree import Containment
 # Any other byte is the number of a signal to pass on.
 FREEZE, THAW, TERMINATE = b"FCT"
 # How long a runner may wait for the engine to kill its container.
-_PATIENCE_SECONDS = 30.0
+PATIENCE_SECONDS = 30.0
 
 
 @dataclass
@@ -76,7 +76,7 @@ class Runner:
 
     def kill(self) -> None:
         if self._give_up_at is None:
-            self._give_up_at = time.monotonic() + _PATIENCE_SECONDS
+            self._give_up_at = time.monotonic() + PATIENCE_SECONDS
             with contextlib.suppress(OSError):
                 self._channel.shutdown(socket.SHUT_WR)
         elif time.monotonic() > self._give_up_at:

@@ -8,7 +8,7 @@ from nodeagent.keeper.spawn import Child
 from nodeagent.keeper.tree import Containment, ProcessTree
 
 # For what a command leaves behind when it ends.
-_LEFTOVER_GRACE_SECONDS = 1.0
+_LEFTOVER_GRACE_SECONDS = 5.0
 _NODE_RAN_OUT = "out of memory: the node had none left; reserve what it needs with --memory"
 
 

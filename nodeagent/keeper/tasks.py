@@ -6,6 +6,7 @@ from typing import Protocol
 
 from nodeagent.keeper import procfs, protocol
 from nodeagent.keeper.capture import Capture
+from nodeagent.keeper.container import PATIENCE_SECONDS
 from nodeagent.keeper.convoys import Convoys
 from nodeagent.keeper.forest import Forest
 from nodeagent.keeper.isolation import Isolator
@@ -119,7 +120,7 @@ class Tasks:
             task.stop("evicted", at_once=True)
         # A runner that was killed would leave its container behind.
         runners = [task.runner for task in self.running.values() if task.runner]
-        deadline = time.monotonic() + _QUIT_SECONDS
+        deadline = time.monotonic() + PATIENCE_SECONDS
         while not all(runner.empty for runner in runners) and time.monotonic() < deadline:
             time.sleep(0.005)
             self._forest.reap()
