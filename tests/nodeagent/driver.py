@@ -48,12 +48,13 @@ class Driver:
             self.socket.close()
 
     def send(self, *commands):
-        self.socket.sendall(b"".join(map(p.encode, commands)))
+        """As one batch, so the keeper does nothing else between them."""
+        self.socket.sendall(p.encode(*commands))
 
     def renew(self, seconds=600, reconciled=True):
         self.send(p.Renew(p.lease_clock() + seconds, reconciled, {}))
 
-    def spawn(self, command, key="1", **options):
+    def order(self, command, key="1", **options):
         options = {
             "env": dict(os.environ),
             "cwd": str(self.folder),
@@ -63,7 +64,10 @@ class Driver:
             **options,
         }
         command = ["sh", "-c", command] if isinstance(command, str) else command
-        self.send(p.Spawn(key=key, command=command, **options))
+        return p.Spawn(key=key, command=command, **options)
+
+    def spawn(self, command, key="1", **options):
+        self.send(self.order(command, key, **options))
 
     def expect(self, kind, key=None):
         while True:

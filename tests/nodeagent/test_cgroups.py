@@ -6,6 +6,7 @@ import uuid
 
 import pytest
 
+from nodeagent.keeper import procfs
 from nodeagent.keeper import protocol as p
 from nodeagent.keeper.delegation import LEAF
 from tests import cgroups
@@ -16,13 +17,14 @@ from tests.nodeagent.probes import GATE, alive, all_frozen, recorded
 MIB = 2**20
 PYTHON = f"{sys.executable} -I -S -c"
 HOG = f"{PYTHON} 'kept = b\"x\" * 200 * 2**20'"
-# It has 60 MiB and 0.3 s, and gives the memory back at once.
+# It has 60 MiB and at least 0.3 s, and gives the memory back at once.
 WORK = f"""{PYTHON} '
 import time
 len(b"x" * 60 * 2**20)
 while time.process_time() < 0.3: pass
 import os; print(os.getpid(), flush=True)
-while not os.path.exists("go"): time.sleep(0.05)'"""
+while not os.path.exists("go"): time.sleep(0.05)
+open("spent", "w").write(str(time.process_time()))'"""
 
 
 @pytest.fixture(params=ISOLATIONS[1:])
@@ -69,7 +71,8 @@ def test_a_process_that_hides_its_origin_is_frozen_and_ends_with_its_task(keeper
     keeper.send(p.Update("1", False, {}))
     (keeper.folder / "go").touch()
     assert keeper.expect(p.Exited).exit_code == 0
-    assert not alive(process)
+    # The kernel takes a dying process off its cgroup's list before it makes it a zombie.
+    assert procfs.exiting(process.pid) or not alive(process)
 
 
 def test_a_process_that_is_moved_out_of_its_cgroup_is_still_frozen_and_killed(keeper):
@@ -204,7 +207,8 @@ def test_cpu_time_and_peak_memory_are_known_while_a_task_runs_and_at_its_end(tmp
             pass
         (keeper.folder / "go").touch()
         exited = keeper.expect(p.Exited)
-        assert used.cpu_seconds <= exited.cpu_seconds < 0.3 + exited.run_seconds / 10 + 0.1
+        spent = float((keeper.folder / "spent").read_text())
+        assert used.cpu_seconds <= exited.cpu_seconds < spent + exited.run_seconds / 10 + 0.1
         assert 60 * MIB <= used.peak_memory_bytes <= exited.peak_memory_bytes < 90 * MIB
         # Too brief to be sampled, and after a task whose figures it must not inherit.
         brief = keeper.run(f"{PYTHON} 'len(b\"x\" * 30 * 2**20)'", "2")

@@ -18,7 +18,9 @@ CLOUDS = ["azure", "aws", "google"]
 
 
 @pytest.fixture
-def metadata():
+def metadata(monkeypatch):
+    # The mock is a thread of this process, and on a busy machine far slower than a cloud.
+    monkeypatch.setattr("nodeagent.eviction.clouds._TIMEOUT_SECONDS", 60)
     with serving() as server:
         yield server
 

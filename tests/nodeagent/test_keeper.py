@@ -116,15 +116,17 @@ def test_a_task_that_keeps_forking_is_stopped_whole(keeper):
 
 
 def test_frozen_time_does_not_count_against_the_time_limit(keeper):
-    keeper.spawn(["sleep", "600"], time_limit_seconds=1.5)
-    keeper.send(p.Update("1", True, {}))
-    assert keeper.run(["sleep", "600"], "2", time_limit_seconds=2).kind == "time_limit"
+    keeper.send(keeper.order(["sleep", "600"], time_limit_seconds=0.3), p.Update("1", True, {}))
+    keeper.expect(p.Started)
     keeper.connect()
-    assert keeper.expect(p.Kept, "1").run_seconds < 1.5
+    just_frozen = keeper.expect(p.Kept, "1")
+    assert keeper.run(["sleep", "600"], "2", time_limit_seconds=0.5).kind == "time_limit"
+    keeper.connect()
+    assert keeper.expect(p.Kept, "1") == just_frozen
     keeper.send(p.Update("1", False, {}))
     exited = keeper.expect(p.Exited, "1")
     assert exited.kind == "time_limit"
-    assert exited.run_seconds >= 1.5
+    assert exited.run_seconds >= 0.3
 
 
 @in_each_isolation
@@ -201,7 +203,8 @@ def test_failed_starts_and_ended_tasks_leave_no_file_open(keeper):
     assert keeper.run("true", "2", cwd="/no/such/folder").kind == "unsuitable"
     assert keeper.run("true", "3", inputs=["/no/such/file"]).kind == "input_missing"
     assert keeper.run("echo", "4", stderr=str(keeper.folder / "err")).kind == "exited"
-    assert psutil.Process(keeper.process.pid).num_fds() == before
+    # Either count may include a file that the keeper has open just to measure a task.
+    eventually(lambda: psutil.Process(keeper.process.pid).num_fds() <= before)
 
 
 @in_each_isolation
@@ -228,7 +231,8 @@ def test_exits_and_notes_are_kept_for_the_next_agent_until_forgotten(keeper):
     keeper.run("exit 6", "4")
     assert keeper.connect().keeper_id == keeper.greeting.keeper_id
     assert keeper.expect(p.Kept).note == {"priority": 5, "cores": 2}
-    assert [(event.key, event.exit_code) for event in keeper.events] == [("2", 4), ("4", 6)]
+    others = [event for event in keeper.events if not isinstance(event, p.Used)]
+    assert [(event.key, event.exit_code) for event in others] == [("2", 4), ("4", 6)]
 
 
 def test_thousands_of_exits_reach_the_next_agent(keeper):
