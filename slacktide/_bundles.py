@@ -1,7 +1,7 @@
 """Files that travel together: their limits, their names, and where each lands. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from slacktide._text import is_utf8, quoted
@@ -22,6 +22,9 @@ _MAX_PATH_BYTES = 1_024
 _MAX_NAME_BYTES = 255
 # Keeps a bundle's list within one message.
 _MAX_ALL_PATHS_BYTES = 2**20
+
+# Gives that many bytes, or fewer at the end.
+Read = Callable[[int], bytes]
 
 
 class Entry(NamedTuple):

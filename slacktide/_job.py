@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from slacktide import _collected, _logs, _replies, _values
+from slacktide import _logs, _replies, _values
 from slacktide._connection import Connection
 from slacktide._indices import parse_selection
 from slacktide._options import Duration, PathLike
@@ -108,6 +108,8 @@ class Job:
 
     def collected(self, *, stage: str | None = None, task: Selection = None) -> Collected:
         """The files that ended tasks have brought back, and where `download` would put them."""
+        from slacktide import _collected
+
         transfers = Transfers(self._connection, job=self.id)
         return _collected.summary(list(transfers.bundles(_filter(stage, task))))
 
@@ -120,6 +122,8 @@ class Job:
         overwrite: bool = False,
     ) -> Collected:
         """Write those files in a folder. If that would change one, raise Refused and write none."""
+        from slacktide import _collected
+
         transfers = Transfers(self._connection, job=self.id)
         bundles = list(transfers.bundles(_filter(stage, task)))
         _collected.save(transfers, bundles, Path(to).expanduser(), overwrite=overwrite)

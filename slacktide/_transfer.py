@@ -4,9 +4,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
-from slacktide._bundles import CHUNK_BYTES, MAX_BUNDLES_PER_READ, Bundle, Entry, size_of
+from slacktide._bundles import CHUNK_BYTES, MAX_BUNDLES_PER_READ, Bundle, Entry, Read, size_of
 from slacktide._connection import Connection
-from slacktide._folder import Read
 from slacktide._validation import check_name
 from slacktide._wire import entries_from_wire, entries_to_wire
 from slacktide.api.v1 import files_pb2 as pb
