@@ -35,6 +35,8 @@ watch_over() {
     exec >/dev/null
     (($#)) && count_down "$1" && send_signal "$2" "$3"
     while [[ -d /proc/$$ ]]; do pause 60; done
+    # The node signals leftovers at this very moment, which must not cut the clearing up short.
+    trap '' TERM
 }
 
 pause() {
