@@ -18,6 +18,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws constants from whichever of our modules have been imported, so the examples
+# would depend on the tests that ran before. No setting turns that off.
+pytest.MonkeyPatch().setattr(
+    "hypothesis.internal.conjecture.providers.is_local_module_file", lambda _: False
+)
 
 
 def pytest_configure():
