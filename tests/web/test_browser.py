@@ -25,7 +25,13 @@ def live(tmp_path_factory):
 def open_view(page, cluster, view="overview", user="home"):
     page.goto(new_link(cluster, user))
     expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+    go_to(page, view)
+
+
+def go_to(page, view):
+    """A click on the view before could be lost, if that is replaced while the button is down."""
     page.evaluate("view => { location.hash = `#/${view}` }", view)
+    expect(page.locator(f".view[data-key^='{view.partition('?')[0]},']")).to_be_visible()
 
 
 def region(page, name):
@@ -54,9 +60,9 @@ def test_a_shrink_shows_the_suspended_task_and_its_reason_with_no_reload(page, l
     expect(region(page, "Why")).to_contain_text("resumes when n1 has 4 cores free")
 
     live.set_cores("n1", 4)
-    (live.folder / "go").touch()
     timeline = re.compile("running for .* suspended for .* running for ")
     expect(region(page, "Tasks").get_by_role("img", name=timeline)).to_be_visible()
+    (live.folder / "go").touch()
     assert job.wait().saved_core_seconds > 0
     page.get_by_role("link", name="Overview").click()
     saved = page.locator(".figure", has_text="Saved by suspension, last day")
@@ -160,8 +166,7 @@ def test_each_view_fits_a_phone_and_follows_the_theme(page, live):
     page.set_viewport_size({"width": 360, "height": 700})
     open_view(page, live)
     for view in ("nodes", "node?name=n1", "queues", "jobs", f"job?job={job.id}", "overview"):
-        page.evaluate("view => { location.hash = `#/${view}` }", view)
-        expect(page.locator(f".view[data-key^='{view.partition('?')[0]},']")).to_be_visible()
+        go_to(page, view)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, view
     body, light, dark = page.locator("body"), "rgb(244, 246, 248)", "rgb(13, 19, 24)"
     expect(body).to_have_css("background-color", light)

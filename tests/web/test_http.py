@@ -160,11 +160,15 @@ def test_idle_connections_make_room_for_one_that_asks(admin):
 
 
 def test_a_taken_port_stops_no_job_and_beyond_loopback_there_is_only_tls(cluster):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        cluster.start(f'http_listen = "0.0.0.0:{port}"')
-        assert "Address already in use" in cluster.cli("dashboard", status=1).stderr
-    eventually(lambda: "url=https://" in cluster.log("server"))
+    # A socket that does not listen keeps the port from being given to another test meanwhile.
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("0.0.0.0", 0))
+        port = reserved.getsockname()[1]
+        with socket.create_server(("127.0.0.1", port)):
+            cluster.start(f'http_listen = "0.0.0.0:{port}"')
+            assert "Address already in use" in cluster.cli("dashboard", status=1).stderr
+        eventually(lambda: "url=https://" in cluster.log("server"))
     done = cluster.cli("dashboard", "--address", "localhost")
     assert urlsplit(done.stdout)[:2] == ("https", f"localhost:{port}")
 

@@ -14,8 +14,9 @@ def test_the_dashboard_is_on_whichever_server_leads(cluster, url):
 
     heads.processes["a"].send_signal(signal.SIGSTOP)
     eventually(lambda: "serving" in cluster.log("b"))
+    before = cluster.log("a").count("standing by")
     heads.processes["a"].send_signal(signal.SIGCONT)
-    eventually(lambda: "standing by" in cluster.log("a"))
+    eventually(lambda: cluster.log("a").count("standing by") > before)
     second = Visitor(cluster.cli("dashboard").stdout).sign_in()
     assert second.view("overview").status == 200
     with pytest.raises(ConnectionError):
