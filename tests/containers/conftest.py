@@ -1,4 +1,7 @@
+import contextlib
+
 import pytest
+from docker.errors import APIError
 
 from tests.harness import LiveCluster, eventually
 
@@ -51,7 +54,10 @@ class Site:
     def close(self):
         self.cluster.close()
         for each in self.containers():
-            self.engine.api.remove_container(each["Id"], force=True)
+            # A runner that outlived its keeper by a moment may have begun to remove it.
+            with contextlib.suppress(APIError):
+                self.engine.api.remove_container(each["Id"], force=True)
+        eventually(lambda: not self.containers())
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +65,7 @@ def steady(tmp_path_factory, docker_engine, base_image):
     site = Site(LiveCluster(tmp_path_factory.mktemp("containers")), docker_engine, base_image)
     (site.cluster.folder / "allowed").mkdir()
     try:
-        site.cluster.start('[agent]\nallow_mounts = ["allowed"]\nkill_grace = "2s"', n1=2)
+        site.cluster.start('[agent]\nallow_mounts = ["allowed"]\nkill_grace = "1m"', n1=2)
         yield site
     finally:
         site.close()

@@ -71,11 +71,13 @@ class Relay:
         self._engine = os.environ.get("DOCKER_HOST", "/var/run/docker.sock").removeprefix("unix://")
         self._listener = socket.create_server(str(path), family=socket.AF_UNIX)
         self._ends = []
+        self._cutting = threading.Lock()
         self.open = True
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
-        self.open = False
+        with self._cutting:
+            self.open = False
         for end in self._ends:
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
@@ -83,12 +85,13 @@ class Relay:
     def _accept(self):
         while True:
             near, _ = self._listener.accept()
-            if not self.open:
-                near.close()
-                continue
-            far = socket.socket(socket.AF_UNIX)
-            far.connect(self._engine)
-            self._ends += [near, far]
+            with self._cutting:
+                if not self.open:
+                    near.close()
+                    continue
+                far = socket.socket(socket.AF_UNIX)
+                far.connect(self._engine)
+                self._ends += [near, far]
             for ends in ((near, far), (far, near)):
                 threading.Thread(target=self._carry, args=ends, daemon=True).start()
 

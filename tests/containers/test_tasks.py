@@ -55,8 +55,12 @@ def test_the_container_has_the_limits_of_its_task(site):
 
 
 def test_a_container_reports_its_cpu_time_and_peak_memory(site):
-    hog = "import time; kept = b'x' * 50 * 2**20; time.sleep(3)"
-    task = site.ended(site.submit(f'python3 -c "{hog}"'))
+    hold = "while not os.path.exists('go'): time.sleep(0.1)"
+    job = site.submit(f"python3 -c \"import os, time; kept = b'x' * 50 * 2**20\n{hold}\"")
+    # The engine gives figures only while the container lives.
+    eventually(lambda: (next(job.tasks()).peak_memory_bytes or 0) >= 50 * 2**20)
+    site.go()
+    task = site.ended(job)
     assert 0 < task["cpu_seconds"] < 2
     assert 50 * 2**20 <= task["peak_memory_bytes"] < 80 * 2**20
 
@@ -66,9 +70,11 @@ def test_passing_the_memory_limit_ends_as_out_of_memory(site):
     assert (task["state"], task["reason"]) == ("failed", "out_of_memory")
 
 
-def test_the_time_limit_stops_a_container_that_ignores_sigterm(site):
-    task = site.ended(site.submit("trap '' TERM; sleep 600", time_limit="3s"))
+def test_the_time_limit_stops_a_container_that_ignores_sigterm(own):
+    own.cluster.start('[agent]\nkill_grace = "1s"', n1=1)
+    task = own.ended(own.submit("trap '' TERM; sleep 600", time_limit="3s"))
     assert (task["state"], task["reason"]) == ("failed", "time_limit")
+    assert own.containers() == []
 
 
 def test_cancel_lets_the_command_clean_up(site):
