@@ -92,15 +92,16 @@ def test_srun_is_found_and_keeps_its_streams_when_nothing_is_exported(shell):
     assert shell.read("out") == "y\n"
 
 
-@pytest.mark.parametrize(("prefix", "launcher"), [("B:", ""), ("", "srun")])
-def test_the_signal_comes_before_the_time_limit(shell, prefix, launcher):
-    # Blocked from the first moment, so that the signal cannot come too early on a busy machine.
+def test_the_signal_comes_before_the_time_limit(shell):
+    # Blocked from the script's first moment, and due when a busy machine too has got that far.
     waiting = "import signal; print(signal.sigwait([signal.SIGUSR1]).name)"
     python = f"{shlex.quote(sys.executable)} -c {shlex.quote(waiting)}"
-    shell.write("job", f"#!/usr/bin/env -S --block-signal=USR1 bash\n{launcher or 'exec'} {python}")
-    job = shell.sbatch(f"-t 1 --signal {prefix}USR1@{50 if launcher else 58} -o out job")
-    assert job.wait().state == "succeeded"
-    assert shell.read("out") == "SIGUSR1\n"
+    jobs = {}
+    for launcher, prefix in (("exec", "B:"), ("srun", "")):
+        shell.write("job", f"#!/usr/bin/env -S --block-signal=USR1 bash\n{launcher} {python}")
+        jobs[launcher] = shell.sbatch(f"-t 1 --signal {prefix}USR1@50 -o {launcher} job")
+    ends = {launcher: (job.wait().state, shell.read(launcher)) for launcher, job in jobs.items()}
+    assert ends == dict.fromkeys(jobs, ("succeeded", "SIGUSR1\n"))
 
 
 def test_a_task_can_cancel_itself_by_its_own_numeric_id(shell):
