@@ -1,6 +1,5 @@
 """Who is using the machine: the cluster, or anybody else."""
 
-import contextlib
 import os
 import time
 from collections.abc import Collection, Iterator
@@ -13,7 +12,6 @@ from nodeagent.capacity.idle import Sample
 from nodeagent.containers.plan import SCRATCH
 from nodeagent.keeper import procfs
 
-_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 # A container's first process exists for a while before it has its mounts.
 _LOOKS_AT_A_NEW_PROCESS = 20
@@ -49,9 +47,9 @@ class UsageProbe:
         busy, runnable = _machine()
         roots = [os.getpid(), *(keeper.pid for keeper in self._keepers if keeper.is_running())]
         ours = {*procfs.descend(roots), *self._in_our_containers()}
-        stats = {pid: stat for pid in ours if (stat := _stat(f"/proc/{pid}"))}
+        stats = {pid: stat for pid in ours if (stat := _stat(pid))}
         our_ticks = sum(stat.ticks for stat in stats.values())
-        per_core = max(now - self._sampled_at, 0.01) * _TICKS_PER_SECOND
+        per_core = max(now - self._sampled_at, 0.01) * procfs.TICKS_PER_SECOND
         spent = sum(busy[cpu] - self._busy_ticks.get(cpu, busy[cpu]) for cpu in cpus & busy.keys())
         our_cores = max(our_ticks - self._our_ticks, 0) / per_core
         self._busy_ticks, self._our_ticks, self._sampled_at = busy, our_ticks, now
@@ -72,7 +70,7 @@ class UsageProbe:
         before, self._owner_ticks = self._owner_ticks, {}
         runnable: list[int] = []
         for pid in set(procfs.pids()) - ours:
-            if not (stat := _stat(f"/proc/{pid}")):
+            if not (stat := _stat(pid)):
                 continue
             self._owner_ticks[pid] = stat.ticks
             worked = stat.threads > 1 and stat.ticks != before.get(pid)
@@ -109,18 +107,17 @@ def _machine() -> tuple[dict[int, int], int]:
     return busy, runnable
 
 
-def _stat(folder: str) -> _Stat | None:
-    fields = procfs.read(f"{folder}/stat").rpartition(b")")[2].split()
+def _stat(process: int | str) -> _Stat | None:
+    fields = procfs.stat_fields(process)
     if not fields:
         return None
     return _Stat(fields[0] == b"R", sum(map(int, fields[11:15])), int(fields[17]), int(fields[36]))
 
 
 def _threads(pid: int) -> Iterator[_Stat]:
-    with contextlib.suppress(OSError):
-        for name in os.listdir(f"/proc/{pid}/task"):
-            if stat := _stat(f"/proc/{pid}/task/{name}"):
-                yield stat
+    for thread in procfs.threads_of(pid):
+        if stat := _stat(f"{pid}/task/{thread}"):
+            yield stat
 
 
 def _runnable_threads(processes: dict[int, _Stat]) -> int:

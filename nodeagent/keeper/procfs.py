@@ -14,7 +14,7 @@ _MARK_LIMIT = 10
 _MARK_LINE = re.compile(rb"^Max file locks +([0-9]+) ", re.MULTILINE)
 _OWN_MEMORY = re.compile(rb"^(?:Pss_Anon|Pss_Shmem|SwapPss): +([0-9]+) kB", re.MULTILINE)
 _PEAK_LINE = re.compile(rb"^VmHWM:\s+([0-9]+) kB", re.MULTILINE)
-_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PF_EXITING = 0x4
 _REFUSAL = contextlib.suppress(OSError, ValueError)
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
@@ -55,7 +55,7 @@ def pids() -> list[int]:
 
 
 def status(pid: int) -> Status | None:
-    fields = _stat(pid)
+    fields = stat_fields(pid)
     if not fields:
         return None
     # A process whose first thread has ended looks dead while its other threads run.
@@ -64,19 +64,19 @@ def status(pid: int) -> Status | None:
 
 def exiting(pid: int) -> bool:
     """Its exit code is fixed. The kernel may yet take seconds to free its memory."""
-    threads = _threads(pid)
-    stats = (_stat(f"{pid}/task/{thread}") for thread in threads)
+    threads = threads_of(pid)
+    stats = (stat_fields(f"{pid}/task/{thread}") for thread in threads)
     all_exit = all(fields and int(fields[6]) & _PF_EXITING for fields in stats)
     # The last thing that a thread did may have been to start another.
-    return bool(threads) and all_exit and threads == _threads(pid)
+    return bool(threads) and all_exit and threads == threads_of(pid)
 
 
-def _stat(process: int | str) -> list[bytes]:
-    """The fields that follow its name."""
+def stat_fields(process: int | str) -> list[bytes]:
+    """Those that follow its name. A thread is given as PID/task/TID."""
     return read(f"/proc/{process}/stat").rpartition(b")")[2].split()
 
 
-def _threads(pid: int) -> list[str]:
+def threads_of(pid: int) -> list[str]:
     try:
         return os.listdir(f"/proc/{pid}/task")
     except OSError:
@@ -98,7 +98,7 @@ def _own_children_file() -> int:
 def children(pid: int) -> list[int]:
     if not _KERNEL_LISTS_CHILDREN:
         return [other for other in pids() if (found := status(other)) and found.parent == pid]
-    lists = (read(f"/proc/{pid}/task/{thread}/children") for thread in _threads(pid))
+    lists = (read(f"/proc/{pid}/task/{thread}/children") for thread in threads_of(pid))
     return [int(child) for listed in lists for child in listed.split()]
 
 
@@ -143,7 +143,7 @@ def peak_resident_bytes(pid: int) -> int:
 
 def cpu_seconds(pid: int) -> float:
     """With that of the children that it has reaped."""
-    return sum(map(int, _stat(pid)[11:15])) / _TICKS_PER_SECOND
+    return sum(map(int, stat_fields(pid)[11:15])) / TICKS_PER_SECOND
 
 
 def signal_each(pids: Iterable[int], number: int) -> None:
