@@ -194,7 +194,8 @@ class Keeper:
 
     def _run_out(self, process, since):
         if process.running_since == since and not process.cause:
-            process.cause = Ending(EndKind.EXITED, exit_code=process.exit_code)
+            kind = EndKind.EVICTED if process.warned and process.exit_code else EndKind.EXITED
+            process.cause = Ending(kind, exit_code=process.exit_code)
             self._machine.laws.exited(process)
             self._reap(process, process.cause)
 
