@@ -20,6 +20,7 @@ from docker.models.containers import Container
 from nodeagent.containers import engine, meter
 from nodeagent.containers.groups import vetted_image
 from nodeagent.containers.plan import Plan
+from nodeagent.keeper import procfs
 from nodeagent.keeper.container import FREEZE, TERMINATE, THAW, Verdict
 from nodeagent.keeper.tree import KILLED_CODE
 from slacktide._units import format_size
@@ -104,6 +105,7 @@ def _run(plan: Plan, wishes: _Wishes, channel: socket.socket) -> Verdict:
                 wishes.listen(None)
             if wishes.signal:
                 return Verdict("stopped")
+            earlier_kills = _oom_kills()
             container.start()
         except DockerException as error:
             detail = f"the Docker engine cannot start its container: {engine.cause_of(error)}"
@@ -125,7 +127,7 @@ def _run(plan: Plan, wishes: _Wishes, channel: socket.socket) -> Verdict:
             return Verdict("stopped", "", code)
         except _CannotWrite as error:
             return Verdict("exited", f"cannot write its output: {error}", code or 1)
-        verdict = _verdict(plan, container, code, first_error)
+        verdict = _verdict(plan, container, code, first_error, earlier_kills)
         # SIGKILL strikes the container's first process, and so cannot lead to any other code.
         return replace(verdict, unprompted=not terminated and code != KILLED_CODE)
 
@@ -182,14 +184,24 @@ def _copy(output: Iterable[tuple[bytes | None, bytes | None]]) -> bytes:
     return first_error
 
 
-def _verdict(plan: Plan, container: Container, code: int, first_error: bytes) -> Verdict:
+def _oom_kills() -> int:
+    """On the whole machine, since it started."""
+    found = re.search(rb"^oom_kill ([0-9]+)", procfs.read("/proc/vmstat"), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+def _verdict(
+    plan: Plan, container: Container, code: int, first_error: bytes, earlier_kills: int
+) -> Verdict:
     if code in (126, 127) and (failed := _EXEC_FAILED.fullmatch(first_error)):
         detail = (
             f"cannot run {plan.command[0]} in {plan.image}: {failed[1].decode(errors='replace')}"
         )
         return Verdict("start_failed", detail, code)
     container.reload()
-    if code and container.attrs["State"]["OOMKilled"]:
+    # A busy engine may hear of the kill only after the exit, or never, and then sets no flag.
+    unflagged = plan.memory_bytes and code == KILLED_CODE and _oom_kills() > earlier_kills
+    if code and (container.attrs["State"]["OOMKilled"] or unflagged):
         limit = plan.memory_bytes and f": it passed its limit of {format_size(plan.memory_bytes)}"
         return Verdict("out_of_memory", f"out of memory{limit or ''}", code)
     return Verdict("exited", "", code)

@@ -1,5 +1,7 @@
 from types import SimpleNamespace
 
+import pytest
+
 from nodeagent.containers import runner
 
 
@@ -8,7 +10,25 @@ def test_a_failed_exec_is_recognised_when_its_message_comes_in_pieces(capsysbina
     first_error = runner._copy((None, piece) for piece in pieces)
 
     plan = SimpleNamespace(command=["nope"], image="lab")
-    verdict = runner._verdict(plan, None, 127, first_error)
+    verdict = runner._verdict(plan, None, 127, first_error, 0)
 
     assert verdict.detail == "cannot run nope in lab: No such file or directory"
     assert capsysbinary.readouterr().err == b"".join(pieces)
+
+
+@pytest.mark.parametrize(
+    ("code", "limit", "kills", "kind"),
+    [
+        (137, 2**25, 8, "out_of_memory"),
+        (137, 2**25, 7, "exited"),
+        (137, None, 8, "exited"),
+        (1, 2**25, 8, "exited"),
+    ],
+)
+def test_the_kernels_count_tells_of_a_kill_that_the_engine_missed(
+    monkeypatch, code, limit, kills, kind
+):
+    monkeypatch.setattr(runner.procfs, "read", lambda _: b"pgfault 3\noom_kill %d\n" % kills)
+    container = SimpleNamespace(reload=lambda: None, attrs={"State": {"OOMKilled": False}})
+    verdict = runner._verdict(SimpleNamespace(memory_bytes=limit), container, code, b"", 7)
+    assert verdict.kind == kind
