@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from slacktide._text import is_utf8, quoted
 from slacktide._units import format_size
-from slacktide.errors import InvalidInput
+from slacktide.errors import InvalidInput, Refused
 
 CHUNK_BYTES = 512 * 2**10
 # For what a stage sends, and for what a task collects.
@@ -25,6 +25,10 @@ _MAX_ALL_PATHS_BYTES = 2**20
 
 # Gives that many bytes, or fewer at the end.
 Read = Callable[[int], bytes]
+
+
+class WouldOverwrite(Refused):
+    """Nothing was written."""
 
 
 class Entry(NamedTuple):

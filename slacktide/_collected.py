@@ -5,16 +5,12 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-from slacktide._bundles import Bundle, Entry, arrange, size_of
+from slacktide._bundles import Bundle, Entry, WouldOverwrite, arrange, size_of
 from slacktide._folder import Folder, describe, reader, skip
 from slacktide._transfer import Transfers
 from slacktide._units import counted
 from slacktide.errors import Refused
 from slacktide.results import Collected, CollectedFile
-
-
-class WouldOverwrite(Refused):
-    """Nothing was written."""
 
 
 def summary(bundles: Sequence[Bundle]) -> Collected:

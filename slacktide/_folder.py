@@ -1,17 +1,15 @@
 """Reads and writes a bundle's files, without ever following a link out of their folder."""
 
 import contextlib
+import hashlib
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO
 
-from slacktide._bundles import CHUNK_BYTES, Entry
+from slacktide._bundles import CHUNK_BYTES, Entry, Read
 from slacktide._text import quoted
 from slacktide.errors import Refused
-
-# Gives that many bytes, or fewer at the end.
-Read = Callable[[int], bytes]
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # Opening a FIFO would wait for a writer.
@@ -80,9 +78,6 @@ def regular_file(descriptor: int, path: str) -> IO[bytes]:
 
 def describe(path: str, file: IO[bytes]) -> Entry:
     """Of the bytes that the file has now, even if it goes on growing."""
-    # It loads OpenSSL, which a command that moves no file does not need.
-    import hashlib
-
     found, digest = os.fstat(file.fileno()), hashlib.sha256()
     for offset in range(0, found.st_size, CHUNK_BYTES):
         digest.update(file.read(min(CHUNK_BYTES, found.st_size - offset)))
@@ -93,8 +88,6 @@ def contents(
     entry: Entry, read: Read, trouble: str = "changed while it was being sent"
 ) -> Iterator[bytes]:
     """The last piece comes only if all of them match the entry's digest."""
-    import hashlib
-
     digest = hashlib.sha256()
     for left in range(entry.size, 0, -CHUNK_BYTES):
         digest.update(piece := read(wanted := min(left, CHUNK_BYTES)))

@@ -5,8 +5,6 @@ To unpack, a line for each bundle follows, an empty line, and then the contents;
 line when it is done. To pack, it answers with a line that lists the files, and then their contents.
 """
 
-# `describe` and `contents` would import it too late: the account may not be able to read Python.
-import hashlib  # noqa: F401
 import json
 import os
 import sys

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
+from slacktide._bundles import WouldOverwrite
 from slacktide._cli.arguments import job_argument, open_client, stage_option, task_option
 from slacktide._cli.output import Column, json_option, print_json, print_table, remark, warn
-from slacktide._collected import WouldOverwrite
 from slacktide._job import Job
 from slacktide._units import counted, format_size
 from slacktide.errors import Refused
