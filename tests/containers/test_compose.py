@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import ssl
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+from docker.errors import APIError
 
 from tests.harness import LiveCluster, eventually
 
@@ -79,6 +81,12 @@ class Compose(LiveCluster):
         return self.json("status", job)["tasks"]
 
 
+def printed_in(container, script):
+    """The SDK's `exec_run` loses output that has arrived by the time that it reads the headers."""
+    command = ["docker", "exec", container.id, "sh", "-c", script]
+    return subprocess.run(command, stdout=subprocess.PIPE).stdout
+
+
 @pytest.fixture
 def compose(tmp_path, docker_engine, agent_image):
     cluster = Compose(tmp_path, docker_engine, agent_image)
@@ -107,7 +115,7 @@ def test_jobs_outlast_a_shrink_and_the_swap_of_the_least_stable_container(compos
     compose.update(node, "--cpus=0.5")
     eventually(lambda: compose.tasks(shrunk)[0]["state"] == "suspended")
     container = compose.containers()[node]
-    eventually(lambda: b"(bash) T" in container.exec_run("sh -c 'cat /proc/*/stat'").output)
+    eventually(lambda: b"(bash) T" in printed_in(container, "cat /proc/*/stat"))
     container.exec_run("touch /tmp/grown")
     compose.update(node, "--cpus=1")
     compose.cli("wait", shrunk)
@@ -117,11 +125,19 @@ def test_jobs_outlast_a_shrink_and_the_swap_of_the_least_stable_container(compos
     unstable = min(pool)
     flapping = compose.containers()[unstable]
 
+    def is_replaced():
+        return len(compose.pool() | pool) > 3
+
     def shrink_and_grow_until_replaced():
         for cores in (0.5, 1):
-            if len(compose.pool() | pool) > 3:
+            if is_replaced():
                 return True
-            flapping.update(cpu_quota=int(cores * 100_000))
+            try:
+                flapping.update(cpu_quota=int(cores * 100_000))
+            except APIError:
+                # The acquirer may have deleted it since that look.
+                if not is_replaced():
+                    raise
             eventually(lambda cores=cores: compose.cores().get(unstable, cores) == cores)
         return False
 
@@ -144,7 +160,7 @@ def test_a_cluster_guards_its_tokens_follows_a_trace_and_keeps_its_jobs(compose,
     assert http["HostIp"] == "127.0.0.1"
     dashboard = ssl.get_server_certificate(("127.0.0.1", int(http["HostPort"])), timeout=60)
     assert "CERTIFICATE" in dashboard
-    owner = json.loads(server.exec_run("cat /var/lib/slacktide/client.json").output)
+    owner = json.loads(printed_in(server, "cat /var/lib/slacktide/client.json"))
     readable = compose.cli("run", "--scratch", "--shell", "grep -rh token /var/lib/slacktide*")
     assert "token" in readable.stdout
     assert owner["token"] not in readable.stdout
@@ -176,6 +192,8 @@ def test_a_task_outlives_the_container_of_the_leading_server(compose):
     compose.make("up", "--failover")
     job = int(compose.cli("submit", "--scratch", "--shell", WAIT_FOR_GO.format("go")).stdout)
     eventually(lambda: compose.tasks(job)[0]["state"] == "running")
+    standby = compose.containers()["standby"]
+    eventually(lambda: re.search(b'event=(serving|"standing by")', standby.logs()))
 
     compose.containers()["rm"].kill()
 
@@ -184,4 +202,4 @@ def test_a_task_outlives_the_container_of_the_leading_server(compose):
     compose.cli("wait", job)
     assert compose.tasks(job)[0]["attempts"] == 1
     assert compose.cli("logs", job).stdout == "started\nfinished\n"
-    assert b"event=serving" in compose.containers()["standby"].logs()
+    assert b"event=serving" in standby.logs()
