@@ -93,7 +93,8 @@ tail "inner/slurm-$plain.out" inner/errors task-* | sed "s/-$plain/-ID/"
 sacct -X -j 999
 sacct -n -j 1 -o jobid,jobname,exitcode
 
-show sbatch -Q --wait -o steps --wrap 'for n in 1 2; do srun printenv SLURM_STEP_ID SLURM_NTASKS; done; exit 4'
+# Slurm may not know yet that a step has ended, and the next would say that it waits for the cores.
+show sbatch -Q --wait -o steps --wrap 'for n in 1 2; do srun -Q --overlap printenv SLURM_STEP_ID SLURM_NTASKS; done; exit 4'
 show cat steps
 srun -Q -c 2 sh -c 'echo "$SLURM_JOB_NAME $SLURM_CPUS_PER_TASK $SLURM_NTASKS"; exit 3' 2>/dev/null
 echo "[exit $?]"
