@@ -5,13 +5,12 @@ Other tests keep this machine busy, so the agent gets a view of its own: a PID n
 as it must when tasks leave the owner no time.
 """
 
-import contextlib
 import os
-import subprocess
 
 import pytest
 
-from tests.harness import SLACKTIDE, eventually
+from tests.cgroups import is_frozen
+from tests.harness import eventually
 from tests.hosts import why_impossible
 
 SPIN = ["sh", "-c", "while :; do :; done"]
@@ -22,54 +21,32 @@ def test_the_owner_gets_a_saturated_core_and_the_task_resumes_afterwards(cluster
         pytest.skip(reason)
     cluster.start('[agent]\nidle_after = "1s"')
     (cluster.folder / "stat").write_text("procs_running 99\n")
-    cpu = str(min(os.sched_getaffinity(0)))
-    agent = [
-        *SLACKTIDE,
-        "agent",
-        "--idle-only",
-        "--name=desk",
-        "--work-dir=desk",
-        f"--config={cluster.config}",
-    ]
-    # Each line on standard input starts the owner's work, or ends it.
+    owner = cluster.folder / "owner"
+    os.mkfifo(owner)
+    # Each line sent to the pipe starts the owner's work, or ends it.
     script = (
-        'mount --bind stat /proc/stat; "$@" & read; (while :; do :; done) & read; kill $!; read'
+        'exec <>owner; mount --bind stat /proc/stat; "$@" & '
+        "read; (while :; do :; done) & read; kill $!; wait"
     )
-    with (cluster.folder / "desk.log").open("w") as log:
-        desk = subprocess.Popen(
-            [
-                "taskset",
-                "-c",
-                cpu,
-                "unshare",
-                "--pid",
-                "--fork",
-                "--kill-child",
-                "--mount-proc",
-                "bash",
-                "-c",
-                script,
-                "-",
-                *agent,
-            ],
-            stdin=subprocess.PIPE,
-            stderr=log,
-            env=cluster.env,
-            cwd=cluster.folder,
-            bufsize=0,
-        )
+    # The namespace cannot end while cgroup v1 holds a task frozen, so the cluster closes it.
+    cluster.launchers["desk"] = [
+        *("taskset", "-c", str(min(os.sched_getaffinity(0)))),
+        *("unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "bash", "-c", script, "-"),
+    ]
+    cluster.spawn(
+        "desk", "agent", "--idle-only", "--name=desk", "--work-dir=desk", "--config", cluster.config
+    )
+    cluster.wait_for_node("desk")
+    job = cluster.submit(SPIN, memory="16M", env={"SPINS": "yes"})
+    [task] = eventually(lambda: [p for p in cluster.processes() if "SPINS" in p.info["environ"]])
 
     def desk_has(cores, running, suspended):
         [node] = cluster.client.nodes()
         return (node.cores, node.running_tasks, node.suspended_tasks) == (cores, running, suspended)
 
-    with desk, contextlib.closing(desk.stdin):
-        cluster.wait_for_node("desk")
-        job = cluster.submit(SPIN, memory="16M")
-        eventually(lambda: next(iter(job.tasks())).state == "running")
-        eventually(lambda: desk_has(1, 1, 0))
-        desk.stdin.write(b"\n")
-        eventually(lambda: desk_has(0, 0, 1))
-        desk.stdin.write(b"\n")
-        eventually(lambda: desk_has(1, 1, 0))
-        assert next(iter(job.tasks())).attempts == 1
+    eventually(lambda: next(iter(job.tasks())).state == "running" and desk_has(1, 1, 0))
+    owner.write_text("\n")
+    eventually(lambda: desk_has(0, 0, 1) and is_frozen(task))
+    owner.write_text("\n")
+    eventually(lambda: desk_has(1, 1, 0) and not is_frozen(task))
+    assert next(iter(job.tasks())).attempts == 1
