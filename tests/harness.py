@@ -16,7 +16,7 @@ import psutil
 import slacktide
 from slacktide._channel import channel_options, channel_security
 from slacktide._home import load_credentials
-from tests import cgroups
+from tests import cgroups, ports
 
 SLACKTIDE = [sys.executable, "-P", "-m", "slacktide"]
 # Every process of a cluster inherits this variable, so strays can be told from strangers.
@@ -45,6 +45,7 @@ class LiveCluster:
         # What goes before a daemon's command, by its name, such as to enter a namespace.
         self.launchers = {}
         self._children = []
+        self._reserved = []
         self._client = None
 
     def submit(self, command, **options):
@@ -65,7 +66,7 @@ class LiveCluster:
     def start_server(self):
         """A restarted server listens where it did before."""
         credentials = self.home / "client.json"
-        address = self.address if credentials.exists() else f"{self.host}:0"
+        address = self.address if credentials.exists() else self.new_address(self.host)
         before = self.log("server").count("serving")
         self.server = self.spawn("server", "server", "--listen", address, "--config", self.config)
 
@@ -74,6 +75,13 @@ class LiveCluster:
             return self.log("server").count("serving") > before
 
         eventually(serving)
+
+    def new_address(self, host):
+        """For a server. On loopback, no other test is given its port while it is down."""
+        if host != "127.0.0.1":
+            return f"{host}:0"
+        self._reserved.append(holder := ports.reserve(host))
+        return f"{host}:{holder.getsockname()[1]}"
 
     def start_agent(self, name, cores, *flags, wait=True):
         self.set_cores(name, cores)
@@ -178,3 +186,5 @@ class LiveCluster:
         cgroups.clear(self.folder)
         for child in self._children:
             child.wait()
+        for holder in self._reserved:
+            holder.close()

@@ -100,7 +100,7 @@ class Heads:
 
     def __init__(self, cluster: LiveCluster, url, config="", **hosts):
         self.cluster, self.processes = cluster, {}
-        self.addresses = {name: f"{host}:0" for name, host in hosts.items()}
+        self.addresses = {name: cluster.new_address(host) for name, host in hosts.items()}
         self._homes = {name: cluster.folder / name for name in hosts}
         self._homes[next(iter(hosts))] = cluster.home
         cluster.config.write_text(f'journal = "{url}"\n{config}')
