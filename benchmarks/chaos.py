@@ -6,7 +6,7 @@ import re
 import signal
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -40,6 +40,7 @@ FAULT_TITLES = {
     "cut_link": "a link is cut, one way or both",
     "change_cores": "a node's cores change",
 }
+_CUT_OFF = "Tasks killed between their last line and their exit"
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +88,9 @@ class Storm:
     def kill_keeper(self, name: str, _seconds: float, _dice: random.Random) -> None:
         doomed = eventually(lambda: self._keepers(name))
         for keeper in doomed:
-            keeper.kill()
+            # One may be a task that the keeper was starting.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                keeper.kill()
         eventually(lambda: set(self._keepers(name)) - set(doomed))
         # The new keeper stops what the old one left before it serves.
         time.sleep(1)
@@ -162,6 +165,15 @@ def losses_in(log: str) -> list[tuple[str, float]]:
     return [(node, datetime.fromisoformat(at).timestamp()) for at, node in lines]
 
 
+def signal_deaths_in(log: str) -> defaultdict[tuple[int, int], list[float]]:
+    """By job and task: when the server heard that its command had died of SIGKILL or SIGTERM."""
+    died = r"^time=(\S+) .* job=(\d+) .*\btask=(\d+) .* exit_code=(?:137|143)\b"
+    deaths = defaultdict(list)
+    for at, job, task in re.findall(died, log, re.MULTILINE):
+        deaths[int(job), int(task)].append(datetime.fromisoformat(at).timestamp())
+    return deaths
+
+
 def node_was_lost(
     job: Job, index: int, run: Run, rerun: Run, faults: list[Fault], losses: list[tuple[str, float]]
 ) -> bool:
@@ -182,9 +194,9 @@ def judge(
     cluster: LiveCluster, jobs: dict[Job, bool], runs: Runs, faults: list[Fault]
 ) -> tuple[Counter[str], Broken]:
     """What happened, and what must not have."""
-    seen: Counter[str] = Counter()
+    seen = Counter({_CUT_OFF: 0})
     known = {job.id for job in cluster.client.jobs()}
-    losses = losses_in(cluster.log("server"))
+    losses, deaths = losses_in(log := cluster.log("server")), signal_deaths_in(log)
     broken: Broken = {
         "Acknowledged jobs lost": [job.id for job in jobs if job.id not in known],
         "Jobs made twice": sorted(known - {job.id for job in jobs}),
@@ -206,9 +218,13 @@ def judge(
             if not (finished if task.state == "succeeded" else once and task.state == "lost"):
                 wrong.append((*key, str(task.state), task.detail))
             for run, rerun in pairwise(its_runs):
-                if run.finished and node_was_lost(job, task.index, run, rerun, faults, losses):
+                if not run.finished:
+                    continue
+                if node_was_lost(job, task.index, run, rerun, faults, losses):
                     seen["Finished tasks rerun because their result was lost with a node"] += 1
-                elif run.finished:
+                elif any(run.last_at <= at <= rerun.started_at for at in deaths[key]):
+                    seen[_CUT_OFF] += 1
+                else:
                     needless.append(key)
     return seen, broken
 

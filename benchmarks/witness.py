@@ -19,6 +19,7 @@ trap 'say term; exit 143' TERM
 say start
 ((SLACKTIDE_TASK % 10)) || setsid sleep 9999 &
 for ((tick = 0; tick < $2; tick++)); do read -t 0.1 -u 4; say tick; done
+trap - TERM
 say end
 """
 
