@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
-import math
+import time
 from collections import deque
 
 import structlog
 
 from nodeagent import wire
 from nodeagent.accounts import Accounts
+from nodeagent.cadence import in_step
 from nodeagent.capacity.gauge import Gauge
 from nodeagent.capacity.network import NetworkMeter
 from nodeagent.capacity.workstation import Workstation
@@ -28,6 +29,7 @@ from nodeagent.logs import Logs
 from nodeagent.membership import Membership
 from nodeagent.uplink import Uplink
 from nodeagent.workdir import WorkDir
+from slacktide._alarm import Alarm
 from slacktide._units import format_cores, format_size
 from slacktide._version import __version__
 from slacktide.api.v1 import agents_pb2 as pb
@@ -37,8 +39,6 @@ log = structlog.get_logger()
 _TICK_SECONDS = 0.25
 _HEARTBEAT_SECONDS = 1.0
 _FAREWELL_SECONDS = 3.0
-# uvloop's timers may ring this much early.
-_EARLY_SECONDS = 0.001
 _MAX_LOG_QUERIES = 10_000
 
 
@@ -76,8 +76,7 @@ class Agent:
         self._heartbeat_seconds = _HEARTBEAT_SECONDS
         self._report_due = 0.0
         self._log_queries: deque[pb.LogQuery] = deque(maxlen=_MAX_LOG_QUERIES)
-        self._alarm: asyncio.TimerHandle | None = None
-        self._alarm_at = math.inf
+        self._alarm = Alarm(self._settle)
         self._warned_of_crowding = False
         self._said_farewell = False
         self._emptied = asyncio.Event()
@@ -262,18 +261,8 @@ class Agent:
             self._results_taken.set()
         if self._node.connected and (self._log_queries or self._has_report()):
             self._uplink.wake()
-        # An alarm that rings for nothing is cheaper than one that is moved for each task.
-        if now < (at := self._node.wake_at) < self._alarm_at:
-            if self._alarm:
-                self._alarm.cancel()
-            self._alarm = asyncio.get_running_loop().call_later(
-                at - now + _EARLY_SECONDS, self._ring
-            )
-            self._alarm_at = at
-
-    def _ring(self) -> None:
-        self._alarm, self._alarm_at = None, math.inf
-        self._settle()
+        if now < (at := self._node.wake_at):
+            self._alarm.ring_by(at, now)
 
     def _staged(self, attempt: int, failure: Ending | None) -> None:
         if failure:
@@ -293,7 +282,7 @@ class Agent:
 
     async def _tick(self) -> None:
         while True:
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(in_step(_TICK_SECONDS, time.time()))
             self._measure()
             self._settle()
 

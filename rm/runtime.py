@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import secrets
 import threading
 import time
@@ -18,12 +17,11 @@ from rm.core.instructions import Instructions
 from rm.journal import Journal, JournalAway, JournalError, Reader, usage
 from rm.journal.database import Batch, is_small
 from rm.vitals import Vitals
+from slacktide._alarm import Alarm
 from slacktide.errors import SlacktideError, Unreachable
 
 # With no event, the core still needs to see time pass.
 _TICK_SECONDS = 1.0
-# uvloop's timers may ring this much early, and a step before its time would decide nothing.
-_TIMER_GRAIN_SECONDS = 0.001
 _PAUSE_AFTER_FAILURE_SECONDS = 1.0
 _PRUNE_EVERY_SECONDS = 600.0
 _TIDY_EVERY_SECONDS = 2.0
@@ -66,8 +64,7 @@ class Runtime:
         self._write_lock = threading.Lock()
         self._disk_is_quick = False
         self._due = asyncio.Event()
-        self._alarm: asyncio.TimerHandle | None = None
-        self._alarm_at = math.inf
+        self._alarm = Alarm(self._due.set)
         self._waiting: list[asyncio.Future[None]] = []
         self._watchers: dict[Hashable, set[asyncio.Event]] = {}
         self._suspect = False
@@ -152,7 +149,7 @@ class Runtime:
         while True:
             await self._due.wait()
             self._due.clear()
-            self._clear_alarm()
+            self._alarm.clear()
             waiting, self._waiting = self._waiting, []
             try:
                 await self._step()
@@ -257,15 +254,9 @@ class Runtime:
     def _step_within(self, seconds: float) -> None:
         if seconds <= 0:
             self._due.set()
-        elif (at := self.now() + seconds) < self._alarm_at:
-            self._clear_alarm()
-            loop, self._alarm_at = asyncio.get_running_loop(), at
-            self._alarm = loop.call_later(seconds + _TIMER_GRAIN_SECONDS, self._due.set)
-
-    def _clear_alarm(self) -> None:
-        if self._alarm:
-            self._alarm.cancel()
-        self._alarm, self._alarm_at = None, math.inf
+        else:
+            now = self.now()
+            self._alarm.ring_by(now + seconds, now)
 
     async def _prune(self, before: float) -> None:
         more = True

@@ -22,6 +22,8 @@ _SUBMITS_PER_SECOND = 25
 _ARRAY = 1_000_000
 _WINDOWS = 3
 _JOIN_SECONDS = 240
+# Nodes' clocks are wrong by up to this much, which NTP betters on a local network.
+_CLOCK_ERROR_SECONDS = 0.002
 _ROOT = Path(__file__).parents[2]
 
 
@@ -37,12 +39,7 @@ def rows(nodes: int, seconds: float, *, is_aim: bool = False) -> Iterator[Row]:
     def bound(limit: float) -> dict[str, AtMost]:
         return {"aim" if is_aim else "target": AtMost(limit)}
 
-    allow_many_files()
-    with scratch_cluster() as cluster, joined_swarm(cluster.start(), nodes) as agents:
-        array = cluster.client.submit([TRUE], array=f"1-{_ARRAY}")
-        left_when_full = _ARRAY - nodes * swarm.CORES
-        eventually(lambda: array.status().counts[TaskState.PENDING] <= left_when_full, 120)
-        windows = [_window(cluster, agents, array, seconds / _WINDOWS) for _ in range(_WINDOWS)]
+    with _busy_cluster(nodes, seconds, _CLOCK_ERROR_SECONDS) as (cluster, windows):
         cut_off = cluster.log("server").count("node disconnected")
         absent = nodes - sum(node.state == "ready" for node in cluster.client.nodes())
         memory = resident_mib(cluster.server.pid)
@@ -56,6 +53,22 @@ def rows(nodes: int, seconds: float, *, is_aim: bool = False) -> Iterator[Row]:
     yield Row("tasks that ended", [window.tasks_per_second for window in windows], "/s")
     yield Row("memory of the RM", [memory], "MiB")
     yield Row("CPU of the simulated agents", [window.swarm_cores for window in windows], "cores")
+    with _busy_cluster(nodes, seconds, clock_error=1.0) as (_, windows):
+        cores = [window.server_cores for window in windows]
+    yield Row("CPU of the RM if the nodes' clocks disagree", cores, "cores")
+
+
+@contextlib.contextmanager
+def _busy_cluster(
+    nodes: int, seconds: float, clock_error: float
+) -> Iterator[tuple[LiveCluster, list[Window]]]:
+    allow_many_files()
+    with scratch_cluster() as cluster, joined_swarm(cluster.start(), nodes, clock_error) as agents:
+        array = cluster.client.submit([TRUE], array=f"1-{_ARRAY}")
+        left_when_full = _ARRAY - nodes * swarm.CORES
+        eventually(lambda: array.status().counts[TaskState.PENDING] <= left_when_full, 120)
+        windows = [_window(cluster, agents, array, seconds / _WINDOWS) for _ in range(_WINDOWS)]
+        yield cluster, windows
 
 
 def allow_many_files() -> None:
@@ -64,11 +77,14 @@ def allow_many_files() -> None:
 
 
 @contextlib.contextmanager
-def joined_swarm(cluster: LiveCluster, nodes: int) -> Iterator[int]:
+def joined_swarm(
+    cluster: LiveCluster, nodes: int, clock_error: float = _CLOCK_ERROR_SECONDS
+) -> Iterator[int]:
     """Gives its process id, once all have joined."""
     mean_task_seconds = nodes * swarm.CORES / _TASKS_PER_SECOND
-    command = [sys.executable, "-m", swarm.__name__, cluster.home, nodes, mean_task_seconds]
-    with subprocess.Popen(list(map(str, command)), cwd=_ROOT, stdout=subprocess.PIPE) as process:
+    arguments = map(str, (cluster.home, nodes, mean_task_seconds, clock_error))
+    command = [sys.executable, "-m", swarm.__name__, *arguments]
+    with subprocess.Popen(command, cwd=_ROOT, stdout=subprocess.PIPE) as process:
         try:
             if not select.select([process.stdout], [], [], _JOIN_SECONDS)[0]:
                 raise RuntimeError(f"the simulated agents had not joined after {_JOIN_SECONDS} s")
@@ -89,5 +105,6 @@ def _window(cluster: LiveCluster, agents: int, array: Job, seconds: float) -> Wi
         cluster.client.submit([TRUE])
         took.append(time.perf_counter() - began)
         time.sleep(max(1 / _SUBMITS_PER_SECOND - took[-1], 0))
+    eventually(lambda: gauges()[3] > before[3])
     lasted, *amounts = (after - first for after, first in zip(gauges(), before, strict=True))
     return Window(*(amount / lasted for amount in amounts), took)

@@ -1,6 +1,6 @@
 """Pretends to be many agents. Each has its own TLS connection, and its tasks only take time.
 
-    python -m benchmarks.speed.swarm HOME NODES MEAN_TASK_SECONDS
+    python -m benchmarks.speed.swarm HOME NODES MEAN_TASK_SECONDS CLOCK_ERROR_SECONDS
 
 It prints a line when all have joined, and one more for each connection that breaks.
 """
@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.speed.wire import Stream, tls_context
+from nodeagent.cadence import in_step
 from slacktide._home import NODE_FILE, load_credentials
 from slacktide.api.v1 import agents_pb2 as pb
 
@@ -30,11 +31,12 @@ _JOINING_AT_ONCE = 20
 
 
 class Swarm:
-    def __init__(self, home: Path, mean_task_seconds: float) -> None:
+    def __init__(self, home: Path, mean_task_seconds: float, clock_error: float) -> None:
         self.credentials = load_credentials(home / NODE_FILE)
         self.context = tls_context(self.credentials)
         self.random = random.Random(1)
         self.mean_task_seconds = mean_task_seconds
+        self.clock_error = clock_error
         self.heartbeat_seconds = _HEARTBEAT_SECONDS
         self.joining: set[Node] = set()
         self._nodes: dict[int, Node] = {}
@@ -76,6 +78,7 @@ class Node:
         self.stream = Stream(swarm.credentials, swarm.context, "/slacktide.api.v1.Agents/Connect")
         self._swarm = swarm
         self._sequence = 0
+        self._clock_error = swarm.random.uniform(-swarm.clock_error, swarm.clock_error)
         hello = pb.Hello(name=name, node_id=name, keeper_id=name, capacity=_CAPACITY)
         self.stream.send(pb.AgentMessage(hello=hello).SerializeToString())
 
@@ -104,7 +107,8 @@ class Node:
 
     def _beat(self) -> None:
         self._report([])
-        self._swarm.after(self._swarm.heartbeat_seconds, self, self._beat)
+        wait = in_step(self._swarm.heartbeat_seconds, time.time() + self._clock_error)
+        self._swarm.after(wait, self, self._beat)
 
     def _ping(self) -> None:
         self.stream.ping()
@@ -116,9 +120,9 @@ class Node:
         self.stream.send(pb.AgentMessage(report=report).SerializeToString())
 
 
-def main(home: Path, nodes: int, mean_task_seconds: float) -> None:
+def main(home: Path, nodes: int, mean_task_seconds: float, clock_error: float) -> None:
     gc.disable()
-    swarm = Swarm(home, mean_task_seconds)
+    swarm = Swarm(home, mean_task_seconds, clock_error)
     # Joining is not measured, and takes minutes on a server that heartbeats keep busy.
     swarm.heartbeat_seconds = slow = min(1 + nodes // 500, _SLOWEST_HEARTBEAT_SECONDS)
     for number in range(nodes):
@@ -139,4 +143,4 @@ def main(home: Path, nodes: int, mean_task_seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), float(sys.argv[4]))

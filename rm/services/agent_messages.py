@@ -54,7 +54,6 @@ class Reports:
     def __init__(self) -> None:
         # What the node will send next if it has no news, but for the sequence.
         self._heartbeat = pb.Report()
-        self._capacity: pb.Capacity | None = None
 
     def is_repeat(self, message: pb.Report) -> bool:
         self._heartbeat.sequence = message.sequence
@@ -62,10 +61,10 @@ class Reports:
 
     def read(self, message: pb.Report) -> events.Report:
         capacity = None
-        if message.HasField("capacity") and message.capacity != self._capacity:
+        known = self._heartbeat.capacity if self._heartbeat.HasField("capacity") else None
+        if message.HasField("capacity") and message.capacity != known:
             capacity = _capacity_from(message.capacity)
             self._heartbeat = pb.Report(capacity=message.capacity)
-            self._capacity = self._heartbeat.capacity
         self._heartbeat.fetched_bytes = message.fetched_bytes
         return events.Report(
             sequence=message.sequence,
