@@ -132,7 +132,7 @@ class AccessService(access_pb2_grpc.AccessServicer):
         raise NotFound(f"{name[:110]!r} has no token or invite{hint}")
 
     async def _issue_to_node(self, identity: Identity) -> str:
-        """A name has one token. Only its own machine can replace that, and not while at work."""
+        """A name has one token. A lost node's is free, since clouds use host names again."""
         name = identity.name
 
         def has_the_name(known: Identity) -> bool:
@@ -146,14 +146,11 @@ class AccessService(access_pb2_grpc.AccessServicer):
                     f"a node named {name} is connected already: choose another --name"
                 )
             holder = next(filter(has_the_name, self._tokens.identities()), None)
-            if holder and not (holder.node_id and holder.node_id == identity.node_id):
-                raise AccessDenied(
-                    f"the name {name} belongs to another machine or work folder: choose another "
-                    f"--name, or have an admin free it with `slacktide revoke --node {name}`"
-                )
-            if holder and name in cluster.attempts.by_node:
+            is_own = holder and holder.node_id and holder.node_id == identity.node_id
+            is_silent = member and member.node
+            if holder and is_silent and (name in cluster.attempts.by_node or not is_own):
                 raise Refused(
-                    f"a silent node named {name} keeps its tasks until its lease ends: "
+                    f"a silent node named {name} keeps its name and tasks until its lease ends: "
                     f"wait, or run `slacktide revoke --node {name}`"
                 )
             if holder:

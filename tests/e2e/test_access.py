@@ -2,6 +2,7 @@
 
 import json
 import queue
+import signal
 import threading
 
 import grpc
@@ -11,6 +12,7 @@ from google.protobuf import descriptor_pool, message_factory
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+from slacktide._home import load_credentials
 from slacktide._invite import decode, redeem
 from slacktide.api.v1 import (  # noqa: F401
     agents_pb2,
@@ -262,7 +264,7 @@ def test_a_name_that_a_user_and_a_node_share_is_revoked_one_at_a_time(shared_clu
     assert "1 token and" in revoke("ubuntu")
 
 
-def test_the_name_of_a_node_that_is_away_passes_to_another_machine_only_once_revoked(cluster):
+def test_a_revoke_frees_the_name_of_a_silent_node_but_not_its_files(cluster):
     invite = cluster.start().cli("invite", "node").stdout.strip()
     job = cluster.submit(["true"])
     capacity = {"millicores": 1000, "memory_bytes": 2**34}
@@ -283,10 +285,9 @@ def test_the_name_of_a_node_that_is_away_passes_to_another_machine_only_once_rev
     )
     cluster.wait_for_node("n1", "silent")
 
-    with pytest.raises(Refused, match="keeps its tasks"):
-        redeem(invite, node="n1", node_id="a")
-    with pytest.raises(AccessDenied, match="slacktide revoke --node n1"):
-        redeem(invite, node="n1", node_id="other")
+    for node_id in ("a", "other"):
+        with pytest.raises(Refused, match="slacktide revoke --node n1"):
+            redeem(invite, node="n1", node_id=node_id)
     cluster.cli("revoke", "--node", "n1")
     successor = redeem(invite, node="n1", node_id="other")
 
@@ -294,17 +295,20 @@ def test_the_name_of_a_node_that_is_away_passes_to_another_machine_only_once_rev
         FilesStub(channel).ListBundles(files_pb2.ListBundlesRequest(held=held))
 
 
-def test_only_the_machine_that_has_a_name_can_log_in_again_under_it(shared_cluster, methods):
-    invite = shared_cluster.cli("invite", "node").stdout
-    first = redeem(invite, node="twice", node_id="a")
-    redeem(invite, node="no-id")
-    for name, node_id in (("twice", "b"), ("twice", ""), ("no-id", "")):
-        with pytest.raises(AccessDenied, match="belongs to another machine"):
-            redeem(invite, node=name, node_id=node_id)
+def test_another_machine_gets_the_name_of_an_idle_node_only_once_that_is_gone(cluster, methods):
+    invite = cluster.start().cli("invite", "node").stdout.strip()
+    cluster.start_agent("n1", 1, "--join", invite).kill()
+    cluster.wait_for_node("n1", "silent")
+    for node_id in ("other", ""):
+        with pytest.raises(Refused, match="keeps its name"):
+            redeem(invite, node="n1", node_id=node_id)
+    first = load_credentials(next((cluster.folder / "n1").rglob("credentials.json")))
+    cluster.start_agent("n1", 1).send_signal(signal.SIGQUIT)
+    cluster.wait_for_node("n1", "lost")
 
-    redeem(invite, node="twice", node_id="a")
+    redeem(invite, node="n1", node_id="other")
 
-    with shared_cluster.channel(first.token) as channel:
+    with cluster.channel(first.token) as channel:
         code = first_answer(channel, methods["Health.Check"], health_pb2.HealthCheckRequest())
     assert code == grpc.StatusCode.UNAUTHENTICATED
 

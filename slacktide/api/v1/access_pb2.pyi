@@ -126,8 +126,8 @@ class LoginRequest(_message.Message):
     node: _builtins.str
     """With a node invite, the name of the node. The token then works for that name alone."""
     node_id: _builtins.str
-    """As in the node's Hello, or the token reaches no attempt's files. A name that has a token gets
-    another only with the same id.
+    """As in the node's Hello, or the token reaches no attempt's files. A silent node's name gets
+    another token only with the same id.
     """
     def __init__(
         self,
