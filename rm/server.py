@@ -8,8 +8,9 @@ import signal
 import socket
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import grpc
 import structlog
@@ -52,6 +53,7 @@ from slacktide.api.v1 import (
 from slacktide.errors import InvalidInput, Refused
 
 Chore = Coroutine[None, None, object]
+T = TypeVar("T")
 
 log = structlog.get_logger()
 
@@ -110,7 +112,8 @@ class _Server:
 
     async def share(self, url: JournalUrl) -> None:
         _set_when_told_to_stop(self._stop, self._options.parent_pid)
-        if not (tls := await self._identity_when_reachable(url)):
+        # The cluster's key is in the database, so nothing can listen before that answers.
+        if not (tls := await self._when_reachable(url, partial(self._shared_identity, url))):
             return
         port = Port(self._listen, self._state / "port")
         # These need psycopg, which is an extra.
@@ -118,7 +121,9 @@ class _Server:
         from rm.standby import Standby
 
         name = f"{socket.gethostname()}:{self._state.resolve()}"
-        lease = Lease(url, name, self._settings.advertise or port.outside)
+        address = self._settings.advertise or port.outside
+        if not (lease := await self._when_reachable(url, partial(Lease, url, name, address))):
+            return
         self._peers = lambda: lease.addresses
         standby = Standby(lease, self._stop)
 
@@ -144,18 +149,17 @@ class _Server:
             finally:
                 await port.close()
 
-    async def _identity_when_reachable(self, url: JournalUrl) -> ServerIdentity | None:
-        """The cluster's key is in the database, so nothing can listen before that answers."""
+    def _shared_identity(self, url: JournalUrl) -> ServerIdentity:
+        _check_nothing_is_left_behind(statedir.journal_file(self._state), url)
+        with contextlib.closing(Journal(url)) as journal:
+            return self._identity(journal)
 
-        def read() -> ServerIdentity:
-            _check_nothing_is_left_behind(statedir.journal_file(self._state), url)
-            with contextlib.closing(Journal(url)) as journal:
-                return self._identity(journal)
-
+    async def _when_reachable(self, url: JournalUrl, connect: Callable[[], T]) -> T | None:
+        """None if the server is told to stop first."""
         said, was_away = "", True
         while not self._stop.is_set():
             try:
-                return await asyncio.to_thread(read)
+                return await asyncio.to_thread(connect)
             except JournalAway as error:
                 from rm.journal.postgres import is_away
 

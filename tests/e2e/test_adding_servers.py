@@ -1,6 +1,8 @@
 """Servers that join a cluster which is already at work, or start before their database."""
 
+import contextlib
 import json
+import os
 import signal
 import subprocess
 from dataclasses import replace
@@ -118,3 +120,31 @@ def test_a_server_waits_for_its_database_but_not_for_a_better_password(cluster, 
 
     eventually(lambda: "event=serving" in cluster.log("patient"))
     assert PASSWORD not in refusal + cluster.log("patient")
+
+
+def test_a_server_waits_for_a_database_that_goes_away_as_it_starts(cluster, postgres, url):
+    cluster.config.write_text(f'journal = "{url}"')
+    # It reads its last port between its first connection and its second.
+    last_port = cluster.home / "state/port"
+    last_port.parent.mkdir(0o700, parents=True)
+    os.mkfifo(last_port)
+    server = cluster.spawn("server", "server", "--config", cluster.config)
+
+    def opened():
+        with contextlib.suppress(OSError):
+            return os.open(last_port, os.O_WRONLY | os.O_NONBLOCK)
+
+    def says(words):
+        assert server.poll() is None, cluster.log("server")
+        return words in cluster.log("server")
+
+    try:
+        with open(eventually(opened), "w") as pipe:
+            postgres.crash()
+            last_port.unlink()
+            pipe.write("0")
+        eventually(lambda: says("waiting for the database"))
+    finally:
+        if postgres.process.poll() is not None:
+            postgres.start()
+    eventually(lambda: says("event=serving"))
