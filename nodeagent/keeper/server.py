@@ -70,6 +70,10 @@ class Keeper:
                         chore.do()
                 if self._agent:
                     self._agent.flush_if_due()
+            if self._agent:
+                # A task whose exit is still held back would run again.
+                self._agent.flush_at = 0.0
+                self._agent.flush_if_due()
         finally:
             self._listener.close()
             self._tasks.kill_all()

@@ -362,6 +362,16 @@ def test_a_convoy_halts_behind_a_task_that_was_not_left_alone(keeper, upset):
     assert not [event for event in keeper.events if event.key == "2"]
 
 
+def test_a_keeper_that_is_told_to_end_first_sends_the_exits_that_it_held_back(keeper):
+    keeper.spawn(GATE)
+    keeper.spawn(f"kill -TERM {keeper.process.pid}; exec sleep 600", "2", behind="1")
+    keeper.run("true", "barrier")
+    (keeper.folder / "go").touch()
+    exited = keeper.expect(p.Exited, "1")
+    assert (exited.kind, exited.exit_code, exited.successor) == ("exited", 0, "2")
+    assert keeper.process.wait() == 0
+
+
 def test_a_successor_may_write_more_than_a_pipe_holds(keeper):
     keeper.spawn(GATE)
     keeper.spawn("head -c 300000 /dev/zero", "2", behind="1")
