@@ -87,7 +87,8 @@ tail "inner/slurm-$plain.out" inner/errors task-* | sed "s/-$plain/-ID/"
 {
     sacct -j "$plain,$array" -o JobName,Partition,AllocCPUS,State,ExitCode,NodeList,User,Timelimit
     sacct -P -j "$plain,$array" -o jobid,ncpus,nnodes,ntasks,reqmem,timelimitraw,alloctres,reqtres,cluster
-    sacct -pXb --name array
+    # With no ids it would begin at midnight, which may have passed since.
+    sacct -pXb --name array -S now-1hours
     sacct -nX -j "$plain" -o partition%-8,jobname%3,state%20,start,end
 } | sed -E "s/^($plain|$array)/ID/"
 sacct -X -j 999
