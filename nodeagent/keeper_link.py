@@ -134,7 +134,7 @@ class KeeperLink:
         while self._child_lives() or self._locked():
             if time.monotonic() > deadline:
                 log.warning(
-                    "the keeper has not exited: a task's process may be stuck in the kernel"
+                    "the keeper has not exited: a task may be stuck in the kernel or in Docker"
                 )
                 return
             await asyncio.sleep(_POLL_SECONDS)
