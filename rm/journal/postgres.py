@@ -67,7 +67,8 @@ class _Connection(psycopg.Connection[Any]):
         try:
             return super().wait(gen, interval, timeout or self.patience)
         except psycopg.OperationalError as error:
-            if error.sqlstate is None:
+            # A statement that is skipped after a failed one has no state either.
+            if error.sqlstate is None and not isinstance(error, psycopg.errors.PipelineAborted):
                 # Or the rollback that follows would wait just as long.
                 self.pgconn.finish()
             raise

@@ -69,10 +69,12 @@ def save(journal, *jobs, capacity=()):
     )
 
 
-def test_a_failed_commit_changes_nothing_and_the_next_one_works(location):
+# In a long batch, PostgreSQL's refusal comes while later statements are still being sent.
+@pytest.mark.parametrize("later_jobs", [0, 2_000])
+def test_a_failed_commit_changes_nothing_and_the_next_one_works(location, later_jobs):
     with contextlib.closing(Journal(location)) as journal, Reader(location) as reader:
         with pytest.raises(JournalError) as failure:
-            store_jobs(journal, [1, 2, 2], ended_at=10)
+            store_jobs(journal, [1, 2, 2, *range(10, 10 + later_jobs)], ended_at=10)
         assert failure.type is JournalError
         save(journal, JobRecord(3, "ana", "", "", 3, 0.0))
         assert [job.id for job in reader.jobs("", (), None, 9)] == [3]
