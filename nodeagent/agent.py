@@ -27,6 +27,7 @@ from nodeagent.keeper.protocol import Event, lease_clock
 from nodeagent.keeper_link import KeeperLink
 from nodeagent.logs import Logs
 from nodeagent.membership import Membership
+from nodeagent.squeeze import excused
 from nodeagent.uplink import Uplink
 from nodeagent.workdir import WorkDir
 from slacktide._alarm import Alarm
@@ -314,5 +315,9 @@ class Agent:
         return True
 
     def _observe(self, events: list[Event]) -> None:
-        self._executor.observe(events, lease_clock())
+        judged = [excused(event, self._gauge.seconds_since_memory_shrank) for event in events]
+        self._executor.observe(judged, lease_clock())
+        if judged != events:
+            # Or the server could send the task straight back to a node that is now too small.
+            self._measure()
         self._settle()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import time
 import uuid
 from pathlib import Path
 
@@ -57,6 +58,25 @@ def require(version):
                 trial.create()
                 return found
     pytest.skip(f"needs the right to make cgroups in {version}")
+
+
+@contextlib.contextmanager
+def node_of_its_own():
+    """A cgroup to run a whole agent in. Yields it, and what goes before the agent's command."""
+    if best() == "none" or (found := require(best())).shortfall:
+        pytest.skip("needs the right to make cgroups with the cpu and memory controllers")
+    node = found.parent.child(f"test-{uuid.uuid4().hex}")
+    leaf = node.child(delegation.LEAF)
+    try:
+        node.create()
+        node.make_room_for_children()
+        leaf.create()
+        enter = "".join(f"echo 0 > {entrance} && " for entrance in leaf.entrances())
+        yield node, ["sh", "-c", f'{enter}exec "$@"', "-"]
+    finally:
+        while not node.remove():
+            node.kill()
+            time.sleep(0.02)
 
 
 def best():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import time
@@ -30,6 +31,7 @@ class Gauge:
         self._warned = False
         self._memory_bytes = 0
         self._memory_due = 0.0
+        self._memory_shrank_at = -math.inf
 
     async def first_reading(self) -> None:
         """Raises InvalidInput, since there is no good value to fall back on yet."""
@@ -48,7 +50,13 @@ class Gauge:
         millicores = self._millicores
         if millicores is None:
             millicores = self._host.millicores(os.sched_getaffinity(0))
-        return millicores, self._settings.memory or self._host_memory()
+        host_memory = self._host_memory()
+        return millicores, self._settings.memory or host_memory
+
+    def seconds_since_memory_shrank(self) -> float:
+        """By a fresh look at the host, whatever the node offers."""
+        self._read_memory()
+        return time.monotonic() - self._memory_shrank_at
 
     async def follow_command(self) -> None:
         assert self._settings.cores_command is not None
@@ -60,9 +68,15 @@ class Gauge:
                 self._reject(error)
 
     def _host_memory(self) -> int:
-        if (now := time.monotonic()) >= self._memory_due:
-            self._memory_bytes, self._memory_due = self._host.memory_bytes(), now + _MEMORY_SECONDS
+        if time.monotonic() >= self._memory_due:
+            self._read_memory()
         return self._memory_bytes
+
+    def _read_memory(self) -> None:
+        size, now = self._host.memory_bytes(), time.monotonic()
+        if size < self._memory_bytes:
+            self._memory_shrank_at = now
+        self._memory_bytes, self._memory_due = size, now + _MEMORY_SECONDS
 
     def _accept(self, millicores: int) -> None:
         self._millicores, self._warned = millicores, False

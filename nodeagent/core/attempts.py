@@ -12,6 +12,7 @@ from scheduler.victims import Tenant, seniority, victims
 
 # News that frees nothing waits this long, so a task that ends sooner costs one report and not two.
 BRIEF_SECONDS = 0.1
+MEMORY_SHRANK = "the node's memory shrank"
 _REMEMBERED_AFTER_FORGET = 10_000
 
 
@@ -121,7 +122,7 @@ class Attempts:
             Tenant(a.id, a.standing.priority, a.standing.memory_bytes) for a in self._staying()
         ]
         for victim in victims(tenants, self.capacity.memory_bytes):
-            self.evict(self.live[victim], "the node's memory shrank")
+            self.evict(self.live[victim], MEMORY_SHRANK)
         tenants = [
             Tenant(a.id, a.standing.priority, a.standing.millicores)
             for a in self._staying()

@@ -9,7 +9,7 @@ from nodeagent.keeper.tree import Containment, ProcessTree
 
 # For what a command leaves behind when it ends.
 _LEFTOVER_GRACE_SECONDS = 5.0
-_NODE_RAN_OUT = "out of memory: the node had none left; reserve what it needs with --memory"
+_NODE_RAN_OUT = "out of memory: the node had none left"
 
 
 class Task:
@@ -131,7 +131,8 @@ class Task:
                 if detail := self._memory_excess():
                     exited.kind, exited.detail = "out_of_memory", detail
                 elif exited.exit_code:
-                    exited.kind, exited.detail = "out_of_memory", _NODE_RAN_OUT
+                    advice = "" if self._memory_limit else "; reserve what it needs with --memory"
+                    exited.kind, exited.detail = "out_of_memory", _NODE_RAN_OUT + advice
         exited.cpu_seconds = self.processes.cpu_seconds
         exited.peak_memory_bytes = self.processes.peak_bytes
         if self._warning and self._warned_in_time and exited.kind == "exited" and exited.exit_code:

@@ -1,0 +1,34 @@
+"""Tells the tasks that the kernel killed for a shrink of memory from those that failed.
+
+The kernel takes memory back at once, so it often kills a task before the agent can stop one.
+"""
+
+import signal
+from collections.abc import Callable
+from dataclasses import replace
+
+from nodeagent.core.attempts import MEMORY_SHRANK
+from nodeagent.core.messages import EndKind
+from nodeagent.keeper.protocol import Event, Exited
+
+# Without a cgroup of its own, this is all that shows of such a death.
+_KILLED_CODE = 128 + signal.SIGKILL
+# A task that is killed later than this has outgrown the node by itself.
+_AFTERMATH_SECONDS = 10.0
+
+
+def excused(event: Event, seconds_since_shrink: Callable[[], float]) -> Event:
+    """One that started after the shrink has no excuse, or it could be requeued for ever."""
+    if (
+        isinstance(event, Exited)
+        and _was_killed(event)
+        and seconds_since_shrink() < min(event.run_seconds, _AFTERMATH_SECONDS)
+    ):
+        return replace(event, kind=EndKind.EVICTED, detail=MEMORY_SHRANK)
+    return event
+
+
+def _was_killed(exited: Exited) -> bool:
+    if exited.kind == EndKind.EXITED:
+        return exited.exit_code == _KILLED_CODE
+    return exited.kind == EndKind.OUT_OF_MEMORY
