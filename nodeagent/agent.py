@@ -124,6 +124,8 @@ class Agent:
         return self._node.eviction is not None
 
     async def hand_back_tasks(self, *, tell_server: bool) -> None:
+        # If the keeper was signalled too, its death is about to end the stream.
+        was_connected = self._node.connected
         self._node.leave()
         self._report_due = 0.0
         self._settle()
@@ -131,7 +133,7 @@ class Agent:
             await asyncio.wait_for(
                 self._emptied.wait(), self._settings.kill_grace + _FAREWELL_SECONDS
             )
-        if tell_server and (self._node.connected or self._node.holds_results):
+        if tell_server and (was_connected or self._node.connected or self._node.holds_results):
             try:
                 await asyncio.wait_for(self._parted.wait(), _FAREWELL_SECONDS)
             except TimeoutError:

@@ -141,6 +141,9 @@ class Keeper:
         if commands is None:
             self._drop_agent()
         for command in commands or ():
+            if self._quitting:
+                # The signal may have reached the tasks too, and a stop would report how they died.
+                return
             self.check_lease()
             self._obey(command)
             if not isinstance(command, protocol.Spawn | protocol.Forget | protocol.Renew):

@@ -1,7 +1,9 @@
 """All that the keeper has: the tasks that wait or run, and the exits of those that ended."""
 
 import math
+import signal
 import time
+from collections import deque
 from typing import Protocol
 
 from nodeagent.keeper import procfs, protocol
@@ -25,6 +27,10 @@ _PIPE_BYTES = 64 * 1024
 _UNHEARD_SECONDS = 0.01
 # A sample of a program that is still being loaded would pass for its peak.
 _LOADING_SECONDS = 0.05
+# Whoever shuts a node down may signal all its processes, in any order. So news of a death by such
+# a signal waits to see whether the keeper gets one too. Then it is never told, and the task reruns.
+_SHUTDOWN_CODES = {128 + s for s in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)}
+SHUTDOWN_SECONDS = 0.5
 
 
 class Shell(Protocol):
@@ -46,10 +52,13 @@ class Tasks:
         self._convoys = Convoys()
         self._resting: set[Capture] = set()
         self._unheard: set[Task] = set()
+        self._signalled: deque[tuple[float, protocol.Exited]] = deque()
 
     @property
     def need_checks(self) -> bool:
-        return bool(self._resting) or any(task.needs_checks for task in self.running.values())
+        if self._resting or self._signalled:
+            return True
+        return any(task.needs_checks for task in self.running.values())
 
     def spawn(self, order: protocol.Spawn) -> None:
         if order.key in self.running or order.key in self.exits:
@@ -85,6 +94,8 @@ class Tasks:
 
     def lose_agent(self) -> None:
         self._convoys.clear()
+        # The next agent is told of every exit.
+        self._signalled.clear()
         for task in self.running.values():
             if task.helper:
                 task.stop("stopped", at_once=True)
@@ -103,6 +114,8 @@ class Tasks:
                 task.check()
         while self._resting:
             self._listen_to(self._resting.pop())
+        while self._signalled and self._signalled[0][0] <= time.monotonic():
+            self._shell.send(self._signalled.popleft()[1])
 
     def listen(self) -> None:
         self.listen_at = math.inf
@@ -173,6 +186,10 @@ class Tasks:
         exited = task.result()
         self._isolator.release(task.key)
         self._shell.check_lease()
+        if exited.kind == "exited" and exited.exit_code in _SHUTDOWN_CODES and not task.helper:
+            self.exits[exited.key] = exited
+            self._signalled.append((time.monotonic() + SHUTDOWN_SECONDS, exited))
+            return
         passes_on = exited.kind == "exited" and task.undisturbed and not self.fenced
         successor = self._convoys.take_next(task.leader) if passes_on else None
         exited.successor = successor.key if successor else ""

@@ -1,16 +1,19 @@
-"""Whose ending it is, when a command exits just as a real keeper is told to stop it."""
+"""Whose ending it is, when a command exits just as a real keeper is told to stop it or quit."""
 
 import contextlib
 import ctypes
 import os
 import signal
+import time
 
 import pytest
 
 from nodeagent.keeper import protocol as p
+from nodeagent.keeper.tasks import SHUTDOWN_SECONDS
 from tests import cgroups
+from tests.harness import eventually
 from tests.nodeagent.driver import ISOLATIONS, driven
-from tests.nodeagent.probes import recorded
+from tests.nodeagent.probes import alive, recorded
 
 PTRACE_SEIZE = 0x4206
 FREEZE, STOP = p.Update("1", True, {}), p.Stop("1", "stopped")
@@ -71,3 +74,48 @@ def test_a_shell_that_is_killed_never_gets_to_see_its_child_die(keeper, orders):
     keeper.send(*orders)
     exited = keeper.expect(p.Exited)
     assert (exited.kind, exited.exit_code) == ("stopped", 137)
+
+
+def exits_before_it_hangs_up(keeper):
+    with contextlib.suppress(ConnectionResetError):
+        while data := keeper.socket.recv(2**20):
+            keeper.events += keeper.decoder.feed(data)
+    return [event for event in keeper.events if isinstance(event, p.Exited)]
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGQUIT", "SIGHUP"])
+def test_a_shutdown_that_reaches_a_task_before_the_keeper_is_not_its_failure(keeper, name):
+    number = signal.Signals[name]
+    keeper.spawn("ulimit -c 0; echo $$ > pids; exec sleep 600")
+    [task] = recorded(keeper.folder, 1)
+    began = time.monotonic()
+    task.send_signal(number)
+    eventually(lambda: not task.is_running())
+    keeper.process.send_signal(number)
+    in_one_sweep = time.monotonic() - began < SHUTDOWN_SECONDS
+    assert not (exits_before_it_hangs_up(keeper) and in_one_sweep)
+
+
+def test_a_keeper_that_is_shut_down_with_its_tasks_tells_a_leaving_agent_of_no_failure(keeper):
+    keeper.spawn("trap 'exit 1' TERM; echo $$ > pids; while :; do sleep 0.05; done")
+    [task] = recorded(keeper.folder, 1)
+    keeper.process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, keeper.process.pid, os.WSTOPPED)
+    keeper.process.terminate()
+    task.terminate()
+    eventually(lambda: not alive(task))
+    keeper.send(STOP)
+    keeper.process.send_signal(signal.SIGCONT)
+    assert not exits_before_it_hangs_up(keeper)
+
+
+@pytest.mark.parametrize("agent_restarts", [False, True])
+def test_a_task_that_is_signalled_alone_has_failed(keeper, agent_restarts):
+    keeper.spawn("echo $$ > pids; exec sleep 600")
+    [task] = recorded(keeper.folder, 1)
+    task.terminate()
+    eventually(lambda: not task.is_running())
+    if agent_restarts:
+        keeper.connect()
+    exited = keeper.expect(p.Exited)
+    assert (exited.kind, exited.exit_code) == ("exited", 143)
