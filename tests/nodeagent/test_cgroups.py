@@ -58,7 +58,7 @@ def test_a_task_is_born_in_its_own_cgroup_below_the_keepers_which_stays_outside(
     assert membership(keeper.process.pid) == membership("self")
     assert its not in (membership("self"), membership(neighbour.pid))
     for line, ours in zip(its.splitlines(), membership("self").splitlines(), strict=True):
-        assert line.startswith(ours)
+        assert line.startswith(ours.removesuffix(f"/{LEAF}"))
 
 
 def test_a_process_that_hides_its_origin_is_frozen_and_ends_with_its_task(keeper):
