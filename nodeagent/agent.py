@@ -317,7 +317,8 @@ class Agent:
         return True
 
     def _observe(self, events: list[Event]) -> None:
-        judged = [excused(event, self._gauge.seconds_since_memory_shrank) for event in events]
+        now = time.monotonic()
+        judged = [excused(event, self._gauge.memory_shrank_at, now) for event in events]
         self._executor.observe(judged, lease_clock())
         if judged != events:
             # Or the server could send the task straight back to a node that is now too small.

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from nodeagent.core.attempts import MEMORY_SHRANK
 from nodeagent.core.messages import EndKind
-from nodeagent.keeper.protocol import Event, Exited
+from nodeagent.keeper.protocol import PASSED_ITS_LIMIT, Event, Exited
 
 # Without a cgroup of its own, this is all that shows of such a death.
 _KILLED_CODE = 128 + signal.SIGKILL
@@ -17,12 +17,13 @@ _KILLED_CODE = 128 + signal.SIGKILL
 _AFTERMATH_SECONDS = 10.0
 
 
-def excused(event: Event, seconds_since_shrink: Callable[[], float]) -> Event:
+def excused(event: Event, shrank_at: Callable[[], float], now: float) -> Event:
     """One that started after the shrink has no excuse, or it could be requeued for ever."""
     if (
         isinstance(event, Exited)
         and _was_killed(event)
-        and seconds_since_shrink() < min(event.run_seconds, _AFTERMATH_SECONDS)
+        and event.started_at is not None
+        and shrank_at() > max(event.started_at, now - _AFTERMATH_SECONDS)
     ):
         return replace(event, kind=EndKind.EVICTED, detail=MEMORY_SHRANK)
     return event
@@ -31,4 +32,4 @@ def excused(event: Event, seconds_since_shrink: Callable[[], float]) -> Event:
 def _was_killed(exited: Exited) -> bool:
     if exited.kind == EndKind.EXITED:
         return exited.exit_code == _KILLED_CODE
-    return exited.kind == EndKind.OUT_OF_MEMORY
+    return exited.kind == EndKind.OUT_OF_MEMORY and not exited.detail.startswith(PASSED_ITS_LIMIT)

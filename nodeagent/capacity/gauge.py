@@ -53,10 +53,10 @@ class Gauge:
         host_memory = self._host_memory()
         return millicores, self._settings.memory or host_memory
 
-    def seconds_since_memory_shrank(self) -> float:
+    def memory_shrank_at(self) -> float:
         """By a fresh look at the host, whatever the node offers."""
         self._read_memory()
-        return time.monotonic() - self._memory_shrank_at
+        return self._memory_shrank_at
 
     async def follow_command(self) -> None:
         assert self._settings.cores_command is not None

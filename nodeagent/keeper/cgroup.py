@@ -10,6 +10,8 @@ from nodeagent.keeper import procfs
 
 V1_CONTROLLERS = ("freezer", "memory", "cpu", "cpuacct")
 V2_CONTROLLERS = ("cpu", "memory")
+# v1 does not say whose limit a kill was for, but one well below its own was for the node's.
+_NEAR_THE_LIMIT = 0.9
 
 
 class Cgroup(abc.ABC):
@@ -44,6 +46,8 @@ class Cgroup(abc.ABC):
 
     @abc.abstractmethod
     def oom_kills(self) -> int | None: ...
+    @abc.abstractmethod
+    def met_own_limit(self, limit_bytes: int) -> bool: ...
 
     def create(self, mode: int = 0o755) -> None:
         for folder in self.folders:
@@ -114,6 +118,9 @@ class V1(Cgroup):
     def oom_kills(self) -> int | None:
         return _field(f"{self._memory}/memory.oom_control", b"oom_kill")
 
+    def met_own_limit(self, limit_bytes: int) -> bool:
+        return (self.peak_bytes() or limit_bytes) >= limit_bytes * _NEAR_THE_LIMIT
+
 
 class V2(Cgroup):
     version = "cgroup-v2"
@@ -163,6 +170,9 @@ class V2(Cgroup):
 
     def oom_kills(self) -> int | None:
         return _field(f"{self._folder}/memory.events", b"oom_kill")
+
+    def met_own_limit(self, limit_bytes: int) -> bool:
+        return bool(_field(f"{self._folder}/memory.events", b"oom"))
 
 
 def pids_below(top: str) -> set[int]:

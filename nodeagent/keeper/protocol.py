@@ -31,6 +31,8 @@ def socket_address(path: str | os.PathLike[str]) -> Iterator[str]:
 
 SOCKET_NAME = "keeper.sock"
 LOCK_NAME = "keeper.lock"
+# How the detail of an `Exited` begins if the limit was the task's own, and not the node's.
+PASSED_ITS_LIMIT = "out of memory: it passed its limit"
 
 
 @dataclass
@@ -165,6 +167,8 @@ class Exited:
     peak_memory_bytes: int | None = None
     # The task that took its place. It has no `Started` of its own.
     successor: str = ""
+    # By `time.monotonic`.
+    started_at: float | None = None
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import time
 
 from nodeagent.keeper.container import Runner
-from nodeagent.keeper.protocol import Exited, Spawn, Used, Warn, lease_clock
+from nodeagent.keeper.protocol import PASSED_ITS_LIMIT, Exited, Spawn, Used, Warn, lease_clock
 from nodeagent.keeper.spawn import Child
 from nodeagent.keeper.tree import Containment, ProcessTree
 
@@ -133,6 +133,7 @@ class Task:
                 elif exited.exit_code:
                     advice = "" if self._memory_limit else "; reserve what it needs with --memory"
                     exited.kind, exited.detail = "out_of_memory", _NODE_RAN_OUT + advice
+        exited.started_at = self._child.since
         exited.cpu_seconds = self.processes.cpu_seconds
         exited.peak_memory_bytes = self.processes.peak_bytes
         if self._warning and self._warned_in_time and exited.kind == "exited" and exited.exit_code:
@@ -146,7 +147,7 @@ class Task:
     def _memory_excess(self) -> str:
         if self._memory_limit is None or not self.processes.exceeds(self._memory_limit):
             return ""
-        return f"out of memory: it passed its limit of {self._memory_limit / 2**20:,g} MiB"
+        return f"{PASSED_ITS_LIMIT} of {self._memory_limit / 2**20:,g} MiB"
 
     def _end(self, grace_seconds: float) -> None:
         if self.frozen or not grace_seconds:

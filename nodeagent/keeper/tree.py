@@ -15,8 +15,6 @@ from nodeagent.keeper.cells import REUSED_BELOW_BYTES, Cell
 
 KILLED_CODE = 128 + signal.SIGKILL
 _MAX_FREEZE_ROUNDS = 20
-# A task that was killed well below its own limit met that of the node.
-_NEAR_THE_LIMIT = 0.9
 # The kernel's counts of resident pages are approximate.
 _SLACK_BYTES = 2**20
 
@@ -195,9 +193,7 @@ class CgroupTree(ProcessTree):
     def exceeds(self, memory_bytes: int) -> bool:
         if not self._cell.limited:
             return super().exceeds(memory_bytes)
-        if not self._cgroup.oom_kills():
-            return False
-        return (self._cgroup.peak_bytes() or memory_bytes) >= memory_bytes * _NEAR_THE_LIMIT
+        return bool(self._cgroup.oom_kills()) and self._cgroup.met_own_limit(memory_bytes)
 
     def measure(self) -> None:
         self._read_cpu()

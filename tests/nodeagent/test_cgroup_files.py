@@ -76,17 +76,17 @@ def test_v2_is_given_a_weight_and_a_limit_that_ends_the_whole_task_and_allows_no
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == expected
 
 
-@pytest.mark.parametrize(("peak", "kills", "over"), [(64, 1, True), (64, 0, False), (40, 1, False)])
-def test_v2s_counters_give_the_figures_and_tell_whose_limit_was_met(tmp_path, peak, kills, over):
+@pytest.mark.parametrize(("ooms", "kills", "over"), [(1, 1, True), (1, 0, False), (0, 1, False)])
+def test_v2s_counters_give_the_figures_and_tell_whose_limit_was_met(tmp_path, ooms, kills, over):
     counters = {
         "cpu.stat": "usage_usec 2500000\nuser_usec 2000000\nsystem_usec 500000",
-        "memory.peak": peak * MIB,
-        "memory.events": f"low 0\nhigh 0\nmax 31\noom 1\noom_kill {kills}\noom_group_kill 0",
+        "memory.peak": 64 * MIB,
+        "memory.events": f"low 0\nhigh 0\nmax 31\noom {ooms}\noom_kill {kills}\noom_group_kill 0",
         "memory.stat": f"anon 0\ninactive_anon 0\ninactive_file {3 * MIB}\nactive_file {MIB}",
     }
     lay_out(tmp_path, counters)
     cell = Cell(V2(str(tmp_path), ["cpu", "memory"]), earlier_cpu_seconds=0.5, limited=True)
     tree = CgroupTree(SimpleNamespace(), "1", 0, 0, cell)
     tree.measure_last()
-    assert (tree.cpu_seconds, tree.peak_bytes) == (2.0, (peak - 4) * MIB)
+    assert (tree.cpu_seconds, tree.peak_bytes) == (2.0, 60 * MIB)
     assert (tree.starved, tree.exceeds(64 * MIB)) == (bool(kills), over)

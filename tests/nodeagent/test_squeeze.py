@@ -5,13 +5,16 @@ import pytest
 from nodeagent.keeper.protocol import Exited, Started
 from nodeagent.squeeze import excused
 
+NOW = 5000
+
 
 @pytest.mark.parametrize(
-    ("kind", "code", "ran", "since_shrink", "outcome"),
+    ("kind", "code", "since_start", "since_shrink", "outcome"),
     [
         ("out_of_memory", 137, 3600, 0, "evicted"),
         ("out_of_memory", 1, 3600, 9, "evicted"),
         ("exited", 137, 3600, 0, "evicted"),
+        ("out_of_memory", 137, 4, 3, "evicted"),
         ("out_of_memory", 137, 3600, 11, "out_of_memory"),
         ("out_of_memory", 137, 3600, math.inf, "out_of_memory"),
         ("out_of_memory", 137, 2, 3, "out_of_memory"),
@@ -22,10 +25,17 @@ from nodeagent.squeeze import excused
     ],
 )
 def test_only_a_kill_just_after_a_shrink_in_its_own_run_is_excused(
-    kind, code, ran, since_shrink, outcome
+    kind, code, since_start, since_shrink, outcome
 ):
-    assert excused(Exited("1", kind, "", code, True, ran), lambda: since_shrink).kind == outcome
+    exited = Exited("1", kind, "", code, True, run_seconds=1, started_at=NOW - since_start)
+    assert excused(exited, lambda: NOW - since_shrink, NOW).kind == outcome
+
+
+def test_a_task_that_passed_its_own_limit_has_no_excuse():
+    detail = "out of memory: it passed its limit of 64 MiB"
+    exited = Exited("1", "out_of_memory", detail, 137, started_at=0)
+    assert excused(exited, lambda: NOW, NOW) == exited
 
 
 def test_other_news_passes_unchanged():
-    assert excused(Started("1"), lambda: 0) == Started("1")
+    assert excused(Started("1"), lambda: NOW, NOW) == Started("1")
