@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import deque
 
@@ -80,6 +81,7 @@ class Agent:
         self._alarm = Alarm(self._settle)
         self._warned_of_crowding = False
         self._said_farewell = False
+        self._cut_off_by_keeper_at = -math.inf
         self._emptied = asyncio.Event()
         self._parted = asyncio.Event()
         # Set also while that is not to be waited for.
@@ -124,8 +126,9 @@ class Agent:
         return self._node.eviction is not None
 
     async def hand_back_tasks(self, *, tell_server: bool) -> None:
-        # If the keeper was signalled too, its death is about to end the stream.
-        was_connected = self._node.connected
+        # If the keeper was signalled too, its death has just ended the stream or is about to.
+        just_cut_off = lease_clock() < self._cut_off_by_keeper_at + _FAREWELL_SECONDS
+        was_connected = self._node.connected or just_cut_off
         self._node.leave()
         self._report_due = 0.0
         self._settle()
@@ -302,6 +305,8 @@ class Agent:
             try:
                 events = await self._keeper.receive(self._hear_keeper)
             except ConnectionError:
+                if self._node.connected:
+                    self._cut_off_by_keeper_at = lease_clock()
                 self._node.keeper_lost()
                 self._settle()
                 await self._meet_keeper()

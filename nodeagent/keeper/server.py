@@ -12,7 +12,7 @@ from nodeagent.keeper.forest import Forest
 from nodeagent.keeper.isolation import Isolator
 from nodeagent.keeper.poller import Poller
 from nodeagent.keeper.succession import Record
-from nodeagent.keeper.tasks import Tasks
+from nodeagent.keeper.tasks import SHUTDOWN_SIGNALS, Tasks
 
 _IDLE_SECONDS = 1.0
 _FIRST_AGENT_SECONDS = 60.0
@@ -102,7 +102,7 @@ class Keeper:
         wakeups, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
+        for number in SHUTDOWN_SIGNALS:
             signal.signal(number, lambda *_: self._obey(protocol.Quit()))
 
         def wake() -> None:

@@ -29,7 +29,8 @@ _UNHEARD_SECONDS = 0.01
 _LOADING_SECONDS = 0.05
 # Whoever shuts a node down may signal all its processes, in any order. So news of a death by such
 # a signal waits to see whether the keeper gets one too. Then it is never told, and the task reruns.
-_SHUTDOWN_CODES = {128 + s for s in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)}
+SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
+_SHUTDOWN_CODES = {128 + number for number in SHUTDOWN_SIGNALS}
 SHUTDOWN_SECONDS = 0.5
 
 

@@ -143,6 +143,17 @@ def test_an_agent_whose_keeper_is_shut_down_with_it_still_hands_its_tasks_back(c
     eventually(lambda: task_of(job).state == "pending" or "did not answer" in cluster.log("n1"))
 
 
+def test_an_agent_whose_keeper_was_shut_down_just_before_it_hands_its_tasks_back(cluster):
+    cluster.start().start_agent("n1", 1, "--leave-on-exit")
+    job = cluster.submit(["sh", "-c", "echo $$ > pids; exec sleep 600"])
+    recorded(cluster.folder, 1)
+    keeper_of(cluster, "n1").terminate()
+    eventually(lambda: "the keeper died" in cluster.log("n1"))
+    cluster.agents["n1"].terminate()
+    assert cluster.agents["n1"].wait(60) == 0
+    eventually(lambda: task_of(job).state == "pending" or "did not answer" in cluster.log("n1"))
+
+
 def test_an_agent_leaves_when_its_parent_is_gone_even_with_no_server(cluster):
     parent = subprocess.Popen(["sleep", "600"], env=cluster.env)
     agent = cluster.start(QUICK).start_agent("n1", 1, "--parent-pid", parent.pid)

@@ -96,6 +96,15 @@ def test_a_shutdown_that_reaches_a_task_before_the_keeper_is_not_its_failure(kee
     assert not (exits_before_it_hangs_up(keeper) and in_one_sweep)
 
 
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGQUIT", "SIGHUP"])
+def test_a_task_that_ignores_a_shutdown_does_not_outlive_its_keeper(keeper, name):
+    keeper.spawn("trap '' TERM INT QUIT HUP; echo $$ > pids; exec sleep 600")
+    [task] = recorded(keeper.folder, 1)
+    keeper.process.send_signal(signal.Signals[name])
+    assert keeper.process.wait(60) == 0
+    assert not alive(task)
+
+
 def test_a_keeper_that_is_shut_down_with_its_tasks_tells_a_leaving_agent_of_no_failure(keeper):
     keeper.spawn("trap 'exit 1' TERM; echo $$ > pids; while :; do sleep 0.05; done")
     [task] = recorded(keeper.folder, 1)
