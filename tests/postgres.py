@@ -30,7 +30,7 @@ def why_impossible():
 
 
 class PostgresServer:
-    def __init__(self, host="127.0.0.1"):
+    def __init__(self, host="127.0.0.1", *, standby_of=None):
         # Not below pytest's own folder, which no other account can enter.
         self._folder = Path(tempfile.mkdtemp(prefix="postgres-"))
         self._names = (f"journal{number}" for number in itertools.count())
@@ -39,11 +39,14 @@ class PostgresServer:
             os.chown(self._folder, _ACCOUNT["user"], _ACCOUNT["group"])
         self._reserved = ports.reserve(host)
         self.host, self.port = self._reserved.getsockname()
+        if standby_of:
+            self._follow(standby_of)
+            return
         initdb = [Path(_POSTGRES).with_name("initdb"), "data", "--no-sync", "--username=boss"]
         initdb += ["--auth=trust", "--encoding=UTF8", "--no-locale"]
         subprocess.run(initdb, cwd=self._folder, check=True, capture_output=True, **_ACCOUNT)
         rules = "local all boss trust\nhost all slacktide samenet scram-sha-256\n"
-        (self._folder / "data/pg_hba.conf").write_text(rules)
+        (self._folder / "data/pg_hba.conf").write_text(f"{rules}local replication boss trust\n")
         self.start()
         self.as_admin(f"CREATE ROLE slacktide LOGIN PASSWORD '{PASSWORD}'")
 
@@ -87,6 +90,18 @@ class PostgresServer:
         self._reserved.close()
         shutil.rmtree(self._folder)
 
+    def _follow(self, primary):
+        """From then on, the primary's commits wait for this server."""
+        copy = [Path(_POSTGRES).with_name("pg_basebackup"), "-D", "data", "--write-recovery-conf"]
+        copy += ["--no-sync", "--checkpoint=fast", "--username=boss"]
+        copy += ["-h", primary._folder, "-p", str(primary.port)]
+        subprocess.run(copy, cwd=self._folder, check=True, capture_output=True, **_ACCOUNT)
+        self.start()
+        primary.as_admin("ALTER SYSTEM SET synchronous_standby_names = '*'")
+        primary.as_admin("SELECT pg_reload_conf()")
+        synchronous = "SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync'"
+        eventually(lambda: primary.as_admin(synchronous))
+
     def _answers(self):
         import psycopg
 
@@ -105,14 +120,19 @@ class Heads:
         self._homes[next(iter(hosts))] = cluster.home
         cluster.config.write_text(f'journal = "{url}"\n{config}')
 
-    def start(self, name):
-        """Returns when it leads or stands by. A restarted server listens where it did before."""
+    def spawn(self, name):
         cluster, home = self.cluster, self._homes[name]
-        before = len(cluster.log(name))
         flags = ("--listen", self.addresses[name], "--config", cluster.config)
         cluster.env["SLACKTIDE_HOME"] = str(home)
         process = self.processes[name] = cluster.spawn(name, "server", *flags)
         cluster.env["SLACKTIDE_HOME"] = str(cluster.home)
+        return process
+
+    def start(self, name):
+        """Returns when it leads or stands by. A restarted server listens where it did before."""
+        cluster, home = self.cluster, self._homes[name]
+        before = len(cluster.log(name))
+        process = self.spawn(name)
 
         def ready():
             assert process.poll() is None, cluster.log(name)

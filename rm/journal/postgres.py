@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 import psycopg
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.conninfo import conninfo_attempts, conninfo_to_dict, make_conninfo
 from psycopg.pq import PGconn, Ping
 from psycopg.types.numeric import Int8Dumper
 from psycopg.types.string import StrDumper
@@ -54,6 +54,8 @@ INSERT INTO lease VALUES (0, '-infinity');
 CREATE TABLE servers (name text PRIMARY KEY, address text NOT NULL, seen_at timestamptz NOT NULL)
 """
 _CREATION_LOCK = int.from_bytes(b"Slkt")
+# The host of each URL that took the last connection.
+_last_used: dict[JournalUrl, dict[str, Any]] = {}
 
 # It would repeat, in a format of its own, the errors that are raised anyway.
 logging.getLogger("psycopg").setLevel(logging.CRITICAL)
@@ -182,12 +184,9 @@ class Postgres:
         )
 
     def _connect(self) -> None:
-        settings = _settings(self._url)
         with contextlib.ExitStack() as undo:
             try:
-                connection = _Connection.connect(
-                    autocommit=True, cursor_factory=psycopg.RawCursor, **settings
-                )
+                connection = _dial(self._url)
                 undo.callback(connection.close)
                 connection.patience = self._patience
                 self._prepare(connection)
@@ -259,16 +258,55 @@ class Postgres:
             raise kind(self._message(doing, error)) from None
 
     def _message(self, doing: str, error: Exception) -> str:
-        """The lines after the first may quote rows, which hold jobs' environments."""
-        cause = " ".join(str(error).partition("\n")[0].split())
-        cause = cause.replace("wait timeout expired", f"no answer in {self._patience:g} s")
+        cause = _cause(error).replace("wait timeout expired", f"no answer in {self._patience:g} s")
         return f"cannot {doing} the journal {self._url}: {cause}"
 
 
 def is_away(url: JournalUrl) -> bool:
     """Whether waiting may help. A database that refuses our password is not away."""
-    answer = PGconn.ping(make_conninfo(**_settings(url)).encode())
-    return answer in (Ping.NO_RESPONSE, Ping.REJECT)
+    try:
+        hosts = _hosts(url)
+    except psycopg.OperationalError:
+        # No name resolves.
+        return True
+    return all(_is_down(host) or _awaits_promotion(host) for host in hosts)
+
+
+def _is_down(host: dict[str, Any]) -> bool:
+    return PGconn.ping(make_conninfo(**host).encode()) in (Ping.NO_RESPONSE, Ping.REJECT)
+
+
+def _awaits_promotion(host: dict[str, Any]) -> bool:
+    try:
+        psycopg.connect(make_conninfo(**host), target_session_attrs="standby").close()
+    except psycopg.Error:
+        return False
+    return True
+
+
+def _dial(url: JournalUrl) -> _Connection:
+    causes = []
+    for host in _hosts(url):
+        try:
+            connection = _Connection.connect(
+                autocommit=True, cursor_factory=psycopg.RawCursor, **host
+            )
+        except psycopg.OperationalError as error:
+            causes.append(_cause(error))
+        else:
+            _last_used[url] = host
+            return connection
+    raise psycopg.OperationalError("; ".join(causes))
+
+
+def _hosts(url: JournalUrl) -> list[dict[str, Any]]:
+    """The last used comes first, or a dead one would hold up each connection of a takeover."""
+    return sorted(conninfo_attempts(_settings(url)), key=lambda host: host != _last_used.get(url))
+
+
+def _cause(error: Exception) -> str:
+    """The lines after the first may quote rows, which hold jobs' environments."""
+    return " ".join(str(error).partition("\n")[0].split())
 
 
 def _settings(url: JournalUrl) -> dict[str, Any]:

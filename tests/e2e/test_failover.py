@@ -1,5 +1,6 @@
 """Several servers on one PostgreSQL, as real processes."""
 
+import contextlib
 import re
 import select
 import signal
@@ -16,7 +17,7 @@ from benchmarks.witness import Witness
 from slacktide._invite import decode
 from tests.harness import eventually
 from tests.hosts import CHECKOUT
-from tests.postgres import PASSWORD, Heads
+from tests.postgres import PASSWORD, Heads, PostgresServer
 
 UNTIL_GO = "echo started >> runs; until [ -e go ]; do sleep 0.05; done; echo done"
 
@@ -101,6 +102,35 @@ def test_while_the_database_is_away_submits_are_refused_and_tasks_go_on(cluster,
     finish_undisturbed(cluster, job)
     assert len(cluster.json("jobs")) == 2
     assert not any(PASSWORD in cluster.log(name) for name in ("a", "b", "n1"))
+
+
+@pytest.mark.usefixtures("postgres")
+def test_servers_old_and_new_wait_for_a_standby_database_and_follow_its_promotion(cluster):
+    with contextlib.ExitStack() as stack:
+        primary = stack.enter_context(contextlib.closing(PostgresServer()))
+        url = primary.new_database()
+        standby = stack.enter_context(contextlib.closing(PostgresServer(standby_of=primary)))
+        url = url.replace("@", f"@{standby.host}:{standby.port},")
+        heads = Heads(cluster, url, a="127.0.0.1", late="127.0.0.1")
+        heads.start("a")
+        cluster.start_agent("n1", 2)
+        job = running(cluster)
+        last = cluster.submit(["true"])
+
+        primary.crash()
+        eventually(lambda: "cannot reach" in cluster.log("a"))
+        late = heads.spawn("late")
+        eventually(lambda: late.poll() or "waiting for the database" in cluster.log("late"))
+        assert late.poll() is None, cluster.log("late")
+        standby.as_admin("SELECT pg_promote()")
+
+        eventually(lambda: re.search("serving|standing by", cluster.log("late")))
+        late.terminate()
+        late.wait()
+        eventually(lambda: heads.epoch_of("a") > 1)
+        finish_undisturbed(cluster, job)
+        assert last.wait().state == "succeeded"
+        assert cluster.submit(["true"]).id == last.id + 1
 
 
 def test_a_database_that_hangs_does_not_hang_the_server(cluster, heads, postgres):

@@ -1,12 +1,14 @@
 """What only a shared journal has: the lease, the epoch's fence, and a URL with a password."""
 
 import contextlib
+import socket
 
 import pytest
 
 from rm.config.journal_url import parse_journal_url
 from rm.journal import Journal, JournalAway, JournalError, Reader
 from slacktide.errors import InvalidInput, SlacktideError
+from tests import ports
 from tests.harness import eventually
 from tests.postgres import PASSWORD
 
@@ -122,6 +124,28 @@ def test_a_read_on_the_event_loop_gives_up_and_a_later_one_works(site):
                 return reader.tokens() == {}
 
         eventually(read)
+
+
+def test_a_silent_host_is_not_waited_for_again_once_another_has_answered(url):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        both = url.replace("@", f"@127.0.0.1:{silent.getsockname()[1]},")
+        Journal(parse_journal_url(both)).close()
+
+        silent.accept()[0].close()
+        silent.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            silent.accept()
+
+
+def test_the_failure_of_every_host_is_told_and_a_refused_password_is_not_waited_out(postgres, url):
+    from rm.journal.postgres import is_away
+
+    with ports.reserve("127.0.0.1") as closed:
+        hosts = f"{postgres.port},127.0.0.1:{closed.getsockname()[1]}"
+        both = url.replace(f":{postgres.port}/", f":{hosts}/").replace(PASSWORD, "wrong")
+        with pytest.raises(JournalAway, match=r"password authentication failed.*refused"):
+            Journal(parse_journal_url(both))
+        assert not is_away(parse_journal_url(both))
 
 
 def test_a_newer_format_is_refused(site):
