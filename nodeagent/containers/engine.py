@@ -26,6 +26,12 @@ def connected() -> Iterator[docker.DockerClient]:
             f"the node cannot reach a Docker engine ({cause_of(error)}): start one, and let the "
             "agent's account use it"
         ) from None
+    except ValueError:
+        # The SDK decodes every login before it connects, and its message may quote one.
+        raise Refused(
+            "the node cannot read its Docker settings: check DOCKER_HOST, and the registry logins "
+            "in the config.json of the agent's account"
+        ) from None
     try:
         yield engine
     except ERRORS as error:

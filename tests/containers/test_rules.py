@@ -7,6 +7,7 @@ import pytest
 from acquirer import config as acquirer_config
 from deploy.replay import cast, millicores_at
 from nodeagent import config as agent_config
+from nodeagent.containers import engine
 from nodeagent.containers.plan import Plan
 from nodeagent.containers.policy import SharedInput, check_image, path_inside, shared_input
 from rm import config as server_config
@@ -27,6 +28,14 @@ def test_a_container_job_carries_neither_the_folder_nor_the_environment(image):
 def test_what_is_not_an_image_name_is_refused(image):
     with pytest.raises(InvalidInput, match="not the name of an image"):
         prepare(["true"], {"image": image})
+
+
+def test_a_damaged_registry_login_declines_the_task(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"auths": {"lab": {"auth": "not base64"}}}')
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent")
+    with pytest.raises(Refused, match="cannot read its Docker settings"):
+        engine.get_image("lab/tool")
 
 
 def test_an_image_excludes_a_working_folder():
