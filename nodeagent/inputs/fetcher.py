@@ -113,6 +113,8 @@ def _describe(source: str) -> dict[str, Any]:
 
 def _download(source: str, into: str, limit_bytes: int) -> dict[str, Any]:
     filesystem, path = _locate(source)
+    # A driver may read in several requests, and so join parts of two versions. HTTP makes one.
+    before = None if source.lower().startswith(_WEB) else _describe(source)
     hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
     soft = limit_bytes if hard == resource.RLIM_INFINITY else min(limit_bytes, hard)
     resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
@@ -123,6 +125,10 @@ def _download(source: str, into: str, limit_bytes: int) -> dict[str, Any]:
             # The agent says what is wrong, from the size.
             if error.errno != errno.EFBIG or soft != limit_bytes:
                 raise
+        if before:
+            filesystem.invalidate_cache()
+            if _describe(source) != before:
+                raise ValueError("it changed while it was being copied")
         os.fsync(file.fileno())
     return {}
 

@@ -200,20 +200,23 @@ class Stager:
             partial.unlink(missing_ok=True)  # noqa: ASYNC240
 
     async def _watch(self, asking: asyncio.Task[object], partial: Path, entry: Entry) -> int:
-        """Follow a download to its end by the size of its file, and return that."""
-        source, size, grew_at = entry.version.source, 0, time.monotonic()
+        """Follow a download to its end by watching its file, and return the size of that."""
+        source, size, modified_ns, active_at = entry.version.source, 0, 0, time.monotonic()
         while not asking.done():
             await asyncio.wait([asking], timeout=_PROGRESS_SECONDS)
-            if (now_size := os.stat(partial).st_size) > size:
-                self.fetched_bytes += now_size - size
-                size, grew_at = now_size, time.monotonic()
+            found = os.stat(partial)
+            # s3fs gives a large file its full size at once, and then fills it in.
+            if found.st_size > size or found.st_mtime_ns != modified_ns:
+                self.fetched_bytes += max(0, found.st_size - size)
+                size = max(size, found.st_size)
+                modified_ns, active_at = found.st_mtime_ns, time.monotonic()
             if entry.version.size is None and not self._cache.grow(entry, size):
                 limit = format_size(self._cache.limit_bytes)
                 cause = f"it is larger than the room in the node's cache of {limit}"
                 raise cannot_fetch(source, f"{cause}; {_RAISE_THE_LIMIT}")
             # A whole file may take a while to reach the disk.
             patience = self._timeout * (10 if size == entry.version.size else 1)
-            if not asking.done() and time.monotonic() > grew_at + patience:
+            if not asking.done() and time.monotonic() > active_at + patience:
                 raise cannot_fetch(source, f"nothing arrived for {format_duration(patience)}")
         asking.result()
-        return now_size
+        return found.st_size
