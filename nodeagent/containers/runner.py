@@ -22,7 +22,6 @@ from nodeagent.containers.groups import vetted_image
 from nodeagent.containers.plan import Plan
 from nodeagent.keeper import procfs
 from nodeagent.keeper.container import FREEZE, TERMINATE, THAW, Verdict
-from nodeagent.keeper.protocol import PASSED_ITS_LIMIT
 from nodeagent.keeper.tree import KILLED_CODE
 from slacktide._units import format_size
 from slacktide.errors import Refused
@@ -203,8 +202,9 @@ def _verdict(
     # A busy engine may hear of the kill only after the exit, or never, and then sets no flag.
     unflagged = plan.memory_bytes and code == KILLED_CODE and _oom_kills() > earlier_kills
     if code and (container.attrs["State"]["OOMKilled"] or unflagged):
-        limit = plan.memory_bytes and f"{PASSED_ITS_LIMIT} of {format_size(plan.memory_bytes)}"
-        return Verdict("out_of_memory", limit or "out of memory", code)
+        # The engine does not say whether it met this limit or the node's.
+        limit = plan.memory_bytes and f", with a limit of {format_size(plan.memory_bytes)}"
+        return Verdict("out_of_memory", f"out of memory{limit or ''}", code)
     return Verdict("exited", "", code)
 
 

@@ -3,6 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from nodeagent.containers import runner
+from nodeagent.keeper.protocol import Exited
+from nodeagent.squeeze import excused
 
 
 def test_a_failed_exec_is_recognised_when_its_message_comes_in_pieces(capsysbinary):
@@ -32,3 +34,10 @@ def test_the_kernels_count_tells_of_a_kill_that_the_engine_missed(
     container = SimpleNamespace(reload=lambda: None, attrs={"State": {"OOMKilled": False}})
     verdict = runner._verdict(SimpleNamespace(memory_bytes=limit), container, code, b"", 7)
     assert verdict.kind == kind
+
+
+def test_a_container_with_a_limit_is_excused_if_it_is_killed_just_after_a_shrink():
+    container = SimpleNamespace(reload=lambda: None, attrs={"State": {"OOMKilled": True}})
+    verdict = runner._verdict(SimpleNamespace(memory_bytes=2**25), container, 137, b"", 0)
+    exited = Exited("1", verdict.kind, verdict.detail, verdict.exit_code, started_at=0)
+    assert excused(exited, lambda: 60, 60).kind == "evicted"
