@@ -267,8 +267,8 @@ def is_away(url: JournalUrl) -> bool:
     try:
         hosts = _hosts(url)
     except psycopg.OperationalError:
-        # No name resolves.
-        return True
+        # libpq can tell names that do not resolve from a URL that will never work.
+        return _is_down(_settings(url))
     return all(_is_down(host) or _awaits_promotion(host) for host in hosts)
 
 

@@ -148,6 +148,13 @@ def test_the_failure_of_every_host_is_told_and_a_refused_password_is_not_waited_
         assert not is_away(parse_journal_url(both))
 
 
+def test_a_url_with_more_ports_than_hosts_is_not_waited_out(postgres):
+    from rm.journal.postgres import is_away
+
+    url = f"postgresql://127.0.0.1/journal?port={postgres.port},{postgres.port}"
+    assert not is_away(parse_journal_url(url))
+
+
 def test_a_newer_format_is_refused(site):
     site.sql("UPDATE format SET version = 99")
     with pytest.raises(JournalError, match="from a newer release"):
