@@ -104,6 +104,10 @@ def _describe(source: str) -> dict[str, Any]:
         path = os.path.realpath(path)
         if os.path.exists(path) and not os.access(path, os.R_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    return _version(filesystem, path)
+
+
+def _version(filesystem: Any, path: str) -> dict[str, Any]:
     info = filesystem.info(path)
     if info["type"] != "file":
         raise ValueError("it is not a file, and only files can be copied to the cache")
@@ -114,7 +118,7 @@ def _describe(source: str) -> dict[str, Any]:
 def _download(source: str, into: str, limit_bytes: int) -> dict[str, Any]:
     filesystem, path = _locate(source)
     # A driver may read in several requests, and so join parts of two versions. HTTP makes one.
-    before = None if source.lower().startswith(_WEB) else _describe(source)
+    before = None if source.lower().startswith(_WEB) else _version(filesystem, path)
     hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
     soft = limit_bytes if hard == resource.RLIM_INFINITY else min(limit_bytes, hard)
     resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
@@ -127,7 +131,7 @@ def _download(source: str, into: str, limit_bytes: int) -> dict[str, Any]:
                 raise
         if before:
             filesystem.invalidate_cache()
-            if _describe(source) != before:
+            if _version(filesystem, path) != before:
                 raise ValueError("it changed while it was being copied")
         os.fsync(file.fileno())
     return {}

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import resource
+import zipfile
 from types import SimpleNamespace
 
 import pytest
@@ -27,6 +28,22 @@ def test_a_source_that_changes_between_its_parts_is_refused(tmp_path, monkeypatc
     monkeypatch.setattr(resource, "setrlimit", lambda *_: None)
     with pytest.raises(ValueError, match="changed while it was being copied"):
         fetcher._download(str(source), str(copy), limit_bytes=3)
+
+
+def test_an_archive_is_opened_once_for_a_download(tmp_path, monkeypatch):
+    archive, copy, opened = tmp_path / "all.zip", tmp_path / "copy", []
+    with zipfile.ZipFile(archive, "w") as members:
+        members.writestr("one", "text")
+    really_open = LocalFileSystem._open
+
+    def counted_open(filesystem, path, *arguments, **options):
+        opened.append(path)
+        return really_open(filesystem, path, *arguments, **options)
+
+    monkeypatch.setattr(LocalFileSystem, "_open", counted_open)
+    monkeypatch.setattr(resource, "setrlimit", lambda *_: None)
+    fetcher._download(f"zip://one::file://{archive}", str(copy), limit_bytes=9)
+    assert (copy.read_text(), opened.count(str(archive))) == ("text", 1)
 
 
 def watch(partial, monkeypatch, *, written_until):
