@@ -5,7 +5,8 @@ from urllib.parse import unquote
 
 _MAX_NAME_BYTES = 255
 _URL_IN_TEXT = re.compile(r"[A-Za-z][A-Za-z0-9+.-]{0,30}://\S*")
-_LOGIN = re.compile(r"(?<=://)[^/?#]*@")
+# What follows a colon and is not a port is a password, even if it has a / that needed quoting.
+_LOGIN = re.compile(r"(?<=://)(?:[^/?#]*|[^/?#:\[]*:(?!:|[0-9]*[/?#])[^@]{1,200})@")
 _QUERY = re.compile(r"[?#].*", re.DOTALL)
 
 
@@ -29,4 +30,8 @@ def scrubbed(message: str, source: str) -> str:
         for part in (*_LOGIN.findall(source), *_QUERY.findall(source)):
             for secret in re.findall(r"[:=]([^&@#]{4,})", part):
                 message = message.replace(secret, "***").replace(unquote(secret), "***")
+        for login in _LOGIN.findall(source):
+            # A library takes the start of such a password for a port, and the rest for a path.
+            for piece in re.findall(r"[^/?#@]{4,}", login.partition(":")[2]):
+                message = message.replace(piece, "***")
     return message

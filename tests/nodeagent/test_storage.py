@@ -130,6 +130,17 @@ def test_a_urls_secrets_are_never_shown():
     assert not [s for s in ("hunter", "abcdef", "xyz") if s in scrubbed(message, url)]
 
 
+def test_a_password_with_a_slash_is_not_shown():
+    url = "ftp://me:first/second@host/a.txt"
+    assert shown(url) == "ftp://host/a.txt"
+    assert scrubbed("bad port 'first' in /second@host", url) == "bad port '***' in /***@host"
+
+
+@pytest.mark.parametrize("url", ["http://h:80/a@b", "http://[::1]/a@b", "zip://a::http://h/a@b"])
+def test_an_at_sign_in_a_path_is_no_login(url):
+    assert shown(url) == url
+
+
 def write_log(logs, attempt, size):
     with open(logs.stem(attempt) + ".out", "wb") as file:
         file.write(bytes(size))
