@@ -331,7 +331,9 @@ raise KeyboardInterrupt
 
 def test_a_forked_child_is_refused_and_can_leave_the_pool_behind(shared_cluster):
     source = """
-import os, slacktide
+import os, slacktide, warnings
+# From 3.12, Python warns of any fork beside a thread, and this fork is on purpose.
+warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
 with slacktide.Executor(1) as pool:
     if not os.fork():
         try:
