@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import time
 from collections import deque
 
@@ -81,7 +80,6 @@ class Agent:
         self._alarm = Alarm(self._settle)
         self._warned_of_crowding = False
         self._said_farewell = False
-        self._cut_off_by_keeper_at = -math.inf
         self._emptied = asyncio.Event()
         self._parted = asyncio.Event()
         # Set also while that is not to be waited for.
@@ -126,9 +124,6 @@ class Agent:
         return self._node.eviction is not None
 
     async def hand_back_tasks(self, *, tell_server: bool) -> None:
-        # If the keeper was signalled too, its death has just ended the stream or is about to.
-        just_cut_off = lease_clock() < self._cut_off_by_keeper_at + _FAREWELL_SECONDS
-        was_connected = self._node.connected or just_cut_off
         self._node.leave()
         self._report_due = 0.0
         self._settle()
@@ -136,11 +131,12 @@ class Agent:
             await asyncio.wait_for(
                 self._emptied.wait(), self._settings.kill_grace + _FAREWELL_SECONDS
             )
-        if tell_server and (was_connected or self._node.connected or self._node.holds_results):
+        # Connected or not: the server may hold a lease that this agent has yet to hear of.
+        if tell_server:
             try:
                 await asyncio.wait_for(self._parted.wait(), _FAREWELL_SECONDS)
             except TimeoutError:
-                log.warning("the server did not answer, so it will wait for this node's lease")
+                log.warning("the server did not answer, so any lease of this node must run out")
 
     async def hand_in_results(self) -> None:
         """Until the RM has them, the keeper must stay, even with no task to keep."""
@@ -197,9 +193,9 @@ class Agent:
             return pb.AgentMessage(log=pb.LogData(query=query.query, stdout=out, stderr=err))
         return None
 
-    def stream_closed(self) -> None:
+    def stream_closed(self, *, dismissed: bool) -> None:
         self._node.disconnect()
-        if self._said_farewell:
+        if dismissed and self._said_farewell:
             self._parted.set()
         self._settle()
 
@@ -305,8 +301,6 @@ class Agent:
             try:
                 events = await self._keeper.receive(self._hear_keeper)
             except ConnectionError:
-                if self._node.connected:
-                    self._cut_off_by_keeper_at = lease_clock()
                 self._node.keeper_lost()
                 self._settle()
                 await self._meet_keeper()

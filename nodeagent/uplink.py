@@ -26,6 +26,8 @@ _FIXED_WINDOW: list[tuple[str, int | str]] = [
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 2**20),
 ]
+# The server ends a stream without an error only once it has committed the node's removal.
+_DISMISSED = "the server closed the stream"
 _DENIALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 _REFUSALS = (grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.INVALID_ARGUMENT)
 
@@ -38,7 +40,7 @@ class Speaker(Protocol):
     def hello(self) -> pb.Hello: ...
     def hear(self, message: pb.ServerMessage) -> None: ...
     def next_message(self) -> pb.AgentMessage | None: ...
-    def stream_closed(self) -> None: ...
+    def stream_closed(self, *, dismissed: bool) -> None: ...
 
 
 class Uplink:
@@ -71,15 +73,14 @@ class Uplink:
 
     async def _connect(self, credentials: Credentials, address: str) -> None:
         self._stream = stream = asyncio.create_task(self._converse(credentials, address))
+        trouble = None
         try:
             await asyncio.wait([stream])
+            trouble = None if stream.cancelled() else stream.result()
         finally:
             stream.cancel()
-            self._speaker.stream_closed()
-        if stream.cancelled():
-            return
-        trouble = stream.result()
-        if self._speaker.may_connect and trouble != self._last_trouble.get(address):
+            self._speaker.stream_closed(dismissed=trouble == _DISMISSED)
+        if trouble and self._speaker.may_connect and trouble != self._last_trouble.get(address):
             self._last_trouble[address] = trouble
             log.warning("no connection to the server; will keep trying", at=address, cause=trouble)
 
@@ -129,7 +130,7 @@ class Uplink:
             return error
         except TimeoutError:
             return "the server did not answer"
-        return "the server closed the stream"
+        return _DISMISSED
 
     async def _write(
         self, call: "grpc.aio.StreamStreamCall[pb.AgentMessage, pb.ServerMessage]"

@@ -52,6 +52,11 @@ def end_agent(cluster, number, name="n1"):
     return cluster.agents[name].wait(60)
 
 
+def has_left_or_said_why_not(cluster):
+    """An agent waits only briefly for the server, and says so if that was too short."""
+    return cluster.client.nodes()[0].state == "lost" or "did not answer" in cluster.log("n1")
+
+
 def cores_of(cluster, name="n1"):
     return next((node.cores for node in cluster.client.nodes() if node.name == name), None)
 
@@ -152,6 +157,44 @@ def test_an_agent_whose_keeper_was_shut_down_just_before_it_hands_its_tasks_back
     cluster.agents["n1"].terminate()
     assert cluster.agents["n1"].wait(60) == 0
     eventually(lambda: task_of(job).state == "pending" or "did not answer" in cluster.log("n1"))
+
+
+def test_an_agent_that_is_told_to_leave_before_its_welcome_still_tells_the_server(cluster):
+    cluster.start(n1=1).agents["n1"].kill()
+    cluster.wait_for_node("n1", "silent")
+    cluster.server.send_signal(signal.SIGSTOP)
+    agent = cluster.start_agent("n1", 1, wait=False)
+    eventually(lambda: cluster.log("n1").count("event=starting") == 2)
+    agent.send_signal(signal.SIGQUIT)
+    eventually(lambda: "leaving the cluster" in cluster.log("n1"))
+    cluster.server.send_signal(signal.SIGCONT)
+    assert agent.wait(60) == 0
+    eventually(lambda: has_left_or_said_why_not(cluster))
+
+
+def test_a_farewell_that_is_lost_with_its_stream_does_not_count_as_heard(cluster):
+    agent = cluster.start(n1=1).agents["n1"]
+    eventually(lambda: "event=connected" in cluster.log("n1"))
+    cluster.server.send_signal(signal.SIGSTOP)
+    agent.send_signal(signal.SIGQUIT)
+    eventually(lambda: "leaving the cluster" in cluster.log("n1"))
+    cluster.server.kill()
+    cluster.server.wait()
+    cluster.start_server()
+    assert agent.wait(60) == 0
+    eventually(lambda: has_left_or_said_why_not(cluster))
+
+
+def test_an_agent_that_is_refused_while_it_leaves_ends_cleanly(cluster):
+    cluster.start(n1=1).server.send_signal(signal.SIGSTOP)
+    twin = cluster.spawn("twin", "agent", "--name", "n1", "--work-dir", "twin")
+    eventually(lambda: "event=starting" in cluster.log("twin"))
+    twin.send_signal(signal.SIGQUIT)
+    eventually(lambda: "leaving the cluster" in cluster.log("twin"))
+    cluster.server.send_signal(signal.SIGCONT)
+    assert twin.wait(60) == 0
+    assert "Traceback" not in cluster.log("twin")
+    assert finished(cluster.submit(["true"])).state == "succeeded"
 
 
 def test_an_agent_leaves_when_its_parent_is_gone_even_with_no_server(cluster):
