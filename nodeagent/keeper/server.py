@@ -36,7 +36,6 @@ class _Chore:
 
 class Keeper:
     def __init__(self, listener: socket.socket, record: Record, max_processes: int) -> None:
-        self._id = os.urandom(16).hex()
         self._listener = listener
         self._record = record
         self._max_processes = max_processes
@@ -74,6 +73,8 @@ class Keeper:
                 # A task whose exit is still held back would run again.
                 self._agent.flush_at = 0.0
                 self._agent.flush_if_due()
+            if not (self._tasks.running or self._tasks.exits):
+                self._record.bequeath_id()
         finally:
             self._listener.close()
             self._tasks.kill_all()
@@ -127,7 +128,8 @@ class Keeper:
         for exited in self._tasks.exits.values():
             self.send(exited)
         until, note, fenced = self._lease.until, self._lease.note, self._tasks.fenced
-        self.send(protocol.Greeting(self._id, self._max_processes, until, fenced, note))
+        keeper_id = self._record.keeper_id
+        self.send(protocol.Greeting(keeper_id, self._max_processes, until, fenced, note))
 
     def _drop_agent(self) -> None:
         if self._agent:

@@ -1,8 +1,9 @@
-"""What a keeper writes in its lock file, so that the next one can stop its tasks.
+"""What a keeper writes in its lock file, so that the next one can stop its tasks or take its id.
 
 No pid is ever stored, and a record counts only within its boot, so no stranger is signalled.
 """
 
+import contextlib
 import os
 from collections.abc import Sequence
 
@@ -16,6 +17,7 @@ class Record:
     def __init__(self, lock: int) -> None:
         """Returns once the tasks of the last keeper are gone."""
         self._lock = lock
+        self.keeper_id = self._inherited_id() or os.urandom(16).hex()
         if last := read(f"/proc/self/fd/{lock}"):
             # First, because in cgroup v1 a frozen process does not die.
             cells.destroy(last[1])
@@ -35,6 +37,21 @@ class Record:
         lines = b"".join(os.fsencode(folder) + b"\n" for folder in folders)
         if lines not in procfs.read(f"/proc/self/fd/{self._lock}"):
             self._size += os.pwrite(self._lock, lines, self._size)
+
+    def bequeath_id(self) -> None:
+        """Only when nothing is held: the next keeper then vouches that no launch started here."""
+        with contextlib.suppress(OSError):
+            os.pwrite(self._lock, f"{self._bequest()}{self.keeper_id}.".encode(), self._size)
+
+    def _inherited_id(self) -> str:
+        last_line = os.fsdecode(procfs.read(f"/proc/self/fd/{self._lock}")).rpartition("\n")[2]
+        whole = last_line.startswith(self._bequest()) and last_line.endswith(".")
+        return last_line[len(self._bequest()) : -1] if whole else ""
+
+    def _bequest(self) -> str:
+        """Not past a reboot, which may undo the last writes, nor for a copy of the folder."""
+        file = os.fstat(self._lock)
+        return f"{procfs.boot_id()} {file.st_dev} {file.st_ino} hands on "
 
 
 def read(path: str) -> tuple[int, list[str]] | None:

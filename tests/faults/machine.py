@@ -32,6 +32,7 @@ class Machine:
         self.misled_until = 0.0
         self.cut_off_until = {"up": 0.0, "down": 0.0}
         self._keepers = itertools.count(1)
+        self._bequest = None
         self._clock_rate = world.pick(0.98, 1.0, 1.02)
         self._booted_at = -world.up_to(1000)
         self._start_agent()
@@ -61,7 +62,8 @@ class Machine:
 
     def find_keeper(self):
         if not (self.keeper and self.keeper.life.alive):
-            self.keeper = Keeper(self, f"k{next(self._keepers)}")
+            self.keeper = Keeper(self, self._bequest or f"k{next(self._keepers)}")
+            self._bequest = None
         return self.keeper
 
     def resize(self, size):
@@ -84,6 +86,9 @@ class Machine:
     def kill_keeper(self):
         if self.keeper and self.keeper.life.alive:
             self.laws.results_destroyed(self.keeper.exits)
+            # As when it is told to end, and not killed.
+            if not (self.processes or self.keeper.exits) and self.world.chance(0.5):
+                self._bequest = self.keeper.id
             self.keeper.die()
             self._note_orphans()
 
@@ -92,6 +97,7 @@ class Machine:
         self.kill_keeper()
         self.kill_agent(away_seconds)
         self.processes.clear()
+        self._bequest = None
         self._booted_at = self.world.now
 
     def sleep(self, seconds):

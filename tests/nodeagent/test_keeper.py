@@ -251,6 +251,42 @@ def test_a_keeper_with_no_agent_and_nothing_to_keep_exits_when_its_lease_ends(ke
     assert p.lease_clock() >= until
 
 
+def restarted(keeper, end=p.Quit):
+    """The id of the keeper that follows."""
+    keeper.send(end()) if end else keeper.process.kill()
+    keeper.process.wait(60)
+    return keeper.start().keeper_id
+
+
+@in_each_isolation
+def test_only_a_keeper_that_ends_holding_nothing_hands_its_id_on(keeper):
+    keeper.run("true")
+    keeper.send(p.Forget(["1"]))
+    ids = [keeper.greeting.keeper_id]
+    assert restarted(keeper) == restarted(keeper) == ids[0]
+
+    ids.append(restarted(keeper, end=None))
+    keeper.run("true")
+    ids.append(restarted(keeper))
+    keeper.spawn("sleep 600")
+    ids.append(restarted(keeper))
+    assert len(set(ids)) == 4
+
+
+@pytest.mark.parametrize("mishap", ["copied", "rebooted", "cut short"])
+def test_an_id_is_handed_on_only_whole_and_in_its_own_folder_and_boot(keeper, mishap):
+    keeper.send(p.Quit())
+    keeper.process.wait(60)
+    lock = keeper.state / p.LOCK_NAME
+    record = lock.read_text()
+    assert keeper.greeting.keeper_id in record
+    if mishap == "copied":
+        lock.rename(keeper.state / "original")
+    changed = {"rebooted": record.replace(procfs.boot_id(), "0" * 36), "cut short": record[:-1]}
+    lock.write_text(changed.get(mishap, record))
+    assert keeper.start().keeper_id[:16] != keeper.greeting.keeper_id[:16]
+
+
 def test_a_keeper_that_no_agent_could_find_again_stops_its_tasks(keeper):
     keeper.spawn(UNRULY + "wait")
     tree = recorded(keeper.folder, 4)
