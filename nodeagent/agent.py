@@ -125,6 +125,7 @@ class Agent:
 
     async def hand_back_tasks(self, *, tell_server: bool) -> None:
         self._node.leave()
+        self._courier.hurry()
         self._report_due = 0.0
         self._settle()
         with contextlib.suppress(TimeoutError):

@@ -143,9 +143,10 @@ class Courier:
         """Work that is done should not be done again, so a delivery goes on while it can."""
         if str(attempt) in self._tickets.by_key:
             self._stops[attempt] = kind, detail
-            if self._node.leaving:
-                loop = asyncio.get_running_loop()
-                loop.call_later(self._settings.kill_grace, self._give_up, attempt)
+
+    def hurry(self) -> None:
+        """The node is leaving, so deliveries get as long as its tasks do."""
+        asyncio.get_running_loop().call_later(self._settings.kill_grace, self._give_up)
 
     def release(self, attempt: int) -> None:
         self._held_back.pop(attempt, None)
@@ -160,9 +161,12 @@ class Courier:
     def _start(self, attempt: int, work: Coroutine[None, None, None]) -> None:
         self._work[attempt] = asyncio.create_task(work)
 
-    def _give_up(self, attempt: int) -> None:
-        if attempt in self._held_back:
-            self._held_back[attempt](*self._stops[attempt])
+    def _give_up(self) -> None:
+        for attempt in list(self._held_back):
+            if conclude := self._held_back.get(attempt):
+                conclude(*self._stops.get(attempt, (EndKind.EVICTED, "the node left the cluster")))
+        # For a task that was at its time limit, and has yet to be reaped.
+        asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._give_up)
 
     async def _collect(self, exited: Exited, ticket: Ticket) -> None:
         attempt, succeeded = int(exited.key), exited.kind == EndKind.EXITED and not exited.exit_code

@@ -172,7 +172,8 @@ def test_a_refusal_outlasts_the_agent_that_made_it(cluster, source):
 def test_a_task_that_is_cancelled_during_its_upload_leaves_no_files(cluster, source):
     job, porter = upload_half(cluster)
     job.cancel()
-    porter.resume()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        porter.resume()
     assert finished(job).state == "cancelled"
     assert job.collected().files == ()
     eventually(lambda: not os.listdir(cluster.folder / "n1/task-scratch"))
@@ -189,8 +190,13 @@ def test_a_shrink_during_an_upload_does_not_throw_the_work_away(cluster, source)
     assert_ran_once_and_delivered(cluster, job, source)
 
 
-def test_a_node_that_leaves_during_an_upload_hands_its_task_back(cluster, source):
+@pytest.mark.parametrize("stopped_before", [False, True])
+def test_a_node_that_leaves_during_an_upload_hands_its_task_back(cluster, source, stopped_before):
     job, _ = upload_half(cluster)
+    if stopped_before:
+        cluster.client.drain("n1", deadline="0")
+        # The agent answers this behind the order to stop.
+        output(job)
     cluster.agents["n1"].send_signal(signal.SIGQUIT)
     assert cluster.agents["n1"].wait() == 0
     assert keeper_of(cluster, "n1") is None
