@@ -170,6 +170,7 @@ class Agent:
             eviction=self._eviction(),
             isolation=self._keeper.isolation,
             runs_convoys=True,
+            leaving=hello.leaving,
         )
 
     def hear(self, message: pb.ServerMessage) -> None:

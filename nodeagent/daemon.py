@@ -51,17 +51,18 @@ class _Life:
             # With no agent to watch the parent, nothing else would ever stop the tasks.
             self._for_good |= parent_pid is not None and ending not in done
             self._for_good |= ending in done and await self._agent.is_evicted()
-            if self._for_good:
+            if ending in done and not self._for_good:
+                await self._agent.hand_in_results()
+            # A later SIGQUIT must not end the keeper with no word to the server.
+            if leaving := self._for_good:
                 log.info("leaving the cluster", stopping_tasks=self._agent.live)
                 await self._agent.hand_back_tasks(tell_server=ending in done)
-            elif ending in done:
-                await self._agent.hand_in_results()
         finally:
             for loop in (ending, *loops):
                 loop.cancel()
             await asyncio.wait(loops)
-        await self._agent.close(quit_keeper=self._for_good or not self._agent.holds_any)
-        if not self._for_good and (ending in done or self._agent.live):
+        await self._agent.close(quit_keeper=leaving or not self._agent.holds_any)
+        if not leaving and (ending in done or self._agent.live):
             log.info(
                 "detached: tasks keep running until the lease ends, and the next agent in this "
                 "work folder adopts them; SIGQUIT would have stopped them",

@@ -137,6 +137,8 @@ class Uplink:
     ) -> None:
         # The reader learns why the stream broke.
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            # Connecting can take long, and the Hello must say how things stand when it is sent.
+            await call.wait_for_connection()
             await call.write(pb.AgentMessage(hello=self._speaker.hello()))
             while True:
                 await self._something_to_say.wait()

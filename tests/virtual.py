@@ -77,7 +77,7 @@ class VirtualCluster:
         agent.hello.attempts = frozenset([*agent.processes, *agent.ended])
         connection = self.core.members.join(agent.hello, self.now)
         self._cut_off(agent)
-        agent.connection = connection
+        agent.connection, agent.has_left = connection, False
         self.settle()
 
     def disconnect(self, name):
@@ -97,6 +97,7 @@ class VirtualCluster:
     def leave(self, name):
         agent = self.agents[name]
         reports = [agent.end(a, Ending(EndingKind.EVICTED)) for a in list(agent.processes)]
+        agent.has_left = True
         self.report(name, attempts=reports, leaving=True)
 
     def resize(self, name, cores, memory=None):

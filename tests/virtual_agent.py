@@ -60,6 +60,8 @@ class Agent:
     outbox: list = field(default_factory=list)
     # Given a launch, the Ending with which it is turned down, if it is.
     refuse: object = None
+    # Until it connects again.
+    has_left: bool = False
 
     def free(self, resource):
         capacity = self.hello.capacity
@@ -120,7 +122,8 @@ class Agent:
 
     def _launch(self, launch):
         assert launch.attempt not in self.processes
-        if not self.has_room_for(launch.shape.kept if launch.suspend else launch.shape.amounts):
+        needed = launch.shape.kept if launch.suspend else launch.shape.amounts
+        if self.has_left or not self.has_room_for(needed):
             return self.end(launch.attempt, Ending(EndingKind.NO_ROOM))
         if self.refuse and (ending := self.refuse(launch)):
             return self.end(launch.attempt, ending)

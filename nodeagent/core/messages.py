@@ -118,6 +118,7 @@ class Hello:
     keeper_id: str
     incarnation: str
     attempts: Sequence[int]
+    leaving: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -129,7 +129,8 @@ class Node:
         self._withdrawal = 0
         held = [*self._attempts.live, *self._attempts.ended]
         self._attempts.unreported, self._attempts.news_due = dict.fromkeys(held), -math.inf
-        return Hello(self._keeper_id, self.incarnation, [*held, *self._convoys.followers])
+        attempts = [*held, *self._convoys.followers]
+        return Hello(self._keeper_id, self.incarnation, attempts, self.leaving)
 
     def welcome(self, welcome: Welcome, now: float) -> None:
         if welcome.incarnation != self.incarnation:

@@ -30,6 +30,7 @@ class Hello:
     version: str = ""
     isolation: str = ""
     runs_convoys: bool = False
+    leaving: bool = False
     # Those of this cluster incarnation that the node holds.
     attempts: frozenset[int] = frozenset()
     rack: str = ""

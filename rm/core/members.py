@@ -49,6 +49,12 @@ class Member:
     runs_convoys: bool = False
     # Until then, a heartbeat needs no answer.
     renew_at: float = -math.inf
+    # It has connected only to say goodbye, and may be gone before it hears of a launch.
+    leaving: bool = False
+
+    @property
+    def listens(self) -> bool:
+        return self.connection is not None and not self.leaving
 
 
 class Members:
@@ -79,7 +85,7 @@ class Members:
     def state_of(self, member: Member) -> NodeState:
         if member.node is None:
             return NodeState.LOST
-        if member.connection is None:
+        if not member.listens:
             return NodeState.SILENT
         if member.record.closed_by is None:
             return NodeState.QUARANTINED if member.record.quarantined else NodeState.READY
@@ -133,6 +139,7 @@ class Members:
         node = member.node = member.node or self._scheduler.add_node(hello.name)
         self._connections += 1
         member.connection, member.renew_at = self._connections, -math.inf
+        member.leaving = hello.leaving
         self.lost_at.set(hello.name, None)
         self._forgotten_at.set(hello.name, None)
         self._scheduler.describe_node(node, record.rack, record.labels, record.resources)
@@ -165,6 +172,9 @@ class Members:
         if is_due or name in self._orders:
             self._renew(member, report.sequence, now)
         if report.leaving:
+            # It has reported all that it had, so these launches crossed its farewell.
+            for live in self._attempts.on(name):
+                live.sent = live.attempt.started_at is not None
             self.remove(name, f"{name} left the cluster", now)
 
     def needs_report(self, name: str, now: float) -> bool:
@@ -383,9 +393,8 @@ class Members:
 
     def _show_state(self, member: Member) -> None:
         if member.node:
-            connected = member.connection is not None
             closed = bool(member.record.closed_by or member.record.quarantined)
-            self._scheduler.set_node_state(member.node, connected=connected, draining=closed)
+            self._scheduler.set_node_state(member.node, connected=member.listens, draining=closed)
 
     def _orders_for(self, member: Member) -> Orders:
         assert member.connection is not None

@@ -40,6 +40,7 @@ def hello_from(message: pb.Hello, incarnation: str) -> events.Hello:
         version=message.version,
         isolation=message.isolation,
         runs_convoys=message.runs_convoys,
+        leaving=message.leaving,
         attempts=frozenset(message.attempts if message.incarnation == incarnation else ()),
         rack=message.rack,
         labels=dict(message.labels),

@@ -303,7 +303,10 @@ def test_another_machine_gets_the_name_of_an_idle_node_only_once_that_is_gone(cl
         with pytest.raises(Refused, match="keeps its name"):
             redeem(invite, node="n1", node_id=node_id)
     first = load_credentials(next((cluster.folder / "n1").rglob("credentials.json")))
-    cluster.start_agent("n1", 1).send_signal(signal.SIGQUIT)
+    connections = cluster.log("n1").count("event=connected")
+    agent = cluster.start_agent("n1", 1)
+    eventually(lambda: cluster.log("n1").count("event=connected") > connections)
+    agent.send_signal(signal.SIGQUIT)
     cluster.wait_for_node("n1", "lost")
 
     redeem(invite, node="n1", node_id="other")

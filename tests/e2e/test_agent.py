@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 import uuid
 from pathlib import Path
 
@@ -134,6 +135,7 @@ def test_leaving_hands_tasks_back_at_once_and_leaves_no_process(cluster, flags, 
     assert [process.pid for process in cluster.processes()] == [cluster.server.pid]
     # The agent waits only briefly for the server's commit. The lease is five minutes.
     eventually(lambda: task_of(job).state == "pending")
+    assert cluster.log("server").count("node joined") == 1
 
 
 def test_an_agent_whose_keeper_is_shut_down_with_it_still_hands_its_tasks_back(cluster):
@@ -170,6 +172,52 @@ def test_an_agent_that_is_told_to_leave_before_its_welcome_still_tells_the_serve
     cluster.server.send_signal(signal.SIGCONT)
     assert agent.wait(60) == 0
     eventually(lambda: has_left_or_said_why_not(cluster))
+
+
+def test_an_agent_that_connects_only_to_leave_is_given_no_task(cluster):
+    job = cluster.start().submit(["true"])
+    cluster.server.send_signal(signal.SIGSTOP)
+    agent = cluster.start_agent("n1", 1, wait=False)
+    eventually(lambda: "event=isolation" in cluster.log("n1"))
+    agent.send_signal(signal.SIGQUIT)
+    eventually(lambda: "leaving the cluster" in cluster.log("n1"))
+    cluster.server.send_signal(signal.SIGCONT)
+    assert agent.wait(60) == 0
+    assert task_of(job).state == "pending"
+    assert cluster.journal_says("SELECT next_attempt FROM cluster") == 1
+
+
+def test_a_launch_that_an_idle_agent_misses_by_its_restart_is_sent_again(cluster):
+    agent = cluster.start(n1=1).agents["n1"]
+    agent.send_signal(signal.SIGSTOP)
+    job = cluster.submit(["true"], at_most_once=True)
+    eventually(lambda: task_of(job).state == "assigned")
+    # As the agent does on SIGTERM, when it holds nothing.
+    keeper = keeper_of(cluster, "n1")
+    keeper.terminate()
+    eventually(lambda: not alive(keeper))
+    agent.kill()
+    agent.wait()
+    cluster.start_agent("n1", 1)
+    assert finished(job).state == "succeeded"
+
+
+def test_a_sigquit_while_results_are_being_handed_in_leaves_no_task_unaccounted_for(cluster):
+    agent = cluster.start(n1=1).agents["n1"]
+    job = cluster.submit(["sh", "-c", f"echo $$ > pids; {GATE}"])
+    [task] = recorded(cluster.folder, 1)
+    cluster.server.send_signal(signal.SIGSTOP)
+    (cluster.folder / "go").touch()
+    eventually(lambda: not task.is_running())
+    agent.terminate()
+    # Nothing shows that it waits for the server. The test passes at any other moment too.
+    time.sleep(0.5)
+    agent.send_signal(signal.SIGQUIT)
+    cluster.server.send_signal(signal.SIGCONT)
+    agent.wait(60)
+    assert ("leaving the cluster" in cluster.log("n1")) != ("detached" in cluster.log("n1"))
+    cluster.start_agent("n1", 1)
+    assert finished(job).state == "succeeded"
 
 
 def test_a_farewell_that_is_lost_with_its_stream_does_not_count_as_heard(cluster):

@@ -113,7 +113,7 @@ class Agent:
             self.life.after(0.5 + self._world.up_to(0.5), self._dial)
             return
         hello = self.node.hello(self._clock())
-        self._report_due = True
+        self._report_due, self._said_farewell = True, False
         message = pb.Hello(
             name=self._machine.name,
             node_id=self._machine.name,
@@ -122,6 +122,7 @@ class Agent:
             attempts=hello.attempts,
             resources=RESOURCES,
             runs_convoys=self._runs_convoys,
+            leaving=hello.leaving,
             **self._condition(),
         )
         self._note("dials with keeper", hello.keeper_id, "and attempts", hello.attempts)
@@ -139,7 +140,9 @@ class Agent:
             self.stream.up.send(None)
             self.stream = None
             self.node.disconnect()
-            then = self._machine.reboot if self._said_farewell else self._dial
+            # Streams have no status here, and one that broke has the agent say farewell again.
+            parted = self._said_farewell and self._world.chance(0.5)
+            then = self._machine.reboot if parted else self._dial
             self.life.after(self._world.up_to(0.3), then)
 
     def _settle(self):

@@ -172,12 +172,15 @@ class Hello(_message.Message):
     EVICTION_FIELD_NUMBER: _builtins.int
     ISOLATION_FIELD_NUMBER: _builtins.int
     RUNS_CONVOYS_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     node_id: _builtins.str
     """Random, and kept in the work folder. It tells a restarted agent from another with its name."""
     keeper_id: _builtins.str
-    """Random for each keeper. A new one promises that no task of an earlier keeper still runs."""
+    """Random for each keeper, unless the last one ended holding nothing. A new one promises that no
+    task of an earlier keeper still runs.
+    """
     incarnation: _builtins.str
     """The cluster incarnation that `attempts` belong to. Empty before the first Welcome."""
     rack: _builtins.str
@@ -185,6 +188,8 @@ class Hello(_message.Message):
     """What contains its tasks, as `slacktide nodes` shows it."""
     runs_convoys: _builtins.bool
     """It knows Launch.follows and Orders.recall."""
+    leaving: _builtins.bool
+    """It connects only to hand in results and to say Report.leaving, so it is given no new tasks."""
     @_builtins.property
     def attempts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every attempt that the node holds, the ended ones too."""
@@ -217,10 +222,11 @@ class Hello(_message.Message):
         eviction: Global___Eviction | None = ...,
         isolation: _builtins.str = ...,
         runs_convoys: _builtins.bool = ...,
+        leaving: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "eviction", b"eviction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "eviction", b"eviction", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "rack", b"rack", "resources", b"resources", "runs_convoys", b"runs_convoys", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "eviction", b"eviction", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "leaving", b"leaving", "name", b"name", "node_id", b"node_id", "rack", b"rack", "resources", b"resources", "runs_convoys", b"runs_convoys", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -330,8 +336,8 @@ class Report(_message.Message):
     fetched_bytes: _builtins.int
     """Input bytes downloaded since the agent started."""
     leaving: _builtins.bool
-    """The node has stopped its tasks, has reported them, and will not be back. The RM closes the
-    stream once that is durable.
+    """The node has stopped its tasks, has reported them, and will not be back. It starts no launch
+    that it has not reported. The RM closes the stream, with OK, once that is durable.
     """
     @_builtins.property
     def capacity(self) -> Global___Capacity: ...

@@ -328,6 +328,28 @@ def test_a_drains_deadline_requeues_all_but_what_runs_at_most_once():
     assert (cluster.where(movable), cluster.where(fixed)) == (["n2"], ["n1"])
 
 
+def test_a_launch_that_crosses_a_farewell_is_known_not_to_have_run():
+    cluster = cluster_of(1)
+    cluster.lag("n1")
+    cluster.leave("n1")
+    job = cluster.submit(at_most_once=True)
+    assert cluster.counts(job) == {"assigned": 1}
+    cluster.catch_up("n1")
+    cluster.add_node("n2", 1)
+    assert (cluster.where(job), cluster.task(job).attempts) == (["n2"], 1)
+
+
+def test_a_node_that_connects_only_to_leave_is_given_no_task():
+    cluster = cluster_of(1)
+    cluster.leave("n1")
+    job = cluster.submit()
+    cluster.add_node("n1", 1, leaving=True)
+    assert (cluster.node_state("n1"), cluster.counts(job)) == ("silent", {"pending": 1})
+    cluster.disconnect("n1")
+    cluster.add_node("n1", 1)
+    assert cluster.where(job) == ["n1"]
+
+
 def test_a_node_that_leaves_frees_its_tasks_at_once():
     cluster = cluster_of(1)
     job = cluster.submit()
