@@ -129,13 +129,13 @@ class Agent:
         self._report_due = 0.0
         self._settle()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(
-                self._emptied.wait(), self._settings.kill_grace + _FAREWELL_SECONDS
-            )
+            async with asyncio.timeout(self._settings.kill_grace + _FAREWELL_SECONDS):
+                await self._emptied.wait()
         # Connected or not: the server may hold a lease that this agent has yet to hear of.
         if tell_server:
             try:
-                await asyncio.wait_for(self._parted.wait(), _FAREWELL_SECONDS)
+                async with asyncio.timeout(_FAREWELL_SECONDS):
+                    await self._parted.wait()
             except TimeoutError:
                 log.warning("the server did not answer, so any lease of this node must run out")
 
@@ -144,7 +144,8 @@ class Agent:
         self._report_due = 0.0
         self._settle()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._results_taken.wait(), _FAREWELL_SECONDS)
+            async with asyncio.timeout(_FAREWELL_SECONDS):
+                await self._results_taken.wait()
 
     async def close(self, *, quit_keeper: bool) -> None:
         await self._stager.close()

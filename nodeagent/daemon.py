@@ -76,7 +76,8 @@ class _Life:
         starting = asyncio.create_task(self._agent.start())
         await asyncio.wait([starting, ending], return_when=asyncio.FIRST_COMPLETED)
         try:
-            return await asyncio.wait_for(starting, _LATE_START_SECONDS)
+            async with asyncio.timeout(_LATE_START_SECONDS):
+                return await starting
         except TimeoutError:
             raise Refused("stopped while the keeper was not answering") from None
 

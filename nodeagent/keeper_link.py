@@ -125,7 +125,8 @@ class KeeperLink:
         if self._line:
             self._line.transport.close()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._line.closed.wait(), _QUIT_SECONDS)
+                async with asyncio.timeout(_QUIT_SECONDS):
+                    await self._line.closed.wait()
 
     async def quit(self) -> None:
         """Return once the keeper has killed what is left, and exited."""

@@ -114,7 +114,8 @@ class Uplink:
         token: str,
     ) -> grpc.aio.AioRpcError | str:
         try:
-            message = await asyncio.wait_for(call.read(), _WELCOME_SECONDS)
+            async with asyncio.timeout(_WELCOME_SECONDS):
+                message = await call.read()
             if isinstance(message, pb.ServerMessage):
                 self._retry_seconds = _FIRST_RETRY_SECONDS
                 servers = servers_in(await call.initial_metadata())

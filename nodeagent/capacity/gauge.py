@@ -129,7 +129,8 @@ async def _run_command(command: str) -> int:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(process.communicate(), 1)
+                async with asyncio.timeout(1):
+                    await process.communicate()
 
 
 def _parse(answer: bytes, source: str) -> int:

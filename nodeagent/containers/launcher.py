@@ -129,7 +129,8 @@ class Containers:
             self._sweeping.cancel()
         self._sweeping = asyncio.create_task(self._sweep(tried))
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(tried.wait(), _SWEEP_WAIT_SECONDS)
+            async with asyncio.timeout(_SWEEP_WAIT_SECONDS):
+                await tried.wait()
 
     async def _sweep(self, tried: asyncio.Event) -> None:
         from nodeagent.containers import engine

@@ -81,7 +81,8 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         answer = session.log_queries[query.query] = asyncio.Future[pb.LogData]()
         session.outbox.send(pb.ServerMessage(log=query))
         try:
-            return await asyncio.wait_for(answer, _LOG_QUERY_SECONDS)
+            async with asyncio.timeout(_LOG_QUERY_SECONDS):
+                return await answer
         except TimeoutError:
             return None
         finally:

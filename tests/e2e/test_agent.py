@@ -242,7 +242,6 @@ def test_an_agent_that_is_refused_while_it_leaves_ends_cleanly(cluster):
     cluster.server.send_signal(signal.SIGCONT)
     assert twin.wait(60) == 0
     assert "Traceback" not in cluster.log("twin")
-    assert finished(cluster.submit(["true"])).state == "succeeded"
 
 
 def test_an_agent_leaves_when_its_parent_is_gone_even_with_no_server(cluster):

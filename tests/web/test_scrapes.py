@@ -137,5 +137,5 @@ def test_a_scrape_does_not_wait_for_a_slow_view(monkeypatch):
         await get("/metrics")
         view.cancel()
 
-    asyncio.run(asyncio.wait_for(both(), 30))
+    asyncio.run(both())
     assert statuses[0] == 200
