@@ -1,7 +1,6 @@
 """What a task is told about itself."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 
 from nodeagent.core.messages import Launch, Template
@@ -13,7 +12,6 @@ _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 # A submitter that is itself a task passes these on, and not all of them would be overwritten.
 _OF_ANOTHER_TASK = ("SLACKTIDE_INPUT", "SLACKTIDE_ROW_")
 _FOR_THE_INTERPRETER = ("PYTHON", "LD_LIBRARY_PATH")
-_PLACEHOLDER = re.compile(r"\{(job|stage|task)\}")
 
 
 def gpu_names(count: int, agent_env: Mapping[str, str]) -> list[str]:
@@ -73,8 +71,3 @@ def own_environment(
 def helper_environment() -> dict[str, str]:
     """All that a process that works for a task gets of the agent's: what Python may need."""
     return {key: value for key, value in os.environ.items() if key.startswith(_FOR_THE_INTERPRETER)}
-
-
-def output_path(pattern: str, launch: Launch) -> str:
-    values = {"job": launch.template.job, "stage": launch.template.stage, "task": launch.index}
-    return _PLACEHOLDER.sub(lambda found: str(values[found[1]]), pattern)

@@ -127,8 +127,7 @@ class Executor:
 
     def _ended(self, exited: protocol.Exited) -> None:
         attempt, successor = int(exited.key), int(exited.successor or 0) or None
-        if exited.stdout_bytes or exited.stderr_bytes:
-            self._logs.ended(attempt, exited.stdout_bytes, exited.stderr_bytes)
+        self._logs.ended(attempt, exited.stdout_bytes, exited.stderr_bytes)
         self._node.ended(attempt, _ending(exited), exited.run_seconds, _usage(exited), successor)
 
     def _begin(self, instruction: instructions.Instruction, launch: Launch) -> None:
@@ -157,6 +156,8 @@ class Executor:
         launch, standing, template = order.launch, order.standing, order.launch.template
         placing = Placing(standing, account, self._logs.stem(launch.attempt))
         placing.waits = isinstance(order, instructions.LineUp)
+        if template.streamed:
+            placing.unread_limit_bytes = self._logs.expect_reader(launch.attempt)
         if not template.cwd:
             placing.scratch = self._make_scratch(launch.attempt, account)
         if launch.inputs:

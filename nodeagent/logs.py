@@ -27,6 +27,10 @@ class Logs:
     def stem(self, attempt: int) -> str:
         return f"{self._folder}/{attempt}"
 
+    def expect_reader(self, attempt: int) -> int:
+        """Returns how much the attempt may write before its reader comes."""
+        return 8 * 2**20
+
     def take_stock(self, running: Container[str]) -> None:
         with os.scandir(self._folder) as entries:
             found = [

@@ -8,8 +8,9 @@ from nodeagent.accounts import Account
 from nodeagent.config import AgentSettings
 from nodeagent.core.attempt import Standing
 from nodeagent.core.messages import Launch, Template
-from nodeagent.environment import output_path, own_environment, shared_environment
+from nodeagent.environment import own_environment, shared_environment
 from nodeagent.keeper import protocol
+from slacktide._output_files import earlier_suffix, output_path
 
 STANDING_FIELDS = [field.name for field in fields(Standing)]
 
@@ -27,6 +28,7 @@ class Placing:
     gpus: Sequence[str] | None = None
     # It waits in the convoy of the attempt that its launch follows.
     waits: bool = False
+    unread_limit_bytes: int | None = None
 
     @property
     def note(self) -> dict[str, Any]:
@@ -46,7 +48,7 @@ class Spawns:
     def whole(self, launch: Launch, placing: Placing) -> protocol.Spawn:
         """With no environment."""
         shared = self._shared(launch.template, placing)
-        return protocol.Spawn(env={}, **shared | _own(launch, placing))
+        return protocol.Spawn(env={}, **shared | _own(launch, placing, self._settings.name))
 
     def brief(self, launch: Launch, placing: Placing) -> list[protocol.Command]:
         template, orders = launch.template, list[protocol.Command]()
@@ -57,7 +59,7 @@ class Spawns:
             orders.append(protocol.Model(changes))
         self._template, self._basis = template, basis
         env = own_environment(launch, template.cwd or placing.scratch, placing.inputs, placing.gpus)
-        orders.append(protocol.SpawnLike(_own(launch, placing), env))
+        orders.append(protocol.SpawnLike(_own(launch, placing, self._settings.name), env))
         return orders
 
     def _changes(self, template: Template, placing: Placing) -> dict[str, Any]:
@@ -80,6 +82,10 @@ class Spawns:
             "millicores": template.millicores,
             "grace_seconds": self._settings.kill_grace,
             "note": placing.note,
+            "umask": 0o022 if template.umask is None else template.umask,
+            "limits": template.limits,
+            "append": template.append,
+            "reserved_memory_bytes": template.memory_bytes,
         }
 
 
@@ -89,14 +95,25 @@ def note_of(standing: Standing) -> dict[str, Any]:
     return note
 
 
-def _own(launch: Launch, placing: Placing) -> dict[str, Any]:
+def _own(launch: Launch, placing: Placing, node: str) -> dict[str, Any]:
     own: dict[str, Any] = {"key": str(launch.attempt), "log": placing.log}
     if placing.waits:
         own["behind"] = str(launch.follows)
     if placing.inputs:
         own["inputs"] = placing.inputs
-    if launch.template.stdout:
-        own["stdout"] = output_path(launch.template.stdout, launch)
-    if launch.template.stderr:
-        own["stderr"] = output_path(launch.template.stderr, launch)
+    if placing.unread_limit_bytes is not None:
+        own["unread_limit_bytes"] = placing.unread_limit_bytes
+    template = launch.template
+    for stream, pattern in (("stdout", template.stdout), ("stderr", template.stderr)):
+        if pattern:
+            own[stream] = output_path(
+                pattern,
+                job=template.job,
+                stage=template.stage,
+                task=launch.index,
+                attempt=launch.number,
+                node=node,
+            )
+            if launch.number > 1:
+                own["earlier_suffix"] = earlier_suffix(launch.number - 1)
     return own

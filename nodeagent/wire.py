@@ -84,6 +84,12 @@ def _read_template(template: pb.LaunchTemplate, env: Mapping[str, str]) -> messa
         image=template.image,
         collect=list(template.collect),
         has_files=template.has_files,
+        append=template.append,
+        chosen_variables=list(template.chosen_variables),
+        umask=template.umask if template.HasField("umask") else None,
+        limits=dict(template.limits),
+        streamed=template.streamed,
+        exclusive=template.exclusive,
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from slacktide import _options, _values
+from slacktide import _inherited, _options, _values
 from slacktide._text import is_utf8
 from slacktide._validation import check_command, check_job, launch_bytes
 from slacktide.errors import InvalidInput
@@ -80,6 +80,7 @@ def _prepare(
             spec, no_env = read_job_file(Path(work), settings)
         else:
             spec, no_env = _job_of_one_stage(work, settings), settings.get("no_env", False)
+        spec = replace(spec, umask=_inherited.umask(), limits=_inherited.soft_limits())
         if not all(stage.image for stage in spec.stages):
             env, warnings = inherited_env(no_env)
             spec = replace(spec, env=env)

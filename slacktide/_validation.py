@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from slacktide._bundles import MAX_COLLECTED_ENTRIES, MAX_PATTERNS, check_pattern
 from slacktide._indices import Indices, parse_array
+from slacktide._inherited import LIMITS, UNLIMITED
+from slacktide._output_files import placeholders
 from slacktide._units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS, counted, format_size
 from slacktide.errors import InvalidInput
 from slacktide.spec import JobSpec, Sheet, StageSpec
@@ -24,6 +26,7 @@ MAX_COLUMN_NAME = 100
 MAX_CELLS = 1_000_000
 MAX_ROW_BYTES = 64 * 2**10
 MAX_RETRIES = 1_000
+MAX_NAMED_NODES = 10_000
 MAX_LISTED = 1_000
 MAX_PARTNERS = 100
 MAX_PATH = 4_096
@@ -86,6 +89,10 @@ def check_job(spec: JobSpec, *, managed: bool = False) -> list[StageSpec]:
         if not all(0 < job < 2**63 for job in awaited):
             raise InvalidInput("give the jobs to wait for by their ids, which count from 1")
     _check_env(spec.env)
+    if not 0 <= (spec.umask or 0) <= 0o777:
+        raise InvalidInput("a umask is from 0 to 0o777")
+    if not all(name in LIMITS and UNLIMITED <= n < 2**63 for name, n in spec.limits.items()):
+        raise InvalidInput(f"a limit is one of {', '.join(LIMITS)}, with -1 for unlimited")
     if managed == bool(spec.stages):
         raise InvalidInput(
             "a job with its own manager is opened with no stages"
@@ -164,6 +171,9 @@ def check_stage(stage: StageSpec) -> int:
     if stage.env:
         _check_env(stage.env)
     _check_paths(stage)
+    _check_at_most(len(stage.only_nodes) + len(stage.exclude_nodes), MAX_NAMED_NODES, "nodes")
+    for node in (*stage.only_nodes, *stage.exclude_nodes):
+        check_name(node, "node")
     if stage.image is not None:
         _check_image(stage.image, stage.cwd)
     if stage.files or stage.bundle or stage.collect:
@@ -177,7 +187,8 @@ def check_stage(stage: StageSpec) -> int:
     tasks = len(stage_indices(stage)[0])
     _check_at_most(tasks, MAX_TASKS, "tasks")
     for path in (stage.stdout, stage.stderr):
-        if tasks > 1 and path and path != "/dev/null" and "{task}" not in path:
+        shared = tasks > 1 and path and path != "/dev/null" and "task" not in placeholders(path)
+        if shared and not stage.append:
             raise InvalidInput(
                 f"{tasks:,} tasks would overwrite each other's output in {path!r}: "
                 "put {task} in the name"

@@ -70,6 +70,9 @@ def job_to_wire(spec: JobSpec, *, with_env: bool = True) -> spec_pb2.JobSpec:
         held=spec.held,
         env=spec.env if with_env else None,
         stages=map(_stage_to_wire, spec.stages),
+        umask=spec.umask,
+        limits=spec.limits or None,
+        streamed=spec.streamed,
     )
 
 
@@ -123,6 +126,10 @@ def _stage_to_wire(stage: StageSpec) -> spec_pb2.StageSpec:
         collect=stage.collect or None,
         each_row=_sheet_to_wire(stage.each_row) if stage.each_row else None,
         after_each=stage.after_each or None,
+        append=stage.append,
+        only_nodes=stage.only_nodes or None,
+        exclude_nodes=stage.exclude_nodes or None,
+        exclusive=stage.exclusive,
     )
 
 
@@ -147,11 +154,12 @@ def _on_shrink_from_wire(number: spec_pb2.OnShrink.ValueType) -> OnShrink | None
 
 _JOB_READERS: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(("after", "after_any"), tuple),
-    "env": dict,
+    **dict.fromkeys(("env", "limits"), dict),
     "stages": lambda stages: tuple(map(stage_from_wire, stages)),
 }
 _STAGE_READERS: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(("command", "each_input", "inputs", "after", "after_each", "collect"), tuple),
+    **dict.fromkeys(("only_nodes", "exclude_nodes"), tuple),
     **dict.fromkeys(("resources", "require", "env"), dict),
     "on_shrink": _on_shrink_from_wire,
     "each_row": _sheet_from_wire,

@@ -88,6 +88,10 @@ class StageSpec:
     files: Sequence[str] = ()
     bundle: int | None = None
     collect: Sequence[str] = ()
+    append: bool = False
+    only_nodes: Sequence[str] = ()
+    exclude_nodes: Sequence[str] = ()
+    exclusive: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -103,3 +107,6 @@ class JobSpec:
     singleton: bool = False
     held: bool = False
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    umask: int | None = None
+    limits: Mapping[str, int] = field(default_factory=dict, repr=False)
+    streamed: bool = False

@@ -68,6 +68,12 @@ class Template:
     image: str = ""
     collect: Sequence[str] = ()
     has_files: bool = False
+    append: bool = False
+    chosen_variables: Sequence[str] = ()
+    umask: int | None = None
+    limits: Mapping[str, int] = field(default_factory=dict)
+    streamed: bool = False
+    exclusive: bool = False
 
 
 @dataclass(frozen=True, slots=True)

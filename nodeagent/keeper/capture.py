@@ -1,29 +1,59 @@
-"""Copies one stream of a task from a pipe to its log, up to a limit."""
+"""Copies one stream of a task from a pipe to its log.
+
+A log holds nothing but the task's bytes. Its head is one file. What follows is in pieces, each
+named by its offset in the stream, in a folder beside the head. A piece is made only once all that
+comes before it is final. Past the limit the oldest piece goes, so that a log keeps its start and
+its end, and whoever reads it can tell exactly which bytes are missing.
+"""
 
 import contextlib
 import fcntl
 import os
+from collections import deque
 
 TAIL_BYTES = 4096
-_KEPT_END_BYTES = 64 * 1024
-_READ_BYTES = 64 * 1024
+PIECES_SUFFIX = ".pieces"
+_PIECES = 4
+_LEAST_PIECE_BYTES = 64 * 1024
+_READ_BYTES = 256 * 1024
 _LARGE_PIPE_BYTES = 2**20
-_CUT = b"\n[slacktide: this log is cut at its size limit; use --stdout and --stderr to keep all]\n"
 
 
 class Capture:
-    """The log is made at the first byte. One that is cut still gets the stream's last lines."""
+    """The log is made at the first byte. With no path, only the tail is kept."""
 
-    def __init__(self, path: str, limit_bytes: int) -> None:
+    def __init__(self, path: str, limit_bytes: int, unread_limit_bytes: int | None) -> None:
         self.pipe, self.write_end = os.pipe()
         os.set_blocking(self.pipe, False)
+        # All that the task has written, whether or not it is still in the log.
         self.size = 0
         self.tail = b""
-        self.cut = False
         self._path = path
         self._limit_bytes = limit_bytes
-        self._end = b""
-        self._bytes_past_limit = 0
+        self._piece_bytes = max(limit_bytes // (2 * _PIECES), _LEAST_PIECE_BYTES)
+        self._piece_starts: deque[int] = deque()
+        # The file that is being filled, and the offsets in the stream where it starts and is full.
+        self._file, self._start, self._end = path, 0, limit_bytes // 2
+        # How far its reader has come, and how far the log may run ahead. None waits for nobody.
+        self._read = 0
+        self._allowed = unread_limit_bytes
+        self._pipe_is_large = False
+
+    @property
+    def waits_for_reader(self) -> bool:
+        return self._allowed is not None and self.size >= self._allowed
+
+    @property
+    def overflows(self) -> bool:
+        return self._allowed is None and self.size > self._limit_bytes
+
+    def note_read(self, offset: int, window_bytes: int) -> None:
+        if self._allowed is not None:
+            self._read = max(self._read, offset)
+            self._allowed = max(self._allowed, offset + window_bytes)
+
+    def give_up_on_reader(self) -> None:
+        self._allowed = None
 
     def pump(self) -> bool:
         """Move what the pipe holds. False once nobody can write to it."""
@@ -38,37 +68,50 @@ class Capture:
         return True
 
     def close(self) -> None:
+        """Takes what is left, however large the task has made its pipe."""
+        with contextlib.suppress(BlockingIOError):
+            self._take(os.read(self.pipe, fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ)))
         os.close(self.pipe)
-        if not self.cut:
-            return
-        if left_out := self._bytes_past_limit - len(self._end):
-            self._append(f"[slacktide: {left_out:,} bytes left out; the end follows]\n".encode())
-        self._append(self._end)
 
     def _take(self, data: bytes) -> None:
-        if not self.cut:
-            room = self._limit_bytes - self.size
-            written = self._append(data[:room])
-            if written and len(data) <= room:
-                return
-            self.cut = True
-            self._append(_CUT)
-            data = data[room:]
-            # From here on the pipe is read at intervals.
+        self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
+        if not self._path:
+            self.size += len(data)
+            return
+        while data:
+            if self.size >= self._end:
+                self._begin_piece()
+            room = self._end - self.size
+            part, data = data[:room], data[room:]
+            try:
+                self._append(part)
+            except OSError:
+                # A full disk costs the task a part of its log, but not its life or its tail.
+                self._end = self.size
+            self.size += len(part)
+
+    def _append(self, data: bytes) -> None:
+        flags = os.O_WRONLY | os.O_APPEND
+        # A file that was deleted meanwhile must not come back with its bytes in the wrong place.
+        if self.size == self._start:
+            flags |= os.O_CREAT | os.O_TRUNC
+            if not os.path.isdir(folder := os.path.dirname(self._file)):
+                os.makedirs(folder, 0o700)
+        with open(os.open(self._file, flags, 0o600), "wb") as log:
+            log.write(data)
+
+    def _begin_piece(self) -> None:
+        starts = self._piece_starts
+        self._file, self._start = self._piece(self.size), self.size
+        self._end = self.size + self._piece_bytes
+        starts.append(self.size)
+        while len(starts) > _PIECES and (self._allowed is None or starts[1] <= self._read):
+            with contextlib.suppress(OSError):
+                os.unlink(self._piece(starts.popleft()))
+        if not self._pipe_is_large:
+            self._pipe_is_large = True
             with contextlib.suppress(OSError):
                 fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
-        self._bytes_past_limit += len(data)
-        self._end = (self._end + data)[-_KEPT_END_BYTES:]
 
-    def _append(self, data: bytes) -> bool:
-        """False if the disk refuses, which costs the task its log but not its life or its tail."""
-        self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
-        mode = "ab" if self.size else "wb"
-        self.size += len(data)
-        if data and self._path:
-            try:
-                with open(self._path, mode) as log:
-                    log.write(data)
-            except OSError:
-                return False
-        return True
+    def _piece(self, start: int) -> str:
+        return f"{self._path}{PIECES_SUFFIX}/{start}"

@@ -66,6 +66,17 @@ class Spawn:
     container: dict[str, Any] | None = field(default=None, repr=False)
     # Whatever the next agent needs to adopt it.
     note: dict[str, Any] = field(default_factory=dict)
+    umask: int = 0o022
+    # Soft limits by their names in setrlimit(2), such as "stack", with -1 for unlimited.
+    limits: dict[str, int] = field(default_factory=dict)
+    # The user's files are added to. Otherwise they start empty, and if there is a suffix, a regular
+    # file that has the name of one is first renamed with it.
+    append: bool = False
+    earlier_suffix: str = ""
+    # How much of each captured stream may be logged before a `Read`. None waits for no reader.
+    unread_limit_bytes: int | None = None
+    # The memory that the scheduler has set aside for it, whether or not that is its limit.
+    reserved_memory_bytes: int = 0
 
 
 @dataclass
@@ -123,6 +134,16 @@ class Warn:
     signal: int
     stop_at: float
     detail: str
+
+
+@dataclass
+class Read:
+    """The task's reader is still there, and has had its two streams up to these offsets."""
+
+    key: str
+    offsets: list[int]
+    # How far past them each log may run.
+    window_bytes: int
 
 
 @dataclass
@@ -213,8 +234,9 @@ class Greeting:
 
 
 Command = (
-    Spawn | Model | SpawnLike | Recall | Isolate | Update | Stop | Warn | Forget | Renew | Quit
-)
+    Spawn | Model | SpawnLike | Recall | Isolate | Update | Stop | Warn | Read | Forget | Renew
+    | Quit
+)  # fmt: skip
 Event = Started | Exited | Used | Isolation | LeaseEnded | Kept | Greeting
 
 _KINDS = {kind.__name__: kind for kind in get_args(Command | Event)}

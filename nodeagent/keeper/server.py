@@ -173,6 +173,8 @@ class Keeper:
                 self._tasks.stop(command)
             case protocol.Warn():
                 self._tasks.warn(command)
+            case protocol.Read():
+                self._tasks.note_read(command)
             case protocol.Isolate(cgroups):
                 self.send(self._isolator.choose(cgroups=cgroups))
             case protocol.Quit():

@@ -102,7 +102,8 @@ def _prepare(order: Spawn, child: Child, opened: list[int]) -> tuple[str, tuple[
 
 
 def _capture(order: Spawn, suffix: str, opened: list[int]) -> Capture:
-    capture = Capture(order.log and order.log + suffix, order.log_limit_bytes)
+    path = order.log and order.log + suffix
+    capture = Capture(path, order.log_limit_bytes, order.unread_limit_bytes)
     opened.append(capture.write_end)
     if order.uid is not None:
         # Or the task could not open /dev/stdout.

@@ -18,7 +18,8 @@ class Task:
         self.leader = order.behind or order.key
         self.note = order.note
         self.helper = bool(order.channel)
-        self.captures = [capture for capture in (child.stdout, child.stderr) if capture]
+        self.streams = child.stdout, child.stderr
+        self.captures = [capture for capture in self.streams if capture]
         self.runner = Runner(child.runner, processes) if child.runner else None
         self.processes: Containment = self.runner or processes
         # By the agent. The lease freezes it too.

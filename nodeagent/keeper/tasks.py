@@ -7,11 +7,11 @@ from collections import deque
 from typing import Protocol
 
 from nodeagent.keeper import procfs, protocol
-from nodeagent.keeper.capture import Capture
 from nodeagent.keeper.container import PATIENCE_SECONDS
 from nodeagent.keeper.convoys import Convoys
 from nodeagent.keeper.forest import Forest
 from nodeagent.keeper.isolation import Isolator
+from nodeagent.keeper.listener import Listener
 from nodeagent.keeper.poller import Poller
 from nodeagent.keeper.spawn import CannotStart
 from nodeagent.keeper.task import Task
@@ -48,16 +48,15 @@ class Tasks:
         self.listen_at = math.inf
         self._forest = forest
         self._isolator = isolator
-        self._poller = poller
+        self._listener = Listener(poller)
         self._shell = shell
         self._convoys = Convoys()
-        self._resting: set[Capture] = set()
         self._unheard: set[Task] = set()
         self._signalled: deque[tuple[float, protocol.Exited]] = deque()
 
     @property
     def need_checks(self) -> bool:
-        if self._resting or self._signalled:
+        if self._listener.needs_checks or self._signalled:
             return True
         return any(task.needs_checks for task in self.running.values())
 
@@ -88,6 +87,12 @@ class Tasks:
         if task := self._still_running(warning.key):
             task.warn(warning)
 
+    def note_read(self, read: protocol.Read) -> None:
+        if task := self.running.get(read.key):
+            for capture, offset in zip(task.streams, read.offsets, strict=True):
+                if capture:
+                    self._listener.note_read(capture, offset, read.window_bytes)
+
     def set_fenced(self, fenced: bool) -> None:
         self.fenced = fenced
         for task in self.running.values():
@@ -113,8 +118,7 @@ class Tasks:
         for task in self.running.values():
             if task.needs_checks:
                 task.check()
-        while self._resting:
-            self._listen_to(self._resting.pop())
+        self._listener.check(readers_cut_off=self.fenced)
         while self._signalled and self._signalled[0][0] <= time.monotonic():
             self._shell.send(self._signalled.popleft()[1])
 
@@ -122,7 +126,7 @@ class Tasks:
         self.listen_at = math.inf
         while self._unheard:
             for capture in self._unheard.pop().captures:
-                self._listen_to(capture)
+                self._listener.listen_to(capture)
 
     def measure(self) -> None:
         for task in self.running.values():
@@ -166,24 +170,10 @@ class Tasks:
             self.listen_at = time.monotonic() + _UNHEARD_SECONDS
         return True
 
-    def _listen_to(self, capture: Capture) -> None:
-        def pump() -> None:
-            if not capture.pump():
-                self._poller.ignore(capture.pipe)
-            elif capture.cut:
-                # Output without end must not cost the keeper a whole core.
-                self._poller.ignore(capture.pipe)
-                self._resting.add(capture)
-
-        self._poller.watch(capture.pipe, pump)
-
     def _finish(self, task: Task) -> None:
         self._unheard.discard(task)
         for capture in task.captures:
-            self._poller.ignore(capture.pipe)
-            self._resting.discard(capture)
-            capture.pump()
-            capture.close()
+            self._listener.finish(capture)
         exited = task.result()
         self._isolator.release(task.key)
         self._shell.check_lease()

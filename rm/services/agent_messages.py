@@ -157,6 +157,12 @@ class _Batch:
             image=stage.image,
             collect=stage.collect or None,
             has_files=launch.has_files,
+            append=stage.append,
+            chosen_variables=list(stage.env) or None,
+            umask=launch.job_spec.umask,
+            limits=launch.job_spec.limits or None,
+            streamed=launch.job_spec.streamed,
+            exclusive=stage.exclusive,
         ).ByteSize()
 
 

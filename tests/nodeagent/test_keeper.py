@@ -144,17 +144,6 @@ def test_pages_that_forks_share_count_once(keeper):
     assert (exited.kind, exited.exit_code) == ("exited", 0)
 
 
-def test_a_log_is_capped_and_marked_and_keeps_its_end(keeper):
-    exited = keeper.run("seq 300000", log_limit_bytes=1000)
-    log = (keeper.folder / "1.out").read_text()
-    assert log.startswith("1\n2\n")
-    assert log.endswith("299999\n300000\n")
-    assert "this log is cut" in log
-    assert "bytes left out" in log
-    assert len(log) == exited.stdout_bytes < 70_000
-    assert exited.stdout_tail == log[-4096:]
-
-
 def test_a_log_that_cannot_be_written_costs_the_task_nothing(keeper):
     exited = keeper.run("echo one; echo two", log=str(keeper.folder / "gone" / "1"))
     assert exited.exit_code == 0

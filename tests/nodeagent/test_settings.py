@@ -5,7 +5,7 @@ import pytest
 
 from nodeagent import config
 from nodeagent.core.messages import Launch, Template
-from nodeagent.environment import gpu_names, output_path, task_environment
+from nodeagent.environment import gpu_names, task_environment
 from slacktide.errors import InvalidInput
 
 
@@ -88,8 +88,3 @@ def test_gpus_are_named_as_the_agent_was_given_them():
     assert gpu_names(2, {"CUDA_VISIBLE_DEVICES": "3, GPU-ab,5"}) == ["3", "GPU-ab"]
     with pytest.raises(InvalidInput, match="lists only 1 device"):
         gpu_names(2, {"CUDA_VISIBLE_DEVICES": "3"})
-
-
-def test_only_three_names_are_substituted_in_an_output_path():
-    launch = Launch(1, Template(job=7, stage="map"), index=3)
-    assert output_path("/{job}/{stage}-{task}{0}{env}{", launch) == "/7/map-3{0}{env}{"

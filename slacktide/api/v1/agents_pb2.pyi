@@ -745,6 +745,26 @@ class LaunchTemplate(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LimitsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     JOB_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
@@ -764,6 +784,12 @@ class LaunchTemplate(_message.Message):
     IMAGE_FIELD_NUMBER: _builtins.int
     COLLECT_FIELD_NUMBER: _builtins.int
     HAS_FILES_FIELD_NUMBER: _builtins.int
+    APPEND_FIELD_NUMBER: _builtins.int
+    CHOSEN_VARIABLES_FIELD_NUMBER: _builtins.int
+    UMASK_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
+    STREAMED_FIELD_NUMBER: _builtins.int
+    EXCLUSIVE_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     stage: _builtins.str
     user: _builtins.str
@@ -784,6 +810,12 @@ class LaunchTemplate(_message.Message):
     image: _builtins.str
     has_files: _builtins.bool
     """Files.ListBundles has files for the scratch folder."""
+    append: _builtins.bool
+    umask: _builtins.int
+    """As in JobSpec."""
+    streamed: _builtins.bool
+    exclusive: _builtins.bool
+    """As in StageSpec."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -794,6 +826,12 @@ class LaunchTemplate(_message.Message):
 
     @_builtins.property
     def collect(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def chosen_variables(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The variables of its environment that the stage set, and did not inherit."""
+
+    @_builtins.property
+    def limits(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     def __init__(
         self,
         *,
@@ -816,14 +854,25 @@ class LaunchTemplate(_message.Message):
         image: _builtins.str = ...,
         collect: _abc.Iterable[_builtins.str] | None = ...,
         has_files: _builtins.bool = ...,
+        append: _builtins.bool = ...,
+        chosen_variables: _abc.Iterable[_builtins.str] | None = ...,
+        umask: _builtins.int | None = ...,
+        limits: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        streamed: _builtins.bool = ...,
+        exclusive: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds", "_umask", b"_umask", "time_limit_seconds", b"time_limit_seconds", "umask", b"umask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds", "cache", b"cache", "collect", b"collect", "command", b"command", "cwd", b"cwd", "enforce_memory", b"enforce_memory", "environment", b"environment", "has_files", b"has_files", "image", b"image", "inputs", b"inputs", "job", b"job", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "priority", b"priority", "resources", b"resources", "stage", b"stage", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds", "_umask", b"_umask", "append", b"append", "cache", b"cache", "chosen_variables", b"chosen_variables", "collect", b"collect", "command", b"command", "cwd", b"cwd", "enforce_memory", b"enforce_memory", "environment", b"environment", "exclusive", b"exclusive", "has_files", b"has_files", "image", b"image", "inputs", b"inputs", "job", b"job", "limits", b"limits", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "priority", b"priority", "resources", b"resources", "stage", b"stage", "stderr", b"stderr", "stdout", b"stdout", "streamed", b"streamed", "time_limit_seconds", b"time_limit_seconds", "umask", b"umask", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__time_limit_seconds: _TypeAlias = _typing.Literal["time_limit_seconds"]  # noqa: Y015
     _WhichOneofArgType__time_limit_seconds: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__umask: _TypeAlias = _typing.Literal["umask"]  # noqa: Y015
+    _WhichOneofArgType__umask: _TypeAlias = _typing.Literal["_umask", b"_umask"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit_seconds) -> _WhichOneofReturnType__time_limit_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__umask) -> _WhichOneofReturnType__umask | None: ...
 
 Global___LaunchTemplate: _TypeAlias = LaunchTemplate  # noqa: Y015
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bslacktide/api/v1/spec.proto\x12\x10slacktide.api.v1\"\x97\x02\n\x07JobSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05queue\x18\x02 \x01(\t\x12\x15\n\x08priority\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05\x61\x66ter\x18\x04 \x03(\x04\x12/\n\x03\x65nv\x18\x05 \x03(\x0b\x32\".slacktide.api.v1.JobSpec.EnvEntry\x12+\n\x06stages\x18\x06 \x03(\x0b\x32\x1b.slacktide.api.v1.StageSpec\x12\x11\n\tafter_any\x18\x07 \x03(\x04\x12\x11\n\tsingleton\x18\x08 \x01(\x08\x12\x0c\n\x04held\x18\t \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0b\n\t_priority\"\xe8\x06\n\tStageSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\x12\x17\n\nmillicores\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x19\n\x0cmemory_bytes\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12=\n\tresources\x18\x05 \x03(\x0b\x32*.slacktide.api.v1.StageSpec.ResourcesEntry\x12\x39\n\x07require\x18\x06 \x03(\x0b\x32(.slacktide.api.v1.StageSpec.RequireEntry\x12\x1d\n\x10\x65stimate_seconds\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x1f\n\x12time_limit_seconds\x18\x08 \x01(\x01H\x03\x88\x01\x01\x12\x0f\n\x07retries\x18\t \x01(\r\x12-\n\ton_shrink\x18\n \x01(\x0e\x32\x1a.slacktide.api.v1.OnShrink\x12\x14\n\x0c\x61t_most_once\x18\x0b \x01(\x08\x12\r\n\x05\x61rray\x18\x0c \x01(\t\x12\x12\n\neach_input\x18\r \x03(\t\x12\x0e\n\x06inputs\x18\x0e \x03(\t\x12\r\n\x05\x63\x61\x63he\x18\x0f \x01(\x08\x12\r\n\x05\x61\x66ter\x18\x10 \x03(\t\x12\x0b\n\x03\x63wd\x18\x11 \x01(\t\x12\x31\n\x03\x65nv\x18\x12 \x03(\x0b\x32$.slacktide.api.v1.StageSpec.EnvEntry\x12\x0e\n\x06stdout\x18\x13 \x01(\t\x12\x0e\n\x06stderr\x18\x14 \x01(\t\x12\r\n\x05image\x18\x15 \x01(\t\x12\x0e\n\x06\x62undle\x18\x16 \x01(\x04\x12\x0f\n\x07\x63ollect\x18\x17 \x03(\t\x12)\n\x08\x65\x61\x63h_row\x18\x18 \x01(\x0b\x32\x17.slacktide.api.v1.Sheet\x12\x12\n\nafter_each\x18\x19 \x03(\t\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a.\n\x0cRequireEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_millicoresB\x0f\n\r_memory_bytesB\x13\n\x11_estimate_secondsB\x15\n\x13_time_limit_seconds\"Y\n\x05Sheet\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\x12)\n\x04rows\x18\x02 \x03(\x0b\x32\x1b.slacktide.api.v1.Sheet.Row\x1a\x14\n\x03Row\x12\r\n\x05\x63\x65lls\x18\x01 \x03(\t*S\n\x08OnShrink\x12\x19\n\x15ON_SHRINK_UNSPECIFIED\x10\x00\x12\x15\n\x11ON_SHRINK_SUSPEND\x10\x01\x12\x15\n\x11ON_SHRINK_RESTART\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bslacktide/api/v1/spec.proto\x12\x10slacktide.api.v1\"\xad\x03\n\x07JobSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05queue\x18\x02 \x01(\t\x12\x15\n\x08priority\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05\x61\x66ter\x18\x04 \x03(\x04\x12/\n\x03\x65nv\x18\x05 \x03(\x0b\x32\".slacktide.api.v1.JobSpec.EnvEntry\x12+\n\x06stages\x18\x06 \x03(\x0b\x32\x1b.slacktide.api.v1.StageSpec\x12\x11\n\tafter_any\x18\x07 \x03(\x04\x12\x11\n\tsingleton\x18\x08 \x01(\x08\x12\x0c\n\x04held\x18\t \x01(\x08\x12\x12\n\x05umask\x18\n \x01(\rH\x01\x88\x01\x01\x12\x35\n\x06limits\x18\x0b \x03(\x0b\x32%.slacktide.api.v1.JobSpec.LimitsEntry\x12\x10\n\x08streamed\x18\x0c \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x0b\n\t_priorityB\x08\n\x06_umask\"\xb6\x07\n\tStageSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\x12\x17\n\nmillicores\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x19\n\x0cmemory_bytes\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12=\n\tresources\x18\x05 \x03(\x0b\x32*.slacktide.api.v1.StageSpec.ResourcesEntry\x12\x39\n\x07require\x18\x06 \x03(\x0b\x32(.slacktide.api.v1.StageSpec.RequireEntry\x12\x1d\n\x10\x65stimate_seconds\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x1f\n\x12time_limit_seconds\x18\x08 \x01(\x01H\x03\x88\x01\x01\x12\x0f\n\x07retries\x18\t \x01(\r\x12-\n\ton_shrink\x18\n \x01(\x0e\x32\x1a.slacktide.api.v1.OnShrink\x12\x14\n\x0c\x61t_most_once\x18\x0b \x01(\x08\x12\r\n\x05\x61rray\x18\x0c \x01(\t\x12\x12\n\neach_input\x18\r \x03(\t\x12\x0e\n\x06inputs\x18\x0e \x03(\t\x12\r\n\x05\x63\x61\x63he\x18\x0f \x01(\x08\x12\r\n\x05\x61\x66ter\x18\x10 \x03(\t\x12\x0b\n\x03\x63wd\x18\x11 \x01(\t\x12\x31\n\x03\x65nv\x18\x12 \x03(\x0b\x32$.slacktide.api.v1.StageSpec.EnvEntry\x12\x0e\n\x06stdout\x18\x13 \x01(\t\x12\x0e\n\x06stderr\x18\x14 \x01(\t\x12\r\n\x05image\x18\x15 \x01(\t\x12\x0e\n\x06\x62undle\x18\x16 \x01(\x04\x12\x0f\n\x07\x63ollect\x18\x17 \x03(\t\x12)\n\x08\x65\x61\x63h_row\x18\x18 \x01(\x0b\x32\x17.slacktide.api.v1.Sheet\x12\x12\n\nafter_each\x18\x19 \x03(\t\x12\x0e\n\x06\x61ppend\x18\x1a \x01(\x08\x12\x12\n\nonly_nodes\x18\x1b \x03(\t\x12\x15\n\rexclude_nodes\x18\x1c \x03(\t\x12\x11\n\texclusive\x18\x1d \x01(\x08\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a.\n\x0cRequireEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_millicoresB\x0f\n\r_memory_bytesB\x13\n\x11_estimate_secondsB\x15\n\x13_time_limit_seconds\"Y\n\x05Sheet\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\x12)\n\x04rows\x18\x02 \x03(\x0b\x32\x1b.slacktide.api.v1.Sheet.Row\x1a\x14\n\x03Row\x12\r\n\x05\x63\x65lls\x18\x01 \x03(\t*S\n\x08OnShrink\x12\x19\n\x15ON_SHRINK_UNSPECIFIED\x10\x00\x12\x15\n\x11ON_SHRINK_SUSPEND\x10\x01\x12\x15\n\x11ON_SHRINK_RESTART\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,28 +33,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_JOBSPEC_ENVENTRY']._loaded_options = None
   _globals['_JOBSPEC_ENVENTRY']._serialized_options = b'8\001'
+  _globals['_JOBSPEC_LIMITSENTRY']._loaded_options = None
+  _globals['_JOBSPEC_LIMITSENTRY']._serialized_options = b'8\001'
   _globals['_STAGESPEC_RESOURCESENTRY']._loaded_options = None
   _globals['_STAGESPEC_RESOURCESENTRY']._serialized_options = b'8\001'
   _globals['_STAGESPEC_REQUIREENTRY']._loaded_options = None
   _globals['_STAGESPEC_REQUIREENTRY']._serialized_options = b'8\001'
   _globals['_STAGESPEC_ENVENTRY']._loaded_options = None
   _globals['_STAGESPEC_ENVENTRY']._serialized_options = b'8\001'
-  _globals['_ONSHRINK']._serialized_start=1297
-  _globals['_ONSHRINK']._serialized_end=1380
+  _globals['_ONSHRINK']._serialized_start=1525
+  _globals['_ONSHRINK']._serialized_end=1608
   _globals['_JOBSPEC']._serialized_start=50
-  _globals['_JOBSPEC']._serialized_end=329
-  _globals['_JOBSPEC_ENVENTRY']._serialized_start=274
-  _globals['_JOBSPEC_ENVENTRY']._serialized_end=316
-  _globals['_STAGESPEC']._serialized_start=332
-  _globals['_STAGESPEC']._serialized_end=1204
-  _globals['_STAGESPEC_RESOURCESENTRY']._serialized_start=988
-  _globals['_STAGESPEC_RESOURCESENTRY']._serialized_end=1036
-  _globals['_STAGESPEC_REQUIREENTRY']._serialized_start=1038
-  _globals['_STAGESPEC_REQUIREENTRY']._serialized_end=1084
-  _globals['_STAGESPEC_ENVENTRY']._serialized_start=274
-  _globals['_STAGESPEC_ENVENTRY']._serialized_end=316
-  _globals['_SHEET']._serialized_start=1206
-  _globals['_SHEET']._serialized_end=1295
-  _globals['_SHEET_ROW']._serialized_start=1275
-  _globals['_SHEET_ROW']._serialized_end=1295
+  _globals['_JOBSPEC']._serialized_end=479
+  _globals['_JOBSPEC_ENVENTRY']._serialized_start=367
+  _globals['_JOBSPEC_ENVENTRY']._serialized_end=409
+  _globals['_JOBSPEC_LIMITSENTRY']._serialized_start=411
+  _globals['_JOBSPEC_LIMITSENTRY']._serialized_end=456
+  _globals['_STAGESPEC']._serialized_start=482
+  _globals['_STAGESPEC']._serialized_end=1432
+  _globals['_STAGESPEC_RESOURCESENTRY']._serialized_start=1216
+  _globals['_STAGESPEC_RESOURCESENTRY']._serialized_end=1264
+  _globals['_STAGESPEC_REQUIREENTRY']._serialized_start=1266
+  _globals['_STAGESPEC_REQUIREENTRY']._serialized_end=1312
+  _globals['_STAGESPEC_ENVENTRY']._serialized_start=367
+  _globals['_STAGESPEC_ENVENTRY']._serialized_end=409
+  _globals['_SHEET']._serialized_start=1434
+  _globals['_SHEET']._serialized_end=1523
+  _globals['_SHEET_ROW']._serialized_start=1503
+  _globals['_SHEET_ROW']._serialized_end=1523
 # @@protoc_insertion_point(module_scope)

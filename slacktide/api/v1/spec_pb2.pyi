@@ -69,6 +69,26 @@ class JobSpec(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LimitsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
@@ -78,6 +98,9 @@ class JobSpec(_message.Message):
     AFTER_ANY_FIELD_NUMBER: _builtins.int
     SINGLETON_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
+    UMASK_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
+    STREAMED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     queue: _builtins.str
     """Empty lets the server choose, by its mappings or by the job's estimated work."""
@@ -87,6 +110,12 @@ class JobSpec(_message.Message):
     """Start only when the user's earlier jobs of the same name have ended."""
     held: _builtins.bool
     """Start no task until the job is released."""
+    umask: _builtins.int
+    """The umask of every task. Unset means 022."""
+    streamed: _builtins.bool
+    """The submitter reads the output with Jobs.ReadLog as it is written. A task waits for that reader
+    where it would otherwise lose output to the node's limit on a log.
+    """
     @_builtins.property
     def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Jobs that must succeed before this one starts."""
@@ -101,6 +130,12 @@ class JobSpec(_message.Message):
     def after_any(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Jobs that must end, in any way, before this one starts."""
 
+    @_builtins.property
+    def limits(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Soft resource limits by their names in setrlimit(2), such as "stack", with -1 for unlimited. A
+        node holds each to its own hard limit.
+        """
+
     def __init__(
         self,
         *,
@@ -113,14 +148,22 @@ class JobSpec(_message.Message):
         after_any: _abc.Iterable[_builtins.int] | None = ...,
         singleton: _builtins.bool = ...,
         held: _builtins.bool = ...,
+        umask: _builtins.int | None = ...,
+        limits: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        streamed: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "priority", b"priority"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_umask", b"_umask", "priority", b"priority", "umask", b"umask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "after", b"after", "after_any", b"after_any", "env", b"env", "held", b"held", "name", b"name", "priority", b"priority", "queue", b"queue", "singleton", b"singleton", "stages", b"stages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_umask", b"_umask", "after", b"after", "after_any", b"after_any", "env", b"env", "held", b"held", "limits", b"limits", "name", b"name", "priority", b"priority", "queue", b"queue", "singleton", b"singleton", "stages", b"stages", "streamed", b"streamed", "umask", b"umask"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
+    _WhichOneofReturnType__umask: _TypeAlias = _typing.Literal["umask"]  # noqa: Y015
+    _WhichOneofArgType__umask: _TypeAlias = _typing.Literal["_umask", b"_umask"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__umask) -> _WhichOneofReturnType__umask | None: ...
 
 Global___JobSpec: _TypeAlias = JobSpec  # noqa: Y015
 
@@ -215,6 +258,10 @@ class StageSpec(_message.Message):
     COLLECT_FIELD_NUMBER: _builtins.int
     EACH_ROW_FIELD_NUMBER: _builtins.int
     AFTER_EACH_FIELD_NUMBER: _builtins.int
+    APPEND_FIELD_NUMBER: _builtins.int
+    ONLY_NODES_FIELD_NUMBER: _builtins.int
+    EXCLUDE_NODES_FIELD_NUMBER: _builtins.int
+    EXCLUSIVE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Empty means "main"."""
     millicores: _builtins.int
@@ -236,12 +283,18 @@ class StageSpec(_message.Message):
     cwd: _builtins.str
     """The absolute working directory. Empty means a fresh scratch folder on the node."""
     stdout: _builtins.str
-    """Files that take the output instead of the node's log. They may hold {job}, {stage} and {task}."""
+    """Files that take the output instead of the node's log. They may hold {job}, {stage}, {task},
+    {attempt} and {node}. A number may have a width, as in {task:4}, and {{} is a plain brace.
+    """
     stderr: _builtins.str
     image: _builtins.str
     """Run each task in a Docker container of this image, with `env` but not the job's. Excludes `cwd`."""
     bundle: _builtins.int
     """Files for each task's scratch folder, from Files.BeginUpload. Excludes `cwd`."""
+    append: _builtins.bool
+    """Add to the files of `stdout` and `stderr`, so that attempts and tasks can share them."""
+    exclusive: _builtins.bool
+    """No other task shares a task's node, and it may use all the cores there."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """An argument vector. Nothing is substituted into it."""
@@ -287,6 +340,12 @@ class StageSpec(_message.Message):
         or input of its own is told those of the first of these stages that has one.
         """
 
+    @_builtins.property
+    def only_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names of nodes. A task runs on one of `only_nodes`, if there are any, and on none of the others."""
+
+    @_builtins.property
+    def exclude_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -315,10 +374,14 @@ class StageSpec(_message.Message):
         collect: _abc.Iterable[_builtins.str] | None = ...,
         each_row: Global___Sheet | None = ...,
         after_each: _abc.Iterable[_builtins.str] | None = ...,
+        append: _builtins.bool = ...,
+        only_nodes: _abc.Iterable[_builtins.str] | None = ...,
+        exclude_nodes: _abc.Iterable[_builtins.str] | None = ...,
+        exclusive: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "each_row", b"each_row", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "after_each", b"after_each", "array", b"array", "at_most_once", b"at_most_once", "bundle", b"bundle", "cache", b"cache", "collect", b"collect", "command", b"command", "cwd", b"cwd", "each_input", b"each_input", "each_row", b"each_row", "env", b"env", "estimate_seconds", b"estimate_seconds", "image", b"image", "inputs", b"inputs", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "on_shrink", b"on_shrink", "require", b"require", "resources", b"resources", "retries", b"retries", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "after_each", b"after_each", "append", b"append", "array", b"array", "at_most_once", b"at_most_once", "bundle", b"bundle", "cache", b"cache", "collect", b"collect", "command", b"command", "cwd", b"cwd", "each_input", b"each_input", "each_row", b"each_row", "env", b"env", "estimate_seconds", b"estimate_seconds", "exclude_nodes", b"exclude_nodes", "exclusive", b"exclusive", "image", b"image", "inputs", b"inputs", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "on_shrink", b"on_shrink", "only_nodes", b"only_nodes", "require", b"require", "resources", b"resources", "retries", b"retries", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__estimate_seconds: _TypeAlias = _typing.Literal["estimate_seconds"]  # noqa: Y015
     _WhichOneofArgType__estimate_seconds: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds"]  # noqa: Y015

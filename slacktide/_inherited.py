@@ -1,0 +1,25 @@
+"""What a task inherits from its submitter's process beside the environment."""
+
+import re
+import resource
+from pathlib import Path
+
+# The soft limits that travel, by their names in setrlimit(2). Those on real-time priority, nice
+# values and the number of processes describe an account on one host, so the node's own stay.
+LIMITS = (
+    "as", "core", "cpu", "data", "fsize", "memlock", "nofile", "rss", "stack",
+)  # fmt: skip
+UNLIMITED = -1
+
+
+def soft_limits() -> dict[str, int]:
+    return {
+        name: resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}"))[0] for name in LIMITS
+    }
+
+
+def umask() -> int:
+    """`os.umask` can only read it by changing it, which another thread would notice."""
+    found = re.search(rb"^Umask:\s*(\d+)", Path("/proc/self/status").read_bytes(), re.MULTILINE)
+    assert found
+    return int(found[1], 8)
