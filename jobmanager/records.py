@@ -37,6 +37,7 @@ class Reason(enum.StrEnum):
     DRAIN = "drain"
     NODE_LOST = "node_lost"
     NODE_FAULT = "node_fault"
+    STORAGE = "storage"
 
 
 class Cause(msgspec.Struct, frozen=True, array_like=True):
@@ -92,6 +93,8 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     peak_memory_bytes: int | None = None
     # It waits on its node, in a convoy, to take over the place of this attempt.
     follows: int | None = None
+    # Its command has ended and its place is free, but its files found no room on the server.
+    awaits_room: bool = False
 
     @property
     def core_seconds(self) -> float:
@@ -104,6 +107,8 @@ class EarlierAttempt(msgspec.Struct, frozen=True, array_like=True):
     number: int
     id: int
     node: str
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
 
 
 class Task(msgspec.Struct, omit_defaults=True, eq=False):
@@ -191,10 +196,16 @@ class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
     pardons: int = 0
     # After a restore, none of its tasks starts until then: nodes may still run the same ones.
     not_before: float | None = None
+    # None of its tasks starts, since the server has no room for what they would leave.
+    awaits_room: bool = False
+    # About what it takes in the journal, without its files. It is 0 until that has been counted.
+    stored_bytes: int = 0
+    # The part of that which its ended tasks take.
+    task_bytes: int = 0
 
     @property
     def withheld(self) -> bool:
-        return self.held or self.not_before is not None
+        return self.held or self.awaits_room or self.not_before is not None
 
 
 @dataclass(slots=True)

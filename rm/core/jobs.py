@@ -192,6 +192,10 @@ class Jobs:
         self.check_may_return(record, owner)
 
     def set_held(self, manager: JobManager, held: bool, now: float) -> None:
+        if not held:
+            # The nodes that declined its tasks may have been mended since.
+            for stage in manager.stages:
+                stage.request.refusals.clear()
         manager.record.held = held
         manager.save()
         self._shared.scheduler.set_held(manager.job, manager.record.withheld, now)

@@ -174,6 +174,12 @@ class Reader:
         )
         return [_stage_spec(row) for (row,) in rows]
 
+    def stage_outline(self, stage: StageRecord) -> StageSpec:
+        [(row,)] = self.database.execute(
+            "SELECT spec FROM stage_specs WHERE job = ? AND number = ?", (stage.job, stage.number)
+        )
+        return _stage_spec(row)
+
     def whole_job(self, record: JobRecord) -> StoredJob:
         """All but its tasks."""
         [(spec,)] = self.database.execute("SELECT spec FROM job_specs WHERE job = ?", (record.id,))
