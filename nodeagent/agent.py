@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from collections import deque
 
 import structlog
 
@@ -18,6 +17,7 @@ from nodeagent.containers.launcher import Containers, strays
 from nodeagent.core.instructions import Reconnect
 from nodeagent.core.messages import Ending, Eviction
 from nodeagent.core.node import Node
+from nodeagent.disk import Disk
 from nodeagent.eviction.watcher import Watcher
 from nodeagent.executor import Executor
 from nodeagent.files.courier import Courier
@@ -25,6 +25,7 @@ from nodeagent.inputs.locality import Locality, follow_data_folders
 from nodeagent.inputs.stager import Stager
 from nodeagent.keeper.protocol import Event, lease_clock
 from nodeagent.keeper_link import KeeperLink
+from nodeagent.log_queries import LogQueries
 from nodeagent.logs import Logs
 from nodeagent.membership import Membership
 from nodeagent.squeeze import excused
@@ -40,7 +41,6 @@ log = structlog.get_logger()
 _TICK_SECONDS = 0.25
 _HEARTBEAT_SECONDS = 1.0
 _FAREWELL_SECONDS = 3.0
-_MAX_LOG_QUERIES = 10_000
 
 
 class Agent:
@@ -61,12 +61,15 @@ class Agent:
             settings, work, self._stager, self._staged, shares_home=membership.shares_home
         )
         allow_root = settings.allow_root or membership.shares_home
+        accounts = Accounts(run_as=settings.run_as, allow_root=allow_root)
+        self._log_queries = LogQueries(self._logs, self._keeper, accounts, self._uplink.wake)
+        self._disk = Disk(work.path)
         self._courier = Courier(settings, work, membership, self._node, self._settle)
         self._executor = Executor(
             settings,
             node=self._node,
             keeper=self._keeper,
-            accounts=Accounts(run_as=settings.run_as, allow_root=allow_root),
+            accounts=accounts,
             stager=self._stager,
             containers=self._containers,
             courier=self._courier,
@@ -76,7 +79,6 @@ class Agent:
         self._size = (-1, -1)
         self._heartbeat_seconds = _HEARTBEAT_SECONDS
         self._report_due = 0.0
-        self._log_queries: deque[pb.LogQuery] = deque(maxlen=_MAX_LOG_QUERIES)
         self._alarm = Alarm(self._settle)
         self._warned_of_crowding = False
         self._said_farewell = False
@@ -169,6 +171,7 @@ class Agent:
             labels=self._settings.labels,
             resources=self._settings.resources,
             eviction=self._eviction(),
+            fault=self._disk.fault,
             isolation=self._keeper.isolation,
             runs_convoys=True,
             leaving=hello.leaving,
@@ -182,7 +185,7 @@ class Agent:
             case "orders":
                 self._node.obey(wire.read_orders(message.orders), lease_clock())
             case "log":
-                self._log_queries.append(message.log)
+                self._log_queries.take(message.log)
         self._settle()
 
     def next_message(self) -> pb.AgentMessage | None:
@@ -191,9 +194,7 @@ class Agent:
         if self._has_report():
             return pb.AgentMessage(report=self._report())
         if self._log_queries:
-            query = self._log_queries.popleft()
-            out, err = self._logs.read(query.attempt, query.stdout_offset, query.stderr_offset)
-            return pb.AgentMessage(log=pb.LogData(query=query.query, stdout=out, stderr=err))
+            return pb.AgentMessage(log=self._log_queries.next_answer())
         return None
 
     def stream_closed(self, *, dismissed: bool) -> None:
@@ -222,6 +223,7 @@ class Agent:
             fetched_bytes=self._stager.fetched_bytes,
             leaving=report.leaving,
             eviction=self._eviction(),
+            fault=self._disk.fault,
         )
 
     def _eviction(self) -> pb.Eviction | None:
@@ -277,6 +279,11 @@ class Agent:
         self._settle()
 
     def _measure(self) -> None:
+        fault = self._disk.fault
+        self._disk.look()
+        if self._disk.fault != fault:
+            log.warning(self._disk.fault or "its disk has room again")
+            self._report_due = 0.0
         size = self._gauge.reading()
         if self._workstation:
             size = self._workstation.within_idle(*size, has_tasks=bool(self._node.live))

@@ -34,7 +34,12 @@ def submit_one(connection: Connection, submission: Submission) -> Job:
     if request.ByteSize() > MAX_JOB_BYTES:
         raise InvalidInput(f"the job is above the limit of {format_size(MAX_JOB_BYTES)}: split it")
     reply = connection.call(JobsStub, lambda jobs: jobs.Submit, request)
-    return Job(connection, reply.job, (*submission.warnings, *reply.warnings))
+    return _job_of(connection, submission, reply)
+
+
+def _job_of(connection: Connection, submission: Submission, reply: jobs_pb2.SubmitResponse) -> Job:
+    warnings = (*submission.warnings, *reply.warnings)
+    return Job(connection, reply.job, warnings, streamed=submission.spec.streamed)
 
 
 def submit_many(
@@ -154,7 +159,7 @@ def _submit_alike(
         if request.jobs:
             replies = connection.call(JobsStub, lambda jobs: jobs.SubmitMany, request).jobs
             made = [
-                Job(connection, reply.job, (*submissions[place].warnings, *reply.warnings))
+                _job_of(connection, submissions[place], reply)
                 for place, reply in enumerate(replies, done)
             ]
         else:

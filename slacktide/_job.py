@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from slacktide import _logs, _replies, _values
-from slacktide._connection import Connection
+from slacktide._connection import OUTAGE_SECONDS, Connection
 from slacktide._indices import parse_selection
+from slacktide._log_reader import Reading, TakeBack
 from slacktide._options import Duration, PathLike
 from slacktide._transfer import Transfers
 from slacktide._validation import check_priority
@@ -27,7 +28,16 @@ WAIT_SECONDS = 20
 class Job:
     """Comes from `Client.submit` or `Client.job`. `stage` and `task` pick some of its tasks."""
 
-    def __init__(self, connection: Connection, id: int, warnings: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        id: int,
+        warnings: tuple[str, ...] = (),
+        *,
+        streamed: bool = False,
+    ) -> None:
+        # Only the handle that a submit returns is the reader that a streamed job waits for.
+        self._streamed = streamed
         self._connection = connection
         self.id = id
         # From the submit, such as that no node has ever been large enough.
@@ -79,11 +89,21 @@ class Job:
         raise TimeoutError(f"job {self.id} has not ended after {seconds:g} s")
 
     def tasks(
-        self, *, stage: str | None = None, task: Selection = None, state: str | Iterable[str] = ()
+        self,
+        *,
+        stage: str | None = None,
+        task: Selection = None,
+        state: str | Iterable[str] = (),
+        check_logs: bool = False,
     ) -> Iterator[TaskStatus]:
-        """In order of stage and index, fetched as they are needed."""
+        """In order of stage and index, fetched as they are needed.
+
+        With `check_logs`, their nodes are asked how much of each log is missing.
+        """
         states = _values.several(lambda name: TASK_STATES[_values.choice(TaskState, name)], state)
-        request = jobs_pb2.ListTasksRequest(job=self.id, filter=_filter(stage, task), states=states)
+        request = jobs_pb2.ListTasksRequest(
+            job=self.id, filter=_filter(stage, task), states=states, check_logs=check_logs
+        )
         pages = self._connection.pages(JobsStub, lambda jobs: jobs.ListTasks, request)
         return (_replies.task_status(listed) for page in pages for listed in page.tasks)
 
@@ -97,14 +117,11 @@ class Job:
     ) -> Iterator[LogChunk]:
         """The output so far, task after task. With `follow`, each is read until it has ended.
 
-        It is that of each task's latest attempt, unless `attempt` names one, counting from 1.
+        It is that of each task's latest attempt, unless `attempt` names one, counting from 1. If a
+        task starts over, the standard output that it repeats is not yielded again. After all that
+        there is, IncompleteOutput is raised if some is missing, or if attempts disagreed.
         """
-        if attempt is not None and not 0 < attempt < 2**32:
-            raise InvalidInput(f"there is no attempt {attempt}: they count from 1")
-        picked = _filter(stage, task)
-        return _logs.in_order(
-            self._connection, self.id, picked, follow=follow, attempt=attempt or 0
-        )
+        return self._logs_in_order(stage, task, attempt, follow=follow)
 
     def collected(self, *, stage: str | None = None, task: Selection = None) -> Collected:
         """The files that ended tasks have brought back, and where `download` would put them."""
@@ -187,8 +204,26 @@ class Job:
             self._connection.call(JobsStub, lambda jobs: jobs.SetHold, request)
         )
 
-    def _logs_as_written(self, stage: str | None, task: Selection) -> Iterator[LogChunk]:
-        return _logs.as_written(self._connection, self.id, _filter(stage, task))
+    def _logs_in_order(
+        self,
+        stage: str | None = None,
+        task: Selection = None,
+        attempt: int | None = None,
+        *,
+        follow: bool,
+        take_back: TakeBack | None = None,
+    ) -> Iterator[LogChunk]:
+        if attempt is not None and not 0 < attempt < 2**32:
+            raise InvalidInput(f"there is no attempt {attempt}: they count from 1")
+        patience, streaming = math.inf if follow else OUTAGE_SECONDS, follow and self._streamed
+        reading = Reading(self._connection, self.id, patience, attempt or 0, streaming, take_back)
+        return _logs.in_order(reading, _filter(stage, task), follow=follow)
+
+    def _logs_as_written(
+        self, stage: str | None, task: Selection, take_back: TakeBack | None = None
+    ) -> Iterator[LogChunk]:
+        reading = Reading(self._connection, self.id, math.inf, take_back=take_back)
+        return _logs.as_written(reading, _filter(stage, task))
 
 
 def _filter(stage: str | None, task: Selection) -> jobs_pb2.TaskFilter:

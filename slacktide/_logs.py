@@ -1,52 +1,125 @@
-"""Reads the output of a job's tasks: task after task, or from all of them as it is written."""
+"""Reads the output of a job's tasks: task after task, or from all of them as it is written.
+
+Both ways yield what there is, and then raise IncompleteOutput if that was not all.
+"""
 
 import contextlib
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 from slacktide import _replies
-from slacktide._connection import OUTAGE_SECONDS, Connection
+from slacktide._connection import Connection
 from slacktide._indices import MAX_INDEX, MAX_RANGES, Indices, parse_selection
+from slacktide._log_reader import LogReader, Reading
+from slacktide._read_ahead import LOOK_SECONDS, ReadAhead
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
-from slacktide.errors import InvalidInput, NotFound
+from slacktide.errors import IncompleteOutput, InvalidInput, NotFound
 from slacktide.results import LogChunk, StageStatus
 from slacktide.spec import TaskState
 
-_WAIT_SECONDS = 20
 _POLL_SECONDS = 0.3
 # The server reads every stage to answer.
 _POLL_SECONDS_PER_STAGE = 0.0005
 # Each costs a call in every round. Further tasks get their turn as these end.
 _MAX_FOLLOWED = 100
 _MAX_HELD_BYTES = 2**16
+# A reply with less has caught up with its task.
+_FULL_REPLY_BYTES = 2**18
 _UNPLACED = {TaskState.BLOCKED, TaskState.PENDING}
 
 
-def in_order(
-    connection: Connection, job: int, picked: pb.TaskFilter, *, follow: bool, attempt: int = 0
-) -> Iterator[LogChunk]:
-    """With an `attempt`, tasks that have not had so many are passed over."""
+class _Faults:
+    """Counts the tasks whose output was not whole, and remembers the first."""
+
+    def __init__(self, job: int) -> None:
+        self._job, self._first, self._count = job, "", 0
+
+    def note(self, reader: LogReader) -> None:
+        if fault := reader.fault:
+            task = f"{reader.request.stage} {reader.request.index}"
+            self._first = self._first or f"job {self._job}, task {task}, is not whole: {fault}"
+            self._count += 1
+
+    def raise_any(self) -> None:
+        if self._count:
+            others = f"; nor is that of {self._count - 1:,} more" if self._count > 1 else ""
+            raise IncompleteOutput(f"the output of {self._first}{others}")
+
+
+def in_order(reading: Reading, picked: pb.TaskFilter, *, follow: bool) -> Iterator[LogChunk]:
+    """With an attempt in `reading`, tasks that have not had so many are passed over."""
+    connection, job, attempt = reading.connection, reading.job, reading.attempt
     request = pb.ListTasksRequest(job=job, filter=picked, attempted=bool(attempt) or not follow)
-    patience = math.inf if follow else OUTAGE_SECONDS
-    _check_may_read(connection, job, patience)
-    for task in _listed(connection, request, patience):
-        is_earlier = 0 < attempt < task.attempts
-        is_due = attempt <= task.attempts and (follow or task.attempts)
-        if is_earlier or (is_due and not _has_nothing(task)):
-            log = _Log(connection, job, task, patience, attempt)
-            yield from log.read(_WAIT_SECONDS if follow else 0)
+    _check_may_read(connection, job, reading.patience)
+    faults = _Faults(job)
+    with contextlib.ExitStack() as stack:
+        ahead = None
+        if reading.streaming:
+            ahead = stack.enter_context(contextlib.closing(ReadAhead(reading, picked)))
+        for task in _listed(connection, request, reading.patience):
+            is_earlier = 0 < attempt < task.attempts
+            is_due = attempt <= task.attempts and (follow or task.attempts)
+            if is_earlier or (is_due and not _has_nothing(task)):
+                reader, fetched = ahead.take(task) if ahead else (LogReader(reading, task), ())
+                yield from filter(None, map(reader.chunk_of, fetched))
+                yield from filter(None, map(reader.chunk_of, _rest(reader, ahead, follow=follow)))
+                faults.note(reader)
+    faults.raise_any()
 
 
-def as_written(connection: Connection, job: int, picked: pb.TaskFilter) -> Iterator[LogChunk]:
+def _rest(
+    reader: LogReader, ahead: ReadAhead | None, *, follow: bool
+) -> Iterator[pb.ReadLogResponse]:
+    """Up to the task's end, or else up to what it has written so far."""
+    files = _Files(reader)
+    while not reader.fetched_all:
+        yield (reply := reader.fetch(LOOK_SECONDS if follow else 0))
+        size = len(reply.stdout) + len(reply.stderr)
+        is_last = reply.complete or not (follow or size)
+        yield from files.show(reply, is_last=is_last)
+        if is_last:
+            return
+        if ahead and size < _FULL_REPLY_BYTES:
+            ahead.look(reader)
+
+
+class _Files:
+    """Shows the ends of a task's own output files: when it is first seen to run, and at last."""
+
+    def __init__(self, reader: LogReader) -> None:
+        self._reader = reader
+        # A job's own reader asked for those files, and needs to hear of them only after a failure.
+        self._only_failures = reader.request.streaming
+        self._named = self._only_failures
+
+    def show(self, reply: pb.ReadLogResponse, *, is_last: bool) -> Iterator[pb.ReadLogResponse]:
+        task = reply.task
+        if not (task.stdout_file or task.stderr_file) or not task.HasField("started_at"):
+            return
+        if self._only_failures and task.state == pb.TASK_STATE_SUCCEEDED:
+            return
+        if is_last or not self._named:
+            self._named = True
+            yield self._reader.fetch(0, file_ends=True)
+
+
+def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
     """Until the picked tasks have ended. No task's output lands inside a line of another's."""
-    among = parse_selection(picked.tasks)
+    connection, job, among = reading.connection, reading.job, parse_selection(picked.tasks)
     _check_may_read(connection, job, math.inf)
+    faults = _Faults(job)
     # For each stage, the picked tasks that have not been followed yet.
     ahead: dict[str, Indices] = {}
-    followed: list[_Log] = []
+    followed: dict[LogReader, _Files] = {}
+
+    def read(reader: LogReader) -> Iterator[LogChunk]:
+        yield from filter(None, map(reader.chunk_of, _whole_lines_so_far(reader, followed[reader])))
+        if reader.fetched_all:
+            faults.note(reader)
+            del followed[reader]
+
     while True:
         request = pb.GetJobRequest(job=job)
         status = _replies.job_status(
@@ -63,8 +136,9 @@ def as_written(connection: Connection, job: int, picked: pb.TaskFilter) -> Itera
                 if not task.attempts or len(followed) == _MAX_FOLLOWED:
                     start = task.index
                     break
-                yield from (log := _Log(connection, job, task, math.inf)).lines()
-                followed += [] if log.complete else [log]
+                reader = LogReader(reading, task)
+                followed[reader] = _Files(reader)
+                yield from read(reader)
             ahead[stage.name] = rest.within([range(start, MAX_INDEX + 1)])
         if picked.stage or picked.tasks:
             over = not any(rest for name, rest in ahead.items() if picked.stage in ("", name))
@@ -72,11 +146,30 @@ def as_written(connection: Connection, job: int, picked: pb.TaskFilter) -> Itera
             # A job with a manager of its own may yet get more stages.
             over = status.ended_at is not None
         if over and not followed:
-            return
+            break
         time.sleep(_POLL_SECONDS + len(status.stages) * _POLL_SECONDS_PER_STAGE)
-        for log in followed:
-            yield from log.lines()
-        followed = [log for log in followed if not log.complete]
+        for reader in list(followed):
+            yield from read(reader)
+    faults.raise_any()
+
+
+def _whole_lines_so_far(reader: LogReader, files: _Files) -> Iterator[pb.ReadLogResponse]:
+    """An unfinished line is left out, and read again later."""
+    cursor = reader.request.cursor
+    while not reader.fetched_all:
+        reply = reader.fetch(0)
+        ended = reply.task.HasField("ended_at")
+        if not ended:
+            stdout, stderr = _whole_lines(reply.stdout), _whole_lines(reply.stderr)
+            cursor.stdout_offset -= len(reply.stdout) - len(stdout)
+            cursor.stderr_offset -= len(reply.stderr) - len(stderr)
+            reply.stdout, reply.stderr = stdout, stderr
+        yield reply
+        if reply.complete:
+            yield from files.show(reply, is_last=True)
+        # A large piece means that more is waiting.
+        if not ended and len(reply.stdout) + len(reply.stderr) < _MAX_HELD_BYTES:
+            return
 
 
 def _check_may_read(connection: Connection, job: int, patience: float) -> None:
@@ -107,68 +200,8 @@ def _listed(
 def _has_nothing(task: pb.Task) -> bool:
     """It has no output, and never will."""
     if task.state == pb.TASK_STATE_SUCCEEDED:
-        return not task.log_bytes
+        return not (task.log_bytes or task.stdout_file or task.stderr_file)
     return not task.attempts and task.HasField("ended_at")
-
-
-class _Log:
-    def __init__(
-        self, connection: Connection, job: int, task: pb.Task, patience: float, attempt: int = 0
-    ) -> None:
-        self.complete = False
-        self._connection = connection
-        self._patience = patience
-        self._request = pb.ReadLogRequest(
-            job=job, stage=task.stage, index=task.index, attempt=attempt
-        )
-        self._last_note = ""
-        self._task_ended = False
-
-    def read(self, wait_seconds: float) -> Iterator[LogChunk]:
-        """Up to the task's end or, with no time to wait, up to what it has written so far."""
-        self._request.wait_seconds = wait_seconds
-        while True:
-            chunk = self._next()
-            if chunk.stdout or chunk.stderr or chunk.note:
-                yield chunk
-            if self.complete or not (wait_seconds or chunk.stdout or chunk.stderr):
-                return
-
-    def lines(self) -> Iterator[LogChunk]:
-        """What it has written so far, but for an unfinished line, which is read again later."""
-        cursor = self._request.cursor
-        while not self.complete:
-            chunk = self._next()
-            if not self._task_ended:
-                stdout, stderr = _whole_lines(chunk.stdout), _whole_lines(chunk.stderr)
-                cursor.stdout_offset -= len(chunk.stdout) - len(stdout)
-                cursor.stderr_offset -= len(chunk.stderr) - len(stderr)
-                chunk = replace(chunk, stdout=stdout, stderr=stderr)
-            if chunk.stdout or chunk.stderr or chunk.note:
-                yield chunk
-            # A large piece means that more is waiting.
-            if not self._task_ended and len(chunk.stdout + chunk.stderr) < _MAX_HELD_BYTES:
-                return
-
-    def _next(self) -> LogChunk:
-        request = self._request
-        reply = self._connection.call(
-            JobsStub, lambda jobs: jobs.ReadLog, request, patience=self._patience
-        )
-        notes = [reply.note] if reply.note and reply.note != self._last_note else []
-        if 0 < request.cursor.attempt < reply.cursor.attempt:
-            notes.insert(0, f"the task has started again, as attempt {reply.cursor.attempt}")
-        request.cursor.CopyFrom(reply.cursor)
-        self.complete, self._last_note = reply.complete, reply.note
-        self._task_ended = reply.task.HasField("ended_at")
-        return LogChunk(
-            stage=request.stage,
-            index=request.index,
-            attempt=reply.cursor.attempt,
-            stdout=reply.stdout,
-            stderr=reply.stderr,
-            note="; ".join(notes) or None,
-        )
 
 
 def _whole_lines(output: bytes) -> bytes:

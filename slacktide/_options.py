@@ -37,6 +37,8 @@ class SubmitOptions(TypedDict, total=False):
     singleton: bool | None
     no_env: bool | None
     request_id: str | None
+    # It has no flag, since `slacktide run` sets it.
+    streamed: bool | None
     shell: str | None
     cores: float | str | None
     memory: int | str | None
@@ -225,7 +227,7 @@ def apply_to_stage(stage: StageSpec, settings: Settings) -> StageSpec:
 
 
 def apply_to_job(spec: JobSpec, settings: Settings) -> JobSpec:
-    changes = {name: settings[name] for name in JOB_OPTIONS if name in settings}
+    changes = {name: settings[name] for name in (*JOB_OPTIONS, "streamed") if name in settings}
     changes.pop("no_env", None)
     lists = {s.name: [key for key in TASK_LISTS if getattr(s, key)] for s in spec.stages}
     takers, rest = takers_of_task_list(spec.stages, lists, settings), without_task_list(settings)

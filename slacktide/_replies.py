@@ -76,6 +76,9 @@ def task_status(task: jobs_pb2.Task) -> results.TaskStatus:
         suspended_seconds=task.suspended_seconds,
         cpu_seconds=task.cpu_seconds if task.HasField("cpu_seconds") else None,
         peak_memory_bytes=task.peak_memory_bytes if task.HasField("peak_memory_bytes") else None,
+        stdout_file=task.stdout_file or None,
+        stderr_file=task.stderr_file or None,
+        log_missing_bytes=task.log_missing_bytes if task.HasField("log_missing_bytes") else None,
     )
 
 

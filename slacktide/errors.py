@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 __all__ = [
     "AccessDenied",
+    "IncompleteOutput",
     "InvalidInput",
     "NotFound",
     "PartlySubmitted",
@@ -35,6 +36,10 @@ class AccessDenied(SlacktideError):
 
 class Unreachable(SlacktideError):
     """No server answered."""
+
+
+class IncompleteOutput(SlacktideError):
+    """What `Job.logs` has yielded is not the whole output of one attempt of each task."""
 
 
 class PartlySubmitted(SlacktideError):

@@ -17,6 +17,7 @@ __all__ = [
     "Explanation",
     "JobExplanation",
     "JobStatus",
+    "JobStorage",
     "LogChunk",
     "NodeExplanation",
     "NodeState",
@@ -24,6 +25,7 @@ __all__ = [
     "QueueStatus",
     "Retried",
     "StageStatus",
+    "Storage",
     "TaskStatus",
     "Transition",
     "Usage",
@@ -92,6 +94,11 @@ class TaskStatus:
     # Of its latest attempt, as last reported. None until its node has measured it.
     cpu_seconds: float | None
     peak_memory_bytes: int | None
+    # The files that take that attempt's output in place of its log.
+    stdout_file: str | None
+    stderr_file: str | None
+    # How much of its log was cut out or is gone. None if that was not asked, or is not known.
+    log_missing_bytes: int | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -101,7 +108,8 @@ class LogChunk:
     attempt: int
     stdout: bytes
     stderr: bytes
-    # Says so when output was passed over, or when the task has started again.
+    # Says so when output was passed over, when the task has started again, and when its output goes
+    # to a file, whose last lines then follow.
     note: str | None
 
 
@@ -237,3 +245,23 @@ class Usage:
     queue: str
     # The cores that tasks held, times how long they ran, whatever came of them.
     core_hours: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobStorage:
+    id: int
+    name: str
+    state: JobState
+    # Its records and files. Files that were sent with several jobs count for each.
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Storage:
+    """What one user keeps on the server."""
+
+    user: str
+    bytes: int
+    quota_bytes: int
+    # The 20 that hold most, the largest first.
+    largest_jobs: tuple[JobStorage, ...]

@@ -37,6 +37,7 @@ class Hello:
     labels: Mapping[str, str] = field(default_factory=dict)
     resources: Mapping[str, int] = field(default_factory=dict)
     eviction: EvictionNotice | None = None
+    fault: str = ""
 
 
 class EndingKind(enum.Enum):
@@ -88,3 +89,4 @@ class Report:
     fetched_bytes: int = 0
     leaving: bool = False
     eviction: EvictionNotice | None = None
+    fault: str = ""

@@ -150,6 +150,7 @@ class Members:
         self._reconcile(member, hello)
         self._note_keeper(member)
         # The notice of an outdated Hello says nothing of the attempts that were sent since.
+        self._take_fault(member, hello.fault)
         self._take_eviction(member, None if member.missing else hello.eviction, now)
         return member.connection
 
@@ -161,6 +162,7 @@ class Members:
         is_due = report.eviction or member.record.eviction or now >= member.renew_at
         member.fetched_bytes = report.fetched_bytes
         self._take_eviction(member, report.eviction, now)
+        self._take_fault(member, report.fault)
         if report.capacity:
             self._take_capacity(member, report.capacity, now)
         for key, size in report.inputs:
@@ -368,6 +370,11 @@ class Members:
             record.eviction = eviction
             self.changed[record.name] = record
             self._show_state(member)
+
+    def _take_fault(self, member: Member, reason: str) -> None:
+        if (fault := Drain(reason) if reason else None) != member.record.fault:
+            member.record.fault = fault
+            self._save(member.record)
 
     def _plan_to_forget(self, record: NodeRecord) -> None:
         """A drained node is remembered, or it would take tasks when it came back from repair."""

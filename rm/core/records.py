@@ -42,13 +42,15 @@ class NodeRecord(msgspec.Struct, omit_defaults=True, eq=False):
     drain: Drain | None = None
     # The node's own drain, which it also lifts. By the deadline it has ended its tasks itself.
     eviction: Drain | None = None
+    # What its agent says is wrong with it, such as a full disk. The agent lifts this too.
+    fault: Drain | None = None
     quarantine: Quarantine | None = None
     lost_at: float | None = None
     useful_core_seconds: float = 0.0
 
     @property
     def closed_by(self) -> Drain | None:
-        return self.eviction or self.drain
+        return self.eviction or self.drain or self.fault
 
     @property
     def quarantined(self) -> Quarantine | None:

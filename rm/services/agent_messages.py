@@ -46,6 +46,7 @@ def hello_from(message: pb.Hello, incarnation: str) -> events.Hello:
         labels=dict(message.labels),
         resources=dict(message.resources),
         eviction=_eviction_from(message),
+        fault=_one_line(message.fault),
     )
 
 
@@ -66,7 +67,7 @@ class Reports:
         if message.HasField("capacity") and message.capacity != known:
             capacity = _capacity_from(message.capacity)
             self._heartbeat = pb.Report(capacity=message.capacity)
-        self._heartbeat.fetched_bytes = message.fetched_bytes
+        self._heartbeat.fetched_bytes, self._heartbeat.fault = message.fetched_bytes, message.fault
         return events.Report(
             sequence=message.sequence,
             capacity=capacity,
@@ -75,6 +76,7 @@ class Reports:
             fetched_bytes=message.fetched_bytes,
             leaving=message.leaving,
             eviction=_eviction_from(message),
+            fault=message.fault and _one_line(message.fault),
         )
 
 
@@ -176,8 +178,12 @@ def _inputs_from(message: pb.Report) -> list[tuple[InputKey, int | None]]:
 def _eviction_from(message: pb.Hello | pb.Report) -> events.EvictionNotice | None:
     if not message.HasField("eviction"):
         return None
-    reason = "".join(filter(str.isprintable, message.eviction.reason[:MAX_NAME]))
+    reason = _one_line(message.eviction.reason)
     return events.EvictionNotice(reason, _within(message.eviction.seconds_left, MAX_SECONDS))
+
+
+def _one_line(text: str) -> str:
+    return "".join(filter(str.isprintable, text[:MAX_NAME]))
 
 
 def _capacity_from(message: pb.Capacity) -> events.Capacity:

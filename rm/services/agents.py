@@ -72,7 +72,9 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         finally:
             self._end(session, "its stream ended")
 
-    async def read_log(self, node: str, query: pb.LogQuery) -> pb.LogData | None:
+    async def read_log(
+        self, node: str, query: pb.LogQuery, seconds: float = _LOG_QUERY_SECONDS
+    ) -> pb.LogData | None:
         """None if the node is away, or does not answer."""
         session = self._sessions.get(node)
         if session is None or not session.welcomed:
@@ -81,7 +83,7 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         answer = session.log_queries[query.query] = asyncio.Future[pb.LogData]()
         session.outbox.send(pb.ServerMessage(log=query))
         try:
-            async with asyncio.timeout(_LOG_QUERY_SECONDS):
+            async with asyncio.timeout(seconds):
                 return await answer
         except TimeoutError:
             return None

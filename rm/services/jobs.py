@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from jobmanager.manager import ALL_TASKS
+from jobmanager.records import Task
 from jobmanager.stage import UNSUCCESSFUL
 from rm.access import callers
 from rm.access.guard import Context, Guard
@@ -14,6 +15,7 @@ from rm.journal import Reader
 from rm.runtime import Runtime, wait_for
 from rm.services import batches, logs, lookup, replies, submission
 from rm.services.agents import AgentsService
+from rm.services.log_survey import survey_logs
 from scheduler.routing import Submitter
 from slacktide._indices import MAX_INDEX, Indices
 from slacktide._wire import JOB_STATES_BY_NUMBER, TASK_STATES_BY_NUMBER
@@ -110,13 +112,17 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
     async def ListTasks(
         self, request: pb.ListTasksRequest, context: Context
     ) -> pb.ListTasksResponse:
-        caller, now = self._guard.caller(context), self._runtime.now()
-        return await self._runtime.read(lambda reader: _page_of_tasks(reader, request, caller, now))
+        runtime, caller, now = self._runtime, self._guard.caller(context), self._runtime.now()
+        page, own = await runtime.read(lambda reader: _page_of_tasks(reader, request, caller, now))
+        if request.check_logs and own:
+            listed = zip(page.tasks, own, strict=True)
+            await survey_logs(runtime, self._agents, listed, streaming=request.streaming)
+        return page
 
     async def ReadLog(self, request: pb.ReadLogRequest, context: Context) -> pb.ReadLogResponse:
         record = lookup.current_record(self._runtime, request.job)
         callers.check_may_read(self._guard.caller(context), record, "read a log")
-        return await logs.read_log(self._runtime, self._agents, request)
+        return await logs.read_log(self._runtime, self._agents, request, record.user)
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
         runtime, among = self._runtime, self._picked(request.job, request.filter)
@@ -215,25 +221,33 @@ def _add_sole_tasks(reader: Reader, jobs: Iterable[pb.Job], now: float) -> None:
 
 def _page_of_tasks(
     reader: Reader, request: pb.ListTasksRequest, caller: Identity, now: float
-) -> pb.ListTasksResponse:
+) -> tuple[pb.ListTasksResponse, list[Task]]:
+    """Also returns the page's records, if the caller may read their logs."""
     private = callers.owns(caller, lookup.stored_record(reader, request.job))
     states = _states(request.states, TASK_STATES_BY_NUMBER)
     among = lookup.picked_tasks(reader, request.job, request.filter.stage, request.filter.tasks)
     first_stage, first_index = lookup.page_numbers(request.page_token, 2)
     size = lookup.page_size(request.page_size)
-    page = pb.ListTasksResponse()
+    page, own, path_bytes = pb.ListTasksResponse(), list[Task](), 0
     for stage in lookup.stages_named(reader, request.job, request.filter.stage):
         if stage.number < first_stage:
             continue
         start = first_index if stage.number == first_stage else 0
         rest = among.within([range(start, MAX_INDEX + 1)])
         find = reader.placed_tasks if request.attempted else reader.tasks
-        for task in find(stage, rest, states, size + 1 - len(page.tasks)):
-            if len(page.tasks) == size:
+        tasks = find(stage, rest, states, size + 1 - len(page.tasks))
+        outline = reader.stage_outline(stage) if private and tasks else None
+        for task in tasks:
+            if len(page.tasks) == size or path_bytes > _REPLY_BYTES:
                 page.next_page_token = f"{stage.number}:{task.index}"
-                return page
-            page.tasks.append(replies.task_to(task, stage.name, now, private=private))
-    return page
+                return page, own
+            message = replies.task_to(task, stage.name, now, private=private)
+            if outline:
+                own.append(task)
+                replies.add_output_files(message, task, outline)
+                path_bytes += len(message.stdout_file) + len(message.stderr_file)
+            page.tasks.append(message)
+    return page, own
 
 
 def _explain_ended(

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from jobmanager.records import JobRecord, StageRecord, Task
 from rm.core.explain import Explanation
+from slacktide._output_files import output_path
 from slacktide._wire import JOB_STATES, TASK_STATES
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.spec import StageSpec, TaskState
@@ -86,6 +87,24 @@ def task_to(task: Task, stage: str, now: float, *, private: bool) -> pb.Task:
         if attempt.peak_memory_bytes is not None:
             message.peak_memory_bytes = attempt.peak_memory_bytes
     return message
+
+
+def add_output_files(message: pb.Task, task: Task, stage: StageSpec) -> None:
+    if task.attempt and task.attempts and (stage.stdout or stage.stderr):
+        paths = output_files(task, stage, task.attempts, task.attempt.node)
+        message.stdout_file, message.stderr_file = paths
+
+
+def output_files(task: Task, stage: StageSpec, attempt: int, node: str) -> list[str]:
+    """The paths of stdout and stderr. One is empty if that stream goes to the log, or nowhere."""
+    return [
+        output_path(
+            pattern, job=task.job, stage=stage.name, task=task.index, attempt=attempt, node=node
+        )
+        if pattern and pattern not in ("/dev/null", "/dev/stdout", "/dev/stderr")
+        else ""
+        for pattern in (stage.stdout, stage.stderr)
+    ]
 
 
 def explanation_to(explanation: Explanation, *, private: bool) -> pb.Explanation:

@@ -175,13 +175,21 @@ async def log(visit: Visit) -> Data:
             stdout_offset=visit.number("stdout"),
             stderr_offset=visit.number("stderr"),
         ),
+        file_ends=True,
     )
     reply = await visit.call("Jobs", visit.site.jobs.ReadLog, request)
     cursor = reply.cursor
     return {
         "stdout": reply.stdout,
         "stderr": reply.stderr,
+        "files": {
+            stream: {"path": file.path, "node": file.node, "end": file.end, "trouble": file.trouble}
+            for file in reply.files
+            for stream in ("stdout", "stderr")
+            if getattr(file, stream)
+        },
         "note": reply.note,
+        "lost": reply.lost,
         "complete": reply.complete,
         "cursor": {
             "of": cursor.attempt,

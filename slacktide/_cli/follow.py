@@ -15,9 +15,10 @@ from slacktide._cli.arguments import (
     task_option,
 )
 from slacktide._cli.output import remark, tally
+from slacktide._cli.streams import Streams
 from slacktide._job import Job
 from slacktide.errors import NotFound
-from slacktide.results import JobStatus, LogChunk, TaskStatus
+from slacktide.results import JobStatus, TaskStatus
 from slacktide.spec import JobState, TaskState
 
 FAILURES = (TaskState.FAILED, TaskState.LOST)
@@ -65,6 +66,8 @@ def _report_failure(job: Job, status: JobStatus) -> None:
     failures = list(islice(job.tasks(state=FAILURES), _FAILURES_SHOWN))
     for task in failures or islice(job.tasks(state=TaskState.CANCELLED), 1):
         remark(f"  {describe_task(task)}")
+        if file := task.stderr_file or task.stdout_file:
+            remark(f"    its output is in {file}")
     if failures:
         flags = "".join(dict.fromkeys(_RAISES.get(task.reason or "", "") for task in failures))
         remark(f"See `slacktide logs {job.id}`, then `slacktide retry {job.id}{flags}`.")
@@ -89,7 +92,8 @@ def logs(
     """Print what a job's tasks wrote, task after task.
 
     Their standard output goes to standard output, byte for byte, and all else to standard error.
-    With -f, the lines of tasks that run at the same time come as they are written.
+    With -f, the lines of tasks that run at the same time come as they are written. If a part
+    of the output is missing, it prints what there is and exits 1.
 
     \b
     Examples:
@@ -99,21 +103,23 @@ def logs(
     job = open_client().job(job_id)
     status = job.status()
     check_picks_a_task(job, stage, task)
-    several = sum(status.counts.values()) > 1
+    several, streams = sum(status.counts.values()) > 1, Streams()
     if (
         follow
         and attempt is None
         and next(islice(job.tasks(stage=stage, task=task), 1, None), None)
     ):
-        chunks = job._logs_as_written(stage, task)
+        chunks = job._logs_as_written(stage, task, streams.only_shows)
     else:
-        chunks = job.logs(stage=stage, task=task, attempt=attempt, follow=follow)
+        chunks = job._logs_in_order(
+            stage, task, attempt, follow=follow, take_back=streams.take_back
+        )
     current = None
     for chunk in chunks:
         if several and current != (chunk.stage, chunk.index):
             remark(f"==> {chunk.stage} {chunk.index} <==")
         current = chunk.stage, chunk.index
-        write_chunk(chunk)
+        streams.write(chunk)
     if current is None and sys.stderr.isatty():
         remark(f"no output; job {job_id} is {job.status().state}")
 
@@ -121,11 +127,3 @@ def logs(
 def check_picks_a_task(job: Job, stage: str | None, task: str | None) -> None:
     if task and not next(job.tasks(stage=stage, task=task), None):
         raise NotFound(f"job {job.id} has no task {task}: `slacktide status {job.id}` lists them")
-
-
-def write_chunk(chunk: LogChunk) -> None:
-    if chunk.note:
-        remark(f"slacktide: {chunk.note}")
-    for content, stream in ((chunk.stdout, sys.stdout.buffer), (chunk.stderr, sys.stderr.buffer)):
-        stream.write(content)
-        stream.flush()

@@ -7,14 +7,15 @@ from dataclasses import replace
 from types import FrameType
 
 from slacktide._cli.download import bring_back
-from slacktide._cli.follow import FAILURES, describe_task, write_chunk
+from slacktide._cli.follow import FAILURES, describe_task
 from slacktide._cli.output import remark, warn
+from slacktide._cli.streams import Streams
 from slacktide._client import send
 from slacktide._connection import Connection
 from slacktide._job import Job
 from slacktide._sending import send_files
 from slacktide._submission import Submission
-from slacktide.errors import SlacktideError
+from slacktide.errors import IncompleteOutput, SlacktideError
 from slacktide.spec import JobState, TaskState
 
 _QUIET_SECONDS = 2
@@ -53,7 +54,7 @@ class _Signals:
 def run_in_foreground(connection: Connection, submission: Submission) -> int:
     """Returns the exit code."""
     # Before signals are held back, so that Ctrl-C ends a long upload.
-    spec = send_files(connection, submission.spec)
+    spec = replace(send_files(connection, submission.spec), streamed=True)
     signals = _Signals()
     job = send(connection, replace(submission, spec=spec))
     finished = threading.Event()
@@ -61,11 +62,10 @@ def run_in_foreground(connection: Connection, submission: Submission) -> int:
         signals.arm()
         warn(job.warnings)
         threading.Thread(target=_explain_waits, args=(job, finished), daemon=True).start()
-        for chunk in job.logs(follow=True):
-            write_chunk(chunk)
+        is_whole = _pass_on_output(job)
         code = _exit_code(job)
         bring_back(job, spec)
-        return code
+        return code or (0 if is_whole else 1)
     except _Interrupted:
         finished.set()
         _cancel(job)
@@ -76,6 +76,17 @@ def run_in_foreground(connection: Connection, submission: Submission) -> int:
         raise
     finally:
         finished.set()
+
+
+def _pass_on_output(job: Job) -> bool:
+    streams = Streams()
+    try:
+        for chunk in job._logs_in_order(follow=True, take_back=streams.take_back):
+            streams.write(chunk)
+    except IncompleteOutput as error:
+        remark(f"error: {error}")
+        return False
+    return True
 
 
 def _cancel(job: Job) -> None:

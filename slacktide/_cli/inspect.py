@@ -54,6 +54,10 @@ def _peak_memory(task: TaskStatus) -> str | None:
     return None if task.peak_memory_bytes is None else compact_size(task.peak_memory_bytes)
 
 
+def _missing_log(task: TaskStatus) -> str | None:
+    return f"{compact_size(size)}-missing" if (size := task.log_missing_bytes) else None
+
+
 _JOB_COLUMNS: list[Column[JobStatus]] = [
     Column("ID", lambda job: job.id, right=True),
     Column("USER", lambda job: job.user),
@@ -83,6 +87,7 @@ _TASK_COLUMNS: list[Column[TaskStatus]] = [
     Column("CPU", _cpu, right=True, optional=True),
     Column("MEMORY", _peak_memory, right=True, optional=True),
     Column("EXIT", lambda task: task.exit_code, right=True),
+    Column("LOG", _missing_log, optional=True),
     Column("REASON", lambda task: task.reason and (task.detail or task.reason), optional=True),
 ]
 
@@ -128,6 +133,7 @@ def status(
     """Show a job, its stages and its tasks.
 
     CPU and MEMORY are the CPU time and peak memory of a task's latest attempt, as last reported.
+    LOG says how much of its log was cut out, or is gone.
 
     \b
     Examples:
@@ -136,7 +142,7 @@ def status(
     """
     job = open_client().job(job_id)
     summary = job.status()
-    listed = job.tasks(stage=stage, task=task, state=states)
+    listed = job.tasks(stage=stage, task=task, state=states, check_logs=True)
     first = list(islice(listed, _TASKS_SHOWN))
     more = not everything and next(listed, None) is not None
 

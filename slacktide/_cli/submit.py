@@ -158,7 +158,8 @@ def run(work: Work, **options: object) -> None:
     """Run a command on the cluster as if it were local: stream its output, and exit with its code.
 
     Ctrl-C cancels it. It gets no standard input. Of several tasks, the output comes task after
-    task, and the code is that of the first that failed.
+    task, and the code is that of the first that failed. If all succeed but their output could not
+    be passed on whole, the code is 1.
 
     \b
     Examples:

@@ -1,5 +1,6 @@
 """`demo`."""
 
+import contextlib
 import os
 import sys
 import time
@@ -20,8 +21,8 @@ from slacktide._job import Job
 from slacktide._local import LocalCluster, ignore_other_clusters
 from slacktide._text import is_utf8
 from slacktide._units import counted, format_duration
-from slacktide.errors import InvalidInput, Refused, SlacktideError
-from slacktide.results import JobStatus, TaskStatus
+from slacktide.errors import IncompleteOutput, InvalidInput, Refused, SlacktideError
+from slacktide.results import JobStatus, LogChunk, TaskStatus
 from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
 
 _NODES = ("n1", "n2", "n3")
@@ -184,7 +185,9 @@ class _Show:
         self.until(lambda _: time.monotonic() > later)
 
     def _failure(self, task: TaskStatus) -> SlacktideError:
-        chunks = self._job.logs(stage=task.stage, task=task.index)
+        chunks: list[LogChunk] = []
+        with contextlib.suppress(IncompleteOutput):
+            chunks.extend(self._job.logs(stage=task.stage, task=task.index))
         lines = b"".join(chunk.stderr for chunk in chunks).decode(errors="replace").splitlines()
         if task.stage == "map" and len(lines) == 1:
             return InvalidInput(lines[0])

@@ -154,7 +154,9 @@ def test_the_oldest_logs_go_when_the_total_is_passed_but_not_a_running_one(tmp_p
     for attempt in (3, 4):
         write_log(logs, attempt, 10_000)
         logs.ended(attempt, 10_000, 0)
-    assert [len(logs.read(attempt, 9_000, 0)[0]) for attempt in (1, 2, 3, 4)] == [
+    assert [
+        len(logs.read(attempt, (9_000, 0), streaming=False)[0][1]) for attempt in (1, 2, 3, 4)
+    ] == [
         1000,
         0,
         1000,
@@ -167,6 +169,6 @@ def test_logs_outlive_the_agent_but_not_the_incarnation(tmp_path):
     logs = Logs(tmp_path, 10_000)
     write_log(logs, 1, 5)
     logs.belong_to("a")
-    assert logs.read(1, 0, 2**64 - 1) == (bytes(5), b"")
+    assert logs.read(1, (0, 2**64 - 1), streaming=False) == [(0, bytes(5)), (0, b"")]
     logs.belong_to("b")
-    assert logs.read(1, 0, 0) == (b"", b"")
+    assert logs.read(1, (0, 0), streaming=False) == [(0, b""), (0, b"")]

@@ -173,6 +173,7 @@ class Hello(_message.Message):
     ISOLATION_FIELD_NUMBER: _builtins.int
     RUNS_CONVOYS_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     node_id: _builtins.str
@@ -190,6 +191,8 @@ class Hello(_message.Message):
     """It knows Launch.follows and Orders.recall."""
     leaving: _builtins.bool
     """It connects only to hand in results and to say Report.leaving, so it is given no new tasks."""
+    fault: _builtins.str
+    """As in Report."""
     @_builtins.property
     def attempts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every attempt that the node holds, the ended ones too."""
@@ -223,10 +226,11 @@ class Hello(_message.Message):
         isolation: _builtins.str = ...,
         runs_convoys: _builtins.bool = ...,
         leaving: _builtins.bool = ...,
+        fault: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "eviction", b"eviction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "eviction", b"eviction", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "leaving", b"leaving", "name", b"name", "node_id", b"node_id", "rack", b"rack", "resources", b"resources", "runs_convoys", b"runs_convoys", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "eviction", b"eviction", "fault", b"fault", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "leaving", b"leaving", "name", b"name", "node_id", b"node_id", "rack", b"rack", "resources", b"resources", "runs_convoys", b"runs_convoys", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -331,6 +335,7 @@ class Report(_message.Message):
     FETCHED_BYTES_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     EVICTION_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Rises with each report of this stream, from 1."""
     fetched_bytes: _builtins.int
@@ -339,6 +344,8 @@ class Report(_message.Message):
     """The node has stopped its tasks, has reported them, and will not be back. It starts no launch
     that it has not reported. The RM closes the stream, with OK, once that is durable.
     """
+    fault: _builtins.str
+    """One short line on why the node can take no more tasks for now, such as a full disk."""
     @_builtins.property
     def capacity(self) -> Global___Capacity: ...
     @_builtins.property
@@ -368,10 +375,11 @@ class Report(_message.Message):
         fetched_bytes: _builtins.int = ...,
         leaving: _builtins.bool = ...,
         eviction: Global___Eviction | None = ...,
+        fault: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "eviction", b"eviction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "eviction", b"eviction", "fetched_bytes", b"fetched_bytes", "inputs_added", b"inputs_added", "inputs_removed", b"inputs_removed", "leaving", b"leaving", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "eviction", b"eviction", "fault", b"fault", "fetched_bytes", b"fetched_bytes", "inputs_added", b"inputs_added", "inputs_removed", b"inputs_removed", "leaving", b"leaving", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -535,7 +543,7 @@ class Ending(_message.Message):
     detail: _builtins.str
     """A sentence for the job's owner, at most 1,000 characters."""
     stdout_bytes: _builtins.int
-    """The size of each log on the node, and its last 4 KiB, which outlive the node."""
+    """How much was written to each log, and its last 4 KiB, which outlive the node."""
     stderr_bytes: _builtins.int
     stdout_tail: _builtins.bytes
     stderr_tail: _builtins.bytes
@@ -954,7 +962,7 @@ Global___Launch: _TypeAlias = Launch  # noqa: Y015
 
 @_typing.final
 class LogQuery(_message.Message):
-    """Asks for up to 256 KiB of each log of an attempt. The agent answers at once."""
+    """Asks about output, in one of three ways. Each query gets one answer."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -962,10 +970,24 @@ class LogQuery(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     STDOUT_OFFSET_FIELD_NUMBER: _builtins.int
     STDERR_OFFSET_FIELD_NUMBER: _builtins.int
+    SURVEY_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    STREAMING_FIELD_NUMBER: _builtins.int
     query: _builtins.int
     attempt: _builtins.int
+    """Read up to 448 KiB of each log of this attempt."""
     stdout_offset: _builtins.int
     stderr_offset: _builtins.int
+    file: _builtins.str
+    """Or read the last 4 KiB of this file, with the rights of this submitter."""
+    user: _builtins.str
+    streaming: _builtins.bool
+    """It comes from the reader of a streamed job, who is still there and has all before the offsets."""
+    @_builtins.property
+    def survey(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Or say how much there is of the logs of these attempts."""
+
     def __init__(
         self,
         *,
@@ -973,10 +995,14 @@ class LogQuery(_message.Message):
         attempt: _builtins.int = ...,
         stdout_offset: _builtins.int = ...,
         stderr_offset: _builtins.int = ...,
+        survey: _abc.Iterable[_builtins.int] | None = ...,
+        file: _builtins.str = ...,
+        user: _builtins.str = ...,
+        streaming: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "query", b"query", "stderr_offset", b"stderr_offset", "stdout_offset", b"stdout_offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "file", b"file", "query", b"query", "stderr_offset", b"stderr_offset", "stdout_offset", b"stdout_offset", "streaming", b"streaming", "survey", b"survey", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -989,21 +1015,69 @@ class LogData(_message.Message):
     QUERY_FIELD_NUMBER: _builtins.int
     STDOUT_FIELD_NUMBER: _builtins.int
     STDERR_FIELD_NUMBER: _builtins.int
+    STDOUT_SKIPPED_FIELD_NUMBER: _builtins.int
+    STDERR_SKIPPED_FIELD_NUMBER: _builtins.int
+    SURVEYS_FIELD_NUMBER: _builtins.int
+    TROUBLE_FIELD_NUMBER: _builtins.int
     query: _builtins.int
     stdout: _builtins.bytes
-    """Empty where there is nothing past the offset, or the log is gone."""
+    """Empty where there is nothing past the offset, or the log is gone. A file's end is in `stdout`."""
     stderr: _builtins.bytes
+    stdout_skipped: _builtins.int
+    """How many bytes are missing between each offset and its data."""
+    stderr_skipped: _builtins.int
+    trouble: _builtins.str
+    """Why the file cannot be read."""
+    @_builtins.property
+    def surveys(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogSurvey]: ...
     def __init__(
         self,
         *,
         query: _builtins.int = ...,
         stdout: _builtins.bytes = ...,
         stderr: _builtins.bytes = ...,
+        stdout_skipped: _builtins.int = ...,
+        stderr_skipped: _builtins.int = ...,
+        surveys: _abc.Iterable[Global___LogSurvey] | None = ...,
+        trouble: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["query", b"query", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["query", b"query", "stderr", b"stderr", "stderr_skipped", b"stderr_skipped", "stdout", b"stdout", "stdout_skipped", b"stdout_skipped", "surveys", b"surveys", "trouble", b"trouble"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LogData: _TypeAlias = LogData  # noqa: Y015
+
+@_typing.final
+class LogSurvey(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    KEPT_BYTES_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    MAY_WAIT_FIELD_NUMBER: _builtins.int
+    attempt: _builtins.int
+    may_wait: _builtins.bool
+    """The attempt has written, or soon may have, as much as it can before its reader comes."""
+    @_builtins.property
+    def kept_bytes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For stdout and then stderr: how much the node has, and the offset at which that ends."""
+
+    @_builtins.property
+    def end(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        attempt: _builtins.int = ...,
+        kept_bytes: _abc.Iterable[_builtins.int] | None = ...,
+        end: _abc.Iterable[_builtins.int] | None = ...,
+        may_wait: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "end", b"end", "kept_bytes", b"kept_bytes", "may_wait", b"may_wait"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LogSurvey: _TypeAlias = LogSurvey  # noqa: Y015

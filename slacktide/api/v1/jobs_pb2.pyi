@@ -332,6 +332,10 @@ class Task(_message.Message):
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
     PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     ITEM_FIELD_NUMBER: _builtins.int
+    STDOUT_FILE_FIELD_NUMBER: _builtins.int
+    STDERR_FILE_FIELD_NUMBER: _builtins.int
+    LOG_MISSING_BYTES_FIELD_NUMBER: _builtins.int
+    MAY_WAIT_FOR_READER_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     index: _builtins.int
     state: Global___TaskState.ValueType
@@ -350,12 +354,21 @@ class Task(_message.Message):
     """How long its latest attempt has run, less the time suspended."""
     suspended_seconds: _builtins.float
     log_bytes: _builtins.int
-    """How much output its latest attempt left in the node's log. Known once the attempt has ended."""
+    """How much output its latest attempt wrote to the node's log. Known once the attempt has ended."""
     cpu_seconds: _builtins.float
     """What its latest attempt has used, as last reported. Unset until its node has measured it."""
     peak_memory_bytes: _builtins.int
     item: _builtins.str
     """The name of its row or input, once it has been placed. Only for the job's owner and admins."""
+    stdout_file: _builtins.str
+    """The files that take its latest attempt's output. Only for the job's owner and admins."""
+    stderr_file: _builtins.str
+    log_missing_bytes: _builtins.int
+    """How much of that attempt's log can no longer be read. Only ListTasks sets it, if it is asked to
+    check logs and can tell.
+    """
+    may_wait_for_reader: _builtins.bool
+    """Only for a `streaming` ListTasks: the task has stopped, or soon may, until its log is read."""
     def __init__(
         self,
         *,
@@ -375,10 +388,14 @@ class Task(_message.Message):
         cpu_seconds: _builtins.float | None = ...,
         peak_memory_bytes: _builtins.int | None = ...,
         item: _builtins.str = ...,
+        stdout_file: _builtins.str = ...,
+        stderr_file: _builtins.str = ...,
+        log_missing_bytes: _builtins.int | None = ...,
+        may_wait_for_reader: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "exit_code", b"exit_code", "peak_memory_bytes", b"peak_memory_bytes", "started_at", b"started_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "exit_code", b"exit_code", "log_missing_bytes", b"log_missing_bytes", "peak_memory_bytes", b"peak_memory_bytes", "started_at", b"started_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "attempts", b"attempts", "cpu_seconds", b"cpu_seconds", "detail", b"detail", "ended_at", b"ended_at", "exit_code", b"exit_code", "index", b"index", "item", b"item", "log_bytes", b"log_bytes", "node", b"node", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "run_seconds", b"run_seconds", "stage", b"stage", "started_at", b"started_at", "state", b"state", "suspended_seconds", b"suspended_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "attempts", b"attempts", "cpu_seconds", b"cpu_seconds", "detail", b"detail", "ended_at", b"ended_at", "exit_code", b"exit_code", "index", b"index", "item", b"item", "log_bytes", b"log_bytes", "log_missing_bytes", b"log_missing_bytes", "may_wait_for_reader", b"may_wait_for_reader", "node", b"node", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "run_seconds", b"run_seconds", "stage", b"stage", "started_at", b"started_at", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "suspended_seconds", b"suspended_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
     _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015
@@ -386,6 +403,8 @@ class Task(_message.Message):
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
+    _WhichOneofReturnType__log_missing_bytes: _TypeAlias = _typing.Literal["log_missing_bytes"]  # noqa: Y015
+    _WhichOneofArgType__log_missing_bytes: _TypeAlias = _typing.Literal["_log_missing_bytes", b"_log_missing_bytes"]  # noqa: Y015
     _WhichOneofReturnType__peak_memory_bytes: _TypeAlias = _typing.Literal["peak_memory_bytes"]  # noqa: Y015
     _WhichOneofArgType__peak_memory_bytes: _TypeAlias = _typing.Literal["_peak_memory_bytes", b"_peak_memory_bytes"]  # noqa: Y015
     _WhichOneofReturnType__started_at: _TypeAlias = _typing.Literal["started_at"]  # noqa: Y015
@@ -396,6 +415,8 @@ class Task(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ended_at) -> _WhichOneofReturnType__ended_at | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__log_missing_bytes) -> _WhichOneofReturnType__log_missing_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_memory_bytes) -> _WhichOneofReturnType__peak_memory_bytes | None: ...
     @_typing.overload
@@ -694,12 +715,20 @@ class ListTasksRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     ATTEMPTED_FIELD_NUMBER: _builtins.int
+    CHECK_LOGS_FIELD_NUMBER: _builtins.int
+    STREAMING_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     page_size: _builtins.int
     """At most 1,000, which 0 also means."""
     page_token: _builtins.str
     attempted: _builtins.bool
     """Leave out the tasks that no node was ever given."""
+    check_logs: _builtins.bool
+    """Ask the nodes how much they still have of each log. Only for the job's owner and admins."""
+    streaming: _builtins.bool
+    """With `check_logs`, tells the listed tasks that their reader is still there. A task of a streamed
+    job stops waiting for a reader who has not been heard of for half an hour.
+    """
     @_builtins.property
     def filter(self) -> Global___TaskFilter: ...
     @_builtins.property
@@ -713,10 +742,12 @@ class ListTasksRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         attempted: _builtins.bool = ...,
+        check_logs: _builtins.bool = ...,
+        streaming: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempted", b"attempted", "filter", b"filter", "job", b"job", "page_size", b"page_size", "page_token", b"page_token", "states", b"states"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempted", b"attempted", "check_logs", b"check_logs", "filter", b"filter", "job", b"job", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "streaming", b"streaming"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -756,6 +787,8 @@ class ReadLogRequest(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
+    STREAMING_FIELD_NUMBER: _builtins.int
+    FILE_ENDS_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     stage: _builtins.str
     index: _builtins.int
@@ -763,6 +796,10 @@ class ReadLogRequest(_message.Message):
     """With nothing new to send, wait up to this long, at most 30 s, for output or the task's end."""
     attempt: _builtins.int
     """Read this attempt, counted from 1, and no other. 0 follows the task from attempt to attempt."""
+    streaming: _builtins.bool
+    """The caller is the reader that a streamed job waits for, and has all before the cursor."""
+    file_ends: _builtins.bool
+    """Fill in `files`."""
     @_builtins.property
     def cursor(self) -> Global___LogCursor:
         """From the last response. Unset, or that of an earlier attempt, reads from the start."""
@@ -776,10 +813,12 @@ class ReadLogRequest(_message.Message):
         cursor: Global___LogCursor | None = ...,
         wait_seconds: _builtins.float = ...,
         attempt: _builtins.int = ...,
+        streaming: _builtins.bool = ...,
+        file_ends: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "cursor", b"cursor", "index", b"index", "job", b"job", "stage", b"stage", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "cursor", b"cursor", "file_ends", b"file_ends", "index", b"index", "job", b"job", "stage", b"stage", "streaming", b"streaming", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -820,16 +859,25 @@ class ReadLogResponse(_message.Message):
     COMPLETE_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
+    NODE_IS_SILENT_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     stdout: _builtins.bytes
     stderr: _builtins.bytes
     complete: _builtins.bool
     """The task has ended, and this is the last of its output."""
     note: _builtins.str
     """Says so when output was passed over, as when only the tail outlived the node."""
+    lost: _builtins.bool
+    """Some output before the cursor cannot be read, and `note` says which."""
+    node_is_silent: _builtins.bool
+    """There may be more output, on a node that does not answer now."""
     @_builtins.property
     def cursor(self) -> Global___LogCursor: ...
     @_builtins.property
     def task(self) -> Global___Task: ...
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputFile]: ...
     def __init__(
         self,
         *,
@@ -839,14 +887,54 @@ class ReadLogResponse(_message.Message):
         complete: _builtins.bool = ...,
         note: _builtins.str = ...,
         task: Global___Task | None = ...,
+        lost: _builtins.bool = ...,
+        node_is_silent: _builtins.bool = ...,
+        files: _abc.Iterable[Global___OutputFile] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "cursor", b"cursor", "note", b"note", "stderr", b"stderr", "stdout", b"stdout", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "cursor", b"cursor", "files", b"files", "lost", b"lost", "node_is_silent", b"node_is_silent", "note", b"note", "stderr", b"stderr", "stdout", b"stdout", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReadLogResponse: _TypeAlias = ReadLogResponse  # noqa: Y015
+
+@_typing.final
+class OutputFile(_message.Message):
+    """A file that takes one or both streams of an attempt in place of the log."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    STDOUT_FIELD_NUMBER: _builtins.int
+    STDERR_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    TROUBLE_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    node: _builtins.str
+    stdout: _builtins.bool
+    stderr: _builtins.bool
+    end: _builtins.bytes
+    """Its last 4 KiB, or else why those cannot be read."""
+    trouble: _builtins.str
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        node: _builtins.str = ...,
+        stdout: _builtins.bool = ...,
+        stderr: _builtins.bool = ...,
+        end: _builtins.bytes = ...,
+        trouble: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "node", b"node", "path", b"path", "stderr", b"stderr", "stdout", b"stdout", "trouble", b"trouble"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OutputFile: _TypeAlias = OutputFile  # noqa: Y015
 
 @_typing.final
 class CancelRequest(_message.Message):
