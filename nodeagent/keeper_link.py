@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import cast
 import structlog
 
 from nodeagent.keeper import protocol
+from nodeagent.keeper.connection import credentials_of
 from slacktide.errors import Refused
 
 log = structlog.get_logger()
@@ -21,6 +23,10 @@ _POLL_SECONDS = 0.01
 _SLOW_START_SECONDS = 10
 _QUIT_SECONDS = 10
 _MAX_KILLS = 5
+_PROBE_SECONDS = 1.0
+_SILENT_SECONDS = 3.0
+# No lease is being renewed meanwhile, so there is no hurry.
+_GREETING_SECONDS = 60.0
 
 
 # It returns False to leave the events to whoever awaits `KeeperLink.receive`.
@@ -31,6 +37,9 @@ class _Line(asyncio.BufferedProtocol):
     def __init__(self) -> None:
         self.transport: asyncio.Transport
         self.closed = asyncio.Event()
+        self.heard_at = time.monotonic()
+        # When it was asked something, if it has said nothing since.
+        self.asked_at: float | None = None
         self._buffer = memoryview(bytearray(64 * 1024))
         self._decoder = protocol.Decoder()
         self._events: list[protocol.Event] = []
@@ -51,6 +60,16 @@ class _Line(asyncio.BufferedProtocol):
         events, self._events = self._events, []
         return events
 
+    def kill_keeper(self) -> None:
+        if not self.transport.is_closing():
+            pid, _ = credentials_of(self.transport.get_extra_info("socket"))
+            log.warning("killing a keeper that does not answer; its tasks will start over", pid=pid)
+            # One in another pid namespace is given as 0, which to kill(2) means our own group.
+            if pid:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self.transport.abort()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
@@ -65,6 +84,7 @@ class _Line(asyncio.BufferedProtocol):
         return self._buffer
 
     def buffer_updated(self, size: int) -> None:
+        self.heard_at, self.asked_at = time.monotonic(), None
         events = self._decoder.feed(self._buffer[:size].tobytes())
         if events and (self._events or not (self._shortcut and self._shortcut(events))):
             self._events += events
@@ -82,6 +102,8 @@ class KeeperLink:
         self._exit_code = 0
         self._line: _Line | None = None
         self._unsent: list[protocol.Command] = []
+        self._probed_at = 0.0
+        self.is_silent = False
 
     async def connect(self) -> list[protocol.Event]:
         """What the keeper has said so far, which includes its `Greeting`."""
@@ -110,6 +132,24 @@ class KeeperLink:
         """
         assert self._line
         return await self._line.receive(shortcut)
+
+    def probe(self, *, lease_over: bool) -> None:
+        """Call this a few times a second. It sets `is_silent`, and ends a keeper that hangs."""
+        line, now = self._line, time.monotonic()
+        paused, self._probed_at = now - self._probed_at > _PROBE_SECONDS, now
+        if line is None or line.asked_at is None:
+            self.is_silent = False
+            if line and now - line.heard_at >= _PROBE_SECONDS:
+                line.asked_at = now
+                # It changes nothing, and the keeper of any release answers it.
+                self.send(protocol.Isolate(self.isolation != "none"))
+        elif paused and not self.is_silent:
+            # Whatever held up the agent may have held up the keeper too.
+            line.asked_at = now
+        elif now - line.asked_at >= _SILENT_SECONDS:
+            self.is_silent = True
+            if lease_over:
+                line.kill_keeper()
 
     def queue(self, command: protocol.Command) -> None:
         """It leaves with the next `send`."""
@@ -148,8 +188,12 @@ class KeeperLink:
             _, line = await asyncio.get_running_loop().create_unix_connection(_Line, address)
         line.transport.write(protocol.encode(protocol.Isolate(self._wanted_isolation != "none")))
         events: list[protocol.Event] = []
-        while not (answers := [e for e in events if isinstance(e, protocol.Isolation)]):
-            events += await line.receive(None)
+        watchdog = asyncio.get_running_loop().call_later(_GREETING_SECONDS, line.kill_keeper)
+        try:
+            while not (answers := [e for e in events if isinstance(e, protocol.Isolation)]):
+                events += await line.receive(None)
+        finally:
+            watchdog.cancel()
         self._line = line
         await self._accept(answers[0], events)
         return events

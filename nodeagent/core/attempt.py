@@ -45,6 +45,8 @@ class Attempt:
     usage: Usage = UNMEASURED
     # The run time at which its usage is next worth a report.
     usage_due: float = 0.0
+    # The path whose file system holds up its start.
+    waiting_for: str = ""
 
     @property
     def spawned(self) -> bool:

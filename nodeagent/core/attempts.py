@@ -202,7 +202,9 @@ class Attempts:
         holds = attempt.standing.holds | {Hold.LEASE} if self.fenced else attempt.standing.holds
         started, revision = attempt.phase is Phase.RUNNING, attempt.standing.revision
         seconds = attempt.run_seconds(now)
-        return AttemptReport(attempt_id, started, holds, revision, seconds, None, attempt.usage)
+        return AttemptReport(
+            attempt_id, started, holds, revision, seconds, None, attempt.usage, attempt.waiting_for
+        )
 
     def validate(self) -> None:
         room = self.room()

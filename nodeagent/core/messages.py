@@ -143,6 +143,7 @@ class AttemptReport:
     run_seconds: float = 0.0
     ending: Ending | None = None
     usage: Usage = UNMEASURED
+    waiting_for: str = ""
 
 
 @dataclass(frozen=True, slots=True)

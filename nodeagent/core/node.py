@@ -59,6 +59,7 @@ class Node:
         self._lease = Lease()
         self._epoch = 0
         self._keeper_id = ""
+        self._keeper_silent = False
         self._max_processes = 0
         self._disowning = False
         # The report that withdraws a notice. Until it is acknowledged, the RM counts on the notice.
@@ -94,13 +95,18 @@ class Node:
 
     @property
     def may_connect(self) -> bool:
-        return bool(self._keeper_id) and not self._disowning
+        return bool(self._keeper_id) and not (self._disowning or self._keeper_silent)
+
+    @property
+    def fenced(self) -> bool:
+        return self._lease.fenced
 
     def adopt(self, kept: Inheritance, now: float) -> None:
         """A keeper has answered. What an earlier one ran has been stopped, and is not reported."""
         for attempt_id in self._attempts.live.keys() - {attempt.id for attempt in kept.live}:
             self._attempts.drop(self._attempts.live[attempt_id])
         self._keeper_id, self._max_processes = kept.keeper_id, kept.max_processes
+        self._keeper_silent = False
         if kept.incarnation:
             self.incarnation, self._epoch = kept.incarnation, kept.epoch
         self._lease = Lease(kept.lease_until, kept.fenced)
@@ -117,6 +123,12 @@ class Node:
         self._keeper_id = ""
         self._convoys.abandon()
         self._reconnect("the keeper died")
+
+    def keeper_answers(self, answers: bool) -> None:
+        """The node cannot vouch for its tasks without the keeper, so it lets the lease run out."""
+        if not (answers or self._keeper_silent):
+            self._reconnect("the keeper does not answer")
+        self._keeper_silent = not answers
 
     def resize(self, millicores: int, memory_bytes: int, now: float) -> None:
         capacity = self._attempts.capacity
@@ -187,6 +199,11 @@ class Node:
             attempt.phase = Phase.RUNNING
             attempt.clock(now, fenced=self._lease.fenced)
             self._attempts.tell(attempt_id, now + BRIEF_SECONDS)
+
+    def waits_for(self, attempt_id: int, path: str) -> None:
+        if attempt := self._attempts.live.get(attempt_id):
+            attempt.waiting_for = path
+            self._attempts.tell(attempt_id)
 
     def measured(self, attempt_id: int, usage: Usage, now: float) -> None:
         attempt = self._attempts.live.get(attempt_id)

@@ -14,9 +14,14 @@ from nodeagent.keeper.poller import Poller
 _PEER = struct.Struct("iII")
 
 
+def credentials_of(peer: socket.socket) -> tuple[int, int]:
+    """The pid and uid of the process at the other end."""
+    pid, uid, _ = _PEER.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
+    return pid, uid
+
+
 def is_owner(peer: socket.socket) -> bool:
-    _, uid, _ = _PEER.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
-    return bool(uid == os.geteuid())
+    return credentials_of(peer)[1] == os.geteuid()
 
 
 class Connection:

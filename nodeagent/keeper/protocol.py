@@ -169,6 +169,14 @@ class Started:
 
 
 @dataclass
+class Waiting:
+    """The task's start is held up by the file system of this path. An empty one ends the wait."""
+
+    key: str
+    path: str
+
+
+@dataclass
 class Exited:
     key: str
     # A value of `EndKind`.
@@ -237,7 +245,7 @@ Command = (
     Spawn | Model | SpawnLike | Recall | Isolate | Update | Stop | Warn | Read | Forget | Renew
     | Quit
 )  # fmt: skip
-Event = Started | Exited | Used | Isolation | LeaseEnded | Kept | Greeting
+Event = Started | Waiting | Exited | Used | Isolation | LeaseEnded | Kept | Greeting
 
 _KINDS = {kind.__name__: kind for kind in get_args(Command | Event)}
 _to_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
