@@ -5,6 +5,8 @@ from pathlib import Path
 
 import click
 
+from slacktide._cli.output import warn
+
 # Each daemon that has a table in the file, and the module that reads that table.
 _DAEMON_READERS = {"agent": "nodeagent.config", "acquirer": "acquirer.config"}
 
@@ -42,6 +44,7 @@ def check(file: Path) -> None:
         if key in _DAEMON_READERS:
             import_module(_DAEMON_READERS[key]).check(file)
     click.echo(import_module("rm.config.describe").describe(server.policy))
+    warn(import_module("rm.config.warnings").find_warnings(server.policy, is_empty=not table))
 
 
 @config.command("import-yarn")
@@ -60,3 +63,4 @@ def import_yarn(file: Path) -> None:
     click.echo(imported.toml.encode(), nl=False)
     for remark in imported.remarks:
         click.echo(remark, err=True)
+    warn(imported.warnings)

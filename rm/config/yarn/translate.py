@@ -9,6 +9,7 @@ from rm.config import writing
 from rm.config.queues import walk
 from rm.config.server import from_table
 from rm.config.values import about
+from rm.config.warnings import find_warnings
 from rm.config.yarn.access import ADMINISTER, mappings
 from rm.config.yarn.leftovers import leftovers
 from rm.config.yarn.properties import PREFIX, Properties, Remark, read_properties
@@ -30,6 +31,7 @@ class Imported:
     toml: str
     # One printable line each. The TOML has them too, as comments.
     remarks: tuple[str, ...]
+    warnings: tuple[str, ...]
 
 
 def import_yarn(path: Path) -> Imported:
@@ -50,8 +52,8 @@ def import_yarn(path: Path) -> Imported:
     toml = "\n\n".join(filter(None, [_HEADER, "\n".join(map(_comment, remarks)), *tables])) + "\n"
     if len(toml.encode()) > MAX_FILE_BYTES:
         raise InvalidInput(f"{path} would make a configuration above the limit of 16 MiB")
-    from_table(tomllib.loads(toml), f"{path}, once translated")
-    return Imported(toml, remarks)
+    config = from_table(tomllib.loads(toml), f"{path}, once translated")
+    return Imported(toml, remarks, find_warnings(config.policy, is_empty=False))
 
 
 def _check_generation(properties: Properties, path: Path) -> None:
