@@ -8,7 +8,7 @@ from pathlib import Path
 from scheduler.settings import LONG_QUEUE, SHORT_QUEUE
 from simulator.progress import progress
 from simulator.readers import capacity, tasks
-from simulator.readers.table import FORMULA
+from simulator.readers.records import FORMULA
 from slacktide._cli.output import remark
 from slacktide._connection import Connection
 from slacktide._dates import parse_span
@@ -22,16 +22,7 @@ from slacktide.errors import InvalidInput, NotFound
 from slacktide.spec import JobState
 
 _CAPACITY_COLUMNS = (*capacity.COLUMNS, "memory")
-_WORKLOAD_COLUMNS = (
-    *tasks.COLUMNS,
-    "user",
-    "priority",
-    "memory",
-    "queue",
-    "name",
-    "stage",
-    "after",
-)
+_WORKLOAD_COLUMNS = (*tasks.COLUMNS, *tasks.OPTIONAL_COLUMNS)
 
 Cells = Sequence[object]
 

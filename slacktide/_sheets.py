@@ -3,34 +3,21 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 from slacktide import _values
-from slacktide._sheet_layout import (
-    SEPARATORS,
-    Row,
-    find_header,
-    find_separator,
-    head_of,
-    is_comment,
-    rows_of,
-)
+from slacktide._table import Content, find_table, read_content
+from slacktide._table_layout import SEPARATORS
+from slacktide._table_rows import Row
 from slacktide._text import printable, quoted
-from slacktide._units import format_size
 from slacktide._validation import MAX_COLUMN_NAME, MAX_ROWS, check_sheet, check_sheet_size
 from slacktide.errors import InvalidInput
 from slacktide.spec import Sheet
 
 MAX_SHEET_BYTES = 8 * 2**20
-# Some spreadsheets save all of their million rows, empty or not.
-MAX_LINES = 1_100_000
 
-# How .xlsx and .ods files begin, and .xls files.
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_FENCE = re.compile(r"\A```\w*$|^```\s*\Z", re.MULTILINE)
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
-_DECLARED = re.compile(r'"?sep=([^\n"])"?[,;\t ]*$', re.IGNORECASE | re.MULTILINE)
 
 
 def read_sheet(value: object) -> Sheet:
@@ -41,27 +28,19 @@ def read_sheet(value: object) -> Sheet:
         return _from_mappings(list(islice(value, MAX_ROWS + 1)))
     path = os.path.expanduser(_values.text(value))
     try:
-        return parse_sheet(_text_of(path))
+        return parse_sheet(read_content(path, MAX_SHEET_BYTES))
     except InvalidInput as error:
         raise InvalidInput(f"{printable(path[:200])}: {error}") from None
 
 
-def parse_sheet(text: str) -> Sheet:
-    text = _FENCE.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
-    if text.count("\n") > MAX_LINES:
-        raise InvalidInput(f"it has more than the limit of {MAX_LINES:,} lines")
-    if declared := _DECLARED.match(text):
-        separator, text = declared[1], text[declared.end() :]
-    else:
-        separator = find_separator(text)
-    if not (head := head_of(text, separator) or list(rows_of(text, separator))):
-        raise InvalidInput("it is empty: write a header, and a row for each task")
-    header = find_header(head, separator)
+def parse_sheet(content: Content) -> Sheet:
+    header, body, _ = find_table(content)
     check_sheet_size(0, len(header.cells))
     named = [place for place, name in enumerate(header.cells) if name]
     columns = _column_names([header.cells[place] for place in named])
     rows: list[tuple[str, ...]] = []
-    for row in _body(rows_of(text, separator), header, separator):
+    for row in body:
+        _check_row(row, header)
         cells = [*row.cells, *[""] * (len(header.cells) - len(row.cells))]
         rows.append(tuple(cells[place] for place in named))
         check_sheet_size(len(rows), len(columns))
@@ -71,47 +50,16 @@ def parse_sheet(text: str) -> Sheet:
     return _checked(columns, rows)
 
 
-def _text_of(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_SHEET_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise InvalidInput(f"cannot read it: {getattr(error, 'strerror', error)}") from None
-    if content.startswith(_WORKBOOKS):
-        raise InvalidInput("this is a workbook, such as .xlsx: save the sheet as CSV UTF-8")
-    if len(content) > MAX_SHEET_BYTES:
-        raise InvalidInput(f"it is above the limit of {format_size(MAX_SHEET_BYTES)}: split it")
-    try:
-        text = content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InvalidInput("it is not UTF-8 text: save it as CSV UTF-8") from None
-    if "\0" in text:
-        raise InvalidInput("it holds a NUL character, which no variable can: save it as CSV UTF-8")
-    return text
-
-
-def _body(rows: Iterable[Row], header: Row, separator: str) -> Iterator[Row]:
+def _check_row(row: Row, header: Row) -> None:
     # Data frames are saved with their index first, in a column that has no name.
-    unnamed = [place for place, name in enumerate(header.cells) if place and not name]
-    for row in rows:
-        if row.line <= header.line or row.cells == header.cells:
-            continue
-        if is_comment(row) and row.filled == 1 < header.filled:
-            continue
-        if len(row.cells) > len(header.cells):
-            raise InvalidInput(
-                f"line {row.line} has {len(row.cells):,} cells, but the header in line "
-                f"{header.line} has {len(header.cells):,}: name each column, put quotes round a "
-                f"value that holds {separator!r}, or remove a title"
-            )
-        if stray := next((p for p in unnamed if p < len(row.cells) and row.cells[p]), None):
-            raise InvalidInput(f"line {row.line} has a value in column {stray + 1}: name it")
-        if row.cells[0].startswith("# ") or (header.filled > 1 and _is_note(row)):
-            raise InvalidInput(
-                f"line {row.line} could be a note or a row, {quoted(row.cells[0])}: "
-                "remove it, or write it as the other rows are"
-            )
-        yield row
+    for place, cell in enumerate(row.cells[1:], 1):
+        if cell and not (place < len(header.cells) and header.cells[place]):
+            raise InvalidInput(f"line {row.line} has a value in column {place + 1}: name it")
+    if _is_note(row) and header.filled > 1:
+        raise InvalidInput(
+            f"line {row.line} could be a note or a row, {quoted(row.cells[0])}: "
+            "remove it, or write it as the other rows are"
+        )
 
 
 def _is_note(row: Row) -> bool:

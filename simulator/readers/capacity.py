@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from simulator.readers.table import rows
-from simulator.readers.text import check_count, located, read_text
+from simulator.readers.records import records
+from simulator.readers.text import check_count, located, read_trace
 from simulator.traces import MAX_NODES, Capacity, Step
+from slacktide._table import find_table
 from slacktide.errors import InvalidInput
 
 COLUMNS = ("time", "node", "cores")
@@ -13,7 +14,10 @@ COLUMNS = ("time", "node", "cores")
 def read_capacity(path: Path) -> Capacity:
     """Rows may come in any order. Of two for one node and time, the later counts."""
     by_node: dict[str, dict[float, Step]] = {}
-    for row in rows(read_text(path), path, COLUMNS):
+    content = read_trace(path)
+    with located(path):
+        table = find_table(content, COLUMNS)
+    for row in records(table, path, COLUMNS):
         with located(path, row.line):
             step = Step(row.seconds("time"), row.millicores(), row.memory_bytes())
             by_node.setdefault(row.required("node"), {})[step.time] = step

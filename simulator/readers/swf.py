@@ -3,8 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
-from simulator.readers.text import check_count, check_seconds, lines, located, number
+from simulator.readers.text import check_count, check_seconds, located, number
 from simulator.traces import MAX_TASKS, Job, Stage, Workload
+from slacktide._table_rows import lines
 from slacktide._units import counted
 from slacktide.errors import InvalidInput
 

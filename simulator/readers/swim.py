@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from simulator.readers.text import check_count, check_seconds, lines, located, number
+from simulator.readers.text import check_count, check_seconds, located, number
 from simulator.traces import MAX_TASKS, Job, Stage, Workload
+from slacktide._table_rows import lines
 from slacktide.errors import InvalidInput
 
 FIELDS = ("job", "submit time", "gap", "input size", "shuffle size", "output size")

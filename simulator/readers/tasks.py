@@ -3,13 +3,17 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from simulator.readers.table import Row, rows
+from simulator.readers.records import Record, records
 from simulator.readers.text import check_count, located
 from simulator.traces import Job, Stage, Workload
+from slacktide._table import Table
+from slacktide._table_layout import names_in
+from slacktide._text import quoted
 from slacktide._validation import MAX_STAGES
 from slacktide.errors import InvalidInput
 
 COLUMNS = ("job", "submit", "cores", "estimate", "duration")
+OPTIONAL_COLUMNS = ("user", "priority", "memory", "queue", "name", "stage", "after")
 MAX_LINKS = 1_000_000
 _NO_ESTIMATE = frozenset({"", "-", "-1", "na", "n/a", "nan", "null", "none"})
 
@@ -41,9 +45,9 @@ class _Draft:
     durations: dict[_Kind, list[float]] = field(default_factory=dict)
 
 
-def parse_tasks(text: str, source: object) -> Workload:
+def parse_tasks(table: Table, source: object) -> Workload:
     drafts: dict[str, _Draft] = {}
-    for row in rows(text, source, COLUMNS):
+    for row in records(table, source, COLUMNS):
         with located(source, row.line):
             job, submission = row.required("job"), _submission(row)
             draft = drafts.setdefault(job, _Draft(row.line, submission))
@@ -54,10 +58,12 @@ def parse_tasks(text: str, source: object) -> Workload:
     for job, draft in drafts.items():
         with located(source, draft.line):
             jobs.append(_job(job, draft))
-    return Workload(jobs)
+    unused = [n for n in names_in(table.header) if n and n not in COLUMNS + OPTIONAL_COLUMNS]
+    note = f"Ignored the workload's unknown columns: {', '.join(map(quoted, unused[:20]))}."
+    return Workload(jobs, [note] if unused else [])
 
 
-def _submission(row: Row) -> _Submission:
+def _submission(row: Record) -> _Submission:
     priority = row.number("priority") if row.text("priority") else 3
     if priority not in (1, 2, 3, 4, 5):
         raise InvalidInput(f"the priority must be from 1 (lowest) to 5, not {priority:g}")
@@ -76,7 +82,7 @@ def _check_agreement(job: str, draft: _Draft, submission: _Submission) -> None:
             )
 
 
-def _kind(row: Row) -> _Kind:
+def _kind(row: Record) -> _Kind:
     if not (millicores := row.millicores()):
         raise InvalidInput("a task needs at least 0.001 cores")
     known = row.text("estimate").lower() not in _NO_ESTIMATE

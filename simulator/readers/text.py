@@ -1,52 +1,26 @@
-"""Files as lines, and the cells of a line as numbers."""
+"""Opens a trace, reads its cells as numbers, and says where a fault is."""
 
 import contextlib
-import gzip
 import math
 import re
 import unicodedata
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from slacktide._units import MAX_SECONDS, format_size
+from slacktide._table import Content, read_content
+from slacktide._units import MAX_SECONDS
 from slacktide.errors import InvalidInput
 
 MAX_FILE_BYTES = 256 * 2**20
-MAX_LINES = 2_000_000
-MAX_LINE_LENGTH = 100_000
 
-_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+")
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}([,.\s'_])[0-9]{3}(?:\1[0-9]{3})*(?:(?!\1)[.,][0-9]*)?")
 _EITHER = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
-def read_text(path: Path) -> str:
-    """The whole of a file, unpacked if its name ends in .gz."""
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise InvalidInput(
-                f"{path} is above the limit of {format_size(MAX_FILE_BYTES)}: use a part of it"
-            )
-        return unicodedata.normalize("NFC", content.decode("utf-8-sig"))
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise InvalidInput(f"{path} is damaged, or is not gzip as its name says") from None
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InvalidInput(
-            f"{path} is not UTF-8 text: save it as UTF-8, or if it is gzipped, name it .gz"
-        ) from None
-
-
-def lines(text: str) -> Iterator[str]:
-    """With their endings. Too many are refused before any is read."""
-    check_count(max(text.count("\n"), text.count("\r")), MAX_LINES, "lines in a file")
-    for line in _LINE.finditer(text):
-        check_count(line.end() - line.start(), MAX_LINE_LENGTH, "characters in a line")
-        yield line[0]
+def read_trace(path: Path) -> Content:
+    with located(path):
+        content = read_content(str(path), MAX_FILE_BYTES)
+    return unicodedata.normalize("NFC", content) if isinstance(content, str) else content
 
 
 @contextlib.contextmanager

@@ -91,11 +91,11 @@ def test_a_sheet_as_people_save_it_equals_the_clean_one(text):
         ('name\n"Smith, J"\n"a;b"\n', [("Smith, J",), ("a;b",)]),
         ("sep=;\nname\nSmith, J\n", [("Smith, J",)]),
         ("dose;note\n1,5;a, b\n2,5;c, d\n", [("1,5", "a, b"), ("2,5", "c, d")]),
-        ('colour,size\n#f00,5" disk\n=1+1,"a\r\nb"\n', [("#f00", '5" disk'), ("=1+1", "a\nb")]),
+        ('colour,size\n"#f00",5" disk\n=1+1,"a\r\nb"\n', [("#f00", '5" disk'), ("=1+1", "a\nb")]),
     ],
 )
 def test_values_stay_text(text, rows):
-    assert list(parse_sheet(text).rows) == rows
+    assert list(read_sheet(saved(text)).rows) == rows
 
 
 REFUSED = {
@@ -119,16 +119,16 @@ REFUSED = {
     "'Total', looks like a sum": CLEAN + "Total,,1\n",
     "if it holds units": CLEAN.replace("dose\n", "dose\n,,mg\n"),
     "separated by ',' or by ';'": "a,b;c\nx,y;z\n",
-    "a workbook, such as .xlsx": workbook(),
+    "a damaged workbook": workbook(),
     "not UTF-8 text": "sample\nZoë\n".encode("cp1252"),
     "not UTF-8 text: save it as": CLEAN.encode("utf-16"),
     "a NUL character": CLEAN.encode("utf-16-le"),
     "limit of 8 MiB": b"x" * (MAX_SHEET_BYTES + 1),
-    "limit of 1,100,000 lines": "\n" * 1_100_001,
+    "limit of 2,000,000 lines": "\n" * 2_000_001,
     "limit of 100,000 rows": "a\n" + "x\n" * 100_001,
     "1,000 columns": "a," * 1001 + "\nx\n",
     "row 1 of the sheet is above the limit of 64 KiB": "a\n" + "x" * 70_000,
-    "line 2 has a huge cell": "a\n" + "x" * 200_000,
+    "line 2 is over the limit of 131,072 characters": "a\n" + "x" * 200_000,
 }
 
 

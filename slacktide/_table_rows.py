@@ -1,0 +1,85 @@
+"""Splits text into lines, and lines into the cells of a table."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from slacktide.errors import InvalidInput
+
+MAX_LINES = 2_000_000
+MAX_LINE_LENGTH = 2**17
+COMMENT = re.compile(r"\s*#(?:[\s#]|$)")
+
+
+@dataclass(slots=True)
+class Row:
+    """A row of a table that has something in it."""
+
+    line: int
+    # Without the empty ones at its end, which `width` counts.
+    cells: list[str]
+    width: int
+    after_gap: bool
+    starts_with_quote: bool = False
+    # Why it cannot be read, which matters only if it is part of the table.
+    fault: str = ""
+
+    @property
+    def filled(self) -> int:
+        return len(self.cells) - self.cells.count("")
+
+    @property
+    def is_comment(self) -> bool:
+        # A spreadsheet puts quotes round a comment that holds a comma.
+        return bool(COMMENT.match(self.cells[0])) and (
+            not self.starts_with_quote or self.filled == 1
+        )
+
+
+def lines(text: str) -> Iterator[str]:
+    """With their endings. Too many are refused before any is read."""
+    if text.count("\n") > MAX_LINES:
+        raise InvalidInput(f"it has more than the limit of {MAX_LINES:,} lines")
+    for number, line in enumerate(re.finditer(r".*+\n|.+", text), 1):
+        if line.end() - line.start() > MAX_LINE_LENGTH:
+            raise InvalidInput(f"line {number} is over the limit of {MAX_LINE_LENGTH:,} characters")
+        yield line[0]
+
+
+def rows_of(text: str, separator: str, line: int = 1, *, strict: bool = True) -> Iterator[Row]:
+    """From that line on. Spaces around a value are dropped, unless they are inside its quotes."""
+    typed: list[str] = []
+    mark = re.escape(separator)
+    padded = re.compile(rf'((?:^|{mark}) *+"(?:[^"]|"")*+"?)(?: +(?={mark}|$))?')
+
+    def source(start: int) -> Iterator[str]:
+        for each in itertools.islice(lines(text), start, None):
+            if not typed and '"' in each:
+                # A quote in a comment must not swallow the rows below it.
+                each = each.replace('"', "") if COMMENT.match(each) else padded.sub(r"\1", each)
+            typed.append(each)
+            yield each
+
+    reader = csv.reader(source(line - 1), delimiter=separator, skipinitialspace=True, strict=strict)
+    after_gap = False
+    try:
+        for raw in reader:
+            if filled := any(cells := list(map(str.strip, raw))):
+                if cells != raw and '"' in (whole := "".join(typed)):
+                    cells = [cell if _is_quoted(cell, whole) else cell.strip() for cell in raw]
+                while not cells[-1]:
+                    cells.pop()
+                yield Row(line, cells, len(raw), after_gap, typed[0][0] == '"')
+            line, after_gap = line + len(typed), not filled
+            typed.clear()
+    except csv.Error:
+        raise InvalidInput(
+            f"line {line} has a quote that is not closed where its cell ends: "
+            'put quotes round the whole value, and write "" for each one inside'
+        ) from None
+
+
+def _is_quoted(cell: str, source: str) -> bool:
+    return cell != cell.strip() and '"' + cell.replace('"', '""') + '"' in source
