@@ -84,7 +84,18 @@ class NewLimits:
 
 def shape_of(spec: StageSpec, policy: Policy) -> Shape:
     memory = spec.memory_bytes or policy.memory_bytes_per_core * spec.millicores // 1000
-    return Shape.of(spec.millicores, memory, spec.resources, spec.require)
+    return sized_shape(spec, spec.millicores, memory)
+
+
+def sized_shape(spec: StageSpec, millicores: int, memory_bytes: int) -> Shape:
+    shape = Shape.of(millicores, memory_bytes, spec.resources, spec.require)
+    if not (spec.only_nodes or spec.exclude_nodes or spec.exclusive):
+        return shape
+    return shape._replace(
+        only_nodes=frozenset(spec.only_nodes),
+        exclude_nodes=frozenset(spec.exclude_nodes),
+        exclusive=spec.exclusive,
+    )
 
 
 def command_bytes(command: Sequence[str]) -> int:

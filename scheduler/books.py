@@ -15,6 +15,7 @@ from scheduler.placement import PlacementFactory
 from scheduler.placement.registry import PLACEMENTS
 from scheduler.queues import Limit, QueueTree
 from scheduler.reservations import Reservations
+from scheduler.resources import CORES, Shape
 from scheduler.settings import Policy
 from scheduler.work import Allocation, Job, Request
 
@@ -68,11 +69,31 @@ class Books:
 
     def limits(self, request: Request) -> list[Limit]:
         """The maxima that one more task of the request would pass."""
-        job = request.job
-        return [*job.queue.limits(job.user, request.shape.amounts), *self.headroom.limits(request)]
+        shape = request.shape
+        return self._limits(
+            request.job, self.nodes.least_charged(shape) if shape.exclusive else shape
+        )
+
+    def _limits(self, job: Job, charged: Shape) -> list[Limit]:
+        amounts = charged.amounts
+        return [*job.queue.limits(job.user, amounts), *self.headroom.limits(job, amounts)]
+
+    def affordable(self, request: Request, among: Mask) -> Mask:
+        """Leave out nodes so large that an exclusive task would pass more maxima than `limits`."""
+        shape, job = request.shape, request.job
+        if not (shape.exclusive and job.queue.is_capped):
+            return among
+        cores, most = self.nodes.capacity[CORES], self.nodes.least_charged(shape).millicores
+        for size in np.unique(cores[among & (cores > most)]).tolist():
+            if self._limits(job, shape.with_cores(size)):
+                break
+            most = size
+        return among & (cores <= most)
 
     def willing(self, request: Request, among: Mask) -> Mask:
-        """Leave out the nodes that declined this request."""
+        """Leave out the nodes that declined this request, and those that it cannot afford."""
+        if request.shape.exclusive:
+            among = self.affordable(request, among)
         refusals = request.refusals.get(None)
         return among & ~self.nodes.named(refusals) if refusals else among
 

@@ -17,7 +17,7 @@ _PLANS_WEIGHED = 16
 
 class Eviction(NamedTuple):
     suspend: list[Allocation]
-    # Suspending frees only cores, so whoever holds the missing memory or device is stopped.
+    # Suspending frees only cores, so whoever holds anything else that is missing is stopped.
     stop: list[Allocation]
 
 
@@ -30,7 +30,8 @@ class _Deficit(NamedTuple):
     def relief(self, victim: Allocation) -> int:
         if self.limit and not self.limit.covers(victim.job):
             return 0
-        return dict(victim.held_amounts).get(self.resource, 0)
+        held = victim.charged.amounts if self.limit else victim.on_node
+        return dict(held).get(self.resource, 0)
 
     def left_after(self, victims: Sequence[Allocation]) -> float:
         return self.amount - sum(map(self.relief, victims))
@@ -94,7 +95,7 @@ class Search:
     def _deficits(self, request: Request, node: Node, limits: Sequence[Limit]) -> list[_Deficit]:
         return [_Deficit(limit.resource, limit.excess, limit) for limit in limits] + [
             _Deficit(resource, amount - int(self._nodes.free[resource][node.slot]))
-            for resource, amount in request.shape.amounts
+            for resource, amount in request.shape.on_node
         ]
 
     def _is_being_freed(self, request: Request, usable: Mask, limits: Sequence[Limit]) -> bool:
@@ -195,5 +196,5 @@ def _only_loans(claimant: Queue, victims: list[Allocation]) -> bool:
             return False
         for queue in lineage:
             if queue not in claimant.lineage:
-                taken[queue].add(() if victim.suspended else victim.shape.amounts)
+                taken[queue].add(() if victim.suspended else victim.charged.amounts)
     return all(queue.fill_without(less) >= 1 for queue, less in taken.items())

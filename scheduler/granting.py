@@ -68,6 +68,9 @@ class Granter:
 
     def _reserve(self, request: Request) -> None:
         books = self._books
+        own = books.reservations.starts.get(request) if request.shape.exclusive else None
+        if own and not has_any(books.affordable(request, books.nodes.mask_of([own.node.slot]))):
+            self._draft.drop_reservation(request)
         if books.reservations.may_reserve(request, self._now):
             usable = books.willing(request, books.nodes.fits_when_empty(request.shape))
             if books.reservations.reserve_start(request, usable, self._now):
@@ -76,7 +79,7 @@ class Granter:
     def _shuts_out_every_task(self, request: Request, limits: Sequence[Limit]) -> bool:
         """Whether these limits would stop even the narrowest task of its user in its queue."""
         books = self._books
-        wider_by = request.shape.millicores - books.backlog.narrowest()
+        wider_by = books.nodes.least_charged(request.shape).millicores - books.backlog.narrowest()
         return (
             any(x.resource == CORES and x.excess > wider_by and not x.kept_for for x in limits)
             and not self._preemptor.is_wanted()

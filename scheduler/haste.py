@@ -49,6 +49,9 @@ class Haste:
     def _run(self, request: Request) -> int:
         """How many of its tasks may start in one turn."""
         books, job = self._books, request.job
+        # What such a task counts for depends on its node.
+        if request.shape.exclusive:
+            return 1
         # A rank that waiting has earned is good for one start.
         if job.rank > order.rank(job, books.policy, job.waiting_since):
             return 1

@@ -43,16 +43,15 @@ class Headroom:
         if self._holders:
             self._holders = {scope: h for scope, h in self._holders.items() if self._can_use(h)}
 
-    def limits(self, request: Request) -> Iterator[Limit]:
-        """Those that the request would pass if the tasks that hold headroom had started."""
-        job = request.job
+    def limits(self, job: Job, amounts: Amounts) -> Iterator[Limit]:
+        """Those that a task would pass if the tasks that hold headroom had started."""
         for (queue, user), holder in self._holders.items():
             if queue not in job.queue.lineage or user not in (None, job.user):
                 continue
             if holder.job is job or _goes_before(job, holder):
                 continue
             used = queue.used_by_user.get(user, Usage()) if user else queue.used
-            mine, kept = dict(request.shape.amounts), _wanted(holder)
+            mine, kept = dict(amounts), self._wanted(holder)
             both = tuple((name, mine[name] + amount) for name, amount in kept if mine.get(name))
             for limit in passed(queue, user, used, both, queue.user_caps if user else queue.caps):
                 # A task that replaces as much as it takes costs the holder nothing.
@@ -67,13 +66,14 @@ class Headroom:
         else:
             waits = holder.is_waiting and self._nodes.could_resume(holder)
         return waits and not any(
-            any(passed(queue, None, Usage(), _wanted(holder), queue.caps))
+            any(passed(queue, None, Usage(), self._wanted(holder), queue.caps))
             for queue in job.queue.lineage
         )
 
-
-def _wanted(holder: Holder) -> Amounts:
-    return holder.shape.amounts if isinstance(holder, Request) else holder.shape.cores_only
+    def _wanted(self, holder: Holder) -> Amounts:
+        if isinstance(holder, Request):
+            return self._nodes.least_charged(holder.shape).amounts
+        return holder.shape.cores_only
 
 
 def _goes_before(job: Job, holder: Holder) -> bool:

@@ -19,8 +19,9 @@ def validate(books: Books) -> None:
         assert (allocation.id in books.ledger.suspended) == allocation.suspended
         assert allocation.suspended or not allocation.preempted
         assert job.admitted
-        for owner in (allocation.node, *job.queue.lineage, (job.queue, job.user)):
-            by_owner[owner].add(allocation.held_amounts)
+        by_owner[allocation.node].add(allocation.on_node)
+        for owner in (*job.queue.lineage, (job.queue, job.user)):
+            by_owner[owner].add(allocation.charged.amounts)
     nodes = books.nodes
     assert len(allocations) == sum(len(node.allocations) for node in nodes.by_name.values())
     for node in nodes.by_name.values():
@@ -50,8 +51,11 @@ def validate_decisions(books: Books, decisions: Iterable[Decision]) -> None:
         if isinstance(decision, Grant | Resume) and not decision.allocation.suspended:
             allocation = decision.allocation
             shape = allocation.shape
+            # Its node may have grown while it was frozen, and that must not keep it so.
+            if shape.exclusive and isinstance(decision, Resume):
+                continue
             for resource, amount in (
-                shape.amounts if isinstance(decision, Grant) else shape.cores_only
+                shape.on_node if isinstance(decision, Grant) else shape.cores_only
             ):
                 assert books.nodes.free[resource][allocation.node.slot] >= 0
                 for queue in allocation.job.queue.lineage:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from scheduler.frozen import Frozen
 from scheduler.nodes import Node, NodeTable
-from scheduler.resources import Shape
+from scheduler.resources import CORES
 from scheduler.work import PRIORITIES, Allocation, Job, Request
 
 
@@ -47,8 +47,21 @@ class Ledger:
             self._nodes.take(node, shape)
             granted.append(allocation)
         self.next_id += len(granted)
-        job.queue.charge(job.user, shape, len(granted))
+        if shape.exclusive:
+            for allocation in granted:
+                _charge(allocation, 1)
+        else:
+            job.queue.charge(job.user, shape, len(granted))
         return granted
+
+    def resize(self, node: Node, millicores: int) -> None:
+        """An exclusive task's queue is charged for the cores that its node has now."""
+        exclusive = [each for each in node.allocations.values() if each.shape.exclusive]
+        for allocation in exclusive:
+            _charge(allocation, -1)
+        self._nodes.resize(node, CORES, millicores)
+        for allocation in exclusive:
+            _charge(allocation, 1)
 
     def note_stopping(self, allocation: Allocation) -> None:
         allocation.stopping = True
@@ -64,7 +77,7 @@ class Ledger:
         else:
             # The same as `_hold`, in fewer calls, since every task comes by here.
             self._nodes.take(node, shape, -1)
-            job.queue.charge(job.user, shape, -1)
+            job.queue.charge(job.user, allocation.charged if shape.exclusive else shape, -1)
             progress += now - allocation.since
             if node.frozen:
                 self.frozen.stir(node)
@@ -116,7 +129,8 @@ class Ledger:
         self.reassess(allocation, now)
 
     def _hold(self, allocation: Allocation, times: int) -> None:
-        self._nodes.take(allocation.node, _charged_shape(allocation), times)
+        held = allocation.shape.with_cores(0) if allocation.suspended else allocation.shape
+        self._nodes.take(allocation.node, held, times)
         _charge(allocation, times)
         if allocation.suspended and times > 0:
             self.frozen.add(allocation)
@@ -126,14 +140,9 @@ class Ledger:
             self.frozen.stir(allocation.node)
 
 
-def _charged_shape(allocation: Allocation) -> Shape:
-    """Nodes and queues take a whole shape. Searches use `held_amounts`, which builds none."""
-    return allocation.shape.without_cores if allocation.suspended else allocation.shape
-
-
 def _charge(allocation: Allocation, times: int) -> None:
     job = allocation.request.job
-    job.queue.charge(job.user, _charged_shape(allocation), times)
+    job.queue.charge(job.user, allocation.charged, times)
     if allocation.suspended:
         for queue in job.queue.lineage:
             queue.frozen.add(allocation.shape.kept, times)

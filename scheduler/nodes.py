@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler.resources import CORES, MEMORY, Shape
+from scheduler.resources import ALL_SEATS, CORES, MEMORY, SEATS, Shape
 from scheduler.work import Allocation
 
 Mask = NDArray[np.bool_]
@@ -32,8 +32,9 @@ class Node:
     allocations: dict[int, Allocation] = field(default_factory=dict)
     # Those of them that are suspended.
     frozen: dict[int, Allocation] = field(default_factory=dict)
-    # As in the column.
+    # As in the columns.
     open: bool = False
+    millicores: int = 0
 
 
 class NodeTable:
@@ -65,7 +66,9 @@ class NodeTable:
         self._vacant: list[int] = []
         self._labelled: dict[tuple[str, str], set[int]] = {}
         self._label_masks: dict[tuple[str, str], Mask] = {}
-        for resource in (CORES, MEMORY):
+        self._name_masks: dict[frozenset[str], Mask] = {}
+        self._exclusive_tasks = 0
+        for resource in (CORES, MEMORY, SEATS):
             self._add_resource(resource)
         self._view_free()
 
@@ -83,6 +86,8 @@ class NodeTable:
         node = Node(name, self._vacant.pop())
         self.by_name[name] = self.by_slot[node.slot] = node
         self.present[node.slot] = self.peaks_rose = True
+        self._name_masks.clear()
+        self.resize(node, SEATS, ALL_SEATS)
         return node
 
     def remove(self, node: Node) -> None:
@@ -104,7 +109,7 @@ class NodeTable:
         if labels != node.labels:
             self._relabel(node, labels)
         node.rack = rack
-        for resource in (self.capacity.keys() | named.keys()) - {CORES, MEMORY}:
+        for resource in (self.capacity.keys() | named.keys()) - {CORES, MEMORY, SEATS}:
             amount = named.get(resource, 0)
             self.resize(node, resource, amount)
             if amount < self.peak[resource].item(node.slot):
@@ -117,6 +122,8 @@ class NodeTable:
         self.free[resource][node.slot] += amount - self.capacity[resource][node.slot]
         self._capacity_sums[resource] += amount - self.capacity[resource].item(node.slot)
         self.capacity[resource][node.slot] = amount
+        if resource == CORES:
+            node.millicores = amount
         self.raise_peak(node, resource, amount)
         self._note_change(node)
 
@@ -131,10 +138,13 @@ class NodeTable:
         self._note_change(node)
 
     def take(self, node: Node, shape: Shape, times: int = 1) -> None:
-        millicores, memory_bytes, amounts, _ = shape
+        millicores, memory_bytes, amounts, _, _, _, exclusive = shape
         slot = node.slot
         self._free_cores[slot] -= times * millicores
         self._free_memory[slot] -= times * memory_bytes
+        if exclusive:
+            self._exclusive_tasks += times
+        self._free_seats[slot] -= times * ALL_SEATS if exclusive else times
         if len(amounts) > 2:
             for resource, amount in amounts[2:]:
                 if resource not in self.free:
@@ -159,6 +169,7 @@ class NodeTable:
         return {
             resource: float(self._capacity_sums[resource] - sum(free.take(closed).tolist()))
             for resource, free in self.free.items()
+            if resource != SEATS
         }
 
     def most_free_cores(self) -> int:
@@ -182,10 +193,19 @@ class NodeTable:
         return places
 
     def fits_now(self, shape: Shape) -> Mask:
-        return self._covering(self.free, shape, self.open)
+        mask = self._covering(self.free, shape, self.open)
+        if shape.exclusive or self._exclusive_tasks:
+            mask &= self.free[SEATS] >= shape.seats
+        return mask
 
     def fits_when_empty(self, shape: Shape) -> Mask:
         return self._covering(self.capacity, shape, self.open)
+
+    def least_charged(self, shape: Shape) -> Shape:
+        """What a task would count for in its queue: an exclusive one, for the smallest node."""
+        if shape.exclusive and has_any(suitable := self.fits_when_empty(shape)):
+            return shape.with_cores(int(self.capacity[CORES][suitable].min()))
+        return shape
 
     def count_large_enough(self, shape: Shape) -> int:
         """The nodes in `fits_when_empty`, to within one in a hundred of all nodes."""
@@ -205,6 +225,8 @@ class NodeTable:
         for resource, amount in shape.amounts:
             if resource not in self.peak or self.peak[resource].item(node.slot) < amount:
                 return False
+        if (shape.only_nodes or shape.exclude_nodes) and not shape.allows(node.name):
+            return False
         return not shape.labels or node.labels.items() >= set(shape.labels)
 
     def could_resume(self, allocation: Allocation) -> bool:
@@ -218,7 +240,7 @@ class NodeTable:
         self, columns: dict[str, Column], shape: Shape, among: Mask
     ) -> tuple[str, int, int]:
         """For a shape that fits nowhere: what runs out, the amount wanted, the most there is."""
-        for resource, amount in shape.amounts:
+        for resource, amount in shape.on_node:
             column = columns.get(resource, np.zeros(len(self), np.int64))
             if not (enough := among & (column >= amount)).any():
                 return resource, amount, int(column.max(initial=0, where=among))
@@ -251,7 +273,18 @@ class NodeTable:
             mask &= columns[resource] >= amount if resource in columns else False
         for label in shape.labels:
             mask &= self._mask_of_label(label)
+        if shape.only_nodes:
+            mask &= self._mask_of_names(shape.only_nodes)
+        if shape.exclude_nodes:
+            mask &= ~self._mask_of_names(shape.exclude_nodes)
         return mask
+
+    def _mask_of_names(self, names: frozenset[str]) -> Mask:
+        if names not in self._name_masks:
+            if len(self._name_masks) >= _MAX_COUNTED_SHAPES:
+                self._name_masks.clear()
+            self._name_masks[names] = self.named(names)
+        return self._name_masks[names]
 
     def _mask_of_label(self, label: tuple[str, str]) -> Mask | bool:
         if label in self._labelled and label not in self._label_masks:
@@ -293,6 +326,7 @@ class NodeTable:
     def _view_free(self) -> None:
         """Through a column's memory, one node is read and changed several times faster."""
         self._free_cores, self._free_memory = self.free[CORES].data, self.free[MEMORY].data
+        self._free_seats = self.free[SEATS].data
 
     def _grow(self) -> None:
         rows = len(self)

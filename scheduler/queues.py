@@ -139,9 +139,8 @@ class Queue:
         )
 
     def charge(self, user: str, shape: Shape, times: int) -> None:
-        millicores, memory_bytes, amounts, _ = shape
-        millicores *= times
-        memory_bytes *= times
+        millicores, memory_bytes = times * shape.millicores, times * shape.memory_bytes
+        amounts = shape.amounts
         accounts = self._accounts.get(user) or self._open_accounts(user)
         for usage in accounts:
             usage.millicores += millicores

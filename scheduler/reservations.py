@@ -61,7 +61,7 @@ class Reservations:
             wanted = holder.is_waiting
             if isinstance(holder, Request):
                 wanted &= not holder.refusals or node.name not in holder.refusals.get(None, ())
-                wanted &= holder.shape.amounts == amounts
+                wanted &= holder.shape.on_node == amounts
                 if wanted and node not in changed:
                     continue
             if not (wanted and self._can_hold(node, amounts)):
@@ -106,7 +106,7 @@ class Reservations:
         if not has_any(usable & (self._nodes.free[CORES] > 0)):
             return False
         unreserved = usable & ~self._nodes.mask_of(r.node.slot for r in firm)
-        amounts = request.shape.amounts
+        amounts = request.shape.on_node
         weighed = _NODES_WEIGHED_IF_LARGE if self._nodes.is_large else _NODES_WEIGHED
         starts = {
             node: self._room_at(node, amounts, now)
@@ -173,7 +173,7 @@ class Reservations:
         reserved, slot = dict(reservation.amounts), reservation.node.slot
         return all(
             self._nodes.free[resource].item(slot) - amount >= reserved[resource]
-            for resource, amount in request.shape.amounts
+            for resource, amount in request.shape.on_node
             if amount and resource in reserved
         )
 
@@ -203,7 +203,7 @@ class Reservations:
         for allocation in sorted(node.allocations.values(), key=lambda a: a.time_left(now)):
             if max(lacking.values()) <= 0:
                 break
-            for resource, amount in allocation.held_amounts:
+            for resource, amount in allocation.on_node:
                 if lacking.get(resource, 0) > 0:
                     lacking[resource] -= amount
                     wait = allocation.time_left(now)

@@ -6,6 +6,10 @@ from typing import NamedTuple, TypeVar
 
 CORES = "cores"
 MEMORY = "memory"
+# Every task takes one of its node's seats, and an exclusive task takes them all. Queues do not
+# count seats, and the space keeps the name apart from those that users can give.
+SEATS = "node seats"
+ALL_SEATS = 2**30
 
 Amounts = tuple[tuple[str, int], ...]
 K = TypeVar("K", bound=Hashable)
@@ -25,6 +29,10 @@ class Shape(NamedTuple):
     # Cores, memory, and then the named resources.
     amounts: Amounts
     labels: tuple[tuple[str, str], ...]
+    # Names of nodes. With no `only_nodes`, any node that is not excluded will do.
+    only_nodes: frozenset[str] = frozenset()
+    exclude_nodes: frozenset[str] = frozenset()
+    exclusive: bool = False
 
     @classmethod
     def of(
@@ -36,6 +44,18 @@ class Shape(NamedTuple):
         amounts = (*shape.amounts, *sorted(named.items()))
         return cls(millicores, memory_bytes, amounts, tuple(sorted(labels.items())))
 
+    def allows(self, node: str) -> bool:
+        return node not in self.exclude_nodes and (not self.only_nodes or node in self.only_nodes)
+
+    @property
+    def seats(self) -> int:
+        return ALL_SEATS if self.exclusive else 1
+
+    @property
+    def on_node(self) -> Amounts:
+        """All that it takes of a node."""
+        return (*self.amounts, (SEATS, self.seats))
+
     @property
     def cores_only(self) -> Amounts:
         """What suspending frees."""
@@ -46,9 +66,8 @@ class Shape(NamedTuple):
         """What a suspended task keeps."""
         return self.amounts[1:]
 
-    @property
-    def without_cores(self) -> "Shape":
-        return Shape(0, self.memory_bytes, ((CORES, 0), *self.kept), self.labels)
+    def with_cores(self, millicores: int) -> "Shape":
+        return Shape(millicores, self.memory_bytes, ((CORES, millicores), *self.kept), *self[3:])
 
 
 @functools.lru_cache(maxsize=1024)

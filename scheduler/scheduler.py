@@ -10,7 +10,7 @@ from scheduler.nodes import Node
 from scheduler.placement import PlacementFactory
 from scheduler.planning import run_pass
 from scheduler.queues import Queue
-from scheduler.resources import CORES, MEMORY
+from scheduler.resources import MEMORY
 from scheduler.review import Review
 from scheduler.settings import Order, Policy
 from scheduler.work import Allocation, Job, Request
@@ -78,7 +78,7 @@ class Scheduler:
         self._changed = True
 
     def resize_node(self, node: Node, millicores: int, memory_bytes: int) -> None:
-        self.books.nodes.resize(node, CORES, millicores)
+        self.books.ledger.resize(node, millicores)
         self.books.nodes.resize(node, MEMORY, memory_bytes)
         self.books.ledger.frozen.stir(node)
         self._changed = True

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from scheduler.resources import Amounts, Shape, tally
+from scheduler.resources import SEATS, Amounts, Shape, tally
 
 if TYPE_CHECKING:
     from scheduler.nodes import Node
@@ -209,6 +209,20 @@ class Allocation:
     @property
     def held_amounts(self) -> Amounts:
         return self.shape.kept if self.suspended else self.shape.amounts
+
+    @property
+    def on_node(self) -> Amounts:
+        """All that it holds of its node."""
+        return (*self.held_amounts, (SEATS, self.shape.seats))
+
+    @property
+    def charged(self) -> Shape:
+        """What it counts for in its queue: an exclusive task, for all the cores of its node."""
+        if self.suspended:
+            return self.shape.with_cores(0)
+        if self.shape.exclusive:
+            return self.shape.with_cores(max(self.node.millicores, self.shape.millicores))
+        return self.shape
 
     def progress(self, now: float) -> float:
         return self.progress_seconds + (0.0 if self.suspended else now - self.since)

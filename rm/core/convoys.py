@@ -69,8 +69,8 @@ class Convoys:
         # Its program launches in each grant what it likes, when it likes.
         if manager.record.managed:
             return None
-        # A device belongs to one attempt.
-        if spec.resources:
+        # A device, or a whole node, belongs to one attempt.
+        if spec.resources or spec.exclusive:
             return None
         # These do work before or after the command, which its run time does not show.
         if spec.inputs or spec.each_input or spec.image or spec.collect or stage.has_files:

@@ -31,7 +31,7 @@ class NodeKind:
             for resource, amount in shape.amounts
             if amount and (resource in self.amounts or resource not in (CORES, MEMORY))
         ]
-        return min(known, default=math.inf)
+        return min([*known, 1] if shape.exclusive else known, default=math.inf)
 
 
 @dataclass(slots=True)
@@ -49,6 +49,9 @@ def shortfall(books: Books, kinds: Sequence[NodeKind], now: float) -> Shortfall:
 
     @functools.cache
     def per_node(shape: Shape) -> float:
+        # A new node has a new name.
+        if shape.only_nodes:
+            return 0
         return max((kind.holds(shape) for kind in kinds), default=math.inf)
 
     # Those that only lack room, and those that a larger cluster would let past a maximum.
@@ -94,8 +97,8 @@ def _free_places(books: Books, shape: Shape) -> int:
     nodes = books.nodes
     reserved = nodes.mask_of(r.node.slot for r in books.reservations.by_holder.values())
     room = nodes.fits_now(shape) & ~reserved
-    if not room.any():
-        return 0
+    if shape.exclusive or not room.any():
+        return int(room.sum())
     places = [nodes.free[resource][room] // amount for resource, amount in shape.amounts if amount]
     return int(np.min(places, axis=0).sum())
 
@@ -105,6 +108,7 @@ class _Maxima:
 
     def __init__(self, books: Books) -> None:
         self._taken: defaultdict[tuple[Queue, str | None], Usage] = defaultdict(Usage)
+        self._charged = functools.cache(books.nodes.least_charged)
         self._boundless = QueueTree(books.policy.queues)
         self._boundless.entitle(dict.fromkeys(books.nodes.capacity, _BOUNDLESS))
 
@@ -114,7 +118,7 @@ class _Maxima:
             return request.count
         count = self._room(request, in_boundless_cluster=False)
         for scope in (*((queue, None) for queue in job.queue.lineage), (job.queue, job.user)):
-            self._taken[scope].add(request.shape.amounts, count)
+            self._taken[scope].add(self._charged(request.shape).amounts, count)
         return count
 
     def would_allow_if_larger(self, request: Request) -> bool:
@@ -123,7 +127,7 @@ class _Maxima:
     def is_too_small_for(self, request: Request) -> bool:
         """The cluster is, if even a lone task would pass its queue's maximum."""
         return any(
-            any(passed(queue, None, Usage(), request.shape.amounts, queue.caps))
+            any(passed(queue, None, Usage(), self._charged(request.shape).amounts, queue.caps))
             for queue in request.job.queue.lineage
         )
 
@@ -136,7 +140,7 @@ class _Maxima:
             taken = self._taken[queue, user]
             # A user's first task may always start.
             least = int(bool(user) and not used[CORES] + taken[CORES])
-            for resource, amount in request.shape.amounts:
+            for resource, amount in self._charged(request.shape).amounts:
                 if amount and resource in caps:
                     left = caps[resource] - used[resource] - taken[resource]
                     room = min(room, max(math.floor(round(left / amount, 9)), least))

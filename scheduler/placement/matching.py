@@ -229,7 +229,7 @@ class Matching(ABC):
 
     def _note_opening(self, shortlist: _Shortlist, node: Node) -> None:
         if shortlist.openings is not None:
-            wait = self._outlook.wait(node, shortlist.request.shape.amounts)
+            wait = self._outlook.wait(node, shortlist.request.shape.on_node)
             if 0 < wait <= shortlist.request.estimate:
                 insort(shortlist.openings, (wait, node.slot))
 

@@ -22,9 +22,9 @@ def seconds_left(allocation: Allocation, now: float) -> float:
     return left if left > least else least
 
 
-# In how long it ends, its millicores, its job's priority and id, and its amounts. A plain tuple is
+# In how long it ends, its millicores, its job's priority and id, and its shape. A plain tuple is
 # several times cheaper to make than a named one, and a pass makes many.
-_Stay = tuple[float, int, int, int, Amounts]
+_Stay = tuple[float, int, int, int, Shape]
 
 
 @dataclass(slots=True)
@@ -106,9 +106,9 @@ class Outlook:
 
 
 def _stay_of(job: Job, shape: Shape, ends_in: float) -> _Stay:
-    return ends_in, shape.millicores, job.priority, job.id, shape.amounts
+    return ends_in, shape.millicores, job.priority, job.id, shape
 
 
 def _held(stay: _Stay, resource: str) -> int:
-    _, millicores, _, _, amounts = stay
-    return millicores if resource == CORES else dict(amounts).get(resource, 0)
+    _, millicores, _, _, shape = stay
+    return millicores if resource == CORES else dict(shape.on_node).get(resource, 0)
