@@ -52,6 +52,7 @@ class EndingKind(enum.Enum):
     UNSUITABLE = enum.auto()
     INPUT_MISSING = enum.auto()
     COLLECT_FAILED = enum.auto()
+    CROWDED_OUT = enum.auto()
 
 
 @dataclass(slots=True)
@@ -76,6 +77,7 @@ class AttemptReport:
     ending: Ending | None = None
     cpu_seconds: float | None = None
     peak_memory_bytes: int | None = None
+    waiting_for: str = ""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -209,6 +209,7 @@ def _attempt_from(message: pb.AttemptReport) -> events.AttemptReport:
         min(message.peak_memory_bytes, MAX_BYTES)
         if message.HasField("peak_memory_bytes")
         else None,
+        message.waiting_for[:_DETAIL_CHARACTERS],
     )
 
 

@@ -203,3 +203,12 @@ def test_a_search_keeps_what_is_typed_and_a_long_job_turns_its_pages(page, live)
     page.get_by_role("link", name="Next page").click()
     expect(region(page, "Tasks").get_by_role("row").nth(1)).to_contain_text("main 51")
     job.cancel()
+
+
+def test_the_log_names_an_output_file_and_shows_its_end(page, live):
+    path = live.folder / "<b>errors.txt"
+    job = live.submit(["sh", "-c", f"echo '{MARKUP}' >&2; exit 1"], stderr=path)
+    job.wait()
+    open_view(page, live, f"task?job={job.id}&stage=main&index=1")
+    expect(region(page, "Standard error")).to_have_text(MARKUP)
+    expect(region(page, "Log")).to_contain_text(f"The end of {path} on n1")

@@ -426,6 +426,7 @@ class AttemptReport(_message.Message):
     ENDING_FIELD_NUMBER: _builtins.int
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
     PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    WAITING_FOR_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     started: _builtins.bool
     """False while it waits for inputs or for room."""
@@ -438,6 +439,8 @@ class AttemptReport(_message.Message):
     again for these, less often as it ages.
     """
     peak_memory_bytes: _builtins.int
+    waiting_for: _builtins.str
+    """The path whose file system has yet to answer, while that holds up its start."""
     @_builtins.property
     def holds(self) -> _containers.RepeatedScalarFieldContainer[Global___Hold.ValueType]: ...
     @_builtins.property
@@ -455,10 +458,11 @@ class AttemptReport(_message.Message):
         ending: Global___Ending | None = ...,
         cpu_seconds: _builtins.float | None = ...,
         peak_memory_bytes: _builtins.int | None = ...,
+        waiting_for: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "cpu_seconds", b"cpu_seconds", "ending", b"ending", "peak_memory_bytes", b"peak_memory_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "ending", b"ending", "holds", b"holds", "peak_memory_bytes", b"peak_memory_bytes", "revision", b"revision", "run_seconds", b"run_seconds", "started", b"started"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "ending", b"ending", "holds", b"holds", "peak_memory_bytes", b"peak_memory_bytes", "revision", b"revision", "run_seconds", b"run_seconds", "started", b"started", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
     _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015
@@ -504,6 +508,8 @@ class Ending(_message.Message):
         """Never started, because this node cannot open a path among its inputs."""
         KIND_COLLECT_FAILED: Ending._Kind.ValueType  # 11
         """The command succeeded, but the files that it should collect could not be stored."""
+        KIND_CROWDED_OUT: Ending._Kind.ValueType  # 12
+        """The kernel killed it when the node ran out of memory, though it kept to its reservation."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: Ending.Kind.ValueType  # 0
@@ -529,6 +535,8 @@ class Ending(_message.Message):
     """Never started, because this node cannot open a path among its inputs."""
     KIND_COLLECT_FAILED: Ending.Kind.ValueType  # 11
     """The command succeeded, but the files that it should collect could not be stored."""
+    KIND_CROWDED_OUT: Ending.Kind.ValueType  # 12
+    """The kernel killed it when the node ran out of memory, though it kept to its reservation."""
 
     KIND_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
