@@ -17,8 +17,6 @@ from slacktide.spec import Sheet
 
 MAX_SHEET_BYTES = 8 * 2**20
 
-_TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
-
 
 def read_sheet(value: object) -> Sheet:
     """From a path, or from a mapping for each row."""
@@ -46,7 +44,7 @@ def parse_sheet(content: Content) -> Sheet:
         check_sheet_size(len(rows), len(columns))
     if not rows:
         raise InvalidInput(f"there is no row below the header in line {header.line}")
-    _check_ends(rows)
+    _check_no_units(rows)
     return _checked(columns, rows)
 
 
@@ -70,19 +68,11 @@ def _is_note(row: Row) -> bool:
     return is_phrase and (row.after_gap or row.width == 1)
 
 
-def _check_ends(rows: Sequence[Sequence[str]]) -> None:
-    """Neither units below the header nor totals at the end should become a task."""
-    if len(rows) < 3 or len(rows[0]) < 2:
-        return
-    if not rows[0][0] and all(row[0] for row in rows[1:]):
+def _check_no_units(rows: Sequence[Sequence[str]]) -> None:
+    if len(rows) > 2 and not rows[0][0] and all(row[0] for row in rows[1:]):
         raise InvalidInput(
             "only the first row has nothing in its first column: fill that in, "
             "or remove the row if it holds units or more of the header"
-        )
-    if _TOTAL.fullmatch(rows[-1][0]) and not any(_TOTAL.fullmatch(row[0]) for row in rows[:-1]):
-        raise InvalidInput(
-            f"the last row, {quoted(rows[-1][0])}, looks like a sum: "
-            "remove it, or move it up if it is a task"
         )
 
 

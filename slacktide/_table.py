@@ -17,6 +17,7 @@ from slacktide.errors import InvalidInput
 Content = str | list[Row]
 
 _FENCE = re.compile(r"```\w*$", re.MULTILINE)
+_TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 _DECLARED = re.compile(r'"?sep=([^\n"])"?[,;\t ]*$', re.IGNORECASE | re.MULTILINE)
 
 
@@ -90,17 +91,17 @@ def find_table(content: Content, known: Collection[str] = ()) -> Table:
 
 
 def _body(rows: Iterable[Row], header: Row, separator: str, whole_rows: bool) -> Iterator[Row]:
+    count, last = 0, header
     for row in rows:
         first = row.cells[0]
         if first.startswith("\ufeff"):
             # Files that were joined with `cat` each bring their mark.
             first = row.cells[0] = first[1:].strip('"')
-        if row.cells == header.cells:
+        if row.cells == header.cells or not any(row.cells):
             continue
         if first.startswith("#"):
-            if row.is_comment or (row.filled == 1 < header.filled and " " in first):
-                continue
-            if row.width == 1 < header.filled:
+            alone = row.filled == 1 < header.filled and (row.width == 1 or " " in first)
+            if row.is_comment or alone:
                 continue
             if not row.starts_with_quote:
                 keep = "put quotes round it" if separator else "put another column first"
@@ -110,11 +111,17 @@ def _body(rows: Iterable[Row], header: Row, separator: str, whole_rows: bool) ->
                 )
         if row.fault:
             raise InvalidInput(row.fault)
-        if len(row.cells) > header.width or (whole_rows and row.width < len(header.cells)):
+        width = row.width if separator and header.width == 1 else len(row.cells)
+        if width > header.width or (whole_rows and row.width < len(header.cells)):
             quoting = f", put quotes round a value that holds {separator!r}" if separator else ""
             raise InvalidInput(
-                f"line {row.line} has {len(row.cells):,} cells, but the header in line "
+                f"line {row.line} has {width:,} cells, but the header in line "
                 f"{header.line} has {len(header.cells):,}: name each column, even one of row "
                 f"names{quoting}, or remove a title"
             )
+        count, last = count + 1, row
         yield row
+    if count > 2 and header.filled > 1 and _TOTAL.fullmatch(name := next(filter(None, last.cells))):
+        raise InvalidInput(
+            f"line {last.line}, {quoted(name)}, looks like a sum: remove it, or else move it up"
+        )

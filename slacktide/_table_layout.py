@@ -124,16 +124,22 @@ def find_header(head: Sequence[Row], separator: str, known: Collection[str]) -> 
         start = 0
     elif (start := _past_wide_title(rows, start)) and rows[start].line == rows[start - 1].line + 1:
         _check_not_one_column(rows, start, separator)
+    header, below = rows[start], rows[start + 1 :]
+    value = _first_value(header, below) if below else None
     # Some programs write the header as a comment, though not in prose.
-    place = head.index(rows[start])
-    above = head[place - 1]
-    alike = place and above.is_comment and 1 < above.filled == rows[start].filled
-    if alike and not (_could_be_names(rows[start]) and any(" " in n for n in names_in(above))):
-        rows.insert(start, above)
-    if below := rows[start + 1 :]:
-        _check_not_title(rows[start], below[0])
-        _check_not_data(rows[start], below)
-    return rows[start]
+    above = head[max(head.index(header) - 1, 0)]
+    if above.is_comment and 1 < above.filled == header.filled and _most_words(above) < 3:
+        if value:
+            return above
+        raise _could_be_title(above, header)
+    if below and _may_be_title(header, below[0]):
+        raise _could_be_title(header, below[0])
+    if value:
+        raise InvalidInput(
+            f"line {header.line} should name the columns, but {quoted(value)} looks like a "
+            "value: add a header, or rename that column"
+        )
+    return header
 
 
 def _could_be_names(row: Row) -> bool:
@@ -165,19 +171,26 @@ def _check_not_one_column(head: Sequence[Row], start: int, separator: str) -> No
         )
 
 
-def _check_not_title(header: Row, below: Row) -> None:
-    words = max(len(cell.split()) for cell in header.cells)
+def _most_words(row: Row) -> int:
+    return max(len(name.split()) for name in names_in(row))
+
+
+def _may_be_title(header: Row, below: Row) -> bool:
+    words = _most_words(header)
     wordy = words > 1 if below.after_gap else words > 2 and all(map(str.isalpha, below.cells))
-    remark = header.is_comment or (header.filled == 1 and header.cells[0].startswith("#"))
-    if (wordy or remark) and _could_be_names(below) and below.filled == header.filled:
-        raise InvalidInput(
-            f"line {header.line} could be the header, or a title above a header in line "
-            f"{below.line}: remove the title, or give each column a name of one word"
-        )
+    remark = header.filled == 1 and header.cells[0].startswith("#")
+    return (wordy or remark) and _could_be_names(below) and below.filled == header.filled
 
 
-def _check_not_data(header: Row, below: Sequence[Row]) -> None:
-    """Without this, a sheet that has no header would lose its first sample."""
+def _could_be_title(first: Row, second: Row) -> InvalidInput:
+    return InvalidInput(
+        f"line {first.line} could be the header, or a title above a header in line "
+        f"{second.line}: remove the title, or give each column a plain name of one word"
+    )
+
+
+def _first_value(header: Row, below: Sequence[Row]) -> str | None:
+    """A cell that looks like those below it. A sheet with no header must not lose a sample."""
     others = [row.cells for row in below if row.cells[0].strip('\ufeff"') != header.cells[0]]
     for place, (name, value) in enumerate(zip(header.cells, below[0].cells, strict=False)):
         shape = re.sub("[0-9]+", "0", name)
@@ -186,7 +199,5 @@ def _check_not_data(header: Row, below: Sequence[Row]) -> None:
         is_file = name.startswith(("/", "./")) or (suffix and value.endswith(suffix[0]))
         recurs = name and any(cells[place : place + 1] == [name] for cells in others)
         if numbered or recurs or (is_file and name != value) or "://" in name:
-            raise InvalidInput(
-                f"line {header.line} should name the columns, but {quoted(name)} looks like a "
-                "value: add a header, or rename that column"
-            )
+            return name
+    return None

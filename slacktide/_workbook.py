@@ -1,4 +1,4 @@
-"""Reads the one visible worksheet of an .xlsx workbook as the text that its cells show."""
+"""Reads the worksheet that holds an .xlsx workbook's table, as the text that its cells show."""
 
 import datetime
 import io
@@ -23,6 +23,7 @@ MAX_UNPACKED_BYTES = 64 * 2**20
 MAX_TEXT_BYTES = 8 * 2**20
 # A cell takes two, and its text two more.
 _MAX_ELEMENTS = 5 * MAX_CELLS
+_NOTES = re.compile(r"read ?me|notes?|instructions?|help|about", re.IGNORECASE)
 _LITERAL = r'(?:"[^"]*"|\\.|[ $€£¥])*'
 _FORMAT = re.compile(rf"({_LITERAL})[#,]*?([0,]*0|#)(?:\.(0*)(#*))?(E\+0+)?(%?)({_LITERAL})")
 
@@ -43,6 +44,7 @@ def read_workbook(content: bytes) -> list[Row]:
             "it is a damaged workbook, or another kind of file, such as .ods: "
             "save it as .xlsx or CSV UTF-8"
         ) from None
+    sheets = {name: rows for name, rows in sheets.items() if not _NOTES.fullmatch(name)} or sheets
     if len(sheets) > 1:
         raise InvalidInput(
             f"the table could be in any of the worksheets {', '.join(map(quoted, [*sheets][:10]))}:"

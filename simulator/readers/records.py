@@ -32,7 +32,9 @@ class Record:
         return cell
 
     def number(self, column: str) -> float:
-        return number(self.text(column), column, decimal_comma_possible=self.separator == ";")
+        cell = self.text(column)
+        european = self.separator == ";" or (self.separator != "," and "," in cell)
+        return number(cell, column, decimal_comma_possible=european)
 
     def seconds(self, column: str) -> float:
         cell = self.text(column)

@@ -77,6 +77,10 @@ def test_optional_columns_are_read(saved):
         WORKLOAD.replace(",", " , "),
         WORKLOAD.replace("1500", '"1,500"'),
         WORKLOAD.replace(TASKS, TASKS.upper()),
+        WORKLOAD + "# c,9,1,5,5\n",
+        "# " + WORKLOAD,
+        '"Big" jobs\n' + WORKLOAD,
+        WORKLOAD.replace(",,", ",-,").replace(",", "  "),
         "Jobs of March\n\n" + WORKLOAD.replace("\n", "\n,,,,\n\n"),
         WORKLOAD.replace("b,7", "# from another file\n" + TASKS + "b,7"),
     ],
@@ -103,6 +107,13 @@ def test_a_workload_as_people_save_it_reads_the_same(saved, content):
         (TASKS.replace(",", ";") + "1;1.500;1;5;5\n", "thousands or a fraction"),
         (TASKS.strip() + ",priority\n1,0,1,5,5,9\n", "from 1 .* to 5"),
         (TASKS.strip() + ",after\n1,0,1,5,5,map\n", "no stage 'map'"),
+        (WORKLOAD + "Total,4507,4,180,134\n", "line 6, 'Total', looks like a sum"),
+        (WORKLOAD + "#c,9,1,5,5\n", "line 6 could be a comment or a row"),
+        (TASKS.strip() + ',name\n1,0,1,5,5,"x\n2,0,1,5,5,y\n', "line 2 has a quote"),
+        (TASKS.replace(",", "\t") + "1\t0\t1\t5\t1,500\n", "thousands or a fraction"),
+        ("job submit cores estimate duration priority\n1 0 1   60 5\n", "line 2 has 5 cells"),
+        ("JobID|Submit|Elapsed|AllocCPUS\n7|2026-01-05T08:00:00|00:01:00|4\n", "Slurm's sacct"),
+        ("JobID   JobName  AllocCPUS\n------ -------- ----------\n7 sh 4\n", "Slurm's sacct"),
         (WORKLOAD.encode("utf-16"), "not UTF-8"),
         (TASKS + "x\n" * 2_000_000, "more than the limit of 2,000,000 lines"),
         (TASKS + "," * 200_000, "line 2 is over the limit"),
@@ -117,6 +128,11 @@ def test_a_workload_as_people_save_it_reads_the_same(saved, content):
 def test_a_bad_workload_is_refused_with_its_cause(saved, content, message):
     with pytest.raises(InvalidInput, match=message):
         read_workload(saved(content))
+
+
+def test_a_note_names_a_misspelt_column(saved):
+    workload = read_workload(saved(TASKS.strip() + ",memroy\n1,0,1,5,5,2G\n"))
+    assert workload.notes == ["Ignored the workload's unknown columns: 'memroy'."]
 
 
 def test_a_file_that_unpacks_past_the_limit_is_refused(saved, monkeypatch):

@@ -116,7 +116,7 @@ REFUSED = {
     "line 1 has one cell and line 3 has 2": "Sample name\na\nb,c\nd\n",
     "line 4 could be a note or a row": CLEAN + "S3;c.fq;2\n",
     "line 5 could be a note or a row": CLEAN + ",,\nExported in May,,\n",
-    "'Total', looks like a sum": CLEAN + "Total,,1\n",
+    "line 4, 'Total', looks like a sum": CLEAN + "Total,,1\n",
     "if it holds units": CLEAN.replace("dose\n", "dose\n,,mg\n"),
     "separated by ',' or by ';'": "a,b;c\nx,y;z\n",
     "a damaged workbook": workbook(),

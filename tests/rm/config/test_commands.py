@@ -82,6 +82,23 @@ def test_import_prints_toml_that_checks_and_lists_the_rest_apart(config, check, 
     assert "names no queue goes to é." in check(done.stdout).stdout
 
 
+@pytest.mark.parametrize("text", ["", "# [queue.a]\n"])
+def test_check_warns_of_a_file_that_sets_nothing(check, text):
+    done = check(text)
+    assert done.returncode == 0
+    assert done.stderr.startswith("warning: the file is empty")
+
+
+def test_import_and_check_warn_of_a_stopped_default_queue(config, check, xml_file):
+    keys = {"root.queues": "default,lab", "root.default.state": "STOPPED"}
+    done = config(
+        "import-yarn", xml_file(keys | {"root.default.capacity": 0, "root.lab.capacity": 100})
+    )
+    warning = "warning: jobs that name no queue go to default, but default is stopped"
+    assert warning in done.stderr
+    assert check(done.stdout).stderr.startswith(warning)
+
+
 def test_a_refused_import_prints_no_toml(config, xml_file):
     done = config("import-yarn", xml_file({"root.queues": "a", "root.a.capacity": 90}))
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)

@@ -1,0 +1,95 @@
+"""Sheets with sections, comments or row names, and those that only look so."""
+
+import pytest
+
+from slacktide._sheets import read_sheet
+from slacktide.errors import InvalidInput
+from slacktide.spec import Sheet
+
+TABLE = "id,tissue\nm1,liver\nm2,lung\n"
+TABS = TABLE.replace(",", "\t")
+EXPECTED = Sheet(columns=("ID", "TISSUE"), rows=(("m1", "liver"), ("m2", "lung")))
+HEADER = "[Header]\nFileFormatVersion,2\nRunName,mice\n\n[Reads]\n151\n\n"
+SETTINGS = "[BCLConvert_Settings]\nAdapterRead1,CTGTCTCT\nAdapterRead2,AGATGTGT\n\n"
+CLOUD = "\n[Cloud_Settings]\nGeneratedVersion,3\n\n[Cloud_Data]\nid,project,kit\nm1,p,k\nm2,p,k\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text):
+        (tmp_path / "sheet.csv").write_text(text, encoding="utf-8")
+        return read_sheet(tmp_path / "sheet.csv")
+
+    return read
+
+
+SAME = {
+    "samples first": f"[Data]\n{TABLE}\n{SETTINGS}",
+    "samples between sections": f"{HEADER}[BCLConvert_Data]\n{TABLE}{CLOUD}",
+    "samples after adapters": f"{HEADER}{SETTINGS}[Data]\n{TABLE}",
+    "samples far down": HEADER + "[Settings]\n" + "key,value\n" * 300 + f"[Data]\n{TABLE}",
+    "padded sections": f"{HEADER}[Data]\n{TABLE}{CLOUD}".replace("\n", ",,\r\n"),
+    "sections with semicolons": f"{HEADER}[data]\n{TABLE}{CLOUD}".replace(",", ";"),
+    "an unused data section": f"{HEADER}[Data]\n{TABLE}[Other_Data]\nid,kit\n",
+    "a row commented out": TABLE.replace("m2", "# m9,skin\nm2"),
+    "a row commented out with a tab": TABS.replace("m2", "#\tm9\tskin\nm2"),
+    "a comment with no space": TABLE + "#end\n",
+    "a comment with many commas": TABLE + "# one, two, three, four\n",
+    "a comment as wide as the header": "# typed in May, by hand\n" + TABLE,
+    "a comment with an open quote": TABLE.replace("m2", '# tubes,"5 ml\nm2'),
+    "a comment that a spreadsheet quoted": TABLE + '"# cold, dry",\n',
+    "many comments": "## note; more\n" * 300 + TABLE,
+    "joined files": "id,tissue\nm1,liver\n\ufeffid,tissue\nm2,lung\n",
+    "spaces after quotes": '"id" , "tissue" \n"m1" , "liver"\nm2,lung\n',
+    "R's row names that repeat a column": "id\ttissue\nm1\tm1\tliver\nm2\tm2\tlung\n",
+    "R's row numbers": "id\ttissue\n1\tm1\tliver\n4\tm2\tlung\n",
+    "R's quoted row names": '"id","tissue"\n"a","m1","liver"\n"b","m2","lung"\n',
+    "R's defaults": '"id" "tissue"\n"1" "m1" "liver"\n"2" "m2" "lung"\n',
+}
+
+
+@pytest.mark.parametrize("text", SAME.values(), ids=SAME)
+def test_only_the_samples_become_rows(read, text):
+    assert read(text) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# to fetch\nrun\nA1\n# later, perhaps; or not\nA2\n",
+        "run\n1\tA1\n2\tA2\n",
+        "[Header]\nDate,May\n[Data]\nrun\nA1\nA2\n",
+    ],
+)
+def test_a_sheet_of_one_column_may_have_comments_row_names_or_sections(read, text):
+    assert read(text) == Sheet(columns=("RUN",), rows=(("A1",), ("A2",)))
+
+
+def test_a_header_that_is_written_as_a_comment_names_the_columns(read):
+    assert read("# x,y\n1,2\n3,4\n") == Sheet(columns=("X", "Y"), rows=(("1", "2"), ("3", "4")))
+
+
+def test_quotes_keep_a_value_that_starts_like_a_comment(read):
+    assert read('id,n\n"#1",a\n"# 2",b\n').rows == (("#1", "a"), ("# 2", "b"))
+
+
+REFUSED = {
+    r"sections '\[A_Data\]', '\[B_Data\]'": f"{HEADER}[A_Data]\n{TABLE}[B_Data]\n{TABLE}",
+    r"sections '\[libraries\]', '\[samples\]'": f"[libraries]\n{TABLE}[samples]\n{TABLE}",
+    "no row below the header in line 9": f"{HEADER}[Data]\nid,tissue\n{CLOUD}",
+    "line 4 could be a comment or a row, '#m9'": TABS + "#m9\tskin\n",
+    "line 3 could be a comment or a row, '#A2'": "run\nA1\n#A2\n",
+    "line 1 could be the header, or a title": "#fetch\nrun\nA1\n",
+    "line 1 could be the header, or a title above": "# mice, May\nid,dose/kg\nm1,5\n",
+    "line 2 has 3 cells.* row names": "id\ttissue\nm1\tliver\tcold\nm2\tlung\twarm\n",
+    "line 2 has 3 cells.* holds ','": "id,name\n1,Smith, J\n2,Doe, A\n",
+    "line 2 has 2 cells.* holds ';'": "command\nls;\npwd\n",
+    "'treated' looks like a value": "ant,treated\nbee,control\ncow,treated\n",
+    "'ant.fq' looks like a value": "ant.fq\nbee.fq\n",
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_could_be_read_in_two_ways_is_refused_by_name(read, message):
+    with pytest.raises(InvalidInput, match=message):
+        read(REFUSED[message])
