@@ -80,6 +80,8 @@ class Stage:
         # Those of `upstream` that have not yet been seen to succeed.
         self._awaited: list[Stage] = []
         self.dependants_cancelled = False
+        # What each node last said when it declined one of its tasks.
+        self.declined_for: dict[str, str] = {}
         self.unknown_keys: list[bytes] = []
         self._job = job
         if spec.each_input:

@@ -1,12 +1,23 @@
 """Names what keeps a ready task from starting, by the same filters that a pass applies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scheduler.books import Books
+from scheduler.evictions import Search
 from scheduler.queues import Limit
 from scheduler.reservations import Reservation
 from scheduler.resources import Shape
-from scheduler.work import Allocation, BetterNodeWait, InputWait, Request
+from scheduler.settings import Order
+from scheduler.work import (
+    HIGHEST_PRIORITY,
+    NORMAL_PRIORITY,
+    STARVED_RANK,
+    Allocation,
+    BetterNodeWait,
+    InputWait,
+    Job,
+    Request,
+)
 
 
 @dataclass(slots=True)
@@ -23,6 +34,14 @@ class NoNodes:
 class NoSuchLabel:
     name: str
     value: str
+
+
+@dataclass(slots=True)
+class NoSuchNode:
+    """Its `only_nodes` and `exclude_nodes` leave no node that has its labels."""
+
+    only: list[str]
+    excluded: list[str]
 
 
 @dataclass(slots=True)
@@ -73,6 +92,7 @@ Obstacle = (
     Held
     | NoNodes
     | NoSuchLabel
+    | NoSuchNode
     | TooLarge
     | NodesClosed
     | NotAdmitted
@@ -104,7 +124,8 @@ def diagnose(books: Books, request: Request, now: float) -> Obstacle:
         return TooLarge(*nodes.scarcest(nodes.capacity, shape, once & nodes.open), peak=False)
     if limits := books.limits(request):
         return limits[0]
-    fits = nodes.fits_now(shape)
+    large_enough = books.affordable(request, large_enough)
+    fits = nodes.fits_now(shape) & large_enough
     if not fits.any():
         ahead = books.backlog.lines.count_before(job)
         scarcest = nodes.scarcest(nodes.free, shape, large_enough)
@@ -128,7 +149,7 @@ def diagnose(books: Books, request: Request, now: float) -> Obstacle:
     return wait if wait and now < wait.since + request.estimate else Starting()
 
 
-def never_fits(books: Books, shape: Shape) -> NoNodes | NoSuchLabel | TooLarge | None:
+def never_fits(books: Books, shape: Shape) -> NoNodes | NoSuchLabel | NoSuchNode | TooLarge | None:
     nodes = books.nodes
     if books.backlog.prospects.has_witness(shape) or nodes.could_ever_fit(shape).any():
         return None
@@ -137,8 +158,35 @@ def never_fits(books: Books, shape: Shape) -> NoNodes | NoSuchLabel | TooLarge |
     for count, label in enumerate(shape.labels, 1):
         if not nodes.could_ever_fit(Shape.of(0, 0, {}, dict(shape.labels[:count]))).any():
             return NoSuchLabel(*label)
-    labelled = nodes.could_ever_fit(Shape.of(0, 0, {}, dict(shape.labels)))
-    return TooLarge(*nodes.scarcest(nodes.peak, shape, labelled), peak=True)
+    allowed = nodes.could_ever_fit(shape._replace(millicores=0, amounts=()))
+    if not allowed.any():
+        return NoSuchNode(sorted(shape.only_nodes), sorted(shape.exclude_nodes))
+    return TooLarge(*nodes.scarcest(nodes.peak, shape, allowed), peak=True)
+
+
+def priority_to_preempt(books: Books, request: Request, now: float) -> int | None:
+    """The lowest priority above its own at which one of its tasks would take another's place."""
+    if books.policy.order is not Order.SHORT_FIRST:
+        return None
+    usable = books.usable(request, books.nodes.fits_when_empty(request.shape), now)
+    search = Search(books.nodes, books.ledger, books.policy, now)
+    for priority in range(max(request.job.priority + 1, NORMAL_PRIORITY), HIGHEST_PRIORITY + 1):
+        raised = replace(request, job=replace(request.job, priority=priority))
+        # At its own priority its running tasks would be among the victims.
+        found = search.by_priority(raised, usable, ())
+        if found and all(victim.job is not request.job for victim in (*found.suspend, *found.stop)):
+            return priority
+    return None
+
+
+def priority_to_lead(books: Books, job: Job) -> int | None:
+    """The lowest priority at which it would outrank all that wait in its queue."""
+    if books.policy.order is not Order.SHORT_FIRST:
+        return None
+    others = (other for other in job.queue.jobs.values() if other.requests and other is not job)
+    rank = max((other.rank for other in others if not other.held), default=0) + 1
+    priority = job.priority + rank - job.rank
+    return priority if job.priority < priority <= HIGHEST_PRIORITY and rank < STARVED_RANK else None
 
 
 def resume_limit(allocation: Allocation) -> Limit | None:
@@ -148,8 +196,8 @@ def resume_limit(allocation: Allocation) -> Limit | None:
 
 def above_queue_max(books: Books, request: Request) -> Limit | None:
     """A maximum that one task would pass even if its queue were empty."""
-    limits = request.job.queue.limits(request.job.user, request.shape.amounts)
-    for limit in limits:
-        if limit.user is None and dict(request.shape.amounts)[limit.resource] > limit.allowed:
+    amounts = books.nodes.least_charged(request.shape).amounts
+    for limit in request.job.queue.limits(request.job.user, amounts):
+        if limit.user is None and dict(amounts)[limit.resource] > limit.allowed:
             return limit
     return None

@@ -40,7 +40,9 @@ def may_move_to_long(books: Books, submitter: Submitter) -> bool:
 
 def check_has_room(queue: Queue) -> None:
     if queue.settings.stopped:
-        raise Refused(f"queue {queue.name} is stopped and takes no new jobs")
+        raise Refused(
+            f"queue {queue.name} is stopped and takes no new jobs: submit to another with --queue"
+        )
     for ancestor in queue.lineage:
         limit = ancestor.settings.max_jobs
         if limit is not None and len(ancestor.jobs) >= limit:

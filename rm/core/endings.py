@@ -1,5 +1,7 @@
 """What it means for a task when its node reports the end of an attempt."""
 
+from itertools import takewhile
+
 from jobmanager.manager import ALL_TASKS, Outcome
 from jobmanager.records import Cause, Reason
 from rm.core.attempts import Attempts, Live
@@ -7,6 +9,8 @@ from rm.core.events import AttemptReport, Ending, EndingKind
 from slacktide._indices import Indices
 from slacktide.spec import TaskState
 
+# So often a task starts over because others took the memory that it had reserved.
+_MAX_CROWDINGS = 3
 _FAILURES = {
     EndingKind.EXITED: (Outcome.FAILED, Reason.EXIT_CODE),
     EndingKind.TIME_LIMIT: (Outcome.FAILED, Reason.TIME_LIMIT),
@@ -41,6 +45,7 @@ def note_refusal(live: Live, ending: Ending) -> set[str] | None:
     """If the node will never take this task: the names of all that have said so."""
     if ending.kind not in (EndingKind.UNSUITABLE, EndingKind.INPUT_MISSING):
         return None
+    live.stage.declined_for[live.attempt.node] = ending.detail
     refusals = live.stage.request.refusals
     refusals.setdefault(live.task.index if _about_one(live, ending) else None, set()).add(
         live.attempt.node
@@ -64,6 +69,12 @@ def _cut_short(live: Live) -> Outcome:
     return Outcome.DECLINED if live.attempt.started_at is None else Outcome.INTERRUPTED
 
 
+def _crowdings(live: Live, ending: Ending) -> int:
+    """How often it has been requeued for this since it was submitted, or retried by hand."""
+    recent = takewhile(lambda step: not step.state.ended, reversed(live.task.story))
+    return sum(step.state is TaskState.PENDING and ending.detail in step.cause for step in recent)
+
+
 def _meaning(live: Live, ending: Ending) -> tuple[Outcome, Cause]:
     attempt = live.attempt
     if ending.kind is EndingKind.EXITED and ending.exit_code == 0:
@@ -72,7 +83,10 @@ def _meaning(live: Live, ending: Ending) -> tuple[Outcome, Cause]:
         outcome, reason = _FAILURES[ending.kind]
         plain = f"exited with code {ending.exit_code}" if reason is Reason.EXIT_CODE else reason
         return outcome, Cause(reason, ending.detail or plain.replace("_", " "))
-    if ending.kind in (EndingKind.STOPPED, EndingKind.EVICTED):
+    if ending.kind is EndingKind.CROWDED_OUT and _crowdings(live, ending) >= _MAX_CROWDINGS:
+        detail = f"{ending.detail}, as happened {_MAX_CROWDINGS} times before"
+        return Outcome.FAILED, Cause(Reason.OUT_OF_MEMORY, detail)
+    if ending.kind in (EndingKind.STOPPED, EndingKind.EVICTED, EndingKind.CROWDED_OUT):
         evicted = Cause(Reason.EVICTED, f"{attempt.node} stopped it: {ending.detail or 'evicted'}")
         return _cut_short(live), attempt.stop.cause if attempt.stop else evicted
     detail = f"{attempt.node} declined it: {ending.detail or 'it no longer fits'}"

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from jobmanager.manager import JobManager
 from jobmanager.records import JobRecord, Reason, StageRecord, Task, Transition
 from jobmanager.stage import Stage, from_runs
+from rm.core.advice import Asker, Verdict, Wait
 from rm.core.attempts import Live
 from rm.core.cluster import Cluster
+from rm.core.explain_ended import Failure
 from rm.core.jobs import select_stages
-from rm.core.obstacles import Verdict, in_words, kept_off, limit_in_words
+from rm.core.obstacles import Question, in_words, limit_in_words
 from rm.core.phrases import cores, some_of
 from scheduler import diagnosis
 from scheduler.resources import CORES
@@ -22,13 +24,6 @@ from slacktide.spec import StageSpec, TaskState
 _MAX_WARNINGS = 5
 _MAX_PLACED = 100
 
-_REMEDIES = {
-    Reason.EXIT_CODE: "see `slacktide logs {job}`, then run `slacktide retry {job}`",
-    Reason.TIME_LIMIT: "run `slacktide retry {job} --time-limit DURATION`",
-    Reason.OUT_OF_MEMORY: "run `slacktide retry {job} --memory SIZE`",
-    Reason.DEPENDENCY: "retrying what it depends on revives it",
-}
-
 
 @dataclass(slots=True)
 class Explanation:
@@ -40,54 +35,68 @@ class Explanation:
     chance: float | None = None
     candidates: Sequence[tuple[str, float, float, float]] = ()
     story: Sequence[Transition] = ()
+    # Of tasks that have ended without success. `explain_ended` makes their remedy from it.
+    failure: Failure | None = None
 
 
-def warnings(cluster: Cluster, manager: JobManager, now: float) -> list[str]:
+def warnings(
+    cluster: Cluster, manager: JobManager, now: float, asker: Asker | None = None
+) -> list[str]:
     """What its submitter should know now, and not after a night of waiting."""
-    books, job = cluster.scheduler.books, manager.job
+    books, asker = cluster.scheduler.books, asker or Asker.owner_of(manager.record)
     said: dict[str, None] = {}
     for stage in {
         stage.request.shape: stage for stage in manager.stages if stage.unplaced
     }.values():
         obstacle: diagnosis.Obstacle | None = diagnosis.never_fits(books, stage.request.shape)
         if obstacle := obstacle or diagnosis.above_queue_max(books, stage.request):
-            verdict = in_words(obstacle, job, books, now)
+            verdict = in_words(obstacle, Question(cluster, manager, stage, asker, now))
             what = f"stage {stage.spec.name}" if len(manager.stages) > 1 else "the job"
-            said[f"{what} cannot start yet: {verdict.summary}"] = None
+            said[f"{what} cannot start yet: {verdict.summary}. Remedy: {verdict.remedy}"] = None
     if manager.record.dependency_failed:
         said["the job is cancelled, since a job that it comes after did not succeed"] = None
     return list(said)[:_MAX_WARNINGS]
 
 
 def unended(
-    cluster: Cluster, manager: JobManager, stage_name: str, among: Indices, now: float
+    cluster: Cluster,
+    manager: JobManager,
+    stage_name: str,
+    among: Indices,
+    now: float,
+    asker: Asker | None = None,
 ) -> list[Explanation]:
-    """Waiting tasks first, then suspended ones, then the rest."""
+    """Waiting tasks first, then suspended ones, then the rest. By default the owner is asking."""
     cluster.scheduler.books.settle(now)
-    stages = select_stages(manager, stage_name)
-    waiting = [e for stage in stages for e in _waiting(cluster, manager, stage, among, now)]
+    stages, asker = select_stages(manager, stage_name), asker or Asker.owner_of(manager.record)
+    questions = (Question(cluster, manager, stage, asker, now) for stage in stages)
+    waiting = [e for question in questions for e in _waiting(question, among)]
     placed = [task for stage in stages for task in stage.placed.values() if task.index in among]
     placed.sort(key=lambda task: (task.state is not TaskState.SUSPENDED, task.stage, task.index))
     lives = cluster.attempts.of(placed[:_MAX_PLACED])
-    return waiting + [_placed(cluster, live, now) for live in lives]
+    return waiting + [_placed(cluster, live, asker, now) for live in lives]
 
 
-def ended(task: Task, stage: str) -> Explanation:
+def ended(task: Task, stage: StageSpec) -> Explanation:
     reason = task.cause.reason if task.cause else None
-    remedy = _remedy(reason, task.job) if reason else ""
     summary = f"{task.item}: {task.story[-1].cause}" if task.item else task.story[-1].cause
-    verdict = Verdict(reason or task.state, summary, remedy)
-    attempt = task.attempt
-    node, chance = (attempt.node, attempt.chance) if attempt else ("", None)
-    indices = Indices.of([task.index])
-    return Explanation(stage, indices, task.state, verdict, node, chance, story=task.story)
+    verdict = Verdict(reason or task.state, summary)
+    found = Explanation(stage.name, Indices.of([task.index]), task.state, verdict, story=task.story)
+    memory = 0
+    if attempt := task.attempt:
+        found.node, found.chance = attempt.node, attempt.chance
+        memory = max(attempt.memory_bytes, attempt.peak_memory_bytes or 0)
+    if task.cause and reason:
+        found.failure = Failure(stage, task.cause, memory, lost=task.state is TaskState.LOST)
+    return found
 
 
-def unstarted(stage: StageRecord, among: Indices) -> Iterator[Explanation]:
+def unstarted(stage: StageRecord, spec: StageSpec, among: Indices) -> Iterator[Explanation]:
     for batch in stage.unstarted:
         if (indices := from_runs(batch.runs).within(among.runs)) and (why := batch.cause.reason):
-            verdict = Verdict(why, batch.cause.detail, _remedy(why, stage.job))
-            yield Explanation(stage.name, indices, batch.state, verdict)
+            failure = Failure(spec, batch.cause, lost=batch.state is TaskState.LOST)
+            verdict = Verdict(why, batch.cause.detail)
+            yield Explanation(stage.name, indices, batch.state, verdict, failure=failure)
 
 
 def indices_of(outline: StageSpec, stage: StageRecord) -> Indices:
@@ -97,14 +106,9 @@ def indices_of(outline: StageSpec, stage: StageRecord) -> Indices:
     return Indices([range(1, sum(stage.counts.values()) + 1)])
 
 
-def _remedy(reason: Reason, job: int) -> str:
-    return _REMEDIES.get(reason, "run `slacktide retry {job}`").format(job=job)
-
-
-def _waiting(
-    cluster: Cluster, manager: JobManager, stage: Stage, among: Indices, now: float
-) -> Iterator[Explanation]:
-    if own := _waiting_as_a_stage(cluster, manager, stage, among, now):
+def _waiting(question: Question, among: Indices) -> Iterator[Explanation]:
+    stage = question.stage
+    if own := _waiting_as_a_stage(question, among):
         yield own
     if awaiting := stage.awaiting.within(among.runs):
         verdict = _behind_partners(stage, awaiting)
@@ -115,14 +119,14 @@ def _behind_partners(stage: Stage, indices: Indices) -> Verdict:
     if len(indices) > 1:
         partners = [_progress(partner) for partner in stage.partners if not partner.succeeded]
         return Verdict(
-            "dependency",
+            Reason.DEPENDENCY,
             f"each comes after its own task in stage {some_of(partners)}",
             "each starts when that has succeeded, without waiting for the others",
         )
     [index] = indices
     names = [partner.spec.name for partner in stage.partners if partner.has_not_ended(index)]
     return Verdict(
-        "dependency",
+        Reason.DEPENDENCY,
         f"it comes after task {index} of stage {some_of(names)}",
         "it starts when that has succeeded: "
         f"see `slacktide why {stage.record.job} --stage {names[0]} --task {index}`",
@@ -134,9 +138,8 @@ def _progress(stage: Stage) -> str:
     return f"{stage.spec.name} ({done:,} of {stage.size:,} done)"
 
 
-def _waiting_as_a_stage(
-    cluster: Cluster, manager: JobManager, stage: Stage, among: Indices, now: float
-) -> Explanation | None:
+def _waiting_as_a_stage(question: Question, among: Indices) -> Explanation | None:
+    cluster, manager, stage, now = question.cluster, question.manager, question.stage, question.now
     indices = stage.fresh.within(among.runs)
     requeued = [task for index, task in stage.requeued.items() if index in among]
     indices.add(Indices.of(task.index for task in requeued))
@@ -151,17 +154,13 @@ def _waiting_as_a_stage(
         verdict = _restored(max(not_before - now, 0))
     elif not stage.ready:
         verdict = Verdict(
-            "array_limit",
+            Wait.ARRAY_LIMIT,
             f"the array runs at most {counted(stage.at_once or 0, 'task')} at once",
             "it starts when one of them ends",
         )
     else:
-        books = cluster.scheduler.books
-        obstacle = diagnosis.diagnose(books, stage.request, now)
-        verdict = in_words(obstacle, manager.job, books, now)
-        if isinstance(obstacle, diagnosis.Declined):
-            avoided = cluster.members.quarantines.avoided_by(manager, stage)
-            verdict = kept_off(avoided) if avoided else verdict
+        obstacle = diagnosis.diagnose(cluster.scheduler.books, stage.request, now)
+        verdict = in_words(obstacle, question)
         candidates = obstacle.candidates if isinstance(obstacle, BetterNodeWait) else ()
     story = requeued[0].story if len(indices) == len(requeued) == 1 else ()
     state = stage.fresh_state
@@ -170,7 +169,7 @@ def _waiting_as_a_stage(
 
 def _restored(seconds_left: float) -> Verdict:
     return Verdict(
-        "restored",
+        Wait.RESTORED,
         "the cluster was restored from a backup, and its tasks may still run on nodes that "
         "have not heard of that",
         f"it starts in {format_duration(seconds_left)}, when their leases have ended",
@@ -181,7 +180,7 @@ def _behind_namesakes(cluster: Cluster, job: JobRecord) -> Verdict:
     first, ahead = cluster.jobs.namesakes.first(job), cluster.jobs.namesakes.ahead_of(job)
     others = f" and {ahead - 1:,} more" if ahead > 1 else ""
     return Verdict(
-        "singleton",
+        Wait.SINGLETON,
         f"it is a singleton, behind job {first}{others} of the same name",
         f"it starts when {'they have' if others else 'that has'} ended: "
         f"see `slacktide why {first}`",
@@ -194,25 +193,25 @@ def _blocked(manager: JobManager, stage: Stage) -> Verdict:
         jobs = [job for job in jobs if job in needed] or jobs
         end = "succeeded" if jobs[0] in needed else "ended, in any way"
         return Verdict(
-            "dependency",
+            Reason.DEPENDENCY,
             f"it comes after job {some_of(jobs)}",
             f"it starts when that has {end}: see `slacktide why {jobs[0]}`",
         )
     progress = [_progress(upstream) for upstream in stage.upstream if not upstream.succeeded]
     return Verdict(
-        "dependency",
+        Reason.DEPENDENCY,
         f"it comes after stage {some_of(progress)}",
         "it starts when all have succeeded",
     )
 
 
-def _placed(cluster: Cluster, live: Live, now: float) -> Explanation:
+def _placed(cluster: Cluster, live: Live, asker: Asker, now: float) -> Explanation:
     task, attempt = live.task, live.attempt
     return Explanation(
         live.stage.spec.name,
         Indices.of([task.index]),
         task.state,
-        _placed_verdict(cluster, live, now),
+        _placed_verdict(cluster, live, asker, now),
         attempt.node,
         attempt.chance,
         attempt.candidates,
@@ -220,44 +219,45 @@ def _placed(cluster: Cluster, live: Live, now: float) -> Explanation:
     )
 
 
-def _placed_verdict(cluster: Cluster, live: Live, now: float) -> Verdict:
+def _placed_verdict(cluster: Cluster, live: Live, asker: Asker, now: float) -> Verdict:
     task, attempt = live.task, live.attempt
     if (lost_at := cluster.members.lost_at.get(attempt.node)) is not None:
         fate = "ends as lost" if live.stage.spec.at_most_once else "is requeued"
         return Verdict(
-            "node_silent",
+            Wait.NODE_SILENT,
             f"{attempt.node} is silent, and may still be running it",
             f"it {fate} in {format_duration(max(lost_at - now, 0))} unless the node is back",
         )
     if attempt.stop:
-        return Verdict("stopping", f"it is being stopped: {attempt.stop.cause.detail}")
+        return Verdict(Wait.STOPPING, f"it is being stopped: {attempt.stop.cause.detail}")
     if task.state is TaskState.SUSPENDED:
-        return _suspended(cluster, live, now)
+        return _suspended(cluster, live, asker, now)
     if live.awaits_command:
-        return Verdict("granted", f"its place on {attempt.node} waits for the job's own manager")
+        return Verdict(Wait.GRANTED, f"its place on {attempt.node} waits for the job's own manager")
     if attempt.follows:
         return Verdict(
-            "queued",
+            Wait.QUEUED,
             f"it is queued on {attempt.node} behind other short tasks",
             "it starts when they have ended, or is placed afresh if they take long",
         )
     if task.state is TaskState.ASSIGNED:
-        return Verdict("assigned", f"{attempt.node} is fetching its inputs or making room for it")
+        return Verdict(task.state, f"{attempt.node} is fetching its inputs or making room for it")
     placing = (step.cause for step in reversed(task.story) if step.state is TaskState.ASSIGNED)
     ran = format_duration(live.allocation.progress(now))
     estimate = format_duration(live.stage.request.estimate)
     expected = f" of an estimated {estimate}" if live.stage.request.estimate_known else ""
-    return Verdict("running", f"{next(placing, f'on {attempt.node}')}; it has run {ran}{expected}")
+    return Verdict(task.state, f"{next(placing, f'on {attempt.node}')}; it has run {ran}{expected}")
 
 
-def _suspended(cluster: Cluster, live: Live, now: float) -> Verdict:
+def _suspended(cluster: Cluster, live: Live, asker: Asker, now: float) -> Verdict:
     allocation, books, cause = live.allocation, cluster.scheduler.books, live.task.cause
     assert cause
     assert cause.reason
     kept = format_duration(allocation.progress(now))
     summary = f"{cause.detail}; it is frozen with {kept} of progress"
     if limit := diagnosis.resume_limit(allocation):
-        return Verdict(cause.reason, summary, f"it cannot resume: {limit_in_words(limit).summary}")
+        _, hindrance, remedy = limit_in_words(limit, asker)
+        return Verdict(cause.reason, f"{summary}, and cannot resume: {hindrance}", remedy)
     free = max(int(books.nodes.free[CORES][allocation.node.slot]), 0)
     remedy = (
         f"it resumes when {allocation.node.name} has {cores(allocation.shape.millicores)} free "

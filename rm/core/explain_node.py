@@ -3,23 +3,29 @@
 from collections.abc import Iterator
 from itertools import islice
 
+from rm.core.advice import Asker
 from rm.core.cluster import Cluster
 from rm.core.members import Member
-from rm.core.obstacles import in_words
+from rm.core.obstacles import Question, declined, in_words, reopen
 from rm.core.phrases import amount, cores, some_of
 from rm.core.records import NodeRecord
 from scheduler import diagnosis
-from scheduler.books import Books
 from scheduler.nodes import Node
-from scheduler.resources import CORES
-from scheduler.work import Request
+from scheduler.resources import CORES, SEATS
 from slacktide._units import counted, format_duration
 from slacktide.results import NodeState
 
 _JOBS_EXPLAINED = 10
 
 
-def reasons(cluster: Cluster, member: Member, now: float) -> list[str]:
+def reasons(cluster: Cluster, member: Member, now: float, asker: Asker) -> list[str]:
+    said = _state(cluster, member, now, asker)
+    if remedy := reopen(member, asker):
+        said.append(f"to let it take tasks, {remedy}")
+    return said
+
+
+def _state(cluster: Cluster, member: Member, now: float, asker: Asker) -> list[str]:
     record, node, books = member.record, member.node, cluster.scheduler.books
     state = cluster.members.state_of(member)
     if node is None:
@@ -37,16 +43,18 @@ def reasons(cluster: Cluster, member: Member, now: float) -> list[str]:
     if not record.millicores:
         said.append("it has no cores at the moment")
     elif state is NodeState.READY and books.nodes.free[CORES][node.slot] > 0:
-        said += _why_idle(books, node, now)
+        said += _why_idle(cluster, node, now, asker)
     return said
 
 
 def _drains(record: NodeRecord, now: float, *, has_tasks: bool) -> Iterator[str]:
     if eviction := record.eviction:
         yield f"it had an {eviction.reason}; it takes tasks again once that is over"
+    if fault := record.fault:
+        yield f"{fault.reason}; it takes tasks again once that is mended"
     if drain := record.drain:
         why = f" ({drain.reason})" if drain.reason else ""
-        yield f"it is drained{why}: `slacktide undrain {record.name}` lets it take tasks"
+        yield f"it is drained{why}"
         if has_tasks and drain.deadline is not None and drain.deadline > now:
             yield f"tasks still there in {format_duration(drain.deadline - now)} are requeued"
 
@@ -54,10 +62,7 @@ def _drains(record: NodeRecord, now: float, *, has_tasks: bool) -> Iterator[str]
 def _quarantine(record: NodeRecord, now: float) -> Iterator[str]:
     if term := record.quarantined:
         yield f"it is quarantined: {term.reason}"
-        yield (
-            f"it is tried again in {format_duration(max(term.until - now, 0))}; "
-            f"once it is repaired, `slacktide undrain {record.name}` lets it take tasks"
-        )
+        yield f"it is tried again in {format_duration(max(term.until - now, 0))}"
     elif record.quarantine:
         yield "it is on probation after a quarantine, until a task succeeds there"
 
@@ -73,20 +78,30 @@ def _occupants(node: Node, millicores: int) -> str:
     )
 
 
-def _why_idle(books: Books, node: Node, now: float) -> list[str]:
+def _why_idle(cluster: Cluster, node: Node, now: float, asker: Asker) -> list[str]:
+    books = cluster.scheduler.books
     idle = cores(int(books.nodes.free[CORES][node.slot]))
     wanting = [job for job in books.queues.root.jobs.values() if job.requests]
     if not wanting:
         return [f"it has {idle} free, and no task is waiting to start"]
     said = [f"it has {idle} free, which no waiting task can use"]
     for job in islice(wanting, _JOBS_EXPLAINED):
-        said.append(f"job {job.id}: {_why_not_here(books, node, next(iter(job.requests)), now)}")
+        manager = cluster.jobs.managers[job.id]
+        stage = manager.stages[next(iter(job.requests)).stage]
+        question = Question(cluster, manager, stage, asker, now)
+        said.append(f"job {job.id}: {_why_not_here(node, question)}")
     if len(wanting) > _JOBS_EXPLAINED:
         said.append(f"and {counted(len(wanting) - _JOBS_EXPLAINED, 'more job')}")
     return said
 
 
-def _why_not_here(books: Books, node: Node, request: Request, now: float) -> str:
+def _why_not_here(node: Node, question: Question) -> str:
+    books, request = question.cluster.scheduler.books, question.stage.request
+    if not request.shape.allows(node.name):
+        return "its choice of nodes leaves this one out"
+    if books.nodes.free[SEATS][node.slot] < request.shape.seats:
+        exclusive = request.shape.exclusive
+        return "it needs a node to itself" if exclusive else "an exclusive task has this node"
     for name, value in request.shape.labels:
         if node.labels.get(name) != value:
             return f"it requires the label {name}={value}"
@@ -98,5 +113,5 @@ def _why_not_here(books: Books, node: Node, request: Request, now: float) -> str
                 f"and the node has {amount(resource, max(free, 0))} free"
             )
     if node.name in request.refusals.get(None, ()):
-        return "this node keeps failing it, or lacks its directory, input or account"
-    return in_words(diagnosis.diagnose(books, request, now), request.job, books, now).summary
+        return declined([node.name], question).summary
+    return in_words(diagnosis.diagnose(books, request, question.now), question).summary

@@ -19,7 +19,7 @@ from rm.core.tally import MINUTE
 from rm.journal import JournalError, usage
 from rm.monitoring.monitor import Monitor
 from rm.runtime import Runtime
-from rm.services import lookup, replies
+from rm.services import lookup, replies, why
 from scheduler.resources import CORES, MEMORY, Usage
 from scheduler.standing import standings
 from slacktide._units import MAX_SECONDS
@@ -58,9 +58,10 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
     async def ExplainNode(
         self, request: pb.ExplainNodeRequest, context: Context
     ) -> pb.ExplainNodeResponse:
+        asker = await why.as_asker(self._guard.caller(context))
         cluster = self._runtime.cluster
         member = cluster.members.find(request.node)
-        reasons = explain_node.reasons(cluster, member, self._runtime.now())
+        reasons = explain_node.reasons(cluster, member, self._runtime.now(), asker)
         return pb.ExplainNodeResponse(node=self._node(member), reasons=reasons)
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.Node:
@@ -193,7 +194,7 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
         if path is None:
             raise Refused("the server has no configuration file: restart it with --config FILE")
         try:
-            new = await asyncio.to_thread(config.load, path)
+            new = await asyncio.to_thread(config.load_and_warn, path, log.warning)
         except InvalidInput as error:
             raise InvalidInput(f"{error}\nThe old configuration stays in force.") from None
         old = runtime.config

@@ -5,15 +5,12 @@ from typing import TypeVar
 
 from jobmanager.manager import ALL_TASKS
 from jobmanager.records import Task
-from jobmanager.stage import UNSUCCESSFUL
 from rm.access import callers
 from rm.access.guard import Context, Guard
 from rm.access.tokens import Identity
-from rm.core import explain
-from rm.core.explain import Explanation
 from rm.journal import Reader
 from rm.runtime import Runtime, wait_for
-from rm.services import batches, logs, lookup, replies, submission
+from rm.services import batches, logs, lookup, replies, submission, why
 from rm.services.agents import AgentsService
 from rm.services.log_survey import survey_logs
 from scheduler.routing import Submitter
@@ -22,7 +19,6 @@ from slacktide._wire import JOB_STATES_BY_NUMBER, TASK_STATES_BY_NUMBER
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.api.v1 import jobs_pb2_grpc
 from slacktide.errors import InvalidInput
-from slacktide.spec import TaskState
 
 # A watcher hears of a job's end at once, and of other changes this often at most.
 _WATCH_SECONDS = 0.1
@@ -31,9 +27,6 @@ _WATCH_SECONDS_PER_STAGE = 0.0005
 _MAX_WAIT_SECONDS = 30.0
 # Only a reply with a single job is larger.
 _REPLY_BYTES = 2**19
-_MAX_EXPLANATIONS = 100
-# More of them would only bury what the caller is asking about.
-_FEW_SUCCESSES = 3
 
 N = TypeVar("N")
 S = TypeVar("S")
@@ -158,24 +151,8 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         return self._job(request.job, self._guard.caller(context))
 
     async def Explain(self, request: pb.ExplainRequest, context: Context) -> pb.ExplainResponse:
-        runtime, among = self._runtime, self._picked(request.job, request.filter)
-        private = callers.owns(
-            self._guard.caller(context), lookup.current_record(runtime, request.job)
-        )
-        explanations: list[Explanation] = []
-        if manager := runtime.cluster.jobs.managers.get(request.job):
-            explanations += explain.unended(
-                runtime.cluster, manager, request.filter.stage, among, runtime.now()
-            )
-        ended, chosen = await runtime.read(lambda reader: _explain_ended(reader, request, among))
-        # A task may have ended between the two looks.
-        seen = {(e.stage, e.tasks.describe()) for e in ended}
-        explanations = [e for e in explanations if (e.stage, e.tasks.describe()) not in seen]
-        shown = [*explanations, *ended][:_MAX_EXPLANATIONS]
-        return pb.ExplainResponse(
-            explanations=[replies.explanation_to(e, private=private) for e in shown],
-            omitted_tasks=max(chosen - sum(len(e.tasks) for e in shown), 0),
-        )
+        among = self._picked(request.job, request.filter)
+        return await why.explain_job(self._runtime, request, among, self._guard.caller(context))
 
     def _picked(self, job: int, picked: pb.TaskFilter) -> Indices:
         with self._runtime.reader.one_moment() as reader:
@@ -248,25 +225,6 @@ def _page_of_tasks(
                 path_bytes += len(message.stdout_file) + len(message.stderr_file)
             page.tasks.append(message)
     return page, own
-
-
-def _explain_ended(
-    reader: Reader, request: pb.ExplainRequest, among: Indices
-) -> tuple[list[Explanation], int]:
-    """Failures first. Also returns how many tasks the filter picks, whatever their state."""
-    outlines = reader.stage_outlines(request.job)
-    failures: list[Explanation] = []
-    successes: list[Explanation] = []
-    chosen = 0
-    for stage in lookup.stages_named(reader, request.job, request.filter.stage):
-        spec = outlines[stage.number]
-        chosen += len(explain.indices_of(spec, stage).within(among.runs))
-        failures += explain.unstarted(stage, among)
-        for found, states in ((failures, UNSUCCESSFUL), (successes, (TaskState.SUCCEEDED,))):
-            if (room := _MAX_EXPLANATIONS - len(found)) > 0 and stage.counts.keys() & states:
-                tasks = reader.placed_tasks(stage, among, states, room)
-                found += (explain.ended(task, stage.name) for task in tasks)
-    return failures + successes[:_FEW_SUCCESSES], chosen
 
 
 def _states(numbers: Iterable[N], known: Mapping[N, S]) -> set[S]:

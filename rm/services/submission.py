@@ -13,6 +13,7 @@ from jobmanager.stage import UNSUCCESSFUL
 from rm.access import callers
 from rm.access.tokens import Identity, Role
 from rm.core import explain
+from rm.core.advice import Asker
 from rm.journal import Reader
 from rm.runtime import Runtime
 from rm.services import batches, lookup
@@ -92,7 +93,7 @@ async def retry(runtime: Runtime, request: pb.RetryRequest, by: Submitter) -> pb
                 f"run `slacktide retry {request.job}` again for the rest"
             )
         if manager := runtime.cluster.jobs.managers.get(request.job):
-            warnings += explain.warnings(runtime.cluster, manager, runtime.now())
+            warnings += explain.warnings(runtime.cluster, manager, runtime.now(), Asker(by))
         await runtime.durable()
     return pb.RetryResponse(tasks=tasks, revived_jobs=revived, warnings=warnings)
 
@@ -158,7 +159,7 @@ def _admit(
             checked=job.stages,
         )
         manager.in_batch = in_batch
-        warnings = explain.warnings(cluster, manager, now)
+        warnings = explain.warnings(cluster, manager, now, Asker(submitter))
         if job.managed:
             cluster.managed.detach(manager.record.id, now + runtime.config.node_lease_seconds)
     return pb.SubmitResponse(job=manager.record.id, warnings=warnings)

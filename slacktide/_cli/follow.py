@@ -23,8 +23,6 @@ from slacktide.spec import JobState, TaskState
 
 FAILURES = (TaskState.FAILED, TaskState.LOST)
 _FAILURES_SHOWN = 3
-# Without these, a retry would only fail in the same way.
-_RAISES = {"out_of_memory": " --memory SIZE", "time_limit": " --time-limit DURATION"}
 
 
 @click.command()
@@ -69,8 +67,9 @@ def _report_failure(job: Job, status: JobStatus) -> None:
         if file := task.stderr_file or task.stdout_file:
             remark(f"    its output is in {file}")
     if failures:
-        flags = "".join(dict.fromkeys(_RAISES.get(task.reason or "", "") for task in failures))
-        remark(f"See `slacktide logs {job.id}`, then `slacktide retry {job.id}{flags}`.")
+        told = (why for why in job.why().explanations if why.state in FAILURES and why.remedy)
+        for remedy in islice(dict.fromkeys(why.remedy for why in told), _FAILURES_SHOWN):
+            remark(f"Remedy: {remedy}")
 
 
 def describe_task(task: TaskStatus) -> str:

@@ -9,6 +9,7 @@ import pytest
 
 from jobmanager.manager import ALL_TASKS
 from rm.core import explain, explain_node
+from rm.core.advice import Asker
 from rm.core.events import Ending, EndingKind
 from rm.core.quarantine import FIRST_TERM_SECONDS, MEMORY_SECONDS
 from rm.journal import Journal, Reader
@@ -16,7 +17,7 @@ from rm.services import submission
 from slacktide.api.v1 import jobs_pb2
 from slacktide.errors import Refused
 from tests.strategies import examples
-from tests.virtual import VirtualCluster, stage
+from tests.virtual import ADMIN, VirtualCluster, stage
 
 
 @pytest.fixture
@@ -280,7 +281,7 @@ def test_a_quarantine_survives_restarts_says_why_and_is_lifted_by_undrain(cluste
     cluster.connect("bad")
     cluster.reboot("bad")
     member = cluster.core.members.find("bad")
-    cause, remedy = explain_node.reasons(cluster.core, member, cluster.now)
+    cause, _, remedy = explain_node.reasons(cluster.core, member, cluster.now, Asker(ADMIN))
     assert f"rerun elsewhere succeeded (see job {job})" in cause
     assert "undrain bad" in remedy
     later = cluster.submit(tasks=4)

@@ -5,10 +5,11 @@ import contextlib
 import pytest
 
 from rm.core import explain_node
+from rm.core.advice import Asker
 from rm.core.events import EvictionNotice
 from rm.journal import Journal
 from slacktide.errors import NotFound
-from tests.virtual import VirtualCluster
+from tests.virtual import ADMIN, VirtualCluster
 
 WEEK = 7 * 86400
 NOTICE = EvictionNotice("eviction notice", 20)
@@ -31,7 +32,7 @@ def test_a_drained_node_is_still_drained_after_weeks_away(cluster, drained_while
     cluster.restart()
     cluster.advance(WEEK)
     member = cluster.core.members.find("n1")
-    assert "undrain n1" in explain_node.reasons(cluster.core, member, cluster.now)[-1]
+    assert "undrain n1" in explain_node.reasons(cluster.core, member, cluster.now, Asker(ADMIN))[-1]
     cluster.connect("n1")
     assert (cluster.node_state("n1"), cluster.running(cluster.submit())) == ("drained", 0)
 

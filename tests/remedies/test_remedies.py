@@ -1,0 +1,150 @@
+"""Whoever asks `why` can follow its remedy, word for word, and the task then runs."""
+
+import contextlib
+import itertools
+import re
+
+import pytest
+
+from jobmanager.records import Reason
+from rm.core import explain
+from rm.core.advice import Wait
+from rm.core.events import Ending, EndingKind
+from rm.journal import Journal, Reader
+from tests.remedies.cases import CASES
+from tests.remedies.lab import PEOPLE, Lab, steps_of, ways_of
+from tests.virtual import stage
+
+NO_CASE = {
+    # These pass by themselves in a moment, and there is nothing to follow.
+    Wait.STARTING,
+    Wait.STOPPING,
+    Wait.GRANTED,
+    Wait.QUEUED,
+    # These only ever requeue a task, and `why` then tells what it waits for.
+    Reason.DRAIN,
+    Reason.NODE_FAULT,
+    Reason.STORAGE,
+}
+SAYS_TO_WAIT = re.compile(r"(it|each) (starts|resumes|is admitted|is requeued)|\w+ is reserved for")
+
+
+@pytest.fixture
+def new_lab(tmp_path):
+    numbers = itertools.count()
+    with contextlib.ExitStack() as stack:
+
+        def make(**settings):
+            journal = Journal(tmp_path / f"{next(numbers)}.db")
+            stack.callback(journal.close)
+            return Lab(journal, stack.enter_context(Reader(journal.location)), **settings)
+
+        yield make
+
+
+def said(lab, asker, reason):
+    return next(e for e in lab.explanations(asker, stage="main") if e.reason == reason)
+
+
+def runs(lab):
+    return any(p.running and p.launch.stage.name == "main" for _, p in lab.processes(lab.job))
+
+
+def test_every_reason_has_a_case_that_follows_its_remedy():
+    assert {case.reason for case in CASES.values()} == {*Wait, *Reason} - NO_CASE
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_way_of_a_remedy_is_open_to_whoever_is_told_it_and_lets_the_task_run(new_lab, name):
+    case = CASES[name]
+    lab = new_lab(**case.lab)
+    case.set_up(lab)
+    plans = {}
+    for asker in PEOPLE:
+        for way in ways_of(said(lab, asker, case.reason).remedy):
+            if SAYS_TO_WAIT.match(way):
+                plans[None] = way
+            elif steps := steps_of(way, asker):
+                plans[steps] = way
+            else:
+                assert way == "ask ann, who can see the cause", f"nothing follows {way!r}"
+                assert asker not in ("ann", "an admin")
+    assert plans
+
+    for steps, way in plans.items():
+        lab = new_lab(**case.lab)
+        wait = case.set_up(lab)
+        if steps is None:
+            wait()
+        else:
+            if re.search(r"Once .* can run it", way):
+                lab.mend()
+            lab.follow(steps)
+        getattr(lab, "afterwards", lambda: None)()
+        assert runs(lab), way
+        assert case.check(lab), way
+
+
+@pytest.mark.parametrize(
+    ("name", "asker", "remedy"),
+    [
+        ("only_an_admin_may_outrank_what_runs", "ann", ", ask an admin to run `slacktide priority 2 4`"),
+        ("only_an_admin_may_outrank_what_runs", "quinn", ", ask an admin to run `slacktide priority 2 4`"),
+        ("only_an_admin_may_outrank_what_runs", "an admin", ", run `slacktide priority 2 4`"),
+        ("the_owner_may_outrank_what_runs", "ann", ", run `slacktide priority 2 4`"),
+        ("the_owner_may_outrank_what_runs", "quinn", ", run `slacktide priority 2 4`"),
+        ("the_owner_may_outrank_what_runs", "bo", ", ask ann to run `slacktide priority 2 4`"),
+        ("others_wait_ahead_of_it", "ann", "first in its queue, run `slacktide priority 3 3`"),
+    ],
+)  # fmt: skip
+def test_a_priority_is_the_least_that_helps_and_nobody_is_asked_without_need(
+    new_lab, name, asker, remedy
+):
+    CASES[name].set_up(lab := new_lab(**CASES[name].lab))
+    assert said(lab, asker, Wait.NO_ROOM).remedy.endswith(remedy)
+
+
+@pytest.mark.parametrize(
+    "name", ["drained", "silent", "drained_and_silent", "quarantined", "disk_full"]
+)
+@pytest.mark.parametrize("asker", ["ann", "an admin"])
+def test_the_remedy_for_a_node_lets_it_take_tasks(new_lab, name, asker):
+    CASES[name].set_up(lab := new_lab(**CASES[name].lab))
+    lab.follow(steps_of(lab.about_node(next(iter(lab.agents)), asker)[-1], asker))
+    assert runs(lab)
+
+
+@pytest.mark.parametrize(
+    "name", ["no_nodes", "one_of_two_labels_is_missing", "too_many_cores", "wider_than_the_queues_part"]
+)  # fmt: skip
+def test_a_warning_at_submit_gives_the_remedy_that_why_does(new_lab, name):
+    CASES[name].set_up(lab := new_lab(**CASES[name].lab))
+    [warning] = explain.warnings(lab.core, lab.manager(lab.job), lab.now)
+    assert warning.endswith(said(lab, "ann", CASES[name].reason).remedy)
+
+
+def test_a_retry_that_would_be_refused_is_not_advised(new_lab):
+    lab = new_lab(cores=[1])
+    lab.finish(lab.as_ann(), exit_code=1)
+    lab.table["queue"]["all"]["stopped"] = True
+    lab.follow([("an admin", "command", "reload")])
+    remedy = said(lab, "ann", Reason.EXIT_CODE).remedy
+    assert "slacktide retry" not in remedy
+    assert "queue all is stopped" in remedy
+
+
+@pytest.mark.parametrize("others_have_room", [True, False])
+def test_a_nodes_cause_and_advice_reach_the_owner_and_nobody_else(new_lab, others_have_room):
+    lab = new_lab(cores=[1] * others_have_room)
+    if others_have_room:
+        lab.submit(user="bo")
+    refusal = Ending(EndingKind.UNSUITABLE, detail="no image secret; pull secret")
+    lab.add_node("picky", 1).refuse = lambda _: refusal
+    lab.as_ann(stage(tasks=3))
+
+    told = said(lab, "ann", Reason.DECLINED)
+    assert "picky says: no image secret" in told.summary
+    assert "pull secret" in told.remedy
+    for asker in ("bo", "quinn", "ann as a viewer"):
+        assert "secret" not in f"{lab.explanations(asker)} {lab.about_node('picky', asker)}"
+    assert ("no image secret" in str(lab.about_node("picky", "ann"))) == others_have_room
