@@ -23,7 +23,7 @@ from nodeagent.executor import Executor
 from nodeagent.files.courier import Courier
 from nodeagent.inputs.locality import Locality, follow_data_folders
 from nodeagent.inputs.stager import Stager
-from nodeagent.keeper.protocol import Event, lease_clock
+from nodeagent.keeper.protocol import VERSION, Event, Greeting, lease_clock
 from nodeagent.keeper_link import KeeperLink
 from nodeagent.log_queries import LogQueries
 from nodeagent.logs import Logs
@@ -41,6 +41,7 @@ log = structlog.get_logger()
 _TICK_SECONDS = 0.25
 _HEARTBEAT_SECONDS = 1.0
 _FAREWELL_SECONDS = 3.0
+_OUTDATED = "its keeper is of an older release, and is replaced when its tasks have ended"
 
 
 class Agent:
@@ -98,6 +99,10 @@ class Agent:
     @property
     def may_connect(self) -> bool:
         return self._node.may_connect and not self._parted.is_set()
+
+    @property
+    def _fault(self) -> str:
+        return _OUTDATED if self._node.keeper_is_outdated else self._disk.fault
 
     async def start(self) -> list[asyncio.Task[None]]:
         """Returns the tasks that keep the agent going. One ends only by raising."""
@@ -171,7 +176,7 @@ class Agent:
             labels=self._settings.labels,
             resources=self._settings.resources,
             eviction=self._eviction(),
-            fault=self._disk.fault,
+            fault=self._fault,
             isolation=self._keeper.isolation,
             runs_convoys=True,
             leaving=hello.leaving,
@@ -223,7 +228,7 @@ class Agent:
             fetched_bytes=self._stager.fetched_bytes,
             leaving=report.leaving,
             eviction=self._eviction(),
-            fault=self._disk.fault,
+            fault=self._fault,
         )
 
     def _eviction(self) -> pb.Eviction | None:
@@ -296,11 +301,17 @@ class Agent:
         while True:
             await asyncio.sleep(in_step(_TICK_SECONDS, time.time()))
             self._measure()
+            self._keeper.probe(lease_over=self._node.fenced)
+            self._node.keeper_answers(not self._keeper.is_silent)
+            if self._node.keeper_is_outdated and not self.holds_any:
+                self._keeper.retire()
             self._settle()
 
     async def _meet_keeper(self) -> None:
         events = await self._keeper.connect()
+        greeting = next(event for event in events if isinstance(event, Greeting))
         await self._containers.adopt(events)
+        self._node.keeper_is_outdated = greeting.version < VERSION
         self._executor.adopt(events, lease_clock())
         if self._node.live:
             log.info("adopted running tasks", tasks=self._node.live)

@@ -161,6 +161,10 @@ class KeeperLink:
         if batch and self._line and not self._line.transport.is_closing():
             self._line.transport.write(protocol.encode(*batch))
 
+    def retire(self) -> None:
+        """The keeper exits, and `receive` then raises as if it had died."""
+        self.send(protocol.Quit())
+
     async def detach(self) -> None:
         if self._line:
             self._line.transport.close()

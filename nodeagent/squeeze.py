@@ -32,4 +32,6 @@ def excused(event: Event, shrank_at: Callable[[], float], now: float) -> Event:
 def _was_killed(exited: Exited) -> bool:
     if exited.kind == EndKind.EXITED:
         return exited.exit_code == _KILLED_CODE
+    if exited.kind == EndKind.CROWDED_OUT:
+        return True
     return exited.kind == EndKind.OUT_OF_MEMORY and not exited.detail.startswith(PASSED_ITS_LIMIT)

@@ -53,6 +53,7 @@ def write_attempt(report: messages.AttemptReport) -> pb.AttemptReport:
         ending=_write_ending(report.ending) if report.ending else None,
         cpu_seconds=report.usage.cpu_seconds,
         peak_memory_bytes=report.usage.peak_memory_bytes,
+        waiting_for=_printable(report.waiting_for),
     )
 
 
@@ -97,9 +98,13 @@ def _write_ending(ending: messages.Ending) -> pb.Ending:
     return pb.Ending(
         kind=_KINDS[ending.kind],
         exit_code=ending.exit_code,
-        detail=ending.detail[:_MAX_DETAIL].encode(errors="replace").decode(),
+        detail=_printable(ending.detail),
         stdout_bytes=ending.stdout_bytes,
         stderr_bytes=ending.stderr_bytes,
         stdout_tail=ending.stdout_tail,
         stderr_tail=ending.stderr_tail,
     )
+
+
+def _printable(text: str) -> str:
+    return text[:_MAX_DETAIL].encode(errors="replace").decode()

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nodeagent.core.messages import UNMEASURED, Hold, Launch, Usage
 
@@ -30,6 +30,7 @@ class Standing:
     holds: frozenset[Hold] = frozenset()
     # For each named resource, which of the node's units it has, counted from 0.
     devices: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    exclusive: bool = False
 
 
 @dataclass(slots=True)
@@ -79,8 +80,14 @@ class Room:
     millicores: int
     memory_bytes: int
     resources: dict[str, int]
+    tasks: int = 0
+    # One of them has the node to itself.
+    taken: bool = False
 
     def take(self, standing: Standing) -> None:
+        # One that has vacated its place is in nobody's way.
+        self.tasks += bool(standing.millicores)
+        self.taken |= standing.exclusive
         if not standing.holds:
             self.millicores -= standing.millicores
         self.memory_bytes -= standing.memory_bytes
@@ -88,13 +95,15 @@ class Room:
             self.resources[name] = self.resources.get(name, 0) - amount
 
     def without(self, attempts: Iterable[Attempt]) -> "Room":
-        left = Room(self.millicores, self.memory_bytes, dict(self.resources))
+        left = replace(self, resources=dict(self.resources))
         for attempt in attempts:
             left.take(attempt.standing)
         return left
 
     def lacks(self, standing: Standing) -> str | None:
         """The name of something that there is too little of."""
+        if self.taken or (standing.exclusive and self.tasks):
+            return "room"
         if not standing.holds and standing.millicores > self.millicores:
             return "cores"
         if standing.memory_bytes > self.memory_bytes:

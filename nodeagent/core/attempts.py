@@ -51,6 +51,7 @@ class Attempts:
             template.priority,
             launch.revision,
             frozenset({Hold.PREEMPT} if launch.suspend else ()),
+            exclusive=template.exclusive,
         )
         if lacking := room.lacks(standing):
             ending = Ending(EndKind.NO_ROOM, f"the node no longer has the {lacking} for it")

@@ -23,6 +23,7 @@ class EndKind(enum.StrEnum):
     UNSUITABLE = "unsuitable"
     INPUT_MISSING = "input_missing"
     COLLECT_FAILED = "collect_failed"
+    CROWDED_OUT = "crowded_out"
 
 
 @dataclass(frozen=True, slots=True)

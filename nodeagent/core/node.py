@@ -6,7 +6,7 @@ Call a method for each event, then `settle` once for the instructions that they 
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nodeagent.core.attempt import Attempt, Phase, Room
 from nodeagent.core.attempts import BRIEF_SECONDS, Attempts
@@ -53,6 +53,8 @@ class Node:
         self.eviction: Eviction | None = None
         # A launch that fits is waiting, because the keeper can have no more processes.
         self.crowded = False
+        # It would not start a task as that was ordered, so the node takes none.
+        self.keeper_is_outdated = False
         self._outbox: list[Instruction] = []
         self._attempts = Attempts(resources, self._outbox)
         self._convoys = Convoys(self._attempts, self._outbox)
@@ -68,6 +70,10 @@ class Node:
     @property
     def live(self) -> int:
         return len(self._attempts.live) + len(self._convoys.followers)
+
+    @property
+    def millicores(self) -> int:
+        return self._attempts.capacity.millicores
 
     @property
     def notice(self) -> Eviction | None:
@@ -205,6 +211,18 @@ class Node:
             attempt.waiting_for = path
             self._attempts.tell(attempt_id)
 
+    def vacate(self, attempt_id: int) -> None:
+        """Its processes have ended, so others may have its place while its files wait."""
+        if attempt := self._attempts.live.get(attempt_id):
+            attempt.standing = replace(
+                attempt.standing,
+                millicores=0,
+                memory_bytes=0,
+                resources={},
+                devices={},
+                exclusive=False,
+            )
+
     def measured(self, attempt_id: int, usage: Usage, now: float) -> None:
         attempt = self._attempts.live.get(attempt_id)
         if attempt and attempt.measure(usage, now):
@@ -279,7 +297,7 @@ class Node:
 
     @property
     def _closed(self) -> bool:
-        return bool(self.leaving or self.eviction or self._withdrawal)
+        return bool(self.leaving or self.eviction or self._withdrawal or self.keeper_is_outdated)
 
     def _apply(self, orders: Orders, now: float) -> None:
         self._attempts.forget(list(orders.forget))

@@ -13,9 +13,10 @@ from nodeagent.keeper.protocol import LOCK_NAME, SOCKET_NAME, socket_address
 from nodeagent.keeper.server import Keeper
 from nodeagent.keeper.succession import Record
 
-_WANTED_FILES = 16_384
+_WANTED_FILES = 32_768
 _SPARE_FILES = 48
-_FILES_PER_TASK = 2
+# Two pipes, and in cgroup v1 two alarms for a memory limit.
+_FILES_PER_TASK = 4
 
 
 def main(folder: str) -> None:
@@ -28,7 +29,8 @@ def main(folder: str) -> None:
         return
     record = Record(lock)
     shorten_time_slice()
-    Keeper(_listen(os.path.join(folder, SOCKET_NAME)), record, _max_processes()).run()
+    open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    Keeper(_listen(os.path.join(folder, SOCKET_NAME)), record, _max_processes(), open_files).run()
 
 
 def _shed_inheritance() -> None:

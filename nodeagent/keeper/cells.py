@@ -9,12 +9,12 @@ import errno
 import fcntl
 import os
 import re
-import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from nodeagent.keeper.cgroup import Cgroup, kill_below, pids_below, remove_tree
+from nodeagent.keeper import procfs
+from nodeagent.keeper.cgroup import Cgroup, kill_below, pids_below, remove_tree, write
 from nodeagent.keeper.delegation import Delegation
 
 _BASE_NAME = re.compile(r"slacktide-[0-9a-f]{8}")
@@ -46,7 +46,6 @@ class Cells:
         self.shortfall = delegation.shortfall
         self._base = delegation.parent.child(f"slacktide-{tag:08x}")
         self._locks: list[int] = []
-        self._way_home: list[int] = []
         self._serial = 0
         self._in_use = 0
         self._used_lately = False
@@ -55,9 +54,6 @@ class Cells:
         record(self._base.folders)
         try:
             self._try_out(delegation.home)
-        except OSError:
-            _close_all(self._way_home)
-            raise
         finally:
             self.close()
         remove_abandoned(delegation.parent.folders)
@@ -82,16 +78,6 @@ class Cells:
             self.discard(cell)
             raise
         return cell
-
-    def come_home(self) -> None:
-        """After `Cgroup.enter`, which lets a child be born in a cgroup without a costly fork."""
-        try:
-            for entrance in self._way_home:
-                os.write(entrance, b"0")
-        except OSError as error:
-            # It would freeze itself with the task. The next keeper cleans up.
-            print(f"cannot return to the keeper's own cgroup: {error}", file=sys.stderr, flush=True)
-            os._exit(1)
 
     def give_back(self, cell: Cell) -> None:
         self._in_use -= 1
@@ -122,15 +108,10 @@ class Cells:
     def _try_out(self, home: Cgroup) -> None:
         if self.version == "cgroup-v2" and not self._can_freeze():
             raise OSError(0, "freezing in cgroup v2 needs Linux 5.2", self._base.folders[0])
+        # The right to move a process to where it already is shows the right to move it below.
         for entrance in home.entrances():
-            self._way_home.append(os.open(entrance, os.O_WRONLY))
-            os.write(self._way_home[-1], b"0")
-        cell = self.take(1000, None)
-        try:
-            cell.cgroup.enter()
-        finally:
-            self.come_home()
-            self.discard(cell)
+            write(entrance, 0)
+        self.discard(self.take(1000, None))
 
     def _can_freeze(self) -> bool:
         self._make_base()
@@ -158,13 +139,16 @@ class Cells:
 
 
 def destroy(bases: Iterable[str]) -> None:
-    """Return once the processes in a dead keeper's cgroups are gone, and remove those."""
+    """Return once the processes in a dead keeper's cgroups can run no more, and remove those."""
     ours = [base for base in bases if _BASE_NAME.fullmatch(os.path.basename(base))]
-    while crowded := [base for base in ours if pids_below(base) and os.access(base, os.W_OK)]:
+    ours = [base for base in ours if os.access(base, os.W_OK)]
+    while crowded := [base for base in ours if pids_below(base)]:
         for base in crowded:
             kill_below(base)
         time.sleep(0.02)
-    _remove_soon([base for base in ours if os.access(base, os.W_OK)])
+        if all(procfs.doomed(pid) for base in crowded for pid in pids_below(base)):
+            break
+    _remove_soon(ours)
 
 
 def remove_abandoned(parents: Iterable[str]) -> None:

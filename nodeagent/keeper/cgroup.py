@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import mmap
 import os
 import signal
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,6 @@ from nodeagent.keeper import procfs
 
 V1_CONTROLLERS = ("freezer", "memory", "cpu", "cpuacct")
 V2_CONTROLLERS = ("cpu", "memory")
-# v1 does not say whose limit a kill was for, but one well below its own was for the node's.
-_NEAR_THE_LIMIT = 0.9
 
 
 class Cgroup(abc.ABC):
@@ -47,7 +46,8 @@ class Cgroup(abc.ABC):
     @abc.abstractmethod
     def oom_kills(self) -> int | None: ...
     @abc.abstractmethod
-    def met_own_limit(self, limit_bytes: int) -> bool: ...
+    def met_own_limit(self, limit_bytes: int) -> bool:
+        """Whether the kernel has had to kill for this cgroup's limit, and not for one above."""
 
     def create(self, mode: int = 0o755) -> None:
         for folder in self.folders:
@@ -57,10 +57,6 @@ class Cgroup(abc.ABC):
     def entrances(self) -> list[str]:
         """A process with one thread moves itself in by writing 0 to each."""
         return [f"{folder}/{self._entrance}" for folder in self.folders]
-
-    def enter(self) -> None:
-        for entrance in self.entrances():
-            write(entrance, 0)
 
     def pids(self) -> set[int]:
         return pids_below(self.folders[0])
@@ -80,6 +76,8 @@ class V1(Cgroup):
         in_order = [by_controller[controller] for controller in V1_CONTROLLERS]
         self._freezer, self._memory, self._cpu, self._cpuacct = in_order
         self.folders = list(dict.fromkeys(in_order))
+        # One counts the times that this cgroup ran out of memory, and one those of its parent.
+        self._alarms: list[int] = []
 
     def child(self, name: str) -> "V1":
         return V1({key: f"{folder}/{name}" for key, folder in self._by_controller.items()})
@@ -93,11 +91,15 @@ class V1(Cgroup):
     def limit_memory(self, limit_bytes: int) -> None:
         write(f"{self._memory}/memory.limit_in_bytes", limit_bytes)
         # The first is missing if swap is not counted. The second may have been inherited as 1.
-        _try_write(f"{self._memory}/memory.memsw.limit_in_bytes", limit_bytes)
-        _try_write(f"{self._memory}/memory.oom_control", 0)
+        try_write(f"{self._memory}/memory.memsw.limit_in_bytes", limit_bytes)
+        try_write(f"{self._memory}/memory.oom_control", 0)
+        # A real-time kernel has no such alarms.
+        with contextlib.suppress(OSError):
+            for folder in (os.path.dirname(self._memory), self._memory):
+                self._alarms.append(_alarm(folder))
 
     def set_frozen(self, frozen: bool) -> None:
-        _try_write(f"{self._freezer}/freezer.state", "FROZEN" if frozen else "THAWED")
+        try_write(f"{self._freezer}/freezer.state", "FROZEN" if frozen else "THAWED")
 
     def kill(self) -> None:
         kill_below(self._freezer)
@@ -119,7 +121,16 @@ class V1(Cgroup):
         return _field(f"{self._memory}/memory.oom_control", b"oom_kill")
 
     def met_own_limit(self, limit_bytes: int) -> bool:
-        return (self.peak_bytes() or limit_bytes) >= limit_bytes * _NEAR_THE_LIMIT
+        if len(self._alarms) < 2:
+            return (self.peak_bytes() or limit_bytes) >= limit_bytes - mmap.PAGESIZE
+        # An alarm rings in every cgroup below the one that ran out, parents first.
+        own, parents = map(_rings, reversed(self._alarms))
+        return own > parents
+
+    def remove(self) -> bool:
+        while self._alarms:
+            os.close(self._alarms.pop())
+        return super().remove()
 
 
 class V2(Cgroup):
@@ -147,10 +158,10 @@ class V2(Cgroup):
     def limit_memory(self, limit_bytes: int) -> None:
         write(f"{self._folder}/memory.max", limit_bytes)
         write(f"{self._folder}/memory.oom.group", 1)
-        _try_write(f"{self._folder}/memory.swap.max", 0)
+        try_write(f"{self._folder}/memory.swap.max", 0)
 
     def set_frozen(self, frozen: bool) -> None:
-        _try_write(f"{self._folder}/cgroup.freeze", int(frozen))
+        try_write(f"{self._folder}/cgroup.freeze", int(frozen))
 
     def kill(self) -> None:
         kill_below(self._folder)
@@ -183,14 +194,14 @@ def pids_below(top: str) -> set[int]:
 
 def kill_below(top: str) -> None:
     """In either version. A process that was forking may need a second call."""
-    if _try_write(f"{top}/cgroup.kill", 1):
+    if try_write(f"{top}/cgroup.kill", 1):
         return
-    _try_write(f"{top}/cgroup.freeze", 1)
-    frozen = _try_write(f"{top}/freezer.state", "FROZEN")
+    try_write(f"{top}/cgroup.freeze", 1)
+    frozen = try_write(f"{top}/freezer.state", "FROZEN")
     procfs.signal_each(pids_below(top), signal.SIGKILL)
     # In v1 even SIGKILL waits for the thaw.
     for folder, _, _ in os.walk(top) if frozen else ():
-        _try_write(f"{folder}/freezer.state", "THAWED")
+        try_write(f"{folder}/freezer.state", "THAWED")
 
 
 def remove_tree(top: str) -> bool:
@@ -216,12 +227,29 @@ def write(path: str, value: int | str) -> None:
         os.close(descriptor)
 
 
-def _try_write(path: str, value: int | str) -> bool:
+def try_write(path: str, value: int | str) -> bool:
     try:
         write(path, value)
     except OSError:
         return False
     return True
+
+
+def _alarm(folder: str) -> int:
+    with open(f"{folder}/memory.oom_control") as control:
+        alarm = os.eventfd(0)
+        try:
+            write(f"{folder}/cgroup.event_control", f"{alarm} {control.fileno()}")
+        except OSError:
+            os.close(alarm)
+            raise
+    return alarm
+
+
+def _rings(alarm: int) -> int:
+    """Reading the alarm itself would reset it."""
+    words = procfs.read(f"/proc/self/fdinfo/{alarm}").split()
+    return int(words[words.index(b"eventfd-count:") + 1], 16) if words else 0
 
 
 def _number(path: str) -> int | None:

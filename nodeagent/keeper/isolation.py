@@ -1,16 +1,21 @@
 """Starts each task as the agent wants it contained, and as far as this machine allows."""
 
+import time
+
 from nodeagent.keeper import delegation
 from nodeagent.keeper.cells import Cell, Cells
 from nodeagent.keeper.forest import Forest
+from nodeagent.keeper.memory import Footprint, NodeMemory
 from nodeagent.keeper.protocol import Isolation, Spawn
-from nodeagent.keeper.spawn import CannotStart, spawn
+from nodeagent.keeper.spawn import CannotStart, Setting
+from nodeagent.keeper.streams import Streams
 from nodeagent.keeper.succession import Record
 from nodeagent.keeper.task import Task
 
 
 class Isolator:
     def __init__(self, forest: Forest, record: Record) -> None:
+        self.memory = NodeMemory()
         self._forest = forest
         self._record = record
         # Tasks that have a cgroup keep it, even if the next agent wants none.
@@ -34,25 +39,34 @@ class Isolator:
         return Isolation("none", obstacles[0] if obstacles else "no cgroup file system is mounted")
 
     def start(self, order: Spawn) -> Task:
-        cell = self._take_cell(order)
-        mark = self._forest.put_on_mark()
+        since, cell, streams = time.monotonic(), self._take_cell(order), Streams()
+        mark = self._forest.new_mark(runner=bool(order.container))
+        [adjustment] = self.memory.adjustments([Footprint(order.reserved_memory_bytes)])
+        # A helper or a runner counts among the daemons.
+        own_adjustment = None if order.channel or order.container else adjustment
         try:
-            child = spawn(order, self._cells, cell)
-        except CannotStart:
+            streams.open(order)
+            entrances = cell.cgroup.entrances() if cell else []
+            setting = Setting(mark, entrances, own_adjustment, list(streams.given))
+            starter = self._forest.starters.begin(order, setting, list(streams.given.values()))
+        except (OSError, ValueError) as error:
+            streams.close_kept()
             if cell and self._cells:
                 self._cells.discard(cell)
-            raise
+            raise CannotStart("start_failed", f"the node cannot start a process: {error}") from None
         finally:
-            self._forest.take_off_mark()
+            streams.close_given()
         if cell:
             self._cell_of[order.key] = cell
-        return Task(order, child, self._forest.plant(order.key, mark, child.pid, cell))
+        tree = self._forest.plant(order.key, mark, starter, cell)
+        return Task(order, streams, tree, since, own_adjustment)
 
     def release(self, key: str) -> None:
         if self._cells and (cell := self._cell_of.pop(key, None)):
             self._cells.give_back(cell)
 
     def tidy(self) -> None:
+        self._forest.starters.tidy()
         if self._cells:
             self._cells.tidy()
 

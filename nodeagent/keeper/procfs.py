@@ -1,10 +1,15 @@
-"""Facts about processes. One that has gone has no children, no mark and no memory."""
+"""Facts about processes. One that has gone has no children, no mark and no memory.
+
+Reading a process's `stat` or `smaps_rollup` takes locks that it may hold while it waits for a file
+system. Its `status` takes none, and so is asked first whether the process is in such a wait.
+"""
 
 import contextlib
 import functools
 import os
 import re
 import resource
+import signal
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -14,6 +19,12 @@ _MARK_LIMIT = 10
 _MARK_LINE = re.compile(rb"^Max file locks +([0-9]+) ", re.MULTILINE)
 _OWN_MEMORY = re.compile(rb"^(?:Pss_Anon|Pss_Shmem|SwapPss): +([0-9]+) kB", re.MULTILINE)
 _PEAK_LINE = re.compile(rb"^VmHWM:\s+([0-9]+) kB", re.MULTILINE)
+_STATUS = re.compile(
+    rb"^State:\s+(.).*^PPid:\s+([0-9]+).*^NSsid:\s+([0-9]+).*^Threads:\s+([0-9]+)",
+    re.MULTILINE | re.DOTALL,
+)
+_ANONYMOUS = re.compile(rb"^(?:RssAnon|RssShmem):\s+([0-9]+) kB", re.MULTILINE)
+_PENDING = re.compile(rb"^ShdPnd:\s+([0-9a-f]+)", re.MULTILINE)
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PF_EXITING = 0x4
 _REFUSAL = contextlib.suppress(OSError, ValueError)
@@ -55,11 +66,32 @@ def pids() -> list[int]:
 
 
 def status(pid: int) -> Status | None:
-    fields = stat_fields(pid)
-    if not fields:
+    if not (found := _STATUS.search(read(f"/proc/{pid}/status"))):
         return None
     # A process whose first thread has ended looks dead while its other threads run.
-    return Status(int(fields[1]), int(fields[3]), fields[0] in b"ZX" and int(fields[17]) <= 1)
+    return Status(int(found[2]), int(found[3]), found[1] in b"ZX" and int(found[4]) <= 1)
+
+
+def runs(process: int | str) -> bool:
+    return b"\nState:\tR" in read(f"/proc/{process}/status")
+
+
+def doomed(pid: int) -> bool:
+    """It was killed or is exiting, and only waits, as for a file system that never answers."""
+    threads = [read(f"/proc/{pid}/task/{thread}/status") for thread in threads_of(pid)]
+    return all(
+        b"\nState:\tR" not in thread
+        and (
+            b"\nVmSize:" not in thread
+            or any(int(mask, 16) >> (signal.SIGKILL - 1) & 1 for mask in _PENDING.findall(thread))
+        )
+        for thread in threads
+    )
+
+
+def _may_hold_locks(process: int | str) -> bool:
+    text = read(f"/proc/{process}/status")
+    return b"\nState:\tD" in text and b"\nVmSize:" in text
 
 
 def exiting(pid: int) -> bool:
@@ -72,7 +104,9 @@ def exiting(pid: int) -> bool:
 
 
 def stat_fields(process: int | str) -> list[bytes]:
-    """Those that follow its name. A thread is given as PID/task/TID."""
+    """Those that follow its name. A thread is given as PID/task/TID. Empty while it is blocked."""
+    if _may_hold_locks(process):
+        return []
     return read(f"/proc/{process}/stat").rpartition(b")")[2].split()
 
 
@@ -123,17 +157,21 @@ def mark(pid: int) -> int:
 
 
 def resident_bytes(pid: int) -> int:
-    """Cheap, but counts mapped files, and shared pages in full."""
-    pages = read(f"/proc/{pid}/statm").split()
-    return int(pages[1]) * resource.getpagesize() if pages else 0
+    """Cheap, but counts shared pages in full. Mapped files are left out."""
+    return sum(map(int, _ANONYMOUS.findall(read(f"/proc/{pid}/status")))) * 1024
 
 
-def own_bytes(pid: int) -> int:
-    """Its share of the memory that the kernel could not simply drop."""
-    rollup = read(f"/proc/{pid}/smaps_rollup")
-    if b"Pss_Anon" not in rollup:
-        return resident_bytes(pid)
-    return sum(map(int, _OWN_MEMORY.findall(rollup))) * 1024
+def own_bytes(pids: Iterable[int]) -> int:
+    """At least this much is theirs of the memory that the kernel could not simply drop."""
+    shares = largest_blocked = 0
+    for pid in pids:
+        if any(_may_hold_locks(f"{pid}/task/{thread}") for thread in threads_of(pid)):
+            largest_blocked = max(largest_blocked, resident_bytes(pid))
+        elif b"Pss_Anon" in (rollup := read(f"/proc/{pid}/smaps_rollup")):
+            shares += sum(map(int, _OWN_MEMORY.findall(rollup))) * 1024
+        else:
+            shares += resident_bytes(pid)
+    return max(shares, largest_blocked)
 
 
 def peak_resident_bytes(pid: int) -> int:

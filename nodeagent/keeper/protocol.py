@@ -29,6 +29,8 @@ def socket_address(path: str | os.PathLike[str]) -> Iterator[str]:
         os.close(descriptor)
 
 
+# It rises when an older keeper would ignore something in a `Spawn` that a task relies on.
+VERSION = 2
 SOCKET_NAME = "keeper.sock"
 LOCK_NAME = "keeper.lock"
 # How the detail of an `Exited` begins if the limit was the task's own, and not the node's.
@@ -77,6 +79,9 @@ class Spawn:
     unread_limit_bytes: int | None = None
     # The memory that the scheduler has set aside for it, whether or not that is its limit.
     reserved_memory_bytes: int = 0
+    # Variables of `env` that name a path: what the account must be able to do with it, as
+    # `variables.py` has it, and the value to take otherwise. An empty one unsets the variable.
+    path_variables: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass
@@ -239,6 +244,7 @@ class Greeting:
     lease_until: float
     fenced: bool
     note: dict[str, Any]
+    version: int = 1
 
 
 Command = (

@@ -1,18 +1,24 @@
 """The keeper's loop: it obeys one agent at a time, and carries on with none."""
 
+import contextlib
+import math
 import os
 import signal
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 
 from nodeagent.keeper import protocol
 from nodeagent.keeper.connection import Connection, is_owner
 from nodeagent.keeper.forest import Forest
+from nodeagent.keeper.guard import Guard
 from nodeagent.keeper.isolation import Isolator
 from nodeagent.keeper.poller import Poller
+from nodeagent.keeper.starter import BRISK_SECONDS
 from nodeagent.keeper.succession import Record
-from nodeagent.keeper.tasks import SHUTDOWN_SIGNALS, Tasks
+from nodeagent.keeper.task import SHUTDOWN_SIGNALS
+from nodeagent.keeper.tasks import Tasks
 
 _IDLE_SECONDS = 1.0
 _FIRST_AGENT_SECONDS = 60.0
@@ -35,12 +41,16 @@ class _Chore:
 
 
 class Keeper:
-    def __init__(self, listener: socket.socket, record: Record, max_processes: int) -> None:
+    def __init__(
+        self, listener: socket.socket, record: Record, max_processes: int, open_files: int
+    ) -> None:
+        """`open_files` is the soft limit of a task that asks for none."""
         self._listener = listener
         self._record = record
         self._max_processes = max_processes
         self._poller = Poller()
-        forest = Forest(record.tag)
+        self._forest = forest = Forest(record.tag, open_files)
+        self._guard = Guard(record)
         self._isolator = Isolator(forest, record)
         self._tasks = Tasks(forest, self._isolator, self._poller, self)
         self._checks = _Chore(self._tasks.check, 0.1, share=0.05)
@@ -48,18 +58,23 @@ class Keeper:
             self._checks,
             _Chore(self._tasks.measure, _IDLE_SECONDS, share=0.01),
             _Chore(self._isolator.tidy, _IDLE_SECONDS, share=1),
+            _Chore(self._keep_guard, _IDLE_SECONDS, share=1),
         )
+        # Commands are obeyed in order, and the first of these is a spawn that waits for a starter.
+        self._backlog: deque[protocol.Command] = deque()
         self._lease = protocol.Renew(0.0, False, {})
         self._agent: Connection | None = None
         self._expects_agent_until = time.monotonic() + _FIRST_AGENT_SECONDS
         self._quitting = False
 
     def run(self) -> None:
+        self._keep_guard()
         self._watch_signals()
         self._poller.watch(self._listener.fileno(), self._accept)
         try:
             while not self._quitting and self._needed():
                 self._poller.run_once(self._patience())
+                self._catch_up()
                 self.check_lease()
                 now = time.monotonic()
                 if now >= self._tasks.listen_at:
@@ -76,9 +91,16 @@ class Keeper:
             if not (self._tasks.running or self._tasks.exits):
                 self._record.bequeath_id()
         finally:
+            self._guard.expect_fence_by(math.inf)
             self._listener.close()
             self._tasks.kill_all()
             self._isolator.close()
+
+    def _keep_guard(self) -> None:
+        if self._guard.pid not in self._forest.apart:
+            with contextlib.suppress(OSError):
+                self._guard.start()
+                self._forest.apart.add(self._guard.pid)
 
     def _needed(self) -> bool:
         if self._agent or time.monotonic() < self._expects_agent_until:
@@ -90,7 +112,8 @@ class Keeper:
 
     def _patience(self) -> float:
         now = time.monotonic()
-        seconds = min(_IDLE_SECONDS, self._tasks.listen_at - now)
+        seconds = BRISK_SECONDS / 2 if self._backlog else _IDLE_SECONDS
+        seconds = min(seconds, self._tasks.listen_at - now)
         if self._agent:
             seconds = min(seconds, self._agent.flush_at - now)
         if self._checks.due - now < seconds and self._tasks.need_checks:
@@ -123,15 +146,19 @@ class Keeper:
         self._agent, self._expects_agent_until = Connection(peer, self._poller, self._receive), 0.0
         for task in self._tasks.running.values():
             if not task.helper:
-                task.last_used = None
+                task.last_used, task.told_waiting = None, ""
                 self.send(protocol.Kept(task.key, task.note, task.run_seconds, task.stopping))
         for exited in self._tasks.exits.values():
             self.send(exited)
         until, note, fenced = self._lease.until, self._lease.note, self._tasks.fenced
         keeper_id = self._record.keeper_id
-        self.send(protocol.Greeting(keeper_id, self._max_processes, until, fenced, note))
+        self.send(
+            protocol.Greeting(keeper_id, self._max_processes, until, fenced, note, protocol.VERSION)
+        )
 
     def _drop_agent(self) -> None:
+        # The next agent is told of every task that the last one ordered.
+        self._catch_up(wholly=True)
         if self._agent:
             self._agent.close()
         self._agent = None
@@ -142,13 +169,20 @@ class Keeper:
         commands = self._agent.receive()
         if commands is None:
             self._drop_agent()
-        for command in commands or ():
-            if self._quitting:
-                # The signal may have reached the tasks too, and a stop would report how they died.
+        self._backlog += commands or ()
+        self._catch_up()
+
+    def _catch_up(self, *, wholly: bool = False) -> None:
+        # A signal to quit may have reached the tasks too, and a stop would report how they died.
+        while self._backlog and not self._quitting:
+            command = self._backlog[0]
+            starts = isinstance(command, protocol.Spawn) and not command.behind
+            if starts and not wholly and self._forest.starters.crowded:
                 return
             self.check_lease()
-            self._obey(command)
-            if not isinstance(command, protocol.Spawn | protocol.Forget | protocol.Renew):
+            self._obey(self._backlog.popleft())
+            routine = isinstance(command, protocol.Spawn | protocol.Forget | protocol.Renew)
+            if self._agent and not routine:
                 # It may be about a task whose successor the agent has yet to hear of.
                 self._agent.flush_at = 0.0
 
@@ -187,8 +221,11 @@ class Keeper:
                 self._tasks.set_fenced(False)
             else:
                 self.send(protocol.LeaseEnded())
+        if not self._tasks.fenced:
+            self._guard.expect_fence_by(lease.until)
 
     def check_lease(self) -> None:
         if not self._tasks.fenced and protocol.lease_clock() >= self._lease.until:
             self.send(protocol.LeaseEnded())
             self._tasks.set_fenced(True)
+            self._guard.expect_fence_by(math.inf)

@@ -1,30 +1,35 @@
-"""Starts one process, opening all that its user named with that user's rights."""
+"""What a task's stand-in does to become the task, up to spawning its command.
+
+It opens all that the user named with that user's rights. Any such step may block for ever, so none
+of this runs in the keeper itself, and each path is announced before it is touched.
+"""
 
 import contextlib
 import errno
+import itertools
 import os
+import resource
 import signal
-import socket
-import subprocess
-import time
-from collections.abc import Iterator
+import stat
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from nodeagent.keeper import container
-from nodeagent.keeper.capture import Capture
-from nodeagent.keeper.cells import Cell, Cells
-from nodeagent.keeper.cgroup import Cgroup
-from nodeagent.keeper.protocol import Spawn, socket_address
+from nodeagent.keeper import cgroup, procfs
+from nodeagent.keeper.protocol import Spawn
+from nodeagent.keeper.variables import with_usable_paths
 
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 # Python ignores two. Naming all spares the child from asking the kernel about each.
 _ALL_SIGNALS = tuple(map(int, signal.valid_signals()))
-_OWN_RIGHTS = contextlib.nullcontext()
 _EXEC_HINTS = {
     errno.ENOEXEC: "it is not a program for this machine, nor a script that starts with #!",
     errno.ENOENT: "the interpreter on its #! line is missing, or its lines end in CRLF",
 }
+_FIRST_LINE_BYTES = 256
+
+Announce = Callable[[str], None]
+# The number, soft limit and hard limit of each resource, by its name.
+Limits = Mapping[str, tuple[int, int, int]]
 
 
 @dataclass
@@ -35,100 +40,122 @@ class CannotStart(Exception):
 
 
 @dataclass
-class Child:
-    pid: int
-    stdout: Capture | None
-    stderr: Capture | None
-    # The socket to it, if it is a container's runner.
-    runner: socket.socket | None = None
-    # From before the process began, since the keeper may not run again until much later.
-    since: float = 0.0
+class Setting:
+    """What the keeper has decided for a task, beside what the agent ordered."""
+
+    mark: int
+    # The files through which it enters its cgroup.
+    entrances: list[str]
+    oom_score_adj: int | None
+    # The numbers that the task has the keeper's pipes and sockets under.
+    streams: list[int]
 
 
-def spawn(order: Spawn, cells: Cells | None, cell: Cell | None) -> Child:
-    child = Child(0, None, None)
-    # The child's ends, which the keeper must not keep.
-    opened: list[int] = []
-    try:
-        program, streams = _prepare(order, child, opened)
-        child.since = time.monotonic()
-        if cells and cell and not cell.limited:
-            try:
-                cell.cgroup.enter()
-                child.pid = _execute(program, order, streams)
-            finally:
-                cells.come_home()
-        else:
-            # Within a memory limit, the kernel might kill the keeper for what the task takes.
-            child.pid = _execute(program, order, streams, cell.cgroup if cell else None)
-    except (OSError, ValueError) as error:
-        raise CannotStart("start_failed", f"the node cannot start a process: {error}") from None
-    finally:
-        os.chdir("/")
-        for descriptor in opened:
-            os.close(descriptor)
-        if not child.pid:
-            for end in (child.stdout, child.stderr, child.runner):
-                if end:
-                    end.close()
-    return child
+def is_a_file(output: str) -> bool:
+    """Otherwise the stream is captured."""
+    return output not in ("", "/dev/stdout", "/dev/stderr")
 
 
-def _prepare(order: Spawn, child: Child, opened: list[int]) -> tuple[str, tuple[int, int, int]]:
-    """Gives `child` the keeper's end of each stream. Returns the program, and its own ends."""
-    with _OWN_RIGHTS if order.uid is None else _rights_of(order):
-        _enter(order)
-        program = order.command[0] if order.container else _find_program(order)
-        stdout = _open_output(order.stdout, opened)
-        stderr = _open_output(order.stderr, opened)
-    if stdout and stderr and os.path.sameopenfile(stdout, stderr):
-        stderr = stdout
-    stdin = 0
-    if order.channel:
-        opened.append(stdin := _open_channel(order))
-        stdout = stdin
-    elif order.container:
+def own_limits() -> Limits:
+    numbers = {name: getattr(resource, name) for name in dir(resource) if "RLIMIT_" in name}
+    return {
+        name.removeprefix("RLIMIT_").lower(): (number, *resource.getrlimit(number))
+        for name, number in numbers.items()
+    }
+
+
+def spawn(
+    order: Spawn, setting: Setting, streams: Sequence[int], limits: Limits, announce: Announce
+) -> int:
+    """Returns the pid of the command."""
+    _join(setting)
+    for number, descriptor in zip(setting.streams, streams, strict=True):
+        if order.uid is not None and not order.channel:
+            # Or the task could not open /dev/stdout.
+            os.fchown(descriptor, order.uid, -1)
+        _move(descriptor, number)
+    os.umask(order.umask)
+    if order.container:
+        with _rights_of(order):
+            _enter(order, announce)
+            _open_outputs(order, announce)
         # The runner has more rights than the owner of the task's folder.
         os.chdir("/")
-        child.runner, its_end = container.open_channel(order.container)
-        opened.append(stdin := its_end.detach())
-    if not stdout:
-        child.stdout = _capture(order, ".out", opened)
-        stdout = child.stdout.write_end
-    if not stderr:
-        child.stderr = _capture(order, ".err", opened)
-        stderr = child.stderr.write_end
-    return program, (stdin, stdout, stderr)
+        program = order.command[0]
+    else:
+        _become(order)
+        _enter(order, announce)
+        program = _find_program(order, announce)
+        _open_outputs(order, announce)
+        announce(program)
+        if interpreter := _interpreter_of(program):
+            announce(interpreter)
+            os.access(interpreter, os.X_OK)
+        _set_limits(order.limits, limits)
+    announce(program)
+    try:
+        return os.posix_spawn(
+            program, order.command, order.env, setsid=True, setsigdef=_ALL_SIGNALS
+        )
+    except OSError as error:
+        cause = _EXEC_HINTS.get(error.errno or 0, error.strerror)
+        raise CannotStart("start_failed", f"cannot run {program}: {cause}", 126) from None
+    except ValueError as error:
+        raise CannotStart("start_failed", f"cannot run {program}: {error}", 126) from None
 
 
-def _capture(order: Spawn, suffix: str, opened: list[int]) -> Capture:
-    path = order.log and order.log + suffix
-    capture = Capture(path, order.log_limit_bytes, order.unread_limit_bytes)
-    opened.append(capture.write_end)
+def _join(setting: Setting) -> None:
+    procfs.set_own_mark(setting.mark)
+    if setting.oom_score_adj is not None:
+        cgroup.try_write("/proc/self/oom_score_adj", setting.oom_score_adj)
+    try:
+        for entrance in setting.entrances:
+            cgroup.write(entrance, 0)
+    except OSError as error:
+        detail = f"the node cannot put it in its cgroup: {error.strerror}"
+        raise CannotStart("start_failed", detail) from None
+
+
+def _move(descriptor: int, number: int) -> None:
+    os.dup2(descriptor, number)
+    os.close(descriptor)
+
+
+def _become(order: Spawn) -> None:
     if order.uid is not None:
-        # Or the task could not open /dev/stdout.
-        os.fchown(capture.write_end, order.uid, -1)
-    return capture
+        assert order.gid is not None
+        os.setgroups(order.groups)
+        os.setgid(order.gid)
+        os.setuid(order.uid)
 
 
 @contextlib.contextmanager
 def _rights_of(order: Spawn) -> Iterator[None]:
-    """Only the effective ids change, so that the user cannot signal the keeper meanwhile."""
-    assert order.uid is not None
+    if order.uid is None:
+        yield
+        return
     assert order.gid is not None
     uid, gid, groups = os.geteuid(), os.getegid(), os.getgroups()
-    try:
-        os.setgroups(order.groups)
-        os.setegid(order.gid)
-        os.seteuid(order.uid)
-        yield
-    finally:
-        os.seteuid(uid)
-        os.setegid(gid)
-        os.setgroups(groups)
+    os.setgroups(order.groups)
+    os.setegid(order.gid)
+    os.seteuid(order.uid)
+    yield
+    os.seteuid(uid)
+    os.setegid(gid)
+    os.setgroups(groups)
 
 
-def _enter(order: Spawn) -> None:
+def _set_limits(wanted: Mapping[str, int], own: Limits) -> None:
+    for name, value in wanted.items():
+        if name in own and value != own[name][1]:
+            number, _, hard = own[name]
+            # Unlimited is negative.
+            finite = [limit for limit in (value, hard) if limit >= 0]
+            resource.setrlimit(number, (min(finite, default=resource.RLIM_INFINITY), hard))
+
+
+def _enter(order: Spawn, announce: Announce) -> None:
+    announce(order.cwd)
     try:
         os.chdir(order.cwd)
     except OSError as error:
@@ -136,12 +163,16 @@ def _enter(order: Spawn) -> None:
         advice = "use --scratch, or a --cwd that the nodes have"
         raise CannotStart("unsuitable", f"{detail}; {advice}") from None
     for path in order.inputs:
+        announce(path)
         if not os.access(path, os.R_OK, effective_ids=True):
             cause = "is not readable" if os.path.exists(path) else "was not found"
             raise CannotStart("input_missing", f"the input {path} {cause}")
+    for name, need in order.path_variables.items():
+        announce(order.env.get(name, ""))
+        order.env = with_usable_paths(order.env, {name: need})
 
 
-def _find_program(order: Spawn) -> str:
+def _find_program(order: Spawn, announce: Announce) -> str:
     name = order.command[0]
     if "/" in name:
         candidates = [name]
@@ -149,7 +180,8 @@ def _find_program(order: Spawn) -> str:
         folders = order.env.get("PATH", _DEFAULT_PATH).split(":")
         candidates = [f"{folder or '.'}/{name}" for folder in folders]
     for path in candidates:
-        if os.access(path, os.X_OK, effective_ids=True) and os.path.isfile(path):
+        announce(path)
+        if os.access(path, os.X_OK) and os.path.isfile(path):
             return path
     for path in filter(os.path.exists, candidates):
         cause = "it is a directory" if os.path.isdir(path) else "try chmod +x"
@@ -158,81 +190,58 @@ def _find_program(order: Spawn) -> str:
     raise CannotStart("start_failed", f"command not found: {name}{hint}", 127)
 
 
-def _open_output(path: str, opened: list[int]) -> int:
-    """0 if the stream is to be captured."""
-    # The last two would be the keeper's own.
-    if path in ("", "/dev/stdout", "/dev/stderr"):
-        return 0
-    # A FIFO that nobody reads would block the keeper.
-    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK | os.O_NOCTTY
+def _interpreter_of(program: str) -> str:
+    """The kernel finds it too, but would not say which of the two it waits for."""
     try:
+        descriptor = os.open(program, os.O_RDONLY)
+        try:
+            start = os.read(descriptor, _FIRST_LINE_BYTES)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return ""
+    words = start[2:].partition(b"\0")[0].split() if start.startswith(b"#!") else []
+    return os.fsdecode(words[0]) if words else ""
+
+
+def _open_outputs(order: Spawn, announce: Announce) -> None:
+    for number, path in ((1, order.stdout), (2, order.stderr)):
+        if is_a_file(path):
+            announce(path)
+            try:
+                _move(_open_output(path, order), number)
+            except OSError as error:
+                detail = f"cannot write the output file {path}: {error.strerror}"
+                raise CannotStart("start_failed", detail) from None
+
+
+def _open_output(path: str, order: Spawn) -> int:
+    # Appending lets tasks and streams share a file. A FIFO that nobody reads is refused.
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
+    # What an earlier attempt wrote is never erased, even if it cannot be renamed.
+    if not order.append and (not order.earlier_suffix or _set_aside(path, order.earlier_suffix)):
+        flags |= os.O_TRUNC
+    try:
+        descriptor = os.open(path, flags, 0o666)
+    except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         descriptor = os.open(path, flags, 0o666)
-    except OSError as error:
-        detail = f"cannot write the output file {path}: {error.strerror}"
-        raise CannotStart("start_failed", detail) from None
-    opened.append(descriptor)
     os.set_blocking(descriptor, True)
     return descriptor
 
 
-def _open_channel(order: Spawn) -> int:
-    with socket.socket(socket.AF_UNIX) as channel:
-        channel.setblocking(False)
-        with socket_address(order.channel) as address:
-            channel.connect(address)
-        channel.send(order.key.encode() + b"\n")
-        channel.setblocking(True)
-        return channel.detach()
-
-
-def _execute(
-    program: str, order: Spawn, streams: tuple[int, int, int], cgroup: Cgroup | None = None
-) -> int:
+def _set_aside(path: str, suffix: str) -> bool:
+    """Returns whether nothing that is worth keeping is left under that name."""
+    # A link stays, so that the new output goes where it points.
+    path = os.path.realpath(path)
     try:
-        if cgroup or (order.uid is not None and not order.container):
-            return _fork(program, order, streams, cgroup)
-        return os.posix_spawn(
-            program,
-            order.command,
-            order.env,
-            file_actions=[(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(streams) if fd],
-            setsid=True,
-            setsigdef=_ALL_SIGNALS,
-        )
+        found = os.stat(path)
+        if stat.S_ISREG(found.st_mode) and found.st_size:
+            if os.path.lexists(earlier := path + suffix):
+                # It is another job's, or that of another task which shares the file.
+                names = (f"{earlier}.{number}" for number in itertools.count(1))
+                os.rename(earlier, next(itertools.filterfalse(os.path.lexists, names)))
+            os.rename(path, earlier)
     except OSError as error:
-        cause = _EXEC_HINTS.get(error.errno or 0, error.strerror)
-        raise CannotStart("start_failed", f"cannot run {program}: {cause}", 126) from None
-    except ValueError as error:
-        raise CannotStart("start_failed", f"cannot run {program}: {error}", 126) from None
-    except subprocess.SubprocessError:
-        raise CannotStart("start_failed", "the node cannot put it in its cgroup") from None
-
-
-def _fork(program: str, order: Spawn, streams: tuple[int, int, int], cgroup: Cgroup | None) -> int:
-    """posix_spawn is quicker, but can change neither account nor cgroup."""
-
-    def enter_and_become() -> None:
-        assert cgroup
-        cgroup.enter()
-        if order.uid is not None and order.gid is not None:
-            os.setgroups(order.groups)
-            os.setgid(order.gid)
-            os.setuid(order.uid)
-
-    # Popen would give up root before it called the function.
-    account = {"user": order.uid, "group": order.gid, "extra_groups": order.groups}
-    becoming: dict[str, Any] = {"preexec_fn": enter_and_become} if cgroup else account
-    process = subprocess.Popen(
-        order.command,
-        executable=program,
-        env=order.env,
-        stdin=streams[0],
-        stdout=streams[1],
-        stderr=streams[2],
-        start_new_session=True,
-        **becoming,
-    )
-    # The keeper reaps it, so Popen must not.
-    process.returncode = 0
-    return process.pid
+        return isinstance(error, FileNotFoundError)
+    return True

@@ -17,6 +17,7 @@ class Record:
     def __init__(self, lock: int) -> None:
         """Returns once the tasks of the last keeper are gone."""
         self._lock = lock
+        self.path = os.readlink(f"/proc/self/fd/{lock}")
         self.keeper_id = self._inherited_id() or os.urandom(16).hex()
         if last := read(f"/proc/self/fd/{lock}"):
             # First, because in cgroup v1 a frozen process does not die.

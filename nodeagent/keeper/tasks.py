@@ -1,7 +1,6 @@
 """All that the keeper has: the tasks that wait or run, and the exits of those that ended."""
 
 import math
-import signal
 import time
 from collections import deque
 from typing import Protocol
@@ -12,9 +11,10 @@ from nodeagent.keeper.convoys import Convoys
 from nodeagent.keeper.forest import Forest
 from nodeagent.keeper.isolation import Isolator
 from nodeagent.keeper.listener import Listener
+from nodeagent.keeper.memory import Footprint
 from nodeagent.keeper.poller import Poller
 from nodeagent.keeper.spawn import CannotStart
-from nodeagent.keeper.task import Task
+from nodeagent.keeper.task import SHUTDOWN_CODES, Task
 
 _QUIT_SECONDS = 5.0
 # A tiny task has ended by then, and its start and end travel together.
@@ -27,10 +27,12 @@ _PIPE_BYTES = 64 * 1024
 _UNHEARD_SECONDS = 0.01
 # A sample of a program that is still being loaded would pass for its peak.
 _LOADING_SECONDS = 0.05
-# Whoever shuts a node down may signal all its processes, in any order. So news of a death by such
-# a signal waits to see whether the keeper gets one too. Then it is never told, and the task reruns.
-SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
-_SHUTDOWN_CODES = {128 + number for number in SHUTDOWN_SIGNALS}
+# A start that takes longer is reported, with the path that holds it up.
+_SLOW_START_SECONDS = 0.5
+# In thousandths of the node's memory. A smaller change is not worth a write to each process.
+_LEAST_ADJUSTMENT = 5
+# News of a death by one of the signals of a shutdown waits to see whether the keeper gets one too.
+# Then it is never told, and the task reruns.
 SHUTDOWN_SECONDS = 0.5
 
 
@@ -65,8 +67,8 @@ class Tasks:
             return
         if order.behind:
             self._convoys.add(order)
-        elif self._start(order, quiet=False):
-            self._shell.send(protocol.Started(order.key), _START_NEWS_SECONDS)
+        else:
+            self._start(order, quiet=False)
 
     def recall(self, recall: protocol.Recall) -> None:
         for key in filter(self._convoys.remove, recall.keys):
@@ -108,16 +110,25 @@ class Tasks:
 
     def reap(self) -> None:
         for key, ended in self._forest.reap():
+            task = self.running[key]
             if ended:
-                self._finish(self.running.pop(key))
-            else:
-                self.running[key].end_leftovers()
+                self._finish(task)
+                continue
+            if task.starting and not task.tree.starter:
+                task.begin()
+                self._tell_of_start(task, "")
+            task.end_leftovers()
 
     def check(self) -> None:
         self.reap()
-        for task in self.running.values():
-            if task.needs_checks:
-                task.check()
+        for task in [task for task in self.running.values() if task.needs_checks]:
+            if task.tree.starter and time.monotonic() > task.since + _SLOW_START_SECONDS:
+                blocked = not task.frozen and not procfs.runs(task.tree.starter.stand_in)
+                self._tell_of_start(task, task.tree.starter.path if blocked else task.told_waiting)
+            task.check()
+            if task.beyond_reach:
+                self._forest.abandon(task.tree)
+                self._finish(task)
         self._listener.check(readers_cut_off=self.fenced)
         while self._signalled and self._signalled[0][0] <= time.monotonic():
             self._shell.send(self._signalled.popleft()[1])
@@ -129,9 +140,16 @@ class Tasks:
                 self._listener.listen_to(capture)
 
     def measure(self) -> None:
-        for task in self.running.values():
-            if not task.helper and task.run_seconds > _LOADING_SECONDS and (used := task.measure()):
+        self._isolator.memory.killed_lately()
+        settled = [
+            task
+            for task in self.running.values()
+            if not (task.helper or task.starting) and task.run_seconds > _LOADING_SECONDS
+        ]
+        for task in settled:
+            if used := task.measure():
                 self._shell.send(used, _START_NEWS_SECONDS)
+        self._rank_for_kills([task for task in settled if not task.runner])
 
     def kill_all(self) -> None:
         for task in self.running.values():
@@ -154,7 +172,24 @@ class Tasks:
             self.reap()
         return self.running.get(key)
 
-    def _start(self, order: protocol.Spawn, *, quiet: bool) -> bool:
+    def _rank_for_kills(self, tasks: list[Task]) -> None:
+        if len(tasks) < 2:
+            return
+        footprints = [Footprint(task.reserved_bytes, task.tree.scattered_bytes()) for task in tasks]
+        for task, value in zip(tasks, self._isolator.memory.adjustments(footprints), strict=True):
+            if abs(value - (task.oom_score_adj or 0)) >= _LEAST_ADJUSTMENT:
+                task.oom_score_adj = value
+                task.tree.set_oom_score_adj(value)
+
+    def _tell_of_start(self, task: Task, waiting_for: str) -> None:
+        if not task.told_started:
+            task.told_started = True
+            self._shell.send(protocol.Started(task.key), _START_NEWS_SECONDS)
+        if waiting_for != task.told_waiting:
+            task.told_waiting = waiting_for
+            self._shell.send(protocol.Waiting(task.key, waiting_for))
+
+    def _start(self, order: protocol.Spawn, *, quiet: bool) -> None:
         try:
             if self.fenced and not order.channel:
                 raise CannotStart("no_room", "the node's lease had run out")
@@ -162,22 +197,24 @@ class Tasks:
         except CannotStart as failure:
             exited = protocol.Exited(order.key, failure.kind, failure.detail, failure.exit_code)
             self._announce(exited, keep=not order.channel)
-            return False
+            return
         self._unheard.add(task)
         if not quiet:
             self.listen()
         elif self.listen_at == math.inf:
             self.listen_at = time.monotonic() + _UNHEARD_SECONDS
-        return True
 
     def _finish(self, task: Task) -> None:
+        del self.running[task.key]
+        if not task.tree.failure:
+            self._tell_of_start(task, task.told_waiting)
         self._unheard.discard(task)
         for capture in task.captures:
             self._listener.finish(capture)
-        exited = task.result()
+        exited = task.result(self._isolator.memory.killed_lately)
         self._isolator.release(task.key)
         self._shell.check_lease()
-        if exited.kind == "exited" and exited.exit_code in _SHUTDOWN_CODES and not task.helper:
+        if exited.kind == "exited" and exited.exit_code in SHUTDOWN_CODES and not task.helper:
             self.exits[exited.key] = exited
             self._signalled.append((time.monotonic() + SHUTDOWN_SECONDS, exited))
             return

@@ -10,8 +10,10 @@ import signal
 from collections.abc import Iterator
 from typing import Protocol
 
-from nodeagent.keeper import procfs
+from nodeagent.keeper import cgroup, procfs
 from nodeagent.keeper.cells import REUSED_BELOW_BYTES, Cell
+from nodeagent.keeper.spawn import CannotStart
+from nodeagent.keeper.starter import Starter
 
 KILLED_CODE = 128 + signal.SIGKILL
 _MAX_FREEZE_ROUNDS = 20
@@ -47,11 +49,18 @@ class Orphanage(Protocol):
 
 
 class ProcessTree:
-    def __init__(self, orphanage: Orphanage, key: str, mark: int, leader: int) -> None:
+    def __init__(self, orphanage: Orphanage, key: str, mark: int, starter: Starter | None) -> None:
         self.key = key
         self.mark = mark
-        self.leader = leader
-        self.roots = {leader}
+        # It has one until the stand-in has ended.
+        self.starter = starter
+        # The stand-in, once that is known, and then the command.
+        self.leader = 0
+        self.roots: set[int] = set()
+        # Why the command was never spawned.
+        self.failure: CannotStart | None = None
+        # The stand-in was killed, so that nobody knows whether it had spawned the command.
+        self.cut_short = False
         self.exit_code: int | None = None
         self.cpu_seconds: float | None = None
         self.peak_bytes: int | None = None
@@ -65,7 +74,16 @@ class ProcessTree:
 
     @property
     def empty(self) -> bool:
-        return not self.roots
+        return not (self.roots or self.starter)
+
+    @property
+    def doomed(self) -> bool:
+        """What is left of it will never run again, though the kernel may never let it go."""
+        return all(map(procfs.doomed, self._members()))
+
+    @property
+    def has_memory_cgroup(self) -> bool:
+        return False
 
     @property
     def command_is_over(self) -> bool:
@@ -87,6 +105,9 @@ class ProcessTree:
         self._stop_all()
 
     def thaw(self) -> None:
+        if self.starter and self.leader:
+            # It may have entered its cgroup since it was stopped.
+            procfs.signal_each([self.leader], signal.SIGCONT)
         # Children first, so that no parent sees its child stopped.
         procfs.signal_each(reversed(list(self._loose())), signal.SIGCONT)
 
@@ -99,7 +120,9 @@ class ProcessTree:
 
     def kill(self) -> None:
         stopped = self._stop_all()
-        if self.exit_code is None:
+        if self.starter and not self.leader:
+            self.starter.kill()
+        elif self.exit_code is None:
             # First, or a shell could see its child die, go on, and exit with 0.
             try:
                 os.kill(self.leader, signal.SIGKILL)
@@ -111,7 +134,7 @@ class ProcessTree:
         members = self._members()
         if sum(map(procfs.resident_bytes, members)) <= memory_bytes:
             return False
-        self._saw_memory(own_bytes := sum(map(procfs.own_bytes, members)))
+        self._saw_memory(own_bytes := procfs.own_bytes(members))
         return own_bytes > memory_bytes
 
     def measure(self) -> None:
@@ -119,6 +142,19 @@ class ProcessTree:
         seconds = self._reaped_seconds + sum(map(procfs.cpu_seconds, members))
         self.cpu_seconds = max(self.cpu_seconds or 0.0, seconds)
         self._measure_memory(members)
+
+    def scattered_bytes(self) -> int:
+        """The memory that it holds beyond that of its largest process."""
+        if len(members := self._members()) < 2:
+            return 0
+        return max(self._held_bytes(members) - max(map(procfs.resident_bytes, members)), 0)
+
+    def set_oom_score_adj(self, value: int) -> None:
+        for pid in self._members():
+            cgroup.try_write(f"/proc/{pid}/oom_score_adj", value)
+
+    def _held_bytes(self, members: list[int]) -> int:
+        return procfs.own_bytes(members)
 
     def measure_last(self) -> None:
         self.cpu_seconds = max(self.cpu_seconds or 0.0, self._reaped_seconds)
@@ -130,7 +166,7 @@ class ProcessTree:
         peaks = list(map(procfs.peak_resident_bytes, members))
         self._saw_memory(max(peaks, default=0))
         if sum(peaks) > (self.peak_bytes or 0):
-            self._saw_memory(sum(map(procfs.own_bytes, members)))
+            self._saw_memory(procfs.own_bytes(members))
 
     def _saw_memory(self, size: int) -> None:
         self.peak_bytes = max(self.peak_bytes or 0, size)
@@ -163,8 +199,10 @@ class ProcessTree:
 class CgroupTree(ProcessTree):
     """Ancestry still counts, since sudo and systemd-run move a process to another cgroup."""
 
-    def __init__(self, orphanage: Orphanage, key: str, mark: int, leader: int, cell: Cell) -> None:
-        super().__init__(orphanage, key, mark, leader)
+    def __init__(
+        self, orphanage: Orphanage, key: str, mark: int, starter: Starter | None, cell: Cell
+    ) -> None:
+        super().__init__(orphanage, key, mark, starter)
         self._cell = cell
         self._cgroup = cell.cgroup
         self._most_cached_bytes = 0
@@ -172,7 +210,11 @@ class CgroupTree(ProcessTree):
     @property
     def empty(self) -> bool:
         # Any process that is left lies below a child of the keeper, so only a stray can hide one.
-        return not self.roots and not (self._orphanage.has_strays and self._cgroup.pids())
+        return super().empty and not (self._orphanage.has_strays and self._cgroup.pids())
+
+    @property
+    def has_memory_cgroup(self) -> bool:
+        return "memory" in self._cgroup.controllers
 
     def freeze(self) -> None:
         self._cell.reusable = False
@@ -197,6 +239,7 @@ class CgroupTree(ProcessTree):
 
     def measure(self) -> None:
         self._read_cpu()
+        self.starved = bool(self._cgroup.oom_kills())
         if (peak := self._cgroup.peak_bytes()) is None:
             self._measure_memory(self._members())
         else:
@@ -213,6 +256,11 @@ class CgroupTree(ProcessTree):
         self.starved = bool(self._cgroup.oom_kills())
         if self.starved or (peak or 0) >= REUSED_BELOW_BYTES:
             self._cell.reusable = False
+
+    def _held_bytes(self, members: list[int]) -> int:
+        if self.has_memory_cgroup:
+            return self._cgroup.memory_in_use()[0]
+        return super()._held_bytes(members)
 
     def _read_cpu(self) -> float:
         total = self._cgroup.cpu_seconds() or 0.0

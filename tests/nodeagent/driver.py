@@ -2,9 +2,12 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
+
+import psutil
 
 from nodeagent.keeper import protocol as p
 from tests import cgroups
@@ -42,6 +45,25 @@ class Driver:
         self.socket.settimeout(60)
         self.decoder, self.events = p.Decoder(), []
         return self.expect(p.Greeting)
+
+    def own(self, title):
+        """The keeper's children that have this title. A stand-in has that of its starter."""
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [child] * (child.cmdline()[:1] == [f"slacktide-{title}"])
+        return found
+
+    def task_processes(self):
+        below = psutil.Process(self.process.pid).children(recursive=True)
+        return list(set(below) - {*self.own("guard"), *self.own("starter")})
+
+    def kill_with_its_guard(self):
+        [guard] = eventually(lambda: self.own("guard"))
+        self.process.send_signal(signal.SIGSTOP)
+        guard.kill()
+        self.process.kill()
+        self.process.wait()
 
     def disconnect(self):
         if self.socket:

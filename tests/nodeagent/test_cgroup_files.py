@@ -86,7 +86,7 @@ def test_v2s_counters_give_the_figures_and_tell_whose_limit_was_met(tmp_path, oo
     }
     lay_out(tmp_path, counters)
     cell = Cell(V2(str(tmp_path), ["cpu", "memory"]), earlier_cpu_seconds=0.5, limited=True)
-    tree = CgroupTree(SimpleNamespace(), "1", 0, 0, cell)
+    tree = CgroupTree(SimpleNamespace(), "1", 0, None, cell)
     tree.measure_last()
     assert (tree.cpu_seconds, tree.peak_bytes) == (2.0, 60 * MIB)
     assert (tree.starved, tree.exceeds(64 * MIB)) == (bool(kills), over)

@@ -114,8 +114,7 @@ def test_any_new_keeper_removes_the_empty_cgroups_of_one_that_had_no_successor(k
     keeper.spawn("echo $$ > pids; exec sleep 600")
     keeper.expect(p.Started)
     [task] = recorded(keeper.folder, 1)
-    keeper.process.kill()
-    keeper.process.wait()
+    keeper.kill_with_its_guard()
     task.kill()
     eventually(lambda: not alive(task))
     (tmp_path / "other").mkdir()
@@ -146,7 +145,7 @@ def test_from_its_leaf_in_v2_the_keeper_puts_tasks_beside_itself(tmp_path):
             keeper.spawn("echo $$ > pids; exec sleep 600")
             [task] = recorded(tmp_path, 1)
             assert str(cgroups.folder_of(task, "").parents[1]) == delegated.folders[0]
-            eventually(lambda: leaf.pids() == {keeper.process.pid})
+            eventually(lambda: keeper.process.pid in leaf.pids() and task.pid not in leaf.pids())
     finally:
         eventually(delegated.remove)
 

@@ -112,7 +112,7 @@ def test_a_task_that_keeps_forking_is_stopped_whole(keeper):
     recorded(keeper.folder, 5)
     keeper.send(p.Stop("1", "stopped"))
     keeper.expect(p.Exited)
-    assert psutil.Process(keeper.process.pid).children(recursive=True) == []
+    assert keeper.task_processes() == []
 
 
 def test_frozen_time_does_not_count_against_the_time_limit(keeper):
@@ -291,8 +291,7 @@ def test_a_new_keeper_stops_the_tasks_of_a_dead_one_before_it_answers(keeper):
     tree = recorded(keeper.folder, 4)
     keeper.send(p.Update("1", True, {}))
     eventually(lambda: all_frozen(tree))
-    keeper.process.kill()
-    keeper.process.wait()
+    keeper.kill_with_its_guard()
     left = cgroups.recorded(keeper.state)
     assert all(map(alive, tree))
     assert bool(left) == (keeper.isolation != "none")
@@ -305,8 +304,7 @@ def test_a_new_keeper_stops_the_tasks_of_a_dead_one_before_it_answers(keeper):
 def test_what_was_recorded_before_a_reboot_gets_no_stranger_signalled(keeper):
     keeper.spawn("echo $$ > pids; exec sleep 600")
     [stranger] = recorded(keeper.folder, 1)
-    keeper.process.kill()
-    keeper.process.wait()
+    keeper.kill_with_its_guard()
     lock = keeper.state / p.LOCK_NAME
     record = lock.read_text()
     lock.write_text(record.replace(procfs.boot_id(), "0" * 36))
