@@ -38,6 +38,7 @@ class Reason(enum.StrEnum):
     NODE_LOST = "node_lost"
     NODE_FAULT = "node_fault"
     STORAGE = "storage"
+    HUNG_PATH = "hung_path"
 
 
 class Cause(msgspec.Struct, frozen=True, array_like=True):

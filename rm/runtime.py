@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar
 
 import structlog
 
+from jobmanager.records import JobRecord
 from rm.config import ServerConfig
 from rm.core.cluster import Cluster
 from rm.core.instructions import Instructions
@@ -45,6 +46,7 @@ class Runtime:
     def __init__(self, journal: Journal, config: ServerConfig) -> None:
         self.config = config
         self._journal = journal
+        self.holdings = journal.holdings
         with contextlib.ExitStack() as readers:
             # For lookups by key, on the event loop. Anything that scans goes through `read`.
             self.reader = readers.enter_context(Reader(journal.location, on_loop=True))
@@ -53,8 +55,13 @@ class Runtime:
             self._clock_offset = max(time.time(), self._scanner.clock()) - time.monotonic()
             # Before the first write, so that a damaged journal is left as it is.
             self.cluster = self._load()
+            self._opened_at = self.now()
             self.incarnation, self.epoch, _ = journal.begin_epoch()
             self._readers = readers.pop_all()
+        for manager in self.cluster.jobs.managers.values():
+            self.holdings.add({manager.record.user: manager.record.stored_bytes})
+        self._follow_quota()
+        self._prune_due = asyncio.Event()
         self.listeners: list[Listener] = []
         self.vitals = Vitals()
         # Held by whoever revives or prunes ended jobs, since both act on what the journal says.
@@ -69,6 +76,10 @@ class Runtime:
         self._watchers: dict[Hashable, set[asyncio.Event]] = {}
         self._suspect = False
         self._away: JournalAway | None = None
+
+    @property
+    def files_to_erase(self) -> bool:
+        return self._journal.files.has_discarded
 
     def now(self) -> float:
         return self._clock_offset + time.monotonic()
@@ -173,7 +184,13 @@ class Runtime:
                 await self._prune(self.now() - self.config.keep_jobs_seconds)
             except JournalError as error:
                 log.error("pruning failed", cause=str(error))
-            await asyncio.sleep(min(_PRUNE_EVERY_SECONDS, max(self.config.keep_jobs_seconds, 1)))
+            pause = min(_PRUNE_EVERY_SECONDS, max(self.config.keep_jobs_seconds, 1))
+            await wait_for(self._prune_due, pause)
+
+    async def delete(self, record: JobRecord) -> None:
+        """Hold `archive_lock` for this."""
+        await self.write(lambda journal: journal.archive.delete(record))
+        self._prune_due.set()
 
     async def tidy_for_ever(self) -> None:
         while True:
@@ -195,6 +212,7 @@ class Runtime:
         if self._suspect:
             raise RuntimeError("an event failed half way")
         now = self.now()
+        self._follow_quota()
         instructions = self.cluster.step(now)
         self.vitals.passes.add((stepped_at := self.now()) - now)
         # Before the commit, since an event during it says for itself how long it can wait.
@@ -207,6 +225,7 @@ class Runtime:
         if instructions.changes or (instructions.orders and self._journal.is_shared):
             await self._commit(self._journal.encode(instructions.changes, now))
             self.vitals.commits.add(self.now() - stepped_at)
+            self.holdings.add(instructions.changes.growth)
         for effect in effects:
             effect()
         for key in keys:
@@ -243,13 +262,19 @@ class Runtime:
 
     def _load(self) -> Cluster:
         snapshot = self._journal.load(self.now())
-        return Cluster(
+        cluster = Cluster(
             self.config.policy,
             self.now(),
             lease_seconds=self.config.node_lease_seconds,
             snapshot=snapshot,
             seed=secrets.randbits(32),
         )
+        cluster.jobs.check_room = self.holdings.check
+        return cluster
+
+    def _follow_quota(self) -> None:
+        self.holdings.set_quota(self.config.user_storage_bytes or self._journal.default_quota_bytes)
+        self.cluster.jobs.over_quota = self.holdings.over
 
     def _step_within(self, seconds: float) -> None:
         if seconds <= 0:
@@ -259,12 +284,16 @@ class Runtime:
             self._alarm.ring_by(now + seconds, now)
 
     async def _prune(self, before: float) -> None:
+        await self._in_steps(lambda journal: journal.archive.count(self._opened_at))
+        await self._in_steps(lambda journal: journal.archive.prune(before))
+        await self.write(lambda journal: journal.prune_history(before))
+        await self.write(lambda journal: journal.commit(usage.ageing(self.now())))
+
+    async def _in_steps(self, step: Callable[[Journal], bool]) -> None:
         more = True
         while more:
             async with self.archive_lock:
-                more = await self.write(lambda journal: journal.prune_jobs(before))
-        await self.write(lambda journal: journal.prune_history(before))
-        await self.write(lambda journal: journal.commit(usage.ageing(self.now())))
+                more = await self.write(step)
 
 
 async def wait_for(changed: asyncio.Event, seconds: float) -> None:

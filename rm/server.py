@@ -76,7 +76,7 @@ class Options:
 
 
 def run(options: Options) -> None:
-    settings = config.load(options.config)
+    settings = config.load_and_warn(options.config, log.warning)
     state = statedir.chosen(options.state_dir)
     with statedir.locked(make_private_folder(home()) / "server.lock"), statedir.occupied(state):
         server = _Server(options, settings, state)

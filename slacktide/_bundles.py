@@ -22,6 +22,8 @@ _MAX_PATH_BYTES = 1_024
 _MAX_NAME_BYTES = 255
 # Keeps a bundle's list within one message.
 _MAX_ALL_PATHS_BYTES = 2**20
+_BUNDLE_BYTES = 4096
+_ENTRY_BYTES = 80
 
 # Gives that many bytes, or fewer at the end.
 Read = Callable[[int], bytes]
@@ -29,6 +31,10 @@ Read = Callable[[int], bytes]
 
 class WouldOverwrite(Refused):
     """Nothing was written."""
+
+
+class NoRoom(Refused):
+    """The user's quota or the server's disk is full. The same request may succeed later."""
 
 
 class Entry(NamedTuple):
@@ -56,6 +62,11 @@ class Bundle(NamedTuple):
 
 def size_of(entries: Iterable[Entry]) -> int:
     return sum(entry.size for entry in entries)
+
+
+def weight_of(entries: Sequence[Entry]) -> int:
+    """About the room that a bundle of them takes on the server."""
+    return _BUNDLE_BYTES + sum(e.size + len(e.path.encode()) + _ENTRY_BYTES for e in entries)
 
 
 def check_pattern(pattern: str) -> None:

@@ -9,6 +9,7 @@ from slacktide._connection import Connection, NoAnswer
 from slacktide._dates import Moment
 from slacktide._job import Job
 from slacktide._options import Duration, PathLike, SubmitOptions
+from slacktide._storage import fetch_storage
 from slacktide._submission import Submission, Work, prepare
 from slacktide._usage import fetch_usage, parse_period
 from slacktide._wire import JOB_STATES
@@ -16,7 +17,7 @@ from slacktide.api.v1 import cluster_pb2, jobs_pb2
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import NotFound, Unreachable
-from slacktide.results import JobStatus, NodeExplanation, NodeStatus, QueueStatus, Usage
+from slacktide.results import JobStatus, NodeExplanation, NodeStatus, QueueStatus, Storage, Usage
 from slacktide.spec import JobState
 
 
@@ -99,6 +100,10 @@ class Client:
         Each end is a datetime, a date, which is included whole, or text as for `slacktide usage`.
         """
         return fetch_usage(self._connection, parse_period(since, until))
+
+    def storage(self) -> list[Storage]:
+        """What you keep on the server. An admin gets an entry for each user."""
+        return fetch_storage(self._connection)
 
     def drain(self, node: str, *, reason: str = "", deadline: Duration | None = None) -> NodeStatus:
         """Start no more tasks on a node, and requeue those still there after `deadline`."""

@@ -37,6 +37,11 @@ class Transfers:
             self._connection.call(FilesStub, lambda files: files.Upload, chunk)
         return begun.bundle
 
+    def ask_for_room(self, weight: int) -> None:
+        """Raises NoRoom if an upload would. The attempt's cores must be free for others."""
+        request = pb.AskForRoomRequest(held=self._held, bytes=weight)
+        self._connection.call(FilesStub, lambda files: files.AskForRoom, request, patience=0)
+
     def bundles(self, among: TaskFilter | None = None) -> Iterator[Bundle]:
         request = pb.ListBundlesRequest(held=self._held, job=self._job, filter=among)
         for page in self._connection.pages(FilesStub, lambda files: files.ListBundles, request):

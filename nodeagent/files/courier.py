@@ -16,11 +16,14 @@ from nodeagent.config import AgentSettings
 from nodeagent.core.messages import Ending, EndKind, Launch
 from nodeagent.core.node import Node
 from nodeagent.files.copies import Copies
-from nodeagent.files.errand import Errand
+from nodeagent.files.errand import Errand, Place, TooHeavy
 from nodeagent.files.tickets import KEPT_DAYS, Ticket, Tickets, keep_folder, surplus
 from nodeagent.keeper.protocol import Exited, Kept
 from nodeagent.membership import Membership
 from nodeagent.workdir import WorkDir, discard
+from slacktide._bundles import NoRoom
+from slacktide._connection import Connection
+from slacktide._transfer import Transfers
 from slacktide.api.v1.files_pb2 import HeldAttempt
 from slacktide.errors import (
     AccessDenied,
@@ -39,6 +42,8 @@ _PAUSE_SECONDS = 0.5
 # While the agent's own stream is down, only every so many pauses end in a try.
 _PAUSES_WHILE_AWAY = 30
 _EXPIRE_EVERY_SECONDS = 3600
+# The pauses between questions about room grow to this.
+_LONGEST_PAUSE_SECONDS = 10.0
 # The command ran to its own end. What one that failed has left may show why it did.
 _COLLECTED_AFTER = (EndKind.EXITED, EndKind.TIME_LIMIT, EndKind.OUT_OF_MEMORY)
 
@@ -69,6 +74,7 @@ class Courier:
         # For each attempt whose command has ended: what reports that, given a kind and a detail.
         self._held_back: dict[int, Callable[[str, str], None]] = {}
         self._stops: dict[int, tuple[str, str]] = {}
+        self._stopped = asyncio.Event()
 
     async def expire_for_ever(self) -> None:
         while True:
@@ -104,14 +110,21 @@ class Courier:
         return live, ended
 
     def deliver(
-        self, attempt: int, scratch: str, account: Account | None, then: Callable[[], None]
+        self,
+        attempt: int,
+        scratch: str,
+        account: Account | None,
+        then: Callable[[], None],
+        *,
+        umask: int = 0o022,
     ) -> None:
         """Fill the scratch folder and call `then`, or else end the attempt."""
+        place = Place(scratch, account, umask)
 
         async def fill() -> None:
             try:
                 async with self._incoming:
-                    await self._persist(attempt, scratch, account, lambda e: e.unpack(self._copies))
+                    await self._persist(attempt, place, lambda e: e.unpack(self._copies))
             except SlacktideError as error:
                 detail = f"cannot put the job's files in its scratch folder: {error}"
                 self._node.ended(attempt, Ending(EndKind.INPUT_FAILED, detail))
@@ -143,6 +156,8 @@ class Courier:
         """Work that is done should not be done again, so a delivery goes on while it can."""
         if str(attempt) in self._tickets.by_key:
             self._stops[attempt] = kind, detail
+            self._stopped.set()
+            self._stopped.clear()
 
     def hurry(self) -> None:
         """The node is leaving, so deliveries get as long as its tasks do."""
@@ -171,10 +186,7 @@ class Courier:
     async def _collect(self, exited: Exited, ticket: Ticket) -> None:
         attempt, succeeded = int(exited.key), exited.kind == EndKind.EXITED and not exited.exit_code
         try:
-            async with self._outgoing:
-                unmatched = await self._persist(
-                    attempt, ticket.scratch, ticket.account, lambda e: e.pack(ticket.patterns)
-                )
+            unmatched = await self._send(attempt, ticket)
             trouble = unmatched if succeeded else ""
         except AccessDenied as error:
             # The server no longer wants the attempt, whether or not its order has arrived.
@@ -197,6 +209,44 @@ class Courier:
                 detail = f"{detail or f'exited with code {exited.exit_code}'}; {refusal}"
         self._held_back[attempt](kind, detail)
 
+    async def _send(self, attempt: int, ticket: Ticket) -> str:
+        """Waits for room on the server, however long."""
+        place = Place(ticket.scratch, ticket.account)
+        while True:
+            try:
+                async with self._outgoing:
+                    return await self._persist(attempt, place, lambda e: e.pack(ticket.patterns))
+            except TooHeavy as refusal:
+                self._vacate(attempt, ticket)
+                await self._until_there_is_room(attempt, refusal.weight)
+
+    def _vacate(self, attempt: int, ticket: Ticket) -> None:
+        task = {"job": ticket.job, "stage": ticket.stage, "task": ticket.index}
+        log.info("files wait for room on the server", **task)
+        # Or the next agent would give it a place that another task has by then.
+        ticket.note |= {"millicores": 0, "memory_bytes": 0, "resources": {}, "devices": {}}
+        with contextlib.suppress(OSError):
+            self._tickets.save(str(attempt), ticket)
+        self._node.vacate(attempt)
+        self._settle()
+
+    async def _until_there_is_room(self, attempt: int, weight: int) -> None:
+        pause, has_room = _PAUSE_SECONDS, False
+        while not has_room:
+            held = HeldAttempt(incarnation=self._node.incarnation, attempt=attempt)
+            with contextlib.suppress(NoRoom, Unreachable):
+                async with self._outgoing:
+                    credentials = await self._membership.credentials()
+                    with contextlib.closing(Connection(credentials)) as connection:
+                        ask = Transfers(connection, held=held).ask_for_room
+                        await asyncio.get_running_loop().run_in_executor(self._threads, ask, weight)
+                has_room = True
+            # Also after a yes, since a disk that fails its writes can say yes again and again.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PAUSE_SECONDS if has_room else pause):
+                    await self._stopped.wait()
+            pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
+
     def _conclude(
         self, exited: Exited, ticket: Ticket, on_end: OnEnd, kind: str, detail: str
     ) -> None:
@@ -211,14 +261,12 @@ class Courier:
         on_end(replace(exited, kind=kind, detail=detail))
         self._settle()
 
-    async def _persist(
-        self, attempt: int, folder: str, account: Account | None, job: Callable[[Errand], str]
-    ) -> str:
+    async def _persist(self, attempt: int, place: Place, job: Callable[[Errand], str]) -> str:
         """Waits out the server's absence, however long. Other faults get a few tries."""
         faults = 0
         while True:
             try:
-                return await self._try(attempt, folder, account, job)
+                return await self._try(attempt, place, job)
             except Unreachable:
                 pass
             except InvalidInput:
@@ -232,12 +280,10 @@ class Courier:
                 if self._node.connected:
                     break
 
-    async def _try(
-        self, attempt: int, folder: str, account: Account | None, job: Callable[[Errand], str]
-    ) -> str:
+    async def _try(self, attempt: int, place: Place, job: Callable[[Errand], str]) -> str:
         credentials = await self._membership.credentials()
         held = HeldAttempt(incarnation=self._node.incarnation, attempt=attempt)
-        errand = Errand(credentials, held, folder, account)
+        errand = Errand(credentials, held, place)
 
         def run() -> str:
             with contextlib.closing(errand):

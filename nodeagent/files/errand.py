@@ -8,12 +8,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from nodeagent.accounts import Account
 from nodeagent.environment import helper_environment
 from nodeagent.files.copies import Copies
-from slacktide._bundles import Entry, size_of
+from slacktide._bundles import Entry, NoRoom, size_of, weight_of
 from slacktide._connection import Connection
 from slacktide._home import Credentials
 from slacktide._text import quoted
@@ -26,13 +26,26 @@ _SILENCE_SECONDS = 300
 _MAX_ANSWER_BYTES = 16 * 2**20
 
 
+class Place(NamedTuple):
+    """A task's scratch folder, and how files are made in it."""
+
+    folder: str
+    account: Account | None
+    umask: int = 0o022
+
+
+class TooHeavy(Exception):
+    """The server has no room for the files at present."""
+
+    def __init__(self, weight: int) -> None:
+        self.weight = weight
+
+
 class Errand:
     """Raises OSError if the porter dies or falls silent."""
 
-    def __init__(
-        self, credentials: Credentials, held: HeldAttempt, folder: str, account: Account | None
-    ) -> None:
-        self._order = {"folder": folder, "account": account and asdict(account)}
+    def __init__(self, credentials: Credentials, held: HeldAttempt, place: Place) -> None:
+        self._order = {"folder": place.folder, "account": place.account and asdict(place.account)}
         self._incarnation = held.incarnation.encode().hex()
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_SILENCE_SECONDS)
@@ -45,6 +58,8 @@ class Errand:
                 stderr=subprocess.DEVNULL,
                 env=helper_environment(),
                 start_new_session=True,
+                # The owner must be able to fill the folders that it makes.
+                umask=place.umask & 0o077,
             )
         self._answers = self._socket.makefile("rb")
         # A connection of its own, so that no heartbeat queues behind a chunk.
@@ -86,7 +101,10 @@ class Errand:
         self._say({**self._order, "patterns": patterns})
         answer = self._hear()
         entries, note = [Entry(*entry) for entry in answer["entries"]], answer["note"]
-        self._transfers.upload(entries, self._read, note)
+        try:
+            self._transfers.upload(entries, self._read, note)
+        except NoRoom:
+            raise TooHeavy(weight_of(entries)) from None
         if not answer["unmatched"]:
             return ""
         return f"nothing matches {quoted(answer['unmatched'][0])}" + (note and f" ({note})")

@@ -13,6 +13,7 @@ from rm.access import job_tokens
 from rm.access.tokens import Identity, Revoked, Role, Tokens
 from rm.journal import JournalAway, JournalError
 from rm.runtime import Runtime
+from slacktide._bundles import NoRoom
 from slacktide._channel import LOST_DATABASE_KEY
 from slacktide.errors import (
     AccessDenied,
@@ -53,8 +54,11 @@ ROLES: dict[str, frozenset[Role]] = {
     "/slacktide.api.v1.Cluster/RemoveNode": _ADMINS,
     "/slacktide.api.v1.Cluster/Undrain": _ADMINS,
     "/slacktide.api.v1.Dashboard/CreateLink": _PEOPLE,
+    "/slacktide.api.v1.Files/AskForRoom": frozenset({Role.NODE}),
     "/slacktide.api.v1.Files/BeginUpload": _SUBMITTERS | {Role.NODE},
+    "/slacktide.api.v1.Files/DeleteJob": _SUBMITTERS,
     "/slacktide.api.v1.Files/Download": _SUBMITTERS | {Role.NODE},
+    "/slacktide.api.v1.Files/GetStorage": _SUBMITTERS,
     "/slacktide.api.v1.Files/ListBundles": _SUBMITTERS | {Role.NODE},
     "/slacktide.api.v1.Files/Upload": _SUBMITTERS | {Role.NODE},
     "/slacktide.api.v1.Jobs/Cancel": _SUBMITTERS,
@@ -87,6 +91,7 @@ _CODES = {
     Unreachable: grpc.StatusCode.UNAVAILABLE,
     JournalAway: grpc.StatusCode.UNAVAILABLE,
     JournalError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    NoRoom: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 # Details travel percent-encoded in a trailer, and clients drop trailers above 8 KiB.
 _MAX_DETAIL_BYTES = 2_000

@@ -129,6 +129,9 @@ class FileTable(Struct, kw_only=True):
     """How long a silent node keeps its tasks. At least 1s. Default: `"5m"`."""
     keep_jobs: Duration | None = None
     """How long a job can be looked up after it has ended. At least 1s. Default: `"30d"`."""
+    user_storage: Size | None = None
+    """The most that one user may keep on the server, in files and in records of jobs. Default: a
+    quarter of the room that the journal has when the server starts, or `"20G"` in PostgreSQL."""
     journal: str | None = None
     """A `postgresql://` URL, so that several servers can share the journal. Default: SQLite."""
     tls: TlsTable | None = None

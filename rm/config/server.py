@@ -29,6 +29,8 @@ class ServerConfig:
     node_lease_seconds: float = 300.0
     # How long a job can be looked up after it has ended.
     keep_jobs_seconds: float = 30 * 86400.0
+    # The most that one user may keep in the journal. None goes by the size of its disk.
+    user_storage_bytes: int | None = None
     listen: str | None = None
     # Of the dashboard and /metrics.
     http_listen: str | None = None
@@ -65,12 +67,17 @@ def from_table(table: dict[str, Any], source: object) -> ServerConfig:
             **given(
                 node_lease_seconds=parsed("node_lease", file.node_lease, values.at_least_a_second),
                 keep_jobs_seconds=parsed("keep_jobs", file.keep_jobs, values.at_least_a_second),
+                user_storage_bytes=parsed("user_storage", file.user_storage, _some_bytes),
                 journal=parsed("journal", file.journal, parse_journal_url),
                 listen=parsed("listen", file.listen, values.listen_address),
                 http_listen=parsed("http_listen", file.http_listen, values.http_address),
                 advertise=parsed("advertise", file.advertise, values.advertised_address),
             ),
         )
+
+
+def _some_bytes(size: int) -> int:
+    return int(values.above_zero(size))
 
 
 def _tls_files(table: TlsTable, folder: Path) -> TlsFiles:

@@ -1,10 +1,10 @@
 """Attempts under way: turns decisions into orders, and agents' reports into task states."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jobmanager.manager import JobManager, Outcome
+from jobmanager.manager import JobManager, Outcome, sized_shape
 from jobmanager.records import Attempt, Cause, Reason, Stop, Task
 from jobmanager.stage import Stage
 from rm.core.events import AttemptReport
@@ -13,7 +13,7 @@ from rm.core.phrases import cores
 from rm.core.tally import Tally
 from scheduler.convoys import TINY_SECONDS, TrackRecords
 from scheduler.decisions import Grant, Preempt
-from scheduler.resources import Shape
+from scheduler.resources import tally
 from scheduler.scheduler import Scheduler
 from scheduler.work import Allocation
 from slacktide._units import format_duration
@@ -50,6 +50,8 @@ class Attempts:
         self.by_node: defaultdict[str, dict[int, Live]] = defaultdict(dict)
         # Those that wait in a convoy. They are off the scheduler's ledger.
         self.followers: dict[Live, None] = {}
+        # For each user, those whose files wait for room on the server. They are off it too.
+        self.awaiting_room = Counter[str]()
         self.track_records = TrackRecords()
         self.tally = Tally()
         # Those whose nodes must be told how they now stand.
@@ -94,7 +96,7 @@ class Attempts:
             attempt.id,
             stage.request,
             self._scheduler.books.nodes.by_name[attempt.node],
-            Shape.of(attempt.millicores, attempt.memory_bytes, spec.resources, spec.require),
+            sized_shape(spec, attempt.millicores, attempt.memory_bytes),
             since=attempt.since,
             progress_seconds=attempt.run_seconds,
             suspended=attempt.shrunk or attempt.preempted,
@@ -106,6 +108,8 @@ class Attempts:
         if attempt.follows:
             self.followers[live] = None
             manager.job.followers += 1
+        elif attempt.awaits_room:
+            tally(self.awaiting_room, manager.record.user, 1)
         elif not (attempt.stop and attempt.stop.replaced):
             self._scheduler.restore(allocation, now)
         live.sent = not live.awaits_command
@@ -118,7 +122,7 @@ class Attempts:
         )
         cause = Cause(Reason.PREEMPT, f"gave way to job {by.id}, for {claim}")
         if decision.stop:
-            detail = f"{cause.detail}, which needed its memory or devices"
+            detail = f"{cause.detail}, which needed its memory, devices or node"
             self.stop(live, Stop(Cause(Reason.PREEMPT, detail), requeue=True, replaced=True), now)
         else:
             self._order_holds(live, cause, now, preempted=True)
@@ -146,6 +150,16 @@ class Attempts:
             self.tell(live)
         else:
             self.end(live, Outcome.DECLINED, stop.cause, now)
+
+    def await_room(self, live: Live, now: float) -> None:
+        """Its command has ended, and its node has freed its place while its files wait."""
+        attempt = live.attempt
+        if not attempt.awaits_room:
+            self.account(live, None, now)
+            attempt.awaits_room = True
+            tally(self.awaiting_room, live.manager.record.user, 1)
+            self._scheduler.release(live.allocation, now)
+            self._show_holds(live, Cause(None, "its command has ended"), now)
 
     def observe(self, live: Live, report: AttemptReport, millicores: int, now: float) -> None:
         """Take in a report of an attempt that goes on, from a node that has `millicores`."""
@@ -231,6 +245,9 @@ class Attempts:
         if attempt.follows:
             self._leave_convoy(live)
             live.manager.job.spent_work += attempt.core_seconds
+        if attempt.awaits_room:
+            attempt.awaits_room = False
+            tally(self.awaiting_room, live.manager.record.user, -1)
         attempt.stop, attempt.candidates = None, ()
         attempt.shrunk = attempt.preempted = False
         self._scheduler.release(live.allocation, now)
@@ -313,7 +330,12 @@ class Attempts:
     def _show_holds(self, live: Live, cause: Cause, now: float) -> None:
         """Give the task the state that follows from its holds."""
         attempt, task, record = live.attempt, live.task, live.manager.record
-        if attempt.shrunk or attempt.preempted:
+        if attempt.awaits_room:
+            state = TaskState.RUNNING
+            cause = task.cause = Cause(
+                Reason.STORAGE, f"finished; its files wait on {attempt.node} for room on the server"
+            )
+        elif attempt.shrunk or attempt.preempted:
             state = TaskState.SUSPENDED
         else:
             state = TaskState.ASSIGNED if attempt.started_at is None else TaskState.RUNNING

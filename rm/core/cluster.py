@@ -74,6 +74,7 @@ class Cluster:
         self.jobs.expire(now)
         self.managed.expire(now)
         self.jobs.settle(now)
+        self.jobs.follow_room(now)
         decisions = self.scheduler.plan(now)
         granted = self._carry_out(decisions, now)
         self._convoys.form(granted, now)
@@ -128,6 +129,7 @@ class Cluster:
 
     def _take_changes(self) -> Changes:
         members = self.members
+        growth = self.jobs.count_changes()
         changes = Changes(
             self._shared.take_changes(),
             members.changed,
@@ -135,6 +137,7 @@ class Cluster:
             self.jobs.next_id,
             self.scheduler.books.ledger.next_id,
             self.attempts.tally,
+            growth,
         )
         self.attempts.tally = Tally()
         members.changed, members.capacity_changes = {}, []

@@ -1,5 +1,6 @@
 """What the core tells the shell to do: first write the changes, and only then send the orders."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -71,6 +72,8 @@ class Changes:
     next_job: int
     next_attempt: int
     tally: Tally = field(default_factory=Tally)
+    # The bytes that these changes add to what each user keeps in the journal.
+    growth: Counter[str] = field(default_factory=Counter)
 
     def __bool__(self) -> bool:
         return bool(self.jobs.jobs or self.jobs.tasks or self.nodes or self.capacity)

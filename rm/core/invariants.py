@@ -55,6 +55,6 @@ def _validate_stage(cluster: Cluster, manager: JobManager, stage: Stage) -> None
         elif task.attempt.follows:
             assert live in cluster.attempts.followers
             assert task.state is TaskState.ASSIGNED
-        else:
+        elif not task.attempt.awaits_room:
             assert task.attempt.stop
             assert task.attempt.stop.replaced

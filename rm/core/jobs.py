@@ -1,13 +1,14 @@
 """The jobs that have not ended, and what users do to them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from jobmanager.manager import ALL_TASKS, JobManager, NewLimits, Shared, shape_of
 from jobmanager.namesakes import Namesakes
 from jobmanager.records import Cause, JobRecord, Reason, Stop, StoredJob, Task
 from jobmanager.stage import Stage, new_stage_record
-from rm.core import admission
+from rm.core import admission, storage
 from rm.core.attempts import Attempts
 from rm.core.deadlines import Deadlines
 from rm.core.quota import Quota, job_bytes
@@ -47,6 +48,11 @@ class Jobs:
         self.starts_at = Deadlines[int]()
         self.namesakes = Namesakes()
         self.quota = Quota(shared.command_bytes)
+        # The shell knows what users keep in the journal. This raises if so much more does not fit.
+        self.check_room: Callable[[str, int], None] = lambda user, size: None
+        self.over_quota: frozenset[str] = frozenset()
+        # As last followed: the users who are over it, and those whose tasks' files wait for room.
+        self._short_of_room = frozenset[str](), frozenset[str]()
         self._shared = shared
         self._books = shared.scheduler.books
         self._attempts = attempts
@@ -94,6 +100,8 @@ class Jobs:
         admission.check_task_sizes(queue, (shape_of(s, self._books.policy) for s in specs))
         size = job_bytes(spec, specs)
         self.quota.check(submitter.name, size)
+        record.stored_bytes = storage.spec_bytes(spec, specs)
+        self.check_room(submitter.name, record.stored_bytes)
         record.granted_priority = submitter.granted_priority
         record.queue, record.filtered = queue.name, route.filtered
         record.may_move_to_long = admission.may_move_to_long(self._books, submitter)
@@ -108,6 +116,8 @@ class Jobs:
         return manager
 
     def restore(self, stored: StoredJob, now: float) -> None:
+        if not stored.record.stored_bytes:
+            storage.count_afresh(stored)
         manager = self._take_up(stored)
         for stage in manager.stages:
             for task in stage.placed.values():
@@ -153,6 +163,8 @@ class Jobs:
         states = self._states_of(record.blocked_on, {**pruned, **ended})
         if record.managed:
             raise Refused(f"job {record.id} is managed by its own program, which must rerun it")
+        if not storage.may_run_again(record):
+            return 0
         if failed := _first_failed(job.spec, states):
             raise Refused(f"job {record.id} comes after job {failed}, so retry that one")
         if record.verdict and not record.state.ended:
@@ -250,12 +262,38 @@ class Jobs:
                 manager.save()
                 manager.start(now)
 
+    def follow_room(self, now: float) -> None:
+        """Start no task that would add to what has no room, and go on when there is some."""
+        short = self.over_quota, frozenset(self._attempts.awaiting_room)
+        if short != self._short_of_room:
+            self._short_of_room = short
+            for manager in self.managers.values():
+                record = manager.record
+                awaits = self._lacks_room(record, (stage.spec for stage in manager.stages))
+                if awaits != record.awaits_room:
+                    record.awaits_room = awaits
+                    self._shared.scheduler.set_held(manager.job, record.withheld, now)
+
+    def count_changes(self) -> Counter[str]:
+        """Call this before the changes are written. Returns the bytes that they add, by user."""
+        changes = self._shared.changes
+        growth = storage.count_growth(changes)
+        for job, record in changes.jobs.items():
+            if record.ended_at is not None:
+                stored = self.just_ended(job) or self.managers[job].stored()
+                growth[record.user] += storage.put_to_rest(stored, changes)
+        return growth
+
     def forget_durable(self) -> None:
         """The changes of the last step have been written."""
         for job, stored in self._ended_before.items():
             if stored.record.request_id and job not in self.managers and job not in self._ended:
                 del self._by_request[stored.record.user, stored.record.request_id]
         self._ended_before, self._ended = self._ended, {}
+
+    def _lacks_room(self, record: JobRecord, stages: Iterable[StageSpec]) -> bool:
+        over, waiting = self._short_of_room
+        return record.user in over or (record.user in waiting and any(s.collect for s in stages))
 
     def _join_line(self, record: JobRecord, spec: JobSpec) -> None:
         record.turn = self.namesakes.next_turn(record)
@@ -265,6 +303,7 @@ class Jobs:
         record = stored.record
         size = size or job_bytes(stored.spec, (spec for spec, _ in stored.stages))
         self.quota.charge(record.user, record.id, size)
+        record.awaits_room = self._lacks_room(record, (spec for spec, _ in stored.stages))
         manager = self.managers[record.id] = JobManager(
             stored, self._queue_of(record), self._shared
         )

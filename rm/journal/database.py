@@ -70,6 +70,10 @@ class Database(Protocol):
 
     def free_bytes(self) -> float: ...
 
+    def capacity_bytes(self) -> float:
+        """The size that it could grow to."""
+        ...
+
     def tidy(self) -> None:
         """Upkeep that is due every few seconds."""
         ...

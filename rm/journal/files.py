@@ -1,20 +1,24 @@
 """The bundles of files in the journal. Each call is one short transaction, so commits go on."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from msgspec.msgpack import Decoder, encode
 
 from jobmanager.records import Task
 from rm.journal.database import LARGEST_INTEGER, Database
+from rm.journal.holdings import SPARE_DISK_BYTES, Holdings
 from slacktide._bundles import (
     CHUNK_BYTES,
     MAX_COLLECTED_BYTES,
     MAX_COLLECTED_ENTRIES,
     Entry,
+    NoRoom,
     size_of,
+    weight_of,
 )
 from slacktide._units import format_size
 from slacktide.errors import InvalidInput, NotFound, Refused
@@ -22,11 +26,8 @@ from slacktide.spec import TaskState
 
 # How long a bundle may stay unfinished, or without a job.
 ABANDONED_SECONDS = 3600.0
-# What one user may have uploaded for jobs that are not submitted yet.
-MAX_UNUSED_BYTES = 4 * 2**30
-# Files must never take the room that the jobs' own records need.
-_SPARE_DISK_BYTES = 256 * 2**20
-_ROW_BYTES = 4096
+# The same, if its owner needs the room.
+_IDLE_SECONDS = 60.0
 _SWEPT_CHUNKS = 32
 _SWEPT_BUNDLES = 500
 
@@ -96,11 +97,20 @@ class FileReader:
 
 class FileWriter:
     def __init__(
-        self, database: Database, transaction: Callable[[], AbstractContextManager[None]]
+        self,
+        database: Database,
+        transaction: Callable[[], AbstractContextManager[None]],
+        holdings: Holdings,
     ) -> None:
         self._database = database
         self._query = database.execute
-        self._transaction = transaction
+        self._outer_transaction = transaction
+        self._holdings = holdings
+        self._counted = False
+        # Bundles may be waiting for `sweep` to erase them.
+        self.has_discarded = False
+        # What the transaction under way adds to each user's holdings.
+        self._growth = Counter[str]()
         self._reader = FileReader(database)
 
     def begin(
@@ -109,19 +119,19 @@ class FileWriter:
         """The bundle's id, and whether it is complete. It replaces any earlier one of its task."""
         listing, size = encode((entries, note)), size_of(entries)
         digest = hashlib.sha256(encode(origin) + listing).digest()
-        weight = size + len(listing) + _ROW_BYTES
+        weight = weight_of(entries)
         with self._transaction():
             if same := self._query(
                 "SELECT id FROM bundles WHERE digest = ? AND received = bytes", (digest,)
             ).fetchone():
                 self._touch(same[0], now)
                 return same[0], True
-            self._check_disk(weight)
-            if origin.job is None:
-                self._check_unused(origin.user, weight)
-            else:
-                self._discard("job = ? AND stage = ? AND task = ?", origin[1:4])
+            self._discard_earlier(origin)
+            # First, since no wait for room would lift this limit.
+            if origin.job is not None:
                 self._add_to_job(origin.job, size, len(entries))
+            self._find_room(origin.user, weight, now)
+            self._growth[origin.user] += weight
             [(bundle,)] = self._query("SELECT next_bundle FROM cluster")
             self._query("UPDATE cluster SET next_bundle = next_bundle + 1")
             self._query(
@@ -130,6 +140,12 @@ class FileWriter:
             )
             self._query("INSERT INTO bundle_lists VALUES (?, ?)", (bundle, listing))
         return bundle, not size
+
+    def make_room(self, origin: Origin, weight: int, now: float) -> None:
+        """Raises NoRoom if `begin` would."""
+        with self._transaction():
+            self._discard_earlier(origin)
+            self._find_room(origin.user, weight, now)
 
     def append(self, bundle: int, offset: int, data: bytes, now: float) -> None:
         """A chunk that has arrived before is ignored."""
@@ -161,8 +177,14 @@ class FileWriter:
     def sweep(self, now: float) -> bool:
         """Delete some of what is abandoned, or whose job is gone. True if there may be more."""
         with self._transaction():
+            self.has_discarded = False
             if self._erase_discarded():
                 return True
+        return self.discard_unneeded(now)
+
+    def discard_unneeded(self, now: float) -> bool:
+        """The quick half of `sweep`, which frees the quota."""
+        with self._transaction():
             gone = "NOT EXISTS (SELECT 1 FROM jobs WHERE jobs.id = job)"
             self._query(f"DELETE FROM bundle_uses WHERE {gone}")
             if self._discard(f"job IN (SELECT job FROM collected_totals WHERE {gone})", ()):
@@ -171,22 +193,42 @@ class FileWriter:
             abandoned = f"touched_at < ? AND (received < bytes OR ({_UNUSED}))"
             return self._discard(abandoned, (now - ABANDONED_SECONDS,))
 
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        if not self._counted:
+            with self._database.reading():
+                sums = self._query("SELECT owner, sum(weight) FROM bundles GROUP BY owner")
+                self._holdings.add({owner: int(weight) for owner, weight in sums})
+            self._counted = True
+        self._growth.clear()
+        with self._outer_transaction():
+            yield
+        self._holdings.add(self._growth)
+
     def _touch(self, bundle: int, now: float) -> None:
         self._query("UPDATE bundles SET touched_at = ? WHERE id = ?", (now, bundle))
 
     def _check_disk(self, size: int) -> None:
-        if self._database.free_bytes() < size + _SPARE_DISK_BYTES:
-            raise Refused("the server's disk is too full to take the files")
-
-    def _check_unused(self, user: str, weight: int) -> None:
-        [(unused,)] = self._query(
-            f"SELECT coalesce(sum(weight), 0) FROM bundles WHERE owner = ? AND {_UNUSED}", (user,)
-        )
-        if unused + weight > MAX_UNUSED_BYTES:
-            raise Refused(
-                f"{user}'s uploads that no job uses are at the limit of "
-                f"{format_size(MAX_UNUSED_BYTES)}: they are deleted after an hour"
+        if self._database.free_bytes() < size + SPARE_DISK_BYTES:
+            raise NoRoom(
+                "the server's disk is too full to take the files: see `slacktide storage`, and "
+                "free some with `slacktide delete ID`, or ask an admin"
             )
+
+    def _find_room(self, user: str, weight: int, now: float) -> None:
+        """An upload whose submit was refused or interrupted must not stand in the way."""
+        self._check_disk(weight)
+        try:
+            self._holdings.check(user, weight + self._growth[user])
+        except NoRoom:
+            self._discard(
+                f"owner = ? AND touched_at < ? AND {_UNUSED}", (user, now - _IDLE_SECONDS)
+            )
+            self._holdings.check(user, weight + self._growth[user])
+
+    def _discard_earlier(self, origin: Origin) -> None:
+        if origin.job is not None:
+            self._discard("job = ? AND stage = ? AND task = ?", origin[1:4])
 
     def _add_to_job(self, job: int, size: int, entries: int) -> None:
         self._query("INSERT INTO collected_totals VALUES (?, 0, 0) ON CONFLICT DO NOTHING", (job,))
@@ -203,10 +245,12 @@ class FileWriter:
     def _discard(self, condition: str, values: Sequence[object]) -> bool:
         """They are out of sight at once. Their chunks, which take time to delete, go later."""
         rows = self._query(
-            f"SELECT id, job, bytes, entries FROM bundles WHERE {condition} LIMIT ?",
+            f"SELECT id, owner, weight, job, bytes, entries FROM bundles WHERE {condition} LIMIT ?",
             (*values, _SWEPT_BUNDLES),
         ).fetchall()
-        for bundle, job, size, entries in rows:
+        for bundle, owner, weight, job, size, entries in rows:
+            self._growth[owner] -= weight
+            self.has_discarded = True
             self._query("DELETE FROM bundles WHERE id = ?", (bundle,))
             self._query("INSERT INTO discarded_bundles VALUES (?)", (bundle,))
             if job is not None:

@@ -160,6 +160,9 @@ class Postgres:
         """PostgreSQL does not tell."""
         return math.inf
 
+    def capacity_bytes(self) -> float:
+        return math.inf
+
     def tidy(self) -> None:
         """Autovacuum does it."""
 

@@ -14,7 +14,7 @@ from jobmanager.items import names_by_stage
 from jobmanager.records import JobRecord, StageRecord, StoredJob, Task
 from jobmanager.stage import from_runs
 from rm.core.records import CapacityChange, NodeRecord, Snapshot
-from rm.journal.database import LARGEST_INTEGER, Location
+from rm.journal.database import LARGEST_INTEGER, Database, Location
 from rm.journal.files import FileReader
 from rm.journal.opening import open_database
 from slacktide._indices import Indices
@@ -181,9 +181,7 @@ class Reader:
         return _stage_spec(row)
 
     def whole_job(self, record: JobRecord) -> StoredJob:
-        """All but its tasks."""
-        [(spec,)] = self.database.execute("SELECT spec FROM job_specs WHERE job = ?", (record.id,))
-        return StoredJob(record, _job_spec(spec), self._whole_stages(record.id))
+        return whole_job(self.database, record)
 
     def tasks(
         self, stage: StageRecord, among: Indices, states: Collection[TaskState], limit: int
@@ -228,15 +226,22 @@ class Reader:
         job, known = self._task_names
         # A program adds stages to its job as it goes.
         if job != example.job or example.stage >= len(known):
-            stages = self._whole_stages(example.job)
+            stages = _whole_stages(self.database, example.job)
             self._task_names = example.job, names_by_stage(spec for spec, _ in stages)
         names = self._task_names[1][example.stage]
         for index in indices:
             yield structs.replace(example, index=index, item=names[index - 1] if names else "")
 
-    def _whole_stages(self, job: int) -> list[tuple[StageSpec, StageRecord]]:
-        query = f"SELECT {_WHOLE_STAGES} WHERE job = ? ORDER BY number"
-        return [_whole_stage(*row) for row in self.database.execute(query, (job,))]
+
+def whole_job(database: Database, record: JobRecord) -> StoredJob:
+    """All but its tasks."""
+    [(spec,)] = database.execute("SELECT spec FROM job_specs WHERE job = ?", (record.id,))
+    return StoredJob(record, _job_spec(spec), _whole_stages(database, record.id))
+
+
+def _whole_stages(database: Database, job: int) -> list[tuple[StageSpec, StageRecord]]:
+    query = f"SELECT {_WHOLE_STAGES} WHERE job = ? ORDER BY number"
+    return [_whole_stage(*row) for row in database.execute(query, (job,))]
 
 
 def _whole_stage(outline: bytes, items: bytes, record: bytes) -> tuple[StageSpec, StageRecord]:

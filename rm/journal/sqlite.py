@@ -4,6 +4,7 @@ import os
 import shutil
 import sqlite3
 import tempfile
+import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -21,11 +22,14 @@ _LOG_BYTES = 32 * 2**20
 _BUSY_MILLISECONDS = 5_000
 # How long commits may wait while the log is emptied.
 _TIDYING_MILLISECONDS = 50
+# The log keeps what has been deleted until it is emptied, but commits are slower while it regrows.
+_EMPTY_LOG_EVERY_SECONDS = 10.0
 
 
 class Sqlite:
     def __init__(self, path: Path, *, shown_as: Path | None = None) -> None:
         self._path, self._name = path, shown_as or path
+        self._empty_log_at = 0.0
         with self._translated("open"):
             self._connection = sqlite3.connect(
                 f"{path.absolute().as_uri()}?mode=rw",
@@ -43,6 +47,8 @@ class Sqlite:
                 database._check_format()
                 # Anything less can lose an acknowledged commit when the power fails.
                 database.execute("PRAGMA synchronous = FULL")
+                # What is deleted may be a secret, so it is overwritten.
+                database.execute("PRAGMA secure_delete = ON")
                 database.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
                 database.execute(f"PRAGMA query_only = {not writable}")
         except JournalError:
@@ -59,6 +65,7 @@ class Sqlite:
             draft = Path(folder, "journal")
             draft.touch(mode=0o600)
             with closing(cls(draft, shown_as=path)) as database:
+                database.execute("PRAGMA secure_delete = ON")
                 with database.writing():
                     for statement in SCHEMA.split(";"):
                         database.execute(statement)
@@ -110,14 +117,19 @@ class Sqlite:
         )
         return float(shutil.disk_usage(self._path).free + reusable)
 
+    def capacity_bytes(self) -> float:
+        return float(shutil.disk_usage(self._path).free + self._path.stat().st_size)
+
     def tidy(self) -> None:
         """SQLite starts its log over only when nobody is reading, which may be never."""
         log = _log_of(self._path)
-        if log.exists() and log.stat().st_size > _LOG_BYTES:
+        allowed = _LOG_BYTES if time.monotonic() < self._empty_log_at else 0
+        if log.exists() and log.stat().st_size > allowed:
             with self._translated("write"):
                 self.execute(f"PRAGMA busy_timeout = {_TIDYING_MILLISECONDS}")
                 try:
                     self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                    self._empty_log_at = time.monotonic() + _EMPTY_LOG_EVERY_SECONDS
                 finally:
                     self.execute(f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
 

@@ -8,17 +8,16 @@ from pathlib import Path
 from msgspec.msgpack import encode
 
 from jobmanager.estimates import MAX_REMEMBERED
+from jobmanager.records import JobChanges
 from rm.core.instructions import Changes
 from rm.core.records import Snapshot
 from rm.journal import opening, usage
+from rm.journal.archive import Archive
 from rm.journal.database import Batch, JournalAway, JournalError, Location
 from rm.journal.files import FileWriter
+from rm.journal.holdings import Holdings, default_quota
 from rm.journal.reader import Reader
 from slacktide.spec import StageSpec, TaskState
-
-# Pruning works in steps of about this many rows, so that commits get their turn.
-_PRUNED_ROWS = 5_000
-_PRUNED_JOBS = 500
 
 
 def _upsert(table: str, key: str, columns: str) -> str:
@@ -38,6 +37,7 @@ _SAVE_JOB = (
     "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE "
     "SET state = excluded.state, ended_at = excluded.ended_at, record = excluded.record"
 )
+_SAVE_JOB_SPEC = _upsert("job_specs", "job", "spec")
 _SAVE_STAGE_SPEC = _upsert("stage_specs", "job, number", "spec, items")
 _SAVE_STAGE = _upsert("stages", "job, number", "record")
 _SAVE_TASK = _upsert("tasks", "job, stage, task", "state, ended, record")
@@ -55,7 +55,10 @@ class Journal:
         self._epoch = self._elected = elected
         opening.create_if_absent(location)
         self._database = opening.open_database(location, writable=True)
-        self.files = FileWriter(self._database, self.transaction)
+        self.default_quota_bytes = default_quota(self._database.capacity_bytes())
+        self.holdings = Holdings(self.default_quota_bytes)
+        self.files = FileWriter(self._database, self.transaction, self.holdings)
+        self.archive = Archive(self._database, self.transaction, self.holdings, _encode_jobs)
         try:
             with self._database.reading():
                 opening.check_is_live(opening.standing_of(self._database), location)
@@ -115,54 +118,7 @@ class Journal:
                 "next_change = next_change + ?",
                 [(now, changes.next_job, changes.next_attempt, len(changes.capacity))],
             ),
-            (
-                _SAVE_JOB,
-                [
-                    (
-                        job.id,
-                        job.user,
-                        job.request_id.encode() if job.request_id else None,
-                        job.state.value,
-                        job.ended_at,
-                        encode(job),
-                    )
-                    for job in jobs.jobs.values()
-                ],
-            ),
-            (
-                "INSERT INTO job_specs VALUES (?, ?)",
-                [(job, encode(spec)) for job, spec in jobs.job_specs.items()],
-            ),
-            (
-                "INSERT INTO dependencies VALUES (?, ?) ON CONFLICT DO NOTHING",
-                [(after, job) for job, spec in jobs.job_specs.items() for after in spec.after],
-            ),
-            (
-                _SAVE_STAGE_SPEC,
-                [
-                    (
-                        *key,
-                        encode(_outline(spec)),
-                        encode((spec.each_input, spec.each_row)),
-                    )
-                    for key, spec in jobs.stage_specs.items()
-                ],
-            ),
-            (
-                "INSERT INTO bundle_uses VALUES (?, ?) ON CONFLICT DO NOTHING",
-                [(spec.bundle, job) for (job, _), spec in jobs.stage_specs.items() if spec.bundle],
-            ),
-            (
-                _SAVE_STAGE,
-                [(*key, encode(stage)) for key, stage in jobs.stages.items()],
-            ),
-            (
-                _SAVE_TASK,
-                [
-                    (*key, task.state.value, _ENDED[task.state], encode(task))
-                    for key, task in jobs.tasks.items()
-                ],
-            ),
+            *_encode_jobs(jobs),
             (
                 _SAVE_ESTIMATE,
                 [(key, seconds, now) for key, seconds in jobs.estimates.items()],
@@ -198,35 +154,6 @@ class Journal:
             ]
         )
 
-    def prune_jobs(self, before: float) -> bool:
-        """Delete some of the jobs that ended `before`. Returns whether there may be more.
-
-        A job's own row goes first, so it is never seen with a part of its tasks. A row in
-        `pruning` marks it as unfinished work until the rest has gone.
-        """
-        database = self._database
-        with self.transaction():
-            database.execute(
-                "INSERT INTO pruning SELECT id FROM jobs WHERE ended_at < ? "
-                "AND NOT EXISTS (SELECT 1 FROM pruning) LIMIT ?",
-                (before, _PRUNED_JOBS),
-            )
-            database.execute("DELETE FROM jobs WHERE id IN (SELECT job FROM pruning)")
-            orphans = database.execute("SELECT job FROM pruning ORDER BY job").fetchall()
-            budget = _PRUNED_ROWS
-            for (job,) in orphans:
-                budget -= database.execute(
-                    "DELETE FROM tasks WHERE job = ?1 AND (stage, task) IN "
-                    "(SELECT stage, task FROM tasks WHERE job = ?1 LIMIT ?2)",
-                    (job, budget),
-                ).rowcount
-                if not budget:
-                    break
-                database.execute("DELETE FROM dependencies WHERE after = ?", (job,))
-                for table in ("stages", "stage_specs", "job_specs", "pruning"):
-                    database.execute(f"DELETE FROM {table} WHERE job = ?", (job,))
-        return bool(orphans)
-
     def prune_history(self, before: float) -> None:
         """A node's last change before then stays, since it says what the node had from then on."""
         self.commit(
@@ -243,3 +170,56 @@ class Journal:
                 ),
             ]
         )
+
+
+def _encode_jobs(jobs: JobChanges) -> Batch:
+    return [
+        (
+            _SAVE_JOB,
+            [
+                (
+                    job.id,
+                    job.user,
+                    job.request_id.encode() if job.request_id else None,
+                    job.state.value,
+                    job.ended_at,
+                    encode(job),
+                )
+                for job in jobs.jobs.values()
+            ],
+        ),
+        (
+            _SAVE_JOB_SPEC,
+            [(job, encode(spec)) for job, spec in jobs.job_specs.items()],
+        ),
+        (
+            "INSERT INTO dependencies VALUES (?, ?) ON CONFLICT DO NOTHING",
+            [(after, job) for job, spec in jobs.job_specs.items() for after in spec.after],
+        ),
+        (
+            _SAVE_STAGE_SPEC,
+            [
+                (
+                    *key,
+                    encode(_outline(spec)),
+                    encode((spec.each_input, spec.each_row)),
+                )
+                for key, spec in jobs.stage_specs.items()
+            ],
+        ),
+        (
+            "INSERT INTO bundle_uses VALUES (?, ?) ON CONFLICT DO NOTHING",
+            [(spec.bundle, job) for (job, _), spec in jobs.stage_specs.items() if spec.bundle],
+        ),
+        (
+            _SAVE_STAGE,
+            [(*key, encode(stage)) for key, stage in jobs.stages.items()],
+        ),
+        (
+            _SAVE_TASK,
+            [
+                (*key, task.state.value, _ENDED[task.state], encode(task))
+                for key, task in jobs.tasks.items()
+            ],
+        ),
+    ]

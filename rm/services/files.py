@@ -3,27 +3,31 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 import structlog
 
+from jobmanager.records import Reason
 from rm.access import callers
 from rm.access.guard import Context, Guard
 from rm.access.tokens import Identity, Role
 from rm.core.attempts import Live
 from rm.journal import JournalError, Reader
+from rm.journal.archive import largest_jobs
 from rm.journal.files import FileReader, FileWriter, Origin
 from rm.runtime import Runtime
 from rm.services import lookup
 from slacktide._bundles import CHUNK_BYTES, MAX_BUNDLES_PER_READ, check_amount
 from slacktide._indices import Indices, parse_selection
-from slacktide._wire import entries_from_wire, entries_to_wire
+from slacktide._wire import JOB_STATES, entries_from_wire, entries_to_wire
 from slacktide.api.v1 import files_pb2 as pb
 from slacktide.api.v1 import files_pb2_grpc
-from slacktide.errors import AccessDenied, InvalidInput
+from slacktide.errors import AccessDenied, InvalidInput, Refused
 
 _SWEEP_EVERY_SECONDS = 600.0
 _NOTE_CHARACTERS = 1_000
+_LARGEST_JOBS = 20
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -99,6 +103,49 @@ class FilesService(files_pb2_grpc.FilesServicer):
         data = await self._read(lambda reader: _next_bytes(reader.files, view, request))
         return pb.DownloadResponse(data=data)
 
+    async def AskForRoom(
+        self, request: pb.AskForRoomRequest, context: Context
+    ) -> pb.AskForRoomResponse:
+        runtime = self._runtime
+        async with self._writing:
+            origin = self._uploader(request.held, context)
+            live = runtime.cluster.attempts.by_id[request.held.attempt]
+            if live.attempt.stop and live.attempt.stop.cause.reason is Reason.DRAIN:
+                raise AccessDenied("its drain is over, and the server still has no room")
+            if not live.attempt.awaits_room:
+                with runtime.event() as cluster:
+                    cluster.attempts.await_room(live, runtime.now())
+            now = runtime.now()
+            await runtime.write(lambda j: j.files.make_room(origin, request.bytes, now))
+        return pb.AskForRoomResponse()
+
+    async def GetStorage(
+        self, request: pb.GetStorageRequest, context: Context
+    ) -> pb.GetStorageResponse:
+        caller, holdings = self._guard.caller(context), self._runtime.holdings
+        others = holdings.users() if caller.role is Role.ADMIN else []
+        reply = pb.GetStorageResponse(quota_bytes=holdings.quota_bytes)
+        for user in dict.fromkeys([caller.name, *others]):
+            held = reply.users.add(user=user, bytes=holdings.of(user))
+            await self._read(partial(_add_largest_jobs, held))
+        return reply
+
+    async def DeleteJob(
+        self, request: pb.DeleteJobRequest, context: Context
+    ) -> pb.DeleteJobResponse:
+        runtime = self._runtime
+        async with runtime.archive_lock:
+            record = lookup.current_record(runtime, request.job)
+            callers.check_owns(self._guard.caller(context), record, "delete")
+            if not record.state.ended:
+                raise Refused(f"job {record.id} has not ended: wait for it, or cancel it first")
+            while runtime.cluster.jobs.record_of(record.id):
+                await runtime.durable()
+            await runtime.delete(lookup.current_record(runtime, record.id))
+        while await self._write(lambda files: files.discard_unneeded(runtime.now())):
+            pass
+        return pb.DeleteJobResponse()
+
     async def sweep_for_ever(self) -> None:
         runtime = self._runtime
         while True:
@@ -108,7 +155,16 @@ class FilesService(files_pb2_grpc.FilesServicer):
                 more = False
                 log.error("deleting old files failed", cause=str(error))
             if not more:
-                await asyncio.sleep(min(_SWEEP_EVERY_SECONDS, runtime.config.keep_jobs_seconds))
+                await self._until_there_is_garbage()
+
+    async def _until_there_is_garbage(self) -> None:
+        """What has been discarded counts for nobody's quota, so it must not pile up."""
+        runtime = self._runtime
+        deadline = runtime.now() + min(_SWEEP_EVERY_SECONDS, runtime.config.keep_jobs_seconds)
+        while runtime.now() < deadline:
+            await asyncio.sleep(1)
+            if runtime.files_to_erase:
+                return
 
     async def _write(self, change: Callable[[FileWriter], T]) -> T:
         async with self._writing:
@@ -160,6 +216,11 @@ class FilesService(files_pb2_grpc.FilesServicer):
             callers.check_may_read(self._guard.caller(context), record, action)
             stages = lookup.stages_named(reader, job, stage)
         return _View(job, record.user, {each.number: each.name for each in stages})
+
+
+def _add_largest_jobs(held: pb.UserStorage, reader: Reader) -> None:
+    for size, job in largest_jobs(reader.database, held.user, _LARGEST_JOBS):
+        held.largest_jobs.add(id=job.id, name=job.name, state=JOB_STATES[job.state], bytes=size)
 
 
 def _page(files: FileReader, view: _View, among: Indices, token: str) -> pb.ListBundlesResponse:

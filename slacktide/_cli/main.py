@@ -37,6 +37,8 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "hold": ("slacktide._cli.control:hold", "Start no more tasks of a job."),
         "release": ("slacktide._cli.control:release", "Let a held job go on."),
         "priority": ("slacktide._cli.control:priority", "Change a job's priority."),
+        "storage": ("slacktide._cli.storage:storage", "Show what you keep on the server."),
+        "delete": ("slacktide._cli.storage:delete", "Delete ended jobs, with their files."),
         "slurm-path": ("slacktide._slurm.path:slurm_path", "Print a folder with sbatch and more."),
     },
     "Run a cluster": {

@@ -1,6 +1,7 @@
 """The journal's bundles."""
 
 import contextlib
+import math
 import shutil
 
 import pytest
@@ -9,8 +10,9 @@ from msgspec.msgpack import encode
 from jobmanager.records import Attempt, Task
 from rm.journal import Journal, Reader
 from rm.journal import files as store
-from rm.journal.files import ABANDONED_SECONDS, MAX_UNUSED_BYTES, Origin
-from slacktide._bundles import CHUNK_BYTES, MAX_BUNDLE_BYTES, MAX_COLLECTED_BYTES, Entry
+from rm.journal.files import ABANDONED_SECONDS, Origin
+from rm.journal.holdings import default_quota
+from slacktide._bundles import CHUNK_BYTES, MAX_BUNDLE_BYTES, MAX_COLLECTED_BYTES, Entry, NoRoom
 from slacktide.errors import InvalidInput, NotFound, Refused
 from slacktide.spec import TaskState
 
@@ -92,8 +94,9 @@ def test_only_the_attempt_that_ended_its_task_counts(journal, files, state, atte
 
 
 @pytest.fixture
-def roomy_disk(monkeypatch):
-    monkeypatch.setattr(store, "_SPARE_DISK_BYTES", -MAX_BUNDLE_BYTES)
+def roomy_disk(journal, monkeypatch):
+    journal.holdings.set_quota(2 * MAX_COLLECTED_BYTES)
+    monkeypatch.setattr(store, "SPARE_DISK_BYTES", -MAX_BUNDLE_BYTES)
 
 
 def test_a_jobs_total_is_bounded_and_a_new_attempt_frees_the_old_ones_share(
@@ -108,16 +111,36 @@ def test_a_jobs_total_is_bounded_and_a_new_attempt_frees_the_old_ones_share(
         files.find(first)
 
 
-def test_what_a_user_uploads_without_submitting_is_bounded(journal, roomy_disk):
-    for _ in range(MAX_UNUSED_BYTES // MAX_BUNDLE_BYTES - 1):
-        begin(journal, ANA, MAX_BUNDLE_BYTES)
-    with pytest.raises(Refused, match="no job uses"):
-        begin(journal, ANA, MAX_BUNDLE_BYTES)
-    begin(journal, Origin("bo"), MAX_BUNDLE_BYTES)
+def test_a_quota_spans_sent_and_collected_files_and_outlasts_a_restart(journal):
+    begin(journal, ANA, 40_000)
+    begin(journal, Origin("ana", 1, 0, 1, 7), 40_000)
+    with contextlib.closing(Journal(journal.location)) as reopened:
+        reopened.holdings.set_quota(100_000)
+        with pytest.raises(NoRoom, match="quota"):
+            begin(reopened, ANA, 40_000, "more")
+        begin(reopened, Origin("bo"), 40_000)
+        # A new attempt's files take the place of the old one's.
+        begin(reopened, Origin("ana", 1, 0, 1, 8), 40_000)
+        assert reopened.holdings.of("ana") == journal.holdings.of("ana")
+
+
+def test_an_upload_that_no_job_took_up_gives_way_to_a_later_one(journal, files):
+    journal.holdings.set_quota(100_000)
+    used, unused = (begin(journal, ANA, 40_000, name)[0] for name in ("used", "unused"))
+    journal.commit([("INSERT INTO bundle_uses VALUES (?, 1)", [(used,)])])
+    begin(journal, ANA, 40_000, "later", now=61)
+    assert files.find(used)
+    with pytest.raises(NotFound):
+        files.find(unused)
+
+
+def test_the_default_quota_leaves_most_of_a_small_disk_to_others():
+    assert default_quota(2**30) == 192 * 2**20
+    assert default_quota(math.inf) == 20 * 2**30
 
 
 @pytest.mark.parametrize("location", ["sqlite"], indirect=True)
 def test_files_leave_the_last_of_the_disk_to_the_jobs_records(journal, monkeypatch):
-    monkeypatch.setattr(store, "_SPARE_DISK_BYTES", shutil.disk_usage(journal.location).total)
-    with pytest.raises(Refused, match="disk is too full"):
+    monkeypatch.setattr(store, "SPARE_DISK_BYTES", shutil.disk_usage(journal.location).total)
+    with pytest.raises(NoRoom, match="disk is too full"):
         begin(journal, ANA, 1)

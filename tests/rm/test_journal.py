@@ -1,6 +1,7 @@
 import contextlib
 
 import pytest
+from msgspec.msgpack import encode
 
 from jobmanager.records import JobChanges, JobRecord
 from rm.core.instructions import Changes
@@ -13,8 +14,8 @@ def store_jobs(journal, ids, ended_at):
     journal.commit(
         [
             (
-                "INSERT INTO jobs VALUES (?, 'ana', NULL, 'succeeded', ?, '')",
-                [(job, ended_at) for job in ids],
+                "INSERT INTO jobs VALUES (?, 'ana', NULL, 'succeeded', ?, ?)",
+                [(job, ended_at, encode(JobRecord(job, "ana", "", "", 3, 0))) for job in ids],
             ),
             ("INSERT INTO job_specs VALUES (?, ?)", [(job, bytes(3000)) for job in ids]),
         ]
@@ -27,7 +28,7 @@ def test_pruning_does_not_read_the_jobs_that_stay(tmp_path):
         store_jobs(journal, range(4, 3004), ended_at=30)
         hundreds_of_steps = []
         journal._database._connection.set_progress_handler(lambda: hundreds_of_steps.append(1), 100)
-        while journal.prune_jobs(before=20):
+        while journal.archive.prune(before=20):
             pass
         assert len(hundreds_of_steps) < 30
         assert journal._database.execute("SELECT min(job) FROM job_specs").fetchone() == (4,)
@@ -42,7 +43,7 @@ def test_a_large_job_is_pruned_in_steps_that_survive_a_restart(location):
     left = []
     while more:
         with contextlib.closing(Journal(path)) as journal:
-            more = journal.prune_jobs(before=20)
+            more = journal.archive.prune(before=20)
             left += journal._database.execute("SELECT count(*) FROM tasks").fetchone()
     assert left == [7_000, 2_000, 0, 0]
 
@@ -55,7 +56,7 @@ def test_the_file_and_its_log_stay_bounded_while_someone_is_always_reading(tmp_p
             with reader.one_moment():
                 reader.tokens()
                 store_jobs(journal, range(turn * 100, turn * 100 + 100), ended_at=turn)
-                while journal.prune_jobs(before=turn):
+                while journal.archive.prune(before=turn):
                     pass
             journal.tidy()
             sizes.append(sum(file.stat().st_size for file in tmp_path.iterdir()))

@@ -54,6 +54,21 @@ class FilesStub:
                 request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.DownloadRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.DownloadResponse.FromString,
                 _registered_method=True)
+        self.AskForRoom = channel.unary_unary(
+                '/slacktide.api.v1.Files/AskForRoom',
+                request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.AskForRoomRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.AskForRoomResponse.FromString,
+                _registered_method=True)
+        self.GetStorage = channel.unary_unary(
+                '/slacktide.api.v1.Files/GetStorage',
+                request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.GetStorageRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.GetStorageResponse.FromString,
+                _registered_method=True)
+        self.DeleteJob = channel.unary_unary(
+                '/slacktide.api.v1.Files/DeleteJob',
+                request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.DeleteJobRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.DeleteJobResponse.FromString,
+                _registered_method=True)
 
 
 class FilesServicer:
@@ -61,7 +76,7 @@ class FilesServicer:
 
     def BeginUpload(self, request, context):
         """At most 256 MiB and 10,000 entries. A bundle that is left unfinished, or that no job uses, is
-        deleted after an hour.
+        deleted after an hour. RESOURCE_EXHAUSTED means that the user's quota or the disk is full.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -88,6 +103,28 @@ class FilesServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AskForRoom(self, request, context):
+        """For a node whose upload found no room, and which has freed the attempt's cores, memory and
+        devices for others. It fails as the upload did, until there is room.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStorage(self, request, context):
+        """What the caller keeps on the server, or for an admin what each user does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteJob(self, request, context):
+        """Deletes a job that has ended, with its tasks, files and environment.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FilesServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -110,6 +147,21 @@ def add_FilesServicer_to_server(servicer, server):
                     servicer.Download,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.DownloadRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.DownloadResponse.SerializeToString,
+            ),
+            'AskForRoom': grpc.unary_unary_rpc_method_handler(
+                    servicer.AskForRoom,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.AskForRoomRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.AskForRoomResponse.SerializeToString,
+            ),
+            'GetStorage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStorage,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.GetStorageRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.GetStorageResponse.SerializeToString,
+            ),
+            'DeleteJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteJob,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.DeleteJobRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.DeleteJobResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -220,6 +272,87 @@ class Files:
             '/slacktide.api.v1.Files/Download',
             slacktide_dot_api_dot_v1_dot_files__pb2.DownloadRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_files__pb2.DownloadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AskForRoom(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Files/AskForRoom',
+            slacktide_dot_api_dot_v1_dot_files__pb2.AskForRoomRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_files__pb2.AskForRoomResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStorage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Files/GetStorage',
+            slacktide_dot_api_dot_v1_dot_files__pb2.GetStorageRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_files__pb2.GetStorageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Files/DeleteJob',
+            slacktide_dot_api_dot_v1_dot_files__pb2.DeleteJobRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_files__pb2.DeleteJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

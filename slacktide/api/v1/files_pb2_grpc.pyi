@@ -38,7 +38,7 @@ class FilesStub:
     def __new__(cls, channel: _aio.Channel) -> FilesAsyncStub: ...
     BeginUpload: _grpc.UnaryUnaryMultiCallable[_files_pb2.BeginUploadRequest, _files_pb2.BeginUploadResponse]
     """At most 256 MiB and 10,000 entries. A bundle that is left unfinished, or that no job uses, is
-    deleted after an hour.
+    deleted after an hour. RESOURCE_EXHAUSTED means that the user's quota or the disk is full.
     """
     Upload: _grpc.UnaryUnaryMultiCallable[_files_pb2.UploadRequest, _files_pb2.UploadResponse]
     """Answers once the chunk is durable."""
@@ -47,13 +47,21 @@ class FilesStub:
     and index. For an attempt: the bundle of its stage, then those of the stages it comes after.
     """
     Download: _grpc.UnaryUnaryMultiCallable[_files_pb2.DownloadRequest, _files_pb2.DownloadResponse]
+    AskForRoom: _grpc.UnaryUnaryMultiCallable[_files_pb2.AskForRoomRequest, _files_pb2.AskForRoomResponse]
+    """For a node whose upload found no room, and which has freed the attempt's cores, memory and
+    devices for others. It fails as the upload did, until there is room.
+    """
+    GetStorage: _grpc.UnaryUnaryMultiCallable[_files_pb2.GetStorageRequest, _files_pb2.GetStorageResponse]
+    """What the caller keeps on the server, or for an admin what each user does."""
+    DeleteJob: _grpc.UnaryUnaryMultiCallable[_files_pb2.DeleteJobRequest, _files_pb2.DeleteJobResponse]
+    """Deletes a job that has ended, with its tasks, files and environment."""
 
 @_typing.type_check_only
 class FilesAsyncStub(FilesStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     BeginUpload: _aio.UnaryUnaryMultiCallable[_files_pb2.BeginUploadRequest, _files_pb2.BeginUploadResponse]  # type: ignore[assignment]
     """At most 256 MiB and 10,000 entries. A bundle that is left unfinished, or that no job uses, is
-    deleted after an hour.
+    deleted after an hour. RESOURCE_EXHAUSTED means that the user's quota or the disk is full.
     """
     Upload: _aio.UnaryUnaryMultiCallable[_files_pb2.UploadRequest, _files_pb2.UploadResponse]  # type: ignore[assignment]
     """Answers once the chunk is durable."""
@@ -62,6 +70,14 @@ class FilesAsyncStub(FilesStub):
     and index. For an attempt: the bundle of its stage, then those of the stages it comes after.
     """
     Download: _aio.UnaryUnaryMultiCallable[_files_pb2.DownloadRequest, _files_pb2.DownloadResponse]  # type: ignore[assignment]
+    AskForRoom: _aio.UnaryUnaryMultiCallable[_files_pb2.AskForRoomRequest, _files_pb2.AskForRoomResponse]  # type: ignore[assignment]
+    """For a node whose upload found no room, and which has freed the attempt's cores, memory and
+    devices for others. It fails as the upload did, until there is room.
+    """
+    GetStorage: _aio.UnaryUnaryMultiCallable[_files_pb2.GetStorageRequest, _files_pb2.GetStorageResponse]  # type: ignore[assignment]
+    """What the caller keeps on the server, or for an admin what each user does."""
+    DeleteJob: _aio.UnaryUnaryMultiCallable[_files_pb2.DeleteJobRequest, _files_pb2.DeleteJobResponse]  # type: ignore[assignment]
+    """Deletes a job that has ended, with its tasks, files and environment."""
 
 class FilesServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -71,7 +87,7 @@ class FilesServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_files_pb2.BeginUploadResponse, _abc.Awaitable[_files_pb2.BeginUploadResponse]]:
         """At most 256 MiB and 10,000 entries. A bundle that is left unfinished, or that no job uses, is
-        deleted after an hour.
+        deleted after an hour. RESOURCE_EXHAUSTED means that the user's quota or the disk is full.
         """
 
     @_abc_1.abstractmethod
@@ -98,5 +114,31 @@ class FilesServicer(metaclass=_abc_1.ABCMeta):
         request: _files_pb2.DownloadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_files_pb2.DownloadResponse, _abc.Awaitable[_files_pb2.DownloadResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def AskForRoom(
+        self,
+        request: _files_pb2.AskForRoomRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.AskForRoomResponse, _abc.Awaitable[_files_pb2.AskForRoomResponse]]:
+        """For a node whose upload found no room, and which has freed the attempt's cores, memory and
+        devices for others. It fails as the upload did, until there is room.
+        """
+
+    @_abc_1.abstractmethod
+    def GetStorage(
+        self,
+        request: _files_pb2.GetStorageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.GetStorageResponse, _abc.Awaitable[_files_pb2.GetStorageResponse]]:
+        """What the caller keeps on the server, or for an admin what each user does."""
+
+    @_abc_1.abstractmethod
+    def DeleteJob(
+        self,
+        request: _files_pb2.DeleteJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.DeleteJobResponse, _abc.Awaitable[_files_pb2.DeleteJobResponse]]:
+        """Deletes a job that has ended, with its tasks, files and environment."""
 
 def add_FilesServicer_to_server(servicer: FilesServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

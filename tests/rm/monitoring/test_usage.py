@@ -85,7 +85,7 @@ def test_use_outlives_a_restart_and_the_pruning_of_its_job(journal):
     cluster.advance(20)
     cluster.connect("n1")
     cluster.finish(job)
-    while journal.prune_jobs(cluster.now + 1):
+    while journal.archive.prune(cluster.now + 1):
         pass
     with Reader(journal.location) as reader:
         assert reader.job(job) is None

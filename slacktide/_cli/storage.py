@@ -1,0 +1,66 @@
+"""`storage` and `delete`."""
+
+import sys
+
+import click
+
+from slacktide._cli.arguments import job_arguments, open_client
+from slacktide._cli.output import Column, json_option, print_json, print_table, remark
+from slacktide._storage import delete_job
+from slacktide._units import format_size
+from slacktide.errors import Refused
+from slacktide.results import JobStorage
+
+_COLUMNS: list[Column[tuple[str, JobStorage]]] = [
+    Column("ID", lambda row: row[1].id, right=True),
+    Column("USER", lambda row: row[0]),
+    Column("STATE", lambda row: row[1].state),
+    Column("SIZE", lambda row: format_size(row[1].bytes), right=True),
+    Column("NAME", lambda row: row[1].name),
+]
+
+
+@click.command()
+@json_option
+def storage(as_json: bool) -> None:
+    """Show how much you keep on the server, and the 20 jobs that hold most of it.
+
+    Files that were sent or collected count, and so do the records of jobs and their tasks. An
+    admin sees every user.
+
+    \b
+    Examples:
+      slacktide storage
+    """
+    users = open_client().storage()
+    if as_json:
+        print_json(users)
+        return
+    print_table(_COLUMNS, ((held.user, job) for held in users for job in held.largest_jobs))
+    sys.stdout.flush()
+    for held in users:
+        size, quota = format_size(held.bytes), format_size(held.quota_bytes)
+        remark(f"{held.user} keeps {size} of a quota of {quota}.")
+
+
+@click.command()
+@job_arguments
+def delete(job_ids: tuple[int, ...]) -> None:
+    """Delete jobs that have ended, with their files and environments, to free their room.
+
+    This cannot be undone. Such a job can no longer be looked up, downloaded or retried, but
+    `slacktide usage` still counts it.
+
+    \b
+    Examples:
+      slacktide download 7 && slacktide delete 7
+    """
+    client = open_client()
+    jobs = [client.job(job_id) for job_id in dict.fromkeys(job_ids)]
+    # One mistyped id leaves all of the jobs as they were.
+    for job in jobs if len(jobs) > 1 else ():
+        if not job.status().state.ended:
+            raise Refused(f"job {job.id} has not ended: wait for it, or cancel it first")
+    for job in jobs:
+        delete_job(client._connection, job.id)
+        remark(f"job {job.id}: deleted")

@@ -1,0 +1,84 @@
+"""A job's environment leaves the journal once no retry can need it."""
+
+import contextlib
+import dataclasses
+import os
+import sqlite3
+
+import pytest
+from msgspec.msgpack import decode, encode
+
+import slacktide
+from rm.config import ServerConfig
+from rm.journal import Journal, Reader, copying
+from rm.journal.schema import TABLES
+from slacktide.errors import Refused
+from slacktide.spec import JobSpec
+from tests.compatibility.make_journal import FOLDER
+from tests.harness import eventually
+from tests.nodeagent.probes import output
+
+
+def secrets_in(*paths):
+    """The names of those that these files hold, whether or not a query could reach them."""
+    data = b"".join(path.read_bytes() for path in paths if path.is_file())
+    names = ("inherited", "chosen", "row", "managed", "failed", "deleted")
+    return {name for name in names if f"hunter2-{name}".encode() in data}
+
+
+def test_only_a_job_that_can_be_retried_keeps_its_environment_on_the_disk(cluster, monkeypatch):
+    cluster.start(n1=2)
+    (sheet := cluster.folder / "rows.csv").write_text("name,password\na,hunter2-row\n")
+    with monkeypatch.context() as patch:
+        patch.setenv("SECRET", "hunter2-inherited")
+        done = cluster.submit(["true"], env={"OTHER": "hunter2-chosen"}, each_row=sheet, held=True)
+        patch.setenv("SECRET", "hunter2-managed")
+        patch.setenv("SLACKTIDE_HOME", str(cluster.home))
+        with slacktide.Executor(max_workers=1) as executor:
+            assert executor.submit(os.getenv, "SECRET").result() == "hunter2-managed"
+        patch.setenv("SECRET", "hunter2-failed")
+        failed = cluster.submit(["sh", "-c", "echo ${#SECRET}; exit 1"])
+        patch.setenv("SECRET", "hunter2-deleted")
+        deleted = cluster.submit(["false"])
+    state = cluster.home / "state"
+    assert secrets_in(*state.iterdir()) >= {"inherited", "chosen", "row", "failed", "deleted"}
+
+    done.release()
+    cluster.client.wait_all([done, failed, deleted])
+    deleted.delete()
+
+    eventually(lambda: secrets_in(*state.iterdir()) == {"failed"})
+    cluster.cli("backup", "backup")
+    assert secrets_in(cluster.folder / "backup") == {"failed"}
+    assert secrets_in(*cluster.folder.glob("*.log"), *cluster.folder.glob("n1/**/*")) == set()
+    assert [task.item for task in done.tasks()] == ["a"]
+    with pytest.raises(Refused, match="no task that can be retried"):
+        done.retry()
+    failed.retry()
+    failed.wait()
+    assert output(failed) == f"{len('hunter2-failed')}\n"
+
+
+def test_jobs_that_succeeded_under_the_first_release_lose_theirs(location, tmp_path):
+    with contextlib.closing(sqlite3.connect(old := tmp_path / "old")) as journal, journal:
+        journal.executescript((FOLDER / "0.1.0.sql").read_text())
+        for job, state, spec in journal.execute(
+            "SELECT id, state, spec FROM jobs JOIN job_specs ON job = id WHERE ended_at"
+        ).fetchall():
+            secret = "hunter2-inherited" if state == "succeeded" else "hunter2-failed"
+            spec = dataclasses.replace(decode(spec, type=JobSpec), env={"SECRET": secret})
+            journal.execute("UPDATE job_specs SET spec = ? WHERE job = ?", (encode(spec), job))
+    assert secrets_in(old) == {"inherited", "failed"}
+    with Reader(old) as reader:
+        now = reader.clock()
+    copying.restore(old, location, ServerConfig(), now)
+
+    with contextlib.closing(Journal(location)) as journal:
+        while journal.archive.count(now):
+            pass
+        assert journal.holdings.users()
+    with Reader(location) as reader, reader.one_moment():
+        rows = [row for table in TABLES for row in reader.database.rows_of(table)]
+    (tmp_path / "rows").write_text(repr(rows))
+    assert secrets_in(tmp_path / "rows") == {"failed"}
+    assert secrets_in(*tmp_path.glob("journal*")) <= {"failed"}
