@@ -13,7 +13,6 @@ CHUNK_BYTES = 512 * 2**10
 MAX_BUNDLE_BYTES = 256 * 2**20
 MAX_BUNDLE_ENTRIES = 10_000
 # For what all the tasks of a job collect.
-MAX_COLLECTED_BYTES = 4 * 2**30
 MAX_COLLECTED_ENTRIES = 100_000
 MAX_PATTERNS = 100
 MAX_BUNDLES_PER_READ = 1_000
@@ -45,6 +44,8 @@ class Entry(NamedTuple):
     executable: bool = False
     # In hexadecimal.
     sha256: str = ""
+    # The rights that its group and others must not get, since they could not read the original.
+    umask: int = 0
 
     @property
     def is_folder(self) -> bool:

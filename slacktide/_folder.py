@@ -34,12 +34,15 @@ class Folder:
             return None
 
     def write(self, path: str, entry: Entry, read: Read) -> None:
-        """Replaces what is there. The file gets its name only once it is whole."""
+        """Replaces what is there. It is named only once whole, and is as private as either was."""
         with self._parent(path, make=True) as (parent, name):
             if entry.is_folder:
                 return
             partial = f".slacktide-{os.urandom(8).hex()}"
-            flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if entry.executable else 0o666
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            mode = (0o777 if entry.executable else 0o666) & ~entry.umask
+            with contextlib.suppress(FileNotFoundError):
+                mode &= ~shut_out(os.stat(name, dir_fd=parent, follow_symlinks=False))
             try:
                 with open(os.open(partial, flags, mode, dir_fd=parent), "wb") as file:
                     file.writelines(contents(entry, read, "was damaged on its way"))
@@ -81,7 +84,14 @@ def describe(path: str, file: IO[bytes]) -> Entry:
     found, digest = os.fstat(file.fileno()), hashlib.sha256()
     for offset in range(0, found.st_size, CHUNK_BYTES):
         digest.update(file.read(min(CHUNK_BYTES, found.st_size - offset)))
-    return Entry(path, found.st_size, bool(found.st_mode & stat.S_IXUSR), digest.hexdigest())
+    executable = bool(found.st_mode & stat.S_IXUSR)
+    return Entry(path, found.st_size, executable, digest.hexdigest(), shut_out(found))
+
+
+def shut_out(found: os.stat_result) -> int:
+    """A umask for those, among its group and others, who cannot read the file or folder."""
+    group = 0 if found.st_mode & stat.S_IRGRP else stat.S_IRWXG
+    return group | (0 if found.st_mode & stat.S_IROTH else stat.S_IRWXO)
 
 
 def contents(

@@ -47,14 +47,20 @@ ERRORS_BY_CODE: dict[grpc.StatusCode, type[SlacktideError]] = {
 def entries_to_wire(entries: Iterable[Entry]) -> list[files_pb2.FileEntry]:
     return [
         files_pb2.FileEntry(
-            path=e.path, bytes=e.size, executable=e.executable, sha256=bytes.fromhex(e.sha256)
+            path=e.path,
+            bytes=e.size,
+            executable=e.executable,
+            sha256=bytes.fromhex(e.sha256),
+            umask=e.umask,
         )
         for e in entries
     ]
 
 
 def entries_from_wire(messages: Iterable[files_pb2.FileEntry]) -> list[Entry]:
-    entries = [Entry(m.path, m.bytes, m.executable, m.sha256.hex()) for m in messages]
+    entries = [
+        Entry(m.path, m.bytes, m.executable, m.sha256.hex(), m.umask & 0o077) for m in messages
+    ]
     check_entries(entries)
     return entries
 

@@ -5,6 +5,7 @@ To unpack, a line for each bundle follows, an empty line, and then the contents;
 line when it is done. To pack, it answers with a line that lists the files, and then their contents.
 """
 
+import functools
 import json
 import os
 import sys
@@ -13,7 +14,7 @@ from typing import IO, Any
 
 from nodeagent.files.selection import is_foreign_link, select
 from slacktide._bundles import Bundle, Entry, arrange, check_entries
-from slacktide._folder import Folder, contents, describe, skip
+from slacktide._folder import Folder, contents, describe, shut_out, skip
 from slacktide._text import quoted
 from slacktide.errors import Refused, SlacktideError
 
@@ -52,10 +53,18 @@ def _list(folder: Folder, patterns: Sequence[str]) -> dict[Entry, str]:
             sources[Entry(path)] = source
         else:
             with _open(folder, source) as file:
-                sources[describe(path, file)] = source
+                entry = describe(path, file)
+            umask = entry.umask | _shut_out_of(os.path.dirname(source))
+            sources[entry._replace(umask=umask)] = source
     check_entries(list(sources))
     _answer(entries=list(sources), unmatched=selection.unmatched, note=selection.note)
     return sources
+
+
+@functools.cache
+def _shut_out_of(folder: str) -> int:
+    """A file in a private folder is private. The scratch folder itself does not count."""
+    return shut_out(os.lstat(folder)) | _shut_out_of(os.path.dirname(folder)) if folder else 0
 
 
 def _open(folder: Folder, path: str) -> IO[bytes]:

@@ -13,14 +13,12 @@ from rm.journal.database import LARGEST_INTEGER, Database
 from rm.journal.holdings import SPARE_DISK_BYTES, Holdings
 from slacktide._bundles import (
     CHUNK_BYTES,
-    MAX_COLLECTED_BYTES,
     MAX_COLLECTED_ENTRIES,
     Entry,
     NoRoom,
     size_of,
     weight_of,
 )
-from slacktide._units import format_size
 from slacktide.errors import InvalidInput, NotFound, Refused
 from slacktide.spec import TaskState
 
@@ -234,12 +232,11 @@ class FileWriter:
         self._query("INSERT INTO collected_totals VALUES (?, 0, 0) ON CONFLICT DO NOTHING", (job,))
         if not self._query(
             "UPDATE collected_totals SET bytes = bytes + ?1, entries = entries + ?2 "
-            "WHERE job = ?3 AND bytes + ?1 <= ?4 AND entries + ?2 <= ?5",
-            (size, entries, job, MAX_COLLECTED_BYTES, MAX_COLLECTED_ENTRIES),
+            "WHERE job = ?3 AND entries + ?2 <= ?4",
+            (size, entries, job, MAX_COLLECTED_ENTRIES),
         ).rowcount:
             raise Refused(
-                f"the job's tasks together would pass the limit of "
-                f"{format_size(MAX_COLLECTED_BYTES)} or {MAX_COLLECTED_ENTRIES:,} files"
+                f"the job's tasks together would pass the limit of {MAX_COLLECTED_ENTRIES:,} files"
             )
 
     def _discard(self, condition: str, values: Sequence[object]) -> bool:

@@ -31,7 +31,8 @@ def test_only_a_job_that_can_be_retried_keeps_its_environment_on_the_disk(cluste
     (sheet := cluster.folder / "rows.csv").write_text("name,password\na,hunter2-row\n")
     with monkeypatch.context() as patch:
         patch.setenv("SECRET", "hunter2-inherited")
-        done = cluster.submit(["true"], env={"OTHER": "hunter2-chosen"}, each_row=sheet, held=True)
+        gate = ["sh", "-c", "until [ -e go ]; do sleep .02; done"]
+        done = cluster.submit(gate, env={"OTHER": "hunter2-chosen"}, each_row=sheet)
         patch.setenv("SECRET", "hunter2-managed")
         patch.setenv("SLACKTIDE_HOME", str(cluster.home))
         with slacktide.Executor(max_workers=1) as executor:
@@ -43,7 +44,7 @@ def test_only_a_job_that_can_be_retried_keeps_its_environment_on_the_disk(cluste
     state = cluster.home / "state"
     assert secrets_in(*state.iterdir()) >= {"inherited", "chosen", "row", "failed", "deleted"}
 
-    done.release()
+    (cluster.folder / "go").touch()
     cluster.client.wait_all([done, failed, deleted])
     deleted.delete()
 

@@ -41,7 +41,7 @@ def assert_delivered_by_one_run(cluster, job, size=SIZE):
 def test_a_user_who_sends_files_until_refused_harms_nobody_and_can_free_the_room(cluster):
     cluster.start(QUOTA, n1=1)
     with cluster.login("ana") as ana, cluster.login("bo") as bo:
-        first = send(cluster, ana, held=True)
+        first = send(cluster, ana, require="absent=label")
         with pytest.raises(Refused, match=r"ana keeps .* quota of 1 MiB.*slacktide delete"):
             send(cluster, ana, seed=1)
         assert_delivered_by_one_run(cluster, produce(cluster))
@@ -68,11 +68,11 @@ def test_a_user_who_sends_files_until_refused_harms_nobody_and_can_free_the_room
 
 
 def test_files_that_two_jobs_were_sent_go_with_the_last_of_them(cluster):
-    cluster.start(QUOTA, n1=1)
-    first, second = send(cluster, held=True), send(cluster, held=True)
+    cluster.start(QUOTA)
+    first, second = send(cluster), send(cluster)
     second.cancel()
     second.delete()
-    first.release()
+    cluster.start_agent("n1", 1)
     assert finished(first).state == "succeeded"
     first.delete()
     assert [held.bytes for held in cluster.client.storage()] == [0]
@@ -169,8 +169,7 @@ def test_sent_and_downloaded_files_follow_the_umask(cluster):
     script = "stat -c %a data data/sent; mkdir out; echo private > out/result"
     before = os.umask(0o077)
     try:
-        job = cluster.json("submit", "--file", "data", "--collect", "out", "--shell", script)
-        job = cluster.client.job(job["id"])
+        job = cluster.client.submit(shell=script, file=cluster.folder / "data", collect="out")
         job.wait()
         job.download(cluster.folder / "back")
     finally:
@@ -179,3 +178,19 @@ def test_sent_and_downloaded_files_follow_the_umask(cluster):
     paths = ("back", "back/out", "back/out/result")
     modes = [stat.S_IMODE((cluster.folder / path).stat().st_mode) for path in paths]
     assert modes == [0o700, 0o700, 0o600]
+
+
+def test_a_download_is_no_more_readable_than_the_original_or_the_file_it_replaces(cluster):
+    cluster.start(n1=1)
+    (back := cluster.folder / "back").mkdir()
+    (back / "old").touch(0o600)
+    script = "umask 022; mkdir -m 700 keys; echo x | tee key team old open keys/one; "
+    job = cluster.client.submit(shell=script + "chmod 600 key; chmod 640 team", collect="*")
+    job.wait()
+    before = os.umask(0o022)
+    try:
+        collected = job.download(back, overwrite=True)
+    finally:
+        os.umask(before)
+    modes = {f.path: stat.S_IMODE((back / f.path).stat().st_mode) for f in collected.files}
+    assert modes == {"key": 0o600, "keys/one": 0o600, "old": 0o600, "team": 0o640, "open": 0o644}

@@ -12,7 +12,7 @@ from rm.journal import Journal, Reader
 from rm.journal import files as store
 from rm.journal.files import ABANDONED_SECONDS, Origin
 from rm.journal.holdings import default_quota
-from slacktide._bundles import CHUNK_BYTES, MAX_BUNDLE_BYTES, MAX_COLLECTED_BYTES, Entry, NoRoom
+from slacktide._bundles import CHUNK_BYTES, Entry, NoRoom
 from slacktide.errors import InvalidInput, NotFound, Refused
 from slacktide.spec import TaskState
 
@@ -93,20 +93,14 @@ def test_only_the_attempt_that_ended_its_task_counts(journal, files, state, atte
     assert files.collected(1, (0, 0), 0, 10) == [(0, 1, bundle if counts else None)]
 
 
-@pytest.fixture
-def roomy_disk(journal, monkeypatch):
-    journal.holdings.set_quota(2 * MAX_COLLECTED_BYTES)
-    monkeypatch.setattr(store, "SPARE_DISK_BYTES", -MAX_BUNDLE_BYTES)
-
-
-def test_a_jobs_total_is_bounded_and_a_new_attempt_frees_the_old_ones_share(
-    journal, files, roomy_disk
+def test_a_jobs_files_are_bounded_and_a_new_attempt_frees_the_old_ones_share(
+    journal, files, monkeypatch
 ):
-    tasks = range(MAX_COLLECTED_BYTES // MAX_BUNDLE_BYTES)
-    first, *_ = (begin(journal, Origin("ana", 1, 0, n, n), MAX_BUNDLE_BYTES)[0] for n in tasks)
-    with pytest.raises(Refused, match="limit of 4"):
+    monkeypatch.setattr(store, "MAX_COLLECTED_ENTRIES", 3)
+    first, *_ = (begin(journal, Origin("ana", 1, 0, n, n), 1)[0] for n in range(3))
+    with pytest.raises(Refused, match="limit of 3 files"):
         begin(journal, Origin("ana", 1, 0, 99, 99), 1)
-    begin(journal, Origin("ana", 1, 0, 0, 100), MAX_BUNDLE_BYTES)
+    begin(journal, Origin("ana", 1, 0, 0, 100), 1)
     with pytest.raises(NotFound):
         files.find(first)
 

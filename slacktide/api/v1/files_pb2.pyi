@@ -56,12 +56,15 @@ class FileEntry(_message.Message):
     BYTES_FIELD_NUMBER: _builtins.int
     EXECUTABLE_FIELD_NUMBER: _builtins.int
     SHA256_FIELD_NUMBER: _builtins.int
+    UMASK_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """Relative, with no empty, "." or ".." part. One that ends in "/" is an empty folder."""
     bytes: _builtins.int
     executable: _builtins.bool
     sha256: _builtins.bytes
     """Of the contents. Empty for a folder."""
+    umask: _builtins.int
+    """The rights that its group and others must not get, within 077."""
     def __init__(
         self,
         *,
@@ -69,10 +72,11 @@ class FileEntry(_message.Message):
         bytes: _builtins.int = ...,
         executable: _builtins.bool = ...,
         sha256: _builtins.bytes = ...,
+        umask: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "executable", b"executable", "path", b"path", "sha256", b"sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "executable", b"executable", "path", b"path", "sha256", b"sha256", "umask", b"umask"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
