@@ -14,10 +14,13 @@ from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
 _JOB_BYTES = 500
 _STAGE_BYTES = 200
 _TASK_BYTES = 500
+# The journal pads a secret, so that it can erase it.
+_SECRET_BYTES = 4000
 
 
 def spec_bytes(spec: JobSpec, stages: Iterable[StageSpec]) -> int:
-    return _JOB_BYTES + len(encode(spec)) + sum(map(_stage_bytes, stages))
+    own = _JOB_BYTES + len(encode(spec)) + _SECRET_BYTES * bool(spec.env)
+    return own + sum(map(_stage_bytes, stages))
 
 
 def count_afresh(job: StoredJob) -> None:
@@ -62,8 +65,7 @@ def put_to_rest(job: StoredJob, changes: JobChanges) -> int:
         if spec.env:
             spec = changes.job_specs[record.id] = replace(spec, env={})
         for number, stage in enumerate(stages):
-            # A URL may hold a password, and a sheet anything.
-            if stage.env or stage.inputs or stage.each_input or stage.each_row:
+            if may_hold_secrets(stage):
                 stage = replace(stage, env={}, inputs=())
                 # A task that never ran has no record, and takes its name from these.
                 if record.counts.keys() <= {TaskState.SUCCEEDED}:
@@ -77,5 +79,10 @@ def may_run_again(record: JobRecord) -> bool:
     return not (record.state is JobState.SUCCEEDED or (record.managed and record.state.ended))
 
 
+def may_hold_secrets(stage: StageSpec) -> bool:
+    """A URL may hold a password, and a sheet anything."""
+    return bool(stage.env or stage.inputs or stage.each_input) or stage.each_row is not None
+
+
 def _stage_bytes(spec: StageSpec) -> int:
-    return _STAGE_BYTES + len(encode(spec))
+    return _STAGE_BYTES + len(encode(spec)) + _SECRET_BYTES * may_hold_secrets(spec)

@@ -18,6 +18,10 @@ from slacktide.errors import Refused
 
 _APPLICATION_ID = int.from_bytes(b"Slkt")
 _FAILURES = (sqlite3.Error, msgspec.DecodeError)
+_PAGE_BYTES = 4096
+_LEAST_LOCAL_BYTES = (_PAGE_BYTES - 12) * 32 // 255 - 23
+# More than a row takes beside its blobs.
+_ROW_HEADER_BYTES = 64
 _LOG_BYTES = 32 * 2**20
 _BUSY_MILLISECONDS = 5_000
 # How long commits may wait while the log is emptied.
@@ -65,6 +69,7 @@ class Sqlite:
             draft = Path(folder, "journal")
             draft.touch(mode=0o600)
             with closing(cls(draft, shown_as=path)) as database:
+                database.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
                 database.execute("PRAGMA secure_delete = ON")
                 with database.writing():
                     for statement in SCHEMA.split(";"):
@@ -156,6 +161,17 @@ class Sqlite:
 
     def _failure(self, doing: str, error: Exception) -> JournalError:
         return JournalError(f"cannot {doing} the journal {self._name}: {error}")
+
+
+def padding_bytes(row_bytes: int) -> int:
+    """How much must go in front of a row, so that none of it can outlast its deletion.
+
+    When SQLite rebalances a table it leaves stray copies of rows, which `secure_delete` misses.
+    But only a row's first bytes are in the table's pages, and the rest, in overflow pages, never
+    moves. This many make that first part its smallest. See "B-tree Pages" in SQLite's file format.
+    """
+    least = _LEAST_LOCAL_BYTES + _ROW_HEADER_BYTES
+    return least + (_LEAST_LOCAL_BYTES - row_bytes - least) % (_PAGE_BYTES - 4)
 
 
 def _log_of(path: Path) -> Path:

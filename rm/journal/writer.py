@@ -9,15 +9,16 @@ from msgspec.msgpack import encode
 
 from jobmanager.estimates import MAX_REMEMBERED
 from jobmanager.records import JobChanges
+from rm.core import storage
 from rm.core.instructions import Changes
 from rm.core.records import Snapshot
-from rm.journal import opening, usage
+from rm.journal import opening, sqlite, usage
 from rm.journal.archive import Archive
 from rm.journal.database import Batch, JournalAway, JournalError, Location
 from rm.journal.files import FileWriter
 from rm.journal.holdings import Holdings, default_quota
 from rm.journal.reader import Reader
-from slacktide.spec import StageSpec, TaskState
+from slacktide.spec import JobSpec, StageSpec, TaskState
 
 
 def _upsert(table: str, key: str, columns: str) -> str:
@@ -25,12 +26,6 @@ def _upsert(table: str, key: str, columns: str) -> str:
     marks = ", ".join("?" * (len(key.split(", ")) + len(names)))
     changes = ", ".join(f"{name} = excluded.{name}" for name in names)
     return f"INSERT INTO {table} VALUES ({marks}) ON CONFLICT ({key}) DO UPDATE SET {changes}"
-
-
-def _outline(spec: StageSpec) -> StageSpec:
-    """Copying one costs more than encoding it."""
-    has_items = spec.each_input or spec.each_row is not None
-    return replace(spec, each_input=(), each_row=None) if has_items else spec
 
 
 _SAVE_JOB = (
@@ -190,23 +185,13 @@ def _encode_jobs(jobs: JobChanges) -> Batch:
         ),
         (
             _SAVE_JOB_SPEC,
-            [(job, encode(spec)) for job, spec in jobs.job_specs.items()],
+            [(job, _erasable(s) if s.env else encode(s)) for job, s in jobs.job_specs.items()],
         ),
         (
             "INSERT INTO dependencies VALUES (?, ?) ON CONFLICT DO NOTHING",
             [(after, job) for job, spec in jobs.job_specs.items() for after in spec.after],
         ),
-        (
-            _SAVE_STAGE_SPEC,
-            [
-                (
-                    *key,
-                    encode(_outline(spec)),
-                    encode((spec.each_input, spec.each_row)),
-                )
-                for key, spec in jobs.stage_specs.items()
-            ],
-        ),
+        (_SAVE_STAGE_SPEC, [(*key, *_stage_row(spec)) for key, spec in jobs.stage_specs.items()]),
         (
             "INSERT INTO bundle_uses VALUES (?, ?) ON CONFLICT DO NOTHING",
             [(spec.bundle, job) for (job, _), spec in jobs.stage_specs.items() if spec.bundle],
@@ -223,3 +208,17 @@ def _encode_jobs(jobs: JobChanges) -> Batch:
             ],
         ),
     ]
+
+
+def _stage_row(spec: StageSpec) -> tuple[bytes, bytes]:
+    """Its outline and its items."""
+    items = encode((spec.each_input, spec.each_row))
+    if not storage.may_hold_secrets(spec):
+        return encode(spec), items
+    return _erasable(replace(spec, each_input=(), each_row=None), len(items)), items
+
+
+def _erasable(spec: JobSpec | StageSpec, other_bytes: int = 0) -> bytes:
+    """Readers skip the field that this puts first."""
+    padding = bytes(sqlite.padding_bytes(len(encode(spec)) + other_bytes))
+    return encode({"padding": padding} | {name: getattr(spec, name) for name in spec.__slots__})

@@ -3,17 +3,21 @@
 import contextlib
 import dataclasses
 import os
+import random
+import re
 import sqlite3
 
 import pytest
 from msgspec.msgpack import decode, encode
 
 import slacktide
+from jobmanager.records import JobChanges
 from rm.config import ServerConfig
+from rm.core.instructions import Changes
 from rm.journal import Journal, Reader, copying
 from rm.journal.schema import TABLES
 from slacktide.errors import Refused
-from slacktide.spec import JobSpec
+from slacktide.spec import JobSpec, StageSpec
 from tests.compatibility.make_journal import FOLDER
 from tests.harness import eventually
 from tests.nodeagent.probes import output
@@ -83,3 +87,22 @@ def test_jobs_that_succeeded_under_the_first_release_lose_theirs(location, tmp_p
     (tmp_path / "rows").write_text(repr(rows))
     assert secrets_in(tmp_path / "rows") == {"failed"}
     assert secrets_in(*tmp_path.glob("journal*")) <= {"failed"}
+
+
+def test_no_stray_copy_is_left_when_sqlite_rebalances_its_tables(tmp_path):
+    chance, live = random.Random(1), []
+
+    def save(changes, job, env):
+        changes.job_specs[job] = JobSpec(stages=(), env=env)
+        changes.stage_specs[job, 0] = StageSpec(command=["true"], env=env)
+
+    with contextlib.closing(Journal(path := tmp_path / "journal")) as journal:
+        for first in range(0, 8000, 100):
+            changes = JobChanges()
+            for _ in range(max(len(live) - 1000, 0)):
+                save(changes, live.pop(chance.randrange(len(live))), {})
+            for job in range(first, first + 100):
+                save(changes, job, {"A": f"hunter2-{job};" * chance.randint(1, 60)})
+                live.append(job)
+            journal.commit(Journal.encode(Changes(changes, {}, [], 1, 1), 0))
+    assert set(map(int, re.findall(rb"hunter2-(\d+);", path.read_bytes()))) == set(live)

@@ -49,7 +49,7 @@ def test_a_user_who_sends_files_until_refused_harms_nobody_and_can_free_the_room
         [held] = ana.storage()
         assert (held.user, held.quota_bytes) == ("ana", 2**20)
         assert [(job.id, job.bytes) for job in held.largest_jobs] == [(first.id, held.bytes)]
-        assert SIZE < held.bytes < SIZE + 10_000
+        assert SIZE < held.bytes < SIZE + 12_000
         assert held in cluster.client.storage()
 
         home = cluster.folder / "ana"
