@@ -52,13 +52,17 @@ def rows_of(text: str, separator: str, line: int = 1, *, strict: bool = True) ->
     """From that line on. Spaces around a value are dropped, unless they are inside its quotes."""
     typed: list[str] = []
     mark = re.escape(separator)
+    # The csv module refuses spaces after a closing quote.
     padded = re.compile(rf'((?:^|{mark}) *+"(?:[^"]|"")*+"?)(?: +(?={mark}|$))?')
 
     def source(start: int) -> Iterator[str]:
         for each in itertools.islice(lines(text), start, None):
             if not typed and '"' in each:
-                # A quote in a comment must not swallow the rows below it.
-                each = each.replace('"', "") if COMMENT.match(each) else padded.sub(r"\1", each)
+                if COMMENT.match(each):
+                    # A quote in it must not swallow the rows below.
+                    each = each.replace('"', "")
+                elif '" ' in each:
+                    each = padded.sub(r"\1", each)
             typed.append(each)
             yield each
 

@@ -1,10 +1,9 @@
 """Opens a trace, reads its cells as numbers, and says where a fault is."""
 
-import contextlib
 import math
 import re
 import unicodedata
-from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from slacktide._table import Content, read_content
@@ -23,13 +22,20 @@ def read_trace(path: Path) -> Content:
     return unicodedata.normalize("NFC", content) if isinstance(content, str) else content
 
 
-@contextlib.contextmanager
-def located(place: object, line: int | None = None) -> Iterator[None]:
-    """Says where the fault is, in any complaint about input."""
-    try:
-        yield
-    except InvalidInput as error:
-        raise InvalidInput(f"{place}{f', line {line}' if line else ''}: {error}") from None
+@dataclass(slots=True)
+class located:
+    """Says where the fault is, in any complaint about input. A generator would slow each row."""
+
+    place: object
+    line: int | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, InvalidInput):
+            line = f", line {self.line}" if self.line else ""
+            raise InvalidInput(f"{self.place}{line}: {error}") from None
 
 
 def number(cell: str, what: str, *, decimal_comma_possible: bool = False) -> float:
