@@ -22,7 +22,8 @@ x-service: &service
 x-agent: &agent
   <<: *service
   # It takes its name from the container's host name, and its size from the container's limits.
-  command: [agent, --leave-on-exit, --work-dir, /var/lib/slacktide]
+  # All users share the image's one account, which is no person's.
+  command: [agent, --leave-on-exit, --run-as, slacktide, --work-dir, /var/lib/slacktide]
   cpus: ${SLACKTIDE_AGENT_CPUS:-1}
   mem_limit: ${SLACKTIDE_AGENT_MEMORY:-4g}
   environment:

@@ -62,7 +62,9 @@ class Agent:
             settings, work, self._stager, self._staged, shares_home=membership.shares_home
         )
         allow_root = settings.allow_root or membership.shares_home
-        accounts = Accounts(run_as=settings.run_as, allow_root=allow_root)
+        accounts = Accounts(
+            run_as=settings.run_as, allow_root=allow_root, logged_in_as=membership.logged_in_as
+        )
         self._log_queries = LogQueries(self._logs, self._keeper, accounts, self._uplink.wake)
         self._disk = Disk(work.path)
         self._courier = Courier(settings, work, membership, self._node, self._settle)
@@ -75,7 +77,7 @@ class Agent:
             containers=self._containers,
             courier=self._courier,
             logs=self._logs,
-            scratch=work.scratch,
+            work=work,
         )
         self._size = (-1, -1)
         self._heartbeat_seconds = _HEARTBEAT_SECONDS
@@ -308,6 +310,7 @@ class Agent:
             self._settle()
 
     async def _meet_keeper(self) -> None:
+        self._executor.repair_folder()
         events = await self._keeper.connect()
         greeting = next(event for event in events if isinstance(event, Greeting))
         await self._containers.adopt(events)

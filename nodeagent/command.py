@@ -31,6 +31,7 @@ _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
     type=click.Choice(["auto", "cgroups", "none"], case_sensitive=False),
     help="Whether each task gets a cgroup. Default: auto, where the agent may use them.",
 )
+@click.option("--run-as", metavar="ACCOUNT", help="Run the tasks of every user as this account.")
 @click.option("--config", metavar="FILE", help="A TOML file with an [agent] table.")
 @click.option("--leave-on-exit", is_flag=True, help="Treat SIGTERM and Ctrl-C as SIGQUIT.")
 @log_options

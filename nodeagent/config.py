@@ -56,7 +56,8 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
     """`auto` gives each task a cgroup where it may, `cgroups` refuses to start without the `cpu`
     and `memory` controllers, and `none` makes no cgroup."""
     run_as: str | None = None
-    """Run every task as this account."""
+    """Run the tasks of every user as this account. An agent that is not root can name only its own,
+    and without this runs only its owner's tasks."""
     allow_root: bool = False
     """Run root's tasks as root."""
     allow_images: tuple[str, ...] | None = None

@@ -27,7 +27,7 @@ def serve(
 ) -> None:
     configure_logging(node=settings.name)
     work = WorkDir(settings.work_dir, settings.name)
-    agent = Agent(settings, work, Membership(work.state, settings.name, work.node_id, invite))
+    agent = Agent(settings, work, Membership(work, settings.name, invite))
     log.info("starting", version=__version__, work_dir=work.path)
     # uvloop starts a command by a full fork, which is slow and unsafe beside gRPC's threads.
     run = asyncio.run if settings.cores_command else uvloop.run

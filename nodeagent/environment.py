@@ -3,7 +3,9 @@
 import os
 from collections.abc import Mapping, Sequence
 
+from nodeagent.accounts import Account
 from nodeagent.core.messages import Launch, Template
+from nodeagent.inherited import Corrected, corrected
 from slacktide._units import counted
 from slacktide.errors import InvalidInput
 
@@ -27,22 +29,18 @@ def gpu_names(count: int, agent_env: Mapping[str, str]) -> list[str]:
     return names[:count]
 
 
-def task_environment(
-    launch: Launch, *, node: str, cwd: str, inputs: Sequence[str], gpus: Sequence[str] | None
-) -> dict[str, str]:
-    return shared_environment(launch.template, node) | own_environment(launch, cwd, inputs, gpus)
-
-
-def shared_environment(template: Template, node: str) -> dict[str, str]:
-    """It is the same for all templates with this one's `env` and `millicores`."""
-    env = {
-        key: value for key, value in template.env.items() if not key.startswith(_OF_ANOTHER_TASK)
-    }
-    cores = str(max(1, template.millicores // 1000))
-    if env.get("OMP_NUM_THREADS") in (None, env.get("SLACKTIDE_CORES")):
+def shared_environment(
+    template: Template, account: Account, node: str, millicores: int
+) -> Corrected:
+    """Of the template, only `env`, `chosen_variables` and `exclusive` matter."""
+    shared = corrected(template, account)
+    env = {key: value for key, value in shared.env.items() if not key.startswith(_OF_ANOTHER_TASK)}
+    cores = str(max(1, millicores // 1000))
+    is_ours = env.get("OMP_NUM_THREADS") in (None, env.get("SLACKTIDE_CORES"))
+    if is_ours and "OMP_NUM_THREADS" not in template.chosen_variables:
         env["OMP_NUM_THREADS"] = cores
     env.update(SLACKTIDE_NODE=node, SLACKTIDE_CORES=cores)
-    return env
+    return Corrected(env, shared.path_variables)
 
 
 def own_environment(

@@ -1,5 +1,6 @@
 """Carries out the core's instructions through the keeper, and tells the core what came of them."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from nodeagent.keeper import protocol
 from nodeagent.keeper_link import KeeperLink
 from nodeagent.logs import Logs
 from nodeagent.spawns import STANDING_FIELDS, Placing, Spawns, note_of
-from nodeagent.workdir import discard
+from nodeagent.workdir import WorkDir, declined_for_the_folder, discard
 from slacktide.errors import Refused
 
 
@@ -35,7 +36,7 @@ class Executor:
         containers: Containers,
         courier: Courier,
         logs: Logs,
-        scratch: Path,
+        work: WorkDir,
     ) -> None:
         self._settings = settings
         self._node = node
@@ -45,10 +46,15 @@ class Executor:
         self._containers = containers
         self._courier = courier
         self._logs = logs
-        self._scratch = scratch
+        self._work = work
         self._spawns = Spawns(settings)
         self._scratch_of: dict[int, str] = {}
         self._gpus = gpu_names(settings.resources.get(GPU, 0), os.environ)
+
+    def repair_folder(self) -> None:
+        """A failure shows where the folder is next used."""
+        with contextlib.suppress(OSError, Refused):
+            self._work.repair()
 
     def adopt(self, events: Sequence[protocol.Event], now: float) -> None:
         """Take over what a keeper holds, given all that it has said since we connected."""
@@ -62,7 +68,8 @@ class Executor:
         exits = [event for event in events[:place] if isinstance(event, protocol.Exited)]
         kept, exits = self._courier.adopt(kept, exits, self._ended)
         self._scratch_of = {int(task.key): task.note["scratch"] for task in kept}
-        for leftover in set(self._scratch.iterdir()) - set(map(Path, self._scratch_of.values())):
+        in_use = set(map(Path, self._scratch_of.values()))
+        for leftover in set(self._work.scratch.iterdir()) - in_use:
             discard(leftover)
         self._stager.adopt({int(task.key): task.note["pins"] for task in kept})
         self._logs.take_stock({task.key for task in kept})
@@ -85,12 +92,17 @@ class Executor:
                 case protocol.Started(key) if key.isdecimal():
                     self._node.started(int(key), now)
                 case protocol.Exited(key) if key.isdecimal():
+                    if int(key) in self._scratch_of:
+                        # Its files may be collected, or kept.
+                        self.repair_folder()
                     if not self._courier.collect(event, self._ended):
                         self._ended(event)
                 case protocol.Exited():
                     self._stager.helper_exited(event)
                 case protocol.Used(key, cpu_seconds, peak_memory_bytes):
                     self._node.measured(int(key), Usage(cpu_seconds, peak_memory_bytes), now)
+                case protocol.Waiting(key, path) if key.isdecimal():
+                    self._node.waits_for(int(key), path)
                 case protocol.LeaseEnded():
                     self._node.lease_ended(now)
 
@@ -147,14 +159,14 @@ class Executor:
         except Refused as refusal:
             self._node.ended(launch.attempt, Ending(EndKind.UNSUITABLE, str(refusal)))
         except OSError as error:
-            detail = f"the node cannot make a scratch folder: {error.strerror}"
-            self._node.ended(launch.attempt, Ending(EndKind.START_FAILED, detail))
+            self._node.ended(launch.attempt, declined_for_the_folder(error, self._work))
 
     def _start(
         self, order: instructions.LineUp | instructions.Start, account: Account | None
     ) -> None:
         launch, standing, template = order.launch, order.standing, order.launch.template
-        placing = Placing(standing, account, self._logs.stem(launch.attempt))
+        millicores = max(template.millicores, self._node.millicores if template.exclusive else 0)
+        placing = Placing(standing, account, self._logs.stem(launch.attempt), millicores)
         placing.waits = isinstance(order, instructions.LineUp)
         if template.streamed:
             placing.unread_limit_bytes = self._logs.expect_reader(launch.attempt)
@@ -174,14 +186,13 @@ class Executor:
                 self._keeper.queue(command)
 
     def _make_scratch(self, attempt: int, account: Account | None) -> str:
-        if attempt in self._scratch_of:
-            return self._scratch_of[attempt]
-        folder = self._scratch_of[attempt] = tempfile.mkdtemp(
-            prefix=f"{attempt}-", dir=self._scratch
-        )
-        if account:
-            os.chown(folder, account.uid, account.gid)
-        return folder
+        if attempt not in self._scratch_of:
+            self._work.repair()
+            folder = tempfile.mkdtemp(prefix=f"{attempt}-", dir=self._work.scratch)
+            self._scratch_of[attempt] = folder
+            if account:
+                os.chown(folder, account.uid, account.gid)
+        return self._scratch_of[attempt]
 
 
 def _attempt(task: protocol.Kept) -> Attempt:

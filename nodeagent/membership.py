@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import hashlib
-from pathlib import Path
+from concurrent.futures import Future
 
 import structlog
 
+from nodeagent.threads import start_thread
+from nodeagent.workdir import WorkDir
 from slacktide._home import (
+    CLIENT_FILE,
     NODE_FILE,
     Credentials,
     home,
@@ -16,18 +19,21 @@ from slacktide._home import (
     write_private,
 )
 from slacktide._invite import decode, redeem
-from slacktide.errors import Refused, Unreachable
+from slacktide.errors import AccessDenied, Refused, Unreachable
 
 log = structlog.get_logger()
 
+_LOGIN_READ_SECONDS = 1.0
+
 
 class Membership:
-    def __init__(self, state: Path, name: str, node_id: str, invite: str | None) -> None:
+    def __init__(self, work: WorkDir, name: str, invite: str | None) -> None:
+        self._work = work
         self._name = name
-        self._node_id = node_id
+        self._node_id = work.node_id
         self._invite = invite
-        self._stored = state / "credentials.json"
-        self._receipt = state / "redeemed"
+        self._stored = work.state / "credentials.json"
+        self._receipt = work.state / "redeemed"
         self._redeemed = b""
         if invite is not None:
             secret = decode(invite).secret
@@ -35,16 +41,37 @@ class Membership:
         # Whoever owns a server's home owns that cluster.
         self.shares_home = invite is None and not self._stored.exists()
         self.path = home() / NODE_FILE if self.shares_home else self._stored
+        self._authority = ""
+        self._owner = ""
+        self._reading_login: Future[Credentials] | None = None
+
+    def logged_in_as(self) -> str:
+        """The user whose login to this cluster is in the agent's home, or else empty."""
+        if not self._owner and (self._reading_login is None or self._reading_login.done()):
+            # A home is often on a network file system. If that hangs, it is waited for only once.
+            self._reading_login = start_thread(lambda: load_credentials(home() / CLIENT_FILE))
+            with contextlib.suppress(OSError, AccessDenied):
+                login = self._reading_login.result(_LOGIN_READ_SECONDS)
+                self._owner = login.user if login.authority == self._authority else ""
+        return self._owner
 
     async def credentials(self) -> Credentials:
         """Read afresh for each connection, since a restarted server may have a new address."""
+        with contextlib.suppress(OSError, Refused):
+            self._work.repair()
         if self._invite is not None and not self._joined():
             await self._join(self._invite)
+        for path in (self._stored, self._receipt):
+            with contextlib.suppress(FileNotFoundError):
+                self._work.preserve(path)
         if not self.path.exists():
             log.info("waiting for a server to start in this home; or use --join", file=self.path)
         while True:
             with contextlib.suppress(FileNotFoundError):
-                return load_credentials(self.path)
+                credentials = load_credentials(self.path)
+                if credentials.authority != self._authority:
+                    self._authority, self._owner = credentials.authority, ""
+                return credentials
             await asyncio.sleep(0.1)
 
     def _joined(self) -> bool:

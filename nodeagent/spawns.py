@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from nodeagent.accounts import Account
+from nodeagent.accounts import Account, own_account
 from nodeagent.config import AgentSettings
 from nodeagent.core.attempt import Standing
 from nodeagent.core.messages import Launch, Template
@@ -22,6 +22,8 @@ class Placing:
     standing: Standing
     account: Account | None
     log: str
+    # What it may use, which is the whole node if it is exclusive.
+    millicores: int
     scratch: str = ""
     inputs: Sequence[str] = ()
     pins: Sequence[str] = ()
@@ -44,17 +46,21 @@ class Spawns:
         self._model: dict[str, Any] = {}
         self._template: Template | None = None
         self._basis: tuple[object, ...] = ()
+        self._env_basis: tuple[object, ...] = ()
 
     def whole(self, launch: Launch, placing: Placing) -> protocol.Spawn:
-        """With no environment."""
-        shared = self._shared(launch.template, placing)
-        return protocol.Spawn(env={}, **shared | _own(launch, placing, self._settings.name))
+        """Its environment has only the part that tasks share."""
+        shared = self._shared(launch, placing) | self._environment(launch.template, placing)
+        return protocol.Spawn(**shared | _own(launch, placing, self._settings.name))
 
     def brief(self, launch: Launch, placing: Placing) -> list[protocol.Command]:
         template, orders = launch.template, list[protocol.Command]()
-        basis = (placing.account, placing.standing, placing.scratch, placing.pins)
+        basis = (
+            *(placing.account, placing.standing, placing.scratch, placing.pins),
+            *(placing.millicores, placing.unread_limit_bytes, launch.number),
+        )
         same = template is self._template and basis == self._basis
-        if not same and (changes := self._changes(template, placing)):
+        if not same and (changes := self._changes(launch, placing)):
             self._model |= changes
             orders.append(protocol.Model(changes))
         self._template, self._basis = template, basis
@@ -62,14 +68,25 @@ class Spawns:
         orders.append(protocol.SpawnLike(_own(launch, placing, self._settings.name), env))
         return orders
 
-    def _changes(self, template: Template, placing: Placing) -> dict[str, Any]:
-        shared, last = self._shared(template, placing), self._template
-        if not last or (template.env, template.millicores) != (last.env, last.millicores):
-            shared["env"] = shared_environment(template, self._settings.name)
+    def _changes(self, launch: Launch, placing: Placing) -> dict[str, Any]:
+        shared, template = self._shared(launch, placing), launch.template
+        env_basis = (
+            *(template.env, template.chosen_variables, template.exclusive),
+            *(placing.account, placing.millicores),
+        )
+        if env_basis != self._env_basis:
+            self._env_basis = env_basis
+            shared |= self._environment(template, placing)
         return dict(item for item in shared.items() if item not in self._model.items())
 
-    def _shared(self, template: Template, placing: Placing) -> dict[str, Any]:
-        account = placing.account
+    def _environment(self, template: Template, placing: Placing) -> dict[str, Any]:
+        account = placing.account or own_account()
+        shared = shared_environment(template, account, self._settings.name, placing.millicores)
+        return {"env": shared.env, "path_variables": shared.path_variables}
+
+    def _shared(self, launch: Launch, placing: Placing) -> dict[str, Any]:
+        """New fields go here: an older keeper ignores them in a model, but not in `SpawnLike`."""
+        template, account = launch.template, placing.account
         return {
             "command": list(template.command),
             "cwd": template.cwd or placing.scratch,
@@ -79,13 +96,15 @@ class Spawns:
             "log_limit_bytes": self._settings.log_limit,
             "time_limit_seconds": template.time_limit_seconds,
             "memory_limit_bytes": template.memory_bytes if template.enforce_memory else None,
-            "millicores": template.millicores,
+            "millicores": placing.millicores,
             "grace_seconds": self._settings.kill_grace,
             "note": placing.note,
             "umask": 0o022 if template.umask is None else template.umask,
             "limits": template.limits,
             "append": template.append,
             "reserved_memory_bytes": template.memory_bytes,
+            "unread_limit_bytes": placing.unread_limit_bytes,
+            "earlier_suffix": earlier_suffix(launch.number - 1) if launch.number > 1 else "",
         }
 
 
@@ -101,8 +120,6 @@ def _own(launch: Launch, placing: Placing, node: str) -> dict[str, Any]:
         own["behind"] = str(launch.follows)
     if placing.inputs:
         own["inputs"] = placing.inputs
-    if placing.unread_limit_bytes is not None:
-        own["unread_limit_bytes"] = placing.unread_limit_bytes
     template = launch.template
     for stream, pattern in (("stdout", template.stdout), ("stderr", template.stderr)):
         if pattern:
@@ -114,6 +131,4 @@ def _own(launch: Launch, placing: Placing, node: str) -> dict[str, Any]:
                 attempt=launch.number,
                 node=node,
             )
-            if launch.number > 1:
-                own["earlier_suffix"] = earlier_suffix(launch.number - 1)
     return own

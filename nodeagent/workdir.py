@@ -10,36 +10,47 @@ import stat
 import uuid
 from pathlib import Path
 
+import psutil
+import structlog
+
+from nodeagent.core.messages import Ending, EndKind
+from nodeagent.disk import Disk
 from slacktide._home import home, write_private
 from slacktide.errors import Refused
+
+log = structlog.get_logger()
 
 # How the name of a folder begins while it is being deleted.
 DISCARDED = "deleted-"
 _PRIVATE = 0o700
 # Tasks of other accounts reach their own files through these, but cannot list them.
 _PASSABLE = 0o711
+_PARENT = 0o755
 
 
 class WorkDir:
-    """Locked for as long as this process lives."""
+    """The folder is locked for as long as this process lives, and made again if it is removed."""
 
     def __init__(self, chosen: str | None, name: str) -> None:
-        shared = _PASSABLE if os.geteuid() == 0 else _PRIVATE
-        self.path = Path(chosen) if chosen else _default(name, shared)
+        self._shared = _PASSABLE if os.geteuid() == 0 else _PRIVATE
+        self._is_default = not chosen
+        self.path = Path(chosen) if chosen else _default(name)
+        # Unusual names, since their contents get deleted and the folder may have other uses.
+        self.state = self.path / "agent-state"
+        self.logs = self.path / "task-logs"
+        self.scratch = self.path / "task-scratch"
+        self.cache = self.path / "input-cache"
+        self.cache_index = self.state / "cache-index"
+        self.kept = self.path / "uncollected-files"
+        self.copies = self.state / "job-files"
+        self.tickets = self.state / "tickets"
+        private = (self.state, self.logs, self.cache_index, self.copies, self.tickets)
+        shared = (self.scratch, self.cache, self.kept)
+        self._modes = dict.fromkeys(private, _PRIVATE) | dict.fromkeys(shared, self._shared)
+        self._locked: int | None = None
+        self._state_files: dict[Path, bytes] = {}
         try:
-            if not self.path.is_dir():
-                self.path.mkdir(parents=True)
-                self.path.chmod(shared)
-            self._lock()
-            # Unusual names, since their contents get deleted and the folder may have other uses.
-            self.state = _own_folder(self.path / "agent-state", _PRIVATE)
-            self.logs = _own_folder(self.path / "task-logs", _PRIVATE)
-            self.scratch = _own_folder(self.path / "task-scratch", shared)
-            self.cache = _own_folder(self.path / "input-cache", shared)
-            self.cache_index = _own_folder(self.state / "cache-index", _PRIVATE)
-            self.kept = _own_folder(self.path / "uncollected-files", shared)
-            self.copies = _own_folder(self.state / "job-files", _PRIVATE)
-            self.tickets = _own_folder(self.state / "tickets", _PRIVATE)
+            self.repair()
             self.node_id = self._node_id()
         except OSError as error:
             raise Refused(
@@ -47,7 +58,30 @@ class WorkDir:
                 "choose another with --work-dir"
             ) from None
 
-    def _lock(self) -> None:
+    def repair(self) -> None:
+        """Make whatever is missing. Call this before each use, since anything may clean a disk."""
+        if self._locked is None or not os.fstat(self._locked).st_nlink or not self.path.is_dir():
+            self._take_folder()
+        for folder, mode in self._modes.items():
+            _own_folder(folder, mode)
+        for path, content in self._state_files.items():
+            if not os.path.exists(path):
+                write_private(path, content)
+
+    def preserve(self, path: Path) -> None:
+        """`repair` will put this file back, as it is now."""
+        self._state_files[path] = path.read_bytes()
+
+    def _take_folder(self) -> None:
+        if self._is_default:
+            _own_folder(self.path.parent, self._shared)
+        for parent in reversed(self.path.parents):
+            if not parent.is_dir():
+                parent.mkdir(exist_ok=True)
+                parent.chmod(_PARENT if os.geteuid() == 0 else _PRIVATE)
+        # Only a folder that the operator supplied at the start keeps its owner and mode.
+        if self._locked is not None or not self.path.is_dir():
+            _own_folder(self.path, self._shared)
         # A lock on the folder itself also keeps systemd from ageing out its files.
         descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -58,12 +92,28 @@ class WorkDir:
                 f"another agent is already running in {self.path}: stop it, or give this one "
                 "its own --name and --work-dir"
             ) from None
+        if self._locked is not None:
+            os.close(self._locked)
+        self._locked = descriptor
 
     def _node_id(self) -> str:
         path = self.state / "node-id"
         if not path.exists():
             write_private(path, uuid.uuid4().hex.encode())
+        self.preserve(path)
         return path.read_text(errors="replace").strip()
+
+
+def declined_for_the_folder(error: OSError | Refused, work: WorkDir) -> Ending:
+    """The fault is the node's, so another may run the task."""
+    cause = getattr(error, "strerror", None) or error
+    (disk := Disk(work.path)).look()
+    return Ending(
+        # Such a fault closes the node until it is over, and the task may then come back.
+        EndKind.NO_ROOM if disk.fault else EndKind.UNSUITABLE,
+        f"the node cannot write in its work folder ({cause}); ask the node's operator to look at "
+        f"{work.path}",
+    )
 
 
 def discard(folder: Path) -> None:
@@ -77,6 +127,11 @@ def discard(folder: Path) -> None:
 
 
 def _delete(folder: Path) -> None:
+    inside = os.path.join(os.path.realpath(folder.parent), folder.name, "")
+    # What a task has mounted there holds somebody's real files, and may never answer.
+    if any(each.mountpoint.startswith(inside) for each in psutil.disk_partitions(all=True)):
+        log.warning("a folder is not deleted while something is mounted in it", folder=folder)
+        return
     with contextlib.suppress(OSError, RecursionError):
         # A task may have made folders read-only. That does not stop root.
         if os.geteuid() != 0:
@@ -88,19 +143,22 @@ def _delete(folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _default(name: str, mode: int) -> Path:
+def _default(name: str) -> Path:
     """Not in the home, which is often on a network file system."""
     digest = hashlib.sha256(os.fsencode(home())).hexdigest()[:12]
-    return _own_folder(Path(f"/var/tmp/slacktide-{os.geteuid()}"), mode) / f"{name}-{digest}"
+    return Path(f"/var/tmp/slacktide-{os.geteuid()}", f"{name}-{digest}")
 
 
-def _own_folder(path: Path, mode: int) -> Path:
-    with contextlib.suppress(FileExistsError):
-        path.mkdir(mode)
-    found = path.lstat()
+def _own_folder(path: Path, mode: int) -> None:
+    try:
+        found = path.lstat()
+    except FileNotFoundError:
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(mode)
+        found = path.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
         raise Refused(
             f"{path} is not a folder of this account: remove it, or choose another --work-dir"
         )
-    path.chmod(mode)
-    return path
+    if stat.S_IMODE(found.st_mode) != mode:
+        path.chmod(mode)

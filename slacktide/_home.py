@@ -34,6 +34,8 @@ class Credentials:
     authority: str = field(repr=False)
     # The name on the server's certificate, whatever address reaches it.
     server_name: str = SERVER_NAME
+    # The name that the server gave at the login.
+    user: str = ""
 
     @property
     def addresses(self) -> list[str]:
@@ -104,7 +106,7 @@ def save_credentials(path: Path, credentials: Credentials) -> None:
 def load_credentials(path: Path) -> Credentials:
     """Raises FileNotFoundError, since only the caller knows what to suggest."""
     try:
-        stored = json.loads(path.read_bytes())
+        stored = {"user": "", **json.loads(path.read_bytes())}
         credentials = Credentials(*(stored[key].strip() for key in Credentials.__match_args__))
         server = ",".join([credentials.server, *stored.get(_LEARNT, ())])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

@@ -1,5 +1,7 @@
 """What a task inherits from its submitter's process beside the environment."""
 
+import os
+import pwd
 import re
 import resource
 from pathlib import Path
@@ -10,6 +12,16 @@ LIMITS = (
     "as", "core", "cpu", "data", "fsize", "memlock", "nofile", "rss", "stack",
 )  # fmt: skip
 UNLIMITED = -1
+# In a job's environment, this says that it was inherited, and from which account on which host.
+ORIGIN = "SLACKTIDE_ORIGIN"
+
+
+def origin() -> dict[str, str]:
+    try:
+        account = pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        account = str(os.geteuid())
+    return {ORIGIN: f"{account}@{os.uname().nodename}"}
 
 
 def soft_limits() -> dict[str, int]:

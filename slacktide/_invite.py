@@ -72,7 +72,7 @@ def redeem(invite: str, *, node: str = "", node_id: str = "") -> Credentials:
         )
     finally:
         connection.close()
-    return replace(guest, token=answer.token)
+    return replace(guest, token=answer.token, user=answer.name)
 
 
 def _checksum(body: bytes) -> bytes:

@@ -21,6 +21,7 @@ _OPTIONS: _options.Readers = {
     **_options.STAGE_OPTIONS,
     "shell": _options.shell_command,
     "request_id": _values.text,
+    "streamed": _values.switch,
 }
 _COLUMN_USED = re.compile(r"\$SLACKTIDE_ROW_(\w+)|\$\{SLACKTIDE_ROW_(\w+)[}%#/]", re.ASCII)
 
@@ -153,4 +154,4 @@ def _inherited_env(only_path: bool) -> tuple[dict[str, str], tuple[str, ...]]:
             env[name] = value
         else:
             warnings.append(f"the variable {name!a} is not UTF-8, so tasks do not get it")
-    return env, tuple(warnings)
+    return env | _inherited.origin(), tuple(warnings)

@@ -23,19 +23,22 @@ def connected() -> Iterator[docker.DockerClient]:
         engine = docker.from_env(timeout=_TIMEOUT_SECONDS)
     except ERRORS as error:
         raise Refused(
-            f"the node cannot reach a Docker engine ({cause_of(error)}): start one, and let the "
-            "agent's account use it"
+            f"the node cannot reach a Docker engine ({cause_of(error)}); submit without --image, "
+            "or ask the node's operator to start one and let the agent's account use it"
         ) from None
     except ValueError:
         # The SDK decodes every login before it connects, and its message may quote one.
         raise Refused(
-            "the node cannot read its Docker settings: check DOCKER_HOST, and the registry logins "
-            "in the config.json of the agent's account"
+            "the node cannot read its Docker settings; ask the node's operator to check "
+            "DOCKER_HOST, and the registry logins in the config.json of the agent's account"
         ) from None
     try:
         yield engine
     except ERRORS as error:
-        raise Refused(f"the node's Docker engine failed: {cause_of(error)}") from None
+        raise Refused(
+            f"the node's Docker engine failed ({cause_of(error)}); ask the node's operator to "
+            "repair it"
+        ) from None
     finally:
         engine.close()
 
@@ -60,7 +63,8 @@ def get_image(image: str) -> None:
         except DockerException as error:
             cause = error.explanation if isinstance(error, APIError) else error
             raise Refused(
-                f"the node does not have the image {image}, and cannot pull it: {cause}"
+                f"the node does not have the image {image}, and cannot pull it ({cause}); check "
+                "the image's name, or ask the node's operator to pull it"
             ) from None
 
 

@@ -4,25 +4,24 @@ import asyncio
 import contextlib
 import os
 import sys
-import threading
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import asdict, replace
 from functools import partial
-from typing import TypeVar
 
 import structlog
 
 from nodeagent.accounts import Account
 from nodeagent.config import AgentSettings
 from nodeagent.containers import policy
-from nodeagent.containers.plan import ATTEMPT_LABEL, NODE_LABEL, SCRATCH, Plan
+from nodeagent.containers.plan import ATTEMPT_LABEL, NODE_LABEL, SCRATCH, Plan, limits_within_ours
 from nodeagent.core.messages import Ending, EndKind, Launch
-from nodeagent.environment import task_environment
+from nodeagent.environment import own_environment
 from nodeagent.inputs.stager import Stager
 from nodeagent.keeper.protocol import Event, Exited, Kept, Spawn
+from nodeagent.threads import in_thread
 from nodeagent.workdir import WorkDir
+from slacktide._units import format_duration
 from slacktide.errors import Refused
 
 log = structlog.get_logger()
@@ -30,8 +29,6 @@ log = structlog.get_logger()
 _RUNNER = [sys.executable, "-P", "-m", "nodeagent.containers.runner"]
 _SWEEP_WAIT_SECONDS = 10.0
 _SWEEP_RETRY_SECONDS = 2.0
-
-T = TypeVar("T")
 
 
 class Containers:
@@ -48,11 +45,12 @@ class Containers:
         self._images = by_default if settings.allow_images is None else settings.allow_images
         # Outermost first, so that one mount serves the folders within it.
         self._folders = sorted({*settings.allow_mounts, *settings.data} - {"/"}, key=len)
-        self._node = settings.name
+        self._timeout = settings.fetch_timeout
         self._node_id = work.node_id
         self._stager = stager
         self._on_done = on_done
         # A node that has never run a container never calls an engine.
+        self._work = work
         self._used = work.state / "containers-used"
         self._preparing: dict[int, asyncio.Task[None]] = {}
         self._pulls: dict[str, asyncio.Future[None]] = {}
@@ -68,6 +66,7 @@ class Containers:
     def enclose(self, spawn: Spawn, launch: Launch, gpus: Sequence[str] | None) -> Spawn:
         """The order for a runner, given the order that would run the command on the node itself."""
         self._used.touch()
+        self._work.preserve(self._used)
         self._kept.add(launch.attempt)
         shared = self._inputs.pop(launch.attempt)
         read_only, inside = {}, []
@@ -83,15 +82,16 @@ class Containers:
             labels={NODE_LABEL: self._node_id, ATTEMPT_LABEL: str(launch.attempt)},
             image=launch.template.image,
             command=spawn.command,
-            env=task_environment(launch, node=self._node, cwd=SCRATCH, inputs=inside, gpus=gpus),
+            env=spawn.env | own_environment(launch, SCRATCH, inside, gpus),
             uid=os.geteuid() if spawn.uid is None else spawn.uid,
             gid=os.getegid() if spawn.gid is None else spawn.gid,
             groups=os.getgroups() if spawn.uid is None else spawn.groups,
             scratch=spawn.cwd,
             read_only=read_only,
-            millicores=launch.template.millicores,
+            millicores=spawn.millicores,
             memory_bytes=spawn.memory_limit_bytes,
             gpus=list(gpus or ()),
+            limits=limits_within_ours(spawn.limits),
         )
         return replace(
             spawn,
@@ -100,6 +100,7 @@ class Containers:
             # The account must be able to reach each mounted folder, whatever links led there.
             inputs=[*spawn.inputs, *(found.path for found in shared.values())],
             memory_limit_bytes=None,
+            limits={},
             container=asdict(plan),
         )
 
@@ -137,10 +138,10 @@ class Containers:
 
         while True:
             try:
-                found = await _in_thread(lambda: engine.containers_of(self._node_id))
+                found = await in_thread(lambda: engine.containers_of(self._node_id))
                 for container, attempt in found.items():
                     if attempt not in self._kept:
-                        await _in_thread(partial(engine.remove, container))
+                        await in_thread(partial(engine.remove, container))
                 return
             except Refused as refusal:
                 if not tried.is_set():
@@ -153,9 +154,7 @@ class Containers:
         in_place = [source for source in launch.inputs if not self._stager.copies(launch, source)]
         kind, failure = EndKind.INPUT_MISSING, None
         try:
-            self._inputs[launch.attempt] = await _in_thread(
-                lambda: {source: policy.shared_input(source, self._folders) for source in in_place}
-            )
+            self._inputs[launch.attempt] = {each: await self._find(each) for each in in_place}
             kind = EndKind.UNSUITABLE
             await self._get_image(launch.template.image)
         except Refused as refusal:
@@ -164,30 +163,25 @@ class Containers:
         if failure or not self._stager.begin(launch, account):
             self._on_done(launch.attempt, failure)
 
+    async def _find(self, source: str) -> policy.SharedInput:
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await in_thread(lambda: policy.shared_input(source, self._folders))
+        except TimeoutError:
+            raise Refused(
+                f"the input {source} gave no answer for {format_duration(self._timeout)}; ask the "
+                "node's operator to look at its file system"
+            ) from None
+
     async def _get_image(self, image: str) -> None:
         """Tasks that want the same image share one pull, which outlives any of them."""
         from nodeagent.containers import engine
 
         if image not in self._pulls:
-            self._pulls[image] = _in_thread(lambda: engine.get_image(image))
+            self._pulls[image] = in_thread(lambda: engine.get_image(image))
             self._pulls[image].add_done_callback(lambda _: self._pulls.pop(image).exception())
         await asyncio.shield(self._pulls[image])
 
 
 def strays(events: Sequence[Event]) -> set[int]:
     return {int(event.key) for event in events if isinstance(event, Exited) and event.stray}
-
-
-def _in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
-    """Unlike `asyncio.to_thread`, this lets the agent exit in the middle of a long pull."""
-    future = Future[T]()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)

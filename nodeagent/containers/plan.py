@@ -1,7 +1,11 @@
 """One container, as the agent describes it to a runner."""
 
+import resource
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from slacktide._inherited import LIMITS, UNLIMITED
 
 SCRATCH = "/scratch"
 NODE_LABEL = "slacktide.node-id"
@@ -29,6 +33,9 @@ class Plan:
     millicores: int
     memory_bytes: int | None
     gpus: list[str]
+    # The soft and the hard one of each, with -1 for unlimited.
+    limits: dict[str, list[int]] = field(default_factory=dict)
+    oom_score_adj: int = 0
 
     def arguments(self) -> dict[str, Any]:
         """For the SDK's `containers.create`."""
@@ -62,6 +69,11 @@ class Plan:
             "mem_limit": memory,
             "memswap_limit": memory,
             "device_requests": [gpus] if self.gpus else [],
+            "oom_score_adj": self.oom_score_adj,
+            "ulimits": [
+                {"Name": name, "Soft": soft, "Hard": hard}
+                for name, (soft, hard) in self.limits.items()
+            ],
         }
 
     def _environment(self) -> dict[str, str]:
@@ -71,6 +83,18 @@ class Plan:
         if self.gpus:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(self.gpus))))
         return env
+
+
+def limits_within_ours(soft_limits: Mapping[str, int]) -> dict[str, list[int]]:
+    """The engine could grant any limit, so a container is held to those of the node's tasks."""
+    limits = {}
+    # Docker does not offer the one on address space.
+    for name in soft_limits.keys() & {*LIMITS} - {"as"}:
+        soft = soft_limits[name]
+        hard = resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}"))[1]
+        fits = hard == UNLIMITED or 0 <= soft <= hard
+        limits[name] = [soft if fits else hard, hard]
+    return limits
 
 
 def _bind(source: str, target: str, *, read_only: bool) -> dict[str, object]:

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from nodeagent.containers.plan import SCRATCH
 from slacktide.errors import Refused
 
-_WHERE = "under [agent] in the node's configuration"
+_ASK = "ask the node's operator to"
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,9 +21,15 @@ class SharedInput:
 
 def check_image(image: str, allowed: Sequence[str]) -> None:
     if not allowed:
-        raise Refused(f'the node runs no containers: set allow_images = ["*"] {_WHERE}')
+        raise Refused(
+            f"the node runs no containers; submit without --image, or {_ASK} set "
+            'allow_images = ["*"] under [agent]'
+        )
     if not any(_covers(pattern, image) for pattern in allowed):
-        raise Refused(f"the node does not allow the image {image}: add it to allow_images {_WHERE}")
+        raise Refused(
+            f"the node does not allow the image {image}; {_ASK} add it to allow_images under "
+            "[agent]"
+        )
 
 
 def shared_input(source: str, folders: Sequence[str]) -> SharedInput:
@@ -33,12 +39,13 @@ def shared_input(source: str, folders: Sequence[str]) -> SharedInput:
     the container, links and permissions are resolved by the kernel, for the task's account.
     """
     real = PurePosixPath(os.path.realpath(source))
-    for folder in folders:
+    # The likely ones come first, since any other may be on a file system that hangs.
+    for folder in sorted(folders, key=lambda each: not PurePosixPath(source).is_relative_to(each)):
         if real.is_relative_to(real_folder := os.path.realpath(folder)):
             return SharedInput(folder, str(folder / real.relative_to(real_folder)))
     raise Refused(
-        f"the input {source} is in no folder that containers may see: submit with --cache to have "
-        f"the file copied, or add its folder to allow_mounts {_WHERE}"
+        f"the input {source} is in no folder that containers may see; submit with --cache to have "
+        f"the file copied, or {_ASK} add its folder to allow_mounts under [agent]"
     )
 
 

@@ -18,6 +18,7 @@ from docker.errors import DockerException
 from docker.models.containers import Container
 
 from nodeagent.containers import engine, meter
+from nodeagent.containers.backlog import Backlog
 from nodeagent.containers.groups import vetted_image
 from nodeagent.containers.plan import Plan
 from nodeagent.keeper import procfs
@@ -51,7 +52,8 @@ class _Wishes:
         signal.signal(signal.SIGTERM, self._interrupt)
 
     def wake(self) -> None:
-        os.write(self._wake, b"\0")
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._wake, b"\0")
 
     def listen(self, seconds: float | None) -> None:
         ready, _, _ = select.select(self._watched, [], [], seconds)
@@ -112,11 +114,13 @@ def _run(plan: Plan, wishes: _Wishes, channel: socket.socket) -> Verdict:
             return Verdict("unsuitable", detail)
         threads = ThreadPoolExecutor()
         threads.submit(meter.follow, container, channel)
-        copying = threads.submit(_copy, output)
+        backlog = Backlog(wishes.wake)
+        threads.submit(backlog.fill, output)
+        copying = threads.submit(_copy, backlog)
         ending = threads.submit(container.wait)
         for work in (copying, ending):
             work.add_done_callback(lambda _: wishes.wake())
-        terminated = _obey(container, wishes, ending, copying)
+        terminated = _obey(container, wishes, ending, copying, backlog)
         code = ending.result()["StatusCode"]
         while not copying.done() and not wishes.signal:
             wishes.listen(None)
@@ -127,13 +131,20 @@ def _run(plan: Plan, wishes: _Wishes, channel: socket.socket) -> Verdict:
             return Verdict("stopped", "", code)
         except _CannotWrite as error:
             return Verdict("exited", f"cannot write its output: {error}", code or 1)
+        if backlog.held_up_the_engine:
+            detail = "the end of its output may be missing, since the engine did not pause it"
+            return Verdict("exited", detail, code or 1)
         verdict = _verdict(plan, container, code, first_error, earlier_kills)
         # SIGKILL strikes the container's first process, and so cannot lead to any other code.
         return replace(verdict, unprompted=not terminated and code != KILLED_CODE)
 
 
 def _obey(
-    container: Container, wishes: _Wishes, ending: Future[Any], copying: Future[bytes]
+    container: Container,
+    wishes: _Wishes,
+    ending: Future[Any],
+    copying: Future[bytes],
+    backlog: Backlog,
 ) -> bool:
     """Until the container ends. What the engine fails to do is asked for again.
 
@@ -143,10 +154,12 @@ def _obey(
     while not ending.done():
         if copying.done() and copying.exception():
             wishes.signal = signal.SIGKILL
+        to_pause = wishes.frozen or (backlog.is_long and not (wishes.signal or wishes.warning))
         try:
-            if wishes.frozen != paused and wishes.signal is not signal.SIGKILL:
-                container.pause() if wishes.frozen else container.unpause()
-                paused = wishes.frozen
+            if to_pause != paused and wishes.signal is not signal.SIGKILL:
+                container.pause() if to_pause else container.unpause()
+                # It is still alive, so the engine has dropped nothing so far.
+                paused, backlog.held_up_the_engine = to_pause, False
             elif (wanted := wishes.signal) and wanted != sent:
                 terminated |= wanted is signal.SIGTERM and not _has_exited(container)
                 container.kill(int(wanted))

@@ -21,6 +21,7 @@ from typing import Any
 import fsspec
 
 from nodeagent.inputs.sources import scrubbed
+from nodeagent.keeper.variables import with_usable_paths
 
 # What the various file systems call a value that changes with a file's contents.
 _STAMPS = (
@@ -37,7 +38,7 @@ def main() -> None:
     requests = map(json.loads, sys.stdin)
     user = next(requests)
     _load_drivers(user["sources"])
-    _become(user["account"], user["env"])
+    _become(user["account"], user["env"], user["path_variables"])
     print("{}", file=answers)
     for request in requests:
         source = request["source"]
@@ -48,11 +49,17 @@ def main() -> None:
                 answer = _describe(source)
         # Each driver has errors of its own.
         except Exception as error:
-            missing = (
-                source.startswith("/") and "into" not in request and isinstance(error, OSError)
-            )
-            answer = {"error": scrubbed(_cause(error), source)[:500], "missing": missing}
+            cause = scrubbed(_cause(error), source)[:500]
+            answer = {"error": cause, "missing": _is_missing(error, request)}
         print(json.dumps(answer), file=answers)
+
+
+def _is_missing(error: Exception, request: dict[str, Any]) -> bool:
+    """Whether the input cannot be had on this node, though another may do better."""
+    if not isinstance(error, OSError):
+        return False
+    is_absent = request["source"].startswith("/") and "into" not in request
+    return is_absent or error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def _load_drivers(sources: Iterable[str]) -> None:
@@ -63,13 +70,15 @@ def _load_drivers(sources: Iterable[str]) -> None:
             fsspec.get_filesystem_class(protocol)
 
 
-def _become(account: dict[str, Any] | None, env: dict[str, str]) -> None:
+def _become(
+    account: dict[str, Any] | None, env: dict[str, str], needs: dict[str, list[str]]
+) -> None:
     if account:
         os.setgroups(account["groups"])
         os.setgid(account["gid"])
         os.setuid(account["uid"])
     os.environ.clear()
-    os.environ.update(env)
+    os.environ.update(with_usable_paths(env, needs))
     fsspec.config.conf.clear()
     with contextlib.suppress(OSError):
         default = os.path.expanduser("~/.config/fsspec")

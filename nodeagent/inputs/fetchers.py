@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import sys
 import uuid
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,15 @@ from typing import Any
 from nodeagent.accounts import Account
 from nodeagent.core.messages import EndKind
 from nodeagent.environment import helper_environment
+from nodeagent.inherited import Corrected
 from nodeagent.inputs.sources import shown
 from nodeagent.keeper import protocol
 from nodeagent.keeper_link import KeeperLink
 
 _MAX_AT_ONCE = 16
 _START_SECONDS = 60
+# One that makes no progress for this long gives up its turn, so that others need not wait for it.
+_STALLED_SECONDS = 5
 
 _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -36,10 +40,18 @@ def cannot_fetch(source: str, cause: str, kind: EndKind = EndKind.INPUT_FAILED) 
 
 @dataclass
 class Fetcher:
+    give_up_turn: Callable[[], None]
     connected: asyncio.Future[_Streams] = field(default_factory=asyncio.Future)
     exited: asyncio.Future[protocol.Exited] = field(default_factory=asyncio.Future)
+    _stalled: asyncio.TimerHandle | None = None
+
+    def note_progress(self) -> None:
+        if self._stalled:
+            self._stalled.cancel()
+        self._stalled = asyncio.get_running_loop().call_later(_STALLED_SECONDS, self.give_up_turn)
 
     async def ask(self, **request: Any) -> dict[str, Any]:
+        self.note_progress()
         either: list[asyncio.Future[Any]] = [self.connected, self.exited]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         line = b""
@@ -64,10 +76,20 @@ class Fetchers:
         self._keeper = keeper
         self._socket = private_folder / "fetchers.sock"
         self._listening = contextlib.ExitStack()
+        self._binding = asyncio.Lock()
+        self._is_bound = False
         self._running: dict[str, Fetcher] = {}
         self._slots = asyncio.Semaphore(_MAX_AT_ONCE)
 
     async def listen(self) -> None:
+        """Again only if the socket has been removed."""
+        async with self._binding:
+            if not (self._is_bound and self._socket.exists()):
+                await self._bind()
+                self._is_bound = True
+
+    async def _bind(self) -> None:
+        self._listening.close()
         self._socket.unlink(missing_ok=True)
         # asyncio uses the address again when it closes the server.
         address = self._listening.enter_context(protocol.socket_address(self._socket))
@@ -82,25 +104,27 @@ class Fetchers:
 
     @contextlib.asynccontextmanager
     async def start(
-        self, account: Account | None, env: Mapping[str, str], sources: Sequence[str]
+        self, account: Account | None, variables: Corrected, sources: Sequence[str]
     ) -> AsyncIterator[Fetcher]:
-        async with self._slots:
-            key = f"fetch-{uuid.uuid4().hex}"
-            fetcher = self._running[key] = Fetcher()
+        await self._slots.acquire()
+        key = f"fetch-{uuid.uuid4().hex}"
+        # The cache makes sure that the turn is given up only once.
+        fetcher = self._running[key] = Fetcher(functools.cache(self._slots.release))
+        try:
             self._keeper.send(self._spawn(key))
+            user = asdict(account) if account else None
             try:
-                user = asdict(account) if account else None
-                try:
-                    async with asyncio.timeout(_START_SECONDS):
-                        await fetcher.ask(account=user, env=env, sources=sources)
-                except TimeoutError:
-                    raise FetchFailed("the process that fetches inputs did not start") from None
-                yield fetcher
-            finally:
-                del self._running[key]
-                self._keeper.send(protocol.Stop(key, EndKind.STOPPED))
-                if fetcher.connected.done():
-                    fetcher.connected.result()[1].close()
+                async with asyncio.timeout(_START_SECONDS):
+                    await fetcher.ask(account=user, sources=sources, **asdict(variables))
+            except TimeoutError:
+                raise FetchFailed("the process that fetches inputs did not start") from None
+            yield fetcher
+        finally:
+            fetcher.give_up_turn()
+            del self._running[key]
+            self._keeper.send(protocol.Stop(key, EndKind.STOPPED))
+            if fetcher.connected.done():
+                fetcher.connected.result()[1].close()
 
     def _spawn(self, key: str) -> protocol.Spawn:
         return protocol.Spawn(

@@ -1,16 +1,20 @@
 """The inputs that are local here, and which of them the RM has yet to hear of."""
 
 import asyncio
+import concurrent.futures
 import contextlib
-import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import structlog
 
+from nodeagent.threads import in_thread, start_thread
 from slacktide._text import is_utf8
+from slacktide.errors import InvalidInput
 
 log = structlog.get_logger()
 
@@ -18,6 +22,8 @@ MAX_DATA_FILES = 50_000
 _MAX_NEWS_BYTES = 192 * 1024
 _ENTRY_BYTES = 32
 _RESCAN_SECONDS = 2.0
+_CHECK_SECONDS = 2.0
+_LONGEST_PAUSE_SECONDS = 3600.0
 # Scans are spaced out so that they take about this share of the time at most.
 _RESCAN_SHARE = 0.002
 
@@ -70,25 +76,44 @@ class Locality:
         return added, removed
 
 
+def check_data_folders(folders: Sequence[str]) -> None:
+    """One that does not answer must not keep the agent from its tasks."""
+    answers = {folder: start_thread(partial(os.path.isdir, folder)) for folder in folders}
+    concurrent.futures.wait(answers.values(), _CHECK_SECONDS)
+    for folder, is_folder in answers.items():
+        if not is_folder.done():
+            log.warning("a data folder does not answer", folder=folder)
+        elif not is_folder.result():
+            raise InvalidInput(f"the data folder {folder} is not a folder on this machine")
+
+
 async def follow_data_folders(folders: Sequence[str], locality: Locality) -> None:
+    """Each is scanned by itself, so that one that hangs holds up no other."""
+    counts = dict.fromkeys(folders, 0)
+    await asyncio.gather(*(_follow(folder, counts, locality) for folder in counts))
+
+
+async def _follow(folder: str, counts: dict[str, int], locality: Locality) -> None:
+    """`counts` has the number of files that each folder has been found to hold."""
     known: dict[str, int] = {}
     while True:
         began = time.monotonic()
-        found = await asyncio.to_thread(
-            lambda: dict(itertools.islice(_files_under(folders), MAX_DATA_FILES))
-        )
-        if len(found) == MAX_DATA_FILES > len(known):
-            log.warning("only the first files in the data folders count as local", files=len(found))
+        files = await in_thread(lambda: list(islice(_files_under(folder), MAX_DATA_FILES)))
+        room = MAX_DATA_FILES - sum(counts.values()) + len(known)
+        found = dict(files[:room])
+        counts[folder] = len(found)
+        if len(found) == room > len(known):
+            log.warning("only the first files in the data folders count as local", folder=folder)
         for path in known.keys() | found.keys():
             if known.get(path) != found.get(path):
                 locality.set(path, "", found.get(path))
         known = found
-        await asyncio.sleep(max(_RESCAN_SECONDS, (time.monotonic() - began) / _RESCAN_SHARE))
+        pause = (time.monotonic() - began) / _RESCAN_SHARE
+        await asyncio.sleep(min(max(_RESCAN_SECONDS, pause), _LONGEST_PAUSE_SECONDS))
 
 
-def _files_under(folders: Sequence[str]) -> Iterator[tuple[str, int]]:
-    for folder in folders:
-        for parent, _, names in os.walk(folder):
-            for path in filter(is_utf8, (os.path.join(parent, name) for name in names)):
-                with contextlib.suppress(OSError):
-                    yield path, os.stat(path).st_size
+def _files_under(folder: str) -> Iterator[tuple[str, int]]:
+    for parent, _, names in os.walk(folder):
+        for path in filter(is_utf8, (os.path.join(parent, name) for name in names)):
+            with contextlib.suppress(OSError):
+                yield path, os.stat(path).st_size

@@ -11,18 +11,19 @@ from pathlib import Path
 
 import structlog
 
-from nodeagent.accounts import Account
+from nodeagent.accounts import Account, own_account
 from nodeagent.config import AgentSettings
 from nodeagent.core.messages import Ending, EndKind, Launch
+from nodeagent.inherited import corrected
 from nodeagent.inputs.cache import Cache, Entry, Version
 from nodeagent.inputs.fetchers import Fetcher, Fetchers, FetchFailed, cannot_fetch
-from nodeagent.inputs.locality import Locality
+from nodeagent.inputs.locality import Locality, check_data_folders
 from nodeagent.keeper.protocol import Exited
 from nodeagent.keeper_link import KeeperLink
-from nodeagent.workdir import WorkDir
+from nodeagent.workdir import WorkDir, declined_for_the_folder
 from slacktide._units import format_duration, format_size
 from slacktide._validation import is_url
-from slacktide.errors import InvalidInput
+from slacktide.errors import Refused
 
 log = structlog.get_logger()
 
@@ -41,9 +42,8 @@ class Stager:
         locality: Locality,
         on_done: Callable[[int, Ending | None], None],
     ) -> None:
-        for folder in settings.data:
-            if not os.path.isdir(folder):
-                raise InvalidInput(f"the data folder {folder} is not a folder on this machine")
+        check_data_folders(settings.data)
+        self._folder = work
         self.fetched_bytes = 0
         self._data = tuple(os.path.join(folder, "") for folder in settings.data)
         self._timeout = settings.fetch_timeout
@@ -107,8 +107,8 @@ class Stager:
                     await self._fetch(launch, account, sources)
         except FetchFailed as error:
             failure = Ending(error.kind, error.detail)
-        except OSError as error:
-            failure = Ending(EndKind.INPUT_FAILED, f"the node's cache failed: {error.strerror}")
+        except (OSError, Refused) as error:
+            failure = declined_for_the_folder(error, self._folder)
         except (ValueError, KeyError, TypeError):
             failure = Ending(EndKind.INPUT_FAILED, "the process that fetches inputs made no sense")
         if failure:
@@ -135,7 +135,10 @@ class Stager:
         return True
 
     async def _fetch(self, launch: Launch, account: Account | None, sources: list[str]) -> None:
-        async with self._fetchers.start(account, launch.template.env, sources) as fetcher:
+        self._folder.repair()
+        await self._fetchers.listen()
+        variables = corrected(launch.template, account or own_account())
+        async with self._fetchers.start(account, variables, sources) as fetcher:
             versions = [await self._look_at(fetcher, launch, source) for source in sources]
             await self._reserve(launch.attempt, versions)
             entries = self._cache.pinned_by(launch.attempt)
@@ -188,7 +191,7 @@ class Stager:
         try:
             if account:
                 os.fchown(descriptor, account.uid, account.gid)
-            size = await self._watch(asking, partial, entry)
+            size = await self._watch(fetcher, asking, partial, entry)
             if expected is not None and size != expected:
                 raise cannot_fetch(
                     source, f"it should have {expected:,} bytes, but {size:,} arrived"
@@ -199,7 +202,9 @@ class Stager:
             os.close(descriptor)
             partial.unlink(missing_ok=True)  # noqa: ASYNC240
 
-    async def _watch(self, asking: asyncio.Task[object], partial: Path, entry: Entry) -> int:
+    async def _watch(
+        self, fetcher: Fetcher, asking: asyncio.Task[object], partial: Path, entry: Entry
+    ) -> int:
         """Follow a download to its end by watching its file, and return the size of that."""
         source, size, modified_ns, active_at = entry.version.source, 0, 0, time.monotonic()
         while not asking.done():
@@ -210,6 +215,7 @@ class Stager:
                 self.fetched_bytes += max(0, found.st_size - size)
                 size = max(size, found.st_size)
                 modified_ns, active_at = found.st_mtime_ns, time.monotonic()
+                fetcher.note_progress()
             if entry.version.size is None and not self._cache.grow(entry, size):
                 limit = format_size(self._cache.limit_bytes)
                 cause = f"it is larger than the room in the node's cache of {limit}"

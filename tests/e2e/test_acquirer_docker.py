@@ -32,6 +32,7 @@ def containers(cluster, docker_engine):
 
 def docker_pool(cluster, image, **settings):
     provider = {"docker.image": image, "docker.network": "host", "node.label.kind": "spot"}
+    provider["docker.agent_args"] = ["--run-as=slacktide"]
     return LivePool(cluster, provider | {"node.cores": 0.5, "node.memory": "300M"}, **settings)
 
 

@@ -4,8 +4,9 @@ import sys
 import pytest
 
 from nodeagent import config
+from nodeagent.accounts import own_account
 from nodeagent.core.messages import Launch, Template
-from nodeagent.environment import gpu_names, task_environment
+from nodeagent.environment import gpu_names, own_environment, shared_environment
 from slacktide.errors import InvalidInput
 
 
@@ -69,7 +70,8 @@ def test_help_imports_nothing_heavy():
 
 def environment(env, inputs=(), gpus=None):
     launch = Launch(1, Template(job=7, env=env, millicores=2500))
-    return task_environment(launch, node="n1", cwd="/w", inputs=inputs, gpus=gpus)
+    shared = shared_environment(launch.template, own_account(), "n1", 2500)
+    return shared.env | own_environment(launch, "/w", inputs, gpus)
 
 
 def test_nothing_leaks_from_a_submitter_that_is_itself_a_task():

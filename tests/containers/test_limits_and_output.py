@@ -1,0 +1,29 @@
+import hashlib
+import os
+import subprocess
+
+import pytest
+
+from slacktide.spec import JobSpec, StageSpec
+from tests.harness import eventually
+
+pytestmark = pytest.mark.docker
+
+
+def test_a_container_has_its_jobs_limits(site):
+    stage = StageSpec(command=["bash", "-c", "ulimit -Ss; ulimit -Sn"], image=site.image)
+    job = site.cluster.client.submit(JobSpec(stages=[stage], limits={"stack": 2**26, "nofile": 9}))
+    assert site.ended(job)["state"] == "succeeded"
+    assert site.output(job).split() == ["65536", "9"]
+
+
+@pytest.mark.parametrize(("lines", "state"), [(150_000, "exited"), (8_000_000, "paused")])
+def test_a_containers_output_stays_whole_while_nobody_reads_it(site, tmp_path, lines, state):
+    os.mkfifo(fifo := tmp_path / "out")
+    with open(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        job = site.submit(f"seq {lines}; exit 3", stdout=fifo)
+        eventually(lambda: site.states() == [state])
+        os.set_blocking(reader.fileno(), True)
+        digest = hashlib.file_digest(reader, "sha256").digest()
+    assert digest == hashlib.sha256(subprocess.check_output(["seq", str(lines)])).digest()
+    assert site.ended(job)["exit_code"] == 3
