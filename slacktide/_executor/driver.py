@@ -145,10 +145,12 @@ class Driver:
             self._connection.call(JobsStub, lambda jobs: jobs.Cancel, request, patience=0)
 
     def last_words(self, key: Key) -> str:
+        said = b""
+        # A log that was cut raises only after what there is of it.
         with contextlib.suppress(SlacktideError):
-            said = b"".join(chunk.stderr for chunk in self.job.logs(stage=key[0], task=key[1]))
-            return said[-_LAST_WORDS:].decode(errors="replace")
-        return ""
+            for chunk in self.job.logs(stage=key[0], task=key[1]):
+                said = (said + chunk.stderr)[-_LAST_WORDS:]
+        return said.decode(errors="replace")
 
     def _drive(self) -> None:
         try:
