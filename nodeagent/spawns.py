@@ -85,7 +85,7 @@ class Spawns:
         return {"env": shared.env, "path_variables": shared.path_variables}
 
     def _shared(self, launch: Launch, placing: Placing) -> dict[str, Any]:
-        """New fields go here: an older keeper ignores them in a model, but not in `SpawnLike`."""
+
         template, account = launch.template, placing.account
         return {
             "command": list(template.command),
