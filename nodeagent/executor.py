@@ -19,7 +19,7 @@ from nodeagent.inputs.stager import Stager
 from nodeagent.keeper import protocol
 from nodeagent.keeper_link import KeeperLink
 from nodeagent.logs import Logs
-from nodeagent.spawns import STANDING_FIELDS, Placing, Spawns, note_of
+from nodeagent.spawns import STANDING_FIELDS, Placing, Spawns, note_of, umask_of
 from nodeagent.workdir import WorkDir, declined_for_the_folder, discard
 from slacktide.errors import Refused
 
@@ -150,7 +150,11 @@ class Executor:
             elif launch.template.has_files and launch.attempt not in self._scratch_of:
                 scratch = self._make_scratch(launch.attempt, account)
                 self._courier.deliver(
-                    launch.attempt, scratch, account, lambda: self._begin(instruction, launch)
+                    launch.attempt,
+                    scratch,
+                    account,
+                    lambda: self._begin(instruction, launch),
+                    umask=umask_of(launch.template),
                 )
             elif launch.template.image:
                 self._containers.prepare(launch, account)

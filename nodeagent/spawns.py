@@ -99,13 +99,17 @@ class Spawns:
             "millicores": placing.millicores,
             "grace_seconds": self._settings.kill_grace,
             "note": placing.note,
-            "umask": 0o022 if template.umask is None else template.umask,
+            "umask": umask_of(template),
             "limits": template.limits,
             "append": template.append,
             "reserved_memory_bytes": template.memory_bytes,
             "unread_limit_bytes": placing.unread_limit_bytes,
             "earlier_suffix": earlier_suffix(launch.number - 1) if launch.number > 1 else "",
         }
+
+
+def umask_of(template: Template) -> int:
+    return 0o022 if template.umask is None else template.umask
 
 
 def note_of(standing: Standing) -> dict[str, Any]:

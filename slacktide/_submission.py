@@ -154,4 +154,4 @@ def _inherited_env(only_path: bool) -> tuple[dict[str, str], tuple[str, ...]]:
             env[name] = value
         else:
             warnings.append(f"the variable {name!a} is not UTF-8, so tasks do not get it")
-    return env | _inherited.origin(), tuple(warnings)
+    return env if only_path else env | _inherited.origin(), tuple(warnings)

@@ -86,12 +86,11 @@ def test_what_a_task_left_mounted_in_its_scratch_folder_is_not_deleted(cluster, 
 
 def test_a_full_disk_sends_a_task_that_needs_a_scratch_folder_to_another_node(cluster):
     libc, scratch = ctypes.CDLL(None), cluster.folder / "n1/task-scratch"
-    cluster.start(n1=1, n2=0)
+    cluster.start(n1=1, n2=1)
     assert libc.mount(b"full", bytes(scratch), b"tmpfs", 0, b"nr_inodes=1") == 0
     try:
-        job = cluster.submit(["sh", "-c", "echo $SLACKTIDE_NODE"], scratch=True, cwd=None)
-        eventually(lambda: "No space left" in cluster.cli("why", job.id).stdout)
-        cluster.set_cores("n2", 1)
-        assert (finished(job).state, output(job)) == ("succeeded", "n2\n")
+        job = cluster.submit(["true"], scratch=True, cwd=None, array="1-2")
+        assert job.wait(60).counts == {"succeeded": 2}
+        assert {task.node for task in job.tasks()} == {"n2"}
     finally:
         libc.umount2(bytes(scratch), _DETACH)
