@@ -6,12 +6,8 @@ import re
 import resource
 from pathlib import Path
 
-# The soft limits that travel, by their names in setrlimit(2). Those on real-time priority, nice
-# values and the number of processes describe an account on one host, so the node's own stay.
-LIMITS = (
-    "as", "core", "cpu", "data", "fsize", "memlock", "nofile", "rss", "stack",
-)  # fmt: skip
-UNLIMITED = -1
+from slacktide._limits import LIMITS
+
 # In a job's environment, this says that it was inherited, and from which account on which host.
 ORIGIN = "SLACKTIDE_ORIGIN"
 

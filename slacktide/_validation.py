@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from slacktide._bundles import MAX_COLLECTED_ENTRIES, MAX_PATTERNS, check_pattern
 from slacktide._indices import Indices, parse_array
-from slacktide._inherited import LIMITS, UNLIMITED
+from slacktide._limits import LIMITS, UNLIMITED
 from slacktide._output_files import placeholders
 from slacktide._units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS, counted, format_size
 from slacktide.errors import InvalidInput

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from slacktide._inherited import LIMITS, UNLIMITED
+from slacktide._limits import LIMITS, UNLIMITED
 
 SCRATCH = "/scratch"
 NODE_LABEL = "slacktide.node-id"
