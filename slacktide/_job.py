@@ -10,6 +10,7 @@ from slacktide._connection import OUTAGE_SECONDS, Connection
 from slacktide._indices import parse_selection
 from slacktide._log_reader import Reading, TakeBack
 from slacktide._options import Duration, PathLike
+from slacktide._storage import delete_job
 from slacktide._transfer import Transfers
 from slacktide._validation import check_priority
 from slacktide._wire import TASK_STATES
@@ -183,6 +184,10 @@ class Job:
             revived_jobs=tuple(reply.revived_jobs),
             warnings=tuple(reply.warnings),
         )
+
+    def delete(self) -> None:
+        """Delete an ended job for good, with its files and environment, to free their room."""
+        delete_job(self._connection, self.id)
 
     def hold(self) -> JobStatus:
         """Start no more tasks. Those that run go on."""
