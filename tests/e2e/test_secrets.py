@@ -90,19 +90,23 @@ def test_jobs_that_succeeded_under_the_first_release_lose_theirs(location, tmp_p
 
 
 def test_no_stray_copy_is_left_when_sqlite_rebalances_its_tables(tmp_path):
-    chance, live = random.Random(1), []
+    """With this seed, unpadded rows do leave some."""
+    chance, live = random.Random(3), []
 
-    def save(changes, job, env):
-        changes.job_specs[job] = JobSpec(stages=(), env=env)
+    def save(job, env):
+        changes = JobChanges(job_specs={job: JobSpec(stages=(), env=env)})
         changes.stage_specs[job, 0] = StageSpec(command=["true"], env=env)
+        return Journal.encode(Changes(changes, {}, [], 1, 1), 0)
 
+    batch = []
+    for job in range(3000):
+        batch += save(job, {"A": f"hunter2-{job};" * chance.randint(1, 30)})
+        live.append(job)
+        if len(live) > 500:
+            batch += save(ended := live.pop(chance.randrange(len(live))), {})
+            if chance.random() < 0.5:
+                tables = ("job_specs", "stage_specs")
+                batch += [(f"DELETE FROM {table} WHERE job = ?", [(ended,)]) for table in tables]
     with contextlib.closing(Journal(path := tmp_path / "journal")) as journal:
-        for first in range(0, 8000, 100):
-            changes = JobChanges()
-            for _ in range(max(len(live) - 1000, 0)):
-                save(changes, live.pop(chance.randrange(len(live))), {})
-            for job in range(first, first + 100):
-                save(changes, job, {"A": f"hunter2-{job};" * chance.randint(1, 60)})
-                live.append(job)
-            journal.commit(Journal.encode(Changes(changes, {}, [], 1, 1), 0))
+        journal.commit(batch)
     assert set(map(int, re.findall(rb"hunter2-(\d+);", path.read_bytes()))) == set(live)
