@@ -100,7 +100,7 @@ def test_tasks_that_end_at_one_instant_do_so_in_the_same_order_in_every_process(
         ((*FILES, "--pool", "2"), "only 1 node"),
         ((*FILES, "--report", "workload.csv"), "would overwrite"),
         ((*FILES, "--report", "nowhere/report.html"), "folder does not exist"),
-        (("--capacity", "missing.csv"), "cannot read missing.csv"),
+        (("--capacity", "missing.csv"), "missing.csv: cannot read it"),
         (("--capacity", "workload.csv"), "must name time, node, cores"),
     ],
 )
