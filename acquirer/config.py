@@ -118,7 +118,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     release_idle_after: Duration = Duration(600)
     """How long a node must be idle before it is given up."""
     drain_deadline: Duration = Duration(6 * 3600)
-    """How long the tasks of a node that is given up may go on."""
+    """How long the tasks of a node that is given up may go on. Those that are `--at-most-once`
+    may finish."""
     join_timeout: Duration = Duration(600)
     """How long a new node has to join."""
     provider_timeout: Duration = Duration(300)

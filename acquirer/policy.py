@@ -62,6 +62,8 @@ class Sighting:
     draining: bool = False
     lost: bool = False
     quarantined: bool = False
+    # One of its tasks could not run again elsewhere.
+    irreplaceable: bool = False
 
 
 @dataclass(slots=True)
@@ -200,6 +202,7 @@ def _follow(member: Member, seen: Sighting | None, settings: PoolSettings, now: 
             # It does no work, so there is no point in waiting for its replacement.
             member.phase, member.since = Phase.DRAINING, now
         # Until the RM says that it drains, an idle node could still be given a task.
-        done = (seen.draining and not seen.tasks) or now >= member.since + settings.drain_seconds
+        overdue = now >= member.since + settings.drain_seconds and not seen.irreplaceable
+        done = (seen.draining and not seen.tasks) or overdue
         if seen.lost or (member.phase is Phase.DRAINING and done):
             member.phase = Phase.SPENT

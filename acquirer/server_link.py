@@ -124,6 +124,7 @@ def _view(node: pb.Node) -> NodeView:
             draining=is_closed or bool(node.drain_reason),
             lost=node.state == pb.NODE_STATE_LOST,
             quarantined=bool(node.quarantine_reason),
+            irreplaceable=node.at_most_once_tasks > 0,
         ),
         NodeKind(
             node.peak_millicores, capacity.memory_bytes, dict(capacity.resources), dict(node.labels)

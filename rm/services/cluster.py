@@ -244,6 +244,9 @@ def node_to(cluster: Cluster, member: Member, now: float) -> pb.Node:
         peak_millicores=record.peak_millicores,
         running_tasks=len(allocations) - suspended,
         suspended_tasks=suspended,
+        at_most_once_tasks=sum(
+            live.stage.spec.at_most_once for live in cluster.attempts.on(record.name)
+        ),
         network_load=member.network_load,
         rack=record.rack,
         labels=record.labels,

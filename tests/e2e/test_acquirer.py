@@ -67,6 +67,22 @@ def test_the_unsteady_node_is_replaced_first_and_drained_next(cluster, rule):
     assert pool.json("--status")["swaps"] == 1
 
 
+def test_a_task_that_cannot_run_again_keeps_its_node_past_the_drains_deadline(cluster):
+    pool = LivePool(cluster, PROCESSES, size=2).start()
+    pool.until_settled(2)
+    once, other = (cluster.submit(GATED, cores=1.5, at_most_once=flag) for flag in (True, False))
+    pool.until(lambda: all(node.running_tasks for node in pool.on_server().values()))
+    [task] = once.tasks()
+    assert pool.stop() == 0
+
+    pool.configure(size=0, drain_deadline="1s")
+    pool.start()
+    pool.until(lambda: list(pool.on_server()) == [task.node])
+    pool.open_gate()
+    assert (once.wait().state, other.status().counts) == ("succeeded", {"pending": 1})
+    pool.until_settled(0)
+
+
 def test_nodes_outlive_the_acquirer_and_an_agent_that_dies_takes_no_task_with_it(cluster):
     pool = LivePool(cluster, PROCESSES, size=1).start()
     [first] = pool.until_settled(1)

@@ -140,6 +140,7 @@ class Node(_message.Message):
     USEFUL_CORE_SECONDS_FIELD_NUMBER: _builtins.int
     QUARANTINE_REASON_FIELD_NUMBER: _builtins.int
     ISOLATION_FIELD_NUMBER: _builtins.int
+    AT_MOST_ONCE_TASKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___NodeState.ValueType
     peak_millicores: _builtins.int
@@ -161,6 +162,8 @@ class Node(_message.Message):
     """Set while it is quarantined, even if it is also silent or drained."""
     isolation: _builtins.str
     """What contains its tasks, as its agent says. New words may be added."""
+    at_most_once_tasks: _builtins.int
+    """Those of its tasks that could not run again elsewhere, and that a drain's deadline spares."""
     @_builtins.property
     def capacity(self) -> Global___Amount:
         """What it has right now."""
@@ -191,10 +194,11 @@ class Node(_message.Message):
         useful_core_seconds: _builtins.float = ...,
         quarantine_reason: _builtins.str = ...,
         isolation: _builtins.str = ...,
+        at_most_once_tasks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "capacity", b"capacity", "shrinks_per_day", b"shrinks_per_day", "used", b"used"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "capacity", b"capacity", "drain_reason", b"drain_reason", "fetched_bytes", b"fetched_bytes", "isolation", b"isolation", "labels", b"labels", "name", b"name", "network_load", b"network_load", "peak_millicores", b"peak_millicores", "quarantine_reason", b"quarantine_reason", "rack", b"rack", "running_tasks", b"running_tasks", "shrinks_per_day", b"shrinks_per_day", "state", b"state", "suspended_tasks", b"suspended_tasks", "used", b"used", "useful_core_seconds", b"useful_core_seconds", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "at_most_once_tasks", b"at_most_once_tasks", "capacity", b"capacity", "drain_reason", b"drain_reason", "fetched_bytes", b"fetched_bytes", "isolation", b"isolation", "labels", b"labels", "name", b"name", "network_load", b"network_load", "peak_millicores", b"peak_millicores", "quarantine_reason", b"quarantine_reason", "rack", b"rack", "running_tasks", b"running_tasks", "shrinks_per_day", b"shrinks_per_day", "state", b"state", "suspended_tasks", b"suspended_tasks", "used", b"used", "useful_core_seconds", b"useful_core_seconds", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__shrinks_per_day: _TypeAlias = _typing.Literal["shrinks_per_day"]  # noqa: Y015
     _WhichOneofArgType__shrinks_per_day: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day"]  # noqa: Y015
