@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import queue
+import threading
 import time
 from collections.abc import Iterator
 
@@ -12,9 +13,10 @@ from slacktide.api.v1 import cluster_pb2, jobs_pb2
 from slacktide.api.v1 import managers_pb2 as pb
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.api.v1.managers_pb2_grpc import ManagersStub
-from slacktide.errors import Refused, Unreachable
+from slacktide.errors import Refused, SlacktideError, Unreachable
 
 _PAUSE_SECONDS = 0.2
+_WITHDRAWAL_SECONDS = 5.0
 
 
 class ManagerStream:
@@ -60,11 +62,27 @@ class ManagerStream:
             self._begin(pb.ManagerMessage(open=request))
             try:
                 return next(self._events).opened
+            except KeyboardInterrupt:
+                self._outgoing.put(None)
+                # In a thread, so that a server that hangs cannot hold up Ctrl-C for long.
+                withdrawal = threading.Thread(target=self._withdraw, args=[request], daemon=True)
+                withdrawal.start()
+                withdrawal.join(_WITHDRAWAL_SECONDS)
+                raise
             except Exception as error:
                 self._outgoing.put(None)
                 if not isinstance(error, Unreachable):
                     raise
             time.sleep(_PAUSE_SECONDS)
+
+    def _withdraw(self, request: jobs_pb2.SubmitRequest) -> None:
+        """End the job that the request may have made. Repeating it reaches the same job."""
+        self._begin(pb.ManagerMessage(open=request))
+        self.say(pb.ManagerMessage(finish=pb.Finish(succeeded=False)))
+        with contextlib.suppress(SlacktideError):
+            for _ in self._events:
+                pass
+        self._outgoing.put(None)
 
     def _begin(self, first: pb.ManagerMessage) -> None:
         self._outgoing = queue.SimpleQueue()
