@@ -133,7 +133,7 @@ class Members:
         record.version, record.rack = hello.version, hello.rack
         record.isolation, member.runs_convoys = hello.isolation, hello.runs_convoys
         record.labels, record.resources = dict(hello.labels), dict(hello.resources)
-        record.lease_seconds, record.lost_at = self.lease_seconds, None
+        record.lease_seconds, record.lost_at, record.left = self.lease_seconds, None, False
         self.changed[hello.name] = record
         is_new = member.node is None
         node = member.node = member.node or self._scheduler.add_node(hello.name)
@@ -177,6 +177,7 @@ class Members:
             # It has reported all that it had, so these launches crossed its farewell.
             for live in self._attempts.on(name):
                 live.sent = live.attempt.started_at is not None
+            member.record.left = True
             self.remove(name, f"{name} left the cluster", now)
 
     def needs_report(self, name: str, now: float) -> bool:

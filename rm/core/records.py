@@ -46,6 +46,8 @@ class NodeRecord(msgspec.Struct, omit_defaults=True, eq=False):
     fault: Drain | None = None
     quarantine: Quarantine | None = None
     lost_at: float | None = None
+    # It said farewell. One that only fell silent may well come back.
+    left: bool = False
     useful_core_seconds: float = 0.0
 
     @property

@@ -132,7 +132,7 @@ class AccessService(access_pb2_grpc.AccessServicer):
         raise NotFound(f"{name[:110]!r} has no token or invite{hint}")
 
     async def _issue_to_node(self, identity: Identity) -> str:
-        """A name has one token. A lost node's is free, since clouds use host names again."""
+        """A name has one token. It is free once its node has gone for good, as spot machines do."""
         name = identity.name
 
         def has_the_name(known: Identity) -> bool:
@@ -150,8 +150,13 @@ class AccessService(access_pb2_grpc.AccessServicer):
             is_silent = member and member.node
             if holder and is_silent and (name in cluster.attempts.by_node or not is_own):
                 raise Refused(
-                    f"a silent node named {name} keeps its name and tasks until its lease ends: "
-                    f"wait, or run `slacktide revoke --node {name}`"
+                    f"a silent node named {name} keeps its name and tasks: choose another "
+                    f"--name, or ask an admin to run `slacktide revoke --node {name}`"
+                )
+            if holder and member and not (is_own or member.record.left or member.record.eviction):
+                raise Refused(
+                    f"a lost node named {name} keeps its name, since it may come back: choose "
+                    f"another --name, or ask an admin to run `slacktide revoke --node {name}`"
                 )
             if holder:
                 await self._tokens.revoke(has_the_name)

@@ -316,6 +316,19 @@ def test_another_machine_gets_the_name_of_an_idle_node_only_once_that_is_gone(cl
     assert code == grpc.StatusCode.UNAUTHENTICATED
 
 
+def test_an_invite_cannot_take_the_name_of_a_lost_node_which_may_come_back(cluster):
+    invite = cluster.start('node_lease = "1s"').cli("invite", "node").stdout.strip()
+    cluster.start_agent("n1", 1, "--join", invite).kill()
+    cluster.wait_for_node("n1", "lost")
+    with pytest.raises(Refused, match="keeps its name"):
+        redeem(invite, node="n1", node_id="other")
+    cluster.start_agent("n1", 1).kill()
+    cluster.wait_for_node("n1", "lost")
+
+    cluster.cli("revoke", "--node", "n1")
+    assert redeem(invite, node="n1", node_id="other").token
+
+
 def test_an_invite_does_not_stay_on_the_agents_command_line_for_tasks_to_read(cluster):
     cluster.start()
     invite = cluster.cli("invite", "node").stdout.strip()
