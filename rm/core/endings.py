@@ -45,7 +45,7 @@ def note_refusal(live: Live, ending: Ending) -> set[str] | None:
     """If the node will never take this task: the names of all that have said so."""
     if ending.kind not in (EndingKind.UNSUITABLE, EndingKind.INPUT_MISSING):
         return None
-    live.stage.declined_for[live.attempt.node] = ending.detail
+    live.stage.declined_for[live.attempt.node] = _refusal(ending)
     refusals = live.stage.request.refusals
     refusals.setdefault(live.task.index if _about_one(live, ending) else None, set()).add(
         live.attempt.node
@@ -57,8 +57,16 @@ def fail_refused(live: Live, ending: Ending, now: float) -> None:
     """Every node has declined, so the task fails, with all others that have the same trouble."""
     alone = _about_one(live, ending) or live.task.index in live.stage.request.refusals
     among = Indices.of([live.task.index]) if alone else ALL_TASKS
-    cause = Cause(Reason.DECLINED, f"no node can run it; {live.attempt.node} says: {ending.detail}")
+    said = f"{live.attempt.node} says: {_refusal(ending)}"
+    cause = Cause(Reason.DECLINED, f"no node can run it; {said}")
     live.manager.end_unplaced(live.stage, among, TaskState.FAILED, cause, now)
+
+
+def _refusal(ending: Ending) -> str:
+    """The node's words, which end in advice after a semicolon."""
+    if ending.kind is EndingKind.INPUT_MISSING and "; " not in ending.detail:
+        return f"{ending.detail}; put the input where the nodes can read it, or send it with --file"
+    return ending.detail
 
 
 def _about_one(live: Live, ending: Ending) -> bool:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from jobmanager.manager import JobManager
 from jobmanager.records import JobRecord, Reason, StageRecord, Task, Transition
 from jobmanager.stage import Stage, from_runs
+from rm.core import hung_paths
 from rm.core.advice import Asker, Verdict, Wait
 from rm.core.attempts import Live
 from rm.core.cluster import Cluster
 from rm.core.explain_ended import Failure
 from rm.core.jobs import select_stages
-from rm.core.obstacles import Question, in_words, limit_in_words
+from rm.core.obstacles import Question, in_words, limit_in_words, make_room
 from rm.core.phrases import cores, some_of
 from scheduler import diagnosis
 from scheduler.resources import CORES
@@ -230,6 +231,11 @@ def _placed_verdict(cluster: Cluster, live: Live, asker: Asker, now: float) -> V
         )
     if attempt.stop:
         return Verdict(Wait.STOPPING, f"it is being stopped: {attempt.stop.cause.detail}")
+    if attempt.awaits_room:
+        summary = f"it has finished, and its files wait on {attempt.node} for room on the server"
+        return Verdict(Reason.STORAGE, summary, make_room(live.manager.record, asker))
+    if hung_paths.is_hung(task):
+        return _hung(Question(cluster, live.manager, live.stage, asker, now), live)
     if task.state is TaskState.SUSPENDED:
         return _suspended(cluster, live, asker, now)
     if live.awaits_command:
@@ -247,6 +253,17 @@ def _placed_verdict(cluster: Cluster, live: Live, asker: Asker, now: float) -> V
     estimate = format_duration(live.stage.request.estimate)
     expected = f" of an estimated {estimate}" if live.stage.request.estimate_known else ""
     return Verdict(task.state, f"{next(placing, f'on {attempt.node}')}; it has run {ran}{expected}")
+
+
+def _hung(question: Question, live: Live) -> Verdict:
+    node, cause = live.attempt.node, live.task.cause
+    private = question.asker.owns(live.manager.record)
+    return Verdict(
+        Reason.HUNG_PATH,
+        cause.detail if cause and private else hung_paths.describe("a path", node),
+        f"{question.asker.as_admin(f'mend that file system on {node}')}; "
+        f"or {question.submit_again('with another path')}",
+    )
 
 
 def _suspended(cluster: Cluster, live: Live, asker: Asker, now: float) -> Verdict:

@@ -59,7 +59,8 @@ def remedy(cluster: Cluster, job: JobRecord, failure: Failure, asker: Asker, *, 
         case Reason.OUT_OF_MEMORY:
             return _more_memory(cluster, job, queue, failure, asker, picked)
         case Reason.DECLINED if asker.owns(job):
-            return f"{advice_in(failure.cause.detail)[1]}. Once a node can run it, {retry}"
+            _, advice = advice_in(failure.cause.detail.partition(" says: ")[2])
+            return f"{advice}. Once a node can run it, {retry}"
         case Reason.DECLINED:
             # What a node said may quote the job's paths.
             return f"ask {job.user}, who can see the cause"

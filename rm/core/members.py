@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from jobmanager.manager import Outcome
 from jobmanager.records import Cause, Reason, Stop
-from rm.core import endings
+from rm.core import endings, hung_paths
 from rm.core.attempts import Attempts, Live
 from rm.core.deadlines import Deadlines
 from rm.core.events import AttemptReport, Capacity, EvictionNotice, Hello, Report
@@ -318,6 +318,7 @@ class Members:
         if report.ending is None:
             if live:
                 self._attempts.observe(live, report, member.record.millicores, now)
+                hung_paths.note(live, report.waiting_for)
             else:
                 self._orders_for(member).stop.append(report.attempt)
             return

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import assert_never
 
 from jobmanager.manager import JobManager
-from jobmanager.records import Reason
+from jobmanager.records import JobRecord, Reason
 from jobmanager.stage import Stage
 from rm.core.advice import Asker, Verdict, Wait, advice_in, run, size_argument
 from rm.core.cluster import Cluster
@@ -45,6 +45,9 @@ class Question:
 def in_words(obstacle: found.Obstacle, question: Question) -> Verdict:
     asker, queue, now = question.asker, question.manager.job.queue, question.now
     match obstacle:
+        case found.Held() if (job := question.manager.record).awaits_room and not job.held:
+            summary = f"the server has no room for more of {job.user}'s files and records"
+            return Verdict(Reason.STORAGE, summary, make_room(job, asker))
         case found.Held():
             return Verdict(Wait.HELD, "the job is on hold", question.release())
         case found.NoNodes():
@@ -131,6 +134,12 @@ def reopen(member: Member, asker: Asker) -> str:
     if record.drain or record.quarantined:
         steps.append(run(f"undrain {record.name}"))
     return asker.as_admin(", and ".join(steps)) if steps else ""
+
+
+def make_room(job: JobRecord, asker: Asker) -> str:
+    free = "see `slacktide storage`, then run `slacktide delete ID` for jobs that can go"
+    grant = f"raise user_storage and {run('reload')}, or free the server's disk if that is full"
+    return f"{asker.as_owner(job, free)}; or {asker.as_admin(grant)}"
 
 
 def declined(names: list[str], question: Question) -> Verdict:

@@ -4,6 +4,7 @@ A case sets the lab up so that `lab.job` is held back. It may return what has to
 world: all of the remedy if that says to wait, or else what it says to mend first.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from jobmanager.records import Reason
@@ -390,6 +391,13 @@ def after_a_stage_that_failed(lab):
     lab.as_ann(stage("first"), stage(after=("first",)))
     lab.finish(lab.job, kind=EndingKind.OUT_OF_MEMORY)
     lab.afterwards = lambda: lab.finish(lab.job)
+
+
+@case(Reason.HUNG_PATH)
+def a_path_hangs(lab):
+    lab.as_ann()
+    [report] = lab.agents["n1"].everything()
+    lab.report("n1", attempts=[replace(report, waiting_for="/mnt/secret")])
 
 
 @case(Reason.SHRINK)

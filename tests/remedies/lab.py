@@ -60,6 +60,7 @@ _STEP = re.compile(
     r"|start an agent with (?P<agent>(?:--(?:label|name) \S+ ?)+)"
     r"|add a node with (?P<node>[^,;]+)"
     r"|see to (?P<fault>\w+), which says"
+    r"|mend that file system on (?P<mount>\w+)"
     r"|start the agent of (?P<restart>\w+)"
     r"|(?:submit it|start its program|start the program) again ?(?P<resubmit>[^;]*)"
 )
@@ -222,6 +223,9 @@ class Lab(VirtualCluster):
     def _follow_fault(self, _actor, name):
         self.report(name, fault="")
 
+    def _follow_mount(self, _actor, name):
+        self.report(name, attempts=self.agents[name].everything())
+
     def _follow_restart(self, _actor, name):
         self.connect(name)
 
@@ -237,5 +241,7 @@ class Lab(VirtualCluster):
         elif found := re.fullmatch(r"with at most (\S+) cores for each task", how):
             changes["millicores"] = parse_cores(found[1])
         else:
-            assert how in ("", "with more memory for each task"), f"nothing follows {how!r}"
+            assert how in ("", "with more memory for each task", "with another path"), (
+                f"nothing follows {how!r}"
+            )
         self.as_ann(dataclasses.replace(spec, command=("work",), **changes))

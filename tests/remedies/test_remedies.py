@@ -24,6 +24,7 @@ NO_CASE = {
     # These only ever requeue a task, and `why` then tells what it waits for.
     Reason.DRAIN,
     Reason.NODE_FAULT,
+    # This needs the server's store of files, so tests/e2e/test_advice.py follows it.
     Reason.STORAGE,
 }
 SAYS_TO_WAIT = re.compile(r"(it|each) (starts|resumes|is admitted|is requeued)|\w+ is reserved for")
@@ -47,6 +48,8 @@ def said(lab, asker, reason):
 
 
 def runs(lab):
+    if any(told.reason == Reason.HUNG_PATH for told in lab.explanations("ann")):
+        return False
     return any(p.running and p.launch.stage.name == "main" for _, p in lab.processes(lab.job))
 
 
@@ -86,22 +89,23 @@ def test_each_way_of_a_remedy_is_open_to_whoever_is_told_it_and_lets_the_task_ru
 
 
 @pytest.mark.parametrize(
-    ("name", "asker", "remedy"),
+    ("name", "asker", "whom", "numbers"),
     [
-        ("only_an_admin_may_outrank_what_runs", "ann", ", ask an admin to run `slacktide priority 2 4`"),
-        ("only_an_admin_may_outrank_what_runs", "quinn", ", ask an admin to run `slacktide priority 2 4`"),
-        ("only_an_admin_may_outrank_what_runs", "an admin", ", run `slacktide priority 2 4`"),
-        ("the_owner_may_outrank_what_runs", "ann", ", run `slacktide priority 2 4`"),
-        ("the_owner_may_outrank_what_runs", "quinn", ", run `slacktide priority 2 4`"),
-        ("the_owner_may_outrank_what_runs", "bo", ", ask ann to run `slacktide priority 2 4`"),
-        ("others_wait_ahead_of_it", "ann", "first in its queue, run `slacktide priority 3 3`"),
+        ("only_an_admin_may_outrank_what_runs", "ann", "ask an admin to ", "2 4"),
+        ("only_an_admin_may_outrank_what_runs", "quinn", "ask an admin to ", "2 4"),
+        ("only_an_admin_may_outrank_what_runs", "an admin", "", "2 4"),
+        ("the_owner_may_outrank_what_runs", "ann", "", "2 4"),
+        ("the_owner_may_outrank_what_runs", "quinn", "", "2 4"),
+        ("the_owner_may_outrank_what_runs", "bo", "ask ann to ", "2 4"),
+        ("others_wait_ahead_of_it", "ann", "", "3 3"),
     ],
-)  # fmt: skip
+)
 def test_a_priority_is_the_least_that_helps_and_nobody_is_asked_without_need(
-    new_lab, name, asker, remedy
+    new_lab, name, asker, whom, numbers
 ):
     CASES[name].set_up(lab := new_lab(**CASES[name].lab))
-    assert said(lab, asker, Wait.NO_ROOM).remedy.endswith(remedy)
+    remedy = said(lab, asker, Wait.NO_ROOM).remedy
+    assert remedy.endswith(f", {whom}run `slacktide priority {numbers}`")
 
 
 @pytest.mark.parametrize(
@@ -115,12 +119,34 @@ def test_the_remedy_for_a_node_lets_it_take_tasks(new_lab, name, asker):
 
 
 @pytest.mark.parametrize(
-    "name", ["no_nodes", "one_of_two_labels_is_missing", "too_many_cores", "wider_than_the_queues_part"]
-)  # fmt: skip
+    "name",
+    ["no_nodes", "one_of_two_labels_is_missing", "too_many_cores", "wider_than_the_queues_part"],
+)
 def test_a_warning_at_submit_gives_the_remedy_that_why_does(new_lab, name):
     CASES[name].set_up(lab := new_lab(**CASES[name].lab))
     [warning] = explain.warnings(lab.core, lab.manager(lab.job), lab.now)
     assert warning.endswith(said(lab, "ann", CASES[name].reason).remedy)
+
+
+@pytest.mark.parametrize(
+    ("kind", "advice"),
+    [
+        (EndingKind.INPUT_MISSING, "put the input where the nodes can read it"),
+        (EndingKind.UNSUITABLE, "ask the node's operator"),
+    ],
+)
+def test_a_refusal_that_brings_no_advice_gets_some_that_fits_its_kind(new_lab, kind, advice):
+    lab = new_lab(cores=[1])
+    lab.agents["n1"].refuse = lambda _: Ending(kind, detail="it cannot")
+    lab.as_ann()
+    assert said(lab, "ann", Reason.DECLINED).remedy.startswith(advice)
+
+
+def test_a_hung_path_is_named_only_to_those_who_may_read_the_job(new_lab):
+    CASES["a_path_hangs"].set_up(lab := new_lab(cores=[1]))
+    assert "/mnt/secret" in lab.task(lab.job).cause.detail
+    assert "/mnt/secret" in said(lab, "ann", Reason.HUNG_PATH).summary
+    assert "secret" not in str(lab.explanations("bo"))
 
 
 def test_a_retry_that_would_be_refused_is_not_advised(new_lab):
