@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import click
 import psutil
@@ -25,6 +26,7 @@ from slacktide import Job
 from slacktide.errors import Unreachable
 from tests import cgroups
 from tests.harness import LiveCluster, eventually
+from tests.hung_mount import hung_mount
 
 NODES = ["n1", "n2", "n3", "n4"]
 CORES = 12
@@ -36,10 +38,13 @@ FAULT_TITLES = {
     "kill_server": "SIGKILL for the server",
     "kill_agent": "SIGKILL for an agent",
     "kill_keeper": "SIGKILL for a keeper",
+    "hang_keeper": "SIGSTOP for a keeper",
+    "kill_both": "SIGKILL for an agent and its keeper",
     "pull_plug": "every process of a node dies",
     "cut_link": "a link is cut, one way or both",
     "change_cores": "a node's cores change",
 }
+_DESTROY_RESULTS = ("pull_plug", "kill_keeper", "kill_both", "hang_keeper")
 _CUT_OFF = "Tasks killed between their last line and their exit"
 
 
@@ -52,8 +57,7 @@ class Fault:
 
 
 class Storm:
-    """Faults of different hosts overlap freely. Each host has one at a time, since tasks that
-    outlive both their keeper and their agent are outside the guarantees."""
+    """Faults of different hosts overlap freely. Each host has one at a time."""
 
     def __init__(self, cluster: LiveCluster, hosts: dict[str, Host], flags: Sequence[str]) -> None:
         self._cluster, self._hosts, self._flags = cluster, hosts, flags
@@ -66,7 +70,8 @@ class Storm:
             kinds, calm = [self.kill_server] * 4 + [self.cut_link], 4 * CALM_SECONDS
         else:
             kinds = [self.kill_agent, self.cut_link, self.change_cores] * 4
-            kinds, calm = [*kinds, self.kill_keeper, self.pull_plug], CALM_SECONDS
+            kinds += [self.kill_keeper, self.hang_keeper, self.kill_both, self.pull_plug]
+            calm = CALM_SECONDS
         while not self.over.wait(dice.uniform(0, 2 * calm)):
             strike, began = dice.choice(kinds), time.time()
             outlasts_lease = dice.random() < 0.15
@@ -87,13 +92,22 @@ class Storm:
 
     def kill_keeper(self, name: str, _seconds: float, _dice: random.Random) -> None:
         doomed = eventually(lambda: self._keepers(name))
-        for keeper in doomed:
-            # One may be a task that the keeper was starting.
-            with contextlib.suppress(psutil.NoSuchProcess):
-                keeper.kill()
+        self._signal(doomed, signal.SIGKILL)
         eventually(lambda: set(self._keepers(name)) - set(doomed))
         # The new keeper stops what the old one left before it serves.
         time.sleep(1)
+
+    def hang_keeper(self, name: str, seconds: float, _dice: random.Random) -> None:
+        keepers = eventually(lambda: self._keepers(name))
+        self._signal(keepers, signal.SIGSTOP)
+        time.sleep(2 * seconds)
+        self._signal(keepers, signal.SIGCONT)
+
+    def kill_both(self, name: str, seconds: float, _dice: random.Random) -> None:
+        keepers = eventually(lambda: self._keepers(name))
+        self._signal([self._agent(name), *keepers], signal.SIGKILL)
+        time.sleep(seconds)
+        self.start_agent(name)
 
     def pull_plug(self, name: str, seconds: float, _dice: random.Random) -> None:
         self._hosts[name].pull_the_plug()
@@ -117,6 +131,12 @@ class Storm:
             self._cluster.agents[name].wait()
         self._cluster.start_agent(name, CORES, *self._flags, wait=False)
         eventually(lambda: self._agent(name) and self._keepers(name))
+
+    @staticmethod
+    def _signal(processes: Sequence[psutil.Process], number: int) -> None:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
     def _agent(self, name: str) -> psutil.Process:
         agent = self._cluster.agents[name]
@@ -158,6 +178,17 @@ def submit_all(
     return jobs
 
 
+def submit_doomed(cluster: LiveCluster, hung: Path) -> list[Job]:
+    """Jobs that name a file system which never answers. Only their time limit ends them."""
+    common: dict[str, Any] = {"command": ["true"], "array": "1-8", "time_limit": "2s"}
+    ways: list[dict[str, Any]] = [
+        {"stdout": f"{hung}/out"},
+        {"cwd": hung},
+        {"command": [f"{hung}/x"]},
+    ]
+    return [cluster.submit(**common | way, priority=level) for way in ways for level in (1, 3, 5)]
+
+
 def losses_in(log: str) -> list[tuple[str, float]]:
     """The nodes that the server has given up, and when."""
     given_up = r'^time=(\S+) .* cause="(\S+) was silent for longer than its lease'
@@ -180,7 +211,7 @@ def node_was_lost(
     """Between a run's end and the next one's start: by a fault that destroys results, or by
     faults that kept the node silent beyond its lease."""
     between = [f for f in faults if f.began <= rerun.started_at and f.ended >= run.last_at]
-    if any(f.host == run.node and f.kind in ("pull_plug", "kill_keeper") for f in between):
+    if any(f.host == run.node and f.kind in _DESTROY_RESULTS for f in between):
         return True
     # A story keeps only its last steps, and a server may be killed before it has logged.
     story = [step for why in job.why(task=index).explanations for step in why.story]
@@ -191,7 +222,7 @@ def node_was_lost(
 
 
 def judge(
-    cluster: LiveCluster, jobs: dict[Job, bool], runs: Runs, faults: list[Fault]
+    cluster: LiveCluster, jobs: dict[Job, bool], doomed: list[Job], runs: Runs, faults: list[Fault]
 ) -> tuple[Counter[str], Broken]:
     """What happened, and what must not have."""
     seen = Counter({_CUT_OFF: 0})
@@ -199,12 +230,17 @@ def judge(
     losses, deaths = losses_in(log := cluster.log("server")), signal_deaths_in(log)
     broken: Broken = {
         "Acknowledged jobs lost": [job.id for job in jobs if job.id not in known],
-        "Jobs made twice": sorted(known - {job.id for job in jobs}),
+        "Jobs made twice": sorted(known - {job.id for job in [*jobs, *doomed]}),
         "Tasks with overlapping attempts": list(overlapping(runs)),
         "Finished tasks rerun though their node was not lost": (needless := []),
         "At-most-once tasks started twice": (twice := []),
         "Tasks with a wrong final state": (wrong := []),
     }
+    for job in doomed:
+        for task in job.tasks():
+            seen["Tasks on a file system that hangs"] += 1
+            if task.reason != "time_limit":
+                wrong.append((job.id, task.index, str(task.state), task.detail))
     for job, once in jobs.items():
         for task in job.tasks() if job.id in known else ():
             key = job.id, task.index
@@ -247,7 +283,7 @@ def strays(cluster: LiveCluster, hosts: dict[str, Host]) -> list[object]:
 
     for name in NODES:
         cluster.wait_for_node(name)
-    of_tasks = lingering("slacktide", "nodeagent.keeper")
+    of_tasks = lingering("slacktide", "nodeagent.keeper", "slacktide-guard", "slacktide-starter")
     for agent in cluster.agents.values():
         agent.send_signal(signal.SIGQUIT)
     for agent in cluster.agents.values():
@@ -280,17 +316,22 @@ def report(seen: Counter[str], faults: list[Fault], broken: Broken, remark: str)
 def main(folder: Path, tasks: int, seed: int, flags: Sequence[str]) -> Broken:
     """Run tasks while killing a cluster's parts, cutting its links and changing its cores.
 
-    It needs root, iproute2 and nftables.
+    It needs root, iproute2, nftables and /dev/fuse.
     """
     hosts = {name: Host(number) for number, name in enumerate(["server", *NODES])}
     cluster, witness = LiveCluster(folder, hosts["server"].address), Witness(folder)
-    cluster.launchers = {name: host.launcher for name, host in hosts.items()}
     storm, began = Storm(cluster, hosts, flags), time.monotonic()
-    with contextlib.closing(cluster), ThreadPoolExecutor(len(hosts)) as threads:
+    with (
+        contextlib.closing(cluster),
+        hung_mount(folder / "hung") as hung,
+        ThreadPoolExecutor(len(hosts)) as threads,
+    ):
+        cluster.launchers = {name: hung.launcher + host.launcher for name, host in hosts.items()}
         cluster.start(f'node_lease = "{LEASE_SECONDS}s"')
         for name in NODES:
             storm.start_agent(name)
             cluster.wait_for_node(name)
+        doomed = submit_doomed(cluster, hung.folder)
         raging = [threads.submit(storm.rage, n, random.Random(f"{seed} {n}")) for n in hosts]
         try:
             jobs = submit_all(cluster, witness, tasks // TASKS_PER_JOB, random.Random(seed))
@@ -299,7 +340,7 @@ def main(folder: Path, tasks: int, seed: int, flags: Sequence[str]) -> Broken:
             storm.over.set()
         for thread in raging:
             thread.result()
-        seen, broken = judge(cluster, jobs, witness.runs(), storm.faults)
+        seen, broken = judge(cluster, jobs, doomed, witness.runs(), storm.faults)
         broken["Stray processes"] = strays(cluster, hosts)
     took = time.monotonic() - began
     remark = f"The {len(jobs) * TASKS_PER_JOB:,} tasks, in {len(jobs)} jobs, took {took:.0f} s."

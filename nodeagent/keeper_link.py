@@ -24,7 +24,7 @@ _SLOW_START_SECONDS = 10
 _QUIT_SECONDS = 10
 _MAX_KILLS = 5
 _PROBE_SECONDS = 1.0
-_SILENT_SECONDS = 3.0
+SILENT_SECONDS = 3.0
 # No lease is being renewed meanwhile, so there is no hurry.
 _GREETING_SECONDS = 60.0
 
@@ -146,7 +146,7 @@ class KeeperLink:
         elif paused and not self.is_silent:
             # Whatever held up the agent may have held up the keeper too.
             line.asked_at = now
-        elif now - line.asked_at >= _SILENT_SECONDS:
+        elif now - line.asked_at >= SILENT_SECONDS:
             self.is_silent = True
             if lease_over:
                 line.kill_keeper()

@@ -11,11 +11,13 @@ import structlog
 
 from nodeagent.capacity.host import Host
 from nodeagent.config import AgentSettings
+from nodeagent.keeper.memory import DAEMON_BYTES
 from slacktide._units import format_cores, parse_cores
 from slacktide.errors import InvalidInput
 
 log = structlog.get_logger()
 
+_KERNEL_SHARE = 0.02
 _MAX_ANSWER_BYTES = 1024
 # Less often than cores, since these reads are much of what an idle agent costs.
 _MEMORY_SECONDS = 0.7
@@ -51,7 +53,7 @@ class Gauge:
         if millicores is None:
             millicores = self._host.millicores(os.sched_getaffinity(0))
         host_memory = self._host_memory()
-        return millicores, self._settings.memory or host_memory
+        return millicores, self._settings.memory or offered_of(host_memory)
 
     def memory_shrank_at(self) -> float:
         """By a fresh look at the host, whatever the node offers."""
@@ -86,6 +88,12 @@ class Gauge:
             self._warned = True
             cores = format_cores(self._millicores or 0)
             log.warning("keeping the last good number of cores", cores=cores, cause=error)
+
+
+def offered_of(memory_bytes: int) -> int:
+    """The rest is for the daemons, and for the kernel, whose needs grow with the machine."""
+    kept_bytes = min(DAEMON_BYTES + int(memory_bytes * _KERNEL_SHARE), memory_bytes // 2)
+    return (memory_bytes - kept_bytes) // 2**20 * 2**20
 
 
 def _read_file(path: str) -> int:

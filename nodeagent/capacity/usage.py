@@ -38,6 +38,7 @@ class UsageProbe:
         self._contained: set[int] = set()
         self._owner_ticks: dict[int, int] = {}
         self._busy_ticks: dict[int, int] = {}
+        self._ticks: dict[int, int] = {}
         self._our_ticks = 0
         self._sampled_at = 0.0
         self.sample(has_tasks=False)
@@ -48,7 +49,10 @@ class UsageProbe:
         roots = [os.getpid(), *(keeper.pid for keeper in self._keepers if keeper.is_running())]
         ours = {*procfs.descend(roots), *self._in_our_containers()}
         stats = {pid: stat for pid in ours if (stat := _stat(pid))}
-        our_ticks = sum(stat.ticks for stat in stats.values())
+        # One that is waiting for a disk cannot be asked, and has what it had.
+        self._ticks = {pid: self._ticks.get(pid, 0) for pid in ours}
+        self._ticks.update((pid, stat.ticks) for pid, stat in stats.items())
+        our_ticks = sum(self._ticks.values())
         per_core = max(now - self._sampled_at, 0.01) * procfs.TICKS_PER_SECOND
         spent = sum(busy[cpu] - self._busy_ticks.get(cpu, busy[cpu]) for cpu in cpus & busy.keys())
         our_cores = max(our_ticks - self._our_ticks, 0) / per_core

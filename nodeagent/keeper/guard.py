@@ -16,9 +16,9 @@ from nodeagent.keeper.forest import kill_survivors
 from nodeagent.keeper.protocol import lease_clock
 from nodeagent.keeper.succession import Record, read
 
-_STEP_SECONDS = 0.1
+STEP_SECONDS = 0.1
 # The server waits at least a second more than the lease before it requeues a task.
-_OVERDUE_STEPS = 5
+OVERDUE_STEPS = 5
 # A keeper that wants the CPU is not stuck, and may be freezing thousands of tasks.
 _BUSY_STEPS = 100
 # A wait does not count the time that the machine sleeps, nor does it see a new deadline.
@@ -48,7 +48,7 @@ class Guard:
         lifeline.register(self._lifeline)
         while not lifeline.poll(1000 * self._wait_seconds()):
             late_steps = late_steps + 1 if lease_clock() >= self._deadline[0] else 0
-            if late_steps > (_BUSY_STEPS if procfs.runs(self._keeper) else _OVERDUE_STEPS):
+            if late_steps > (_BUSY_STEPS if procfs.runs(self._keeper) else OVERDUE_STEPS):
                 print("killing a keeper that hangs past its lease", file=sys.stderr, flush=True)
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(self._keeper, signal.SIGKILL)
@@ -59,4 +59,4 @@ class Guard:
         kill_survivors(self._record.tag, spare_runners=True)
 
     def _wait_seconds(self) -> float:
-        return min(max(self._deadline[0] - lease_clock(), _STEP_SECONDS), _LONGEST_WAIT_SECONDS)
+        return min(max(self._deadline[0] - lease_clock(), STEP_SECONDS), _LONGEST_WAIT_SECONDS)

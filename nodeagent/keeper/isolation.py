@@ -44,6 +44,8 @@ class Isolator:
         [adjustment] = self.memory.adjustments([Footprint(order.reserved_memory_bytes)])
         # A helper or a runner counts among the daemons.
         own_adjustment = None if order.channel or order.container else adjustment
+        if order.container:
+            order.container["oom_score_adj"] = adjustment
         try:
             streams.open(order)
             entrances = cell.cgroup.entrances() if cell else []

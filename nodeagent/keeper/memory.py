@@ -16,8 +16,8 @@ from nodeagent.capacity.host import Host
 from nodeagent.keeper import hierarchy, procfs
 
 _WHOLE = 1000
-# Even a task that has reserved the whole node goes before a daemon of this size.
-_DAEMON_BYTES = 128 * 2**20
+# What the node keeps back for its daemons. Any task goes before a daemon of this size.
+DAEMON_BYTES = 128 * 2**20
 _FRESH_SECONDS = 1.0
 _KILLS = re.compile(rb"^oom_kill ([0-9]+)", re.MULTILINE)
 
@@ -63,6 +63,6 @@ def adjustments(footprints: Collection[Footprint], total_bytes: int) -> list[int
     # No adjustment can pass the whole, so the others come down instead.
     top = max([0, *extras])
     return [
-        min(_WHOLE * max(total_bytes + extra - top, _DAEMON_BYTES) // total_bytes, _WHOLE)
+        min(_WHOLE * max(total_bytes + extra - top, DAEMON_BYTES) // total_bytes, _WHOLE)
         for extra in extras
     ]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from nodeagent.capacity.gauge import offered_of
 from tests import cgroups
 from tests.harness import eventually
 from tests.nodeagent.probes import GATE, finished, recorded
@@ -43,6 +44,6 @@ def test_a_task_that_is_killed_for_a_shrink_is_requeued_and_uses_no_retry(cluste
 
 def test_a_task_that_is_too_large_for_the_shrunken_node_fails_there_at_once(cluster, set_memory):
     set_memory(300 * MIB)
-    eventually(lambda: cluster.client.nodes()[0].memory_bytes == 300 * MIB)
+    eventually(lambda: cluster.client.nodes()[0].memory_bytes == offered_of(300 * MIB))
     task = finished(cluster.submit(None, shell=HOG))
     assert (task.state, task.attempts, task.exit_code) == ("failed", 1, 137)

@@ -6,7 +6,8 @@ from nodeagent import wire
 from nodeagent.core.instructions import Fetch, Reconnect, Release, Start
 from nodeagent.core.messages import Eviction
 from nodeagent.core.node import Node
-from nodeagent.keeper.protocol import LeaseEnded, Started
+from nodeagent.keeper.protocol import LeaseEnded, Started, Waiting
+from nodeagent.keeper_link import SILENT_SECONDS
 from slacktide.api.v1 import agents_pb2 as pb
 from tests.faults.keeper import GRACE_SECONDS
 from tests.faults.world import Life, Pipe
@@ -24,6 +25,7 @@ class Agent:
         self._size = machine.size
         self._report_due = self._said_farewell = False
         self._alarm_at = math.inf
+        self._keeper_heard_at = self._clock()
         # The attempts that it has started, and that have not ended.
         self._started = set()
         self._runs_convoys = not machine.world.chance(machine.older_agent_share)
@@ -76,12 +78,18 @@ class Agent:
         self._settle()
 
     def _tick(self):
+        if not self._machine.keeper.life.stopped:
+            self._keeper_heard_at = self._clock()
+        self.node.keeper_answers(self._clock() < self._keeper_heard_at + SILENT_SECONDS)
         self._report_due = True
         self._settle()
         self.life.after(self._machine.heartbeat_seconds, self._tick)
 
     def _meet_keeper(self):
         keeper, delay = self._machine.find_keeper(), self._machine.local_delay
+        if keeper.life.stopped:
+            self.life.after(0.2, self._meet_keeper)
+            return
         events = Pipe(self.life, self._observe, delay)
         self._keeper = Pipe(keeper.life, lambda command: keeper.hear(events, command), delay)
         self._note("meets keeper", keeper.id)
@@ -96,6 +104,8 @@ class Agent:
                 self.life.after(self._world.up_to(0.2), self._meet_keeper)
             case Started(key):
                 self.node.started(int(key), self._clock())
+            case Waiting(key, path):
+                self.node.waits_for(int(key), path)
             case [*exits]:
                 for report, successor in exits:
                     self._started.add(successor)

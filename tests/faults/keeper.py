@@ -6,7 +6,8 @@ from nodeagent.core.attempt import Attempt, Phase, Standing
 from nodeagent.core.instructions import Forget, LineUp, Recall, Renew, Start, Stop, Update, Warn
 from nodeagent.core.messages import AttemptReport, Ending, EndKind, Launch
 from nodeagent.core.node import Inheritance
-from nodeagent.keeper.protocol import LeaseEnded, Started
+from nodeagent.keeper.guard import OVERDUE_STEPS, STEP_SECONDS
+from nodeagent.keeper.protocol import LeaseEnded, Started, Waiting
 from tests.faults.world import Life
 
 GRACE_SECONDS = 1.5
@@ -27,7 +28,7 @@ class Process:
     cause: Ending | None = None
     warned: bool = False
     stopped: bool = False
-    # It met one of the two cases in which fencing promises nothing.
+    # It met the case in which fencing promises nothing.
     beyond_fencing: bool = False
     task: tuple = field(init=False)
 
@@ -78,6 +79,26 @@ class Keeper:
         self.life.alive = False
         if self._agent:
             self._agent.cut(keep=self._world.pick(0, 1, 9))
+        self._machine.life.after(0.01, self._guard_kills, list(self._processes.values()))
+
+    def hang(self, seconds):
+        self.life.stop_for(seconds)
+        self.life.after(0, self._check_lease)
+        self._machine.life.after(0, self._guard_looks, 0)
+
+    def _guard_looks(self, late_steps):
+        if self.life.alive and self.life.stopped:
+            late = not self._fenced and self._machine.clock() >= self._lease.until
+            if late and late_steps >= OVERDUE_STEPS:
+                self._note("is killed by its guard")
+                self._machine.kill_keeper()
+            else:
+                self._machine.life.after(STEP_SECONDS, self._guard_looks, late * (late_steps + 1))
+
+    def _guard_kills(self, processes):
+        for process in processes:
+            if self._processes.get(process.launch.attempt) is process:
+                del self._processes[process.launch.attempt]
 
     def hear(self, agent, command):
         if agent is not self._agent:
@@ -154,15 +175,20 @@ class Keeper:
             self._announce(AttemptReport(launch.attempt, ending=Ending(EndKind.NO_ROOM)))
             return
         seconds, exit_code = self._machine.how_it_goes(launch)
+        waits = self._machine.seconds_of_waiting()
         process = self._processes[launch.attempt] = Process(
-            launch, standing, seconds, exit_code, self._world.now
+            launch, standing, waits + seconds, exit_code, self._world.now
         )
         process.beyond_fencing = self._world.now < self._machine.misled_until
         self._note("starts", launch.attempt, "of task", process.task)
         self._machine.laws.started(process)
-        self.life.after(seconds, self._run_out, process, process.running_since)
+        self.life.after(waits + seconds, self._run_out, process, process.running_since)
         if not launch.follows:
             self._send(Started(str(launch.attempt)))
+        if waits:
+            self._machine.laws.seen["hung starts"] += 1
+            self._send(Waiting(str(launch.attempt), "/hung"))
+            self.life.after(waits, self._send, Waiting(str(launch.attempt), ""))
         self._world.tempt(self._machine)
 
     def _apply_holds(self, process):

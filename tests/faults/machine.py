@@ -23,6 +23,8 @@ class Machine:
         self.size = FULL_SIZE
         # Until then, every task fails here at once.
         self.broken_until = 0.0
+        # Until then, a file system that half of the tasks name does not answer.
+        self.hung_until = 0.0
         self.longest_task_seconds = math.inf
         self.older_agent_share = world.pick(0.0, 0.0, 0.4)
         self.life = Life(world)
@@ -60,6 +62,17 @@ class Machine:
         seconds = 1.0 if tiny and world.chance(0.03) else usual * (0.5 + world.up_to(1))
         return min(seconds, self.longest_task_seconds), int(world.chance(0.05 if tiny else 0.15))
 
+    def seconds_of_waiting(self):
+        left = self.hung_until - self.world.now
+        return left if left > 0 and self.world.chance(0.5) else 0.0
+
+    def hang_file_system(self, seconds):
+        self.hung_until = self.world.now + 2 * seconds
+
+    def hang_keeper(self, seconds):
+        if self.keeper and self.keeper.life.alive:
+            self.keeper.hang(seconds)
+
     def find_keeper(self):
         if not (self.keeper and self.keeper.life.alive):
             self.keeper = Keeper(self, self._bequest or f"k{next(self._keepers)}")
@@ -76,12 +89,10 @@ class Machine:
             self.agent.die()
             self.agent = None
             self.life.after(away_seconds, self._start_agent)
-            self._note_orphans()
 
     def stall_agent(self, seconds):
         if self.agent:
             self.agent.life.stop_for(seconds)
-            self._note_orphans()
 
     def kill_keeper(self):
         if self.keeper and self.keeper.life.alive:
@@ -90,7 +101,6 @@ class Machine:
             if not (self.processes or self.keeper.exits) and self.world.chance(0.5):
                 self._bequest = self.keeper.id
             self.keeper.die()
-            self._note_orphans()
 
     def reboot(self, away_seconds=1.0):
         self.world.note(self.name, "goes down")
@@ -105,7 +115,6 @@ class Machine:
         if not self.life.stopped:
             self.life.stop_for(seconds)
             self.world.after(seconds, self._wake_up)
-            self._note_orphans()
 
     def pause_vm(self, seconds):
         """No clock of the machine counts this."""
@@ -122,14 +131,12 @@ class Machine:
     def _wake_up(self):
         if self.keeper and self.keeper.life.alive:
             self.keeper.wake_up()
+        else:
+            # The guard of a dead keeper wakes as promptly as a keeper would.
+            self.processes.clear()
 
     def _start_agent(self):
         self.agent = Agent(self)
-
-    def _note_orphans(self):
-        keeper_lives = self.keeper and self.keeper.life.alive
-        if not keeper_lives and (self.agent is None or self.agent.life.stopped):
-            self._put_beyond_fencing()
 
     def _put_beyond_fencing(self):
         for process in self.processes.values():

@@ -192,6 +192,8 @@ FAULTS = {
     "kill an agent": lambda _, machine, seconds: machine.kill_agent(seconds),
     "stall an agent": lambda _, machine, seconds: machine.stall_agent(seconds),
     "kill a keeper": lambda _, machine, __: machine.kill_keeper(),
+    "hang a keeper": lambda _, machine, seconds: machine.hang_keeper(seconds),
+    "hang a file system": lambda _, machine, seconds: machine.hang_file_system(seconds),
     "reboot": lambda _, machine, seconds: machine.reboot(seconds),
     "sleep": lambda _, machine, seconds: machine.sleep(seconds),
     "pause a VM": lambda _, machine, seconds: machine.pause_vm(seconds),

@@ -34,6 +34,7 @@ def test_no_storm_breaks_a_law_and_every_job_ends_in_the_calm(first):
         *FAULTS,
         "lost nodes",
         "followers",
+        "hung starts",
         "pairs",
         "singletons",
         "suspended",
@@ -85,6 +86,12 @@ def test_an_rm_that_requeues_before_the_lease_ends_is_caught(monkeypatch):
 def test_a_node_that_outstays_its_lease_is_caught(monkeypatch):
     grant = Lease.grant
     monkeypatch.setattr(Lease, "grant", lambda lease, seconds, now: grant(lease, 9 * seconds, now))
+    assert_some_seed_breaks("attempt runs that the RM gave up")
+
+
+def test_a_keeper_that_hangs_with_no_guard_is_caught(monkeypatch):
+    monkeypatch.setattr("tests.faults.keeper.OVERDUE_STEPS", math.inf)
+    monkeypatch.setattr("tests.faults.run._COMPANIONS", [["hang a keeper"] * 20])
     assert_some_seed_breaks("attempt runs that the RM gave up")
 
 

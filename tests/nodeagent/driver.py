@@ -109,7 +109,7 @@ class Driver:
 @contextlib.contextmanager
 def driven(folder, isolation="none", launcher=()):
     driver = Driver(folder, isolation)
-    driver.launcher += launcher
+    driver.launcher = [*launcher, *driver.launcher]
     try:
         driver.greeting = driver.start()
         yield driver
