@@ -141,8 +141,10 @@ class FileWriter:
 
     def make_room(self, origin: Origin, weight: int, now: float) -> None:
         """Raises NoRoom if `begin` would."""
+        # Apart, since a refusal must not keep half an upload in the room that it waits for.
         with self._transaction():
             self._discard_earlier(origin)
+        with self._transaction():
             self._find_room(origin.user, weight, now)
 
     def append(self, bundle: int, offset: int, data: bytes, now: float) -> None:

@@ -128,6 +128,14 @@ def test_an_upload_that_no_job_took_up_gives_way_to_a_later_one(journal, files):
         files.find(unused)
 
 
+def test_half_an_upload_is_not_kept_while_its_task_waits_for_room(journal):
+    origin = Origin("ana", 1, 0, 1, 7)
+    journal.files.append(begin(journal, origin, CHUNK_BYTES + 1)[0], 0, bytes(CHUNK_BYTES), 0)
+    with pytest.raises(NoRoom):
+        journal.files.make_room(origin, 2**60, 0)
+    assert (sweep(journal, 0), journal.holdings.of("ana")) == (set(), 0)
+
+
 def test_the_default_quota_leaves_most_of_a_small_disk_to_others():
     assert default_quota(2**30) == 192 * 2**20
     assert default_quota(math.inf) == 20 * 2**30
