@@ -5,16 +5,16 @@ import subprocess
 import pytest
 
 from slacktide.spec import JobSpec, StageSpec
-from tests.harness import eventually
+from tests.harness import SLACKTIDE, eventually
 
 pytestmark = pytest.mark.docker
 
 
 def test_a_container_has_its_jobs_limits(site):
     stage = StageSpec(command=["bash", "-c", "ulimit -Ss; ulimit -Sn"], image=site.image)
-    job = site.cluster.client.submit(JobSpec(stages=[stage], limits={"stack": 2**26, "nofile": 9}))
+    job = site.cluster.client.submit(JobSpec(stages=[stage], limits={"stack": 2**26, "nofile": 99}))
     assert site.ended(job)["state"] == "succeeded"
-    assert site.output(job).split() == ["65536", "9"]
+    assert site.output(job).split() == ["65536", "99"]
 
 
 @pytest.mark.parametrize(("lines", "state"), [(150_000, "exited"), (8_000_000, "paused")])
@@ -27,3 +27,13 @@ def test_a_containers_output_stays_whole_while_nobody_reads_it(site, tmp_path, l
         digest = hashlib.file_digest(reader, "sha256").digest()
     assert digest == hashlib.sha256(subprocess.check_output(["seq", str(lines)])).digest()
     assert site.ended(job)["exit_code"] == 3
+
+
+def test_run_passes_on_all_that_a_container_wrote_to_a_reader_that_comes_late(site):
+    command = ["seq", "8000000"]
+    run = [*SLACKTIDE, "run", "--image", site.image, "--", *command]
+    with subprocess.Popen(run, env=site.cluster.env, stdout=subprocess.PIPE) as running:
+        eventually(lambda: site.states() == ["paused"])
+        digest = hashlib.file_digest(running.stdout, "sha256").digest()
+    assert running.returncode == 0
+    assert digest == hashlib.sha256(subprocess.check_output(command)).digest()
