@@ -224,7 +224,7 @@ class Courier:
         task = {"job": ticket.job, "stage": ticket.stage, "task": ticket.index}
         log.info("files wait for room on the server", **task)
         # Or the next agent would give it a place that another task has by then.
-        ticket.note |= {"millicores": 0, "memory_bytes": 0, "resources": {}, "devices": {}}
+        ticket.note.update(millicores=0, memory_bytes=0, resources={}, devices={}, exclusive=False)
         with contextlib.suppress(OSError):
             self._tickets.save(str(attempt), ticket)
         self._node.vacate(attempt)
