@@ -39,7 +39,8 @@ class Backlog:
 
     def __init__(self, policy: Policy, nodes: NodeTable) -> None:
         self._policy = policy
-        self.parked: dict[Job, None] = {}
+        # Each with the time since when.
+        self.parked: dict[Job, float] = {}
         self.unadmitted: dict[Queue, Line] = {}
         self.waiting: dict[Job, _Entry] = {}
         self.lines = Lines(policy)
@@ -79,7 +80,7 @@ class Backlog:
         """Put every job that was touched in its place, and admit as many as there is room for."""
         gained, lost = self.prospects.settle()
         if gained:
-            self._touched |= self.parked
+            self._touched |= dict.fromkeys(self.parked)
         if lost:
             self._touched |= dict.fromkeys(self.waiting)
         touched, self._touched = self._touched, {}
@@ -104,11 +105,14 @@ class Backlog:
         return bool(self.unadmitted) and any(map(self._may_admit, self.unadmitted))
 
     def refile(self, job: Job, now: float) -> None:
+        if job in self.parked:
+            # Nobody passed it meanwhile, so this wait must not put it ahead of shorter work.
+            job.waiting_since += now - max(self.parked[job], job.waiting_since)
         self._withdraw(job)
         wants = bool(job.requests) and not job.held
         can = wants and self.prospects.any_possible(job.demands)
         if wants and not can:
-            self.parked[job] = None
+            self.parked[job] = now
         if not can:
             if not job.allocations and not job.followers:
                 self._dismiss(job)

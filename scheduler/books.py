@@ -57,6 +57,9 @@ class Books:
         if self._totals_version != self.nodes.totals_version:
             self._totals_version = self.nodes.totals_version
             self.queues.entitle(self.nodes.totals())
+        for leaf in self.queues.leaves:
+            if leaf.rest and leaf.rest.until <= now:
+                leaf.rest = None
         self.backlog.settle(now)
         self.reservations.drop_stale(self.ledger.frozen.disturbed)
         self.ledger.frozen.disturbed.clear()

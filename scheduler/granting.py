@@ -66,6 +66,18 @@ class Granter:
             self._reserve(request)
         return Outcome.BLOCKED if self._stands_for_its_kind(request, limits) else Outcome.PASSED
 
+    def serve_on(self, request: Request, room: Mask) -> bool:
+        """Start one of its tasks on one of these nodes, whoever has reserved it."""
+        books = self._books
+        room = books.willing(request, room)
+        if books.limits(request) or not has_any(room):
+            return False
+        match = books.locality.match(request, room, books.policy, self._now)
+        if not isinstance(match, Match):
+            return False
+        self._grant(request, match, Run.of(books.placement.choose(request, match.nodes, None)))
+        return True
+
     def _reserve(self, request: Request) -> None:
         books = self._books
         own = books.reservations.starts.get(request) if request.shape.exclusive else None
@@ -157,6 +169,11 @@ class Granter:
     def _grant(self, request: Request, match: Match, run: Run) -> None:
         books, now = self._books, self._now
         granted = books.ledger.grant(request, run.nodes, now)
+        job = request.job
+        # No job that began to wait within the last step of ageing can be starved yet.
+        granted[0].ahead_of = (
+            job.waiting_since if job.starved else now - books.policy.age_after_seconds
+        )
         if request.set_back_to is not None:
             granted[0].preempted_seconds = now - request.set_back_to
             request.set_back_to = None

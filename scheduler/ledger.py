@@ -1,9 +1,11 @@
 """The books: every change to what an allocation holds goes through here."""
 
+import math
 from collections.abc import Iterable
 
 from scheduler.frozen import Frozen
 from scheduler.nodes import Node, NodeTable
+from scheduler.queues import Rest
 from scheduler.resources import CORES
 from scheduler.work import PRIORITIES, Allocation, Job, Request
 
@@ -81,6 +83,9 @@ class Ledger:
             progress += now - allocation.since
             if node.frozen:
                 self.frozen.stir(node)
+        rest = job.queue.rest
+        if (not rest or now + progress > rest.until) and allocation.ahead_of < math.inf:
+            job.queue.rest = Rest(now + progress, allocation.ahead_of)
         if allocation.stopping:
             self.stopping.pop(attempt, None)
         del job.allocations[attempt], node.allocations[attempt]

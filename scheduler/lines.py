@@ -2,6 +2,8 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Container, Hashable, Iterable
+from heapq import nsmallest
+from itertools import islice
 from typing import TypeVar
 
 from scheduler import order
@@ -12,6 +14,8 @@ from scheduler.settings import Policy
 from scheduler.work import Demand, Job
 
 K = TypeVar("K", bound=Hashable)
+# Only those whose first job has changed most lately, so that a turn stays cheap.
+_KINDS_COMPARED = 64
 
 # Jobs of one queue, user and priority that ask for the same. What blocks one blocks those after it.
 # One with too many demands to compare at each grant is a kind of its own.
@@ -52,9 +56,22 @@ class Lines:
             firsts = fronts.firsts(too_large(queue))
             if closed:
                 firsts = [first for first in firsts if (queue, first[1].user) not in closed]
+            if firsts and queue.rest and order.gives_way(firsts[0][1]):
+                firsts = self._much_shorter(firsts[0][1], closed) or firsts
             if firsts:
                 heads[queue] = firsts
         return order.next_job(heads, self._policy.order) if heads else None
+
+    def _much_shorter(self, first: Job, closed: Container[tuple[Queue, str]]) -> Line:
+        """The shortest job that may pass this one, if there is any."""
+        kinds = islice(reversed(self._shown), _KINDS_COMPARED)
+        places = [
+            self._by_kind[kind][0]
+            for kind in kinds
+            if kind[0] is first.queue and kind[:2] not in closed
+        ]
+        shorter = [place for place in places if order.is_much_shorter(place[1], than=first)]
+        return nsmallest(1, shorter, key=lambda place: (place[1].work_left, place[1].id))
 
     def count_before(self, job: Job) -> int:
         """In its queue."""

@@ -14,6 +14,8 @@ Place = tuple[LineKey, Job]
 # In order.
 Line = list[Place]
 
+_MUCH_SHORTER = 10
+
 
 def rank(job: Job, policy: Policy, now: float) -> int:
     """Its priority, raised by waiting."""
@@ -52,7 +54,35 @@ def next_job(heads: Mapping[Queue, Line], order: Order) -> Job:
     if top >= NORMAL_PRIORITY:
         firsts = [job for job in firsts if job.priority == top or job.starved]
     depth = max(len(queue.lineage) for queue in heads) - 1
-    return min(firsts, key=lambda job: _queue_key(job, depth))
+    keys = {job: _queue_key(job, depth) for job in firsts}
+    first = min(firsts, key=lambda job: (keys[job], due(job), job.id))
+    if first.queue.is_too_small_for(first, tasks=1):
+        # Guarantees cannot divide what one task fills, so those who are owed some take turns.
+        owed = (job for job in firsts if job is first or _is_owed(job.queue))
+        return min(owed, key=lambda job: (due(job), job.id))
+    return first
+
+
+def due(job: Job) -> float:
+    """Orders the turns of queues: when its next task would have ended, had it not waited."""
+    since = job.waiting_since
+    if job.starved:
+        return rest.until if (rest := job.queue.rest_of(job)) else since
+    request = next(iter(job.requests), None)
+    return since + request.estimate if request else since
+
+
+def gives_way(job: Job) -> bool:
+    """Whether much shorter jobs of its own queue may pass it for now, though it is starved."""
+    return job.queue.rest_of(job) is not None and job.queue.is_too_small_for(job, tasks=2)
+
+
+def is_much_shorter(job: Job, than: Job) -> bool:
+    return job.priority >= than.priority and job.work_left * _MUCH_SHORTER <= than.work_left
+
+
+def _is_owed(leaf: Queue) -> bool:
+    return all(queue.fill() < 1 for queue in leaf.lineage[:-1])
 
 
 def _submit_key(job: Job) -> tuple[float, int]:
@@ -102,5 +132,5 @@ def _queue_key(job: Job, depth: int) -> list[tuple[int, float, float]]:
             key.append((1, job.waiting_since, 0.0))
         else:
             key.append((2, -queue.busy_ratio(), fill))
-    # Keys are equally long, so that a tie goes to the longer wait and not to the deeper queue.
-    return [*key, *[(0, 0.0, 0.0)] * (depth - len(key)), (0, job.waiting_since, job.id)]
+    # Keys are equally long, so that a tie does not go to the deeper queue.
+    return [*key, *[(0, 0.0, 0.0)] * (depth - len(key))]

@@ -8,6 +8,7 @@ from scheduler.books import Books
 from scheduler.draft import Draft
 from scheduler.granting import Granter, Outcome
 from scheduler.locality import Match
+from scheduler.overtaking import overtake
 from scheduler.preemption import Preemptor
 from scheduler.resuming import Resumer
 from scheduler.settings import LONG_QUEUE
@@ -65,6 +66,8 @@ class _Turns:
     def run(self) -> None:
         backlog, swept = self._books.backlog, self._books.swept
         narrowest = backlog.narrowest()
+        if self._books.reservations.starts:
+            overtake(self._books, self._granter)
         if self._books.nodes.is_large:
             self._serve_ripe_reservations()
         while backlog.waiting and self._may_start(narrowest) and (job := self._next()):

@@ -35,6 +35,14 @@ class Limit(NamedTuple):
         return self.queue in job.queue.lineage and self.user in (None, job.user)
 
 
+class Rest(NamedTuple):
+    """After a task has had its turn, shorter work may pass starved jobs for as long again."""
+
+    until: float
+    # It holds back only jobs that have waited since this or later, so it cannot be renewed forever.
+    ahead_of: float
+
+
 class Queue:
     def __init__(self, settings: QueueSettings, parent: Queue | None) -> None:
         self.settings = settings
@@ -60,6 +68,8 @@ class Queue:
         self.waiting: Counter[str] = Counter()
         # Since when it has had work waiting while below its guarantee.
         self.deprived_since: float | None = None
+        # A pass clears it once it is over.
+        self.rest: Rest | None = None
         # None once its use or its guarantee has changed.
         self.known_fill: float | None = None
         # The sums that each user's tasks here count toward.
@@ -85,6 +95,22 @@ class Queue:
             if running > 0:
                 fill = max(fill, running / guaranteed + _ROUNDING if guaranteed else math.inf)
         return fill
+
+    def rest_of(self, job: Job) -> Rest | None:
+        """The rest that this job must sit out, if shorter work is waiting."""
+        rest = self.rest
+        return rest if rest and job.starved and job.waiting_since >= rest.ahead_of else None
+
+    def is_too_small_for(self, job: Job, tasks: int) -> bool:
+        """Whether so many tasks like the job's next would take more than the guarantee."""
+        request = next(iter(job.requests), None)
+        if request is None:
+            return False
+        guarantee = self.guarantee
+        return request.shape.exclusive or any(
+            tasks * amount > guarantee.get(resource, math.inf)
+            for resource, amount in request.shape.amounts
+        )
 
     def busy_ratio(self) -> float:
         return max(self.running_jobs, 1) / max(self.used.millicores / 1000, 1)

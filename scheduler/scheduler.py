@@ -151,6 +151,8 @@ class Scheduler:
 
     def restore(self, allocation: Allocation, now: float) -> None:
         """Put back on the books what an earlier run of the RM granted."""
+        if allocation.since < now:
+            allocation.ahead_of = -math.inf
         self.books.ledger.open(allocation, now)
         self._admit_if_running(allocation.job)
         self._touch(allocation.job)

@@ -196,6 +196,8 @@ class Allocation:
     # While it is frozen: its node's free millicores, and until when it stays if they do not change.
     patience: tuple[int, float] | None = None
     work_left: float = 0.0
+    # Starved jobs of its queue that waited since this or later had to let it go first.
+    ahead_of: float = math.inf
 
     @property
     def job(self) -> Job:

@@ -73,6 +73,12 @@ class Agent:
     def has_room_for(self, amounts):
         return all(amount <= self.free(resource) for resource, amount in amounts)
 
+    def suits(self, stage):
+        """Whether its name, and the tasks that are here, let in a task of the stage."""
+        name, others = self.hello.name, [p.launch.stage for p in self.processes.values()]
+        named = name in (stage.only_nodes or [name]) and name not in stage.exclude_nodes
+        return named and not any(stage.exclusive or other.exclusive for other in others)
+
     def everything(self):
         return [process.report() for process in self.processes.values()] + [*self.ended.values()]
 
@@ -123,7 +129,7 @@ class Agent:
     def _launch(self, launch):
         assert launch.attempt not in self.processes
         needed = launch.shape.kept if launch.suspend else launch.shape.amounts
-        if self.has_left or not self.has_room_for(needed):
+        if self.has_left or not (self.has_room_for(needed) and self.suits(launch.stage)):
             return self.end(launch.attempt, Ending(EndingKind.NO_ROOM))
         if self.refuse and (ending := self.refuse(launch)):
             return self.end(launch.attempt, ending)

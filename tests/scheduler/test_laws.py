@@ -104,8 +104,16 @@ def held(cluster, *, queue=None, user=None, node=None, running_only=False):
         mine = user in (None, job.user) and node in (None, allocation.node.name)
         if inside and mine and allocation in cluster.books.ledger:
             kept = () if running_only else allocation.shape.kept
-            total.update(dict(kept if allocation.suspended else allocation.shape.amounts))
+            amounts = dict(kept if allocation.suspended else allocation.shape.amounts)
+            if node is None and not allocation.suspended:
+                amounts = dict(charged(cluster.agents[allocation.node.name], allocation.shape))
+            total.update(amounts)
     return total
+
+
+def charged(agent, shape):
+    """What a running task counts for in its queue."""
+    return [(CORES, offered(agent)[CORES]), *shape.kept] if shape.exclusive else shape.amounts
 
 
 def within(used, amounts, most):
@@ -123,7 +131,7 @@ def may_take(cluster, job, amounts):
 
 def has_room(agent, shape):
     labelled = dict(shape.labels).items() <= agent.hello.labels.items()
-    return labelled and agent.has_room_for(shape.amounts)
+    return labelled and agent.suits(shape) and agent.has_room_for(shape.amounts)
 
 
 def ready_requests(cluster):
@@ -135,6 +143,8 @@ def check_maxima(cluster, decisions):
     for decision in decisions:
         if isinstance(decision, Grant | Resume) and not decision.allocation.suspended:
             allocation, job = decision.allocation, decision.allocation.job
+            if allocation.shape.exclusive and isinstance(decision, Resume):
+                continue
             taken = allocation.shape.amounts if isinstance(decision, Grant) else [(CORES, 0)]
             nothing_more = [(name, 0) for name, _ in taken]
             node = allocation.node.name
@@ -153,6 +163,21 @@ def test_no_grant_or_resume_takes_a_node_or_queue_past_its_maximum(scenario):
     play(scenario, each_pass=check_maxima)
 
 
+def check_choices_of_nodes(cluster, _):
+    for node in cluster.books.nodes.by_name.values():
+        for attempt in node.allocations:
+            spec = cluster.core.attempts.by_id[attempt].stage.spec
+            assert node.name in (spec.only_nodes or [node.name])
+            assert node.name not in spec.exclude_nodes
+            assert len(node.allocations) == 1 or not spec.exclusive
+
+
+@settings(max_examples=examples(30))
+@given(SCENARIOS)
+def test_a_task_is_only_on_a_node_that_it_allows_and_alone_there_if_exclusive(scenario):
+    play(scenario, each_pass=check_choices_of_nodes)
+
+
 def is_held_back_for_others(obstacle, job):
     """By `user_min`, or for a starved task."""
     settings = job.queue.settings
@@ -166,9 +191,9 @@ def check_nothing_idles(cluster):
         job, shape = request.job, request.shape
         obstacle = diagnose(cluster.books, request, cluster.now)
         assert not isinstance(obstacle, Starting | Declined)
-        fits = any(has_room(agent, shape) for agent in cluster.agents.values())
-        assert not (fits and isinstance(obstacle, NoRoom))
-        if fits and may_take(cluster, job, shape.amounts):
+        fits = [agent for agent in cluster.agents.values() if has_room(agent, shape)]
+        assert shape.exclusive or not (fits and isinstance(obstacle, NoRoom))
+        if any(may_take(cluster, job, charged(agent, shape)) for agent in fits):
             waits = isinstance(obstacle, Reservation | InputWait | BetterNodeWait)
             assert waits or is_held_back_for_others(obstacle, job), obstacle
     for name, process in cluster.processes():

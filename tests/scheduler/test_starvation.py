@@ -117,6 +117,32 @@ def test_a_wide_task_starts_under_an_endless_stream_of_narrower_ones(
     assert stream.flow(bound, until=lambda: job in cluster.granted())
 
 
+@settings(max_examples=examples(10))
+@given(
+    settings_and_queues(),
+    one_of([4], [4, 2], [4, 4]),
+    one_of(3, 1, 5),
+    one_of(1, LONGEST),
+    one_of({}, {"only_nodes": ["n0"]}),
+    st.booleans(),
+)
+def test_an_exclusive_task_and_a_stream_of_others_do_not_starve_each_other(
+    setup, nodes, priority, estimate, choice, stream_is_exclusive
+):
+    policy, queue, other = setup
+    cluster, stream = busy_cluster(
+        policy, nodes, queue=other, estimate=estimate, exclusive=stream_is_exclusive
+    )
+    job = cluster.submit(
+        queue=queue,
+        priority=priority,
+        estimate=LONGEST,
+        exclusive=not stream_is_exclusive,
+        **choice,
+    )
+    assert stream.flow(start_bound(policy, priority), until=lambda: job in cluster.granted())
+
+
 def test_queues_that_hold_nothing_take_turns_whatever_their_depth():
     deep = QueueSettings(name="p", children=(QueueSettings(name="p.deep"),))
     cluster = cluster_of(1, queues=(deep, QueueSettings(name="top")))
