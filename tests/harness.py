@@ -40,6 +40,7 @@ class LiveCluster:
         self.config.write_text("")
         outside = {k: v for k, v in os.environ.items() if not k.startswith("SLACKTIDE_")}
         self.env = {**outside, "SLACKTIDE_HOME": str(self.home), MARK: uuid.uuid4().hex}
+        self.program = SLACKTIDE
         self.server = None
         self.agents = {}
         # What goes before a daemon's command, by its name, such as to enter a namespace.
@@ -128,7 +129,7 @@ class LiveCluster:
     def spawn(self, log_name, *arguments):
         with open(self.folder / f"{log_name}.log", "ab") as log:
             child = subprocess.Popen(
-                [*self.launchers.get(log_name, ()), *SLACKTIDE, *map(str, arguments)],
+                [*self.launchers.get(log_name, ()), *self.program, *map(str, arguments)],
                 env=self.env,
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
@@ -146,7 +147,7 @@ class LiveCluster:
     def cli(self, *arguments, status=0, home=None, cwd=None, env=None):
         """Run a command to its end and check its exit code, unless `status` is None."""
         done = subprocess.run(
-            [*SLACKTIDE, *map(str, arguments)],
+            [*self.program, *map(str, arguments)],
             env={**self.env, "SLACKTIDE_HOME": str(home or self.home), **(env or {})},
             cwd=cwd or self.folder,
             stdin=subprocess.DEVNULL,

@@ -1,6 +1,7 @@
 """Ties a job to the terminal, as a local command is."""
 
 import contextlib
+import itertools
 import signal
 import threading
 from dataclasses import replace
@@ -16,11 +17,15 @@ from slacktide._job import Job
 from slacktide._sending import send_files
 from slacktide._submission import Submission
 from slacktide.errors import IncompleteOutput, SlacktideError
+from slacktide.results import Explanation
 from slacktide.spec import JobState, TaskState
 
 _QUIET_SECONDS = 2
 _CANCEL_SECONDS = 15
 _WAITING = (TaskState.BLOCKED, TaskState.PENDING, TaskState.SUSPENDED)
+# The reasons of a task that counts as running and gets nowhere. They are rare, so seldom sought.
+_STUCK = ("hung_path", "storage")
+_TURNS_WHILE_RUNNING = 5
 
 
 class _Interrupted(BaseException):
@@ -113,13 +118,24 @@ def _exit_code(job: Job) -> int:
 def _explain_waits(job: Job, finished: threading.Event) -> None:
     said = None
     with contextlib.suppress(SlacktideError, OSError):
-        while not finished.wait(_QUIET_SECONDS):
-            if TaskState.RUNNING in job.status().counts:
+        for turn in itertools.count(1):
+            if finished.wait(_QUIET_SECONDS):
+                return
+            runs = TaskState.RUNNING in job.status().counts
+            if runs and turn % _TURNS_WHILE_RUNNING:
                 continue
-            waits = (each for each in job.why().explanations if each.state in _WAITING)
-            wait = max(waits, key=lambda each: _WAITING.index(each.state), default=None)
+            waits = (
+                each
+                for each in job.why().explanations
+                if each.reason in _STUCK or (each.state in _WAITING and not runs)
+            )
+            wait = max(waits, key=_importance, default=None)
             if wait and (wait.state, wait.reason) != said and not finished.is_set():
                 said = wait.state, wait.reason
                 remark(f"job {job.id} is {wait.state}: {wait.summary}")
                 if wait.remedy:
                     remark(f"  {wait.remedy}")
+
+
+def _importance(wait: Explanation) -> int:
+    return _WAITING.index(wait.state) if wait.state in _WAITING else len(_WAITING)

@@ -39,7 +39,8 @@ def job_file(text, name="job.toml"):
 
 
 def test_python_options_are_named_as_the_flags_are():
-    assert {param.name for param in run.params} - {"work"} == set(SubmitOptions.__annotations__)
+    flags = {param.name for param in run.params} - {"work"}
+    assert flags | {"streamed"} == set(SubmitOptions.__annotations__)
     assert stage_of(**dict.fromkeys(SubmitOptions.__annotations__)) == stage_of()
 
 
