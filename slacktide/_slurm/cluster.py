@@ -85,6 +85,12 @@ def feature(label: str, value: str) -> str:
     return label if value == "true" else value
 
 
+def model(node: NodeStatus, resource: str) -> str | None:
+    """A label with a resource's name states its model, as `gpu=h100` does."""
+    label = node.labels.get(resource)
+    return label if resource in node.resources and label != "true" else None
+
+
 def jobs(connection: Connection, selection: Selection) -> list[Found]:
     """Oldest first. Unknown ids are left out."""
     users = {_user(connection, name) for name in selection.users}

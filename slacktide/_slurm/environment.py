@@ -1,7 +1,7 @@
-"""The variables that a job gets, and the names of its files, as far as a submit knows them."""
+"""The variables that a job gets, as far as a submit knows them."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from slacktide._indices import parse_array
 from slacktide._slurm import values
@@ -9,35 +9,32 @@ from slacktide._slurm.request import Request
 
 # The folder with the script's copy. Only processes within a job have this variable.
 SPOOL = "SLACKTIDE_SLURM_SPOOL"
+# What we set OMP_NUM_THREADS to, which tells it from a number that the user chose.
+_THREADS = "SLACKTIDE_SLURM_THREADS"
 
-# Slurm gives a job that exports nothing the environment of a login.
+# What a job gets though it exports nothing. A script's login profile then adds to it.
 _OF_A_LOGIN = ("HOME", "USER", "LOGNAME", "SHELL", "LANG", "SLACKTIDE_HOME", "SLACKTIDE_SERVER")
 _LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
 _OF_ANOTHER_JOB = re.compile(
-    r"SLURM_(ARRAY_|JOB|STEP|CPUS_|MEM_PER_|GPUS|NTASKS|NPROCS|RESTART_COUNT)"
-    r"|SLACKTIDE_SLURM_|HOSTNAME$"
+    r"SLURM_(ARRAY_|JOB|STEP|CPUS_|MEM_PER_|GPUS|NTASKS|NPROCS|RESTART_COUNT|OVERCOMMIT)"
+    r"|SLURM_(CPU|GPU|MEM)_BIND|SLACKTIDE_SLURM_"
 )
-_PLACEHOLDER = re.compile(r"%([0-9]{0,9})([%AaJjNnstux])")
-_VARIABLES = {
-    "A": ("SLURM_ARRAY_JOB_ID", "SLURM_JOB_ID"),
-    "a": ("SLURM_ARRAY_TASK_ID",),
-    "J": ("SLURM_JOB_ID",),
-    "j": ("SLURM_JOB_ID",),
-    "N": ("SLURMD_NODENAME",),
-    "n": ("SLURM_NODEID",),
-    "s": ("SLURM_STEP_ID",),
-    "t": ("SLURM_PROCID",),
-    "u": ("SLURM_JOB_USER",),
-    "x": ("SLURM_JOB_NAME",),
-}
-# Slurm's own words for a job that is no array, and for a script that is no step.
-_OTHERWISE = {"a": "4294967294", "s": "batch"}
 
 
-def exported(export: str, environ: Mapping[str, str], commands: str) -> dict[str, str]:
-    """What `--export` passes on. `commands` is the folder with srun."""
-    items = re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", export) or ["ALL"]
-    if any(item.upper() == "ALL" for item in items):
+def exported_names(export: str) -> set[str]:
+    """With ALL, if the whole environment is passed on."""
+    return {"ALL" if item.upper() == "ALL" else item.partition("=")[0] for item in _items(export)}
+
+
+def _items(export: str) -> list[str]:
+    return re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", export) or ["ALL"]
+
+
+def exported(
+    export: str, environ: Mapping[str, str], commands: str
+) -> tuple[dict[str, str], dict[str, str]]:
+    """What `--export` passes on, and what it gives a value. `commands` is the folder with srun."""
+    if "ALL" in exported_names(export):
         env = dict(environ)
     else:
         env = {
@@ -46,18 +43,27 @@ def exported(export: str, environ: Mapping[str, str], commands: str) -> dict[str
             if name in _OF_A_LOGIN or name.startswith("SLURM_")
         }
         env["PATH"] = f"{commands}:{_LOGIN_PATH}"
-    for item in items:
+    assigned = {}
+    for item in _items(export):
         name, equals, value = item.partition("=")
         if equals:
             is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
-            env[name] = value[1:-1] if is_quoted else value
+            assigned[name] = value[1:-1] if is_quoted else value
         elif name in environ:
             env[name] = environ[name]
-    return env
+    return env, assigned
+
+
+def user_chose_threads(env: Mapping[str, str]) -> bool:
+    return env.get("OMP_NUM_THREADS") not in (None, env.get(_THREADS), env.get("SLACKTIDE_CORES"))
+
+
+def thread_variables(threads: int) -> dict[str, str]:
+    return dict.fromkeys(("OMP_NUM_THREADS", _THREADS), str(threads))
 
 
 def without_other_jobs(env: Mapping[str, str]) -> dict[str, str]:
-    """A job that submits a job must not pass on its own index, size or host."""
+    """A job that submits a job must not pass on its own index or size."""
     return {name: value for name, value in env.items() if not _OF_ANOTHER_JOB.match(name)}
 
 
@@ -72,12 +78,19 @@ def size_variables(request: Request) -> dict[str, str]:
     }
     if given.keys() & {"ntasks", "ntasks-per-node", "ntasks-per-gpu"}:
         env["SLURM_NTASKS"] = env["SLURM_NPROCS"] = request.tasks
-    for option in ("cpus-per-task", "cpus-per-gpu", "ntasks-per-node", "gpus", "gpus-per-node"):
+    if "overcommit" in given:
+        env["SLURM_OVERCOMMIT"] = 1
+    if "open-mode" in given:
+        env["SLURM_OPEN_MODE"] = "a" if request.append else "t"
+    for option in (
+        *("cpus-per-task", "cpus-per-gpu", "ntasks-per-node"),
+        *("gpus", "gpus-per-node", "gpus-per-task"),
+    ):
         if option in given:
             env[f"SLURM_{option.upper().replace('-', '_')}"] = given[option]
     for option, unit in (("mem", "NODE"), ("mem-per-cpu", "CPU"), ("mem-per-gpu", "GPU")):
-        if option in given:
-            env[f"SLURM_MEM_PER_{unit}"] = values.parse_memory(given[option]) // values.MIB
+        if option in given and (size := values.parse_memory(given[option])):
+            env[f"SLURM_MEM_PER_{unit}"] = size // values.MIB
     for option in ("account", "qos", "dependency"):
         if given.get(option):
             env[f"SLURM_JOB_{option.upper()}"] = given[option]
@@ -98,26 +111,3 @@ def step_variables(step: int) -> dict[str, str]:
         **dict.fromkeys(("SLURM_STEP_ID", "SLURM_STEPID"), str(step)),
         **{f"SLURM_{name}": "1" for name in ones},
     }
-
-
-def fill_pattern(
-    pattern: str,
-    text: Callable[[str], str],
-    variable: Callable[[tuple[str, ...], str, int], str],
-) -> str:
-    """Join the parts of a file name such as `%x-%4a.out`.
-
-    `variable` gets the variables to try in turn, a default, and the digits to pad a number to.
-    """
-    if "\\" in pattern:
-        return text(pattern.replace("\\", ""))
-    literal, *rest = _PLACEHOLDER.split(pattern)
-    parts = [text(literal)]
-    for width, letter, literal in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
-        if letter == "%":
-            parts.append(text("%"))
-        else:
-            digits = min(int(width or 0), 10) if letter in "AaJjnt" else 0
-            parts.append(variable(_VARIABLES[letter], _OTHERWISE.get(letter, ""), digits))
-        parts.append(text(literal))
-    return "".join(parts)

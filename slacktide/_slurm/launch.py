@@ -1,13 +1,15 @@
 """Makes a Slacktide job of a request. Its command is bash, which sets up what Slurm would."""
 
 import os
+import re
 import shlex
 import socket
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from slacktide import _inherited
 from slacktide._connection import Connection
-from slacktide._slurm import CLUSTER_NAME, cluster, environment, values
+from slacktide._slurm import CLUSTER_NAME, cluster, environment, files, placement, values
 from slacktide._slurm.options import launchers_folder, listed
 from slacktide._slurm.request import Request
 from slacktide._slurm.script import Script
@@ -21,6 +23,8 @@ from slacktide.spec import JobSpec, OnShrink, StageSpec
 _START = "SLACKTIDE_SLURM_START"
 # Linux allows 128 KiB in one variable, and a character takes up to four bytes.
 _PART_CHARACTERS = 30_000
+# Slurm expects a job with no time limit to end in a year.
+_SECONDS_OF_NO_LIMIT = 365 * 86400
 
 
 def submission(
@@ -33,33 +37,41 @@ def submission(
     queues = cluster.partitions(connection)
     queue = _queue(given.get("partition", ""), queues, warnings)
     at_most_once = "no-requeue" in given
+    facts = files.Facts(name, cluster.login_name(), "array" in given, None if script else "0")
+    outputs = files.outputs(request, facts, cwd, warnings)
+    inherited, assigned = _exported(request, warnings)
+    own = {
+        **environment.size_variables(request),
+        "SLURM_CLUSTER_NAME": CLUSTER_NAME,
+        "SLURM_JOB_NAME": name,
+        "SLURM_JOB_PARTITION": queue or (queues[0] if len(queues) == 1 else "default"),
+        "SLURM_SUBMIT_DIR": os.getcwd(),
+        "SLURM_SUBMIT_HOST": socket.gethostname(),
+        **(_script_variables(script) if script else environment.step_variables(0)),
+        _START: "\n".join(_start_lines(request, script, facts, cwd)),
+    }
     stage = StageSpec(
         name=cluster.ARRAY if "array" in given else cluster.BATCH if script else cluster.STEP,
         command=["/bin/bash", "-pc", f'eval "${_START}"', *arguments],
         millicores=request.cores * 1000,
         memory_bytes=request.memory_bytes,
         resources=request.resources,
-        require=_labels(connection, given.get("constraint", "")),
+        require=placement.required_labels(connection, request),
+        only_nodes=request.only_nodes,
+        exclude_nodes=request.exclude_nodes,
+        exclusive=request.exclusive,
         time_limit_seconds=request.time_limit_seconds,
         # Where the server's habit is to restart, any shrink would otherwise be the job's end.
         on_shrink=request.on_shrink or (OnShrink.SUSPEND if at_most_once else None),
         at_most_once=at_most_once,
         array=given.get("array"),
         cwd=cwd,
+        env={name: value for name, value in assigned.items() if name not in own},
+        stdout=outputs.stdout,
+        stderr=outputs.stderr,
+        append=outputs.append,
     )
-    env = {
-        **_inherited(given.get("export", ""), warnings),
-        **environment.size_variables(request),
-        "SLURM_CLUSTER_NAME": CLUSTER_NAME,
-        "SLURM_JOB_NAME": name,
-        "SLURM_JOB_PARTITION": queue or (queues[0] if len(queues) == 1 else "default"),
-        "SLURM_JOB_USER": cluster.login_name(),
-        "SLURM_SUBMIT_DIR": os.getcwd(),
-        "SLURM_SUBMIT_HOST": socket.gethostname(),
-        **(_script_variables(script) if script else environment.step_variables(0)),
-        _START: "\n".join(_start_lines(request, script, cwd)),
-    }
-    if not all(map(is_utf8, (*arguments, *given.values(), cwd, os.getcwd(), env[_START]))):
+    if not all(map(is_utf8, (*arguments, *given.values(), cwd, os.getcwd(), own[_START]))):
         raise InvalidInput(
             "an option, an argument or the folder is not UTF-8: rename or convert it"
         )
@@ -72,7 +84,9 @@ def submission(
         after_any=request.dependencies.after_any,
         singleton=request.dependencies.singleton,
         held="hold" in given,
-        env=env,
+        env=inherited | _inherited.origin() | own,
+        umask=_umask(),
+        limits={name: n for name, n in _inherited.soft_limits().items() if name in request.limits},
     )
     check_job(spec)
     return Submission(spec, os.urandom(16).hex(), tuple(warnings))
@@ -88,29 +102,29 @@ def _queue(partitions: str, queues: Sequence[str], warnings: list[str]) -> str |
     return None
 
 
-def _labels(connection: Connection, constraint: str) -> dict[str, str]:
-    if not constraint:
-        return {}
-    labels = {pair for node in cluster.nodes(connection) for pair in node.labels.items()}
-    require: dict[str, str] = {}
-    for feature in constraint.replace(",", "&").split("&"):
-        matching = (pair for pair in sorted(labels) if feature == cluster.feature(*pair))
-        if not (label := next(matching, None)) or require.setdefault(*label) != label[1]:
-            raise InvalidInput(
-                f"--constraint: no node has {quoted(constraint)}. `sinfo -o %f` lists features "
-                "to join with &, and --constraint= on the command line drops the script's"
-            )
-    return require
-
-
-def _inherited(export: str, warnings: list[str]) -> dict[str, str]:
-    env = environment.without_other_jobs(
-        environment.exported(export, os.environ, launchers_folder())
-    )
+def _exported(request: Request, warnings: list[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The variables that the job inherits, and those that its node must leave as they are."""
+    export = request.given.get("export", "")
+    env, assigned = environment.exported(export, os.environ, launchers_folder())
+    if not environment.user_chose_threads(env):
+        env.pop("OMP_NUM_THREADS", None)
+        # The node would give all the job's cores to each of its tasks.
+        if request.tasks > 1 or "cpus-per-task" in request.given:
+            threads = request.given.get("cpus-per-task") or max(request.cores // request.tasks, 1)
+            assigned = environment.thread_variables(int(threads)) | assigned
+    env = environment.without_other_jobs(env)
     for name in [name for name, value in env.items() if not is_utf8(name + value)]:
         warnings.append(f"the variable {name!a} is not UTF-8, so the job does not get it")
         del env[name]
-    return env
+    return env, assigned
+
+
+def _umask() -> int:
+    if not (text := os.environ.get("SLURM_UMASK")):
+        return _inherited.umask()
+    if not re.fullmatch("0?[0-7]{1,3}", text):
+        raise InvalidInput(f"SLURM_UMASK is {quoted(text)}: write one like 027")
+    return int(text, 8)
 
 
 def _script_variables(script: Script) -> dict[str, str]:
@@ -123,11 +137,17 @@ def _script_variables(script: Script) -> dict[str, str]:
     return env
 
 
-def _start_lines(request: Request, script: Script | None, cwd: str) -> Iterator[str]:
-    os.umask(umask := os.umask(0o077))
+def _start_lines(
+    request: Request, script: Script | None, facts: files.Facts, cwd: str
+) -> Iterator[str]:
+    given = request.given
     yield Path(__file__).with_name("start.bash").read_text()
-    yield f"unset {_START}; umask {umask:03o}; identify {values.TASK_ID_FACTOR}"
-    yield from _redirections(request, cwd, batch=script is not None)
+    seconds = request.time_limit_seconds or _SECONDS_OF_NO_LIMIT
+    yield f"unset {_START}; identify {values.TASK_ID_FACTOR} {seconds}"
+    if request.exclusive:
+        yield "count_all_cores"
+    if pattern := files.named(given, "input", facts):
+        yield f"exec <{files.shell_word(pattern, facts, cwd)} || exit"
     if (alarm := request.alarm) and (limit := request.time_limit_seconds):
         target = "shell" if alarm.to_shell or not script else "steps"
         # Not at once, when the script could not have set its trap yet.
@@ -136,34 +156,12 @@ def _start_lines(request: Request, script: Script | None, cwd: str) -> Iterator[
         yield "open_spool"
     if script:
         yield "write_script"
+        names = environment.exported_names(given.get("export", ""))
+        if "ALL" not in names or "get-user-env" in given:
+            commands = "" if names & {"ALL", "PATH"} else launchers_folder()
+            yield f"add_login_variables {shlex.quote(commands)}"
         if script.is_login_bash:
             yield f"survive_login {shlex.quote(launchers_folder())}"
         yield f'exec -- {shlex.join(script.interpreter)} "${environment.SPOOL}/slurm_script" "$@"'
     else:
         yield 'exec -- "$0" "$@"'
-
-
-def _redirections(request: Request, cwd: str, *, batch: bool) -> Iterator[str]:
-    given = request.given
-    default = "slurm-%A_%a.out" if "array" in given else "slurm-%j.out"
-    output = given.get("output") or (default if batch else None)
-    mode = "append" if request.append else "truncate"
-    # Both append, so that the two streams, or the tasks of an array, can share a file.
-    for pattern, redirection in ((output, "&>>"), (given.get("error"), "2>>")):
-        if pattern:
-            path = _shell_word(pattern, cwd)
-            yield f"prepare_output {path} {mode}; exec {redirection}{path} || exit"
-    if pattern := given.get("input"):
-        yield f"exec <{_shell_word(pattern, cwd)} || exit"
-
-
-def _shell_word(pattern: str, cwd: str) -> str:
-    def variable(names: tuple[str, ...], value: str, digits: int) -> str:
-        for name in reversed(names):
-            value = f"${{{name}-{value}}}"
-        return f'"$(printf %0{digits}d {value})"' if digits else f'"{value}"'
-
-    if pattern.lower() == "none":
-        return os.devnull
-    folder = "" if pattern.startswith("/") else shlex.quote(f"{cwd}/")
-    return folder + environment.fill_pattern(pattern, shlex.quote, variable)

@@ -62,6 +62,8 @@ def _fitted(cell: str, width: int, column: Column[T]) -> str:
 
 
 def read_layout(given: Given, default: str, fields: Sequence[Field[T]]) -> Layout[T]:
+    if given.keys() >= {"format", "Format"}:
+        raise InvalidInput("give --format or --Format, not both")
     if given.get("Format"):
         return Layout("", [_named(item, fields) for item in given["Format"].split(",") if item])
     prefix, *items = (given.get("format") or default).split("%")

@@ -4,17 +4,22 @@ import os
 import sys
 import textwrap
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from slacktide._slurm import SLURM_VERSION
+from slacktide._slurm import CLUSTER_NAME, SLURM_VERSION
 from slacktide._text import printable, quoted
 from slacktide._version import __version__
 from slacktide.errors import InvalidInput
 
 # Values by long name, in the order given. That of a flag is empty.
 Given = dict[str, str]
+# The flags that a variable may also turn off.
+_SWITCHES = (
+    *("wait", "requeue", "no-requeue", "ignore-pbs", "overcommit", "overlap", "label"),
+    "interactive",
+)
 
 
 class Answer(Exception):
@@ -26,11 +31,15 @@ class _Option(NamedTuple):
     letter: str
     needs_value: bool
     allows_value: bool
+    is_list: bool
+    other_names: list[str]
 
 
 def _option(word: str) -> _Option:
-    letter, _, name = word.rstrip("=?").rpartition("|")
-    return _Option(name, letter, word.endswith("="), word.endswith(("=", "?")))
+    letter, _, spellings = word.rstrip("=?+").rpartition("|")
+    name, *other_names = spellings.split(",")
+    last = word[-1]
+    return _Option(name, letter, last in "=+", last in "=+?", last == "+", other_names)
 
 
 def names(table: str) -> list[str]:
@@ -38,12 +47,18 @@ def names(table: str) -> list[str]:
 
 
 class Options:
-    """Tables have a word for each option: `J|job-name=` needs a value, `nice?` may have one."""
+    """Tables have a word for each option, such as `D|chdir,workdir=` with its letter and names.
 
-    def __init__(self, usage: str, honoured: str, others: str = "") -> None:
-        self._usage, self._honoured = usage, honoured
+    One that ends in `=` needs a value, and one in `?` may have one. The last value counts, except
+    that those of an option with `+` add up to a list. So does the last of a group of `rivals`.
+    """
+
+    def __init__(
+        self, usage: str, honoured: str, others: str = "", rivals: Sequence[Sequence[str]] = ()
+    ) -> None:
+        self._usage, self._honoured, self._rivals = usage, honoured, rivals
         options = [_option(word) for word in f"{honoured} {others} help usage V|version".split()]
-        self._by_name = {option.name: option for option in options}
+        self._by_name = {name: o for o in options for name in (o.name, *o.other_names)}
         self._by_letter = {option.letter: option for option in options if option.letter}
 
     def parse(self, arguments: Iterable[str], *, mixed: bool = False) -> tuple[Given, list[str]]:
@@ -76,14 +91,14 @@ class Options:
         option = self._by_name.get(start) or self._completed(start)
         if equals and not option.allows_value:
             raise InvalidInput(f"--{option.name} takes no value")
-        _store(given, option, value if equals else None, rest)
+        self._store(given, option, value if equals else None, rest)
 
     def _completed(self, start: str) -> _Option:
         found = [name for name in self._by_name if name.startswith(start)]
-        if len(found) == 1:
+        if len({self._by_name[name].name for name in found}) == 1:
             return self._by_name[found[0]]
         if found:
-            raise InvalidInput(f"--{start} could be --{found[0]} or --{found[1]}: spell it out")
+            raise InvalidInput(f"--{start} could be --{found[0]} or --{found[-1]}: spell it out")
         from slacktide._validation import suggestion
 
         hint = suggestion(f"--{start}", (f"--{name}" for name in self._by_name))
@@ -94,9 +109,20 @@ class Options:
             if not (option := self._by_letter.get(letter)):
                 raise InvalidInput(f"unrecognized option {quoted('-' + letter)}: see --help")
             if option.allows_value:
-                _store(given, option, word[place:] or None, rest)
+                self._store(given, option, word[place:] or None, rest)
                 return
-            _store(given, option, None, rest)
+            self._store(given, option, None, rest)
+
+    def _store(self, given: Given, option: _Option, value: str | None, rest: deque[str]) -> None:
+        if value is None and option.needs_value:
+            if not rest:
+                raise InvalidInput(f"--{option.name} needs a value")
+            value = rest.popleft()
+        if option.is_list and option.name in given:
+            value = f"{given[option.name]},{value}"
+        for name in next((group for group in self._rivals if option.name in group), [option.name]):
+            given.pop(name, None)
+        given[option.name] = value or ""
 
     def _help(self) -> str:
         shown = (
@@ -107,13 +133,26 @@ class Options:
         return f"Usage: {self._usage}\n\nSlacktide honours these options of Slurm's:\n\n{listed}"
 
 
-def _store(given: Given, option: _Option, value: str | None, rest: deque[str]) -> None:
-    if value is None and option.needs_value:
-        if not rest:
-            raise InvalidInput(f"--{option.name} needs a value")
-        value = rest.popleft()
-    given.pop(option.name, None)
-    given[option.name] = value or ""
+def variables_named(prefix: str, options: str) -> dict[str, str]:
+    """Those that stand for options in the usual way, as SBATCH_JOB_NAME does for --job-name."""
+    return {f"{prefix}_{name.upper().replace('-', '_')}": name for name in options.split()}
+
+
+def from_variables(variables: Mapping[str, str], environ: Mapping[str, str]) -> Given:
+    """`variables` has the option that each one stands for."""
+    given = {name: environ[key] for key, name in variables.items() if environ.get(key)}
+    return {
+        name: value
+        for name, value in given.items()
+        if not (name in _SWITCHES and value.lower() in ("0", "no", "false"))
+    }
+
+
+def check_cluster(given: Given) -> None:
+    """The same id is another job on another cluster."""
+    asked = given.get("clusters", os.environ.get("SLURM_CLUSTERS"))
+    if asked and not {CLUSTER_NAME, "all"}.intersection(listed(asked)):
+        raise InvalidInput(f"--clusters: the only cluster here is {CLUSTER_NAME}")
 
 
 def listed(text: str) -> list[str]:

@@ -1,12 +1,13 @@
-"""What the options of sbatch and srun ask for, and which of them cannot be honoured."""
+"""What the options of sbatch and srun ask for."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from slacktide._slurm import CLUSTER_NAME, values
-from slacktide._slurm.options import Given, listed, names
+from slacktide._limits import LIMITS
+from slacktide._slurm import hostlist, unsupported, values
+from slacktide._slurm.options import Given, check_cluster, listed
 from slacktide._text import quoted
 from slacktide.errors import InvalidInput
 from slacktide.spec import OnShrink
@@ -14,35 +15,25 @@ from slacktide.spec import OnShrink
 T = TypeVar("T")
 
 HONOURED = """
-    J|job-name= p|partition= t|time= c|cpus-per-task= n|ntasks= N|nodes= ntasks-per-node=
-    mincpus= mem= mem-per-cpu= gres= G|gpus= gpus-per-node= gpus-per-task= cpus-per-gpu=
-    mem-per-gpu= ntasks-per-gpu= C|constraint= d|dependency= o|output= e|error= i|input=
-    open-mode= D|chdir= export= H|hold signal= nice? on-shrink= Q|quiet
+    J|job-name= p|partition= t|time= c|cpus-per-task= n|ntasks= N|nodes=
+    ntasks-per-node,tasks-per-node= mincpus= O|overcommit mem= mem-per-cpu= gres= G|gpus=
+    gpus-per-node= gpus-per-task= cpus-per-gpu= mem-per-gpu= ntasks-per-gpu= C|constraint=
+    w|nodelist= F|nodefile= x|exclude= exclusive? d|dependency= o|output= e|error= i|input=
+    open-mode= D|chdir,workdir= export= propagate? H|hold signal= nice? on-shrink= Q|quiet
 """
-# What happens here anyway.
-_IMPLIED = "v|verbose kill-on-invalid-dep= tasks-per-node= workdir= b|begin= M|clusters= cluster="
-_WITHOUT_EFFECT = """
-    A|account= q|qos= mail-type= mail-user= comment= wckey= reservation= L|licenses= x|exclude=
-    exclusive? s|oversubscribe O|overcommit contiguous spread-job use-min-nodes switches= prefer=
-    m|distribution= hint= threads-per-core= cores-per-socket= sockets-per-node= ntasks-per-core=
-    ntasks-per-socket= B|extra-node-info= S|core-spec= thread-spec= cpu-freq= gpu-freq= gpu-bind=
-    mem-bind= gres-flags= tmp= time-min= priority= profile= acctg-freq= network= power= propagate?
-    k|no-kill? reboot delay-boot= mcs-label= get-user-env? wait-all-nodes=
-"""
-_REFUSED = """
-    w|nodelist= F|nodefile= deadline= uid= gid= container= container-image= bb= bbf=
-    export-file= gpus-per-socket= cluster-constraint=
-"""
-NOT_LISTED = f"{_IMPLIED} {_WITHOUT_EFFECT} {_REFUSED}"
 
-_OLD_NAMES = {"tasks-per-node": "ntasks-per-node", "workdir": "chdir", "cluster": "clusters"}
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 _INSTEAD = {
     "afternotok": "use afterany, and let the script ask sacct how that job ended",
     "aftercorr": "use afterok to wait for the whole array, or after_each in a job file",
-    "nodelist": "give those nodes a label, and use --constraint",
 }
-_RIVALS = (_MEMORY, ("requeue", "no-requeue"))
+_RIVALS = (
+    _MEMORY,
+    ("requeue", "no-requeue"),
+    ("exclusive", "oversubscribe"),
+    ("nodelist", "nodefile"),
+)
+_MAX_NODE_FILE_CHARACTERS = 2**20
 
 
 @dataclass(slots=True, kw_only=True)
@@ -60,6 +51,13 @@ class Request:
     cores: int
     memory_bytes: int | None
     resources: Mapping[str, int]
+    # Of the resources that must be of one model, such as h100 for a gpu.
+    models: Mapping[str, str]
+    only_nodes: Sequence[str]
+    exclude_nodes: Sequence[str]
+    exclusive: bool
+    # The names of the submitter's resource limits that the job gets.
+    limits: Sequence[str]
     time_limit_seconds: int | None
     alarm: values.Alarm | None
     dependencies: Dependencies
@@ -78,38 +76,53 @@ def merge(layers: Iterable[Given]) -> Given:
         for name, value in layer.items():
             for rival in next((group for group in _RIVALS if name in group), ()):
                 merged.pop(rival, None)
-            merged[_OLD_NAMES.get(name, name)] = value
+            merged[name] = value
     return merged
 
 
 def interpret(given: Given) -> Request:
-    _refuse_what_would_differ(given)
-    warnings = []
-    if ignored := [f"--{name}" for name in names(_WITHOUT_EFFECT) if name in given]:
-        warnings.append(f"no effect on Slacktide: {', '.join(ignored)}")
+    warnings = unsupported.check(given)
+    check_cluster(given)
+    if (_read(given, "nodes", lambda text: values.parse_count(text.partition("-")[0])) or 1) > 1:
+        raise InvalidInput(
+            f"--nodes={given['nodes']}: a job runs on one node here. Use --nodes=1, or an array"
+        )
     tasks = _count(given, "ntasks") or _count(given, "ntasks-per-node")
-    resources = _resources(given, tasks or 1, warnings)
+    resources, models = _resources(given, tasks or 1)
     gpus = resources.get("gpu", 0)
     tasks = tasks or _count(given, "ntasks-per-gpu") * gpus or 1
     if tasks > (_count(given, "ntasks-per-node") or tasks):
         raise InvalidInput("--ntasks above --ntasks-per-node needs several nodes: a job has one")
     cores = max(
-        tasks * (_count(given, "cpus-per-task") or 1),
+        (1 if "overcommit" in given else tasks) * (_count(given, "cpus-per-task") or 1),
         gpus * _count(given, "cpus-per-gpu"),
         _count(given, "mincpus"),
     )
+    memory = _memory(given, cores, gpus)
+    _read(given, "exclusive", lambda text: text and _one_of(text, "exclusive", "user", "mcs"))
+    # A size of 0 is all the node's memory, which leaves none for another job.
+    exclusive = "exclusive" in given or memory == 0
+    if exclusive and "mem-per-cpu" in given:
+        # That is for each of the node's cores, however many it turns out to have.
+        memory = None
+    excluded = _read(given, "exclude", _node_names) or []
     return Request(
         given=given,
         tasks=tasks,
         cores=cores,
-        memory_bytes=_memory(given, cores, gpus, warnings),
+        memory_bytes=memory or None,
         resources=resources,
+        models=models,
+        only_nodes=_only_nodes(given, excluded),
+        exclude_nodes=excluded,
+        exclusive=exclusive,
+        limits=_limits(given.get("propagate", "")),
         time_limit_seconds=_read(given, "time", values.parse_time_limit),
         alarm=_read(given, "signal", values.parse_alarm),
         dependencies=_read(given, "dependency", parse_dependencies) or Dependencies(),
         priority=_read(given, "nice", _priority) or 3,
         on_shrink=_read(given, "on-shrink", lambda text: OnShrink(_one_of(text, *OnShrink))),
-        append=_read(given, "open-mode", lambda t: _one_of(t, "append", "truncate")) == "append",
+        append=bool(_read(given, "open-mode", _appends)),
         warnings=tuple(warnings),
     )
 
@@ -138,47 +151,79 @@ def _whole_job(text: str) -> int:
     return job
 
 
-def _refuse_what_would_differ(given: Given) -> None:
-    for name in names(_REFUSED):
-        if given.get(name):
-            instead = _INSTEAD.get(name, "remove it")
-            raise InvalidInput(f"--{name} is not supported, and the job would differ: {instead}")
-    if (_read(given, "nodes", lambda text: values.parse_count(text.partition("-")[0])) or 1) > 1:
+def _only_nodes(given: Given, excluded: Sequence[str]) -> list[str]:
+    named = _read(given, "nodelist", _node_names) or _read(given, "nodefile", _nodes_in_file) or []
+    if len(named) > 1 and "nodes" not in given:
         raise InvalidInput(
-            f"--nodes={given['nodes']}: a job runs on one node here. Use --nodes=1, or an array"
+            "--nodelist asks for all of its nodes, and a job runs on one here: "
+            "add --nodes=1 for any one of them"
         )
-    if given.get("begin", "now").lower() not in ("now", "now+0"):
-        raise InvalidInput("--begin is not supported: use --hold, and later `scontrol release`")
-    if not {CLUSTER_NAME, "all"}.intersection(listed(given.get("clusters") or "all")):
-        raise InvalidInput(f"--clusters: the only cluster here is {CLUSTER_NAME}")
+    if named and set(excluded).issuperset(named):
+        raise InvalidInput("--exclude leaves none of the nodes in --nodelist")
+    return named
 
 
-def _resources(given: Given, tasks: int, warnings: list[str]) -> dict[str, int]:
+def _node_names(text: str) -> list[str]:
+    return _nodes_in_file(text) if "/" in text else list(dict.fromkeys(hostlist.expand(text)))
+
+
+def _nodes_in_file(path: str) -> list[str]:
+    if not path:
+        return []
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(_MAX_NODE_FILE_CHARACTERS + 1)
+    except OSError as error:
+        raise InvalidInput(f"cannot read {quoted(path)}: {error.strerror}") from None
+    if len(text) > _MAX_NODE_FILE_CHARACTERS:
+        raise InvalidInput(f"{quoted(path)} is too long for a list of nodes")
+    return list(dict.fromkeys(hostlist.expand(re.sub("#.*", "", text))))
+
+
+def _limits(propagate: str) -> Sequence[str]:
+    asked = listed(propagate.lower()) or ["all"]
+    if unknown := set(asked) - {"all", "none", *LIMITS}:
+        raise InvalidInput(
+            f"--propagate: a job cannot get the limit {quoted(min(unknown).upper())}: use ALL, "
+            f"NONE, or some of {', '.join(LIMITS).upper()}"
+        )
+    return [name for name in LIMITS if name in asked or "all" in asked]
+
+
+def _appends(mode: str) -> bool:
+    """$SLURM_OPEN_MODE has only the first letter."""
+    return (
+        _one_of({"a": "append", "t": "truncate"}.get(mode, mode), "append", "truncate") == "append"
+    )
+
+
+def _resources(given: Given, tasks: int) -> tuple[dict[str, int], dict[str, str]]:
+    """The amounts, and the models."""
     wanted = [(item, 1) for item in listed(given.get("gres", "")) if item.lower() != "none"]
     for name, times in (("gpus", 1), ("gpus-per-node", 1), ("gpus-per-task", tasks)):
         if given.get(name):
             wanted.append((f"gpu:{given[name]}", times))
-    resources = {}
+    resources: dict[str, int] = {}
+    models: dict[str, str] = {}
     for item, times in wanted:
         match = re.fullmatch(r"(?:gres[:/])?([\w-]+)(?::([\w.-]+?))??(?::([0-9]{1,9}))?", item)
         if not match or re.fullmatch(r"[0-9]+[kmgtp]b?", match[2] or "", re.I):
             raise InvalidInput(
                 f"{quoted(item)} is not a resource and a count: write one like gpu:2"
             )
-        if match[2]:
-            warnings.append(f"resources have no types here: any {match[1]} stands for {match[2]}")
+        if match[2] and models.setdefault(match[1], match[2]) != match[2]:
+            raise InvalidInput(f"a node has one model of {match[1]} here: ask for only one")
         resources[match[1]] = int(match[3] or 1) * times
-    return {name: count for name, count in resources.items() if count}
+    resources = {name: count for name, count in resources.items() if count}
+    return resources, {name: model for name, model in models.items() if name in resources}
 
 
-def _memory(given: Given, cores: int, gpus: int, warnings: list[str]) -> int | None:
+def _memory(given: Given, cores: int, gpus: int) -> int | None:
     if "mem-per-gpu" in given and not gpus:
         raise InvalidInput("--mem-per-gpu needs a GPU: add --gpus")
     for name, times in zip(_MEMORY, (1, cores, gpus), strict=True):
-        if size := _read(given, name, values.parse_memory):
+        if (size := _read(given, name, values.parse_memory)) is not None:
             return size * times
-        if size == 0:
-            warnings.append(f"--{name}=0 sets no limit, but does not reserve the node's memory")
     return None
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from slacktide._client import connect
 from slacktide._slurm import CLUSTER_NAME, cluster
-from slacktide._slurm.options import Answer, Given, Options, listed
+from slacktide._slurm.options import Answer, Given, Options, check_cluster, listed
 from slacktide._slurm.records import Record, State, parse_states
 from slacktide._slurm.selection import read_selection
 from slacktide._slurm.values import format_elapsed, format_memory, format_moment, parse_moment
@@ -17,10 +17,11 @@ from slacktide.errors import InvalidInput
 
 OPTIONS = Options(
     "sacct [OPTIONS]",
-    """j|jobs= u|user= a|allusers name= r|partition= s|state= S|starttime= E|endtime=
-    X|allocations o|format= b|brief l|long n|noheader p|parsable P|parsable2 delimiter= units=
-    array e|helpformat""",
-    "M|clusters= L|allclusters local D|duplicates noconvert v|verbose fields=",
+    """j|jobs+ u|user+ a|allusers name+ r|partition+ s|state+ S|starttime= E|endtime=
+    X|allocations o|format,fields+ b|brief l|long n|noheader p|parsable P|parsable2 delimiter=
+    units= array e|helpformat""",
+    "M|clusters,cluster+ L|allclusters local D|duplicates noconvert v|verbose",
+    rivals=[("parsable", "parsable2"), ("user", "allusers")],
 )
 _DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _BRIEF = "JobID,State,ExitCode"
@@ -146,13 +147,14 @@ FIELDS = {
 
 def main(arguments: list[str]) -> int:
     given = OPTIONS.parse_all(arguments)
+    check_cluster(given)
     if "helpformat" in given:
         raise Answer("\n".join(sorted(FIELDS)))
     unit = given.get("units", "").upper()
     if unit not in ("", "K", "M", "G", "T"):
         raise InvalidInput(f"--units takes K, M, G or T, not {quoted(unit)}")
-    default = _BRIEF if "brief" in given else _LONG if "long" in given else None
-    wanted = given.get("format") or given.get("fields") or default or os.environ.get("SACCT_FORMAT")
+    parts = (given.get("format"), "brief" in given and _BRIEF, "long" in given and _LONG)
+    wanted = ",".join(part for part in parts if part) or os.environ.get("SACCT_FORMAT")
     columns = [read_column(item) for item in listed(wanted or _DEFAULT)]
     lines = (
         Line(record, step, unit)

@@ -7,32 +7,35 @@ from collections.abc import Mapping
 
 from slacktide._client import connect, send
 from slacktide._job import Job
-from slacktide._slurm import launch
-from slacktide._slurm.options import Answer, Given, Options, warn
-from slacktide._slurm.request import HONOURED, NOT_LISTED, Request, interpret, merge
+from slacktide._slurm import launch, unsupported
+from slacktide._slurm.options import Answer, Given, Options, from_variables, variables_named, warn
+from slacktide._slurm.request import HONOURED, Request, interpret, merge
 from slacktide._slurm.script import Script, read_script, split_directive
 from slacktide.errors import InvalidInput, Unreachable
 from slacktide.spec import JobState
 
 OPTIONS = Options(
     "sbatch [OPTIONS] [SCRIPT [ARGUMENTS]]",
-    f"{HONOURED} a|array= requeue no-requeue wrap= parsable W|wait test-only",
-    f"{NOT_LISTED} ignore-pbs",
+    f"""{HONOURED} a|array= requeue no-requeue wrap= parsable W|wait test-only get-user-env?
+    ignore-pbs""",
+    unsupported.OF_BOTH,
 )
 _VARIABLES = {
+    **variables_named(
+        "SBATCH",
+        """account batch clusters constraint container core-spec cpus-per-gpu error exclusive export
+        get-user-env gpu-bind gpu-freq gpus gpus-per-node gpus-per-task gres gres-flags ignore-pbs
+        input job-name mem-bind mem-per-cpu mem-per-gpu network no-requeue open-mode output
+        overcommit partition power qos requeue reservation signal thread-spec threads-per-core
+        wait""",
+    ),
     "SBATCH_ARRAY_INX": "array",
     "SBATCH_MEM_PER_NODE": "mem",
     "SBATCH_TIMELIMIT": "time",
-    **{
-        f"SBATCH_{name.upper().replace('-', '_')}": name
-        for name in (
-            *("account", "clusters", "constraint", "cpus-per-gpu", "error", "exclusive", "export"),
-            *("gpus", "gpus-per-node", "gpus-per-task", "gres", "input", "job-name"),
-            *("mem-per-cpu", "mem-per-gpu", "no-requeue", "open-mode", "output", "partition"),
-            *("qos", "requeue", "reservation", "signal", "wait"),
-        )
-    },
 }
+_SRUN_OF_ALL_TASKS = re.compile(
+    r"^[^#\n]*\bsrun\b(?![^;&|\n]{0,200} (-n ?|--ntasks[= ])1\b)", re.MULTILINE
+)
 
 
 def main(arguments: list[str]) -> int:
@@ -47,7 +50,7 @@ def main(arguments: list[str]) -> int:
     # Scripts find their own folder in the Command of `scontrol show job`.
     command = [os.path.abspath(words[0]), *words[1:]] if words else [name]
     submission = launch.submission(connection, request, script, command)
-    if request.tasks > 1 and re.search(r"^[^#\n]*\bsrun\b", script.text, re.MULTILINE):
+    if request.tasks > 1 and _SRUN_OF_ALL_TASKS.search(script.text):
         warn([f"the job gets cores for {request.tasks} tasks, but each srun in it needs -n 1"])
     if "test-only" in given:
         warn([*submission.warnings, "--test-only: the script is valid, and was not submitted"])
@@ -70,16 +73,20 @@ def read_request(script: Script, environ: Mapping[str, str], flags: Given) -> Re
     directives: Given = {}
     for number, line in script.directives():
         try:
-            directives |= OPTIONS.parse_all(split_directive(line))
+            found = OPTIONS.parse_all(split_directive(line))
         except InvalidInput as error:
             raise InvalidInput(f"line {number} of the script: {error}") from None
         except Answer:
             raise InvalidInput(f"line {number} of the script asks for help: remove it") from None
-    variables = {name: environ[key] for key, name in _VARIABLES.items() if environ.get(key)}
-    for flag in ("wait", "requeue", "no-requeue"):
-        if variables.get(flag, "").lower() in ("0", "no"):
-            del variables[flag]
-    return interpret(merge([directives, variables, flags]))
+        # In the order of their last mention, which decides between rivals.
+        directives = {name: v for name, v in directives.items() if name not in found} | found
+    given = merge([directives, from_variables(_VARIABLES, environ), flags])
+    if "ignore-pbs" not in given and (foreign := script.foreign_directive()):
+        raise InvalidInput(
+            f"line {foreign} of the script is for PBS or LSF, which Slurm would translate: "
+            "write it as #SBATCH, or give --ignore-pbs"
+        )
+    return interpret(given)
 
 
 def _script(flags: Given, words: list[str]) -> Script:

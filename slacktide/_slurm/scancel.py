@@ -1,5 +1,6 @@
 """scancel."""
 
+import os
 import signal
 import time
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from slacktide._connection import Connection
 from slacktide._indices import Indices
 from slacktide._job import Job
 from slacktide._slurm import cluster
-from slacktide._slurm.options import Options, listed
+from slacktide._slurm.options import Options, check_cluster, from_variables, listed, variables_named
 from slacktide._slurm.records import State, parse_states
 from slacktide._slurm.selection import read_selection
 from slacktide._slurm.values import JobId, parse_signal
@@ -17,17 +18,22 @@ from slacktide.errors import AccessDenied, InvalidInput, NotFound
 
 OPTIONS = Options(
     "scancel [OPTIONS] [ID[_TASK]...]",
-    "u|user= me n|name= p|partition= t|state= s|signal=",
-    "jobname= b|batch f|full H|hurry Q|quiet v|verbose M|clusters=",
+    "u|user= me n|name,jobname= p|partition= t|state= s|signal=",
+    "b|batch f|full H|hurry Q|quiet v|verbose M|clusters,cluster=",
+    rivals=[("user", "me")],
 )
 _FILTERS = ("user", "name", "partition", "state")
+# Passing over one of these would cancel more than was meant.
+_REFUSED_VARIABLES = variables_named("SCANCEL", "account qos wckey interactive")
 
 
 def main(arguments: list[str]) -> int:
     given, words = OPTIONS.parse(arguments, mixed=True)
-    if "jobname" in given:
-        given["name"] = given["jobname"]
-    if parse_signal(given.get("signal", "KILL")) not in (signal.SIGKILL, signal.SIGTERM):
+    given = from_variables(variables_named("SCANCEL", " ".join(_FILTERS)), os.environ) | given
+    check_cluster(given)
+    for name in from_variables(_REFUSED_VARIABLES, os.environ):
+        raise InvalidInput(f"SCANCEL_{name.upper()} is not supported, so nothing was cancelled")
+    if parse_signal(given.get("signal", "KILL")) != signal.SIGKILL:
         raise InvalidInput("a job cannot be sent that signal: leave out --signal to cancel it")
     filtered = given.keys() & {"me", *_FILTERS}
     selection = read_selection(given, ",".join(words), time.time())

@@ -29,12 +29,21 @@ class Script:
         return bool(re.search(r"\bbash\s+(--login|-[a-z]*l)", " ".join(self.interpreter)))
 
     def directives(self) -> Iterator[tuple[int, str]]:
-        """Numbered lines. Slurm stops looking at the first command."""
-        for number, line in enumerate(self.text.split("\n"), 1):
+        """Numbered lines."""
+        for number, line in self._header():
             if line.startswith(("#SBATCH", "#SLURM")):
                 yield number, line.removeprefix("#SBATCH").removeprefix("#SLURM")
-            elif line.strip() and not line.lstrip().startswith("#"):
+
+    def foreign_directive(self) -> int | None:
+        """The number of the first line that is meant for another scheduler."""
+        return next((n for n, line in self._header() if re.match(r"#(PBS|BSUB)\s+-", line)), None)
+
+    def _header(self) -> Iterator[tuple[int, str]]:
+        """Slurm stops looking at the first command."""
+        for number, line in enumerate(self.text.split("\n"), 1):
+            if line.strip() and not line.lstrip().startswith("#"):
                 return
+            yield number, line
 
 
 def read_script(file: BinaryIO) -> Script:

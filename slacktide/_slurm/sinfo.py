@@ -8,7 +8,14 @@ from typing import NamedTuple
 from slacktide._client import connect
 from slacktide._slurm import cluster, hostlist, layout
 from slacktide._slurm.layout import Field
-from slacktide._slurm.options import Given, Options, listed
+from slacktide._slurm.options import (
+    Given,
+    Options,
+    check_cluster,
+    from_variables,
+    listed,
+    variables_named,
+)
 from slacktide._slurm.values import MIB
 from slacktide.results import NodeState, NodeStatus
 
@@ -16,7 +23,7 @@ OPTIONS = Options(
     "sinfo [OPTIONS]",
     """p|partition= n|nodes= t|states= N|Node l|long s|summarize R|list-reasons e|exact
     h|noheader o|format= O|Format= S|sort=""",
-    "a|all hide local noconvert v|verbose M|clusters=",
+    "a|all hide local noconvert v|verbose M|clusters,cluster=",
 )
 _FORMATS = {
     ("list-reasons",): "%20E %9u %19H %N",
@@ -88,6 +95,13 @@ def _joined(items: Iterable[str]) -> str:
     return ",".join(items) or "(null)"
 
 
+def _gres(node: NodeStatus) -> str:
+    return _joined(
+        ":".join(filter(None, (name, cluster.model(node, name), str(count))))
+        for name, count in node.resources.items()
+    )
+
+
 _features = _first(lambda node: _joined(cluster.feature(*pair) for pair in node.labels.items()))
 _cores = _least(lambda node: node.cores)
 
@@ -109,9 +123,7 @@ FIELDS: list[Field[Line]] = [
     Field("C", "cpusstate", "CPUS(A/I/O/T)", _cpus),
     Field("F", "nodeaiot", "NODES(A/I/O/T)", _node_counts),
     Field("A", "nodeai", "NODES(A/I)", lambda line: _node_counts(line).rsplit("/", 2)[0]),
-    Field(
-        "G", "gres", "GRES", _first(lambda n: _joined(f"{k}:{v}" for k, v in n.resources.items()))
-    ),
+    Field("G", "gres", "GRES", _first(_gres)),
     Field("f", "features", "AVAIL_FEATURES", _features),
     Field("b", "features_act", "ACTIVE_FEATURES", _features),
     # Slacktide has no such settings for a node, or does not tell them.
@@ -124,6 +136,8 @@ FIELDS: list[Field[Line]] = [
     Field("g", "groups", "GROUPS", lambda line: "all"),
     Field("d", "disk", "TMP_DISK", lambda line: 0),
     Field("w", "weight", "WEIGHT", lambda line: 1),
+    Field("p", "prioritytier", "PRIO_TIER", lambda line: 1),
+    Field("I", "priorityjobfactor", "PRIO_JOB_FACTOR", lambda line: 1),
     Field("O", "cpusload", "CPU_LOAD", lambda line: "N/A"),
     Field("u", "user", "USER", lambda line: "Unknown"),
     Field("H", "timestamp", "TIMESTAMP", lambda line: "Unknown"),
@@ -131,7 +145,9 @@ FIELDS: list[Field[Line]] = [
 
 
 def main(arguments: list[str]) -> int:
-    given = OPTIONS.parse_all(arguments)
+    given = from_variables(variables_named("SINFO", "partition sort"), os.environ)
+    given |= OPTIONS.parse_all(arguments)
+    check_cluster(given)
     chosen = (text for flags, text in _FORMATS.items() if given.keys() >= set(flags))
     columns = layout.read_layout(
         given, next(chosen, os.environ.get("SINFO_FORMAT") or _DEFAULT), FIELDS

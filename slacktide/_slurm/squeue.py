@@ -7,7 +7,7 @@ from collections.abc import Callable
 from slacktide._client import connect
 from slacktide._slurm import CLUSTER_NAME, cluster, hostlist, layout
 from slacktide._slurm.layout import Field
-from slacktide._slurm.options import Options, listed
+from slacktide._slurm.options import Options, check_cluster, from_variables, listed
 from slacktide._slurm.records import ACTIVE, Record, State, parse_states
 from slacktide._slurm.selection import read_selection
 from slacktide._slurm.values import format_elapsed, format_memory, format_moment
@@ -16,10 +16,19 @@ from slacktide.errors import InvalidInput, NotFound
 
 OPTIONS = Options(
     "squeue [OPTIONS]",
-    """j|jobs? u|user= me n|name= p|partition= t|states= w|nodelist= r|array h|noheader l|long
-    o|format= O|Format= S|sort= start""",
-    "a|all hide local noconvert v|verbose M|clusters= users=",
+    """j|jobs? u|user,users= me n|name= p|partition= t|states= w|nodelist= r|array h|noheader l|long
+    o|format= O|Format= S|sort= start only-job-state""",
+    "a|all hide local noconvert v|verbose M|clusters,cluster=",
+    rivals=[("user", "me")],
 )
+_VARIABLES = {
+    "SQUEUE_ARRAY": "array",
+    "SQUEUE_NAMES": "name",
+    "SQUEUE_PARTITION": "partition",
+    "SQUEUE_SORT": "sort",
+    "SQUEUE_STATES": "states",
+    "SQUEUE_USERS": "user",
+}
 _DEFAULT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _LONG = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
 _START = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
@@ -101,7 +110,8 @@ def main(arguments: list[str]) -> int:
     # The ids after a -j are an argument of their own.
     if len(words) > ("jobs" in given):
         raise InvalidInput(f"Unrecognized option: {quoted(words[-1])}")
-    given.setdefault("user", given.get("users", ""))
+    given = from_variables(_VARIABLES, os.environ) | given
+    check_cluster(given)
     default = _START if "start" in given else _LONG if "long" in given else None
     columns = layout.read_layout(
         given, default or os.environ.get("SQUEUE_FORMAT") or _DEFAULT, FIELDS

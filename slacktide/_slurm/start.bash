@@ -2,6 +2,7 @@
 # calls. The last one is an exec, so signals and the exit code are the script's own.
 # The functions are not exported, so the script does not see them.
 
+# Takes the factor of an array's ids, and the seconds that the job may run.
 identify() {
     export SLURM_JOB_ID=$SLACKTIDE_JOB SLURM_TASK_PID=$$
     if [[ ${SLURM_ARRAY_TASK_COUNT-} ]]; then
@@ -9,21 +10,26 @@ identify() {
         SLURM_JOB_ID=$((SLACKTIDE_JOB * $1 + SLACKTIDE_TASK))
     fi
     export SLURM_JOBID=$SLURM_JOB_ID SLURM_JOB_UID=$UID SLURM_JOB_GID=${GROUPS[0]} HOSTNAME
+    SLURM_JOB_USER=$(command -p id -un 2>/dev/null)
+    printf -v SLURM_JOB_START_TIME '%(%s)T' -1
+    export SLURM_JOB_USER SLURM_JOB_START_TIME SLURM_JOB_END_TIME=$((SLURM_JOB_START_TIME + $2))
     export {SLURMD_NODENAME,SLURM_NODELIST,SLURM_JOB_NODELIST}="$SLACKTIDE_NODE"
     ((SLACKTIDE_ATTEMPT == 1)) || export SLURM_RESTART_COUNT=$((SLACKTIDE_ATTEMPT - 1))
     [[ -z ${SLURM_GPUS_ON_NODE-} ]] || export SLURM_JOB_GPUS=${CUDA_VISIBLE_DEVICES-}
-    [[ -d ${TMPDIR-} && -w $TMPDIR ]] || export TMPDIR=/tmp
+    export TMPDIR=${TMPDIR:-/tmp}
 }
 
-# Takes a path, and "append" or "truncate".
-prepare_output() {
-    [[ -d ${1%/*}/ ]] || command -p mkdir -p -- "${1%/*}" || exit
-    [[ $2 == append ]] || : >"$1" || exit
+count_all_cores() {
+    export {SLURM_CPUS_ON_NODE,SLURM_JOB_CPUS_PER_NODE}="$SLACKTIDE_CORES"
+    [[ ${SLURM_NTASKS-} ]] ||
+        SLURM_TASKS_PER_NODE=$((SLACKTIDE_CORES / ${SLURM_CPUS_PER_TASK:-1}))
 }
 
 # Takes nothing, or the seconds until a signal, its number, and "shell" or "steps".
 open_spool() {
-    SLACKTIDE_SLURM_SPOOL=$(command -p mktemp -d -t slurm-XXXXXXXX) || exit
+    # A script may make the TMPDIR that it was given.
+    SLACKTIDE_SLURM_SPOOL=$(command -p mktemp -d -t slurm-XXXXXXXX 2>/dev/null ||
+        command -p mktemp -d /tmp/slurm-XXXXXXXX) || exit
     export SLACKTIDE_SLURM_SPOOL
     # Not our child, or the script might wait for it. This line ends when it has set its trap.
     : "$(watch_over "$@" </dev/null 2>/dev/null &)"
@@ -62,6 +68,26 @@ send_signal() {
         # The id of a step that has ended may be another process's by now.
         command -p grep -qzF "=$SLACKTIDE_SLURM_SPOOL" "/proc/$step/environ" && kill -n "$1" "$step"
     done
+}
+
+# Adds what a login sets and the job lacks. Takes srun's folder, or nothing if PATH is to stay.
+add_login_variables() {
+    local _entry _name
+    {
+        # What the profile prints comes before the first NUL, and an empty entry ends the list.
+        IFS= read -rd '' _entry
+        while IFS= read -rd '' _entry && [[ $_entry ]]; do
+            _name=${_entry%%=*}
+            if [[ $_name == BASH_FUNC_*%% ]]; then
+                eval "${_name:10:-2} ${_entry#*=}" && export -f "${_name:10:-2}"
+            elif [[ $_name == PATH && $1 ]]; then
+                PATH=$1:${_entry#*=}
+            elif [[ $_name =~ ^[A-Za-z_][A-Za-z0-9_]*$ && ! -v $_name ]]; then
+                export "$_entry"
+            fi
+        done
+    } < <(exec -l "${SHELL:-/bin/sh}" -c 'printf "\0"; /usr/bin/env -0; printf "\0"' \
+        </dev/null 2>/dev/null)
 }
 
 # A login profile may set PATH afresh, and bash reads $BASH_ENV after it. Takes srun's folder.

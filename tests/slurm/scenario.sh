@@ -20,7 +20,9 @@ show sinfo -s
 show sinfo -Nl
 show sinfo -R
 show sinfo -o '%P %R %a %l %D %t %T %N %n %c %C %m %G %f %F %A %E %z'
-show sinfo -O partition,nodelist:8,cpusstate,gres,memory,statecompact
+show sinfo -a -o '%P %G %l %p %c %m %I'
+show sinfo -h -o %N -t down -t idle
+show sinfo -O prioritytier,partition,nodelist:8,cpusstate,gres,memory,statecompact
 
 cat >first.sh <<'END'
 #!/bin/bash -e
@@ -55,6 +57,14 @@ show squeue -S i -o '%i|%A|%F|%K|%j|%u|%t|%T|limit %l|%D|%C|%m|%N|%R|%r|%P|%V|%S
 show squeue -j 1 -O 'jobid,name:5,state:.12,username:|,numcpus,partition,nodelist'
 show squeue -h --me -t R -p main -o %i
 show squeue -h -n flag,variable -S -i -o %i
+show squeue -h -n flag -n variable -o %j -o %i
+show squeue -h -u daemon --me -j1 -j2 -o %i
+show squeue -h --me -u daemon
+show env SQUEUE_STATES=R squeue -h -o %i
+# None of these may cancel job 1.
+show scancel --me -u daemon
+show env SCANCEL_STATE=PD scancel -n 'long job # name'
+refused scancel -M other 1
 show sinfo -h -o '%t %T %C %F'
 show scontrol show hostnames 'n[08-10],x'
 show scancel 3_3 99
@@ -67,13 +77,16 @@ await accounted 2 1
 await idle
 show squeue --noheader -o '%i %t' -t all -u root -j 1,2,4 -S i
 
-for options in '-t soon' '--mem 1.5G' '--mem 1G --mem-per-cpu 1G' '-a 5-1' --bogus; do
+for options in '-t soon' '--mem 1.5G' '--mem 1G --mem-per-cpu 1G' '-a 5-1' --bogus '-w n9' \
+    '-w n1 -x n1' --gres=gpu:h100:1 --licenses=x --reservation=x --prefer=x --propagate=X \
+    --exclusive=x; do
     refused sbatch $options --wrap true
 done
 for script in '' 'true' '#!/bin/sh\r\ntrue\r\n' '#!/bin/sh\n#SBATCH -J a b' '#!/bin/sh\n#SBATCH -J "a'; do
     printf "$script" | refused sbatch
 done
 refused squeue -j 99
+refused squeue -o %i -O jobid
 refused scancel
 
 # Slurm uses up ids for the tasks of arrays, and for some refusals. So from here on, ids are hidden.
@@ -89,13 +102,29 @@ tail "inner/slurm-$plain.out" inner/errors task-* | sed "s/-$plain/-ID/"
     sacct -P -j "$plain,$array" -o jobid,ncpus,nnodes,ntasks,reqmem,timelimitraw,alloctres,reqtres,cluster
     # With no ids it would begin at midnight, which may have passed since.
     sacct -pXb --name array -S now-1hours
+    sacct -nX -P -p -j "$plain" -j "$array" -o jobid -o jobname -o ncpus
+    sacct -nXP -S now-1hours --name plain --name array -u root -u daemon -o jobname
     sacct -nX -j "$plain" -o partition%-8,jobname%3,state%20,start,end
 } | sed -E "s/^($plain|$array)/ID/"
 sacct -X -j 999
 sacct -n -j 1 -o jobid,jobname,exitcode
+sacct -nXP -j 1 -b -o jobname -o ncpus | cut -d '|' -f 1-3
 
 # Slurm may not know yet that a step has ended, and the next would say that it waits for the cores.
 show sbatch -Q --wait -o steps --wrap 'for n in 1 2; do srun -Q --overlap printenv SLURM_STEP_ID SLURM_NTASKS; done; exit 4'
 show cat steps
+
+cat >inherits.sh <<'END'
+#!/bin/bash
+echo "$SLURM_CPUS_ON_NODE $SLURM_JOB_CPUS_PER_NODE $SLURM_TASKS_PER_NODE $SLURM_OPEN_MODE $(ulimit -Ss)"
+srun -Q --overlap -n 1 -o added-%3s-%a echo step
+END
+echo earlier | tee added >added-000-4294967294
+ulimit -Ss 4000
+for options in '--exclusive -w n1' '--overcommit -n 20 --propagate=STACK'; do
+    sbatch -Q $options --mem 100 --open-mode=append -o added inherits.sh
+    await idle
+done
+show tail added*
 srun -Q -c 2 sh -c 'echo "$SLURM_JOB_NAME $SLURM_CPUS_PER_TASK $SLURM_NTASKS"; exit 3' 2>/dev/null
 echo "[exit $?]"

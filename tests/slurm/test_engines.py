@@ -1,4 +1,4 @@
-"""docs/recipes/engines.md, with the real Dask and Snakemake."""
+"""docs/recipes/engines.md, with the real Dask, Snakemake and submitit."""
 
 import re
 import subprocess
@@ -69,6 +69,42 @@ def test_a_snakemake_workflow_runs_to_the_end(shared_cluster, tmp_path, executor
     assert states == ["succeeded"] * 2
 
 
+AND_WHAT_GOES_WRONG = """
+import os, signal
+from submitit.core.utils import FailedJobError, UncompletedJobError
+
+def fail():
+    raise ValueError("bad sample")
+
+def die():
+    print("last words", flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+# By default it asks Slurm ever more rarely, and waits long for a shared folder to catch up.
+submitit.SlurmJob.watcher._delay_s = 1
+submitit.SlurmJob._results_timeout_s = 0
+# It asks about all unfinished jobs at once, so those that never start must not hide the others.
+held = submitit.SlurmExecutor(folder="submitit-logs")
+held.update_parameters(additional_parameters={"hold": True})
+waiting = [held.submit(int) for _ in range(2)]
+killed, failed = executor.submit(die), executor.submit(fail)
+submitit.SlurmJob.watcher.update()
+assert [job.watcher.get_state(job.job_id, "cache") for job in waiting] == ["PENDING"] * 2
+assert isinstance(killed.exception(), UncompletedJobError)
+assert isinstance(failed.exception(), FailedJobError) and "bad sample" in str(failed.exception())
+for job in waiting:
+    job.cancel()
+print(killed.state, killed.stdout().count("last words"))
+"""
+
+
+def test_submitit_gets_results_and_learns_of_a_failure_and_a_kill(shared_cluster, tmp_path):
+    shell = Shell(shared_cluster, tmp_path)
+    [example] = examples("engines.md", "submitit")
+    shell.write("program.py", example + AND_WHAT_GOES_WRONG)
+    assert shell.out("timeout 150 python program.py") == "[1, 4, 9]\nFAILED 1\n"
+
+
 def test_nextflows_commands_follow_a_task_through_a_shrink(cluster):
     shell = Shell(cluster.start('[scheduling]\non_shrink = "restart"', n1=0), cluster.folder)
     header, commands = examples("engines.md", "Nextflow")
@@ -92,6 +128,7 @@ def test_nextflows_commands_follow_a_task_through_a_shrink(cluster):
     assert polled_once(job, "running") == "1 R\n"
     cluster.set_cores("n1", 0)
     assert polled_once(job, "suspended") == "1 S\n"
+    assert shell.out("squeue --noheader -o '%i %t' -t all --only-job-state") == "1 S\n"
     other = submitted()
     shell.run(cancel, ID=str(other.id))
     shell.write("gate", "")

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slacktide._slurm import hostlist, layout, sacct, squeue, values
+from slacktide._output_files import output_path
+from slacktide._slurm import files, hostlist, layout, sacct, squeue, unsupported, values
 from slacktide._slurm.environment import exported
-from slacktide._slurm.launch import _shell_word
 from slacktide._slurm.options import Answer, names
 from slacktide._slurm.records import State, parse_states
-from slacktide._slurm.request import HONOURED, NOT_LISTED, Dependencies
+from slacktide._slurm.request import HONOURED, Dependencies
 from slacktide._slurm.sbatch import OPTIONS, read_request
 from slacktide._slurm.script import MAX_SCRIPT_BYTES, Script, read_script, split_directive
 from slacktide.errors import InvalidInput
@@ -61,6 +61,19 @@ def request(directives, flags="", **environ):
         ("--gres=gpu:v100", "resources", {"gpu": 1}),
         ("--gres=gpu:0", "resources", {}),
         ("-n 2 --gpus-per-task=a100:2", "resources", {"gpu": 4}),
+        ("-G a100:2", "models", {"gpu": "a100"}),
+        ("--gres=gpu:a100:0", "models", {}),
+        ("-O -n 20 -c 2", "cores", 2),
+        ("-N 1 -w n[1-3] -x n2", "only_nodes", ["n1", "n2", "n3"]),
+        ("-x a -x n[08-09],b", "exclude_nodes", ["n08", "n09", "b"]),
+        ("--exclusive=user", "exclusive", True),
+        ("--mem=0", "exclusive", True),
+        ("--exclusive --oversubscribe", "exclusive", False),
+        ("-s\n#SBATCH --exclusive\n#SBATCH -s", "exclusive", False),
+        ("--exclusive --mem-per-cpu=1G", "memory_bytes", None),
+        ("--propagate=STACK,CORE", "limits", ["core", "stack"]),
+        ("--propagate=NONE", "limits", []),
+        ("--hint=nomultithread --threads-per-core=1 -m block --time-min=5 --tmp=0", "warnings", ()),
         ("--signal=SIGUSR1@90", "alarm", (10, 90, False)),
         ("--signal B:12", "alarm", (12, 60, True)),
         ("--nice", "priority", 2),
@@ -81,7 +94,24 @@ def test_a_directive_means_what_it_does_in_slurm(directives, field, expected):
     [
         ("--nodes=2", "one node"),
         ("-n 8 --ntasks-per-node 4", "several nodes"),
-        ("-w n7", "--nodelist is not supported.*--constraint"),
+        ("-w n[7-8]", "all of its nodes.*--nodes=1"),
+        ("-w n7 -x n[1-9]", "leaves none"),
+        ("-F /absent", "cannot read"),
+        ("--gres=gpu:a100:1,gpu:h100:1", "one model"),
+        ("--propagate=NPROC", "cannot get the limit 'NPROC'"),
+        ("--exclusive=sometimes", "--exclusive"),
+        ("-c 1\n#PBS -l ncpus=4", "line 3 .* --ignore-pbs"),
+        *(
+            (f"--{option}", f"--{option.partition('=')[0]} .*is not supported")
+            for option in (
+                *("reservation=r", "licenses=matlab", "tmp=9G", "prefer=fast", "priority=9"),
+                *("threads-per-core=2", "cores-per-socket=8", "sockets-per-node=2", "reboot"),
+                *("extra-node-info=2:8", "ntasks-per-socket=2", "core-spec=1", "thread-spec=1"),
+                *("cpu-freq=low", "gpu-freq=low", "gpu-bind=single:1", "mem-bind=map_mem:1"),
+                *("gres-flags=enforce-binding", "network=system", "power=level", "mcs-label=a"),
+                "kill-on-invalid-dep=no",
+            )
+        ),
         ("--begin=16:00", "--hold"),
         ("-M other", "only cluster"),
         ("-d afternotok:3", "'afternotok' is not supported: use afterany"),
@@ -100,6 +130,17 @@ def test_a_directive_means_what_it_does_in_slurm(directives, field, expected):
 def test_a_directive_that_cannot_be_honoured_is_refused(directives, cause):
     with pytest.raises(InvalidInput, match=cause):
         request(directives)
+
+
+def test_the_command_line_can_drop_a_directive_that_would_be_refused():
+    flags = "--reservation= --nodelist= --ignore-pbs"
+    assert request("--reservation=r -w a,b\n#PBS -l ncpus=4", flags).only_nodes == []
+
+
+def test_nodes_are_read_from_a_file_as_an_editor_saves_it(tmp_path):
+    (path := tmp_path / "nodes").write_bytes(b"\xef\xbb\xbfn[1-2]\r\n# n3\r\nn4,n1\r\n")
+    assert request(f"-N 1 -F {path}").only_nodes == ["n1", "n2", "n4"]
+    assert request(f"-x {path}").exclude_nodes == ["n1", "n2", "n4"]
 
 
 def test_flags_override_variables_which_override_the_script():
@@ -126,8 +167,8 @@ def test_a_script_that_could_not_run_is_refused_with_the_cause(content, cause):
 
 def test_export_passes_on_only_what_it_names():
     environ = {"A": "a", "B": "b", "HOME": "/h", "PATH": "/p"}
-    assert exported("ALL,C='1,2'", environ, "/s") == {**environ, "C": "1,2"}
-    assert exported("A,PATH", environ, "/s") == {"A": "a", "HOME": "/h", "PATH": "/p"}
+    assert exported("ALL,C='1,2'", environ, "/s") == (environ, {"C": "1,2"})
+    assert exported("A,PATH", environ, "/s") == ({"A": "a", "HOME": "/h", "PATH": "/p"}, {})
 
 
 @pytest.mark.parametrize(
@@ -220,21 +261,30 @@ def test_listings_sort_durations_by_their_length(seconds):
 @settings(max_examples=15)
 @given(st.lists(st.text("$`'\"(){}*;&~! \nab", min_size=1), min_size=1, max_size=8))
 def test_the_shell_expands_nothing_in_a_file_name(texts):
-    words = " ".join(_shell_word(f"{text}%x%3j", f"/{text}") for text in texts)
+    facts = files.Facts(name="$a *", user="", is_array=False, step=None)
+    words = " ".join(files.shell_word(f"{text}%x%3j", facts, f"/{text}") for text in texts)
     printed = subprocess.check_output(
         ["/bin/bash", "-c", f"printf '%s\\0' {words}"],
-        env={"SLURM_JOB_NAME": "$a *", "SLURM_JOB_ID": "7"},
+        env={"SLACKTIDE_JOB": "7"},
         text=True,
     )
     assert printed.split("\0")[:-1] == [f"/{text}/{text}$a *007" for text in texts]
 
 
+@given(st.lists(st.sampled_from(["{", "}", "task", "job", ":2", "a"])).map("".join))
+def test_the_node_expands_nothing_in_a_file_name_but_slurms_placeholders(text):
+    facts = files.Facts(name=text, user="", is_array=True, step=None)
+    pattern = files.outputs(request(f"-a 1-9 -o {text}%x%3a-%j"), facts, f"/a{text}", []).stdout
+    path = output_path(pattern, job=7, stage="array", task=2, attempt=1, node="n1")
+    assert path == f"/a{text}/{text}{text}002-70000000002"
+
+
 @settings(max_examples=300)
-@given(st.dictionaries(st.sampled_from(names(HONOURED + NOT_LISTED)), NEAR, max_size=2))
+@given(st.dictionaries(st.sampled_from(names(HONOURED + unsupported.OF_BOTH)), NEAR, max_size=2))
 def test_any_value_of_an_option_is_read_or_refused(flags):
     with contextlib.suppress(InvalidInput):
         read = read_request(Script("#!/bin/sh"), {}, flags)
-        assert read.cores >= read.tasks >= 1
+        assert read.cores >= (1 if "overcommit" in flags else read.tasks) >= 1
 
 
 @given(NEAR | LINE)

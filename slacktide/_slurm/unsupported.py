@@ -1,0 +1,84 @@
+"""The options of sbatch and srun that Slacktide does nothing for, and which of them it refuses.
+
+An option may be passed over only if the job runs as it would on Slurm with that option.
+"""
+
+import re
+
+from slacktide._slurm.options import Given, names
+from slacktide._text import quoted
+from slacktide.errors import InvalidInput
+
+# These say whom to charge or tell, which a script from another cluster cannot know here.
+_BOOKKEEPING = "A|account= q|qos= mail-type= mail-user= comment= wckey= profile= acctg-freq="
+# These arrange several nodes or threads of a core, or only permit something.
+_MOOT = """
+    v|verbose contiguous spread-job use-min-nodes switches= m|distribution= k|no-kill? delay-boot=
+    wait-all-nodes= s|oversubscribe time-min= hint= ntasks-per-core=
+"""
+_AS_IT_IS = "q|quiet|v|verbose|no|none"
+# For each, the values that ask for what happens anyway, and what to do about any other. An empty
+# value passes too, so that the command line can drop a script's directive.
+_REFUSED = {
+    "b|begin=": (r"now(\+0)?", "use --hold, and later `scontrol release`"),
+    "kill-on-invalid-dep=": ("yes", "a job whose dependency fails is always cancelled"),
+    "prefer=": ("", "use --constraint"),
+    "priority=": ("", "use --nice"),
+    "L|licenses=": ("", "give the nodes a named resource, and use --gres"),
+    "tmp=": ("0+[kmgt]?", "give the nodes with room a label, and use --constraint"),
+    "threads-per-core=": ("1", ""),
+    "cores-per-socket=": ("1", "use --cpus-per-task"),
+    "sockets-per-node=": ("1", "use --cpus-per-task"),
+    "B|extra-node-info=": (r"[1*](:[1*]){0,2}", "use --cpus-per-task"),
+    "ntasks-per-socket=": ("", "use --ntasks"),
+    "gpus-per-socket=": ("", "use --gpus"),
+    "S|core-spec=": ("0", ""),
+    "thread-spec=": ("0", ""),
+    "mem-bind=": (f"(({_AS_IT_IS}|local),?)+", "use numactl"),
+    "gpu-bind=": (f"(({_AS_IT_IS}|closest),?)+", "give each srun its own --gpus"),
+    "gres-flags=": ("disable-binding", ""),
+    **dict.fromkeys(
+        (
+            *("reservation=", "deadline=", "cpu-freq=", "gpu-freq=", "power=", "network="),
+            *("reboot", "mcs-label=", "uid=", "gid=", "container=", "container-image=", "bb="),
+            *("bbf=", "export-file=", "cluster-constraint=", "batch="),
+        ),
+        ("", ""),
+    ),
+}
+OF_BOTH = f"{_BOOKKEEPING} {_MOOT} {' '.join(_REFUSED)} M|clusters,cluster="
+
+# These say how tasks share a node or find each other, which means nothing for one task.
+_MOOT_IN_SRUN = """
+    mpi= exact whole u|unbuffered K|kill-on-bad-exit? W|wait= X|disable-status quit-on-interrupt
+    slurmd-debug=
+"""
+_REFUSED_IN_SRUN = {
+    "cpu-bind,cpu_bind=": (f"(({_AS_IT_IS}|(thread|core|socket|ldom)s?),?)+", "use taskset"),
+    "r|relative=": ("0", "a job has one node"),
+    "pty?": ("", "srun gives a task no terminal"),
+    "l|label": ("", "there is only one task, so remove it"),
+    **dict.fromkeys(
+        (
+            *("multi-prog", "jobid=", "het-group=", "bcast?", "resv-ports?", "I|immediate?"),
+            *("prolog=", "epilog=", "task-prolog=", "task-epilog="),
+        ),
+        ("", ""),
+    ),
+}
+OF_SRUN = f"{_MOOT_IN_SRUN} {' '.join(_REFUSED_IN_SRUN)}"
+
+
+def check(given: Given) -> list[str]:
+    """Refuses an option with which the job would differ, and returns warnings."""
+    for word, (harmless, instead) in (_REFUSED | _REFUSED_IN_SRUN).items():
+        [name] = names(word)
+        if (value := given.get(name)) is None:
+            continue
+        if not word.endswith("=") or (value and not re.fullmatch(harmless, value, re.IGNORECASE)):
+            shown = f"--{name} {quoted(value)}" if harmless else f"--{name}"
+            raise InvalidInput(
+                f"{shown} is not supported, and the job would differ: {instead or 'remove it'}"
+            )
+    ignored = [f"--{name}" for name in names(_BOOKKEEPING) if name in given]
+    return [f"no effect on Slacktide: {', '.join(ignored)}"] if ignored else []
