@@ -15,7 +15,7 @@ from rm.config.yarn.properties import MAX_XML_BYTES
 from rm.core import members, quota, suspicion
 from rm.journal import files
 from rm.services import lookup, streams, submission
-from slacktide import _bundles, _indices, _sheets, _tomlfile, _validation
+from slacktide import _bundles, _indices, _sheets, _tomlfile, _validation, _workbook
 from slacktide._slurm.script import MAX_SCRIPT_BYTES
 from slacktide._units import counted
 from slacktide._units import format_size as size
@@ -51,9 +51,10 @@ FIGURES = [
     ("A task's command", size(_validation.MAX_LAUNCH_BYTES)),
     ("Characters in a job's", _validation.MAX_NAME, _validation.MAX_PATH),
     ("Files sent", size(_bundles.MAX_BUNDLE_BYTES), _bundles.MAX_BUNDLE_ENTRIES),
-    ("Files collected", size(_bundles.MAX_COLLECTED_BYTES), _bundles.MAX_COLLECTED_ENTRIES),
+    ("Files collected", _bundles.MAX_COLLECTED_ENTRIES),
     ("Globs", _bundles.MAX_PATTERNS, _bundles._MAX_PATH_BYTES),
-    ("One user's uploads", size(files.MAX_UNUSED_BYTES)),
+    ("A workbook", size(_workbook.MAX_TEXT_BYTES), size(_workbook.MAX_UNPACKED_BYTES)),
+    ("Nodes that a stage", _validation.MAX_NAMED_NODES),
     ("Queues;", queues.MAX_QUEUES, queues.MAX_DEPTH, routing.MAX_MAPPINGS, values.MAX_NAMES),
     ("A YARN file", size(MAX_XML_BYTES)),
     ("Nodes in an acquirer's", MAX_NODES),
