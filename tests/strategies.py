@@ -92,7 +92,8 @@ STAGE_FIELDS = st.fixed_dictionaries(
         "resources": one_of({}, {}, {}, {}, {}, {"gpu": 1}),
         "require": one_of({}, {}, {}, {}, {}, {"disk": "ssd"}),
         "at_most_once": one_of(False, False, False, False, True),
-        "only_nodes": one_of(*[()] * 8, ("n0",), ("n1", "n2")),
+        # Where every job must end, a node named "large" joins at last.
+        "only_nodes": one_of(*[()] * 8, ("n0", "large"), ("n1", "n2", "large")),
         "exclude_nodes": one_of(*[()] * 8, ("n0",), ("n1",)),
         "exclusive": one_of(*[False] * 6, True),
     }
