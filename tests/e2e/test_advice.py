@@ -41,13 +41,13 @@ def remedy(job):
     return job.why().explanations[0].remedy
 
 
-def test_a_priority_that_she_may_not_use_is_asked_of_an_admin(lab):
+def test_a_priority_that_she_may_not_use_is_asked_of_an_admin(lab, request):
     busy = lab.submit(["sleep", "600"])
+    request.addfinalizer(busy.cancel)
     eventually(lambda: busy.status().counts.get("running"))
     job = lab.ann.submit(["true"], scratch=True)
     follow(lab, ann(lab, "why", job.id).stdout)
     assert job.wait(timeout=60).state == "succeeded"
-    busy.cancel()
 
 
 def test_a_warning_at_submit_says_how_to_ask_for_less(lab):
