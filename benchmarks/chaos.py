@@ -182,7 +182,7 @@ def submit_doomed(cluster: LiveCluster, hung: Path) -> list[Job]:
     """Jobs that name a file system which never answers. Only their time limit ends them."""
     common: dict[str, Any] = {"command": ["true"], "array": "1-8", "time_limit": "2s"}
     ways: list[dict[str, Any]] = [
-        {"stdout": f"{hung}/out"},
+        {"stdout": f"{hung}/{{task}}"},
         {"cwd": hung},
         {"command": [f"{hung}/x"]},
     ]

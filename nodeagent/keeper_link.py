@@ -25,8 +25,8 @@ _QUIT_SECONDS = 10
 _MAX_KILLS = 5
 _PROBE_SECONDS = 1.0
 SILENT_SECONDS = 3.0
-# No lease is being renewed meanwhile, so there is no hurry.
-_GREETING_SECONDS = 60.0
+# For a keeper that has no task running which may start elsewhere, since it may yet recover.
+_PATIENT_SECONDS = 60.0
 
 
 # It returns False to leave the events to whoever awaits `KeeperLink.receive`.
@@ -102,7 +102,7 @@ class KeeperLink:
         self._exit_code = 0
         self._line: _Line | None = None
         self._unsent: list[protocol.Command] = []
-        self._probed_at = 0.0
+        self._probed_at = self._lease_held_at = 0.0
         self.is_silent = False
 
     async def connect(self) -> list[protocol.Event]:
@@ -137,6 +137,8 @@ class KeeperLink:
         """Call this a few times a second. It sets `is_silent`, and ends a keeper that hangs."""
         line, now = self._line, time.monotonic()
         paused, self._probed_at = now - self._probed_at > _PROBE_SECONDS, now
+        if not lease_over:
+            self._lease_held_at = now
         if line is None or line.asked_at is None:
             self.is_silent = False
             if line and now - line.heard_at >= _PROBE_SECONDS:
@@ -148,7 +150,9 @@ class KeeperLink:
             line.asked_at = now
         elif now - line.asked_at >= SILENT_SECONDS:
             self.is_silent = True
-            if lease_over:
+            # If it has spoken since the lease ended, it has frozen its tasks.
+            has_fenced = line.heard_at > self._lease_held_at + _PROBE_SECONDS
+            if lease_over and (not has_fenced or now - line.asked_at >= _PATIENT_SECONDS):
                 line.kill_keeper()
 
     def queue(self, command: protocol.Command) -> None:
@@ -192,7 +196,7 @@ class KeeperLink:
             _, line = await asyncio.get_running_loop().create_unix_connection(_Line, address)
         line.transport.write(protocol.encode(protocol.Isolate(self._wanted_isolation != "none")))
         events: list[protocol.Event] = []
-        watchdog = asyncio.get_running_loop().call_later(_GREETING_SECONDS, line.kill_keeper)
+        watchdog = asyncio.get_running_loop().call_later(_PATIENT_SECONDS, line.kill_keeper)
         try:
             while not (answers := [e for e in events if isinstance(e, protocol.Isolation)]):
                 events += await line.receive(None)

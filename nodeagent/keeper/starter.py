@@ -41,6 +41,7 @@ BRISK_SECONDS = 0.05
 
 class Starter:
     def __init__(self, mark: int, open_files: int) -> None:
+        self.killed = False
         self._shared = mmap.mmap(-1, _SHARED_BYTES)
         self._pids = memoryview(self._shared)[:_TEXT].cast("i")
         self._line, its_end = socket.socketpair()
@@ -83,6 +84,7 @@ class Starter:
 
     def kill(self) -> None:
         """Not once it has been reaped."""
+        self.killed = True
         os.kill(self.pid, signal.SIGKILL)
 
     def close(self) -> None:
@@ -174,7 +176,7 @@ class Starters:
         del self._busy_since[starter]
         if self.by_pid.get(starter.pid) is not starter:
             return
-        if sound:
+        if sound and not starter.killed:
             self._idle.append(_Idle(starter, time.monotonic()))
         else:
             starter.kill()
