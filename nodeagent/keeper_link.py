@@ -231,7 +231,6 @@ class KeeperLink:
                 (os.POSIX_SPAWN_OPEN, 1, self._folder / "keeper.log", appending, 0o600),
                 (os.POSIX_SPAWN_DUP2, 1, 2),
             ],
-            setsid=True,
         )
 
     def _child_lives(self) -> bool:

@@ -35,6 +35,9 @@ def main(folder: str) -> None:
 
 def _shed_inheritance() -> None:
     """Tasks must get neither the agent's files nor signals that its shell ignored."""
+    # Not every build of Python can do this as it spawns. It fails if that was done already.
+    with contextlib.suppress(PermissionError):
+        os.setsid()
     os.chdir("/")
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2:

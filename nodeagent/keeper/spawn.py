@@ -11,6 +11,7 @@ import os
 import resource
 import signal
 import stat
+import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -94,14 +95,27 @@ def spawn(
         _set_limits(order.limits, limits)
     announce(program)
     try:
-        return os.posix_spawn(
-            program, order.command, order.env, setsid=True, setsigdef=_ALL_SIGNALS
-        )
+        return _execute(program, order)
     except OSError as error:
         cause = _EXEC_HINTS.get(error.errno or 0, error.strerror)
         raise CannotStart("start_failed", f"cannot run {program}: {cause}", 126) from None
     except ValueError as error:
         raise CannotStart("start_failed", f"cannot run {program}: {error}", 126) from None
+
+
+def _execute(program: str, order: Spawn) -> int:
+    try:
+        return os.posix_spawn(
+            program, order.command, order.env, setsid=True, setsigdef=_ALL_SIGNALS
+        )
+    except NotImplementedError:
+        # Conda's Python is built for a C library whose posix_spawn cannot begin a session.
+        process = subprocess.Popen(
+            order.command, executable=program, env=order.env, start_new_session=True
+        )
+        # The keeper reaps it, so Popen must not.
+        process.returncode = 0
+        return process.pid
 
 
 def _join(setting: Setting) -> None:

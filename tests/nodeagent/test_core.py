@@ -433,3 +433,14 @@ def test_a_start_waits_for_more_news_and_an_end_does_not(bench):
     [entry] = bench.report().attempts
     assert entry.started
     assert entry.ending
+
+
+def test_a_node_with_an_outdated_keeper_keeps_its_tasks_and_declines_new_ones():
+    bench = Bench()
+    bench.connect()
+    bench.launch(launch(1))
+    bench.node.keeper_is_outdated = True
+    bench.launch(launch(2))
+    assert list(bench.spawned) == [1]
+    assert not bench.stopping
+    assert bench.node.holds_results

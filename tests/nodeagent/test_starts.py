@@ -3,6 +3,8 @@
 import os
 import resource
 import signal
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -169,3 +171,25 @@ def test_with_no_agent_tasks_do_not_outlast_a_keeper_that_cannot_fence_them(keep
         eventually(lambda: not any(map(alive, tree)) or all_frozen(tree), 20)
     finally:
         keeper.process.send_signal(signal.SIGCONT)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_a_containers_output_file_is_its_users_though_the_runner_has_the_keepers_account(keeper):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chown(folder, 65534, 65534)
+        out = Path(folder, "made/out")
+        account = {"uid": 65534, "gid": 65534, "cwd": folder, "umask": 0o077}
+        # In place of a real runner, which needs an engine.
+        runner = ["/bin/sh", "-c", "id -u; pwd"]
+        keeper.run(runner, container={"name": "x"}, stdout=str(out), **account)
+        assert (out.stat().st_uid, out.stat().st_mode & 0o777) == (65534, 0o600)
+        assert out.read_text() == "0\n/\n"
+
+
+def test_a_python_whose_posix_spawn_cannot_begin_a_session_still_starts_tasks(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\ndef lacking(*_, **__): raise NotImplementedError\nos.posix_spawn = lacking\n"
+    )
+    with driven(tmp_path, launcher=["env", f"PYTHONPATH={tmp_path}"]) as keeper:
+        pid, session = keeper.run("cut -d' ' -f1,6 /proc/$$/stat").stdout_tail.split()
+    assert pid == session
