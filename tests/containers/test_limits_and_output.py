@@ -17,15 +17,15 @@ def test_a_container_has_its_jobs_limits(site):
     assert site.output(job).split() == ["65536", "99"]
 
 
-@pytest.mark.parametrize(("lines", "state"), [(150_000, "exited"), (8_000_000, "paused")])
-def test_a_containers_output_stays_whole_while_nobody_reads_it(site, tmp_path, lines, state):
+# The first is about what the engine can buffer, which is where it would drop the end.
+@pytest.mark.parametrize(("size", "state"), [(1_400_000, "exited"), (60_000_000, "paused")])
+def test_a_containers_output_stays_whole_while_nobody_reads_it(site, tmp_path, size, state):
     os.mkfifo(fifo := tmp_path / "out")
     with open(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        job = site.submit(f"seq {lines}; exit 3", stdout=fifo)
+        job = site.submit(f"head -c {size} /dev/zero; exit 3", stdout=fifo)
         eventually(lambda: site.states() == [state])
         os.set_blocking(reader.fileno(), True)
-        digest = hashlib.file_digest(reader, "sha256").digest()
-    assert digest == hashlib.sha256(subprocess.check_output(["seq", str(lines)])).digest()
+        assert len(reader.read()) == size
     assert site.ended(job)["exit_code"] == 3
 
 

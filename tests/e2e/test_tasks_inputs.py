@@ -10,6 +10,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Literal
 
+import psutil
 import pytest
 
 from tests.harness import LiveCluster, eventually
@@ -202,6 +203,15 @@ def test_the_fetch_has_the_tasks_environment(node, serve):
     assert read(node, url, env=env) == "private"
 
 
+def fetchers_of(keeper):
+    children = {child.pid for child in keeper.children()}
+    return [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if process.pid in children and "nodeagent.inputs.fetcher" in (process.info["cmdline"] or ())
+    ]
+
+
 def test_a_stalled_download_times_out_and_the_cache_outlives_the_agent(cluster, serve):
     def restart_agent(config):
         cluster.agents["n1"].kill()
@@ -214,7 +224,7 @@ def test_a_stalled_download_times_out_and_the_cache_outlives_the_agent(cluster, 
     # On a busy machine, a sound download could pass so short a timeout too.
     restart_agent('[agent]\nfetch_timeout = "3s"\n')
     assert "nothing arrived for 3s" in finished(cluster.submit(CAT, input=stalled)).detail
-    eventually(lambda: not keeper_of(cluster, "n1").children())
+    eventually(lambda: not fetchers_of(keeper_of(cluster, "n1")))
     restart_agent("")
     assert read(cluster, good) == "kept"
     assert file.requests["GET"] == 1
@@ -227,7 +237,7 @@ def test_an_at_most_once_task_outlives_an_agent_that_is_killed_during_its_downlo
     keeper = keeper_of(cluster, "n1")
     cluster.agents["n1"].kill()
     cluster.agents["n1"].wait()
-    eventually(lambda: not keeper.children())
+    eventually(lambda: not fetchers_of(keeper))
     file.gate.set()
     cluster.start_agent("n1", 1)
     assert finished(job).state == "succeeded"
