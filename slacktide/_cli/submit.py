@@ -33,7 +33,7 @@ _FLAGS = {
         ("--priority", "1..5", "5 is the most urgent. The default is 3."),
         ("--array", "RANGE", "A task for each index: 1-100, 1,3,5-9, 0-99:10, 1-100%8."),
         ("--each-input", "GLOB...", "A task for each file, named in SLACKTIDE_INPUT."),
-        ("--each-row", "SHEET", "A task for each row of a CSV or .xlsx, in SLACKTIDE_ROW_<COLUMN>."),
+        ("--each-row", "SHEET", "A task for each row of a CSV or .xlsx: SLACKTIDE_ROW_<COLUMN>."),
         ("--after", "ID...", "Start once this job has succeeded."),
         ("--after-any", "ID...", "Start once this job has ended, in any way."),
         ("--singleton", "", "Start once your earlier jobs of this name have ended."),
@@ -55,7 +55,7 @@ _FLAGS = {
         ("--cache", "", "Copy inputs to the node even if it can open them by path."),
         ("--file", "PATH...", "Send a file or folder along, to a fresh folder on the node."),
         ("--collect", "GLOB...", "Work in a fresh folder, and bring back what matches."),
-        ("--stdout", "PATH", "Write output here. It may hold {job}, {stage}, {task} and {attempt}."),
+        ("--stdout", "PATH", "Write output here. It may hold {job}, {stage}, {task}, {attempt}."),
         ("--stderr", "PATH", "The same, for errors."),
     ],
 }

@@ -17,7 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from rm.journal import Journal
-from slacktide.errors import NotFound, Refused, SlacktideError
+from slacktide.errors import IncompleteOutput, NotFound, Refused, SlacktideError
 from tests.harness import SLACKTIDE, eventually
 
 UNTIL_GO = "echo started >> runs; until [ -e go ]; do sleep 0.05; done; echo done"
@@ -259,7 +259,9 @@ def test_the_tail_of_a_log_outlives_its_node(cluster):
     cluster.agents["n1"].send_signal(signal.SIGQUIT)
     cluster.wait_for_node("n1", "lost")
 
-    [tail] = job.logs()
+    tail = next(chunks := job.logs())
+    with pytest.raises(IncompleteOutput):
+        next(chunks)
     assert tail.stdout.endswith(b"99999\n100000\n")
     assert "can no longer be read from n1" in tail.note
 
