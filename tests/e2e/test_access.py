@@ -59,8 +59,12 @@ TABLE = {
     "Cluster.Undrain": (ADMINS, {"node": "n1"}),
     "Dashboard.CreateLink": (PEOPLE, {}),
     # What a node may do with the attempts that it holds is in test_files_access.py.
+    # Only for an attempt that the node holds, and this one holds none.
+    "Files.AskForRoom": (set(), {}),
     "Files.BeginUpload": (SUBMITTERS, {}),
+    "Files.DeleteJob": (OWNERS, {"job": JOB}),
     "Files.Download": (OWNERS, {"job": JOB}),
+    "Files.GetStorage": (SUBMITTERS, {}),
     "Files.ListBundles": (OWNERS, {"job": JOB}),
     "Files.Upload": (SUBMITTERS, {}),
     "Jobs.Cancel": (OWNERS, {"job": JOB, "filter": jobs_pb2.TaskFilter(tasks="99")}),
