@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from acquirer.events import Call, Verb
+from acquirer.events import ProviderCall, Verb
 
 MAX_AT_ONCE = 8
 _MAX_DOUBLINGS = 5
@@ -27,8 +27,8 @@ class Backoff:
 
 class Calls:
     def __init__(self) -> None:
-        self.running: set[Call] = set()
-        self._new: list[Call] = []
+        self.running: set[ProviderCall] = set()
+        self._new: list[ProviderCall] = []
 
     def room_for(self, verb: Verb) -> int:
         """Each verb has its own limit, so that creates that hang do not hold up deletes."""
@@ -40,10 +40,10 @@ class Calls:
     def is_busy_with(self, node: str) -> bool:
         return any(call.node == node for call in self.running)
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: ProviderCall) -> None:
         self.running.add(call)
         self._new.append(call)
 
-    def take_new(self) -> list[Call]:
+    def take_new(self) -> list[ProviderCall]:
         new, self._new = self._new, []
         return new

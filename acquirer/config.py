@@ -35,7 +35,7 @@ _ABOVE_ZERO = (
 _LONGEST_SECONDS = 365 * 86400
 
 
-class NodeTable(Struct, frozen=True, kw_only=True):
+class NodeSettings(Struct, frozen=True, kw_only=True):
     """What a new node offers."""
 
     cores: Cores | None = None
@@ -127,7 +127,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     retry_after: Duration = Duration(10)
     """The first wait after a call to the provider fails."""
 
-    node: NodeTable = field(default_factory=NodeTable)
+    node: NodeSettings = field(default_factory=NodeSettings)
     docker: DockerTable | None = None
     process: ProcessTable | None = None
     command: CommandTable | None = None

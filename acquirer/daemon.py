@@ -10,7 +10,7 @@ import structlog
 
 from acquirer import store
 from acquirer.config import Settings
-from acquirer.events import Call, Failure, Outcome, Steps, Verb, View
+from acquirer.events import AcquirerSteps, CallFailure, ClusterView, Outcome, ProviderCall, Verb
 from acquirer.fleet import Fleet
 from acquirer.policy import Rule
 from acquirer.providers.registry import perform, provider_for
@@ -39,12 +39,12 @@ class _Daemon:
     def __init__(self, settings: Settings, config: Path) -> None:
         self._settings = settings
         self._state = state = store.resume(settings)
-        self._clock = store.Clock(state)
+        self._clock = store.SteadyClock(state)
         self._fleet = Fleet(settings, state)
         self._provider = provider_for(settings, config, state.prefix)
         self._server = ServerLink()
         # The ends of the provider's calls, and None to wake the loop.
-        self._inbox: queue.SimpleQueue[tuple[Call, Outcome] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[ProviderCall, Outcome] | None] = queue.SimpleQueue()
         self._stopping = self._releasing = False
         self._look_at = 0.0
 
@@ -134,7 +134,7 @@ class _Daemon:
         except SlacktideError as error:
             self._server_failed(error)
 
-    def _look(self) -> View | None:
+    def _look(self) -> ClusterView | None:
         if self._clock.now() < self._look_at:
             return None
         try:
@@ -155,7 +155,7 @@ class _Daemon:
             log.warning("no answer from the server; will keep trying", cause=error)
         self._state.problems[_SERVER] = str(error)
 
-    def _tell_server(self, steps: Steps) -> None:
+    def _tell_server(self, steps: AcquirerSteps) -> None:
         for name, seconds in steps.drain.items():
             self._server.drain(name, "the acquirer is giving it up", seconds)
         for name in steps.forget:
@@ -164,19 +164,19 @@ class _Daemon:
                 # Another turn at once, which stores this and may fill the place.
                 self._inbox.put(None)
 
-    def _begin(self, call: Call) -> None:
+    def _begin(self, call: ProviderCall) -> None:
         settings, invite = self._settings, ""
         if call.verb is Verb.CREATE:
             seconds = settings.provider_timeout + settings.join_timeout
             try:
                 invite = self._server.invite(seconds, settings.advertise)
             except SlacktideError as error:
-                self._inbox.put((call, Failure(f"the server gave no invite: {error}")))
+                self._inbox.put((call, CallFailure(f"the server gave no invite: {error}")))
                 return
         threading.Thread(target=self._perform, args=(call, invite), daemon=True).start()
 
-    def _perform(self, call: Call, invite: str) -> None:
-        outcome: Outcome = Failure("the acquirer hit a bug: see its log", in_doubt=True)
+    def _perform(self, call: ProviderCall, invite: str) -> None:
+        outcome: Outcome = CallFailure("the acquirer hit a bug: see its log", in_doubt=True)
         try:
             outcome = perform(self._provider, call, invite)
         except Exception:

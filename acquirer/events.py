@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from acquirer.policy import Sighting
-from acquirer.state import NodeKind
+from acquirer.state import ProvidedNode
 
 
 @dataclass(frozen=True, slots=True)
 class NodeView:
     sighting: Sighting
-    kind: NodeKind
+    kind: ProvidedNode
     connected: bool = True
     useful_core_seconds: float = 0.0
 
@@ -24,7 +24,7 @@ class Change(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
+class PoolDemand:
     """The waiting tasks that more of this pool's nodes could start, and how many would do."""
 
     tasks: int = 0
@@ -34,11 +34,11 @@ class Demand:
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class ClusterView:
     """One look at the cluster."""
 
     nodes: Mapping[str, NodeView]
-    demand: Demand = Demand()
+    demand: PoolDemand = PoolDemand()
     changes: Sequence[Change] = ()
     sequence: int = 0
 
@@ -58,19 +58,19 @@ class Verb(enum.StrEnum):
     LIST = "list"
 
 
-class Call(NamedTuple):
+class ProviderCall(NamedTuple):
     verb: Verb
     node: str = ""
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class CallFailure:
     cause: str
     # The provider may yet carry the call out.
     in_doubt: bool = False
 
 
-Outcome = Listing | Failure | None
+Outcome = Listing | CallFailure | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,10 +83,10 @@ class Note:
 
 
 @dataclass(frozen=True, slots=True)
-class Steps:
+class AcquirerSteps:
     """To be taken only once the state is durable."""
 
-    calls: Sequence[Call]
+    calls: Sequence[ProviderCall]
     # Each with the seconds that its tasks have left.
     drain: Mapping[str, float]
     # Deleted nodes, for the RM to forget.

@@ -10,26 +10,36 @@ from collections.abc import Mapping
 
 from acquirer.calls import Backoff, Calls
 from acquirer.config import Settings
-from acquirer.events import Call, Demand, Failure, Listing, Note, Outcome, Steps, Verb, View
-from acquirer.policy import Phase, Plan, Sighting
+from acquirer.events import (
+    AcquirerSteps,
+    CallFailure,
+    ClusterView,
+    Listing,
+    Note,
+    Outcome,
+    PoolDemand,
+    ProviderCall,
+    Verb,
+)
+from acquirer.policy import MemberPhase, PoolPlan, Sighting
 from acquirer.sizing import Sizing
-from acquirer.state import Machine, NodeKind, State
+from acquirer.state import AcquirerState, Machine, ProvidedNode
 
 _KINDS_KEPT = 8
 # Well past the time that the RM takes to notice a connection that has died.
 _LINGER_SECONDS = 60.0
-_LIST = Call(Verb.LIST)
+_LIST = ProviderCall(Verb.LIST)
 
 
 class Fleet:
-    def __init__(self, settings: Settings, state: State) -> None:
+    def __init__(self, settings: Settings, state: AcquirerState) -> None:
         self.state = state
         self.calls = Calls()
         self.notes: list[Note] = []
         self._settings = settings
         self._members = state.pool.members
         self._sizing = Sizing(*settings.bounds, settings.grow_after)
-        self._view: View | None = None
+        self._view: ClusterView | None = None
         self._releasing = False
         self._creating = Backoff(settings.retry_after)
         self._listing = Backoff(settings.retry_after)
@@ -42,10 +52,10 @@ class Fleet:
         self._deleted: set[str] = set()
 
     @property
-    def kinds(self) -> list[NodeKind]:
+    def kinds(self) -> list[ProvidedNode]:
         """What new nodes offer: as the latest have proved, or else as the settings say."""
         node = self._settings.node
-        declared = NodeKind(node.cores or 0, node.memory or 0, node.resources, node.labels)
+        declared = ProvidedNode(node.cores or 0, node.memory or 0, node.resources, node.labels)
         return list(self.state.kinds.values()) or ([declared] if node.cores else [])
 
     @property
@@ -55,7 +65,7 @@ class Fleet:
     def release_all(self) -> None:
         self._releasing = True
 
-    def step(self, view: View | None, now: float) -> Steps:
+    def step(self, view: ClusterView | None, now: float) -> AcquirerSteps:
         """With no `view` the RM is away. Nodes are then neither judged nor asked for."""
         self.state.now = now
         plan = self._decide(view, now)
@@ -64,17 +74,17 @@ class Fleet:
         self._list_if_due(now)
         self._create(plan.acquire, now)
         gone = [name for name, m in self.state.machines.items() if m.gone_at is not None]
-        return Steps(self.calls.take_new(), plan.drain, gone if view else ())
+        return AcquirerSteps(self.calls.take_new(), plan.drain, gone if view else ())
 
-    def rehearse(self, view: View | None, listing: Listing, now: float) -> Plan:
+    def rehearse(self, view: ClusterView | None, listing: Listing, now: float) -> PoolPlan:
         """What a fleet that had been running would plan. It makes no call."""
         self._view, self._settled = view, set(self.state.alive())
         self._listed(listing, now)
         return self._decide(view, now)
 
-    def finished(self, call: Call, outcome: Outcome, now: float) -> None:
+    def finished(self, call: ProviderCall, outcome: Outcome, now: float) -> None:
         self.calls.running.remove(call)
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, CallFailure):
             self.state.problems[call.verb] = outcome.cause
             self._warn(f"{call.verb} failed", node=call.node or None, cause=outcome.cause)
         else:
@@ -99,7 +109,7 @@ class Fleet:
         state.useful_core_seconds += machine.useful_core_seconds
         state.pool.released(name)
 
-    def _decide(self, view: View | None, now: float) -> Plan:
+    def _decide(self, view: ClusterView | None, now: float) -> PoolPlan:
         if view:
             self._take_in(view, now)
         if self._releasing:
@@ -107,8 +117,8 @@ class Fleet:
             for name, member in self._members.items():
                 # A delete now would come before the machine, and miss it.
                 if not self._may_yet_appear(name, now):
-                    member.phase = Phase.SPENT
-        return self._plan(view, now) if view and not self._releasing else Plan(0, {}, ())
+                    member.phase = MemberPhase.SPENT
+        return self._plan(view, now) if view and not self._releasing else PoolPlan(0, {}, ())
 
     def in_doubt(self, now: float) -> list[str]:
         return [name for name in self.state.alive() if self._may_yet_appear(name, now)]
@@ -116,12 +126,12 @@ class Fleet:
     def _may_yet_appear(self, name: str, now: float) -> bool:
         machine, settings = self.state.machines[name], self._settings
         due = machine.requested_at + settings.provider_timeout + settings.join_timeout
-        is_joining = self._members[name].phase is Phase.JOINING
+        is_joining = self._members[name].phase is MemberPhase.JOINING
         return is_joining and not machine.exists and now < due
 
-    def _plan(self, view: View, now: float) -> Plan:
+    def _plan(self, view: ClusterView, now: float) -> PoolPlan:
         pool, settings = self.state.pool, self._settings
-        for name in pool.named(Phase.JOINING):
+        for name in pool.named(MemberPhase.JOINING):
             # The time to join runs only while there is a machine to join, and an RM to be joined.
             if self._view is None or self.calls.is_busy_with(name):
                 self._members[name].since = now
@@ -138,25 +148,25 @@ class Fleet:
                 if name in view.nodes and view.nodes[name].sighting.quarantined:
                     self._warn("node quarantined", node=name, cause="its tasks keep failing")
                 self._moved(name, before[name], now)
-        if len(pool.named(Phase.SERVING)) >= size:
+        if len(pool.named(MemberPhase.SERVING)) >= size:
             for step in (Verb.CREATE, "join"):
                 self.state.problems.pop(step, None)
         return plan
 
-    def _resize(self, demand: Demand, idle: set[str], now: float) -> int:
+    def _resize(self, demand: PoolDemand, idle: set[str], now: float) -> int:
         pool = self.state.pool
         size = self._sizing.size(pool, demand, idle, now)
         if size != self.state.size:
             self._note("target changed", nodes=size, waiting_tasks=demand.tasks)
         self.state.size = size
-        if size < len(pool.named(Phase.SERVING, Phase.OUTGOING)):
+        if size < len(pool.named(MemberPhase.SERVING, MemberPhase.OUTGOING)):
             # Or a busy node that awaits its replacement would go in place of an idle one.
-            for name in pool.named(Phase.OUTGOING):
+            for name in pool.named(MemberPhase.OUTGOING):
                 if name not in idle:
-                    self._members[name].phase = Phase.SERVING
+                    self._members[name].phase = MemberPhase.SERVING
         return size
 
-    def _take_in(self, view: View, now: float) -> None:
+    def _take_in(self, view: ClusterView, now: float) -> None:
         state = self.state
         for change in view.changes:
             state.pool.observe(change.node, change.millicores, now - change.seconds_ago)
@@ -177,35 +187,37 @@ class Fleet:
             machine.useful_core_seconds = max(machine.useful_core_seconds, node.useful_core_seconds)
         state.kinds = dict(list(state.kinds.items())[-_KINDS_KEPT:])
 
-    def _sightings(self, view: View, idle: set[str]) -> Mapping[str, Sighting]:
+    def _sightings(self, view: ClusterView, idle: set[str]) -> Mapping[str, Sighting]:
         """A node in service counts as busy until it has been idle for long enough."""
         seen = {name: node.sighting for name, node in view.nodes.items()}
-        for name in self.state.pool.named(Phase.JOINING, Phase.SERVING, Phase.OUTGOING):
+        for name in self.state.pool.named(
+            MemberPhase.JOINING, MemberPhase.SERVING, MemberPhase.OUTGOING
+        ):
             if name in seen and name not in idle:
                 seen[name] = dataclasses.replace(seen[name], tasks=max(seen[name].tasks, 1))
         return seen
 
-    def _moved(self, name: str, before: Phase, now: float) -> None:
+    def _moved(self, name: str, before: MemberPhase, now: float) -> None:
         member = self._members[name]
-        if before is Phase.JOINING and member.record:
+        if before is MemberPhase.JOINING and member.record:
             self._creating.clear()
             self.state.problems.pop("join", None)
-        if member.phase is not Phase.SPENT or before is Phase.DRAINING:
+        if member.phase is not MemberPhase.SPENT or before is MemberPhase.DRAINING:
             self._note(f"node {member.phase}", node=name)
-        elif before is Phase.JOINING:
+        elif before is MemberPhase.JOINING:
             self._did_not_join(name, "it did not reach the server within join_timeout", now)
         else:
             self._warn("node given up", node=name, cause="the server has lost it")
 
     def _did_not_join(self, name: str, cause: str, now: float) -> None:
         self._creating.fail(now)
-        self._members[name].phase = Phase.SPENT
+        self._members[name].phase = MemberPhase.SPENT
         self.state.problems["join"] = f"{name}: {cause}"
         self._warn("node never joined", node=name, cause=cause)
 
     def _give_up(self, name: str, cause: str) -> None:
-        if self._members[name].phase is not Phase.SPENT:
-            self._members[name].phase = Phase.SPENT
+        if self._members[name].phase is not MemberPhase.SPENT:
+            self._members[name].phase = MemberPhase.SPENT
             self._warn("node given up", node=name, cause=cause)
 
     def _create(self, wanted: int, now: float) -> None:
@@ -219,7 +231,7 @@ class Fleet:
             self.state.serial += 1
             name = f"{self.state.prefix}-{self.state.serial}"
             self._enrol(name, now)
-            self.calls.begin(Call(Verb.CREATE, name))
+            self.calls.begin(ProviderCall(Verb.CREATE, name))
             self._note("node requested", node=name)
 
     def _enrol(self, name: str, now: float) -> None:
@@ -228,24 +240,24 @@ class Fleet:
 
     def _created(self, name: str, outcome: Outcome, now: float) -> None:
         member = self._members[name]
-        if not isinstance(outcome, Failure):
+        if not isinstance(outcome, CallFailure):
             self.state.machines[name].exists = True
             self._list_is_due = True
             return
         self._creating.fail(now)
         # One in doubt keeps its place for as long as it may take to join.
-        if member.phase is Phase.JOINING and not outcome.in_doubt:
-            member.phase = Phase.SPENT
+        if member.phase is MemberPhase.JOINING and not outcome.in_doubt:
+            member.phase = MemberPhase.SPENT
 
     def _delete_spent(self, now: float) -> None:
-        for name in self.state.pool.named(Phase.SPENT):
+        for name in self.state.pool.named(MemberPhase.SPENT):
             tried = self._deleting.get(name)
             awaits_listing = self._list_is_due or _LIST in self.calls.running
             if tried and (now < tried.until or (awaits_listing and not self._listing.failures)):
                 continue
             is_there = self.state.machines[name].gone_at is None
             if is_there and self.calls.room_for(Verb.DELETE) and not self.calls.is_busy_with(name):
-                self.calls.begin(Call(Verb.DELETE, name))
+                self.calls.begin(ProviderCall(Verb.DELETE, name))
 
     def _list_if_due(self, now: float) -> None:
         if _LIST in self.calls.running or now < self._listing.until:
@@ -294,7 +306,7 @@ class Fleet:
         """A listing can be wrong, so the RM must miss the node too. It is deleted all the same."""
         if self._view is None or self._is_connected(name):
             return
-        if self._members[name].phase is Phase.JOINING:
+        if self._members[name].phase is MemberPhase.JOINING:
             self._did_not_join(name, cause, now)
         else:
             self._give_up(name, cause)

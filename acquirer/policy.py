@@ -12,7 +12,7 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from acquirer.ranking import Record
+from acquirer.ranking import NodeScore
 
 TRIALS_KEPT = 64
 # How many standard errors a node must be worse by. With none, equal nodes would swap for ever.
@@ -42,7 +42,7 @@ class PoolSettings:
     join_seconds: float = 600.0
 
 
-class Phase(enum.StrEnum):
+class MemberPhase(enum.StrEnum):
     JOINING = "joining"
     SERVING = "serving"
     # Still in service, until its replacement has joined.
@@ -67,16 +67,16 @@ class Sighting:
 
 
 @dataclass(slots=True)
-class Member:
-    phase: Phase
+class PoolMember:
+    phase: MemberPhase
     # When it was requested, joined or began to drain, whichever was last.
     since: float
-    record: Record | None = None
+    record: NodeScore | None = None
     tried: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class PoolPlan:
     acquire: int
     # Each with the seconds that its tasks have left.
     drain: Mapping[str, float]
@@ -85,7 +85,7 @@ class Plan:
 
 @dataclass(slots=True)
 class Pool:
-    members: dict[str, Member] = field(default_factory=dict)
+    members: dict[str, PoolMember] = field(default_factory=dict)
     # The shrinks per core-hour that the provider's latest nodes showed when they were new.
     trials: list[float] = field(default_factory=list)
     reviewed_at: float | None = None
@@ -94,7 +94,7 @@ class Pool:
     swaps: int = 0
 
     def requested(self, name: str, now: float) -> None:
-        self.members[name] = Member(Phase.JOINING, now)
+        self.members[name] = PoolMember(MemberPhase.JOINING, now)
 
     def released(self, name: str) -> None:
         self.members.pop(name, None)
@@ -103,7 +103,7 @@ class Pool:
         if (member := self.members.get(name)) and member.record:
             member.record.observe(millicores, at)
 
-    def plan(self, settings: PoolSettings, seen: Mapping[str, Sighting], now: float) -> Plan:
+    def plan(self, settings: PoolSettings, seen: Mapping[str, Sighting], now: float) -> PoolPlan:
         """Nodes in `seen` that were never `requested` are someone else's, and are left alone."""
         for name, member in self.members.items():
             _follow(member, seen.get(name), settings, now)
@@ -112,24 +112,24 @@ class Pool:
         elif now >= self.next_review(settings):
             self._review(settings, now)
         self._retire_surplus(settings, seen, now)
-        wanted = settings.size - len(self.named(Phase.JOINING, Phase.SERVING))
-        return Plan(
+        wanted = settings.size - len(self.named(MemberPhase.JOINING, MemberPhase.SERVING))
+        return PoolPlan(
             acquire=max(min(wanted, settings.max_nodes - len(self.members)), 0),
             drain={
                 name: self.members[name].since + settings.drain_seconds - now
-                for name in self.named(Phase.DRAINING)
+                for name in self.named(MemberPhase.DRAINING)
                 if name in seen and not seen[name].draining
             },
-            release=tuple(self.named(Phase.SPENT)),
+            release=tuple(self.named(MemberPhase.SPENT)),
         )
 
     def next_review(self, settings: PoolSettings) -> float:
         return (self.reviewed_at or 0.0) + settings.review_seconds
 
-    def named(self, *phases: Phase) -> list[str]:
+    def named(self, *phases: MemberPhase) -> list[str]:
         return [name for name, member in self.members.items() if member.phase in phases]
 
-    def _records(self, *phases: Phase) -> dict[str, Record]:
+    def _records(self, *phases: MemberPhase) -> dict[str, NodeScore]:
         return {
             name: record for name in self.named(*phases) if (record := self.members[name].record)
         }
@@ -137,9 +137,9 @@ class Pool:
     def _review(self, settings: PoolSettings, now: float) -> None:
         self.reviewed_at = now
         # A node whose replacement never came is judged afresh.
-        for name in self.named(Phase.OUTGOING)[len(self.named(Phase.JOINING)) :]:
-            self.members[name].phase = Phase.SERVING
-        records = self._records(Phase.SERVING)
+        for name in self.named(MemberPhase.OUTGOING)[len(self.named(MemberPhase.JOINING)) :]:
+            self.members[name].phase = MemberPhase.SERVING
+        records = self._records(MemberPhase.SERVING)
         for name, record in records.items():
             member = self.members[name]
             if not member.tried and now - member.since >= settings.trial_seconds:
@@ -147,9 +147,9 @@ class Pool:
                 self.trials = [*self.trials[1 - TRIALS_KEPT :], record.shrinks_per_core_hour()]
         self.allowance, swaps = math.modf(self.allowance + settings.size * settings.swap_fraction)
         for name in self._unwanted(settings.rule, records)[: int(swaps)]:
-            self.members[name].phase = Phase.OUTGOING
+            self.members[name].phase = MemberPhase.OUTGOING
 
-    def _unwanted(self, rule: Rule, records: Mapping[str, Record]) -> list[str]:
+    def _unwanted(self, rule: Rule, records: Mapping[str, NodeScore]) -> list[str]:
         """The worst first."""
         if rule is Rule.RECENT:
             changes = {n: r.changed_at for n, r in records.items() if r.changed_at is not None}
@@ -170,39 +170,39 @@ class Pool:
         self, settings: PoolSettings, seen: Mapping[str, Sighting], now: float
     ) -> None:
         """Those replaced go first. If the pool is to be smaller, then the idle and the unsteady."""
-        records = self._records(Phase.SERVING, Phase.OUTGOING)
+        records = self._records(MemberPhase.SERVING, MemberPhase.OUTGOING)
 
         def claim_to_stay(name: str) -> tuple[bool, bool, float]:
-            serving = self.members[name].phase is Phase.SERVING
+            serving = self.members[name].phase is MemberPhase.SERVING
             busy = name in seen and seen[name].tasks > 0
             return serving, busy, -records[name].shrinks_per_core_hour()
 
         if (surplus := len(records) - settings.size) > 0:
             for name in sorted(records, key=claim_to_stay)[:surplus]:
                 member = self.members[name]
-                self.swaps += member.phase is Phase.OUTGOING
-                member.phase, member.since = Phase.DRAINING, now
+                self.swaps += member.phase is MemberPhase.OUTGOING
+                member.phase, member.since = MemberPhase.DRAINING, now
 
 
-def _follow(member: Member, seen: Sighting | None, settings: PoolSettings, now: float) -> None:
+def _follow(member: PoolMember, seen: Sighting | None, settings: PoolSettings, now: float) -> None:
     """Bring one member up to date with what the RM says of it."""
     if member.record is None:
-        if seen and not seen.lost and member.phase is Phase.JOINING:
-            member.phase, member.since = Phase.SERVING, now
-            member.record = Record(seen.millicores, updated_at=now)
+        if seen and not seen.lost and member.phase is MemberPhase.JOINING:
+            member.phase, member.since = MemberPhase.SERVING, now
+            member.record = NodeScore(seen.millicores, updated_at=now)
         elif now >= member.since + settings.join_seconds:
-            member.phase = Phase.SPENT
+            member.phase = MemberPhase.SPENT
     elif seen is None:
         if now >= member.record.updated_at + settings.join_seconds:
-            member.phase = Phase.SPENT
+            member.phase = MemberPhase.SPENT
     else:
         member.record.observe(seen.millicores, now)
         member.record.advance(now)
-        if seen.quarantined and member.phase in (Phase.SERVING, Phase.OUTGOING):
+        if seen.quarantined and member.phase in (MemberPhase.SERVING, MemberPhase.OUTGOING):
             # It does no work, so there is no point in waiting for its replacement.
-            member.phase, member.since = Phase.DRAINING, now
+            member.phase, member.since = MemberPhase.DRAINING, now
         # Until the RM says that it drains, an idle node could still be given a task.
         overdue = now >= member.since + settings.drain_seconds and not seen.irreplaceable
         done = (seen.draining and not seen.tasks) or overdue
-        if seen.lost or (member.phase is Phase.DRAINING and done):
-            member.phase = Phase.SPENT
+        if seen.lost or (member.phase is MemberPhase.DRAINING and done):
+            member.phase = MemberPhase.SPENT

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from acquirer import store
 from acquirer.config import Settings
-from acquirer.events import Call, Failure, Verb
+from acquirer.events import CallFailure, ProviderCall, Verb
 from acquirer.fleet import Fleet
-from acquirer.policy import Phase
+from acquirer.policy import MemberPhase
 from acquirer.providers.registry import perform, provider_for
 from acquirer.report import NodeReport, figures, report, rounded
 from acquirer.server_link import ServerLink
@@ -77,9 +77,9 @@ def _intent(settings: Settings, config: Path, *, release: bool) -> Intent:
     """One turn of the daemon on a copy of its state, as if the backlog had lasted."""
     state = store.resume(settings)
     fleet = Fleet(replace(settings, grow_after=Duration(0)), state)
-    now, call = store.Clock(state).now(), Call(Verb.LIST)
+    now, call = store.SteadyClock(state).now(), ProviderCall(Verb.LIST)
     listing = perform(provider_for(settings, config, state.prefix), call)
-    if isinstance(listing, Failure):
+    if isinstance(listing, CallFailure):
         raise Refused(f"the provider cannot list its machines: {listing.cause}")
     assert listing is not None
     if release:
@@ -93,7 +93,9 @@ def _intent(settings: Settings, config: Path, *, release: bool) -> Intent:
         target=state.size,
         waiting_tasks=view.demand.tasks if view else 0,
         create=plan.acquire,
-        replace=state.pool.named(Phase.OUTGOING),
+        replace=state.pool.named(MemberPhase.OUTGOING),
         drain=list(plan.drain),
-        delete=[name for name in state.alive() if state.pool.members[name].phase is Phase.SPENT],
+        delete=[
+            name for name in state.alive() if state.pool.members[name].phase is MemberPhase.SPENT
+        ],
     )

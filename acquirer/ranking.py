@@ -7,7 +7,7 @@ MEMORY_SECONDS = 6 * 3600.0
 
 
 @dataclass(slots=True)
-class Record:
+class NodeScore:
     """A node's recent past. The three sums decay, so that a node is judged as it is now."""
 
     millicores: int

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from acquirer.policy import Phase
-from acquirer.state import State
+from acquirer.policy import MemberPhase
+from acquirer.state import AcquirerState
 
 _HOUR = 3600.0
 
@@ -11,7 +11,7 @@ _HOUR = 3600.0
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NodeReport:
     name: str
-    phase: Phase
+    phase: MemberPhase
     # None until it has joined.
     cores: float | None
     node_hours: float
@@ -19,7 +19,7 @@ class NodeReport:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Report:
+class PoolReport:
     pool: str
     provider: str
     # When the acquirer last looked, in Unix time. The figures are as of then.
@@ -35,12 +35,12 @@ class Report:
     nodes: list[NodeReport]
 
 
-def report(state: State, price_per_node_hour: float | None) -> Report:
+def report(state: AcquirerState, price_per_node_hour: float | None) -> PoolReport:
     nodes = [_node(state, name) for name in state.machines]
     node_hours = state.node_seconds / _HOUR + sum(node.node_hours for node in nodes)
     useful = state.useful_core_seconds / _HOUR + sum(node.useful_core_hours for node in nodes)
     cost = None if price_per_node_hour is None else node_hours * price_per_node_hour
-    return Report(
+    return PoolReport(
         pool=state.prefix,
         provider=state.provider,
         updated_at=state.now,
@@ -55,7 +55,7 @@ def report(state: State, price_per_node_hour: float | None) -> Report:
     )
 
 
-def figures(found: Report) -> dict[str, str]:
+def figures(found: PoolReport) -> dict[str, str]:
     """The sums that are known, rounded for people."""
     sums = {
         "node_hours": found.node_hours,
@@ -70,7 +70,7 @@ def rounded(value: float) -> str:
     return f"{value:.2f}" if value >= 1 else f"{value:.4f}"
 
 
-def _node(state: State, name: str) -> NodeReport:
+def _node(state: AcquirerState, name: str) -> NodeReport:
     machine, member = state.machines[name], state.pool.members[name]
     return NodeReport(
         name=name,

@@ -4,9 +4,9 @@ import contextlib
 import hashlib
 from collections.abc import Iterator, Sequence
 
-from acquirer.events import Change, Demand, NodeView, View
+from acquirer.events import Change, ClusterView, NodeView, PoolDemand
 from acquirer.policy import Sighting
-from acquirer.state import NodeKind, State
+from acquirer.state import AcquirerState, ProvidedNode
 from slacktide import _home
 from slacktide._client import connect
 from slacktide._connection import Connection
@@ -31,7 +31,7 @@ class ServerLink:
             self._open.close()
             self._open = None
 
-    def look(self, state: State, kinds: Sequence[NodeKind]) -> View:
+    def look(self, state: AcquirerState, kinds: Sequence[ProvidedNode]) -> ClusterView:
         """Changes come before nodes, so that the nodes are never the older news."""
         demand = self._demand(kinds)
         is_same = state.cluster == self._cluster
@@ -43,7 +43,7 @@ class ServerLink:
                 f"{_home.home()}: correct SLACKTIDE_HOME, or delete them with --release"
             )
         state.cluster = self._cluster
-        return View(nodes, demand, changes, sequence)
+        return ClusterView(nodes, demand, changes, sequence)
 
     def invite(self, seconds: float, address: str | None) -> str:
         request = access_pb2.InviteRequest(role=access_pb2.ROLE_NODE, expires_seconds=seconds)
@@ -77,7 +77,7 @@ class ServerLink:
             self._cluster = hashlib.sha256(authority.encode()).hexdigest()
         return self._open
 
-    def _demand(self, kinds: Sequence[NodeKind]) -> Demand:
+    def _demand(self, kinds: Sequence[ProvidedNode]) -> PoolDemand:
         request = pb.GetDemandRequest()
         for kind in kinds:
             capacity = pb.Amount(
@@ -88,9 +88,9 @@ class ServerLink:
             reply = self._connection.call(ClusterStub, lambda rm: rm.GetDemand, request, patience=0)
         except AccessDenied as error:
             raise AccessDenied(f"{error}\nThe acquirer must be logged in as an admin.") from None
-        return Demand(reply.tasks, reply.nodes, reply.held_by_fraction)
+        return PoolDemand(reply.tasks, reply.nodes, reply.held_by_fraction)
 
-    def _changes(self, state: State, after: int) -> tuple[list[Change], int]:
+    def _changes(self, state: AcquirerState, after: int) -> tuple[list[Change], int]:
         changes: list[Change] = []
         while True:
             request = pb.ListCapacityChangesRequest(after=after)
@@ -126,7 +126,7 @@ def _view(node: pb.Node) -> NodeView:
             quarantined=bool(node.quarantine_reason),
             irreplaceable=node.at_most_once_tasks > 0,
         ),
-        NodeKind(
+        ProvidedNode(
             node.peak_millicores, capacity.memory_bytes, dict(capacity.resources), dict(node.labels)
         ),
         connected=node.state not in _AWAY,

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from acquirer.events import Demand
-from acquirer.policy import Phase, Pool
+from acquirer.events import PoolDemand
+from acquirer.policy import MemberPhase, Pool
 
 
 @dataclass(slots=True)
@@ -14,7 +14,7 @@ class Sizing:
     grow_after_seconds: float
     _wanted_since: float | None = None
 
-    def size(self, pool: Pool, demand: Demand, idle: Collection[str], now: float) -> int:
+    def size(self, pool: Pool, demand: PoolDemand, idle: Collection[str], now: float) -> int:
         """`idle` names the nodes that have had no work for long enough to be given up.
 
         It starts from the nodes that there are, not from the last answer. So demand that goes away
@@ -24,9 +24,9 @@ class Sizing:
             self._wanted_since = None
         elif self._wanted_since is None:
             self._wanted_since = now
-        serving, outgoing = pool.named(Phase.SERVING), pool.named(Phase.OUTGOING)
+        serving, outgoing = pool.named(MemberPhase.SERVING), pool.named(MemberPhase.OUTGOING)
         in_service = len(serving) + len(outgoing)
-        coming = max(len(pool.named(Phase.JOINING)) - len(outgoing), 0)
+        coming = max(len(pool.named(MemberPhase.JOINING)) - len(outgoing), 0)
         size = in_service + coming
         if self._wanted_since is not None:
             if now >= self._wanted_since + self.grow_after_seconds:

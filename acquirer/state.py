@@ -9,7 +9,7 @@ FORMAT = 1
 
 
 @dataclass(frozen=True, slots=True)
-class NodeKind:
+class ProvidedNode:
     """What a node offers at its best. Cores or memory of 0 are unknown."""
 
     millicores: int
@@ -38,7 +38,7 @@ class Machine:
 
 
 @dataclass(slots=True, kw_only=True)
-class State:
+class AcquirerState:
     format: int = FORMAT
     # Begins the name of each of its nodes. It has a random part, so no other pool shares it.
     prefix: str
@@ -55,7 +55,7 @@ class State:
     pool: Pool = field(default_factory=Pool)
     machines: dict[str, Machine] = field(default_factory=dict)
     # Those of the latest nodes, by name, and a digest of the settings that they were made with.
-    kinds: dict[str, NodeKind] = field(default_factory=dict)
+    kinds: dict[str, ProvidedNode] = field(default_factory=dict)
     recipe: str = ""
     # The sums over nodes that have been released.
     node_seconds: float = 0.0

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from acquirer.config import Settings
-from acquirer.state import FORMAT, State
+from acquirer.state import FORMAT, AcquirerState
 from slacktide._home import exclusively, write_private
 from slacktide._units import counted
 from slacktide.errors import Refused
@@ -31,7 +31,7 @@ def locked(folder: Path) -> contextlib.AbstractContextManager[None]:
     )
 
 
-def read(folder: Path) -> State | None:
+def read(folder: Path) -> AcquirerState | None:
     path = folder / _FILE
     try:
         content = path.read_bytes()
@@ -40,7 +40,7 @@ def read(folder: Path) -> State | None:
             raise Refused(
                 f"{path} has format {found}, and this release reads {FORMAT}: upgrade Slacktide"
             )
-        state = msgspec.json.decode(content, type=State)
+        state = msgspec.json.decode(content, type=AcquirerState)
         if state.machines.keys() != state.pool.members.keys():
             raise ValueError("its two lists of nodes differ")
     except FileNotFoundError:
@@ -53,11 +53,11 @@ def read(folder: Path) -> State | None:
     return state
 
 
-def resume(settings: Settings) -> State:
+def resume(settings: Settings) -> AcquirerState:
     """The stored state or a new one, fitted to settings that may have changed."""
     provider = settings.provider
     prefix = f"{settings.name}-{secrets.token_hex(3)}"
-    state = read(settings.state_folder) or State(prefix=prefix, provider=provider)
+    state = read(settings.state_folder) or AcquirerState(prefix=prefix, provider=provider)
     if state.provider != provider and (alive := state.alive()):
         raise Refused(
             f"the pool still has {counted(len(alive), 'node')} from [acquirer.{state.provider}]: "
@@ -89,14 +89,14 @@ def _place(settings: Settings) -> str:
     return ""
 
 
-def save(folder: Path, state: State) -> None:
+def save(folder: Path, state: AcquirerState) -> None:
     write_private(folder / _FILE, msgspec.json.encode(state))
 
 
-class Clock:
+class SteadyClock:
     """Unix time at the start and monotonic from then on, so that no jump of the date moves it."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: AcquirerState) -> None:
         self._offset = max(time.time(), state.now) - time.monotonic()
 
     def now(self) -> float:

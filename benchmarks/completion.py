@@ -17,7 +17,7 @@ from scheduler.settings import Order
 from simulator import charts
 from simulator.fitting import fit
 from simulator.generate import capacity_for
-from simulator.outcome import Outcome, calibrate
+from simulator.outcome import SimulationResult, calibrate
 from simulator.parallel import simulate_all
 from simulator.progress import progress
 from simulator.readers.capacity import read_capacity
@@ -57,7 +57,7 @@ LOGS = {
 }
 
 Policy = tuple[str, str]
-Runs = Sequence[Outcome]
+Runs = Sequence[SimulationResult]
 
 
 def run(groups: Mapping[str, Sequence[Scenario]]) -> dict[str, Runs]:
@@ -237,7 +237,7 @@ def market() -> None:
 
 
 def orders() -> None:
-    def cell(outcome: Outcome) -> str:
+    def cell(outcome: SimulationResult) -> str:
         figures = outcome.mean_jct, outcome.jct_percentile(50), outcome.jct_percentile(90)
         return ", ".join(map(format_duration, figures))
 

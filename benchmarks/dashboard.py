@@ -23,7 +23,7 @@ from benchmarks.markdown import table
 from benchmarks.speed import swarm
 from benchmarks.speed.agents import allow_many_files, joined_swarm
 from benchmarks.speed.rig import TRUE, cpu_seconds, resident_mib, scratch_cluster
-from jobmanager.records import JobRecord, StageRecord, Task, Transition
+from jobmanager.records import JobRecord, StageRecord, StoryStep, Task
 from slacktide import JobState, TaskState
 from tests.harness import LiveCluster, eventually
 from tests.web.client import Visitor, new_link
@@ -84,7 +84,7 @@ def write_history(cluster: LiveCluster) -> None:
 
     def row(index: int) -> tuple[object, ...]:
         state = TaskState.FAILED if index == TASKS else TaskState.SUCCEEDED
-        story = [Transition(now - 5, TaskState.RUNNING, "started"), Transition(now, state, "ended")]
+        story = [StoryStep(now - 5, TaskState.RUNNING, "started"), StoryStep(now, state, "ended")]
         task = Task(1, 0, index, state, story, ended_at=now)
         return index, state.value, 2 if state is TaskState.FAILED else 1, msgpack.encode(task)
 

@@ -12,8 +12,8 @@ from benchmarks.markdown import table
 from jobmanager.records import JobRecord
 from rm import config
 from rm.command import GC_THRESHOLDS
-from rm.core.events import AttemptReport, Capacity, Ending, EndingKind, Hello, Report
-from rm.core.tally import DAY, Tally
+from rm.core.events import AttemptReport, Capacity, Ending, EndKind, Hello, Report
+from rm.core.tally import DAY, UsageTally
 from rm.journal import Journal, usage
 from rm.monitoring.monitor import Monitor
 from rm.runtime import Runtime
@@ -56,7 +56,7 @@ def tiny_tasks(level: str) -> str:
         configure_logging()
         monitor, connection = Monitor(runtime), _join(runtime, "n1", 50)
         _submit(runtime, "ana", f"1-{_TINY_TASKS}")
-        cluster, done = runtime.cluster, Ending(EndingKind.EXITED, 0)
+        cluster, done = runtime.cluster, Ending(EndKind.EXITED, 0)
         watching = 0.0
         while cluster.jobs.managers:
             instructions = cluster.step(runtime.now())
@@ -94,7 +94,7 @@ async def scrape() -> str:
 
 async def usage_of_a_month() -> str:
     with _runtime() as (runtime, journal):
-        now, tally = runtime.now(), Tally()
+        now, tally = runtime.now(), UsageTally()
         users = [JobRecord(0, f"user{number}", "", "short", 3, 0) for number in range(_USERS)]
         for job in range(_ENDED_JOBS):
             at = now - 30 * DAY * job / _ENDED_JOBS

@@ -29,10 +29,10 @@ from scheduler.planning import MAX_TURNS
 from scheduler.routing import Submitter
 from scheduler.settings import Policy
 from simulator import charts
-from simulator.agent import Agent, World
-from simulator.clock import Clock
+from simulator.agent import SimulatedAgent, World
+from simulator.clock import VirtualClock
 from simulator.generate import DAY, HOUR, generate_capacity
-from simulator.outcome import Outcome
+from simulator.outcome import SimulationResult
 from simulator.traces import Step
 from slacktide.spec import JobSpec, StageSpec
 
@@ -129,14 +129,14 @@ class Cost:
 
 class Bench:
     def __init__(self, nodes: int) -> None:
-        self.clock, self.rng, self.cost = Clock(START), random.Random(1), Cost()
+        self.clock, self.rng, self.cost = VirtualClock(START), random.Random(1), Cost()
         snapshot = history(nodes)
         began = time.thread_time()
         self.cluster = Cluster(Policy(), START, snapshot=snapshot)
         self.cluster.scheduler.books.history.falls.refresh(START)
         self.restore_seconds, self.changes = time.thread_time() - began, len(snapshot.capacity)
-        self.world = World(self.cluster, self.clock, Outcome({}, 0), self._duration)
-        self.agents = {f"n{n}": Agent(self.world, f"n{n}", trace(n)) for n in range(nodes)}
+        self.world = World(self.cluster, self.clock, SimulationResult({}, 0), self._duration)
+        self.agents = {f"n{n}": SimulatedAgent(self.world, f"n{n}", trace(n)) for n in range(nodes)}
         self.filling = True
         scheduler = self.cluster.scheduler
         scheduler.plan, scheduler.release = map(self._timed, (scheduler.plan, scheduler.release))

@@ -16,7 +16,7 @@ from benchmarks.markdown import table
 from benchmarks.speed.rig import scratch_cluster
 from simulator.engine import simulate
 from simulator.scenario import Scenario
-from simulator.traces import Capacity, Job, Stage, Step, Workload
+from simulator.traces import CapacityTrace, Step, TraceJob, TraceStage, Workload
 from slacktide.results import JobStatus
 from tests.harness import LiveCluster
 
@@ -43,21 +43,21 @@ def make_scenario(seed: int) -> Scenario:
     jobs = []
     for number in range(20):
         estimate = rng.choice((4, 8, 12))
-        stage = Stage(
+        stage = TraceStage(
             name="main",
             millicores=rng.choice((1000, 1000, 2000)),
             estimate_seconds=estimate,
             durations=[estimate * rng.uniform(0.8, 1.2) for _ in range(rng.randint(1, 4))],
         )
-        jobs.append(Job(id=str(number), submit=1 + 3.5 * number, stages=[stage]))
+        jobs.append(TraceJob(id=str(number), submit=1 + 3.5 * number, stages=[stage]))
     nodes = {
         name: [Step(at, cores * 1000) for at, cores in steps]
         for name, steps in CORES_OVER_TIME.items()
     }
-    return Scenario(Capacity(nodes), Workload(jobs), seed=seed)
+    return Scenario(CapacityTrace(nodes), Workload(jobs), seed=seed)
 
 
-def submit(cluster: LiveCluster, job: Job) -> slacktide.Job:
+def submit(cluster: LiveCluster, job: TraceJob) -> slacktide.Job:
     (stage,) = job.stages
     return cluster.submit(
         [sys.executable, "-I", "-S", "-c", TASK, *map(str, stage.durations)],
@@ -77,7 +77,7 @@ def replay(scenario: Scenario, cluster: LiveCluster) -> list[JobStatus]:
     for at, event in sorted(events, key=lambda pair: pair[0]):
         time.sleep(max(began + at - time.monotonic(), 0))
         match event:
-            case Job():
+            case TraceJob():
                 handles.append(submit(cluster, event))
             case (name, step):
                 cluster.set_cores(name, step.millicores // 1000)

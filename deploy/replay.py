@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import click
 
 from deploy import engine
-from simulator.traces import Capacity, Step
+from simulator.traces import CapacityTrace, Step
 from slacktide._units import format_cores
 from slacktide.errors import Refused
 
@@ -48,7 +48,7 @@ def millicores_at(steps: Sequence[Step], moment: float, scale: float) -> int:
     return max(round(steps[place - 1].millicores * scale) if place else 0, _LEAST_MILLICORES)
 
 
-def replay(capacity: Capacity, speed: float) -> None:
+def replay(capacity: CapacityTrace, speed: float) -> None:
     first, last, cpus = capacity.start, capacity.end, engine.cpus()
     if not (agents := _look({}, cpus)):
         raise Refused("no agent's container is running: start them with `make cluster`")

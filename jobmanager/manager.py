@@ -25,14 +25,14 @@ from scheduler.queues import Queue
 from scheduler.resources import Shape, tally
 from scheduler.scheduler import Scheduler
 from scheduler.settings import Policy
-from scheduler.work import Job, Request
+from scheduler.work import JobEntry, Request
 from slacktide._indices import Indices, parse_selection
 from slacktide.spec import JobState, OnShrink, StageSpec, TaskState
 
 ALL_TASKS = parse_selection("")
 
 
-class Outcome(enum.Enum):
+class AttemptOutcome(enum.Enum):
     """How an attempt ended."""
 
     SUCCEEDED = enum.auto()
@@ -48,7 +48,7 @@ class Outcome(enum.Enum):
 
 
 @dataclass(slots=True)
-class Shared:
+class ManagerContext:
     """What all the managers of a cluster work with."""
 
     scheduler: Scheduler
@@ -120,7 +120,7 @@ def _dependants(stage: Stage, ended: Indices, *, paired: bool) -> list[_Dependan
 
 
 class JobManager:
-    def __init__(self, stored: StoredJob, queue: Queue, shared: Shared) -> None:
+    def __init__(self, stored: StoredJob, queue: Queue, shared: ManagerContext) -> None:
         """Call `start` next."""
         record = self.record = stored.record
         self.spec = stored.spec
@@ -130,7 +130,7 @@ class JobManager:
         # It was submitted with many others, which are probably like it.
         self.in_batch = False
         self.stages_by_name: dict[str, Stage] = {}
-        self.job = Job(record.id, record.user, queue, record.priority, record.withheld)
+        self.job = JobEntry(record.id, record.user, queue, record.priority, record.withheld)
         self.job.filtered, self.job.may_move_to_long = record.filtered, record.may_move_to_long
         self.job.spent_work = record.useful_core_seconds + record.wasted_core_seconds
         self._shared = shared
@@ -212,29 +212,29 @@ class JobManager:
         self._save(stage)
         self.save_task(task)
 
-    def attempt_ended(self, task: Task, outcome: Outcome, cause: Cause, now: float) -> None:
+    def attempt_ended(self, task: Task, outcome: AttemptOutcome, cause: Cause, now: float) -> None:
         stage, attempt = self.stages[task.stage], task.attempt
         assert attempt
         state = TaskState.PENDING
         match outcome:
-            case Outcome.SUCCEEDED:
+            case AttemptOutcome.SUCCEEDED:
                 state = TaskState.SUCCEEDED
                 self.record.useful_core_seconds += attempt.core_seconds
                 stage.record.succeeded_seconds += attempt.run_seconds
-            case Outcome.FAILED if task.failures < stage.spec.retries:
+            case AttemptOutcome.FAILED if task.failures < stage.spec.retries:
                 task.failures += 1
                 retry = f"retry {task.failures} of {stage.spec.retries}"
                 cause = Cause(cause.reason, f"{cause.detail}; {retry}")
-            case Outcome.FAILED | Outcome.HOPELESS:
+            case AttemptOutcome.FAILED | AttemptOutcome.HOPELESS:
                 state = TaskState.FAILED
-            case Outcome.CANCELLED:
+            case AttemptOutcome.CANCELLED:
                 state = TaskState.CANCELLED
-            case Outcome.INTERRUPTED if stage.spec.at_most_once:
+            case AttemptOutcome.INTERRUPTED if stage.spec.at_most_once:
                 state = TaskState.LOST
-            case Outcome.INTERRUPTED:
+            case AttemptOutcome.INTERRUPTED:
                 self.record.wasted_core_seconds += attempt.core_seconds
                 self.record.requeues += 1
-            case Outcome.DECLINED:
+            case AttemptOutcome.DECLINED:
                 task.attempts -= 1
         self.move(task, state, cause, now)
         if state is TaskState.SUCCEEDED:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from jobmanager.records import JobRecord
 
 
-class Namesakes:
+class Singletons:
     def __init__(self) -> None:
         self._lines: dict[tuple[str, str], list[tuple[int, int]]] = {}
         self._moved: dict[tuple[str, str], None] = {}

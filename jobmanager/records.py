@@ -46,13 +46,13 @@ class Cause(msgspec.Struct, frozen=True, array_like=True):
     detail: str
 
 
-class Transition(msgspec.Struct, frozen=True, array_like=True):
+class StoryStep(msgspec.Struct, frozen=True, array_like=True):
     at: float
     state: TaskState
     cause: str
 
 
-class Stop(msgspec.Struct, frozen=True):
+class StopOrder(msgspec.Struct, frozen=True):
     """An order to end an attempt, which its node has yet to confirm."""
 
     cause: Cause
@@ -79,7 +79,7 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     preempted: bool = False
     # Counts the orders to suspend and resume it.
     revision: int = 0
-    stop: Stop | None = None
+    stop: StopOrder | None = None
     # Its progress that is already counted in the job's saved time.
     saved_seconds: float = 0.0
     chance: float | None = None
@@ -119,7 +119,7 @@ class Task(msgspec.Struct, omit_defaults=True, eq=False):
     stage: int
     index: int
     state: TaskState
-    story: list[Transition]
+    story: list[StoryStep]
     attempts: int = 0
     failures: int = 0
     attempt: Attempt | None = None

@@ -1,6 +1,6 @@
 """The legal moves of a task, and the story that they leave."""
 
-from jobmanager.records import Cause, Task, Transition
+from jobmanager.records import Cause, StoryStep, Task
 from slacktide.spec import TaskState
 
 _STORY_LENGTH = 20
@@ -28,5 +28,5 @@ def move(task: Task, state: TaskState, cause: Cause, now: float) -> None:
     task.state = state
     task.cause = cause if cause.reason else None
     task.ended_at = now if state.ended else None
-    task.story.append(Transition(now, state, cause.detail))
+    task.story.append(StoryStep(now, state, cause.detail))
     del task.story[:-_STORY_LENGTH]

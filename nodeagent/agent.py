@@ -16,12 +16,12 @@ from nodeagent.config import AgentSettings
 from nodeagent.containers.launcher import Containers, strays
 from nodeagent.core.instructions import Reconnect
 from nodeagent.core.messages import Ending, Eviction
-from nodeagent.core.node import Node
+from nodeagent.core.node import NodeCore
 from nodeagent.disk import Disk
 from nodeagent.eviction.watcher import Watcher
-from nodeagent.executor import Executor
-from nodeagent.files.courier import Courier
-from nodeagent.inputs.locality import Locality, follow_data_folders
+from nodeagent.executor import Dispatcher
+from nodeagent.files.courier import FileCoordinator
+from nodeagent.inputs.locality import LocalInputs, follow_data_folders
 from nodeagent.inputs.stager import Stager
 from nodeagent.keeper.protocol import VERSION, Event, Greeting, lease_clock
 from nodeagent.keeper_link import KeeperLink
@@ -48,7 +48,7 @@ class Agent:
     def __init__(self, settings: AgentSettings, work: WorkDir, membership: Membership) -> None:
         self._settings = settings
         self._node_id = work.node_id
-        self._node = Node(settings.resources)
+        self._node = NodeCore(settings.resources)
         self._gauge = Gauge(settings)
         self._workstation = Workstation(work, settings.idle_after) if settings.idle_only else None
         self._watcher = Watcher(settings, self._expect) if settings.eviction_notices else None
@@ -56,7 +56,7 @@ class Agent:
         self._keeper = KeeperLink(work.state, settings.isolation)
         self._uplink = Uplink(self, membership)
         self._logs = Logs(work.logs, settings.logs_total)
-        self._locality = Locality(self._uplink.wake)
+        self._locality = LocalInputs(self._uplink.wake)
         self._stager = Stager(settings, work, self._keeper, self._locality, self._staged)
         self._containers = Containers(
             settings, work, self._stager, self._staged, shares_home=membership.shares_home
@@ -67,8 +67,8 @@ class Agent:
         )
         self._log_queries = LogQueries(self._logs, self._keeper, accounts, self._uplink.wake)
         self._disk = Disk(work.path)
-        self._courier = Courier(settings, work, membership, self._node, self._settle)
-        self._executor = Executor(
+        self._courier = FileCoordinator(settings, work, membership, self._node, self._settle)
+        self._executor = Dispatcher(
             settings,
             node=self._node,
             keeper=self._keeper,

@@ -10,11 +10,11 @@ from nodeagent.accounts import Account, Accounts
 from nodeagent.config import AgentSettings
 from nodeagent.containers.launcher import Containers
 from nodeagent.core import instructions
-from nodeagent.core.attempt import Attempt, Phase, Standing
-from nodeagent.core.messages import AttemptReport, Ending, EndKind, Hold, Launch, Usage
-from nodeagent.core.node import Inheritance, Node
+from nodeagent.core.attempt import HeldAttempt, Holding, Phase
+from nodeagent.core.messages import AttemptReport, AttemptUsage, Ending, EndKind, Hold, Launch
+from nodeagent.core.node import Inheritance, NodeCore
 from nodeagent.environment import GPU, gpu_names
-from nodeagent.files.courier import Courier
+from nodeagent.files.courier import FileCoordinator
 from nodeagent.inputs.stager import Stager
 from nodeagent.keeper import protocol
 from nodeagent.keeper_link import KeeperLink
@@ -24,17 +24,17 @@ from nodeagent.workdir import WorkDir, declined_for_the_folder, discard
 from slacktide.errors import Refused
 
 
-class Executor:
+class Dispatcher:
     def __init__(
         self,
         settings: AgentSettings,
         *,
-        node: Node,
+        node: NodeCore,
         keeper: KeeperLink,
         accounts: Accounts,
         stager: Stager,
         containers: Containers,
-        courier: Courier,
+        courier: FileCoordinator,
         logs: Logs,
         work: WorkDir,
     ) -> None:
@@ -100,7 +100,7 @@ class Executor:
                 case protocol.Exited():
                     self._stager.helper_exited(event)
                 case protocol.Used(key, cpu_seconds, peak_memory_bytes):
-                    self._node.measured(int(key), Usage(cpu_seconds, peak_memory_bytes), now)
+                    self._node.measured(int(key), AttemptUsage(cpu_seconds, peak_memory_bytes), now)
                 case protocol.Waiting(key, path) if key.isdecimal():
                     self._node.waits_for(int(key), path)
                 case protocol.LeaseEnded():
@@ -116,23 +116,23 @@ class Executor:
                 self._courier.release(attempt)
                 if scratch := self._scratch_of.pop(attempt, ""):
                     discard(Path(scratch))
-            case instructions.Recall(attempts, detail):
+            case instructions.RecallFollowers(attempts, detail):
                 self._keeper.queue(protocol.Recall(list(map(str, attempts)), detail))
-            case instructions.Update(attempt, standing):
+            case instructions.UpdateHolding(attempt, standing):
                 self._keeper.queue(
                     protocol.Update(str(attempt), bool(standing.holds), note_of(standing))
                 )
-            case instructions.Stop(attempt, kind, detail):
+            case instructions.StopAttempt(attempt, kind, detail):
                 self._keeper.queue(protocol.Stop(str(attempt), kind, detail))
                 self._courier.stop(attempt, kind, detail)
-            case instructions.Warn(attempt, eviction):
+            case instructions.WarnAttempt(attempt, eviction):
                 number = self._settings.eviction_signal_number
                 warning = protocol.Warn(str(attempt), number, eviction.stop_at, eviction.reason)
                 self._keeper.queue(warning)
-            case instructions.Forget(attempts):
+            case instructions.ForgetAttempts(attempts):
                 self._keeper.queue(protocol.Forget(list(map(str, attempts))))
                 self._courier.forget(attempts)
-            case instructions.Renew(until, reconciled, incarnation, epoch):
+            case instructions.RenewLease(until, reconciled, incarnation, epoch):
                 self._logs.belong_to(incarnation)
                 note = {"incarnation": incarnation, "epoch": epoch}
                 self._keeper.queue(protocol.Renew(until, reconciled, note))
@@ -199,12 +199,12 @@ class Executor:
         return self._scratch_of[attempt]
 
 
-def _attempt(task: protocol.Kept) -> Attempt:
+def _attempt(task: protocol.Kept) -> HeldAttempt:
     stored = {name: task.note[name] for name in STANDING_FIELDS if name in task.note}
     stored["holds"] = frozenset(map(Hold, stored["holds"]))
-    return Attempt(
+    return HeldAttempt(
         int(task.key),
-        Standing(**stored),
+        Holding(**stored),
         Phase.RUNNING,
         stopping=task.stopping,
         earlier_run_seconds=task.run_seconds,
@@ -221,8 +221,8 @@ def _report(exited: protocol.Exited) -> AttemptReport:
     )
 
 
-def _usage(exited: protocol.Exited) -> Usage:
-    return Usage(exited.cpu_seconds, exited.peak_memory_bytes)
+def _usage(exited: protocol.Exited) -> AttemptUsage:
+    return AttemptUsage(exited.cpu_seconds, exited.peak_memory_bytes)
 
 
 def _ending(exited: protocol.Exited) -> Ending:

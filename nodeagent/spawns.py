@@ -6,20 +6,20 @@ from typing import Any
 
 from nodeagent.accounts import Account, own_account
 from nodeagent.config import AgentSettings
-from nodeagent.core.attempt import Standing
+from nodeagent.core.attempt import Holding
 from nodeagent.core.messages import Launch, Template
 from nodeagent.environment import own_environment, shared_environment
 from nodeagent.keeper import protocol
 from slacktide._output_files import earlier_suffix, output_path
 
-STANDING_FIELDS = [field.name for field in fields(Standing)]
+STANDING_FIELDS = [field.name for field in fields(Holding)]
 
 
 @dataclass(slots=True)
 class Placing:
     """What an attempt has on this node."""
 
-    standing: Standing
+    standing: Holding
     account: Account | None
     log: str
     # What it may use, which is the whole node if it is exclusive.
@@ -112,7 +112,7 @@ def umask_of(template: Template) -> int:
     return 0o022 if template.umask is None else template.umask
 
 
-def note_of(standing: Standing) -> dict[str, Any]:
+def note_of(standing: Holding) -> dict[str, Any]:
     note = {name: getattr(standing, name) for name in STANDING_FIELDS}
     note["holds"] = sorted(standing.holds)
     return note

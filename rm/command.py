@@ -49,11 +49,11 @@ def server(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # The scheduler's arrays are too small for a pool of threads to pay.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from rm.server import Options, run
+    from rm.server import ServerOptions, run
     from slacktide._logging import configure_logging
 
     configure_logging()
     # Nearly all that the server holds is long-lived, and each pass over it holds up every call.
     gc.freeze()
     gc.set_threshold(*GC_THRESHOLDS)
-    run(Options(listen, config and config.absolute(), state_dir, parent_pid))
+    run(ServerOptions(listen, config and config.absolute(), state_dir, parent_pid))

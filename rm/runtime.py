@@ -32,7 +32,7 @@ T = TypeVar("T")
 log = structlog.get_logger()
 
 
-class Listener(Protocol):
+class StepListener(Protocol):
     def prepare(self, instructions: Instructions) -> Callable[[], None]:
         """Take what it needs from a step now, and return what to do once that is durable."""
         ...
@@ -62,7 +62,7 @@ class Runtime:
             self.holdings.add({manager.record.user: manager.record.stored_bytes})
         self._follow_quota()
         self._prune_due = asyncio.Event()
-        self.listeners: list[Listener] = []
+        self.listeners: list[StepListener] = []
         self.vitals = Vitals()
         # Held by whoever revives or prunes ended jobs, since both act on what the journal says.
         self.archive_lock = asyncio.Lock()

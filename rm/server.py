@@ -20,7 +20,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from rm import config, statedir
 from rm.access.certificates import ServerIdentity, from_own_authority, new_authority
-from rm.access.guard import ROLES, Guard
+from rm.access.guard import ROLES, AccessGuard
 from rm.access.operator_tls import from_operator_files
 from rm.access.owner import leave_address, leave_credentials
 from rm.access.tokens import Tokens
@@ -37,7 +37,7 @@ from rm.services.cluster import ClusterService
 from rm.services.files import FilesService
 from rm.services.jobs import JobsService
 from rm.services.managers import ManagersService
-from rm.web.listener import Listener
+from rm.web.listener import WebListener
 from rm.web.site import Site
 from slacktide._home import home, make_private_folder
 from slacktide._version import __version__
@@ -62,20 +62,20 @@ class _Term(NamedTuple):
     """What the services share for as long as this server leads."""
 
     runtime: Runtime
-    guard: Guard
+    guard: AccessGuard
     tokens: Tokens
     tls: ServerIdentity
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class ServerOptions:
     listen: str | None
     config: Path | None
     state_dir: Path | None
     parent_pid: int | None
 
 
-def run(options: Options) -> None:
+def run(options: ServerOptions) -> None:
     settings = config.load_and_warn(options.config, log.warning)
     state = statedir.chosen(options.state_dir)
     with statedir.locked(make_private_folder(home()) / "server.lock"), statedir.occupied(state):
@@ -94,7 +94,7 @@ async def _wound_up(serving: Chore) -> None:
 
 
 class _Server:
-    def __init__(self, options: Options, settings: ServerConfig, state: Path) -> None:
+    def __init__(self, options: ServerOptions, settings: ServerConfig, state: Path) -> None:
         self._options, self._settings, self._state = options, settings, state
         self._stop = asyncio.Event()
         # The addresses of all servers that share the journal.
@@ -117,12 +117,12 @@ class _Server:
             return
         port = Port(self._listen, self._state / "port")
         # These need psycopg, which is an extra.
-        from rm.journal.lease import Lease
+        from rm.journal.lease import LeaderLease
         from rm.standby import Standby
 
         name = f"{socket.gethostname()}:{self._state.resolve()}"
         address = self._settings.advertise or port.outside
-        if not (lease := await self._when_reachable(url, partial(Lease, url, name, address))):
+        if not (lease := await self._when_reachable(url, partial(LeaderLease, url, name, address))):
             return
         self._peers = lambda: lease.addresses
         standby = Standby(lease, self._stop)
@@ -196,7 +196,7 @@ class _Server:
             return _joined([*port.inside, *self._peers()])
 
         tokens = Tokens(runtime)
-        guard, peers = Guard(tokens, runtime), Peers(self._peers())
+        guard, peers = AccessGuard(tokens, runtime), Peers(self._peers())
         server = new_server(peers, guard) if self._settings.journal else new_server(guard)
         chores = await self._assemble(
             generic_only(server), _Term(runtime, guard, tokens, tls), port
@@ -238,7 +238,7 @@ class _Server:
         bundles = FilesService(runtime, guard)
         files_pb2_grpc.add_FilesServicer_to_server(bundles, server)
         site = Site(runtime, tokens, tls, jobs, cluster, monitor)
-        web = Listener(site, grpc_listen=port.listen, port_file=self._state / "http_port")
+        web = WebListener(site, grpc_listen=port.listen, port_file=self._state / "http_port")
         dashboard_pb2_grpc.add_DashboardServicer_to_server(web, server)
         await _add_standard_services(server)
         return [

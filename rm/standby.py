@@ -14,7 +14,7 @@ import structlog
 
 from rm.access.guard import Context
 from rm.journal import JournalError
-from rm.journal.lease import SECONDS, Lease
+from rm.journal.lease import SECONDS, LeaderLease
 from slacktide._channel import NO_DATABASE, NOT_LEADING_KEY, STANDING_BY
 
 _TRY_EVERY_SECONDS = 0.25
@@ -30,7 +30,7 @@ log = structlog.get_logger()
 class Standby(grpc.aio.ServerInterceptor):
     """As an interceptor it refuses every call, in a way that sends the caller on."""
 
-    def __init__(self, lease: Lease, stop: asyncio.Event) -> None:
+    def __init__(self, lease: LeaderLease, stop: asyncio.Event) -> None:
         self._lease = lease
         self._stop = stop
         self._thread = ThreadPoolExecutor(1, "lease")

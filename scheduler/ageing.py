@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from scheduler import order
 from scheduler.settings import Order, Policy
-from scheduler.work import Job
+from scheduler.work import JobEntry
 
 # How many times in each step of ageing the ranks are looked at.
 LOOKS = 10
@@ -16,10 +16,10 @@ class Ageing:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._page_seconds = policy.age_after_seconds / LOOKS
-        self._pages: dict[int, dict[Job, None]] = {}
-        self._page_of: dict[Job, int] = {}
+        self._pages: dict[int, dict[JobEntry, None]] = {}
+        self._page_of: dict[JobEntry, int] = {}
 
-    def set_rank(self, job: Job, now: float) -> None:
+    def set_rank(self, job: JobEntry, now: float) -> None:
         """And note when it will next rise."""
         policy = self._policy
         job.rank = order.rank(job, policy, now)
@@ -28,13 +28,13 @@ class Ageing:
             page = self._page_of[job] = int(at / self._page_seconds)
             self._pages.setdefault(page, {})[job] = None
 
-    def forget(self, job: Job) -> None:
+    def forget(self, job: JobEntry) -> None:
         if (page := self._page_of.pop(job, None)) is not None:
             del self._pages[page][job]
             if not self._pages[page]:
                 del self._pages[page]
 
-    def risen(self, now: float) -> Iterator[Job]:
+    def risen(self, now: float) -> Iterator[JobEntry]:
         # A little ahead, in case a time at the edge of a page was rounded up.
         last = now / self._page_seconds + 0.001
         for page, jobs in self._pages.items():

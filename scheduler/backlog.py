@@ -14,7 +14,7 @@ from scheduler.prospects import Prospects
 from scheduler.queues import Queue
 from scheduler.resources import tally
 from scheduler.settings import Policy
-from scheduler.work import Job, Request
+from scheduler.work import JobEntry, Request
 
 _MAX_AGED_AT_ONCE = 2_000
 # For each queue, on a large cluster.
@@ -40,23 +40,23 @@ class Backlog:
     def __init__(self, policy: Policy, nodes: NodeTable) -> None:
         self._policy = policy
         # Each with the time since when.
-        self.parked: dict[Job, float] = {}
+        self.parked: dict[JobEntry, float] = {}
         self.unadmitted: dict[Queue, Line] = {}
-        self.waiting: dict[Job, _Entry] = {}
+        self.waiting: dict[JobEntry, _Entry] = {}
         self.lines = Lines(policy)
         self.priorities: dict[int, int] = {}
         self._widths: dict[int, int] = {}
-        self._admission_keys: dict[Job, LineKey] = {}
+        self._admission_keys: dict[JobEntry, LineKey] = {}
         self._nodes = nodes
         self._ageing = Ageing(policy)
         self.prospects = Prospects(nodes)
-        self._touched: dict[Job, None] = {}
+        self._touched: dict[JobEntry, None] = {}
 
-    def touch(self, job: Job) -> None:
+    def touch(self, job: JobEntry) -> None:
         """Note that its requests, work, priority or hold changed."""
         self._touched[job] = None
 
-    def reorder(self, job: Job, now: float) -> None:
+    def reorder(self, job: JobEntry, now: float) -> None:
         """A cheaper `touch`, for when only its rank or its work left may have changed."""
         if job in self.waiting and job not in self._touched:
             if job.rank != order.rank(job, self._policy, now):
@@ -104,7 +104,7 @@ class Backlog:
     def has_more_to_admit(self) -> bool:
         return bool(self.unadmitted) and any(map(self._may_admit, self.unadmitted))
 
-    def refile(self, job: Job, now: float) -> None:
+    def refile(self, job: JobEntry, now: float) -> None:
         if job in self.parked:
             # Nobody passed it meanwhile, so this wait must not put it ahead of shorter work.
             job.waiting_since += now - max(self.parked[job], job.waiting_since)
@@ -122,7 +122,7 @@ class Backlog:
             key = self._admission_keys[job] = order.admission_key(job, self._policy)
             insort(self.unadmitted.setdefault(job.queue, []), (key, job))
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: JobEntry) -> None:
         """Call this before a job ends or changes its queue."""
         self._touched.pop(job, None)
         self._withdraw(job)
@@ -135,14 +135,14 @@ class Backlog:
             self.reorder(job, now)
         return len(risen) <= _MAX_AGED_AT_ONCE
 
-    def set_aside(self, job: Job, *, with_its_kind: bool = False) -> None:
+    def set_aside(self, job: JobEntry, *, with_its_kind: bool = False) -> None:
         self.lines.remove(job, with_its_kind=with_its_kind)
 
-    def put_back(self, job: Job) -> None:
+    def put_back(self, job: JobEntry) -> None:
         if job in self.waiting:
             self.lines.add(job)
 
-    def admitted_before(self, job: Job) -> int | None:
+    def admitted_before(self, job: JobEntry) -> int | None:
         """How many will be, if it waits for admission."""
         key = self._admission_keys.get(job)
         return None if key is None else bisect_left(self.unadmitted[job.queue], (key,))
@@ -165,11 +165,11 @@ class Backlog:
             self._count_as_active(job)
             self.refile(job, now)
 
-    def _count_as_active(self, job: Job) -> None:
+    def _count_as_active(self, job: JobEntry) -> None:
         job.admitted = True
         job.queue.active_jobs += 1
 
-    def _enter(self, job: Job, now: float) -> None:
+    def _enter(self, job: JobEntry, now: float) -> None:
         narrowest = min(job.widths)
         self.waiting[job] = _Entry(job.queue, job.priority, narrowest)
         job.queue.waiting[job.user] += 1
@@ -178,7 +178,7 @@ class Backlog:
         self._ageing.set_rank(job, now)
         self.lines.add(job)
 
-    def _withdraw(self, job: Job) -> None:
+    def _withdraw(self, job: JobEntry) -> None:
         self.parked.pop(job, None)
         if (key := self._admission_keys.pop(job, None)) is not None:
             delete(self.unadmitted, job.queue, key)
@@ -189,7 +189,7 @@ class Backlog:
             tally(self.priorities, entry.priority, -1)
             tally(self._widths, entry.narrowest, -1)
 
-    def _dismiss(self, job: Job) -> None:
+    def _dismiss(self, job: JobEntry) -> None:
         if job.admitted:
             job.admitted = False
             job.queue.active_jobs -= 1

@@ -7,7 +7,7 @@ import numpy as np
 from scheduler.backlog import Backlog
 from scheduler.headroom import Headroom
 from scheduler.history import History
-from scheduler.ledger import Ledger
+from scheduler.ledger import Allocations
 from scheduler.locality import Locality
 from scheduler.nodes import Mask, NodeTable
 from scheduler.patience import Patience
@@ -17,10 +17,10 @@ from scheduler.queues import Limit, QueueTree
 from scheduler.reservations import Reservations
 from scheduler.resources import CORES, Shape
 from scheduler.settings import Policy
-from scheduler.work import Allocation, Job, Request
+from scheduler.work import Allocation, JobEntry, Request
 
 
-class Books:
+class SchedulerState:
     def __init__(
         self, policy: Policy, seed: int, next_id: int, placement: PlacementFactory | None
     ) -> None:
@@ -28,7 +28,7 @@ class Books:
         self.history = History()
         self.patience = Patience(self.nodes, self.history)
         self.locality = Locality(self.nodes)
-        self.ledger = Ledger(self.nodes, next_id)
+        self.ledger = Allocations(self.nodes, next_id)
         # A node has gone or begun to drain, and may have been a declined task's last hope.
         self.refusals_are_stale = False
         # Frozen tasks that are being stopped, to start over on another node.
@@ -47,7 +47,7 @@ class Books:
         factory = self._placement_factory or PLACEMENTS[policy.placement]
         self.placement = factory(self.nodes, self.history, self._random)
         # Jobs that earlier passes found no place for, left out until the rest have been looked at.
-        self.swept: list[Job] = []
+        self.swept: list[JobEntry] = []
         # When a pass on a large cluster next gives a turn to jobs that seem too large.
         self.thorough_at = -math.inf
         self._totals_version = -1
@@ -77,7 +77,7 @@ class Books:
             request.job, self.nodes.least_charged(shape) if shape.exclusive else shape
         )
 
-    def _limits(self, job: Job, charged: Shape) -> list[Limit]:
+    def _limits(self, job: JobEntry, charged: Shape) -> list[Limit]:
         amounts = charged.amounts
         return [*job.queue.limits(job.user, amounts), *self.headroom.limits(job, amounts)]
 

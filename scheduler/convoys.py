@@ -8,10 +8,10 @@ is, and the next pass decides afresh who gets the place.
 import math
 from collections.abc import Callable, Iterator
 
-from scheduler.books import Books
+from scheduler.books import SchedulerState
 from scheduler.nodes import has_any
 from scheduler.resources import Shape
-from scheduler.work import Allocation, Job, Request
+from scheduler.work import Allocation, JobEntry, Request
 
 CONVOY_SECONDS = 0.25
 # A task that runs for longer gains little from a convoy.
@@ -66,7 +66,7 @@ class TrackRecords:
 
 
 def followers(
-    books: Books,
+    books: SchedulerState,
     leader: Allocation,
     record_of: Callable[[Request], TrackRecord | None],
     part: float,
@@ -103,7 +103,7 @@ def followers(
             yield Allocation(attempt_id, request, leader.node, leader.shape, now)
 
 
-def _may_lead(books: Books, leader: Allocation) -> bool:
+def _may_lead(books: SchedulerState, leader: Allocation) -> bool:
     queue = leader.job.queue
     return (
         bool(queue.waiting)
@@ -114,7 +114,7 @@ def _may_lead(books: Books, leader: Allocation) -> bool:
     )
 
 
-def _has_room(books: Books, shape: Shape) -> bool:
+def _has_room(books: SchedulerState, shape: Shape) -> bool:
     nodes = books.nodes
     return shape.millicores <= nodes.most_free_cores() and has_any(nodes.fits_now(shape))
 
@@ -126,7 +126,7 @@ def _even_part(leader: Allocation) -> int:
     return math.ceil((leader.request.count + job.queue.waiting[job.user]) / places)
 
 
-def _next_alike(books: Books, leader: Allocation) -> Request | None:
+def _next_alike(books: SchedulerState, leader: Allocation) -> Request | None:
     """The request that the scheduler would serve next, if the leader's place is right for it."""
     job = books.backlog.lines.first(())
     if job is None or _standing(job) != _standing(leader.job):
@@ -135,5 +135,5 @@ def _next_alike(books: Books, leader: Allocation) -> Request | None:
     return request if request.shape == leader.shape else None
 
 
-def _standing(job: Job) -> tuple[object, ...]:
+def _standing(job: JobEntry) -> tuple[object, ...]:
     return job.queue, job.user, job.priority

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from scheduler.work import Allocation, Candidate, Job
+from scheduler.work import Allocation, JobEntry, WeighedNode
 
 
 @dataclass(slots=True)
@@ -12,13 +12,13 @@ class Grant:
     index: int | None
     input_is_local: bool = False
     chance: float | None = None
-    candidates: tuple[Candidate, ...] = ()
+    candidates: tuple[WeighedNode, ...] = ()
 
 
 @dataclass(slots=True)
 class Preempt:
     allocation: Allocation
-    by: Job
+    by: JobEntry
     # Its memory or devices are needed, so it is stopped. They are off the books already, because
     # its replacement travels in the same order and the agent makes that wait.
     stop: bool
@@ -42,7 +42,7 @@ class Requeue:
 class Reclassify:
     """The job outran `short`, and is now in `long`."""
 
-    job: Job
+    job: JobEntry
 
 
 Decision = Grant | Preempt | Resume | Requeue | Reclassify

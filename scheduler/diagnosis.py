@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from scheduler.books import Books
+from scheduler.books import SchedulerState
 from scheduler.evictions import Search
 from scheduler.queues import Limit
 from scheduler.reservations import Reservation
@@ -15,7 +15,7 @@ from scheduler.work import (
     Allocation,
     BetterNodeWait,
     InputWait,
-    Job,
+    JobEntry,
     Request,
 )
 
@@ -106,7 +106,7 @@ Obstacle = (
 )
 
 
-def diagnose(books: Books, request: Request, now: float) -> Obstacle:
+def diagnose(books: SchedulerState, request: Request, now: float) -> Obstacle:
     job, shape, nodes = request.job, request.shape, books.nodes
     if job.held:
         return Held()
@@ -149,7 +149,9 @@ def diagnose(books: Books, request: Request, now: float) -> Obstacle:
     return wait if wait and now < wait.since + request.estimate else Starting()
 
 
-def never_fits(books: Books, shape: Shape) -> NoNodes | NoSuchLabel | NoSuchNode | TooLarge | None:
+def never_fits(
+    books: SchedulerState, shape: Shape
+) -> NoNodes | NoSuchLabel | NoSuchNode | TooLarge | None:
     nodes = books.nodes
     if books.backlog.prospects.has_witness(shape) or nodes.could_ever_fit(shape).any():
         return None
@@ -164,7 +166,7 @@ def never_fits(books: Books, shape: Shape) -> NoNodes | NoSuchLabel | NoSuchNode
     return TooLarge(*nodes.scarcest(nodes.peak, shape, allowed), peak=True)
 
 
-def priority_to_preempt(books: Books, request: Request, now: float) -> int | None:
+def priority_to_preempt(books: SchedulerState, request: Request, now: float) -> int | None:
     """The lowest priority above its own at which one of its tasks would take another's place."""
     if books.policy.order is not Order.SHORT_FIRST:
         return None
@@ -179,7 +181,7 @@ def priority_to_preempt(books: Books, request: Request, now: float) -> int | Non
     return None
 
 
-def priority_to_lead(books: Books, job: Job) -> int | None:
+def priority_to_lead(books: SchedulerState, job: JobEntry) -> int | None:
     """The lowest priority at which it would outrank all that wait in its queue."""
     if books.policy.order is not Order.SHORT_FIRST:
         return None
@@ -194,7 +196,7 @@ def resume_limit(allocation: Allocation) -> Limit | None:
     return next(job.queue.limits(job.user, allocation.shape.cores_only), None)
 
 
-def above_queue_max(books: Books, request: Request) -> Limit | None:
+def above_queue_max(books: SchedulerState, request: Request) -> Limit | None:
     """A maximum that one task would pass even if its queue were empty."""
     amounts = books.nodes.least_charged(request.shape).amounts
     for limit in request.job.queue.limits(request.job.user, amounts):

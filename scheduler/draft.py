@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from scheduler.books import Books
+from scheduler.books import SchedulerState
 from scheduler.decisions import Decision
 from scheduler.queues import Limit
 from scheduler.vacancies import Vacancies
@@ -12,8 +12,8 @@ from scheduler.work import Allocation, Request
 
 
 @dataclass(slots=True)
-class Draft:
-    books: Books
+class PassContext:
+    books: SchedulerState
     now: float
     vacancies: Vacancies
     decisions: list[Decision] = field(default_factory=list)

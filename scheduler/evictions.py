@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from scheduler.ledger import Ledger
+from scheduler.ledger import Allocations
 from scheduler.nodes import Mask, Node, NodeTable
 from scheduler.queues import Limit, Queue
-from scheduler.resources import CORES, Usage
+from scheduler.resources import CORES, UsedAmounts
 from scheduler.settings import Policy
 from scheduler.work import Allocation, Request
 
@@ -15,7 +15,7 @@ from scheduler.work import Allocation, Request
 _PLANS_WEIGHED = 16
 
 
-class Eviction(NamedTuple):
+class Victims(NamedTuple):
     suspend: list[Allocation]
     # Suspending frees only cores, so whoever holds anything else that is missing is stopped.
     stop: list[Allocation]
@@ -46,7 +46,7 @@ def _is_protected(allocation: Allocation, policy: Policy, now: float) -> bool:
 
 
 class Search:
-    def __init__(self, nodes: NodeTable, ledger: Ledger, policy: Policy, now: float) -> None:
+    def __init__(self, nodes: NodeTable, ledger: Allocations, policy: Policy, now: float) -> None:
         self._nodes = nodes
         self._ledger = ledger
         self._policy = policy
@@ -54,11 +54,11 @@ class Search:
 
     def by_priority(
         self, request: Request, usable: Mask, limits: Sequence[Limit]
-    ) -> Eviction | None:
+    ) -> Victims | None:
         """Take from lower priorities. To get under `limits`, take from inside them."""
         return self._cheapest(request, usable, request.job.priority - 1, limits, lambda _: True)
 
-    def of_loans(self, request: Request, usable: Mask, limits: Sequence[Limit]) -> Eviction | None:
+    def of_loans(self, request: Request, usable: Mask, limits: Sequence[Limit]) -> Victims | None:
         """Take back what other queues borrow, from inside the `limits` of a common ancestor."""
         job = request.job
         return self._cheapest(
@@ -72,7 +72,7 @@ class Search:
         highest_priority: int,
         limits: Sequence[Limit],
         allowed: Callable[[list[Allocation]], bool],
-    ) -> Eviction | None:
+    ) -> Victims | None:
         plans = []
         for node in self._nodes_with_victims(usable, highest_priority):
             candidates = [
@@ -122,7 +122,7 @@ class Search:
         deficits: list[_Deficit],
         candidates: list[Allocation],
         allowed: Callable[[list[Allocation]], bool],
-    ) -> Eviction | None:
+    ) -> Victims | None:
         stop = _cover(
             [deficit for deficit in deficits if deficit.resource != CORES],
             [victim for victim in candidates if not victim.request.at_most_once],
@@ -137,12 +137,12 @@ class Search:
             lambda victims: allowed([*stop, *victims]),
             lambda victim: victim.shape.millicores,
         )
-        return None if suspend is None or not (suspend or stop) else Eviction(suspend, stop)
+        return None if suspend is None or not (suspend or stop) else Victims(suspend, stop)
 
     def _work_lost(self, victim: Allocation) -> float:
         return victim.progress(self._now) * victim.shape.millicores
 
-    def _cost(self, plan: Eviction) -> tuple[bool, int, int, float, int]:
+    def _cost(self, plan: Victims) -> tuple[bool, int, int, float, int]:
         victims = plan.suspend + plan.stop
         return (
             bool(plan.stop),
@@ -187,7 +187,7 @@ def _cover(
 
 def _only_loans(claimant: Queue, victims: list[Allocation]) -> bool:
     """Whether taking these moves resources only from above a guarantee to below one."""
-    taken: defaultdict[Queue, Usage] = defaultdict(Usage)
+    taken: defaultdict[Queue, UsedAmounts] = defaultdict(UsedAmounts)
     for victim in victims:
         lineage = victim.job.queue.lineage
         if claimant in lineage:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import repeat
 
 from scheduler.decisions import Grant
-from scheduler.draft import Draft
+from scheduler.draft import PassContext
 from scheduler.haste import Haste
 from scheduler.locality import Match
 from scheduler.nodes import Mask, has_any
@@ -20,7 +20,7 @@ from scheduler.work import NORMAL_PRIORITY, BetterNodeWait, InputWait, Request
 _MAX_BOOKINGS = 256
 
 
-class Outcome(enum.Enum):
+class TurnResult(enum.Enum):
     GRANTED = enum.auto()
     DELAYED = enum.auto()
     PASSED = enum.auto()
@@ -29,7 +29,7 @@ class Outcome(enum.Enum):
 
 
 class Granter:
-    def __init__(self, draft: Draft, preemptor: Preemptor, sieve: Sieve) -> None:
+    def __init__(self, draft: PassContext, preemptor: Preemptor, sieve: Sieve) -> None:
         self.grants = 0
         # Requests that the pass is done with.
         self.tried: set[Request] = set()
@@ -44,7 +44,7 @@ class Granter:
         self._bookings: dict[Request, int] = {}
         self._no_room: set[Shape] = set()
 
-    def serve(self, request: Request) -> Outcome:
+    def serve(self, request: Request) -> TurnResult:
         """Start one of its tasks or, on a large cluster, a run of them."""
         books, draft, job, now = self._books, self._draft, request.job, self._now
         limits = books.limits(request)
@@ -59,12 +59,14 @@ class Granter:
             if isinstance(match, Match):
                 return self._place(request, match)
             draft.drop_reservation(request)
-            return self._delay(request, match) if match else Outcome.PASSED
+            return self._delay(request, match) if match else TurnResult.PASSED
         if self._preempt_for(request, limits):
-            return Outcome.GRANTED
+            return TurnResult.GRANTED
         if not limits and books.nodes.most_free_cores():
             self._reserve(request)
-        return Outcome.BLOCKED if self._stands_for_its_kind(request, limits) else Outcome.PASSED
+        return (
+            TurnResult.BLOCKED if self._stands_for_its_kind(request, limits) else TurnResult.PASSED
+        )
 
     def serve_on(self, request: Request, room: Mask) -> bool:
         """Start one of its tasks on one of these nodes, whoever has reserved it."""
@@ -130,27 +132,27 @@ class Granter:
         room = self._sieve.usable(request, fits, self._now)
         return room if room is fits or has_any(room) else None
 
-    def _delay(self, request: Request, wait: InputWait) -> Outcome:
+    def _delay(self, request: Request, wait: InputWait) -> TurnResult:
         request.input_wait = wait
         self._draft.wake(wait.until)
-        return Outcome.DELAYED
+        return TurnResult.DELAYED
 
-    def _place(self, request: Request, match: Match) -> Outcome:
+    def _place(self, request: Request, match: Match) -> TurnResult:
         """Each task in turn takes a free node or books a busy one, until one takes a free node."""
         while (left := request.count - self._bookings.get(request, 0)) > 0:
             if run := self._haste.choose(request, match, left):
                 self._grant(request, match, run)
-                return Outcome.GRANTED
+                return TurnResult.GRANTED
             busy = None if match.narrowed else self._worth_waiting_for(request, match.nodes)
             choice = self._books.placement.choose(request, match.nodes, busy)
             if not choice.wait:
                 self._grant(request, match, Run.of(choice))
-                return Outcome.GRANTED
+                return TurnResult.GRANTED
             since = request.better_node_wait.since if request.better_node_wait else self._now
             request.better_node_wait = BetterNodeWait(since, choice.node.name, choice.candidates)
             self._bookings[request] = self._bookings.get(request, 0) + 1
             self._draft.wake(since + request.estimate)
-        return Outcome.PASSED
+        return TurnResult.PASSED
 
     def _worth_waiting_for(self, request: Request, room: Mask) -> Mask | None:
         books, wait = self._books, request.better_node_wait

@@ -1,13 +1,13 @@
 """When a pass places tasks roughly and in runs, so as to keep up with a large cluster."""
 
 from scheduler import order
-from scheduler.books import Books
+from scheduler.books import SchedulerState
 from scheduler.locality import Match
 from scheduler.nodes import has_any
 from scheduler.placement import Run
 from scheduler.placement.matching import Matching
 from scheduler.queues import passed
-from scheduler.resources import CORES, Usage
+from scheduler.resources import CORES, UsedAmounts
 from scheduler.work import Request
 
 # How many tasks a pass still weighs in full there.
@@ -19,7 +19,7 @@ _LONGEST_RUN = 64
 _RUNS_TO_FILL = 100
 
 
-def hasty_placement(books: Books) -> Matching | None:
+def hasty_placement(books: SchedulerState) -> Matching | None:
     placement = books.placement
     return placement if books.nodes.is_large and isinstance(placement, Matching) else None
 
@@ -27,7 +27,7 @@ def hasty_placement(books: Books) -> Matching | None:
 class Haste:
     """For one pass."""
 
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: SchedulerState) -> None:
         self._books = books
         self._care_left = _CAREFUL_CHOICES if len(books.backlog.waiting) < _CROWD else 0
 
@@ -69,7 +69,7 @@ class Haste:
         if not job.queue.is_capped:
             return True
         amounts = tuple((name, count * amount) for name, amount in request.shape.amounts)
-        mine = job.queue.used_by_user.get(job.user, Usage())
+        mine = job.queue.used_by_user.get(job.user, UsedAmounts())
         # The user's own maximum is asked for by itself, since it spares only a first task.
         own = passed(job.queue, job.user, mine, amounts, job.queue.user_caps)
         return not any(own) and not any(job.queue.limits(job.user, amounts))

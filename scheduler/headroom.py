@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from scheduler.nodes import NodeTable
 from scheduler.queues import Limit, Queue, passed
-from scheduler.resources import Amounts, Usage
-from scheduler.work import Allocation, Job, Request
+from scheduler.resources import Amounts, UsedAmounts
+from scheduler.work import Allocation, JobEntry, Request
 
 Holder = Request | Allocation
 
@@ -43,14 +43,14 @@ class Headroom:
         if self._holders:
             self._holders = {scope: h for scope, h in self._holders.items() if self._can_use(h)}
 
-    def limits(self, job: Job, amounts: Amounts) -> Iterator[Limit]:
+    def limits(self, job: JobEntry, amounts: Amounts) -> Iterator[Limit]:
         """Those that a task would pass if the tasks that hold headroom had started."""
         for (queue, user), holder in self._holders.items():
             if queue not in job.queue.lineage or user not in (None, job.user):
                 continue
             if holder.job is job or _goes_before(job, holder):
                 continue
-            used = queue.used_by_user.get(user, Usage()) if user else queue.used
+            used = queue.used_by_user.get(user, UsedAmounts()) if user else queue.used
             mine, kept = dict(amounts), self._wanted(holder)
             both = tuple((name, mine[name] + amount) for name, amount in kept if mine.get(name))
             for limit in passed(queue, user, used, both, queue.user_caps if user else queue.caps):
@@ -66,7 +66,7 @@ class Headroom:
         else:
             waits = holder.is_waiting and self._nodes.could_resume(holder)
         return waits and not any(
-            any(passed(queue, None, Usage(), self._wanted(holder), queue.caps))
+            any(passed(queue, None, UsedAmounts(), self._wanted(holder), queue.caps))
             for queue in job.queue.lineage
         )
 
@@ -76,5 +76,5 @@ class Headroom:
         return holder.shape.cores_only
 
 
-def _goes_before(job: Job, holder: Holder) -> bool:
+def _goes_before(job: JobEntry, holder: Holder) -> bool:
     return isinstance(holder, Request) and job.has_starved_longer_than(holder.job)

@@ -62,7 +62,7 @@ class Gaps:
 
 
 @dataclass(slots=True)
-class _Record:
+class _NodeHistory:
     millicores: int
     # The shrinks that it has not yet recovered from, as the time and the millicores before.
     # Each began lower than the one before it, and so ends no later.
@@ -82,13 +82,13 @@ class History:
         # By slot.
         self.changed_at: Floats = np.zeros(0)
         self.pool_outages: list[float] = []
-        self._records: dict[Node, _Record] = {}
+        self._records: dict[Node, _NodeHistory] = {}
 
     def record(self, node: Node, millicores: int, now: float) -> None:
         """The first call for a node is its joining, and each later one is a change."""
         record = self._records.get(node)
         if record is None:
-            self._records[node] = _Record(millicores)
+            self._records[node] = _NodeHistory(millicores)
             self.falls.join(node.slot, millicores, now)
             if node.slot >= len(self.changed_at):
                 self.changed_at = np.pad(self.changed_at, (0, node.slot + 1))
@@ -119,7 +119,7 @@ class History:
             return None
         return shrinks / max(seconds, _LEAST_WATCHED_SECONDS) * _DAY_SECONDS
 
-    def _follow_outages(self, record: _Record, millicores: int, now: float) -> None:
+    def _follow_outages(self, record: _NodeHistory, millicores: int, now: float) -> None:
         shrinks = record.open_shrinks
         if millicores < record.millicores:
             shrinks.append((now, record.millicores))

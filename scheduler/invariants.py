@@ -4,14 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from scheduler.books import Books
+from scheduler.books import SchedulerState
 from scheduler.decisions import Decision, Grant, Resume
-from scheduler.resources import Usage
+from scheduler.resources import UsedAmounts
 
 
-def validate(books: Books) -> None:
+def validate(books: SchedulerState) -> None:
     allocations = [a for held in books.ledger.by_priority.values() for a in held.values()]
-    by_owner: defaultdict[object, Usage] = defaultdict(Usage)
+    by_owner: defaultdict[object, UsedAmounts] = defaultdict(UsedAmounts)
     for allocation in allocations:
         job = allocation.job
         assert job.allocations[allocation.id] is allocation.node.allocations[allocation.id]
@@ -45,7 +45,7 @@ def validate(books: Books) -> None:
             assert all(0 < request.count <= request.unplaced for request in job.requests)
 
 
-def validate_decisions(books: Books, decisions: Iterable[Decision]) -> None:
+def validate_decisions(books: SchedulerState, decisions: Iterable[Decision]) -> None:
     """Call this right after a pass. Only a shrink may leave a node or a queue over its limit."""
     for decision in decisions:
         if isinstance(decision, Grant | Resume) and not decision.allocation.suspended:
@@ -63,5 +63,5 @@ def validate_decisions(books: Books, decisions: Iterable[Decision]) -> None:
                     assert not amount or queue.used[resource] <= cap * (1 + 1e-6)
 
 
-def _nonzero(usage: Usage) -> dict[str, int]:
+def _nonzero(usage: UsedAmounts) -> dict[str, int]:
     return {resource: amount for resource, amount in usage.items() if amount}

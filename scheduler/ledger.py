@@ -7,10 +7,10 @@ from scheduler.frozen import Frozen
 from scheduler.nodes import Node, NodeTable
 from scheduler.queues import Rest
 from scheduler.resources import CORES
-from scheduler.work import PRIORITIES, Allocation, Job, Request
+from scheduler.work import PRIORITIES, Allocation, JobEntry, Request
 
 
-class Ledger:
+class Allocations:
     def __init__(self, nodes: NodeTable, next_id: int) -> None:
         self._nodes = nodes
         self.next_id = next_id
@@ -111,13 +111,13 @@ class Ledger:
         allocation.request.job.placed_work_left += work_left - allocation.work_left
         allocation.work_left = work_left
 
-    def set_priority(self, job: Job, priority: int) -> None:
+    def set_priority(self, job: JobEntry, priority: int) -> None:
         for allocation_id in job.allocations:
             allocation = self.by_priority[job.priority].pop(allocation_id)
             self.by_priority[priority][allocation_id] = allocation
         job.priority = priority
 
-    def charge_queue(self, job: Job, times: int) -> None:
+    def charge_queue(self, job: JobEntry, times: int) -> None:
         """Put all that a job holds on its queue's books, or with -1 take it off."""
         for allocation in job.allocations.values():
             _charge(allocation, times)
@@ -153,6 +153,6 @@ def _charge(allocation: Allocation, times: int) -> None:
             queue.frozen.add(allocation.shape.kept, times)
 
 
-def _count_running_job(job: Job, times: int) -> None:
+def _count_running_job(job: JobEntry, times: int) -> None:
     for queue in job.queue.lineage:
         queue.running_jobs += times

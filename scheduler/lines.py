@@ -7,11 +7,11 @@ from itertools import islice
 from typing import TypeVar
 
 from scheduler import order
-from scheduler.fronts import MAX_DEMANDS, Fronts, Size, size_of
+from scheduler.fronts import MAX_DEMANDS, Fronts, TaskSize, size_of
 from scheduler.order import Line, LineKey
 from scheduler.queues import Queue
 from scheduler.settings import Policy
-from scheduler.work import Demand, Job
+from scheduler.work import Demand, JobEntry
 
 K = TypeVar("K", bound=Hashable)
 # Only those whose first job has changed most lately, so that a turn stays cheap.
@@ -19,7 +19,7 @@ _KINDS_COMPARED = 64
 
 # Jobs of one queue, user and priority that ask for the same. What blocks one blocks those after it.
 # One with too many demands to compare at each grant is a kind of its own.
-_Kind = tuple[Queue, str, int, frozenset[Demand] | Job]
+_Kind = tuple[Queue, str, int, frozenset[Demand] | JobEntry]
 
 
 class Lines:
@@ -31,13 +31,13 @@ class Lines:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         # A job that waits alone needs no line, and on a small cluster that is the usual case.
-        self._alone: Job | None = None
+        self._alone: JobEntry | None = None
         self._by_queue: dict[Queue, Fronts] = {}
         self._by_kind: dict[_Kind, Line] = {}
-        self._places: dict[Job, tuple[_Kind, LineKey, Size]] = {}
-        self._shown: dict[_Kind, tuple[Size, LineKey]] = {}
+        self._places: dict[JobEntry, tuple[_Kind, LineKey, TaskSize]] = {}
+        self._shown: dict[_Kind, tuple[TaskSize, LineKey]] = {}
         self._hidden: set[_Kind] = set()
-        self._hidden_by: dict[Job, _Kind] = {}
+        self._hidden_by: dict[JobEntry, _Kind] = {}
 
     def queues(self) -> Iterable[Queue]:
         """Those with a job in line."""
@@ -46,8 +46,8 @@ class Lines:
     def first(
         self,
         closed: Container[tuple[Queue, str]],
-        too_large: Callable[[Queue], tuple[Size, ...]] = lambda _: (),
-    ) -> Job | None:
+        too_large: Callable[[Queue], tuple[TaskSize, ...]] = lambda _: (),
+    ) -> JobEntry | None:
         """Leaving out the `closed` lines, and jobs of a size that covers one that is too large."""
         if job := self._alone:
             return None if (job.queue, job.user) in closed else job
@@ -62,7 +62,7 @@ class Lines:
                 heads[queue] = firsts
         return order.next_job(heads, self._policy.order) if heads else None
 
-    def _much_shorter(self, first: Job, closed: Container[tuple[Queue, str]]) -> Line:
+    def _much_shorter(self, first: JobEntry, closed: Container[tuple[Queue, str]]) -> Line:
         """The shortest job that may pass this one, if there is any."""
         kinds = islice(reversed(self._shown), _KINDS_COMPARED)
         places = [
@@ -73,13 +73,13 @@ class Lines:
         shorter = [place for place in places if order.is_much_shorter(place[1], than=first)]
         return nsmallest(1, shorter, key=lambda place: (place[1].work_left, place[1].id))
 
-    def count_before(self, job: Job) -> int:
+    def count_before(self, job: JobEntry) -> int:
         """In its queue."""
         key = (order.line_key(job, self._policy),)
         lines = (line for kind, line in self._by_kind.items() if kind[0] is job.queue)
         return sum(bisect_left(line, key) for line in lines)
 
-    def add(self, job: Job) -> None:
+    def add(self, job: JobEntry) -> None:
         if not (self._places or self._hidden) and self._alone in (None, job):
             self._alone = job
             return
@@ -88,7 +88,7 @@ class Lines:
             self._alone = None
         self._line_up(job)
 
-    def _line_up(self, job: Job) -> None:
+    def _line_up(self, job: JobEntry) -> None:
         if job not in self._places:
             self._reveal_kind_of(job)
             demands = frozenset(job.demands) if len(job.demands) <= MAX_DEMANDS else job
@@ -100,7 +100,7 @@ class Lines:
             if line[0][1] is job:
                 self._show_first(kind)
 
-    def remove(self, job: Job, *, with_its_kind: bool = False) -> None:
+    def remove(self, job: JobEntry, *, with_its_kind: bool = False) -> None:
         """Its kind stays out of sight until the job is next added or removed."""
         if job is self._alone:
             self._alone = None
@@ -116,7 +116,7 @@ class Lines:
                 self._hidden_by[job] = kind
             self._show_first(kind)
 
-    def reorder(self, job: Job) -> bool:
+    def reorder(self, job: JobEntry) -> bool:
         """For a job that asks for the same as before. False if it has no place in a line."""
         if not (place := self._places.get(job)):
             return False
@@ -132,7 +132,7 @@ class Lines:
             self._show_first(kind)
         return True
 
-    def _reveal_kind_of(self, job: Job) -> None:
+    def _reveal_kind_of(self, job: JobEntry) -> None:
         if kind := self._hidden_by.pop(job, None):
             self._hidden.discard(kind)
             self._show_first(kind)

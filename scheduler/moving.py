@@ -9,18 +9,18 @@ from bisect import insort
 from collections.abc import Iterator
 
 from scheduler import order
-from scheduler.draft import Draft
+from scheduler.draft import PassContext
 from scheduler.haste import hasty_placement
 from scheduler.nodes import Node, has_any
 from scheduler.placement import Choice
 from scheduler.queues import Queue
-from scheduler.work import NORMAL_PRIORITY, Allocation, Job, Request
+from scheduler.work import NORMAL_PRIORITY, Allocation, JobEntry, Request
 
 
 class Mover:
     """Its part of one pass."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: PassContext) -> None:
         self.wake_at = math.inf
         self._books = draft.books
         self._now = draft.now
@@ -42,7 +42,7 @@ class Mover:
             key=lambda a: (-a.job.priority, a.job.id, a.progress_seconds, -a.id),
         )
 
-    def give_up(self, *, ahead_of: Job | None) -> Iterator[Allocation]:
+    def give_up(self, *, ahead_of: JobEntry | None) -> Iterator[Allocation]:
         """Those to stop, of the tasks whose jobs go before this one."""
         undecided, self.undecided = self.undecided, []
         self._places.clear()
@@ -73,7 +73,7 @@ class Mover:
             and not (allocation.preempted and nodes.could_resume(allocation))
         )
 
-    def _goes_before(self, owner: Job, job: Job) -> bool:
+    def _goes_before(self, owner: JobEntry, job: JobEntry) -> bool:
         if owner is job:
             # Its tasks with no place at all come first: one may have just given up for this one.
             return False

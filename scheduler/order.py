@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from scheduler.queues import Queue
 from scheduler.resources import CORES, MEMORY
 from scheduler.settings import Order, Policy
-from scheduler.work import NORMAL_PRIORITY, STARVED_RANK, Job
+from scheduler.work import NORMAL_PRIORITY, STARVED_RANK, JobEntry
 
 # Orders one user's jobs in one queue. It ends with the job's id.
 LineKey = tuple[int, float, int]
-Place = tuple[LineKey, Job]
+Place = tuple[LineKey, JobEntry]
 # In order.
 Line = list[Place]
 
 _MUCH_SHORTER = 10
 
 
-def rank(job: Job, policy: Policy, now: float) -> int:
+def rank(job: JobEntry, policy: Policy, now: float) -> int:
     """Its priority, raised by waiting."""
     if policy.order is not Order.SHORT_FIRST:
         return NORMAL_PRIORITY
@@ -25,20 +25,20 @@ def rank(job: Job, policy: Policy, now: float) -> int:
     return min(job.priority + steps, STARVED_RANK)
 
 
-def line_key(job: Job, policy: Policy) -> LineKey:
+def line_key(job: JobEntry, policy: Policy) -> LineKey:
     if policy.order is not Order.SHORT_FIRST:
         return 0, 0.0, job.id
     return -job.rank, job.waiting_since if job.starved else job.work_left, job.id
 
 
-def admission_key(job: Job, policy: Policy) -> LineKey:
+def admission_key(job: JobEntry, policy: Policy) -> LineKey:
     """A level of priority is worth one step of waiting, here as in `rank`."""
     if policy.order is not Order.SHORT_FIRST:
         return 0, 0.0, job.id
     return 0, job.waiting_since - job.priority * policy.age_after_seconds, job.id
 
 
-def next_job(heads: Mapping[Queue, Line], order: Order) -> Job:
+def next_job(heads: Mapping[Queue, Line], order: Order) -> JobEntry:
     """Choose among the first jobs of each user in each queue."""
     if order in (Order.FIFO, Order.FAIR):
         jobs = (job for firsts in heads.values() for _, job in firsts)
@@ -63,7 +63,7 @@ def next_job(heads: Mapping[Queue, Line], order: Order) -> Job:
     return first
 
 
-def due(job: Job) -> float:
+def due(job: JobEntry) -> float:
     """Orders the turns of queues: when its next task would have ended, had it not waited."""
     since = job.waiting_since
     if job.starved:
@@ -72,12 +72,12 @@ def due(job: Job) -> float:
     return since + request.estimate if request else since
 
 
-def gives_way(job: Job) -> bool:
+def gives_way(job: JobEntry) -> bool:
     """Whether much shorter jobs of its own queue may pass it for now, though it is starved."""
     return job.queue.rest_of(job) is not None and job.queue.is_too_small_for(job, tasks=2)
 
 
-def is_much_shorter(job: Job, than: Job) -> bool:
+def is_much_shorter(job: JobEntry, than: JobEntry) -> bool:
     return job.priority >= than.priority and job.work_left * _MUCH_SHORTER <= than.work_left
 
 
@@ -85,17 +85,17 @@ def _is_owed(leaf: Queue) -> bool:
     return all(queue.fill() < 1 for queue in leaf.lineage[:-1])
 
 
-def _submit_key(job: Job) -> tuple[float, int]:
+def _submit_key(job: JobEntry) -> tuple[float, int]:
     return 0.0, job.id
 
 
-def _fair_key(job: Job) -> tuple[float, int]:
+def _fair_key(job: JobEntry) -> tuple[float, int]:
     root = job.queue.lineage[-1]
     mine = root.used_by_user.get(job.user)
     return mine.dominant_share(root.max) if mine is not None else 0.0, job.id
 
 
-def _first_in_queue(queue: Queue, heads: Line) -> Job:
+def _first_in_queue(queue: Queue, heads: Line) -> JobEntry:
     """Of the highest rank, the first whose user holds less than an equal share, if any does."""
     if len(heads) == 1:
         return heads[0][1]
@@ -121,7 +121,7 @@ def _first_in_queue(queue: Queue, heads: Line) -> Job:
     return first
 
 
-def _queue_key(job: Job, depth: int) -> list[tuple[int, float, float]]:
+def _queue_key(job: JobEntry, depth: int) -> list[tuple[int, float, float]]:
     """From the top down: guarantees first, then whoever is starved, then the busiest borrower."""
     key = []
     for queue in reversed(job.queue.lineage[:-1]):

@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 
 from scheduler import order
-from scheduler.books import Books
+from scheduler.books import SchedulerState
 from scheduler.granting import Granter
 from scheduler.nodes import Node, has_any
-from scheduler.work import Job, Request
+from scheduler.work import JobEntry, Request
 
 # How far down the order to look, and how many stages of each job.
 _JOBS_ASKED = 16
 _REQUESTS_ASKED = 8
 
 
-def overtake(books: Books, granter: Granter) -> None:
+def overtake(books: SchedulerState, granter: Granter) -> None:
     """Offer each node that is ready for its holder to the jobs ahead. The reservation stays."""
     nodes, starts, ahead = books.nodes, books.reservations.starts, None
     for holder in books.reservations.ripe():
@@ -41,9 +41,9 @@ def overtake(books: Books, granter: Granter) -> None:
                 break
 
 
-def _first_jobs(books: Books) -> list[Job]:
+def _first_jobs(books: SchedulerState) -> list[JobEntry]:
     """One of each kind, in order."""
-    backlog, jobs = books.backlog, list[Job]()
+    backlog, jobs = books.backlog, list[JobEntry]()
     while len(jobs) < _JOBS_ASKED and (job := backlog.lines.first(())):
         backlog.set_aside(job, with_its_kind=True)
         jobs.append(job)
@@ -52,14 +52,14 @@ def _first_jobs(books: Books) -> list[Job]:
     return jobs
 
 
-def _rivals(jobs: list[Job], holder: Job) -> Iterator[Request]:
+def _rivals(jobs: list[JobEntry], holder: JobEntry) -> Iterator[Request]:
     for job in takewhile(lambda job: job is not holder, jobs):
         # A guarantee or a priority could pass a starved job without end.
         if not holder.starved or holder.queue.rest_of(holder) or order.due(job) < order.due(holder):
             yield from islice(job.requests, _REQUESTS_ASKED)
 
 
-def _places(books: Books, node: Node, request: Request) -> int:
+def _places(books: SchedulerState, node: Node, request: Request) -> int:
     """How many of its tasks the node has room for."""
     free = books.nodes.free
     return min(

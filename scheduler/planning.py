@@ -4,9 +4,9 @@ from collections import deque
 from itertools import islice
 from typing import NamedTuple
 
-from scheduler.books import Books
-from scheduler.draft import Draft
-from scheduler.granting import Granter, Outcome
+from scheduler.books import SchedulerState
+from scheduler.draft import PassContext
+from scheduler.granting import Granter, TurnResult
 from scheduler.locality import Match
 from scheduler.overtaking import overtake
 from scheduler.preemption import Preemptor
@@ -14,7 +14,7 @@ from scheduler.resuming import Resumer
 from scheduler.settings import LONG_QUEUE
 from scheduler.sieve import Sieve
 from scheduler.vacancies import Vacancies
-from scheduler.work import NORMAL_PRIORITY, Demand, Job, Request
+from scheduler.work import NORMAL_PRIORITY, Demand, JobEntry, Request
 
 # A pass gives up after this many jobs that it cannot serve. The next one tries the first half
 # again, and then goes on where this one stopped.
@@ -33,8 +33,8 @@ class _Turn(NamedTuple):
     blocked: set[Demand]
 
 
-def run_pass(books: Books, now: float) -> Draft:
-    draft, preemptor = Draft(books, now, Vacancies(books)), Preemptor(books, now)
+def run_pass(books: SchedulerState, now: float) -> PassContext:
+    draft, preemptor = PassContext(books, now, Vacancies(books)), Preemptor(books, now)
     has_turns = bool(books.backlog.waiting or books.swept)
     if has_turns or books.ledger.suspended or books.moving:
         books.placement.begin_pass(now)
@@ -51,17 +51,17 @@ def run_pass(books: Books, now: float) -> Draft:
 
 
 class _Turns:
-    def __init__(self, draft: Draft, preemptor: Preemptor, resumer: Resumer) -> None:
+    def __init__(self, draft: PassContext, preemptor: Preemptor, resumer: Resumer) -> None:
         self._draft = draft
         self._books = draft.books
         self._preemptor = preemptor
         self._resumer = resumer
         self._sieve = Sieve(draft)
         self._granter = Granter(draft, preemptor, self._sieve)
-        self._passed: list[Job] = []
+        self._passed: list[JobEntry] = []
         self._served = 0
-        self._turns: dict[Job, _Turn] = {}
-        self._unfit_to_fill_in: set[Job] = set()
+        self._turns: dict[JobEntry, _Turn] = {}
+        self._unfit_to_fill_in: set[JobEntry] = set()
 
     def run(self) -> None:
         backlog, swept = self._books.backlog, self._books.swept
@@ -79,7 +79,7 @@ class _Turns:
             if self._granter.grants >= MAX_GRANTS or self._served >= MAX_TURNS:
                 self._draft.wake(self._draft.now)
                 break
-            if self._visit(job) is Outcome.DELAYED:
+            if self._visit(job) is TurnResult.DELAYED:
                 self._fill_in()
         for job in (*self._passed, *swept):
             backlog.put_back(job)
@@ -102,27 +102,27 @@ class _Turns:
             return True
         return self._sieve.may_pass(narrowest)
 
-    def _next(self) -> Job | None:
+    def _next(self) -> JobEntry | None:
         return self._books.backlog.lines.first(self._granter.closed_lines, self._sieve.too_large)
 
-    def _visit(self, job: Job) -> Outcome:
+    def _visit(self, job: JobEntry) -> TurnResult:
         """Start a task of the job, or else set the job aside for this pass."""
         self._resumer.resume(ahead_of=job)
         if job not in self._turns:
             self._resumer.move(ahead_of=job)
             self._turns[job] = _Turn(deque(job.requests), set())
         untried, blocked = self._turns[job]
-        outcome = Outcome.PASSED
+        outcome = TurnResult.PASSED
         while untried and len(blocked) < len(job.demands):
             request = untried[0]
             if request.count and not (blocked and request.demand in blocked):
                 result = self._granter.serve(request)
-                if result is Outcome.GRANTED:
+                if result is TurnResult.GRANTED:
                     self._served += 1
                     return result
-                if result is Outcome.DELAYED:
+                if result is TurnResult.DELAYED:
                     outcome = result
-                elif result is Outcome.BLOCKED:
+                elif result is TurnResult.BLOCKED:
                     blocked.add(request.demand)
             self._granter.tried.add(untried.popleft())
         self._books.backlog.set_aside(job, with_its_kind=len(blocked) == len(job.demands))
@@ -133,18 +133,18 @@ class _Turns:
     def _fill_in(self) -> None:
         """Offer the node that a delayed job passed up to long, local or much-awaited work."""
         backlog = self._books.backlog
-        skipped: list[Job] = []
+        skipped: list[JobEntry] = []
         while len(skipped) < _FILL_IN_DEPTH and (job := self._next()):
             if job in self._unfit_to_fill_in or not self._may_fill_in(job):
                 self._unfit_to_fill_in.add(job)
                 backlog.set_aside(job)
                 skipped.append(job)
-            elif self._visit(job) is Outcome.GRANTED or len(self._passed) >= MAX_JOBS_PASSED:
+            elif self._visit(job) is TurnResult.GRANTED or len(self._passed) >= MAX_JOBS_PASSED:
                 break
         for job in skipped:
             backlog.put_back(job)
 
-    def _may_fill_in(self, job: Job) -> bool:
+    def _may_fill_in(self, job: JobEntry) -> bool:
         return (
             job.priority > NORMAL_PRIORITY
             or job.starved

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from scheduler.books import Books
+from scheduler.books import SchedulerState
 from scheduler.decisions import Preempt
-from scheduler.evictions import Eviction, Search
+from scheduler.evictions import Search, Victims
 from scheduler.queues import Limit, Queue
 from scheduler.resources import Shape
 from scheduler.settings import Order, Policy
@@ -26,7 +26,7 @@ def may_reclaim(queue: Queue, policy: Policy, now: float) -> bool:
 class Preemptor:
     """For one pass."""
 
-    def __init__(self, books: Books, now: float) -> None:
+    def __init__(self, books: SchedulerState, now: float) -> None:
         self.found_none: set[tuple[Shape, int, Queue, str]] = set()
         self._books = books
         self._policy = books.policy
@@ -92,7 +92,7 @@ class Preemptor:
         at_own_limit = any(limit.queue is queue for limit in limits)
         return not at_own_limit and may_reclaim(queue, self._policy, self._now)
 
-    def _evict(self, eviction: Eviction, request: Request, *, reclaim: bool) -> list[Preempt]:
+    def _evict(self, eviction: Victims, request: Request, *, reclaim: bool) -> list[Preempt]:
         books, now = self._books, self._now
         for victim in eviction.stop:
             since = now - victim.time_preempted(now) - victim.progress(now)

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from scheduler.resources import CORES, MEMORY, Amounts, Shape, Usage
+from scheduler.resources import CORES, MEMORY, Amounts, Shape, UsedAmounts
 from scheduler.settings import Absolute, Fraction, QueueSettings, Weight
-from scheduler.work import Job
+from scheduler.work import JobEntry
 
 # Shares are floats, and 60% of 5,000 millicores must not come out below 3,000.
 _ROUNDING = 1e-9
@@ -31,7 +31,7 @@ class Limit(NamedTuple):
     # It is passed only because the rest is kept for a task of this job, which has waited long.
     kept_for: int | None = None
 
-    def covers(self, job: Job) -> bool:
+    def covers(self, job: JobEntry) -> bool:
         return self.queue in job.queue.lineage and self.user in (None, job.user)
 
 
@@ -56,12 +56,12 @@ class Queue:
         # The parts of `max` that are below the whole cluster, and so need checking.
         self.caps: Entitlement = {}
         self.user_caps: Entitlement = {}
-        self.used = Usage()
+        self.used = UsedAmounts()
         # The part of `used` that suspended tasks keep.
-        self.frozen = Usage()
-        self.used_by_user: dict[str, Usage] = {}
+        self.frozen = UsedAmounts()
+        self.used_by_user: dict[str, UsedAmounts] = {}
         self.running_jobs = 0
-        self.jobs: dict[int, Job] = {}
+        self.jobs: dict[int, JobEntry] = {}
         self.active_jobs = 0
         self.max_active_jobs = _max_active_jobs(settings, 0)
         # Admitted jobs with a task ready to start, by user.
@@ -73,7 +73,7 @@ class Queue:
         # None once its use or its guarantee has changed.
         self.known_fill: float | None = None
         # The sums that each user's tasks here count toward.
-        self._accounts: dict[str, tuple[Usage, ...]] = {}
+        self._accounts: dict[str, tuple[UsedAmounts, ...]] = {}
 
     def walk(self) -> Iterator[Queue]:
         yield self
@@ -96,12 +96,12 @@ class Queue:
                 fill = max(fill, running / guaranteed + _ROUNDING if guaranteed else math.inf)
         return fill
 
-    def rest_of(self, job: Job) -> Rest | None:
+    def rest_of(self, job: JobEntry) -> Rest | None:
         """The rest that this job must sit out, if shorter work is waiting."""
         rest = self.rest
         return rest if rest and job.starved and job.waiting_since >= rest.ahead_of else None
 
-    def is_too_small_for(self, job: Job, tasks: int) -> bool:
+    def is_too_small_for(self, job: JobEntry, tasks: int) -> bool:
         """Whether so many tasks like the job's next would take more than the guarantee."""
         request = next(iter(job.requests), None)
         if request is None:
@@ -137,7 +137,7 @@ class Queue:
         if self.is_shared_equally:
             yield from self._above_equal_share(user, mine, amounts)
 
-    def _above_equal_share(self, user: str, mine: Usage, amounts: Amounts) -> Iterator[Limit]:
+    def _above_equal_share(self, user: str, mine: UsedAmounts, amounts: Amounts) -> Iterator[Limit]:
         """By the queue's dominant resource alone, so that users never all hold each other back."""
         totals = self.lineage[-1].max
         resource = max(totals, key=lambda name: self.used[name] / (totals[name] or math.inf))
@@ -148,7 +148,7 @@ class Queue:
             allowed = max(of_guarantee, of_use)
             yield Limit(self, user, resource, held, allowed, held - allowed + 1)
 
-    def would_take(self, job: Job) -> bool:
+    def would_take(self, job: JobEntry) -> bool:
         """Whether a job of another queue may move here."""
         if any(
             queue.settings.stopped or len(queue.jobs) >= (queue.settings.max_jobs or math.inf)
@@ -179,10 +179,10 @@ class Queue:
         if not accounts[0].millicores:
             self._close_empty_accounts(user)
 
-    def _open_accounts(self, user: str) -> tuple[Usage, ...]:
+    def _open_accounts(self, user: str) -> tuple[UsedAmounts, ...]:
         # A leaf's figure is for user limits, and the root's is for the `fair` order.
-        here = self.used_by_user[user] = Usage()
-        anywhere = self.lineage[-1].used_by_user.setdefault(user, Usage())
+        here = self.used_by_user[user] = UsedAmounts()
+        anywhere = self.lineage[-1].used_by_user.setdefault(user, UsedAmounts())
         self._accounts[user] = (here, anywhere, *[queue.used for queue in self.lineage])
         return self._accounts[user]
 
@@ -269,7 +269,7 @@ def _amounts(absolute: Absolute) -> dict[str, int]:
 
 
 def passed(
-    queue: Queue, user: str | None, used: Usage, amounts: Amounts, caps: Entitlement
+    queue: Queue, user: str | None, used: UsedAmounts, amounts: Amounts, caps: Entitlement
 ) -> Iterator[Limit]:
     for resource, amount in amounts:
         if amount and resource in caps:

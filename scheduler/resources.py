@@ -75,7 +75,7 @@ def _plain_shape(millicores: int, memory_bytes: int) -> Shape:
     return Shape(millicores, memory_bytes, ((CORES, millicores), (MEMORY, memory_bytes)), ())
 
 
-class Usage(Mapping[str, int]):
+class UsedAmounts(Mapping[str, int]):
     """A running sum of amounts. Any resource may be asked for.
 
     Cores and memory are attributes, since every task changes several of these sums twice.

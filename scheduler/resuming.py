@@ -1,14 +1,14 @@
 """What one pass does for suspended tasks: they resume, or start over."""
 
 from scheduler.decisions import Requeue, Resume
-from scheduler.draft import Draft
+from scheduler.draft import PassContext
 from scheduler.moving import Mover
 from scheduler.settings import Order
-from scheduler.work import Allocation, Job
+from scheduler.work import Allocation, JobEntry
 
 
 class Resumer:
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: PassContext) -> None:
         self._draft = draft
         self._books = draft.books
         self._now = draft.now
@@ -34,7 +34,7 @@ class Resumer:
         self._draft.wake(min(self._mover.wake_at, self._frozen.next_look))
         self._mover.finish()
 
-    def resume(self, *, ahead_of: Job | None) -> None:
+    def resume(self, *, ahead_of: JobEntry | None) -> None:
         if not self._resumable:
             return
         books, draft, now = self._books, self._draft, self._now
@@ -57,7 +57,7 @@ class Resumer:
                 draft.decisions.append(Resume(allocation))
         self._resumable = later
 
-    def move(self, *, ahead_of: Job | None) -> None:
+    def move(self, *, ahead_of: JobEntry | None) -> None:
         if self._mover.undecided:
             for allocation in self._mover.give_up(ahead_of=ahead_of):
                 self._requeue(allocation)
@@ -80,7 +80,7 @@ class Resumer:
             ),
         )
 
-    def _resumes_before(self, allocation: Allocation, job: Job) -> bool:
+    def _resumes_before(self, allocation: Allocation, job: JobEntry) -> bool:
         """No, if the job would only take the cores away again."""
         if self._books.reservations.is_overdue(allocation, self._now):
             return True

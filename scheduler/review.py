@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 
 from scheduler import ageing
-from scheduler.books import Books
+from scheduler.books import SchedulerState
 from scheduler.queues import Queue
 from scheduler.routing import filter_queues
-from scheduler.work import Allocation, Job
+from scheduler.work import Allocation, JobEntry
 
 # How often running tasks are measured against their estimates. Where there are too many for one
 # go, each round takes longer.
@@ -16,7 +16,7 @@ _SLICE, _SLICE_SECONDS = 500, 0.2
 
 
 class Review:
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: SchedulerState) -> None:
         self._books = books
         self._aged_at = self._next_slice = -math.inf
         # The next is last.
@@ -34,7 +34,7 @@ class Review:
             self._aged_at = now
         return bool(self._books.backlog.waiting or self._books.ledger.suspended)
 
-    def reassess(self, now: float) -> list[tuple[Job, Queue]]:
+    def reassess(self, now: float) -> list[tuple[JobEntry, Queue]]:
         """Returns the jobs that must move, and where to."""
         if now < self._next_slice:
             return []
@@ -52,7 +52,7 @@ class Review:
                 outran.append((job, classes[1]))
         return outran
 
-    def _take_slice(self, now: float, short: Queue | None) -> dict[Job, list[Allocation]]:
+    def _take_slice(self, now: float, short: Queue | None) -> dict[JobEntry, list[Allocation]]:
         """Only jobs that wait, or may outrun `short`, have anything to learn from it."""
         if not self._unreviewed:
             for held in self._books.ledger.by_priority.values():
@@ -68,7 +68,7 @@ class Review:
         return by_job
 
 
-def _work_of(job: Job, now: float) -> float:
+def _work_of(job: JobEntry, now: float) -> float:
     """A job that chose `short` by name is judged only by what it has used."""
     spent = job.spent_work + sum(
         allocation.progress(now) * allocation.shape.millicores / 1000

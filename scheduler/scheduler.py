@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from scheduler.books import Books
+from scheduler.books import SchedulerState
 from scheduler.decisions import Decision, Reclassify
 from scheduler.locality import InputKey
 from scheduler.nodes import Node
@@ -13,7 +13,7 @@ from scheduler.queues import Queue
 from scheduler.resources import MEMORY
 from scheduler.review import Review
 from scheduler.settings import Order, Policy
-from scheduler.work import Allocation, Job, Request
+from scheduler.work import Allocation, JobEntry, Request
 
 
 class Scheduler:
@@ -25,7 +25,7 @@ class Scheduler:
         next_id: int = 1,
         placement: PlacementFactory | None = None,
     ) -> None:
-        self.books = Books(policy, seed, next_id, placement)
+        self.books = SchedulerState(policy, seed, next_id, placement)
         self._changed = True
         self._wake_at = self._wake_after_sweep = math.inf
         self._review = Review(self.books)
@@ -113,25 +113,25 @@ class Scheduler:
         self.books.refusals_are_stale = True
         self._changed = True
 
-    def add_job(self, job: Job) -> None:
+    def add_job(self, job: JobEntry) -> None:
         for queue in job.queue.lineage:
             queue.jobs[job.id] = job
         self.books.ledger.charge_queue(job, 1)
         self._admit_if_running(job)
         self._touch(job)
 
-    def remove_job(self, job: Job) -> None:
+    def remove_job(self, job: JobEntry) -> None:
         self.books.backlog.remove(job)
         self.books.ledger.charge_queue(job, -1)
         for queue in job.queue.lineage:
             del queue.jobs[job.id]
         self._changed = True
 
-    def set_priority(self, job: Job, priority: int) -> None:
+    def set_priority(self, job: JobEntry, priority: int) -> None:
         self.books.ledger.set_priority(job, priority)
         self._touch(job)
 
-    def set_held(self, job: Job, held: bool, now: float) -> None:
+    def set_held(self, job: JobEntry, held: bool, now: float) -> None:
         if job.held and not held:
             # Time on hold is not time spent waiting.
             job.waiting_since = now
@@ -187,11 +187,11 @@ class Scheduler:
             if job.requests or not job.allocations:
                 self.books.backlog.touch(job)
 
-    def _touch(self, job: Job) -> None:
+    def _touch(self, job: JobEntry) -> None:
         self.books.backlog.touch(job)
         self._changed = True
 
-    def _admit_if_running(self, job: Job) -> None:
+    def _admit_if_running(self, job: JobEntry) -> None:
         if (job.allocations or job.followers) and not job.admitted:
             job.admitted = True
             job.queue.active_jobs += 1
@@ -207,7 +207,7 @@ class Scheduler:
                 moved.append(Reclassify(job))
         return moved
 
-    def _move(self, job: Job, queue: Queue) -> None:
+    def _move(self, job: JobEntry, queue: Queue) -> None:
         self.remove_job(job)
         job.queue = queue
         self.add_job(job)

@@ -3,12 +3,12 @@
 import math
 from itertools import islice
 
-from scheduler.draft import Draft
-from scheduler.fronts import Size, size_of
+from scheduler.draft import PassContext
+from scheduler.fronts import TaskSize, size_of
 from scheduler.nodes import Mask, has_any
 from scheduler.queues import Queue
 from scheduler.resources import Shape
-from scheduler.work import Job, Request
+from scheduler.work import JobEntry, Request
 
 # A job that finds no room may yet reserve a node, or backfill a reserved one. So every so often,
 # the first few of each queue get their turn whatever their size.
@@ -22,11 +22,11 @@ _REQUESTS_ASKED = 8
 class Sieve:
     """For one pass. It knows the most cores free, and learns the rest from jobs that find none."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: PassContext) -> None:
         books, now = draft.books, draft.now
         self._books = books
         self._vacancies = draft.vacancies
-        self._too_large: tuple[Size, ...] = ()
+        self._too_large: tuple[TaskSize, ...] = ()
         self._passed: dict[Queue, int] = {}
         self._now = now
         self._open = False
@@ -51,7 +51,7 @@ class Sieve:
         self._open = False
         if (most_free := self._vacancies.widest()) < self._widest:
             self._widest = most_free
-            self._rule_out(Size(most_free + 1, 0))
+            self._rule_out(TaskSize(most_free + 1, 0))
         if self._thorough_turns:
             most_free = self._books.nodes.most_free_cores()
         return most_free >= millicores
@@ -59,7 +59,7 @@ class Sieve:
     def sifts(self, queue: Queue) -> bool:
         return not self._open and self._passed.get(queue, 0) >= self._thorough_turns
 
-    def too_large(self, queue: Queue) -> tuple[Size, ...]:
+    def too_large(self, queue: Queue) -> tuple[TaskSize, ...]:
         return self._too_large if self._too_large and self.sifts(queue) else ()
 
     def usable(self, request: Request, among: Mask, now: float) -> Mask:
@@ -79,7 +79,7 @@ class Sieve:
         room[gaps[int(now / _THOROUGH_SECONDS) % step :: step]] = True
         return books.usable(request, room, now)
 
-    def note_passed(self, job: Job) -> None:
+    def note_passed(self, job: JobEntry) -> None:
         books, queue = self._books, job.queue
         if not books.nodes.is_large:
             return
@@ -98,6 +98,6 @@ class Sieve:
         books = self._books
         return not books.limits(request) and has_any(books.nodes.fits_when_empty(request.shape))
 
-    def _rule_out(self, size: Size) -> None:
+    def _rule_out(self, size: TaskSize) -> None:
         if not any(map(size.covers, self._too_large)):
             self._too_large = (size, *(each for each in self._too_large if not each.covers(size)))

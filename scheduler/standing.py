@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from scheduler.books import Books
+from scheduler.books import SchedulerState
 from scheduler.queues import Queue
 from scheduler.resources import CORES
 
 
 @dataclass(slots=True)
-class Standing:
+class QueueFigures:
     """A parent's figures include its children's."""
 
     queue: Queue
@@ -20,10 +20,10 @@ class Standing:
     waiting_millicores: int = 0
 
 
-def standings(books: Books, now: float) -> list[Standing]:
+def standings(books: SchedulerState, now: float) -> list[QueueFigures]:
     """Parents come before their children."""
     books.settle(now)
-    by_queue = {queue: Standing(queue) for queue in books.queues.root.walk()}
+    by_queue = {queue: QueueFigures(queue) for queue in books.queues.root.walk()}
     for leaf in books.queues.leaves:
         requests = [r for job in leaf.jobs.values() if not job.held for r in job.requests]
         for standing in map(by_queue.__getitem__, leaf.lineage):

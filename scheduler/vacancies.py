@@ -1,6 +1,6 @@
 """How wide a task may still find room on a large cluster, as a pass hands out the free cores."""
 
-from scheduler.books import Books
+from scheduler.books import SchedulerState
 from scheduler.nodes import Column
 from scheduler.resources import CORES
 
@@ -8,7 +8,7 @@ from scheduler.resources import CORES
 class Vacancies:
     """For one pass, in which free cores only fall unless it preempts."""
 
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: SchedulerState) -> None:
         self._books = books
         # These nodes had free cores.
         self._with_room: Column | None = None

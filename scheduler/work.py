@@ -30,7 +30,7 @@ class Demand(NamedTuple):
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Job:
+class JobEntry:
     # Ids rise with submit time.
     id: int
     user: str
@@ -67,13 +67,13 @@ class Job:
     def starved(self) -> bool:
         return self.rank >= STARVED_RANK
 
-    def has_starved_longer_than(self, other: Job) -> bool:
+    def has_starved_longer_than(self, other: JobEntry) -> bool:
         return self.starved and (
             not other.starved or (self.waiting_since, self.id) < (other.waiting_since, other.id)
         )
 
 
-class Candidate(NamedTuple):
+class WeighedNode(NamedTuple):
     """A node that placement weighed, as `why` shows it."""
 
     node: str
@@ -85,7 +85,7 @@ class Candidate(NamedTuple):
 class BetterNodeWait(NamedTuple):
     since: float
     node: str
-    candidates: tuple[Candidate, ...]
+    candidates: tuple[WeighedNode, ...]
 
 
 class InputWait(NamedTuple):
@@ -99,7 +99,7 @@ class InputWait(NamedTuple):
 class Request:
     """The identical tasks of one stage, however many."""
 
-    job: Job
+    job: JobEntry
     stage: int
     shape: Shape
     estimate: float
@@ -200,7 +200,7 @@ class Allocation:
     ahead_of: float = math.inf
 
     @property
-    def job(self) -> Job:
+    def job(self) -> JobEntry:
         return self.request.job
 
     @property

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rm.core.cluster import Cluster
-from rm.core.events import AttemptReport, Capacity, Ending, EndingKind, Hello, Report
+from rm.core.events import AttemptReport, Capacity, Ending, EndKind, Hello, Report
 from rm.core.instructions import Launch, Orders
 from scheduler.resources import MEMORY
 from scheduler.victims import Tenant, victims
-from simulator.clock import Clock, Turn
-from simulator.outcome import Forecast, Outcome
+from simulator.clock import Turn, VirtualClock
+from simulator.outcome import Forecast, SimulationResult
 from simulator.traces import Step
 from slacktide._units import MAX_BYTES
 
@@ -20,8 +20,8 @@ class World:
     """What all the agents of a simulation share."""
 
     cluster: Cluster
-    clock: Clock
-    outcome: Outcome
+    clock: VirtualClock
+    outcome: SimulationResult
     true_duration: Callable[[Launch], float]
     # Of the attempts that have neither finished nor been hit.
     chances: dict[int, float] = field(default_factory=dict)
@@ -56,13 +56,13 @@ class _Process:
         )
 
 
-class Agent:
+class SimulatedAgent:
     def __init__(
         self,
         world: World,
         name: str,
         steps: Sequence[Step],
-        on_resize: Callable[["Agent", int], None] | None = None,
+        on_resize: Callable[["SimulatedAgent", int], None] | None = None,
     ) -> None:
         """Joins now. `on_resize` is told the millicores that the node had before."""
         self.name = name
@@ -84,8 +84,7 @@ class Agent:
     def obey(self, orders: Orders) -> None:
         now = self._world.clock.now
         reports = [
-            self._end(self.processes[attempt], Ending(EndingKind.STOPPED))
-            for attempt in orders.stop
+            self._end(self.processes[attempt], Ending(EndKind.STOPPED)) for attempt in orders.stop
         ]
         touched = []
         for hold in orders.holds:
@@ -104,7 +103,7 @@ class Agent:
 
     def leave(self) -> None:
         reports = [
-            self._end(process, Ending(EndingKind.EVICTED)) for process in [*self.processes.values()]
+            self._end(process, Ending(EndKind.EVICTED)) for process in [*self.processes.values()]
         ]
         self._send(reports, leaving=True)
         self._world.millicores -= self.millicores
@@ -148,7 +147,7 @@ class Agent:
     def _finish(self, process: _Process, expected_at: float) -> None:
         if process.ends_at == expected_at:
             self._world.score(process.attempt, spared=True)
-            self._send([self._end(process, Ending(EndingKind.EXITED, 0))])
+            self._send([self._end(process, Ending(EndKind.EXITED, 0))])
 
     def _end(self, process: _Process, ending: Ending) -> AttemptReport:
         self._halt(process)
@@ -181,7 +180,7 @@ class Agent:
         tenants = (Tenant(p.attempt, p.priority, p.memory_bytes) for p in self.processes.values())
         for attempt in victims(tenants, capacity.memory_bytes):
             self._world.score(attempt, spared=False)
-            yield self._end(self.processes[attempt], Ending(EndingKind.EVICTED))
+            yield self._end(self.processes[attempt], Ending(EndKind.EVICTED))
 
     def _give_back_cores(self) -> Iterable[AttemptReport]:
         running = (p for p in self.processes.values() if p.ends_at is not None)

@@ -15,7 +15,7 @@ class Turn(enum.IntEnum):
     ARRIVAL = enum.auto()
 
 
-class Clock:
+class VirtualClock:
     def __init__(self, now: float) -> None:
         self.now = now
         self._due: list[tuple[float, Turn, int, Callable[[], object]]] = []

@@ -78,9 +78,9 @@ def simulate(**options: Any) -> None:
       slacktide simulate --workload cluster.swf.gz --config slacktide.toml
       slacktide simulate --capacity market.csv --pool 32 --acquirer recent
     """
-    from simulator.study import Request, run_one
+    from simulator.study import StudyRequest, run_one
 
-    run_one(Request(**options))
+    run_one(StudyRequest(**options))
 
 
 @click.command()
@@ -97,9 +97,9 @@ def compare(**options: Any) -> None:
       slacktide compare --capacity capacity.csv --workload jobs.csv --order fifo
       slacktide compare --workload cluster.swf --placement levels --on-shrink suspend
     """
-    from simulator.study import Request, run_all
+    from simulator.study import StudyRequest, run_all
 
-    run_all(Request(**options))
+    run_all(StudyRequest(**options))
 
 
 @click.command()

@@ -12,13 +12,13 @@ from rm.core.instructions import Launch
 from scheduler.decisions import Grant
 from scheduler.placement import PlacementFactory
 from scheduler.routing import Submitter, find_leaf
-from simulator.agent import Agent, World
-from simulator.clock import Clock, Turn
+from simulator.agent import SimulatedAgent, World
+from simulator.clock import Turn, VirtualClock
 from simulator.market import Market
 from simulator.oracle import Oracle
-from simulator.outcome import Outcome
+from simulator.outcome import SimulationResult
 from simulator.scenario import Scenario
-from simulator.traces import Job, Step
+from simulator.traces import Step, TraceJob
 from slacktide._text import printable
 from slacktide._units import counted, format_cores, format_duration
 from slacktide._validation import MAX_NAME
@@ -29,7 +29,7 @@ from slacktide.spec import JobSpec, JobState, StageSpec
 _MAX_IDLE_PASSES = 20_000
 
 
-def simulate(scenario: Scenario, on_job_end: Callable[[], None] = lambda: None) -> Outcome:
+def simulate(scenario: Scenario, on_job_end: Callable[[], None] = lambda: None) -> SimulationResult:
     began = time.process_time()
     outcome = Simulation(scenario, on_job_end).run()
     outcome.cpu_seconds = time.process_time() - began
@@ -42,13 +42,13 @@ class Simulation:
         self._on_job_end = on_job_end
         self._first_arrival = jobs[0].submit
         self._left = len(jobs)
-        self._agents: dict[str, Agent] = {}
+        self._agents: dict[str, SimulatedAgent] = {}
         # By the RM's id: the jobs under way, and the true durations of their stages' tasks.
-        self._jobs: dict[int, tuple[Job, dict[str, Sequence[float]]]] = {}
+        self._jobs: dict[int, tuple[TraceJob, dict[str, Sequence[float]]]] = {}
         self._mishaps = Counter[str]()
         self._examples: dict[str, str] = {}
-        self._clock = clock = Clock(min(capacity.start, self._first_arrival))
-        self._outcome = Outcome(scenario.choices, scenario.seed)
+        self._clock = clock = VirtualClock(min(capacity.start, self._first_arrival))
+        self._outcome = SimulationResult(scenario.choices, scenario.seed)
         self.cluster = Cluster(
             scenario.policy,
             clock.now,
@@ -66,7 +66,7 @@ class Simulation:
         for job in jobs:
             clock.at(job.submit, Turn.ARRIVAL, functools.partial(self._submit, job))
 
-    def run(self) -> Outcome:
+    def run(self) -> SimulationResult:
         clock, idle_passes = self._clock, 0
         while self._left:
             then = max(min(clock.next_at, self.cluster.wake_at), clock.now)
@@ -105,12 +105,12 @@ class Simulation:
         return lambda nodes, *_: Oracle(nodes, lambda name: self._agents[name].steps)
 
     def _join(self, name: str, steps: Sequence[Step]) -> None:
-        self._agents[name] = Agent(self._world, name, steps)
+        self._agents[name] = SimulatedAgent(self._world, name, steps)
 
     def _true_duration(self, launch: Launch) -> float:
         return self._jobs[launch.job][1][launch.stage.name][launch.index - 1]
 
-    def _submit(self, job: Job) -> None:
+    def _submit(self, job: TraceJob) -> None:
         queue = job.queue
         if queue and not find_leaf(self.cluster.scheduler.books.queues, queue):
             self._note("named a queue that the configuration lacks, and ran as if with none", job)
@@ -141,11 +141,11 @@ class Simulation:
         self._left -= 1
         self._on_job_end()
 
-    def _note(self, mishap: str, job: Job, detail: str = "") -> None:
+    def _note(self, mishap: str, job: TraceJob, detail: str = "") -> None:
         self._mishaps[mishap] += 1
         self._examples.setdefault(mishap, f"The first was job {job.id[:40]!r}{detail}.")
 
-    def _conclude(self) -> Outcome:
+    def _conclude(self) -> SimulationResult:
         outcome = self._outcome
         outcome.notes = [
             f"{counted(count, 'job')} {mishap}. {self._examples[mishap]}"
@@ -176,7 +176,7 @@ class Simulation:
         )
 
 
-def spec_of(job: Job, queue: str | None) -> JobSpec:
+def spec_of(job: TraceJob, queue: str | None) -> JobSpec:
     stages = [
         StageSpec(
             # The RM learns run times by command, and a trace does not say which are the same.

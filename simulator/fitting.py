@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 
 from simulator.readers.text import check_count
-from simulator.traces import MAX_TASKS, Capacity, Job, Stage, Step, Workload
+from simulator.traces import MAX_TASKS, CapacityTrace, Step, TraceJob, TraceStage, Workload
 from slacktide._units import counted, format_cores, format_duration
 from slacktide.errors import InvalidInput
 
 _SUSPICIOUSLY_FEW_BYTES = 2**20
 
 
-def fit(workload: Workload, capacity: Capacity) -> Workload:
+def fit(workload: Workload, capacity: CapacityTrace) -> Workload:
     """Split the parallel jobs that no node could hold, and skip the other jobs that none could."""
     sizes = _largest([step for steps in capacity.nodes.values() for step in steps])
     end = capacity.end
@@ -65,11 +65,11 @@ def _largest(steps: Sequence[Step]) -> list[Step]:
     return front
 
 
-def _holds(size: Step, stage: Stage) -> bool:
+def _holds(size: Step, stage: TraceStage) -> bool:
     return stage.millicores <= size.millicores and (stage.memory_bytes or 0) <= _memory(size)
 
 
-def _divided(stage: Stage, node: Step) -> Stage:
+def _divided(stage: TraceStage, node: Step) -> TraceStage:
     processes = stage.millicores // 1000
     memory_each = (stage.memory_bytes or 0) // processes
     room = int(min(node.millicores / 1000, _memory(node) / max(memory_each, 1)))
@@ -85,7 +85,7 @@ def _divided(stage: Stage, node: Step) -> Stage:
     )
 
 
-def _too_large(job: Job, sizes: Sequence[Step]) -> str:
+def _too_large(job: TraceJob, sizes: Sequence[Step]) -> str:
     widest = max(stage.millicores for stage in job.stages)
     if widest <= sizes[0].millicores:
         return f"with a task too large for any node: job {job.id[:40]!r} asks for too much memory"
@@ -96,7 +96,7 @@ def _too_large(job: Job, sizes: Sequence[Step]) -> str:
     )
 
 
-def _mismatches(jobs: Sequence[Job], capacity: Capacity) -> list[str]:
+def _mismatches(jobs: Sequence[TraceJob], capacity: CapacityTrace) -> list[str]:
     """Signs that the two files do not measure what the user thinks."""
     notes = []
     start, end = capacity.start, capacity.end

@@ -6,7 +6,7 @@ import random
 import statistics
 from collections.abc import Iterator
 
-from simulator.traces import MAX_NODES, Capacity, Job, Stage, Step, Workload
+from simulator.traces import MAX_NODES, CapacityTrace, Step, TraceJob, TraceStage, Workload
 
 HOUR = 3600
 DAY = 24 * HOUR
@@ -21,7 +21,7 @@ MAX_GENERATED_NODE_DAYS = 20_000
 
 def generate_capacity(
     nodes: int, start: float, end: float, seed: int, server_cores: int = SERVER_CORES
-) -> Capacity:
+) -> CapacityTrace:
     """Each node has what a provider's other VMs leave of a server, and all of it at the end."""
     end = min(end, start + MAX_GENERATED_NODE_DAYS * DAY / nodes)
     traces = {}
@@ -34,7 +34,7 @@ def generate_capacity(
                 steps.pop()
             steps.append(step)
         traces[f"node-{index + 1:03}"] = [*steps, Step(end + 1, server_cores * 1000)]
-    return Capacity(traces)
+    return CapacityTrace(traces)
 
 
 def _free_cores(rng: random.Random, time: float, end: float) -> Iterator[tuple[float, int]]:
@@ -56,7 +56,7 @@ def _free_cores(rng: random.Random, time: float, end: float) -> Iterator[tuple[f
             yield time, free
 
 
-def capacity_for(workload: Workload, seed: int, nodes: int | None = None) -> Capacity:
+def capacity_for(workload: Workload, seed: int, nodes: int | None = None) -> CapacityTrace:
     """Nodes that hold the workload's widest task, and enough of them unless `nodes` is given."""
     stages = [stage for job in workload.jobs for stage in job.stages]
     widest = max((stage.millicores for stage in stages if not stage.divisible), default=0)
@@ -71,7 +71,7 @@ def capacity_for(workload: Workload, seed: int, nodes: int | None = None) -> Cap
     return generate_capacity(min(nodes, MAX_NODES), start - DAY, end, seed, server_cores)
 
 
-def workload_for(capacity: Capacity, seed: int, nodes: int | None = None) -> Workload:
+def workload_for(capacity: CapacityTrace, seed: int, nodes: int | None = None) -> Workload:
     """Jobs for the whole trace, or for a pool of `nodes` of it, after some history has built up."""
     rng = random.Random(f"workload {seed}")
     span = capacity.end - capacity.start or 2 * DAY
@@ -81,7 +81,7 @@ def workload_for(capacity: Capacity, seed: int, nodes: int | None = None) -> Wor
     )
     widest = min(max(int(usual // 4000), 1), 8)
     time, last = capacity.start + min(span / 5, DAY), capacity.start + span * 0.8
-    jobs: list[Job] = []
+    jobs: list[TraceJob] = []
     while time <= last and len(jobs) < MAX_GENERATED_JOBS:
         jobs.append(_job(rng, len(jobs) + 1, round(time), widest, min(span / 40, 1.5 * HOUR)))
         mean_work = statistics.fmean(job.core_seconds for job in jobs[-200:])
@@ -89,15 +89,15 @@ def workload_for(capacity: Capacity, seed: int, nodes: int | None = None) -> Wor
     return Workload(jobs)
 
 
-def _job(rng: random.Random, number: int, submit: float, widest: int, typical: float) -> Job:
+def _job(rng: random.Random, number: int, submit: float, widest: int, typical: float) -> TraceJob:
     """Most jobs are short, and the long ones are most of the work."""
     is_short = rng.random() < 0.5
     estimate = math.ceil(typical * rng.lognormvariate(-3.5 if is_short else 0, 0.6))
     tasks = rng.randint(1, 6) if is_short else rng.randint(4, 20)
-    stage = Stage(
+    stage = TraceStage(
         name="main",
         millicores=1000 * (1 if is_short else rng.choice((max(widest // 2, 1), widest))),
         estimate_seconds=estimate,
         durations=[math.ceil(estimate * rng.lognormvariate(0, 0.15)) for _ in range(tasks)],
     )
-    return Job(id=str(number), submit=submit, stages=[stage], user=f"user-{rng.randint(1, 5)}")
+    return TraceJob(id=str(number), submit=submit, stages=[stage], user=f"user-{rng.randint(1, 5)}")

@@ -6,11 +6,11 @@ import random
 
 from acquirer.policy import Pool, PoolSettings, Sighting
 from rm.core.records import Drain
-from simulator.agent import Agent, World
+from simulator.agent import SimulatedAgent, World
 from simulator.clock import Turn
 from simulator.generate import DAY, HOUR
 from simulator.outcome import PoolFigures
-from simulator.traces import Capacity
+from simulator.traces import CapacityTrace
 
 
 class Market:
@@ -19,8 +19,8 @@ class Market:
     def __init__(
         self,
         world: World,
-        agents: dict[str, Agent],
-        capacity: Capacity,
+        agents: dict[str, SimulatedAgent],
+        capacity: CapacityTrace,
         settings: PoolSettings,
         seed: int,
     ) -> None:
@@ -32,7 +32,7 @@ class Market:
         self._on_offer = list(capacity.nodes.values())
         self._closes_at = capacity.end
         self._names = (f"node-{number}" for number in itertools.count(1))
-        self._draining: dict[str, Agent] = {}
+        self._draining: dict[str, SimulatedAgent] = {}
         self._began_at = self._metered_at = world.clock.now
         self._shrinks = self._serving_millicores = 0
         self._serving_seconds = self._draining_seconds = self._core_seconds = 0.0
@@ -90,7 +90,7 @@ class Market:
         if offers:
             name, steps = next(self._names), self._on_offer.pop(self._random.choice(offers))
             self._pool.requested(name, now)
-            self._agents[name] = Agent(self._world, name, steps, self._note_resize)
+            self._agents[name] = SimulatedAgent(self._world, name, steps, self._note_resize)
         return bool(offers)
 
     def _drain(self, name: str) -> None:
@@ -106,7 +106,7 @@ class Market:
         self._on_offer.append(agent.steps)
         self._pool.released(name)
 
-    def _note_resize(self, agent: Agent, millicores_before: int) -> None:
+    def _note_resize(self, agent: SimulatedAgent, millicores_before: int) -> None:
         self._pool.observe(agent.name, agent.millicores, self._world.clock.now)
         if agent.name not in self._draining:
             self._meter()

@@ -45,7 +45,7 @@ class PoolFigures:
 
 
 @dataclass(slots=True)
-class Usage:
+class CoreTimeline:
     """Millicores as step functions of time."""
 
     times: list[float] = field(default_factory=list)
@@ -62,7 +62,7 @@ class Usage:
 
 
 @dataclass(slots=True)
-class Outcome:
+class SimulationResult:
     choices: Mapping[str, str]
     seed: int
     tasks: int = 0
@@ -73,7 +73,7 @@ class Outcome:
     shrinks: int = 0
     suspensions: int = 0
     requeues: int = 0
-    usage: Usage = field(default_factory=Usage)
+    usage: CoreTimeline = field(default_factory=CoreTimeline)
     forecasts: list[Forecast] = field(default_factory=list)
     pool: PoolFigures | None = None
     # What became of jobs that did not run as they asked, as sentences for the user.

@@ -8,12 +8,14 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 
 from simulator.engine import simulate
-from simulator.outcome import Outcome
+from simulator.outcome import SimulationResult
 from simulator.scenario import Scenario
 from slacktide.errors import SlacktideError
 
 
-def simulate_all(scenarios: Sequence[Scenario], on_done: Callable[[], None]) -> list[Outcome]:
+def simulate_all(
+    scenarios: Sequence[Scenario], on_done: Callable[[], None]
+) -> list[SimulationResult]:
     workers = min(len(os.sched_getaffinity(0)), len(scenarios))
     others = set(multiprocessing.active_children())
     # Ctrl-C reaches the whole process group, and is this process's to answer.

@@ -9,7 +9,7 @@ import numpy as np
 
 from simulator import charts
 from simulator.charts import Axis, Bar, Series, linear_axis
-from simulator.outcome import Calibration, Outcome, calibrate
+from simulator.outcome import Calibration, SimulationResult, calibrate
 from simulator.scenario import Scenario
 from simulator.tables import describe, tables
 from slacktide._version import __version__
@@ -27,8 +27,8 @@ _PERCENT = "{:.0%}".format
 
 
 @dataclass(frozen=True, slots=True)
-class _Run:
-    outcome: Outcome
+class _ChartedRun:
+    outcome: SimulationResult
     label: str
     colour: str
     dashed: bool
@@ -37,7 +37,7 @@ class _Run:
 
 def render(
     scenario: Scenario,
-    outcomes: Sequence[Outcome],
+    outcomes: Sequence[SimulationResult],
     sources: Mapping[str, str],
     notes: Sequence[str],
 ) -> str:
@@ -69,7 +69,7 @@ def render(
     )
 
 
-def _runs(outcomes: Sequence[Outcome]) -> list[_Run]:
+def _runs(outcomes: Sequence[SimulationResult]) -> list[_ChartedRun]:
     """A placement keeps its colour, and `restart` is dashed. Other variations get their own."""
     varied = [key for key in outcomes[0].choices if len({o.choices[key] for o in outcomes}) > 1]
     spare = list(_OTHER_COLOURS)
@@ -82,11 +82,11 @@ def _runs(outcomes: Sequence[Outcome]) -> list[_Run]:
             look = spare.pop(0), False
         taken.add(look)
         label = ", ".join(choices[key] for key in varied or choices)
-        runs.append(_Run(outcome, label, *look, calibrate(outcome.forecasts)))
+        runs.append(_ChartedRun(outcome, label, *look, calibrate(outcome.forecasts)))
     return runs
 
 
-def _jct_charts(runs: Sequence[_Run]) -> list[str]:
+def _jct_charts(runs: Sequence[_ChartedRun]) -> list[str]:
     """All jobs, and then the slower half, where policies differ most."""
 
     def curves(least_share: float) -> list[Series]:
@@ -115,7 +115,7 @@ def _jct_charts(runs: Sequence[_Run]) -> list[str]:
     ]
 
 
-def _usage_chart(run: _Run) -> str:
+def _usage_chart(run: _ChartedRun) -> str:
     usage = run.outcome.usage
     times = np.array(usage.times) - usage.times[0]
     x = charts.time_axis("Since the first job arrived", times[-1])
@@ -130,7 +130,7 @@ def _usage_chart(run: _Run) -> str:
     return charts.line_chart("Capacity and use over time", x, y, series, height=300)
 
 
-def _waste_chart(runs: Sequence[_Run]) -> str:
+def _waste_chart(runs: Sequence[_ChartedRun]) -> str:
     bars = [
         Bar(
             run.label,
@@ -145,7 +145,7 @@ def _waste_chart(runs: Sequence[_Run]) -> str:
     return charts.bar_chart("Wasted work", x, bars)
 
 
-def _calibration_chart(runs: Sequence[_Run]) -> str:
+def _calibration_chart(runs: Sequence[_ChartedRun]) -> str:
     series = [Series([(0, 0), (1, 1)], charts.FAINT, "dashed")]
     for run in runs:
         bins = run.calibration.bins if run.calibration else []

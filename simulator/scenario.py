@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from acquirer.policy import PoolSettings, Rule
 from scheduler.settings import Order, PlacementName, Policy
-from simulator.traces import Capacity, Workload
+from simulator.traces import CapacityTrace, Workload
 from slacktide.spec import OnShrink
 
 ORACLE = "oracle"
@@ -13,7 +13,7 @@ ORACLE = "oracle"
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
-    capacity: Capacity
+    capacity: CapacityTrace
     workload: Workload
     policy: Policy = dataclasses.field(default_factory=Policy)
     # Takes the place of the policy's placement.

@@ -9,7 +9,7 @@ from simulator import report
 from simulator.engine import simulate
 from simulator.fitting import fit
 from simulator.generate import DAY, capacity_for, generate_capacity, workload_for
-from simulator.outcome import Outcome
+from simulator.outcome import SimulationResult
 from simulator.parallel import simulate_all
 from simulator.progress import progress
 from simulator.readers.capacity import read_capacity
@@ -27,7 +27,7 @@ MARKET_NODES_PER_POOL_NODE = 5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Request:
+class StudyRequest:
     """The options of either command."""
 
     capacity: Path | None
@@ -48,7 +48,7 @@ class Request:
         return {name: value for name in names if (value := getattr(self, name))}
 
 
-def run_one(request: Request) -> None:
+def run_one(request: StudyRequest) -> None:
     scenario = _prepare(request)
     with progress(len(scenario.workload.jobs), "job") as advance:
         outcome = simulate(scenario, advance)
@@ -57,7 +57,7 @@ def run_one(request: Request) -> None:
     _finish(request, scenario, [outcome])
 
 
-def run_all(request: Request) -> None:
+def run_all(request: StudyRequest) -> None:
     scenario = _prepare(request)
     alternatives = scenario.alternatives(pinned=set(request.choices))
     with progress(len(alternatives), "run") as advance:
@@ -67,7 +67,7 @@ def run_all(request: Request) -> None:
     _finish(request, scenario, outcomes)
 
 
-def _prepare(request: Request) -> Scenario:
+def _prepare(request: StudyRequest) -> Scenario:
     if request.acquirer and not request.pool:
         raise InvalidInput("--acquirer keeps a pool: say how large with --pool N")
     _check_report(request)
@@ -95,7 +95,7 @@ def _prepare(request: Request) -> Scenario:
     return scenario
 
 
-def _check_report(request: Request) -> None:
+def _check_report(request: StudyRequest) -> None:
     """Before the run, which may be long."""
     if request.report is None:
         return
@@ -107,12 +107,14 @@ def _check_report(request: Request) -> None:
         raise InvalidInput(f"the report would overwrite {request.report}: give it another name")
 
 
-def _notes(scenario: Scenario, outcomes: Sequence[Outcome]) -> list[str]:
+def _notes(scenario: Scenario, outcomes: Sequence[SimulationResult]) -> list[str]:
     of_runs = dict.fromkeys(note for outcome in outcomes for note in outcome.notes)
     return [*scenario.workload.notes, *of_runs]
 
 
-def _finish(request: Request, scenario: Scenario, outcomes: Sequence[Outcome]) -> None:
+def _finish(
+    request: StudyRequest, scenario: Scenario, outcomes: Sequence[SimulationResult]
+) -> None:
     notes = _notes(scenario, outcomes)
     warn(notes[len(scenario.workload.notes) :])
     if not request.as_json:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from simulator.outcome import Outcome, PoolFigures
+from simulator.outcome import PoolFigures, SimulationResult
 from simulator.scenario import Scenario
 from slacktide._cli.output import Column
 from slacktide._units import counted, format_duration
 
 
-def tables(outcomes: Sequence[Outcome]) -> list[list[Column[Outcome]]]:
+def tables(outcomes: Sequence[SimulationResult]) -> list[list[Column[SimulationResult]]]:
     """The columns of the jobs' table, and of the pool's if there is one."""
     first = outcomes[0]
     choices = [_choice(name) for name in first.choices]
@@ -34,15 +34,15 @@ def tables(outcomes: Sequence[Outcome]) -> list[list[Column[Outcome]]]:
     return [of_jobs, of_pool] if first.pool else [of_jobs]
 
 
-def _choice(name: str) -> Column[Outcome]:
+def _choice(name: str) -> Column[SimulationResult]:
     return Column(name.replace("_", "-").upper(), lambda outcome: outcome.choices[name])
 
 
-def _figure(title: str, cell: Callable[[Outcome], str]) -> Column[Outcome]:
+def _figure(title: str, cell: Callable[[SimulationResult], str]) -> Column[SimulationResult]:
     return Column(title, cell, right=True)
 
 
-def _pool_figure(title: str, cell: Callable[[PoolFigures], str]) -> Column[Outcome]:
+def _pool_figure(title: str, cell: Callable[[PoolFigures], str]) -> Column[SimulationResult]:
     return _figure(title, lambda outcome: cell(outcome.pool) if outcome.pool else "")
 
 

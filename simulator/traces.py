@@ -18,7 +18,7 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Capacity:
+class CapacityTrace:
     """Each node's steps in order of time. It joins at the first, and the last holds for ever."""
 
     nodes: Mapping[str, Sequence[Step]]
@@ -45,7 +45,7 @@ class Capacity:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Stage:
+class TraceStage:
     """Tasks of one size and estimate. The scheduler never sees their true `durations`."""
 
     name: str
@@ -59,10 +59,10 @@ class Stage:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Job:
+class TraceJob:
     id: str
     submit: float
-    stages: Sequence[Stage]
+    stages: Sequence[TraceStage]
     # A job with no estimate borrows one from earlier jobs of the same user and name.
     name: str = ""
     user: str = "user"
@@ -81,6 +81,6 @@ class Job:
 @dataclass(frozen=True, slots=True)
 class Workload:
     # In order of submission.
-    jobs: Sequence[Job]
+    jobs: Sequence[TraceJob]
     # What was skipped, split or assumed on the way here, as sentences for the user.
     notes: Sequence[str] = ()

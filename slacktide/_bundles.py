@@ -32,7 +32,7 @@ class WouldOverwrite(Refused):
     """Nothing was written."""
 
 
-class NoRoom(Refused):
+class NoStorage(Refused):
     """The user's quota or the server's disk is full. The same request may succeed later."""
 
 

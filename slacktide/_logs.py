@@ -73,7 +73,7 @@ def _rest(
     reader: LogReader, ahead: ReadAhead | None, *, follow: bool
 ) -> Iterator[pb.ReadLogResponse]:
     """Up to the task's end, or else up to what it has written so far."""
-    files = _Files(reader)
+    files = _OutputFiles(reader)
     while not reader.fetched_all:
         yield (reply := reader.fetch(LOOK_SECONDS if follow else 0))
         size = len(reply.stdout) + len(reply.stderr)
@@ -85,7 +85,7 @@ def _rest(
             ahead.look(reader)
 
 
-class _Files:
+class _OutputFiles:
     """Shows the ends of a task's own output files: when it is first seen to run, and at last."""
 
     def __init__(self, reader: LogReader) -> None:
@@ -112,7 +112,7 @@ def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
     faults = _Faults(job)
     # For each stage, the picked tasks that have not been followed yet.
     ahead: dict[str, Indices] = {}
-    followed: dict[LogReader, _Files] = {}
+    followed: dict[LogReader, _OutputFiles] = {}
 
     def read(reader: LogReader) -> Iterator[LogChunk]:
         yield from filter(None, map(reader.chunk_of, _whole_lines_so_far(reader, followed[reader])))
@@ -137,7 +137,7 @@ def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
                     start = task.index
                     break
                 reader = LogReader(reading, task)
-                followed[reader] = _Files(reader)
+                followed[reader] = _OutputFiles(reader)
                 yield from read(reader)
             ahead[stage.name] = rest.within([range(start, MAX_INDEX + 1)])
         if picked.stage or picked.tasks:
@@ -153,7 +153,7 @@ def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
     faults.raise_any()
 
 
-def _whole_lines_so_far(reader: LogReader, files: _Files) -> Iterator[pb.ReadLogResponse]:
+def _whole_lines_so_far(reader: LogReader, files: _OutputFiles) -> Iterator[pb.ReadLogResponse]:
     """An unfinished line is left out, and read again later."""
     cursor = reader.request.cursor
     while not reader.fetched_all:

@@ -13,7 +13,7 @@ SERVER_VARIABLE = "SLACKTIDE_JOB_SERVER"
 MAX_PIECE_BYTES = 2**18
 
 
-class Line:
+class WorkerLine:
     """Carries whole messages of any size. It opens when `dial` or `answer` is first read."""
 
     def __init__(self, connection: Connection, caller: pb.Caller) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from slacktide._bundles import Entry, NoRoom, check_entries
+from slacktide._bundles import Entry, NoStorage, check_entries
 from slacktide._validation import check_sheet_size
 from slacktide.api.v1 import files_pb2, jobs_pb2, spec_pb2
 from slacktide.errors import (
@@ -36,7 +36,7 @@ ERRORS_BY_CODE: dict[grpc.StatusCode, type[SlacktideError]] = {
     grpc.StatusCode.NOT_FOUND: NotFound,
     grpc.StatusCode.FAILED_PRECONDITION: Refused,
     grpc.StatusCode.ALREADY_EXISTS: Refused,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: NoRoom,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: NoStorage,
     grpc.StatusCode.UNAUTHENTICATED: AccessDenied,
     grpc.StatusCode.PERMISSION_DENIED: AccessDenied,
     grpc.StatusCode.UNAVAILABLE: Unreachable,

@@ -20,7 +20,7 @@ import pytest
 from acquirer import config as acquirer_config
 from acquirer import store
 from acquirer.providers import last_words
-from acquirer.state import Machine, State
+from acquirer.state import AcquirerState, Machine
 from nodeagent import config as agent_config
 from nodeagent.capacity import gauge
 from nodeagent.eviction import clouds
@@ -119,7 +119,7 @@ def yarn_xml(**values):
 
 
 def acquirer_state():
-    state = State(prefix="p", provider="command", machines={"p-1": Machine(5.0)})
+    state = AcquirerState(prefix="p", provider="command", machines={"p-1": Machine(5.0)})
     state.pool.requested("p-1", 5.0)
     return msgspec.json.encode(state).decode()
 
@@ -260,12 +260,12 @@ PARSERS = {
     "Azure notice": Parser(
         cloud("azure"),
         [json.dumps({"Events": [metadata.azure_event("Preempt", 30)]})],
-        clouds.NoAnswer,
+        clouds.CloudSilent,
     ),
     "AWS notice": Parser(
-        cloud("aws"), ['{"action": "stop", "time": "2020-05-01T12:02:00Z"}'], clouds.NoAnswer
+        cloud("aws"), ['{"action": "stop", "time": "2020-05-01T12:02:00Z"}'], clouds.CloudSilent
     ),
-    "Google notice": Parser(cloud("google"), ["TRUE"], clouds.NoAnswer),
+    "Google notice": Parser(cloud("google"), ["TRUE"], clouds.CloudSilent),
     "Slurm hosts": Parser(hostlist.expand, ["n[01-03,7],gpu1"]),
     "Slurm time": Parser(slurm_values.parse_time_limit, ["1-02:03:04", "90"]),
     "Slurm memory": Parser(slurm_values.parse_memory, ["4G", "100"]),
@@ -416,7 +416,7 @@ def test_a_keepers_record_that_is_cut_anywhere_names_nothing_but_its_own(tmp_pat
     chance, path = random.Random(1), tmp_path / "lock"
     folders = ["/" + "/".join(odd_names(chance, 1)) for _ in range(4)]
     with path.open("w+b") as lock:
-        record = succession.Record(lock.fileno())
+        record = succession.Lockfile(lock.fileno())
         record.add_cgroups(folders)
     whole = path.read_bytes()
     assert succession.read(str(path)) == (record.tag, folders)

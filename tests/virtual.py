@@ -9,7 +9,7 @@ from jobmanager.manager import NewLimits
 from jobmanager.records import StoredJob
 from jobmanager.stage import UNSUCCESSFUL
 from rm.core.cluster import Cluster
-from rm.core.events import Capacity, Ending, EndingKind, Hello, Report
+from rm.core.events import Capacity, Ending, EndKind, Hello, Report
 from rm.core.invariants import validate
 from rm.core.records import Drain
 from scheduler.decisions import Grant
@@ -96,7 +96,7 @@ class VirtualCluster:
 
     def leave(self, name):
         agent = self.agents[name]
-        reports = [agent.end(a, Ending(EndingKind.EVICTED)) for a in list(agent.processes)]
+        reports = [agent.end(a, Ending(EndKind.EVICTED)) for a in list(agent.processes)]
         agent.has_left = True
         self.report(name, attempts=reports, leaving=True)
 
@@ -186,7 +186,7 @@ class VirtualCluster:
         self.core.jobs.set_priority(self.manager(job), priority, by)
         self.settle()
 
-    def finish(self, job, index=None, exit_code=0, kind=EndingKind.EXITED, detail="", stage=None):
+    def finish(self, job, index=None, exit_code=0, kind=EndKind.EXITED, detail="", stage=None):
         """End the oldest running attempt of the job, or that of one task."""
         name, process = next(
             (name, process)
@@ -259,7 +259,7 @@ class VirtualCluster:
             self.now = at
             for left, name, process in self._timed():
                 if left < 1e-6:
-                    self._end(name, process, Ending(EndingKind.EXITED, 0))
+                    self._end(name, process, Ending(EndKind.EXITED, 0))
             for name, process in self.processes():
                 process.fenced = at >= self.agents[name].fenced_at
             self.settle()

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from rm.core.events import AttemptReport, Ending, EndingKind, Hello
+from rm.core.events import AttemptReport, Ending, EndKind, Hello
 from rm.core.instructions import Launch
 from scheduler.resources import CORES, MEMORY
 from scheduler.victims import Tenant, victims
@@ -89,7 +89,7 @@ class Agent:
 
     def give_way(self):
         capacity = self.hello.capacity
-        evicted = Ending(EndingKind.EVICTED, detail="its memory shrank")
+        evicted = Ending(EndKind.EVICTED, detail="its memory shrank")
         reports = [
             self.end(process.launch.attempt, evicted)
             for process in self._victims(self.processes.values(), MEMORY, capacity.memory_bytes)
@@ -103,7 +103,7 @@ class Agent:
     def obey(self, orders):
         for attempt in orders.forget:
             self.ended.pop(attempt, None)
-        reports = [self.end(attempt, Ending(EndingKind.STOPPED)) for attempt in orders.stop]
+        reports = [self.end(attempt, Ending(EndKind.STOPPED)) for attempt in orders.stop]
         for hold in sorted(orders.holds, key=lambda hold: not hold.suspend):
             if process := self.processes.get(hold.attempt):
                 self._apply_hold(process, hold)
@@ -130,7 +130,7 @@ class Agent:
         assert launch.attempt not in self.processes
         needed = launch.shape.kept if launch.suspend else launch.shape.amounts
         if self.has_left or not (self.has_room_for(needed) and self.suits(launch.stage)):
-            return self.end(launch.attempt, Ending(EndingKind.NO_ROOM))
+            return self.end(launch.attempt, Ending(EndKind.NO_ROOM))
         if self.refuse and (ending := self.refuse(launch)):
             return self.end(launch.attempt, ending)
         process = Process(

@@ -3,7 +3,7 @@
 import re
 from typing import Protocol
 
-from acquirer.config import NodeTable
+from acquirer.config import NodeSettings
 from acquirer.events import Listing
 
 JOIN_VARIABLE = "SLACKTIDE_JOIN"
@@ -33,7 +33,7 @@ class Provider(Protocol):
     def list(self) -> Listing: ...
 
 
-def agent_flags(name: str, node: NodeTable) -> list[str]:
+def agent_flags(name: str, node: NodeSettings) -> list[str]:
     flags = [f"--name={name}"]
     flags += (f"--resource={key}={amount}" for key, amount in node.resources.items())
     flags += (f"--label={key}={value}" for key, value in node.labels.items())

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import docker
 from docker import errors
 
-from acquirer.config import DockerTable, NodeTable
+from acquirer.config import DockerTable, NodeSettings
 from acquirer.events import Listing
 from acquirer.providers import JOIN_VARIABLE, InDoubt, ProviderError, agent_flags, last_words
 
@@ -17,7 +17,7 @@ _CPU_PERIOD_MICROSECONDS = 100_000
 
 
 class DockerProvider:
-    def __init__(self, table: DockerTable, node: NodeTable, prefix: str, timeout: float) -> None:
+    def __init__(self, table: DockerTable, node: NodeSettings, prefix: str, timeout: float) -> None:
         self._table = table
         self._node = node
         self._prefix = prefix

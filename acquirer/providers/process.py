@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from acquirer.config import NodeTable, ProcessTable
+from acquirer.config import NodeSettings, ProcessTable
 from acquirer.events import Listing
 from acquirer.providers import JOIN_VARIABLE, agent_flags, last_words
 from slacktide import _processes
@@ -17,7 +17,7 @@ _LOG_TAIL_BYTES = 8_192
 
 
 class ProcessProvider:
-    def __init__(self, table: ProcessTable, node: NodeTable, folder: Path, config: Path) -> None:
+    def __init__(self, table: ProcessTable, node: NodeSettings, folder: Path, config: Path) -> None:
         self._table = table
         self._node = node
         self._folder = folder.resolve()

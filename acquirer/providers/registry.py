@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from acquirer.config import Settings
-from acquirer.events import Call, Failure, Outcome, Verb
+from acquirer.events import CallFailure, Outcome, ProviderCall, Verb
 from acquirer.providers import InDoubt, Provider, ProviderError
 from acquirer.providers.command import CommandProvider
 from acquirer.providers.process import ProcessProvider
@@ -24,7 +24,7 @@ def provider_for(settings: Settings, config: Path, prefix: str) -> Provider:
     return DockerProvider(settings.docker, settings.node, prefix, timeout)
 
 
-def perform(provider: Provider, call: Call, invite: str = "") -> Outcome:
+def perform(provider: Provider, call: ProviderCall, invite: str = "") -> Outcome:
     try:
         match call.verb:
             case Verb.CREATE:
@@ -34,5 +34,5 @@ def perform(provider: Provider, call: Call, invite: str = "") -> Outcome:
             case Verb.LIST:
                 return provider.list()
     except (ProviderError, Refused, OSError) as error:
-        return Failure(str(error), in_doubt=isinstance(error, InDoubt))
+        return CallFailure(str(error), in_doubt=isinstance(error, InDoubt))
     return None

@@ -13,7 +13,7 @@ from benchmarks.speed.table import AtMost, Row
 from jobmanager.records import JobChanges
 from rm import config
 from rm.core.cluster import Cluster
-from rm.core.events import AttemptReport, Capacity, Ending, EndingKind, Hello, Report
+from rm.core.events import AttemptReport, Capacity, Ending, EndKind, Hello, Report
 from rm.core.instructions import Orders
 from rm.journal import Journal
 from scheduler.routing import Submitter
@@ -78,7 +78,7 @@ class _History:
 
     def write(self, live: int, finished: int) -> None:
         """All finished jobs are copies of the first, since to run them would take minutes."""
-        first = self._run(_TASKS_PER_JOB, Ending(EndingKind.EXITED, 0))
+        first = self._run(_TASKS_PER_JOB, Ending(EndKind.EXITED, 0))
         jobs = finished // _TASKS_PER_JOB
         self._core.jobs.next_id = jobs + 1
         for start in range(2, jobs + 1, _JOBS_PER_COMMIT):

@@ -9,7 +9,7 @@ from nodeagent.keeper import hierarchy, procfs
 
 
 @dataclass(frozen=True, slots=True)
-class _Files:
+class _CgroupFiles:
     """Each list runs from our own cgroup up to the highest that can be seen."""
 
     quotas: list[tuple[Path, ...]]
@@ -24,7 +24,7 @@ class Host:
         self._online_file = root / "sys/devices/system/cpu/online"
         self._meminfo_file = root / "proc/meminfo"
         self._membership: str | None = None
-        self._files = _Files([], [], [])
+        self._files = _CgroupFiles([], [], [])
 
     def millicores(self, affinity: set[int]) -> int:
         files = self._cgroup_files()
@@ -50,14 +50,14 @@ class Host:
         ]
         return min([int(size) * 1024 for size in installed] + limits, default=0)
 
-    def _cgroup_files(self) -> _Files:
+    def _cgroup_files(self) -> _CgroupFiles:
         """A process can be moved to another cgroup at any time."""
         membership = _read(self._membership_file)
         if membership != self._membership:
             self._membership = membership
             unified = self._lineage(hierarchy.UNIFIED)
             cpu, cpuset, memory = map(self._lineage, ("cpu", "cpuset", "memory"))
-            self._files = _Files(
+            self._files = _CgroupFiles(
                 [(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us") for group in cpu]
                 or [(group / "cpu.max",) for group in unified],
                 [group / "cpuset.effective_cpus" for group in cpuset]

@@ -20,7 +20,7 @@ _PIECE_BYTES = 128
 _HARMLESS_WAIT_SECONDS = 1.0
 
 
-class Backlog:
+class OutputBuffer:
     """One thread fills it, and another iterates over it."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:

@@ -11,12 +11,12 @@ import docker
 from docker.errors import DockerException, NotFound
 from docker.models.containers import Container
 
-from nodeagent.containers.plan import Plan
+from nodeagent.containers.plan import ContainerPlan
 
 _MAX_BYTES = 2**20
 
 
-def vetted_image(engine: docker.DockerClient, plan: Plan) -> str:
+def vetted_image(engine: docker.DockerClient, plan: ContainerPlan) -> str:
     """The image by its id, since a tag can move."""
     if not plan.groups:
         return plan.image

@@ -14,7 +14,13 @@ import structlog
 from nodeagent.accounts import Account
 from nodeagent.config import AgentSettings
 from nodeagent.containers import policy
-from nodeagent.containers.plan import ATTEMPT_LABEL, NODE_LABEL, SCRATCH, Plan, limits_within_ours
+from nodeagent.containers.plan import (
+    ATTEMPT_LABEL,
+    NODE_LABEL,
+    SCRATCH,
+    ContainerPlan,
+    limits_within_ours,
+)
 from nodeagent.core.messages import Ending, EndKind, Launch
 from nodeagent.environment import own_environment
 from nodeagent.inputs.stager import Stager
@@ -77,7 +83,7 @@ class Containers:
             else:
                 inside.append(f"/inputs/{place}/{os.path.basename(path)}")
                 read_only[inside[-1]] = path
-        plan = Plan(
+        plan = ContainerPlan(
             name=f"slacktide-job{launch.template.job}-{uuid.uuid4().hex[:12]}",
             labels={NODE_LABEL: self._node_id, ATTEMPT_LABEL: str(launch.attempt)},
             image=launch.template.image,

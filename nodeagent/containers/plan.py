@@ -18,7 +18,7 @@ _LEAST_MEMORY_BYTES = 6 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class ContainerPlan:
     name: str
     labels: dict[str, str]
     image: str

@@ -18,11 +18,11 @@ from docker.errors import DockerException
 from docker.models.containers import Container
 
 from nodeagent.containers import engine, meter
-from nodeagent.containers.backlog import Backlog
+from nodeagent.containers.backlog import OutputBuffer
 from nodeagent.containers.groups import vetted_image
-from nodeagent.containers.plan import Plan
+from nodeagent.containers.plan import ContainerPlan
 from nodeagent.keeper import procfs
-from nodeagent.keeper.container import FREEZE, TERMINATE, THAW, Verdict
+from nodeagent.keeper.container import FREEZE, TERMINATE, THAW, ContainerVerdict
 from nodeagent.keeper.tree import KILLED_CODE
 from slacktide._units import format_size
 from slacktide.errors import Refused
@@ -78,13 +78,13 @@ def main() -> None:
     channel = socket.socket(fileno=0)
     wishes = _Wishes(channel)
     with open(socket.recv_fds(channel, 1, 1)[1][0], "rb") as file:
-        plan = Plan(**json.load(file))
+        plan = ContainerPlan(**json.load(file))
     try:
         verdict = _run(plan, wishes, channel)
     except Refused as refusal:
-        verdict = Verdict("evicted", str(refusal))
+        verdict = ContainerVerdict("evicted", str(refusal))
     if wishes.interrupted:
-        verdict = Verdict("evicted", "its container's runner was told to stop")
+        verdict = ContainerVerdict("evicted", "its container's runner was told to stop")
     status = 0
     try:
         engine.remove(plan.name)
@@ -96,7 +96,7 @@ def main() -> None:
     os._exit(status)
 
 
-def _run(plan: Plan, wishes: _Wishes, channel: socket.socket) -> Verdict:
+def _run(plan: ContainerPlan, wishes: _Wishes, channel: socket.socket) -> ContainerVerdict:
     with engine.connected() as client:
         try:
             vetted = replace(plan, image=vetted_image(client, plan))
@@ -106,15 +106,15 @@ def _run(plan: Plan, wishes: _Wishes, channel: socket.socket) -> Verdict:
             while wishes.frozen and not wishes.signal:
                 wishes.listen(None)
             if wishes.signal:
-                return Verdict("stopped")
+                return ContainerVerdict("stopped")
             earlier_kills = _oom_kills()
             container.start()
         except DockerException as error:
             detail = f"the Docker engine cannot start its container: {engine.cause_of(error)}"
-            return Verdict("unsuitable", detail)
+            return ContainerVerdict("unsuitable", detail)
         threads = ThreadPoolExecutor()
         threads.submit(meter.follow, container, channel)
-        backlog = Backlog(wishes.wake)
+        backlog = OutputBuffer(wishes.wake)
         threads.submit(backlog.fill, output)
         copying = threads.submit(_copy, backlog)
         ending = threads.submit(container.wait)
@@ -128,12 +128,12 @@ def _run(plan: Plan, wishes: _Wishes, channel: socket.socket) -> Verdict:
             first_error = copying.result(_DRAIN_SECONDS)
         except TimeoutError:
             # The rest of its output is lost.
-            return Verdict("stopped", "", code)
+            return ContainerVerdict("stopped", "", code)
         except _CannotWrite as error:
-            return Verdict("exited", f"cannot write its output: {error}", code or 1)
+            return ContainerVerdict("exited", f"cannot write its output: {error}", code or 1)
         if backlog.held_up_the_engine:
             detail = "the end of its output may be missing, since the engine did not pause it"
-            return Verdict("exited", detail, code or 1)
+            return ContainerVerdict("exited", detail, code or 1)
         verdict = _verdict(plan, container, code, first_error, earlier_kills)
         # SIGKILL strikes the container's first process, and so cannot lead to any other code.
         return replace(verdict, unprompted=not terminated and code != KILLED_CODE)
@@ -144,7 +144,7 @@ def _obey(
     wishes: _Wishes,
     ending: Future[Any],
     copying: Future[bytes],
-    backlog: Backlog,
+    backlog: OutputBuffer,
 ) -> bool:
     """Until the container ends. What the engine fails to do is asked for again.
 
@@ -204,21 +204,21 @@ def _oom_kills() -> int:
 
 
 def _verdict(
-    plan: Plan, container: Container, code: int, first_error: bytes, earlier_kills: int
-) -> Verdict:
+    plan: ContainerPlan, container: Container, code: int, first_error: bytes, earlier_kills: int
+) -> ContainerVerdict:
     if code in (126, 127) and (failed := _EXEC_FAILED.fullmatch(first_error)):
         detail = (
             f"cannot run {plan.command[0]} in {plan.image}: {failed[1].decode(errors='replace')}"
         )
-        return Verdict("start_failed", detail, code)
+        return ContainerVerdict("start_failed", detail, code)
     container.reload()
     # A busy engine may hear of the kill only after the exit, or never, and then sets no flag.
     unflagged = plan.memory_bytes and code == KILLED_CODE and _oom_kills() > earlier_kills
     if code and (container.attrs["State"]["OOMKilled"] or unflagged):
         # The engine does not say whether it met this limit or the node's.
         limit = plan.memory_bytes and f", with a limit of {format_size(plan.memory_bytes)}"
-        return Verdict("out_of_memory", f"out of memory{limit or ''}", code)
-    return Verdict("exited", "", code)
+        return ContainerVerdict("out_of_memory", f"out of memory{limit or ''}", code)
+    return ContainerVerdict("exited", "", code)
 
 
 if __name__ == "__main__":

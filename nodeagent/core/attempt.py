@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from nodeagent.core.messages import UNMEASURED, Hold, Launch, Usage
+from nodeagent.core.messages import UNMEASURED, AttemptUsage, Hold, Launch
 
 # Each report of usage is a write to the RM's journal, so they thin out as an attempt ages.
 _USAGE_GAP_SECONDS = (2.0, 600.0)
@@ -18,7 +18,7 @@ class Phase(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class Holding:
     """What an attempt has of the node. The keeper stores it for the next agent."""
 
     millicores: int
@@ -34,16 +34,16 @@ class Standing:
 
 
 @dataclass(slots=True)
-class Attempt:
+class HeldAttempt:
     id: int
-    standing: Standing
+    standing: Holding
     phase: Phase
     # None for one adopted from an earlier agent.
     launch: Launch | None = None
     stopping: bool = False
     earlier_run_seconds: float = 0.0
     running_since: float | None = None
-    usage: Usage = UNMEASURED
+    usage: AttemptUsage = UNMEASURED
     # The run time at which its usage is next worth a report.
     usage_due: float = 0.0
     # The path whose file system holds up its start.
@@ -57,7 +57,7 @@ class Attempt:
         since = now if self.running_since is None else self.running_since
         return self.earlier_run_seconds + max(0.0, now - since)
 
-    def measure(self, usage: Usage, now: float) -> bool:
+    def measure(self, usage: AttemptUsage, now: float) -> bool:
         """Returns whether it is time to tell the RM."""
         self.usage, age = usage, self.run_seconds(now)
         if age < self.usage_due:
@@ -84,7 +84,7 @@ class Room:
     # One of them has the node to itself.
     taken: bool = False
 
-    def take(self, standing: Standing) -> None:
+    def take(self, standing: Holding) -> None:
         # One that has vacated its place is in nobody's way.
         self.tasks += bool(standing.millicores)
         self.taken |= standing.exclusive
@@ -94,13 +94,13 @@ class Room:
         for name, amount in standing.resources.items():
             self.resources[name] = self.resources.get(name, 0) - amount
 
-    def without(self, attempts: Iterable[Attempt]) -> "Room":
+    def without(self, attempts: Iterable[HeldAttempt]) -> "Room":
         left = replace(self, resources=dict(self.resources))
         for attempt in attempts:
             left.take(attempt.standing)
         return left
 
-    def lacks(self, standing: Standing) -> str | None:
+    def lacks(self, standing: Holding) -> str | None:
         """The name of something that there is too little of."""
         if self.taken or (standing.exclusive and self.tasks):
             return "room"

@@ -5,8 +5,16 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from nodeagent.core.attempt import Attempt, Phase, Room, Standing
-from nodeagent.core.instructions import Fetch, Forget, Instruction, Release, Start, Stop, Update
+from nodeagent.core.attempt import HeldAttempt, Holding, Phase, Room
+from nodeagent.core.instructions import (
+    Fetch,
+    ForgetAttempts,
+    Instruction,
+    Release,
+    Start,
+    StopAttempt,
+    UpdateHolding,
+)
 from nodeagent.core.messages import AttemptReport, Ending, EndKind, Hold, HoldOrder, Launch
 from scheduler.victims import Tenant, seniority, victims
 
@@ -16,11 +24,11 @@ MEMORY_SHRANK = "the node's memory shrank"
 _REMEMBERED_AFTER_FORGET = 10_000
 
 
-class Attempts:
+class HeldAttempts:
     def __init__(self, resources: Mapping[str, int], outbox: list[Instruction]) -> None:
         self.capacity = Room(0, 0, dict(resources))
         self.fenced = True
-        self.live: dict[int, Attempt] = {}
+        self.live: dict[int, HeldAttempt] = {}
         self.ended: dict[int, AttemptReport] = {}
         # These two are sets that keep their order.
         self.unreported: dict[int, None] = {}
@@ -44,7 +52,7 @@ class Attempts:
         if self.knows(launch.attempt):
             return
         template = launch.template
-        standing = Standing(
+        standing = Holding(
             template.millicores,
             template.memory_bytes,
             template.resources,
@@ -60,7 +68,7 @@ class Attempts:
         room.take(standing)
         fetches = launch.inputs or template.image or template.has_files
         phase = Phase.FETCHING if fetches else Phase.WAITING
-        self.live[launch.attempt] = Attempt(launch.attempt, standing, phase, launch)
+        self.live[launch.attempt] = HeldAttempt(launch.attempt, standing, phase, launch)
         if phase is Phase.FETCHING:
             self._outbox.append(Fetch(launch))
         if launch.suspend:
@@ -115,7 +123,7 @@ class Attempts:
         if attempt := self.live.get(attempt_id):
             attempt.standing = replace(attempt.standing, priority=priority)
             if attempt.spawned:
-                self._outbox.append(Update(attempt.id, attempt.standing))
+                self._outbox.append(UpdateHolding(attempt.id, attempt.standing))
 
     def give_way(self, now: float) -> None:
         """Bring what is promised back within the capacity."""
@@ -149,7 +157,7 @@ class Attempts:
         for attempt in self.live.values():
             attempt.clock(now, fenced=fenced)
 
-    def evict(self, attempt: Attempt, detail: str) -> None:
+    def evict(self, attempt: HeldAttempt, detail: str) -> None:
         self._halt(attempt, EndKind.EVICTED if attempt.spawned else EndKind.NO_ROOM, detail)
 
     def stop(self, attempt_id: int) -> None:
@@ -160,7 +168,7 @@ class Attempts:
             self.record(self.ended.get(attempt_id, never_had))
 
     def end(
-        self, attempt: Attempt, ending: Ending, run_seconds: float, due: float = -math.inf
+        self, attempt: HeldAttempt, ending: Ending, run_seconds: float, due: float = -math.inf
     ) -> None:
         self.drop(attempt)
         started = attempt.phase is Phase.RUNNING or ending.kind is EndKind.EXITED
@@ -172,7 +180,7 @@ class Attempts:
             due,
         )
 
-    def drop(self, attempt: Attempt) -> None:
+    def drop(self, attempt: HeldAttempt) -> None:
         del self.live[attempt.id]
         self.unreported.pop(attempt.id, None)
         self._outbox.append(Release(attempt.id))
@@ -189,7 +197,7 @@ class Attempts:
         if len(self._forgotten) > 2 * _REMEMBERED_AFTER_FORGET:
             self._forgotten = dict.fromkeys(list(self._forgotten)[-_REMEMBERED_AFTER_FORGET:])
         if known:
-            self._outbox.append(Forget(known))
+            self._outbox.append(ForgetAttempts(known))
 
     def forget_all(self) -> None:
         """For a new incarnation, whose attempts may take the same ids."""
@@ -220,16 +228,16 @@ class Attempts:
         ]
         assert len(devices) == len(set(devices)), devices
 
-    def _staying(self) -> Iterator[Attempt]:
+    def _staying(self) -> Iterator[HeldAttempt]:
         return (attempt for attempt in self.live.values() if not attempt.stopping)
 
-    def _free_a_process(self, spawned: list[Attempt]) -> None:
+    def _free_a_process(self, spawned: list[HeldAttempt]) -> None:
         """If all are frozen none will ever end, since the one that waits has their cores."""
         if spawned and all(a.standing.holds and not a.stopping for a in spawned):
             junior = max(spawned, key=lambda a: seniority(a.standing.priority, a.id))
             self.evict(junior, "it was frozen, and the node's open file limit allows no more tasks")
 
-    def _addressee(self, order: HoldOrder) -> Attempt | None:
+    def _addressee(self, order: HoldOrder) -> HeldAttempt | None:
         """The attempt to apply the order to. It is reported on even if the order is stale."""
         attempt = self.live.get(order.attempt)
         if attempt or order.attempt in self.ended:
@@ -238,22 +246,24 @@ class Attempts:
             return attempt
         return None
 
-    def _restate(self, attempt: Attempt, now: float, holds: frozenset[Hold], revision: int) -> None:
+    def _restate(
+        self, attempt: HeldAttempt, now: float, holds: frozenset[Hold], revision: int
+    ) -> None:
         attempt.standing = replace(attempt.standing, holds=holds, revision=revision)
         attempt.clock(now, fenced=self.fenced)
         self.tell(attempt.id)
         if attempt.spawned:
-            self._outbox.append(Update(attempt.id, attempt.standing))
+            self._outbox.append(UpdateHolding(attempt.id, attempt.standing))
 
-    def _halt(self, attempt: Attempt, kind: EndKind, detail: str) -> None:
+    def _halt(self, attempt: HeldAttempt, kind: EndKind, detail: str) -> None:
         if not attempt.spawned:
             self.end(attempt, Ending(kind, detail), 0.0)
         elif not attempt.stopping:
             attempt.stopping = True
-            self._outbox.append(Stop(attempt.id, kind, detail))
+            self._outbox.append(StopAttempt(attempt.id, kind, detail))
 
 
-def _with_devices(standing: Standing, others: list[Attempt]) -> Standing:
+def _with_devices(standing: Holding, others: list[HeldAttempt]) -> Holding:
     devices = {}
     for name, amount in standing.resources.items():
         taken = {unit for other in others for unit in other.standing.devices.get(name, ())}

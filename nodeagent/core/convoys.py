@@ -9,9 +9,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from nodeagent.core.attempt import Attempt, Phase, Standing
-from nodeagent.core.attempts import BRIEF_SECONDS, Attempts
-from nodeagent.core.instructions import Instruction, LineUp, Recall, Release
+from nodeagent.core.attempt import HeldAttempt, Holding, Phase
+from nodeagent.core.attempts import BRIEF_SECONDS, HeldAttempts
+from nodeagent.core.instructions import Instruction, LineUp, RecallFollowers, Release
 from nodeagent.core.messages import AttemptReport, Ending, EndKind, HoldOrder, Launch
 
 # The RM plans a convoy to last well under this. One that does not has met a long task, and other
@@ -24,7 +24,7 @@ _INTERRUPTED = "the task ahead of it was interrupted"
 class _Convoy:
     # The attempts that have had the place. The last has it now, or has ended.
     holders: list[int]
-    standing: Standing
+    standing: Holding
     deadline: float
     followers: dict[int, Launch] = field(default_factory=dict)
     # All its followers have been recalled, though the keeper may have started some.
@@ -36,8 +36,8 @@ class _Convoy:
     priorities: dict[int, int] = field(default_factory=dict)
 
 
-class Convoys:
-    def __init__(self, attempts: Attempts, outbox: list[Instruction]) -> None:
+class NodeConvoys:
+    def __init__(self, attempts: HeldAttempts, outbox: list[Instruction]) -> None:
         # Those that the keeper has, and has not yet been heard to start or return.
         self.followers: dict[int, _Convoy] = {}
         self._attempts = attempts
@@ -73,13 +73,13 @@ class Convoys:
         """The keeper has started a follower. Most have ended too by the time that it says so."""
         convoy = self.followers.pop(attempt_id)
         launch = convoy.followers.pop(attempt_id)
-        self._attempts.live[attempt_id] = Attempt(
+        self._attempts.live[attempt_id] = HeldAttempt(
             attempt_id, convoy.standing, Phase.RUNNING, launch
         )
         convoy.holders.append(attempt_id)
         self._passed_on[convoy] = None
 
-    def take_up_successors(self, now: float) -> list[Attempt]:
+    def take_up_successors(self, now: float) -> list[HeldAttempt]:
         """Those that still run. Returns the ones whose convoys were closed too late for them."""
         attempts, late = self._attempts, []
         for convoy in self._passed_on:
@@ -111,7 +111,7 @@ class Convoys:
             elif attempt_id in self.followers:
                 waiting.append(attempt_id)
         if waiting:
-            self._outbox.append(Recall(waiting, why))
+            self._outbox.append(RecallFollowers(waiting, why))
 
     def stop(self, attempt_ids: Sequence[int]) -> list[int]:
         """Returns those that are not followers."""

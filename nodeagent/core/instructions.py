@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nodeagent.core.attempt import Standing
+from nodeagent.core.attempt import Holding
 from nodeagent.core.messages import EndKind, Eviction, Launch
 
 
@@ -18,7 +18,7 @@ class Start:
     """Run the command, then call `Node.started`, and in the end `Node.ended`."""
 
     launch: Launch
-    standing: Standing
+    standing: Holding
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,11 +30,11 @@ class LineUp:
     """
 
     launch: Launch
-    standing: Standing
+    standing: Holding
 
 
 @dataclass(frozen=True, slots=True)
-class Recall:
+class RecallFollowers:
     """Call `Node.ended`, with NO_ROOM, for those of these followers that still wait."""
 
     attempts: list[int]
@@ -42,15 +42,15 @@ class Recall:
 
 
 @dataclass(frozen=True, slots=True)
-class Update:
+class UpdateHolding:
     """Store the standing of a started attempt, and keep it frozen while that has holds."""
 
     attempt: int
-    standing: Standing
+    standing: Holding
 
 
 @dataclass(frozen=True, slots=True)
-class Stop:
+class StopAttempt:
     """End every process of a started attempt, then call `Node.ended`."""
 
     attempt: int
@@ -59,7 +59,7 @@ class Stop:
 
 
 @dataclass(frozen=True, slots=True)
-class Warn:
+class WarnAttempt:
     """Signal a started attempt, and stop it when its time is up or as soon as it is frozen."""
 
     attempt: int
@@ -74,12 +74,12 @@ class Release:
 
 
 @dataclass(frozen=True, slots=True)
-class Forget:
+class ForgetAttempts:
     attempts: list[int]
 
 
 @dataclass(frozen=True, slots=True)
-class Renew:
+class RenewLease:
     """Extend the keeper's lease. Only a `reconciled` one thaws a node whose lease has ended."""
 
     until: float
@@ -96,5 +96,15 @@ class Reconnect:
 
 
 Instruction = (
-    Fetch | Start | LineUp | Recall | Update | Stop | Warn | Release | Forget | Renew | Reconnect
+    Fetch
+    | Start
+    | LineUp
+    | RecallFollowers
+    | UpdateHolding
+    | StopAttempt
+    | WarnAttempt
+    | Release
+    | ForgetAttempts
+    | RenewLease
+    | Reconnect
 )

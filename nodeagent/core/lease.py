@@ -10,7 +10,7 @@ _LEAST_EXTENSION_SECONDS = 0.05
 
 
 @dataclass(slots=True)
-class Lease:
+class NodeLease:
     """It counts from when a message was sent, so it always ends before the RM believes it has."""
 
     until: float = 0.0

@@ -38,14 +38,14 @@ class Ending:
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
+class AttemptUsage:
     """None where the node cannot measure it."""
 
     cpu_seconds: float | None = None
     peak_memory_bytes: int | None = None
 
 
-UNMEASURED = Usage()
+UNMEASURED = AttemptUsage()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -143,7 +143,7 @@ class AttemptReport:
     revision: int = 0
     run_seconds: float = 0.0
     ending: Ending | None = None
-    usage: Usage = UNMEASURED
+    usage: AttemptUsage = UNMEASURED
     waiting_for: str = ""
 
 

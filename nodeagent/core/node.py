@@ -8,19 +8,19 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from nodeagent.core.attempt import Attempt, Phase, Room
-from nodeagent.core.attempts import BRIEF_SECONDS, Attempts
-from nodeagent.core.convoys import Convoys
-from nodeagent.core.instructions import Instruction, Reconnect, Renew, Warn
-from nodeagent.core.lease import Lease
+from nodeagent.core.attempt import HeldAttempt, Phase, Room
+from nodeagent.core.attempts import BRIEF_SECONDS, HeldAttempts
+from nodeagent.core.convoys import NodeConvoys
+from nodeagent.core.instructions import Instruction, Reconnect, RenewLease, WarnAttempt
+from nodeagent.core.lease import NodeLease
 from nodeagent.core.messages import (
     AttemptReport,
+    AttemptUsage,
     Ending,
     Eviction,
     Hello,
     Orders,
     Report,
-    Usage,
     Welcome,
 )
 
@@ -41,11 +41,11 @@ class Inheritance:
     epoch: int = 0
     lease_until: float = 0.0
     fenced: bool = True
-    live: Sequence[Attempt] = ()
+    live: Sequence[HeldAttempt] = ()
     ended: Sequence[AttemptReport] = ()
 
 
-class Node:
+class NodeCore:
     def __init__(self, resources: Mapping[str, int]) -> None:
         self.incarnation = ""
         self.connected = False
@@ -56,9 +56,9 @@ class Node:
         # It would not start a task as that was ordered, so the node takes none.
         self.keeper_is_outdated = False
         self._outbox: list[Instruction] = []
-        self._attempts = Attempts(resources, self._outbox)
-        self._convoys = Convoys(self._attempts, self._outbox)
-        self._lease = Lease()
+        self._attempts = HeldAttempts(resources, self._outbox)
+        self._convoys = NodeConvoys(self._attempts, self._outbox)
+        self._lease = NodeLease()
         self._epoch = 0
         self._keeper_id = ""
         self._keeper_silent = False
@@ -115,7 +115,7 @@ class Node:
         self._keeper_silent = False
         if kept.incarnation:
             self.incarnation, self._epoch = kept.incarnation, kept.epoch
-        self._lease = Lease(kept.lease_until, kept.fenced)
+        self._lease = NodeLease(kept.lease_until, kept.fenced)
         self._attempts.live.update((attempt.id, attempt) for attempt in kept.live)
         for report in kept.ended:
             self._attempts.record(report)
@@ -223,7 +223,7 @@ class Node:
                 exclusive=False,
             )
 
-    def measured(self, attempt_id: int, usage: Usage, now: float) -> None:
+    def measured(self, attempt_id: int, usage: AttemptUsage, now: float) -> None:
         attempt = self._attempts.live.get(attempt_id)
         if attempt and attempt.measure(usage, now):
             self._attempts.tell(attempt_id, now + _USAGE_NEWS_SECONDS)
@@ -233,7 +233,7 @@ class Node:
         attempt_id: int,
         ending: Ending,
         run_seconds: float = 0.0,
-        usage: Usage | None = None,
+        usage: AttemptUsage | None = None,
         successor: int | None = None,
     ) -> None:
         if attempt := self._attempts.live.get(attempt_id):
@@ -262,7 +262,7 @@ class Node:
             return
         for attempt in list(self._attempts.live.values()):
             if attempt.spawned:
-                self._outbox.append(Warn(attempt.id, eviction))
+                self._outbox.append(WarnAttempt(attempt.id, eviction))
             else:
                 self._attempts.evict(attempt, eviction.reason)
 
@@ -318,14 +318,14 @@ class Node:
         self._convoys.reprioritise(orders.priorities)
         self._convoys.recall(orders.recall, "the server called it back")
 
-    def _catch_up(self, attempt: Attempt, now: float) -> None:
+    def _catch_up(self, attempt: HeldAttempt, now: float) -> None:
         """Do to a successor what was done to the node while the keeper was starting it."""
         if self._disowning:
             self._attempts.stop(attempt.id)
         elif self.leaving:
             self._attempts.evict(attempt, _LEFT)
         elif self.eviction:
-            self._outbox.append(Warn(attempt.id, self.eviction))
+            self._outbox.append(WarnAttempt(attempt.id, self.eviction))
         self._attempts.give_way(now)
 
     def _disown(self) -> None:
@@ -347,7 +347,9 @@ class Node:
             self.lease_ended(now)
 
     def _renew(self, *, reconciled: bool) -> None:
-        self._outbox.append(Renew(self._lease.until, reconciled, self.incarnation, self._epoch))
+        self._outbox.append(
+            RenewLease(self._lease.until, reconciled, self.incarnation, self._epoch)
+        )
 
     def _reconnect(self, reason: str) -> None:
         self.connected = False

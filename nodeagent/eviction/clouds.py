@@ -20,7 +20,7 @@ _AWS_STALE_SECONDS = 300.0
 _GOOGLE_NOTICE_SECONDS = 30.0
 
 
-class NoAnswer(Exception):
+class CloudSilent(Exception):
     """The service said neither that there is a notice nor that there is none."""
 
 
@@ -51,7 +51,7 @@ class _Service:
             if response.status == HTTPStatus.NOT_FOUND:
                 return None
             if response.status != HTTPStatus.OK:
-                raise NoAnswer(f"{path} gave HTTP status {response.status}")
+                raise CloudSilent(f"{path} gave HTTP status {response.status}")
             date = response.getheader("Date")
             at = parsedate_to_datetime(date) if date else datetime.now(UTC)
             return _Answer(response.read(_MAX_ANSWER_BYTES).decode().strip(), at)
@@ -59,7 +59,7 @@ class _Service:
     def get(self, path: str, headers: Mapping[str, str], method: str = "GET") -> _Answer:
         if answer := self.find(path, headers, method):
             return answer
-        raise NoAnswer(f"{path} was not found: is this the right cloud?")
+        raise CloudSilent(f"{path} was not found: is this the right cloud?")
 
 
 def _azure(service: _Service) -> Notice | None:
@@ -112,6 +112,6 @@ def ask(cloud: str, base_url: str) -> Notice | None:
     try:
         return _CLOUDS[cloud](_Service(base_url))
     except OSError as error:
-        raise NoAnswer(error.strerror or str(error)) from None
+        raise CloudSilent(error.strerror or str(error)) from None
     except (http.client.HTTPException, ValueError, LookupError, TypeError, RecursionError):
-        raise NoAnswer(f"the answer is not in the form that {cloud} uses") from None
+        raise CloudSilent(f"the answer is not in the form that {cloud} uses") from None

@@ -42,7 +42,7 @@ class Watcher:
         try:
             async with self._asking:
                 notice = await asyncio.to_thread(clouds.ask, self._cloud, self._url)
-        except clouds.NoAnswer as error:
+        except clouds.CloudSilent as error:
             if self._trouble != str(error):
                 self._trouble = str(error)
                 log.warning("cannot read eviction notices; will keep trying", cause=error)

@@ -14,7 +14,7 @@ _MAX_BYTES = 2**30
 _MAX_COPIES = 1_000
 
 
-class Copies:
+class SentFileCache:
     """Threads may share it. Only the agent can read the folder."""
 
     def __init__(self, folder: Path) -> None:

@@ -14,14 +14,14 @@ import structlog
 from nodeagent.accounts import Account
 from nodeagent.config import AgentSettings
 from nodeagent.core.messages import Ending, EndKind, Launch
-from nodeagent.core.node import Node
-from nodeagent.files.copies import Copies
-from nodeagent.files.errand import Errand, Place, TooHeavy
-from nodeagent.files.tickets import KEPT_DAYS, Ticket, Tickets, keep_folder, surplus
+from nodeagent.core.node import NodeCore
+from nodeagent.files.copies import SentFileCache
+from nodeagent.files.errand import FolderTransfer, Place, TooHeavy
+from nodeagent.files.tickets import KEPT_DAYS, PendingUpload, PendingUploads, keep_folder, surplus
 from nodeagent.keeper.protocol import Exited, Kept
 from nodeagent.membership import Membership
 from nodeagent.workdir import WorkDir, discard
-from slacktide._bundles import NoRoom
+from slacktide._bundles import NoStorage
 from slacktide._connection import Connection
 from slacktide._transfer import Transfers
 from slacktide.api.v1.files_pb2 import HeldAttempt
@@ -50,13 +50,13 @@ _COLLECTED_AFTER = (EndKind.EXITED, EndKind.TIME_LIMIT, EndKind.OUT_OF_MEMORY)
 OnEnd = Callable[[Exited], None]
 
 
-class Courier:
+class FileCoordinator:
     def __init__(
         self,
         settings: AgentSettings,
         work: WorkDir,
         membership: Membership,
-        node: Node,
+        node: NodeCore,
         settle: Callable[[], None],
     ) -> None:
         self._settings = settings
@@ -65,8 +65,8 @@ class Courier:
         self._membership = membership
         self._node = node
         self._settle = settle
-        self._tickets = Tickets(work.tickets)
-        self._copies = Copies(work.copies)
+        self._tickets = PendingUploads(work.tickets)
+        self._copies = SentFileCache(work.copies)
         self._threads = ThreadPoolExecutor(2 * _AT_ONCE, "files")
         self._incoming = asyncio.Semaphore(_AT_ONCE)
         self._outgoing = asyncio.Semaphore(_AT_ONCE)
@@ -139,7 +139,7 @@ class Courier:
         if patterns := list(launch.template.collect):
             name = f"job-{launch.template.job}-{os.path.basename(note['scratch'])}"
             task = launch.template.job, launch.template.stage, launch.index
-            ticket = Ticket(patterns, account, str(self._kept / name), note, *task)
+            ticket = PendingUpload(patterns, account, str(self._kept / name), note, *task)
             self._tickets.save(str(launch.attempt), ticket)
 
     def collect(self, exited: Exited, on_end: OnEnd) -> bool:
@@ -183,7 +183,7 @@ class Courier:
         # For a task that was at its time limit, and has yet to be reaped.
         asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._give_up)
 
-    async def _collect(self, exited: Exited, ticket: Ticket) -> None:
+    async def _collect(self, exited: Exited, ticket: PendingUpload) -> None:
         attempt, succeeded = int(exited.key), exited.kind == EndKind.EXITED and not exited.exit_code
         try:
             unmatched = await self._send(attempt, ticket)
@@ -209,7 +209,7 @@ class Courier:
                 detail = f"{detail or f'exited with code {exited.exit_code}'}; {refusal}"
         self._held_back[attempt](kind, detail)
 
-    async def _send(self, attempt: int, ticket: Ticket) -> str:
+    async def _send(self, attempt: int, ticket: PendingUpload) -> str:
         """Waits for room on the server, however long."""
         place = Place(ticket.scratch, ticket.account)
         while True:
@@ -220,7 +220,7 @@ class Courier:
                 self._vacate(attempt, ticket)
                 await self._until_there_is_room(attempt, refusal.weight)
 
-    def _vacate(self, attempt: int, ticket: Ticket) -> None:
+    def _vacate(self, attempt: int, ticket: PendingUpload) -> None:
         task = {"job": ticket.job, "stage": ticket.stage, "task": ticket.index}
         log.info("files wait for room on the server", **task)
         # Or the next agent would give it a place that another task has by then.
@@ -234,7 +234,7 @@ class Courier:
         pause, has_room = _PAUSE_SECONDS, False
         while not has_room:
             held = HeldAttempt(incarnation=self._node.incarnation, attempt=attempt)
-            with contextlib.suppress(NoRoom, Unreachable):
+            with contextlib.suppress(NoStorage, Unreachable):
                 async with self._outgoing:
                     credentials = await self._membership.credentials()
                     with contextlib.closing(Connection(credentials)) as connection:
@@ -248,7 +248,7 @@ class Courier:
             pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
 
     def _conclude(
-        self, exited: Exited, ticket: Ticket, on_end: OnEnd, kind: str, detail: str
+        self, exited: Exited, ticket: PendingUpload, on_end: OnEnd, kind: str, detail: str
     ) -> None:
         """The verdict is stored first, or the next agent would go by the exit code alone."""
         ticket.verdict = kind, detail
@@ -261,7 +261,9 @@ class Courier:
         on_end(replace(exited, kind=kind, detail=detail))
         self._settle()
 
-    async def _persist(self, attempt: int, place: Place, job: Callable[[Errand], str]) -> str:
+    async def _persist(
+        self, attempt: int, place: Place, job: Callable[[FolderTransfer], str]
+    ) -> str:
         """Waits out the server's absence, however long. Other faults get a few tries."""
         faults = 0
         while True:
@@ -280,10 +282,10 @@ class Courier:
                 if self._node.connected:
                     break
 
-    async def _try(self, attempt: int, place: Place, job: Callable[[Errand], str]) -> str:
+    async def _try(self, attempt: int, place: Place, job: Callable[[FolderTransfer], str]) -> str:
         credentials = await self._membership.credentials()
         held = HeldAttempt(incarnation=self._node.incarnation, attempt=attempt)
-        errand = Errand(credentials, held, place)
+        errand = FolderTransfer(credentials, held, place)
 
         def run() -> str:
             with contextlib.closing(errand):

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from nodeagent.accounts import Account
 from nodeagent.environment import helper_environment
-from nodeagent.files.copies import Copies
-from slacktide._bundles import Entry, NoRoom, size_of, weight_of
+from nodeagent.files.copies import SentFileCache
+from slacktide._bundles import Entry, NoStorage, size_of, weight_of
 from slacktide._connection import Connection
 from slacktide._home import Credentials
 from slacktide._text import quoted
@@ -41,7 +41,7 @@ class TooHeavy(Exception):
         self.weight = weight
 
 
-class Errand:
+class FolderTransfer:
     """Raises OSError if the porter dies or falls silent."""
 
     def __init__(self, credentials: Credentials, held: HeldAttempt, place: Place) -> None:
@@ -77,7 +77,7 @@ class Errand:
         self._socket.close()
         self._porter.wait()
 
-    def unpack(self, copies: Copies) -> str:
+    def unpack(self, copies: SentFileCache) -> str:
         # A porter that gives up says why, and then stops listening.
         with contextlib.suppress(ConnectionError):
             self._say({**self._order, "patterns": []})
@@ -103,7 +103,7 @@ class Errand:
         entries, note = [Entry(*entry) for entry in answer["entries"]], answer["note"]
         try:
             self._transfers.upload(entries, self._read, note)
-        except NoRoom:
+        except NoStorage:
             raise TooHeavy(weight_of(entries)) from None
         if not answer["unmatched"]:
             return ""

@@ -17,16 +17,16 @@ _Progress = set[tuple[int, tuple[str, ...]]]
 
 
 @dataclass
-class Selection:
+class FileSelection:
     # Each path, and the one to read it from. They differ for a link.
     sources: dict[str, str] = field(default_factory=dict)
     unmatched: list[str] = field(default_factory=list)
     note: str = ""
 
 
-def select(patterns: Sequence[str]) -> Selection:
+def select(patterns: Sequence[str]) -> FileSelection:
     """Raises InvalidInput past a limit."""
-    selection, matched, size, left_out = Selection(), set(), 0, 0
+    selection, matched, size, left_out = FileSelection(), set(), 0, 0
     for path, by in _matches(patterns):
         source, file_size, objection = _examine(path)
         if objection:

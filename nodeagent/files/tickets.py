@@ -20,7 +20,7 @@ KEPT_DAYS = 7
 _BLOCK_BYTES = 4096
 
 
-class Ticket(msgspec.Struct):
+class PendingUpload(msgspec.Struct):
     patterns: list[str]
     account: Account | None
     # Where the scratch folder goes if its files cannot be collected.
@@ -40,23 +40,23 @@ class Ticket(msgspec.Struct):
         return str(self.note["scratch"])
 
 
-class Tickets:
+class PendingUploads:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.by_key: dict[str, Ticket] = {}
+        self.by_key: dict[str, PendingUpload] = {}
 
     def load(self, keys: Collection[str]) -> None:
         """Those of the tasks that the keeper has. The others are deleted."""
         found = {}
         for path in self._folder.iterdir():
             if path.name in keys:
-                stored = msgspec.json.decode(path.read_bytes(), type=Ticket)
+                stored = msgspec.json.decode(path.read_bytes(), type=PendingUpload)
                 found[path.name] = self.by_key.get(path.name, stored)
             else:
                 path.unlink()
         self.by_key = found
 
-    def save(self, key: str, ticket: Ticket) -> None:
+    def save(self, key: str, ticket: PendingUpload) -> None:
         draft = self._folder / "draft"
         draft.write_bytes(msgspec.json.encode(ticket))
         draft.replace(self._folder / key)
@@ -67,7 +67,7 @@ class Tickets:
             (self._folder / key).unlink(missing_ok=True)
 
 
-def keep_folder(ticket: Ticket) -> None:
+def keep_folder(ticket: PendingUpload) -> None:
     """Harmless if it has been done before."""
     with contextlib.suppress(OSError):
         # Moving a folder takes the right to write in it, which its task may have given up.

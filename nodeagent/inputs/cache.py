@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from nodeagent.inputs.locality import Locality
+from nodeagent.inputs.locality import LocalInputs
 from nodeagent.inputs.sources import file_name
 from nodeagent.workdir import discard
 
@@ -34,7 +34,7 @@ class Version:
 
 
 @dataclass(frozen=True, slots=True)
-class _Record:
+class _IndexRecord:
     """Written only after a whole download, where no task can read or change it."""
 
     version: Version
@@ -43,13 +43,13 @@ class _Record:
 
 
 @dataclass(eq=False)
-class Entry:
+class CacheEntry:
     version: Version
     key: str
     path: Path
     # What it counts for against the limit.
     size: int
-    record: _Record | None = None
+    record: _IndexRecord | None = None
     pins: set[int] = field(default_factory=set)
     downloading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -60,26 +60,26 @@ class Entry:
             found = self.path.lstat()
         except OSError:
             return False
-        return self.record == _Record(self.version, found.st_size, found.st_mtime_ns)
+        return self.record == _IndexRecord(self.version, found.st_size, found.st_mtime_ns)
 
 
 class Cache:
-    def __init__(self, folder: Path, index: Path, limit_bytes: int, locality: Locality) -> None:
+    def __init__(self, folder: Path, index: Path, limit_bytes: int, locality: LocalInputs) -> None:
         self.limit_bytes = limit_bytes
         self._folder = folder
         self._index = index
         self._locality = locality
         self._used_bytes = 0
         # The least recently used first.
-        self._entries: dict[str, Entry] = {}
-        self._latest: dict[tuple[str, str], Entry] = {}
-        self._pinned_by: dict[int, list[Entry]] = {}
+        self._entries: dict[str, CacheEntry] = {}
+        self._latest: dict[tuple[str, str], CacheEntry] = {}
+        self._pinned_by: dict[int, list[CacheEntry]] = {}
 
     def load(self, pins: Mapping[int, Sequence[str]]) -> None:
         """Take up what an earlier agent left, given the keys that its running tasks use."""
         for path in sorted(self._index.iterdir(), key=os.path.getmtime):
             try:
-                record = msgspec.json.decode(path.read_bytes(), type=_Record)
+                record = msgspec.json.decode(path.read_bytes(), type=_IndexRecord)
             except (msgspec.DecodeError, UnicodeDecodeError):
                 path.unlink()
             else:
@@ -94,10 +94,10 @@ class Cache:
                 self._drop(entry)
         self._make_room(0, 0, keep=())
 
-    def latest(self, user: str, source: str) -> Entry | None:
+    def latest(self, user: str, source: str) -> CacheEntry | None:
         return self._latest.get((user, source))
 
-    def pinned_by(self, attempt: int) -> list[Entry]:
+    def pinned_by(self, attempt: int) -> list[CacheEntry]:
         return self._pinned_by.get(attempt, [])
 
     def reserve(self, attempt: int, versions: Sequence[Version]) -> bool:
@@ -114,7 +114,7 @@ class Cache:
         self.pin(attempt, [self._entries[key] for key in keys])
         return True
 
-    def pin(self, attempt: int, entries: Iterable[Entry]) -> None:
+    def pin(self, attempt: int, entries: Iterable[CacheEntry]) -> None:
         for entry in entries:
             entry.pins.add(attempt)
             self._pinned_by.setdefault(attempt, []).append(entry)
@@ -130,7 +130,7 @@ class Cache:
                 self._drop(entry)
         return bool(entries)
 
-    def grow(self, entry: Entry, size: int) -> bool:
+    def grow(self, entry: CacheEntry, size: int) -> bool:
         """Count more for a download whose size was not known."""
         if size > entry.size:
             if not self._make_room(size - entry.size, 0, keep=()):
@@ -139,18 +139,18 @@ class Cache:
             entry.size = size
         return True
 
-    def commit(self, entry: Entry, download: Path) -> None:
+    def commit(self, entry: CacheEntry, download: Path) -> None:
         download.chmod(0o400)
         found = download.rename(entry.path).lstat()
-        record = _Record(entry.version, found.st_size, found.st_mtime_ns)
+        record = _IndexRecord(entry.version, found.st_size, found.st_mtime_ns)
         (self._index / entry.key).write_bytes(msgspec.json.encode(record))
         entry.record = record
         if self.latest(entry.version.user, entry.version.source) is entry:
             self._locality.set(entry.version.source, entry.version.user, entry.size)
 
-    def _add(self, version: Version, size: int) -> Entry:
+    def _add(self, version: Version, size: int) -> CacheEntry:
         key = version.key
-        entry = Entry(version, key, self._folder / key / file_name(version.source), size)
+        entry = CacheEntry(version, key, self._folder / key / file_name(version.source), size)
         self._entries[key] = self._latest[version.user, version.source] = entry
         self._used_bytes += size
         if size or version.size is not None:
@@ -174,7 +174,7 @@ class Cache:
             self._drop(entry)
         return True
 
-    def _drop(self, entry: Entry) -> None:
+    def _drop(self, entry: CacheEntry) -> None:
         del self._entries[entry.key]
         self._used_bytes -= entry.size
         user, source = entry.version.user, entry.version.source

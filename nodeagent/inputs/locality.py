@@ -35,7 +35,7 @@ class LocalInput(NamedTuple):
     size: int
 
 
-class Locality:
+class LocalInputs:
     def __init__(self, on_news: Callable[[], None]) -> None:
         self._on_news = on_news
         self._here: dict[tuple[str, str], int] = {}
@@ -87,13 +87,13 @@ def check_data_folders(folders: Sequence[str]) -> None:
             raise InvalidInput(f"the data folder {folder} is not a folder on this machine")
 
 
-async def follow_data_folders(folders: Sequence[str], locality: Locality) -> None:
+async def follow_data_folders(folders: Sequence[str], locality: LocalInputs) -> None:
     """Each is scanned by itself, so that one that hangs holds up no other."""
     counts = dict.fromkeys(folders, 0)
     await asyncio.gather(*(_follow(folder, counts, locality) for folder in counts))
 
 
-async def _follow(folder: str, counts: dict[str, int], locality: Locality) -> None:
+async def _follow(folder: str, counts: dict[str, int], locality: LocalInputs) -> None:
     """`counts` has the number of files that each folder has been found to hold."""
     known: dict[str, int] = {}
     while True:

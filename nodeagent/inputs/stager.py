@@ -15,9 +15,9 @@ from nodeagent.accounts import Account, own_account
 from nodeagent.config import AgentSettings
 from nodeagent.core.messages import Ending, EndKind, Launch
 from nodeagent.inherited import corrected
-from nodeagent.inputs.cache import Cache, Entry, Version
+from nodeagent.inputs.cache import Cache, CacheEntry, Version
 from nodeagent.inputs.fetchers import Fetcher, Fetchers, FetchFailed, cannot_fetch
-from nodeagent.inputs.locality import Locality, check_data_folders
+from nodeagent.inputs.locality import LocalInputs, check_data_folders
 from nodeagent.keeper.protocol import Exited
 from nodeagent.keeper_link import KeeperLink
 from nodeagent.workdir import WorkDir, declined_for_the_folder
@@ -39,7 +39,7 @@ class Stager:
         settings: AgentSettings,
         work: WorkDir,
         keeper: KeeperLink,
-        locality: Locality,
+        locality: LocalInputs,
         on_done: Callable[[int, Ending | None], None],
     ) -> None:
         check_data_folders(settings.data)
@@ -53,7 +53,7 @@ class Stager:
         self._on_done = on_done
         self._work: dict[int, asyncio.Task[None]] = {}
         self._turns = weakref.WeakValueDictionary[tuple[int | str, ...], asyncio.Lock]()
-        self._checked = weakref.WeakKeyDictionary[Entry, tuple[int, float]]()
+        self._checked = weakref.WeakKeyDictionary[CacheEntry, tuple[int, float]]()
         self._unpinned = asyncio.Event()
         self._run_id = uuid.uuid4().hex
 
@@ -178,7 +178,7 @@ class Stager:
             detail = "the node's cache is full of inputs that other tasks are using"
             raise FetchFailed(detail, EndKind.NO_ROOM) from None
 
-    async def _download(self, fetcher: Fetcher, entry: Entry, account: Account | None) -> None:
+    async def _download(self, fetcher: Fetcher, entry: CacheEntry, account: Account | None) -> None:
         """The file gets its real name only once it is whole."""
         source, expected = entry.version.source, entry.version.size
         entry.path.parent.mkdir(exist_ok=True)
@@ -203,7 +203,7 @@ class Stager:
             partial.unlink(missing_ok=True)  # noqa: ASYNC240
 
     async def _watch(
-        self, fetcher: Fetcher, asking: asyncio.Task[object], partial: Path, entry: Entry
+        self, fetcher: Fetcher, asking: asyncio.Task[object], partial: Path, entry: CacheEntry
     ) -> int:
         """Follow a download to its end by watching its file, and return the size of that."""
         source, size, modified_ns, active_at = entry.version.source, 0, 0, time.monotonic()

@@ -11,7 +11,7 @@ import sys
 from nodeagent.keeper.promptness import shorten_time_slice
 from nodeagent.keeper.protocol import LOCK_NAME, SOCKET_NAME, socket_address
 from nodeagent.keeper.server import Keeper
-from nodeagent.keeper.succession import Record
+from nodeagent.keeper.succession import Lockfile
 
 _WANTED_FILES = 32_768
 _SPARE_FILES = 48
@@ -27,7 +27,7 @@ def main(folder: str) -> None:
     except BlockingIOError:
         # The last keeper is still on its way out. The agent tries again.
         return
-    record = Record(lock)
+    record = Lockfile(lock)
     shorten_time_slice()
     open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     Keeper(_listen(os.path.join(folder, SOCKET_NAME)), record, _max_processes(), open_files).run()

@@ -27,7 +27,7 @@ _UNLISTED = 0o711
 
 
 @dataclass(slots=True)
-class Cell:
+class PooledCgroup:
     """A task's cgroup, with what its earlier tasks have left in it."""
 
     cgroup: Cgroup
@@ -37,7 +37,7 @@ class Cell:
     reusable: bool = True
 
 
-class Cells:
+class CgroupPool:
     def __init__(
         self, delegation: Delegation, tag: int, record: Callable[[Sequence[str]], None]
     ) -> None:
@@ -49,7 +49,7 @@ class Cells:
         self._serial = 0
         self._in_use = 0
         self._used_lately = False
-        self._spare: list[Cell] = []
+        self._spare: list[PooledCgroup] = []
         self._busy: list[Cgroup] = []
         record(self._base.folders)
         try:
@@ -58,7 +58,7 @@ class Cells:
             self.close()
         remove_abandoned(delegation.parent.folders)
 
-    def take(self, millicores: int, memory_limit_bytes: int | None) -> Cell:
+    def take(self, millicores: int, memory_limit_bytes: int | None) -> PooledCgroup:
         limited = memory_limit_bytes is not None and "memory" in self._base.controllers
         cell = self._spare.pop() if self._spare and not limited else self._new_cell()
         self._in_use += 1
@@ -79,14 +79,14 @@ class Cells:
             raise
         return cell
 
-    def give_back(self, cell: Cell) -> None:
+    def give_back(self, cell: PooledCgroup) -> None:
         self._in_use -= 1
         if cell.reusable and len(self._spare) < _MAX_SPARE:
             self._spare.append(cell)
         elif not cell.cgroup.remove():
             self._busy.append(cell.cgroup)
 
-    def discard(self, cell: Cell) -> None:
+    def discard(self, cell: PooledCgroup) -> None:
         cell.reusable = False
         self.give_back(cell)
 
@@ -117,10 +117,10 @@ class Cells:
         self._make_base()
         return os.path.exists(f"{self._base.folders[0]}/cgroup.freeze")
 
-    def _new_cell(self) -> Cell:
+    def _new_cell(self) -> PooledCgroup:
         self._make_base()
         self._serial += 1
-        return Cell(self._base.child(str(self._serial)))
+        return PooledCgroup(self._base.child(str(self._serial)))
 
     def _make_base(self) -> None:
         """Until it is locked another keeper may remove it, and so may systemd while it is empty."""

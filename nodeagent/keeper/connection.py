@@ -24,7 +24,7 @@ def is_owner(peer: socket.socket) -> bool:
     return credentials_of(peer)[1] == os.geteuid()
 
 
-class Connection:
+class AgentConnection:
     def __init__(self, peer: socket.socket, poller: Poller, on_ready: Callable[[], None]) -> None:
         peer.setblocking(False)
         poller.watch(peer.fileno(), on_ready)

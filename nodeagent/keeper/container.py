@@ -23,7 +23,7 @@ PATIENCE_SECONDS = 30.0
 
 
 @dataclass
-class Verdict:
+class ContainerVerdict:
     # A value of `EndKind`.
     kind: str
     detail: str = ""
@@ -48,7 +48,7 @@ class Runner:
         self.exit_code: int | None = None
         self.cpu_seconds: float | None = None
         self.peak_bytes: int | None = None
-        self._verdict: Verdict | None = None
+        self._verdict: ContainerVerdict | None = None
         self._unfinished = b""
         self._channel = channel
         self._process = process
@@ -94,9 +94,9 @@ class Runner:
                     if isinstance(told, list):
                         self.cpu_seconds, self.peak_bytes = told
                     else:
-                        self._verdict = Verdict(**told)
+                        self._verdict = ContainerVerdict(**told)
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> ContainerVerdict:
         """Call this once, when the runner has ended."""
         with self._channel:
             self.measure()
@@ -105,7 +105,7 @@ class Runner:
         code = self._process.exit_code or 0
         # A crash would happen again, so it must not lead to a requeue.
         kind = "evicted" if code > 128 else "start_failed"
-        return Verdict(kind, f"its container's runner ended with code {code}")
+        return ContainerVerdict(kind, f"its container's runner ended with code {code}")
 
     def _send(self, wish: int) -> None:
         with contextlib.suppress(OSError):

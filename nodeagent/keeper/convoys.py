@@ -3,7 +3,7 @@
 from nodeagent.keeper.protocol import Spawn
 
 
-class Convoys:
+class WaitingFollowers:
     """Each is known by the key of the task that led it."""
 
     def __init__(self) -> None:

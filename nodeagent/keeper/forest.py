@@ -6,7 +6,7 @@ import signal
 import time
 
 from nodeagent.keeper import procfs
-from nodeagent.keeper.cells import Cell
+from nodeagent.keeper.cells import PooledCgroup
 from nodeagent.keeper.starter import Starter, Starters
 from nodeagent.keeper.tree import KILLED_CODE, CgroupTree, ProcessTree
 
@@ -17,7 +17,7 @@ _SERIAL_BITS = 32
 _RUNNER = 1 << (_SERIAL_BITS - 1)
 
 
-class Forest:
+class Reaper:
     def __init__(self, tag: int, open_files: int) -> None:
         if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
             raise OSError(ctypes.get_errno(), "cannot become a subreaper")
@@ -38,7 +38,9 @@ class Forest:
         self._serial = (self._serial + 1) % _RUNNER
         return self._tag << _SERIAL_BITS | runner * _RUNNER | self._serial
 
-    def plant(self, key: str, mark: int, starter: Starter, cell: Cell | None) -> ProcessTree:
+    def plant(
+        self, key: str, mark: int, starter: Starter, cell: PooledCgroup | None
+    ) -> ProcessTree:
         tree = (
             CgroupTree(self, key, mark, starter, cell)
             if cell

@@ -14,7 +14,7 @@ import sys
 from nodeagent.keeper import cells, offshoot, procfs
 from nodeagent.keeper.forest import kill_survivors
 from nodeagent.keeper.protocol import lease_clock
-from nodeagent.keeper.succession import Record, read
+from nodeagent.keeper.succession import Lockfile, read
 
 STEP_SECONDS = 0.1
 # The server waits at least a second more than the lease before it requeues a task.
@@ -26,7 +26,7 @@ _LONGEST_WAIT_SECONDS = 1.0
 
 
 class Guard:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Lockfile) -> None:
         self.pid = 0
         self._record = record
         self._keeper = os.getpid()

@@ -3,25 +3,25 @@
 import time
 
 from nodeagent.keeper import delegation
-from nodeagent.keeper.cells import Cell, Cells
-from nodeagent.keeper.forest import Forest
+from nodeagent.keeper.cells import CgroupPool, PooledCgroup
+from nodeagent.keeper.forest import Reaper
 from nodeagent.keeper.memory import Footprint, NodeMemory
 from nodeagent.keeper.protocol import Isolation, Spawn
 from nodeagent.keeper.spawn import CannotStart, Setting
-from nodeagent.keeper.streams import Streams
-from nodeagent.keeper.succession import Record
-from nodeagent.keeper.task import Task
+from nodeagent.keeper.streams import TaskStreams
+from nodeagent.keeper.succession import Lockfile
+from nodeagent.keeper.task import KeptTask
 
 
 class Isolator:
-    def __init__(self, forest: Forest, record: Record) -> None:
+    def __init__(self, forest: Reaper, record: Lockfile) -> None:
         self.memory = NodeMemory()
         self._forest = forest
         self._record = record
         # Tasks that have a cgroup keep it, even if the next agent wants none.
-        self._cells: Cells | None = None
+        self._cells: CgroupPool | None = None
         self._wanted = False
-        self._cell_of: dict[str, Cell] = {}
+        self._cell_of: dict[str, PooledCgroup] = {}
 
     def choose(self, *, cgroups: bool) -> Isolation:
         self._wanted = cgroups
@@ -30,7 +30,7 @@ class Isolator:
         obstacles = []
         for found in [] if self._cells else delegation.candidates():
             try:
-                self._cells = Cells(found, self._record.tag, self._record.add_cgroups)
+                self._cells = CgroupPool(found, self._record.tag, self._record.add_cgroups)
                 break
             except OSError as error:
                 obstacles.append(f"{error.filename or found.home.folders[0]}: {error.strerror}")
@@ -38,8 +38,8 @@ class Isolator:
             return Isolation(self._cells.version, self._cells.shortfall)
         return Isolation("none", obstacles[0] if obstacles else "no cgroup file system is mounted")
 
-    def start(self, order: Spawn) -> Task:
-        since, cell, streams = time.monotonic(), self._take_cell(order), Streams()
+    def start(self, order: Spawn) -> KeptTask:
+        since, cell, streams = time.monotonic(), self._take_cell(order), TaskStreams()
         mark = self._forest.new_mark(runner=bool(order.container))
         [adjustment] = self.memory.adjustments([Footprint(order.reserved_memory_bytes)])
         # A helper or a runner counts among the daemons.
@@ -61,7 +61,7 @@ class Isolator:
         if cell:
             self._cell_of[order.key] = cell
         tree = self._forest.plant(order.key, mark, starter, cell)
-        return Task(order, streams, tree, since, own_adjustment)
+        return KeptTask(order, streams, tree, since, own_adjustment)
 
     def release(self, key: str) -> None:
         if self._cells and (cell := self._cell_of.pop(key, None)):
@@ -76,7 +76,7 @@ class Isolator:
         if self._cells:
             self._cells.close()
 
-    def _take_cell(self, order: Spawn) -> Cell | None:
+    def _take_cell(self, order: Spawn) -> PooledCgroup | None:
         # A helper is no task, and a container has its cgroup from the engine.
         if not (self._wanted and self._cells) or order.channel or order.container:
             return None

@@ -9,7 +9,7 @@ from nodeagent.keeper.poller import Poller
 READER_PATIENCE_SECONDS = 30 * 60.0
 
 
-class Listener:
+class PipeListener:
     def __init__(self, poller: Poller) -> None:
         self._poller = poller
         # Those that are read only at each check, so that endless output does not cost a core.

@@ -10,13 +10,13 @@ from collections import deque
 from collections.abc import Callable
 
 from nodeagent.keeper import protocol
-from nodeagent.keeper.connection import Connection, is_owner
-from nodeagent.keeper.forest import Forest
+from nodeagent.keeper.connection import AgentConnection, is_owner
+from nodeagent.keeper.forest import Reaper
 from nodeagent.keeper.guard import Guard
 from nodeagent.keeper.isolation import Isolator
 from nodeagent.keeper.poller import Poller
 from nodeagent.keeper.starter import BRISK_SECONDS
-from nodeagent.keeper.succession import Record
+from nodeagent.keeper.succession import Lockfile
 from nodeagent.keeper.task import SHUTDOWN_SIGNALS
 from nodeagent.keeper.tasks import Tasks
 
@@ -42,14 +42,14 @@ class _Chore:
 
 class Keeper:
     def __init__(
-        self, listener: socket.socket, record: Record, max_processes: int, open_files: int
+        self, listener: socket.socket, record: Lockfile, max_processes: int, open_files: int
     ) -> None:
         """`open_files` is the soft limit of a task that asks for none."""
         self._listener = listener
         self._record = record
         self._max_processes = max_processes
         self._poller = Poller()
-        self._forest = forest = Forest(record.tag, open_files)
+        self._forest = forest = Reaper(record.tag, open_files)
         self._guard = Guard(record)
         self._isolator = Isolator(forest, record)
         self._tasks = Tasks(forest, self._isolator, self._poller, self)
@@ -63,7 +63,7 @@ class Keeper:
         # Commands are obeyed in order, and the first of these is a spawn that waits for a starter.
         self._backlog: deque[protocol.Command] = deque()
         self._lease = protocol.Renew(0.0, False, {})
-        self._agent: Connection | None = None
+        self._agent: AgentConnection | None = None
         self._expects_agent_until = time.monotonic() + _FIRST_AGENT_SECONDS
         self._quitting = False
 
@@ -143,7 +143,10 @@ class Keeper:
             return
         self._drop_agent()
         self.check_lease()
-        self._agent, self._expects_agent_until = Connection(peer, self._poller, self._receive), 0.0
+        self._agent, self._expects_agent_until = (
+            AgentConnection(peer, self._poller, self._receive),
+            0.0,
+        )
         for task in self._tasks.running.values():
             if not task.helper:
                 task.last_used, task.told_waiting = None, ""

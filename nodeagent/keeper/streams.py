@@ -9,7 +9,7 @@ from nodeagent.keeper.protocol import Spawn, socket_address
 from nodeagent.keeper.spawn import is_a_file
 
 
-class Streams:
+class TaskStreams:
     def __init__(self) -> None:
         self.stdout: Capture | None = None
         self.stderr: Capture | None = None

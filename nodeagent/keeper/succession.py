@@ -13,7 +13,7 @@ from nodeagent.keeper.forest import kill_survivors
 _LEAST_TAG = 2**30
 
 
-class Record:
+class Lockfile:
     def __init__(self, lock: int) -> None:
         """Returns once the tasks of the last keeper are gone."""
         self._lock = lock

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from nodeagent.keeper.container import Runner
 from nodeagent.keeper.protocol import PASSED_ITS_LIMIT, Exited, Spawn, Used, Warn, lease_clock
-from nodeagent.keeper.streams import Streams
+from nodeagent.keeper.streams import TaskStreams
 from nodeagent.keeper.tree import KILLED_CODE, Containment, ProcessTree
 
 # For what a command leaves behind when it ends.
@@ -22,11 +22,11 @@ SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP
 SHUTDOWN_CODES = {128 + number for number in SHUTDOWN_SIGNALS}
 
 
-class Task:
+class KeptTask:
     def __init__(
         self,
         order: Spawn,
-        streams: Streams,
+        streams: TaskStreams,
         processes: ProcessTree,
         since: float,
         oom_score_adj: int | None,

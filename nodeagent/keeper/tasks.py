@@ -7,14 +7,14 @@ from typing import Protocol
 
 from nodeagent.keeper import procfs, protocol
 from nodeagent.keeper.container import PATIENCE_SECONDS
-from nodeagent.keeper.convoys import Convoys
-from nodeagent.keeper.forest import Forest
+from nodeagent.keeper.convoys import WaitingFollowers
+from nodeagent.keeper.forest import Reaper
 from nodeagent.keeper.isolation import Isolator
-from nodeagent.keeper.listener import Listener
+from nodeagent.keeper.listener import PipeListener
 from nodeagent.keeper.memory import Footprint
 from nodeagent.keeper.poller import Poller
 from nodeagent.keeper.spawn import CannotStart
-from nodeagent.keeper.task import SHUTDOWN_CODES, Task
+from nodeagent.keeper.task import SHUTDOWN_CODES, KeptTask
 
 _QUIT_SECONDS = 5.0
 # A tiny task has ended by then, and its start and end travel together.
@@ -42,18 +42,18 @@ class Shell(Protocol):
 
 
 class Tasks:
-    def __init__(self, forest: Forest, isolator: Isolator, poller: Poller, shell: Shell) -> None:
-        self.running: dict[str, Task] = {}
+    def __init__(self, forest: Reaper, isolator: Isolator, poller: Poller, shell: Shell) -> None:
+        self.running: dict[str, KeptTask] = {}
         self.exits: dict[str, protocol.Exited] = {}
         self.fenced = True
         # When to call `listen`.
         self.listen_at = math.inf
         self._forest = forest
         self._isolator = isolator
-        self._listener = Listener(poller)
+        self._listener = PipeListener(poller)
         self._shell = shell
-        self._convoys = Convoys()
-        self._unheard: set[Task] = set()
+        self._convoys = WaitingFollowers()
+        self._unheard: set[KeptTask] = set()
         self._signalled: deque[tuple[float, protocol.Exited]] = deque()
 
     @property
@@ -166,13 +166,13 @@ class Tasks:
             time.sleep(0.005)
             self._forest.reap()
 
-    def _still_running(self, key: str) -> Task | None:
+    def _still_running(self, key: str) -> KeptTask | None:
         """It may have ended by itself already, and then that is its result."""
         if key in self.running:
             self.reap()
         return self.running.get(key)
 
-    def _rank_for_kills(self, tasks: list[Task]) -> None:
+    def _rank_for_kills(self, tasks: list[KeptTask]) -> None:
         if len(tasks) < 2:
             return
         footprints = [Footprint(task.reserved_bytes, task.tree.scattered_bytes()) for task in tasks]
@@ -181,7 +181,7 @@ class Tasks:
                 task.oom_score_adj = value
                 task.tree.set_oom_score_adj(value)
 
-    def _tell_of_start(self, task: Task, waiting_for: str) -> None:
+    def _tell_of_start(self, task: KeptTask, waiting_for: str) -> None:
         if not task.told_started:
             task.told_started = True
             self._shell.send(protocol.Started(task.key), _START_NEWS_SECONDS)
@@ -204,7 +204,7 @@ class Tasks:
         elif self.listen_at == math.inf:
             self.listen_at = time.monotonic() + _UNHEARD_SECONDS
 
-    def _finish(self, task: Task) -> None:
+    def _finish(self, task: KeptTask) -> None:
         del self.running[task.key]
         if not task.tree.failure:
             self._tell_of_start(task, task.told_waiting)
@@ -230,5 +230,5 @@ class Tasks:
             self.exits[exited.key] = exited
         self._shell.send(exited, _CONVOY_NEWS_SECONDS if exited.successor else 0.0)
 
-    def _apply_holds(self, task: Task) -> None:
+    def _apply_holds(self, task: KeptTask) -> None:
         task.set_frozen(task.held or (self.fenced and not task.helper))

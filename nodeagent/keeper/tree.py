@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from nodeagent.keeper import cgroup, procfs
-from nodeagent.keeper.cells import REUSED_BELOW_BYTES, Cell
+from nodeagent.keeper.cells import REUSED_BELOW_BYTES, PooledCgroup
 from nodeagent.keeper.spawn import CannotStart
 from nodeagent.keeper.starter import Starter
 
@@ -200,7 +200,7 @@ class CgroupTree(ProcessTree):
     """Ancestry still counts, since sudo and systemd-run move a process to another cgroup."""
 
     def __init__(
-        self, orphanage: Orphanage, key: str, mark: int, starter: Starter | None, cell: Cell
+        self, orphanage: Orphanage, key: str, mark: int, starter: Starter | None, cell: PooledCgroup
     ) -> None:
         super().__init__(orphanage, key, mark, starter)
         self._cell = cell

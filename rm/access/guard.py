@@ -13,7 +13,7 @@ from rm.access import job_tokens
 from rm.access.tokens import Identity, Revoked, Role, Tokens
 from rm.journal import JournalAway, JournalError
 from rm.runtime import Runtime
-from slacktide._bundles import NoRoom
+from slacktide._bundles import NoStorage
 from slacktide._channel import LOST_DATABASE_KEY
 from slacktide.errors import (
     AccessDenied,
@@ -91,7 +91,7 @@ _CODES = {
     Unreachable: grpc.StatusCode.UNAVAILABLE,
     JournalAway: grpc.StatusCode.UNAVAILABLE,
     JournalError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    NoRoom: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    NoStorage: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 # Details travel percent-encoded in a trailer, and clients drop trailers above 8 KiB.
 _MAX_DETAIL_BYTES = 2_000
@@ -106,7 +106,7 @@ def secret_of(metadata: Iterable[tuple[str, str | bytes]] | None) -> str:
     return ""
 
 
-class Guard(grpc.aio.ServerInterceptor):
+class AccessGuard(grpc.aio.ServerInterceptor):
     def __init__(self, tokens: Tokens, runtime: Runtime) -> None:
         self._tokens = tokens
         self._runtime = runtime

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from rm.core.phrases import amount, some_of
 from scheduler import routing
-from scheduler.books import Books
+from scheduler.books import SchedulerState
 from scheduler.queues import Queue
 from scheduler.resources import CORES, MEMORY, Shape
 from scheduler.routing import Route, Submitter
@@ -12,7 +12,9 @@ from slacktide._validation import check_priority, suggestion
 from slacktide.errors import AccessDenied, InvalidInput, Refused
 
 
-def choose_queue(books: Books, submitter: Submitter, named: str | None, work: float) -> Route:
+def choose_queue(
+    books: SchedulerState, submitter: Submitter, named: str | None, work: float
+) -> Route:
     route = routing.route(books.queues, books.policy, submitter, named, work)
     if route is None:
         leaves = [leaf.name for leaf in books.queues.leaves]
@@ -33,7 +35,7 @@ def check_may_submit(queue: Queue, submitter: Submitter) -> None:
         )
 
 
-def may_move_to_long(books: Books, submitter: Submitter) -> bool:
+def may_move_to_long(books: SchedulerState, submitter: Submitter) -> bool:
     classes = routing.filter_queues(books.queues, books.policy)
     return classes is not None and submitter.may_submit(classes[1])
 

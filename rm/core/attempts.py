@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jobmanager.manager import JobManager, Outcome, sized_shape
-from jobmanager.records import Attempt, Cause, Reason, Stop, Task
+from jobmanager.manager import AttemptOutcome, JobManager, sized_shape
+from jobmanager.records import Attempt, Cause, Reason, StopOrder, Task
 from jobmanager.stage import Stage
 from rm.core.events import AttemptReport
 from rm.core.instructions import HoldOrder, Launch, Orders
 from rm.core.phrases import cores
-from rm.core.tally import Tally
+from rm.core.tally import UsageTally
 from scheduler.convoys import TINY_SECONDS, TrackRecords
 from scheduler.decisions import Grant, Preempt
 from scheduler.resources import tally
@@ -21,7 +21,7 @@ from slacktide.spec import TaskState
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Live:
+class LiveAttempt:
     """An attempt that has not ended, with all that belongs to it."""
 
     manager: JobManager
@@ -43,29 +43,29 @@ def command_key(manager: JobManager, stage: Stage) -> int:
     return hash((user, (spec.name, spec.command[0])) if manager.in_batch else (user, *spec.command))
 
 
-class Attempts:
+class LiveAttempts:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self.by_id: dict[int, Live] = {}
-        self.by_node: defaultdict[str, dict[int, Live]] = defaultdict(dict)
+        self.by_id: dict[int, LiveAttempt] = {}
+        self.by_node: defaultdict[str, dict[int, LiveAttempt]] = defaultdict(dict)
         # Those that wait in a convoy. They are off the scheduler's ledger.
-        self.followers: dict[Live, None] = {}
+        self.followers: dict[LiveAttempt, None] = {}
         # For each user, those whose files wait for room on the server. They are off it too.
         self.awaiting_room = Counter[str]()
         self.track_records = TrackRecords()
-        self.tally = Tally()
+        self.tally = UsageTally()
         # Those whose nodes must be told how they now stand.
-        self._to_tell: dict[Live, None] = {}
-        self._reprioritised: dict[Live, None] = {}
-        self._recalled: dict[Live, None] = {}
+        self._to_tell: dict[LiveAttempt, None] = {}
+        self._reprioritised: dict[LiveAttempt, None] = {}
+        self._recalled: dict[LiveAttempt, None] = {}
 
-    def on(self, node: str) -> list[Live]:
+    def on(self, node: str) -> list[LiveAttempt]:
         return list(self.by_node.get(node, {}).values())
 
-    def of(self, tasks: Iterable[Task]) -> list[Live]:
+    def of(self, tasks: Iterable[Task]) -> list[LiveAttempt]:
         return [self.by_id[task.attempt.id] for task in tasks if task.attempt]
 
-    def granted(self, manager: JobManager, grant: Grant, now: float) -> Live:
+    def granted(self, manager: JobManager, grant: Grant, now: float) -> LiveAttempt:
         allocation = grant.allocation
         attempt = _new_attempt(allocation, now)
         attempt.chance, attempt.candidates = grant.chance, tuple(grant.candidates)
@@ -75,17 +75,17 @@ class Attempts:
         )
         return self._assign(manager, allocation, attempt, grant.index, why)
 
-    def line_up(self, manager: JobManager, allocation: Allocation, leader: Live) -> None:
+    def line_up(self, manager: JobManager, allocation: Allocation, leader: LiveAttempt) -> None:
         attempt = _new_attempt(allocation, allocation.since)
         attempt.follows = leader.attempt.id
         why = f"queued on {attempt.node} behind other short tasks"
         self.followers[self._assign(manager, allocation, attempt, None, why)] = None
 
-    def recall(self, lives: Iterable[Live]) -> None:
+    def recall(self, lives: Iterable[LiveAttempt]) -> None:
         """Ask for those of them back that still wait in a convoy. Unlike a stop, it kills none."""
         self._recalled.update((live, None) for live in lives if live in self.followers)
 
-    def followers_never_received(self) -> list[Live]:
+    def followers_never_received(self) -> list[LiveAttempt]:
         """Between steps. Their nodes have reconnected without them, and without their convoys."""
         return [live for live in self._to_tell if not live.sent and live in self.followers]
 
@@ -104,7 +104,7 @@ class Attempts:
             preempted_seconds=attempt.preempted_seconds,
             stopping=attempt.stop is not None,
         )
-        live = Live(manager, stage, task, attempt, allocation)
+        live = LiveAttempt(manager, stage, task, attempt, allocation)
         if attempt.follows:
             self.followers[live] = None
             manager.job.followers += 1
@@ -123,7 +123,9 @@ class Attempts:
         cause = Cause(Reason.PREEMPT, f"gave way to job {by.id}, for {claim}")
         if decision.stop:
             detail = f"{cause.detail}, which needed its memory, devices or node"
-            self.stop(live, Stop(Cause(Reason.PREEMPT, detail), requeue=True, replaced=True), now)
+            self.stop(
+                live, StopOrder(Cause(Reason.PREEMPT, detail), requeue=True, replaced=True), now
+            )
         else:
             self._order_holds(live, cause, now, preempted=True)
 
@@ -136,22 +138,22 @@ class Attempts:
         live = self.by_id[allocation.id]
         frozen_for = format_duration(now - allocation.since)
         detail = f"{live.attempt.node} shrank, and it starts over after {frozen_for} frozen"
-        self.stop(live, Stop(Cause(Reason.SHRINK, detail), requeue=True), now)
+        self.stop(live, StopOrder(Cause(Reason.SHRINK, detail), requeue=True), now)
 
-    def stop(self, live: Live, stop: Stop, now: float) -> None:
+    def stop(self, live: LiveAttempt, stop: StopOrder, now: float) -> None:
         """A cancel overrides a requeue, and nothing overrides a cancel."""
         earlier = live.attempt.stop
         if earlier and (stop.requeue or not earlier.requeue):
             return
-        live.attempt.stop = Stop(stop.cause, stop.requeue, (earlier or stop).replaced)
+        live.attempt.stop = StopOrder(stop.cause, stop.requeue, (earlier or stop).replaced)
         self._scheduler.stop(live.allocation)
         if live.sent:
             live.manager.save_task(live.task)
             self.tell(live)
         else:
-            self.end(live, Outcome.DECLINED, stop.cause, now)
+            self.end(live, AttemptOutcome.DECLINED, stop.cause, now)
 
-    def await_room(self, live: Live, now: float) -> None:
+    def await_room(self, live: LiveAttempt, now: float) -> None:
         """Its command has ended, and its node has freed its place while its files wait."""
         attempt = live.attempt
         if not attempt.awaits_room:
@@ -161,7 +163,9 @@ class Attempts:
             self._scheduler.release(live.allocation, now)
             self._show_holds(live, Cause(None, "its command has ended"), now)
 
-    def observe(self, live: Live, report: AttemptReport, millicores: int, now: float) -> None:
+    def observe(
+        self, live: LiveAttempt, report: AttemptReport, millicores: int, now: float
+    ) -> None:
         """Take in a report of an attempt that goes on, from a node that has `millicores`."""
         attempt = live.attempt
         if attempt.follows:
@@ -194,7 +198,7 @@ class Attempts:
             cause = Cause(None, "started")
         self._show_holds(live, cause, now)
 
-    def account(self, live: Live, report: AttemptReport | None, now: float) -> None:
+    def account(self, live: LiveAttempt, report: AttemptReport | None, now: float) -> None:
         """Bring its times up to now: by the agent's word where there is one."""
         attempt = live.attempt
         since, charged_seconds = attempt.since, attempt.run_seconds
@@ -223,20 +227,20 @@ class Attempts:
                 self.account(live, None, now)
                 manager.save_task(live.task)
 
-    def note_result(self, live: Live, outcome: Outcome) -> None:
+    def note_result(self, live: LiveAttempt, outcome: AttemptOutcome) -> None:
         key, seconds = command_key(live.manager, live.stage), live.attempt.run_seconds
         if seconds > TINY_SECONDS:
             self.track_records.forget(key)
-        elif outcome is Outcome.SUCCEEDED:
+        elif outcome is AttemptOutcome.SUCCEEDED:
             self.track_records.note_success(key, seconds)
         elif record := self.track_records.get(key):
             record.note_setback()
 
-    def end(self, live: Live, outcome: Outcome, cause: Cause, now: float) -> None:
+    def end(self, live: LiveAttempt, outcome: AttemptOutcome, cause: Cause, now: float) -> None:
         attempt = live.attempt
-        if attempt.stop and not attempt.stop.requeue and outcome is not Outcome.SUCCEEDED:
-            live.task.attempts -= outcome is Outcome.DECLINED
-            outcome, cause = Outcome.CANCELLED, attempt.stop.cause
+        if attempt.stop and not attempt.stop.requeue and outcome is not AttemptOutcome.SUCCEEDED:
+            live.task.attempts -= outcome is AttemptOutcome.DECLINED
+            outcome, cause = AttemptOutcome.CANCELLED, attempt.stop.cause
         del self.by_id[attempt.id], self.by_node[attempt.node][attempt.id]
         if not self.by_node[attempt.node]:
             del self.by_node[attempt.node]
@@ -254,16 +258,16 @@ class Attempts:
         self.tally.ended[live.manager.record.queue, outcome] += attempt.core_seconds
         live.manager.attempt_ended(live.task, outcome, cause, now)
 
-    def lose(self, live: Live, detail: str, now: float) -> None:
+    def lose(self, live: LiveAttempt, detail: str, now: float) -> None:
         """It is certain that it no longer runs, but not how it ended."""
         self.account(live, None, now)
-        outcome = Outcome.INTERRUPTED if live.sent else Outcome.DECLINED
+        outcome = AttemptOutcome.INTERRUPTED if live.sent else AttemptOutcome.DECLINED
         self.end(live, outcome, Cause(Reason.NODE_LOST, detail), now)
 
-    def tell(self, live: Live) -> None:
+    def tell(self, live: LiveAttempt) -> None:
         self._to_tell[live] = None
 
-    def reprioritise(self, live: Live) -> None:
+    def reprioritise(self, live: LiveAttempt) -> None:
         self._reprioritised[live] = None
 
     def nodes_to_tell(self) -> Iterable[str]:
@@ -304,30 +308,32 @@ class Attempts:
         attempt: Attempt,
         index: int | None,
         why: str,
-    ) -> Live:
+    ) -> LiveAttempt:
         stage = manager.stages[allocation.request.stage]
-        live = Live(manager, stage, manager.assign(stage, index, attempt, why), attempt, allocation)
+        live = LiveAttempt(
+            manager, stage, manager.assign(stage, index, attempt, why), attempt, allocation
+        )
         self._file(live)
         self.tell(live)
         return live
 
-    def _leave_convoy(self, live: Live) -> None:
+    def _leave_convoy(self, live: LiveAttempt) -> None:
         del self.followers[live]
         self._recalled.pop(live, None)
         live.attempt.follows = None
         live.manager.job.followers -= 1
 
-    def _file(self, live: Live) -> None:
+    def _file(self, live: LiveAttempt) -> None:
         self.by_id[live.attempt.id] = self.by_node[live.attempt.node][live.attempt.id] = live
 
-    def _order_holds(self, live: Live, cause: Cause, now: float, *, preempted: bool) -> None:
+    def _order_holds(self, live: LiveAttempt, cause: Cause, now: float, *, preempted: bool) -> None:
         self.account(live, None, now)
         live.attempt.shrunk, live.attempt.preempted = False, preempted
         live.attempt.revision += 1
         self._show_holds(live, cause, now)
         self.tell(live)
 
-    def _show_holds(self, live: Live, cause: Cause, now: float) -> None:
+    def _show_holds(self, live: LiveAttempt, cause: Cause, now: float) -> None:
         """Give the task the state that follows from its holds."""
         attempt, task, record = live.attempt, live.task, live.manager.record
         if attempt.awaits_room:
@@ -357,7 +363,7 @@ def _new_attempt(allocation: Allocation, now: float) -> Attempt:
     return Attempt(allocation.id, node, shape.millicores, shape.memory_bytes, now)
 
 
-def _launch(live: Live) -> Launch:
+def _launch(live: LiveAttempt) -> Launch:
     record, task, attempt = live.manager.record, live.task, live.attempt
     return Launch(
         attempt=attempt.id,

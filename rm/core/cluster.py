@@ -3,16 +3,16 @@
 from typing import assert_never
 
 from jobmanager.estimates import Estimates
-from jobmanager.manager import Shared
+from jobmanager.manager import ManagerContext
 from jobmanager.records import Task
-from rm.core.attempts import Attempts, Live
+from rm.core.attempts import LiveAttempt, LiveAttempts
 from rm.core.convoys import Convoys
 from rm.core.instructions import Changes, Instructions
 from rm.core.jobs import Jobs
 from rm.core.managed import ManagedJobs
 from rm.core.members import Members
 from rm.core.records import Snapshot
-from rm.core.tally import Tally
+from rm.core.tally import UsageTally
 from scheduler.decisions import Decision, Grant, Preempt, Reclassify, Requeue, Resume
 from scheduler.placement import PlacementFactory
 from scheduler.queues import QueueTree
@@ -42,8 +42,8 @@ class Cluster:
         self.scheduler = Scheduler(
             policy, seed=seed, next_id=snapshot.next_attempt, placement=placement
         )
-        self._shared = Shared(self.scheduler, Estimates(snapshot.estimates))
-        self.attempts = Attempts(self.scheduler)
+        self._shared = ManagerContext(self.scheduler, Estimates(snapshot.estimates))
+        self.attempts = LiveAttempts(self.scheduler)
         self.members = Members(self.scheduler, self.attempts, lease_seconds)
         self.jobs = Jobs(self._shared, self.attempts, snapshot.next_job)
         self.members.quarantines.users = self.jobs.quota.jobs_by_user
@@ -96,7 +96,7 @@ class Cluster:
         for manager in self.jobs.managers.values():
             self.jobs.follow_policy(manager, now)
 
-    def _carry_out(self, decisions: list[Decision], now: float) -> list[Live]:
+    def _carry_out(self, decisions: list[Decision], now: float) -> list[LiveAttempt]:
         """Grants go first: they use up requests that the rest may change."""
         granted = [
             self.attempts.granted(self.jobs.managers[decision.allocation.job.id], decision, now)
@@ -120,7 +120,7 @@ class Cluster:
                     assert_never(decision)
         return granted
 
-    def _unused(self, granted: list[Live]) -> list[Task]:
+    def _unused(self, granted: list[LiveAttempt]) -> list[Task]:
         return [
             live.task
             for live in granted
@@ -139,6 +139,6 @@ class Cluster:
             self.attempts.tally,
             growth,
         )
-        self.attempts.tally = Tally()
+        self.attempts.tally = UsageTally()
         members.changed, members.capacity_changes = {}, []
         return changes

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from jobmanager.manager import Outcome, Shared
+from jobmanager.manager import AttemptOutcome, ManagerContext
 from jobmanager.records import Cause, Reason
-from rm.core.attempts import Attempts, Live, command_key
+from rm.core.attempts import LiveAttempt, LiveAttempts, command_key
 from rm.core.jobs import Jobs
 from rm.core.members import Members
 from scheduler import convoys
@@ -16,18 +16,20 @@ _FOLLOWERS_PER_STEP = 5_000
 
 
 class Convoys:
-    def __init__(self, shared: Shared, jobs: Jobs, members: Members, attempts: Attempts) -> None:
+    def __init__(
+        self, shared: ManagerContext, jobs: Jobs, members: Members, attempts: LiveAttempts
+    ) -> None:
         self._shared = shared
         self._books = shared.scheduler.books
         self._jobs = jobs
         self._members = members
         self._attempts = attempts
 
-    def form(self, granted: Sequence[Live], now: float) -> None:
+    def form(self, granted: Sequence[LiveAttempt], now: float) -> None:
         """Behind the attempts that a pass has just placed."""
         attempts = self._attempts
         enough = len(attempts.followers) + _FOLLOWERS_PER_STEP
-        leaders_by_node = defaultdict[str, list[Live]](list)
+        leaders_by_node = defaultdict[str, list[LiveAttempt]](list)
         for live in granted:
             if self._members.by_name[live.attempt.node].runs_convoys:
                 leaders_by_node[live.attempt.node].append(live)
@@ -49,7 +51,7 @@ class Convoys:
             return
         for live in attempts.followers_never_received():
             cause = Cause(Reason.DECLINED, f"{live.attempt.node} reconnected before it started")
-            attempts.end(live, Outcome.DECLINED, cause, now)
+            attempts.end(live, AttemptOutcome.DECLINED, cause, now)
         for record in self._shared.changes.jobs.values():
             if record.held and (manager := self._jobs.managers.get(record.id)):
                 attempts.recall(attempts.of(manager.placed()))

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scheduler.books import Books
+from scheduler.books import SchedulerState
 from scheduler.queues import Queue, QueueTree, passed
-from scheduler.resources import CORES, MEMORY, Shape, Usage
+from scheduler.resources import CORES, MEMORY, Shape, UsedAmounts
 from scheduler.work import Request
 
 _BOUNDLESS = 1e30
@@ -42,7 +42,7 @@ class Shortfall:
     held_by_fraction: bool = False
 
 
-def shortfall(books: Books, kinds: Sequence[NodeKind], now: float) -> Shortfall:
+def shortfall(books: SchedulerState, kinds: Sequence[NodeKind], now: float) -> Shortfall:
     """With no `kinds`, any task may fit, and one node is enough to find out."""
     books.settle(now)
     found, maxima = Shortfall(), _Maxima(books)
@@ -79,7 +79,7 @@ def shortfall(books: Books, kinds: Sequence[NodeKind], now: float) -> Shortfall:
     return found
 
 
-def _usable(books: Books, per_node: Callable[[Shape], float]) -> Iterator[Request]:
+def _usable(books: SchedulerState, per_node: Callable[[Shape], float]) -> Iterator[Request]:
     """The ready requests that fit, of jobs that are active or would be on such a node."""
     promised: Counter[Queue] = Counter()
     for job in (*books.backlog.waiting, *books.backlog.parked):
@@ -93,7 +93,7 @@ def _usable(books: Books, per_node: Callable[[Shape], float]) -> Iterator[Reques
         yield from requests
 
 
-def _free_places(books: Books, shape: Shape) -> int:
+def _free_places(books: SchedulerState, shape: Shape) -> int:
     nodes = books.nodes
     reserved = nodes.mask_of(r.node.slot for r in books.reservations.by_holder.values())
     room = nodes.fits_now(shape) & ~reserved
@@ -106,8 +106,8 @@ def _free_places(books: Books, shape: Shape) -> int:
 class _Maxima:
     """What is left under each queue's and user's maximum, as waiting tasks are counted in."""
 
-    def __init__(self, books: Books) -> None:
-        self._taken: defaultdict[tuple[Queue, str | None], Usage] = defaultdict(Usage)
+    def __init__(self, books: SchedulerState) -> None:
+        self._taken: defaultdict[tuple[Queue, str | None], UsedAmounts] = defaultdict(UsedAmounts)
         self._charged = functools.cache(books.nodes.least_charged)
         self._boundless = QueueTree(books.policy.queues)
         self._boundless.entitle(dict.fromkeys(books.nodes.capacity, _BOUNDLESS))
@@ -127,7 +127,9 @@ class _Maxima:
     def is_too_small_for(self, request: Request) -> bool:
         """The cluster is, if even a lone task would pass its queue's maximum."""
         return any(
-            any(passed(queue, None, Usage(), self._charged(request.shape).amounts, queue.caps))
+            any(
+                passed(queue, None, UsedAmounts(), self._charged(request.shape).amounts, queue.caps)
+            )
             for queue in request.job.queue.lineage
         )
 
@@ -136,7 +138,7 @@ class _Maxima:
         for queue, user in (*((q, None) for q in job.queue.lineage[:-1]), (job.queue, job.user)):
             entitled = self._boundless.by_name[queue.name] if in_boundless_cluster else queue
             caps = entitled.user_caps if user else entitled.caps
-            used = queue.used_by_user.get(user, Usage()) if user else queue.used
+            used = queue.used_by_user.get(user, UsedAmounts()) if user else queue.used
             taken = self._taken[queue, user]
             # A user's first task may always start.
             least = int(bool(user) and not used[CORES] + taken[CORES])

@@ -40,7 +40,7 @@ class Hello:
     fault: str = ""
 
 
-class EndingKind(enum.Enum):
+class EndKind(enum.Enum):
     EXITED = enum.auto()
     TIME_LIMIT = enum.auto()
     OUT_OF_MEMORY = enum.auto()
@@ -57,7 +57,7 @@ class EndingKind(enum.Enum):
 
 @dataclass(slots=True)
 class Ending:
-    kind: EndingKind
+    kind: EndKind
     exit_code: int | None = None
     detail: str = ""
     stdout_bytes: int = 0

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from jobmanager.manager import JobManager
-from jobmanager.records import JobRecord, Reason, StageRecord, Task, Transition
+from jobmanager.records import JobRecord, Reason, StageRecord, StoryStep, Task
 from jobmanager.stage import Stage, from_runs
 from rm.core import hung_paths
 from rm.core.advice import Asker, Verdict, Wait
-from rm.core.attempts import Live
+from rm.core.attempts import LiveAttempt
 from rm.core.cluster import Cluster
-from rm.core.explain_ended import Failure
+from rm.core.explain_ended import TaskFailure
 from rm.core.jobs import select_stages
 from rm.core.obstacles import Question, in_words, limit_in_words, make_room
 from rm.core.phrases import cores, some_of
@@ -27,7 +27,7 @@ _MAX_PLACED = 100
 
 
 @dataclass(slots=True)
-class Explanation:
+class TaskExplanation:
     stage: str
     tasks: Indices
     state: TaskState
@@ -35,9 +35,9 @@ class Explanation:
     node: str = ""
     chance: float | None = None
     candidates: Sequence[tuple[str, float, float, float]] = ()
-    story: Sequence[Transition] = ()
+    story: Sequence[StoryStep] = ()
     # Of tasks that have ended without success. `explain_ended` makes their remedy from it.
-    failure: Failure | None = None
+    failure: TaskFailure | None = None
 
 
 def warnings(
@@ -66,7 +66,7 @@ def unended(
     among: Indices,
     now: float,
     asker: Asker | None = None,
-) -> list[Explanation]:
+) -> list[TaskExplanation]:
     """Waiting tasks first, then suspended ones, then the rest. By default the owner is asking."""
     cluster.scheduler.books.settle(now)
     stages, asker = select_stages(manager, stage_name), asker or Asker.owner_of(manager.record)
@@ -78,26 +78,28 @@ def unended(
     return waiting + [_placed(cluster, live, asker, now) for live in lives]
 
 
-def ended(task: Task, stage: StageSpec) -> Explanation:
+def ended(task: Task, stage: StageSpec) -> TaskExplanation:
     reason = task.cause.reason if task.cause else None
     summary = f"{task.item}: {task.story[-1].cause}" if task.item else task.story[-1].cause
     verdict = Verdict(reason or task.state, summary)
-    found = Explanation(stage.name, Indices.of([task.index]), task.state, verdict, story=task.story)
+    found = TaskExplanation(
+        stage.name, Indices.of([task.index]), task.state, verdict, story=task.story
+    )
     memory = 0
     if attempt := task.attempt:
         found.node, found.chance = attempt.node, attempt.chance
         memory = max(attempt.memory_bytes, attempt.peak_memory_bytes or 0)
     if task.cause and reason:
-        found.failure = Failure(stage, task.cause, memory, lost=task.state is TaskState.LOST)
+        found.failure = TaskFailure(stage, task.cause, memory, lost=task.state is TaskState.LOST)
     return found
 
 
-def unstarted(stage: StageRecord, spec: StageSpec, among: Indices) -> Iterator[Explanation]:
+def unstarted(stage: StageRecord, spec: StageSpec, among: Indices) -> Iterator[TaskExplanation]:
     for batch in stage.unstarted:
         if (indices := from_runs(batch.runs).within(among.runs)) and (why := batch.cause.reason):
-            failure = Failure(spec, batch.cause, lost=batch.state is TaskState.LOST)
+            failure = TaskFailure(spec, batch.cause, lost=batch.state is TaskState.LOST)
             verdict = Verdict(why, batch.cause.detail)
-            yield Explanation(stage.name, indices, batch.state, verdict, failure=failure)
+            yield TaskExplanation(stage.name, indices, batch.state, verdict, failure=failure)
 
 
 def indices_of(outline: StageSpec, stage: StageRecord) -> Indices:
@@ -107,13 +109,13 @@ def indices_of(outline: StageSpec, stage: StageRecord) -> Indices:
     return Indices([range(1, sum(stage.counts.values()) + 1)])
 
 
-def _waiting(question: Question, among: Indices) -> Iterator[Explanation]:
+def _waiting(question: Question, among: Indices) -> Iterator[TaskExplanation]:
     stage = question.stage
     if own := _waiting_as_a_stage(question, among):
         yield own
     if awaiting := stage.awaiting.within(among.runs):
         verdict = _behind_partners(stage, awaiting)
-        yield Explanation(stage.spec.name, awaiting, TaskState.BLOCKED, verdict)
+        yield TaskExplanation(stage.spec.name, awaiting, TaskState.BLOCKED, verdict)
 
 
 def _behind_partners(stage: Stage, indices: Indices) -> Verdict:
@@ -139,7 +141,7 @@ def _progress(stage: Stage) -> str:
     return f"{stage.spec.name} ({done:,} of {stage.size:,} done)"
 
 
-def _waiting_as_a_stage(question: Question, among: Indices) -> Explanation | None:
+def _waiting_as_a_stage(question: Question, among: Indices) -> TaskExplanation | None:
     cluster, manager, stage, now = question.cluster, question.manager, question.stage, question.now
     indices = stage.fresh.within(among.runs)
     requeued = [task for index, task in stage.requeued.items() if index in among]
@@ -165,7 +167,7 @@ def _waiting_as_a_stage(question: Question, among: Indices) -> Explanation | Non
         candidates = obstacle.candidates if isinstance(obstacle, BetterNodeWait) else ()
     story = requeued[0].story if len(indices) == len(requeued) == 1 else ()
     state = stage.fresh_state
-    return Explanation(stage.spec.name, indices, state, verdict, "", None, candidates, story)
+    return TaskExplanation(stage.spec.name, indices, state, verdict, "", None, candidates, story)
 
 
 def _restored(seconds_left: float) -> Verdict:
@@ -206,9 +208,9 @@ def _blocked(manager: JobManager, stage: Stage) -> Verdict:
     )
 
 
-def _placed(cluster: Cluster, live: Live, asker: Asker, now: float) -> Explanation:
+def _placed(cluster: Cluster, live: LiveAttempt, asker: Asker, now: float) -> TaskExplanation:
     task, attempt = live.task, live.attempt
-    return Explanation(
+    return TaskExplanation(
         live.stage.spec.name,
         Indices.of([task.index]),
         task.state,
@@ -220,7 +222,7 @@ def _placed(cluster: Cluster, live: Live, asker: Asker, now: float) -> Explanati
     )
 
 
-def _placed_verdict(cluster: Cluster, live: Live, asker: Asker, now: float) -> Verdict:
+def _placed_verdict(cluster: Cluster, live: LiveAttempt, asker: Asker, now: float) -> Verdict:
     task, attempt = live.task, live.attempt
     if (lost_at := cluster.members.lost_at.get(attempt.node)) is not None:
         fate = "ends as lost" if live.stage.spec.at_most_once else "is requeued"
@@ -255,7 +257,7 @@ def _placed_verdict(cluster: Cluster, live: Live, asker: Asker, now: float) -> V
     return Verdict(task.state, f"{next(placing, f'on {attempt.node}')}; it has run {ran}{expected}")
 
 
-def _hung(question: Question, live: Live) -> Verdict:
+def _hung(question: Question, live: LiveAttempt) -> Verdict:
     node, cause = live.attempt.node, live.task.cause
     private = question.asker.owns(live.manager.record)
     return Verdict(
@@ -266,7 +268,7 @@ def _hung(question: Question, live: Live) -> Verdict:
     )
 
 
-def _suspended(cluster: Cluster, live: Live, asker: Asker, now: float) -> Verdict:
+def _suspended(cluster: Cluster, live: LiveAttempt, asker: Asker, now: float) -> Verdict:
     allocation, books, cause = live.allocation, cluster.scheduler.books, live.task.cause
     assert cause
     assert cause.reason

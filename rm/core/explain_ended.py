@@ -23,7 +23,7 @@ _FIRST = {
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class TaskFailure:
     """How some tasks of one stage ended."""
 
     stage: StageSpec
@@ -34,7 +34,9 @@ class Failure:
     lost: bool = False
 
 
-def remedy(cluster: Cluster, job: JobRecord, failure: Failure, asker: Asker, *, alone: bool) -> str:
+def remedy(
+    cluster: Cluster, job: JobRecord, failure: TaskFailure, asker: Asker, *, alone: bool
+) -> str:
     """`alone` says that the job has no other stage."""
     reason, queues = failure.cause.reason, cluster.scheduler.books.queues
     queue = queues.by_name.get(job.queue, queues.leaves[0])
@@ -87,7 +89,7 @@ def _retry_refusal(cluster: Cluster, job: JobRecord, asker: Asker) -> str:
 
 
 def _more_memory(
-    cluster: Cluster, job: JobRecord, queue: Queue, failure: Failure, asker: Asker, picked: str
+    cluster: Cluster, job: JobRecord, queue: Queue, failure: TaskFailure, asker: Asker, picked: str
 ) -> str:
     """Twice as much, or else the most that its queue allows and a node has."""
     nodes, spec = cluster.scheduler.books.nodes, failure.stage

@@ -1,7 +1,7 @@
 """A task that waits for a file system on its node says so, for as long as that lasts."""
 
 from jobmanager.records import Cause, Reason, Task
-from rm.core.attempts import Live
+from rm.core.attempts import LiveAttempt
 from slacktide.spec import TaskState
 
 
@@ -13,7 +13,7 @@ def describe(path: str, node: str) -> str:
     return f"it waits for {path}, whose file system does not answer on {node}"
 
 
-def note(live: Live, path: str) -> None:
+def note(live: LiveAttempt, path: str) -> None:
     """An empty path means that it waits for none."""
     task = live.task
     cause = None if is_hung(task) else task.cause

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from jobmanager.records import JobChanges, Task
 from rm.core.records import CapacityChange, NodeRecord
-from rm.core.tally import Tally
+from rm.core.tally import UsageTally
 from scheduler.decisions import Decision
 from scheduler.resources import Shape
 from slacktide.spec import JobSpec, StageSpec
@@ -71,7 +71,7 @@ class Changes:
     capacity: list[CapacityChange]
     next_job: int
     next_attempt: int
-    tally: Tally = field(default_factory=Tally)
+    tally: UsageTally = field(default_factory=UsageTally)
     # The bytes that these changes add to what each user keeps in the journal.
     growth: Counter[str] = field(default_factory=Counter)
 

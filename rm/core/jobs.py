@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from jobmanager.manager import ALL_TASKS, JobManager, NewLimits, Shared, shape_of
-from jobmanager.namesakes import Namesakes
-from jobmanager.records import Cause, JobRecord, Reason, Stop, StoredJob, Task
+from jobmanager.manager import ALL_TASKS, JobManager, ManagerContext, NewLimits, shape_of
+from jobmanager.namesakes import Singletons
+from jobmanager.records import Cause, JobRecord, Reason, StopOrder, StoredJob, Task
 from jobmanager.stage import Stage, new_stage_record
 from rm.core import admission, storage
-from rm.core.attempts import Attempts
+from rm.core.attempts import LiveAttempts
 from rm.core.deadlines import Deadlines
 from rm.core.quota import Quota, job_bytes
 from scheduler.queues import Queue
@@ -41,12 +41,12 @@ def select_stages(manager: JobManager, name: str) -> list[Stage]:
 
 
 class Jobs:
-    def __init__(self, shared: Shared, attempts: Attempts, next_id: int) -> None:
+    def __init__(self, shared: ManagerContext, attempts: LiveAttempts, next_id: int) -> None:
         self.managers: dict[int, JobManager] = {}
         self.next_id = next_id
         self.expires_at = Deadlines[int]()
         self.starts_at = Deadlines[int]()
-        self.namesakes = Namesakes()
+        self.namesakes = Singletons()
         self.quota = Quota(shared.command_bytes)
         # The shell knows what users keep in the journal. This raises if so much more does not fit.
         self.check_room: Callable[[str, int], None] = lambda user, size: None
@@ -371,7 +371,7 @@ class Jobs:
 
     def _stop(self, tasks: list[Task], cause: Cause, now: float) -> int:
         for live in self._attempts.of(tasks):
-            self._attempts.stop(live, Stop(cause, requeue=False), now)
+            self._attempts.stop(live, StopOrder(cause, requeue=False), now)
         return len(tasks)
 
     def _work(self, record: JobRecord, specs: Iterable[StageSpec]) -> float:

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from msgspec.msgpack import encode
 
 from jobmanager.manager import JobManager, command_bytes, shape_of
-from jobmanager.records import Cause, Reason, Stop, Task
+from jobmanager.records import Cause, Reason, StopOrder, Task
 from rm.core import admission
-from rm.core.attempts import Attempts, Live
+from rm.core.attempts import LiveAttempt, LiveAttempts
 from rm.core.deadlines import Deadlines
 from rm.core.jobs import Jobs, no_such_stage
 from rm.core.quota import stage_bytes
-from scheduler.books import Books
+from scheduler.books import SchedulerState
 from slacktide._validation import MAX_STAGES, MAX_TASKS, check_command, check_stage, launch_bytes
 from slacktide.errors import InvalidInput, Refused
 from slacktide.spec import JobState, StageSpec
 
 
 class ManagedJobs:
-    def __init__(self, books: Books, jobs: Jobs, attempts: Attempts) -> None:
+    def __init__(self, books: SchedulerState, jobs: Jobs, attempts: LiveAttempts) -> None:
         self.abandoned_at = Deadlines[int]()
         self._books = books
         self._jobs = jobs
@@ -71,7 +71,7 @@ class ManagedJobs:
     def release(self, manager: JobManager, grant: int, now: float) -> None:
         if live := self._unused(manager, grant):
             cause = Cause(Reason.CANCELLED, "its manager released the grant")
-            self._attempts.stop(live, Stop(cause, requeue=False), now)
+            self._attempts.stop(live, StopOrder(cause, requeue=False), now)
 
     def finish(self, manager: JobManager, now: float, *, succeeded: bool) -> None:
         if not manager.record.verdict:
@@ -86,6 +86,6 @@ class ManagedJobs:
                 cause = Cause(Reason.MANAGER_LOST, "the program that managed the job went away")
                 self._jobs.conclude(manager, JobState.CANCELLED, cause, now)
 
-    def _unused(self, manager: JobManager, grant: int) -> Live | None:
+    def _unused(self, manager: JobManager, grant: int) -> LiveAttempt | None:
         live = self._attempts.by_id.get(grant)
         return live if live and live.manager is manager and live.awaits_command else None

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from jobmanager.manager import Outcome
-from jobmanager.records import Cause, Reason, Stop
+from jobmanager.manager import AttemptOutcome
+from jobmanager.records import Cause, Reason, StopOrder
 from rm.core import endings, hung_paths
-from rm.core.attempts import Attempts, Live
+from rm.core.attempts import LiveAttempt, LiveAttempts
 from rm.core.deadlines import Deadlines
 from rm.core.events import AttemptReport, Capacity, EvictionNotice, Hello, Report
 from rm.core.instructions import Orders
@@ -58,7 +58,7 @@ class Member:
 
 
 class Members:
-    def __init__(self, scheduler: Scheduler, attempts: Attempts, lease_seconds: float) -> None:
+    def __init__(self, scheduler: Scheduler, attempts: LiveAttempts, lease_seconds: float) -> None:
         self.lease_seconds = lease_seconds
         self.by_name: dict[str, Member] = {}
         self.lost_at = Deadlines[str]()
@@ -241,7 +241,7 @@ class Members:
             cause = Cause(Reason.DRAIN, f"{name} reached the deadline of its drain")
             for live in self._attempts.on(name):
                 if not live.stage.spec.at_most_once:
-                    self._attempts.stop(live, Stop(cause, requeue=True), now)
+                    self._attempts.stop(live, StopOrder(cause, requeue=True), now)
         for name in self._forgotten_at.pop_due(now):
             self.quarantines.forget(self.by_name[name].record)
             del self.by_name[name]
@@ -299,7 +299,7 @@ class Members:
             if member.keeper_id != member.record.keeper_id or attempt.started_at is not None:
                 self._attempts.lose(live, f"{name} was restarted and lost its tasks", now)
             elif attempt.stop:
-                self._attempts.end(live, Outcome.DECLINED, attempt.stop.cause, now)
+                self._attempts.end(live, AttemptOutcome.DECLINED, attempt.stop.cause, now)
             else:
                 # A keeper holds on to every attempt until it is told to forget, so this one's
                 # launch never arrived.
@@ -333,7 +333,7 @@ class Members:
             if refusals and not self._may_yet_accept(live, refusals):
                 endings.fail_refused(live, report.ending, now)
 
-    def _may_yet_accept(self, live: Live, refusals: set[str]) -> bool:
+    def _may_yet_accept(self, live: LiveAttempt, refusals: set[str]) -> bool:
         nodes = self._scheduler.books.nodes
         others = nodes.could_ever_fit(live.allocation.shape) & ~nodes.named(refusals)
         records = (self.by_name[node.name].record for node in nodes.among(others))

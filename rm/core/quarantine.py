@@ -12,11 +12,11 @@ from msgspec import structs
 from jobmanager.manager import JobManager
 from jobmanager.records import Cause, Reason, Task
 from jobmanager.stage import Stage
-from rm.core.attempts import Attempts, Live
-from rm.core.events import AttemptReport, Ending, EndingKind
+from rm.core.attempts import LiveAttempt, LiveAttempts
+from rm.core.events import AttemptReport, Ending, EndKind
 from rm.core.records import NodeRecord, Quarantine
-from rm.core.suspicion import WITNESSES, Case, Evidence, Failure, work_of
-from scheduler.books import Books
+from rm.core.suspicion import WITNESSES, Case, Evidence, HeldFailure, work_of
+from scheduler.books import SchedulerState
 from slacktide._units import counted
 
 # A task that fails later than this has shown that its node can run it.
@@ -30,12 +30,12 @@ TRIAL_SECONDS = 600.0
 _REVIEW_SECONDS = 2.0
 _SIBLINGS_SEEN = 20
 # Limits are the task's own, whichever node it is on.
-_NODE_MAY_CAUSE = (EndingKind.EXITED, EndingKind.START_FAILED, EndingKind.INPUT_FAILED)
+_NODE_MAY_CAUSE = (EndKind.EXITED, EndKind.START_FAILED, EndKind.INPUT_FAILED)
 
 
 class Quarantines:
     def __init__(
-        self, books: Books, attempts: Attempts, changed: Callable[[NodeRecord], None]
+        self, books: SchedulerState, attempts: LiveAttempts, changed: Callable[[NodeRecord], None]
     ) -> None:
         self.wake_at = math.inf
         # Those who have unended jobs.
@@ -54,14 +54,19 @@ class Quarantines:
             self._watch(record, now)
 
     def weigh(
-        self, record: NodeRecord, live: Live, report: AttemptReport, ending: Ending, now: float
+        self,
+        record: NodeRecord,
+        live: LiveAttempt,
+        report: AttemptReport,
+        ending: Ending,
+        now: float,
     ) -> Cause | None:
         """Call it before the ending is noted. Returns a cause if the task is to rerun for free."""
-        if ending.kind is EndingKind.EXITED and ending.exit_code == 0:
+        if ending.kind is EndKind.EXITED and ending.exit_code == 0:
             self._succeeded(record, live, now)
         elif ending.kind in _NODE_MAY_CAUSE and not live.attempt.stop:
             return self._failed(record, live, report, ending, now)
-        elif ending.kind in (EndingKind.UNSUITABLE, EndingKind.INPUT_MISSING):
+        elif ending.kind in (EndKind.UNSUITABLE, EndKind.INPUT_MISSING):
             self._declined(live)
         return None
 
@@ -110,7 +115,7 @@ class Quarantines:
         self._records[record.name] = record
         self.wake_at = min(self.wake_at, now + _REVIEW_SECONDS)
 
-    def _succeeded(self, record: NodeRecord, live: Live, now: float) -> None:
+    def _succeeded(self, record: NodeRecord, live: LiveAttempt, now: float) -> None:
         served, user = self._served.setdefault(record.name, {}), live.manager.record.user
         served.pop(user, None)
         served[user] = now
@@ -124,7 +129,12 @@ class Quarantines:
             self._judge(self._records[case.node], now)
 
     def _failed(
-        self, record: NodeRecord, live: Live, report: AttemptReport, ending: Ending, now: float
+        self,
+        record: NodeRecord,
+        live: LiveAttempt,
+        report: AttemptReport,
+        ending: Ending,
+        now: float,
     ) -> Cause | None:
         name, task, stage = record.name, live.task, live.stage
         may_have_run = report.started or live.attempt.started_at is not None
@@ -149,12 +159,12 @@ class Quarantines:
         # A program that manages its job acts on a failure at once, so that is final.
         is_final = live.manager.record.managed or not may_rerun
         if case and not is_final and self._evidence.is_credible(case.work):
-            self._evidence.hold(case, task, Failure(live.manager, live.attempt.id))
+            self._evidence.hold(case, task, HeldFailure(live.manager, live.attempt.id))
         if case:
             self._seek_trial(case, now)
         return None
 
-    def _declined(self, live: Live) -> None:
+    def _declined(self, live: LiveAttempt) -> None:
         """An avoided node has not declined the work, and may be the last that would take it."""
         for case in self._evidence.about(work_of(live.manager, live.stage)):
             if case.avoided and not self._has_other_node(live.stage, case.node, live.attempt.node):
@@ -167,11 +177,11 @@ class Quarantines:
             if now < case.trial_ends_at:
                 self._avoid(case, case.stage)
 
-    def _siblings_elsewhere(self, case: Case) -> list[Live]:
+    def _siblings_elsewhere(self, case: Case) -> list[LiveAttempt]:
         siblings = self._attempts.of(islice(case.stage.placed.values(), _SIBLINGS_SEEN))
         return [live for live in siblings if live.attempt.node != case.node]
 
-    def _hear_witness(self, live: Live) -> None:
+    def _hear_witness(self, live: LiveAttempt) -> None:
         """One that fails on another node too shows that the work is at fault."""
         work = work_of(live.manager, live.stage)
         cases = self._evidence.about(work)

@@ -39,7 +39,7 @@ def work_of(manager: JobManager, stage: Stage) -> Work:
 
 
 @dataclass(slots=True, eq=False)
-class Failure:
+class HeldFailure:
     """One that was charged, and could be taken back."""
 
     manager: JobManager
@@ -73,7 +73,7 @@ class Case:
     failures: int = 0
     longest_seconds: float = 0.0
     better_elsewhere: bool = False
-    held: dict[Task, Failure] = field(default_factory=dict)
+    held: dict[Task, HeldFailure] = field(default_factory=dict)
     witnesses: set[Task] = field(default_factory=set)
     proofs: int = 0
     avoided: bool = False
@@ -147,12 +147,12 @@ class Evidence:
         case.failures += 1
         return case
 
-    def hold(self, case: Case, task: Task, failure: Failure) -> None:
+    def hold(self, case: Case, task: Task, failure: HeldFailure) -> None:
         if task in case.held or self._held < MAX_HELD:
             self._held += task not in case.held
             case.held[task] = failure
 
-    def release(self, case: Case, task: Task) -> Failure | None:
+    def release(self, case: Case, task: Task) -> HeldFailure | None:
         self._held -= task in case.held
         return case.held.pop(task, None)
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from jobmanager.manager import Outcome
+from jobmanager.manager import AttemptOutcome
 from jobmanager.records import JobRecord
 
 # Use is kept in slots of these many seconds, each of which starts at a multiple of its width.
@@ -16,12 +16,12 @@ Account = tuple[int, int, str, str]
 
 
 @dataclass(slots=True)
-class Tally:
+class UsageTally:
     """Core-seconds, since the last step."""
 
     used: defaultdict[Account, float] = field(default_factory=lambda: defaultdict(float))
     # By queue: the work of attempts that ended, and the work that suspension kept.
-    ended: defaultdict[tuple[str, Outcome], float] = field(
+    ended: defaultdict[tuple[str, AttemptOutcome], float] = field(
         default_factory=lambda: defaultdict(float)
     )
     saved: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))

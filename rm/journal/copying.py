@@ -11,7 +11,7 @@ from rm.access.tokens import Identity, Role
 from rm.config import ServerConfig
 from rm.core.restoring import Restored, after_restore
 from rm.journal import opening
-from rm.journal.database import Batch, Database, JournalAway, Location, Standing
+from rm.journal.database import Batch, Database, JournalAway, JournalStatus, Location
 from rm.journal.reader import Reader
 from rm.journal.schema import TABLES
 from rm.journal.sqlite import Sqlite
@@ -31,7 +31,7 @@ def back_up(source: Location, file: Path) -> None:
     with Reader(source) as reader, reader.one_moment():
         opening.check_is_live(opening.standing_of(reader.database), source)
         with Sqlite.creating(file, live=False) as copy:
-            _copy(reader.database, copy, Standing.BACKUP)
+            _copy(reader.database, copy, JournalStatus.BACKUP)
 
 
 def restore(file: Path, destination: Location, config: ServerConfig, now: float) -> Restored:
@@ -43,7 +43,7 @@ def restore(file: Path, destination: Location, config: ServerConfig, now: float)
         snapshot.next_attempt += seconds * _OTHERS_PER_SECOND
         restored = after_restore(snapshot, config.policy, config.node_lease_seconds, now)
         with reader.one_moment(), opening.creating(destination) as copy:
-            _copy(reader.database, copy, Standing.LIVE)
+            _copy(reader.database, copy, JournalStatus.LIVE)
             copy.apply(_fresh_start(reader.database, seconds, restored.not_before))
             copy.apply(Journal.encode(restored.changes, now))
     return restored
@@ -54,31 +54,31 @@ def move(file: Path, destination: Location) -> None:
     with contextlib.closing(Sqlite.open(file, writable=True)) as source:
         with source.reading():
             before = opening.standing_of(source)
-        if before not in (Standing.LIVE, Standing.MOVING):
-            what = "is a backup" if before is Standing.BACKUP else "has been moved already"
+        if before not in (JournalStatus.LIVE, JournalStatus.MOVING):
+            what = "is a backup" if before is JournalStatus.BACKUP else "has been moved already"
             raise Refused(f"{file} {what}, so it is out of date: restore it without --move")
         marked = False
         try:
             with opening.creating(destination) as copy:
                 with source.reading():
-                    _copy(source, copy, Standing.LIVE)
-                _mark(source, Standing.MOVING)
+                    _copy(source, copy, JournalStatus.LIVE)
+                _mark(source, JournalStatus.MOVING)
                 marked = True
         except SlacktideError as error:
             if marked and not isinstance(error, JournalAway):
                 _mark(source, before)
             raise
-        _mark(source, Standing.MOVED)
+        _mark(source, JournalStatus.MOVED)
 
 
-def _copy(source: Database, copy: Database, standing: Standing) -> None:
+def _copy(source: Database, copy: Database, standing: JournalStatus) -> None:
     for table in TABLES:
         with contextlib.closing(source.rows_of(table)) as rows:
             copy.fill(table, rows)
     copy.execute("UPDATE cluster SET standing = ?", (standing,))
 
 
-def _mark(database: Database, standing: Standing) -> None:
+def _mark(database: Database, standing: JournalStatus) -> None:
     with database.writing():
         database.execute("UPDATE cluster SET standing = ?", (standing,))
 

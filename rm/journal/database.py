@@ -28,7 +28,7 @@ class JournalAway(JournalError):
     """The database is out of reach, or another server leads. A write may have been committed."""
 
 
-class Standing(enum.StrEnum):
+class JournalStatus(enum.StrEnum):
     """A server runs only on a live journal. Any other is behind what nodes have been told."""
 
     LIVE = "live"

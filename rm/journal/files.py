@@ -15,7 +15,7 @@ from slacktide._bundles import (
     CHUNK_BYTES,
     MAX_COLLECTED_ENTRIES,
     Entry,
-    NoRoom,
+    NoStorage,
     size_of,
     weight_of,
 )
@@ -210,7 +210,7 @@ class FileWriter:
 
     def _check_disk(self, size: int) -> None:
         if self._database.free_bytes() < size + SPARE_DISK_BYTES:
-            raise NoRoom(
+            raise NoStorage(
                 "the server's disk is too full to take the files: see `slacktide storage`, and "
                 "free some with `slacktide delete ID`, or ask an admin"
             )
@@ -220,7 +220,7 @@ class FileWriter:
         self._check_disk(weight)
         try:
             self._holdings.check(user, weight + self._growth[user])
-        except NoRoom:
+        except NoStorage:
             self._discard(
                 f"owner = ? AND touched_at < ? AND {_UNUSED}", (user, now - _IDLE_SECONDS)
             )

@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Mapping
 
-from slacktide._bundles import NoRoom
+from slacktide._bundles import NoStorage
 from slacktide._units import format_size
 
 # Files must never take the room that the jobs' own records need.
@@ -53,7 +53,7 @@ class Holdings:
 
     def check(self, user: str, size: int) -> None:
         if self.of(user) + size > self.quota_bytes:
-            raise NoRoom(
+            raise NoStorage(
                 f"{user} keeps {format_size(self.of(user))} on the server, and this would pass the "
                 f"quota of {format_size(self.quota_bytes)}: see `slacktide storage`, and free "
                 "some with `slacktide delete ID`, or ask an admin to raise `user_storage`"

@@ -47,7 +47,7 @@ _ADDRESSES = (
 )
 
 
-class Lease:
+class LeaderLease:
     """Its calls block, for a few seconds at most."""
 
     def __init__(self, url: JournalUrl, name: str, address: str) -> None:

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rm.journal.database import Database, JournalError, Location, Standing
+from rm.journal.database import Database, JournalError, JournalStatus, Location
 from rm.journal.sqlite import Sqlite
 from slacktide.errors import Refused
 
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 _LOOP_PATIENCE_SECONDS = 1.0
 
 _NOT_LIVE = {
-    Standing.BACKUP: "is a backup: move it elsewhere, and give it to `slacktide restore`",
-    Standing.MOVING: "was being moved: run that `slacktide restore --move` again",
-    Standing.MOVED: "has been moved: give the server the --config or --state-dir of its new place",
+    JournalStatus.BACKUP: "is a backup: move it elsewhere, and give it to `slacktide restore`",
+    JournalStatus.MOVING: "was being moved: run that `slacktide restore --move` again",
+    JournalStatus.MOVED: "has been moved: give the server the --config or --state-dir of its new place",
 }
 
 
@@ -49,7 +49,7 @@ def create_if_absent(location: Location) -> None:
         with creating(location) as database:
             database.execute(
                 "INSERT INTO cluster VALUES (?, ?, 0, 0, 1, 1, 1, 1)",
-                (new_incarnation(secrets.token_hex(8)), Standing.LIVE),
+                (new_incarnation(secrets.token_hex(8)), JournalStatus.LIVE),
             )
     except Refused:
         # Another server may have been quicker.
@@ -62,12 +62,12 @@ def new_incarnation(earlier: str) -> str:
     return f"{earlier.partition('.')[0]}.{secrets.token_hex(8)}"
 
 
-def standing_of(database: Database) -> Standing:
-    return Standing(database.execute("SELECT standing FROM cluster").fetchone()[0])
+def standing_of(database: Database) -> JournalStatus:
+    return JournalStatus(database.execute("SELECT standing FROM cluster").fetchone()[0])
 
 
-def check_is_live(standing: Standing, location: Location) -> None:
-    if standing is not Standing.LIVE:
+def check_is_live(standing: JournalStatus, location: Location) -> None:
+    if standing is not JournalStatus.LIVE:
         raise JournalError(f"{location} {_NOT_LIVE[standing]}")
 
 

@@ -61,7 +61,7 @@ _last_used: dict[JournalUrl, dict[str, Any]] = {}
 logging.getLogger("psycopg").setLevel(logging.CRITICAL)
 
 
-class _Connection(psycopg.Connection[Any]):
+class _PatientConnection(psycopg.Connection[Any]):
     patience = PATIENCE_SECONDS
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
@@ -204,7 +204,7 @@ class Postgres:
                 self._connection = connection
             undo.pop_all()
 
-    def _prepare(self, connection: _Connection) -> None:
+    def _prepare(self, connection: _PatientConnection) -> None:
         # One type for each parameter, whatever its size, and enums by value.
         connection.adapters.register_dumper(int, Int8Dumper)
         connection.adapters.register_dumper(str, StrDumper)
@@ -287,11 +287,11 @@ def _awaits_promotion(host: dict[str, Any]) -> bool:
     return True
 
 
-def _dial(url: JournalUrl) -> _Connection:
+def _dial(url: JournalUrl) -> _PatientConnection:
     causes = []
     for host in _hosts(url):
         try:
-            connection = _Connection.connect(
+            connection = _PatientConnection.connect(
                 autocommit=True, cursor_factory=psycopg.RawCursor, **host
             )
         except psycopg.OperationalError as error:

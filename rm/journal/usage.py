@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import zip_longest
 
-from rm.core.tally import DAY, HOUR, MINUTE, QUARTER_HOUR, SLOT_WIDTHS, Tally
+from rm.core.tally import DAY, HOUR, MINUTE, QUARTER_HOUR, SLOT_WIDTHS, UsageTally
 from rm.journal.database import Batch, Database
 from rm.journal.reader import decode_job, decode_task
 from slacktide.spec import TaskState
@@ -25,7 +25,7 @@ FROM usage WHERE width = ?1 AND start > ?2 - ?1 AND start < ?3 GROUP BY owner, q
 """
 
 
-def charges(tally: Tally) -> Batch:
+def charges(tally: UsageTally) -> Batch:
     return [(_CHARGE, [(*account, amount) for account, amount in tally.used.items()])]
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from jobmanager.manager import Outcome
+from jobmanager.manager import AttemptOutcome
 from jobmanager.records import Reason
 from rm.core.instructions import Changes
 from rm.core.records import NodeRecord
@@ -15,7 +15,7 @@ class Counters:
     def __init__(self, nodes: list[NodeRecord]) -> None:
         self.moves = defaultdict[tuple[str, TaskState, TaskState, Reason | None], int](int)
         self.ended_jobs = defaultdict[tuple[str, JobState], int](int)
-        self.ended_work = defaultdict[tuple[str, Outcome], float](float)
+        self.ended_work = defaultdict[tuple[str, AttemptOutcome], float](float)
         self.saved_work = defaultdict[str, float](float)
         self.shrinks = 0
         self.shrunk_millicores = 0

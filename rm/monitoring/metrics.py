@@ -14,7 +14,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from jobmanager.manager import Outcome
+from jobmanager.manager import AttemptOutcome
 from jobmanager.records import Reason
 from rm.monitoring.census import Census, QueueCensus
 from rm.monitoring.counters import PLACED, Counters
@@ -27,12 +27,12 @@ from slacktide.results import NodeState
 from slacktide.spec import JobState, TaskState
 
 _FATES = {
-    Outcome.SUCCEEDED: "useful",
-    Outcome.INTERRUPTED: "wasted",
-    Outcome.DECLINED: "wasted",
-    Outcome.FAILED: "failed",
-    Outcome.HOPELESS: "failed",
-    Outcome.CANCELLED: "cancelled",
+    AttemptOutcome.SUCCEEDED: "useful",
+    AttemptOutcome.INTERRUPTED: "wasted",
+    AttemptOutcome.DECLINED: "wasted",
+    AttemptOutcome.FAILED: "failed",
+    AttemptOutcome.HOPELESS: "failed",
+    AttemptOutcome.CANCELLED: "cancelled",
 }
 _REQUEUE_REASONS = (Reason.SHRINK, Reason.PREEMPT, Reason.EVICTED, Reason.DRAIN, Reason.NODE_LOST)
 

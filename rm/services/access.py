@@ -7,7 +7,7 @@ import structlog
 from msgspec import structs
 
 from rm.access.certificates import ServerIdentity
-from rm.access.guard import Context, Guard, secret_of
+from rm.access.guard import AccessGuard, Context, secret_of
 from rm.access.tokens import Identity, Role, Tokens
 from rm.runtime import Runtime
 from slacktide._units import MAX_SECONDS, counted
@@ -28,7 +28,7 @@ class AccessService(access_pb2_grpc.AccessServicer):
     def __init__(
         self,
         runtime: Runtime,
-        guard: Guard,
+        guard: AccessGuard,
         tokens: Tokens,
         tls: ServerIdentity,
         address: Callable[[], str],

@@ -15,7 +15,7 @@ _TAIL_BYTES = 4096
 _DETAIL_CHARACTERS = 1000
 _MAX_CPU_SECONDS = MAX_SECONDS * MAX_MILLICORES / 1000
 
-_KINDS = {pb.Ending.Kind.Value(f"KIND_{kind.name}"): kind for kind in events.EndingKind}
+_KINDS = {pb.Ending.Kind.Value(f"KIND_{kind.name}"): kind for kind in events.EndKind}
 
 
 def hello_from(message: pb.Hello, incarnation: str) -> events.Hello:
@@ -216,7 +216,7 @@ def _attempt_from(message: pb.AttemptReport) -> events.AttemptReport:
 def _ending_from(message: pb.Ending) -> events.Ending:
     return events.Ending(
         # A kind from a newer agent fails the task, where a requeue could repeat for ever.
-        _KINDS.get(message.kind, events.EndingKind.START_FAILED),
+        _KINDS.get(message.kind, events.EndKind.START_FAILED),
         message.exit_code if message.HasField("exit_code") else None,
         message.detail[:_DETAIL_CHARACTERS],
         message.stdout_bytes,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import grpc
 import structlog
 
-from rm.access.guard import Context, Guard
+from rm.access.guard import AccessGuard, Context
 from rm.core.cluster import Cluster
 from rm.core.events import Report
 from rm.core.instructions import Instructions, Orders
@@ -49,7 +49,7 @@ class _Session:
 
 
 class AgentsService(agents_pb2_grpc.AgentsServicer):
-    def __init__(self, runtime: Runtime, guard: Guard) -> None:
+    def __init__(self, runtime: Runtime, guard: AccessGuard) -> None:
         self._runtime = runtime
         self._guard = guard
         self._sessions: dict[str, _Session] = {}

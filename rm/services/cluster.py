@@ -11,7 +11,7 @@ from pathlib import Path
 import structlog
 
 from rm import config
-from rm.access.guard import Context, Guard
+from rm.access.guard import AccessGuard, Context
 from rm.core import demand, explain_node, records
 from rm.core.cluster import Cluster
 from rm.core.members import Member
@@ -20,7 +20,7 @@ from rm.journal import JournalError, usage
 from rm.monitoring.monitor import Monitor
 from rm.runtime import Runtime
 from rm.services import lookup, replies, why
-from scheduler.resources import CORES, MEMORY, Usage
+from scheduler.resources import CORES, MEMORY, UsedAmounts
 from scheduler.standing import standings
 from slacktide._units import MAX_SECONDS
 from slacktide._validation import MAX_NAME
@@ -38,7 +38,7 @@ log = structlog.get_logger()
 
 class ClusterService(cluster_pb2_grpc.ClusterServicer):
     def __init__(
-        self, runtime: Runtime, guard: Guard, monitor: Monitor, config_path: Path | None
+        self, runtime: Runtime, guard: AccessGuard, monitor: Monitor, config_path: Path | None
     ) -> None:
         self._monitor = monitor
         self._runtime = runtime
@@ -230,7 +230,7 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
 def node_to(cluster: Cluster, member: Member, now: float) -> pb.Node:
     record, node = member.record, member.node
     allocations = node.allocations.values() if node else ()
-    used = Usage()
+    used = UsedAmounts()
     for allocation in allocations:
         used.add(allocation.held_amounts)
     suspended = sum(allocation.suspended for allocation in allocations)

@@ -10,9 +10,9 @@ import structlog
 
 from jobmanager.records import Reason
 from rm.access import callers
-from rm.access.guard import Context, Guard
+from rm.access.guard import AccessGuard, Context
 from rm.access.tokens import Identity, Role
-from rm.core.attempts import Live
+from rm.core.attempts import LiveAttempt
 from rm.journal import JournalError, Reader
 from rm.journal.archive import largest_jobs
 from rm.journal.files import FileReader, FileWriter, Origin
@@ -56,7 +56,7 @@ class _View:
 
 
 class FilesService(files_pb2_grpc.FilesServicer):
-    def __init__(self, runtime: Runtime, guard: Guard) -> None:
+    def __init__(self, runtime: Runtime, guard: AccessGuard) -> None:
         self._runtime = runtime
         self._guard = guard
         # However many transfers there are, a commit or a listing waits for one chunk at most.
@@ -174,7 +174,7 @@ class FilesService(files_pb2_grpc.FilesServicer):
         async with self._reading:
             return await self._runtime.read(query)
 
-    def _held(self, held: pb.HeldAttempt, context: Context) -> Live | None:
+    def _held(self, held: pb.HeldAttempt, context: Context) -> LiveAttempt | None:
         """None if the caller is a person."""
         caller = self._guard.caller(context)
         if caller.role is not Role.NODE:

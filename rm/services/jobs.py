@@ -6,7 +6,7 @@ from typing import TypeVar
 from jobmanager.manager import ALL_TASKS
 from jobmanager.records import Task
 from rm.access import callers
-from rm.access.guard import Context, Guard
+from rm.access.guard import AccessGuard, Context
 from rm.access.tokens import Identity
 from rm.journal import Reader
 from rm.runtime import Runtime, wait_for
@@ -33,7 +33,7 @@ S = TypeVar("S")
 
 
 class JobsService(jobs_pb2_grpc.JobsServicer):
-    def __init__(self, runtime: Runtime, guard: Guard, agents: AgentsService) -> None:
+    def __init__(self, runtime: Runtime, guard: AccessGuard, agents: AgentsService) -> None:
         self._runtime = runtime
         self._guard = guard
         self._agents = agents

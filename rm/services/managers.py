@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from jobmanager.manager import JobManager
 from jobmanager.records import JobChanges, Task
 from rm.access import callers, job_tokens
-from rm.access.guard import Context, Guard
+from rm.access.guard import AccessGuard, Context
 from rm.core import explain
 from rm.core.cluster import Cluster
 from rm.core.instructions import Instructions
@@ -25,7 +25,7 @@ _Outbox = Outbox[pb.ManagerEvent]
 
 
 class ManagersService(managers_pb2_grpc.ManagersServicer):
-    def __init__(self, runtime: Runtime, guard: Guard, address: Callable[[], str]) -> None:
+    def __init__(self, runtime: Runtime, guard: AccessGuard, address: Callable[[], str]) -> None:
         self._runtime = runtime
         self._guard = guard
         self._address = address

@@ -39,7 +39,7 @@ class _End:
             self.outbox.send(piece)
 
 
-class Line:
+class RelayLine:
     def __init__(self, attempt: int) -> None:
         self.attempt = attempt
         self.answered = False
@@ -52,14 +52,14 @@ class Line:
 
 class Switchboard:
     def __init__(self) -> None:
-        self._lines: dict[int, dict[tuple[str, int], Line]] = {}
+        self._lines: dict[int, dict[tuple[str, int], RelayLine]] = {}
 
     @contextlib.contextmanager
-    def dialled(self, caller: pb.Caller) -> Iterator[Line]:
+    def dialled(self, caller: pb.Caller) -> Iterator[RelayLine]:
         lines, task = self._lines.setdefault(caller.job, {}), (caller.stage, caller.index)
         if earlier := lines.get(task):
             earlier.close()
-        line = lines[task] = Line(caller.attempt)
+        line = lines[task] = RelayLine(caller.attempt)
         try:
             yield line
         finally:
@@ -68,7 +68,7 @@ class Switchboard:
                 if not lines:
                     del self._lines[caller.job]
 
-    def answer(self, caller: pb.Caller) -> Line:
+    def answer(self, caller: pb.Caller) -> RelayLine:
         line = self._lines.get(caller.job, {}).get((caller.stage, caller.index))
         if line is None or line.answered or line.attempt != caller.attempt:
             raise Refused("that task is not calling")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from jobmanager.records import JobRecord, StageRecord, Task
-from rm.core.explain import Explanation
+from rm.core.explain import TaskExplanation
 from slacktide._output_files import output_path
 from slacktide._wire import JOB_STATES, TASK_STATES
 from slacktide.api.v1 import jobs_pb2 as pb
@@ -107,7 +107,7 @@ def output_files(task: Task, stage: StageSpec, attempt: int, node: str) -> list[
     ]
 
 
-def explanation_to(explanation: Explanation, *, private: bool) -> pb.Explanation:
+def explanation_to(explanation: TaskExplanation, *, private: bool) -> pb.Explanation:
     message = pb.Explanation(
         stage=explanation.stage,
         tasks=explanation.tasks.describe(),

@@ -5,7 +5,7 @@ from rm.access import callers
 from rm.access.tokens import Identity, Role
 from rm.core import explain, explain_ended
 from rm.core.advice import Asker
-from rm.core.explain import Explanation
+from rm.core.explain import TaskExplanation
 from rm.journal import Reader
 from rm.runtime import Runtime
 from rm.services import lookup, replies
@@ -26,7 +26,7 @@ async def explain_job(
     runtime: Runtime, request: pb.ExplainRequest, among: Indices, caller: Identity
 ) -> pb.ExplainResponse:
     asker = await as_asker(caller)
-    explanations: list[Explanation] = []
+    explanations: list[TaskExplanation] = []
     if manager := runtime.cluster.jobs.managers.get(request.job):
         explanations += explain.unended(
             runtime.cluster, manager, request.filter.stage, among, runtime.now(), asker
@@ -49,11 +49,11 @@ async def explain_job(
 
 def _ended(
     reader: Reader, request: pb.ExplainRequest, among: Indices
-) -> tuple[list[Explanation], int, int]:
+) -> tuple[list[TaskExplanation], int, int]:
     """Failures first. Also counts all the tasks that the filter picks, and the job's stages."""
     outlines = reader.stage_outlines(request.job)
-    failures: list[Explanation] = []
-    successes: list[Explanation] = []
+    failures: list[TaskExplanation] = []
+    successes: list[TaskExplanation] = []
     chosen = 0
     for stage in lookup.stages_named(reader, request.job, request.filter.stage):
         spec = outlines[stage.number]

@@ -62,7 +62,7 @@ _STATUSES = {
 log = structlog.get_logger()
 
 
-class _Turns:
+class _RequestTurns:
     """Views are built one at a time, and each is followed by a rest of twice its length."""
 
     def __init__(self) -> None:
@@ -84,9 +84,13 @@ class _Turns:
 class Application:
     def __init__(self, site: Site, *, encrypted: bool) -> None:
         self._site, self._encrypted = site, encrypted
-        self._trends, self._turns, self._door = Trends(site.runtime), _Turns(), asyncio.Lock()
+        self._trends, self._turns, self._door = (
+            Trends(site.runtime),
+            _RequestTurns(),
+            asyncio.Lock(),
+        )
         # Apart, or a crowd of browsers would time a scrape out and raise the alarm of no leader.
-        self._scrapes = _Turns()
+        self._scrapes = _RequestTurns()
         self._waiting = Counter[str]()
         self._files = {
             f"/{file.name}": (file.read_bytes(), _MEDIA_TYPES[kind])

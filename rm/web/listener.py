@@ -26,7 +26,7 @@ _SAMPLE_SECONDS = 2.0
 log = structlog.get_logger()
 
 
-class Listener(dashboard_pb2_grpc.DashboardServicer):
+class WebListener(dashboard_pb2_grpc.DashboardServicer):
     def __init__(self, site: Site, grpc_listen: str, port_file: Path) -> None:
         self._site, self._grpc_listen, self._port_file = site, grpc_listen, port_file
         self._socket: socket.socket | None = None

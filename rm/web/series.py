@@ -13,7 +13,7 @@ _TOTAL_SAMPLES = 20_000
 
 
 @dataclass(slots=True)
-class Steps:
+class StepSeries:
     """Each value holds until the next time. Nothing is known before the first."""
 
     times: "array[float]" = field(default_factory=lambda: array("d"))
@@ -61,15 +61,15 @@ class UsedCores:
     """The journal has no history of the cores in use, so they are sampled, in memory."""
 
     def __init__(self) -> None:
-        self.total = Steps()
-        self.by_node: dict[str, Steps] = {}
+        self.total = StepSeries()
+        self.by_node: dict[str, StepSeries] = {}
 
     def sample(self, nodes: NodeTable, now: float) -> None:
         used = (nodes.capacity[CORES] - nodes.free[CORES]).tolist()
         for name in self.by_node.keys() - nodes.by_name.keys():
             del self.by_node[name]
         for name, node in nodes.by_name.items():
-            steps = self.by_node.get(name) or self.by_node.setdefault(name, Steps())
+            steps = self.by_node.get(name) or self.by_node.setdefault(name, StepSeries())
             steps.set(now, used[node.slot])
             steps.thin(_NODE_SAMPLES)
         self.total.set(now, sum(used))

@@ -11,7 +11,7 @@ from jobmanager.records import JobRecord
 from rm.core.records import CapacityChange
 from rm.journal import history
 from rm.runtime import Runtime
-from rm.web.series import Steps
+from rm.web.series import StepSeries
 
 DAY_SECONDS = 86400
 # Older changes of cores are left out, even if they are of the last day.
@@ -37,10 +37,10 @@ class Savings:
     requeues: int = 0
 
 
-class Capacity:
+class CapacityTrend:
     def __init__(self) -> None:
-        self.total = Steps()
-        self.by_node: defaultdict[str, Steps] = defaultdict(Steps)
+        self.total = StepSeries()
+        self.by_node: defaultdict[str, StepSeries] = defaultdict(StepSeries)
         self.shrinks: deque[Shrink] = deque(maxlen=_SHRINKS_KEPT)
 
     def add(self, change: CapacityChange) -> None:
@@ -58,7 +58,7 @@ class Trends:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._capacity = Capacity()
+        self._capacity = CapacityTrend()
         # How many changes are held, and the last one's sequence. Sequences skip at a restore.
         self._held, self._last = math.inf, 0
         # The jobs that ended with anything to count, and the end and id of the last one read.
@@ -66,7 +66,7 @@ class Trends:
         self._ended_until = 0.0, 0
         self._savings, self._savings_fresh_until = Savings(), 0.0
 
-    async def capacity(self) -> Capacity:
+    async def capacity(self) -> CapacityTrend:
         runtime = self._runtime
         latest = await runtime.read(history.latest_change)
         if self._held + latest - self._last > 2 * _MAX_CHANGES:
@@ -74,7 +74,7 @@ class Trends:
             first, baseline = await runtime.read(
                 partial(history.baseline, since=since, limit=_MAX_CHANGES)
             )
-            self._capacity, self._held, self._last = Capacity(), 0, first
+            self._capacity, self._held, self._last = CapacityTrend(), 0, first
             for change in baseline:
                 self._capacity.add(change)
         while self._last < latest:

@@ -7,13 +7,13 @@ from itertools import groupby, islice, pairwise
 
 from jobmanager.records import Task
 from rm.access import callers
-from rm.core.attempts import Live
+from rm.core.attempts import LiveAttempt
 from rm.core.members import Member
 from rm.journal import Reader
 from rm.services import lookup, replies
 from rm.services.cluster import node_to
-from rm.web.series import Steps
-from rm.web.trends import DAY_SECONDS, Capacity, Shrink
+from rm.web.series import StepSeries
+from rm.web.trends import DAY_SECONDS, CapacityTrend, Shrink
 from rm.web.visit import Visit
 from scheduler.resources import CORES
 from slacktide import _replies
@@ -96,14 +96,14 @@ async def node(visit: Visit) -> Data:
     site, name, capacity = visit.site, visit.text("name"), await visit.trends.capacity()
     request = cluster_pb2.ExplainNodeRequest(node=name)
     reply = await visit.call("Cluster", site.cluster.ExplainNode, request)
-    steps, now = capacity.by_node.get(name, Steps()), visit.now
+    steps, now = capacity.by_node.get(name, StepSeries()), visit.now
     start, lives = _window_start(visit, steps, now), site.runtime.cluster.attempts.on(name)
     recent = pairwise(zip(steps.times[-200:], steps.millicores[-200:], strict=True))
     falls = [Shrink(at, name, a / 1000, b / 1000) for (_, a), (at, b) in recent if b < a]
     return {
         "node": _replies.node_status(reply.node),
         "reasons": list(reply.reasons),
-        "chart": _chart(steps, site.used.by_node.get(name, Steps()), start, now, _WIDE_POINTS),
+        "chart": _chart(steps, site.used.by_node.get(name, StepSeries()), start, now, _WIDE_POINTS),
         "shrinks": falls[::-1][:_FEW],
         "total": len(lives),
         "tasks": [_live_task(visit, live) for live in heapq.nsmallest(PAGE, lives, _by_state)],
@@ -204,13 +204,13 @@ BY_PATH: dict[str, Callable[[Visit], Awaitable[Data]]] = {
 }
 
 
-def _window_start(visit: Visit, steps: Steps, now: float) -> float:
+def _window_start(visit: Visit, steps: StepSeries, now: float) -> float:
     """With no window asked for, an hour, or as much of it as there is history."""
     known = now - steps.times[0] if steps.times else 0
     return now - max(visit.number("window", DAY_SECONDS) or min(known, 3600), _LEAST_WINDOW_SECONDS)
 
 
-def _chart(cores: Steps, used: Steps, start: float, end: float, points: int) -> Data:
+def _chart(cores: StepSeries, used: StepSeries, start: float, end: float, points: int) -> Data:
     return {
         "start": start,
         "end": end,
@@ -236,14 +236,14 @@ def _by_trouble(visit: Visit) -> Callable[[Member], tuple[object, ...]]:
 
 
 def _node_cards(
-    visit: Visit, capacity: Capacity, members: Iterable[Member], start: float, now: float
+    visit: Visit, capacity: CapacityTrend, members: Iterable[Member], start: float, now: float
 ) -> list[Data]:
     cards: list[Data] = []
     for member in members:
         name = member.record.name
         cores, used = (
-            capacity.by_node.get(name, Steps()),
-            visit.site.used.by_node.get(name, Steps()),
+            capacity.by_node.get(name, StepSeries()),
+            visit.site.used.by_node.get(name, StepSeries()),
         )
         status = _replies.node_status(node_to(visit.site.runtime.cluster, member, now))
         cards.append({"node": status, "chart": _chart(cores, used, start, now, _NARROW_POINTS)})
@@ -264,7 +264,7 @@ async def _why(visit: Visit, job: int, picked: jobs_pb2.TaskFilter) -> Data:
     return {"why": list(map(_replies.explanation, shown)), "more_why": len(telling) > len(shown)}
 
 
-def _by_state(live: Live) -> tuple[object, ...]:
+def _by_state(live: LiveAttempt) -> tuple[object, ...]:
     return (
         live.task.state is not TaskState.SUSPENDED,
         live.task.job,
@@ -273,7 +273,7 @@ def _by_state(live: Live) -> tuple[object, ...]:
     )
 
 
-def _live_task(visit: Visit, live: Live) -> Data:
+def _live_task(visit: Visit, live: LiveAttempt) -> Data:
     record = live.manager.record
     private = callers.owns(visit.who, record)
     message = replies.task_to(live.task, live.stage.spec.name, visit.now, private=private)

@@ -7,7 +7,7 @@ import numpy as np
 
 from scheduler.history import History
 from scheduler.nodes import Mask, Node, NodeTable
-from scheduler.work import Candidate, Request
+from scheduler.work import Request, WeighedNode
 
 
 class Choice(NamedTuple):
@@ -16,7 +16,7 @@ class Choice(NamedTuple):
     wait: bool = False
     # That no shrink hits the task there.
     chance: float | None = None
-    candidates: tuple[Candidate, ...] = ()
+    candidates: tuple[WeighedNode, ...] = ()
     # How much later shrinks are expected to make it end there.
     loss_seconds: float = 0.0
 
@@ -26,7 +26,7 @@ class Run(NamedTuple):
 
     nodes: Sequence[Node]
     chances: Sequence[float | None]
-    candidates: Sequence[tuple[Candidate, ...]]
+    candidates: Sequence[tuple[WeighedNode, ...]]
     losses: Sequence[float]
 
     @classmethod

@@ -13,7 +13,7 @@ from scheduler.nodes import Column, Mask, Node, NodeTable
 from scheduler.placement import Choice, Run
 from scheduler.placement.outlook import Outlook
 from scheduler.resources import CORES
-from scheduler.work import Candidate, Request
+from scheduler.work import Request, WeighedNode
 
 # All nodes are sifted at once by a rough score, and only so many are then weighed one by one.
 _SHORTLIST = 8
@@ -38,13 +38,13 @@ class Risk(NamedTuple):
     share: float = 1.0
 
 
-class _Option(NamedTuple):
+class _NodeOption(NamedTuple):
     cost: float
     slot: int
     # The node's free millicores when it was weighed.
     free: int
     loss_seconds: float
-    shown: Candidate
+    shown: WeighedNode
 
 
 @dataclass(slots=True)
@@ -55,8 +55,8 @@ class _Shortlist:
     nodes_with_room: int
     caution: float
     uses_left: int
-    free: list[_Option] = field(default_factory=list)
-    busy: list[_Option] = field(default_factory=list)
+    free: list[_NodeOption] = field(default_factory=list)
+    busy: list[_NodeOption] = field(default_factory=list)
     # The waits and slots of busy nodes yet to be weighed. None until waiting is worth a look.
     openings: list[tuple[float, int]] | None = None
     # The last task went here, so the node is off the lists until it is weighed again.
@@ -145,7 +145,7 @@ class Matching(ABC):
         chances, seconds = self._rough_chances(losses, request).tolist(), losses.tolist()
         # A named tuple's own constructor takes three times as long.
         shown = [
-            (tuple.__new__(Candidate, (node.name, chance, 0.0, estimate + loss)),)
+            (tuple.__new__(WeighedNode, (node.name, chance, 0.0, estimate + loss)),)
             for node, chance, loss in zip(nodes, chances, seconds, strict=True)
         ]
         return Run(nodes, chances, shown, seconds)
@@ -195,7 +195,7 @@ class Matching(ABC):
         step = len(slots) // size
         return slots[int(self._random.random() * step) :: step] if step > 1 else slots
 
-    def _best(self, shortlist: _Shortlist, room: Mask, busy: Mask | None) -> _Option:
+    def _best(self, shortlist: _Shortlist, room: Mask, busy: Mask | None) -> _NodeOption:
         request, best = shortlist.request, shortlist.free[0]
         tie = self._tie(request)
         to_beat = best.cost - max(tie, _LEAST_GAIN_SECONDS)
@@ -208,7 +208,7 @@ class Matching(ABC):
                 best = option
         return best
 
-    def _best_busy(self, shortlist: _Shortlist, busy: Mask, to_beat: float) -> _Option | None:
+    def _best_busy(self, shortlist: _Shortlist, busy: Mask, to_beat: float) -> _NodeOption | None:
         if shortlist.openings is None:
             shortlist.openings = []
             slots = self._sample(busy.nonzero()[0], _SAMPLE)
@@ -233,14 +233,14 @@ class Matching(ABC):
             if 0 < wait <= shortlist.request.estimate:
                 insort(shortlist.openings, (wait, node.slot))
 
-    def _weigh(self, shortlist: _Shortlist, node: Node, wait: float) -> _Option:
+    def _weigh(self, shortlist: _Shortlist, node: Node, wait: float) -> _NodeOption:
         request = shortlist.request
         chance, loss, share = self._risk(node, request, wait)
-        shown = Candidate(node.name, chance, wait, wait + request.estimate + loss)
+        shown = WeighedNode(node.name, chance, wait, wait + request.estimate + loss)
         free = self._nodes.free_cores(node)
-        return _Option(wait + shortlist.caution * share * loss, node.slot, free, loss, shown)
+        return _NodeOption(wait + shortlist.caution * share * loss, node.slot, free, loss, shown)
 
-    def _choice(self, shortlist: _Shortlist, chosen: _Option) -> Choice:
+    def _choice(self, shortlist: _Shortlist, chosen: _NodeOption) -> Choice:
         # The best free node is always shown, since it is what a task that waits has passed up.
         rivals = shortlist.free[:_CANDIDATES_SHOWN] + shortlist.busy[:1]
         shown = (chosen.shown, *[rival.shown for rival in rivals if rival is not chosen])

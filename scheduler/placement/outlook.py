@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from scheduler.nodes import Node, NodeTable
 from scheduler.resources import CORES, Amounts, Shape
-from scheduler.work import Allocation, Job, Request
+from scheduler.work import Allocation, JobEntry, Request
 
 # Run times scatter around their estimate, so a task that is due has about this part of it to go.
 _SCATTER = 0.15
@@ -89,7 +89,7 @@ class Outlook:
             levels.append(level)
         return levels
 
-    def count_tasks(self, node: Node, job: Job) -> int:
+    def count_tasks(self, node: Node, job: JobEntry) -> int:
         return [owner for _, _, _, owner, _ in self._timeline(node).stays].count(job.id)
 
     def _timeline(self, node: Node) -> _Timeline:
@@ -105,7 +105,7 @@ class Outlook:
         return timeline
 
 
-def _stay_of(job: Job, shape: Shape, ends_in: float) -> _Stay:
+def _stay_of(job: JobEntry, shape: Shape, ends_in: float) -> _Stay:
     return ends_in, shape.millicores, job.priority, job.id, shape
 
 

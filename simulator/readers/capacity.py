@@ -4,14 +4,14 @@ from pathlib import Path
 
 from simulator.readers.records import records
 from simulator.readers.text import check_count, located, read_trace
-from simulator.traces import MAX_NODES, Capacity, Step
+from simulator.traces import MAX_NODES, CapacityTrace, Step
 from slacktide._table import find_table
 from slacktide.errors import InvalidInput
 
 COLUMNS = ("time", "node", "cores")
 
 
-def read_capacity(path: Path) -> Capacity:
+def read_capacity(path: Path) -> CapacityTrace:
     """Rows may come in any order. Of two for one node and time, the later counts."""
     by_node: dict[str, dict[float, Step]] = {}
     content = read_trace(path)
@@ -24,7 +24,7 @@ def read_capacity(path: Path) -> Capacity:
             check_count(len(by_node), MAX_NODES, "nodes")
     if not by_node:
         raise InvalidInput(f"{path} has no rows below its header: add one like 0,node-1,16")
-    return Capacity({node: _in_order(by_node[node]) for node in sorted(by_node)})
+    return CapacityTrace({node: _in_order(by_node[node]) for node in sorted(by_node)})
 
 
 def _in_order(by_time: dict[float, Step]) -> list[Step]:

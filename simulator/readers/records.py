@@ -15,7 +15,7 @@ FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 
 
 @dataclass(slots=True)
-class Record:
+class TraceRow:
     """A row of a trace, whose cells are read as times, cores and sizes."""
 
     line: int
@@ -57,7 +57,7 @@ class Record:
         return round(size)
 
 
-def records(table: Table, source: object, required: Sequence[str]) -> Iterator[Record]:
+def records(table: Table, source: object, required: Sequence[str]) -> Iterator[TraceRow]:
     names = names_in(table.header)
     with located(source):
         if missing := next((name for name in required if name not in names), None):
@@ -70,4 +70,4 @@ def records(table: Table, source: object, required: Sequence[str]) -> Iterator[R
         for row in table.rows:
             # A file that was joined on may spell the header otherwise.
             if row.cells[0].lower() != names[0] or names_in(row) != names:
-                yield Record(row.line, dict(zip(names, row.cells, strict=False)), table.separator)
+                yield TraceRow(row.line, dict(zip(names, row.cells, strict=False)), table.separator)

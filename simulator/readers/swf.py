@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from simulator.readers.text import check_count, check_seconds, located, number
-from simulator.traces import MAX_TASKS, Job, Stage, Workload
+from simulator.traces import MAX_TASKS, TraceJob, TraceStage, Workload
 from slacktide._table_rows import lines
 from slacktide._units import counted
 from slacktide.errors import InvalidInput
@@ -13,7 +13,7 @@ from slacktide.errors import InvalidInput
 _PARTIAL_STATUSES = (2, 3, 4)
 
 
-class Record(NamedTuple):
+class SwfRow(NamedTuple):
     """One line. Unknown values are -1, and memory is in kilobytes for each processor."""
 
     job: float
@@ -37,7 +37,7 @@ class Record(NamedTuple):
 
 
 def parse_swf(text: str, source: object) -> Workload:
-    jobs: list[Job] = []
+    jobs: list[TraceJob] = []
     skipped = Counter[str]()
     for line, content in enumerate(lines(text), 1):
         if cells := content.partition(";")[0].split():
@@ -51,14 +51,14 @@ def parse_swf(text: str, source: object) -> Workload:
     return Workload(jobs, notes)
 
 
-def _record(cells: list[str]) -> Record:
-    if len(cells) < len(Record._fields):
+def _record(cells: list[str]) -> SwfRow:
+    if len(cells) < len(SwfRow._fields):
         raise InvalidInput(f"an SWF record has 18 fields, and this one has {len(cells)}")
-    named = zip(cells, Record._fields, strict=False)
-    return Record(*(number(cell, name.replace("_", " ")) for cell, name in named))
+    named = zip(cells, SwfRow._fields, strict=False)
+    return SwfRow(*(number(cell, name.replace("_", " ")) for cell, name in named))
 
 
-def _reason_to_skip(record: Record) -> str | None:
+def _reason_to_skip(record: SwfRow) -> str | None:
     if record.status in _PARTIAL_STATUSES:
         return "for part of a job that has its own record"
     if record.run_time <= 0:
@@ -70,11 +70,11 @@ def _reason_to_skip(record: Record) -> str | None:
     return None
 
 
-def _job(name: str, record: Record) -> Job:
+def _job(name: str, record: SwfRow) -> TraceJob:
     processors = round(record.processors if record.processors >= 1 else record.requested_processors)
     check_count(processors, MAX_TASKS, "processors")
     kilobytes = record.requested_memory if record.requested_memory > 0 else record.used_memory
-    stage = Stage(
+    stage = TraceStage(
         name="main",
         millicores=processors * 1000,
         memory_bytes=round(min(kilobytes, 2**32) * 1024 * processors) if kilobytes >= 1 else None,
@@ -86,7 +86,7 @@ def _job(name: str, record: Record) -> Job:
         durations=[check_seconds(record.run_time, "run time")],
         divisible=True,
     )
-    return Job(
+    return TraceJob(
         id=name,
         submit=check_seconds(record.submit_time, "submit time"),
         stages=[stage],

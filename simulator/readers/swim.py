@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from simulator.readers.text import check_count, check_seconds, located, number
-from simulator.traces import MAX_TASKS, Job, Stage, Workload
+from simulator.traces import MAX_TASKS, TraceJob, TraceStage, Workload
 from slacktide._table_rows import lines
 from slacktide.errors import InvalidInput
 
@@ -32,7 +32,7 @@ def parse_swim(text: str, source: object) -> Workload:
     return Workload(jobs, [note])
 
 
-def _job(cells: Sequence[str]) -> Job:
+def _job(cells: Sequence[str]) -> TraceJob:
     if len(cells) < len(FIELDS):
         raise InvalidInput(f"a SWIM record has 6 fields, and this one has {len(cells)}")
     submit, _, read, shuffled, written = map(number, cells[1:], FIELDS[1:])
@@ -42,13 +42,13 @@ def _job(cells: Sequence[str]) -> Job:
         stages = [_stage("map", read, shuffled), _stage("reduce", shuffled, written, "map")]
     else:
         stages = [_stage("map", read, written)]
-    return Job(id=cells[0], submit=check_seconds(submit, "submit time"), stages=stages)
+    return TraceJob(id=cells[0], submit=check_seconds(submit, "submit time"), stages=stages)
 
 
-def _stage(name: str, read: float, written: float, *after: str) -> Stage:
+def _stage(name: str, read: float, written: float, *after: str) -> TraceStage:
     tasks = min(max(math.ceil(max(read, written) / BYTES_PER_TASK), 1), MAX_TASKS_PER_STAGE)
     seconds = check_seconds(START_SECONDS + (read + written) / tasks / BYTES_PER_SECOND, "run time")
-    return Stage(
+    return TraceStage(
         name=name,
         millicores=1000,
         estimate_seconds=seconds,

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from simulator.readers.records import Record, records
+from simulator.readers.records import TraceRow, records
 from simulator.readers.text import check_count, located
-from simulator.traces import Job, Stage, Workload
+from simulator.traces import TraceJob, TraceStage, Workload
 from slacktide._table import Table
 from slacktide._table_layout import names_in
 from slacktide._text import quoted
@@ -63,7 +63,7 @@ def parse_tasks(table: Table, source: object) -> Workload:
     return Workload(jobs, [note] if unused else [])
 
 
-def _submission(row: Record) -> _Submission:
+def _submission(row: TraceRow) -> _Submission:
     priority = row.number("priority") if row.text("priority") else 3
     if priority not in (1, 2, 3, 4, 5):
         raise InvalidInput(f"the priority must be from 1 (lowest) to 5, not {priority:g}")
@@ -82,7 +82,7 @@ def _check_agreement(job: str, draft: _Draft, submission: _Submission) -> None:
             )
 
 
-def _kind(row: Record) -> _Kind:
+def _kind(row: TraceRow) -> _Kind:
     if not (millicores := row.millicores()):
         raise InvalidInput("a task needs at least 0.001 cores")
     known = row.text("estimate").lower() not in _NO_ESTIMATE
@@ -95,7 +95,7 @@ def _kind(row: Record) -> _Kind:
     )
 
 
-def _job(job: str, draft: _Draft) -> Job:
+def _job(job: str, draft: _Draft) -> TraceJob:
     arrays: dict[str, list[str]] = {}
     for position, kind in enumerate(draft.durations):
         arrays.setdefault(kind.stage, []).append(f"s{position}")
@@ -106,7 +106,7 @@ def _job(job: str, draft: _Draft) -> Job:
         if unknown := [name for name in kind.after if name not in arrays]:
             raise InvalidInput(f"job {job[:40]!r} has no stage {unknown[0][:40]!r} to come after")
         stages.append(
-            Stage(
+            TraceStage(
                 name=f"s{position}",
                 millicores=kind.millicores,
                 memory_bytes=kind.memory_bytes,
@@ -116,7 +116,7 @@ def _job(job: str, draft: _Draft) -> Job:
             )
         )
     submit, user, priority, queue, name = draft.submission
-    return Job(
+    return TraceJob(
         id=job,
         submit=submit,
         stages=stages,

@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 
 from simulator.readers.text import check_count, located
-from simulator.traces import MAX_TASKS, Job, Stage, Workload
+from simulator.traces import MAX_TASKS, TraceJob, TraceStage, Workload
 from slacktide._units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS, counted
 from slacktide._validation import MAX_STAGES
 from slacktide.errors import InvalidInput
@@ -17,7 +17,7 @@ class _Command(msgspec.Struct):
     program: str = ""
 
 
-class _Run(msgspec.Struct, rename="camel"):
+class _TaskRun(msgspec.Struct, rename="camel"):
     id: str
     runtime_in_seconds: Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
     core_count: Annotated[float, msgspec.Meta(ge=0, le=MAX_MILLICORES // 1000)] | None = None
@@ -36,7 +36,7 @@ class _Specification(msgspec.Struct):
 
 
 class _Execution(msgspec.Struct):
-    tasks: list[_Run]
+    tasks: list[_TaskRun]
 
 
 class _Workflow(msgspec.Struct):
@@ -60,14 +60,14 @@ def parse_wfformat(text: str, source: object) -> Workload:
     notes = ["WfFormat has no estimates, so each task's is the mean run time of its program."]
     if unsized := sum(not run.core_count for run in runs.values()):
         notes.append(f"Gave one core to {counted(unsized, 'task')} with no coreCount.")
-    return Workload([Job(id=instance.name, submit=0, stages=stages)] if stages else [], notes)
+    return Workload([TraceJob(id=instance.name, submit=0, stages=stages)] if stages else [], notes)
 
 
-def _stages(tasks: Sequence[_Task], runs: Mapping[str, _Run]) -> list[Stage]:
+def _stages(tasks: Sequence[_Task], runs: Mapping[str, _TaskRun]) -> list[TraceStage]:
     """Tasks are one array only if they share parents and children, so the graph is kept exactly."""
     check_count(len(tasks), MAX_TASKS, "tasks")
     parents, children = _edges(tasks)
-    arrays: dict[object, list[_Run]] = {}
+    arrays: dict[object, list[_TaskRun]] = {}
     by_program: dict[str, list[float]] = {}
     for task in tasks:
         if (run := runs.get(task.id)) is None:
@@ -79,7 +79,7 @@ def _stages(tasks: Sequence[_Task], runs: Mapping[str, _Run]) -> list[Stage]:
     means = {program: statistics.fmean(seconds) for program, seconds in by_program.items()}
     stage_of = {run.id: f"s{at}" for at, array in enumerate(arrays.values()) for run in array}
     return [
-        Stage(
+        TraceStage(
             name=stage_of[array[0].id],
             millicores=max(round((array[0].core_count or 1) * 1000), 1),
             memory_bytes=round(max(run.memory_in_bytes or 0 for run in array)) or None,

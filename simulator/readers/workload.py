@@ -38,7 +38,7 @@ def _published_format(text: str, path: Path) -> Callable[[str, object], Workload
     with located(path):
         first = next(filter(None, records), [])
     numbers = len(list(itertools.takewhile(_NUMBER.fullmatch, first[1:])))
-    if numbers >= len(swf.Record._fields) - 1 or (".swf" in path.name.lower() and numbers):
+    if numbers >= len(swf.SwfRow._fields) - 1 or (".swf" in path.name.lower() and numbers):
         return swf.parse_swf
     if numbers >= len(swim.FIELDS) - 1:
         return swim.parse_swim

@@ -15,7 +15,7 @@ from slacktide._cli.arguments import (
     task_option,
 )
 from slacktide._cli.output import remark, tally
-from slacktide._cli.streams import Streams
+from slacktide._cli.streams import StandardStreams
 from slacktide._job import Job
 from slacktide.errors import NotFound
 from slacktide.results import JobStatus, TaskStatus
@@ -102,7 +102,7 @@ def logs(
     job = open_client().job(job_id)
     status = job.status()
     check_picks_a_task(job, stage, task)
-    several, streams = sum(status.counts.values()) > 1, Streams()
+    several, streams = sum(status.counts.values()) > 1, StandardStreams()
     if (
         follow
         and attempt is None

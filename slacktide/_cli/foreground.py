@@ -10,7 +10,7 @@ from types import FrameType
 from slacktide._cli.download import bring_back
 from slacktide._cli.follow import FAILURES, describe_task
 from slacktide._cli.output import remark, warn
-from slacktide._cli.streams import Streams
+from slacktide._cli.streams import StandardStreams
 from slacktide._client import send
 from slacktide._connection import Connection
 from slacktide._job import Job
@@ -84,7 +84,7 @@ def run_in_foreground(connection: Connection, submission: Submission) -> int:
 
 
 def _pass_on_output(job: Job) -> bool:
-    streams = Streams()
+    streams = StandardStreams()
     try:
         for chunk in job._logs_in_order(follow=True, take_back=streams.take_back):
             streams.write(chunk)

@@ -9,7 +9,7 @@ from slacktide._cli.output import remark
 from slacktide.results import LogChunk
 
 
-class Streams:
+class StandardStreams:
     def __init__(self) -> None:
         self._written = 0
         self._start = _place_in_file()

@@ -16,7 +16,7 @@ from slacktide._cli.output import remark
 from slacktide._client import Client
 from slacktide._demo import paced, trips
 from slacktide._demo.janitor import temporary_folder
-from slacktide._demo.view import Scene, View, open_view
+from slacktide._demo.view import DemoView, Scene, open_view
 from slacktide._job import Job
 from slacktide._local import LocalCluster, ignore_other_clusters
 from slacktide._text import is_utf8
@@ -135,7 +135,7 @@ class _Show:
     """Changes cores as a cloud provider would. Each step waits for the last to take effect."""
 
     def __init__(
-        self, cluster: LocalCluster, client: Client, job: Job, view: View, cores: dict[str, int]
+        self, cluster: LocalCluster, client: Client, job: Job, view: DemoView, cores: dict[str, int]
     ) -> None:
         self._cluster, self._client, self._job, self._view = cluster, client, job, view
         self._cores = cores

@@ -29,7 +29,7 @@ class Scene:
         return [task for task in self.tasks if task.state is state]
 
 
-class View:
+class DemoView:
     def __init__(self, cabs: Sequence[str], live: Live | None) -> None:
         self._cabs = cabs
         self._live = live
@@ -82,10 +82,10 @@ class View:
 
 
 @contextlib.contextmanager
-def open_view(cabs: Sequence[str]) -> Iterator[View]:
+def open_view(cabs: Sequence[str]) -> Iterator[DemoView]:
     console = terminal()
     if console.file.isatty() and console.is_interactive:
         with Live(console=console, auto_refresh=False, transient=True) as live:
-            yield View(cabs, live)
+            yield DemoView(cabs, live)
     else:
-        yield View(cabs, None)
+        yield DemoView(cabs, None)

@@ -18,9 +18,9 @@ from slacktide import _replies
 from slacktide._connection import Connection
 from slacktide._executor import messages
 from slacktide._executor.messages import Kind, Message
-from slacktide._executor.pool import Call, Key, Pool
+from slacktide._executor.pool import Call, Key, WorkerPool
 from slacktide._executor.stream import ManagerStream
-from slacktide._relay import Line
+from slacktide._relay import WorkerLine
 from slacktide._wire import job_to_wire
 from slacktide.api.v1 import managers_pb2 as pb
 from slacktide.api.v1.jobs_pb2 import CancelRequest, TaskFilter
@@ -36,7 +36,7 @@ _LAST_WORDS = 2_000
 log = logging.getLogger("slacktide")
 
 
-class _WorkerLine(Line):
+class _WorkerLine(WorkerLine):
     def __init__(self, connection: Connection, caller: pb.Caller, driver: "Driver") -> None:
         super().__init__(connection, caller)
         self.key, self.attempt = (caller.stage, caller.index), caller.attempt
@@ -74,7 +74,7 @@ class Driver:
         max_workers: int,
     ) -> None:
         self.job = stream.job
-        self.pool = Pool(self, self.job.id, max_workers)
+        self.pool = WorkerPool(self, self.job.id, max_workers)
         self._connection, self._stream = connection, stream
         self._worker, self._set_up = worker, set_up
         self._work = queue.SimpleQueue[Callable[[], object]]()

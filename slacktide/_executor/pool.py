@@ -41,7 +41,7 @@ class WorkerLine(Protocol):
     def stop(self) -> None: ...
 
 
-class Cluster(Protocol):
+class WorkerSource(Protocol):
     def ask(self, stage: str, workers: int) -> None: ...
     def cancel(self, stage: str, indices: list[int]) -> None: ...
     def last_words(self, key: Key) -> str: ...
@@ -71,8 +71,8 @@ class _Worker:
         return self.leave_by is not None
 
 
-class Pool:
-    def __init__(self, cluster: Cluster, job: int, max_workers: int) -> None:
+class WorkerPool:
+    def __init__(self, cluster: WorkerSource, job: int, max_workers: int) -> None:
         self.broken: BrokenProcessPool | None = None
         self._cluster, self._job, self._max_workers = cluster, job, max_workers
         self._waiting = OrderedDict[int, Call]()

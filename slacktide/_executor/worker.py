@@ -16,7 +16,7 @@ from slacktide._connection import Connection
 from slacktide._executor import messages
 from slacktide._executor.messages import Kind, Message
 from slacktide._home import Credentials
-from slacktide._relay import SERVER_VARIABLE, TOKEN_VARIABLE, Line
+from slacktide._relay import SERVER_VARIABLE, TOKEN_VARIABLE, WorkerLine
 from slacktide.api.v1.managers_pb2 import Caller
 from slacktide.errors import Refused, SlacktideError, Unreachable
 
@@ -37,7 +37,7 @@ class Worker:
     def run(self) -> None:
         began, alone_since = time.monotonic(), None
         while True:
-            line = Line(self._connection, self._caller)
+            line = WorkerLine(self._connection, self._caller)
             self._dials += 1
             try:
                 for message in map(messages.unpack, line.dial()):
@@ -57,7 +57,7 @@ class Worker:
                     raise
             time.sleep(random.SystemRandom().uniform(0, _PAUSE_SECONDS))
 
-    def _serve(self, line: Line, message: Message) -> None:
+    def _serve(self, line: WorkerLine, message: Message) -> None:
         match message.kind:
             case Kind.SET_UP:
                 line.send(self._set_up(message.body))

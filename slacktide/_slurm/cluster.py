@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from slacktide import _replies
 from slacktide._connection import Connection
-from slacktide._slurm.records import Record, Size, bracketed
+from slacktide._slurm.records import JobSize, SlurmJob, bracketed
 from slacktide._slurm.values import JobId
 from slacktide._wire import TASK_STATES
 from slacktide.api.v1 import cluster_pb2, jobs_pb2
@@ -34,7 +34,7 @@ _ACTIVE = [state for state in TaskState if not state.ended]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Selection:
+class JobSelection:
     """An empty field picks all."""
 
     ids: Sequence[JobId] = ()
@@ -91,7 +91,7 @@ def model(node: NodeStatus, resource: str) -> str | None:
     return label if resource in node.resources and label != "true" else None
 
 
-def jobs(connection: Connection, selection: Selection) -> list[Found]:
+def jobs(connection: Connection, selection: JobSelection) -> list[Found]:
     """Oldest first. Unknown ids are left out."""
     users = {_user(connection, name) for name in selection.users}
     queues = _queues(connection, selection.partitions)
@@ -105,8 +105,8 @@ def jobs(connection: Connection, selection: Selection) -> list[Found]:
 
 
 def records(
-    connection: Connection, selection: Selection, *, expand: bool = False, active: bool = False
-) -> Iterator[Record]:
+    connection: Connection, selection: JobSelection, *, expand: bool = False, active: bool = False
+) -> Iterator[SlurmJob]:
     """`expand` gives each task that has not started a record. `active` spares the ended ones."""
     for found in jobs(connection, selection):
         # It may have been pruned since it was listed.
@@ -130,7 +130,7 @@ def _queues(connection: Connection, asked: Collection[str]) -> set[str]:
 
 
 def _candidates(
-    connection: Connection, selection: Selection, users: Collection[str]
+    connection: Connection, selection: JobSelection, users: Collection[str]
 ) -> Iterator[Found]:
     picked: dict[int, list[str]] = {}
     for job, tasks in selection.ids:
@@ -170,9 +170,9 @@ class _JobReader:
         self._connection = connection
         self._job, self._picked, self._sole_task = found
         self._total = sum(found.job.counts.values())
-        self._size: Callable[[], Size] = functools.cache(self._read_size)
+        self._size: Callable[[], JobSize] = functools.cache(self._read_size)
 
-    def records(self, expand: bool, active: bool) -> Iterator[Record]:
+    def records(self, expand: bool, active: bool) -> Iterator[SlurmJob]:
         if self._total != 1 and len(self._stages) != 1:
             yield self._record(_as_one_task(self._job), None)
             return
@@ -217,8 +217,8 @@ class _JobReader:
         for page in self._connection.pages(JobsStub, lambda jobs: jobs.ListTasks, request):
             yield from page.tasks
 
-    def _record(self, task: jobs_pb2.Task, indices: str | None) -> Record:
-        return Record(
+    def _record(self, task: jobs_pb2.Task, indices: str | None) -> SlurmJob:
+        return SlurmJob(
             job=self._job, task=_replies.task_status(task), indices=indices, size=self._size
         )
 
@@ -226,10 +226,10 @@ class _JobReader:
     def _stages(self) -> Sequence[jobs_pb2.Stage]:
         return _get(self._connection, self._job.id).stages
 
-    def _read_size(self) -> Size:
+    def _read_size(self) -> JobSize:
         stage = max(self._stages, key=lambda stage: stage.millicores, default=jobs_pb2.Stage())
         is_ours = stage.name in (ARRAY, BATCH, STEP) and stage.command[:2] == ["/bin/bash", "-pc"]
-        return Size(
+        return JobSize(
             cores=-(-stage.millicores // 1000),
             memory_bytes=stage.memory_bytes or None,
             resources=dict(stage.resources),

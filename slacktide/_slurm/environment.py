@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from slacktide._indices import parse_array
 from slacktide._slurm import values
-from slacktide._slurm.request import Request
+from slacktide._slurm.request import SlurmRequest
 
 # The folder with the script's copy. Only processes within a job have this variable.
 SPOOL = "SLACKTIDE_SLURM_SPOOL"
@@ -67,7 +67,7 @@ def without_other_jobs(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if not _OF_ANOTHER_JOB.match(name)}
 
 
-def size_variables(request: Request) -> dict[str, str]:
+def size_variables(request: SlurmRequest) -> dict[str, str]:
     given = request.given
     env: dict[str, object] = {
         "SLURM_CPUS_ON_NODE": request.cores,

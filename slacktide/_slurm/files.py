@@ -9,7 +9,7 @@ from typing import NamedTuple
 from slacktide._indices import parse_array
 from slacktide._output_files import placeholders
 from slacktide._slurm.options import Given
-from slacktide._slurm.request import Request
+from slacktide._slurm.request import SlurmRequest
 from slacktide._slurm.values import TASK_ID_FACTOR
 from slacktide.errors import InvalidInput
 
@@ -45,7 +45,7 @@ def named(given: Given, option: str, facts: Facts) -> str | None:
     return os.devnull if pattern.lower() == "none" else pattern or None
 
 
-def outputs(request: Request, facts: Facts, cwd: str, warnings: list[str]) -> Outputs:
+def outputs(request: SlurmRequest, facts: Facts, cwd: str, warnings: list[str]) -> Outputs:
     def path(pattern: str) -> str:
         return _fill(pattern, facts, cwd, lambda text: text.replace("{", "{{}"), _placeholder)
 

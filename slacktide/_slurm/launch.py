@@ -11,7 +11,7 @@ from slacktide import _inherited
 from slacktide._connection import Connection
 from slacktide._slurm import CLUSTER_NAME, cluster, environment, files, placement, values
 from slacktide._slurm.options import launchers_folder, listed
-from slacktide._slurm.request import Request
+from slacktide._slurm.request import SlurmRequest
 from slacktide._slurm.script import Script
 from slacktide._submission import Submission
 from slacktide._text import is_utf8, quoted
@@ -28,7 +28,7 @@ _SECONDS_OF_NO_LIMIT = 365 * 86400
 
 
 def submission(
-    connection: Connection, request: Request, script: Script | None, arguments: Sequence[str]
+    connection: Connection, request: SlurmRequest, script: Script | None, arguments: Sequence[str]
 ) -> Submission:
     """`arguments` start with the script's name or, if there is no script, with the program."""
     given, warnings = request.given, list(request.warnings)
@@ -102,7 +102,7 @@ def _queue(partitions: str, queues: Sequence[str], warnings: list[str]) -> str |
     return None
 
 
-def _exported(request: Request, warnings: list[str]) -> tuple[dict[str, str], dict[str, str]]:
+def _exported(request: SlurmRequest, warnings: list[str]) -> tuple[dict[str, str], dict[str, str]]:
     """The variables that the job inherits, and those that its node must leave as they are."""
     export = request.given.get("export", "")
     env, assigned = environment.exported(export, os.environ, launchers_folder())
@@ -138,7 +138,7 @@ def _script_variables(script: Script) -> dict[str, str]:
 
 
 def _start_lines(
-    request: Request, script: Script | None, facts: files.Facts, cwd: str
+    request: SlurmRequest, script: Script | None, facts: files.Facts, cwd: str
 ) -> Iterator[str]:
     given = request.given
     yield Path(__file__).with_name("start.bash").read_text()

@@ -24,7 +24,7 @@ class Field(NamedTuple, Generic[T]):
 
 
 @dataclass(frozen=True, slots=True)
-class Column(Generic[T]):
+class FormatColumn(Generic[T]):
     field: Field[T]
     # 0 is as wide as each cell, and None as the widest.
     width: int | None
@@ -35,7 +35,7 @@ class Column(Generic[T]):
 @dataclass(frozen=True, slots=True)
 class Layout(Generic[T]):
     prefix: str
-    columns: Sequence[Column[T]]
+    columns: Sequence[FormatColumn[T]]
 
     def print(self, items: Iterable[T], *, header: bool) -> None:
         rows = [[printable(str(c.field.cell(item))) for c in self.columns] for item in items]
@@ -55,7 +55,7 @@ class Layout(Generic[T]):
         print(self.prefix + "".join(map(_fitted, cells, widths, self.columns)))
 
 
-def _fitted(cell: str, width: int, column: Column[T]) -> str:
+def _fitted(cell: str, width: int, column: FormatColumn[T]) -> str:
     if width and not column.field.whole:
         cell = cell[:width]
     return (cell.rjust(width) if column.right else cell.ljust(width)) + column.suffix
@@ -70,17 +70,19 @@ def read_layout(given: Given, default: str, fields: Sequence[Field[T]]) -> Layou
     return Layout(prefix, [_lettered(item, fields) for item in items])
 
 
-def _lettered(item: str, fields: Sequence[Field[T]]) -> Column[T]:
+def _lettered(item: str, fields: Sequence[Field[T]]) -> FormatColumn[T]:
     """Such as `.10j|`. Slurm takes a minus sign for no more than the default."""
     match = re.fullmatch(r"-?(\.?)(#|[0-9]{0,4})([A-Za-z])(.*)", item, re.DOTALL)
     field = next((field for field in fields if match and field.letter == match[3]), None)
     if not match or not field:
         letters = "".join(sorted(field.letter for field in fields))
         raise InvalidInput(f"the format has no field {quoted('%' + item)}: use one of {letters}")
-    return Column(field, None if match[2] == "#" else int(match[2] or 0), bool(match[1]), match[4])
+    return FormatColumn(
+        field, None if match[2] == "#" else int(match[2] or 0), bool(match[1]), match[4]
+    )
 
 
-def _named(item: str, fields: Sequence[Field[T]]) -> Column[T]:
+def _named(item: str, fields: Sequence[Field[T]]) -> FormatColumn[T]:
     """Such as `name:.10|`."""
     match = re.fullmatch(r"([\w-]+)(?::(\.?)([0-9]{0,4})(.*))?", item.lstrip(), re.DOTALL)
     field = next((f for f in fields if match and match[1].lower() in f.names.split()), None)
@@ -88,7 +90,7 @@ def _named(item: str, fields: Sequence[Field[T]]) -> Column[T]:
         known = ", ".join(sorted(field.names.split()[0] for field in fields))
         raise InvalidInput(f"the format has no field {quoted(item)}: use {known}")
     width = 20 if match[3] is None else int(match[3] or 0)
-    return Column(field, width, bool(match[2]), match[4] or "")
+    return FormatColumn(field, width, bool(match[2]), match[4] or "")
 
 
 def sort(items: list[T], keys: str, fields: Sequence[Field[T]]) -> None:

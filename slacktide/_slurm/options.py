@@ -46,7 +46,7 @@ def names(table: str) -> list[str]:
     return [_option(word).name for word in table.split()]
 
 
-class Options:
+class OptionParser:
     """Tables have a word for each option, such as `D|chdir,workdir=` with its letter and names.
 
     One that ends in `=` needs a value, and one in `?` may have one. The last value counts, except

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from slacktide._connection import Connection
 from slacktide._slurm import cluster
-from slacktide._slurm.request import Request
+from slacktide._slurm.request import SlurmRequest
 from slacktide._text import quoted
 from slacktide.errors import InvalidInput
 from slacktide.results import NodeStatus
 
 
-def required_labels(connection: Connection, request: Request) -> dict[str, str]:
+def required_labels(connection: Connection, request: SlurmRequest) -> dict[str, str]:
     """Refuses a request for a node, a feature or a model that the cluster does not have."""
     constraint = request.given.get("constraint", "")
     if not (constraint or request.models or request.only_nodes):

@@ -12,7 +12,7 @@ from slacktide.results import JobStatus, TaskStatus
 from slacktide.spec import TaskState
 
 
-class State(enum.StrEnum):
+class SlurmState(enum.StrEnum):
     PENDING = "PD"
     RUNNING = "R"
     SUSPENDED = "S"
@@ -24,7 +24,7 @@ class State(enum.StrEnum):
     OUT_OF_MEMORY = "OOM"
 
 
-ACTIVE = frozenset({State.PENDING, State.RUNNING, State.SUSPENDED})
+ACTIVE = frozenset({SlurmState.PENDING, SlurmState.RUNNING, SlurmState.SUSPENDED})
 # Scripts may ask for these, but no job is ever in one. Engines take PREEMPTED for a failure.
 _OTHER_STATES = {
     *("COMPLETING", "CG", "CONFIGURING", "CF", "PREEMPTED", "PR", "BOOT_FAIL", "BF", "DEADLINE"),
@@ -32,27 +32,27 @@ _OTHER_STATES = {
     *("ST", "SPECIAL_EXIT", "SE", "STAGE_OUT", "SO", "SIGNALING", "SI"),
 }
 _BY_STATE = {
-    TaskState.RUNNING: State.RUNNING,
-    TaskState.SUSPENDED: State.SUSPENDED,
-    TaskState.SUCCEEDED: State.COMPLETED,
-    TaskState.FAILED: State.FAILED,
-    TaskState.CANCELLED: State.CANCELLED,
-    TaskState.LOST: State.NODE_FAIL,
+    TaskState.RUNNING: SlurmState.RUNNING,
+    TaskState.SUSPENDED: SlurmState.SUSPENDED,
+    TaskState.SUCCEEDED: SlurmState.COMPLETED,
+    TaskState.FAILED: SlurmState.FAILED,
+    TaskState.CANCELLED: SlurmState.CANCELLED,
+    TaskState.LOST: SlurmState.NODE_FAIL,
 }
 _BY_REASON = {
-    "time_limit": State.TIMEOUT,
-    "job_time_limit": State.TIMEOUT,
-    "out_of_memory": State.OUT_OF_MEMORY,
+    "time_limit": SlurmState.TIMEOUT,
+    "job_time_limit": SlurmState.TIMEOUT,
+    "out_of_memory": SlurmState.OUT_OF_MEMORY,
 }
 _REASONS = {
-    State.TIMEOUT: "TimeLimit",
-    State.NODE_FAIL: "NodeDown",
-    State.OUT_OF_MEMORY: "OutOfMemory",
+    SlurmState.TIMEOUT: "TimeLimit",
+    SlurmState.NODE_FAIL: "NodeDown",
+    SlurmState.OUT_OF_MEMORY: "OutOfMemory",
 }
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Size:
+class JobSize:
     """What each task of a job asked for."""
 
     cores: int
@@ -64,7 +64,7 @@ class Size:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Record:
+class SlurmJob:
     """A job, a task of an array, or the tasks of an array that have not started."""
 
     job: JobStatus
@@ -73,7 +73,7 @@ class Record:
     # None if the job is no array. Several are in brackets.
     indices: str | None
     # Asks the server, and only if a column needs it.
-    size: Callable[[], Size]
+    size: Callable[[], JobSize]
 
     @property
     def id(self) -> str:
@@ -85,19 +85,19 @@ class Record:
         return self.job.id * TASK_ID_FACTOR + self.task.index if is_task else self.job.id
 
     @property
-    def state(self) -> State:
+    def state(self) -> SlurmState:
         if self.task.state in (TaskState.FAILED, TaskState.CANCELLED):
             return _BY_REASON.get(self.task.reason or "", _BY_STATE[self.task.state])
-        return _BY_STATE.get(self.task.state, State.PENDING)
+        return _BY_STATE.get(self.task.state, SlurmState.PENDING)
 
     @property
     def reason(self) -> str:
         if self.task.state is TaskState.ASSIGNED:
             return "None"
-        if self.state is State.PENDING:
+        if self.state is SlurmState.PENDING:
             blocked = self.task.state is TaskState.BLOCKED
             return "JobHeldUser" if self.job.held else "Dependency" if blocked else "Resources"
-        if self.state is State.FAILED:
+        if self.state is SlurmState.FAILED:
             return "NonZeroExitCode" if self.task.reason == "exit_code" else "JobLaunchFailure"
         if self.task.reason == "dependency":
             return "DependencyNeverSatisfied"
@@ -106,29 +106,29 @@ class Record:
     # A requeued task still carries its last attempt, of which Slurm would show nothing.
     @property
     def node(self) -> str:
-        return "" if self.state is State.PENDING else self.task.node or ""
+        return "" if self.state is SlurmState.PENDING else self.task.node or ""
 
     @property
     def started_at(self) -> float | None:
-        return None if self.state is State.PENDING else self.task.started_at
+        return None if self.state is SlurmState.PENDING else self.task.started_at
 
     @property
     def run_seconds(self) -> int:
-        return 0 if self.state is State.PENDING else int(self.task.run_seconds)
+        return 0 if self.state is SlurmState.PENDING else int(self.task.run_seconds)
 
     @property
     def exit_code(self) -> str:
         """CODE:SIGNAL."""
-        if self.state is State.FAILED:
+        if self.state is SlurmState.FAILED:
             return f"{self.task.exit_code or 1}:0"
-        return "0:125" if self.state is State.OUT_OF_MEMORY else "0:0"
+        return "0:125" if self.state is SlurmState.OUT_OF_MEMORY else "0:0"
 
 
-def parse_states(words: Iterable[str]) -> frozenset[State]:
-    states: set[State] = set()
+def parse_states(words: Iterable[str]) -> frozenset[SlurmState]:
+    states: set[SlurmState] = set()
     for word in words:
         name = word.upper()
-        found = {state for state in State if name in (state.name, state.value, "ALL")}
+        found = {state for state in SlurmState if name in (state.name, state.value, "ALL")}
         if not found and name not in _OTHER_STATES:
             raise InvalidInput(f"Invalid job state {quoted(word)}: use {', '.join(State)} or all")
         states |= found

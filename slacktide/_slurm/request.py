@@ -44,7 +44,7 @@ class Dependencies:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Request:
+class SlurmRequest:
     # With the options that need no reading, such as the job's name.
     given: Given
     tasks: int
@@ -59,7 +59,7 @@ class Request:
     # The names of the submitter's resource limits that the job gets.
     limits: Sequence[str]
     time_limit_seconds: int | None
-    alarm: values.Alarm | None
+    alarm: values.EarlySignal | None
     dependencies: Dependencies
     priority: int
     on_shrink: OnShrink | None
@@ -80,7 +80,7 @@ def merge(layers: Iterable[Given]) -> Given:
     return merged
 
 
-def interpret(given: Given) -> Request:
+def interpret(given: Given) -> SlurmRequest:
     warnings = unsupported.check(given)
     check_cluster(given)
     if (_read(given, "nodes", lambda text: values.parse_count(text.partition("-")[0])) or 1) > 1:
@@ -106,7 +106,7 @@ def interpret(given: Given) -> Request:
         # That is for each of the node's cores, however many it turns out to have.
         memory = None
     excluded = _read(given, "exclude", _node_names) or []
-    return Request(
+    return SlurmRequest(
         given=given,
         tasks=tasks,
         cores=cores,

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from slacktide._client import connect
 from slacktide._slurm import CLUSTER_NAME, cluster
-from slacktide._slurm.options import Answer, Given, Options, check_cluster, listed
-from slacktide._slurm.records import Record, State, parse_states
+from slacktide._slurm.options import Answer, Given, OptionParser, check_cluster, listed
+from slacktide._slurm.records import SlurmJob, SlurmState, parse_states
 from slacktide._slurm.selection import read_selection
 from slacktide._slurm.values import format_elapsed, format_memory, format_moment, parse_moment
 from slacktide._text import printable, quoted
 from slacktide.errors import InvalidInput
 
-OPTIONS = Options(
+OPTIONS = OptionParser(
     "sacct [OPTIONS]",
     """j|jobs+ u|user+ a|allusers name+ r|partition+ s|state+ S|starttime= E|endtime=
     X|allocations o|format,fields+ b|brief l|long n|noheader p|parsable P|parsable2 delimiter=
@@ -28,32 +28,32 @@ _BRIEF = "JobID,State,ExitCode"
 _LONG = "JobID,JobIDRaw,JobName,Partition,MaxRSS,NTasks,AllocCPUS,Elapsed,State,ExitCode,ReqMem"
 
 
-class Line(NamedTuple):
-    record: Record
+class AccountingLine(NamedTuple):
+    record: SlurmJob
     # Slurm lists a job's script again as a step, and only there says what it used.
     step: bool
     # K, M, G or T, or empty for the usual one.
     unit: str
 
 
-class Field(NamedTuple):
+class AccountingField(NamedTuple):
     # Below 0 aligns it to the left.
     width: int
-    cell: Callable[[Line], object]
+    cell: Callable[[AccountingLine], object]
 
 
-def _of_job(cell: Callable[[Record], object]) -> Callable[[Line], object]:
+def _of_job(cell: Callable[[SlurmJob], object]) -> Callable[[AccountingLine], object]:
     return lambda line: "" if line.step else cell(line.record)
 
 
-def _state(line: Line) -> str:
+def _state(line: AccountingLine) -> str:
     state = line.record.state
-    return State.CANCELLED.name if line.step and state is State.TIMEOUT else state.name
+    return SlurmState.CANCELLED.name if line.step and state is SlurmState.TIMEOUT else state.name
 
 
-def _exit_code(line: Line) -> str:
+def _exit_code(line: AccountingLine) -> str:
     code = line.record.task.exit_code or 0
-    if line.step and _state(line) == State.CANCELLED.name:
+    if line.step and _state(line) == SlurmState.CANCELLED.name:
         return f"0:{code - 128}" if code > 128 else f"{code}:0"
     return line.record.exit_code
 
@@ -64,12 +64,12 @@ def _memory(size: int | None, unit: str) -> str:
     return format_memory(size) if size else ""
 
 
-def _peak(line: Line) -> str:
+def _peak(line: AccountingLine) -> str:
     peak = line.record.task.peak_memory_bytes
     return _memory(peak // 1024 * 1024, line.unit or "K") if line.step and peak else ""
 
 
-def _tres(line: Line) -> str:
+def _tres(line: AccountingLine) -> str:
     size = line.record.size()
     named = [f"gres/{name}={count}" for name, count in size.resources.items()]
     memory = [f"mem={_memory(size.memory_bytes, line.unit)}"] if size.memory_bytes else []
@@ -77,71 +77,75 @@ def _tres(line: Line) -> str:
     return ",".join([*billing, f"cpu={size.cores}", *named, *memory, "node=1"])
 
 
-def _total_cpu(line: Line) -> str:
+def _total_cpu(line: AccountingLine) -> str:
     seconds = line.record.task.cpu_seconds or 0
     if 0 < seconds < 3600:
         return f"{format_elapsed(seconds)[3:]}.{int(seconds % 1 * 1000):03}"
     return format_elapsed(seconds)
 
 
-def _limit_minutes(record: Record) -> object:
+def _limit_minutes(record: SlurmJob) -> object:
     limit = record.size().time_limit_seconds
     return int(-(-limit // 60)) if limit else "UNLIMITED"
 
 
-def _core_seconds(line: Line) -> int:
+def _core_seconds(line: AccountingLine) -> int:
     return line.record.run_seconds * line.record.size().cores
 
 
-def _submitted(line: Line) -> str:
+def _submitted(line: AccountingLine) -> str:
     return format_moment(line.record.started_at if line.step else line.record.job.submitted_at, "")
 
 
 FIELDS = {
-    "AllocCPUS": Field(10, lambda line: line.record.size().cores),
-    "AllocNodes": Field(10, lambda line: 1),
-    "AllocTRES": Field(10, lambda line: _tres(line) if line.record.node else ""),
-    "Cluster": Field(10, lambda line: CLUSTER_NAME),
-    "CPUTime": Field(10, lambda line: format_elapsed(_core_seconds(line))),
-    "CPUTimeRAW": Field(10, _core_seconds),
-    "DerivedExitCode": Field(15, _of_job(lambda record: "0:0")),
-    "Elapsed": Field(10, lambda line: format_elapsed(line.record.run_seconds)),
-    "ElapsedRaw": Field(10, lambda line: line.record.run_seconds),
-    "End": Field(19, lambda line: format_moment(line.record.task.ended_at, "Unknown")),
-    "ExitCode": Field(8, _exit_code),
-    "JobID": Field(-12, lambda line: line.record.id + ".batch" * line.step),
-    "JobIDRaw": Field(-12, lambda line: str(line.record.raw_id) + ".batch" * line.step),
-    "JobName": Field(10, lambda line: "batch" if line.step else line.record.job.name),
-    "MaxRSS": Field(10, _peak),
-    "NCPUS": Field(10, lambda line: line.record.size().cores),
-    "NNodes": Field(8, lambda line: 1),
-    "NodeList": Field(15, lambda line: line.record.node or "None assigned"),
-    "NTasks": Field(8, lambda line: 1 if line.step else ""),
-    "Partition": Field(10, _of_job(lambda record: record.job.queue)),
-    "Priority": Field(10, _of_job(lambda record: record.job.priority)),
-    "Reason": Field(22, _of_job(lambda record: record.reason)),
-    "ReqCPUS": Field(8, lambda line: line.record.size().cores),
-    "ReqMem": Field(
+    "AllocCPUS": AccountingField(10, lambda line: line.record.size().cores),
+    "AllocNodes": AccountingField(10, lambda line: 1),
+    "AllocTRES": AccountingField(10, lambda line: _tres(line) if line.record.node else ""),
+    "Cluster": AccountingField(10, lambda line: CLUSTER_NAME),
+    "CPUTime": AccountingField(10, lambda line: format_elapsed(_core_seconds(line))),
+    "CPUTimeRAW": AccountingField(10, _core_seconds),
+    "DerivedExitCode": AccountingField(15, _of_job(lambda record: "0:0")),
+    "Elapsed": AccountingField(10, lambda line: format_elapsed(line.record.run_seconds)),
+    "ElapsedRaw": AccountingField(10, lambda line: line.record.run_seconds),
+    "End": AccountingField(19, lambda line: format_moment(line.record.task.ended_at, "Unknown")),
+    "ExitCode": AccountingField(8, _exit_code),
+    "JobID": AccountingField(-12, lambda line: line.record.id + ".batch" * line.step),
+    "JobIDRaw": AccountingField(-12, lambda line: str(line.record.raw_id) + ".batch" * line.step),
+    "JobName": AccountingField(10, lambda line: "batch" if line.step else line.record.job.name),
+    "MaxRSS": AccountingField(10, _peak),
+    "NCPUS": AccountingField(10, lambda line: line.record.size().cores),
+    "NNodes": AccountingField(8, lambda line: 1),
+    "NodeList": AccountingField(15, lambda line: line.record.node or "None assigned"),
+    "NTasks": AccountingField(8, lambda line: 1 if line.step else ""),
+    "Partition": AccountingField(10, _of_job(lambda record: record.job.queue)),
+    "Priority": AccountingField(10, _of_job(lambda record: record.job.priority)),
+    "Reason": AccountingField(22, _of_job(lambda record: record.reason)),
+    "ReqCPUS": AccountingField(8, lambda line: line.record.size().cores),
+    "ReqMem": AccountingField(
         10, lambda line: "" if line.step else _memory(line.record.size().memory_bytes, line.unit)
     ),
-    "ReqNodes": Field(8, lambda line: 1),
-    "ReqTRES": Field(10, lambda line: "" if line.step else _tres(line)),
-    "Start": Field(19, lambda line: format_moment(line.record.started_at, "Unknown")),
-    "State": Field(10, _state),
-    "Submit": Field(19, _submitted),
-    "Suspended": Field(10, lambda line: format_elapsed(line.record.task.suspended_seconds)),
-    "Timelimit": Field(10, _of_job(lambda r: format_elapsed(r.size().time_limit_seconds))),
-    "TimelimitRaw": Field(10, _of_job(_limit_minutes)),
-    "TotalCPU": Field(10, _total_cpu),
-    "User": Field(9, _of_job(lambda record: record.job.user)),
-    "WorkDir": Field(20, _of_job(lambda record: record.size().cwd)),
+    "ReqNodes": AccountingField(8, lambda line: 1),
+    "ReqTRES": AccountingField(10, lambda line: "" if line.step else _tres(line)),
+    "Start": AccountingField(19, lambda line: format_moment(line.record.started_at, "Unknown")),
+    "SlurmState": AccountingField(10, _state),
+    "Submit": AccountingField(19, _submitted),
+    "Suspended": AccountingField(
+        10, lambda line: format_elapsed(line.record.task.suspended_seconds)
+    ),
+    "Timelimit": AccountingField(
+        10, _of_job(lambda r: format_elapsed(r.size().time_limit_seconds))
+    ),
+    "TimelimitRaw": AccountingField(10, _of_job(_limit_minutes)),
+    "TotalCPU": AccountingField(10, _total_cpu),
+    "User": AccountingField(9, _of_job(lambda record: record.job.user)),
+    "WorkDir": AccountingField(20, _of_job(lambda record: record.size().cwd)),
     # Slacktide keeps none of these, and Slurm too leaves empty what it has not gathered.
     **dict.fromkeys(
         ("Account", "AveCPU", "AveRSS", "AveVMSize", "MaxVMSize", "QOS", "SystemCPU", "UserCPU"),
-        Field(10, lambda line: ""),
+        AccountingField(10, lambda line: ""),
     ),
-    **dict.fromkeys(("MaxDiskRead", "MaxDiskWrite"), Field(12, lambda line: "")),
-    "Comment": Field(14, lambda line: ""),
+    **dict.fromkeys(("MaxDiskRead", "MaxDiskWrite"), AccountingField(12, lambda line: "")),
+    "Comment": AccountingField(14, lambda line: ""),
 }
 
 
@@ -157,7 +161,7 @@ def main(arguments: list[str]) -> int:
     wanted = ",".join(part for part in parts if part) or os.environ.get("SACCT_FORMAT")
     columns = [read_column(item) for item in listed(wanted or _DEFAULT)]
     lines = (
-        Line(record, step, unit)
+        AccountingLine(record, step, unit)
         for record in _records(given)
         for step in ((False, True) if record.node and "allocations" not in given else (False,))
     )
@@ -165,7 +169,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def read_column(item: str) -> tuple[str, Field]:
+def read_column(item: str) -> tuple[str, AccountingField]:
     """Such as `jobname%-30`. The start of a name will do."""
     match = re.fullmatch(r"(\w+)(?:%(-?[0-9]{1,4}))?", item.lower())
     for name in sorted(FIELDS, key=str.lower):
@@ -174,7 +178,7 @@ def read_column(item: str) -> tuple[str, Field]:
     raise InvalidInput(f"Invalid field requested: {quoted(item)}. --helpformat lists them")
 
 
-def _records(given: Given) -> Iterator[Record]:
+def _records(given: Given) -> Iterator[SlurmJob]:
     now = time.time()
     # Asking for a step, such as 7.0, gets its job.
     ids = re.sub(r"\.\w+", "", given.get("jobs", ""))
@@ -197,7 +201,9 @@ def _records(given: Given) -> Iterator[Record]:
     )
 
 
-def _print(columns: list[tuple[str, Field]], lines: Iterable[Line], given: Given) -> None:
+def _print(
+    columns: list[tuple[str, AccountingField]], lines: Iterable[AccountingLine], given: Given
+) -> None:
     delimiter = given.get("delimiter", "|")
     parsable = given.keys() & {"parsable", "parsable2"}
     widths = [field.width for _, field in columns]

@@ -8,13 +8,20 @@ from collections.abc import Mapping
 from slacktide._client import connect, send
 from slacktide._job import Job
 from slacktide._slurm import launch, unsupported
-from slacktide._slurm.options import Answer, Given, Options, from_variables, variables_named, warn
-from slacktide._slurm.request import HONOURED, Request, interpret, merge
+from slacktide._slurm.options import (
+    Answer,
+    Given,
+    OptionParser,
+    from_variables,
+    variables_named,
+    warn,
+)
+from slacktide._slurm.request import HONOURED, SlurmRequest, interpret, merge
 from slacktide._slurm.script import Script, read_script, split_directive
 from slacktide.errors import InvalidInput, Unreachable
 from slacktide.spec import JobState
 
-OPTIONS = Options(
+OPTIONS = OptionParser(
     "sbatch [OPTIONS] [SCRIPT [ARGUMENTS]]",
     f"""{HONOURED} a|array= requeue no-requeue wrap= parsable W|wait test-only get-user-env?
     ignore-pbs""",
@@ -68,7 +75,7 @@ def main(arguments: list[str]) -> int:
     return _wait(job) if "wait" in given else 0
 
 
-def read_request(script: Script, environ: Mapping[str, str], flags: Given) -> Request:
+def read_request(script: Script, environ: Mapping[str, str], flags: Given) -> SlurmRequest:
     """Flags override variables, and variables the script."""
     directives: Given = {}
     for number, line in script.directives():

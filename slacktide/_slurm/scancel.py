@@ -10,13 +10,19 @@ from slacktide._connection import Connection
 from slacktide._indices import Indices
 from slacktide._job import Job
 from slacktide._slurm import cluster
-from slacktide._slurm.options import Options, check_cluster, from_variables, listed, variables_named
-from slacktide._slurm.records import State, parse_states
+from slacktide._slurm.options import (
+    OptionParser,
+    check_cluster,
+    from_variables,
+    listed,
+    variables_named,
+)
+from slacktide._slurm.records import SlurmState, parse_states
 from slacktide._slurm.selection import read_selection
 from slacktide._slurm.values import JobId, parse_signal
 from slacktide.errors import AccessDenied, InvalidInput, NotFound
 
-OPTIONS = Options(
+OPTIONS = OptionParser(
     "scancel [OPTIONS] [ID[_TASK]...]",
     "u|user= me n|name,jobname= p|partition= t|state= s|signal=",
     "b|batch f|full H|hurry Q|quiet v|verbose M|clusters,cluster=",
@@ -65,7 +71,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _matching(
-    connection: Connection, selection: cluster.Selection, states: frozenset[State] | None
+    connection: Connection, selection: cluster.JobSelection, states: frozenset[SlurmState] | None
 ) -> Iterator[JobId]:
     """Newest first, so that no job starts because one that it waited for was cancelled."""
     if states is None:

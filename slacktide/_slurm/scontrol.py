@@ -6,15 +6,15 @@ import time
 from slacktide._client import connect
 from slacktide._job import Job
 from slacktide._slurm import CLUSTER_NAME, SLURM_VERSION, cluster, hostlist
-from slacktide._slurm.options import Options
-from slacktide._slurm.records import Record
+from slacktide._slurm.options import OptionParser
+from slacktide._slurm.records import SlurmJob
 from slacktide._slurm.selection import read_selection
 from slacktide._slurm.values import format_elapsed, format_memory, format_moment
 from slacktide._text import printable
 from slacktide.errors import InvalidInput, NotFound
 
 _USAGE = "hold ID, release ID, show job [ID], show hostnames [LIST] and show config"
-OPTIONS = Options(f"scontrol {_USAGE}", "o|oneliner", "d|details a|all Q|quiet")
+OPTIONS = OptionParser(f"scontrol {_USAGE}", "o|oneliner", "d|details a|all Q|quiet")
 
 
 def main(arguments: list[str]) -> int:
@@ -56,7 +56,7 @@ def _show_jobs(ids: str, separator: str) -> None:
         print("No jobs in the system")
 
 
-def _lines(record: Record) -> list[str]:
+def _lines(record: SlurmJob) -> list[str]:
     job, size = record.job, record.size()
     array = record.indices and f" ArrayJobId={job.id} ArrayTaskId={record.indices.strip('[]')}"
     limit = format_elapsed(size.time_limit_seconds)

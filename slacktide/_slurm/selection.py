@@ -5,8 +5,8 @@ from slacktide._slurm.options import Given, listed
 from slacktide._slurm.values import parse_job_id, split_list
 
 
-def read_selection(given: Given, ids: str, ended_after: float) -> cluster.Selection:
-    return cluster.Selection(
+def read_selection(given: Given, ids: str, ended_after: float) -> cluster.JobSelection:
+    return cluster.JobSelection(
         ids=[parse_job_id(text) for text in split_list(ids)],
         users=[cluster.login_name()] if "me" in given else listed(given.get("user", "")),
         names=listed(given.get("name", "")),

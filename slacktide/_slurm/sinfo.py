@@ -10,7 +10,7 @@ from slacktide._slurm import cluster, hostlist, layout
 from slacktide._slurm.layout import Field
 from slacktide._slurm.options import (
     Given,
-    Options,
+    OptionParser,
     check_cluster,
     from_variables,
     listed,
@@ -19,7 +19,7 @@ from slacktide._slurm.options import (
 from slacktide._slurm.values import MIB
 from slacktide.results import NodeState, NodeStatus
 
-OPTIONS = Options(
+OPTIONS = OptionParser(
     "sinfo [OPTIONS]",
     """p|partition= n|nodes= t|states= N|Node l|long s|summarize R|list-reasons e|exact
     h|noheader o|format= O|Format= S|sort=""",
@@ -39,7 +39,7 @@ _SUMS = {"D", "N", "C", "F", "A"}
 _LEAST = {"c", "m", "e", "z"}
 
 
-class Line(NamedTuple):
+class PartitionLine(NamedTuple):
     partition: str
     is_default: bool
     nodes: list[NodeStatus]
@@ -58,19 +58,21 @@ def _short_state(node: NodeStatus) -> str:
     return _SHORT_STATES.get(state := _state(node), state)
 
 
-def _first(cell: Callable[[NodeStatus], object], none: str = "n/a") -> Callable[[Line], object]:
+def _first(
+    cell: Callable[[NodeStatus], object], none: str = "n/a"
+) -> Callable[[PartitionLine], object]:
     return lambda line: cell(line.nodes[0]) if line.nodes else none
 
 
-def _least(amount: Callable[[NodeStatus], float]) -> Callable[[Line], str]:
-    def cell(line: Line) -> str:
+def _least(amount: Callable[[NodeStatus], float]) -> Callable[[PartitionLine], str]:
+    def cell(line: PartitionLine) -> str:
         amounts = {int(amount(node)) for node in line.nodes}
         return f"{min(amounts, default=0)}{'+' if len(amounts) > 1 else ''}"
 
     return cell
 
 
-def _cpus(line: Line) -> str:
+def _cpus(line: PartitionLine) -> str:
     """Allocated, idle, other and total."""
     total = used = idle = 0
     for node in line.nodes:
@@ -81,7 +83,7 @@ def _cpus(line: Line) -> str:
     return f"{used}/{idle}/{total - used - idle}/{total}"
 
 
-def _node_counts(line: Line) -> str:
+def _node_counts(line: PartitionLine) -> str:
     states = [_state(node) for node in line.nodes]
     used, idle = sum(s in ("allocated", "mixed", "draining") for s in states), states.count("idle")
     return f"{used}/{idle}/{len(states) - used - idle}/{len(states)}"
@@ -105,7 +107,7 @@ def _gres(node: NodeStatus) -> str:
 _features = _first(lambda node: _joined(cluster.feature(*pair) for pair in node.labels.items()))
 _cores = _least(lambda node: node.cores)
 
-FIELDS: list[Field[Line]] = [
+FIELDS: list[Field[PartitionLine]] = [
     Field("P", "partition", "PARTITION", lambda line: line.partition + "*" * line.is_default),
     Field("R", "partitionname", "PARTITION", lambda line: line.partition),
     Field("D", "nodes", "NODES", lambda line: len(line.nodes)),
@@ -157,7 +159,7 @@ def main(arguments: list[str]) -> int:
     asked = {cluster.queue_named(name, queues) for name in listed(given.get("partition", ""))}
     nodes = _picked(cluster.nodes(connection), given)
     # With several queues there is no default: the server picks one for each job.
-    partitions = [Line(q, len(queues) == 1, nodes) for q in queues if q in (asked or [q])]
+    partitions = [PartitionLine(q, len(queues) == 1, nodes) for q in queues if q in (asked or [q])]
     if not nodes and given.keys() & {"list-reasons", "Node"}:
         partitions = []
     lines = _split(partitions, [column.field for column in columns.columns], given)
@@ -185,12 +187,14 @@ def _picked(nodes: Iterable[NodeStatus], given: Given) -> list[NodeStatus]:
     ]
 
 
-def _split(partitions: Sequence[Line], shown: Sequence[Field[Line]], given: Given) -> list[Line]:
+def _split(
+    partitions: Sequence[PartitionLine], shown: Sequence[Field[PartitionLine]], given: Given
+) -> list[PartitionLine]:
     summed = _SUMS if "exact" in given else _SUMS | _LEAST
     telling = [field.cell for field in shown if field.letter not in summed]
     if "Node" in given:
         telling.append(lambda line: (line.partition, line.nodes[0].name))
-    lines: dict[tuple[object, ...], tuple[Line, dict[str, NodeStatus]]] = {}
+    lines: dict[tuple[object, ...], tuple[PartitionLine, dict[str, NodeStatus]]] = {}
     for partition in partitions:
         for nodes in [[node] for node in partition.nodes] or [[]]:
             alone = partition._replace(nodes=nodes)

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from slacktide._client import connect
 from slacktide._slurm import CLUSTER_NAME, cluster, hostlist, layout
 from slacktide._slurm.layout import Field
-from slacktide._slurm.options import Options, check_cluster, from_variables, listed
-from slacktide._slurm.records import ACTIVE, Record, State, parse_states
+from slacktide._slurm.options import OptionParser, check_cluster, from_variables, listed
+from slacktide._slurm.records import ACTIVE, SlurmJob, SlurmState, parse_states
 from slacktide._slurm.selection import read_selection
 from slacktide._slurm.values import format_elapsed, format_memory, format_moment
 from slacktide._text import quoted
 from slacktide.errors import InvalidInput, NotFound
 
-OPTIONS = Options(
+OPTIONS = OptionParser(
     "squeue [OPTIONS]",
     """j|jobs? u|user,users= me n|name= p|partition= t|states= w|nodelist= r|array h|noheader l|long
     o|format= O|Format= S|sort= start only-job-state""",
@@ -35,17 +35,17 @@ _START = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
 
 
 def _duration(
-    letter: str, name: str, title: str, seconds: Callable[[Record], float | None]
-) -> Field[Record]:
+    letter: str, name: str, title: str, seconds: Callable[[SlurmJob], float | None]
+) -> Field[SlurmJob]:
     return Field(letter, name, title, lambda r: format_elapsed(seconds(r), short=True), whole=True)
 
 
-def _time_left(record: Record) -> float | None:
+def _time_left(record: SlurmJob) -> float | None:
     limit = record.size().time_limit_seconds
     return limit and limit - record.run_seconds
 
 
-def _end(record: Record) -> str:
+def _end(record: SlurmJob) -> str:
     if record.task.ended_at is None and record.started_at:
         limit = record.size().time_limit_seconds
         return format_moment(
@@ -54,16 +54,16 @@ def _end(record: Record) -> str:
     return format_moment(record.task.ended_at, "N/A")
 
 
-def _place(record: Record) -> str:
-    has_reason = record.state is State.PENDING or record.reason != "None"
+def _place(record: SlurmJob) -> str:
+    has_reason = record.state is SlurmState.PENDING or record.reason != "None"
     return f"({record.reason})" if has_reason else record.node
 
 
-def _gres(record: Record) -> str:
+def _gres(record: SlurmJob) -> str:
     return ",".join(f"gres:{n}:{count}" for n, count in record.size().resources.items()) or "N/A"
 
 
-FIELDS: list[Field[Record]] = [
+FIELDS: list[Field[SlurmJob]] = [
     Field("i", "jobarrayid", "JOBID", lambda r: r.id),
     Field("A", "jobid", "JOBID", lambda r: r.raw_id),
     Field("F", "arrayjobid", "ARRAY_JOB_ID", lambda r: r.job.id),
@@ -125,7 +125,7 @@ def main(arguments: list[str]) -> int:
     connection = connect()
     found = cluster.records(connection, selection, expand="array" in given, active=active)
     records = [r for r in found if r.state in states and r.node in (nodes or [r.node])]
-    only = cluster.Selection(ids=selection.ids)
+    only = cluster.JobSelection(ids=selection.ids)
     if not records and len(only.ids) == 1 and not cluster.jobs(connection, only):
         raise NotFound("Invalid job id specified")
     layout.sort(records, given.get("sort") or "P,t,-Q", FIELDS)

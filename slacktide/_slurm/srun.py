@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 from slacktide._slurm import environment, unsupported
-from slacktide._slurm.options import Given, Options, from_variables, variables_named
-from slacktide._slurm.request import HONOURED, Request, interpret, merge
+from slacktide._slurm.options import Given, OptionParser, from_variables, variables_named
+from slacktide._slurm.request import HONOURED, SlurmRequest, interpret, merge
 from slacktide._slurm.step import become_step
 from slacktide.errors import InvalidInput
 
-OPTIONS = Options(
+OPTIONS = OptionParser(
     "srun [OPTIONS] COMMAND...",
     f"{HONOURED} overlap E|preserve-env",
     f"{unsupported.OF_BOTH} {unsupported.OF_SRUN}",
@@ -81,7 +81,7 @@ def _within_job(flags: Given) -> Given:
     }
 
 
-def _run_as_job(request: Request, command: list[str]) -> int:
+def _run_as_job(request: SlurmRequest, command: list[str]) -> int:
     # A step is spared these imports.
     from slacktide._cli.foreground import run_in_foreground
     from slacktide._client import connect

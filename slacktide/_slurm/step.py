@@ -14,7 +14,7 @@ from typing import NoReturn
 from slacktide._output_files import earlier_suffix
 from slacktide._slurm import environment, files
 from slacktide._slurm.options import launchers_folder, listed, warn
-from slacktide._slurm.request import Request
+from slacktide._slurm.request import SlurmRequest
 from slacktide._units import counted
 from slacktide.errors import InvalidInput
 
@@ -26,7 +26,7 @@ _FROM_THE_NODE = re.compile(
 )
 
 
-def become_step(request: Request, command: list[str], spool: Path) -> NoReturn:
+def become_step(request: SlurmRequest, command: list[str], spool: Path) -> NoReturn:
     given = request.given
     _refuse_what_would_differ(request)
     warn(request.warnings)
@@ -65,7 +65,7 @@ def _number(variable: str, default: int) -> int:
     return int(text) if text.isdecimal() else default
 
 
-def _refuse_what_would_differ(request: Request) -> None:
+def _refuse_what_would_differ(request: SlurmRequest) -> None:
     node = os.environ.get("SLURMD_NODENAME", "")
     if node in request.exclude_nodes or node not in (request.only_nodes or [node]):
         raise InvalidInput(f"a step runs on its job's node, which is {node}")
@@ -76,7 +76,7 @@ def _refuse_what_would_differ(request: Request) -> None:
         raise InvalidInput("a step cannot have a --signal of its own: give it to sbatch")
 
 
-def _take_share(request: Request, spool: Path) -> list[str] | None:
+def _take_share(request: SlurmRequest, spool: Path) -> list[str] | None:
     """Waits for cores and GPUs that no other step has. Returns the GPUs, if it named a number."""
     given = request.given
     job_cores = _number("SLURM_CPUS_ON_NODE", request.cores)
@@ -142,7 +142,7 @@ def _register(spool: Path) -> int:
     return step
 
 
-def _redirect(request: Request, step: int) -> None:
+def _redirect(request: SlurmRequest, step: int) -> None:
     facts = files.Facts(
         name=os.environ.get("SLURM_JOB_NAME", ""),
         user=os.environ.get("SLURM_JOB_USER", ""),

@@ -27,7 +27,7 @@ class JobId(NamedTuple):
     tasks: str = ""
 
 
-class Alarm(NamedTuple):
+class EarlySignal(NamedTuple):
     """A signal that comes some time before the limit."""
 
     signal: int
@@ -74,10 +74,10 @@ def parse_signal(text: str) -> int:
     raise InvalidInput(f"{quoted(text)} is not a signal: write one like USR1 or 10")
 
 
-def parse_alarm(text: str) -> Alarm:
+def parse_alarm(text: str) -> EarlySignal:
     if not (match := re.fullmatch(rf"(?:([BR]{{1,2}}):)?(\w+)(?:@{_NUMBER})?", text, re.I)):
         raise InvalidInput(f"{quoted(text)} is not a signal and a time: write one like B:USR1@60")
-    return Alarm(parse_signal(match[2]), int(match[3] or 60), "B" in (match[1] or "").upper())
+    return EarlySignal(parse_signal(match[2]), int(match[3] or 60), "B" in (match[1] or "").upper())
 
 
 def parse_job_id(text: str) -> JobId:

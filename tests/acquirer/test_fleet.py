@@ -5,15 +5,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acquirer.calls import MAX_AT_ONCE
-from acquirer.config import NodeTable, Settings
-from acquirer.events import Change, Demand, Failure, Listing, NodeView, Verb, View
+from acquirer.config import NodeSettings, Settings
+from acquirer.events import CallFailure, Change, ClusterView, Listing, NodeView, PoolDemand, Verb
 from acquirer.fleet import Fleet
-from acquirer.policy import Phase, Rule, Sighting
+from acquirer.policy import MemberPhase, Rule, Sighting
 from acquirer.report import report
-from acquirer.state import NodeKind, State
+from acquirer.state import AcquirerState, ProvidedNode
 
 TICK = 5
-KIND = NodeKind(4_000, 2**30, {}, {})
+KIND = ProvidedNode(4_000, 2**30, {}, {})
 
 
 class World:
@@ -21,7 +21,7 @@ class World:
 
     def __init__(self, **keys):
         self.settings = Settings(**keys)
-        self.fleet = Fleet(self.settings, State(prefix="p", provider="command"))
+        self.fleet = Fleet(self.settings, AcquirerState(prefix="p", provider="command"))
         self.now = 1000.0
         self.machines, self.joined, self.busy, self.draining = set(), set(), set(), set()
         self.faults, self.changes, self.answers, self.late = set(), [], [], []
@@ -35,7 +35,7 @@ class World:
 
     def restart(self):
         stored = msgspec.json.encode(self.state)
-        self.fleet = Fleet(self.settings, msgspec.json.decode(stored, type=State))
+        self.fleet = Fleet(self.settings, msgspec.json.decode(stored, type=AcquirerState))
         self.answers = []
 
     def run(self, seconds):
@@ -73,13 +73,15 @@ class World:
             for name in self.joined
         }
         changes, self.changes = self.changes, []
-        return View(nodes, Demand(self.waiting, self.waiting, self.held_by_fraction), changes)
+        return ClusterView(
+            nodes, PoolDemand(self.waiting, self.waiting, self.held_by_fraction), changes
+        )
 
     def _perform(self, call):
         if call.verb is Verb.CREATE:
             self.created.append(call.node)
         if f"{call.verb} fails" in self.faults:
-            return Failure("no")
+            return CallFailure("no")
         if call.verb is Verb.LIST:
             return Listing(frozenset(() if "list is empty" in self.faults else self.machines))
         if call.verb is Verb.DELETE:
@@ -89,9 +91,9 @@ class World:
             return None
         if "create is late" in self.faults:
             self.late.append((self.now + 10 * TICK, call.node))
-            return Failure("timed out", in_doubt=True)
+            return CallFailure("timed out", in_doubt=True)
         self.machines.add(call.node)
-        return Failure("no") if "create half fails" in self.faults else None
+        return CallFailure("no") if "create half fails" in self.faults else None
 
 
 FAULTS = [
@@ -139,7 +141,7 @@ def test_no_faults_pass_the_maximum_or_leak_a_node(events):
     world.settings = msgspec.structs.replace(world.settings, rule=Rule.FIXED)
     world.restart()
     world.run(400)
-    assert world.machines - strangers == set(world.state.pool.named(Phase.SERVING))
+    assert world.machines - strangers == set(world.state.pool.named(MemberPhase.SERVING))
     assert len(world.state.machines) == 2
     assert len(set(world.created)) == len(world.created)
 
@@ -186,7 +188,7 @@ def test_a_busy_node_that_awaits_a_swap_does_not_go_in_place_of_an_idle_one():
     world.waiting = 2
     world.run(100).busy.remove("p-2")
     world.changes = [Change("p-1", 1_000, 1)]
-    assert world.run(400).state.pool.named(Phase.OUTGOING) == ["p-1"]
+    assert world.run(400).state.pool.named(MemberPhase.OUTGOING) == ["p-1"]
     assert (world.run(250).deleted, world.drained_busy) == (["p-2"], [])
 
 
@@ -220,7 +222,7 @@ def test_the_time_to_join_does_not_run_while_the_server_is_away():
     world.run(20).faults.add("server away")
     world.run(600).faults.remove("server away")
     world.run(30).faults.clear()
-    assert world.run(30).state.pool.named(Phase.SERVING) == ["p-1"]
+    assert world.run(30).state.pool.named(MemberPhase.SERVING) == ["p-1"]
 
 
 def test_a_node_that_stays_connected_is_deleted_again_whatever_the_listing_says():
@@ -233,8 +235,8 @@ def test_a_node_that_stays_connected_is_deleted_again_whatever_the_listing_says(
 
 
 def test_what_nodes_prove_to_offer_overrides_the_settings():
-    world = World(size=1, node=NodeTable(cores=64_000))
-    assert world.fleet.kinds == [NodeKind(64_000, 0, {}, {})]
+    world = World(size=1, node=NodeSettings(cores=64_000))
+    assert world.fleet.kinds == [ProvidedNode(64_000, 0, {}, {})]
     assert world.run(30).fleet.kinds == [KIND]
 
 

@@ -5,7 +5,7 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from acquirer.policy import Phase, Pool, PoolSettings, Rule, Sighting
+from acquirer.policy import MemberPhase, Pool, PoolSettings, Rule, Sighting
 
 HOUR = 3600.0
 
@@ -118,7 +118,7 @@ def test_a_busy_node_is_released_when_its_tasks_end():
     cloud = Cloud()
     cloud.change("n3", tasks=2)
     cloud.run(4, shrinking=["n3"])
-    assert cloud.phase("n3") is Phase.DRAINING
+    assert cloud.phase("n3") is MemberPhase.DRAINING
     cloud.change("n3", tasks=0)
     cloud.settle()
     assert cloud.released == ["n3"]
@@ -129,7 +129,7 @@ def test_a_node_that_stays_busy_is_released_at_the_deadline():
     cloud.change("n3", tasks=2)
     cloud.run(2, shrinking=["n3"])
     cloud.run(4.5)
-    assert cloud.phase("n3") is Phase.DRAINING
+    assert cloud.phase("n3") is MemberPhase.DRAINING
     cloud.run(0.5)
     assert cloud.released == ["n3"]
 

@@ -10,7 +10,7 @@ import pytest
 from acquirer import config, store
 from acquirer.providers import InDoubt, ProviderError
 from acquirer.providers.command import CommandProvider
-from acquirer.state import Machine, NodeKind
+from acquirer.state import Machine, ProvidedNode
 from slacktide.errors import InvalidInput, Refused
 
 MANUAL = (Path(__file__).parents[2] / "docs/operating/pool.md").read_text()
@@ -93,7 +93,7 @@ def test_a_state_that_cannot_be_read_is_refused_and_kept(load, tmp_path, content
 def test_new_settings_forget_what_nodes_offered_but_cannot_strand_a_node(load, tmp_path):
     state = store.resume(load(DOCKER, "size = 1"))
     state.pool.requested("n", 0)
-    state.machines["n"], state.kinds["n"] = Machine(0), NodeKind(1_000, 0, {}, {})
+    state.machines["n"], state.kinds["n"] = Machine(0), ProvidedNode(1_000, 0, {}, {})
     store.save(tmp_path, state)
     assert store.resume(load(DOCKER, "size = 2")) == state
     assert store.resume(load(DOCKER, "size = 1", "node.cores = 8")).kinds == {}

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import slacktide
 from acquirer import config as acquirer_config
 from acquirer.queries import Intent
-from acquirer.report import Report
+from acquirer.report import PoolReport
 from jobmanager.records import Reason
 from nodeagent.config import AgentSettings
 from rm.config import ServerConfig
@@ -72,7 +72,7 @@ def commands():
 
 
 def documents():
-    shapes = {**CLUSTER_DOCUMENTS, "acquirer --status": Report, "acquirer --dry-run": Intent}
+    shapes = {**CLUSTER_DOCUMENTS, "acquirer --status": PoolReport, "acquirer --dry-run": Intent}
     for command, shape in shapes.items():
         yield from describe.document(f"{command} ", shape)
     yield "status .tasks[].reason", *(f"={reason}" for reason in Reason)

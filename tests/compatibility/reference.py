@@ -30,7 +30,7 @@ TABLES = {
     "`[[mapping]]`": keys.MappingTable,
     "`[agent]`": AgentSettings,
     "`[acquirer]`": acquirer_config.Settings,
-    "`[acquirer.node]`": acquirer_config.NodeTable,
+    "`[acquirer.node]`": acquirer_config.NodeSettings,
     "`[acquirer.docker]`": acquirer_config.DockerTable,
     "`[acquirer.process]`": acquirer_config.ProcessTable,
     "`[acquirer.command]`": acquirer_config.CommandTable,

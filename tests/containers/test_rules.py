@@ -8,7 +8,7 @@ from acquirer import config as acquirer_config
 from deploy.replay import cast, millicores_at
 from nodeagent import config as agent_config
 from nodeagent.containers import engine
-from nodeagent.containers.plan import Plan
+from nodeagent.containers.plan import ContainerPlan
 from nodeagent.containers.policy import SharedInput, check_image, path_inside, shared_input
 from rm import config as server_config
 from simulator.traces import Step
@@ -78,7 +78,7 @@ def test_the_nodes_scratch_folder_is_not_mounted_over_that_of_the_task():
 
 @pytest.mark.parametrize(("gpus", "visible"), [([], "void"), (["1", "3"], "1,3")])
 def test_a_container_asks_for_its_own_gpus_whatever_its_variables_say(gpus, visible):
-    arguments = Plan(
+    arguments = ContainerPlan(
         name="c",
         labels={},
         image="cuda",

@@ -5,7 +5,7 @@ import math
 from nodeagent import wire
 from nodeagent.core.instructions import Fetch, Reconnect, Release, Start
 from nodeagent.core.messages import Eviction
-from nodeagent.core.node import Node
+from nodeagent.core.node import NodeCore
 from nodeagent.keeper.protocol import LeaseEnded, Started, Waiting
 from nodeagent.keeper_link import SILENT_SECONDS
 from slacktide.api.v1 import agents_pb2 as pb
@@ -18,7 +18,7 @@ RESOURCES = {"gpu": 1}
 class Agent:
     def __init__(self, machine):
         self.life = Life(machine.world, machine.life)
-        self.node = Node(RESOURCES)
+        self.node = NodeCore(RESOURCES)
         self.stream = None
         self._machine, self._world, self._clock = machine, machine.world, machine.clock
         self._keeper = None

@@ -2,8 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from nodeagent.core.attempt import Attempt, Phase, Standing
-from nodeagent.core.instructions import Forget, LineUp, Recall, Renew, Start, Stop, Update, Warn
+from nodeagent.core.attempt import HeldAttempt, Holding, Phase
+from nodeagent.core.instructions import (
+    ForgetAttempts,
+    LineUp,
+    RecallFollowers,
+    RenewLease,
+    Start,
+    StopAttempt,
+    UpdateHolding,
+    WarnAttempt,
+)
 from nodeagent.core.messages import AttemptReport, Ending, EndKind, Launch
 from nodeagent.core.node import Inheritance
 from nodeagent.keeper.guard import OVERDUE_STEPS, STEP_SECONDS
@@ -19,7 +28,7 @@ _EXITING_SECONDS = 0.02
 @dataclass(eq=False)
 class Process:
     launch: Launch
-    standing: Standing
+    standing: Holding
     needs_seconds: float
     exit_code: int
     running_since: float | None
@@ -47,7 +56,7 @@ class Keeper:
         self.exits = {}
         self._machine, self._world = machine, machine.world
         self._processes = machine.processes
-        self._lease = Renew(0.0, False, "", 0)
+        self._lease = RenewLease(0.0, False, "", 0)
         self._fenced = True
         self._agent = None
         # By their leader, and the exits with a successor that the agent has yet to be sent.
@@ -69,7 +78,7 @@ class Keeper:
             lease_until=self._lease.until,
             fenced=self._fenced,
             live=[
-                Attempt(a, p.standing, Phase.RUNNING, None, bool(p.cause), p.run_seconds(now))
+                HeldAttempt(a, p.standing, Phase.RUNNING, None, bool(p.cause), p.run_seconds(now))
                 for a, p in self._processes.items()
             ],
             ended=list(self.exits.values()),
@@ -104,7 +113,7 @@ class Keeper:
         if agent is not self._agent:
             return
         self._check_lease()
-        if not isinstance(command, Start | LineUp | Forget | Renew):
+        if not isinstance(command, Start | LineUp | ForgetAttempts | RenewLease):
             self._flush()
         match command:
             case None:
@@ -114,25 +123,25 @@ class Keeper:
                 self._spawn(launch, standing)
             case LineUp(launch):
                 self._followers.setdefault(launch.follows, {})[launch.attempt] = command
-            case Recall(attempts, detail):
+            case RecallFollowers(attempts, detail):
                 for attempt in attempts:
                     if any(line.pop(attempt, None) for line in self._followers.values()):
                         self._keep(AttemptReport(attempt, ending=Ending(EndKind.NO_ROOM, detail)))
                 self._flush()
-            case Update(attempt, standing) if process := self._processes.get(attempt):
+            case UpdateHolding(attempt, standing) if process := self._processes.get(attempt):
                 process.standing = standing
                 self._apply_holds(process)
-            case Stop(attempt, kind, detail) if process := self._processes.get(attempt):
+            case StopAttempt(attempt, kind, detail) if process := self._processes.get(attempt):
                 self._stop(process, Ending(kind, detail, 143))
-            case Warn(attempt, eviction) if process := self._processes.get(attempt):
+            case WarnAttempt(attempt, eviction) if process := self._processes.get(attempt):
                 process.warned = True
                 frozen = process.running_since is None
                 left = 0 if frozen else self._machine.seconds_until(eviction.stop_at)
                 self.life.after(left, self._stop, process, Ending(EndKind.EVICTED))
-            case Forget(attempts):
+            case ForgetAttempts(attempts):
                 for attempt in attempts:
                     self.exits.pop(attempt, None)
-            case Renew():
+            case RenewLease():
                 self._renew(command)
 
     def _drop_agent(self):

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from nodeagent.core.attempts import Attempts
-from nodeagent.core.lease import Lease
+from nodeagent.core.attempts import HeldAttempts
+from nodeagent.core.lease import NodeLease
 from rm.core import members
 from tests.faults.laws import Broken, Laws
 from tests.faults.run import FAULTS, run
@@ -84,8 +84,10 @@ def test_an_rm_that_requeues_before_the_lease_ends_is_caught(monkeypatch):
 
 
 def test_a_node_that_outstays_its_lease_is_caught(monkeypatch):
-    grant = Lease.grant
-    monkeypatch.setattr(Lease, "grant", lambda lease, seconds, now: grant(lease, 9 * seconds, now))
+    grant = NodeLease.grant
+    monkeypatch.setattr(
+        NodeLease, "grant", lambda lease, seconds, now: grant(lease, 9 * seconds, now)
+    )
     assert_some_seed_breaks("attempt runs that the RM gave up")
 
 
@@ -109,14 +111,14 @@ def test_an_rm_that_launches_before_it_commits_is_caught(monkeypatch):
 
 
 def test_a_node_that_passes_a_place_on_and_does_not_say_so_is_caught(monkeypatch):
-    tell = Attempts.tell
+    tell = HeldAttempts.tell
 
     def keep_quiet(attempts, attempt_id, due=-math.inf):
         attempt = attempts.live.get(attempt_id)
         if not (attempt and attempt.launch and attempt.launch.follows):
             tell(attempts, attempt_id, due)
 
-    monkeypatch.setattr(Attempts, "tell", keep_quiet)
+    monkeypatch.setattr(HeldAttempts, "tell", keep_quiet)
     assert_some_seed_breaks("attempt runs that is not on the books")
 
 

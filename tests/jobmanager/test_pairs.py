@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jobmanager.records import Cause, Reason
 from jobmanager.stage import from_runs
 from rm.core import explain
-from rm.core.events import EndingKind
+from rm.core.events import EndKind
 from rm.journal import Journal, Reader
 from slacktide._indices import parse_array, parse_selection
 from slacktide.errors import InvalidInput
@@ -92,7 +92,7 @@ def test_a_stage_that_every_node_declines_fails_whole_and_the_job_ends():
     cluster = cluster_of(8)
     job = cluster.submit(*chain(tasks=2))
     cluster.finish(job, 1)
-    cluster.finish(job, stage="b", kind=EndingKind.UNSUITABLE, exit_code=None)
+    cluster.finish(job, stage="b", kind=EndKind.UNSUITABLE, exit_code=None)
     cluster.finish(job, 2)
     assert cluster.state(job) == "failed"
     assert cluster.counts(job) == {"succeeded": 2, "failed": 2, "cancelled": 3}

@@ -3,7 +3,7 @@
 import pytest
 
 from jobmanager.manager import NewLimits
-from rm.core.events import EndingKind
+from rm.core.events import EndKind
 from scheduler.settings import QueueSettings
 from slacktide.errors import InvalidInput, Refused
 from tests.virtual import GIB, cluster_of, stage
@@ -12,10 +12,10 @@ from tests.virtual import GIB, cluster_of, stage
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        (EndingKind.EXITED, "exit_code"),
-        (EndingKind.TIME_LIMIT, "time_limit"),
-        (EndingKind.OUT_OF_MEMORY, "out_of_memory"),
-        (EndingKind.INPUT_FAILED, "input_failed"),
+        (EndKind.EXITED, "exit_code"),
+        (EndKind.TIME_LIMIT, "time_limit"),
+        (EndKind.OUT_OF_MEMORY, "out_of_memory"),
+        (EndKind.INPUT_FAILED, "input_failed"),
     ],
 )
 def test_a_failing_task_is_tried_once_more_for_each_retry(kind, reason):
@@ -30,7 +30,7 @@ def test_a_failing_task_is_tried_once_more_for_each_retry(kind, reason):
 def test_a_command_that_cannot_start_fails_at_once_whatever_its_retries():
     cluster = cluster_of(1)
     job = cluster.submit(retries=5)
-    cluster.finish(job, exit_code=127, kind=EndingKind.START_FAILED, detail="no command work")
+    cluster.finish(job, exit_code=127, kind=EndKind.START_FAILED, detail="no command work")
     assert (cluster.state(job), cluster.task(job).cause.detail) == ("failed", "no command work")
 
 
@@ -38,7 +38,7 @@ def test_a_task_that_is_evicted_many_times_keeps_its_id_and_uses_no_retry():
     cluster = cluster_of(1, restart_on_shrink=True)
     job = cluster.submit()
     for _ in range(15):
-        cluster.finish(job, kind=EndingKind.EVICTED)
+        cluster.finish(job, kind=EndKind.EVICTED)
         cluster.resize("n1", 0)
         assert cluster.counts(job) == {"pending": 1}
         cluster.resize("n1", 1)
@@ -51,7 +51,7 @@ def test_a_task_that_is_evicted_many_times_keeps_its_id_and_uses_no_retry():
 def failed_map_reduce(cluster):
     job = cluster.submit(stage("map", tasks=3), stage("reduce", after=["map"]))
     cluster.finish(job)
-    cluster.finish(job, exit_code=137, kind=EndingKind.OUT_OF_MEMORY)
+    cluster.finish(job, exit_code=137, kind=EndKind.OUT_OF_MEMORY)
     cluster.finish(job)
     assert cluster.state(job) == "failed"
     return job

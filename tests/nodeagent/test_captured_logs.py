@@ -38,7 +38,7 @@ def test_a_task_goes_on_when_its_reader_is_gone_but_not_while_the_node_is_cut_of
 ):
     monkeypatch.setattr(listener, "READER_PATIENCE_SECONDS", -1)
     poller = Poller()
-    pipes, capture = listener.Listener(poller), Capture(logs.stem(1) + ".out", 2**20, 0)
+    pipes, capture = listener.PipeListener(poller), Capture(logs.stem(1) + ".out", 2**20, 0)
     os.write(capture.write_end, b"hello")
     pipes.listen_to(capture)
     for cut_off, size in ((True, 0), (False, 5)):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from nodeagent.keeper import delegation
-from nodeagent.keeper.cells import Cell
+from nodeagent.keeper.cells import PooledCgroup
 from nodeagent.keeper.cgroup import V2
 from nodeagent.keeper.tree import CgroupTree
 
@@ -85,7 +85,7 @@ def test_v2s_counters_give_the_figures_and_tell_whose_limit_was_met(tmp_path, oo
         "memory.stat": f"anon 0\ninactive_anon 0\ninactive_file {3 * MIB}\nactive_file {MIB}",
     }
     lay_out(tmp_path, counters)
-    cell = Cell(V2(str(tmp_path), ["cpu", "memory"]), earlier_cpu_seconds=0.5, limited=True)
+    cell = PooledCgroup(V2(str(tmp_path), ["cpu", "memory"]), earlier_cpu_seconds=0.5, limited=True)
     tree = CgroupTree(SimpleNamespace(), "1", 0, None, cell)
     tree.measure_last()
     assert (tree.cpu_seconds, tree.peak_bytes) == (2.0, 60 * MIB)

@@ -4,18 +4,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nodeagent.core.attempt import Attempt, Phase, Standing
+from nodeagent.core.attempt import HeldAttempt, Holding, Phase
 from nodeagent.core.instructions import (
     Fetch,
-    Forget,
+    ForgetAttempts,
     Reconnect,
     Release,
-    Renew,
+    RenewLease,
     Start,
-    Stop,
-    Update,
+    StopAttempt,
+    UpdateHolding,
 )
 from nodeagent.core.messages import (
+    AttemptUsage,
     Ending,
     EndKind,
     Eviction,
@@ -24,10 +25,9 @@ from nodeagent.core.messages import (
     Launch,
     Orders,
     Template,
-    Usage,
     Welcome,
 )
-from nodeagent.core.node import Inheritance, Node
+from nodeagent.core.node import Inheritance, NodeCore
 
 LEASE = 60
 
@@ -40,7 +40,7 @@ class Bench:
     """A node, with the test as its RM and a keeper that does as it is told at once."""
 
     def __init__(self, cores=4, max_processes=100, **inheritance):
-        self.node = Node({"gpu": 2})
+        self.node = NodeCore({"gpu": 2})
         self.now = 100.0
         self.spawned, self.stopping, self.seen, self.told = {}, {}, [], {}
         self.node.resize(cores * 1000, 100, self.now)
@@ -82,9 +82,9 @@ class Bench:
                     assert launch.attempt not in self.spawned
                     self.spawned[launch.attempt] = standing
                     self.node.started(launch.attempt, self.now)
-                case Update(attempt, standing):
+                case UpdateHolding(attempt, standing):
                     self.spawned[attempt] = standing
-                case Stop(attempt, kind):
+                case StopAttempt(attempt, kind):
                     self.stopping[attempt] = kind
         self.seen += instructions
         self.node.validate()
@@ -157,7 +157,7 @@ def test_a_launch_waits_for_the_attempt_that_is_stopped_to_make_room(bench):
 def test_a_victim_is_frozen_before_its_replacement_starts(bench):
     bench.launch(launch(1, cores=4))
     instructions = bench.order(holds=[HoldOrder(1, 1, True)], launches=[launch(2, cores=4)])
-    assert kinds(instructions) == [Update, Start]
+    assert kinds(instructions) == [UpdateHolding, Start]
     assert bench.state(1).holds == {Hold.PREEMPT}
 
 
@@ -246,7 +246,7 @@ def test_the_lease_counts_from_when_the_acknowledged_report_was_sent(bench):
     sent, sequence = bench.now, bench.report().sequence
     bench.wait(10)
     bench.report()
-    assert bench.order(acknowledged=sequence) == [Renew(sent + LEASE, False, "a", 1)]
+    assert bench.order(acknowledged=sequence) == [RenewLease(sent + LEASE, False, "a", 1)]
     assert bench.order(acknowledged=sequence) == []
 
 
@@ -262,7 +262,10 @@ def test_a_fenced_node_stops_what_is_unwanted_before_it_thaws(bench):
     bench.wait(LEASE + 30)
     bench.seen.clear()
     bench.connect(stop=[1])
-    assert bench.seen == [Stop(1, EndKind.STOPPED, ""), Renew(bench.now + LEASE, True, "a", 1)]
+    assert bench.seen == [
+        StopAttempt(1, EndKind.STOPPED, ""),
+        RenewLease(bench.now + LEASE, True, "a", 1),
+    ]
     assert (bench.state(2).holds, bench.state(2).run_seconds) == (set(), LEASE)
 
 
@@ -286,7 +289,7 @@ def test_a_new_incarnation_is_obeyed_only_once_the_old_attempts_are_gone(bench):
     bench.launch(launch(1))
     bench.connect("b", launches=[launch(1), launch(2)])
     assert (set(bench.stopping), bench.running, bench.node.may_connect) == ({1}, {1}, False)
-    assert Forget([1]) in bench.end(1)
+    assert ForgetAttempts([1]) in bench.end(1)
     assert bench.connect("b", launches=[launch(1)]).attempts == []
     assert bench.running == {1}
 
@@ -297,7 +300,7 @@ def test_a_result_is_reported_on_every_stream_until_it_is_forgotten(bench):
     bench.report()
     assert bench.connect().attempts == [1]
     assert [entry.attempt for entry in bench.report().attempts] == [1]
-    assert bench.order(forget=[1]) == [Forget([1])]
+    assert bench.order(forget=[1]) == [ForgetAttempts([1])]
     assert bench.connect().attempts == []
 
 
@@ -355,7 +358,7 @@ def test_no_task_starts_until_the_rm_knows_that_an_eviction_is_off(bench):
 
 
 def test_adopted_tasks_give_way_to_a_shrink_that_came_while_no_agent_ran():
-    live = [Attempt(n, Standing(1000, 0, {}, 3, 0), Phase.RUNNING) for n in (1, 2)]
+    live = [HeldAttempt(n, Holding(1000, 0, {}, 3, 0), Phase.RUNNING) for n in (1, 2)]
     bench = Bench(cores=1, live=live, incarnation="a", lease_until=200, fenced=False)
     [update] = bench.settle()
     assert (update.attempt, update.standing.holds) == (2, {Hold.SHRINK})
@@ -416,12 +419,12 @@ def test_usage_is_reported_ever_less_often_and_always_at_the_end(bench):
     told = []
     for second in range(1, 51):
         bench.wait(1)
-        bench.node.measured(1, Usage(second, 7), bench.now)
+        bench.node.measured(1, AttemptUsage(second, 7), bench.now)
         assert bench.node.news_due > bench.now + 1
         told += (entry.usage.cpu_seconds for entry in bench.report().attempts)
     assert told == [1, 3, 5, 8, 12, 18, 27, 41]
-    bench.node.ended(1, Ending(EndKind.EXITED), 50, Usage(50.5, 9))
-    assert bench.state(1).usage == Usage(50.5, 9)
+    bench.node.ended(1, Ending(EndKind.EXITED), 50, AttemptUsage(50.5, 9))
+    assert bench.state(1).usage == AttemptUsage(50.5, 9)
 
 
 def test_a_start_waits_for_more_news_and_an_end_does_not(bench):

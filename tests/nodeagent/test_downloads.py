@@ -10,7 +10,7 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from nodeagent.inputs import fetcher, stager
-from nodeagent.inputs.cache import Entry, Version
+from nodeagent.inputs.cache import CacheEntry, Version
 from nodeagent.inputs.fetchers import FetchFailed
 
 
@@ -49,7 +49,7 @@ def test_an_archive_is_opened_once_for_a_download(tmp_path, monkeypatch):
 def watch(partial, monkeypatch, *, written_until):
     """Follow a file that has its full size throughout a download of 100 fetch timeouts."""
     partial.write_bytes(bytes(5))
-    entry = Entry(Version("ana", "s3://lab/reads", 5, "etag"), "key", partial, 5)
+    entry = CacheEntry(Version("ana", "s3://lab/reads", 5, "etag"), "key", partial, 5)
     watcher = SimpleNamespace(fetched_bytes=0, _timeout=1)
     now = 0
 

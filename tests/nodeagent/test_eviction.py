@@ -6,9 +6,9 @@ import signal
 import pytest
 
 from nodeagent import config
-from nodeagent.core.instructions import Warn
+from nodeagent.core.instructions import WarnAttempt
 from nodeagent.core.messages import EndKind, Eviction
-from nodeagent.eviction.clouds import NoAnswer, Notice, ask
+from nodeagent.eviction.clouds import CloudSilent, Notice, ask
 from nodeagent.eviction.watcher import Watcher
 from slacktide.errors import InvalidInput
 from tests.nodeagent.metadata import VM, azure_event, serving
@@ -67,7 +67,7 @@ def test_an_aws_notice_that_the_machine_has_long_outlived_is_over(metadata):
 )
 def test_nonsense_is_neither_a_notice_nor_the_lack_of_one(metadata, cloud, answer):
     metadata.override = answer[0], {}, answer[1]
-    with pytest.raises(NoAnswer):
+    with pytest.raises(CloudSilent):
         ask(cloud, metadata.url)
 
 
@@ -80,7 +80,7 @@ def test_neither_a_proxy_variable_nor_a_redirect_leads_elsewhere(metadata, cloud
             monkeypatch.delenv(name, raising=False)
         assert ask(cloud, metadata.url) is None
         metadata.override = 307, {"Location": elsewhere.url}, ""
-        with pytest.raises(NoAnswer, match="307"):
+        with pytest.raises(CloudSilent, match="307"):
             ask(cloud, metadata.url)
         assert elsewhere.requests == 0
 
@@ -112,7 +112,9 @@ def test_under_a_notice_a_node_warns_what_runs_and_hands_back_the_rest():
     bench.connect()
     bench.launch(launch(1), launch(2, inputs=["http://127.0.0.1/never-fetched"]))
     bench.node.expect(eviction)
-    assert [each for each in bench.settle() if isinstance(each, Warn)] == [Warn(1, eviction)]
+    assert [each for each in bench.settle() if isinstance(each, WarnAttempt)] == [
+        WarnAttempt(1, eviction)
+    ]
     bench.launch(launch(3))
     assert [bench.state(attempt).ending.kind for attempt in (2, 3)] == [EndKind.NO_ROOM] * 2
     bench.node.expect(None)

@@ -80,7 +80,7 @@ def test_the_oldest_kept_folders_go_when_the_total_is_passed_but_never_the_newes
 
 def test_tasks_share_one_download_and_the_least_recently_used_copy_goes(tmp_path, monkeypatch):
     monkeypatch.setattr(copies, "_MAX_BYTES", 2)
-    store, downloads = copies.Copies(tmp_path), []
+    store, downloads = copies.SentFileCache(tmp_path), []
 
     def read(name):
         def download():
@@ -101,7 +101,7 @@ def test_a_download_that_breaks_leaves_no_copy(tmp_path):
         yield b"half"
         raise ConnectionError
 
-    store = copies.Copies(tmp_path)
+    store = copies.SentFileCache(tmp_path)
     with pytest.raises(ConnectionError):
         list(store.read("a", broken()))
     assert list(store.read("a", iter([b"whole"]))) == [b"whole"]

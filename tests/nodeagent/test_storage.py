@@ -6,7 +6,7 @@ import functools
 import pytest
 
 from nodeagent.inputs.cache import Cache, Version
-from nodeagent.inputs.locality import Locality
+from nodeagent.inputs.locality import LocalInputs
 from nodeagent.inputs.sources import file_name, scrubbed, shown
 from nodeagent.logs import Logs
 
@@ -24,7 +24,7 @@ def in_a_loop(test):
 def open_cache(folder, pins=None, limit=100):
     for name in ("files", "index"):
         (folder / name).mkdir(exist_ok=True)
-    cache = Cache(folder / "files", folder / "index", limit, Locality(lambda: None))
+    cache = Cache(folder / "files", folder / "index", limit, LocalInputs(lambda: None))
     cache.load(pins or {})
     return cache
 
@@ -94,7 +94,7 @@ async def test_a_restart_keeps_whole_entries_and_pins_and_drops_the_rest(tmp_pat
 
 
 def test_the_rm_hears_each_change_once_and_everything_on_a_new_stream():
-    locality = Locality(lambda: None)
+    locality = LocalInputs(lambda: None)
     locality.set("/a", "", 1)
     locality.set("/b", "", 2)
     locality.set("/b", "", None)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jobmanager.records import Reason
 from rm.core.advice import Wait
-from rm.core.events import Capacity, Ending, EndingKind, EvictionNotice
+from rm.core.events import Capacity, Ending, EndKind, EvictionNotice
 from scheduler.locality import InputKey
 from tests.rm.core.test_quarantine import fail_on_bad, quarantine
 from tests.virtual import GIB, stage
@@ -212,7 +212,7 @@ def the_user_has_an_equal_share(lab):
 
 
 def _declined_by(lab, *names):
-    refusal = Ending(EndingKind.UNSUITABLE, detail="it runs no containers; ask for them")
+    refusal = Ending(EndKind.UNSUITABLE, detail="it runs no containers; ask for them")
     for name in names:
         lab.agents[name].refuse = lambda _: refusal
 
@@ -389,7 +389,7 @@ def after_a_job_that_failed(lab):
 @case(Reason.DEPENDENCY)
 def after_a_stage_that_failed(lab):
     lab.as_ann(stage("first"), stage(after=("first",)))
-    lab.finish(lab.job, kind=EndingKind.OUT_OF_MEMORY)
+    lab.finish(lab.job, kind=EndKind.OUT_OF_MEMORY)
     lab.afterwards = lambda: lab.finish(lab.job)
 
 
@@ -429,20 +429,20 @@ def _failing(name, reason, kind):
     case(reason)(set_up)
 
 
-_failing("exited", Reason.EXIT_CODE, EndingKind.EXITED)
-_failing("could_not_start", Reason.START_FAILED, EndingKind.START_FAILED)
-_failing("could_not_fetch", Reason.INPUT_FAILED, EndingKind.INPUT_FAILED)
-_failing("could_not_collect", Reason.COLLECT_FAILED, EndingKind.COLLECT_FAILED)
+_failing("exited", Reason.EXIT_CODE, EndKind.EXITED)
+_failing("could_not_start", Reason.START_FAILED, EndKind.START_FAILED)
+_failing("could_not_fetch", Reason.INPUT_FAILED, EndKind.INPUT_FAILED)
+_failing("could_not_collect", Reason.COLLECT_FAILED, EndKind.COLLECT_FAILED)
 
 
 @case(Reason.TIME_LIMIT, check=lambda lab: launched(lab).stage.time_limit_seconds == 3 * HOUR)
 def out_of_time(lab):
-    lab.finish(lab.as_ann(stage(time_limit_seconds=1.5 * HOUR)), kind=EndingKind.TIME_LIMIT)
+    lab.finish(lab.as_ann(stage(time_limit_seconds=1.5 * HOUR)), kind=EndKind.TIME_LIMIT)
 
 
 def _out_of_memory(name, had, gets, **settings):
     def set_up(lab):
-        lab.finish(lab.as_ann(stage(memory_bytes=had * GIB)), kind=EndingKind.OUT_OF_MEMORY)
+        lab.finish(lab.as_ann(stage(memory_bytes=had * GIB)), kind=EndKind.OUT_OF_MEMORY)
 
     def check(lab):
         return launched(lab).shape.memory_bytes == gets * GIB
@@ -461,7 +461,7 @@ _out_of_memory("out_of_memory_at_the_queues_limit", 4, 8, queue={"max_task_memor
 @case(Reason.OUT_OF_MEMORY)
 def a_programs_worker_ran_out_of_memory(lab):
     lab.ask_for()
-    lab.finish(lab.job, kind=EndingKind.OUT_OF_MEMORY)
+    lab.finish(lab.job, kind=EndKind.OUT_OF_MEMORY)
 
 
 @case(Reason.MANAGER_LOST)
@@ -490,4 +490,4 @@ def lost_with_its_node(lab):
 
 @case(Reason.EVICTED)
 def lost_to_an_eviction(lab):
-    lab.finish(lab.as_ann(stage(at_most_once=True)), kind=EndingKind.EVICTED)
+    lab.finish(lab.as_ann(stage(at_most_once=True)), kind=EndKind.EVICTED)

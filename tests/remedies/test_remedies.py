@@ -9,7 +9,7 @@ import pytest
 from jobmanager.records import Reason
 from rm.core import explain
 from rm.core.advice import Wait
-from rm.core.events import Ending, EndingKind
+from rm.core.events import Ending, EndKind
 from rm.journal import Journal, Reader
 from tests.remedies.cases import CASES
 from tests.remedies.lab import PEOPLE, Lab, steps_of, ways_of
@@ -131,8 +131,8 @@ def test_a_warning_at_submit_gives_the_remedy_that_why_does(new_lab, name):
 @pytest.mark.parametrize(
     ("kind", "advice"),
     [
-        (EndingKind.INPUT_MISSING, "put the input where the nodes can read it"),
-        (EndingKind.UNSUITABLE, "ask the node's operator"),
+        (EndKind.INPUT_MISSING, "put the input where the nodes can read it"),
+        (EndKind.UNSUITABLE, "ask the node's operator"),
     ],
 )
 def test_a_refusal_that_brings_no_advice_gets_some_that_fits_its_kind(new_lab, kind, advice):
@@ -164,7 +164,7 @@ def test_a_nodes_cause_and_advice_reach_the_owner_and_nobody_else(new_lab, other
     lab = new_lab(cores=[1] * others_have_room)
     if others_have_room:
         lab.submit(user="bo")
-    refusal = Ending(EndingKind.UNSUITABLE, detail="no image secret; pull secret")
+    refusal = Ending(EndKind.UNSUITABLE, detail="no image secret; pull secret")
     lab.add_node("picky", 1).refuse = lambda _: refusal
     lab.as_ann(stage(tasks=3))
 

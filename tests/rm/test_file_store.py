@@ -12,7 +12,7 @@ from rm.journal import Journal, Reader
 from rm.journal import files as store
 from rm.journal.files import ABANDONED_SECONDS, Origin
 from rm.journal.holdings import default_quota
-from slacktide._bundles import CHUNK_BYTES, Entry, NoRoom
+from slacktide._bundles import CHUNK_BYTES, Entry, NoStorage
 from slacktide.errors import InvalidInput, NotFound, Refused
 from slacktide.spec import TaskState
 
@@ -110,7 +110,7 @@ def test_a_quota_spans_sent_and_collected_files_and_outlasts_a_restart(journal):
     begin(journal, Origin("ana", 1, 0, 1, 7), 40_000)
     with contextlib.closing(Journal(journal.location)) as reopened:
         reopened.holdings.set_quota(100_000)
-        with pytest.raises(NoRoom, match="quota"):
+        with pytest.raises(NoStorage, match="quota"):
             begin(reopened, ANA, 40_000, "more")
         begin(reopened, Origin("bo"), 40_000)
         # A new attempt's files take the place of the old one's.
@@ -131,7 +131,7 @@ def test_an_upload_that_no_job_took_up_gives_way_to_a_later_one(journal, files):
 def test_half_an_upload_is_not_kept_while_its_task_waits_for_room(journal):
     origin = Origin("ana", 1, 0, 1, 7)
     journal.files.append(begin(journal, origin, CHUNK_BYTES + 1)[0], 0, bytes(CHUNK_BYTES), 0)
-    with pytest.raises(NoRoom):
+    with pytest.raises(NoStorage):
         journal.files.make_room(origin, 2**60, 0)
     assert (sweep(journal, 0), journal.holdings.of("ana")) == (set(), 0)
 
@@ -144,5 +144,5 @@ def test_the_default_quota_leaves_most_of_a_small_disk_to_others():
 @pytest.mark.parametrize("location", ["sqlite"], indirect=True)
 def test_files_leave_the_last_of_the_disk_to_the_jobs_records(journal, monkeypatch):
     monkeypatch.setattr(store, "SPARE_DISK_BYTES", shutil.disk_usage(journal.location).total)
-    with pytest.raises(NoRoom, match="disk is too full"):
+    with pytest.raises(NoStorage, match="disk is too full"):
         begin(journal, ANA, 1)

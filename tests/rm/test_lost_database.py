@@ -7,7 +7,7 @@ import pytest
 
 from rm import config
 from rm.access.certificates import from_own_authority, new_authority
-from rm.access.guard import Guard
+from rm.access.guard import AccessGuard
 from rm.access.tokens import Identity, Role, Tokens
 from rm.journal import Journal, JournalAway
 from rm.port import Port, new_server
@@ -45,7 +45,7 @@ def test_a_lost_database_is_known_by_the_kind_of_error_and_not_by_its_words(tmp_
             token = await tokens.issue(Identity(Role.USER, "ann"))
             port, server = (
                 Port("127.0.0.1:0", tmp_path / "port"),
-                new_server(Guard(tokens, runtime)),
+                new_server(AccessGuard(tokens, runtime)),
             )
             add_JobsServicer_to_server(Failing(), server)
             await port.answer_with(server, tls)

@@ -17,11 +17,11 @@ WRITE = [("INSERT INTO tokens VALUES (?, '')", [(b"written",)])]
 
 class Site:
     def __init__(self, postgres, url, stack):
-        from rm.journal.lease import Lease
+        from rm.journal.lease import LeaderLease
 
         self._postgres, self._stack, self.url = postgres, stack, parse_journal_url(url)
         Journal(self.url).close()
-        self.a, self.b = (self.closing(Lease(self.url, name, f"{name}:1")) for name in "ab")
+        self.a, self.b = (self.closing(LeaderLease(self.url, name, f"{name}:1")) for name in "ab")
 
     def closing(self, thing):
         return self._stack.enter_context(contextlib.closing(thing))

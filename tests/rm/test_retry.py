@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from rm import config
-from rm.core.events import AttemptReport, Capacity, Ending, EndingKind, Hello, Report
+from rm.core.events import AttemptReport, Capacity, Ending, EndKind, Hello, Report
 from rm.journal import Journal
 from rm.runtime import Runtime
 from rm.services import submission
@@ -35,7 +35,7 @@ async def after_failure(folder, tasks, *dependants):
         for submitter, queue in dependants:
             cluster.jobs.submit(JobSpec(stages=[stage], after=[1], queue=queue), submitter, now())
         await runtime.durable()
-        failed = Ending(EndingKind.EXITED, 1)
+        failed = Ending(EndKind.EXITED, 1)
         endings = [AttemptReport(attempt, ending=failed) for attempt in cluster.attempts.by_id]
         cluster.members.report("n", node, Report(attempts=endings, leaving=True), now())
         await runtime.durable()

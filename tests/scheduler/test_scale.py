@@ -13,7 +13,7 @@ from scheduler.invariants import validate, validate_decisions
 from scheduler.resources import Shape
 from scheduler.scheduler import Scheduler
 from scheduler.settings import Absolute, PlacementName, Policy, QueueSettings
-from scheduler.work import Job, Request
+from scheduler.work import JobEntry, Request
 from simulator.generate import DAY, HOUR, generate_capacity
 
 GIB = 2**30
@@ -35,7 +35,7 @@ class Pool:
 
     def submit(self, tasks=1, cores=1, memory=GIB, estimate=HOUR, user="ann", labels=None):
         self.jobs += 1
-        job = Job(self.jobs, user, self.books.queues.by_name["all"], 3)
+        job = JobEntry(self.jobs, user, self.books.queues.by_name["all"], 3)
         self.scheduler.add_job(job)
         request = Request(job, 0, Shape.of(int(cores * 1000), memory, {}, labels or {}), estimate)
         self.scheduler.ask(request, tasks, tasks, self.now)

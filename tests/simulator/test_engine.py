@@ -8,7 +8,7 @@ from simulator.engine import Simulation, simulate
 from simulator.generate import DAY, generate_capacity, workload_for
 from simulator.outcome import Forecast, calibrate
 from simulator.scenario import Scenario, pool_of
-from simulator.traces import Capacity, Job, Stage, Step, Workload
+from simulator.traces import CapacityTrace, Step, TraceJob, TraceStage, Workload
 from slacktide.errors import InvalidInput, Refused
 
 GIB = 2**30
@@ -16,16 +16,16 @@ GIB = 2**30
 
 def stage(*durations, name="main", cores=1, **fields):
     fields = {"estimate_seconds": durations[0] or None, **fields}
-    return Stage(name=name, millicores=cores * 1000, durations=durations, **fields)
+    return TraceStage(name=name, millicores=cores * 1000, durations=durations, **fields)
 
 
 def job(*stages, id="1", submit=0, **fields):
-    return Job(id=id, submit=submit, stages=stages, **fields)
+    return TraceJob(id=id, submit=submit, stages=stages, **fields)
 
 
 def scenario(*jobs, policy=None, **nodes):
     """Each node is a list of times with cores, and perhaps memory."""
-    capacity = Capacity(
+    capacity = CapacityTrace(
         {
             name: [Step(time, cores * 1000, *memory) for time, cores, *memory in steps]
             for name, steps in nodes.items()

@@ -2,16 +2,16 @@ import pytest
 
 from simulator.fitting import fit
 from simulator.generate import LOAD, capacity_for, generate_capacity, workload_for
-from simulator.traces import Capacity, Job, Stage, Step, Workload
+from simulator.traces import CapacityTrace, Step, TraceJob, TraceStage, Workload
 from slacktide.errors import InvalidInput
 
 DAY = 86_400
-NODES = Capacity({"a": [Step(0, 64_000), Step(100, 40_000)], "b": [Step(0, 8_000)]})
+NODES = CapacityTrace({"a": [Step(0, 64_000), Step(100, 40_000)], "b": [Step(0, 8_000)]})
 
 
 def job(name, cores, submit=0, **fields):
-    stage = Stage(name="main", millicores=cores * 1000, durations=[50], **fields)
-    return Job(id=name, submit=submit, stages=[stage])
+    stage = TraceStage(name="main", millicores=cores * 1000, durations=[50], **fields)
+    return TraceJob(id=name, submit=submit, stages=[stage])
 
 
 def test_a_parallel_job_is_split_to_a_width_that_lasts_with_its_work_kept():
@@ -23,7 +23,7 @@ def test_a_parallel_job_is_split_to_a_width_that_lasts_with_its_work_kept():
 
 
 def test_a_parallel_job_is_not_left_at_a_width_that_nodes_seldom_have():
-    nodes = Capacity({"a": [Step(0, 40_000), Step(10, 20_000), Step(100, 40_000)]})
+    nodes = CapacityTrace({"a": [Step(0, 40_000), Step(10, 20_000), Step(100, 40_000)]})
     (fitted,) = fit(Workload([job("wide", 40, divisible=True)]), nodes).jobs
     assert (fitted.stages[0].millicores, fitted.tasks) == (20_000, 2)
 
@@ -35,7 +35,7 @@ def test_a_job_with_a_task_wider_than_any_node_is_skipped_by_name():
 
 
 def test_cores_and_memory_must_fit_on_the_same_node():
-    nodes = Capacity({"wide": [Step(0, 8_000, 2**30)], "deep": [Step(0, 1_000, 2**35)]})
+    nodes = CapacityTrace({"wide": [Step(0, 8_000, 2**30)], "deep": [Step(0, 1_000, 2**35)]})
     jobs = [job("both", 8, memory_bytes=2**35), job("deep", 1, memory_bytes=2**35)]
     assert [j.id for j in fit(Workload(jobs), nodes).jobs] == ["deep"]
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from slacktide._executor.messages import ABANDONED
-from slacktide._executor.pool import Call, Pool
+from slacktide._executor.pool import Call, WorkerPool
 from slacktide.errors import Unreachable
 from slacktide.spec import TaskState as State
 
@@ -53,7 +53,7 @@ class World:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.slots, self.most = self.random.randint(1, 4), self.random.randint(1, 6)
-        self.pool, self.now, self.attached = Pool(self, 1, self.most), 0.0, True
+        self.pool, self.now, self.attached = WorkerPool(self, 1, self.most), 0.0, True
         self.tasks, self.lines, self.said, self.heard = {}, [], deque(), deque()
         self.futures, self.ends, self.runs = [], Counter(), Counter()
         self.losses = self.deaths = 0
@@ -240,7 +240,7 @@ def busy_world(workers, most):
     """Each worker has been sent a call, and has not run it."""
     world = World(0)
     world.slots = world.most = most
-    world.pool, serve = Pool(world, 1, most), world.serve
+    world.pool, serve = WorkerPool(world, 1, most), world.serve
     world.serve = lambda task: None
     world.submit(workers)
     while not all(future.running() for future in world.futures):

@@ -14,7 +14,7 @@ from slacktide._output_files import output_path
 from slacktide._slurm import files, hostlist, layout, sacct, squeue, unsupported, values
 from slacktide._slurm.environment import exported
 from slacktide._slurm.options import Answer, names
-from slacktide._slurm.records import State, parse_states
+from slacktide._slurm.records import SlurmState, parse_states
 from slacktide._slurm.request import HONOURED, Dependencies
 from slacktide._slurm.sbatch import OPTIONS, read_request
 from slacktide._slurm.script import MAX_SCRIPT_BYTES, Script, read_script, split_directive
@@ -215,12 +215,12 @@ def test_a_list_of_nodes_reads_back(hosts):
     assert hostlist.expand(hostlist.compress(hosts)) == hosts
 
 
-@given(st.data(), st.lists(st.sampled_from(State)))
+@given(st.data(), st.lists(st.sampled_from(SlurmState)))
 def test_states_are_read_by_either_name_in_any_case(data, states):
     spellings = ([s.name, s.value, s.name.lower(), s.value.title()] for s in states)
     words = [data.draw(st.sampled_from(choices)) for choices in spellings]
     assert parse_states([*words, "CG"]) == set(states)
-    assert parse_states([*words, "All"]) == set(State)
+    assert parse_states([*words, "All"]) == set(SlurmState)
 
 
 @given(st.sampled_from(list(sacct.FIELDS)), st.integers(-99, 99), st.booleans())

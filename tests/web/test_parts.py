@@ -8,7 +8,7 @@ from rm.core.instructions import Changes
 from rm.core.records import CapacityChange
 from rm.journal import Journal, Reader
 from rm.web import trends
-from rm.web.series import Steps
+from rm.web.series import StepSeries
 from rm.web.sessions import MAX_PER_TOKEN, StandIns
 
 
@@ -23,16 +23,16 @@ def test_a_secret_expires_and_a_token_has_only_so_many():
 
 
 def test_a_brief_shrink_survives_downsampling():
-    steps = Steps()
+    steps = StepSeries()
     for at, cores in [(25, 8), (51, 1), (51.001, 8), (75, 4), (85, 16)]:
         steps.set(at, 1000 * cores)
     assert steps.lows(0, 100, 10) == [None, None, 8, 8, 8, 1, 8, 4, 4, 16]
     assert steps.at_ends(0, 100, 10) == [None, None, 8, 8, 8, 8, 8, 4, 16, 16]
-    assert Steps().lows(0, 1, 2) == Steps().at_ends(0, 1, 2) == [None, None]
+    assert StepSeries().lows(0, 1, 2) == StepSeries().at_ends(0, 1, 2) == [None, None]
 
 
 def test_samples_are_bounded_and_keep_their_start_and_their_recent_end():
-    steps = Steps()
+    steps = StepSeries()
     for at in range(5000):
         steps.set(at, at % 2)
         steps.thin(100)

@@ -1,12 +1,12 @@
 """A task that is killed for its node's memory, though it kept to its own reservation."""
 
-from rm.core.events import EndingKind
+from rm.core.events import EndKind
 from tests.virtual import cluster_of
 
 
 def crowd_out(cluster, job, times):
     for _ in range(times):
-        cluster.finish(job, exit_code=137, kind=EndingKind.CROWDED_OUT, detail="none was left")
+        cluster.finish(job, exit_code=137, kind=EndKind.CROWDED_OUT, detail="none was left")
 
 
 def test_it_starts_over_at_no_cost_three_times_and_then_fails():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rm.core.events import EndingKind
+from rm.core.events import EndKind
 from scheduler.routing import Submitter
 from slacktide.errors import InvalidInput, NotFound, Refused
 from slacktide.spec import JobSpec
@@ -86,7 +86,7 @@ def test_the_job_stays_open_until_its_program_gives_a_verdict(program, succeeded
 def test_an_evicted_task_is_rerun_with_its_command_and_no_new_grant(program):
     program.ask()
     program.launch(program.grants[0], "work")
-    program.cluster.finish(program.job, kind=EndingKind.EVICTED)
+    program.cluster.finish(program.job, kind=EndKind.EVICTED)
     assert (program.commands, len(program.grants)) == ([("work",)], 1)
 
 

@@ -4,14 +4,14 @@ import dataclasses
 
 import pytest
 
-from rm.core.events import AttemptReport, Ending, EndingKind, EvictionNotice, Report
+from rm.core.events import AttemptReport, Ending, EndKind, EvictionNotice, Report
 from scheduler.diagnosis import Declined, NodesClosed
 from slacktide.errors import NotFound, Refused, Unreachable
 from tests.virtual import GIB, cluster_of
 
 # The default lease, and the margin of a tenth.
 LOST_AFTER = 330
-SUCCESS = Ending(EndingKind.EXITED, 0)
+SUCCESS = Ending(EndKind.EXITED, 0)
 
 
 def attempt_of(cluster, job):
@@ -161,7 +161,7 @@ def test_a_result_that_outlived_its_keeper_counts():
     assert (cluster.state(job), cluster.task(job).attempts) == ("succeeded", 1)
 
 
-@pytest.mark.parametrize("ending", [None, SUCCESS, Ending(EndingKind.EXITED, 1)])
+@pytest.mark.parametrize("ending", [None, SUCCESS, Ending(EndKind.EXITED, 1)])
 def test_a_report_about_a_finished_task_changes_nothing(ending):
     cluster = cluster_of(1)
     job = cluster.submit()
@@ -262,7 +262,7 @@ def test_a_launch_that_no_longer_fits_is_declined_at_no_cost():
 
 
 def lacks_directory(launch):
-    return launch.stage.cwd and Ending(EndingKind.UNSUITABLE, detail="no directory /data")
+    return launch.stage.cwd and Ending(EndKind.UNSUITABLE, detail="no directory /data")
 
 
 def test_when_no_node_has_the_directory_every_task_fails_at_once():
@@ -299,7 +299,7 @@ def test_a_declined_task_fails_when_its_last_hope_goes(event):
 def test_each_input_finds_the_node_that_can_open_it_and_a_missing_one_fails_alone():
     cluster = cluster_of(1, 1)
     for name, agent in cluster.agents.items():
-        missing = Ending(EndingKind.INPUT_MISSING)
+        missing = Ending(EndKind.INPUT_MISSING)
         agent.refuse = lambda launch, name=name, no=missing: name not in launch.input and no
     job = cluster.submit(each_input=["/n2/a", "/nowhere", "/n1/b", "/n2/c"], takes=1)
     cluster.advance(5)

@@ -10,7 +10,7 @@ import pytest
 from jobmanager.manager import ALL_TASKS
 from rm.core import explain, explain_node
 from rm.core.advice import Asker
-from rm.core.events import Ending, EndingKind
+from rm.core.events import Ending, EndKind
 from rm.core.quarantine import FIRST_TERM_SECONDS, MEMORY_SECONDS
 from rm.journal import Journal, Reader
 from rm.services import submission
@@ -114,7 +114,7 @@ def test_an_array_that_fails_on_a_second_node_too_goes_back_to_the_first(cluster
 
 def test_an_array_that_the_other_node_declines_goes_on_where_its_first_tasks_failed(cluster):
     busy, job = array_beside_a_busy_node(cluster)
-    cluster.agents["good"].refuse = lambda _: Ending(EndingKind.UNSUITABLE, detail="no folder")
+    cluster.agents["good"].refuse = lambda _: Ending(EndKind.UNSUITABLE, detail="no folder")
     cluster.finish(busy)
     run(cluster, fails=lambda *_: False, takes=1)
     assert cluster.counts(job) == {"failed": 6, "succeeded": 24}
@@ -167,7 +167,7 @@ def test_a_task_that_runs_at_most_once_is_never_rerun_but_the_rest_avoid_the_nod
 
 
 def test_an_at_most_once_task_that_could_not_even_start_goes_elsewhere(cluster):
-    cluster.agents["bad"].refuse = lambda _: Ending(EndingKind.START_FAILED, detail="no such file")
+    cluster.agents["bad"].refuse = lambda _: Ending(EndKind.START_FAILED, detail="no such file")
     job = cluster.submit(tasks=12, at_most_once=True, takes=10)
     cluster.advance(100)
     assert (cluster.state(job), cluster.node_state("bad")) == ("succeeded", "quarantined")

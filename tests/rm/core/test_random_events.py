@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from jobmanager.manager import ALL_TASKS
 from rm.core import explain
-from rm.core.events import Ending, EndingKind
+from rm.core.events import Ending, EndKind
 from rm.journal import Journal
 from scheduler.routing import Submitter
 from scheduler.settings import Fraction
@@ -33,8 +33,8 @@ EXTRAS = one_of(
     {"array": None, "each_input": ("/in/a", "/in/b", "/in/c")},
     {"retries": 1, "at_most_once": False},
 )
-FAILURES = one_of(EndingKind.EXITED, EndingKind.OUT_OF_MEMORY, EndingKind.START_FAILED)
-REFUSALS = one_of(None, EndingKind.UNSUITABLE, EndingKind.INPUT_MISSING)
+FAILURES = one_of(EndKind.EXITED, EndKind.OUT_OF_MEMORY, EndKind.START_FAILED)
+REFUSALS = one_of(None, EndKind.UNSUITABLE, EndKind.INPUT_MISSING)
 
 
 def unlimited(queue):

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from rm.core.events import AttemptReport, Ending, EndingKind, EvictionNotice, Report
+from rm.core.events import AttemptReport, Ending, EndKind, EvictionNotice, Report
 from tests.virtual import cluster_of
 
 
@@ -32,7 +32,7 @@ def test_an_ending_is_answered_and_a_start_is_not():
     attempt = cluster.task(cluster.submit()).attempt.id
     answered(cluster, 1)
     assert not answered(cluster, 2, attempts=[AttemptReport(attempt)])
-    ended = AttemptReport(attempt, ending=Ending(EndingKind.EXITED, 0))
+    ended = AttemptReport(attempt, ending=Ending(EndKind.EXITED, 0))
     assert answered(cluster, 3, attempts=[ended])
 
 
@@ -61,7 +61,7 @@ def test_usage_is_kept_until_a_report_has_newer_figures():
     assert after() == (None, None)
     assert after(cpu_seconds=1.5, peak_memory_bytes=100) == (1.5, 100)
     assert after() == (1.5, 100)
-    assert after(cpu_seconds=2.0, ending=Ending(EndingKind.EXITED, 0)) == (2.0, 100)
+    assert after(cpu_seconds=2.0, ending=Ending(EndKind.EXITED, 0)) == (2.0, 100)
 
 
 def test_nodes_get_their_orders_in_the_order_of_the_grants():

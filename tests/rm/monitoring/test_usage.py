@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobmanager.records import JobRecord
-from rm.core.tally import DAY, HOUR, Tally
+from rm.core.tally import DAY, HOUR, UsageTally
 from rm.journal import Journal, Reader, usage
 from tests.virtual import ONE_QUEUE, cluster_of
 
@@ -93,7 +93,7 @@ def test_use_outlives_a_restart_and_the_pruning_of_its_job(journal):
 
 
 def test_old_use_is_merged_without_loss_and_at_last_dropped(journal):
-    tally = Tally()
+    tally = UsageTally()
     for minute in range(START, START + DAY, 60):
         tally.charge(ANN, 60, minute, minute + 60)
     journal.commit(usage.charges(tally))
@@ -110,7 +110,7 @@ def test_old_use_is_merged_without_loss_and_at_last_dropped(journal):
 
 @given(st.floats(0, DAY), st.floats(0, 30 * DAY))
 def test_a_charge_of_any_length_takes_few_rows_and_loses_nothing(offset, seconds):
-    tally = Tally()
+    tally = UsageTally()
     tally.charge(ANN, 7.0, START + offset, START + offset + seconds)
     assert sum(tally.used.values()) == pytest.approx(7.0)
     assert len(tally.used) <= 2 * (15 + 3 + 23) + 30
