@@ -147,7 +147,7 @@ class Storm:
         found = []
         for process in self._hosts[name].processes():
             with contextlib.suppress(psutil.NoSuchProcess):
-                if "nodeagent.keeper" in process.cmdline():
+                if "slacktide_nodeagent.keeper" in process.cmdline():
                     found.append(process)
         return found
 
@@ -283,7 +283,9 @@ def strays(cluster: LiveCluster, hosts: dict[str, Host]) -> list[object]:
 
     for name in NODES:
         cluster.wait_for_node(name)
-    of_tasks = lingering("slacktide", "nodeagent.keeper", "slacktide-guard", "slacktide-starter")
+    of_tasks = lingering(
+        "slacktide", "slacktide_nodeagent.keeper", "slacktide-guard", "slacktide-starter"
+    )
     for agent in cluster.agents.values():
         agent.send_signal(signal.SIGQUIT)
     for agent in cluster.agents.values():

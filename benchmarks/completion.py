@@ -11,21 +11,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
+from slacktide_scheduler.settings import Order
+from slacktide_simulator import charts
+from slacktide_simulator.fitting import fit
+from slacktide_simulator.generate import capacity_for
+from slacktide_simulator.outcome import SimulationResult, calibrate
+from slacktide_simulator.parallel import simulate_all
+from slacktide_simulator.progress import progress
+from slacktide_simulator.readers.capacity import read_capacity
+from slacktide_simulator.readers.workload import read_workload
+from slacktide_simulator.report import PLACEMENT_COLOURS
+from slacktide_simulator.scenario import Scenario, pool_of
+from slacktide_simulator.traces import Workload
+
 from benchmarks.markdown import table
 from benchmarks.parts import run_parts
-from scheduler.settings import Order
-from simulator import charts
-from simulator.fitting import fit
-from simulator.generate import capacity_for
-from simulator.outcome import SimulationResult, calibrate
-from simulator.parallel import simulate_all
-from simulator.progress import progress
-from simulator.readers.capacity import read_capacity
-from simulator.readers.workload import read_workload
-from simulator.report import PLACEMENT_COLOURS
-from simulator.scenario import Scenario, pool_of
-from simulator.traces import Workload
-from slacktide._units import format_duration
+from slacktide._formats.units import format_duration
 
 DATA = Path(os.environ.get("SLACKTIDE_TEST_DATA", ""))
 PLOT = Path(__file__).parent.parent / "docs" / "completion.svg"

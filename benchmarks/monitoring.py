@@ -8,19 +8,20 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from slacktide_jobmanager.records import JobRecord
+from slacktide_rm import config
+from slacktide_rm.command import GC_THRESHOLDS
+from slacktide_rm.core.events import AttemptReport, Capacity, Ending, EndKind, Hello, Report
+from slacktide_rm.core.usage import DAY, UsageTally
+from slacktide_rm.journal import Journal, usage
+from slacktide_rm.monitoring.monitor import Monitor
+from slacktide_rm.runtime import Runtime
+from slacktide_scheduler.model.routing import Submitter
+
 from benchmarks.markdown import table
-from jobmanager.records import JobRecord
-from rm import config
-from rm.command import GC_THRESHOLDS
-from rm.core.events import AttemptReport, Capacity, Ending, EndKind, Hello, Report
-from rm.core.tally import DAY, UsageTally
-from rm.journal import Journal, usage
-from rm.monitoring.monitor import Monitor
-from rm.runtime import Runtime
-from scheduler.routing import Submitter
 from slacktide import JobSpec, StageSpec
-from slacktide._log_options import chosen
-from slacktide._logging import configure_logging
+from slacktide._host.log_options import chosen
+from slacktide._host.logging import configure_logging
 
 _NODES, _JOBS, _TINY_TASKS = 10_000, 100_000, 15_000
 _ENDED_JOBS, _USERS = 1_000_000, 50

@@ -20,20 +20,21 @@ from pathlib import Path
 from statistics import median
 from xml.etree import ElementTree
 
+from slacktide_rm.command import GC_THRESHOLDS
+from slacktide_rm.core.cluster import Cluster
+from slacktide_rm.core.records import CapacityChange, NodeRecord, Snapshot
+from slacktide_scheduler.decisions import Grant
+from slacktide_scheduler.model.routing import Submitter
+from slacktide_scheduler.passes.run import MAX_TURNS
+from slacktide_scheduler.settings import Policy
+from slacktide_simulator import charts
+from slacktide_simulator.agent import SimulatedAgent, World
+from slacktide_simulator.clock import VirtualClock
+from slacktide_simulator.generate import DAY, HOUR, generate_capacity
+from slacktide_simulator.outcome import SimulationResult
+from slacktide_simulator.traces import Step
+
 from benchmarks.markdown import table
-from rm.command import GC_THRESHOLDS
-from rm.core.cluster import Cluster
-from rm.core.records import CapacityChange, NodeRecord, Snapshot
-from scheduler.decisions import Grant
-from scheduler.planning import MAX_TURNS
-from scheduler.routing import Submitter
-from scheduler.settings import Policy
-from simulator import charts
-from simulator.agent import SimulatedAgent, World
-from simulator.clock import VirtualClock
-from simulator.generate import DAY, HOUR, generate_capacity
-from simulator.outcome import SimulationResult
-from simulator.traces import Step
 from slacktide.spec import JobSpec, StageSpec
 
 PLOT = Path(__file__).parent.parent / "docs" / "placing.svg"

@@ -10,13 +10,13 @@ import time
 from statistics import fmean
 
 import click
+from slacktide_simulator.engine import simulate
+from slacktide_simulator.scenario import Scenario
+from slacktide_simulator.traces import CapacityTrace, Step, TraceJob, TraceStage, Workload
 
 import slacktide
 from benchmarks.markdown import table
 from benchmarks.speed.rig import scratch_cluster
-from simulator.engine import simulate
-from simulator.scenario import Scenario
-from simulator.traces import CapacityTrace, Step, TraceJob, TraceStage, Workload
 from slacktide.results import JobStatus
 from tests.harness import LiveCluster
 

@@ -71,7 +71,9 @@ class Sample:
 
 def sample(cluster: LiveCluster, tasks: int, seconds: float) -> Sample:
     agent = psutil.Process(cluster.agents[NODES[0]].pid)
-    keeper = next(child for child in agent.children() if "nodeagent.keeper" in child.cmdline())
+    keeper = next(
+        child for child in agent.children() if "slacktide_nodeagent.keeper" in child.cmdline()
+    )
     daemons = psutil.Process(cluster.server.pid), agent, keeper
     journal = sum(path.stat().st_size for path in (cluster.home / "state").glob("journal*"))
     return Sample(

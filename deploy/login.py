@@ -3,8 +3,8 @@
 import hashlib
 from pathlib import Path
 
-from slacktide._home import CLIENT_FILE, NODE_FILE, home, make_private_folder, save_credentials
-from slacktide._invite import redeem
+from slacktide._host.home import CLIENT_FILE, NODE_FILE, home, make_private_folder, save_credentials
+from slacktide._rpc.invite import redeem
 from slacktide.errors import Refused
 
 _RECEIPT_FILE = "compose-login"

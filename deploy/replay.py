@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import click
+from slacktide_simulator.traces import CapacityTrace, Step
 
 from deploy import engine
-from simulator.traces import CapacityTrace, Step
-from slacktide._units import format_cores
+from slacktide._formats.units import format_cores
 from slacktide.errors import Refused
 
 # To Docker 0 means no limit, and an agent needs a little CPU to freeze its tasks.

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from slacktide._version import __version__
 
 if TYPE_CHECKING:
-    from slacktide._client import Client
+    from slacktide._client.client import Client
+    from slacktide._client.job import Job
     from slacktide._executor.executor import Executor
-    from slacktide._job import Job
     from slacktide.errors import SlacktideError
     from slacktide.spec import JobSpec, JobState, Sheet, StageSpec, TaskState
 
@@ -27,9 +27,9 @@ __all__ = [
 
 # Loaded on first use, so that `slacktide --help` does not pay for gRPC.
 _MODULES = {
-    "Client": "_client",
+    "Client": "_client.client",
     "Executor": "_executor.executor",
-    "Job": "_job",
+    "Job": "_client.job",
     "JobSpec": "spec",
     "JobState": "spec",
     "Sheet": "spec",

@@ -9,30 +9,29 @@ from pathlib import Path
 
 import psutil
 import pytest
-
-from nodeagent.keeper import cells, delegation, hierarchy, procfs, succession
+from slacktide_nodeagent.keeper import cgroup_mounts, cgroup_pool, delegation, lockfile, procfs
 
 
 def clear(folder):
     """Kill the tasks of the keepers below `folder`. SIGKILL alone leaves those that v1 froze."""
     for parent, _, names in os.walk(folder):
-        if "keeper.lock" in names and (record := succession.read(f"{parent}/keeper.lock")):
-            cells.destroy(record[1])
+        if "keeper.lock" in names and (record := lockfile.read(f"{parent}/keeper.lock")):
+            cgroup_pool.destroy(record[1])
 
 
 def remove_abandoned():
     for found in delegation.candidates():
-        cells.remove_abandoned(found.parent.folders)
+        cgroup_pool.remove_abandoned(found.parent.folders)
 
 
 def recorded(state):
     """Those of a keeper's cgroups that exist."""
-    return list(filter(os.path.exists, succession.read(f"{state}/keeper.lock")[1]))
+    return list(filter(os.path.exists, lockfile.read(f"{state}/keeper.lock")[1]))
 
 
 def folder_of(process, controller):
     """Its cgroup in that v1 hierarchy, or in v2 for the empty name."""
-    lineage = hierarchy.lineage(controller)
+    lineage = cgroup_mounts.lineage(controller)
     if lineage:
         own, its = (_group(pid, controller) for pid in (os.getpid(), process.pid))
         return its and Path(os.path.normpath(f"{lineage[0]}/{os.path.relpath(its, own)}"))

@@ -14,8 +14,8 @@ import grpc
 import psutil
 
 import slacktide
-from slacktide._channel import channel_options, channel_security
-from slacktide._home import load_credentials
+from slacktide._host.home import load_credentials
+from slacktide._rpc.channel import channel_options, channel_security
 from tests import cgroups, ports
 
 SLACKTIDE = [sys.executable, "-P", "-m", "slacktide"]

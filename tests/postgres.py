@@ -174,7 +174,7 @@ def url(postgres):
 @pytest.fixture(params=["sqlite", "postgresql"])
 def location(request, tmp_path):
     """For a new journal of each kind."""
-    from rm.config.journal_url import parse_journal_url
+    from slacktide_rm.config.journal_url import parse_journal_url
 
     if request.param == "sqlite":
         return tmp_path / "journal"

@@ -3,8 +3,7 @@
 import os
 
 from hypothesis import strategies as st
-
-from scheduler.settings import (
+from slacktide_scheduler.settings import (
     Absolute,
     Fraction,
     Order,
@@ -13,6 +12,7 @@ from scheduler.settings import (
     QueueSettings,
     Weight,
 )
+
 from tests.virtual import GIB
 
 

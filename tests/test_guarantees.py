@@ -3,22 +3,25 @@
 from pathlib import Path
 
 import pytest
+from slacktide_acquirer.config import MAX_NODES
+from slacktide_jobmanager import estimates, records, transitions
+from slacktide_nodeagent.config import AgentSettings
+from slacktide_nodeagent.files import cache as copies
+from slacktide_nodeagent.files import pending_uploads
+from slacktide_nodeagent.inputs import cache
+from slacktide_nodeagent.keeper import capture
+from slacktide_rm.config import ServerConfig, queues, routing, values
+from slacktide_rm.config.yarn.properties import MAX_XML_BYTES
+from slacktide_rm.core.jobs import quota
+from slacktide_rm.core.nodes import fault_evidence, membership
+from slacktide_rm.journal import files
+from slacktide_rm.services import lookup, streams, submission
 
-from acquirer.config import MAX_NODES
-from jobmanager import estimates, records, transitions
-from nodeagent.config import AgentSettings
-from nodeagent.files import copies, tickets
-from nodeagent.inputs import cache
-from nodeagent.keeper import capture
-from rm.config import ServerConfig, queues, routing, values
-from rm.config.yarn.properties import MAX_XML_BYTES
-from rm.core import members, quota, suspicion
-from rm.journal import files
-from rm.services import lookup, streams, submission
-from slacktide import _bundles, _indices, _sheets, _tomlfile, _validation, _workbook
+from slacktide._formats import bundles, indices, job_rules, toml, workbook
+from slacktide._formats.units import counted
+from slacktide._formats.units import format_size as size
 from slacktide._slurm.script import MAX_SCRIPT_BYTES
-from slacktide._units import counted
-from slacktide._units import format_size as size
+from slacktide._submit import sheets
 
 PAGE = (Path(__file__).parents[1] / "docs/guarantees.md").read_text()
 AGENT = AgentSettings()
@@ -32,29 +35,29 @@ def days(seconds):
 FIGURES = [
     ("Unended jobs", quota.MAX_USER_JOBS),
     ("The server's memory", size(quota.MAX_USER_BYTES)),
-    ("Tasks in a job", _validation.MAX_TASKS),
-    ("Stages in a job", _validation.MAX_STAGES),
-    ("Ranges in an array", _indices.MAX_RANGES),
-    ("Ranges in all", _validation.MAX_RANGES_IN_ALL),
+    ("Tasks in a job", job_rules.MAX_TASKS),
+    ("Stages in a job", job_rules.MAX_STAGES),
+    ("Ranges in an array", indices.MAX_RANGES),
+    ("Ranges in all", job_rules.MAX_RANGES_IN_ALL),
     ("Ranges of `--task`", lookup._MAX_SEARCHES),
-    ("Task index", _indices.MAX_INDEX),
-    ("Matches of", _validation.MAX_EACH_INPUT),
-    ("A sheet", _validation.MAX_ROWS, _validation.MAX_COLUMNS, _validation.MAX_CELLS),
-    ("A sheet", size(_sheets.MAX_SHEET_BYTES), size(_validation.MAX_ROW_BYTES)),
-    ("Stages in `after_each`", _validation.MAX_PARTNERS),
+    ("Task index", indices.MAX_INDEX),
+    ("Matches of", job_rules.MAX_EACH_INPUT),
+    ("A sheet", job_rules.MAX_ROWS, job_rules.MAX_COLUMNS, job_rules.MAX_CELLS),
+    ("A sheet", size(sheets.MAX_SHEET_BYTES), size(job_rules.MAX_ROW_BYTES)),
+    ("Stages in `after_each`", job_rules.MAX_PARTNERS),
     ("A script", size(MAX_SCRIPT_BYTES)),
-    ("Retries", _validation.MAX_RETRIES),
-    ("`input` entries", _validation.MAX_LISTED),
+    ("Retries", job_rules.MAX_RETRIES),
+    ("`input` entries", job_rules.MAX_LISTED),
     ("Tasks that have run", submission.MAX_RETRIED),
-    ("A job, a job file", size(_validation.MAX_JOB_BYTES)),
-    ("A job, a job file", size(_tomlfile.MAX_FILE_BYTES)),
-    ("A task's command", size(_validation.MAX_LAUNCH_BYTES)),
-    ("Characters in a job's", _validation.MAX_NAME, _validation.MAX_PATH),
-    ("Files sent", size(_bundles.MAX_BUNDLE_BYTES), _bundles.MAX_BUNDLE_ENTRIES),
-    ("Files collected", _bundles.MAX_COLLECTED_ENTRIES),
-    ("Globs", _bundles.MAX_PATTERNS, _bundles._MAX_PATH_BYTES),
-    ("A workbook", size(_workbook.MAX_TEXT_BYTES), size(_workbook.MAX_UNPACKED_BYTES)),
-    ("Nodes that a stage", _validation.MAX_NAMED_NODES),
+    ("A job, a job file", size(job_rules.MAX_JOB_BYTES)),
+    ("A job, a job file", size(toml.MAX_FILE_BYTES)),
+    ("A task's command", size(job_rules.MAX_LAUNCH_BYTES)),
+    ("Characters in a job's", job_rules.MAX_NAME, job_rules.MAX_PATH),
+    ("Files sent", size(bundles.MAX_BUNDLE_BYTES), bundles.MAX_BUNDLE_ENTRIES),
+    ("Files collected", bundles.MAX_COLLECTED_ENTRIES),
+    ("Globs", bundles.MAX_PATTERNS, bundles._MAX_PATH_BYTES),
+    ("A workbook", size(workbook.MAX_TEXT_BYTES), size(workbook.MAX_UNPACKED_BYTES)),
+    ("Nodes that a stage", job_rules.MAX_NAMED_NODES),
     ("Queues;", queues.MAX_QUEUES, queues.MAX_DEPTH, routing.MAX_MAPPINGS, values.MAX_NAMES),
     ("A YARN file", size(MAX_XML_BYTES)),
     ("Nodes in an acquirer's", MAX_NODES),
@@ -68,11 +71,15 @@ FIGURES = [
     ("A task's transitions", transitions._STORY_LENGTH),
     ("A node's cache", size(AGENT.cache_size), cache.MAX_ENTRIES),
     ("A node's copies", size(copies._MAX_BYTES)),
-    ("Scratch folders whose", counted(tickets.KEPT_DAYS, "day"), size(AGENT.uncollected_total)),
+    (
+        "Scratch folders whose",
+        counted(pending_uploads.KEPT_DAYS, "day"),
+        size(AGENT.uncollected_total),
+    ),
     ("An upload that", counted(round(files.ABANDONED_SECONDS / 3600), "hour")),
-    ("A lost node", days(members._KEEP_LOST_SECONDS)),
+    ("A lost node", days(membership._KEEP_LOST_SECONDS)),
     ("Learned run times", estimates.MAX_REMEMBERED),
-    ("Failures that a quarantine", suspicion.MAX_HELD),
+    ("Failures that a quarantine", fault_evidence.MAX_HELD),
 ]
 
 

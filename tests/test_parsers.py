@@ -16,27 +16,30 @@ from typing import NamedTuple
 
 import msgspec
 import pytest
+from slacktide_acquirer import config as acquirer_config
+from slacktide_acquirer import store
+from slacktide_acquirer.providers import last_words
+from slacktide_acquirer.state import AcquirerState, Machine
+from slacktide_nodeagent import config as agent_config
+from slacktide_nodeagent.capacity import gauge
+from slacktide_nodeagent.eviction import clouds
+from slacktide_nodeagent.inputs import sources
+from slacktide_nodeagent.keeper import cgroup, cgroup_mounts, lockfile, protocol
+from slacktide_rm import config as server_config
+from slacktide_rm.config.journal_url import parse_journal_url
+from slacktide_rm.config.yarn import import_yarn
+from slacktide_rm.services.lookup import page_numbers
+from slacktide_simulator.readers.capacity import read_capacity
+from slacktide_simulator.readers.workload import read_workload
 
-from acquirer import config as acquirer_config
-from acquirer import store
-from acquirer.providers import last_words
-from acquirer.state import AcquirerState, Machine
-from nodeagent import config as agent_config
-from nodeagent.capacity import gauge
-from nodeagent.eviction import clouds
-from nodeagent.inputs import sources
-from nodeagent.keeper import cgroup, hierarchy, protocol, succession
-from rm import config as server_config
-from rm.config.journal_url import parse_journal_url
-from rm.config.yarn import import_yarn
-from rm.services.lookup import page_numbers
-from simulator.readers.capacity import read_capacity
-from simulator.readers.workload import read_workload
-from slacktide import _bundles, _home, _indices, _invite, _sheets, _submission, _units
+from slacktide._formats import bundles, indices, units
+from slacktide._host import home
+from slacktide._rpc import invite
 from slacktide._slurm import hostlist
 from slacktide._slurm import request as slurm_request
 from slacktide._slurm import script as slurm_script
 from slacktide._slurm import values as slurm_values
+from slacktide._submit import prepare, sheets
 from slacktide.errors import SlacktideError
 from tests.nodeagent import metadata
 from tests.nodeagent.test_capacity import V1, V2, host_with
@@ -83,7 +86,7 @@ def sealed_invite(text):
     """With a checksum that fits, as one made by another program would have."""
     body = bytes(32) + raw(text)
     content = base64.urlsafe_b64encode(body + zlib.crc32(body).to_bytes(4)).decode()
-    return _invite.decode(f"slacktide1_{content}")
+    return invite.decode(f"slacktide1_{content}")
 
 
 def source_names(text):
@@ -218,21 +221,21 @@ class Parser(NamedTuple):
 
 
 PARSERS = {
-    "size": Parser(_units.parse_size, ["1.5 GiB", "512M"]),
-    "duration": Parser(_units.parse_duration, ["1h30m", "2-01:30:00", "0.5s"]),
-    "cores": Parser(_units.parse_cores, ["0.5", "16"]),
-    "array": Parser(_indices.parse_array, ["1,3,5-9", "0-99:10%8"]),
-    "selection": Parser(_indices.parse_selection, ["1,3,5-9:2"]),
+    "size": Parser(units.parse_size, ["1.5 GiB", "512M"]),
+    "duration": Parser(units.parse_duration, ["1h30m", "2-01:30:00", "0.5s"]),
+    "cores": Parser(units.parse_cores, ["0.5", "16"]),
+    "array": Parser(indices.parse_array, ["1,3,5-9", "0-99:10%8"]),
+    "selection": Parser(indices.parse_selection, ["1,3,5-9:2"]),
     "page token": Parser(lambda text: page_numbers(text, 2), ["3:1001"]),
-    "address": Parser(_home.split_address, ["head:7450", "[::1]:7450"]),
-    "invite": Parser(_invite.decode, [_invite.encode(_invite.Invite("a:1", bytes(32), "s"))]),
+    "address": Parser(home.split_address, ["head:7450", "[::1]:7450"]),
+    "invite": Parser(invite.decode, [invite.encode(invite.Invite("a:1", bytes(32), "s"))]),
     "invite's content": Parser(sealed_invite, ["head:7450 secret slacktide"]),
     "credentials": Parser(
-        from_file(lambda path: _home.load_credentials(path).addresses), [json.dumps(CREDENTIALS)]
+        from_file(lambda path: home.load_credentials(path).addresses), [json.dumps(CREDENTIALS)]
     ),
-    "job file": Parser(from_file(lambda path: _submission.prepare(path, {}), "job.toml"), [JOB]),
+    "job file": Parser(from_file(lambda path: prepare.prepare(path, {}), "job.toml"), [JOB]),
     "sheet": Parser(
-        from_file(_sheets.read_sheet, "a.csv"), ['id,r1\na,"x,1"\nb,2\n', "id\tn\na\t1\nb\t2\n"]
+        from_file(sheets.read_sheet, "a.csv"), ['id,r1\na,"x,1"\nb,2\n', "id\tn\na\t1\nb\t2\n"]
     ),
     "server file": Parser(from_file(server_config.load), [SERVER]),
     "journal URL": Parser(parse_journal_url, ["postgresql://u:p@a:5432,[::1]/db?sslmode=require"]),
@@ -253,9 +256,9 @@ PARSERS = {
     ),
     "cores file": Parser(from_file(gauge._read_file), ["1.5\n"]),
     "bundle's path": Parser(
-        lambda text: _bundles.check_entries([_bundles.Entry(text, 1, sha256="0" * 64)]), ["a/b.c"]
+        lambda text: bundles.check_entries([bundles.Entry(text, 1, sha256="0" * 64)]), ["a/b.c"]
     ),
-    "glob to collect": Parser(_bundles.check_pattern, ["out/*.csv"]),
+    "glob to collect": Parser(bundles.check_pattern, ["out/*.csv"]),
     "input's URL": Parser(source_names, ["https://u:p@h:1/a%20b?c=1"]),
     "Azure notice": Parser(
         cloud("azure"),
@@ -371,7 +374,7 @@ def test_the_own_cgroup_is_found_whatever_it_and_its_mount_are_called(tmp_path):
         for name, lines in (("cgroup", groups), ("mountinfo", mounts)):
             (proc / name).write_bytes(raw("\n".join(chance.sample(lines, len(lines))) + "\n"))
         expected = [str(tmp_path.joinpath(*point, *below[:n])) for n in range(len(below), -1, -1)]
-        assert hierarchy.lineage(controller, str(tmp_path)) == expected
+        assert cgroup_mounts.lineage(controller, str(tmp_path)) == expected
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -416,13 +419,13 @@ def test_a_keepers_record_that_is_cut_anywhere_names_nothing_but_its_own(tmp_pat
     chance, path = random.Random(1), tmp_path / "lock"
     folders = ["/" + "/".join(odd_names(chance, 1)) for _ in range(4)]
     with path.open("w+b") as lock:
-        record = succession.Lockfile(lock.fileno())
+        record = lockfile.Lockfile(lock.fileno())
         record.add_cgroups(folders)
     whole = path.read_bytes()
-    assert succession.read(str(path)) == (record.tag, folders)
+    assert lockfile.read(str(path)) == (record.tag, folders)
     for size in range(len(whole)):
         path.write_bytes(whole[:size])
-        if found := succession.read(str(path)):
+        if found := lockfile.read(str(path)):
             assert found == (record.tag, folders[: len(found[1])])
 
 

@@ -4,20 +4,20 @@ import contextlib
 import copy
 
 import msgspec
+from slacktide_jobmanager.manager import NewLimits
+from slacktide_jobmanager.records import StoredJob
+from slacktide_jobmanager.stage import UNSUCCESSFUL
+from slacktide_rm.core.cluster import Cluster
+from slacktide_rm.core.events import Capacity, Ending, EndKind, Hello, Report
+from slacktide_rm.core.invariants import validate
+from slacktide_rm.core.records import Drain
+from slacktide_scheduler.decisions import Grant
+from slacktide_scheduler.invariants import validate_decisions
+from slacktide_scheduler.model.routing import Submitter
+from slacktide_scheduler.reports.diagnosis import diagnose
+from slacktide_scheduler.settings import Policy, QueueSettings
 
-from jobmanager.manager import NewLimits
-from jobmanager.records import StoredJob
-from jobmanager.stage import UNSUCCESSFUL
-from rm.core.cluster import Cluster
-from rm.core.events import Capacity, Ending, EndKind, Hello, Report
-from rm.core.invariants import validate
-from rm.core.records import Drain
-from scheduler.decisions import Grant
-from scheduler.diagnosis import diagnose
-from scheduler.invariants import validate_decisions
-from scheduler.routing import Submitter
-from scheduler.settings import Policy, QueueSettings
-from slacktide._indices import parse_selection
+from slacktide._formats.indices import parse_selection
 from slacktide.spec import JobSpec, StageSpec
 from tests.virtual_agent import Agent
 

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from rm.core.events import AttemptReport, Ending, EndKind, Hello
-from rm.core.instructions import Launch
-from scheduler.resources import CORES, MEMORY
-from scheduler.victims import Tenant, victims
+from slacktide_rm.core.events import AttemptReport, Ending, EndKind, Hello
+from slacktide_rm.core.instructions import Launch
+from slacktide_scheduler.model.resources import CORES, MEMORY
+from slacktide_scheduler.model.victims import Tenant, victims
 
 
 @dataclass

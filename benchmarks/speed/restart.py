@@ -7,16 +7,16 @@ import time
 from collections.abc import Iterator
 
 from msgspec import structs
+from slacktide_jobmanager.records import JobChanges
+from slacktide_rm import config
+from slacktide_rm.core.cluster import Cluster
+from slacktide_rm.core.events import AttemptReport, Capacity, Ending, EndKind, Hello, Report
+from slacktide_rm.core.instructions import Orders
+from slacktide_rm.journal import Journal
+from slacktide_scheduler.model.routing import Submitter
 
 from benchmarks.speed.rig import TRUE, resident_mib, scratch_cluster
 from benchmarks.speed.table import AtMost, Row
-from jobmanager.records import JobChanges
-from rm import config
-from rm.core.cluster import Cluster
-from rm.core.events import AttemptReport, Capacity, Ending, EndKind, Hello, Report
-from rm.core.instructions import Orders
-from rm.journal import Journal
-from scheduler.routing import Submitter
 from slacktide import JobSpec, StageSpec, TaskState
 from slacktide.api.v1 import jobs_pb2, jobs_pb2_grpc
 from tests.harness import LiveCluster

@@ -49,7 +49,7 @@ def one_node(isolation: str = "none") -> Iterator[LiveCluster]:
 
 def daemons(cluster: LiveCluster) -> dict[str, int]:
     """The process ids of a cluster of one node."""
-    [keeper] = (p.pid for p in cluster.processes() if "nodeagent.keeper" in p.cmdline())
+    [keeper] = (p.pid for p in cluster.processes() if "slacktide_nodeagent.keeper" in p.cmdline())
     return {"RM": cluster.server.pid, "agent": cluster.agents["n1"].pid, "keeper": keeper}
 
 

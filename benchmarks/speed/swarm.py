@@ -15,9 +15,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from slacktide_nodeagent.cadence import in_step
+
 from benchmarks.speed.wire import Stream, tls_context
-from nodeagent.cadence import in_step
-from slacktide._home import NODE_FILE, load_credentials
+from slacktide._host.home import NODE_FILE, load_credentials
 from slacktide.api.v1 import agents_pb2 as pb
 
 CORES = 4

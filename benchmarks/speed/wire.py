@@ -9,7 +9,7 @@ import ssl
 import struct
 from collections.abc import Iterator
 
-from slacktide._home import Credentials, split_address
+from slacktide._host.home import Credentials, split_address
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _DATA, _HEADERS, _RESET, _SETTINGS, _PING, _GO_AWAY, _WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8

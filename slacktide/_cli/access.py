@@ -5,12 +5,12 @@ import time
 
 import click
 
-from slacktide import _home
 from slacktide._cli.arguments import open_connection
 from slacktide._cli.output import remark, warn
-from slacktide._invite import Invite, decode, encode, redeem
-from slacktide._units import counted, parse_duration
-from slacktide._validation import check_name, check_priority
+from slacktide._formats.job_rules import check_name, check_priority
+from slacktide._formats.units import counted, parse_duration
+from slacktide._host import home as _home
+from slacktide._rpc.invite import Invite, decode, encode, redeem
 from slacktide.api.v1 import access_pb2
 from slacktide.api.v1.access_pb2_grpc import AccessStub
 from slacktide.errors import Refused

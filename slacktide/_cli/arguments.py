@@ -7,8 +7,8 @@ from typing import TypeVar
 import click
 
 from slacktide._cli.output import remark
-from slacktide._client import Client
-from slacktide._connection import Connection
+from slacktide._client.client import Client
+from slacktide._rpc.connection import Connection
 
 Command = TypeVar("Command", bound=Callable[..., object])
 

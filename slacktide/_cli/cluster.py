@@ -9,7 +9,7 @@ import click
 from slacktide._cli.arguments import open_client
 from slacktide._cli.columns import NODE_MEMORY, NODE_REASON
 from slacktide._cli.output import Column, compact_size, json_option, print_json, print_table, remark
-from slacktide._units import counted
+from slacktide._formats.units import counted
 from slacktide.errors import Refused
 from slacktide.results import Amount, NodeState, NodeStatus, QueueStatus
 

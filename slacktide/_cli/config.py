@@ -8,7 +8,7 @@ import click
 from slacktide._cli.output import warn
 
 # Each daemon that has a table in the file, and the module that reads that table.
-_DAEMON_READERS = {"agent": "nodeagent.config", "acquirer": "acquirer.config"}
+_DAEMON_READERS = {"agent": "slacktide_nodeagent.config", "acquirer": "slacktide_acquirer.config"}
 
 _file_argument = click.argument("file", type=click.Path(path_type=Path))
 
@@ -36,15 +36,19 @@ def check(file: Path) -> None:
       slacktide config check cluster.toml
       slacktide config check cluster.toml && slacktide reload
     """
-    from slacktide._tomlfile import plain_key, read_toml
+    from slacktide._formats.toml import plain_key, read_toml
 
     table = read_toml(file)
-    server = import_module("rm.config.server").from_table(table, file)
+    server = import_module("slacktide_rm.config.server").from_table(table, file)
     for key in map(plain_key, table):
         if key in _DAEMON_READERS:
             import_module(_DAEMON_READERS[key]).check(file)
-    click.echo(import_module("rm.config.describe").describe(server.policy))
-    warn(import_module("rm.config.warnings").find_warnings(server.policy, is_empty=not table))
+    click.echo(import_module("slacktide_rm.config.describe").describe(server.policy))
+    warn(
+        import_module("slacktide_rm.config.warnings").find_warnings(
+            server.policy, is_empty=not table
+        )
+    )
 
 
 @config.command("import-yarn")
@@ -58,7 +62,7 @@ def import_yarn(file: Path) -> None:
     Examples:
       slacktide config import-yarn $HADOOP_CONF_DIR/capacity-scheduler.xml > cluster.toml
     """
-    imported = import_module("rm.config.yarn").import_yarn(file)
+    imported = import_module("slacktide_rm.config.yarn").import_yarn(file)
     # TOML is UTF-8 in any locale.
     click.echo(imported.toml.encode(), nl=False)
     for remark in imported.remarks:

@@ -13,8 +13,8 @@ from slacktide._cli.arguments import (
 )
 from slacktide._cli.follow import wait_for
 from slacktide._cli.output import remark, warn
-from slacktide._job import Job
-from slacktide._units import counted
+from slacktide._client.job import Job
+from slacktide._formats.units import counted
 
 
 def _known_jobs(job_ids: tuple[int, ...]) -> list[Job]:

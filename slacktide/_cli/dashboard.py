@@ -6,8 +6,8 @@ import click
 
 from slacktide._cli.arguments import open_connection
 from slacktide._cli.output import remark
-from slacktide._home import split_address
-from slacktide._units import format_duration
+from slacktide._formats.units import format_duration
+from slacktide._host.home import split_address
 from slacktide.api.v1.dashboard_pb2 import CreateLinkRequest
 from slacktide.api.v1.dashboard_pb2_grpc import DashboardStub
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
-from slacktide._bundles import WouldOverwrite
 from slacktide._cli.arguments import job_argument, open_client, stage_option, task_option
 from slacktide._cli.output import Column, json_option, print_json, print_table, remark, warn
-from slacktide._job import Job
-from slacktide._units import counted, format_size
+from slacktide._client.job import Job
+from slacktide._formats.bundles import WouldOverwrite
+from slacktide._formats.units import counted, format_size
 from slacktide.errors import Refused
 from slacktide.results import Collected, CollectedFile
 from slacktide.spec import JobSpec

@@ -6,7 +6,6 @@ from itertools import islice
 
 import click
 
-from slacktide import _batches
 from slacktide._cli.arguments import (
     job_argument,
     job_arguments,
@@ -16,7 +15,8 @@ from slacktide._cli.arguments import (
 )
 from slacktide._cli.output import remark, tally
 from slacktide._cli.streams import StandardStreams
-from slacktide._job import Job
+from slacktide._client import batches
+from slacktide._client.job import Job
 from slacktide.errors import NotFound
 from slacktide.results import JobStatus, TaskStatus
 from slacktide.spec import JobState, TaskState
@@ -45,13 +45,13 @@ def wait_for(jobs: Sequence[Job]) -> int:
     """Returns the exit code."""
     connection = jobs[0]._connection
     # An unknown id must not come to light only after hours of waiting for the others.
-    statuses = _batches.statuses(connection, [job.id for job in jobs])
+    statuses = batches.statuses(connection, [job.id for job in jobs])
     if sys.stderr.isatty() and not all(status.state.ended for status in statuses):
         from slacktide._cli.progress import show_progress
 
         show_progress(jobs, statuses)
     unended = [status.id for status in statuses if not status.state.ended]
-    ends = {end.id: end for end in (*statuses, *_batches.wait_all(connection, unended, None))}
+    ends = {end.id: end for end in (*statuses, *batches.wait_all(connection, unended, None))}
     failed = [job for job in jobs if ends[job.id].state is not JobState.SUCCEEDED]
     for job in failed:
         _report_failure(job, ends[job.id])

@@ -11,11 +11,11 @@ from slacktide._cli.download import bring_back
 from slacktide._cli.follow import FAILURES, describe_task
 from slacktide._cli.output import remark, warn
 from slacktide._cli.streams import StandardStreams
-from slacktide._client import send
-from slacktide._connection import Connection
-from slacktide._job import Job
-from slacktide._sending import send_files
-from slacktide._submission import Submission
+from slacktide._client.client import send
+from slacktide._client.job import Job
+from slacktide._rpc.connection import Connection
+from slacktide._submit.prepare import Submission
+from slacktide._submit.upload import send_files
 from slacktide.errors import IncompleteOutput, SlacktideError
 from slacktide.results import Explanation
 from slacktide.spec import JobState, TaskState

@@ -29,7 +29,7 @@ from slacktide._cli.output import (
     say,
     tally,
 )
-from slacktide._units import counted, format_duration
+from slacktide._formats.units import counted, format_duration
 from slacktide.results import JobStatus, StageStatus, TaskStatus
 
 _JOBS_ON_A_TERMINAL = 40

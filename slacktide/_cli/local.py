@@ -8,10 +8,10 @@ from pathlib import Path
 
 import click
 
-from slacktide import _home
 from slacktide._cli.output import remark
-from slacktide._local import SERVER, LocalCluster, ignore_other_clusters
-from slacktide._units import counted, format_cores, parse_cores
+from slacktide._client.local_cluster import SERVER, LocalCluster, ignore_other_clusters
+from slacktide._formats.units import counted, format_cores, parse_cores
+from slacktide._host import home as _home
 from slacktide.errors import Refused
 
 _MAX_NODES = 64

@@ -11,8 +11,8 @@ from typing import NoReturn, cast
 
 import click
 
-from slacktide._log_options import chosen
-from slacktide._text import is_utf8, printable
+from slacktide._formats.text import is_utf8, printable
+from slacktide._host.log_options import chosen
 from slacktide._version import __version__
 from slacktide.errors import InvalidInput, NotFound, SlacktideError
 
@@ -42,9 +42,12 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "slurm-path": ("slacktide._slurm.path:slurm_path", "Print a folder with sbatch and more."),
     },
     "Run a cluster": {
-        "server": ("rm.command:server", "Run the resource manager."),
-        "agent": ("nodeagent.command:agent", "Offer this machine's cores to a cluster."),
-        "acquirer": ("acquirer.command:acquirer", "Keep a stable pool of nodes from a provider."),
+        "server": ("slacktide_rm.command:server", "Run the resource manager."),
+        "agent": ("slacktide_nodeagent.command:agent", "Offer this machine's cores to a cluster."),
+        "acquirer": (
+            "slacktide_acquirer.command:acquirer",
+            "Keep a stable pool of nodes from a provider.",
+        ),
         "invite": ("slacktide._cli.access:invite", "Let a node or a user in."),
         "login": ("slacktide._cli.access:login", "Join a cluster with an invite."),
         "revoke": ("slacktide._cli.access:revoke", "Shut a user or a node out."),
@@ -57,13 +60,28 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "undrain": ("slacktide._cli.cluster:undrain", "Put a drained node back to work."),
         "config": ("slacktide._cli.config:config", "Check a configuration, or import YARN's."),
         "reload": ("slacktide._cli.cluster:reload", "Apply a changed configuration."),
-        "backup": ("rm.backup_commands:backup", "Copy the journal to a file, while it is in use."),
-        "restore": ("rm.backup_commands:restore", "Start again from a backup, or move a journal."),
+        "backup": (
+            "slacktide_rm.backup_commands:backup",
+            "Copy the journal to a file, while it is in use.",
+        ),
+        "restore": (
+            "slacktide_rm.backup_commands:restore",
+            "Start again from a backup, or move a journal.",
+        ),
     },
     "Simulate": {
-        "simulate": ("simulator.commands:simulate", "Replay a workload on a capacity trace."),
-        "compare": ("simulator.commands:compare", "Tabulate every policy on the same traces."),
-        "export": ("simulator.commands:export", "Write this cluster's history as traces."),
+        "simulate": (
+            "slacktide_simulator.commands:simulate",
+            "Replay a workload on a capacity trace.",
+        ),
+        "compare": (
+            "slacktide_simulator.commands:compare",
+            "Tabulate every policy on the same traces.",
+        ),
+        "export": (
+            "slacktide_simulator.commands:export",
+            "Write this cluster's history as traces.",
+        ),
     },
 }
 _COMMANDS = {name: row[0] for section in _SECTIONS.values() for name, row in section.items()}
@@ -87,7 +105,7 @@ class _LazyGroup(click.Group):
         if cmd_name not in _COMMANDS:
             if ctx.resilient_parsing:
                 return None
-            from slacktide._validation import suggestion
+            from slacktide._formats.job_rules import suggestion
 
             ctx.fail(f"there is no command {cmd_name[:60]!r}{suggestion(cmd_name, _COMMANDS)}")
         module, _, attribute = _COMMANDS[cmd_name].partition(":")
@@ -160,7 +178,7 @@ def _check_encoding(arguments: list[str]) -> None:
 
 def _fail(code: int, *lines: str) -> NoReturn:
     if chosen.log_format == "json":
-        from slacktide._logging import log_fatal
+        from slacktide._host.logging import log_fatal
 
         log_fatal(" ".join(lines))
     else:

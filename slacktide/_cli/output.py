@@ -12,8 +12,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import click
 
-from slacktide._text import printable
-from slacktide._units import format_size
+from slacktide._formats.text import printable
+from slacktide._formats.units import format_size
 from slacktide.spec import TaskState
 
 T = TypeVar("T")

@@ -11,9 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from slacktide._cli.output import tally
-from slacktide._job import Job
-from slacktide._text import printable
-from slacktide._units import format_duration
+from slacktide._client.job import Job
+from slacktide._formats.text import printable
+from slacktide._formats.units import format_duration
 from slacktide.results import JobStatus
 from slacktide.spec import TaskState
 

@@ -6,8 +6,8 @@ import click
 
 from slacktide._cli.arguments import job_arguments, open_client
 from slacktide._cli.output import Column, json_option, print_json, print_table, remark
-from slacktide._storage import delete_job
-from slacktide._units import format_size
+from slacktide._client.storage import delete_job
+from slacktide._formats.units import format_size
 from slacktide.errors import Refused
 from slacktide.results import JobStorage
 

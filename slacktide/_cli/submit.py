@@ -13,8 +13,8 @@ from slacktide._cli.download import bring_back
 from slacktide._cli.follow import wait_for
 from slacktide._cli.foreground import run_in_foreground
 from slacktide._cli.output import warn
-from slacktide._client import send
-from slacktide._submission import Submission, Work, prepare
+from slacktide._client.client import send
+from slacktide._submit.prepare import Submission, Work, prepare
 from slacktide.errors import InvalidInput
 
 # Flag, the name of its value, and help. A flag with no value is a switch, and "..." may repeat.

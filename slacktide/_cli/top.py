@@ -15,11 +15,11 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from slacktide import _replies
 from slacktide._cli.top_frame import Overview, QueueLoad, frame
-from slacktide._client import connect
-from slacktide._connection import Connection
-from slacktide._units import format_duration
+from slacktide._client.client import connect
+from slacktide._formats.units import format_duration
+from slacktide._rpc import replies
+from slacktide._rpc.connection import Connection
 from slacktide.api.v1 import cluster_pb2
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.errors import Unreachable
@@ -64,8 +64,8 @@ def _fetch(connection: Connection) -> Overview:
         task_counts=dict(reply.task_counts),
         millicores=reply.millicores,
         used_millicores=reply.used_millicores,
-        nodes=[_replies.node_status(node) for node in reply.nodes],
-        jobs=[_replies.job_status(job) for job in reply.jobs],
+        nodes=[replies.node_status(node) for node in reply.nodes],
+        jobs=[replies.job_status(job) for job in reply.jobs],
         queues=[
             QueueLoad(**{name: getattr(queue, name) for name in QueueLoad.__dataclass_fields__})
             for queue in reply.queues

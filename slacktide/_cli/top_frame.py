@@ -9,7 +9,7 @@ from rich.text import Text
 
 from slacktide._cli.columns import JOB_DONE, JOB_STATE, NODE_MEMORY, NODE_REASON
 from slacktide._cli.output import STATE_COLOURS, Column, cell_text
-from slacktide._units import format_cores, format_duration
+from slacktide._formats.units import format_cores, format_duration
 from slacktide.results import JobStatus, NodeState, NodeStatus
 from slacktide.spec import TaskState
 

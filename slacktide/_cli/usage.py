@@ -9,8 +9,8 @@ import click
 
 from slacktide._cli.arguments import open_connection
 from slacktide._cli.output import Column, json_option, print_json, print_table, remark
-from slacktide._text import printable
-from slacktide._usage import fetch_usage, parse_period
+from slacktide._client.usage import fetch_usage, parse_period
+from slacktide._formats.text import printable
 from slacktide.results import Usage
 
 _COLUMNS: list[Column[Usage]] = [

@@ -13,8 +13,8 @@ from slacktide._cli.output import (
     print_table,
     say,
 )
-from slacktide._job import Job
-from slacktide._units import counted, format_duration
+from slacktide._client.job import Job
+from slacktide._formats.units import counted, format_duration
 from slacktide.results import Candidate, Explanation, NodeExplanation
 from slacktide.spec import TaskState
 

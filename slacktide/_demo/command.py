@@ -13,14 +13,14 @@ import click
 from slacktide._cli.follow import FAILURES, describe_task
 from slacktide._cli.local import exit_on_termination
 from slacktide._cli.output import remark
-from slacktide._client import Client
+from slacktide._client.client import Client
+from slacktide._client.job import Job
+from slacktide._client.local_cluster import LocalCluster, ignore_other_clusters
 from slacktide._demo import paced, trips
 from slacktide._demo.janitor import temporary_folder
 from slacktide._demo.view import DemoView, Scene, open_view
-from slacktide._job import Job
-from slacktide._local import LocalCluster, ignore_other_clusters
-from slacktide._text import is_utf8
-from slacktide._units import counted, format_duration
+from slacktide._formats.text import is_utf8
+from slacktide._formats.units import counted, format_duration
 from slacktide.errors import IncompleteOutput, InvalidInput, Refused, SlacktideError
 from slacktide.results import JobStatus, LogChunk, TaskStatus
 from slacktide.spec import JobSpec, JobState, StageSpec, TaskState

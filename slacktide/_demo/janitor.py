@@ -43,7 +43,7 @@ def _main() -> None:
             print(folder, file=demo)
         # Only the demo holds the other end.
         sys.stdin.read()
-        from slacktide._local import LocalCluster
+        from slacktide._client.local_cluster import LocalCluster
 
         LocalCluster(folder / "home").stop()
     finally:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from slacktide._cli.output import STATE_COLOURS, remark
 from slacktide._cli.progress import bars, terminal
-from slacktide._text import printable
+from slacktide._formats.text import printable
 from slacktide.results import JobStatus, NodeStatus, TaskStatus
 from slacktide.spec import TaskState
 

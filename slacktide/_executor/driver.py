@@ -14,14 +14,14 @@ from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 
-from slacktide import _replies
-from slacktide._connection import Connection
 from slacktide._executor import messages
 from slacktide._executor.messages import Kind, Message
 from slacktide._executor.pool import Call, Key, WorkerPool
 from slacktide._executor.stream import ManagerStream
-from slacktide._relay import WorkerLine
-from slacktide._wire import job_to_wire
+from slacktide._rpc import replies
+from slacktide._rpc.connection import Connection
+from slacktide._rpc.relay import WorkerLine
+from slacktide._rpc.specs import job_to_wire
 from slacktide.api.v1 import managers_pb2 as pb
 from slacktide.api.v1.jobs_pb2 import CancelRequest, TaskFilter
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
@@ -218,7 +218,7 @@ class Driver:
             case "grant":
                 self._use(event.grant)
             case "changed" | "ended" as kind:
-                self.pool.observe(_replies.task_status(getattr(event, kind)))
+                self.pool.observe(replies.task_status(getattr(event, kind)))
             case "warning":
                 self.warn(event.warning)
             case "calling":

@@ -15,16 +15,16 @@ from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 import cloudpickle
 
-from slacktide._client import connect
+from slacktide._client.client import connect
 from slacktide._executor import messages
 from slacktide._executor.driver import Driver
 from slacktide._executor.messages import Kind
 from slacktide._executor.pool import Call
 from slacktide._executor.stream import ManagerStream
-from slacktide._options import Duration, PathLike
-from slacktide._submission import prepare
-from slacktide._validation import suggestion
-from slacktide._wire import job_to_wire
+from slacktide._formats.job_rules import suggestion
+from slacktide._rpc.specs import job_to_wire
+from slacktide._submit.options import Duration, PathLike
+from slacktide._submit.prepare import prepare
 from slacktide.api.v1.jobs_pb2 import SubmitRequest
 from slacktide.errors import InvalidInput
 

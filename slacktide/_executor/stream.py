@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from slacktide._connection import Connection
-from slacktide._job import Job
+from slacktide._client.job import Job
+from slacktide._rpc.connection import Connection
 from slacktide.api.v1 import cluster_pb2, jobs_pb2
 from slacktide.api.v1 import managers_pb2 as pb
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub

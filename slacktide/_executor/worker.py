@@ -12,11 +12,11 @@ from dataclasses import replace
 # Read when gRPC loads. A function may fork, and its child has no use for our connection.
 os.putenv("GRPC_ENABLE_FORK_SUPPORT", "0")
 
-from slacktide._connection import Connection
 from slacktide._executor import messages
 from slacktide._executor.messages import Kind, Message
-from slacktide._home import Credentials
-from slacktide._relay import SERVER_VARIABLE, TOKEN_VARIABLE, WorkerLine
+from slacktide._host.home import Credentials
+from slacktide._rpc.connection import Connection
+from slacktide._rpc.relay import SERVER_VARIABLE, TOKEN_VARIABLE, WorkerLine
 from slacktide.api.v1.managers_pb2 import Caller
 from slacktide.errors import Refused, SlacktideError, Unreachable
 

@@ -11,8 +11,8 @@ import signal
 import sys
 from pathlib import Path
 
+from slacktide._formats.text import is_utf8, printable
 from slacktide._slurm.options import Answer
-from slacktide._text import is_utf8, printable
 from slacktide.errors import InvalidInput, SlacktideError
 
 

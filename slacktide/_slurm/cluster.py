@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from slacktide import _replies
-from slacktide._connection import Connection
+from slacktide._rpc import replies
+from slacktide._rpc.connection import Connection
+from slacktide._rpc.specs import TASK_STATES
 from slacktide._slurm.records import JobSize, SlurmJob, bracketed
 from slacktide._slurm.values import JobId
-from slacktide._wire import TASK_STATES
 from slacktide.api.v1 import cluster_pb2, jobs_pb2
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
@@ -77,7 +77,7 @@ def queue_named(partition: str, queues: Sequence[str]) -> str | None:
 def nodes(connection: Connection) -> list[NodeStatus]:
     request = cluster_pb2.ListNodesRequest()
     pages = connection.pages(ClusterStub, lambda cluster: cluster.ListNodes, request)
-    return [_replies.node_status(node) for page in pages for node in page.nodes]
+    return [replies.node_status(node) for page in pages for node in page.nodes]
 
 
 def feature(label: str, value: str) -> str:
@@ -137,7 +137,7 @@ def _candidates(
         picked.setdefault(job, []).append(tasks)
     for job, parts in picked.items():
         with contextlib.suppress(NotFound):
-            status = _replies.job_status(_get(connection, job))
+            status = replies.job_status(_get(connection, job))
             yield Found(status, ",".join(parts) if all(parts) else "")
     for user in () if picked else users or [""]:
         request = jobs_pb2.ListJobsRequest(
@@ -146,7 +146,7 @@ def _candidates(
         for page in connection.pages(JobsStub, lambda jobs: jobs.ListJobs, request):
             for listed in page.jobs:
                 sole_task = listed.sole_task if listed.HasField("sole_task") else None
-                yield Found(_replies.job_status(listed), sole_task=sole_task)
+                yield Found(replies.job_status(listed), sole_task=sole_task)
 
 
 def _get(connection: Connection, job: int) -> jobs_pb2.Job:
@@ -219,7 +219,7 @@ class _JobReader:
 
     def _record(self, task: jobs_pb2.Task, indices: str | None) -> SlurmJob:
         return SlurmJob(
-            job=self._job, task=_replies.task_status(task), indices=indices, size=self._size
+            job=self._job, task=replies.task_status(task), indices=indices, size=self._size
         )
 
     @functools.cached_property

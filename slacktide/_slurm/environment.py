@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from slacktide._indices import parse_array
+from slacktide._formats.indices import parse_array
 from slacktide._slurm import values
 from slacktide._slurm.request import SlurmRequest
 

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from slacktide._indices import parse_array
-from slacktide._output_files import placeholders
+from slacktide._formats.indices import parse_array
+from slacktide._formats.output_files import placeholders
 from slacktide._slurm.options import Given
 from slacktide._slurm.request import SlurmRequest
 from slacktide._slurm.values import TASK_ID_FACTOR

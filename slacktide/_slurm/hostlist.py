@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from itertools import groupby
 
+from slacktide._formats.text import quoted
 from slacktide._slurm.values import split_list
-from slacktide._text import quoted
 from slacktide.errors import InvalidInput
 
 MAX_HOSTS = 100_000

@@ -7,15 +7,15 @@ import socket
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from slacktide import _inherited
-from slacktide._connection import Connection
+from slacktide._formats.job_rules import check_job
+from slacktide._formats.text import is_utf8, quoted
+from slacktide._host import inherited as _inherited
+from slacktide._rpc.connection import Connection
 from slacktide._slurm import CLUSTER_NAME, cluster, environment, files, placement, values
 from slacktide._slurm.options import launchers_folder, listed
 from slacktide._slurm.request import SlurmRequest
 from slacktide._slurm.script import Script
-from slacktide._submission import Submission
-from slacktide._text import is_utf8, quoted
-from slacktide._validation import check_job
+from slacktide._submit.prepare import Submission
 from slacktide.errors import InvalidInput
 from slacktide.spec import JobSpec, OnShrink, StageSpec
 

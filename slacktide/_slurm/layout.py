@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from slacktide._formats.text import printable, quoted
 from slacktide._slurm.options import Given, listed
-from slacktide._text import printable, quoted
 from slacktide.errors import InvalidInput
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from slacktide._formats.text import printable, quoted
 from slacktide._slurm import CLUSTER_NAME, SLURM_VERSION
-from slacktide._text import printable, quoted
 from slacktide._version import __version__
 from slacktide.errors import InvalidInput
 
@@ -99,7 +99,7 @@ class OptionParser:
             return self._by_name[found[0]]
         if found:
             raise InvalidInput(f"--{start} could be --{found[0]} or --{found[-1]}: spell it out")
-        from slacktide._validation import suggestion
+        from slacktide._formats.job_rules import suggestion
 
         hint = suggestion(f"--{start}", (f"--{name}" for name in self._by_name))
         raise InvalidInput(f"unrecognized option {quoted('--' + start)}{hint or ': see --help'}")

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from slacktide import _home
+from slacktide._host import home
 from slacktide._slurm import COMMANDS
 
 # Not sh, which would drop exported functions such as `module` from the environment that jobs get.
@@ -25,10 +25,10 @@ def slurm_path() -> None:
       export PATH="$(slacktide slurm-path):$PATH"
       sbatch job.sh
     """
-    folder = _home.make_private_folder(_home.home()) / "slurm"
+    folder = home.make_private_folder(home.home()) / "slurm"
     folder.mkdir(exist_ok=True)
     launcher = os.fsencode(_LAUNCHER.format(python=shlex.quote(sys.executable)))
     for path in (folder / name for name in COMMANDS):
         if not (path.exists() and path.read_bytes() == launcher):
-            _home.write_private(path, launcher, 0o700)
+            home.write_private(path, launcher, 0o700)
     click.echo(folder)

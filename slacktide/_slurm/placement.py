@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from slacktide._connection import Connection
+from slacktide._formats.text import quoted
+from slacktide._rpc.connection import Connection
 from slacktide._slurm import cluster
 from slacktide._slurm.request import SlurmRequest
-from slacktide._text import quoted
 from slacktide.errors import InvalidInput
 from slacktide.results import NodeStatus
 

@@ -4,9 +4,9 @@ import enum
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from slacktide._indices import Indices
+from slacktide._formats.indices import Indices
+from slacktide._formats.text import quoted
 from slacktide._slurm.values import TASK_ID_FACTOR
-from slacktide._text import quoted
 from slacktide.errors import InvalidInput
 from slacktide.results import JobStatus, TaskStatus
 from slacktide.spec import TaskState
@@ -130,7 +130,9 @@ def parse_states(words: Iterable[str]) -> frozenset[SlurmState]:
         name = word.upper()
         found = {state for state in SlurmState if name in (state.name, state.value, "ALL")}
         if not found and name not in _OTHER_STATES:
-            raise InvalidInput(f"Invalid job state {quoted(word)}: use {', '.join(State)} or all")
+            raise InvalidInput(
+                f"Invalid job state {quoted(word)}: use {', '.join(SlurmState)} or all"
+            )
         states |= found
     return frozenset(states)
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from slacktide._limits import LIMITS
+from slacktide._formats.limits import LIMITS
+from slacktide._formats.text import quoted
 from slacktide._slurm import hostlist, unsupported, values
 from slacktide._slurm.options import Given, check_cluster, listed
-from slacktide._text import quoted
 from slacktide.errors import InvalidInput
 from slacktide.spec import OnShrink
 

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from slacktide._client import connect
+from slacktide._client.client import connect
+from slacktide._formats.text import printable, quoted
 from slacktide._slurm import CLUSTER_NAME, cluster
 from slacktide._slurm.options import Answer, Given, OptionParser, check_cluster, listed
 from slacktide._slurm.records import SlurmJob, SlurmState, parse_states
 from slacktide._slurm.selection import read_selection
 from slacktide._slurm.values import format_elapsed, format_memory, format_moment, parse_moment
-from slacktide._text import printable, quoted
 from slacktide.errors import InvalidInput
 
 OPTIONS = OptionParser(
@@ -127,7 +127,7 @@ FIELDS = {
     "ReqNodes": AccountingField(8, lambda line: 1),
     "ReqTRES": AccountingField(10, lambda line: "" if line.step else _tres(line)),
     "Start": AccountingField(19, lambda line: format_moment(line.record.started_at, "Unknown")),
-    "SlurmState": AccountingField(10, _state),
+    "State": AccountingField(10, _state),
     "Submit": AccountingField(19, _submitted),
     "Suspended": AccountingField(
         10, lambda line: format_elapsed(line.record.task.suspended_seconds)

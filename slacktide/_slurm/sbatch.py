@@ -5,8 +5,8 @@ import re
 import sys
 from collections.abc import Mapping
 
-from slacktide._client import connect, send
-from slacktide._job import Job
+from slacktide._client.client import connect, send
+from slacktide._client.job import Job
 from slacktide._slurm import launch, unsupported
 from slacktide._slurm.options import (
     Answer,

@@ -5,10 +5,10 @@ import signal
 import time
 from collections.abc import Iterator
 
-from slacktide._client import connect
-from slacktide._connection import Connection
-from slacktide._indices import Indices
-from slacktide._job import Job
+from slacktide._client.client import connect
+from slacktide._client.job import Job
+from slacktide._formats.indices import Indices
+from slacktide._rpc.connection import Connection
 from slacktide._slurm import cluster
 from slacktide._slurm.options import (
     OptionParser,

@@ -3,14 +3,14 @@
 import os
 import time
 
-from slacktide._client import connect
-from slacktide._job import Job
+from slacktide._client.client import connect
+from slacktide._client.job import Job
+from slacktide._formats.text import printable
 from slacktide._slurm import CLUSTER_NAME, SLURM_VERSION, cluster, hostlist
 from slacktide._slurm.options import OptionParser
 from slacktide._slurm.records import SlurmJob
 from slacktide._slurm.selection import read_selection
 from slacktide._slurm.values import format_elapsed, format_memory, format_moment
-from slacktide._text import printable
 from slacktide.errors import InvalidInput, NotFound
 
 _USAGE = "hold ID, release ID, show job [ID], show hostnames [LIST] and show config"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from slacktide._units import format_size
+from slacktide._formats.units import format_size
 from slacktide.errors import InvalidInput
 
 # Room is left for the environment, within the limit of what a task is sent.

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from slacktide._client import connect
+from slacktide._client.client import connect
 from slacktide._slurm import cluster, hostlist, layout
 from slacktide._slurm.layout import Field
 from slacktide._slurm.options import (

@@ -4,14 +4,14 @@ import os
 import time
 from collections.abc import Callable
 
-from slacktide._client import connect
+from slacktide._client.client import connect
+from slacktide._formats.text import quoted
 from slacktide._slurm import CLUSTER_NAME, cluster, hostlist, layout
 from slacktide._slurm.layout import Field
 from slacktide._slurm.options import OptionParser, check_cluster, from_variables, listed
 from slacktide._slurm.records import ACTIVE, SlurmJob, SlurmState, parse_states
 from slacktide._slurm.selection import read_selection
 from slacktide._slurm.values import format_elapsed, format_memory, format_moment
-from slacktide._text import quoted
 from slacktide.errors import InvalidInput, NotFound
 
 OPTIONS = OptionParser(

@@ -84,7 +84,7 @@ def _within_job(flags: Given) -> Given:
 def _run_as_job(request: SlurmRequest, command: list[str]) -> int:
     # A step is spared these imports.
     from slacktide._cli.foreground import run_in_foreground
-    from slacktide._client import connect
+    from slacktide._client.client import connect
     from slacktide._slurm import launch
 
     if request.given.get("input", "").lower() in ("", "all", "0") and _has_input():

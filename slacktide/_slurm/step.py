@@ -11,11 +11,11 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from slacktide._output_files import earlier_suffix
+from slacktide._formats.output_files import earlier_suffix
+from slacktide._formats.units import counted
 from slacktide._slurm import environment, files
 from slacktide._slurm.options import launchers_folder, listed, warn
 from slacktide._slurm.request import SlurmRequest
-from slacktide._units import counted
 from slacktide.errors import InvalidInput
 
 _POLL_SECONDS = 0.1

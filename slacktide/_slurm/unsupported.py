@@ -5,8 +5,8 @@ An option may be passed over only if the job runs as it would on Slurm with that
 
 import re
 
+from slacktide._formats.text import quoted
 from slacktide._slurm.options import Given, names
-from slacktide._text import quoted
 from slacktide.errors import InvalidInput
 
 # These say whom to charge or tell, which a script from another cluster cannot know here.

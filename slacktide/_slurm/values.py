@@ -6,8 +6,8 @@ import time
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from slacktide._indices import MAX_INDEX
-from slacktide._text import quoted
+from slacktide._formats.indices import MAX_INDEX
+from slacktide._formats.text import quoted
 from slacktide.errors import InvalidInput
 
 MIB = 2**20

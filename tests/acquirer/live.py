@@ -4,8 +4,9 @@ import json
 import signal
 import sys
 
-from acquirer import store
-from acquirer.policy import Pool
+from slacktide_acquirer import store
+from slacktide_acquirer.policy import Pool
+
 from tests.acquirer import cloud
 from tests.harness import eventually
 

@@ -1,9 +1,9 @@
 """What the RM tells an acquirer: the nodes that waiting tasks could use, and each node's work."""
 
 import pytest
+from slacktide_scheduler.reports.shortfall import NodeKind, Shortfall, shortfall
+from slacktide_scheduler.settings import Absolute, Fraction, QueueSettings
 
-from rm.core.demand import NodeKind, Shortfall, shortfall
-from scheduler.settings import Absolute, Fraction, QueueSettings
 from slacktide.errors import Refused
 from tests.virtual import GIB, cluster_of
 

@@ -3,14 +3,21 @@
 import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from acquirer.calls import MAX_AT_ONCE
-from acquirer.config import NodeSettings, Settings
-from acquirer.events import CallFailure, Change, ClusterView, Listing, NodeView, PoolDemand, Verb
-from acquirer.fleet import Fleet
-from acquirer.policy import MemberPhase, Rule, Sighting
-from acquirer.report import report
-from acquirer.state import AcquirerState, ProvidedNode
+from slacktide_acquirer.calls import MAX_AT_ONCE
+from slacktide_acquirer.config import NodeSettings, Settings
+from slacktide_acquirer.events import (
+    CallFailure,
+    Change,
+    ClusterView,
+    Listing,
+    NodeView,
+    PoolDemand,
+    Verb,
+)
+from slacktide_acquirer.fleet import Fleet
+from slacktide_acquirer.policy import MemberPhase, Rule, Sighting
+from slacktide_acquirer.report import report
+from slacktide_acquirer.state import AcquirerState, ProvidedNode
 
 TICK = 5
 KIND = ProvidedNode(4_000, 2**30, {}, {})

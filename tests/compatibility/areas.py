@@ -14,22 +14,24 @@ from pathlib import Path
 
 from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
+from slacktide_acquirer import config as acquirer_config
+from slacktide_acquirer.queries import Intent
+from slacktide_acquirer.report import PoolReport
+from slacktide_jobmanager.records import Reason
+from slacktide_nodeagent.config import AgentSettings
+from slacktide_rm.config import ServerConfig
+from slacktide_rm.config.keys import FileTable, MappingTable, QueueTable
+from slacktide_rm.journal import Journal
+from slacktide_rm.monitoring.monitor import Monitor
+from slacktide_rm.runtime import Runtime
+from slacktide_simulator import export
 
 import slacktide
-from acquirer import config as acquirer_config
-from acquirer.queries import Intent
-from acquirer.report import PoolReport
-from jobmanager.records import Reason
-from nodeagent.config import AgentSettings
-from rm.config import ServerConfig
-from rm.config.keys import FileTable, MappingTable, QueueTable
-from rm.journal import Journal
-from rm.monitoring.monitor import Monitor
-from rm.runtime import Runtime
-from simulator import export
-from slacktide import _jobfile, _logging, _slurm, results
+from slacktide import _slurm, results
 from slacktide._cli.main import cli
-from slacktide._home import Credentials
+from slacktide._host import logging
+from slacktide._host.home import Credentials
+from slacktide._submit import jobfile
 from slacktide.api import v1
 from tests.compatibility import describe
 
@@ -79,7 +81,7 @@ def documents():
     for command in ("simulate", "compare"):
         yield from ((key,) for key in describe.printed_keys(f"{command} ", _simulated(command)))
     yield from describe.document("client.json ", Credentials)
-    yield from ((f"log .{key}",) for key in _logging._FIRST_KEYS)
+    yield from ((f"log .{key}",) for key in logging._FIRST_KEYS)
 
 
 def _simulated(command):
@@ -119,8 +121,8 @@ def configuration():
 
 
 def files():
-    yield from ((f"job file {key}",) for key in _jobfile._TOP_KEYS)
-    yield from ((f"job file [stage.NAME] {key}",) for key in _jobfile._STAGE_KEYS)
+    yield from ((f"job file {key}",) for key in jobfile._TOP_KEYS)
+    yield from ((f"job file [stage.NAME] {key}",) for key in jobfile._STAGE_KEYS)
     traces = {"capacity": export._CAPACITY_COLUMNS, "workload": export._WORKLOAD_COLUMNS}
     for name, columns in traces.items():
         for place, column in enumerate(columns, 1):
@@ -173,7 +175,7 @@ def metrics_in(exposition):
 def http():
     """test_journal.py asks a server for each."""
     yield ("GET /",)
-    yield from routes_in((ROOT / "rm/web/app.py").read_text())
+    yield from routes_in((ROOT / "rm/slacktide_rm/web/app.py").read_text())
 
 
 def routes_in(source):

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import click
 import msgspec
+from slacktide_rm.access.tokens import Identity
 
-from rm.access.tokens import Identity
 from slacktide import Client, JobSpec, Sheet, StageSpec, __version__
 from tests.harness import MARK, LiveCluster, eventually
 

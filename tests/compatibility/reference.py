@@ -11,13 +11,13 @@ from pathlib import Path
 import click
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
+from slacktide_acquirer import config as acquirer_config
+from slacktide_nodeagent.config import AgentSettings
+from slacktide_rm.config import keys, writing
 
-from acquirer import config as acquirer_config
-from nodeagent.config import AgentSettings
-from rm.config import keys, writing
-from slacktide import _jobfile
 from slacktide._cli.main import cli
-from slacktide._tomlfile import Duration, Size
+from slacktide._formats.toml import Duration, Size
+from slacktide._submit import jobfile
 from tests.compatibility import areas, describe
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference.md"
@@ -94,7 +94,7 @@ def _configuration():
 def _job_files():
     submit = cli.get_command(click.Context(cli), "submit")
     flags = {flag for option in submit.params for flag in option.opts}
-    top, stage = _jobfile._TOP_KEYS, _jobfile._STAGE_KEYS
+    top, stage = jobfile._TOP_KEYS, jobfile._STAGE_KEYS
     places = {
         "At the top, or in a stage": [key for key in top if key in stage],
         "At the top only": [key for key in top if key not in stage],

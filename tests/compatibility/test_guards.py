@@ -9,7 +9,7 @@ import msgspec
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, text_format
 
-from slacktide._tomlfile import Duration
+from slacktide._formats.toml import Duration
 from tests.compatibility import areas, describe, record
 
 PROTO = """

@@ -10,7 +10,7 @@ import urllib.request
 import pytest
 
 from slacktide import Client, __version__
-from slacktide._home import CLIENT_FILE, load_credentials, save_credentials
+from slacktide._host.home import CLIENT_FILE, load_credentials, save_credentials
 from slacktide.api.v1 import access_pb2, access_pb2_grpc, cluster_pb2, cluster_pb2_grpc
 from slacktide.errors import AccessDenied
 from tests.compatibility import areas, describe, record

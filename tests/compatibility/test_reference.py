@@ -1,9 +1,9 @@
 import msgspec
 import pytest
+from slacktide_rm import config
+from slacktide_rm.config.keys import FileTable, QueueTable, SchedulingTable
 
-from rm import config
-from rm.config.keys import FileTable, QueueTable, SchedulingTable
-from slacktide._tomlfile import Duration
+from slacktide._formats.toml import Duration
 from tests.compatibility.reference import PAGE, key_rows, page
 
 

@@ -1,6 +1,7 @@
 """Container tasks on workstations and spot machines."""
 
-from nodeagent.capacity.usage import UsageProbe
+from slacktide_nodeagent.capacity.usage import UsageProbe
+
 from tests.harness import eventually
 from tests.nodeagent.metadata import serving
 

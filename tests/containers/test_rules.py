@@ -3,16 +3,21 @@
 from pathlib import Path
 
 import pytest
+from slacktide_acquirer import config as acquirer_config
+from slacktide_nodeagent import config as agent_config
+from slacktide_nodeagent.containers import engine
+from slacktide_nodeagent.containers.plan import ContainerPlan
+from slacktide_nodeagent.containers.policy import (
+    SharedInput,
+    check_image,
+    path_inside,
+    shared_input,
+)
+from slacktide_rm import config as server_config
+from slacktide_simulator.traces import Step
 
-from acquirer import config as acquirer_config
 from deploy.replay import cast, millicores_at
-from nodeagent import config as agent_config
-from nodeagent.containers import engine
-from nodeagent.containers.plan import ContainerPlan
-from nodeagent.containers.policy import SharedInput, check_image, path_inside, shared_input
-from rm import config as server_config
-from simulator.traces import Step
-from slacktide._submission import prepare
+from slacktide._submit.prepare import prepare
 from slacktide.errors import InvalidInput, Refused
 
 DIGEST = "sha256:" + "a" * 64

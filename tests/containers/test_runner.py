@@ -1,10 +1,9 @@
 from types import SimpleNamespace
 
 import pytest
-
-from nodeagent.containers import runner
-from nodeagent.keeper.protocol import Exited
-from nodeagent.squeeze import excused
+from slacktide_nodeagent.containers import runner
+from slacktide_nodeagent.keeper.protocol import Exited
+from slacktide_nodeagent.oom_cause import excused
 
 
 def test_a_failed_exec_is_recognised_when_its_message_comes_in_pieces(capsysbinary):

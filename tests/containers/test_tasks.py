@@ -187,7 +187,9 @@ def test_the_keeper_pauses_a_container_at_the_end_of_the_lease_with_no_agent(own
     assert (task["exit_code"], task["attempts"]) == (3, 1)
 
 
-@pytest.mark.parametrize("victim", ["nodeagent.keeper", "nodeagent.containers.runner"])
+@pytest.mark.parametrize(
+    "victim", ["slacktide_nodeagent.keeper", "slacktide_nodeagent.containers.runner"]
+)
 def test_a_container_that_loses_its_keeper_or_runner_is_gone_before_the_next_attempt(own, victim):
     own.cluster.start(n1=1)
     job = own.start()
@@ -213,7 +215,7 @@ def test_a_keeper_that_is_stopped_takes_its_containers(own):
     own.start()
     own.cluster.agents["n1"].kill()
     own.cluster.agents["n1"].wait()
-    own.process("nodeagent.keeper").terminate()
+    own.process("slacktide_nodeagent.keeper").terminate()
     eventually(lambda: not own.containers())
 
 

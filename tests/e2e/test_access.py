@@ -12,16 +12,9 @@ from google.protobuf import descriptor_pool, message_factory
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from slacktide._home import load_credentials
-from slacktide._invite import decode, redeem
-from slacktide.api.v1 import (  # noqa: F401
-    agents_pb2,
-    dashboard_pb2,
-    files_pb2,
-    jobs_pb2,
-    managers_pb2,
-    spec_pb2,
-)
+from slacktide._host.home import load_credentials
+from slacktide._rpc.invite import decode, redeem
+from slacktide.api.v1 import agents_pb2, files_pb2, jobs_pb2, spec_pb2
 from slacktide.api.v1.access_pb2 import ROLE_VIEWER
 from slacktide.api.v1.agents_pb2_grpc import AgentsStub
 from slacktide.api.v1.files_pb2_grpc import FilesStub

@@ -11,14 +11,14 @@ import grpc
 import pytest
 
 from slacktide import Executor
-from slacktide._channel import SERVERS_KEY
-from slacktide._home import (
+from slacktide._host.home import (
     Credentials,
     load_credentials,
     remember_servers,
     save_credentials,
     split_address,
 )
+from slacktide._rpc.channel import SERVERS_KEY
 from slacktide.api.v1.cluster_pb2 import ListNodesRequest
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.errors import InvalidInput, Unreachable

@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from slacktide import Client, JobSpec, JobState, StageSpec
-from slacktide._wire import job_to_wire
+from slacktide._rpc.specs import job_to_wire
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import InvalidInput, NotFound, PartlySubmitted, Unreachable

@@ -8,7 +8,7 @@ import click
 import pytest
 
 from slacktide._cli.main import cli
-from slacktide._home import Credentials, make_private_folder, save_credentials
+from slacktide._host.home import Credentials, make_private_folder, save_credentials
 
 
 def modules_loaded_by(cluster, *arguments):

@@ -133,7 +133,7 @@ def test_a_submit_that_is_sent_again_makes_one_job(cluster):
     cluster.server.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor() as pool, pytest.MonkeyPatch.context() as patch:
         # Each try times out with its request waiting in the frozen server's socket.
-        patch.setattr("slacktide._connection._CALL_SECONDS", 0.2)
+        patch.setattr("slacktide._rpc.connection._CALL_SECONDS", 0.2)
         outages = []
         cluster.client._connection.on_outage = outages.append
         submitted = pool.submit(cluster.submit, ["true"])

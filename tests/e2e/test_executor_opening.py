@@ -1,7 +1,7 @@
 import pytest
 
 import slacktide
-from slacktide._connection import Connection
+from slacktide._rpc.connection import Connection
 
 
 def test_ctrl_c_while_an_executor_opens_leaves_no_job_behind(cluster, monkeypatch):

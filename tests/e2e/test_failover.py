@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from benchmarks.witness import Witness
-from slacktide._invite import decode
+from slacktide._rpc.invite import decode
 from tests.harness import eventually
 from tests.hosts import CHECKOUT
 from tests.postgres import PASSWORD, Heads, PostgresServer

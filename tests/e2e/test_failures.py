@@ -8,8 +8,8 @@ import threading
 
 import psutil
 import pytest
+from slacktide_rm.core.nodes.fault_evidence import FAILURES_TO_DOUBT
 
-from rm.core.suspicion import FAILURES_TO_DOUBT
 from slacktide.api.v1 import jobs_pb2, jobs_pb2_grpc
 from tests.harness import eventually
 from tests.nodeagent.probes import GATE, alive, finished, output, recorded, task_of

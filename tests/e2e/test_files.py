@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from slacktide._bundles import CHUNK_BYTES, MAX_BUNDLE_BYTES
+from slacktide._formats.bundles import CHUNK_BYTES, MAX_BUNDLE_BYTES
 from slacktide.errors import InvalidInput, Refused
 from tests.harness import eventually
 from tests.nodeagent.probes import finished, output

@@ -10,8 +10,8 @@ import grpc
 import pytest
 
 import slacktide
-from slacktide._home import load_credentials
-from slacktide._invite import redeem
+from slacktide._host.home import load_credentials
+from slacktide._rpc.invite import redeem
 from slacktide.api.v1 import files_pb2 as pb
 from slacktide.api.v1.files_pb2_grpc import FilesStub
 from slacktide.errors import AccessDenied, InvalidInput

@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from slacktide._bundles import CHUNK_BYTES
+from slacktide._formats.bundles import CHUNK_BYTES
 from tests.harness import eventually
 from tests.nodeagent.probes import alive, finished, keeper_of, output, recorded, task_of
 
@@ -34,7 +34,7 @@ def submit(cluster, script, **options):
 def porter_of(agent):
     for child in agent.children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "nodeagent.files.porter" in child.cmdline():
+            if "slacktide_nodeagent.files.pack_process" in child.cmdline():
                 return child
     return None
 

@@ -34,7 +34,9 @@ def fetchers(cluster):
     found = []
     for process in cluster.processes():
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += [c for c in process.children() if "nodeagent.inputs.fetcher" in c.cmdline()]
+            found += [
+                c for c in process.children() if "slacktide_nodeagent.inputs.fetcher" in c.cmdline()
+            ]
     return found
 
 

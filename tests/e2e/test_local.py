@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
-from slacktide._local import LocalCluster
-from slacktide._processes import survivors
+from slacktide._client.local_cluster import LocalCluster
+from slacktide._host.processes import survivors
 from tests.harness import eventually
 
 

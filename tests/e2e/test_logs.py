@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from slacktide import _logs
+from slacktide._client import logs as _logs
 from slacktide.api.v1 import jobs_pb2
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from tests.harness import SLACKTIDE

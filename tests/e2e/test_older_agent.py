@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
+from slacktide_nodeagent.keeper import protocol
 
-from nodeagent.keeper import protocol
-from slacktide._invite import redeem
+from slacktide._rpc.invite import redeem
 from slacktide.api.v1 import agents_pb2
 from tests.nodeagent.probes import finished, output
 

@@ -9,13 +9,13 @@ import sqlite3
 
 import pytest
 from msgspec.msgpack import decode, encode
+from slacktide_jobmanager.records import JobChanges
+from slacktide_rm.config import ServerConfig
+from slacktide_rm.core.instructions import Changes
+from slacktide_rm.journal import Journal, Reader, copying
+from slacktide_rm.journal.schema import TABLES
 
 import slacktide
-from jobmanager.records import JobChanges
-from rm.config import ServerConfig
-from rm.core.instructions import Changes
-from rm.journal import Journal, Reader, copying
-from rm.journal.schema import TABLES
 from slacktide.errors import Refused
 from slacktide.spec import JobSpec, StageSpec
 from tests.compatibility.make_journal import FOLDER

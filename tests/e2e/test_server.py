@@ -15,8 +15,8 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+from slacktide_rm.journal import Journal
 
-from rm.journal import Journal
 from slacktide.errors import IncompleteOutput, NotFound, Refused, SlacktideError
 from tests.harness import SLACKTIDE, eventually
 

@@ -6,10 +6,10 @@ import threading
 
 import grpc
 import pytest
+from slacktide_rm.services import streams
 
-from rm.services import streams
-from slacktide._home import load_credentials
-from slacktide._validation import MAX_JOB_BYTES
+from slacktide._formats.job_rules import MAX_JOB_BYTES
+from slacktide._host.home import load_credentials
 from slacktide.api.v1 import agents_pb2, agents_pb2_grpc, jobs_pb2, jobs_pb2_grpc
 from slacktide.errors import Unreachable
 from tests.harness import eventually

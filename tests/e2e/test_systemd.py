@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-
-from nodeagent.keeper.delegation import LEAF
+from slacktide_nodeagent.keeper.delegation import LEAF
 
 FOLDER = Path(__file__).parents[2] / "deploy" / "systemd"
 UNITS = [f"slacktide-{daemon}.service" for daemon in ("server", "agent", "acquirer")]

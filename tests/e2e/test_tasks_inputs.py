@@ -208,7 +208,8 @@ def fetchers_of(keeper):
     return [
         process
         for process in psutil.process_iter(["cmdline"])
-        if process.pid in children and "nodeagent.inputs.fetcher" in (process.info["cmdline"] or ())
+        if process.pid in children
+        and "slacktide_nodeagent.inputs.fetcher" in (process.info["cmdline"] or ())
     ]
 
 

@@ -1,13 +1,14 @@
-"""The real `Node` and wire format, in a shell that mirrors `nodeagent.agent` on virtual time."""
+"""The real `Node` and wire format, in a shell that mirrors `agent.py` on virtual time."""
 
 import math
 
-from nodeagent import wire
-from nodeagent.core.instructions import Fetch, Reconnect, Release, Start
-from nodeagent.core.messages import Eviction
-from nodeagent.core.node import NodeCore
-from nodeagent.keeper.protocol import LeaseEnded, Started, Waiting
-from nodeagent.keeper_link import SILENT_SECONDS
+from slacktide_nodeagent import wire
+from slacktide_nodeagent.core.instructions import Fetch, Reconnect, Release, Start
+from slacktide_nodeagent.core.messages import Eviction
+from slacktide_nodeagent.core.node import NodeCore
+from slacktide_nodeagent.keeper.protocol import LeaseEnded, Started, Waiting
+from slacktide_nodeagent.keeper_link import SILENT_SECONDS
+
 from slacktide.api.v1 import agents_pb2 as pb
 from tests.faults.keeper import GRACE_SECONDS
 from tests.faults.world import Life, Pipe

@@ -1,9 +1,9 @@
-"""A model of `nodeagent.keeper` and its processes. It takes the core's instructions as they are."""
+"""A model of the keeper and its processes. It takes the core's instructions as they are."""
 
 from dataclasses import dataclass, field
 
-from nodeagent.core.attempt import HeldAttempt, Holding, Phase
-from nodeagent.core.instructions import (
+from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase
+from slacktide_nodeagent.core.instructions import (
     ForgetAttempts,
     LineUp,
     RecallFollowers,
@@ -13,10 +13,11 @@ from nodeagent.core.instructions import (
     UpdateHolding,
     WarnAttempt,
 )
-from nodeagent.core.messages import AttemptReport, Ending, EndKind, Launch
-from nodeagent.core.node import Inheritance
-from nodeagent.keeper.guard import OVERDUE_STEPS, STEP_SECONDS
-from nodeagent.keeper.protocol import LeaseEnded, Started, Waiting
+from slacktide_nodeagent.core.messages import AttemptReport, Ending, EndKind, Launch
+from slacktide_nodeagent.core.node import Inheritance
+from slacktide_nodeagent.keeper.guard import OVERDUE_STEPS, STEP_SECONDS
+from slacktide_nodeagent.keeper.protocol import LeaseEnded, Started, Waiting
+
 from tests.faults.world import Life
 
 GRACE_SECONDS = 1.5

@@ -4,7 +4,8 @@ import itertools
 import math
 from dataclasses import dataclass, field
 
-from scheduler.convoys import TINY_SECONDS
+from slacktide_scheduler.passes.convoys import TINY_SECONDS
+
 from tests.faults.agent import Agent
 from tests.faults.keeper import Keeper
 from tests.faults.world import Life, Pipe

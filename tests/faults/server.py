@@ -1,14 +1,15 @@
-"""The real core and journal, in a shell that mirrors `rm.runtime` and `rm.services.agents`."""
+"""The real core and journal, in a shell that mirrors `runtime.py` and `services/agents.py`."""
 
 import contextlib
 import math
 from dataclasses import dataclass, field
 
-from rm.core.cluster import Cluster
-from rm.core.invariants import validate
-from rm.journal import Journal, JournalError, Reader
-from rm.services import agent_messages
-from scheduler.invariants import validate_decisions
+from slacktide_rm.core.cluster import Cluster
+from slacktide_rm.core.invariants import validate
+from slacktide_rm.journal import Journal, JournalError, Reader
+from slacktide_rm.services import agent_messages
+from slacktide_scheduler.invariants import validate_decisions
+
 from slacktide.errors import Unreachable
 from tests.faults.world import Life
 

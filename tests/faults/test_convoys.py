@@ -3,12 +3,12 @@
 import contextlib
 
 import pytest
+from slacktide_nodeagent.core.convoys import LATE_SECONDS
+from slacktide_nodeagent.core.messages import Eviction
+from slacktide_rm.core.explain import tasks
+from slacktide_scheduler.settings import Absolute, Fraction, Order, Policy, QueueSettings
 
-from nodeagent.core.convoys import LATE_SECONDS
-from nodeagent.core.messages import Eviction
-from rm.core import explain
-from scheduler.settings import Absolute, Fraction, Order, Policy, QueueSettings
-from slacktide._indices import parse_selection
+from slacktide._formats.indices import parse_selection
 from slacktide.spec import JobSpec, OnShrink, StageSpec, TaskState
 from tests.faults.laws import Laws
 from tests.faults.machine import GIB, Machine, Network
@@ -341,7 +341,7 @@ def test_why_and_the_journal_say_that_a_follower_is_queued(scene_of):
     job = scene.in_full_flow()
     core, index = scene.server.core, scene.followers[-1].task.index
     among, now = parse_selection(str(index)), scene.server.now()
-    [why] = explain.unended(core, core.jobs.managers[job], "", among, now)
+    [why] = tasks.unended(core, core.jobs.managers[job], "", among, now)
     assert why.state is TaskState.ASSIGNED
     assert "queued on n1 behind" in why.verdict.summary
     assert scene.record(job).counts[TaskState.ASSIGNED] == len(scene.followers) + 1

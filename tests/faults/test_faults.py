@@ -9,10 +9,10 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from slacktide_nodeagent.core.attempts import HeldAttempts
+from slacktide_nodeagent.core.lease import NodeLease
+from slacktide_rm.core.nodes import membership
 
-from nodeagent.core.attempts import HeldAttempts
-from nodeagent.core.lease import NodeLease
-from rm.core import members
 from tests.faults.laws import Broken, Laws
 from tests.faults.run import FAULTS, run
 from tests.faults.server import Server
@@ -76,8 +76,8 @@ def assert_some_seed_breaks(*laws):
 
 
 def test_an_rm_that_requeues_before_the_lease_ends_is_caught(monkeypatch):
-    monkeypatch.setattr(members, "_MARGIN_SHARE", -0.9)
-    monkeypatch.setattr(members, "_LEAST_MARGIN_SECONDS", -math.inf)
+    monkeypatch.setattr(membership, "_MARGIN_SHARE", -0.9)
+    monkeypatch.setattr(membership, "_LEAST_MARGIN_SECONDS", -math.inf)
     # So that it takes a real overlap.
     monkeypatch.setattr(Laws, "check_fenced", lambda laws, processes: None)
     assert_some_seed_breaks("two attempts run at once")

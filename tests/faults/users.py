@@ -1,13 +1,14 @@
-"""Users and an operator, whose requests reach the core as `rm.services` brings them."""
+"""Users and an operator, whose requests reach the core as `slacktide_rm.services` brings them."""
 
 import contextlib
 from dataclasses import replace
 
-from jobmanager.manager import ALL_TASKS, NewLimits
-from jobmanager.stage import UNSUCCESSFUL
-from rm.core.records import Drain
-from scheduler.routing import Submitter
-from slacktide._indices import parse_selection
+from slacktide_jobmanager.manager import ALL_TASKS, NewLimits
+from slacktide_jobmanager.stage import UNSUCCESSFUL
+from slacktide_rm.core.records import Drain
+from slacktide_scheduler.model.routing import Submitter
+
+from slacktide._formats.indices import parse_selection
 from slacktide.errors import Refused
 from slacktide.spec import JobSpec, OnShrink, StageSpec
 from tests.faults.machine import GIB

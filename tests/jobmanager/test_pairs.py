@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from slacktide_jobmanager.records import Cause, Reason
+from slacktide_jobmanager.stage import from_runs
+from slacktide_rm.core.events import EndKind
+from slacktide_rm.core.explain import tasks as explain
+from slacktide_rm.journal import Journal, Reader
 
-from jobmanager.records import Cause, Reason
-from jobmanager.stage import from_runs
-from rm.core import explain
-from rm.core.events import EndKind
-from rm.journal import Journal, Reader
-from slacktide._indices import parse_array, parse_selection
+from slacktide._formats.indices import parse_array, parse_selection
 from slacktide.errors import InvalidInput
 from slacktide.spec import Sheet
 from tests.virtual import cluster_of, stage

@@ -1,10 +1,10 @@
 """Automatic retries, and `retry`."""
 
 import pytest
+from slacktide_jobmanager.manager import NewLimits
+from slacktide_rm.core.events import EndKind
+from slacktide_scheduler.settings import QueueSettings
 
-from jobmanager.manager import NewLimits
-from rm.core.events import EndKind
-from scheduler.settings import QueueSettings
 from slacktide.errors import InvalidInput, Refused
 from tests.virtual import GIB, cluster_of, stage
 

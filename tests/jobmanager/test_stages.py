@@ -1,8 +1,8 @@
 """Arrays, inputs, stages and jobs that come after others."""
 
 import pytest
+from slacktide_jobmanager.records import Reason
 
-from jobmanager.records import Reason
 from slacktide.errors import InvalidInput, NotFound
 from tests.virtual import cluster_of, stage
 

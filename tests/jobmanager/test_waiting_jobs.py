@@ -3,11 +3,11 @@
 import contextlib
 
 import pytest
+from slacktide_rm.core.explain import tasks
+from slacktide_rm.journal import Journal
+from slacktide_scheduler.model.routing import Submitter
 
-from rm.core import explain
-from rm.journal import Journal
-from scheduler.routing import Submitter
-from slacktide._indices import parse_selection
+from slacktide._formats.indices import parse_selection
 from slacktide.errors import NotFound
 from slacktide.spec import JobSpec
 from tests.virtual import cluster_of, stage
@@ -32,7 +32,7 @@ def running(cluster):
 
 
 def why(cluster, job):
-    [found] = explain.unended(
+    [found] = tasks.unended(
         cluster.core, cluster.manager(job), "", parse_selection(""), cluster.now
     )
     return f"{found.verdict.summary}; {found.verdict.remedy}"

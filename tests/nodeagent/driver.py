@@ -8,8 +8,8 @@ import subprocess
 import sys
 
 import psutil
+from slacktide_nodeagent.keeper import protocol as p
 
-from nodeagent.keeper import protocol as p
 from tests import cgroups
 from tests.harness import eventually
 
@@ -26,7 +26,14 @@ class Driver:
         self.socket = None
 
     def start(self):
-        command = [*self.launcher, sys.executable, "-P", "-m", "nodeagent.keeper", self.state]
+        command = [
+            *self.launcher,
+            sys.executable,
+            "-P",
+            "-m",
+            "slacktide_nodeagent.keeper",
+            self.state,
+        ]
         self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
         greeting = self.connect()
         self.send(p.Isolate(self.isolation != "none"))

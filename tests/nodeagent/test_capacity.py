@@ -2,12 +2,12 @@ import asyncio
 import os
 
 import pytest
+from slacktide_nodeagent.capacity.gauge import Gauge
+from slacktide_nodeagent.capacity.host import Host
+from slacktide_nodeagent.capacity.network import NetworkMeter
+from slacktide_nodeagent.config import AgentSettings
 from structlog.testing import capture_logs
 
-from nodeagent.capacity.gauge import Gauge
-from nodeagent.capacity.host import Host
-from nodeagent.capacity.network import NetworkMeter
-from nodeagent.config import AgentSettings
 from slacktide.errors import InvalidInput
 
 GIB = 2**30

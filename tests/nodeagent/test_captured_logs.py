@@ -1,11 +1,10 @@
 import os
 
 import pytest
-
-from nodeagent.keeper import listener
-from nodeagent.keeper.capture import Capture
-from nodeagent.keeper.poller import Poller
-from nodeagent.logs import Logs
+from slacktide_nodeagent.keeper import listener
+from slacktide_nodeagent.keeper.capture import Capture
+from slacktide_nodeagent.keeper.poller import Poller
+from slacktide_nodeagent.logs import Logs
 
 
 @pytest.fixture

@@ -3,11 +3,10 @@
 from types import SimpleNamespace
 
 import pytest
-
-from nodeagent.keeper import delegation
-from nodeagent.keeper.cells import PooledCgroup
-from nodeagent.keeper.cgroup import V2
-from nodeagent.keeper.tree import CgroupTree
+from slacktide_nodeagent.keeper import delegation
+from slacktide_nodeagent.keeper.cgroup import V2
+from slacktide_nodeagent.keeper.cgroup_pool import PooledCgroup
+from slacktide_nodeagent.keeper.process_tree import CgroupTree
 
 MIB = 2**20
 UNIT = "system.slice/slacktide-agent.service"

@@ -3,9 +3,8 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from nodeagent.core.attempt import HeldAttempt, Holding, Phase
-from nodeagent.core.instructions import (
+from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase
+from slacktide_nodeagent.core.instructions import (
     Fetch,
     ForgetAttempts,
     Reconnect,
@@ -15,7 +14,7 @@ from nodeagent.core.instructions import (
     StopAttempt,
     UpdateHolding,
 )
-from nodeagent.core.messages import (
+from slacktide_nodeagent.core.messages import (
     AttemptUsage,
     Ending,
     EndKind,
@@ -27,7 +26,7 @@ from nodeagent.core.messages import (
     Template,
     Welcome,
 )
-from nodeagent.core.node import Inheritance, NodeCore
+from slacktide_nodeagent.core.node import Inheritance, NodeCore
 
 LEASE = 60
 

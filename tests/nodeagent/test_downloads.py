@@ -8,10 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 from fsspec.implementations.local import LocalFileSystem
-
-from nodeagent.inputs import fetcher, stager
-from nodeagent.inputs.cache import CacheEntry, Version
-from nodeagent.inputs.fetchers import FetchFailed
+from slacktide_nodeagent.inputs import fetcher, stager
+from slacktide_nodeagent.inputs.cache import CacheEntry, Version
+from slacktide_nodeagent.inputs.fetchers import FetchFailed
 
 
 def test_a_source_that_changes_between_its_parts_is_refused(tmp_path, monkeypatch):

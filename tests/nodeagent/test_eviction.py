@@ -4,12 +4,12 @@ import asyncio
 import signal
 
 import pytest
+from slacktide_nodeagent import config
+from slacktide_nodeagent.core.instructions import WarnAttempt
+from slacktide_nodeagent.core.messages import EndKind, Eviction
+from slacktide_nodeagent.eviction.clouds import CloudSilent, Notice, ask
+from slacktide_nodeagent.eviction.watcher import Watcher
 
-from nodeagent import config
-from nodeagent.core.instructions import WarnAttempt
-from nodeagent.core.messages import EndKind, Eviction
-from nodeagent.eviction.clouds import CloudSilent, Notice, ask
-from nodeagent.eviction.watcher import Watcher
 from slacktide.errors import InvalidInput
 from tests.nodeagent.metadata import VM, azure_event, serving
 from tests.nodeagent.test_core import Bench, launch
@@ -20,7 +20,7 @@ CLOUDS = ["azure", "aws", "google"]
 @pytest.fixture
 def metadata(monkeypatch):
     # The mock is a thread of this process, and on a busy machine far slower than a cloud.
-    monkeypatch.setattr("nodeagent.eviction.clouds._TIMEOUT_SECONDS", 60)
+    monkeypatch.setattr("slacktide_nodeagent.eviction.clouds._TIMEOUT_SECONDS", 60)
     with serving() as server:
         yield server
 

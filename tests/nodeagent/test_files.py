@@ -2,11 +2,11 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from slacktide_nodeagent.files import cache
+from slacktide_nodeagent.files.pending_uploads import KEPT_DAYS, surplus
+from slacktide_nodeagent.files.selection import select
 
-from nodeagent.files import copies
-from nodeagent.files.selection import select
-from nodeagent.files.tickets import KEPT_DAYS, surplus
-from slacktide._bundles import MAX_BUNDLE_ENTRIES
+from slacktide._formats.bundles import MAX_BUNDLE_ENTRIES
 from slacktide.errors import InvalidInput
 
 FILES = ["a.txt", "b[1].csv", ".hidden", "out/c.txt", "out/.d", "out/deep/e.txt"]
@@ -79,8 +79,8 @@ def test_the_oldest_kept_folders_go_when_the_total_is_passed_but_never_the_newes
 
 
 def test_tasks_share_one_download_and_the_least_recently_used_copy_goes(tmp_path, monkeypatch):
-    monkeypatch.setattr(copies, "_MAX_BYTES", 2)
-    store, downloads = copies.SentFileCache(tmp_path), []
+    monkeypatch.setattr(cache, "_MAX_BYTES", 2)
+    store, downloads = cache.SentFileCache(tmp_path), []
 
     def read(name):
         def download():
@@ -101,7 +101,7 @@ def test_a_download_that_breaks_leaves_no_copy(tmp_path):
         yield b"half"
         raise ConnectionError
 
-    store = copies.SentFileCache(tmp_path)
+    store = cache.SentFileCache(tmp_path)
     with pytest.raises(ConnectionError):
         list(store.read("a", broken()))
     assert list(store.read("a", iter([b"whole"]))) == [b"whole"]

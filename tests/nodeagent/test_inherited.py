@@ -1,10 +1,9 @@
 import socket
 
 import pytest
-
-from nodeagent.accounts import Account
-from nodeagent.core.messages import Template
-from nodeagent.inherited import corrected
+from slacktide_nodeagent.accounts import Account
+from slacktide_nodeagent.core.messages import Template
+from slacktide_nodeagent.inherited import corrected
 
 ANA = Account(1000, 1000, [], "ana", "/home/ana")
 HERE = socket.gethostname()

@@ -7,9 +7,9 @@ import sys
 
 import psutil
 import pytest
+from slacktide_nodeagent.keeper import cgroup_pool, procfs
+from slacktide_nodeagent.keeper import protocol as p
 
-from nodeagent.keeper import cells, procfs
-from nodeagent.keeper import protocol as p
 from tests import cgroups
 from tests.harness import eventually
 from tests.nodeagent.driver import ISOLATIONS, driven
@@ -26,7 +26,9 @@ in_each_isolation = pytest.mark.parametrize("keeper", ISOLATIONS, indirect=True)
 
 
 def test_the_keeper_imports_only_the_standard_library():
-    script = "import sys; sys.path.insert(0, sys.argv[1]); import nodeagent.keeper.__main__"
+    script = (
+        "import sys; sys.path.insert(0, sys.argv[1]); import slacktide_nodeagent.keeper.__main__"
+    )
     project = os.path.dirname(p.__file__) + "/../.."
     subprocess.run([sys.executable, "-I", "-S", "-c", script, project], check=True)
 
@@ -315,7 +317,7 @@ def test_what_was_recorded_before_a_reboot_gets_no_stranger_signalled(keeper):
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
             stranger.kill()
-        cells.destroy(record.splitlines()[1:])
+        cgroup_pool.destroy(record.splitlines()[1:])
 
 
 def test_children_are_found_on_a_kernel_that_does_not_list_them(keeper, monkeypatch):

@@ -4,9 +4,9 @@ import asyncio
 import sys
 
 import pytest
+from slacktide_nodeagent.keeper.protocol import Greeting
+from slacktide_nodeagent.keeper_link import KeeperLink
 
-from nodeagent.keeper.protocol import Greeting
-from nodeagent.keeper_link import KeeperLink
 from slacktide.errors import Refused
 
 

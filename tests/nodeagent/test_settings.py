@@ -2,11 +2,11 @@ import subprocess
 import sys
 
 import pytest
+from slacktide_nodeagent import config
+from slacktide_nodeagent.accounts import own_account
+from slacktide_nodeagent.core.messages import Launch, Template
+from slacktide_nodeagent.environment import gpu_names, own_environment, shared_environment
 
-from nodeagent import config
-from nodeagent.accounts import own_account
-from nodeagent.core.messages import Launch, Template
-from nodeagent.environment import gpu_names, own_environment, shared_environment
 from slacktide.errors import InvalidInput
 
 

@@ -1,9 +1,8 @@
 import math
 
 import pytest
-
-from nodeagent.keeper.protocol import Exited, Started
-from nodeagent.squeeze import excused
+from slacktide_nodeagent.keeper.protocol import Exited, Started
+from slacktide_nodeagent.oom_cause import excused
 
 NOW = 5000
 

@@ -4,11 +4,10 @@ import asyncio
 import functools
 
 import pytest
-
-from nodeagent.inputs.cache import Cache, Version
-from nodeagent.inputs.locality import LocalInputs
-from nodeagent.inputs.sources import file_name, scrubbed, shown
-from nodeagent.logs import Logs
+from slacktide_nodeagent.inputs.cache import Cache, Version
+from slacktide_nodeagent.inputs.locality import LocalInputs
+from slacktide_nodeagent.inputs.sources import file_name, scrubbed, shown
+from slacktide_nodeagent.logs import Logs
 
 
 def in_a_loop(test):

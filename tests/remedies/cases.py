@@ -7,10 +7,11 @@ world: all of the remedy if that says to wait, or else what it says to mend firs
 from dataclasses import replace
 from typing import NamedTuple
 
-from jobmanager.records import Reason
-from rm.core.advice import Wait
-from rm.core.events import Capacity, Ending, EndKind, EvictionNotice
-from scheduler.locality import InputKey
+from slacktide_jobmanager.records import Reason
+from slacktide_rm.core.events import Capacity, Ending, EndKind, EvictionNotice
+from slacktide_rm.core.explain.advice import Wait
+from slacktide_scheduler.placement.locality import InputKey
+
 from tests.rm.core.test_quarantine import fail_on_bad, quarantine
 from tests.virtual import GIB, stage
 

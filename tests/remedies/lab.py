@@ -7,18 +7,18 @@ import shlex
 from types import SimpleNamespace
 
 import click
+from slacktide_jobmanager.manager import ALL_TASKS
+from slacktide_rm.access import callers
+from slacktide_rm.access.guard import ROLES
+from slacktide_rm.access.tokens import Identity, Role
+from slacktide_rm.config.server import from_table
+from slacktide_rm.core.explain import nodes
+from slacktide_rm.core.explain.advice import Asker
+from slacktide_rm.services import why
+from slacktide_scheduler.model.routing import Submitter
 
-from jobmanager.manager import ALL_TASKS
-from rm.access import callers
-from rm.access.guard import ROLES
-from rm.access.tokens import Identity, Role
-from rm.config.server import from_table
-from rm.core import explain_node
-from rm.core.advice import Asker
-from rm.services import why
-from scheduler.routing import Submitter
 from slacktide._cli.main import cli
-from slacktide._units import parse_cores, parse_duration, parse_size
+from slacktide._formats.units import parse_cores, parse_duration, parse_size
 from slacktide.api.v1 import jobs_pb2
 from slacktide.spec import JobSpec
 from tests.virtual import GIB, VirtualCluster, stage
@@ -146,7 +146,7 @@ class Lab(VirtualCluster):
     def about_node(self, name, asker):
         person = PEOPLE[asker]
         who = Asker(submitter(person), is_viewer=person.role is Role.VIEWER)
-        return explain_node.reasons(self.core, self.core.members.find(name), self.now, who)
+        return nodes.reasons(self.core, self.core.members.find(name), self.now, who)
 
     def follow(self, steps):
         """Raises where the server would refuse the one who acts."""

@@ -5,12 +5,12 @@ import itertools
 import re
 
 import pytest
+from slacktide_jobmanager.records import Reason
+from slacktide_rm.core.events import Ending, EndKind
+from slacktide_rm.core.explain import tasks
+from slacktide_rm.core.explain.advice import Wait
+from slacktide_rm.journal import Journal, Reader
 
-from jobmanager.records import Reason
-from rm.core import explain
-from rm.core.advice import Wait
-from rm.core.events import Ending, EndKind
-from rm.journal import Journal, Reader
 from tests.remedies.cases import CASES
 from tests.remedies.lab import PEOPLE, Lab, steps_of, ways_of
 from tests.virtual import stage
@@ -124,7 +124,7 @@ def test_the_remedy_for_a_node_lets_it_take_tasks(new_lab, name, asker):
 )
 def test_a_warning_at_submit_gives_the_remedy_that_why_does(new_lab, name):
     CASES[name].set_up(lab := new_lab(**CASES[name].lab))
-    [warning] = explain.warnings(lab.core, lab.manager(lab.job), lab.now)
+    [warning] = tasks.warnings(lab.core, lab.manager(lab.job), lab.now)
     assert warning.endswith(said(lab, "ann", CASES[name].reason).remedy)
 
 

@@ -1,8 +1,8 @@
 """Which of an agent's reports the server may skip."""
 
 import pytest
+from slacktide_rm.services.agent_messages import Reports
 
-from rm.services.agent_messages import Reports
 from slacktide.api.v1 import agents_pb2 as pb
 
 STANDING = {"capacity": {"millicores": 4000, "memory_bytes": 2**30}, "fetched_bytes": 7}

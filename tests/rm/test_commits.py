@@ -6,10 +6,10 @@ import math
 import threading
 
 import pytest
+from slacktide_rm import config, runtime
+from slacktide_rm.journal import Journal
+from slacktide_scheduler.model.routing import Submitter
 
-from rm import config, runtime
-from rm.journal import Journal
-from scheduler.routing import Submitter
 from slacktide import JobSpec, StageSpec
 
 

@@ -2,11 +2,11 @@ import contextlib
 
 import pytest
 from msgspec.msgpack import encode
+from slacktide_jobmanager.records import JobChanges, JobRecord
+from slacktide_rm.core.instructions import Changes
+from slacktide_rm.core.records import CapacityChange
+from slacktide_rm.journal import Journal, JournalError, Reader, sqlite
 
-from jobmanager.records import JobChanges, JobRecord
-from rm.core.instructions import Changes
-from rm.core.records import CapacityChange
-from rm.journal import Journal, JournalError, Reader, sqlite
 from slacktide.spec import JobState
 
 

@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 
 import pytest
+from slacktide_rm import config
+from slacktide_rm.access.certificates import from_own_authority, new_authority
+from slacktide_rm.access.guard import AccessGuard
+from slacktide_rm.access.tokens import Identity, Role, Tokens
+from slacktide_rm.journal import Journal, JournalAway
+from slacktide_rm.port import Port, new_server
+from slacktide_rm.runtime import Runtime
 
-from rm import config
-from rm.access.certificates import from_own_authority, new_authority
-from rm.access.guard import AccessGuard
-from rm.access.tokens import Identity, Role, Tokens
-from rm.journal import Journal, JournalAway
-from rm.port import Port, new_server
-from rm.runtime import Runtime
-from slacktide._connection import Connection, NoAnswer
-from slacktide._home import Credentials
+from slacktide._host.home import Credentials
+from slacktide._rpc.connection import Connection, NoAnswer
 from slacktide.api.v1.jobs_pb2 import SubmitRequest
 from slacktide.api.v1.jobs_pb2_grpc import JobsServicer, JobsStub, add_JobsServicer_to_server
 from slacktide.errors import Unreachable

@@ -3,10 +3,10 @@ import contextlib
 import socket
 
 import pytest
+from slacktide_rm.access.certificates import from_own_authority, new_authority
+from slacktide_rm.port import Port, new_server
 
-from rm.access.certificates import from_own_authority, new_authority
-from rm.port import Port, new_server
-from slacktide._home import split_address
+from slacktide._host.home import split_address
 
 
 @pytest.mark.parametrize("turns", range(1, 6))

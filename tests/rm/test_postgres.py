@@ -4,9 +4,9 @@ import contextlib
 import socket
 
 import pytest
+from slacktide_rm.config.journal_url import parse_journal_url
+from slacktide_rm.journal import Journal, JournalAway, JournalError, Reader
 
-from rm.config.journal_url import parse_journal_url
-from rm.journal import Journal, JournalAway, JournalError, Reader
 from slacktide.errors import InvalidInput, SlacktideError
 from tests import ports
 from tests.harness import eventually
@@ -17,7 +17,7 @@ WRITE = [("INSERT INTO tokens VALUES (?, '')", [(b"written",)])]
 
 class Site:
     def __init__(self, postgres, url, stack):
-        from rm.journal.lease import LeaderLease
+        from slacktide_rm.journal.lease import LeaderLease
 
         self._postgres, self._stack, self.url = postgres, stack, parse_journal_url(url)
         Journal(self.url).close()
@@ -43,7 +43,7 @@ class Site:
 @pytest.fixture
 def site(postgres, url, monkeypatch):
     """Its leases end only when a test says so, and outwait a database that is slow to answer."""
-    from rm.journal import lease
+    from slacktide_rm.journal import lease
 
     monkeypatch.setattr(lease, "_PATIENCE_SECONDS", 60)
     for name in ("_END", "_TAKE", "_EVICT"):
@@ -138,7 +138,7 @@ def test_a_silent_host_is_not_waited_for_again_once_another_has_answered(url):
 
 
 def test_the_failure_of_every_host_is_told_and_a_refused_password_is_not_waited_out(postgres, url):
-    from rm.journal.postgres import is_away
+    from slacktide_rm.journal.postgres import is_away
 
     with ports.reserve("127.0.0.1") as closed:
         hosts = f"{postgres.port},127.0.0.1:{closed.getsockname()[1]}"
@@ -149,7 +149,7 @@ def test_the_failure_of_every_host_is_told_and_a_refused_password_is_not_waited_
 
 
 def test_a_url_with_more_ports_than_hosts_is_not_waited_out(postgres):
-    from rm.journal.postgres import is_away
+    from slacktide_rm.journal.postgres import is_away
 
     url = f"postgresql://127.0.0.1/journal?port={postgres.port},{postgres.port}"
     assert not is_away(parse_journal_url(url))

@@ -5,14 +5,14 @@ import contextlib
 from dataclasses import replace
 
 import pytest
+from slacktide_rm import config
+from slacktide_rm.core.events import AttemptReport, Capacity, Ending, EndKind, Hello, Report
+from slacktide_rm.journal import Journal
+from slacktide_rm.runtime import Runtime
+from slacktide_rm.services import submission
+from slacktide_scheduler.model.routing import Submitter
+from slacktide_scheduler.settings import Policy, QueueSettings
 
-from rm import config
-from rm.core.events import AttemptReport, Capacity, Ending, EndKind, Hello, Report
-from rm.journal import Journal
-from rm.runtime import Runtime
-from rm.services import submission
-from scheduler.routing import Submitter
-from scheduler.settings import Policy, QueueSettings
 from slacktide import JobSpec, StageSpec
 from slacktide.api.v1.jobs_pb2 import RetryRequest
 from slacktide.errors import Refused

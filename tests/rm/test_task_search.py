@@ -3,10 +3,10 @@
 import contextlib
 
 import pytest
+from slacktide_jobmanager.stage import UNSUCCESSFUL
+from slacktide_rm.journal import Journal, Reader
 
-from jobmanager.stage import UNSUCCESSFUL
-from rm.journal import Journal, Reader
-from slacktide._indices import Indices
+from slacktide._formats.indices import Indices
 from slacktide.spec import TaskState
 from tests.virtual import ONE_QUEUE, cluster_of
 

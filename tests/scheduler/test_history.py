@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
-
-from scheduler.history import History
-from scheduler.nodes import Node
+from slacktide_scheduler.forecast.history import History
+from slacktide_scheduler.model.nodes import Node
 
 HOUR = 3600.0
 DAY = 24 * HOUR

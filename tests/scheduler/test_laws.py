@@ -6,15 +6,15 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from slacktide_scheduler.decisions import Grant, Preempt, Resume
+from slacktide_scheduler.granted.node_reservations import Reservation
+from slacktide_scheduler.model.queues import Limit
+from slacktide_scheduler.model.resources import CORES, MEMORY
+from slacktide_scheduler.model.work import BetterNodeWait, InputWait
+from slacktide_scheduler.passes import run
+from slacktide_scheduler.reports.diagnosis import Declined, NoRoom, NotAdmitted, Starting, diagnose
+from slacktide_scheduler.settings import Absolute, Fraction, Order, Policy, QueueSettings, Weight
 
-from scheduler import planning
-from scheduler.decisions import Grant, Preempt, Resume
-from scheduler.diagnosis import Declined, NoRoom, NotAdmitted, Starting, diagnose
-from scheduler.queues import Limit
-from scheduler.reservations import Reservation
-from scheduler.resources import CORES, MEMORY
-from scheduler.settings import Absolute, Fraction, Order, Policy, QueueSettings, Weight
-from scheduler.work import BetterNodeWait, InputWait
 from tests import strategies
 from tests.strategies import PICK, PRIORITIES, STAGE_FIELDS, USERS, examples, one_of, pick
 from tests.virtual import VirtualCluster, cluster_of, stage
@@ -202,12 +202,12 @@ def check_nothing_idles(cluster):
             assert not (cluster.agents[name].has_room_for(cores) and may_take(cluster, job, cores))
 
 
-@pytest.mark.parametrize("jobs_per_pass", [planning.MAX_JOBS_PASSED, 2])
+@pytest.mark.parametrize("jobs_per_pass", [run.MAX_JOBS_PASSED, 2])
 @settings(max_examples=examples(40))
 @given(SCENARIOS)
 def test_no_core_idles_while_a_task_fits_except_for_a_named_reason(jobs_per_pass, scenario):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(planning, "MAX_JOBS_PASSED", jobs_per_pass)
+        patch.setattr(run, "MAX_JOBS_PASSED", jobs_per_pass)
         play(scenario, once_settled=check_nothing_idles)
 
 
@@ -215,7 +215,7 @@ def test_a_task_is_found_behind_more_jobs_than_one_pass_looks_at():
     cluster = cluster_of(4)
     blocker = cluster.submit(cores=3)
     with cluster.at_once():
-        for number in range(2 * planning.MAX_JOBS_PASSED):
+        for number in range(2 * run.MAX_JOBS_PASSED):
             cluster.submit(cores=2 + number / 1000, estimate=1)
         last = cluster.submit(estimate=1000)
     assert cluster.granted() == [blocker, last]

@@ -1,12 +1,12 @@
 """Delay scheduling."""
 
 import pytest
+from slacktide_rm.core.events import Capacity
+from slacktide_scheduler.model.work import InputWait
+from slacktide_scheduler.passes import run
+from slacktide_scheduler.placement.locality import InputKey
+from slacktide_scheduler.settings import Order
 
-from rm.core.events import Capacity
-from scheduler import planning
-from scheduler.locality import InputKey
-from scheduler.settings import Order
-from scheduler.work import InputWait
 from tests.virtual import GIB, VirtualCluster, stage
 
 DATA = "http://store/data"
@@ -79,7 +79,7 @@ def test_the_wait_follows_the_load_and_never_passes_the_transfer_time(load, size
 
 
 def test_no_job_waits_longer_in_a_backlog_that_takes_several_passes(monkeypatch):
-    monkeypatch.setattr(planning, "MAX_JOBS_PASSED", 2)
+    monkeypatch.setattr(run, "MAX_JOBS_PASSED", 2)
     cluster = with_data(load=1)
     occupy(cluster, "near")
     with cluster.at_once():

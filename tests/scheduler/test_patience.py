@@ -3,9 +3,9 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from slacktide_scheduler.forecast.patience import best_patience
+from slacktide_scheduler.settings import Order, PlacementName
 
-from scheduler.patience import best_patience
-from scheduler.settings import Order, PlacementName
 from slacktide.spec import OnShrink
 from tests.virtual import cluster_of
 

@@ -1,9 +1,9 @@
 import pytest
+from slacktide_rm.journal.writer import Journal
+from slacktide_scheduler.decisions import Grant
+from slacktide_scheduler.model.work import BetterNodeWait
+from slacktide_scheduler.settings import Order, PlacementName
 
-from rm.journal.writer import Journal
-from scheduler.decisions import Grant
-from scheduler.settings import Order, PlacementName
-from scheduler.work import BetterNodeWait
 from tests.virtual import GIB, VirtualCluster, cluster_of
 
 HOUR = 3600
@@ -169,7 +169,7 @@ def test_a_job_keeps_its_tasks_together_where_the_risk_is_alike():
 def test_an_array_finds_the_steady_nodes_among_too_many_to_weigh(
     placement, sample, tasks, monkeypatch
 ):
-    monkeypatch.setattr("scheduler.placement.matching._SAMPLE", sample)
+    monkeypatch.setattr("slacktide_scheduler.placement.matching._SAMPLE", sample)
     cluster = cluster_of(*[2] * 60, order=Order.FIFO, placement=placement)
     unsteady = {f"n{number}" for number in range(1, 61) if number % 3}
     for cores in (0, 2) * 6:

@@ -4,17 +4,16 @@ import random
 from collections import Counter
 
 import pytest
-
-from scheduler import planning
-from scheduler.decisions import Grant, Requeue, Resume
-from scheduler.diagnosis import Starting, diagnose
-from scheduler.granting import Granter
-from scheduler.invariants import validate, validate_decisions
-from scheduler.resources import Shape
-from scheduler.scheduler import Scheduler
-from scheduler.settings import Absolute, PlacementName, Policy, QueueSettings
-from scheduler.work import JobEntry, Request
-from simulator.generate import DAY, HOUR, generate_capacity
+from slacktide_scheduler.decisions import Grant, Requeue, Resume
+from slacktide_scheduler.invariants import validate, validate_decisions
+from slacktide_scheduler.model.resources import Shape
+from slacktide_scheduler.model.work import JobEntry, Request
+from slacktide_scheduler.passes import run
+from slacktide_scheduler.passes.granting import Granter
+from slacktide_scheduler.reports.diagnosis import Starting, diagnose
+from slacktide_scheduler.scheduler import Scheduler
+from slacktide_scheduler.settings import Absolute, PlacementName, Policy, QueueSettings
+from slacktide_simulator.generate import DAY, HOUR, generate_capacity
 
 GIB = 2**30
 NODES = 600
@@ -101,7 +100,7 @@ def test_rough_runs_lose_at_most_one_percent_more_than_full_scores(placement, mo
 
     rng = random.Random(1)
     rough, blind = mean_loss(roughly), mean_loss(blindly)
-    monkeypatch.setattr("scheduler.placement.matching._SHORTLIST", NODES)
+    monkeypatch.setattr("slacktide_scheduler.placement.matching._SHORTLIST", NODES)
     full = mean_loss(in_full)
     assert rough <= full + 0.01
     assert rough - full < (blind - full) / 10
@@ -134,7 +133,7 @@ def test_a_run_stops_at_a_maximum(limit):
 
 
 def test_admission_is_bounded_and_the_next_pass_follows_at_once(monkeypatch):
-    monkeypatch.setattr("scheduler.backlog._MAX_ADMITTED_AT_ONCE", 10)
+    monkeypatch.setattr("slacktide_scheduler.waiting.backlog._MAX_ADMITTED_AT_ONCE", 10)
     pool = Pool()
     jobs = [pool.submit() for _ in range(25)]
     assert len(pool.scheduler.plan(0.0)) == 10
@@ -152,7 +151,7 @@ def test_by_default_a_queue_admits_enough_jobs_to_fill_the_cluster(setting, core
 
 
 def test_every_rank_rises_in_time_though_a_pass_raises_only_so_many(monkeypatch):
-    monkeypatch.setattr("scheduler.backlog._MAX_AGED_AT_ONCE", 3)
+    monkeypatch.setattr("slacktide_scheduler.waiting.backlog._MAX_AGED_AT_ONCE", 3)
     pool = Pool(nodes=1)
     pool.submit(4)
     pool.settle()
@@ -166,9 +165,9 @@ def test_every_rank_rises_in_time_though_a_pass_raises_only_so_many(monkeypatch)
 
 def test_a_pass_is_bounded_and_the_next_follows_at_once():
     pool = Pool()
-    for number in range(planning.MAX_TURNS + 1):
+    for number in range(run.MAX_TURNS + 1):
         pool.submit(estimate=HOUR + number)
-    assert len(pool.scheduler.plan(0.0)) == planning.MAX_TURNS
+    assert len(pool.scheduler.plan(0.0)) == run.MAX_TURNS
     assert pool.scheduler.wake_at == 0.0
     assert len(pool.scheduler.plan(0.0)) == 1
 

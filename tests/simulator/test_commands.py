@@ -6,8 +6,7 @@ import subprocess
 import sys
 
 import pytest
-
-from simulator.readers.workload import read_workload
+from slacktide_simulator.readers.workload import read_workload
 
 FILES = ("--capacity", "capacity.csv", "--workload", "workload.csv")
 HEADER = "job,submit,cores,estimate,duration\n"
@@ -78,7 +77,7 @@ def test_tasks_that_end_at_one_instant_do_so_in_the_same_order_in_every_process(
     (tmp_path / "workload.csv").write_text(HEADER + "".join(f"{n},0,1,,60\n" for n in range(8)))
     script = (
         "import pathlib; from simulator import engine, scenario; "
-        "from simulator.readers import capacity, workload; "
+        "from slacktide_simulator.readers import capacity, workload; "
         "run = engine.Simulation(scenario.Scenario("
         "capacity.read_capacity(pathlib.Path('capacity.csv')), "
         "workload.read_workload(pathlib.Path('workload.csv'))), "

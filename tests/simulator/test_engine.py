@@ -1,14 +1,14 @@
 import dataclasses
 
 import pytest
+from slacktide_rm.core.invariants import validate
+from slacktide_scheduler.settings import Policy, QueueSettings
+from slacktide_simulator.engine import Simulation, simulate
+from slacktide_simulator.generate import DAY, generate_capacity, workload_for
+from slacktide_simulator.outcome import Forecast, calibrate
+from slacktide_simulator.scenario import Scenario, pool_of
+from slacktide_simulator.traces import CapacityTrace, Step, TraceJob, TraceStage, Workload
 
-from rm.core.invariants import validate
-from scheduler.settings import Policy, QueueSettings
-from simulator.engine import Simulation, simulate
-from simulator.generate import DAY, generate_capacity, workload_for
-from simulator.outcome import Forecast, calibrate
-from simulator.scenario import Scenario, pool_of
-from simulator.traces import CapacityTrace, Step, TraceJob, TraceStage, Workload
 from slacktide.errors import InvalidInput, Refused
 
 GIB = 2**30

@@ -1,8 +1,8 @@
 import pytest
+from slacktide_simulator.fitting import fit
+from slacktide_simulator.generate import LOAD, capacity_for, generate_capacity, workload_for
+from slacktide_simulator.traces import CapacityTrace, Step, TraceJob, TraceStage, Workload
 
-from simulator.fitting import fit
-from simulator.generate import LOAD, capacity_for, generate_capacity, workload_for
-from simulator.traces import CapacityTrace, Step, TraceJob, TraceStage, Workload
 from slacktide.errors import InvalidInput
 
 DAY = 86_400

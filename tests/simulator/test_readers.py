@@ -2,11 +2,11 @@ import gzip
 import json
 
 import pytest
+from slacktide_simulator.readers import text
+from slacktide_simulator.readers.capacity import read_capacity
+from slacktide_simulator.readers.workload import read_workload
+from slacktide_simulator.traces import Step
 
-from simulator.readers import text
-from simulator.readers.capacity import read_capacity
-from simulator.readers.workload import read_workload
-from simulator.traces import Step
 from slacktide.errors import InvalidInput
 
 TASKS = "job,submit,cores,estimate,duration\n"

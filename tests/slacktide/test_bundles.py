@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slacktide._bundles import MAX_BUNDLE_ENTRIES, Bundle, Entry, arrange, check_entries
-from slacktide._folder import Folder, contents, describe
-from slacktide._wire import entries_from_wire, entries_to_wire
+from slacktide._formats.bundles import MAX_BUNDLE_ENTRIES, Bundle, Entry, arrange, check_entries
+from slacktide._host.folder import Folder, contents, describe
+from slacktide._rpc.specs import entries_from_wire, entries_to_wire
 from slacktide.errors import InvalidInput, Refused
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slacktide._dates import parse_span
+from slacktide._formats.dates import parse_span
 from slacktide.errors import InvalidInput
 
 NOW = datetime.fromisoformat("2026-04-10T12:00+02:00").timestamp()

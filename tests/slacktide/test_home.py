@@ -1,6 +1,6 @@
 import pytest
 
-from slacktide._home import write_private
+from slacktide._host.home import write_private
 
 
 def test_a_private_file_is_replaced_whole_or_not_at_all_and_leaves_no_draft(tmp_path):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slacktide._indices import MAX_RANGES, Indices, parse_array, parse_selection
+from slacktide._formats.indices import MAX_RANGES, Indices, parse_array, parse_selection
 from slacktide.errors import InvalidInput
 
 ranges = st.builds(

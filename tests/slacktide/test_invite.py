@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from slacktide._invite import Invite, decode, encode
+from slacktide._rpc.invite import Invite, decode, encode
 from slacktide.errors import InvalidInput
 
 INVITE = Invite("[::1]:7450,head:7451", bytes(range(32)), "s3cret-_")

@@ -4,7 +4,7 @@ import pytest
 import structlog
 
 from slacktide._cli.output import Column, print_json, print_table
-from slacktide._logging import configure_logging
+from slacktide._host.logging import configure_logging
 from slacktide.errors import NotFound
 from slacktide.results import Amount
 
@@ -46,7 +46,7 @@ def test_a_refusal_leaves_no_half_document(capsys):
 
 def test_a_log_event_is_one_line_with_no_local_variables(capsys, monkeypatch):
     # It would replace pytest's hooks, and hide the failed threads of later tests.
-    monkeypatch.setattr("slacktide._logging._take_in_the_rest", lambda: None)
+    monkeypatch.setattr("slacktide._host.logging._take_in_the_rest", lambda: None)
     configure_logging()
     token = "hunter" + "2"
     try:

@@ -1,6 +1,6 @@
 import pytest
 
-from slacktide._output_files import output_path
+from slacktide._formats.output_files import output_path
 
 
 @pytest.mark.parametrize(

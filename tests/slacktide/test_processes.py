@@ -2,7 +2,7 @@ import signal
 import subprocess
 from dataclasses import replace
 
-from slacktide._processes import Process, stop, survivors
+from slacktide._host.processes import Process, stop, survivors
 
 
 def test_a_stranger_with_a_remembered_pid_is_never_signalled():
@@ -16,7 +16,7 @@ def test_a_stranger_with_a_remembered_pid_is_never_signalled():
 
 
 def test_a_process_that_will_not_stop_is_killed_with_all_that_it_started(monkeypatch):
-    monkeypatch.setattr("slacktide._processes._STOP_SECONDS", 0)
+    monkeypatch.setattr("slacktide._host.processes._STOP_SECONDS", 0)
     script = "trap '' TERM; setsid sleep 600 & echo $!; wait"
     with subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE) as parent:
         child = Process.find(int(parent.stdout.readline()))

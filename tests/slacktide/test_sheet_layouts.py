@@ -2,7 +2,7 @@
 
 import pytest
 
-from slacktide._sheets import read_sheet
+from slacktide._submit.sheets import read_sheet
 from slacktide.errors import InvalidInput
 from slacktide.spec import Sheet
 

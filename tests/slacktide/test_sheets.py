@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slacktide._sheets import MAX_SHEET_BYTES, parse_sheet, read_sheet
-from slacktide._submission import prepare
-from slacktide._validation import check_job
-from slacktide._wire import job_from_wire, job_to_wire
+from slacktide._formats.job_rules import check_job
+from slacktide._rpc.specs import job_from_wire, job_to_wire
+from slacktide._submit.prepare import prepare
+from slacktide._submit.sheets import MAX_SHEET_BYTES, parse_sheet, read_sheet
 from slacktide.errors import InvalidInput
 from slacktide.spec import JobSpec, Sheet, StageSpec
 

@@ -8,8 +8,8 @@ import pytest
 
 from slacktide import JobSpec, StageSpec
 from slacktide._cli.submit import run
-from slacktide._options import SubmitOptions
-from slacktide._submission import prepare
+from slacktide._submit.options import SubmitOptions
+from slacktide._submit.prepare import prepare
 from slacktide.errors import InvalidInput
 
 BASH = ("bash", "-o", "pipefail", "-c")

@@ -3,7 +3,7 @@ import re
 import msgspec
 import pytest
 
-from slacktide._tomlfile import MAX_FILE_BYTES, Cores, Duration, Size, convert, read_toml
+from slacktide._formats.toml import MAX_FILE_BYTES, Cores, Duration, Size, convert, read_toml
 from slacktide.errors import InvalidInput
 from slacktide.spec import OnShrink
 

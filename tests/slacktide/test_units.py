@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slacktide._units import (
+from slacktide._formats.units import (
     counted,
     format_cores,
     format_duration,

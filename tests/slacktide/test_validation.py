@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from slacktide import JobSpec, StageSpec
-from slacktide._validation import check_job, in_running_order
-from slacktide._wire import job_from_wire, job_to_wire
+from slacktide._formats.job_rules import check_job, in_running_order
+from slacktide._rpc.specs import job_from_wire, job_to_wire
 from slacktide.errors import InvalidInput
 from slacktide.spec import OnShrink
 

@@ -7,11 +7,11 @@ from datetime import date, datetime, time, timedelta
 
 import openpyxl
 import pytest
+from slacktide_simulator.readers.capacity import read_capacity
+from slacktide_simulator.readers.workload import read_workload
+from slacktide_simulator.traces import Step
 
-from simulator.readers.capacity import read_capacity
-from simulator.readers.workload import read_workload
-from simulator.traces import Step
-from slacktide._sheets import read_sheet
+from slacktide._submit.sheets import read_sheet
 from slacktide.errors import InvalidInput
 from slacktide.spec import Sheet
 
@@ -164,5 +164,5 @@ def test_traces_may_be_workbooks(saved):
 
 def test_a_sheet_of_text_does_not_load_the_library(tmp_path):
     (tmp_path / "a.csv").write_text("id\nm1\n")
-    script = "import sys, slacktide._sheets as s; s.read_sheet('a.csv'); print(*sys.modules)"
+    script = "import sys, slacktide._submit.sheets as s; s.read_sheet('a.csv'); print(*sys.modules)"
     assert b"openpyxl" not in subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)

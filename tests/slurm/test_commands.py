@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from slacktide._connection import Connection
+from slacktide._rpc.connection import Connection
 from slacktide._slurm import squeue
 from tests.harness import eventually
 from tests.slurm.shell import Shell, examples

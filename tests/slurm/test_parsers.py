@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slacktide._output_files import output_path
+from slacktide._formats.output_files import output_path
 from slacktide._slurm import files, hostlist, layout, sacct, squeue, unsupported, values
 from slacktide._slurm.environment import exported
 from slacktide._slurm.options import Answer, names

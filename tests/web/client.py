@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from urllib.parse import urlencode, urlsplit
 
-from slacktide._home import load_credentials
+from slacktide._host.home import load_credentials
 from slacktide.api.v1.dashboard_pb2 import CreateLinkRequest
 from slacktide.api.v1.dashboard_pb2_grpc import DashboardStub
 

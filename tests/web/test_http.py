@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 
 import grpc
 import pytest
+from slacktide_rm.web.app import MAX_WAITING_PER_TOKEN
+from slacktide_rm.web.http import MAX_CONNECTIONS
+from slacktide_rm.web.views import BY_PATH, PAGE
 
-from rm.web.app import MAX_WAITING_PER_TOKEN
-from rm.web.http import MAX_CONNECTIONS
-from rm.web.views import BY_PATH, PAGE
-from slacktide._home import load_credentials
+from slacktide._host.home import load_credentials
 from slacktide.api.v1.jobs_pb2 import ListJobsRequest
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from tests.harness import LiveCluster, eventually

@@ -3,13 +3,13 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-from jobmanager.records import JobChanges, JobRecord
-from rm.core.instructions import Changes
-from rm.core.records import CapacityChange
-from rm.journal import Journal, Reader
-from rm.web import trends
-from rm.web.series import StepSeries
-from rm.web.sessions import MAX_PER_TOKEN, StandIns
+from slacktide_jobmanager.records import JobChanges, JobRecord
+from slacktide_rm.core.instructions import Changes
+from slacktide_rm.core.records import CapacityChange
+from slacktide_rm.journal import Journal, Reader
+from slacktide_rm.web import trends
+from slacktide_rm.web.series import StepSeries
+from slacktide_rm.web.sessions import MAX_PER_TOKEN, StandIns
 
 
 def test_a_secret_expires_and_a_token_has_only_so_many():
@@ -69,5 +69,5 @@ def test_trends_read_the_last_day_in_pieces(location, monkeypatch):
 
 
 def test_a_server_starts_without_the_web_stack():
-    script = "import sys, rm.server; print({'starlette', 'uvicorn'} & set(sys.modules))"
+    script = "import sys, slacktide_rm.server; print({'starlette', 'uvicorn'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script]) == b"set()\n"

@@ -2,12 +2,12 @@ import asyncio
 import contextlib
 from types import SimpleNamespace
 
-from jobmanager.records import JobChanges
-from rm.config import ServerConfig
-from rm.core.instructions import Changes
-from rm.core.records import CapacityChange
-from rm.journal import Journal, Reader, copying
-from rm.web.trends import Trends
+from slacktide_jobmanager.records import JobChanges
+from slacktide_rm.config import ServerConfig
+from slacktide_rm.core.instructions import Changes
+from slacktide_rm.core.records import CapacityChange
+from slacktide_rm.journal import Journal, Reader, copying
+from slacktide_rm.web.trends import Trends
 
 
 def record(location, at, millicores):

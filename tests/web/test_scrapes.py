@@ -15,11 +15,11 @@ from urllib.parse import urlsplit
 
 import psutil
 import pytest
+from slacktide_rm.access.tokens import Role
+from slacktide_rm.web import views
+from slacktide_rm.web.app import Application
 
-from rm.access.tokens import Role
-from rm.web import views
-from rm.web.app import Application
-from slacktide._home import load_credentials
+from slacktide._host.home import load_credentials
 from slacktide.errors import Refused
 from tests.e2e.test_operator_tls import CONFIG, install, issue
 from tests.harness import eventually

@@ -1,10 +1,10 @@
 from xml.sax.saxutils import escape
 
 import pytest
+from slacktide_rm.config import load
+from slacktide_rm.config.queues import walk
+from slacktide_rm.config.yarn import import_yarn
 
-from rm.config import load
-from rm.config.queues import walk
-from rm.config.yarn import import_yarn
 from slacktide.errors import InvalidInput
 
 

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from rm.config import ServerConfig
+from slacktide_rm.config import ServerConfig
 
 DOCS = Path(__file__).parents[3] / "docs"
 

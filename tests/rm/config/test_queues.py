@@ -1,9 +1,8 @@
 from dataclasses import fields, replace
 
 import pytest
-
-from rm.config.queues import KEYS
-from scheduler.settings import Absolute, AccessList, Fraction, QueueSettings, Weight
+from slacktide_rm.config.queues import KEYS
+from slacktide_scheduler.settings import Absolute, AccessList, Fraction, QueueSettings, Weight
 
 
 def names(*users, groups=()):

@@ -1,9 +1,9 @@
 from dataclasses import fields
 
 import pytest
+from slacktide_rm.config import ServerConfig, load
+from slacktide_scheduler.settings import Order, PlacementName, Policy, QueueMapping
 
-from rm.config import ServerConfig, load
-from scheduler.settings import Order, PlacementName, Policy, QueueMapping
 from slacktide.errors import InvalidInput
 
 TREE = "[queue.a.x]\n[queue.a.y]\n[queue.b.y]\n[queue.home.ana]\n"

@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from slacktide_rm.config.queues import walk
+from slacktide_rm.config.yarn import import_yarn
+from slacktide_rm.config.yarn.properties import read_properties
+from slacktide_rm.config.yarn.tree import TreeReader
+from slacktide_scheduler.settings import Absolute, AccessList, Fraction, Order, QueueMapping, Weight
 
-from rm.config.queues import walk
-from rm.config.yarn import import_yarn
-from rm.config.yarn.properties import read_properties
-from rm.config.yarn.tree import TreeReader
-from scheduler.settings import Absolute, AccessList, Fraction, Order, QueueMapping, Weight
 from slacktide.errors import InvalidInput
 
 TWO = {"root.queues": "a,b", "root.a.capacity": 25, "root.b.capacity": 75}

@@ -1,8 +1,8 @@
 """Published capacity-scheduler.xml files, against what YARN's rules make of each."""
 
 import pytest
+from slacktide_scheduler.settings import AccessList, Fraction, Order
 
-from scheduler.settings import AccessList, Fraction, Order
 from slacktide.errors import InvalidInput
 
 EVERYBODY = AccessList(everybody=True)

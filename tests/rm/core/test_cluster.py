@@ -3,13 +3,13 @@
 import contextlib
 
 import pytest
+from slacktide_rm.core.deadlines import Deadlines
+from slacktide_rm.core.explain import tasks
+from slacktide_rm.journal import Journal
+from slacktide_scheduler.reports.diagnosis import NoNodes, NoSuchLabel, TooLarge
+from slacktide_scheduler.settings import Fraction, Order
+from slacktide_scheduler.settings import QueueSettings as Queue
 
-from rm.core import explain
-from rm.core.deadlines import Deadlines
-from rm.journal import Journal
-from scheduler.diagnosis import NoNodes, NoSuchLabel, TooLarge
-from scheduler.settings import Fraction, Order
-from scheduler.settings import QueueSettings as Queue
 from slacktide.errors import Refused
 from tests.virtual import GIB, VirtualCluster, cluster_of, stage
 
@@ -101,7 +101,7 @@ def test_a_restart_keeps_ids_holds_drains_and_learned_estimates(journal):
 def test_a_job_that_no_node_could_hold_is_warned_and_holds_up_no_other(needs, gap):
     cluster = cluster_of(8)
     job = cluster.submit(priority=5, **needs)
-    assert explain.warnings(cluster.core, cluster.manager(job), cluster.now)
+    assert tasks.warnings(cluster.core, cluster.manager(job), cluster.now)
     cluster.advance(10_000)
     assert cluster.why(job) == gap
     assert cluster.running(cluster.submit(tasks=8, priority=1)) == 8

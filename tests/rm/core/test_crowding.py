@@ -1,6 +1,7 @@
 """A task that is killed for its node's memory, though it kept to its own reservation."""
 
-from rm.core.events import EndKind
+from slacktide_rm.core.events import EndKind
+
 from tests.virtual import cluster_of
 
 

@@ -1,9 +1,9 @@
 """Jobs that a program manages: ask, grant, launch and release."""
 
 import pytest
+from slacktide_rm.core.events import EndKind
+from slacktide_scheduler.model.routing import Submitter
 
-from rm.core.events import EndKind
-from scheduler.routing import Submitter
 from slacktide.errors import InvalidInput, NotFound, Refused
 from slacktide.spec import JobSpec
 from tests.virtual import cluster_of, stage

@@ -3,9 +3,9 @@
 import dataclasses
 
 import pytest
+from slacktide_rm.core.events import AttemptReport, Ending, EndKind, EvictionNotice, Report
+from slacktide_scheduler.reports.diagnosis import Declined, NodesClosed
 
-from rm.core.events import AttemptReport, Ending, EndKind, EvictionNotice, Report
-from scheduler.diagnosis import Declined, NodesClosed
 from slacktide.errors import NotFound, Refused, Unreachable
 from tests.virtual import GIB, cluster_of
 

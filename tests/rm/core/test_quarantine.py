@@ -6,14 +6,15 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from slacktide_jobmanager.manager import ALL_TASKS
+from slacktide_rm.core.events import Ending, EndKind
+from slacktide_rm.core.explain import nodes
+from slacktide_rm.core.explain import tasks as explain
+from slacktide_rm.core.explain.advice import Asker
+from slacktide_rm.core.nodes.quarantine import FIRST_TERM_SECONDS, MEMORY_SECONDS
+from slacktide_rm.journal import Journal, Reader
+from slacktide_rm.services import submission
 
-from jobmanager.manager import ALL_TASKS
-from rm.core import explain, explain_node
-from rm.core.advice import Asker
-from rm.core.events import Ending, EndKind
-from rm.core.quarantine import FIRST_TERM_SECONDS, MEMORY_SECONDS
-from rm.journal import Journal, Reader
-from rm.services import submission
 from slacktide.api.v1 import jobs_pb2
 from slacktide.errors import Refused
 from tests.strategies import examples
@@ -121,7 +122,7 @@ def test_an_array_that_the_other_node_declines_goes_on_where_its_first_tasks_fai
 
 
 def test_an_array_waits_only_once_and_not_for_ever_to_be_tried_elsewhere(cluster, monkeypatch):
-    monkeypatch.setattr("rm.core.quarantine.TRIAL_SECONDS", 20)
+    monkeypatch.setattr("slacktide_rm.core.nodes.quarantine.TRIAL_SECONDS", 20)
     _, job = array_beside_a_busy_node(cluster)
     cluster.advance(25)
     fail_on_bad(cluster)
@@ -203,7 +204,7 @@ def test_what_is_cancelled_after_it_has_ended_is_not_brought_back(cluster, name,
 
 
 def test_witnesses_with_nowhere_to_go_do_not_wait_for_ever(cluster, monkeypatch):
-    monkeypatch.setattr("rm.core.quarantine.MEMORY_SECONDS", 20)
+    monkeypatch.setattr("slacktide_rm.core.nodes.quarantine.MEMORY_SECONDS", 20)
     job = cluster.submit(tasks=12)
     fail_on_bad(cluster)
     cluster.finish(job)
@@ -281,7 +282,7 @@ def test_a_quarantine_survives_restarts_says_why_and_is_lifted_by_undrain(cluste
     cluster.connect("bad")
     cluster.reboot("bad")
     member = cluster.core.members.find("bad")
-    cause, _, remedy = explain_node.reasons(cluster.core, member, cluster.now, Asker(ADMIN))
+    cause, _, remedy = nodes.reasons(cluster.core, member, cluster.now, Asker(ADMIN))
     assert f"rerun elsewhere succeeded (see job {job})" in cause
     assert "undrain bad" in remedy
     later = cluster.submit(tasks=4)

@@ -2,7 +2,8 @@
 
 from itertools import pairwise
 
-from rm.core.events import AttemptReport, Ending, EndKind, EvictionNotice, Report
+from slacktide_rm.core.events import AttemptReport, Ending, EndKind, EvictionNotice, Report
+
 from tests.virtual import cluster_of
 
 

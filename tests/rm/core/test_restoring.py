@@ -1,8 +1,9 @@
-from rm.core.cluster import Cluster
-from rm.core.records import Snapshot
-from rm.core.restoring import after_restore
-from scheduler.routing import Submitter
-from scheduler.settings import Policy
+from slacktide_rm.core.cluster import Cluster
+from slacktide_rm.core.records import Snapshot
+from slacktide_rm.core.restoring import after_restore
+from slacktide_scheduler.model.routing import Submitter
+from slacktide_scheduler.settings import Policy
+
 from slacktide import JobSpec, StageSpec
 
 

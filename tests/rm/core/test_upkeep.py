@@ -3,11 +3,11 @@
 import contextlib
 
 import pytest
+from slacktide_rm.core.events import EvictionNotice
+from slacktide_rm.core.explain import nodes
+from slacktide_rm.core.explain.advice import Asker
+from slacktide_rm.journal import Journal
 
-from rm.core import explain_node
-from rm.core.advice import Asker
-from rm.core.events import EvictionNotice
-from rm.journal import Journal
 from slacktide.errors import NotFound
 from tests.virtual import ADMIN, VirtualCluster
 
@@ -32,7 +32,7 @@ def test_a_drained_node_is_still_drained_after_weeks_away(cluster, drained_while
     cluster.restart()
     cluster.advance(WEEK)
     member = cluster.core.members.find("n1")
-    assert "undrain n1" in explain_node.reasons(cluster.core, member, cluster.now, Asker(ADMIN))[-1]
+    assert "undrain n1" in nodes.reasons(cluster.core, member, cluster.now, Asker(ADMIN))[-1]
     cluster.connect("n1")
     assert (cluster.node_state("n1"), cluster.running(cluster.submit())) == ("drained", 0)
 

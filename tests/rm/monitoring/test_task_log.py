@@ -1,10 +1,10 @@
 from itertools import pairwise
 
 import pytest
+from slacktide_jobmanager.records import Attempt, Cause, JobRecord, Move, Reason
+from slacktide_rm.monitoring.task_log import TaskLog
 from structlog.testing import capture_logs
 
-from jobmanager.records import Attempt, Cause, JobRecord, Move, Reason
-from rm.monitoring.task_log import TaskLog
 from slacktide.spec import TaskState
 
 STARTED = [TaskState.PENDING, TaskState.ASSIGNED, TaskState.RUNNING]

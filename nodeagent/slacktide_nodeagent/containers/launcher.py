@@ -1,0 +1,193 @@
+"""The agent's part in a container task: before the keeper has it, and after its runner is gone."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+
+import structlog
+
+from slacktide._formats.units import format_duration
+from slacktide.errors import Refused
+from slacktide_nodeagent.accounts import Account
+from slacktide_nodeagent.config import AgentSettings
+from slacktide_nodeagent.containers import policy
+from slacktide_nodeagent.containers.plan import (
+    ATTEMPT_LABEL,
+    NODE_LABEL,
+    SCRATCH,
+    ContainerPlan,
+    limits_within_ours,
+)
+from slacktide_nodeagent.core.messages import Ending, EndKind, Launch
+from slacktide_nodeagent.environment import own_environment
+from slacktide_nodeagent.inputs.stager import Stager
+from slacktide_nodeagent.keeper.protocol import Event, Exited, Kept, Spawn
+from slacktide_nodeagent.threads import in_thread
+from slacktide_nodeagent.workdir import WorkDir
+
+log = structlog.get_logger()
+
+_RUNNER = [sys.executable, "-P", "-m", "slacktide_nodeagent.containers.runner"]
+_SWEEP_WAIT_SECONDS = 10.0
+_SWEEP_RETRY_SECONDS = 2.0
+
+
+class Containers:
+    def __init__(
+        self,
+        settings: AgentSettings,
+        work: WorkDir,
+        stager: Stager,
+        on_done: Callable[[int, Ending | None], None],
+        *,
+        shares_home: bool,
+    ) -> None:
+        by_default = ("*",) if shares_home else ()
+        self._images = by_default if settings.allow_images is None else settings.allow_images
+        # Outermost first, so that one mount serves the folders within it.
+        self._folders = sorted({*settings.allow_mounts, *settings.data} - {"/"}, key=len)
+        self._timeout = settings.fetch_timeout
+        self._node_id = work.node_id
+        self._stager = stager
+        self._on_done = on_done
+        # A node that has never run a container never calls an engine.
+        self._work = work
+        self._used = work.state / "containers-used"
+        self._preparing: dict[int, asyncio.Task[None]] = {}
+        self._pulls: dict[str, asyncio.Future[None]] = {}
+        self._inputs: dict[int, dict[str, policy.SharedInput]] = {}
+        self._kept: set[int] = set()
+        self._sweeping: asyncio.Task[None] | None = None
+
+    def prepare(self, launch: Launch, account: Account | None) -> None:
+        """Get the image and the inputs. `on_done` follows, unless the attempt is released."""
+        policy.check_image(launch.template.image, self._images)
+        self._preparing[launch.attempt] = asyncio.create_task(self._prepare(launch, account))
+
+    def enclose(self, spawn: Spawn, launch: Launch, gpus: Sequence[str] | None) -> Spawn:
+        """The order for a runner, given the order that would run the command on the node itself."""
+        self._used.touch()
+        self._work.preserve(self._used)
+        self._kept.add(launch.attempt)
+        shared = self._inputs.pop(launch.attempt)
+        read_only, inside = {}, []
+        for place, (source, path) in enumerate(zip(launch.inputs, spawn.inputs, strict=True), 1):
+            if found := shared.get(source):
+                inside.append(policy.path_inside(found.path))
+                read_only[policy.path_inside(found.folder)] = found.folder
+            else:
+                inside.append(f"/inputs/{place}/{os.path.basename(path)}")
+                read_only[inside[-1]] = path
+        plan = ContainerPlan(
+            name=f"slacktide-job{launch.template.job}-{uuid.uuid4().hex[:12]}",
+            labels={NODE_LABEL: self._node_id, ATTEMPT_LABEL: str(launch.attempt)},
+            image=launch.template.image,
+            command=spawn.command,
+            env=spawn.env | own_environment(launch, SCRATCH, inside, gpus),
+            uid=os.geteuid() if spawn.uid is None else spawn.uid,
+            gid=os.getegid() if spawn.gid is None else spawn.gid,
+            groups=os.getgroups() if spawn.uid is None else spawn.groups,
+            scratch=spawn.cwd,
+            read_only=read_only,
+            millicores=spawn.millicores,
+            memory_bytes=spawn.memory_limit_bytes,
+            gpus=list(gpus or ()),
+            limits=limits_within_ours(spawn.limits),
+        )
+        return replace(
+            spawn,
+            command=_RUNNER,
+            env=dict(os.environ),
+            # The account must be able to reach each mounted folder, whatever links led there.
+            inputs=[*spawn.inputs, *(found.path for found in shared.values())],
+            memory_limit_bytes=None,
+            limits={},
+            container=asdict(plan),
+        )
+
+    def release(self, attempt: int) -> None:
+        if task := self._preparing.pop(attempt, None):
+            task.cancel()
+        self._inputs.pop(attempt, None)
+        self._kept.discard(attempt)
+
+    async def adopt(self, events: Sequence[Event]) -> None:
+        """Given what a keeper first said, and before the server hears of any end."""
+        self._kept = {int(event.key) for event in events if isinstance(event, Kept)}
+        self._kept -= strays(events)
+        await self._remove_strays()
+
+    async def observe(self, events: Sequence[Event]) -> None:
+        if lost := strays(events):
+            self._kept -= lost
+            await self._remove_strays()
+
+    async def _remove_strays(self) -> None:
+        """Remove containers that have lost their runners. If the engine is away, that goes on."""
+        if not self._used.exists():
+            return
+        tried = asyncio.Event()
+        if self._sweeping:
+            self._sweeping.cancel()
+        self._sweeping = asyncio.create_task(self._sweep(tried))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_SWEEP_WAIT_SECONDS):
+                await tried.wait()
+
+    async def _sweep(self, tried: asyncio.Event) -> None:
+        from slacktide_nodeagent.containers import engine
+
+        while True:
+            try:
+                found = await in_thread(lambda: engine.containers_of(self._node_id))
+                for container, attempt in found.items():
+                    if attempt not in self._kept:
+                        await in_thread(partial(engine.remove, container))
+                return
+            except Refused as refusal:
+                if not tried.is_set():
+                    log.warning("cannot look for stray containers yet", cause=str(refusal))
+            finally:
+                tried.set()
+            await asyncio.sleep(_SWEEP_RETRY_SECONDS)
+
+    async def _prepare(self, launch: Launch, account: Account | None) -> None:
+        in_place = [source for source in launch.inputs if not self._stager.copies(launch, source)]
+        kind, failure = EndKind.INPUT_MISSING, None
+        try:
+            self._inputs[launch.attempt] = {each: await self._find(each) for each in in_place}
+            kind = EndKind.UNSUITABLE
+            await self._get_image(launch.template.image)
+        except Refused as refusal:
+            failure = Ending(kind, str(refusal))
+        del self._preparing[launch.attempt]
+        if failure or not self._stager.begin(launch, account):
+            self._on_done(launch.attempt, failure)
+
+    async def _find(self, source: str) -> policy.SharedInput:
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await in_thread(lambda: policy.shared_input(source, self._folders))
+        except TimeoutError:
+            raise Refused(
+                f"the input {source} gave no answer for {format_duration(self._timeout)}; ask the "
+                "node's operator to look at its file system"
+            ) from None
+
+    async def _get_image(self, image: str) -> None:
+        """Tasks that want the same image share one pull, which outlives any of them."""
+        from slacktide_nodeagent.containers import engine
+
+        if image not in self._pulls:
+            self._pulls[image] = in_thread(lambda: engine.get_image(image))
+            self._pulls[image].add_done_callback(lambda _: self._pulls.pop(image).exception())
+        await asyncio.shield(self._pulls[image])
+
+
+def strays(events: Sequence[Event]) -> set[int]:
+    return {int(event.key) for event in events if isinstance(event, Exited) and event.stray}

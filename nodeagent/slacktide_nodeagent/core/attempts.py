@@ -1,0 +1,280 @@
+"""The attempts that a node holds, and who may have its cores, memory and devices."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from slacktide_scheduler.model.victims import Tenant, seniority, victims
+
+from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase, Room
+from slacktide_nodeagent.core.instructions import (
+    Fetch,
+    ForgetAttempts,
+    Instruction,
+    Release,
+    Start,
+    StopAttempt,
+    UpdateHolding,
+)
+from slacktide_nodeagent.core.messages import (
+    AttemptReport,
+    Ending,
+    EndKind,
+    Hold,
+    HoldOrder,
+    Launch,
+)
+
+# News that frees nothing waits this long, so a task that ends sooner costs one report and not two.
+BRIEF_SECONDS = 0.1
+MEMORY_SHRANK = "the node's memory shrank"
+_REMEMBERED_AFTER_FORGET = 10_000
+
+
+class HeldAttempts:
+    def __init__(self, resources: Mapping[str, int], outbox: list[Instruction]) -> None:
+        self.capacity = Room(0, 0, dict(resources))
+        self.fenced = True
+        self.live: dict[int, HeldAttempt] = {}
+        self.ended: dict[int, AttemptReport] = {}
+        # These two are sets that keep their order.
+        self.unreported: dict[int, None] = {}
+        self._forgotten: dict[int, None] = {}
+        # When the RM must be told of `unreported`.
+        self.news_due = math.inf
+        self._outbox = outbox
+
+    def room(self) -> Room:
+        """What is not promised. Attempts that are being stopped have given theirs up."""
+        return self.capacity.without(self._staying())
+
+    def knows(self, attempt_id: int) -> bool:
+        return attempt_id in self.live or attempt_id in self.ended or attempt_id in self._forgotten
+
+    def tell(self, attempt_id: int, due: float = -math.inf) -> None:
+        self.news_due = min(self.news_due, due) if self.unreported else due
+        self.unreported[attempt_id] = None
+
+    def admit(self, launch: Launch, room: Room) -> None:
+        if self.knows(launch.attempt):
+            return
+        template = launch.template
+        standing = Holding(
+            template.millicores,
+            template.memory_bytes,
+            template.resources,
+            template.priority,
+            launch.revision,
+            frozenset({Hold.PREEMPT} if launch.suspend else ()),
+            exclusive=template.exclusive,
+        )
+        if lacking := room.lacks(standing):
+            ending = Ending(EndKind.NO_ROOM, f"the node no longer has the {lacking} for it")
+            self.record(AttemptReport(launch.attempt, revision=launch.revision, ending=ending))
+            return
+        room.take(standing)
+        fetches = launch.inputs or template.image or template.has_files
+        phase = Phase.FETCHING if fetches else Phase.WAITING
+        self.live[launch.attempt] = HeldAttempt(launch.attempt, standing, phase, launch)
+        if phase is Phase.FETCHING:
+            self._outbox.append(Fetch(launch))
+        if launch.suspend:
+            self.tell(launch.attempt)
+
+    def start_what_fits(self, max_processes: int) -> bool:
+        """Returns whether `max_processes` held one back."""
+        ready = [a for a in self.live.values() if a.phase is Phase.WAITING and not a.standing.holds]
+        if not ready:
+            return False
+        spawned = [attempt for attempt in self.live.values() if attempt.spawned]
+        idle = self.capacity.without(spawned)
+        for attempt in sorted(ready, key=lambda a: seniority(a.standing.priority, a.id)):
+            if idle.lacks(attempt.standing):
+                continue
+            if len(spawned) >= max_processes:
+                self._free_a_process(spawned)
+                return True
+            if attempt.standing.resources:
+                attempt.standing = _with_devices(attempt.standing, spawned)
+            idle.take(attempt.standing)
+            spawned.append(attempt)
+            attempt.phase = Phase.STARTING
+            assert attempt.launch is not None
+            self._outbox.append(Start(attempt.launch, attempt.standing))
+        return False
+
+    def apply_holds(self, orders: list[HoldOrder], now: float) -> None:
+        """Suspensions come first, since their cores may be meant for those that resume."""
+        for order in orders:
+            if order.suspend and (attempt := self._addressee(order)):
+                holds = attempt.standing.holds | {Hold.PREEMPT}
+                self._restate(attempt, now, holds, order.revision)
+        spare = self.room().millicores
+        for order in orders:
+            if not order.suspend and (attempt := self._addressee(order)):
+                needed = attempt.standing.millicores if attempt.standing.holds else 0
+                if needed <= spare:
+                    spare -= needed
+                    self._restate(attempt, now, frozenset(), order.revision)
+                else:
+                    self._restate(attempt, now, frozenset({Hold.SHRINK}), order.revision)
+
+    def preempt(self, attempt_id: int, now: float) -> None:
+        """With no order of its own, so its revision stays."""
+        attempt = self.live.get(attempt_id)
+        if attempt and not attempt.stopping:
+            standing = attempt.standing
+            self._restate(attempt, now, standing.holds | {Hold.PREEMPT}, standing.revision)
+
+    def set_priority(self, attempt_id: int, priority: int) -> None:
+        if attempt := self.live.get(attempt_id):
+            attempt.standing = replace(attempt.standing, priority=priority)
+            if attempt.spawned:
+                self._outbox.append(UpdateHolding(attempt.id, attempt.standing))
+
+    def give_way(self, now: float) -> None:
+        """Bring what is promised back within the capacity."""
+        tenants = [
+            Tenant(a.id, a.standing.priority, a.standing.memory_bytes) for a in self._staying()
+        ]
+        for victim in victims(tenants, self.capacity.memory_bytes):
+            self.evict(self.live[victim], MEMORY_SHRANK)
+        tenants = [
+            Tenant(a.id, a.standing.priority, a.standing.millicores)
+            for a in self._staying()
+            if not a.standing.holds
+        ]
+        for victim in victims(tenants, self.capacity.millicores):
+            attempt = self.live[victim]
+            if attempt.spawned:
+                self._restate(attempt, now, frozenset({Hold.SHRINK}), attempt.standing.revision)
+            else:
+                self.evict(attempt, "the node's cores shrank")
+
+    def lift_shrink_holds(self, now: float) -> None:
+        frozen = [a for a in self._staying() if a.standing.holds == {Hold.SHRINK}]
+        spare = self.room().millicores
+        for attempt in sorted(frozen, key=lambda a: (-a.standing.priority, -a.run_seconds(now))):
+            if attempt.standing.millicores <= spare:
+                spare -= attempt.standing.millicores
+                self._restate(attempt, now, frozenset(), attempt.standing.revision)
+
+    def set_fenced(self, fenced: bool, now: float) -> None:
+        self.fenced = fenced
+        for attempt in self.live.values():
+            attempt.clock(now, fenced=fenced)
+
+    def evict(self, attempt: HeldAttempt, detail: str) -> None:
+        self._halt(attempt, EndKind.EVICTED if attempt.spawned else EndKind.NO_ROOM, detail)
+
+    def stop(self, attempt_id: int) -> None:
+        if attempt := self.live.get(attempt_id):
+            self._halt(attempt, EndKind.STOPPED, "")
+        else:
+            never_had = AttemptReport(attempt_id, ending=Ending(EndKind.STOPPED))
+            self.record(self.ended.get(attempt_id, never_had))
+
+    def end(
+        self, attempt: HeldAttempt, ending: Ending, run_seconds: float, due: float = -math.inf
+    ) -> None:
+        self.drop(attempt)
+        started = attempt.phase is Phase.RUNNING or ending.kind is EndKind.EXITED
+        revision = attempt.standing.revision
+        self.record(
+            AttemptReport(
+                attempt.id, started, frozenset(), revision, run_seconds, ending, attempt.usage
+            ),
+            due,
+        )
+
+    def drop(self, attempt: HeldAttempt) -> None:
+        del self.live[attempt.id]
+        self.unreported.pop(attempt.id, None)
+        self._outbox.append(Release(attempt.id))
+
+    def record(self, report: AttemptReport, due: float = -math.inf) -> None:
+        self.ended[report.attempt] = report
+        self.tell(report.attempt, due)
+
+    def forget(self, attempt_ids: list[int]) -> None:
+        known = [attempt_id for attempt_id in attempt_ids if self.ended.pop(attempt_id, None)]
+        for attempt_id in known:
+            self.unreported.pop(attempt_id, None)
+            self._forgotten[attempt_id] = None
+        if len(self._forgotten) > 2 * _REMEMBERED_AFTER_FORGET:
+            self._forgotten = dict.fromkeys(list(self._forgotten)[-_REMEMBERED_AFTER_FORGET:])
+        if known:
+            self._outbox.append(ForgetAttempts(known))
+
+    def forget_all(self) -> None:
+        """For a new incarnation, whose attempts may take the same ids."""
+        self.forget(list(self.ended))
+        self._forgotten.clear()
+
+    def report_on(self, attempt_id: int, now: float) -> AttemptReport:
+        attempt = self.live.get(attempt_id)
+        if attempt is None:
+            return self.ended[attempt_id]
+        holds = attempt.standing.holds | {Hold.LEASE} if self.fenced else attempt.standing.holds
+        started, revision = attempt.phase is Phase.RUNNING, attempt.standing.revision
+        seconds = attempt.run_seconds(now)
+        return AttemptReport(
+            attempt_id, started, holds, revision, seconds, None, attempt.usage, attempt.waiting_for
+        )
+
+    def validate(self) -> None:
+        room = self.room()
+        assert min(room.millicores, room.memory_bytes) >= 0, room
+        assert not self.live.keys() & self.ended.keys()
+        assert self.unreported.keys() <= self.live.keys() | self.ended.keys()
+        devices = [
+            (name, unit)
+            for attempt in self.live.values()
+            for name, units in attempt.standing.devices.items()
+            for unit in units
+        ]
+        assert len(devices) == len(set(devices)), devices
+
+    def _staying(self) -> Iterator[HeldAttempt]:
+        return (attempt for attempt in self.live.values() if not attempt.stopping)
+
+    def _free_a_process(self, spawned: list[HeldAttempt]) -> None:
+        """If all are frozen none will ever end, since the one that waits has their cores."""
+        if spawned and all(a.standing.holds and not a.stopping for a in spawned):
+            junior = max(spawned, key=lambda a: seniority(a.standing.priority, a.id))
+            self.evict(junior, "it was frozen, and the node's open file limit allows no more tasks")
+
+    def _addressee(self, order: HoldOrder) -> HeldAttempt | None:
+        """The attempt to apply the order to. It is reported on even if the order is stale."""
+        attempt = self.live.get(order.attempt)
+        if attempt or order.attempt in self.ended:
+            self.tell(order.attempt)
+        if attempt and not attempt.stopping and order.revision > attempt.standing.revision:
+            return attempt
+        return None
+
+    def _restate(
+        self, attempt: HeldAttempt, now: float, holds: frozenset[Hold], revision: int
+    ) -> None:
+        attempt.standing = replace(attempt.standing, holds=holds, revision=revision)
+        attempt.clock(now, fenced=self.fenced)
+        self.tell(attempt.id)
+        if attempt.spawned:
+            self._outbox.append(UpdateHolding(attempt.id, attempt.standing))
+
+    def _halt(self, attempt: HeldAttempt, kind: EndKind, detail: str) -> None:
+        if not attempt.spawned:
+            self.end(attempt, Ending(kind, detail), 0.0)
+        elif not attempt.stopping:
+            attempt.stopping = True
+            self._outbox.append(StopAttempt(attempt.id, kind, detail))
+
+
+def _with_devices(standing: Holding, others: list[HeldAttempt]) -> Holding:
+    devices = {}
+    for name, amount in standing.resources.items():
+        taken = {unit for other in others for unit in other.standing.devices.get(name, ())}
+        free = (unit for unit in itertools.count() if unit not in taken)
+        devices[name] = list(itertools.islice(free, amount))
+    return replace(standing, devices=devices)

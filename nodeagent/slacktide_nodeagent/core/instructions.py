@@ -1,0 +1,110 @@
+"""What the core asks its shell to do, in order."""
+
+from dataclasses import dataclass
+
+from slacktide_nodeagent.core.attempt import Holding
+from slacktide_nodeagent.core.messages import EndKind, Eviction, Launch
+
+
+@dataclass(frozen=True, slots=True)
+class Fetch:
+    """Get the files, the image and the inputs, then call `Node.inputs_ready` or `Node.ended`."""
+
+    launch: Launch
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """Run the command, then call `Node.started`, and in the end `Node.ended`."""
+
+    launch: Launch
+    standing: Holding
+
+
+@dataclass(frozen=True, slots=True)
+class LineUp:
+    """Have the keeper start it by itself, in its turn, in the place of `launch.follows`.
+
+    The place passes on only from an attempt that exited with no hold, warning or stop, under a good
+    lease and with the agent there. `Node.ended` of that one names its successor.
+    """
+
+    launch: Launch
+    standing: Holding
+
+
+@dataclass(frozen=True, slots=True)
+class RecallFollowers:
+    """Call `Node.ended`, with NO_ROOM, for those of these followers that still wait."""
+
+    attempts: list[int]
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class UpdateHolding:
+    """Store the standing of a started attempt, and keep it frozen while that has holds."""
+
+    attempt: int
+    standing: Holding
+
+
+@dataclass(frozen=True, slots=True)
+class StopAttempt:
+    """End every process of a started attempt, then call `Node.ended`."""
+
+    attempt: int
+    kind: EndKind
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class WarnAttempt:
+    """Signal a started attempt, and stop it when its time is up or as soon as it is frozen."""
+
+    attempt: int
+    eviction: Eviction
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """The attempt is over: give up its downloads, inputs and scratch folder."""
+
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class ForgetAttempts:
+    attempts: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class RenewLease:
+    """Extend the keeper's lease. Only a `reconciled` one thaws a node whose lease has ended."""
+
+    until: float
+    reconciled: bool
+    incarnation: str
+    epoch: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reconnect:
+    """Close the stream, and open another when `Node.may_connect`."""
+
+    reason: str
+
+
+Instruction = (
+    Fetch
+    | Start
+    | LineUp
+    | RecallFollowers
+    | UpdateHolding
+    | StopAttempt
+    | WarnAttempt
+    | Release
+    | ForgetAttempts
+    | RenewLease
+    | Reconnect
+)

@@ -1,0 +1,244 @@
+"""Carries out the core's instructions through the keeper, and tells the core what came of them."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from slacktide.errors import Refused
+from slacktide_nodeagent.accounts import Account, Accounts
+from slacktide_nodeagent.config import AgentSettings
+from slacktide_nodeagent.containers.launcher import Containers
+from slacktide_nodeagent.core import instructions
+from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase
+from slacktide_nodeagent.core.messages import (
+    AttemptReport,
+    AttemptUsage,
+    Ending,
+    EndKind,
+    Hold,
+    Launch,
+)
+from slacktide_nodeagent.core.node import Inheritance, NodeCore
+from slacktide_nodeagent.environment import GPU, gpu_names
+from slacktide_nodeagent.files.coordinator import FileCoordinator
+from slacktide_nodeagent.inputs.stager import Stager
+from slacktide_nodeagent.keeper import protocol
+from slacktide_nodeagent.keeper_link import KeeperLink
+from slacktide_nodeagent.logs import Logs
+from slacktide_nodeagent.spawns import STANDING_FIELDS, Placing, Spawns, note_of, umask_of
+from slacktide_nodeagent.workdir import WorkDir, declined_for_the_folder, discard
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        settings: AgentSettings,
+        *,
+        node: NodeCore,
+        keeper: KeeperLink,
+        accounts: Accounts,
+        stager: Stager,
+        containers: Containers,
+        courier: FileCoordinator,
+        logs: Logs,
+        work: WorkDir,
+    ) -> None:
+        self._settings = settings
+        self._node = node
+        self._keeper = keeper
+        self._accounts = accounts
+        self._stager = stager
+        self._containers = containers
+        self._courier = courier
+        self._logs = logs
+        self._work = work
+        self._spawns = Spawns(settings)
+        self._scratch_of: dict[int, str] = {}
+        self._gpus = gpu_names(settings.resources.get(GPU, 0), os.environ)
+
+    def repair_folder(self) -> None:
+        """A failure shows where the folder is next used."""
+        with contextlib.suppress(OSError, Refused):
+            self._work.repair()
+
+    def adopt(self, events: Sequence[protocol.Event], now: float) -> None:
+        """Take over what a keeper holds, given all that it has said since we connected."""
+        place, greeting = next(
+            (place, event)
+            for place, event in enumerate(events)
+            if isinstance(event, protocol.Greeting)
+        )
+        self._spawns = Spawns(self._settings)
+        kept = [event for event in events[:place] if isinstance(event, protocol.Kept)]
+        exits = [event for event in events[:place] if isinstance(event, protocol.Exited)]
+        kept, exits = self._courier.adopt(kept, exits, self._ended)
+        self._scratch_of = {int(task.key): task.note["scratch"] for task in kept}
+        in_use = set(map(Path, self._scratch_of.values()))
+        for leftover in set(self._work.scratch.iterdir()) - in_use:
+            discard(leftover)
+        self._stager.adopt({int(task.key): task.note["pins"] for task in kept})
+        self._logs.take_stock({task.key for task in kept})
+        inheritance = Inheritance(
+            keeper_id=greeting.keeper_id,
+            max_processes=greeting.max_processes,
+            incarnation=greeting.note.get("incarnation", ""),
+            epoch=greeting.note.get("epoch", 0),
+            lease_until=greeting.lease_until,
+            fenced=greeting.fenced,
+            live=[_attempt(task) for task in kept],
+            ended=list(map(_report, exits)),
+        )
+        self._node.adopt(inheritance, now)
+        self.observe(events[place + 1 :], now)
+
+    def observe(self, events: Sequence[protocol.Event], now: float) -> None:
+        for event in events:
+            match event:
+                case protocol.Started(key) if key.isdecimal():
+                    self._node.started(int(key), now)
+                case protocol.Exited(key) if key.isdecimal():
+                    if int(key) in self._scratch_of:
+                        # Its files may be collected, or kept.
+                        self.repair_folder()
+                    if not self._courier.collect(event, self._ended):
+                        self._ended(event)
+                case protocol.Exited():
+                    self._stager.helper_exited(event)
+                case protocol.Used(key, cpu_seconds, peak_memory_bytes):
+                    self._node.measured(int(key), AttemptUsage(cpu_seconds, peak_memory_bytes), now)
+                case protocol.Waiting(key, path) if key.isdecimal():
+                    self._node.waits_for(int(key), path)
+                case protocol.LeaseEnded():
+                    self._node.lease_ended(now)
+
+    def carry_out(self, instruction: instructions.Instruction) -> None:
+        match instruction:
+            case instructions.LineUp() | instructions.Start() | instructions.Fetch():
+                self._begin(instruction, instruction.launch)
+            case instructions.Release(attempt):
+                self._containers.release(attempt)
+                self._stager.release(attempt)
+                self._courier.release(attempt)
+                if scratch := self._scratch_of.pop(attempt, ""):
+                    discard(Path(scratch))
+            case instructions.RecallFollowers(attempts, detail):
+                self._keeper.queue(protocol.Recall(list(map(str, attempts)), detail))
+            case instructions.UpdateHolding(attempt, standing):
+                self._keeper.queue(
+                    protocol.Update(str(attempt), bool(standing.holds), note_of(standing))
+                )
+            case instructions.StopAttempt(attempt, kind, detail):
+                self._keeper.queue(protocol.Stop(str(attempt), kind, detail))
+                self._courier.stop(attempt, kind, detail)
+            case instructions.WarnAttempt(attempt, eviction):
+                number = self._settings.eviction_signal_number
+                warning = protocol.Warn(str(attempt), number, eviction.stop_at, eviction.reason)
+                self._keeper.queue(warning)
+            case instructions.ForgetAttempts(attempts):
+                self._keeper.queue(protocol.Forget(list(map(str, attempts))))
+                self._courier.forget(attempts)
+            case instructions.RenewLease(until, reconciled, incarnation, epoch):
+                self._logs.belong_to(incarnation)
+                note = {"incarnation": incarnation, "epoch": epoch}
+                self._keeper.queue(protocol.Renew(until, reconciled, note))
+
+    def _ended(self, exited: protocol.Exited) -> None:
+        attempt, successor = int(exited.key), int(exited.successor or 0) or None
+        self._logs.ended(attempt, exited.stdout_bytes, exited.stderr_bytes)
+        self._node.ended(attempt, _ending(exited), exited.run_seconds, _usage(exited), successor)
+
+    def _begin(self, instruction: instructions.Instruction, launch: Launch) -> None:
+        try:
+            account = self._accounts.of(launch.template.user)
+            if isinstance(instruction, instructions.LineUp | instructions.Start):
+                self._start(instruction, account)
+            elif launch.template.has_files and launch.attempt not in self._scratch_of:
+                scratch = self._make_scratch(launch.attempt, account)
+                self._courier.deliver(
+                    launch.attempt,
+                    scratch,
+                    account,
+                    lambda: self._begin(instruction, launch),
+                    umask=umask_of(launch.template),
+                )
+            elif launch.template.image:
+                self._containers.prepare(launch, account)
+            elif not self._stager.begin(launch, account):
+                self._node.inputs_ready(launch.attempt)
+        except Refused as refusal:
+            self._node.ended(launch.attempt, Ending(EndKind.UNSUITABLE, str(refusal)))
+        except OSError as error:
+            self._node.ended(launch.attempt, declined_for_the_folder(error, self._work))
+
+    def _start(
+        self, order: instructions.LineUp | instructions.Start, account: Account | None
+    ) -> None:
+        launch, standing, template = order.launch, order.standing, order.launch.template
+        millicores = max(template.millicores, self._node.millicores if template.exclusive else 0)
+        placing = Placing(standing, account, self._logs.stem(launch.attempt), millicores)
+        placing.waits = isinstance(order, instructions.LineUp)
+        if template.streamed:
+            placing.unread_limit_bytes = self._logs.expect_reader(launch.attempt)
+        if not template.cwd:
+            placing.scratch = self._make_scratch(launch.attempt, account)
+        if launch.inputs:
+            placing.inputs, placing.pins = self._stager.staged(launch)
+        if self._gpus:
+            placing.gpus = [self._gpus[unit] for unit in standing.devices.get(GPU, ())]
+        if template.collect:
+            self._courier.expect(launch, account, placing.note)
+        if template.image:
+            spawn = self._spawns.whole(launch, placing)
+            self._keeper.queue(self._containers.enclose(spawn, launch, placing.gpus))
+        else:
+            for command in self._spawns.brief(launch, placing):
+                self._keeper.queue(command)
+
+    def _make_scratch(self, attempt: int, account: Account | None) -> str:
+        if attempt not in self._scratch_of:
+            self._work.repair()
+            folder = tempfile.mkdtemp(prefix=f"{attempt}-", dir=self._work.scratch)
+            self._scratch_of[attempt] = folder
+            if account:
+                os.chown(folder, account.uid, account.gid)
+        return self._scratch_of[attempt]
+
+
+def _attempt(task: protocol.Kept) -> HeldAttempt:
+    stored = {name: task.note[name] for name in STANDING_FIELDS if name in task.note}
+    stored["holds"] = frozenset(map(Hold, stored["holds"]))
+    return HeldAttempt(
+        int(task.key),
+        Holding(**stored),
+        Phase.RUNNING,
+        stopping=task.stopping,
+        earlier_run_seconds=task.run_seconds,
+    )
+
+
+def _report(exited: protocol.Exited) -> AttemptReport:
+    return AttemptReport(
+        int(exited.key),
+        exited.started,
+        run_seconds=exited.run_seconds,
+        ending=_ending(exited),
+        usage=_usage(exited),
+    )
+
+
+def _usage(exited: protocol.Exited) -> AttemptUsage:
+    return AttemptUsage(exited.cpu_seconds, exited.peak_memory_bytes)
+
+
+def _ending(exited: protocol.Exited) -> Ending:
+    return Ending(
+        EndKind(exited.kind),
+        exited.detail,
+        exited.exit_code,
+        exited.stdout_bytes,
+        exited.stderr_bytes,
+        exited.stdout_tail.encode("latin-1"),
+        exited.stderr_tail.encode("latin-1"),
+    )

@@ -1,0 +1,71 @@
+"""What a task is told about itself."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from slacktide._formats.units import counted
+from slacktide.errors import InvalidInput
+from slacktide_nodeagent.accounts import Account
+from slacktide_nodeagent.core.messages import Launch, Template
+from slacktide_nodeagent.inherited import Corrected, corrected
+
+GPU = "gpu"
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+# A submitter that is itself a task passes these on, and not all of them would be overwritten.
+_OF_ANOTHER_TASK = ("SLACKTIDE_INPUT", "SLACKTIDE_ROW_")
+_FOR_THE_INTERPRETER = ("PYTHON", "LD_LIBRARY_PATH")
+
+
+def gpu_names(count: int, agent_env: Mapping[str, str]) -> list[str]:
+    """What CUDA calls each GPU that the node offers."""
+    if _VISIBLE_GPUS not in agent_env:
+        return [str(unit) for unit in range(count)]
+    names = agent_env[_VISIBLE_GPUS].replace(",", " ").split()
+    if len(names) < count:
+        raise InvalidInput(
+            f"the node offers gpu={count}, but the agent's {_VISIBLE_GPUS} lists only "
+            f"{counted(len(names), 'device')}: change one of the two"
+        )
+    return names[:count]
+
+
+def shared_environment(
+    template: Template, account: Account, node: str, millicores: int
+) -> Corrected:
+    """Of the template, only `env`, `chosen_variables` and `exclusive` matter."""
+    shared = corrected(template, account)
+    env = {key: value for key, value in shared.env.items() if not key.startswith(_OF_ANOTHER_TASK)}
+    cores = str(max(1, millicores // 1000))
+    is_ours = env.get("OMP_NUM_THREADS") in (None, env.get("SLACKTIDE_CORES"))
+    if is_ours and "OMP_NUM_THREADS" not in template.chosen_variables:
+        env["OMP_NUM_THREADS"] = cores
+    env.update(SLACKTIDE_NODE=node, SLACKTIDE_CORES=cores)
+    return Corrected(env, shared.path_variables)
+
+
+def own_environment(
+    launch: Launch, cwd: str, inputs: Sequence[str], gpus: Sequence[str] | None
+) -> dict[str, str]:
+    """`gpus` is None on a node that offers none."""
+    env = {
+        "PWD": cwd,
+        "SLACKTIDE_JOB": str(launch.template.job),
+        "SLACKTIDE_STAGE": launch.template.stage,
+        "SLACKTIDE_TASK": str(launch.index),
+        "SLACKTIDE_ATTEMPT": str(launch.number),
+        **launch.env,
+    }
+    # The input of its partner in an earlier stage comes first, as it did there.
+    if inherited := launch.env.get("SLACKTIDE_INPUT"):
+        inputs = (inherited, *inputs)
+    if inputs:
+        env["SLACKTIDE_INPUT"] = inputs[0]
+        env.update((f"SLACKTIDE_INPUT_{place}", path) for place, path in enumerate(inputs, 1))
+    if gpus is not None:
+        env[_VISIBLE_GPUS] = ",".join(gpus)
+    return env
+
+
+def helper_environment() -> dict[str, str]:
+    """All that a process that works for a task gets of the agent's: what Python may need."""
+    return {key: value for key, value in os.environ.items() if key.startswith(_FOR_THE_INTERPRETER)}

@@ -1,0 +1,307 @@
+"""Holds back an attempt's start until its files are here, and its end until they are delivered."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import structlog
+
+from slacktide._formats.bundles import NoStorage
+from slacktide._rpc.connection import Connection
+from slacktide._rpc.transfer import Transfers
+from slacktide.api.v1.files_pb2 import HeldAttempt
+from slacktide.errors import (
+    AccessDenied,
+    InvalidInput,
+    NotFound,
+    Refused,
+    SlacktideError,
+    Unreachable,
+)
+from slacktide_nodeagent.accounts import Account
+from slacktide_nodeagent.config import AgentSettings
+from slacktide_nodeagent.core.messages import Ending, EndKind, Launch
+from slacktide_nodeagent.core.node import NodeCore
+from slacktide_nodeagent.files.cache import SentFileCache
+from slacktide_nodeagent.files.pending_uploads import (
+    KEPT_DAYS,
+    PendingUpload,
+    PendingUploads,
+    keep_folder,
+    surplus,
+)
+from slacktide_nodeagent.files.transfer import FolderTransfer, Place, TooHeavy
+from slacktide_nodeagent.keeper.protocol import Exited, Kept
+from slacktide_nodeagent.membership import Membership
+from slacktide_nodeagent.workdir import WorkDir, discard
+
+log = structlog.get_logger()
+
+_AT_ONCE = 4
+_TRIES = 3
+_PAUSE_SECONDS = 0.5
+# While the agent's own stream is down, only every so many pauses end in a try.
+_PAUSES_WHILE_AWAY = 30
+_EXPIRE_EVERY_SECONDS = 3600
+# The pauses between questions about room grow to this.
+_LONGEST_PAUSE_SECONDS = 10.0
+# The command ran to its own end. What one that failed has left may show why it did.
+_COLLECTED_AFTER = (EndKind.EXITED, EndKind.TIME_LIMIT, EndKind.OUT_OF_MEMORY)
+
+OnEnd = Callable[[Exited], None]
+
+
+class FileCoordinator:
+    def __init__(
+        self,
+        settings: AgentSettings,
+        work: WorkDir,
+        membership: Membership,
+        node: NodeCore,
+        settle: Callable[[], None],
+    ) -> None:
+        self._settings = settings
+        self._kept = work.kept
+        self._kept_more = asyncio.Event()
+        self._membership = membership
+        self._node = node
+        self._settle = settle
+        self._tickets = PendingUploads(work.tickets)
+        self._copies = SentFileCache(work.copies)
+        self._threads = ThreadPoolExecutor(2 * _AT_ONCE, "files")
+        self._incoming = asyncio.Semaphore(_AT_ONCE)
+        self._outgoing = asyncio.Semaphore(_AT_ONCE)
+        self._work: dict[int, asyncio.Task[None]] = {}
+        # For each attempt whose command has ended: what reports that, given a kind and a detail.
+        self._held_back: dict[int, Callable[[str, str], None]] = {}
+        self._stops: dict[int, tuple[str, str]] = {}
+        self._stopped = asyncio.Event()
+
+    async def expire_for_ever(self) -> None:
+        while True:
+            self._kept_more.clear()
+            total_bytes = self._settings.uncollected_total
+            for folder in await asyncio.to_thread(surplus, self._kept, total_bytes):
+                discard(folder)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_EXPIRE_EVERY_SECONDS):
+                    await self._kept_more.wait()
+
+    async def close(self) -> None:
+        for task in self._work.values():
+            task.cancel()
+        await asyncio.gather(*self._work.values(), return_exceptions=True)
+
+    def adopt(
+        self, kept: Sequence[Kept], exits: Sequence[Exited], on_end: OnEnd
+    ) -> tuple[list[Kept], list[Exited]]:
+        """The same, except that a task whose files are still to be delivered has not ended."""
+        self._tickets.load({task.key for task in kept} | {exited.key for exited in exits})
+        live, ended = list(kept), []
+        for exited in exits:
+            ticket = self._tickets.by_key.get(exited.key)
+            if ticket and ticket.verdict:
+                if ticket.keep:
+                    keep_folder(ticket)
+                ended.append(replace(exited, kind=ticket.verdict[0], detail=ticket.verdict[1]))
+            elif ticket and self.collect(exited, on_end):
+                live.append(Kept(exited.key, ticket.note, exited.run_seconds, stopping=False))
+            else:
+                ended.append(exited)
+        return live, ended
+
+    def deliver(
+        self,
+        attempt: int,
+        scratch: str,
+        account: Account | None,
+        then: Callable[[], None],
+        *,
+        umask: int = 0o022,
+    ) -> None:
+        """Fill the scratch folder and call `then`, or else end the attempt."""
+        place = Place(scratch, account, umask)
+
+        async def fill() -> None:
+            try:
+                async with self._incoming:
+                    await self._persist(attempt, place, lambda e: e.unpack(self._copies))
+            except SlacktideError as error:
+                detail = f"cannot put the job's files in its scratch folder: {error}"
+                self._node.ended(attempt, Ending(EndKind.INPUT_FAILED, detail))
+            else:
+                then()
+            self._settle()
+
+        self._start(attempt, fill())
+
+    def expect(self, launch: Launch, account: Account | None, note: dict[str, Any]) -> None:
+        """Call this before the task is spawned."""
+        if patterns := list(launch.template.collect):
+            name = f"job-{launch.template.job}-{os.path.basename(note['scratch'])}"
+            task = launch.template.job, launch.template.stage, launch.index
+            ticket = PendingUpload(patterns, account, str(self._kept / name), note, *task)
+            self._tickets.save(str(launch.attempt), ticket)
+
+    def collect(self, exited: Exited, on_end: OnEnd) -> bool:
+        """False if there is nothing to collect. Otherwise `on_end` follows, unless released."""
+        attempt, ticket = int(exited.key), self._tickets.by_key.get(exited.key)
+        if not (ticket and exited.started and exited.kind in _COLLECTED_AFTER):
+            return False
+        if attempt not in self._held_back:
+            self._held_back[attempt] = functools.partial(self._conclude, exited, ticket, on_end)
+            self._start(attempt, self._collect(exited, ticket))
+        return True
+
+    def stop(self, attempt: int, kind: EndKind, detail: str) -> None:
+        """Work that is done should not be done again, so a delivery goes on while it can."""
+        if str(attempt) in self._tickets.by_key:
+            self._stops[attempt] = kind, detail
+            self._stopped.set()
+            self._stopped.clear()
+
+    def hurry(self) -> None:
+        """The node is leaving, so deliveries get as long as its tasks do."""
+        asyncio.get_running_loop().call_later(self._settings.kill_grace, self._give_up)
+
+    def release(self, attempt: int) -> None:
+        self._held_back.pop(attempt, None)
+        self._stops.pop(attempt, None)
+        if task := self._work.pop(attempt, None):
+            task.cancel()
+
+    def forget(self, attempts: Iterable[int]) -> None:
+        for attempt in attempts:
+            self._tickets.delete(str(attempt))
+
+    def _start(self, attempt: int, work: Coroutine[None, None, None]) -> None:
+        self._work[attempt] = asyncio.create_task(work)
+
+    def _give_up(self) -> None:
+        for attempt in list(self._held_back):
+            if conclude := self._held_back.get(attempt):
+                conclude(*self._stops.get(attempt, (EndKind.EVICTED, "the node left the cluster")))
+        # For a task that was at its time limit, and has yet to be reaped.
+        asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._give_up)
+
+    async def _collect(self, exited: Exited, ticket: PendingUpload) -> None:
+        attempt, succeeded = int(exited.key), exited.kind == EndKind.EXITED and not exited.exit_code
+        try:
+            unmatched = await self._send(attempt, ticket)
+            trouble = unmatched if succeeded else ""
+        except AccessDenied as error:
+            # The server no longer wants the attempt, whether or not its order has arrived.
+            self._held_back[attempt](*self._stops.get(attempt, (EndKind.EVICTED, str(error))))
+            return
+        except SlacktideError as error:
+            trouble = str(error)
+        kind, detail = exited.kind, exited.detail
+        if trouble:
+            ticket.keep = True
+            task = {"job": ticket.job, "stage": ticket.stage, "task": ticket.index}
+            log.warning("files were not collected", **task, kept_in=ticket.refuge)
+            refusal = (
+                f"cannot collect its files: {trouble}. They stay on {self._settings.name} for "
+                f"up to {KEPT_DAYS} days, in {ticket.refuge}"
+            )
+            if succeeded:
+                kind, detail = EndKind.COLLECT_FAILED, refusal
+            else:
+                detail = f"{detail or f'exited with code {exited.exit_code}'}; {refusal}"
+        self._held_back[attempt](kind, detail)
+
+    async def _send(self, attempt: int, ticket: PendingUpload) -> str:
+        """Waits for room on the server, however long."""
+        place = Place(ticket.scratch, ticket.account)
+        while True:
+            try:
+                async with self._outgoing:
+                    return await self._persist(attempt, place, lambda e: e.pack(ticket.patterns))
+            except TooHeavy as refusal:
+                self._vacate(attempt, ticket)
+                await self._until_there_is_room(attempt, refusal.weight)
+
+    def _vacate(self, attempt: int, ticket: PendingUpload) -> None:
+        task = {"job": ticket.job, "stage": ticket.stage, "task": ticket.index}
+        log.info("files wait for room on the server", **task)
+        # Or the next agent would give it a place that another task has by then.
+        ticket.note.update(millicores=0, memory_bytes=0, resources={}, devices={}, exclusive=False)
+        with contextlib.suppress(OSError):
+            self._tickets.save(str(attempt), ticket)
+        self._node.vacate(attempt)
+        self._settle()
+
+    async def _until_there_is_room(self, attempt: int, weight: int) -> None:
+        pause, has_room = _PAUSE_SECONDS, False
+        while not has_room:
+            held = HeldAttempt(incarnation=self._node.incarnation, attempt=attempt)
+            with contextlib.suppress(NoStorage, Unreachable):
+                async with self._outgoing:
+                    credentials = await self._membership.credentials()
+                    with contextlib.closing(Connection(credentials)) as connection:
+                        ask = Transfers(connection, held=held).ask_for_room
+                        await asyncio.get_running_loop().run_in_executor(self._threads, ask, weight)
+                has_room = True
+            # Also after a yes, since a disk that fails its writes can say yes again and again.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PAUSE_SECONDS if has_room else pause):
+                    await self._stopped.wait()
+            pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
+
+    def _conclude(
+        self, exited: Exited, ticket: PendingUpload, on_end: OnEnd, kind: str, detail: str
+    ) -> None:
+        """The verdict is stored first, or the next agent would go by the exit code alone."""
+        ticket.verdict = kind, detail
+        # Without it the next agent finds no folder to collect, and the task fails.
+        with contextlib.suppress(OSError):
+            self._tickets.save(exited.key, ticket)
+        if ticket.keep:
+            keep_folder(ticket)
+            self._kept_more.set()
+        on_end(replace(exited, kind=kind, detail=detail))
+        self._settle()
+
+    async def _persist(
+        self, attempt: int, place: Place, job: Callable[[FolderTransfer], str]
+    ) -> str:
+        """Waits out the server's absence, however long. Other faults get a few tries."""
+        faults = 0
+        while True:
+            try:
+                return await self._try(attempt, place, job)
+            except Unreachable:
+                pass
+            except InvalidInput:
+                raise
+            # A ValueError means that the porter's answer made no sense.
+            except (OSError, NotFound, ValueError) as error:
+                if (faults := faults + 1) == _TRIES:
+                    raise Refused(getattr(error, "strerror", None) or str(error)) from None
+            for _ in range(_PAUSES_WHILE_AWAY):
+                await asyncio.sleep(_PAUSE_SECONDS)
+                if self._node.connected:
+                    break
+
+    async def _try(self, attempt: int, place: Place, job: Callable[[FolderTransfer], str]) -> str:
+        credentials = await self._membership.credentials()
+        held = HeldAttempt(incarnation=self._node.incarnation, attempt=attempt)
+        errand = FolderTransfer(credentials, held, place)
+
+        def run() -> str:
+            with contextlib.closing(errand):
+                return job(errand)
+
+        running = asyncio.get_running_loop().run_in_executor(self._threads, run)
+        # Once aborted, it ends with an error that nobody waits for.
+        running.add_done_callback(lambda done: done.exception())
+        try:
+            return await asyncio.shield(running)
+        except asyncio.CancelledError:
+            errand.abort()
+            raise

@@ -1,0 +1,273 @@
+"""One cgroup, in either of the kernel's two interfaces. A counter that it lacks reads as None."""
+
+import abc
+import contextlib
+import mmap
+import os
+import signal
+from collections.abc import Mapping, Sequence
+
+from slacktide_nodeagent.keeper import procfs
+
+V1_CONTROLLERS = ("freezer", "memory", "cpu", "cpuacct")
+V2_CONTROLLERS = ("cpu", "memory")
+
+
+class Cgroup(abc.ABC):
+    version: str
+    # One in each hierarchy. The first is the one that freezes.
+    folders: Sequence[str]
+    # Those of `V2_CONTROLLERS` that it has.
+    controllers: Sequence[str] = V2_CONTROLLERS
+    _entrance: str
+
+    @abc.abstractmethod
+    def child(self, name: str) -> "Cgroup": ...
+    @abc.abstractmethod
+    def make_room_for_children(self) -> None: ...
+    @abc.abstractmethod
+    def weigh(self, millicores: int) -> None: ...
+    @abc.abstractmethod
+    def limit_memory(self, limit_bytes: int) -> None: ...
+    @abc.abstractmethod
+    def set_frozen(self, frozen: bool) -> None: ...
+    @abc.abstractmethod
+    def kill(self) -> None: ...
+    @abc.abstractmethod
+    def cpu_seconds(self) -> float | None: ...
+    @abc.abstractmethod
+    def peak_bytes(self) -> int | None: ...
+    @abc.abstractmethod
+    def reset_peak(self) -> None: ...
+    @abc.abstractmethod
+    def memory_in_use(self) -> tuple[int, int]:
+        """The bytes that the kernel could not simply drop, and those of the page cache."""
+
+    @abc.abstractmethod
+    def oom_kills(self) -> int | None: ...
+    @abc.abstractmethod
+    def met_own_limit(self, limit_bytes: int) -> bool:
+        """Whether the kernel has had to kill for this cgroup's limit, and not for one above."""
+
+    def create(self, mode: int = 0o755) -> None:
+        for folder in self.folders:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder, mode)
+
+    def entrances(self) -> list[str]:
+        """A process with one thread moves itself in by writing 0 to each."""
+        return [f"{folder}/{self._entrance}" for folder in self.folders]
+
+    def pids(self) -> set[int]:
+        return pids_below(self.folders[0])
+
+    def remove(self) -> bool:
+        """False while a process is in it."""
+        return all([remove_tree(folder) for folder in self.folders])  # noqa: C419
+
+
+class V1(Cgroup):
+    version = "cgroup-v1"
+    # Moving one's own thread spares the lock on all forks that cgroup.procs takes.
+    _entrance = "tasks"
+
+    def __init__(self, by_controller: Mapping[str, str]) -> None:
+        self._by_controller = by_controller
+        in_order = [by_controller[controller] for controller in V1_CONTROLLERS]
+        self._freezer, self._memory, self._cpu, self._cpuacct = in_order
+        self.folders = list(dict.fromkeys(in_order))
+        # One counts the times that this cgroup ran out of memory, and one those of its parent.
+        self._alarms: list[int] = []
+
+    def child(self, name: str) -> "V1":
+        return V1({key: f"{folder}/{name}" for key, folder in self._by_controller.items()})
+
+    def make_room_for_children(self) -> None:
+        """A child has its parent's controllers."""
+
+    def weigh(self, millicores: int) -> None:
+        write(f"{self._cpu}/cpu.shares", min(max(millicores * 1024 // 1000, 2), 2**18))
+
+    def limit_memory(self, limit_bytes: int) -> None:
+        write(f"{self._memory}/memory.limit_in_bytes", limit_bytes)
+        # The first is missing if swap is not counted. The second may have been inherited as 1.
+        try_write(f"{self._memory}/memory.memsw.limit_in_bytes", limit_bytes)
+        try_write(f"{self._memory}/memory.oom_control", 0)
+        # A real-time kernel has no such alarms.
+        with contextlib.suppress(OSError):
+            for folder in (os.path.dirname(self._memory), self._memory):
+                self._alarms.append(_alarm(folder))
+
+    def set_frozen(self, frozen: bool) -> None:
+        try_write(f"{self._freezer}/freezer.state", "FROZEN" if frozen else "THAWED")
+
+    def kill(self) -> None:
+        kill_below(self._freezer)
+
+    def cpu_seconds(self) -> float | None:
+        nanoseconds = _number(f"{self._cpuacct}/cpuacct.usage")
+        return None if nanoseconds is None else nanoseconds / 1e9
+
+    def peak_bytes(self) -> int | None:
+        return _number(f"{self._memory}/memory.max_usage_in_bytes")
+
+    def reset_peak(self) -> None:
+        write(f"{self._memory}/memory.max_usage_in_bytes", 0)
+
+    def memory_in_use(self) -> tuple[int, int]:
+        return _memory_in_use(self._memory, "total_")
+
+    def oom_kills(self) -> int | None:
+        return _field(f"{self._memory}/memory.oom_control", b"oom_kill")
+
+    def met_own_limit(self, limit_bytes: int) -> bool:
+        if len(self._alarms) < 2:
+            return (self.peak_bytes() or limit_bytes) >= limit_bytes - mmap.PAGESIZE
+        # An alarm rings in every cgroup below the one that ran out, parents first.
+        own, parents = map(_rings, reversed(self._alarms))
+        return own > parents
+
+    def remove(self) -> bool:
+        while self._alarms:
+            os.close(self._alarms.pop())
+        return super().remove()
+
+
+class V2(Cgroup):
+    version = "cgroup-v2"
+    _entrance = "cgroup.procs"
+
+    def __init__(self, folder: str, controllers: Sequence[str]) -> None:
+        self._folder = folder
+        self.folders = [folder]
+        self.controllers = controllers
+
+    def child(self, name: str) -> "V2":
+        return V2(f"{self._folder}/{name}", self.controllers)
+
+    def make_room_for_children(self) -> None:
+        if self.controllers:
+            wanted = " ".join(f"+{controller}" for controller in self.controllers)
+            write(f"{self._folder}/cgroup.subtree_control", wanted)
+
+    def weigh(self, millicores: int) -> None:
+        if "cpu" in self.controllers:
+            # The range ends at 10,000, so the default of 100 for a core would end at 100 cores.
+            write(f"{self._folder}/cpu.weight", min(max(millicores // 50, 1), 10_000))
+
+    def limit_memory(self, limit_bytes: int) -> None:
+        write(f"{self._folder}/memory.max", limit_bytes)
+        write(f"{self._folder}/memory.oom.group", 1)
+        try_write(f"{self._folder}/memory.swap.max", 0)
+
+    def set_frozen(self, frozen: bool) -> None:
+        try_write(f"{self._folder}/cgroup.freeze", int(frozen))
+
+    def kill(self) -> None:
+        kill_below(self._folder)
+
+    def cpu_seconds(self) -> float | None:
+        microseconds = _field(f"{self._folder}/cpu.stat", b"usage_usec")
+        return None if microseconds is None else microseconds / 1e6
+
+    def peak_bytes(self) -> int | None:
+        return _number(f"{self._folder}/memory.peak")
+
+    def reset_peak(self) -> None:
+        """Before Linux 6.12 it cannot be."""
+
+    def memory_in_use(self) -> tuple[int, int]:
+        return _memory_in_use(self._folder, "")
+
+    def oom_kills(self) -> int | None:
+        return _field(f"{self._folder}/memory.events", b"oom_kill")
+
+    def met_own_limit(self, limit_bytes: int) -> bool:
+        return bool(_field(f"{self._folder}/memory.events", b"oom"))
+
+
+def pids_below(top: str) -> set[int]:
+    lists = (procfs.read(f"{folder}/cgroup.procs") for folder, _, _ in os.walk(top))
+    # One from another pid namespace is listed as 0, which to kill(2) means our own group.
+    return {int(pid) for listed in lists for pid in listed.split()} - {0}
+
+
+def kill_below(top: str) -> None:
+    """In either version. A process that was forking may need a second call."""
+    if try_write(f"{top}/cgroup.kill", 1):
+        return
+    try_write(f"{top}/cgroup.freeze", 1)
+    frozen = try_write(f"{top}/freezer.state", "FROZEN")
+    procfs.signal_each(pids_below(top), signal.SIGKILL)
+    # In v1 even SIGKILL waits for the thaw.
+    for folder, _, _ in os.walk(top) if frozen else ():
+        try_write(f"{folder}/freezer.state", "THAWED")
+
+
+def remove_tree(top: str) -> bool:
+    """False if something is left. The kernel keeps a cgroup that has a process."""
+    try:
+        os.rmdir(top)
+    except OSError:
+        for folder, _, _ in os.walk(top, topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+        return not os.path.exists(top)
+    return True
+
+
+def write(path: str, value: int | str) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC)
+    try:
+        os.write(descriptor, str(value).encode())
+    except OSError as error:
+        error.filename = path
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def try_write(path: str, value: int | str) -> bool:
+    try:
+        write(path, value)
+    except OSError:
+        return False
+    return True
+
+
+def _alarm(folder: str) -> int:
+    with open(f"{folder}/memory.oom_control") as control:
+        alarm = os.eventfd(0)
+        try:
+            write(f"{folder}/cgroup.event_control", f"{alarm} {control.fileno()}")
+        except OSError:
+            os.close(alarm)
+            raise
+    return alarm
+
+
+def _rings(alarm: int) -> int:
+    """Reading the alarm itself would reset it."""
+    words = procfs.read(f"/proc/self/fdinfo/{alarm}").split()
+    return int(words[words.index(b"eventfd-count:") + 1], 16) if words else 0
+
+
+def _number(path: str) -> int | None:
+    text = procfs.read(path)
+    return int(text) if text else None
+
+
+def _field(path: str, name: bytes) -> int | None:
+    words = procfs.read(path).split()
+    return int(words[words.index(name) + 1]) if name in words else None
+
+
+def _memory_in_use(folder: str, prefix: str) -> tuple[int, int]:
+    words = procfs.read(f"{folder}/memory.stat").decode().split()
+    sizes = dict(zip(words[::2], words[1::2], strict=True))
+
+    def total(*names: str) -> int:
+        return sum(int(sizes.get(prefix + name, 0)) for name in names)
+
+    held = total("active_anon", "inactive_anon", "unevictable")
+    return held, total("active_file", "inactive_file")

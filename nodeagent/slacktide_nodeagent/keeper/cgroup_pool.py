@@ -1,0 +1,175 @@
+"""Hands each task a cgroup, and removes it afterwards.
+
+All of a keeper's lie below one, `slacktide-TAG`, which exists only while it is needed. The keeper
+holds a lock on that, so that other keepers can tell it from one that has been abandoned.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from slacktide_nodeagent.keeper import procfs
+from slacktide_nodeagent.keeper.cgroup import Cgroup, kill_below, pids_below, remove_tree, write
+from slacktide_nodeagent.keeper.delegation import Delegation
+
+_BASE_NAME = re.compile(r"slacktide-[0-9a-f]{8}")
+# Making and removing a cgroup costs more than a tiny task, so those of small tasks are used again.
+REUSED_BELOW_BYTES = 8 * 2**20
+_MAX_SPARE = 64
+_DYING_SECONDS = 2.0
+# A task may read its own limits, but no other account can open the base, and so hold its lock.
+_UNLISTED = 0o711
+
+
+@dataclass(slots=True)
+class PooledCgroup:
+    """A task's cgroup, with what its earlier tasks have left in it."""
+
+    cgroup: Cgroup
+    millicores: int = 0
+    earlier_cpu_seconds: float = 0.0
+    limited: bool = False
+    reusable: bool = True
+
+
+class CgroupPool:
+    def __init__(
+        self, delegation: Delegation, tag: int, record: Callable[[Sequence[str]], None]
+    ) -> None:
+        """Raises OSError if tasks could not be put in cgroups here."""
+        self.version = delegation.parent.version
+        self.shortfall = delegation.shortfall
+        self._base = delegation.parent.child(f"slacktide-{tag:08x}")
+        self._locks: list[int] = []
+        self._serial = 0
+        self._in_use = 0
+        self._used_lately = False
+        self._spare: list[PooledCgroup] = []
+        self._busy: list[Cgroup] = []
+        record(self._base.folders)
+        try:
+            self._try_out(delegation.home)
+        finally:
+            self.close()
+        remove_abandoned(delegation.parent.folders)
+
+    def take(self, millicores: int, memory_limit_bytes: int | None) -> PooledCgroup:
+        limited = memory_limit_bytes is not None and "memory" in self._base.controllers
+        cell = self._spare.pop() if self._spare and not limited else self._new_cell()
+        self._in_use += 1
+        self._used_lately = True
+        try:
+            if cell.millicores:
+                cell.cgroup.reset_peak()
+            else:
+                cell.cgroup.create()
+            if cell.millicores != millicores:
+                cell.cgroup.weigh(millicores)
+                cell.millicores = millicores
+            if limited and memory_limit_bytes is not None:
+                cell.limited, cell.reusable = True, False
+                cell.cgroup.limit_memory(memory_limit_bytes)
+        except OSError:
+            self.discard(cell)
+            raise
+        return cell
+
+    def give_back(self, cell: PooledCgroup) -> None:
+        self._in_use -= 1
+        if cell.reusable and len(self._spare) < _MAX_SPARE:
+            self._spare.append(cell)
+        elif not cell.cgroup.remove():
+            self._busy.append(cell.cgroup)
+
+    def discard(self, cell: PooledCgroup) -> None:
+        cell.reusable = False
+        self.give_back(cell)
+
+    def tidy(self) -> None:
+        """Call this about once a second."""
+        if not self._used_lately:
+            self._busy += (cell.cgroup for cell in self._spare)
+            self._spare.clear()
+        self._busy = [cgroup for cgroup in self._busy if not cgroup.remove()]
+        if self._locks and not (self._in_use or self._spare or self._busy):
+            self.close()
+        self._used_lately = False
+
+    def close(self) -> None:
+        _remove_soon(self._base.folders)
+        self._spare.clear()
+        _close_all(self._locks)
+
+    def _try_out(self, home: Cgroup) -> None:
+        if self.version == "cgroup-v2" and not self._can_freeze():
+            raise OSError(0, "freezing in cgroup v2 needs Linux 5.2", self._base.folders[0])
+        # The right to move a process to where it already is shows the right to move it below.
+        for entrance in home.entrances():
+            write(entrance, 0)
+        self.discard(self.take(1000, None))
+
+    def _can_freeze(self) -> bool:
+        self._make_base()
+        return os.path.exists(f"{self._base.folders[0]}/cgroup.freeze")
+
+    def _new_cell(self) -> PooledCgroup:
+        self._make_base()
+        self._serial += 1
+        return PooledCgroup(self._base.child(str(self._serial)))
+
+    def _make_base(self) -> None:
+        """Until it is locked another keeper may remove it, and so may systemd while it is empty."""
+        while not (self._locks and all(map(os.path.isdir, self._base.folders))):
+            _close_all(self._locks)
+            self._base.create(_UNLISTED)
+            try:
+                for folder in self._base.folders:
+                    self._locks.append(os.open(folder, os.O_RDONLY))
+                    fcntl.flock(self._locks[-1], fcntl.LOCK_EX)
+                self._base.make_room_for_children()
+            except OSError as error:
+                _close_all(self._locks)
+                if error.errno not in (errno.ENOENT, errno.ENODEV) or os.path.isdir(folder):
+                    raise
+
+
+def destroy(bases: Iterable[str]) -> None:
+    """Return once the processes in a dead keeper's cgroups can run no more, and remove those."""
+    ours = [base for base in bases if _BASE_NAME.fullmatch(os.path.basename(base))]
+    ours = [base for base in ours if os.access(base, os.W_OK)]
+    while crowded := [base for base in ours if pids_below(base)]:
+        for base in crowded:
+            kill_below(base)
+        time.sleep(0.02)
+        if all(procfs.doomed(pid) for base in crowded for pid in pids_below(base)):
+            break
+    _remove_soon(ours)
+
+
+def remove_abandoned(parents: Iterable[str]) -> None:
+    """The empty cgroups of dead keepers, which may never get a successor."""
+    for parent in parents:
+        for name in filter(_BASE_NAME.fullmatch, os.listdir(parent)):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+                lock = os.open(f"{parent}/{name}", os.O_RDONLY)
+                opened.callback(os.close, lock)
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                remove_tree(f"{parent}/{name}")
+
+
+def _remove_soon(folders: Sequence[str]) -> None:
+    """A process that is dying is no longer listed, but still keeps its cgroup in being."""
+    deadline = time.monotonic() + _DYING_SECONDS
+    for folder in folders:
+        while not remove_tree(folder) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def _close_all(descriptors: list[int]) -> None:
+    while descriptors:
+        os.close(descriptors.pop())

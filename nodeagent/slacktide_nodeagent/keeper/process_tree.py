@@ -1,0 +1,286 @@
+"""Finds, signals and measures every process of a task, with or without a cgroup.
+
+The keeper is a subreaper, so each such process is its child or lies below one. Only those children
+are remembered by pid, and a child's pid cannot pass to a stranger until the keeper reaps it.
+"""
+
+import os
+import resource
+import signal
+from collections.abc import Iterator
+from typing import Protocol
+
+from slacktide_nodeagent.keeper import cgroup, procfs
+from slacktide_nodeagent.keeper.cgroup_pool import REUSED_BELOW_BYTES, PooledCgroup
+from slacktide_nodeagent.keeper.spawn import CannotStart
+from slacktide_nodeagent.keeper.starter import Starter
+
+KILLED_CODE = 128 + signal.SIGKILL
+_MAX_FREEZE_ROUNDS = 20
+# The kernel's counts of resident pages are approximate.
+_SLACK_BYTES = 2**20
+
+
+class Containment(Protocol):
+    """All that the keeper needs of a task's processes, however they are held together."""
+
+    # The command's own, once that has ended.
+    exit_code: int | None
+    # As last measured.
+    cpu_seconds: float | None
+    peak_bytes: int | None
+
+    @property
+    def empty(self) -> bool: ...
+    def freeze(self) -> None: ...
+    def thaw(self) -> None: ...
+    def warn(self, number: int) -> None: ...
+    def terminate(self) -> None: ...
+    def kill(self) -> None: ...
+    def exceeds(self, memory_bytes: int) -> bool: ...
+    def measure(self) -> None: ...
+
+
+class Orphanage(Protocol):
+    # Whether the keeper has a child that belongs to no tree.
+    has_strays: bool
+
+    def place_orphans(self) -> None: ...
+
+
+class ProcessTree:
+    def __init__(self, orphanage: Orphanage, key: str, mark: int, starter: Starter | None) -> None:
+        self.key = key
+        self.mark = mark
+        # It has one until the stand-in has ended.
+        self.starter = starter
+        # The stand-in, once that is known, and then the command.
+        self.leader = 0
+        self.roots: set[int] = set()
+        # Why the command was never spawned.
+        self.failure: CannotStart | None = None
+        # The stand-in was killed, so that nobody knows whether it had spawned the command.
+        self.cut_short = False
+        self.exit_code: int | None = None
+        self.cpu_seconds: float | None = None
+        self.peak_bytes: int | None = None
+        # The kernel killed one of its processes for want of memory.
+        self.starved = False
+        # The command may have ended because of something that the keeper did, and with any code.
+        self._prompted = False
+        self._orphanage = orphanage
+        self._reaped_seconds = 0.0
+        self._largest_reaped_bytes = 0
+
+    @property
+    def empty(self) -> bool:
+        return not (self.roots or self.starter)
+
+    @property
+    def doomed(self) -> bool:
+        """What is left of it will never run again, though the kernel may never let it go."""
+        return all(map(procfs.doomed, self._members()))
+
+    @property
+    def has_memory_cgroup(self) -> bool:
+        return False
+
+    @property
+    def command_is_over(self) -> bool:
+        return self.exit_code is not None or procfs.exiting(self.leader)
+
+    @property
+    def ended_unprompted(self) -> bool:
+        """Whether the command's exit code is its own, in spite of `terminate` or `kill`."""
+        return not self._prompted and self.exit_code != KILLED_CODE
+
+    def reaped(self, pid: int, exit_code: int, usage: resource.struct_rusage) -> None:
+        self.roots.remove(pid)
+        if pid == self.leader and self.exit_code is None:
+            self.exit_code = exit_code
+        self._reaped_seconds += usage.ru_utime + usage.ru_stime
+        self._largest_reaped_bytes = max(self._largest_reaped_bytes, usage.ru_maxrss * 1024)
+
+    def freeze(self) -> None:
+        self._stop_all()
+
+    def thaw(self) -> None:
+        if self.starter and self.leader:
+            # It may have entered its cgroup since it was stopped.
+            procfs.signal_each([self.leader], signal.SIGCONT)
+        # Children first, so that no parent sees its child stopped.
+        procfs.signal_each(reversed(list(self._loose())), signal.SIGCONT)
+
+    def warn(self, number: int) -> None:
+        procfs.signal_each(self._members(), number)
+
+    def terminate(self) -> None:
+        self._prompted |= not self.command_is_over
+        self.warn(signal.SIGTERM)
+
+    def kill(self) -> None:
+        stopped = self._stop_all()
+        if self.starter and not self.leader:
+            self.starter.kill()
+        elif self.exit_code is None:
+            # First, or a shell could see its child die, go on, and exit with 0.
+            try:
+                os.kill(self.leader, signal.SIGKILL)
+            except PermissionError:
+                self._prompted = True
+        procfs.signal_each(stopped, signal.SIGKILL)
+
+    def exceeds(self, memory_bytes: int) -> bool:
+        members = self._members()
+        if sum(map(procfs.resident_bytes, members)) <= memory_bytes:
+            return False
+        self._saw_memory(own_bytes := procfs.own_bytes(members))
+        return own_bytes > memory_bytes
+
+    def measure(self) -> None:
+        members = self._members()
+        seconds = self._reaped_seconds + sum(map(procfs.cpu_seconds, members))
+        self.cpu_seconds = max(self.cpu_seconds or 0.0, seconds)
+        self._measure_memory(members)
+
+    def scattered_bytes(self) -> int:
+        """The memory that it holds beyond that of its largest process."""
+        if len(members := self._members()) < 2:
+            return 0
+        return max(self._held_bytes(members) - max(map(procfs.resident_bytes, members)), 0)
+
+    def set_oom_score_adj(self, value: int) -> None:
+        for pid in self._members():
+            cgroup.try_write(f"/proc/{pid}/oom_score_adj", value)
+
+    def _held_bytes(self, members: list[int]) -> int:
+        return procfs.own_bytes(members)
+
+    def measure_last(self) -> None:
+        self.cpu_seconds = max(self.cpu_seconds or 0.0, self._reaped_seconds)
+        # A child begins as the keeper, so the kernel never gives a smaller peak than the keeper's.
+        if not self.peak_bytes or self._largest_reaped_bytes > _own_peak_bytes() + _SLACK_BYTES:
+            self._saw_memory(self._largest_reaped_bytes)
+
+    def _measure_memory(self, members: list[int]) -> None:
+        peaks = list(map(procfs.peak_resident_bytes, members))
+        self._saw_memory(max(peaks, default=0))
+        if sum(peaks) > (self.peak_bytes or 0):
+            self._saw_memory(procfs.own_bytes(members))
+
+    def _saw_memory(self, size: int) -> None:
+        self.peak_bytes = max(self.peak_bytes or 0, size)
+
+    def _members(self) -> list[int]:
+        return list(self._descendants())
+
+    def _loose(self) -> Iterator[int]:
+        """Those that only a signal can freeze."""
+        return self._descendants()
+
+    def _descendants(self) -> Iterator[int]:
+        self._orphanage.place_orphans()
+        return procfs.descend(self.roots)
+
+    def _stop_all(self) -> set[int]:
+        """Parents first, and again until no new process turns up."""
+        stopped: set[int] = set()
+        for _ in range(_MAX_FREEZE_ROUNDS):
+            before = len(stopped)
+            for pid in self._loose():
+                if pid not in stopped:
+                    procfs.signal_each([pid], signal.SIGSTOP)
+                    stopped.add(pid)
+            if len(stopped) == before:
+                break
+        return stopped
+
+
+class CgroupTree(ProcessTree):
+    """Ancestry still counts, since sudo and systemd-run move a process to another cgroup."""
+
+    def __init__(
+        self, orphanage: Orphanage, key: str, mark: int, starter: Starter | None, cell: PooledCgroup
+    ) -> None:
+        super().__init__(orphanage, key, mark, starter)
+        self._cell = cell
+        self._cgroup = cell.cgroup
+        self._most_cached_bytes = 0
+
+    @property
+    def empty(self) -> bool:
+        # Any process that is left lies below a child of the keeper, so only a stray can hide one.
+        return super().empty and not (self._orphanage.has_strays and self._cgroup.pids())
+
+    @property
+    def has_memory_cgroup(self) -> bool:
+        return "memory" in self._cgroup.controllers
+
+    def freeze(self) -> None:
+        self._cell.reusable = False
+        self._cgroup.set_frozen(True)
+        super().freeze()
+
+    def thaw(self) -> None:
+        super().thaw()
+        self._cgroup.set_frozen(False)
+
+    def kill(self) -> None:
+        self._cell.reusable = False
+        # No parent within it may see a loose child being stopped.
+        self._cgroup.set_frozen(True)
+        super().kill()
+        self._cgroup.kill()
+
+    def exceeds(self, memory_bytes: int) -> bool:
+        if not self._cell.limited:
+            return super().exceeds(memory_bytes)
+        return bool(self._cgroup.oom_kills()) and self._cgroup.met_own_limit(memory_bytes)
+
+    def measure(self) -> None:
+        self._read_cpu()
+        self.starved = bool(self._cgroup.oom_kills())
+        if (peak := self._cgroup.peak_bytes()) is None:
+            self._measure_memory(self._members())
+        else:
+            self._discount_cache(peak)
+
+    def measure_last(self) -> None:
+        if (peak := self._cgroup.peak_bytes()) is None:
+            super().measure_last()
+        else:
+            self._saw_memory(min(peak, self._largest_reaped_bytes))
+            if peak > self._largest_reaped_bytes:
+                self._discount_cache(peak)
+        self._cell.earlier_cpu_seconds = self._read_cpu()
+        self.starved = bool(self._cgroup.oom_kills())
+        if self.starved or (peak or 0) >= REUSED_BELOW_BYTES:
+            self._cell.reusable = False
+
+    def _held_bytes(self, members: list[int]) -> int:
+        if self.has_memory_cgroup:
+            return self._cgroup.memory_in_use()[0]
+        return super()._held_bytes(members)
+
+    def _read_cpu(self) -> float:
+        total = self._cgroup.cpu_seconds() or 0.0
+        self.cpu_seconds = max(total - self._cell.earlier_cpu_seconds, self._reaped_seconds)
+        return total
+
+    def _discount_cache(self, peak: int) -> None:
+        """The kernel's peak includes the page cache, which a task can do without."""
+        held_bytes, cached_bytes = self._cgroup.memory_in_use()
+        self._most_cached_bytes = max(self._most_cached_bytes, cached_bytes)
+        self._saw_memory(max(peak - self._most_cached_bytes, held_bytes))
+
+    def _members(self) -> list[int]:
+        return list({*self._descendants(), *self._cgroup.pids()})
+
+    def _loose(self) -> Iterator[int]:
+        descendants = list(self._descendants())
+        inside = self._cgroup.pids()
+        return (pid for pid in descendants if pid not in inside)
+
+
+def _own_peak_bytes() -> int:
+    return procfs.peak_resident_bytes(os.getpid())

@@ -1,0 +1,170 @@
+"""The keeper's children, sorted into one tree for each task."""
+
+import ctypes
+import os
+import signal
+import time
+
+from slacktide_nodeagent.keeper import procfs
+from slacktide_nodeagent.keeper.cgroup_pool import PooledCgroup
+from slacktide_nodeagent.keeper.process_tree import KILLED_CODE, CgroupTree, ProcessTree
+from slacktide_nodeagent.keeper.starter import Starter, Starters
+
+_PR_SET_CHILD_SUBREAPER = 36
+# A mark is the keeper's tag, followed by this many bits that count its tasks.
+_SERIAL_BITS = 32
+# The highest of them is set for a container's runner.
+_RUNNER = 1 << (_SERIAL_BITS - 1)
+
+
+class Reaper:
+    def __init__(self, tag: int, open_files: int) -> None:
+        if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+            raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+        self.has_strays = False
+        self._tag = tag
+        self.starters = Starters(tag << _SERIAL_BITS, open_files)
+        # Children that are of no task: the guard, and those that were killed but never died.
+        self.apart: set[int] = set()
+        self._serial = 0
+        self._by_mark: dict[int, ProcessTree] = {}
+        self._by_child: dict[int, ProcessTree] = {}
+        # Those whose last processes are known only by their cgroup.
+        self._rootless: dict[str, ProcessTree] = {}
+        # Those whose stand-ins are yet to be seen.
+        self._unclaimed: dict[Starter, ProcessTree] = {}
+
+    def new_mark(self, *, runner: bool) -> int:
+        self._serial = (self._serial + 1) % _RUNNER
+        return self._tag << _SERIAL_BITS | runner * _RUNNER | self._serial
+
+    def plant(
+        self, key: str, mark: int, starter: Starter, cell: PooledCgroup | None
+    ) -> ProcessTree:
+        tree = (
+            CgroupTree(self, key, mark, starter, cell)
+            if cell
+            else ProcessTree(self, key, mark, starter)
+        )
+        self._by_mark[mark] = self._unclaimed[starter] = tree
+        return tree
+
+    def abandon(self, tree: ProcessTree) -> None:
+        """Stop waiting for a tree that is doomed."""
+        if tree.starter:
+            self._unclaimed.pop(tree.starter, None)
+            self._end_start(tree, KILLED_CODE)
+        for pid in tree.roots:
+            del self._by_child[pid]
+        self.apart |= tree.roots
+        if tree.exit_code is None:
+            tree.exit_code = KILLED_CODE
+        self._rootless.pop(tree.key, None)
+        del self._by_mark[tree.mark]
+
+    def reap(self) -> list[tuple[str, bool]]:
+        """The key of each tree that has begun or may have lost a process, and if it is empty."""
+        touched, self._rootless = self._rootless, {}
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                self.has_strays = False
+                break
+            if not pid:
+                if any(tree.exit_code is not None for tree in touched.values()):
+                    self.place_orphans()
+                break
+            self._claim_stand_ins()
+            code = os.waitstatus_to_exitcode(status)
+            code = code if code >= 0 else 128 - code
+            if tree := self._by_child.pop(pid, None):
+                if tree.starter and pid == tree.leader:
+                    tree.roots.remove(pid)
+                    self._end_start(tree, code)
+                else:
+                    tree.reaped(pid, code, usage)
+                touched[tree.key] = tree
+            elif starter := self.starters.reaped(pid):
+                if tree := self._unclaimed.pop(starter, None):
+                    self._end_start(tree, KILLED_CODE)
+                    touched[tree.key] = tree
+            else:
+                self.apart.discard(pid)
+        return [(key, self._fell_if_empty(tree)) for key, tree in touched.items()]
+
+    def place_orphans(self) -> None:
+        self.has_strays = False
+        children = procfs.own_children()
+        self._claim_stand_ins()
+        for pid in children:
+            if pid in self._by_child or pid in self.starters.by_pid or pid in self.apart:
+                continue
+            if tree := self._by_mark.get(procfs.mark(pid)) or self._by_session(pid):
+                self._by_child[pid] = tree
+                tree.roots.add(pid)
+            else:
+                self.has_strays = True
+
+    def clear(self) -> None:
+        """Kill every descendant, even one that shed both its session and its mark."""
+        procfs.signal_each(list(procfs.descend(procfs.own_children())), signal.SIGKILL)
+
+    def _claim_stand_ins(self) -> None:
+        for starter in [starter for starter in self._unclaimed if starter.stand_in]:
+            self._lead(self._unclaimed.pop(starter), starter.stand_in)
+
+    def _lead(self, tree: ProcessTree, pid: int) -> None:
+        tree.leader, self._by_child[pid] = pid, tree
+        tree.roots.add(pid)
+
+    def _end_start(self, tree: ProcessTree, code: int) -> None:
+        """The command became the keeper's child as the stand-in ended, and is reaped after it."""
+        starter, tree.starter = tree.starter, None
+        assert starter
+        if starter.command:
+            self._lead(tree, starter.command)
+        elif code:
+            tree.exit_code, tree.cut_short = code, True
+        else:
+            tree.exit_code, tree.failure = 0, starter.failure
+        self.starters.give_back(starter, sound=not code)
+
+    def _fell_if_empty(self, tree: ProcessTree) -> bool:
+        if tree.empty:
+            del self._by_mark[tree.mark]
+            return True
+        if not (tree.roots or tree.starter):
+            self._rootless[tree.key] = tree
+        return False
+
+    def _by_session(self, pid: int) -> ProcessTree | None:
+        status = procfs.status(pid)
+        trees = self._by_mark.values()
+        return next((tree for tree in trees if status and tree.leader == status.session), None)
+
+
+def kill_survivors(tag: int, *, spare_runners: bool = False) -> None:
+    """Return once no process can run of the tasks of a dead keeper, which had this tag.
+
+    A runner that is spared removes its container and exits.
+    """
+    while marked := [
+        pid
+        for pid in procfs.pids()
+        if (mark := procfs.mark(pid)) >> _SERIAL_BITS == tag
+        and not (spare_runners and mark & _RUNNER)
+        and not procfs.doomed(pid)
+        and _may_signal(pid)
+    ]:
+        procfs.signal_each(marked, signal.SIGSTOP)
+        procfs.signal_each(set(procfs.descend(marked)), signal.SIGKILL)
+        time.sleep(0.02)
+
+
+def _may_signal(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True

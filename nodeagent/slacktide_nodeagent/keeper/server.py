@@ -1,0 +1,234 @@
+"""The keeper's loop: it obeys one agent at a time, and carries on with none."""
+
+import contextlib
+import math
+import os
+import signal
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+
+from slacktide_nodeagent.keeper import protocol
+from slacktide_nodeagent.keeper.connection import AgentConnection, is_owner
+from slacktide_nodeagent.keeper.guard import Guard
+from slacktide_nodeagent.keeper.isolation import Isolator
+from slacktide_nodeagent.keeper.lockfile import Lockfile
+from slacktide_nodeagent.keeper.poller import Poller
+from slacktide_nodeagent.keeper.reaper import Reaper
+from slacktide_nodeagent.keeper.starter import BRISK_SECONDS
+from slacktide_nodeagent.keeper.task import SHUTDOWN_SIGNALS
+from slacktide_nodeagent.keeper.tasks import Tasks
+
+_IDLE_SECONDS = 1.0
+_FIRST_AGENT_SECONDS = 60.0
+
+
+class _Chore:
+    """It is done less often if it would take more than its share of a core."""
+
+    def __init__(self, work: Callable[[], None], every_seconds: float, share: float) -> None:
+        self.due = 0.0
+        self._work = work
+        self._every_seconds = every_seconds
+        self._share = share
+
+    def do(self) -> None:
+        began = time.process_time()
+        self._work()
+        spent = time.process_time() - began
+        self.due = time.monotonic() + max(self._every_seconds, spent / self._share)
+
+
+class Keeper:
+    def __init__(
+        self, listener: socket.socket, record: Lockfile, max_processes: int, open_files: int
+    ) -> None:
+        """`open_files` is the soft limit of a task that asks for none."""
+        self._listener = listener
+        self._record = record
+        self._max_processes = max_processes
+        self._poller = Poller()
+        self._forest = forest = Reaper(record.tag, open_files)
+        self._guard = Guard(record)
+        self._isolator = Isolator(forest, record)
+        self._tasks = Tasks(forest, self._isolator, self._poller, self)
+        self._checks = _Chore(self._tasks.check, 0.1, share=0.05)
+        self._chores = (
+            self._checks,
+            _Chore(self._tasks.measure, _IDLE_SECONDS, share=0.01),
+            _Chore(self._isolator.tidy, _IDLE_SECONDS, share=1),
+            _Chore(self._keep_guard, _IDLE_SECONDS, share=1),
+        )
+        # Commands are obeyed in order, and the first of these is a spawn that waits for a starter.
+        self._backlog: deque[protocol.Command] = deque()
+        self._lease = protocol.Renew(0.0, False, {})
+        self._agent: AgentConnection | None = None
+        self._expects_agent_until = time.monotonic() + _FIRST_AGENT_SECONDS
+        self._quitting = False
+
+    def run(self) -> None:
+        self._keep_guard()
+        self._watch_signals()
+        self._poller.watch(self._listener.fileno(), self._accept)
+        try:
+            while not self._quitting and self._needed():
+                self._poller.run_once(self._patience())
+                self._catch_up()
+                self.check_lease()
+                now = time.monotonic()
+                if now >= self._tasks.listen_at:
+                    self._tasks.listen()
+                for chore in self._chores:
+                    if now >= chore.due and not self._quitting:
+                        chore.do()
+                if self._agent:
+                    self._agent.flush_if_due()
+            if self._agent:
+                # A task whose exit is still held back would run again.
+                self._agent.flush_at = 0.0
+                self._agent.flush_if_due()
+            if not (self._tasks.running or self._tasks.exits):
+                self._record.bequeath_id()
+        finally:
+            self._guard.expect_fence_by(math.inf)
+            self._listener.close()
+            self._tasks.kill_all()
+            self._isolator.close()
+
+    def _keep_guard(self) -> None:
+        if self._guard.pid not in self._forest.apart:
+            with contextlib.suppress(OSError):
+                self._guard.start()
+                self._forest.apart.add(self._guard.pid)
+
+    def _needed(self) -> bool:
+        if self._agent or time.monotonic() < self._expects_agent_until:
+            return True
+        # While the lease lasts, only this keeper can vouch that the node's other attempts never
+        # started, as when the agent was still fetching their inputs.
+        useful = self._tasks.running or self._tasks.exits or not self._tasks.fenced
+        return bool(useful) and self._record.reachable
+
+    def _patience(self) -> float:
+        now = time.monotonic()
+        seconds = BRISK_SECONDS / 2 if self._backlog else _IDLE_SECONDS
+        seconds = min(seconds, self._tasks.listen_at - now)
+        if self._agent:
+            seconds = min(seconds, self._agent.flush_at - now)
+        if self._checks.due - now < seconds and self._tasks.need_checks:
+            seconds = self._checks.due - now
+        if not self._tasks.fenced:
+            seconds = min(seconds, self._lease.until - protocol.lease_clock())
+        return seconds
+
+    def _watch_signals(self) -> None:
+        wakeups, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in SHUTDOWN_SIGNALS:
+            signal.signal(number, lambda *_: self._obey(protocol.Quit()))
+
+        def wake() -> None:
+            os.read(wakeups, 65536)
+            if not self._quitting:
+                self._tasks.reap()
+
+        self._poller.watch(wakeups, wake)
+
+    def _accept(self) -> None:
+        peer, _ = self._listener.accept()
+        if not is_owner(peer):
+            peer.close()
+            return
+        self._drop_agent()
+        self.check_lease()
+        self._agent, self._expects_agent_until = (
+            AgentConnection(peer, self._poller, self._receive),
+            0.0,
+        )
+        for task in self._tasks.running.values():
+            if not task.helper:
+                task.last_used, task.told_waiting = None, ""
+                self.send(protocol.Kept(task.key, task.note, task.run_seconds, task.stopping))
+        for exited in self._tasks.exits.values():
+            self.send(exited)
+        until, note, fenced = self._lease.until, self._lease.note, self._tasks.fenced
+        keeper_id = self._record.keeper_id
+        self.send(
+            protocol.Greeting(keeper_id, self._max_processes, until, fenced, note, protocol.VERSION)
+        )
+
+    def _drop_agent(self) -> None:
+        # The next agent is told of every task that the last one ordered.
+        self._catch_up(wholly=True)
+        if self._agent:
+            self._agent.close()
+        self._agent = None
+        self._tasks.lose_agent()
+
+    def _receive(self) -> None:
+        assert self._agent
+        commands = self._agent.receive()
+        if commands is None:
+            self._drop_agent()
+        self._backlog += commands or ()
+        self._catch_up()
+
+    def _catch_up(self, *, wholly: bool = False) -> None:
+        # A signal to quit may have reached the tasks too, and a stop would report how they died.
+        while self._backlog and not self._quitting:
+            command = self._backlog[0]
+            starts = isinstance(command, protocol.Spawn) and not command.behind
+            if starts and not wholly and self._forest.starters.crowded:
+                return
+            self.check_lease()
+            self._obey(self._backlog.popleft())
+            routine = isinstance(command, protocol.Spawn | protocol.Forget | protocol.Renew)
+            if self._agent and not routine:
+                # It may be about a task whose successor the agent has yet to hear of.
+                self._agent.flush_at = 0.0
+
+    def send(self, event: protocol.Event, within_seconds: float = 0.0) -> None:
+        if self._agent:
+            self._agent.send(event, within_seconds)
+
+    def _obey(self, command: protocol.Command) -> None:
+        match command:
+            case protocol.Spawn():
+                self._tasks.spawn(command)
+            case protocol.Forget(keys):
+                for key in keys:
+                    self._tasks.exits.pop(key, None)
+            case protocol.Renew():
+                self._renew(command)
+            case protocol.Recall():
+                self._tasks.recall(command)
+            case protocol.Update():
+                self._tasks.update(command)
+            case protocol.Stop():
+                self._tasks.stop(command)
+            case protocol.Warn():
+                self._tasks.warn(command)
+            case protocol.Read():
+                self._tasks.note_read(command)
+            case protocol.Isolate(cgroups):
+                self.send(self._isolator.choose(cgroups=cgroups))
+            case protocol.Quit():
+                self._quitting = True
+
+    def _renew(self, lease: protocol.Renew) -> None:
+        self._lease = lease
+        if self._tasks.fenced and lease.reconciled:
+            if lease.until > protocol.lease_clock():
+                self._tasks.set_fenced(False)
+            else:
+                self.send(protocol.LeaseEnded())
+        if not self._tasks.fenced:
+            self._guard.expect_fence_by(lease.until)
+
+    def check_lease(self) -> None:
+        if not self._tasks.fenced and protocol.lease_clock() >= self._lease.until:
+            self.send(protocol.LeaseEnded())
+            self._tasks.set_fenced(True)
+            self._guard.expect_fence_by(math.inf)

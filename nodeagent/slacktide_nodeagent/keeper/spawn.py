@@ -1,0 +1,261 @@
+"""What a task's stand-in does to become the task, up to spawning its command.
+
+It opens all that the user named with that user's rights. Any such step may block for ever, so none
+of this runs in the keeper itself, and each path is announced before it is touched.
+"""
+
+import contextlib
+import errno
+import itertools
+import os
+import resource
+import signal
+import stat
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from slacktide_nodeagent.keeper import cgroup, procfs
+from slacktide_nodeagent.keeper.protocol import Spawn
+from slacktide_nodeagent.keeper.variables import with_usable_paths
+
+_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+# Python ignores two. Naming all spares the child from asking the kernel about each.
+_ALL_SIGNALS = tuple(map(int, signal.valid_signals()))
+_EXEC_HINTS = {
+    errno.ENOEXEC: "it is not a program for this machine, nor a script that starts with #!",
+    errno.ENOENT: "the interpreter on its #! line is missing, or its lines end in CRLF",
+}
+_FIRST_LINE_BYTES = 256
+
+Announce = Callable[[str], None]
+# The number, soft limit and hard limit of each resource, by its name.
+Limits = Mapping[str, tuple[int, int, int]]
+
+
+@dataclass
+class CannotStart(Exception):
+    kind: str
+    detail: str
+    exit_code: int | None = None
+
+
+@dataclass
+class Setting:
+    """What the keeper has decided for a task, beside what the agent ordered."""
+
+    mark: int
+    # The files through which it enters its cgroup.
+    entrances: list[str]
+    oom_score_adj: int | None
+    # The numbers that the task has the keeper's pipes and sockets under.
+    streams: list[int]
+
+
+def is_a_file(output: str) -> bool:
+    """Otherwise the stream is captured."""
+    return output not in ("", "/dev/stdout", "/dev/stderr")
+
+
+def own_limits() -> Limits:
+    numbers = {name: getattr(resource, name) for name in dir(resource) if "RLIMIT_" in name}
+    return {
+        name.removeprefix("RLIMIT_").lower(): (number, *resource.getrlimit(number))
+        for name, number in numbers.items()
+    }
+
+
+def spawn(
+    order: Spawn, setting: Setting, streams: Sequence[int], limits: Limits, announce: Announce
+) -> int:
+    """Returns the pid of the command."""
+    _join(setting)
+    for number, descriptor in zip(setting.streams, streams, strict=True):
+        if order.uid is not None and not order.channel:
+            # Or the task could not open /dev/stdout.
+            os.fchown(descriptor, order.uid, -1)
+        _move(descriptor, number)
+    os.umask(order.umask)
+    if order.container:
+        with _rights_of(order):
+            _enter(order, announce)
+            _open_outputs(order, announce)
+        # The runner has more rights than the owner of the task's folder.
+        os.chdir("/")
+        program = order.command[0]
+    else:
+        _become(order)
+        _enter(order, announce)
+        program = _find_program(order, announce)
+        _open_outputs(order, announce)
+        announce(program)
+        if interpreter := _interpreter_of(program):
+            announce(interpreter)
+            os.access(interpreter, os.X_OK)
+        _set_limits(order.limits, limits)
+    announce(program)
+    try:
+        return _execute(program, order)
+    except OSError as error:
+        cause = _EXEC_HINTS.get(error.errno or 0, error.strerror)
+        raise CannotStart("start_failed", f"cannot run {program}: {cause}", 126) from None
+    except ValueError as error:
+        raise CannotStart("start_failed", f"cannot run {program}: {error}", 126) from None
+
+
+def _execute(program: str, order: Spawn) -> int:
+    try:
+        return os.posix_spawn(
+            program, order.command, order.env, setsid=True, setsigdef=_ALL_SIGNALS
+        )
+    except NotImplementedError:
+        # Conda's Python is built for a C library whose posix_spawn cannot begin a session.
+        process = subprocess.Popen(
+            order.command, executable=program, env=order.env, start_new_session=True
+        )
+        # The keeper reaps it, so Popen must not.
+        process.returncode = 0
+        return process.pid
+
+
+def _join(setting: Setting) -> None:
+    procfs.set_own_mark(setting.mark)
+    if setting.oom_score_adj is not None:
+        cgroup.try_write("/proc/self/oom_score_adj", setting.oom_score_adj)
+    try:
+        for entrance in setting.entrances:
+            cgroup.write(entrance, 0)
+    except OSError as error:
+        detail = f"the node cannot put it in its cgroup: {error.strerror}"
+        raise CannotStart("start_failed", detail) from None
+
+
+def _move(descriptor: int, number: int) -> None:
+    os.dup2(descriptor, number)
+    os.close(descriptor)
+
+
+def _become(order: Spawn) -> None:
+    if order.uid is not None:
+        assert order.gid is not None
+        os.setgroups(order.groups)
+        os.setgid(order.gid)
+        os.setuid(order.uid)
+
+
+@contextlib.contextmanager
+def _rights_of(order: Spawn) -> Iterator[None]:
+    if order.uid is None:
+        yield
+        return
+    assert order.gid is not None
+    uid, gid, groups = os.geteuid(), os.getegid(), os.getgroups()
+    os.setgroups(order.groups)
+    os.setegid(order.gid)
+    os.seteuid(order.uid)
+    yield
+    os.seteuid(uid)
+    os.setegid(gid)
+    os.setgroups(groups)
+
+
+def _set_limits(wanted: Mapping[str, int], own: Limits) -> None:
+    for name, value in wanted.items():
+        if name in own and value != own[name][1]:
+            number, _, hard = own[name]
+            # Unlimited is negative.
+            finite = [limit for limit in (value, hard) if limit >= 0]
+            resource.setrlimit(number, (min(finite, default=resource.RLIM_INFINITY), hard))
+
+
+def _enter(order: Spawn, announce: Announce) -> None:
+    announce(order.cwd)
+    try:
+        os.chdir(order.cwd)
+    except OSError as error:
+        detail = f"cannot enter the directory {order.cwd}: {error.strerror}"
+        advice = "use --scratch, or a --cwd that the nodes have"
+        raise CannotStart("unsuitable", f"{detail}; {advice}") from None
+    for path in order.inputs:
+        announce(path)
+        if not os.access(path, os.R_OK, effective_ids=True):
+            cause = "is not readable" if os.path.exists(path) else "was not found"
+            raise CannotStart("input_missing", f"the input {path} {cause}")
+    for name, need in order.path_variables.items():
+        announce(order.env.get(name, ""))
+        order.env = with_usable_paths(order.env, {name: need})
+
+
+def _find_program(order: Spawn, announce: Announce) -> str:
+    name = order.command[0]
+    if "/" in name:
+        candidates = [name]
+    else:
+        folders = order.env.get("PATH", _DEFAULT_PATH).split(":")
+        candidates = [f"{folder or '.'}/{name}" for folder in folders]
+    for path in candidates:
+        announce(path)
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            return path
+    for path in filter(os.path.exists, candidates):
+        cause = "it is a directory" if os.path.isdir(path) else "try chmod +x"
+        raise CannotStart("start_failed", f"the command {path} is not executable: {cause}", 126)
+    hint = "; a whole command line needs --shell" if " " in name else ""
+    raise CannotStart("start_failed", f"command not found: {name}{hint}", 127)
+
+
+def _interpreter_of(program: str) -> str:
+    """The kernel finds it too, but would not say which of the two it waits for."""
+    try:
+        descriptor = os.open(program, os.O_RDONLY)
+        try:
+            start = os.read(descriptor, _FIRST_LINE_BYTES)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return ""
+    words = start[2:].partition(b"\0")[0].split() if start.startswith(b"#!") else []
+    return os.fsdecode(words[0]) if words else ""
+
+
+def _open_outputs(order: Spawn, announce: Announce) -> None:
+    for number, path in ((1, order.stdout), (2, order.stderr)):
+        if is_a_file(path):
+            announce(path)
+            try:
+                _move(_open_output(path, order), number)
+            except OSError as error:
+                detail = f"cannot write the output file {path}: {error.strerror}"
+                raise CannotStart("start_failed", detail) from None
+
+
+def _open_output(path: str, order: Spawn) -> int:
+    # Appending lets tasks and streams share a file. A FIFO that nobody reads is refused.
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
+    # What an earlier attempt wrote is never erased, even if it cannot be renamed.
+    if not order.append and (not order.earlier_suffix or _set_aside(path, order.earlier_suffix)):
+        flags |= os.O_TRUNC
+    try:
+        descriptor = os.open(path, flags, 0o666)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        descriptor = os.open(path, flags, 0o666)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def _set_aside(path: str, suffix: str) -> bool:
+    """Returns whether nothing that is worth keeping is left under that name."""
+    # A link stays, so that the new output goes where it points.
+    path = os.path.realpath(path)
+    try:
+        found = os.stat(path)
+        if stat.S_ISREG(found.st_mode) and found.st_size:
+            if os.path.lexists(earlier := path + suffix):
+                # It is another job's, or that of another task which shares the file.
+                names = (f"{earlier}.{number}" for number in itertools.count(1))
+                os.rename(earlier, next(itertools.filterfalse(os.path.lexists, names)))
+            os.rename(path, earlier)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return True

@@ -1,0 +1,56 @@
+"""The pipes and sockets between the keeper and a task. The user's own files are not among them."""
+
+import os
+import socket
+
+from slacktide_nodeagent.keeper import container
+from slacktide_nodeagent.keeper.capture import Capture
+from slacktide_nodeagent.keeper.protocol import Spawn, socket_address
+from slacktide_nodeagent.keeper.spawn import is_a_file
+
+
+class TaskStreams:
+    def __init__(self) -> None:
+        self.stdout: Capture | None = None
+        self.stderr: Capture | None = None
+        # The socket to the task, if that is a container's runner.
+        self.runner: socket.socket | None = None
+        # The task's ends, by the numbers that it has them under.
+        self.given: dict[int, int] = {}
+
+    def open(self, order: Spawn) -> None:
+        if order.channel:
+            self.given[0] = _open_channel(order)
+            self.given[1] = os.dup(self.given[0])
+        elif order.container:
+            self.runner, its_end = container.open_channel(order.container)
+            self.given[0] = its_end.detach()
+        if not (order.channel or is_a_file(order.stdout)):
+            self.stdout = self._capture(order, 1, ".out")
+        if not is_a_file(order.stderr):
+            self.stderr = self._capture(order, 2, ".err")
+
+    def close_given(self) -> None:
+        while self.given:
+            os.close(self.given.popitem()[1])
+
+    def close_kept(self) -> None:
+        for end in (self.stdout, self.stderr, self.runner):
+            if end:
+                end.close()
+
+    def _capture(self, order: Spawn, number: int, suffix: str) -> Capture:
+        path = order.log and order.log + suffix
+        capture = Capture(path, order.log_limit_bytes, order.unread_limit_bytes)
+        self.given[number] = capture.write_end
+        return capture
+
+
+def _open_channel(order: Spawn) -> int:
+    with socket.socket(socket.AF_UNIX) as channel:
+        channel.setblocking(False)
+        with socket_address(order.channel) as address:
+            channel.connect(address)
+        channel.send(order.key.encode() + b"\n")
+        channel.setblocking(True)
+        return channel.detach()

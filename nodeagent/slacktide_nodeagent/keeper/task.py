@@ -1,0 +1,246 @@
+"""One running task: its clock, its limits, and how it is brought to an end."""
+
+import signal
+import time
+from collections.abc import Callable
+
+from slacktide_nodeagent.keeper.container import Runner
+from slacktide_nodeagent.keeper.process_tree import KILLED_CODE, Containment, ProcessTree
+from slacktide_nodeagent.keeper.protocol import (
+    PASSED_ITS_LIMIT,
+    Exited,
+    Spawn,
+    Used,
+    Warn,
+    lease_clock,
+)
+from slacktide_nodeagent.keeper.streams import TaskStreams
+
+# For what a command leaves behind when it ends.
+_LEFTOVER_GRACE_SECONDS = 5.0
+# A start that is under way has this long to finish, so that the command gets its grace.
+_START_GRACE_SECONDS = 0.5
+_DYING_SECONDS = 3.0
+_NODE_RAN_OUT = "out of memory: the node had none left"
+# The kernel's own cost of a process may pass a smaller limit, and then no kill is counted for it.
+_LEAST_TO_START_BYTES = 2**20
+# Whoever shuts a node down may signal all its processes, in any order.
+SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
+SHUTDOWN_CODES = {128 + number for number in SHUTDOWN_SIGNALS}
+
+
+class KeptTask:
+    def __init__(
+        self,
+        order: Spawn,
+        streams: TaskStreams,
+        processes: ProcessTree,
+        since: float,
+        oom_score_adj: int | None,
+    ) -> None:
+        self.key = order.key
+        self.leader = order.behind or order.key
+        self.note = order.note
+        self.helper = bool(order.channel)
+        self.since = since
+        self.reserved_bytes = order.reserved_memory_bytes
+        self.oom_score_adj = oom_score_adj
+        # Until the keeper has taken note that its start is over.
+        self.starting = True
+        # What the agent has been told. The exit of a predecessor says that a task has started.
+        self.told_started = bool(order.behind)
+        self.told_waiting = ""
+        self.streams = streams.stdout, streams.stderr
+        self.captures = [capture for capture in self.streams if capture]
+        self.runner = Runner(streams.runner, processes) if streams.runner else None
+        self.processes: Containment = self.runner or processes
+        # By the agent. The lease freezes it too.
+        self.held = False
+        self.last_used: Used | None = None
+        self.tree = processes
+        self._time_limit = order.time_limit_seconds
+        self._memory_limit = order.memory_limit_bytes
+        self._grace_seconds = order.grace_seconds
+        self._earlier_run_seconds = 0.0
+        self._running_since: float | None = since
+        self._freeze_again = False
+        # The kind and detail of the stop, which may have come too late to be why it ended.
+        self._cause: tuple[str, str] | None = None
+        self._kill_at: float | None = None
+        self._grace_left = 0.0
+        self._warning: Warn | None = None
+        self._warned_in_time = False
+
+    @property
+    def stopping(self) -> bool:
+        return self._kill_at is not None
+
+    @property
+    def frozen(self) -> bool:
+        return self._running_since is None
+
+    @property
+    def undisturbed(self) -> bool:
+        return not (self.held or self._warning or self._cause)
+
+    @property
+    def run_seconds(self) -> float:
+        since = self._running_since
+        return self._earlier_run_seconds + (0.0 if since is None else time.monotonic() - since)
+
+    @property
+    def needs_checks(self) -> bool:
+        limited = self._time_limit is not None or self._memory_limit is not None
+        due = self.starting or self.stopping or self._freeze_again or self._warning is not None
+        return due or (limited and not self.frozen)
+
+    @property
+    def beyond_reach(self) -> bool:
+        """It was killed a while ago, but the kernel keeps it waiting for something."""
+        overdue = self._kill_at is not None and time.monotonic() > self._kill_at + _DYING_SECONDS
+        return overdue and self.tree.doomed
+
+    def begin(self) -> None:
+        """The command has been spawned, so what was ordered meanwhile is done to it."""
+        self.starting = False
+        if self._warning:
+            self.processes.warn(self._warning.signal)
+        if self.stopping:
+            self._end(self._grace_left)
+        elif self.frozen:
+            self.processes.freeze()
+
+    def set_frozen(self, frozen: bool) -> None:
+        if frozen == self.frozen:
+            return
+        self._earlier_run_seconds = self.run_seconds
+        self._running_since = None if frozen else time.monotonic()
+        self._freeze_again = frozen
+        if self.stopping:
+            self._kill()
+        elif frozen:
+            self.processes.freeze()
+        else:
+            self.processes.thaw()
+
+    def stop(self, kind: str, detail: str = "", *, at_once: bool = False) -> None:
+        if not self.stopping:
+            self._cause = kind, detail
+            self._end(0.0 if at_once else self._grace_seconds)
+        elif at_once:
+            self._end(0.0)
+
+    def warn(self, warning: Warn) -> None:
+        if self._warning is None:
+            self._warned_in_time = self.starting or not self.tree.command_is_over
+            if not self.starting:
+                self.processes.warn(warning.signal)
+        if self._warning is None or warning.stop_at < self._warning.stop_at:
+            self._warning = warning
+
+    def check(self) -> None:
+        if self._kill_at is not None:
+            if time.monotonic() >= self._kill_at:
+                self._kill()
+        elif self._warning and (self.frozen or lease_clock() >= self._warning.stop_at):
+            self.stop("evicted", self._warning.detail)
+        elif self.frozen:
+            # One of its threads may have been forking as the signal arrived.
+            self.processes.freeze()
+            self._freeze_again = False
+        elif self._time_limit is not None and self.run_seconds >= self._time_limit:
+            detail = f"it reached its time limit of {self._time_limit:,g} s"
+            waiting = self.told_waiting and f" while it waited for {self.told_waiting}"
+            self.stop("time_limit", detail + waiting)
+        elif not self.starting and (detail := self._memory_excess()):
+            self.stop("out_of_memory", detail, at_once=True)
+
+    def measure(self) -> Used | None:
+        """None if there is nothing new."""
+        self.processes.measure()
+        if self.tree.starved and not self.stopping:
+            # The rest would go on without the process that was killed, and might even succeed.
+            self.stop(*self._starvation(), at_once=True)
+        if self.processes.cpu_seconds is None:
+            return None
+        used = Used(self.key, self.processes.cpu_seconds, self.processes.peak_bytes or 0)
+        before, self.last_used = self.last_used, used
+        return None if used == before else used
+
+    def end_leftovers(self) -> None:
+        if self.processes.exit_code is not None and not self.stopping:
+            self._end(min(self._grace_seconds, _LEFTOVER_GRACE_SECONDS))
+
+    def result(self, node_killed_lately: Callable[[], bool]) -> Exited:
+        exited = Exited(self.key, "exited", "", self.processes.exit_code, True, self.run_seconds)
+        if self.runner:
+            verdict = self.runner.verdict()
+            exited.exit_code, exited.stray = verdict.exit_code, not self.runner.removed_container
+            stop = None if verdict.unprompted else self._cause
+            exited.kind, exited.detail = stop or (verdict.kind, verdict.detail)
+        else:
+            self.tree.measure_last()
+            if self._cause and (self.tree.cut_short or not self.tree.ended_unprompted):
+                exited.kind, exited.detail = self._cause
+            elif self.tree.cut_short:
+                exited.kind, exited.detail = self._death_at_start()
+            elif self.tree.starved or (
+                exited.exit_code == KILLED_CODE
+                and not self.tree.has_memory_cgroup
+                and node_killed_lately()
+            ):
+                exited.kind, exited.detail = self._starvation()
+        if failure := self.tree.failure:
+            return Exited(self.key, failure.kind, failure.detail, failure.exit_code)
+        exited.started_at = self.since
+        exited.cpu_seconds = self.processes.cpu_seconds
+        exited.peak_memory_bytes = self.processes.peak_bytes
+        if self._warning and self._warned_in_time and exited.kind == "exited" and exited.exit_code:
+            exited.kind, exited.detail = "evicted", self._warning.detail
+        if out := self.streams[0]:
+            exited.stdout_bytes, exited.stdout_tail = out.size, out.tail.decode("latin-1")
+        if err := self.streams[1]:
+            exited.stderr_bytes, exited.stderr_tail = err.size, err.tail.decode("latin-1")
+        return exited
+
+    def _death_at_start(self) -> tuple[str, str]:
+        if self._memory_limit is not None and self._memory_limit < _LEAST_TO_START_BYTES:
+            return "out_of_memory", _passed(self._memory_limit)
+        code = self.tree.exit_code or 0
+        kind = "evicted" if code == KILLED_CODE or code in SHUTDOWN_CODES else "start_failed"
+        return kind, f"the process that was starting it ended with code {code}"
+
+    def _starvation(self) -> tuple[str, str]:
+        """The kind and detail of the ending, when the kernel has killed for want of memory."""
+        if detail := self._memory_excess():
+            return "out_of_memory", detail
+        used = self.tree.peak_bytes or 0
+        if used <= self.reserved_bytes or self._memory_limit is not None:
+            return "crowded_out", f"{_NODE_RAN_OUT}, though this task kept to its reservation"
+        sizes = f"{used / 2**20:,.0f} MiB with {self.reserved_bytes / 2**20:,.0f} MiB reserved"
+        advice = "reserve what it needs with --memory"
+        return "out_of_memory", f"{_NODE_RAN_OUT}, and this task used {sizes}; {advice}"
+
+    def _memory_excess(self) -> str:
+        if self._memory_limit is None or not self.processes.exceeds(self._memory_limit):
+            return ""
+        return _passed(self._memory_limit)
+
+    def _end(self, grace_seconds: float) -> None:
+        if self.frozen or not grace_seconds:
+            self._kill_at = time.monotonic()
+            self._kill()
+        elif self.starting:
+            self._kill_at = time.monotonic() + min(grace_seconds, _START_GRACE_SECONDS)
+            self._grace_left = grace_seconds
+        else:
+            self._kill_at = time.monotonic() + grace_seconds
+            self.processes.terminate()
+
+    def _kill(self) -> None:
+        self._grace_left = 0.0
+        (self.tree if self.starting else self.processes).kill()
+
+
+def _passed(limit_bytes: int) -> str:
+    return f"{PASSED_ITS_LIMIT} of {limit_bytes / 2**20:,g} MiB"

@@ -1,0 +1,234 @@
+"""All that the keeper has: the tasks that wait or run, and the exits of those that ended."""
+
+import math
+import time
+from collections import deque
+from typing import Protocol
+
+from slacktide_nodeagent.keeper import procfs, protocol
+from slacktide_nodeagent.keeper.container import PATIENCE_SECONDS
+from slacktide_nodeagent.keeper.convoys import WaitingFollowers
+from slacktide_nodeagent.keeper.isolation import Isolator
+from slacktide_nodeagent.keeper.listener import PipeListener
+from slacktide_nodeagent.keeper.memory import Footprint
+from slacktide_nodeagent.keeper.poller import Poller
+from slacktide_nodeagent.keeper.reaper import Reaper
+from slacktide_nodeagent.keeper.spawn import CannotStart
+from slacktide_nodeagent.keeper.task import SHUTDOWN_CODES, KeptTask
+
+_QUIT_SECONDS = 5.0
+# A tiny task has ended by then, and its start and end travel together.
+_START_NEWS_SECONDS = 0.01
+# No core stands idle for want of this news, and waking the agent costs more than a tiny task.
+_CONVOY_NEWS_SECONDS = 0.05
+# The successor of a task that wrote less than a pipe holds is not listened to at first. If it is
+# tiny too, that saves the keeper a wake-up.
+_PIPE_BYTES = 64 * 1024
+_UNHEARD_SECONDS = 0.01
+# A sample of a program that is still being loaded would pass for its peak.
+_LOADING_SECONDS = 0.05
+# A start that takes longer is reported, with the path that holds it up.
+_SLOW_START_SECONDS = 0.5
+# In thousandths of the node's memory. A smaller change is not worth a write to each process.
+_LEAST_ADJUSTMENT = 5
+# News of a death by one of the signals of a shutdown waits to see whether the keeper gets one too.
+# Then it is never told, and the task reruns.
+SHUTDOWN_SECONDS = 0.5
+
+
+class Shell(Protocol):
+    def send(self, event: protocol.Event, within_seconds: float = 0.0) -> None: ...
+    def check_lease(self) -> None: ...
+
+
+class Tasks:
+    def __init__(self, forest: Reaper, isolator: Isolator, poller: Poller, shell: Shell) -> None:
+        self.running: dict[str, KeptTask] = {}
+        self.exits: dict[str, protocol.Exited] = {}
+        self.fenced = True
+        # When to call `listen`.
+        self.listen_at = math.inf
+        self._forest = forest
+        self._isolator = isolator
+        self._listener = PipeListener(poller)
+        self._shell = shell
+        self._convoys = WaitingFollowers()
+        self._unheard: set[KeptTask] = set()
+        self._signalled: deque[tuple[float, protocol.Exited]] = deque()
+
+    @property
+    def need_checks(self) -> bool:
+        if self._listener.needs_checks or self._signalled:
+            return True
+        return any(task.needs_checks for task in self.running.values())
+
+    def spawn(self, order: protocol.Spawn) -> None:
+        if order.key in self.running or order.key in self.exits:
+            return
+        if order.behind:
+            self._convoys.add(order)
+        else:
+            self._start(order, quiet=False)
+
+    def recall(self, recall: protocol.Recall) -> None:
+        for key in filter(self._convoys.remove, recall.keys):
+            self._announce(protocol.Exited(key, "no_room", recall.detail), keep=True)
+
+    def update(self, update: protocol.Update) -> None:
+        if task := self.running.get(update.key):
+            task.held = update.frozen
+            # Tasks of one model begin with the same note.
+            task.note = task.note | update.note
+            self._apply_holds(task)
+
+    def stop(self, stop: protocol.Stop) -> None:
+        if task := self._still_running(stop.key):
+            task.stop(stop.kind, stop.detail)
+
+    def warn(self, warning: protocol.Warn) -> None:
+        if task := self._still_running(warning.key):
+            task.warn(warning)
+
+    def note_read(self, read: protocol.Read) -> None:
+        if task := self.running.get(read.key):
+            for capture, offset in zip(task.streams, read.offsets, strict=True):
+                if capture:
+                    self._listener.note_read(capture, offset, read.window_bytes)
+
+    def set_fenced(self, fenced: bool) -> None:
+        self.fenced = fenced
+        for task in self.running.values():
+            self._apply_holds(task)
+
+    def lose_agent(self) -> None:
+        self._convoys.clear()
+        # The next agent is told of every exit.
+        self._signalled.clear()
+        for task in self.running.values():
+            if task.helper:
+                task.stop("stopped", at_once=True)
+
+    def reap(self) -> None:
+        for key, ended in self._forest.reap():
+            task = self.running[key]
+            if ended:
+                self._finish(task)
+                continue
+            if task.starting and not task.tree.starter:
+                task.begin()
+                self._tell_of_start(task, "")
+            task.end_leftovers()
+
+    def check(self) -> None:
+        self.reap()
+        for task in [task for task in self.running.values() if task.needs_checks]:
+            if task.tree.starter and time.monotonic() > task.since + _SLOW_START_SECONDS:
+                blocked = not task.frozen and not procfs.runs(task.tree.starter.stand_in)
+                self._tell_of_start(task, task.tree.starter.path if blocked else task.told_waiting)
+            task.check()
+            if task.beyond_reach:
+                self._forest.abandon(task.tree)
+                self._finish(task)
+        self._listener.check(readers_cut_off=self.fenced)
+        while self._signalled and self._signalled[0][0] <= time.monotonic():
+            self._shell.send(self._signalled.popleft()[1])
+
+    def listen(self) -> None:
+        self.listen_at = math.inf
+        while self._unheard:
+            for capture in self._unheard.pop().captures:
+                self._listener.listen_to(capture)
+
+    def measure(self) -> None:
+        self._isolator.memory.killed_lately()
+        settled = [
+            task
+            for task in self.running.values()
+            if not (task.helper or task.starting) and task.run_seconds > _LOADING_SECONDS
+        ]
+        for task in settled:
+            if used := task.measure():
+                self._shell.send(used, _START_NEWS_SECONDS)
+        self._rank_for_kills([task for task in settled if not task.runner])
+
+    def kill_all(self) -> None:
+        for task in self.running.values():
+            task.stop("evicted", at_once=True)
+        # A runner that was killed would leave its container behind.
+        runners = [task.runner for task in self.running.values() if task.runner]
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not all(runner.empty for runner in runners) and time.monotonic() < deadline:
+            time.sleep(0.005)
+            self._forest.reap()
+        deadline = time.monotonic() + _QUIT_SECONDS
+        while procfs.own_children() and time.monotonic() < deadline:
+            self._forest.clear()
+            time.sleep(0.005)
+            self._forest.reap()
+
+    def _still_running(self, key: str) -> KeptTask | None:
+        """It may have ended by itself already, and then that is its result."""
+        if key in self.running:
+            self.reap()
+        return self.running.get(key)
+
+    def _rank_for_kills(self, tasks: list[KeptTask]) -> None:
+        if len(tasks) < 2:
+            return
+        footprints = [Footprint(task.reserved_bytes, task.tree.scattered_bytes()) for task in tasks]
+        for task, value in zip(tasks, self._isolator.memory.adjustments(footprints), strict=True):
+            if abs(value - (task.oom_score_adj or 0)) >= _LEAST_ADJUSTMENT:
+                task.oom_score_adj = value
+                task.tree.set_oom_score_adj(value)
+
+    def _tell_of_start(self, task: KeptTask, waiting_for: str) -> None:
+        if not task.told_started:
+            task.told_started = True
+            self._shell.send(protocol.Started(task.key), _START_NEWS_SECONDS)
+        if waiting_for != task.told_waiting:
+            task.told_waiting = waiting_for
+            self._shell.send(protocol.Waiting(task.key, waiting_for))
+
+    def _start(self, order: protocol.Spawn, *, quiet: bool) -> None:
+        try:
+            if self.fenced and not order.channel:
+                raise CannotStart("no_room", "the node's lease had run out")
+            task = self.running[order.key] = self._isolator.start(order)
+        except CannotStart as failure:
+            exited = protocol.Exited(order.key, failure.kind, failure.detail, failure.exit_code)
+            self._announce(exited, keep=not order.channel)
+            return
+        self._unheard.add(task)
+        if not quiet:
+            self.listen()
+        elif self.listen_at == math.inf:
+            self.listen_at = time.monotonic() + _UNHEARD_SECONDS
+
+    def _finish(self, task: KeptTask) -> None:
+        del self.running[task.key]
+        if not task.tree.failure:
+            self._tell_of_start(task, task.told_waiting)
+        self._unheard.discard(task)
+        for capture in task.captures:
+            self._listener.finish(capture)
+        exited = task.result(self._isolator.memory.killed_lately)
+        self._isolator.release(task.key)
+        self._shell.check_lease()
+        if exited.kind == "exited" and exited.exit_code in SHUTDOWN_CODES and not task.helper:
+            self.exits[exited.key] = exited
+            self._signalled.append((time.monotonic() + SHUTDOWN_SECONDS, exited))
+            return
+        passes_on = exited.kind == "exited" and task.undisturbed and not self.fenced
+        successor = self._convoys.take_next(task.leader) if passes_on else None
+        exited.successor = successor.key if successor else ""
+        self._announce(exited, keep=not task.helper)
+        if successor:
+            self._start(successor, quiet=exited.stdout_bytes + exited.stderr_bytes < _PIPE_BYTES)
+
+    def _announce(self, exited: protocol.Exited, *, keep: bool) -> None:
+        if keep:
+            self.exits[exited.key] = exited
+        self._shell.send(exited, _CONVOY_NEWS_SECONDS if exited.successor else 0.0)
+
+    def _apply_holds(self, task: KeptTask) -> None:
+        task.set_frozen(task.held or (self.fenced and not task.helper))

@@ -1,0 +1,129 @@
+"""Answers the server's questions about tasks' output."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable
+
+from slacktide.api.v1 import agents_pb2 as pb
+from slacktide.errors import Refused
+from slacktide_nodeagent.accounts import Accounts
+from slacktide_nodeagent.environment import helper_environment
+from slacktide_nodeagent.keeper import protocol
+from slacktide_nodeagent.keeper_link import KeeperLink
+from slacktide_nodeagent.logs import WINDOW_BYTES, Logs
+
+_MAX_WAITING = 10_000
+_FILE_END = (sys.executable, "-P", "-m", "slacktide_nodeagent.file_end")
+_FILE_SECONDS = 3.0
+# One that hangs in its file system may not even die when it is killed.
+_MAX_READERS_OF_A_USER = 16
+
+
+class LogQueries:
+    """A log is read only when its answer can be sent, so that answers never pile up in memory."""
+
+    def __init__(
+        self, logs: Logs, keeper: KeeperLink, accounts: Accounts, wake: Callable[[], None]
+    ) -> None:
+        self._logs = logs
+        self._keeper = keeper
+        self._accounts = accounts
+        self._wake = wake
+        self._waiting: deque[pb.LogQuery | pb.LogData] = deque(maxlen=_MAX_WAITING)
+        self._reading_files: set[asyncio.Task[None]] = set()
+        self._readers: defaultdict[str, list[subprocess.Popen[bytes]]] = defaultdict(list)
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def clear(self) -> None:
+        self._waiting.clear()
+        for task in self._reading_files:
+            task.cancel()
+
+    def take(self, query: pb.LogQuery) -> None:
+        if query.file:
+            self._reading_files.add(task := asyncio.create_task(self._answer_file(query)))
+            task.add_done_callback(self._reading_files.discard)
+            return
+        if query.streaming and query.attempt:
+            offsets = [query.stdout_offset, query.stderr_offset]
+            self._keeper.queue(protocol.Read(str(query.attempt), offsets, WINDOW_BYTES))
+        elif query.streaming:
+            for attempt in query.survey:
+                self._keeper.queue(protocol.Read(str(attempt), [0, 0], 0))
+        self._waiting.append(query)
+
+    def next_answer(self) -> pb.LogData:
+        query = self._waiting.popleft()
+        if isinstance(query, pb.LogData):
+            return query
+        answer = pb.LogData(query=query.query)
+        if query.attempt:
+            offsets = query.stdout_offset, query.stderr_offset
+            out, err = self._logs.read(query.attempt, offsets, streaming=query.streaming)
+            answer.stdout_skipped, answer.stdout = out
+            answer.stderr_skipped, answer.stderr = err
+        for attempt in query.survey:
+            survey = answer.surveys.add(attempt=attempt)
+            survey.may_wait = query.streaming and self._logs.may_wait_for_reader(attempt)
+            for pieces in self._logs.pieces(attempt):
+                survey.kept_bytes.append(sum(piece.end - piece.start for piece in pieces))
+                survey.end.append(pieces[-1].end if pieces else 0)
+        return answer
+
+    async def _answer_file(self, query: pb.LogQuery) -> None:
+        answer = pb.LogData(query=query.query)
+        try:
+            async with asyncio.timeout(_FILE_SECONDS):
+                answer.stdout = await self._end_of(query.file, query.user)
+        except TimeoutError:
+            answer.trouble = "its file system does not answer"
+        except (Refused, OSError) as error:
+            answer.trouble = str(error)
+        self._waiting.append(answer)
+        self._wake()
+
+    async def _end_of(self, path: str, user: str) -> bytes:
+        """In a process of its own, since the path is the user's and its file system may hang."""
+        account, readers = self._accounts.of(user), self._readers[user]
+        readers[:] = [reader for reader in readers if reader.poll() is None]
+        if len(readers) >= _MAX_READERS_OF_A_USER:
+            raise TimeoutError
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                reader = _start_reader(theirs)
+            readers.append(reader)
+            try:
+                ours.setblocking(False)
+                loop, said = asyncio.get_running_loop(), b""
+                order = path, account and (account.uid, account.gid, account.groups)
+                await loop.sock_sendall(ours, json.dumps(order).encode() + b"\n")
+                while data := await loop.sock_recv(ours, 2**16):
+                    said += data
+                while reader.poll() is None:  # noqa: ASYNC110
+                    await asyncio.sleep(0.002)
+            finally:
+                with contextlib.suppress(OSError):
+                    reader.kill()
+        if reader.returncode:
+            raise Refused(said.decode(errors="replace") or "it cannot be read")
+        return said
+
+
+def _start_reader(channel: socket.socket) -> subprocess.Popen[bytes]:
+    # With no `user`, this is a vfork, which is safe beside gRPC's threads.
+    return subprocess.Popen(
+        _FILE_END,
+        stdin=channel.fileno(),
+        stdout=channel.fileno(),
+        stderr=subprocess.DEVNULL,
+        env=helper_environment(),
+        start_new_session=True,
+    )

@@ -1,0 +1,164 @@
+"""The agent's folder on local disk."""
+
+import asyncio
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+import stat
+import uuid
+from pathlib import Path
+
+import psutil
+import structlog
+
+from slacktide._host.home import home, write_private
+from slacktide.errors import Refused
+from slacktide_nodeagent.core.messages import Ending, EndKind
+from slacktide_nodeagent.disk import Disk
+
+log = structlog.get_logger()
+
+# How the name of a folder begins while it is being deleted.
+DISCARDED = "deleted-"
+_PRIVATE = 0o700
+# Tasks of other accounts reach their own files through these, but cannot list them.
+_PASSABLE = 0o711
+_PARENT = 0o755
+
+
+class WorkDir:
+    """The folder is locked for as long as this process lives, and made again if it is removed."""
+
+    def __init__(self, chosen: str | None, name: str) -> None:
+        self._shared = _PASSABLE if os.geteuid() == 0 else _PRIVATE
+        self._is_default = not chosen
+        self.path = Path(chosen) if chosen else _default(name)
+        # Unusual names, since their contents get deleted and the folder may have other uses.
+        self.state = self.path / "agent-state"
+        self.logs = self.path / "task-logs"
+        self.scratch = self.path / "task-scratch"
+        self.cache = self.path / "input-cache"
+        self.cache_index = self.state / "cache-index"
+        self.kept = self.path / "uncollected-files"
+        self.copies = self.state / "job-files"
+        self.tickets = self.state / "tickets"
+        private = (self.state, self.logs, self.cache_index, self.copies, self.tickets)
+        shared = (self.scratch, self.cache, self.kept)
+        self._modes = dict.fromkeys(private, _PRIVATE) | dict.fromkeys(shared, self._shared)
+        self._locked: int | None = None
+        self._state_files: dict[Path, bytes] = {}
+        try:
+            self.repair()
+            self.node_id = self._node_id()
+        except OSError as error:
+            raise Refused(
+                f"cannot use {self.path} as the work folder ({error.strerror}): "
+                "choose another with --work-dir"
+            ) from None
+
+    def repair(self) -> None:
+        """Make whatever is missing. Call this before each use, since anything may clean a disk."""
+        if self._locked is None or not os.fstat(self._locked).st_nlink or not self.path.is_dir():
+            self._take_folder()
+        for folder, mode in self._modes.items():
+            _own_folder(folder, mode)
+        for path, content in self._state_files.items():
+            if not os.path.exists(path):
+                write_private(path, content)
+
+    def preserve(self, path: Path) -> None:
+        """`repair` will put this file back, as it is now."""
+        self._state_files[path] = path.read_bytes()
+
+    def _take_folder(self) -> None:
+        if self._is_default:
+            _own_folder(self.path.parent, self._shared)
+        for parent in reversed(self.path.parents):
+            if not parent.is_dir():
+                parent.mkdir(exist_ok=True)
+                parent.chmod(_PARENT if os.geteuid() == 0 else _PRIVATE)
+        # Only a folder that the operator supplied at the start keeps its owner and mode.
+        if self._locked is not None or not self.path.is_dir():
+            _own_folder(self.path, self._shared)
+        # A lock on the folder itself also keeps systemd from ageing out its files.
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise Refused(
+                f"another agent is already running in {self.path}: stop it, or give this one "
+                "its own --name and --work-dir"
+            ) from None
+        if self._locked is not None:
+            os.close(self._locked)
+        self._locked = descriptor
+
+    def _node_id(self) -> str:
+        path = self.state / "node-id"
+        if not path.exists():
+            write_private(path, uuid.uuid4().hex.encode())
+        self.preserve(path)
+        return path.read_text(errors="replace").strip()
+
+
+def declined_for_the_folder(error: OSError | Refused, work: WorkDir) -> Ending:
+    """The fault is the node's, so another may run the task."""
+    cause = getattr(error, "strerror", None) or error
+    (disk := Disk(work.path)).look()
+    return Ending(
+        # Such a fault closes the node until it is over, and the task may then come back.
+        EndKind.NO_ROOM if disk.fault else EndKind.UNSUITABLE,
+        f"the node cannot write in its work folder ({cause}); ask the node's operator to look at "
+        f"{work.path}",
+    )
+
+
+def discard(folder: Path) -> None:
+    """Free the folder's name at once, and delete its contents off the event loop."""
+    try:
+        folder.rmdir()
+    except OSError:
+        with contextlib.suppress(OSError):
+            doomed = folder.rename(folder.with_name(DISCARDED + uuid.uuid4().hex))
+            asyncio.get_running_loop().run_in_executor(None, _delete, doomed)
+
+
+def _delete(folder: Path) -> None:
+    inside = os.path.join(os.path.realpath(folder.parent), folder.name, "")
+    # What a task has mounted there holds somebody's real files, and may never answer.
+    if any(each.mountpoint.startswith(inside) for each in psutil.disk_partitions(all=True)):
+        log.warning("a folder is not deleted while something is mounted in it", folder=folder)
+        return
+    with contextlib.suppress(OSError, RecursionError):
+        # A task may have made folders read-only. That does not stop root.
+        if os.geteuid() != 0:
+            folder.chmod(_PRIVATE)
+            for parent, names, _ in os.walk(folder):
+                for inner in (Path(parent, name) for name in names):
+                    if not inner.is_symlink():
+                        inner.chmod(_PRIVATE)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _default(name: str) -> Path:
+    """Not in the home, which is often on a network file system."""
+    digest = hashlib.sha256(os.fsencode(home())).hexdigest()[:12]
+    return Path(f"/var/tmp/slacktide-{os.geteuid()}", f"{name}-{digest}")
+
+
+def _own_folder(path: Path, mode: int) -> None:
+    try:
+        found = path.lstat()
+    except FileNotFoundError:
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(mode)
+        found = path.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+        raise Refused(
+            f"{path} is not a folder of this account: remove it, or choose another --work-dir"
+        )
+    if stat.S_IMODE(found.st_mode) != mode:
+        path.chmod(mode)

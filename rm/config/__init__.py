@@ -1,6 +1,0 @@
-"""The server's configuration file: reading it, showing it, and making one from YARN's."""
-
-from rm.config.server import ServerConfig, TlsFiles, load
-from rm.config.warnings import load_and_warn
-
-__all__ = ["ServerConfig", "TlsFiles", "load", "load_and_warn"]

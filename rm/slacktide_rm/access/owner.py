@@ -1,0 +1,58 @@
+"""The credentials that a server leaves in its home, for the commands and agents that share it."""
+
+import contextlib
+import os
+import pwd
+from dataclasses import replace
+from pathlib import Path
+
+import structlog
+
+from slacktide._host.home import (
+    CLIENT_FILE,
+    NODE_FILE,
+    Credentials,
+    home,
+    load_credentials,
+    save_credentials,
+)
+from slacktide.errors import AccessDenied
+from slacktide_rm.access.certificates import ServerIdentity
+from slacktide_rm.access.tokens import Identity, Role, Tokens
+
+log = structlog.get_logger()
+
+
+async def leave_credentials(tokens: Tokens, tls: ServerIdentity, address: str) -> None:
+    # The client's file comes last, since its appearance tells scripts that all is ready.
+    owners = {NODE_FILE: Identity(Role.NODE, ""), CLIENT_FILE: Identity(Role.ADMIN, _own_account())}
+    for name, identity in owners.items():
+        path = home() / name
+        token = _token_in(path)
+        if token is None or tokens.identify(token) != identity:
+            if path.exists():
+                kept = path.replace(path.with_suffix(".previous.json"))
+                log.warning("these credentials were for something else, and are kept", path=kept)
+            token = await tokens.issue(identity)
+        save_credentials(path, Credentials(address, token, tls.authority_pem, tls.name))
+
+
+def leave_address(address: str) -> None:
+    for path in (home() / NODE_FILE, home() / CLIENT_FILE):
+        with contextlib.suppress(OSError, AccessDenied):
+            save_credentials(path, replace(load_credentials(path), server=address))
+
+
+def _token_in(path: Path) -> str | None:
+    try:
+        return load_credentials(path).token
+    except (FileNotFoundError, AccessDenied):
+        return None
+
+
+def _own_account() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        # A container may run under a number that has no name.
+        return str(os.geteuid())

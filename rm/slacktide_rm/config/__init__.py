@@ -1,0 +1,6 @@
+"""The server's configuration file: reading it, showing it, and making one from YARN's."""
+
+from slacktide_rm.config.server import ServerConfig, TlsFiles, load
+from slacktide_rm.config.warnings import load_and_warn
+
+__all__ = ["ServerConfig", "TlsFiles", "load", "load_and_warn"]

@@ -1,0 +1,143 @@
+"""The tables of the file and their keys. None stands for a key that was left out.
+
+`make reference` copies the docstrings below into the manual.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+from slacktide_scheduler.settings import Order, PlacementName
+
+from slacktide._formats.toml import Cores, Duration, Size
+
+_JobCount = Annotated[int, Meta(ge=1, le=1_000_000_000)]
+
+
+class SchedulingTable(Struct, kw_only=True):
+    order: Order | None = None
+    """Whose task goes next. `capacity`, `fair` and `fifo` are baselines. Default:
+    `"short-first"`."""
+    placement: PlacementName | None = None
+    """Which node a task goes to. `slacksched` is the published method, and `blind` is a baseline.
+    Default: `"levels"`."""
+    on_shrink: Literal["suspend", "restart"] | None = None
+    """What happens to a task that loses its cores. `restart` stops and requeues it. A job may
+    choose for itself. Default: `"suspend"`."""
+    default_queue: str | None = None
+    """Where a job goes if it names no queue and matches no mapping."""
+    short_job_work: Duration | None = None
+    """The most work that a job in `short` may have, as time on one core. Default: `"1h"`."""
+    default_estimate: Duration | None = None
+    """The run time assumed for a task when nothing better is known. Default: `"1m"`."""
+    memory_per_core: Size | None = None
+    """Reserved, but not enforced, for a task that gives no `--memory`. Default: `"256M"`."""
+    reclaim_after: Duration | None = None
+    """How long a queue stays below its guarantee before it takes lent capacity back. Default:
+    `"15s"`."""
+    age_after: Duration | None = None
+    """Each wait of this length raises a job's rank by one. Default: `"10m"`."""
+    reserve_after: Duration | None = None
+    """How long narrower tasks may pass a task before it reserves a node. Default: `"1m"`."""
+    immune_after: Duration | None = None
+    """How long a task is kept preempted, in all, before it becomes immune. Default: `"30m"`."""
+    locality_load: Any = None
+    """The network load from which a job waits for a node that has its input. Default: `"50%"`."""
+    locality_wait: Duration | None = None
+    """That wait at full load. `"0s"` turns it off. Default: `"30s"`."""
+
+
+class QueueTable(Struct, kw_only=True):
+    """With no such table there are two queues, `short` with 60% and `long` with 40%. A table inside
+    a queue's table is a child, unless its name is one of these keys. For a child with such a name,
+    quote its path: `[queue."research.admins"]`."""
+
+    share: Any = None
+    """The guarantee, out of the parent's: a part like `"60%"`, a weight like `"2w"`, or amounts
+    like `{ cores = 12, gpu = 2 }`. Default: `"1w"`."""
+    max: Any = None
+    """The most that it may hold, its children included, out of the parent's `max`. Default:
+    `"100%"`."""
+    user_max: Any = None
+    """The most that one user may hold, out of `max`. A user's first task may always start. For a
+    leaf only. Default: `"100%"`."""
+    user_min: Any = None
+    """Below 100%, users with work waiting are held to equal parts of the queue, but never to less
+    than this. For a leaf only. Default: `"100%"`."""
+    max_priority: Annotated[int, Meta(ge=1, le=5)] | None = None
+    """The highest priority that a user may ask for, from 1 to 5. The cluster's admins may go
+    higher. It is the default for its children. Default: `3`."""
+    max_jobs: _JobCount | None = None
+    """The most unfinished jobs, its children's included. More are refused."""
+    max_active_jobs: _JobCount | None = None
+    """The most jobs that are scheduled at once. More wait. For a leaf only. Default: one for each
+    core of the cluster, and at least 10,000."""
+    max_task_cores: Cores | None = None
+    """The most cores of one task. It is the default for its children."""
+    max_task_memory: Size | None = None
+    """The most memory of one task. It is the default for its children."""
+    max_job_time: Duration | None = None
+    """A job is cancelled this long after it was submitted. It is the default for its children."""
+    submitters: Any = None
+    """Who may submit, here and in its children: users, `"@group"` or `"*"`. Default: `["*"]`."""
+    admins: Any = None
+    """Who may submit, and cancel, hold and reprioritise any job, here and in its children. Default:
+    `[]`."""
+    preemptible: bool | None = None
+    """Whether its tasks may be preempted. It is the default for its children. Default: `true`."""
+    stopped: bool | None = None
+    """It and its children refuse new jobs, and let the others finish. Default: `false`."""
+
+
+class MappingTable(Struct, kw_only=True):
+    """A rule that picks a job's queue. The first that matches counts."""
+
+    queue: str
+    """A leaf. It may hold `{user}` and `{group}`, the submitter's primary group, with `_dot_` for
+    each dot in those. If that comes to no queue, the rule is passed over."""
+    user: str | None = None
+    """Matches this user. Default: anyone."""
+    group: str | None = None
+    """Matches the members of this group. With `user`, both must match. Default: anyone."""
+    override: bool = False
+    """Applies even to a job that names a queue."""
+
+
+class TlsTable(Struct, kw_only=True):
+    """PEM files, relative to the configuration file. Without this table the server is its own
+    certificate authority."""
+
+    certificate: str
+    """The server's certificate, followed by any intermediates."""
+    key: str
+    """Its private key, with no password."""
+    authority: str
+    """The root certificate that they lead to."""
+
+
+class FileTable(Struct, kw_only=True):
+    """These go at the top of the file."""
+
+    listen: str | None = None
+    """`HOST:PORT` to serve on. The port may be left out, for 7450. Default: loopback."""
+    http_listen: str | None = None
+    """`HOST:PORT` of the dashboard and `/metrics`. The port may be left out, for 7460. Default: the
+    host of `listen`."""
+    advertise: str | None = None
+    """`HOST:PORT` that invites carry. Set it behind NAT, or to choose a DNS name. Default:
+    automatic."""
+    node_lease: Duration | None = None
+    """How long a silent node keeps its tasks. At least 1s. Default: `"5m"`."""
+    keep_jobs: Duration | None = None
+    """How long a job can be looked up after it has ended. At least 1s. Default: `"30d"`."""
+    user_storage: Size | None = None
+    """The most that one user may keep on the server, in files and in records of jobs. Default: a
+    quarter of the room that the journal has when the server starts, or `"20G"` in PostgreSQL."""
+    journal: str | None = None
+    """A `postgresql://` URL, so that several servers can share the journal. Default: SQLite."""
+    tls: TlsTable | None = None
+    scheduling: SchedulingTable = field(default_factory=SchedulingTable)
+    queue: Any = None
+    mapping: Any = None
+    # Their own daemons read these two.
+    agent: dict[str, Any] | None = None
+    acquirer: dict[str, Any] | None = None

@@ -1,0 +1,1 @@
+"""The attempts that are under way, and what their endings mean."""

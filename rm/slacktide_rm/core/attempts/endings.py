@@ -1,0 +1,104 @@
+"""What it means for a task when its node reports the end of an attempt."""
+
+from itertools import takewhile
+
+from slacktide_jobmanager.manager import ALL_TASKS, AttemptOutcome
+from slacktide_jobmanager.records import Cause, Reason
+
+from slacktide._formats.indices import Indices
+from slacktide.spec import TaskState
+from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
+from slacktide_rm.core.events import AttemptReport, Ending, EndKind
+
+# So often a task starts over because others took the memory that it had reserved.
+_MAX_CROWDINGS = 3
+_FAILURES = {
+    EndKind.EXITED: (AttemptOutcome.FAILED, Reason.EXIT_CODE),
+    EndKind.TIME_LIMIT: (AttemptOutcome.FAILED, Reason.TIME_LIMIT),
+    EndKind.OUT_OF_MEMORY: (AttemptOutcome.FAILED, Reason.OUT_OF_MEMORY),
+    EndKind.INPUT_FAILED: (AttemptOutcome.FAILED, Reason.INPUT_FAILED),
+    EndKind.START_FAILED: (AttemptOutcome.HOPELESS, Reason.START_FAILED),
+    EndKind.COLLECT_FAILED: (AttemptOutcome.HOPELESS, Reason.COLLECT_FAILED),
+}
+
+
+def conclude(
+    attempts: LiveAttempts,
+    live: LiveAttempt,
+    report: AttemptReport,
+    ending: Ending,
+    now: float,
+    *,
+    excuse: Cause | None = None,
+) -> None:
+    """With an `excuse`, the failure is the node's and not the task's."""
+    attempt = live.attempt
+    attempts.account(live, report, now)
+    attempt.stdout_bytes, attempt.stdout_tail = ending.stdout_bytes, ending.stdout_tail
+    attempt.stderr_bytes, attempt.stderr_tail = ending.stderr_bytes, ending.stderr_tail
+    live.task.exit_code = ending.exit_code
+    outcome, cause = (_cut_short(live), excuse) if excuse else _meaning(live, ending)
+    attempts.note_result(live, outcome)
+    attempts.end(live, outcome, cause, now)
+
+
+def note_refusal(live: LiveAttempt, ending: Ending) -> set[str] | None:
+    """If the node will never take this task: the names of all that have said so."""
+    if ending.kind not in (EndKind.UNSUITABLE, EndKind.INPUT_MISSING):
+        return None
+    live.stage.declined_for[live.attempt.node] = _refusal(ending)
+    refusals = live.stage.request.refusals
+    refusals.setdefault(live.task.index if _about_one(live, ending) else None, set()).add(
+        live.attempt.node
+    )
+    return refusals.get(None, set()) | refusals.get(live.task.index, set())
+
+
+def fail_refused(live: LiveAttempt, ending: Ending, now: float) -> None:
+    """Every node has declined, so the task fails, with all others that have the same trouble."""
+    alone = _about_one(live, ending) or live.task.index in live.stage.request.refusals
+    among = Indices.of([live.task.index]) if alone else ALL_TASKS
+    said = f"{live.attempt.node} says: {_refusal(ending)}"
+    cause = Cause(Reason.DECLINED, f"no node can run it; {said}")
+    live.manager.end_unplaced(live.stage, among, TaskState.FAILED, cause, now)
+
+
+def _refusal(ending: Ending) -> str:
+    """The node's words, which end in advice after a semicolon."""
+    if ending.kind is EndKind.INPUT_MISSING and "; " not in ending.detail:
+        return f"{ending.detail}; put the input where the nodes can read it, or send it with --file"
+    return ending.detail
+
+
+def _about_one(live: LiveAttempt, ending: Ending) -> bool:
+    return ending.kind is EndKind.INPUT_MISSING and bool(live.stage.spec.each_input)
+
+
+def _cut_short(live: LiveAttempt) -> AttemptOutcome:
+    return (
+        AttemptOutcome.DECLINED if live.attempt.started_at is None else AttemptOutcome.INTERRUPTED
+    )
+
+
+def _crowdings(live: LiveAttempt, ending: Ending) -> int:
+    """How often it has been requeued for this since it was submitted, or retried by hand."""
+    recent = takewhile(lambda step: not step.state.ended, reversed(live.task.story))
+    return sum(step.state is TaskState.PENDING and ending.detail in step.cause for step in recent)
+
+
+def _meaning(live: LiveAttempt, ending: Ending) -> tuple[AttemptOutcome, Cause]:
+    attempt = live.attempt
+    if ending.kind is EndKind.EXITED and ending.exit_code == 0:
+        return AttemptOutcome.SUCCEEDED, Cause(None, "exited with code 0")
+    if ending.kind in _FAILURES:
+        outcome, reason = _FAILURES[ending.kind]
+        plain = f"exited with code {ending.exit_code}" if reason is Reason.EXIT_CODE else reason
+        return outcome, Cause(reason, ending.detail or plain.replace("_", " "))
+    if ending.kind is EndKind.CROWDED_OUT and _crowdings(live, ending) >= _MAX_CROWDINGS:
+        detail = f"{ending.detail}, as happened {_MAX_CROWDINGS} times before"
+        return AttemptOutcome.FAILED, Cause(Reason.OUT_OF_MEMORY, detail)
+    if ending.kind in (EndKind.STOPPED, EndKind.EVICTED, EndKind.CROWDED_OUT):
+        evicted = Cause(Reason.EVICTED, f"{attempt.node} stopped it: {ending.detail or 'evicted'}")
+        return _cut_short(live), attempt.stop.cause if attempt.stop else evicted
+    detail = f"{attempt.node} declined it: {ending.detail or 'it no longer fits'}"
+    return AttemptOutcome.DECLINED, Cause(Reason.DECLINED, detail)

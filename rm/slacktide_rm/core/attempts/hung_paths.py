@@ -1,0 +1,25 @@
+"""A task that waits for a file system on its node says so, for as long as that lasts."""
+
+from slacktide_jobmanager.records import Cause, Reason, Task
+
+from slacktide.spec import TaskState
+from slacktide_rm.core.attempts.live import LiveAttempt
+
+
+def is_hung(task: Task) -> bool:
+    return task.cause is not None and task.cause.reason is Reason.HUNG_PATH
+
+
+def describe(path: str, node: str) -> str:
+    return f"it waits for {path}, whose file system does not answer on {node}"
+
+
+def note(live: LiveAttempt, path: str) -> None:
+    """An empty path means that it waits for none."""
+    task = live.task
+    cause = None if is_hung(task) else task.cause
+    if path and task.state is not TaskState.SUSPENDED:
+        cause = Cause(Reason.HUNG_PATH, describe(path, live.attempt.node))
+    if cause != task.cause:
+        task.cause = cause
+        live.manager.save_task(task)

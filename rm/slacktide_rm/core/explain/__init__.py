@@ -1,0 +1,1 @@
+"""The words in which `why` explains a task or a node."""

@@ -1,0 +1,112 @@
+"""What `why` advises for tasks that ended without success."""
+
+import re
+from dataclasses import dataclass
+
+from slacktide_jobmanager.records import Cause, JobRecord, Reason
+from slacktide_scheduler.model.queues import Queue
+from slacktide_scheduler.model.resources import MEMORY, Shape
+
+from slacktide._formats.units import format_duration
+from slacktide.errors import AccessDenied, Refused
+from slacktide.spec import StageSpec
+from slacktide_rm.core.cluster import Cluster
+from slacktide_rm.core.explain.advice import Asker, advice_in, run, size_argument
+from slacktide_rm.core.phrases import amount
+
+_UPSTREAM = re.compile(r"(job|stage) (\S+) did not succeed$")
+# What must come before a retry, which would otherwise fail in the same way.
+_FIRST = {
+    Reason.START_FAILED: "mend what kept it from starting",
+    Reason.INPUT_FAILED: "see to it that its input can be fetched",
+    Reason.COLLECT_FAILED: "mend what kept its files from being collected",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class TaskFailure:
+    """How some tasks of one stage ended."""
+
+    stage: StageSpec
+    cause: Cause
+    # The most that it reserved or used.
+    memory_bytes: int = 0
+    # It may have done part of its work, and was not to run twice.
+    lost: bool = False
+
+
+def remedy(
+    cluster: Cluster, job: JobRecord, failure: TaskFailure, asker: Asker, *, alone: bool
+) -> str:
+    """`alone` says that the job has no other stage."""
+    reason, queues = failure.cause.reason, cluster.scheduler.books.queues
+    queue = queues.by_name.get(job.queue, queues.leaves[0])
+    if reason is Reason.DEPENDENCY and (upstream := _UPSTREAM.search(failure.cause.detail)):
+        picked = upstream[2] if upstream[1] == "job" else f"{job.id} --stage {upstream[2]}"
+        return f"retrying what it depends on revives it: see `slacktide why {picked}`"
+    if job.managed:
+        more = " with more memory for each task" if reason is Reason.OUT_OF_MEMORY else ""
+        again = asker.as_owner(job, f"start the program again{more}")
+        return f"only the program that manages the job can rerun it: {again}"
+    if refusal := _retry_refusal(cluster, job, asker):
+        return f"it cannot be retried at present, since {refusal}"
+    # A new limit is for this stage only.
+    picked = str(job.id) if alone else f"{job.id} --stage {failure.stage.name}"
+    retry = run(f"retry {job.id}")
+    match reason:
+        case Reason.EXIT_CODE:
+            return asker.as_owner(job, f"see `slacktide logs {job.id}`, then {retry}")
+        case Reason.TIME_LIMIT:
+            longer = format_duration(max(2 * (failure.stage.time_limit_seconds or 0), 60))
+            return asker.as_owner(job, run(f"retry {picked} --time-limit {longer}"))
+        case Reason.OUT_OF_MEMORY:
+            return _more_memory(cluster, job, queue, failure, asker, picked)
+        case Reason.DECLINED if asker.owns(job):
+            _, advice = advice_in(failure.cause.detail.partition(" says: ")[2])
+            return f"{advice}. Once a node can run it, {retry}"
+        case Reason.DECLINED:
+            # What a node said may quote the job's paths.
+            return f"ask {job.user}, who can see the cause"
+        case Reason.JOB_TIME_LIMIT:
+            again, longer = asker.as_owner(job, retry), asker.raise_setting("max_job_time", queue)
+            return f"to give it as long again, {again}; or {longer}, then {again}"
+        case _ if reason in _FIRST:
+            return asker.as_owner(job, f"{_FIRST[reason]}, then {retry}")
+        case _ if failure.lost:
+            return asker.as_owner(job, f"check that it is safe to run again, then {retry}")
+        case _:
+            return asker.as_owner(job, retry)
+
+
+def _retry_refusal(cluster: Cluster, job: JobRecord, asker: Asker) -> str:
+    if job.verdict and not job.state.ended:
+        return "the job is still being cancelled: ask again when it has ended"
+    try:
+        if asker.owns(job):
+            cluster.jobs.check_may_return(job, asker.rights)
+    except (AccessDenied, Refused) as error:
+        return str(error)
+    return ""
+
+
+def _more_memory(
+    cluster: Cluster, job: JobRecord, queue: Queue, failure: TaskFailure, asker: Asker, picked: str
+) -> str:
+    """Twice as much, or else the most that its queue allows and a node has."""
+    nodes, spec = cluster.scheduler.books.nodes, failure.stage
+    suitable = nodes.could_ever_fit(Shape.of(spec.millicores, 0, spec.resources, spec.require))
+    wanted = 2 * failure.memory_bytes
+    largest = int(nodes.peak[MEMORY].max(initial=0, where=suitable)) or wanted
+    allowed = queue.settings.max_task_memory_bytes or wanted
+
+    def retry(size: int) -> str:
+        return asker.as_owner(job, run(f"retry {picked} --memory {size_argument(size)}"))
+
+    if (size := min(wanted, largest, allowed)) >> 20 > failure.memory_bytes >> 20:
+        return retry(size)
+    first = []
+    if largest < wanted:
+        first.append(asker.as_admin(f"add a node with {amount(MEMORY, wanted)}"))
+    if allowed < wanted:
+        first.append(asker.raise_setting("max_task_memory", queue))
+    return ", then ".join([*first, retry(wanted)])

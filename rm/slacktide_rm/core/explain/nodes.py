@@ -1,0 +1,118 @@
+"""What `why --node` says."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from slacktide_scheduler.model.nodes import Node
+from slacktide_scheduler.model.resources import CORES, SEATS
+from slacktide_scheduler.reports import diagnosis
+
+from slacktide._formats.units import counted, format_duration
+from slacktide.results import NodeState
+from slacktide_rm.core.cluster import Cluster
+from slacktide_rm.core.explain.advice import Asker
+from slacktide_rm.core.explain.obstacles import Question, declined, in_words, reopen
+from slacktide_rm.core.nodes.membership import Member
+from slacktide_rm.core.phrases import amount, cores, some_of
+from slacktide_rm.core.records import NodeRecord
+
+_JOBS_EXPLAINED = 10
+
+
+def reasons(cluster: Cluster, member: Member, now: float, asker: Asker) -> list[str]:
+    said = _state(cluster, member, now, asker)
+    if remedy := reopen(member, asker):
+        said.append(f"to let it take tasks, {remedy}")
+    return said
+
+
+def _state(cluster: Cluster, member: Member, now: float, asker: Asker) -> list[str]:
+    record, node, books = member.record, member.node, cluster.scheduler.books
+    state = cluster.members.state_of(member)
+    if node is None:
+        gone = f"it has been gone for {format_duration(now - (record.lost_at or now))}"
+        return [gone, *_drains(record, now, has_tasks=False)]
+    books.settle(now)
+    said = []
+    if state is NodeState.SILENT:
+        left = format_duration(max((cluster.members.lost_at.get(record.name) or now) - now, 0))
+        said.append(f"its agent is not connected, and it counts as lost in {left}")
+    said += _drains(record, now, has_tasks=bool(node.allocations))
+    said += _quarantine(record, now)
+    if node.allocations:
+        said.append(_occupants(node, record.millicores))
+    if not record.millicores:
+        said.append("it has no cores at the moment")
+    elif state is NodeState.READY and books.nodes.free[CORES][node.slot] > 0:
+        said += _why_idle(cluster, node, now, asker)
+    return said
+
+
+def _drains(record: NodeRecord, now: float, *, has_tasks: bool) -> Iterator[str]:
+    if eviction := record.eviction:
+        yield f"it had an {eviction.reason}; it takes tasks again once that is over"
+    if fault := record.fault:
+        yield f"{fault.reason}; it takes tasks again once that is mended"
+    if drain := record.drain:
+        why = f" ({drain.reason})" if drain.reason else ""
+        yield f"it is drained{why}"
+        if has_tasks and drain.deadline is not None and drain.deadline > now:
+            yield f"tasks still there in {format_duration(drain.deadline - now)} are requeued"
+
+
+def _quarantine(record: NodeRecord, now: float) -> Iterator[str]:
+    if term := record.quarantined:
+        yield f"it is quarantined: {term.reason}"
+        yield f"it is tried again in {format_duration(max(term.until - now, 0))}"
+    elif record.quarantine:
+        yield "it is on probation after a quarantine, until a task succeeds there"
+
+
+def _occupants(node: Node, millicores: int) -> str:
+    allocations = node.allocations.values()
+    used = sum(a.shape.millicores for a in allocations if not a.suspended)
+    jobs = some_of(list(dict.fromkeys(a.job.id for a in allocations)))
+    frozen = sum(a.suspended for a in allocations)
+    return (
+        f"it holds {counted(len(allocations), 'task')} of job {jobs}, using {cores(used)} of "
+        f"{cores(millicores)}" + (f"; {frozen:,} suspended" if frozen else "")
+    )
+
+
+def _why_idle(cluster: Cluster, node: Node, now: float, asker: Asker) -> list[str]:
+    books = cluster.scheduler.books
+    idle = cores(int(books.nodes.free[CORES][node.slot]))
+    wanting = [job for job in books.queues.root.jobs.values() if job.requests]
+    if not wanting:
+        return [f"it has {idle} free, and no task is waiting to start"]
+    said = [f"it has {idle} free, which no waiting task can use"]
+    for job in islice(wanting, _JOBS_EXPLAINED):
+        manager = cluster.jobs.managers[job.id]
+        stage = manager.stages[next(iter(job.requests)).stage]
+        question = Question(cluster, manager, stage, asker, now)
+        said.append(f"job {job.id}: {_why_not_here(node, question)}")
+    if len(wanting) > _JOBS_EXPLAINED:
+        said.append(f"and {counted(len(wanting) - _JOBS_EXPLAINED, 'more job')}")
+    return said
+
+
+def _why_not_here(node: Node, question: Question) -> str:
+    books, request = question.cluster.scheduler.books, question.stage.request
+    if not request.shape.allows(node.name):
+        return "its choice of nodes leaves this one out"
+    if books.nodes.free[SEATS][node.slot] < request.shape.seats:
+        exclusive = request.shape.exclusive
+        return "it needs a node to itself" if exclusive else "an exclusive task has this node"
+    for name, value in request.shape.labels:
+        if node.labels.get(name) != value:
+            return f"it requires the label {name}={value}"
+    for resource, wanted in request.shape.amounts:
+        free = int(books.nodes.free[resource][node.slot]) if resource in books.nodes.free else 0
+        if free < wanted:
+            return (
+                f"it needs {amount(resource, wanted)}, "
+                f"and the node has {amount(resource, max(free, 0))} free"
+            )
+    if node.name in request.refusals.get(None, ()):
+        return declined([node.name], question).summary
+    return in_words(diagnosis.diagnose(books, request, question.now), question).summary

@@ -1,0 +1,296 @@
+"""Puts what holds a task back into words: the limit, its numbers, and what would lift it."""
+
+from dataclasses import dataclass
+from typing import assert_never
+
+from slacktide_jobmanager.manager import JobManager
+from slacktide_jobmanager.records import JobRecord, Reason
+from slacktide_jobmanager.stage import Stage
+from slacktide_scheduler.granted.node_reservations import Reservation
+from slacktide_scheduler.model.queues import Limit
+from slacktide_scheduler.model.resources import ALL_SEATS, CORES, MEMORY, SEATS
+from slacktide_scheduler.model.work import NORMAL_PRIORITY, BetterNodeWait, InputWait
+from slacktide_scheduler.passes.preemption import may_reclaim
+from slacktide_scheduler.reports import diagnosis as found
+from slacktide_scheduler.settings import Fraction
+
+from slacktide._formats.units import counted, format_cores, format_duration
+from slacktide_rm.core.cluster import Cluster
+from slacktide_rm.core.explain.advice import Asker, Verdict, Wait, advice_in, run, size_argument
+from slacktide_rm.core.nodes.membership import Member
+from slacktide_rm.core.phrases import amount, cores, some_of
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """Somebody asks why the ready tasks of one stage have not started."""
+
+    cluster: Cluster
+    manager: JobManager
+    stage: Stage
+    asker: Asker
+    now: float
+
+    def prioritise(self, priority: int) -> str:
+        return self.asker.prioritise(self.manager.record, self.manager.job.queue, priority)
+
+    def release(self) -> str:
+        return self.asker.release(self.manager.record, self.manager.job.queue)
+
+    def submit_again(self, how: str) -> str:
+        job = self.manager.record
+        again = "start its program again" if job.managed else "submit it again"
+        return self.asker.as_owner(job, f"{run(f'cancel {job.id}')} and {again} {how}")
+
+
+def in_words(obstacle: found.Obstacle, question: Question) -> Verdict:
+    asker, queue, now = question.asker, question.manager.job.queue, question.now
+    match obstacle:
+        case found.Held() if (job := question.manager.record).awaits_room and not job.held:
+            summary = f"the server has no room for more of {job.user}'s files and records"
+            return Verdict(Reason.STORAGE, summary, make_room(job, asker))
+        case found.Held():
+            return Verdict(Wait.HELD, "the job is on hold", question.release())
+        case found.NoNodes():
+            remedy = asker.as_admin("start `slacktide agent` on a machine")
+            return Verdict(Wait.NO_NODES, "the cluster has no nodes", remedy)
+        case found.NoSuchLabel(name, value):
+            labels = question.stage.request.shape.labels
+            flags = " ".join(f"--label {label}={wanted}" for label, wanted in labels)
+            return Verdict(
+                Wait.NO_SUCH_LABEL,
+                f"it requires {name}={value}, and no node has all the labels that it requires",
+                f"{question.submit_again(f'without --require {name}={value}')}; "
+                f"or {asker.as_admin(f'start an agent with {flags}')}",
+            )
+        case found.NoSuchNode():
+            return _no_such_node(obstacle, question)
+        case found.TooLarge():
+            return _too_large(obstacle, question)
+        case found.NodesClosed(names):
+            members = (question.cluster.members.by_name[name] for name in names)
+            remedies = (reopen(member, asker) for member in members)
+            return Verdict(
+                Wait.NODES_AWAY,
+                f"every suitable node is silent, draining, faulty or quarantined: {some_of(names)}",
+                next(filter(None, remedies), "it starts when one is back, or another node joins"),
+            )
+        case found.NotAdmitted(ahead):
+            return Verdict(
+                Wait.MAX_ACTIVE_JOBS,
+                f"queue {queue.name} has {counted(queue.active_jobs, 'active job')}, and allows "
+                f"{queue.max_active_jobs:,}; {ahead:,} waiting will be admitted first",
+                "it is admitted when others end; "
+                f"or {asker.raise_setting('max_active_jobs', queue)}",
+            )
+        case Limit():
+            return _limit(obstacle, question)
+        case found.Declined(names):
+            return declined(names, question)
+        case found.NoRoom():
+            return _no_room(obstacle, question)
+        case Reservation(node=node, holder=holder, backfill_until=until):
+            remedy = "it starts after that job's task has"
+            if until > now:
+                gap = format_duration(until - now)
+                remedy += f"; only a task with an --estimate under {gap} may go before it"
+            return Verdict(
+                Wait.RESERVATION,
+                f"the room on {node.name} is kept for job {holder.job.id}, which has waited longer",
+                remedy,
+            )
+        case InputWait(until=until, network_load=load, holders=holders):
+            threshold = question.cluster.scheduler.books.policy.locality_load
+            return Verdict(
+                Wait.LOCALITY,
+                f"its input is on {some_of(holders)}, which has no room, and the network is "
+                f"{load:.0%} loaded (the threshold is {threshold:.0%})",
+                f"it starts there, or on any node in {format_duration(until - now)}",
+            )
+        case BetterNodeWait(node=name, since=since):
+            left = format_duration(since + question.stage.request.estimate - now)
+            return Verdict(
+                Wait.BETTER_NODE,
+                f"it should finish sooner by waiting for {name} than on any node that is free now",
+                f"it starts there, or on any node in {left}; "
+                f"or to start it now, {question.prioritise(NORMAL_PRIORITY + 1)}",
+            )
+        case found.Starting():
+            return Verdict(Wait.STARTING, "a node has room, and it is about to start")
+        case _:
+            assert_never(obstacle)
+
+
+def reopen(member: Member, asker: Asker) -> str:
+    """What would let the node take tasks. Empty if it does, or if that is up to its provider."""
+    record, steps = member.record, []
+    if record.eviction:
+        return ""
+    if not member.listens:
+        steps.append(f"start the agent of {record.name} again")
+    if record.fault:
+        steps.append(f"see to {record.name}, which says that {record.fault.reason}")
+    if record.quarantined:
+        steps.append(f"repair {record.name}")
+    if record.drain or record.quarantined:
+        steps.append(run(f"undrain {record.name}"))
+    return asker.as_admin(", and ".join(steps)) if steps else ""
+
+
+def make_room(job: JobRecord, asker: Asker) -> str:
+    free = "see `slacktide storage`, then run `slacktide delete ID` for jobs that can go"
+    grant = f"raise user_storage and {run('reload')}, or free the server's disk if that is full"
+    return f"{asker.as_owner(job, free)}; or {asker.as_admin(grant)}"
+
+
+def declined(names: list[str], question: Question) -> Verdict:
+    manager, stage = question.manager, question.stage
+    if avoided := question.cluster.members.quarantines.avoided_by(manager, stage):
+        return Verdict(
+            Wait.NODE_DOUBTED,
+            f"it is kept off {some_of(avoided)}, where tasks like it have been failing",
+            "it starts when another node has room, which will show whether the node or the work "
+            "fails",
+        )
+    summary = f"it has room on {some_of(names)}, but was declined there"
+    remedy = "it starts when another node has room"
+    if not question.asker.owns(manager.record):
+        # What a node said may quote the job's paths.
+        remedy += f"; or ask {manager.record.user}, who can see the cause"
+    elif node := next((name for name in names if name in stage.declined_for), None):
+        cause, advice = advice_in(stage.declined_for[node])
+        summary += f"; {node} says: {cause}"
+        remedy += f"; or {advice}. Once {node} can run it, {question.release()}"
+    return Verdict(Reason.DECLINED, summary, remedy)
+
+
+def limit_in_words(limit: Limit, asker: Asker) -> Verdict:
+    used, allowed = amount(limit.resource, limit.used), amount(limit.resource, limit.allowed)
+    queue = limit.queue
+    if limit.kept_for is not None:
+        whose = "" if limit.user is None else f"{limit.user} in "
+        return Verdict(
+            Wait.RESERVATION,
+            f"{whose}queue {queue.name} uses {used} of a maximum of {allowed}, and the rest is "
+            f"kept for job {limit.kept_for}, which has waited longer",
+            "it starts after that job's task has",
+        )
+    if limit.user is None:
+        return Verdict(
+            Wait.QUEUE_MAX,
+            f"queue {queue.name} uses {used}, and this would take it past its maximum of {allowed}",
+            f"it starts when tasks in that queue end; or {asker.raise_setting('max', queue)}",
+        )
+    key = "user_max" if queue.user_caps.get(limit.resource) == limit.allowed else "user_min"
+    return Verdict(
+        Wait.USER_MAX,
+        f"{limit.user} uses {used} in queue {queue.name}, where one user may have {allowed}",
+        f"it starts when other tasks of {limit.user} end; or {asker.raise_setting(key, queue)}",
+    )
+
+
+def _limit(limit: Limit, question: Question) -> Verdict:
+    shape, queue = question.stage.request.shape, limit.queue
+    charged = question.cluster.scheduler.books.nodes.least_charged(shape)
+    wanted = dict(charged.amounts)[limit.resource]
+    whole_node = shape.exclusive and limit.resource == CORES
+    note = "; an exclusive task counts for its whole node" if whole_node else ""
+    if limit.user is not None or wanted <= limit.allowed:
+        verdict = limit_in_words(limit, question.asker)
+        return verdict._replace(summary=verdict.summary + note)
+    grows = "it starts when the cluster grows" if isinstance(queue.settings.max, Fraction) else ""
+    ways = (
+        grows,
+        question.submit_again("without --exclusive")
+        if whole_node
+        else _ask_for_less(limit.resource, int(limit.allowed), question),
+        question.asker.raise_setting("max", queue),
+    )
+    return Verdict(
+        Wait.QUEUE_MAX,
+        f"it needs {amount(limit.resource, wanted)}, which would take queue {queue.name} past its "
+        f"maximum of {amount(limit.resource, limit.allowed)}{note}",
+        "; or ".join(filter(None, ways)),
+    )
+
+
+def _no_such_node(obstacle: found.NoSuchNode, question: Question) -> Verdict:
+    labels = "".join(f" --label {k}={v}" for k, v in question.stage.request.shape.labels)
+    if named := [name for name in obstacle.only if name not in obstacle.excluded]:
+        summary = f"it may run only on {some_of(named)}, and no suitable node has that name"
+        flag, node = "--nodelist", f"start an agent with --name {named[0]}{labels}"
+    else:
+        summary = f"it excludes {some_of(obstacle.excluded)}, and no other node suits it"
+        flag = "--exclude"
+        node = f"start an agent with{labels}" if labels else "start `slacktide agent` on another"
+    ways = [question.submit_again(f"without {flag}")]
+    # No new node helps a job that excludes all that it names.
+    if named or not obstacle.only:
+        ways.append(question.asker.as_admin(node))
+    return Verdict(Wait.NO_SUCH_NODE, summary, "; or ".join(ways))
+
+
+def _too_large(obstacle: found.TooLarge, question: Question) -> Verdict:
+    resource = obstacle.resource
+    wanted, most = amount(resource, obstacle.wanted), amount(resource, obstacle.most)
+    if not obstacle.peak:
+        return Verdict(
+            Wait.NODES_SHRUNK,
+            f"it needs {wanted}, and the largest suitable node has {most} at the moment",
+            "it starts when a node grows back",
+        )
+    ways = (
+        _ask_for_less(resource, obstacle.most, question),
+        question.submit_again("without --nodelist")
+        if question.stage.request.shape.only_nodes
+        else question.asker.as_admin(f"add a node with {wanted}"),
+    )
+    return Verdict(
+        Wait.TOO_LARGE,
+        f"it needs {wanted}, and the most that any suitable node has had is {most}",
+        "; or ".join(filter(None, ways)),
+    )
+
+
+def _ask_for_less(resource: str, most: int, question: Question) -> str:
+    job, stage = question.manager.record, question.stage
+    if resource not in (CORES, MEMORY):
+        flag = f"--resource {resource}"
+        return question.submit_again(f"with {flag}={most}" if most else f"without {flag}")
+    if not most:
+        return ""
+    if job.managed:
+        return question.submit_again(f"with at most {amount(resource, most)} for each task")
+    size = format_cores(most) if resource == CORES else size_argument(most)
+    picked = f"{job.id} --stage {stage.spec.name}" if len(question.manager.stages) > 1 else job.id
+    action = f"{run(f'cancel {picked}')}, then `slacktide retry {picked} --{resource} {size}`"
+    return f"if less will do, {question.asker.as_owner(job, action)}"
+
+
+def _no_room(obstacle: found.NoRoom, question: Question) -> Verdict:
+    books, now = question.cluster.scheduler.books, question.now
+    resource, queue, policy = obstacle.resource, question.manager.job.queue, books.policy
+    suitable = f"the {counted(obstacle.nodes, 'node')} that could hold it"
+    if resource != SEATS:
+        summary = (
+            f"it needs {amount(resource, obstacle.wanted)}, and the most free on any of "
+            f"{suitable} is {amount(resource, obstacle.most_free)}"
+        )
+    elif obstacle.wanted == ALL_SEATS:
+        summary = f"it needs a node to itself, and other tasks are on {suitable}"
+    else:
+        summary = "every node with room for it is held by an exclusive task"
+    if obstacle.jobs_ahead:
+        summary += f"; {counted(obstacle.jobs_ahead, 'job')} in queue {queue.name} will go first"
+    remedy = "it starts when enough tasks end"
+    if reservation := obstacle.reservation:
+        remedy = f"{reservation.node.name} is reserved for it, and it starts when tasks there end"
+    elif queue.deprived_since is not None and not may_reclaim(queue, policy, now):
+        due = format_duration(max(queue.deprived_since + policy.reclaim_after_seconds - now, 0))
+        guarantee = cores(queue.guarantee.get(CORES, 0))
+        remedy += f"; in {due} queue {queue.name} may take back its guarantee of {guarantee}"
+    elif priority := found.priority_to_preempt(books, question.stage.request, now):
+        remedy += f"; or to start it now in place of other work, {question.prioritise(priority)}"
+    elif obstacle.jobs_ahead and (priority := found.priority_to_lead(books, question.manager.job)):
+        remedy += f"; to put it first in its queue, {question.prioritise(priority)}"
+    return Verdict(Wait.NO_ROOM, summary, remedy)

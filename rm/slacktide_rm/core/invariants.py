@@ -1,0 +1,61 @@
+"""What must hold between any two events. Tests call `validate` after each one."""
+
+from collections import Counter
+
+from slacktide_jobmanager.manager import JobManager
+from slacktide_jobmanager.stage import Stage
+from slacktide_scheduler import invariants as scheduler_invariants
+
+from slacktide.spec import TaskState
+from slacktide_rm.core.cluster import Cluster
+
+
+def validate(cluster: Cluster) -> None:
+    books = cluster.scheduler.books
+    scheduler_invariants.validate(books)
+    assert cluster.jobs.managers.keys() == books.queues.root.jobs.keys()
+    placed = 0
+    followers = Counter(live.manager for live in cluster.attempts.followers)
+    for manager in cluster.jobs.managers.values():
+        counts = Counter[TaskState]()
+        for stage in manager.stages:
+            _validate_stage(cluster, manager, stage)
+            counts.update(stage.record.counts)
+            placed += len(stage.placed)
+        assert manager.job.followers == followers[manager]
+        assert counts == Counter(manager.record.counts)
+        assert manager.record.queue == manager.job.queue.name
+    # With the check of each task's attempt below, this means one live attempt per task.
+    assert placed == len(cluster.attempts.by_id)
+    assert placed == sum(map(len, cluster.attempts.by_node.values()))
+    for held in books.ledger.by_priority.values():
+        assert held.keys() <= cluster.attempts.by_id.keys()
+    for member in cluster.members.by_name.values():
+        assert member.node is books.nodes.by_name.get(member.record.name)
+        assert member.node or member.record.name not in cluster.attempts.by_node
+
+
+def _validate_stage(cluster: Cluster, manager: JobManager, stage: Stage) -> None:
+    unended = Counter(task.state for task in (*stage.placed.values(), *stage.requeued.values()))
+    unended[stage.fresh_state] += len(stage.fresh)
+    unended[TaskState.BLOCKED] += len(stage.awaiting)
+    assert unended == Counter({s: n for s, n in stage.record.counts.items() if not s.ended})
+    assert sum(stage.record.counts.values()) == stage.size
+    assert (stage.request.count, stage.request.unplaced) == (stage.ready, stage.unplaced)
+    inputs = stage.request.inputs
+    assert inputs is None or len(inputs) == stage.unplaced - len(stage.awaiting)
+    for task in stage.placed.values():
+        assert task.attempt
+        assert task.index not in stage.fresh
+        assert task.index not in stage.requeued
+        live = cluster.attempts.by_id[task.attempt.id]
+        assert (live.task, live.manager) == (task, manager)
+        if live.allocation in cluster.scheduler.books.ledger:
+            assert live.allocation.suspended == (task.state is TaskState.SUSPENDED)
+            assert not task.attempt.follows
+        elif task.attempt.follows:
+            assert live in cluster.attempts.followers
+            assert task.state is TaskState.ASSIGNED
+        elif not task.attempt.awaits_room:
+            assert task.attempt.stop
+            assert task.attempt.stop.replaced

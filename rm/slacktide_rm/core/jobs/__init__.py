@@ -1,0 +1,1 @@
+"""The jobs of a cluster: admitting, finding and limiting them."""

@@ -1,0 +1,80 @@
+"""Whether a user may put a job in a queue, and in which."""
+
+from collections.abc import Iterable
+
+from slacktide_scheduler.model import routing
+from slacktide_scheduler.model.queues import Queue
+from slacktide_scheduler.model.resources import CORES, MEMORY, Shape
+from slacktide_scheduler.model.routing import Route, Submitter
+from slacktide_scheduler.state import SchedulerState
+
+from slacktide._formats.job_rules import check_priority, suggestion
+from slacktide.errors import AccessDenied, InvalidInput, Refused
+from slacktide_rm.core.phrases import amount, some_of
+
+
+def choose_queue(
+    books: SchedulerState, submitter: Submitter, named: str | None, work: float
+) -> Route:
+    route = routing.route(books.queues, books.policy, submitter, named, work)
+    if route is None:
+        leaves = [leaf.name for leaf in books.queues.leaves]
+        choices = f"the queues are {some_of(leaves, 12)}"
+        if named is None:
+            raise InvalidInput(f"this cluster has no default queue, so give --queue: {choices}")
+        hint = suggestion(named, leaves) or f"; {choices}"
+        raise InvalidInput(f"there is no queue {named[:110]!r} that takes jobs{hint}")
+    check_may_submit(route.queue, submitter)
+    return route
+
+
+def check_may_submit(queue: Queue, submitter: Submitter) -> None:
+    if not submitter.may_submit(queue):
+        raise AccessDenied(
+            f"{submitter.name} may not submit to queue {queue.name}: "
+            "choose another with --queue, or ask an admin"
+        )
+
+
+def may_move_to_long(books: SchedulerState, submitter: Submitter) -> bool:
+    classes = routing.filter_queues(books.queues, books.policy)
+    return classes is not None and submitter.may_submit(classes[1])
+
+
+def check_has_room(queue: Queue) -> None:
+    if queue.settings.stopped:
+        raise Refused(
+            f"queue {queue.name} is stopped and takes no new jobs: submit to another with --queue"
+        )
+    for ancestor in queue.lineage:
+        limit = ancestor.settings.max_jobs
+        if limit is not None and len(ancestor.jobs) >= limit:
+            raise Refused(
+                f"queue {ancestor.name} is at its max_jobs of {limit:,}: "
+                "submit again when some have ended, or use an array"
+            )
+
+
+def check_may_use_priority(queue: Queue, submitter: Submitter, priority: int) -> None:
+    check_priority(priority)
+    highest = submitter.highest_priority(queue)
+    if priority > highest:
+        raise AccessDenied(
+            f"the highest priority that {submitter.name} may use in queue {queue.name} is "
+            f"{highest}, not {priority}: lower --priority, or ask an admin"
+        )
+
+
+def check_task_sizes(queue: Queue, shapes: Iterable[Shape]) -> None:
+    limits = {
+        CORES: queue.settings.max_task_millicores,
+        MEMORY: queue.settings.max_task_memory_bytes,
+    }
+    for shape in shapes:
+        for resource, wanted in shape.amounts:
+            limit = limits.get(resource)
+            if limit is not None and wanted > limit:
+                raise Refused(
+                    f"a task in queue {queue.name} may have at most {amount(resource, limit)}, "
+                    f"not {amount(resource, wanted)}"
+                )

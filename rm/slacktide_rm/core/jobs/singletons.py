@@ -1,0 +1,41 @@
+"""Each user's live jobs of one name, in the order in which they came. Singletons wait in it."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+
+from slacktide_jobmanager.records import JobRecord
+
+
+class Singletons:
+    def __init__(self) -> None:
+        self._lines: dict[tuple[str, str], list[tuple[int, int]]] = {}
+        self._moved: dict[tuple[str, str], None] = {}
+
+    def next_turn(self, job: JobRecord) -> int:
+        line = self._lines.get((job.user, job.name))
+        return line[-1][0] + 1 if line else 0
+
+    def first(self, job: JobRecord) -> int:
+        return self._lines[job.user, job.name][0][1]
+
+    def ahead_of(self, job: JobRecord) -> int:
+        return bisect_left(self._lines[job.user, job.name], (job.turn, job.id))
+
+    def add(self, job: JobRecord) -> None:
+        insort(self._lines.setdefault((job.user, job.name), []), (job.turn, job.id))
+        if job.awaits_turn:
+            self._moved[job.user, job.name] = None
+
+    def remove(self, job: JobRecord) -> None:
+        line = self._lines[job.user, job.name]
+        del line[self.ahead_of(job)]
+        if line:
+            self._moved[job.user, job.name] = None
+        else:
+            del self._lines[job.user, job.name]
+
+    def take_firsts(self) -> Iterator[int]:
+        """The jobs that may have come to the front since this was last asked."""
+        while self._moved:
+            if line := self._lines.get(self._moved.popitem()[0]):
+                yield line[0][1]

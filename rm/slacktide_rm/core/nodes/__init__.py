@@ -1,0 +1,1 @@
+"""The nodes of a cluster: their membership, and their quarantine."""

@@ -1,0 +1,293 @@
+"""Takes a node that fails everything out of service, and takes back what its failures cost.
+
+`suspicion` keeps the evidence. That is in memory only, and a quarantine is in the journal.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from itertools import islice
+
+from msgspec import structs
+from slacktide_jobmanager.manager import JobManager
+from slacktide_jobmanager.records import Cause, Reason, Task
+from slacktide_jobmanager.stage import Stage
+from slacktide_scheduler.state import SchedulerState
+
+from slacktide._formats.units import counted
+from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
+from slacktide_rm.core.events import AttemptReport, Ending, EndKind
+from slacktide_rm.core.nodes.fault_evidence import WITNESSES, Case, Evidence, HeldFailure, work_of
+from slacktide_rm.core.records import NodeRecord, Quarantine
+
+# A task that fails later than this has shown that its node can run it.
+QUICK_SECONDS = 60.0
+FIRST_TERM_SECONDS = 600.0
+LONGEST_TERM_SECONDS = 86400.0
+# How long a failure counts against a node, and a success speaks for it.
+MEMORY_SECONDS = 3600.0
+# How long an array that fails on the only free node waits for a place on another.
+TRIAL_SECONDS = 600.0
+_REVIEW_SECONDS = 2.0
+_SIBLINGS_SEEN = 20
+# Limits are the task's own, whichever node it is on.
+_NODE_MAY_CAUSE = (EndKind.EXITED, EndKind.START_FAILED, EndKind.INPUT_FAILED)
+
+
+class Quarantines:
+    def __init__(
+        self, books: SchedulerState, attempts: LiveAttempts, changed: Callable[[NodeRecord], None]
+    ) -> None:
+        self.wake_at = math.inf
+        # Those who have unended jobs.
+        self.users: Collection[str] = ()
+        self._books = books
+        self._attempts = attempts
+        self._changed = changed
+        self._evidence = Evidence()
+        # Of the nodes that are quarantined, and of those with evidence against them.
+        self._records: dict[str, NodeRecord] = {}
+        # For each node, when the last two users to succeed there did so.
+        self._served: dict[str, dict[str, float]] = {}
+
+    def restore(self, record: NodeRecord, now: float) -> None:
+        if record.quarantined:
+            self._watch(record, now)
+
+    def weigh(
+        self,
+        record: NodeRecord,
+        live: LiveAttempt,
+        report: AttemptReport,
+        ending: Ending,
+        now: float,
+    ) -> Cause | None:
+        """Call it before the ending is noted. Returns a cause if the task is to rerun for free."""
+        if ending.kind is EndKind.EXITED and ending.exit_code == 0:
+            self._succeeded(record, live, now)
+        elif ending.kind in _NODE_MAY_CAUSE and not live.attempt.stop:
+            return self._failed(record, live, report, ending, now)
+        elif ending.kind in (EndKind.UNSUITABLE, EndKind.INPUT_MISSING):
+            self._declined(live)
+        return None
+
+    def avoided_by(self, manager: JobManager, stage: Stage) -> list[str]:
+        """The nodes that this work is kept off, because it has been failing there."""
+        return [case.node for case in self._evidence.about(work_of(manager, stage)) if case.avoided]
+
+    def lift(self, record: NodeRecord) -> None:
+        """Forget all that speaks against the node."""
+        for case in self._evidence.against(record.name):
+            self._close(case)
+        if record.quarantine:
+            record.quarantine = None
+            self._changed(record)
+
+    def forget(self, record: NodeRecord) -> None:
+        self.lift(record)
+        self._served.pop(record.name, None)
+        self._records.pop(record.name, None)
+
+    def review(self, now: float) -> None:
+        """Call it at each step, so that nobody waits for a node on another user's word alone."""
+        for name, record in self._records.items():
+            if (term := record.quarantined) and (
+                now >= term.until or self._is_one_sided(name, term.accusers, now)
+            ):
+                record.quarantine = structs.replace(term, on_probation=True)
+                self._changed(record)
+        if now < self.wake_at:
+            return
+        for name, record in list(self._records.items()):
+            for case in self._evidence.against(name):
+                self._review_case(case, now)
+            self._judge(record, now)
+            if not (record.quarantined or name in self._evidence.by_node):
+                del self._records[name]
+        self.wake_at = self._next_review(now)
+
+    def _next_review(self, now: float) -> float:
+        if self._evidence.by_node:
+            return now + _REVIEW_SECONDS
+        terms = (record.quarantined for record in self._records.values())
+        return min((term.until for term in terms if term), default=math.inf)
+
+    def _watch(self, record: NodeRecord, now: float) -> None:
+        self._records[record.name] = record
+        self.wake_at = min(self.wake_at, now + _REVIEW_SECONDS)
+
+    def _succeeded(self, record: NodeRecord, live: LiveAttempt, now: float) -> None:
+        served, user = self._served.setdefault(record.name, {}), live.manager.record.user
+        served.pop(user, None)
+        served[user] = now
+        if len(served) > 2:
+            del served[next(iter(served))]
+        if not record.quarantined:
+            for case in self._evidence.against(record.name):
+                self._evidence.blame_work(case.work, case.failures)
+            self.lift(record)
+        for case in self._evidence.succeeded(work_of(live.manager, live.stage), live.task):
+            self._judge(self._records[case.node], now)
+
+    def _failed(
+        self,
+        record: NodeRecord,
+        live: LiveAttempt,
+        report: AttemptReport,
+        ending: Ending,
+        now: float,
+    ) -> Cause | None:
+        name, task, stage = record.name, live.task, live.stage
+        may_have_run = report.started or live.attempt.started_at is not None
+        may_rerun = not (stage.spec.at_most_once and may_have_run)
+        detail = ending.detail or f"exited with code {ending.exit_code}"
+        excuse = Cause(Reason.NODE_FAULT, f"{detail}, but {name} may be to blame; no retry used")
+        if record.quarantined:
+            return excuse if may_rerun and self._has_other_node(stage, name) else None
+        case = None
+        if report.run_seconds < QUICK_SECONDS:
+            case = self._evidence.failed(name, live.manager, stage)
+        if case:
+            case.failed_at = now
+            case.longest_seconds = max(case.longest_seconds, report.run_seconds)
+            self._watch(record, now)
+        if case and case in self._doubted(record) and self._avoid(case, stage):
+            if may_rerun:
+                case.witnesses.add(task)
+            self._judge(record, now)
+            return excuse if may_rerun else None
+        self._hear_witness(live)
+        # A program that manages its job acts on a failure at once, so that is final.
+        is_final = live.manager.record.managed or not may_rerun
+        if case and not is_final and self._evidence.is_credible(case.work):
+            self._evidence.hold(case, task, HeldFailure(live.manager, live.attempt.id))
+        if case:
+            self._seek_trial(case, now)
+        return None
+
+    def _declined(self, live: LiveAttempt) -> None:
+        """An avoided node has not declined the work, and may be the last that would take it."""
+        for case in self._evidence.about(work_of(live.manager, live.stage)):
+            if case.avoided and not self._has_other_node(live.stage, case.node, live.attempt.node):
+                live.stage.request.refusals.get(None, set()).discard(case.node)
+
+    def _seek_trial(self, case: Case, now: float) -> None:
+        """Or a busy cluster's one bad node would fail the whole array, and never be doubted."""
+        if self._evidence.needs_trial(case) and not self._siblings_elsewhere(case):
+            case.trial_ends_at = case.trial_ends_at or now + TRIAL_SECONDS
+            if now < case.trial_ends_at:
+                self._avoid(case, case.stage)
+
+    def _siblings_elsewhere(self, case: Case) -> list[LiveAttempt]:
+        siblings = self._attempts.of(islice(case.stage.placed.values(), _SIBLINGS_SEEN))
+        return [live for live in siblings if live.attempt.node != case.node]
+
+    def _hear_witness(self, live: LiveAttempt) -> None:
+        """One that fails on another node too shows that the work is at fault."""
+        work = work_of(live.manager, live.stage)
+        cases = self._evidence.about(work)
+        if any(live.task in case.witnesses and case.node != live.attempt.node for case in cases):
+            self._evidence.blame_work(work)
+            for case in cases:
+                self._close(case)
+
+    def _review_case(self, case: Case, now: float) -> None:
+        for task in [task for task, failure in case.held.items() if not failure.stands]:
+            self._evidence.release(case, task)
+        is_over = case.stage.size > 1 and case.manager.record.state.ended
+        # With nowhere else to go, witnesses would wait for ever beside a node that may be sound.
+        may_be_proved = case.awaits_witnesses and self._has_other_node(case.stage, case.node)
+        if is_over or (now > case.failed_at + MEMORY_SECONDS and not may_be_proved):
+            self._close(case)
+            return
+        case.better_elsewhere |= any(
+            live.attempt.started_at is not None and case.is_outlived(live.allocation.progress(now))
+            for live in self._siblings_elsewhere(case)
+        )
+        if case.trial_ends_at:
+            is_moot = now >= case.trial_ends_at or not self._evidence.needs_trial(case)
+            if is_moot and case not in self._doubted(self._records[case.node]):
+                self._stop_avoiding(case)
+
+    def _doubted(self, record: NodeRecord) -> list[Case]:
+        return self._evidence.doubted(record.name, on_probation=record.quarantine is not None)
+
+    def _judge(self, record: NodeRecord, now: float) -> None:
+        cases = self._doubted(record)
+        proofs = sum(case.proofs for case in cases)
+        is_proved = proofs >= (1 if record.quarantine else WITNESSES)
+        for case in cases:
+            if is_proved:
+                self._avoid(case, case.stage)
+                self._pardon(case, list(case.held), now)
+            elif self._avoid(case, case.stage):
+                wanted = WITNESSES - case.proofs - len(case.witnesses)
+                witnesses = case.final_failures()[:wanted] if wanted > 0 else []
+                case.witnesses.update(witnesses)
+                self._pardon(case, witnesses, now)
+        accusers = {case.user for case in cases if case.proofs}
+        accusers.update(record.quarantine.accusers if record.quarantine else ())
+        if is_proved and not self._is_one_sided(record.name, accusers, now):
+            self._impose(record, cases, accusers, now)
+
+    def _impose(
+        self, record: NodeRecord, cases: list[Case], accusers: set[str], now: float
+    ) -> None:
+        earlier = record.quarantine
+        seconds = min(2 * earlier.seconds, LONGEST_TERM_SECONDS) if earlier else FIRST_TERM_SECONDS
+        failures, job = sum(case.failures for case in cases), cases[-1].manager.record.id
+        reason = (
+            f"{counted(failures, 'attempt')} in a row failed there, and tasks that were rerun "
+            f"elsewhere succeeded (see job {job})"
+        )
+        record.quarantine = Quarantine(reason, tuple(sorted(accusers))[:2], seconds, now + seconds)
+        for case in self._evidence.against(record.name):
+            self._close(case)
+        self._changed(record)
+
+    def _is_one_sided(self, node: str, accusers: Collection[str], now: float) -> bool:
+        """A task can fail on one node on purpose, so one user cannot take it from the others."""
+        if len(accusers) > 1:
+            return False
+        served = self._served.get(node, {})
+        lately = [user for user, at in served.items() if now < at + MEMORY_SECONDS]
+        return any(user not in accusers for user in (*islice(self.users, 2), *lately))
+
+    def _pardon(self, case: Case, tasks: list[Task], now: float) -> None:
+        final = set(case.final_failures()) if tasks else set()
+        revived: dict[JobManager, list[Task]] = {}
+        for task in tasks:
+            failure = self._evidence.release(case, task)
+            assert failure
+            if task in final:
+                self._avoid(case, failure.manager.stages[task.stage])
+                revived.setdefault(failure.manager, []).append(task)
+            elif failure.stands and not task.state.ended:
+                task.failures = 0
+                failure.manager.save_task(task)
+        cause = Cause(Reason.NODE_FAULT, f"{case.node} may be to blame; no retry used")
+        for manager, own in revived.items():
+            manager.pardon(own, cause, now)
+
+    def _avoid(self, case: Case, stage: Stage) -> bool:
+        """Keep the stage off the node, unless it has nowhere else to go."""
+        if not self._has_other_node(stage, case.node):
+            return False
+        stage.request.refusals.setdefault(None, set()).add(case.node)
+        case.avoided = True
+        return True
+
+    def _has_other_node(self, stage: Stage, *besides: str) -> bool:
+        nodes, request = self._books.nodes, stage.request
+        others = nodes.fits_when_empty(request.shape) & ~nodes.named(besides)
+        return bool(self._books.willing(request, others).any())
+
+    def _close(self, case: Case) -> None:
+        self._evidence.close(case)
+        self._stop_avoiding(case)
+
+    def _stop_avoiding(self, case: Case) -> None:
+        if case.avoided:
+            case.avoided = False
+            case.stage.request.refusals.pop(None, None)
+            self._books.refusals_are_stale = True
+            self._changed(self._records[case.node])

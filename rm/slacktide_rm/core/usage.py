@@ -1,0 +1,47 @@
+"""Adds up the work of attempts: by user, queue and time for `usage`, and by what came of it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from slacktide_jobmanager.manager import AttemptOutcome
+from slacktide_jobmanager.records import JobRecord
+
+# Use is kept in slots of these many seconds, each of which starts at a multiple of its width.
+# Every time zone is a whole number of quarter-hours from UTC.
+SLOT_WIDTHS = MINUTE, QUARTER_HOUR, HOUR, DAY = 60, 900, 3600, 86400
+
+# A slot's width and start, a user and a queue.
+Account = tuple[int, int, str, str]
+
+
+@dataclass(slots=True)
+class UsageTally:
+    """Core-seconds, since the last step."""
+
+    used: defaultdict[Account, float] = field(default_factory=lambda: defaultdict(float))
+    # By queue: the work of attempts that ended, and the work that suspension kept.
+    ended: defaultdict[tuple[str, AttemptOutcome], float] = field(
+        default_factory=lambda: defaultdict(float)
+    )
+    saved: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def charge(self, job: JobRecord, core_seconds: float, since: float, until: float) -> None:
+        """Spread them evenly over that time."""
+        minute = int(until // MINUTE) * MINUTE
+        if since >= minute:
+            self.used[MINUTE, minute, job.user, job.queue] += core_seconds
+            return
+        for width, start, seconds in _slots(since, until):
+            self.used[width, start, job.user, job.queue] += core_seconds * seconds / (until - since)
+
+
+def _slots(since: float, until: float) -> Iterator[tuple[int, int, float]]:
+    """The widest that lie within that time, minutes at its ends, and how much of each it takes."""
+    while since < until:
+        whole = (w for w in SLOT_WIDTHS if since % w == 0 and since + w <= until)
+        width = max(whole, default=MINUTE)
+        start = int(since // width) * width
+        end = min(start + width, until)
+        yield width, start, end - since
+        since = end

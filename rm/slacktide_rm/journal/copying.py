@@ -1,0 +1,110 @@
+"""Backing a journal up, restoring a backup, and moving a journal. Each copies every table."""
+
+import contextlib
+import math
+from pathlib import Path
+
+from msgspec.msgpack import decode, encode
+from slacktide_jobmanager.records import JobRecord
+
+from slacktide.errors import Refused, SlacktideError
+from slacktide.spec import JobState
+from slacktide_rm.access.tokens import Identity, Role
+from slacktide_rm.config import ServerConfig
+from slacktide_rm.core.restoring import Restored, after_restore
+from slacktide_rm.journal import opening
+from slacktide_rm.journal.database import Batch, Database, JournalAway, JournalStatus, Location
+from slacktide_rm.journal.reader import Reader
+from slacktide_rm.journal.schema import TABLES
+from slacktide_rm.journal.sqlite import Sqlite
+from slacktide_rm.journal.writer import Journal
+
+# Ids were handed out after the backup, and people, nodes and acquirers still hold them. So each
+# counter skips more than the cluster can have used since, at these rates.
+_JOBS_PER_SECOND = 1_000
+_OTHERS_PER_SECOND = 1_000_000
+_SPARE_SECONDS = 100
+
+
+def back_up(source: Location, file: Path) -> None:
+    """A reader holds up no commit, so the server goes on."""
+    with Reader(source) as reader, reader.one_moment():
+        opening.check_is_live(opening.standing_of(reader.database), source)
+        with Sqlite.creating(file, live=False) as copy:
+            _copy(reader.database, copy, JournalStatus.BACKUP)
+
+
+def restore(file: Path, destination: Location, config: ServerConfig, now: float) -> Restored:
+    with Reader(file) as reader:
+        now = max(now, taken_at := reader.clock())
+        seconds = math.ceil(now - taken_at) + _SPARE_SECONDS
+        snapshot = reader.snapshot(now)
+        snapshot.next_job = (snapshot.next_job // 1_000) * 1_000 + seconds * _JOBS_PER_SECOND + 1
+        snapshot.next_attempt += seconds * _OTHERS_PER_SECOND
+        restored = after_restore(snapshot, config.policy, config.node_lease_seconds, now)
+        with reader.one_moment(), opening.creating(destination) as copy:
+            _copy(reader.database, copy, JournalStatus.LIVE)
+            copy.apply(_fresh_start(reader.database, seconds, restored.not_before))
+            copy.apply(Journal.encode(restored.changes, now))
+    return restored
+
+
+def move(file: Path, destination: Location) -> None:
+    """Nothing is lost, so the incarnation stays. At no moment are both journals live."""
+    with contextlib.closing(Sqlite.open(file, writable=True)) as source:
+        with source.reading():
+            before = opening.standing_of(source)
+        if before not in (JournalStatus.LIVE, JournalStatus.MOVING):
+            what = "is a backup" if before is JournalStatus.BACKUP else "has been moved already"
+            raise Refused(f"{file} {what}, so it is out of date: restore it without --move")
+        marked = False
+        try:
+            with opening.creating(destination) as copy:
+                with source.reading():
+                    _copy(source, copy, JournalStatus.LIVE)
+                _mark(source, JournalStatus.MOVING)
+                marked = True
+        except SlacktideError as error:
+            if marked and not isinstance(error, JournalAway):
+                _mark(source, before)
+            raise
+        _mark(source, JournalStatus.MOVED)
+
+
+def _copy(source: Database, copy: Database, standing: JournalStatus) -> None:
+    for table in TABLES:
+        with contextlib.closing(source.rows_of(table)) as rows:
+            copy.fill(table, rows)
+    copy.execute("UPDATE cluster SET standing = ?", (standing,))
+
+
+def _mark(database: Database, standing: JournalStatus) -> None:
+    with database.writing():
+        database.execute("UPDATE cluster SET standing = ?", (standing,))
+
+
+def _fresh_start(backup: Database, seconds: int, not_before: float) -> Batch:
+    [(incarnation,)] = backup.execute("SELECT incarnation FROM cluster")
+    # A person's invite works once, and may have been used since.
+    spent = [
+        (digest,)
+        for digest, record in backup.execute("SELECT digest, record FROM tokens")
+        if (identity := decode(record, type=Identity)).is_invite and identity.role is not Role.NODE
+    ]
+    # These may have been retried since, and may be retried again.
+    unsuccessful = []
+    for (row,) in backup.execute(
+        "SELECT record FROM jobs WHERE state IN (?, ?)", (JobState.FAILED, JobState.CANCELLED)
+    ):
+        job = decode(row, type=JobRecord)
+        job.not_before = not_before
+        unsuccessful.append((encode(job), job.id))
+    return [
+        (
+            "UPDATE cluster SET incarnation = ?1, next_change = next_change + ?2, "
+            "next_bundle = next_bundle + ?2, epoch = epoch + ?3",
+            [(opening.new_incarnation(incarnation), seconds * _OTHERS_PER_SECOND, seconds)],
+        ),
+        ("DELETE FROM tokens WHERE digest = ?", spent),
+        ("UPDATE jobs SET record = ? WHERE id = ?", unsuccessful),
+    ]

@@ -1,0 +1,101 @@
+"""What the journal asks of a database. Statements are in the SQL that both kinds understand."""
+
+import enum
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+from slacktide.errors import SlacktideError
+from slacktide_rm.config.journal_url import JournalUrl
+from slacktide_rm.journal.schema import VERSION
+
+Location = Path | JournalUrl
+# Statements, each with its rows.
+Batch = list[tuple[str, Sequence[tuple[object, ...]]]]
+
+# A larger number is no row's key, and neither database would take it.
+LARGEST_INTEGER = 2**63 - 1
+_FEW_ROWS = 12
+_FEW_BYTES = 64 * 2**10
+
+
+class JournalError(SlacktideError):
+    """The journal cannot be read or written. A write that raised this has changed nothing."""
+
+
+class JournalAway(JournalError):
+    """The database is out of reach, or another server leads. A write may have been committed."""
+
+
+class JournalStatus(enum.StrEnum):
+    """A server runs only on a live journal. Any other is behind what nodes have been told."""
+
+    LIVE = "live"
+    BACKUP = "backup"
+    MOVING = "moving"
+    MOVED = "moved"
+
+
+class Rows(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+    def __iter__(self) -> Iterator[Any]: ...
+    def fetchone(self) -> Any: ...
+    def fetchall(self) -> list[Any]: ...
+
+
+class Database(Protocol):
+    """One connection. It may be handed to another thread, but is used by one at a time."""
+
+    def execute(self, statement: str, values: Sequence[object] = (), /) -> Rows:
+        """Values go in place of `?`, or of `?1` and so on."""
+        ...
+
+    def apply(self, batch: Batch) -> None: ...
+
+    def reading(self) -> AbstractContextManager[None]:
+        """All that is read inside comes from the same commit."""
+        ...
+
+    def writing(self) -> AbstractContextManager[None]:
+        """A transaction, which is durable when the block ends."""
+        ...
+
+    def rows_of(self, table: str) -> Generator[Sequence[object]]:
+        """All of them, but only a few in memory at a time."""
+        ...
+
+    def fill(self, table: str, rows: Iterable[Sequence[object]]) -> None: ...
+
+    def free_bytes(self) -> float: ...
+
+    def capacity_bytes(self) -> float:
+        """The size that it could grow to."""
+        ...
+
+    def tidy(self) -> None:
+        """Upkeep that is due every few seconds."""
+        ...
+
+    def interrupt(self) -> None:
+        """From any thread: stop waiting for the network, now and from now on."""
+        ...
+
+    def close(self) -> None: ...
+
+
+def is_small(batch: Batch) -> bool:
+    """About what the start or end of one job writes."""
+    if sum(len(rows) for _, rows in batch) > _FEW_ROWS:
+        return False
+    values = (value for _, rows in batch for row in rows for value in row)
+    return sum(len(value) for value in values if isinstance(value, bytes)) <= _FEW_BYTES
+
+
+def check_version(version: int, location: Location) -> None:
+    if version > VERSION:
+        raise JournalError(
+            f"{location} has format {version}, from a newer release, and this one reads up to "
+            f"{VERSION}: upgrade Slacktide"
+        )

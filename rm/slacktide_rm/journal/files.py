@@ -1,0 +1,277 @@
+"""The bundles of files in the journal. Each call is one short transaction, so commits go on."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+from msgspec.msgpack import Decoder, encode
+from slacktide_jobmanager.records import Task
+
+from slacktide._formats.bundles import (
+    CHUNK_BYTES,
+    MAX_COLLECTED_ENTRIES,
+    Entry,
+    NoStorage,
+    size_of,
+    weight_of,
+)
+from slacktide.errors import InvalidInput, NotFound, Refused
+from slacktide.spec import TaskState
+from slacktide_rm.journal.database import LARGEST_INTEGER, Database
+from slacktide_rm.journal.holdings import SPARE_DISK_BYTES, Holdings
+
+# How long a bundle may stay unfinished, or without a job.
+ABANDONED_SECONDS = 3600.0
+# The same, if its owner needs the room.
+_IDLE_SECONDS = 60.0
+_SWEPT_CHUNKS = 32
+_SWEPT_BUNDLES = 500
+
+_UNUSED = "job IS NULL AND NOT EXISTS (SELECT 1 FROM bundle_uses WHERE bundle = id)"
+_listing = Decoder(tuple[list[Entry], str]).decode
+_task = Decoder(Task).decode
+
+
+class Origin(NamedTuple):
+    """Whose a bundle is, and which attempt collected it if one did."""
+
+    user: str
+    job: int | None = None
+    stage: int | None = None
+    task: int | None = None
+    attempt: int | None = None
+
+
+class Stored(NamedTuple):
+    origin: Origin
+    size: int
+    received: int
+
+
+class FileReader:
+    def __init__(self, database: Database) -> None:
+        self._query = database.execute
+
+    def find(self, bundle: int) -> Stored:
+        row = self._query(
+            "SELECT bytes, received, owner, job, stage, task, attempt FROM bundles WHERE id = ?",
+            (min(bundle, LARGEST_INTEGER),),
+        ).fetchone()
+        if row is None:
+            raise NotFound(f"bundle {bundle} of files has been replaced or deleted: try again")
+        return Stored(Origin(*row[2:]), *row[:2])
+
+    def listing(self, bundle: int) -> tuple[list[Entry], str]:
+        """Its entries and its note."""
+        [(listing,)] = self._query("SELECT listing FROM bundle_lists WHERE bundle = ?", (bundle,))
+        return _listing(listing)
+
+    def collected(
+        self, job: int, first: tuple[int, int], last_stage: int, limit: int
+    ) -> list[tuple[int, int, int | None]]:
+        """Stage, task and bundle, from `first` on. The bundle is None if it does not count."""
+        rows = self._query(
+            "SELECT stage, task, id, attempt, received = bytes AND state IN (?, ?), record "
+            "FROM bundles JOIN tasks USING (job, stage, task) "
+            "WHERE job = ? AND (stage, task) >= (?, ?) AND stage <= ? "
+            "ORDER BY stage, task LIMIT ?",
+            (TaskState.SUCCEEDED, TaskState.FAILED, job, *first, last_stage, limit),
+        )
+        return [
+            (stage, task, bundle if final and _last_attempt(record) == attempt else None)
+            for stage, task, bundle, attempt, final, record in rows
+        ]
+
+    def chunks(self, bundle: int, offset: int) -> Iterator[bytes]:
+        while row := self._query(
+            "SELECT data FROM bundle_chunks WHERE bundle = ? AND start = ?",
+            (bundle, min(offset, LARGEST_INTEGER)),
+        ).fetchone():
+            yield row[0]
+            offset += len(row[0])
+
+
+class FileWriter:
+    def __init__(
+        self,
+        database: Database,
+        transaction: Callable[[], AbstractContextManager[None]],
+        holdings: Holdings,
+    ) -> None:
+        self._database = database
+        self._query = database.execute
+        self._outer_transaction = transaction
+        self._holdings = holdings
+        self._counted = False
+        # Bundles may be waiting for `sweep` to erase them.
+        self.has_discarded = False
+        # What the transaction under way adds to each user's holdings.
+        self._growth = Counter[str]()
+        self._reader = FileReader(database)
+
+    def begin(
+        self, origin: Origin, entries: Sequence[Entry], note: str, now: float
+    ) -> tuple[int, bool]:
+        """The bundle's id, and whether it is complete. It replaces any earlier one of its task."""
+        listing, size = encode((entries, note)), size_of(entries)
+        digest = hashlib.sha256(encode(origin) + listing).digest()
+        weight = weight_of(entries)
+        with self._transaction():
+            if same := self._query(
+                "SELECT id FROM bundles WHERE digest = ? AND received = bytes", (digest,)
+            ).fetchone():
+                self._touch(same[0], now)
+                return same[0], True
+            self._discard_earlier(origin)
+            # First, since no wait for room would lift this limit.
+            if origin.job is not None:
+                self._add_to_job(origin.job, size, len(entries))
+            self._find_room(origin.user, weight, now)
+            self._growth[origin.user] += weight
+            [(bundle,)] = self._query("SELECT next_bundle FROM cluster")
+            self._query("UPDATE cluster SET next_bundle = next_bundle + 1")
+            self._query(
+                "INSERT INTO bundles VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0, ?, ?, ?)",
+                (bundle, *origin, digest, size, len(entries), weight, now),
+            )
+            self._query("INSERT INTO bundle_lists VALUES (?, ?)", (bundle, listing))
+        return bundle, not size
+
+    def make_room(self, origin: Origin, weight: int, now: float) -> None:
+        """Raises NoRoom if `begin` would."""
+        # Apart, since a refusal must not keep half an upload in the room that it waits for.
+        with self._transaction():
+            self._discard_earlier(origin)
+        with self._transaction():
+            self._find_room(origin.user, weight, now)
+
+    def append(self, bundle: int, offset: int, data: bytes, now: float) -> None:
+        """A chunk that has arrived before is ignored."""
+        with self._transaction():
+            stored = self._reader.find(bundle)
+            if offset < stored.received:
+                return
+            expected = min(CHUNK_BYTES, stored.size - stored.received)
+            if offset > stored.received or len(data) != expected or not data:
+                raise InvalidInput(
+                    f"bundle {bundle} takes {expected:,} more bytes at {stored.received:,} next"
+                )
+            self._check_disk(len(data))
+            self._query("INSERT INTO bundle_chunks VALUES (?, ?, ?)", (bundle, offset, data))
+            self._query(
+                "UPDATE bundles SET received = ?, touched_at = ? WHERE id = ?",
+                (offset + len(data), now, bundle),
+            )
+
+    def claim(self, user: str, bundles: Iterable[int], now: float) -> None:
+        """Check that a job of this user's may use them, and keep them until it is durable."""
+        with self._transaction():
+            for bundle in bundles:
+                stored = self._reader.find(bundle)
+                if stored.origin != Origin(user) or stored.received < stored.size:
+                    raise InvalidInput(f"bundle {bundle} is not a finished upload of {user}'s")
+                self._touch(bundle, now)
+
+    def sweep(self, now: float) -> bool:
+        """Delete some of what is abandoned, or whose job is gone. True if there may be more."""
+        with self._transaction():
+            self.has_discarded = False
+            if self._erase_discarded():
+                return True
+        return self.discard_unneeded(now)
+
+    def discard_unneeded(self, now: float) -> bool:
+        """The quick half of `sweep`, which frees the quota."""
+        with self._transaction():
+            gone = "NOT EXISTS (SELECT 1 FROM jobs WHERE jobs.id = job)"
+            self._query(f"DELETE FROM bundle_uses WHERE {gone}")
+            if self._discard(f"job IN (SELECT job FROM collected_totals WHERE {gone})", ()):
+                return True
+            self._query(f"DELETE FROM collected_totals WHERE {gone}")
+            abandoned = f"touched_at < ? AND (received < bytes OR ({_UNUSED}))"
+            return self._discard(abandoned, (now - ABANDONED_SECONDS,))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        if not self._counted:
+            with self._database.reading():
+                sums = self._query("SELECT owner, sum(weight) FROM bundles GROUP BY owner")
+                self._holdings.add({owner: int(weight) for owner, weight in sums})
+            self._counted = True
+        self._growth.clear()
+        with self._outer_transaction():
+            yield
+        self._holdings.add(self._growth)
+
+    def _touch(self, bundle: int, now: float) -> None:
+        self._query("UPDATE bundles SET touched_at = ? WHERE id = ?", (now, bundle))
+
+    def _check_disk(self, size: int) -> None:
+        if self._database.free_bytes() < size + SPARE_DISK_BYTES:
+            raise NoStorage(
+                "the server's disk is too full to take the files: see `slacktide storage`, and "
+                "free some with `slacktide delete ID`, or ask an admin"
+            )
+
+    def _find_room(self, user: str, weight: int, now: float) -> None:
+        """An upload whose submit was refused or interrupted must not stand in the way."""
+        self._check_disk(weight)
+        try:
+            self._holdings.check(user, weight + self._growth[user])
+        except NoStorage:
+            self._discard(
+                f"owner = ? AND touched_at < ? AND {_UNUSED}", (user, now - _IDLE_SECONDS)
+            )
+            self._holdings.check(user, weight + self._growth[user])
+
+    def _discard_earlier(self, origin: Origin) -> None:
+        if origin.job is not None:
+            self._discard("job = ? AND stage = ? AND task = ?", origin[1:4])
+
+    def _add_to_job(self, job: int, size: int, entries: int) -> None:
+        self._query("INSERT INTO collected_totals VALUES (?, 0, 0) ON CONFLICT DO NOTHING", (job,))
+        if not self._query(
+            "UPDATE collected_totals SET bytes = bytes + ?1, entries = entries + ?2 "
+            "WHERE job = ?3 AND entries + ?2 <= ?4",
+            (size, entries, job, MAX_COLLECTED_ENTRIES),
+        ).rowcount:
+            raise Refused(
+                f"the job's tasks together would pass the limit of {MAX_COLLECTED_ENTRIES:,} files"
+            )
+
+    def _discard(self, condition: str, values: Sequence[object]) -> bool:
+        """They are out of sight at once. Their chunks, which take time to delete, go later."""
+        rows = self._query(
+            f"SELECT id, owner, weight, job, bytes, entries FROM bundles WHERE {condition} LIMIT ?",
+            (*values, _SWEPT_BUNDLES),
+        ).fetchall()
+        for bundle, owner, weight, job, size, entries in rows:
+            self._growth[owner] -= weight
+            self.has_discarded = True
+            self._query("DELETE FROM bundles WHERE id = ?", (bundle,))
+            self._query("INSERT INTO discarded_bundles VALUES (?)", (bundle,))
+            if job is not None:
+                self._add_to_job(job, -size, -entries)
+        return bool(rows)
+
+    def _erase_discarded(self) -> bool:
+        rows = self._query("SELECT id FROM discarded_bundles LIMIT ?", (_SWEPT_CHUNKS,)).fetchall()
+        budget = _SWEPT_CHUNKS
+        for (bundle,) in rows:
+            budget -= self._query(
+                "DELETE FROM bundle_chunks WHERE bundle = ?1 AND start IN "
+                "(SELECT start FROM bundle_chunks WHERE bundle = ?1 LIMIT ?2)",
+                (bundle, budget),
+            ).rowcount
+            if not budget:
+                break
+            self._query("DELETE FROM bundle_lists WHERE bundle = ?", (bundle,))
+            self._query("DELETE FROM discarded_bundles WHERE id = ?", (bundle,))
+        return bool(rows)
+
+
+def _last_attempt(record: bytes) -> int | None:
+    attempt = _task(record).attempt
+    return attempt.id if attempt else None

@@ -1,0 +1,147 @@
+"""Records of jobs and tasks as gRPC messages."""
+
+from collections.abc import Mapping, Sequence
+
+from slacktide_jobmanager.records import JobRecord, StageRecord, Task
+
+from slacktide._formats.output_files import output_path
+from slacktide._rpc.specs import JOB_STATES, TASK_STATES
+from slacktide.api.v1 import jobs_pb2 as pb
+from slacktide.spec import StageSpec, TaskState
+from slacktide_rm.core.explain.tasks import TaskExplanation
+
+# All the commands of a job together, so that the reply stays far below gRPC's limit.
+_COMMAND_CHARACTERS = 400_000
+_AFTER_BYTES = 1_000_000
+_PLACES_BYTES = 500_000
+
+
+def job_to(record: JobRecord) -> pb.Job:
+    return pb.Job(
+        id=record.id,
+        name=record.name,
+        user=record.user,
+        state=JOB_STATES[record.state],
+        queue=record.queue,
+        priority=record.priority,
+        held=record.held,
+        submitted_at=record.submitted_at,
+        started_at=record.started_at,
+        ended_at=record.ended_at,
+        counts=_counts(record.counts),
+        useful_core_seconds=record.useful_core_seconds,
+        wasted_core_seconds=record.wasted_core_seconds,
+        saved_core_seconds=record.saved_core_seconds,
+        suspensions=record.suspensions,
+        requeues=record.requeues,
+    )
+
+
+def job_with_stages_to(
+    record: JobRecord, specs: Sequence[StageSpec], stages: Sequence[StageRecord], *, private: bool
+) -> pb.Job:
+    """`private` includes what only the job's owner may see."""
+    job = job_to(record)
+    after_bytes = sum(len("  ".join(spec.after).encode()) for spec in specs)
+    places = (text for spec in specs for text in (spec.cwd or "", *spec.resources))
+    places_fit = sum(len(text.encode()) + 10 for text in places) <= _PLACES_BYTES
+    for spec, stage in zip(specs, stages, strict=True):
+        job.stages.add(
+            name=spec.name,
+            counts=_counts(stage.counts),
+            command=_shortened(spec.command, _COMMAND_CHARACTERS // len(specs)) if private else (),
+            millicores=spec.millicores,
+            memory_bytes=spec.memory_bytes,
+            estimate_seconds=spec.estimate_seconds,
+            after=spec.after if after_bytes <= _AFTER_BYTES else (),
+            resources=spec.resources if spec.resources and places_fit else None,
+            cwd=spec.cwd if private and places_fit else None,
+            time_limit_seconds=spec.time_limit_seconds,
+        )
+    return job
+
+
+def task_to(task: Task, stage: str, now: float, *, private: bool) -> pb.Task:
+    message = pb.Task(
+        stage=stage,
+        index=task.index,
+        state=TASK_STATES[task.state],
+        attempts=task.attempts,
+        exit_code=task.exit_code,
+        ended_at=task.ended_at,
+        item=task.item if private else "",
+    )
+    if task.cause:
+        message.reason = task.cause.reason or ""
+        message.detail = task.cause.detail if private else ""
+    if attempt := task.attempt:
+        since = max(now - attempt.since, 0)
+        message.node = attempt.node
+        message.run_seconds = attempt.run_seconds + since * (task.state is TaskState.RUNNING)
+        message.suspended_seconds = attempt.suspended_seconds
+        message.suspended_seconds += since * (task.state is TaskState.SUSPENDED)
+        message.log_bytes = min(attempt.stdout_bytes + attempt.stderr_bytes, 2**63)
+        if attempt.started_at is not None:
+            message.started_at = attempt.started_at
+        if attempt.cpu_seconds is not None:
+            message.cpu_seconds = attempt.cpu_seconds
+        if attempt.peak_memory_bytes is not None:
+            message.peak_memory_bytes = attempt.peak_memory_bytes
+    return message
+
+
+def add_output_files(message: pb.Task, task: Task, stage: StageSpec) -> None:
+    if task.attempt and task.attempts and (stage.stdout or stage.stderr):
+        paths = output_files(task, stage, task.attempts, task.attempt.node)
+        message.stdout_file, message.stderr_file = paths
+
+
+def output_files(task: Task, stage: StageSpec, attempt: int, node: str) -> list[str]:
+    """The paths of stdout and stderr. One is empty if that stream goes to the log, or nowhere."""
+    return [
+        output_path(
+            pattern, job=task.job, stage=stage.name, task=task.index, attempt=attempt, node=node
+        )
+        if pattern and pattern not in ("/dev/null", "/dev/stdout", "/dev/stderr")
+        else ""
+        for pattern in (stage.stdout, stage.stderr)
+    ]
+
+
+def explanation_to(explanation: TaskExplanation, *, private: bool) -> pb.Explanation:
+    message = pb.Explanation(
+        stage=explanation.stage,
+        tasks=explanation.tasks.describe(),
+        count=len(explanation.tasks),
+        state=TASK_STATES[explanation.state],
+        reason=explanation.verdict.reason,
+        summary=explanation.verdict.summary,
+        remedy=explanation.verdict.remedy,
+        node=explanation.node,
+        chance=explanation.chance,
+    )
+    for node, chance, wait, expected in explanation.candidates:
+        message.candidates.add(
+            node=node, chance=chance, wait_seconds=wait, expected_seconds=expected
+        )
+    if private:
+        for step in explanation.story:
+            message.story.add(at=step.at, state=TASK_STATES[step.state], cause=step.cause)
+    elif explanation.state.ended:
+        # What a node said of a failure may quote the command or its paths.
+        message.summary = explanation.verdict.reason.replace("_", " ")
+    return message
+
+
+def _counts(counts: Mapping[TaskState, int]) -> dict[str, int]:
+    return {state.value: count for state, count in counts.items()}
+
+
+def _shortened(command: Sequence[str], characters: int) -> list[str]:
+    kept: list[str] = []
+    for argument in command:
+        if len(argument) >= characters:
+            return [*kept, argument[:characters] + "..."]
+        kept.append(argument)
+        characters -= len(argument) + 1
+    return kept

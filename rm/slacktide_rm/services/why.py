@@ -1,0 +1,68 @@
+"""Answers `why` for a job: from the core for its live tasks, and from the journal for the rest."""
+
+from slacktide_jobmanager.stage import UNSUCCESSFUL
+
+from slacktide._formats.indices import Indices
+from slacktide.api.v1 import jobs_pb2 as pb
+from slacktide.spec import TaskState
+from slacktide_rm.access import callers
+from slacktide_rm.access.tokens import Identity, Role
+from slacktide_rm.core.explain import ended as explain_ended
+from slacktide_rm.core.explain import tasks as explain
+from slacktide_rm.core.explain.advice import Asker
+from slacktide_rm.core.explain.tasks import TaskExplanation
+from slacktide_rm.journal import Reader
+from slacktide_rm.runtime import Runtime
+from slacktide_rm.services import lookup, replies
+
+_MAX_EXPLANATIONS = 100
+# More of them would only bury what the caller is asking about.
+_FEW_SUCCESSES = 3
+
+
+async def as_asker(caller: Identity) -> Asker:
+    return Asker(await callers.as_submitter(caller), is_viewer=caller.role is Role.VIEWER)
+
+
+async def explain_job(
+    runtime: Runtime, request: pb.ExplainRequest, among: Indices, caller: Identity
+) -> pb.ExplainResponse:
+    asker = await as_asker(caller)
+    explanations: list[TaskExplanation] = []
+    if manager := runtime.cluster.jobs.managers.get(request.job):
+        explanations += explain.unended(
+            runtime.cluster, manager, request.filter.stage, among, runtime.now(), asker
+        )
+    ended, chosen, stages = await runtime.read(lambda reader: _ended(reader, request, among))
+    job = lookup.current_record(runtime, request.job)
+    for each in ended[:_MAX_EXPLANATIONS]:
+        if failure := each.failure:
+            remedy = explain_ended.remedy(runtime.cluster, job, failure, asker, alone=stages == 1)
+            each.verdict = each.verdict._replace(remedy=remedy)
+    # A task may have ended between the two looks.
+    seen = {(e.stage, e.tasks.describe()) for e in ended}
+    explanations = [e for e in explanations if (e.stage, e.tasks.describe()) not in seen]
+    shown = [*explanations, *ended][:_MAX_EXPLANATIONS]
+    return pb.ExplainResponse(
+        explanations=[replies.explanation_to(e, private=asker.owns(job)) for e in shown],
+        omitted_tasks=max(chosen - sum(len(e.tasks) for e in shown), 0),
+    )
+
+
+def _ended(
+    reader: Reader, request: pb.ExplainRequest, among: Indices
+) -> tuple[list[TaskExplanation], int, int]:
+    """Failures first. Also counts all the tasks that the filter picks, and the job's stages."""
+    outlines = reader.stage_outlines(request.job)
+    failures: list[TaskExplanation] = []
+    successes: list[TaskExplanation] = []
+    chosen = 0
+    for stage in lookup.stages_named(reader, request.job, request.filter.stage):
+        spec = outlines[stage.number]
+        chosen += len(explain.indices_of(spec, stage).within(among.runs))
+        failures += explain.unstarted(stage, spec, among)
+        for found, states in ((failures, UNSUCCESSFUL), (successes, (TaskState.SUCCEEDED,))):
+            if (room := _MAX_EXPLANATIONS - len(found)) > 0 and stage.counts.keys() & states:
+                tasks = reader.placed_tasks(stage, among, states, room)
+                found += (explain.ended(task, spec) for task in tasks)
+    return failures + successes[:_FEW_SUCCESSES], chosen, len(outlines)

@@ -1,0 +1,75 @@
+"""Cores over time, as step functions that a chart can ask for at any width."""
+
+from array import array
+from dataclasses import dataclass, field
+
+import numpy as np
+from slacktide_scheduler.model.nodes import NodeTable
+from slacktide_scheduler.model.resources import CORES
+
+_NODE_SAMPLES = 400
+_TOTAL_SAMPLES = 20_000
+
+
+@dataclass(slots=True)
+class StepSeries:
+    """Each value holds until the next time. Nothing is known before the first."""
+
+    times: "array[float]" = field(default_factory=lambda: array("d"))
+    millicores: "array[int]" = field(default_factory=lambda: array("q"))
+
+    @property
+    def last(self) -> int:
+        return self.millicores[-1] if self.millicores else 0
+
+    def set(self, at: float, millicores: int) -> None:
+        if not self.times:
+            self.times.append(at)
+            self.millicores.append(millicores)
+        elif millicores != self.last:
+            self.times.append(max(at, self.times[-1]))
+            self.millicores.append(millicores)
+
+    def thin(self, limit: int) -> None:
+        """Past the limit, the older half loses every other rise and fall."""
+        if len(self.times) > limit:
+            for column in (self.times, self.millicores):
+                del column[1 : limit // 2 : 4]
+                del column[1 : limit // 2 * 3 // 4 : 3]
+
+    def lows(self, start: float, end: float, count: int) -> list[float | None]:
+        """The fewest cores in each of `count` equal spans, so that a brief shrink still shows."""
+        if not self.times:
+            return [None] * count
+        times, values = np.frombuffer(self.times), np.frombuffer(self.millicores, np.int64)
+        edges = np.searchsorted(times, np.linspace(start, end, count + 1), side="right") - 1
+        known = np.maximum(edges, 0)
+        lows = np.minimum(np.minimum.reduceat(values, known)[:-1], values[known[1:]]) / 1000
+        unknown = int(np.count_nonzero(edges[1:] < 0))
+        return [*[None] * unknown, *lows[unknown:].tolist()]
+
+    def at_ends(self, start: float, end: float, count: int) -> list[float | None]:
+        """The cores at the end of each of `count` equal spans."""
+        times, values = np.frombuffer(self.times), np.frombuffer(self.millicores, np.int64)
+        found = np.searchsorted(times, np.linspace(start, end, count + 1)[1:], side="right") - 1
+        known = found[found >= 0]
+        return [*[None] * (count - len(known)), *(values[known] / 1000).tolist()]
+
+
+class UsedCores:
+    """The journal has no history of the cores in use, so they are sampled, in memory."""
+
+    def __init__(self) -> None:
+        self.total = StepSeries()
+        self.by_node: dict[str, StepSeries] = {}
+
+    def sample(self, nodes: NodeTable, now: float) -> None:
+        used = (nodes.capacity[CORES] - nodes.free[CORES]).tolist()
+        for name in self.by_node.keys() - nodes.by_name.keys():
+            del self.by_node[name]
+        for name, node in nodes.by_name.items():
+            steps = self.by_node.get(name) or self.by_node.setdefault(name, StepSeries())
+            steps.set(now, used[node.slot])
+            steps.thin(_NODE_SAMPLES)
+        self.total.set(now, sum(used))
+        self.total.thin(_TOTAL_SAMPLES)

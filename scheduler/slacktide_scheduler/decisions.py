@@ -1,0 +1,48 @@
+"""What a scheduling pass decides. The scheduler's books already show each one."""
+
+from dataclasses import dataclass
+
+from slacktide_scheduler.model.work import Allocation, JobEntry, WeighedNode
+
+
+@dataclass(slots=True)
+class Grant:
+    allocation: Allocation
+    # The task whose input suits the node, or None if any task of the request will do.
+    index: int | None
+    input_is_local: bool = False
+    chance: float | None = None
+    candidates: tuple[WeighedNode, ...] = ()
+
+
+@dataclass(slots=True)
+class Preempt:
+    allocation: Allocation
+    by: JobEntry
+    # Its memory or devices are needed, so it is stopped. They are off the books already, because
+    # its replacement travels in the same order and the agent makes that wait.
+    stop: bool
+    # For a queue's guarantee, and not for priority.
+    reclaim: bool
+
+
+@dataclass(slots=True)
+class Resume:
+    allocation: Allocation
+
+
+@dataclass(slots=True)
+class Requeue:
+    """Give up on a task that a shrink froze. It stays on the books until the stop is confirmed."""
+
+    allocation: Allocation
+
+
+@dataclass(slots=True)
+class Reclassify:
+    """The job outran `short`, and is now in `long`."""
+
+    job: JobEntry
+
+
+Decision = Grant | Preempt | Resume | Requeue | Reclassify

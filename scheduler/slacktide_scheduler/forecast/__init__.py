@@ -1,0 +1,1 @@
+"""What nodes are likely to do, judged by what they have done."""

@@ -1,0 +1,1 @@
+"""Who holds which resources, and what is set aside for whom."""

@@ -1,0 +1,210 @@
+"""Keeps a node's cores for a wide task as they come free, while short tasks backfill."""
+
+from collections.abc import Collection, Container, Iterator
+from typing import NamedTuple
+
+from slacktide_scheduler.model.nodes import Mask, Node, NodeTable, has_any
+from slacktide_scheduler.model.resources import CORES, Amounts, Shape
+from slacktide_scheduler.model.work import Allocation, Request
+from slacktide_scheduler.settings import Order, Policy
+
+_NODES_PER_RESERVATION = 10
+_MOST_FOR_A_QUEUE = 16
+_NODES_WEIGHED, _NODES_WEIGHED_IF_LARGE = 64, 8
+
+
+class Reservation(NamedTuple):
+    node: Node
+    # A task that waits to start, or a suspended one that waits to resume.
+    holder: Request | Allocation
+    amounts: Amounts
+    # Fixed when it is made, so tasks with false estimates can put the start off only once.
+    backfill_until: float
+
+
+class Reservations:
+    def __init__(self, nodes: NodeTable, policy: Policy) -> None:
+        self._nodes = nodes
+        self._policy = policy
+        self.by_holder: dict[Request | Allocation, Reservation] = {}
+        self.starts: dict[Request, Reservation] = {}
+        self._by_slot: dict[int, dict[Request | Allocation, Reservation]] = {}
+        self._unreserved: Mask | None = None
+
+    def drop(self, holder: Request | Allocation) -> bool:
+        """Whether it had one."""
+        if holder not in self.by_holder:
+            return False
+        slot = self.by_holder.pop(holder).node.slot
+        if isinstance(holder, Request):
+            del self.starts[holder]
+        del self._by_slot[slot][holder]
+        if not self._by_slot[slot]:
+            del self._by_slot[slot]
+            self.unreserved()[slot] = True
+        return True
+
+    def _add(self, reservation: Reservation) -> None:
+        holder, slot = reservation.holder, reservation.node.slot
+        self.by_holder[holder] = self._by_slot.setdefault(slot, {})[holder] = reservation
+        if isinstance(holder, Request):
+            self.starts[holder] = reservation
+        self.unreserved()[slot] = False
+
+    def drop_stale(self, disturbed: Collection[Node]) -> None:
+        """Those to resume are checked only on the `disturbed` nodes."""
+        changed, self._nodes.changed = self._nodes.changed, set()
+        if not self.by_holder:
+            return
+        suspects = [r for node in disturbed for r in self._by_slot.get(node.slot, {}).values()]
+        for node, holder, amounts, _ in (*suspects, *self.starts.values()):
+            wanted = holder.is_waiting
+            if isinstance(holder, Request):
+                wanted &= not holder.refusals or node.name not in holder.refusals.get(None, ())
+                wanted &= holder.shape.on_node == amounts
+                if wanted and node not in changed:
+                    continue
+            if not (wanted and self._can_hold(node, amounts)):
+                self.drop(holder)
+
+    def unreserved(self) -> Mask:
+        if self._unreserved is None or len(self._unreserved) != len(self._nodes):
+            self._unreserved = ~self._nodes.mask_of(self._by_slot)
+        return self._unreserved
+
+    def ripe(self) -> list[Request]:
+        """The holders whose node has the cores for them by now."""
+        free_cores = self._nodes.free_cores
+        return [
+            request
+            for request, reservation in self.starts.items()
+            if free_cores(reservation.node) >= request.shape.millicores
+        ]
+
+    def may_reserve(self, request: Request, now: float) -> bool:
+        """It has waited long enough, and its queue has a reservation to spare."""
+        if not self.is_due(request, now):
+            return False
+        job = request.job
+        ours = [holder.job for holder in self.starts if holder.job.queue is job.queue]
+        if len(ours) < self._most_for_a_queue:
+            return True
+        return len(ours) - sum(map(job.has_starved_longer_than, ours)) < self._most_for_a_queue
+
+    @property
+    def _most_for_a_queue(self) -> int:
+        return min(max(len(self._nodes.by_name) // _NODES_PER_RESERVATION, 1), _MOST_FOR_A_QUEUE)
+
+    def reserve_start(self, request: Request, usable: Mask, now: float) -> bool:
+        """Reserve one of the `usable` nodes, if narrower tasks could pass this one there.
+
+        A starved job takes the place of one that has waited less, and then this returns True.
+        """
+        job = request.job
+        starts_reserved = list(self.starts.values())
+        firm = [r for r in starts_reserved if not job.has_starved_longer_than(r.holder.job)]
+        if not has_any(usable & (self._nodes.free[CORES] > 0)):
+            return False
+        unreserved = usable & ~self._nodes.mask_of(r.node.slot for r in firm)
+        amounts = request.shape.on_node
+        weighed = _NODES_WEIGHED_IF_LARGE if self._nodes.is_large else _NODES_WEIGHED
+        starts = {
+            node: self._room_at(node, amounts, now)
+            for node in map(self._nodes.at, unreserved.nonzero()[0][:weighed].tolist())
+        }
+        if not starts:
+            return False
+        node = min(starts, key=starts.__getitem__)
+        displaced = [r for r in starts_reserved if r.node is node]
+        ours = [
+            r for r in starts_reserved if r.holder.job.queue is job.queue and r.node is not node
+        ]
+        if len(ours) >= self._most_for_a_queue:
+            displaced.append(next(r for r in reversed(ours) if r not in firm))
+        for reservation in displaced:
+            self.drop(reservation.holder)
+        self._add(Reservation(node, request, amounts, starts[node]))
+        return bool(displaced)
+
+    def reserve_resume(self, allocation: Allocation, now: float) -> None:
+        node, amounts = allocation.node, allocation.shape.cores_only
+        if self.is_due(allocation, now) and self._can_hold(node, amounts):
+            start = self._room_at(node, amounts, now)
+            self._add(Reservation(node, allocation, amounts, start))
+
+    def barring(self, request: Request, among: Mask, now: float) -> Iterator[Reservation]:
+        """The reservations that keep this request off some of these nodes."""
+        for slot in (among & ~self.unreserved()).nonzero()[0].tolist():
+            for reservation in self._by_slot[slot].values():
+                if (
+                    request.estimate > reservation.backfill_until - now
+                    and self._yields_to(request, reservation.holder, now)
+                    and not self._leaves_enough(request, reservation)
+                ):
+                    yield reservation
+
+    def has_untried_holder(self, shape: Shape, tried: Container[Request]) -> bool:
+        return any(holder.shape == shape and holder not in tried for holder in self.starts)
+
+    def is_nearly_short_enough(self, request: Request, now: float) -> bool:
+        """It may not backfill, but another request of the same demand might."""
+        least, most = request.demand.least_seconds, request.estimate
+        return any(least <= r.backfill_until - now < most for r in self.by_holder.values())
+
+    def is_overdue(self, allocation: Allocation, now: float) -> bool:
+        """It has been frozen for so long that it resumes before anything starts."""
+        frozen_for = max(allocation.time_preempted(now), now - allocation.since)
+        return frozen_for >= self._policy.immune_after_seconds
+
+    def _yields_to(self, request: Request, holder: Request | Allocation, now: float) -> bool:
+        job, other = request.job, holder.job
+        if holder is request:
+            return False
+        if isinstance(holder, Allocation):
+            pressing, outranked = self.is_overdue(holder, now), job.priority > other.priority
+        elif job.has_starved_longer_than(other):
+            return False
+        else:
+            pressing, outranked = other.starved, job.rank > other.rank
+        return pressing or not (outranked or job.queue.fill() < 1 <= other.queue.fill())
+
+    def _leaves_enough(self, request: Request, reservation: Reservation) -> bool:
+        """Such as a task with no GPU, beside a reservation that lacks only the GPU."""
+        reserved, slot = dict(reservation.amounts), reservation.node.slot
+        return all(
+            self._nodes.free[resource].item(slot) - amount >= reserved[resource]
+            for resource, amount in request.shape.on_node
+            if amount and resource in reserved
+        )
+
+    def is_due(self, holder: Request | Allocation, now: float) -> bool:
+        waiting_since = holder.waiting_since if isinstance(holder, Request) else holder.since
+        return (
+            self._policy.order is Order.SHORT_FIRST
+            and holder not in self.by_holder
+            and now - waiting_since >= self._policy.reserve_after_seconds
+        )
+
+    def _can_hold(self, node: Node, amounts: Amounts) -> bool:
+        nodes = self._nodes
+        return (
+            nodes.by_slot[node.slot] is node
+            and node.open
+            and all(nodes.capacity[name].item(node.slot) >= amount for name, amount in amounts)
+        )
+
+    def _room_at(self, node: Node, amounts: Amounts, now: float) -> float:
+        """When enough of what is on the node should have ended."""
+        lacking = {
+            resource: amount - self._nodes.free[resource].item(node.slot)
+            for resource, amount in amounts
+        }
+        wait = 0.0
+        for allocation in sorted(node.allocations.values(), key=lambda a: a.time_left(now)):
+            if max(lacking.values()) <= 0:
+                break
+            for resource, amount in allocation.on_node:
+                if lacking.get(resource, 0) > 0:
+                    lacking[resource] -= amount
+                    wait = allocation.time_left(now)
+        return now + wait

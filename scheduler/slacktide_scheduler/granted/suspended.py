@@ -1,0 +1,87 @@
+"""Which suspended tasks a pass looks at."""
+
+import heapq
+import math
+
+from slacktide_scheduler.model.nodes import Node, NodeTable
+from slacktide_scheduler.model.work import Allocation
+
+_LOOKS_IN_A_PASS = 4
+# Between two looks at one task.
+_LEAST_SECONDS, _MOST_SECONDS = 10.0, 120.0
+
+
+class Frozen:
+    """On a small cluster a pass looks at them all.
+
+    On a large one it looks at those whose node has changed, and at a few whose time has come.
+    """
+
+    def __init__(self, nodes: NodeTable) -> None:
+        self.by_id: dict[int, Allocation] = {}
+        # Nodes where a reservation to resume may have gone stale. Whoever checks them clears it.
+        self.disturbed: set[Node] = set()
+        self._nodes = nodes
+        self._stirred: dict[Node, None] = {}
+        # A heap of times and ids, and the ids in it. Some may no longer be suspended.
+        self._looks: list[tuple[float, int]] = []
+        self._planned: set[int] = set()
+
+    @property
+    def next_look(self) -> float:
+        return self._looks[0][0] if self._looks and self._nodes.is_large else math.inf
+
+    def add(self, allocation: Allocation) -> None:
+        self.by_id[allocation.id] = allocation
+        allocation.node.frozen[allocation.id] = allocation
+        self._stirred[allocation.node] = None
+        self._plan_look(allocation.id, allocation.since)
+
+    def remove(self, allocation: Allocation) -> None:
+        node = allocation.node
+        self.disturbed.add(node)
+        del self.by_id[allocation.id], node.frozen[allocation.id]
+        if not node.frozen:
+            self._stirred.pop(node, None)
+        if not self.by_id:
+            self._looks.clear()
+            self._planned.clear()
+
+    def stir(self, node: Node) -> None:
+        """It may have more room, or be back."""
+        if node.frozen:
+            self._stirred[node] = None
+            self.disturbed.add(node)
+
+    def on_changed_nodes(self) -> list[Allocation]:
+        if not self._nodes.is_large:
+            return list(self.by_id.values())
+        return [allocation for node in self._stirred for allocation in node.frozen.values()]
+
+    def take_due(self, now: float) -> list[Allocation]:
+        """Those that may start over in this pass. Give them back to `end_pass`."""
+        due: list[Allocation] = []
+        while self._looks and self._looks[0][0] <= now and len(due) < _LOOKS_IN_A_PASS:
+            _, attempt = heapq.heappop(self._looks)
+            self._planned.remove(attempt)
+            if allocation := self.by_id.get(attempt):
+                due.append(allocation)
+                self.stir(allocation.node)
+        return due if self._nodes.is_large else list(self.by_id.values())
+
+    def end_pass(self, looked_at: list[Allocation], now: float) -> None:
+        for allocation in looked_at:
+            _, deadline = allocation.patience or (0, now)
+            seconds = deadline - now if deadline > now else (now - allocation.since) / 4
+            self._plan_look(allocation.id, now + min(max(seconds, _LEAST_SECONDS), _MOST_SECONDS))
+        # A task that has room, and that a limit holds back, may resume though its node is the same.
+        self._stirred = dict.fromkeys(filter(self._has_room, self._stirred))
+
+    def _has_room(self, node: Node) -> bool:
+        free = self._nodes.free_cores(node) * self._nodes.connected.item(node.slot)
+        return any(frozen.shape.millicores <= free for frozen in node.frozen.values())
+
+    def _plan_look(self, attempt: int, at: float) -> None:
+        if attempt not in self._planned:
+            self._planned.add(attempt)
+            heapq.heappush(self._looks, (at, attempt))

@@ -1,0 +1,1 @@
+"""The nouns of scheduling: resources, work, nodes and queues."""

@@ -1,0 +1,239 @@
+"""The scheduler's view of jobs: what they ask for, and what they have been granted."""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from slacktide_scheduler.model.resources import SEATS, Amounts, Shape, tally
+
+if TYPE_CHECKING:
+    from slacktide_scheduler.model.nodes import Node
+    from slacktide_scheduler.model.queues import Queue
+
+HIGHEST_PRIORITY = 5
+PRIORITIES = range(1, HIGHEST_PRIORITY + 1)
+# From this priority up, a job may suspend tasks of lower priority.
+NORMAL_PRIORITY = 3
+# Waiting raises a job's rank as far as this, where the longest wait goes first.
+STARVED_RANK = 6
+
+
+class Demand(NamedTuple):
+    """What decides whether a task finds room: its shape and, for backfilling, about its length."""
+
+    shape: Shape
+    # Its estimate, rounded down to a power of two.
+    least_seconds: float
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class JobEntry:
+    # Ids rise with submit time.
+    id: int
+    user: str
+    queue: Queue
+    priority: int
+    held: bool = False
+    # The filter chose its queue, and so may judge it by its estimates as well as by its use.
+    filtered: bool = False
+    may_move_to_long: bool = False
+    # Those with tasks ready to start, in the order in which they are served.
+    requests: dict[Request, None] = field(default_factory=dict)
+    # How many of them have each demand, and each number of millicores.
+    demands: dict[Demand, int] = field(default_factory=dict)
+    widths: dict[int, int] = field(default_factory=dict)
+    allocations: dict[int, Allocation] = field(default_factory=dict)
+    # Attempts that wait on a node for another's place. They keep the job admitted.
+    followers: int = 0
+    # Work is counted in core-seconds.
+    unplaced_work: float = 0.0
+    placed_work_left: float = 0.0
+    spent_work: float = 0.0
+    # Since it became ready, or since its last grant.
+    waiting_since: float = 0.0
+    rank: int = 0
+    admitted: bool = False
+    # Another job comes after it.
+    awaited: bool = False
+
+    @property
+    def work_left(self) -> float:
+        return self.unplaced_work + self.placed_work_left
+
+    @property
+    def starved(self) -> bool:
+        return self.rank >= STARVED_RANK
+
+    def has_starved_longer_than(self, other: JobEntry) -> bool:
+        return self.starved and (
+            not other.starved or (self.waiting_since, self.id) < (other.waiting_since, other.id)
+        )
+
+
+class WeighedNode(NamedTuple):
+    """A node that placement weighed, as `why` shows it."""
+
+    node: str
+    chance: float
+    wait_seconds: float
+    expected_seconds: float
+
+
+class BetterNodeWait(NamedTuple):
+    since: float
+    node: str
+    candidates: tuple[WeighedNode, ...]
+
+
+class InputWait(NamedTuple):
+    since: float
+    until: float
+    network_load: float
+    holders: tuple[str, ...]
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Request:
+    """The identical tasks of one stage, however many."""
+
+    job: JobEntry
+    stage: int
+    shape: Shape
+    estimate: float
+    # False while the estimate is only the configured default.
+    estimate_known: bool = True
+    # None follows the policy.
+    restart_on_shrink: bool | None = None
+    at_most_once: bool = False
+    # Another stage comes after it.
+    awaited: bool = False
+    # Ready to start, and not yet placed whether ready or not.
+    count: int = 0
+    unplaced: int = 0
+    waiting_since: float = 0.0
+    # Each ready task's own input by its index, or else the one that all share.
+    inputs: OrderedDict[int, str] | None = None
+    shared_input: str | None = None
+    # Names of nodes that declined one task, by its index, or any task, under None.
+    refusals: dict[int | None, set[str]] = field(default_factory=dict)
+    # Preemption stopped a task, and so has cost it all the time since this. That counts toward the
+    # immunity of the next one to start.
+    set_back_to: float | None = None
+    input_wait: InputWait | None = None
+    better_node_wait: BetterNodeWait | None = None
+
+    @property
+    def task_work(self) -> float:
+        return self.estimate * self.shape.millicores / 1000
+
+    @property
+    def demand(self) -> Demand:
+        return Demand(self.shape, 2.0 ** (math.frexp(self.estimate)[1] - 1))
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.count > 0 and self.job.admitted and not self.job.held
+
+    def set_counts(self, count: int, unplaced: int, now: float) -> None:
+        job = self.job
+        if unplaced != self.unplaced:
+            job.unplaced_work += (unplaced - self.unplaced) * self.task_work
+        if count and not self.count:
+            if not job.requests:
+                job.waiting_since = now
+            job.requests[self] = None
+            self._count_demand(1)
+            self.waiting_since = now
+        elif self.count and not count:
+            del job.requests[self]
+            self._count_demand(-1)
+            self.input_wait = self.better_node_wait = None
+        self.count, self.unplaced = count, unplaced
+
+    def note_placed(self, tasks: int, now: float) -> None:
+        self.set_counts(self.count - tasks, self.unplaced - tasks, now)
+        self.job.waiting_since = self.waiting_since = now
+
+    def revise(self, shape: Shape, estimate: float, *, known: bool) -> None:
+        self.estimate_known = known
+        if shape is self.shape and estimate == self.estimate:
+            return
+        before = self.task_work
+        is_alike = shape == self.shape and math.frexp(estimate)[1] == math.frexp(self.estimate)[1]
+        if self.count and not is_alike:
+            self._count_demand(-1)
+        self.shape, self.estimate = shape, estimate
+        if self.count and not is_alike:
+            self._count_demand(1)
+        self.job.unplaced_work += self.unplaced * (self.task_work - before)
+
+    def _count_demand(self, times: int) -> None:
+        tally(self.job.demands, self.demand, times)
+        tally(self.job.widths, self.shape.millicores, times)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Allocation:
+    """The resources that one attempt holds on a node. It has the attempt's id."""
+
+    id: int
+    request: Request
+    node: Node
+    # Copied, since a retry may resize the request.
+    shape: Shape
+    # When it was granted, or last suspended or resumed, and its progress until then.
+    since: float
+    progress_seconds: float = 0.0
+    suspended: bool = False
+    # Suspended for other work, and not by a shrink alone.
+    preempted: bool = False
+    preempted_seconds: float = 0.0
+    # It has been told to stop, so it is neither resumed nor taken as a victim.
+    stopping: bool = False
+    # While it is frozen: its node's free millicores, and until when it stays if they do not change.
+    patience: tuple[int, float] | None = None
+    work_left: float = 0.0
+    # Starved jobs of its queue that waited since this or later had to let it go first.
+    ahead_of: float = math.inf
+
+    @property
+    def job(self) -> JobEntry:
+        return self.request.job
+
+    @property
+    def is_waiting(self) -> bool:
+        """To resume."""
+        return self.suspended and not self.stopping and self.id in self.node.allocations
+
+    @property
+    def held_amounts(self) -> Amounts:
+        return self.shape.kept if self.suspended else self.shape.amounts
+
+    @property
+    def on_node(self) -> Amounts:
+        """All that it holds of its node."""
+        return (*self.held_amounts, (SEATS, self.shape.seats))
+
+    @property
+    def charged(self) -> Shape:
+        """What it counts for in its queue: an exclusive task, for all the cores of its node."""
+        if self.suspended:
+            return self.shape.with_cores(0)
+        if self.shape.exclusive:
+            return self.shape.with_cores(max(self.node.millicores, self.shape.millicores))
+        return self.shape
+
+    def progress(self, now: float) -> float:
+        return self.progress_seconds + (0.0 if self.suspended else now - self.since)
+
+    def time_preempted(self, now: float) -> float:
+        return self.preempted_seconds + (now - self.since if self.preempted else 0.0)
+
+    def time_left(self, now: float) -> float:
+        """A task that has outlived its estimate is expected to run about as long again."""
+        progress = self.progress(now)
+        estimate = self.request.estimate
+        return estimate - progress if progress < estimate else progress

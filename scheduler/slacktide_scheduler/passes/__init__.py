@@ -1,0 +1,1 @@
+"""The phases of one scheduling pass."""

@@ -1,0 +1,139 @@
+"""Which waiting tasks may follow a granted one through its place, without a pass for each.
+
+A convoy is one grant that lasts up to a quarter of a second. Its followers have the leader's queue,
+user, priority and shape, and only one of them runs at a time. So the books are right whichever it
+is, and the next pass decides afresh who gets the place.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+
+from slacktide_scheduler.model.nodes import has_any
+from slacktide_scheduler.model.resources import Shape
+from slacktide_scheduler.model.work import Allocation, JobEntry, Request
+from slacktide_scheduler.state import SchedulerState
+
+CONVOY_SECONDS = 0.25
+# A task that runs for longer gains little from a convoy.
+TINY_SECONDS = 0.05
+# What a node spends between one task's end and the next one's start.
+_GAP_SECONDS = 0.0005
+_LEAST_STREAK = 3
+_LONGEST_STREAK = 100
+_FOLLOWERS_PER_SUCCESS = 4
+_MAX_RECORDS = 1_000
+_WEIGHT_OF_LATEST = 0.1
+
+
+class TrackRecord:
+    """How one command's latest tasks went. Its convoys grow with its streak of tiny ones."""
+
+    def __init__(self) -> None:
+        self.streak = 0
+        self.seconds = 0.0
+
+    @property
+    def proven(self) -> bool:
+        return self.streak >= _LEAST_STREAK
+
+    def note_success(self, seconds: float) -> None:
+        self.streak = min(self.streak + 1, _LONGEST_STREAK)
+        self.seconds += max(_WEIGHT_OF_LATEST, 1 / self.streak) * (seconds - self.seconds)
+
+    def note_setback(self) -> None:
+        """A task failed, or came back unstarted."""
+        self.streak = max(self.streak - 2, 0)
+
+
+class TrackRecords:
+    """By a hash of the user and the command, for those whose last task was tiny."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[int, TrackRecord] = {}
+
+    def get(self, key: int) -> TrackRecord | None:
+        return self._by_key.get(key)
+
+    def note_success(self, key: int, seconds: float) -> None:
+        earlier = self._by_key.pop(key, None)
+        record = self._by_key[key] = earlier or TrackRecord()
+        record.note_success(seconds)
+        if len(self._by_key) > _MAX_RECORDS:
+            del self._by_key[next(iter(self._by_key))]
+
+    def forget(self, key: int) -> None:
+        self._by_key.pop(key, None)
+
+
+def followers(
+    books: SchedulerState,
+    leader: Allocation,
+    record_of: Callable[[Request], TrackRecord | None],
+    part: float,
+    now: float,
+) -> Iterator[Allocation]:
+    """For this `part` of a whole convoy, after the pass that granted `leader`.
+
+    They are not put on the ledger.
+    """
+    request: Request | None = leader.request
+    record = record_of(leader.request)
+    if not (record and record.proven and _may_lead(books, leader)):
+        return
+    seconds = record.seconds
+    most = _even_part(leader)
+    count = 0
+    while request := request if request and request.count else _next_alike(books, leader):
+        job, record = request.job, record_of(request)
+        if not (record and record.proven) or leader.node.name in request.refusals.get(None, ()):
+            return
+        each = record.seconds + _GAP_SECONDS
+        fitting = int((part * CONVOY_SECONDS - seconds) / each)
+        earned = math.ceil(part * record.streak * _FOLLOWERS_PER_SUCCESS)
+        taken = min(request.count, fitting, most - count, earned - count)
+        if taken <= 0:
+            return
+        count, seconds = count + taken, seconds + taken * each
+        first = books.ledger.next_id
+        books.ledger.next_id += taken
+        request.note_placed(taken, now)
+        job.followers += taken
+        books.backlog.refile(job, now)
+        for attempt_id in range(first, first + taken):
+            yield Allocation(attempt_id, request, leader.node, leader.shape, now)
+
+
+def _may_lead(books: SchedulerState, leader: Allocation) -> bool:
+    queue = leader.job.queue
+    return (
+        bool(queue.waiting)
+        and not (leader.suspended or leader.stopping)
+        # An assigned attempt counts against a maximum, and followers are not counted.
+        and not queue.is_capped
+        and not _has_room(books, leader.shape)
+    )
+
+
+def _has_room(books: SchedulerState, shape: Shape) -> bool:
+    nodes = books.nodes
+    return shape.millicores <= nodes.most_free_cores() and has_any(nodes.fits_now(shape))
+
+
+def _even_part(leader: Allocation) -> int:
+    """Of what its user has waiting, so that the last tasks do not all stand in one line."""
+    job = leader.job
+    places = job.queue.used_by_user[job.user].millicores / leader.shape.millicores
+    return math.ceil((leader.request.count + job.queue.waiting[job.user]) / places)
+
+
+def _next_alike(books: SchedulerState, leader: Allocation) -> Request | None:
+    """The request that the scheduler would serve next, if the leader's place is right for it."""
+    job = books.backlog.lines.first(())
+    if job is None or _standing(job) != _standing(leader.job):
+        return None
+    request = next(iter(job.requests))
+    return request if request.shape == leader.shape else None
+
+
+def _standing(job: JobEntry) -> tuple[object, ...]:
+    return job.queue, job.user, job.priority

@@ -1,0 +1,77 @@
+"""Follows what time alone changes: ranks, remaining work, and who has outrun `short`."""
+
+import math
+from collections import defaultdict
+
+from slacktide_scheduler.model.queues import Queue
+from slacktide_scheduler.model.routing import filter_queues
+from slacktide_scheduler.model.work import Allocation, JobEntry
+from slacktide_scheduler.state import SchedulerState
+from slacktide_scheduler.waiting import ageing
+
+# How often running tasks are measured against their estimates. Where there are too many for one
+# go, each round takes longer.
+_ROUND_SECONDS = 2.0
+_SLICE, _SLICE_SECONDS = 500, 0.2
+
+
+class Review:
+    def __init__(self, books: SchedulerState) -> None:
+        self._books = books
+        self._aged_at = self._next_slice = -math.inf
+        # The next is last.
+        self._unreviewed: list[Allocation] = []
+
+    @property
+    def next_ageing(self) -> float:
+        return self._aged_at + self._books.policy.age_after_seconds / ageing.LOOKS
+
+    def age(self, now: float) -> bool:
+        """Whether that is worth a pass."""
+        if now < self.next_ageing:
+            return False
+        if self._books.backlog.age(now):
+            self._aged_at = now
+        return bool(self._books.backlog.waiting or self._books.ledger.suspended)
+
+    def reassess(self, now: float) -> list[tuple[JobEntry, Queue]]:
+        """Returns the jobs that must move, and where to."""
+        if now < self._next_slice:
+            return []
+        books, policy = self._books, self._books.policy
+        classes = filter_queues(books.queues, policy)
+        outran = []
+        for job, allocations in self._take_slice(now, classes[0] if classes else None).items():
+            in_short = classes is not None and job.queue is classes[0] and job.may_move_to_long
+            if in_short or job.requests:
+                for allocation in allocations:
+                    books.ledger.reassess(allocation, now)
+            if job.requests:
+                books.backlog.reorder(job, now)
+            if classes and in_short and _work_of(job, now) > policy.short_job_core_seconds:
+                outran.append((job, classes[1]))
+        return outran
+
+    def _take_slice(self, now: float, short: Queue | None) -> dict[JobEntry, list[Allocation]]:
+        """Only jobs that wait, or may outrun `short`, have anything to learn from it."""
+        if not self._unreviewed:
+            for held in self._books.ledger.by_priority.values():
+                self._unreviewed += held.values()
+            self._unreviewed.reverse()
+        by_job = defaultdict(list)
+        for allocation in reversed(self._unreviewed[-_SLICE:]):
+            job = allocation.request.job
+            if (job.requests or job.queue is short) and allocation.id in job.allocations:
+                by_job[job].append(allocation)
+        del self._unreviewed[-_SLICE:]
+        self._next_slice = now + (_SLICE_SECONDS if self._unreviewed else _ROUND_SECONDS)
+        return by_job
+
+
+def _work_of(job: JobEntry, now: float) -> float:
+    """A job that chose `short` by name is judged only by what it has used."""
+    spent = job.spent_work + sum(
+        allocation.progress(now) * allocation.shape.millicores / 1000
+        for allocation in job.allocations.values()
+    )
+    return spent + job.work_left if job.filtered else spent

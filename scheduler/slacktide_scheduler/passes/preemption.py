@@ -1,0 +1,109 @@
+"""Who may take another task's place, and when."""
+
+import math
+from collections.abc import Sequence
+
+from slacktide_scheduler.decisions import Preempt
+from slacktide_scheduler.model.queues import Limit, Queue
+from slacktide_scheduler.model.resources import Shape
+from slacktide_scheduler.model.work import NORMAL_PRIORITY, Request
+from slacktide_scheduler.passes.victim_search import Search, Victims
+from slacktide_scheduler.settings import Order, Policy
+from slacktide_scheduler.state import SchedulerState
+
+_RECLAIMING_ORDERS = (Order.SHORT_FIRST, Order.CAPACITY)
+
+
+def may_reclaim(queue: Queue, policy: Policy, now: float) -> bool:
+    return (
+        policy.order in _RECLAIMING_ORDERS
+        and queue.deprived_since is not None
+        and now >= queue.deprived_since + policy.reclaim_after_seconds
+        and queue.fill() < 1
+    )
+
+
+class Preemptor:
+    """For one pass."""
+
+    def __init__(self, books: SchedulerState, now: float) -> None:
+        self.found_none: set[tuple[Shape, int, Queue, str]] = set()
+        self._books = books
+        self._policy = books.policy
+        self._now = now
+
+    def is_wanted(self) -> bool:
+        """Whether any waiting job has a right to preempt."""
+        backlog = self._books.backlog
+        if backlog.priorities and self._is_urgent(max(backlog.priorities)):
+            return True
+        for queue in backlog.lines.queues():
+            if queue.deprived_since is not None and may_reclaim(queue, self._policy, self._now):
+                return True
+        return False
+
+    def has_right(self, request: Request, limits: Sequence[Limit]) -> bool:
+        return self._is_urgent(request.job.priority) or self._is_owed(request.job.queue, limits)
+
+    def make_room(
+        self, request: Request, index: int | None, limits: Sequence[Limit]
+    ) -> list[Preempt]:
+        """Take victims on one node, so that the request's task `index` fits there."""
+        books, job, now = self._books, request.job, self._now
+        key = (request.shape, job.priority, job.queue, job.user)
+        if key in self.found_none or not self.has_right(request, limits):
+            return []
+        everywhere = books.nodes.fits_when_empty(request.shape)
+        usable = books.usable(request, everywhere, now)
+        if index is not None and index in request.refusals:
+            usable = usable & ~books.nodes.named(request.refusals[index])
+        search = Search(books.nodes, books.ledger, self._policy, now)
+        if self._is_urgent(job.priority) and (found := search.by_priority(request, usable, limits)):
+            return self._evict(found, request, reclaim=False)
+        if self._is_owed(job.queue, limits) and (found := search.of_loans(request, usable, limits)):
+            return self._evict(found, request, reclaim=True)
+        if usable is everywhere:
+            self.found_none.add(key)
+        return []
+
+    def note_deprived_queues(self) -> float:
+        """Start and stop their grace times. Returns when the next one ends."""
+        next_due = math.inf
+        for queue in self._books.queues.leaves if self._policy.order in _RECLAIMING_ORDERS else ():
+            if not queue.waiting or queue.fill() >= 1:
+                queue.deprived_since = None
+                continue
+            began = queue.deprived_since is None
+            if queue.deprived_since is None:
+                queue.deprived_since = self._now
+            due = queue.deprived_since + self._policy.reclaim_after_seconds
+            if began or due > self._now:
+                next_due = min(next_due, due)
+        return next_due
+
+    def _is_urgent(self, priority: int) -> bool:
+        return (
+            self._policy.order is Order.SHORT_FIRST
+            and priority >= NORMAL_PRIORITY
+            and priority > self._books.ledger.lowest_priority()
+        )
+
+    def _is_owed(self, queue: Queue, limits: Sequence[Limit]) -> bool:
+        at_own_limit = any(limit.queue is queue for limit in limits)
+        return not at_own_limit and may_reclaim(queue, self._policy, self._now)
+
+    def _evict(self, eviction: Victims, request: Request, *, reclaim: bool) -> list[Preempt]:
+        books, now = self._books, self._now
+        for victim in eviction.stop:
+            since = now - victim.time_preempted(now) - victim.progress(now)
+            earlier = victim.request.set_back_to
+            victim.request.set_back_to = since if earlier is None else min(since, earlier)
+            victim.stopping = True
+            books.ledger.close(victim, now)
+            books.backlog.touch(victim.job)
+        for victim in eviction.suspend:
+            books.ledger.set_holds(victim, now, suspended=True, preempted=True)
+        return [
+            Preempt(victim, request.job, stop=victim.stopping, reclaim=reclaim)
+            for victim in eviction.stop + eviction.suspend
+        ]

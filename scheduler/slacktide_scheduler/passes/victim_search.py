@@ -1,0 +1,200 @@
+"""Finds the fewest and cheapest tasks whose room lets another start."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from slacktide_scheduler.granted.allocations import Allocations
+from slacktide_scheduler.model.nodes import Mask, Node, NodeTable
+from slacktide_scheduler.model.queues import Limit, Queue
+from slacktide_scheduler.model.resources import CORES, UsedAmounts
+from slacktide_scheduler.model.work import Allocation, Request
+from slacktide_scheduler.settings import Policy
+
+# The search ends once this many nodes would do.
+_PLANS_WEIGHED = 16
+
+
+class Victims(NamedTuple):
+    suspend: list[Allocation]
+    # Suspending frees only cores, so whoever holds anything else that is missing is stopped.
+    stop: list[Allocation]
+
+
+class _Deficit(NamedTuple):
+    resource: str
+    amount: float
+    # Only tasks under this limit help. None means that the node itself is short.
+    limit: Limit | None = None
+
+    def relief(self, victim: Allocation) -> int:
+        if self.limit and not self.limit.covers(victim.job):
+            return 0
+        held = victim.charged.amounts if self.limit else victim.on_node
+        return dict(held).get(self.resource, 0)
+
+    def left_after(self, victims: Sequence[Allocation]) -> float:
+        return self.amount - sum(map(self.relief, victims))
+
+
+def _is_protected(allocation: Allocation, policy: Policy, now: float) -> bool:
+    return (
+        allocation.stopping
+        or not allocation.job.queue.settings.preemptible
+        or allocation.time_preempted(now) >= policy.immune_after_seconds
+    )
+
+
+class Search:
+    def __init__(self, nodes: NodeTable, ledger: Allocations, policy: Policy, now: float) -> None:
+        self._nodes = nodes
+        self._ledger = ledger
+        self._policy = policy
+        self._now = now
+
+    def by_priority(
+        self, request: Request, usable: Mask, limits: Sequence[Limit]
+    ) -> Victims | None:
+        """Take from lower priorities. To get under `limits`, take from inside them."""
+        return self._cheapest(request, usable, request.job.priority - 1, limits, lambda _: True)
+
+    def of_loans(self, request: Request, usable: Mask, limits: Sequence[Limit]) -> Victims | None:
+        """Take back what other queues borrow, from inside the `limits` of a common ancestor."""
+        job = request.job
+        return self._cheapest(
+            request, usable, job.priority, limits, lambda victims: _only_loans(job.queue, victims)
+        )
+
+    def _cheapest(
+        self,
+        request: Request,
+        usable: Mask,
+        highest_priority: int,
+        limits: Sequence[Limit],
+        allowed: Callable[[list[Allocation]], bool],
+    ) -> Victims | None:
+        plans = []
+        for node in self._nodes_with_victims(usable, highest_priority):
+            candidates = [
+                allocation
+                for allocation in node.allocations.values()
+                if allocation.job.priority <= highest_priority
+                and not _is_protected(allocation, self._policy, self._now)
+            ]
+            deficits = self._deficits(request, node, limits)
+            if plan := self._victims_among(deficits, candidates, allowed):
+                plans.append(plan)
+                if len(plans) == _PLANS_WEIGHED:
+                    break
+        best = min(plans, key=self._cost, default=None)
+        # No work is thrown away for room that is about to come free.
+        if best and best.stop and self._is_being_freed(request, usable, limits):
+            return None
+        return best
+
+    def _deficits(self, request: Request, node: Node, limits: Sequence[Limit]) -> list[_Deficit]:
+        return [_Deficit(limit.resource, limit.excess, limit) for limit in limits] + [
+            _Deficit(resource, amount - int(self._nodes.free[resource][node.slot]))
+            for resource, amount in request.shape.on_node
+        ]
+
+    def _is_being_freed(self, request: Request, usable: Mask, limits: Sequence[Limit]) -> bool:
+        leaving: defaultdict[Node, list[Allocation]] = defaultdict(list)
+        for allocation in self._ledger.stopping.values():
+            if usable[allocation.node.slot]:
+                leaving[allocation.node].append(allocation)
+        return any(
+            all(deficit.left_after(going) <= 0 for deficit in self._deficits(request, node, limits))
+            for node, going in leaving.items()
+        )
+
+    def _nodes_with_victims(self, usable: Mask, highest_priority: int) -> Iterator[Node]:
+        seen = set()
+        for priority in range(1, highest_priority + 1):
+            for allocation in reversed(self._ledger.by_priority[priority].values()):
+                if allocation.node not in seen:
+                    seen.add(allocation.node)
+                    if usable[allocation.node.slot]:
+                        yield allocation.node
+
+    def _victims_among(
+        self,
+        deficits: list[_Deficit],
+        candidates: list[Allocation],
+        allowed: Callable[[list[Allocation]], bool],
+    ) -> Victims | None:
+        stop = _cover(
+            [deficit for deficit in deficits if deficit.resource != CORES],
+            [victim for victim in candidates if not victim.request.at_most_once],
+            allowed,
+            self._work_lost,
+        )
+        if stop is None:
+            return None
+        suspend = _cover(
+            [d._replace(amount=d.left_after(stop)) for d in deficits if d.resource == CORES],
+            [victim for victim in candidates if victim not in stop],
+            lambda victims: allowed([*stop, *victims]),
+            lambda victim: victim.shape.millicores,
+        )
+        return None if suspend is None or not (suspend or stop) else Victims(suspend, stop)
+
+    def _work_lost(self, victim: Allocation) -> float:
+        return victim.progress(self._now) * victim.shape.millicores
+
+    def _cost(self, plan: Victims) -> tuple[bool, int, int, float, int]:
+        victims = plan.suspend + plan.stop
+        return (
+            bool(plan.stop),
+            max(victim.job.priority for victim in victims),
+            len(victims),
+            sum(map(self._work_lost, plan.stop)),
+            sum(victim.shape.millicores for victim in victims),
+        )
+
+
+def _cover(
+    deficits: list[_Deficit],
+    candidates: list[Allocation],
+    allowed: Callable[[list[Allocation]], bool],
+    cost: Callable[[Allocation], float],
+) -> list[Allocation] | None:
+    """Victims that meet every deficit, none of whom could be spared."""
+    chosen: list[Allocation] = []
+    unmet = [deficit for deficit in deficits if deficit.amount > 0]
+    if any(deficit.left_after(candidates) > 0 for deficit in unmet):
+        return None
+    remaining = list(candidates)
+    while unmet:
+        helpful = {
+            victim: worth
+            for victim in remaining
+            if (worth := sum(min(d.relief(victim) / d.amount, 1) for d in unmet))
+        }
+        ranked = sorted(helpful, key=lambda v: (v.job.priority, -helpful[v], cost(v), -v.id))
+        victim = next((v for v in ranked if allowed([*chosen, v])), None)
+        if victim is None:
+            return None
+        chosen.append(victim)
+        remaining.remove(victim)
+        unmet = [d._replace(amount=left) for d in unmet if (left := d.left_after([victim])) > 0]
+    for victim in chosen[::-1]:
+        others = [other for other in chosen if other is not victim]
+        if all(deficit.left_after(others) <= 0 for deficit in deficits):
+            chosen = others
+    return chosen
+
+
+def _only_loans(claimant: Queue, victims: list[Allocation]) -> bool:
+    """Whether taking these moves resources only from above a guarantee to below one."""
+    taken: defaultdict[Queue, UsedAmounts] = defaultdict(UsedAmounts)
+    for victim in victims:
+        lineage = victim.job.queue.lineage
+        if claimant in lineage:
+            return False
+        if any(queue.fill() >= 1 for queue in claimant.lineage if queue not in lineage):
+            return False
+        for queue in lineage:
+            if queue not in claimant.lineage:
+                taken[queue].add(() if victim.suspended else victim.charged.amounts)
+    return all(queue.fill_without(less) >= 1 for queue, less in taken.items())

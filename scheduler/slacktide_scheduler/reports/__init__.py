@@ -1,0 +1,1 @@
+"""Answers that the RM gives about the scheduler's state."""

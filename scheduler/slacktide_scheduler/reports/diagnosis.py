@@ -1,0 +1,205 @@
+"""Names what keeps a ready task from starting, by the same filters that a pass applies."""
+
+from dataclasses import dataclass, replace
+
+from slacktide_scheduler.granted.node_reservations import Reservation
+from slacktide_scheduler.model.queues import Limit
+from slacktide_scheduler.model.resources import Shape
+from slacktide_scheduler.model.work import (
+    HIGHEST_PRIORITY,
+    NORMAL_PRIORITY,
+    STARVED_RANK,
+    Allocation,
+    BetterNodeWait,
+    InputWait,
+    JobEntry,
+    Request,
+)
+from slacktide_scheduler.passes.victim_search import Search
+from slacktide_scheduler.settings import Order
+from slacktide_scheduler.state import SchedulerState
+
+
+@dataclass(slots=True)
+class Held:
+    pass
+
+
+@dataclass(slots=True)
+class NoNodes:
+    pass
+
+
+@dataclass(slots=True)
+class NoSuchLabel:
+    name: str
+    value: str
+
+
+@dataclass(slots=True)
+class NoSuchNode:
+    """Its `only_nodes` and `exclude_nodes` leave no node that has its labels."""
+
+    only: list[str]
+    excluded: list[str]
+
+
+@dataclass(slots=True)
+class TooLarge:
+    """No node has had enough, at its `peak` or else as it is now."""
+
+    resource: str
+    wanted: int
+    most: int
+    peak: bool
+
+
+@dataclass(slots=True)
+class NodesClosed:
+    """Every node that could hold it is silent or draining."""
+
+    names: list[str]
+
+
+@dataclass(slots=True)
+class NotAdmitted:
+    ahead: int
+
+
+@dataclass(slots=True)
+class Declined:
+    """The nodes with room have declined it."""
+
+    names: list[str]
+
+
+@dataclass(slots=True)
+class NoRoom:
+    resource: str
+    wanted: int
+    most_free: int
+    nodes: int
+    jobs_ahead: int
+    reservation: Reservation | None
+
+
+@dataclass(slots=True)
+class Starting:
+    """Nothing holds it, and the next pass starts it."""
+
+
+Obstacle = (
+    Held
+    | NoNodes
+    | NoSuchLabel
+    | NoSuchNode
+    | TooLarge
+    | NodesClosed
+    | NotAdmitted
+    | Limit
+    | Declined
+    | NoRoom
+    | Reservation
+    | InputWait
+    | BetterNodeWait
+    | Starting
+)
+
+
+def diagnose(books: SchedulerState, request: Request, now: float) -> Obstacle:
+    job, shape, nodes = request.job, request.shape, books.nodes
+    if job.held:
+        return Held()
+    if impossible := never_fits(books, shape):
+        return impossible
+    if not job.admitted:
+        ahead = books.backlog.admitted_before(job)
+        places = job.queue.max_active_jobs - job.queue.active_jobs
+        return Starting() if ahead is None or ahead < places else NotAdmitted(ahead)
+    large_enough = nodes.fits_when_empty(shape)
+    if not large_enough.any():
+        once = nodes.could_ever_fit(shape)
+        if not (once & nodes.open).any():
+            return NodesClosed([node.name for node in nodes.among(once)])
+        return TooLarge(*nodes.scarcest(nodes.capacity, shape, once & nodes.open), peak=False)
+    if limits := books.limits(request):
+        return limits[0]
+    large_enough = books.affordable(request, large_enough)
+    fits = nodes.fits_now(shape) & large_enough
+    if not fits.any():
+        ahead = books.backlog.lines.count_before(job)
+        scarcest = nodes.scarcest(nodes.free, shape, large_enough)
+        reservation = books.reservations.by_holder.get(request)
+        return NoRoom(*scarcest, int(large_enough.sum()), ahead, reservation)
+    willing = books.willing(request, fits)
+    room = books.usable(request, fits, now)
+    if willing.any() and not room.any():
+        return next(books.reservations.barring(request, willing, now))
+    if nodes.is_large and room.any() and not (room & books.reservations.unreserved()).any():
+        # Few jobs get to try the gaps there.
+        others = (r for r in books.reservations.by_holder.values() if r.holder is not request)
+        if reservation := next((r for r in others if room[r.node.slot]), None):
+            return reservation
+    match = books.locality.match(request, room, books.policy, now) if room.any() else None
+    if match is None:
+        return Declined([node.name for node in nodes.among(fits)])
+    if isinstance(match, InputWait):
+        return match
+    wait = request.better_node_wait
+    return wait if wait and now < wait.since + request.estimate else Starting()
+
+
+def never_fits(
+    books: SchedulerState, shape: Shape
+) -> NoNodes | NoSuchLabel | NoSuchNode | TooLarge | None:
+    nodes = books.nodes
+    if books.backlog.prospects.has_witness(shape) or nodes.could_ever_fit(shape).any():
+        return None
+    if not nodes.by_name:
+        return NoNodes()
+    for count, label in enumerate(shape.labels, 1):
+        if not nodes.could_ever_fit(Shape.of(0, 0, {}, dict(shape.labels[:count]))).any():
+            return NoSuchLabel(*label)
+    allowed = nodes.could_ever_fit(shape._replace(millicores=0, amounts=()))
+    if not allowed.any():
+        return NoSuchNode(sorted(shape.only_nodes), sorted(shape.exclude_nodes))
+    return TooLarge(*nodes.scarcest(nodes.peak, shape, allowed), peak=True)
+
+
+def priority_to_preempt(books: SchedulerState, request: Request, now: float) -> int | None:
+    """The lowest priority above its own at which one of its tasks would take another's place."""
+    if books.policy.order is not Order.SHORT_FIRST:
+        return None
+    usable = books.usable(request, books.nodes.fits_when_empty(request.shape), now)
+    search = Search(books.nodes, books.ledger, books.policy, now)
+    for priority in range(max(request.job.priority + 1, NORMAL_PRIORITY), HIGHEST_PRIORITY + 1):
+        raised = replace(request, job=replace(request.job, priority=priority))
+        # At its own priority its running tasks would be among the victims.
+        found = search.by_priority(raised, usable, ())
+        if found and all(victim.job is not request.job for victim in (*found.suspend, *found.stop)):
+            return priority
+    return None
+
+
+def priority_to_lead(books: SchedulerState, job: JobEntry) -> int | None:
+    """The lowest priority at which it would outrank all that wait in its queue."""
+    if books.policy.order is not Order.SHORT_FIRST:
+        return None
+    others = (other for other in job.queue.jobs.values() if other.requests and other is not job)
+    rank = max((other.rank for other in others if not other.held), default=0) + 1
+    priority = job.priority + rank - job.rank
+    return priority if job.priority < priority <= HIGHEST_PRIORITY and rank < STARVED_RANK else None
+
+
+def resume_limit(allocation: Allocation) -> Limit | None:
+    job = allocation.job
+    return next(job.queue.limits(job.user, allocation.shape.cores_only), None)
+
+
+def above_queue_max(books: SchedulerState, request: Request) -> Limit | None:
+    """A maximum that one task would pass even if its queue were empty."""
+    amounts = books.nodes.least_charged(request.shape).amounts
+    for limit in request.job.queue.limits(request.job.user, amounts):
+        if limit.user is None and dict(amounts)[limit.resource] > limit.allowed:
+            return limit
+    return None

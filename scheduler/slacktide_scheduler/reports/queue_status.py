@@ -1,0 +1,45 @@
+"""How each queue stands: its loans and its backlog."""
+
+from dataclasses import dataclass
+
+from slacktide_scheduler.model.queues import Queue
+from slacktide_scheduler.model.resources import CORES
+from slacktide_scheduler.state import SchedulerState
+
+
+@dataclass(slots=True)
+class QueueFigures:
+    """A parent's figures include its children's."""
+
+    queue: Queue
+    borrowed_millicores: float = 0.0
+    lent_millicores: float = 0.0
+    active_jobs: int = 0
+    unadmitted_jobs: int = 0
+    waiting_tasks: int = 0
+    waiting_millicores: int = 0
+
+
+def standings(books: SchedulerState, now: float) -> list[QueueFigures]:
+    """Parents come before their children."""
+    books.settle(now)
+    by_queue = {queue: QueueFigures(queue) for queue in books.queues.root.walk()}
+    for leaf in books.queues.leaves:
+        requests = [r for job in leaf.jobs.values() if not job.held for r in job.requests]
+        for standing in map(by_queue.__getitem__, leaf.lineage):
+            standing.active_jobs += leaf.active_jobs
+            standing.unadmitted_jobs += len(books.backlog.unadmitted.get(leaf, ()))
+            standing.waiting_tasks += sum(request.count for request in requests)
+            standing.waiting_millicores += sum(r.count * r.shape.millicores for r in requests)
+    for parent, standing in by_queue.items():
+        # Siblings lend in proportion to what each leaves idle, and so do those who lend outward.
+        spare = {
+            child: child.guarantee.get(CORES, 0) - child.used[CORES] for child in parent.children
+        }
+        idle = sum(amount for amount in spare.values() if amount > 0)
+        borrowed = -sum(amount for amount in spare.values() if amount < 0)
+        lent = min(idle, borrowed + standing.lent_millicores)
+        for child, amount in spare.items():
+            by_queue[child].borrowed_millicores = max(-amount, 0)
+            by_queue[child].lent_millicores = lent * amount / idle if amount > 0 else 0
+    return [standing for queue, standing in by_queue.items() if queue.parent]

@@ -1,0 +1,213 @@
+"""The scheduler as the RM and the job managers see it: events in, and decisions out of `plan`."""
+
+import math
+from collections.abc import Mapping
+
+from slacktide_scheduler.decisions import Decision, Reclassify
+from slacktide_scheduler.model.nodes import Node
+from slacktide_scheduler.model.queues import Queue
+from slacktide_scheduler.model.resources import MEMORY
+from slacktide_scheduler.model.work import Allocation, JobEntry, Request
+from slacktide_scheduler.passes.periodic import Review
+from slacktide_scheduler.passes.run import run_pass
+from slacktide_scheduler.placement import PlacementFactory
+from slacktide_scheduler.placement.locality import InputKey
+from slacktide_scheduler.settings import Order, Policy
+from slacktide_scheduler.state import SchedulerState
+
+
+class Scheduler:
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        seed: int = 0,
+        next_id: int = 1,
+        placement: PlacementFactory | None = None,
+    ) -> None:
+        self.books = SchedulerState(policy, seed, next_id, placement)
+        self._changed = True
+        self._wake_at = self._wake_after_sweep = math.inf
+        self._review = Review(self.books)
+
+    @property
+    def wake_at(self) -> float:
+        """When `plan` may next have something to decide."""
+        return -math.inf if self._changed else self._wake_at
+
+    def plan(self, now: float) -> list[Decision]:
+        books = self.books
+        decisions = self._follow_time(now)
+        if now < self.wake_at:
+            return decisions
+        changed, self._changed = self._changed, False
+        sweeping = bool(books.swept)
+        books.settle(now)
+        current = run_pass(books, now)
+        wake_at = min(current.wake_at, self._wake_after_sweep)
+        if sweeping and (changed or current.decisions):
+            # A job that the sweep has passed may be able to start by now.
+            wake_at = now
+        if books.nodes.is_large and books.backlog.has_more_to_admit:
+            wake_at = now
+        if books.reservations.by_holder:
+            # Whom a reservation keeps out depends on ranks.
+            wake_at = min(wake_at, self._review.next_ageing)
+        self._wake_at = now if books.swept else wake_at
+        self._wake_after_sweep = wake_at if books.swept else math.inf
+        return decisions + current.decisions
+
+    def reconfigure(self, policy: Policy) -> None:
+        """The new policy must have every queue that holds a job."""
+        books = self.books
+        jobs = [job for leaf in books.queues.leaves for job in leaf.jobs.values()]
+        books.adopt(policy)
+        for job in jobs:
+            job.queue = books.queues.by_name[job.queue.name]
+            job.admitted = False
+            self.add_job(job)
+        self._changed = True
+
+    def add_node(self, name: str) -> Node:
+        return self.books.nodes.add(name)
+
+    def describe_node(
+        self, node: Node, rack: str, labels: Mapping[str, str], named: Mapping[str, int]
+    ) -> None:
+        self.books.nodes.describe(node, rack, labels, named)
+        self._changed = True
+
+    def resize_node(self, node: Node, millicores: int, memory_bytes: int) -> None:
+        self.books.ledger.resize(node, millicores)
+        self.books.nodes.resize(node, MEMORY, memory_bytes)
+        self.books.ledger.frozen.stir(node)
+        self._changed = True
+
+    def set_node_state(self, node: Node, *, connected: bool, draining: bool) -> None:
+        self.books.nodes.set_state(node, connected=connected, draining=draining)
+        self.books.ledger.frozen.stir(node)
+        self.books.refusals_are_stale |= draining
+        if not connected:
+            self.books.locality.forget(node)
+        self._changed = True
+
+    def set_network(self, node: Node, load: float, bytes_per_second: float) -> None:
+        nodes = self.books.nodes
+        if self.books.locality.has_delayed and load < nodes.network_load[node.slot]:
+            self.books.locality.has_delayed, self._changed = False, True
+        nodes.network_load[node.slot] = load
+        nodes.bytes_per_second[node.slot] = bytes_per_second
+
+    def set_input(self, node: Node, key: InputKey, size: int | None) -> None:
+        """A size of None means that the node no longer has it."""
+        if size is None:
+            self.books.locality.remove(node, key)
+        else:
+            self.books.locality.add(node, key, size)
+        self._changed = True
+
+    def remove_node(self, node: Node, now: float) -> None:
+        self.books.locality.forget(node)
+        self.books.history.forget(node, now)
+        self.books.nodes.remove(node)
+        self.books.refusals_are_stale = True
+        self._changed = True
+
+    def add_job(self, job: JobEntry) -> None:
+        for queue in job.queue.lineage:
+            queue.jobs[job.id] = job
+        self.books.ledger.charge_queue(job, 1)
+        self._admit_if_running(job)
+        self._touch(job)
+
+    def remove_job(self, job: JobEntry) -> None:
+        self.books.backlog.remove(job)
+        self.books.ledger.charge_queue(job, -1)
+        for queue in job.queue.lineage:
+            del queue.jobs[job.id]
+        self._changed = True
+
+    def set_priority(self, job: JobEntry, priority: int) -> None:
+        self.books.ledger.set_priority(job, priority)
+        self._touch(job)
+
+    def set_held(self, job: JobEntry, held: bool, now: float) -> None:
+        if job.held and not held:
+            # Time on hold is not time spent waiting.
+            job.waiting_since = now
+            for request in job.requests:
+                request.waiting_since = now
+        job.held = held
+        self._touch(job)
+
+    def ask(self, request: Request, count: int, unplaced: int, now: float) -> None:
+        """`count` tasks of the request are ready to start, of `unplaced` that have no place yet."""
+        job = request.job
+        # A job that runs on with nothing to start has no place in line to change.
+        if count or job.requests or not job.allocations:
+            self.books.backlog.touch(job)
+        request.set_counts(count, unplaced, now)
+        self._changed = True
+
+    def restore(self, allocation: Allocation, now: float) -> None:
+        """Put back on the books what an earlier run of the RM granted."""
+        if allocation.since < now:
+            allocation.ahead_of = -math.inf
+        self.books.ledger.open(allocation, now)
+        self._admit_if_running(allocation.job)
+        self._touch(allocation.job)
+
+    def observe(
+        self,
+        allocation: Allocation,
+        now: float,
+        *,
+        suspended: bool,
+        preempted: bool,
+        progress: float,
+    ) -> None:
+        """Take an agent's word for how an attempt stands."""
+        if allocation not in self.books.ledger:
+            return
+        if (suspended, preempted) != (allocation.suspended, allocation.preempted):
+            self.books.ledger.set_holds(allocation, now, suspended=suspended, preempted=preempted)
+            self._changed = True
+        allocation.progress_seconds = progress - (0.0 if suspended else now - allocation.since)
+
+    def stop(self, allocation: Allocation) -> None:
+        """Its node is being told to end it. It stays on the books until `release`."""
+        self.books.ledger.note_stopping(allocation)
+        self._changed = True
+
+    def release(self, allocation: Allocation, now: float) -> None:
+        job = allocation.request.job
+        if allocation.id in job.allocations:
+            self.books.ledger.close(allocation, now)
+            self._changed = True
+            if job.requests or not job.allocations:
+                self.books.backlog.touch(job)
+
+    def _touch(self, job: JobEntry) -> None:
+        self.books.backlog.touch(job)
+        self._changed = True
+
+    def _admit_if_running(self, job: JobEntry) -> None:
+        if (job.allocations or job.followers) and not job.admitted:
+            job.admitted = True
+            job.queue.active_jobs += 1
+
+    def _follow_time(self, now: float) -> list[Decision]:
+        if self.books.policy.order is not Order.SHORT_FIRST:
+            return []
+        self._changed |= self._review.age(now)
+        moved: list[Decision] = []
+        for job, queue in self._review.reassess(now):
+            if queue.would_take(job):
+                self._move(job, queue)
+                moved.append(Reclassify(job))
+        return moved
+
+    def _move(self, job: JobEntry, queue: Queue) -> None:
+        self.remove_job(job)
+        job.queue = queue
+        self.add_job(job)

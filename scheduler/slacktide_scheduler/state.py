@@ -1,0 +1,110 @@
+"""All that the scheduler knows between passes."""
+
+import math
+
+import numpy as np
+
+from slacktide_scheduler.forecast.history import History
+from slacktide_scheduler.forecast.patience import Patience
+from slacktide_scheduler.granted.allocations import Allocations
+from slacktide_scheduler.granted.limit_reservations import Headroom
+from slacktide_scheduler.granted.node_reservations import Reservations
+from slacktide_scheduler.model.nodes import Mask, NodeTable
+from slacktide_scheduler.model.queues import Limit, QueueTree
+from slacktide_scheduler.model.resources import CORES, Shape
+from slacktide_scheduler.model.work import Allocation, JobEntry, Request
+from slacktide_scheduler.placement import PlacementFactory
+from slacktide_scheduler.placement.locality import Locality
+from slacktide_scheduler.placement.registry import PLACEMENTS
+from slacktide_scheduler.settings import Policy
+from slacktide_scheduler.waiting.backlog import Backlog
+
+
+class SchedulerState:
+    def __init__(
+        self, policy: Policy, seed: int, next_id: int, placement: PlacementFactory | None
+    ) -> None:
+        self.nodes = NodeTable()
+        self.history = History()
+        self.patience = Patience(self.nodes, self.history)
+        self.locality = Locality(self.nodes)
+        self.ledger = Allocations(self.nodes, next_id)
+        # A node has gone or begun to drain, and may have been a declined task's last hope.
+        self.refusals_are_stale = False
+        # Frozen tasks that are being stopped, to start over on another node.
+        self.moving: list[Allocation] = []
+        self._random = np.random.default_rng(seed)
+        self._placement_factory = placement
+        self.adopt(policy)
+
+    def adopt(self, policy: Policy) -> None:
+        """Start afresh with all that depends on the policy. The queues begin empty."""
+        self.policy = policy
+        self.queues = QueueTree(policy.queues)
+        self.backlog = Backlog(policy, self.nodes)
+        self.reservations = Reservations(self.nodes, policy)
+        self.headroom = Headroom(self.nodes)
+        factory = self._placement_factory or PLACEMENTS[policy.placement]
+        self.placement = factory(self.nodes, self.history, self._random)
+        # Jobs that earlier passes found no place for, left out until the rest have been looked at.
+        self.swept: list[JobEntry] = []
+        # When a pass on a large cluster next gives a turn to jobs that seem too large.
+        self.thorough_at = -math.inf
+        self._totals_version = -1
+
+    def settle(self, now: float) -> None:
+        """Work in the events since the last pass."""
+        if self._totals_version != self.nodes.totals_version:
+            self._totals_version = self.nodes.totals_version
+            self.queues.entitle(self.nodes.totals())
+        for leaf in self.queues.leaves:
+            if leaf.rest and leaf.rest.until <= now:
+                leaf.rest = None
+        self.backlog.settle(now)
+        self.reservations.drop_stale(self.ledger.frozen.disturbed)
+        self.ledger.frozen.disturbed.clear()
+        self.headroom.drop_stale()
+        if self.refusals_are_stale:
+            self.refusals_are_stale = False
+            for job in self.queues.root.jobs.values():
+                for request in job.requests:
+                    request.refusals.clear()
+
+    def limits(self, request: Request) -> list[Limit]:
+        """The maxima that one more task of the request would pass."""
+        shape = request.shape
+        return self._limits(
+            request.job, self.nodes.least_charged(shape) if shape.exclusive else shape
+        )
+
+    def _limits(self, job: JobEntry, charged: Shape) -> list[Limit]:
+        amounts = charged.amounts
+        return [*job.queue.limits(job.user, amounts), *self.headroom.limits(job, amounts)]
+
+    def affordable(self, request: Request, among: Mask) -> Mask:
+        """Leave out nodes so large that an exclusive task would pass more maxima than `limits`."""
+        shape, job = request.shape, request.job
+        if not (shape.exclusive and job.queue.is_capped):
+            return among
+        cores, most = self.nodes.capacity[CORES], self.nodes.least_charged(shape).millicores
+        for size in np.unique(cores[among & (cores > most)]).tolist():
+            if self._limits(job, shape.with_cores(size)):
+                break
+            most = size
+        return among & (cores <= most)
+
+    def willing(self, request: Request, among: Mask) -> Mask:
+        """Leave out the nodes that declined this request, and those that it cannot afford."""
+        if request.shape.exclusive:
+            among = self.affordable(request, among)
+        refusals = request.refusals.get(None)
+        return among & ~self.nodes.named(refusals) if refusals else among
+
+    def usable(self, request: Request, among: Mask, now: float) -> Mask:
+        """Leave out those too that are reserved against it."""
+        mask = self.willing(request, among)
+        if not self.reservations.by_holder:
+            return mask
+        if barred := [r.node.slot for r in self.reservations.barring(request, mask, now)]:
+            return mask & ~self.nodes.mask_of(barred)
+        return mask

@@ -1,0 +1,1 @@
+"""The jobs that wait, and which of them is next."""

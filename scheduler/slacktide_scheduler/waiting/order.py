@@ -1,0 +1,136 @@
+"""Whose task goes next: the four orders, as sort keys."""
+
+import math
+from collections.abc import Mapping
+
+from slacktide_scheduler.model.queues import Queue
+from slacktide_scheduler.model.resources import CORES, MEMORY
+from slacktide_scheduler.model.work import NORMAL_PRIORITY, STARVED_RANK, JobEntry
+from slacktide_scheduler.settings import Order, Policy
+
+# Orders one user's jobs in one queue. It ends with the job's id.
+LineKey = tuple[int, float, int]
+Place = tuple[LineKey, JobEntry]
+# In order.
+Line = list[Place]
+
+_MUCH_SHORTER = 10
+
+
+def rank(job: JobEntry, policy: Policy, now: float) -> int:
+    """Its priority, raised by waiting."""
+    if policy.order is not Order.SHORT_FIRST:
+        return NORMAL_PRIORITY
+    steps = int((now - job.waiting_since) / policy.age_after_seconds)
+    return min(job.priority + steps, STARVED_RANK)
+
+
+def line_key(job: JobEntry, policy: Policy) -> LineKey:
+    if policy.order is not Order.SHORT_FIRST:
+        return 0, 0.0, job.id
+    return -job.rank, job.waiting_since if job.starved else job.work_left, job.id
+
+
+def admission_key(job: JobEntry, policy: Policy) -> LineKey:
+    """A level of priority is worth one step of waiting, here as in `rank`."""
+    if policy.order is not Order.SHORT_FIRST:
+        return 0, 0.0, job.id
+    return 0, job.waiting_since - job.priority * policy.age_after_seconds, job.id
+
+
+def next_job(heads: Mapping[Queue, Line], order: Order) -> JobEntry:
+    """Choose among the first jobs of each user in each queue."""
+    if order in (Order.FIFO, Order.FAIR):
+        jobs = (job for firsts in heads.values() for _, job in firsts)
+        return min(jobs, key=_fair_key if order is Order.FAIR else _submit_key)
+    if order is Order.CAPACITY:
+        queue = min(heads, key=lambda leaf: [(q.fill(), q.name) for q in reversed(leaf.lineage)])
+        return heads[queue][0][1]
+    firsts = [_first_in_queue(queue, lines) for queue, lines in heads.items()]
+    if len(firsts) == 1:
+        return firsts[0]
+    # A job that could take another's cores by priority gets them first, in whichever queue.
+    top = max(job.priority for job in firsts)
+    if top >= NORMAL_PRIORITY:
+        firsts = [job for job in firsts if job.priority == top or job.starved]
+    depth = max(len(queue.lineage) for queue in heads) - 1
+    keys = {job: _queue_key(job, depth) for job in firsts}
+    first = min(firsts, key=lambda job: (keys[job], due(job), job.id))
+    if first.queue.is_too_small_for(first, tasks=1):
+        # Guarantees cannot divide what one task fills, so those who are owed some take turns.
+        owed = (job for job in firsts if job is first or _is_owed(job.queue))
+        return min(owed, key=lambda job: (due(job), job.id))
+    return first
+
+
+def due(job: JobEntry) -> float:
+    """Orders the turns of queues: when its next task would have ended, had it not waited."""
+    since = job.waiting_since
+    if job.starved:
+        return rest.until if (rest := job.queue.rest_of(job)) else since
+    request = next(iter(job.requests), None)
+    return since + request.estimate if request else since
+
+
+def gives_way(job: JobEntry) -> bool:
+    """Whether much shorter jobs of its own queue may pass it for now, though it is starved."""
+    return job.queue.rest_of(job) is not None and job.queue.is_too_small_for(job, tasks=2)
+
+
+def is_much_shorter(job: JobEntry, than: JobEntry) -> bool:
+    return job.priority >= than.priority and job.work_left * _MUCH_SHORTER <= than.work_left
+
+
+def _is_owed(leaf: Queue) -> bool:
+    return all(queue.fill() < 1 for queue in leaf.lineage[:-1])
+
+
+def _submit_key(job: JobEntry) -> tuple[float, int]:
+    return 0.0, job.id
+
+
+def _fair_key(job: JobEntry) -> tuple[float, int]:
+    root = job.queue.lineage[-1]
+    mine = root.used_by_user.get(job.user)
+    return mine.dominant_share(root.max) if mine is not None else 0.0, job.id
+
+
+def _first_in_queue(queue: Queue, heads: Line) -> JobEntry:
+    """Of the highest rank, the first whose user holds less than an equal share, if any does."""
+    if len(heads) == 1:
+        return heads[0][1]
+    first = heads[0][1]
+    if first.starved:
+        return first
+    totals = queue.lineage[-1].max
+    users = len({*queue.waiting, *queue.used_by_user})
+    equal_share = queue.used.dominant_share(totals) / users
+    cores, memory = totals.get(CORES) or math.inf, totals.get(MEMORY) or math.inf
+    for _, job in heads:
+        if job.rank < first.rank:
+            break
+        if (mine := queue.used_by_user.get(job.user)) is None:
+            return job
+        # Cores or memory rule out most users, and sooner than a call does.
+        if (
+            mine.millicores / cores < equal_share
+            and mine.memory_bytes / memory < equal_share
+            and mine.dominant_share(totals) < equal_share
+        ):
+            return job
+    return first
+
+
+def _queue_key(job: JobEntry, depth: int) -> list[tuple[int, float, float]]:
+    """From the top down: guarantees first, then whoever is starved, then the busiest borrower."""
+    key = []
+    for queue in reversed(job.queue.lineage[:-1]):
+        fill = queue.fill()
+        if fill < 1:
+            key.append((0, fill, 0.0))
+        elif job.starved:
+            key.append((1, job.waiting_since, 0.0))
+        else:
+            key.append((2, -queue.busy_ratio(), fill))
+    # Keys are equally long, so that a tie does not go to the deeper queue.
+    return [*key, *[(0, 0.0, 0.0)] * (depth - len(key))]

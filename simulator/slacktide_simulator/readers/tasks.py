@@ -1,0 +1,127 @@
+"""A workload as CSV, one row for each task."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from slacktide._formats.job_rules import MAX_STAGES
+from slacktide._formats.table import Table
+from slacktide._formats.table_layout import names_in
+from slacktide._formats.text import quoted
+from slacktide.errors import InvalidInput
+from slacktide_simulator.readers.records import TraceRow, records
+from slacktide_simulator.readers.text import check_count, located
+from slacktide_simulator.traces import TraceJob, TraceStage, Workload
+
+COLUMNS = ("job", "submit", "cores", "estimate", "duration")
+OPTIONAL_COLUMNS = ("user", "priority", "memory", "queue", "name", "stage", "after")
+MAX_LINKS = 1_000_000
+_NO_ESTIMATE = frozenset({"", "-", "-1", "na", "n/a", "nan", "null", "none"})
+
+
+class _Submission(NamedTuple):
+    """What all the rows of a job must agree on."""
+
+    submit: float
+    user: str
+    priority: int
+    queue: str
+    name: str
+
+
+class _Kind(NamedTuple):
+    """What the tasks of one array have in common."""
+
+    stage: str
+    after: tuple[str, ...]
+    millicores: int
+    memory_bytes: int | None
+    estimate_seconds: float | None
+
+
+@dataclass(slots=True)
+class _Draft:
+    line: int
+    submission: _Submission
+    durations: dict[_Kind, list[float]] = field(default_factory=dict)
+
+
+def parse_tasks(table: Table, source: object) -> Workload:
+    drafts: dict[str, _Draft] = {}
+    for row in records(table, source, COLUMNS):
+        with located(source, row.line):
+            job, submission = row.required("job"), _submission(row)
+            draft = drafts.setdefault(job, _Draft(row.line, submission))
+            _check_agreement(job, draft, submission)
+            draft.durations.setdefault(_kind(row), []).append(row.seconds("duration"))
+            check_count(len(draft.durations), MAX_STAGES, "kinds of task in this job")
+    jobs = []
+    for job, draft in drafts.items():
+        with located(source, draft.line):
+            jobs.append(_job(job, draft))
+    unused = [n for n in names_in(table.header) if n and n not in COLUMNS + OPTIONAL_COLUMNS]
+    note = f"Ignored the workload's unknown columns: {', '.join(map(quoted, unused[:20]))}."
+    return Workload(jobs, [note] if unused else [])
+
+
+def _submission(row: TraceRow) -> _Submission:
+    priority = row.number("priority") if row.text("priority") else 3
+    if priority not in (1, 2, 3, 4, 5):
+        raise InvalidInput(f"the priority must be from 1 (lowest) to 5, not {priority:g}")
+    user = row.text("user") or "user"
+    return _Submission(
+        row.seconds("submit"), user, int(priority), row.text("queue"), row.text("name")
+    )
+
+
+def _check_agreement(job: str, draft: _Draft, submission: _Submission) -> None:
+    for column, first, this in zip(_Submission._fields, draft.submission, submission, strict=True):
+        if first != this:
+            raise InvalidInput(
+                f"job {job[:40]!r} has another {column} here than on line {draft.line}: "
+                "make them equal, or give these tasks a job of their own"
+            )
+
+
+def _kind(row: TraceRow) -> _Kind:
+    if not (millicores := row.millicores()):
+        raise InvalidInput("a task needs at least 0.001 cores")
+    known = row.text("estimate").lower() not in _NO_ESTIMATE
+    return _Kind(
+        row.text("stage"),
+        tuple(row.text("after").split()),
+        millicores,
+        row.memory_bytes() or None,
+        (row.seconds("estimate") or None) if known else None,
+    )
+
+
+def _job(job: str, draft: _Draft) -> TraceJob:
+    arrays: dict[str, list[str]] = {}
+    for position, kind in enumerate(draft.durations):
+        arrays.setdefault(kind.stage, []).append(f"s{position}")
+    links = sum(len(arrays.get(name, ())) for kind in draft.durations for name in kind.after)
+    check_count(links, MAX_LINKS, "links between kinds of task in this job")
+    stages = []
+    for position, (kind, durations) in enumerate(draft.durations.items()):
+        if unknown := [name for name in kind.after if name not in arrays]:
+            raise InvalidInput(f"job {job[:40]!r} has no stage {unknown[0][:40]!r} to come after")
+        stages.append(
+            TraceStage(
+                name=f"s{position}",
+                millicores=kind.millicores,
+                memory_bytes=kind.memory_bytes,
+                estimate_seconds=kind.estimate_seconds,
+                durations=durations,
+                after=[array for name in kind.after for array in arrays[name]],
+            )
+        )
+    submit, user, priority, queue, name = draft.submission
+    return TraceJob(
+        id=job,
+        submit=submit,
+        stages=stages,
+        name=name,
+        user=user,
+        priority=priority,
+        queue=queue or None,
+    )

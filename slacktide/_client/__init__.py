@@ -1,0 +1,1 @@
+"""The Python client: a cluster, its jobs, and their logs and files."""

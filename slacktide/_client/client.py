@@ -1,0 +1,149 @@
+"""The Python way to do what the commands do."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Self, Unpack
+
+from slacktide._client import batches
+from slacktide._client.job import Job
+from slacktide._client.storage import fetch_storage
+from slacktide._client.usage import fetch_usage, parse_period
+from slacktide._formats.dates import Moment
+from slacktide._host import home as _home
+from slacktide._rpc import replies
+from slacktide._rpc.connection import Connection, NoAnswer
+from slacktide._rpc.specs import JOB_STATES
+from slacktide._submit import values
+from slacktide._submit.options import Duration, PathLike, SubmitOptions
+from slacktide._submit.prepare import Submission, Work, prepare
+from slacktide.api.v1 import cluster_pb2, jobs_pb2
+from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
+from slacktide.api.v1.jobs_pb2_grpc import JobsStub
+from slacktide.errors import NotFound, Unreachable
+from slacktide.results import JobStatus, NodeExplanation, NodeStatus, QueueStatus, Storage, Usage
+from slacktide.spec import JobState
+
+
+class Client:
+    """A connection to the cluster whose credentials are in `home`. Threads may share one.
+
+    `home` defaults to SLACKTIDE_HOME, or else ~/.slacktide. Failures raise the errors of
+    `slacktide.errors`.
+    """
+
+    def __init__(self, *, home: PathLike | None = None) -> None:
+        self._connection = connect(home)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Jobs go on."""
+        self._connection.close()
+
+    def submit(self, command: Work = None, **options: Unpack[SubmitOptions]) -> Job:
+        """Queue a list of arguments, the Path of a job file, a JobSpec, or `shell="..."`.
+
+        Options are named as the flags of `slacktide submit` are, and override a file or a spec.
+        The job is durable when this returns, and there is only one however often it was sent.
+        """
+        return send(self._connection, prepare(command, options))
+
+    def submit_many(self, commands: Iterable[Work], **options: Unpack[SubmitOptions]) -> list[Job]:
+        """A separate job for each, in order, far faster than a `submit` for each.
+
+        The options apply to all. PartlySubmitted says which jobs were made before a failure, and
+        any other error means that none was.
+        """
+        return batches.submit_many(self._connection, commands, options)
+
+    def wait_all(self, jobs: Iterable[Job], timeout: Duration | None = None) -> list[JobStatus]:
+        """Their statuses, in order, once all have ended, however they ended. Or TimeoutError."""
+        seconds = None if timeout is None else values.seconds(timeout)
+        return batches.wait_all(self._connection, [job.id for job in jobs], seconds)
+
+    def job(self, id: int) -> Job:
+        """A handle on an earlier job. The server is not asked until it is used."""
+        if not 0 < id < 2**63:
+            raise NotFound(f"there is no job {id}: ids count from 1")
+        return Job(self._connection, id)
+
+    def jobs(
+        self, *, user: str | None = None, state: str | Iterable[str] = ()
+    ) -> Iterator[JobStatus]:
+        """Newest first, fetched as they are needed."""
+        states = values.several(lambda name: JOB_STATES[values.choice(JobState, name)], state)
+        request = jobs_pb2.ListJobsRequest(user=user or "", states=states)
+        for page in self._connection.pages(JobsStub, lambda jobs: jobs.ListJobs, request):
+            yield from map(replies.job_status, page.jobs)
+
+    def nodes(self) -> list[NodeStatus]:
+        request = cluster_pb2.ListNodesRequest()
+        pages = self._connection.pages(ClusterStub, lambda cluster: cluster.ListNodes, request)
+        return [replies.node_status(node) for page in pages for node in page.nodes]
+
+    def why_node(self, node: str) -> NodeExplanation:
+        """Why a node is idle, or what it is busy with."""
+        request = cluster_pb2.ExplainNodeRequest(node=node)
+        reply = self._connection.call(ClusterStub, lambda cluster: cluster.ExplainNode, request)
+        return NodeExplanation(node=replies.node_status(reply.node), reasons=tuple(reply.reasons))
+
+    def queues(self) -> list[QueueStatus]:
+        """Parents come before their children."""
+        request = cluster_pb2.ListQueuesRequest()
+        reply = self._connection.call(ClusterStub, lambda cluster: cluster.ListQueues, request)
+        return [replies.queue_status(q, reply.order, reply.placement) for q in reply.queues]
+
+    def usage(self, *, since: Moment | None = None, until: Moment | None = None) -> list[Usage]:
+        """Core-hours by user and queue, by default of the last 30 days.
+
+        Each end is a datetime, a date, which is included whole, or text as for `slacktide usage`.
+        """
+        return fetch_usage(self._connection, parse_period(since, until))
+
+    def storage(self) -> list[Storage]:
+        """What you keep on the server. An admin gets an entry for each user."""
+        return fetch_storage(self._connection)
+
+    def drain(self, node: str, *, reason: str = "", deadline: Duration | None = None) -> NodeStatus:
+        """Start no more tasks on a node, and requeue those still there after `deadline`."""
+        seconds = None if deadline is None else values.seconds(deadline)
+        request = cluster_pb2.DrainRequest(node=node, reason=reason, deadline_seconds=seconds)
+        reply = self._connection.call(ClusterStub, lambda cluster: cluster.Drain, request)
+        return replies.node_status(reply)
+
+    def undrain(self, node: str) -> NodeStatus:
+        request = cluster_pb2.UndrainRequest(node=node)
+        reply = self._connection.call(ClusterStub, lambda cluster: cluster.Undrain, request)
+        return replies.node_status(reply)
+
+    def reload(self) -> str:
+        """Have the server read its configuration again. Returns the file's path on its host."""
+        request = cluster_pb2.ReloadRequest()
+        reply = self._connection.call(ClusterStub, lambda cluster: cluster.Reload, request)
+        return reply.path
+
+
+def connect(home: PathLike | None = None) -> Connection:
+    folder = _home.home() if home is None else Path(home).expanduser()
+    file = folder / _home.CLIENT_FILE
+    try:
+        return Connection(_home.load_credentials(file), stored_in=file)
+    except FileNotFoundError:
+        raise Unreachable(
+            f"no cluster is set up in {folder}: start one with `slacktide up`, "
+            "or join one with `slacktide login INVITE`"
+        ) from None
+
+
+def send(connection: Connection, submission: Submission) -> Job:
+    try:
+        return batches.submit_one(connection, submission)
+    except NoAnswer as error:
+        raise Unreachable(
+            f"{error}\nThe job may have been recorded. To be sure of just one, submit it again "
+            f"with --request-id {submission.request_id}"
+        ) from None

@@ -1,0 +1,239 @@
+"""A handle on one job."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from slacktide._client import logs as _logs
+from slacktide._client.log_reader import Reading, TakeBack
+from slacktide._client.storage import delete_job
+from slacktide._formats.indices import parse_selection
+from slacktide._formats.job_rules import check_priority
+from slacktide._rpc import replies
+from slacktide._rpc.connection import OUTAGE_SECONDS, Connection
+from slacktide._rpc.specs import TASK_STATES
+from slacktide._rpc.transfer import Transfers
+from slacktide._submit import values
+from slacktide._submit.options import Duration, PathLike
+from slacktide.api.v1 import jobs_pb2
+from slacktide.api.v1.jobs_pb2_grpc import JobsStub
+from slacktide.errors import InvalidInput, Unreachable
+from slacktide.results import Collected, JobExplanation, JobStatus, LogChunk, Retried, TaskStatus
+from slacktide.spec import TaskState
+
+# An index, several of them, or text like "1-10,15".
+Selection = int | str | Iterable[int] | None
+
+WAIT_SECONDS = 20
+
+
+class Job:
+    """Comes from `Client.submit` or `Client.job`. `stage` and `task` pick some of its tasks."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        id: int,
+        warnings: tuple[str, ...] = (),
+        *,
+        streamed: bool = False,
+    ) -> None:
+        # Only the handle that a submit returns is the reader that a streamed job waits for.
+        self._streamed = streamed
+        self._connection = connection
+        self.id = id
+        # From the submit, such as that no node has ever been large enough.
+        self.warnings = warnings
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    def status(self) -> JobStatus:
+        request = jobs_pb2.GetJobRequest(job=self.id)
+        return replies.job_status(
+            self._connection.call(JobsStub, lambda jobs: jobs.GetJob, request)
+        )
+
+    def wait(self, timeout: Duration | None = None) -> JobStatus:
+        """Return once the job has ended, however it ended, or raise TimeoutError."""
+        if timeout is not None:
+            return deque(self.watch(timeout), maxlen=1)[0]
+        # A call costs both ends far less than a stream.
+        request = jobs_pb2.GetJobRequest(job=self.id)
+        while True:
+            # Only a server that has answered is waited for, so get a first answer at once.
+            request.wait_seconds = WAIT_SECONDS if self._connection.has_answered else 0
+            job = self._connection.call(
+                JobsStub, lambda jobs: jobs.GetJob, request, patience=math.inf
+            )
+            if job.HasField("ended_at"):
+                return replies.job_status(job)
+
+    def watch(self, timeout: Duration | None = None) -> Iterator[JobStatus]:
+        """The status now and after changes, up to the job's end. Rides out a server's restart."""
+        seconds = None if timeout is None else values.seconds(timeout)
+        request = jobs_pb2.GetJobRequest(job=self.id)
+        for job in self._connection.watch(JobsStub, lambda jobs: jobs.WatchJob, request, seconds):
+            yield (status := replies.job_status(job))
+            if status.ended_at is not None:
+                return
+        # A timeout that is shorter than one round trip still sees a job that has ended.
+        if seconds is not None and seconds < 1:
+            try:
+                job = self._connection.call(JobsStub, lambda jobs: jobs.GetJob, request, deadline=0)
+            except Unreachable:
+                if not self._connection.has_answered:
+                    raise
+            else:
+                if job.HasField("ended_at"):
+                    yield replies.job_status(job)
+                    return
+        raise TimeoutError(f"job {self.id} has not ended after {seconds:g} s")
+
+    def tasks(
+        self,
+        *,
+        stage: str | None = None,
+        task: Selection = None,
+        state: str | Iterable[str] = (),
+        check_logs: bool = False,
+    ) -> Iterator[TaskStatus]:
+        """In order of stage and index, fetched as they are needed.
+
+        With `check_logs`, their nodes are asked how much of each log is missing.
+        """
+        states = values.several(lambda name: TASK_STATES[values.choice(TaskState, name)], state)
+        request = jobs_pb2.ListTasksRequest(
+            job=self.id, filter=_filter(stage, task), states=states, check_logs=check_logs
+        )
+        pages = self._connection.pages(JobsStub, lambda jobs: jobs.ListTasks, request)
+        return (replies.task_status(listed) for page in pages for listed in page.tasks)
+
+    def logs(
+        self,
+        *,
+        stage: str | None = None,
+        task: Selection = None,
+        attempt: int | None = None,
+        follow: bool = False,
+    ) -> Iterator[LogChunk]:
+        """The output so far, task after task. With `follow`, each is read until it has ended.
+
+        It is that of each task's latest attempt, unless `attempt` names one, counting from 1. If a
+        task starts over, the standard output that it repeats is not yielded again. After all that
+        there is, IncompleteOutput is raised if some is missing, or if attempts disagreed.
+        """
+        return self._logs_in_order(stage, task, attempt, follow=follow)
+
+    def collected(self, *, stage: str | None = None, task: Selection = None) -> Collected:
+        """The files that ended tasks have brought back, and where `download` would put them."""
+        from slacktide._client import download as _collected
+
+        transfers = Transfers(self._connection, job=self.id)
+        return _collected.summary(list(transfers.bundles(_filter(stage, task))))
+
+    def download(
+        self,
+        to: PathLike = ".",
+        *,
+        stage: str | None = None,
+        task: Selection = None,
+        overwrite: bool = False,
+    ) -> Collected:
+        """Write those files in a folder. If that would change one, raise Refused and write none."""
+        from slacktide._client import download as _collected
+
+        transfers = Transfers(self._connection, job=self.id)
+        bundles = list(transfers.bundles(_filter(stage, task)))
+        _collected.save(transfers, bundles, Path(to).expanduser(), overwrite=overwrite)
+        return _collected.summary(bundles)
+
+    def why(self, *, stage: str | None = None, task: Selection = None) -> JobExplanation:
+        """What holds each waiting task back, and why each placed one is where it is."""
+        request = jobs_pb2.ExplainRequest(job=self.id, filter=_filter(stage, task))
+        reply = self._connection.call(JobsStub, lambda jobs: jobs.Explain, request)
+        return JobExplanation(
+            explanations=tuple(map(replies.explanation, reply.explanations)),
+            omitted_tasks=reply.omitted_tasks,
+        )
+
+    def cancel(self, *, stage: str | None = None, task: Selection = None) -> int:
+        """Returns how many tasks had not ended. Those that run end once their node stops them."""
+        request = jobs_pb2.CancelRequest(job=self.id, filter=_filter(stage, task))
+        reply = self._connection.call(JobsStub, lambda jobs: jobs.Cancel, request)
+        return reply.tasks
+
+    def retry(
+        self,
+        *,
+        stage: str | None = None,
+        cores: float | str | None = None,
+        memory: int | str | None = None,
+        time_limit: Duration | None = None,
+    ) -> Retried:
+        """Rerun what did not succeed, with new limits if given, and revive what depended on it."""
+        request = jobs_pb2.RetryRequest(
+            job=self.id,
+            stage=stage or "",
+            millicores=None if cores is None else values.millicores(cores),
+            memory_bytes=None if memory is None else values.size(memory),
+            time_limit_seconds=None if time_limit is None else values.seconds(time_limit),
+        )
+        reply = self._connection.call(JobsStub, lambda jobs: jobs.Retry, request, repeatable=False)
+        return Retried(
+            tasks=reply.tasks,
+            revived_jobs=tuple(reply.revived_jobs),
+            warnings=tuple(reply.warnings),
+        )
+
+    def delete(self) -> None:
+        """Delete an ended job for good, with its files and environment, to free their room."""
+        delete_job(self._connection, self.id)
+
+    def hold(self) -> JobStatus:
+        """Start no more tasks. Those that run go on."""
+        return self._set_hold(held=True)
+
+    def release(self) -> JobStatus:
+        return self._set_hold(held=False)
+
+    def set_priority(self, priority: int) -> JobStatus:
+        check_priority(priority)
+        request = jobs_pb2.SetPriorityRequest(job=self.id, priority=priority)
+        return replies.job_status(
+            self._connection.call(JobsStub, lambda jobs: jobs.SetPriority, request)
+        )
+
+    def _set_hold(self, *, held: bool) -> JobStatus:
+        request = jobs_pb2.SetHoldRequest(job=self.id, held=held)
+        return replies.job_status(
+            self._connection.call(JobsStub, lambda jobs: jobs.SetHold, request)
+        )
+
+    def _logs_in_order(
+        self,
+        stage: str | None = None,
+        task: Selection = None,
+        attempt: int | None = None,
+        *,
+        follow: bool,
+        take_back: TakeBack | None = None,
+    ) -> Iterator[LogChunk]:
+        if attempt is not None and not 0 < attempt < 2**32:
+            raise InvalidInput(f"there is no attempt {attempt}: they count from 1")
+        patience, streaming = math.inf if follow else OUTAGE_SECONDS, follow and self._streamed
+        reading = Reading(self._connection, self.id, patience, attempt or 0, streaming, take_back)
+        return _logs.in_order(reading, _filter(stage, task), follow=follow)
+
+    def _logs_as_written(
+        self, stage: str | None, task: Selection, take_back: TakeBack | None = None
+    ) -> Iterator[LogChunk]:
+        reading = Reading(self._connection, self.id, math.inf, take_back=take_back)
+        return _logs.as_written(reading, _filter(stage, task))
+
+
+def _filter(stage: str | None, task: Selection) -> jobs_pb2.TaskFilter:
+    tasks = "" if task is None else values.indices(task)
+    parse_selection(tasks)
+    return jobs_pb2.TaskFilter(stage=stage or "", tasks=tasks)

@@ -1,0 +1,209 @@
+"""Reads the output of a job's tasks: task after task, or from all of them as it is written.
+
+Both ways yield what there is, and then raise IncompleteOutput if that was not all.
+"""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+
+from slacktide._client.log_reader import LogReader, Reading
+from slacktide._client.read_ahead import LOOK_SECONDS, ReadAhead
+from slacktide._formats.indices import MAX_INDEX, MAX_RANGES, Indices, parse_selection
+from slacktide._rpc import replies
+from slacktide._rpc.connection import Connection
+from slacktide.api.v1 import jobs_pb2 as pb
+from slacktide.api.v1.jobs_pb2_grpc import JobsStub
+from slacktide.errors import IncompleteOutput, InvalidInput, NotFound
+from slacktide.results import LogChunk, StageStatus
+from slacktide.spec import TaskState
+
+_POLL_SECONDS = 0.3
+# The server reads every stage to answer.
+_POLL_SECONDS_PER_STAGE = 0.0005
+# Each costs a call in every round. Further tasks get their turn as these end.
+_MAX_FOLLOWED = 100
+_MAX_HELD_BYTES = 2**16
+# A reply with less has caught up with its task.
+_FULL_REPLY_BYTES = 2**18
+_UNPLACED = {TaskState.BLOCKED, TaskState.PENDING}
+
+
+class _Faults:
+    """Counts the tasks whose output was not whole, and remembers the first."""
+
+    def __init__(self, job: int) -> None:
+        self._job, self._first, self._count = job, "", 0
+
+    def note(self, reader: LogReader) -> None:
+        if fault := reader.fault:
+            task = f"{reader.request.stage} {reader.request.index}"
+            self._first = self._first or f"job {self._job}, task {task}, is not whole: {fault}"
+            self._count += 1
+
+    def raise_any(self) -> None:
+        if self._count:
+            others = f"; nor is that of {self._count - 1:,} more" if self._count > 1 else ""
+            raise IncompleteOutput(f"the output of {self._first}{others}")
+
+
+def in_order(reading: Reading, picked: pb.TaskFilter, *, follow: bool) -> Iterator[LogChunk]:
+    """With an attempt in `reading`, tasks that have not had so many are passed over."""
+    connection, job, attempt = reading.connection, reading.job, reading.attempt
+    request = pb.ListTasksRequest(job=job, filter=picked, attempted=bool(attempt) or not follow)
+    _check_may_read(connection, job, reading.patience)
+    faults = _Faults(job)
+    with contextlib.ExitStack() as stack:
+        ahead = None
+        if reading.streaming:
+            ahead = stack.enter_context(contextlib.closing(ReadAhead(reading, picked)))
+        for task in _listed(connection, request, reading.patience):
+            is_earlier = 0 < attempt < task.attempts
+            is_due = attempt <= task.attempts and (follow or task.attempts)
+            if is_earlier or (is_due and not _has_nothing(task)):
+                reader, fetched = ahead.take(task) if ahead else (LogReader(reading, task), ())
+                yield from filter(None, map(reader.chunk_of, fetched))
+                yield from filter(None, map(reader.chunk_of, _rest(reader, ahead, follow=follow)))
+                faults.note(reader)
+    faults.raise_any()
+
+
+def _rest(
+    reader: LogReader, ahead: ReadAhead | None, *, follow: bool
+) -> Iterator[pb.ReadLogResponse]:
+    """Up to the task's end, or else up to what it has written so far."""
+    files = _OutputFiles(reader)
+    while not reader.fetched_all:
+        yield (reply := reader.fetch(LOOK_SECONDS if follow else 0))
+        size = len(reply.stdout) + len(reply.stderr)
+        is_last = reply.complete or not (follow or size)
+        yield from files.show(reply, is_last=is_last)
+        if is_last:
+            return
+        if ahead and size < _FULL_REPLY_BYTES:
+            ahead.look(reader)
+
+
+class _OutputFiles:
+    """Shows the ends of a task's own output files: when it is first seen to run, and at last."""
+
+    def __init__(self, reader: LogReader) -> None:
+        self._reader = reader
+        # A job's own reader asked for those files, and needs to hear of them only after a failure.
+        self._only_failures = reader.request.streaming
+        self._named = self._only_failures
+
+    def show(self, reply: pb.ReadLogResponse, *, is_last: bool) -> Iterator[pb.ReadLogResponse]:
+        task = reply.task
+        if not (task.stdout_file or task.stderr_file) or not task.HasField("started_at"):
+            return
+        if self._only_failures and task.state == pb.TASK_STATE_SUCCEEDED:
+            return
+        if is_last or not self._named:
+            self._named = True
+            yield self._reader.fetch(0, file_ends=True)
+
+
+def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
+    """Until the picked tasks have ended. No task's output lands inside a line of another's."""
+    connection, job, among = reading.connection, reading.job, parse_selection(picked.tasks)
+    _check_may_read(connection, job, math.inf)
+    faults = _Faults(job)
+    # For each stage, the picked tasks that have not been followed yet.
+    ahead: dict[str, Indices] = {}
+    followed: dict[LogReader, _OutputFiles] = {}
+
+    def read(reader: LogReader) -> Iterator[LogChunk]:
+        yield from filter(None, map(reader.chunk_of, _whole_lines_so_far(reader, followed[reader])))
+        if reader.fetched_all:
+            faults.note(reader)
+            del followed[reader]
+
+    while True:
+        request = pb.GetJobRequest(job=job)
+        status = replies.job_status(
+            connection.call(JobsStub, lambda jobs: jobs.GetJob, request, patience=math.inf)
+        )
+        for stage in status.stages:
+            rest = ahead.setdefault(stage.name, among)
+            if not rest or picked.stage not in ("", stage.name) or set(stage.counts) <= _UNPLACED:
+                continue
+            start = MAX_INDEX + 1
+            for task in _candidates(connection, job, stage, rest):
+                if _has_nothing(task):
+                    continue
+                if not task.attempts or len(followed) == _MAX_FOLLOWED:
+                    start = task.index
+                    break
+                reader = LogReader(reading, task)
+                followed[reader] = _OutputFiles(reader)
+                yield from read(reader)
+            ahead[stage.name] = rest.within([range(start, MAX_INDEX + 1)])
+        if picked.stage or picked.tasks:
+            over = not any(rest for name, rest in ahead.items() if picked.stage in ("", name))
+        else:
+            # A job with a manager of its own may yet get more stages.
+            over = status.ended_at is not None
+        if over and not followed:
+            break
+        time.sleep(_POLL_SECONDS + len(status.stages) * _POLL_SECONDS_PER_STAGE)
+        for reader in list(followed):
+            yield from read(reader)
+    faults.raise_any()
+
+
+def _whole_lines_so_far(reader: LogReader, files: _OutputFiles) -> Iterator[pb.ReadLogResponse]:
+    """An unfinished line is left out, and read again later."""
+    cursor = reader.request.cursor
+    while not reader.fetched_all:
+        reply = reader.fetch(0)
+        ended = reply.task.HasField("ended_at")
+        if not ended:
+            stdout, stderr = _whole_lines(reply.stdout), _whole_lines(reply.stderr)
+            cursor.stdout_offset -= len(reply.stdout) - len(stdout)
+            cursor.stderr_offset -= len(reply.stderr) - len(stderr)
+            reply.stdout, reply.stderr = stdout, stderr
+        yield reply
+        if reply.complete:
+            yield from files.show(reply, is_last=True)
+        # A large piece means that more is waiting.
+        if not ended and len(reply.stdout) + len(reply.stderr) < _MAX_HELD_BYTES:
+            return
+
+
+def _check_may_read(connection: Connection, job: int, patience: float) -> None:
+    """Silent tasks are never read, so ask for one that no job has. Access is checked first."""
+    request = pb.ReadLogRequest(job=job, index=MAX_INDEX + 1)
+    with contextlib.suppress(InvalidInput, NotFound):
+        connection.call(JobsStub, lambda jobs: jobs.ReadLog, request, patience=patience)
+
+
+def _candidates(
+    connection: Connection, job: int, stage: StageStatus, among: Indices
+) -> Iterator[pb.Task]:
+    request = pb.ListTasksRequest(
+        job=job,
+        filter=pb.TaskFilter(stage=stage.name, tasks=among.describe(MAX_RANGES)),
+        attempted=all(state.ended for state in stage.counts),
+    )
+    return _listed(connection, request, math.inf)
+
+
+def _listed(
+    connection: Connection, request: pb.ListTasksRequest, patience: float
+) -> Iterator[pb.Task]:
+    for page in connection.pages(JobsStub, lambda jobs: jobs.ListTasks, request, patience=patience):
+        yield from page.tasks
+
+
+def _has_nothing(task: pb.Task) -> bool:
+    """It has no output, and never will."""
+    if task.state == pb.TASK_STATE_SUCCEEDED:
+        return not (task.log_bytes or task.stdout_file or task.stderr_file)
+    return not task.attempts and task.HasField("ended_at")
+
+
+def _whole_lines(output: bytes) -> bytes:
+    end = max(output.rfind(b"\n"), output.rfind(b"\r")) + 1
+    return output[:end] if len(output) - end < _MAX_HELD_BYTES else output

@@ -1,0 +1,1 @@
+"""Readers, writers and rules for the text and files that people give Slacktide."""

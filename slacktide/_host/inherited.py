@@ -1,0 +1,33 @@
+"""What a task inherits from its submitter's process beside the environment."""
+
+import os
+import pwd
+import re
+import resource
+from pathlib import Path
+
+from slacktide._formats.limits import LIMITS
+
+# In a job's environment, this says that it was inherited, and from which account on which host.
+ORIGIN = "SLACKTIDE_ORIGIN"
+
+
+def origin() -> dict[str, str]:
+    try:
+        account = pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        account = str(os.geteuid())
+    return {ORIGIN: f"{account}@{os.uname().nodename}"}
+
+
+def soft_limits() -> dict[str, int]:
+    return {
+        name: resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}"))[0] for name in LIMITS
+    }
+
+
+def umask() -> int:
+    """`os.umask` can only read it by changing it, which another thread would notice."""
+    found = re.search(rb"^Umask:\s*(\d+)", Path("/proc/self/status").read_bytes(), re.MULTILINE)
+    assert found
+    return int(found[1], 8)
