@@ -46,7 +46,7 @@ def render(
     featured = next(run for run in runs if run.outcome.choices == scenario.choices)
     predictors = [run for run in runs if run.calibration]
     pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("simulator", "."),
+        loader=jinja2.PackageLoader("slacktide_simulator", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
