@@ -21,12 +21,12 @@ from slacktide._executor.stream import ManagerStream
 from slacktide._rpc import replies
 from slacktide._rpc.connection import Connection
 from slacktide._rpc.relay import WorkerLine
-from slacktide._rpc.specs import job_to_wire
+from slacktide._rpc.specs import stage_to_wire
 from slacktide.api.v1 import managers_pb2 as pb
 from slacktide.api.v1.jobs_pb2 import CancelRequest, TaskFilter
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import NotFound, Refused, SlacktideError, Unreachable
-from slacktide.spec import JobSpec, StageSpec
+from slacktide.spec import StageSpec
 
 _TICK_SECONDS = 0.2
 # For workers to exit by themselves at the end, and then for the server to end the job.
@@ -135,7 +135,7 @@ class Driver:
 
     def ask(self, stage: str, workers: int) -> None:
         spec = replace(self._worker, command=(), name=stage, array=f"1-{workers}")
-        self._stream.say(pb.ManagerMessage(ask=job_to_wire(JobSpec(stages=[spec])).stages[0]))
+        self._stream.say(pb.ManagerMessage(ask=stage_to_wire(spec)))
 
     def cancel(self, stage: str, indices: Sequence[int]) -> None:
         """Waits for no absent server, since the pool would be deaf to Ctrl-C meanwhile."""

@@ -1,11 +1,19 @@
-"""Job specs, states and errors, to and from their gRPC forms. Both ends use these."""
+"""Converts job specs, states and errors to and from their gRPC forms, at both ends.
 
+No field of a spec is named here. A message of `spec.proto` has the name and the field names of its
+class in `slacktide.spec`, and so has an enum. A field that is absent means the class's default.
+"""
+
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
+from itertools import compress
+from operator import attrgetter, ne
 from typing import Any
 
 import grpc
 from google.protobuf.message import Message
 
+import slacktide.spec
 from slacktide._formats.bundles import Entry, NoStorage, check_entries
 from slacktide._formats.job_rules import check_sheet_size
 from slacktide.api.v1 import files_pb2, jobs_pb2, spec_pb2
@@ -17,19 +25,14 @@ from slacktide.errors import (
     SlacktideError,
     Unreachable,
 )
-from slacktide.spec import JobSpec, JobState, OnShrink, Sheet, StageSpec, TaskState
+from slacktide.spec import JobSpec, JobState, Sheet, StageSpec, TaskState
+
+_Convert = Callable[[Any], object]
 
 JOB_STATES = {state: jobs_pb2.JobState.Value(f"JOB_STATE_{state.name}") for state in JobState}
 TASK_STATES = {state: jobs_pb2.TaskState.Value(f"TASK_STATE_{state.name}") for state in TaskState}
 JOB_STATES_BY_NUMBER = {number: state for state, number in JOB_STATES.items()}
 TASK_STATES_BY_NUMBER = {number: state for state, number in TASK_STATES.items()}
-
-_ON_SHRINK = {
-    None: spec_pb2.ON_SHRINK_UNSPECIFIED,
-    OnShrink.SUSPEND: spec_pb2.ON_SHRINK_SUSPEND,
-    OnShrink.RESTART: spec_pb2.ON_SHRINK_RESTART,
-}
-_ON_SHRINK_BY_NUMBER = {number: choice for choice, number in _ON_SHRINK.items()}
 
 ERRORS_BY_CODE: dict[grpc.StatusCode, type[SlacktideError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidInput,
@@ -66,77 +69,29 @@ def entries_from_wire(messages: Iterable[files_pb2.FileEntry]) -> list[Entry]:
 
 
 def job_to_wire(spec: JobSpec, *, with_env: bool = True) -> spec_pb2.JobSpec:
-    return spec_pb2.JobSpec(
-        name=spec.name,
-        queue=spec.queue or "",
-        priority=spec.priority,
-        after=spec.after or None,
-        after_any=spec.after_any or None,
-        singleton=spec.singleton,
-        held=spec.held,
-        env=spec.env if with_env else None,
-        stages=map(_stage_to_wire, spec.stages),
-        umask=spec.umask,
-        limits=spec.limits or None,
-        streamed=spec.streamed,
-    )
+    given = _JOB.write(spec)
+    if not with_env:
+        given.pop("env", None)
+    return spec_pb2.JobSpec(**given)
 
 
 def job_from_wire(
     message: spec_pb2.JobSpec, shared_env: Mapping[str, str] | None = None
 ) -> JobSpec:
-    """Its own variables override those of `shared_env`."""
-    given = _given(message, _JOB_READERS)
+    """The job's own variables override those of `shared_env`."""
+    given = _JOB.read(message)
     if shared_env:
         given["env"] = {**shared_env, **given["env"]} if "env" in given else shared_env
     return JobSpec(stages=given.pop("stages", ()), **given)
 
 
+def stage_to_wire(stage: StageSpec) -> spec_pb2.StageSpec:
+    return spec_pb2.StageSpec(**_STAGE.write(stage))
+
+
 def stage_from_wire(message: spec_pb2.StageSpec) -> StageSpec:
-    given = _given(message, _STAGE_READERS)
+    given = _STAGE.read(message)
     return StageSpec(command=given.pop("command", ()), **given)
-
-
-def _given(message: Message, readers: Mapping[str, Callable[[Any], object]]) -> dict[str, Any]:
-    """A spec has its message's field names, and its defaults are what absent fields mean."""
-    return {
-        field.name: readers[field.name](value) if field.name in readers else value
-        for field, value in message.ListFields()
-    }
-
-
-def _stage_to_wire(stage: StageSpec) -> spec_pb2.StageSpec:
-    return spec_pb2.StageSpec(
-        name=stage.name,
-        command=stage.command,
-        millicores=stage.millicores,
-        memory_bytes=stage.memory_bytes,
-        resources=stage.resources or None,
-        require=stage.require or None,
-        estimate_seconds=stage.estimate_seconds,
-        time_limit_seconds=stage.time_limit_seconds,
-        retries=stage.retries,
-        on_shrink=_ON_SHRINK[stage.on_shrink],
-        at_most_once=stage.at_most_once,
-        array=stage.array or "",
-        each_input=stage.each_input or None,
-        inputs=stage.inputs or None,
-        cache=stage.cache,
-        after=stage.after or None,
-        cwd=stage.cwd or "",
-        env=stage.env or None,
-        stdout=stage.stdout or "",
-        stderr=stage.stderr or "",
-        image=stage.image or "",
-        bundle=stage.bundle or 0,
-        collect=stage.collect or None,
-        each_row=_sheet_to_wire(stage.each_row) if stage.each_row else None,
-        after_each=stage.after_each or None,
-        append=stage.append,
-        only_nodes=stage.only_nodes or None,
-        exclude_nodes=stage.exclude_nodes or None,
-        exclusive=stage.exclusive,
-    )
 
 
 def _sheet_to_wire(sheet: Sheet) -> spec_pb2.Sheet:
@@ -152,21 +107,70 @@ def _sheet_from_wire(message: spec_pb2.Sheet) -> Sheet:
     return Sheet(columns=tuple(message.columns), rows=rows)
 
 
-def _on_shrink_from_wire(number: spec_pb2.OnShrink.ValueType) -> OnShrink | None:
-    if number not in _ON_SHRINK_BY_NUMBER:
-        raise InvalidInput(f"this server knows no on_shrink value {number}")
-    return _ON_SHRINK_BY_NUMBER[number]
+class _Fields:
+    """The fields that a spec shares with its message, and how each is converted."""
+
+    def __init__(self, spec: type[Any], message: type[Message]) -> None:
+        on_wire = message.DESCRIPTOR.fields_by_name
+        shared = [field for field in dataclasses.fields(spec) if field.name in on_wire]
+        converters = {field.name: _converters(on_wire[field.name]) for field in shared}
+        self._values = attrgetter(*converters)
+        self._defaults = [
+            field.default_factory() if callable(field.default_factory) else field.default
+            for field in shared
+        ]
+        self._writers = [(name, write) for name, (write, _) in converters.items()]
+        self._readers = {name: read for name, (_, read) in converters.items()}
+
+    def write(self, spec: object) -> dict[str, Any]:
+        """Returns the message's keywords, without those that have their default."""
+        given = {}
+        for name, write in compress(self._writers, map(ne, self._values(spec), self._defaults)):
+            value = getattr(spec, name)
+            given[name] = write(value) if write else value
+        return given
+
+    def read(self, message: Message) -> dict[str, Any]:
+        """Returns the spec's keywords."""
+        return {
+            field.name: read(value) if (read := self._readers[field.name]) else value
+            for field, value in message.ListFields()
+        }
 
 
-_JOB_READERS: dict[str, Callable[[Any], object]] = {
-    **dict.fromkeys(("after", "after_any"), tuple),
-    **dict.fromkeys(("env", "limits"), dict),
-    "stages": lambda stages: tuple(map(stage_from_wire, stages)),
+def _converters(field: Any) -> tuple[_Convert | None, _Convert | None]:
+    """To the wire and from it. None leaves a value as it is."""
+    if field.enum_type:
+        return _enum_converters(field)
+    if field.message_type is None:
+        return None, tuple if field.is_repeated else None
+    if field.message_type.name not in _MESSAGES:
+        # A map. To ask its options would load descriptor_pb2, in every command.
+        return None, dict
+    write, read = _MESSAGES[field.message_type.name]
+    if field.is_repeated:
+        return (lambda items: map(write, items)), (lambda items: tuple(map(read, items)))
+    return write, read
+
+
+def _enum_converters(field: Any) -> tuple[_Convert, _Convert]:
+    """ON_SHRINK_SUSPEND is OnShrink.SUSPEND, and ON_SHRINK_UNSPECIFIED is an absent field."""
+    kind = getattr(slacktide.spec, field.enum_type.name)
+    unspecified, *named = field.enum_type.values
+    prefix = unspecified.name.removesuffix("UNSPECIFIED")
+    choices = {value.number: kind[value.name.removeprefix(prefix)] for value in named}
+
+    def read(number: int) -> object:
+        if number not in choices:
+            raise InvalidInput(f"this server knows no {field.name} value {number}")
+        return choices[number]
+
+    return {choice: number for number, choice in choices.items()}.__getitem__, read
+
+
+_MESSAGES: dict[str, tuple[_Convert, _Convert]] = {
+    "Sheet": (_sheet_to_wire, _sheet_from_wire),
+    "StageSpec": (stage_to_wire, stage_from_wire),
 }
-_STAGE_READERS: dict[str, Callable[[Any], object]] = {
-    **dict.fromkeys(("command", "each_input", "inputs", "after", "after_each", "collect"), tuple),
-    **dict.fromkeys(("only_nodes", "exclude_nodes"), tuple),
-    **dict.fromkeys(("resources", "require", "env"), dict),
-    "on_shrink": _on_shrink_from_wire,
-    "each_row": _sheet_from_wire,
-}
+_STAGE = _Fields(StageSpec, spec_pb2.StageSpec)
+_JOB = _Fields(JobSpec, spec_pb2.JobSpec)
