@@ -355,7 +355,7 @@ class JobManager:
         return stage.revive_unstarted(lambda batch: batch.cause.reason is Reason.DEPENDENCY)
 
     def _take_up(self, spec: StageSpec, record: StageRecord) -> Stage:
-        policy = self._shared.scheduler.books.policy
+        policy = self._shared.scheduler.policy
         request = Request(
             self.job,
             record.number,
@@ -384,7 +384,7 @@ class JobManager:
         succeeded = record.counts.get(TaskState.SUCCEEDED, 0)
         estimates = self._shared.estimates
         known = estimates.of(self.record, stage.spec, succeeded, record.succeeded_seconds)
-        policy = scheduler.books.policy
+        policy = scheduler.policy
         estimate = known or estimates.guess(self.record, policy.default_estimate_seconds)
         stage.request.revise(shape_of(stage.spec, policy), estimate, known=known is not None)
         scheduler.ask(stage.request, stage.ready, stage.unplaced, now)

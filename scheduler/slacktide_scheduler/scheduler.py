@@ -1,22 +1,30 @@
 """The scheduler as the RM and the job managers see it: events in, and decisions out of `plan`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from slacktide_scheduler.decisions import Decision, Reclassify
 from slacktide_scheduler.model.nodes import Node
-from slacktide_scheduler.model.queues import Queue
-from slacktide_scheduler.model.resources import MEMORY
+from slacktide_scheduler.model.queues import Queue, QueueTree
+from slacktide_scheduler.model.resources import CORES, MEMORY
 from slacktide_scheduler.model.work import Allocation, JobEntry, Request
+from slacktide_scheduler.passes import convoys
 from slacktide_scheduler.passes.periodic import Review
 from slacktide_scheduler.passes.run import run_pass
 from slacktide_scheduler.placement import PlacementFactory
 from slacktide_scheduler.placement.locality import InputKey
+from slacktide_scheduler.reports import diagnosis, queue_status, shortfall
+from slacktide_scheduler.reports.node_status import NodeStatus
 from slacktide_scheduler.settings import Order, Policy
 from slacktide_scheduler.state import SchedulerState
 
 
 class Scheduler:
+    """This is the only way to the scheduler's state.
+
+    Others may read the queues, nodes and jobs that it hands out, and change them through it.
+    """
+
     def __init__(
         self,
         policy: Policy,
@@ -26,9 +34,23 @@ class Scheduler:
         placement: PlacementFactory | None = None,
     ) -> None:
         self.books = SchedulerState(policy, seed, next_id, placement)
+        self.nodes = NodeStatus(self.books)
         self._changed = True
         self._wake_at = self._wake_after_sweep = math.inf
         self._review = Review(self.books)
+
+    @property
+    def policy(self) -> Policy:
+        return self.books.policy
+
+    @property
+    def queues(self) -> QueueTree:
+        return self.books.queues
+
+    @property
+    def next_id(self) -> int:
+        """The id that the next attempt will get."""
+        return self.books.ledger.next_id
 
     @property
     def wake_at(self) -> float:
@@ -57,6 +79,30 @@ class Scheduler:
         self._wake_after_sweep = wake_at if books.swept else math.inf
         return decisions + current.decisions
 
+    def followers(
+        self, leader: Allocation, record_of: convoys.RecordOf, part: float, now: float
+    ) -> Iterator[Allocation]:
+        return convoys.followers(self.books, leader, record_of, part, now)
+
+    def settle(self, now: float) -> None:
+        """Work in the events since the last pass. Call this before `diagnose`."""
+        self.books.settle(now)
+
+    def diagnose(self, request: Request, now: float) -> diagnosis.Obstacle:
+        return diagnosis.diagnose(self.books, request, now)
+
+    def lasting_obstacle(self, request: Request) -> diagnosis.Obstacle | None:
+        return diagnosis.lasting_obstacle(self.books, request)
+
+    def priority_to_preempt(self, request: Request, now: float) -> int | None:
+        return diagnosis.priority_to_preempt(self.books, request, now)
+
+    def queue_figures(self, now: float) -> list[queue_status.QueueFigures]:
+        return queue_status.queue_figures(self.books, now)
+
+    def shortfall(self, kinds: Sequence[shortfall.NodeKind], now: float) -> shortfall.Shortfall:
+        return shortfall.shortfall(self.books, kinds, now)
+
     def reconfigure(self, policy: Policy) -> None:
         """The new policy must have every queue that holds a job."""
         books = self.books
@@ -83,6 +129,15 @@ class Scheduler:
         self.books.ledger.frozen.stir(node)
         self._changed = True
 
+    def record_cores(self, node: Node, millicores: int, at: float) -> None:
+        """Add to the node's history, from which shrinks are forecast. The oldest comes first."""
+        self.books.history.record(node, millicores, at)
+
+    def raise_peaks(self, node: Node, millicores: int, memory_bytes: int) -> None:
+        """Note that the node was once as large as this."""
+        self.books.nodes.raise_peak(node, CORES, millicores)
+        self.books.nodes.raise_peak(node, MEMORY, memory_bytes)
+
     def set_node_state(self, node: Node, *, connected: bool, draining: bool) -> None:
         self.books.nodes.set_state(node, connected=connected, draining=draining)
         self.books.ledger.frozen.stir(node)
@@ -105,6 +160,13 @@ class Scheduler:
         else:
             self.books.locality.add(node, key, size)
         self._changed = True
+
+    def forget_inputs(self, node: Node) -> None:
+        self.books.locality.forget(node)
+
+    def forget_refusals(self) -> None:
+        """From the next pass on, tasks may try again the nodes that declined them."""
+        self.books.refusals_are_stale = True
 
     def remove_node(self, node: Node, now: float) -> None:
         self.books.locality.forget(node)

@@ -48,7 +48,7 @@ class Cluster:
         self.members = Members(self.scheduler, self.attempts, lease_seconds)
         self.jobs = Jobs(self._shared, self.attempts, snapshot.next_job)
         self.members.quarantines.users = self.jobs.quota.jobs_by_user
-        self.managed = ManagedJobs(self.scheduler.books, self.jobs, self.attempts)
+        self.managed = ManagedJobs(self.scheduler, self.jobs, self.attempts)
         self._convoys = Convoys(self._shared, self.jobs, self.members, self.attempts)
         self.members.restore(snapshot, now)
         for stored in snapshot.jobs:
@@ -86,7 +86,7 @@ class Cluster:
     def reconfigure(self, policy: Policy, lease_seconds: float, now: float) -> None:
         self.jobs.settle(now)
         kept = {leaf.name for leaf in QueueTree(policy.queues).leaves}
-        for leaf in self.scheduler.books.queues.leaves:
+        for leaf in self.scheduler.queues.leaves:
             if leaf.jobs and leaf.name not in kept:
                 raise Refused(
                     f"queue {leaf.name} still has {counted(len(leaf.jobs), 'job')}: "
@@ -136,7 +136,7 @@ class Cluster:
             members.changed,
             members.capacity_changes,
             self.jobs.next_id,
-            self.scheduler.books.ledger.next_id,
+            self.scheduler.next_id,
             self.attempts.tally,
             growth,
         )

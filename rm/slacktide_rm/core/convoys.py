@@ -21,7 +21,7 @@ class Convoys:
         self, shared: ManagerContext, jobs: Jobs, members: Members, attempts: LiveAttempts
     ) -> None:
         self._shared = shared
-        self._books = shared.scheduler.books
+        self._scheduler = shared.scheduler
         self._jobs = jobs
         self._members = members
         self._attempts = attempts
@@ -40,8 +40,8 @@ class Convoys:
                     return
                 # Convoys that ended together would leave the whole node waiting for the next.
                 part = 1 - place / len(leaders)
-                for follower in convoys.followers(
-                    self._books, leader.allocation, self._record, part, now
+                for follower in self._scheduler.followers(
+                    leader.allocation, self._record, part, now
                 ):
                     attempts.line_up(self._jobs.managers[follower.job.id], follower, leader)
 
@@ -57,8 +57,8 @@ class Convoys:
             if record.held and (manager := self._jobs.managers.get(record.id)):
                 attempts.recall(attempts.of(manager.placed()))
         for name in self._members.changed:
-            node = self._books.nodes.by_name.get(name)
-            if node and not self._books.nodes.open[node.slot]:
+            node = self._scheduler.nodes.find(name)
+            if node and not node.open:
                 attempts.recall(attempts.on(name))
 
     def _record(self, request: Request) -> convoys.TrackRecord | None:

@@ -46,7 +46,7 @@ class _Collected(Collector):
 
 
 def exposition(runtime: Runtime, census: Census, counters: Counters) -> bytes:
-    leaves = runtime.cluster.scheduler.books.queues.leaves
+    leaves = runtime.cluster.scheduler.queues.leaves
     names = [queue.name for queue in leaves]
     metrics = [
         *_server(runtime),

@@ -11,7 +11,6 @@ from pathlib import Path
 import structlog
 from slacktide_scheduler.model.resources import CORES, MEMORY, UsedAmounts
 from slacktide_scheduler.reports import shortfall
-from slacktide_scheduler.reports.queue_status import standings
 
 from slacktide._formats.job_rules import MAX_NAME
 from slacktide._formats.units import MAX_SECONDS
@@ -92,8 +91,8 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
     ) -> pb.GetDemandResponse:
         if len(request.kinds) > _MAX_NODE_KINDS:
             raise InvalidInput(f"a request may name at most {_MAX_NODE_KINDS} kinds of node")
-        books, kinds = self._runtime.cluster.scheduler.books, list(map(_kind, request.kinds))
-        found = shortfall.shortfall(books, kinds, self._runtime.now())
+        kinds = list(map(_kind, request.kinds))
+        found = self._runtime.cluster.scheduler.shortfall(kinds, self._runtime.now())
         return pb.GetDemandResponse(
             tasks=found.tasks, nodes=found.nodes, held_by_fraction=found.held_by_fraction
         )
@@ -118,22 +117,23 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
     async def ListQueues(
         self, request: pb.ListQueuesRequest, context: Context
     ) -> pb.ListQueuesResponse:
-        books = self._runtime.cluster.scheduler.books
-        reply = pb.ListQueuesResponse(order=books.policy.order, placement=books.policy.placement)
-        for standing in standings(books, self._runtime.now()):
-            queue = standing.queue
+        scheduler = self._runtime.cluster.scheduler
+        policy = scheduler.policy
+        reply = pb.ListQueuesResponse(order=policy.order, placement=policy.placement)
+        for figures in scheduler.queue_figures(self._runtime.now()):
+            queue = figures.queue
             reply.queues.add(
                 name=queue.name,
                 parent=queue.parent.name if queue.parent else "",
                 guarantee=_amount(queue.guarantee),
                 max=_amount(queue.max),
                 used=_amount(queue.used),
-                borrowed_millicores=round(standing.borrowed_millicores),
-                lent_millicores=round(standing.lent_millicores),
-                active_jobs=standing.active_jobs,
-                unadmitted_jobs=standing.unadmitted_jobs,
-                waiting_tasks=standing.waiting_tasks,
-                waiting_millicores=min(standing.waiting_millicores, 2**63),
+                borrowed_millicores=round(figures.borrowed_millicores),
+                lent_millicores=round(figures.lent_millicores),
+                active_jobs=figures.active_jobs,
+                unadmitted_jobs=figures.unadmitted_jobs,
+                waiting_tasks=figures.waiting_tasks,
+                waiting_millicores=min(figures.waiting_millicores, 2**63),
                 stopped=queue.settings.stopped,
             )
         return reply
@@ -143,7 +143,7 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
     ) -> pb.GetOverviewResponse:
         census = await self._monitor.census()
         cluster = self._runtime.cluster
-        queues = cluster.scheduler.books.queues
+        queues = cluster.scheduler.queues
         members = filter(None, map(cluster.members.by_name.get, census.first_nodes))
         jobs = filter(None, map(cluster.jobs.record_of, census.first_jobs))
         job_counts, task_counts = Counter[str](), Counter[str]()
@@ -237,7 +237,6 @@ def node_to(cluster: Cluster, member: Member, now: float) -> pb.Node:
         used.add(allocation.held_amounts)
     suspended = sum(allocation.suspended for allocation in allocations)
     capacity = {CORES: record.millicores, MEMORY: record.memory_bytes, **record.resources}
-    history = cluster.scheduler.books.history
     return pb.Node(
         name=record.name,
         state=pb.NodeState.Value(f"NODE_STATE_{cluster.members.state_of(member).name}"),
@@ -256,7 +255,7 @@ def node_to(cluster: Cluster, member: Member, now: float) -> pb.Node:
         drain_reason=record.closed_by.reason if record.closed_by else "",
         quarantine_reason=record.quarantined.reason if record.quarantined else "",
         isolation=record.isolation,
-        shrinks_per_day=history.shrinks_per_day(node, now) if node else None,
+        shrinks_per_day=cluster.scheduler.nodes.shrinks_per_day(node, now),
         fetched_bytes=member.fetched_bytes,
         useful_core_seconds=record.useful_core_seconds,
     )

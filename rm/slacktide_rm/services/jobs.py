@@ -178,7 +178,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     async def _controller(self, job: int, context: Context, action: str) -> Submitter:
         submitter = await callers.as_submitter(self._guard.caller(context))
-        queues = self._runtime.cluster.scheduler.books.queues
+        queues = self._runtime.cluster.scheduler.queues
         callers.check_controls(submitter, lookup.current_record(self._runtime, job), queues, action)
         return submitter
 

@@ -65,12 +65,11 @@ class TrackRecords:
         self._by_key.pop(key, None)
 
 
+RecordOf = Callable[[Request], TrackRecord | None]
+
+
 def followers(
-    books: SchedulerState,
-    leader: Allocation,
-    record_of: Callable[[Request], TrackRecord | None],
-    part: float,
-    now: float,
+    books: SchedulerState, leader: Allocation, record_of: RecordOf, part: float, now: float
 ) -> Iterator[Allocation]:
     """For this `part` of a whole convoy, after the pass that granted `leader`.
 

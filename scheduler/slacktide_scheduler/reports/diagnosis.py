@@ -16,7 +16,7 @@ from slacktide_scheduler.model.work import (
     Request,
 )
 from slacktide_scheduler.passes.victim_search import Search
-from slacktide_scheduler.settings import Order
+from slacktide_scheduler.settings import Order, Policy
 from slacktide_scheduler.state import SchedulerState
 
 
@@ -110,7 +110,7 @@ def diagnose(books: SchedulerState, request: Request, now: float) -> Obstacle:
     job, shape, nodes = request.job, request.shape, books.nodes
     if job.held:
         return Held()
-    if impossible := never_fits(books, shape):
+    if impossible := _never_fits(books, shape):
         return impossible
     if not job.admitted:
         ahead = books.backlog.admitted_before(job)
@@ -149,7 +149,7 @@ def diagnose(books: SchedulerState, request: Request, now: float) -> Obstacle:
     return wait if wait and now < wait.since + request.estimate else Starting()
 
 
-def never_fits(
+def _never_fits(
     books: SchedulerState, shape: Shape
 ) -> NoNodes | NoSuchLabel | NoSuchNode | TooLarge | None:
     nodes = books.nodes
@@ -181,9 +181,9 @@ def priority_to_preempt(books: SchedulerState, request: Request, now: float) -> 
     return None
 
 
-def priority_to_lead(books: SchedulerState, job: JobEntry) -> int | None:
+def priority_to_lead(job: JobEntry, policy: Policy) -> int | None:
     """The lowest priority at which it would outrank all that wait in its queue."""
-    if books.policy.order is not Order.SHORT_FIRST:
+    if policy.order is not Order.SHORT_FIRST:
         return None
     others = (other for other in job.queue.jobs.values() if other.requests and other is not job)
     rank = max((other.rank for other in others if not other.held), default=0) + 1
@@ -196,8 +196,10 @@ def resume_limit(allocation: Allocation) -> Limit | None:
     return next(job.queue.limits(job.user, allocation.shape.cores_only), None)
 
 
-def above_queue_max(books: SchedulerState, request: Request) -> Limit | None:
-    """A maximum that one task would pass even if its queue were empty."""
+def lasting_obstacle(books: SchedulerState, request: Request) -> Obstacle | None:
+    """What would keep its tasks from starting even if the cluster and its queue were empty."""
+    if impossible := _never_fits(books, request.shape):
+        return impossible
     amounts = books.nodes.least_charged(request.shape).amounts
     for limit in request.job.queue.limits(request.job.user, amounts):
         if limit.user is None and dict(amounts)[limit.resource] > limit.allowed:

@@ -20,26 +20,26 @@ class QueueFigures:
     waiting_millicores: int = 0
 
 
-def standings(books: SchedulerState, now: float) -> list[QueueFigures]:
+def queue_figures(books: SchedulerState, now: float) -> list[QueueFigures]:
     """Parents come before their children."""
     books.settle(now)
     by_queue = {queue: QueueFigures(queue) for queue in books.queues.root.walk()}
     for leaf in books.queues.leaves:
         requests = [r for job in leaf.jobs.values() if not job.held for r in job.requests]
-        for standing in map(by_queue.__getitem__, leaf.lineage):
-            standing.active_jobs += leaf.active_jobs
-            standing.unadmitted_jobs += len(books.backlog.unadmitted.get(leaf, ()))
-            standing.waiting_tasks += sum(request.count for request in requests)
-            standing.waiting_millicores += sum(r.count * r.shape.millicores for r in requests)
-    for parent, standing in by_queue.items():
+        for figures in map(by_queue.__getitem__, leaf.lineage):
+            figures.active_jobs += leaf.active_jobs
+            figures.unadmitted_jobs += len(books.backlog.unadmitted.get(leaf, ()))
+            figures.waiting_tasks += sum(request.count for request in requests)
+            figures.waiting_millicores += sum(r.count * r.shape.millicores for r in requests)
+    for parent, figures in by_queue.items():
         # Siblings lend in proportion to what each leaves idle, and so do those who lend outward.
         spare = {
             child: child.guarantee.get(CORES, 0) - child.used[CORES] for child in parent.children
         }
         idle = sum(amount for amount in spare.values() if amount > 0)
         borrowed = -sum(amount for amount in spare.values() if amount < 0)
-        lent = min(idle, borrowed + standing.lent_millicores)
+        lent = min(idle, borrowed + figures.lent_millicores)
         for child, amount in spare.items():
             by_queue[child].borrowed_millicores = max(-amount, 0)
             by_queue[child].lent_millicores = lent * amount / idle if amount > 0 else 0
-    return [standing for queue, standing in by_queue.items() if queue.parent]
+    return [figures for queue, figures in by_queue.items() if queue.parent]

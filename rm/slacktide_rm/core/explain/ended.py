@@ -39,7 +39,7 @@ def remedy(
     cluster: Cluster, job: JobRecord, failure: TaskFailure, asker: Asker, *, alone: bool
 ) -> str:
     """`alone` says that the job has no other stage."""
-    reason, queues = failure.cause.reason, cluster.scheduler.books.queues
+    reason, queues = failure.cause.reason, cluster.scheduler.queues
     queue = queues.by_name.get(job.queue, queues.leaves[0])
     if reason is Reason.DEPENDENCY and (upstream := _UPSTREAM.search(failure.cause.detail)):
         picked = upstream[2] if upstream[1] == "job" else f"{job.id} --stage {upstream[2]}"
@@ -93,10 +93,10 @@ def _more_memory(
     cluster: Cluster, job: JobRecord, queue: Queue, failure: TaskFailure, asker: Asker, picked: str
 ) -> str:
     """Twice as much, or else the most that its queue allows and a node has."""
-    nodes, spec = cluster.scheduler.books.nodes, failure.stage
-    suitable = nodes.could_ever_fit(Shape.of(spec.millicores, 0, spec.resources, spec.require))
+    spec = failure.stage
+    shape = Shape.of(spec.millicores, 0, spec.resources, spec.require)
     wanted = 2 * failure.memory_bytes
-    largest = int(nodes.peak[MEMORY].max(initial=0, where=suitable)) or wanted
+    largest = cluster.scheduler.nodes.most_memory_ever(shape) or wanted
     allowed = queue.settings.max_task_memory_bytes or wanted
 
     def retry(size: int) -> str:

@@ -5,7 +5,6 @@ from itertools import islice
 
 from slacktide_scheduler.model.nodes import Node
 from slacktide_scheduler.model.resources import CORES, SEATS
-from slacktide_scheduler.reports import diagnosis
 
 from slacktide._formats.units import counted, format_duration
 from slacktide.results import NodeState
@@ -27,12 +26,12 @@ def reasons(cluster: Cluster, member: Member, now: float, asker: Asker) -> list[
 
 
 def _state(cluster: Cluster, member: Member, now: float, asker: Asker) -> list[str]:
-    record, node, books = member.record, member.node, cluster.scheduler.books
+    record, node = member.record, member.node
     state = cluster.members.state_of(member)
     if node is None:
         gone = f"it has been gone for {format_duration(now - (record.lost_at or now))}"
         return [gone, *_drains(record, now, has_tasks=False)]
-    books.settle(now)
+    cluster.scheduler.settle(now)
     said = []
     if state is NodeState.SILENT:
         left = format_duration(max((cluster.members.lost_at.get(record.name) or now) - now, 0))
@@ -43,7 +42,7 @@ def _state(cluster: Cluster, member: Member, now: float, asker: Asker) -> list[s
         said.append(_occupants(node, record.millicores))
     if not record.millicores:
         said.append("it has no cores at the moment")
-    elif state is NodeState.READY and books.nodes.free[CORES][node.slot] > 0:
+    elif state is NodeState.READY and cluster.scheduler.nodes.free(node, CORES):
         said += _why_idle(cluster, node, now, asker)
     return said
 
@@ -72,17 +71,16 @@ def _occupants(node: Node, millicores: int) -> str:
     allocations = node.allocations.values()
     used = sum(a.shape.millicores for a in allocations if not a.suspended)
     jobs = some_of(list(dict.fromkeys(a.job.id for a in allocations)))
-    frozen = sum(a.suspended for a in allocations)
+    suspended = sum(a.suspended for a in allocations)
     return (
         f"it holds {counted(len(allocations), 'task')} of job {jobs}, using {cores(used)} of "
-        f"{cores(millicores)}" + (f"; {frozen:,} suspended" if frozen else "")
+        f"{cores(millicores)}" + (f"; {suspended:,} suspended" if suspended else "")
     )
 
 
 def _why_idle(cluster: Cluster, node: Node, now: float, asker: Asker) -> list[str]:
-    books = cluster.scheduler.books
-    idle = cores(int(books.nodes.free[CORES][node.slot]))
-    wanting = [job for job in books.queues.root.jobs.values() if job.requests]
+    idle = cores(cluster.scheduler.nodes.free(node, CORES))
+    wanting = [job for job in cluster.scheduler.queues.root.jobs.values() if job.requests]
     if not wanting:
         return [f"it has {idle} free, and no task is waiting to start"]
     said = [f"it has {idle} free, which no waiting task can use"]
@@ -97,22 +95,19 @@ def _why_idle(cluster: Cluster, node: Node, now: float, asker: Asker) -> list[st
 
 
 def _why_not_here(node: Node, question: Question) -> str:
-    books, request = question.cluster.scheduler.books, question.stage.request
+    scheduler, request = question.cluster.scheduler, question.stage.request
     if not request.shape.allows(node.name):
         return "its choice of nodes leaves this one out"
-    if books.nodes.free[SEATS][node.slot] < request.shape.seats:
+    if scheduler.nodes.free(node, SEATS) < request.shape.seats:
         exclusive = request.shape.exclusive
         return "it needs a node to itself" if exclusive else "an exclusive task has this node"
     for name, value in request.shape.labels:
         if node.labels.get(name) != value:
             return f"it requires the label {name}={value}"
     for resource, wanted in request.shape.amounts:
-        free = int(books.nodes.free[resource][node.slot]) if resource in books.nodes.free else 0
-        if free < wanted:
-            return (
-                f"it needs {amount(resource, wanted)}, "
-                f"and the node has {amount(resource, max(free, 0))} free"
-            )
+        if (free := scheduler.nodes.free(node, resource)) < wanted:
+            needs, has = amount(resource, wanted), amount(resource, free)
+            return f"it needs {needs}, and the node has {has} free"
     if node.name in request.refusals.get(None, ()):
         return declined([node.name], question).summary
-    return in_words(diagnosis.diagnose(books, request, question.now), question).summary
+    return in_words(scheduler.diagnose(request, question.now), question).summary

@@ -100,7 +100,7 @@ def in_words(obstacle: found.Obstacle, question: Question) -> Verdict:
                 remedy,
             )
         case InputWait(until=until, network_load=load, holders=holders):
-            threshold = question.cluster.scheduler.books.policy.locality_load
+            threshold = question.cluster.scheduler.policy.locality_load
             return Verdict(
                 Wait.LOCALITY,
                 f"its input is on {some_of(holders)}, which has no room, and the network is "
@@ -191,7 +191,7 @@ def limit_in_words(limit: Limit, asker: Asker) -> Verdict:
 
 def _limit(limit: Limit, question: Question) -> Verdict:
     shape, queue = question.stage.request.shape, limit.queue
-    charged = question.cluster.scheduler.books.nodes.least_charged(shape)
+    charged = question.cluster.scheduler.nodes.least_charged(shape)
     wanted = dict(charged.amounts)[limit.resource]
     whole_node = shape.exclusive and limit.resource == CORES
     note = "; an exclusive task counts for its whole node" if whole_node else ""
@@ -268,8 +268,8 @@ def _ask_for_less(resource: str, most: int, question: Question) -> str:
 
 
 def _no_room(obstacle: found.NoRoom, question: Question) -> Verdict:
-    books, now = question.cluster.scheduler.books, question.now
-    resource, queue, policy = obstacle.resource, question.manager.job.queue, books.policy
+    scheduler, now = question.cluster.scheduler, question.now
+    resource, queue, policy = obstacle.resource, question.manager.job.queue, scheduler.policy
     suitable = f"the {counted(obstacle.nodes, 'node')} that could hold it"
     if resource != SEATS:
         summary = (
@@ -289,8 +289,8 @@ def _no_room(obstacle: found.NoRoom, question: Question) -> Verdict:
         due = format_duration(max(queue.deprived_since + policy.reclaim_after_seconds - now, 0))
         guarantee = cores(queue.guarantee.get(CORES, 0))
         remedy += f"; in {due} queue {queue.name} may take back its guarantee of {guarantee}"
-    elif priority := found.priority_to_preempt(books, question.stage.request, now):
+    elif priority := scheduler.priority_to_preempt(question.stage.request, now):
         remedy += f"; or to start it now in place of other work, {question.prioritise(priority)}"
-    elif obstacle.jobs_ahead and (priority := found.priority_to_lead(books, question.manager.job)):
+    elif obstacle.jobs_ahead and (priority := found.priority_to_lead(question.manager.job, policy)):
         remedy += f"; to put it first in its queue, {question.prioritise(priority)}"
     return Verdict(Wait.NO_ROOM, summary, remedy)

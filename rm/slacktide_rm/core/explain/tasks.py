@@ -45,13 +45,12 @@ def warnings(
     cluster: Cluster, manager: JobManager, now: float, asker: Asker | None = None
 ) -> list[str]:
     """What its submitter should know now, and not after a night of waiting."""
-    books, asker = cluster.scheduler.books, asker or Asker.owner_of(manager.record)
+    asker = asker or Asker.owner_of(manager.record)
     said: dict[str, None] = {}
     for stage in {
         stage.request.shape: stage for stage in manager.stages if stage.unplaced
     }.values():
-        obstacle: diagnosis.Obstacle | None = diagnosis.never_fits(books, stage.request.shape)
-        if obstacle := obstacle or diagnosis.above_queue_max(books, stage.request):
+        if obstacle := cluster.scheduler.lasting_obstacle(stage.request):
             verdict = in_words(obstacle, Question(cluster, manager, stage, asker, now))
             what = f"stage {stage.spec.name}" if len(manager.stages) > 1 else "the job"
             said[f"{what} cannot start yet: {verdict.summary}. Remedy: {verdict.remedy}"] = None
@@ -69,7 +68,7 @@ def unended(
     asker: Asker | None = None,
 ) -> list[TaskExplanation]:
     """Waiting tasks first, then suspended ones, then the rest. By default the owner is asking."""
-    cluster.scheduler.books.settle(now)
+    cluster.scheduler.settle(now)
     stages, asker = select_stages(manager, stage_name), asker or Asker.owner_of(manager.record)
     questions = (Question(cluster, manager, stage, asker, now) for stage in stages)
     waiting = [e for question in questions for e in _waiting(question, among)]
@@ -163,7 +162,7 @@ def _waiting_as_a_stage(question: Question, among: Indices) -> TaskExplanation |
             "it starts when one of them ends",
         )
     else:
-        obstacle = diagnosis.diagnose(cluster.scheduler.books, stage.request, now)
+        obstacle = cluster.scheduler.diagnose(stage.request, now)
         verdict = in_words(obstacle, question)
         candidates = obstacle.candidates if isinstance(obstacle, BetterNodeWait) else ()
     story = requeued[0].story if len(indices) == len(requeued) == 1 else ()
@@ -270,7 +269,7 @@ def _hung(question: Question, live: LiveAttempt) -> Verdict:
 
 
 def _suspended(cluster: Cluster, live: LiveAttempt, asker: Asker, now: float) -> Verdict:
-    allocation, books, cause = live.allocation, cluster.scheduler.books, live.task.cause
+    allocation, cause = live.allocation, live.task.cause
     assert cause
     assert cause.reason
     kept = format_duration(allocation.progress(now))
@@ -278,7 +277,7 @@ def _suspended(cluster: Cluster, live: LiveAttempt, asker: Asker, now: float) ->
     if limit := diagnosis.resume_limit(allocation):
         _, hindrance, remedy = limit_in_words(limit, asker)
         return Verdict(cause.reason, f"{summary}, and cannot resume: {hindrance}", remedy)
-    free = max(int(books.nodes.free[CORES][allocation.node.slot]), 0)
+    free = cluster.scheduler.nodes.free(allocation.node, CORES)
     remedy = (
         f"it resumes when {allocation.node.name} has {cores(allocation.shape.millicores)} free "
         f"(it has {cores(free)})"

@@ -6,7 +6,7 @@ from slacktide_scheduler.model import routing
 from slacktide_scheduler.model.queues import Queue
 from slacktide_scheduler.model.resources import CORES, MEMORY, Shape
 from slacktide_scheduler.model.routing import Route, Submitter
-from slacktide_scheduler.state import SchedulerState
+from slacktide_scheduler.scheduler import Scheduler
 
 from slacktide._formats.job_rules import check_priority, suggestion
 from slacktide.errors import AccessDenied, InvalidInput, Refused
@@ -14,11 +14,11 @@ from slacktide_rm.core.phrases import amount, some_of
 
 
 def choose_queue(
-    books: SchedulerState, submitter: Submitter, named: str | None, work: float
+    scheduler: Scheduler, submitter: Submitter, named: str | None, work: float
 ) -> Route:
-    route = routing.route(books.queues, books.policy, submitter, named, work)
+    route = routing.route(scheduler.queues, scheduler.policy, submitter, named, work)
     if route is None:
-        leaves = [leaf.name for leaf in books.queues.leaves]
+        leaves = [leaf.name for leaf in scheduler.queues.leaves]
         choices = f"the queues are {some_of(leaves, 12)}"
         if named is None:
             raise InvalidInput(f"this cluster has no default queue, so give --queue: {choices}")
@@ -36,8 +36,8 @@ def check_may_submit(queue: Queue, submitter: Submitter) -> None:
         )
 
 
-def may_move_to_long(books: SchedulerState, submitter: Submitter) -> bool:
-    classes = routing.filter_queues(books.queues, books.policy)
+def may_move_to_long(scheduler: Scheduler, submitter: Submitter) -> bool:
+    classes = routing.filter_queues(scheduler.queues, scheduler.policy)
     return classes is not None and submitter.may_submit(classes[1])
 
 

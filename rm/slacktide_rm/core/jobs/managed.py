@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.msgpack import encode
 from slacktide_jobmanager.manager import JobManager, command_bytes, shape_of
 from slacktide_jobmanager.records import Cause, Reason, StopOrder, Task
-from slacktide_scheduler.state import SchedulerState
+from slacktide_scheduler.scheduler import Scheduler
 
 from slacktide._formats.job_rules import (
     MAX_STAGES,
@@ -24,9 +24,9 @@ from slacktide_rm.core.jobs.registry import Jobs, no_such_stage
 
 
 class ManagedJobs:
-    def __init__(self, books: SchedulerState, jobs: Jobs, attempts: LiveAttempts) -> None:
+    def __init__(self, scheduler: Scheduler, jobs: Jobs, attempts: LiveAttempts) -> None:
         self.abandoned_at = Deadlines[int]()
-        self._books = books
+        self._scheduler = scheduler
         self._jobs = jobs
         self._attempts = attempts
 
@@ -61,7 +61,7 @@ class ManagedJobs:
         for name in spec.after:
             if name not in manager.stages_by_name:
                 raise no_such_stage(record.id, name, manager.stages_by_name)
-        admission.check_task_sizes(manager.job.queue, [shape_of(spec, self._books.policy)])
+        admission.check_task_sizes(manager.job.queue, [shape_of(spec, self._scheduler.policy)])
         size = stage_bytes(spec)
         self._jobs.quota.check(record.user, size, new_job=False)
         self._jobs.quota.charge(record.user, record.id, size)

@@ -51,7 +51,7 @@ class Jobs:
         # As last followed: the users who are over it, and those whose tasks' files wait for room.
         self._short_of_room = frozenset[str](), frozenset[str]()
         self._shared = shared
-        self._books = shared.scheduler.books
+        self._scheduler = shared.scheduler
         self._attempts = attempts
         self._dependants: dict[int, dict[int, None]] = {}
         self._by_request: dict[tuple[str, str], int] = {}
@@ -89,19 +89,19 @@ class Jobs:
         record.blocked_on = list(dict.fromkeys((*spec.after, *spec.after_any)))
         states = self._states_of(record.blocked_on, ended or {})
         route = admission.choose_queue(
-            self._books, submitter, spec.queue, self._work(record, specs)
+            self._scheduler, submitter, spec.queue, self._work(record, specs)
         )
         queue = route.queue
         admission.check_has_room(queue)
         admission.check_may_use_priority(queue, submitter, spec.priority)
-        admission.check_task_sizes(queue, (shape_of(s, self._books.policy) for s in specs))
+        admission.check_task_sizes(queue, (shape_of(s, self._scheduler.policy) for s in specs))
         size = job_bytes(spec, specs)
         self.quota.check(submitter.name, size)
         record.stored_bytes = storage.spec_bytes(spec, specs)
         self.check_room(submitter.name, record.stored_bytes)
         record.granted_priority = submitter.granted_priority
         record.queue, record.filtered = queue.name, route.filtered
-        record.may_move_to_long = admission.may_move_to_long(self._books, submitter)
+        record.may_move_to_long = admission.may_move_to_long(self._scheduler, submitter)
         self.next_id += 1
         stages = [
             (stage, new_stage_record(record, number, stage)) for number, stage in enumerate(specs)
@@ -173,7 +173,7 @@ class Jobs:
         for spec in specs.values():
             check_stage(spec)
         if limits != NewLimits():
-            shapes = (shape_of(spec, self._books.policy) for spec in specs.values())
+            shapes = (shape_of(spec, self._scheduler.policy) for spec in specs.values())
             admission.check_task_sizes(self._queue_of(record), shapes)
         if isinstance(job, StoredJob):
             self._join_line(record, job.spec)
@@ -207,7 +207,7 @@ class Jobs:
                 stage.request.refusals.clear()
         manager.record.held = held
         manager.save()
-        self._shared.scheduler.set_held(manager.job, manager.record.withheld, now)
+        self._scheduler.set_held(manager.job, manager.record.withheld, now)
 
     def set_priority(self, manager: JobManager, priority: int, by: Submitter) -> None:
         if priority > manager.record.priority or priority < 1:
@@ -218,7 +218,7 @@ class Jobs:
     def _change_priority(self, manager: JobManager, priority: int) -> None:
         manager.record.priority = priority
         manager.save()
-        self._shared.scheduler.set_priority(manager.job, priority)
+        self._scheduler.set_priority(manager.job, priority)
         for live in self._attempts.of(manager.placed()):
             self._attempts.reprioritise(live)
 
@@ -269,7 +269,7 @@ class Jobs:
                 awaits = self._lacks_room(record, (stage.spec for stage in manager.stages))
                 if awaits != record.awaits_room:
                     record.awaits_room = awaits
-                    self._shared.scheduler.set_held(manager.job, record.withheld, now)
+                    self._scheduler.set_held(manager.job, record.withheld, now)
 
     def count_changes(self) -> Counter[str]:
         """Call this before the changes are written. Returns the bytes that they add, by user."""
@@ -327,8 +327,8 @@ class Jobs:
 
     def _queue_of(self, record: JobRecord) -> Queue:
         """A queue may have left the configuration while the RM was down, but its jobs stay."""
-        queues = self._books.queues
-        for name in (record.queue, self._books.policy.default_queue):
+        queues = self._scheduler.queues
+        for name in (record.queue, self._scheduler.policy.default_queue):
             if name in queues.by_name and not queues.by_name[name].children:
                 return queues.by_name[name]
         return queues.leaves[0]
@@ -372,7 +372,9 @@ class Jobs:
         return len(tasks)
 
     def _work(self, record: JobRecord, specs: Iterable[StageSpec]) -> float:
-        default = self._shared.estimates.guess(record, self._books.policy.default_estimate_seconds)
+        default = self._shared.estimates.guess(
+            record, self._scheduler.policy.default_estimate_seconds
+        )
         return sum(
             len(stage_indices(stage)[0])
             * (self._shared.estimates.of(record, stage) or default)

@@ -1,0 +1,46 @@
+"""What the scheduler can tell others about its nodes."""
+
+from collections.abc import Iterable
+
+from slacktide_scheduler.model.nodes import Node
+from slacktide_scheduler.model.resources import CORES, MEMORY, Shape
+from slacktide_scheduler.model.work import Request
+from slacktide_scheduler.state import SchedulerState
+
+
+class NodeStatus:
+    def __init__(self, state: SchedulerState) -> None:
+        self._state = state
+        self._nodes = state.nodes
+
+    def find(self, name: str) -> Node | None:
+        return self._nodes.by_name.get(name)
+
+    def free(self, node: Node, resource: str) -> int:
+        free = self._nodes.free
+        return max(free[resource].item(node.slot), 0) if resource in free else 0
+
+    def total_millicores(self) -> int:
+        return int(self._nodes.capacity[CORES].sum())
+
+    def used_millicores(self) -> dict[str, int]:
+        used = (self._nodes.capacity[CORES] - self._nodes.free[CORES]).tolist()
+        return {name: used[node.slot] for name, node in self._nodes.by_name.items()}
+
+    def shrinks_per_day(self, node: Node | None, now: float) -> float | None:
+        return self._state.history.shrinks_per_day(node, now) if node else None
+
+    def could_ever_hold(self, shape: Shape, besides: Iterable[str]) -> list[Node]:
+        """The nodes that have been large enough at some time."""
+        return self._nodes.among(self._nodes.could_ever_fit(shape) & ~self._nodes.named(besides))
+
+    def most_memory_ever(self, shape: Shape) -> int:
+        return int(self._nodes.peak[MEMORY].max(initial=0, where=self._nodes.could_ever_fit(shape)))
+
+    def any_would_take(self, request: Request, besides: Iterable[str]) -> bool:
+        """Whether some other node would take a task of the request, once it is empty."""
+        others = self._nodes.fits_when_empty(request.shape) & ~self._nodes.named(besides)
+        return bool(self._state.willing(request, others).any())
+
+    def least_charged(self, shape: Shape) -> Shape:
+        return self._nodes.least_charged(shape)
