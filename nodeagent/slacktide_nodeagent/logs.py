@@ -21,9 +21,10 @@ _SUFFIXES = (".out", ".err")
 # What even the shortest file takes on disk.
 _BLOCK_BYTES = 4096
 _INCARNATION_FILE = "incarnation"
-# Logs that wait for their reader are spared for this long, and may pass the total by this much.
+# Logs that wait for their reader are spared for this long. They have a total of their own, of at
+# least this much, so that readers who have gone cost nobody else a log.
 _UNREAD_SECONDS = 86400.0
-_UNREAD_EXTRA_BYTES = 2**30
+_LEAST_UNREAD_BYTES = 2**30
 
 
 class Piece(NamedTuple):
@@ -155,10 +156,10 @@ class Logs:
         while self._unread:
             attempt, oldest = next(iter(self._unread.items()))
             is_recent = time.monotonic() - oldest.ended_at < _UNREAD_SECONDS
-            if is_recent and self._unread_bytes <= self._total_bytes + _UNREAD_EXTRA_BYTES:
+            if is_recent and self._unread_bytes <= max(self._total_bytes, _LEAST_UNREAD_BYTES):
                 break
             self._stop_sparing(attempt)
-        while self._droppable and self._droppable_bytes + self._unread_bytes > self._total_bytes:
+        while self._droppable_bytes > self._total_bytes:
             attempt, size = self._droppable.popitem(last=False)
             self._droppable_bytes -= size
             for head in (self.stem(attempt) + suffix for suffix in _SUFFIXES):

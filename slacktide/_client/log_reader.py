@@ -96,6 +96,8 @@ class LogReader:
             streaming=reading.streaming,
         )
         self.fetched_all = False
+        # As the last reply had it.
+        self.task = task
         self._reading = reading
         self._stdout = OneAttempt()
         self._attempt = 0
@@ -121,7 +123,7 @@ class LogReader:
             JobsStub, lambda jobs: jobs.ReadLog, request, patience=reading.patience
         )
         request.cursor.CopyFrom(reply.cursor)
-        self.fetched_all = reply.complete
+        self.fetched_all, self.task = reply.complete, reply.task
         return reply
 
     def chunk_of(self, reply: pb.ReadLogResponse) -> LogChunk | None:

@@ -6,7 +6,9 @@ Both ways yield what there is, and then raise IncompleteOutput if that was not a
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Generator, Iterator
+from itertools import chain
 
 from slacktide._client.log_reader import LogReader, Reading
 from slacktide._client.read_ahead import LOOK_SECONDS, ReadAhead
@@ -30,21 +32,25 @@ _FULL_REPLY_BYTES = 2**18
 _UNPLACED = {TaskState.BLOCKED, TaskState.PENDING}
 
 
-class _Faults:
-    """Counts the tasks whose output was not whole, and remembers the first."""
+class _Tally:
+    """A tally of the tasks read so far: whose output was not whole, and who may run again."""
 
     def __init__(self, job: int) -> None:
-        self._job, self._first, self._count = job, "", 0
+        self._job, self._first, self._faults = job, "", 0
+        # For each stage and index, the attempts of a task that ended without success.
+        self.unsuccessful: defaultdict[str, dict[int, int]] = defaultdict(dict)
 
-    def note(self, reader: LogReader) -> None:
-        if fault := reader.fault:
-            task = f"{reader.request.stage} {reader.request.index}"
-            self._first = self._first or f"job {self._job}, task {task}, is not whole: {fault}"
-            self._count += 1
+    def note(self, task: pb.Task, fault: str = "") -> None:
+        if task.HasField("ended_at") and task.state != pb.TASK_STATE_SUCCEEDED:
+            self.unsuccessful[task.stage][task.index] = task.attempts
+        if fault:
+            name = f"job {self._job}, task {task.stage} {task.index}"
+            self._first = self._first or f"{name}, is not whole: {fault}"
+            self._faults += 1
 
     def raise_any(self) -> None:
-        if self._count:
-            others = f"; nor is that of {self._count - 1:,} more" if self._count > 1 else ""
+        if self._faults:
+            others = f"; nor is that of {self._faults - 1:,} more" if self._faults > 1 else ""
             raise IncompleteOutput(f"the output of {self._first}{others}")
 
 
@@ -53,7 +59,7 @@ def in_order(reading: Reading, picked: pb.TaskFilter, *, follow: bool) -> Iterat
     connection, job, attempt = reading.connection, reading.job, reading.attempt
     request = pb.ListTasksRequest(job=job, filter=picked, attempted=bool(attempt) or not follow)
     _check_may_read(connection, job, reading.patience)
-    faults = _Faults(job)
+    tally = _Tally(job)
     with contextlib.ExitStack() as stack:
         ahead = None
         if reading.streaming:
@@ -62,11 +68,41 @@ def in_order(reading: Reading, picked: pb.TaskFilter, *, follow: bool) -> Iterat
             is_earlier = 0 < attempt < task.attempts
             is_due = attempt <= task.attempts and (follow or task.attempts)
             if is_earlier or (is_due and not _has_nothing(task)):
-                reader, fetched = ahead.take(task) if ahead else (LogReader(reading, task), ())
-                yield from filter(None, map(reader.chunk_of, fetched))
-                yield from filter(None, map(reader.chunk_of, _rest(reader, ahead, follow=follow)))
-                faults.note(reader)
-    faults.raise_any()
+                reader = yield from _read(reading, task, ahead, follow=follow)
+                tally.note(reader.task, reader.fault)
+            elif follow:
+                tally.note(task)
+        if follow and not attempt:
+            yield from _read_revived(reading, picked, ahead, tally)
+    tally.raise_any()
+
+
+def _read(
+    reading: Reading, task: pb.Task, ahead: ReadAhead | None, *, follow: bool
+) -> Generator[LogChunk, None, LogReader]:
+    reader, fetched = ahead.take(task) if ahead else (LogReader(reading, task), ())
+    rest = _rest(reader, ahead, follow=follow)
+    yield from filter(None, map(reader.chunk_of, chain(fetched, rest)))
+    return reader
+
+
+def _read_revived(
+    reading: Reading, picked: pb.TaskFilter, ahead: ReadAhead | None, tally: _Tally
+) -> Iterator[LogChunk]:
+    """A failed task runs again if it is retried, or if its node proves to be at fault."""
+    any_revived = bool(tally.unsuccessful)
+    while any_revived:
+        any_revived, request = False, pb.ListTasksRequest(job=reading.job, filter=picked)
+        for task in _listed(reading.connection, request, reading.patience):
+            ended = tally.unsuccessful[task.stage]
+            if task.index in ended and (
+                task.attempts > ended[task.index] or not task.HasField("ended_at")
+            ):
+                any_revived = True
+                del ended[task.index]
+                reader = yield from _read(reading, task, ahead, follow=True)
+                late = f"it ran again after its turn; `slacktide logs {reading.job}` is in order"
+                tally.note(reader.task, reader.fault or late)
 
 
 def _rest(
@@ -109,7 +145,7 @@ def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
     """Until the picked tasks have ended. No task's output lands inside a line of another's."""
     connection, job, among = reading.connection, reading.job, parse_selection(picked.tasks)
     _check_may_read(connection, job, math.inf)
-    faults = _Faults(job)
+    tally = _Tally(job)
     # For each stage, the picked tasks that have not been followed yet.
     ahead: dict[str, Indices] = {}
     followed: dict[LogReader, _OutputFiles] = {}
@@ -117,7 +153,7 @@ def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
     def read(reader: LogReader) -> Iterator[LogChunk]:
         yield from filter(None, map(reader.chunk_of, _whole_lines_so_far(reader, followed[reader])))
         if reader.fetched_all:
-            faults.note(reader)
+            tally.note(reader.task, reader.fault)
             del followed[reader]
 
     while True:
@@ -132,6 +168,7 @@ def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
             start = MAX_INDEX + 1
             for task in _candidates(connection, job, stage, rest):
                 if _has_nothing(task):
+                    tally.note(task)
                     continue
                 if not task.attempts or len(followed) == _MAX_FOLLOWED:
                     start = task.index
@@ -150,7 +187,8 @@ def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
         time.sleep(_POLL_SECONDS + len(status.stages) * _POLL_SECONDS_PER_STAGE)
         for reader in list(followed):
             yield from read(reader)
-    faults.raise_any()
+    yield from _read_revived(reading, picked, None, tally)
+    tally.raise_any()
 
 
 def _whole_lines_so_far(reader: LogReader, files: _OutputFiles) -> Iterator[pb.ReadLogResponse]:

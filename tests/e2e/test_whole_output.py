@@ -230,3 +230,17 @@ def test_logs_and_a_failed_run_name_an_output_file_and_show_its_end(shared_clust
     (tmp_path / "err").unlink()
     assert "cannot be read: No such file" in shared_cluster.cli("logs", job).stderr
     assert shared_cluster.cli("run", "--stdout", tmp_path / "out", "--", "echo", "hi").stderr == ""
+
+
+def test_a_task_that_is_revived_after_its_turn_is_read_last_and_fails_run(cluster):
+    cluster.start(n1=2)
+    script = """
+    if [ $SLACKTIDE_TASK = 1 ]; then [ $SLACKTIDE_ATTEMPT = 2 ] && echo one && touch revived
+    else echo two; until [ -e revived ]; do sleep 0.05; done; fi
+    """
+    with start(cluster, "run", "--array", "1-2", "--shell", script) as run:
+        assert run.stdout.readline() == b"two\n"
+        cluster.cli("retry", 1)
+        assert run.stdout.read() == b"one\n"
+        assert b"ran again after its turn" in run.stderr.read()
+    assert run.returncode == 1

@@ -45,3 +45,13 @@ def test_a_task_goes_on_when_its_reader_is_gone_but_not_while_the_node_is_cut_of
         poller.run_once(0)
         assert capture.size == size
     finish(capture)
+
+
+def test_logs_whose_reader_has_gone_cost_no_other_task_its_log(tmp_path):
+    logs = Logs(tmp_path, 25_000)
+    for attempt in range(1, 6):
+        if attempt > 1:
+            logs.expect_reader(attempt)
+        (tmp_path / f"{attempt}.out").write_bytes(bytes(10_000))
+        logs.ended(attempt, 10_000, 0)
+    assert len(list(tmp_path.glob("*.out"))) == 5
