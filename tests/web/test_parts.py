@@ -69,5 +69,6 @@ def test_trends_read_the_last_day_in_pieces(location, monkeypatch):
 
 
 def test_a_server_starts_without_the_web_stack():
-    script = "import sys, slacktide_rm.server; print({'starlette', 'uvicorn'} & set(sys.modules))"
+    stack = {"h11", "slacktide_rm.web.app", "prometheus_client"}
+    script = f"import sys, slacktide_rm.server; print({stack} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script]) == b"set()\n"

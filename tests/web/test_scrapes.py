@@ -17,7 +17,7 @@ import psutil
 import pytest
 from slacktide_rm.access.tokens import Role
 from slacktide_rm.web import views
-from slacktide_rm.web.app import Application
+from slacktide_rm.web.app import Application, HttpRequest
 
 from slacktide._host.home import load_credentials
 from slacktide.errors import Refused
@@ -108,14 +108,11 @@ def test_a_full_disk_shows_in_the_metrics_while_it_lasts(cluster):
 
 
 def test_a_scrape_does_not_wait_for_a_slow_view(monkeypatch):
-    building, statuses = asyncio.Event(), []
+    building = asyncio.Event()
 
     async def endless(visit):
         building.set()
         await asyncio.Future()
-
-    async def send(message):
-        statuses.append(message.get("status"))
 
     who = SimpleNamespace(name="ana", role=Role.USER, is_invite=False)
     site = SimpleNamespace(
@@ -128,14 +125,13 @@ def test_a_scrape_does_not_wait_for_a_slow_view(monkeypatch):
     routes = Application(site, encrypted=True)
 
     def get(path):
-        scope = {"type": "http", "method": "GET", "path": path, "query_string": b"", "headers": []}
-        return routes(scope, None, send)
+        return routes.answer(HttpRequest("GET", path, "", {}))
 
     async def both():
         view = asyncio.create_task(get("/page/overview"))
         await building.wait()
-        await get("/metrics")
+        scrape = await get("/metrics")
         view.cancel()
+        return scrape.status
 
-    asyncio.run(both())
-    assert statuses[0] == 200
+    assert asyncio.run(both()) == 200

@@ -1,1 +1,1 @@
-"""The dashboard and /metrics. Starlette and uvicorn are loaded when the first client connects."""
+"""The dashboard and /metrics. The routes and h11 are loaded when the first client connects."""

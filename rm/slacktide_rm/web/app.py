@@ -11,12 +11,11 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from importlib import resources
+from typing import NamedTuple
+from urllib.parse import parse_qsl
 
 import msgspec
 import structlog
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from slacktide.errors import AccessDenied, InvalidInput, NotFound, SlacktideError, Unreachable
 from slacktide_rm.access.tokens import Revoked, Role
@@ -27,7 +26,7 @@ from slacktide_rm.web.site import Site
 from slacktide_rm.web.trends import Trends
 from slacktide_rm.web.visit import Visit
 
-HEADERS = {
+_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -45,9 +44,9 @@ _MAX_REST_SECONDS = 0.5
 # Between any two requests, whoever sends them.
 _GAP_SECONDS = 0.002
 _MEDIA_TYPES = {
-    "html": "text/html",
-    "css": "text/css",
-    "js": "text/javascript",
+    "html": "text/html; charset=utf-8",
+    "css": "text/css; charset=utf-8",
+    "js": "text/javascript; charset=utf-8",
     "svg": "image/svg+xml",
 }
 _STATUSES = {
@@ -60,6 +59,20 @@ _STATUSES = {
 }
 
 log = structlog.get_logger()
+
+
+class HttpRequest(NamedTuple):
+    method: str
+    path: str
+    query: str
+    # By their names in small letters.
+    headers: dict[str, str]
+
+
+class HttpResponse(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    body: bytes
 
 
 class _RequestTurns:
@@ -82,46 +95,39 @@ class _RequestTurns:
 
 
 class Application:
+    """The answerer of requests: it checks who asks, and paces the work."""
+
     def __init__(self, site: Site, *, encrypted: bool) -> None:
         self._site, self._encrypted = site, encrypted
-        self._trends, self._turns, self._door = (
-            Trends(site.runtime),
-            _RequestTurns(),
-            asyncio.Lock(),
-        )
+        self._trends, self._turns = Trends(site.runtime), _RequestTurns()
+        self._pacing = asyncio.Lock()
         # Apart, or a crowd of browsers would time a scrape out and raise the alarm of no leader.
         self._scrapes = _RequestTurns()
         self._waiting = Counter[str]()
         self._files = {
-            f"/{file.name}": (file.read_bytes(), _MEDIA_TYPES[kind])
+            f"/{file.name}": _content(file.read_bytes(), _MEDIA_TYPES[kind])
             for file in (resources.files("slacktide_rm.web") / "static").iterdir()
             if (kind := file.name.rpartition(".")[2]) in _MEDIA_TYPES
         }
         self._files["/"] = self._files.pop("/index.html")
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._door:
+    async def answer(self, request: HttpRequest) -> HttpResponse:
+        async with self._pacing:
             await asyncio.sleep(_GAP_SECONDS)
         try:
-            response = await self._answer(Request(scope))
+            return self._refusal(request) or await self._route(request)
         except SlacktideError as error:
-            status = next(
-                (code for kind, code in _STATUSES.items() if isinstance(error, kind)), 409
-            )
-            response = _json({"error": str(error)}, status)
+            codes = (code for kind, code in _STATUSES.items() if isinstance(error, kind))
+            return _json({"error": str(error)}, next(codes, 409))
         except Exception:
             log.exception("a request of the dashboard failed")
-            response = _json({"error": "an internal error"}, 500)
-        response.headers.update(HEADERS)
-        await response(scope, receive, send)
+            return _json({"error": "an internal error"}, 500)
 
-    async def _answer(self, request: Request) -> Response:
-        if refusal := self._refusal(request):
-            return refusal
-        site, route = self._site, (request.method, request.scope["path"])
+    async def _route(self, request: HttpRequest) -> HttpResponse:
+        site, route = self._site, (request.method, request.path)
         secret = request.headers.get("authorization", "").rpartition(" ")[2]
-        if request.method == "GET" and (file := self._files.get(route[1])):
-            return Response(file[0], media_type=file[1])
+        if request.method == "GET" and (file := self._files.get(request.path)):
+            return file
         if request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
             raise AccessDenied("only the dashboard's own page may ask for this")
         if route == ("GET", "/metrics"):
@@ -139,9 +145,10 @@ class Application:
         if route == ("DELETE", "/page/session"):
             site.sessions.spend(secret)
             return _json({})
-        return await self._admit(route, Visit(site, self._trends, who, token, request.query_params))
+        query = dict(parse_qsl(request.query))
+        return await self._admit(route, Visit(site, self._trends, who, token, query))
 
-    async def _admit(self, route: tuple[str, str], visit: Visit) -> Response:
+    async def _admit(self, route: tuple[str, str], visit: Visit) -> HttpResponse:
         token = visit.token
         if self._waiting[token] >= MAX_WAITING_PER_TOKEN:
             return _json({"error": "too many requests are waiting"}, 429, {"Retry-After": "1"})
@@ -152,11 +159,11 @@ class Application:
         finally:
             self._waiting -= Counter([token])
 
-    async def _read(self, route: tuple[str, str], visit: Visit) -> Response:
+    async def _read(self, route: tuple[str, str], visit: Visit) -> HttpResponse:
         if route == ("GET", "/metrics"):
             async with self._scrapes.take():
                 text = await self._site.monitor.scrape()
-            return Response(text, media_type=CONTENT_TYPE)
+            return _content(text, CONTENT_TYPE)
         if route == ("GET", "/page/log"):
             # It waits for a node, and must not hold up the others meanwhile.
             async with self._turns.take():
@@ -169,16 +176,21 @@ class Application:
             about = {"now": visit.now, "user": visit.who.name, "role": visit.who.role}
             return _json({**about, **await view(visit)})
 
-    def _refusal(self, request: Request) -> Response | None:
-        headers, close = request.headers, {"Connection": "close"}
-        if len(request.scope["query_string"]) > _MAX_QUERY_BYTES:
-            return _json({"error": "the address is too long"}, 414, close)
+    def _refusal(self, request: HttpRequest) -> HttpResponse | None:
+        headers = request.headers
+        if len(request.query) > _MAX_QUERY_BYTES:
+            return refusal("the address is too long", 414)
         if "transfer-encoding" in headers or headers.get("content-length", "0") != "0":
-            return _json({"error": "no request has a body"}, 413, close)
+            return refusal("no request has a body", 413)
         # Another name is somebody else's, pointed here. With TLS, the certificate rules that out.
         if not self._encrypted and not _names_loopback(headers.get("host", "")):
-            return _json({"error": "use 127.0.0.1 or localhost"}, 421, close)
+            return refusal("use 127.0.0.1 or localhost", 421)
         return None
+
+
+def refusal(reason: str, status: int) -> HttpResponse:
+    """An answer that also ends the connection."""
+    return _json({"error": reason}, status, {"Connection": "close"})
 
 
 def _names_loopback(host: str) -> bool:
@@ -189,5 +201,10 @@ def _names_loopback(host: str) -> bool:
         return False
 
 
-def _json(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(content), status, headers, "application/json")
+def _json(data: object, status: int = 200, headers: dict[str, str] | None = None) -> HttpResponse:
+    fields = {**_HEADERS, "Content-Type": "application/json", **(headers or {})}
+    return HttpResponse(status, fields, msgspec.json.encode(data))
+
+
+def _content(body: bytes, media_type: str) -> HttpResponse:
+    return HttpResponse(200, {**_HEADERS, "Content-Type": media_type}, body)

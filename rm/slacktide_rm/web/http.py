@@ -1,60 +1,28 @@
-"""Accepts connections for uvicorn, which by itself bounds neither their number nor their age."""
+"""The HTTP connections of the dashboard, bounded in number and in age. h11 speaks the protocol."""
 
 import asyncio
 import contextlib
-import logging
 import os
 import socket
 import ssl
+from http import HTTPStatus
 
-from uvicorn import Config
-from uvicorn.protocols.http.h11_impl import H11Protocol
-from uvicorn.server import ServerState
+import h11
 
 from slacktide_rm.access.certificates import ServerIdentity
-from slacktide_rm.web.app import Application
+from slacktide_rm.web.app import Application, HttpRequest, HttpResponse, refusal
 from slacktide_rm.web.site import Site
 
 MAX_CONNECTIONS = 128
 # To shake hands, or to send a request and be answered.
 _PATIENCE_SECONDS = 30.0
 _MAX_HEAD_BYTES = 16_384
-# Longer than the gap between requests, so that those of closed connections cannot pile up.
+# A flood of connections must leave the event loop time to schedule.
 _ACCEPT_GAP_SECONDS = 0.005
 
 
-class _Connection(H11Protocol):
-    def __init__(self, config: Config, state: ServerState) -> None:
-        super().__init__(config, state, {})
-        self.closed = False
-        self.stirred = asyncio.Event()
-
-    def on_response_complete(self) -> None:
-        self.stirred.set()
-        super().on_response_complete()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.closed = True
-        self.stirred.set()
-        super().connection_lost(exc)
-
-
 async def serve(listening: socket.socket, site: Site, *, encrypted: bool) -> None:
-    # It would log each malformed request, in a format of its own.
-    logging.getLogger("uvicorn.error").disabled = True
-    config = Config(
-        Application(site, encrypted=encrypted),
-        http="h11",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
-    )
-    config.load()
-    tls, state = _tls_context(site.tls) if encrypted else None, ServerState()
+    app, tls = Application(site, encrypted=encrypted), _tls_context(site.tls) if encrypted else None
     # Oldest first. It makes room, so that idle connections cannot shut everybody out.
     held: dict[asyncio.Task[None], None] = {}
     try:
@@ -64,30 +32,67 @@ async def serve(listening: socket.socket, site: Site, *, encrypted: bool) -> Non
                 client, _ = await asyncio.get_running_loop().sock_accept(listening)
                 if len(held) >= MAX_CONNECTIONS:
                     next(iter(held)).cancel()
-                task = asyncio.create_task(_hold(client, _Connection(config, state), tls))
+                task = asyncio.create_task(_hold(client, app, tls))
                 held[task] = None
                 task.add_done_callback(held.pop)
             await asyncio.sleep(_ACCEPT_GAP_SECONDS)
     finally:
-        for task in (*held, *state.tasks):
+        for task in held:
             task.cancel()
 
 
-async def _hold(client: socket.socket, connection: _Connection, tls: ssl.SSLContext | None) -> None:
-    loop = asyncio.get_running_loop()
+async def _hold(client: socket.socket, app: Application, tls: ssl.SSLContext | None) -> None:
+    loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(_MAX_HEAD_BYTES)
+    connection = h11.Connection(h11.SERVER, _MAX_HEAD_BYTES)
     # A timeout is an OSError too.
     with contextlib.suppress(OSError):
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         async with asyncio.timeout(_PATIENCE_SECONDS) as patience:
-            transport, _ = await loop.connect_accepted_socket(lambda: connection, client, ssl=tls)
+            transport, protocol = await loop.connect_accepted_socket(
+                lambda: asyncio.StreamReaderProtocol(reader), client, ssl=tls
+            )
+            writer = asyncio.StreamWriter(transport, protocol, reader, loop)
             try:
-                while not connection.closed:
-                    await connection.stirred.wait()
-                    connection.stirred.clear()
+                while (reply := await _reply(connection, reader, app)) and not writer.is_closing():
+                    writer.write(reply)
+                    await writer.drain()
+                    if set(connection.states.values()) != {h11.DONE}:
+                        break
+                    connection.start_next_cycle()
                     patience.reschedule(loop.time() + _PATIENCE_SECONDS)
+                writer.close()
+                await writer.wait_closed()
             finally:
-                if not connection.closed:
-                    transport.abort()
+                transport.abort()
+
+
+async def _reply(
+    connection: h11.Connection, reader: asyncio.StreamReader, app: Application
+) -> bytes:
+    """The answer to the next request. It is empty if the client has hung up."""
+    method = b""
+    try:
+        while (request := connection.next_event()) is h11.NEED_DATA:
+            connection.receive_data(await reader.read(_MAX_HEAD_BYTES))
+        if not isinstance(request, h11.Request):
+            return b""
+        method = request.method
+        # The end of a request with no body. The application refuses any other.
+        connection.next_event()
+    except h11.RemoteProtocolError:
+        return _encoded(connection, refusal("this is not valid HTTP", 400), method)
+    headers = {name.decode(): value.decode("latin-1") for name, value in reversed(request.headers)}
+    path, _, query = request.target.decode().partition("?")
+    response = await app.answer(HttpRequest(method.decode(), path, query, headers))
+    return _encoded(connection, response, method)
+
+
+def _encoded(connection: h11.Connection, response: HttpResponse, method: bytes) -> bytes:
+    status, headers, body = response
+    fields = [*headers.items(), ("Content-Length", str(len(body)))]
+    head = h11.Response(status_code=status, headers=fields, reason=HTTPStatus(status).phrase)
+    data = h11.Data(b"" if method == b"HEAD" else body)
+    return b"".join(connection.send(event) or b"" for event in (head, data, h11.EndOfMessage()))
 
 
 def _tls_context(identity: ServerIdentity) -> ssl.SSLContext:
