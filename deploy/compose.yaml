@@ -21,9 +21,18 @@ x-service: &service
 
 x-agent: &agent
   <<: *service
+  # The agent is root in its container, and its tasks are not, so they cannot read its token.
+  # It needs these to start, signal and measure them, and to keep their files.
+  user: root
+  cap_add: [CHOWN, DAC_OVERRIDE, FOWNER, KILL, SETGID, SETUID, SYS_PTRACE]
   # It takes its name from the container's host name, and its size from the container's limits.
-  # All users share the image's one account, which is no person's.
-  command: [agent, --leave-on-exit, --run-as, slacktide, --work-dir, /var/lib/slacktide]
+  # All users' tasks share the image's one account, which is no person's. A volume starts as its.
+  entrypoint: [dumb-init, --single-child, --, sh, -ec]
+  command:
+    - |
+      cd /var/lib/slacktide
+      [ -O . ] || { chown -Rh root:root .; chmod 711 .; }
+      exec slacktide agent --leave-on-exit --run-as slacktide --work-dir /var/lib/slacktide
   cpus: ${SLACKTIDE_AGENT_CPUS:-1}
   mem_limit: ${SLACKTIDE_AGENT_MEMORY:-4g}
   environment:
@@ -82,18 +91,21 @@ services:
     stop_signal: SIGINT
     volumes: ["postgres:/var/lib/postgresql"]
 
-  # Runs once. Tasks can read whatever their agent can, so agents never see the server's home.
+  # Runs once. Agents never see the server's home, and only root may read their copy of the token.
   node-token:
     <<: *service
     restart: "no"
+    user: root
+    cap_add: [CHOWN, DAC_OVERRIDE]
     network_mode: none
     entrypoint: [dumb-init, sh, -ec]
     command:
       - |
         until [ -e /var/lib/slacktide/node.json ]; do sleep 0.2; done
         cd /var/lib/slacktide-node
-        cp /var/lib/slacktide/node.json draft
-        mv draft node.json
+        chown root:root .
+        cp /var/lib/slacktide/node.json partial
+        mv partial node.json
     volumes: ["rm:/var/lib/slacktide:ro", "node-token:/var/lib/slacktide-node"]
     depends_on: [rm]
 

@@ -8,6 +8,17 @@ import pytest
 from deploy.engine import build
 
 
+def check_tasks_find_no_secret(cluster):
+    """A task reads its own folder, but neither credentials nor an invite in an environment."""
+    script = (
+        """id -un; echo '"token"' >own; grep -ls '"token"' own; """
+        """grep -rls '"token"' /var/lib/slacktide*/ /var/tmp/ /var/tmp/*/*/agent-state/; """
+        "grep -ls slacktide1_ /proc/*/environ; true"
+    )
+    done = cluster.cli("run", "--scratch", "--cores", "0.1", "--shell", script)
+    assert done.stdout.split() == ["slacktide", "own"]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from docker.errors import APIError
 
+from tests.engine import check_tasks_find_no_secret
 from tests.harness import LiveCluster, eventually
 
 ROOT = Path(__file__).parents[2]
@@ -32,6 +33,7 @@ label = {{ kind = "pool" }}
 [acquirer.docker]
 image = "{image}"
 network = "{project}_default"
+agent_args = ["--run-as=slacktide"]
 """
 
 
@@ -153,18 +155,14 @@ def test_jobs_outlast_a_shrink_and_the_swap_of_the_least_stable_container(compos
 
 def test_a_cluster_guards_its_tokens_follows_a_trace_and_keeps_its_jobs(compose, tmp_path):
     compose.make("up")
-    admin_token = json.loads((compose.home / "client.json").read_text())["token"]
     (server,) = [each for each in compose.containers().values() if each.ports.get("7450/tcp")]
     assert {port["HostIp"] for port in server.ports["7450/tcp"]} == {"127.0.0.1"}
     [http] = server.ports["7460/tcp"]
     assert http["HostIp"] == "127.0.0.1"
     dashboard = ssl.get_server_certificate(("127.0.0.1", int(http["HostPort"])), timeout=60)
     assert "CERTIFICATE" in dashboard
-    owner = json.loads(printed_in(server, "cat /var/lib/slacktide/client.json"))
-    readable = compose.cli("run", "--scratch", "--shell", "grep -rh token /var/lib/slacktide*")
-    assert "token" in readable.stdout
-    assert owner["token"] not in readable.stdout
-    assert admin_token not in readable.stdout
+    assert b"token" in printed_in(compose.containers()["n1"], "cat /var/lib/slacktide-node/*")
+    check_tasks_find_no_secret(compose)
 
     trace = tmp_path / "trace.csv"
     trace.write_text("time,node,cores\n0,n2,1\n0,other,0.25\n600,n2,0.5\n1000000,n2,1\n")

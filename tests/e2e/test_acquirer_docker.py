@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.acquirer.live import LivePool
+from tests.engine import check_tasks_find_no_secret
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def test_containers_are_swapped_replaced_and_released(
     [first] = pool.until_settled(1)
     node = pool.on_server()[first]
     assert (node.cores, node.memory_bytes, node.labels) == (0.5, 300 * 2**20, {"kind": "spot"})
-    assert cluster.submit(["true"], cores=0.1, scratch=True, cwd=None).wait().state == "succeeded"
+    check_tasks_find_no_secret(cluster)
     assert containers()[first].attrs["HostConfig"]["SecurityOpt"] == ["no-new-privileges"]
 
     # It has a name of the pool's, but not its label.
@@ -78,6 +79,7 @@ def test_the_manuals_script_makes_and_deletes_nodes(cluster, docker_engine, agen
     try:
         job = cluster.submit(["true"], cores=0.1, scratch=True, cwd=None, array="1-3")
         assert job.wait().state == "succeeded"
+        check_tasks_find_no_secret(cluster)
         [name] = pool.until_settled(1)
     finally:
         pool.stop(signal.SIGQUIT)

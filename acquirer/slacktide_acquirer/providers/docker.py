@@ -41,6 +41,10 @@ class DockerProvider:
                 environment={JOIN_VARIABLE: invite},
                 network=table.network,
                 volumes=list(table.volumes),
+                # Tasks then run under other accounts, and cannot read the invite or the token.
+                user="root",
+                # To measure the memory that a task's processes share.
+                cap_add=["SYS_PTRACE"],
                 # Tasks run in it, and an image may have setuid programs.
                 security_opt=["no-new-privileges"],
                 # Not nano_cpus, which would rule out any later change of the quota.
