@@ -1,6 +1,5 @@
 """The Compose cluster, driven from outside by the commands that the docs give."""
 
-import json
 import os
 import re
 import ssl

@@ -59,7 +59,7 @@ class WebListener(dashboard_pb2_grpc.DashboardServicer):
     async def sample_for_ever(self) -> None:
         runtime = self._site.runtime
         while True:
-            self._site.used.sample(runtime.cluster.scheduler.books.nodes, runtime.now())
+            self._site.used.sample(runtime.cluster.scheduler.nodes.used_millicores(), runtime.now())
             await asyncio.sleep(_SAMPLE_SECONDS)
 
     async def _serve(self, listening: socket.socket) -> None:

@@ -1,11 +1,11 @@
 """Cores over time, as step functions that a chart can ask for at any width."""
 
 from array import array
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from slacktide_scheduler.model.nodes import NodeTable
-from slacktide_scheduler.model.resources import CORES
 
 _NODE_SAMPLES = 400
 _TOTAL_SAMPLES = 20_000
@@ -57,19 +57,17 @@ class StepSeries:
 
 
 class UsedCores:
-    """The journal has no history of the cores in use, so they are sampled, in memory."""
+    """The cores in use over time. The journal has no history of them, so they are sampled."""
 
     def __init__(self) -> None:
         self.total = StepSeries()
-        self.by_node: dict[str, StepSeries] = {}
+        self.by_node = defaultdict[str, StepSeries](StepSeries)
 
-    def sample(self, nodes: NodeTable, now: float) -> None:
-        used = (nodes.capacity[CORES] - nodes.free[CORES]).tolist()
-        for name in self.by_node.keys() - nodes.by_name.keys():
+    def sample(self, used: Mapping[str, int], now: float) -> None:
+        for name in self.by_node.keys() - used.keys():
             del self.by_node[name]
-        for name, node in nodes.by_name.items():
-            steps = self.by_node.get(name) or self.by_node.setdefault(name, StepSeries())
-            steps.set(now, used[node.slot])
-            steps.thin(_NODE_SAMPLES)
-        self.total.set(now, sum(used))
+        for name, millicores in used.items():
+            self.by_node[name].set(now, millicores)
+            self.by_node[name].thin(_NODE_SAMPLES)
+        self.total.set(now, sum(used.values()))
         self.total.thin(_TOTAL_SAMPLES)

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import groupby, islice, pairwise
 
 from slacktide_jobmanager.records import Task
-from slacktide_scheduler.model.resources import CORES
 
 from slacktide._formats.indices import Indices
 from slacktide._rpc import replies as _replies
@@ -44,15 +43,15 @@ _TASK_FILTERS = {"": (), "placed": _UNDER_WAY, **{state.value: (state,) for stat
 async def overview(visit: Visit) -> Data:
     capacity, savings = await visit.trends.capacity(), await visit.trends.savings()
     cluster, now = visit.site.runtime.cluster, visit.now
-    members, table = cluster.members.by_name.values(), cluster.scheduler.books.nodes
+    members, table = cluster.members.by_name.values(), cluster.scheduler.nodes
     lives = cluster.attempts.by_id.values()
     suspended = [live for live in lives if live.task.state is TaskState.SUSPENDED]
     latest = heapq.nlargest(_FEW, suspended, key=lambda live: live.task.story[-1].at)
-    start, cores = _window_start(visit, capacity.total, now), int(table.capacity[CORES].sum())
+    start, cores = _window_start(visit, capacity.total, now), table.total_millicores()
     shown = heapq.nsmallest(_FEW, members, key=_by_trouble(visit))
     data: Data = {
         "cores": cores / 1000,
-        "used_cores": (cores - int(table.free[CORES].sum())) / 1000,
+        "used_cores": sum(table.used_millicores().values()) / 1000,
         "node_states": Counter(map(cluster.members.state_of, members)),
         "running_tasks": sum(live.task.state is TaskState.RUNNING for live in lives),
         "suspended_tasks": len(suspended),
@@ -69,10 +68,10 @@ async def overview(visit: Visit) -> Data:
 
 async def nodes(visit: Visit) -> Data:
     capacity, cluster = await visit.trends.capacity(), visit.site.runtime.cluster
-    history, now = cluster.scheduler.books.history, visit.now
+    now = visit.now
 
     def by_shrinks(member: Member) -> tuple[object, ...]:
-        rate = history.shrinks_per_day(member.node, now) if member.node else None
+        rate = cluster.scheduler.nodes.shrinks_per_day(member.node, now)
         return -(rate or 0), member.record.name
 
     def matches(member: Member) -> bool:
