@@ -1,4 +1,4 @@
-"""`submit` and `run`."""
+"""Defines `submit` and `run`, whose flags come from the declarations of a submit's options."""
 
 import os
 import sys
@@ -8,66 +8,26 @@ from typing import Any
 
 import click
 
-from slacktide._cli.arguments import Command, open_connection
+from slacktide._cli.arguments import open_connection
 from slacktide._cli.download import bring_back
 from slacktide._cli.follow import wait_for
 from slacktide._cli.foreground import run_in_foreground
 from slacktide._cli.output import warn
 from slacktide._client.client import send
+from slacktide._submit.options import OPTIONS, Option
 from slacktide._submit.prepare import Submission, Work, prepare
 from slacktide.errors import InvalidInput
 
-# Flag, the name of its value, and help. A flag with no value is a switch, and "..." may repeat.
-_FLAGS = {
-    "What each task needs": [
-        ("--cores", "N", "Cores, like 4 or 0.5. The default is 1."),
-        ("--memory", "SIZE", "Memory, like 2G. A task that uses more is stopped."),
-        ("--resource", "NAME=N...", "A named resource, like gpu=1."),
-        ("--require", "LABEL=VALUE...", "Run only on nodes with this label."),
-        ("--estimate", "TIME", "How long it should take, like 10m. Helps to place it."),
-        ("--time-limit", "TIME", "Stop it after running this long, like 1h30m."),
-    ],
-    "The job": [
-        ("--name", "NAME", "Shown to all users. The default is the program's name."),
-        ("--queue", "QUEUE", "The default is the server's choice."),
-        ("--priority", "1..5", "5 is the most urgent. The default is 3."),
-        ("--array", "RANGE", "A task for each index: 1-100, 1,3,5-9, 0-99:10, 1-100%8."),
-        ("--each-input", "GLOB...", "A task for each file, named in SLACKTIDE_INPUT."),
-        ("--each-row", "SHEET", "A task for each row of a CSV or .xlsx: SLACKTIDE_ROW_<COLUMN>."),
-        ("--after", "ID...", "Start once this job has succeeded."),
-        ("--after-any", "ID...", "Start once this job has ended, in any way."),
-        ("--singleton", "", "Start once your earlier jobs of this name have ended."),
-        ("--request-id", "KEY", "A second submit with this key returns the first job."),
-    ],
-    "When things go wrong": [
-        ("--retries", "N", "Run a failed task again, up to N times. The default is 0."),
-        ("--on-shrink", "suspend|restart", "What happens to a task whose node loses its cores."),
-        ("--at-most-once", "", "Never rerun a task, even if its node is lost or faulty."),
-    ],
-    "Where and how it runs": [
-        ("--shell", "LINE", "Run this with bash, instead of a command after --."),
-        ("--cwd", "DIR", "The working folder. The default is the current one."),
-        ("--scratch", "", "Work in a fresh folder on the node."),
-        ("--image", "IMAGE", "Run in a Docker container, with a fresh folder and only --env."),
-        ("--env", "KEY=VALUE...", "Set a variable."),
-        ("--no-env", "", "Pass on none of your variables but PATH."),
-        ("--input", "PATH_OR_URL...", "What every task reads. A URL is fetched to the node."),
-        ("--cache", "", "Copy inputs to the node even if it can open them by path."),
-        ("--file", "PATH...", "Send a file or folder along, to a fresh folder on the node."),
-        ("--collect", "GLOB...", "Work in a fresh folder, and bring back what matches."),
-        ("--stdout", "PATH", "Write output here. It may hold {job}, {stage}, {task}, {attempt}."),
-        ("--stderr", "PATH", "The same, for errors."),
-    ],
-}
+_FLAGS = {name: option for name, option in OPTIONS.items() if option.section}
 
 
-def _job_options(command: Command) -> Command:
-    for flag, value, summary in reversed([row for rows in _FLAGS.values() for row in rows]):
-        kind: dict[str, Any] = {"metavar": value} if value else {"is_flag": True, "default": None}
-        if value.endswith("..."):
-            kind = {"metavar": value.removesuffix("..."), "multiple": True}
-        command = click.option(flag, help=summary, **kind)(command)
-    return command
+def _flag(name: str, option: Option) -> click.Option:
+    flag, metavar = f"--{name.replace('_', '-')}", option.metavar.removesuffix("...")
+    if not metavar:
+        return click.Option([flag], help=option.help, is_flag=True, default=None)
+    return click.Option(
+        [flag], help=option.help, metavar=metavar, multiple=metavar != option.metavar
+    )
 
 
 class _Submitting(click.Command):
@@ -90,12 +50,14 @@ class _Submitting(click.Command):
         return rest
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        options = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
-        records = {option.opts[-1]: option.get_help_record(ctx) for option in options}
-        sections = {title: [records.pop(row[0]) for row in rows] for title, rows in _FLAGS.items()}
-        for title, rows in {**sections, "Options": list(records.values())}.items():
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for param in self.get_params(ctx):
+            if isinstance(param, click.Option) and (row := param.get_help_record(ctx)):
+                title = _FLAGS[param.name].section if param.name in _FLAGS else "Options"
+                sections.setdefault(title, []).append((row[0].ljust(27), row[1]))
+        for title, rows in sections.items():
             with formatter.section(title):
-                formatter.write_dl([(row[0].ljust(27), row[1]) for row in rows if row])
+                formatter.write_dl(rows)
 
 
 def _names_a_job_file(words: tuple[str, ...]) -> bool:
@@ -126,8 +88,9 @@ def _prepared(work: Work, options: dict[str, object]) -> Submission:
 
 
 def _submitting(function: Callable[..., None]) -> click.Command:
-    work = click.argument("work", metavar="(-- COMMAND... | JOB.toml)", nargs=-1)
-    return click.command(cls=_Submitting)(work(_job_options(function)))
+    work = click.Argument(["work"], metavar="(-- COMMAND... | JOB.toml)", nargs=-1)
+    flags = [_flag(name, option) for name, option in _FLAGS.items()]
+    return click.command(cls=_Submitting, params=[work, *flags])(function)
 
 
 @_submitting

@@ -14,6 +14,7 @@ from slacktide._rpc import replies as _replies
 from slacktide._rpc.connection import OUTAGE_SECONDS, Connection, NoAnswer
 from slacktide._rpc.specs import job_to_wire
 from slacktide._submit import values
+from slacktide._submit.options import ALL_OPTIONS, read_options
 from slacktide._submit.prepare import Submission, Work, prepare_each
 from slacktide._submit.upload import send_files
 from slacktide.api.v1 import jobs_pb2
@@ -129,9 +130,9 @@ def _prepared(works: Iterable[Work], options: Mapping[str, object], key: str) ->
         raise InvalidInput(
             f"one call takes at most {MAX_JOBS_AT_ONCE:,} jobs: make several, or use an array"
         )
-    prepared, submissions = prepare_each(listed, options, key), list[Submission]()
+    settings, submissions = read_options(options, ALL_OPTIONS), list[Submission]()
     try:
-        for submission in prepared:
+        for submission in prepare_each(listed, settings, key):
             submissions.append(submission)
     except InvalidInput as error:
         raise InvalidInput(f"commands[{len(submissions)}]: {error}") from None

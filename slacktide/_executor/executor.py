@@ -8,10 +8,10 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, replace
-from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
+from typing import Any, ParamSpec, TypeVar, Unpack
 
 import cloudpickle
 
@@ -23,7 +23,7 @@ from slacktide._executor.pool import Call
 from slacktide._executor.stream import ManagerStream
 from slacktide._formats.job_rules import suggestion
 from slacktide._rpc.specs import job_to_wire
-from slacktide._submit.options import Duration, PathLike
+from slacktide._submit.options import PathLike, WorkerOptions
 from slacktide._submit.prepare import prepare
 from slacktide.api.v1.jobs_pb2 import SubmitRequest
 from slacktide.errors import InvalidInput
@@ -34,25 +34,6 @@ _MAX_WORKERS = 2_000
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-class WorkerOptions(TypedDict, total=False):
-    """Those options of `Client.submit` that make sense for a worker."""
-
-    name: str | None
-    queue: str | None
-    priority: int | None
-    no_env: bool | None
-    cores: float | str | None
-    memory: int | str | None
-    resource: Mapping[str, int] | None
-    require: Mapping[str, str] | None
-    estimate: Duration | None
-    on_shrink: str | None
-    at_most_once: bool | None
-    cwd: PathLike | None
-    scratch: bool | None
-    env: Mapping[str, str] | None
 
 
 class Executor(concurrent.futures.Executor):

@@ -1,4 +1,4 @@
-"""Job files: TOML whose keys are the options of a submit, with a table for each stage."""
+"""Reads job files: TOML whose keys are the options of a submit, with a table for each stage."""
 
 import errno
 import os
@@ -9,18 +9,14 @@ from pathlib import Path
 from slacktide._formats.job_rules import MAX_STAGES
 from slacktide._formats.toml import plain_key, read_toml
 from slacktide._submit import options, values
-from slacktide._submit.options import (
-    JOB_OPTIONS,
-    STAGE_OPTIONS,
-    TASK_LISTS,
-    Settings,
-    without_task_list,
-)
+from slacktide._submit.options import TASK_LISTS, Readers, Settings, without_task_list
 from slacktide.errors import InvalidInput
 from slacktide.spec import JobSpec, StageSpec
 
 # In Python a bare number is seconds or bytes. Someone who types one may mean minutes or megabytes.
-_NEED_A_UNIT = ("memory", "estimate", "time_limit")
+_NEED_A_UNIT = {
+    name for name, read in options.ALL_OPTIONS.items() if read in (values.size, values.seconds)
+}
 
 
 def read_job_file(path: Path, overrides: Settings) -> tuple[JobSpec, bool]:
@@ -38,8 +34,8 @@ def read_job_file(path: Path, overrides: Settings) -> tuple[JobSpec, bool]:
         elsewhere = missing and path.absolute().parent != Path.cwd()
         hint = ": paths start from the folder where you submit, not the file's" if elsewhere else ""
         raise InvalidInput(f"{path}: {error}{hint}") from None
-    of_job = {name: top[name] for name in JOB_OPTIONS if name in top}
-    spec = JobSpec(name=options.program_name([path.stem]), stages=stages)
+    of_job = {name: top[name] for name in options.JOB_OPTIONS if name in top}
+    spec = JobSpec(name=values.program_name([path.stem]), stages=stages)
     no_env = overrides.get("no_env", top.get("no_env", False))
     spec = options.apply_to_job(spec, {**of_job, **without_task_list(overrides)})
     return _with_heirs_in_scratch(spec, tables, {**top, **overrides}), no_env
@@ -90,14 +86,14 @@ def _outline(name: str, table: Settings, top: Settings) -> StageSpec:
         # A mistyped key is the likelier cause.
         options.read_options(table, _STAGE_KEYS, _prefix(name))
         raise InvalidInput(f"{_prefix(name) if top.get('stage') else ''}command is missing")
-    return StageSpec(name=name, cwd=options.absolute("."), **own)
+    return StageSpec(name=name, cwd=values.absolute("."), **own)
 
 
 def _stage_table(name: str, table: object) -> Settings:
     if not isinstance(table, dict):
         raise InvalidInput(f"stage.{name[:100]} is not in a stage: put it under [stage.NAME]")
     plain = _plain_keys(table, _prefix(name))
-    if misplaced := sorted(JOB_OPTIONS.keys() & plain.keys() - _STAGE_KEYS.keys()):
+    if misplaced := sorted(options.JOB_OPTIONS.keys() & plain.keys() - _STAGE_KEYS.keys()):
         raise InvalidInput(
             f"{_prefix(name)}{misplaced[0]} is for the whole job: put it above the stages"
         )
@@ -118,9 +114,7 @@ def _prefix(stage: str) -> str:
 
 
 def _command(value: object) -> tuple[str, ...]:
-    if isinstance(value, str):
-        return options.shell_command(value)
-    return values.several(values.text, value)
+    return values.shell_command(value) if isinstance(value, str) else values.texts(value)
 
 
 def _stage_tables(value: object) -> object:
@@ -131,10 +125,11 @@ def _stage_tables(value: object) -> object:
     return value
 
 
-_TOP_KEYS = {"command": _command, "stage": _stage_tables, **JOB_OPTIONS, **STAGE_OPTIONS}
-_OUTLINE_KEYS: options.Readers = {
+_TOP_KEYS = {
     "command": _command,
-    "after": lambda value: values.several(values.text, value),
-    "after_each": lambda value: values.several(values.text, value),
+    "stage": _stage_tables,
+    **options.JOB_OPTIONS,
+    **options.STAGE_OPTIONS,
 }
-_STAGE_KEYS = {**_OUTLINE_KEYS, **STAGE_OPTIONS}
+_OUTLINE_KEYS: Readers = {"command": _command, "after": values.texts, "after_each": values.texts}
+_STAGE_KEYS = {**_OUTLINE_KEYS, **options.STAGE_OPTIONS}

@@ -9,48 +9,35 @@ from pathlib import Path
 
 from slacktide._formats.job_rules import check_command, check_job, launch_bytes
 from slacktide._formats.text import is_utf8
-from slacktide._host import inherited as _inherited
-from slacktide._submit import options as _options
+from slacktide._host import inherited
 from slacktide._submit import values
+from slacktide._submit.options import ALL_OPTIONS, PathLike, Settings, apply_to_job, read_options
 from slacktide.errors import InvalidInput
 from slacktide.spec import JobSpec, StageSpec
 
-Work = Sequence[_options.PathLike] | os.PathLike[str] | JobSpec | None
+Work = Sequence[PathLike] | os.PathLike[str] | JobSpec | None
 _EnvReader = Callable[[bool], tuple[dict[str, str], tuple[str, ...]]]
 
-_OPTIONS: _options.Readers = {
-    **_options.JOB_OPTIONS,
-    **_options.STAGE_OPTIONS,
-    "shell": _options.shell_command,
-    "request_id": values.text,
-    "streamed": values.switch,
-}
 _COLUMN_USED = re.compile(r"\$SLACKTIDE_ROW_(\w+)|\$\{SLACKTIDE_ROW_(\w+)[}%#/]", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
 class Submission:
+    """A submission is a checked job, with the key that makes sending it twice harmless."""
+
     spec: JobSpec
     request_id: str
     warnings: tuple[str, ...]
 
 
 def prepare(work: Work, options: Mapping[str, object]) -> Submission:
-    settings = _options.read_options(options, _OPTIONS)
+    settings = read_options(options, ALL_OPTIONS)
     request_id = settings.get("request_id") or os.urandom(16).hex()
     return _prepare(work, settings, _inherited_env, request_id)
 
 
-def prepare_each(
-    works: Iterable[Work], options: Mapping[str, object], key: str
-) -> Iterator[Submission]:
+def prepare_each(works: Iterable[Work], settings: Settings, key: str) -> Iterator[Submission]:
     """What they share is read and checked only once. Their request ids are KEY/1 and so on."""
-    return _prepare_each(works, _options.read_options(options, _OPTIONS), key)
-
-
-def _prepare_each(
-    works: Iterable[Work], settings: _options.Settings, key: str
-) -> Iterator[Submission]:
     inherited_env = functools.cache(_inherited_env)
     model, other_bytes = None, 0
     for number, work in enumerate(works, 1):
@@ -63,19 +50,19 @@ def _prepare_each(
         else:
             check_command(command := _command(work), other_bytes)
             _check_columns_used(stages := (replace(model.spec.stages[0], command=command),))
-            name = settings["name"] if "name" in settings else _options.program_name(command)
+            name = settings["name"] if "name" in settings else values.program_name(command)
             spec = replace(model.spec, name=name, stages=stages)
             yield Submission(spec, request_id, model.warnings)
 
 
 def _prepare(
-    work: Work, settings: _options.Settings, inherited_env: _EnvReader, request_id: str
+    work: Work, settings: Settings, inherited_env: _EnvReader, request_id: str
 ) -> Submission:
     if (work is None) == ("shell" not in settings):
         raise InvalidInput("give one thing to run: a command, a shell line or a job file")
     warnings: tuple[str, ...] = ()
     if isinstance(work, JobSpec):
-        spec = _options.apply_to_job(work, settings)
+        spec = apply_to_job(work, settings)
     else:
         if isinstance(work, os.PathLike):
             from slacktide._submit.jobfile import read_job_file
@@ -83,7 +70,7 @@ def _prepare(
             spec, no_env = read_job_file(Path(work), settings)
         else:
             spec, no_env = _job_of_one_stage(work, settings), settings.get("no_env", False)
-        spec = replace(spec, umask=_inherited.umask(), limits=_inherited.soft_limits())
+        spec = replace(spec, umask=inherited.umask(), limits=inherited.soft_limits())
         if not all(stage.image for stage in spec.stages):
             env, warnings = inherited_env(no_env)
             spec = replace(spec, env=env)
@@ -95,22 +82,22 @@ def _prepare(
     return Submission(spec, request_id, warnings)
 
 
-def _job_of_one_stage(arguments: object, settings: _options.Settings) -> JobSpec:
+def _job_of_one_stage(arguments: object, settings: Settings) -> JobSpec:
     if isinstance(arguments, str | bytes):
         raise InvalidInput(
             "a command is a list of arguments, not one string: pass a list, "
             "shell='...' for a shell line, or a Path for a job file"
         )
     command = settings.get("shell") or _command(arguments)
-    here = None if settings.keys() & {"cwd", "scratch"} else _options.absolute(".")
+    here = None if settings.keys() & {"cwd", "scratch"} else values.absolute(".")
     stage = StageSpec(command=command, cwd=here)
-    spec = JobSpec(name=_options.program_name(command), stages=(stage,))
-    return _options.apply_to_job(spec, settings) if settings else spec
+    spec = JobSpec(name=values.program_name(command), stages=(stage,))
+    return apply_to_job(spec, settings) if settings else spec
 
 
 def _command(arguments: object) -> tuple[str, ...]:
     try:
-        return values.several(values.text, arguments)
+        return values.texts(arguments)
     except InvalidInput as error:
         raise InvalidInput(f"in the command: {error}") from None
 
@@ -121,8 +108,8 @@ def _check_columns_used(stages: Sequence[StageSpec]) -> None:
         return
     columns: dict[str, Sequence[str]] = {}
     for stage in stages:
-        inherited = next(filter(None, map(columns.get, stage.after_each)), ())
-        known = columns[stage.name] = stage.each_row.columns if stage.each_row else inherited
+        taken = next(filter(None, map(columns.get, stage.after_each)), ())
+        known = columns[stage.name] = stage.each_row.columns if stage.each_row else taken
         used = (found[1] or found[2] for found in _COLUMN_USED.finditer("\n".join(stage.command)))
         if name := next((name[:100] for name in used if name not in known), None):
             who = f"stage {stage.name}" if len(stages) > 1 else "the command"
@@ -156,4 +143,4 @@ def _inherited_env(only_path: bool) -> tuple[dict[str, str], tuple[str, ...]]:
             env[name] = value
         else:
             warnings.append(f"the variable {name!a} is not UTF-8, so tasks do not get it")
-    return env if only_path else env | _inherited.origin(), tuple(warnings)
+    return env if only_path else env | inherited.origin(), tuple(warnings)

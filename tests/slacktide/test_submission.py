@@ -8,7 +8,7 @@ import pytest
 
 from slacktide import JobSpec, StageSpec
 from slacktide._cli.submit import run
-from slacktide._submit.options import SubmitOptions
+from slacktide._submit.options import JOB_OPTIONS, OPTIONS, STAGE_OPTIONS, SubmitOptions
 from slacktide._submit.prepare import prepare
 from slacktide.errors import InvalidInput
 
@@ -42,6 +42,15 @@ def test_python_options_are_named_as_the_flags_are():
     flags = {param.name for param in run.params} - {"work"}
     assert flags | {"streamed"} == set(SubmitOptions.__annotations__)
     assert stage_of(**dict.fromkeys(SubmitOptions.__annotations__)) == stage_of()
+
+
+def test_each_option_of_a_job_or_a_stage_has_a_field_to_go_in():
+    # These two act through `env` and `cwd`.
+    for spec, names in (
+        (JobSpec, {*JOB_OPTIONS} - {"no_env"}),
+        (StageSpec, {*STAGE_OPTIONS} - {"scratch"}),
+    ):
+        assert {OPTIONS[name].field or name for name in names} <= spec.__dataclass_fields__.keys()
 
 
 def test_a_command_runs_in_the_submitters_folder_and_environment(here, monkeypatch):
