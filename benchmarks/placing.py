@@ -134,7 +134,7 @@ class Bench:
         snapshot = history(nodes)
         began = time.thread_time()
         self.cluster = Cluster(Policy(), START, snapshot=snapshot)
-        self.cluster.scheduler.books.history.falls.refresh(START)
+        self.cluster.scheduler.refresh_forecast(START)
         self.restore_seconds, self.changes = time.thread_time() - began, len(snapshot.capacity)
         self.world = World(self.cluster, self.clock, SimulationResult({}, 0), self._duration)
         self.agents = {f"n{n}": SimulatedAgent(self.world, f"n{n}", trace(n)) for n in range(nodes)}
@@ -180,10 +180,9 @@ class Bench:
         return self._conclude()
 
     def _conclude(self) -> Cost:
-        books = self.cluster.scheduler.books
-        jobs = books.queues.root.jobs.values()
+        jobs = self.cluster.scheduler.queues.root.jobs.values()
         self.cost.waiting = sum(request.count for job in jobs for request in job.requests)
-        self.cost.frozen = len(books.ledger.suspended)
+        self.cost.frozen = sum(each.suspended for job in jobs for each in job.allocations.values())
         self.cost.used = self.world.used_millicores / self.world.millicores
         return self.cost
 

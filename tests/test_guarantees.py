@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from slacktide_acquirer.config import MAX_NODES
-from slacktide_jobmanager import estimates, records, transitions
+from slacktide_jobmanager import estimates, records, stage
 from slacktide_nodeagent.config import AgentSettings
 from slacktide_nodeagent.files import cache as copies
 from slacktide_nodeagent.files import pending_uploads
@@ -68,7 +68,7 @@ FIGURES = [
     ("All logs", size(AGENT.logs_total)),
     ("The end of each stream", size(capture.TAIL_BYTES)),
     ("A task's earlier", records.EARLIER_ATTEMPTS_KEPT),
-    ("A task's transitions", transitions._STORY_LENGTH),
+    ("A task's transitions", stage._STORY_LENGTH),
     ("A node's cache", size(AGENT.cache_size), cache.MAX_ENTRIES),
     ("A node's copies", size(copies._MAX_BYTES)),
     (

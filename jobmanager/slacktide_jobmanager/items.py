@@ -10,6 +10,8 @@ _NAME_CHARACTERS = 100
 
 @dataclass(frozen=True, slots=True)
 class Items:
+    """The rows and inputs of one stage's tasks."""
+
     sheet: Sheet | None = None
     # The column that tells its rows apart.
     key: int = 0
@@ -39,8 +41,8 @@ class Items:
     def variables(self, index: int) -> dict[str, str]:
         variables = {}
         if self.sheet:
-            cells = zip(self.sheet.columns, self.sheet.rows[index - 1], strict=True)
-            variables = {f"SLACKTIDE_ROW_{column}": cell for column, cell in cells}
+            row = zip(self.sheet.columns, self.sheet.rows[index - 1], strict=True)
+            variables = {f"SLACKTIDE_ROW_{column}": value for column, value in row}
         if self.inputs_inherited:
             variables["SLACKTIDE_INPUT"] = self.inputs[index - 1]
         return variables

@@ -121,7 +121,7 @@ def _dependants(stage: Stage, ended: Indices, *, paired: bool) -> list[_Dependan
 
 
 class JobManager:
-    def __init__(self, stored: StoredJob, queue: Queue, shared: ManagerContext) -> None:
+    def __init__(self, stored: StoredJob, queue: Queue, context: ManagerContext) -> None:
         """Call `start` next."""
         record = self.record = stored.record
         self.spec = stored.spec
@@ -134,8 +134,8 @@ class JobManager:
         self.job = JobEntry(record.id, record.user, queue, record.priority, record.withheld)
         self.job.filtered, self.job.may_move_to_long = record.filtered, record.may_move_to_long
         self.job.spent_work = record.useful_core_seconds + record.wasted_core_seconds
-        self._shared = shared
-        shared.scheduler.add_job(self.job)
+        self._context = context
+        context.scheduler.add_job(self.job)
         for spec, stage_record in stored.stages:
             self._take_up(spec, stage_record)
         for task in stored.tasks:
@@ -148,13 +148,13 @@ class JobManager:
             self._advance(stage, now)
 
     def close(self) -> None:
-        """Take the job off the scheduler's books."""
-        guessing = self._shared.guessing
+        """Take the job out of the scheduler."""
+        guessing = self._context.guessing
         for stage in self.stages:
             for key in stage.unknown_keys:
                 if guessing.get(key, {}).pop(stage, None) and not guessing[key]:
                     del guessing[key]
-        self._shared.scheduler.remove_job(self.job)
+        self._context.scheduler.remove_job(self.job)
 
     def stored(self) -> StoredJob:
         return StoredJob(self.record, self.spec, [(s.spec, s.record) for s in self.stages])
@@ -165,7 +165,7 @@ class JobManager:
     def add_stage(self, spec: StageSpec, now: float) -> Stage:
         number = len(self.stages)
         stage = self._take_up(spec, new_stage_record(self.record, number, spec))
-        self._shared.changes.stage_specs[self.record.id, number] = spec
+        self._context.changes.stage_specs[self.record.id, number] = spec
         self._save(stage)
         if failed := next((upstream for upstream in stage.upstream if upstream.doomed), None):
             self._cancel_dependants(failed, [_Dependants(stage, ALL_TASKS.runs, False)], now)
@@ -193,7 +193,7 @@ class JobManager:
 
     def move(self, task: Task, state: TaskState, cause: Cause, now: float) -> None:
         stage = self.stages[task.stage]
-        self._shared.changes.moves.append(
+        self._context.changes.moves.append(
             Move(
                 now,
                 self.record,
@@ -304,10 +304,14 @@ class JobManager:
             if own:
                 stage.request.refusals.clear()
                 stage.spec = limits.applied_to(stage.spec)
-                self._shared.changes.stage_specs[self.record.id, stage.record.number] = stage.spec
+                self._context.changes.stage_specs[self.record.id, stage.record.number] = stage.spec
             revived += own + self._revive_dependants_in(stage)
         if revived:
             record = self.record
+            if record.state.ended and self.spec.streamed:
+                # Its reader has gone, and its tasks would wait for that one for ever.
+                self.spec = replace(self.spec, streamed=False)
+                self._context.changes.job_specs[record.id] = self.spec
             record.state = JobState.RUNNING if self.job.allocations else JobState.PENDING
             record.verdict = record.ended_at = None
             record.dependency_failed, record.retried_at = False, now
@@ -325,10 +329,10 @@ class JobManager:
         self.start(now)
 
     def save(self) -> None:
-        self._shared.changes.jobs[self.record.id] = self.record
+        self._context.changes.jobs[self.record.id] = self.record
 
     def save_whole(self) -> None:
-        changes = self._shared.changes
+        changes = self._context.changes
         changes.job_specs[self.record.id] = self.spec
         self.save()
         for stage in self.stages:
@@ -336,14 +340,14 @@ class JobManager:
             self._save(stage)
 
     def save_task(self, task: Task) -> None:
-        self._shared.changes.tasks[task.job, task.stage, task.index] = task
+        self._context.changes.tasks[task.job, task.stage, task.index] = task
 
     def _count_command(self, task: Task, sign: int) -> None:
         if task.command:
-            tally(self._shared.command_bytes, self.record.user, sign * command_bytes(task.command))
+            tally(self._context.command_bytes, self.record.user, sign * command_bytes(task.command))
 
     def _save(self, stage: Stage) -> None:
-        self._shared.changed_stages[stage] = None
+        self._context.changed_stages[stage] = None
         self.save()
 
     def _revive_dependants_in(self, stage: Stage) -> int:
@@ -355,7 +359,7 @@ class JobManager:
         return stage.revive_unstarted(lambda batch: batch.cause.reason is Reason.DEPENDENCY)
 
     def _take_up(self, spec: StageSpec, record: StageRecord) -> Stage:
-        policy = self._shared.scheduler.policy
+        policy = self._context.scheduler.policy
         request = Request(
             self.job,
             record.number,
@@ -369,20 +373,20 @@ class JobManager:
         self.stages.append(stage)
         for name in dict.fromkeys(spec.after):
             stage.come_after(self.stages_by_name[name])
-        stage.unknown_keys = self._shared.estimates.unknown_keys(self.record, spec)
+        stage.unknown_keys = self._context.estimates.unknown_keys(self.record, spec)
         for key in stage.unknown_keys:
-            self._shared.guessing.setdefault(key, {})[stage] = self
+            self._context.guessing.setdefault(key, {})[stage] = self
         return stage
 
     def _advance(self, stage: Stage, now: float) -> None:
         """Unblock the stage if it may start, and bring its request up to date."""
-        record, scheduler = stage.record, self._shared.scheduler
+        record, scheduler = stage.record, self._context.scheduler
         waits_for_jobs = self.record.blocked_on or self.record.awaits_turn
         if record.blocked and not waits_for_jobs and stage.upstream_succeeded():
             stage.unblock()
             self._save(stage)
         succeeded = record.counts.get(TaskState.SUCCEEDED, 0)
-        estimates = self._shared.estimates
+        estimates = self._context.estimates
         known = estimates.of(self.record, stage.spec, succeeded, record.succeeded_seconds)
         policy = scheduler.policy
         estimate = known or estimates.guess(self.record, policy.default_estimate_seconds)
@@ -390,15 +394,15 @@ class JobManager:
         scheduler.ask(stage.request, stage.ready, stage.unplaced, now)
 
     def _teach(self, stage: Stage, now: float) -> None:
-        """From its first task, so that others need not wait for the whole stage, and its last."""
-        shared, succeeded = self._shared, stage.record.counts[TaskState.SUCCEEDED]
+        """Learn from its first task, so that others need not wait, and again from its last."""
+        context, succeeded = self._context, stage.record.counts[TaskState.SUCCEEDED]
         if succeeded not in (1, stage.size):
             return
         mean = stage.record.succeeded_seconds / succeeded
-        learned = shared.estimates.learn(self.record, stage.spec, mean)
-        shared.changes.estimates |= learned
+        learned = context.estimates.learn(self.record, stage.spec, mean)
+        context.changes.estimates |= learned
         for key in learned:
-            for waiting, manager in shared.guessing.pop(key, {}).items():
+            for waiting, manager in context.guessing.pop(key, {}).items():
                 manager._advance(waiting, now)
 
     def _follow_up(self, stage: Stage, now: float) -> None:
@@ -438,4 +442,4 @@ class JobManager:
             record.state = JobState.CANCELLED
         record.ended_at = now
         self.save()
-        self._shared.finished.append(self)
+        self._context.finished.append(self)

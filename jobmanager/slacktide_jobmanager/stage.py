@@ -19,11 +19,13 @@ from slacktide_jobmanager.records import (
     Reason,
     Runs,
     StageRecord,
+    StoryStep,
     Task,
     Unstarted,
 )
 
 UNSUCCESSFUL = (TaskState.FAILED, TaskState.CANCELLED, TaskState.LOST)
+_STORY_LENGTH = 20
 
 
 def to_runs(indices: Indices) -> Runs:
@@ -200,7 +202,11 @@ class Stage:
             self.unsuccessful.merge(Indices.of([task.index]), self.indices)
         elif self.partner_of and task.state in UNSUCCESSFUL:
             self.unsuccessful.cut([range(task.index, task.index + 1)])
-        transitions.move(task, state, cause, now)
+        task.state = state
+        task.cause = cause if cause.reason else None
+        task.ended_at = now if state.ended else None
+        task.story.append(StoryStep(now, state, cause.detail))
+        del task.story[:-_STORY_LENGTH]
         self.adopt(task)
 
     def end_fresh(

@@ -1,9 +1,6 @@
-"""The legal moves of a task, and the story that they leave."""
+"""The states to which a task may go from each state."""
 
 from slacktide.spec import TaskState
-from slacktide_jobmanager.records import Cause, StoryStep, Task
-
-_STORY_LENGTH = 20
 
 _ENDINGS = {TaskState.SUCCEEDED, TaskState.FAILED, TaskState.CANCELLED, TaskState.LOST}
 
@@ -21,12 +18,3 @@ LEGAL: dict[TaskState, set[TaskState]] = {
     TaskState.CANCELLED: {TaskState.PENDING, TaskState.BLOCKED},
     TaskState.LOST: {TaskState.PENDING},
 }
-
-
-def move(task: Task, state: TaskState, cause: Cause, now: float) -> None:
-    assert state in LEGAL[task.state], f"{task.state} -> {state}"
-    task.state = state
-    task.cause = cause if cause.reason else None
-    task.ended_at = now if state.ended else None
-    task.story.append(StoryStep(now, state, cause.detail))
-    del task.story[:-_STORY_LENGTH]

@@ -1,4 +1,4 @@
-"""What a scheduling pass decides. The scheduler's books already show each one."""
+"""What a scheduling pass decides. The scheduler's state already shows each one."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from slacktide_scheduler.model.work import Allocation, JobEntry, WeighedNode
 
 @dataclass(slots=True)
 class Grant:
+    """A task may start on a node."""
+
     allocation: Allocation
     # The task whose input suits the node, or None if any task of the request will do.
     index: int | None
@@ -17,9 +19,11 @@ class Grant:
 
 @dataclass(slots=True)
 class Preempt:
+    """A task must give way to another job's."""
+
     allocation: Allocation
     by: JobEntry
-    # Its memory or devices are needed, so it is stopped. They are off the books already, because
+    # Its memory or devices are needed, so it is stopped. They count as free already, because
     # its replacement travels in the same order and the agent makes that wait.
     stop: bool
     # For a queue's guarantee, and not for priority.
@@ -33,7 +37,7 @@ class Resume:
 
 @dataclass(slots=True)
 class Requeue:
-    """Give up on a task that a shrink froze. It stays on the books until the stop is confirmed."""
+    """A suspended task is to start over. It keeps what it holds until the stop is confirmed."""
 
     allocation: Allocation
 

@@ -1,21 +1,22 @@
 """The scheduler as the RM and the job managers see it: events in, and decisions out of `plan`."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
+from slacktide_scheduler import invariants
 from slacktide_scheduler.decisions import Decision, Reclassify
 from slacktide_scheduler.model.nodes import Node
-from slacktide_scheduler.model.queues import Queue, QueueTree
+from slacktide_scheduler.model.queues import QueueTree
 from slacktide_scheduler.model.resources import CORES, MEMORY
 from slacktide_scheduler.model.work import Allocation, JobEntry, Request
 from slacktide_scheduler.passes import convoys
-from slacktide_scheduler.passes.periodic import Review
+from slacktide_scheduler.passes.periodic import PeriodicReview
 from slacktide_scheduler.passes.run import run_pass
 from slacktide_scheduler.placement import PlacementFactory
 from slacktide_scheduler.placement.locality import InputKey
 from slacktide_scheduler.reports import diagnosis, queue_status, shortfall
 from slacktide_scheduler.reports.node_status import NodeStatus
-from slacktide_scheduler.settings import Order, Policy
+from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.state import SchedulerState
 
 
@@ -33,24 +34,25 @@ class Scheduler:
         next_id: int = 1,
         placement: PlacementFactory | None = None,
     ) -> None:
-        self.books = SchedulerState(policy, seed, next_id, placement)
-        self.nodes = NodeStatus(self.books)
+        self._state = SchedulerState(policy, seed, next_id, placement)
+        self.books = self._state
+        self.nodes = NodeStatus(self._state)
         self._changed = True
         self._wake_at = self._wake_after_sweep = math.inf
-        self._review = Review(self.books)
+        self._review = PeriodicReview(self._state)
 
     @property
     def policy(self) -> Policy:
-        return self.books.policy
+        return self._state.policy
 
     @property
     def queues(self) -> QueueTree:
-        return self.books.queues
+        return self._state.queues
 
     @property
     def next_id(self) -> int:
         """The id that the next attempt will get."""
-        return self.books.ledger.next_id
+        return self._state.allocations.next_id
 
     @property
     def wake_at(self) -> float:
@@ -58,139 +60,149 @@ class Scheduler:
         return -math.inf if self._changed else self._wake_at
 
     def plan(self, now: float) -> list[Decision]:
-        books = self.books
+        state = self._state
         decisions = self._follow_time(now)
         if now < self.wake_at:
             return decisions
         changed, self._changed = self._changed, False
-        sweeping = bool(books.swept)
-        books.settle(now)
-        current = run_pass(books, now)
+        sweeping = bool(state.skipped_earlier)
+        state.settle(now)
+        current = run_pass(state, now)
         wake_at = min(current.wake_at, self._wake_after_sweep)
         if sweeping and (changed or current.decisions):
             # A job that the sweep has passed may be able to start by now.
             wake_at = now
-        if books.nodes.is_large and books.backlog.has_more_to_admit:
+        if state.backlog.has_more_to_admit:
             wake_at = now
-        if books.reservations.by_holder:
+        if state.reservations.by_holder:
             # Whom a reservation keeps out depends on ranks.
             wake_at = min(wake_at, self._review.next_ageing)
-        self._wake_at = now if books.swept else wake_at
-        self._wake_after_sweep = wake_at if books.swept else math.inf
+        self._wake_at = now if state.skipped_earlier else wake_at
+        self._wake_after_sweep = wake_at if state.skipped_earlier else math.inf
         return decisions + current.decisions
 
     def followers(
         self, leader: Allocation, record_of: convoys.RecordOf, part: float, now: float
     ) -> Iterator[Allocation]:
-        return convoys.followers(self.books, leader, record_of, part, now)
+        return convoys.followers(self._state, leader, record_of, part, now)
 
     def settle(self, now: float) -> None:
         """Work in the events since the last pass. Call this before `diagnose`."""
-        self.books.settle(now)
+        self._state.settle(now)
 
     def diagnose(self, request: Request, now: float) -> diagnosis.Obstacle:
-        return diagnosis.diagnose(self.books, request, now)
+        return diagnosis.diagnose(self._state, request, now)
 
     def lasting_obstacle(self, request: Request) -> diagnosis.Obstacle | None:
-        return diagnosis.lasting_obstacle(self.books, request)
+        return diagnosis.lasting_obstacle(self._state, request)
 
     def priority_to_preempt(self, request: Request, now: float) -> int | None:
-        return diagnosis.priority_to_preempt(self.books, request, now)
+        return diagnosis.priority_to_preempt(self._state, request, now)
 
     def queue_figures(self, now: float) -> list[queue_status.QueueFigures]:
-        return queue_status.queue_figures(self.books, now)
+        return queue_status.queue_figures(self._state, now)
 
     def shortfall(self, kinds: Sequence[shortfall.NodeKind], now: float) -> shortfall.Shortfall:
-        return shortfall.shortfall(self.books, kinds, now)
+        return shortfall.shortfall(self._state, kinds, now)
+
+    def validate(self, live_attempts: Set[int]) -> None:
+        invariants.validate(self._state)
+        assert all(
+            held.keys() <= live_attempts for held in self._state.allocations.by_priority.values()
+        )
 
     def reconfigure(self, policy: Policy) -> None:
         """The new policy must have every queue that holds a job."""
-        books = self.books
-        jobs = [job for leaf in books.queues.leaves for job in leaf.jobs.values()]
-        books.adopt(policy)
+        state = self._state
+        jobs = [job for leaf in state.queues.leaves for job in leaf.jobs.values()]
+        state.adopt(policy)
         for job in jobs:
-            job.queue = books.queues.by_name[job.queue.name]
+            job.queue = state.queues.by_name[job.queue.name]
             job.admitted = False
             self.add_job(job)
         self._changed = True
 
     def add_node(self, name: str) -> Node:
-        return self.books.nodes.add(name)
+        return self._state.nodes.add(name)
 
     def describe_node(
         self, node: Node, rack: str, labels: Mapping[str, str], named: Mapping[str, int]
     ) -> None:
-        self.books.nodes.describe(node, rack, labels, named)
+        self._state.nodes.describe(node, rack, labels, named)
         self._changed = True
 
     def resize_node(self, node: Node, millicores: int, memory_bytes: int) -> None:
-        self.books.ledger.resize(node, millicores)
-        self.books.nodes.resize(node, MEMORY, memory_bytes)
-        self.books.ledger.frozen.stir(node)
+        self._state.allocations.resize(node, millicores)
+        self._state.nodes.resize(node, MEMORY, memory_bytes)
+        self._state.allocations.suspended.note_change(node)
         self._changed = True
 
     def record_cores(self, node: Node, millicores: int, at: float) -> None:
         """Add to the node's history, from which shrinks are forecast. The oldest comes first."""
-        self.books.history.record(node, millicores, at)
+        self._state.history.record(node, millicores, at)
+
+    def refresh_forecast(self, now: float) -> None:
+        """Count the recorded changes now. Otherwise the next placement does."""
+        self._state.history.shrink_rates.refresh(now)
 
     def raise_peaks(self, node: Node, millicores: int, memory_bytes: int) -> None:
         """Note that the node was once as large as this."""
-        self.books.nodes.raise_peak(node, CORES, millicores)
-        self.books.nodes.raise_peak(node, MEMORY, memory_bytes)
+        self._state.nodes.raise_peak(node, CORES, millicores)
+        self._state.nodes.raise_peak(node, MEMORY, memory_bytes)
 
     def set_node_state(self, node: Node, *, connected: bool, draining: bool) -> None:
-        self.books.nodes.set_state(node, connected=connected, draining=draining)
-        self.books.ledger.frozen.stir(node)
-        self.books.refusals_are_stale |= draining
+        self._state.nodes.set_state(node, connected=connected, draining=draining)
+        self._state.allocations.suspended.note_change(node)
+        self._state.refusals_are_stale |= draining
         if not connected:
-            self.books.locality.forget(node)
+            self._state.locality.forget(node)
         self._changed = True
 
     def set_network(self, node: Node, load: float, bytes_per_second: float) -> None:
-        nodes = self.books.nodes
-        if self.books.locality.has_delayed and load < nodes.network_load[node.slot]:
-            self.books.locality.has_delayed, self._changed = False, True
+        nodes = self._state.nodes
+        if self._state.locality.has_delayed and load < nodes.network_load[node.slot]:
+            self._state.locality.has_delayed, self._changed = False, True
         nodes.network_load[node.slot] = load
         nodes.bytes_per_second[node.slot] = bytes_per_second
 
     def set_input(self, node: Node, key: InputKey, size: int | None) -> None:
         """A size of None means that the node no longer has it."""
         if size is None:
-            self.books.locality.remove(node, key)
+            self._state.locality.remove(node, key)
         else:
-            self.books.locality.add(node, key, size)
+            self._state.locality.add(node, key, size)
         self._changed = True
 
     def forget_inputs(self, node: Node) -> None:
-        self.books.locality.forget(node)
+        self._state.locality.forget(node)
 
     def forget_refusals(self) -> None:
         """From the next pass on, tasks may try again the nodes that declined them."""
-        self.books.refusals_are_stale = True
+        self._state.refusals_are_stale = True
 
     def remove_node(self, node: Node, now: float) -> None:
-        self.books.locality.forget(node)
-        self.books.history.forget(node, now)
-        self.books.nodes.remove(node)
-        self.books.refusals_are_stale = True
+        self._state.locality.forget(node)
+        self._state.history.forget(node, now)
+        self._state.nodes.remove(node)
+        self._state.refusals_are_stale = True
         self._changed = True
 
     def add_job(self, job: JobEntry) -> None:
         for queue in job.queue.lineage:
             queue.jobs[job.id] = job
-        self.books.ledger.charge_queue(job, 1)
+        self._state.allocations.charge_queue(job, 1)
         self._admit_if_running(job)
         self._touch(job)
 
     def remove_job(self, job: JobEntry) -> None:
-        self.books.backlog.remove(job)
-        self.books.ledger.charge_queue(job, -1)
+        self._state.backlog.remove(job)
+        self._state.allocations.charge_queue(job, -1)
         for queue in job.queue.lineage:
             del queue.jobs[job.id]
         self._changed = True
 
     def set_priority(self, job: JobEntry, priority: int) -> None:
-        self.books.ledger.set_priority(job, priority)
+        self._state.allocations.set_priority(job, priority)
         self._touch(job)
 
     def set_held(self, job: JobEntry, held: bool, now: float) -> None:
@@ -207,15 +219,15 @@ class Scheduler:
         job = request.job
         # A job that runs on with nothing to start has no place in line to change.
         if count or job.requests or not job.allocations:
-            self.books.backlog.touch(job)
+            self._state.backlog.touch(job)
         request.set_counts(count, unplaced, now)
         self._changed = True
 
     def restore(self, allocation: Allocation, now: float) -> None:
-        """Put back on the books what an earlier run of the RM granted."""
+        """Count again what an earlier run of the RM granted."""
         if allocation.since < now:
             allocation.ahead_of = -math.inf
-        self.books.ledger.open(allocation, now)
+        self._state.allocations.open(allocation, now)
         self._admit_if_running(allocation.job)
         self._touch(allocation.job)
 
@@ -229,47 +241,45 @@ class Scheduler:
         progress: float,
     ) -> None:
         """Take an agent's word for how an attempt stands."""
-        if allocation not in self.books.ledger:
+        if allocation not in self._state.allocations:
             return
         if (suspended, preempted) != (allocation.suspended, allocation.preempted):
-            self.books.ledger.set_holds(allocation, now, suspended=suspended, preempted=preempted)
+            self._state.allocations.set_holds(
+                allocation, now, suspended=suspended, preempted=preempted
+            )
             self._changed = True
         allocation.progress_seconds = progress - (0.0 if suspended else now - allocation.since)
 
     def stop(self, allocation: Allocation) -> None:
-        """Its node is being told to end it. It stays on the books until `release`."""
-        self.books.ledger.note_stopping(allocation)
+        """Its node is being told to end it. It keeps what it holds until `release`."""
+        self._state.allocations.note_stopping(allocation)
         self._changed = True
 
     def release(self, allocation: Allocation, now: float) -> None:
         job = allocation.request.job
         if allocation.id in job.allocations:
-            self.books.ledger.close(allocation, now)
+            self._state.allocations.close(allocation, now)
             self._changed = True
             if job.requests or not job.allocations:
-                self.books.backlog.touch(job)
+                self._state.backlog.touch(job)
 
     def _touch(self, job: JobEntry) -> None:
-        self.books.backlog.touch(job)
+        self._state.backlog.touch(job)
         self._changed = True
 
     def _admit_if_running(self, job: JobEntry) -> None:
         if (job.allocations or job.followers) and not job.admitted:
-            job.admitted = True
-            job.queue.active_jobs += 1
+            self._state.backlog.count_as_active(job)
 
     def _follow_time(self, now: float) -> list[Decision]:
-        if self.books.policy.order is not Order.SHORT_FIRST:
+        if not self._state.policy.order.ranks_jobs:
             return []
         self._changed |= self._review.age(now)
         moved: list[Decision] = []
         for job, queue in self._review.reassess(now):
             if queue.would_take(job):
-                self._move(job, queue)
+                self.remove_job(job)
+                job.queue = queue
+                self.add_job(job)
                 moved.append(Reclassify(job))
         return moved
-
-    def _move(self, job: JobEntry, queue: Queue) -> None:
-        self.remove_job(job)
-        job.queue = queue
-        self.add_job(job)

@@ -13,6 +13,16 @@ class Order(enum.StrEnum):
     FAIR = "fair"
     FIFO = "fifo"
 
+    def __init__(self, name: str) -> None:
+        # Which rules each order follows. The sort keys are in waiting/order.py.
+        short_first = name == "short-first"
+        # Jobs go by priority, by how long they have waited, and by the work that they have left.
+        self.ranks_jobs = short_first
+        self.preempts_by_priority = short_first
+        self.reserves_nodes = short_first
+        self.waits_for_inputs = short_first
+        self.reclaims_loans = short_first or name == "capacity"
+
 
 class PlacementName(enum.StrEnum):
     LEVELS = "levels"
@@ -55,8 +65,8 @@ class AccessList:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class QueueSettings:
-    """One queue. Jobs run in those with no children. Nothing here is inherited: whoever builds
-    the tree writes each queue's own values, the effective access lists included."""
+    """The settings of one queue. Jobs run only in queues with no children. Nothing is inherited,
+    so whoever builds the tree writes each queue's own values, its access lists included."""
 
     # The path from the top, joined by dots.
     name: str
@@ -104,6 +114,8 @@ class QueueMapping:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Policy:
+    """All the settings of a scheduler."""
+
     order: Order = Order.SHORT_FIRST
     placement: PlacementName = PlacementName.LEVELS
     restart_on_shrink: bool = False

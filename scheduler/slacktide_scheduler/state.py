@@ -7,8 +7,8 @@ import numpy as np
 from slacktide_scheduler.forecast.history import History
 from slacktide_scheduler.forecast.patience import Patience
 from slacktide_scheduler.granted.allocations import Allocations
-from slacktide_scheduler.granted.limit_reservations import Headroom
-from slacktide_scheduler.granted.node_reservations import Reservations
+from slacktide_scheduler.granted.limit_reservations import LimitReservations
+from slacktide_scheduler.granted.node_reservations import NodeReservations
 from slacktide_scheduler.model.nodes import Mask, NodeTable
 from slacktide_scheduler.model.queues import Limit, QueueTree
 from slacktide_scheduler.model.resources import CORES, Shape
@@ -28,11 +28,11 @@ class SchedulerState:
         self.history = History()
         self.patience = Patience(self.nodes, self.history)
         self.locality = Locality(self.nodes)
-        self.ledger = Allocations(self.nodes, next_id)
+        self.allocations = Allocations(self.nodes, next_id)
         # A node has gone or begun to drain, and may have been a declined task's last hope.
         self.refusals_are_stale = False
-        # Frozen tasks that are being stopped, to start over on another node.
-        self.moving: list[Allocation] = []
+        # Suspended tasks that are being stopped, to start over on another node.
+        self.relocating: list[Allocation] = []
         self._random = np.random.default_rng(seed)
         self._placement_factory = placement
         self.adopt(policy)
@@ -42,12 +42,12 @@ class SchedulerState:
         self.policy = policy
         self.queues = QueueTree(policy.queues)
         self.backlog = Backlog(policy, self.nodes)
-        self.reservations = Reservations(self.nodes, policy)
-        self.headroom = Headroom(self.nodes)
+        self.reservations = NodeReservations(self.nodes, policy)
+        self.limit_reservations = LimitReservations(self.nodes)
         factory = self._placement_factory or PLACEMENTS[policy.placement]
         self.placement = factory(self.nodes, self.history, self._random)
         # Jobs that earlier passes found no place for, left out until the rest have been looked at.
-        self.swept: list[JobEntry] = []
+        self.skipped_earlier: list[JobEntry] = []
         # When a pass on a large cluster next gives a turn to jobs that seem too large.
         self.thorough_at = -math.inf
         self._totals_version = -1
@@ -61,9 +61,9 @@ class SchedulerState:
             if leaf.rest and leaf.rest.until <= now:
                 leaf.rest = None
         self.backlog.settle(now)
-        self.reservations.drop_stale(self.ledger.frozen.disturbed)
-        self.ledger.frozen.disturbed.clear()
-        self.headroom.drop_stale()
+        self.reservations.drop_stale(self.allocations.suspended.disturbed)
+        self.allocations.suspended.disturbed.clear()
+        self.limit_reservations.drop_stale()
         if self.refusals_are_stale:
             self.refusals_are_stale = False
             for job in self.queues.root.jobs.values():
@@ -71,7 +71,7 @@ class SchedulerState:
                     request.refusals.clear()
 
     def limits(self, request: Request) -> list[Limit]:
-        """The maxima that one more task of the request would pass."""
+        """The maxima that one more task of the request would exceed."""
         shape = request.shape
         return self._limits(
             request.job, self.nodes.least_charged(shape) if shape.exclusive else shape
@@ -79,10 +79,10 @@ class SchedulerState:
 
     def _limits(self, job: JobEntry, charged: Shape) -> list[Limit]:
         amounts = charged.amounts
-        return [*job.queue.limits(job.user, amounts), *self.headroom.limits(job, amounts)]
+        return [*job.queue.limits(job.user, amounts), *self.limit_reservations.limits(job, amounts)]
 
     def affordable(self, request: Request, among: Mask) -> Mask:
-        """Leave out nodes so large that an exclusive task would pass more maxima than `limits`."""
+        """Leave out nodes so large that an exclusive task would exceed a further maximum."""
         shape, job = request.shape, request.job
         if not (shape.exclusive and job.queue.is_capped):
             return among

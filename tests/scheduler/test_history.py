@@ -25,8 +25,8 @@ def dips(high, low, *, every=HOUR, lasting=600.0, until=DAY):
 
 
 def falls_per_hour(history, node, cores, now=DAY):
-    history.falls.refresh(now)
-    return history.falls.rate(node.slot, int(cores * 1000), now, HOUR) * HOUR
+    history.shrink_rates.refresh(now)
+    return history.shrink_rates.rate(node.slot, int(cores * 1000), now, HOUR) * HOUR
 
 
 def test_levels_that_shrinks_never_reach_are_far_safer():
@@ -73,7 +73,9 @@ def test_a_node_inherits_nothing_from_the_last_in_its_slot():
 def test_nodes_of_any_size_have_rates_that_agree_one_by_one_and_at_once(high, low):
     history, nodes = history_of(dips(high, low), [(0, high)])
     one_by_one = [falls_per_hour(history, node, high) for node in nodes]
-    at_once = history.falls.rates(np.arange(2), np.full(2, int(high * 1000)), DAY, HOUR) * HOUR
+    at_once = (
+        history.shrink_rates.rates(np.arange(2), np.full(2, int(high * 1000)), DAY, HOUR) * HOUR
+    )
     assert at_once == pytest.approx(one_by_one)
     assert one_by_one[0] > one_by_one[1] > 0
 
@@ -117,7 +119,7 @@ def test_changes_counted_in_bulk_come_to_the_same_as_one_by_one():
                 nodes[slot] = Node("", int(slot))
             history.record(nodes[slot], int(rng.integers(80_000)), now)
             if read_after_each:
-                history.falls.any_lately(now)
+                history.shrink_rates.any_lately(now)
         return [falls_per_hour(history, node, cores, now) for node in nodes for cores in range(80)]
 
     assert rates(read_after_each=False) == pytest.approx(rates(read_after_each=True), rel=1e-9)

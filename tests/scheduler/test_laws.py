@@ -102,7 +102,7 @@ def held(cluster, *, queue=None, user=None, node=None, running_only=False):
         allocation, job = live.allocation, live.allocation.job
         inside = queue is None or f"{job.queue.name}.".startswith(f"{queue}.")
         mine = user in (None, job.user) and node in (None, allocation.node.name)
-        if inside and mine and allocation in cluster.books.ledger:
+        if inside and mine and allocation in cluster.books.allocations:
             kept = () if running_only else allocation.shape.kept
             amounts = dict(kept if allocation.suspended else allocation.shape.amounts)
             if node is None and not allocation.suspended:
@@ -202,12 +202,12 @@ def check_nothing_idles(cluster):
             assert not (cluster.agents[name].has_room_for(cores) and may_take(cluster, job, cores))
 
 
-@pytest.mark.parametrize("jobs_per_pass", [run.MAX_JOBS_PASSED, 2])
+@pytest.mark.parametrize("jobs_per_pass", [run.MAX_JOBS_SKIPPED, 2])
 @settings(max_examples=examples(40))
 @given(SCENARIOS)
 def test_no_core_idles_while_a_task_fits_except_for_a_named_reason(jobs_per_pass, scenario):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(run, "MAX_JOBS_PASSED", jobs_per_pass)
+        patch.setattr(run, "MAX_JOBS_SKIPPED", jobs_per_pass)
         play(scenario, once_settled=check_nothing_idles)
 
 
@@ -215,7 +215,7 @@ def test_a_task_is_found_behind_more_jobs_than_one_pass_looks_at():
     cluster = cluster_of(4)
     blocker = cluster.submit(cores=3)
     with cluster.at_once():
-        for number in range(2 * run.MAX_JOBS_PASSED):
+        for number in range(2 * run.MAX_JOBS_SKIPPED):
             cluster.submit(cores=2 + number / 1000, estimate=1)
         last = cluster.submit(estimate=1000)
     assert cluster.granted() == [blocker, last]

@@ -79,7 +79,7 @@ def test_the_wait_follows_the_load_and_never_passes_the_transfer_time(load, size
 
 
 def test_no_job_waits_longer_in_a_backlog_that_takes_several_passes(monkeypatch):
-    monkeypatch.setattr(run, "MAX_JOBS_PASSED", 2)
+    monkeypatch.setattr(run, "MAX_JOBS_SKIPPED", 2)
     cluster = with_data(load=1)
     occupy(cluster, "near")
     with cluster.at_once():

@@ -119,7 +119,7 @@ def test_time_on_hold_does_not_raise_a_jobs_rank():
 def test_jobs_that_one_limit_holds_are_passed_in_one_step(maximum, memory):
     cluster = cluster_of(4, queues=(QueueSettings(name="capped", max=maximum),))
     with cluster.at_once():
-        jobs = [cluster.submit(memory_bytes=memory(n)) for n in range(2 * run.MAX_JOBS_PASSED)]
+        jobs = [cluster.submit(memory_bytes=memory(n)) for n in range(2 * run.MAX_JOBS_SKIPPED)]
     passes = []
     cluster.on_pass = passes.append
     cluster.finish(jobs[0])

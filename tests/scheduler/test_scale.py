@@ -2,10 +2,12 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from slacktide_scheduler.decisions import Grant, Requeue, Resume
 from slacktide_scheduler.invariants import validate, validate_decisions
+from slacktide_scheduler.model import shortcuts
 from slacktide_scheduler.model.resources import Shape
 from slacktide_scheduler.model.work import JobEntry, Request
 from slacktide_scheduler.passes import run
@@ -22,7 +24,7 @@ NODES = 600
 class Pool:
     def __init__(self, cores=4, nodes=NODES, queue=None, **settings):
         self.scheduler = Scheduler(Policy(queues=(queue or QueueSettings(name="all"),), **settings))
-        self.books, self.now, self.jobs = self.scheduler.books, 0.0, 0
+        self.state, self.now, self.jobs = self.scheduler._state, 0.0, 0
         self.nodes = [self.scheduler.add_node(f"n{number}") for number in range(nodes)]
         for node in self.nodes:
             self.scheduler.set_node_state(node, connected=True, draining=False)
@@ -30,11 +32,11 @@ class Pool:
 
     def resize(self, node, cores):
         self.scheduler.resize_node(node, cores * 1000, 64 * GIB)
-        self.books.history.record(node, cores * 1000, self.now)
+        self.scheduler.record_cores(node, cores * 1000, self.now)
 
     def submit(self, tasks=1, cores=1, memory=GIB, estimate=HOUR, user="ann", labels=None):
         self.jobs += 1
-        job = JobEntry(self.jobs, user, self.books.queues.by_name["all"], 3)
+        job = JobEntry(self.jobs, user, self.state.queues.by_name["all"], 3)
         self.scheduler.add_job(job)
         request = Request(job, 0, Shape.of(int(cores * 1000), memory, {}, labels or {}), estimate)
         self.scheduler.ask(request, tasks, tasks, self.now)
@@ -44,8 +46,8 @@ class Pool:
         decisions = self.scheduler.plan(self.now)
         while self.scheduler.wake_at <= self.now:
             decisions += self.scheduler.plan(self.now)
-        validate(self.books)
-        validate_decisions(self.books, decisions)
+        validate(self.state)
+        validate_decisions(self.state, decisions)
         return decisions
 
     def end_one_on(self, node):
@@ -73,30 +75,30 @@ def test_rough_runs_lose_at_most_one_percent_more_than_full_scores(placement, mo
 
     def mean_loss(choose):
         pool, losses = unsteady_pool(NODES, placement), []
-        books = pool.books
+        state = pool.state
         for estimate in (HOUR, 4 * HOUR, 600) * 2:
             (request,) = pool.submit(16, cores=8, estimate=estimate).requests
-            books.placement.begin_pass(pool.now)
-            for node in choose(books, request):
-                only = books.nodes.mask_of([node.slot])
-                losses.append(books.placement.preview(request, only, None).loss_seconds / estimate)
-                books.ledger.grant(request, [node], pool.now)
+            state.placement.begin_pass(pool.now)
+            for node in choose(state, request):
+                only = state.nodes.mask_of([node.slot])
+                losses.append(state.placement.preview(request, only, None).loss_seconds / estimate)
+                state.allocations.grant(request, [node], pool.now)
         assert len(losses) == 6 * 16
         return sum(losses) / len(losses)
 
-    def roughly(books, request):
-        return books.placement.choose_roughly(
-            request, books.nodes.fits_now(request.shape), 16
+    def roughly(state, request):
+        return state.placement.choose_roughly(
+            request, state.nodes.fits_now(request.shape), 16
         ).nodes
 
-    def in_full(books, request):
+    def in_full(state, request):
         for _ in range(16):
-            yield books.placement.choose(request, books.nodes.fits_now(request.shape), None).node
+            yield state.placement.choose(request, state.nodes.fits_now(request.shape), None).node
 
-    def blindly(books, request):
+    def blindly(state, request):
         for _ in range(16):
-            slot = rng.choice(books.nodes.fits_now(request.shape).nonzero()[0])
-            yield books.nodes.at(slot)
+            slot = rng.choice(state.nodes.fits_now(request.shape).nonzero()[0])
+            yield state.nodes.at(slot)
 
     rng = random.Random(1)
     rough, blind = mean_loss(roughly), mean_loss(blindly)
@@ -133,11 +135,12 @@ def test_a_run_stops_at_a_maximum(limit):
 
 
 def test_admission_is_bounded_and_the_next_pass_follows_at_once(monkeypatch):
-    monkeypatch.setattr("slacktide_scheduler.waiting.backlog._MAX_ADMITTED_AT_ONCE", 10)
+    fewer = replace(shortcuts.shortcuts_for(NODES), admitted_at_once=10)
+    monkeypatch.setattr(shortcuts, "_ON_A_LARGE_CLUSTER", fewer)
     pool = Pool()
     jobs = [pool.submit() for _ in range(25)]
     assert len(pool.scheduler.plan(0.0)) == 10
-    assert isinstance(diagnose(pool.books, *jobs[-1].requests, 0.0), Starting)
+    assert isinstance(diagnose(pool.state, *jobs[-1].requests, 0.0), Starting)
     assert len(pool.settle()) == 15
 
 
@@ -147,7 +150,7 @@ def test_admission_is_bounded_and_the_next_pass_follows_at_once(monkeypatch):
 def test_by_default_a_queue_admits_enough_jobs_to_fill_the_cluster(setting, cores, limit):
     pool = Pool(cores, queue=QueueSettings(name="all", max_active_jobs=setting))
     pool.settle()
-    assert pool.books.queues.by_name["all"].max_active_jobs == limit
+    assert pool.state.queues.by_name["all"].max_active_jobs == limit
 
 
 def test_every_rank_rises_in_time_though_a_pass_raises_only_so_many(monkeypatch):
@@ -210,7 +213,7 @@ def test_wide_tasks_start_under_a_stream_of_narrow_ones(too_wide_for_now):
 
 
 def reserved(pool):
-    return [reservation.node for reservation in pool.books.reservations.by_holder.values()]
+    return [reservation.node for reservation in pool.state.reservations.by_holder.values()]
 
 
 def test_frozen_tasks_resume_as_soon_as_their_node_has_room():
@@ -246,9 +249,9 @@ def test_a_job_waits_for_nothing_once_the_only_node_that_could_hold_it_has_gone(
     pool.resize(pool.nodes[0], 1)
     job = pool.submit(cores=8)
     pool.settle()
-    assert job in pool.books.backlog.waiting
+    assert job in pool.state.backlog.waiting
     pool.scheduler.remove_node(pool.nodes[0], pool.now)
     pool.settle()
-    assert job in pool.books.backlog.parked
+    assert job in pool.state.backlog.parked
     pool.resize(pool.nodes[1], 8)
     assert list(map(type, pool.settle())) == [Grant]

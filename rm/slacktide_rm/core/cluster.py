@@ -24,8 +24,9 @@ from slacktide_rm.core.usage import UsageTally
 
 
 class Cluster:
-    """Users' events go to `jobs` and `managed`, and agents' and operators' to `members`.
+    """The state of a cluster.
 
+    Users' events go to `jobs` and `managed`, and agents' and operators' to `members`.
     An event that raises has changed nothing. Times are seconds on any clock that never goes back.
     """
 
@@ -38,18 +39,21 @@ class Cluster:
         snapshot: Snapshot | None = None,
         seed: int = 0,
         placement: PlacementFactory | None = None,
+        convoys: bool = True,
     ) -> None:
+        """The simulator's nodes start a task in no time, so it turns `convoys` off."""
+        self._forms_convoys = convoys
         snapshot = snapshot or Snapshot()
         self.scheduler = Scheduler(
             policy, seed=seed, next_id=snapshot.next_attempt, placement=placement
         )
-        self._shared = ManagerContext(self.scheduler, Estimates(snapshot.estimates))
+        self._context = ManagerContext(self.scheduler, Estimates(snapshot.estimates))
         self.attempts = LiveAttempts(self.scheduler)
         self.members = Members(self.scheduler, self.attempts, lease_seconds)
-        self.jobs = Jobs(self._shared, self.attempts, snapshot.next_job)
+        self.jobs = Jobs(self._context, self.attempts, snapshot.next_job)
         self.members.quarantines.users = self.jobs.quota.jobs_by_user
         self.managed = ManagedJobs(self.scheduler, self.jobs, self.attempts)
-        self._convoys = Convoys(self._shared, self.jobs, self.members, self.attempts)
+        self._convoys = Convoys(self._context, self.jobs, self.members, self.attempts)
         self.members.restore(snapshot, now)
         for stored in snapshot.jobs:
             self.jobs.restore(stored, now)
@@ -78,7 +82,8 @@ class Cluster:
         self.jobs.follow_room(now)
         decisions = self.scheduler.plan(now)
         granted = self._carry_out(decisions, now)
-        self._convoys.form(granted, now)
+        if self._forms_convoys:
+            self._convoys.form(granted, now)
         self.jobs.forget_durable()
         orders = self.members.take_orders()
         return Instructions(self._take_changes(), orders, self._unused(granted), decisions)
@@ -132,7 +137,7 @@ class Cluster:
         members = self.members
         growth = self.jobs.count_changes()
         changes = Changes(
-            self._shared.take_changes(),
+            self._context.take_changes(),
             members.changed,
             members.capacity_changes,
             self.jobs.next_id,

@@ -1,5 +1,7 @@
 """Lines tiny tasks up on their nodes, and calls back those that may no longer start."""
 
+import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -8,6 +10,7 @@ from slacktide_jobmanager.records import Cause, Reason
 from slacktide_scheduler.model.work import Request
 from slacktide_scheduler.passes import convoys
 
+from slacktide.spec import JobSpec, StageSpec
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts, command_key
 from slacktide_rm.core.jobs.registry import Jobs
 from slacktide_rm.core.nodes.membership import Members
@@ -15,19 +18,53 @@ from slacktide_rm.core.nodes.membership import Members
 # Each is an attempt to make and write, and a step must not keep heartbeats waiting.
 _FOLLOWERS_PER_STEP = 5_000
 
+# The options that a task in a convoy may have. With any other it gets no convoy, so a new option is
+# safe until it is listed here. Some that must stay out, and why:
+# - `at_most_once`: a node that is lost may have started any follower.
+# - `resources`, `exclusive`: a device, or a whole node, belongs to one attempt.
+# - inputs, `image`, `bundle`, `collect`: they do work that the command's run time does not show.
+SAFE_OPTIONS = frozenset(
+    {"name", "after", "env"}
+    | {"stages", "queue", "priority", "after_any", "singleton", "held"}
+    | {"umask", "limits", "streamed", "command", "cwd", "stdout", "stderr", "append"}
+    | {"millicores", "memory_bytes", "require", "only_nodes", "exclude_nodes", "on_shrink"}
+    | {"estimate_seconds", "time_limit_seconds", "retries", "array", "each_row", "after_each"}
+    # These do nothing without inputs, or a bundle.
+    | {"cache", "files"}
+)
+
+
+@functools.cache
+def _unsafe_defaults(kind: type) -> list[tuple[str, object]]:
+    return [
+        (field.name, field.default_factory() if callable(field.default_factory) else field.default)
+        for field in dataclasses.fields(kind)
+        if field.name not in SAFE_OPTIONS
+    ]
+
+
+def _has_only_safe_options(spec: JobSpec | StageSpec) -> bool:
+    kind: type = type(spec)
+    for name, default in _unsafe_defaults(kind):
+        value = getattr(spec, name)
+        # The journal gives lists where the wire gives tuples.
+        if value != default and (value, default) != ([], ()):
+            return False
+    return True
+
 
 class Convoys:
     def __init__(
-        self, shared: ManagerContext, jobs: Jobs, members: Members, attempts: LiveAttempts
+        self, context: ManagerContext, jobs: Jobs, members: Members, attempts: LiveAttempts
     ) -> None:
-        self._shared = shared
-        self._scheduler = shared.scheduler
+        self._context = context
+        self._scheduler = context.scheduler
         self._jobs = jobs
         self._members = members
         self._attempts = attempts
 
     def form(self, granted: Sequence[LiveAttempt], now: float) -> None:
-        """Behind the attempts that a pass has just placed."""
+        """Line up followers behind the attempts that a pass has just placed."""
         attempts = self._attempts
         enough = len(attempts.followers) + _FOLLOWERS_PER_STEP
         leaders_by_node = defaultdict[str, list[LiveAttempt]](list)
@@ -46,14 +83,14 @@ class Convoys:
                     attempts.line_up(self._jobs.managers[follower.job.id], follower, leader)
 
     def review(self, now: float) -> None:
-        """Follow the events since the last step."""
+        """Take back the followers whose job is on hold, or whose node has closed or lost them."""
         attempts = self._attempts
         if not attempts.followers:
             return
         for live in attempts.followers_never_received():
             cause = Cause(Reason.DECLINED, f"{live.attempt.node} reconnected before it started")
             attempts.end(live, AttemptOutcome.DECLINED, cause, now)
-        for record in self._shared.changes.jobs.values():
+        for record in self._context.changes.jobs.values():
             if record.held and (manager := self._jobs.managers.get(record.id)):
                 attempts.recall(attempts.of(manager.placed()))
         for name in self._members.changed:
@@ -62,20 +99,13 @@ class Convoys:
                 attempts.recall(attempts.on(name))
 
     def _record(self, request: Request) -> convoys.TrackRecord | None:
-        """None for tasks that must not wait in a convoy, however tiny."""
+        """The record of the request's command, or None if its tasks must not wait in a convoy."""
         manager = self._jobs.managers[request.job.id]
         stage = manager.stages[request.stage]
-        spec = stage.spec
-        # A node that is lost may have started any follower, which would cost such tasks their turn.
-        if spec.at_most_once:
+        # A managed job's program launches what it likes, and files may come from an earlier stage.
+        if manager.record.managed or stage.has_files:
             return None
-        # Its program launches in each grant what it likes, when it likes.
-        if manager.record.managed:
-            return None
-        # A device, or a whole node, belongs to one attempt.
-        if spec.resources or spec.exclusive:
-            return None
-        # These do work before or after the command, which its run time does not show.
-        if spec.inputs or spec.each_input or spec.image or spec.collect or stage.has_files:
-            return None
-        return self._attempts.track_records.get(command_key(manager, stage))
+        record = self._attempts.track_records.get(command_key(manager, stage))
+        if record and _has_only_safe_options(stage.spec) and _has_only_safe_options(manager.spec):
+            return record
+        return None

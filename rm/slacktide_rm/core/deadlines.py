@@ -1,4 +1,4 @@
-"""Things that fall due at a time."""
+"""A set of keys, each of which falls due at some time."""
 
 import heapq
 import math

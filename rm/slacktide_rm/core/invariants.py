@@ -4,16 +4,15 @@ from collections import Counter
 
 from slacktide_jobmanager.manager import JobManager
 from slacktide_jobmanager.stage import Stage
-from slacktide_scheduler import invariants as scheduler_invariants
 
 from slacktide.spec import TaskState
 from slacktide_rm.core.cluster import Cluster
 
 
 def validate(cluster: Cluster) -> None:
-    books = cluster.scheduler.books
-    scheduler_invariants.validate(books)
-    assert cluster.jobs.managers.keys() == books.queues.root.jobs.keys()
+    scheduler = cluster.scheduler
+    scheduler.validate(cluster.attempts.by_id.keys())
+    assert cluster.jobs.managers.keys() == scheduler.queues.root.jobs.keys()
     placed = 0
     followers = Counter(live.manager for live in cluster.attempts.followers)
     for manager in cluster.jobs.managers.values():
@@ -28,10 +27,8 @@ def validate(cluster: Cluster) -> None:
     # With the check of each task's attempt below, this means one live attempt per task.
     assert placed == len(cluster.attempts.by_id)
     assert placed == sum(map(len, cluster.attempts.by_node.values()))
-    for held in books.ledger.by_priority.values():
-        assert held.keys() <= cluster.attempts.by_id.keys()
     for member in cluster.members.by_name.values():
-        assert member.node is books.nodes.by_name.get(member.record.name)
+        assert member.node is scheduler.nodes.find(member.record.name)
         assert member.node or member.record.name not in cluster.attempts.by_node
 
 
@@ -50,7 +47,7 @@ def _validate_stage(cluster: Cluster, manager: JobManager, stage: Stage) -> None
         assert task.index not in stage.requeued
         live = cluster.attempts.by_id[task.attempt.id]
         assert (live.task, live.manager) == (task, manager)
-        if live.allocation in cluster.scheduler.books.ledger:
+        if live.allocation.id in manager.job.allocations:
             assert live.allocation.suspended == (task.state is TaskState.SUSPENDED)
             assert not task.attempt.follows
         elif task.attempt.follows:

@@ -24,7 +24,7 @@ def spec_bytes(spec: JobSpec, stages: Iterable[StageSpec]) -> int:
 
 
 def count_afresh(job: StoredJob) -> None:
-    """For a job that was stored before sizes were. The ends of its tasks' output are left out."""
+    """Size a job that was stored without a size. The ends of its tasks' output are left out."""
     record = job.record
     ended = sum(count for state, count in record.counts.items() if state.ended)
     unstarted = sum(len(from_runs(b.runs)) for _, stage in job.stages for b in stage.unstarted)
@@ -40,11 +40,12 @@ def count_growth(changes: JobChanges) -> Counter[str]:
         record.stored_bytes += size
         growth[record.user] += size
 
-    for job in changes.job_specs:
+    new = {job for job in changes.job_specs if changes.jobs[job].retried_at is None}
+    for job in new:
         growth[changes.jobs[job].user] += changes.jobs[job].stored_bytes
     for (job, _), spec in changes.stage_specs.items():
         # A retry's are counted twice, until the job ends.
-        if job not in changes.job_specs:
+        if job not in new:
             grow(changes.jobs[job], _stage_bytes(spec))
     for move in changes.moves:
         if (attempt := move.attempt) and (sign := move.state.ended - move.before.ended):

@@ -17,7 +17,7 @@ Account = tuple[int, int, str, str]
 
 @dataclass(slots=True)
 class UsageTally:
-    """Core-seconds, since the last step."""
+    """The core-seconds that were used since the last step."""
 
     used: defaultdict[Account, float] = field(default_factory=lambda: defaultdict(float))
     # By queue: the work of attempts that ended, and the work that suspension kept.

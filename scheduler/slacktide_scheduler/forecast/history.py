@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from slacktide_scheduler.forecast.shrink_rates import Falls, Floats
+from slacktide_scheduler.forecast.shrink_rates import Floats, ShrinkRates
 from slacktide_scheduler.model.nodes import Column, Node
 
 _DAY_SECONDS = 24 * 3600.0
@@ -71,13 +71,13 @@ class _NodeHistory:
 
 
 class History:
-    """A restarted RM rebuilds this by calling `record` for the recent changes, oldest first.
+    """The recent changes of every node's cores. A restarted RM replays them, oldest first.
 
     An outage is the time from a shrink until the node again has the cores that it had before.
     """
 
     def __init__(self) -> None:
-        self.falls = Falls()
+        self.shrink_rates = ShrinkRates()
         self.gaps = Gaps()
         # By slot.
         self.changed_at: Floats = np.zeros(0)
@@ -89,23 +89,23 @@ class History:
         record = self._records.get(node)
         if record is None:
             self._records[node] = _NodeHistory(millicores)
-            self.falls.join(node.slot, millicores, now)
+            self.shrink_rates.join(node.slot, millicores, now)
             if node.slot >= len(self.changed_at):
                 self.changed_at = np.pad(self.changed_at, (0, node.slot + 1))
         elif millicores == record.millicores:
             return
         else:
             shrank = millicores < record.millicores
-            self.falls.change(node.slot, record.millicores, millicores, now)
+            self.shrink_rates.change(node.slot, record.millicores, millicores, now)
             self.gaps.add(now, now - self.changed_at.item(node.slot), shrank=shrank)
             self._follow_outages(record, millicores, now)
             record.millicores = millicores
         self.changed_at[node.slot] = now
 
     def forget(self, node: Node, now: float) -> None:
-        """It is gone, and its slot may go to another."""
+        """Note that the node is gone. Its slot may go to another."""
         if self._records.pop(node, None):
-            self.falls.leave(now)
+            self.shrink_rates.leave(now)
 
     def outages(self, node: Node) -> list[float]:
         return self._records[node].outages
@@ -114,7 +114,7 @@ class History:
         """Recent days count most. None while there is too little to tell from."""
         if node not in self._records:
             return None
-        shrinks, seconds = self.falls.shrinks(node.slot, now)
+        shrinks, seconds = self.shrink_rates.shrinks(node.slot, now)
         if not shrinks and seconds < _LEAST_WATCHED_SECONDS:
             return None
         return shrinks / max(seconds, _LEAST_WATCHED_SECONDS) * _DAY_SECONDS

@@ -1,4 +1,4 @@
-"""How long a task that a shrink froze waits for room before it starts over elsewhere."""
+"""How long a task that a shrink suspended waits for room before it starts over elsewhere."""
 
 import math
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ _SHORTEST_SECONDS = 2.0
 # What stopping a task and launching it again is taken to cost, beside its progress.
 _RELAUNCH_SECONDS = 10.0
 
-# One guess at how many more seconds a task would stay frozen, and its weight.
+# One guess at how many more seconds a task would stay suspended, and its weight.
 Outage = tuple[float, float]
 
 
@@ -44,7 +44,7 @@ class Patience:
         self._history = history
 
     def earliest_deadline(self, allocation: Allocation, now: float) -> float:
-        """For a perfectly safe place. It stands until it comes, or the node's free cores change."""
+        """The deadline for a perfectly safe place. It is kept until the free cores change."""
         free = self._nodes.free_cores(allocation.node)
         known = allocation.patience
         if known is None or known[0] != free or known[1] <= now:
@@ -66,27 +66,33 @@ class Patience:
 
     def _loss_in_place(self, allocation: Allocation, now: float) -> float:
         """What later shrinks would cost it if it resumed where it is."""
-        slot, falls = allocation.node.slot, self._history.falls
+        slot, shrink_rates = allocation.node.slot, self._history.shrink_rates
         used = self._nodes.used_cores(allocation.node)
         left = seconds_left(allocation, now)
-        falls.refresh(now, may_lag=self._nodes.is_large)
-        return falls.rate(slot, used + allocation.shape.millicores, now, left) * left * left / 2
+        shrink_rates.refresh(now, self._nodes.shortcuts.rates_lag_seconds)
+        return (
+            shrink_rates.rate(slot, used + allocation.shape.millicores, now, left) * left * left / 2
+        )
 
-    def _outages(self, allocation: Allocation, frozen_for: float) -> list[Outage]:
+    def _outages(self, allocation: Allocation, suspended_for: float) -> list[Outage]:
         """What would be left of each known outage that lasted longer than this one has."""
         pool = self._history.pool_outages
         pool = pool[:: -max(len(pool) // _POOL_SAMPLES, 1)]
         pool_weight = min(_POOL_WEIGHT / max(len(pool), 1), 1.0)
         own = self._history.outages(allocation.node)
         return [
-            (max(frozen_for, _SHORTEST_SECONDS), _AGAIN_WEIGHT),
+            (max(suspended_for, _SHORTEST_SECONDS), _AGAIN_WEIGHT),
             (math.inf, _ENDLESS_WEIGHT),
-            *[(seconds - frozen_for, 1.0) for seconds in own if seconds > frozen_for],
-            *[(seconds - frozen_for, pool_weight) for seconds in pool if seconds > frozen_for],
+            *[(seconds - suspended_for, 1.0) for seconds in own if seconds > suspended_for],
+            *[
+                (seconds - suspended_for, pool_weight)
+                for seconds in pool
+                if seconds > suspended_for
+            ],
         ]
 
     def _until_neighbours_end(self, allocation: Allocation, now: float) -> float:
-        """Enough of them to make room for it, and for those that resume before it."""
+        """The seconds until there is room for it, and for those that resume before it."""
         lacking = allocation.shape.millicores - self._nodes.free_cores(allocation.node)
         ends = []
         for other in allocation.node.allocations.values():
@@ -101,5 +107,5 @@ class Patience:
         return math.inf
 
 
-def _resume_order(frozen: Allocation) -> tuple[int, float, int]:
-    return -frozen.job.priority, -frozen.progress_seconds, frozen.id
+def _resume_order(task: Allocation) -> tuple[int, float, int]:
+    return -task.job.priority, -task.progress_seconds, task.id

@@ -30,8 +30,6 @@ _REFRESH_SECONDS = 300.0
 # So many nodes' rates are worked out within the processor's cache.
 _ROWS_AT_ONCE = 200
 _MAX_UNCOUNTED = 20_000
-# A hundred changes cost little more to count than one, so a large cluster saves them up.
-_LAG_SECONDS = 5.0
 
 # Levels are rounded up to a rung: each whole core up to 64, and then steps of 9%.
 _RUNGS = [1000 * cores for cores in range(64)] + [int(64_000 * 2 ** (i / 8)) for i in range(65)]
@@ -60,8 +58,8 @@ def _rungs_between(low: Column, high: Column) -> tuple[Column, Column]:
     return pairs, np.arange(len(pairs)) + (high + 1 - counts.cumsum())[pairs]
 
 
-class Falls:
-    """Decaying counts, in a row for each slot of the node table and a column for each rung."""
+class ShrinkRates:
+    """A table of decaying counts of falls, with a row for each node and a column for each rung."""
 
     def __init__(self) -> None:
         # By node, as of `_counted_at`. `_top` is the rung that it stands at.
@@ -73,7 +71,7 @@ class Falls:
         self._seconds_above: Floats = np.zeros((0, 1))
         self._regained_at: Floats = np.zeros((0, 1))
         # The factors of the rate that do not depend on the task.
-        self._standing: Floats = np.zeros((0, 1))
+        self._base_rates: Floats = np.zeros((0, 1))
         self._changed: set[int] = set()
         # Changes are counted in bulk, when a figure is next wanted. Each is a slot, a time, and the
         # millicores before and after.
@@ -117,9 +115,9 @@ class Falls:
         self._count()
         return self._pool_shrinks.item(0) * _decay(now - self._pool_counted_at)[0] >= 0.5
 
-    def refresh(self, now: float, *, may_lag: bool = False) -> None:
+    def refresh(self, now: float, lag_seconds: float = 0.0) -> None:
         """Call this before asking for rates."""
-        if self._uncounted and not (may_lag and now < self._uncounted[0][1] + _LAG_SECONDS):
+        if self._uncounted and not (lag_seconds and now < self._uncounted[0][1] + lag_seconds):
             self._count()
         if now >= self._refreshed_at + _REFRESH_SECONDS:
             self._refreshed_at = now
@@ -131,18 +129,18 @@ class Falls:
 
     def rate(self, slot: int, level: int, start: float, seconds: float) -> float:
         """Falls per second below a level, in millicores, over a task's run."""
-        rung = min(_rung(level), self._standing.shape[1] - 1)
+        rung = min(_rung(level), self._base_rates.shape[1] - 1)
         age = start - self._regained_at.item(slot, rung) + _AGE_SECONDS
         by_age = _AGE_FALLS * math.log1p(seconds / age) / seconds
-        return self._standing.item(slot, rung) * math.pow(by_age, _AGE_WEIGHT)
+        return self._base_rates.item(slot, rung) * math.pow(by_age, _AGE_WEIGHT)
 
     def rates(self, slots: Column, levels: Column, start: float, seconds: float) -> Floats:
         """`rate` for many nodes at once. A level above a node's cores counts as its top."""
         rungs = np.minimum(_RUNG_COLUMN.searchsorted(levels), self._top[slots])
-        cells = slots * self._standing.shape[1] + rungs
-        age = start + _AGE_SECONDS - self._regained_at.take(cells)
+        entries = slots * self._base_rates.shape[1] + rungs
+        age = start + _AGE_SECONDS - self._regained_at.take(entries)
         by_age = np.log1p(seconds / age) * (_AGE_FALLS / seconds)
-        rates: Floats = self._standing.take(cells) * by_age**_AGE_WEIGHT
+        rates: Floats = self._base_rates.take(entries) * by_age**_AGE_WEIGHT
         return rates
 
     def _count(self) -> None:
@@ -214,7 +212,9 @@ class Falls:
         by_record = (self._falls[slots] * kept + _PRIOR_SECONDS * by_room) / (
             above + _PRIOR_SECONDS
         )
-        self._standing[slots] = by_record**_RECORD_WEIGHT * (by_room + _LEAST_RATE) ** _ROOM_WEIGHT
+        self._base_rates[slots] = (
+            by_record**_RECORD_WEIGHT * (by_room + _LEAST_RATE) ** _ROOM_WEIGHT
+        )
 
     def _age_pool(self, now: float) -> None:
         kept, seconds = _decay(now - self._pool_counted_at)
@@ -234,4 +234,4 @@ class Falls:
         self._falls = np.pad(self._falls, more)
         self._seconds_above = np.pad(self._seconds_above, more)
         self._regained_at = np.pad(self._regained_at, more)
-        self._standing = np.pad(self._standing, more)
+        self._base_rates = np.pad(self._base_rates, more)

@@ -36,29 +36,27 @@ class _Timeline:
     free: int
 
 
-class Outlook:
-    """It holds for one pass, and looks at a node only when asked about it."""
+class Timelines:
+    """The timelines of the nodes during one pass. Each is made when it is first asked for."""
 
     def __init__(self, nodes: NodeTable, now: float) -> None:
         self._nodes = nodes
         self._now = now
-        self._timelines: dict[Node, _Timeline] = {}
+        self._by_node: dict[Node, _Timeline] = {}
 
     def start(self, node: Node, request: Request) -> None:
-        if timeline := self._timelines.get(node):
+        if timeline := self._by_node.get(node):
             insort(timeline.stays, _stay_of(request.job, request.shape, request.estimate))
             timeline.free -= request.shape.millicores
 
     def book(self, node: Node, request: Request, wait: float) -> None:
-        timeline, stay = (
-            self._timeline(node),
-            _stay_of(request.job, request.shape, wait + request.estimate),
-        )
+        timeline = self._timeline(node)
+        stay = _stay_of(request.job, request.shape, wait + request.estimate)
         insort(timeline.stays, stay)
         timeline.booked.append(stay)
 
     def wait(self, node: Node, amounts: Amounts) -> float:
-        """Until the node has these free, beside all that is booked there."""
+        """The seconds until the node has these free, beside all that is booked there."""
         timeline, wait = self._timeline(node), 0.0
         for resource, amount in amounts:
             lacking = amount - self._nodes.free[resource].item(node.slot)
@@ -93,7 +91,7 @@ class Outlook:
         return [owner for _, _, _, owner, _ in self._timeline(node).stays].count(job.id)
 
     def _timeline(self, node: Node) -> _Timeline:
-        timeline, free = self._timelines.get(node), self._nodes.free_cores(node)
+        timeline, free = self._by_node.get(node), self._nodes.free_cores(node)
         if timeline is None or timeline.free != free:
             booked = timeline.booked if timeline else []
             running = [
@@ -101,7 +99,7 @@ class Outlook:
                 for a in node.allocations.values()
                 if not a.suspended
             ]
-            timeline = self._timelines[node] = _Timeline(sorted(running + booked), booked, free)
+            timeline = self._by_node[node] = _Timeline(sorted(running + booked), booked, free)
         return timeline
 
 

@@ -1,9 +1,9 @@
-"""The books: every change to what an allocation holds goes through here."""
+"""All allocations. Every change to what one holds goes through here."""
 
 import math
 from collections.abc import Iterable
 
-from slacktide_scheduler.granted.suspended import Frozen
+from slacktide_scheduler.granted.suspended import SuspendedTasks
 from slacktide_scheduler.model.nodes import Node, NodeTable
 from slacktide_scheduler.model.queues import Rest
 from slacktide_scheduler.model.resources import CORES
@@ -15,8 +15,7 @@ class Allocations:
         self._nodes = nodes
         self.next_id = next_id
         self.by_priority: dict[int, dict[int, Allocation]] = {level: {} for level in PRIORITIES}
-        self.frozen = Frozen(nodes)
-        self.suspended = self.frozen.by_id
+        self.suspended = SuspendedTasks(nodes)
         self.stopping: dict[int, Allocation] = {}
 
     def __contains__(self, allocation: Allocation) -> bool:
@@ -30,7 +29,12 @@ class Allocations:
 
     def open(self, allocation: Allocation, now: float) -> None:
         self.next_id = max(self.next_id, allocation.id + 1)
-        self._file(allocation, now)
+        job = allocation.job
+        if not job.allocations:
+            _count_running_job(job, 1)
+        job.allocations[allocation.id] = allocation.node.allocations[allocation.id] = allocation
+        self.by_priority[job.priority][allocation.id] = allocation
+        self.reassess(allocation, now)
         self._hold(allocation, 1)
         if allocation.stopping:
             self.note_stopping(allocation)
@@ -69,7 +73,7 @@ class Allocations:
         allocation.stopping = True
         if allocation in self:
             self.stopping[allocation.id] = allocation
-            self.frozen.stir(allocation.node)
+            self.suspended.note_change(allocation.node)
 
     def close(self, allocation: Allocation, now: float) -> None:
         job, attempt, node = allocation.request.job, allocation.id, allocation.node
@@ -81,8 +85,8 @@ class Allocations:
             self._nodes.take(node, shape, -1)
             job.queue.charge(job.user, allocation.charged if shape.exclusive else shape, -1)
             progress += now - allocation.since
-            if node.frozen:
-                self.frozen.stir(node)
+            if node.suspended:
+                self.suspended.note_change(node)
         rest = job.queue.rest
         if (not rest or now + progress > rest.until) and allocation.ahead_of < math.inf:
             job.queue.rest = Rest(now + progress, allocation.ahead_of)
@@ -118,31 +122,22 @@ class Allocations:
         job.priority = priority
 
     def charge_queue(self, job: JobEntry, times: int) -> None:
-        """Put all that a job holds on its queue's books, or with -1 take it off."""
+        """Charge its queue for all that a job holds, or with -1 take that back."""
         for allocation in job.allocations.values():
             _charge(allocation, times)
         if job.allocations:
             _count_running_job(job, times)
-
-    def _file(self, allocation: Allocation, now: float) -> None:
-        job = allocation.request.job
-        if not job.allocations:
-            _count_running_job(job, 1)
-        job.allocations[allocation.id] = allocation
-        allocation.node.allocations[allocation.id] = allocation
-        self.by_priority[job.priority][allocation.id] = allocation
-        self.reassess(allocation, now)
 
     def _hold(self, allocation: Allocation, times: int) -> None:
         held = allocation.shape.with_cores(0) if allocation.suspended else allocation.shape
         self._nodes.take(allocation.node, held, times)
         _charge(allocation, times)
         if allocation.suspended and times > 0:
-            self.frozen.add(allocation)
+            self.suspended.add(allocation)
         elif allocation.suspended:
-            self.frozen.remove(allocation)
+            self.suspended.remove(allocation)
         elif times < 0:
-            self.frozen.stir(allocation.node)
+            self.suspended.note_change(allocation.node)
 
 
 def _charge(allocation: Allocation, times: int) -> None:
@@ -150,7 +145,7 @@ def _charge(allocation: Allocation, times: int) -> None:
     job.queue.charge(job.user, allocation.charged, times)
     if allocation.suspended:
         for queue in job.queue.lineage:
-            queue.frozen.add(allocation.shape.kept, times)
+            queue.kept_by_suspended.add(allocation.shape.kept, times)
 
 
 def _count_running_job(job: JobEntry, times: int) -> None:

@@ -1,19 +1,19 @@
 """Keeps part of a queue's or a user's maximum for a starved task, which narrower ones would pass.
 
-A reservation does the same for a node.
+`node_reservations` does the same for a node.
 """
 
 from collections.abc import Iterable, Iterator
 
 from slacktide_scheduler.model.nodes import NodeTable
-from slacktide_scheduler.model.queues import Limit, Queue, passed
+from slacktide_scheduler.model.queues import Limit, Queue, exceeded
 from slacktide_scheduler.model.resources import Amounts, UsedAmounts
 from slacktide_scheduler.model.work import Allocation, JobEntry, Request
 
 Holder = Request | Allocation
 
 
-class Headroom:
+class LimitReservations:
     def __init__(self, nodes: NodeTable) -> None:
         self._nodes = nodes
         # By the queue, and the user if the maximum is a user's.
@@ -24,7 +24,7 @@ class Headroom:
         return bool(self._holders)
 
     def keep(self, holder: Holder, limits: Iterable[Limit]) -> None:
-        """For a starved task, or a long frozen one, that these limits hold back."""
+        """Keep room for a starved task, or a long suspended one, that these limits hold back."""
         if self._can_use(holder):
             for limit in limits:
                 rival = self._holders.get((limit.queue, limit.user))
@@ -44,7 +44,7 @@ class Headroom:
             self._holders = {scope: h for scope, h in self._holders.items() if self._can_use(h)}
 
     def limits(self, job: JobEntry, amounts: Amounts) -> Iterator[Limit]:
-        """Those that a task would pass if the tasks that hold headroom had started."""
+        """The limits that a task would exceed if the holders had started."""
         for (queue, user), holder in self._holders.items():
             if queue not in job.queue.lineage or user not in (None, job.user):
                 continue
@@ -53,7 +53,7 @@ class Headroom:
             used = queue.used_by_user.get(user, UsedAmounts()) if user else queue.used
             mine, kept = dict(amounts), self._wanted(holder)
             both = tuple((name, mine[name] + amount) for name, amount in kept if mine.get(name))
-            for limit in passed(queue, user, used, both, queue.user_caps if user else queue.caps):
+            for limit in exceeded(queue, user, used, both, queue.user_caps if user else queue.caps):
                 # A task that replaces as much as it takes costs the holder nothing.
                 excess = min(limit.excess, mine[limit.resource])
                 yield limit._replace(excess=excess, kept_for=holder.job.id)
@@ -65,10 +65,7 @@ class Headroom:
             waits = waits and bool(self._nodes.fits_when_empty(holder.shape).any())
         else:
             waits = holder.is_waiting and self._nodes.could_resume(holder)
-        return waits and not any(
-            any(passed(queue, None, UsedAmounts(), self._wanted(holder), queue.caps))
-            for queue in job.queue.lineage
-        )
+        return waits and not job.queue.could_never_allow(self._wanted(holder))
 
     def _wanted(self, holder: Holder) -> Amounts:
         if isinstance(holder, Request):

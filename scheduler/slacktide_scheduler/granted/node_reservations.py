@@ -6,14 +6,15 @@ from typing import NamedTuple
 from slacktide_scheduler.model.nodes import Mask, Node, NodeTable, has_any
 from slacktide_scheduler.model.resources import CORES, Amounts, Shape
 from slacktide_scheduler.model.work import Allocation, Request
-from slacktide_scheduler.settings import Order, Policy
+from slacktide_scheduler.settings import Policy
 
 _NODES_PER_RESERVATION = 10
 _MOST_FOR_A_QUEUE = 16
-_NODES_WEIGHED, _NODES_WEIGHED_IF_LARGE = 64, 8
 
 
 class Reservation(NamedTuple):
+    """Room on a node that is kept for one task as it comes free."""
+
     node: Node
     # A task that waits to start, or a suspended one that waits to resume.
     holder: Request | Allocation
@@ -22,7 +23,7 @@ class Reservation(NamedTuple):
     backfill_until: float
 
 
-class Reservations:
+class NodeReservations:
     def __init__(self, nodes: NodeTable, policy: Policy) -> None:
         self._nodes = nodes
         self._policy = policy
@@ -32,7 +33,7 @@ class Reservations:
         self._unreserved: Mask | None = None
 
     def drop(self, holder: Request | Allocation) -> bool:
-        """Whether it had one."""
+        """Returns whether the holder had a reservation."""
         if holder not in self.by_holder:
             return False
         slot = self.by_holder.pop(holder).node.slot
@@ -107,7 +108,7 @@ class Reservations:
             return False
         unreserved = usable & ~self._nodes.mask_of(r.node.slot for r in firm)
         amounts = request.shape.on_node
-        weighed = _NODES_WEIGHED_IF_LARGE if self._nodes.is_large else _NODES_WEIGHED
+        weighed = self._nodes.shortcuts.nodes_to_reserve_among
         starts = {
             node: self._room_at(node, amounts, now)
             for node in map(self._nodes.at, unreserved.nonzero()[0][:weighed].tolist())
@@ -152,9 +153,9 @@ class Reservations:
         return any(least <= r.backfill_until - now < most for r in self.by_holder.values())
 
     def is_overdue(self, allocation: Allocation, now: float) -> bool:
-        """It has been frozen for so long that it resumes before anything starts."""
-        frozen_for = max(allocation.time_preempted(now), now - allocation.since)
-        return frozen_for >= self._policy.immune_after_seconds
+        """It has been suspended for so long that it resumes before anything starts."""
+        suspended_for = max(allocation.time_preempted(now), now - allocation.since)
+        return suspended_for >= self._policy.immune_after_seconds
 
     def _yields_to(self, request: Request, holder: Request | Allocation, now: float) -> bool:
         job, other = request.job, holder.job
@@ -169,7 +170,7 @@ class Reservations:
         return pressing or not (outranked or job.queue.fill() < 1 <= other.queue.fill())
 
     def _leaves_enough(self, request: Request, reservation: Reservation) -> bool:
-        """Such as a task with no GPU, beside a reservation that lacks only the GPU."""
+        """Whether the task fits beside what is reserved, as one with no GPU may."""
         reserved, slot = dict(reservation.amounts), reservation.node.slot
         return all(
             self._nodes.free[resource].item(slot) - amount >= reserved[resource]
@@ -180,7 +181,7 @@ class Reservations:
     def is_due(self, holder: Request | Allocation, now: float) -> bool:
         waiting_since = holder.waiting_since if isinstance(holder, Request) else holder.since
         return (
-            self._policy.order is Order.SHORT_FIRST
+            self._policy.order.reserves_nodes
             and holder not in self.by_holder
             and now - waiting_since >= self._policy.reserve_after_seconds
         )

@@ -11,10 +11,11 @@ _LOOKS_IN_A_PASS = 4
 _LEAST_SECONDS, _MOST_SECONDS = 10.0, 120.0
 
 
-class Frozen:
-    """On a small cluster a pass looks at them all.
+class SuspendedTasks:
+    """The tasks that are suspended.
 
-    On a large one it looks at those whose node has changed, and at a few whose time has come.
+    A pass looks at them all or, as a short cut, at those whose node has changed and at a few whose
+    time has come.
     """
 
     def __init__(self, nodes: NodeTable) -> None:
@@ -22,41 +23,45 @@ class Frozen:
         # Nodes where a reservation to resume may have gone stale. Whoever checks them clears it.
         self.disturbed: set[Node] = set()
         self._nodes = nodes
-        self._stirred: dict[Node, None] = {}
+        self._changed: dict[Node, None] = {}
         # A heap of times and ids, and the ids in it. Some may no longer be suspended.
         self._looks: list[tuple[float, int]] = []
         self._planned: set[int] = set()
 
     @property
     def next_look(self) -> float:
-        return self._looks[0][0] if self._looks and self._nodes.is_large else math.inf
+        return (
+            self._looks[0][0]
+            if self._looks and self._nodes.shortcuts.samples_suspended
+            else math.inf
+        )
 
     def add(self, allocation: Allocation) -> None:
         self.by_id[allocation.id] = allocation
-        allocation.node.frozen[allocation.id] = allocation
-        self._stirred[allocation.node] = None
+        allocation.node.suspended[allocation.id] = allocation
+        self._changed[allocation.node] = None
         self._plan_look(allocation.id, allocation.since)
 
     def remove(self, allocation: Allocation) -> None:
         node = allocation.node
         self.disturbed.add(node)
-        del self.by_id[allocation.id], node.frozen[allocation.id]
-        if not node.frozen:
-            self._stirred.pop(node, None)
+        del self.by_id[allocation.id], node.suspended[allocation.id]
+        if not node.suspended:
+            self._changed.pop(node, None)
         if not self.by_id:
             self._looks.clear()
             self._planned.clear()
 
-    def stir(self, node: Node) -> None:
-        """It may have more room, or be back."""
-        if node.frozen:
-            self._stirred[node] = None
+    def note_change(self, node: Node) -> None:
+        """Note that the node may have more room, or be back."""
+        if node.suspended:
+            self._changed[node] = None
             self.disturbed.add(node)
 
     def on_changed_nodes(self) -> list[Allocation]:
-        if not self._nodes.is_large:
+        if not self._nodes.shortcuts.samples_suspended:
             return list(self.by_id.values())
-        return [allocation for node in self._stirred for allocation in node.frozen.values()]
+        return [allocation for node in self._changed for allocation in node.suspended.values()]
 
     def take_due(self, now: float) -> list[Allocation]:
         """Those that may start over in this pass. Give them back to `end_pass`."""
@@ -66,8 +71,8 @@ class Frozen:
             self._planned.remove(attempt)
             if allocation := self.by_id.get(attempt):
                 due.append(allocation)
-                self.stir(allocation.node)
-        return due if self._nodes.is_large else list(self.by_id.values())
+                self.note_change(allocation.node)
+        return due if self._nodes.shortcuts.samples_suspended else list(self.by_id.values())
 
     def end_pass(self, looked_at: list[Allocation], now: float) -> None:
         for allocation in looked_at:
@@ -75,11 +80,11 @@ class Frozen:
             seconds = deadline - now if deadline > now else (now - allocation.since) / 4
             self._plan_look(allocation.id, now + min(max(seconds, _LEAST_SECONDS), _MOST_SECONDS))
         # A task that has room, and that a limit holds back, may resume though its node is the same.
-        self._stirred = dict.fromkeys(filter(self._has_room, self._stirred))
+        self._changed = dict.fromkeys(filter(self._has_room, self._changed))
 
     def _has_room(self, node: Node) -> bool:
         free = self._nodes.free_cores(node) * self._nodes.connected.item(node.slot)
-        return any(frozen.shape.millicores <= free for frozen in node.frozen.values())
+        return any(each.shape.millicores <= free for each in node.suspended.values())
 
     def _plan_look(self, attempt: int, at: float) -> None:
         if attempt not in self._planned:

@@ -1,5 +1,6 @@
 """The nodes, with all that matching reads kept in numpy columns."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -7,13 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slacktide_scheduler.model.resources import ALL_SEATS, CORES, MEMORY, SEATS, Shape
+from slacktide_scheduler.model.shortcuts import shortcuts_for
 from slacktide_scheduler.model.work import Allocation
 
 Mask = NDArray[np.bool_]
 Column = NDArray[np.int64]
 
-# From so many nodes on, a pass rations its care. See docs/scheduling.md.
-LARGE_CLUSTER_NODES = 100
 _MAX_COUNTED_SHAPES = 1_000
 
 
@@ -30,17 +30,19 @@ class Node:
     rack: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     allocations: dict[int, Allocation] = field(default_factory=dict)
-    # Those of them that are suspended.
-    frozen: dict[int, Allocation] = field(default_factory=dict)
-    # As in the columns.
+    suspended: dict[int, Allocation] = field(default_factory=dict)
+    # Copies of its entries in the table's columns, which are slower to read.
     open: bool = False
     millicores: int = 0
 
 
 class NodeTable:
+    """The table of all nodes. Each has a row, called its slot, and a mask picks some rows."""
+
     def __init__(self) -> None:
         self.by_name: dict[str, Node] = {}
         self.by_slot: list[Node | None] = []
+        self.shortcuts = shortcuts_for(0)
         # By resource. What is free may be negative until an agent has answered a shrink.
         self.capacity: dict[str, Column] = {}
         self.free: dict[str, Column] = {}
@@ -66,7 +68,7 @@ class NodeTable:
         self._vacant: list[int] = []
         self._labelled: dict[tuple[str, str], set[int]] = {}
         self._label_masks: dict[tuple[str, str], Mask] = {}
-        self._name_masks: dict[frozenset[str], Mask] = {}
+        self._mask_of_names = functools.lru_cache(_MAX_COUNTED_SHAPES)(self.named)
         self._exclusive_tasks = 0
         for resource in (CORES, MEMORY, SEATS):
             self._add_resource(resource)
@@ -76,17 +78,14 @@ class NodeTable:
         """The number of rows, vacant ones included."""
         return len(self.by_slot)
 
-    @property
-    def is_large(self) -> bool:
-        return len(self.by_name) >= LARGE_CLUSTER_NODES
-
     def add(self, name: str) -> Node:
         if not self._vacant:
             self._grow()
         node = Node(name, self._vacant.pop())
         self.by_name[name] = self.by_slot[node.slot] = node
         self.present[node.slot] = self.peaks_rose = True
-        self._name_masks.clear()
+        self.shortcuts = shortcuts_for(len(self.by_name))
+        self._mask_of_names.cache_clear()
         self.resize(node, SEATS, ALL_SEATS)
         return node
 
@@ -100,6 +99,7 @@ class NodeTable:
         self.present[node.slot] = False
         self.peaks_fell.add(node)
         del self.by_name[node.name]
+        self.shortcuts = shortcuts_for(len(self.by_name))
         self.by_slot[node.slot] = None
         self._vacant.append(node.slot)
 
@@ -173,7 +173,7 @@ class NodeTable:
         }
 
     def most_free_cores(self) -> int:
-        """On any open node."""
+        """The most millicores that are free on any open node."""
         if self._roomiest is None:
             if not self.by_slot:
                 return 0
@@ -230,7 +230,7 @@ class NodeTable:
         return not shape.labels or node.labels.items() >= set(shape.labels)
 
     def could_resume(self, allocation: Allocation) -> bool:
-        """If all else on its node ended."""
+        """Whether it could resume if all else on its node ended."""
         slot = allocation.node.slot
         return bool(
             self.connected[slot] and self.capacity[CORES][slot] >= allocation.shape.millicores
@@ -278,13 +278,6 @@ class NodeTable:
         if shape.exclude_nodes:
             mask &= ~self._mask_of_names(shape.exclude_nodes)
         return mask
-
-    def _mask_of_names(self, names: frozenset[str]) -> Mask:
-        if names not in self._name_masks:
-            if len(self._name_masks) >= _MAX_COUNTED_SHAPES:
-                self._name_masks.clear()
-            self._name_masks[names] = self.named(names)
-        return self._name_masks[names]
 
     def _mask_of_label(self, label: tuple[str, str]) -> Mask | bool:
         if label in self._labelled and label not in self._label_masks:

@@ -19,7 +19,7 @@ Entitlement = dict[str, float]
 
 
 class Limit(NamedTuple):
-    """A maximum that more use would pass: a queue's, or with `user`, one user's in that queue."""
+    """A maximum that more use would exceed: a queue's, or with `user`, one user's in that queue."""
 
     queue: Queue
     user: str | None
@@ -28,7 +28,7 @@ class Limit(NamedTuple):
     allowed: float
     # How much would have to be freed first.
     excess: float
-    # It is passed only because the rest is kept for a task of this job, which has waited long.
+    # It is exceeded only because the rest is kept for a task of this job, which has waited long.
     kept_for: int | None = None
 
     def covers(self, job: JobEntry) -> bool:
@@ -36,7 +36,7 @@ class Limit(NamedTuple):
 
 
 class Rest(NamedTuple):
-    """After a task has had its turn, shorter work may pass starved jobs for as long again."""
+    """A time in which shorter work may pass starved jobs. It is as long as the last task ran."""
 
     until: float
     # It holds back only jobs that have waited since this or later, so it cannot be renewed forever.
@@ -57,8 +57,8 @@ class Queue:
         self.caps: Entitlement = {}
         self.user_caps: Entitlement = {}
         self.used = UsedAmounts()
-        # The part of `used` that suspended tasks keep.
-        self.frozen = UsedAmounts()
+        # This is a part of `used`.
+        self.kept_by_suspended = UsedAmounts()
         self.used_by_user: dict[str, UsedAmounts] = {}
         self.running_jobs = 0
         self.jobs: dict[int, JobEntry] = {}
@@ -91,7 +91,7 @@ class Queue:
             return math.inf
         fill = 0.0
         for resource, guaranteed in self.guarantee.items():
-            running = self.used[resource] - self.frozen[resource] - less.get(resource, 0)
+            running = self.used[resource] - self.kept_by_suspended[resource] - less.get(resource, 0)
             if running > 0:
                 fill = max(fill, running / guaranteed + _ROUNDING if guaranteed else math.inf)
         return fill
@@ -125,15 +125,15 @@ class Queue:
         return self.settings.user_min < 1 and len(self.waiting) > 1
 
     def limits(self, user: str, amounts: Amounts) -> Iterator[Limit]:
-        """Those that `user` would pass by taking `amounts` in this queue."""
+        """The limits that `user` would exceed by taking `amounts` in this queue."""
         for queue in self.lineage:
             if queue.caps:
-                yield from passed(queue, None, queue.used, amounts, queue.caps)
+                yield from exceeded(queue, None, queue.used, amounts, queue.caps)
         mine = self.used_by_user.get(user)
         if mine is None or not mine.millicores:
             return
         if self.user_caps:
-            yield from passed(self, user, mine, amounts, self.user_caps)
+            yield from exceeded(self, user, mine, amounts, self.user_caps)
         if self.is_shared_equally:
             yield from self._above_equal_share(user, mine, amounts)
 
@@ -147,6 +147,10 @@ class Queue:
         if dict(amounts).get(resource) and held >= of_guarantee and held > of_use * (1 + _ROUNDING):
             allowed = max(of_guarantee, of_use)
             yield Limit(self, user, resource, held, allowed, held - allowed + 1)
+
+    def could_never_allow(self, amounts: Amounts) -> bool:
+        """Whether so much would exceed a maximum even if nothing else ran."""
+        return any(any(exceeded(q, None, UsedAmounts(), amounts, q.caps)) for q in self.lineage)
 
     def would_take(self, job: JobEntry) -> bool:
         """Whether a job of another queue may move here."""
@@ -268,7 +272,7 @@ def _amounts(absolute: Absolute) -> dict[str, int]:
     return {resource: amount for resource, amount in pairs if amount is not None}
 
 
-def passed(
+def exceeded(
     queue: Queue, user: str | None, used: UsedAmounts, amounts: Amounts, caps: Entitlement
 ) -> Iterator[Limit]:
     for resource, amount in amounts:

@@ -32,12 +32,12 @@ class Submitter(NamedTuple):
 
 class Route(NamedTuple):
     queue: Queue
-    # By its estimated work, so a better estimate may still move it.
+    # It was chosen by estimated work, so a better estimate may still move it.
     filtered: bool = False
 
 
 def find_leaf(tree: QueueTree, name: str) -> Queue | None:
-    """By its full path or, if only one has it, by the last part."""
+    """Find a leaf by its full path or, if only one has it, by the last part of that."""
     if name in tree.by_name and not tree.by_name[name].children:
         return tree.by_name[name]
     matches = [leaf for leaf in tree.leaves if leaf.name.rpartition(".")[2] == name]

@@ -31,13 +31,15 @@ class Demand(NamedTuple):
 
 @dataclass(slots=True, eq=False, repr=False)
 class JobEntry:
+    """A job, as the scheduler knows it."""
+
     # Ids rise with submit time.
     id: int
     user: str
     queue: Queue
     priority: int
     held: bool = False
-    # The filter chose its queue, and so may judge it by its estimates as well as by its use.
+    # Its estimated work chose its queue, so it is judged by estimates as well as by its use.
     filtered: bool = False
     may_move_to_long: bool = False
     # Those with tasks ready to start, in the order in which they are served.
@@ -193,7 +195,7 @@ class Allocation:
     preempted_seconds: float = 0.0
     # It has been told to stop, so it is neither resumed nor taken as a victim.
     stopping: bool = False
-    # While it is frozen: its node's free millicores, and until when it stays if they do not change.
+    # While suspended: its node's free millicores, and until when it stays if they do not change.
     patience: tuple[int, float] | None = None
     work_left: float = 0.0
     # Starved jobs of its queue that waited since this or later had to let it go first.
@@ -205,7 +207,7 @@ class Allocation:
 
     @property
     def is_waiting(self) -> bool:
-        """To resume."""
+        """Whether it waits to resume."""
         return self.suspended and not self.stopping and self.id in self.node.allocations
 
     @property

@@ -1,8 +1,8 @@
 """Which waiting tasks may follow a granted one through its place, without a pass for each.
 
 A convoy is one grant that lasts up to a quarter of a second. Its followers have the leader's queue,
-user, priority and shape, and only one of them runs at a time. So the books are right whichever it
-is, and the next pass decides afresh who gets the place.
+user, priority and shape, and only one of them runs at a time. So it counts as one task, whichever
+that is, and the next pass decides afresh who gets the place.
 """
 
 import math
@@ -46,7 +46,7 @@ class TrackRecord:
 
 
 class TrackRecords:
-    """By a hash of the user and the command, for those whose last task was tiny."""
+    """The records of commands whose last task was tiny, by a hash of the user and the command."""
 
     def __init__(self) -> None:
         self._by_key: dict[int, TrackRecord] = {}
@@ -69,20 +69,17 @@ RecordOf = Callable[[Request], TrackRecord | None]
 
 
 def followers(
-    books: SchedulerState, leader: Allocation, record_of: RecordOf, part: float, now: float
+    state: SchedulerState, leader: Allocation, record_of: RecordOf, part: float, now: float
 ) -> Iterator[Allocation]:
-    """For this `part` of a whole convoy, after the pass that granted `leader`.
-
-    They are not put on the ledger.
-    """
+    """The tasks that line up behind `leader`, for this `part` of a convoy. They hold nothing."""
     request: Request | None = leader.request
     record = record_of(leader.request)
-    if not (record and record.proven and _may_lead(books, leader)):
+    if not (record and record.proven and _may_lead(state, leader)):
         return
     seconds = record.seconds
     most = _even_part(leader)
     count = 0
-    while request := request if request and request.count else _next_alike(books, leader):
+    while request := request if request and request.count else _next_alike(state, leader):
         job, record = request.job, record_of(request)
         if not (record and record.proven) or leader.node.name in request.refusals.get(None, ()):
             return
@@ -93,46 +90,46 @@ def followers(
         if taken <= 0:
             return
         count, seconds = count + taken, seconds + taken * each
-        first = books.ledger.next_id
-        books.ledger.next_id += taken
+        first = state.allocations.next_id
+        state.allocations.next_id += taken
         request.note_placed(taken, now)
         job.followers += taken
-        books.backlog.refile(job, now)
+        state.backlog.refile(job, now)
         for attempt_id in range(first, first + taken):
             yield Allocation(attempt_id, request, leader.node, leader.shape, now)
 
 
-def _may_lead(books: SchedulerState, leader: Allocation) -> bool:
+def _may_lead(state: SchedulerState, leader: Allocation) -> bool:
     queue = leader.job.queue
     return (
         bool(queue.waiting)
         and not (leader.suspended or leader.stopping)
         # An assigned attempt counts against a maximum, and followers are not counted.
         and not queue.is_capped
-        and not _has_room(books, leader.shape)
+        and not _has_room(state, leader.shape)
     )
 
 
-def _has_room(books: SchedulerState, shape: Shape) -> bool:
-    nodes = books.nodes
+def _has_room(state: SchedulerState, shape: Shape) -> bool:
+    nodes = state.nodes
     return shape.millicores <= nodes.most_free_cores() and has_any(nodes.fits_now(shape))
 
 
 def _even_part(leader: Allocation) -> int:
-    """Of what its user has waiting, so that the last tasks do not all stand in one line."""
+    """Its part of its user's waiting tasks, so that the last do not all stand in one line."""
     job = leader.job
     places = job.queue.used_by_user[job.user].millicores / leader.shape.millicores
     return math.ceil((leader.request.count + job.queue.waiting[job.user]) / places)
 
 
-def _next_alike(books: SchedulerState, leader: Allocation) -> Request | None:
+def _next_alike(state: SchedulerState, leader: Allocation) -> Request | None:
     """The request that the scheduler would serve next, if the leader's place is right for it."""
-    job = books.backlog.lines.first(())
-    if job is None or _standing(job) != _standing(leader.job):
+    job = state.backlog.lines.first(())
+    if job is None or _claim(job) != _claim(leader.job):
         return None
     request = next(iter(job.requests))
     return request if request.shape == leader.shape else None
 
 
-def _standing(job: JobEntry) -> tuple[object, ...]:
+def _claim(job: JobEntry) -> tuple[object, ...]:
     return job.queue, job.user, job.priority

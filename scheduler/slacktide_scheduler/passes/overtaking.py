@@ -18,22 +18,22 @@ _JOBS_ASKED = 16
 _REQUESTS_ASKED = 8
 
 
-def overtake(books: SchedulerState, granter: Granter) -> None:
+def overtake(state: SchedulerState, granter: Granter) -> None:
     """Offer each node that is ready for its holder to the jobs ahead. The reservation stays."""
-    nodes, starts, ahead = books.nodes, books.reservations.starts, None
-    for holder in books.reservations.ripe():
+    nodes, starts, ahead = state.nodes, state.reservations.starts, None
+    for holder in state.reservations.ripe():
         if holder not in starts:
             continue
         node = starts[holder].node
-        if node.frozen or _places(books, node, holder) < 1:
+        if node.suspended or _places(state, node, holder) < 1:
             continue
         if ahead is None:
-            ahead = _first_jobs(books)
+            ahead = _first_jobs(state)
         for request in _rivals(ahead, holder.job):
-            if _places(books, node, request) != 1:
+            if _places(state, node, request) != 1:
                 continue
             fits = nodes.fits_now(request.shape)
-            elsewhere = books.willing(request, fits & books.reservations.unreserved())
+            elsewhere = state.willing(request, fits & state.reservations.unreserved())
             if not has_any(elsewhere) and granter.serve_on(
                 request, fits & nodes.mask_of([node.slot])
             ):
@@ -41,9 +41,9 @@ def overtake(books: SchedulerState, granter: Granter) -> None:
                 break
 
 
-def _first_jobs(books: SchedulerState) -> list[JobEntry]:
+def _first_jobs(state: SchedulerState) -> list[JobEntry]:
     """One of each kind, in order."""
-    backlog, jobs = books.backlog, list[JobEntry]()
+    backlog, jobs = state.backlog, list[JobEntry]()
     while len(jobs) < _JOBS_ASKED and (job := backlog.lines.first(())):
         backlog.set_aside(job, with_its_kind=True)
         jobs.append(job)
@@ -59,9 +59,9 @@ def _rivals(jobs: list[JobEntry], holder: JobEntry) -> Iterator[Request]:
             yield from islice(job.requests, _REQUESTS_ASKED)
 
 
-def _places(books: SchedulerState, node: Node, request: Request) -> int:
+def _places(state: SchedulerState, node: Node, request: Request) -> int:
     """How many of its tasks the node has room for."""
-    free = books.nodes.free
+    free = state.nodes.free
     return min(
         free[resource].item(node.slot) // amount if resource in free else 0
         for resource, amount in request.shape.on_node

@@ -15,39 +15,39 @@ _ROUND_SECONDS = 2.0
 _SLICE, _SLICE_SECONDS = 500, 0.2
 
 
-class Review:
-    def __init__(self, books: SchedulerState) -> None:
-        self._books = books
+class PeriodicReview:
+    def __init__(self, state: SchedulerState) -> None:
+        self._state = state
         self._aged_at = self._next_slice = -math.inf
         # The next is last.
         self._unreviewed: list[Allocation] = []
 
     @property
     def next_ageing(self) -> float:
-        return self._aged_at + self._books.policy.age_after_seconds / ageing.LOOKS
+        return self._aged_at + self._state.policy.age_after_seconds / ageing.LOOKS
 
     def age(self, now: float) -> bool:
-        """Whether that is worth a pass."""
+        """Raise the ranks that are due. Returns whether that is worth a pass."""
         if now < self.next_ageing:
             return False
-        if self._books.backlog.age(now):
+        if self._state.backlog.age(now):
             self._aged_at = now
-        return bool(self._books.backlog.waiting or self._books.ledger.suspended)
+        return bool(self._state.backlog.waiting or self._state.allocations.suspended.by_id)
 
     def reassess(self, now: float) -> list[tuple[JobEntry, Queue]]:
         """Returns the jobs that must move, and where to."""
         if now < self._next_slice:
             return []
-        books, policy = self._books, self._books.policy
-        classes = filter_queues(books.queues, policy)
+        state, policy = self._state, self._state.policy
+        classes = filter_queues(state.queues, policy)
         outran = []
         for job, allocations in self._take_slice(now, classes[0] if classes else None).items():
             in_short = classes is not None and job.queue is classes[0] and job.may_move_to_long
             if in_short or job.requests:
                 for allocation in allocations:
-                    books.ledger.reassess(allocation, now)
+                    state.allocations.reassess(allocation, now)
             if job.requests:
-                books.backlog.reorder(job, now)
+                state.backlog.reorder(job, now)
             if classes and in_short and _work_of(job, now) > policy.short_job_core_seconds:
                 outran.append((job, classes[1]))
         return outran
@@ -55,7 +55,7 @@ class Review:
     def _take_slice(self, now: float, short: Queue | None) -> dict[JobEntry, list[Allocation]]:
         """Only jobs that wait, or may outrun `short`, have anything to learn from it."""
         if not self._unreviewed:
-            for held in self._books.ledger.by_priority.values():
+            for held in self._state.allocations.by_priority.values():
                 self._unreviewed += held.values()
             self._unreviewed.reverse()
         by_job = defaultdict(list)

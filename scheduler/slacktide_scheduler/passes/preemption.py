@@ -7,16 +7,14 @@ from slacktide_scheduler.decisions import Preempt
 from slacktide_scheduler.model.queues import Limit, Queue
 from slacktide_scheduler.model.resources import Shape
 from slacktide_scheduler.model.work import NORMAL_PRIORITY, Request
-from slacktide_scheduler.passes.victim_search import Search, Victims
-from slacktide_scheduler.settings import Order, Policy
+from slacktide_scheduler.passes.victim_search import Victims, VictimSearch
+from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.state import SchedulerState
-
-_RECLAIMING_ORDERS = (Order.SHORT_FIRST, Order.CAPACITY)
 
 
 def may_reclaim(queue: Queue, policy: Policy, now: float) -> bool:
     return (
-        policy.order in _RECLAIMING_ORDERS
+        policy.order.reclaims_loans
         and queue.deprived_since is not None
         and now >= queue.deprived_since + policy.reclaim_after_seconds
         and queue.fill() < 1
@@ -24,17 +22,17 @@ def may_reclaim(queue: Queue, policy: Policy, now: float) -> bool:
 
 
 class Preemptor:
-    """For one pass."""
+    """The phase of a pass that takes room from running tasks, for a priority or a guarantee."""
 
-    def __init__(self, books: SchedulerState, now: float) -> None:
+    def __init__(self, state: SchedulerState, now: float) -> None:
         self.found_none: set[tuple[Shape, int, Queue, str]] = set()
-        self._books = books
-        self._policy = books.policy
+        self._state = state
+        self._policy = state.policy
         self._now = now
 
     def is_wanted(self) -> bool:
         """Whether any waiting job has a right to preempt."""
-        backlog = self._books.backlog
+        backlog = self._state.backlog
         if backlog.priorities and self._is_urgent(max(backlog.priorities)):
             return True
         for queue in backlog.lines.queues():
@@ -49,19 +47,19 @@ class Preemptor:
         self, request: Request, index: int | None, limits: Sequence[Limit]
     ) -> list[Preempt]:
         """Take victims on one node, so that the request's task `index` fits there."""
-        books, job, now = self._books, request.job, self._now
+        state, job, now = self._state, request.job, self._now
         key = (request.shape, job.priority, job.queue, job.user)
         if key in self.found_none or not self.has_right(request, limits):
             return []
-        everywhere = books.nodes.fits_when_empty(request.shape)
-        usable = books.usable(request, everywhere, now)
+        everywhere = state.nodes.fits_when_empty(request.shape)
+        usable = state.usable(request, everywhere, now)
         if index is not None and index in request.refusals:
-            usable = usable & ~books.nodes.named(request.refusals[index])
-        search = Search(books.nodes, books.ledger, self._policy, now)
+            usable = usable & ~state.nodes.named(request.refusals[index])
+        search = VictimSearch(state, now)
         if self._is_urgent(job.priority) and (found := search.by_priority(request, usable, limits)):
-            return self._evict(found, request, reclaim=False)
+            return self._take(found, request, reclaim=False)
         if self._is_owed(job.queue, limits) and (found := search.of_loans(request, usable, limits)):
-            return self._evict(found, request, reclaim=True)
+            return self._take(found, request, reclaim=True)
         if usable is everywhere:
             self.found_none.add(key)
         return []
@@ -69,7 +67,7 @@ class Preemptor:
     def note_deprived_queues(self) -> float:
         """Start and stop their grace times. Returns when the next one ends."""
         next_due = math.inf
-        for queue in self._books.queues.leaves if self._policy.order in _RECLAIMING_ORDERS else ():
+        for queue in self._state.queues.leaves if self._policy.order.reclaims_loans else ():
             if not queue.waiting or queue.fill() >= 1:
                 queue.deprived_since = None
                 continue
@@ -83,27 +81,27 @@ class Preemptor:
 
     def _is_urgent(self, priority: int) -> bool:
         return (
-            self._policy.order is Order.SHORT_FIRST
+            self._policy.order.preempts_by_priority
             and priority >= NORMAL_PRIORITY
-            and priority > self._books.ledger.lowest_priority()
+            and priority > self._state.allocations.lowest_priority()
         )
 
     def _is_owed(self, queue: Queue, limits: Sequence[Limit]) -> bool:
         at_own_limit = any(limit.queue is queue for limit in limits)
         return not at_own_limit and may_reclaim(queue, self._policy, self._now)
 
-    def _evict(self, eviction: Victims, request: Request, *, reclaim: bool) -> list[Preempt]:
-        books, now = self._books, self._now
-        for victim in eviction.stop:
+    def _take(self, victims: Victims, request: Request, *, reclaim: bool) -> list[Preempt]:
+        state, now = self._state, self._now
+        for victim in victims.stop:
             since = now - victim.time_preempted(now) - victim.progress(now)
             earlier = victim.request.set_back_to
             victim.request.set_back_to = since if earlier is None else min(since, earlier)
             victim.stopping = True
-            books.ledger.close(victim, now)
-            books.backlog.touch(victim.job)
-        for victim in eviction.suspend:
-            books.ledger.set_holds(victim, now, suspended=True, preempted=True)
+            state.allocations.close(victim, now)
+            state.backlog.touch(victim.job)
+        for victim in victims.suspend:
+            state.allocations.set_holds(victim, now, suspended=True, preempted=True)
         return [
             Preempt(victim, request.job, stop=victim.stopping, reclaim=reclaim)
-            for victim in eviction.stop + eviction.suspend
+            for victim in victims.stop + victims.suspend
         ]

@@ -10,15 +10,15 @@ from slacktide_scheduler.passes.granting import Granter, TurnResult
 from slacktide_scheduler.passes.overtaking import overtake
 from slacktide_scheduler.passes.preemption import Preemptor
 from slacktide_scheduler.passes.resuming import Resumer
-from slacktide_scheduler.passes.shortcut_room import Vacancies
-from slacktide_scheduler.passes.shortcut_sizes import Sieve
+from slacktide_scheduler.passes.shortcut_room import RoomShortcut
+from slacktide_scheduler.passes.shortcut_sizes import SizeShortcut
 from slacktide_scheduler.placement.locality import Match
 from slacktide_scheduler.settings import LONG_QUEUE
 from slacktide_scheduler.state import SchedulerState
 
 # A pass gives up after this many jobs that it cannot serve. The next one tries the first half
 # again, and then goes on where this one stopped.
-MAX_JOBS_PASSED = 200
+MAX_JOBS_SKIPPED = 200
 # These keep a pass short, so that heartbeats are answered. The next one follows at once.
 MAX_GRANTS = 2_000
 MAX_TURNS = 500
@@ -33,86 +33,88 @@ class _Turn(NamedTuple):
     blocked: set[Demand]
 
 
-def run_pass(books: SchedulerState, now: float) -> PassContext:
-    draft, preemptor = PassContext(books, now, Vacancies(books)), Preemptor(books, now)
-    has_turns = bool(books.backlog.waiting or books.swept)
-    if has_turns or books.ledger.suspended or books.moving:
-        books.placement.begin_pass(now)
-        resumer = Resumer(draft)
+def run_pass(state: SchedulerState, now: float) -> PassContext:
+    context, preemptor = PassContext(state, now, RoomShortcut(state)), Preemptor(state, now)
+    has_turns = bool(state.backlog.waiting or state.skipped_earlier)
+    if has_turns or state.allocations.suspended.by_id or state.relocating:
+        state.placement.begin_pass(now)
+        resumer = Resumer(context)
         resumer.begin()
         if has_turns:
-            _Turns(draft, preemptor, resumer).run()
+            _Turns(context, preemptor, resumer).run()
         resumer.finish()
-    draft.wake(preemptor.note_deprived_queues())
-    if draft.decisions and (draft.met_user_limit or preemptor.found_none):
+    context.wake(preemptor.note_deprived_queues())
+    if context.decisions and (context.met_user_limit or preemptor.found_none):
         # A user's equal share grows with the queue's use, and a new loan may be reclaimed.
-        draft.wake(now)
-    return draft
+        context.wake(now)
+    return context
 
 
 class _Turns:
-    def __init__(self, draft: PassContext, preemptor: Preemptor, resumer: Resumer) -> None:
-        self._draft = draft
-        self._books = draft.books
+    """The phase of a pass that gives each waiting job its turn, in order."""
+
+    def __init__(self, context: PassContext, preemptor: Preemptor, resumer: Resumer) -> None:
+        self._context = context
+        self._state = context.state
         self._preemptor = preemptor
         self._resumer = resumer
-        self._sieve = Sieve(draft)
-        self._granter = Granter(draft, preemptor, self._sieve)
-        self._passed: list[JobEntry] = []
+        self._sizes = SizeShortcut(context)
+        self._granter = Granter(context, preemptor, self._sizes)
+        self._skipped: list[JobEntry] = []
         self._served = 0
         self._turns: dict[JobEntry, _Turn] = {}
         self._unfit_to_fill_in: set[JobEntry] = set()
 
     def run(self) -> None:
-        backlog, swept = self._books.backlog, self._books.swept
+        backlog, skipped_earlier = self._state.backlog, self._state.skipped_earlier
         narrowest = backlog.narrowest()
-        if self._books.reservations.starts:
-            overtake(self._books, self._granter)
-        if self._books.nodes.is_large:
+        if self._state.reservations.starts:
+            overtake(self._state, self._granter)
+        if self._state.nodes.shortcuts.skips_sizes:
             self._serve_ripe_reservations()
         while backlog.waiting and self._may_start(narrowest) and (job := self._next()):
-            if len(self._passed) >= MAX_JOBS_PASSED:
-                swept += self._passed[MAX_JOBS_PASSED // 2 :]
-                for job in self._passed[: MAX_JOBS_PASSED // 2]:
+            if len(self._skipped) >= MAX_JOBS_SKIPPED:
+                skipped_earlier += self._skipped[MAX_JOBS_SKIPPED // 2 :]
+                for job in self._skipped[: MAX_JOBS_SKIPPED // 2]:
                     backlog.put_back(job)
                 return
             if self._granter.grants >= MAX_GRANTS or self._served >= MAX_TURNS:
-                self._draft.wake(self._draft.now)
+                self._context.wake(self._context.now)
                 break
             if self._visit(job) is TurnResult.DELAYED:
                 self._fill_in()
-        for job in (*self._passed, *swept):
+        for job in (*self._skipped, *skipped_earlier):
             backlog.put_back(job)
-        swept.clear()
-        self._draft.wake(self._sieve.wake_at)
+        skipped_earlier.clear()
+        self._context.wake(self._sizes.wake_at)
 
     def _serve_ripe_reservations(self) -> None:
-        """The sieve would take their jobs for too large, since it sees no reserved node."""
-        for request in self._books.reservations.ripe():
+        """The size short cut sees no reserved node, so it would skip their holders."""
+        for request in self._state.reservations.ripe():
             if request.is_waiting and not self._preemptor.is_wanted():
                 self._resumer.resume(ahead_of=request.job)
                 self._granter.serve(request)
 
     def _may_start(self, narrowest: int) -> bool:
-        nodes = self._books.nodes
-        if not nodes.is_large:
+        nodes = self._state.nodes
+        if not nodes.shortcuts.skips_sizes:
             return nodes.most_free_cores() >= narrowest or self._preemptor.is_wanted()
         if self._preemptor.is_wanted():
-            self._sieve.open()
+            self._sizes.open()
             return True
-        return self._sieve.may_pass(narrowest)
+        return self._sizes.may_fit(narrowest)
 
     def _next(self) -> JobEntry | None:
-        return self._books.backlog.lines.first(self._granter.closed_lines, self._sieve.too_large)
+        return self._state.backlog.lines.first(self._granter.closed_lines, self._sizes.too_large)
 
     def _visit(self, job: JobEntry) -> TurnResult:
         """Start a task of the job, or else set the job aside for this pass."""
         self._resumer.resume(ahead_of=job)
         if job not in self._turns:
-            self._resumer.move(ahead_of=job)
+            self._resumer.relocator.give_up(ahead_of=job)
             self._turns[job] = _Turn(deque(job.requests), set())
         untried, blocked = self._turns[job]
-        outcome = TurnResult.PASSED
+        outcome = TurnResult.SKIPPED
         while untried and len(blocked) < len(job.demands):
             request = untried[0]
             if request.count and not (blocked and request.demand in blocked):
@@ -125,21 +127,21 @@ class _Turns:
                 elif result is TurnResult.BLOCKED:
                     blocked.add(request.demand)
             self._granter.tried.add(untried.popleft())
-        self._books.backlog.set_aside(job, with_its_kind=len(blocked) == len(job.demands))
-        self._passed.append(job)
-        self._sieve.note_passed(job)
+        self._state.backlog.set_aside(job, with_its_kind=len(blocked) == len(job.demands))
+        self._skipped.append(job)
+        self._sizes.note_skipped(job)
         return outcome
 
     def _fill_in(self) -> None:
         """Offer the node that a delayed job passed up to long, local or much-awaited work."""
-        backlog = self._books.backlog
+        backlog = self._state.backlog
         skipped: list[JobEntry] = []
         while len(skipped) < _FILL_IN_DEPTH and (job := self._next()):
             if job in self._unfit_to_fill_in or not self._may_fill_in(job):
                 self._unfit_to_fill_in.add(job)
                 backlog.set_aside(job)
                 skipped.append(job)
-            elif self._visit(job) is TurnResult.GRANTED or len(self._passed) >= MAX_JOBS_PASSED:
+            elif self._visit(job) is TurnResult.GRANTED or len(self._skipped) >= MAX_JOBS_SKIPPED:
                 break
         for job in skipped:
             backlog.put_back(job)
@@ -154,6 +156,6 @@ class _Turns:
         )
 
     def _fills_in(self, request: Request) -> bool:
-        room = self._books.nodes.fits_now(request.shape)
-        match = self._books.locality.match(request, room, self._books.policy, self._draft.now)
+        room = self._state.nodes.fits_now(request.shape)
+        match = self._state.locality.match(request, room, self._state.policy, self._context.now)
         return request.awaited or (isinstance(match, Match) and match.local)

@@ -5,11 +5,11 @@ from slacktide_scheduler.model.resources import CORES
 from slacktide_scheduler.state import SchedulerState
 
 
-class Vacancies:
-    """For one pass, in which free cores only fall unless it preempts."""
+class RoomShortcut:
+    """A cache of the most free cores. It lasts one pass, in which they fall unless it preempts."""
 
-    def __init__(self, books: SchedulerState) -> None:
-        self._books = books
+    def __init__(self, state: SchedulerState) -> None:
+        self._state = state
         # These nodes had free cores.
         self._with_room: Column | None = None
         # The unreserved node with the most, and how many.
@@ -20,7 +20,7 @@ class Vacancies:
 
     def widest(self) -> int:
         """The most millicores that are free on an unreserved node."""
-        nodes, unreserved = self._books.nodes, self._books.reservations.unreserved()
+        nodes, unreserved = self._state.nodes, self._state.reservations.unreserved()
         free = nodes.free[CORES]
         if self._roomiest:
             slot, millicores = self._roomiest

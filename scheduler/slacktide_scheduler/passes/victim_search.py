@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from slacktide_scheduler.granted.allocations import Allocations
-from slacktide_scheduler.model.nodes import Mask, Node, NodeTable
+from slacktide_scheduler.model.nodes import Mask, Node
 from slacktide_scheduler.model.queues import Limit, Queue
 from slacktide_scheduler.model.resources import CORES, UsedAmounts
 from slacktide_scheduler.model.work import Allocation, Request
-from slacktide_scheduler.settings import Policy
+from slacktide_scheduler.state import SchedulerState
 
 # The search ends once this many nodes would do.
 _PLANS_WEIGHED = 16
@@ -22,6 +21,8 @@ class Victims(NamedTuple):
 
 
 class _Deficit(NamedTuple):
+    """An amount of one resource that victims must free."""
+
     resource: str
     amount: float
     # Only tasks under this limit help. None means that the node itself is short.
@@ -37,19 +38,9 @@ class _Deficit(NamedTuple):
         return self.amount - sum(map(self.relief, victims))
 
 
-def _is_protected(allocation: Allocation, policy: Policy, now: float) -> bool:
-    return (
-        allocation.stopping
-        or not allocation.job.queue.settings.preemptible
-        or allocation.time_preempted(now) >= policy.immune_after_seconds
-    )
-
-
-class Search:
-    def __init__(self, nodes: NodeTable, ledger: Allocations, policy: Policy, now: float) -> None:
-        self._nodes = nodes
-        self._ledger = ledger
-        self._policy = policy
+class VictimSearch:
+    def __init__(self, state: SchedulerState, now: float) -> None:
+        self._state = state
         self._now = now
 
     def by_priority(
@@ -79,7 +70,9 @@ class Search:
                 allocation
                 for allocation in node.allocations.values()
                 if allocation.job.priority <= highest_priority
-                and not _is_protected(allocation, self._policy, self._now)
+                and not allocation.stopping
+                and allocation.job.queue.settings.preemptible
+                and allocation.time_preempted(self._now) < self._state.policy.immune_after_seconds
             ]
             deficits = self._deficits(request, node, limits)
             if plan := self._victims_among(deficits, candidates, allowed):
@@ -94,13 +87,13 @@ class Search:
 
     def _deficits(self, request: Request, node: Node, limits: Sequence[Limit]) -> list[_Deficit]:
         return [_Deficit(limit.resource, limit.excess, limit) for limit in limits] + [
-            _Deficit(resource, amount - int(self._nodes.free[resource][node.slot]))
+            _Deficit(resource, amount - int(self._state.nodes.free[resource][node.slot]))
             for resource, amount in request.shape.on_node
         ]
 
     def _is_being_freed(self, request: Request, usable: Mask, limits: Sequence[Limit]) -> bool:
         leaving: defaultdict[Node, list[Allocation]] = defaultdict(list)
-        for allocation in self._ledger.stopping.values():
+        for allocation in self._state.allocations.stopping.values():
             if usable[allocation.node.slot]:
                 leaving[allocation.node].append(allocation)
         return any(
@@ -111,7 +104,7 @@ class Search:
     def _nodes_with_victims(self, usable: Mask, highest_priority: int) -> Iterator[Node]:
         seen = set()
         for priority in range(1, highest_priority + 1):
-            for allocation in reversed(self._ledger.by_priority[priority].values()):
+            for allocation in reversed(self._state.allocations.by_priority[priority].values()):
                 if allocation.node not in seen:
                     seen.add(allocation.node)
                     if usable[allocation.node.slot]:

@@ -11,10 +11,12 @@ from slacktide_scheduler.model.work import Request, WeighedNode
 
 
 class Choice(NamedTuple):
+    """The node that a placement chose for one task."""
+
     node: Node
     # The node is busy, and worth waiting for. Its place is booked for the rest of the pass.
     wait: bool = False
-    # That no shrink hits the task there.
+    # The chance that no shrink hits the task there.
     chance: float | None = None
     candidates: tuple[WeighedNode, ...] = ()
     # How much later shrinks are expected to make it end there.

@@ -20,5 +20,4 @@ class Blind:
         slots = room.nonzero()[0]
         return Choice(self._nodes.at(int(slots[self._random.integers(len(slots))])))
 
-    def preview(self, request: Request, room: Mask, busy: Mask | None) -> Choice:
-        return self.choose(request, room, busy)
+    preview = choose

@@ -22,7 +22,7 @@ _CAUTION_POWER, _MAX_CAUTIOUS_TASKS = 1 / 3, 64
 # A job's tasks on one node tend to be hit together, which delays the job only once.
 _SIBLING_POWER = 0.5
 # The rough score misses nodes whose levels will soon sink, which matters where choice is scarce.
-_LONG_SHORTLIST, _PLENTY_OF_NODES = 32, 256
+_PLENTY_OF_NODES = 256
 # Falls come in bursts, and the place that looks safest has had some luck. So few expected hits
 # understate the risk and many overstate it. These two are fitted to simulations.
 _CHANCE_SCALE, _CHANCE_POWER = 1.1, 0.85
@@ -32,30 +32,32 @@ class Levels(Matching):
     tie_seconds = 2.0
 
     def _risk(self, node: Node, request: Request, wait: float) -> Risk:
-        falls, slot, seconds = self._history.falls, node.slot, request.estimate
-        falls.refresh(self._now)
+        shrink_rates, slot, seconds = self._history.shrink_rates, node.slot, request.estimate
+        shrink_rates.refresh(self._now)
         start = self._now + wait
         if seconds <= _BRIEF_SECONDS:
             used = self._nodes.used_cores(node)
-            hits = falls.rate(slot, used + request.shape.millicores, start, seconds) * seconds
+            hits = (
+                shrink_rates.rate(slot, used + request.shape.millicores, start, seconds) * seconds
+            )
             return Risk(_chance(hits), hits * seconds / 2)
-        levels = self._outlook.levels(node, request, [wait + part * seconds for part in _THIRDS])
+        levels = self._timelines.levels(node, request, [wait + part * seconds for part in _THIRDS])
         hits = loss = 0.0
-        rates = {level: falls.rate(slot, level, start, seconds) for level in set(levels)}
+        rates = {level: shrink_rates.rate(slot, level, start, seconds) for level in set(levels)}
         for part, level in zip(_THIRDS, levels, strict=True):
             hits_then = rates[level] * seconds / 3
             hits += hits_then
             # A hit costs at most the progress made by then.
             loss += hits_then * part * seconds
-        siblings = self._outlook.count_tasks(node, request.job)
+        siblings = self._timelines.count_tasks(node, request.job)
         return Risk(_chance(hits), loss, math.pow(1 + siblings, -_SIBLING_POWER))
 
     def _rough_losses(self, slots: Column, request: Request, siblings: Column | int = 0) -> Floats:
-        falls, seconds = self._history.falls, request.estimate
-        falls.refresh(self._now, may_lag=self._nodes.is_large)
+        shrink_rates, seconds = self._history.shrink_rates, request.estimate
+        shrink_rates.refresh(self._now, self._nodes.shortcuts.rates_lag_seconds)
         used = self._nodes.capacity[CORES].take(slots) - self._nodes.free[CORES].take(slots)
         levels = used + (siblings + 1) * request.shape.millicores
-        rates = falls.rates(slots, levels, self._now, seconds)
+        rates = shrink_rates.rates(slots, levels, self._now, seconds)
         return rates * (seconds * seconds / 2)
 
     def _rough_chances(self, losses: Floats, request: Request) -> Floats:
@@ -69,13 +71,12 @@ class Levels(Matching):
         return math.pow(min(max(tasks, 1), _MAX_CAUTIOUS_TASKS), _CAUTION_POWER)
 
     def _shortlist_size(self, request: Request, nodes_with_room: int) -> int:
-        is_scarce = nodes_with_room < _PLENTY_OF_NODES and not self._nodes.is_large
-        if request.estimate > _BRIEF_SECONDS and is_scarce:
-            return _LONG_SHORTLIST
+        if request.estimate > _BRIEF_SECONDS and nodes_with_room < _PLENTY_OF_NODES:
+            return self._nodes.shortcuts.long_shortlist
         return super()._shortlist_size(request, nodes_with_room)
 
     def _may_wait(self, request: Request) -> bool:
-        return request.estimate_known and self._history.falls.any_lately(self._now)
+        return request.estimate_known and self._history.shrink_rates.any_lately(self._now)
 
 
 def _chance(hits: float) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from slacktide_scheduler.model.nodes import Mask, Node, NodeTable
 from slacktide_scheduler.model.work import NORMAL_PRIORITY, InputWait, Request
-from slacktide_scheduler.settings import Order, Policy
+from slacktide_scheduler.settings import Policy
 
 # How many of a request's tasks are searched for one whose input suits a free node.
 _WINDOW = 256
@@ -33,6 +33,8 @@ class Match:
 
 
 class Locality:
+    """An index of which nodes have which inputs."""
+
     def __init__(self, nodes: NodeTable) -> None:
         self._nodes = nodes
         # The size of the input on each node that has it.
@@ -108,20 +110,20 @@ class Locality:
         self, request: Request, holders: dict[Node, int], policy: Policy, now: float
     ) -> InputWait | None:
         load = self.network_load()
-        if policy.order is not Order.SHORT_FIRST or load < policy.locality_load:
+        if not policy.order.waits_for_inputs or load < policy.locality_load:
             return None
         if request.job.priority > NORMAL_PRIORITY or request.job.starved:
             return None
         node, size = next(iter(holders.items()))
-        patience = policy.locality_wait_seconds * load
+        longest = policy.locality_wait_seconds * load
         if bandwidth := float(self._nodes.bytes_per_second[node.slot]):
-            patience = min(patience, size / (bandwidth * max(1 - load, _LEAST_BANDWIDTH_SHARE)))
+            longest = min(longest, size / (bandwidth * max(1 - load, _LEAST_BANDWIDTH_SHARE)))
         since = request.input_wait.since if request.input_wait else now
-        if now >= since + patience:
+        if now >= since + longest:
             return None
         self.has_delayed = True
         names = tuple(holder.name for holder in islice(holders, 5))
-        return InputWait(since, since + patience, load, names)
+        return InputWait(since, since + longest, load, names)
 
     def _in_rack(self, match: Match, holders: Iterable[Node]) -> Match:
         racks = {node.rack for node in holders if node.rack}

@@ -9,7 +9,7 @@ import numpy as np
 
 from slacktide_scheduler.forecast.history import History
 from slacktide_scheduler.forecast.shrink_rates import Floats
-from slacktide_scheduler.forecast.timeline import Outlook
+from slacktide_scheduler.forecast.timeline import Timelines
 from slacktide_scheduler.model.nodes import Column, Mask, Node, NodeTable
 from slacktide_scheduler.model.resources import CORES
 from slacktide_scheduler.model.work import Request, WeighedNode
@@ -30,7 +30,7 @@ _LEAST_GAIN_SECONDS = 1.0
 
 
 class Risk(NamedTuple):
-    # That no shrink hits the task.
+    # The chance that no shrink hits the task.
     chance: float
     # How much later shrinks are expected to make it end.
     loss_seconds: float
@@ -64,6 +64,8 @@ class _Shortlist:
 
 
 class Matching(ABC):
+    """A placement that weighs nodes by risk. Each subclass is one model of that risk."""
+
     # Among free nodes that are within this of the best, a task takes the least safe.
     tie_seconds: ClassVar[float] = 0.0
 
@@ -72,7 +74,7 @@ class Matching(ABC):
         self._history = history
         self._random = random
         self._now = 0.0
-        self._outlook = Outlook(nodes, self._now)
+        self._timelines = Timelines(nodes, self._now)
         self._shortlist: _Shortlist | None = None
 
     @abstractmethod
@@ -100,7 +102,7 @@ class Matching(ABC):
 
     def begin_pass(self, now: float) -> None:
         self._now = now
-        self._outlook = Outlook(self._nodes, now)
+        self._timelines = Timelines(self._nodes, now)
         self._shortlist = None
 
     def choose(self, request: Request, room: Mask, busy: Mask | None) -> Choice:
@@ -114,10 +116,10 @@ class Matching(ABC):
         choice = self._choice(shortlist, option)
         if choice.wait:
             shortlist.busy.remove(option)
-            self._outlook.book(choice.node, request, option.shown.wait_seconds)
+            self._timelines.book(choice.node, request, option.shown.wait_seconds)
         else:
             shortlist.free.remove(option)
-            self._outlook.start(choice.node, request)
+            self._timelines.start(choice.node, request)
         shortlist.taken = choice.node
         shortlist.uses_left -= 1
         self._shortlist = shortlist
@@ -151,7 +153,7 @@ class Matching(ABC):
         return Run(nodes, chances, shown, seconds)
 
     def _best_places(self, slots: Column, request: Request, count: int) -> tuple[Column, Floats]:
-        """And the loss at each. A node appears once for each task that it takes."""
+        """The slots for `count` tasks, one for each task, and the loss at each."""
         places = self._nodes.places(slots, request.shape)
         rows, siblings = (places[:, None] > _SIBLINGS).nonzero()
         slots = slots.take(rows)
@@ -229,7 +231,7 @@ class Matching(ABC):
 
     def _note_opening(self, shortlist: _Shortlist, node: Node) -> None:
         if shortlist.openings is not None:
-            wait = self._outlook.wait(node, shortlist.request.shape.on_node)
+            wait = self._timelines.wait(node, shortlist.request.shape.on_node)
             if 0 < wait <= shortlist.request.estimate:
                 insort(shortlist.openings, (wait, node.slot))
 

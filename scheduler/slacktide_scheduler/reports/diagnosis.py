@@ -15,19 +15,19 @@ from slacktide_scheduler.model.work import (
     JobEntry,
     Request,
 )
-from slacktide_scheduler.passes.victim_search import Search
-from slacktide_scheduler.settings import Order, Policy
+from slacktide_scheduler.passes.victim_search import VictimSearch
+from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.state import SchedulerState
 
 
 @dataclass(slots=True)
 class Held:
-    pass
+    """The job is on hold."""
 
 
 @dataclass(slots=True)
 class NoNodes:
-    pass
+    """The cluster has no nodes."""
 
 
 @dataclass(slots=True)
@@ -106,14 +106,14 @@ Obstacle = (
 )
 
 
-def diagnose(books: SchedulerState, request: Request, now: float) -> Obstacle:
-    job, shape, nodes = request.job, request.shape, books.nodes
+def diagnose(state: SchedulerState, request: Request, now: float) -> Obstacle:
+    job, shape, nodes = request.job, request.shape, state.nodes
     if job.held:
         return Held()
-    if impossible := _never_fits(books, shape):
+    if impossible := _never_fits(state, shape):
         return impossible
     if not job.admitted:
-        ahead = books.backlog.admitted_before(job)
+        ahead = state.backlog.admitted_before(job)
         places = job.queue.max_active_jobs - job.queue.active_jobs
         return Starting() if ahead is None or ahead < places else NotAdmitted(ahead)
     large_enough = nodes.fits_when_empty(shape)
@@ -122,25 +122,25 @@ def diagnose(books: SchedulerState, request: Request, now: float) -> Obstacle:
         if not (once & nodes.open).any():
             return NodesClosed([node.name for node in nodes.among(once)])
         return TooLarge(*nodes.scarcest(nodes.capacity, shape, once & nodes.open), peak=False)
-    if limits := books.limits(request):
+    if limits := state.limits(request):
         return limits[0]
-    large_enough = books.affordable(request, large_enough)
+    large_enough = state.affordable(request, large_enough)
     fits = nodes.fits_now(shape) & large_enough
     if not fits.any():
-        ahead = books.backlog.lines.count_before(job)
+        ahead = state.backlog.lines.count_before(job)
         scarcest = nodes.scarcest(nodes.free, shape, large_enough)
-        reservation = books.reservations.by_holder.get(request)
+        reservation = state.reservations.by_holder.get(request)
         return NoRoom(*scarcest, int(large_enough.sum()), ahead, reservation)
-    willing = books.willing(request, fits)
-    room = books.usable(request, fits, now)
+    willing = state.willing(request, fits)
+    room = state.usable(request, fits, now)
     if willing.any() and not room.any():
-        return next(books.reservations.barring(request, willing, now))
-    if nodes.is_large and room.any() and not (room & books.reservations.unreserved()).any():
+        return next(state.reservations.barring(request, willing, now))
+    if nodes.shortcuts.skips_sizes and not (room & state.reservations.unreserved()).any():
         # Few jobs get to try the gaps there.
-        others = (r for r in books.reservations.by_holder.values() if r.holder is not request)
+        others = (r for r in state.reservations.by_holder.values() if r.holder is not request)
         if reservation := next((r for r in others if room[r.node.slot]), None):
             return reservation
-    match = books.locality.match(request, room, books.policy, now) if room.any() else None
+    match = state.locality.match(request, room, state.policy, now) if room.any() else None
     if match is None:
         return Declined([node.name for node in nodes.among(fits)])
     if isinstance(match, InputWait):
@@ -150,10 +150,10 @@ def diagnose(books: SchedulerState, request: Request, now: float) -> Obstacle:
 
 
 def _never_fits(
-    books: SchedulerState, shape: Shape
+    state: SchedulerState, shape: Shape
 ) -> NoNodes | NoSuchLabel | NoSuchNode | TooLarge | None:
-    nodes = books.nodes
-    if books.backlog.prospects.has_witness(shape) or nodes.could_ever_fit(shape).any():
+    nodes = state.nodes
+    if state.backlog.feasibility.has_example_node(shape) or nodes.could_ever_fit(shape).any():
         return None
     if not nodes.by_name:
         return NoNodes()
@@ -166,12 +166,12 @@ def _never_fits(
     return TooLarge(*nodes.scarcest(nodes.peak, shape, allowed), peak=True)
 
 
-def priority_to_preempt(books: SchedulerState, request: Request, now: float) -> int | None:
+def priority_to_preempt(state: SchedulerState, request: Request, now: float) -> int | None:
     """The lowest priority above its own at which one of its tasks would take another's place."""
-    if books.policy.order is not Order.SHORT_FIRST:
+    if not state.policy.order.preempts_by_priority:
         return None
-    usable = books.usable(request, books.nodes.fits_when_empty(request.shape), now)
-    search = Search(books.nodes, books.ledger, books.policy, now)
+    usable = state.usable(request, state.nodes.fits_when_empty(request.shape), now)
+    search = VictimSearch(state, now)
     for priority in range(max(request.job.priority + 1, NORMAL_PRIORITY), HIGHEST_PRIORITY + 1):
         raised = replace(request, job=replace(request.job, priority=priority))
         # At its own priority its running tasks would be among the victims.
@@ -183,7 +183,7 @@ def priority_to_preempt(books: SchedulerState, request: Request, now: float) -> 
 
 def priority_to_lead(job: JobEntry, policy: Policy) -> int | None:
     """The lowest priority at which it would outrank all that wait in its queue."""
-    if policy.order is not Order.SHORT_FIRST:
+    if not policy.order.ranks_jobs:
         return None
     others = (other for other in job.queue.jobs.values() if other.requests and other is not job)
     rank = max((other.rank for other in others if not other.held), default=0) + 1
@@ -196,11 +196,11 @@ def resume_limit(allocation: Allocation) -> Limit | None:
     return next(job.queue.limits(job.user, allocation.shape.cores_only), None)
 
 
-def lasting_obstacle(books: SchedulerState, request: Request) -> Obstacle | None:
+def lasting_obstacle(state: SchedulerState, request: Request) -> Obstacle | None:
     """What would keep its tasks from starting even if the cluster and its queue were empty."""
-    if impossible := _never_fits(books, request.shape):
+    if impossible := _never_fits(state, request.shape):
         return impossible
-    amounts = books.nodes.least_charged(request.shape).amounts
+    amounts = state.nodes.least_charged(request.shape).amounts
     for limit in request.job.queue.limits(request.job.user, amounts):
         if limit.user is None and dict(amounts)[limit.resource] > limit.allowed:
             return limit

@@ -9,7 +9,7 @@ from slacktide_scheduler.state import SchedulerState
 
 @dataclass(slots=True)
 class QueueFigures:
-    """A parent's figures include its children's."""
+    """The loans and the backlog of one queue, with those of its children."""
 
     queue: Queue
     borrowed_millicores: float = 0.0
@@ -20,15 +20,15 @@ class QueueFigures:
     waiting_millicores: int = 0
 
 
-def queue_figures(books: SchedulerState, now: float) -> list[QueueFigures]:
-    """Parents come before their children."""
-    books.settle(now)
-    by_queue = {queue: QueueFigures(queue) for queue in books.queues.root.walk()}
-    for leaf in books.queues.leaves:
+def queue_figures(state: SchedulerState, now: float) -> list[QueueFigures]:
+    """The figures of every queue. Parents come before their children."""
+    state.settle(now)
+    by_queue = {queue: QueueFigures(queue) for queue in state.queues.root.walk()}
+    for leaf in state.queues.leaves:
         requests = [r for job in leaf.jobs.values() if not job.held for r in job.requests]
         for figures in map(by_queue.__getitem__, leaf.lineage):
             figures.active_jobs += leaf.active_jobs
-            figures.unadmitted_jobs += len(books.backlog.unadmitted.get(leaf, ()))
+            figures.unadmitted_jobs += len(state.backlog.unadmitted.get(leaf, ()))
             figures.waiting_tasks += sum(request.count for request in requests)
             figures.waiting_millicores += sum(r.count * r.shape.millicores for r in requests)
     for parent, figures in by_queue.items():

@@ -6,9 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from slacktide_scheduler.model.queues import Queue, QueueTree, passed
+from slacktide_scheduler.model.queues import Queue, QueueTree
 from slacktide_scheduler.model.resources import CORES, MEMORY, Shape, UsedAmounts
 from slacktide_scheduler.model.work import Request
 from slacktide_scheduler.state import SchedulerState
@@ -18,6 +16,8 @@ _BOUNDLESS = 1e30
 
 @dataclass(frozen=True, slots=True)
 class NodeKind:
+    """A kind of node that could be added to the cluster."""
+
     # Cores or memory that are left out are unknown, and taken to suffice.
     amounts: Mapping[str, int]
     labels: Mapping[str, str]
@@ -42,10 +42,10 @@ class Shortfall:
     held_by_fraction: bool = False
 
 
-def shortfall(books: SchedulerState, kinds: Sequence[NodeKind], now: float) -> Shortfall:
+def shortfall(state: SchedulerState, kinds: Sequence[NodeKind], now: float) -> Shortfall:
     """With no `kinds`, any task may fit, and one node is enough to find out."""
-    books.settle(now)
-    found, maxima = Shortfall(), _Maxima(books)
+    state.settle(now)
+    found, maxima = Shortfall(), _Maxima(state)
 
     @functools.cache
     def per_node(shape: Shape) -> float:
@@ -58,7 +58,7 @@ def shortfall(books: SchedulerState, kinds: Sequence[NodeKind], now: float) -> S
     allowed: Counter[Shape] = Counter()
     stuck: Counter[Shape] = Counter()
     at_maximum: set[tuple[Queue, str, Shape]] = set()
-    for request in _usable(books, per_node):
+    for request in _usable(state, per_node):
         job, shape = request.job, request.shape
         if (job.queue, job.user, shape) in at_maximum:
             continue
@@ -69,20 +69,20 @@ def shortfall(books: SchedulerState, kinds: Sequence[NodeKind], now: float) -> S
         at_maximum.add((job.queue, job.user, shape))
         if maxima.would_allow_if_larger(request):
             found.held_by_fraction = True
-            if not count and maxima.is_too_small_for(request):
+            if not count and job.queue.could_never_allow(maxima.charged(shape).amounts):
                 stuck[shape] = 1
     for shape, count in allowed.items():
-        allowed[shape] = max(count - _free_places(books, shape), stuck[shape])
+        allowed[shape] = max(count - _free_places(state, shape), stuck[shape])
     found.tasks = allowed.total()
     nodes = sum(count / per_node(shape) for shape, count in allowed.items())
     found.nodes = max(math.ceil(round(nodes, 9)), min(found.tasks, 1))
     return found
 
 
-def _usable(books: SchedulerState, per_node: Callable[[Shape], float]) -> Iterator[Request]:
+def _usable(state: SchedulerState, per_node: Callable[[Shape], float]) -> Iterator[Request]:
     """The ready requests that fit, of jobs that are active or would be on such a node."""
     promised: Counter[Queue] = Counter()
-    for job in (*books.backlog.waiting, *books.backlog.parked):
+    for job in (*state.backlog.waiting, *state.backlog.parked):
         # What some nodes have declined, for want of its directory say, new ones would too.
         requests = [r for r in job.requests if per_node(r.shape) and not r.refusals.get(None)]
         queue = job.queue
@@ -93,45 +93,33 @@ def _usable(books: SchedulerState, per_node: Callable[[Shape], float]) -> Iterat
         yield from requests
 
 
-def _free_places(books: SchedulerState, shape: Shape) -> int:
-    nodes = books.nodes
-    reserved = nodes.mask_of(r.node.slot for r in books.reservations.by_holder.values())
-    room = nodes.fits_now(shape) & ~reserved
-    if shape.exclusive or not room.any():
-        return int(room.sum())
-    places = [nodes.free[resource][room] // amount for resource, amount in shape.amounts if amount]
-    return int(np.min(places, axis=0).sum())
+def _free_places(state: SchedulerState, shape: Shape) -> int:
+    slots = (state.nodes.fits_now(shape) & state.reservations.unreserved()).nonzero()[0]
+    if shape.exclusive or not len(slots):
+        return len(slots)
+    return int(state.nodes.places(slots, shape).sum())
 
 
 class _Maxima:
     """What is left under each queue's and user's maximum, as waiting tasks are counted in."""
 
-    def __init__(self, books: SchedulerState) -> None:
+    def __init__(self, state: SchedulerState) -> None:
         self._taken: defaultdict[tuple[Queue, str | None], UsedAmounts] = defaultdict(UsedAmounts)
-        self._charged = functools.cache(books.nodes.least_charged)
-        self._boundless = QueueTree(books.policy.queues)
-        self._boundless.entitle(dict.fromkeys(books.nodes.capacity, _BOUNDLESS))
+        self.charged = functools.cache(state.nodes.least_charged)
+        self._boundless = QueueTree(state.policy.queues)
+        self._boundless.entitle(dict.fromkeys(state.nodes.capacity, _BOUNDLESS))
 
     def take(self, request: Request) -> int:
         job = request.job
-        if not job.queue.user_caps and not any(queue.caps for queue in job.queue.lineage):
+        if not job.queue.is_capped:
             return request.count
         count = self._room(request, in_boundless_cluster=False)
         for scope in (*((queue, None) for queue in job.queue.lineage), (job.queue, job.user)):
-            self._taken[scope].add(self._charged(request.shape).amounts, count)
+            self._taken[scope].add(self.charged(request.shape).amounts, count)
         return count
 
     def would_allow_if_larger(self, request: Request) -> bool:
         return self._room(request, in_boundless_cluster=True) > 0
-
-    def is_too_small_for(self, request: Request) -> bool:
-        """The cluster is, if even a lone task would pass its queue's maximum."""
-        return any(
-            any(
-                passed(queue, None, UsedAmounts(), self._charged(request.shape).amounts, queue.caps)
-            )
-            for queue in request.job.queue.lineage
-        )
 
     def _room(self, request: Request, *, in_boundless_cluster: bool) -> int:
         job, room = request.job, request.count
@@ -142,7 +130,7 @@ class _Maxima:
             taken = self._taken[queue, user]
             # A user's first task may always start.
             least = int(bool(user) and not used[CORES] + taken[CORES])
-            for resource, amount in self._charged(request.shape).amounts:
+            for resource, amount in self.charged(request.shape).amounts:
                 if amount and resource in caps:
                     left = caps[resource] - used[resource] - taken[resource]
                     room = min(room, max(math.floor(round(left / amount, 9)), least))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from slacktide_scheduler.model.work import JobEntry
-from slacktide_scheduler.settings import Order, Policy
+from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.waiting import order
 
 # How many times in each step of ageing the ranks are looked at.
@@ -11,7 +11,7 @@ LOOKS = 10
 
 
 class Ageing:
-    """A calendar, with a page for the time between two looks."""
+    """A calendar of the rises in rank that are due. A page is the time between two looks."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -20,10 +20,10 @@ class Ageing:
         self._page_of: dict[JobEntry, int] = {}
 
     def set_rank(self, job: JobEntry, now: float) -> None:
-        """And note when it will next rise."""
+        """Bring its rank up to date, and note when that will next rise."""
         policy = self._policy
         job.rank = order.rank(job, policy, now)
-        if policy.order is Order.SHORT_FIRST and not job.starved:
+        if policy.order.ranks_jobs and not job.starved:
             at = job.waiting_since + (job.rank + 1 - job.priority) * policy.age_after_seconds
             page = self._page_of[job] = int(at / self._page_seconds)
             self._pages.setdefault(page, {})[job] = None

@@ -12,13 +12,11 @@ from slacktide_scheduler.model.work import JobEntry, Request
 from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.waiting import order
 from slacktide_scheduler.waiting.ageing import Ageing
-from slacktide_scheduler.waiting.by_kind import Lines, delete
-from slacktide_scheduler.waiting.feasibility import Prospects
+from slacktide_scheduler.waiting.by_kind import LinesByKind, delete
+from slacktide_scheduler.waiting.feasibility import Feasibility
 from slacktide_scheduler.waiting.order import Line, LineKey
 
 _MAX_AGED_AT_ONCE = 2_000
-# For each queue, on a large cluster.
-_MAX_ADMITTED_AT_ONCE = 2_000
 
 
 class _Entry(NamedTuple):
@@ -39,17 +37,17 @@ class Backlog:
 
     def __init__(self, policy: Policy, nodes: NodeTable) -> None:
         self._policy = policy
-        # Each with the time since when.
+        # Each with the time at which it was parked.
         self.parked: dict[JobEntry, float] = {}
         self.unadmitted: dict[Queue, Line] = {}
         self.waiting: dict[JobEntry, _Entry] = {}
-        self.lines = Lines(policy)
+        self.lines = LinesByKind(policy)
         self.priorities: dict[int, int] = {}
         self._widths: dict[int, int] = {}
         self._admission_keys: dict[JobEntry, LineKey] = {}
         self._nodes = nodes
         self._ageing = Ageing(policy)
-        self.prospects = Prospects(nodes)
+        self.feasibility = Feasibility(nodes)
         self._touched: dict[JobEntry, None] = {}
 
     def touch(self, job: JobEntry) -> None:
@@ -78,20 +76,20 @@ class Backlog:
 
     def settle(self, now: float) -> None:
         """Put every job that was touched in its place, and admit as many as there is room for."""
-        gained, lost = self.prospects.settle()
+        gained, lost = self.feasibility.settle()
         if gained:
             self._touched |= dict.fromkeys(self.parked)
         if lost:
             self._touched |= dict.fromkeys(self.waiting)
         touched, self._touched = self._touched, {}
-        most = _MAX_ADMITTED_AT_ONCE if self._nodes.is_large else sys.maxsize
+        most = self._nodes.shortcuts.admitted_at_once
         for job in touched:
             queue = job.queue
             # With room for all of them, their order does not matter.
             if not (job.admitted or self.unadmitted) and (
                 len(touched) <= min(most, queue.max_active_jobs - queue.active_jobs)
             ):
-                self._count_as_active(job)
+                self.count_as_active(job)
             self.refile(job, now)
         for queue in list(self.unadmitted):
             left = most
@@ -102,7 +100,9 @@ class Backlog:
 
     @property
     def has_more_to_admit(self) -> bool:
-        return bool(self.unadmitted) and any(map(self._may_admit, self.unadmitted))
+        """Whether `settle` left some jobs for the next pass, though their queues have room."""
+        is_limited = self._nodes.shortcuts.admitted_at_once < sys.maxsize
+        return is_limited and bool(self.unadmitted) and any(map(self._may_admit, self.unadmitted))
 
     def refile(self, job: JobEntry, now: float) -> None:
         if job in self.parked:
@@ -110,7 +110,7 @@ class Backlog:
             job.waiting_since += now - max(self.parked[job], job.waiting_since)
         self._withdraw(job)
         wants = bool(job.requests) and not job.held
-        can = wants and self.prospects.any_possible(job.demands)
+        can = wants and self.feasibility.any_possible(job.demands)
         if wants and not can:
             self.parked[job] = now
         if not can:
@@ -129,7 +129,7 @@ class Backlog:
         self._dismiss(job)
 
     def age(self, now: float) -> bool:
-        """False if there are more jobs whose rank has risen."""
+        """Raise the ranks that are due. Returns False if some were left for the next call."""
         risen = list(islice(self._ageing.risen(now), _MAX_AGED_AT_ONCE + 1))
         for job in risen[:_MAX_AGED_AT_ONCE]:
             self.reorder(job, now)
@@ -143,7 +143,7 @@ class Backlog:
             self.lines.add(job)
 
     def admitted_before(self, job: JobEntry) -> int | None:
-        """How many will be, if it waits for admission."""
+        """How many jobs will be admitted before it. None if it does not wait for admission."""
         key = self._admission_keys.get(job)
         return None if key is None else bisect_left(self.unadmitted[job.queue], (key,))
 
@@ -162,10 +162,10 @@ class Backlog:
             del self.unadmitted[queue]
         for _, job in admitted:
             del self._admission_keys[job]
-            self._count_as_active(job)
+            self.count_as_active(job)
             self.refile(job, now)
 
-    def _count_as_active(self, job: JobEntry) -> None:
+    def count_as_active(self, job: JobEntry) -> None:
         job.admitted = True
         job.queue.active_jobs += 1
 

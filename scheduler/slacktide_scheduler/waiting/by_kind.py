@@ -10,7 +10,7 @@ from slacktide_scheduler.model.queues import Queue
 from slacktide_scheduler.model.work import Demand, JobEntry
 from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.waiting import order
-from slacktide_scheduler.waiting.by_size import MAX_DEMANDS, Fronts, TaskSize, size_of
+from slacktide_scheduler.waiting.by_size import MAX_DEMANDS, LinesBySize, TaskSize, size_of
 from slacktide_scheduler.waiting.order import Line, LineKey
 
 K = TypeVar("K", bound=Hashable)
@@ -22,17 +22,17 @@ _KINDS_COMPARED = 64
 _Kind = tuple[Queue, str, int, frozenset[Demand] | JobEntry]
 
 
-class Lines:
-    """A queue's lines show only the first job of each kind.
+class LinesByKind:
+    """The lines of waiting jobs, one for each kind of job.
 
-    So a pass can set ten thousand jobs aside in one step.
+    Only the first of each kind is shown, so a pass can set ten thousand jobs aside in one step.
     """
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         # A job that waits alone needs no line, and on a small cluster that is the usual case.
         self._alone: JobEntry | None = None
-        self._by_queue: dict[Queue, Fronts] = {}
+        self._by_queue: dict[Queue, LinesBySize] = {}
         self._by_kind: dict[_Kind, Line] = {}
         self._places: dict[JobEntry, tuple[_Kind, LineKey, TaskSize]] = {}
         self._shown: dict[_Kind, tuple[TaskSize, LineKey]] = {}
@@ -48,7 +48,7 @@ class Lines:
         closed: Container[tuple[Queue, str]],
         too_large: Callable[[Queue], tuple[TaskSize, ...]] = lambda _: (),
     ) -> JobEntry | None:
-        """Leaving out the `closed` lines, and jobs of a size that covers one that is too large."""
+        """The next job, leaving out the `closed` lines and the sizes that are too large."""
         if job := self._alone:
             return None if (job.queue, job.user) in closed else job
         heads = {}
@@ -74,7 +74,7 @@ class Lines:
         return nsmallest(1, shorter, key=lambda place: (place[1].work_left, place[1].id))
 
     def count_before(self, job: JobEntry) -> int:
-        """In its queue."""
+        """How many jobs are ahead of it in its queue."""
         key = (order.line_key(job, self._policy),)
         lines = (line for kind, line in self._by_kind.items() if kind[0] is job.queue)
         return sum(bisect_left(line, key) for line in lines)
@@ -117,7 +117,7 @@ class Lines:
             self._show_first(kind)
 
     def reorder(self, job: JobEntry) -> bool:
-        """For a job that asks for the same as before. False if it has no place in a line."""
+        """Move a job whose demands are unchanged. Returns False if it is in no line."""
         if not (place := self._places.get(job)):
             return False
         kind, key, size = place
@@ -139,7 +139,7 @@ class Lines:
 
     def _show_first(self, kind: _Kind) -> None:
         queue, user, _, _ = kind
-        fronts = self._by_queue.get(queue) or self._by_queue.setdefault(queue, Fronts())
+        fronts = self._by_queue.get(queue) or self._by_queue.setdefault(queue, LinesBySize())
         if shown := self._shown.pop(kind, None):
             fronts.remove(user, *shown)
         if (line := self._by_kind.get(kind)) and not (self._hidden and kind in self._hidden):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from slacktide_scheduler.model.work import JobEntry
 from slacktide_scheduler.waiting.order import Line, LineKey, Place
 
-# Of a job with more, they are not compared one by one.
+# A job with more demands than this does not have them compared one by one.
 MAX_DEMANDS = 16
 _MAX_REMEMBERED_FIRSTS = 32
 
@@ -20,7 +20,7 @@ class TaskSize(NamedTuple):
 
 
 def size_of(job: JobEntry) -> TaskSize:
-    """No task of it needs less. Memory is rounded down to a power of two, to keep sizes few."""
+    """The least that its tasks need. Memory is rounded down, to keep sizes few."""
     if len(job.demands) > MAX_DEMANDS:
         return TaskSize(min(job.widths), 0)
     memory = min([shape.memory_bytes for shape, _ in job.demands], default=0)
@@ -28,7 +28,7 @@ def size_of(job: JobEntry) -> TaskSize:
 
 
 def _covers_any(size: TaskSize, others: tuple[TaskSize, ...]) -> bool:
-    """`Size.covers` is spelled out, since a call for each would make this a fifth slower."""
+    """`TaskSize.covers` is spelled out, since a call for each would make this a fifth slower."""
     millicores, memory = size
     for least_millicores, least_memory in others:
         if millicores >= least_millicores and memory >= least_memory:
@@ -92,8 +92,8 @@ class _UserLines:
         self._firsts.clear()
 
 
-class Fronts:
-    """Of one queue."""
+class LinesBySize:
+    """The lines of one queue, by user and by the size of their tasks."""
 
     def __init__(self) -> None:
         self.by_user: dict[str, _UserLines] = {}
@@ -116,7 +116,7 @@ class Fronts:
         self._stale.add(user)
 
     def firsts(self, too_large: tuple[TaskSize, ...]) -> Line:
-        """One for each user, in order. Sizes that cover one that is too large are left out."""
+        """Each user's first job that is not too large, in order."""
         stale, by_user = self._stale, self.by_user
         if too_large != self._too_large:
             self._sift(too_large)

@@ -7,34 +7,34 @@ from slacktide_scheduler.model.nodes import Node, NodeTable
 from slacktide_scheduler.model.resources import CORES, Shape
 from slacktide_scheduler.model.work import Demand
 
-_WITNESSES_ASKED = 4
+_EXAMPLE_NODES_ASKED = 4
 _MAX_REMEMBERED_SHAPES = 10_000
 
 
-class Prospects:
-    """A witness is a node that has shown some shape to be possible. A few answer for most."""
+class Feasibility:
+    """A cache of example nodes, each of which could hold some shape. A few answer for most."""
 
     def __init__(self, nodes: NodeTable) -> None:
         self._nodes = nodes
-        self._witnesses: set[Node] = set()
-        self._latest: deque[Node] = deque(maxlen=_WITNESSES_ASKED)
+        self._example_nodes: set[Node] = set()
+        self._latest: deque[Node] = deque(maxlen=_EXAMPLE_NODES_ASKED)
         self._impossible: set[Shape] = set()
 
     def settle(self) -> tuple[bool, bool]:
         """Follow the nodes. Returns whether a shape may have become possible, and impossible."""
         nodes = self._nodes
-        gained, lost = nodes.peaks_rose, not self._witnesses.isdisjoint(nodes.peaks_fell)
+        gained, lost = nodes.peaks_rose, not self._example_nodes.isdisjoint(nodes.peaks_fell)
         nodes.peaks_rose = False
         nodes.peaks_fell.clear()
         if gained:
             self._impossible.clear()
         if lost:
-            self._witnesses.clear()
+            self._example_nodes.clear()
             self._latest.clear()
         return gained, lost
 
-    def has_witness(self, shape: Shape) -> bool:
-        """Among the latest. False proves nothing."""
+    def has_example_node(self, shape: Shape) -> bool:
+        """Whether one of the latest examples could hold it. False proves nothing."""
         for node in self._latest:  # noqa: SIM110 (a generator costs more than the check)
             if self._nodes.could_ever_hold(node, shape):
                 return True
@@ -42,13 +42,13 @@ class Prospects:
 
     def any_possible(self, demands: Iterable[Demand]) -> bool:
         for shape, _ in demands:
-            if self.has_witness(shape) or (
-                shape not in self._impossible and self._find_witness(shape)
+            if self.has_example_node(shape) or (
+                shape not in self._impossible and self._find_example_node(shape)
             ):
                 return True
         return False
 
-    def _find_witness(self, shape: Shape) -> bool:
+    def _find_example_node(self, shape: Shape) -> bool:
         slots = self._nodes.could_ever_fit(shape).nonzero()[0]
         if not len(slots):
             if len(self._impossible) >= _MAX_REMEMBERED_SHAPES:
@@ -56,6 +56,6 @@ class Prospects:
             self._impossible.add(shape)
             return False
         node = self._nodes.at(slots[self._nodes.peak[CORES][slots].argmax()])
-        self._witnesses.add(node)
+        self._example_nodes.add(node)
         self._latest.appendleft(node)
         return True

@@ -11,7 +11,7 @@ from slacktide_scheduler.settings import Order, Policy
 # Orders one user's jobs in one queue. It ends with the job's id.
 LineKey = tuple[int, float, int]
 Place = tuple[LineKey, JobEntry]
-# In order.
+# Waiting jobs, sorted by their keys.
 Line = list[Place]
 
 _MUCH_SHORTER = 10
@@ -19,21 +19,21 @@ _MUCH_SHORTER = 10
 
 def rank(job: JobEntry, policy: Policy, now: float) -> int:
     """Its priority, raised by waiting."""
-    if policy.order is not Order.SHORT_FIRST:
+    if not policy.order.ranks_jobs:
         return NORMAL_PRIORITY
     steps = int((now - job.waiting_since) / policy.age_after_seconds)
     return min(job.priority + steps, STARVED_RANK)
 
 
 def line_key(job: JobEntry, policy: Policy) -> LineKey:
-    if policy.order is not Order.SHORT_FIRST:
+    if not policy.order.ranks_jobs:
         return 0, 0.0, job.id
     return -job.rank, job.waiting_since if job.starved else job.work_left, job.id
 
 
 def admission_key(job: JobEntry, policy: Policy) -> LineKey:
     """A level of priority is worth one step of waiting, here as in `rank`."""
-    if policy.order is not Order.SHORT_FIRST:
+    if not policy.order.ranks_jobs:
         return 0, 0.0, job.id
     return 0, job.waiting_since - job.priority * policy.age_after_seconds, job.id
 
@@ -42,7 +42,7 @@ def next_job(heads: Mapping[Queue, Line], order: Order) -> JobEntry:
     """Choose among the first jobs of each user in each queue."""
     if order in (Order.FIFO, Order.FAIR):
         jobs = (job for firsts in heads.values() for _, job in firsts)
-        return min(jobs, key=_fair_key if order is Order.FAIR else _submit_key)
+        return min(jobs, key=_fair_key if order is Order.FAIR else lambda job: (0.0, job.id))
     if order is Order.CAPACITY:
         queue = min(heads, key=lambda leaf: [(q.fill(), q.name) for q in reversed(leaf.lineage)])
         return heads[queue][0][1]
@@ -85,10 +85,6 @@ def _is_owed(leaf: Queue) -> bool:
     return all(queue.fill() < 1 for queue in leaf.lineage[:-1])
 
 
-def _submit_key(job: JobEntry) -> tuple[float, int]:
-    return 0.0, job.id
-
-
 def _fair_key(job: JobEntry) -> tuple[float, int]:
     root = job.queue.lineage[-1]
     mine = root.used_by_user.get(job.user)
@@ -97,10 +93,8 @@ def _fair_key(job: JobEntry) -> tuple[float, int]:
 
 def _first_in_queue(queue: Queue, heads: Line) -> JobEntry:
     """Of the highest rank, the first whose user holds less than an equal share, if any does."""
-    if len(heads) == 1:
-        return heads[0][1]
     first = heads[0][1]
-    if first.starved:
+    if len(heads) == 1 or first.starved:
         return first
     totals = queue.lineage[-1].max
     users = len({*queue.waiting, *queue.used_by_user})

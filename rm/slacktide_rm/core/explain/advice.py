@@ -1,4 +1,4 @@
-"""A verdict names what holds a task back, and words its remedy for whoever is asking."""
+"""The reasons that `why` can give, and remedies worded for whoever is asking."""
 
 import enum
 from dataclasses import dataclass
@@ -40,6 +40,8 @@ class Wait(enum.StrEnum):
 
 
 class Verdict(NamedTuple):
+    """What holds a task back, and what would let it go on."""
+
     # A task that nothing holds back has its state here.
     reason: Wait | Reason | TaskState
     summary: str

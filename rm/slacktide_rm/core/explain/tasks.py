@@ -150,7 +150,7 @@ def _waiting_as_a_stage(question: Question, among: Indices) -> TaskExplanation |
         return None
     candidates: Sequence[tuple[str, float, float, float]] = ()
     if manager.record.awaits_turn and not manager.record.blocked_on:
-        verdict = _behind_namesakes(cluster, manager.record)
+        verdict = _behind_singletons(cluster, manager.record)
     elif stage.record.blocked:
         verdict = _blocked(manager, stage)
     elif (not_before := manager.record.not_before) is not None:
@@ -179,8 +179,8 @@ def _restored(seconds_left: float) -> Verdict:
     )
 
 
-def _behind_namesakes(cluster: Cluster, job: JobRecord) -> Verdict:
-    first, ahead = cluster.jobs.namesakes.first(job), cluster.jobs.namesakes.ahead_of(job)
+def _behind_singletons(cluster: Cluster, job: JobRecord) -> Verdict:
+    first, ahead = cluster.jobs.singletons.first(job), cluster.jobs.singletons.ahead_of(job)
     others = f" and {ahead - 1:,} more" if ahead > 1 else ""
     return Verdict(
         Wait.SINGLETON,

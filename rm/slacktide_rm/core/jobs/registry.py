@@ -38,20 +38,20 @@ def select_stages(manager: JobManager, name: str) -> list[Stage]:
 
 
 class Jobs:
-    def __init__(self, shared: ManagerContext, attempts: LiveAttempts, next_id: int) -> None:
+    def __init__(self, context: ManagerContext, attempts: LiveAttempts, next_id: int) -> None:
         self.managers: dict[int, JobManager] = {}
         self.next_id = next_id
         self.expires_at = Deadlines[int]()
         self.starts_at = Deadlines[int]()
-        self.namesakes = Singletons()
-        self.quota = Quota(shared.command_bytes)
+        self.singletons = Singletons()
+        self.quota = Quota(context.command_bytes)
         # The shell knows what users keep in the journal. This raises if so much more does not fit.
         self.check_room: Callable[[str, int], None] = lambda user, size: None
         self.over_quota: frozenset[str] = frozenset()
         # As last followed: the users who are over it, and those whose tasks' files wait for room.
         self._short_of_room = frozenset[str](), frozenset[str]()
-        self._shared = shared
-        self._scheduler = shared.scheduler
+        self._context = context
+        self._scheduler = context.scheduler
         self._attempts = attempts
         self._dependants: dict[int, dict[int, None]] = {}
         self._by_request: dict[tuple[str, str], int] = {}
@@ -246,14 +246,14 @@ class Jobs:
 
     def settle(self, now: float) -> None:
         """Put away the jobs that have ended, and pass the news to those that come after them."""
-        while self._shared.finished:
-            manager = self._shared.finished.pop()
+        while self._context.finished:
+            manager = self._context.finished.pop()
             record = manager.record
             self._put_away(manager)
             for job in self._dependants.pop(record.id, ()):
                 if job in self.managers and not self.managers[job].record.state.ended:
                     self._await_others(self.managers[job], {record.id: record.state}, now)
-        for job in self.namesakes.take_firsts():
+        for job in self.singletons.take_firsts():
             if (manager := self.managers[job]).record.awaits_turn:
                 manager.record.awaits_turn = False
                 manager.save()
@@ -273,7 +273,7 @@ class Jobs:
 
     def count_changes(self) -> Counter[str]:
         """Call this before the changes are written. Returns the bytes that they add, by user."""
-        changes = self._shared.changes
+        changes = self._context.changes
         growth = storage.count_growth(changes)
         for job, record in changes.jobs.items():
             if record.ended_at is not None:
@@ -293,7 +293,7 @@ class Jobs:
         return record.user in over or (record.user in waiting and any(s.collect for s in stages))
 
     def _join_line(self, record: JobRecord, spec: JobSpec) -> None:
-        record.turn = self.namesakes.next_turn(record)
+        record.turn = self.singletons.next_turn(record)
         record.awaits_turn = spec.singleton and record.turn > 0
 
     def _take_up(self, stored: StoredJob, size: int = 0) -> JobManager:
@@ -302,14 +302,14 @@ class Jobs:
         self.quota.charge(record.user, record.id, size)
         record.awaits_room = self._lacks_room(record, (spec for spec, _ in stored.stages))
         manager = self.managers[record.id] = JobManager(
-            stored, self._queue_of(record), self._shared
+            stored, self._queue_of(record), self._context
         )
         if record.queue != manager.job.queue.name:
             record.queue = manager.job.queue.name
             manager.save()
         if record.request_id:
             self._by_request[record.user, record.request_id] = record.id
-        self.namesakes.add(record)
+        self.singletons.add(record)
         self.starts_at.set(record.id, record.not_before)
         self._set_expiry(manager)
         return manager
@@ -319,7 +319,7 @@ class Jobs:
         manager.close()
         for awaited in manager.record.blocked_on:
             self._dependants.get(awaited, {}).pop(job, None)
-        self.namesakes.remove(manager.record)
+        self.singletons.remove(manager.record)
         self.quota.release(manager.record.user, job)
         self.expires_at.set(job, None)
         self.starts_at.set(job, None)
@@ -372,12 +372,12 @@ class Jobs:
         return len(tasks)
 
     def _work(self, record: JobRecord, specs: Iterable[StageSpec]) -> float:
-        default = self._shared.estimates.guess(
+        default = self._context.estimates.guess(
             record, self._scheduler.policy.default_estimate_seconds
         )
         return sum(
             len(stage_indices(stage)[0])
-            * (self._shared.estimates.of(record, stage) or default)
+            * (self._context.estimates.of(record, stage) or default)
             * (stage.millicores / 1000)
             for stage in specs
         )
