@@ -6,7 +6,6 @@ import click
 
 from slacktide._cli.arguments import job_arguments, open_client
 from slacktide._cli.output import Column, json_option, print_json, print_table, remark
-from slacktide._client.storage import delete_job
 from slacktide._formats.units import format_size
 from slacktide.errors import Refused
 from slacktide.results import JobStorage
@@ -62,5 +61,5 @@ def delete(job_ids: tuple[int, ...]) -> None:
         if not job.status().state.ended:
             raise Refused(f"job {job.id} has not ended: wait for it, or cancel it first")
     for job in jobs:
-        delete_job(client._connection, job.id)
+        job.delete()
         remark(f"job {job.id}: deleted")

@@ -15,7 +15,7 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from slacktide._cli.top_frame import Overview, QueueLoad, frame
+from slacktide._cli.top_frame import Overview, frame
 from slacktide._client.client import connect
 from slacktide._formats.units import format_duration
 from slacktide._rpc import replies
@@ -58,19 +58,7 @@ def top(once: bool) -> None:
 def _fetch(connection: Connection) -> Overview:
     request = cluster_pb2.GetOverviewRequest()
     reply = connection.call(ClusterStub, lambda cluster: cluster.GetOverview, request)
-    return Overview(
-        node_counts=dict(reply.node_counts),
-        job_counts=dict(reply.job_counts),
-        task_counts=dict(reply.task_counts),
-        millicores=reply.millicores,
-        used_millicores=reply.used_millicores,
-        nodes=[replies.node_status(node) for node in reply.nodes],
-        jobs=[replies.job_status(job) for job in reply.jobs],
-        queues=[
-            QueueLoad(**{name: getattr(queue, name) for name in QueueLoad.__dataclass_fields__})
-            for queue in reply.queues
-        ],
-    )
+    return replies.read(Overview, reply)
 
 
 class _Feed:

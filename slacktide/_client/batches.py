@@ -10,7 +10,7 @@ from itertools import groupby, islice
 from slacktide._client.job import WAIT_SECONDS, Job
 from slacktide._formats.job_rules import MAX_JOB_BYTES, MAX_NAME
 from slacktide._formats.units import counted, format_size
-from slacktide._rpc import replies as _replies
+from slacktide._rpc import replies
 from slacktide._rpc.connection import OUTAGE_SECONDS, Connection, NoAnswer
 from slacktide._rpc.specs import job_to_wire
 from slacktide._submit import values
@@ -75,7 +75,7 @@ def submit_many(
 def statuses(connection: Connection, ids: Sequence[int]) -> list[JobStatus]:
     found: list[JobStatus] = []
     while batch := ids[len(found) : len(found) + _BATCH_JOBS]:
-        found += map(_replies.job_status, _get(connection, batch, 0, OUTAGE_SECONDS))
+        found += map(replies.job_status, _get(connection, batch, 0, OUTAGE_SECONDS))
     return found
 
 
@@ -96,7 +96,7 @@ def wait_all(connection: Connection, ids: Sequence[int], timeout: float | None) 
         for job in jobs:
             waiting.popleft()
             if job.HasField("ended_at"):
-                ended[job.id] = _replies.job_status(job)
+                ended[job.id] = replies.job_status(job)
             elif time.monotonic() >= deadline:
                 raise TimeoutError(f"job {job.id} has not ended after {timeout:g} s")
             else:
@@ -159,10 +159,10 @@ def _submit_alike(
         )
         request = _batch(unsent, env)
         if request.jobs:
-            replies = connection.call(JobsStub, lambda jobs: jobs.SubmitMany, request).jobs
+            answers = connection.call(JobsStub, lambda jobs: jobs.SubmitMany, request).jobs
             made = [
                 _job_of(connection, submissions[place], reply)
-                for place, reply in enumerate(replies, done)
+                for place, reply in enumerate(answers, done)
             ]
         else:
             made = [submit_one(connection, submissions[done])]

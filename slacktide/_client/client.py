@@ -6,18 +6,19 @@ from typing import Self, Unpack
 
 from slacktide._client import batches
 from slacktide._client.job import Job
-from slacktide._client.storage import fetch_storage
 from slacktide._client.usage import fetch_usage, parse_period
 from slacktide._formats.dates import Moment
-from slacktide._host import home as _home
+from slacktide._host.home import CLIENT_FILE, load_credentials
+from slacktide._host.home import home as default_home
 from slacktide._rpc import replies
 from slacktide._rpc.connection import Connection, NoAnswer
 from slacktide._rpc.specs import JOB_STATES
 from slacktide._submit import values
 from slacktide._submit.options import Duration, PathLike, SubmitOptions
 from slacktide._submit.prepare import Submission, Work, prepare
-from slacktide.api.v1 import cluster_pb2, jobs_pb2
+from slacktide.api.v1 import cluster_pb2, files_pb2, jobs_pb2
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
+from slacktide.api.v1.files_pb2_grpc import FilesStub
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import NotFound, Unreachable
 from slacktide.results import JobStatus, NodeExplanation, NodeStatus, QueueStatus, Storage, Usage
@@ -89,7 +90,7 @@ class Client:
         """Why a node is idle, or what it is busy with."""
         request = cluster_pb2.ExplainNodeRequest(node=node)
         reply = self._connection.call(ClusterStub, lambda cluster: cluster.ExplainNode, request)
-        return NodeExplanation(node=replies.node_status(reply.node), reasons=tuple(reply.reasons))
+        return replies.read(NodeExplanation, reply)
 
     def queues(self) -> list[QueueStatus]:
         """Parents come before their children."""
@@ -106,7 +107,9 @@ class Client:
 
     def storage(self) -> list[Storage]:
         """What you keep on the server. An admin gets an entry for each user."""
-        return fetch_storage(self._connection)
+        request = files_pb2.GetStorageRequest()
+        reply = self._connection.call(FilesStub, lambda files: files.GetStorage, request)
+        return [replies.read(Storage, user, quota_bytes=reply.quota_bytes) for user in reply.users]
 
     def drain(self, node: str, *, reason: str = "", deadline: Duration | None = None) -> NodeStatus:
         """Start no more tasks on a node, and requeue those still there after `deadline`."""
@@ -128,10 +131,10 @@ class Client:
 
 
 def connect(home: PathLike | None = None) -> Connection:
-    folder = _home.home() if home is None else Path(home).expanduser()
-    file = folder / _home.CLIENT_FILE
+    folder = default_home() if home is None else Path(home).expanduser()
+    file = folder / CLIENT_FILE
     try:
-        return Connection(_home.load_credentials(file), stored_in=file)
+        return Connection(load_credentials(file), stored_in=file)
     except FileNotFoundError:
         raise Unreachable(
             f"no cluster is set up in {folder}: start one with `slacktide up`, "

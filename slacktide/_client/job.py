@@ -5,9 +5,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from slacktide._client import logs as _logs
+from slacktide._client import logs
 from slacktide._client.log_reader import Reading, TakeBack
-from slacktide._client.storage import delete_job
 from slacktide._formats.indices import parse_selection
 from slacktide._formats.job_rules import check_priority
 from slacktide._rpc import replies
@@ -16,7 +15,8 @@ from slacktide._rpc.specs import TASK_STATES
 from slacktide._rpc.transfer import Transfers
 from slacktide._submit import values
 from slacktide._submit.options import Duration, PathLike
-from slacktide.api.v1 import jobs_pb2
+from slacktide.api.v1 import files_pb2, jobs_pb2
+from slacktide.api.v1.files_pb2_grpc import FilesStub
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import InvalidInput, Unreachable
 from slacktide.results import Collected, JobExplanation, JobStatus, LogChunk, Retried, TaskStatus
@@ -51,9 +51,8 @@ class Job:
 
     def status(self) -> JobStatus:
         request = jobs_pb2.GetJobRequest(job=self.id)
-        return replies.job_status(
-            self._connection.call(JobsStub, lambda jobs: jobs.GetJob, request)
-        )
+        reply = self._connection.call(JobsStub, lambda jobs: jobs.GetJob, request)
+        return replies.job_status(reply)
 
     def wait(self, timeout: Duration | None = None) -> JobStatus:
         """Return once the job has ended, however it ended, or raise TimeoutError."""
@@ -128,10 +127,10 @@ class Job:
 
     def collected(self, *, stage: str | None = None, task: Selection = None) -> Collected:
         """The files that ended tasks have brought back, and where `download` would put them."""
-        from slacktide._client import download as _collected
+        from slacktide._client.download import summary
 
         transfers = Transfers(self._connection, job=self.id)
-        return _collected.summary(list(transfers.bundles(_filter(stage, task))))
+        return summary(list(transfers.bundles(_filter(stage, task))))
 
     def download(
         self,
@@ -142,21 +141,18 @@ class Job:
         overwrite: bool = False,
     ) -> Collected:
         """Write those files in a folder. If that would change one, raise Refused and write none."""
-        from slacktide._client import download as _collected
+        from slacktide._client.download import save, summary
 
         transfers = Transfers(self._connection, job=self.id)
         bundles = list(transfers.bundles(_filter(stage, task)))
-        _collected.save(transfers, bundles, Path(to).expanduser(), overwrite=overwrite)
-        return _collected.summary(bundles)
+        save(transfers, bundles, Path(to).expanduser(), overwrite=overwrite)
+        return summary(bundles)
 
     def why(self, *, stage: str | None = None, task: Selection = None) -> JobExplanation:
         """What holds each waiting task back, and why each placed one is where it is."""
         request = jobs_pb2.ExplainRequest(job=self.id, filter=_filter(stage, task))
         reply = self._connection.call(JobsStub, lambda jobs: jobs.Explain, request)
-        return JobExplanation(
-            explanations=tuple(map(replies.explanation, reply.explanations)),
-            omitted_tasks=reply.omitted_tasks,
-        )
+        return replies.read(JobExplanation, reply)
 
     def cancel(self, *, stage: str | None = None, task: Selection = None) -> int:
         """Returns how many tasks had not ended. Those that run end once their node stops them."""
@@ -181,15 +177,12 @@ class Job:
             time_limit_seconds=None if time_limit is None else values.seconds(time_limit),
         )
         reply = self._connection.call(JobsStub, lambda jobs: jobs.Retry, request, repeatable=False)
-        return Retried(
-            tasks=reply.tasks,
-            revived_jobs=tuple(reply.revived_jobs),
-            warnings=tuple(reply.warnings),
-        )
+        return replies.read(Retried, reply)
 
     def delete(self) -> None:
         """Delete an ended job for good, with its files and environment, to free their room."""
-        delete_job(self._connection, self.id)
+        request = files_pb2.DeleteJobRequest(job=self.id)
+        self._connection.call(FilesStub, lambda files: files.DeleteJob, request, repeatable=False)
 
     def hold(self) -> JobStatus:
         """Start no more tasks. Those that run go on."""
@@ -201,15 +194,13 @@ class Job:
     def set_priority(self, priority: int) -> JobStatus:
         check_priority(priority)
         request = jobs_pb2.SetPriorityRequest(job=self.id, priority=priority)
-        return replies.job_status(
-            self._connection.call(JobsStub, lambda jobs: jobs.SetPriority, request)
-        )
+        reply = self._connection.call(JobsStub, lambda jobs: jobs.SetPriority, request)
+        return replies.job_status(reply)
 
     def _set_hold(self, *, held: bool) -> JobStatus:
         request = jobs_pb2.SetHoldRequest(job=self.id, held=held)
-        return replies.job_status(
-            self._connection.call(JobsStub, lambda jobs: jobs.SetHold, request)
-        )
+        reply = self._connection.call(JobsStub, lambda jobs: jobs.SetHold, request)
+        return replies.job_status(reply)
 
     def _logs_in_order(
         self,
@@ -224,13 +215,13 @@ class Job:
             raise InvalidInput(f"there is no attempt {attempt}: they count from 1")
         patience, streaming = math.inf if follow else OUTAGE_SECONDS, follow and self._streamed
         reading = Reading(self._connection, self.id, patience, attempt or 0, streaming, take_back)
-        return _logs.in_order(reading, _filter(stage, task), follow=follow)
+        return logs.in_order(reading, _filter(stage, task), follow=follow)
 
     def _logs_as_written(
         self, stage: str | None, task: Selection, take_back: TakeBack | None = None
     ) -> Iterator[LogChunk]:
         reading = Reading(self._connection, self.id, math.inf, take_back=take_back)
-        return _logs.as_written(reading, _filter(stage, task))
+        return logs.as_written(reading, _filter(stage, task))
 
 
 def _filter(stage: str | None, task: Selection) -> jobs_pb2.TaskFilter:
