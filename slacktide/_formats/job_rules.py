@@ -1,15 +1,16 @@
-"""The rules and limits of a job. The client applies them early, and the server again."""
+"""Checks a job against its rules and limits. The client does so early, and the server again."""
 
 import functools
 import graphlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from slacktide._formats.bundles import MAX_COLLECTED_ENTRIES, MAX_PATTERNS, check_pattern
 from slacktide._formats.indices import Indices, parse_array
 from slacktide._formats.limits import LIMITS, UNLIMITED
-from slacktide._formats.output_files import placeholders
+from slacktide._formats.output_files import names_a_file, placeholders
 from slacktide._formats.units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS, counted, format_size
 from slacktide.errors import InvalidInput
 from slacktide.spec import JobSpec, Sheet, StageSpec
@@ -120,7 +121,38 @@ def check_job(spec: JobSpec, *, managed: bool = False) -> list[StageSpec]:
         _check_at_most(ranges, MAX_RANGES_IN_ALL, "separate ranges of tasks")
     _check_at_most(tasks, MAX_TASKS, "tasks")
     _check_at_most(collecting, MAX_COLLECTED_ENTRIES, "tasks that collect files")
+    if len(checked) > 1:
+        _check_own_outputs(checked.values(), indices)
     return list(checked.values())
+
+
+def _output_files(stage: StageSpec) -> list[str]:
+    return [
+        path for path in dict.fromkeys((stage.stdout, stage.stderr)) if path and names_a_file(path)
+    ]
+
+
+def _check_own_outputs(stages: Iterable[StageSpec], indices: Mapping[str, Indices]) -> None:
+    """Stages may share a path if all of them append, or if {task} keeps their files apart."""
+    writers: dict[str, list[StageSpec]] = {}
+    for stage in stages:
+        for path in _output_files(stage):
+            writers.setdefault(path.replace("{stage}", stage.name), []).append(stage)
+    for path, sharing in writers.items():
+        if all(stage.append for stage in sharing):
+            continue
+        by_task = "task" in placeholders(path)
+        spans = sorted(
+            (span.start, span.stop, stage.name)
+            for stage in sharing
+            for span in (indices[stage.name] if by_task else _ONE_TASK).spans()
+        )
+        for (_, stop, one), (start, _, other) in pairwise(spans):
+            if start < stop and one != other:
+                raise InvalidInput(
+                    f"stages {one!r} and {other!r} would overwrite each other's output in "
+                    f"{path!r}: put {{stage}} in the name"
+                )
 
 
 def _paired(
@@ -186,9 +218,8 @@ def check_stage(stage: StageSpec) -> int:
         check_sheet(stage.each_row)
     tasks = len(stage_indices(stage)[0])
     _check_at_most(tasks, MAX_TASKS, "tasks")
-    for path in (stage.stdout, stage.stderr):
-        shared = tasks > 1 and path and path != "/dev/null" and "task" not in placeholders(path)
-        if shared and not stage.append:
+    for path in _output_files(stage) if tasks > 1 and not stage.append else ():
+        if "task" not in placeholders(path):
             raise InvalidInput(
                 f"{tasks:,} tasks would overwrite each other's output in {path!r}: "
                 "put {task} in the name"

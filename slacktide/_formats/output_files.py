@@ -1,9 +1,15 @@
-"""The names of the files that take a task's output in place of the node's log."""
+"""Names the files that take a task's output in place of the node's log."""
 
 import re
 
 # A width pads a number with zeros, as in {task:4}. {{} is a plain brace.
 _PLACEHOLDER = re.compile(r"\{(?:(stage|node|\{)|(job|task|attempt)(?::(\d\d?))?)\}")
+_STREAM = re.compile(r"/dev/(null|stdout|stderr)|/(dev|proc/self)/fd/[12]")
+
+
+def names_a_file(pattern: str) -> bool:
+    """Output that goes nowhere, or to the task's own streams, is in no file."""
+    return bool(pattern) and not _STREAM.fullmatch(pattern)
 
 
 def output_path(pattern: str, *, job: int, stage: str, task: int, attempt: int, node: str) -> str:

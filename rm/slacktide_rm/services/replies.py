@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from slacktide_jobmanager.records import JobRecord, StageRecord, Task
 
-from slacktide._formats.output_files import output_path
+from slacktide._formats.output_files import names_a_file, output_path
 from slacktide._rpc.specs import JOB_STATES, TASK_STATES
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.spec import StageSpec, TaskState
@@ -102,7 +102,7 @@ def output_files(task: Task, stage: StageSpec, attempt: int, node: str) -> list[
         output_path(
             pattern, job=task.job, stage=stage.name, task=task.index, attempt=attempt, node=node
         )
-        if pattern and pattern not in ("/dev/null", "/dev/stdout", "/dev/stderr")
+        if pattern and names_a_file(pattern)
         else ""
         for pattern in (stage.stdout, stage.stderr)
     ]
