@@ -1,0 +1,34 @@
+"""Starts and ends a command's process in the same way for `slacktide` and for Slurm's commands."""
+
+import gc
+import importlib
+import io
+import os
+import sys
+from types import ModuleType
+
+
+def prepare_standard_streams() -> None:
+    """A closed one becomes /dev/null, or the next file or socket would take its place."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+        name, mode = (("stdin", "r"), ("stdout", "w"), ("stderr", "w"))[descriptor]
+        setattr(sys, name, os.fdopen(descriptor, mode, errors="backslashreplace", closefd=False))
+    os.close(descriptor)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def import_for_good(module: str) -> ModuleType:
+    """Imports make no garbage, so spare the collector their objects, now and at exit."""
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def drop_output() -> None:
+    """After a failed write, the interpreter would try it again as it exits, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
