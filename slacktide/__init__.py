@@ -1,4 +1,4 @@
-"""A batch scheduler for cores that come and go."""
+"""Slacktide is a batch scheduler for cores that come and go."""
 
 import importlib
 from typing import TYPE_CHECKING

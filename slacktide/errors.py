@@ -1,4 +1,4 @@
-"""What Slacktide raises. Each message is a sentence or two meant for a person."""
+"""Defines what Slacktide raises. Each message is a sentence or two meant for a person."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,7 @@ __all__ = [
 
 
 class SlacktideError(Exception):
-    """The base of every error below."""
+    """This is the base of every error that Slacktide raises."""
 
 
 class InvalidInput(SlacktideError, ValueError):

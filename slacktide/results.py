@@ -1,4 +1,4 @@
-"""What a `Client` or a `Job` reports. The fields are also the keys of the commands' `--json`.
+"""Defines what a `Client` or a `Job` reports. The fields are also the keys of `--json`.
 
 Times are Unix seconds. Cores are whole numbers where they can be, such as 4, and otherwise 0.5.
 """
@@ -140,7 +140,7 @@ class Retried:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Candidate:
-    """A node that placement weighed."""
+    """A candidate is a node that placement weighed."""
 
     node: str
     chance: float
@@ -157,7 +157,7 @@ class Transition:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Explanation:
-    """About one task, or several of one stage that are in the same position."""
+    """This explains one task, or several of one stage that are in the same position."""
 
     stage: str
     tasks: str
@@ -220,7 +220,7 @@ class NodeExplanation:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class QueueStatus:
-    """A parent's figures include its children's."""
+    """This is a queue's share, use and backlog. A parent's figures include its children's."""
 
     name: str
     parent: str | None
@@ -258,7 +258,7 @@ class JobStorage:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Storage:
-    """What one user keeps on the server."""
+    """This is what one user keeps on the server."""
 
     user: str
     bytes: int

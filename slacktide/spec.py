@@ -1,4 +1,4 @@
-"""What a job is, and the states that it and its tasks pass through."""
+"""Defines what a job is, and the states that it and its tasks pass through."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,7 @@ _ENDED = frozenset({"succeeded", "failed", "cancelled", "lost"})
 
 
 class OnShrink(enum.StrEnum):
-    """What happens to a task when its node no longer has cores for it."""
+    """This says what happens to a task when its node no longer has cores for it."""
 
     SUSPEND = "suspend"
     RESTART = "restart"
@@ -47,7 +47,7 @@ class OnShrink(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sheet:
-    """A table of text. A task finds its row in the variables `SLACKTIDE_ROW_<column>`."""
+    """A sheet is a table of text. A task finds its row in `SLACKTIDE_ROW_<column>`."""
 
     columns: Sequence[str]
     rows: Sequence[Sequence[str]] = field(repr=False)
@@ -55,7 +55,7 @@ class Sheet:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StageSpec:
-    """Tasks that share a command and a size. Every amount is per task.
+    """A stage is tasks that share a command and a size. Every amount is per task.
 
     The fields are those of `StageSpec` in `proto/slacktide/api/v1/spec.proto`. Paths are absolute,
     and a `cwd` of None means a fresh scratch folder on the node.
@@ -96,7 +96,7 @@ class StageSpec:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class JobSpec:
-    """A job exactly as the server takes it: nothing is filled in from the submitter's process."""
+    """This is a job as the server takes it: nothing is filled in from the submitter's process."""
 
     stages: Sequence[StageSpec]
     name: str = ""

@@ -1,1 +1,1 @@
-"""The `slacktide` command."""
+"""This package is the `slacktide` command."""

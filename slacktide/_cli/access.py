@@ -1,4 +1,4 @@
-"""`invite`, `login` and `revoke`."""
+"""Defines `invite`, `login` and `revoke`, which say who may use a cluster."""
 
 import sys
 import time
@@ -9,7 +9,7 @@ from slacktide._cli.arguments import open_connection
 from slacktide._cli.output import remark, warn
 from slacktide._formats.job_rules import check_name, check_priority
 from slacktide._formats.units import counted, parse_duration
-from slacktide._host import home as _home
+from slacktide._host import home
 from slacktide._rpc.invite import Invite, decode, encode, redeem
 from slacktide.api.v1 import access_pb2
 from slacktide.api.v1.access_pb2_grpc import AccessStub
@@ -93,7 +93,7 @@ def _print_invite(
     if expires is not None:
         request.expires_seconds = parse_duration(expires)
     if address is not None:
-        address = ",".join(_home.split_addresses(address))
+        address = ",".join(home.split_addresses(address))
     reply = open_connection().call(AccessStub, lambda access: access.Invite, request)
     address = address or reply.address
     click.echo(encode(Invite(address, reply.fingerprint, reply.secret, reply.server_name)))
@@ -119,14 +119,14 @@ def login(text: str) -> None:
         text = sys.stdin.buffer.read(_LONGEST_INVITE).decode(errors="replace")
     decode(text)
     # Checked first, since an invite works only once.
-    home = _home.make_private_folder(_home.home())
-    if (home / _home.NODE_FILE).exists() and (home / _home.CLIENT_FILE).exists():
+    folder = home.make_private_folder(home.home())
+    if (folder / home.NODE_FILE).exists() and (folder / home.CLIENT_FILE).exists():
         raise Refused(
-            f"{home} is the home of a server, and this would replace its admin's token: "
+            f"{folder} is the home of a server, and this would replace its admin's token: "
             "set SLACKTIDE_HOME to another folder"
         )
     credentials = redeem(text)
-    _home.save_credentials(home / _home.CLIENT_FILE, credentials)
+    home.save_credentials(folder / home.CLIENT_FILE, credentials)
     remark(f"Logged in to {credentials.server}. Try: slacktide run --scratch -- hostname")
 
 

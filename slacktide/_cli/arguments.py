@@ -1,4 +1,4 @@
-"""Arguments and options that several commands take."""
+"""Defines the arguments and options that several commands take."""
 
 import re
 from collections.abc import Callable
@@ -49,5 +49,5 @@ def open_client() -> Client:
 
 
 def open_connection() -> Connection:
-    """That of such a client, for the calls that it does not offer."""
+    """Opens a client's connection, for the calls that a client does not offer."""
     return open_client()._connection

@@ -1,4 +1,4 @@
-"""Commands that show and operate nodes and queues."""
+"""Defines the commands that show and operate nodes and queues."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""The columns that `top` shares with the listings."""
+"""Defines the columns that `top` shares with the listings."""
 
 from slacktide._cli.output import Column, compact_size
 from slacktide.results import JobStatus, NodeStatus

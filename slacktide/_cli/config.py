@@ -1,4 +1,4 @@
-"""`config check` and `config import-yarn`. Neither needs a server."""
+"""Defines `config check` and `config import-yarn`. Neither needs a server."""
 
 from importlib import import_module
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Commands that change a job."""
+"""Defines the commands that change a job."""
 
 import sys
 

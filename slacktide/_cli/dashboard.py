@@ -1,4 +1,4 @@
-"""`dashboard`."""
+"""Defines `dashboard`, which prints a link that signs a browser in."""
 
 from urllib.parse import urlsplit
 

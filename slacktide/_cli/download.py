@@ -1,4 +1,4 @@
-"""`download`, which `run` and `submit --wait` also do for a job that collects."""
+"""Defines `download`, which `run` and `submit --wait` also do for a job that collects."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

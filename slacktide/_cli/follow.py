@@ -1,4 +1,4 @@
-"""`wait` and `logs`."""
+"""Defines `wait` and `logs`, which follow a job as it runs."""
 
 import sys
 from collections.abc import Sequence

@@ -33,7 +33,7 @@ class _Interrupted(BaseException):
 
 
 class _Signals:
-    """The first signal waits until the job's id is known, or the job could not be cancelled."""
+    """This handler holds the first signal back until there is a job's id to cancel."""
 
     def __init__(self) -> None:
         self.received = 0

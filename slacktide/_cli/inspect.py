@@ -1,4 +1,4 @@
-"""`jobs` and `status`."""
+"""Defines `jobs` and `status`, which list jobs and tasks."""
 
 import shlex
 import sys

@@ -1,4 +1,4 @@
-"""`up` and `down`."""
+"""Defines `up` and `down`, which start and stop a cluster on this machine."""
 
 import os
 import shlex
@@ -11,7 +11,7 @@ import click
 from slacktide._cli.output import remark
 from slacktide._client.local_cluster import SERVER, LocalCluster, ignore_other_clusters
 from slacktide._formats.units import counted, format_cores, parse_cores
-from slacktide._host import home as _home
+from slacktide._host import home
 from slacktide.errors import Refused
 
 _MAX_NODES = 64
@@ -46,7 +46,7 @@ def up(nodes: int | None, cores: str | None, config: Path | None, isolation: str
     millicores = share if cores is None else parse_cores(cores)
     exit_on_termination()
     ignore_other_clusters()
-    cluster = LocalCluster(_home.home())
+    cluster = LocalCluster(home.home())
     with cluster.locked():
         _refuse_a_guest_home(cluster.home)
         if any(daemon.process.alive for daemon in cluster.daemons().values()):
@@ -73,10 +73,10 @@ def exit_on_termination() -> None:
             signal.signal(number, lambda number, _frame: sys.exit(128 + number))
 
 
-def _refuse_a_guest_home(home: Path) -> None:
-    if (home / _home.CLIENT_FILE).exists() and not (home / _home.NODE_FILE).exists():
+def _refuse_a_guest_home(folder: Path) -> None:
+    if (folder / home.CLIENT_FILE).exists() and not (folder / home.NODE_FILE).exists():
         raise Refused(
-            f"{home} holds your login to another cluster, which this would replace: "
+            f"{folder} holds your login to another cluster, which this would replace: "
             "set SLACKTIDE_HOME to another folder"
         )
 
@@ -87,7 +87,7 @@ def _revive(cluster: LocalCluster) -> None:
 
 
 def _address(cluster: LocalCluster) -> str:
-    return _home.load_credentials(cluster.home / _home.CLIENT_FILE).server
+    return home.load_credentials(cluster.home / home.CLIENT_FILE).server
 
 
 @click.command()
@@ -100,7 +100,7 @@ def down() -> None:
     Examples:
       slacktide down
     """
-    cluster = LocalCluster(_home.home())
+    cluster = LocalCluster(home.home())
     if not cluster.daemons():
         remark(f"No cluster is up in {cluster.home}.")
         return

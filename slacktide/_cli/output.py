@@ -1,4 +1,4 @@
-"""Tables and JSON on standard output, and remarks on standard error.
+"""Prints tables and JSON on standard output, and remarks on standard error.
 
 All text that came from a user or a server passes through here, and leaves as plain text.
 """

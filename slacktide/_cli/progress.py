@@ -1,4 +1,4 @@
-"""Progress bars, for a terminal."""
+"""Draws jobs' progress bars on a terminal."""
 
 import contextlib
 import time
@@ -26,7 +26,7 @@ def terminal() -> Console:
 
 
 def show_progress(jobs: Sequence[Job], statuses: list[JobStatus]) -> None:
-    """Until all have ended. It follows the first that has not, and looks in on the others."""
+    """Draws until all have ended. It follows the first that has not, and polls the others."""
     with Live(console=terminal(), get_renderable=lambda: _job_bars(statuses)):
         for place, job in enumerate(jobs):
             while not statuses[place].state.ended:
@@ -40,7 +40,7 @@ def show_progress(jobs: Sequence[Job], statuses: list[JobStatus]) -> None:
 
 
 def bars(rows: Sequence[tuple[str, Mapping[TaskState, int], str]]) -> Table:
-    """From a label, the counts of tasks by state, and a remark for each bar."""
+    """Each row has a bar's label, its counts of tasks by state, and a remark."""
     table = Table.grid(padding=(0, 2))
     for label, counts, note in rows:
         total = sum(counts.values())

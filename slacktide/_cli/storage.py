@@ -1,4 +1,4 @@
-"""`storage` and `delete`."""
+"""Defines `storage` and `delete`, which show and free what users keep on the server."""
 
 import sys
 
@@ -48,7 +48,7 @@ def delete(job_ids: tuple[int, ...]) -> None:
     """Delete jobs that have ended, with their files and environments, to free their room.
 
     This cannot be undone. Such a job can no longer be looked up, downloaded or retried, but
-    `slacktide usage` still counts it.
+    `slacktide usage` still counts it. Its logs stay on their nodes until they age out.
 
     \b
     Examples:

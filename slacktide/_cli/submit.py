@@ -31,7 +31,7 @@ def _flag(name: str, option: Option) -> click.Option:
 
 
 class _Submitting(click.Command):
-    """Takes a job file among its options, or a command after them. A command keeps its flags."""
+    """This command takes a job file among its options, or a command, with its flags, after them."""
 
     allow_interspersed_args = False
 

@@ -1,4 +1,4 @@
-"""`slacktide top`."""
+"""Defines `top`, a live view of the cluster that takes over the terminal."""
 
 import contextlib
 import os
@@ -62,7 +62,7 @@ def _fetch(connection: Connection) -> Overview:
 
 
 class _Feed:
-    """Fetches in a thread, so that keys work while the server does not answer."""
+    """A feed fetches overviews in a thread, so that keys work while the server is silent."""
 
     def __init__(self, connection: Connection, first: Overview) -> None:
         self.overview, self.heard_at = first, time.monotonic()
@@ -81,9 +81,11 @@ class _Feed:
 
 
 class _Screen:
+    """A screen is the terminal while `top` has it: it draws frames and reads keys."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._keys = [sys.stdin.fileno()] if sys.stdin and sys.stdin.isatty() else []
+        self._keys = [sys.stdin.fileno()] if sys.stdin.isatty() else []
         self._modes = {keys: termios.tcgetattr(keys) for keys in self._keys}
         self._drawn: object = None
 
@@ -132,7 +134,7 @@ class _Screen:
             _write(_LEAVE)
 
     def _step_aside(self) -> None:
-        """For Ctrl-Z."""
+        """Gives the terminal back for as long as Ctrl-Z has stopped this process."""
         self._leave()
         os.kill(os.getpid(), signal.SIGSTOP)
         self._enter()

@@ -1,4 +1,4 @@
-"""`slacktide usage`."""
+"""Defines `usage`, which reports core-hours by user and queue."""
 
 import csv
 import sys

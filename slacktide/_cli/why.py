@@ -1,4 +1,4 @@
-"""`why`."""
+"""Defines `why`, which explains a waiting job or an idle node."""
 
 import click
 

@@ -1,1 +1,1 @@
-"""The Python client: a cluster, its jobs, and their logs and files."""
+"""This package is the Python client of a cluster, its jobs, and their logs and files."""

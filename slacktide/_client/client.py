@@ -1,4 +1,4 @@
-"""The Python way to do what the commands do."""
+"""Defines `Client`, which does from Python what the commands do."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -26,7 +26,7 @@ from slacktide.spec import JobState
 
 
 class Client:
-    """A connection to the cluster whose credentials are in `home`. Threads may share one.
+    """A client talks to the cluster whose credentials are in `home`. Threads may share one.
 
     `home` defaults to SLACKTIDE_HOME, or else ~/.slacktide. Failures raise the errors of
     `slacktide.errors`.
@@ -42,7 +42,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Jobs go on."""
+        """Close the connection. Jobs go on."""
         self._connection.close()
 
     def submit(self, command: Work = None, **options: Unpack[SubmitOptions]) -> Job:

@@ -1,4 +1,4 @@
-"""A handle on one job."""
+"""Defines `Job`, a handle on one job."""
 
 import math
 from collections import deque
@@ -29,7 +29,7 @@ WAIT_SECONDS = 20
 
 
 class Job:
-    """Comes from `Client.submit` or `Client.job`. `stage` and `task` pick some of its tasks."""
+    """This is a handle from `Client.submit` or `Client.job`. `stage` and `task` pick tasks."""
 
     def __init__(
         self,

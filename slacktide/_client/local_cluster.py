@@ -1,4 +1,4 @@
-"""A server and its agents on this machine, as background processes that share one home."""
+"""Runs a server and its agents on this machine, as background processes that share one home."""
 
 import contextlib
 import fcntl
@@ -15,8 +15,8 @@ import msgspec
 
 from slacktide._client.client import Client
 from slacktide._formats.units import format_cores
-from slacktide._host import home as _home
 from slacktide._host import processes
+from slacktide._host.home import make_private_folder, write_private
 from slacktide._host.processes import Process
 from slacktide.errors import InvalidInput, Refused, SlacktideError
 from slacktide.results import NodeState
@@ -52,7 +52,7 @@ class LocalCluster:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Makes a second `up` or `down` wait its turn."""
-        _home.make_private_folder(self.home)
+        make_private_folder(self.home)
         self.folder.mkdir(exist_ok=True)
         with open(self.folder / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -76,7 +76,7 @@ class LocalCluster:
         return self.folder / f"{daemon}.log"
 
     def set_cores(self, node: str, millicores: int) -> None:
-        _home.write_private(self.cores_file(node), f"{format_cores(millicores)}\n".encode())
+        write_private(self.cores_file(node), f"{format_cores(millicores)}\n".encode())
 
     def start(
         self,
@@ -145,7 +145,7 @@ class LocalCluster:
         self._children[name] = child = processes.start(arguments, env, path)
         if process := Process.find(child.pid):
             daemons = {**self.daemons(), name: Daemon(process, list(arguments))}
-            _home.write_private(self._record, msgspec.json.encode(daemons))
+            write_private(self._record, msgspec.json.encode(daemons))
 
     def _wait_until(self, ready: Callable[[], bool], awaited: str) -> None:
         deadline = time.monotonic() + _START_SECONDS

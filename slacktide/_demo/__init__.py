@@ -1,1 +1,1 @@
-"""`slacktide demo`: a real job on a small cluster whose cores change."""
+"""This package is `slacktide demo`: a real job on a small cluster whose cores change."""

@@ -1,4 +1,4 @@
-"""`demo`."""
+"""Defines `demo`, which starts the cluster, submits the job and takes cores away."""
 
 import contextlib
 import os
@@ -132,7 +132,7 @@ def _taxi_job(workplace: Path, logs: Sequence[Path], brake: Path) -> JobSpec:
 
 
 class _Show:
-    """Changes cores as a cloud provider would. Each step waits for the last to take effect."""
+    """The show changes cores as a cloud provider would, and waits for each change to tell."""
 
     def __init__(
         self, cluster: LocalCluster, client: Client, job: Job, view: DemoView, cores: dict[str, int]

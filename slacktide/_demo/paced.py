@@ -1,4 +1,4 @@
-"""The demo's map task: that of trips.py, slowed down for as long as a file exists.
+"""Runs the demo's map task, that of trips.py, slowly for as long as a file exists.
 
 At full speed a log takes a fraction of a second, and there would be nothing to watch or suspend.
 """

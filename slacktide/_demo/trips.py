@@ -33,6 +33,8 @@ class BadLog(Exception):
 
 
 class Fix(NamedTuple):
+    """A fix is where a cab was at one time."""
+
     at: float
     latitude: float
     longitude: float

@@ -21,6 +21,8 @@ _ON_A_NODE = (TaskState.ASSIGNED, TaskState.RUNNING, TaskState.SUSPENDED)
 
 @dataclass(frozen=True, slots=True)
 class Scene:
+    """A scene is the job, its tasks and the nodes at one moment."""
+
     job: JobStatus
     nodes: Sequence[NodeStatus]
     tasks: Sequence[TaskStatus]

@@ -1,1 +1,1 @@
-"""`slacktide.Executor`: a job manager whose tasks are warm Python workers."""
+"""This package is `slacktide.Executor`, a job manager whose tasks are warm Python workers."""

@@ -1,4 +1,4 @@
-"""The threads around a pool: one drives it, one reads the job's stream, and one each line."""
+"""Runs a pool's threads: one drives it, one reads the job's stream, and one reads each line."""
 
 import contextlib
 import functools
@@ -65,6 +65,8 @@ class _WorkerLine(WorkerLine):
 
 
 class Driver:
+    """A driver joins a pool to its job and its workers' lines, and runs it on one thread."""
+
     def __init__(
         self,
         connection: Connection,
@@ -117,7 +119,7 @@ class Driver:
         self.post(self._take_calls)
 
     def close(self) -> None:
-        """Once the calls so far are done."""
+        """Ends the job once the calls so far are done."""
         self._closing = True
         self.post(self._take_calls)
 

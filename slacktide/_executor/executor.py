@@ -1,4 +1,4 @@
-"""The public face of a pool of workers."""
+"""Defines `Executor`, the public face of a pool of workers."""
 
 import concurrent.futures
 import functools
@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 
 class Executor(concurrent.futures.Executor):
-    """Runs functions on the cluster, as `ProcessPoolExecutor` does on one machine.
+    """An executor runs functions on the cluster, as `ProcessPoolExecutor` does on one machine.
 
     Each worker is a task of one job, with the size that the options give. `python` is the
     interpreter on the nodes, by default the path of this one.

@@ -1,4 +1,4 @@
-"""What an executor and its workers say to each other."""
+"""Packs and unpacks the messages between an executor and its workers."""
 
 import enum
 import io
@@ -44,7 +44,7 @@ class Message(NamedTuple):
 
 
 class RemoteTraceback(Exception):
-    """The cause of an exception from a worker, so that its frames there are printed too."""
+    """This is set as the cause of a worker's exception, so that its frames there are printed."""
 
 
 def pack(kind: Kind, number: int = 0, value: object = None) -> bytes:

@@ -1,4 +1,4 @@
-"""Which worker runs which call, and how many workers to have. One thread drives it."""
+"""Decides which worker runs which call, and how many workers to have. One thread drives it."""
 
 import contextlib
 import itertools
@@ -42,6 +42,8 @@ class WorkerLine(Protocol):
 
 
 class WorkerSource(Protocol):
+    """A source is what a pool asks for workers, and has cancel them."""
+
     def ask(self, stage: str, workers: int) -> None: ...
     def cancel(self, stage: str, indices: list[int]) -> None: ...
     def last_words(self, key: Key) -> str: ...

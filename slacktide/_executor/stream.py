@@ -1,4 +1,4 @@
-"""A managed job's stream, opened again for as long as the job lasts."""
+"""Keeps a managed job's stream to the server open for as long as the job lasts."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""`python -P -m slacktide._executor.worker DIALECT`: a task that runs an executor's calls."""
+"""Runs an executor's calls, as the task `python -P -m slacktide._executor.worker DIALECT`."""
 
 import contextlib
 import json

@@ -1,1 +1,1 @@
-"""Readers, writers and rules for the text and files that people give Slacktide."""
+"""This package reads, writes and checks the text and files that people give Slacktide."""

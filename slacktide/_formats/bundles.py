@@ -1,4 +1,4 @@
-"""Files that travel together: their limits, their names, and where each lands. No I/O."""
+"""Checks and arranges bundles, which are files that travel together. It does no I/O."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,7 +29,7 @@ Read = Callable[[int], bytes]
 
 
 class WouldOverwrite(Refused):
-    """Nothing was written."""
+    """A download would have changed a file, so it wrote nothing."""
 
 
 class NoStorage(Refused):
@@ -37,7 +37,7 @@ class NoStorage(Refused):
 
 
 class Entry(NamedTuple):
-    """A file, or an empty folder if the path ends in a slash."""
+    """An entry is a file of a bundle, or an empty folder if its path ends in a slash."""
 
     path: str
     size: int = 0

@@ -1,4 +1,4 @@
-"""Dates and times, as people type them. Those with no zone are local."""
+"""Reads dates and times as people type them. Those with no zone are local."""
 
 import calendar
 import re
@@ -24,7 +24,7 @@ _EXAMPLES = "write one like 2026-03-31, '2026-03-31 14:00', 'March 2026', yester
 
 
 class Span(NamedTuple):
-    """In Unix seconds. A day or a month has a length, and a time has none."""
+    """A span is a period in Unix seconds. A day or a month has a length, and a time has none."""
 
     start: float
     end: float

@@ -1,4 +1,4 @@
-"""Sets of task indices, kept as ranges so that a million cost no more than one."""
+"""Keeps sets of task indices as ranges, so that a million cost no more than one."""
 
 import re
 from bisect import bisect_left
@@ -16,7 +16,7 @@ _EXAMPLES = "write one like 1-100, 1,3,5-9 or 0-99:10"
 
 
 class Indices:
-    """Sorted ranges, none of which starts inside another."""
+    """This is a set of task indices, as sorted ranges of which none starts inside another."""
 
     __slots__ = ("_size", "runs")
 

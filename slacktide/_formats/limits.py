@@ -1,4 +1,4 @@
-"""The resource limits that a job can carry."""
+"""Lists the resource limits that a job can carry."""
 
 # The soft limits that travel, by their names in setrlimit(2). Those on real-time priority, nice
 # values and the number of processes describe an account on one host, so the node's own stay.

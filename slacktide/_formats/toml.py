@@ -20,15 +20,15 @@ T = TypeVar("T")
 
 
 class Duration(float):
-    """The type of a field written like "1h30m". It holds seconds."""
+    """A duration is a field written like "1h30m". It holds seconds."""
 
 
 class Size(int):
-    """The type of a field written like "2G". It holds bytes."""
+    """A size is a field written like "2G". It holds bytes."""
 
 
 class Cores(int):
-    """The type of a field written like 4 or 0.5. It holds millicores."""
+    """This is a field written like 4 or 0.5. It holds millicores."""
 
 
 _PARSERS: dict[type, Callable[[str], float]] = {

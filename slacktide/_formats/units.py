@@ -1,4 +1,4 @@
-"""Sizes, durations and cores, as people type them and as they like to read them."""
+"""Reads and writes sizes, durations and cores as people spell them."""
 
 import re
 from decimal import Decimal

@@ -1,1 +1,1 @@
-"""What a Slacktide process needs of its own machine: files, logging and timers."""
+"""This package holds what a process needs of its own machine: files, logging and timers."""

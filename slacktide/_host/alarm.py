@@ -1,4 +1,4 @@
-"""A timer for the earliest of the times that it is asked for."""
+"""Defines a timer that rings at the earliest of the times that it is asked for."""
 
 import asyncio
 import math
@@ -9,7 +9,10 @@ _GRAIN_SECONDS = 0.001
 
 
 class Alarm:
-    """It is never put off: ringing for nothing is cheaper than moving it for each task."""
+    """An alarm calls its action by the earliest time asked for.
+
+    It is never put off: ringing for nothing is cheaper than moving it for each task.
+    """
 
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action

@@ -17,6 +17,8 @@ READING = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
 
 
 class Folder:
+    """This is an open folder, below which no path may follow a link."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
 

@@ -1,4 +1,4 @@
-"""The home folder, and the credentials that commands find in it."""
+"""Finds the home folder, and reads and writes the credentials in it."""
 
 import fcntl
 import json
@@ -79,15 +79,15 @@ def exclusively(lock: Path, refusal: str) -> Iterator[None]:
 
 def write_private(path: Path, content: bytes, mode: int = 0o600) -> None:
     """Replace a file in one step that outlives a power cut. Only its owner can read it."""
-    draft = path.with_name(f".new-{os.urandom(8).hex()}")
+    unfinished = path.with_name(f".new-{os.urandom(8).hex()}")
     try:
-        with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
+        with open(unfinished, "xb", opener=partial(os.open, mode=mode)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        unfinished.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
     sync_folder(path.parent)
 
 

@@ -1,4 +1,4 @@
-"""What a task inherits from its submitter's process beside the environment."""
+"""Reads what a task inherits from its submitter's process beside the environment."""
 
 import os
 import pwd

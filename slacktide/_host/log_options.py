@@ -1,4 +1,4 @@
-"""The flags that every daemon has for its log. This is light enough for `--help`."""
+"""Defines the flags that every daemon has for its log. It is light enough for `--help`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The daemons' log: one line for each event on standard error, as key=value text or as JSON."""
+"""Writes a daemon's log to standard error, a line for each event, as key=value text or JSON."""
 
 import json
 import logging

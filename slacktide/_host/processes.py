@@ -24,6 +24,8 @@ _KILL_SECONDS = 30
 
 @dataclass(frozen=True, slots=True)
 class Process:
+    """This names one process, and never a later one that gets its pid."""
+
     pid: int
     # Clock ticks since boot. psutil's start time would move whenever the wall clock is set.
     started: int

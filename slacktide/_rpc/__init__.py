@@ -1,1 +1,1 @@
-"""Connections to a server, and the gRPC forms of what travels over them."""
+"""This package holds connections to a server, and the gRPC forms of what they carry."""

@@ -1,4 +1,4 @@
-"""How clients and agents dial the resource manager."""
+"""Holds the gRPC settings and metadata with which clients and agents dial a server."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""A client's line to the server: calls, retries, and failures put into words."""
+"""Makes a client's calls to the server, repeats them, and puts their failures into words."""
 
 import contextlib
 import os
@@ -74,7 +74,7 @@ class NoAnswer(Unreachable):
 
 
 class Connection:
-    """Safe to share between threads. Of several addresses, it stays with the one that answers."""
+    """A connection calls whichever of its addresses answers. Threads may share one."""
 
     def __init__(
         self,
@@ -251,7 +251,7 @@ class Connection:
         return stub
 
     def _move_on(self, error: grpc.RpcError, outage: "_Outage") -> None:
-        """To the next address. Raises if no other would do better."""
+        """Turns to the next address. Raises if no other would do better."""
         if self._closed:
             raise SlacktideError("this client is closed") from None
         address = self._addresses[outage.tried]
@@ -303,6 +303,8 @@ class Connection:
 
 @dataclass
 class _Outage:
+    """An outage is what one call has learnt from its failed tries."""
+
     since: float = 0.0
     failures: int = 0
     # Whether the request may have reached the server.

@@ -1,4 +1,4 @@
-"""One end of a line between a managed job's program and one of its tasks."""
+"""Carries messages between a managed job's program and one of its tasks, through the server."""
 
 import io
 import queue
@@ -14,7 +14,7 @@ MAX_PIECE_BYTES = 2**18
 
 
 class WorkerLine:
-    """Carries whole messages of any size. It opens when `dial` or `answer` is first read."""
+    """A line carries whole messages of any size. It opens when `dial` or `answer` is read."""
 
     def __init__(self, connection: Connection, caller: pb.Caller) -> None:
         self.caller = caller
@@ -26,7 +26,7 @@ class WorkerLine:
         self._outgoing.put(message)
 
     def close(self) -> None:
-        """After what has been sent so far."""
+        """Closes the line after what has been sent so far."""
         self._outgoing.put(None)
 
     def dial(self) -> Iterator[bytes]:

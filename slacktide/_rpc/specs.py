@@ -108,7 +108,7 @@ def _sheet_from_wire(message: spec_pb2.Sheet) -> Sheet:
 
 
 class _Fields:
-    """The fields that a spec shares with its message, and how each is converted."""
+    """This converts the fields that a spec shares with its message."""
 
     def __init__(self, spec: type[Any], message: type[Message]) -> None:
         on_wire = message.DESCRIPTOR.fields_by_name

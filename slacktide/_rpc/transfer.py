@@ -22,7 +22,7 @@ from slacktide.errors import Refused
 
 
 class Transfers:
-    """A node gives the attempt that it holds, and a user who downloads gives the job."""
+    """This moves bundles for a node, which names its attempt, or a user, who names the job."""
 
     def __init__(
         self, connection: Connection, *, job: int = 0, held: pb.HeldAttempt | None = None
@@ -45,7 +45,7 @@ class Transfers:
         return begun.bundle
 
     def ask_for_room(self, weight: int) -> None:
-        """Raises NoRoom if an upload would. The attempt's cores must be free for others."""
+        """Raises NoStorage if an upload would. The attempt's cores must be free for others."""
         request = pb.AskForRoomRequest(held=self._held, bytes=weight)
         self._connection.call(FilesStub, lambda files: files.AskForRoom, request, patience=0)
 

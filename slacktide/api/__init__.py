@@ -1,1 +1,1 @@
-"""Generated gRPC stubs. `proto/` in the source tree documents them."""
+"""This package holds the generated gRPC stubs. `proto/` in the source tree documents them."""
