@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Mapping
 from operator import attrgetter
 from types import NoneType
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, TypeVar, cast, get_args, get_origin
 
 from google.protobuf.message import Message
 
@@ -39,7 +39,7 @@ def read(kind: type[Result], message: Message, **others: object) -> Result:
     """`others` are the fields that the message lacks."""
     # Listings are long, and filling the slots is faster than calling a frozen dataclass.
     result = object.__new__(kind)
-    for name, put, get in _fields(kind):
+    for name, put, get in _fields(cast(type, kind)):
         put(result, others[name] if name in others else get(message))
     return result
 
