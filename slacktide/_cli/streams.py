@@ -17,9 +17,9 @@ class StandardStreams:
     def write(self, chunk: LogChunk) -> None:
         for line in chunk.note.split("\n") if chunk.note else ():
             remark(line if line.startswith(" ") else f"slacktide: {line}")
-        _write_all(1, chunk.stdout)
+        write_all(1, chunk.stdout)
         self._written += len(chunk.stdout)
-        _write_all(2, chunk.stderr)
+        write_all(2, chunk.stderr)
 
     def only_shows(self, _size: int = 0) -> bool:
         """A terminal, or /dev/null, keeps nothing that would have to be taken back."""
@@ -43,7 +43,7 @@ def _place_in_file() -> int | None:
     return None
 
 
-def _write_all(descriptor: int, data: bytes) -> None:
+def write_all(descriptor: int, data: bytes) -> None:
     """Whoever shares the descriptor may have made it non-blocking, as ssh and Node.js do."""
     rest = memoryview(data)
     while rest:

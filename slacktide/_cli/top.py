@@ -15,6 +15,7 @@ import click
 from rich.console import Console
 from rich.text import Text
 
+from slacktide._cli.streams import write_all
 from slacktide._cli.top_frame import Overview, frame
 from slacktide._client.client import connect
 from slacktide._formats.units import format_duration
@@ -142,9 +143,7 @@ class _Screen:
 
 def _write(text: str) -> None:
     """Past the buffer of `sys.stdout`, which a signal handler must not enter."""
-    data = text.encode(sys.stdout.encoding, "replace")
-    while data:
-        data = data[os.write(sys.stdout.fileno(), data) :]
+    write_all(1, text.encode(sys.stdout.encoding, "replace"))
 
 
 def _watch(feed: _Feed, screen: _Screen) -> None:

@@ -38,11 +38,10 @@ class Scope(enum.Enum):
 
 
 class Option(NamedTuple):
-    """An option is how a value is read, what --help says of it, and where in a job it goes."""
+    """This says how --help shows an option, and where in a job its value goes."""
 
     # Its heading in --help. With none, it has no flag.
     section: str
-    read: Callable[[object], object]
     # What --help calls its value. A switch has none, and one that ends in "..." may repeat.
     metavar: str
     help: str
@@ -63,203 +62,134 @@ def _read_sheet(value: object) -> Sheet:
     return read_sheet(value)
 
 
+# Each kind of value has a type in Python, and a function that reads it however it was given.
+_Switch = Annotated[bool | None, values.switch]
+_Text = Annotated[str | None, values.text]
+_Number = Annotated[int | None, values.whole_number]
+_Cores = Annotated[float | str | None, values.millicores]
+_Size = Annotated[int | str | None, values.size]
+_Time = Annotated[Duration | None, values.seconds]
+_Path = Annotated[PathLike | None, values.absolute]
+_Paths = Annotated[Paths | None, values.texts]
+_Sources = Annotated[Paths | None, partial(values.several, values.source)]
+_Globs = Annotated[Paths | None, values.files_matching]
+_Indices = Annotated[str | Iterable[int] | None, values.indices]
+_Sheet = Annotated[PathLike | Iterable[Mapping[str, object]] | Sheet | None, _read_sheet]
+_JobIds = Annotated[object, values.job_ids]
+_Counts = Annotated[Mapping[str, int] | None, partial(values.pairs, values.whole_number, "gpu=1")]
+_Labels = Annotated[Mapping[str, str] | None, partial(values.pairs, values.text, "disk=ssd")]
+_Variables = Annotated[Mapping[str, str] | None, partial(values.pairs, values.text, "SEED=7")]
+_Script = Annotated[str | None, values.shell_command]
+_Image = Annotated[str | None, lambda value: values.text(value).strip()]
+_OnShrink = Annotated[str | None, partial(values.choice, OnShrink)]
+
+
 class WorkerOptions(TypedDict, total=False):
     """These are the options of a submit that also make sense for the workers of an Executor."""
 
     cores: Annotated[
-        float | str | None,
-        _needs(
-            values.millicores, "N", "Cores, like 4 or 0.5. The default is 1.", field="millicores"
-        ),
+        _Cores, _needs("N", "Cores, like 4 or 0.5. The default is 1.", field="millicores")
     ]
     memory: Annotated[
-        int | str | None,
-        _needs(
-            values.size,
-            "SIZE",
-            "Memory, like 2G. A task that uses more is stopped.",
-            field="memory_bytes",
-        ),
+        _Size,
+        _needs("SIZE", "Memory, like 2G. A task that uses more is stopped.", field="memory_bytes"),
     ]
     resource: Annotated[
-        Mapping[str, int] | None,
-        _needs(
-            partial(values.pairs, values.whole_number, "gpu=1"),
-            "NAME=N...",
-            "A named resource, like gpu=1.",
-            field="resources",
-        ),
+        _Counts, _needs("NAME=N...", "A named resource, like gpu=1.", field="resources")
     ]
-    require: Annotated[
-        Mapping[str, str] | None,
-        _needs(
-            partial(values.pairs, values.text, "disk=ssd"),
-            "LABEL=VALUE...",
-            "Run only on nodes with this label.",
-        ),
-    ]
+    require: Annotated[_Labels, _needs("LABEL=VALUE...", "Run only on nodes with this label.")]
     estimate: Annotated[
-        Duration | None,
+        _Time,
         _needs(
-            values.seconds,
             "TIME",
             "How long it should take, like 10m. Helps to place it.",
             field="estimate_seconds",
         ),
     ]
     name: Annotated[
-        str | None,
-        _job(
-            values.text, "NAME", "Shown to all users. The default is the program's name.", Scope.JOB
-        ),
+        _Text, _job("NAME", "Shown to all users. The default is the program's name.", Scope.JOB)
     ]
-    queue: Annotated[
-        str | None, _job(values.text, "QUEUE", "The default is the server's choice.", Scope.JOB)
-    ]
-    priority: Annotated[
-        int | None,
-        _job(values.whole_number, "1..5", "5 is the most urgent. The default is 3.", Scope.JOB),
-    ]
+    queue: Annotated[_Text, _job("QUEUE", "The default is the server's choice.", Scope.JOB)]
+    priority: Annotated[_Number, _job("1..5", "5 is the most urgent. The default is 3.", Scope.JOB)]
     on_shrink: Annotated[
-        str | None,
-        _faults(
-            partial(values.choice, OnShrink),
-            "suspend|restart",
-            "What happens to a task whose node loses its cores.",
-        ),
+        _OnShrink, _faults("suspend|restart", "What happens to a task whose node loses its cores.")
     ]
     at_most_once: Annotated[
-        bool | None,
-        _faults(values.switch, "", "Never rerun a task, even if its node is lost or faulty."),
+        _Switch, _faults("", "Never rerun a task, even if its node is lost or faulty.")
     ]
-    cwd: Annotated[
-        PathLike | None,
-        _running(values.absolute, "DIR", "The working folder. The default is the current one."),
-    ]
-    scratch: Annotated[
-        bool | None, _running(values.switch, "", "Work in a fresh folder on the node.")
-    ]
-    env: Annotated[
-        Mapping[str, str] | None,
-        _running(partial(values.pairs, values.text, "SEED=7"), "KEY=VALUE...", "Set a variable."),
-    ]
-    no_env: Annotated[
-        bool | None,
-        _running(values.switch, "", "Pass on none of your variables but PATH.", Scope.JOB),
-    ]
+    cwd: Annotated[_Path, _running("DIR", "The working folder. The default is the current one.")]
+    scratch: Annotated[_Switch, _running("", "Work in a fresh folder on the node.")]
+    env: Annotated[_Variables, _running("KEY=VALUE...", "Set a variable.")]
+    no_env: Annotated[_Switch, _running("", "Pass on none of your variables but PATH.", Scope.JOB)]
 
 
 class SubmitOptions(WorkerOptions, total=False):
     """These are all the options of a submit. None is the same as leaving one out."""
 
     time_limit: Annotated[
-        Duration | None,
-        _needs(
-            values.seconds,
-            "TIME",
-            "Stop it after running this long, like 1h30m.",
-            field="time_limit_seconds",
-        ),
+        _Time,
+        _needs("TIME", "Stop it after running this long, like 1h30m.", field="time_limit_seconds"),
     ]
     array: Annotated[
-        str | Iterable[int] | None,
-        _job(values.indices, "RANGE", "A task for each index: 1-100, 1,3,5-9, 0-99:10, 1-100%8."),
+        _Indices, _job("RANGE", "A task for each index: 1-100, 1,3,5-9, 0-99:10, 1-100%8.")
     ]
     each_input: Annotated[
-        Paths | None,
-        _job(values.files_matching, "GLOB...", "A task for each file, named in SLACKTIDE_INPUT."),
+        _Globs, _job("GLOB...", "A task for each file, named in SLACKTIDE_INPUT.")
     ]
     each_row: Annotated[
-        PathLike | Iterable[Mapping[str, object]] | Sheet | None,
-        _job(
-            _read_sheet, "SHEET", "A task for each row of a CSV or .xlsx: SLACKTIDE_ROW_<COLUMN>."
-        ),
+        _Sheet, _job("SHEET", "A task for each row of a CSV or .xlsx: SLACKTIDE_ROW_<COLUMN>.")
     ]
-    after: Annotated[
-        object, _job(values.job_ids, "ID...", "Start once this job has succeeded.", Scope.JOB)
-    ]
+    after: Annotated[_JobIds, _job("ID...", "Start once this job has succeeded.", Scope.JOB)]
     after_any: Annotated[
-        object,
-        _job(values.job_ids, "ID...", "Start once this job has ended, in any way.", Scope.JOB),
+        _JobIds, _job("ID...", "Start once this job has ended, in any way.", Scope.JOB)
     ]
     singleton: Annotated[
-        bool | None,
-        _job(values.switch, "", "Start once your earlier jobs of this name have ended.", Scope.JOB),
+        _Switch, _job("", "Start once your earlier jobs of this name have ended.", Scope.JOB)
     ]
     request_id: Annotated[
-        str | None,
-        _job(
-            values.text, "KEY", "A second submit with this key returns the first job.", Scope.SUBMIT
-        ),
+        _Text, _job("KEY", "A second submit with this key returns the first job.", Scope.SUBMIT)
     ]
     retries: Annotated[
-        int | None,
-        _faults(
-            values.whole_number, "N", "Run a failed task again, up to N times. The default is 0."
-        ),
+        _Number, _faults("N", "Run a failed task again, up to N times. The default is 0.")
     ]
     shell: Annotated[
-        str | None,
-        _running(
-            values.shell_command,
-            "LINE",
-            "Run this with bash, instead of a command after --.",
-            Scope.SUBMIT,
-        ),
+        _Script,
+        _running("LINE", "Run this with bash, instead of a command after --.", Scope.SUBMIT),
     ]
     image: Annotated[
-        str | None,
-        _running(
-            lambda value: values.text(value).strip(),
-            "IMAGE",
-            "Run in a Docker container, with a fresh folder and only --env.",
-        ),
+        _Image, _running("IMAGE", "Run in a Docker container, with a fresh folder and only --env.")
     ]
     input: Annotated[
-        Paths | None,
+        _Sources,
         _running(
-            partial(values.several, values.source),
-            "PATH_OR_URL...",
-            "What every task reads. A URL is fetched to the node.",
-            field="inputs",
+            "PATH_OR_URL...", "What every task reads. A URL is fetched to the node.", field="inputs"
         ),
     ]
     cache: Annotated[
-        bool | None,
-        _running(values.switch, "", "Copy inputs to the node even if it can open them by path."),
+        _Switch, _running("", "Copy inputs to the node even if it can open them by path.")
     ]
     file: Annotated[
-        Paths | None,
+        _Paths,
         _running(
-            values.texts,
-            "PATH...",
-            "Send a file or folder along, to a fresh folder on the node.",
-            field="files",
+            "PATH...", "Send a file or folder along, to a fresh folder on the node.", field="files"
         ),
     ]
     collect: Annotated[
-        Paths | None,
-        _running(values.texts, "GLOB...", "Work in a fresh folder, and bring back what matches."),
+        _Paths, _running("GLOB...", "Work in a fresh folder, and bring back what matches.")
     ]
     stdout: Annotated[
-        PathLike | None,
-        _running(
-            values.absolute,
-            "PATH",
-            "Write output here. It may hold {job}, {stage}, {task}, {attempt}.",
-        ),
+        _Path, _running("PATH", "Write output here. It may hold {job}, {stage}, {task}, {attempt}.")
     ]
-    stderr: Annotated[PathLike | None, _running(values.absolute, "PATH", "The same, for errors.")]
+    stderr: Annotated[_Path, _running("PATH", "The same, for errors.")]
     # `slacktide run` sets it.
-    streamed: Annotated[bool | None, Option("", values.switch, "", "", Scope.SUBMIT)]
+    streamed: Annotated[_Switch, Option("", "", "", Scope.SUBMIT)]
 
 
-OPTIONS: Mapping[str, Option] = {
-    name: annotated.__metadata__[0] for name, annotated in SubmitOptions.__annotations__.items()
-}
-ALL_OPTIONS: Readers = {name: option.read for name, option in OPTIONS.items()}
-JOB_OPTIONS: Readers = {name: o.read for name, o in OPTIONS.items() if o.scope is Scope.JOB}
-STAGE_OPTIONS: Readers = {name: o.read for name, o in OPTIONS.items() if o.scope is Scope.STAGE}
+_DECLARED = {name: kind.__metadata__ for name, kind in SubmitOptions.__annotations__.items()}
+OPTIONS: Mapping[str, Option] = {name: option for name, (_, option) in _DECLARED.items()}
+ALL_OPTIONS: Readers = {name: read for name, (read, _) in _DECLARED.items()}
+JOB_OPTIONS = {name: ALL_OPTIONS[name] for name, o in OPTIONS.items() if o.scope is Scope.JOB}
+STAGE_OPTIONS = {name: ALL_OPTIONS[name] for name, o in OPTIONS.items() if o.scope is Scope.STAGE}
 
 
 def read_options(given: Mapping[str, object], readers: Readers, prefix: str = "") -> Settings:
