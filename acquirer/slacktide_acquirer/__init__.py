@@ -1,1 +1,1 @@
-"""Keeps a pool of nodes stable: which to give up, and which to get."""
+"""The acquirer keeps a pool of nodes stable: it decides which to give up, and which to get."""

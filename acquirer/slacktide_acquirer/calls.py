@@ -1,4 +1,4 @@
-"""The calls to a provider that are under way, and when one may be made again."""
+"""This module tracks the calls to a provider that are under way, and when to try one again."""
 
 import math
 from dataclasses import dataclass

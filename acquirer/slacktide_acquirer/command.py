@@ -1,4 +1,4 @@
-"""`slacktide acquirer`. Anything slow to import waits until the command runs."""
+"""This is the command `slacktide acquirer`. Anything slow to import waits until it runs."""
 
 import os
 import signal

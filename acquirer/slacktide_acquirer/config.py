@@ -1,4 +1,4 @@
-"""The `[acquirer]` table of the configuration file.
+"""This module reads the `[acquirer]` table of the configuration file.
 
 `make reference` copies the docstrings of the keys into the manual.
 """

@@ -1,4 +1,4 @@
-"""The acquirer's loop: look, decide, store, and only then act."""
+"""This is the acquirer's loop: look, decide, store, and only then act."""
 
 import contextlib
 import queue

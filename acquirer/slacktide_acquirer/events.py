@@ -1,4 +1,4 @@
-"""What the shell tells the fleet, and what the fleet asks of it."""
+"""These are what the shell tells the fleet, and what the fleet asks of it."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ class NodeView:
     useful_core_seconds: float = 0.0
 
 
-class Change(NamedTuple):
+class CoreChange(NamedTuple):
     node: str
     millicores: int
     seconds_ago: float
@@ -25,7 +25,7 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class PoolDemand:
-    """The waiting tasks that more of this pool's nodes could start, and how many would do."""
+    """These are the waiting tasks that more of this pool's nodes could start, and those nodes."""
 
     tasks: int = 0
     nodes: int = 0
@@ -35,17 +35,17 @@ class PoolDemand:
 
 @dataclass(frozen=True, slots=True)
 class ClusterView:
-    """One look at the cluster."""
+    """This is one look at the cluster."""
 
     nodes: Mapping[str, NodeView]
     demand: PoolDemand = PoolDemand()
-    changes: Sequence[Change] = ()
+    changes: Sequence[CoreChange] = ()
     sequence: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    """The machines that a provider has."""
+    """A listing names the machines that a provider has."""
 
     names: frozenset[str]
     # Those whose agents have ended for good, each with its last words.
@@ -75,7 +75,7 @@ Outcome = Listing | CallFailure | None
 
 @dataclass(frozen=True, slots=True)
 class Note:
-    """A line for the log."""
+    """A note is a line for the log."""
 
     event: str
     fields: Mapping[str, object]
@@ -84,7 +84,7 @@ class Note:
 
 @dataclass(frozen=True, slots=True)
 class AcquirerSteps:
-    """To be taken only once the state is durable."""
+    """These are the steps that the shell takes, once the state is durable."""
 
     calls: Sequence[ProviderCall]
     # Each with the seconds that its tasks have left.

@@ -1,4 +1,4 @@
-"""Carries the policy's plan out against a provider that may fail. No I/O and no clock.
+"""The fleet carries out the policy's plan against a provider that may fail. It does no I/O.
 
 A node is a member of the pool, and counts against the maximum, from before its create is called
 until a listing that was begun after its delete no longer shows it.

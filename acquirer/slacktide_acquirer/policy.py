@@ -1,4 +1,4 @@
-"""Which nodes to give up, and when to ask for more. No I/O and no clock.
+"""The policy decides which nodes to give up, and when to ask for more. It does no I/O.
 
 Whoever drives a `Pool` tells it of each change of cores with `observe`, calls `plan` with what the
 RM says of the nodes, and carries the plan out, answering with `requested` and `released`. A plan
@@ -54,7 +54,7 @@ class MemberPhase(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sighting:
-    """What the RM says of a node that has joined."""
+    """A sighting is what the RM says of a node that has joined."""
 
     millicores: int
     # Running, suspended or about to start.

@@ -1,4 +1,4 @@
-"""`--status` and `--dry-run`. Neither takes the lock, and neither changes anything."""
+"""These are `--status` and `--dry-run`. Neither takes the lock, and neither changes anything."""
 
 import contextlib
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _COLUMNS: list[Column[NodeReport]] = [
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Intent:
+class DryRun:
     target: int
     waiting_tasks: int
     create: int
@@ -73,7 +73,7 @@ def show_intent(settings: Settings, config: Path, *, release: bool, as_json: boo
         say(f"Would {step}.")
 
 
-def _intent(settings: Settings, config: Path, *, release: bool) -> Intent:
+def _intent(settings: Settings, config: Path, *, release: bool) -> DryRun:
     """One turn of the daemon on a copy of its state, as if the backlog had lasted."""
     state = store.resume(settings)
     fleet = Fleet(replace(settings, grow_after=Duration(0)), state)
@@ -89,7 +89,7 @@ def _intent(settings: Settings, config: Path, *, release: bool) -> Intent:
         with contextlib.closing(ServerLink()) as server:
             view = server.look(state, fleet.kinds)
     plan = fleet.rehearse(view, listing, now)
-    return Intent(
+    return DryRun(
         target=state.size,
         waiting_tasks=view.demand.tasks if view else 0,
         create=plan.acquire,

@@ -1,4 +1,4 @@
-"""How unsteady a node has been lately."""
+"""This module scores how unsteady a node has been lately."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ MEMORY_SECONDS = 6 * 3600.0
 
 @dataclass(slots=True)
 class NodeScore:
-    """A node's recent past. The three sums decay, so that a node is judged as it is now."""
+    """A score is three sums that decay, so that a node is judged as it is now."""
 
     millicores: int
     updated_at: float

@@ -1,4 +1,4 @@
-"""What a pool holds, and what it has cost."""
+"""A report says what a pool holds, and what it has cost."""
 
 from dataclasses import dataclass
 

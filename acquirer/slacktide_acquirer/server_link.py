@@ -1,4 +1,4 @@
-"""The acquirer's calls to the RM. None waits for an RM that is away."""
+"""These are the acquirer's calls to the RM. None waits for an RM that is away."""
 
 import contextlib
 import hashlib
@@ -13,7 +13,7 @@ from slacktide.api.v1 import cluster_pb2 as pb
 from slacktide.api.v1.access_pb2_grpc import AccessStub
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.errors import AccessDenied, NotFound, Refused
-from slacktide_acquirer.events import Change, ClusterView, NodeView, PoolDemand
+from slacktide_acquirer.events import ClusterView, CoreChange, NodeView, PoolDemand
 from slacktide_acquirer.policy import Sighting
 from slacktide_acquirer.state import AcquirerState, ProvidedNode
 
@@ -90,8 +90,8 @@ class ServerLink:
             raise AccessDenied(f"{error}\nThe acquirer must be logged in as an admin.") from None
         return PoolDemand(reply.tasks, reply.nodes, reply.held_by_fraction)
 
-    def _changes(self, state: AcquirerState, after: int) -> tuple[list[Change], int]:
-        changes: list[Change] = []
+    def _changes(self, state: AcquirerState, after: int) -> tuple[list[CoreChange], int]:
+        changes: list[CoreChange] = []
         while True:
             request = pb.ListCapacityChangesRequest(after=after)
             reply = self._connection.call(
@@ -101,7 +101,7 @@ class ServerLink:
                 return changes, after
             after = reply.changes[-1].sequence
             changes += (
-                Change(change.node, change.millicores, reply.now - change.at)
+                CoreChange(change.node, change.millicores, reply.now - change.at)
                 for change in reply.changes
                 if change.node in state.machines and change.HasField("millicores")
             )

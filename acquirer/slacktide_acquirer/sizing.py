@@ -1,4 +1,4 @@
-"""How many nodes should be in service. No I/O and no clock."""
+"""This module decides how many nodes should be in service. It does no I/O."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""All that an acquirer remembers across a restart. A new field needs a default."""
+"""This is all that an acquirer remembers across a restart. A new field needs a default."""
 
 import re
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ FORMAT = 1
 
 @dataclass(frozen=True, slots=True)
 class ProvidedNode:
-    """What a node offers at its best. Cores or memory of 0 are unknown."""
+    """This is what a node offers at its best. Cores or memory of 0 are unknown."""
 
     millicores: int
     memory_bytes: int
@@ -20,7 +20,7 @@ class ProvidedNode:
 
 @dataclass(slots=True)
 class Machine:
-    """The provider's side of a member of the pool."""
+    """A machine is the provider's side of a member of the pool."""
 
     requested_at: float
     # The provider has made it or listed it, and so charges for it.

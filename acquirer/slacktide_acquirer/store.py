@@ -1,4 +1,4 @@
-"""The state's file, and the lock that gives it to one acquirer."""
+"""This module keeps the state's file, and the lock that gives it to one acquirer."""
 
 import contextlib
 import hashlib
@@ -94,7 +94,7 @@ def save(folder: Path, state: AcquirerState) -> None:
 
 
 class SteadyClock:
-    """Unix time at the start and monotonic from then on, so that no jump of the date moves it."""
+    """This clock starts at Unix time and is monotonic, so that no jump of the date moves it."""
 
     def __init__(self, state: AcquirerState) -> None:
         self._offset = max(time.time(), state.now) - time.monotonic()

@@ -1,14 +1,14 @@
 """The fleet against a pretend provider and RM, on a clock that the tests move."""
 
 import msgspec
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from slacktide_acquirer.calls import MAX_AT_ONCE
 from slacktide_acquirer.config import NodeSettings, Settings
 from slacktide_acquirer.events import (
     CallFailure,
-    Change,
     ClusterView,
+    CoreChange,
     Listing,
     NodeView,
     PoolDemand,
@@ -20,6 +20,7 @@ from slacktide_acquirer.report import report
 from slacktide_acquirer.state import AcquirerState, ProvidedNode
 
 TICK = 5
+LEASE = 300
 KIND = ProvidedNode(4_000, 2**30, {}, {})
 
 
@@ -32,6 +33,7 @@ class World:
         self.now = 1000.0
         self.machines, self.joined, self.busy, self.draining = set(), set(), set(), set()
         self.faults, self.changes, self.answers, self.late = set(), [], [], []
+        self.heard_at = {}
         self.waiting = 0
         self.held_by_fraction = False
         self.created, self.deleted, self.drained_busy = [], [], []
@@ -71,9 +73,15 @@ class World:
         for name in sorted(self.joined & self.machines - self.busy - self.draining)[: self.waiting]:
             self.busy.add(name)
             self.waiting -= 1
+        self.heard_at |= dict.fromkeys(self.joined & self.machines, self.now)
         nodes = {
             name: NodeView(
-                Sighting(millicores=4_000, tasks=name in self.busy, draining=name in self.draining),
+                Sighting(
+                    millicores=4_000,
+                    tasks=name in self.busy,
+                    draining=name in self.draining,
+                    lost=self.now > self.heard_at.get(name, self.now) + LEASE,
+                ),
                 KIND,
                 connected=name in self.machines,
             )
@@ -118,6 +126,8 @@ EVENTS = [*FAULTS, "restart", "evict", "work", "finish", "shrink", "calm"]
 
 @settings(max_examples=150)
 @given(st.lists(st.tuples(st.sampled_from(EVENTS), st.integers(0, 12)), max_size=30))
+# It joins and is evicted before any listing shows it, so only its lease can tell.
+@example([("create is late", 2), ("create fails", 10), ("evict", 0)])
 def test_no_faults_pass_the_maximum_or_leak_a_node(events):
     times = {"join_timeout": 90, "review_every": 30, "release_idle_after": 40, "retry_after": 5}
     world = World(min_nodes=2, max_nodes=4, rule=Rule.RECENT, swap_fraction=0.25, **times)
@@ -138,7 +148,7 @@ def test_no_faults_pass_the_maximum_or_leak_a_node(events):
         elif event == "finish":
             world.busy.clear()
         else:
-            world.changes += [Change(name, 1_000, 1) for name in ours[:1]]
+            world.changes += [CoreChange(name, 1_000, 1) for name in ours[:1]]
         for _ in range(ticks):
             world.tick()
             assert world.machines - strangers <= world.state.machines.keys()
@@ -194,7 +204,7 @@ def test_a_busy_node_that_awaits_a_swap_does_not_go_in_place_of_an_idle_one():
     world = World(max_nodes=2, rule=Rule.RECENT, swap_fraction=0.5, spare_nodes=0, review_every=400)
     world.waiting = 2
     world.run(100).busy.remove("p-2")
-    world.changes = [Change("p-1", 1_000, 1)]
+    world.changes = [CoreChange("p-1", 1_000, 1)]
     assert world.run(400).state.pool.named(MemberPhase.OUTGOING) == ["p-1"]
     assert (world.run(250).deleted, world.drained_busy) == (["p-2"], [])
 
@@ -211,7 +221,7 @@ def test_a_full_pool_keeps_room_for_a_swap():
     world = World(max_nodes=10, rule=Rule.RECENT, review_every=200)
     world.waiting = 100
     assert len(world.run(100).machines) == 9
-    world.changes = [Change("p-4", 1_000, 1)]
+    world.changes = [CoreChange("p-4", 1_000, 1)]
     assert (world.run(400).draining, len(world.machines)) == ({"p-4"}, 10)
 
 

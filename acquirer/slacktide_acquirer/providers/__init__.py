@@ -1,4 +1,4 @@
-"""Where nodes come from."""
+"""Providers create, delete and list the machines that nodes run on."""
 
 import re
 from typing import Protocol
@@ -22,7 +22,7 @@ class InDoubt(ProviderError):
 
 
 class Provider(Protocol):
-    """Calls block, end within the provider's timeout, and come from several threads at once."""
+    """A provider is a source of machines. Its calls block, time out, and may run at once."""
 
     def create(self, name: str, invite: str) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Any cloud, through three commands of the operator's."""
+"""This provider reaches any cloud, through three commands of the operator's."""
 
 import contextlib
 import os

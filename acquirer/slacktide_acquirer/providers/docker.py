@@ -1,4 +1,4 @@
-"""Agents as containers on one Docker engine."""
+"""This provider runs agents as containers on one Docker engine."""
 
 import contextlib
 import math

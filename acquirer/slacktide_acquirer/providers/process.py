@@ -1,4 +1,4 @@
-"""Agents as processes on this machine. A node exists for as long as its folder does."""
+"""This provider runs agents as local processes. A node exists for as long as its folder does."""
 
 import contextlib
 import os

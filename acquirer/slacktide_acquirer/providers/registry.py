@@ -1,4 +1,4 @@
-"""Makes the provider that the settings name, and puts its calls' ends into the fleet's terms."""
+"""This module makes the provider that the settings name, and performs the fleet's calls on it."""
 
 from pathlib import Path
 
