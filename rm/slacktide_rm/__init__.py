@@ -1,1 +1,1 @@
-"""The resource manager: a pure state machine in `core`, and the shell around it."""
+"""The resource manager is a pure state machine in `core`, and the shell around it."""

@@ -1,4 +1,4 @@
-"""`slacktide backup` and `slacktide restore`."""
+"""These are the commands `slacktide backup` and `slacktide restore`."""
 
 import contextlib
 import time

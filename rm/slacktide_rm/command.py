@@ -1,4 +1,4 @@
-"""`slacktide server`."""
+"""This is the command `slacktide server`."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""Tells callers where all the servers are, so that they find one that was added later."""
+"""This module tells callers where all the servers are, so that they find one added later."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from slacktide_rm.access.guard import Context, Handler, wrapped
 
 
 class Peers(grpc.aio.ServerInterceptor):
-    """It stands before the guard. The list is a reply's trailer, and a stream's header."""
+    """This interceptor, before the guard, lists the servers in trailers and streams' headers."""
 
     def __init__(self, addresses: list[str]) -> None:
         self._waiting: set[asyncio.Timeout] = set()

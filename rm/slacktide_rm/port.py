@@ -1,9 +1,9 @@
-"""The address that a server listens on, and the gRPC server that answers there at the moment."""
+"""The port is the address that a server listens on, with the gRPC server that answers there."""
 
 import asyncio
 import contextlib
 import socket
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TypeVar, cast
@@ -38,7 +38,11 @@ class Port:
     def __init__(self, listen: str | None, port_file: Path) -> None:
         """Chooses the port, and refuses one that is in use."""
         self._server: grpc.aio.Server | None = None
-        self._host, self._number = _first_free(listen, port_file)
+        self._host = split_address(listen)[0] if listen else _LOOPBACK
+        # gRPC's own error would not say why an address is refused.
+        remedy = "Choose another address with --listen"
+        with bind_first(_addresses(listen, port_file), remedy) as trial:
+            self._number: int = trial.getsockname()[1]
         port_file.write_text(f"{self._number}\n")
 
     @property
@@ -106,17 +110,16 @@ def generic_only(server: grpc.aio.Server) -> grpc.aio.Server:
     return cast(grpc.aio.Server, front)
 
 
-def _first_free(listen: str | None, port_file: Path) -> tuple[str, int]:
-    """gRPC's own error would not say why an address is refused."""
+def bind_first(addresses: Iterable[tuple[str, int]], remedy: str) -> socket.socket:
+    """Listen on the first that is free. Raises Refused, with why the last was not."""
     cause = ""
-    for host, port in _addresses(listen, port_file):
+    for host, port in addresses:
         family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
         try:
-            with socket.create_server((host.strip("[]"), port), family=family) as trial:
-                return host, trial.getsockname()[1]
+            return socket.create_server((host.strip("[]"), port), family=family)
         except OSError as error:
             cause = f"cannot listen on {host}:{port}: {error.strerror or error}"
-    raise Refused(f"{cause}. Choose another address with --listen")
+    raise Refused(f"{cause}. {remedy}")
 
 
 def _addresses(listen: str | None, port_file: Path) -> Iterator[tuple[str, int]]:

@@ -1,4 +1,4 @@
-"""Puts the resource manager together, and runs it until it is told to stop."""
+"""This module puts the resource manager together, and runs it until it is told to stop."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import grpc
 import structlog
@@ -56,15 +56,6 @@ Chore = Coroutine[None, None, object]
 T = TypeVar("T")
 
 log = structlog.get_logger()
-
-
-class _Term(NamedTuple):
-    """What the services share for as long as this server leads."""
-
-    runtime: Runtime
-    guard: AccessGuard
-    tokens: Tokens
-    tls: ServerIdentity
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,17 +186,14 @@ class _Server:
         def inside() -> str:
             return _joined([*port.inside, *self._peers()])
 
-        tokens = Tokens(runtime)
-        guard, peers = AccessGuard(tokens, runtime), Peers(self._peers())
+        guard, peers = AccessGuard(Tokens(runtime), runtime), Peers(self._peers())
         server = new_server(peers, guard) if self._settings.journal else new_server(guard)
-        chores = await self._assemble(
-            generic_only(server), _Term(runtime, guard, tokens, tls), port
-        )
+        chores = await self._assemble(generic_only(server), runtime, guard, port, tls)
         chores += [self._stop.wait(), _follow(self._peers, inside, peers)]
         running = [asyncio.ensure_future(chore) for chore in chores]
         try:
             await port.answer_with(server, tls)
-            await leave_credentials(tokens, tls, inside())
+            await leave_credentials(guard.tokens, tls, inside())
             jobs, epoch = len(runtime.cluster.jobs.managers), runtime.epoch
             log.info("serving", listen=port.listen, version=__version__, jobs=jobs, epoch=epoch)
             done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
@@ -217,9 +205,15 @@ class _Server:
                 task.cancel()
             await port.close()
 
-    async def _assemble(self, server: grpc.aio.Server, term: _Term, port: Port) -> list[Chore]:
+    async def _assemble(
+        self,
+        server: grpc.aio.Server,
+        runtime: Runtime,
+        guard: AccessGuard,
+        port: Port,
+        tls: ServerIdentity,
+    ) -> list[Chore]:
         """Add the services of a leader, and return what must run beside them."""
-        runtime, guard, tokens, tls = term
 
         def address() -> str:
             return _joined([runtime.config.advertise or port.outside, *self._peers()])
@@ -227,7 +221,7 @@ class _Server:
         agents, managers = AgentsService(runtime, guard), ManagersService(runtime, guard, address)
         monitor = Monitor(runtime)
         runtime.listeners += [agents, managers, monitor]
-        access = AccessService(runtime, guard, tokens, tls, address)
+        access = AccessService(runtime, guard, tls, address)
         access_pb2_grpc.add_AccessServicer_to_server(access, server)
         agents_pb2_grpc.add_AgentsServicer_to_server(agents, server)
         jobs = JobsService(runtime, guard, agents)
@@ -237,7 +231,7 @@ class _Server:
         cluster_pb2_grpc.add_ClusterServicer_to_server(cluster, server)
         bundles = FilesService(runtime, guard)
         files_pb2_grpc.add_FilesServicer_to_server(bundles, server)
-        site = Site(runtime, tokens, tls, jobs, cluster, monitor)
+        site = Site(runtime, guard.tokens, tls, jobs, cluster, monitor)
         web = WebListener(site, grpc_listen=port.listen, port_file=self._state / "http_port")
         dashboard_pb2_grpc.add_DashboardServicer_to_server(web, server)
         await _add_standard_services(server)

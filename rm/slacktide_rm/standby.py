@@ -1,4 +1,4 @@
-"""A server on a shared journal: it stands by, leads while it has the lease, and stands by again."""
+"""A server on a shared journal stands by, leads while it has the lease, and stands by again."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ log = structlog.get_logger()
 
 
 class Standby(grpc.aio.ServerInterceptor):
-    """As an interceptor it refuses every call, in a way that sends the caller on."""
+    """The standby competes for the lease. Meanwhile it refuses calls, and sends callers on."""
 
     def __init__(self, lease: LeaderLease, stop: asyncio.Event) -> None:
         self._lease = lease

@@ -1,4 +1,4 @@
-"""The folders that a server owns."""
+"""This module finds and locks the folders that a server owns."""
 
 import re
 from contextlib import AbstractContextManager, nullcontext

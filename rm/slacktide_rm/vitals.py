@@ -1,4 +1,4 @@
-"""How the runtime itself fares."""
+"""Vitals are the latencies and failures of the runtime itself."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, field

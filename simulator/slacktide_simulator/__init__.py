@@ -1,1 +1,1 @@
-"""Replays traces through the real state machine on a virtual clock."""
+"""The simulator replays traces through the real state machine on a virtual clock."""

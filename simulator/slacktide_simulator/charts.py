@@ -1,4 +1,4 @@
-"""Line and bar charts as SVG, which stands alone or sits inside a page."""
+"""This module draws line and bar charts as SVG, which stands alone or sits inside a page."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Virtual time, and what is due to happen in it."""
+"""This module keeps virtual time, and what is due to happen in it."""
 
 import enum
 import heapq
@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 
 class Turn(enum.IntEnum):
-    """The order of events at one instant. A task that ends as its node shrinks has finished."""
+    """A turn orders events at one instant. A task that ends as its node shrinks has finished."""
 
     ENDING = enum.auto()
     CAPACITY = enum.auto()

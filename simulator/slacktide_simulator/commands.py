@@ -1,4 +1,4 @@
-"""The simulator's commands. What they need is imported when they run, so that help is quick."""
+"""These are the simulator's commands. They import when they run, so that help is quick."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Writes a live cluster's history in the forms that the simulator reads."""
+"""This module writes a live cluster's history in the forms that the simulator reads."""
 
 import csv
 import math
@@ -49,17 +49,17 @@ def export(connection: Connection, folder: Path, since: str | None) -> None:
 
 def _write(path: Path, columns: Cells, rows: Iterable[Cells]) -> int:
     """A file that was cut short must not pass for a whole one."""
-    draft, count = path.with_suffix(".partial"), 0
+    partial, count = path.with_suffix(".partial"), 0
     try:
-        with draft.open("w", encoding="utf-8", newline="") as file:
+        with partial.open("w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow(columns)
             for row in rows:
                 writer.writerow(map(_inert, row))
                 count += 1
-        draft.replace(path)
+        partial.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
     return count
 
 

@@ -1,4 +1,4 @@
-"""Makes a workload fit the nodes of a trace, and says what that took."""
+"""This module makes a workload fit the nodes of a trace, and says what that took."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""Makes up a capacity trace, or a workload, to suit the other."""
+"""This module makes up a capacity trace, or a workload, to suit the other."""
 
 import heapq
 import math

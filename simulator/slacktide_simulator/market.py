@@ -1,4 +1,4 @@
-"""A provider whose nodes are those of a trace, and the acquirer's policy keeping a pool of them."""
+"""The market provides the nodes of a trace, and the acquirer's policy keeps a pool of them."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ from slacktide_simulator.traces import CapacityTrace
 
 
 class Market:
-    """A node that is released may be drawn again. It then has a new name, and so no history."""
+    """This is a simulated provider. A node that is drawn again has a new name, and no history."""
 
     def __init__(
         self,

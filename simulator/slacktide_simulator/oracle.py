@@ -1,4 +1,4 @@
-"""The greedy matching of the other placements, but with the future's capacity known.
+"""The oracle is the greedy matching of the other placements, with the future's capacity known.
 
 It is a yardstick and not a bound: it sees estimates as they do, and never the jobs to come.
 """

@@ -1,4 +1,4 @@
-"""What a simulation measured."""
+"""These are the figures that a simulation measured."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ CALIBRATION_BINS = 10
 
 
 class Forecast(NamedTuple):
-    """The chance that the placement gave an attempt of never being hit by a shrink."""
+    """A forecast is the chance that placement gave an attempt of escaping every shrink."""
 
     chance: float
     spared: bool
@@ -35,7 +35,7 @@ class Calibration:
 
 @dataclass(frozen=True, slots=True)
 class PoolFigures:
-    """Cores and shrinks are of the nodes in service. Those that drain are counted apart."""
+    """These are a pool's figures. Cores and shrinks are of the nodes in service only."""
 
     mean_cores: float
     shrinks_per_node_day: float
@@ -46,7 +46,7 @@ class PoolFigures:
 
 @dataclass(slots=True)
 class CoreTimeline:
-    """Millicores as step functions of time."""
+    """A timeline has the millicores offered and used, as step functions of time."""
 
     times: list[float] = field(default_factory=list)
     capacity: list[int] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Runs several scenarios at once, a process for each core."""
+"""This module runs several scenarios at once, a process for each core."""
 
 import multiprocessing
 import os

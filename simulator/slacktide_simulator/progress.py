@@ -1,4 +1,4 @@
-"""Shows how far a long piece of work has come."""
+"""This module shows how far a long piece of work has come."""
 
 import contextlib
 import sys

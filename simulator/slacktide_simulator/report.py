@@ -1,4 +1,4 @@
-"""One HTML file, with no script and nothing to fetch, that shows what a simulation found."""
+"""The report is one HTML file, with no script and nothing to fetch, of what a simulation found."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Everything that decides a simulation's outcome."""
+"""A scenario is everything that decides a simulation's outcome."""
 
 import dataclasses
 from dataclasses import dataclass

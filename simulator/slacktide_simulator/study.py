@@ -1,4 +1,4 @@
-"""What `simulate` and `compare` do: read or generate the inputs, run, and show the outcome."""
+"""A study reads or generates the inputs of `simulate` or `compare`, runs, and shows the result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ MARKET_NODES_PER_POOL_NODE = 5
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StudyRequest:
-    """The options of either command."""
+    """These are the options of either command."""
 
     capacity: Path | None
     workload: Path | None

@@ -1,4 +1,4 @@
-"""The columns that a terminal and a report both show, and how the inputs are described."""
+"""These are the columns that a terminal and a report both show, and the inputs' description."""
 
 from collections.abc import Callable, Sequence
 

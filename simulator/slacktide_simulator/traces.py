@@ -1,4 +1,4 @@
-"""What a simulation is run on: the cores that nodes have over time, and the jobs that arrive."""
+"""Traces are a simulation's input: the cores that nodes have over time, and the jobs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ MAX_NODES = 10_000
 
 
 class Step(NamedTuple):
-    """What a node has from `time` until its next step."""
+    """A step is what a node has from `time` until its next step."""
 
     time: float
     millicores: int
@@ -19,7 +19,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CapacityTrace:
-    """Each node's steps in order of time. It joins at the first, and the last holds for ever."""
+    """This has each node's steps in order. It joins at the first, and the last holds for ever."""
 
     nodes: Mapping[str, Sequence[Step]]
 
@@ -46,7 +46,7 @@ class CapacityTrace:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TraceStage:
-    """Tasks of one size and estimate. The scheduler never sees their true `durations`."""
+    """A stage is tasks of one size and estimate. The scheduler never sees their `durations`."""
 
     name: str
     millicores: int

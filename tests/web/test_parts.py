@@ -9,17 +9,17 @@ from slacktide_rm.core.records import CapacityChange
 from slacktide_rm.journal import Journal, Reader
 from slacktide_rm.web import trends
 from slacktide_rm.web.series import StepSeries
-from slacktide_rm.web.sessions import MAX_PER_TOKEN, StandIns
+from slacktide_rm.web.sessions import MAX_PER_TOKEN, ShortLivedSecrets
 
 
 def test_a_secret_expires_and_a_token_has_only_so_many():
     clock = SimpleNamespace(now=0.0)
-    stand_ins = StandIns(10, lambda: clock.now)
-    other = stand_ins.issue("bo")
-    oldest, *rest = [stand_ins.issue("ana") for _ in range(MAX_PER_TOKEN + 1)]
-    assert [stand_ins.token_of(s) for s in (other, oldest, rest[0])] == ["bo", "", "ana"]
+    issued = ShortLivedSecrets(10, lambda: clock.now)
+    other = issued.issue("bo")
+    oldest, *rest = [issued.issue("ana") for _ in range(MAX_PER_TOKEN + 1)]
+    assert [issued.token_of(s) for s in (other, oldest, rest[0])] == ["bo", "", "ana"]
     clock.now = 10
-    assert stand_ins.token_of(other) == ""
+    assert issued.token_of(other) == ""
 
 
 def test_a_brief_shrink_survives_downsampling():

@@ -1,1 +1,1 @@
-"""Who may connect, and what they may do: certificates, tokens and roles."""
+"""This package decides who may connect, and what they may do: certificates, tokens and roles."""

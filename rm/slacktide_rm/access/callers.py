@@ -1,4 +1,4 @@
-"""What the caller of an RPC may do to a job."""
+"""These checks decide what the caller of an RPC may do to a job."""
 
 import asyncio
 import functools

@@ -1,4 +1,4 @@
-"""The cluster's own certificate authority, and the server's certificate."""
+"""This module makes the cluster's own certificate authority, and the server's certificate."""
 
 import datetime
 import ipaddress
@@ -54,7 +54,7 @@ def from_own_authority(content: bytes) -> ServerIdentity:
     names = [x509.DNSName(SERVER_NAME), x509.DNSName("localhost"), loopback]
     signed_by = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
     certificate = (
-        _draft(_name(SERVER_NAME), authority.subject, key)
+        _unsigned(_name(SERVER_NAME), authority.subject, key)
         .add_extension(x509.SubjectAlternativeName(names), critical=False)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .add_extension(signed_by, critical=False)
@@ -78,7 +78,7 @@ def new_authority() -> bytes:
         decipher_only=False,
     )
     certificate = (
-        _draft(name, name, key)
+        _unsigned(name, name, key)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(usage, critical=True)
         .sign(key, hashes.SHA256())
@@ -86,7 +86,7 @@ def new_authority() -> bytes:
     return certificate.public_bytes(_PEM) + _key_pem(key)
 
 
-def _draft(
+def _unsigned(
     subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey
 ) -> x509.CertificateBuilder:
     public = key.public_key()

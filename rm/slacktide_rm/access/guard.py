@@ -1,4 +1,4 @@
-"""Stands before every RPC: checks the token and its role, and turns errors into statuses."""
+"""The guard checks the token and role of every RPC, and turns errors into statuses."""
 
 import contextlib
 import inspect
@@ -108,12 +108,12 @@ def secret_of(metadata: Iterable[tuple[str, str | bytes]] | None) -> str:
 
 class AccessGuard(grpc.aio.ServerInterceptor):
     def __init__(self, tokens: Tokens, runtime: Runtime) -> None:
-        self._tokens = tokens
+        self.tokens = tokens
         self._runtime = runtime
         self._guarded: dict[str, Handler[Any, Any]] = {}
 
     def caller(self, context: Context) -> Identity:
-        identity = self._tokens.identify(secret_of(context.invocation_metadata()))
+        identity = self.tokens.identify(secret_of(context.invocation_metadata()))
         if identity is None:
             raise Revoked
         return identity
@@ -131,7 +131,7 @@ class AccessGuard(grpc.aio.ServerInterceptor):
         if method == DIAL and job_tokens.job_of(self._runtime.cluster, secret):
             # Its line is closed when the job ends.
             return _watched(await continuation(handler_call_details), contextlib.nullcontext)
-        identity = self._tokens.identify(secret)
+        identity = self.tokens.identify(secret)
         if identity is None or identity.is_invite != (method == LOGIN):
             return _refusal(grpc.StatusCode.UNAUTHENTICATED, _unauthenticated(method))
         handler = self._guarded.get(method) or await continuation(handler_call_details)
@@ -142,7 +142,7 @@ class AccessGuard(grpc.aio.ServerInterceptor):
             message = f"a token with the role {identity.role} may not call {action}"
             return _refusal(grpc.StatusCode.PERMISSION_DENIED, message)
         if method not in self._guarded:
-            handler = self._guarded[method] = _watched(handler, self._tokens.while_valid)
+            handler = self._guarded[method] = _watched(handler, self.tokens.while_valid)
         return handler
 
 

@@ -1,4 +1,4 @@
-"""What the tasks of a managed job hold, to reach that job's program and nothing else.
+"""A job token lets the tasks of a managed job reach that job's program, and nothing else.
 
 The secret is part of the job's environment, so it is as durable as the job, and ends with it.
 """

@@ -1,4 +1,4 @@
-"""Serving with the operator's certificate. What would fail at each client is refused here."""
+"""This module loads the operator's certificate, and refuses one that clients would."""
 
 import datetime
 import itertools

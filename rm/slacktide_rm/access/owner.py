@@ -1,13 +1,12 @@
-"""The credentials that a server leaves in its home, for the commands and agents that share it."""
+"""A server leaves credentials in its home, for the commands and agents that share it."""
 
 import contextlib
-import os
-import pwd
 from dataclasses import replace
 from pathlib import Path
 
 import structlog
 
+from slacktide._host.account import account_name
 from slacktide._host.home import (
     CLIENT_FILE,
     NODE_FILE,
@@ -25,7 +24,7 @@ log = structlog.get_logger()
 
 async def leave_credentials(tokens: Tokens, tls: ServerIdentity, address: str) -> None:
     # The client's file comes last, since its appearance tells scripts that all is ready.
-    owners = {NODE_FILE: Identity(Role.NODE, ""), CLIENT_FILE: Identity(Role.ADMIN, _own_account())}
+    owners = {NODE_FILE: Identity(Role.NODE, ""), CLIENT_FILE: Identity(Role.ADMIN, account_name())}
     for name, identity in owners.items():
         path = home() / name
         token = _token_in(path)
@@ -48,11 +47,3 @@ def _token_in(path: Path) -> str | None:
         return load_credentials(path).token
     except (FileNotFoundError, AccessDenied):
         return None
-
-
-def _own_account() -> str:
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:
-        # A container may run under a number that has no name.
-        return str(os.geteuid())

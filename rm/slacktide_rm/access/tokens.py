@@ -1,4 +1,4 @@
-"""Tokens and invites. Only their digests are kept."""
+"""This module issues, checks and revokes tokens and invites. Only their digests are kept."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ class Role(enum.StrEnum):
 
 
 class Identity(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Whom a secret stands for. The journal stores it."""
+    """This is whom a secret stands for. The journal stores it."""
 
     role: Role
     # For a node token, empty allows any name.
@@ -56,7 +56,7 @@ class Tokens:
 
     def identify(self, secret: str) -> Identity | None:
         """None for a secret that is unknown, used up or expired."""
-        identity = self._identities.get(_digest(secret))
+        identity = self._identities.get(digest_of(secret))
         return None if identity is None or self._has_expired(identity) else identity
 
     def identities(self) -> list[Identity]:
@@ -68,9 +68,9 @@ class Tokens:
         if in_place_of is not None:
             if self.identify(in_place_of) is None:
                 raise AccessDenied("this invite has been used: ask an admin for a new one")
-            removed.append(_digest(in_place_of))
+            removed.append(digest_of(in_place_of))
         secret = secrets.token_hex(20)
-        await self._swap({_digest(secret): identity}, removed)
+        await self._swap({digest_of(secret): identity}, removed)
         return secret
 
     async def revoke(self, chosen: Callable[[Identity], bool]) -> list[Identity]:
@@ -84,7 +84,7 @@ class Tokens:
     @contextlib.asynccontextmanager
     async def while_valid(self, secret: str) -> AsyncIterator[None]:
         """Interrupts what runs inside with `Revoked` if the secret is revoked meanwhile."""
-        digest = _digest(secret)
+        digest = digest_of(secret)
         if digest not in self._identities:
             raise Revoked
         calls = self._calls.setdefault(digest, set())
@@ -120,5 +120,5 @@ class Tokens:
         return identity.expires_at is not None and self._runtime.now() >= identity.expires_at
 
 
-def _digest(secret: str) -> bytes:
+def digest_of(secret: str) -> bytes:
     return hashlib.sha256(secret.encode()).digest()

@@ -1,4 +1,4 @@
-"""The server's configuration file: reading it, showing it, and making one from YARN's."""
+"""This package reads the server's configuration file, shows it, and makes one from YARN's."""
 
 from slacktide_rm.config.server import ServerConfig, TlsFiles, load
 from slacktide_rm.config.warnings import load_and_warn

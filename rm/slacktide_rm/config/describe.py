@@ -1,4 +1,4 @@
-"""What `config check` prints: the queues as they were read, with all that they inherit."""
+"""`config check` prints the queues as they were read, with all that they inherit."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,6 +15,7 @@ from slacktide_scheduler.settings import (
 from slacktide._formats.units import format_duration
 from slacktide_rm.config import writing
 from slacktide_rm.config.shares import parts_of_parent, percent, times
+from slacktide_rm.config.warnings import whose
 
 _HEADINGS = ("QUEUE", "SHARE", "OF CLUSTER", "MAX", "OTHER SETTINGS")
 
@@ -52,10 +53,8 @@ def _rows(queues: Sequence[QueueSettings], whole: float | None) -> Iterator[tupl
 
 
 def _mapping(mapping: QueueMapping) -> str:
-    whose = f" of {mapping.user}" if mapping.user else ""
-    group = f" from group {mapping.group}" if mapping.group else ""
     when = "whatever queue it names" if mapping.override else "if it names no queue"
-    return f"A job{whose}{group} goes to {mapping.queue}, {when}."
+    return f"A job{whose(mapping)} goes to {mapping.queue}, {when}."
 
 
 def _fate(policy: Policy) -> str:

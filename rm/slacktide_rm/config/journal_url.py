@@ -1,4 +1,4 @@
-"""Where in PostgreSQL the journal is. The URL may hold a password, so no message quotes it."""
+"""This module reads the URL of a journal. It may hold a password, so no message quotes it."""
 
 import re
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The tables of the file and their keys. None stands for a key that was left out.
+"""These are the tables of the file and their keys. None stands for a key that was left out.
 
 `make reference` copies the docstrings below into the manual.
 """

@@ -1,4 +1,4 @@
-"""From the [queue.*] tables to the tree that the scheduler takes, with inheritance resolved."""
+"""This module turns the [queue.*] tables into the scheduler's tree, with inheritance resolved."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -99,8 +99,8 @@ def _has_queue_keys(table: dict[str, Any]) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class _Heritage:
-    """What a queue passes to its children."""
+class _Inherited:
+    """This is what a queue passes to its children."""
 
     defaults: dict[str, Any] = field(default_factory=dict)
     # None until some queue on the way down has a list.
@@ -114,12 +114,12 @@ def build_tree(tables: dict[str, QueueTable]) -> tuple[QueueSettings, ...]:
     for path in tables:
         children[path.rpartition(".")[0]].append(path)
 
-    def build(path: str, above: _Heritage) -> QueueSettings:
+    def build(path: str, above: _Inherited) -> QueueSettings:
         table = tables[path]
         if children[path]:
             _check_parent(path, table, children[path][0])
         own = above.defaults | _own_settings(table, f"queue.{path}")
-        heritage = _Heritage(
+        passed_on = _Inherited(
             {name: own[name] for name in _INHERITED if name in own},
             _extended(above.submitters, own.get("submitters")),
             _extended(above.admins, own.get("admins")),
@@ -127,12 +127,12 @@ def build_tree(tables: dict[str, QueueTable]) -> tuple[QueueSettings, ...]:
         )
         return replace(
             QueueSettings(name=path, **own),
-            **given(submitters=heritage.submitters, admins=heritage.admins),
-            stopped=heritage.stopped,
-            children=tuple(build(child, heritage) for child in children[path]),
+            **given(submitters=passed_on.submitters, admins=passed_on.admins),
+            stopped=passed_on.stopped,
+            children=tuple(build(child, passed_on) for child in children[path]),
         )
 
-    tree = tuple(build(path, _Heritage()) for path in children[""])
+    tree = tuple(build(path, _Inherited()) for path in children[""])
     check_shares(tree)
     return tree
 
@@ -170,8 +170,8 @@ def _own_settings(table: QueueTable, where: str) -> dict[str, Any]:
         max_priority=table.max_priority,
         max_jobs=table.max_jobs,
         max_active_jobs=table.max_active_jobs,
-        max_task_millicores=read("max_task_cores", lambda cores: int(values.above_zero(cores))),
-        max_task_memory_bytes=read("max_task_memory", lambda size: int(values.above_zero(size))),
+        max_task_millicores=read("max_task_cores", values.whole_above_zero),
+        max_task_memory_bytes=read("max_task_memory", values.whole_above_zero),
         max_job_seconds=read("max_job_time", values.at_least_a_second),
         submitters=read("submitters", values.access_list),
         admins=read("admins", values.access_list),

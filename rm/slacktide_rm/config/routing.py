@@ -1,4 +1,4 @@
-"""Where jobs go that name no queue: the mappings and the default queue."""
+"""This module reads where jobs go that name no queue: the mappings and the default queue."""
 
 import re
 from collections import defaultdict
@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from slacktide_scheduler.settings import QueueMapping, QueueSettings
 
 from slacktide._formats.job_rules import check_name, suggestion
+from slacktide._formats.located import located
 from slacktide.errors import InvalidInput
 from slacktide_rm.config.keys import MappingTable
 from slacktide_rm.config.queues import walk
-from slacktide_rm.config.values import about, shown
+from slacktide_rm.config.values import shown
 
 MAX_MAPPINGS = 10_000
 
@@ -18,7 +19,7 @@ _PLACEHOLDER = re.compile(r"\{user\}|\{group\}")
 
 
 class Leaves:
-    """Finds a queue that runs jobs by its full path or, if that is unique, by its last part."""
+    """This index finds a queue that runs jobs by its path or, if unique, by its last part."""
 
     def __init__(self, tree: Iterable[QueueSettings], *, suggest: bool = True) -> None:
         """A suggestion searches every name, so a caller that goes on after errors does without."""
@@ -78,9 +79,9 @@ def build_mappings(tables: Sequence[MappingTable], leaves: Leaves) -> tuple[Queu
             if name == "*":
                 raise InvalidInput(f"mapping[{number}].{kind}: to match all, leave the key out")
             if name is not None:
-                with about(f"mapping[{number}].{kind}"):
+                with located(f"mapping[{number}].{kind}"):
                     check_name(name, kind)
-        with about(f"mapping[{number}].queue"):
+        with located(f"mapping[{number}].queue"):
             queue = leaves.target(table.queue.strip())
         mappings.append(
             QueueMapping(queue=queue, user=table.user, group=table.group, override=table.override)

@@ -1,19 +1,21 @@
-"""Reads the server's part of a configuration file."""
+"""This module reads the server's part of a configuration file."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import astuple
 from slacktide_scheduler.settings import Policy
 
+from slacktide._formats.located import located
 from slacktide._formats.toml import convert, read_toml
 from slacktide_rm.config import values
 from slacktide_rm.config.journal_url import JournalUrl, parse_journal_url
-from slacktide_rm.config.keys import FileTable, MappingTable, QueueTable, SchedulingTable, TlsTable
+from slacktide_rm.config.keys import FileTable, MappingTable, QueueTable, SchedulingTable
 from slacktide_rm.config.queues import build_tree, tables_by_path
 from slacktide_rm.config.routing import Leaves, build_mappings, mapping_tables
-from slacktide_rm.config.values import about, given, parsed
+from slacktide_rm.config.values import given, parsed
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +51,8 @@ def load(path: Path | None) -> ServerConfig:
 
 
 def from_table(table: dict[str, Any], source: object) -> ServerConfig:
-    file = convert(table, FileTable, source)
-    with about(source):
+    file, folder = convert(table, FileTable, source), Path(str(source)).parent
+    with located(source):
         raw_queues = {} if file.queue is None else tables_by_path(file.queue)
         raw_mappings = mapping_tables(file.mapping)
     queues = {
@@ -61,14 +63,16 @@ def from_table(table: dict[str, Any], source: object) -> ServerConfig:
         convert(raw, MappingTable, source, under=f"mapping[{number}]")
         for number, raw in enumerate(raw_mappings, 1)
     ]
-    with about(source):
+    with located(source):
         return ServerConfig(
             policy=_policy(file.scheduling, queues, mappings),
-            tls=_tls_files(file.tls, Path(str(source)).parent) if file.tls else None,
+            tls=TlsFiles(*(folder / name for name in astuple(file.tls))) if file.tls else None,
             **given(
                 node_lease_seconds=parsed("node_lease", file.node_lease, values.at_least_a_second),
                 keep_jobs_seconds=parsed("keep_jobs", file.keep_jobs, values.at_least_a_second),
-                user_storage_bytes=parsed("user_storage", file.user_storage, _some_bytes),
+                user_storage_bytes=parsed(
+                    "user_storage", file.user_storage, values.whole_above_zero
+                ),
                 journal=parsed("journal", file.journal, parse_journal_url),
                 listen=parsed("listen", file.listen, values.listen_address),
                 http_listen=parsed("http_listen", file.http_listen, values.http_address),
@@ -77,22 +81,11 @@ def from_table(table: dict[str, Any], source: object) -> ServerConfig:
         )
 
 
-def _some_bytes(size: int) -> int:
-    return int(values.above_zero(size))
-
-
-def _tls_files(table: TlsTable, folder: Path) -> TlsFiles:
-    return TlsFiles(folder / table.certificate, folder / table.key, folder / table.authority)
-
-
 def _policy(
     table: SchedulingTable, queues: dict[str, QueueTable], mappings: list[MappingTable]
 ) -> Policy:
     def read(key: str, parse: Callable[[Any], object]) -> object:
         return parsed(f"scheduling.{key}", getattr(table, key), parse)
-
-    def positive(seconds: float) -> float:
-        return float(values.above_zero(seconds))
 
     tree = build_tree(queues) or Policy().queues
     leaves = Leaves(tree)
@@ -104,13 +97,13 @@ def _policy(
             placement=table.placement,
             restart_on_shrink=read("on_shrink", lambda choice: choice == "restart"),
             default_queue=read("default_queue", lambda name: leaves.resolve(name.strip())),
-            short_job_core_seconds=read("short_job_work", positive),
-            default_estimate_seconds=read("default_estimate", positive),
+            short_job_core_seconds=read("short_job_work", values.above_zero),
+            default_estimate_seconds=read("default_estimate", values.above_zero),
             memory_bytes_per_core=read("memory_per_core", int),
             reclaim_after_seconds=read("reclaim_after", float),
-            age_after_seconds=read("age_after", positive),
+            age_after_seconds=read("age_after", values.above_zero),
             reserve_after_seconds=read("reserve_after", float),
-            immune_after_seconds=read("immune_after", positive),
+            immune_after_seconds=read("immune_after", values.above_zero),
             locality_load=read("locality_load", values.percentage),
             locality_wait_seconds=read("locality_wait", float),
         ),

@@ -1,4 +1,4 @@
-"""Refuses guarantees that could not be met on a cluster of any size."""
+"""This module refuses guarantees that could not be met on a cluster of any size."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,8 +1,7 @@
-"""Percentages, shares, access lists and addresses, as an operator writes them."""
+"""This module reads percentages, shares, access lists and addresses, as operators write them."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from decimal import Decimal
 from difflib import get_close_matches
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 from slacktide_scheduler.settings import Absolute, AccessList, Fraction, Weight
 
 from slacktide._formats.job_rules import check_name
+from slacktide._formats.located import located
 from slacktide._formats.toml import plain_key
 from slacktide._formats.units import parse_cores, parse_size
 from slacktide._host.home import split_address
@@ -29,17 +29,8 @@ _MISNAMED = {
 }
 
 
-@contextmanager
-def about(subject: object) -> Iterator[None]:
-    """Put the name of a file or key in front of an error."""
-    try:
-        yield
-    except InvalidInput as error:
-        raise InvalidInput(f"{subject}: {error}") from None
-
-
 def parsed(key: str, value: object, parse: Callable[[Any], T]) -> T | None:
-    with about(key):
+    with located(key):
         return None if value is None else parse(value)
 
 
@@ -56,7 +47,12 @@ def shown(value: object) -> str:
 def above_zero(amount: float) -> float:
     if amount <= 0:
         raise InvalidInput("must be above 0: raise it, or leave the key out for its default")
-    return amount
+    return float(amount)
+
+
+def whole_above_zero(amount: int) -> int:
+    above_zero(amount)
+    return int(amount)
 
 
 def at_least_a_second(seconds: float) -> float:

@@ -1,4 +1,4 @@
-"""Finds what a valid configuration does that its author can hardly want."""
+"""This module finds what a valid configuration does that its author can hardly want."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -44,7 +44,8 @@ def _routes(tree: QueueTree, policy: Policy) -> Iterator[tuple[str, list[Queue],
     """Some jobs, the queues that they may be sent to, and how to send them elsewhere."""
     targets = {name: _targets(tree, name) for name in {each.queue for each in policy.mappings}}
     for number, mapping in enumerate(policy.mappings, 1):
-        yield _whose(mapping), targets[mapping.queue], f"change mapping[{number}]"
+        jobs = f"jobs{whose(mapping)}{'' if mapping.override else ' that name no queue'}"
+        yield jobs, targets[mapping.queue], f"change mapping[{number}]"
         if not (mapping.user or mapping.group or "{" in mapping.queue):
             return
     jobs, remedy = "jobs that name no queue", "name another in scheduling.default_queue"
@@ -55,10 +56,10 @@ def _routes(tree: QueueTree, policy: Policy) -> Iterator[tuple[str, list[Queue],
         yield f"long {jobs}", [classes[1]], remedy
 
 
-def _whose(mapping: QueueMapping) -> str:
+def whose(mapping: QueueMapping) -> str:
+    """The words that follow "job" to say which ones a mapping matches."""
     user = f" of {mapping.user}" if mapping.user else ""
-    group = f" from group {mapping.group}" if mapping.group else ""
-    return f"jobs{user}{group}{'' if mapping.override else ' that name no queue'}"
+    return user + (f" from group {mapping.group}" if mapping.group else "")
 
 
 def _targets(tree: QueueTree, template: str) -> list[Queue]:

@@ -1,4 +1,4 @@
-"""Writes queues and mappings as TOML that loads back to the same settings."""
+"""This module writes queues and mappings as TOML that loads back to the same settings."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The durable copy of the cluster's current state, in SQLite or PostgreSQL."""
+"""The journal is the durable copy of the cluster's current state, in SQLite or PostgreSQL."""
 
 from slacktide_rm.journal.database import JournalAway, JournalError
 from slacktide_rm.journal.reader import Reader

@@ -1,4 +1,4 @@
-"""The jobs that have ended: counting what they hold, and deleting them."""
+"""This module counts what the jobs that have ended hold, and deletes them."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ _JOBS_PER_STEP = 500
 
 
 class Archive:
-    """The caller keeps retries away from each step."""
+    """The archive is the jobs that have ended. Its caller keeps retries away from each step."""
 
     def __init__(
         self,

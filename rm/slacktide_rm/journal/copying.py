@@ -1,4 +1,4 @@
-"""Backing a journal up, restoring a backup, and moving a journal. Each copies every table."""
+"""This module backs up, restores and moves a journal. Each copies every table."""
 
 import contextlib
 import math
@@ -29,7 +29,7 @@ _SPARE_SECONDS = 100
 def back_up(source: Location, file: Path) -> None:
     """A reader holds up no commit, so the server goes on."""
     with Reader(source) as reader, reader.one_moment():
-        opening.check_is_live(opening.standing_of(reader.database), source)
+        opening.check_is_live(reader.database, source)
         with Sqlite.creating(file, live=False) as copy:
             _copy(reader.database, copy, JournalStatus.BACKUP)
 
@@ -53,7 +53,7 @@ def move(file: Path, destination: Location) -> None:
     """Nothing is lost, so the incarnation stays. At no moment are both journals live."""
     with contextlib.closing(Sqlite.open(file, writable=True)) as source:
         with source.reading():
-            before = opening.standing_of(source)
+            before = opening.status_of(source)
         if before not in (JournalStatus.LIVE, JournalStatus.MOVING):
             what = "is a backup" if before is JournalStatus.BACKUP else "has been moved already"
             raise Refused(f"{file} {what}, so it is out of date: restore it without --move")
@@ -71,16 +71,16 @@ def move(file: Path, destination: Location) -> None:
         _mark(source, JournalStatus.MOVED)
 
 
-def _copy(source: Database, copy: Database, standing: JournalStatus) -> None:
+def _copy(source: Database, copy: Database, status: JournalStatus) -> None:
     for table in TABLES:
         with contextlib.closing(source.rows_of(table)) as rows:
             copy.fill(table, rows)
-    copy.execute("UPDATE cluster SET standing = ?", (standing,))
+    copy.execute("UPDATE cluster SET standing = ?", (status,))
 
 
-def _mark(database: Database, standing: JournalStatus) -> None:
+def _mark(database: Database, status: JournalStatus) -> None:
     with database.writing():
-        database.execute("UPDATE cluster SET standing = ?", (standing,))
+        database.execute("UPDATE cluster SET standing = ?", (status,))
 
 
 def _fresh_start(backup: Database, seconds: int, not_before: float) -> Batch:

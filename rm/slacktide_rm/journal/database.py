@@ -1,6 +1,7 @@
-"""What the journal asks of a database. Statements are in the SQL that both kinds understand."""
+"""This is what the journal asks of a database, in the SQL that both kinds understand."""
 
 import enum
+import math
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -29,7 +30,7 @@ class JournalAway(JournalError):
 
 
 class JournalStatus(enum.StrEnum):
-    """A server runs only on a live journal. Any other is behind what nodes have been told."""
+    """This says whether a journal is live. A server runs on no other, since it is out of date."""
 
     LIVE = "live"
     BACKUP = "backup"
@@ -46,7 +47,7 @@ class Rows(Protocol):
 
 
 class Database(Protocol):
-    """One connection. It may be handed to another thread, but is used by one at a time."""
+    """A database is one connection, which threads may hand on but not use at once."""
 
     def execute(self, statement: str, values: Sequence[object] = (), /) -> Rows:
         """Values go in place of `?`, or of `?1` and so on."""
@@ -68,19 +69,21 @@ class Database(Protocol):
 
     def fill(self, table: str, rows: Iterable[Sequence[object]]) -> None: ...
 
-    def free_bytes(self) -> float: ...
+    def free_bytes(self) -> float:
+        """Infinite if the database does not tell."""
+        return math.inf
 
     def capacity_bytes(self) -> float:
         """The size that it could grow to."""
-        ...
+        return math.inf
 
     def tidy(self) -> None:
-        """Upkeep that is due every few seconds."""
-        ...
+        """Upkeep that is due every few seconds, unless the database sees to it."""
+        return
 
     def interrupt(self) -> None:
         """From any thread: stop waiting for the network, now and from now on."""
-        ...
+        return
 
     def close(self) -> None: ...
 

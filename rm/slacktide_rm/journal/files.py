@@ -1,4 +1,4 @@
-"""The bundles of files in the journal. Each call is one short transaction, so commits go on."""
+"""This module stores bundles of files. Each call is one short transaction, so commits go on."""
 
 import hashlib
 from collections import Counter
@@ -35,7 +35,7 @@ _task = Decoder(Task).decode
 
 
 class Origin(NamedTuple):
-    """Whose a bundle is, and which attempt collected it if one did."""
+    """An origin says whose a bundle is, and which attempt collected it if one did."""
 
     user: str
     job: int | None = None
@@ -44,7 +44,7 @@ class Origin(NamedTuple):
     attempt: int | None = None
 
 
-class Stored(NamedTuple):
+class StoredBundle(NamedTuple):
     origin: Origin
     size: int
     received: int
@@ -54,14 +54,14 @@ class FileReader:
     def __init__(self, database: Database) -> None:
         self._query = database.execute
 
-    def find(self, bundle: int) -> Stored:
+    def find(self, bundle: int) -> StoredBundle:
         row = self._query(
             "SELECT bytes, received, owner, job, stage, task, attempt FROM bundles WHERE id = ?",
             (min(bundle, LARGEST_INTEGER),),
         ).fetchone()
         if row is None:
             raise NotFound(f"bundle {bundle} of files has been replaced or deleted: try again")
-        return Stored(Origin(*row[2:]), *row[:2])
+        return StoredBundle(Origin(*row[2:]), *row[:2])
 
     def listing(self, bundle: int) -> tuple[list[Entry], str]:
         """Its entries and its note."""

@@ -1,4 +1,4 @@
-"""The recent past, for those who follow it a piece at a time."""
+"""These queries read the recent past a piece at a time, for the dashboard."""
 
 from slacktide_jobmanager.records import JobRecord
 

@@ -1,4 +1,4 @@
-"""How much of the journal each user takes, kept in memory so that a check costs nothing."""
+"""This module counts each user's part of the journal in memory, so that a check costs nothing."""
 
 import math
 import threading
@@ -23,7 +23,7 @@ def default_quota(capacity_bytes: float) -> int:
 
 
 class Holdings:
-    """Threads may share it. Tell it of a change once that is durable."""
+    """These are the bytes that each user holds durably. Threads may share them."""
 
     def __init__(self, quota_bytes: int) -> None:
         self.quota_bytes = quota_bytes
@@ -40,6 +40,7 @@ class Holdings:
             return sorted(+self._bytes)
 
     def add(self, growth: Mapping[str, int]) -> None:
+        """Call it once the change is durable."""
         with self._lock:
             for user, size in growth.items():
                 self._bytes[user] += size

@@ -1,4 +1,4 @@
-"""Which of the servers that share a journal leads it.
+"""The lease decides which of the servers that share a journal leads it.
 
 The lease runs on the database's clock, and only decides when another may try. What keeps the old
 leader out is the epoch:
@@ -48,7 +48,7 @@ _ADDRESSES = (
 
 
 class LeaderLease:
-    """Its calls block, for a few seconds at most."""
+    """This is one server's handle on the lease. Its calls block, for a few seconds at most."""
 
     def __init__(self, url: JournalUrl, name: str, address: str) -> None:
         """`name` tells this server from the others, across its restarts."""

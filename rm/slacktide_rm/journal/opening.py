@@ -1,4 +1,4 @@
-"""Opens and creates journals of either kind."""
+"""This module opens and creates journals of either kind."""
 
 import secrets
 from contextlib import AbstractContextManager
@@ -64,13 +64,13 @@ def new_incarnation(earlier: str) -> str:
     return f"{earlier.partition('.')[0]}.{secrets.token_hex(8)}"
 
 
-def standing_of(database: Database) -> JournalStatus:
+def status_of(database: Database) -> JournalStatus:
     return JournalStatus(database.execute("SELECT standing FROM cluster").fetchone()[0])
 
 
-def check_is_live(standing: JournalStatus, location: Location) -> None:
-    if standing is not JournalStatus.LIVE:
-        raise JournalError(f"{location} {_NOT_LIVE[standing]}")
+def check_is_live(database: Database, location: Location) -> None:
+    if (status := status_of(database)) is not JournalStatus.LIVE:
+        raise JournalError(f"{location} {_NOT_LIVE[status]}")
 
 
 def _postgres() -> "type[Postgres]":

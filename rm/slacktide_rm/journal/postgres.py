@@ -1,10 +1,9 @@
-"""A journal in PostgreSQL, which several servers can share. No call waits for ever."""
+"""This is a journal in PostgreSQL, which several servers can share. No call waits for ever."""
 
 import contextlib
 import functools
 import itertools
 import logging
-import math
 import os
 import re
 import socket
@@ -21,7 +20,14 @@ from psycopg.types.string import StrDumper
 
 from slacktide.errors import InvalidInput, Refused
 from slacktide_rm.config.journal_url import JournalUrl
-from slacktide_rm.journal.database import Batch, JournalAway, JournalError, Rows, check_version
+from slacktide_rm.journal.database import (
+    Batch,
+    Database,
+    JournalAway,
+    JournalError,
+    Rows,
+    check_version,
+)
 from slacktide_rm.journal.schema import SCHEMA, VERSION
 
 PATIENCE_SECONDS = 30.0
@@ -76,7 +82,7 @@ class _PatientConnection(psycopg.Connection[Any]):
             raise
 
 
-class Postgres:
+class Postgres(Database):
     def __init__(
         self, url: JournalUrl, *, patience: float = PATIENCE_SECONDS, on_loop: bool = False
     ) -> None:
@@ -155,16 +161,6 @@ class Postgres:
         with self._cursor().copy(f"COPY {table} FROM STDIN") as copy:
             for row in rows:
                 copy.write_row(row)
-
-    def free_bytes(self) -> float:
-        """PostgreSQL does not tell."""
-        return math.inf
-
-    def capacity_bytes(self) -> float:
-        return math.inf
-
-    def tidy(self) -> None:
-        """Autovacuum does it."""
 
     def interrupt(self) -> None:
         with self._swapping, contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The journal's format. It is written for SQLite, and `postgres.py` respells the types."""
+"""This is the journal's format. It is written for SQLite, and `postgres.py` respells the types."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""A journal in a file."""
+"""This is a journal in a SQLite file."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ import msgspec
 
 from slacktide._host.home import sync_folder
 from slacktide.errors import Refused
-from slacktide_rm.journal.database import Batch, JournalError, Rows, check_version
+from slacktide_rm.journal.database import Batch, Database, JournalError, Rows, check_version
 from slacktide_rm.journal.schema import SCHEMA, VERSION
 
 _APPLICATION_ID = int.from_bytes(b"Slkt")
@@ -30,7 +30,7 @@ _TIDYING_MILLISECONDS = 50
 _EMPTY_LOG_EVERY_SECONDS = 10.0
 
 
-class Sqlite:
+class Sqlite(Database):
     def __init__(self, path: Path, *, shown_as: Path | None = None) -> None:
         self._path, self._name = path, shown_as or path
         self._empty_log_at = 0.0
@@ -66,9 +66,9 @@ class Sqlite:
         """A transaction on empty tables. The file appears whole, and only its owner can read it."""
         _check_is_free(path)
         with tempfile.TemporaryDirectory(prefix=".new-", dir=path.parent) as folder:
-            draft = Path(folder, "journal")
-            draft.touch(mode=0o600)
-            with closing(cls(draft, shown_as=path)) as database:
+            partial = Path(folder, "journal")
+            partial.touch(mode=0o600)
+            with closing(cls(partial, shown_as=path)) as database:
                 database.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
                 database.execute("PRAGMA secure_delete = ON")
                 with database.writing():
@@ -80,7 +80,7 @@ class Sqlite:
                 if live:
                     with database._translated("write"):
                         database.execute("PRAGMA journal_mode = WAL")
-            _publish(draft, path)
+            _publish(partial, path)
 
     def execute(self, statement: str, values: Sequence[object] = (), /) -> Rows:
         return self._connection.execute(statement, values)
@@ -138,9 +138,6 @@ class Sqlite:
                 finally:
                     self.execute(f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
 
-    def interrupt(self) -> None:
-        """Nothing here waits for a network."""
-
     def close(self) -> None:
         self._connection.close()
 
@@ -185,8 +182,8 @@ def _check_is_free(path: Path) -> None:
             raise Refused(f"{taken} exists, and is never overwritten: move it away first")
 
 
-def _publish(draft: Path, path: Path) -> None:
+def _publish(partial: Path, path: Path) -> None:
     """Not by a hard link, which many file systems for backups lack."""
     path.touch(mode=0o600, exist_ok=False)
-    draft.replace(path)
+    partial.replace(path)
     sync_folder(path.parent)

@@ -1,4 +1,4 @@
-"""The record of who used how much. It outlives jobs, and grows coarser with age."""
+"""This is the record of who used how much. It outlives jobs, and grows coarser with age."""
 
 from collections import defaultdict
 from itertools import zip_longest

@@ -1,4 +1,4 @@
-"""The one connection that writes the journal."""
+"""This is the one connection that writes the journal."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -56,7 +56,7 @@ class Journal:
         self.archive = Archive(self._database, self.transaction, self.holdings, _encode_jobs)
         try:
             with self._database.reading():
-                opening.check_is_live(opening.standing_of(self._database), location)
+                opening.check_is_live(self._database, location)
         except JournalError:
             self.close()
             raise

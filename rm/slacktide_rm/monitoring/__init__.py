@@ -1,1 +1,1 @@
-"""What operators see of a server: its metrics, its overview, and the log of its tasks."""
+"""This package is what operators see of a server: metrics, an overview and the log of tasks."""

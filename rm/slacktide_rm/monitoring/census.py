@@ -1,4 +1,4 @@
-"""Counts every node and job, a slice at a time so that requests get their turn."""
+"""A census counts every node and job, a slice at a time so that requests get their turn."""
 
 import asyncio
 import heapq
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class QueueCensus:
-    """Of the jobs that have not ended."""
+    """These are the counts of one queue's jobs that have not ended."""
 
     jobs: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     tasks: defaultdict[TaskState, int] = field(default_factory=lambda: defaultdict(int))

@@ -1,4 +1,4 @@
-"""What has happened since this server began to lead. Queues and reasons bound its size."""
+"""These count what has happened since this server began to lead, by queue and reason."""
 
 from collections import defaultdict
 

@@ -1,11 +1,11 @@
-"""The metrics for Prometheus. No label names a node, a job or a user, so they stay few."""
+"""These are the metrics for Prometheus. No label names a node, job or user, so they stay few."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -55,11 +55,9 @@ def exposition(runtime: Runtime, census: Census, counters: Counters) -> bytes:
         *_backlog({name: census.queues[name] for name in names}),
         *_moves(names, counters),
         *_work(names, counters),
+        *ProcessCollector(registry=None).collect(),
     ]
-    registry = CollectorRegistry()
-    registry.register(_Collected(metrics))
-    ProcessCollector(registry=registry)
-    return generate_latest(registry)
+    return generate_latest(_Collected(metrics))
 
 
 def _server(runtime: Runtime) -> Iterator[Metric]:

@@ -1,4 +1,4 @@
-"""Listens to the runtime, and logs and counts what has become durable."""
+"""The monitor listens to the runtime, and logs and counts what has become durable."""
 
 import asyncio
 import importlib

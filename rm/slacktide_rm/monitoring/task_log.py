@@ -1,4 +1,4 @@
-"""A line for each move of a task, except that a flood of brief tasks is summed up."""
+"""The task log has a line for each move of a task, but sums up a flood of brief tasks."""
 
 import math
 from collections import Counter, defaultdict

@@ -1,1 +1,1 @@
-"""The gRPC services. They turn messages into events and back, and decide nothing."""
+"""These are the gRPC services. They turn messages into events and back, and decide nothing."""

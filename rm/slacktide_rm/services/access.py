@@ -1,4 +1,4 @@
-"""The Access service."""
+"""The Access service makes invites, logs people and nodes in, and revokes them."""
 
 import asyncio
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from slacktide.api.v1 import access_pb2_grpc
 from slacktide.errors import AccessDenied, InvalidInput, NotFound, Refused
 from slacktide_rm.access.certificates import ServerIdentity
 from slacktide_rm.access.guard import AccessGuard, Context, secret_of
-from slacktide_rm.access.tokens import Identity, Role, Tokens
+from slacktide_rm.access.tokens import Identity, Role
 from slacktide_rm.runtime import Runtime
 
 _DEFAULT_INVITE_SECONDS = 7 * 86400
@@ -26,16 +26,11 @@ log = structlog.get_logger()
 
 class AccessService(access_pb2_grpc.AccessServicer):
     def __init__(
-        self,
-        runtime: Runtime,
-        guard: AccessGuard,
-        tokens: Tokens,
-        tls: ServerIdentity,
-        address: Callable[[], str],
+        self, runtime: Runtime, guard: AccessGuard, tls: ServerIdentity, address: Callable[[], str]
     ) -> None:
         self._runtime = runtime
         self._guard = guard
-        self._tokens = tokens
+        self._tokens = guard.tokens
         self._tls = tls
         self._address = address
         self._naming = asyncio.Lock()

@@ -1,4 +1,4 @@
-"""Keeps a request about many jobs from holding up all the others."""
+"""This module keeps a request about many jobs from holding up all the others."""
 
 import time
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""The Jobs service."""
+"""The Jobs service submits, shows and controls jobs."""
 
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import TypeVar

@@ -1,4 +1,4 @@
-"""Finds the jobs, stages and pages that a request names."""
+"""This module finds the jobs, stages and pages that a request names."""
 
 from collections.abc import Iterable
 

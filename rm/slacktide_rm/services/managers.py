@@ -1,4 +1,4 @@
-"""The streams of programs that manage their own jobs."""
+"""The Managers service holds the streams of programs that manage their own jobs."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
@@ -19,7 +19,7 @@ from slacktide_rm.core.explain import tasks
 from slacktide_rm.core.instructions import Instructions
 from slacktide_rm.runtime import Runtime
 from slacktide_rm.services import lookup, replies, submission
-from slacktide_rm.services.relay import Switchboard
+from slacktide_rm.services.relay import RelayLines
 from slacktide_rm.services.streams import Outbox
 
 _Outbox = Outbox[pb.ManagerEvent]
@@ -31,7 +31,7 @@ class ManagersService(managers_pb2_grpc.ManagersServicer):
         self._guard = guard
         self._address = address
         self._outboxes: dict[int, _Outbox] = {}
-        self._switchboard = Switchboard()
+        self._lines = RelayLines()
 
     async def Manage(
         self, request_iterator: AsyncIterator[pb.ManagerMessage], context: Context
@@ -43,7 +43,7 @@ class ManagersService(managers_pb2_grpc.ManagersServicer):
         greeting = [pb.ManagerEvent(opened=job), *map(self._grant, unused)]
         if earlier := self._outboxes.get(job):
             earlier.close(Refused(f"another program has attached to job {job}"))
-            self._switchboard.hang_up(job)
+            self._lines.hang_up(job)
         outbox = self._outboxes[job] = _Outbox()
         try:
             await runtime.durable()
@@ -56,7 +56,7 @@ class ManagersService(managers_pb2_grpc.ManagersServicer):
         finally:
             if self._outboxes.get(job) is outbox:
                 del self._outboxes[job]
-                self._switchboard.hang_up(job)
+                self._lines.hang_up(job)
                 with runtime.event() as cluster:
                     cluster.managed.detach(job, runtime.now() + runtime.config.node_lease_seconds)
 
@@ -73,7 +73,7 @@ class ManagersService(managers_pb2_grpc.ManagersServicer):
             raise InvalidInput(f"job {caller.job} has no such attempt under way")
         if caller.job not in self._outboxes:
             raise Refused(f"no program is attached to job {caller.job}")
-        with self._switchboard.dialled(caller) as line:
+        with self._lines.dialled(caller) as line:
             self._outboxes[caller.job].send(pb.ManagerEvent(calling=caller))
             async with contextlib.aclosing(line.task.serve(pieces, line.program)) as incoming:
                 async for piece in incoming:
@@ -86,7 +86,7 @@ class ManagersService(managers_pb2_grpc.ManagersServicer):
         caller = await _caller(pieces)
         record = lookup.current_record(self._runtime, caller.job)
         callers.check_owns(self._guard.caller(context), record, "answer")
-        line = self._switchboard.answer(caller)
+        line = self._lines.answer(caller)
         async with contextlib.aclosing(line.program.serve(pieces, line.task)) as incoming:
             async for piece in incoming:
                 yield piece

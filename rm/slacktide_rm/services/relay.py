@@ -1,4 +1,4 @@
-"""Joins a task's stream to its program's, and passes pieces between them."""
+"""The relay joins a task's stream to its program's, and passes pieces between them."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ _PIECES_UNDER_WAY = 2
 
 
 class _End:
-    """What waits to be written to one of a line's two streams."""
+    """An end holds what waits to be written to one of a line's two streams."""
 
     def __init__(self) -> None:
         self.outbox = Outbox[pb.Piece]()
@@ -50,7 +50,7 @@ class RelayLine:
         self.program.outbox.close()
 
 
-class Switchboard:
+class RelayLines:
     def __init__(self) -> None:
         self._lines: dict[int, dict[tuple[str, int], RelayLine]] = {}
 

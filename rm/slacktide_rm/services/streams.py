@@ -1,4 +1,4 @@
-"""The sending half of a two-way stream."""
+"""This is the sending half of a two-way stream."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine
@@ -12,7 +12,7 @@ M = TypeVar("M")
 
 
 class Outbox(Generic[M]):
-    """Anyone may send, and one coroutine writes, since concurrent writes kill a gRPC stream."""
+    """An outbox is a queue that one coroutine writes out, as concurrent writes kill a stream."""
 
     def __init__(self) -> None:
         self.closed = False

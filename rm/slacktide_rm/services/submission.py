@@ -1,4 +1,4 @@
-"""Submitting and retrying: the two changes that need the journal as well as the core."""
+"""This module submits and retries jobs, which needs the journal as well as the core."""
 
 import asyncio
 import contextlib
@@ -20,8 +20,8 @@ from slacktide.errors import AccessDenied, InvalidInput, NotFound, Refused, Slac
 from slacktide.spec import JobSpec, StageSpec
 from slacktide_rm.access import callers
 from slacktide_rm.access.tokens import Identity, Role
-from slacktide_rm.core.explain import tasks as explain
 from slacktide_rm.core.explain.advice import Asker
+from slacktide_rm.core.explain.tasks import warnings
 from slacktide_rm.journal import Reader
 from slacktide_rm.runtime import Runtime
 from slacktide_rm.services import batches, lookup
@@ -35,7 +35,7 @@ _MAX_BATCH_BYTES = 2**20
 
 
 @dataclass(frozen=True, slots=True)
-class _Checked:
+class _CheckedJob:
     spec: JobSpec
     stages: list[StageSpec]
     request_id: str
@@ -87,16 +87,16 @@ async def retry(runtime: Runtime, request: pb.RetryRequest, by: Submitter) -> pb
         if not tasks:
             where = f"stage {request.stage} of job" if request.stage else "job"
             raise Refused(f"{where} {request.job} has no task that can be retried")
-        revived, warnings = await _revive_dependants(runtime, request.job, by)
+        revived, warned = await _revive_dependants(runtime, request.job, by)
         if len(unsuccessful) > room:
-            warnings.append(
+            warned.append(
                 f"only the first {room:,} tasks were retried: "
                 f"run `slacktide retry {request.job}` again for the rest"
             )
         if manager := runtime.cluster.jobs.managers.get(request.job):
-            warnings += explain.warnings(runtime.cluster, manager, runtime.now(), Asker(by))
+            warned += warnings(runtime.cluster, manager, runtime.now(), Asker(by))
         await runtime.durable()
-    return pb.RetryResponse(tasks=tasks, revived_jobs=revived, warnings=warnings)
+    return pb.RetryResponse(tasks=tasks, revived_jobs=revived, warnings=warned)
 
 
 async def _submit_alone(
@@ -127,16 +127,16 @@ def _is_light(request: pb.SubmitRequest) -> bool:
     return request.ByteSize() <= _LARGE_BYTES and not _bundles(request)
 
 
-def _checked(request: pb.SubmitRequest, env: Mapping[str, str], managed: bool) -> _Checked:
+def _checked(request: pb.SubmitRequest, env: Mapping[str, str], managed: bool) -> _CheckedJob:
     if len(request.request_id) > MAX_NAME:
         raise InvalidInput(f"a request id may have at most {MAX_NAME} characters")
     spec = job_from_wire(request.spec, env)
-    return _Checked(spec, check_job(spec, managed=managed), request.request_id, managed)
+    return _CheckedJob(spec, check_job(spec, managed=managed), request.request_id, managed)
 
 
 def _admit(
     runtime: Runtime,
-    job: _Checked,
+    job: _CheckedJob,
     submitter: Submitter,
     recorded: Mapping[str, int],
     *,
@@ -160,10 +160,10 @@ def _admit(
             checked=job.stages,
         )
         manager.in_batch = in_batch
-        warnings = explain.warnings(cluster, manager, now, Asker(submitter))
+        warned = warnings(cluster, manager, now, Asker(submitter))
         if job.managed:
             cluster.managed.detach(manager.record.id, now + runtime.config.node_lease_seconds)
-    return pb.SubmitResponse(job=manager.record.id, warnings=warnings)
+    return pb.SubmitResponse(job=manager.record.id, warnings=warned)
 
 
 def _recorded(runtime: Runtime, user: str, requests: Iterable[pb.SubmitRequest]) -> dict[str, int]:
@@ -220,7 +220,7 @@ async def _revive_dependants(
     runtime: Runtime, retried: int, by: Submitter
 ) -> tuple[list[int], list[str]]:
     """In order of id, so each is looked at after all the jobs that it comes after."""
-    revived, warnings = [], []
+    revived, warned = [], []
     candidates = _dependants(runtime, retried)
     while candidates:
         job = heapq.heappop(candidates)
@@ -230,7 +230,7 @@ async def _revive_dependants(
             if not await _may_revive(runtime, job, by):
                 continue
         except (AccessDenied, Refused) as error:
-            warnings.append(f"job {job} was not revived: {error}")
+            warned.append(f"job {job} was not revived: {error}")
             continue
         # It may also come after another job that failed.
         with contextlib.suppress(NotFound, Refused):
@@ -238,7 +238,7 @@ async def _revive_dependants(
                 revived.append(job)
                 for dependant in _dependants(runtime, job):
                     heapq.heappush(candidates, dependant)
-    return revived, warnings[:_MAX_WARNINGS]
+    return revived, warned[:_MAX_WARNINGS]
 
 
 def _dependants(runtime: Runtime, job: int) -> list[int]:

@@ -1,1 +1,1 @@
-"""The dashboard and /metrics. The routes and h11 are loaded when the first client connects."""
+"""This package serves the dashboard and /metrics. The routes load when a client first connects."""

@@ -1,4 +1,4 @@
-"""The HTTP routes, and who may use them.
+"""These are the HTTP routes, and the rules of who may use them.
 
 A browser sends no credential by itself. There is no cookie, which would go to every port of the
 host: the page keeps its session in the storage of its origin, and puts it in a header.
@@ -76,7 +76,7 @@ class HttpResponse(NamedTuple):
 
 
 class _RequestTurns:
-    """Views are built one at a time, and each is followed by a rest of twice its length."""
+    """This lock lets one view be built at a time, and then rests for twice as long."""
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
@@ -95,7 +95,7 @@ class _RequestTurns:
 
 
 class Application:
-    """The answerer of requests: it checks who asks, and paces the work."""
+    """The application answers requests. It checks who asks, and paces the work."""
 
     def __init__(self, site: Site, *, encrypted: bool) -> None:
         self._site, self._encrypted = site, encrypted

@@ -1,4 +1,4 @@
-"""The HTTP connections of the dashboard, bounded in number and in age. h11 speaks the protocol."""
+"""This module holds HTTP connections, bounded in number and in age. h11 speaks the protocol."""
 
 import asyncio
 import contextlib

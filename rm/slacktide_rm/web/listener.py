@@ -1,4 +1,4 @@
-"""The HTTP port of the server that leads, and the gRPC call that makes links to it."""
+"""This is the HTTP port of the server that leads, and the gRPC call that makes links to it."""
 
 import asyncio
 import contextlib
@@ -17,6 +17,7 @@ from slacktide.api.v1 import dashboard_pb2_grpc
 from slacktide.errors import Refused
 from slacktide_rm.access.guard import Context, secret_of
 from slacktide_rm.config.values import DEFAULT_HTTP_PORT
+from slacktide_rm.port import bind_first
 from slacktide_rm.web.sessions import LINK_SECONDS
 from slacktide_rm.web.site import Site
 
@@ -49,8 +50,11 @@ class WebListener(dashboard_pb2_grpc.DashboardServicer):
         """No fault here stops the scheduling, be it a taken port or an upgrade of the files."""
         while True:
             try:
-                if listening := self._bind():
-                    await self._serve(listening)
+                await self._serve(bind_first(self._addresses(), "See `http_listen`"))
+            except Refused as error:
+                if str(error) != self._fault:
+                    log.error("no dashboard or metrics", cause=str(error))
+                self._fault = str(error)
             except Exception:
                 self._socket, self._fault = None, "it has failed, and the server's log says why"
                 log.exception("the dashboard failed")
@@ -64,29 +68,14 @@ class WebListener(dashboard_pb2_grpc.DashboardServicer):
 
     async def _serve(self, listening: socket.socket) -> None:
         with listening:
+            with contextlib.suppress(OSError):
+                self._port_file.write_text(f"{listening.getsockname()[1]}\n")
             listening.setblocking(False)
             self._socket = listening
             log.info("dashboard", url=self._url(listening))
             await _first_client(listening)
             http = await asyncio.to_thread(importlib.import_module, "slacktide_rm.web.http")
             await http.serve(listening, self._site, encrypted=not _is_loopback(listening))
-
-    def _bind(self) -> socket.socket | None:
-        fault = ""
-        for host, port in self._addresses():
-            family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
-            try:
-                listening = socket.create_server((host.strip("[]"), port), family=family)
-            except OSError as error:
-                fault = f"cannot listen on {host}:{port}: {error.strerror}. See `http_listen`"
-                continue
-            with contextlib.suppress(OSError):
-                self._port_file.write_text(f"{listening.getsockname()[1]}\n")
-            return listening
-        if fault != self._fault:
-            log.error("no dashboard or metrics", cause=fault)
-        self._fault = fault
-        return None
 
     def _addresses(self) -> Iterator[tuple[str, int]]:
         """Only the server on the usual gRPC port asks for the usual HTTP port."""

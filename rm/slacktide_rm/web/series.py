@@ -1,4 +1,4 @@
-"""Cores over time, as step functions that a chart can ask for at any width."""
+"""This module keeps cores over time, as step functions that a chart can ask for at any width."""
 
 from array import array
 from collections import defaultdict
@@ -13,7 +13,7 @@ _TOTAL_SAMPLES = 20_000
 
 @dataclass(slots=True)
 class StepSeries:
-    """Each value holds until the next time. Nothing is known before the first."""
+    """This is a step function: a value holds until the next. None is known before the first."""
 
     times: "array[float]" = field(default_factory=lambda: array("d"))
     millicores: "array[int]" = field(default_factory=lambda: array("q"))
@@ -57,7 +57,7 @@ class StepSeries:
 
 
 class UsedCores:
-    """The cores in use over time. The journal has no history of them, so they are sampled."""
+    """These are samples of the cores in use, of which the journal has no history."""
 
     def __init__(self) -> None:
         self.total = StepSeries()

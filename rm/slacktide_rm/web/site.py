@@ -1,4 +1,4 @@
-"""What the web side is given by the server that leads."""
+"""The site is what the server that leads gives to its web side."""
 
 from dataclasses import dataclass, field
 
@@ -9,7 +9,7 @@ from slacktide_rm.runtime import Runtime
 from slacktide_rm.services.cluster import ClusterService
 from slacktide_rm.services.jobs import JobsService
 from slacktide_rm.web.series import UsedCores
-from slacktide_rm.web.sessions import LINK_SECONDS, SESSION_SECONDS, StandIns
+from slacktide_rm.web.sessions import LINK_SECONDS, SESSION_SECONDS, ShortLivedSecrets
 
 
 @dataclass(slots=True)
@@ -20,10 +20,10 @@ class Site:
     jobs: JobsService
     cluster: ClusterService
     monitor: Monitor
-    links: StandIns = field(init=False)
-    sessions: StandIns = field(init=False)
+    links: ShortLivedSecrets = field(init=False)
+    sessions: ShortLivedSecrets = field(init=False)
     used: UsedCores = field(default_factory=UsedCores)
 
     def __post_init__(self) -> None:
-        self.links = StandIns(LINK_SECONDS, self.runtime.now)
-        self.sessions = StandIns(SESSION_SECONDS, self.runtime.now)
+        self.links = ShortLivedSecrets(LINK_SECONDS, self.runtime.now)
+        self.sessions = ShortLivedSecrets(SESSION_SECONDS, self.runtime.now)

@@ -1,4 +1,4 @@
-"""What the page shows of the last day, read from the journal a piece at a time and kept."""
+"""Trends are what the page shows of the last day, read from the journal a piece at a time."""
 
 import asyncio
 import math
@@ -55,7 +55,7 @@ class CapacityTrend:
 
 
 class Trends:
-    """For one caller at a time."""
+    """This is the cache of the trends. It serves one caller at a time."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime

@@ -1,4 +1,4 @@
-"""The data of each of the page's views. Every list is a page of a bounded size."""
+"""These are the data of each of the page's views. Every list is a page of a bounded size."""
 
 import heapq
 from collections import Counter
@@ -8,7 +8,7 @@ from itertools import groupby, islice, pairwise
 from slacktide_jobmanager.records import Task
 
 from slacktide._formats.indices import Indices
-from slacktide._rpc import replies as _replies
+from slacktide._rpc.replies import explanation, job_status, node_status, queue_status, task_status
 from slacktide._rpc.specs import JOB_STATES, TASK_STATES
 from slacktide.api.v1 import cluster_pb2, jobs_pb2
 from slacktide.errors import InvalidInput, NotFound
@@ -101,7 +101,7 @@ async def node(visit: Visit) -> Data:
     recent = pairwise(zip(steps.times[-200:], steps.millicores[-200:], strict=True))
     falls = [Shrink(at, name, a / 1000, b / 1000) for (_, a), (at, b) in recent if b < a]
     return {
-        "node": _replies.node_status(reply.node),
+        "node": node_status(reply.node),
         "reasons": list(reply.reasons),
         "chart": _chart(steps, site.used.by_node.get(name, StepSeries()), start, now, _WIDE_POINTS),
         "shrinks": falls[::-1][:_FEW],
@@ -113,9 +113,7 @@ async def node(visit: Visit) -> Data:
 async def queues(visit: Visit) -> Data:
     request = cluster_pb2.ListQueuesRequest()
     reply = await visit.call("Cluster", visit.site.cluster.ListQueues, request)
-    return {
-        "queues": [_replies.queue_status(q, reply.order, reply.placement) for q in reply.queues]
-    }
+    return {"queues": [queue_status(q, reply.order, reply.placement) for q in reply.queues]}
 
 
 async def jobs(visit: Visit) -> Data:
@@ -145,7 +143,7 @@ async def job(visit: Visit) -> Data:
         page = _placed_tasks(visit, number, picked.stage, states)
     else:
         page = await _stored_tasks(visit, number, picked, states)
-    data = {"job": _replies.job_status(found), "stage_count": stage_count, "state": state or "all"}
+    data = {"job": job_status(found), "stage_count": stage_count, "state": state or "all"}
     return {**data, **page, **await _why(visit, number, picked)}
 
 
@@ -157,7 +155,7 @@ async def task(visit: Visit) -> Data:
         raise NotFound(f"job {number} has no such task")
     record = lookup.current_record(visit.site.runtime, number)
     return {
-        "job": _replies.job_status(replies.job_to(record)),
+        "job": job_status(replies.job_to(record)),
         "owns": callers.owns(visit.who, record),
         **page,
         **await _why(visit, number, picked),
@@ -241,18 +239,16 @@ def _node_cards(
     cards: list[Data] = []
     for member in members:
         name = member.record.name
-        cores, used = (
-            capacity.by_node.get(name, StepSeries()),
-            visit.site.used.by_node.get(name, StepSeries()),
-        )
-        status = _replies.node_status(node_to(visit.site.runtime.cluster, member, now))
+        cores = capacity.by_node.get(name, StepSeries())
+        used = visit.site.used.by_node.get(name, StepSeries())
+        status = node_status(node_to(visit.site.runtime.cluster, member, now))
         cards.append({"node": status, "chart": _chart(cores, used, start, now, _NARROW_POINTS)})
     return cards
 
 
 async def _list_jobs(visit: Visit, request: jobs_pb2.ListJobsRequest) -> Data:
     reply = await visit.call("Jobs", visit.site.jobs.ListJobs, request)
-    return {"jobs": list(map(_replies.job_status, reply.jobs)), "next": reply.next_page_token}
+    return {"jobs": list(map(job_status, reply.jobs)), "next": reply.next_page_token}
 
 
 async def _why(visit: Visit, job: int, picked: jobs_pb2.TaskFilter) -> Data:
@@ -261,7 +257,7 @@ async def _why(visit: Visit, job: int, picked: jobs_pb2.TaskFilter) -> Data:
     routine = (jobs_pb2.TASK_STATE_RUNNING, jobs_pb2.TASK_STATE_SUCCEEDED)
     telling = [why for why in reply.explanations if why.remedy or why.state not in routine]
     shown = telling[:_EXPLANATIONS] or reply.explanations[:1]
-    return {"why": list(map(_replies.explanation, shown)), "more_why": len(telling) > len(shown)}
+    return {"why": list(map(explanation, shown)), "more_why": len(telling) > len(shown)}
 
 
 def _by_state(live: LiveAttempt) -> tuple[object, ...]:
@@ -283,7 +279,7 @@ def _live_task(visit: Visit, live: LiveAttempt) -> Data:
 def _task_row(message: jobs_pb2.Task, task: Task | None) -> Data:
     """A timeline has times and states only. Their causes may quote a command."""
     timeline = [(step.at, step.state) for step in task.story] if task else []
-    return {"task": _replies.task_status(message), "timeline": timeline}
+    return {"task": task_status(message), "timeline": timeline}
 
 
 def _placed_tasks(visit: Visit, job: int, stage: str, states: Sequence[TaskState]) -> Data:

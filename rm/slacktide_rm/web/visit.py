@@ -1,4 +1,4 @@
-"""One request of a signed-in person. It calls the gRPC services as that person would."""
+"""A visit is one request of a signed-in person. It calls the gRPC services as they would."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field

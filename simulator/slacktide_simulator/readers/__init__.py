@@ -1,1 +1,1 @@
-"""Reads capacity traces and workloads, in the forms that people have them."""
+"""This package reads capacity traces and workloads, in the forms that people have them."""

@@ -1,11 +1,12 @@
-"""Capacity as CSV: `time,node,cores`, and `memory` if it matters."""
+"""This module reads capacity as CSV: `time,node,cores`, and `memory` if it matters."""
 
 from pathlib import Path
 
+from slacktide._formats.located import located
 from slacktide._formats.table import find_table
 from slacktide.errors import InvalidInput
 from slacktide_simulator.readers.records import records
-from slacktide_simulator.readers.text import check_count, located, read_trace
+from slacktide_simulator.readers.text import check_count, read_trace
 from slacktide_simulator.traces import MAX_NODES, CapacityTrace, Step
 
 COLUMNS = ("time", "node", "cores")

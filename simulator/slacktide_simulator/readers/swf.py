@@ -1,12 +1,13 @@
-"""The Standard Workload Format of the Parallel Workloads Archive."""
+"""This module reads the Standard Workload Format of the Parallel Workloads Archive."""
 
 from collections import Counter
 from typing import NamedTuple
 
+from slacktide._formats.located import located
 from slacktide._formats.table_rows import lines
 from slacktide._formats.units import counted
 from slacktide.errors import InvalidInput
-from slacktide_simulator.readers.text import check_count, check_seconds, located, number
+from slacktide_simulator.readers.text import check_count, check_seconds, number
 from slacktide_simulator.traces import MAX_TASKS, TraceJob, TraceStage, Workload
 
 # These lines repeat, in parts, a job that was checkpointed or swapped out.
@@ -14,7 +15,7 @@ _PARTIAL_STATUSES = (2, 3, 4)
 
 
 class SwfRow(NamedTuple):
-    """One line. Unknown values are -1, and memory is in kilobytes for each processor."""
+    """A row is one line. Unknown values are -1, and memory is in kilobytes for each processor."""
 
     job: float
     submit_time: float

@@ -1,11 +1,12 @@
-"""SWIM's MapReduce traces. They give bytes and no run times, so the tasks are derived."""
+"""This module reads SWIM's MapReduce traces, and derives tasks from their bytes."""
 
 import math
 from collections.abc import Sequence
 
+from slacktide._formats.located import located
 from slacktide._formats.table_rows import lines
 from slacktide.errors import InvalidInput
-from slacktide_simulator.readers.text import check_count, check_seconds, located, number
+from slacktide_simulator.readers.text import check_count, check_seconds, number
 from slacktide_simulator.traces import MAX_TASKS, TraceJob, TraceStage, Workload
 
 FIELDS = ("job", "submit time", "gap", "input size", "shuffle size", "output size")

@@ -1,4 +1,4 @@
-"""A workflow in the WfFormat of WfCommons, from version 1.5. It becomes one job."""
+"""This module reads a workflow in the WfFormat of WfCommons, from version 1.5, as one job."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,10 @@ from typing import Annotated
 import msgspec
 
 from slacktide._formats.job_rules import MAX_STAGES
+from slacktide._formats.located import located
 from slacktide._formats.units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS, counted
 from slacktide.errors import InvalidInput
-from slacktide_simulator.readers.text import check_count, located
+from slacktide_simulator.readers.text import check_count
 from slacktide_simulator.traces import MAX_TASKS, TraceJob, TraceStage, Workload
 
 

@@ -1,5 +1,5 @@
-"""Turns YARN's capacity-scheduler.xml into a configuration file with the same meaning."""
+"""This package turns YARN's capacity-scheduler.xml into a file with the same meaning."""
 
-from slacktide_rm.config.yarn.translate import Imported, import_yarn
+from slacktide_rm.config.yarn.translate import Translation, import_yarn
 
-__all__ = ["Imported", "import_yarn"]
+__all__ = ["Translation", "import_yarn"]

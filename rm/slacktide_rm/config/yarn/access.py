@@ -1,4 +1,4 @@
-"""YARN's access lists and queue mappings."""
+"""This module translates YARN's access lists and queue mappings."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Numbers, capacities and resources as YARN writes them."""
+"""This module reads numbers, capacities and resources as YARN writes them."""
 
 import re
 

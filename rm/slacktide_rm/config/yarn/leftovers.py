@@ -1,4 +1,4 @@
-"""Says why each key that nothing read has no counterpart."""
+"""This module says why each key that nothing read has no counterpart."""
 
 from collections.abc import Iterable
 

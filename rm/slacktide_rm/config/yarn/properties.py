@@ -1,4 +1,4 @@
-"""Reads a Hadoop configuration file as Hadoop does, and keeps track of what became of each key."""
+"""This module reads a Hadoop configuration file, and tracks what became of each key."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -9,8 +9,9 @@ from xml.etree.ElementTree import Element
 
 from defusedxml import DefusedXmlException, ElementTree
 
+from slacktide._formats.located import located
 from slacktide.errors import InvalidInput
-from slacktide_rm.config.values import about, shown
+from slacktide_rm.config.values import shown
 
 PREFIX = "yarn.scheduler.capacity."
 MAX_XML_BYTES = 8 * 2**20
@@ -33,7 +34,7 @@ class Remark:
 
 
 class Properties:
-    """Keys are given without PREFIX. A key that is never read was not carried over."""
+    """These are the file's values, by keys without PREFIX. One never read was not carried over."""
 
     def __init__(self, root: Element) -> None:
         self.remarks: list[Remark] = []
@@ -61,14 +62,14 @@ class Properties:
     def get(self, key: str, parse: Callable[[str], T], default: D) -> T | D:
         """`parse` is given the value trimmed. A blank value is none."""
         text = (self.untrimmed(key) or "").strip()
-        with about(PREFIX + key):
+        with located(PREFIX + key):
             return parse(text) if text else default
 
     def untrimmed(self, key: str) -> str | None:
         if key not in self:
             return None
         self._read.add(PREFIX + key)
-        with about(PREFIX + key):
+        with located(PREFIX + key):
             return self._expanded(self.values[PREFIX + key])
 
     def lose(self, key: str, why: str) -> None:

@@ -1,4 +1,4 @@
-"""Puts the translation together, and proves that it loads."""
+"""This module puts the translation together, and proves that it loads."""
 
 import textwrap
 import tomllib
@@ -9,13 +9,13 @@ from slacktide_scheduler.model.queues import QueueTree
 from slacktide_scheduler.model.routing import filter_queues, find_leaf
 from slacktide_scheduler.settings import Order, Policy, QueueSettings
 
+from slacktide._formats.located import located
 from slacktide._formats.text import printable
 from slacktide._formats.toml import MAX_FILE_BYTES
 from slacktide.errors import InvalidInput
 from slacktide_rm.config import writing
 from slacktide_rm.config.queues import walk
 from slacktide_rm.config.server import from_table
-from slacktide_rm.config.values import about
 from slacktide_rm.config.warnings import find_warnings
 from slacktide_rm.config.yarn.access import ADMINISTER, mappings
 from slacktide_rm.config.yarn.leftovers import leftovers
@@ -28,17 +28,17 @@ _HEADER = """\
 
 
 @dataclass(frozen=True, slots=True)
-class Imported:
+class Translation:
     toml: str
     # One printable line each. The TOML has them too, as comments.
     remarks: tuple[str, ...]
     warnings: tuple[str, ...]
 
 
-def import_yarn(path: Path) -> Imported:
+def import_yarn(path: Path) -> Translation:
     properties = read_properties(path)
     _check_generation(properties, path)
-    with about(path):
+    with located(path):
         reader = TreeReader(properties)
         tree = reader.read()
         leaves = [queue for queue in walk(tree) if not queue.children]
@@ -54,7 +54,7 @@ def import_yarn(path: Path) -> Imported:
     if len(toml.encode()) > MAX_FILE_BYTES:
         raise InvalidInput(f"{path} would make a configuration above the limit of 16 MiB")
     config = from_table(tomllib.loads(toml), f"{path}, once translated")
-    return Imported(toml, remarks, find_warnings(config.policy, is_empty=False))
+    return Translation(toml, remarks, find_warnings(config.policy, is_empty=False))
 
 
 def _check_generation(properties: Properties, path: Path) -> None:

@@ -1,14 +1,14 @@
-"""Works out what YARN would make of each queue, its defaults included."""
+"""This module works out what YARN would make of each queue, its defaults included."""
 
 from dataclasses import dataclass, replace
 
 from slacktide_scheduler.settings import Absolute, AccessList, Fraction, QueueSettings, Weight
 
+from slacktide._formats.located import located
 from slacktide._formats.units import MAX_SECONDS
 from slacktide.errors import InvalidInput
 from slacktide_rm.config.queues import check_queue_name, check_tree_size, united
 from slacktide_rm.config.shares import ROUNDING, parts_of_parent, percent, times
-from slacktide_rm.config.values import about
 from slacktide_rm.config.yarn import amounts
 from slacktide_rm.config.yarn.access import ADMINISTER, SUBMIT, access_list
 from slacktide_rm.config.yarn.properties import PREFIX, Properties
@@ -22,7 +22,7 @@ _MOST_JOBS = 1_000_000_000
 
 @dataclass(frozen=True, slots=True)
 class _Place:
-    """A queue on the way down the tree. `settings` holds what it passes on, too."""
+    """This is a queue on the way down the tree. `settings` holds what it passes on, too."""
 
     path: str
     settings: QueueSettings
@@ -76,7 +76,7 @@ class TreeReader:
         if not names and path == ROOT:
             raise InvalidInput(f"{PREFIX}{ROOT}.queues names no queue: list the top queues in it")
         self._queues += len(names)
-        with about(f"{PREFIX}{path}.queues"):
+        with located(f"{PREFIX}{path}.queues"):
             check_tree_size(self._queues, path.count(".") + bool(names))
             for name in names:
                 check_queue_name(name)
