@@ -91,37 +91,49 @@ def find_table(content: Content, known: Collection[str] = ()) -> Table:
 
 
 def _body(rows: Iterable[Row], header: Row, separator: str, whole_rows: bool) -> Iterator[Row]:
-    count, last = 0, header
+    count, last, start = 0, header, header.cells.index(header.first)
     for row in rows:
-        first = row.cells[0]
-        if first.startswith("\ufeff"):
+        if row.cells[0].startswith("\ufeff"):
             # Files that were joined with `cat` each bring their mark.
-            first = row.cells[0] = first[1:].strip('"')
-        if row.cells == header.cells or not any(row.cells):
+            row.cells[0] = row.cells[0][1:].strip('"')
+        if row.cells == header.cells or not (first := row.first):
             continue
-        if first.startswith("#"):
-            alone = row.filled == 1 < header.filled and (row.width == 1 or " " in first)
-            if row.is_comment or alone:
-                continue
-            if not row.starts_with_quote:
-                keep = "put quotes round it" if separator else "put another column first"
-                raise InvalidInput(
-                    f"line {row.line} could be a comment or a row, {quoted(first)}: "
-                    f"write a space after the # to leave it out, or {keep} to keep it"
-                )
+        # The first named column may come after one of row names.
+        is_marked = first[0] == "#" or (start and "".join(row.cells[start : start + 1])[:1] == "#")
+        if is_marked and _is_left_out(row, header, start):
+            continue
         if row.fault:
             raise InvalidInput(row.fault)
         width = row.width if separator and header.width == 1 else len(row.cells)
         if width > header.width or (whole_rows and row.width < len(header.cells)):
-            quoting = f", put quotes round a value that holds {separator!r}" if separator else ""
+            quoting = f", or put quotes round one that holds {separator!r}" if separator else ""
             raise InvalidInput(
-                f"line {row.line} has {width:,} cells, but the header in line "
-                f"{header.line} has {len(header.cells):,}: name each column, even one of row "
-                f"names{quoting}, or remove a title"
+                f"line {row.line} has {width:,} cells, but the header in line {header.line} has "
+                f"{len(header.cells):,}: if the first column holds row names, name it; if a value "
+                f"is left over, name its column{quoting}; if the header is a title, remove it"
             )
         count, last = count + 1, row
         yield row
-    if count > 2 and header.filled > 1 and _TOTAL.fullmatch(name := next(filter(None, last.cells))):
+    if count > 2 and header.filled > 1 and _TOTAL.fullmatch(last.first):
         raise InvalidInput(
-            f"line {last.line}, {quoted(name)}, looks like a sum: remove it, or else move it up"
+            f"line {last.line}, {quoted(last.first)}, looks like a sum: remove it, or move it up"
         )
+
+
+def _is_left_out(row: Row, header: Row, start: int) -> bool:
+    """Whether a row that starts with # is a comment. The header's first name is at `start`."""
+    if row.filled == 1 < header.filled and (row.width == 1 or " " in row.first):
+        return True
+    if row.is_comment and (row.filled == 1 or any(row.cells[: start + 1])):
+        return True
+    cell = next(cell for cell in row.cells if cell.startswith("#"))
+    # Quotes say nothing where a program put them round every cell.
+    can_quote = row.typed and cell == row.cells[0] and not (header.is_quoted or cell[1:2] in " #")
+    if can_quote and row.is_quoted:
+        return False
+    keep = "put quotes round it" if can_quote else "put a filled, named column first"
+    leave = "write `# ` at its very start" if row.typed else "write `# ` in its first cell"
+    raise InvalidInput(
+        f"line {row.line} could be a comment or a row, {quoted(cell)}: "
+        f"{leave} to leave it out, or {keep} to keep it"
+    )

@@ -30,12 +30,8 @@ def head_of(content: str | list[Row], separator: str) -> list[Row]:
     return head
 
 
-def names_in(row: Row) -> list[str]:
-    return [cell.lstrip("# ").lower() for cell in row.cells]
-
-
 def _count_known(row: Row, known: Collection[str]) -> int:
-    return len(set(names_in(row)).intersection(known))
+    return len(set(row.names).intersection(known))
 
 
 def find_separator(text: str, known: Collection[str]) -> str:
@@ -67,14 +63,14 @@ def _score(head: Sequence[Row]) -> tuple[int, int, int]:
 
 
 def has_sections(head: Sequence[Row]) -> bool:
-    headings = [row.cells[0].lower() for row in head if _is_heading(row)]
+    headings = [row.first.lower() for row in head if _is_heading(row)]
     return any(name == "[header]" or name.endswith("data]") for name in headings) or (
         len(headings) > 1 and _is_heading(head[0])
     )
 
 
 def _is_heading(row: Row) -> bool:
-    return len(row.cells) == 1 and bool(_SECTION.fullmatch(row.cells[0]))
+    return row.filled == 1 and bool(_SECTION.fullmatch(row.first))
 
 
 def sample_section(rows: Iterable[Row]) -> list[Row]:
@@ -82,7 +78,7 @@ def sample_section(rows: Iterable[Row]) -> list[Row]:
     sections: list[tuple[str, list[Row]]] = []
     for row in rows:
         if _is_heading(row):
-            sections.append((row.cells[0], []))
+            sections.append((row.first, []))
         elif sections and not row.is_comment:
             sections[-1][1].append(row)
     data = [(name, rows) for name, rows in sections if re.search(r"(?i)[\[_]data]", name)]
@@ -104,12 +100,9 @@ def has_row_names(header: Row, below: Sequence[Row], separator: str) -> bool:
     names = [row.cells[0] for row in rows]
     if len(set(names)) < len(names) or all(len(row.cells) <= header.width for row in rows):
         return False
-    if all(row.starts_with_quote for row in (header, *rows)) and header.width > 1:
-        return True
-    if all(map(str.isdigit, names)):
-        return separator == "\t" or header.starts_with_quote
-    columns = zip(*(row.cells[1:] for row in rows), strict=False)
-    return tuple(names) in columns
+    if names == [str(number) for number in range(1, len(names) + 1)]:
+        return separator == "\t" or header.is_quoted
+    return tuple(names) in zip(*(row.cells[1:] for row in rows), strict=False)
 
 
 def find_header(head: Sequence[Row], separator: str, known: Collection[str]) -> Row:
@@ -125,14 +118,15 @@ def find_header(head: Sequence[Row], separator: str, known: Collection[str]) -> 
     elif (start := _past_wide_title(rows, start)) and rows[start].line == rows[start - 1].line + 1:
         _check_not_one_column(rows, start, separator)
     header, below = rows[start], rows[start + 1 :]
-    value = _first_value(header, below) if below else None
-    # Some programs write the header as a comment, though not in prose.
-    above = head[max(head.index(header) - 1, 0)]
-    if above.is_comment and 1 < above.filled == header.filled and _most_words(above) < 3:
-        if value:
-            return above
-        raise _could_be_title(above, header)
-    if below and _may_be_title(header, below[0]):
+    value = _first_value(rows[start:])
+    # Some programs write the header as a comment.
+    above = head[: head.index(header)]
+    if commented := [row for row in above if _could_name_columns(row, header, separator)]:
+        aligned = len(commented[0].cells) in (len(header.cells), header.width)
+        if value and aligned and len(commented) == 1 and not start:
+            return commented[0]
+        raise _could_be_title(commented[0], header)
+    if below and _may_be_title(header, below):
         raise _could_be_title(header, below[0])
     if value:
         raise InvalidInput(
@@ -172,26 +166,41 @@ def _check_not_one_column(head: Sequence[Row], start: int, separator: str) -> No
 
 
 def _most_words(row: Row) -> int:
-    return max(len(name.split()) for name in names_in(row))
+    return max(len(name.split()) for name in row.names)
 
 
-def _may_be_title(header: Row, below: Row) -> bool:
-    words = _most_words(header)
-    wordy = words > 1 if below.after_gap else words > 2 and all(map(str.isalpha, below.cells))
-    remark = header.filled == 1 and header.cells[0].startswith("#")
-    return (wordy or remark) and _could_be_names(below) and below.filled == header.filled
+def _could_name_columns(row: Row, header: Row, separator: str) -> bool:
+    """Whether it is a comment with a cell for each column, and not prose with commas."""
+    if not row.is_comment or (separator == "," and ", " in row.typed and _most_words(row) > 2):
+        return False
+    # The # may have a cell to itself.
+    counts = (row.filled, sum(map(bool, row.names)))
+    return any(max(header.filled, 2) <= count <= header.width for count in counts)
+
+
+def _may_be_title(header: Row, below: Sequence[Row]) -> bool:
+    if header.first.startswith("#") and not _first_value(below):
+        return True
+    words, row = _most_words(header), below[0]
+    wordy = words > 1 if row.after_gap else words > 2 and all(map(str.isalpha, row.cells))
+    return wordy and _could_be_names(row) and row.filled == header.filled
 
 
 def _could_be_title(first: Row, second: Row) -> InvalidInput:
+    marked = first.first.startswith("#")
+    keep = "only its # if it is the header" if marked else "give each column a name of one word"
     return InvalidInput(
         f"line {first.line} could be the header, or a title above a header in line "
-        f"{second.line}: remove the title, or give each column a plain name of one word"
+        f"{second.line}: remove the title, or {keep}"
     )
 
 
-def _first_value(header: Row, below: Sequence[Row]) -> str | None:
-    """A cell that looks like those below it. A sheet with no header must not lose a sample."""
-    others = [row.cells for row in below if row.cells[0].strip('\ufeff"') != header.cells[0]]
+def _first_value(rows: Sequence[Row]) -> str | None:
+    """A cell of the first row that looks like those below it, so that the row is no header."""
+    header, *below = rows
+    if not below:
+        return None
+    others = [row.cells for row in below if row.first.strip('\ufeff"') != header.first]
     for place, (name, value) in enumerate(zip(header.cells, below[0].cells, strict=False)):
         shape = re.sub("[0-9]+", "0", name)
         numbered = "0" in shape and name != value and shape == re.sub("[0-9]+", "0", value)

@@ -10,7 +10,7 @@ from slacktide.errors import InvalidInput
 
 MAX_LINES = 2_000_000
 MAX_LINE_LENGTH = 2**17
-COMMENT = re.compile(r"\s*#(?:[\s#]|$)")
+_COMMENT = re.compile(r"#(?:[\s#]|$)")
 
 
 @dataclass(slots=True)
@@ -22,7 +22,8 @@ class Row:
     cells: list[str]
     width: int
     after_gap: bool
-    starts_with_quote: bool = False
+    # Its first line as it was typed, without the separators in front. A workbook has none.
+    typed: str = ""
     # Why it cannot be read, which matters only if it is part of the table.
     fault: str = ""
 
@@ -31,11 +32,23 @@ class Row:
         return len(self.cells) - self.cells.count("")
 
     @property
+    def first(self) -> str:
+        """Its first filled cell, since a table may start in any column."""
+        return self.cells[0] or next(filter(None, self.cells), "")
+
+    @property
+    def is_quoted(self) -> bool:
+        return self.typed.startswith('"')
+
+    @property
     def is_comment(self) -> bool:
         # A spreadsheet puts quotes round a comment that holds a comma.
-        return bool(COMMENT.match(self.cells[0])) and (
-            not self.starts_with_quote or self.filled == 1
-        )
+        return bool(_COMMENT.match(self.first)) and (not self.is_quoted or self.filled == 1)
+
+    @property
+    def names(self) -> list[str]:
+        """Its cells, as the names of columns."""
+        return [cell.lstrip("# ").lower() for cell in self.cells]
 
 
 def lines(text: str) -> Iterator[str]:
@@ -51,14 +64,14 @@ def lines(text: str) -> Iterator[str]:
 def rows_of(text: str, separator: str, line: int = 1, *, strict: bool = True) -> Iterator[Row]:
     """From that line on. Spaces around a value are dropped, unless they are inside its quotes."""
     typed: list[str] = []
-    mark = re.escape(separator)
+    mark, blank = re.escape(separator), separator + " \t"
     # The csv module refuses spaces after a closing quote.
     padded = re.compile(rf'((?:^|{mark}) *+"(?:[^"]|"")*+"?)(?: +(?={mark}|$))?')
 
     def source(start: int) -> Iterator[str]:
         for each in itertools.islice(lines(text), start, None):
             if not typed and '"' in each:
-                if COMMENT.match(each):
+                if _COMMENT.match(each.lstrip(blank)):
                     # A quote in it must not swallow the rows below.
                     each = each.replace('"', "")
                 elif '" ' in each:
@@ -72,10 +85,10 @@ def rows_of(text: str, separator: str, line: int = 1, *, strict: bool = True) ->
         for raw in reader:
             if filled := any(cells := list(map(str.strip, raw))):
                 if cells != raw and '"' in (whole := "".join(typed)):
-                    cells = [cell if _is_quoted(cell, whole) else cell.strip() for cell in raw]
+                    cells = [cell if _was_quoted(cell, whole) else cell.strip() for cell in raw]
                 while not cells[-1]:
                     cells.pop()
-                yield Row(line, cells, len(raw), after_gap, typed[0][0] == '"')
+                yield Row(line, cells, len(raw), after_gap, typed[0].lstrip(blank))
             line, after_gap = line + len(typed), not filled
             typed.clear()
     except csv.Error:
@@ -85,5 +98,5 @@ def rows_of(text: str, separator: str, line: int = 1, *, strict: bool = True) ->
         ) from None
 
 
-def _is_quoted(cell: str, source: str) -> bool:
+def _was_quoted(cell: str, source: str) -> bool:
     return cell != cell.strip() and '"' + cell.replace('"', '""') + '"' in source

@@ -55,17 +55,16 @@ def _check_row(row: Row, header: Row) -> None:
             raise InvalidInput(f"line {row.line} has a value in column {place + 1}: name it")
     if _is_note(row) and header.filled > 1:
         raise InvalidInput(
-            f"line {row.line} could be a note or a row, {quoted(row.cells[0])}: "
+            f"line {row.line} could be a note or a row, {quoted(row.first)}: "
             "remove it, or write it as the other rows are"
         )
 
 
 def _is_note(row: Row) -> bool:
     """Such as a footer, or a row that was typed with another separator."""
-    if len(row.cells) > 1:
+    if row.filled > 1 or not (row.after_gap or row.width == 1):
         return False
-    is_phrase = any(mark in row.cells[0] for mark in (" ", *SEPARATORS))
-    return is_phrase and (row.after_gap or row.width == 1)
+    return any(mark in row.first for mark in (" ", *SEPARATORS))
 
 
 def _check_no_units(rows: Sequence[Sequence[str]]) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from slacktide._formats.table import Table
-from slacktide._formats.table_layout import names_in
 from slacktide._formats.units import MAX_BYTES, MAX_MILLICORES, parse_duration, parse_size
 from slacktide.errors import InvalidInput
 from slacktide_simulator.readers.text import check_seconds, located, number
@@ -58,7 +57,7 @@ class TraceRow:
 
 
 def records(table: Table, source: object, required: Sequence[str]) -> Iterator[TraceRow]:
-    names = names_in(table.header)
+    names = table.header.names
     with located(source):
         if missing := next((name for name in required if name not in names), None):
             raise InvalidInput(
@@ -69,5 +68,5 @@ def records(table: Table, source: object, required: Sequence[str]) -> Iterator[T
             raise InvalidInput(f"it has two columns named {twice[:40]!r}: remove one")
         for row in table.rows:
             # A file that was joined on may spell the header otherwise.
-            if row.cells[0].lower() != names[0] or names_in(row) != names:
+            if row.cells[0].lower() != names[0] or row.names != names:
                 yield TraceRow(row.line, dict(zip(names, row.cells, strict=False)), table.separator)

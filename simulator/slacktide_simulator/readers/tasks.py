@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from slacktide._formats.job_rules import MAX_STAGES
 from slacktide._formats.table import Table
-from slacktide._formats.table_layout import names_in
 from slacktide._formats.text import quoted
 from slacktide.errors import InvalidInput
 from slacktide_simulator.readers.records import TraceRow, records
@@ -58,7 +57,7 @@ def parse_tasks(table: Table, source: object) -> Workload:
     for job, draft in drafts.items():
         with located(source, draft.line):
             jobs.append(_job(job, draft))
-    unused = [n for n in names_in(table.header) if n and n not in COLUMNS + OPTIONAL_COLUMNS]
+    unused = [n for n in table.header.names if n and n not in COLUMNS + OPTIONAL_COLUMNS]
     note = f"Ignored the workload's unknown columns: {', '.join(map(quoted, unused[:20]))}."
     return Workload(jobs, [note] if unused else [])
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from slacktide._formats.table import Content, Table, find_table
-from slacktide._formats.table_layout import names_in
 from slacktide._formats.table_rows import lines
 from slacktide.errors import InvalidInput
 from slacktide_simulator.readers import swf, swim, tasks
@@ -47,7 +46,7 @@ def _published_format(text: str, path: Path) -> Callable[[str, object], Workload
 
 def _table(content: Content) -> Table:
     table = find_table(content, (*tasks.COLUMNS, *_SACCT))
-    names, header = set(names_in(table.header)), ",".join(tasks.COLUMNS)
+    names, header = set(table.header.names), ",".join(tasks.COLUMNS)
     if len(names & _SACCT) > 1 and "duration" not in names:
         raise InvalidInput(
             f"this is the output of Slurm's sacct, which is not read: make it CSV with the header "
