@@ -149,6 +149,25 @@ def test_a_hung_path_is_named_only_to_those_who_may_read_the_job(new_lab):
     assert "secret" not in str(lab.explanations("bo"))
 
 
+def test_a_job_that_needs_a_deleted_one_is_to_be_submitted_again(new_lab):
+    lab = new_lab(cores=[1])
+    first = lab.as_ann()
+    lab.cancel(cancelled := lab.as_ann(after=[first]))
+    lab.cancel(tolerant := lab.as_ann(after_any=[first]))
+    lab.finish(first, exit_code=1)
+    direct = lab.as_ann(after=[first])
+    indirect = lab.as_ann(after=[direct])
+    lab.journal.archive.delete(lab.jobs[first])
+
+    for job in (cancelled, direct, indirect):
+        remedy = lab.explanations("ann", job)[0].remedy
+        assert re.fullmatch(f"it depends on job {first}, .*: submit it again", remedy)
+    assert lab.explanations("bo", direct)[0].remedy.endswith("ask ann to submit it again")
+    assert lab.explanations("ann", tolerant)[0].remedy == f"run `slacktide retry {tolerant}`"
+    lab.follow(steps_of(remedy, "ann"))
+    assert runs(lab)
+
+
 def test_a_retry_that_would_be_refused_is_not_advised(new_lab):
     lab = new_lab(cores=[1])
     lab.finish(lab.as_ann(), exit_code=1)

@@ -109,6 +109,11 @@ class Reader:
         row = self.database.execute("SELECT record FROM jobs WHERE id = ?", (job,)).fetchone()
         return decode_job(row[0]) if row else None
 
+    def job_spec(self, job: int) -> JobSpec | None:
+        """Without its stages."""
+        row = self.database.execute("SELECT spec FROM job_specs WHERE job = ?", (job,)).fetchone()
+        return _job_spec(row[0]) if row else None
+
     def submitted_among(self, user: str, request_ids: Collection[str]) -> dict[str, int]:
         if not request_ids:
             return {}

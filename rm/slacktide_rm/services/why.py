@@ -1,5 +1,6 @@
 """Answers `why` for a job: from the core for its live tasks, and from the journal for the rest."""
 
+from slacktide_jobmanager.records import JobRecord
 from slacktide_jobmanager.stage import UNSUCCESSFUL
 
 from slacktide._formats.indices import Indices
@@ -35,9 +36,14 @@ async def explain_job(
         )
     ended, chosen, stages = await runtime.read(lambda reader: _ended(reader, request, among))
     job = lookup.current_record(runtime, request.job)
+    deleted = None
+    if job.blocked_on and job.state.ended:
+        deleted = await runtime.read(lambda reader: _deleted_upstream(reader, job))
     for each in ended[:_MAX_EXPLANATIONS]:
         if failure := each.failure:
-            remedy = explain_ended.remedy(runtime.cluster, job, failure, asker, alone=stages == 1)
+            remedy = explain_ended.remedy(
+                runtime.cluster, job, failure, asker, alone=stages == 1, deleted=deleted
+            )
             each.verdict = each.verdict._replace(remedy=remedy)
     # A task may have ended between the two looks.
     seen = {(e.stage, e.tasks.describe()) for e in ended}
@@ -47,6 +53,22 @@ async def explain_job(
         explanations=[replies.explanation_to(e, private=asker.owns(job)) for e in shown],
         omitted_tasks=max(chosen - sum(len(e.tasks) for e in shown), 0),
     )
+
+
+def _deleted_upstream(reader: Reader, job: JobRecord) -> int | None:
+    """A job that must succeed before this one can run, however indirectly, and that is gone."""
+    waiting, seen = [job], set[int]()
+    while waiting:
+        record = waiting.pop()
+        if not (spec := reader.job_spec(record.id)):
+            continue
+        for needed in sorted(set(spec.after).intersection(record.blocked_on) - seen):
+            seen.add(needed)
+            if not (upstream := reader.job(needed)):
+                return needed
+            if upstream.blocked_on and upstream.state.ended:
+                waiting.append(upstream)
+    return None
 
 
 def _ended(

@@ -1,4 +1,4 @@
-"""What `why` advises for tasks that ended without success."""
+"""Words the remedy that `why` gives for tasks that ended without success."""
 
 import re
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _FIRST = {
 
 @dataclass(frozen=True, slots=True)
 class TaskFailure:
-    """How some tasks of one stage ended."""
+    """A failure is how some tasks of one stage ended."""
 
     stage: StageSpec
     cause: Cause
@@ -36,12 +36,22 @@ class TaskFailure:
 
 
 def remedy(
-    cluster: Cluster, job: JobRecord, failure: TaskFailure, asker: Asker, *, alone: bool
+    cluster: Cluster,
+    job: JobRecord,
+    failure: TaskFailure,
+    asker: Asker,
+    *,
+    alone: bool,
+    deleted: int | None,
 ) -> str:
-    """`alone` says that the job has no other stage."""
+    """`alone` says that the job has no other stage. `deleted` is a job that it still needs."""
+    if deleted and not job.managed:
+        again = asker.as_owner(job, "submit it again")
+        return f"it depends on job {deleted}, which is deleted, so no retry can revive it: {again}"
     reason, queues = failure.cause.reason, cluster.scheduler.queues
     queue = queues.by_name.get(job.queue, queues.leaves[0])
-    if reason is Reason.DEPENDENCY and (upstream := _UPSTREAM.search(failure.cause.detail)):
+    upstream = reason is Reason.DEPENDENCY and _UPSTREAM.search(failure.cause.detail)
+    if upstream and not deleted:
         picked = upstream[2] if upstream[1] == "job" else f"{job.id} --stage {upstream[2]}"
         return f"retrying what it depends on revives it: see `slacktide why {picked}`"
     if job.managed:
