@@ -8,13 +8,10 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from slacktide._formats import table_layout as layout
-from slacktide._formats.table_rows import Row, rows_of
+from slacktide._formats.table_rows import Content, Row, rows_of
 from slacktide._formats.text import quoted
 from slacktide._formats.units import format_size
 from slacktide.errors import InvalidInput
-
-# A file's text, or the rows of a workbook.
-Content = str | list[Row]
 
 _FENCE = re.compile(r"```\w*$", re.MULTILINE)
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
@@ -22,7 +19,7 @@ _DECLARED = re.compile(r'"?sep=([^\n"])"?[,;\t ]*$', re.IGNORECASE | re.MULTILIN
 
 
 class Table(NamedTuple):
-    """A header, and the rows below it. A column with no name has an empty cell in the header."""
+    """A table is a header and the rows below it. A column with no name has an empty cell there."""
 
     header: Row
     rows: Iterator[Row]
@@ -65,19 +62,13 @@ def find_table(content: Content, known: Collection[str] = ()) -> Table:
         if declared := _DECLARED.match(content):
             separator, content = declared[1], content[declared.end() :]
         separator = separator or layout.find_separator(content, known)
-
-    def rows(line: int) -> Iterator[Row]:
-        if isinstance(content, str):
-            return rows_of(content, separator, line)
-        return (row for row in content if row.line >= line)
-
-    head = layout.head_of(content, separator) or list(rows(1))
+    head = layout.head_of(content, separator) or list(rows_of(content, separator))
     if all(row.is_comment for row in head):
         raise InvalidInput("it is empty: write a header, and rows below it")
     if not known and layout.has_sections(head):
-        table = iter(layout.sample_section(rows(1)))
+        table = iter(layout.sample_section(rows_of(content, separator)))
     else:
-        table = rows(layout.find_header(head, separator, known).line)
+        table = rows_of(content, separator, layout.find_header(head, separator, known).line)
     header = next(table)
     if header.fault:
         raise InvalidInput(header.fault)

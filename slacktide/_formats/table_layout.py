@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
-from slacktide._formats.table_rows import Row, rows_of
+from slacktide._formats.table_rows import Content, Row, rows_of
 from slacktide._formats.text import quoted
 from slacktide.errors import InvalidInput
 
@@ -17,13 +17,12 @@ _WORD = re.compile(r"#?[\w.-]+")
 _SECTION = re.compile(r"\[[\w -]+\]")
 
 
-def head_of(content: str | list[Row], separator: str) -> list[Row]:
-    """Faults are reported later, when the table itself is read."""
-    rows = rows_of(content, separator, strict=False) if isinstance(content, str) else content
+def head_of(content: Content, separator: str) -> list[Row]:
+    """The rows by which the layout is judged. Their faults are reported when the table is read."""
     head: list[Row] = []
     counted = itertools.count()
     with suppress(InvalidInput):
-        for row in rows:
+        for row in rows_of(content, separator, strict=False):
             head.append(row)
             if not row.is_comment and next(counted) == HEAD_ROWS:
                 break
@@ -106,7 +105,7 @@ def has_row_names(header: Row, below: Sequence[Row], separator: str) -> bool:
 
 
 def find_header(head: Sequence[Row], separator: str, known: Collection[str]) -> Row:
-    """What is above it is a title."""
+    """The row that names the columns. What is above it is a title."""
     if known:
         return max(head, key=lambda row: (_count_known(row, known), not row.is_comment))
     rows = [row for row in head if not row.is_comment]

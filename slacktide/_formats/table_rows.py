@@ -15,7 +15,7 @@ _COMMENT = re.compile(r"#(?:[\s#]|$)")
 
 @dataclass(slots=True)
 class Row:
-    """A row of a table that has something in it."""
+    """A row is a line of a table, or several in quotes, that has something in it."""
 
     line: int
     # Without the empty ones at its end, which `width` counts.
@@ -51,6 +51,10 @@ class Row:
         return [cell.lstrip("# ").lower() for cell in self.cells]
 
 
+# A file's text, or the rows of a workbook.
+Content = str | list[Row]
+
+
 def lines(text: str) -> Iterator[str]:
     """With their endings. Too many are refused before any is read."""
     if text.count("\n") > MAX_LINES:
@@ -61,15 +65,18 @@ def lines(text: str) -> Iterator[str]:
         yield line[0]
 
 
-def rows_of(text: str, separator: str, line: int = 1, *, strict: bool = True) -> Iterator[Row]:
+def rows_of(text: Content, separator: str, line: int = 1, *, strict: bool = True) -> Iterator[Row]:
     """From that line on. Spaces around a value are dropped, unless they are inside its quotes."""
+    if not isinstance(text, str):
+        yield from (row for row in text if row.line >= line)
+        return
     typed: list[str] = []
     mark, blank = re.escape(separator), separator + " \t"
     # The csv module refuses spaces after a closing quote.
     padded = re.compile(rf'((?:^|{mark}) *+"(?:[^"]|"")*+"?)(?: +(?={mark}|$))?')
 
-    def source(start: int) -> Iterator[str]:
-        for each in itertools.islice(lines(text), start, None):
+    def source(rest: Iterator[str]) -> Iterator[str]:
+        for each in rest:
             if not typed and '"' in each:
                 if _COMMENT.match(each.lstrip(blank)):
                     # A quote in it must not swallow the rows below.
@@ -79,7 +86,8 @@ def rows_of(text: str, separator: str, line: int = 1, *, strict: bool = True) ->
             typed.append(each)
             yield each
 
-    reader = csv.reader(source(line - 1), delimiter=separator, skipinitialspace=True, strict=strict)
+    rest = itertools.islice(lines(text), line - 1, None)
+    reader = csv.reader(source(rest), delimiter=separator, skipinitialspace=True, strict=strict)
     after_gap = False
     try:
         for raw in reader:

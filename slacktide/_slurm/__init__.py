@@ -1,4 +1,4 @@
-"""Slurm's commands, as clients of a Slacktide server. See docs/recipes/slurm.md."""
+"""These are Slurm's commands, as clients of a Slacktide server. See docs/recipes/slurm.md."""
 
 COMMANDS = ("sacct", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun")
 CLUSTER_NAME = "slacktide"

@@ -1,17 +1,14 @@
-"""What each launcher runs, with its own path as the first argument.
+"""Runs the command that a launcher is named for. Its path is the first argument.
 
 Engines start these commands often and give them little time, so none of them imports click.
 """
 
-import gc
-import importlib
-import io
-import os
 import signal
 import sys
 from pathlib import Path
 
 from slacktide._formats.text import is_utf8, printable
+from slacktide._host.startup import drop_output, import_for_good, prepare_standard_streams
 from slacktide._slurm.options import Answer
 from slacktide.errors import InvalidInput, SlacktideError
 
@@ -20,11 +17,7 @@ def _run(launcher: Path, arguments: list[str]) -> int:
     # A step passes its arguments on as they are.
     if launcher.name != "srun" and not all(map(is_utf8, arguments)):
         raise InvalidInput("an argument is not UTF-8 text: rename or convert it")
-    # Modules are never garbage, and looking through them would cost a fifth of a command's time.
-    gc.disable()
-    command = importlib.import_module(f"slacktide._slurm.{launcher.name}")
-    gc.freeze()
-    gc.enable()
+    command = import_for_good(f"slacktide._slurm.{launcher.name}")
     try:
         return int(command.main(arguments))
     except Answer as answer:
@@ -37,14 +30,13 @@ def _run(launcher: Path, arguments: list[str]) -> int:
 def main() -> int:
     del sys.argv[0]
     launcher = Path(sys.argv[0])
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    prepare_standard_streams()
     try:
         return _run(launcher, sys.argv[1:])
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        drop_output()
         return 128 + signal.SIGPIPE
     except SlacktideError as error:
         message = str(error)

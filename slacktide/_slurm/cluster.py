@@ -1,4 +1,4 @@
-"""What Slurm's commands ask the server."""
+"""Asks the server for the jobs, queues and nodes that Slurm's commands show."""
 
 import contextlib
 import functools
@@ -13,8 +13,9 @@ from typing import NamedTuple
 from slacktide._rpc import replies
 from slacktide._rpc.connection import Connection
 from slacktide._rpc.specs import TASK_STATES
+from slacktide._slurm.options import Given, listed
 from slacktide._slurm.records import JobSize, SlurmJob, bracketed
-from slacktide._slurm.values import JobId
+from slacktide._slurm.values import JobId, parse_job_id, split_list
 from slacktide.api.v1 import cluster_pb2, jobs_pb2
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
@@ -35,7 +36,7 @@ _ACTIVE = [state for state in TaskState if not state.ended]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class JobSelection:
-    """An empty field picks all."""
+    """A selection picks jobs for squeue, sacct and scancel. An empty field picks all."""
 
     ids: Sequence[JobId] = ()
     users: Collection[str] = ()
@@ -46,11 +47,23 @@ class JobSelection:
 
 
 class Found(NamedTuple):
+    """This is a job that a selection picked."""
+
     job: JobStatus
     # The indices that were asked for.
     tasks: str = ""
     # The job's only task, if it came with the job.
     sole_task: jobs_pb2.Task | None = None
+
+
+def read_selection(given: Given, ids: str, ended_after: float) -> JobSelection:
+    return JobSelection(
+        ids=[parse_job_id(text) for text in split_list(ids)],
+        users=[login_name()] if "me" in given else listed(given.get("user", "")),
+        names=listed(given.get("name", "")),
+        partitions=listed(given.get("partition", "")),
+        ended_after=ended_after,
+    )
 
 
 def login_name() -> str:
@@ -144,9 +157,9 @@ def _candidates(
             user=user, ended_after=selection.ended_after, sole_tasks=True
         )
         for page in connection.pages(JobsStub, lambda jobs: jobs.ListJobs, request):
-            for listed in page.jobs:
-                sole_task = listed.sole_task if listed.HasField("sole_task") else None
-                yield Found(replies.job_status(listed), sole_task=sole_task)
+            for each in page.jobs:
+                sole_task = each.sole_task if each.HasField("sole_task") else None
+                yield Found(replies.job_status(each), sole_task=sole_task)
 
 
 def _get(connection: Connection, job: int) -> jobs_pb2.Job:
@@ -166,6 +179,8 @@ def _as_one_task(job: JobStatus) -> jobs_pb2.Task:
 
 
 class _JobReader:
+    """A reader turns one job into the lines that Slurm would list for it."""
+
     def __init__(self, connection: Connection, found: Found) -> None:
         self._connection = connection
         self._job, self._picked, self._sole_task = found
@@ -177,13 +192,13 @@ class _JobReader:
             yield self._record(_as_one_task(self._job), None)
             return
         unstarted: dict[tuple[int, str], list[jobs_pb2.Task]] = {}
-        for listed in self._tasks(expand, _ACTIVE if active else []):
-            if self._total == 1 and listed.stage != ARRAY:
-                yield self._record(listed, None)
-            elif listed.attempts or expand:
-                yield self._record(listed, str(listed.index))
+        for task in self._tasks(expand, _ACTIVE if active else []):
+            if self._total == 1 and task.stage != ARRAY:
+                yield self._record(task, None)
+            elif task.attempts or expand:
+                yield self._record(task, str(task.index))
             else:
-                unstarted.setdefault((listed.state, listed.reason), []).append(listed)
+                unstarted.setdefault((task.state, task.reason), []).append(task)
         for group in unstarted.values():
             indices = [task.index for task in group[:_MOST_NAMED]]
             alone = self._picked.isdigit()

@@ -1,4 +1,4 @@
-"""The files of --output, --error and --input, whose names are patterns such as `%x-%4a.out`."""
+"""Names the files of --output, --error and --input, from patterns such as `%x-%4a.out`."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from slacktide._formats.indices import parse_array
-from slacktide._formats.output_files import placeholders
+from slacktide._formats.output_files import names_a_file, placeholders
 from slacktide._slurm.options import Given
 from slacktide._slurm.request import SlurmRequest
 from slacktide._slurm.values import TASK_ID_FACTOR
@@ -20,21 +20,13 @@ _NO_TASK = "4294967294"
 
 
 class Facts(NamedTuple):
-    """What a file's name may tell about a job, apart from where and as which task it runs."""
+    """These are what a file's name may tell about a job, but for its id, task and node."""
 
     name: str
     user: str
     is_array: bool
     # None for a batch script.
     step: str | None
-
-
-class Outputs(NamedTuple):
-    """These are the fields of `StageSpec`."""
-
-    stdout: str | None
-    stderr: str | None
-    append: bool
 
 
 def named(given: Given, option: str, facts: Facts) -> str | None:
@@ -45,7 +37,11 @@ def named(given: Given, option: str, facts: Facts) -> str | None:
     return os.devnull if pattern.lower() == "none" else pattern or None
 
 
-def outputs(request: SlurmRequest, facts: Facts, cwd: str, warnings: list[str]) -> Outputs:
+def outputs(
+    request: SlurmRequest, facts: Facts, cwd: str, warnings: list[str]
+) -> tuple[str | None, str | None, bool]:
+    """The stage's `stdout`, `stderr` and `append`."""
+
     def path(pattern: str) -> str:
         return _fill(pattern, facts, cwd, lambda text: text.replace("{", "{{}"), _placeholder)
 
@@ -55,8 +51,8 @@ def outputs(request: SlurmRequest, facts: Facts, cwd: str, warnings: list[str]) 
     error = named(given, "error", facts) or output
     stdout, stderr = output and path(output), error and path(error)
     if request.append or not facts.is_array or len(parse_array(given["array"])[0]) == 1:
-        return Outputs(stdout, stderr, request.append)
-    files = [file for file in (stdout, stderr) if file and file != os.devnull]
+        return stdout, stderr, request.append
+    files = [file for file in (stdout, stderr) if file and names_a_file(file)]
     shared = [file for file in files if "task" not in placeholders(file)]
     if shared and stdout in files and stdout not in shared:
         # Appending is for both streams, and would leave earlier output in each task's results.
@@ -66,7 +62,7 @@ def outputs(request: SlurmRequest, facts: Facts, cwd: str, warnings: list[str]) 
         )
     if shared:
         warnings.append("the tasks share an output file, so they add to what it already holds")
-    return Outputs(stdout, stderr, bool(shared))
+    return stdout, stderr, bool(shared)
 
 
 def shell_word(pattern: str, facts: Facts, cwd: str) -> str:

@@ -1,4 +1,4 @@
-"""Lists of nodes such as `n[01-03],gpu1`."""
+"""Reads and writes lists of nodes such as `n[01-03],gpu1`."""
 
 import re
 from collections.abc import Iterable

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from slacktide._formats.job_rules import check_job
 from slacktide._formats.text import is_utf8, quoted
-from slacktide._host import inherited as _inherited
+from slacktide._host import inherited
 from slacktide._rpc.connection import Connection
 from slacktide._slurm import CLUSTER_NAME, cluster, environment, files, placement, values
 from slacktide._slurm.options import launchers_folder, listed
@@ -38,8 +38,8 @@ def submission(
     queue = _queue(given.get("partition", ""), queues, warnings)
     at_most_once = "no-requeue" in given
     facts = files.Facts(name, cluster.login_name(), "array" in given, None if script else "0")
-    outputs = files.outputs(request, facts, cwd, warnings)
-    inherited, assigned = _exported(request, warnings)
+    stdout, stderr, append = files.outputs(request, facts, cwd, warnings)
+    env, assigned = _exported(request, warnings)
     own = {
         **environment.size_variables(request),
         "SLURM_CLUSTER_NAME": CLUSTER_NAME,
@@ -67,9 +67,9 @@ def submission(
         array=given.get("array"),
         cwd=cwd,
         env={name: value for name, value in assigned.items() if name not in own},
-        stdout=outputs.stdout,
-        stderr=outputs.stderr,
-        append=outputs.append,
+        stdout=stdout,
+        stderr=stderr,
+        append=append,
     )
     if not all(map(is_utf8, (*arguments, *given.values(), cwd, os.getcwd(), own[_START]))):
         raise InvalidInput(
@@ -84,9 +84,9 @@ def submission(
         after_any=request.dependencies.after_any,
         singleton=request.dependencies.singleton,
         held="hold" in given,
-        env=inherited | _inherited.origin() | own,
+        env=env | inherited.origin() | own,
         umask=_umask(),
-        limits={name: n for name, n in _inherited.soft_limits().items() if name in request.limits},
+        limits={name: n for name, n in inherited.soft_limits().items() if name in request.limits},
     )
     check_job(spec)
     return Submission(spec, os.urandom(16).hex(), tuple(warnings))
@@ -121,7 +121,7 @@ def _exported(request: SlurmRequest, warnings: list[str]) -> tuple[dict[str, str
 
 def _umask() -> int:
     if not (text := os.environ.get("SLURM_UMASK")):
-        return _inherited.umask()
+        return inherited.umask()
     if not re.fullmatch("0?[0-7]{1,3}", text):
         raise InvalidInput(f"SLURM_UMASK is {quoted(text)}: write one like 027")
     return int(text, 8)

@@ -1,6 +1,7 @@
-"""The --format and --Format of squeue and sinfo."""
+"""Lays out the listings of squeue and sinfo, as --format and --Format say."""
 
 import re
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -13,6 +14,8 @@ T = TypeVar("T")
 
 
 class Field(NamedTuple, Generic[T]):
+    """A field is something that a listing can show about each of its items."""
+
     # For --format. It may be empty.
     letter: str
     # For --Format, with spaces between.
@@ -37,22 +40,19 @@ class Layout(Generic[T]):
     prefix: str
     columns: Sequence[FormatColumn[T]]
 
-    def print(self, items: Iterable[T], *, header: bool) -> None:
+    def show(self, items: Iterable[T], given: Given) -> None:
         rows = [[printable(str(c.field.cell(item))) for c in self.columns] for item in items]
         titles = [column.field.title for column in self.columns]
         widths = [
             max(len(row[place]) for row in (titles, *rows)) if c.width is None else c.width
             for place, c in enumerate(self.columns)
         ]
-        if header:
-            self._print_row(
-                [t[: width or None] for t, width in zip(titles, widths, strict=True)], widths
-            )
+        if "noheader" not in given:
+            rows.insert(0, [t[: width or None] for t, width in zip(titles, widths, strict=True)])
+            if "long" in given:
+                print(time.ctime())
         for row in rows:
-            self._print_row(row, widths)
-
-    def _print_row(self, cells: Sequence[str], widths: Sequence[int]) -> None:
-        print(self.prefix + "".join(map(_fitted, cells, widths, self.columns)))
+            print(self.prefix + "".join(map(_fitted, row, widths, self.columns)))
 
 
 def _fitted(cell: str, width: int, column: FormatColumn[T]) -> str:

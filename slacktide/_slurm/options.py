@@ -1,4 +1,4 @@
-"""Command lines as Slurm's getopt_long reads them, which Python's getopt does only from 3.14."""
+"""Reads command lines as Slurm's getopt_long does, which Python's getopt can only from 3.14."""
 
 import os
 import sys
@@ -23,23 +23,21 @@ _SWITCHES = (
 
 
 class Answer(Exception):
-    """The text for --help or --version."""
+    """An answer is the text for --help or --version, which ends the command."""
 
 
 class _Option(NamedTuple):
     name: str
     letter: str
-    needs_value: bool
-    allows_value: bool
-    is_list: bool
+    # One of = + ? as in a parser's table, or empty for a flag.
+    takes: str
     other_names: list[str]
 
 
 def _option(word: str) -> _Option:
-    letter, _, spellings = word.rstrip("=?+").rpartition("|")
+    letter, _, spellings = (bare := word.rstrip("=?+")).rpartition("|")
     name, *other_names = spellings.split(",")
-    last = word[-1]
-    return _Option(name, letter, last in "=+", last in "=+?", last == "+", other_names)
+    return _Option(name, letter, word.removeprefix(bare), other_names)
 
 
 def names(table: str) -> list[str]:
@@ -47,10 +45,11 @@ def names(table: str) -> list[str]:
 
 
 class OptionParser:
-    """Tables have a word for each option, such as `D|chdir,workdir=` with its letter and names.
+    """A parser reads the options of one command, from tables that have a word for each.
 
-    One that ends in `=` needs a value, and one in `?` may have one. The last value counts, except
-    that those of an option with `+` add up to a list. So does the last of a group of `rivals`.
+    `D|chdir,workdir=` gives an option's letter and names. With `=` it needs a value, and with `?`
+    it may have one. The last value counts, except that those of an option with `+` add up to a
+    list. Of a group of `rivals`, only the last option counts.
     """
 
     def __init__(
@@ -80,6 +79,12 @@ class OptionParser:
             raise Answer(self._help())
         return given, [*words, *rest]
 
+    def read(self, arguments: list[str], variables: Mapping[str, str]) -> tuple[Given, list[str]]:
+        """Options and other words in any order, for this cluster. Flags override `variables`."""
+        given, words = self.parse(arguments, mixed=True)
+        check_cluster(given)
+        return from_variables(variables, os.environ) | given, words
+
     def parse_all(self, arguments: Iterable[str]) -> Given:
         given, words = self.parse(arguments)
         if words:
@@ -89,7 +94,7 @@ class OptionParser:
     def _read_long(self, word: str, rest: deque[str], given: Given) -> None:
         start, equals, value = word[2:].partition("=")
         option = self._by_name.get(start) or self._completed(start)
-        if equals and not option.allows_value:
+        if equals and not option.takes:
             raise InvalidInput(f"--{option.name} takes no value")
         self._store(given, option, value if equals else None, rest)
 
@@ -108,17 +113,17 @@ class OptionParser:
         for place, letter in enumerate(word[1:], 2):
             if not (option := self._by_letter.get(letter)):
                 raise InvalidInput(f"unrecognized option {quoted('-' + letter)}: see --help")
-            if option.allows_value:
+            if option.takes:
                 self._store(given, option, word[place:] or None, rest)
                 return
             self._store(given, option, None, rest)
 
     def _store(self, given: Given, option: _Option, value: str | None, rest: deque[str]) -> None:
-        if value is None and option.needs_value:
+        if value is None and option.takes in ("=", "+"):
             if not rest:
                 raise InvalidInput(f"--{option.name} needs a value")
             value = rest.popleft()
-        if option.is_list and option.name in given:
+        if option.takes == "+" and option.name in given:
             value = f"{given[option.name]},{value}"
         for name in next((group for group in self._rivals if option.name in group), [option.name]):
             given.pop(name, None)
@@ -126,7 +131,7 @@ class OptionParser:
 
     def _help(self) -> str:
         shown = (
-            f"{f'-{o.letter}/' if o.letter else ''}--{o.name}{'=X' if o.needs_value else ''}"
+            f"{o.letter and f'-{o.letter}/'}--{o.name}{'=X' * (o.takes in ('=', '+'))}"
             for o in map(_option, self._honoured.split())
         )
         listed = textwrap.fill("  ".join(shown), 80, break_on_hyphens=False)

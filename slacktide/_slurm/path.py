@@ -1,4 +1,4 @@
-"""`slacktide slurm-path`."""
+"""`slacktide slurm-path` writes a launcher for each of Slurm's commands."""
 
 import os
 import shlex

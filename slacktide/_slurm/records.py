@@ -1,4 +1,4 @@
-"""Jobs and tasks as Slurm would list them."""
+"""Describes jobs and tasks as Slurm would list them."""
 
 import enum
 from collections.abc import Callable, Iterable, Mapping
@@ -53,7 +53,7 @@ _REASONS = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class JobSize:
-    """What each task of a job asked for."""
+    """A job's size is what each of its tasks asked for."""
 
     cores: int
     memory_bytes: int | None
@@ -65,7 +65,7 @@ class JobSize:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SlurmJob:
-    """A job, a task of an array, or the tasks of an array that have not started."""
+    """This is a job, a task of an array, or the tasks of an array that have not started."""
 
     job: JobStatus
     # The first, if there are several.

@@ -1,4 +1,4 @@
-"""What the options of sbatch and srun ask for."""
+"""Works out what the options of sbatch and srun ask for."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -45,6 +45,8 @@ class Dependencies:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SlurmRequest:
+    """A request is what sbatch or srun was asked for, checked and in Slacktide's units."""
+
     # With the options that need no reading, such as the job's name.
     given: Given
     tasks: int
@@ -192,9 +194,7 @@ def _limits(propagate: str) -> Sequence[str]:
 
 def _appends(mode: str) -> bool:
     """$SLURM_OPEN_MODE has only the first letter."""
-    return (
-        _one_of({"a": "append", "t": "truncate"}.get(mode, mode), "append", "truncate") == "append"
-    )
+    return mode != "t" and (mode == "a" or _one_of(mode, "append", "truncate") == "append")
 
 
 def _resources(given: Given, tasks: int) -> tuple[dict[str, int], dict[str, str]]:

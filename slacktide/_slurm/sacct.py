@@ -1,4 +1,4 @@
-"""sacct."""
+"""sacct lists jobs with how they ended and what they used."""
 
 import os
 import re
@@ -11,7 +11,6 @@ from slacktide._formats.text import printable, quoted
 from slacktide._slurm import CLUSTER_NAME, cluster
 from slacktide._slurm.options import Answer, Given, OptionParser, check_cluster, listed
 from slacktide._slurm.records import SlurmJob, SlurmState, parse_states
-from slacktide._slurm.selection import read_selection
 from slacktide._slurm.values import format_elapsed, format_memory, format_moment, parse_moment
 from slacktide.errors import InvalidInput
 
@@ -29,6 +28,8 @@ _LONG = "JobID,JobIDRaw,JobName,Partition,MaxRSS,NTasks,AllocCPUS,Elapsed,State,
 
 
 class AccountingLine(NamedTuple):
+    """A line of the listing shows a job, or the step that is its script."""
+
     record: SlurmJob
     # Slurm lists a job's script again as a step, and only there says what it used.
     step: bool
@@ -191,7 +192,9 @@ def _records(given: Given) -> Iterator[SlurmJob]:
     if not (ids or given.keys() & {"user", "allusers"}):
         given = {**given, "me": ""}
     states = parse_states(listed(given.get("state") or "all"))
-    found = cluster.records(connect(), read_selection(given, ids, since), expand="array" in given)
+    found = cluster.records(
+        connect(), cluster.read_selection(given, ids, since), expand="array" in given
+    )
     return (
         record
         for record in found

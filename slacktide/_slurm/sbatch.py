@@ -1,4 +1,4 @@
-"""sbatch."""
+"""sbatch submits a script as a job."""
 
 import os
 import re

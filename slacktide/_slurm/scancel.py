@@ -1,4 +1,4 @@
-"""scancel."""
+"""scancel cancels jobs, by their ids or by filters."""
 
 import os
 import signal
@@ -10,15 +10,8 @@ from slacktide._client.job import Job
 from slacktide._formats.indices import Indices
 from slacktide._rpc.connection import Connection
 from slacktide._slurm import cluster
-from slacktide._slurm.options import (
-    OptionParser,
-    check_cluster,
-    from_variables,
-    listed,
-    variables_named,
-)
+from slacktide._slurm.options import OptionParser, from_variables, listed, variables_named
 from slacktide._slurm.records import SlurmState, parse_states
-from slacktide._slurm.selection import read_selection
 from slacktide._slurm.values import JobId, parse_signal
 from slacktide.errors import AccessDenied, InvalidInput, NotFound
 
@@ -34,22 +27,20 @@ _REFUSED_VARIABLES = variables_named("SCANCEL", "account qos wckey interactive")
 
 
 def main(arguments: list[str]) -> int:
-    given, words = OPTIONS.parse(arguments, mixed=True)
-    given = from_variables(variables_named("SCANCEL", " ".join(_FILTERS)), os.environ) | given
-    check_cluster(given)
+    given, words = OPTIONS.read(arguments, variables_named("SCANCEL", " ".join(_FILTERS)))
     for name in from_variables(_REFUSED_VARIABLES, os.environ):
         raise InvalidInput(f"SCANCEL_{name.upper()} is not supported, so nothing was cancelled")
     if parse_signal(given.get("signal", "KILL")) != signal.SIGKILL:
         raise InvalidInput("a job cannot be sent that signal: leave out --signal to cancel it")
     filtered = given.keys() & {"me", *_FILTERS}
-    selection = read_selection(given, ",".join(words), time.time())
+    selection = cluster.read_selection(given, ",".join(words), time.time())
     # An empty variable in a script must not come to mean all of the user's jobs.
     if empty := [name for name in _FILTERS if name in given and not listed(given[name])]:
         raise InvalidInput(f"--{empty[0]} is empty, so nothing was cancelled")
     if not selection.ids and (words or not filtered):
         raise InvalidInput("No job identification provided")
     if not selection.ids and not selection.users:
-        selection = read_selection({**given, "me": ""}, "", time.time())
+        selection = cluster.read_selection({**given, "me": ""}, "", time.time())
     states = parse_states(listed(given["state"])) if given.get("state") else None
     connection = connect()
     queues = cluster.partitions(connection) if selection.partitions else []

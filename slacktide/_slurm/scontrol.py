@@ -1,4 +1,4 @@
-"""As much of scontrol as scripts and engines use."""
+"""scontrol holds, releases and shows jobs, as far as scripts and engines use it."""
 
 import os
 import time
@@ -9,7 +9,6 @@ from slacktide._formats.text import printable
 from slacktide._slurm import CLUSTER_NAME, SLURM_VERSION, cluster, hostlist
 from slacktide._slurm.options import OptionParser
 from slacktide._slurm.records import SlurmJob
-from slacktide._slurm.selection import read_selection
 from slacktide._slurm.values import format_elapsed, format_memory, format_moment
 from slacktide.errors import InvalidInput, NotFound
 
@@ -18,7 +17,7 @@ OPTIONS = OptionParser(f"scontrol {_USAGE}", "o|oneliner", "d|details a|all Q|qu
 
 
 def main(arguments: list[str]) -> int:
-    given, words = OPTIONS.parse(arguments, mixed=True)
+    given, words = OPTIONS.read(arguments, {})
     match words:
         case ["hold" | "uhold" | "release" as verb, *ids] if any(ids):
             _set_held(",".join(ids), verb != "release")
@@ -37,7 +36,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _set_held(text: str, held: bool) -> None:
-    ids = read_selection({}, text, 0).ids
+    ids = cluster.read_selection({}, text, 0).ids
     if any(tasks for _, tasks in ids):
         raise InvalidInput("only a whole job can be held or released: give its id alone")
     connection = connect()
@@ -46,7 +45,7 @@ def _set_held(text: str, held: bool) -> None:
 
 
 def _show_jobs(ids: str, separator: str) -> None:
-    selection = read_selection({}, ids, time.time() - cluster.RECENT_SECONDS)
+    selection = cluster.read_selection({}, ids, time.time() - cluster.RECENT_SECONDS)
     records = list(cluster.records(connect(), selection))
     if not records and ids:
         raise NotFound("Invalid job id specified")

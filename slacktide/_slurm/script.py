@@ -1,4 +1,4 @@
-"""A batch script: its interpreter and its #SBATCH lines."""
+"""Reads a batch script, with its interpreter and its #SBATCH lines."""
 
 import re
 from collections.abc import Iterator

@@ -1,21 +1,13 @@
-"""sinfo. Each queue is a partition, and has all the nodes."""
+"""sinfo lists partitions and nodes. Each queue is a partition, and has all the nodes."""
 
 import os
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from slacktide._client.client import connect
 from slacktide._slurm import cluster, hostlist, layout
 from slacktide._slurm.layout import Field
-from slacktide._slurm.options import (
-    Given,
-    OptionParser,
-    check_cluster,
-    from_variables,
-    listed,
-    variables_named,
-)
+from slacktide._slurm.options import Given, OptionParser, check_cluster, from_variables, listed
 from slacktide._slurm.values import MIB
 from slacktide.results import NodeState, NodeStatus
 
@@ -40,6 +32,8 @@ _LEAST = {"c", "m", "e", "z"}
 
 
 class PartitionLine(NamedTuple):
+    """A line of the listing sums up some nodes of a partition."""
+
     partition: str
     is_default: bool
     nodes: list[NodeStatus]
@@ -147,7 +141,7 @@ FIELDS: list[Field[PartitionLine]] = [
 
 
 def main(arguments: list[str]) -> int:
-    given = from_variables(variables_named("SINFO", "partition sort"), os.environ)
+    given = from_variables({"SINFO_PARTITION": "partition", "SINFO_SORT": "sort"}, os.environ)
     given |= OPTIONS.parse_all(arguments)
     check_cluster(given)
     chosen = (text for flags, text in _FORMATS.items() if given.keys() >= set(flags))
@@ -164,9 +158,7 @@ def main(arguments: list[str]) -> int:
         partitions = []
     lines = _split(partitions, [column.field for column in columns.columns], given)
     layout.sort(lines, given.get("sort") or ("N" if "Node" in given else ""), FIELDS)
-    if "long" in given and "noheader" not in given:
-        print(time.ctime())
-    columns.print(lines, header="noheader" not in given)
+    columns.show(lines, given)
     return 0
 
 

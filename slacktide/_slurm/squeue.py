@@ -1,4 +1,4 @@
-"""squeue."""
+"""squeue lists the jobs that wait or run."""
 
 import os
 import time
@@ -8,9 +8,8 @@ from slacktide._client.client import connect
 from slacktide._formats.text import quoted
 from slacktide._slurm import CLUSTER_NAME, cluster, hostlist, layout
 from slacktide._slurm.layout import Field
-from slacktide._slurm.options import OptionParser, check_cluster, from_variables, listed
+from slacktide._slurm.options import OptionParser, listed
 from slacktide._slurm.records import ACTIVE, SlurmJob, SlurmState, parse_states
-from slacktide._slurm.selection import read_selection
 from slacktide._slurm.values import format_elapsed, format_memory, format_moment
 from slacktide.errors import InvalidInput, NotFound
 
@@ -106,12 +105,10 @@ FIELDS: list[Field[SlurmJob]] = [
 
 
 def main(arguments: list[str]) -> int:
-    given, words = OPTIONS.parse(arguments, mixed=True)
+    given, words = OPTIONS.read(arguments, _VARIABLES)
     # The ids after a -j are an argument of their own.
     if len(words) > ("jobs" in given):
         raise InvalidInput(f"Unrecognized option: {quoted(words[-1])}")
-    given = from_variables(_VARIABLES, os.environ) | given
-    check_cluster(given)
     default = _START if "start" in given else _LONG if "long" in given else None
     columns = layout.read_layout(
         given, default or os.environ.get("SQUEUE_FORMAT") or _DEFAULT, FIELDS
@@ -120,7 +117,7 @@ def main(arguments: list[str]) -> int:
     states = parse_states(asked) if asked else ACTIVE
     active = states <= ACTIVE
     since = time.time() - (0 if active else cluster.RECENT_SECONDS)
-    selection = read_selection(given, ",".join([given.get("jobs", ""), *words]), since)
+    selection = cluster.read_selection(given, ",".join([given.get("jobs", ""), *words]), since)
     nodes = set(hostlist.expand(given.get("nodelist", "")))
     connection = connect()
     found = cluster.records(connection, selection, expand="array" in given, active=active)
@@ -129,7 +126,5 @@ def main(arguments: list[str]) -> int:
     if not records and len(only.ids) == 1 and not cluster.jobs(connection, only):
         raise NotFound("Invalid job id specified")
     layout.sort(records, given.get("sort") or "P,t,-Q", FIELDS)
-    if "long" in given and "noheader" not in given:
-        print(time.ctime())
-    columns.print(records, header="noheader" not in given)
+    columns.show(records, given)
     return 0

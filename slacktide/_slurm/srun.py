@@ -1,8 +1,7 @@
-"""srun, for one task: a job of its own, or a step of the job that it is called in."""
+"""srun runs one task, as a job of its own or as a step of the job that it is called in."""
 
 import os
 import stat
-import sys
 from pathlib import Path
 
 from slacktide._slurm import environment, unsupported
@@ -87,14 +86,11 @@ def _run_as_job(request: SlurmRequest, command: list[str]) -> int:
     from slacktide._client.client import connect
     from slacktide._slurm import launch
 
-    if request.given.get("input", "").lower() in ("", "all", "0") and _has_input():
+    has_input = not stat.S_ISCHR(os.fstat(0).st_mode)
+    if has_input and request.given.get("input", "").lower() in ("", "all", "0"):
         raise InvalidInput(
             "the task would not get this standard input: name a file with --input, or give "
             "--input=none if it needs none"
         )
     connection = connect()
     return run_in_foreground(connection, launch.submission(connection, request, None, command))
-
-
-def _has_input() -> bool:
-    return sys.stdin is not None and not stat.S_ISCHR(os.fstat(0).st_mode)

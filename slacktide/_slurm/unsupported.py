@@ -1,4 +1,4 @@
-"""The options of sbatch and srun that Slacktide does nothing for, and which of them it refuses.
+"""Lists the options of sbatch and srun that Slacktide does nothing for, and refuses some.
 
 An option may be passed over only if the job runs as it would on Slurm with that option.
 """
@@ -27,24 +27,16 @@ _REFUSED = {
     "L|licenses=": ("", "give the nodes a named resource, and use --gres"),
     "tmp=": ("0+[kmgt]?", "give the nodes with room a label, and use --constraint"),
     "threads-per-core=": ("1", ""),
-    "cores-per-socket=": ("1", "use --cpus-per-task"),
-    "sockets-per-node=": ("1", "use --cpus-per-task"),
+    "cores-per-socket= sockets-per-node=": ("1", "use --cpus-per-task"),
     "B|extra-node-info=": (r"[1*](:[1*]){0,2}", "use --cpus-per-task"),
     "ntasks-per-socket=": ("", "use --ntasks"),
     "gpus-per-socket=": ("", "use --gpus"),
-    "S|core-spec=": ("0", ""),
-    "thread-spec=": ("0", ""),
+    "S|core-spec= thread-spec=": ("0", ""),
     "mem-bind=": (f"(({_AS_IT_IS}|local),?)+", "use numactl"),
     "gpu-bind=": (f"(({_AS_IT_IS}|closest),?)+", "give each srun its own --gpus"),
     "gres-flags=": ("disable-binding", ""),
-    **dict.fromkeys(
-        (
-            *("reservation=", "deadline=", "cpu-freq=", "gpu-freq=", "power=", "network="),
-            *("reboot", "mcs-label=", "uid=", "gid=", "container=", "container-image=", "bb="),
-            *("bbf=", "export-file=", "cluster-constraint=", "batch="),
-        ),
-        ("", ""),
-    ),
+    """reservation= deadline= cpu-freq= gpu-freq= power= network= reboot mcs-label= uid= gid=
+    container= container-image= bb= bbf= export-file= cluster-constraint= batch=""": ("", ""),
 }
 OF_BOTH = f"{_BOOKKEEPING} {_MOOT} {' '.join(_REFUSED)} M|clusters,cluster="
 
@@ -58,20 +50,16 @@ _REFUSED_IN_SRUN = {
     "r|relative=": ("0", "a job has one node"),
     "pty?": ("", "srun gives a task no terminal"),
     "l|label": ("", "there is only one task, so remove it"),
-    **dict.fromkeys(
-        (
-            *("multi-prog", "jobid=", "het-group=", "bcast?", "resv-ports?", "I|immediate?"),
-            *("prolog=", "epilog=", "task-prolog=", "task-epilog="),
-        ),
-        ("", ""),
-    ),
+    """multi-prog jobid= het-group= bcast? resv-ports? I|immediate? prolog= epilog= task-prolog=
+    task-epilog=""": ("", ""),
 }
 OF_SRUN = f"{_MOOT_IN_SRUN} {' '.join(_REFUSED_IN_SRUN)}"
 
 
 def check(given: Given) -> list[str]:
     """Refuses an option with which the job would differ, and returns warnings."""
-    for word, (harmless, instead) in (_REFUSED | _REFUSED_IN_SRUN).items():
+    rules = _REFUSED | _REFUSED_IN_SRUN
+    for word, harmless, instead in ((w, *rules[words]) for words in rules for w in words.split()):
         [name] = names(word)
         if (value := given.get(name)) is None:
             continue

@@ -1,4 +1,4 @@
-"""Slurm's spellings of amounts, times and job ids."""
+"""Reads and writes Slurm's spellings of amounts, times and job ids."""
 
 import re
 import signal
@@ -28,7 +28,7 @@ class JobId(NamedTuple):
 
 
 class EarlySignal(NamedTuple):
-    """A signal that comes some time before the limit."""
+    """This is the signal of --signal, which comes some time before the limit."""
 
     signal: int
     seconds: int
@@ -68,9 +68,9 @@ def parse_memory(text: str) -> int:
 
 def parse_signal(text: str) -> int:
     name = text.upper().removeprefix("SIG")
-    for known in signal.Signals.__members__:
-        if name in (known[3:], str(signal.Signals[known].value)):
-            return signal.Signals[known].value
+    for spelling, known in signal.Signals.__members__.items():
+        if name in (spelling[3:], str(known.value)):
+            return known.value
     raise InvalidInput(f"{quoted(text)} is not a signal: write one like USR1 or 10")
 
 

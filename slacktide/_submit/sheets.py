@@ -1,4 +1,4 @@
-"""Sample sheets, as spreadsheets save them or as Python programs hold them."""
+"""Reads sample sheets, as spreadsheets save them or as Python programs hold them."""
 
 import os
 import re
@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 from slacktide._formats.job_rules import MAX_COLUMN_NAME, MAX_ROWS, check_sheet, check_sheet_size
-from slacktide._formats.table import Content, find_table, read_content
+from slacktide._formats.table import find_table, read_content
 from slacktide._formats.table_layout import SEPARATORS
-from slacktide._formats.table_rows import Row
+from slacktide._formats.table_rows import Content, Row
 from slacktide._formats.text import printable, quoted
 from slacktide._submit import values
 from slacktide.errors import InvalidInput
@@ -39,8 +39,7 @@ def parse_sheet(content: Content) -> Sheet:
     rows: list[tuple[str, ...]] = []
     for row in body:
         _check_row(row, header)
-        cells = [*row.cells, *[""] * (len(header.cells) - len(row.cells))]
-        rows.append(tuple(cells[place] for place in named))
+        rows.append(tuple(row.cells[place] if place < len(row.cells) else "" for place in named))
         check_sheet_size(len(rows), len(columns))
     if not rows:
         raise InvalidInput(f"there is no row below the header in line {header.line}")
@@ -53,18 +52,13 @@ def _check_row(row: Row, header: Row) -> None:
     for place, cell in enumerate(row.cells[1:], 1):
         if cell and not (place < len(header.cells) and header.cells[place]):
             raise InvalidInput(f"line {row.line} has a value in column {place + 1}: name it")
-    if _is_note(row) and header.filled > 1:
+    # Such as a footer, or a row that was typed with another separator.
+    is_apart = row.filled == 1 < header.filled and (row.after_gap or row.width == 1)
+    if is_apart and any(mark in row.first for mark in (" ", *SEPARATORS)):
         raise InvalidInput(
             f"line {row.line} could be a note or a row, {quoted(row.first)}: "
             "remove it, or write it as the other rows are"
         )
-
-
-def _is_note(row: Row) -> bool:
-    """Such as a footer, or a row that was typed with another separator."""
-    if row.filled > 1 or not (row.after_gap or row.width == 1):
-        return False
-    return any(mark in row.first for mark in (" ", *SEPARATORS))
 
 
 def _check_no_units(rows: Sequence[Sequence[str]]) -> None:

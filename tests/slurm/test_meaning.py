@@ -172,6 +172,10 @@ def test_srun_passes_on_all_of_a_large_output(shell):
     shell.run("srun seq 5000000 | cmp - <(seq 5000000)")
 
 
+def test_srun_runs_with_its_standard_streams_closed(shell):
+    shell.run("srun sh -c 'echo hi; touch ran' <&- >&-; test -e ran")
+
+
 def test_srun_as_a_job_appends_if_asked(shell):
     shell.write("out", "earlier\n")
     shell.run("srun -o out sh -c 'echo new; echo error >&2'", SLURM_OPEN_MODE="append")

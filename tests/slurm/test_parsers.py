@@ -246,7 +246,7 @@ def test_both_kinds_of_format_fit_a_cell_as_printf_does(columns, cell):
         {"Format": ",".join(f"Name:{dot}{n}{end}" for dot, n, end in columns)},
     ):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            layout.read_layout(options, "", fields).print([cell], header=False)
+            layout.read_layout(options, "", fields).show([cell], {"noheader": ""})
         assert printed.getvalue() == f"{expected}\n"
 
 
@@ -274,7 +274,7 @@ def test_the_shell_expands_nothing_in_a_file_name(texts):
 @given(st.lists(st.sampled_from(["{", "}", "task", "job", ":2", "a"])).map("".join))
 def test_the_node_expands_nothing_in_a_file_name_but_slurms_placeholders(text):
     facts = files.Facts(name=text, user="", is_array=True, step=None)
-    pattern = files.outputs(request(f"-a 1-9 -o {text}%x%3a-%j"), facts, f"/a{text}", []).stdout
+    pattern = files.outputs(request(f"-a 1-9 -o {text}%x%3a-%j"), facts, f"/a{text}", [])[0]
     path = output_path(pattern, job=7, stage="array", task=2, attempt=1, node="n1")
     assert path == f"/a{text}/{text}{text}002-70000000002"
 

@@ -1,4 +1,4 @@
-"""Reads the journal. Clients are answered from here, so they see only what is durable."""
+"""This module reads the journal. Clients are answered from it, so see only what is durable."""
 
 import heapq
 from collections.abc import Collection, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Answers `why` for a job: from the core for its live tasks, and from the journal for the rest."""
+"""This module answers `why` for a job: from the core for live tasks, else from the journal."""
 
 from slacktide_jobmanager.records import JobRecord
 from slacktide_jobmanager.stage import UNSUCCESSFUL
@@ -8,8 +8,7 @@ from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.spec import TaskState
 from slacktide_rm.access import callers
 from slacktide_rm.access.tokens import Identity, Role
-from slacktide_rm.core.explain import ended as explain_ended
-from slacktide_rm.core.explain import tasks as explain
+from slacktide_rm.core.explain import ended, tasks
 from slacktide_rm.core.explain.advice import Asker
 from slacktide_rm.core.explain.tasks import TaskExplanation
 from slacktide_rm.journal import Reader
@@ -31,24 +30,24 @@ async def explain_job(
     asker = await as_asker(caller)
     explanations: list[TaskExplanation] = []
     if manager := runtime.cluster.jobs.managers.get(request.job):
-        explanations += explain.unended(
+        explanations += tasks.unended(
             runtime.cluster, manager, request.filter.stage, among, runtime.now(), asker
         )
-    ended, chosen, stages = await runtime.read(lambda reader: _ended(reader, request, among))
+    over, chosen, stages = await runtime.read(lambda reader: _ended(reader, request, among))
     job = lookup.current_record(runtime, request.job)
     deleted = None
     if job.blocked_on and job.state.ended:
         deleted = await runtime.read(lambda reader: _deleted_upstream(reader, job))
-    for each in ended[:_MAX_EXPLANATIONS]:
+    for each in over[:_MAX_EXPLANATIONS]:
         if failure := each.failure:
-            remedy = explain_ended.remedy(
+            remedy = ended.remedy(
                 runtime.cluster, job, failure, asker, alone=stages == 1, deleted=deleted
             )
             each.verdict = each.verdict._replace(remedy=remedy)
     # A task may have ended between the two looks.
-    seen = {(e.stage, e.tasks.describe()) for e in ended}
+    seen = {(e.stage, e.tasks.describe()) for e in over}
     explanations = [e for e in explanations if (e.stage, e.tasks.describe()) not in seen]
-    shown = [*explanations, *ended][:_MAX_EXPLANATIONS]
+    shown = [*explanations, *over][:_MAX_EXPLANATIONS]
     return pb.ExplainResponse(
         explanations=[replies.explanation_to(e, private=asker.owns(job)) for e in shown],
         omitted_tasks=max(chosen - sum(len(e.tasks) for e in shown), 0),
@@ -81,10 +80,10 @@ def _ended(
     chosen = 0
     for stage in lookup.stages_named(reader, request.job, request.filter.stage):
         spec = outlines[stage.number]
-        chosen += len(explain.indices_of(spec, stage).within(among.runs))
-        failures += explain.unstarted(stage, spec, among)
+        chosen += len(tasks.indices_of(spec, stage).within(among.runs))
+        failures += tasks.unstarted(stage, spec, among)
         for found, states in ((failures, UNSUCCESSFUL), (successes, (TaskState.SUCCEEDED,))):
             if (room := _MAX_EXPLANATIONS - len(found)) > 0 and stage.counts.keys() & states:
-                tasks = reader.placed_tasks(stage, among, states, room)
-                found += (explain.ended(task, spec) for task in tasks)
+                placed = reader.placed_tasks(stage, among, states, room)
+                found += (tasks.ended(task, spec) for task in placed)
     return failures + successes[:_FEW_SUCCESSES], chosen, len(outlines)

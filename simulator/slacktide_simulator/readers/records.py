@@ -1,13 +1,14 @@
-"""Reads the rows of a trace's table by the names of their columns."""
+"""This module reads the rows of a trace's table by the names of their columns."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from slacktide._formats.located import located
 from slacktide._formats.table import Table
 from slacktide._formats.units import MAX_BYTES, MAX_MILLICORES, parse_duration, parse_size
 from slacktide.errors import InvalidInput
-from slacktide_simulator.readers.text import check_seconds, located, number
+from slacktide_simulator.readers.text import check_seconds, number
 
 # A spreadsheet runs a cell that starts so, unless it has an apostrophe in front.
 FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
@@ -15,7 +16,7 @@ FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 
 @dataclass(slots=True)
 class TraceRow:
-    """A row of a trace, whose cells are read as times, cores and sizes."""
+    """This is a row of a trace, whose cells are read as times, cores and sizes."""
 
     line: int
     cells: dict[str, str]

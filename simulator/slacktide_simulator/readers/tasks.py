@@ -1,14 +1,15 @@
-"""A workload as CSV, one row for each task."""
+"""This module reads a workload as CSV, with one row for each task."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from slacktide._formats.job_rules import MAX_STAGES
+from slacktide._formats.located import located
 from slacktide._formats.table import Table
 from slacktide._formats.text import quoted
 from slacktide.errors import InvalidInput
 from slacktide_simulator.readers.records import TraceRow, records
-from slacktide_simulator.readers.text import check_count, located
+from slacktide_simulator.readers.text import check_count
 from slacktide_simulator.traces import TraceJob, TraceStage, Workload
 
 COLUMNS = ("job", "submit", "cores", "estimate", "duration")
@@ -18,7 +19,7 @@ _NO_ESTIMATE = frozenset({"", "-", "-1", "na", "n/a", "nan", "null", "none"})
 
 
 class _Submission(NamedTuple):
-    """What all the rows of a job must agree on."""
+    """This is what all the rows of a job must agree on."""
 
     submit: float
     user: str
@@ -28,7 +29,7 @@ class _Submission(NamedTuple):
 
 
 class _Kind(NamedTuple):
-    """What the tasks of one array have in common."""
+    """This is what the tasks of one array have in common."""
 
     stage: str
     after: tuple[str, ...]
@@ -38,25 +39,25 @@ class _Kind(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Draft:
+class _JobRows:
     line: int
     submission: _Submission
     durations: dict[_Kind, list[float]] = field(default_factory=dict)
 
 
 def parse_tasks(table: Table, source: object) -> Workload:
-    drafts: dict[str, _Draft] = {}
+    by_job: dict[str, _JobRows] = {}
     for row in records(table, source, COLUMNS):
         with located(source, row.line):
             job, submission = row.required("job"), _submission(row)
-            draft = drafts.setdefault(job, _Draft(row.line, submission))
-            _check_agreement(job, draft, submission)
-            draft.durations.setdefault(_kind(row), []).append(row.seconds("duration"))
-            check_count(len(draft.durations), MAX_STAGES, "kinds of task in this job")
+            rows = by_job.setdefault(job, _JobRows(row.line, submission))
+            _check_agreement(job, rows, submission)
+            rows.durations.setdefault(_kind(row), []).append(row.seconds("duration"))
+            check_count(len(rows.durations), MAX_STAGES, "kinds of task in this job")
     jobs = []
-    for job, draft in drafts.items():
-        with located(source, draft.line):
-            jobs.append(_job(job, draft))
+    for job, rows in by_job.items():
+        with located(source, rows.line):
+            jobs.append(_job(job, rows))
     unused = [n for n in table.header.names if n and n not in COLUMNS + OPTIONAL_COLUMNS]
     note = f"Ignored the workload's unknown columns: {', '.join(map(quoted, unused[:20]))}."
     return Workload(jobs, [note] if unused else [])
@@ -72,11 +73,11 @@ def _submission(row: TraceRow) -> _Submission:
     )
 
 
-def _check_agreement(job: str, draft: _Draft, submission: _Submission) -> None:
-    for column, first, this in zip(_Submission._fields, draft.submission, submission, strict=True):
+def _check_agreement(job: str, rows: _JobRows, submission: _Submission) -> None:
+    for column, first, this in zip(_Submission._fields, rows.submission, submission, strict=True):
         if first != this:
             raise InvalidInput(
-                f"job {job[:40]!r} has another {column} here than on line {draft.line}: "
+                f"job {job[:40]!r} has another {column} here than on line {rows.line}: "
                 "make them equal, or give these tasks a job of their own"
             )
 
@@ -94,14 +95,14 @@ def _kind(row: TraceRow) -> _Kind:
     )
 
 
-def _job(job: str, draft: _Draft) -> TraceJob:
+def _job(job: str, rows: _JobRows) -> TraceJob:
     arrays: dict[str, list[str]] = {}
-    for position, kind in enumerate(draft.durations):
+    for position, kind in enumerate(rows.durations):
         arrays.setdefault(kind.stage, []).append(f"s{position}")
-    links = sum(len(arrays.get(name, ())) for kind in draft.durations for name in kind.after)
+    links = sum(len(arrays.get(name, ())) for kind in rows.durations for name in kind.after)
     check_count(links, MAX_LINKS, "links between kinds of task in this job")
     stages = []
-    for position, (kind, durations) in enumerate(draft.durations.items()):
+    for position, (kind, durations) in enumerate(rows.durations.items()):
         if unknown := [name for name in kind.after if name not in arrays]:
             raise InvalidInput(f"job {job[:40]!r} has no stage {unknown[0][:40]!r} to come after")
         stages.append(
@@ -114,7 +115,7 @@ def _job(job: str, draft: _Draft) -> TraceJob:
                 after=[array for name in kind.after for array in arrays[name]],
             )
         )
-    submit, user, priority, queue, name = draft.submission
+    submit, user, priority, queue, name = rows.submission
     return TraceJob(
         id=job,
         submit=submit,

@@ -1,12 +1,13 @@
-"""Opens a trace, reads its cells as numbers, and says where a fault is."""
+"""This module opens a trace, and reads its cells as numbers."""
 
 import math
 import re
 import unicodedata
-from dataclasses import dataclass
 from pathlib import Path
 
-from slacktide._formats.table import Content, read_content
+from slacktide._formats.located import located
+from slacktide._formats.table import read_content
+from slacktide._formats.table_rows import Content
 from slacktide._formats.units import MAX_SECONDS
 from slacktide.errors import InvalidInput
 
@@ -20,22 +21,6 @@ def read_trace(path: Path) -> Content:
     with located(path):
         content = read_content(str(path), MAX_FILE_BYTES)
     return unicodedata.normalize("NFC", content) if isinstance(content, str) else content
-
-
-@dataclass(slots=True)
-class located:
-    """Says where the fault is, in any complaint about input. A generator would slow each row."""
-
-    place: object
-    line: int | None = None
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if isinstance(error, InvalidInput):
-            line = f", line {self.line}" if self.line else ""
-            raise InvalidInput(f"{self.place}{line}: {error}") from None
 
 
 def number(cell: str, what: str, *, decimal_comma_possible: bool = False) -> float:

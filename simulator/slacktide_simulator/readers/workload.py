@@ -1,15 +1,16 @@
-"""Tells a workload's format from its content, since names are no guide."""
+"""This module tells a workload's format from its content, since names are no guide."""
 
 import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
 
-from slacktide._formats.table import Content, Table, find_table
-from slacktide._formats.table_rows import lines
+from slacktide._formats.located import located
+from slacktide._formats.table import Table, find_table
+from slacktide._formats.table_rows import Content, lines
 from slacktide.errors import InvalidInput
 from slacktide_simulator.readers import swf, swim, tasks
-from slacktide_simulator.readers.text import located, read_trace
+from slacktide_simulator.readers.text import read_trace
 from slacktide_simulator.readers.wfformat import parse_wfformat
 from slacktide_simulator.traces import Workload
 
