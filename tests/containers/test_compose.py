@@ -173,6 +173,9 @@ def test_a_cluster_guards_its_tokens_follows_a_trace_and_keeps_its_jobs(compose,
             replay.terminate()
     eventually(lambda: compose.cores() == {"n1": 1, "n2": 1, "n3": 1})
 
+    # As release 0.1.0 left its volumes.
+    for name in ("n1", "n2", "n3"):
+        printed_in(compose.containers()[name], "chown -R slacktide /var/lib/slacktide")
     compose.make("down")
     assert os.listdir(compose.home) == []
     (compose.home / "client.json").write_text("a login to another cluster")
