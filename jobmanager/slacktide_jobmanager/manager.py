@@ -130,6 +130,8 @@ class JobManager:
         self.cancels = 0
         # It was submitted with many others, which are probably like it.
         self.in_batch = False
+        # The room that one of its tasks last asked the server for, for its files.
+        self.asked_bytes = 0
         self.stages_by_name: dict[str, Stage] = {}
         self.job = JobEntry(record.id, record.user, queue, record.priority, record.withheld)
         self.job.filtered, self.job.may_move_to_long = record.filtered, record.may_move_to_long

@@ -1,4 +1,4 @@
-"""Runs the core: steps it, makes each step durable, and only then lets its effects out."""
+"""The runtime steps the core, makes each step durable, and only then lets its effects out."""
 
 import asyncio
 import contextlib

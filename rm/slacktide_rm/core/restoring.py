@@ -18,6 +18,8 @@ _MAY_HAVE_RUN = Cause(
 
 @dataclass(frozen=True, slots=True)
 class Restored:
+    """What restoring a backup did to its jobs."""
+
     changes: Changes
     unfinished_jobs: int
     # Those that will not run again, unless someone retries them.

@@ -1,4 +1,4 @@
-"""The Files service. The server stores paths and bytes, and never makes a file of them."""
+"""The Files service stores paths and bytes, and never makes a file of them."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -34,8 +34,8 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
-class _View:
-    """The bundles that a caller may read."""
+class _Readable:
+    """These are the bundles that a caller may read."""
 
     job: int
     user: str
@@ -112,6 +112,7 @@ class FilesService(files_pb2_grpc.FilesServicer):
             live = runtime.cluster.attempts.by_id[request.held.attempt]
             if live.attempt.stop and live.attempt.stop.cause.reason is Reason.DRAIN:
                 raise AccessDenied("its drain is over, and the server still has no room")
+            live.manager.asked_bytes = request.bytes
             if not live.attempt.awaits_room:
                 with runtime.event() as cluster:
                     cluster.attempts.await_room(live, runtime.now())
@@ -205,17 +206,17 @@ class FilesService(files_pb2_grpc.FilesServicer):
 
     def _view(
         self, held: pb.HeldAttempt, job: int, stage: str, context: Context, action: str
-    ) -> _View:
+    ) -> _Readable:
         if live := self._held(held, context):
             record, spec = live.manager.record, live.stage.spec
             earlier = {s.record.number: s.spec.name for s in live.stage.upstream if s.spec.collect}
             paired = {s.record.number: s.spec.name for s in live.stage.partners if s.spec.collect}
-            return _View(record.id, record.user, earlier, spec.bundle, paired, live.task.index)
+            return _Readable(record.id, record.user, earlier, spec.bundle, paired, live.task.index)
         with self._runtime.reader.one_moment() as reader:
             record = lookup.stored_record(reader, job)
             callers.check_may_read(self._guard.caller(context), record, action)
             stages = lookup.stages_named(reader, job, stage)
-        return _View(job, record.user, {each.number: each.name for each in stages})
+        return _Readable(job, record.user, {each.number: each.name for each in stages})
 
 
 def _add_largest_jobs(held: pb.UserStorage, reader: Reader) -> None:
@@ -223,7 +224,7 @@ def _add_largest_jobs(held: pb.UserStorage, reader: Reader) -> None:
         held.largest_jobs.add(id=job.id, name=job.name, state=JOB_STATES[job.state], bytes=size)
 
 
-def _page(files: FileReader, view: _View, among: Indices, token: str) -> pb.ListBundlesResponse:
+def _page(files: FileReader, view: _Readable, among: Indices, token: str) -> pb.ListBundlesResponse:
     page, size = pb.ListBundlesResponse(), 0
 
     def add(bundle: int, stage: str, task: int) -> int:
@@ -253,7 +254,7 @@ def _page(files: FileReader, view: _View, among: Indices, token: str) -> pb.List
     return page
 
 
-def _next_bytes(files: FileReader, view: _View, request: pb.DownloadRequest) -> bytes:
+def _next_bytes(files: FileReader, view: _Readable, request: pb.DownloadRequest) -> bytes:
     data = bytearray()
     for place, bundle in enumerate(request.bundles):
         view.check(files, bundle)

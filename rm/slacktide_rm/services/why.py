@@ -1,6 +1,6 @@
 """This module answers `why` for a job: from the core for live tasks, else from the journal."""
 
-from slacktide_jobmanager.records import JobRecord
+from slacktide_jobmanager.records import JobRecord, Reason
 from slacktide_jobmanager.stage import UNSUCCESSFUL
 
 from slacktide._formats.indices import Indices
@@ -13,7 +13,7 @@ from slacktide_rm.core.explain.advice import Asker
 from slacktide_rm.core.explain.tasks import TaskExplanation
 from slacktide_rm.journal import Reader
 from slacktide_rm.runtime import Runtime
-from slacktide_rm.services import lookup, replies
+from slacktide_rm.services import lookup, replies, room
 
 _MAX_EXPLANATIONS = 100
 # More of them would only bury what the caller is asking about.
@@ -43,6 +43,10 @@ async def explain_job(
             remedy = ended.remedy(
                 runtime.cluster, job, failure, asker, alone=stages == 1, deleted=deleted
             )
+            each.verdict = each.verdict._replace(remedy=remedy)
+    if short := [each for each in explanations if each.verdict.reason is Reason.STORAGE]:
+        remedy = await room.remedy(runtime, job, asker)
+        for each in short:
             each.verdict = each.verdict._replace(remedy=remedy)
     # A task may have ended between the two looks.
     seen = {(e.stage, e.tasks.describe()) for e in over}
@@ -83,7 +87,7 @@ def _ended(
         chosen += len(tasks.indices_of(spec, stage).within(among.runs))
         failures += tasks.unstarted(stage, spec, among)
         for found, states in ((failures, UNSUCCESSFUL), (successes, (TaskState.SUCCEEDED,))):
-            if (room := _MAX_EXPLANATIONS - len(found)) > 0 and stage.counts.keys() & states:
-                placed = reader.placed_tasks(stage, among, states, room)
+            if (left := _MAX_EXPLANATIONS - len(found)) > 0 and stage.counts.keys() & states:
+                placed = reader.placed_tasks(stage, among, states, left)
                 found += (tasks.ended(task, spec) for task in placed)
     return failures + successes[:_FEW_SUCCESSES], chosen, len(outlines)

@@ -31,6 +31,8 @@ class Submitter(NamedTuple):
 
 
 class Route(NamedTuple):
+    """The queue that a new job goes to."""
+
     queue: Queue
     # It was chosen by estimated work, so a better estimate may still move it.
     filtered: bool = False

@@ -85,12 +85,16 @@ class WeighedNode(NamedTuple):
 
 
 class BetterNodeWait(NamedTuple):
+    """A task's wait for a busy node on which it should end sooner."""
+
     since: float
     node: str
     candidates: tuple[WeighedNode, ...]
 
 
 class InputWait(NamedTuple):
+    """A task's wait for a node that has its input."""
+
     since: float
     until: float
     network_load: float

@@ -36,6 +36,8 @@ class NodeKind:
 
 @dataclass(slots=True)
 class Shortfall:
+    """The waiting tasks that more nodes would start, and how many nodes that takes."""
+
     tasks: int = 0
     nodes: int = 0
     # Tasks wait under a maximum that is a part of the cluster, and so would fall with it.

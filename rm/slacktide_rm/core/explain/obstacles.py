@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import assert_never
 
 from slacktide_jobmanager.manager import JobManager
-from slacktide_jobmanager.records import JobRecord, Reason
+from slacktide_jobmanager.records import Reason
 from slacktide_jobmanager.stage import Stage
 from slacktide_scheduler.granted.node_reservations import Reservation
 from slacktide_scheduler.model.queues import Limit
 from slacktide_scheduler.model.resources import ALL_SEATS, CORES, MEMORY, SEATS
 from slacktide_scheduler.model.work import NORMAL_PRIORITY, BetterNodeWait, InputWait
 from slacktide_scheduler.passes.preemption import may_reclaim
-from slacktide_scheduler.reports import diagnosis as found
+from slacktide_scheduler.reports import diagnosis
 from slacktide_scheduler.settings import Fraction
 
 from slacktide._formats.units import counted, format_cores, format_duration
@@ -43,18 +43,19 @@ class Question:
         return self.asker.as_owner(job, f"{run(f'cancel {job.id}')} and {again} {how}")
 
 
-def in_words(obstacle: found.Obstacle, question: Question) -> Verdict:
+def in_words(obstacle: diagnosis.Obstacle, question: Question) -> Verdict:
     asker, queue, now = question.asker, question.manager.job.queue, question.now
     match obstacle:
-        case found.Held() if (job := question.manager.record).awaits_room and not job.held:
+        case diagnosis.Held() if (job := question.manager.record).awaits_room and not job.held:
             summary = f"the server has no room for more of {job.user}'s files and records"
-            return Verdict(Reason.STORAGE, summary, make_room(job, asker))
-        case found.Held():
+            # The shell adds the remedy, since only the journal knows what could be deleted.
+            return Verdict(Reason.STORAGE, summary)
+        case diagnosis.Held():
             return Verdict(Wait.HELD, "the job is on hold", question.release())
-        case found.NoNodes():
+        case diagnosis.NoNodes():
             remedy = asker.as_admin("start `slacktide agent` on a machine")
             return Verdict(Wait.NO_NODES, "the cluster has no nodes", remedy)
-        case found.NoSuchLabel(name, value):
+        case diagnosis.NoSuchLabel(name, value):
             labels = question.stage.request.shape.labels
             flags = " ".join(f"--label {label}={wanted}" for label, wanted in labels)
             return Verdict(
@@ -63,11 +64,11 @@ def in_words(obstacle: found.Obstacle, question: Question) -> Verdict:
                 f"{question.submit_again(f'without --require {name}={value}')}; "
                 f"or {asker.as_admin(f'start an agent with {flags}')}",
             )
-        case found.NoSuchNode():
+        case diagnosis.NoSuchNode():
             return _no_such_node(obstacle, question)
-        case found.TooLarge():
+        case diagnosis.TooLarge():
             return _too_large(obstacle, question)
-        case found.NodesClosed(names):
+        case diagnosis.NodesClosed(names):
             members = (question.cluster.members.by_name[name] for name in names)
             remedies = (reopen(member, asker) for member in members)
             return Verdict(
@@ -75,7 +76,7 @@ def in_words(obstacle: found.Obstacle, question: Question) -> Verdict:
                 f"every suitable node is silent, draining, faulty or quarantined: {some_of(names)}",
                 next(filter(None, remedies), "it starts when one is back, or another node joins"),
             )
-        case found.NotAdmitted(ahead):
+        case diagnosis.NotAdmitted(ahead):
             return Verdict(
                 Wait.MAX_ACTIVE_JOBS,
                 f"queue {queue.name} has {counted(queue.active_jobs, 'active job')}, and allows "
@@ -85,9 +86,9 @@ def in_words(obstacle: found.Obstacle, question: Question) -> Verdict:
             )
         case Limit():
             return _limit(obstacle, question)
-        case found.Declined(names):
+        case diagnosis.Declined(names):
             return declined(names, question)
-        case found.NoRoom():
+        case diagnosis.NoRoom():
             return _no_room(obstacle, question)
         case Reservation(node=node, holder=holder, backfill_until=until):
             remedy = "it starts after that job's task has"
@@ -115,7 +116,7 @@ def in_words(obstacle: found.Obstacle, question: Question) -> Verdict:
                 f"it starts there, or on any node in {left}; "
                 f"or to start it now, {question.prioritise(NORMAL_PRIORITY + 1)}",
             )
-        case found.Starting():
+        case diagnosis.Starting():
             return Verdict(Wait.STARTING, "a node has room, and it is about to start")
         case _:
             assert_never(obstacle)
@@ -135,12 +136,6 @@ def reopen(member: Member, asker: Asker) -> str:
     if record.drain or record.quarantined:
         steps.append(run(f"undrain {record.name}"))
     return asker.as_admin(", and ".join(steps)) if steps else ""
-
-
-def make_room(job: JobRecord, asker: Asker) -> str:
-    free = "see `slacktide storage`, then run `slacktide delete ID` for jobs that can go"
-    grant = f"raise user_storage and {run('reload')}, or free the server's disk if that is full"
-    return f"{asker.as_owner(job, free)}; or {asker.as_admin(grant)}"
 
 
 def declined(names: list[str], question: Question) -> Verdict:
@@ -214,7 +209,7 @@ def _limit(limit: Limit, question: Question) -> Verdict:
     )
 
 
-def _no_such_node(obstacle: found.NoSuchNode, question: Question) -> Verdict:
+def _no_such_node(obstacle: diagnosis.NoSuchNode, question: Question) -> Verdict:
     labels = "".join(f" --label {k}={v}" for k, v in question.stage.request.shape.labels)
     if named := [name for name in obstacle.only if name not in obstacle.excluded]:
         summary = f"it may run only on {some_of(named)}, and no suitable node has that name"
@@ -230,7 +225,7 @@ def _no_such_node(obstacle: found.NoSuchNode, question: Question) -> Verdict:
     return Verdict(Wait.NO_SUCH_NODE, summary, "; or ".join(ways))
 
 
-def _too_large(obstacle: found.TooLarge, question: Question) -> Verdict:
+def _too_large(obstacle: diagnosis.TooLarge, question: Question) -> Verdict:
     resource = obstacle.resource
     wanted, most = amount(resource, obstacle.wanted), amount(resource, obstacle.most)
     if not obstacle.peak:
@@ -267,7 +262,7 @@ def _ask_for_less(resource: str, most: int, question: Question) -> str:
     return f"if less will do, {question.asker.as_owner(job, action)}"
 
 
-def _no_room(obstacle: found.NoRoom, question: Question) -> Verdict:
+def _no_room(obstacle: diagnosis.NoRoom, question: Question) -> Verdict:
     scheduler, now = question.cluster.scheduler, question.now
     resource, queue, policy = obstacle.resource, question.manager.job.queue, scheduler.policy
     suitable = f"the {counted(obstacle.nodes, 'node')} that could hold it"
@@ -291,6 +286,8 @@ def _no_room(obstacle: found.NoRoom, question: Question) -> Verdict:
         remedy += f"; in {due} queue {queue.name} may take back its guarantee of {guarantee}"
     elif priority := scheduler.priority_to_preempt(question.stage.request, now):
         remedy += f"; or to start it now in place of other work, {question.prioritise(priority)}"
-    elif obstacle.jobs_ahead and (priority := found.priority_to_lead(question.manager.job, policy)):
+    elif obstacle.jobs_ahead and (
+        priority := diagnosis.priority_to_lead(question.manager.job, policy)
+    ):
         remedy += f"; to put it first in its queue, {question.prioritise(priority)}"
     return Verdict(Wait.NO_ROOM, summary, remedy)

@@ -19,7 +19,7 @@ from slacktide_rm.core.attempts.live import LiveAttempt
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.explain.advice import Asker, Verdict, Wait
 from slacktide_rm.core.explain.ended import TaskFailure
-from slacktide_rm.core.explain.obstacles import Question, in_words, limit_in_words, make_room
+from slacktide_rm.core.explain.obstacles import Question, in_words, limit_in_words
 from slacktide_rm.core.jobs.registry import select_stages
 from slacktide_rm.core.phrases import cores, some_of
 
@@ -235,7 +235,7 @@ def _placed_verdict(cluster: Cluster, live: LiveAttempt, asker: Asker, now: floa
         return Verdict(Wait.STOPPING, f"it is being stopped: {attempt.stop.cause.detail}")
     if attempt.awaits_room:
         summary = f"it has finished, and its files wait on {attempt.node} for room on the server"
-        return Verdict(Reason.STORAGE, summary, make_room(live.manager.record, asker))
+        return Verdict(Reason.STORAGE, summary)
     if hung_paths.is_hung(task):
         return _hung(Question(cluster, live.manager, live.stage, asker, now), live)
     if task.state is TaskState.SUSPENDED:

@@ -271,6 +271,11 @@ class Jobs:
                     record.awaits_room = awaits
                     self._scheduler.set_held(manager.job, record.withheld, now)
 
+    def bytes_awaiting_room(self, user: str) -> int:
+        """About how much the user's files that wait on nodes would take."""
+        lives = (live for live in self._attempts.by_id.values() if live.attempt.awaits_room)
+        return sum(live.manager.asked_bytes for live in lives if live.manager.record.user == user)
+
     def count_changes(self) -> Counter[str]:
         """Call this before the changes are written. Returns the bytes that they add, by user."""
         changes = self._context.changes
