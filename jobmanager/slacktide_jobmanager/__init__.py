@@ -1,1 +1,1 @@
-"""One job's progress: stages, arrays, retries and estimates. No I/O and no clock."""
+"""This package follows a job's stages, retries and estimates. It has no I/O and no clock."""

@@ -1,4 +1,4 @@
-"""What each task of a stage works on: its row of a sheet, and its input."""
+"""This module finds what each task works on: its row of a sheet, and its input."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ _NAME_CHARACTERS = 100
 
 @dataclass(frozen=True, slots=True)
 class Items:
-    """The rows and inputs of one stage's tasks."""
+    """These are the rows and inputs of one stage's tasks."""
 
     sheet: Sheet | None = None
     # The column that tells its rows apart.

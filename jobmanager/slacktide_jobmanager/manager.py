@@ -1,4 +1,4 @@
-"""Follows one job: asks for what its ready tasks need, and decides what each ending means."""
+"""A job manager asks for what its job's ready tasks need, and decides what each ending means."""
 
 import enum
 import sys
@@ -34,7 +34,7 @@ ALL_TASKS = parse_selection("")
 
 
 class AttemptOutcome(enum.Enum):
-    """How an attempt ended."""
+    """An outcome says how an attempt ended."""
 
     SUCCEEDED = enum.auto()
     # By the task's own doing. It uses a retry.
@@ -50,7 +50,7 @@ class AttemptOutcome(enum.Enum):
 
 @dataclass(slots=True)
 class ManagerContext:
-    """What all the managers of a cluster work with."""
+    """This is what all the job managers of a cluster share."""
 
     scheduler: Scheduler
     estimates: Estimates
@@ -73,7 +73,7 @@ class ManagerContext:
 
 @dataclass(frozen=True, slots=True)
 class NewLimits:
-    """What a retry changes. None keeps the old value."""
+    """These are the limits that a retry changes. None keeps the old value."""
 
     millicores: int | None = None
     memory_bytes: int | None = None

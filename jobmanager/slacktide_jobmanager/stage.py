@@ -1,4 +1,4 @@
-"""One stage's tasks: ranges for those never placed, and an object for each that is under way."""
+"""A stage keeps its tasks as ranges until they are placed, and as objects while under way."""
 
 from bisect import bisect_left
 from collections import OrderedDict
@@ -37,7 +37,7 @@ def from_runs(runs: Runs) -> Indices:
 
 
 class _Recorded(Indices):
-    """Keeps a record's runs in step with it: scattered failures make too many to convert anew."""
+    """These indices keep a record's runs up to date, which may be too many to convert anew."""
 
     __slots__ = ("_stored",)
 

@@ -1,4 +1,4 @@
-"""The states to which a task may go from each state."""
+"""This table lists the states to which a task may go from each state."""
 
 from slacktide.spec import TaskState
 

@@ -1,1 +1,1 @@
-"""Scheduling policy: whose task goes next, where, and what gives way. No I/O and no clock."""
+"""This package decides whose task goes next, where, and what gives way. It has no I/O or clock."""

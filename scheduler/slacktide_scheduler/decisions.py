@@ -1,4 +1,4 @@
-"""What a scheduling pass decides. The scheduler's state already shows each one."""
+"""These are the decisions of a pass. The scheduler's state already shows each one."""
 
 from dataclasses import dataclass
 

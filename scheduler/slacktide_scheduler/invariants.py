@@ -1,4 +1,4 @@
-"""What must hold between any two events. Tests call `validate` after each one."""
+"""This module checks what must hold in the scheduler between events. Tests call it after each."""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The scheduler as the RM and the job managers see it: events in, and decisions out of `plan`."""
+"""The RM and the job managers use this scheduler: events go in, and `plan` gives decisions."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence, Set

@@ -1,4 +1,4 @@
-"""Everything that an operator can choose about scheduling, with its default."""
+"""This is everything that an operator can choose about scheduling, with its default."""
 
 import enum
 from dataclasses import dataclass
@@ -32,21 +32,21 @@ class PlacementName(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Fraction:
-    """A part of a whole, from 0 to 1, of every resource alike."""
+    """A fraction is a part of a whole, from 0 to 1, of every resource alike."""
 
     value: float
 
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    """A claim on what siblings with fractions and absolute amounts leave, in proportion."""
+    """A weight claims, in proportion, what siblings with fractions and absolute amounts leave."""
 
     value: float
 
 
 @dataclass(frozen=True, slots=True)
 class Absolute:
-    """Fixed amounts. A resource that is left out has no guarantee of its own, and no limit."""
+    """These are fixed amounts. A resource that is left out has no guarantee and no limit."""
 
     millicores: int | None = None
     memory_bytes: int | None = None
@@ -65,7 +65,7 @@ class AccessList:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class QueueSettings:
-    """The settings of one queue. Jobs run only in queues with no children. Nothing is inherited,
+    """These settings are one queue's. Jobs run only in leaves. Nothing is inherited,
     so whoever builds the tree writes each queue's own values, its access lists included."""
 
     # The path from the top, joined by dots.
@@ -99,7 +99,7 @@ class QueueSettings:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class QueueMapping:
-    """Sends jobs that name no queue to `queue`. With neither a user nor a group it matches all.
+    """A mapping sends jobs that name no queue to `queue`. With no user or group it matches all.
 
     `queue` may hold {user} and {group}, the submitter's primary group. A rule that comes to a
     queue that does not exist is passed over.
@@ -114,7 +114,7 @@ class QueueMapping:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Policy:
-    """All the settings of a scheduler."""
+    """A policy is all the settings of a scheduler."""
 
     order: Order = Order.SHORT_FIRST
     placement: PlacementName = PlacementName.LEVELS

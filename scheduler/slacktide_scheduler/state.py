@@ -1,4 +1,4 @@
-"""All that the scheduler knows between passes."""
+"""The state is all that the scheduler knows between passes."""
 
 import math
 

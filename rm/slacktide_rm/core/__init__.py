@@ -1,1 +1,1 @@
-"""The cluster's state machine. Events and the time go in; records and orders come out."""
+"""This package is the cluster's state machine. Events go in, and records and orders come out."""

@@ -1,4 +1,4 @@
-"""The whole state machine. Feed events to its parts, and then call `step`."""
+"""This module joins the parts of the state machine. Feed them events, and then call `step`."""
 
 from typing import assert_never
 
@@ -24,7 +24,7 @@ from slacktide_rm.core.usage import UsageTally
 
 
 class Cluster:
-    """The state of a cluster.
+    """This is the whole state of a cluster.
 
     Users' events go to `jobs` and `managed`, and agents' and operators' to `members`.
     An event that raises has changed nothing. Times are seconds on any clock that never goes back.

@@ -1,4 +1,4 @@
-"""Lines tiny tasks up on their nodes, and calls back those that may no longer start."""
+"""This module lines tiny tasks up on their nodes, and recalls those that may no longer start."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""A set of keys, each of which falls due at some time."""
+"""This module keeps a set of keys, each of which falls due at some time."""
 
 import heapq
 import math

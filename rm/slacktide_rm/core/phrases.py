@@ -1,4 +1,4 @@
-"""Amounts and lists as they read in a sentence."""
+"""This module words amounts and lists for use in a sentence."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What becomes of the jobs in a backup, given that the cluster went on after it was made."""
+"""This module decides what becomes of a backup's jobs, since the cluster went on after it."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ _MAY_HAVE_RUN = Cause(
 
 @dataclass(frozen=True, slots=True)
 class Restored:
-    """What restoring a backup did to its jobs."""
+    """This is what restoring a backup did to its jobs."""
 
     changes: Changes
     unfinished_jobs: int

@@ -1,4 +1,4 @@
-"""What jobs keep in the journal: how much room that takes, and when their secrets can go."""
+"""This module counts the room that jobs take in the journal, and drops their secrets in time."""
 
 from collections import Counter
 from collections.abc import Iterable

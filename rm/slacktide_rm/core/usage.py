@@ -1,4 +1,4 @@
-"""Adds up the work of attempts: by user, queue and time for `usage`, and by what came of it."""
+"""This module adds up the work of attempts by user, queue and time, and by what came of it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ Account = tuple[int, int, str, str]
 
 @dataclass(slots=True)
 class UsageTally:
-    """The core-seconds that were used since the last step."""
+    """These are the core-seconds that were used since the last step."""
 
     used: defaultdict[Account, float] = field(default_factory=lambda: defaultdict(float))
     # By queue: the work of attempts that ended, and the work that suspension kept.

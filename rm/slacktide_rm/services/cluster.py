@@ -1,4 +1,4 @@
-"""The Cluster service."""
+"""The Cluster service answers for nodes, queues and usage, and reloads the configuration."""
 
 import asyncio
 import contextlib

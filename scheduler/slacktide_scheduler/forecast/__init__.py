@@ -1,1 +1,1 @@
-"""What nodes are likely to do, judged by what they have done."""
+"""This package judges what nodes are likely to do by what they have done."""

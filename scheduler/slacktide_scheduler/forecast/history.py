@@ -1,4 +1,4 @@
-"""What the nodes' cores have done, as far as placement and patience need to know."""
+"""This module remembers what the nodes' cores have done, for placement and patience."""
 
 from array import array
 from bisect import bisect_left, bisect_right, insort
@@ -21,7 +21,7 @@ _LEAST_WATCHED_SECONDS = 3600.0
 
 
 class Gaps:
-    """The last day's times between one change of a node's cores and its next, over the pool."""
+    """A gap is the time between two changes of a node's cores. These are the last day's."""
 
     def __init__(self) -> None:
         self._changes: deque[tuple[float, float, bool]] = deque()
@@ -71,7 +71,7 @@ class _NodeHistory:
 
 
 class History:
-    """The recent changes of every node's cores. A restarted RM replays them, oldest first.
+    """This holds the recent changes of all nodes. A restarted RM replays them, oldest first.
 
     An outage is the time from a shrink until the node again has the cores that it had before.
     """

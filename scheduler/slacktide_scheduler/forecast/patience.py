@@ -1,4 +1,4 @@
-"""How long a task that a shrink suspended waits for room before it starts over elsewhere."""
+"""Patience is how long a suspended task waits for room before it starts over elsewhere."""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""How often each node falls below each level of cores. docs/scheduling.md has the formulas."""
+"""This module estimates how often each node falls below each level. See docs/scheduling.md."""
 
 import math
 from bisect import bisect_left
@@ -59,7 +59,7 @@ def _rungs_between(low: Column, high: Column) -> tuple[Column, Column]:
 
 
 class ShrinkRates:
-    """A table of decaying counts of falls, with a row for each node and a column for each rung."""
+    """This table has decaying counts of falls, in a row for each node and a column per rung."""
 
     def __init__(self) -> None:
         # By node, as of `_counted_at`. `_top` is the rung that it stands at.

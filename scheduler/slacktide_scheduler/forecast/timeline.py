@@ -1,4 +1,4 @@
-"""What each node will hold as its tasks end, going by their estimates."""
+"""A timeline is what a node will hold as its tasks end, going by their estimates."""
 
 import math
 from bisect import insort
@@ -37,7 +37,7 @@ class _Timeline:
 
 
 class Timelines:
-    """The timelines of the nodes during one pass. Each is made when it is first asked for."""
+    """These are the nodes' timelines in one pass. Each is made when it is first asked for."""
 
     def __init__(self, nodes: NodeTable, now: float) -> None:
         self._nodes = nodes

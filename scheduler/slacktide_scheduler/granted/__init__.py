@@ -1,1 +1,1 @@
-"""Who holds which resources, and what is set aside for whom."""
+"""This package records who holds which resources, and what is reserved for whom."""

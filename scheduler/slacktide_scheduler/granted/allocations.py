@@ -1,4 +1,4 @@
-"""All allocations. Every change to what one holds goes through here."""
+"""This module keeps all allocations. Every change to what one holds goes through it."""
 
 import math
 from collections.abc import Iterable

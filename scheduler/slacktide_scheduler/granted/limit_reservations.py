@@ -1,4 +1,4 @@
-"""Keeps part of a queue's or a user's maximum for a starved task, which narrower ones would pass.
+"""This module keeps part of a queue's or a user's maximum for a starved task.
 
 `node_reservations` does the same for a node.
 """

@@ -1,4 +1,4 @@
-"""Keeps a node's cores for a wide task as they come free, while short tasks backfill."""
+"""This module keeps a node's cores for a wide task as they come free, while short ones backfill."""
 
 from collections.abc import Collection, Container, Iterator
 from typing import NamedTuple
@@ -13,7 +13,7 @@ _MOST_FOR_A_QUEUE = 16
 
 
 class Reservation(NamedTuple):
-    """Room on a node that is kept for one task as it comes free."""
+    """A reservation is room on a node that is kept for one task as it comes free."""
 
     node: Node
     # A task that waits to start, or a suspended one that waits to resume.

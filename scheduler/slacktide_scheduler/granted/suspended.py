@@ -1,4 +1,4 @@
-"""Which suspended tasks a pass looks at."""
+"""This module keeps the suspended tasks, and says which of them a pass looks at."""
 
 import heapq
 import math
@@ -12,7 +12,7 @@ _LEAST_SECONDS, _MOST_SECONDS = 10.0, 120.0
 
 
 class SuspendedTasks:
-    """The tasks that are suspended.
+    """These are the tasks that are suspended.
 
     A pass looks at them all or, as a short cut, at those whose node has changed and at a few whose
     time has come.

@@ -1,1 +1,1 @@
-"""The nouns of scheduling: resources, work, nodes and queues."""
+"""This package has the nouns of scheduling: resources, work, nodes and queues."""

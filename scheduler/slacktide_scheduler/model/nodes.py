@@ -1,4 +1,4 @@
-"""The nodes, with all that matching reads kept in numpy columns."""
+"""This module keeps the nodes, with their resources in numpy columns."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -37,7 +37,7 @@ class Node:
 
 
 class NodeTable:
-    """The table of all nodes. Each has a row, called its slot, and a mask picks some rows."""
+    """This table has a row, called a slot, for each node. A mask picks some of the rows."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, Node] = {}

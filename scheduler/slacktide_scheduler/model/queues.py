@@ -1,4 +1,4 @@
-"""The queue tree: what each queue is entitled to, what it uses, and the limits that follow."""
+"""The queue tree says what each queue is entitled to, what it uses, and which limits follow."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Entitlement = dict[str, float]
 
 
 class Limit(NamedTuple):
-    """A maximum that more use would exceed: a queue's, or with `user`, one user's in that queue."""
+    """A limit is a maximum that more use would exceed: a queue's, or one user's in that queue."""
 
     queue: Queue
     user: str | None
@@ -36,7 +36,7 @@ class Limit(NamedTuple):
 
 
 class Rest(NamedTuple):
-    """A time in which shorter work may pass starved jobs. It is as long as the last task ran."""
+    """A rest is a time after a task, and as long, in which shorter work may pass starved jobs."""
 
     until: float
     # It holds back only jobs that have waited since this or later, so it cannot be renewed forever.

@@ -1,4 +1,4 @@
-"""Amounts of resources: cores in millicores, memory in bytes, and named ones such as `gpu`."""
+"""Resources are cores in millicores, memory in bytes, and named ones such as `gpu`."""
 
 import functools
 from collections.abc import Hashable, Iterator, Mapping
@@ -22,7 +22,7 @@ def tally(counts: dict[K, int], key: K, change: int) -> None:
 
 
 class Shape(NamedTuple):
-    """What one task needs. Tasks of equal shape fit the same places."""
+    """A shape is what one task needs. Tasks of equal shape fit the same places."""
 
     millicores: int
     memory_bytes: int
@@ -76,7 +76,7 @@ def _plain_shape(millicores: int, memory_bytes: int) -> Shape:
 
 
 class UsedAmounts(Mapping[str, int]):
-    """A running sum of amounts. Any resource may be asked for.
+    """This is a running sum of amounts. Any resource may be asked for.
 
     Cores and memory are attributes, since every task changes several of these sums twice.
     """

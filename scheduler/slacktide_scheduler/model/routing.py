@@ -1,4 +1,4 @@
-"""Which queue a new job goes to."""
+"""This module picks the queue that a new job goes to."""
 
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class Submitter(NamedTuple):
 
 
 class Route(NamedTuple):
-    """The queue that a new job goes to."""
+    """A route is the queue that a new job goes to."""
 
     queue: Queue
     # It was chosen by estimated work, so a better estimate may still move it.

@@ -1,4 +1,4 @@
-"""The short cuts that keep a pass quick on a large cluster. docs/scheduling.md has their costs.
+"""Short cuts keep a pass quick on a large cluster. docs/scheduling.md has their costs.
 
 This is the only place that asks whether a cluster is large.
 """
@@ -11,7 +11,7 @@ LARGE_CLUSTER_NODES = 100
 
 @dataclass(frozen=True, slots=True)
 class Shortcuts:
-    """The short cuts in force. By default there are none."""
+    """These are the short cuts in force. By default there are none."""
 
     # passes/shortcut_placement.py: most tasks are placed by a rough score, and in runs.
     rough_placement: bool = False

@@ -1,11 +1,11 @@
-"""Who gives way when a node shrinks. Agents and the simulator apply this same rule."""
+"""This rule says who gives way when a node shrinks. Agents and the simulator both apply it."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 
 class Tenant(NamedTuple):
-    """An attempt that holds some of a node's cores, or of its memory."""
+    """A tenant is an attempt that holds some of a node's cores, or of its memory."""
 
     # Attempt ids rise, so a larger one is younger.
     attempt: int

@@ -1,4 +1,4 @@
-"""The scheduler's view of jobs: what they ask for, and what they have been granted."""
+"""This is the scheduler's view of jobs: what they ask for, and what they have been granted."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ STARVED_RANK = 6
 
 
 class Demand(NamedTuple):
-    """What decides whether a task finds room: its shape and, for backfilling, about its length."""
+    """A demand is a task's shape and rough length, which decide whether it finds room."""
 
     shape: Shape
     # Its estimate, rounded down to a power of two.
@@ -31,7 +31,7 @@ class Demand(NamedTuple):
 
 @dataclass(slots=True, eq=False, repr=False)
 class JobEntry:
-    """A job, as the scheduler knows it."""
+    """This is a job as the scheduler knows it."""
 
     # Ids rise with submit time.
     id: int
@@ -76,7 +76,7 @@ class JobEntry:
 
 
 class WeighedNode(NamedTuple):
-    """A node that placement weighed, as `why` shows it."""
+    """This is a node that placement weighed, as `why` shows it."""
 
     node: str
     chance: float
@@ -85,7 +85,7 @@ class WeighedNode(NamedTuple):
 
 
 class BetterNodeWait(NamedTuple):
-    """A task's wait for a busy node on which it should end sooner."""
+    """A task waits for a busy node, on which it should end sooner."""
 
     since: float
     node: str
@@ -93,7 +93,7 @@ class BetterNodeWait(NamedTuple):
 
 
 class InputWait(NamedTuple):
-    """A task's wait for a node that has its input."""
+    """A task waits for a node that has its input."""
 
     since: float
     until: float
@@ -103,7 +103,7 @@ class InputWait(NamedTuple):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Request:
-    """The identical tasks of one stage, however many."""
+    """A request stands for the identical tasks of one stage, however many."""
 
     job: JobEntry
     stage: int
@@ -183,7 +183,7 @@ class Request:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Allocation:
-    """The resources that one attempt holds on a node. It has the attempt's id."""
+    """An allocation is what one attempt holds on a node. It has the attempt's id."""
 
     id: int
     request: Request

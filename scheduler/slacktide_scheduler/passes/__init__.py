@@ -1,1 +1,1 @@
-"""The phases of one scheduling pass."""
+"""This package has the phases of one scheduling pass."""

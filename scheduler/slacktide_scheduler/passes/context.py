@@ -1,4 +1,4 @@
-"""What the phases of one pass share: the state, the time, and their decisions so far."""
+"""The context is what the phases of a pass share: the state, the time and the decisions so far."""
 
 import math
 from collections.abc import Iterable

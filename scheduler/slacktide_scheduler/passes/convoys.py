@@ -1,4 +1,4 @@
-"""Which waiting tasks may follow a granted one through its place, without a pass for each.
+"""This module picks waiting tasks to follow a granted one, without a pass for each.
 
 A convoy is one grant that lasts up to a quarter of a second. Its followers have the leader's queue,
 user, priority and shape, and only one of them runs at a time. So it counts as one task, whichever
@@ -26,7 +26,7 @@ _WEIGHT_OF_LATEST = 0.1
 
 
 class TrackRecord:
-    """How one command's latest tasks went. Its convoys grow with its streak of tiny ones."""
+    """This says how one command's latest tasks went. Its convoys grow with its streak."""
 
     def __init__(self) -> None:
         self.streak = 0
@@ -46,7 +46,7 @@ class TrackRecord:
 
 
 class TrackRecords:
-    """The records of commands whose last task was tiny, by a hash of the user and the command."""
+    """These are the records of commands whose last task was tiny, by user and command."""
 
     def __init__(self) -> None:
         self._by_key: dict[int, TrackRecord] = {}

@@ -1,4 +1,4 @@
-"""What one pass does for a request whose turn has come."""
+"""This phase finds a place for a request whose turn has come."""
 
 import enum
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Lets shorter work go first on a reserved node, if one of its tasks would fill the node too.
+"""This phase lets shorter work go first on a reserved node, if it would fill the node too.
 
 A reservation guards a wide task against narrow ones. Where each task takes the only GPU or most of
 the memory, it would otherwise make the order first come, first served.

@@ -1,4 +1,4 @@
-"""Follows what time alone changes: ranks, remaining work, and who has outrun `short`."""
+"""This phase follows what time alone changes: ranks, work left, and who has outrun `short`."""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Who may take another task's place, and when."""
+"""This phase decides who may take another task's place, and when."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def may_reclaim(queue: Queue, policy: Policy, now: float) -> bool:
 
 
 class Preemptor:
-    """The phase of a pass that takes room from running tasks, for a priority or a guarantee."""
+    """A preemptor takes room from other tasks during one pass, for a priority or a guarantee."""
 
     def __init__(self, state: SchedulerState, now: float) -> None:
         self.found_none: set[tuple[Shape, int, Queue, str]] = set()

@@ -1,4 +1,4 @@
-"""Which suspended tasks start over on another node.
+"""This phase decides which suspended tasks start over on another node.
 
 A task gives up its progress only for a place that is free now, and that its job is next in line
 for. The place is then kept for it until its stop is confirmed and it can be granted one.
@@ -17,7 +17,7 @@ from slacktide_scheduler.waiting import order
 
 
 class Relocator:
-    """The phase of a pass that gives up on suspended tasks for which another node has room."""
+    """A relocator requeues, during one pass, suspended tasks for which another node has room."""
 
     def __init__(self, context: PassContext) -> None:
         self._context = context

@@ -1,4 +1,4 @@
-"""What one pass does for suspended tasks: they resume, or start over."""
+"""This phase resumes the suspended tasks that have room, and requeues those that must restart."""
 
 from slacktide_scheduler.decisions import Resume
 from slacktide_scheduler.model.work import Allocation, JobEntry

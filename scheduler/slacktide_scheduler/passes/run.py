@@ -1,4 +1,4 @@
-"""One scheduling pass: whose turn it is, and when to stop."""
+"""This module runs one scheduling pass: it decides whose turn it is, and when to stop."""
 
 from collections import deque
 from itertools import islice
@@ -27,7 +27,7 @@ _FILL_IN_DEPTH = 32
 
 
 class _Turn(NamedTuple):
-    """How far a pass has got with one job."""
+    """This says how far a pass has got with one job."""
 
     untried: deque[Request]
     blocked: set[Demand]
@@ -51,7 +51,7 @@ def run_pass(state: SchedulerState, now: float) -> PassContext:
 
 
 class _Turns:
-    """The phase of a pass that gives each waiting job its turn, in order."""
+    """This loop gives each waiting job its turn, in order."""
 
     def __init__(self, context: PassContext, preemptor: Preemptor, resumer: Resumer) -> None:
         self._context = context

@@ -1,4 +1,4 @@
-"""When a pass places tasks roughly and in runs, so as to keep up with a large cluster."""
+"""This short cut places tasks roughly and in runs, so as to keep up with a large cluster."""
 
 from slacktide_scheduler.model.nodes import has_any
 from slacktide_scheduler.model.queues import exceeded

@@ -1,4 +1,4 @@
-"""How wide a task may still find room on a large cluster, as a pass hands out the free cores."""
+"""This short cut follows how wide a task may still find room, as a pass hands out the cores."""
 
 from slacktide_scheduler.model.nodes import Column
 from slacktide_scheduler.model.resources import CORES
@@ -6,7 +6,7 @@ from slacktide_scheduler.state import SchedulerState
 
 
 class RoomShortcut:
-    """A cache of the most free cores. It lasts one pass, in which they fall unless it preempts."""
+    """This caches the most free cores for one pass, in which they fall unless it preempts."""
 
     def __init__(self, state: SchedulerState) -> None:
         self._state = state

@@ -1,4 +1,4 @@
-"""Spares a pass on a large cluster the thousands of jobs that cannot fit in what is left."""
+"""This short cut spares a pass the thousands of jobs that cannot fit in what is left."""
 
 import math
 from itertools import islice
@@ -20,7 +20,7 @@ _REQUESTS_ASKED = 8
 
 
 class SizeShortcut:
-    """The sizes that cannot fit in this pass, known from the free cores and from skipped jobs."""
+    """This learns which sizes cannot fit in one pass, from the free cores and skipped jobs."""
 
     def __init__(self, context: PassContext) -> None:
         state, now = context.state, context.now

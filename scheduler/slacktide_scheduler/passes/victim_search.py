@@ -1,4 +1,4 @@
-"""Finds the fewest and cheapest tasks whose room lets another start."""
+"""This module finds the fewest and cheapest tasks whose room lets another start."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,7 @@ class Victims(NamedTuple):
 
 
 class _Deficit(NamedTuple):
-    """An amount of one resource that victims must free."""
+    """A deficit is an amount of one resource that victims must free."""
 
     resource: str
     amount: float

@@ -1,4 +1,4 @@
-"""Where a task goes, and whether it waits for a better node."""
+"""A placement decides where a task goes, and whether it waits for a better node."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -11,7 +11,7 @@ from slacktide_scheduler.model.work import Request, WeighedNode
 
 
 class Choice(NamedTuple):
-    """The node that a placement chose for one task."""
+    """A choice is the node that a placement picked for one task."""
 
     node: Node
     # The node is busy, and worth waiting for. Its place is booked for the rest of the pass.
@@ -24,7 +24,7 @@ class Choice(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Free places for several tasks. Each field of `Choice` is a column, to spare a long run."""
+    """A run is the free places for several tasks. Each field of `Choice` is a column here."""
 
     nodes: Sequence[Node]
     chances: Sequence[float | None]

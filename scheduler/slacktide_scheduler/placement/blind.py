@@ -1,4 +1,4 @@
-"""The baseline: any node with room."""
+"""This placement is the baseline, and takes any node with room."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Our own placement: a shrink hits a task only if it takes the node below the task's level.
+"""This placement counts a shrink only if it takes the node below the task's level.
 
 docs/scheduling.md has the formulas and the reasons for them.
 """

@@ -1,4 +1,4 @@
-"""Delay scheduling: run a task where its input is, or wait a little for such a place."""
+"""Delay scheduling runs a task where its input is, or waits a little for such a place."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class InputKey(NamedTuple):
 
 @dataclass(slots=True)
 class Match:
-    """A task, or with no index any task, and the nodes on which it should start."""
+    """A match is a task, or with no index any task, and the nodes on which it should start."""
 
     index: int | None
     nodes: Mask
@@ -33,7 +33,7 @@ class Match:
 
 
 class Locality:
-    """An index of which nodes have which inputs."""
+    """This is an index of which nodes have which inputs."""
 
     def __init__(self, nodes: NodeTable) -> None:
         self._nodes = nodes

@@ -1,4 +1,4 @@
-"""Sends each task to the node where it should finish first, as some model of risk sees it."""
+"""Matching sends each task to the node where it should finish first, given the risk there."""
 
 from abc import ABC, abstractmethod
 from bisect import insort
@@ -49,7 +49,7 @@ class _NodeOption(NamedTuple):
 
 @dataclass(slots=True)
 class _Shortlist:
-    """The best places for one request, cheapest first. It serves several tasks in a row."""
+    """These are the best places for one request, cheapest first. They serve several tasks."""
 
     request: Request
     nodes_with_room: int
@@ -64,7 +64,7 @@ class _Shortlist:
 
 
 class Matching(ABC):
-    """A placement that weighs nodes by risk. Each subclass is one model of that risk."""
+    """This placement weighs nodes by risk. Each subclass is one model of that risk."""
 
     # Among free nodes that are within this of the best, a task takes the least safe.
     tie_seconds: ClassVar[float] = 0.0

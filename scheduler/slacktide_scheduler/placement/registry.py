@@ -1,4 +1,4 @@
-"""The placements that the configuration can name."""
+"""These are the placements that the configuration can name."""
 
 from slacktide_scheduler.placement import PlacementFactory
 from slacktide_scheduler.placement.blind import Blind

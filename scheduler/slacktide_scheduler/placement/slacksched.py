@@ -1,4 +1,4 @@
-"""SlackSched (Agarwal et al., NSDI 2023), in our own derivation from the paper's description.
+"""This is SlackSched (Agarwal et al., NSDI 2023), as we derived it from the paper's description.
 
 Every shrink counts as fatal, and a node that has been quiet is expected to stay so.
 """

@@ -1,1 +1,1 @@
-"""Answers that the RM gives about the scheduler's state."""
+"""This package has the answers that the RM gives about the scheduler's state."""

@@ -1,4 +1,4 @@
-"""Names what keeps a ready task from starting, by the same filters that a pass applies."""
+"""This module names what keeps a ready task from starting, by the filters that a pass applies."""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,4 @@
-"""What the scheduler can tell others about its nodes."""
+"""This module answers questions about the scheduler's nodes."""
 
 from collections.abc import Iterable
 

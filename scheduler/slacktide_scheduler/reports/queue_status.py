@@ -1,4 +1,4 @@
-"""How each queue stands: its loans and its backlog."""
+"""This module reports each queue's loans and backlog."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from slacktide_scheduler.state import SchedulerState
 
 @dataclass(slots=True)
 class QueueFigures:
-    """The loans and the backlog of one queue, with those of its children."""
+    """These are the loans and the backlog of one queue, with those of its children."""
 
     queue: Queue
     borrowed_millicores: float = 0.0

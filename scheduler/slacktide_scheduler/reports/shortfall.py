@@ -1,4 +1,4 @@
-"""How many more nodes of a given kind the waiting tasks could use."""
+"""This module works out how many more nodes of a given kind the waiting tasks could use."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ _BOUNDLESS = 1e30
 
 @dataclass(frozen=True, slots=True)
 class NodeKind:
-    """A kind of node that could be added to the cluster."""
+    """This is a kind of node that could be added to the cluster."""
 
     # Cores or memory that are left out are unknown, and taken to suffice.
     amounts: Mapping[str, int]
@@ -36,7 +36,7 @@ class NodeKind:
 
 @dataclass(slots=True)
 class Shortfall:
-    """The waiting tasks that more nodes would start, and how many nodes that takes."""
+    """A shortfall counts the waiting tasks that more nodes would start, and those nodes."""
 
     tasks: int = 0
     nodes: int = 0
@@ -103,7 +103,7 @@ def _free_places(state: SchedulerState, shape: Shape) -> int:
 
 
 class _Maxima:
-    """What is left under each queue's and user's maximum, as waiting tasks are counted in."""
+    """This follows what is left under each maximum, as waiting tasks are counted in."""
 
     def __init__(self, state: SchedulerState) -> None:
         self._taken: defaultdict[tuple[Queue, str | None], UsedAmounts] = defaultdict(UsedAmounts)

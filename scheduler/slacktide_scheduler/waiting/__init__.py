@@ -1,1 +1,1 @@
-"""The jobs that wait, and which of them is next."""
+"""This package keeps the jobs that wait, and says which of them is next."""

@@ -1,4 +1,4 @@
-"""Which waiting jobs are due a higher rank, without a look at all the others."""
+"""This module finds the jobs that are due a higher rank, without a look at all the others."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ LOOKS = 10
 
 
 class Ageing:
-    """A calendar of the rises in rank that are due. A page is the time between two looks."""
+    """This is a calendar of the rises in rank. A page is the time between two looks."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy

@@ -1,4 +1,4 @@
-"""The jobs that have a task ready to start, kept in order."""
+"""The backlog is the jobs that have a task ready to start, kept in order."""
 
 import sys
 from bisect import bisect_left, insort
@@ -20,7 +20,7 @@ _MAX_AGED_AT_ONCE = 2_000
 
 
 class _Entry(NamedTuple):
-    """What was counted for a waiting job, so that exactly that can be taken off again."""
+    """This is what was counted for a waiting job, so that it can be taken off again."""
 
     queue: Queue
     priority: int

@@ -1,4 +1,4 @@
-"""The waiting jobs in the order in which a pass takes them."""
+"""This module keeps the waiting jobs in the order in which a pass takes them."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Container, Hashable, Iterable
@@ -23,7 +23,7 @@ _Kind = tuple[Queue, str, int, frozenset[Demand] | JobEntry]
 
 
 class LinesByKind:
-    """The lines of waiting jobs, one for each kind of job.
+    """These are the lines of waiting jobs, one for each kind of job.
 
     Only the first of each kind is shown, so a pass can set ten thousand jobs aside in one step.
     """

@@ -1,4 +1,4 @@
-"""Each user's first job in a queue, among the sizes that may still fit."""
+"""This module finds each user's first job in a queue, among the sizes that may still fit."""
 
 from bisect import bisect_left, insort
 from typing import NamedTuple
@@ -37,7 +37,7 @@ def _covers_any(size: TaskSize, others: tuple[TaskSize, ...]) -> bool:
 
 
 class _UserLines:
-    """One user's jobs in one queue, in a line for each size."""
+    """These are one user's jobs in one queue, in a line for each size."""
 
     def __init__(self) -> None:
         # The front of each line, in order.
@@ -93,7 +93,7 @@ class _UserLines:
 
 
 class LinesBySize:
-    """The lines of one queue, by user and by the size of their tasks."""
+    """These are the lines of one queue, by user and by the size of their tasks."""
 
     def __init__(self) -> None:
         self.by_user: dict[str, _UserLines] = {}

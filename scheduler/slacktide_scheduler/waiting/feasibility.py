@@ -1,4 +1,4 @@
-"""Which shapes some node could hold, without a look at every node for every shape."""
+"""This module tells which shapes some node could hold, without a look at every node each time."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _MAX_REMEMBERED_SHAPES = 10_000
 
 
 class Feasibility:
-    """A cache of example nodes, each of which could hold some shape. A few answer for most."""
+    """This caches example nodes, each of which could hold some shape. A few answer for most."""
 
     def __init__(self, nodes: NodeTable) -> None:
         self._nodes = nodes

@@ -1,4 +1,4 @@
-"""Whose task goes next: the four orders, as sort keys."""
+"""This module has the sort keys of the four orders, which say whose task goes next."""
 
 import math
 from collections.abc import Mapping

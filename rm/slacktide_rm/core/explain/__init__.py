@@ -1,1 +1,1 @@
-"""The words in which `why` explains a task or a node."""
+"""This package has the words in which `why` explains a task or a node."""

@@ -1,4 +1,4 @@
-"""The reasons that `why` can give, and remedies worded for whoever is asking."""
+"""This module lists the reasons that `why` can give, and words remedies for whoever asks."""
 
 import enum
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from slacktide.spec import TaskState
 
 
 class Wait(enum.StrEnum):
-    """The reasons that `why` gives besides those that a task records, which are in `Reason`."""
+    """These are the reasons that `why` gives, besides those in `Reason` that a task records."""
 
     HELD = "held"
     NO_NODES = "no_nodes"
@@ -40,7 +40,7 @@ class Wait(enum.StrEnum):
 
 
 class Verdict(NamedTuple):
-    """What holds a task back, and what would let it go on."""
+    """A verdict says what holds a task back, and what would let it go on."""
 
     # A task that nothing holds back has its state here.
     reason: Wait | Reason | TaskState
@@ -50,7 +50,7 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Asker:
-    """The person who asks `why`. An action that they may not take becomes a request to another."""
+    """This is the person who asks `why`. What they may not do becomes a request to another."""
 
     rights: Submitter
     # A viewer may change nothing, not even a job that bears their name.

@@ -1,4 +1,4 @@
-"""What `why --node` says."""
+"""This module words the answer of `why --node`."""
 
 from collections.abc import Iterator
 from itertools import islice

@@ -1,4 +1,4 @@
-"""Puts what holds a task back into words: the limit, its numbers, and what would lift it."""
+"""This module words what holds a task back: the limit, its numbers, and what would lift it."""
 
 from dataclasses import dataclass
 from typing import assert_never

@@ -1,4 +1,4 @@
-"""What `why` says of a job's tasks."""
+"""This module words what `why` says of a job's tasks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""The jobs of a cluster: admitting, finding and limiting them."""
+"""This package admits, finds and limits the jobs of a cluster."""

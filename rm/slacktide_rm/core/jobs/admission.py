@@ -1,4 +1,4 @@
-"""Whether a user may put a job in a queue, and in which."""
+"""This module decides which queue a job goes to, and whether its user may put it there."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Jobs whose manager is a program outside the RM: ask, grant, launch and release."""
+"""This module serves jobs whose manager is a program outside the RM."""
 
 from collections.abc import Sequence
 

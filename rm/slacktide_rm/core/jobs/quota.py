@@ -1,4 +1,4 @@
-"""Bounds the memory that one user's unended jobs take in the RM."""
+"""This module bounds the memory that one user's unended jobs take in the RM."""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The jobs that have not ended, and what users do to them."""
+"""This module holds the jobs that have not ended, and carries out what users do to them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Each user's live jobs of one name, in order of arrival. A singleton waits its turn."""
+"""This module lines up each user's live jobs of one name, so that a singleton waits its turn."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
