@@ -11,7 +11,6 @@ from pathlib import Path
 from slacktide_jobmanager.records import JobRecord
 from slacktide_rm import config
 from slacktide_rm.command import GC_THRESHOLDS
-from slacktide_rm.core.events import AttemptReport, Capacity, Ending, EndKind, Hello, Report
 from slacktide_rm.core.usage import DAY, UsageTally
 from slacktide_rm.journal import Journal, usage
 from slacktide_rm.monitoring.monitor import Monitor
@@ -22,6 +21,7 @@ from benchmarks.markdown import table
 from slacktide import JobSpec, StageSpec
 from slacktide._host.log_options import chosen
 from slacktide._host.logging import configure_logging
+from slacktide._protocol.messages import AttemptReport, Capacity, Ending, EndKind, Hello, Report
 
 _NODES, _JOBS, _TINY_TASKS = 10_000, 100_000, 15_000
 _ENDED_JOBS, _USERS = 1_000_000, 50

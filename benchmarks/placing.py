@@ -133,7 +133,7 @@ class Bench:
         self.clock, self.rng, self.cost = VirtualClock(START), random.Random(1), Cost()
         snapshot = history(nodes)
         began = time.thread_time()
-        self.cluster = Cluster(Policy(), START, snapshot=snapshot)
+        self.cluster = Cluster(Policy(), START, snapshot=snapshot, convoys=False)
         self.cluster.scheduler.refresh_forecast(START)
         self.restore_seconds, self.changes = time.thread_time() - began, len(snapshot.capacity)
         self.world = World(self.cluster, self.clock, SimulationResult({}, 0), self._duration)

@@ -1,1 +1,3 @@
-__version__ = "0.1.0"
+"""This is the number of the release."""
+
+__version__ = "0.2.0"

@@ -1,23 +1,21 @@
-"""The real state machine with pretend agents, on a clock that tests move by hand."""
+"""The real cores of the server and of its nodes, on a clock that tests move by hand."""
 
 import contextlib
-import copy
 
 import msgspec
 from slacktide_jobmanager.manager import NewLimits
 from slacktide_jobmanager.records import StoredJob
 from slacktide_jobmanager.stage import UNSUCCESSFUL
 from slacktide_rm.core.cluster import Cluster
-from slacktide_rm.core.events import Capacity, Ending, EndKind, Hello, Report
 from slacktide_rm.core.invariants import validate
 from slacktide_rm.core.records import Drain
 from slacktide_scheduler.decisions import Grant
 from slacktide_scheduler.invariants import validate_decisions
 from slacktide_scheduler.model.routing import Submitter
-from slacktide_scheduler.reports.diagnosis import diagnose
 from slacktide_scheduler.settings import Policy, QueueSettings
 
 from slacktide._formats.indices import parse_selection
+from slacktide._protocol.messages import Capacity, Ending, EndKind, Hello, Report
 from slacktide.spec import JobSpec, StageSpec
 from tests.virtual_agent import Agent
 
@@ -42,10 +40,10 @@ def cluster_of(*cores, **settings):
 class VirtualCluster:
     """Every method settles the cluster, and checks its invariants after each event."""
 
-    def __init__(self, policy=None, lease_seconds=300.0, journal=None, **settings):
+    def __init__(self, policy=None, lease_seconds=300.0, journal=None, convoys=True, **settings):
         self.now = 1000.0
         self.policy = policy or Policy(**settings)
-        self.core = Cluster(self.policy, self.now, lease_seconds=lease_seconds)
+        self.core = Cluster(self.policy, self.now, lease_seconds=lease_seconds, convoys=convoys)
         self.journal = journal
         self.agents = {}
         self.decisions = []
@@ -68,44 +66,39 @@ class VirtualCluster:
 
     def add_node(self, name, cores, memory=64 * GIB, **hello):
         capacity = Capacity(int(cores * 1000), memory)
-        self.agents[name] = Agent(Hello(name=name, node_id=name, capacity=capacity, **hello))
+        hello = Hello(name=name, node_id=name, capacity=capacity, **hello)
+        self.agents[name] = Agent(hello, lambda: self.now)
         self.connect(name)
         return self.agents[name]
 
     def connect(self, name):
         agent = self.agents[name]
-        agent.hello.attempts = frozenset([*agent.processes, *agent.ended])
-        connection = self.core.members.join(agent.hello, self.now)
-        self._cut_off(agent)
-        agent.connection, agent.has_left = connection, False
+        agent.cut_off()
+        agent.connection = self.core.members.join(agent.say_hello(), self.now)
         self.settle()
 
     def disconnect(self, name):
         agent = self.agents[name]
         self.core.members.disconnect(name, agent.connection, self.now)
-        self._cut_off(agent)
+        agent.cut_off()
         self.settle()
 
     def reboot(self, name):
         """It comes back with a new keeper, and nothing else."""
         self.disconnect(name)
-        agent = self.agents[name]
-        agent.processes, agent.ended = {}, {}
-        agent.hello.keeper_id += "'"
+        self.agents[name].reboot()
         self.connect(name)
 
     def leave(self, name):
-        agent = self.agents[name]
-        reports = [agent.end(a, Ending(EndKind.EVICTED)) for a in list(agent.processes)]
-        agent.has_left = True
-        self.report(name, attempts=reports, leaving=True)
+        self.agents[name].leave()
+        self._pass_on_news(name)
+        self.settle()
 
     def resize(self, name, cores, memory=None):
         agent = self.agents[name]
-        capacity = agent.hello.capacity
-        capacity.millicores = int(cores * 1000)
-        capacity.memory_bytes = memory or capacity.memory_bytes
-        self.report(name, capacity=copy.copy(capacity), attempts=agent.give_way())
+        agent.resize(int(cores * 1000), memory or agent.hello.capacity.memory_bytes)
+        self._pass_on_news(name)
+        self.settle()
 
     def lag(self, name):
         """Hold up the messages to and from a node until `catch_up`. A disconnect loses them."""
@@ -114,12 +107,13 @@ class VirtualCluster:
     def catch_up(self, name):
         agent = self.agents[name]
         reports, agent.outbox, agent.lagging = agent.outbox, [], False
-        for fields in reports:
-            self._send(name, **fields)
+        for report in reports:
+            self._send(name, report)
         self.settle()
 
     def report(self, name, **fields):
-        self._send(name, **fields)
+        """One that the node's core had no part in."""
+        self._send(name, Report(**fields))
         self.settle()
 
     def drain(self, name, deadline=None):
@@ -142,7 +136,7 @@ class VirtualCluster:
         snapshot = self.journal.load(self.now)
         self.core = Cluster(self.policy, self.now, lease_seconds=lease, snapshot=snapshot)
         for agent in self.agents.values():
-            self._cut_off(agent)
+            agent.cut_off()
         self.settle()
 
     # What users and their tasks do.
@@ -195,7 +189,8 @@ class VirtualCluster:
             and index in (None, process.launch.index)
             and stage in (None, process.launch.stage.name)
         )
-        self._end(name, process, Ending(kind, exit_code, detail))
+        self.agents[name].end(process, Ending(kind, exit_code, detail))
+        self._pass_on_news(name)
         self.settle()
 
     # What there is to see.
@@ -229,7 +224,7 @@ class VirtualCluster:
         return self.tasks[job, stage, index]
 
     def why(self, job, stage=0):
-        return diagnose(self.books, self.manager(job).stages[stage].request, self.now)
+        return self.core.scheduler.diagnose(self.manager(job).stages[stage].request, self.now)
 
     def node_state(self, name):
         return str(self.core.members.state_of(self.core.members.find(name)))
@@ -252,16 +247,17 @@ class VirtualCluster:
         until = self.now + seconds
         while self.now < until:
             ends = [self.now + left for left, _, _ in self._timed()]
-            ends += [a.fenced_at for a in self.agents.values() if a.fenced_at > self.now]
+            alarms = (at for a in self.agents.values() for at in (a.fenced_at, a.node.wake_at))
+            ends += [at for at in alarms if at > self.now]
             at = min(until, max(self.core.wake_at, self.now + 1e-3), *ends)
             for _, process in self.processes():
                 process.run_seconds += (at - self.now) * process.running
             self.now = at
             for left, name, process in self._timed():
                 if left < 1e-6:
-                    self._end(name, process, Ending(EndKind.EXITED, 0))
-            for name, process in self.processes():
-                process.fenced = at >= self.agents[name].fenced_at
+                    self.agents[name].end(process, Ending(EndKind.EXITED, 0))
+            for name in self.agents:
+                self._pass_on_news(name)
             self.settle()
 
     def settle(self):
@@ -317,33 +313,31 @@ class VirtualCluster:
             if process.running and process.launch.job in self.durations
         ]
 
-    def _cut_off(self, agent):
-        agent.connection, agent.lagging, agent.inbox, agent.outbox = None, False, [], []
-        agent.fenced_at = min(agent.fenced_at, self.now + agent.lease_seconds)
-
-    def _end(self, name, process, ending):
-        self._send(name, attempts=[self.agents[name].end(process.launch.attempt, ending)])
-
-    def _send(self, name, **fields):
+    def _send(self, name, report):
         agent = self.agents[name]
         if agent.lagging:
-            agent.outbox.append(fields)
+            agent.outbox.append(report)
         elif agent.connection:
-            self.core.members.report(name, agent.connection, Report(**fields), self.now)
+            self.core.members.report(name, agent.connection, report, self.now)
             validate(self.core)
+
+    def _pass_on_news(self, name):
+        """Returns whether there was any."""
+        agent = self.agents[name]
+        agent.settle()
+        reports = list(iter(agent.next_report, None))
+        for report in reports:
+            self._send(name, report)
+        return bool(reports)
 
     def _obey(self, name):
         agent, replied = self.agents[name], False
         while agent.inbox and not agent.lagging:
             orders = agent.inbox.pop(0)
-            reports = agent.obey(orders)
-            if orders.lease_seconds is not None:
-                reports = agent.everything()
+            agent.hear(orders.message(1, "virtual"))
             if orders.dismiss:
-                self._cut_off(agent)
-            elif reports or orders.lease_seconds is not None:
-                self._send(name, attempts=reports)
-                replied = True
+                agent.cut_off()
+            replied |= self._pass_on_news(name)
         return replied
 
 

@@ -1,144 +1,206 @@
-"""A pretend agent that keeps to agents.proto, with no processes behind it."""
+"""The node's real core, with a keeper that obeys at once and whose processes only take time."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
-from slacktide_rm.core.events import AttemptReport, Ending, EndKind, Hello
-from slacktide_rm.core.instructions import Launch
+from slacktide_nodeagent.core import instructions
+from slacktide_nodeagent.core.attempt import Holding
+from slacktide_nodeagent.core.node import Inheritance, NodeCore
 from slacktide_scheduler.model.resources import CORES, MEMORY
-from slacktide_scheduler.model.victims import Tenant, victims
+
+from slacktide._protocol.messages import AttemptReport, Ending, EndKind, Launch, Welcome
 
 
 @dataclass
 class Process:
     launch: Launch
-    priority: int
-    revision: int
-    preempted: bool
-    started: bool
-    shrunk: bool = False
+    holding: Holding
     fenced: bool = False
     run_seconds: float = 0.0
 
     @property
-    def holds_cores(self):
-        return not (self.preempted or self.shrunk)
-
-    @property
     def running(self):
-        return self.holds_cores and not self.fenced
+        return not (self.holding.holds or self.fenced)
 
     def amount(self, resource):
-        return dict(self.launch.shape.amounts).get(resource, 0)
-
-    def report(self, ending=None):
-        return AttemptReport(
-            self.launch.attempt,
-            self.started,
-            self.shrunk,
-            self.preempted,
-            self.revision,
-            self.run_seconds,
-            ending,
-        )
+        return _amounts(self.holding).get(resource, 0)
 
 
-@dataclass
 class Agent:
-    """Its methods return the reports that they call for."""
+    """It sends no heartbeats. So its lease lasts while it is connected, and runs out from then."""
 
-    hello: Hello
-    processes: dict = field(default_factory=dict)
-    # Reports of ended attempts, until it is told to forget them.
-    ended: dict = field(default_factory=dict)
-    connection: int | None = None
-    lease_seconds: float = math.inf
-    fenced_at: float = math.inf
-    # While it lags, the messages in both directions pile up.
-    lagging: bool = False
-    inbox: list = field(default_factory=list)
-    outbox: list = field(default_factory=list)
-    # Given a launch, the Ending with which it is turned down, if it is.
-    refuse: object = None
-    # Until it connects again.
-    has_left: bool = False
+    def __init__(self, hello, clock):
+        # The latest that it has sent, with the capacity that it has now.
+        self.hello = hello
+        self.processes = {}
+        # The keeper's results, until it is told to forget them.
+        self.ended = {}
+        self.connection = None
+        self.fenced_at = math.inf
+        # While it lags, the messages in both directions pile up.
+        self.lagging = False
+        self.inbox, self.outbox = [], []
+        # Given a launch, the Ending with which it is turned down, if it is.
+        self.refuse = None
+        self.followers_started = 0
+        self._clock = clock
+        self._keeper_id = "k"
+        self._lease_seconds = math.inf
+        # The orders for the followers that wait, by their leader.
+        self._lines = {}
+        self._report_due = self._resized = self._said_farewell = False
+        self._start()
+        if hello.leaving:
+            self.leave()
+
+    # What there is to see.
 
     def free(self, resource):
-        capacity = self.hello.capacity
-        offered = {CORES: capacity.millicores, MEMORY: capacity.memory_bytes}
-        holders = [p for p in self.processes.values() if resource != CORES or p.holds_cores]
-        held = sum(process.amount(resource) for process in holders)
-        return (offered | dict(self.hello.resources)).get(resource, 0) - held
+        return _amounts(self.node._attempts.room()).get(resource, 0)
 
     def has_room_for(self, amounts):
         return all(amount <= self.free(resource) for resource, amount in amounts)
 
     def suits(self, stage):
         """Whether its name, and the tasks that are here, let in a task of the stage."""
-        name, others = self.hello.name, [p.launch.stage for p in self.processes.values()]
+        name, room = self.hello.name, self.node._attempts.room()
         named = name in (stage.only_nodes or [name]) and name not in stage.exclude_nodes
-        return named and not any(stage.exclusive or other.exclusive for other in others)
+        return named and not (room.taken or (stage.exclusive and room.tasks))
 
     def everything(self):
-        return [process.report() for process in self.processes.values()] + [*self.ended.values()]
+        held = self.node._attempts
+        return [held.report_on(attempt, self._clock()) for attempt in (*held.live, *held.ended)]
 
-    def end(self, attempt, ending):
-        if process := self.processes.pop(attempt, None):
-            self.ended[attempt] = process.report(ending)
-        return self.ended.setdefault(attempt, AttemptReport(attempt, False, ending=ending))
+    # Its stream.
 
-    def give_way(self):
+    def say_hello(self):
+        if self._said_farewell:
+            self._start()
+        self.hello = self.node.hello(self.hello, self._clock())
+        self._report_due, self._resized, self._said_farewell = True, False, False
+        return self.hello
+
+    def hear(self, message):
+        if isinstance(message, Welcome):
+            self._lease_seconds, self.fenced_at = message.lease_seconds, math.inf
+            self.node.welcome(replace(message, lease_seconds=math.inf), self._clock())
+        else:
+            self.node.obey(message, self._clock())
+        self.settle()
+
+    def next_report(self):
+        if self._said_farewell or not self.node.connected:
+            return None
+        if not (self._report_due or self.node.has_news):
+            return None
+        report = self.node.report(self._clock())
+        report.capacity = self.hello.capacity if self._resized else None
+        self._report_due, self._resized, self._said_farewell = False, False, report.leaving
+        return report
+
+    def cut_off(self):
+        self.connection, self.lagging, self.inbox, self.outbox = None, False, [], []
+        self.fenced_at = min(self.fenced_at, self._clock() + self._lease_seconds)
+        self.node.disconnect()
+        self.settle()
+
+    # What befalls its machine.
+
+    def resize(self, millicores, memory_bytes):
+        capacity = replace(self.hello.capacity, millicores=millicores, memory_bytes=memory_bytes)
+        self.hello = replace(self.hello, capacity=capacity)
+        self._report_due = self._resized = True
+        self.node.resize(millicores, memory_bytes, self._clock())
+        self.settle()
+
+    def leave(self):
+        self._report_due = True
+        self.node.leave()
+        self.settle()
+
+    def replace_keeper(self):
+        """The agent goes on, and still has the results that it had heard of."""
+        self.processes, self.ended, self._lines = {}, {}, {}
+        self._keeper_id += "'"
+        self.node.keeper_lost()
+        self._meet_keeper()
+
+    def reboot(self):
+        self.replace_keeper()
+        self._start()
+
+    def end(self, process, ending):
+        launch = process.launch
+        del self.processes[launch.attempt]
+        line, successor = self._lines.get(launch.follows or launch.attempt), None
+        if line and ending.kind is EndKind.EXITED and process.running:
+            successor = next(iter(line))
+            order = line.pop(successor)
+            self.processes[successor] = Process(order.launch, order.holding)
+            self.followers_started += 1
+        seconds = process.run_seconds
+        report = AttemptReport(launch.attempt, True, run_seconds=seconds, ending=ending)
+        self.ended[launch.attempt] = report
+        self.node.ended(launch.attempt, ending, seconds, successor=successor)
+
+    def settle(self):
+        now = self._clock()
+        if now >= self.fenced_at and not self.node.fenced:
+            self._fence(True)
+            self.node.lease_ended(now)
+        while due := self.node.settle(now):
+            for instruction in due:
+                self._carry_out(instruction)
+        self.node.validate()
+
+    def _start(self):
+        self.node = NodeCore(self.hello.resources)
         capacity = self.hello.capacity
-        evicted = Ending(EndKind.EVICTED, detail="its memory shrank")
-        reports = [
-            self.end(process.launch.attempt, evicted)
-            for process in self._victims(self.processes.values(), MEMORY, capacity.memory_bytes)
-        ]
-        active = [process for process in self.processes.values() if process.holds_cores]
-        for process in self._victims(active, CORES, capacity.millicores):
-            process.shrunk = True
-            reports.append(process.report())
-        return reports
+        self.node.resize(capacity.millicores, capacity.memory_bytes, self._clock())
+        self._meet_keeper()
 
-    def obey(self, orders):
-        for attempt in orders.forget:
-            self.ended.pop(attempt, None)
-        reports = [self.end(attempt, Ending(EndKind.STOPPED)) for attempt in orders.stop]
-        for hold in sorted(orders.holds, key=lambda hold: not hold.suspend):
-            if process := self.processes.get(hold.attempt):
-                self._apply_hold(process, hold)
-                reports.append(process.report())
-        reports += [self._launch(launch) for launch in orders.launches]
-        for attempt, priority in orders.priorities.items():
-            if attempt in self.processes:
-                self.processes[attempt].priority = priority
-        if orders.lease_seconds is not None:
-            self.lease_seconds, self.fenced_at = orders.lease_seconds, math.inf
-            for process in self.processes.values():
-                process.fenced = False
-        return reports
-
-    def _apply_hold(self, process, hold):
-        if hold.revision <= process.revision:
-            return
-        if not hold.suspend and not process.holds_cores:
-            process.shrunk = not self.has_room_for(process.launch.shape.cores_only)
-        process.revision, process.preempted = hold.revision, hold.suspend
-        process.started |= process.holds_cores
-
-    def _launch(self, launch):
-        assert launch.attempt not in self.processes
-        needed = launch.shape.kept if launch.suspend else launch.shape.amounts
-        if self.has_left or not (self.has_room_for(needed) and self.suits(launch.stage)):
-            return self.end(launch.attempt, Ending(EndKind.NO_ROOM))
-        if self.refuse and (ending := self.refuse(launch)):
-            return self.end(launch.attempt, ending)
-        process = Process(
-            launch, launch.priority, launch.revision, launch.suspend, started=not launch.suspend
+    def _meet_keeper(self):
+        kept = Inheritance(
+            keeper_id=self._keeper_id,
+            max_processes=2**30,
+            incarnation=self.hello.incarnation,
+            ended=list(self.ended.values()),
         )
-        self.processes[launch.attempt] = process
-        return process.report()
+        self.node.adopt(kept, self._clock())
+        self.settle()
 
-    def _victims(self, processes, resource, capacity):
-        tenants = [Tenant(p.launch.attempt, p.priority, p.amount(resource)) for p in processes]
-        return [self.processes[attempt] for attempt in victims(tenants, capacity)]
+    def _fence(self, fenced):
+        for process in self.processes.values():
+            process.fenced = fenced
+
+    def _carry_out(self, instruction):
+        match instruction:
+            case instructions.Start(launch) | instructions.LineUp(launch) if (
+                refusal := self.refuse and self.refuse(launch)
+            ):
+                self.node.ended(launch.attempt, refusal)
+            case instructions.Fetch(launch):
+                self.node.inputs_ready(launch.attempt)
+            case instructions.Start(launch, holding):
+                assert launch.attempt not in self.processes
+                self.processes[launch.attempt] = Process(launch, holding)
+                self.node.started(launch.attempt, self._clock())
+            case instructions.LineUp(launch):
+                self._lines.setdefault(launch.follows, {})[launch.attempt] = instruction
+            case instructions.RecallFollowers(attempts, detail):
+                for attempt in attempts:
+                    if any(line.pop(attempt, None) for line in self._lines.values()):
+                        self.node.ended(attempt, Ending(EndKind.NO_ROOM, detail=detail))
+            case instructions.UpdateHolding(attempt, holding) if attempt in self.processes:
+                self.processes[attempt].holding = holding
+            case instructions.StopAttempt(attempt, kind, detail) if attempt in self.processes:
+                self.end(self.processes[attempt], Ending(kind, detail=detail))
+            case instructions.ForgetAttempts(attempts):
+                for attempt in attempts:
+                    self.ended.pop(attempt, None)
+            case instructions.RenewLease(reconciled=True):
+                self._fence(False)
+
+
+def _amounts(of):
+    return {CORES: of.millicores, MEMORY: of.memory_bytes, **of.resources}

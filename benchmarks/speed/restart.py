@@ -10,14 +10,14 @@ from msgspec import structs
 from slacktide_jobmanager.records import JobChanges
 from slacktide_rm import config
 from slacktide_rm.core.cluster import Cluster
-from slacktide_rm.core.events import AttemptReport, Capacity, Ending, EndKind, Hello, Report
-from slacktide_rm.core.instructions import Orders
+from slacktide_rm.core.instructions import AddressedOrders
 from slacktide_rm.journal import Journal
 from slacktide_scheduler.model.routing import Submitter
 
 from benchmarks.speed.rig import TRUE, resident_mib, scratch_cluster
 from benchmarks.speed.table import AtMost, Row
 from slacktide import JobSpec, StageSpec, TaskState
+from slacktide._protocol.messages import AttemptReport, Capacity, Ending, EndKind, Hello, Report
 from slacktide.api.v1 import jobs_pb2, jobs_pb2_grpc
 from tests.harness import LiveCluster
 
@@ -66,7 +66,7 @@ class _History:
         self._journal = journal
         self._written = JobChanges()
         self._now = time.time()
-        self._core = Cluster(config.load(None).policy, self._now)
+        self._core = Cluster(config.load(None).policy, self._now, convoys=False)
         capacity = Capacity(1000 * _CORES_PER_NODE, 2**40)
         self._connections = {
             name: self._core.members.join(
@@ -97,14 +97,16 @@ class _History:
             self._core.jobs.submit(spec, Submitter("ann"), self._now)
         while tasks:
             for name, orders in self._step().items():
-                attempts = [AttemptReport(each.attempt, ending=ending) for each in orders.launches]
+                attempts = [
+                    AttemptReport(each.attempt, True, ending=ending) for each in orders.launches
+                ]
                 report = Report(attempts=attempts)
                 self._core.members.report(name, self._connections[name], report, self._now)
                 tasks -= len(attempts)
         self._step()
         return self._written
 
-    def _step(self) -> dict[str, Orders]:
+    def _step(self) -> dict[str, AddressedOrders]:
         self._now += 0.001
         instructions = self._core.step(self._now)
         self._journal.commit(self._journal.encode(instructions.changes, self._now))

@@ -19,6 +19,7 @@ from slacktide_nodeagent.cadence import in_step
 
 from benchmarks.speed.wire import Stream, tls_context
 from slacktide._host.home import NODE_FILE, load_credentials
+from slacktide._version import __version__
 from slacktide.api.v1 import agents_pb2 as pb
 
 CORES = 4
@@ -81,6 +82,7 @@ class Node:
         self._sequence = 0
         self._clock_error = swarm.random.uniform(-swarm.clock_error, swarm.clock_error)
         hello = pb.Hello(name=name, node_id=name, keeper_id=name, capacity=_CAPACITY)
+        hello.version = __version__
         self.stream.send(pb.AgentMessage(hello=hello).SerializeToString())
 
     def listen(self) -> None:

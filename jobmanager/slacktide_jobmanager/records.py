@@ -9,12 +9,19 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from slacktide._protocol.messages import NO_HOLDS, Hold, Holds
 from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
 
 # The start, stop and step of each range of task indices.
 Runs = list[tuple[int, int, int]]
 
 EARLIER_ATTEMPTS_KEPT = 10
+_HOLDS = {
+    (False, False): NO_HOLDS,
+    (True, False): Holds({Hold.SHRINK}),
+    (False, True): Holds({Hold.PREEMPT}),
+    (True, True): Holds({Hold.SHRINK, Hold.PREEMPT}),
+}
 
 
 class Reason(enum.StrEnum):
@@ -74,7 +81,7 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     suspended_seconds: float = 0.0
     preempted_seconds: float = 0.0
     started_at: float | None = None
-    # Its holds.
+    # How `holds` is stored.
     shrunk: bool = False
     preempted: bool = False
     # Counts the orders to suspend and resume it.
@@ -96,6 +103,14 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     follows: int | None = None
     # Its command has ended and its place is free, but its files found no room on the server.
     awaits_room: bool = False
+
+    @property
+    def holds(self) -> Holds:
+        return _HOLDS[self.shrunk, self.preempted]
+
+    @holds.setter
+    def holds(self, holds: Holds) -> None:
+        self.shrunk, self.preempted = Hold.SHRINK in holds, Hold.PREEMPT in holds
 
     @property
     def core_seconds(self) -> float:
@@ -193,7 +208,7 @@ class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
     saved_core_seconds: float = 0.0
     suspensions: int = 0
     requeues: int = 0
-    # How often failed tasks were requeued because their node was to blame.
+    # Refunds: how often failed tasks were requeued because their node was to blame.
     pardons: int = 0
     # After a restore, none of its tasks starts until then: nodes may still run the same ones.
     not_before: float | None = None

@@ -8,9 +8,9 @@ import structlog
 
 from slacktide._formats.units import format_cores, format_size
 from slacktide._host.alarm import Alarm
-from slacktide._version import __version__
+from slacktide._protocol import wire
+from slacktide._protocol.messages import Capacity, Ending, EvictionNotice, Hello, Report
 from slacktide.api.v1 import agents_pb2 as pb
-from slacktide_nodeagent import wire
 from slacktide_nodeagent.accounts import Accounts
 from slacktide_nodeagent.cadence import in_step
 from slacktide_nodeagent.capacity.gauge import Gauge
@@ -18,8 +18,7 @@ from slacktide_nodeagent.capacity.network import NetworkMeter
 from slacktide_nodeagent.capacity.workstation import Workstation
 from slacktide_nodeagent.config import AgentSettings
 from slacktide_nodeagent.containers.launcher import Containers, strays
-from slacktide_nodeagent.core.instructions import Reconnect
-from slacktide_nodeagent.core.messages import Ending, Eviction
+from slacktide_nodeagent.core.instructions import Eviction, Reconnect
 from slacktide_nodeagent.core.node import NodeCore
 from slacktide_nodeagent.disk import Disk
 from slacktide_nodeagent.dispatch import Dispatcher
@@ -67,15 +66,15 @@ class Agent:
         )
         self._log_queries = LogQueries(self._logs, self._keeper, accounts, self._uplink.wake)
         self._disk = Disk(work.path)
-        self._courier = FileCoordinator(settings, work, membership, self._node, self._settle)
-        self._executor = Dispatcher(
+        self._files = FileCoordinator(settings, work, membership, self._node, self._settle)
+        self._dispatcher = Dispatcher(
             settings,
             node=self._node,
             keeper=self._keeper,
             accounts=accounts,
             stager=self._stager,
             containers=self._containers,
-            courier=self._courier,
+            files=self._files,
             logs=self._logs,
             work=work,
         )
@@ -117,7 +116,7 @@ class Agent:
         await self._stager.listen()
         await self._meet_keeper()
         loops = [self._follow_keeper(), self._tick(), self._uplink.run()]
-        loops.append(self._courier.expire_for_ever())
+        loops.append(self._files.expire_for_ever())
         if self._settings.cores_command:
             loops.append(self._gauge.follow_command())
         if self._watcher:
@@ -134,7 +133,7 @@ class Agent:
 
     async def hand_back_tasks(self, *, tell_server: bool) -> None:
         self._node.leave()
-        self._courier.hurry()
+        self._files.hurry()
         self._report_due = 0.0
         self._settle()
         with contextlib.suppress(TimeoutError):
@@ -158,21 +157,16 @@ class Agent:
 
     async def close(self, *, quit_keeper: bool) -> None:
         await self._stager.close()
-        await self._courier.close()
+        await self._files.close()
         await (self._keeper.quit() if quit_keeper else self._keeper.detach())
 
-    def hello(self) -> pb.Hello:
-        hello = self._node.hello(lease_clock())
+    def hello(self) -> pb.AgentMessage:
         self._locality.start_afresh()
         self._log_queries.clear()
         self._report_due, self._said_farewell = 0.0, False
-        return pb.Hello(
+        machine = Hello(
             name=self._settings.name,
-            version=__version__,
             node_id=self._node_id,
-            keeper_id=hello.keeper_id,
-            incarnation=hello.incarnation,
-            attempts=hello.attempts,
             capacity=self._capacity(),
             rack=self._settings.rack,
             labels=self._settings.labels,
@@ -180,9 +174,8 @@ class Agent:
             eviction=self._eviction(),
             fault=self._fault,
             isolation=self._keeper.isolation,
-            runs_convoys=True,
-            leaving=hello.leaving,
         )
+        return wire.write_hello(self._node.hello(machine, lease_clock()))
 
     def hear(self, message: pb.ServerMessage) -> None:
         match message.WhichOneof("body"):
@@ -199,7 +192,7 @@ class Agent:
         if not self._node.connected or self._said_farewell:
             return None
         if self._has_report():
-            return pb.AgentMessage(report=self._report())
+            return wire.write_report(self._report())
         if self._log_queries:
             return pb.AgentMessage(log=self._log_queries.next_answer())
         return None
@@ -214,44 +207,30 @@ class Agent:
         due = min(self._node.news_due, self._report_due)
         return self._locality.has_news or lease_clock() >= due
 
-    def _report(self) -> pb.Report:
+    def _report(self) -> Report:
         now = lease_clock()
         report = self._node.report(now)
-        added, removed = self._locality.take_news()
         # Half a tick early, or each heartbeat would slip to the tick after.
         self._report_due = now + max(self._heartbeat_seconds, _TICK_SECONDS) - _TICK_SECONDS / 2
         self._said_farewell = report.leaving
-        return pb.Report(
-            sequence=report.sequence,
-            capacity=self._capacity(),
-            attempts=map(wire.write_attempt, report.attempts),
-            inputs_added=[pb.LocalInput(source=s, user=u, bytes=size) for s, u, size in added],
-            inputs_removed=[pb.LocalInput(source=s, user=u, bytes=size) for s, u, size in removed],
-            fetched_bytes=self._stager.fetched_bytes,
-            leaving=report.leaving,
-            eviction=self._eviction(),
-            fault=self._fault,
-        )
+        report.capacity, report.eviction = self._capacity(), self._eviction()
+        report.inputs, report.fetched_bytes = self._locality.take_news(), self._stager.fetched_bytes
+        report.fault = self._fault
+        return report
 
-    def _eviction(self) -> pb.Eviction | None:
+    def _eviction(self) -> EvictionNotice | None:
         if (eviction := self._node.notice) is None:
             return None
         left = eviction.stop_at + self._settings.kill_grace - lease_clock()
-        return pb.Eviction(reason=eviction.reason, seconds_left=max(left, 0.0))
+        return EvictionNotice(eviction.reason, max(left, 0.0))
 
     def _expect(self, eviction: Eviction | None) -> None:
         self._node.expect(eviction)
         self._report_due = 0.0
         self._settle()
 
-    def _capacity(self) -> pb.Capacity:
-        load, bandwidth = self._network.reading()
-        return pb.Capacity(
-            millicores=self._size[0],
-            memory_bytes=self._size[1],
-            network_load=load,
-            network_bytes_per_second=bandwidth,
-        )
+    def _capacity(self) -> Capacity:
+        return Capacity(*self._size, *self._network.reading())
 
     def _settle(self) -> None:
         while instructions := self._node.settle(now := lease_clock()):
@@ -260,7 +239,7 @@ class Agent:
                     log.warning("connecting afresh", cause=instruction.reason)
                     self._uplink.hang_up()
                 else:
-                    self._executor.carry_out(instruction)
+                    self._dispatcher.carry_out(instruction)
         self._keeper.send()
         if self._node.crowded and not self._warned_of_crowding:
             self._warned_of_crowding = True
@@ -310,12 +289,12 @@ class Agent:
             self._settle()
 
     async def _meet_keeper(self) -> None:
-        self._executor.repair_folder()
+        self._dispatcher.repair_folder()
         events = await self._keeper.connect()
         greeting = next(event for event in events if isinstance(event, Greeting))
         await self._containers.adopt(events)
         self._node.keeper_is_outdated = greeting.version < VERSION
-        self._executor.adopt(events, lease_clock())
+        self._dispatcher.adopt(events, lease_clock())
         if self._node.live:
             log.info("adopted running tasks", tasks=self._node.live)
         self._settle()
@@ -342,7 +321,7 @@ class Agent:
     def _observe(self, events: list[Event]) -> None:
         now = time.monotonic()
         judged = [excused(event, self._gauge.memory_shrank_at, now) for event in events]
-        self._executor.observe(judged, lease_clock())
+        self._dispatcher.observe(judged, lease_clock())
         if judged != events:
             # Or the server could send the task straight back to a node that is now too small.
             self._measure()

@@ -6,13 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from slacktide.errors import Refused
-from slacktide_nodeagent.accounts import Account, Accounts
-from slacktide_nodeagent.config import AgentSettings
-from slacktide_nodeagent.containers.launcher import Containers
-from slacktide_nodeagent.core import instructions
-from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase
-from slacktide_nodeagent.core.messages import (
+from slacktide._protocol.messages import (
     AttemptReport,
     AttemptUsage,
     Ending,
@@ -20,6 +14,12 @@ from slacktide_nodeagent.core.messages import (
     Hold,
     Launch,
 )
+from slacktide.errors import Refused
+from slacktide_nodeagent.accounts import Account, Accounts
+from slacktide_nodeagent.config import AgentSettings
+from slacktide_nodeagent.containers.launcher import Containers
+from slacktide_nodeagent.core import instructions
+from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase
 from slacktide_nodeagent.core.node import Inheritance, NodeCore
 from slacktide_nodeagent.environment import GPU, gpu_names
 from slacktide_nodeagent.files.coordinator import FileCoordinator
@@ -27,7 +27,7 @@ from slacktide_nodeagent.inputs.stager import Stager
 from slacktide_nodeagent.keeper import protocol
 from slacktide_nodeagent.keeper_link import KeeperLink
 from slacktide_nodeagent.logs import Logs
-from slacktide_nodeagent.spawns import STANDING_FIELDS, Placing, Spawns, note_of, umask_of
+from slacktide_nodeagent.spawns import HOLDING_FIELDS, Placing, Spawns, note_of, umask_of
 from slacktide_nodeagent.workdir import WorkDir, declined_for_the_folder, discard
 
 
@@ -41,7 +41,7 @@ class Dispatcher:
         accounts: Accounts,
         stager: Stager,
         containers: Containers,
-        courier: FileCoordinator,
+        files: FileCoordinator,
         logs: Logs,
         work: WorkDir,
     ) -> None:
@@ -51,7 +51,7 @@ class Dispatcher:
         self._accounts = accounts
         self._stager = stager
         self._containers = containers
-        self._courier = courier
+        self._files = files
         self._logs = logs
         self._work = work
         self._spawns = Spawns(settings)
@@ -73,7 +73,7 @@ class Dispatcher:
         self._spawns = Spawns(self._settings)
         kept = [event for event in events[:place] if isinstance(event, protocol.Kept)]
         exits = [event for event in events[:place] if isinstance(event, protocol.Exited)]
-        kept, exits = self._courier.adopt(kept, exits, self._ended)
+        kept, exits = self._files.adopt(kept, exits, self._ended)
         self._scratch_of = {int(task.key): task.note["scratch"] for task in kept}
         in_use = set(map(Path, self._scratch_of.values()))
         for leftover in set(self._work.scratch.iterdir()) - in_use:
@@ -102,7 +102,7 @@ class Dispatcher:
                     if int(key) in self._scratch_of:
                         # Its files may be collected, or kept.
                         self.repair_folder()
-                    if not self._courier.collect(event, self._ended):
+                    if not self._files.collect(event, self._ended):
                         self._ended(event)
                 case protocol.Exited():
                     self._stager.helper_exited(event)
@@ -120,25 +120,25 @@ class Dispatcher:
             case instructions.Release(attempt):
                 self._containers.release(attempt)
                 self._stager.release(attempt)
-                self._courier.release(attempt)
+                self._files.release(attempt)
                 if scratch := self._scratch_of.pop(attempt, ""):
                     discard(Path(scratch))
             case instructions.RecallFollowers(attempts, detail):
                 self._keeper.queue(protocol.Recall(list(map(str, attempts)), detail))
-            case instructions.UpdateHolding(attempt, standing):
+            case instructions.UpdateHolding(attempt, holding):
                 self._keeper.queue(
-                    protocol.Update(str(attempt), bool(standing.holds), note_of(standing))
+                    protocol.Update(str(attempt), bool(holding.holds), note_of(holding))
                 )
             case instructions.StopAttempt(attempt, kind, detail):
                 self._keeper.queue(protocol.Stop(str(attempt), kind, detail))
-                self._courier.stop(attempt, kind, detail)
+                self._files.stop(attempt, kind, detail)
             case instructions.WarnAttempt(attempt, eviction):
                 number = self._settings.eviction_signal_number
                 warning = protocol.Warn(str(attempt), number, eviction.stop_at, eviction.reason)
                 self._keeper.queue(warning)
             case instructions.ForgetAttempts(attempts):
                 self._keeper.queue(protocol.Forget(list(map(str, attempts))))
-                self._courier.forget(attempts)
+                self._files.forget(attempts)
             case instructions.RenewLease(until, reconciled, incarnation, epoch):
                 self._logs.belong_to(incarnation)
                 note = {"incarnation": incarnation, "epoch": epoch}
@@ -156,40 +156,42 @@ class Dispatcher:
                 self._start(instruction, account)
             elif launch.template.has_files and launch.attempt not in self._scratch_of:
                 scratch = self._make_scratch(launch.attempt, account)
-                self._courier.deliver(
+                self._files.deliver(
                     launch.attempt,
                     scratch,
                     account,
                     lambda: self._begin(instruction, launch),
                     umask=umask_of(launch.template),
                 )
-            elif launch.template.image:
-                self._containers.prepare(launch, account)
+            elif launch.stage.image:
+                self._containers.prepare(launch, launch.stage.image, account)
             elif not self._stager.begin(launch, account):
                 self._node.inputs_ready(launch.attempt)
         except Refused as refusal:
-            self._node.ended(launch.attempt, Ending(EndKind.UNSUITABLE, str(refusal)))
+            self._node.ended(launch.attempt, Ending(EndKind.UNSUITABLE, detail=str(refusal)))
         except OSError as error:
             self._node.ended(launch.attempt, declined_for_the_folder(error, self._work))
 
     def _start(
         self, order: instructions.LineUp | instructions.Start, account: Account | None
     ) -> None:
-        launch, standing, template = order.launch, order.standing, order.launch.template
-        millicores = max(template.millicores, self._node.millicores if template.exclusive else 0)
-        placing = Placing(standing, account, self._logs.stem(launch.attempt), millicores)
+        launch, holding, template = order.launch, order.holding, order.launch.template
+        millicores = max(
+            template.millicores, self._node.millicores if template.stage.exclusive else 0
+        )
+        placing = Placing(holding, account, self._logs.stem(launch.attempt), millicores)
         placing.waits = isinstance(order, instructions.LineUp)
-        if template.streamed:
+        if template.job_spec.streamed:
             placing.unread_limit_bytes = self._logs.expect_reader(launch.attempt)
-        if not template.cwd:
+        if not template.stage.cwd:
             placing.scratch = self._make_scratch(launch.attempt, account)
         if launch.inputs:
             placing.inputs, placing.pins = self._stager.staged(launch)
         if self._gpus:
-            placing.gpus = [self._gpus[unit] for unit in standing.devices.get(GPU, ())]
-        if template.collect:
-            self._courier.expect(launch, account, placing.note)
-        if template.image:
+            placing.gpus = [self._gpus[unit] for unit in holding.devices.get(GPU, ())]
+        if template.stage.collect:
+            self._files.expect(launch, account, placing.note)
+        if template.stage.image:
             spawn = self._spawns.whole(launch, placing)
             self._keeper.queue(self._containers.enclose(spawn, launch, placing.gpus))
         else:
@@ -207,7 +209,7 @@ class Dispatcher:
 
 
 def _attempt(task: protocol.Kept) -> HeldAttempt:
-    stored = {name: task.note[name] for name in STANDING_FIELDS if name in task.note}
+    stored = {name: task.note[name] for name in HOLDING_FIELDS if name in task.note}
     stored["holds"] = frozenset(map(Hold, stored["holds"]))
     return HeldAttempt(
         int(task.key),
@@ -235,8 +237,8 @@ def _usage(exited: protocol.Exited) -> AttemptUsage:
 def _ending(exited: protocol.Exited) -> Ending:
     return Ending(
         EndKind(exited.kind),
-        exited.detail,
         exited.exit_code,
+        exited.detail,
         exited.stdout_bytes,
         exited.stderr_bytes,
         exited.stdout_tail.encode("latin-1"),

@@ -1,18 +1,24 @@
 """What a task is told about itself."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 
 from slacktide._formats.units import counted
+from slacktide._protocol.messages import Launch, Template
 from slacktide.errors import InvalidInput
 from slacktide_nodeagent.accounts import Account
-from slacktide_nodeagent.core.messages import Launch, Template
 from slacktide_nodeagent.inherited import Corrected, corrected
 
 GPU = "gpu"
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 # A submitter that is itself a task passes these on, and not all of them would be overwritten.
-_OF_ANOTHER_TASK = ("SLACKTIDE_INPUT", "SLACKTIDE_ROW_")
+_OF_ANOTHER_TASK = (
+    "SLACKTIDE_INPUT",
+    "SLACKTIDE_ROW_",
+    "SLACKTIDE_MEMORY_LIMIT",
+    "SLACKTIDE_TIME_LIMIT",
+)
 _FOR_THE_INTERPRETER = ("PYTHON", "LD_LIBRARY_PATH")
 
 
@@ -32,12 +38,12 @@ def gpu_names(count: int, agent_env: Mapping[str, str]) -> list[str]:
 def shared_environment(
     template: Template, account: Account, node: str, millicores: int
 ) -> Corrected:
-    """Of the template, only `env`, `chosen_variables` and `exclusive` matter."""
+    """Of the template, only the two environments and `exclusive` matter."""
     shared = corrected(template, account)
     env = {key: value for key, value in shared.env.items() if not key.startswith(_OF_ANOTHER_TASK)}
     cores = str(max(1, millicores // 1000))
     is_ours = env.get("OMP_NUM_THREADS") in (None, env.get("SLACKTIDE_CORES"))
-    if is_ours and "OMP_NUM_THREADS" not in template.chosen_variables:
+    if is_ours and "OMP_NUM_THREADS" not in template.stage.env:
         env["OMP_NUM_THREADS"] = cores
     env.update(SLACKTIDE_NODE=node, SLACKTIDE_CORES=cores)
     return Corrected(env, shared.path_variables)
@@ -49,12 +55,16 @@ def own_environment(
     """`gpus` is None on a node that offers none."""
     env = {
         "PWD": cwd,
-        "SLACKTIDE_JOB": str(launch.template.job),
-        "SLACKTIDE_STAGE": launch.template.stage,
+        "SLACKTIDE_JOB": str(launch.job),
+        "SLACKTIDE_STAGE": launch.stage.name,
         "SLACKTIDE_TASK": str(launch.index),
         "SLACKTIDE_ATTEMPT": str(launch.number),
         **launch.env,
     }
+    if launch.stage.memory_bytes is not None:
+        env["SLACKTIDE_MEMORY_LIMIT"] = str(launch.template.memory_bytes)
+    if seconds := launch.stage.time_limit_seconds:
+        env["SLACKTIDE_TIME_LIMIT"] = str(math.ceil(seconds))
     # The input of its partner in an earlier stage comes first, as it did there.
     if inherited := launch.env.get("SLACKTIDE_INPUT"):
         inputs = (inherited, *inputs)

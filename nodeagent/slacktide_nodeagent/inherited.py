@@ -8,8 +8,8 @@ import socket
 from dataclasses import dataclass, field
 
 from slacktide._host.inherited import ORIGIN
+from slacktide._protocol.messages import Template
 from slacktide_nodeagent.accounts import Account
-from slacktide_nodeagent.core.messages import Template
 from slacktide_nodeagent.keeper.variables import EXECUTABLE, OWNED, WRITABLE
 
 _OF_AN_ACCOUNT = (
@@ -45,8 +45,8 @@ class Corrected:
 
 
 def corrected(template: Template, account: Account) -> Corrected:
-    env = dict(template.env)
-    inherited = env.keys() - {*template.chosen_variables} if ORIGIN in env else set()
+    env = {**template.job_spec.env, **template.stage.env}
+    inherited = env.keys() - template.stage.env.keys() if ORIGIN in env else set()
     user, _, host = env.pop(ORIGIN, "").rpartition("@")
     here = socket.gethostname()
 
@@ -57,7 +57,7 @@ def corrected(template: Template, account: Account) -> Corrected:
         stale.update(_OF_A_SESSION)
     if user == account.name and _DISPLAY_ON_THE_NETWORK.match(env.get("DISPLAY", "")):
         stale -= {"DISPLAY", "XAUTHORITY"}
-    if not template.exclusive:
+    if not template.stage.exclusive:
         stale.update(_THREAD_BINDING, _NO_RANK_BINDING)
     for name in stale & inherited:
         del env[name]
@@ -76,6 +76,6 @@ def corrected(template: Template, account: Account) -> Corrected:
     if host != here:
         needs["SHELL"] = [EXECUTABLE, "/bin/sh"]
     return Corrected(
-        env if template.exclusive else _NO_RANK_BINDING | env,
+        env if template.stage.exclusive else _NO_RANK_BINDING | env,
         {name: need for name, need in needs.items() if name in inherited},
     )

@@ -7,8 +7,8 @@ import signal
 from collections.abc import Callable
 from dataclasses import replace
 
+from slacktide._protocol.messages import EndKind
 from slacktide_nodeagent.core.attempts import MEMORY_SHRANK
-from slacktide_nodeagent.core.messages import EndKind
 from slacktide_nodeagent.keeper.protocol import PASSED_ITS_LIMIT, Event, Exited
 
 # Without a cgroup of its own, this is all that shows of such a death.

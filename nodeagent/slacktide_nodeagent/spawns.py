@@ -1,25 +1,33 @@
 """Turns launches into orders for the keeper. What one shares with the last is not sent again."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from slacktide._formats.output_files import earlier_suffix, output_path
+from slacktide._formats.output_files import earlier_suffix, names_a_file, output_path
+from slacktide._protocol.messages import Launch, Template
+from slacktide.spec import JobSpec, StageSpec
 from slacktide_nodeagent.accounts import Account, own_account
 from slacktide_nodeagent.config import AgentSettings
 from slacktide_nodeagent.core.attempt import Holding
-from slacktide_nodeagent.core.messages import Launch, Template
 from slacktide_nodeagent.environment import own_environment, shared_environment
 from slacktide_nodeagent.keeper import protocol
 
-STANDING_FIELDS = [field.name for field in fields(Holding)]
+HOLDING_FIELDS = [field.name for field in fields(Holding)]
+# An option that has the name of a field of `Spawn` goes to the keeper as it is, but for these.
+_WORKED_OUT_HERE = {"env", "cwd", "inputs", "stdout", "stderr", "millicores", "umask"}
+_JOB_OPTIONS, _STAGE_OPTIONS = (
+    sorted({*spec.__slots__} & {*protocol.Spawn.__match_args__} - _WORKED_OUT_HERE)
+    for spec in (JobSpec, StageSpec)
+)
 
 
 @dataclass(slots=True)
 class Placing:
     """What an attempt has on this node."""
 
-    standing: Holding
+    holding: Holding
     account: Account | None
     log: str
     # What it may use, which is the whole node if it is exclusive.
@@ -34,7 +42,7 @@ class Placing:
 
     @property
     def note(self) -> dict[str, Any]:
-        return note_of(self.standing) | {"scratch": self.scratch, "pins": self.pins}
+        return note_of(self.holding) | {"scratch": self.scratch, "pins": self.pins}
 
 
 class Spawns:
@@ -56,7 +64,7 @@ class Spawns:
     def brief(self, launch: Launch, placing: Placing) -> list[protocol.Command]:
         template, orders = launch.template, list[protocol.Command]()
         basis = (
-            *(placing.account, placing.standing, placing.scratch, placing.pins),
+            *(placing.account, placing.holding, placing.scratch, placing.pins),
             *(placing.millicores, placing.unread_limit_bytes, launch.number),
         )
         same = template is self._template and basis == self._basis
@@ -64,14 +72,15 @@ class Spawns:
             self._model |= changes
             orders.append(protocol.Model(changes))
         self._template, self._basis = template, basis
-        env = own_environment(launch, template.cwd or placing.scratch, placing.inputs, placing.gpus)
+        cwd = launch.stage.cwd or placing.scratch
+        env = own_environment(launch, cwd, placing.inputs, placing.gpus)
         orders.append(protocol.SpawnLike(_own(launch, placing, self._settings.name), env))
         return orders
 
     def _changes(self, launch: Launch, placing: Placing) -> dict[str, Any]:
         shared, template = self._shared(launch, placing), launch.template
         env_basis = (
-            *(template.env, template.chosen_variables, template.exclusive),
+            *(template.job_spec.env, template.stage.env, template.stage.exclusive),
             *(placing.account, placing.millicores),
         )
         if env_basis != self._env_basis:
@@ -85,23 +94,20 @@ class Spawns:
         return {"env": shared.env, "path_variables": shared.path_variables}
 
     def _shared(self, launch: Launch, placing: Placing) -> dict[str, Any]:
-
-        template, account = launch.template, placing.account
+        template, stage, account = launch.template, launch.stage, placing.account
         return {
-            "command": list(template.command),
-            "cwd": template.cwd or placing.scratch,
+            **{name: getattr(template.job_spec, name) for name in _JOB_OPTIONS},
+            **{name: getattr(stage, name) for name in _STAGE_OPTIONS},
+            "cwd": stage.cwd or placing.scratch,
             "uid": account and account.uid,
             "gid": account and account.gid,
             "groups": account.groups if account else [],
             "log_limit_bytes": self._settings.log_limit,
-            "time_limit_seconds": template.time_limit_seconds,
-            "memory_limit_bytes": template.memory_bytes if template.enforce_memory else None,
+            "memory_limit_bytes": None if stage.memory_bytes is None else template.memory_bytes,
             "millicores": placing.millicores,
             "grace_seconds": self._settings.kill_grace,
             "note": placing.note,
             "umask": umask_of(template),
-            "limits": template.limits,
-            "append": template.append,
             "reserved_memory_bytes": template.memory_bytes,
             "unread_limit_bytes": placing.unread_limit_bytes,
             "earlier_suffix": earlier_suffix(launch.number - 1) if launch.number > 1 else "",
@@ -109,12 +115,12 @@ class Spawns:
 
 
 def umask_of(template: Template) -> int:
-    return 0o022 if template.umask is None else template.umask
+    return 0o022 if template.job_spec.umask is None else template.job_spec.umask
 
 
-def note_of(standing: Holding) -> dict[str, Any]:
-    note = {name: getattr(standing, name) for name in STANDING_FIELDS}
-    note["holds"] = sorted(standing.holds)
+def note_of(holding: Holding) -> dict[str, Any]:
+    note = {name: getattr(holding, name) for name in HOLDING_FIELDS}
+    note["holds"] = sorted(holding.holds)
     return note
 
 
@@ -124,13 +130,14 @@ def _own(launch: Launch, placing: Placing, node: str) -> dict[str, Any]:
         own["behind"] = str(launch.follows)
     if placing.inputs:
         own["inputs"] = placing.inputs
-    template = launch.template
-    for stream, pattern in (("stdout", template.stdout), ("stderr", template.stderr)):
-        if pattern:
+    stage = launch.stage
+    for stream, pattern in (("stdout", stage.stdout), ("stderr", stage.stderr)):
+        # One of the task's own streams is captured, as if no file had been named.
+        if pattern and (pattern == os.devnull or names_a_file(pattern)):
             own[stream] = output_path(
                 pattern,
-                job=template.job,
-                stage=template.stage,
+                job=launch.job,
+                stage=stage.name,
                 task=launch.index,
                 attempt=launch.number,
                 node=node,

@@ -37,7 +37,7 @@ class Speaker(Protocol):
 
     @property
     def may_connect(self) -> bool: ...
-    def hello(self) -> pb.Hello: ...
+    def hello(self) -> pb.AgentMessage: ...
     def hear(self, message: pb.ServerMessage) -> None: ...
     def next_message(self) -> pb.AgentMessage | None: ...
     def stream_closed(self, *, dismissed: bool) -> None: ...
@@ -60,7 +60,7 @@ class Uplink:
             self._stream.cancel()
 
     async def run(self) -> None:
-        """Ends only by raising, when the RM refuses this node."""
+        """Ends only by raising, when the RM refuses this node or is too old for it."""
         for turn in itertools.count():
             credentials = await self._membership.credentials()
             if self._speaker.may_connect:
@@ -98,6 +98,8 @@ class Uplink:
                 call.cancel()
         if isinstance(failure, str):
             return failure
+        if isinstance(failure, Refused):
+            raise failure
         if failure.code() in _DENIALS:
             raise AccessDenied(
                 f"the server at {address} refused the token in {self._membership.path} "
@@ -112,7 +114,7 @@ class Uplink:
         call: "grpc.aio.StreamStreamCall[pb.AgentMessage, pb.ServerMessage]",
         address: str,
         token: str,
-    ) -> grpc.aio.AioRpcError | str:
+    ) -> grpc.aio.AioRpcError | Refused | str:
         try:
             async with asyncio.timeout(_WELCOME_SECONDS):
                 message = await call.read()
@@ -131,6 +133,8 @@ class Uplink:
             return error
         except TimeoutError:
             return "the server did not answer"
+        except Refused as refusal:
+            return refusal
         return _DISMISSED
 
     async def _write(
@@ -140,7 +144,7 @@ class Uplink:
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             # Connecting can take long, and the Hello must say how things stand when it is sent.
             await call.wait_for_connection()
-            await call.write(pb.AgentMessage(hello=self._speaker.hello()))
+            await call.write(self._speaker.hello())
             while True:
                 await self._something_to_say.wait()
                 self._something_to_say.clear()

@@ -14,8 +14,8 @@ import psutil
 import structlog
 
 from slacktide._host.home import home, write_private
+from slacktide._protocol.messages import Ending, EndKind
 from slacktide.errors import Refused
-from slacktide_nodeagent.core.messages import Ending, EndKind
 from slacktide_nodeagent.disk import Disk
 
 log = structlog.get_logger()
@@ -111,8 +111,8 @@ def declined_for_the_folder(error: OSError | Refused, work: WorkDir) -> Ending:
     return Ending(
         # Such a fault closes the node until it is over, and the task may then come back.
         EndKind.NO_ROOM if disk.fault else EndKind.UNSUITABLE,
-        f"the node cannot write in its work folder ({cause}); ask the node's operator to look at "
-        f"{work.path}",
+        detail=f"the node cannot write in its work folder ({cause}); ask the node's operator to "
+        f"look at {work.path}",
     )
 
 

@@ -5,12 +5,22 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from slacktide_rm.core.cluster import Cluster
-from slacktide_rm.core.events import AttemptReport, Capacity, Ending, EndKind, Hello, Report
-from slacktide_rm.core.instructions import Launch, Orders
-from slacktide_scheduler.model.resources import MEMORY
 from slacktide_scheduler.model.victims import Tenant, victims
 
 from slacktide._formats.units import MAX_BYTES
+from slacktide._protocol.messages import (
+    NO_HOLDS,
+    AttemptReport,
+    Capacity,
+    Ending,
+    EndKind,
+    Hello,
+    Hold,
+    Holds,
+    Launch,
+    Orders,
+    Report,
+)
 from slacktide_simulator.clock import Turn, VirtualClock
 from slacktide_simulator.outcome import Forecast, SimulationResult
 from slacktide_simulator.traces import Step
@@ -42,19 +52,16 @@ class _Process:
     memory_bytes: int
     duration: float
     revision: int
-    preempted: bool
+    holds: Holds
     # When it last began or ceased to run, and its progress until then.
     since: float
     run_seconds: float = 0.0
-    shrunk: bool = False
     # None while it does not run.
     ends_at: float | None = None
 
     def report(self, now: float, ending: Ending | None = None) -> AttemptReport:
         progress = self.run_seconds + (0.0 if self.ends_at is None else now - self.since)
-        return AttemptReport(
-            self.attempt, True, self.shrunk, self.preempted, self.revision, progress, ending
-        )
+        return AttemptReport(self.attempt, True, self.holds, self.revision, progress, ending)
 
 
 class SimulatedAgent:
@@ -90,8 +97,8 @@ class SimulatedAgent:
         touched = []
         for hold in orders.holds:
             process = self.processes[hold.attempt]
-            process.revision, process.preempted = hold.revision, hold.suspend
-            process.shrunk &= hold.suspend
+            process.revision = hold.revision
+            process.holds = process.holds | {Hold.PREEMPT} if hold.suspend else NO_HOLDS
             touched.append(process)
         touched += map(self._launch, orders.launches)
         for attempt, priority in orders.priorities.items():
@@ -113,19 +120,19 @@ class SimulatedAgent:
     def _launch(self, launch: Launch) -> _Process:
         process = self.processes[launch.attempt] = _Process(
             launch.attempt,
-            launch.priority,
-            launch.shape.millicores,
-            dict(launch.shape.amounts)[MEMORY],
+            launch.template.priority,
+            launch.template.millicores,
+            launch.template.memory_bytes,
             self._world.true_duration(launch),
             launch.revision,
-            launch.suspend,
+            Holds({Hold.PREEMPT}) if launch.suspend else NO_HOLDS,
             since=self._world.clock.now,
         )
         return process
 
     def _follow_holds(self, process: _Process) -> None:
         world, now = self._world, self._world.clock.now
-        if process.shrunk or process.preempted:
+        if process.holds:
             self._halt(process)
         elif process.ends_at is None:
             self._count_suspension(process)
@@ -188,7 +195,7 @@ class SimulatedAgent:
         tenants = (Tenant(p.attempt, p.priority, p.millicores) for p in running)
         for attempt in victims(tenants, self.millicores):
             process = self.processes[attempt]
-            process.shrunk = True
+            process.holds |= {Hold.SHRINK}
             self._halt(process)
             self._world.score(attempt, spared=False)
             yield process.report(self._world.clock.now)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 
 from slacktide_jobmanager.records import JobRecord
 from slacktide_rm.core.cluster import Cluster
-from slacktide_rm.core.instructions import Launch
 from slacktide_scheduler.decisions import Grant
 from slacktide_scheduler.model.routing import Submitter, find_leaf
 from slacktide_scheduler.placement import PlacementFactory
@@ -16,6 +15,7 @@ from slacktide_scheduler.placement import PlacementFactory
 from slacktide._formats.job_rules import MAX_NAME
 from slacktide._formats.text import printable
 from slacktide._formats.units import counted, format_cores, format_duration
+from slacktide._protocol.messages import Launch
 from slacktide.errors import InvalidInput, Refused, SlacktideError
 from slacktide.spec import JobSpec, JobState, StageSpec
 from slacktide_simulator.agent import SimulatedAgent, World
@@ -55,6 +55,7 @@ class Simulation:
             clock.now,
             lease_seconds=math.inf,
             seed=scenario.seed,
+            convoys=False,
             placement=self._oracle() if scenario.oracle else None,
         )
         self._world = World(self.cluster, clock, self._outcome, self._true_duration)
@@ -113,7 +114,7 @@ class Simulation:
 
     def _submit(self, job: TraceJob) -> None:
         queue = job.queue
-        if queue and not find_leaf(self.cluster.scheduler.books.queues, queue):
+        if queue and not find_leaf(self.cluster.scheduler.queues, queue):
             self._note("named a queue that the configuration lacks, and ran as if with none", job)
             queue = None
         try:

@@ -14,6 +14,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from slacktide._host.home import load_credentials
 from slacktide._rpc.invite import decode, redeem
+from slacktide._version import __version__
 from slacktide.api.v1 import agents_pb2, files_pb2, jobs_pb2, spec_pb2
 from slacktide.api.v1.access_pb2 import ROLE_VIEWER
 from slacktide.api.v1.agents_pb2_grpc import AgentsStub
@@ -266,9 +267,8 @@ def test_a_revoke_frees_the_name_of_a_silent_node_but_not_its_files(cluster):
     job = cluster.submit(["true"])
     capacity = {"millicores": 1000, "memory_bytes": 2**34}
     outgoing = queue.SimpleQueue()
-    outgoing.put(
-        agents_pb2.AgentMessage(hello={"name": "n1", "node_id": "a", "capacity": capacity})
-    )
+    hello = {"name": "n1", "node_id": "a", "capacity": capacity, "version": __version__}
+    outgoing.put(agents_pb2.AgentMessage(hello=hello))
     with cluster.channel(redeem(invite, node="n1", node_id="a").token) as channel:
         stream = AgentsStub(channel).Connect(iter(outgoing.get, None))
         next(stream)

@@ -14,6 +14,7 @@ from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor import FieldDescriptor as Field
 from slacktide_rm.access.guard import ROLES
 
+from slacktide import __version__
 from slacktide._host.home import load_credentials
 from slacktide.errors import AccessDenied, InvalidInput, Refused
 from slacktide.spec import JobSpec, StageSpec
@@ -91,6 +92,7 @@ def odd_requests(chance, kind, job):
     name = kind.DESCRIPTOR.name
     if name == "AgentMessage":
         hello = {"name": "n1", "node_id": "a", "keeper_id": "b", "capacity": CAPACITY}
+        hello["version"] = __version__
         attempts = [{"attempt": chance.randrange(1, 40), "started": True, "ending": {"kind": 1}}]
         requests = [kind(hello=hello), kind(report={"capacity": CAPACITY, "attempts": attempts})]
     elif name == "ManagerMessage":

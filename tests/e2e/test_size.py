@@ -10,6 +10,7 @@ from slacktide_rm.services import streams
 
 from slacktide._formats.job_rules import MAX_JOB_BYTES
 from slacktide._host.home import load_credentials
+from slacktide._version import __version__
 from slacktide.api.v1 import agents_pb2, agents_pb2_grpc, jobs_pb2, jobs_pb2_grpc
 from slacktide.errors import Unreachable
 from tests.harness import eventually
@@ -23,7 +24,7 @@ def pretend_nodes(cluster, **cores_by_name):
     def messages(name, cores):
         capacity = {"millicores": cores * 1000, "memory_bytes": 2**44}
         hello = {"name": name, "node_id": name, "keeper_id": name, "capacity": capacity}
-        yield agents_pb2.AgentMessage(hello=hello)
+        yield agents_pb2.AgentMessage(hello=hello | {"version": __version__})
         while not over.wait(1):
             yield agents_pb2.AgentMessage(report={})
 

@@ -1,15 +1,16 @@
 """The real `Node` and wire format, in a shell that mirrors `agent.py` on virtual time."""
 
 import math
+from dataclasses import replace
 
-from slacktide_nodeagent import wire
-from slacktide_nodeagent.core.instructions import Fetch, Reconnect, Release, Start
-from slacktide_nodeagent.core.messages import Eviction
+from slacktide_nodeagent.core.instructions import Eviction, Fetch, Reconnect, Release, Start
 from slacktide_nodeagent.core.node import NodeCore
 from slacktide_nodeagent.keeper.protocol import LeaseEnded, Started, Waiting
 from slacktide_nodeagent.keeper_link import SILENT_SECONDS
 
-from slacktide.api.v1 import agents_pb2 as pb
+from slacktide._protocol import wire
+from slacktide._protocol.messages import Capacity, EvictionNotice, Hello
+from slacktide._version import __version__
 from tests.faults.keeper import GRACE_SECONDS
 from tests.faults.world import Life, Pipe
 
@@ -29,7 +30,7 @@ class Agent:
         self._keeper_heard_at = self._clock()
         # The attempts that it has started, and that have not ended.
         self._started = set()
-        self._runs_convoys = not machine.world.chance(machine.older_agent_share)
+        self._version = "0.0.1" if machine.runs_an_older_release() else __version__
         self.node.resize(*self._size, self._clock())
         self._meet_keeper()
         self._dial()
@@ -70,11 +71,13 @@ class Agent:
         if message is None:
             self._hang_up()
         elif message.HasField("welcome"):
-            self.node.welcome(wire.read_welcome(message.welcome), self._clock())
+            welcome = wire.read_welcome(message.welcome)
+            self._machine.laws.ordered(welcome.orders, self._version)
+            self.node.welcome(welcome, self._clock())
             self._world.tempt(self._machine)
         else:
             orders = wire.read_orders(message.orders)
-            self._machine.laws.ordered(orders, runs_convoys=self._runs_convoys)
+            self._machine.laws.ordered(orders, self._version)
             self.node.obey(orders, self._clock())
         self._settle()
 
@@ -123,21 +126,14 @@ class Agent:
         if not self.stream:
             self.life.after(0.5 + self._world.up_to(0.5), self._dial)
             return
-        hello = self.node.hello(self._clock())
         self._report_due, self._said_farewell = True, False
-        message = pb.Hello(
-            name=self._machine.name,
-            node_id=self._machine.name,
-            keeper_id=hello.keeper_id,
-            incarnation=hello.incarnation,
-            attempts=hello.attempts,
-            resources=RESOURCES,
-            runs_convoys=self._runs_convoys,
-            leaving=hello.leaving,
-            **self._condition(),
+        name, condition = self._machine.name, self._condition()
+        machine = Hello(
+            name=name, node_id=name, version=self._version, resources=RESOURCES, **condition
         )
+        hello = self.node.hello(machine, self._clock())
         self._note("dials with keeper", hello.keeper_id, "and attempts", hello.attempts)
-        self.stream.up.send(pb.AgentMessage(hello=message))
+        self.stream.up.send(wire.write_hello(hello))
         self.life.after(self._machine.welcome_seconds, self._give_up_waiting, self.stream)
         self._world.tempt(self._machine)
 
@@ -197,19 +193,15 @@ class Agent:
         report = self.node.report(self._clock())
         self._report_due, self._said_farewell = False, report.leaving
         self.stream.started[report.sequence] = frozenset(self._started)
-        message = pb.Report(
-            sequence=report.sequence,
-            attempts=map(wire.write_attempt, report.attempts),
-            leaving=report.leaving,
-            **self._condition(),
+        self._machine.network.send(
+            self.stream.up, wire.write_report(replace(report, **self._condition()))
         )
-        self._machine.network.send(self.stream.up, pb.AgentMessage(report=message))
 
     def _condition(self):
-        fields = {"capacity": pb.Capacity(millicores=self._size[0], memory_bytes=self._size[1])}
+        fields = {"capacity": Capacity(*self._size)}
         if eviction := self.node.notice:
             left = max(eviction.stop_at + GRACE_SECONDS - self._clock(), 0)
-            fields["eviction"] = pb.Eviction(reason=eviction.reason, seconds_left=left)
+            fields["eviction"] = EvictionNotice(eviction.reason, left)
         return fields
 
     def _note(self, *words):

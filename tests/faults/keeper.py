@@ -13,11 +13,11 @@ from slacktide_nodeagent.core.instructions import (
     UpdateHolding,
     WarnAttempt,
 )
-from slacktide_nodeagent.core.messages import AttemptReport, Ending, EndKind, Launch
 from slacktide_nodeagent.core.node import Inheritance
 from slacktide_nodeagent.keeper.guard import OVERDUE_STEPS, STEP_SECONDS
 from slacktide_nodeagent.keeper.protocol import LeaseEnded, Started, Waiting
 
+from slacktide._protocol.messages import AttemptReport, Ending, EndKind, Launch
 from tests.faults.world import Life
 
 GRACE_SECONDS = 1.5
@@ -29,7 +29,7 @@ _EXITING_SECONDS = 0.02
 @dataclass(eq=False)
 class Process:
     launch: Launch
-    standing: Holding
+    holding: Holding
     needs_seconds: float
     exit_code: int
     running_since: float | None
@@ -43,7 +43,7 @@ class Process:
     task: tuple = field(init=False)
 
     def __post_init__(self):
-        self.task = (self.launch.template.job, self.launch.template.stage, self.launch.index)
+        self.task = (self.launch.job, self.launch.stage.name, self.launch.index)
 
     def run_seconds(self, now):
         since = self.running_since
@@ -79,7 +79,7 @@ class Keeper:
             lease_until=self._lease.until,
             fenced=self._fenced,
             live=[
-                HeldAttempt(a, p.standing, Phase.RUNNING, None, bool(p.cause), p.run_seconds(now))
+                HeldAttempt(a, p.holding, Phase.RUNNING, None, bool(p.cause), p.run_seconds(now))
                 for a, p in self._processes.items()
             ],
             ended=list(self.exits.values()),
@@ -120,20 +120,21 @@ class Keeper:
             case None:
                 self._drop_agent()
                 self._exit_if_idle()
-            case Start(launch, standing):
-                self._spawn(launch, standing)
+            case Start(launch, holding):
+                self._spawn(launch, holding)
             case LineUp(launch):
                 self._followers.setdefault(launch.follows, {})[launch.attempt] = command
             case RecallFollowers(attempts, detail):
                 for attempt in attempts:
                     if any(line.pop(attempt, None) for line in self._followers.values()):
-                        self._keep(AttemptReport(attempt, ending=Ending(EndKind.NO_ROOM, detail)))
+                        ending = Ending(EndKind.NO_ROOM, detail=detail)
+                        self._keep(AttemptReport(attempt, ending=ending))
                 self._flush()
-            case UpdateHolding(attempt, standing) if process := self._processes.get(attempt):
-                process.standing = standing
+            case UpdateHolding(attempt, holding) if process := self._processes.get(attempt):
+                process.holding = holding
                 self._apply_holds(process)
             case StopAttempt(attempt, kind, detail) if process := self._processes.get(attempt):
-                self._stop(process, Ending(kind, detail, 143))
+                self._stop(process, Ending(kind, 143, detail))
             case WarnAttempt(attempt, eviction) if process := self._processes.get(attempt):
                 process.warned = True
                 frozen = process.running_since is None
@@ -178,7 +179,7 @@ class Keeper:
         for process in list(self._processes.values()):
             self._apply_holds(process)
 
-    def _spawn(self, launch, standing):
+    def _spawn(self, launch, holding):
         if launch.attempt in self._processes or launch.attempt in self.exits:
             return
         if self._fenced:
@@ -187,7 +188,7 @@ class Keeper:
         seconds, exit_code = self._machine.how_it_goes(launch)
         waits = self._machine.seconds_of_waiting()
         process = self._processes[launch.attempt] = Process(
-            launch, standing, waits + seconds, exit_code, self._world.now
+            launch, holding, waits + seconds, exit_code, self._world.now
         )
         process.beyond_fencing = self._world.now < self._machine.misled_until
         self._note("starts", launch.attempt, "of task", process.task)
@@ -202,7 +203,7 @@ class Keeper:
         self._world.tempt(self._machine)
 
     def _apply_holds(self, process):
-        frozen, now = bool(process.standing.holds) or self._fenced, self._world.now
+        frozen, now = bool(process.holding.holds) or self._fenced, self._world.now
         if frozen == (process.running_since is None):
             return
         self._note("freezes" if frozen else "thaws", process.launch.attempt)
@@ -243,11 +244,11 @@ class Keeper:
             report = AttemptReport(attempt, True, run_seconds=seconds, ending=ending)
             self._check_lease()
             line = self._followers.get(process.launch.follows or attempt)
-            troubled = process.standing.holds or process.warned or process.stopped or self._fenced
+            troubled = process.holding.holds or process.warned or process.stopped or self._fenced
             if line and ending.kind is EndKind.EXITED and not troubled:
                 successor = line.pop(next(iter(line)))
                 self._announce(report, successor.launch.attempt)
-                self._spawn(successor.launch, successor.standing)
+                self._spawn(successor.launch, successor.holding)
             else:
                 self._announce(report)
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+from slacktide._version import __version__
 from slacktide.spec import JobSpec, TaskState
 
 
@@ -39,11 +40,11 @@ class Laws:
         self._assigned = defaultdict(set)
         self._results_lost, self._given_up = set(), set()
 
-    def ordered(self, orders, *, runs_convoys):
+    def ordered(self, orders, version):
+        self.seen["older agents"] += version != __version__
+        _require(version == __version__ or not orders.launches, "older agent got a launch")
         for launch in (launch for launch in orders.launches if launch.follows):
-            template = launch.template
-            _require(runs_convoys, "older agent got a follower", launch.attempt)
-            once = "at-most-once" in template.command
+            once = "at-most-once" in launch.stage.command
             _require(not once, "at-most-once task waits in a convoy", launch.attempt)
 
     @staticmethod
@@ -51,14 +52,14 @@ class Laws:
         """All that ran when a report was sent must count against its queue once it arrives."""
         for live in followers:
             attempt = live.attempt.id
-            _require(attempt not in started, "attempt runs that is not on the books", attempt)
+            _require(attempt not in started, "attempt runs that is not counted", attempt)
 
     def started(self, process):
         task, attempt = process.task, process.launch.attempt
         self.seen["starts"] += 1
         self.seen["followers"] += bool(process.launch.follows)
         self._starts[self._round(process)] += 1
-        if "at-most-once" in process.launch.template.command:
+        if "at-most-once" in process.launch.stage.command:
             _require(
                 self._starts[self._round(process)] == 1, "at-most-once task started twice", task
             )

@@ -27,7 +27,8 @@ class Machine:
         # Until then, a file system that half of the tasks name does not answer.
         self.hung_until = 0.0
         self.longest_task_seconds = math.inf
-        self.older_agent_share = world.pick(0.0, 0.0, 0.4)
+        # Until then, an agent that starts here may be of an older release.
+        self.upgraded_at = world.pick(0.0, 0.0, 10.0)
         self.life = Life(world)
         self.processes = {}
         self.agent = self.keeper = None
@@ -46,6 +47,13 @@ class Machine:
     def seconds_until(self, moment):
         return max(moment - self.clock(), 0) / self._clock_rate + 1e-6
 
+    def runs_an_older_release(self):
+        """An agent that does is restarted, as the present release, at the time of the upgrade."""
+        left = self.upgraded_at - self.world.now
+        if is_older := left > 0 and self.world.chance(0.4):
+            self.life.after(left, self.kill_agent, 0.1)
+        return is_older
+
     def local_delay(self):
         return self.world.up_to(0.05 if self.world.chance(0.05) else 0.002)
 
@@ -56,7 +64,7 @@ class Machine:
 
     def how_it_goes(self, launch):
         """How long a task runs, and its exit code. A tiny one now and then turns out long."""
-        world, usual = self.world, float(launch.template.command[0])
+        world, usual = self.world, float(launch.stage.command[0])
         if world.now < self.broken_until:
             return 0.005, 1
         tiny = usual < TINY_SECONDS

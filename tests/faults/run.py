@@ -124,7 +124,7 @@ class Run:
                 return f"{machine.name} still has results"
         if not all(job.state.ended for job in server.reader.jobs("", (), None, 100)):
             return "the journal has a job that has not ended"
-        return any(server.core.scheduler.books.queues.root.used.values()) and "resources are in use"
+        return any(server.core.scheduler.queues.root.used.values()) and "resources are in use"
 
     def _tempt(self, machine):
         users = self._users

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.invariants import validate
 from slacktide_rm.journal import Journal, JournalError, Reader
-from slacktide_rm.services import agent_messages
 from slacktide_scheduler.invariants import validate_decisions
 
+from slacktide._protocol import wire
 from slacktide.errors import Unreachable
 from tests.faults.world import Life
 
@@ -23,7 +23,7 @@ class Session:
     stream: object
     connection: int
     heard_at: float
-    reports: agent_messages.Reports = field(default_factory=agent_messages.Reports)
+    reports: wire.ReportReader = field(default_factory=wire.ReportReader)
 
 
 class Server:
@@ -70,7 +70,7 @@ class Server:
         if message is None:
             self._end(stream)
         elif message.HasField("hello"):
-            self._join(stream, agent_messages.hello_from(message.hello, self._incarnation))
+            self._join(stream, wire.read_hello(message.hello, self._incarnation))
         else:
             session = self._streams[stream]
             session.heard_at = self.now()
@@ -205,7 +205,7 @@ class Server:
         for name, orders in all_orders.items():
             session = self._sessions.get(name)
             if session and session.connection == orders.connection:
-                for message in agent_messages.orders_to(orders, self._epoch, self._incarnation):
+                for message in wire.write_orders(orders.message(self._epoch, self._incarnation)):
                     self._send(session.stream.down, message)
                 if orders.dismiss:
                     del self._sessions[name], self._streams[session.stream]

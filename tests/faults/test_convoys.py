@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 from slacktide_nodeagent.core.convoys import LATE_SECONDS
-from slacktide_nodeagent.core.messages import Eviction
+from slacktide_nodeagent.core.instructions import Eviction
 from slacktide_rm.core.explain import tasks
 from slacktide_scheduler.settings import Absolute, Fraction, Order, Policy, QueueSettings
 
@@ -23,13 +23,13 @@ ROUND_TRIP = 0.01
 
 
 class SteadyMachine(Machine):
-    def __init__(self, name, scene, cores, older):
-        self._scene, self._cores, self._older = scene, cores, older
+    def __init__(self, name, scene, cores):
+        self._scene, self._cores = scene, cores
         super().__init__(name, scene.world, scene.network, scene.laws, LEASE)
 
     def _start_agent(self):
         self.size, self.max_processes = (1000 * self._cores, 4 * GIB), 100
-        self.older_agent_share = float(self._older)
+        self.upgraded_at = 0.0
         super()._start_agent()
 
     def local_delay(self):
@@ -37,12 +37,12 @@ class SteadyMachine(Machine):
 
     def how_it_goes(self, launch):
         self._scene.starts.append((self.world.now, self.name, launch))
-        usual = float(launch.template.command[0])
-        return self._scene.long.get((launch.template.job, launch.index), usual), 0
+        usual = float(launch.stage.command[0])
+        return self._scene.long.get((launch.job, launch.index), usual), 0
 
 
 class Scene:
-    def __init__(self, path, *cores, older=False, queues=None, **settings):
+    def __init__(self, path, *cores, queues=None, **settings):
         self.world = world = World(1)
         world.up_to = lambda seconds: min(seconds / 2, 0.002)
         self.laws = Laws(world)
@@ -52,7 +52,7 @@ class Scene:
         self.users = Users(world, self.server, self.laws)
         # When and where each attempt started, and how long some tasks take in place of their usual.
         self.starts, self.long = [], {}
-        self.nodes = [SteadyMachine(f"n{n}", self, c, older) for n, c in enumerate(cores, 1)]
+        self.nodes = [SteadyMachine(f"n{n}", self, c) for n, c in enumerate(cores, 1)]
         self.run(0.1)
 
     @property
@@ -126,7 +126,7 @@ def test_separate_jobs_of_one_command_share_convoys_and_keep_their_order(scene_o
     scene = scene_of(1)
     jobs = [scene.submit() for _ in range(40)]
     scene.finish(jobs[-1])
-    assert [launch.template.job for _, _, launch in scene.starts] == jobs
+    assert [launch.job for _, _, launch in scene.starts] == jobs
     assert scene.laws.seen["followers"] > 25
 
 
@@ -143,12 +143,6 @@ def test_separate_jobs_of_one_command_share_convoys_and_keep_their_order(scene_o
 def test_some_tasks_never_follow(scene_of, fields):
     scene = scene_of(1)
     assert scene.ran_once(scene.submit("1-15", **fields))
-    assert not scene.laws.seen["followers"]
-
-
-def test_an_older_agent_gets_no_followers(scene_of):
-    scene = scene_of(1, older=True)
-    assert scene.ran_once(scene.submit("1-15"))
     assert not scene.laws.seen["followers"]
 
 
@@ -187,7 +181,7 @@ def test_urgent_work_starts_at_once_though_its_victim_has_long_ended(scene_of):
     scene.until(lambda: scene.started(urgent))
     assert scene.world.now - asked_at < ROUND_TRIP
     scene.run(ROUND_TRIP)
-    assert [p.launch.template.job for p in scene.nodes[0].running()] == [urgent]
+    assert [p.launch.job for p in scene.nodes[0].running()] == [urgent]
     scene.run(0.5)
     assert not scene.followers
     assert scene.ran_once(urgent)
@@ -223,7 +217,7 @@ def test_a_convoy_does_not_carry_a_job_past_one_that_goes_first(scene_of):
     scene = scene_of(1, order=Order.FIFO)
     jobs = [scene.submit(seconds=0.3 if number == 12 else TINY) for number in range(20)]
     scene.finish(jobs[-1])
-    assert [launch.template.job for _, _, launch in scene.starts] == jobs
+    assert [launch.job for _, _, launch in scene.starts] == jobs
 
 
 def test_tasks_behind_one_that_turns_out_long_go_to_an_idle_node_at_no_cost(scene_of):
@@ -306,7 +300,7 @@ def test_a_new_priority_reaches_a_follower_that_has_just_started(scene_of):
     with scene.server.event() as core:
         core.jobs.set_priority(core.jobs.managers[job], 5, ANN)
     scene.run(0.1)
-    assert [process.standing.priority for process in scene.nodes[0].running()] == [5]
+    assert [process.holding.priority for process in scene.nodes[0].running()] == [5]
     assert not scene.followers
 
 
@@ -330,7 +324,7 @@ def test_a_silent_nodes_followers_are_taken_back_only_when_its_lease_ends(scene_
     job = scene.in_full_flow()
     cut_at, followers = scene.world.now, scene.followers
     scene.nodes[0].cut_off_until = dict.fromkeys(("up", "down"), cut_at + 4 * LEASE)
-    scene.nodes.append(SteadyMachine("n2", scene, 1, False))
+    scene.nodes.append(SteadyMachine("n2", scene, 1))
     scene.run(LEASE)
     assert scene.followers == followers
     assert scene.finish(job).state == "succeeded"

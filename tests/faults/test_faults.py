@@ -35,6 +35,7 @@ def test_no_storm_breaks_a_law_and_every_job_ends_in_the_calm(first):
         "lost nodes",
         "followers",
         "hung starts",
+        "older agents",
         "pairs",
         "singletons",
         "suspended",
@@ -119,7 +120,7 @@ def test_a_node_that_passes_a_place_on_and_does_not_say_so_is_caught(monkeypatch
             tell(attempts, attempt_id, due)
 
     monkeypatch.setattr(HeldAttempts, "tell", keep_quiet)
-    assert_some_seed_breaks("attempt runs that is not on the books")
+    assert_some_seed_breaks("attempt runs that is not counted")
 
 
 def test_an_rm_that_answers_before_it_commits_is_caught(monkeypatch):

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from slacktide_jobmanager.records import Cause, Reason
 from slacktide_jobmanager.stage import from_runs
-from slacktide_rm.core.events import EndKind
 from slacktide_rm.core.explain import tasks as explain
 from slacktide_rm.journal import Journal, Reader
 
 from slacktide._formats.indices import parse_array, parse_selection
+from slacktide._protocol.messages import EndKind
 from slacktide.errors import InvalidInput
 from slacktide.spec import Sheet
 from tests.virtual import cluster_of, stage
@@ -100,7 +100,7 @@ def test_a_stage_that_every_node_declines_fails_whole_and_the_job_ends():
 
 @pytest.mark.parametrize("array", ["1-1000000", "0-9999990:10"])
 def test_a_million_pairs_stay_a_few_ranges(array):
-    cluster = cluster_of(1)
+    cluster = cluster_of(1, convoys=False)
     job = cluster.submit(*chain(array=array))
     for exit_code in [0] * 20 + [1] * 20:
         cluster.finish(job, exit_code=exit_code)

@@ -2,9 +2,9 @@
 
 import pytest
 from slacktide_jobmanager.manager import NewLimits
-from slacktide_rm.core.events import EndKind
 from slacktide_scheduler.settings import QueueSettings
 
+from slacktide._protocol.messages import EndKind
 from slacktide.errors import InvalidInput, Refused
 from tests.virtual import GIB, cluster_of, stage
 

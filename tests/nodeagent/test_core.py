@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase
 from slacktide_nodeagent.core.instructions import (
+    Eviction,
     Fetch,
     ForgetAttempts,
     Reconnect,
@@ -14,25 +15,28 @@ from slacktide_nodeagent.core.instructions import (
     StopAttempt,
     UpdateHolding,
 )
-from slacktide_nodeagent.core.messages import (
+from slacktide_nodeagent.core.node import Inheritance, NodeCore
+
+from slacktide._protocol.messages import (
     AttemptUsage,
+    Capacity,
     Ending,
     EndKind,
-    Eviction,
+    Hello,
     Hold,
     HoldOrder,
     Launch,
     Orders,
-    Template,
     Welcome,
 )
-from slacktide_nodeagent.core.node import Inheritance, NodeCore
+from tests.nodeagent.launches import template
 
 LEASE = 60
+MACHINE = Hello(name="n1", capacity=Capacity(4000, 100))
 
 
-def launch(attempt, cores=1, suspend=False, **template):
-    return Launch(attempt, Template(millicores=cores * 1000, **template), suspend=suspend)
+def launch(attempt, cores=1, suspend=False, **fields):
+    return Launch(attempt, template(cores * 1000, **fields), suspend=suspend)
 
 
 class Bench:
@@ -48,7 +52,7 @@ class Bench:
         )
 
     def connect(self, incarnation="a", epoch=1, **orders):
-        hello = self.node.hello(self.now)
+        hello = self.node.hello(MACHINE, self.now)
         self.node.welcome(Welcome(incarnation, LEASE, Orders(epoch=epoch, **orders)), self.now)
         self.settle()
         return hello
@@ -77,12 +81,12 @@ class Bench:
         instructions = self.node.settle(self.now)
         for instruction in instructions:
             match instruction:
-                case Start(launch, standing):
+                case Start(launch, holding):
                     assert launch.attempt not in self.spawned
-                    self.spawned[launch.attempt] = standing
+                    self.spawned[launch.attempt] = holding
                     self.node.started(launch.attempt, self.now)
-                case UpdateHolding(attempt, standing):
-                    self.spawned[attempt] = standing
+                case UpdateHolding(attempt, holding):
+                    self.spawned[attempt] = holding
                 case StopAttempt(attempt, kind):
                     self.stopping[attempt] = kind
         self.seen += instructions
@@ -100,7 +104,7 @@ class Bench:
 
     @property
     def running(self):
-        return {attempt for attempt, standing in self.spawned.items() if not standing.holds}
+        return {attempt for attempt, holding in self.spawned.items() if not holding.holds}
 
 
 @pytest.fixture
@@ -269,7 +273,7 @@ def test_a_fenced_node_stops_what_is_unwanted_before_it_thaws(bench):
 
 
 def test_a_welcome_that_outlasted_its_lease_thaws_nothing(bench):
-    bench.node.hello(bench.now)
+    bench.node.hello(MACHINE, bench.now)
     bench.wait(LEASE)
     bench.node.welcome(Welcome("a", LEASE, Orders(epoch=1, launches=[launch(1)])), bench.now)
     assert kinds(bench.settle()) == [Reconnect]
@@ -360,7 +364,7 @@ def test_adopted_tasks_give_way_to_a_shrink_that_came_while_no_agent_ran():
     live = [HeldAttempt(n, Holding(1000, 0, {}, 3, 0), Phase.RUNNING) for n in (1, 2)]
     bench = Bench(cores=1, live=live, incarnation="a", lease_until=200, fenced=False)
     [update] = bench.settle()
-    assert (update.attempt, update.standing.holds) == (2, {Hold.SHRINK})
+    assert (update.attempt, update.holding.holds) == (2, {Hold.SHRINK})
 
 
 def test_a_new_keeper_is_announced_with_results_but_without_the_old_ones_tasks(bench):
@@ -402,7 +406,7 @@ def test_whatever_happens_no_more_runs_than_fits_and_every_attempt_ends(seed):
                 bench.connect()
         staying = bench.running - bench.stopping.keys()
         assert sum(bench.spawned[attempt].millicores for attempt in staying) <= cores * 1000
-        units = [unit for standing in bench.spawned.values() for unit in standing.devices["gpu"]]
+        units = [unit for holding in bench.spawned.values() for unit in holding.devices["gpu"]]
         assert sorted(units) in ([], [0], [1], [0, 1])
     bench.node.leave()
     bench.settle()

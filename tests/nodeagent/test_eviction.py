@@ -5,11 +5,11 @@ import signal
 
 import pytest
 from slacktide_nodeagent import config
-from slacktide_nodeagent.core.instructions import WarnAttempt
-from slacktide_nodeagent.core.messages import EndKind, Eviction
+from slacktide_nodeagent.core.instructions import Eviction, WarnAttempt
 from slacktide_nodeagent.eviction.clouds import CloudSilent, Notice, ask
 from slacktide_nodeagent.eviction.watcher import Watcher
 
+from slacktide._protocol.messages import EndKind
 from slacktide.errors import InvalidInput
 from tests.nodeagent.metadata import VM, azure_event, serving
 from tests.nodeagent.test_core import Bench, launch

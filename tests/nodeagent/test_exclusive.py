@@ -1,8 +1,8 @@
 """A node keeps an exclusive task alone, whatever the server has yet to hear."""
 
 import pytest
-from slacktide_nodeagent.core.messages import EndKind
 
+from slacktide._protocol.messages import EndKind
 from tests.nodeagent.test_core import Bench, launch
 
 either_is_exclusive = pytest.mark.parametrize("first", [True, False], ids=["first", "second"])

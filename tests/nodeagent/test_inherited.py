@@ -2,16 +2,17 @@ import socket
 
 import pytest
 from slacktide_nodeagent.accounts import Account
-from slacktide_nodeagent.core.messages import Template
 from slacktide_nodeagent.inherited import corrected
+
+from tests.nodeagent.launches import template
 
 ANA = Account(1000, 1000, [], "ana", "/home/ana")
 HERE = socket.gethostname()
 
 
-def correct(env, origin="ana@laptop", **fields):
-    marked = env | ({"SLACKTIDE_ORIGIN": origin} if origin else {})
-    return corrected(Template(env=marked, **fields), ANA)
+def correct(inherited, origin="ana@laptop", **stage):
+    marked = inherited | ({"SLACKTIDE_ORIGIN": origin} if origin else {})
+    return corrected(template(job_env=marked, **stage), ANA)
 
 
 @pytest.mark.parametrize(
@@ -43,5 +44,5 @@ def test_binding_to_cpus_is_off_unless_it_was_chosen_or_the_node_is_the_tasks_ow
     binding = {"OMP_PROC_BIND": "close", "I_MPI_PIN": "on"}
     shared = correct(binding).env
     assert (shared.get("OMP_PROC_BIND"), shared["I_MPI_PIN"]) == (None, "off")
-    assert binding.items() <= correct(binding, chosen_variables=list(binding)).env.items()
+    assert binding.items() <= correct(binding, env=binding).env.items()
     assert correct(binding, exclusive=True).env == binding

@@ -4,10 +4,11 @@ import sys
 import pytest
 from slacktide_nodeagent import config
 from slacktide_nodeagent.accounts import own_account
-from slacktide_nodeagent.core.messages import Launch, Template
 from slacktide_nodeagent.environment import gpu_names, own_environment, shared_environment
 
+from slacktide._protocol.messages import Launch
 from slacktide.errors import InvalidInput
+from tests.nodeagent.launches import template
 
 
 def load(folder, text):
@@ -69,7 +70,7 @@ def test_help_imports_nothing_heavy():
 
 
 def environment(env, inputs=(), gpus=None):
-    launch = Launch(1, Template(job=7, env=env, millicores=2500))
+    launch = Launch(1, template(2500, job_env=env))
     shared = shared_environment(launch.template, own_account(), "n1", 2500)
     return shared.env | own_environment(launch, "/w", inputs, gpus)
 

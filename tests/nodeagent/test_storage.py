@@ -97,12 +97,12 @@ def test_the_rm_hears_each_change_once_and_everything_on_a_new_stream():
     locality.set("/a", "", 1)
     locality.set("/b", "", 2)
     locality.set("/b", "", None)
-    assert locality.take_news() == ([("/a", "", 1)], [])
+    assert locality.take_news() == [(("/a", ""), 1)]
     assert not locality.has_news
     locality.start_afresh()
-    assert locality.take_news() == ([("/a", "", 1)], [])
+    assert locality.take_news() == [(("/a", ""), 1)]
     locality.set("/a", "", None)
-    assert locality.take_news() == ([], [("/a", "", 1)])
+    assert locality.take_news() == [(("/a", ""), None)]
 
 
 @pytest.mark.parametrize(

@@ -197,7 +197,7 @@ def check_nothing_idles(cluster):
             waits = isinstance(obstacle, Reservation | InputWait | BetterNodeWait)
             assert waits or is_held_back_for_others(obstacle, job), obstacle
     for name, process in cluster.processes():
-        job, cores = cluster.manager(process.launch.job).job, process.launch.shape.cores_only
+        job, cores = cluster.manager(process.launch.job).job, [(CORES, process.amount(CORES))]
         if not process.running and job.queue.settings.user_min == 1:
             assert not (cluster.agents[name].has_room_for(cores) and may_take(cluster, job, cores))
 

@@ -12,6 +12,7 @@ from functools import partial
 import structlog
 
 from slacktide._formats.units import format_duration
+from slacktide._protocol.messages import Ending, EndKind, Launch
 from slacktide.errors import Refused
 from slacktide_nodeagent.accounts import Account
 from slacktide_nodeagent.config import AgentSettings
@@ -23,7 +24,6 @@ from slacktide_nodeagent.containers.plan import (
     ContainerPlan,
     limits_within_ours,
 )
-from slacktide_nodeagent.core.messages import Ending, EndKind, Launch
 from slacktide_nodeagent.environment import own_environment
 from slacktide_nodeagent.inputs.stager import Stager
 from slacktide_nodeagent.keeper.protocol import Event, Exited, Kept, Spawn
@@ -64,13 +64,14 @@ class Containers:
         self._kept: set[int] = set()
         self._sweeping: asyncio.Task[None] | None = None
 
-    def prepare(self, launch: Launch, account: Account | None) -> None:
+    def prepare(self, launch: Launch, image: str, account: Account | None) -> None:
         """Get the image and the inputs. `on_done` follows, unless the attempt is released."""
-        policy.check_image(launch.template.image, self._images)
-        self._preparing[launch.attempt] = asyncio.create_task(self._prepare(launch, account))
+        policy.check_image(image, self._images)
+        self._preparing[launch.attempt] = asyncio.create_task(self._prepare(launch, image, account))
 
     def enclose(self, spawn: Spawn, launch: Launch, gpus: Sequence[str] | None) -> Spawn:
         """The order for a runner, given the order that would run the command on the node itself."""
+        assert launch.stage.image
         self._used.touch()
         self._work.preserve(self._used)
         self._kept.add(launch.attempt)
@@ -84,9 +85,9 @@ class Containers:
                 inside.append(f"/inputs/{place}/{os.path.basename(path)}")
                 read_only[inside[-1]] = path
         plan = ContainerPlan(
-            name=f"slacktide-job{launch.template.job}-{uuid.uuid4().hex[:12]}",
+            name=f"slacktide-job{launch.job}-{uuid.uuid4().hex[:12]}",
             labels={NODE_LABEL: self._node_id, ATTEMPT_LABEL: str(launch.attempt)},
-            image=launch.template.image,
+            image=launch.stage.image,
             command=spawn.command,
             env=spawn.env | own_environment(launch, SCRATCH, inside, gpus),
             uid=os.geteuid() if spawn.uid is None else spawn.uid,
@@ -156,15 +157,15 @@ class Containers:
                 tried.set()
             await asyncio.sleep(_SWEEP_RETRY_SECONDS)
 
-    async def _prepare(self, launch: Launch, account: Account | None) -> None:
+    async def _prepare(self, launch: Launch, image: str, account: Account | None) -> None:
         in_place = [source for source in launch.inputs if not self._stager.copies(launch, source)]
         kind, failure = EndKind.INPUT_MISSING, None
         try:
             self._inputs[launch.attempt] = {each: await self._find(each) for each in in_place}
             kind = EndKind.UNSUITABLE
-            await self._get_image(launch.template.image)
+            await self._get_image(image)
         except Refused as refusal:
-            failure = Ending(kind, str(refusal))
+            failure = Ending(kind, detail=str(refusal))
         del self._preparing[launch.attempt]
         if failure or not self._stager.begin(launch, account):
             self._on_done(launch.attempt, failure)

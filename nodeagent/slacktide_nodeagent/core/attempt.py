@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from slacktide_nodeagent.core.messages import UNMEASURED, AttemptUsage, Hold, Launch
+from slacktide._protocol.messages import NO_HOLDS, UNMEASURED, AttemptUsage, Holds, Launch
 
 # Each report of usage is a write to the RM's journal, so they thin out as an attempt ages.
 _USAGE_GAP_SECONDS = (2.0, 600.0)
@@ -26,8 +26,7 @@ class Holding:
     resources: Mapping[str, int]
     priority: int
     revision: int
-    # Never the lease hold, which is on the whole node.
-    holds: frozenset[Hold] = frozenset()
+    holds: Holds = NO_HOLDS
     # For each named resource, which of the node's units it has, counted from 0.
     devices: Mapping[str, Sequence[int]] = field(default_factory=dict)
     exclusive: bool = False
@@ -36,7 +35,7 @@ class Holding:
 @dataclass(slots=True)
 class HeldAttempt:
     id: int
-    standing: Holding
+    holding: Holding
     phase: Phase
     # None for one adopted from an earlier agent.
     launch: Launch | None = None
@@ -69,7 +68,7 @@ class HeldAttempt:
     def clock(self, now: float, *, fenced: bool) -> None:
         """Start or stop counting run time, after anything that may have frozen or thawed it."""
         self.earlier_run_seconds = self.run_seconds(now)
-        runs = self.phase is Phase.RUNNING and not self.standing.holds and not fenced
+        runs = self.phase is Phase.RUNNING and not self.holding.holds and not fenced
         self.running_since = now if runs else None
 
 
@@ -84,31 +83,31 @@ class Room:
     # One of them has the node to itself.
     taken: bool = False
 
-    def take(self, standing: Holding) -> None:
+    def take(self, holding: Holding) -> None:
         # One that has vacated its place is in nobody's way.
-        self.tasks += bool(standing.millicores)
-        self.taken |= standing.exclusive
-        if not standing.holds:
-            self.millicores -= standing.millicores
-        self.memory_bytes -= standing.memory_bytes
-        for name, amount in standing.resources.items():
+        self.tasks += bool(holding.millicores)
+        self.taken |= holding.exclusive
+        if not holding.holds:
+            self.millicores -= holding.millicores
+        self.memory_bytes -= holding.memory_bytes
+        for name, amount in holding.resources.items():
             self.resources[name] = self.resources.get(name, 0) - amount
 
     def without(self, attempts: Iterable[HeldAttempt]) -> "Room":
         left = replace(self, resources=dict(self.resources))
         for attempt in attempts:
-            left.take(attempt.standing)
+            left.take(attempt.holding)
         return left
 
-    def lacks(self, standing: Holding) -> str | None:
+    def lacks(self, holding: Holding) -> str | None:
         """The name of something that there is too little of."""
-        if self.taken or (standing.exclusive and self.tasks):
+        if self.taken or (holding.exclusive and self.tasks):
             return "room"
-        if not standing.holds and standing.millicores > self.millicores:
+        if not holding.holds and holding.millicores > self.millicores:
             return "cores"
-        if standing.memory_bytes > self.memory_bytes:
+        if holding.memory_bytes > self.memory_bytes:
             return "memory"
-        for name, amount in standing.resources.items():
+        for name, amount in holding.resources.items():
             if amount > self.resources.get(name, 0):
                 return name
         return None

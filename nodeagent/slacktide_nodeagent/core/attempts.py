@@ -7,6 +7,16 @@ from dataclasses import replace
 
 from slacktide_scheduler.model.victims import Tenant, seniority, victims
 
+from slacktide._protocol.messages import (
+    NO_HOLDS,
+    AttemptReport,
+    Ending,
+    EndKind,
+    Hold,
+    HoldOrder,
+    Holds,
+    Launch,
+)
 from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase, Room
 from slacktide_nodeagent.core.instructions import (
     Fetch,
@@ -16,14 +26,6 @@ from slacktide_nodeagent.core.instructions import (
     Start,
     StopAttempt,
     UpdateHolding,
-)
-from slacktide_nodeagent.core.messages import (
-    AttemptReport,
-    Ending,
-    EndKind,
-    Hold,
-    HoldOrder,
-    Launch,
 )
 
 # News that frees nothing waits this long, so a task that ends sooner costs one report and not two.
@@ -60,23 +62,23 @@ class HeldAttempts:
         if self.knows(launch.attempt):
             return
         template = launch.template
-        standing = Holding(
+        holding = Holding(
             template.millicores,
             template.memory_bytes,
-            template.resources,
+            launch.stage.resources,
             template.priority,
             launch.revision,
-            frozenset({Hold.PREEMPT} if launch.suspend else ()),
-            exclusive=template.exclusive,
+            Holds({Hold.PREEMPT} if launch.suspend else ()),
+            exclusive=launch.stage.exclusive,
         )
-        if lacking := room.lacks(standing):
-            ending = Ending(EndKind.NO_ROOM, f"the node no longer has the {lacking} for it")
+        if lacking := room.lacks(holding):
+            ending = Ending(EndKind.NO_ROOM, detail=f"the node no longer has the {lacking} for it")
             self.record(AttemptReport(launch.attempt, revision=launch.revision, ending=ending))
             return
-        room.take(standing)
-        fetches = launch.inputs or template.image or template.has_files
+        room.take(holding)
+        fetches = launch.inputs or launch.stage.image or template.has_files
         phase = Phase.FETCHING if fetches else Phase.WAITING
-        self.live[launch.attempt] = HeldAttempt(launch.attempt, standing, phase, launch)
+        self.live[launch.attempt] = HeldAttempt(launch.attempt, holding, phase, launch)
         if phase is Phase.FETCHING:
             self._outbox.append(Fetch(launch))
         if launch.suspend:
@@ -84,81 +86,81 @@ class HeldAttempts:
 
     def start_what_fits(self, max_processes: int) -> bool:
         """Returns whether `max_processes` held one back."""
-        ready = [a for a in self.live.values() if a.phase is Phase.WAITING and not a.standing.holds]
+        ready = [a for a in self.live.values() if a.phase is Phase.WAITING and not a.holding.holds]
         if not ready:
             return False
         spawned = [attempt for attempt in self.live.values() if attempt.spawned]
         idle = self.capacity.without(spawned)
-        for attempt in sorted(ready, key=lambda a: seniority(a.standing.priority, a.id)):
-            if idle.lacks(attempt.standing):
+        for attempt in sorted(ready, key=lambda a: seniority(a.holding.priority, a.id)):
+            if idle.lacks(attempt.holding):
                 continue
             if len(spawned) >= max_processes:
                 self._free_a_process(spawned)
                 return True
-            if attempt.standing.resources:
-                attempt.standing = _with_devices(attempt.standing, spawned)
-            idle.take(attempt.standing)
+            if attempt.holding.resources:
+                attempt.holding = _with_devices(attempt.holding, spawned)
+            idle.take(attempt.holding)
             spawned.append(attempt)
             attempt.phase = Phase.STARTING
             assert attempt.launch is not None
-            self._outbox.append(Start(attempt.launch, attempt.standing))
+            self._outbox.append(Start(attempt.launch, attempt.holding))
         return False
 
     def apply_holds(self, orders: list[HoldOrder], now: float) -> None:
         """Suspensions come first, since their cores may be meant for those that resume."""
         for order in orders:
             if order.suspend and (attempt := self._addressee(order)):
-                holds = attempt.standing.holds | {Hold.PREEMPT}
+                holds = attempt.holding.holds | {Hold.PREEMPT}
                 self._restate(attempt, now, holds, order.revision)
         spare = self.room().millicores
         for order in orders:
             if not order.suspend and (attempt := self._addressee(order)):
-                needed = attempt.standing.millicores if attempt.standing.holds else 0
+                needed = attempt.holding.millicores if attempt.holding.holds else 0
                 if needed <= spare:
                     spare -= needed
-                    self._restate(attempt, now, frozenset(), order.revision)
+                    self._restate(attempt, now, NO_HOLDS, order.revision)
                 else:
-                    self._restate(attempt, now, frozenset({Hold.SHRINK}), order.revision)
+                    self._restate(attempt, now, Holds({Hold.SHRINK}), order.revision)
 
     def preempt(self, attempt_id: int, now: float) -> None:
         """With no order of its own, so its revision stays."""
         attempt = self.live.get(attempt_id)
         if attempt and not attempt.stopping:
-            standing = attempt.standing
-            self._restate(attempt, now, standing.holds | {Hold.PREEMPT}, standing.revision)
+            holding = attempt.holding
+            self._restate(attempt, now, holding.holds | {Hold.PREEMPT}, holding.revision)
 
     def set_priority(self, attempt_id: int, priority: int) -> None:
         if attempt := self.live.get(attempt_id):
-            attempt.standing = replace(attempt.standing, priority=priority)
+            attempt.holding = replace(attempt.holding, priority=priority)
             if attempt.spawned:
-                self._outbox.append(UpdateHolding(attempt.id, attempt.standing))
+                self._outbox.append(UpdateHolding(attempt.id, attempt.holding))
 
     def give_way(self, now: float) -> None:
         """Bring what is promised back within the capacity."""
         tenants = [
-            Tenant(a.id, a.standing.priority, a.standing.memory_bytes) for a in self._staying()
+            Tenant(a.id, a.holding.priority, a.holding.memory_bytes) for a in self._staying()
         ]
         for victim in victims(tenants, self.capacity.memory_bytes):
             self.evict(self.live[victim], MEMORY_SHRANK)
         tenants = [
-            Tenant(a.id, a.standing.priority, a.standing.millicores)
+            Tenant(a.id, a.holding.priority, a.holding.millicores)
             for a in self._staying()
-            if not a.standing.holds
+            if not a.holding.holds
         ]
         for victim in victims(tenants, self.capacity.millicores):
             attempt = self.live[victim]
             if attempt.spawned:
-                self._restate(attempt, now, frozenset({Hold.SHRINK}), attempt.standing.revision)
+                self._restate(attempt, now, Holds({Hold.SHRINK}), attempt.holding.revision)
             else:
                 self.evict(attempt, "the node's cores shrank")
 
     def lift_shrink_holds(self, now: float) -> None:
-        frozen = [a for a in self._staying() if a.standing.holds == {Hold.SHRINK}]
+        frozen = [a for a in self._staying() if a.holding.holds == {Hold.SHRINK}]
         spare = self.room().millicores
-        for attempt in sorted(frozen, key=lambda a: (-a.standing.priority, -a.run_seconds(now))):
-            if attempt.standing.millicores <= spare:
-                spare -= attempt.standing.millicores
-                self._restate(attempt, now, frozenset(), attempt.standing.revision)
+        for attempt in sorted(frozen, key=lambda a: (-a.holding.priority, -a.run_seconds(now))):
+            if attempt.holding.millicores <= spare:
+                spare -= attempt.holding.millicores
+                self._restate(attempt, now, NO_HOLDS, attempt.holding.revision)
 
     def set_fenced(self, fenced: bool, now: float) -> None:
         self.fenced = fenced
@@ -180,10 +182,10 @@ class HeldAttempts:
     ) -> None:
         self.drop(attempt)
         started = attempt.phase is Phase.RUNNING or ending.kind is EndKind.EXITED
-        revision = attempt.standing.revision
+        revision = attempt.holding.revision
         self.record(
             AttemptReport(
-                attempt.id, started, frozenset(), revision, run_seconds, ending, attempt.usage
+                attempt.id, started, NO_HOLDS, revision, run_seconds, ending, attempt.usage
             ),
             due,
         )
@@ -216,9 +218,8 @@ class HeldAttempts:
         attempt = self.live.get(attempt_id)
         if attempt is None:
             return self.ended[attempt_id]
-        holds = attempt.standing.holds | {Hold.LEASE} if self.fenced else attempt.standing.holds
-        started, revision = attempt.phase is Phase.RUNNING, attempt.standing.revision
-        seconds = attempt.run_seconds(now)
+        holds, revision = attempt.holding.holds, attempt.holding.revision
+        started, seconds = attempt.phase is Phase.RUNNING, attempt.run_seconds(now)
         return AttemptReport(
             attempt_id, started, holds, revision, seconds, None, attempt.usage, attempt.waiting_for
         )
@@ -231,7 +232,7 @@ class HeldAttempts:
         devices = [
             (name, unit)
             for attempt in self.live.values()
-            for name, units in attempt.standing.devices.items()
+            for name, units in attempt.holding.devices.items()
             for unit in units
         ]
         assert len(devices) == len(set(devices)), devices
@@ -241,8 +242,8 @@ class HeldAttempts:
 
     def _free_a_process(self, spawned: list[HeldAttempt]) -> None:
         """If all are frozen none will ever end, since the one that waits has their cores."""
-        if spawned and all(a.standing.holds and not a.stopping for a in spawned):
-            junior = max(spawned, key=lambda a: seniority(a.standing.priority, a.id))
+        if spawned and all(a.holding.holds and not a.stopping for a in spawned):
+            junior = max(spawned, key=lambda a: seniority(a.holding.priority, a.id))
             self.evict(junior, "it was frozen, and the node's open file limit allows no more tasks")
 
     def _addressee(self, order: HoldOrder) -> HeldAttempt | None:
@@ -250,31 +251,29 @@ class HeldAttempts:
         attempt = self.live.get(order.attempt)
         if attempt or order.attempt in self.ended:
             self.tell(order.attempt)
-        if attempt and not attempt.stopping and order.revision > attempt.standing.revision:
+        if attempt and not attempt.stopping and order.revision > attempt.holding.revision:
             return attempt
         return None
 
-    def _restate(
-        self, attempt: HeldAttempt, now: float, holds: frozenset[Hold], revision: int
-    ) -> None:
-        attempt.standing = replace(attempt.standing, holds=holds, revision=revision)
+    def _restate(self, attempt: HeldAttempt, now: float, holds: Holds, revision: int) -> None:
+        attempt.holding = replace(attempt.holding, holds=holds, revision=revision)
         attempt.clock(now, fenced=self.fenced)
         self.tell(attempt.id)
         if attempt.spawned:
-            self._outbox.append(UpdateHolding(attempt.id, attempt.standing))
+            self._outbox.append(UpdateHolding(attempt.id, attempt.holding))
 
     def _halt(self, attempt: HeldAttempt, kind: EndKind, detail: str) -> None:
         if not attempt.spawned:
-            self.end(attempt, Ending(kind, detail), 0.0)
+            self.end(attempt, Ending(kind, detail=detail), 0.0)
         elif not attempt.stopping:
             attempt.stopping = True
             self._outbox.append(StopAttempt(attempt.id, kind, detail))
 
 
-def _with_devices(standing: Holding, others: list[HeldAttempt]) -> Holding:
+def _with_devices(holding: Holding, others: list[HeldAttempt]) -> Holding:
     devices = {}
-    for name, amount in standing.resources.items():
-        taken = {unit for other in others for unit in other.standing.devices.get(name, ())}
+    for name, amount in holding.resources.items():
+        taken = {unit for other in others for unit in other.holding.devices.get(name, ())}
         free = (unit for unit in itertools.count() if unit not in taken)
         devices[name] = list(itertools.islice(free, amount))
-    return replace(standing, devices=devices)
+    return replace(holding, devices=devices)

@@ -9,10 +9,10 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from slacktide._protocol.messages import NO_HOLDS, AttemptReport, Ending, EndKind, HoldOrder, Launch
 from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase
 from slacktide_nodeagent.core.attempts import BRIEF_SECONDS, HeldAttempts
 from slacktide_nodeagent.core.instructions import Instruction, LineUp, RecallFollowers, Release
-from slacktide_nodeagent.core.messages import AttemptReport, Ending, EndKind, HoldOrder, Launch
 
 # The RM plans a convoy to last well under this. One that does not has met a long task, and other
 # nodes may be idle.
@@ -24,7 +24,7 @@ _INTERRUPTED = "the task ahead of it was interrupted"
 class _Convoy:
     # The attempts that have had the place. The last has it now, or has ended.
     holders: list[int]
-    standing: Holding
+    holding: Holding
     deadline: float
     followers: dict[int, Launch] = field(default_factory=dict)
     # All its followers have been recalled, though the keeper may have started some.
@@ -62,7 +62,7 @@ class NodeConvoys:
             self._line_up(launch, now)
         for leader, convoy in list(self._by_leader.items()):
             holder = self._attempts.live.get(convoy.holders[-1])
-            if holder is None or holder.stopping or holder.standing.holds:
+            if holder is None or holder.stopping or holder.holding.holds:
                 self._close(convoy, closed_because or _INTERRUPTED)
             elif closed_because or now >= convoy.deadline:
                 self._close(convoy, closed_because or "the tasks ahead of it took too long")
@@ -74,7 +74,7 @@ class NodeConvoys:
         convoy = self.followers.pop(attempt_id)
         launch = convoy.followers.pop(attempt_id)
         self._attempts.live[attempt_id] = HeldAttempt(
-            attempt_id, convoy.standing, Phase.RUNNING, launch
+            attempt_id, convoy.holding, Phase.RUNNING, launch
         )
         convoy.holders.append(attempt_id)
         self._passed_on[convoy] = None
@@ -150,14 +150,14 @@ class NodeConvoys:
     def _line_up(self, launch: Launch, now: float) -> None:
         convoy = self._by_leader.get(launch.follows)
         if not convoy and (leader := self._attempts.live.get(launch.follows)) and leader.spawned:
-            standing = replace(leader.standing, holds=frozenset(), revision=launch.revision)
-            convoy = self._by_leader[leader.id] = _Convoy([leader.id], standing, now + LATE_SECONDS)
+            holding = replace(leader.holding, holds=NO_HOLDS, revision=launch.revision)
+            convoy = self._by_leader[leader.id] = _Convoy([leader.id], holding, now + LATE_SECONDS)
         if not convoy or convoy.closed:
             self._decline(launch.attempt, "the task ahead of it did not start at once")
             return
         convoy.followers[launch.attempt] = launch
         self.followers[launch.attempt] = convoy
-        self._outbox.append(LineUp(launch, convoy.standing))
+        self._outbox.append(LineUp(launch, convoy.holding))
 
     def _interrupt(self, holders: set[int]) -> list[_Convoy]:
         """Close the convoys whose places these have or had."""
@@ -176,4 +176,4 @@ class NodeConvoys:
         self._outbox.append(Release(attempt_id))
 
     def _decline(self, attempt_id: int, why: str) -> None:
-        self._attempts.record(AttemptReport(attempt_id, ending=Ending(EndKind.NO_ROOM, why)))
+        self._attempts.record(AttemptReport(attempt_id, ending=Ending(EndKind.NO_ROOM, detail=why)))

@@ -2,8 +2,17 @@
 
 from dataclasses import dataclass
 
+from slacktide._protocol.messages import EndKind, Launch
 from slacktide_nodeagent.core.attempt import Holding
-from slacktide_nodeagent.core.messages import EndKind, Eviction, Launch
+
+
+@dataclass(frozen=True, slots=True)
+class Eviction:
+    """This is the news that the node's machine is about to be taken away."""
+
+    reason: str
+    # When the tasks that are still there are stopped.
+    stop_at: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +27,7 @@ class Start:
     """Run the command, then call `Node.started`, and in the end `Node.ended`."""
 
     launch: Launch
-    standing: Holding
+    holding: Holding
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +39,7 @@ class LineUp:
     """
 
     launch: Launch
-    standing: Holding
+    holding: Holding
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,10 +52,10 @@ class RecallFollowers:
 
 @dataclass(frozen=True, slots=True)
 class UpdateHolding:
-    """Store the standing of a started attempt, and keep it frozen while that has holds."""
+    """Store the holding of a started attempt, and keep it frozen while that has holds."""
 
     attempt: int
-    standing: Holding
+    holding: Holding
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,21 +8,26 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from slacktide_nodeagent.core.attempt import HeldAttempt, Phase, Room
-from slacktide_nodeagent.core.attempts import BRIEF_SECONDS, HeldAttempts
-from slacktide_nodeagent.core.convoys import NodeConvoys
-from slacktide_nodeagent.core.instructions import Instruction, Reconnect, RenewLease, WarnAttempt
-from slacktide_nodeagent.core.lease import NodeLease
-from slacktide_nodeagent.core.messages import (
+from slacktide._protocol.messages import (
     AttemptReport,
     AttemptUsage,
     Ending,
-    Eviction,
     Hello,
     Orders,
     Report,
     Welcome,
 )
+from slacktide_nodeagent.core.attempt import HeldAttempt, Phase, Room
+from slacktide_nodeagent.core.attempts import BRIEF_SECONDS, HeldAttempts
+from slacktide_nodeagent.core.convoys import NodeConvoys
+from slacktide_nodeagent.core.instructions import (
+    Eviction,
+    Instruction,
+    Reconnect,
+    RenewLease,
+    WarnAttempt,
+)
+from slacktide_nodeagent.core.lease import NodeLease
 
 _MAX_REPORT_BYTES = 768 * 1024
 _ENTRY_BYTES = 64
@@ -141,14 +146,20 @@ class NodeCore:
         capacity.millicores, capacity.memory_bytes = millicores, memory_bytes
         self._attempts.give_way(now)
 
-    def hello(self, now: float) -> Hello:
+    def hello(self, machine: Hello, now: float) -> Hello:
+        """Add what the node holds to the shell's description of its `machine`."""
         self.connected = False
         self._lease.send_hello(now)
         self._withdrawal = 0
         held = [*self._attempts.live, *self._attempts.ended]
         self._attempts.unreported, self._attempts.news_due = dict.fromkeys(held), -math.inf
-        attempts = [*held, *self._convoys.followers]
-        return Hello(self._keeper_id, self.incarnation, attempts, self.leaving)
+        return replace(
+            machine,
+            keeper_id=self._keeper_id,
+            incarnation=self.incarnation,
+            attempts=[*held, *self._convoys.followers],
+            leaving=self.leaving,
+        )
 
     def welcome(self, welcome: Welcome, now: float) -> None:
         if welcome.incarnation != self.incarnation:
@@ -193,7 +204,7 @@ class NodeCore:
         for entry in entries:
             del self._attempts.unreported[entry.attempt]
         gone = self.leaving and not self.live and not self.has_news
-        return Report(self._lease.send_report(now), entries, gone)
+        return Report(sequence=self._lease.send_report(now), attempts=entries, leaving=gone)
 
     def inputs_ready(self, attempt_id: int) -> None:
         attempt = self._attempts.live.get(attempt_id)
@@ -214,8 +225,8 @@ class NodeCore:
     def vacate(self, attempt_id: int) -> None:
         """Its processes have ended, so others may have its place while its files wait."""
         if attempt := self._attempts.live.get(attempt_id):
-            attempt.standing = replace(
-                attempt.standing,
+            attempt.holding = replace(
+                attempt.holding,
                 millicores=0,
                 memory_bytes=0,
                 resources={},
@@ -300,12 +311,12 @@ class NodeCore:
         return bool(self.leaving or self.eviction or self._withdrawal or self.keeper_is_outdated)
 
     def _apply(self, orders: Orders, now: float) -> None:
-        self._attempts.forget(list(orders.forget))
+        self._attempts.forget(orders.forget)
         for attempt_id in self._convoys.stop(orders.stop):
             self._attempts.stop(attempt_id)
         if orders.holds:
             self._convoys.pass_on_suspensions(orders.holds, now)
-            self._attempts.apply_holds(list(orders.holds), now)
+            self._attempts.apply_holds(orders.holds, now)
         if orders.launches:
             room = Room(-1, -1, {}) if self._closed else self._attempts.room()
             for launch in orders.launches:

@@ -7,7 +7,7 @@ import structlog
 
 from slacktide._formats.units import format_duration
 from slacktide_nodeagent.config import AgentSettings
-from slacktide_nodeagent.core.messages import Eviction
+from slacktide_nodeagent.core.instructions import Eviction
 from slacktide_nodeagent.eviction import clouds
 from slacktide_nodeagent.keeper.protocol import lease_clock
 

@@ -12,6 +12,7 @@ from typing import Any
 import structlog
 
 from slacktide._formats.bundles import NoStorage
+from slacktide._protocol.messages import Ending, EndKind, Launch
 from slacktide._rpc.connection import Connection
 from slacktide._rpc.transfer import Transfers
 from slacktide.api.v1.files_pb2 import HeldAttempt
@@ -25,7 +26,6 @@ from slacktide.errors import (
 )
 from slacktide_nodeagent.accounts import Account
 from slacktide_nodeagent.config import AgentSettings
-from slacktide_nodeagent.core.messages import Ending, EndKind, Launch
 from slacktide_nodeagent.core.node import NodeCore
 from slacktide_nodeagent.files.cache import SentFileCache
 from slacktide_nodeagent.files.pending_uploads import (
@@ -133,7 +133,7 @@ class FileCoordinator:
                     await self._persist(attempt, place, lambda e: e.unpack(self._copies))
             except SlacktideError as error:
                 detail = f"cannot put the job's files in its scratch folder: {error}"
-                self._node.ended(attempt, Ending(EndKind.INPUT_FAILED, detail))
+                self._node.ended(attempt, Ending(EndKind.INPUT_FAILED, detail=detail))
             else:
                 then()
             self._settle()
@@ -142,9 +142,9 @@ class FileCoordinator:
 
     def expect(self, launch: Launch, account: Account | None, note: dict[str, Any]) -> None:
         """Call this before the task is spawned."""
-        if patterns := list(launch.template.collect):
-            name = f"job-{launch.template.job}-{os.path.basename(note['scratch'])}"
-            task = launch.template.job, launch.template.stage, launch.index
+        if patterns := list(launch.stage.collect):
+            name = f"job-{launch.job}-{os.path.basename(note['scratch'])}"
+            task = launch.job, launch.stage.name, launch.index
             ticket = PendingUpload(patterns, account, str(self._kept / name), note, *task)
             self._tickets.save(str(launch.attempt), ticket)
 

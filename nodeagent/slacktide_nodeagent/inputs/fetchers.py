@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from slacktide._protocol.messages import EndKind
 from slacktide_nodeagent.accounts import Account
-from slacktide_nodeagent.core.messages import EndKind
 from slacktide_nodeagent.environment import helper_environment
 from slacktide_nodeagent.inherited import Corrected
 from slacktide_nodeagent.inputs.sources import shown

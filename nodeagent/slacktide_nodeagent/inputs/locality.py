@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
 
 import structlog
 
 from slacktide._formats.text import is_utf8
+from slacktide._protocol.messages import InputChange
 from slacktide.errors import InvalidInput
 from slacktide_nodeagent.threads import in_thread, start_thread
 
@@ -26,13 +26,6 @@ _CHECK_SECONDS = 2.0
 _LONGEST_PAUSE_SECONDS = 3600.0
 # Scans are spaced out so that they take about this share of the time at most.
 _RESCAN_SHARE = 0.002
-
-
-class LocalInput(NamedTuple):
-    source: str
-    # Empty for a file in a data folder.
-    user: str
-    size: int
 
 
 class LocalInputs:
@@ -62,18 +55,18 @@ class LocalInputs:
     def start_afresh(self) -> None:
         self._told, self._changed = {}, {*self._here}
 
-    def take_news(self) -> tuple[list[LocalInput], list[LocalInput]]:
+    def take_news(self) -> list[InputChange]:
         """As much of what was added and removed as fits in one report."""
-        added, removed, size = [], [], 0
+        news, size = [], 0
         while self._changed and size < _MAX_NEWS_BYTES:
             key = self._changed.pop()
             size += _ENTRY_BYTES + len("".join(key).encode())
             if key in self._here:
                 self._told[key] = self._here[key]
-                added.append(LocalInput(*key, self._here[key]))
             else:
-                removed.append(LocalInput(*key, self._told.pop(key)))
-        return added, removed
+                del self._told[key]
+            news.append((key, self._here.get(key)))
+        return news
 
 
 def check_data_folders(folders: Sequence[str]) -> None:

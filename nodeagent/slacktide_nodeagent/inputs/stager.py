@@ -13,10 +13,10 @@ import structlog
 
 from slacktide._formats.job_rules import is_url
 from slacktide._formats.units import format_duration, format_size
+from slacktide._protocol.messages import Ending, EndKind, Launch
 from slacktide.errors import Refused
 from slacktide_nodeagent.accounts import Account, own_account
 from slacktide_nodeagent.config import AgentSettings
-from slacktide_nodeagent.core.messages import Ending, EndKind, Launch
 from slacktide_nodeagent.inherited import corrected
 from slacktide_nodeagent.inputs.cache import Cache, CacheEntry, Version
 from slacktide_nodeagent.inputs.fetchers import Fetcher, Fetchers, FetchFailed, cannot_fetch
@@ -96,24 +96,25 @@ class Stager:
     def copies(self, launch: Launch, source: str) -> bool:
         if is_url(source):
             return True
-        return launch.template.cache and not os.path.normpath(source).startswith(self._data)
+        return launch.stage.cache and not os.path.normpath(source).startswith(self._data)
 
     async def _run(self, launch: Launch, account: Account | None, sources: list[str]) -> None:
         failure = None
         try:
             # Tasks that want the same inputs take turns, so that only the first needs a process.
-            async with self._turns.setdefault((launch.template.job, *sources), asyncio.Lock()):
+            async with self._turns.setdefault((launch.job, *sources), asyncio.Lock()):
                 if not self._pin_if_just_checked(launch, sources):
                     await self._fetch(launch, account, sources)
         except FetchFailed as error:
-            failure = Ending(error.kind, error.detail)
+            failure = Ending(error.kind, detail=error.detail)
         except (OSError, Refused) as error:
             failure = declined_for_the_folder(error, self._folder)
         except (ValueError, KeyError, TypeError):
-            failure = Ending(EndKind.INPUT_FAILED, "the process that fetches inputs made no sense")
+            detail = "the process that fetches inputs made no sense"
+            failure = Ending(EndKind.INPUT_FAILED, detail=detail)
         if failure:
             # The detail may quote a signed URL, and is for the job's owner.
-            job, stage = launch.template.job, launch.template.stage
+            job, stage = launch.job, launch.stage.name
             log.warning("an input was not fetched", job=job, stage=stage, task=launch.index)
         del self._work[launch.attempt]
         self._on_done(launch.attempt, failure)
@@ -125,7 +126,7 @@ class Stager:
             if entry is None or entry not in self._checked or not entry.intact:
                 return False
             job, checked_at = self._checked[entry]
-            if job != launch.template.job or time.monotonic() > checked_at + _TRUST_SECONDS:
+            if job != launch.job or time.monotonic() > checked_at + _TRUST_SECONDS:
                 return False
             entries.append(entry)
         # A retry may well be due to the input, and follow a change to it.
@@ -147,7 +148,7 @@ class Stager:
                     if not entry.intact:
                         await self._download(fetcher, entry, account)
         for entry in entries:
-            self._checked[entry] = launch.template.job, time.monotonic()
+            self._checked[entry] = launch.job, time.monotonic()
 
     async def _look_at(self, fetcher: Fetcher, launch: Launch, source: str) -> Version:
         try:
@@ -156,7 +157,7 @@ class Stager:
         except TimeoutError:
             raise cannot_fetch(source, f"no answer for {format_duration(self._timeout)}") from None
         # With nothing to tell a change by, a copy serves only the job that fetched it.
-        stamp = found["stamp"] or f"{self._run_id} {launch.template.job} {launch.number}"
+        stamp = found["stamp"] or f"{self._run_id} {launch.job} {launch.number}"
         size = None if found["size"] is None or found["size"] < 0 else int(found["size"])
         return Version(launch.template.user, source, size, str(stamp))
 

@@ -69,8 +69,7 @@ class Convoys:
         enough = len(attempts.followers) + _FOLLOWERS_PER_STEP
         leaders_by_node = defaultdict[str, list[LiveAttempt]](list)
         for live in granted:
-            if self._members.by_name[live.attempt.node].runs_convoys:
-                leaders_by_node[live.attempt.node].append(live)
+            leaders_by_node[live.attempt.node].append(live)
         for leaders in leaders_by_node.values():
             for place, leader in enumerate(leaders):
                 if len(attempts.followers) >= enough:

@@ -41,7 +41,7 @@ class NodeRecord(msgspec.Struct, omit_defaults=True, eq=False):
     drain: Drain | None = None
     # The node's own drain, which it also lifts. By the deadline it has ended its tasks itself.
     eviction: Drain | None = None
-    # What its agent says is wrong with it, such as a full disk. The agent lifts this too.
+    # What is wrong with it, such as a full disk or an agent of another release. It lifts itself.
     fault: Drain | None = None
     quarantine: Quarantine | None = None
     lost_at: float | None = None

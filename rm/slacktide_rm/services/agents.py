@@ -1,4 +1,4 @@
-"""The agents' streams."""
+"""This service keeps a stream to each agent, which carries its reports and its orders."""
 
 import asyncio
 import contextlib
@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 import grpc
 import structlog
 
+from slacktide._protocol import wire
+from slacktide._protocol.messages import Report
 from slacktide.api.v1 import agents_pb2 as pb
 from slacktide.api.v1 import agents_pb2_grpc
 from slacktide.errors import AccessDenied, InvalidInput, Refused, Unreachable
 from slacktide_rm.access.guard import AccessGuard, Context
 from slacktide_rm.core.cluster import Cluster
-from slacktide_rm.core.events import Report
-from slacktide_rm.core.instructions import Instructions, Orders
+from slacktide_rm.core.instructions import AddressedOrders, Instructions
 from slacktide_rm.runtime import Runtime
-from slacktide_rm.services import agent_messages
 from slacktide_rm.services.streams import Outbox
 
 # A node that says nothing for half its lease, or at least and at most this long, is cut off.
@@ -34,6 +34,8 @@ log = structlog.get_logger()
 
 @dataclass(slots=True, eq=False)
 class _Session:
+    """This is one agent's stream."""
+
     name: str
     # The core that it joined, and its number there.
     cluster: Cluster
@@ -53,7 +55,7 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         self._runtime = runtime
         self._guard = guard
         self._sessions: dict[str, _Session] = {}
-        self._answers: dict[_Session, Orders] = {}
+        self._answers: dict[_Session, AddressedOrders] = {}
         self._answers_due: asyncio.TimerHandle | None = None
         self._query_ids = itertools.count(1)
 
@@ -131,9 +133,9 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         for session, orders in answers.items():
             self._send(session, orders)
 
-    def _send(self, session: _Session, orders: Orders) -> None:
+    def _send(self, session: _Session, orders: AddressedOrders) -> None:
         runtime = self._runtime
-        for message in agent_messages.orders_to(orders, runtime.epoch, runtime.incarnation):
+        for message in wire.write_orders(orders.message(runtime.epoch, runtime.incarnation)):
             session.outbox.send(message)
         if orders.dismiss:
             del self._sessions[session.name]
@@ -142,7 +144,7 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
     def _join(self, first: pb.AgentMessage, context: Context) -> _Session:
         if not first.HasField("hello"):
             raise InvalidInput("an agent's stream must begin with Hello")
-        hello = agent_messages.hello_from(first.hello, self._runtime.incarnation)
+        hello = wire.read_hello(first.hello, self._runtime.incarnation)
         allowed = self._guard.caller(context).name
         if allowed not in ("", hello.name):
             raise AccessDenied(f"this token is for the node {allowed}, not {hello.name}")
@@ -156,7 +158,7 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         return session
 
     async def _receive(self, session: _Session, context: Context) -> None:
-        members, reports = session.cluster.members, agent_messages.Reports()
+        members, reports = session.cluster.members, wire.ReportReader()
         while (message := await context.read()) is not grpc.aio.EOF and not session.outbox.closed:
             session.heard_at = now = self._runtime.now()
             if not message.HasField("report"):

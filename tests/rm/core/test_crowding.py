@@ -1,7 +1,6 @@
 """A task that is killed for its node's memory, though it kept to its own reservation."""
 
-from slacktide_rm.core.events import EndKind
-
+from slacktide._protocol.messages import EndKind
 from tests.virtual import cluster_of
 
 

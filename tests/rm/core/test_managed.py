@@ -1,9 +1,9 @@
 """Jobs that a program manages: ask, grant, launch and release."""
 
 import pytest
-from slacktide_rm.core.events import EndKind
 from slacktide_scheduler.model.routing import Submitter
 
+from slacktide._protocol.messages import EndKind
 from slacktide.errors import InvalidInput, NotFound, Refused
 from slacktide.spec import JobSpec
 from tests.virtual import cluster_of, stage
@@ -36,7 +36,7 @@ class Program:
 
     @property
     def commands(self):
-        return [process.launch.command for _, process in self.cluster.processes(self.job)]
+        return [process.launch.stage.command for _, process in self.cluster.processes(self.job)]
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 import dataclasses
 
 import pytest
-from slacktide_rm.core.events import AttemptReport, Ending, EndKind, EvictionNotice, Report
 from slacktide_scheduler.reports.diagnosis import Declined, NodesClosed
 
+from slacktide._protocol.messages import AttemptReport, Ending, EndKind, EvictionNotice, Report
 from slacktide.errors import NotFound, Refused, Unreachable
 from tests.virtual import GIB, cluster_of
 
@@ -143,8 +143,9 @@ def test_an_attempt_whose_result_died_with_the_keeper_and_then_the_agent_is_not_
     cluster.lag("n1")
     job = cluster.submit(at_most_once=True)
     cluster.disconnect("n1")
-    hello = cluster.agents["n1"].hello
-    hello.keeper_id, hello.attempts = "new", frozenset([attempt_of(cluster, job)])
+    cluster.agents["n1"].replace_keeper()
+    hello = cluster.agents["n1"].say_hello()
+    hello.attempts = [attempt_of(cluster, job)]
     cluster.core.members.join(hello, cluster.now)
     cluster.settle()
     cluster.connect("n1")
@@ -156,7 +157,7 @@ def test_a_result_that_outlived_its_keeper_counts():
     job = cluster.submit()
     cluster.disconnect("n1")
     cluster.finish(job)
-    cluster.agents["n1"].hello.keeper_id = "new"
+    cluster.agents["n1"].replace_keeper()
     cluster.connect("n1")
     assert (cluster.state(job), cluster.task(job).attempts) == ("succeeded", 1)
 
@@ -344,8 +345,7 @@ def test_a_node_that_connects_only_to_leave_is_given_no_task():
     cluster.leave("n1")
     job = cluster.submit()
     cluster.add_node("n1", 1, leaving=True)
-    assert (cluster.node_state("n1"), cluster.counts(job)) == ("silent", {"pending": 1})
-    cluster.disconnect("n1")
+    assert (cluster.granted(), cluster.counts(job)) == ([], {"pending": 1})
     cluster.add_node("n1", 1)
     assert cluster.where(job) == ["n1"]
 

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 from slacktide_jobmanager.manager import ALL_TASKS
-from slacktide_rm.core.events import Ending, EndKind
 from slacktide_rm.core.explain import nodes
 from slacktide_rm.core.explain import tasks as explain
 from slacktide_rm.core.explain.advice import Asker
@@ -15,6 +14,7 @@ from slacktide_rm.core.nodes.quarantine import FIRST_TERM_SECONDS, MEMORY_SECOND
 from slacktide_rm.journal import Journal, Reader
 from slacktide_rm.services import submission
 
+from slacktide._protocol.messages import Ending, EndKind
 from slacktide.api.v1 import jobs_pb2
 from slacktide.errors import Refused
 from tests.strategies import examples

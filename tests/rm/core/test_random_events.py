@@ -10,12 +10,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from slacktide_jobmanager.manager import ALL_TASKS
-from slacktide_rm.core.events import Ending, EndKind
 from slacktide_rm.core.explain import tasks as explain
 from slacktide_rm.journal import Journal
 from slacktide_scheduler.model.routing import Submitter
 from slacktide_scheduler.settings import Fraction
 
+from slacktide._protocol.messages import Ending, EndKind
 from slacktide.errors import Refused
 from slacktide.spec import JobSpec, TaskState
 from tests import strategies

@@ -2,8 +2,14 @@
 
 from itertools import pairwise
 
-from slacktide_rm.core.events import AttemptReport, Ending, EndKind, EvictionNotice, Report
-
+from slacktide._protocol.messages import (
+    AttemptReport,
+    AttemptUsage,
+    Ending,
+    EndKind,
+    EvictionNotice,
+    Report,
+)
 from tests.virtual import cluster_of
 
 
@@ -32,7 +38,7 @@ def test_an_ending_is_answered_and_a_start_is_not():
     cluster = cluster_of(1, lease_seconds=300)
     attempt = cluster.task(cluster.submit()).attempt.id
     answered(cluster, 1)
-    assert not answered(cluster, 2, attempts=[AttemptReport(attempt)])
+    assert not answered(cluster, 2, attempts=[AttemptReport(attempt, True)])
     ended = AttemptReport(attempt, ending=Ending(EndKind.EXITED, 0))
     assert answered(cluster, 3, attempts=[ended])
 
@@ -55,14 +61,14 @@ def test_usage_is_kept_until_a_report_has_newer_figures():
     attempt = cluster.task(job).attempt.id
 
     def after(**fields):
-        cluster.report("n1", attempts=[AttemptReport(attempt, **fields)])
+        cluster.report("n1", attempts=[AttemptReport(attempt, True, **fields)])
         kept = cluster.task(job).attempt
         return kept.cpu_seconds, kept.peak_memory_bytes
 
     assert after() == (None, None)
-    assert after(cpu_seconds=1.5, peak_memory_bytes=100) == (1.5, 100)
+    assert after(usage=AttemptUsage(1.5, 100)) == (1.5, 100)
     assert after() == (1.5, 100)
-    assert after(cpu_seconds=2.0, ending=Ending(EndKind.EXITED, 0)) == (2.0, 100)
+    assert after(usage=AttemptUsage(2.0), ending=Ending(EndKind.EXITED, 0)) == (2.0, 100)
 
 
 def test_nodes_get_their_orders_in_the_order_of_the_grants():

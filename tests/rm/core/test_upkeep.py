@@ -3,11 +3,11 @@
 import contextlib
 
 import pytest
-from slacktide_rm.core.events import EvictionNotice
 from slacktide_rm.core.explain import nodes
 from slacktide_rm.core.explain.advice import Asker
 from slacktide_rm.journal import Journal
 
+from slacktide._protocol.messages import EvictionNotice
 from slacktide.errors import NotFound
 from tests.virtual import ADMIN, VirtualCluster
 

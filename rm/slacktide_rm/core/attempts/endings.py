@@ -6,9 +6,9 @@ from slacktide_jobmanager.manager import ALL_TASKS, AttemptOutcome
 from slacktide_jobmanager.records import Cause, Reason
 
 from slacktide._formats.indices import Indices
+from slacktide._protocol.messages import AttemptReport, Ending, EndKind
 from slacktide.spec import TaskState
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
-from slacktide_rm.core.events import AttemptReport, Ending, EndKind
 
 # So often a task starts over because others took the memory that it had reserved.
 _MAX_CROWDINGS = 3

@@ -1,8 +1,8 @@
-"""Attempts under way: turns decisions into orders, and agents' reports into task states."""
+"""These are the attempts under way. Decisions become orders here, and reports task states."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from slacktide_jobmanager.manager import AttemptOutcome, JobManager, sized_shape
 from slacktide_jobmanager.records import Attempt, Cause, Reason, StopOrder, Task
@@ -14,16 +14,24 @@ from slacktide_scheduler.passes.convoys import TINY_SECONDS, TrackRecords
 from slacktide_scheduler.scheduler import Scheduler
 
 from slacktide._formats.units import format_duration
+from slacktide._protocol.messages import (
+    NO_HOLDS,
+    AttemptReport,
+    Hold,
+    HoldOrder,
+    Holds,
+    Launch,
+    Orders,
+    Template,
+)
 from slacktide.spec import TaskState
-from slacktide_rm.core.events import AttemptReport
-from slacktide_rm.core.instructions import HoldOrder, Launch, Orders
 from slacktide_rm.core.phrases import cores
 from slacktide_rm.core.usage import UsageTally
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class LiveAttempt:
-    """An attempt that has not ended, with all that belongs to it."""
+    """This is an attempt that has not ended, with all that belongs to it."""
 
     manager: JobManager
     stage: Stage
@@ -49,9 +57,9 @@ class LiveAttempts:
         self._scheduler = scheduler
         self.by_id: dict[int, LiveAttempt] = {}
         self.by_node: defaultdict[str, dict[int, LiveAttempt]] = defaultdict(dict)
-        # Those that wait in a convoy. They are off the scheduler's ledger.
+        # Those that wait in a convoy. The scheduler does not count them.
         self.followers: dict[LiveAttempt, None] = {}
-        # For each user, those whose files wait for room on the server. They are off it too.
+        # For each user, those whose files wait for room on the server. Nor does it count these.
         self.awaiting_room = Counter[str]()
         self.track_records = TrackRecords()
         self.tally = UsageTally()
@@ -93,15 +101,17 @@ class LiveAttempts:
     def restore(self, manager: JobManager, stage: Stage, task: Task, now: float) -> None:
         attempt, spec = task.attempt, stage.spec
         assert attempt
+        node = self._scheduler.nodes.find(attempt.node)
+        assert node
         allocation = Allocation(
             attempt.id,
             stage.request,
-            self._scheduler.books.nodes.by_name[attempt.node],
+            node,
             sized_shape(spec, attempt.millicores, attempt.memory_bytes),
             since=attempt.since,
             progress_seconds=attempt.run_seconds,
-            suspended=attempt.shrunk or attempt.preempted,
-            preempted=attempt.preempted,
+            suspended=bool(attempt.holds),
+            preempted=Hold.PREEMPT in attempt.holds,
             preempted_seconds=attempt.preempted_seconds,
             stopping=attempt.stop is not None,
         )
@@ -128,12 +138,12 @@ class LiveAttempts:
                 live, StopOrder(Cause(Reason.PREEMPT, detail), requeue=True, replaced=True), now
             )
         else:
-            self._order_holds(live, cause, now, preempted=True)
+            self._order_holds(live, cause, now, Holds({Hold.PREEMPT}))
 
     def resume(self, allocation: Allocation, now: float) -> None:
         live = self.by_id[allocation.id]
         frozen_for = format_duration(now - live.task.story[-1].at)
-        self._order_holds(live, Cause(None, f"resumed after {frozen_for}"), now, preempted=False)
+        self._order_holds(live, Cause(None, f"resumed after {frozen_for}"), now, NO_HOLDS)
 
     def requeue(self, allocation: Allocation, now: float) -> None:
         live = self.by_id[allocation.id]
@@ -179,20 +189,20 @@ class LiveAttempts:
             self.track_records.forget(command_key(live.manager, live.stage))
         # Holds that were reported before the latest order arrived are out of date.
         if report.revision >= attempt.revision:
-            attempt.shrunk, attempt.preempted = report.shrunk, report.preempted
-        suspended = attempt.shrunk or attempt.preempted
+            attempt.holds = report.holds
+        holds = attempt.holds
         self._scheduler.observe(
             live.allocation,
             now,
-            suspended=suspended,
-            preempted=attempt.preempted,
+            suspended=bool(holds),
+            preempted=Hold.PREEMPT in holds,
             progress=attempt.run_seconds,
         )
-        if attempt.preempted and not attempt.shrunk:
+        if Hold.SHRINK in holds:
+            cause = Cause(Reason.SHRINK, f"{attempt.node} shrank to {cores(millicores)}")
+        elif holds:
             # Its node passed on an order that was meant for an earlier task of its convoy.
             cause = Cause(Reason.PREEMPT, "gave way to other work")
-        elif suspended:
-            cause = Cause(Reason.SHRINK, f"{attempt.node} shrank to {cores(millicores)}")
         elif live.task.state is TaskState.SUSPENDED:
             cause = Cause(None, "resumed by its node")
         else:
@@ -203,7 +213,7 @@ class LiveAttempts:
         """Bring its times up to now: by the agent's word where there is one."""
         attempt = live.attempt
         since, charged_seconds = attempt.since, attempt.run_seconds
-        if attempt.shrunk or attempt.preempted:
+        if attempt.holds:
             attempt.suspended_seconds += now - attempt.since
         elif attempt.started_at is not None:
             attempt.run_seconds += now - attempt.since
@@ -214,10 +224,10 @@ class LiveAttempts:
             if report.started and attempt.started_at is None:
                 attempt.started_at = now - report.run_seconds
             # An agent that has just adopted it has yet to measure it.
-            if report.cpu_seconds is not None:
-                attempt.cpu_seconds = report.cpu_seconds
-            if report.peak_memory_bytes is not None:
-                attempt.peak_memory_bytes = report.peak_memory_bytes
+            if report.usage.cpu_seconds is not None:
+                attempt.cpu_seconds = report.usage.cpu_seconds
+            if report.usage.peak_memory_bytes is not None:
+                attempt.peak_memory_bytes = report.usage.peak_memory_bytes
         if seconds := attempt.run_seconds - charged_seconds:
             self.tally.charge(live.manager.record, seconds * attempt.millicores / 1000, since, now)
 
@@ -253,8 +263,7 @@ class LiveAttempts:
         if attempt.awaits_room:
             attempt.awaits_room = False
             tally(self.awaiting_room, live.manager.record.user, -1)
-        attempt.stop, attempt.candidates = None, ()
-        attempt.shrunk = attempt.preempted = False
+        attempt.stop, attempt.candidates, attempt.holds = None, (), NO_HOLDS
         self._scheduler.release(live.allocation, now)
         self.tally.ended[live.manager.record.queue, outcome] += attempt.core_seconds
         live.manager.attempt_ended(live.task, outcome, cause, now)
@@ -276,11 +285,12 @@ class LiveAttempts:
         lives = (*self._to_tell, *self._reprioritised, *self._recalled)
         return {live.attempt.node: None for live in lives}
 
-    def write_orders(self, orders: dict[str, Orders]) -> None:
+    def write_orders(self, orders: Mapping[str, Orders]) -> None:
         """Orders follow from how each attempt stands now, so several changes make one order.
 
         Nodes that are away get none. They are told everything when they are back.
         """
+        templates: dict[tuple[object, ...], Template] = {}
         for live in self._to_tell:
             attempt = live.attempt
             if not (node := orders.get(attempt.node)) or live.awaits_command:
@@ -289,9 +299,13 @@ class LiveAttempts:
                 node.stop.append(attempt.id)
             elif not live.sent:
                 live.sent = True
-                node.launches.append(_launch(live))
+                key = live.stage, id(live.task.command), live.allocation.shape
+                if key not in templates:
+                    templates[key] = _template(live)
+                node.launches.append(_launch(live, templates[key]))
             else:
-                node.holds.append(HoldOrder(attempt.id, attempt.revision, attempt.preempted))
+                suspend = Hold.PREEMPT in attempt.holds
+                node.holds.append(HoldOrder(attempt.id, attempt.revision, suspend))
         for live in self._reprioritised:
             if node := orders.get(live.attempt.node):
                 node.priorities[live.attempt.id] = live.manager.record.priority
@@ -327,9 +341,9 @@ class LiveAttempts:
     def _file(self, live: LiveAttempt) -> None:
         self.by_id[live.attempt.id] = self.by_node[live.attempt.node][live.attempt.id] = live
 
-    def _order_holds(self, live: LiveAttempt, cause: Cause, now: float, *, preempted: bool) -> None:
+    def _order_holds(self, live: LiveAttempt, cause: Cause, now: float, holds: Holds) -> None:
         self.account(live, None, now)
-        live.attempt.shrunk, live.attempt.preempted = False, preempted
+        live.attempt.holds = holds
         live.attempt.revision += 1
         self._show_holds(live, cause, now)
         self.tell(live)
@@ -342,7 +356,7 @@ class LiveAttempts:
             cause = task.cause = Cause(
                 Reason.STORAGE, f"finished; its files wait on {attempt.node} for room on the server"
             )
-        elif attempt.shrunk or attempt.preempted:
+        elif attempt.holds:
             state = TaskState.SUSPENDED
         else:
             state = TaskState.ASSIGNED if attempt.started_at is None else TaskState.RUNNING
@@ -364,23 +378,30 @@ def _new_attempt(allocation: Allocation, now: float) -> Attempt:
     return Attempt(allocation.id, node, shape.millicores, shape.memory_bytes, now)
 
 
-def _launch(live: LiveAttempt) -> Launch:
-    record, task, attempt = live.manager.record, live.task, live.attempt
+def _template(live: LiveAttempt) -> Template:
+    record, stage, shape = live.manager.record, live.stage, live.allocation.shape
+    return Template(
+        record.id,
+        record.user,
+        record.priority,
+        shape.millicores,
+        shape.memory_bytes,
+        stage.has_files,
+        live.manager.spec,
+        replace(stage.spec, command=live.task.command) if live.task.command else stage.spec,
+    )
+
+
+def _launch(live: LiveAttempt, template: Template) -> Launch:
+    task, attempt = live.task, live.attempt
     return Launch(
-        attempt=attempt.id,
-        job=record.id,
-        user=record.user,
-        priority=record.priority,
-        job_spec=live.manager.spec,
-        stage=live.stage.spec,
-        command=task.command or live.stage.spec.command,
-        shape=live.allocation.shape,
-        index=task.index,
-        number=task.attempts,
-        input=live.stage.input_of(task.index),
-        has_files=live.stage.has_files,
-        revision=attempt.revision,
-        suspend=attempt.preempted,
-        follows=attempt.follows,
-        env=live.stage.items.variables(task.index),
+        attempt.id,
+        template,
+        task.index,
+        task.attempts,
+        live.stage.input_of(task.index),
+        attempt.revision,
+        Hold.PREEMPT in attempt.holds,
+        attempt.follows or 0,
+        live.stage.items.variables(task.index),
     )

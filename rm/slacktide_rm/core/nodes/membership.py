@@ -1,4 +1,4 @@
-"""The nodes as members of the cluster: joining, leases, capacity, draining and leaving."""
+"""This is the nodes' membership of the cluster: joining, leases, capacity, draining and leaving."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,19 +6,20 @@ from dataclasses import dataclass, field
 from slacktide_jobmanager.manager import AttemptOutcome
 from slacktide_jobmanager.records import Cause, Reason, StopOrder
 from slacktide_scheduler.model.nodes import Node
-from slacktide_scheduler.model.resources import CORES, MEMORY
+from slacktide_scheduler.placement.locality import InputKey
 from slacktide_scheduler.scheduler import Scheduler
 
 from slacktide._formats.job_rules import suggestion
 from slacktide._formats.units import format_duration
+from slacktide._protocol.messages import AttemptReport, Capacity, EvictionNotice, Hello, Report
+from slacktide._version import __version__
 from slacktide.errors import NotFound, Refused, Unreachable
 from slacktide.results import NodeState
 from slacktide.spec import TaskState
 from slacktide_rm.core.attempts import endings, hung_paths
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 from slacktide_rm.core.deadlines import Deadlines
-from slacktide_rm.core.events import AttemptReport, Capacity, EvictionNotice, Hello, Report
-from slacktide_rm.core.instructions import Orders
+from slacktide_rm.core.instructions import AddressedOrders
 from slacktide_rm.core.nodes.quarantine import Quarantines
 from slacktide_rm.core.records import CapacityChange, Drain, NodeRecord, Snapshot
 
@@ -33,6 +34,8 @@ _EVICTION_MARGIN_SECONDS = 5.0
 
 @dataclass(slots=True, eq=False, repr=False)
 class Member:
+    """This is a node as the RM knows it: its record, and the state of its connection."""
+
     record: NodeRecord
     # None while it is lost.
     node: Node | None = None
@@ -46,8 +49,6 @@ class Member:
     earlier: list[int] = field(default_factory=list)
     network_load: float = 0.0
     fetched_bytes: int = 0
-    # Its agent can line tasks up behind one another.
-    runs_convoys: bool = False
     # Until then, a heartbeat needs no answer.
     renew_at: float = -math.inf
     # It has connected only to say goodbye, and may be gone before it hears of a launch.
@@ -57,6 +58,13 @@ class Member:
     def listens(self) -> bool:
         return self.connection is not None and not self.leaving
 
+    @property
+    def mismatch(self) -> str:
+        """An agent of another release keeps its tasks and gets no new ones. This says so."""
+        if (version := self.record.version or "unknown") == __version__:
+            return ""
+        return f"its agent is of release {version}, and must be of the server's, {__version__}"
+
 
 class Members:
     def __init__(self, scheduler: Scheduler, attempts: LiveAttempts, lease_seconds: float) -> None:
@@ -65,12 +73,12 @@ class Members:
         self.lost_at = Deadlines[str]()
         self.changed: dict[str, NodeRecord | None] = {}
         self.capacity_changes: list[CapacityChange] = []
-        self.quarantines = Quarantines(scheduler.books, attempts, self._save)
+        self.quarantines = Quarantines(scheduler, attempts, self._save)
         self._scheduler = scheduler
         self._attempts = attempts
         self._emptied_at = Deadlines[str]()
         self._forgotten_at = Deadlines[str]()
-        self._orders: dict[str, Orders] = {}
+        self._orders: dict[str, AddressedOrders] = {}
         self._connections = 0
 
     @property
@@ -95,7 +103,6 @@ class Members:
 
     def restore(self, snapshot: Snapshot, now: float) -> None:
         """Every node begins silent, with a lease that is counted afresh."""
-        books = self._scheduler.books
         present = {record.name: record for record in snapshot.nodes if record.lost_at is None}
         recent = {change.node for change in snapshot.capacity}
         quiet = [
@@ -104,10 +111,10 @@ class Members:
             if name not in recent
         ]
         for change in sorted(quiet + snapshot.capacity, key=lambda change: change.at):
-            node = books.nodes.by_name.get(change.node)
+            node = self._scheduler.nodes.find(change.node)
             if change.millicores is not None:
                 node = node or self._scheduler.add_node(change.node)
-                books.history.record(node, change.millicores, change.at)
+                self._scheduler.record_cores(node, change.millicores, change.at)
             elif node:
                 self._scheduler.remove_node(node, change.at)
         for record in snapshot.nodes:
@@ -116,11 +123,11 @@ class Members:
             if record.lost_at is not None:
                 self._plan_to_forget(record)
                 continue
-            node = member.node = books.nodes.by_name[record.name]
+            node = member.node = self._scheduler.nodes.find(record.name)
+            assert node
             self._scheduler.describe_node(node, record.rack, record.labels, record.resources)
             self._scheduler.resize_node(node, record.millicores, record.memory_bytes)
-            books.nodes.raise_peak(node, CORES, record.peak_millicores)
-            books.nodes.raise_peak(node, MEMORY, record.peak_memory_bytes)
+            self._scheduler.raise_peaks(node, record.peak_millicores, record.peak_memory_bytes)
             self._emptied_at.set(record.name, record.drain.deadline if record.drain else None)
             self._go_silent(member, now)
 
@@ -131,8 +138,7 @@ class Members:
         self.by_name[hello.name] = member
         record = member.record
         record.node_id, member.keeper_id = hello.node_id, hello.keeper_id
-        record.version, record.rack = hello.version, hello.rack
-        record.isolation, member.runs_convoys = hello.isolation, hello.runs_convoys
+        record.version, record.rack, record.isolation = hello.version, hello.rack, hello.isolation
         record.labels, record.resources = dict(hello.labels), dict(hello.resources)
         record.lease_seconds, record.lost_at, record.left = self.lease_seconds, None, False
         self.changed[hello.name] = record
@@ -144,11 +150,13 @@ class Members:
         self.lost_at.set(hello.name, None)
         self._forgotten_at.set(hello.name, None)
         self._scheduler.describe_node(node, record.rack, record.labels, record.resources)
-        self._scheduler.books.locality.forget(node)
+        self._scheduler.forget_inputs(node)
         self._show_state(member)
         self._take_capacity(member, hello.capacity, now, joining=is_new)
-        self._orders[hello.name] = Orders(member.connection, lease_seconds=self.lease_seconds)
-        self._reconcile(member, hello)
+        self._orders[hello.name] = AddressedOrders(
+            member.connection, lease_seconds=self.lease_seconds
+        )
+        self._reconcile(member, set(hello.attempts), now)
         self._note_keeper(member)
         # The notice of an outdated Hello says nothing of the attempts that were sent since.
         self._take_fault(member, hello.fault)
@@ -167,7 +175,7 @@ class Members:
         if report.capacity:
             self._take_capacity(member, report.capacity, now)
         for key, size in report.inputs:
-            self._scheduler.set_input(member.node, key, size)
+            self._scheduler.set_input(member.node, InputKey(*key), size)
         self._settle_missing(member, now)
         for attempt in report.attempts:
             self._take_attempt(member, attempt, now)
@@ -250,7 +258,7 @@ class Members:
             self.changed[name] = None
         self.quarantines.review(now)
 
-    def take_orders(self) -> dict[str, Orders]:
+    def take_orders(self) -> dict[str, AddressedOrders]:
         for name in self._attempts.nodes_to_tell():
             if self.by_name[name].connection is not None:
                 self._orders_for(self.by_name[name])
@@ -278,19 +286,19 @@ class Members:
                 f"a silent node named {hello.name} keeps its tasks for another {left}"
             )
 
-    def _reconcile(self, member: Member, hello: Hello) -> None:
-        ours = self._attempts.by_node.get(hello.name, {})
-        self._orders[hello.name].stop += sorted(hello.attempts - ours.keys())
+    def _reconcile(self, member: Member, held: set[int], now: float) -> None:
+        ours = self._attempts.by_node.get(member.record.name, {})
+        self._orders_for(member).stop += sorted(held - ours.keys())
         member.earlier = [live.attempt.id for live in ours.values() if live.sent]
-        member.missing = [attempt for attempt in member.earlier if attempt not in hello.attempts]
-        for live in ours.values():
+        member.missing = [attempt for attempt in member.earlier if attempt not in held]
+        for live in list(ours.values()):
             attempt = live.attempt
-            if attempt.id in hello.attempts:
+            if attempt.id in held:
                 self._attempts.reprioritise(live)
                 if attempt.stop or attempt.revision:
                     self._attempts.tell(live)
             elif not live.sent:
-                self._attempts.tell(live)
+                self._launch_afresh(member, live, now)
 
     def _settle_missing(self, member: Member, now: float) -> None:
         """A Hello may arrive after a later one, and only a report shows that it was up to date."""
@@ -304,8 +312,15 @@ class Members:
             else:
                 # A keeper holds on to every attempt until it is told to forget, so this one's
                 # launch never arrived.
-                live.sent = False
-                self._attempts.tell(live)
+                self._launch_afresh(member, live, now)
+
+    def _launch_afresh(self, member: Member, live: LiveAttempt, now: float) -> None:
+        live.sent = False
+        if member.mismatch:
+            cause = Cause(Reason.DECLINED, f"{member.record.name} declined it: {member.mismatch}")
+            self._attempts.end(live, AttemptOutcome.DECLINED, cause, now)
+        else:
+            self._attempts.tell(live)
 
     def _note_keeper(self, member: Member) -> None:
         """Not while results from the last keeper are due: only the agent has those, and may die."""
@@ -335,9 +350,8 @@ class Members:
                 endings.fail_refused(live, report.ending, now)
 
     def _may_yet_accept(self, live: LiveAttempt, refusals: set[str]) -> bool:
-        nodes = self._scheduler.books.nodes
-        others = nodes.could_ever_fit(live.allocation.shape) & ~nodes.named(refusals)
-        records = (self.by_name[node.name].record for node in nodes.among(others))
+        others = self._scheduler.nodes.could_ever_hold(live.allocation.shape, refusals)
+        records = (self.by_name[node.name].record for node in others)
         return any(not (record.drain or record.quarantined) for record in records)
 
     def _take_capacity(
@@ -357,7 +371,7 @@ class Members:
         self._scheduler.resize_node(node, record.millicores, record.memory_bytes)
         if cores_changed:
             record.resized_at = now
-            self._scheduler.books.history.record(node, record.millicores, now)
+            self._scheduler.record_cores(node, record.millicores, now)
             self.capacity_changes.append(
                 CapacityChange(now, record.name, record.millicores, record.memory_bytes)
             )
@@ -375,6 +389,7 @@ class Members:
             self._show_state(member)
 
     def _take_fault(self, member: Member, reason: str) -> None:
+        reason = member.mismatch or reason
         if (fault := Drain(reason) if reason else None) != member.record.fault:
             member.record.fault = fault
             self._save(member.record)
@@ -406,9 +421,9 @@ class Members:
             closed = bool(member.record.closed_by or member.record.quarantined)
             self._scheduler.set_node_state(member.node, connected=member.listens, draining=closed)
 
-    def _orders_for(self, member: Member) -> Orders:
+    def _orders_for(self, member: Member) -> AddressedOrders:
         assert member.connection is not None
         name = member.record.name
         if name not in self._orders:
-            self._orders[name] = Orders(member.connection)
+            self._orders[name] = AddressedOrders(member.connection)
         return self._orders[name]

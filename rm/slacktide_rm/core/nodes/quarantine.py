@@ -11,11 +11,11 @@ from msgspec import structs
 from slacktide_jobmanager.manager import JobManager
 from slacktide_jobmanager.records import Cause, Reason, Task
 from slacktide_jobmanager.stage import Stage
-from slacktide_scheduler.state import SchedulerState
+from slacktide_scheduler.scheduler import Scheduler
 
 from slacktide._formats.units import counted
+from slacktide._protocol.messages import AttemptReport, Ending, EndKind
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
-from slacktide_rm.core.events import AttemptReport, Ending, EndKind
 from slacktide_rm.core.nodes.fault_evidence import WITNESSES, Case, Evidence, HeldFailure, work_of
 from slacktide_rm.core.records import NodeRecord, Quarantine
 
@@ -35,12 +35,12 @@ _NODE_MAY_CAUSE = (EndKind.EXITED, EndKind.START_FAILED, EndKind.INPUT_FAILED)
 
 class Quarantines:
     def __init__(
-        self, books: SchedulerState, attempts: LiveAttempts, changed: Callable[[NodeRecord], None]
+        self, scheduler: Scheduler, attempts: LiveAttempts, changed: Callable[[NodeRecord], None]
     ) -> None:
         self.wake_at = math.inf
         # Those who have unended jobs.
         self.users: Collection[str] = ()
-        self._books = books
+        self._scheduler = scheduler
         self._attempts = attempts
         self._changed = changed
         self._evidence = Evidence()
@@ -277,9 +277,7 @@ class Quarantines:
         return True
 
     def _has_other_node(self, stage: Stage, *besides: str) -> bool:
-        nodes, request = self._books.nodes, stage.request
-        others = nodes.fits_when_empty(request.shape) & ~nodes.named(besides)
-        return bool(self._books.willing(request, others).any())
+        return self._scheduler.nodes.any_would_take(stage.request, besides)
 
     def _close(self, case: Case) -> None:
         self._evidence.close(case)
@@ -289,5 +287,5 @@ class Quarantines:
         if case.avoided:
             case.avoided = False
             case.stage.request.refusals.pop(None, None)
-            self._books.refusals_are_stale = True
+            self._scheduler.forget_refusals()
             self._changed(self._records[case.node])

@@ -1,0 +1,1 @@
+"""The protocol between a node's agent and the resource manager (RM)."""

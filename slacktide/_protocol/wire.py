@@ -1,0 +1,349 @@
+"""These functions convert the agents' messages to and from their gRPC forms.
+
+What comes from an agent is checked here, and held to bounds, before the RM's core sees it.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from typing import Any
+
+from msgspec import msgpack
+
+from slacktide._formats.job_rules import MAX_NAME, check_name, check_offers
+from slacktide._formats.units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS
+from slacktide._protocol.messages import (
+    NO_HOLDS,
+    AttemptReport,
+    AttemptUsage,
+    Capacity,
+    Ending,
+    EndKind,
+    EvictionNotice,
+    Hello,
+    Hold,
+    HoldOrder,
+    Holds,
+    InputChange,
+    Launch,
+    Orders,
+    Report,
+    Template,
+    Welcome,
+)
+from slacktide._version import __version__
+from slacktide.api.v1 import agents_pb2 as pb
+from slacktide.errors import InvalidInput, Refused
+from slacktide.spec import JobSpec, StageSpec
+
+_BATCH_BYTES = 2**20
+_TAIL_BYTES = 4096
+_DETAIL_CHARACTERS = 1000
+_MAX_CPU_SECONDS = MAX_SECONDS * MAX_MILLICORES / 1000
+
+_HOLD_NUMBERS = {hold: pb.Hold.Value(f"HOLD_{hold.name}") for hold in Hold}
+_KIND_NUMBERS = {kind: pb.Ending.Kind.Value(f"KIND_{kind.name}") for kind in EndKind}
+_KINDS = {number: kind for kind, number in _KIND_NUMBERS.items()}
+
+# Environments travel apart. The rest are lists that may be huge, and that only the RM needs.
+_LEFT_OUT = {
+    "env", "array", "each_input", "each_row", "after", "after_any", "after_each", "only_nodes",
+    "exclude_nodes",
+}  # fmt: skip
+_SENT = {
+    kind: [field.name for field in fields(kind) if field.name not in _LEFT_OUT]
+    for kind in (Template, JobSpec, StageSpec)
+}
+# A job's variables, and its stage's.
+_Environments = tuple[Mapping[str, str], Mapping[str, str]]
+_decode_template = msgpack.Decoder(Template).decode
+# The next job's are mostly the same, and reading them is a good part of a lone task's launch.
+_decode_environments = functools.lru_cache(maxsize=1)(msgpack.Decoder(_Environments).decode)
+
+
+def write_hello(hello: Hello) -> pb.AgentMessage:
+    parts = {"capacity": _values(hello.capacity), "eviction": _values(hello.eviction)}
+    return pb.AgentMessage(hello=_values(hello) | parts)
+
+
+def read_hello(message: pb.Hello, incarnation: str) -> Hello:
+    """Attempts of any other incarnation of the cluster are left out."""
+    check_name(message.name, "node")
+    check_offers(message.resources, message.labels)
+    names = "node_id", "keeper_id", "version", "rack", "isolation"
+    texts = {name: getattr(message, name) for name in names}
+    if any(text != _one_line(text) for text in texts.values()):
+        raise InvalidInput(f"a rack, version or id is one line of at most {MAX_NAME} characters")
+    return Hello(
+        name=message.name,
+        capacity=_read_capacity(message.capacity),
+        incarnation=incarnation,
+        attempts=frozenset(message.attempts if message.incarnation == incarnation else ()),
+        labels=dict(message.labels),
+        resources=dict(message.resources),
+        leaving=message.leaving,
+        eviction=_read_eviction(message),
+        fault=_one_line(message.fault),
+        **texts,
+    )
+
+
+def write_report(report: Report) -> pb.AgentMessage:
+    message = pb.Report(
+        sequence=report.sequence,
+        capacity=_values(report.capacity),
+        attempts=map(_write_attempt, report.attempts),
+        fetched_bytes=report.fetched_bytes,
+        leaving=report.leaving,
+        eviction=_values(report.eviction),
+        fault=report.fault,
+    )
+    for (source, user), size in report.inputs:
+        changes = message.inputs_removed if size is None else message.inputs_added
+        changes.add(source=source, user=user, bytes=size)
+    return pb.AgentMessage(report=message)
+
+
+class ReportReader:
+    """This reads the reports of one stream. Most say little that the one before did not."""
+
+    def __init__(self) -> None:
+        # What the node will send next if it has no news, but for the sequence.
+        self._heartbeat = pb.Report()
+
+    def is_repeat(self, message: pb.Report) -> bool:
+        self._heartbeat.sequence = message.sequence
+        return message == self._heartbeat
+
+    def read(self, message: pb.Report) -> Report:
+        capacity = None
+        known = self._heartbeat.capacity if self._heartbeat.HasField("capacity") else None
+        if message.HasField("capacity") and message.capacity != known:
+            capacity = _read_capacity(message.capacity)
+            self._heartbeat = pb.Report(capacity=message.capacity)
+        self._heartbeat.fetched_bytes, self._heartbeat.fault = message.fetched_bytes, message.fault
+        return Report(
+            sequence=message.sequence,
+            capacity=capacity,
+            attempts=list(map(_read_attempt, message.attempts)) if message.attempts else (),
+            inputs=_read_inputs(message) if message.inputs_added or message.inputs_removed else (),
+            fetched_bytes=message.fetched_bytes,
+            leaving=message.leaving,
+            eviction=_read_eviction(message),
+            fault=message.fault and _one_line(message.fault),
+        )
+
+
+def write_orders(said: Welcome | Orders) -> Iterator[pb.ServerMessage]:
+    """The first message has all but the launches that would make it too large."""
+    message = pb.ServerMessage()
+    if isinstance(said, Welcome):
+        welcome = message.welcome
+        welcome.incarnation, welcome.lease_seconds = said.incarnation, said.lease_seconds
+        welcome.version = __version__
+        orders, part = said.orders, welcome.orders
+    else:
+        orders, part = said, message.orders
+    part.epoch, part.acknowledged = orders.epoch, orders.acknowledged
+    part.forget.extend(orders.forget)
+    part.stop.extend(orders.stop)
+    part.recall.extend(orders.recall)
+    for attempt, priority in orders.priorities.items():
+        part.priorities[attempt] = priority
+    for hold in orders.holds:
+        part.holds.add(attempt=hold.attempt, revision=hold.revision, suspend=hold.suspend)
+    batch = _Batch(part)
+    for launch in orders.launches:
+        if batch.size > _BATCH_BYTES:
+            yield message
+            message = pb.ServerMessage(orders=pb.Orders(epoch=orders.epoch))
+            batch = _Batch(message.orders)
+        batch.add(launch)
+    yield message
+
+
+def read_welcome(message: pb.Welcome) -> Welcome:
+    # Every later server gives no launch to an agent of another release.
+    if not message.version:
+        raise Refused(
+            f"the server is of release 0.1.0, and this agent of {__version__}: upgrade the server "
+            "first, and then start the agent again"
+        )
+    return Welcome(message.incarnation, message.lease_seconds, read_orders(message.orders))
+
+
+def read_orders(message: pb.Orders) -> Orders:
+    environments = list(map(_decode_environments, message.environments))
+    templates = [_read_template(t.body, environments[t.environment]) for t in message.templates]
+    return Orders(
+        epoch=message.epoch,
+        acknowledged=message.acknowledged,
+        forget=list(message.forget),
+        stop=list(message.stop),
+        holds=[HoldOrder(hold.attempt, hold.revision, hold.suspend) for hold in message.holds],
+        launches=[
+            Launch(
+                launch.attempt,
+                templates[launch.template],
+                launch.index,
+                launch.number,
+                launch.input,
+                launch.revision,
+                launch.suspend,
+                launch.follows,
+                dict(launch.env) if launch.env else {},
+            )
+            for launch in message.launches
+        ],
+        priorities=dict(message.priorities),
+        recall=list(message.recall),
+    )
+
+
+class _Batch:
+    """This fills a message with launches. Each template goes once, as does a run of equal envs."""
+
+    def __init__(self, message: pb.Orders) -> None:
+        self.size = 0
+        self._message = message
+        self._templates: dict[Template, int] = {}
+        self._environments: _Environments | None = None
+
+    def add(self, launch: Launch) -> None:
+        if launch.template not in self._templates:
+            self._add_template(launch.template)
+        self.size += self._message.launches.add(
+            attempt=launch.attempt,
+            template=self._templates[launch.template],
+            index=launch.index,
+            number=launch.number,
+            input=launch.input,
+            revision=launch.revision,
+            suspend=launch.suspend,
+            follows=launch.follows,
+            env=launch.env or None,
+        ).ByteSize()
+
+    def _add_template(self, template: Template) -> None:
+        message, job, stage = self._message, template.job_spec, template.stage
+        self._templates[template] = len(self._templates)
+        # A container gets none of its submitter's variables.
+        environments = ({} if stage.image else job.env, stage.env)
+        if environments != self._environments:
+            self._environments = environments
+            message.environments.append(encoded := msgpack.encode(environments))
+            self.size += len(encoded)
+        body = msgpack.encode(_sent(template) | {"job_spec": _sent(job), "stage": _sent(stage)})
+        message.templates.add(body=body, environment=len(message.environments) - 1)
+        self.size += len(body)
+
+
+def _sent(part: Template | JobSpec | StageSpec) -> dict[str, object]:
+    return {name: getattr(part, name) for name in _SENT[type(part)]}
+
+
+def _read_template(body: bytes, environments: _Environments) -> Template:
+    template = _decode_template(body)
+    # The specs are frozen, but nobody has seen these yet, and copies would cost more than the rest.
+    object.__setattr__(template.job_spec, "env", environments[0])
+    object.__setattr__(template.stage, "env", environments[1])
+    return template
+
+
+def _values(message: Hello | Capacity | EvictionNotice | None) -> Any:
+    """Protobuf takes a dictionary for a message."""
+    return message and {name: getattr(message, name) for name in message.__slots__}
+
+
+def _write_attempt(report: AttemptReport) -> pb.AttemptReport:
+    return pb.AttemptReport(
+        attempt=report.attempt,
+        started=report.started,
+        holds=sorted(_HOLD_NUMBERS[hold] for hold in report.holds),
+        revision=report.revision,
+        run_seconds=report.run_seconds,
+        ending=_write_ending(report.ending) if report.ending else None,
+        cpu_seconds=report.usage.cpu_seconds,
+        peak_memory_bytes=report.usage.peak_memory_bytes,
+        waiting_for=_encodable(report.waiting_for),
+    )
+
+
+def _read_attempt(message: pb.AttemptReport) -> AttemptReport:
+    holds, has = message.holds, message.HasField
+    return AttemptReport(
+        message.attempt,
+        message.started,
+        Holds(hold for hold, number in _HOLD_NUMBERS.items() if number in holds)
+        if holds
+        else NO_HOLDS,
+        message.revision,
+        _within(message.run_seconds, MAX_SECONDS),
+        _read_ending(message.ending) if has("ending") else None,
+        AttemptUsage(
+            _within(message.cpu_seconds, _MAX_CPU_SECONDS) if has("cpu_seconds") else None,
+            min(message.peak_memory_bytes, MAX_BYTES) if has("peak_memory_bytes") else None,
+        ),
+        message.waiting_for[:_DETAIL_CHARACTERS],
+    )
+
+
+def _write_ending(ending: Ending) -> pb.Ending:
+    return pb.Ending(
+        kind=_KIND_NUMBERS[ending.kind],
+        exit_code=ending.exit_code,
+        detail=_encodable(ending.detail),
+        stdout_bytes=ending.stdout_bytes,
+        stderr_bytes=ending.stderr_bytes,
+        stdout_tail=ending.stdout_tail,
+        stderr_tail=ending.stderr_tail,
+    )
+
+
+def _read_ending(message: pb.Ending) -> Ending:
+    return Ending(
+        # An unknown kind fails the task, where a requeue could repeat for ever.
+        _KINDS.get(message.kind, EndKind.START_FAILED),
+        message.exit_code if message.HasField("exit_code") else None,
+        message.detail[:_DETAIL_CHARACTERS],
+        message.stdout_bytes,
+        message.stderr_bytes,
+        message.stdout_tail[-_TAIL_BYTES:],
+        message.stderr_tail[-_TAIL_BYTES:],
+    )
+
+
+def _read_inputs(message: pb.Report) -> list[InputChange]:
+    return [
+        *(((entry.source, entry.user), None) for entry in message.inputs_removed),
+        *(((entry.source, entry.user), entry.bytes) for entry in message.inputs_added),
+    ]
+
+
+def _read_eviction(message: pb.Hello | pb.Report) -> EvictionNotice | None:
+    if not message.HasField("eviction"):
+        return None
+    reason = _one_line(message.eviction.reason)
+    return EvictionNotice(reason, _within(message.eviction.seconds_left, MAX_SECONDS))
+
+
+def _read_capacity(message: pb.Capacity) -> Capacity:
+    return Capacity(
+        min(message.millicores, MAX_MILLICORES),
+        min(message.memory_bytes, MAX_BYTES),
+        _within(message.network_load, 1.0),
+        message.network_bytes_per_second,
+    )
+
+
+def _one_line(text: str) -> str:
+    return "".join(filter(str.isprintable, text[:MAX_NAME]))
+
+
+def _encodable(text: str) -> str:
+    return text[:_DETAIL_CHARACTERS].encode(errors="replace").decode()
+
+
+def _within(value: float, most: float) -> float:
+    """NaN gives 0."""
+    return min(value, most) if value > 0 else 0.0
