@@ -32,7 +32,9 @@ class Call:
     work: object
 
 
-class WorkerLine(Protocol):
+class PoolLine(Protocol):
+    """This is what a pool needs of the line to one attempt of a worker."""
+
     key: Key
     attempt: int
 
@@ -57,7 +59,7 @@ class _Worker:
     # The attempt that has said it is ready, and its latest line.
     attempt: int = 0
     dial: int = 0
-    line: WorkerLine | None = None
+    line: PoolLine | None = None
     # Attempts up to this one are over, whatever is still heard from them.
     over: int = 0
     call: Call | None = None
@@ -138,7 +140,7 @@ class WorkerPool:
             worker.leave_by = now + LEAVING_SECONDS
         return worker.launched
 
-    def ready(self, line: WorkerLine, dial: int, now: float) -> None:
+    def ready(self, line: PoolLine, dial: int, now: float) -> None:
         """Each line has a thread of its own, so a later `dial` may be heard of first."""
         worker = self._workers.get(line.key)
         if worker is None or line.attempt <= worker.over:
@@ -158,7 +160,7 @@ class WorkerPool:
         else:
             line.acknowledge()
 
-    def hung_up(self, line: WorkerLine) -> None:
+    def hung_up(self, line: PoolLine) -> None:
         """Its worker keeps the call that it has, and gets no other until it dials again."""
         if (worker := self._workers.get(line.key)) and worker.line is line:
             worker.line = None
