@@ -15,7 +15,8 @@ _NAMES = "january february march april may june july august september october no
 _MONTHS = {
     name[:length]: number for number, name in enumerate(_NAMES.split(), 1) for length in (3, 4, 9)
 }
-_CLOCK = re.compile(
+# Not compiled here, since every command imports this module and few read a date.
+_CLOCK = (
     r"(?:(?:^|[ ,]+|(?<=\d)t)(?P<hour>\d{1,2})(?P<rest>:\d\d(?::\d\d(?:\.\d+)?)?|(?= ?[ap]m))"
     r" ?(?P<half>[ap]m)?)?? ?(?P<zone>z|utc|gmt|(?(hour)[+-]\d\d(?::?\d\d)?|(?!)))?$"
 )
@@ -54,7 +55,7 @@ def parse_span(moment: Moment, now: float) -> Span:
 
 
 def _on_the_calendar(typed: str, now: float, text: str) -> Span:
-    clock = _CLOCK.search(typed)
+    clock = re.search(_CLOCK, typed)
     assert clock
     zone = _zone(clock["zone"])
     today = datetime.fromtimestamp(now, zone).date()

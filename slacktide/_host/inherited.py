@@ -1,23 +1,19 @@
 """Reads what a task inherits from its submitter's process beside the environment."""
 
 import os
-import pwd
 import re
 import resource
 from pathlib import Path
 
 from slacktide._formats.limits import LIMITS
+from slacktide._host.account import account_name
 
 # In a job's environment, this says that it was inherited, and from which account on which host.
 ORIGIN = "SLACKTIDE_ORIGIN"
 
 
 def origin() -> dict[str, str]:
-    try:
-        account = pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:
-        account = str(os.geteuid())
-    return {ORIGIN: f"{account}@{os.uname().nodename}"}
+    return {ORIGIN: f"{account_name()}@{os.uname().nodename}"}
 
 
 def soft_limits() -> dict[str, int]:

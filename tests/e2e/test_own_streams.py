@@ -7,7 +7,7 @@ import sys
 import pytest
 
 
-@pytest.mark.parametrize("path", ["/dev/stdout"])
+@pytest.mark.parametrize("path", ["/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"])
 def test_the_tasks_of_an_array_may_each_name_their_own_stream(shared_cluster, path):
     job = shared_cluster.client.submit(shell="echo $SLACKTIDE_TASK", array="1-2", stdout=path)
     assert job.wait().state == "succeeded"
