@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-__all__ = ["JobSpec", "JobState", "OnShrink", "Sheet", "StageSpec", "TaskState"]
+__all__ = ["Checkpoint", "JobSpec", "JobState", "OnShrink", "Sheet", "StageSpec", "TaskState"]
 
 
 class JobState(enum.StrEnum):
@@ -43,6 +43,14 @@ class OnShrink(enum.StrEnum):
 
     SUSPEND = "suspend"
     RESTART = "restart"
+
+
+class Checkpoint(enum.StrEnum):
+    """This is how a task's state is saved, so that it can go on from there on any node."""
+
+    NONE = "none"
+    SELF = "self"
+    PROCESS = "process"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -92,6 +100,10 @@ class StageSpec:
     only_nodes: Sequence[str] = ()
     exclude_nodes: Sequence[str] = ()
     exclusive: bool = False
+    checkpoint: Checkpoint | None = None
+    checkpoint_every_seconds: float | None = None
+    signal: str | None = None
+    grace_seconds: float | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

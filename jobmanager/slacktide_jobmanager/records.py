@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from slacktide._protocol.messages import NO_HOLDS, Hold, Holds
+from slacktide._protocol.messages import NO_HOLDS, Hold, Holds, SavedState
 from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
 
 # The start, stop and step of each range of task indices.
@@ -103,6 +103,8 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     follows: int | None = None
     # Its command has ended and its place is free, but its files found no room on the server.
     awaits_room: bool = False
+    # It went on from a checkpoint, and so continues the run of an earlier attempt.
+    goes_on: bool = False
 
     @property
     def holds(self) -> Holds:
@@ -125,6 +127,8 @@ class EarlierAttempt(msgspec.Struct, frozen=True, array_like=True):
     node: str
     stdout_bytes: int = 0
     stderr_bytes: int = 0
+    # As in Attempt. No attempt of the task's present run is ever left out of `Task.earlier`.
+    goes_on: bool = False
 
 
 class Task(msgspec.Struct, omit_defaults=True, eq=False):
@@ -146,6 +150,15 @@ class Task(msgspec.Struct, omit_defaults=True, eq=False):
     command: tuple[str, ...] = ()
     # What tells it from the others, if it has a row or an input of its own.
     item: str = ""
+    # Its newest checkpoint, until that can no longer be used.
+    saved: SavedState | None = None
+    # How often it has gone on from one.
+    moves: int = 0
+    # What the earlier attempts of its present run took.
+    kept_run_seconds: float = 0.0
+    kept_cpu_seconds: float = 0.0
+    # Why its last save or restore failed, in plain words.
+    move_failure: str = ""
 
 
 class Unstarted(msgspec.Struct):
@@ -208,6 +221,9 @@ class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
     saved_core_seconds: float = 0.0
     suspensions: int = 0
     requeues: int = 0
+    # How often its tasks went on from a checkpoint, and the work that those kept.
+    moves: int = 0
+    moved_core_seconds: float = 0.0
     # Refunds: how often failed tasks were requeued because their node was to blame.
     pardons: int = 0
     # After a restore, none of its tasks starts until then: nodes may still run the same ones.

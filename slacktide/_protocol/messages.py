@@ -36,6 +36,8 @@ class EndKind(enum.StrEnum):
     INPUT_MISSING = "input_missing"
     COLLECT_FAILED = "collect_failed"
     CROWDED_OUT = "crowded_out"
+    CANNOT_RESTORE = "cannot_restore"
+    CHECKPOINT_LOST = "checkpoint_lost"
 
 
 @dataclass(slots=True)
@@ -70,6 +72,19 @@ class Hello:
     leaving: bool = False
     eviction: EvictionNotice | None = None
     fault: str = ""
+    checkpoint_obstacle: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class SavedState:
+    """This names a checkpoint in the store. The journal keeps it by these field names."""
+
+    key: str
+    size_bytes: int = 0
+    save_seconds: float = 0.0
+    # How long the attempt that made it had run by then.
+    run_seconds: float = 0.0
+    needs: bytes = field(default=b"", repr=False)
 
 
 @dataclass(slots=True)
@@ -105,6 +120,8 @@ class AttemptReport:
     ending: Ending | None = None
     usage: AttemptUsage = UNMEASURED
     waiting_for: str = ""
+    saved: SavedState | None = None
+    save_failure: str = ""
 
 
 # An input's source and user, and its size if it has become local or None if it no longer is.
@@ -158,6 +175,8 @@ class Launch:
     suspend: bool = False
     follows: int = 0
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    saved: SavedState | None = None
+    earlier_run_seconds: float = 0.0
 
     @property
     def job(self) -> int:
@@ -182,6 +201,15 @@ class HoldOrder:
     suspend: bool
 
 
+@dataclass(slots=True)
+class SignalOrder:
+    """This is the order to send a signal, by its name, to an attempt's processes."""
+
+    attempt: int
+    signal: str
+    command_only: bool = False
+
+
 @dataclass(slots=True, kw_only=True)
 class Orders:
     """These are the RM's orders to one node, which applies them as one step."""
@@ -194,6 +222,8 @@ class Orders:
     launches: list[Launch] = field(default_factory=list)
     priorities: dict[int, int] = field(default_factory=dict)
     recall: list[int] = field(default_factory=list)
+    requeue: list[int] = field(default_factory=list)
+    signals: list[SignalOrder] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -28,6 +28,8 @@ from slacktide._protocol.messages import (
     Launch,
     Orders,
     Report,
+    SavedState,
+    SignalOrder,
     Template,
     Welcome,
 )
@@ -39,6 +41,7 @@ from slacktide.spec import JobSpec, StageSpec
 _BATCH_BYTES = 2**20
 _TAIL_BYTES = 4096
 _DETAIL_CHARACTERS = 1000
+_MAX_NEEDS_BYTES = 256 * 1024
 _MAX_CPU_SECONDS = MAX_SECONDS * MAX_MILLICORES / 1000
 
 _HOLD_NUMBERS = {hold: pb.Hold.Value(f"HOLD_{hold.name}") for hold in Hold}
@@ -84,6 +87,7 @@ def read_hello(message: pb.Hello, incarnation: str) -> Hello:
         leaving=message.leaving,
         eviction=_read_eviction(message),
         fault=_one_line(message.fault),
+        checkpoint_obstacle=_one_line(message.checkpoint_obstacle),
         **texts,
     )
 
@@ -148,6 +152,9 @@ def write_orders(said: Welcome | Orders) -> Iterator[pb.ServerMessage]:
     part.forget.extend(orders.forget)
     part.stop.extend(orders.stop)
     part.recall.extend(orders.recall)
+    part.requeue.extend(orders.requeue)
+    for order in orders.signals:
+        part.signals.add(**_values(order))
     for attempt, priority in orders.priorities.items():
         part.priorities[attempt] = priority
     for hold in orders.holds:
@@ -192,11 +199,15 @@ def read_orders(message: pb.Orders) -> Orders:
                 launch.suspend,
                 launch.follows,
                 dict(launch.env) if launch.env else {},
+                _read_saved(launch),
+                launch.earlier_run_seconds,
             )
             for launch in message.launches
         ],
         priorities=dict(message.priorities),
         recall=list(message.recall),
+        requeue=list(message.requeue),
+        signals=[SignalOrder(s.attempt, s.signal, s.command_only) for s in message.signals],
     )
 
 
@@ -222,6 +233,8 @@ class _Batch:
             suspend=launch.suspend,
             follows=launch.follows,
             env=launch.env or None,
+            saved=_values(launch.saved),
+            earlier_run_seconds=launch.earlier_run_seconds,
         ).ByteSize()
 
     def _add_template(self, template: Template) -> None:
@@ -250,7 +263,7 @@ def _read_template(body: bytes, environments: _Environments) -> Template:
     return template
 
 
-def _values(message: Hello | Capacity | EvictionNotice | None) -> Any:
+def _values(message: Hello | Capacity | EvictionNotice | SavedState | SignalOrder | None) -> Any:
     """Protobuf takes a dictionary for a message."""
     return message and {name: getattr(message, name) for name in message.__slots__}
 
@@ -266,6 +279,8 @@ def _write_attempt(report: AttemptReport) -> pb.AttemptReport:
         cpu_seconds=report.usage.cpu_seconds,
         peak_memory_bytes=report.usage.peak_memory_bytes,
         waiting_for=_encodable(report.waiting_for),
+        saved=_values(report.saved),
+        save_failure=report.save_failure and _encodable(report.save_failure),
     )
 
 
@@ -285,6 +300,21 @@ def _read_attempt(message: pb.AttemptReport) -> AttemptReport:
             min(message.peak_memory_bytes, MAX_BYTES) if has("peak_memory_bytes") else None,
         ),
         message.waiting_for[:_DETAIL_CHARACTERS],
+        _read_saved(message),
+        message.save_failure[:_DETAIL_CHARACTERS],
+    )
+
+
+def _read_saved(message: pb.AttemptReport | pb.Launch) -> SavedState | None:
+    if not message.HasField("saved"):
+        return None
+    saved = message.saved
+    return SavedState(
+        _one_line(saved.key),
+        min(saved.size_bytes, MAX_BYTES),
+        _within(saved.save_seconds, MAX_SECONDS),
+        _within(saved.run_seconds, MAX_SECONDS),
+        saved.needs[:_MAX_NEEDS_BYTES],
     )
 
 

@@ -14,9 +14,10 @@ from itertools import combinations
 from typing import Annotated, Any, NamedTuple, TypedDict
 
 from slacktide._formats.job_rules import suggestion
+from slacktide._formats.signals import signal_name
 from slacktide._submit import values
 from slacktide.errors import InvalidInput
-from slacktide.spec import JobSpec, OnShrink, Sheet, StageSpec
+from slacktide.spec import Checkpoint, JobSpec, OnShrink, Sheet, StageSpec
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -82,6 +83,8 @@ _Variables = Annotated[Mapping[str, str] | None, partial(values.pairs, values.te
 _Script = Annotated[str | None, values.shell_command]
 _Image = Annotated[str | None, lambda value: values.text(value).strip()]
 _OnShrink = Annotated[str | None, partial(values.choice, OnShrink)]
+_Checkpoint = Annotated[str | None, partial(values.choice, Checkpoint)]
+_Signal = Annotated[str | int | None, signal_name]
 
 
 class WorkerOptions(TypedDict, total=False):
@@ -151,6 +154,19 @@ class SubmitOptions(WorkerOptions, total=False):
     ]
     retries: Annotated[
         _Number, _faults("N", "Run a failed task again, up to N times. The default is 0.")
+    ]
+    checkpoint: Annotated[
+        _Checkpoint, _faults("process|self|none", "How a task takes its progress to another node.")
+    ]
+    checkpoint_every: Annotated[
+        _Time,
+        _faults("TIME", "With self: also save this often.", field="checkpoint_every_seconds"),
+    ]
+    signal: Annotated[
+        _Signal, _faults("NAME", "Warns a task that is to be requeued. The default is TERM.")
+    ]
+    grace: Annotated[
+        _Time, _faults("TIME", "How long it then has to save itself.", field="grace_seconds")
     ]
     shell: Annotated[
         _Script,

@@ -172,6 +172,7 @@ class Hello(_message.Message):
     ISOLATION_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_OBSTACLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     node_id: _builtins.str
@@ -189,6 +190,8 @@ class Hello(_message.Message):
     """It connects only to hand in results and to say Report.leaving, so it is given no new tasks."""
     fault: _builtins.str
     """As in Report."""
+    checkpoint_obstacle: _builtins.str
+    """Why it cannot save and restore processes, in plain words. Empty if it can."""
     @_builtins.property
     def attempts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every attempt that the node holds, the ended ones too."""
@@ -222,14 +225,50 @@ class Hello(_message.Message):
         isolation: _builtins.str = ...,
         leaving: _builtins.bool = ...,
         fault: _builtins.str = ...,
+        checkpoint_obstacle: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "eviction", b"eviction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "eviction", b"eviction", "fault", b"fault", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "leaving", b"leaving", "name", b"name", "node_id", b"node_id", "rack", b"rack", "resources", b"resources", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "checkpoint_obstacle", b"checkpoint_obstacle", "eviction", b"eviction", "fault", b"fault", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "leaving", b"leaving", "name", b"name", "node_id", b"node_id", "rack", b"rack", "resources", b"resources", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class SavedState(_message.Message):
+    """A checkpoint that is whole in the store."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    SAVE_SECONDS_FIELD_NUMBER: _builtins.int
+    RUN_SECONDS_FIELD_NUMBER: _builtins.int
+    NEEDS_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    size_bytes: _builtins.int
+    save_seconds: _builtins.float
+    """What it took to save it, and how long the attempt had run by then."""
+    run_seconds: _builtins.float
+    needs: _builtins.bytes
+    """What a node must have in order to restore it. Only nodes read this. At most 256 KiB."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        size_bytes: _builtins.int = ...,
+        save_seconds: _builtins.float = ...,
+        run_seconds: _builtins.float = ...,
+        needs: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "needs", b"needs", "run_seconds", b"run_seconds", "save_seconds", b"save_seconds", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SavedState: _TypeAlias = SavedState  # noqa: Y015
 
 @_typing.final
 class Eviction(_message.Message):
@@ -426,6 +465,8 @@ class AttemptReport(_message.Message):
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
     PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     WAITING_FOR_FIELD_NUMBER: _builtins.int
+    SAVED_FIELD_NUMBER: _builtins.int
+    SAVE_FAILURE_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     started: _builtins.bool
     """False while it waits for inputs or for room."""
@@ -440,11 +481,19 @@ class AttemptReport(_message.Message):
     peak_memory_bytes: _builtins.int
     waiting_for: _builtins.str
     """The path whose file system has yet to answer, while that holds up its start."""
+    save_failure: _builtins.str
+    """Why its last save failed, in plain words. Without an ending, the attempt goes on as it was, and
+    the order to requeue it is void.
+    """
     @_builtins.property
     def holds(self) -> _containers.RepeatedScalarFieldContainer[Global___Hold.ValueType]: ...
     @_builtins.property
     def ending(self) -> Global___Ending:
         """Set once no process of the attempt is left."""
+
+    @_builtins.property
+    def saved(self) -> Global___SavedState:
+        """Its newest checkpoint. That of a `process` task comes only with its ending."""
 
     def __init__(
         self,
@@ -458,10 +507,12 @@ class AttemptReport(_message.Message):
         cpu_seconds: _builtins.float | None = ...,
         peak_memory_bytes: _builtins.int | None = ...,
         waiting_for: _builtins.str = ...,
+        saved: Global___SavedState | None = ...,
+        save_failure: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "cpu_seconds", b"cpu_seconds", "ending", b"ending", "peak_memory_bytes", b"peak_memory_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "cpu_seconds", b"cpu_seconds", "ending", b"ending", "peak_memory_bytes", b"peak_memory_bytes", "saved", b"saved"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "ending", b"ending", "holds", b"holds", "peak_memory_bytes", b"peak_memory_bytes", "revision", b"revision", "run_seconds", b"run_seconds", "started", b"started", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "ending", b"ending", "holds", b"holds", "peak_memory_bytes", b"peak_memory_bytes", "revision", b"revision", "run_seconds", b"run_seconds", "save_failure", b"save_failure", "saved", b"saved", "started", b"started", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
     _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015
@@ -509,6 +560,10 @@ class Ending(_message.Message):
         """The command succeeded, but the files that it should collect could not be stored."""
         KIND_CROWDED_OUT: Ending._Kind.ValueType  # 12
         """The kernel killed it when the node ran out of memory, though it kept to its reservation."""
+        KIND_CANNOT_RESTORE: Ending._Kind.ValueType  # 13
+        """Never ran, because this node cannot restore the checkpoint. Another may."""
+        KIND_CHECKPOINT_LOST: Ending._Kind.ValueType  # 14
+        """Never ran, because the checkpoint is damaged or gone."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: Ending.Kind.ValueType  # 0
@@ -536,6 +591,10 @@ class Ending(_message.Message):
     """The command succeeded, but the files that it should collect could not be stored."""
     KIND_CROWDED_OUT: Ending.Kind.ValueType  # 12
     """The kernel killed it when the node ran out of memory, though it kept to its reservation."""
+    KIND_CANNOT_RESTORE: Ending.Kind.ValueType  # 13
+    """Never ran, because this node cannot restore the checkpoint. Another may."""
+    KIND_CHECKPOINT_LOST: Ending.Kind.ValueType  # 14
+    """Never ran, because the checkpoint is damaged or gone."""
 
     KIND_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
@@ -611,6 +670,8 @@ class Orders(_message.Message):
     PRIORITIES_FIELD_NUMBER: _builtins.int
     RECALL_FIELD_NUMBER: _builtins.int
     ENVIRONMENTS_FIELD_NUMBER: _builtins.int
+    REQUEUE_FIELD_NUMBER: _builtins.int
+    SIGNALS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """Rises with each start of the RM. Within an incarnation, an agent refuses an older one."""
     acknowledged: _builtins.int
@@ -643,6 +704,14 @@ class Orders(_message.Message):
     def environments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Each is a job's variables and its stage's, in MessagePack. Many jobs may share one."""
 
+    @_builtins.property
+    def requeue(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those of `stop` that are to run again. Each gets its own signal and grace, or is saved first."""
+
+    @_builtins.property
+    def signals(self) -> _containers.RepeatedCompositeFieldContainer[Global___SignalOrder]:
+        """Unlike other orders, these are sent only once."""
+
     def __init__(
         self,
         *,
@@ -656,14 +725,43 @@ class Orders(_message.Message):
         priorities: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         recall: _abc.Iterable[_builtins.int] | None = ...,
         environments: _abc.Iterable[_builtins.bytes] | None = ...,
+        requeue: _abc.Iterable[_builtins.int] | None = ...,
+        signals: _abc.Iterable[Global___SignalOrder] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "environments", b"environments", "epoch", b"epoch", "forget", b"forget", "holds", b"holds", "launches", b"launches", "priorities", b"priorities", "recall", b"recall", "stop", b"stop", "templates", b"templates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "environments", b"environments", "epoch", b"epoch", "forget", b"forget", "holds", b"holds", "launches", b"launches", "priorities", b"priorities", "recall", b"recall", "requeue", b"requeue", "signals", b"signals", "stop", b"stop", "templates", b"templates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Orders: _TypeAlias = Orders  # noqa: Y015
+
+@_typing.final
+class SignalOrder(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    SIGNAL_FIELD_NUMBER: _builtins.int
+    COMMAND_ONLY_FIELD_NUMBER: _builtins.int
+    attempt: _builtins.int
+    signal: _builtins.str
+    """Such as "USR1"."""
+    command_only: _builtins.bool
+    """For the command's own process, and not for all of the attempt's."""
+    def __init__(
+        self,
+        *,
+        attempt: _builtins.int = ...,
+        signal: _builtins.str = ...,
+        command_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "command_only", b"command_only", "signal", b"signal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SignalOrder: _TypeAlias = SignalOrder  # noqa: Y015
 
 @_typing.final
 class HoldOrder(_message.Message):
@@ -755,6 +853,8 @@ class Launch(_message.Message):
     SUSPEND_FIELD_NUMBER: _builtins.int
     FOLLOWS_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
+    SAVED_FIELD_NUMBER: _builtins.int
+    EARLIER_RUN_SECONDS_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Unique within the incarnation, and rising: a larger one is younger."""
     template: _builtins.int
@@ -773,9 +873,14 @@ class Launch(_message.Message):
     node declines those that still wait when the convoy is late, the holder of the place is stopped
     or frozen, or the stream ends. An order to suspend an earlier holder suspends the present one.
     """
+    earlier_run_seconds: _builtins.float
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The task's own variables, such as its row of a sheet. They override the template's."""
+
+    @_builtins.property
+    def saved(self) -> Global___SavedState:
+        """The checkpoint to go on from, and the run time that counts against its time limit already."""
 
     def __init__(
         self,
@@ -789,10 +894,12 @@ class Launch(_message.Message):
         suspend: _builtins.bool = ...,
         follows: _builtins.int = ...,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        saved: Global___SavedState | None = ...,
+        earlier_run_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["saved", b"saved"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "env", b"env", "follows", b"follows", "index", b"index", "input", b"input", "number", b"number", "revision", b"revision", "suspend", b"suspend", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "earlier_run_seconds", b"earlier_run_seconds", "env", b"env", "follows", b"follows", "index", b"index", "input", b"input", "number", b"number", "revision", b"revision", "saved", b"saved", "suspend", b"suspend", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -43,6 +43,34 @@ ON_SHRINK_RESTART: OnShrink.ValueType  # 2
 """Stop it and requeue it."""
 Global___OnShrink: _TypeAlias = OnShrink  # noqa: Y015
 
+class _Checkpoint:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CheckpointEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Checkpoint.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CHECKPOINT_UNSPECIFIED: _Checkpoint.ValueType  # 0
+    """The queue's setting."""
+    CHECKPOINT_NONE: _Checkpoint.ValueType  # 1
+    """It starts over."""
+    CHECKPOINT_SELF: _Checkpoint.ValueType  # 2
+    """The program saves itself in the folder $SLACKTIDE_CHECKPOINT, which follows the task."""
+    CHECKPOINT_PROCESS: _Checkpoint.ValueType  # 3
+    """The node saves its processes, with CRIU."""
+
+class Checkpoint(_Checkpoint, metaclass=_CheckpointEnumTypeWrapper):
+    """How a task's state is saved, so that it can go on from there on any node."""
+
+CHECKPOINT_UNSPECIFIED: Checkpoint.ValueType  # 0
+"""The queue's setting."""
+CHECKPOINT_NONE: Checkpoint.ValueType  # 1
+"""It starts over."""
+CHECKPOINT_SELF: Checkpoint.ValueType  # 2
+"""The program saves itself in the folder $SLACKTIDE_CHECKPOINT, which follows the task."""
+CHECKPOINT_PROCESS: Checkpoint.ValueType  # 3
+"""The node saves its processes, with CRIU."""
+Global___Checkpoint: _TypeAlias = Checkpoint  # noqa: Y015
+
 @_typing.final
 class JobSpec(_message.Message):
     """A job: one or more stages of tasks."""
@@ -262,6 +290,10 @@ class StageSpec(_message.Message):
     ONLY_NODES_FIELD_NUMBER: _builtins.int
     EXCLUDE_NODES_FIELD_NUMBER: _builtins.int
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_EVERY_SECONDS_FIELD_NUMBER: _builtins.int
+    SIGNAL_FIELD_NUMBER: _builtins.int
+    GRACE_SECONDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Empty means "main"."""
     millicores: _builtins.int
@@ -295,6 +327,15 @@ class StageSpec(_message.Message):
     """Add to the files of `stdout` and `stderr`, so that attempts and tasks can share them."""
     exclusive: _builtins.bool
     """No other task shares a task's node, and it may use all the cores there."""
+    checkpoint: Global___Checkpoint.ValueType
+    """How a task takes its progress to another node."""
+    checkpoint_every_seconds: _builtins.float
+    """With CHECKPOINT_SELF, its folder is also saved this often."""
+    signal: _builtins.str
+    """Before a task is stopped to be requeued it gets this signal, such as "USR1", and then this long.
+    Unset means TERM, and the node's `kill_grace`.
+    """
+    grace_seconds: _builtins.float
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """An argument vector. Nothing is substituted into it."""
@@ -378,13 +419,21 @@ class StageSpec(_message.Message):
         only_nodes: _abc.Iterable[_builtins.str] | None = ...,
         exclude_nodes: _abc.Iterable[_builtins.str] | None = ...,
         exclusive: _builtins.bool = ...,
+        checkpoint: Global___Checkpoint.ValueType = ...,
+        checkpoint_every_seconds: _builtins.float | None = ...,
+        signal: _builtins.str = ...,
+        grace_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "each_row", b"each_row", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_estimate_seconds", b"_estimate_seconds", "_grace_seconds", b"_grace_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "each_row", b"each_row", "estimate_seconds", b"estimate_seconds", "grace_seconds", b"grace_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "after_each", b"after_each", "append", b"append", "array", b"array", "at_most_once", b"at_most_once", "bundle", b"bundle", "cache", b"cache", "collect", b"collect", "command", b"command", "cwd", b"cwd", "each_input", b"each_input", "each_row", b"each_row", "env", b"env", "estimate_seconds", b"estimate_seconds", "exclude_nodes", b"exclude_nodes", "exclusive", b"exclusive", "image", b"image", "inputs", b"inputs", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "on_shrink", b"on_shrink", "only_nodes", b"only_nodes", "require", b"require", "resources", b"resources", "retries", b"retries", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_estimate_seconds", b"_estimate_seconds", "_grace_seconds", b"_grace_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "after_each", b"after_each", "append", b"append", "array", b"array", "at_most_once", b"at_most_once", "bundle", b"bundle", "cache", b"cache", "checkpoint", b"checkpoint", "checkpoint_every_seconds", b"checkpoint_every_seconds", "collect", b"collect", "command", b"command", "cwd", b"cwd", "each_input", b"each_input", "each_row", b"each_row", "env", b"env", "estimate_seconds", b"estimate_seconds", "exclude_nodes", b"exclude_nodes", "exclusive", b"exclusive", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "on_shrink", b"on_shrink", "only_nodes", b"only_nodes", "require", b"require", "resources", b"resources", "retries", b"retries", "signal", b"signal", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__checkpoint_every_seconds: _TypeAlias = _typing.Literal["checkpoint_every_seconds"]  # noqa: Y015
+    _WhichOneofArgType__checkpoint_every_seconds: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds"]  # noqa: Y015
     _WhichOneofReturnType__estimate_seconds: _TypeAlias = _typing.Literal["estimate_seconds"]  # noqa: Y015
     _WhichOneofArgType__estimate_seconds: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__grace_seconds: _TypeAlias = _typing.Literal["grace_seconds"]  # noqa: Y015
+    _WhichOneofArgType__grace_seconds: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds"]  # noqa: Y015
     _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
     _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
     _WhichOneofReturnType__millicores: _TypeAlias = _typing.Literal["millicores"]  # noqa: Y015
@@ -392,7 +441,11 @@ class StageSpec(_message.Message):
     _WhichOneofReturnType__time_limit_seconds: _TypeAlias = _typing.Literal["time_limit_seconds"]  # noqa: Y015
     _WhichOneofArgType__time_limit_seconds: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__checkpoint_every_seconds) -> _WhichOneofReturnType__checkpoint_every_seconds | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__estimate_seconds) -> _WhichOneofReturnType__estimate_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grace_seconds) -> _WhichOneofReturnType__grace_seconds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
     @_typing.overload
