@@ -1,0 +1,102 @@
+"""Where the store's blobs lie, one file each: a folder, or any URL that fsspec can write to."""
+
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Iterator
+from typing import Any, cast
+
+from slacktide._formats.blobs import BlobLost, StoreFailed
+
+
+class BlobFolder:
+    """Any call may block. Each raises StoreFailed, in words that do not hold the URL."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.is_local = location.startswith("/")
+
+    def sizes(self) -> dict[str, int]:
+        with self._errors(), contextlib.suppress(FileNotFoundError):
+            if self.is_local:
+                return {entry.name: entry.stat().st_size for entry in os.scandir(self.location)}
+            files, path = self._remote
+            return {each["name"].rpartition("/")[2]: each["size"] for each in files.ls(path, True)}
+        return {}
+
+    def free_bytes(self) -> int | None:
+        """None for a URL. The folder is made if need be."""
+        if not self.is_local:
+            return None
+        with self._errors():
+            os.makedirs(self.location, 0o700, exist_ok=True)
+            disk = os.statvfs(self.location)
+        return disk.f_bavail * disk.f_frsize
+
+    def create(self, key: str) -> None:
+        """Only the server makes files. So a node that finds one has the server's own folder."""
+        with self._errors():
+            if self.is_local:
+                os.makedirs(self.location, 0o700, exist_ok=True)
+                os.close(os.open(self._path(key), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            else:
+                files, path = self._remote
+                files.makedirs(path, exist_ok=True)
+                files.pipe_file(self._path(key), b"")
+
+    def delete(self, key: str) -> None:
+        with self._errors(), contextlib.suppress(FileNotFoundError):
+            (os.unlink if self.is_local else self._remote[0].rm_file)(self._path(key))
+
+    @contextlib.contextmanager
+    def reading(self, key: str, size: int) -> Iterator[io.BufferedReader]:
+        with self._errors():
+            if (found := self._size(key)) != size:
+                raise BlobLost(f"it has {found:,} bytes in the store, and not {size:,}")
+            with self._open(key, "rb") as file:
+                yield cast(io.BufferedReader, file)
+
+    @contextlib.contextmanager
+    def writing(self, key: str, *, sync: bool) -> Iterator[io.BufferedWriter]:
+        with self._errors():
+            if self._size(key):
+                raise StoreFailed("it has been written already")
+            with self._open(key, "r+b" if self.is_local else "wb") as file:
+                yield cast(io.BufferedWriter, file)
+                if sync and self.is_local:
+                    file.flush()
+                    os.fsync(file.fileno())
+
+    @functools.cached_property
+    def _remote(self) -> tuple[Any, str]:
+        import fsspec
+
+        files, path = fsspec.url_to_fs(self.location, use_listings_cache=False)
+        return files, path
+
+    def _path(self, key: str) -> str:
+        return f"{self.location if self.is_local else self._remote[1]}/{key}"
+
+    def _size(self, key: str) -> int:
+        try:
+            return int(
+                (os.path.getsize if self.is_local else self._remote[0].size)(self._path(key))
+            )
+        except FileNotFoundError:
+            raise BlobLost("it is no longer in the store") from None
+
+    def _open(self, key: str, mode: str) -> Any:
+        return (open if self.is_local else self._remote[0].open)(self._path(key), mode)
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreFailed:
+            raise
+        # Each driver has errors of its own, whose words may quote a password in the URL.
+        except Exception as error:
+            number = getattr(error, "errno", None)
+            cause = os.strerror(number) if isinstance(number, int) else type(error).__name__
+            raise StoreFailed(f"the store cannot be used ({cause})") from error
