@@ -59,8 +59,8 @@ class VirtualCluster:
         self._paused = False
 
     @property
-    def books(self):
-        return self.core.scheduler.books
+    def scheduler_state(self):
+        return self.core.scheduler._state
 
     # What nodes and operators do.
 
@@ -267,7 +267,7 @@ class VirtualCluster:
             validate(self.core)
             instructions = self.core.step(self.now)
             validate(self.core)
-            validate_decisions(self.books, instructions.decisions)
+            validate_decisions(self.scheduler_state, instructions.decisions)
             self.on_pass(instructions.decisions)
             self.decisions += instructions.decisions
             self.grants += map(_copy, instructions.grants)

@@ -320,7 +320,7 @@ class JobManager:
             self.start(now)
         return revived
 
-    def pardon(self, tasks: Iterable[Task], cause: Cause, now: float) -> None:
+    def refund(self, tasks: Iterable[Task], cause: Cause, now: float) -> None:
         """Requeue failed tasks of a live job that proved not to be at fault."""
         self.record.pardons += 1
         for task in tasks:

@@ -15,7 +15,7 @@ from slacktide_scheduler.passes.run import run_pass
 from slacktide_scheduler.placement import PlacementFactory
 from slacktide_scheduler.placement.locality import InputKey
 from slacktide_scheduler.reports import diagnosis, queue_status, shortfall
-from slacktide_scheduler.reports.node_status import NodeStatus
+from slacktide_scheduler.reports.node_status import NodeReport
 from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.state import SchedulerState
 
@@ -35,8 +35,7 @@ class Scheduler:
         placement: PlacementFactory | None = None,
     ) -> None:
         self._state = SchedulerState(policy, seed, next_id, placement)
-        self.books = self._state
-        self.nodes = NodeStatus(self._state)
+        self.nodes = NodeReport(self._state)
         self._changed = True
         self._wake_at = self._wake_after_sweep = math.inf
         self._review = PeriodicReview(self._state)

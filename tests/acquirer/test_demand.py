@@ -11,7 +11,7 @@ FOUR_CORES = NodeKind({"cores": 4_000, "memory": 16 * GIB}, {})
 
 
 def demand(cluster, kinds=(FOUR_CORES,)):
-    return shortfall(cluster.books, kinds, cluster.now)
+    return shortfall(cluster.scheduler_state, kinds, cluster.now)
 
 
 def one_queue(*cores, **settings):

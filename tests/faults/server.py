@@ -161,7 +161,7 @@ class Server:
         self._step_within(min(max(self.core.wake_at - self.now(), 0), 5.0))
         if instructions.changes or instructions.decisions:
             validate(self.core)
-            validate_decisions(self.core.scheduler.books, instructions.decisions)
+            validate_decisions(self.core.scheduler._state, instructions.decisions)
             self._commit_and_then(instructions, waiting)
         else:
             self._let_out(instructions.orders, waiting)

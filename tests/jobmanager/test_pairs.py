@@ -83,7 +83,7 @@ def test_pardoning_a_task_revives_its_dependants_but_not_what_was_cancelled_by_h
     cluster.cancel(job, "b", "2")
     cluster.finish(job, 1, exit_code=1)
     cause = Cause(Reason.NODE_FAULT, "its node was at fault")
-    cluster.manager(job).pardon([cluster.task(job, 1)], cause, cluster.now)
+    cluster.manager(job).refund([cluster.task(job, 1)], cause, cluster.now)
     cluster.settle()
     assert cluster.counts(job) == {"running": 3, "blocked": 4, "cancelled": 3}
 

@@ -102,7 +102,7 @@ def held(cluster, *, queue=None, user=None, node=None, running_only=False):
         allocation, job = live.allocation, live.allocation.job
         inside = queue is None or f"{job.queue.name}.".startswith(f"{queue}.")
         mine = user in (None, job.user) and node in (None, allocation.node.name)
-        if inside and mine and allocation in cluster.books.allocations:
+        if inside and mine and allocation in cluster.scheduler_state.allocations:
             kept = () if running_only else allocation.shape.kept
             amounts = dict(kept if allocation.suspended else allocation.shape.amounts)
             if node is None and not allocation.suspended:
@@ -164,7 +164,7 @@ def test_no_grant_or_resume_takes_a_node_or_queue_past_its_maximum(scenario):
 
 
 def check_choices_of_nodes(cluster, _):
-    for node in cluster.books.nodes.by_name.values():
+    for node in cluster.scheduler_state.nodes.by_name.values():
         for attempt in node.allocations:
             spec = cluster.core.attempts.by_id[attempt].stage.spec
             assert node.name in (spec.only_nodes or [node.name])
@@ -189,7 +189,7 @@ def is_held_back_for_others(obstacle, job):
 def check_nothing_idles(cluster):
     for request in ready_requests(cluster):
         job, shape = request.job, request.shape
-        obstacle = diagnose(cluster.books, request, cluster.now)
+        obstacle = diagnose(cluster.scheduler_state, request, cluster.now)
         assert not isinstance(obstacle, Starting | Declined)
         fits = [agent for agent in cluster.agents.values() if has_room(agent, shape)]
         assert shape.exclusive or not (fits and isinstance(obstacle, NoRoom))

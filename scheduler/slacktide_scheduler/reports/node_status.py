@@ -8,7 +8,7 @@ from slacktide_scheduler.model.work import Request
 from slacktide_scheduler.state import SchedulerState
 
 
-class NodeStatus:
+class NodeReport:
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
         self._nodes = state.nodes

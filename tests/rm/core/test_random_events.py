@@ -235,7 +235,7 @@ class RandomEvents(RuleBasedStateMachine):
             cluster.advance(100)
         assert all(record.state.ended for record in cluster.jobs.values())
         assert not any(agent.processes or agent.ended for agent in cluster.agents.values())
-        assert not any(cluster.books.queues.root.used.values())
+        assert not any(cluster.scheduler_state.queues.root.used.values())
         assert not self.journal.load(cluster.now).jobs
 
 

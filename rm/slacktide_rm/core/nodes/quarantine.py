@@ -266,7 +266,7 @@ class Quarantines:
                 failure.manager.save_task(task)
         cause = Cause(Reason.NODE_FAULT, f"{case.node} may be to blame; no retry used")
         for manager, own in revived.items():
-            manager.pardon(own, cause, now)
+            manager.refund(own, cause, now)
 
     def _avoid(self, case: Case, stage: Stage) -> bool:
         """Keep the stage off the node, unless it has nowhere else to go."""
