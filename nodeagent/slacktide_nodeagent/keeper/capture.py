@@ -70,7 +70,10 @@ class Capture:
     def close(self) -> None:
         """Takes what is left, however large the task has made its pipe."""
         with contextlib.suppress(BlockingIOError):
-            self._take(os.read(self.pipe, fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ)))
+            # Most pipes are empty by now, and a small read finds that out cheaply.
+            if first := os.read(self.pipe, 1):
+                self._take(first)
+                self._take(os.read(self.pipe, fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ)))
         os.close(self.pipe)
 
     def _take(self, data: bytes) -> None:

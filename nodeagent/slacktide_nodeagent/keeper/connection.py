@@ -52,11 +52,10 @@ class AgentConnection:
         for command in received:
             match command:
                 case protocol.SpawnLike(fields, env):
-                    fields["env"] = self._model["env"] | env
+                    fields["own_env"] = env
                     commands.append(protocol.Spawn(**self._model | fields))
                 case protocol.Model(spawn):
-                    known = filter(spawn.__contains__, protocol.Spawn.__match_args__)
-                    self._model.update((name, spawn[name]) for name in known)
+                    self._model |= spawn
                 case _:
                     commands.append(command)
         return commands

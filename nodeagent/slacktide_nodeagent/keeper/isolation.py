@@ -55,7 +55,7 @@ class Isolator:
             streams.close_kept()
             if cell and self._cells:
                 self._cells.discard(cell)
-            raise CannotStart("start_failed", f"the node cannot start a process: {error}") from None
+            raise CannotStart.on_this_node(error) from None
         finally:
             streams.close_given()
         if cell:

@@ -52,14 +52,14 @@ class ProcessTree:
     def __init__(self, orphanage: Orphanage, key: str, mark: int, starter: Starter | None) -> None:
         self.key = key
         self.mark = mark
-        # It has one until the stand-in has ended.
+        # It has one until the command is known to run.
         self.starter = starter
-        # The stand-in, once that is known, and then the command.
+        # The pid of the stand-in and so of the command, once that is known.
         self.leader = 0
         self.roots: set[int] = set()
-        # Why the command was never spawned.
+        # Why the command never ran.
         self.failure: CannotStart | None = None
-        # The stand-in was killed, so that nobody knows whether it had spawned the command.
+        # The stand-in was killed before it came to its exec.
         self.cut_short = False
         self.exit_code: int | None = None
         self.cpu_seconds: float | None = None

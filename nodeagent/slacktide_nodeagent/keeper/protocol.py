@@ -29,8 +29,6 @@ def socket_address(path: str | os.PathLike[str]) -> Iterator[str]:
         os.close(descriptor)
 
 
-# It rises when an older keeper would ignore something in a `Spawn` that a task relies on.
-VERSION = 2
 SOCKET_NAME = "keeper.sock"
 LOCK_NAME = "keeper.lock"
 # How the detail of an `Exited` begins if the limit was the task's own, and not the node's.
@@ -82,6 +80,12 @@ class Spawn:
     # Variables of `env` that name a path: what the account must be able to do with it, as
     # `variables.py` has it, and the value to take otherwise. An empty one unsets the variable.
     path_variables: dict[str, list[str]] = field(default_factory=dict)
+    # Laid over `env`, which the tasks of a stage share. It has neither PATH nor `path_variables`.
+    own_env: dict[str, str] = field(default_factory=dict, repr=False)
+
+
+# An agent gives no new tasks to a keeper with a lower one, which would ignore a field of `Spawn`.
+VERSION = len(Spawn.__match_args__)
 
 
 @dataclass

@@ -31,8 +31,8 @@ class Reaper:
         self._by_child: dict[int, ProcessTree] = {}
         # Those whose last processes are known only by their cgroup.
         self._rootless: dict[str, ProcessTree] = {}
-        # Those whose stand-ins are yet to be seen.
-        self._unclaimed: dict[Starter, ProcessTree] = {}
+        # Those whose commands are not yet known to run.
+        self._starting: dict[Starter, ProcessTree] = {}
 
     def new_mark(self, *, runner: bool) -> int:
         self._serial = (self._serial + 1) % _RUNNER
@@ -46,13 +46,13 @@ class Reaper:
             if cell
             else ProcessTree(self, key, mark, starter)
         )
-        self._by_mark[mark] = self._unclaimed[starter] = tree
+        self._by_mark[mark] = self._starting[starter] = tree
         return tree
 
     def abandon(self, tree: ProcessTree) -> None:
         """Stop waiting for a tree that is doomed."""
         if tree.starter:
-            self._unclaimed.pop(tree.starter, None)
+            tree.starter.kill()
             self._end_start(tree, KILLED_CODE)
         for pid in tree.roots:
             del self._by_child[pid]
@@ -80,17 +80,19 @@ class Reaper:
             code = code if code >= 0 else 128 - code
             if tree := self._by_child.pop(pid, None):
                 if tree.starter and pid == tree.leader:
-                    tree.roots.remove(pid)
                     self._end_start(tree, code)
-                else:
-                    tree.reaped(pid, code, usage)
+                tree.reaped(pid, code, usage)
                 touched[tree.key] = tree
             elif starter := self.starters.reaped(pid):
-                if tree := self._unclaimed.pop(starter, None):
+                if (tree := self._starting.get(starter)) and not tree.leader:
                     self._end_start(tree, KILLED_CODE)
-                    touched[tree.key] = tree
+                    tree.exit_code, touched[tree.key] = KILLED_CODE, tree
             else:
                 self.apart.discard(pid)
+        for tree in [tree for starter, tree in self._starting.items() if starter.command_runs]:
+            self._claim_stand_ins()
+            self._end_start(tree, 0)
+            touched[tree.key] = tree
         return [(key, self._fell_if_empty(tree)) for key, tree in touched.items()]
 
     def place_orphans(self) -> None:
@@ -111,24 +113,20 @@ class Reaper:
         procfs.signal_each(list(procfs.descend(procfs.own_children())), signal.SIGKILL)
 
     def _claim_stand_ins(self) -> None:
-        for starter in [starter for starter in self._unclaimed if starter.stand_in]:
-            self._lead(self._unclaimed.pop(starter), starter.stand_in)
-
-    def _lead(self, tree: ProcessTree, pid: int) -> None:
-        tree.leader, self._by_child[pid] = pid, tree
-        tree.roots.add(pid)
+        for starter, tree in self._starting.items():
+            if not tree.leader and (pid := starter.stand_in):
+                tree.leader, self._by_child[pid] = pid, tree
+                tree.roots.add(pid)
 
     def _end_start(self, tree: ProcessTree, code: int) -> None:
-        """The command became the keeper's child as the stand-in ended, and is reaped after it."""
+        """`code` is the stand-in's, or 0 if it runs on as the command."""
         starter, tree.starter = tree.starter, None
         assert starter
-        if starter.command:
-            self._lead(tree, starter.command)
-        elif code:
-            tree.exit_code, tree.cut_short = code, True
-        else:
-            tree.exit_code, tree.failure = 0, starter.failure
-        self.starters.give_back(starter, sound=not code)
+        del self._starting[starter]
+        if not starter.reached_exec:
+            tree.cut_short, tree.failure = bool(code), None if code else starter.failure
+        # One that was killed in Python, however near its exec, has left its starter unusable.
+        self.starters.give_back(starter, sound=code < 128 or starter.command_runs)
 
     def _fell_if_empty(self, tree: ProcessTree) -> bool:
         if tree.empty:

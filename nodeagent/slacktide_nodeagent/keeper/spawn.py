@@ -1,4 +1,4 @@
-"""What a task's stand-in does to become the task, up to spawning its command.
+"""The steps by which a stand-in becomes its task, up to the exec of the command.
 
 It opens all that the user named with that user's rights. Any such step may block for ever, so none
 of this runs in the keeper itself, and each path is announced before it is touched.
@@ -9,119 +9,161 @@ import errno
 import itertools
 import os
 import resource
-import signal
 import stat
-import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from slacktide_nodeagent.keeper import cgroup, procfs
 from slacktide_nodeagent.keeper.protocol import Spawn
 from slacktide_nodeagent.keeper.variables import with_usable_paths
+from slacktide_nodeagent.keeper.vfork import ExecArguments, ExecEncoder
 
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
-# Python ignores two. Naming all spares the child from asking the kernel about each.
-_ALL_SIGNALS = tuple(map(int, signal.valid_signals()))
 _EXEC_HINTS = {
     errno.ENOEXEC: "it is not a program for this machine, nor a script that starts with #!",
     errno.ENOENT: "the interpreter on its #! line is missing, or its lines end in CRLF",
 }
 _FIRST_LINE_BYTES = 256
 
-Announce = Callable[[str], None]
-# The number, soft limit and hard limit of each resource, by its name.
-Limits = Mapping[str, tuple[int, int, int]]
-
 
 @dataclass
 class CannotStart(Exception):
+    """A task's command could not be run. `kind` is a value of `EndKind`."""
+
     kind: str
     detail: str
     exit_code: int | None = None
 
+    @classmethod
+    def on_this_node(cls, cause: object) -> "CannotStart":
+        return cls("start_failed", f"the node cannot start a process: {cause}")
 
-@dataclass
-class Setting:
+
+class Setting(NamedTuple):
     """What the keeper has decided for a task, beside what the agent ordered."""
 
     mark: int
     # The files through which it enters its cgroup.
     entrances: list[str]
+    # None leaves it the keeper's.
     oom_score_adj: int | None
     # The numbers that the task has the keeper's pipes and sockets under.
     streams: list[int]
 
 
-def is_a_file(output: str) -> bool:
-    """Otherwise the stream is captured."""
-    return output not in ("", "/dev/stdout", "/dev/stderr")
+class Steps:
+    """One starter's way to turn its stand-ins into tasks. It remembers what they have in common."""
 
+    def __init__(self, announce: Callable[[str], None]) -> None:
+        self._announce = announce
+        self._encoder = ExecEncoder()
+        numbers = {name: getattr(resource, name) for name in dir(resource) if "RLIMIT_" in name}
+        self._own_limits = {
+            name.removeprefix("RLIMIT_").lower(): (number, *resource.getrlimit(number))
+            for name, number in numbers.items()
+        }
 
-def own_limits() -> Limits:
-    numbers = {name: getattr(resource, name) for name in dir(resource) if "RLIMIT_" in name}
-    return {
-        name.removeprefix("RLIMIT_").lower(): (number, *resource.getrlimit(number))
-        for name, number in numbers.items()
-    }
-
-
-def spawn(
-    order: Spawn, setting: Setting, streams: Sequence[int], limits: Limits, announce: Announce
-) -> int:
-    """Returns the pid of the command."""
-    _join(setting)
-    for number, descriptor in zip(setting.streams, streams, strict=True):
-        if order.uid is not None and not order.channel:
-            # Or the task could not open /dev/stdout.
-            os.fchown(descriptor, order.uid, -1)
-        _move(descriptor, number)
-    os.umask(order.umask)
-    if order.container:
-        with _rights_of(order):
-            _enter(order, announce)
-            _open_outputs(order, announce)
-        # The runner has more rights than the owner of the task's folder.
-        os.chdir("/")
-        program = order.command[0]
-    else:
+    def take(self, order: Spawn, setting: Setting, streams: Sequence[int]) -> ExecArguments:
+        """The last path that it announces is the program's."""
+        _join(setting)
+        for number, descriptor in zip(setting.streams, streams, strict=True):
+            if order.uid is not None and not order.channel:
+                # Or the task could not open /dev/stdout.
+                os.fchown(descriptor, order.uid, -1)
+            _move(descriptor, number)
+        os.umask(order.umask)
+        if order.container:
+            with _rights_of(order):
+                env = self._enter(order)
+                self._open_outputs(order)
+            # The runner has more rights than the owner of the task's folder.
+            os.chdir("/")
+            return self._encode(order.command[0], order, env)
         _become(order)
-        _enter(order, announce)
-        program = _find_program(order, announce)
-        _open_outputs(order, announce)
-        announce(program)
+        env = self._enter(order)
+        program = self._find_program(order.command[0], env)
+        self._open_outputs(order)
+        self._announce(program)
         if interpreter := _interpreter_of(program):
-            announce(interpreter)
+            self._announce(interpreter)
             os.access(interpreter, os.X_OK)
-        _set_limits(order.limits, limits)
-    announce(program)
-    try:
-        return _execute(program, order)
-    except OSError as error:
-        cause = _EXEC_HINTS.get(error.errno or 0, error.strerror)
-        raise CannotStart("start_failed", f"cannot run {program}: {cause}", 126) from None
-    except ValueError as error:
-        raise CannotStart("start_failed", f"cannot run {program}: {error}", 126) from None
+        arguments = self._encode(program, order, env)
+        # Last, since a limit on memory binds the stand-in too.
+        self._set_limits(order.limits)
+        return arguments
+
+    def _enter(self, order: Spawn) -> dict[str, str]:
+        """Returns the environment, without the paths that the account cannot use."""
+        self._announce(order.cwd)
+        try:
+            os.chdir(order.cwd)
+        except OSError as error:
+            detail = f"cannot enter the directory {order.cwd}: {error.strerror}"
+            advice = "use --scratch, or a --cwd that the nodes have"
+            raise CannotStart("unsuitable", f"{detail}; {advice}") from None
+        for path in order.inputs:
+            self._announce(path)
+            if not os.access(path, os.R_OK, effective_ids=True):
+                cause = "is not readable" if os.path.exists(path) else "was not found"
+                raise CannotStart("input_missing", f"the input {path} {cause}")
+        env = order.env
+        for name, need in order.path_variables.items():
+            self._announce(env.get(name, ""))
+            env = with_usable_paths(env, {name: need})
+        return env
+
+    def _find_program(self, name: str, env: Mapping[str, str]) -> str:
+        if "/" in name:
+            candidates = [name]
+        else:
+            folders = env.get("PATH", _DEFAULT_PATH).split(":")
+            candidates = [f"{folder or '.'}/{name}" for folder in folders]
+        for path in candidates:
+            self._announce(path)
+            if os.access(path, os.X_OK) and os.path.isfile(path):
+                return path
+        for path in filter(os.path.exists, candidates):
+            cause = "it is a directory" if os.path.isdir(path) else "try chmod +x"
+            raise CannotStart("start_failed", f"the command {path} is not executable: {cause}", 126)
+        hint = "; a whole command line needs --shell" if " " in name else ""
+        raise CannotStart("start_failed", f"command not found: {name}{hint}", 127)
+
+    def _open_outputs(self, order: Spawn) -> None:
+        """Only the task's own streams are open, so /dev/fd/N means what it does in a shell."""
+        for number, path in ((1, order.stdout), (2, order.stderr)):
+            if path:
+                self._announce(path)
+                try:
+                    _move(_open_output(path, order), number)
+                except OSError as error:
+                    detail = f"cannot write the output file {path}: {error.strerror}"
+                    raise CannotStart("start_failed", detail) from None
+
+    def _encode(self, program: str, order: Spawn, env: Mapping[str, str]) -> ExecArguments:
+        self._announce(program)
+        try:
+            return self._encoder.encode(program, order.command, env, order.own_env)
+        except ValueError as error:
+            raise CannotStart("start_failed", f"cannot run {program}: {error}", 126) from None
+
+    def _set_limits(self, wanted: Mapping[str, int]) -> None:
+        for name, value in wanted.items():
+            if name in self._own_limits and value != self._own_limits[name][1]:
+                number, _, hard = self._own_limits[name]
+                # Unlimited is negative.
+                finite = [limit for limit in (value, hard) if limit >= 0]
+                resource.setrlimit(number, (min(finite, default=resource.RLIM_INFINITY), hard))
 
 
-def _execute(program: str, order: Spawn) -> int:
-    try:
-        return os.posix_spawn(
-            program, order.command, order.env, setsid=True, setsigdef=_ALL_SIGNALS
-        )
-    except NotImplementedError:
-        # Conda's Python is built for a C library whose posix_spawn cannot begin a session.
-        process = subprocess.Popen(
-            order.command, executable=program, env=order.env, start_new_session=True
-        )
-        # The keeper reaps it, so Popen must not.
-        process.returncode = 0
-        return process.pid
+def exec_failure(program: str, number: int) -> CannotStart:
+    cause = _EXEC_HINTS.get(number, os.strerror(number))
+    return CannotStart("start_failed", f"cannot run {program}: {cause}", 126)
 
 
 def _join(setting: Setting) -> None:
+    os.setsid()
     procfs.set_own_mark(setting.mark)
-    if setting.oom_score_adj is not None:
-        cgroup.try_write("/proc/self/oom_score_adj", setting.oom_score_adj)
     try:
         for entrance in setting.entrances:
             cgroup.write(entrance, 0)
@@ -159,51 +201,6 @@ def _rights_of(order: Spawn) -> Iterator[None]:
     os.setgroups(groups)
 
 
-def _set_limits(wanted: Mapping[str, int], own: Limits) -> None:
-    for name, value in wanted.items():
-        if name in own and value != own[name][1]:
-            number, _, hard = own[name]
-            # Unlimited is negative.
-            finite = [limit for limit in (value, hard) if limit >= 0]
-            resource.setrlimit(number, (min(finite, default=resource.RLIM_INFINITY), hard))
-
-
-def _enter(order: Spawn, announce: Announce) -> None:
-    announce(order.cwd)
-    try:
-        os.chdir(order.cwd)
-    except OSError as error:
-        detail = f"cannot enter the directory {order.cwd}: {error.strerror}"
-        advice = "use --scratch, or a --cwd that the nodes have"
-        raise CannotStart("unsuitable", f"{detail}; {advice}") from None
-    for path in order.inputs:
-        announce(path)
-        if not os.access(path, os.R_OK, effective_ids=True):
-            cause = "is not readable" if os.path.exists(path) else "was not found"
-            raise CannotStart("input_missing", f"the input {path} {cause}")
-    for name, need in order.path_variables.items():
-        announce(order.env.get(name, ""))
-        order.env = with_usable_paths(order.env, {name: need})
-
-
-def _find_program(order: Spawn, announce: Announce) -> str:
-    name = order.command[0]
-    if "/" in name:
-        candidates = [name]
-    else:
-        folders = order.env.get("PATH", _DEFAULT_PATH).split(":")
-        candidates = [f"{folder or '.'}/{name}" for folder in folders]
-    for path in candidates:
-        announce(path)
-        if os.access(path, os.X_OK) and os.path.isfile(path):
-            return path
-    for path in filter(os.path.exists, candidates):
-        cause = "it is a directory" if os.path.isdir(path) else "try chmod +x"
-        raise CannotStart("start_failed", f"the command {path} is not executable: {cause}", 126)
-    hint = "; a whole command line needs --shell" if " " in name else ""
-    raise CannotStart("start_failed", f"command not found: {name}{hint}", 127)
-
-
 def _interpreter_of(program: str) -> str:
     """The kernel finds it too, but would not say which of the two it waits for."""
     try:
@@ -216,17 +213,6 @@ def _interpreter_of(program: str) -> str:
         return ""
     words = start[2:].partition(b"\0")[0].split() if start.startswith(b"#!") else []
     return os.fsdecode(words[0]) if words else ""
-
-
-def _open_outputs(order: Spawn, announce: Announce) -> None:
-    for number, path in ((1, order.stdout), (2, order.stderr)):
-        if is_a_file(path):
-            announce(path)
-            try:
-                _move(_open_output(path, order), number)
-            except OSError as error:
-                detail = f"cannot write the output file {path}: {error.strerror}"
-                raise CannotStart("start_failed", detail) from None
 
 
 def _open_output(path: str, order: Spawn) -> int:

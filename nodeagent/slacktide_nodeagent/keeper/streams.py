@@ -6,7 +6,6 @@ import socket
 from slacktide_nodeagent.keeper import container
 from slacktide_nodeagent.keeper.capture import Capture
 from slacktide_nodeagent.keeper.protocol import Spawn, socket_address
-from slacktide_nodeagent.keeper.spawn import is_a_file
 
 
 class TaskStreams:
@@ -25,10 +24,10 @@ class TaskStreams:
         elif order.container:
             self.runner, its_end = container.open_channel(order.container)
             self.given[0] = its_end.detach()
-        if not (order.channel or is_a_file(order.stdout)):
+        # Even for a stream that goes to a file, whose path may lead back here, as /dev/stdout does.
+        if not order.channel:
             self.stdout = self._capture(order, 1, ".out")
-        if not is_a_file(order.stderr):
-            self.stderr = self._capture(order, 2, ".err")
+        self.stderr = self._capture(order, 2, ".err")
 
     def close_given(self) -> None:
         while self.given:
