@@ -15,6 +15,7 @@ from tests.harness import LiveCluster, eventually
 TRUE = "/bin/true"
 CORES = 2
 MIB = 2**20
+_KEEPER = "slacktide_nodeagent.keeper"
 
 
 class NoAgent(Exception):
@@ -49,7 +50,7 @@ def one_node(isolation: str = "none") -> Iterator[LiveCluster]:
 
 def daemons(cluster: LiveCluster) -> dict[str, int]:
     """The process ids of a cluster of one node."""
-    [keeper] = (p.pid for p in cluster.processes() if "slacktide_nodeagent.keeper" in p.cmdline())
+    [keeper] = (p.pid for p in cluster.processes() if _KEEPER in p.cmdline())
     return {"RM": cluster.server.pid, "agent": cluster.agents["n1"].pid, "keeper": keeper}
 
 
@@ -59,9 +60,31 @@ def finish(job: Job) -> None:
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of all its threads, to the nanosecond. The clock is that of clock_getcpuclockid(3)."""
-    return time.clock_gettime(~pid << 3 | 2)
+    """Of all its threads, to the nanosecond. The clock is that of clock_getcpuclockid(3).
+
+    A keeper's includes its guard and its living starters. A stand-in's time is its task's.
+    """
+    seconds = 0.0
+    for process in _with_helpers(pid):
+        with contextlib.suppress(OSError):
+            seconds += time.clock_gettime(~process.pid << 3 | 2)
+    return seconds
 
 
 def resident_mib(pid: int) -> float:
-    return psutil.Process(pid).memory_info().rss / MIB
+    """A keeper's includes what its helpers do not share with it."""
+    own, *helpers = _with_helpers(pid)
+    size = own.memory_info().rss
+    for helper in helpers:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            size += helper.memory_full_info().uss
+    return size / MIB
+
+
+def _with_helpers(pid: int) -> list[psutil.Process]:
+    found = [process := psutil.Process(pid)]
+    for child in process.children() if _KEEPER in process.cmdline() else ():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if child.cmdline()[:1] in (["slacktide-guard"], ["slacktide-starter"]):
+                found.append(child)
+    return found

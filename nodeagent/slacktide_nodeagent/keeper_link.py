@@ -33,7 +33,9 @@ _PATIENT_SECONDS = 60.0
 Shortcut = Callable[[list[protocol.Event]], bool]
 
 
-class _Line(asyncio.BufferedProtocol):
+class _Connection(asyncio.BufferedProtocol):
+    """One connection to a keeper, which decodes events as they arrive."""
+
     def __init__(self) -> None:
         self.transport: asyncio.Transport
         self.closed = asyncio.Event()
@@ -93,14 +95,14 @@ class _Line(asyncio.BufferedProtocol):
 
 class KeeperLink:
     def __init__(self, folder: Path, wanted_isolation: str) -> None:
-        # The one in force.
+        # The isolation that is in force.
         self.isolation = "none"
         self._wanted_isolation = wanted_isolation
         self._folder = folder
         self._child: int | None = None
-        # Of the last keeper that this agent started. It is negative for a signal.
+        # That of the last keeper that this agent started, which is negative for a signal.
         self._exit_code = 0
-        self._line: _Line | None = None
+        self._connection: _Connection | None = None
         self._unsent: list[protocol.Command] = []
         self._probed_at = self._lease_held_at = 0.0
         self.is_silent = False
@@ -130,30 +132,30 @@ class KeeperLink:
 
         Events go to `shortcut` as they are read, which spares them a turn of the loop.
         """
-        assert self._line
-        return await self._line.receive(shortcut)
+        assert self._connection
+        return await self._connection.receive(shortcut)
 
     def probe(self, *, lease_over: bool) -> None:
         """Call this a few times a second. It sets `is_silent`, and ends a keeper that hangs."""
-        line, now = self._line, time.monotonic()
+        connection, now = self._connection, time.monotonic()
         paused, self._probed_at = now - self._probed_at > _PROBE_SECONDS, now
         if not lease_over:
             self._lease_held_at = now
-        if line is None or line.asked_at is None:
+        if connection is None or connection.asked_at is None:
             self.is_silent = False
-            if line and now - line.heard_at >= _PROBE_SECONDS:
-                line.asked_at = now
+            if connection and now - connection.heard_at >= _PROBE_SECONDS:
+                connection.asked_at = now
                 # It changes nothing, and the keeper of any release answers it.
                 self.send(protocol.Isolate(self.isolation != "none"))
         elif paused and not self.is_silent:
             # Whatever held up the agent may have held up the keeper too.
-            line.asked_at = now
-        elif now - line.asked_at >= SILENT_SECONDS:
+            connection.asked_at = now
+        elif now - connection.asked_at >= SILENT_SECONDS:
             self.is_silent = True
             # If it has spoken since the lease ended, it has frozen its tasks.
-            has_fenced = line.heard_at > self._lease_held_at + _PROBE_SECONDS
-            if lease_over and (not has_fenced or now - line.asked_at >= _PATIENT_SECONDS):
-                line.kill_keeper()
+            has_fenced = connection.heard_at > self._lease_held_at + _PROBE_SECONDS
+            if lease_over and (not has_fenced or now - connection.asked_at >= _PATIENT_SECONDS):
+                connection.kill_keeper()
 
     def queue(self, command: protocol.Command) -> None:
         """It leaves with the next `send`."""
@@ -162,19 +164,19 @@ class KeeperLink:
     def send(self, *commands: protocol.Command) -> None:
         """With no keeper they are dropped, since the next one starts from nothing."""
         batch, self._unsent = [*self._unsent, *commands], []
-        if batch and self._line and not self._line.transport.is_closing():
-            self._line.transport.write(protocol.encode(*batch))
+        if batch and self._connection and not self._connection.transport.is_closing():
+            self._connection.transport.write(protocol.encode(*batch))
 
     def retire(self) -> None:
         """The keeper exits, and `receive` then raises as if it had died."""
         self.send(protocol.Quit())
 
     async def detach(self) -> None:
-        if self._line:
-            self._line.transport.close()
+        if self._connection:
+            self._connection.transport.close()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_QUIT_SECONDS):
-                    await self._line.closed.wait()
+                    await self._connection.closed.wait()
 
     async def quit(self) -> None:
         """Return once the keeper has killed what is left, and exited."""
@@ -189,20 +191,24 @@ class KeeperLink:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _greet(self) -> list[protocol.Event]:
-        if self._line:
-            self._line.transport.close()
-            self._line = None
+        if self._connection:
+            self._connection.transport.close()
+            self._connection = None
         with protocol.socket_address(self._folder / protocol.SOCKET_NAME) as address:
-            _, line = await asyncio.get_running_loop().create_unix_connection(_Line, address)
-        line.transport.write(protocol.encode(protocol.Isolate(self._wanted_isolation != "none")))
+            _, connection = await asyncio.get_running_loop().create_unix_connection(
+                _Connection, address
+            )
+        connection.transport.write(
+            protocol.encode(protocol.Isolate(self._wanted_isolation != "none"))
+        )
         events: list[protocol.Event] = []
-        watchdog = asyncio.get_running_loop().call_later(_PATIENT_SECONDS, line.kill_keeper)
+        watchdog = asyncio.get_running_loop().call_later(_PATIENT_SECONDS, connection.kill_keeper)
         try:
             while not (answers := [e for e in events if isinstance(e, protocol.Isolation)]):
-                events += await line.receive(None)
+                events += await connection.receive(None)
         finally:
             watchdog.cancel()
-        self._line = line
+        self._connection = connection
         await self._accept(answers[0], events)
         return events
 
@@ -222,17 +228,10 @@ class KeeperLink:
 
     def _start(self) -> None:
         appending = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        flags = "-P", "-X", "utf8", "-m", "slacktide_nodeagent.keeper"
         self._child = os.posix_spawn(
             sys.executable,
-            [
-                sys.executable,
-                "-P",
-                "-X",
-                "utf8",
-                "-m",
-                "slacktide_nodeagent.keeper",
-                str(self._folder),
-            ],
+            [sys.executable, *flags, self._folder],
             os.environ,
             file_actions=[
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),

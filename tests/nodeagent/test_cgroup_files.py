@@ -84,8 +84,10 @@ def test_v2s_counters_give_the_figures_and_tell_whose_limit_was_met(tmp_path, oo
         "memory.stat": f"anon 0\ninactive_anon 0\ninactive_file {3 * MIB}\nactive_file {MIB}",
     }
     lay_out(tmp_path, counters)
-    cell = PooledCgroup(V2(str(tmp_path), ["cpu", "memory"]), earlier_cpu_seconds=0.5, limited=True)
-    tree = CgroupTree(SimpleNamespace(), "1", 0, None, cell)
+    pooled = PooledCgroup(
+        V2(str(tmp_path), ["cpu", "memory"]), earlier_cpu_seconds=0.5, limited=True
+    )
+    tree = CgroupTree(SimpleNamespace(), "1", 0, None, pooled)
     tree.measure_last()
     assert (tree.cpu_seconds, tree.peak_bytes) == (2.0, 60 * MIB)
     assert (tree.starved, tree.exceeds(64 * MIB)) == (bool(kills), over)

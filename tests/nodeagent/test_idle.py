@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from slacktide_nodeagent import config
-from slacktide_nodeagent.capacity.idle import SAMPLES, Leftovers, Sample
+from slacktide_nodeagent.capacity.idle import SAMPLES, IdleShare, Sample
 from slacktide_nodeagent.capacity.usage import UsageProbe
 
 from tests.harness import eventually
@@ -22,7 +22,7 @@ class Desk:
     """A machine of 8 cores and 16 GiB, sampled as the agent does."""
 
     def __init__(self):
-        self.policy, self.now = Leftovers(QUIET), 0.0
+        self.policy, self.now = IdleShare(QUIET), 0.0
         self.spend(2)
 
     def spend(self, seconds, owner=0.0, ours=0.0, threads=0, owner_gib=0, our_gib=0):
@@ -85,7 +85,7 @@ def test_a_core_that_went_to_the_owner_stays_there_for_the_quiet_time(phases):
 
 
 def test_the_first_offer_already_leaves_out_the_owners_use():
-    policy, sample = Leftovers(QUIET), Sample(8, 3, 0, 0, GIB, 0, 0)
+    policy, sample = IdleShare(QUIET), Sample(8, 3, 0, 0, GIB, 0, 0)
     assert [policy.update(sample, 0)[0] for _ in range(SAMPLES)][-1] == 5000
 
 

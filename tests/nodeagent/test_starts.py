@@ -186,10 +186,36 @@ def test_a_containers_output_file_is_its_users_though_the_runner_has_the_keepers
         assert out.read_text() == "0\n/\n"
 
 
-def test_a_python_whose_posix_spawn_cannot_begin_a_session_still_starts_tasks(tmp_path):
+@pytest.mark.parametrize("has_makecontext", [True, False], ids=["glibc", "as with musl"])
+def test_starts_that_fail_and_succeed_in_turn_leave_nothing_to_the_next(tmp_path, has_makecontext):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os\ndef lacking(*_, **__): raise NotImplementedError\nos.posix_spawn = lacking\n"
+        "import ctypes\nctypes.CDLL.makecontext = property()\n" * (not has_makecontext)
     )
+    (tmp_path / "junk").touch(0o755)
+    show = "echo $A $B; test $(cut -d' ' -f6 /proc/$$/stat) = $$"
     with driven(tmp_path, launcher=["env", f"PYTHONPATH={tmp_path}"]) as keeper:
-        pid, session = keeper.run("cut -d' ' -f1,6 /proc/$$/stat").stdout_tail.split()
-    assert pid == session
+        for turn in "12":
+            first = keeper.run(show, turn + "a", env={"A": "a", "B": "b"}, own_env={"B": turn})
+            assert (first.exit_code, first.stdout_tail) == (0, f"a {turn}\n")
+            for key in "bc":
+                assert "not a program" in keeper.run(["./junk"], turn + key).detail
+            assert "null byte" in keeper.run(show, turn + "d", own_env={"B": "\0"}).detail
+            assert keeper.run(show, turn + "e", env={"A": "a"}).stdout_tail == "a\n"
+        assert len(keeper.own("starter")) == 1
+
+
+@pytest.mark.parametrize("uid", [None, 65534][: 1 + (os.geteuid() == 0)])
+def test_a_path_that_names_a_descriptor_means_the_tasks_own_stream(keeper, uid):
+    def streams(key, **paths):
+        exited = keeper.run("echo out; echo err >&2", key, uid=uid, gid=uid, cwd="/", **paths)
+        return exited.stdout_tail, exited.stderr_tail, exited.kind
+
+    assert streams("1", stdout="/dev/fd/1", stderr="/dev/stderr") == ("out\n", "err\n", "exited")
+    assert streams("2", stderr="/proc/self/fd/1") == ("out\nerr\n", "", "exited")
+    assert streams("3", stdout="/dev/fd/2", stderr=os.devnull) == ("", "out\n", "exited")
+    for number in range(3, 20):
+        assert streams(f"fd{number}", stdout=f"/dev/fd/{number}")[2] == "start_failed"
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        assert streams("4", stdout=f"{folder}/both", stderr="/dev/stdout") == ("", "", "exited")
+        assert Path(folder, "both").read_text() == "out\nerr\n"

@@ -26,6 +26,8 @@ _COMMAND_TIMEOUT_SECONDS = 10
 
 
 class Gauge:
+    """The source of the node's size, which keeps the last good reading if one fails."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
         self._host = Host()

@@ -2,19 +2,10 @@
 
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
-from slacktide_nodeagent.keeper import cgroup_mounts, procfs
-
-
-@dataclass(frozen=True, slots=True)
-class _CgroupFiles:
-    """Each list runs from our own cgroup up to the highest that can be seen."""
-
-    quotas: list[tuple[Path, ...]]
-    cpusets: list[Path]
-    memory_limits: list[Path]
+from slacktide_nodeagent.keeper import procfs
+from slacktide_nodeagent.keeper.cgroup_mounts import UNIFIED, lineage
 
 
 class Host:
@@ -24,17 +15,20 @@ class Host:
         self._online_file = root / "sys/devices/system/cpu/online"
         self._meminfo_file = root / "proc/meminfo"
         self._membership: str | None = None
-        self._files = _CgroupFiles([], [], [])
+        # Each list runs from our own cgroup up to the highest that can be seen.
+        self._quotas: list[list[Path]] = []
+        self._cpusets: list[Path] = []
+        self._memory_limits: list[Path] = []
 
     def millicores(self, affinity: set[int]) -> int:
-        files = self._cgroup_files()
+        self._find_files()
         # Only the nearest cpuset counts: a parent's leaves out what it gave a child exclusively.
-        cpuset = next(filter(None, map(_read, files.cpusets)), "")
+        cpuset = next(filter(None, map(_read, self._cpusets)), "")
         cpus = affinity
         for listed in filter(None, (_read(self._online_file), cpuset)):
             cpus = cpus & _cpu_list(listed)
         limits = [len(cpus) * 1000]
-        for paths in files.quotas:
+        for paths in self._quotas:
             quota, _, period = " ".join(map(_read, paths)).partition(" ")
             # No quota is `max` in v2, and -1 in v1.
             if quota.isdecimal() and period.isdecimal():
@@ -43,32 +37,25 @@ class Host:
 
     def memory_bytes(self) -> int:
         installed = re.findall(r"MemTotal: +([0-9]+) kB", _read(self._meminfo_file))
-        limits = [
-            int(limit)
-            for limit in map(_read, self._cgroup_files().memory_limits)
-            if limit.isdecimal()
-        ]
+        self._find_files()
+        limits = [int(limit) for limit in map(_read, self._memory_limits) if limit.isdecimal()]
         return min([int(size) * 1024 for size in installed] + limits, default=0)
 
-    def _cgroup_files(self) -> _CgroupFiles:
+    def _find_files(self) -> None:
         """A process can be moved to another cgroup at any time."""
-        membership = _read(self._membership_file)
-        if membership != self._membership:
+        if (membership := _read(self._membership_file)) != self._membership:
             self._membership = membership
-            unified = self._lineage(cgroup_mounts.UNIFIED)
-            cpu, cpuset, memory = map(self._lineage, ("cpu", "cpuset", "memory"))
-            self._files = _CgroupFiles(
-                [(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us") for group in cpu]
-                or [(group / "cpu.max",) for group in unified],
-                [group / "cpuset.effective_cpus" for group in cpuset]
-                or [group / "cpuset.cpus.effective" for group in unified],
-                [group / "memory.limit_in_bytes" for group in memory]
-                or [group / "memory.max" for group in unified],
-            )
-        return self._files
+            self._quotas = [
+                [path, path.with_name("cpu.cfs_period_us")] if path.name != "cpu.max" else [path]
+                for path in self._files("cpu", "cpu.cfs_quota_us", "cpu.max")
+            ]
+            self._cpusets = self._files("cpuset", "cpuset.effective_cpus", "cpuset.cpus.effective")
+            self._memory_limits = self._files("memory", "memory.limit_in_bytes", "memory.max")
 
-    def _lineage(self, controller: str) -> list[Path]:
-        return list(map(Path, cgroup_mounts.lineage(controller, str(self._root))))
+    def _files(self, controller: str, v1_name: str, v2_name: str) -> list[Path]:
+        root = str(self._root)
+        v1 = [Path(group, v1_name) for group in lineage(controller, root)]
+        return v1 or [Path(group, v2_name) for group in lineage(UNIFIED, root)]
 
 
 def _cpu_list(text: str) -> set[int]:

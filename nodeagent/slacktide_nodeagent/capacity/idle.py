@@ -15,7 +15,7 @@ _MEMORY_UNITS = 16
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """The machine since the last sample. All that is not the cluster's is the owner's."""
+    """The machine's use since the last sample. All that is not the cluster's is the owner's."""
 
     cpus: int
     busy_cores: float
@@ -28,7 +28,7 @@ class Sample:
 
 
 class Reserve:
-    """Whole units of one resource. It grows at once, and shrinks after a quiet time."""
+    """The owner's whole units of one resource. It grows at once, and shrinks when quiet."""
 
     def __init__(self, quiet_seconds: float) -> None:
         self._quiet_seconds = quiet_seconds
@@ -48,7 +48,7 @@ class Reserve:
         return len(self._needed_at)
 
 
-class Leftovers:
+class IdleShare:
     def __init__(self, quiet_seconds: float) -> None:
         self._cores = Reserve(quiet_seconds)
         self._memory = Reserve(quiet_seconds)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from slacktide_nodeagent.capacity.idle import SAMPLES, Leftovers
+from slacktide_nodeagent.capacity.idle import SAMPLES, IdleShare
 from slacktide_nodeagent.capacity.usage import UsageProbe
 from slacktide_nodeagent.workdir import WorkDir
 
@@ -13,7 +13,7 @@ _FIRST_SAMPLE_SECONDS = 0.2
 class Workstation:
     def __init__(self, work: WorkDir, quiet_seconds: float) -> None:
         self._probe = UsageProbe(work.state, work.scratch)
-        self._leftovers = Leftovers(quiet_seconds)
+        self._idle_share = IdleShare(quiet_seconds)
 
     async def first_reading(self) -> None:
         """Nothing is offered before the owner's use is known."""
@@ -28,4 +28,4 @@ class Workstation:
         return min(millicores, idle_millicores), min(memory_bytes, idle_bytes)
 
     def _idle(self, *, has_tasks: bool) -> tuple[int, int]:
-        return self._leftovers.update(self._probe.sample(has_tasks=has_tasks), time.monotonic())
+        return self._idle_share.update(self._probe.sample(has_tasks=has_tasks), time.monotonic())

@@ -27,10 +27,10 @@ def main(folder: str) -> None:
     except BlockingIOError:
         # The last keeper is still on its way out. The agent tries again.
         return
-    record = Lockfile(lock)
+    lockfile = Lockfile(lock)
     shorten_time_slice()
     open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    Keeper(_listen(os.path.join(folder, SOCKET_NAME)), record, _max_processes(), open_files).run()
+    Keeper(_listen(os.path.join(folder, SOCKET_NAME)), lockfile, _max_processes(), open_files).run()
 
 
 def _shed_inheritance() -> None:

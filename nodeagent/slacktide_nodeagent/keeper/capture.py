@@ -20,7 +20,7 @@ _LARGE_PIPE_BYTES = 2**20
 
 
 class Capture:
-    """The log is made at the first byte. With no path, only the tail is kept."""
+    """One captured stream. Its log is made at the first byte. With no path, only a tail is kept."""
 
     def __init__(self, path: str, limit_bytes: int, unread_limit_bytes: int | None) -> None:
         self.pipe, self.write_end = os.pipe()

@@ -19,12 +19,15 @@ class Cgroup(abc.ABC):
     folders: Sequence[str]
     # Those of `V2_CONTROLLERS` that it has.
     controllers: Sequence[str] = V2_CONTROLLERS
+    # The folder of the memory controller, and the names that differ between the two interfaces.
+    _memory: str
     _entrance: str
+    _peak_file: str
+    _kills_file: str
+    _stat_prefix: str
 
     @abc.abstractmethod
     def child(self, name: str) -> "Cgroup": ...
-    @abc.abstractmethod
-    def make_room_for_children(self) -> None: ...
     @abc.abstractmethod
     def weigh(self, millicores: int) -> None: ...
     @abc.abstractmethod
@@ -32,19 +35,7 @@ class Cgroup(abc.ABC):
     @abc.abstractmethod
     def set_frozen(self, frozen: bool) -> None: ...
     @abc.abstractmethod
-    def kill(self) -> None: ...
-    @abc.abstractmethod
     def cpu_seconds(self) -> float | None: ...
-    @abc.abstractmethod
-    def peak_bytes(self) -> int | None: ...
-    @abc.abstractmethod
-    def reset_peak(self) -> None: ...
-    @abc.abstractmethod
-    def memory_in_use(self) -> tuple[int, int]:
-        """The bytes that the kernel could not simply drop, and those of the page cache."""
-
-    @abc.abstractmethod
-    def oom_kills(self) -> int | None: ...
     @abc.abstractmethod
     def met_own_limit(self, limit_bytes: int) -> bool:
         """Whether the kernel has had to kill for this cgroup's limit, and not for one above."""
@@ -58,6 +49,32 @@ class Cgroup(abc.ABC):
         """A process with one thread moves itself in by writing 0 to each."""
         return [f"{folder}/{self._entrance}" for folder in self.folders]
 
+    def peak_bytes(self) -> int | None:
+        return _number(f"{self._memory}/{self._peak_file}")
+
+    def oom_kills(self) -> int | None:
+        return _field(f"{self._memory}/{self._kills_file}", b"oom_kill")
+
+    def memory_in_use(self) -> tuple[int, int]:
+        """The bytes that the kernel could not simply drop, and those of the page cache."""
+        words = procfs.read(f"{self._memory}/memory.stat").decode().split()
+        sizes = dict(zip(words[::2], words[1::2], strict=True))
+
+        def total(*names: str) -> int:
+            return sum(int(sizes.get(self._stat_prefix + name, 0)) for name in names)
+
+        held = total("active_anon", "inactive_anon", "unevictable")
+        return held, total("active_file", "inactive_file")
+
+    def reset_peak(self) -> None:  # noqa: B027
+        """In v2 it cannot be, before Linux 6.12."""
+
+    def make_room_for_children(self) -> None:  # noqa: B027
+        """In v1 a child has its parent's controllers anyway."""
+
+    def kill(self) -> None:
+        kill_below(self.folders[0])
+
     def pids(self) -> set[int]:
         return pids_below(self.folders[0])
 
@@ -70,6 +87,8 @@ class V1(Cgroup):
     version = "cgroup-v1"
     # Moving one's own thread spares the lock on all forks that cgroup.procs takes.
     _entrance = "tasks"
+    _peak_file, _kills_file = "memory.max_usage_in_bytes", "memory.oom_control"
+    _stat_prefix = "total_"
 
     def __init__(self, by_controller: Mapping[str, str]) -> None:
         self._by_controller = by_controller
@@ -81,9 +100,6 @@ class V1(Cgroup):
 
     def child(self, name: str) -> "V1":
         return V1({key: f"{folder}/{name}" for key, folder in self._by_controller.items()})
-
-    def make_room_for_children(self) -> None:
-        """A child has its parent's controllers."""
 
     def weigh(self, millicores: int) -> None:
         write(f"{self._cpu}/cpu.shares", min(max(millicores * 1024 // 1000, 2), 2**18))
@@ -101,24 +117,12 @@ class V1(Cgroup):
     def set_frozen(self, frozen: bool) -> None:
         try_write(f"{self._freezer}/freezer.state", "FROZEN" if frozen else "THAWED")
 
-    def kill(self) -> None:
-        kill_below(self._freezer)
-
     def cpu_seconds(self) -> float | None:
         nanoseconds = _number(f"{self._cpuacct}/cpuacct.usage")
         return None if nanoseconds is None else nanoseconds / 1e9
 
-    def peak_bytes(self) -> int | None:
-        return _number(f"{self._memory}/memory.max_usage_in_bytes")
-
     def reset_peak(self) -> None:
-        write(f"{self._memory}/memory.max_usage_in_bytes", 0)
-
-    def memory_in_use(self) -> tuple[int, int]:
-        return _memory_in_use(self._memory, "total_")
-
-    def oom_kills(self) -> int | None:
-        return _field(f"{self._memory}/memory.oom_control", b"oom_kill")
+        write(f"{self._memory}/{self._peak_file}", 0)
 
     def met_own_limit(self, limit_bytes: int) -> bool:
         if len(self._alarms) < 2:
@@ -136,9 +140,10 @@ class V1(Cgroup):
 class V2(Cgroup):
     version = "cgroup-v2"
     _entrance = "cgroup.procs"
+    _peak_file, _kills_file, _stat_prefix = "memory.peak", "memory.events", ""
 
     def __init__(self, folder: str, controllers: Sequence[str]) -> None:
-        self._folder = folder
+        self._folder = self._memory = folder
         self.folders = [folder]
         self.controllers = controllers
 
@@ -163,24 +168,9 @@ class V2(Cgroup):
     def set_frozen(self, frozen: bool) -> None:
         try_write(f"{self._folder}/cgroup.freeze", int(frozen))
 
-    def kill(self) -> None:
-        kill_below(self._folder)
-
     def cpu_seconds(self) -> float | None:
         microseconds = _field(f"{self._folder}/cpu.stat", b"usage_usec")
         return None if microseconds is None else microseconds / 1e6
-
-    def peak_bytes(self) -> int | None:
-        return _number(f"{self._folder}/memory.peak")
-
-    def reset_peak(self) -> None:
-        """Before Linux 6.12 it cannot be."""
-
-    def memory_in_use(self) -> tuple[int, int]:
-        return _memory_in_use(self._folder, "")
-
-    def oom_kills(self) -> int | None:
-        return _field(f"{self._folder}/memory.events", b"oom_kill")
 
     def met_own_limit(self, limit_bytes: int) -> bool:
         return bool(_field(f"{self._folder}/memory.events", b"oom"))
@@ -260,14 +250,3 @@ def _number(path: str) -> int | None:
 def _field(path: str, name: bytes) -> int | None:
     words = procfs.read(path).split()
     return int(words[words.index(name) + 1]) if name in words else None
-
-
-def _memory_in_use(folder: str, prefix: str) -> tuple[int, int]:
-    words = procfs.read(f"{folder}/memory.stat").decode().split()
-    sizes = dict(zip(words[::2], words[1::2], strict=True))
-
-    def total(*names: str) -> int:
-        return sum(int(sizes.get(prefix + name, 0)) for name in names)
-
-    held = total("active_anon", "inactive_anon", "unevictable")
-    return held, total("active_file", "inactive_file")

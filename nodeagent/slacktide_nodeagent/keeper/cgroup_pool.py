@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from slacktide_nodeagent.keeper import procfs
 from slacktide_nodeagent.keeper.cgroup import Cgroup, kill_below, pids_below, remove_tree, write
 from slacktide_nodeagent.keeper.delegation import Delegation
+from slacktide_nodeagent.keeper.protocol import Spawn
 
 _BASE_NAME = re.compile(r"slacktide-[0-9a-f]{8}")
 # Making and removing a cgroup costs more than a tiny task, so those of small tasks are used again.
@@ -58,42 +59,42 @@ class CgroupPool:
             self.close()
         remove_abandoned(delegation.parent.folders)
 
-    def take(self, millicores: int, memory_limit_bytes: int | None) -> PooledCgroup:
-        limited = memory_limit_bytes is not None and "memory" in self._base.controllers
-        cell = self._spare.pop() if self._spare and not limited else self._new_cell()
+    def take(self, order: Spawn) -> PooledCgroup:
+        limit = order.memory_limit_bytes if "memory" in self._base.controllers else None
+        pooled = self._spare.pop() if self._spare and limit is None else self._new_cgroup()
         self._in_use += 1
         self._used_lately = True
         try:
-            if cell.millicores:
-                cell.cgroup.reset_peak()
+            if pooled.millicores:
+                pooled.cgroup.reset_peak()
             else:
-                cell.cgroup.create()
-            if cell.millicores != millicores:
-                cell.cgroup.weigh(millicores)
-                cell.millicores = millicores
-            if limited and memory_limit_bytes is not None:
-                cell.limited, cell.reusable = True, False
-                cell.cgroup.limit_memory(memory_limit_bytes)
+                pooled.cgroup.create()
+            if pooled.millicores != order.millicores:
+                pooled.cgroup.weigh(order.millicores)
+                pooled.millicores = order.millicores
+            if limit is not None:
+                pooled.limited, pooled.reusable = True, False
+                pooled.cgroup.limit_memory(limit)
         except OSError:
-            self.discard(cell)
+            self.discard(pooled)
             raise
-        return cell
+        return pooled
 
-    def give_back(self, cell: PooledCgroup) -> None:
+    def give_back(self, pooled: PooledCgroup) -> None:
         self._in_use -= 1
-        if cell.reusable and len(self._spare) < _MAX_SPARE:
-            self._spare.append(cell)
-        elif not cell.cgroup.remove():
-            self._busy.append(cell.cgroup)
+        if pooled.reusable and len(self._spare) < _MAX_SPARE:
+            self._spare.append(pooled)
+        elif not pooled.cgroup.remove():
+            self._busy.append(pooled.cgroup)
 
-    def discard(self, cell: PooledCgroup) -> None:
-        cell.reusable = False
-        self.give_back(cell)
+    def discard(self, pooled: PooledCgroup) -> None:
+        pooled.reusable = False
+        self.give_back(pooled)
 
     def tidy(self) -> None:
         """Call this about once a second."""
         if not self._used_lately:
-            self._busy += (cell.cgroup for cell in self._spare)
+            self._busy += (pooled.cgroup for pooled in self._spare)
             self._spare.clear()
         self._busy = [cgroup for cgroup in self._busy if not cgroup.remove()]
         if self._locks and not (self._in_use or self._spare or self._busy):
@@ -106,18 +107,16 @@ class CgroupPool:
         _close_all(self._locks)
 
     def _try_out(self, home: Cgroup) -> None:
-        if self.version == "cgroup-v2" and not self._can_freeze():
-            raise OSError(0, "freezing in cgroup v2 needs Linux 5.2", self._base.folders[0])
+        self._make_base()
+        base = self._base.folders[0]
+        if self.version == "cgroup-v2" and not os.path.exists(f"{base}/cgroup.freeze"):
+            raise OSError(0, "freezing in cgroup v2 needs Linux 5.2", base)
         # The right to move a process to where it already is shows the right to move it below.
         for entrance in home.entrances():
             write(entrance, 0)
-        self.discard(self.take(1000, None))
+        self.discard(self.take(Spawn("trial", [], {}, "/")))
 
-    def _can_freeze(self) -> bool:
-        self._make_base()
-        return os.path.exists(f"{self._base.folders[0]}/cgroup.freeze")
-
-    def _new_cell(self) -> PooledCgroup:
+    def _new_cgroup(self) -> PooledCgroup:
         self._make_base()
         self._serial += 1
         return PooledCgroup(self._base.child(str(self._serial)))

@@ -1,7 +1,6 @@
 """The keeper's end of its connection to an agent. It never blocks."""
 
 import contextlib
-import os
 import socket
 import struct
 import time
@@ -18,10 +17,6 @@ def credentials_of(peer: socket.socket) -> tuple[int, int]:
     """The pid and uid of the process at the other end."""
     pid, uid, _ = _PEER.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
     return pid, uid
-
-
-def is_owner(peer: socket.socket) -> bool:
-    return credentials_of(peer)[1] == os.geteuid()
 
 
 class AgentConnection:

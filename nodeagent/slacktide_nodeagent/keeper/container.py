@@ -14,16 +14,18 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from slacktide_nodeagent.keeper.process_tree import Containment
+from slacktide_nodeagent.keeper.process_tree import ProcessTree
 
 # Any other byte is the number of a signal to pass on.
 FREEZE, THAW, TERMINATE = b"FCT"
 # How long a runner may wait for the engine to kill its container.
-PATIENCE_SECONDS = 30.0
+KILL_WAIT_SECONDS = 30.0
 
 
 @dataclass
 class ContainerVerdict:
+    """A runner's last word on how its container ended."""
+
     # A value of `EndKind`.
     kind: str
     detail: str = ""
@@ -44,8 +46,9 @@ def open_channel(plan: dict[str, Any]) -> tuple[socket.socket, socket.socket]:
 
 
 class Runner:
-    def __init__(self, channel: socket.socket, process: Containment) -> None:
-        self.exit_code: int | None = None
+    """The keeper's handle on a runner, with the controls that a `ProcessTree` has."""
+
+    def __init__(self, channel: socket.socket, process: ProcessTree) -> None:
         self.cpu_seconds: float | None = None
         self.peak_bytes: int | None = None
         self._verdict: ContainerVerdict | None = None
@@ -76,15 +79,11 @@ class Runner:
 
     def kill(self) -> None:
         if self._give_up_at is None:
-            self._give_up_at = time.monotonic() + PATIENCE_SECONDS
+            self._give_up_at = time.monotonic() + KILL_WAIT_SECONDS
             with contextlib.suppress(OSError):
                 self._channel.shutdown(socket.SHUT_WR)
         elif time.monotonic() > self._give_up_at:
             self._process.kill()
-
-    def exceeds(self, memory_bytes: int) -> bool:
-        """The kernel enforces a container's limit."""
-        return False
 
     def measure(self) -> None:
         with contextlib.suppress(OSError):

@@ -4,7 +4,7 @@ from slacktide_nodeagent.keeper.protocol import Spawn
 
 
 class WaitingFollowers:
-    """Each is known by the key of the task that led it."""
+    """The followers that have not started, by the key of the task that leads their convoy."""
 
     def __init__(self) -> None:
         self._waiting: dict[str, dict[str, Spawn]] = {}

@@ -13,6 +13,8 @@ LEAF = "slacktide-agent"
 
 @dataclass(frozen=True)
 class Delegation:
+    """A cgroup below which the keeper could make its own."""
+
     parent: Cgroup
     # Where the keeper itself is.
     home: Cgroup

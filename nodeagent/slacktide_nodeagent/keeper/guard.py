@@ -26,9 +26,9 @@ _LONGEST_WAIT_SECONDS = 1.0
 
 
 class Guard:
-    def __init__(self, record: Lockfile) -> None:
+    def __init__(self, lockfile: Lockfile) -> None:
         self.pid = 0
-        self._record = record
+        self._lockfile = lockfile
         self._keeper = os.getpid()
         self._deadline = memoryview(mmap.mmap(-1, 8)).cast("d")
         # The keeper alone has the other end, so the guard sees it close when the keeper dies.
@@ -54,9 +54,9 @@ class Guard:
                     os.kill(self._keeper, signal.SIGKILL)
                 break
         # The next keeper replaces the record only when it has killed these tasks itself.
-        if (last := read(self._record.path)) and last[0] == self._record.tag:
+        if (last := read(self._lockfile.path)) and last[0] == self._lockfile.tag:
             cgroup_pool.destroy(last[1])
-        kill_survivors(self._record.tag, spare_runners=True)
+        kill_survivors(self._lockfile.tag, spare_runners=True)
 
     def _wait_seconds(self) -> float:
         return min(max(self._deadline[0] - lease_clock(), STEP_SECONDS), _LONGEST_WAIT_SECONDS)

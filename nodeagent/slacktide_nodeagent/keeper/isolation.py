@@ -5,7 +5,8 @@ import time
 from slacktide_nodeagent.keeper import delegation
 from slacktide_nodeagent.keeper.cgroup_pool import CgroupPool, PooledCgroup
 from slacktide_nodeagent.keeper.lockfile import Lockfile
-from slacktide_nodeagent.keeper.memory import Footprint, NodeMemory
+from slacktide_nodeagent.keeper.memory import NodeMemory
+from slacktide_nodeagent.keeper.process_tree import CgroupTree
 from slacktide_nodeagent.keeper.protocol import Isolation, Spawn
 from slacktide_nodeagent.keeper.reaper import Reaper
 from slacktide_nodeagent.keeper.spawn import CannotStart, Setting
@@ -14,73 +15,70 @@ from slacktide_nodeagent.keeper.task import KeptTask
 
 
 class Isolator:
-    def __init__(self, forest: Reaper, record: Lockfile) -> None:
+    def __init__(self, reaper: Reaper, lockfile: Lockfile) -> None:
         self.memory = NodeMemory()
-        self._forest = forest
-        self._record = record
+        self._reaper = reaper
+        self._lockfile = lockfile
         # Tasks that have a cgroup keep it, even if the next agent wants none.
-        self._cells: CgroupPool | None = None
+        self._pool: CgroupPool | None = None
         self._wanted = False
-        self._cell_of: dict[str, PooledCgroup] = {}
 
     def choose(self, *, cgroups: bool) -> Isolation:
         self._wanted = cgroups
         if not cgroups:
             return Isolation("none")
         obstacles = []
-        for found in [] if self._cells else delegation.candidates():
+        for found in [] if self._pool else delegation.candidates():
             try:
-                self._cells = CgroupPool(found, self._record.tag, self._record.add_cgroups)
+                self._pool = CgroupPool(found, self._lockfile.tag, self._lockfile.add_cgroups)
                 break
             except OSError as error:
                 obstacles.append(f"{error.filename or found.home.folders[0]}: {error.strerror}")
-        if self._cells:
-            return Isolation(self._cells.version, self._cells.shortfall)
+        if self._pool:
+            return Isolation(self._pool.version, self._pool.shortfall)
         return Isolation("none", obstacles[0] if obstacles else "no cgroup file system is mounted")
 
     def start(self, order: Spawn) -> KeptTask:
-        since, cell, streams = time.monotonic(), self._take_cell(order), TaskStreams()
-        mark = self._forest.new_mark(runner=bool(order.container))
-        [adjustment] = self.memory.adjustments([Footprint(order.reserved_memory_bytes)])
+        since, pooled, streams = time.monotonic(), self._take_cgroup(order), TaskStreams()
+        mark = self._reaper.new_mark(runner=bool(order.container))
+        adjustment = self.memory.first_adjustment(order.reserved_memory_bytes)
         # A helper or a runner counts among the daemons.
         own_adjustment = None if order.channel or order.container else adjustment
         if order.container:
             order.container["oom_score_adj"] = adjustment
         try:
             streams.open(order)
-            entrances = cell.cgroup.entrances() if cell else []
+            entrances = pooled.cgroup.entrances() if pooled else []
             setting = Setting(mark, entrances, own_adjustment, list(streams.given))
-            starter = self._forest.starters.begin(order, setting, list(streams.given.values()))
+            starter = self._reaper.starters.begin(order, setting, list(streams.given.values()))
         except (OSError, ValueError) as error:
             streams.close_kept()
-            if cell and self._cells:
-                self._cells.discard(cell)
+            if pooled and self._pool:
+                self._pool.discard(pooled)
             raise CannotStart.on_this_node(error) from None
         finally:
             streams.close_given()
-        if cell:
-            self._cell_of[order.key] = cell
-        tree = self._forest.plant(order.key, mark, starter, cell)
+        tree = self._reaper.add_tree(order.key, mark, starter, pooled)
         return KeptTask(order, streams, tree, since, own_adjustment)
 
-    def release(self, key: str) -> None:
-        if self._cells and (cell := self._cell_of.pop(key, None)):
-            self._cells.give_back(cell)
+    def release(self, task: KeptTask) -> None:
+        if self._pool and isinstance(task.tree, CgroupTree):
+            self._pool.give_back(task.tree.pooled)
 
     def tidy(self) -> None:
-        self._forest.starters.tidy()
-        if self._cells:
-            self._cells.tidy()
+        self._reaper.starters.tidy()
+        if self._pool:
+            self._pool.tidy()
 
     def close(self) -> None:
-        if self._cells:
-            self._cells.close()
+        if self._pool:
+            self._pool.close()
 
-    def _take_cell(self, order: Spawn) -> PooledCgroup | None:
+    def _take_cgroup(self, order: Spawn) -> PooledCgroup | None:
         # A helper is no task, and a container has its cgroup from the engine.
-        if not (self._wanted and self._cells) or order.channel or order.container:
+        if not (self._wanted and self._pool) or order.channel or order.container:
             return None
         try:
-            return self._cells.take(order.millicores, order.memory_limit_bytes)
+            return self._pool.take(order)
         except OSError as error:
             raise CannotStart("start_failed", f"the node cannot make a cgroup: {error}") from None

@@ -39,17 +39,19 @@ class Lockfile:
         if lines not in procfs.read(f"/proc/self/fd/{self._lock}"):
             self._size += os.pwrite(self._lock, lines, self._size)
 
-    def bequeath_id(self) -> None:
+    def hand_on_id(self) -> None:
         """Only when nothing is held: the next keeper then vouches that no launch started here."""
         with contextlib.suppress(OSError):
-            os.pwrite(self._lock, f"{self._bequest()}{self.keeper_id}.".encode(), self._size)
+            os.pwrite(
+                self._lock, f"{self._handover_prefix()}{self.keeper_id}.".encode(), self._size
+            )
 
     def _inherited_id(self) -> str:
         last_line = os.fsdecode(procfs.read(f"/proc/self/fd/{self._lock}")).rpartition("\n")[2]
-        whole = last_line.startswith(self._bequest()) and last_line.endswith(".")
-        return last_line[len(self._bequest()) : -1] if whole else ""
+        whole = last_line.startswith(self._handover_prefix()) and last_line.endswith(".")
+        return last_line[len(self._handover_prefix()) : -1] if whole else ""
 
-    def _bequest(self) -> str:
+    def _handover_prefix(self) -> str:
         """Not past a reboot, which may undo the last writes, nor for a copy of the folder."""
         file = os.fstat(self._lock)
         return f"{procfs.boot_id()} {file.st_dev} {file.st_ino} hands on "

@@ -24,12 +24,16 @@ _KILLS = re.compile(rb"^oom_kill ([0-9]+)", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Footprint:
+    """What a task's rank among the kernel's victims depends on."""
+
     reserved_bytes: int
     # What the kernel's score misses, since it is in other processes than the task's largest.
     scattered_bytes: int = 0
 
 
 class NodeMemory:
+    """The node's size in memory, and the kernel's count of kills for want of it."""
+
     def __init__(self) -> None:
         self._host = Host()
         self._total_bytes = 1
@@ -43,15 +47,21 @@ class NodeMemory:
         self._killed_at = -math.inf
 
     def adjustments(self, footprints: Collection[Footprint]) -> list[int]:
-        if time.monotonic() > self._read_at + _FRESH_SECONDS:
-            self._total_bytes, self._read_at = self._host.memory_bytes() or 1, time.monotonic()
-        return adjustments(footprints, self._total_bytes)
+        return adjustments(footprints, self._total())
+
+    def first_adjustment(self, reserved_bytes: int) -> int:
+        return _adjustment(-reserved_bytes, self._total())
 
     def killed_lately(self) -> bool:
         """Call this every second. It is the only sign of such a kill of a task with no cgroup."""
         if (kills := self._count_kills()) != self._kills:
             self._kills, self._killed_at = kills, time.monotonic()
         return time.monotonic() < self._killed_at + 2 * _FRESH_SECONDS
+
+    def _total(self) -> int:
+        if time.monotonic() > self._read_at + _FRESH_SECONDS:
+            self._total_bytes, self._read_at = self._host.memory_bytes() or 1, time.monotonic()
+        return self._total_bytes
 
     def _count_kills(self) -> int:
         counts = (_KILLS.search(procfs.read(path)) for path in self._counters)
@@ -62,7 +72,8 @@ def adjustments(footprints: Collection[Footprint], total_bytes: int) -> list[int
     extras = [each.scattered_bytes - each.reserved_bytes for each in footprints]
     # No adjustment can pass the whole, so the others come down instead.
     top = max([0, *extras])
-    return [
-        min(_WHOLE * max(total_bytes + extra - top, DAEMON_BYTES) // total_bytes, _WHOLE)
-        for extra in extras
-    ]
+    return [_adjustment(extra - top, total_bytes) for extra in extras]
+
+
+def _adjustment(extra_bytes: int, total_bytes: int) -> int:
+    return min(_WHOLE * max(total_bytes + extra_bytes, DAEMON_BYTES) // total_bytes, _WHOLE)

@@ -8,12 +8,15 @@ import os
 import resource
 import signal
 from collections.abc import Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from slacktide_nodeagent.keeper import cgroup, procfs
 from slacktide_nodeagent.keeper.cgroup_pool import REUSED_BELOW_BYTES, PooledCgroup
 from slacktide_nodeagent.keeper.spawn import CannotStart
 from slacktide_nodeagent.keeper.starter import Starter
+
+if TYPE_CHECKING:
+    from slacktide_nodeagent.keeper.reaper import Reaper
 
 KILLED_CODE = 128 + signal.SIGKILL
 _MAX_FREEZE_ROUNDS = 20
@@ -21,35 +24,10 @@ _MAX_FREEZE_ROUNDS = 20
 _SLACK_BYTES = 2**20
 
 
-class Containment(Protocol):
-    """All that the keeper needs of a task's processes, however they are held together."""
-
-    # The command's own, once that has ended.
-    exit_code: int | None
-    # As last measured.
-    cpu_seconds: float | None
-    peak_bytes: int | None
-
-    @property
-    def empty(self) -> bool: ...
-    def freeze(self) -> None: ...
-    def thaw(self) -> None: ...
-    def warn(self, number: int) -> None: ...
-    def terminate(self) -> None: ...
-    def kill(self) -> None: ...
-    def exceeds(self, memory_bytes: int) -> bool: ...
-    def measure(self) -> None: ...
-
-
-class Orphanage(Protocol):
-    # Whether the keeper has a child that belongs to no tree.
-    has_strays: bool
-
-    def place_orphans(self) -> None: ...
-
-
 class ProcessTree:
-    def __init__(self, orphanage: Orphanage, key: str, mark: int, starter: Starter | None) -> None:
+    """A task's processes, known by their ancestry and controlled by signals."""
+
+    def __init__(self, reaper: "Reaper", key: str, mark: int, starter: Starter | None) -> None:
         self.key = key
         self.mark = mark
         # It has one until the command is known to run.
@@ -66,9 +44,10 @@ class ProcessTree:
         self.peak_bytes: int | None = None
         # The kernel killed one of its processes for want of memory.
         self.starved = False
+        self.has_memory_cgroup = False
         # The command may have ended because of something that the keeper did, and with any code.
         self._prompted = False
-        self._orphanage = orphanage
+        self._reaper = reaper
         self._reaped_seconds = 0.0
         self._largest_reaped_bytes = 0
 
@@ -79,11 +58,7 @@ class ProcessTree:
     @property
     def doomed(self) -> bool:
         """What is left of it will never run again, though the kernel may never let it go."""
-        return all(map(procfs.doomed, self._members()))
-
-    @property
-    def has_memory_cgroup(self) -> bool:
-        return False
+        return all(map(procfs.doomed, self.members()))
 
     @property
     def command_is_over(self) -> bool:
@@ -112,7 +87,7 @@ class ProcessTree:
         procfs.signal_each(reversed(list(self._loose())), signal.SIGCONT)
 
     def warn(self, number: int) -> None:
-        procfs.signal_each(self._members(), number)
+        procfs.signal_each(self.members(), number)
 
     def terminate(self) -> None:
         self._prompted |= not self.command_is_over
@@ -131,26 +106,26 @@ class ProcessTree:
         procfs.signal_each(stopped, signal.SIGKILL)
 
     def exceeds(self, memory_bytes: int) -> bool:
-        members = self._members()
+        members = self.members()
         if sum(map(procfs.resident_bytes, members)) <= memory_bytes:
             return False
         self._saw_memory(own_bytes := procfs.own_bytes(members))
         return own_bytes > memory_bytes
 
     def measure(self) -> None:
-        members = self._members()
+        members = self.members()
         seconds = self._reaped_seconds + sum(map(procfs.cpu_seconds, members))
         self.cpu_seconds = max(self.cpu_seconds or 0.0, seconds)
         self._measure_memory(members)
 
     def scattered_bytes(self) -> int:
         """The memory that it holds beyond that of its largest process."""
-        if len(members := self._members()) < 2:
+        if len(members := self.members()) < 2:
             return 0
         return max(self._held_bytes(members) - max(map(procfs.resident_bytes, members)), 0)
 
     def set_oom_score_adj(self, value: int) -> None:
-        for pid in self._members():
+        for pid in self.members():
             cgroup.try_write(f"/proc/{pid}/oom_score_adj", value)
 
     def _held_bytes(self, members: list[int]) -> int:
@@ -159,7 +134,8 @@ class ProcessTree:
     def measure_last(self) -> None:
         self.cpu_seconds = max(self.cpu_seconds or 0.0, self._reaped_seconds)
         # A child begins as the keeper, so the kernel never gives a smaller peak than the keeper's.
-        if not self.peak_bytes or self._largest_reaped_bytes > _own_peak_bytes() + _SLACK_BYTES:
+        floor = self.peak_bytes and procfs.peak_resident_bytes(os.getpid()) + _SLACK_BYTES
+        if self._largest_reaped_bytes >= (floor or 0):
             self._saw_memory(self._largest_reaped_bytes)
 
     def _measure_memory(self, members: list[int]) -> None:
@@ -171,7 +147,7 @@ class ProcessTree:
     def _saw_memory(self, size: int) -> None:
         self.peak_bytes = max(self.peak_bytes or 0, size)
 
-    def _members(self) -> list[int]:
+    def members(self) -> list[int]:
         return list(self._descendants())
 
     def _loose(self) -> Iterator[int]:
@@ -179,7 +155,7 @@ class ProcessTree:
         return self._descendants()
 
     def _descendants(self) -> Iterator[int]:
-        self._orphanage.place_orphans()
+        self._reaper.place_orphans()
         return procfs.descend(self.roots)
 
     def _stop_all(self) -> set[int]:
@@ -197,27 +173,24 @@ class ProcessTree:
 
 
 class CgroupTree(ProcessTree):
-    """Ancestry still counts, since sudo and systemd-run move a process to another cgroup."""
+    """A task's processes in a cgroup. Ancestry still counts, since sudo can move one out."""
 
     def __init__(
-        self, orphanage: Orphanage, key: str, mark: int, starter: Starter | None, cell: PooledCgroup
+        self, reaper: "Reaper", key: str, mark: int, starter: Starter | None, pooled: PooledCgroup
     ) -> None:
-        super().__init__(orphanage, key, mark, starter)
-        self._cell = cell
-        self._cgroup = cell.cgroup
+        super().__init__(reaper, key, mark, starter)
+        self.pooled = pooled
+        self._cgroup = pooled.cgroup
+        self.has_memory_cgroup = "memory" in self._cgroup.controllers
         self._most_cached_bytes = 0
 
     @property
     def empty(self) -> bool:
         # Any process that is left lies below a child of the keeper, so only a stray can hide one.
-        return super().empty and not (self._orphanage.has_strays and self._cgroup.pids())
-
-    @property
-    def has_memory_cgroup(self) -> bool:
-        return "memory" in self._cgroup.controllers
+        return super().empty and not (self._reaper.has_strays and self._cgroup.pids())
 
     def freeze(self) -> None:
-        self._cell.reusable = False
+        self.pooled.reusable = False
         self._cgroup.set_frozen(True)
         super().freeze()
 
@@ -226,14 +199,14 @@ class CgroupTree(ProcessTree):
         self._cgroup.set_frozen(False)
 
     def kill(self) -> None:
-        self._cell.reusable = False
+        self.pooled.reusable = False
         # No parent within it may see a loose child being stopped.
         self._cgroup.set_frozen(True)
         super().kill()
         self._cgroup.kill()
 
     def exceeds(self, memory_bytes: int) -> bool:
-        if not self._cell.limited:
+        if not self.pooled.limited:
             return super().exceeds(memory_bytes)
         return bool(self._cgroup.oom_kills()) and self._cgroup.met_own_limit(memory_bytes)
 
@@ -241,7 +214,7 @@ class CgroupTree(ProcessTree):
         self._read_cpu()
         self.starved = bool(self._cgroup.oom_kills())
         if (peak := self._cgroup.peak_bytes()) is None:
-            self._measure_memory(self._members())
+            self._measure_memory(self.members())
         else:
             self._discount_cache(peak)
 
@@ -252,10 +225,10 @@ class CgroupTree(ProcessTree):
             self._saw_memory(min(peak, self._largest_reaped_bytes))
             if peak > self._largest_reaped_bytes:
                 self._discount_cache(peak)
-        self._cell.earlier_cpu_seconds = self._read_cpu()
+        self.pooled.earlier_cpu_seconds = self._read_cpu()
         self.starved = bool(self._cgroup.oom_kills())
         if self.starved or (peak or 0) >= REUSED_BELOW_BYTES:
-            self._cell.reusable = False
+            self.pooled.reusable = False
 
     def _held_bytes(self, members: list[int]) -> int:
         if self.has_memory_cgroup:
@@ -264,7 +237,7 @@ class CgroupTree(ProcessTree):
 
     def _read_cpu(self) -> float:
         total = self._cgroup.cpu_seconds() or 0.0
-        self.cpu_seconds = max(total - self._cell.earlier_cpu_seconds, self._reaped_seconds)
+        self.cpu_seconds = max(total - self.pooled.earlier_cpu_seconds, self._reaped_seconds)
         return total
 
     def _discount_cache(self, peak: int) -> None:
@@ -273,14 +246,10 @@ class CgroupTree(ProcessTree):
         self._most_cached_bytes = max(self._most_cached_bytes, cached_bytes)
         self._saw_memory(max(peak - self._most_cached_bytes, held_bytes))
 
-    def _members(self) -> list[int]:
+    def members(self) -> list[int]:
         return list({*self._descendants(), *self._cgroup.pids()})
 
     def _loose(self) -> Iterator[int]:
         descendants = list(self._descendants())
         inside = self._cgroup.pids()
         return (pid for pid in descendants if pid not in inside)
-
-
-def _own_peak_bytes() -> int:
-    return procfs.peak_resident_bytes(os.getpid())

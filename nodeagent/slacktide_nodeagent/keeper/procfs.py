@@ -76,6 +76,12 @@ def runs(process: int | str) -> bool:
     return b"\nState:\tR" in read(f"/proc/{process}/status")
 
 
+def works(pid: int) -> bool:
+    """One of its threads runs, or waits for a disk."""
+    threads = (read(f"/proc/{pid}/task/{thread}/status") for thread in threads_of(pid))
+    return any(b"\nState:\tR" in text or b"\nState:\tD" in text for text in threads)
+
+
 def doomed(pid: int) -> bool:
     """It was killed or is exiting, and only waits, as for a file system that never answers."""
     threads = [read(f"/proc/{pid}/task/{thread}/status") for thread in threads_of(pid)]

@@ -1,7 +1,7 @@
 """What the agent and the keeper say over their Unix socket: a line of JSON for each batch.
 
 A message is its kind's name and then its fields in order. An upgraded agent meets the keeper of the
-release before, so add only fields that have defaults, and only at the end.
+release before, and runs out its tasks. So add only fields that have defaults, and only at the end.
 """
 
 import contextlib
@@ -37,6 +37,8 @@ PASSED_ITS_LIMIT = "out of memory: it passed its limit"
 
 @dataclass
 class Spawn:
+    """An order to start a task. `spawn.py`, `task.py` or `cgroup_pool.py` acts on each option."""
+
     key: str
     command: list[str]
     env: dict[str, str] = field(repr=False)
@@ -80,7 +82,7 @@ class Spawn:
     # Variables of `env` that name a path: what the account must be able to do with it, as
     # `variables.py` has it, and the value to take otherwise. An empty one unsets the variable.
     path_variables: dict[str, list[str]] = field(default_factory=dict)
-    # Laid over `env`, which the tasks of a stage share. It has neither PATH nor `path_variables`.
+    # Laid over `env`, which the tasks of a stage share.
     own_env: dict[str, str] = field(default_factory=dict, repr=False)
 
 
@@ -90,7 +92,7 @@ VERSION = len(Spawn.__match_args__)
 
 @dataclass
 class Model:
-    """Changes these fields of the connection's model, which begins with none."""
+    """A change to these fields of the `Spawn` that later `SpawnLike`s are modelled on."""
 
     spawn: dict[str, Any] = field(repr=False)
 
@@ -106,7 +108,7 @@ class SpawnLike:
 
 @dataclass
 class Recall:
-    """Those that still wait in a convoy exit as `no_room`."""
+    """An order to give back followers. Those that still wait exit as `no_room`."""
 
     keys: list[str]
     detail: str = ""
@@ -114,13 +116,15 @@ class Recall:
 
 @dataclass
 class Isolate:
-    """For the tasks that start from now on. The answer is an `Isolation`."""
+    """A choice of isolation for the tasks that start from now on. `Isolation` answers it."""
 
     cgroups: bool
 
 
 @dataclass
 class Update:
+    """An order to freeze or thaw a task, and to add to its note."""
+
     key: str
     frozen: bool
     # Merged into the one that the task has.
@@ -137,7 +141,10 @@ class Stop:
 
 @dataclass
 class Warn:
-    """Signal it now, and stop it at a time on the lease clock. If it fails, it was evicted."""
+    """An order to signal a task now, and to stop it at a time on the lease clock.
+
+    If it fails meanwhile, it was evicted.
+    """
 
     key: str
     signal: int
@@ -157,11 +164,15 @@ class Read:
 
 @dataclass
 class Forget:
+    """An order to drop the exits that the RM has recorded."""
+
     keys: list[str]
 
 
 @dataclass
 class Renew:
+    """A new end for the lease. It thaws the tasks only once the RM has reconciled them."""
+
     until: float
     reconciled: bool
     note: dict[str, Any]
@@ -169,7 +180,7 @@ class Renew:
 
 @dataclass
 class Quit:
-    """Kill what is left, and exit."""
+    """An order to kill what is left, and exit."""
 
 
 @dataclass
@@ -228,11 +239,13 @@ class Isolation:
 
 @dataclass
 class LeaseEnded:
-    pass
+    """News that the lease has run out, so that every task is frozen."""
 
 
 @dataclass
 class Kept:
+    """A task that was running when this agent connected."""
+
     key: str
     note: dict[str, Any]
     run_seconds: float
@@ -241,7 +254,7 @@ class Kept:
 
 @dataclass
 class Greeting:
-    """Follows a `Kept` or an `Exited` for each task, on every new connection."""
+    """The keeper's state, which follows a `Kept` or an `Exited` for each task on connecting."""
 
     keeper_id: str
     max_processes: int

@@ -9,6 +9,7 @@ from slacktide_nodeagent.keeper import procfs
 from slacktide_nodeagent.keeper.cgroup_pool import PooledCgroup
 from slacktide_nodeagent.keeper.process_tree import KILLED_CODE, CgroupTree, ProcessTree
 from slacktide_nodeagent.keeper.starter import Starter, Starters
+from slacktide_nodeagent.keeper.vfork import FAILED_CODE
 
 _PR_SET_CHILD_SUBREAPER = 36
 # A mark is the keeper's tag, followed by this many bits that count its tasks.
@@ -38,14 +39,11 @@ class Reaper:
         self._serial = (self._serial + 1) % _RUNNER
         return self._tag << _SERIAL_BITS | runner * _RUNNER | self._serial
 
-    def plant(
-        self, key: str, mark: int, starter: Starter, cell: PooledCgroup | None
+    def add_tree(
+        self, key: str, mark: int, starter: Starter, pooled: PooledCgroup | None
     ) -> ProcessTree:
-        tree = (
-            CgroupTree(self, key, mark, starter, cell)
-            if cell
-            else ProcessTree(self, key, mark, starter)
-        )
+        basis = self, key, mark, starter
+        tree = CgroupTree(*basis, pooled) if pooled else ProcessTree(*basis)
         self._by_mark[mark] = self._starting[starter] = tree
         return tree
 
@@ -93,7 +91,7 @@ class Reaper:
             self._claim_stand_ins()
             self._end_start(tree, 0)
             touched[tree.key] = tree
-        return [(key, self._fell_if_empty(tree)) for key, tree in touched.items()]
+        return [(key, self._drop_if_empty(tree)) for key, tree in touched.items()]
 
     def place_orphans(self) -> None:
         self.has_strays = False
@@ -124,11 +122,12 @@ class Reaper:
         assert starter
         del self._starting[starter]
         if not starter.reached_exec:
-            tree.cut_short, tree.failure = bool(code), None if code else starter.failure
+            tree.cut_short = code != FAILED_CODE
+            tree.failure = None if tree.cut_short else starter.failure
         # One that was killed in Python, however near its exec, has left its starter unusable.
         self.starters.give_back(starter, sound=code < 128 or starter.command_runs)
 
-    def _fell_if_empty(self, tree: ProcessTree) -> bool:
+    def _drop_if_empty(self, tree: ProcessTree) -> bool:
         if tree.empty:
             del self._by_mark[tree.mark]
             return True

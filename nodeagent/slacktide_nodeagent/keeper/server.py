@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 from slacktide_nodeagent.keeper import protocol
-from slacktide_nodeagent.keeper.connection import AgentConnection, is_owner
+from slacktide_nodeagent.keeper.connection import AgentConnection, credentials_of
 from slacktide_nodeagent.keeper.guard import Guard
 from slacktide_nodeagent.keeper.isolation import Isolator
 from slacktide_nodeagent.keeper.lockfile import Lockfile
@@ -25,7 +25,7 @@ _FIRST_AGENT_SECONDS = 60.0
 
 
 class _Chore:
-    """It is done less often if it would take more than its share of a core."""
+    """Work that recurs, though less often if it would take more than its share of a core."""
 
     def __init__(self, work: Callable[[], None], every_seconds: float, share: float) -> None:
         self.due = 0.0
@@ -41,18 +41,20 @@ class _Chore:
 
 
 class Keeper:
+    """The keeper's event loop, with its agent, its lease and its recurring chores."""
+
     def __init__(
-        self, listener: socket.socket, record: Lockfile, max_processes: int, open_files: int
+        self, listener: socket.socket, lockfile: Lockfile, max_processes: int, open_files: int
     ) -> None:
         """`open_files` is the soft limit of a task that asks for none."""
         self._listener = listener
-        self._record = record
+        self._lockfile = lockfile
         self._max_processes = max_processes
         self._poller = Poller()
-        self._forest = forest = Reaper(record.tag, open_files)
-        self._guard = Guard(record)
-        self._isolator = Isolator(forest, record)
-        self._tasks = Tasks(forest, self._isolator, self._poller, self)
+        self._reaper = reaper = Reaper(lockfile.tag, open_files)
+        self._guard = Guard(lockfile)
+        self._isolator = Isolator(reaper, lockfile)
+        self._tasks = Tasks(reaper, self._isolator, self._poller, self)
         self._checks = _Chore(self._tasks.check, 0.1, share=0.05)
         self._chores = (
             self._checks,
@@ -73,7 +75,7 @@ class Keeper:
         self._poller.watch(self._listener.fileno(), self._accept)
         try:
             while not self._quitting and self._needed():
-                self._poller.run_once(self._patience())
+                self._poller.run_once(self._wait_seconds())
                 self._catch_up()
                 self.check_lease()
                 now = time.monotonic()
@@ -89,7 +91,7 @@ class Keeper:
                 self._agent.flush_at = 0.0
                 self._agent.flush_if_due()
             if not (self._tasks.running or self._tasks.exits):
-                self._record.bequeath_id()
+                self._lockfile.hand_on_id()
         finally:
             self._guard.expect_fence_by(math.inf)
             self._listener.close()
@@ -97,10 +99,10 @@ class Keeper:
             self._isolator.close()
 
     def _keep_guard(self) -> None:
-        if self._guard.pid not in self._forest.apart:
+        if self._guard.pid not in self._reaper.apart:
             with contextlib.suppress(OSError):
                 self._guard.start()
-                self._forest.apart.add(self._guard.pid)
+                self._reaper.apart.add(self._guard.pid)
 
     def _needed(self) -> bool:
         if self._agent or time.monotonic() < self._expects_agent_until:
@@ -108,9 +110,9 @@ class Keeper:
         # While the lease lasts, only this keeper can vouch that the node's other attempts never
         # started, as when the agent was still fetching their inputs.
         useful = self._tasks.running or self._tasks.exits or not self._tasks.fenced
-        return bool(useful) and self._record.reachable
+        return bool(useful) and self._lockfile.reachable
 
-    def _patience(self) -> float:
+    def _wait_seconds(self) -> float:
         now = time.monotonic()
         seconds = BRISK_SECONDS / 2 if self._backlog else _IDLE_SECONDS
         seconds = min(seconds, self._tasks.listen_at - now)
@@ -138,15 +140,13 @@ class Keeper:
 
     def _accept(self) -> None:
         peer, _ = self._listener.accept()
-        if not is_owner(peer):
+        if credentials_of(peer)[1] != os.geteuid():
             peer.close()
             return
         self._drop_agent()
         self.check_lease()
-        self._agent, self._expects_agent_until = (
-            AgentConnection(peer, self._poller, self._receive),
-            0.0,
-        )
+        self._agent = AgentConnection(peer, self._poller, self._receive)
+        self._expects_agent_until = 0.0
         for task in self._tasks.running.values():
             if not task.helper:
                 task.last_used, task.told_waiting = None, ""
@@ -154,7 +154,7 @@ class Keeper:
         for exited in self._tasks.exits.values():
             self.send(exited)
         until, note, fenced = self._lease.until, self._lease.note, self._tasks.fenced
-        keeper_id = self._record.keeper_id
+        keeper_id = self._lockfile.keeper_id
         self.send(
             protocol.Greeting(keeper_id, self._max_processes, until, fenced, note, protocol.VERSION)
         )
@@ -180,7 +180,7 @@ class Keeper:
         while self._backlog and not self._quitting:
             command = self._backlog[0]
             starts = isinstance(command, protocol.Spawn) and not command.behind
-            if starts and not wholly and self._forest.starters.crowded:
+            if starts and not wholly and self._reaper.starters.crowded:
                 return
             self.check_lease()
             self._obey(self._backlog.popleft())

@@ -82,7 +82,7 @@ class Steps:
             return self._encode(order.command[0], order, env)
         _become(order)
         env = self._enter(order)
-        program = self._find_program(order.command[0], env)
+        program = self._find_program(order, env)
         self._open_outputs(order)
         self._announce(program)
         if interpreter := _interpreter_of(program):
@@ -113,11 +113,12 @@ class Steps:
             env = with_usable_paths(env, {name: need})
         return env
 
-    def _find_program(self, name: str, env: Mapping[str, str]) -> str:
+    def _find_program(self, order: Spawn, env: Mapping[str, str]) -> str:
+        name = order.command[0]
         if "/" in name:
             candidates = [name]
         else:
-            folders = env.get("PATH", _DEFAULT_PATH).split(":")
+            folders = order.own_env.get("PATH", env.get("PATH", _DEFAULT_PATH)).split(":")
             candidates = [f"{folder or '.'}/{name}" for folder in folders]
         for path in candidates:
             self._announce(path)

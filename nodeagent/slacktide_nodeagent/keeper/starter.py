@@ -23,7 +23,6 @@ from collections.abc import Sequence
 from slacktide_nodeagent.keeper import cgroup, offshoot, procfs
 from slacktide_nodeagent.keeper.protocol import Spawn
 from slacktide_nodeagent.keeper.spawn import CannotStart, Setting, Steps, exec_failure
-from slacktide_nodeagent.keeper.time_slice import shorten_time_slice
 from slacktide_nodeagent.keeper.vfork import ExecArguments, Vfork
 
 # The memory that the keeper shares with a starter begins with three integers: the stand-in's pid,
@@ -84,7 +83,9 @@ class Starter:
 
     def begin(self, order: Spawn, setting: Setting, streams: Sequence[int]) -> None:
         fields, sent = vars(order), self._sent
-        changes = {name: value for name, value in fields.items() if value is not sent.get(name, ...)}
+        changes = {
+            name: value for name, value in fields.items() if value is not sent.get(name, ...)
+        }
         self._sent = fields
         message = marshal.dumps((changes, *setting))
         if len(message) > _SHARED_BYTES - _ORDER:
@@ -112,7 +113,6 @@ class Starter:
         procfs.set_own_mark(mark)
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, most_files))
-        shorten_time_slice()
         # Python ignores these, and a task must not.
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable
 
 from slacktide_nodeagent.keeper.container import Runner
-from slacktide_nodeagent.keeper.process_tree import KILLED_CODE, Containment, ProcessTree
+from slacktide_nodeagent.keeper.leftovers import LeftoverWait
+from slacktide_nodeagent.keeper.memory import Footprint
+from slacktide_nodeagent.keeper.process_tree import KILLED_CODE, ProcessTree
 from slacktide_nodeagent.keeper.protocol import (
     PASSED_ITS_LIMIT,
     Exited,
@@ -34,16 +36,15 @@ class KeptTask:
         self,
         order: Spawn,
         streams: TaskStreams,
-        processes: ProcessTree,
+        tree: ProcessTree,
         since: float,
         oom_score_adj: int | None,
     ) -> None:
+        self.order = order
         self.key = order.key
-        self.leader = order.behind or order.key
         self.note = order.note
         self.helper = bool(order.channel)
         self.since = since
-        self.reserved_bytes = order.reserved_memory_bytes
         self.oom_score_adj = oom_score_adj
         # Until the keeper has taken note that its start is over.
         self.starting = True
@@ -52,15 +53,12 @@ class KeptTask:
         self.told_waiting = ""
         self.streams = streams.stdout, streams.stderr
         self.captures = [capture for capture in self.streams if capture]
-        self.runner = Runner(streams.runner, processes) if streams.runner else None
-        self.processes: Containment = self.runner or processes
-        # By the agent. The lease freezes it too.
+        self.runner = Runner(streams.runner, tree) if streams.runner else None
+        self.processes = self.runner or tree
+        # Whether the agent wants it frozen. The end of the lease freezes it too.
         self.held = False
         self.last_used: Used | None = None
-        self.tree = processes
-        self._time_limit = order.time_limit_seconds
-        self._memory_limit = order.memory_limit_bytes
-        self._grace_seconds = order.grace_seconds
+        self.tree = tree
         self._earlier_run_seconds = 0.0
         self._running_since: float | None = since
         self._freeze_again = False
@@ -70,6 +68,7 @@ class KeptTask:
         self._grace_left = 0.0
         self._warning: Warn | None = None
         self._warned_in_time = False
+        self._leftover_wait: LeftoverWait | None = None
 
     @property
     def stopping(self) -> bool:
@@ -90,9 +89,10 @@ class KeptTask:
 
     @property
     def needs_checks(self) -> bool:
-        limited = self._time_limit is not None or self._memory_limit is not None
+        limits = self.order.time_limit_seconds, self.order.memory_limit_bytes
         due = self.starting or self.stopping or self._freeze_again or self._warning is not None
-        return due or (limited and not self.frozen)
+        watched = limits != (None, None) or self._leftover_wait is not None
+        return due or (watched and not self.frozen)
 
     @property
     def beyond_reach(self) -> bool:
@@ -101,7 +101,7 @@ class KeptTask:
         return overdue and self.tree.doomed
 
     def begin(self) -> None:
-        """The command has been spawned, so what was ordered meanwhile is done to it."""
+        """The command runs, so what was ordered meanwhile is done to it."""
         self.starting = False
         if self._warning:
             self.processes.warn(self._warning.signal)
@@ -126,7 +126,7 @@ class KeptTask:
     def stop(self, kind: str, detail: str = "", *, at_once: bool = False) -> None:
         if not self.stopping:
             self._cause = kind, detail
-            self._end(0.0 if at_once else self._grace_seconds)
+            self._end(0.0 if at_once else self.order.grace_seconds)
         elif at_once:
             self._end(0.0)
 
@@ -139,6 +139,7 @@ class KeptTask:
             self._warning = warning
 
     def check(self) -> None:
+        time_limit = self.order.time_limit_seconds
         if self._kill_at is not None:
             if time.monotonic() >= self._kill_at:
                 self._kill()
@@ -148,12 +149,14 @@ class KeptTask:
             # One of its threads may have been forking as the signal arrived.
             self.processes.freeze()
             self._freeze_again = False
-        elif self._time_limit is not None and self.run_seconds >= self._time_limit:
-            detail = f"it reached its time limit of {self._time_limit:,g} s"
+        elif time_limit is not None and self.run_seconds >= time_limit:
+            detail = f"it reached its time limit of {time_limit:,g} s"
             waiting = self.told_waiting and f" while it waited for {self.told_waiting}"
             self.stop("time_limit", detail + waiting)
         elif not self.starting and (detail := self._memory_excess()):
             self.stop("out_of_memory", detail, at_once=True)
+        else:
+            self.end_leftovers()
 
     def measure(self) -> Used | None:
         """None if there is nothing new."""
@@ -167,12 +170,21 @@ class KeptTask:
         before, self.last_used = self.last_used, used
         return None if used == before else used
 
+    def footprint(self) -> Footprint:
+        return Footprint(self.order.reserved_memory_bytes, self.tree.scattered_bytes())
+
     def end_leftovers(self) -> None:
-        if self.processes.exit_code is not None and not self.stopping:
-            self._end(min(self._grace_seconds, _LEFTOVER_GRACE_SECONDS))
+        """Once the command has exited, and what it left has had its time."""
+        if self.tree.exit_code is None or self.runner or self.stopping:
+            return
+        self._leftover_wait = self._leftover_wait or LeftoverWait(self.captures, self.run_seconds)
+        if self.tree.cut_short or self._leftover_wait.is_over(
+            self.tree.members(), self.run_seconds
+        ):
+            self._end(min(self.order.grace_seconds, _LEFTOVER_GRACE_SECONDS))
 
     def result(self, node_killed_lately: Callable[[], bool]) -> Exited:
-        exited = Exited(self.key, "exited", "", self.processes.exit_code, True, self.run_seconds)
+        exited = Exited(self.key, "exited", "", self.tree.exit_code, True, self.run_seconds)
         if self.runner:
             verdict = self.runner.verdict()
             exited.exit_code, exited.stray = verdict.exit_code, not self.runner.removed_container
@@ -204,8 +216,8 @@ class KeptTask:
         return exited
 
     def _death_at_start(self) -> tuple[str, str]:
-        if self._memory_limit is not None and self._memory_limit < _LEAST_TO_START_BYTES:
-            return "out_of_memory", _passed(self._memory_limit)
+        if (limit := self.order.memory_limit_bytes) is not None and limit < _LEAST_TO_START_BYTES:
+            return "out_of_memory", _exceeded(limit)
         code = self.tree.exit_code or 0
         kind = "evicted" if code == KILLED_CODE or code in SHUTDOWN_CODES else "start_failed"
         return kind, f"the process that was starting it ended with code {code}"
@@ -214,17 +226,17 @@ class KeptTask:
         """The kind and detail of the ending, when the kernel has killed for want of memory."""
         if detail := self._memory_excess():
             return "out_of_memory", detail
-        used = self.tree.peak_bytes or 0
-        if used <= self.reserved_bytes or self._memory_limit is not None:
+        used, reserved = self.tree.peak_bytes or 0, self.order.reserved_memory_bytes
+        if used <= reserved or self.order.memory_limit_bytes is not None:
             return "crowded_out", f"{_NODE_RAN_OUT}, though this task kept to its reservation"
-        sizes = f"{used / 2**20:,.0f} MiB with {self.reserved_bytes / 2**20:,.0f} MiB reserved"
+        sizes = f"{used / 2**20:,.0f} MiB with {reserved / 2**20:,.0f} MiB reserved"
         advice = "reserve what it needs with --memory"
         return "out_of_memory", f"{_NODE_RAN_OUT}, and this task used {sizes}; {advice}"
 
     def _memory_excess(self) -> str:
-        if self._memory_limit is None or not self.processes.exceeds(self._memory_limit):
-            return ""
-        return _passed(self._memory_limit)
+        """The kernel enforces a container's limit, and its runner reports that."""
+        limit = None if self.runner else self.order.memory_limit_bytes
+        return _exceeded(limit) if limit is not None and self.tree.exceeds(limit) else ""
 
     def _end(self, grace_seconds: float) -> None:
         if self.frozen or not grace_seconds:
@@ -242,5 +254,5 @@ class KeptTask:
         (self.tree if self.starting else self.processes).kill()
 
 
-def _passed(limit_bytes: int) -> str:
+def _exceeded(limit_bytes: int) -> str:
     return f"{PASSED_ITS_LIMIT} of {limit_bytes / 2**20:,g} MiB"

@@ -6,11 +6,10 @@ from collections import deque
 from typing import Protocol
 
 from slacktide_nodeagent.keeper import procfs, protocol
-from slacktide_nodeagent.keeper.container import PATIENCE_SECONDS
+from slacktide_nodeagent.keeper.container import KILL_WAIT_SECONDS
 from slacktide_nodeagent.keeper.convoys import WaitingFollowers
 from slacktide_nodeagent.keeper.isolation import Isolator
 from slacktide_nodeagent.keeper.listener import PipeListener
-from slacktide_nodeagent.keeper.memory import Footprint
 from slacktide_nodeagent.keeper.poller import Poller
 from slacktide_nodeagent.keeper.reaper import Reaper
 from slacktide_nodeagent.keeper.spawn import CannotStart
@@ -37,22 +36,24 @@ SHUTDOWN_SECONDS = 0.5
 
 
 class Shell(Protocol):
+    """What the tasks need of the keeper's loop."""
+
     def send(self, event: protocol.Event, within_seconds: float = 0.0) -> None: ...
     def check_lease(self) -> None: ...
 
 
 class Tasks:
-    def __init__(self, forest: Reaper, isolator: Isolator, poller: Poller, shell: Shell) -> None:
+    def __init__(self, reaper: Reaper, isolator: Isolator, poller: Poller, shell: Shell) -> None:
         self.running: dict[str, KeptTask] = {}
         self.exits: dict[str, protocol.Exited] = {}
         self.fenced = True
         # When to call `listen`.
         self.listen_at = math.inf
-        self._forest = forest
+        self._reaper = reaper
         self._isolator = isolator
         self._listener = PipeListener(poller)
         self._shell = shell
-        self._convoys = WaitingFollowers()
+        self._followers = WaitingFollowers()
         self._unheard: set[KeptTask] = set()
         self._signalled: deque[tuple[float, protocol.Exited]] = deque()
 
@@ -66,12 +67,12 @@ class Tasks:
         if order.key in self.running or order.key in self.exits:
             return
         if order.behind:
-            self._convoys.add(order)
+            self._followers.add(order)
         else:
             self._start(order, quiet=False)
 
     def recall(self, recall: protocol.Recall) -> None:
-        for key in filter(self._convoys.remove, recall.keys):
+        for key in filter(self._followers.remove, recall.keys):
             self._announce(protocol.Exited(key, "no_room", recall.detail), keep=True)
 
     def update(self, update: protocol.Update) -> None:
@@ -101,7 +102,7 @@ class Tasks:
             self._apply_holds(task)
 
     def lose_agent(self) -> None:
-        self._convoys.clear()
+        self._followers.clear()
         # The next agent is told of every exit.
         self._signalled.clear()
         for task in self.running.values():
@@ -109,7 +110,7 @@ class Tasks:
                 task.stop("stopped", at_once=True)
 
     def reap(self) -> None:
-        for key, ended in self._forest.reap():
+        for key, ended in self._reaper.reap():
             task = self.running[key]
             if ended:
                 self._finish(task)
@@ -127,7 +128,7 @@ class Tasks:
                 self._tell_of_start(task, task.tree.starter.path if blocked else task.told_waiting)
             task.check()
             if task.beyond_reach:
-                self._forest.abandon(task.tree)
+                self._reaper.abandon(task.tree)
                 self._finish(task)
         self._listener.check(readers_cut_off=self.fenced)
         while self._signalled and self._signalled[0][0] <= time.monotonic():
@@ -156,15 +157,15 @@ class Tasks:
             task.stop("evicted", at_once=True)
         # A runner that was killed would leave its container behind.
         runners = [task.runner for task in self.running.values() if task.runner]
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + KILL_WAIT_SECONDS
         while not all(runner.empty for runner in runners) and time.monotonic() < deadline:
             time.sleep(0.005)
-            self._forest.reap()
+            self._reaper.reap()
         deadline = time.monotonic() + _QUIT_SECONDS
         while procfs.own_children() and time.monotonic() < deadline:
-            self._forest.clear()
+            self._reaper.clear()
             time.sleep(0.005)
-            self._forest.reap()
+            self._reaper.reap()
 
     def _still_running(self, key: str) -> KeptTask | None:
         """It may have ended by itself already, and then that is its result."""
@@ -175,7 +176,7 @@ class Tasks:
     def _rank_for_kills(self, tasks: list[KeptTask]) -> None:
         if len(tasks) < 2:
             return
-        footprints = [Footprint(task.reserved_bytes, task.tree.scattered_bytes()) for task in tasks]
+        footprints = [task.footprint() for task in tasks]
         for task, value in zip(tasks, self._isolator.memory.adjustments(footprints), strict=True):
             if abs(value - (task.oom_score_adj or 0)) >= _LEAST_ADJUSTMENT:
                 task.oom_score_adj = value
@@ -212,14 +213,15 @@ class Tasks:
         for capture in task.captures:
             self._listener.finish(capture)
         exited = task.result(self._isolator.memory.killed_lately)
-        self._isolator.release(task.key)
+        self._isolator.release(task)
         self._shell.check_lease()
         if exited.kind == "exited" and exited.exit_code in SHUTDOWN_CODES and not task.helper:
             self.exits[exited.key] = exited
             self._signalled.append((time.monotonic() + SHUTDOWN_SECONDS, exited))
             return
         passes_on = exited.kind == "exited" and task.undisturbed and not self.fenced
-        successor = self._convoys.take_next(task.leader) if passes_on else None
+        leader = task.order.behind or task.key
+        successor = self._followers.take_next(leader) if passes_on else None
         exited.successor = successor.key if successor else ""
         self._announce(exited, keep=not task.helper)
         if successor:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 _CLONE_VM, _CLONE_VFORK, _CLONE_PARENT, _CLONE_PARENT_SETTID = 0x100, 0x4000, 0x8000, 0x100000
 _FLAGS = _CLONE_VFORK | _CLONE_PARENT | _CLONE_PARENT_SETTID | signal.SIGCHLD
 _STACK_BYTES = 2**20
+FAILED_CODE = 126
 
 _libc = ctypes.CDLL(None)
 _c_function = ctypes.CFUNCTYPE(None, use_errno=True)
@@ -45,7 +46,7 @@ class Vfork:
     """Makes such processes, one at a time, as children of the caller's parent.
 
     Each calls `prepare`, and execs what that returns. If it returns None, or once `on_failure` has
-    had the errno of the exec, the process exits with 0. The kernel first writes its pid to `pid`.
+    had the errno of the exec, it exits with `FAILED_CODE`. The kernel first sets `pid`.
     """
 
     def __init__(
@@ -61,12 +62,13 @@ class Vfork:
             self._first, self._entry = None, _c_function(self._run_in_a_copy)
             return
         exiting = _Context(None)
-        _libc.makecontext(exiting.reference, _libc._exit, 1, 0)
+        _libc.makecontext(exiting.reference, _libc._exit, 1, FAILED_CODE)
         self._failing = _Context(exiting)
         self._execing = _Context(self._failing)
         self._first = _Context(self._execing)
         self._entry, self._report = _c_function(self._plan_exec), _c_function(self._fail)
-        self._failing_is_spent = True
+        # What `_execing` is ready to exec. The C library has only pointers to it.
+        self._planned: ExecArguments | None = None
 
     def __call__(self) -> int:
         """Returns the pid, or -1, once the process has exec'd or ended.
@@ -77,28 +79,28 @@ class Vfork:
             return int(_libc.clone(self._entry, self._top, _FLAGS, None, self._pid))
         # A context whose function has returned must be made again.
         _libc.makecontext(first := self._first.reference, self._entry, 0)
-        if self._failing_is_spent:
+        if not self._planned:
             _libc.makecontext(self._failing.reference, self._report, 0)
-            self._failing_is_spent = False
         return int(_libc.clone(_libc.setcontext, self._top, _FLAGS | _CLONE_VM, first, self._pid))
 
     def _plan_exec(self) -> None:
-        # They are kept, since the C library has only pointers to them.
-        self._arguments = self._prepare()
-        if self._arguments:
-            _libc.makecontext(self._execing.reference, _libc.execve, 3, *self._arguments)
+        if arguments := self._prepare():
+            if arguments != self._planned:
+                _libc.makecontext(self._execing.reference, _libc.execve, 3, *arguments)
+                self._planned = arguments
         else:
-            _libc.makecontext(self._execing.reference, _libc._exit, 1, 0)
+            self._planned = None
+            _libc.makecontext(self._execing.reference, _libc._exit, 1, FAILED_CODE)
 
     def _fail(self) -> None:
-        self._failing_is_spent = True
+        self._planned = None
         self._on_failure(ctypes.get_errno())
 
     def _run_in_a_copy(self) -> None:
         if arguments := self._prepare():
             ctypes.CDLL(None, use_errno=True).execve(*arguments)
             self._fail()
-        os._exit(0)
+        os._exit(FAILED_CODE)
 
 
 class ExecEncoder:
@@ -115,7 +117,7 @@ class ExecEncoder:
         if command != self._command:
             self._argv, self._command = _c_array(_encode(command)), command
         if (basis := (env, list(own_env))) != self._env:
-            if any("=" in name for name in (*env, *own_env)):
+            if any("=" in name[1:] for name in (*env, *own_env)):
                 raise ValueError("illegal environment variable name")
             shared = [f"{name}={value}" for name, value in env.items() if name not in own_env]
             self._envp, self._env = _c_array([b""] * len(own_env) + _encode(shared)), basis
