@@ -115,7 +115,8 @@ def test_a_path_that_hangs_holds_up_only_its_task_which_names_it(tmp_path, hung,
         for key in [*list(cases)[:-1], "neighbour"]:
             keeper.send(p.Stop(key, "stopped"))
         assert {keeper.expect(p.Exited).kind for _ in cases} == {"stopped"}
-        assert keeper.task_processes() == []
+        # Their starters are killed too, and have no title while they die.
+        eventually(lambda: not keeper.task_processes())
         assert keeper.run("true", "last").exit_code == 0
 
 
