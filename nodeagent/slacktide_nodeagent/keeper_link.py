@@ -231,7 +231,7 @@ class KeeperLink:
         flags = "-P", "-X", "utf8", "-m", "slacktide_nodeagent.keeper"
         self._child = os.posix_spawn(
             sys.executable,
-            [sys.executable, *flags, self._folder],
+            [sys.executable, *flags, str(self._folder)],
             os.environ,
             file_actions=[
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),

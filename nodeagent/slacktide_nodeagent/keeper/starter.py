@@ -11,6 +11,7 @@ files, limits and cgroup are its own. If it is killed too early, its starter is 
 import array
 import ctypes
 import errno
+import functools
 import marshal
 import mmap
 import os
@@ -168,7 +169,7 @@ class Starters:
     def __init__(self, mark: int, open_files: int) -> None:
         # Those that have not been reaped.
         self.by_pid: dict[int, Starter] = {}
-        self._new_starter = lambda: Starter(mark, open_files)
+        self._new_starter = functools.partial(Starter, mark, open_files)
         self._idle_since: dict[Starter, float] = {}
         self._busy_since: dict[Starter, float] = {}
 

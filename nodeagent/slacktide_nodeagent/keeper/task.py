@@ -178,9 +178,9 @@ class KeptTask:
         if self.tree.exit_code is None or self.runner or self.stopping:
             return
         self._leftover_wait = self._leftover_wait or LeftoverWait(self.captures, self.run_seconds)
-        if self.tree.cut_short or self._leftover_wait.is_over(
-            self.tree.members(), self.run_seconds
-        ):
+        # The kernel may have killed it for want of memory, which the rest then must give up too.
+        killed = self.tree.exit_code == KILLED_CODE
+        if killed or self._leftover_wait.is_over(self.tree.members(), self.run_seconds):
             self._end(min(self.order.grace_seconds, _LEFTOVER_GRACE_SECONDS))
 
     def result(self, node_killed_lately: Callable[[], bool]) -> Exited:

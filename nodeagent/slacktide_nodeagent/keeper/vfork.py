@@ -121,7 +121,7 @@ class ExecEncoder:
                 raise ValueError("illegal environment variable name")
             shared = [f"{name}={value}" for name, value in env.items() if name not in own_env]
             self._envp, self._env = _c_array([b""] * len(own_env) + _encode(shared)), basis
-        self._envp[: len(own_env)] = _encode(map("=".join, own_env.items()))
+        self._envp[: len(own_env)] = [*_encode(map("=".join, own_env.items()))]
         return os.fsencode(path), self._argv, self._envp
 
 
