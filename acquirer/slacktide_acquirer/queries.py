@@ -16,10 +16,10 @@ from slacktide_acquirer.events import CallFailure, ProviderCall, Verb
 from slacktide_acquirer.fleet import Fleet
 from slacktide_acquirer.policy import MemberPhase
 from slacktide_acquirer.providers.registry import perform, provider_for
-from slacktide_acquirer.report import NodeReport, figures, report, rounded
+from slacktide_acquirer.report import PoolNodeReport, figures, report, rounded
 from slacktide_acquirer.server_link import ServerLink
 
-_COLUMNS: list[Column[NodeReport]] = [
+_COLUMNS: list[Column[PoolNodeReport]] = [
     Column("NAME", lambda node: node.name),
     Column("PHASE", lambda node: node.phase),
     Column("CORES", lambda node: None if node.cores is None else f"{node.cores:g}", right=True),
@@ -29,7 +29,9 @@ _COLUMNS: list[Column[NodeReport]] = [
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class DryRun:
+class Intent:
+    """This is what `--dry-run` says that the acquirer would do."""
+
     target: int
     waiting_tasks: int
     create: int
@@ -73,7 +75,7 @@ def show_intent(settings: Settings, config: Path, *, release: bool, as_json: boo
         say(f"Would {step}.")
 
 
-def _intent(settings: Settings, config: Path, *, release: bool) -> DryRun:
+def _intent(settings: Settings, config: Path, *, release: bool) -> Intent:
     """One turn of the daemon on a copy of its state, as if the backlog had lasted."""
     state = store.resume(settings)
     fleet = Fleet(replace(settings, grow_after=Duration(0)), state)
@@ -89,7 +91,7 @@ def _intent(settings: Settings, config: Path, *, release: bool) -> DryRun:
         with contextlib.closing(ServerLink()) as server:
             view = server.look(state, fleet.kinds)
     plan = fleet.rehearse(view, listing, now)
-    return DryRun(
+    return Intent(
         target=state.size,
         waiting_tasks=view.demand.tasks if view else 0,
         create=plan.acquire,

@@ -9,7 +9,7 @@ _HOUR = 3600.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class NodeReport:
+class PoolNodeReport:
     name: str
     phase: MemberPhase
     # None until it has joined.
@@ -32,7 +32,7 @@ class PoolReport:
     cost: float | None
     cost_per_useful_core_hour: float | None
     problems: list[str]
-    nodes: list[NodeReport]
+    nodes: list[PoolNodeReport]
 
 
 def report(state: AcquirerState, price_per_node_hour: float | None) -> PoolReport:
@@ -70,9 +70,9 @@ def rounded(value: float) -> str:
     return f"{value:.2f}" if value >= 1 else f"{value:.4f}"
 
 
-def _node(state: AcquirerState, name: str) -> NodeReport:
+def _node(state: AcquirerState, name: str) -> PoolNodeReport:
     machine, member = state.machines[name], state.pool.members[name]
-    return NodeReport(
+    return PoolNodeReport(
         name=name,
         phase=member.phase,
         cores=member.record.millicores / 1000 if member.record else None,

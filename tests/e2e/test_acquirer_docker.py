@@ -44,7 +44,8 @@ def test_containers_are_swapped_replaced_and_released(
     pool = docker_pool(cluster, agent_image, **settings).start()
     [first] = pool.until_settled(1)
     node = pool.on_server()[first]
-    assert (node.cores, node.memory_bytes, node.labels) == (0.5, 300 * 2**20, {"kind": "spot"})
+    # Of 300 MiB, the agent keeps back 128 and 2%.
+    assert (node.cores, node.memory_bytes, node.labels) == (0.5, 166 * 2**20, {"kind": "spot"})
     check_tasks_find_no_secret(cluster)
     assert containers()[first].attrs["HostConfig"]["SecurityOpt"] == ["no-new-privileges"]
 
