@@ -25,14 +25,21 @@ x-agent: &agent
   # It needs these to start, signal and measure them, and to keep their files.
   user: root
   cap_add: [CHOWN, DAC_OVERRIDE, FOWNER, KILL, SETGID, SETUID, SYS_PTRACE]
-  # It takes its name from the container's host name, and its size from the container's limits.
-  # All users' tasks share the image's one account, which is no person's. A volume starts as its.
-  entrypoint: [dumb-init, --single-child, --, sh, -ec]
-  command:
+  entrypoint:
+    - dumb-init
+    - --single-child
+    - --
+    - sh
+    - -ec
+    # A volume starts as the property of the tasks' account.
     - |
       cd /var/lib/slacktide
       [ -O . ] || { chown -Rh root:root .; chmod 711 .; }
-      exec slacktide agent --leave-on-exit --run-as slacktide --work-dir /var/lib/slacktide
+      exec slacktide "$$@"
+    - sh
+  # It takes its name from the container's host name, and its size from the container's limits.
+  # All users' tasks share the image's one ordinary account, which is no person's.
+  command: [agent, --leave-on-exit, --run-as, slacktide, --work-dir, /var/lib/slacktide]
   cpus: ${SLACKTIDE_AGENT_CPUS:-1}
   mem_limit: ${SLACKTIDE_AGENT_MEMORY:-4g}
   environment:
