@@ -1,4 +1,4 @@
-"""How long a stage's tasks are expected to run."""
+"""Estimates how long a stage's tasks will run, from what the user says and what ran before."""
 
 import functools
 import hashlib
@@ -9,6 +9,8 @@ from slacktide.spec import StageSpec
 from slacktide_jobmanager.records import JobRecord
 
 MAX_REMEMBERED = 10_000
+# sbatch sets this, since its command does not show the script. A stage's variables are private.
+_SCRIPT_DIGEST = "SLACKTIDE_SLURM_DIGEST"
 
 # Estimates divide and weigh, so none is zero.
 _SHORTEST = 0.001
@@ -50,7 +52,7 @@ class Estimates:
         return [key for key in (*_keys(job, stage), _user_key(job)) if key not in self._seconds]
 
     def guess(self, job: JobRecord, default: float) -> float:
-        """For a stage of which nothing is known.
+        """The estimate for a stage of which nothing is known.
 
         Among tasks that take seconds, the default would rank every new job behind the known ones.
         Long ones do not raise it, since a job that proves long is corrected as it runs.
@@ -70,9 +72,13 @@ class Estimates:
 
 
 def _keys(job: JobRecord, stage: StageSpec) -> list[bytes]:
-    """The more telling first."""
-    keys = [_digest(job.user, "command", *stage.command)] if stage.command else []
-    return [*keys, _digest(job.user, "name", job.name, stage.name)] if job.name else keys
+    """The keys under which the stage is remembered, the more telling first."""
+    script = [digest] if (digest := stage.env.get(_SCRIPT_DIGEST)) else []
+    keys = [_digest(job.user, "command", *stage.command, *script)] if stage.command else []
+    # A name that comes from the command, such as `wrap`, is shared by scripts of any length.
+    if script and not any(word.endswith(job.name) for word in stage.command):
+        script = []
+    return [*keys, _digest(job.user, "name", job.name, stage.name, *script)] if job.name else keys
 
 
 def _user_key(job: JobRecord) -> bytes:
@@ -82,5 +88,5 @@ def _user_key(job: JobRecord) -> bytes:
 # A submit, or a job's end, asks for the same few several times.
 @functools.lru_cache(maxsize=8)
 def _digest(*words: str) -> bytes:
-    """A command may be long, and may hold a secret."""
+    """A key is a digest, since a command may be long and may hold a secret."""
     return hashlib.blake2b("\0".join(words).encode(), digest_size=16).digest()

@@ -1,4 +1,4 @@
-"""The variables that a job gets, as far as a submit knows them."""
+"""Works out the variables that a job gets, as far as a submit knows them. See also start.bash."""
 
 import re
 from collections.abc import Mapping
@@ -55,7 +55,8 @@ def exported(
 
 
 def user_chose_threads(env: Mapping[str, str]) -> bool:
-    return env.get("OMP_NUM_THREADS") not in (None, env.get(_THREADS), env.get("SLACKTIDE_CORES"))
+    ours = env.get(_THREADS if SPOOL in env else "SLACKTIDE_CORES")
+    return env.get("OMP_NUM_THREADS") not in (None, ours)
 
 
 def thread_variables(threads: int) -> dict[str, str]:
@@ -70,9 +71,6 @@ def without_other_jobs(env: Mapping[str, str]) -> dict[str, str]:
 def size_variables(request: SlurmRequest) -> dict[str, str]:
     given = request.given
     env: dict[str, object] = {
-        "SLURM_CPUS_ON_NODE": request.cores,
-        "SLURM_JOB_CPUS_PER_NODE": request.cores,
-        "SLURM_TASKS_PER_NODE": request.tasks,
         **dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), 1),
         **dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS"), 0),
     }
@@ -87,7 +85,8 @@ def size_variables(request: SlurmRequest) -> dict[str, str]:
         *("gpus", "gpus-per-node", "gpus-per-task"),
     ):
         if option in given:
-            env[f"SLURM_{option.upper().replace('-', '_')}"] = given[option]
+            # Bash would read a leading zero as octal.
+            env[f"SLURM_{option.upper().replace('-', '_')}"] = given[option].lstrip("0") or 0
     for option, unit in (("mem", "NODE"), ("mem-per-cpu", "CPU"), ("mem-per-gpu", "GPU")):
         if option in given and (size := values.parse_memory(given[option])):
             env[f"SLURM_MEM_PER_{unit}"] = size // values.MIB

@@ -1,5 +1,6 @@
 """Makes a Slacktide job of a request. Its command is bash, which sets up what Slurm would."""
 
+import hashlib
 import os
 import re
 import shlex
@@ -21,10 +22,10 @@ from slacktide.spec import JobSpec, OnShrink, StageSpec
 
 # The script and the code that starts it travel in variables, which other users cannot see.
 _START = "SLACKTIDE_SLURM_START"
+# The server's estimates tell scripts apart by this variable of a stage.
+_DIGEST = "SLACKTIDE_SLURM_DIGEST"
 # Linux allows 128 KiB in one variable, and a character takes up to four bytes.
 _PART_CHARACTERS = 30_000
-# Slurm expects a job with no time limit to end in a year.
-_SECONDS_OF_NO_LIMIT = 365 * 86400
 
 
 def submission(
@@ -40,6 +41,9 @@ def submission(
     facts = files.Facts(name, cluster.login_name(), "array" in given, None if script else "0")
     stdout, stderr, append = files.outputs(request, facts, cwd, warnings)
     env, assigned = _exported(request, warnings)
+    own_threads = "OMP_NUM_THREADS" in env | assigned
+    if script:
+        assigned[_DIGEST] = hashlib.sha256(script.text.encode(errors="surrogateescape")).hexdigest()
     own = {
         **environment.size_variables(request),
         "SLURM_CLUSTER_NAME": CLUSTER_NAME,
@@ -48,7 +52,7 @@ def submission(
         "SLURM_SUBMIT_DIR": os.getcwd(),
         "SLURM_SUBMIT_HOST": socket.gethostname(),
         **(_script_variables(script) if script else environment.step_variables(0)),
-        _START: "\n".join(_start_lines(request, script, facts, cwd)),
+        _START: "\n".join(_start_lines(request, script, facts, cwd, own_threads)),
     }
     stage = StageSpec(
         name=cluster.ARRAY if "array" in given else cluster.BATCH if script else cluster.STEP,
@@ -108,10 +112,6 @@ def _exported(request: SlurmRequest, warnings: list[str]) -> tuple[dict[str, str
     env, assigned = environment.exported(export, os.environ, launchers_folder())
     if not environment.user_chose_threads(env):
         env.pop("OMP_NUM_THREADS", None)
-        # The node would give all the job's cores to each of its tasks.
-        if request.tasks > 1 or "cpus-per-task" in request.given:
-            threads = request.given.get("cpus-per-task") or max(request.cores // request.tasks, 1)
-            assigned = environment.thread_variables(int(threads)) | assigned
     env = environment.without_other_jobs(env)
     for name in [name for name, value in env.items() if not is_utf8(name + value)]:
         warnings.append(f"the variable {name!a} is not UTF-8, so the job does not get it")
@@ -138,20 +138,19 @@ def _script_variables(script: Script) -> dict[str, str]:
 
 
 def _start_lines(
-    request: SlurmRequest, script: Script | None, facts: files.Facts, cwd: str
+    request: SlurmRequest, script: Script | None, facts: files.Facts, cwd: str, own_threads: bool
 ) -> Iterator[str]:
     given = request.given
     yield Path(__file__).with_name("start.bash").read_text()
-    seconds = request.time_limit_seconds or _SECONDS_OF_NO_LIMIT
-    yield f"unset {_START}; identify {values.TASK_ID_FACTOR} {seconds}"
-    if request.exclusive:
-        yield "count_all_cores"
+    yield f"unset {_START}; identify {values.TASK_ID_FACTOR}"
+    yield f"state_sizes {'' if request.exclusive else request.cores}"
+    if not own_threads:
+        yield "set_threads"
     if pattern := files.named(given, "input", facts):
         yield f"exec <{files.shell_word(pattern, facts, cwd)} || exit"
-    if (alarm := request.alarm) and (limit := request.time_limit_seconds):
+    if alarm := request.alarm:
         target = "shell" if alarm.to_shell or not script else "steps"
-        # Not at once, when the script could not have set its trap yet.
-        yield f"open_spool {max(limit - alarm.seconds, 2)} {alarm.signal} {target}"
+        yield f"open_spool {alarm.seconds} {alarm.signal} {target}"
     else:
         yield "open_spool"
     if script:

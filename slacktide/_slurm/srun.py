@@ -12,7 +12,7 @@ from slacktide.errors import InvalidInput
 
 OPTIONS = OptionParser(
     "srun [OPTIONS] COMMAND...",
-    f"{HONOURED} overlap E|preserve-env",
+    f"{HONOURED} overlap exact E|preserve-env",
     f"{unsupported.OF_BOTH} {unsupported.OF_SRUN}",
 )
 _STEP_VARIABLES = {

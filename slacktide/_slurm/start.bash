@@ -2,7 +2,7 @@
 # calls. The last one is an exec, so signals and the exit code are the script's own.
 # The functions are not exported, so the script does not see them.
 
-# Takes the factor of an array's ids, and the seconds that the job may run.
+# Takes the factor of an array's ids.
 identify() {
     export SLURM_JOB_ID=$SLACKTIDE_JOB SLURM_TASK_PID=$$
     if [[ ${SLURM_ARRAY_TASK_COUNT-} ]]; then
@@ -12,20 +12,47 @@ identify() {
     export SLURM_JOBID=$SLURM_JOB_ID SLURM_JOB_UID=$UID SLURM_JOB_GID=${GROUPS[0]} HOSTNAME
     SLURM_JOB_USER=$(command -p id -un 2>/dev/null)
     printf -v SLURM_JOB_START_TIME '%(%s)T' -1
-    export SLURM_JOB_USER SLURM_JOB_START_TIME SLURM_JOB_END_TIME=$((SLURM_JOB_START_TIME + $2))
+    # Slurm expects a job with no time limit to end in a year.
+    SLURM_JOB_END_TIME=$((SLURM_JOB_START_TIME + ${SLACKTIDE_TIME_LIMIT:-365 * 86400}))
+    export SLURM_JOB_USER SLURM_JOB_START_TIME SLURM_JOB_END_TIME
     export {SLURMD_NODENAME,SLURM_NODELIST,SLURM_JOB_NODELIST}="$SLACKTIDE_NODE"
     ((SLACKTIDE_ATTEMPT == 1)) || export SLURM_RESTART_COUNT=$((SLACKTIDE_ATTEMPT - 1))
     [[ -z ${SLURM_GPUS_ON_NODE-} ]] || export SLURM_JOB_GPUS=${CUDA_VISIBLE_DEVICES-}
     export TMPDIR=${TMPDIR:-/tmp}
 }
 
-count_all_cores() {
-    export {SLURM_CPUS_ON_NODE,SLURM_JOB_CPUS_PER_NODE}="$SLACKTIDE_CORES"
-    [[ ${SLURM_NTASKS-} ]] ||
-        SLURM_TASKS_PER_NODE=$((SLACKTIDE_CORES / ${SLURM_CPUS_PER_TASK:-1}))
+# Sizes come from the node, since a retry may have changed them. Takes the cores that the submit
+# asked for, or nothing if the job has a whole node.
+state_sizes() {
+    local name cores=$SLACKTIDE_CORES mib=$((${SLACKTIDE_MEMORY_LIMIT:-0} >> 20))
+    export {SLURM_CPUS_ON_NODE,SLURM_JOB_CPUS_PER_NODE}="$cores"
+    export SLURM_TASKS_PER_NODE=${SLURM_NTASKS:-1}
+    if (($#)); then
+        for name in "${!SLURM_CPUS_PER_@}"; do divide "$name" $((${!name} * cores)) "$1"; done
+    elif [[ -z ${SLURM_NTASKS-} ]]; then
+        divide SLURM_TASKS_PER_NODE "$cores" "${SLURM_CPUS_PER_TASK:-1}"
+    fi
+    if [[ ${SLURM_MEM_PER_CPU-} ]] && ((mib)); then
+        divide SLURM_MEM_PER_CPU "$mib" "$cores"
+    elif [[ ${SLURM_MEM_PER_GPU-} ]] && ((mib)); then
+        divide SLURM_MEM_PER_GPU "$mib" "$SLURM_GPUS_ON_NODE"
+    elif ((mib)); then
+        export SLURM_MEM_PER_NODE=$mib
+    fi
 }
 
-# Takes nothing, or the seconds until a signal, its number, and "shell" or "steps".
+# Exports the variable $1 as $2 / $3, rounded down but at least 1.
+divide() {
+    export "$1=$(($2 < $3 ? 1 : $2 / $3))"
+}
+
+# The node would give all the job's cores to each of its tasks.
+set_threads() {
+    divide OMP_NUM_THREADS "$SLACKTIDE_CORES" "${SLURM_NTASKS:-1}"
+    export {OMP_NUM_THREADS,SLACKTIDE_SLURM_THREADS}="${SLURM_CPUS_PER_TASK:-$OMP_NUM_THREADS}"
+}
+
+# Takes nothing, or a signal's seconds before the time limit, its number, and "shell" or "steps".
 open_spool() {
     # A script may make the TMPDIR that it was given.
     SLACKTIDE_SLURM_SPOOL=$(command -p mktemp -d -t slurm-XXXXXXXX 2>/dev/null ||
@@ -39,7 +66,7 @@ open_spool() {
 watch_over() {
     trap 'kill $!; command -p rm -rf -- "$SLACKTIDE_SLURM_SPOOL"' EXIT
     exec >/dev/null
-    (($#)) && count_down "$1" && send_signal "$2" "$3"
+    (($#)) && [[ ${SLACKTIDE_TIME_LIMIT-} ]] && count_down "$1" && send_signal "$2" "$3"
     while [[ -d /proc/$$ ]]; do pause 60; done
     # The node signals leftovers at this very moment, which must not cut the clearing up short.
     trap '' TERM
@@ -52,7 +79,9 @@ pause() {
 
 # A long gap is a suspension, which the time limit does not count either.
 count_down() {
-    local left=$1 before=$SECONDS gap
+    local left=$((SLACKTIDE_TIME_LIMIT - $1)) before=$SECONDS gap
+    # Not at once, when the script could not have set its trap yet.
+    ((left >= 2)) || left=2
     while ((left > 0)); do
         pause 1
         ((gap = SECONDS - before, before += gap, left -= gap > 3 ? 3 : gap))

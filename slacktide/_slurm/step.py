@@ -21,8 +21,8 @@ from slacktide.errors import InvalidInput
 _POLL_SECONDS = 0.1
 # A step gets these whatever it exports, or it would take other jobs' cores and GPUs for its own.
 _FROM_THE_NODE = re.compile(
-    "SLACKTIDE_(JOB|STAGE|TASK|ATTEMPT|NODE|CORES|SLURM_THREADS)|CUDA_VISIBLE_DEVICES|TMPDIR"
-    "|OMP_NUM_THREADS|(OMPI|PRTE)_MCA_hwloc_.*|I_MPI_PIN|MV2_ENABLE_AFFINITY"
+    "SLACKTIDE_(JOB|STAGE|TASK|ATTEMPT|NODE|CORES|(MEMORY|TIME)_LIMIT|SLURM_THREADS)|TMPDIR"
+    "|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS|(OMPI|PRTE)_MCA_hwloc_.*|I_MPI_PIN|MV2_ENABLE_AFFINITY"
 )
 
 
@@ -30,7 +30,8 @@ def become_step(request: SlurmRequest, command: list[str], spool: Path) -> NoRet
     given = request.given
     _refuse_what_would_differ(request)
     warn(request.warnings)
-    gpus = _take_share(request, spool)
+    cores = _step_cores(request)
+    gpus = _take_share(request, cores, spool)
     step = _register(spool)
     env, assigned = environment.exported(given.get("export", ""), os.environ, launchers_folder())
     env |= {name: value for name, value in os.environ.items() if _FROM_THE_NODE.fullmatch(name)}
@@ -41,8 +42,8 @@ def become_step(request: SlurmRequest, command: list[str], spool: Path) -> NoRet
     env["SLURM_STEP_NODELIST"] = env["SLURMD_NODENAME"] = os.environ.get("SLURMD_NODENAME", "")
     if "cpus-per-task" in given:
         env["SLURM_CPUS_PER_TASK"] = given["cpus-per-task"]
-        if not environment.user_chose_threads(env):
-            env |= environment.thread_variables(request.cores)
+    if not environment.user_chose_threads(env):
+        env |= environment.thread_variables(cores)
     if gpus is not None:
         env["CUDA_VISIBLE_DEVICES"] = env["SLURM_STEP_GPUS"] = ",".join(gpus)
     env |= assigned
@@ -76,12 +77,24 @@ def _refuse_what_would_differ(request: SlurmRequest) -> None:
         raise InvalidInput("a step cannot have a --signal of its own: give it to sbatch")
 
 
-def _take_share(request: SlurmRequest, spool: Path) -> list[str] | None:
+def _step_cores(request: SlurmRequest) -> int:
+    """Those that it asks for, or else those of one of its job's tasks."""
+    if "cpus-per-task" in request.given:
+        return request.cores
+    if request.given.keys() & {"exact", "exclusive"}:
+        share = 1
+    elif "SLURM_STEP_ID" in os.environ:
+        share = _number("OMP_NUM_THREADS", 1)
+    else:
+        share = _number("SLURM_CPUS_ON_NODE", 1) // (_number("SLURM_NTASKS", 1) or 1)
+    return max(request.cores, _number("SLURM_CPUS_PER_TASK", share))
+
+
+def _take_share(request: SlurmRequest, cores: int, spool: Path) -> list[str] | None:
     """Waits for cores and GPUs that no other step has. Returns the GPUs, if it named a number."""
     given = request.given
     job_cores = _number("SLURM_CPUS_ON_NODE", request.cores)
     job_gpus = listed(os.environ.get("SLURM_JOB_GPUS", ""))
-    cores = request.cores if "cpus-per-task" in given else _number("SLURM_CPUS_PER_TASK", 1)
     gpus = request.resources.get("gpu", 0)
     for wanted, there, what in ((request.cores, job_cores, "core"), (gpus, len(job_gpus), "GPU")):
         if wanted > there:

@@ -42,7 +42,7 @@ OF_BOTH = f"{_BOOKKEEPING} {_MOOT} {' '.join(_REFUSED)} M|clusters,cluster="
 
 # These say how tasks share a node or find each other, which means nothing for one task.
 _MOOT_IN_SRUN = """
-    mpi= exact whole u|unbuffered K|kill-on-bad-exit? W|wait= X|disable-status quit-on-interrupt
+    mpi= whole u|unbuffered K|kill-on-bad-exit? W|wait= X|disable-status quit-on-interrupt
     slurmd-debug=
 """
 _REFUSED_IN_SRUN = {

@@ -70,6 +70,61 @@ def test_each_task_gets_threads_for_its_own_cores(cluster):
     assert [shell.read(name) for name in ("outer", "inner", "chosen")] == ["2\n3\n", "4\n", "7\n"]
 
 
+def test_a_step_gets_threads_for_the_cores_that_it_took(cluster):
+    shell = Shell(cluster.start(n1=8), cluster.folder)
+    shell.env.pop("OMP_NUM_THREADS", None)
+    steps = ["-n1 --exclusive", "--exact", "--exact srun", "-c 3", ""]
+    script = "; ".join(f"srun {options} printenv OMP_NUM_THREADS" for options in steps)
+    shell.run('sbatch -W --exclusive -o ours --wrap "$1"', script)
+    shell.run('OMP_NUM_THREADS=8 sbatch -W --exclusive -o chosen --wrap "$1"', script)
+    assert shell.read("ours").split() == ["1", "1", "1", "3", "8"]
+    assert shell.read("chosen").split() == ["8"] * 5
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--mem=100 -t 5", "4 4 4 - 400 - 600"),
+        ("", "4 4 4 - 400 - 600"),
+        ("-n 2 -c 1 --mem-per-cpu=50", "4 4 2 2 - 100 600"),
+    ],
+)
+def test_a_retried_job_is_told_its_new_size(cluster, options, expected):
+    shell = Shell(cluster.start(n1=4), cluster.folder)
+    shell.env.pop("OMP_NUM_THREADS", None)
+    shell.write(
+        "job",
+        """#!/bin/sh
+        echo $SLURM_CPUS_ON_NODE $SLURM_JOB_CPUS_PER_NODE $OMP_NUM_THREADS \\
+            ${SLURM_CPUS_PER_TASK:--} ${SLURM_MEM_PER_NODE:--} ${SLURM_MEM_PER_CPU:--} \\
+            $((SLURM_JOB_END_TIME - SLURM_JOB_START_TIME))
+        srun -n 1 -c 4 true""",
+    )
+    job = shell.sbatch(f"{options} -o out job")
+    assert job.wait().state == "failed"
+    job.retry(cores=4, memory="400M", time_limit="10m")
+    assert (job.wait().state, shell.read("out")) == ("succeeded", f"{expected}\n")
+
+
+def test_a_retried_job_gets_its_signal_before_its_new_time_limit(shell):
+    script = "trap 'exit 0' USR1; [ $SLACKTIDE_ATTEMPT = 2 ] || exit 1; sleep 50 & wait; exit 1"
+    job = shell.sbatch('-t 60 --signal=B:USR1@60 --wrap "$1"', script)
+    job.wait()
+    job.retry(time_limit="1m")
+    assert job.wait().state == "succeeded"
+
+
+@pytest.mark.parametrize("submit", ["sbatch {} --wrap '{}'", "sbatch {} <<<$'#!/bin/sh\\n{}'"])
+def test_scripts_with_no_file_do_not_share_their_run_times(cluster, submit):
+    shell = Shell(cluster.start(n1=1), cluster.folder)
+
+    def queue(script):
+        number = shell.out(submit.format("--parsable -t 9:00:00", script))
+        return cluster.client.job(int(number)).wait().queue
+
+    assert [queue("true"), queue("echo other"), queue("true")] == ["long", "long", "short"]
+
+
 def test_steps_take_turns_at_their_jobs_cores_unless_they_overlap(shell):
     shell.write(
         "job",
