@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from slacktide_jobmanager.records import Reason
-from slacktide_rm.core.events import Capacity, Ending, EndKind, EvictionNotice
 from slacktide_rm.core.explain.advice import Wait
 from slacktide_scheduler.placement.locality import InputKey
 
+from slacktide._protocol.messages import Capacity, Ending, EndKind, EvictionNotice
 from tests.rm.core.test_quarantine import fail_on_bad, quarantine
 from tests.virtual import GIB, stage
 
@@ -446,7 +446,7 @@ def _out_of_memory(name, had, gets, **settings):
         lab.finish(lab.as_ann(stage(memory_bytes=had * GIB)), kind=EndKind.OUT_OF_MEMORY)
 
     def check(lab):
-        return launched(lab).shape.memory_bytes == gets * GIB
+        return launched(lab).template.memory_bytes == gets * GIB
 
     set_up.__name__ = name
     case(Reason.OUT_OF_MEMORY, check=check, **settings)(set_up)

@@ -6,11 +6,11 @@ import re
 
 import pytest
 from slacktide_jobmanager.records import Reason
-from slacktide_rm.core.events import Ending, EndKind
 from slacktide_rm.core.explain import tasks
 from slacktide_rm.core.explain.advice import Wait
 from slacktide_rm.journal import Journal, Reader
 
+from slacktide._protocol.messages import Ending, EndKind
 from tests.remedies.cases import CASES
 from tests.remedies.lab import PEOPLE, Lab, steps_of, ways_of
 from tests.virtual import stage
