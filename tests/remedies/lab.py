@@ -168,7 +168,9 @@ class Lab(VirtualCluster):
         if name in ("logs", "retry"):
             callers.check_owns(person, self.jobs[job], name)
         elif name in ("cancel", "priority", "release"):
-            callers.check_controls(submitter(person), self.jobs[job], self.scheduler_state.queues, name)
+            callers.check_controls(
+                submitter(person), self.jobs[job], self.scheduler_state.queues, name
+            )
         match name:
             case "agent":
                 self._follow_agent(actor, "")

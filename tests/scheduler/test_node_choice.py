@@ -137,4 +137,7 @@ def test_new_nodes_are_wanted_only_as_far_as_the_tasks_could_use_them(choice, no
     cluster = cluster_of(1)
     cluster.submit()
     cluster.submit(tasks=8, **choice)
-    assert shortfall(cluster.scheduler_state, [NodeKind({CORES: 4000}, {})], cluster.now).nodes == nodes
+    assert (
+        shortfall(cluster.scheduler_state, [NodeKind({CORES: 4000}, {})], cluster.now).nodes
+        == nodes
+    )
