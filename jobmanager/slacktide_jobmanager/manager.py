@@ -178,7 +178,9 @@ class JobManager:
         """Put a task in a grant."""
         task = stage.take(index)
         if (last := task.attempt) and last.started_at is not None:
-            earlier = EarlierAttempt(task.attempts, last.id, last.node)
+            earlier = EarlierAttempt(
+                task.attempts, last.id, last.node, last.stdout_bytes, last.stderr_bytes
+            )
             task.earlier = (*task.earlier, earlier)[-EARLIER_ATTEMPTS_KEPT:]
         task.attempts += 1
         task.attempt, task.exit_code = attempt, None

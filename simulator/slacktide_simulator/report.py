@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import jinja2
 import numpy as np
@@ -46,7 +47,7 @@ def render(
     featured = next(run for run in runs if run.outcome.choices == scenario.choices)
     predictors = [run for run in runs if run.calibration]
     pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("slacktide_simulator", "."),
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -1,6 +1,5 @@
 """Reads the output of one task, through all of its attempts."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -166,6 +165,9 @@ class LogReader:
 
 
 def _digest(block: bytearray) -> bytes:
+    # Most output is shorter than a block, and is spared this import.
+    import hashlib
+
     return hashlib.sha256(block).digest()[:16]
 
 

@@ -24,14 +24,14 @@ def modules_loaded_by(cluster, *arguments):
 def test_help_imports_nothing_heavy(cluster):
     loaded = modules_loaded_by(cluster, "--help")
     assert "click" in loaded
-    assert loaded.isdisjoint({"grpc", "numpy", "structlog", "docker", "rich", "rm", "scheduler"})
+    assert loaded.isdisjoint({"grpc", "numpy", "structlog", "docker", "rich", "slacktide_rm"})
 
 
 def test_run_imports_little_beyond_grpc(cluster):
     loaded = modules_loaded_by(cluster, "run", "--", "true")
     assert "grpc" in loaded
-    assert loaded.isdisjoint({"numpy", "structlog", "rich", "msgspec", "psutil", "scheduler"})
-    assert loaded.isdisjoint({"hashlib", "shutil", "tempfile"})
+    assert loaded.isdisjoint({"numpy", "structlog", "rich", "msgspec", "psutil"})
+    assert loaded.isdisjoint({"hashlib", "shutil", "tempfile", "slacktide_scheduler"})
 
 
 @pytest.mark.parametrize("name", cli.list_commands(None))

@@ -100,7 +100,7 @@ def test_a_task_has_the_submitters_soft_limits_and_the_next_does_not(lab, tmp_pa
 
 
 def test_paths_that_the_node_lacks_are_replaced(lab):
-    false = {"TMPDIR": "/absent/tmp", "XDG_RUNTIME_DIR": "/absent/run", "HOME": "/absent/home"}
+    false = dict.fromkeys(("TMPDIR", "XDG_RUNTIME_DIR", "HOME"), f"{lab.folder}/absent/folder")
     env = variables(lab, env={**false, "HOSTNAME": "laptop"})
     assert "XDG_RUNTIME_DIR" not in env
     assert (env["TMPDIR"], env["HOME"]) == ("/tmp", pwd.getpwuid(0).pw_dir)

@@ -140,8 +140,8 @@ def test_a_daemon_that_cannot_start_says_why_in_json(lived, daemon):
 def test_what_python_itself_would_print_is_json_too():
     script = """
 import logging, threading, warnings
-from slacktide._log_options import chosen
-from slacktide._logging import configure_logging
+from slacktide._host.log_options import chosen
+from slacktide._host.logging import configure_logging
 chosen.log_format = "json"
 configure_logging()
 warnings.warn("old")

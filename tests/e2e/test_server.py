@@ -24,9 +24,9 @@ UNTIL_GO = "echo started >> runs; until [ -e go ]; do sleep 0.05; done; echo don
 # `wait` is patient only with a server that has answered once, and gives no sign of that itself.
 SAY_WHEN_WAITING = f"""
 import runpy, sys
-from slacktide import _batches
-wait_all = _batches.wait_all
-_batches.wait_all = lambda *arguments: print("answered", flush=True) or wait_all(*arguments)
+from slacktide._client import batches
+wait_all = batches.wait_all
+batches.wait_all = lambda *arguments: print("answered", flush=True) or wait_all(*arguments)
 del sys.argv[:{len(SLACKTIDE)}]
 runpy.run_module("slacktide", run_name="__main__")
 """

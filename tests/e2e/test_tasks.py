@@ -112,13 +112,13 @@ def test_every_way_to_end_reaches_every_process(node, tmp_path, how):
     assert not any(map(alive, tree))
 
 
-def test_output_without_end_is_capped_and_marked_and_others_still_run(node):
+def test_output_without_end_is_capped_and_others_still_run(node):
     flood = node.submit(["yes"])
-    eventually(lambda: "this log is cut" in output(flood))
+    eventually(lambda: next(flood.tasks(check_logs=True)).log_missing_bytes)
     assert finished(node.submit(["true"])).state == "succeeded"
     flood.cancel()
     finished(flood)
-    assert 2**20 < len(output(flood)) < 2**20 + 70_000
+    assert 2**19 < len(node.cli("logs", flood.id, status=1).stdout) <= 2**20
 
 
 @in_both_isolations
@@ -139,7 +139,11 @@ def test_output_files_are_named_by_task_and_hold_only_the_last_attempt(node, tmp
     job = node.submit(sh(script), array="4-5", retries=1, stdout=path, stderr=path)
     assert job.wait(120).state == "succeeded"
     written = {file.name: file.read_text() for file in (tmp_path / str(job.id)).iterdir()}
-    assert written == {"main-4.txt": "out 2\nerr\n", "main-5.txt": "out 2\nerr\n"}
+    assert written == {
+        f"main-{task}.txt{suffix}": f"out {attempt}\nerr\n"
+        for task in (4, 5)
+        for attempt, suffix in ((1, ".attempt-1"), (2, ""))
+    }
 
 
 def test_a_task_sees_only_its_own_gpus(node, tmp_path):

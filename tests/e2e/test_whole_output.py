@@ -244,3 +244,11 @@ def test_a_task_that_is_revived_after_its_turn_is_read_last_and_fails_run(cluste
         assert run.stdout.read() == b"one\n"
         assert b"ran again after its turn" in run.stderr.read()
     assert run.returncode == 1
+
+
+def test_the_log_of_an_earlier_attempt_that_is_gone_gives_exit_code_1(cluster):
+    cluster.start(n1=1)
+    job = cluster.submit(["sh", "-c", "echo hello; false"], retries=1)
+    job.wait()
+    (cluster.folder / "n1/task-logs/1.out").unlink()
+    assert "is not whole" in cluster.cli("logs", job.id, "--attempt", 1, status=1).stderr

@@ -50,6 +50,7 @@ def watch(partial, monkeypatch, *, written_until):
     partial.write_bytes(bytes(5))
     entry = CacheEntry(Version("ana", "s3://lab/reads", 5, "etag"), "key", partial, 5)
     watcher = SimpleNamespace(fetched_bytes=0, _timeout=1)
+    fetching = SimpleNamespace(note_progress=lambda: None)
     now = 0
 
     async def download():
@@ -66,7 +67,7 @@ def watch(partial, monkeypatch, *, written_until):
 
         monkeypatch.setattr(stager, "time", SimpleNamespace(monotonic=tick))
         monkeypatch.setattr(stager, "_PROGRESS_SECONDS", 0)
-        return await stager.Stager._watch(watcher, done, partial, entry)
+        return await stager.Stager._watch(watcher, fetching, done, partial, entry)
 
     return asyncio.run(download()), watcher.fetched_bytes
 

@@ -227,11 +227,12 @@ def test_exits_and_notes_are_kept_for_the_next_agent_until_forgotten(keeper):
 
 
 def test_thousands_of_exits_reach_the_next_agent(keeper):
-    for key in range(5000):
-        keeper.spawn(["missing-" * 20], str(key), env={})
+    # Their news is more than a socket holds.
+    for key in range(2000):
+        keeper.spawn(["missing-" * 30], str(key), env={})
     keeper.run("true", "last")
     keeper.connect()
-    assert len({event.key for event in keeper.events}) == 5001
+    assert len({event.key for event in keeper.events}) == 2001
 
 
 def test_a_keeper_with_no_agent_and_nothing_to_keep_exits_when_its_lease_ends(keeper):

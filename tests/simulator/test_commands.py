@@ -76,7 +76,7 @@ def test_tasks_that_end_at_one_instant_do_so_in_the_same_order_in_every_process(
     (tmp_path / "capacity.csv").write_text("time,node,cores\n" + nodes)
     (tmp_path / "workload.csv").write_text(HEADER + "".join(f"{n},0,1,,60\n" for n in range(8)))
     script = (
-        "import pathlib; from simulator import engine, scenario; "
+        "import pathlib; from slacktide_simulator import engine, scenario; "
         "from slacktide_simulator.readers import capacity, workload; "
         "run = engine.Simulation(scenario.Scenario("
         "capacity.read_capacity(pathlib.Path('capacity.csv')), "

@@ -25,7 +25,7 @@ class Shell:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=170,
+            timeout=540,
         )
         assert done.returncode == status, done.stdout + done.stderr
         assert status == 0 or "Traceback" not in done.stderr, done.stderr

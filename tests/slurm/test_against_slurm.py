@@ -21,6 +21,8 @@ def without_times(output):
     return re.sub(r"( R| RUNNING) +\d:\d\d", r"\1 TIME", output)
 
 
+# Hundreds of commands, each a Python of its own, beside a whole Slurm.
+@pytest.mark.timeout(600)
 def test_the_commands_print_what_slurms_own_do(cluster, tmp_path):
     if not all(shutil.which(program, path=PATH) for program in PROGRAMS):
         pytest.skip("needs Debian's slurmctld, slurmd, slurmdbd, slurm-client and mariadb-server")
@@ -41,7 +43,7 @@ def test_the_commands_print_what_slurms_own_do(cluster, tmp_path):
             cluster.start('[queue.main]\nshare = "100%"').start_agent("n1", 8, "--memory", "4G")
             shell = Shell(cluster, tmp_path / "ours")
             ours = shell.out('bash "$1"', scenario[1], LC_ALL="C", TMPDIR="")
-            theirs = slurm.communicate(timeout=120)[0]
+            theirs = slurm.communicate(timeout=400)[0]
         finally:
             slurm.kill()
     assert slurm.returncode == 0

@@ -159,9 +159,9 @@ def test_a_job_and_its_output_follow_the_submitters_umask_and_limits(shell):
 
 def test_the_node_corrects_inherited_variables_but_not_assigned_ones(shell):
     show = 'mktemp >/dev/null && echo "$HOSTNAME"'
-    shell.run('sbatch -W -o fixed --wrap "$1"', show, TMPDIR="/absent", HOSTNAME="laptop")
-    shell.run("sbatch -W -o kept --export=ALL,TMPDIR=/absent --wrap 'echo $TMPDIR'")
-    assert (shell.read("fixed"), shell.read("kept")) == (f"{os.uname().nodename}\n", "/absent\n")
+    shell.run('sbatch -W -o fixed --wrap "$1"', show, TMPDIR="/proc/absent", HOSTNAME="laptop")
+    shell.run("sbatch -W -o kept --export=ALL,TMPDIR=/proc/a --wrap 'echo $TMPDIR'")
+    assert (shell.read("fixed"), shell.read("kept")) == (f"{os.uname().nodename}\n", "/proc/a\n")
 
 
 def test_a_script_that_exports_nothing_gets_what_a_login_sets(shell):

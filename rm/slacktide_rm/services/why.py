@@ -28,13 +28,13 @@ async def explain_job(
     runtime: Runtime, request: pb.ExplainRequest, among: Indices, caller: Identity
 ) -> pb.ExplainResponse:
     asker = await as_asker(caller)
+    job = lookup.current_record(runtime, request.job)
     explanations: list[TaskExplanation] = []
     if manager := runtime.cluster.jobs.managers.get(request.job):
         explanations += tasks.unended(
             runtime.cluster, manager, request.filter.stage, among, runtime.now(), asker
         )
     over, chosen, stages = await runtime.read(lambda reader: _ended(reader, request, among))
-    job = lookup.current_record(runtime, request.job)
     deleted = None
     if job.blocked_on and job.state.ended:
         deleted = await runtime.read(lambda reader: _deleted_upstream(reader, job))
