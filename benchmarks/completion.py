@@ -11,6 +11,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
+from benchmarks.markdown import table
+from benchmarks.parts import run_parts
+from slacktide._formats.units import format_duration
 from slacktide_scheduler.settings import Order
 from slacktide_simulator import charts
 from slacktide_simulator.fitting import fit
@@ -23,10 +26,6 @@ from slacktide_simulator.readers.workload import read_workload
 from slacktide_simulator.report import PLACEMENT_COLOURS
 from slacktide_simulator.scenario import Scenario, pool_of
 from slacktide_simulator.traces import Workload
-
-from benchmarks.markdown import table
-from benchmarks.parts import run_parts
-from slacktide._formats.units import format_duration
 
 DATA = Path(os.environ.get("SLACKTIDE_TEST_DATA", ""))
 PLOT = Path(__file__).parent.parent / "docs" / "completion.svg"

@@ -18,13 +18,13 @@ from itertools import cycle
 
 import click
 from msgspec import msgpack
-from slacktide_jobmanager.records import JobRecord, StageRecord, StoryStep, Task
 
 from benchmarks.markdown import table
 from benchmarks.speed import swarm
 from benchmarks.speed.agents import allow_many_files, joined_swarm
 from benchmarks.speed.rig import TRUE, cpu_seconds, resident_mib, scratch_cluster
 from slacktide import JobState, TaskState
+from slacktide_jobmanager.records import JobRecord, StageRecord, StoryStep, Task
 from tests.harness import LiveCluster, eventually
 from tests.web.client import Visitor, new_link
 

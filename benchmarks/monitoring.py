@@ -8,6 +8,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.markdown import table
+from slacktide import JobSpec, StageSpec
+from slacktide._host.log_options import chosen
+from slacktide._host.logging import configure_logging
+from slacktide._protocol.messages import AttemptReport, Capacity, Ending, EndKind, Hello, Report
 from slacktide_jobmanager.records import JobRecord
 from slacktide_rm import config
 from slacktide_rm.command import GC_THRESHOLDS
@@ -16,12 +21,6 @@ from slacktide_rm.journal import Journal, usage
 from slacktide_rm.monitoring.monitor import Monitor
 from slacktide_rm.runtime import Runtime
 from slacktide_scheduler.model.routing import Submitter
-
-from benchmarks.markdown import table
-from slacktide import JobSpec, StageSpec
-from slacktide._host.log_options import chosen
-from slacktide._host.logging import configure_logging
-from slacktide._protocol.messages import AttemptReport, Capacity, Ending, EndKind, Hello, Report
 
 _NODES, _JOBS, _TINY_TASKS = 10_000, 100_000, 15_000
 _ENDED_JOBS, _USERS = 1_000_000, 50

@@ -20,6 +20,8 @@ from pathlib import Path
 from statistics import median
 from xml.etree import ElementTree
 
+from benchmarks.markdown import table
+from slacktide.spec import JobSpec, StageSpec
 from slacktide_rm.command import GC_THRESHOLDS
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.records import CapacityChange, NodeRecord, Snapshot
@@ -33,9 +35,6 @@ from slacktide_simulator.clock import VirtualClock
 from slacktide_simulator.generate import DAY, HOUR, generate_capacity
 from slacktide_simulator.outcome import SimulationResult
 from slacktide_simulator.traces import Step
-
-from benchmarks.markdown import table
-from slacktide.spec import JobSpec, StageSpec
 
 PLOT = Path(__file__).parent.parent / "docs" / "placing.svg"
 GIB = 2**30

@@ -10,14 +10,14 @@ import time
 from statistics import fmean
 
 import click
-from slacktide_simulator.engine import simulate
-from slacktide_simulator.scenario import Scenario
-from slacktide_simulator.traces import CapacityTrace, Step, TraceJob, TraceStage, Workload
 
 import slacktide
 from benchmarks.markdown import table
 from benchmarks.speed.rig import scratch_cluster
 from slacktide.results import JobStatus
+from slacktide_simulator.engine import simulate
+from slacktide_simulator.scenario import Scenario
+from slacktide_simulator.traces import CapacityTrace, Step, TraceJob, TraceStage, Workload
 from tests.harness import LiveCluster
 
 TOLERANCE = 0.10

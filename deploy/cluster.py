@@ -81,9 +81,8 @@ def down(volumes: bool) -> None:
 @click.option("--speed", type=float, default=1.0, help="How many times faster than it happened.")
 def replay(trace: Path, speed: float) -> None:
     """Set the agents' CPU limits as TRACE says, which is CSV: time,node,cores."""
-    from slacktide_simulator.readers.capacity import read_capacity
-
     from deploy.replay import replay
+    from slacktide_simulator.readers.capacity import read_capacity
 
     if not 0 < speed < math.inf:
         raise InvalidInput("--speed must be a number above 0, like 60")

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import click
-from slacktide_simulator.traces import CapacityTrace, Step
 
 from deploy import engine
 from slacktide._formats.units import format_cores
 from slacktide.errors import Refused
+from slacktide_simulator.traces import CapacityTrace, Step
 
 # To Docker 0 means no limit, and an agent needs a little CPU to freeze its tasks.
 _LEAST_MILLICORES = 100

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+
 from slacktide_nodeagent.keeper import cgroup_mounts, cgroup_pool, delegation, lockfile, procfs
 
 

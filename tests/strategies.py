@@ -3,6 +3,7 @@
 import os
 
 from hypothesis import strategies as st
+
 from slacktide_scheduler.settings import (
     Absolute,
     Fraction,
@@ -12,7 +13,6 @@ from slacktide_scheduler.settings import (
     QueueSettings,
     Weight,
 )
-
 from tests.virtual import GIB
 
 

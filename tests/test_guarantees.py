@@ -3,6 +3,12 @@
 from pathlib import Path
 
 import pytest
+
+from slacktide._formats import bundles, indices, job_rules, toml, workbook
+from slacktide._formats.units import counted
+from slacktide._formats.units import format_size as size
+from slacktide._slurm.script import MAX_SCRIPT_BYTES
+from slacktide._submit import sheets
 from slacktide_acquirer.config import MAX_NODES
 from slacktide_jobmanager import estimates, records, stage
 from slacktide_nodeagent.config import AgentSettings
@@ -16,12 +22,6 @@ from slacktide_rm.core.jobs import quota
 from slacktide_rm.core.nodes import fault_evidence, membership
 from slacktide_rm.journal import files
 from slacktide_rm.services import lookup, streams, submission
-
-from slacktide._formats import bundles, indices, job_rules, toml, workbook
-from slacktide._formats.units import counted
-from slacktide._formats.units import format_size as size
-from slacktide._slurm.script import MAX_SCRIPT_BYTES
-from slacktide._submit import sheets
 
 PAGE = (Path(__file__).parents[1] / "docs/guarantees.md").read_text()
 AGENT = AgentSettings()

@@ -16,6 +16,16 @@ from typing import NamedTuple
 
 import msgspec
 import pytest
+
+from slacktide._formats import bundles, indices, units
+from slacktide._host import home
+from slacktide._rpc import invite
+from slacktide._slurm import hostlist
+from slacktide._slurm import request as slurm_request
+from slacktide._slurm import script as slurm_script
+from slacktide._slurm import values as slurm_values
+from slacktide._submit import prepare, sheets
+from slacktide.errors import SlacktideError
 from slacktide_acquirer import config as acquirer_config
 from slacktide_acquirer import store
 from slacktide_acquirer.providers import last_words
@@ -31,16 +41,6 @@ from slacktide_rm.config.yarn import import_yarn
 from slacktide_rm.services.lookup import page_numbers
 from slacktide_simulator.readers.capacity import read_capacity
 from slacktide_simulator.readers.workload import read_workload
-
-from slacktide._formats import bundles, indices, units
-from slacktide._host import home
-from slacktide._rpc import invite
-from slacktide._slurm import hostlist
-from slacktide._slurm import request as slurm_request
-from slacktide._slurm import script as slurm_script
-from slacktide._slurm import values as slurm_values
-from slacktide._submit import prepare, sheets
-from slacktide.errors import SlacktideError
 from tests.nodeagent import metadata
 from tests.nodeagent.test_capacity import V1, V2, host_with
 from tests.simulator.test_readers import SWF, WORKLOAD, workflow

@@ -3,6 +3,10 @@
 import contextlib
 
 import msgspec
+
+from slacktide._formats.indices import parse_selection
+from slacktide._protocol.messages import Capacity, Ending, EndKind, Hello, Report
+from slacktide.spec import JobSpec, StageSpec
 from slacktide_jobmanager.manager import NewLimits
 from slacktide_jobmanager.records import StoredJob
 from slacktide_jobmanager.stage import UNSUCCESSFUL
@@ -13,10 +17,6 @@ from slacktide_scheduler.decisions import Grant
 from slacktide_scheduler.invariants import validate_decisions
 from slacktide_scheduler.model.routing import Submitter
 from slacktide_scheduler.settings import Policy, QueueSettings
-
-from slacktide._formats.indices import parse_selection
-from slacktide._protocol.messages import Capacity, Ending, EndKind, Hello, Report
-from slacktide.spec import JobSpec, StageSpec
 from tests.virtual_agent import Agent
 
 GIB = 2**30

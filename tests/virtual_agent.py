@@ -3,12 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 
+from slacktide._protocol.messages import AttemptReport, Ending, EndKind, Launch, Welcome
 from slacktide_nodeagent.core import instructions
 from slacktide_nodeagent.core.attempt import Holding
 from slacktide_nodeagent.core.node import Inheritance, NodeCore
 from slacktide_scheduler.model.resources import CORES, MEMORY
-
-from slacktide._protocol.messages import AttemptReport, Ending, EndKind, Launch, Welcome
 
 
 @dataclass

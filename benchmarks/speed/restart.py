@@ -7,18 +7,18 @@ import time
 from collections.abc import Iterator
 
 from msgspec import structs
-from slacktide_jobmanager.records import JobChanges
-from slacktide_rm import config
-from slacktide_rm.core.cluster import Cluster
-from slacktide_rm.core.instructions import AddressedOrders
-from slacktide_rm.journal import Journal
-from slacktide_scheduler.model.routing import Submitter
 
 from benchmarks.speed.rig import TRUE, resident_mib, scratch_cluster
 from benchmarks.speed.table import AtMost, Row
 from slacktide import JobSpec, StageSpec, TaskState
 from slacktide._protocol.messages import AttemptReport, Capacity, Ending, EndKind, Hello, Report
 from slacktide.api.v1 import jobs_pb2, jobs_pb2_grpc
+from slacktide_jobmanager.records import JobChanges
+from slacktide_rm import config
+from slacktide_rm.core.cluster import Cluster
+from slacktide_rm.core.instructions import AddressedOrders
+from slacktide_rm.journal import Journal
+from slacktide_scheduler.model.routing import Submitter
 from tests.harness import LiveCluster
 
 _CORES_PER_NODE = 100

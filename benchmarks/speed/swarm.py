@@ -15,12 +15,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from slacktide_nodeagent.cadence import in_step
-
 from benchmarks.speed.wire import Stream, tls_context
 from slacktide._host.home import NODE_FILE, load_credentials
 from slacktide._version import __version__
 from slacktide.api.v1 import agents_pb2 as pb
+from slacktide_nodeagent.cadence import in_step
 
 CORES = 4
 _CAPACITY = pb.Capacity(millicores=1000 * CORES, memory_bytes=16 * 2**30)

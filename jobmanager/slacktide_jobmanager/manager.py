@@ -7,12 +7,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
-from slacktide_scheduler.model.queues import Queue
-from slacktide_scheduler.model.resources import Shape, tally
-from slacktide_scheduler.model.work import JobEntry, Request
-from slacktide_scheduler.scheduler import Scheduler
-from slacktide_scheduler.settings import Policy
-
 from slacktide._formats.indices import Indices, parse_selection
 from slacktide.spec import JobState, OnShrink, StageSpec, TaskState
 from slacktide_jobmanager.estimates import Estimates
@@ -29,6 +23,11 @@ from slacktide_jobmanager.records import (
     Task,
 )
 from slacktide_jobmanager.stage import Stage, new_stage_record
+from slacktide_scheduler.model.queues import Queue
+from slacktide_scheduler.model.resources import Shape, tally
+from slacktide_scheduler.model.work import JobEntry, Request
+from slacktide_scheduler.scheduler import Scheduler
+from slacktide_scheduler.settings import Policy
 
 ALL_TASKS = parse_selection("")
 

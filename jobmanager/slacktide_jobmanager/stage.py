@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import starmap
 
-from slacktide_scheduler.model.work import Request
-
 from slacktide._formats.indices import Indices
 from slacktide._formats.job_rules import stage_indices
 from slacktide.spec import StageSpec, TaskState
@@ -23,6 +21,7 @@ from slacktide_jobmanager.records import (
     Task,
     Unstarted,
 )
+from slacktide_scheduler.model.work import Request
 
 UNSUCCESSFUL = (TaskState.FAILED, TaskState.CANCELLED, TaskState.LOST)
 _STORY_LENGTH = 20

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
 import structlog
-from slacktide_jobmanager.records import JobRecord
 
 from slacktide._host.alarm import Alarm
 from slacktide.errors import SlacktideError, Unreachable
+from slacktide_jobmanager.records import JobRecord
 from slacktide_rm.config import ServerConfig
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.instructions import Instructions

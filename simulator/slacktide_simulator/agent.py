@@ -4,9 +4,6 @@ import bisect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from slacktide_rm.core.cluster import Cluster
-from slacktide_scheduler.model.victims import Tenant, victims
-
 from slacktide._formats.units import MAX_BYTES
 from slacktide._protocol.messages import (
     NO_HOLDS,
@@ -21,6 +18,8 @@ from slacktide._protocol.messages import (
     Orders,
     Report,
 )
+from slacktide_rm.core.cluster import Cluster
+from slacktide_scheduler.model.victims import Tenant, victims
 from slacktide_simulator.clock import Turn, VirtualClock
 from slacktide_simulator.outcome import Forecast, SimulationResult
 from slacktide_simulator.traces import Step

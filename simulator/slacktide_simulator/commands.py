@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-from slacktide_acquirer.policy import Rule
-from slacktide_scheduler.settings import Order, PlacementName
 
 from slacktide._cli.output import json_option
 from slacktide.spec import OnShrink
+from slacktide_acquirer.policy import Rule
+from slacktide_scheduler.settings import Order, PlacementName
 from slacktide_simulator.scenario import ORACLE
 from slacktide_simulator.traces import MAX_NODES
 

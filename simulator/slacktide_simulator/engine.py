@@ -6,18 +6,17 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from slacktide_jobmanager.records import JobRecord
-from slacktide_rm.core.cluster import Cluster
-from slacktide_scheduler.decisions import Grant
-from slacktide_scheduler.model.routing import Submitter, find_leaf
-from slacktide_scheduler.placement import PlacementFactory
-
 from slacktide._formats.job_rules import MAX_NAME
 from slacktide._formats.text import printable
 from slacktide._formats.units import counted, format_cores, format_duration
 from slacktide._protocol.messages import Launch
 from slacktide.errors import InvalidInput, Refused, SlacktideError
 from slacktide.spec import JobSpec, JobState, StageSpec
+from slacktide_jobmanager.records import JobRecord
+from slacktide_rm.core.cluster import Cluster
+from slacktide_scheduler.decisions import Grant
+from slacktide_scheduler.model.routing import Submitter, find_leaf
+from slacktide_scheduler.placement import PlacementFactory
 from slacktide_simulator.agent import SimulatedAgent, World
 from slacktide_simulator.clock import Turn, VirtualClock
 from slacktide_simulator.market import Market

@@ -5,8 +5,6 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from slacktide_scheduler.settings import LONG_QUEUE, SHORT_QUEUE
-
 from slacktide._cli.output import remark
 from slacktide._client.job import Job
 from slacktide._formats.dates import parse_span
@@ -18,6 +16,7 @@ from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import InvalidInput, NotFound
 from slacktide.spec import JobState
+from slacktide_scheduler.settings import LONG_QUEUE, SHORT_QUEUE
 from slacktide_simulator.progress import progress
 from slacktide_simulator.readers import capacity, tasks
 from slacktide_simulator.readers.records import FORMULA

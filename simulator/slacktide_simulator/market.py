@@ -6,7 +6,6 @@ import random
 
 from slacktide_acquirer.policy import Pool, PoolSettings, Sighting
 from slacktide_rm.core.records import Drain
-
 from slacktide_simulator.agent import SimulatedAgent, World
 from slacktide_simulator.clock import Turn
 from slacktide_simulator.generate import DAY, HOUR

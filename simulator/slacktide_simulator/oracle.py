@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from slacktide_scheduler.model.nodes import Mask, Node, NodeTable
 from slacktide_scheduler.model.work import Request
 from slacktide_scheduler.placement import Choice
-
 from slacktide_simulator.traces import Step
 
 # Tasks run somewhat longer than their estimates about half the time.

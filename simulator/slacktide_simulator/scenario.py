@@ -3,10 +3,9 @@
 import dataclasses
 from dataclasses import dataclass
 
+from slacktide.spec import OnShrink
 from slacktide_acquirer.policy import PoolSettings, Rule
 from slacktide_scheduler.settings import Order, PlacementName, Policy
-
-from slacktide.spec import OnShrink
 from slacktide_simulator.traces import CapacityTrace, Workload
 
 ORACLE = "oracle"

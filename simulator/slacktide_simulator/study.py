@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from slacktide_rm.config.server import load
-
 from slacktide._cli.output import print_json, print_table, remark, say, warn
 from slacktide._formats.text import printable
 from slacktide._formats.units import counted
 from slacktide.errors import InvalidInput
+from slacktide_rm.config.server import load
 from slacktide_simulator import report
 from slacktide_simulator.engine import simulate
 from slacktide_simulator.fitting import fit

@@ -6,7 +6,6 @@ import sys
 
 from slacktide_acquirer import store
 from slacktide_acquirer.policy import Pool
-
 from tests.acquirer import cloud
 from tests.harness import eventually
 

@@ -1,10 +1,10 @@
 """What the RM tells an acquirer: the nodes that waiting tasks could use, and each node's work."""
 
 import pytest
-from slacktide_scheduler.reports.shortfall import NodeKind, Shortfall, shortfall
-from slacktide_scheduler.settings import Absolute, Fraction, QueueSettings
 
 from slacktide.errors import Refused
+from slacktide_scheduler.reports.shortfall import NodeKind, Shortfall, shortfall
+from slacktide_scheduler.settings import Absolute, Fraction, QueueSettings
 from tests.virtual import GIB, cluster_of
 
 FOUR_CORES = NodeKind({"cores": 4_000, "memory": 16 * GIB}, {})

@@ -3,6 +3,7 @@
 import msgspec
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+
 from slacktide_acquirer.calls import MAX_AT_ONCE
 from slacktide_acquirer.config import NodeSettings, Settings
 from slacktide_acquirer.events import (

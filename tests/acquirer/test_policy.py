@@ -4,6 +4,7 @@ import itertools
 import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
+
 from slacktide_acquirer.policy import MemberPhase, Pool, PoolSettings, Rule, Sighting
 
 HOUR = 3600.0

@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from slacktide.errors import InvalidInput, Refused
 from slacktide_acquirer import config, store
 from slacktide_acquirer.providers import InDoubt, ProviderError
 from slacktide_acquirer.providers.command import CommandProvider
 from slacktide_acquirer.state import Machine, ProvidedNode
-
-from slacktide.errors import InvalidInput, Refused
 
 MANUAL = (Path(__file__).parents[2] / "docs/operating/pool.md").read_text()
 DOCKER = 'docker.image = "slacktide"'

@@ -14,6 +14,14 @@ from pathlib import Path
 
 from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
+
+import slacktide
+from slacktide import _slurm, results
+from slacktide._cli.main import cli
+from slacktide._host import logging
+from slacktide._host.home import Credentials
+from slacktide._submit import jobfile
+from slacktide.api import v1
 from slacktide_acquirer import config as acquirer_config
 from slacktide_acquirer.queries import Intent
 from slacktide_acquirer.report import PoolReport
@@ -25,14 +33,6 @@ from slacktide_rm.journal import Journal
 from slacktide_rm.monitoring.monitor import Monitor
 from slacktide_rm.runtime import Runtime
 from slacktide_simulator import export
-
-import slacktide
-from slacktide import _slurm, results
-from slacktide._cli.main import cli
-from slacktide._host import logging
-from slacktide._host.home import Credentials
-from slacktide._submit import jobfile
-from slacktide.api import v1
 from tests.compatibility import describe
 
 ROOT = Path(__file__).parents[2]

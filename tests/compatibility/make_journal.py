@@ -15,9 +15,9 @@ from pathlib import Path
 
 import click
 import msgspec
-from slacktide_rm.access.tokens import Identity
 
 from slacktide import Client, JobSpec, Sheet, StageSpec, __version__
+from slacktide_rm.access.tokens import Identity
 from tests.harness import MARK, LiveCluster, eventually
 
 FOLDER = Path(__file__).with_name("journals")

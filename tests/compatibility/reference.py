@@ -11,13 +11,13 @@ from pathlib import Path
 import click
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
-from slacktide_acquirer import config as acquirer_config
-from slacktide_nodeagent.config import AgentSettings
-from slacktide_rm.config import keys, writing
 
 from slacktide._cli.main import cli
 from slacktide._formats.toml import Duration, Size
 from slacktide._submit import jobfile
+from slacktide_acquirer import config as acquirer_config
+from slacktide_nodeagent.config import AgentSettings
+from slacktide_rm.config import keys, writing
 from tests.compatibility import areas, describe
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference.md"

@@ -1,9 +1,9 @@
 import msgspec
 import pytest
-from slacktide_rm import config
-from slacktide_rm.config.keys import FileTable, QueueTable, SchedulingTable
 
 from slacktide._formats.toml import Duration
+from slacktide_rm import config
+from slacktide_rm.config.keys import FileTable, QueueTable, SchedulingTable
 from tests.compatibility.reference import PAGE, key_rows, page
 
 

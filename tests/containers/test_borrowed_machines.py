@@ -1,7 +1,6 @@
 """Container tasks on workstations and spot machines."""
 
 from slacktide_nodeagent.capacity.usage import UsageProbe
-
 from tests.harness import eventually
 from tests.nodeagent.metadata import serving
 

@@ -3,6 +3,10 @@
 from pathlib import Path
 
 import pytest
+
+from deploy.replay import cast, millicores_at
+from slacktide._submit.prepare import prepare
+from slacktide.errors import InvalidInput, Refused
 from slacktide_acquirer import config as acquirer_config
 from slacktide_nodeagent import config as agent_config
 from slacktide_nodeagent.containers import engine
@@ -15,10 +19,6 @@ from slacktide_nodeagent.containers.policy import (
 )
 from slacktide_rm import config as server_config
 from slacktide_simulator.traces import Step
-
-from deploy.replay import cast, millicores_at
-from slacktide._submit.prepare import prepare
-from slacktide.errors import InvalidInput, Refused
 
 DIGEST = "sha256:" + "a" * 64
 

@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
+
 from slacktide_nodeagent.containers import runner
 from slacktide_nodeagent.keeper.protocol import Exited
 from slacktide_nodeagent.oom_cause import excused

@@ -13,8 +13,8 @@ import uuid
 from pathlib import Path
 
 import pytest
-from slacktide_nodeagent.keeper.cgroup import remove_tree
 
+from slacktide_nodeagent.keeper.cgroup import remove_tree
 from tests.harness import SLACKTIDE, eventually
 from tests.nodeagent.probes import (
     GATE,

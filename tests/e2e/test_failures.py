@@ -8,9 +8,9 @@ import threading
 
 import psutil
 import pytest
-from slacktide_rm.core.nodes.fault_evidence import FAILURES_TO_DOUBT
 
 from slacktide.api.v1 import jobs_pb2, jobs_pb2_grpc
+from slacktide_rm.core.nodes.fault_evidence import FAILURES_TO_DOUBT
 from tests.harness import eventually
 from tests.nodeagent.probes import GATE, alive, finished, output, recorded, task_of
 

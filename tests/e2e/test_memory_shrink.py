@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from slacktide_nodeagent.capacity.gauge import offered_of
 
+from slacktide_nodeagent.capacity.gauge import offered_of
 from tests import cgroups
 from tests.harness import eventually
 from tests.nodeagent.probes import GATE, finished, recorded

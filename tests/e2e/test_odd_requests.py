@@ -9,15 +9,15 @@ from itertools import islice
 
 import grpc
 import pytest
-import slacktide_rm.server  # noqa: F401  (loads the descriptors of every service)
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor import FieldDescriptor as Field
-from slacktide_rm.access.guard import ROLES
 
+import slacktide_rm.server  # noqa: F401  (loads the descriptors of every service)
 from slacktide import __version__
 from slacktide._host.home import load_credentials
 from slacktide.errors import AccessDenied, InvalidInput, Refused
 from slacktide.spec import JobSpec, StageSpec
+from slacktide_rm.access.guard import ROLES
 from tests.harness import LiveCluster
 
 ROUNDS = 60

@@ -9,15 +9,15 @@ import sqlite3
 
 import pytest
 from msgspec.msgpack import decode, encode
+
+import slacktide
+from slacktide.errors import Refused
+from slacktide.spec import JobSpec, StageSpec
 from slacktide_jobmanager.records import JobChanges
 from slacktide_rm.config import ServerConfig
 from slacktide_rm.core.instructions import Changes
 from slacktide_rm.journal import Journal, Reader, copying
 from slacktide_rm.journal.schema import TABLES
-
-import slacktide
-from slacktide.errors import Refused
-from slacktide.spec import JobSpec, StageSpec
 from tests.compatibility.make_journal import FOLDER
 from tests.harness import eventually
 from tests.nodeagent.probes import output

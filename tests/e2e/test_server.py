@@ -15,9 +15,9 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
-from slacktide_rm.journal import Journal
 
 from slacktide.errors import IncompleteOutput, NotFound, Refused, SlacktideError
+from slacktide_rm.journal import Journal
 from tests.harness import SLACKTIDE, eventually
 
 UNTIL_GO = "echo started >> runs; until [ -e go ]; do sleep 0.05; done; echo done"

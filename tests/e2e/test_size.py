@@ -6,13 +6,13 @@ import threading
 
 import grpc
 import pytest
-from slacktide_rm.services import streams
 
 from slacktide._formats.job_rules import MAX_JOB_BYTES
 from slacktide._host.home import load_credentials
 from slacktide._version import __version__
 from slacktide.api.v1 import agents_pb2, agents_pb2_grpc, jobs_pb2, jobs_pb2_grpc
 from slacktide.errors import Unreachable
+from slacktide_rm.services import streams
 from tests.harness import eventually
 
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from slacktide_nodeagent.keeper.delegation import LEAF
 
 FOLDER = Path(__file__).parents[2] / "deploy" / "systemd"

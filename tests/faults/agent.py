@@ -3,14 +3,13 @@
 import math
 from dataclasses import replace
 
+from slacktide._protocol import wire
+from slacktide._protocol.messages import Capacity, EvictionNotice, Hello
+from slacktide._version import __version__
 from slacktide_nodeagent.core.instructions import Eviction, Fetch, Reconnect, Release, Start
 from slacktide_nodeagent.core.node import NodeCore
 from slacktide_nodeagent.keeper.protocol import LeaseEnded, Started, Waiting
 from slacktide_nodeagent.keeper_link import SILENT_SECONDS
-
-from slacktide._protocol import wire
-from slacktide._protocol.messages import Capacity, EvictionNotice, Hello
-from slacktide._version import __version__
 from tests.faults.keeper import GRACE_SECONDS
 from tests.faults.world import Life, Pipe
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from slacktide._protocol.messages import AttemptReport, Ending, EndKind, Launch
 from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase
 from slacktide_nodeagent.core.instructions import (
     ForgetAttempts,
@@ -16,8 +17,6 @@ from slacktide_nodeagent.core.instructions import (
 from slacktide_nodeagent.core.node import Inheritance
 from slacktide_nodeagent.keeper.guard import OVERDUE_STEPS, STEP_SECONDS
 from slacktide_nodeagent.keeper.protocol import LeaseEnded, Started, Waiting
-
-from slacktide._protocol.messages import AttemptReport, Ending, EndKind, Launch
 from tests.faults.world import Life
 
 GRACE_SECONDS = 1.5

@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass, field
 
 from slacktide_scheduler.passes.convoys import TINY_SECONDS
-
 from tests.faults.agent import Agent
 from tests.faults.keeper import Keeper
 from tests.faults.world import Life, Pipe

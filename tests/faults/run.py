@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 from slacktide_scheduler.settings import Order, PlacementName, Policy, QueueSettings
-
 from tests.faults.laws import Broken, Laws
 from tests.faults.machine import FULL_SIZE, GIB, Machine, Network
 from tests.faults.server import Server

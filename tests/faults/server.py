@@ -4,13 +4,12 @@ import contextlib
 import math
 from dataclasses import dataclass, field
 
+from slacktide._protocol import wire
+from slacktide.errors import Unreachable
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.invariants import validate
 from slacktide_rm.journal import Journal, JournalError, Reader
 from slacktide_scheduler.invariants import validate_decisions
-
-from slacktide._protocol import wire
-from slacktide.errors import Unreachable
 from tests.faults.world import Life
 
 _BROKEN_STATEMENT = ("INSERT INTO nowhere VALUES (?)", [(1,)])

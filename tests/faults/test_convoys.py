@@ -3,13 +3,13 @@
 import contextlib
 
 import pytest
+
+from slacktide._formats.indices import parse_selection
+from slacktide.spec import JobSpec, OnShrink, StageSpec, TaskState
 from slacktide_nodeagent.core.convoys import LATE_SECONDS
 from slacktide_nodeagent.core.instructions import Eviction
 from slacktide_rm.core.explain import tasks
 from slacktide_scheduler.settings import Absolute, Fraction, Order, Policy, QueueSettings
-
-from slacktide._formats.indices import parse_selection
-from slacktide.spec import JobSpec, OnShrink, StageSpec, TaskState
 from tests.faults.laws import Laws
 from tests.faults.machine import GIB, Machine, Network
 from tests.faults.server import Server

@@ -9,10 +9,10 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+
 from slacktide_nodeagent.core.attempts import HeldAttempts
 from slacktide_nodeagent.core.lease import NodeLease
 from slacktide_rm.core.nodes import membership
-
 from tests.faults.laws import Broken, Laws
 from tests.faults.run import FAULTS, run
 from tests.faults.server import Server

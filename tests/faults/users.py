@@ -3,14 +3,13 @@
 import contextlib
 from dataclasses import replace
 
+from slacktide._formats.indices import parse_selection
+from slacktide.errors import Refused
+from slacktide.spec import JobSpec, OnShrink, StageSpec
 from slacktide_jobmanager.manager import ALL_TASKS, NewLimits
 from slacktide_jobmanager.stage import UNSUCCESSFUL
 from slacktide_rm.core.records import Drain
 from slacktide_scheduler.model.routing import Submitter
-
-from slacktide._formats.indices import parse_selection
-from slacktide.errors import Refused
-from slacktide.spec import JobSpec, OnShrink, StageSpec
 from tests.faults.machine import GIB
 
 ANN = Submitter("ann", max_priority=5)

@@ -1,6 +1,6 @@
 import pytest
-from slacktide_jobmanager import estimates
 
+from slacktide_jobmanager import estimates
 from tests.virtual import cluster_of
 
 

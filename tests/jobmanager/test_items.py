@@ -2,11 +2,10 @@
 
 import contextlib
 
+from slacktide.spec import JobSpec, Sheet
 from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_rm.journal import Journal, Reader
 from slacktide_scheduler.model.routing import Submitter
-
-from slacktide.spec import JobSpec, Sheet
 from tests.virtual import cluster_of, stage
 
 

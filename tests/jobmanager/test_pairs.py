@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from slacktide_jobmanager.records import Cause, Reason
-from slacktide_jobmanager.stage import from_runs
-from slacktide_rm.core.explain import tasks as explain
-from slacktide_rm.journal import Journal, Reader
 
 from slacktide._formats.indices import parse_array, parse_selection
 from slacktide._protocol.messages import EndKind
 from slacktide.errors import InvalidInput
 from slacktide.spec import Sheet
+from slacktide_jobmanager.records import Cause, Reason
+from slacktide_jobmanager.stage import from_runs
+from slacktide_rm.core.explain import tasks as explain
+from slacktide_rm.journal import Journal, Reader
 from tests.virtual import cluster_of, stage
 
 SHEET = Sheet(columns=("BATCH", "SAMPLE"), rows=(("x", "007"), ("x", "b"), ("y", "c")))

@@ -1,11 +1,11 @@
 """Automatic retries, and `retry`."""
 
 import pytest
-from slacktide_jobmanager.manager import NewLimits
-from slacktide_scheduler.settings import QueueSettings
 
 from slacktide._protocol.messages import EndKind
 from slacktide.errors import InvalidInput, Refused
+from slacktide_jobmanager.manager import NewLimits
+from slacktide_scheduler.settings import QueueSettings
 from tests.virtual import GIB, cluster_of, stage
 
 

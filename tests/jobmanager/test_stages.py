@@ -1,9 +1,9 @@
 """Arrays, inputs, stages and jobs that come after others."""
 
 import pytest
-from slacktide_jobmanager.records import Reason
 
 from slacktide.errors import InvalidInput, NotFound
+from slacktide_jobmanager.records import Reason
 from tests.virtual import cluster_of, stage
 
 

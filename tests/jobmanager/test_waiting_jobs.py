@@ -3,13 +3,13 @@
 import contextlib
 
 import pytest
-from slacktide_rm.core.explain import tasks
-from slacktide_rm.journal import Journal
-from slacktide_scheduler.model.routing import Submitter
 
 from slacktide._formats.indices import parse_selection
 from slacktide.errors import NotFound
 from slacktide.spec import JobSpec
+from slacktide_rm.core.explain import tasks
+from slacktide_rm.journal import Journal
+from slacktide_scheduler.model.routing import Submitter
 from tests.virtual import cluster_of, stage
 
 

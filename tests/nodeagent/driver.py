@@ -8,8 +8,8 @@ import subprocess
 import sys
 
 import psutil
-from slacktide_nodeagent.keeper import protocol as p
 
+from slacktide_nodeagent.keeper import protocol as p
 from tests import cgroups
 from tests.harness import eventually
 

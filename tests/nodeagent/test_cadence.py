@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
 from slacktide_nodeagent.cadence import in_step
 
 DATE = 1_800_000_000

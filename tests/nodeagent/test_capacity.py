@@ -2,13 +2,13 @@ import asyncio
 import os
 
 import pytest
+from structlog.testing import capture_logs
+
+from slacktide.errors import InvalidInput
 from slacktide_nodeagent.capacity.gauge import Gauge
 from slacktide_nodeagent.capacity.host import Host
 from slacktide_nodeagent.capacity.network import NetworkMeter
 from slacktide_nodeagent.config import AgentSettings
-from structlog.testing import capture_logs
-
-from slacktide.errors import InvalidInput
 
 GIB = 2**30
 ALL = set(range(64))

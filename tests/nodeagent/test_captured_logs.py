@@ -1,6 +1,7 @@
 import os
 
 import pytest
+
 from slacktide_nodeagent.keeper import listener
 from slacktide_nodeagent.keeper.capture import Capture
 from slacktide_nodeagent.keeper.poller import Poller

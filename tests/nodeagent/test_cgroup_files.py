@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+
 from slacktide_nodeagent.keeper import delegation
 from slacktide_nodeagent.keeper.cgroup import V2
 from slacktide_nodeagent.keeper.cgroup_pool import PooledCgroup

@@ -5,10 +5,10 @@ import sys
 import uuid
 
 import pytest
+
 from slacktide_nodeagent.keeper import procfs
 from slacktide_nodeagent.keeper import protocol as p
 from slacktide_nodeagent.keeper.delegation import LEAF
-
 from tests import cgroups
 from tests.harness import eventually
 from tests.nodeagent.driver import ISOLATIONS, driven

@@ -3,19 +3,6 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase
-from slacktide_nodeagent.core.instructions import (
-    Eviction,
-    Fetch,
-    ForgetAttempts,
-    Reconnect,
-    Release,
-    RenewLease,
-    Start,
-    StopAttempt,
-    UpdateHolding,
-)
-from slacktide_nodeagent.core.node import Inheritance, NodeCore
 
 from slacktide._protocol.messages import (
     AttemptUsage,
@@ -29,6 +16,19 @@ from slacktide._protocol.messages import (
     Orders,
     Welcome,
 )
+from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase
+from slacktide_nodeagent.core.instructions import (
+    Eviction,
+    Fetch,
+    ForgetAttempts,
+    Reconnect,
+    Release,
+    RenewLease,
+    Start,
+    StopAttempt,
+    UpdateHolding,
+)
+from slacktide_nodeagent.core.node import Inheritance, NodeCore
 from tests.nodeagent.launches import template
 
 LEASE = 60

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from fsspec.implementations.local import LocalFileSystem
+
 from slacktide_nodeagent.inputs import fetcher, stager
 from slacktide_nodeagent.inputs.cache import CacheEntry, Version
 from slacktide_nodeagent.inputs.fetchers import FetchFailed

@@ -7,9 +7,9 @@ import signal
 import time
 
 import pytest
+
 from slacktide_nodeagent.keeper import protocol as p
 from slacktide_nodeagent.keeper.tasks import SHUTDOWN_SECONDS
-
 from tests import cgroups
 from tests.harness import eventually
 from tests.nodeagent.driver import ISOLATIONS, driven

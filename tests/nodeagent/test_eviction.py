@@ -4,13 +4,13 @@ import asyncio
 import signal
 
 import pytest
+
+from slacktide._protocol.messages import EndKind
+from slacktide.errors import InvalidInput
 from slacktide_nodeagent import config
 from slacktide_nodeagent.core.instructions import Eviction, WarnAttempt
 from slacktide_nodeagent.eviction.clouds import CloudSilent, Notice, ask
 from slacktide_nodeagent.eviction.watcher import Watcher
-
-from slacktide._protocol.messages import EndKind
-from slacktide.errors import InvalidInput
 from tests.nodeagent.metadata import VM, azure_event, serving
 from tests.nodeagent.test_core import Bench, launch
 

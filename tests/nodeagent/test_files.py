@@ -2,12 +2,12 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from slacktide_nodeagent.files import cache
-from slacktide_nodeagent.files.pending_uploads import KEPT_DAYS, surplus
-from slacktide_nodeagent.files.selection import select
 
 from slacktide._formats.bundles import MAX_BUNDLE_ENTRIES
 from slacktide.errors import InvalidInput
+from slacktide_nodeagent.files import cache
+from slacktide_nodeagent.files.pending_uploads import KEPT_DAYS, surplus
+from slacktide_nodeagent.files.selection import select
 
 FILES = ["a.txt", "b[1].csv", ".hidden", "out/c.txt", "out/.d", "out/deep/e.txt"]
 

@@ -7,10 +7,10 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
 from slacktide_nodeagent import config
 from slacktide_nodeagent.capacity.idle import SAMPLES, IdleShare, Sample
 from slacktide_nodeagent.capacity.usage import UsageProbe
-
 from tests.harness import eventually
 
 GIB = 2**30

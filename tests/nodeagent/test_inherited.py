@@ -1,9 +1,9 @@
 import socket
 
 import pytest
+
 from slacktide_nodeagent.accounts import Account
 from slacktide_nodeagent.inherited import corrected
-
 from tests.nodeagent.launches import template
 
 ANA = Account(1000, 1000, [], "ana", "/home/ana")

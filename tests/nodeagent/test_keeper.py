@@ -7,9 +7,9 @@ import sys
 
 import psutil
 import pytest
+
 from slacktide_nodeagent.keeper import cgroup_pool, procfs
 from slacktide_nodeagent.keeper import protocol as p
-
 from tests import cgroups
 from tests.harness import eventually
 from tests.nodeagent.driver import ISOLATIONS, driven

@@ -4,10 +4,10 @@ import asyncio
 import sys
 
 import pytest
-from slacktide_nodeagent.keeper.protocol import Greeting
-from slacktide_nodeagent.keeper_link import KeeperLink
 
 from slacktide.errors import Refused
+from slacktide_nodeagent.keeper.protocol import Greeting
+from slacktide_nodeagent.keeper_link import KeeperLink
 
 
 def first_events(folder, monkeypatch, kills):

@@ -6,10 +6,10 @@ import os
 import subprocess
 
 import pytest
+
 from slacktide_nodeagent.keeper import procfs
 from slacktide_nodeagent.keeper.capture import Capture
 from slacktide_nodeagent.keeper.leftovers import LeftoverWait
-
 from tests.harness import eventually
 from tests.nodeagent.driver import ISOLATIONS, driven
 

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from slacktide_nodeagent.keeper.memory import Footprint, adjustments
 
+from slacktide_nodeagent.keeper.memory import Footprint, adjustments
 from tests import cgroups
 from tests.harness import eventually
 from tests.nodeagent.driver import ISOLATIONS, driven

@@ -2,12 +2,12 @@ import subprocess
 import sys
 
 import pytest
-from slacktide_nodeagent import config
-from slacktide_nodeagent.accounts import own_account
-from slacktide_nodeagent.environment import gpu_names, own_environment, shared_environment
 
 from slacktide._protocol.messages import Launch
 from slacktide.errors import InvalidInput
+from slacktide_nodeagent import config
+from slacktide_nodeagent.accounts import own_account
+from slacktide_nodeagent.environment import gpu_names, own_environment, shared_environment
 from tests.nodeagent.launches import template
 
 

@@ -1,6 +1,7 @@
 import math
 
 import pytest
+
 from slacktide_nodeagent.keeper.protocol import Exited, Started
 from slacktide_nodeagent.oom_cause import excused
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from slacktide_nodeagent.keeper import protocol as p
 
+from slacktide_nodeagent.keeper import protocol as p
 from tests.harness import eventually
 from tests.hung_mount import hung_mount
 from tests.nodeagent.driver import ISOLATIONS, driven

@@ -4,6 +4,7 @@ import asyncio
 import functools
 
 import pytest
+
 from slacktide_nodeagent.inputs.cache import Cache, Version
 from slacktide_nodeagent.inputs.locality import LocalInputs
 from slacktide_nodeagent.inputs.sources import file_name, scrubbed, shown

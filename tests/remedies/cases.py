@@ -7,11 +7,10 @@ world: all of the remedy if that says to wait, or else what it says to mend firs
 from dataclasses import replace
 from typing import NamedTuple
 
+from slacktide._protocol.messages import Capacity, Ending, EndKind, EvictionNotice
 from slacktide_jobmanager.records import Reason
 from slacktide_rm.core.explain.advice import Wait
 from slacktide_scheduler.placement.locality import InputKey
-
-from slacktide._protocol.messages import Capacity, Ending, EndKind, EvictionNotice
 from tests.rm.core.test_quarantine import fail_on_bad, quarantine
 from tests.virtual import GIB, stage
 

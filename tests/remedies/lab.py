@@ -7,6 +7,11 @@ import shlex
 from types import SimpleNamespace
 
 import click
+
+from slacktide._cli.main import cli
+from slacktide._formats.units import parse_cores, parse_duration, parse_size
+from slacktide.api.v1 import jobs_pb2
+from slacktide.spec import JobSpec
 from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_rm.access import callers
 from slacktide_rm.access.guard import ROLES
@@ -16,11 +21,6 @@ from slacktide_rm.core.explain import nodes
 from slacktide_rm.core.explain.advice import Asker
 from slacktide_rm.services import why
 from slacktide_scheduler.model.routing import Submitter
-
-from slacktide._cli.main import cli
-from slacktide._formats.units import parse_cores, parse_duration, parse_size
-from slacktide.api.v1 import jobs_pb2
-from slacktide.spec import JobSpec
 from tests.virtual import GIB, VirtualCluster, stage
 
 # Ann owns the job in question, Quinn administers its queue, and Bo has nothing to do with it.

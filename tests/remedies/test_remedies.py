@@ -5,12 +5,12 @@ import itertools
 import re
 
 import pytest
+
+from slacktide._protocol.messages import Ending, EndKind
 from slacktide_jobmanager.records import Reason
 from slacktide_rm.core.explain import tasks
 from slacktide_rm.core.explain.advice import Wait
 from slacktide_rm.journal import Journal, Reader
-
-from slacktide._protocol.messages import Ending, EndKind
 from tests.remedies.cases import CASES
 from tests.remedies.lab import PEOPLE, Lab, steps_of, ways_of
 from tests.virtual import stage

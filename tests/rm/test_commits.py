@@ -6,11 +6,11 @@ import math
 import threading
 
 import pytest
+
+from slacktide import JobSpec, StageSpec
 from slacktide_rm import config, runtime
 from slacktide_rm.journal import Journal
 from slacktide_scheduler.model.routing import Submitter
-
-from slacktide import JobSpec, StageSpec
 
 
 class WatchedJournal(Journal):

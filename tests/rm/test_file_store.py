@@ -6,15 +6,15 @@ import shutil
 
 import pytest
 from msgspec.msgpack import encode
+
+from slacktide._formats.bundles import CHUNK_BYTES, Entry, NoStorage
+from slacktide.errors import InvalidInput, NotFound, Refused
+from slacktide.spec import TaskState
 from slacktide_jobmanager.records import Attempt, Task
 from slacktide_rm.journal import Journal, Reader
 from slacktide_rm.journal import files as store
 from slacktide_rm.journal.files import ABANDONED_SECONDS, Origin
 from slacktide_rm.journal.holdings import default_quota
-
-from slacktide._formats.bundles import CHUNK_BYTES, Entry, NoStorage
-from slacktide.errors import InvalidInput, NotFound, Refused
-from slacktide.spec import TaskState
 
 ANA = Origin("ana")
 

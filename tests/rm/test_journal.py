@@ -2,12 +2,12 @@ import contextlib
 
 import pytest
 from msgspec.msgpack import encode
+
+from slacktide.spec import JobState
 from slacktide_jobmanager.records import JobChanges, JobRecord
 from slacktide_rm.core.instructions import Changes
 from slacktide_rm.core.records import CapacityChange
 from slacktide_rm.journal import Journal, JournalError, Reader, sqlite
-
-from slacktide.spec import JobState
 
 
 def store_jobs(journal, ids, ended_at):

@@ -4,6 +4,12 @@ import asyncio
 import contextlib
 
 import pytest
+
+from slacktide._host.home import Credentials
+from slacktide._rpc.connection import Connection, NoAnswer
+from slacktide.api.v1.jobs_pb2 import SubmitRequest
+from slacktide.api.v1.jobs_pb2_grpc import JobsServicer, JobsStub, add_JobsServicer_to_server
+from slacktide.errors import Unreachable
 from slacktide_rm import config
 from slacktide_rm.access.certificates import from_own_authority, new_authority
 from slacktide_rm.access.guard import AccessGuard
@@ -11,12 +17,6 @@ from slacktide_rm.access.tokens import Identity, Role, Tokens
 from slacktide_rm.journal import Journal, JournalAway
 from slacktide_rm.port import Port, new_server
 from slacktide_rm.runtime import Runtime
-
-from slacktide._host.home import Credentials
-from slacktide._rpc.connection import Connection, NoAnswer
-from slacktide.api.v1.jobs_pb2 import SubmitRequest
-from slacktide.api.v1.jobs_pb2_grpc import JobsServicer, JobsStub, add_JobsServicer_to_server
-from slacktide.errors import Unreachable
 
 
 @pytest.mark.parametrize(

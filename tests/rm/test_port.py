@@ -3,10 +3,10 @@ import contextlib
 import socket
 
 import pytest
-from slacktide_rm.access.certificates import from_own_authority, new_authority
-from slacktide_rm.port import Port, new_server
 
 from slacktide._host.home import split_address
+from slacktide_rm.access.certificates import from_own_authority, new_authority
+from slacktide_rm.port import Port, new_server
 
 
 @pytest.mark.parametrize("turns", range(1, 6))

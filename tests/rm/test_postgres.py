@@ -4,10 +4,10 @@ import contextlib
 import socket
 
 import pytest
-from slacktide_rm.config.journal_url import parse_journal_url
-from slacktide_rm.journal import Journal, JournalAway, JournalError, Reader
 
 from slacktide.errors import InvalidInput, SlacktideError
+from slacktide_rm.config.journal_url import parse_journal_url
+from slacktide_rm.journal import Journal, JournalAway, JournalError, Reader
 from tests import ports
 from tests.harness import eventually
 from tests.postgres import PASSWORD

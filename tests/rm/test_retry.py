@@ -5,17 +5,17 @@ import contextlib
 from dataclasses import replace
 
 import pytest
+
+from slacktide import JobSpec, StageSpec
+from slacktide._protocol.messages import AttemptReport, Capacity, Ending, EndKind, Hello, Report
+from slacktide.api.v1.jobs_pb2 import RetryRequest
+from slacktide.errors import Refused
 from slacktide_rm import config
 from slacktide_rm.journal import Journal
 from slacktide_rm.runtime import Runtime
 from slacktide_rm.services import submission
 from slacktide_scheduler.model.routing import Submitter
 from slacktide_scheduler.settings import Policy, QueueSettings
-
-from slacktide import JobSpec, StageSpec
-from slacktide._protocol.messages import AttemptReport, Capacity, Ending, EndKind, Hello, Report
-from slacktide.api.v1.jobs_pb2 import RetryRequest
-from slacktide.errors import Refused
 
 ANN = Submitter("ann")
 

@@ -3,11 +3,11 @@
 import contextlib
 
 import pytest
-from slacktide_jobmanager.stage import UNSUCCESSFUL
-from slacktide_rm.journal import Journal, Reader
 
 from slacktide._formats.indices import Indices
 from slacktide.spec import TaskState
+from slacktide_jobmanager.stage import UNSUCCESSFUL
+from slacktide_rm.journal import Journal, Reader
 from tests.virtual import ONE_QUEUE, cluster_of
 
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+
 from slacktide_scheduler.forecast.history import History
 from slacktide_scheduler.model.nodes import Node
 

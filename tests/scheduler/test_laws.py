@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from slacktide_scheduler.decisions import Grant, Preempt, Resume
 from slacktide_scheduler.granted.node_reservations import Reservation
 from slacktide_scheduler.model.queues import Limit
@@ -14,7 +15,6 @@ from slacktide_scheduler.model.work import BetterNodeWait, InputWait
 from slacktide_scheduler.passes import run
 from slacktide_scheduler.reports.diagnosis import Declined, NoRoom, NotAdmitted, Starting, diagnose
 from slacktide_scheduler.settings import Absolute, Fraction, Order, Policy, QueueSettings, Weight
-
 from tests import strategies
 from tests.strategies import PICK, PRIORITIES, STAGE_FIELDS, USERS, examples, one_of, pick
 from tests.virtual import VirtualCluster, cluster_of, stage

@@ -1,12 +1,12 @@
 """Delay scheduling."""
 
 import pytest
+
+from slacktide._protocol.messages import Capacity
 from slacktide_scheduler.model.work import InputWait
 from slacktide_scheduler.passes import run
 from slacktide_scheduler.placement.locality import InputKey
 from slacktide_scheduler.settings import Order
-
-from slacktide._protocol.messages import Capacity
 from tests.virtual import GIB, VirtualCluster, stage
 
 DATA = "http://store/data"

@@ -3,13 +3,13 @@
 import contextlib
 
 import pytest
+
 from slacktide_rm.core.explain.tasks import warnings
 from slacktide_rm.journal import Journal
 from slacktide_scheduler.model.queues import Limit
 from slacktide_scheduler.model.resources import CORES
 from slacktide_scheduler.reports.shortfall import NodeKind, shortfall
 from slacktide_scheduler.settings import Absolute, QueueSettings
-
 from tests.virtual import ONE_QUEUE, cluster_of
 
 pytestmark = pytest.mark.usefixtures("each_cluster_size")

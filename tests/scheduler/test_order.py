@@ -1,10 +1,10 @@
 """Whose task goes next, inside a queue and under each baseline."""
 
 import pytest
+
 from slacktide_scheduler.passes import run
 from slacktide_scheduler.reports.diagnosis import Held
 from slacktide_scheduler.settings import Absolute, Order, QueueSettings
-
 from tests.virtual import GIB, ONE_QUEUE, cluster_of, stage
 
 

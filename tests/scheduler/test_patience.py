@@ -3,10 +3,10 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from slacktide_scheduler.forecast.patience import best_patience
-from slacktide_scheduler.settings import Order, PlacementName
 
 from slacktide.spec import OnShrink
+from slacktide_scheduler.forecast.patience import best_patience
+from slacktide_scheduler.settings import Order, PlacementName
 from tests.virtual import cluster_of
 
 HOUR = 3600

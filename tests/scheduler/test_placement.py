@@ -1,9 +1,9 @@
 import pytest
+
 from slacktide_rm.journal.writer import Journal
 from slacktide_scheduler.decisions import Grant
 from slacktide_scheduler.model.work import BetterNodeWait
 from slacktide_scheduler.settings import Order, PlacementName
-
 from tests.virtual import GIB, VirtualCluster, cluster_of
 
 HOUR = 3600

@@ -1,10 +1,10 @@
 """Urgent work."""
 
 import pytest
+
 from slacktide_jobmanager.records import Reason
 from slacktide_scheduler.decisions import Preempt
 from slacktide_scheduler.settings import Fraction, QueueSettings
-
 from tests.virtual import GIB, ONE_QUEUE, VirtualCluster, cluster_of
 
 

@@ -1,12 +1,12 @@
 """Guarantees, maxima, user limits, lending, and how many jobs a queue admits."""
 
 import pytest
+
 from slacktide_scheduler.model.queues import Limit, QueueTree
 from slacktide_scheduler.model.resources import CORES, MEMORY
 from slacktide_scheduler.reports.diagnosis import NoRoom, NotAdmitted
 from slacktide_scheduler.settings import Absolute, Fraction, Order, Weight
 from slacktide_scheduler.settings import QueueSettings as Queue
-
 from tests.virtual import GIB, VirtualCluster, cluster_of
 
 HALVES = (Queue(name="a"), Queue(name="b"))

@@ -1,11 +1,11 @@
 """Which queue a job goes to, who may put it there, and the move from short to long."""
 
 import pytest
+
+from slacktide.errors import AccessDenied, InvalidInput, Refused
 from slacktide_scheduler.model.routing import Submitter
 from slacktide_scheduler.settings import AccessList, QueueMapping
 from slacktide_scheduler.settings import QueueSettings as Queue
-
-from slacktide.errors import AccessDenied, InvalidInput, Refused
 from tests.virtual import ADMIN, GIB, VirtualCluster, cluster_of
 
 TREE = (

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+
 from slacktide_scheduler.decisions import Grant, Requeue, Resume
 from slacktide_scheduler.invariants import validate, validate_decisions
 from slacktide_scheduler.model import shortcuts

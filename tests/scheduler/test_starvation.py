@@ -3,10 +3,10 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from slacktide_scheduler.granted.node_reservations import Reservation
 from slacktide_scheduler.model.queues import Limit
 from slacktide_scheduler.settings import Absolute, Fraction, Policy, QueueSettings, Weight
-
 from tests.strategies import examples, one_of
 from tests.virtual import GIB, ONE_QUEUE, VirtualCluster, cluster_of
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+
 from slacktide_simulator.readers.workload import read_workload
 
 FILES = ("--capacity", "capacity.csv", "--workload", "workload.csv")

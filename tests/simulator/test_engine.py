@@ -1,6 +1,8 @@
 import dataclasses
 
 import pytest
+
+from slacktide.errors import InvalidInput, Refused
 from slacktide_rm.core.invariants import validate
 from slacktide_scheduler.settings import Policy, QueueSettings
 from slacktide_simulator.engine import Simulation, simulate
@@ -8,8 +10,6 @@ from slacktide_simulator.generate import DAY, generate_capacity, workload_for
 from slacktide_simulator.outcome import Forecast, calibrate
 from slacktide_simulator.scenario import Scenario, pool_of
 from slacktide_simulator.traces import CapacityTrace, Step, TraceJob, TraceStage, Workload
-
-from slacktide.errors import InvalidInput, Refused
 
 GIB = 2**30
 

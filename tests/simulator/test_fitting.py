@@ -1,9 +1,9 @@
 import pytest
+
+from slacktide.errors import InvalidInput
 from slacktide_simulator.fitting import fit
 from slacktide_simulator.generate import LOAD, capacity_for, generate_capacity, workload_for
 from slacktide_simulator.traces import CapacityTrace, Step, TraceJob, TraceStage, Workload
-
-from slacktide.errors import InvalidInput
 
 DAY = 86_400
 NODES = CapacityTrace({"a": [Step(0, 64_000), Step(100, 40_000)], "b": [Step(0, 8_000)]})

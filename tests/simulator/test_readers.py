@@ -2,12 +2,12 @@ import gzip
 import json
 
 import pytest
+
+from slacktide.errors import InvalidInput
 from slacktide_simulator.readers import text
 from slacktide_simulator.readers.capacity import read_capacity
 from slacktide_simulator.readers.workload import read_workload
 from slacktide_simulator.traces import Step
-
-from slacktide.errors import InvalidInput
 
 TASKS = "job,submit,cores,estimate,duration\n"
 WORKLOAD = TASKS + "a,1500,0.5,60,58\na,1500,0.5,60,61\na,1500,2,60,10\nb,7,1,,5\n"

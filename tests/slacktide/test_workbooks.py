@@ -7,13 +7,13 @@ from datetime import date, datetime, time, timedelta
 
 import openpyxl
 import pytest
-from slacktide_simulator.readers.capacity import read_capacity
-from slacktide_simulator.readers.workload import read_workload
-from slacktide_simulator.traces import Step
 
 from slacktide._submit.sheets import read_sheet
 from slacktide.errors import InvalidInput
 from slacktide.spec import Sheet
+from slacktide_simulator.readers.capacity import read_capacity
+from slacktide_simulator.readers.workload import read_workload
+from slacktide_simulator.traces import Step
 
 ROWS = [["id", "tissue"], ["m1", "liver"], ["m2", "lung"]]
 EXPECTED = Sheet(columns=("ID", "TISSUE"), rows=(("m1", "liver"), ("m2", "lung")))

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import uvloop
+
 from slacktide_rm.web import http
 
 GET = b"GET /style.css HTTP/1.1\r\nHost: localhost\r\n\r\n"

@@ -12,13 +12,13 @@ from urllib.parse import urlsplit
 
 import grpc
 import pytest
-from slacktide_rm.web.app import MAX_WAITING_PER_TOKEN
-from slacktide_rm.web.http import MAX_CONNECTIONS
-from slacktide_rm.web.views import BY_PATH, PAGE
 
 from slacktide._host.home import load_credentials
 from slacktide.api.v1.jobs_pb2 import ListJobsRequest
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
+from slacktide_rm.web.app import MAX_WAITING_PER_TOKEN
+from slacktide_rm.web.http import MAX_CONNECTIONS
+from slacktide_rm.web.views import BY_PATH, PAGE
 from tests.harness import LiveCluster, eventually
 from tests.web.client import Visitor, new_link, token_of
 

@@ -15,12 +15,12 @@ from urllib.parse import urlsplit
 
 import psutil
 import pytest
-from slacktide_rm.access.tokens import Role
-from slacktide_rm.web import views
-from slacktide_rm.web.app import Application, HttpRequest
 
 from slacktide._host.home import load_credentials
 from slacktide.errors import Refused
+from slacktide_rm.access.tokens import Role
+from slacktide_rm.web import views
+from slacktide_rm.web.app import Application, HttpRequest
 from tests.e2e.test_operator_tls import CONFIG, install, issue
 from tests.harness import eventually
 from tests.web.client import Visitor, new_link, token_of

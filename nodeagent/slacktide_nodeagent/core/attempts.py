@@ -5,8 +5,6 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from slacktide_scheduler.model.victims import Tenant, seniority, victims
-
 from slacktide._protocol.messages import (
     NO_HOLDS,
     AttemptReport,
@@ -27,6 +25,7 @@ from slacktide_nodeagent.core.instructions import (
     StopAttempt,
     UpdateHolding,
 )
+from slacktide_scheduler.model.victims import Tenant, seniority, victims
 
 # News that frees nothing waits this long, so a task that ends sooner costs one report and not two.
 BRIEF_SECONDS = 0.1

@@ -8,12 +8,12 @@ import pwd
 import time
 
 import structlog
-from slacktide_jobmanager.records import JobRecord
-from slacktide_scheduler.model.queues import QueueTree
-from slacktide_scheduler.model.routing import Submitter
 
 from slacktide.errors import AccessDenied
+from slacktide_jobmanager.records import JobRecord
 from slacktide_rm.access.tokens import Identity, Role
+from slacktide_scheduler.model.queues import QueueTree
+from slacktide_scheduler.model.routing import Submitter
 
 _GROUPS_FRESH_SECONDS = 60
 

@@ -2,6 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from slacktide._formats.units import format_duration
+from slacktide_rm.config import writing
+from slacktide_rm.config.shares import parts_of_parent, percent, times
+from slacktide_rm.config.warnings import whose
 from slacktide_scheduler.model.queues import QueueTree
 from slacktide_scheduler.model.routing import filter_queues
 from slacktide_scheduler.settings import (
@@ -11,11 +15,6 @@ from slacktide_scheduler.settings import (
     QueueMapping,
     QueueSettings,
 )
-
-from slacktide._formats.units import format_duration
-from slacktide_rm.config import writing
-from slacktide_rm.config.shares import parts_of_parent, percent, times
-from slacktide_rm.config.warnings import whose
 
 _HEADINGS = ("QUEUE", "SHARE", "OF CLUSTER", "MAX", "OTHER SETTINGS")
 

@@ -6,9 +6,9 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
-from slacktide_scheduler.settings import Order, PlacementName
 
 from slacktide._formats.toml import Cores, Duration, Size
+from slacktide_scheduler.settings import Order, PlacementName
 
 _JobCount = Annotated[int, Meta(ge=1, le=1_000_000_000)]
 

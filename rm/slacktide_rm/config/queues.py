@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from slacktide_scheduler.settings import AccessList, QueueSettings
-
 from slacktide._formats.job_rules import suggestion
 from slacktide._formats.toml import plain_key
 from slacktide.errors import InvalidInput
@@ -14,6 +12,7 @@ from slacktide_rm.config import values
 from slacktide_rm.config.keys import QueueTable
 from slacktide_rm.config.shares import check_shares
 from slacktide_rm.config.values import given, parsed, shown
+from slacktide_scheduler.settings import AccessList, QueueSettings
 
 MAX_QUEUES = 1_000
 MAX_DEPTH = 16

@@ -4,14 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from slacktide_scheduler.settings import QueueMapping, QueueSettings
-
 from slacktide._formats.job_rules import check_name, suggestion
 from slacktide._formats.located import located
 from slacktide.errors import InvalidInput
 from slacktide_rm.config.keys import MappingTable
 from slacktide_rm.config.queues import walk
 from slacktide_rm.config.values import shown
+from slacktide_scheduler.settings import QueueMapping, QueueSettings
 
 MAX_MAPPINGS = 10_000
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from msgspec.structs import astuple
-from slacktide_scheduler.settings import Policy
 
 from slacktide._formats.located import located
 from slacktide._formats.toml import convert, read_toml
@@ -16,6 +15,7 @@ from slacktide_rm.config.keys import FileTable, MappingTable, QueueTable, Schedu
 from slacktide_rm.config.queues import build_tree, tables_by_path
 from slacktide_rm.config.routing import Leaves, build_mappings, mapping_tables
 from slacktide_rm.config.values import given, parsed
+from slacktide_scheduler.settings import Policy
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from slacktide_scheduler.settings import Absolute, Fraction, QueueSettings, Weight
-
 from slacktide._formats.units import format_cores, format_size
 from slacktide.errors import InvalidInput
+from slacktide_scheduler.settings import Absolute, Fraction, QueueSettings, Weight
 
 # Lets rounded thirds, such as 33.33%, 33.33% and 33.35%, pass. The scheduler scales them to fit.
 ROUNDING = 0.0005

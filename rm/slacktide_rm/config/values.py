@@ -6,14 +6,13 @@ from decimal import Decimal
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
-from slacktide_scheduler.settings import Absolute, AccessList, Fraction, Weight
-
 from slacktide._formats.job_rules import check_name
 from slacktide._formats.located import located
 from slacktide._formats.toml import plain_key
 from slacktide._formats.units import parse_cores, parse_size
 from slacktide._host.home import split_address
 from slacktide.errors import InvalidInput
+from slacktide_scheduler.settings import Absolute, AccessList, Fraction, Weight
 
 MAX_NAMES = 1_000
 DEFAULT_HTTP_PORT = 7460

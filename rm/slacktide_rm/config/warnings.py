@@ -4,14 +4,13 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from slacktide._formats.toml import read_toml
+from slacktide._formats.units import format_size
+from slacktide_rm.config.server import ServerConfig, from_table
 from slacktide_scheduler.model.queues import Queue, QueueTree
 from slacktide_scheduler.model.routing import filter_queues, find_leaf
 from slacktide_scheduler.model.work import NORMAL_PRIORITY
 from slacktide_scheduler.settings import AccessList, Fraction, Policy, QueueMapping
-
-from slacktide._formats.toml import read_toml
-from slacktide._formats.units import format_size
-from slacktide_rm.config.server import ServerConfig, from_table
 
 
 def load_and_warn(path: Path | None, warn: Callable[[str], object]) -> ServerConfig:

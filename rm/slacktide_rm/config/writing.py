@@ -4,6 +4,10 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
+from slacktide._formats.toml import plain_key
+from slacktide._formats.units import format_cores
+from slacktide_rm.config.queues import KEYS
+from slacktide_rm.config.shares import amounts, percent
 from slacktide_scheduler.settings import (
     Absolute,
     AccessList,
@@ -12,11 +16,6 @@ from slacktide_scheduler.settings import (
     QueueSettings,
     Weight,
 )
-
-from slacktide._formats.toml import plain_key
-from slacktide._formats.units import format_cores
-from slacktide_rm.config.queues import KEYS
-from slacktide_rm.config.shares import amounts, percent
 
 _DEFAULT = QueueSettings(name="")
 

@@ -2,17 +2,11 @@
 
 from typing import assert_never
 
+from slacktide._formats.units import counted
+from slacktide.errors import Refused
 from slacktide_jobmanager.estimates import Estimates
 from slacktide_jobmanager.manager import ManagerContext
 from slacktide_jobmanager.records import Task
-from slacktide_scheduler.decisions import Decision, Grant, Preempt, Reclassify, Requeue, Resume
-from slacktide_scheduler.model.queues import QueueTree
-from slacktide_scheduler.placement import PlacementFactory
-from slacktide_scheduler.scheduler import Scheduler
-from slacktide_scheduler.settings import Policy
-
-from slacktide._formats.units import counted
-from slacktide.errors import Refused
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 from slacktide_rm.core.convoys import Convoys
 from slacktide_rm.core.instructions import Changes, Instructions
@@ -21,6 +15,11 @@ from slacktide_rm.core.jobs.registry import Jobs
 from slacktide_rm.core.nodes.membership import Members
 from slacktide_rm.core.records import Snapshot
 from slacktide_rm.core.usage import UsageTally
+from slacktide_scheduler.decisions import Decision, Grant, Preempt, Reclassify, Requeue, Resume
+from slacktide_scheduler.model.queues import QueueTree
+from slacktide_scheduler.placement import PlacementFactory
+from slacktide_scheduler.scheduler import Scheduler
+from slacktide_scheduler.settings import Policy
 
 
 class Cluster:

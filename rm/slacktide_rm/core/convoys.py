@@ -5,15 +5,14 @@ import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from slacktide.spec import JobSpec, StageSpec
 from slacktide_jobmanager.manager import AttemptOutcome, ManagerContext
 from slacktide_jobmanager.records import Cause, Reason
-from slacktide_scheduler.model.work import Request
-from slacktide_scheduler.passes import convoys
-
-from slacktide.spec import JobSpec, StageSpec
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts, command_key
 from slacktide_rm.core.jobs.registry import Jobs
 from slacktide_rm.core.nodes.membership import Members
+from slacktide_scheduler.model.work import Request
+from slacktide_scheduler.passes import convoys
 
 # Each is an attempt to make and write, and a step must not keep heartbeats waiting.
 _FOLLOWERS_PER_STEP = 5_000

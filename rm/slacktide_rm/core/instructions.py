@@ -3,12 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from slacktide_jobmanager.records import JobChanges, Task
-from slacktide_scheduler.decisions import Decision
-
 from slacktide._protocol.messages import Orders, Welcome
+from slacktide_jobmanager.records import JobChanges, Task
 from slacktide_rm.core.records import CapacityChange, NodeRecord
 from slacktide_rm.core.usage import UsageTally
+from slacktide_scheduler.decisions import Decision
 
 
 @dataclass(slots=True)

@@ -2,10 +2,9 @@
 
 from collections import Counter
 
+from slacktide.spec import TaskState
 from slacktide_jobmanager.manager import JobManager
 from slacktide_jobmanager.stage import Stage
-
-from slacktide.spec import TaskState
 from slacktide_rm.core.cluster import Cluster
 
 

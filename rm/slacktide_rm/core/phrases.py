@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from slacktide_scheduler.model.resources import CORES, MEMORY
-
 from slacktide._formats.units import counted, format_cores, format_size
+from slacktide_scheduler.model.resources import CORES, MEMORY
 
 
 def cores(millicores: float) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import msgspec
+
 from slacktide_jobmanager.records import StoredJob
 
 

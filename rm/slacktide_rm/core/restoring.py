@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
+from slacktide.spec import TaskState
 from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_jobmanager.records import Cause, Reason
-from slacktide_scheduler.settings import Policy
-
-from slacktide.spec import TaskState
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.instructions import Changes
 from slacktide_rm.core.records import Snapshot
+from slacktide_scheduler.settings import Policy
 
 _MAY_HAVE_RUN = Cause(
     Reason.NODE_LOST, "it runs at most once, and may have run after the backup that was restored"

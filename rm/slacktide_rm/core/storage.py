@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from msgspec.msgpack import encode
-from slacktide_jobmanager.records import JobChanges, JobRecord, StoredJob
-from slacktide_jobmanager.stage import from_runs
 
 from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
+from slacktide_jobmanager.records import JobChanges, JobRecord, StoredJob
+from slacktide_jobmanager.stage import from_runs
 
 # What the records of each take beside their text.
 _JOB_BYTES = 500

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from heapq import nlargest
 
 from slacktide_jobmanager.records import JobChanges, JobRecord
-
 from slacktide_rm.core import storage
 from slacktide_rm.journal.database import Batch, Database
 from slacktide_rm.journal.holdings import Holdings

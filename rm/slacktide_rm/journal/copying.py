@@ -5,10 +5,10 @@ import math
 from pathlib import Path
 
 from msgspec.msgpack import decode, encode
-from slacktide_jobmanager.records import JobRecord
 
 from slacktide.errors import Refused, SlacktideError
 from slacktide.spec import JobState
+from slacktide_jobmanager.records import JobRecord
 from slacktide_rm.access.tokens import Identity, Role
 from slacktide_rm.config import ServerConfig
 from slacktide_rm.core.restoring import Restored, after_restore

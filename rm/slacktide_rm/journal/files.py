@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from msgspec.msgpack import Decoder, encode
-from slacktide_jobmanager.records import Task
 
 from slacktide._formats.bundles import (
     CHUNK_BYTES,
@@ -19,6 +18,7 @@ from slacktide._formats.bundles import (
 )
 from slacktide.errors import InvalidInput, NotFound, Refused
 from slacktide.spec import TaskState
+from slacktide_jobmanager.records import Task
 from slacktide_rm.journal.database import LARGEST_INTEGER, Database
 from slacktide_rm.journal.holdings import SPARE_DISK_BYTES, Holdings
 

@@ -1,7 +1,6 @@
 """These queries read the recent past a piece at a time, for the dashboard."""
 
 from slacktide_jobmanager.records import JobRecord
-
 from slacktide_rm.core.records import CapacityChange
 from slacktide_rm.journal.reader import Reader, decode_job
 

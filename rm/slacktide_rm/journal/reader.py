@@ -9,12 +9,12 @@ from typing import Self
 
 from msgspec import structs
 from msgspec.msgpack import Decoder
-from slacktide_jobmanager.items import names_by_stage
-from slacktide_jobmanager.records import JobRecord, StageRecord, StoredJob, Task
-from slacktide_jobmanager.stage import from_runs
 
 from slacktide._formats.indices import Indices
 from slacktide.spec import JobSpec, JobState, Sheet, StageSpec, TaskState
+from slacktide_jobmanager.items import names_by_stage
+from slacktide_jobmanager.records import JobRecord, StageRecord, StoredJob, Task
+from slacktide_jobmanager.stage import from_runs
 from slacktide_rm.core.records import CapacityChange, NodeRecord, Snapshot
 from slacktide_rm.journal.database import LARGEST_INTEGER, Database, Location
 from slacktide_rm.journal.files import FileReader

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from msgspec.msgpack import encode
-from slacktide_jobmanager.estimates import MAX_REMEMBERED
-from slacktide_jobmanager.records import JobChanges
 
 from slacktide.spec import JobSpec, StageSpec, TaskState
+from slacktide_jobmanager.estimates import MAX_REMEMBERED
+from slacktide_jobmanager.records import JobChanges
 from slacktide_rm.core import storage
 from slacktide_rm.core.instructions import Changes
 from slacktide_rm.core.records import Snapshot

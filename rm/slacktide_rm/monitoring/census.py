@@ -7,10 +7,9 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from slacktide_jobmanager.manager import JobManager
-
 from slacktide.results import NodeState
 from slacktide.spec import TaskState
+from slacktide_jobmanager.manager import JobManager
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.nodes.membership import Member
 

@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 
+from slacktide.spec import JobState, TaskState
 from slacktide_jobmanager.manager import AttemptOutcome
 from slacktide_jobmanager.records import Reason
-
-from slacktide.spec import JobState, TaskState
 from slacktide_rm.core.instructions import Changes
 from slacktide_rm.core.records import NodeRecord
 

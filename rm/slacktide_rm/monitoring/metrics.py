@@ -13,18 +13,18 @@ from prometheus_client.core import (
     Metric,
 )
 from prometheus_client.registry import Collector
-from slacktide_jobmanager.manager import AttemptOutcome
-from slacktide_jobmanager.records import Reason
-from slacktide_scheduler.model.queues import Queue
-from slacktide_scheduler.model.resources import CORES, MEMORY
 
 from slacktide._version import __version__
 from slacktide.results import NodeState
 from slacktide.spec import JobState, TaskState
+from slacktide_jobmanager.manager import AttemptOutcome
+from slacktide_jobmanager.records import Reason
 from slacktide_rm.monitoring.census import Census, QueueCensus
 from slacktide_rm.monitoring.counters import PLACED, Counters
 from slacktide_rm.runtime import Runtime
 from slacktide_rm.vitals import LATENCY_BOUNDS, Latencies
+from slacktide_scheduler.model.queues import Queue
+from slacktide_scheduler.model.resources import CORES, MEMORY
 
 _FATES = {
     AttemptOutcome.SUCCEEDED: "useful",

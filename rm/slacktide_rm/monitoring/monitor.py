@@ -5,10 +5,10 @@ import importlib
 from collections.abc import Callable
 
 import structlog
-from slacktide_jobmanager.records import Move
 
 from slacktide._host.log_options import chosen
 from slacktide.spec import JobState
+from slacktide_jobmanager.records import Move
 from slacktide_rm.core.instructions import Changes, Instructions
 from slacktide_rm.monitoring.census import Census, take_census
 from slacktide_rm.monitoring.counters import Counters

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from itertools import takewhile
 
 import structlog
-from slacktide_jobmanager.records import JobRecord, Move, Reason
 
 from slacktide._host.logging import stamp
 from slacktide.spec import TaskState
+from slacktide_jobmanager.records import JobRecord, Move, Reason
 from slacktide_rm.monitoring.counters import PLACED
 
 _WINDOW_SECONDS = 10.0

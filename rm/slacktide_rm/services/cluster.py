@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import structlog
-from slacktide_scheduler.model.resources import CORES, MEMORY, UsedAmounts
-from slacktide_scheduler.reports import shortfall
 
 from slacktide._formats.job_rules import MAX_NAME
 from slacktide._formats.units import MAX_SECONDS
@@ -29,6 +27,8 @@ from slacktide_rm.journal import JournalError, usage
 from slacktide_rm.monitoring.monitor import Monitor
 from slacktide_rm.runtime import Runtime
 from slacktide_rm.services import lookup, replies, why
+from slacktide_scheduler.model.resources import CORES, MEMORY, UsedAmounts
+from slacktide_scheduler.reports import shortfall
 
 _MAX_CAPACITY_CHANGES = 10_000
 _MAX_NODE_KINDS = 100

@@ -7,7 +7,6 @@ from functools import partial
 from typing import TypeVar
 
 import structlog
-from slacktide_jobmanager.records import Reason
 
 from slacktide._formats.bundles import CHUNK_BYTES, MAX_BUNDLES_PER_READ, check_amount
 from slacktide._formats.indices import Indices, parse_selection
@@ -15,6 +14,7 @@ from slacktide._rpc.specs import JOB_STATES, entries_from_wire, entries_to_wire
 from slacktide.api.v1 import files_pb2 as pb
 from slacktide.api.v1 import files_pb2_grpc
 from slacktide.errors import AccessDenied, InvalidInput, Refused
+from slacktide_jobmanager.records import Reason
 from slacktide_rm.access import callers
 from slacktide_rm.access.guard import AccessGuard, Context
 from slacktide_rm.access.tokens import Identity, Role

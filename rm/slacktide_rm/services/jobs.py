@@ -3,15 +3,13 @@
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from slacktide_jobmanager.manager import ALL_TASKS
-from slacktide_jobmanager.records import Task
-from slacktide_scheduler.model.routing import Submitter
-
 from slacktide._formats.indices import MAX_INDEX, Indices
 from slacktide._rpc.specs import JOB_STATES_BY_NUMBER, TASK_STATES_BY_NUMBER
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.api.v1 import jobs_pb2_grpc
 from slacktide.errors import InvalidInput
+from slacktide_jobmanager.manager import ALL_TASKS
+from slacktide_jobmanager.records import Task
 from slacktide_rm.access import callers
 from slacktide_rm.access.guard import AccessGuard, Context
 from slacktide_rm.access.tokens import Identity
@@ -20,6 +18,7 @@ from slacktide_rm.runtime import Runtime, wait_for
 from slacktide_rm.services import batches, logs, lookup, replies, submission, why
 from slacktide_rm.services.agents import AgentsService
 from slacktide_rm.services.log_survey import survey_logs
+from slacktide_scheduler.model.routing import Submitter
 
 # A watcher hears of a job's end at once, and of other changes this often at most.
 _WATCH_SECONDS = 0.1

@@ -4,10 +4,9 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
 
-from slacktide_jobmanager.records import Task
-
 from slacktide.api.v1 import agents_pb2
 from slacktide.api.v1 import jobs_pb2 as pb
+from slacktide_jobmanager.records import Task
 from slacktide_rm.runtime import Runtime
 from slacktide_rm.services.agents import AgentsService
 from slacktide_rm.services.logs import Log, latest_log, may_be_back

@@ -3,8 +3,6 @@
 import asyncio
 from typing import NamedTuple
 
-from slacktide_jobmanager.records import Reason, Task
-
 from slacktide._formats.indices import Indices
 from slacktide._formats.output_files import earlier_suffix
 from slacktide._formats.units import counted, format_size
@@ -12,6 +10,7 @@ from slacktide.api.v1 import agents_pb2
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.errors import InvalidInput, NotFound
 from slacktide.spec import StageSpec, TaskState
+from slacktide_jobmanager.records import Reason, Task
 from slacktide_rm.runtime import Runtime, wait_for
 from slacktide_rm.services import lookup, replies
 from slacktide_rm.services.agents import AgentsService

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 
-from slacktide_jobmanager.manager import JobManager
-from slacktide_jobmanager.records import JobRecord, StageRecord
-
 from slacktide._formats.indices import Indices, parse_selection
 from slacktide.errors import InvalidInput, NotFound, Refused
 from slacktide.spec import JobState
+from slacktide_jobmanager.manager import JobManager
+from slacktide_jobmanager.records import JobRecord, StageRecord
 from slacktide_rm.core.jobs.registry import no_such_stage
 from slacktide_rm.journal import Reader
 from slacktide_rm.runtime import Runtime

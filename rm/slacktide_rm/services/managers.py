@@ -3,15 +3,14 @@
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-from slacktide_jobmanager.manager import JobManager
-from slacktide_jobmanager.records import JobChanges, Task
-
 from slacktide._rpc.relay import SERVER_VARIABLE, TOKEN_VARIABLE
 from slacktide._rpc.specs import stage_from_wire
 from slacktide.api.v1 import managers_pb2 as pb
 from slacktide.api.v1 import managers_pb2_grpc
 from slacktide.errors import AccessDenied, InvalidInput, Refused, Unreachable
 from slacktide.spec import StageSpec
+from slacktide_jobmanager.manager import JobManager
+from slacktide_jobmanager.records import JobChanges, Task
 from slacktide_rm.access import callers, job_tokens
 from slacktide_rm.access.guard import AccessGuard, Context
 from slacktide_rm.core.cluster import Cluster

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from slacktide_jobmanager.records import JobRecord, StageRecord, Task
-
 from slacktide._formats.output_files import names_a_file, output_path
 from slacktide._rpc.specs import JOB_STATES, TASK_STATES
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.spec import StageSpec, TaskState
+from slacktide_jobmanager.records import JobRecord, StageRecord, Task
 from slacktide_rm.core.explain.tasks import TaskExplanation
 
 # All the commands of a job together, so that the reply stays far below gRPC's limit.

@@ -2,9 +2,8 @@
 
 import sys
 
-from slacktide_jobmanager.records import JobRecord
-
 from slacktide._formats.units import format_size
+from slacktide_jobmanager.records import JobRecord
 from slacktide_rm.core.explain.advice import Asker, run
 from slacktide_rm.journal.archive import largest_jobs
 from slacktide_rm.runtime import Runtime

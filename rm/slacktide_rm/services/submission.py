@@ -7,17 +7,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 
-from slacktide_jobmanager.manager import ALL_TASKS, JobManager, NewLimits
-from slacktide_jobmanager.records import StoredJob, Task
-from slacktide_jobmanager.stage import UNSUCCESSFUL
-from slacktide_scheduler.model.routing import Submitter
-
 from slacktide._formats.job_rules import MAX_NAME, MAX_STAGES, check_job
 from slacktide._formats.units import format_size
 from slacktide._rpc.specs import job_from_wire
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.errors import AccessDenied, InvalidInput, NotFound, Refused, SlacktideError
 from slacktide.spec import JobSpec, StageSpec
+from slacktide_jobmanager.manager import ALL_TASKS, JobManager, NewLimits
+from slacktide_jobmanager.records import StoredJob, Task
+from slacktide_jobmanager.stage import UNSUCCESSFUL
 from slacktide_rm.access import callers
 from slacktide_rm.access.tokens import Identity, Role
 from slacktide_rm.core.explain.advice import Asker
@@ -25,6 +23,7 @@ from slacktide_rm.core.explain.tasks import warnings
 from slacktide_rm.journal import Reader
 from slacktide_rm.runtime import Runtime
 from slacktide_rm.services import batches, lookup
+from slacktide_scheduler.model.routing import Submitter
 
 # Each is an object in memory until it has run again.
 MAX_RETRIED = 100_000

@@ -1,11 +1,10 @@
 """This module answers `why` for a job: from the core for live tasks, else from the journal."""
 
-from slacktide_jobmanager.records import JobRecord, Reason
-from slacktide_jobmanager.stage import UNSUCCESSFUL
-
 from slacktide._formats.indices import Indices
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.spec import TaskState
+from slacktide_jobmanager.records import JobRecord, Reason
+from slacktide_jobmanager.stage import UNSUCCESSFUL
 from slacktide_rm.access import callers
 from slacktide_rm.access.tokens import Identity, Role
 from slacktide_rm.core.explain import ended, tasks

@@ -8,7 +8,6 @@ from functools import partial
 from itertools import islice
 
 from slacktide_jobmanager.records import JobRecord
-
 from slacktide_rm.core.records import CapacityChange
 from slacktide_rm.journal import history
 from slacktide_rm.runtime import Runtime

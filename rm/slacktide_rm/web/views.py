@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import groupby, islice, pairwise
 
-from slacktide_jobmanager.records import Task
-
 from slacktide._formats.indices import Indices
 from slacktide._rpc.replies import explanation, job_status, node_status, queue_status, task_status
 from slacktide._rpc.specs import JOB_STATES, TASK_STATES
 from slacktide.api.v1 import cluster_pb2, jobs_pb2
 from slacktide.errors import InvalidInput, NotFound
 from slacktide.spec import JobState, TaskState
+from slacktide_jobmanager.records import Task
 from slacktide_rm.access import callers
 from slacktide_rm.core.attempts.live import LiveAttempt
 from slacktide_rm.core.nodes.membership import Member

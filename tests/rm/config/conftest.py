@@ -1,11 +1,11 @@
 from xml.sax.saxutils import escape
 
 import pytest
+
+from slacktide.errors import InvalidInput
 from slacktide_rm.config import load
 from slacktide_rm.config.queues import walk
 from slacktide_rm.config.yarn import import_yarn
-
-from slacktide.errors import InvalidInput
 
 
 class Loaded:

@@ -1,6 +1,7 @@
 from dataclasses import fields, replace
 
 import pytest
+
 from slacktide_rm.config.queues import KEYS
 from slacktide_scheduler.settings import Absolute, AccessList, Fraction, QueueSettings, Weight
 

@@ -1,10 +1,10 @@
 from dataclasses import fields
 
 import pytest
-from slacktide_rm.config import ServerConfig, load
-from slacktide_scheduler.settings import Order, PlacementName, Policy, QueueMapping
 
 from slacktide.errors import InvalidInput
+from slacktide_rm.config import ServerConfig, load
+from slacktide_scheduler.settings import Order, PlacementName, Policy, QueueMapping
 
 TREE = "[queue.a.x]\n[queue.a.y]\n[queue.b.y]\n[queue.home.ana]\n"
 

@@ -1,6 +1,7 @@
 """Valid configurations under which ordinary jobs would never run."""
 
 import pytest
+
 from slacktide_rm.config import load_and_warn
 
 DEFAULT = '[scheduling]\ndefault_queue = "a"\n[queue.b]\n'

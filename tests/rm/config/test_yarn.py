@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from slacktide.errors import InvalidInput
 from slacktide_rm.config.queues import walk
 from slacktide_rm.config.yarn import import_yarn
 from slacktide_rm.config.yarn.properties import read_properties
 from slacktide_rm.config.yarn.tree import TreeReader
 from slacktide_scheduler.settings import Absolute, AccessList, Fraction, Order, QueueMapping, Weight
-
-from slacktide.errors import InvalidInput
 
 TWO = {"root.queues": "a,b", "root.a.capacity": 25, "root.b.capacity": 75}
 NESTED = TWO | {"root.a.queues": "x, y,", "root.a.x.capacity": 40, "root.a.y.capacity": 60}

@@ -1,9 +1,9 @@
 """Published capacity-scheduler.xml files, against what YARN's rules make of each."""
 
 import pytest
-from slacktide_scheduler.settings import AccessList, Fraction, Order
 
 from slacktide.errors import InvalidInput
+from slacktide_scheduler.settings import AccessList, Fraction, Order
 
 EVERYBODY = AccessList(everybody=True)
 

@@ -3,14 +3,14 @@
 import contextlib
 
 import pytest
+
+from slacktide.errors import Refused
 from slacktide_rm.core.deadlines import Deadlines
 from slacktide_rm.core.explain import tasks
 from slacktide_rm.journal import Journal
 from slacktide_scheduler.reports.diagnosis import NoNodes, NoSuchLabel, TooLarge
 from slacktide_scheduler.settings import Fraction, Order
 from slacktide_scheduler.settings import QueueSettings as Queue
-
-from slacktide.errors import Refused
 from tests.virtual import GIB, VirtualCluster, cluster_of, stage
 
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, fields
 
 import pytest
+
+from slacktide.spec import JobSpec, StageSpec
 from slacktide_rm.core.attempts.live import command_key
 from slacktide_rm.core.convoys import SAFE_OPTIONS
 from slacktide_scheduler.model.routing import Submitter
-
-from slacktide.spec import JobSpec, StageSpec
 from tests.virtual import cluster_of
 
 

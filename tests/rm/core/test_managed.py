@@ -1,11 +1,11 @@
 """Jobs that a program manages: ask, grant, launch and release."""
 
 import pytest
-from slacktide_scheduler.model.routing import Submitter
 
 from slacktide._protocol.messages import EndKind
 from slacktide.errors import InvalidInput, NotFound, Refused
 from slacktide.spec import JobSpec
+from slacktide_scheduler.model.routing import Submitter
 from tests.virtual import cluster_of, stage
 
 

@@ -3,10 +3,10 @@
 import dataclasses
 
 import pytest
-from slacktide_scheduler.reports.diagnosis import Declined, NodesClosed
 
 from slacktide._protocol.messages import AttemptReport, Ending, EndKind, EvictionNotice, Report
 from slacktide.errors import NotFound, Refused, Unreachable
+from slacktide_scheduler.reports.diagnosis import Declined, NodesClosed
 from tests.virtual import GIB, cluster_of
 
 # The default lease, and the margin of a tenth.

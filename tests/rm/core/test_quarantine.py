@@ -6,6 +6,10 @@ import random
 from types import SimpleNamespace
 
 import pytest
+
+from slacktide._protocol.messages import Ending, EndKind
+from slacktide.api.v1 import jobs_pb2
+from slacktide.errors import Refused
 from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_rm.core.explain import nodes
 from slacktide_rm.core.explain import tasks as explain
@@ -13,10 +17,6 @@ from slacktide_rm.core.explain.advice import Asker
 from slacktide_rm.core.nodes.quarantine import FIRST_TERM_SECONDS, MEMORY_SECONDS
 from slacktide_rm.journal import Journal, Reader
 from slacktide_rm.services import submission
-
-from slacktide._protocol.messages import Ending, EndKind
-from slacktide.api.v1 import jobs_pb2
-from slacktide.errors import Refused
 from tests.strategies import examples
 from tests.virtual import ADMIN, VirtualCluster, stage
 

@@ -3,13 +3,13 @@
 import contextlib
 
 import pytest
+
+from slacktide.errors import Refused
+from slacktide.spec import JobSpec
 from slacktide_rm.core.jobs import quota
 from slacktide_rm.journal import Journal
 from slacktide_scheduler.model.routing import Submitter
 from slacktide_scheduler.settings import QueueSettings
-
-from slacktide.errors import Refused
-from slacktide.spec import JobSpec
 from tests.virtual import cluster_of, stage
 
 

@@ -9,15 +9,15 @@ from pathlib import Path
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from slacktide._protocol.messages import Ending, EndKind
+from slacktide.errors import Refused
+from slacktide.spec import JobSpec, TaskState
 from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_rm.core.explain import tasks as explain
 from slacktide_rm.journal import Journal
 from slacktide_scheduler.model.routing import Submitter
 from slacktide_scheduler.settings import Fraction
-
-from slacktide._protocol.messages import Ending, EndKind
-from slacktide.errors import Refused
-from slacktide.spec import JobSpec, TaskState
 from tests import strategies
 from tests.strategies import PICK, PRIORITIES, STAGE_FIELDS, USERS, examples, one_of, pick
 from tests.virtual import GIB, VirtualCluster, stage

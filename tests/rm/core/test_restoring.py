@@ -1,10 +1,9 @@
+from slacktide import JobSpec, StageSpec
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.records import Snapshot
 from slacktide_rm.core.restoring import after_restore
 from slacktide_scheduler.model.routing import Submitter
 from slacktide_scheduler.settings import Policy
-
-from slacktide import JobSpec, StageSpec
 
 
 def test_the_core_wakes_when_a_restored_job_may_start():

@@ -3,12 +3,12 @@
 import contextlib
 
 import pytest
-from slacktide_rm.core.explain import nodes
-from slacktide_rm.core.explain.advice import Asker
-from slacktide_rm.journal import Journal
 
 from slacktide._protocol.messages import EvictionNotice
 from slacktide.errors import NotFound
+from slacktide_rm.core.explain import nodes
+from slacktide_rm.core.explain.advice import Asker
+from slacktide_rm.journal import Journal
 from tests.virtual import ADMIN, VirtualCluster
 
 WEEK = 7 * 86400

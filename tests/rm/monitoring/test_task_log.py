@@ -1,11 +1,11 @@
 from itertools import pairwise
 
 import pytest
-from slacktide_jobmanager.records import Attempt, Cause, JobRecord, Move, Reason
-from slacktide_rm.monitoring.task_log import TaskLog
 from structlog.testing import capture_logs
 
 from slacktide.spec import TaskState
+from slacktide_jobmanager.records import Attempt, Cause, JobRecord, Move, Reason
+from slacktide_rm.monitoring.task_log import TaskLog
 
 STARTED = [TaskState.PENDING, TaskState.ASSIGNED, TaskState.RUNNING]
 

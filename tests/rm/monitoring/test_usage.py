@@ -5,10 +5,10 @@ import contextlib
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
 from slacktide_jobmanager.records import JobRecord
 from slacktide_rm.core.usage import DAY, HOUR, UsageTally
 from slacktide_rm.journal import Journal, Reader, usage
-
 from tests.virtual import ONE_QUEUE, cluster_of
 
 START = 20_000 * DAY

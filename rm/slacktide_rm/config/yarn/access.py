@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-from slacktide_scheduler.settings import AccessList, QueueMapping, QueueSettings
-
 from slacktide._formats.job_rules import check_name
 from slacktide.errors import InvalidInput
 from slacktide_rm.config.queues import walk
@@ -11,6 +9,7 @@ from slacktide_rm.config.routing import MAX_MAPPINGS, Leaves
 from slacktide_rm.config.values import MAX_NAMES, shown
 from slacktide_rm.config.yarn import amounts
 from slacktide_rm.config.yarn.properties import PREFIX, Properties
+from slacktide_scheduler.settings import AccessList, QueueMapping, QueueSettings
 
 SUBMIT = "acl_submit_applications"
 ADMINISTER = "acl_administer_queue"

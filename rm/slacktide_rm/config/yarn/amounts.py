@@ -2,10 +2,9 @@
 
 import re
 
-from slacktide_scheduler.settings import Absolute, Fraction, Weight
-
 from slacktide.errors import InvalidInput
 from slacktide_rm.config.values import shown
+from slacktide_scheduler.settings import Absolute, Fraction, Weight
 
 _NUMBER = r"[-+]?(?:[0-9]{1,19}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})(?:[eE][-+]?[0-9])?"
 _QUANTITY = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])(i?)b?)?", re.IGNORECASE)

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
-from slacktide_scheduler.settings import QueueSettings
-
 from slacktide_rm.config.queues import MAX_DEPTH, walk
 from slacktide_rm.config.yarn.properties import PREFIX, Properties, Remark
 from slacktide_rm.config.yarn.tree import ROOT
+from slacktide_scheduler.settings import QueueSettings
 
 _LEAF_ONLY = ("maximum-applications", "user-limit-factor", "minimum-user-limit-percent")
 # By the start of what follows the queue's path, if there is one.

@@ -5,10 +5,6 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
-from slacktide_scheduler.model.queues import QueueTree
-from slacktide_scheduler.model.routing import filter_queues, find_leaf
-from slacktide_scheduler.settings import Order, Policy, QueueSettings
-
 from slacktide._formats.located import located
 from slacktide._formats.text import printable
 from slacktide._formats.toml import MAX_FILE_BYTES
@@ -21,6 +17,9 @@ from slacktide_rm.config.yarn.access import ADMINISTER, mappings
 from slacktide_rm.config.yarn.leftovers import leftovers
 from slacktide_rm.config.yarn.properties import PREFIX, Properties, Remark, read_properties
 from slacktide_rm.config.yarn.tree import ROOT, TreeReader
+from slacktide_scheduler.model.queues import QueueTree
+from slacktide_scheduler.model.routing import filter_queues, find_leaf
+from slacktide_scheduler.settings import Order, Policy, QueueSettings
 
 _HEADER = """\
 # Imported from YARN's capacity-scheduler.xml.

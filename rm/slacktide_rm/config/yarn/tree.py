@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from slacktide_scheduler.settings import Absolute, AccessList, Fraction, QueueSettings, Weight
-
 from slacktide._formats.located import located
 from slacktide._formats.units import MAX_SECONDS
 from slacktide.errors import InvalidInput
@@ -12,6 +10,7 @@ from slacktide_rm.config.shares import ROUNDING, parts_of_parent, percent, times
 from slacktide_rm.config.yarn import amounts
 from slacktide_rm.config.yarn.access import ADMINISTER, SUBMIT, access_list
 from slacktide_rm.config.yarn.properties import PREFIX, Properties
+from slacktide_scheduler.settings import Absolute, AccessList, Fraction, QueueSettings, Weight
 
 ROOT = "root"
 

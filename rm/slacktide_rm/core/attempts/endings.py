@@ -2,12 +2,11 @@
 
 from itertools import takewhile
 
-from slacktide_jobmanager.manager import ALL_TASKS, AttemptOutcome
-from slacktide_jobmanager.records import Cause, Reason
-
 from slacktide._formats.indices import Indices
 from slacktide._protocol.messages import AttemptReport, Ending, EndKind
 from slacktide.spec import TaskState
+from slacktide_jobmanager.manager import ALL_TASKS, AttemptOutcome
+from slacktide_jobmanager.records import Cause, Reason
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 
 # So often a task starts over because others took the memory that it had reserved.

@@ -1,8 +1,7 @@
 """A task that waits for a file system on its node says so, for as long as that lasts."""
 
-from slacktide_jobmanager.records import Cause, Reason, Task
-
 from slacktide.spec import TaskState
+from slacktide_jobmanager.records import Cause, Reason, Task
 from slacktide_rm.core.attempts.live import LiveAttempt
 
 

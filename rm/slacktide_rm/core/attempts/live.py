@@ -4,15 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from slacktide_jobmanager.manager import AttemptOutcome, JobManager, sized_shape
-from slacktide_jobmanager.records import Attempt, Cause, Reason, StopOrder, Task
-from slacktide_jobmanager.stage import Stage
-from slacktide_scheduler.decisions import Grant, Preempt
-from slacktide_scheduler.model.resources import tally
-from slacktide_scheduler.model.work import Allocation
-from slacktide_scheduler.passes.convoys import TINY_SECONDS, TrackRecords
-from slacktide_scheduler.scheduler import Scheduler
-
 from slacktide._formats.units import format_duration
 from slacktide._protocol.messages import (
     NO_HOLDS,
@@ -25,8 +16,16 @@ from slacktide._protocol.messages import (
     Template,
 )
 from slacktide.spec import TaskState
+from slacktide_jobmanager.manager import AttemptOutcome, JobManager, sized_shape
+from slacktide_jobmanager.records import Attempt, Cause, Reason, StopOrder, Task
+from slacktide_jobmanager.stage import Stage
 from slacktide_rm.core.phrases import cores
 from slacktide_rm.core.usage import UsageTally
+from slacktide_scheduler.decisions import Grant, Preempt
+from slacktide_scheduler.model.resources import tally
+from slacktide_scheduler.model.work import Allocation
+from slacktide_scheduler.passes.convoys import TINY_SECONDS, TrackRecords
+from slacktide_scheduler.scheduler import Scheduler
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -4,11 +4,10 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from slacktide.spec import TaskState
 from slacktide_jobmanager.records import JobRecord, Reason
 from slacktide_scheduler.model.queues import Queue
 from slacktide_scheduler.model.routing import Submitter
-
-from slacktide.spec import TaskState
 
 
 class Wait(enum.StrEnum):

@@ -3,16 +3,15 @@
 import re
 from dataclasses import dataclass
 
-from slacktide_jobmanager.records import Cause, JobRecord, Reason
-from slacktide_scheduler.model.queues import Queue
-from slacktide_scheduler.model.resources import MEMORY, Shape
-
 from slacktide._formats.units import format_duration
 from slacktide.errors import AccessDenied, Refused
 from slacktide.spec import StageSpec
+from slacktide_jobmanager.records import Cause, JobRecord, Reason
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.explain.advice import Asker, advice_in, run, size_argument
 from slacktide_rm.core.phrases import amount
+from slacktide_scheduler.model.queues import Queue
+from slacktide_scheduler.model.resources import MEMORY, Shape
 
 _UPSTREAM = re.compile(r"(job|stage) (\S+) did not succeed$")
 # What must come before a retry, which would otherwise fail in the same way.

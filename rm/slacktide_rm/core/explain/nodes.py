@@ -3,9 +3,6 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from slacktide_scheduler.model.nodes import Node
-from slacktide_scheduler.model.resources import CORES, SEATS
-
 from slacktide._formats.units import counted, format_duration
 from slacktide.results import NodeState
 from slacktide_rm.core.cluster import Cluster
@@ -14,6 +11,8 @@ from slacktide_rm.core.explain.obstacles import Question, declined, in_words, re
 from slacktide_rm.core.nodes.membership import Member
 from slacktide_rm.core.phrases import amount, cores, some_of
 from slacktide_rm.core.records import NodeRecord
+from slacktide_scheduler.model.nodes import Node
+from slacktide_scheduler.model.resources import CORES, SEATS
 
 _JOBS_EXPLAINED = 10
 

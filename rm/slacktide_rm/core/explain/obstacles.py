@@ -3,9 +3,14 @@
 from dataclasses import dataclass
 from typing import assert_never
 
+from slacktide._formats.units import counted, format_cores, format_duration
 from slacktide_jobmanager.manager import JobManager
 from slacktide_jobmanager.records import Reason
 from slacktide_jobmanager.stage import Stage
+from slacktide_rm.core.cluster import Cluster
+from slacktide_rm.core.explain.advice import Asker, Verdict, Wait, advice_in, run, size_argument
+from slacktide_rm.core.nodes.membership import Member
+from slacktide_rm.core.phrases import amount, cores, some_of
 from slacktide_scheduler.granted.node_reservations import Reservation
 from slacktide_scheduler.model.queues import Limit
 from slacktide_scheduler.model.resources import ALL_SEATS, CORES, MEMORY, SEATS
@@ -13,12 +18,6 @@ from slacktide_scheduler.model.work import NORMAL_PRIORITY, BetterNodeWait, Inpu
 from slacktide_scheduler.passes.preemption import may_reclaim
 from slacktide_scheduler.reports import diagnosis
 from slacktide_scheduler.settings import Fraction
-
-from slacktide._formats.units import counted, format_cores, format_duration
-from slacktide_rm.core.cluster import Cluster
-from slacktide_rm.core.explain.advice import Asker, Verdict, Wait, advice_in, run, size_argument
-from slacktide_rm.core.nodes.membership import Member
-from slacktide_rm.core.phrases import amount, cores, some_of
 
 
 @dataclass(frozen=True, slots=True)

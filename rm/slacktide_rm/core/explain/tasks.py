@@ -3,17 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from slacktide_jobmanager.manager import JobManager
-from slacktide_jobmanager.records import JobRecord, Reason, StageRecord, StoryStep, Task
-from slacktide_jobmanager.stage import Stage, from_runs
-from slacktide_scheduler.model.resources import CORES
-from slacktide_scheduler.model.work import BetterNodeWait
-from slacktide_scheduler.reports import diagnosis
-
 from slacktide._formats.indices import Indices
 from slacktide._formats.job_rules import stage_indices
 from slacktide._formats.units import counted, format_duration
 from slacktide.spec import StageSpec, TaskState
+from slacktide_jobmanager.manager import JobManager
+from slacktide_jobmanager.records import JobRecord, Reason, StageRecord, StoryStep, Task
+from slacktide_jobmanager.stage import Stage, from_runs
 from slacktide_rm.core.attempts import hung_paths
 from slacktide_rm.core.attempts.live import LiveAttempt
 from slacktide_rm.core.cluster import Cluster
@@ -22,6 +18,9 @@ from slacktide_rm.core.explain.ended import TaskFailure
 from slacktide_rm.core.explain.obstacles import Question, in_words, limit_in_words
 from slacktide_rm.core.jobs.registry import select_stages
 from slacktide_rm.core.phrases import cores, some_of
+from slacktide_scheduler.model.resources import CORES
+from slacktide_scheduler.model.work import BetterNodeWait
+from slacktide_scheduler.reports import diagnosis
 
 _MAX_WARNINGS = 5
 _MAX_PLACED = 100

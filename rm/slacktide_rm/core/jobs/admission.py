@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable
 
+from slacktide._formats.job_rules import check_priority, suggestion
+from slacktide.errors import AccessDenied, InvalidInput, Refused
+from slacktide_rm.core.phrases import amount, some_of
 from slacktide_scheduler.model import routing
 from slacktide_scheduler.model.queues import Queue
 from slacktide_scheduler.model.resources import CORES, MEMORY, Shape
 from slacktide_scheduler.model.routing import Route, Submitter
 from slacktide_scheduler.scheduler import Scheduler
-
-from slacktide._formats.job_rules import check_priority, suggestion
-from slacktide.errors import AccessDenied, InvalidInput, Refused
-from slacktide_rm.core.phrases import amount, some_of
 
 
 def choose_queue(

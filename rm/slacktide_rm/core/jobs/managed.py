@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 
 from msgspec.msgpack import encode
-from slacktide_jobmanager.manager import JobManager, command_bytes, shape_of
-from slacktide_jobmanager.records import Cause, Reason, StopOrder, Task
-from slacktide_scheduler.scheduler import Scheduler
 
 from slacktide._formats.job_rules import (
     MAX_STAGES,
@@ -16,11 +13,14 @@ from slacktide._formats.job_rules import (
 )
 from slacktide.errors import InvalidInput, Refused
 from slacktide.spec import JobState, StageSpec
+from slacktide_jobmanager.manager import JobManager, command_bytes, shape_of
+from slacktide_jobmanager.records import Cause, Reason, StopOrder, Task
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 from slacktide_rm.core.deadlines import Deadlines
 from slacktide_rm.core.jobs import admission
 from slacktide_rm.core.jobs.quota import stage_bytes
 from slacktide_rm.core.jobs.registry import Jobs, no_such_stage
+from slacktide_scheduler.scheduler import Scheduler
 
 
 class ManagedJobs:

@@ -4,23 +4,22 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from slacktide_jobmanager.manager import ALL_TASKS, JobManager, ManagerContext, NewLimits, shape_of
-from slacktide_jobmanager.records import Cause, JobRecord, Reason, StopOrder, StoredJob, Task
-from slacktide_jobmanager.stage import Stage, new_stage_record
-from slacktide_scheduler.model.queues import Queue
-from slacktide_scheduler.model.routing import Submitter
-
 from slacktide._formats.indices import Indices
 from slacktide._formats.job_rules import check_job, check_stage, stage_indices, suggestion
 from slacktide._formats.units import format_duration
 from slacktide.errors import NotFound, Refused
 from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
+from slacktide_jobmanager.manager import ALL_TASKS, JobManager, ManagerContext, NewLimits, shape_of
+from slacktide_jobmanager.records import Cause, JobRecord, Reason, StopOrder, StoredJob, Task
+from slacktide_jobmanager.stage import Stage, new_stage_record
 from slacktide_rm.core import storage
 from slacktide_rm.core.attempts.live import LiveAttempts
 from slacktide_rm.core.deadlines import Deadlines
 from slacktide_rm.core.jobs import admission
 from slacktide_rm.core.jobs.quota import Quota, job_bytes
 from slacktide_rm.core.jobs.singletons import Singletons
+from slacktide_scheduler.model.queues import Queue
+from slacktide_scheduler.model.routing import Submitter
 
 # How jobs that are no longer in memory ended. The shell reads them from the journal.
 EndedStates = Mapping[int, JobState]

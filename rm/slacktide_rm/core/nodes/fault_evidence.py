@@ -10,11 +10,10 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from slacktide.spec import TaskState
 from slacktide_jobmanager.manager import JobManager
 from slacktide_jobmanager.records import Task
 from slacktide_jobmanager.stage import Stage
-
-from slacktide.spec import TaskState
 
 FAILURES_TO_DOUBT = 5
 WITNESSES = 2

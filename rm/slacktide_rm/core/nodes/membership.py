@@ -3,12 +3,6 @@
 import math
 from dataclasses import dataclass, field
 
-from slacktide_jobmanager.manager import AttemptOutcome
-from slacktide_jobmanager.records import Cause, Reason, StopOrder
-from slacktide_scheduler.model.nodes import Node
-from slacktide_scheduler.placement.locality import InputKey
-from slacktide_scheduler.scheduler import Scheduler
-
 from slacktide._formats.job_rules import suggestion
 from slacktide._formats.units import format_duration
 from slacktide._protocol.messages import AttemptReport, Capacity, EvictionNotice, Hello, Report
@@ -16,12 +10,17 @@ from slacktide._version import __version__
 from slacktide.errors import NotFound, Refused, Unreachable
 from slacktide.results import NodeState
 from slacktide.spec import TaskState
+from slacktide_jobmanager.manager import AttemptOutcome
+from slacktide_jobmanager.records import Cause, Reason, StopOrder
 from slacktide_rm.core.attempts import endings, hung_paths
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 from slacktide_rm.core.deadlines import Deadlines
 from slacktide_rm.core.instructions import AddressedOrders
 from slacktide_rm.core.nodes.quarantine import Quarantines
 from slacktide_rm.core.records import CapacityChange, Drain, NodeRecord, Snapshot
+from slacktide_scheduler.model.nodes import Node
+from slacktide_scheduler.placement.locality import InputKey
+from slacktide_scheduler.scheduler import Scheduler
 
 # The node counts its lease on its own clock, and needs a moment to freeze its tasks.
 _MARGIN_SHARE = 0.1

@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection
 from itertools import islice
 
 from msgspec import structs
-from slacktide_jobmanager.manager import JobManager
-from slacktide_jobmanager.records import Cause, Reason, Task
-from slacktide_jobmanager.stage import Stage
-from slacktide_scheduler.scheduler import Scheduler
 
 from slacktide._formats.units import counted
 from slacktide._protocol.messages import AttemptReport, Ending, EndKind
+from slacktide_jobmanager.manager import JobManager
+from slacktide_jobmanager.records import Cause, Reason, Task
+from slacktide_jobmanager.stage import Stage
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 from slacktide_rm.core.nodes.fault_evidence import WITNESSES, Case, Evidence, HeldFailure, work_of
 from slacktide_rm.core.records import NodeRecord, Quarantine
+from slacktide_scheduler.scheduler import Scheduler
 
 # A task that fails later than this has shown that its node can run it.
 QUICK_SECONDS = 60.0
