@@ -3,6 +3,10 @@
 import contextlib
 
 import msgspec
+
+from slacktide._formats.indices import parse_selection
+from slacktide._protocol.messages import Capacity, Ending, EndKind, Hello, Report
+from slacktide.spec import JobSpec, StageSpec
 from slacktide_jobmanager.manager import NewLimits
 from slacktide_jobmanager.records import StoredJob
 from slacktide_jobmanager.stage import UNSUCCESSFUL
@@ -13,10 +17,6 @@ from slacktide_scheduler.decisions import Grant
 from slacktide_scheduler.invariants import validate_decisions
 from slacktide_scheduler.model.routing import Submitter
 from slacktide_scheduler.settings import Policy, QueueSettings
-
-from slacktide._formats.indices import parse_selection
-from slacktide._protocol.messages import Capacity, Ending, EndKind, Hello, Report
-from slacktide.spec import JobSpec, StageSpec
 from tests.virtual_agent import Agent
 
 GIB = 2**30
@@ -59,8 +59,8 @@ class VirtualCluster:
         self._paused = False
 
     @property
-    def books(self):
-        return self.core.scheduler.books
+    def scheduler_state(self):
+        return self.core.scheduler._state
 
     # What nodes and operators do.
 
@@ -267,7 +267,7 @@ class VirtualCluster:
             validate(self.core)
             instructions = self.core.step(self.now)
             validate(self.core)
-            validate_decisions(self.books, instructions.decisions)
+            validate_decisions(self.scheduler_state, instructions.decisions)
             self.on_pass(instructions.decisions)
             self.decisions += instructions.decisions
             self.grants += map(_copy, instructions.grants)

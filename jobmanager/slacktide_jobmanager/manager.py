@@ -7,12 +7,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
-from slacktide_scheduler.model.queues import Queue
-from slacktide_scheduler.model.resources import Shape, tally
-from slacktide_scheduler.model.work import JobEntry, Request
-from slacktide_scheduler.scheduler import Scheduler
-from slacktide_scheduler.settings import Policy
-
 from slacktide._formats.indices import Indices, parse_selection
 from slacktide.spec import JobState, OnShrink, StageSpec, TaskState
 from slacktide_jobmanager.estimates import Estimates
@@ -29,6 +23,11 @@ from slacktide_jobmanager.records import (
     Task,
 )
 from slacktide_jobmanager.stage import Stage, new_stage_record
+from slacktide_scheduler.model.queues import Queue
+from slacktide_scheduler.model.resources import Shape, tally
+from slacktide_scheduler.model.work import JobEntry, Request
+from slacktide_scheduler.scheduler import Scheduler
+from slacktide_scheduler.settings import Policy
 
 ALL_TASKS = parse_selection("")
 
@@ -178,7 +177,9 @@ class JobManager:
         """Put a task in a grant."""
         task = stage.take(index)
         if (last := task.attempt) and last.started_at is not None:
-            earlier = EarlierAttempt(task.attempts, last.id, last.node)
+            earlier = EarlierAttempt(
+                task.attempts, last.id, last.node, last.stdout_bytes, last.stderr_bytes
+            )
             task.earlier = (*task.earlier, earlier)[-EARLIER_ATTEMPTS_KEPT:]
         task.attempts += 1
         task.attempt, task.exit_code = attempt, None
@@ -320,7 +321,7 @@ class JobManager:
             self.start(now)
         return revived
 
-    def pardon(self, tasks: Iterable[Task], cause: Cause, now: float) -> None:
+    def refund(self, tasks: Iterable[Task], cause: Cause, now: float) -> None:
         """Requeue failed tasks of a live job that proved not to be at fault."""
         self.record.pardons += 1
         for task in tasks:

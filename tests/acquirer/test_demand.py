@@ -1,17 +1,17 @@
 """What the RM tells an acquirer: the nodes that waiting tasks could use, and each node's work."""
 
 import pytest
-from slacktide_scheduler.reports.shortfall import NodeKind, Shortfall, shortfall
-from slacktide_scheduler.settings import Absolute, Fraction, QueueSettings
 
 from slacktide.errors import Refused
+from slacktide_scheduler.reports.shortfall import NodeKind, Shortfall, shortfall
+from slacktide_scheduler.settings import Absolute, Fraction, QueueSettings
 from tests.virtual import GIB, cluster_of
 
 FOUR_CORES = NodeKind({"cores": 4_000, "memory": 16 * GIB}, {})
 
 
 def demand(cluster, kinds=(FOUR_CORES,)):
-    return shortfall(cluster.books, kinds, cluster.now)
+    return shortfall(cluster.scheduler_state, kinds, cluster.now)
 
 
 def one_queue(*cores, **settings):

@@ -15,18 +15,18 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
-from slacktide_rm.journal import Journal
 
 from slacktide.errors import IncompleteOutput, NotFound, Refused, SlacktideError
+from slacktide_rm.journal import Journal
 from tests.harness import SLACKTIDE, eventually
 
 UNTIL_GO = "echo started >> runs; until [ -e go ]; do sleep 0.05; done; echo done"
 # `wait` is patient only with a server that has answered once, and gives no sign of that itself.
 SAY_WHEN_WAITING = f"""
 import runpy, sys
-from slacktide import _batches
-wait_all = _batches.wait_all
-_batches.wait_all = lambda *arguments: print("answered", flush=True) or wait_all(*arguments)
+from slacktide._client import batches
+wait_all = batches.wait_all
+batches.wait_all = lambda *arguments: print("answered", flush=True) or wait_all(*arguments)
 del sys.argv[:{len(SLACKTIDE)}]
 runpy.run_module("slacktide", run_name="__main__")
 """

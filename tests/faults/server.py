@@ -4,13 +4,12 @@ import contextlib
 import math
 from dataclasses import dataclass, field
 
+from slacktide._protocol import wire
+from slacktide.errors import Unreachable
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.invariants import validate
 from slacktide_rm.journal import Journal, JournalError, Reader
 from slacktide_scheduler.invariants import validate_decisions
-
-from slacktide._protocol import wire
-from slacktide.errors import Unreachable
 from tests.faults.world import Life
 
 _BROKEN_STATEMENT = ("INSERT INTO nowhere VALUES (?)", [(1,)])
@@ -161,7 +160,7 @@ class Server:
         self._step_within(min(max(self.core.wake_at - self.now(), 0), 5.0))
         if instructions.changes or instructions.decisions:
             validate(self.core)
-            validate_decisions(self.core.scheduler.books, instructions.decisions)
+            validate_decisions(self.core.scheduler._state, instructions.decisions)
             self._commit_and_then(instructions, waiting)
         else:
             self._let_out(instructions.orders, waiting)

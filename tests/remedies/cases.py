@@ -7,11 +7,10 @@ world: all of the remedy if that says to wait, or else what it says to mend firs
 from dataclasses import replace
 from typing import NamedTuple
 
+from slacktide._protocol.messages import Capacity, Ending, EndKind, EvictionNotice
 from slacktide_jobmanager.records import Reason
-from slacktide_rm.core.events import Capacity, Ending, EndKind, EvictionNotice
 from slacktide_rm.core.explain.advice import Wait
 from slacktide_scheduler.placement.locality import InputKey
-
 from tests.rm.core.test_quarantine import fail_on_bad, quarantine
 from tests.virtual import GIB, stage
 
@@ -446,7 +445,7 @@ def _out_of_memory(name, had, gets, **settings):
         lab.finish(lab.as_ann(stage(memory_bytes=had * GIB)), kind=EndKind.OUT_OF_MEMORY)
 
     def check(lab):
-        return launched(lab).shape.memory_bytes == gets * GIB
+        return launched(lab).template.memory_bytes == gets * GIB
 
     set_up.__name__ = name
     case(Reason.OUT_OF_MEMORY, check=check, **settings)(set_up)

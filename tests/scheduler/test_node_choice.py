@@ -3,13 +3,13 @@
 import contextlib
 
 import pytest
+
 from slacktide_rm.core.explain.tasks import warnings
 from slacktide_rm.journal import Journal
 from slacktide_scheduler.model.queues import Limit
 from slacktide_scheduler.model.resources import CORES
 from slacktide_scheduler.reports.shortfall import NodeKind, shortfall
 from slacktide_scheduler.settings import Absolute, QueueSettings
-
 from tests.virtual import ONE_QUEUE, cluster_of
 
 pytestmark = pytest.mark.usefixtures("each_cluster_size")
@@ -137,4 +137,7 @@ def test_new_nodes_are_wanted_only_as_far_as_the_tasks_could_use_them(choice, no
     cluster = cluster_of(1)
     cluster.submit()
     cluster.submit(tasks=8, **choice)
-    assert shortfall(cluster.books, [NodeKind({CORES: 4000}, {})], cluster.now).nodes == nodes
+    assert (
+        shortfall(cluster.scheduler_state, [NodeKind({CORES: 4000}, {})], cluster.now).nodes
+        == nodes
+    )

@@ -20,7 +20,7 @@ _LARGE_PIPE_BYTES = 2**20
 
 
 class Capture:
-    """The log is made at the first byte. With no path, only the tail is kept."""
+    """One captured stream. Its log is made at the first byte. With no path, only a tail is kept."""
 
     def __init__(self, path: str, limit_bytes: int, unread_limit_bytes: int | None) -> None:
         self.pipe, self.write_end = os.pipe()
@@ -70,7 +70,10 @@ class Capture:
     def close(self) -> None:
         """Takes what is left, however large the task has made its pipe."""
         with contextlib.suppress(BlockingIOError):
-            self._take(os.read(self.pipe, fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ)))
+            # Most pipes are empty by now, and a small read finds that out cheaply.
+            if first := os.read(self.pipe, 1):
+                self._take(first)
+                self._take(os.read(self.pipe, fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ)))
         os.close(self.pipe)
 
     def _take(self, data: bytes) -> None:

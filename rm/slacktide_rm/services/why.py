@@ -1,11 +1,10 @@
 """This module answers `why` for a job: from the core for live tasks, else from the journal."""
 
-from slacktide_jobmanager.records import JobRecord, Reason
-from slacktide_jobmanager.stage import UNSUCCESSFUL
-
 from slacktide._formats.indices import Indices
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.spec import TaskState
+from slacktide_jobmanager.records import JobRecord, Reason
+from slacktide_jobmanager.stage import UNSUCCESSFUL
 from slacktide_rm.access import callers
 from slacktide_rm.access.tokens import Identity, Role
 from slacktide_rm.core.explain import ended, tasks
@@ -28,13 +27,13 @@ async def explain_job(
     runtime: Runtime, request: pb.ExplainRequest, among: Indices, caller: Identity
 ) -> pb.ExplainResponse:
     asker = await as_asker(caller)
+    job = lookup.current_record(runtime, request.job)
     explanations: list[TaskExplanation] = []
     if manager := runtime.cluster.jobs.managers.get(request.job):
         explanations += tasks.unended(
             runtime.cluster, manager, request.filter.stage, among, runtime.now(), asker
         )
     over, chosen, stages = await runtime.read(lambda reader: _ended(reader, request, among))
-    job = lookup.current_record(runtime, request.job)
     deleted = None
     if job.blocked_on and job.state.ended:
         deleted = await runtime.read(lambda reader: _deleted_upstream(reader, job))

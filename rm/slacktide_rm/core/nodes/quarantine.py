@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection
 from itertools import islice
 
 from msgspec import structs
-from slacktide_jobmanager.manager import JobManager
-from slacktide_jobmanager.records import Cause, Reason, Task
-from slacktide_jobmanager.stage import Stage
-from slacktide_scheduler.scheduler import Scheduler
 
 from slacktide._formats.units import counted
 from slacktide._protocol.messages import AttemptReport, Ending, EndKind
+from slacktide_jobmanager.manager import JobManager
+from slacktide_jobmanager.records import Cause, Reason, Task
+from slacktide_jobmanager.stage import Stage
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 from slacktide_rm.core.nodes.fault_evidence import WITNESSES, Case, Evidence, HeldFailure, work_of
 from slacktide_rm.core.records import NodeRecord, Quarantine
+from slacktide_scheduler.scheduler import Scheduler
 
 # A task that fails later than this has shown that its node can run it.
 QUICK_SECONDS = 60.0
@@ -266,7 +266,7 @@ class Quarantines:
                 failure.manager.save_task(task)
         cause = Cause(Reason.NODE_FAULT, f"{case.node} may be to blame; no retry used")
         for manager, own in revived.items():
-            manager.pardon(own, cause, now)
+            manager.refund(own, cause, now)
 
     def _avoid(self, case: Case, stage: Stage) -> bool:
         """Keep the stage off the node, unless it has nowhere else to go."""
