@@ -11,8 +11,6 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from slacktide_nodeagent.accounts import Account
-from slacktide_nodeagent.store.folders import Folder, Packer, unpack
 
 from slacktide._formats.blobs import (
     FRAME_BYTES,
@@ -22,6 +20,8 @@ from slacktide._formats.blobs import (
     Unsealer,
     sealed_size,
 )
+from slacktide_nodeagent.accounts import Account
+from slacktide_nodeagent.store.folders import Folder, Packer, unpack
 
 SECRET = bytes(range(32))
 
