@@ -17,6 +17,8 @@ from pathlib import Path
 
 from benchmarks.speed.wire import Stream, tls_context
 from slacktide._host.home import NODE_FILE, load_credentials
+from slacktide._protocol.messages import Launch
+from slacktide._protocol.wire import read_orders
 from slacktide._version import __version__
 from slacktide.api.v1 import agents_pb2 as pb
 from slacktide_nodeagent.cadence import in_step
@@ -97,9 +99,9 @@ class Node:
 
     def _obey(self, orders: pb.Orders) -> None:
         if orders.launches:
-            self._report([self._start(launch) for launch in orders.launches])
+            self._report([self._start(launch) for launch in read_orders(orders).launches])
 
-    def _start(self, launch: pb.Launch) -> pb.AttemptReport:
+    def _start(self, launch: Launch) -> pb.AttemptReport:
         # With this distribution, tasks end at a steady rate from the first moment.
         seconds = self._swarm.random.expovariate(1 / self._swarm.mean_task_seconds)
         started = {"attempt": launch.attempt, "started": True, "revision": launch.revision}

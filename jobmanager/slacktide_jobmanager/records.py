@@ -1,4 +1,4 @@
-"""A job's durable state.
+"""These records are a job's durable state.
 
 The journal stores these structs by field name, and leaves out fields at their defaults. So a field
 may be added, but renaming one or changing a default needs a migration.
@@ -25,7 +25,7 @@ _HOLDS = {
 
 
 class Reason(enum.StrEnum):
-    """Why a task is in its state."""
+    """A reason says why a task is in its state."""
 
     EXIT_CODE = "exit_code"
     TIME_LIMIT = "time_limit"
@@ -60,7 +60,7 @@ class StoryStep(msgspec.Struct, frozen=True, array_like=True):
 
 
 class StopOrder(msgspec.Struct, frozen=True):
-    """An order to end an attempt, which its node has yet to confirm."""
+    """This is an order to end an attempt, which its node has yet to confirm."""
 
     cause: Cause
     requeue: bool
@@ -69,7 +69,7 @@ class StopOrder(msgspec.Struct, frozen=True):
 
 
 class Attempt(msgspec.Struct, omit_defaults=True):
-    """A task's latest attempt."""
+    """This is a task's latest attempt."""
 
     id: int
     node: str
@@ -118,7 +118,7 @@ class Attempt(msgspec.Struct, omit_defaults=True):
 
 
 class EarlierAttempt(msgspec.Struct, frozen=True, array_like=True):
-    """Enough to find its logs."""
+    """This is enough of an earlier attempt to find its logs."""
 
     number: int
     id: int
@@ -128,7 +128,7 @@ class EarlierAttempt(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Task(msgspec.Struct, omit_defaults=True, eq=False):
-    """A task gets one of these when it is first placed. Until then it is an index in a range."""
+    """This is a task that has been placed. Until then it is an index in a range."""
 
     job: int
     stage: int
@@ -149,7 +149,7 @@ class Task(msgspec.Struct, omit_defaults=True, eq=False):
 
 
 class Unstarted(msgspec.Struct):
-    """Tasks that ended together without ever being placed."""
+    """These are tasks that ended together without ever being placed."""
 
     runs: Runs
     state: TaskState
@@ -226,7 +226,7 @@ class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
 
 @dataclass(slots=True)
 class StoredJob:
-    """All that a manager needs to take a job up. Tasks that have ended stay on disk."""
+    """This is all that a manager needs to take a job up. Tasks that have ended stay on disk."""
 
     record: JobRecord
     # With no stages: they are below, in an order in which they can run.
@@ -236,7 +236,7 @@ class StoredJob:
 
 
 class Move(msgspec.Struct, gc=False):
-    """A task's change of state, for logs and metrics. It is not stored."""
+    """This is a task's change of state, for logs and metrics. It is not stored."""
 
     at: float
     job: JobRecord
@@ -253,7 +253,7 @@ class Move(msgspec.Struct, gc=False):
 
 @dataclass(slots=True)
 class JobChanges:
-    """What must be written. These are the live objects, so encode them before the next event."""
+    """This is what must be written. The objects are live, so encode them before the next event."""
 
     jobs: dict[int, JobRecord] = field(default_factory=dict)
     job_specs: dict[int, JobSpec] = field(default_factory=dict)

@@ -1,1 +1,1 @@
-"""What runs on each node: the agent, and the keeper that owns its tasks."""
+"""This package runs on each node. It has the agent, and the keeper that owns its tasks."""

@@ -1,4 +1,4 @@
-"""Which Unix account a submitter's tasks run as."""
+"""This module decides which Unix account a submitter's tasks run as."""
 
 import functools
 import os

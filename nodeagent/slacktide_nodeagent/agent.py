@@ -1,4 +1,4 @@
-"""The shell around the core: it feeds in what the RM, the keeper and the host say."""
+"""The agent is the shell around the core. It feeds in what the RM, the keeper and the host say."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""When a node's heartbeats leave."""
+"""This module says when a node's heartbeats leave."""
 
 # The server pays more for waking up than for a heartbeat, so nodes send theirs in shared slots.
 _SLOT_SECONDS = 0.05

@@ -1,4 +1,4 @@
-"""`slacktide agent`. Anything slow to import waits until the command runs."""
+"""This is `slacktide agent`. Anything slow to import waits until the command runs."""
 
 import os
 import signal

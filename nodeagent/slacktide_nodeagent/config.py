@@ -1,4 +1,4 @@
-"""The `[agent]` table of the configuration file, and the flags that override it.
+"""This is the `[agent]` table of the configuration file, with the flags that override it.
 
 `make reference` copies the docstrings of the keys into the manual.
 """

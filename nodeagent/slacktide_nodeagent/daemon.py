@@ -1,4 +1,4 @@
-"""The agent's life as a process: how it starts, and its two ways to end."""
+"""This is the agent's process: how it starts, and how it detaches or leaves for good."""
 
 import asyncio
 import contextlib

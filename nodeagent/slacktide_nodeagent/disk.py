@@ -1,4 +1,4 @@
-"""Whether the disk of the work folder can take the logs and scratch folders of more tasks."""
+"""This module checks that the work folder's disk has room for more logs and scratch folders."""
 
 import os
 from pathlib import Path

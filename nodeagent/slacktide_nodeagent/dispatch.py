@@ -1,4 +1,4 @@
-"""Carries out the core's instructions through the keeper, and tells the core what came of them."""
+"""The dispatcher carries out the core's instructions, and tells the core what came of them."""
 
 import contextlib
 import os

@@ -1,7 +1,6 @@
-"""What a task is told about itself."""
+"""This module makes the variables that tell a task about itself."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 
 from slacktide._formats.units import counted
@@ -19,7 +18,6 @@ _OF_ANOTHER_TASK = (
     "SLACKTIDE_MEMORY_LIMIT",
     "SLACKTIDE_TIME_LIMIT",
 )
-_FOR_THE_INTERPRETER = ("PYTHON", "LD_LIBRARY_PATH")
 
 
 def gpu_names(count: int, agent_env: Mapping[str, str]) -> list[str]:
@@ -74,8 +72,3 @@ def own_environment(
     if gpus is not None:
         env[_VISIBLE_GPUS] = ",".join(gpus)
     return env
-
-
-def helper_environment() -> dict[str, str]:
-    """All that a process that works for a task gets of the agent's: what Python may need."""
-    return {key: value for key, value in os.environ.items() if key.startswith(_FOR_THE_INTERPRETER)}

@@ -1,4 +1,4 @@
-"""A process that prints the end of a user's output file, with that user's rights.
+"""This helper process prints the end of a user's output file, with that user's rights.
 
 It reads a line of JSON with the path and the account. If it fails, it prints the cause instead.
 """
@@ -8,16 +8,14 @@ import os
 import stat
 import sys
 
+from slacktide_nodeagent.helpers import become
+
 _END_BYTES = 4096
 
 
 def main() -> None:
     path, account = json.loads(sys.stdin.buffer.readline())
-    if account:
-        uid, gid, groups = account
-        os.setgroups(groups)
-        os.setgid(gid)
-        os.setuid(uid)
+    become(account)
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise OSError(0, "it is not a regular file")

@@ -1,4 +1,4 @@
-"""Makes the variables that describe a host, a session or an account true where a task runs.
+"""This module makes variables about a host, a session or an account true where a task runs.
 
 Only inherited variables change. Those of `--env`, and those of a spec that a program wrote, stay.
 """
@@ -39,6 +39,8 @@ _NO_RANK_BINDING = {
 
 @dataclass(slots=True)
 class Corrected:
+    """This is a task's environment after those corrections."""
+
     env: dict[str, str]
     # As in `Spawn`. A look at a path may hang, so it is left to the start of the task itself.
     path_variables: dict[str, list[str]] = field(default_factory=dict)

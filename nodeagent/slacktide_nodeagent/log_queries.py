@@ -1,31 +1,30 @@
-"""Answers the server's questions about tasks' output."""
+"""This module answers the server's questions about tasks' output."""
 
 import asyncio
 import contextlib
 import json
 import socket
 import subprocess
-import sys
 from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import asdict
 
 from slacktide.api.v1 import agents_pb2 as pb
 from slacktide.errors import Refused
 from slacktide_nodeagent.accounts import Accounts
-from slacktide_nodeagent.environment import helper_environment
+from slacktide_nodeagent.helpers import start_helper
 from slacktide_nodeagent.keeper import protocol
 from slacktide_nodeagent.keeper_link import KeeperLink
 from slacktide_nodeagent.logs import WINDOW_BYTES, Logs
 
 _MAX_WAITING = 10_000
-_FILE_END = (sys.executable, "-P", "-m", "slacktide_nodeagent.file_end")
 _FILE_SECONDS = 3.0
 # One that hangs in its file system may not even die when it is killed.
 _MAX_READERS_OF_A_USER = 16
 
 
 class LogQueries:
-    """A log is read only when its answer can be sent, so that answers never pile up in memory."""
+    """This is the queue of questions. A log is read only when its answer can be sent."""
 
     def __init__(
         self, logs: Logs, keeper: KeeperLink, accounts: Accounts, wake: Callable[[], None]
@@ -97,13 +96,11 @@ class LogQueries:
             raise TimeoutError
         ours, theirs = socket.socketpair()
         with ours:
-            with theirs:
-                reader = _start_reader(theirs)
-            readers.append(reader)
+            readers.append(reader := start_helper("file_end", theirs))
             try:
                 ours.setblocking(False)
                 loop, said = asyncio.get_running_loop(), b""
-                order = path, account and (account.uid, account.gid, account.groups)
+                order = path, account and asdict(account)
                 await loop.sock_sendall(ours, json.dumps(order).encode() + b"\n")
                 while data := await loop.sock_recv(ours, 2**16):
                     said += data
@@ -115,15 +112,3 @@ class LogQueries:
         if reader.returncode:
             raise Refused(said.decode(errors="replace") or "it cannot be read")
         return said
-
-
-def _start_reader(channel: socket.socket) -> subprocess.Popen[bytes]:
-    # With no `user`, this is a vfork, which is safe beside gRPC's threads.
-    return subprocess.Popen(
-        _FILE_END,
-        stdin=channel.fileno(),
-        stdout=channel.fileno(),
-        stderr=subprocess.DEVNULL,
-        env=helper_environment(),
-        start_new_session=True,
-    )

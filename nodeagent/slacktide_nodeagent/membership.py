@@ -1,4 +1,4 @@
-"""Where the agent's credentials come from."""
+"""This module gets the agent's credentials, from an invite or from a file."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Tells the tasks that the kernel killed for a shrink of memory from those that failed.
+"""This module tells tasks that the kernel killed for a shrink from those that failed.
 
 The kernel takes memory back at once, so it often kills a task before the agent can stop one.
 """

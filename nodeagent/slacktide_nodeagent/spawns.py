@@ -1,4 +1,4 @@
-"""Turns launches into orders for the keeper. What one shares with the last is not sent again."""
+"""This module turns launches into orders for the keeper, sending only what has changed."""
 
 import os
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _JOB_OPTIONS, _STAGE_OPTIONS = (
 
 @dataclass(slots=True)
 class Placing:
-    """What an attempt has on this node."""
+    """This is what an attempt has on this node."""
 
     holding: Holding
     account: Account | None
@@ -46,7 +46,7 @@ class Placing:
 
 
 class Spawns:
-    """For one connection to a keeper."""
+    """This makes the orders for one connection to a keeper, and remembers what they share."""
 
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings

@@ -1,4 +1,4 @@
-"""Runs calls that may never return, such as a look at a file system that hangs."""
+"""These threads run calls that may never return, such as a look at a file system that hangs."""
 
 import asyncio
 import threading

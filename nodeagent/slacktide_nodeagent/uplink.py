@@ -1,4 +1,4 @@
-"""Keeps one stream open to the RM, for as long as the agent runs."""
+"""The uplink keeps one stream open to the RM, for as long as the agent runs."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ _REFUSALS = (grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.INVALID_ARGUMENT)
 
 
 class Speaker(Protocol):
-    """The side of the agent that the RM talks to."""
+    """This is the side of the agent that the RM talks to."""
 
     @property
     def may_connect(self) -> bool: ...

@@ -1,4 +1,4 @@
-"""The agent's folder on local disk."""
+"""This is the agent's work folder, on local disk."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ _PARENT = 0o755
 
 
 class WorkDir:
-    """The folder is locked for as long as this process lives, and made again if it is removed."""
+    """This is the work folder. It is locked while the agent lives, and made again if removed."""
 
     def __init__(self, chosen: str | None, name: str) -> None:
         self._shared = _PASSABLE if os.geteuid() == 0 else _PRIVATE
@@ -42,9 +42,9 @@ class WorkDir:
         self.cache = self.path / "input-cache"
         self.cache_index = self.state / "cache-index"
         self.kept = self.path / "uncollected-files"
-        self.copies = self.state / "job-files"
-        self.tickets = self.state / "tickets"
-        private = (self.state, self.logs, self.cache_index, self.copies, self.tickets)
+        self.sent_files = self.state / "job-files"
+        self.pending_uploads = self.state / "tickets"
+        private = (self.state, self.logs, self.cache_index, self.sent_files, self.pending_uploads)
         shared = (self.scratch, self.cache, self.kept)
         self._modes = dict.fromkeys(private, _PRIVATE) | dict.fromkeys(shared, self._shared)
         self._locked: int | None = None

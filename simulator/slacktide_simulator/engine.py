@@ -1,4 +1,4 @@
-"""Drives the RM's state machine through a scenario. Every scheduling decision is the RM's own."""
+"""The engine drives the RM's core through a scenario. Every decision is the RM's own."""
 
 import functools
 import math

@@ -149,14 +149,23 @@ class Template:
 class Launch:
     """This is the order to run one attempt."""
 
+    # It is unique within the incarnation, and a larger one is younger.
     attempt: int
     template: Template
+    # The task's index in its stage, and which attempt of that task this is, from 1.
     index: int = 1
     number: int = 1
+    # The task's own input, which comes before the stage's.
     input: str = field(default="", repr=False)
+    # As in HoldOrder. A launch that arrives suspended does not start until it is resumed.
     revision: int = 0
     suspend: bool = False
+    # Puts it in the convoy behind that attempt, which has the same needs. A follower holds nothing,
+    # and is not reported, until it has taken over the place. The node declines those that still
+    # wait when the convoy is late, the holder of the place is stopped or frozen, or the stream
+    # ends. An order to suspend an earlier holder suspends the present one.
     follows: int = 0
+    # The task's own variables, such as its row of a sheet. They override all others.
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @property

@@ -4,8 +4,9 @@ What comes from an agent is checked here, and held to bounds, before the RM's co
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableSequence
 from dataclasses import fields
+from operator import attrgetter
 from typing import Any
 
 from msgspec import msgpack
@@ -54,9 +55,11 @@ _SENT = {
     kind: [field.name for field in fields(kind) if field.name not in _LEFT_OUT]
     for kind in (Template, JobSpec, StageSpec)
 }
+# A launch goes as a plain list, so the fields that follow its template must be plain values.
+_rest_of = attrgetter(*Launch.__match_args__[2:])
 # A job's variables, and its stage's.
 _Environments = tuple[Mapping[str, str], Mapping[str, str]]
-_decode_template = msgpack.Decoder(Template).decode
+_decode_template = msgpack.Decoder(tuple[int, Template]).decode
 # The next job's are mostly the same, and reading them is a good part of a lone task's launch.
 _decode_environments = functools.lru_cache(maxsize=1)(msgpack.Decoder(_Environments).decode)
 
@@ -174,27 +177,14 @@ def read_welcome(message: pb.Welcome) -> Welcome:
 
 def read_orders(message: pb.Orders) -> Orders:
     environments = list(map(_decode_environments, message.environments))
-    templates = [_read_template(t.body, environments[t.environment]) for t in message.templates]
+    templates = [_read_template(template, environments) for template in message.templates]
     return Orders(
         epoch=message.epoch,
         acknowledged=message.acknowledged,
         forget=list(message.forget),
         stop=list(message.stop),
         holds=[HoldOrder(hold.attempt, hold.revision, hold.suspend) for hold in message.holds],
-        launches=[
-            Launch(
-                launch.attempt,
-                templates[launch.template],
-                launch.index,
-                launch.number,
-                launch.input,
-                launch.revision,
-                launch.suspend,
-                launch.follows,
-                dict(launch.env) if launch.env else {},
-            )
-            for launch in message.launches
-        ],
+        launches=[_read_launch(launch, templates) for launch in message.launches],
         priorities=dict(message.priorities),
         recall=list(message.recall),
     )
@@ -212,17 +202,8 @@ class _Batch:
     def add(self, launch: Launch) -> None:
         if launch.template not in self._templates:
             self._add_template(launch.template)
-        self.size += self._message.launches.add(
-            attempt=launch.attempt,
-            template=self._templates[launch.template],
-            index=launch.index,
-            number=launch.number,
-            input=launch.input,
-            revision=launch.revision,
-            suspend=launch.suspend,
-            follows=launch.follows,
-            env=launch.env or None,
-        ).ByteSize()
+        position = self._templates[launch.template]
+        self._append(self._message.launches, (launch.attempt, position, *_rest_of(launch)))
 
     def _add_template(self, template: Template) -> None:
         message, job, stage = self._message, template.job_spec, template.stage
@@ -231,26 +212,33 @@ class _Batch:
         environments = ({} if stage.image else job.env, stage.env)
         if environments != self._environments:
             self._environments = environments
-            message.environments.append(encoded := msgpack.encode(environments))
-            self.size += len(encoded)
-        body = msgpack.encode(_sent(template) | {"job_spec": _sent(job), "stage": _sent(stage)})
-        message.templates.add(body=body, environment=len(message.environments) - 1)
-        self.size += len(body)
+            self._append(message.environments, environments)
+        body = _sent(template) | {"job_spec": _sent(job), "stage": _sent(stage)}
+        self._append(message.templates, (len(message.environments) - 1, body))
+
+    def _append(self, entries: MutableSequence[bytes], entry: object) -> None:
+        entries.append(encoded := msgpack.encode(entry))
+        self.size += len(encoded)
 
 
 def _sent(part: Template | JobSpec | StageSpec) -> dict[str, object]:
     return {name: getattr(part, name) for name in _SENT[type(part)]}
 
 
-def _read_template(body: bytes, environments: _Environments) -> Template:
-    template = _decode_template(body)
+def _read_template(encoded: bytes, environments: list[_Environments]) -> Template:
+    position, template = _decode_template(encoded)
     # The specs are frozen, but nobody has seen these yet, and copies would cost more than the rest.
-    object.__setattr__(template.job_spec, "env", environments[0])
-    object.__setattr__(template.stage, "env", environments[1])
+    for spec, env in zip((template.job_spec, template.stage), environments[position], strict=True):
+        object.__setattr__(spec, "env", env)
     return template
 
 
-def _values(message: Hello | Capacity | EvictionNotice | None) -> Any:
+def _read_launch(encoded: bytes, templates: list[Template]) -> Launch:
+    attempt, position, *rest = msgpack.decode(encoded)
+    return Launch(attempt, templates[position], *rest)
+
+
+def _values(message: Hello | Capacity | Ending | EvictionNotice | None) -> Any:
     """Protobuf takes a dictionary for a message."""
     return message and {name: getattr(message, name) for name in message.__slots__}
 
@@ -289,15 +277,8 @@ def _read_attempt(message: pb.AttemptReport) -> AttemptReport:
 
 
 def _write_ending(ending: Ending) -> pb.Ending:
-    return pb.Ending(
-        kind=_KIND_NUMBERS[ending.kind],
-        exit_code=ending.exit_code,
-        detail=_encodable(ending.detail),
-        stdout_bytes=ending.stdout_bytes,
-        stderr_bytes=ending.stderr_bytes,
-        stdout_tail=ending.stdout_tail,
-        stderr_tail=ending.stderr_tail,
-    )
+    parts = {"kind": _KIND_NUMBERS[ending.kind], "detail": _encodable(ending.detail)}
+    return pb.Ending(**_values(ending) | parts)
 
 
 def _read_ending(message: pb.Ending) -> Ending:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import MARK, eventually
+from slacktide import __version__
+from tests.harness import MARK, SLACKTIDE, eventually
 from tests.nodeagent.probes import GATE, keeper_of, output
 
 ROOT = Path(__file__).parents[2]
@@ -54,9 +55,9 @@ def restart(process, start):
 def test_every_job_is_whole_and_no_running_task_starts_over(cluster, release, tmp_path):
     installed = Installation(tmp_path / "venv")
     installed.install(release)
-    cluster.program = [installed.python, "-P", "-m", "slacktide"]
+    cluster.program = in_place = [installed.python, "-P", "-m", "slacktide"]
     assert cluster.cli("--version").stdout == "slacktide 0.1.0\n"
-    cluster.start(n1=2)
+    cluster.start(n1=4)
 
     def submit(script, *flags):
         mark = f"--env={MARK}={cluster.env[MARK]}"
@@ -71,14 +72,34 @@ def test_every_job_is_whole_and_no_running_task_starts_over(cluster, release, tm
     assert [finished.wait().state, failed.wait().state] == ["succeeded", "failed"]
     gate = f"echo $$ >>{tmp_path}/starts; echo before; (cd {tmp_path}; {GATE}); echo after"
     running = [submit(gate), submit(f"{gate}; cat sent sent >out", *files)]
+    early = submit(f"until test -e {tmp_path}/early; do sleep 0.02; done; cp sent out", *files)
+    doomed = submit("sleep 600")
     starts = tmp_path / "starts"
     eventually(lambda: starts.exists() and len(starts.read_text().split()) == 2)
+    eventually(lambda: all("running" in job.status().counts for job in (early, doomed)))
     waiting = submit("echo $SLACKTIDE_TASK; cp sent out", "--array", "1-3", *files)
     old_keeper = keeper_of(cluster, "n1")
 
-    installed.install(ROOT)
+    # This checkout stands for the machines that are upgraded while the worker is not.
+    cluster.program = SLACKTIDE
+    assert cluster.start_agent("too-soon", 0, wait=False).wait(60) == 1
+    assert "upgrade the server first" in cluster.log("too-soon")
     restart(cluster.server, cluster.start_server)
-    eventually(lambda: cluster.client.nodes()[0].state != "silent")
+    cluster.wait_for_node("n1", "draining")
+    reason = f"its agent is of release 0.1.0, and must be of the server's, {__version__}"
+    assert reason in " ".join(cluster.cli("nodes").stdout.split())
+    assert [output(job) for job in running] == ["before\n"] * 2
+    for cores, state in ((0, "suspended"), (4, "running")):
+        cluster.set_cores("n1", cores)
+        eventually(lambda: all(state in j.status().counts for j in running))  # noqa: B023
+    doomed.cancel()
+    (tmp_path / "early").touch()
+    assert [doomed.wait(60).state, early.wait(60).state] == ["cancelled", "succeeded"]
+    assert waiting.status().counts == {"pending": 3}
+
+    installed.install(ROOT)
+    cluster.program = in_place
+    restart(cluster.server, cluster.start_server)
     restart(cluster.agents["n1"], lambda: cluster.start_agent("n1", 3, wait=False))
     eventually(lambda: cluster.client.nodes()[0].cores == 3)
     # Until its tasks have ended, the old keeper stays, and gets no new ones.
@@ -96,6 +117,7 @@ def test_every_job_is_whole_and_no_running_task_starts_over(cluster, release, tm
     assert output(waiting) == "1\n2\n3\n"
     collected = {
         (finished, "out"): "SENT\n",
+        (early, "out"): "sent\n",
         (running[1], "out"): "sent\nsent\n",
         (waiting, "main/3/out"): "sent\n",
     }

@@ -46,7 +46,7 @@ def halt(process):
 
 
 def freeze_transfer(cluster, begin, under_way):
-    """Hold a transfer still in its middle, and return what `begin` did and the frozen porter.
+    """Hold a transfer still in its middle, and return what `begin` did and the frozen packer.
 
     The agent and the server run in turns, so a round moves a chunk at most however slow it is.
     """
@@ -61,23 +61,23 @@ def freeze_transfer(cluster, begin, under_way):
             time.sleep(0.02)
         return under_way() and porter_of(agent)
 
-    porter = eventually(one_round)
-    porter.suspend()
+    packer = eventually(one_round)
+    packer.suspend()
     agent.resume()
-    return begun, porter
+    return begun, packer
 
 
 def upload_half(cluster):
     job = submit(cluster, f"cp {cluster.folder}/source result", collect="result")
     eventually(lambda: task_of(job).state == "running")
-    _, porter = freeze_transfer(
+    _, packer = freeze_transfer(
         cluster,
         (cluster.folder / "go").touch,
         lambda: cluster.journal_says("SELECT total(received) FROM bundles"),
     )
     assert task_of(job).state == "running"
     assert job.collected().files == ()
-    return job, porter
+    return job, packer
 
 
 def restart_server(cluster):
@@ -101,17 +101,17 @@ def assert_ran_once_and_delivered(cluster, job, source):
 
 @pytest.mark.parametrize("restart", [restart_server, restart_agent])
 def test_a_restart_during_an_upload_loses_nothing_and_reruns_nothing(cluster, source, restart):
-    job, porter = upload_half(cluster)
+    job, packer = upload_half(cluster)
     restart(cluster)
     with contextlib.suppress(psutil.NoSuchProcess):
-        porter.resume()
+        packer.resume()
     assert_ran_once_and_delivered(cluster, job, source)
     assert cluster.journal_says("SELECT count(*) FROM bundles") == 1
 
 
 def test_an_upload_starts_over_if_its_process_is_killed(cluster, source):
-    job, porter = upload_half(cluster)
-    porter.kill()
+    job, packer = upload_half(cluster)
+    packer.kill()
     assert_ran_once_and_delivered(cluster, job, source)
 
 
@@ -122,7 +122,7 @@ def test_a_restart_during_a_download_starts_the_task_once_with_whole_files(
     (cluster.folder / "go").touch()
     cluster.client.drain("n1")
     job = submit(cluster, "sha256sum source", file=source)
-    _, porter = freeze_transfer(
+    _, packer = freeze_transfer(
         cluster,
         lambda: cluster.client.undrain("n1"),
         lambda: any(p.stat().st_size for p in cluster.folder.glob("n1/agent-state/job-files/*")),
@@ -130,7 +130,7 @@ def test_a_restart_during_a_download_starts_the_task_once_with_whole_files(
     assert task_of(job).state == "assigned"
     restart(cluster)
     with contextlib.suppress(psutil.NoSuchProcess):
-        porter.resume()
+        packer.resume()
     assert finished(job).state == "succeeded"
     assert (cluster.folder / "pids").read_text().count("\n") == 1
     assert output(job).split()[0] == hashlib.sha256(source.read_bytes()).hexdigest()
@@ -170,10 +170,10 @@ def test_a_refusal_outlasts_the_agent_that_made_it(cluster, source):
 
 
 def test_a_task_that_is_cancelled_during_its_upload_leaves_no_files(cluster, source):
-    job, porter = upload_half(cluster)
+    job, packer = upload_half(cluster)
     job.cancel()
     with contextlib.suppress(psutil.NoSuchProcess):
-        porter.resume()
+        packer.resume()
     assert finished(job).state == "cancelled"
     assert job.collected().files == ()
     eventually(lambda: not os.listdir(cluster.folder / "n1/task-scratch"))
@@ -183,10 +183,10 @@ def test_a_task_that_is_cancelled_during_its_upload_leaves_no_files(cluster, sou
 def test_a_shrink_during_an_upload_does_not_throw_the_work_away(cluster, source):
     cluster.config.write_text('[scheduling]\non_shrink = "restart"')
     cluster.client.reload()
-    job, porter = upload_half(cluster)
+    job, packer = upload_half(cluster)
     cluster.set_cores("n1", 0)
     eventually(lambda: task_of(job).state == "suspended")
-    porter.resume()
+    packer.resume()
     assert_ran_once_and_delivered(cluster, job, source)
 
 

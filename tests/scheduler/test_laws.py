@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from slacktide_scheduler.decisions import Grant, Preempt, Resume
@@ -21,6 +21,8 @@ from tests.virtual import VirtualCluster, cluster_of, stage
 
 pytestmark = pytest.mark.usefixtures("each_cluster_size")
 
+# Tasks as short as this form convoys.
+TINY = 0.01
 SUBMIT = st.tuples(
     st.just("submit"),
     st.lists(STAGE_FIELDS, min_size=1, max_size=2),
@@ -34,7 +36,8 @@ EVENTS = st.lists(
     st.one_of(
         SUBMIT,
         SUBMIT.map(tuple),
-        st.tuples(st.just("advance"), one_of(1, 7, 16, 70)),
+        st.tuples(st.just("burst"), PICK, USERS, PRIORITIES),
+        st.tuples(st.just("advance"), one_of(1, 7, 16, 70, TINY)),
         st.tuples(st.just("resize"), PICK, one_of(4, 0, 1, 2, 8)),
         st.tuples(st.just("prioritise"), PICK, PRIORITIES),
     ),
@@ -42,6 +45,21 @@ EVENTS = st.lists(
     max_size=20,
 )
 SCENARIOS = st.tuples(strategies.policies(), strategies.NODES, EVENTS)
+# Every law is also tried on this: a convoy meets urgent work, a shrink and a change of priority.
+CONVOYS = (
+    Policy(queues=(QueueSettings(name="a"), QueueSettings(name="b"))),
+    [{"cores": 2}],
+    [
+        ("burst", 0, "ann", 3),
+        ("submit", [{}], 1, "bob", 5, 3, 1),
+        ("advance", TINY),
+        ("resize", 0, 1),
+        ("resize", 0, 4),
+        ("burst", 1, "cy", 3),
+        ("prioritise", 0, 4),
+        ("advance", 7),
+    ],
+)
 
 
 def play(scenario, *, each_pass=None, once_settled=None):
@@ -61,6 +79,11 @@ def play(scenario, *, each_pass=None, once_settled=None):
                         cluster.submit(
                             *stages, queue=queue, user=user, priority=priority, takes=takes
                         )
+            case "burst", queue, user, priority:
+                queue = pick(strategies.leaves(policy.queues), queue)
+                cluster.submit(tasks=30, queue=queue, user=user, priority=priority, takes=TINY)
+                # The next event meets its convoys under way.
+                cluster.advance(4.5 * TINY)
             case "advance", seconds:
                 cluster.advance(seconds)
             case "resize", node, cores:
@@ -69,9 +92,10 @@ def play(scenario, *, each_pass=None, once_settled=None):
                 cluster.prioritise(pick(cluster.core.jobs.managers, job), priority)
         if once_settled:
             once_settled(cluster)
+    return cluster
 
 
-# What follows judges by the settings and the pretend nodes, and not by the scheduler's own sums.
+# What follows judges by the settings and the nodes, and not by the scheduler's own sums.
 
 
 def offered(agent):
@@ -158,9 +182,31 @@ def check_maxima(cluster, decisions):
 
 
 @settings(max_examples=examples(40))
+@example(scenario=CONVOYS)
 @given(SCENARIOS)
 def test_no_grant_or_resume_takes_a_node_or_queue_past_its_maximum(scenario):
     play(scenario, each_pass=check_maxima)
+
+
+def check_what_runs_is_counted(cluster):
+    for name, agent in cluster.agents.items():
+        running = sum(p.amount(CORES) for p in agent.processes.values() if p.running)
+        assert running == held(cluster, node=name)[CORES] <= offered(agent)[CORES]
+
+
+@settings(max_examples=examples(20))
+@example(scenario=CONVOYS)
+@given(SCENARIOS)
+def test_the_scheduler_counts_just_the_cores_that_run_even_in_a_convoy(scenario):
+    play(scenario, once_settled=check_what_runs_is_counted)
+
+
+def test_the_laws_meet_convoys():
+    waiting = []
+    cluster = play(CONVOYS, once_settled=lambda c: waiting.append(len(c.core.attempts.followers)))
+    assert waiting[0] > 0
+    assert cluster.agents["n0"].followers_started > 0
+    assert all(job.state == "succeeded" for job in cluster.jobs.values())
 
 
 def check_choices_of_nodes(cluster, _):
@@ -173,6 +219,7 @@ def check_choices_of_nodes(cluster, _):
 
 
 @settings(max_examples=examples(30))
+@example(scenario=CONVOYS)
 @given(SCENARIOS)
 def test_a_task_is_only_on_a_node_that_it_allows_and_alone_there_if_exclusive(scenario):
     play(scenario, each_pass=check_choices_of_nodes)
@@ -204,6 +251,7 @@ def check_nothing_idles(cluster):
 
 @pytest.mark.parametrize("jobs_per_pass", [run.MAX_JOBS_SKIPPED, 2])
 @settings(max_examples=examples(40))
+@example(scenario=CONVOYS)
 @given(SCENARIOS)
 def test_no_core_idles_while_a_task_fits_except_for_a_named_reason(jobs_per_pass, scenario):
     with pytest.MonkeyPatch.context() as patch:
@@ -249,12 +297,14 @@ def check_victims(cluster, victims, started):
 
 
 @settings(max_examples=examples(40))
+@example(scenario=CONVOYS)
 @given(SCENARIOS)
 def test_preemption_starts_a_task_and_spares_the_asker_and_higher_priorities(scenario):
     play(scenario, each_pass=check_preemptions)
 
 
 @settings(max_examples=examples(25))
+@example(scenario=CONVOYS)
 @given(SCENARIOS)
 def test_preemption_settles(scenario):
     """With no task ending, it stops of its own accord and stays stopped."""
@@ -285,6 +335,7 @@ def check_reclaims(cluster, decisions):
 
 
 @settings(max_examples=examples(40))
+@example(scenario=CONVOYS)
 @given(
     st.tuples(strategies.policies([Order.SHORT_FIRST, Order.CAPACITY]), strategies.NODES, EVENTS)
 )

@@ -1,4 +1,4 @@
-"""Holds a container's output between the engine and a reader that may be slow.
+"""This module holds a container's output between the engine and a reader that may be slow.
 
 Two seconds after a container exits, the engine drops whatever output it has not yet handed over.
 So the engine must never be kept waiting. A slow reader has the container paused instead.
@@ -21,7 +21,7 @@ _HARMLESS_WAIT_SECONDS = 1.0
 
 
 class OutputBuffer:
-    """One thread fills it, and another iterates over it."""
+    """This is a buffer of output that one thread fills, and another iterates over."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         """`on_change` follows each change of `is_long`."""

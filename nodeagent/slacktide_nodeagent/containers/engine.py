@@ -1,4 +1,4 @@
-"""Calls to the Docker engine. Each blocks, and the SDK is slow to import."""
+"""These are the calls to the Docker engine. Each blocks, and the SDK is slow to import."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Keeps an image from choosing its task's groups.
+"""This module keeps an image from choosing its task's groups.
 
 The engine looks a group up by name in the image before it reads it as a number, so the line
 `1000:x:6:` in /etc/group would put a member of group 1000 into group 6.

@@ -1,4 +1,4 @@
-"""The agent's part in a container task: before the keeper has it, and after its runner is gone."""
+"""This is the agent's part in a container task: it prepares one, and removes what is left."""
 
 import asyncio
 import contextlib

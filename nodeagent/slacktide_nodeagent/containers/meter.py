@@ -1,4 +1,4 @@
-"""Tells the keeper what a container has used, as the engine reports it once a second."""
+"""This module tells the keeper what a container has used, as the engine reports each second."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""One container, as the agent describes it to a runner."""
+"""A plan is one container, as the agent describes it to a runner."""
 
 import resource
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""What the operator lets a container be and see."""
+"""This module decides which images a container may have, and which folders it may see."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Runs one container for the keeper. `keeper/container.py` says how the two talk."""
+"""This process runs one container for the keeper. `keeper/container.py` says how they talk."""
 
 import contextlib
 import json
@@ -38,7 +38,7 @@ class _CannotWrite(Exception):
 
 
 class _Wishes:
-    """What the keeper wants by now. One that has died wants the container gone."""
+    """This is what the keeper wants by now. One that has died wants the container gone."""
 
     def __init__(self, channel: socket.socket) -> None:
         self.frozen = False

@@ -1,1 +1,1 @@
-"""The agent's decisions, with no socket, file or clock: events go in, instructions come out."""
+"""This is the agent's core. Events go in and instructions come out, with no I/O and no clock."""

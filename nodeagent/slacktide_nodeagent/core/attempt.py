@@ -1,4 +1,4 @@
-"""One attempt on this node, from its launch to its end."""
+"""This module describes one attempt on this node, and the room that is left beside it."""
 
 import enum
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +19,7 @@ class Phase(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Holding:
-    """What an attempt has of the node. The keeper stores it for the next agent."""
+    """A holding is what an attempt has of the node. The keeper stores it for the next agent."""
 
     millicores: int
     memory_bytes: int
@@ -74,7 +74,7 @@ class HeldAttempt:
 
 @dataclass(slots=True)
 class Room:
-    """What is left of a node. Cores and memory are negative just after a shrink."""
+    """This is what is left of a node. Cores and memory are negative just after a shrink."""
 
     millicores: int
     memory_bytes: int

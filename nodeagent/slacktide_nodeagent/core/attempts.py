@@ -1,4 +1,4 @@
-"""The attempts that a node holds, and who may have its cores, memory and devices."""
+"""These are the attempts that a node holds. They get its cores, memory and devices here."""
 
 import itertools
 import math

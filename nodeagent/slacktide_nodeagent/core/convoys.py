@@ -1,4 +1,4 @@
-"""Tiny tasks that take one place on the node in turn, with no word from the RM in between.
+"""A convoy is a line of tiny tasks that take one place in turn, with no word from the RM.
 
 A follower holds nothing, and waits at the keeper, which passes the place on by itself. So what is
 done to the holder of a place may come too late, and is then done again to its successor. Followers

@@ -1,4 +1,4 @@
-"""What the core asks its shell to do, in order."""
+"""These are the instructions that the core gives its shell, which carries them out in order."""
 
 from dataclasses import dataclass
 
@@ -17,14 +17,14 @@ class Eviction:
 
 @dataclass(frozen=True, slots=True)
 class Fetch:
-    """Get the files, the image and the inputs, then call `Node.inputs_ready` or `Node.ended`."""
+    """Get the files, the image and the inputs, then call `NodeCore.inputs_ready` or `ended`."""
 
     launch: Launch
 
 
 @dataclass(frozen=True, slots=True)
 class Start:
-    """Run the command, then call `Node.started`, and in the end `Node.ended`."""
+    """Run the command, then call `NodeCore.started`, and in the end `NodeCore.ended`."""
 
     launch: Launch
     holding: Holding
@@ -35,7 +35,7 @@ class LineUp:
     """Have the keeper start it by itself, in its turn, in the place of `launch.follows`.
 
     The place passes on only from an attempt that exited with no hold, warning or stop, under a good
-    lease and with the agent there. `Node.ended` of that one names its successor.
+    lease and with the agent there. Its `NodeCore.ended` names its successor.
     """
 
     launch: Launch
@@ -44,7 +44,7 @@ class LineUp:
 
 @dataclass(frozen=True, slots=True)
 class RecallFollowers:
-    """Call `Node.ended`, with NO_ROOM, for those of these followers that still wait."""
+    """Call `NodeCore.ended`, with NO_ROOM, for those of these followers that still wait."""
 
     attempts: list[int]
     detail: str
@@ -60,7 +60,7 @@ class UpdateHolding:
 
 @dataclass(frozen=True, slots=True)
 class StopAttempt:
-    """End every process of a started attempt, then call `Node.ended`."""
+    """End every process of a started attempt, then call `NodeCore.ended`."""
 
     attempt: int
     kind: EndKind
@@ -77,7 +77,7 @@ class WarnAttempt:
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """The attempt is over: give up its downloads, inputs and scratch folder."""
+    """Give up the downloads, inputs and scratch folder of an attempt that is over."""
 
     attempt: int
 
@@ -99,7 +99,7 @@ class RenewLease:
 
 @dataclass(frozen=True, slots=True)
 class Reconnect:
-    """Close the stream, and open another when `Node.may_connect`."""
+    """Close the stream, and open another when `NodeCore.may_connect`."""
 
     reason: str
 

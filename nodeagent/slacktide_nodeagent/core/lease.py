@@ -1,4 +1,4 @@
-"""How long the node may run tasks without a word from the RM."""
+"""A lease is how long the node may run tasks without a word from the RM."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ _LEAST_EXTENSION_SECONDS = 0.05
 
 @dataclass(slots=True)
 class NodeLease:
-    """It counts from when a message was sent, so it always ends before the RM believes it has."""
+    """This lease counts from when a message was sent, so it ends before the RM thinks it has."""
 
     until: float = 0.0
     # It ran out, and the RM has not reconciled since.

@@ -1,4 +1,4 @@
-"""The node's state machine.
+"""This is the node's state machine.
 
 Call a method for each event, then `settle` once for the instructions that they add up to. Every
 `now` is on the keeper's lease clock.
@@ -38,7 +38,7 @@ _LEFT = "the node left the cluster"
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Inheritance:
-    """What a keeper has for an agent that connects to it."""
+    """This is what a keeper has for an agent that connects to it."""
 
     keeper_id: str
     max_processes: int

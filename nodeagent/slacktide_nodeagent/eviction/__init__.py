@@ -1,1 +1,1 @@
-"""Notices that a cloud is about to take this machine away."""
+"""This package watches for a cloud's notice that it is about to take this machine away."""

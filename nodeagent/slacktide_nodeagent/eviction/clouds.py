@@ -1,4 +1,4 @@
-"""How each cloud's metadata service is asked for a notice. Every call blocks."""
+"""This module asks each cloud's metadata service for a notice. Every call blocks."""
 
 import contextlib
 import http.client
@@ -38,7 +38,7 @@ class _Answer:
 
 
 class _Service:
-    """`http.client` heeds no proxy variable and follows no redirect."""
+    """This is a metadata service. `http.client` heeds no proxy variable or redirect."""
 
     def __init__(self, base_url: str) -> None:
         self._url = urlsplit(base_url)

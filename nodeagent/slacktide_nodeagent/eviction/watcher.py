@@ -1,4 +1,4 @@
-"""Polls for an eviction notice, and says when tasks must stop because of it."""
+"""The watcher polls for an eviction notice, and says when tasks must stop because of it."""
 
 import asyncio
 from collections.abc import Callable

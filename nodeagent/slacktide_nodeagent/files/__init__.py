@@ -1,1 +1,1 @@
-"""Brings a job's files into a scratch folder, and takes what a task collects to the server."""
+"""This package brings a job's files to a task, and takes what it collects to the server."""

@@ -1,4 +1,4 @@
-"""The node's copies of files that came with jobs, so that an array downloads them once."""
+"""This is the node's cache of files that came with jobs, so an array downloads them once."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ _MAX_COPIES = 1_000
 
 
 class SentFileCache:
-    """Threads may share it. Only the agent can read the folder."""
+    """This is a folder of bundles that only the agent can read. Threads may share it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""Holds back an attempt's start until its files are here, and its end until they are delivered."""
+"""This module holds back an attempt's start for its files, and its end for their upload."""
 
 import asyncio
 import contextlib
@@ -71,8 +71,8 @@ class FileCoordinator:
         self._membership = membership
         self._node = node
         self._settle = settle
-        self._tickets = PendingUploads(work.tickets)
-        self._copies = SentFileCache(work.copies)
+        self._uploads = PendingUploads(work.pending_uploads)
+        self._cache = SentFileCache(work.sent_files)
         self._threads = ThreadPoolExecutor(2 * _AT_ONCE, "files")
         self._incoming = asyncio.Semaphore(_AT_ONCE)
         self._outgoing = asyncio.Semaphore(_AT_ONCE)
@@ -101,16 +101,16 @@ class FileCoordinator:
         self, kept: Sequence[Kept], exits: Sequence[Exited], on_end: OnEnd
     ) -> tuple[list[Kept], list[Exited]]:
         """The same, except that a task whose files are still to be delivered has not ended."""
-        self._tickets.load({task.key for task in kept} | {exited.key for exited in exits})
+        self._uploads.load({task.key for task in kept} | {exited.key for exited in exits})
         live, ended = list(kept), []
         for exited in exits:
-            ticket = self._tickets.by_key.get(exited.key)
-            if ticket and ticket.verdict:
-                if ticket.keep:
-                    keep_folder(ticket)
-                ended.append(replace(exited, kind=ticket.verdict[0], detail=ticket.verdict[1]))
-            elif ticket and self.collect(exited, on_end):
-                live.append(Kept(exited.key, ticket.note, exited.run_seconds, stopping=False))
+            upload = self._uploads.by_key.get(exited.key)
+            if upload and upload.verdict:
+                if upload.keep:
+                    keep_folder(upload)
+                ended.append(replace(exited, kind=upload.verdict[0], detail=upload.verdict[1]))
+            elif upload and self.collect(exited, on_end):
+                live.append(Kept(exited.key, upload.note, exited.run_seconds, stopping=False))
             else:
                 ended.append(exited)
         return live, ended
@@ -130,7 +130,7 @@ class FileCoordinator:
         async def fill() -> None:
             try:
                 async with self._incoming:
-                    await self._persist(attempt, place, lambda e: e.unpack(self._copies))
+                    await self._persist(attempt, place, lambda t: t.unpack(self._cache))
             except SlacktideError as error:
                 detail = f"cannot put the job's files in its scratch folder: {error}"
                 self._node.ended(attempt, Ending(EndKind.INPUT_FAILED, detail=detail))
@@ -145,22 +145,22 @@ class FileCoordinator:
         if patterns := list(launch.stage.collect):
             name = f"job-{launch.job}-{os.path.basename(note['scratch'])}"
             task = launch.job, launch.stage.name, launch.index
-            ticket = PendingUpload(patterns, account, str(self._kept / name), note, *task)
-            self._tickets.save(str(launch.attempt), ticket)
+            upload = PendingUpload(patterns, account, str(self._kept / name), note, *task)
+            self._uploads.save(str(launch.attempt), upload)
 
     def collect(self, exited: Exited, on_end: OnEnd) -> bool:
         """False if there is nothing to collect. Otherwise `on_end` follows, unless released."""
-        attempt, ticket = int(exited.key), self._tickets.by_key.get(exited.key)
-        if not (ticket and exited.started and exited.kind in _COLLECTED_AFTER):
+        attempt, upload = int(exited.key), self._uploads.by_key.get(exited.key)
+        if not (upload and exited.started and exited.kind in _COLLECTED_AFTER):
             return False
         if attempt not in self._held_back:
-            self._held_back[attempt] = functools.partial(self._conclude, exited, ticket, on_end)
-            self._start(attempt, self._collect(exited, ticket))
+            self._held_back[attempt] = functools.partial(self._conclude, exited, upload, on_end)
+            self._start(attempt, self._collect(exited, upload))
         return True
 
     def stop(self, attempt: int, kind: EndKind, detail: str) -> None:
         """Work that is done should not be done again, so a delivery goes on while it can."""
-        if str(attempt) in self._tickets.by_key:
+        if str(attempt) in self._uploads.by_key:
             self._stops[attempt] = kind, detail
             self._stopped.set()
             self._stopped.clear()
@@ -177,7 +177,7 @@ class FileCoordinator:
 
     def forget(self, attempts: Iterable[int]) -> None:
         for attempt in attempts:
-            self._tickets.delete(str(attempt))
+            self._uploads.delete(str(attempt))
 
     def _start(self, attempt: int, work: Coroutine[None, None, None]) -> None:
         self._work[attempt] = asyncio.create_task(work)
@@ -189,10 +189,10 @@ class FileCoordinator:
         # For a task that was at its time limit, and has yet to be reaped.
         asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._give_up)
 
-    async def _collect(self, exited: Exited, ticket: PendingUpload) -> None:
+    async def _collect(self, exited: Exited, upload: PendingUpload) -> None:
         attempt, succeeded = int(exited.key), exited.kind == EndKind.EXITED and not exited.exit_code
         try:
-            unmatched = await self._send(attempt, ticket)
+            unmatched = await self._send(attempt, upload)
             trouble = unmatched if succeeded else ""
         except AccessDenied as error:
             # The server no longer wants the attempt, whether or not its order has arrived.
@@ -202,12 +202,12 @@ class FileCoordinator:
             trouble = str(error)
         kind, detail = exited.kind, exited.detail
         if trouble:
-            ticket.keep = True
-            task = {"job": ticket.job, "stage": ticket.stage, "task": ticket.index}
-            log.warning("files were not collected", **task, kept_in=ticket.refuge)
+            upload.keep = True
+            task = {"job": upload.job, "stage": upload.stage, "task": upload.index}
+            log.warning("files were not collected", **task, kept_in=upload.refuge)
             refusal = (
                 f"cannot collect its files: {trouble}. They stay on {self._settings.name} for "
-                f"up to {KEPT_DAYS} days, in {ticket.refuge}"
+                f"up to {KEPT_DAYS} days, in {upload.refuge}"
             )
             if succeeded:
                 kind, detail = EndKind.COLLECT_FAILED, refusal
@@ -215,24 +215,24 @@ class FileCoordinator:
                 detail = f"{detail or f'exited with code {exited.exit_code}'}; {refusal}"
         self._held_back[attempt](kind, detail)
 
-    async def _send(self, attempt: int, ticket: PendingUpload) -> str:
+    async def _send(self, attempt: int, upload: PendingUpload) -> str:
         """Waits for room on the server, however long."""
-        place = Place(ticket.scratch, ticket.account)
+        place = Place(upload.scratch, upload.account)
         while True:
             try:
                 async with self._outgoing:
-                    return await self._persist(attempt, place, lambda e: e.pack(ticket.patterns))
+                    return await self._persist(attempt, place, lambda t: t.pack(upload.patterns))
             except TooHeavy as refusal:
-                self._vacate(attempt, ticket)
+                self._vacate(attempt, upload)
                 await self._until_there_is_room(attempt, refusal.weight)
 
-    def _vacate(self, attempt: int, ticket: PendingUpload) -> None:
-        task = {"job": ticket.job, "stage": ticket.stage, "task": ticket.index}
+    def _vacate(self, attempt: int, upload: PendingUpload) -> None:
+        task = {"job": upload.job, "stage": upload.stage, "task": upload.index}
         log.info("files wait for room on the server", **task)
         # Or the next agent would give it a place that another task has by then.
-        ticket.note.update(millicores=0, memory_bytes=0, resources={}, devices={}, exclusive=False)
+        upload.note.update(millicores=0, memory_bytes=0, resources={}, devices={}, exclusive=False)
         with contextlib.suppress(OSError):
-            self._tickets.save(str(attempt), ticket)
+            self._uploads.save(str(attempt), upload)
         self._node.vacate(attempt)
         self._settle()
 
@@ -254,15 +254,15 @@ class FileCoordinator:
             pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
 
     def _conclude(
-        self, exited: Exited, ticket: PendingUpload, on_end: OnEnd, kind: str, detail: str
+        self, exited: Exited, upload: PendingUpload, on_end: OnEnd, kind: str, detail: str
     ) -> None:
         """The verdict is stored first, or the next agent would go by the exit code alone."""
-        ticket.verdict = kind, detail
+        upload.verdict = kind, detail
         # Without it the next agent finds no folder to collect, and the task fails.
         with contextlib.suppress(OSError):
-            self._tickets.save(exited.key, ticket)
-        if ticket.keep:
-            keep_folder(ticket)
+            self._uploads.save(exited.key, upload)
+        if upload.keep:
+            keep_folder(upload)
             self._kept_more.set()
         on_end(replace(exited, kind=kind, detail=detail))
         self._settle()
@@ -279,7 +279,7 @@ class FileCoordinator:
                 pass
             except InvalidInput:
                 raise
-            # A ValueError means that the porter's answer made no sense.
+            # A ValueError means that the helper's answer made no sense.
             except (OSError, NotFound, ValueError) as error:
                 if (faults := faults + 1) == _TRIES:
                     raise Refused(getattr(error, "strerror", None) or str(error)) from None
@@ -291,11 +291,11 @@ class FileCoordinator:
     async def _try(self, attempt: int, place: Place, job: Callable[[FolderTransfer], str]) -> str:
         credentials = await self._membership.credentials()
         held = HeldAttempt(incarnation=self._node.incarnation, attempt=attempt)
-        errand = FolderTransfer(credentials, held, place)
+        transfer = FolderTransfer(credentials, held, place)
 
         def run() -> str:
-            with contextlib.closing(errand):
-                return job(errand)
+            with contextlib.closing(transfer):
+                return job(transfer)
 
         running = asyncio.get_running_loop().run_in_executor(self._threads, run)
         # Once aborted, it ends with an error that nobody waits for.
@@ -303,5 +303,5 @@ class FileCoordinator:
         try:
             return await asyncio.shield(running)
         except asyncio.CancelledError:
-            errand.abort()
+            transfer.abort()
             raise

@@ -1,4 +1,4 @@
-"""A process that packs or unpacks a scratch folder with the rights of the task's account.
+"""This helper process packs or unpacks a scratch folder with the rights of the task's account.
 
 It has no token and no network. The agent sends it a line of JSON with the folder and the account.
 To unpack, a line for each bundle follows, an empty line, and then the contents; it answers with a
@@ -17,16 +17,14 @@ from slacktide._formats.text import quoted
 from slacktide._host.folder import Folder, contents, describe, shut_out, skip
 from slacktide.errors import Refused, SlacktideError
 from slacktide_nodeagent.files.selection import is_foreign_link, select
+from slacktide_nodeagent.helpers import become
 
 
 def main() -> None:
     order = json.loads(sys.stdin.buffer.readline())
     try:
         descriptor = os.open(order["folder"], os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        if account := order["account"]:
-            os.setgroups(account["groups"])
-            os.setgid(account["gid"])
-            os.setuid(account["uid"])
+        become(order["account"])
         os.fchdir(descriptor)
         if order["patterns"]:
             sources = _list(Folder(descriptor), order["patterns"])

@@ -1,6 +1,6 @@
-"""What the next agent must know to finish a task's collecting, and the folders that were kept.
+"""A pending upload is what the next agent must know to finish collecting a task's files.
 
-A ticket need not outlive the machine: the exit that it belongs to is in the keeper's memory.
+It need not outlive the machine: the exit that it belongs to is in the keeper's memory.
 """
 
 import contextlib
@@ -56,25 +56,25 @@ class PendingUploads:
                 path.unlink()
         self.by_key = found
 
-    def save(self, key: str, ticket: PendingUpload) -> None:
-        draft = self._folder / "draft"
-        draft.write_bytes(msgspec.json.encode(ticket))
-        draft.replace(self._folder / key)
-        self.by_key[key] = ticket
+    def save(self, key: str, upload: PendingUpload) -> None:
+        partial = self._folder / "partial"
+        partial.write_bytes(msgspec.json.encode(upload))
+        partial.replace(self._folder / key)
+        self.by_key[key] = upload
 
     def delete(self, key: str) -> None:
         if self.by_key.pop(key, None):
             (self._folder / key).unlink(missing_ok=True)
 
 
-def keep_folder(ticket: PendingUpload) -> None:
+def keep_folder(upload: PendingUpload) -> None:
     """Harmless if it has been done before."""
     with contextlib.suppress(OSError):
         # Moving a folder takes the right to write in it, which its task may have given up.
-        if not os.path.islink(ticket.scratch):
-            os.chmod(ticket.scratch, 0o700)
-        os.rename(ticket.scratch, ticket.refuge)
-        os.utime(ticket.refuge, follow_symlinks=False)
+        if not os.path.islink(upload.scratch):
+            os.chmod(upload.scratch, 0o700)
+        os.rename(upload.scratch, upload.refuge)
+        os.utime(upload.refuge, follow_symlinks=False)
 
 
 def surplus(kept: Path, total_bytes: int) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Finds what a task's patterns match in the current folder, and what of that may be collected."""
+"""This module finds what a task's patterns match, and what of that may be collected."""
 
 import os
 import stat

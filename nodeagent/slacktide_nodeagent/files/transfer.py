@@ -1,10 +1,8 @@
-"""One transfer between a scratch folder and the server. It blocks, so a thread runs it."""
+"""A transfer moves files between a scratch folder and the server. It blocks its thread."""
 
 import contextlib
 import json
 import socket
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import chain
@@ -18,16 +16,15 @@ from slacktide._rpc.transfer import Transfers
 from slacktide.api.v1.files_pb2 import HeldAttempt
 from slacktide.errors import Refused
 from slacktide_nodeagent.accounts import Account
-from slacktide_nodeagent.environment import helper_environment
 from slacktide_nodeagent.files.cache import SentFileCache
+from slacktide_nodeagent.helpers import start_helper
 
-_PORTER = (sys.executable, "-P", "-X", "utf8", "-m", "slacktide_nodeagent.files.pack_process")
 _SILENCE_SECONDS = 300
 _MAX_ANSWER_BYTES = 16 * 2**20
 
 
 class Place(NamedTuple):
-    """A task's scratch folder, and how files are made in it."""
+    """This is a task's scratch folder, and how files are made in it."""
 
     folder: str
     account: Account | None
@@ -42,25 +39,15 @@ class TooHeavy(Exception):
 
 
 class FolderTransfer:
-    """Raises OSError if the porter dies or falls silent."""
+    """This is one transfer. It raises OSError if its helper dies or falls silent."""
 
     def __init__(self, credentials: Credentials, held: HeldAttempt, place: Place) -> None:
         self._order = {"folder": place.folder, "account": place.account and asdict(place.account)}
         self._incarnation = held.incarnation.encode().hex()
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_SILENCE_SECONDS)
-        with theirs:
-            # With no `user`, this is a vfork, which is safe beside gRPC's threads.
-            self._porter = subprocess.Popen(
-                _PORTER,
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                stderr=subprocess.DEVNULL,
-                env=helper_environment(),
-                start_new_session=True,
-                # The owner must be able to fill the folders that it makes.
-                umask=place.umask & 0o077,
-            )
+        # The owner must be able to fill the folders that it makes.
+        self._process = start_helper("files.pack_process", theirs, place.umask & 0o077)
         self._answers = self._socket.makefile("rb")
         # A connection of its own, so that no heartbeat queues behind a chunk.
         self._connection = Connection(credentials)
@@ -68,17 +55,17 @@ class FolderTransfer:
 
     def abort(self) -> None:
         """Makes the thread return soon."""
-        self._porter.kill()
+        self._process.kill()
         self._connection.close()
 
     def close(self) -> None:
         self.abort()
         self._answers.close()
         self._socket.close()
-        self._porter.wait()
+        self._process.wait()
 
-    def unpack(self, copies: SentFileCache) -> str:
-        # A porter that gives up says why, and then stops listening.
+    def unpack(self, cache: SentFileCache) -> str:
+        # A helper that gives up says why, and then stops listening.
         with contextlib.suppress(ConnectionError):
             self._say({**self._order, "patterns": []})
             sources, collected = [], []
@@ -89,7 +76,7 @@ class FolderTransfer:
                     collected.append(wanted)
                 else:
                     name = f"{self._incarnation}-{bundle.id}"
-                    sources.append(copies.read(name, self._transfers.download([wanted])))
+                    sources.append(cache.read(name, self._transfers.download([wanted])))
             self._socket.sendall(b"\n")
             for piece in chain(*sources, self._transfers.download(collected)):
                 self._socket.sendall(piece)

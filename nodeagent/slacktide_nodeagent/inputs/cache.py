@@ -1,4 +1,4 @@
-"""The node's bounded store of fetched inputs. The least recently used go first, unless pinned."""
+"""This is the node's bounded cache of inputs. The least recently used go first, unless pinned."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ MAX_ENTRIES = 10_000
 
 @dataclass(frozen=True, slots=True)
 class Version:
-    """One state of a source, as one user sees it."""
+    """A version is one state of a source, as one user sees it."""
 
     user: str
     source: str = field(repr=False)
@@ -35,7 +35,7 @@ class Version:
 
 @dataclass(frozen=True, slots=True)
 class _IndexRecord:
-    """Written only after a whole download, where no task can read or change it."""
+    """This is the proof of a whole download. No task can read or change it."""
 
     version: Version
     size: int

@@ -1,4 +1,4 @@
-"""The process that reads inputs for one attempt: `python -P -m slacktide_nodeagent.inputs.fetcher`.
+"""This helper process reads the inputs of one attempt.
 
 It answers each line of JSON on its standard input with one on its standard output. The first
 line says whose it is. It loads its libraries, and only then takes on that user's account and
@@ -20,6 +20,7 @@ from typing import Any
 
 import fsspec
 
+from slacktide_nodeagent.helpers import become
 from slacktide_nodeagent.inputs.sources import scrubbed
 from slacktide_nodeagent.keeper.variables import with_usable_paths
 
@@ -73,10 +74,7 @@ def _load_drivers(sources: Iterable[str]) -> None:
 def _become(
     account: dict[str, Any] | None, env: dict[str, str], needs: dict[str, list[str]]
 ) -> None:
-    if account:
-        os.setgroups(account["groups"])
-        os.setgid(account["gid"])
-        os.setuid(account["uid"])
+    become(account)
     os.environ.clear()
     os.environ.update(with_usable_paths(env, needs))
     fsspec.config.conf.clear()

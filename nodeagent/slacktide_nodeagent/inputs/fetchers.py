@@ -1,11 +1,10 @@
-"""Has the keeper start fetcher processes, and talks to them."""
+"""This module has the keeper start fetcher processes, and talks to them."""
 
 import asyncio
 import contextlib
 import functools
 import json
 import os
-import sys
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -14,7 +13,7 @@ from typing import Any
 
 from slacktide._protocol.messages import EndKind
 from slacktide_nodeagent.accounts import Account
-from slacktide_nodeagent.environment import helper_environment
+from slacktide_nodeagent.helpers import helper_command, helper_environment
 from slacktide_nodeagent.inherited import Corrected
 from slacktide_nodeagent.inputs.sources import shown
 from slacktide_nodeagent.keeper import protocol
@@ -129,14 +128,7 @@ class Fetchers:
     def _spawn(self, key: str) -> protocol.Spawn:
         return protocol.Spawn(
             key=key,
-            command=[
-                sys.executable,
-                "-P",
-                "-X",
-                "utf8",
-                "-m",
-                "slacktide_nodeagent.inputs.fetcher",
-            ],
+            command=helper_command("inputs.fetcher"),
             env=helper_environment(),
             cwd="/",
             stderr=os.devnull,

@@ -1,4 +1,4 @@
-"""The inputs that are local here, and which of them the RM has yet to hear of."""
+"""This module tracks the inputs that are local here, and which the RM has yet to hear of."""
 
 import asyncio
 import concurrent.futures

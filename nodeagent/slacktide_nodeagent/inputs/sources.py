@@ -1,4 +1,4 @@
-"""Names for an input's path or URL."""
+"""This module words an input's path or URL for messages and file names."""
 
 import re
 from urllib.parse import unquote

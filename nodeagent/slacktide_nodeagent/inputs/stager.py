@@ -1,4 +1,4 @@
-"""Gets each attempt's inputs into the cache before it starts."""
+"""The stager gets each attempt's inputs into the cache before it starts."""
 
 import asyncio
 import os

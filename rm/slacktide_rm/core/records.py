@@ -1,4 +1,4 @@
-"""The cluster's durable state beside its jobs. The rules for a job's records apply."""
+"""These records are the cluster's durable state beside its jobs. A job's records' rules apply."""
 
 from dataclasses import dataclass, field
 
@@ -8,6 +8,8 @@ from slacktide_jobmanager.records import StoredJob
 
 
 class Drain(msgspec.Struct, frozen=True):
+    """This is a reason for a node to take no more tasks."""
+
     reason: str
     # When the tasks that are still there are requeued.
     deadline: float | None = None
@@ -15,7 +17,7 @@ class Drain(msgspec.Struct, frozen=True):
 
 class Quarantine(msgspec.Struct, frozen=True):
     reason: str
-    # Up to two of the users whose tasks proved it.
+    # Up to two of the affected users, whose tasks proved it.
     accusers: tuple[str, ...]
     seconds: float
     until: float
@@ -69,7 +71,7 @@ class CapacityChange(msgspec.Struct, frozen=True):
 
 @dataclass(slots=True)
 class Snapshot:
-    """What a starting RM reads back. The default is a new cluster."""
+    """This is what a starting RM reads back. The default is a new cluster."""
 
     # Those that have not ended, oldest first.
     jobs: list[StoredJob] = field(default_factory=list)

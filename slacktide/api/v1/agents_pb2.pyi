@@ -606,10 +606,10 @@ class Orders(_message.Message):
     FORGET_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
     HOLDS_FIELD_NUMBER: _builtins.int
-    TEMPLATES_FIELD_NUMBER: _builtins.int
     LAUNCHES_FIELD_NUMBER: _builtins.int
     PRIORITIES_FIELD_NUMBER: _builtins.int
     RECALL_FIELD_NUMBER: _builtins.int
+    TEMPLATES_FIELD_NUMBER: _builtins.int
     ENVIRONMENTS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """Rises with each start of the RM. Within an incarnation, an agent refuses an older one."""
@@ -626,10 +626,10 @@ class Orders(_message.Message):
     @_builtins.property
     def holds(self) -> _containers.RepeatedCompositeFieldContainer[Global___HoldOrder]: ...
     @_builtins.property
-    def templates(self) -> _containers.RepeatedCompositeFieldContainer[Global___LaunchTemplate]: ...
-    @_builtins.property
-    def launches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Launch]:
-        """One that fits only once attempts that are being stopped have gone waits for them."""
+    def launches(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """One that fits only once attempts that are being stopped have gone waits for them. Each is a
+        position in `templates` and a Launch of slacktide/_protocol/messages.py, in MessagePack.
+        """
 
     @_builtins.property
     def priorities(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
@@ -640,8 +640,12 @@ class Orders(_message.Message):
         """Followers to decline if they still wait. One that has its place goes on."""
 
     @_builtins.property
+    def templates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Each is a position in `environments` and a Template, less the lists that only the RM needs."""
+
+    @_builtins.property
     def environments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Each is a job's variables and its stage's, in MessagePack. Many jobs may share one."""
+        """Each is a job's variables and its stage's. Many jobs may share one."""
 
     def __init__(
         self,
@@ -651,10 +655,10 @@ class Orders(_message.Message):
         forget: _abc.Iterable[_builtins.int] | None = ...,
         stop: _abc.Iterable[_builtins.int] | None = ...,
         holds: _abc.Iterable[Global___HoldOrder] | None = ...,
-        templates: _abc.Iterable[Global___LaunchTemplate] | None = ...,
-        launches: _abc.Iterable[Global___Launch] | None = ...,
+        launches: _abc.Iterable[_builtins.bytes] | None = ...,
         priorities: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         recall: _abc.Iterable[_builtins.int] | None = ...,
+        templates: _abc.Iterable[_builtins.bytes] | None = ...,
         environments: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
@@ -693,110 +697,6 @@ class HoldOrder(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HoldOrder: _TypeAlias = HoldOrder  # noqa: Y015
-
-@_typing.final
-class LaunchTemplate(_message.Message):
-    """What the launches of one stage share."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ENVIRONMENT_FIELD_NUMBER: _builtins.int
-    BODY_FIELD_NUMBER: _builtins.int
-    environment: _builtins.int
-    """A position in Orders.environments."""
-    body: _builtins.bytes
-    """A `Template` of slacktide/_protocol/messages.py, in MessagePack. It has the job's and the
-    stage's specs, less their environments and the lists that only the RM needs.
-    """
-    def __init__(
-        self,
-        *,
-        environment: _builtins.int = ...,
-        body: _builtins.bytes = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "environment", b"environment"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___LaunchTemplate: _TypeAlias = LaunchTemplate  # noqa: Y015
-
-@_typing.final
-class Launch(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    @_typing.final
-    class EnvEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.str
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: _builtins.str = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    ATTEMPT_FIELD_NUMBER: _builtins.int
-    TEMPLATE_FIELD_NUMBER: _builtins.int
-    INDEX_FIELD_NUMBER: _builtins.int
-    NUMBER_FIELD_NUMBER: _builtins.int
-    INPUT_FIELD_NUMBER: _builtins.int
-    REVISION_FIELD_NUMBER: _builtins.int
-    SUSPEND_FIELD_NUMBER: _builtins.int
-    FOLLOWS_FIELD_NUMBER: _builtins.int
-    ENV_FIELD_NUMBER: _builtins.int
-    attempt: _builtins.int
-    """Unique within the incarnation, and rising: a larger one is younger."""
-    template: _builtins.int
-    """A position in Orders.templates."""
-    index: _builtins.int
-    """The task's index in its stage, and which attempt of that task this is, from 1."""
-    number: _builtins.int
-    input: _builtins.str
-    """The task's own input, which comes before the template's."""
-    revision: _builtins.int
-    """As in HoldOrder. A launch that arrives suspended does not start until it is resumed."""
-    suspend: _builtins.bool
-    follows: _builtins.int
-    """Puts it in the convoy behind that attempt, which has the same needs. A follower holds nothing,
-    and is not reported, until its predecessor has exited and it has taken over the place. The
-    node declines those that still wait when the convoy is late, the holder of the place is stopped
-    or frozen, or the stream ends. An order to suspend an earlier holder suspends the present one.
-    """
-    @_builtins.property
-    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """The task's own variables, such as its row of a sheet. They override the template's."""
-
-    def __init__(
-        self,
-        *,
-        attempt: _builtins.int = ...,
-        template: _builtins.int = ...,
-        index: _builtins.int = ...,
-        number: _builtins.int = ...,
-        input: _builtins.str = ...,
-        revision: _builtins.int = ...,
-        suspend: _builtins.bool = ...,
-        follows: _builtins.int = ...,
-        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "env", b"env", "follows", b"follows", "index", b"index", "input", b"input", "number", b"number", "revision", b"revision", "suspend", b"suspend", "template", b"template"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Launch: _TypeAlias = Launch  # noqa: Y015
 
 @_typing.final
 class LogQuery(_message.Message):

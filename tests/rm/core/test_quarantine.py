@@ -203,7 +203,7 @@ def test_what_is_cancelled_after_it_has_ended_is_not_brought_back(cluster, name,
     )
 
 
-def test_witnesses_with_nowhere_to_go_do_not_wait_for_ever(cluster, monkeypatch):
+def test_trial_tasks_with_nowhere_to_go_do_not_wait_for_ever(cluster, monkeypatch):
     monkeypatch.setattr("slacktide_rm.core.nodes.quarantine.MEMORY_SECONDS", 20)
     job = cluster.submit(tasks=12)
     fail_on_bad(cluster)

@@ -1,1 +1,1 @@
-"""The attempts that are under way, and what their endings mean."""
+"""This room has the attempts that are under way, and what their endings mean."""

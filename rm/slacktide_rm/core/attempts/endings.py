@@ -1,4 +1,4 @@
-"""What it means for a task when its node reports the end of an attempt."""
+"""This module decides what it means for a task when its node reports an attempt's end."""
 
 from itertools import takewhile
 

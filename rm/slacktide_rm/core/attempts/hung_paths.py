@@ -1,4 +1,4 @@
-"""A task that waits for a file system on its node says so, for as long as that lasts."""
+"""This module marks a task that waits for a file system, for as long as that lasts."""
 
 from slacktide.spec import TaskState
 from slacktide_jobmanager.records import Cause, Reason, Task

@@ -1,1 +1,1 @@
-"""The nodes of a cluster: their membership, and their quarantine."""
+"""This room has the nodes of a cluster: their membership, and their quarantine."""

@@ -1,9 +1,9 @@
-"""The evidence that a node, and not the work that it is given, is what fails.
+"""This is the evidence that a node, and not the work that it is given, is what fails.
 
-A node's record is its failures since its last success, as one case for each kind of work. Failures
-alone prove nothing, since a bad job's tasks gather on whichever node they free fastest. A node is
-doubted once the same work does better elsewhere, and proved bad only by witnesses: tasks that
-failed on it, and then succeeded on another.
+Each node has a fault record for each kind of work that has failed there since its last success.
+Failures alone prove nothing, since a bad job's tasks gather on whichever node they free fastest. A
+node is doubted once the same work does better elsewhere, and proved bad only by trial tasks: those
+that failed on it, and then succeeded on another.
 """
 
 from collections import OrderedDict
@@ -16,14 +16,14 @@ from slacktide_jobmanager.records import Task
 from slacktide_jobmanager.stage import Stage
 
 FAILURES_TO_DOUBT = 5
-WITNESSES = 2
+TRIAL_TASKS = 2
 # Failures that can still be taken back, in the whole cluster.
 MAX_HELD = 10_000
-_MAX_CASES_PER_NODE = 20
-_MAX_DEBTS = 10_000
+_MAX_FAULTS_PER_NODE = 20
+_MAX_DISTRUSTED = 10_000
 # Work that fails by itself is no evidence until it has succeeded this many times.
-_DEBT_PER_FAILURE = 10
-_MOST_DEBT = 1_000
+_DISTRUST_PER_FAILURE = 10
+_MOST_DISTRUST = 1_000
 
 # Tasks that can be expected to fare alike.
 Work = Hashable
@@ -40,7 +40,7 @@ def work_of(manager: JobManager, stage: Stage) -> Work:
 
 @dataclass(slots=True, eq=False)
 class HeldFailure:
-    """One that was charged, and could be taken back."""
+    """This is a failure that used a retry, and that may yet be refunded."""
 
     manager: JobManager
     attempt: int
@@ -62,7 +62,9 @@ class HeldFailure:
 
 
 @dataclass(slots=True, eq=False)
-class Case:
+class FaultRecord:
+    """This is the record of how one kind of work has failed on one node."""
+
     node: str
     work: Work
     user: str
@@ -74,15 +76,15 @@ class Case:
     longest_seconds: float = 0.0
     better_elsewhere: bool = False
     held: dict[Task, HeldFailure] = field(default_factory=dict)
-    witnesses: set[Task] = field(default_factory=set)
+    trial_tasks: set[Task] = field(default_factory=set)
     proofs: int = 0
     avoided: bool = False
-    # Until when its array waits to be tried on another node. Each case has one such wait.
+    # Until when its array waits to be tried on another node. Each record has one such wait.
     trial_ends_at: float | None = None
 
     @property
-    def awaits_witnesses(self) -> bool:
-        return any(not task.state.ended for task in self.witnesses)
+    def awaits_trial_tasks(self) -> bool:
+        return any(not task.state.ended for task in self.trial_tasks)
 
     def is_outlived(self, progress_seconds: float) -> bool:
         return progress_seconds > 2 * self.longest_seconds + 2
@@ -100,85 +102,85 @@ class Case:
 
 class Evidence:
     def __init__(self) -> None:
-        self.by_node: dict[str, dict[Work, Case]] = {}
-        self._by_work: dict[Work, dict[str, Case]] = {}
-        self._debts: OrderedDict[Work, int] = OrderedDict()
+        self.by_node: dict[str, dict[Work, FaultRecord]] = {}
+        self._by_work: dict[Work, dict[str, FaultRecord]] = {}
+        self._distrust: OrderedDict[Work, int] = OrderedDict()
         self._held = 0
 
-    def against(self, node: str) -> list[Case]:
+    def against(self, node: str) -> list[FaultRecord]:
         return list(self.by_node.get(node, {}).values())
 
-    def about(self, work: Work) -> list[Case]:
+    def about(self, work: Work) -> list[FaultRecord]:
         return list(self._by_work.get(work, {}).values())
 
     def is_credible(self, work: Work) -> bool:
-        return work not in self._debts
+        return work not in self._distrust
 
-    def needs_trial(self, case: Case) -> bool:
+    def needs_trial(self, fault: FaultRecord) -> bool:
         """Whether an array keeps failing on this node, and nothing is known of it elsewhere."""
         return (
-            case.failures >= FAILURES_TO_DOUBT
-            and case.stage.size > 1
-            and not case.better_elsewhere
-            and self._by_work.get(case.work, {}).keys() == {case.node}
-            and self.is_credible(case.work)
+            fault.failures >= FAILURES_TO_DOUBT
+            and fault.stage.size > 1
+            and not fault.better_elsewhere
+            and self._by_work.get(fault.work, {}).keys() == {fault.node}
+            and self.is_credible(fault.work)
         )
 
-    def doubted(self, node: str, *, on_probation: bool) -> list[Case]:
-        credible = [case for case in self.against(node) if self.is_credible(case.work)]
+    def doubted(self, node: str, *, on_probation: bool) -> list[FaultRecord]:
+        credible = [fault for fault in self.against(node) if self.is_credible(fault.work)]
         if on_probation:
             return credible
-        telling = [case for case in credible if case.better_elsewhere]
-        return telling if sum(case.failures for case in telling) >= FAILURES_TO_DOUBT else []
+        telling = [fault for fault in credible if fault.better_elsewhere]
+        return telling if sum(fault.failures for fault in telling) >= FAILURES_TO_DOUBT else []
 
-    def failed(self, node: str, manager: JobManager, stage: Stage) -> Case | None:
-        """None if the node has too many cases already."""
-        work, cases = work_of(manager, stage), self.by_node.setdefault(node, {})
-        if work not in cases:
-            if len(cases) == _MAX_CASES_PER_NODE:
-                idle = next((case for case in cases.values() if not case.avoided), None)
+    def failed(self, node: str, manager: JobManager, stage: Stage) -> FaultRecord | None:
+        """None if the node has too many fault records already."""
+        work, faults = work_of(manager, stage), self.by_node.setdefault(node, {})
+        if work not in faults:
+            if len(faults) == _MAX_FAULTS_PER_NODE:
+                idle = next((fault for fault in faults.values() if not fault.avoided), None)
                 if idle is None:
                     return None
                 self.close(idle)
-            cases[work] = Case(node, work, manager.record.user, manager, stage)
-            self._by_work.setdefault(work, {})[node] = cases[work]
-        case = cases[work]
-        case.manager, case.stage = manager, stage
-        case.failures += 1
-        return case
+            faults[work] = FaultRecord(node, work, manager.record.user, manager, stage)
+            self._by_work.setdefault(work, {})[node] = faults[work]
+        fault = faults[work]
+        fault.manager, fault.stage = manager, stage
+        fault.failures += 1
+        return fault
 
-    def hold(self, case: Case, task: Task, failure: HeldFailure) -> None:
-        if task in case.held or self._held < MAX_HELD:
-            self._held += task not in case.held
-            case.held[task] = failure
+    def hold(self, fault: FaultRecord, task: Task, failure: HeldFailure) -> None:
+        if task in fault.held or self._held < MAX_HELD:
+            self._held += task not in fault.held
+            fault.held[task] = failure
 
-    def release(self, case: Case, task: Task) -> HeldFailure | None:
-        self._held -= task in case.held
-        return case.held.pop(task, None)
+    def release(self, fault: FaultRecord, task: Task) -> HeldFailure | None:
+        self._held -= task in fault.held
+        return fault.held.pop(task, None)
 
-    def succeeded(self, work: Work, task: Task) -> list[Case]:
-        """Returns the cases that this strengthens. Close those of its own node first."""
-        if debt := self._debts.pop(work, 0):
-            if debt > 1:
-                self._debts[work] = debt - 1
+    def succeeded(self, work: Work, task: Task) -> list[FaultRecord]:
+        """Returns the records that this strengthens. Close those of its own node first."""
+        if distrust := self._distrust.pop(work, 0):
+            if distrust > 1:
+                self._distrust[work] = distrust - 1
             return []
-        cases = self.about(work)
-        for case in cases:
-            case.better_elsewhere = True
-            case.proofs += self.release(case, task) is not None or task in case.witnesses
-            case.witnesses.discard(task)
-        return cases
+        faults = self.about(work)
+        for fault in faults:
+            fault.better_elsewhere = True
+            fault.proofs += self.release(fault, task) is not None or task in fault.trial_tasks
+            fault.trial_tasks.discard(task)
+        return faults
 
-    def blame_work(self, work: Work, failures: int = _MOST_DEBT) -> None:
-        debt = self._debts.pop(work, 0) + failures * _DEBT_PER_FAILURE
-        self._debts[work] = min(debt, _MOST_DEBT)
-        if len(self._debts) > _MAX_DEBTS:
-            self._debts.popitem(last=False)
+    def blame_work(self, work: Work, failures: int = _MOST_DISTRUST) -> None:
+        distrust = self._distrust.pop(work, 0) + failures * _DISTRUST_PER_FAILURE
+        self._distrust[work] = min(distrust, _MOST_DISTRUST)
+        if len(self._distrust) > _MAX_DISTRUSTED:
+            self._distrust.popitem(last=False)
 
-    def close(self, case: Case) -> None:
-        self._held -= len(case.held)
-        del self.by_node[case.node][case.work], self._by_work[case.work][case.node]
-        if not self.by_node[case.node]:
-            del self.by_node[case.node]
-        if not self._by_work[case.work]:
-            del self._by_work[case.work]
+    def close(self, fault: FaultRecord) -> None:
+        self._held -= len(fault.held)
+        del self.by_node[fault.node][fault.work], self._by_work[fault.work][fault.node]
+        if not self.by_node[fault.node]:
+            del self.by_node[fault.node]
+        if not self._by_work[fault.work]:
+            del self._by_work[fault.work]

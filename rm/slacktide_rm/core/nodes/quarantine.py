@@ -1,6 +1,6 @@
-"""Takes a node that fails everything out of service, and takes back what its failures cost.
+"""A quarantine takes a node that fails everything out of service, and refunds its failures.
 
-`suspicion` keeps the evidence. That is in memory only, and a quarantine is in the journal.
+`fault_evidence.py` keeps the evidence. That is in memory only, and a quarantine is in the journal.
 """
 
 import math
@@ -15,7 +15,13 @@ from slacktide_jobmanager.manager import JobManager
 from slacktide_jobmanager.records import Cause, Reason, Task
 from slacktide_jobmanager.stage import Stage
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
-from slacktide_rm.core.nodes.fault_evidence import WITNESSES, Case, Evidence, HeldFailure, work_of
+from slacktide_rm.core.nodes.fault_evidence import (
+    TRIAL_TASKS,
+    Evidence,
+    FaultRecord,
+    HeldFailure,
+    work_of,
+)
 from slacktide_rm.core.records import NodeRecord, Quarantine
 from slacktide_scheduler.scheduler import Scheduler
 
@@ -72,12 +78,14 @@ class Quarantines:
 
     def avoided_by(self, manager: JobManager, stage: Stage) -> list[str]:
         """The nodes that this work is kept off, because it has been failing there."""
-        return [case.node for case in self._evidence.about(work_of(manager, stage)) if case.avoided]
+        return [
+            fault.node for fault in self._evidence.about(work_of(manager, stage)) if fault.avoided
+        ]
 
     def lift(self, record: NodeRecord) -> None:
         """Forget all that speaks against the node."""
-        for case in self._evidence.against(record.name):
-            self._close(case)
+        for fault in self._evidence.against(record.name):
+            self._close(fault)
         if record.quarantine:
             record.quarantine = None
             self._changed(record)
@@ -98,8 +106,8 @@ class Quarantines:
         if now < self.wake_at:
             return
         for name, record in list(self._records.items()):
-            for case in self._evidence.against(name):
-                self._review_case(case, now)
+            for fault in self._evidence.against(name):
+                self._review_fault(fault, now)
             self._judge(record, now)
             if not (record.quarantined or name in self._evidence.by_node):
                 del self._records[name]
@@ -122,11 +130,11 @@ class Quarantines:
         if len(served) > 2:
             del served[next(iter(served))]
         if not record.quarantined:
-            for case in self._evidence.against(record.name):
-                self._evidence.blame_work(case.work, case.failures)
+            for fault in self._evidence.against(record.name):
+                self._evidence.blame_work(fault.work, fault.failures)
             self.lift(record)
-        for case in self._evidence.succeeded(work_of(live.manager, live.stage), live.task):
-            self._judge(self._records[case.node], now)
+        for fault in self._evidence.succeeded(work_of(live.manager, live.stage), live.task):
+            self._judge(self._records[fault.node], now)
 
     def _failed(
         self,
@@ -143,149 +151,155 @@ class Quarantines:
         excuse = Cause(Reason.NODE_FAULT, f"{detail}, but {name} may be to blame; no retry used")
         if record.quarantined:
             return excuse if may_rerun and self._has_other_node(stage, name) else None
-        case = None
+        fault = None
         if report.run_seconds < QUICK_SECONDS:
-            case = self._evidence.failed(name, live.manager, stage)
-        if case:
-            case.failed_at = now
-            case.longest_seconds = max(case.longest_seconds, report.run_seconds)
+            fault = self._evidence.failed(name, live.manager, stage)
+        if fault:
+            fault.failed_at = now
+            fault.longest_seconds = max(fault.longest_seconds, report.run_seconds)
             self._watch(record, now)
-        if case and case in self._doubted(record) and self._avoid(case, stage):
+        if fault and fault in self._doubted(record) and self._avoid(fault, stage):
             if may_rerun:
-                case.witnesses.add(task)
+                fault.trial_tasks.add(task)
             self._judge(record, now)
             return excuse if may_rerun else None
-        self._hear_witness(live)
+        self._note_trial_failure(live)
         # A program that manages its job acts on a failure at once, so that is final.
         is_final = live.manager.record.managed or not may_rerun
-        if case and not is_final and self._evidence.is_credible(case.work):
-            self._evidence.hold(case, task, HeldFailure(live.manager, live.attempt.id))
-        if case:
-            self._seek_trial(case, now)
+        if fault and not is_final and self._evidence.is_credible(fault.work):
+            self._evidence.hold(fault, task, HeldFailure(live.manager, live.attempt.id))
+        if fault:
+            self._seek_trial(fault, now)
         return None
 
     def _declined(self, live: LiveAttempt) -> None:
         """An avoided node has not declined the work, and may be the last that would take it."""
-        for case in self._evidence.about(work_of(live.manager, live.stage)):
-            if case.avoided and not self._has_other_node(live.stage, case.node, live.attempt.node):
-                live.stage.request.refusals.get(None, set()).discard(case.node)
+        for fault in self._evidence.about(work_of(live.manager, live.stage)):
+            if fault.avoided and not self._has_other_node(
+                live.stage, fault.node, live.attempt.node
+            ):
+                live.stage.request.refusals.get(None, set()).discard(fault.node)
 
-    def _seek_trial(self, case: Case, now: float) -> None:
+    def _seek_trial(self, fault: FaultRecord, now: float) -> None:
         """Or a busy cluster's one bad node would fail the whole array, and never be doubted."""
-        if self._evidence.needs_trial(case) and not self._siblings_elsewhere(case):
-            case.trial_ends_at = case.trial_ends_at or now + TRIAL_SECONDS
-            if now < case.trial_ends_at:
-                self._avoid(case, case.stage)
+        if self._evidence.needs_trial(fault) and not self._siblings_elsewhere(fault):
+            fault.trial_ends_at = fault.trial_ends_at or now + TRIAL_SECONDS
+            if now < fault.trial_ends_at:
+                self._avoid(fault, fault.stage)
 
-    def _siblings_elsewhere(self, case: Case) -> list[LiveAttempt]:
-        siblings = self._attempts.of(islice(case.stage.placed.values(), _SIBLINGS_SEEN))
-        return [live for live in siblings if live.attempt.node != case.node]
+    def _siblings_elsewhere(self, fault: FaultRecord) -> list[LiveAttempt]:
+        siblings = self._attempts.of(islice(fault.stage.placed.values(), _SIBLINGS_SEEN))
+        return [live for live in siblings if live.attempt.node != fault.node]
 
-    def _hear_witness(self, live: LiveAttempt) -> None:
+    def _note_trial_failure(self, live: LiveAttempt) -> None:
         """One that fails on another node too shows that the work is at fault."""
         work = work_of(live.manager, live.stage)
-        cases = self._evidence.about(work)
-        if any(live.task in case.witnesses and case.node != live.attempt.node for case in cases):
+        faults = self._evidence.about(work)
+        if any(
+            live.task in fault.trial_tasks and fault.node != live.attempt.node for fault in faults
+        ):
             self._evidence.blame_work(work)
-            for case in cases:
-                self._close(case)
+            for fault in faults:
+                self._close(fault)
 
-    def _review_case(self, case: Case, now: float) -> None:
-        for task in [task for task, failure in case.held.items() if not failure.stands]:
-            self._evidence.release(case, task)
-        is_over = case.stage.size > 1 and case.manager.record.state.ended
-        # With nowhere else to go, witnesses would wait for ever beside a node that may be sound.
-        may_be_proved = case.awaits_witnesses and self._has_other_node(case.stage, case.node)
-        if is_over or (now > case.failed_at + MEMORY_SECONDS and not may_be_proved):
-            self._close(case)
+    def _review_fault(self, fault: FaultRecord, now: float) -> None:
+        for task in [task for task, failure in fault.held.items() if not failure.stands]:
+            self._evidence.release(fault, task)
+        is_over = fault.stage.size > 1 and fault.manager.record.state.ended
+        # With nowhere else to go, trial tasks would wait for ever beside a node that may be sound.
+        may_be_proved = fault.awaits_trial_tasks and self._has_other_node(fault.stage, fault.node)
+        if is_over or (now > fault.failed_at + MEMORY_SECONDS and not may_be_proved):
+            self._close(fault)
             return
-        case.better_elsewhere |= any(
-            live.attempt.started_at is not None and case.is_outlived(live.allocation.progress(now))
-            for live in self._siblings_elsewhere(case)
+        fault.better_elsewhere |= any(
+            live.attempt.started_at is not None and fault.is_outlived(live.allocation.progress(now))
+            for live in self._siblings_elsewhere(fault)
         )
-        if case.trial_ends_at:
-            is_moot = now >= case.trial_ends_at or not self._evidence.needs_trial(case)
-            if is_moot and case not in self._doubted(self._records[case.node]):
-                self._stop_avoiding(case)
+        if fault.trial_ends_at:
+            is_moot = now >= fault.trial_ends_at or not self._evidence.needs_trial(fault)
+            if is_moot and fault not in self._doubted(self._records[fault.node]):
+                self._stop_avoiding(fault)
 
-    def _doubted(self, record: NodeRecord) -> list[Case]:
+    def _doubted(self, record: NodeRecord) -> list[FaultRecord]:
         return self._evidence.doubted(record.name, on_probation=record.quarantine is not None)
 
     def _judge(self, record: NodeRecord, now: float) -> None:
-        cases = self._doubted(record)
-        proofs = sum(case.proofs for case in cases)
-        is_proved = proofs >= (1 if record.quarantine else WITNESSES)
-        for case in cases:
+        faults = self._doubted(record)
+        proofs = sum(fault.proofs for fault in faults)
+        is_proved = proofs >= (1 if record.quarantine else TRIAL_TASKS)
+        for fault in faults:
             if is_proved:
-                self._avoid(case, case.stage)
-                self._pardon(case, list(case.held), now)
-            elif self._avoid(case, case.stage):
-                wanted = WITNESSES - case.proofs - len(case.witnesses)
-                witnesses = case.final_failures()[:wanted] if wanted > 0 else []
-                case.witnesses.update(witnesses)
-                self._pardon(case, witnesses, now)
-        accusers = {case.user for case in cases if case.proofs}
-        accusers.update(record.quarantine.accusers if record.quarantine else ())
-        if is_proved and not self._is_one_sided(record.name, accusers, now):
-            self._impose(record, cases, accusers, now)
+                self._avoid(fault, fault.stage)
+                self._refund(fault, list(fault.held), now)
+            elif self._avoid(fault, fault.stage):
+                wanted = TRIAL_TASKS - fault.proofs - len(fault.trial_tasks)
+                trial_tasks = fault.final_failures()[:wanted] if wanted > 0 else []
+                fault.trial_tasks.update(trial_tasks)
+                self._refund(fault, trial_tasks, now)
+        affected_users = {fault.user for fault in faults if fault.proofs}
+        affected_users.update(record.quarantine.accusers if record.quarantine else ())
+        if is_proved and not self._is_one_sided(record.name, affected_users, now):
+            self._impose(record, faults, affected_users, now)
 
     def _impose(
-        self, record: NodeRecord, cases: list[Case], accusers: set[str], now: float
+        self, record: NodeRecord, faults: list[FaultRecord], affected_users: set[str], now: float
     ) -> None:
         earlier = record.quarantine
         seconds = min(2 * earlier.seconds, LONGEST_TERM_SECONDS) if earlier else FIRST_TERM_SECONDS
-        failures, job = sum(case.failures for case in cases), cases[-1].manager.record.id
+        failures, job = sum(fault.failures for fault in faults), faults[-1].manager.record.id
         reason = (
             f"{counted(failures, 'attempt')} in a row failed there, and tasks that were rerun "
             f"elsewhere succeeded (see job {job})"
         )
-        record.quarantine = Quarantine(reason, tuple(sorted(accusers))[:2], seconds, now + seconds)
-        for case in self._evidence.against(record.name):
-            self._close(case)
+        record.quarantine = Quarantine(
+            reason, tuple(sorted(affected_users))[:2], seconds, now + seconds
+        )
+        for fault in self._evidence.against(record.name):
+            self._close(fault)
         self._changed(record)
 
-    def _is_one_sided(self, node: str, accusers: Collection[str], now: float) -> bool:
+    def _is_one_sided(self, node: str, affected_users: Collection[str], now: float) -> bool:
         """A task can fail on one node on purpose, so one user cannot take it from the others."""
-        if len(accusers) > 1:
+        if len(affected_users) > 1:
             return False
         served = self._served.get(node, {})
         lately = [user for user, at in served.items() if now < at + MEMORY_SECONDS]
-        return any(user not in accusers for user in (*islice(self.users, 2), *lately))
+        return any(user not in affected_users for user in (*islice(self.users, 2), *lately))
 
-    def _pardon(self, case: Case, tasks: list[Task], now: float) -> None:
-        final = set(case.final_failures()) if tasks else set()
+    def _refund(self, fault: FaultRecord, tasks: list[Task], now: float) -> None:
+        final = set(fault.final_failures()) if tasks else set()
         revived: dict[JobManager, list[Task]] = {}
         for task in tasks:
-            failure = self._evidence.release(case, task)
+            failure = self._evidence.release(fault, task)
             assert failure
             if task in final:
-                self._avoid(case, failure.manager.stages[task.stage])
+                self._avoid(fault, failure.manager.stages[task.stage])
                 revived.setdefault(failure.manager, []).append(task)
             elif failure.stands and not task.state.ended:
                 task.failures = 0
                 failure.manager.save_task(task)
-        cause = Cause(Reason.NODE_FAULT, f"{case.node} may be to blame; no retry used")
+        cause = Cause(Reason.NODE_FAULT, f"{fault.node} may be to blame; no retry used")
         for manager, own in revived.items():
             manager.refund(own, cause, now)
 
-    def _avoid(self, case: Case, stage: Stage) -> bool:
+    def _avoid(self, fault: FaultRecord, stage: Stage) -> bool:
         """Keep the stage off the node, unless it has nowhere else to go."""
-        if not self._has_other_node(stage, case.node):
+        if not self._has_other_node(stage, fault.node):
             return False
-        stage.request.refusals.setdefault(None, set()).add(case.node)
-        case.avoided = True
+        stage.request.refusals.setdefault(None, set()).add(fault.node)
+        fault.avoided = True
         return True
 
     def _has_other_node(self, stage: Stage, *besides: str) -> bool:
         return self._scheduler.nodes.any_would_take(stage.request, besides)
 
-    def _close(self, case: Case) -> None:
-        self._evidence.close(case)
-        self._stop_avoiding(case)
+    def _close(self, fault: FaultRecord) -> None:
+        self._evidence.close(fault)
+        self._stop_avoiding(fault)
 
-    def _stop_avoiding(self, case: Case) -> None:
-        if case.avoided:
-            case.avoided = False
-            case.stage.request.refusals.pop(None, None)
+    def _stop_avoiding(self, fault: FaultRecord) -> None:
+        if fault.avoided:
+            fault.avoided = False
+            fault.stage.request.refusals.pop(None, None)
             self._scheduler.forget_refusals()
-            self._changed(self._records[case.node])
+            self._changed(self._records[fault.node])
