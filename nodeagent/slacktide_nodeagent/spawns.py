@@ -14,7 +14,8 @@ from slacktide_nodeagent.core.attempt import Holding
 from slacktide_nodeagent.environment import own_environment, shared_environment
 from slacktide_nodeagent.keeper import protocol
 
-HOLDING_FIELDS = [field.name for field in fields(Holding)]
+_OF_SAVING = {"terms", "departure", "paused", "saved"}
+HOLDING_FIELDS = [field.name for field in fields(Holding) if field.name not in _OF_SAVING]
 # An option that has the name of a field of `Spawn` goes to the keeper as it is, but for these.
 _WORKED_OUT_HERE = {"env", "cwd", "inputs", "stdout", "stderr", "millicores", "umask"}
 _JOB_OPTIONS, _STAGE_OPTIONS = (

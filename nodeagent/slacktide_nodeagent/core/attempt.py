@@ -1,10 +1,21 @@
 """This module describes one attempt on this node, and the room that is left beside it."""
 
 import enum
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from slacktide._protocol.messages import NO_HOLDS, UNMEASURED, AttemptUsage, Holds, Launch
+from slacktide._protocol.messages import (
+    NO_HOLDS,
+    UNMEASURED,
+    AttemptUsage,
+    Ending,
+    EndKind,
+    Holds,
+    Launch,
+    SavedState,
+)
+from slacktide.spec import Checkpoint
 
 # Each report of usage is a write to the RM's journal, so they thin out as an attempt ages.
 _USAGE_GAP_SECONDS = (2.0, 600.0)
@@ -15,6 +26,52 @@ class Phase(enum.Enum):
     WAITING = enum.auto()
     STARTING = enum.auto()
     RUNNING = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """These say how a task wants to be saved, or warned, before it is requeued."""
+
+    checkpoint: Checkpoint = Checkpoint.NONE
+    every_seconds: float | None = None
+    signal: str = ""
+    grace_seconds: float | None = None
+    at_most_once: bool = False
+    # These two tell how much work a save would keep.
+    millicores: int = 0
+    earlier_run_seconds: float = 0.0
+
+    @property
+    def wants_warning(self) -> bool:
+        asked = bool(self.signal) or self.grace_seconds is not None
+        return asked or self.checkpoint is Checkpoint.SELF
+
+
+def terms_of(launch: Launch) -> Terms | None:
+    stage = launch.stage
+    checkpoint = stage.checkpoint or Checkpoint.NONE
+    if checkpoint is Checkpoint.NONE and not stage.signal and stage.grace_seconds is None:
+        return None
+    return Terms(
+        checkpoint,
+        stage.checkpoint_every_seconds if checkpoint is Checkpoint.SELF else None,
+        stage.signal or "",
+        stage.grace_seconds,
+        stage.at_most_once,
+        launch.template.millicores,
+        launch.earlier_run_seconds,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Departure:
+    """This says why a task with terms is being requeued, and by when it must be gone."""
+
+    kind: EndKind
+    detail: str = ""
+    # If it cannot be saved, it goes on here.
+    may_stay: bool = False
+    deadline: float = math.inf
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +87,25 @@ class Holding:
     # For each named resource, which of the node's units it has, counted from 0.
     devices: Mapping[str, Sequence[int]] = field(default_factory=dict)
     exclusive: bool = False
+    terms: Terms | None = None
+    departure: Departure | None = None
+    # It is frozen while it is saved, or waits for its turn to be.
+    paused: bool = False
+    # The newest checkpoint that this attempt has made.
+    saved: SavedState | None = None
+
+    @property
+    def frozen(self) -> bool:
+        return bool(self.holds) or self.paused
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.terms.checkpoint if self.terms else Checkpoint.NONE
+
+    def vacated(self) -> "Holding":
+        return replace(
+            self, millicores=0, memory_bytes=0, resources={}, devices={}, exclusive=False
+        )
 
 
 @dataclass(slots=True)
@@ -47,6 +123,15 @@ class HeldAttempt:
     usage_due: float = 0.0
     # The path whose file system holds up its start.
     waiting_for: str = ""
+    # The rest is for one with terms. While a save is under way, this is when it is given up.
+    saving_until: float | None = None
+    last_save_run_seconds: float = 0.0
+    save_failure: str = ""
+    failure_is_news: bool = False
+    # Set once the keeper has been told to stop it for its departure.
+    kill_at: float | None = None
+    # How its processes ended, while its folder is still to be saved.
+    ending: Ending | None = None
 
     @property
     def spawned(self) -> bool:
@@ -68,7 +153,7 @@ class HeldAttempt:
     def clock(self, now: float, *, fenced: bool) -> None:
         """Start or stop counting run time, after anything that may have frozen or thawed it."""
         self.earlier_run_seconds = self.run_seconds(now)
-        runs = self.phase is Phase.RUNNING and not self.holding.holds and not fenced
+        runs = self.phase is Phase.RUNNING and not (self.holding.frozen or fenced or self.ending)
         self.running_since = now if runs else None
 
 

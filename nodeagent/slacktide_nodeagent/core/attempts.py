@@ -15,7 +15,8 @@ from slacktide._protocol.messages import (
     Holds,
     Launch,
 )
-from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase, Room
+from slacktide.spec import Checkpoint
+from slacktide_nodeagent.core.attempt import Departure, HeldAttempt, Holding, Phase, Room, terms_of
 from slacktide_nodeagent.core.instructions import (
     Fetch,
     ForgetAttempts,
@@ -30,6 +31,7 @@ from slacktide_scheduler.model.victims import Tenant, seniority, victims
 # News that frees nothing waits this long, so a task that ends sooner costs one report and not two.
 BRIEF_SECONDS = 0.1
 MEMORY_SHRANK = "the node's memory shrank"
+REQUEUED = (EndKind.STOPPED, EndKind.EVICTED)
 _REMEMBERED_AFTER_FORGET = 10_000
 
 
@@ -69,13 +71,14 @@ class HeldAttempts:
             launch.revision,
             Holds({Hold.PREEMPT} if launch.suspend else ()),
             exclusive=launch.stage.exclusive,
+            terms=terms_of(launch),
         )
         if lacking := room.lacks(holding):
             ending = Ending(EndKind.NO_ROOM, detail=f"the node no longer has the {lacking} for it")
             self.record(AttemptReport(launch.attempt, revision=launch.revision, ending=ending))
             return
         room.take(holding)
-        fetches = launch.inputs or launch.stage.image or template.has_files
+        fetches = launch.inputs or launch.stage.image or template.has_files or launch.saved
         phase = Phase.FETCHING if fetches else Phase.WAITING
         self.live[launch.attempt] = HeldAttempt(launch.attempt, holding, phase, launch)
         if phase is Phase.FETCHING:
@@ -167,7 +170,20 @@ class HeldAttempts:
             attempt.clock(now, fenced=fenced)
 
     def evict(self, attempt: HeldAttempt, detail: str) -> None:
-        self._halt(attempt, EndKind.EVICTED if attempt.spawned else EndKind.NO_ROOM, detail)
+        if attempt.spawned and attempt.holding.terms:
+            self._depart(attempt, Departure(EndKind.EVICTED, detail))
+        else:
+            self._halt(attempt, EndKind.EVICTED if attempt.spawned else EndKind.NO_ROOM, detail)
+
+    def requeue(self, attempt_id: int) -> None:
+        attempt = self.live.get(attempt_id)
+        if attempt and attempt.spawned and (terms := attempt.holding.terms):
+            # A frozen task loses nothing by waiting on, unless that has been tried already.
+            waits = bool(attempt.holding.holds) and not attempt.save_failure
+            may_stay = terms.checkpoint is Checkpoint.PROCESS and (terms.at_most_once or waits)
+            self._depart(attempt, Departure(EndKind.STOPPED, may_stay=may_stay))
+        else:
+            self.stop(attempt_id)
 
     def stop(self, attempt_id: int) -> None:
         if attempt := self.live.get(attempt_id):
@@ -182,12 +198,13 @@ class HeldAttempts:
         self.drop(attempt)
         started = attempt.phase is Phase.RUNNING or ending.kind is EndKind.EXITED
         revision = attempt.holding.revision
-        self.record(
-            AttemptReport(
-                attempt.id, started, NO_HOLDS, revision, run_seconds, ending, attempt.usage
-            ),
-            due,
+        report = AttemptReport(
+            attempt.id, started, NO_HOLDS, revision, run_seconds, ending, attempt.usage
         )
+        report.saved = attempt.holding.saved
+        if attempt.save_failure and started and ending.kind in REQUEUED:
+            report.save_failure = attempt.save_failure
+        self.record(report, due)
 
     def drop(self, attempt: HeldAttempt) -> None:
         del self.live[attempt.id]
@@ -219,9 +236,20 @@ class HeldAttempts:
             return self.ended[attempt_id]
         holds, revision = attempt.holding.holds, attempt.holding.revision
         started, seconds = attempt.phase is Phase.RUNNING, attempt.run_seconds(now)
-        return AttemptReport(
+        report = AttemptReport(
             attempt_id, started, holds, revision, seconds, None, attempt.usage, attempt.waiting_for
         )
+        # The image of a process is of no use until the process is dead.
+        if attempt.holding.checkpoint is Checkpoint.SELF:
+            report.saved = attempt.holding.saved
+        if attempt.failure_is_news:
+            report.save_failure = attempt.save_failure
+        return report
+
+    def reported(self, attempt_id: int) -> None:
+        del self.unreported[attempt_id]
+        if attempt := self.live.get(attempt_id):
+            attempt.failure_is_news = False
 
     def validate(self) -> None:
         room = self.room()
@@ -259,6 +287,14 @@ class HeldAttempts:
         attempt.clock(now, fenced=self.fenced)
         self.tell(attempt.id)
         if attempt.spawned:
+            self._outbox.append(UpdateHolding(attempt.id, attempt.holding))
+
+    def _depart(self, attempt: HeldAttempt, departure: Departure) -> None:
+        """`Saves.settle` does the rest. The first reason stands, unless only the new one binds."""
+        earlier = attempt.holding.departure
+        if not attempt.stopping or (earlier and earlier.may_stay and not departure.may_stay):
+            attempt.stopping, attempt.failure_is_news = True, False
+            attempt.holding = replace(attempt.holding, departure=departure)
             self._outbox.append(UpdateHolding(attempt.id, attempt.holding))
 
     def _halt(self, attempt: HeldAttempt, kind: EndKind, detail: str) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from slacktide._protocol.messages import NO_HOLDS, AttemptReport, Ending, EndKind, HoldOrder, Launch
-from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase
+from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase, terms_of
 from slacktide_nodeagent.core.attempts import BRIEF_SECONDS, HeldAttempts
 from slacktide_nodeagent.core.instructions import Instruction, LineUp, RecallFollowers, Release
 
@@ -62,7 +62,7 @@ class NodeConvoys:
             self._line_up(launch, now)
         for leader, convoy in list(self._by_leader.items()):
             holder = self._attempts.live.get(convoy.holders[-1])
-            if holder is None or holder.stopping or holder.holding.holds:
+            if holder is None or holder.stopping or holder.holding.frozen:
                 self._close(convoy, closed_because or _INTERRUPTED)
             elif closed_because or now >= convoy.deadline:
                 self._close(convoy, closed_because or "the tasks ahead of it took too long")
@@ -151,8 +151,12 @@ class NodeConvoys:
         convoy = self._by_leader.get(launch.follows)
         if not convoy and (leader := self._attempts.live.get(launch.follows)) and leader.spawned:
             holding = replace(leader.holding, holds=NO_HOLDS, revision=launch.revision)
+            if holding.terms:
+                holding = replace(
+                    holding, terms=terms_of(launch), departure=None, paused=False, saved=None
+                )
             convoy = self._by_leader[leader.id] = _Convoy([leader.id], holding, now + LATE_SECONDS)
-        if not convoy or convoy.closed:
+        if not convoy or convoy.closed or launch.saved:
             self._decline(launch.attempt, "the task ahead of it did not start at once")
             return
         convoy.followers[launch.attempt] = launch

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from slacktide._protocol.messages import EndKind, Launch
+from slacktide._protocol.messages import EndKind, Launch, SignalOrder
+from slacktide.spec import Checkpoint
 from slacktide_nodeagent.core.attempt import Holding
 
 
@@ -17,7 +18,7 @@ class Eviction:
 
 @dataclass(frozen=True, slots=True)
 class Fetch:
-    """Get the files, the image and the inputs, then call `NodeCore.inputs_ready` or `ended`."""
+    """Get its checkpoint, files, image and inputs. Call `NodeCore.inputs_ready` or `ended`."""
 
     launch: Launch
 
@@ -52,7 +53,7 @@ class RecallFollowers:
 
 @dataclass(frozen=True, slots=True)
 class UpdateHolding:
-    """Store the holding of a started attempt, and keep it frozen while that has holds."""
+    """Store the holding of a started attempt, and freeze or thaw it as that says."""
 
     attempt: int
     holding: Holding
@@ -65,6 +66,39 @@ class StopAttempt:
     attempt: int
     kind: EndKind
     detail: str
+    # Empty means TERM.
+    signal: str = ""
+    # With one, even a frozen task is thawed to get the signal. None means the node's `kill_grace`.
+    # A second order changes nothing, unless its grace ends sooner.
+    grace_seconds: float | None = None
+    # For `Inheritance.holdings`, if the task ends unspoiled.
+    receipt: Holding | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Save:
+    """Put a checkpoint in the store, then call `NodeCore.saved` or `save_failed`.
+
+    The task is frozen or has exited, and is left so.
+    """
+
+    attempt: int
+    checkpoint: Checkpoint
+    run_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class AbortSave:
+    """Drop the save that is under way, with no answer."""
+
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class SignalAttempt:
+    """Send a signal to a started attempt."""
+
+    order: SignalOrder
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +111,7 @@ class WarnAttempt:
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """Give up the downloads, inputs and scratch folder of an attempt that is over."""
+    """Give up the downloads, save, inputs and folders of an attempt that is over."""
 
     attempt: int
 
@@ -111,6 +145,9 @@ Instruction = (
     | RecallFollowers
     | UpdateHolding
     | StopAttempt
+    | Save
+    | AbortSave
+    | SignalAttempt
     | WarnAttempt
     | Release
     | ForgetAttempts

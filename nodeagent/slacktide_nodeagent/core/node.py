@@ -6,7 +6,7 @@ Call a method for each event, then `settle` once for the instructions that they 
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from slacktide._protocol.messages import (
     AttemptReport,
@@ -15,9 +15,10 @@ from slacktide._protocol.messages import (
     Hello,
     Orders,
     Report,
+    SavedState,
     Welcome,
 )
-from slacktide_nodeagent.core.attempt import HeldAttempt, Phase, Room
+from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase, Room
 from slacktide_nodeagent.core.attempts import BRIEF_SECONDS, HeldAttempts
 from slacktide_nodeagent.core.convoys import NodeConvoys
 from slacktide_nodeagent.core.instructions import (
@@ -25,9 +26,11 @@ from slacktide_nodeagent.core.instructions import (
     Instruction,
     Reconnect,
     RenewLease,
+    SignalAttempt,
     WarnAttempt,
 )
 from slacktide_nodeagent.core.lease import NodeLease
+from slacktide_nodeagent.core.saves import Saves
 
 _MAX_REPORT_BYTES = 768 * 1024
 _ENTRY_BYTES = 64
@@ -48,10 +51,14 @@ class Inheritance:
     fenced: bool = True
     live: Sequence[HeldAttempt] = ()
     ended: Sequence[AttemptReport] = ()
+    # For those of `ended` that left a `StopAttempt.receipt`.
+    holdings: Mapping[int, Holding] = field(default_factory=dict)
 
 
 class NodeCore:
-    def __init__(self, resources: Mapping[str, int]) -> None:
+    def __init__(
+        self, resources: Mapping[str, int], kill_grace: float = 5.0, save_timeout: float = 600.0
+    ) -> None:
         self.incarnation = ""
         self.connected = False
         self.leaving = False
@@ -63,6 +70,7 @@ class NodeCore:
         self._outbox: list[Instruction] = []
         self._attempts = HeldAttempts(resources, self._outbox)
         self._convoys = NodeConvoys(self._attempts, self._outbox)
+        self._saves = Saves(self._attempts, self._outbox, kill_grace, save_timeout)
         self._lease = NodeLease()
         self._epoch = 0
         self._keeper_id = ""
@@ -87,8 +95,15 @@ class NodeCore:
 
     @property
     def has_news(self) -> bool:
-        # While the node empties, news of free cores would only bring it more launches.
-        return bool(self._attempts.unreported) and not (self.leaving and self.live)
+        # While the node empties, news of free cores would only bring it more launches. But saves
+        # take long, and the machine may go before the last has ended.
+        quiet = self.leaving and self.live and not self.is_saving
+        return bool(self._attempts.unreported) and not quiet
+
+    @property
+    def is_saving(self) -> bool:
+        """Some task is being saved, or has its own grace, before it is requeued."""
+        return self._saves.any_departing
 
     @property
     def news_due(self) -> float:
@@ -98,7 +113,8 @@ class NodeCore:
     @property
     def wake_at(self) -> float:
         """When to call `settle` and look at `news_due`, if no event comes first."""
-        return min(self.news_due if self.connected else math.inf, self._convoys.wake_at)
+        news_due = self.news_due if self.connected else math.inf
+        return min(news_due, self._convoys.wake_at, self._saves.wake_at)
 
     @property
     def holds_results(self) -> bool:
@@ -122,8 +138,13 @@ class NodeCore:
             self.incarnation, self._epoch = kept.incarnation, kept.epoch
         self._lease = NodeLease(kept.lease_until, kept.fenced)
         self._attempts.live.update((attempt.id, attempt) for attempt in kept.live)
+        for attempt in kept.live:
+            self._saves.adopt(attempt, now)
         for report in kept.ended:
-            self._attempts.record(report)
+            if holding := kept.holdings.get(report.attempt):
+                self._saves.adopt_exit(report, holding, now)
+            else:
+                self._attempts.record(report)
         self._attempts.set_fenced(kept.fenced, now)
         self._attempts.give_way(now)
         self.expect(self.eviction)
@@ -164,7 +185,7 @@ class NodeCore:
     def welcome(self, welcome: Welcome, now: float) -> None:
         if welcome.incarnation != self.incarnation:
             if self.live:
-                self._disown()
+                self._disown(now)
                 return
             self._attempts.forget_all()
             self.incarnation, self._epoch = welcome.incarnation, 0
@@ -198,11 +219,12 @@ class NodeCore:
                 break
             entry = self._attempts.report_on(attempt_id, now)
             entries.append(entry)
-            size += _ENTRY_BYTES
+            size += _ENTRY_BYTES + len(entry.save_failure)
+            size += len(entry.saved.needs) if entry.saved else 0
             if ending := entry.ending:
                 size += len(ending.detail.encode()) + len(ending.stdout_tail + ending.stderr_tail)
         for entry in entries:
-            del self._attempts.unreported[entry.attempt]
+            self._attempts.reported(entry.attempt)
         gone = self.leaving and not self.live and not self.has_news
         return Report(sequence=self._lease.send_report(now), attempts=entries, leaving=gone)
 
@@ -225,14 +247,13 @@ class NodeCore:
     def vacate(self, attempt_id: int) -> None:
         """Its processes have ended, so others may have its place while its files wait."""
         if attempt := self._attempts.live.get(attempt_id):
-            attempt.holding = replace(
-                attempt.holding,
-                millicores=0,
-                memory_bytes=0,
-                resources={},
-                devices={},
-                exclusive=False,
-            )
+            attempt.holding = attempt.holding.vacated()
+
+    def saved(self, attempt_id: int, state: SavedState, now: float) -> None:
+        self._saves.saved(attempt_id, state, now)
+
+    def save_failed(self, attempt_id: int, why: str, now: float) -> None:
+        self._saves.failed(attempt_id, why, now)
 
     def measured(self, attempt_id: int, usage: AttemptUsage, now: float) -> None:
         attempt = self._attempts.live.get(attempt_id)
@@ -246,12 +267,18 @@ class NodeCore:
         run_seconds: float = 0.0,
         usage: AttemptUsage | None = None,
         successor: int | None = None,
+        *,
+        spoiled: bool = False,
     ) -> None:
+        """A task is `spoiled` if it had to be killed in its grace, or ran on after its dump."""
         if attempt := self._attempts.live.get(attempt_id):
             attempt.usage = usage or attempt.usage
-            # A successor says when the RM must hear of both.
-            due = math.inf if successor else -math.inf
-            self._attempts.end(attempt, ending, run_seconds, due)
+            if attempt.holding.departure:
+                self._saves.ended(attempt, ending, run_seconds, spoiled=spoiled)
+            else:
+                # A successor says when the RM must hear of both.
+                due = math.inf if successor else -math.inf
+                self._attempts.end(attempt, ending, run_seconds, due)
         elif attempt_id in self._convoys.followers:
             self._convoys.returned(attempt_id, ending)
         if successor in self._convoys.followers:
@@ -272,10 +299,7 @@ class NodeCore:
         if eviction is None:
             return
         for attempt in list(self._attempts.live.values()):
-            if attempt.spawned:
-                self._outbox.append(WarnAttempt(attempt.id, eviction))
-            else:
-                self._attempts.evict(attempt, eviction.reason)
+            self._give_notice(attempt, eviction)
 
     def leave(self) -> None:
         self.leaving = True
@@ -287,6 +311,7 @@ class NodeCore:
         self._check_lease(now)
         for attempt in self._convoys.take_up_successors(now):
             self._catch_up(attempt, now)
+        self._saves.settle(now, self.eviction, leaving=self.leaving, connected=self.connected)
         if self._disowning and not self.live:
             self._attempts.forget_all()
             self._disowning = False
@@ -313,7 +338,13 @@ class NodeCore:
     def _apply(self, orders: Orders, now: float) -> None:
         self._attempts.forget(orders.forget)
         for attempt_id in self._convoys.stop(orders.stop):
-            self._attempts.stop(attempt_id)
+            if attempt_id in orders.requeue:
+                self._attempts.requeue(attempt_id)
+            else:
+                self._saves.cancel(attempt_id, now)
+        for order in orders.signals:
+            if (attempt := self._attempts.live.get(order.attempt)) and attempt.spawned:
+                self._outbox.append(SignalAttempt(order))
         if orders.holds:
             self._convoys.pass_on_suspensions(orders.holds, now)
             self._attempts.apply_holds(orders.holds, now)
@@ -336,14 +367,21 @@ class NodeCore:
         elif self.leaving:
             self._attempts.evict(attempt, _LEFT)
         elif self.eviction:
-            self._outbox.append(WarnAttempt(attempt.id, self.eviction))
+            self._give_notice(attempt, self.eviction)
         self._attempts.give_way(now)
 
-    def _disown(self) -> None:
+    def _give_notice(self, attempt: HeldAttempt, eviction: Eviction) -> None:
+        """One that can save itself, or be saved, gains nothing by waiting for the deadline."""
+        if attempt.spawned and not attempt.holding.terms:
+            self._outbox.append(WarnAttempt(attempt.id, eviction))
+        else:
+            self._attempts.evict(attempt, eviction.reason)
+
+    def _disown(self, now: float) -> None:
         """The old incarnation stays ours until its attempts are gone, so ids never collide."""
         self._disowning = True
         for attempt_id in list(self._attempts.live):
-            self._attempts.stop(attempt_id)
+            self._saves.cancel(attempt_id, now)
         self._reconnect("the server has a new journal, so the tasks of the old one are stopped")
 
     def _accept_epoch(self, epoch: int) -> bool:
