@@ -10,7 +10,7 @@ class Grant:
     """A task may start on a node."""
 
     allocation: Allocation
-    # The task whose input suits the node, or None if any task of the request will do.
+    # A saved task, or one whose input suits the node. None is any task that has no checkpoint.
     index: int | None
     input_is_local: bool = False
     chance: float | None = None
@@ -37,7 +37,7 @@ class Resume:
 
 @dataclass(slots=True)
 class Requeue:
-    """A suspended task is to start over. It keeps what it holds until the stop is confirmed."""
+    """A suspended task is to move or start over. It keeps what it holds until it has ended."""
 
     allocation: Allocation
 

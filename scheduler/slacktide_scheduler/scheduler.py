@@ -130,6 +130,11 @@ class Scheduler:
         self._state.nodes.describe(node, rack, labels, named)
         self._changed = True
 
+    def set_checkpoints(self, node: Node, works: bool) -> None:
+        """Say whether the node can save and restore processes."""
+        self._state.nodes.set_checkpoints(node, works)
+        self._changed = True
+
     def resize_node(self, node: Node, millicores: int, memory_bytes: int) -> None:
         self._state.allocations.resize(node, millicores)
         self._state.nodes.resize(node, MEMORY, memory_bytes)
@@ -252,6 +257,25 @@ class Scheduler:
     def stop(self, allocation: Allocation) -> None:
         """Its node is being told to end it. It keeps what it holds until `release`."""
         self._state.allocations.note_stopping(allocation)
+        self._changed = True
+
+    def revoke_stop(self, allocation: Allocation) -> None:
+        """It stays on its node after all."""
+        self._state.allocations.revoke_stop(allocation)
+        self._changed = True
+
+    def note_save(self, request: Request, seconds: float) -> None:
+        request.save_failed = False
+        for times in self._state.history.move_times_of(request):
+            times.save.add(seconds)
+
+    def note_restore(self, request: Request, seconds: float) -> None:
+        for times in self._state.history.move_times_of(request):
+            times.restore.add(seconds)
+
+    def note_failed_save(self, allocation: Allocation) -> None:
+        allocation.save_failed = allocation.request.save_failed = True
+        allocation.patience = None
         self._changed = True
 
     def release(self, allocation: Allocation, now: float) -> None:

@@ -89,6 +89,10 @@ class QueueSettings:
     max_task_memory_bytes: int | None = None
     # A job is cancelled this long after it was submitted.
     max_job_seconds: float | None = None
+    # For stages that do not say: "none", "self" or "process".
+    checkpoint: str = "none"
+    # The most that a task may ask for, between its signal and its end.
+    max_grace_seconds: float = 600.0
     submitters: AccessList = AccessList(everybody=True)
     # They may also submit, and cancel, hold and reprioritise any job in the queue.
     admins: AccessList = AccessList()

@@ -9,12 +9,13 @@ from slacktide_scheduler.forecast.patience import Patience
 from slacktide_scheduler.granted.allocations import Allocations
 from slacktide_scheduler.granted.limit_reservations import LimitReservations
 from slacktide_scheduler.granted.node_reservations import NodeReservations
-from slacktide_scheduler.model.nodes import Mask, NodeTable
+from slacktide_scheduler.model.moves import Saving
+from slacktide_scheduler.model.nodes import Mask, NodeTable, has_any
 from slacktide_scheduler.model.queues import Limit, QueueTree
 from slacktide_scheduler.model.resources import CORES, Shape
-from slacktide_scheduler.model.work import Allocation, JobEntry, Request
-from slacktide_scheduler.placement import PlacementFactory
-from slacktide_scheduler.placement.locality import Locality
+from slacktide_scheduler.model.work import Allocation, InputWait, JobEntry, Request
+from slacktide_scheduler.placement import PlacementFactory, saved
+from slacktide_scheduler.placement.locality import Locality, Match
 from slacktide_scheduler.placement.registry import PLACEMENTS
 from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.waiting.backlog import Backlog
@@ -31,7 +32,7 @@ class SchedulerState:
         self.allocations = Allocations(self.nodes, next_id)
         # A node has gone or begun to drain, and may have been a declined task's last hope.
         self.refusals_are_stale = False
-        # Suspended tasks that are being stopped, to start over on another node.
+        # Suspended tasks that are being stopped or saved, to run on another node.
         self.relocating: list[Allocation] = []
         self._random = np.random.default_rng(seed)
         self._placement_factory = placement
@@ -94,11 +95,29 @@ class SchedulerState:
         return among & (cores <= most)
 
     def willing(self, request: Request, among: Mask) -> Mask:
-        """Leave out the nodes that declined this request, and those that it cannot afford."""
+        """Leave out the nodes that declined it, cannot restore it, or that it cannot afford."""
+        if request.saved and not request.unsaved:
+            among = saved.restorers_of_any(self.nodes, request, among)
         if request.shape.exclusive:
             among = self.affordable(request, among)
         refusals = request.refusals.get(None)
         return among & ~self.nodes.named(refusals) if refusals else among
+
+    def match(self, request: Request, room: Mask, now: float) -> Match | InputWait | None:
+        """Pair a task with some of the nodes in `room`, a saved one first. None if none suits."""
+        if request.saved:
+            match = saved.match_saved(self.nodes, request, room)
+            if match or not request.unsaved:
+                return match
+        found = self.locality.match(request, room, self.policy, now)
+        if request.saving is Saving.PROCESS and isinstance(found, Match):
+            found.nodes = self.preferred(request, found.nodes)
+        return found
+
+    def preferred(self, request: Request, room: Mask) -> Mask:
+        """A task that starts afresh goes where it can be saved, if it has the choice."""
+        able = saved.able_to_save(self.nodes, request, room)
+        return able if has_any(able) else room
 
     def usable(self, request: Request, among: Mask, now: float) -> Mask:
         """Leave out those too that are reserved against it."""

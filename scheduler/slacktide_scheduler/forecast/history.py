@@ -1,4 +1,4 @@
-"""This module remembers what the nodes' cores have done, for placement and patience."""
+"""This module remembers what cores have done and moves have taken, for placement and patience."""
 
 from array import array
 from bisect import bisect_left, bisect_right, insort
@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from slacktide_scheduler.forecast.shrink_rates import Floats, ShrinkRates
+from slacktide_scheduler.model.moves import MoveTimes, Saving
 from slacktide_scheduler.model.nodes import Column, Node
+from slacktide_scheduler.model.work import Request
 
 _DAY_SECONDS = 24 * 3600.0
 _MAX_GAPS = 50_000
@@ -83,6 +85,7 @@ class History:
         self.changed_at: Floats = np.zeros(0)
         self.pool_outages: list[float] = []
         self._records: dict[Node, _NodeHistory] = {}
+        self._move_times = {saving: MoveTimes() for saving in Saving}
 
     def record(self, node: Node, millicores: int, now: float) -> None:
         """The first call for a node is its joining, and each later one is a change."""
@@ -118,6 +121,15 @@ class History:
         if not shrinks and seconds < _LEAST_WATCHED_SECONDS:
             return None
         return shrinks / max(seconds, _LEAST_WATCHED_SECONDS) * _DAY_SECONDS
+
+    def move_times_of(self, request: Request) -> tuple[MoveTimes, MoveTimes]:
+        """Its own, and those of all tasks that are saved in the same way."""
+        request.move_times = request.move_times or MoveTimes()
+        return request.move_times, self._move_times[request.saving]
+
+    def move_seconds(self, request: Request) -> float:
+        own, common = self.move_times_of(request)
+        return own.seconds(common)
 
     def _follow_outages(self, record: _NodeHistory, millicores: int, now: float) -> None:
         shrinks = record.open_shrinks

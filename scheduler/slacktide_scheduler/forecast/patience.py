@@ -1,4 +1,4 @@
-"""Patience is how long a suspended task waits for room before it starts over elsewhere."""
+"""Patience is how long a suspended task waits for room before it moves or starts over."""
 
 import math
 from collections.abc import Iterable
@@ -58,8 +58,10 @@ class Patience:
             (seconds if seconds < room_in else room_in, weight)
             for seconds, weight in self._outages(allocation, now - allocation.since)
         ]
-        restart = allocation.progress(now) + _RELAUNCH_SECONDS
-        if loss_seconds:
+        restart = allocation.progress_at_risk(now) + _RELAUNCH_SECONDS
+        if allocation.can_move:
+            restart = self._history.move_seconds(allocation.request)
+        elif loss_seconds:
             restart += max(loss_seconds - self._loss_in_place(allocation, now), 0.0)
         seconds = best_patience(outages, restart)
         return now + max(seconds, _SHORTEST_SECONDS) if seconds else now

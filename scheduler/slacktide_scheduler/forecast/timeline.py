@@ -15,7 +15,8 @@ _SCATTER = 0.15
 
 def seconds_left(allocation: Allocation, now: float) -> float:
     """Unlike `Allocation.time_left`, this makes no leap as the task passes its estimate."""
-    progress, estimate = allocation.progress(now), allocation.request.estimate
+    progress = allocation.kept_seconds + allocation.progress(now)
+    estimate = allocation.request.estimate
     if not allocation.request.estimate_known:
         return max(estimate, progress)
     left, least = abs(estimate - progress), _SCATTER * estimate

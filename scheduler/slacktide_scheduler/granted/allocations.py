@@ -75,6 +75,11 @@ class Allocations:
             self.stopping[allocation.id] = allocation
             self.suspended.note_change(allocation.node)
 
+    def revoke_stop(self, allocation: Allocation) -> None:
+        allocation.stopping = False
+        self.stopping.pop(allocation.id, None)
+        self.suspended.note_change(allocation.node)
+
     def close(self, allocation: Allocation, now: float) -> None:
         job, attempt, node = allocation.request.job, allocation.id, allocation.node
         shape, progress = allocation.shape, allocation.progress_seconds

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from slacktide_scheduler.model.nodes import Mask, Node, NodeTable, has_any
 from slacktide_scheduler.model.resources import CORES, Amounts, Shape
 from slacktide_scheduler.model.work import Allocation, Request
+from slacktide_scheduler.placement.saved import restorers_of_any
 from slacktide_scheduler.settings import Policy
 
 _NODES_PER_RESERVATION = 10
@@ -63,6 +64,9 @@ class NodeReservations:
             if isinstance(holder, Request):
                 wanted &= not holder.refusals or node.name not in holder.refusals.get(None, ())
                 wanted &= holder.shape.on_node == amounts
+                if holder.saved and not holder.unsaved:
+                    here = self._nodes.mask_of([node.slot])
+                    wanted &= has_any(restorers_of_any(self._nodes, holder, here))
                 if wanted and node not in changed:
                     continue
             if not (wanted and self._can_hold(node, amounts)):

@@ -34,6 +34,7 @@ class Node:
     # Copies of its entries in the table's columns, which are slower to read.
     open: bool = False
     millicores: int = 0
+    checkpoints: bool = False
 
 
 class NodeTable:
@@ -52,6 +53,8 @@ class NodeTable:
         self.connected: Mask = np.zeros(0, np.bool_)
         # Connected, and not draining.
         self.open: Mask = np.zeros(0, np.bool_)
+        # It can save and restore processes.
+        self.checkpoints: Mask = np.zeros(0, np.bool_)
         self.network_load = np.zeros(0)
         self.bytes_per_second = np.zeros(0)
         # It rises whenever `totals` may give a new answer.
@@ -93,6 +96,7 @@ class NodeTable:
         assert not node.allocations
         self.set_state(node, connected=False, draining=False)
         self.describe(node, "", {}, {})
+        self.set_checkpoints(node, False)
         for resource, peak in self.peak.items():
             self.resize(node, resource, 0)
             peak[node.slot] = 0
@@ -136,6 +140,9 @@ class NodeTable:
         self.connected[node.slot] = connected
         self.open[node.slot] = node.open = connected and not draining
         self._note_change(node)
+
+    def set_checkpoints(self, node: Node, works: bool) -> None:
+        self.checkpoints[node.slot] = node.checkpoints = works
 
     def take(self, node: Node, shape: Shape, times: int = 1) -> None:
         millicores, memory_bytes, amounts, _, _, _, exclusive = shape
@@ -334,5 +341,6 @@ class NodeTable:
         self.present = np.pad(self.present, (0, extra))
         self.connected = np.pad(self.connected, (0, extra))
         self.open = np.pad(self.open, (0, extra))
+        self.checkpoints = np.pad(self.checkpoints, (0, extra))
         self.network_load = np.pad(self.network_load, (0, extra))
         self.bytes_per_second = np.pad(self.bytes_per_second, (0, extra))

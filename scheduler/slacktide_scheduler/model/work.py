@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from slacktide_scheduler.model.moves import MoveTimes, SavedTask, Saving
 from slacktide_scheduler.model.resources import SEATS, Amounts, Shape, tally
 
 if TYPE_CHECKING:
@@ -114,6 +116,7 @@ class Request:
     # None follows the policy.
     restart_on_shrink: bool | None = None
     at_most_once: bool = False
+    saving: Saving = Saving.NONE
     # Another stage comes after it.
     awaited: bool = False
     # Ready to start, and not yet placed whether ready or not.
@@ -130,6 +133,32 @@ class Request:
     set_back_to: float | None = None
     input_wait: InputWait | None = None
     better_node_wait: BetterNodeWait | None = None
+    # The ready tasks that have a checkpoint, by index, and the run time that they have kept.
+    saved: dict[int, SavedTask] = field(default_factory=dict)
+    saved_seconds: float = 0.0
+    # None until a save or a restore of one of its tasks has been measured.
+    move_times: MoveTimes | None = None
+    # The latest save of one of its tasks failed, as the next one probably will.
+    save_failed: bool = False
+
+    @property
+    def can_move(self) -> bool:
+        """Whether its tasks keep their progress when they are stopped, on a node that can save."""
+        if self.saving is Saving.NONE or self.save_failed:
+            return False
+        # A program that saves itself may repeat what it did after its last save.
+        return self.saving is Saving.PROCESS or not self.at_most_once
+
+    @property
+    def unsaved(self) -> int:
+        """How many of its ready tasks start from the beginning."""
+        return max(self.count - len(self.saved), 0)
+
+    @property
+    def saved_work(self) -> float:
+        """The part of its unplaced tasks' work that is done already."""
+        seconds = min(self.saved_seconds, len(self.saved) * self.estimate)
+        return seconds * self.shape.millicores / 1000
 
     @property
     def task_work(self) -> float:
@@ -159,6 +188,22 @@ class Request:
             self.input_wait = self.better_node_wait = None
         self.count, self.unplaced = count, unplaced
 
+    def add_saved(self, index: int, kept_seconds: float, unable: Iterable[str] = ()) -> None:
+        self.drop_saved(index)
+        before = self.saved_work
+        self.saved[index] = SavedTask(kept_seconds, frozenset(unable))
+        self.saved_seconds += kept_seconds
+        self.job.unplaced_work -= self.saved_work - before
+
+    def drop_saved(self, index: int) -> float:
+        """Returns the run time that the task had kept."""
+        if index not in self.saved:
+            return 0.0
+        before, kept_seconds = self.saved_work, self.saved.pop(index).kept_seconds
+        self.saved_seconds -= kept_seconds
+        self.job.unplaced_work -= self.saved_work - before
+        return kept_seconds
+
     def note_placed(self, tasks: int, now: float) -> None:
         self.set_counts(self.count - tasks, self.unplaced - tasks, now)
         self.job.waiting_since = self.waiting_since = now
@@ -167,7 +212,7 @@ class Request:
         self.estimate_known = known
         if shape is self.shape and estimate == self.estimate:
             return
-        before = self.task_work
+        before, saved_before = self.task_work, self.saved_work if self.saved else 0.0
         is_alike = shape == self.shape and math.frexp(estimate)[1] == math.frexp(self.estimate)[1]
         if self.count and not is_alike:
             self._count_demand(-1)
@@ -175,6 +220,8 @@ class Request:
         if self.count and not is_alike:
             self._count_demand(1)
         self.job.unplaced_work += self.unplaced * (self.task_work - before)
+        if self.saved:
+            self.job.unplaced_work -= self.saved_work - saved_before
 
     def _count_demand(self, times: int) -> None:
         tally(self.job.demands, self.demand, times)
@@ -204,6 +251,9 @@ class Allocation:
     work_left: float = 0.0
     # Starved jobs of its queue that waited since this or later had to let it go first.
     ahead_of: float = math.inf
+    # The progress that it brought along in a checkpoint, beside its own.
+    kept_seconds: float = 0.0
+    save_failed: bool = False
 
     @property
     def job(self) -> JobEntry:
@@ -213,6 +263,16 @@ class Allocation:
     def is_waiting(self) -> bool:
         """Whether it waits to resume."""
         return self.suspended and not self.stopping and self.id in self.node.allocations
+
+    @property
+    def can_move(self) -> bool:
+        """Whether a stop would keep its progress."""
+        request = self.request
+        return (
+            request.can_move
+            and not self.save_failed
+            and (self.node.checkpoints or request.saving is Saving.SELF)
+        )
 
     @property
     def held_amounts(self) -> Amounts:
@@ -235,11 +295,15 @@ class Allocation:
     def progress(self, now: float) -> float:
         return self.progress_seconds + (0.0 if self.suspended else now - self.since)
 
+    def progress_at_risk(self, now: float) -> float:
+        """What a stop would throw away."""
+        return 0.0 if self.can_move else self.kept_seconds + self.progress(now)
+
     def time_preempted(self, now: float) -> float:
         return self.preempted_seconds + (now - self.since if self.preempted else 0.0)
 
     def time_left(self, now: float) -> float:
         """A task that has outlived its estimate is expected to run about as long again."""
-        progress = self.progress(now)
+        progress = self.kept_seconds + self.progress(now)
         estimate = self.request.estimate
         return estimate - progress if progress < estimate else progress

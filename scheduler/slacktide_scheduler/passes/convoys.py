@@ -8,6 +8,7 @@ that is, and the next pass decides afresh who gets the place.
 import math
 from collections.abc import Callable, Iterator
 
+from slacktide_scheduler.model.moves import Saving
 from slacktide_scheduler.model.nodes import has_any
 from slacktide_scheduler.model.resources import Shape
 from slacktide_scheduler.model.work import Allocation, JobEntry, Request
@@ -82,6 +83,8 @@ def followers(
     while request := request if request and request.count else _next_alike(state, leader):
         job, record = request.job, record_of(request)
         if not (record and record.proven) or leader.node.name in request.refusals.get(None, ()):
+            return
+        if request.saving is not Saving.NONE:
             return
         each = record.seconds + _GAP_SECONDS
         fitting = int((part * CONVOY_SECONDS - seconds) / each)

@@ -15,6 +15,7 @@ from slacktide_scheduler.passes.shortcut_placement import PlacementShortcut
 from slacktide_scheduler.passes.shortcut_sizes import SizeShortcut
 from slacktide_scheduler.placement import Run
 from slacktide_scheduler.placement.locality import Match
+from slacktide_scheduler.placement.saved import could_move_from, match_saved
 
 # Only so many tasks of a request may wait for better nodes. The rest take what is free.
 _MAX_BOOKINGS = 256
@@ -55,7 +56,7 @@ class Granter:
             if self._shuts_out_every_task(request, limits):
                 self.closed_lines.add((job.queue, job.user))
         elif (room := self._room_for(request)) is not None:
-            match = state.locality.match(request, room, state.policy, now)
+            match = state.match(request, room, now)
             if isinstance(match, Match):
                 return self._place(request, match)
             context.drop_reservation(request)
@@ -74,7 +75,7 @@ class Granter:
         room = state.willing(request, room)
         if state.limits(request) or not has_any(room):
             return False
-        match = state.locality.match(request, room, state.policy, self._now)
+        match = state.match(request, room, self._now)
         if not isinstance(match, Match):
             return False
         self._grant(request, match, Run.of(state.placement.choose(request, match.nodes, None)))
@@ -104,7 +105,7 @@ class Granter:
     def _stands_for_its_kind(self, request: Request, limits: Sequence[Limit]) -> bool:
         """Whether a request that found no place shows that later ones of its demand find none."""
         reservations, shape = self._state.reservations, request.shape
-        if request.refusals or request in self._bookings:
+        if request.refusals or request.saved or request in self._bookings:
             return False
         if reservations.has_untried_holder(shape, self.tried):
             return False
@@ -158,6 +159,7 @@ class Granter:
         state, wait = self._state, request.better_node_wait
         if (
             request.job.priority > NORMAL_PRIORITY
+            or could_move_from(state.nodes, request, room)
             or request.count > _MAX_BOOKINGS
             or len(state.nodes.by_name) == 1
             or request in state.reservations.by_holder
@@ -179,12 +181,15 @@ class Granter:
         if request.set_back_to is not None:
             granted[0].preempted_seconds = now - request.set_back_to
             request.set_back_to = None
+        if request.saved and match.index is not None:
+            granted[0].kept_seconds = request.drop_saved(match.index)
+            state.allocations.reassess(granted[0], now)
         index, local = repeat(match.index), repeat(match.local)
         self._context.decisions += map(Grant, granted, index, local, run.chances, run.candidates)
         self.grants += len(granted)
         request.note_placed(len(granted), now)
         if request.inputs is not None and match.index is not None:
-            del request.inputs[match.index]
+            request.inputs.pop(match.index, None)
         if match.local:
             request.input_wait = None
         self._context.stop_keeping_room(request)
@@ -192,7 +197,9 @@ class Granter:
 
     def _preempt_for(self, request: Request, limits: Sequence[Limit]) -> bool:
         state = self._state
-        index = next(iter(request.inputs)) if request.inputs else None
+        index = None
+        if request.inputs and request.unsaved:
+            index = next((each for each in request.inputs if each not in request.saved), None)
         victims = request not in self._bookings and self._preemptor.make_room(
             request, index, limits
         )
@@ -204,7 +211,6 @@ class Granter:
         self._context.free_room.note_freed()
         self._context.wake(self._now)
         room = state.nodes.mask_of([victims[0].allocation.node.slot])
-        self._grant(
-            request, Match(index, room), Run.of(state.placement.choose(request, room, None))
-        )
+        match = match_saved(state.nodes, request, room) or Match(index, room)
+        self._grant(request, match, Run.of(state.placement.choose(request, room, None)))
         return True

@@ -93,7 +93,7 @@ class Preemptor:
     def _take(self, victims: Victims, request: Request, *, reclaim: bool) -> list[Preempt]:
         state, now = self._state, self._now
         for victim in victims.stop:
-            since = now - victim.time_preempted(now) - victim.progress(now)
+            since = now - victim.time_preempted(now) - victim.progress_at_risk(now)
             earlier = victim.request.set_back_to
             victim.request.set_back_to = since if earlier is None else min(since, earlier)
             victim.stopping = True

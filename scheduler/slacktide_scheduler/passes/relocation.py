@@ -1,7 +1,7 @@
-"""This phase decides which suspended tasks start over on another node.
+"""This phase decides which suspended tasks move, or start over on another node.
 
-A task gives up its progress only for a place that is free now, and that its job is next in line
-for. The place is then kept for it until its stop is confirmed and it can be granted one.
+A task gives up its place only for a place that is free now, and that its job is next in line
+for. The place is then kept for it until it has been saved or stopped, and it can be granted one.
 """
 
 import math
@@ -13,6 +13,7 @@ from slacktide_scheduler.model.work import NORMAL_PRIORITY, Allocation, JobEntry
 from slacktide_scheduler.passes.context import PassContext
 from slacktide_scheduler.passes.shortcut_placement import rough_placement
 from slacktide_scheduler.placement import Choice
+from slacktide_scheduler.placement.saved import able_to_save
 from slacktide_scheduler.waiting import order
 
 
@@ -25,13 +26,13 @@ class Relocator:
         self._now = context.now
         self._rough = rough_placement(context.state)
         self._kept: list[tuple[Node, Allocation]] = []
-        self._places: dict[tuple[Request, bool], Choice | None] = {}
+        self._places: dict[tuple[Request, bool, bool], Choice | None] = {}
         self._undecided: list[Allocation] = []
 
     def begin(self, due: list[Allocation]) -> None:
-        state, suspended = self._state, self._state.allocations.suspended.by_id
+        state, stopping = self._state, self._state.allocations.stopping
         state.relocating = [
-            allocation for allocation in state.relocating if allocation.id in suspended
+            allocation for allocation in state.relocating if allocation.id in stopping
         ]
         for allocation in state.relocating:
             if choice := self._place_for(allocation, may_wait=False):
@@ -43,7 +44,7 @@ class Relocator:
         )
 
     def give_up(self, *, ahead_of: JobEntry | None) -> None:
-        """Requeue those that should start over, of the tasks whose jobs go before this one."""
+        """Requeue those that should leave, of the tasks whose jobs go before this one."""
         if not self._undecided:
             return
         undecided, self._undecided = self._undecided, []
@@ -71,10 +72,11 @@ class Relocator:
 
     def _may_move(self, allocation: Allocation) -> bool:
         nodes = self._state.nodes
-        return (
-            bool(nodes.connected[allocation.node.slot])
-            and not (allocation.request.at_most_once or allocation.job.held)
-            and not (allocation.preempted and nodes.could_resume(allocation))
+        if allocation.job.held or not nodes.connected[allocation.node.slot]:
+            return False
+        return allocation.can_move or not (
+            allocation.request.at_most_once
+            or (allocation.preempted and nodes.could_resume(allocation))
         )
 
     def _goes_before(self, owner: JobEntry, job: JobEntry) -> bool:
@@ -100,6 +102,8 @@ class Relocator:
             state.patience.deadline(allocation, now, choice.loss_seconds)
         ):
             return None
+        if allocation.can_move:
+            return choice.node
         # It can wait for a better node just as well where it is, and may yet resume meanwhile.
         choosy_until = allocation.since + allocation.request.estimate
         if job.priority <= NORMAL_PRIORITY and now < choosy_until and not self._rough:
@@ -115,18 +119,20 @@ class Relocator:
         return deadline > self._now
 
     def _place_for(self, allocation: Allocation, *, may_wait: bool) -> Choice | None:
-        key = allocation.request, may_wait
+        key = allocation.request, allocation.can_move, may_wait
         if key not in self._places:
-            self._places[key] = self._preview(allocation.request, may_wait=may_wait)
+            self._places[key] = self._preview(allocation, may_wait=may_wait)
         return self._places[key]
 
-    def _preview(self, request: Request, *, may_wait: bool) -> Choice | None:
-        state = self._state
+    def _preview(self, allocation: Allocation, *, may_wait: bool) -> Choice | None:
+        state, request = self._state, allocation.request
+        fits = state.nodes.fits_now(request.shape)
+        if allocation.can_move:
+            fits = able_to_save(state.nodes, request, fits)
         if self._rough:
-            fits = state.nodes.fits_now(request.shape)
             room = state.willing(request, fits & state.reservations.unreserved())
             return self._rough.choose_roughly(request, room, 1).first() if has_any(room) else None
-        room, busy = state.usable(request, state.nodes.fits_now(request.shape), self._now), None
+        room, busy = state.usable(request, fits, self._now), None
         if not has_any(room):
             return None
         if may_wait:

@@ -157,5 +157,5 @@ class _Turns:
 
     def _fills_in(self, request: Request) -> bool:
         room = self._state.nodes.fits_now(request.shape)
-        match = self._state.locality.match(request, room, self._state.policy, self._context.now)
+        match = self._state.match(request, room, self._context.now)
         return request.awaited or (isinstance(match, Match) and match.local)

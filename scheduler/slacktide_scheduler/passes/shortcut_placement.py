@@ -37,12 +37,15 @@ class PlacementShortcut:
             self._careful_choices_left -= 1
             return None
         room = match.nodes
-        if tasks > 1 and match.index is None and (count := min(tasks, self._run(request))) > 1:
+        if tasks > 1 and match.index is None and (count := self._count(request, tasks)) > 1:
             # What may go on a reserved node depends on what has just gone there.
             unreserved = room & self._state.reservations.unreserved()
             if has_any(unreserved):
                 return placement.choose_roughly(request, unreserved, count)
         return placement.choose_roughly(request, room, 1)
+
+    def _count(self, request: Request, tasks: int) -> int:
+        return min(tasks, request.unsaved, self._run(request))
 
     def _run(self, request: Request) -> int:
         """How many of its tasks may start in one turn."""

@@ -133,13 +133,14 @@ class VictimSearch:
         return None if suspend is None or not (suspend or stop) else Victims(suspend, stop)
 
     def _work_lost(self, victim: Allocation) -> float:
-        return victim.progress(self._now) * victim.shape.millicores
+        return victim.progress_at_risk(self._now) * victim.shape.millicores
 
-    def _cost(self, plan: Victims) -> tuple[bool, int, int, float, int]:
+    def _cost(self, plan: Victims) -> tuple[bool, int, int, int, float, int]:
         victims = plan.suspend + plan.stop
         return (
             bool(plan.stop),
             max(victim.job.priority for victim in victims),
+            sum(not victim.can_move for victim in victims),
             len(victims),
             sum(map(self._work_lost, plan.stop)),
             sum(victim.shape.millicores for victim in victims),
@@ -164,7 +165,9 @@ def _cover(
             for victim in remaining
             if (worth := sum(min(d.relief(victim) / d.amount, 1) for d in unmet))
         }
-        ranked = sorted(helpful, key=lambda v: (v.job.priority, -helpful[v], cost(v), -v.id))
+        ranked = sorted(
+            helpful, key=lambda v: (v.job.priority, not v.can_move, -helpful[v], cost(v), -v.id)
+        )
         victim = next((v for v in ranked if allowed([*chosen, v])), None)
         if victim is None:
             return None

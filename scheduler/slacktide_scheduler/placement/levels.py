@@ -26,6 +26,9 @@ _PLENTY_OF_NODES = 256
 # Falls come in bursts, and the place that looks safest has had some luck. So few expected hits
 # understate the risk and many overstate it. These two are fitted to simulations.
 _CHANCE_SCALE, _CHANCE_POWER = 1.1, 0.85
+# A task that can move gives up this part of its run time to leave steadier cores to those that
+# cannot, if one of those has been placed so lately.
+_COURTESY, _COURTESY_SECONDS = 0.02, 24 * 3600.0
 
 
 class Levels(Matching):
@@ -40,7 +43,7 @@ class Levels(Matching):
             hits = (
                 shrink_rates.rate(slot, used + request.shape.millicores, start, seconds) * seconds
             )
-            return Risk(_chance(hits), hits * seconds / 2)
+            return Risk(_chance(hits), hits * self._cost_of_hit(request))
         levels = self._timelines.levels(node, request, [wait + part * seconds for part in _THIRDS])
         hits = loss = 0.0
         rates = {level: shrink_rates.rate(slot, level, start, seconds) for level in set(levels)}
@@ -49,6 +52,8 @@ class Levels(Matching):
             hits += hits_then
             # A hit costs at most the progress made by then.
             loss += hits_then * part * seconds
+        if self._move_seconds is not None:
+            return Risk(_chance(hits), hits * self._cost_of_hit(request))
         siblings = self._timelines.count_tasks(node, request.job)
         return Risk(_chance(hits), loss, math.pow(1 + siblings, -_SIBLING_POWER))
 
@@ -58,15 +63,27 @@ class Levels(Matching):
         used = self._nodes.capacity[CORES].take(slots) - self._nodes.free[CORES].take(slots)
         levels = used + (siblings + 1) * request.shape.millicores
         rates = shrink_rates.rates(slots, levels, self._now, seconds)
-        return rates * (seconds * seconds / 2)
+        return rates * (seconds * self._cost_of_hit(request))
 
     def _rough_chances(self, losses: Floats, request: Request) -> Floats:
-        return np.exp(-_CHANCE_SCALE * (losses * (2 / request.estimate)) ** _CHANCE_POWER)
+        return np.exp(-_CHANCE_SCALE * (losses / self._cost_of_hit(request)) ** _CHANCE_POWER)
 
     def _rough_shares(self, siblings: Column) -> Floats:
         return (1.0 + siblings) ** -_SIBLING_POWER
 
+    def _cost_of_hit(self, request: Request) -> float:
+        """A hit costs a move, or else on average half of the task."""
+        half = request.estimate / 2
+        return half if self._move_seconds is None else min(max(self._move_seconds, 1.0), half)
+
+    def _tie(self, request: Request) -> float:
+        if self._move_seconds is None or self._now > self._unmovable_placed_at + _COURTESY_SECONDS:
+            return super()._tie(request)
+        return max(_COURTESY * request.estimate, self.tie_seconds)
+
     def _caution(self, request: Request) -> float:
+        if self._move_seconds is not None:
+            return 1.0
         tasks = request.unplaced + len(request.job.allocations)
         return math.pow(min(max(tasks, 1), _MAX_CAUTIOUS_TASKS), _CAUTION_POWER)
 

@@ -10,7 +10,7 @@ from slacktide_scheduler.model.work import NORMAL_PRIORITY, InputWait, Request
 from slacktide_scheduler.settings import Policy
 
 # How many of a request's tasks are searched for one whose input suits a free node.
-_WINDOW = 256
+WINDOW = 256
 # Even a saturated link leaves a new transfer some of its bandwidth.
 _LEAST_BANDWIDTH_SHARE = 0.05
 
@@ -69,7 +69,7 @@ class Locality:
         """Pair a task with some of the nodes in `room`. None if they declined every task."""
         tasks: Iterable[tuple[int | None, str]]
         if request.inputs is not None:
-            tasks = islice(request.inputs.items(), _WINDOW)
+            tasks = islice(request.inputs.items(), WINDOW + len(request.saved))
         elif request.shared_input is not None:
             tasks = [(None, request.shared_input)]
         else:
@@ -79,6 +79,8 @@ class Locality:
         unheld: Match | None = None
         remote: tuple[Match, dict[Node, int]] | None = None
         for index, source in tasks:
+            if index in request.saved:
+                continue
             refusals = request.refusals.get(index)
             allowed = room & ~self._nodes.named(refusals) if refusals else room
             if refusals and not allowed.any():

@@ -1,5 +1,6 @@
 """Matching sends each task to the node where it should finish first, given the risk there."""
 
+import math
 from abc import ABC, abstractmethod
 from bisect import insort
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from slacktide_scheduler.model.nodes import Column, Mask, Node, NodeTable
 from slacktide_scheduler.model.resources import CORES
 from slacktide_scheduler.model.work import Request, WeighedNode
 from slacktide_scheduler.placement import Choice, Run
+from slacktide_scheduler.placement.saved import could_move_from
 
 # All nodes are sifted at once by a rough score, and only so many are then weighed one by one.
 _SHORTLIST = 8
@@ -76,6 +78,9 @@ class Matching(ABC):
         self._now = 0.0
         self._timelines = Timelines(nodes, self._now)
         self._shortlist: _Shortlist | None = None
+        # How long a move would take the task that is being placed. None if it could not move.
+        self._move_seconds: float | None = None
+        self._unmovable_placed_at = -math.inf
 
     @abstractmethod
     def _risk(self, node: Node, request: Request, wait: float) -> Risk: ...
@@ -106,6 +111,7 @@ class Matching(ABC):
         self._shortlist = None
 
     def choose(self, request: Request, room: Mask, busy: Mask | None) -> Choice:
+        self._take_up(request, room)
         shortlist = self._carry_on(request, room, busy) or self._draw_up(request, room)
         option = self._best(shortlist, room, busy)
         if option.free != self._nodes.free[CORES].item(option.slot) or not (
@@ -126,11 +132,13 @@ class Matching(ABC):
         return choice
 
     def preview(self, request: Request, room: Mask, busy: Mask | None) -> Choice:
+        self._take_up(request, room)
         shortlist = self._draw_up(request, room)
         return self._choice(shortlist, self._best(shortlist, room, busy))
 
     def choose_roughly(self, request: Request, room: Mask, count: int) -> Run:
         """Free places for up to `count` tasks at once, by the rough score alone."""
+        self._take_up(request, room)
         slots = self._sample(room.nonzero()[0], max(_ROUGH_SAMPLE, count * _SAMPLE_PER_TASK))
         if count == 1:
             losses = self._rough_losses(slots, request)
@@ -141,6 +149,12 @@ class Matching(ABC):
             costs = self._rough_losses(slots, request) * self._caution(request)
             slots = _least(slots, self._ranks(costs, request), count)
         return self._run(request, *self._best_places(slots, request, count))
+
+    def _take_up(self, request: Request, room: Mask) -> None:
+        moves = could_move_from(self._nodes, request, room)
+        self._move_seconds = self._history.move_seconds(request) if moves else None
+        if not moves:
+            self._unmovable_placed_at = self._now
 
     def _run(self, request: Request, slots: Column, losses: Floats) -> Run:
         nodes, estimate = self._nodes.at_each(slots), request.estimate

@@ -140,7 +140,7 @@ def diagnose(state: SchedulerState, request: Request, now: float) -> Obstacle:
         others = (r for r in state.reservations.by_holder.values() if r.holder is not request)
         if reservation := next((r for r in others if room[r.node.slot]), None):
             return reservation
-    match = state.locality.match(request, room, state.policy, now) if room.any() else None
+    match = state.match(request, room, now) if room.any() else None
     if match is None:
         return Declined([node.name for node in nodes.among(fits)])
     if isinstance(match, InputWait):

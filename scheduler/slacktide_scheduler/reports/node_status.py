@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from slacktide_scheduler.model.nodes import Node
 from slacktide_scheduler.model.resources import CORES, MEMORY, Shape
 from slacktide_scheduler.model.work import Request
+from slacktide_scheduler.placement.saved import restorers
 from slacktide_scheduler.state import SchedulerState
 
 
@@ -41,6 +42,13 @@ class NodeReport:
         """Whether some other node would take a task of the request, once it is empty."""
         others = self._nodes.fits_when_empty(request.shape) & ~self._nodes.named(besides)
         return bool(self._state.willing(request, others).any())
+
+    def any_would_restore(self, request: Request, index: int, *, ever: bool = False) -> bool:
+        """Whether some node is left to try a saved task. With `ever`, shrunk or closed ones too."""
+        nodes, shape = self._nodes, request.shape
+        large_enough = nodes.could_ever_fit(shape) if ever else nodes.fits_when_empty(shape)
+        large_enough &= ~nodes.named(request.refusals.get(None, ()))
+        return bool(restorers(nodes, request, index, large_enough).any())
 
     def least_charged(self, shape: Shape) -> Shape:
         return self._nodes.least_charged(shape)
