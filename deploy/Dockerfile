@@ -41,7 +41,7 @@ COPY --from=program /program /
 ENV PATH=/opt/slacktide/bin:$PATH SLACKTIDE_HOME=/var/lib/slacktide
 USER 7450:7450
 WORKDIR /home/slacktide
-EXPOSE 7450 7460
+EXPOSE 7450 7460 7470
 # The init reaps orphans. It signals only its child, since an agent stops its tasks by itself.
 ENTRYPOINT ["dumb-init", "--single-child", "--", "slacktide"]
 CMD ["--help"]

@@ -120,7 +120,9 @@ def _view(node: pb.Node) -> NodeView:
     return NodeView(
         Sighting(
             millicores=capacity.millicores,
-            tasks=node.running_tasks + node.suspended_tasks,
+            # One that is draining with no task is still sending logs to the store.
+            tasks=node.running_tasks + node.suspended_tasks
+            or int(node.state == pb.NODE_STATE_DRAINING),
             draining=is_closed or bool(node.drain_reason),
             lost=node.state == pb.NODE_STATE_LOST,
             quarantined=bool(node.quarantine_reason),

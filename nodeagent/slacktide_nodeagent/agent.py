@@ -32,6 +32,8 @@ from slacktide_nodeagent.log_queries import LogQueries
 from slacktide_nodeagent.logs import Logs
 from slacktide_nodeagent.membership import Membership
 from slacktide_nodeagent.oom_cause import excused
+from slacktide_nodeagent.store.client import StoreClient
+from slacktide_nodeagent.store.log_uploads import LogUploads
 from slacktide_nodeagent.uplink import Uplink
 from slacktide_nodeagent.workdir import WorkDir
 
@@ -40,6 +42,7 @@ log = structlog.get_logger()
 _TICK_SECONDS = 0.25
 _HEARTBEAT_SECONDS = 1.0
 _FAREWELL_SECONDS = 3.0
+_LAST_LOGS_SECONDS = 15.0
 _OUTDATED = "its keeper is of an older release, and is replaced when its tasks have ended"
 
 
@@ -65,6 +68,8 @@ class Agent:
             run_as=settings.run_as, allow_root=allow_root, logged_in_as=membership.logged_in_as
         )
         self._log_queries = LogQueries(self._logs, self._keeper, accounts, self._uplink.wake)
+        self._log_uploads = LogUploads(self._logs, membership, self._is_here_to_stay)
+        self._store = StoreClient(membership, lambda: self._node.incarnation)
         self._disk = Disk(work.path)
         self._files = FileCoordinator(settings, work, membership, self._node, self._settle)
         self._dispatcher = Dispatcher(
@@ -115,7 +120,7 @@ class Agent:
         self._measure()
         await self._stager.listen()
         await self._meet_keeper()
-        loops = [self._follow_keeper(), self._tick(), self._uplink.run()]
+        loops = [self._follow_keeper(), self._tick(), self._uplink.run(), self._log_uploads.run()]
         loops.append(self._files.expire_for_ever())
         if self._settings.cores_command:
             loops.append(self._gauge.follow_command())
@@ -146,6 +151,7 @@ class Agent:
                     await self._parted.wait()
             except TimeoutError:
                 log.warning("the server did not answer, so any lease of this node must run out")
+            await self._log_uploads.finish(_LAST_LOGS_SECONDS)
 
     async def hand_in_results(self) -> None:
         """Until the RM has them, the keeper must stay, even with no task to keep."""
@@ -184,6 +190,8 @@ class Agent:
                 self._node.welcome(wire.read_welcome(message.welcome), lease_clock())
             case "orders":
                 self._node.obey(wire.read_orders(message.orders), lease_clock())
+            case "log" if message.log.keep:
+                self._log_uploads.take(message.log.keep)
             case "log":
                 self._log_queries.take(message.log)
         self._settle()
@@ -202,6 +210,10 @@ class Agent:
         if dismissed and self._said_farewell:
             self._parted.set()
         self._settle()
+
+    def _is_here_to_stay(self) -> bool:
+        """It has tasks that need its cores, and no reason to think that it is about to go."""
+        return bool(self._node.live) and not (self._node.leaving or self._node.eviction)
 
     def _has_report(self) -> bool:
         due = min(self._node.news_due, self._report_due)

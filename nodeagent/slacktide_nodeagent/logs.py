@@ -188,9 +188,14 @@ def _pieces(head: str) -> list[Piece]:
 
 
 def _read(pieces: Sequence[Piece], offset: int) -> tuple[int, bytes]:
+    """It goes on into the next piece, or a reader of whole lines could be stuck between two."""
+    skipped, data = 0, b""
     for path, start, end in pieces:
+        if data and (start != offset or len(data) == READ_BYTES):
+            break
         if end > offset:
             with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-                data = os.pread(file.fileno(), READ_BYTES, max(offset - start, 0))
-                return max(start - offset, 0), data
-    return 0, b""
+                more = os.pread(file.fileno(), READ_BYTES - len(data), max(offset - start, 0))
+                skipped += max(start - offset, 0)
+                data, offset = data + more, max(start, offset) + len(more)
+    return skipped, data

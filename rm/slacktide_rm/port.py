@@ -41,7 +41,7 @@ class Port:
         self._host = split_address(listen)[0] if listen else _LOOPBACK
         # gRPC's own error would not say why an address is refused.
         remedy = "Choose another address with --listen"
-        with bind_first(_addresses(listen, port_file), remedy) as trial:
+        with _bind_first(_addresses(listen, port_file), remedy) as trial:
             self._number: int = trial.getsockname()[1]
         port_file.write_text(f"{self._number}\n")
 
@@ -110,13 +110,34 @@ def generic_only(server: grpc.aio.Server) -> grpc.aio.Server:
     return cast(grpc.aio.Server, front)
 
 
-def bind_first(addresses: Iterable[tuple[str, int]], remedy: str) -> socket.socket:
+def bind_beside(
+    grpc_listen: str, chosen: str | None, usual_port: int, port_file: Path, remedy: str
+) -> socket.socket:
+    """Listen on a further port. Only the server on the usual gRPC port asks for the usual one."""
+    host, grpc_port = split_address(grpc_listen)
+    ports = [usual_port] if grpc_port == DEFAULT_PORT else []
+    with contextlib.suppress(OSError, ValueError):
+        ports.append(int(port_file.read_text()) % 2**16)
+    addresses = [split_address(chosen)] if chosen else [(host, port) for port in (*ports, 0)]
+    listening = _bind_first(addresses, remedy)
+    with contextlib.suppress(OSError):
+        port_file.write_text(f"{listening.getsockname()[1]}\n")
+    return listening
+
+
+def _bind_first(addresses: Iterable[tuple[str, int]], remedy: str) -> socket.socket:
     """Listen on the first that is free. Raises Refused, with why the last was not."""
     cause = ""
     for host, port in addresses:
         family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
         try:
-            return socket.create_server((host.strip("[]"), port), family=family)
+            return socket.create_server(
+                (host.strip("[]"), port),
+                family=family,
+                backlog=socket.SOMAXCONN,
+                # As gRPC does.
+                dualstack_ipv6=host == "[::]" and socket.has_dualstack_ipv6(),
+            )
         except OSError as error:
             cause = f"cannot listen on {host}:{port}: {error.strerror or error}"
     raise Refused(f"{cause}. {remedy}")

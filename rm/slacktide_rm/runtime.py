@@ -27,6 +27,8 @@ _PAUSE_AFTER_FAILURE_SECONDS = 1.0
 _PRUNE_EVERY_SECONDS = 600.0
 _TIDY_EVERY_SECONDS = 2.0
 _QUICK_COMMIT_SECONDS = 0.003
+# What to watch for the deletion of jobs.
+PRUNED = "pruned"
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -286,6 +288,7 @@ class Runtime:
     async def _prune(self, before: float) -> None:
         await self._in_steps(lambda journal: journal.archive.count(self._opened_at))
         await self._in_steps(lambda journal: journal.archive.prune(before))
+        self.notify(PRUNED)
         await self.write(lambda journal: journal.prune_history(before))
         await self.write(lambda journal: journal.commit(usage.ageing(self.now())))
 

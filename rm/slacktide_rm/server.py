@@ -28,6 +28,7 @@ from slacktide.api.v1 import (
     files_pb2_grpc,
     jobs_pb2_grpc,
     managers_pb2_grpc,
+    store_pb2_grpc,
 )
 from slacktide.errors import InvalidInput, Refused
 from slacktide_rm import config, statedir
@@ -48,7 +49,9 @@ from slacktide_rm.services.agents import AgentsService
 from slacktide_rm.services.cluster import ClusterService
 from slacktide_rm.services.files import FilesService
 from slacktide_rm.services.jobs import JobsService
+from slacktide_rm.services.log_sources import LogSources
 from slacktide_rm.services.managers import ManagersService
+from slacktide_rm.services.store import StoreService
 from slacktide_rm.web.listener import WebListener
 from slacktide_rm.web.site import Site
 
@@ -220,14 +223,19 @@ class _Server:
 
         agents, managers = AgentsService(runtime, guard), ManagersService(runtime, guard, address)
         monitor = Monitor(runtime)
-        runtime.listeners += [agents, managers, monitor]
+        secret = await runtime.write(lambda journal: journal.authority(new_authority))
+        store = StoreService(
+            runtime, guard, agents, secret=secret, state=self._state, grpc_listen=port.listen
+        )
+        store_pb2_grpc.add_StoreServicer_to_server(store, server)
+        runtime.listeners += [store.logs, agents, managers, monitor]
         access = AccessService(runtime, guard, tls, address)
         access_pb2_grpc.add_AccessServicer_to_server(access, server)
         agents_pb2_grpc.add_AgentsServicer_to_server(agents, server)
-        jobs = JobsService(runtime, guard, agents)
+        jobs = JobsService(runtime, guard, LogSources(runtime, agents, store.logs))
         jobs_pb2_grpc.add_JobsServicer_to_server(jobs, server)
         managers_pb2_grpc.add_ManagersServicer_to_server(managers, server)
-        cluster = ClusterService(runtime, guard, monitor, self._options.config)
+        cluster = ClusterService(runtime, guard, monitor, store.logs, self._options.config)
         cluster_pb2_grpc.add_ClusterServicer_to_server(cluster, server)
         bundles = FilesService(runtime, guard)
         files_pb2_grpc.add_FilesServicer_to_server(bundles, server)
@@ -241,6 +249,7 @@ class _Server:
             runtime.tidy_for_ever(),
             agents.cut_off_the_silent(),
             bundles.sweep_for_ever(),
+            store.run(),
             web.listen_for_ever(),
             web.sample_for_ever(),
             monitor.log_to_the_last(),

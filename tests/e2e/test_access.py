@@ -78,6 +78,10 @@ TABLE = {
     # It takes only the token of a job's tasks: see test_managers.py.
     "Managers.Dial": (set(), {}),
     "Managers.Manage": (OWNERS, {"attach": JOB}),
+    # Only with an attempt, a voucher or a ticket: see tests/store.
+    "Store.BeginGet": (set(), {}),
+    "Store.BeginPut": (set(), {}),
+    "Store.EndPut": (set(), {}),
     "Health.Check": (ALL, {}),
     # In the standard's schema, but grpcio does not serve it.
     "Health.List": (set(), {}),

@@ -9,9 +9,12 @@ import time
 
 import structlog
 
+from slacktide.api.v1.files_pb2 import HeldAttempt
 from slacktide.errors import AccessDenied
 from slacktide_jobmanager.records import JobRecord
 from slacktide_rm.access.tokens import Identity, Role
+from slacktide_rm.core.attempts.live import LiveAttempt
+from slacktide_rm.runtime import Runtime
 from slacktide_scheduler.model.queues import QueueTree
 from slacktide_scheduler.model.routing import Submitter
 
@@ -44,6 +47,16 @@ def check_controls(submitter: Submitter, job: JobRecord, queues: QueueTree, acti
     if submitter.name != job.user and not submitter.may_administer(queue):
         raise _not_theirs(job)
     _log_if_foreign(submitter.name, job.id, job.user, action)
+
+
+def held_attempt(node: Identity, held: HeldAttempt, runtime: Runtime) -> LiveAttempt:
+    live = runtime.cluster.attempts.by_id.get(held.attempt)
+    if live and held.incarnation == runtime.incarnation:
+        # The name may have been given to another machine than the one that has the attempts.
+        holder = runtime.cluster.members.by_name[live.attempt.node].record
+        if not node.name or (node.name, node.node_id) == (holder.name, holder.node_id):
+            return live
+    raise AccessDenied(f"this node does not hold attempt {held.attempt}")
 
 
 def _not_theirs(job: JobRecord) -> AccessDenied:

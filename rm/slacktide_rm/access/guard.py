@@ -9,6 +9,7 @@ import grpc
 import structlog
 from google.protobuf.message import DecodeError
 
+from slacktide._formats.blobs import StoreFailed
 from slacktide._formats.bundles import NoStorage
 from slacktide._rpc.channel import LOST_DATABASE_KEY
 from slacktide.errors import (
@@ -77,6 +78,9 @@ ROLES: dict[str, frozenset[Role]] = {
     "/slacktide.api.v1.Managers/Answer": _SUBMITTERS,
     DIAL: frozenset(),
     "/slacktide.api.v1.Managers/Manage": _SUBMITTERS,
+    "/slacktide.api.v1.Store/BeginGet": frozenset({Role.NODE}),
+    "/slacktide.api.v1.Store/BeginPut": frozenset({Role.NODE}),
+    "/slacktide.api.v1.Store/EndPut": frozenset({Role.NODE}),
     "/grpc.health.v1.Health/Check": _ALL,
     "/grpc.health.v1.Health/Watch": _ALL,
     "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": _ALL,
@@ -91,6 +95,7 @@ _CODES = {
     Unreachable: grpc.StatusCode.UNAVAILABLE,
     JournalAway: grpc.StatusCode.UNAVAILABLE,
     JournalError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    StoreFailed: grpc.StatusCode.FAILED_PRECONDITION,
     NoStorage: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 # Details travel percent-encoded in a trailer, and clients drop trailers above 8 KiB.

@@ -34,6 +34,11 @@ class ServerConfig:
     keep_jobs_seconds: float = 30 * 86400.0
     # The most that one user may keep in the journal. None goes by the size of its disk.
     user_storage_bytes: int | None = None
+    # Of the bulk store. None keeps it in the state folder, and lets its bounds go by its disk.
+    checkpoint_store: str | None = None
+    checkpoint_quota_bytes: int | None = None
+    logs_total_bytes: int | None = None
+    store_listen: str | None = None
     listen: str | None = None
     # Of the dashboard and /metrics.
     http_listen: str | None = None
@@ -73,6 +78,14 @@ def from_table(table: dict[str, Any], source: object) -> ServerConfig:
                 user_storage_bytes=parsed(
                     "user_storage", file.user_storage, values.whole_above_zero
                 ),
+                checkpoint_store=parsed(
+                    "checkpoint_store", file.checkpoint_store, values.store_location
+                ),
+                checkpoint_quota_bytes=parsed(
+                    "checkpoint_quota", file.checkpoint_quota, values.whole_above_zero
+                ),
+                logs_total_bytes=parsed("logs_total", file.logs_total, int),
+                store_listen=parsed("store_listen", file.store_listen, values.store_address),
                 journal=parsed("journal", file.journal, parse_journal_url),
                 listen=parsed("listen", file.listen, values.listen_address),
                 http_listen=parsed("http_listen", file.http_listen, values.http_address),

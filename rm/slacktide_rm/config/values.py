@@ -16,6 +16,7 @@ from slacktide_scheduler.settings import Absolute, AccessList, Fraction, Weight
 
 MAX_NAMES = 1_000
 DEFAULT_HTTP_PORT = 7460
+DEFAULT_STORE_PORT = 7470
 
 T = TypeVar("T")
 
@@ -115,8 +116,23 @@ def listen_address(text: str) -> str:
 
 
 def http_address(text: str) -> str:
+    return _address(text, DEFAULT_HTTP_PORT)
+
+
+def store_address(text: str) -> str:
+    return _address(text, DEFAULT_STORE_PORT)
+
+
+def _address(text: str, usual_port: int) -> str:
     host, port = split_address(text)
-    return f"{host}:{DEFAULT_HTTP_PORT if text.strip() == host else port}"
+    return f"{host}:{usual_port if text.strip() == host else port}"
+
+
+def store_location(text: str) -> str:
+    """It must mean the same on every node, so it is neither relative nor in somebody's home."""
+    if "\0" in text or not re.match(r"/|[A-Za-z][\w+.:-]*://", text := text.strip()):
+        raise InvalidInput("write a folder's full path, or a URL like s3://bucket/checkpoints")
+    return text
 
 
 def advertised_address(text: str) -> str:

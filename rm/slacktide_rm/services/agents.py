@@ -92,6 +92,11 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         finally:
             del session.log_queries[query.query]
 
+    def tell(self, node: str, query: pb.LogQuery) -> None:
+        """Nothing is sent if the node is away."""
+        if (session := self._sessions.get(node)) and session.welcomed:
+            session.outbox.send(pb.ServerMessage(log=query))
+
     async def cut_off_the_silent(self) -> None:
         least, most = _SILENCE_SECONDS
         while True:

@@ -27,20 +27,27 @@ from slacktide_rm.journal import JournalError, usage
 from slacktide_rm.monitoring.monitor import Monitor
 from slacktide_rm.runtime import Runtime
 from slacktide_rm.services import lookup, replies, why
+from slacktide_rm.store.stored_logs import StoredLogs
 from slacktide_scheduler.model.resources import CORES, MEMORY, UsedAmounts
 from slacktide_scheduler.reports import shortfall
 
 _MAX_CAPACITY_CHANGES = 10_000
 _MAX_NODE_KINDS = 100
-_NEED_A_RESTART = ("listen", "http_listen", "journal", "tls")
+_NEED_A_RESTART = ("listen", "http_listen", "store_listen", "checkpoint_store", "journal", "tls")
 
 log = structlog.get_logger()
 
 
 class ClusterService(cluster_pb2_grpc.ClusterServicer):
     def __init__(
-        self, runtime: Runtime, guard: AccessGuard, monitor: Monitor, config_path: Path | None
+        self,
+        runtime: Runtime,
+        guard: AccessGuard,
+        monitor: Monitor,
+        logs: StoredLogs,
+        config_path: Path | None,
     ) -> None:
+        self._logs = logs
         self._monitor = monitor
         self._runtime = runtime
         self._guard = guard
@@ -202,8 +209,8 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
         old = runtime.config
         if any(getattr(new, key) != getattr(old, key) for key in _NEED_A_RESTART):
             raise Refused(
-                "`listen`, `http_listen`, `journal` and [tls] need a restart: "
-                "the old configuration stays in force"
+                "`listen`, `http_listen`, `store_listen`, `checkpoint_store`, `journal` and [tls] "
+                "need a restart: the old configuration stays in force"
             )
         with runtime.event() as cluster:
             cluster.reconfigure(new.policy, new.node_lease_seconds, runtime.now())
@@ -226,7 +233,11 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
         return self._node(member)
 
     def _node(self, member: Member) -> pb.Node:
-        return node_to(self._runtime.cluster, member, self._runtime.now())
+        node = node_to(self._runtime.cluster, member, self._runtime.now())
+        # Whoever waits for a drain is about to take the machine away.
+        if node.state == pb.NODE_STATE_DRAINED and self._logs.are_coming(node.name):
+            node.state = pb.NODE_STATE_DRAINING
+        return node
 
 
 def node_to(cluster: Cluster, member: Member, now: float) -> pb.Node:

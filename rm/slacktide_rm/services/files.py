@@ -17,7 +17,7 @@ from slacktide.errors import AccessDenied, InvalidInput, Refused
 from slacktide_jobmanager.records import Reason
 from slacktide_rm.access import callers
 from slacktide_rm.access.guard import AccessGuard, Context
-from slacktide_rm.access.tokens import Identity, Role
+from slacktide_rm.access.tokens import Role
 from slacktide_rm.core.attempts.live import LiveAttempt
 from slacktide_rm.journal import JournalError, Reader
 from slacktide_rm.journal.archive import largest_jobs
@@ -182,16 +182,7 @@ class FilesService(files_pb2_grpc.FilesServicer):
             if held.attempt:
                 raise AccessDenied("only a node holds attempts")
             return None
-        live = self._runtime.cluster.attempts.by_id.get(held.attempt)
-        ours = held.incarnation == self._runtime.incarnation
-        if not (live and ours and self._stands_for(caller, live.attempt.node)):
-            raise AccessDenied(f"this node does not hold attempt {held.attempt}")
-        return live
-
-    def _stands_for(self, caller: Identity, node: str) -> bool:
-        """The name may have been given to another machine than the one that has the attempts."""
-        record = self._runtime.cluster.members.by_name[node].record
-        return not caller.name or (caller.name, caller.node_id) == (node, record.node_id)
+        return callers.held_attempt(caller, held, self._runtime)
 
     def _uploader(self, held: pb.HeldAttempt, context: Context) -> Origin:
         live = self._held(held, context)

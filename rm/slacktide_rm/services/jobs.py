@@ -16,7 +16,7 @@ from slacktide_rm.access.tokens import Identity
 from slacktide_rm.journal import Reader
 from slacktide_rm.runtime import Runtime, wait_for
 from slacktide_rm.services import batches, logs, lookup, replies, submission, why
-from slacktide_rm.services.agents import AgentsService
+from slacktide_rm.services.log_sources import LogSources
 from slacktide_rm.services.log_survey import survey_logs
 from slacktide_scheduler.model.routing import Submitter
 
@@ -33,10 +33,10 @@ S = TypeVar("S")
 
 
 class JobsService(jobs_pb2_grpc.JobsServicer):
-    def __init__(self, runtime: Runtime, guard: AccessGuard, agents: AgentsService) -> None:
+    def __init__(self, runtime: Runtime, guard: AccessGuard, log_sources: LogSources) -> None:
         self._runtime = runtime
         self._guard = guard
-        self._agents = agents
+        self._log_sources = log_sources
 
     async def Submit(self, request: pb.SubmitRequest, context: Context) -> pb.SubmitResponse:
         submitter = await callers.as_submitter(self._guard.caller(context))
@@ -109,13 +109,13 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         page, own = await runtime.read(lambda reader: _page_of_tasks(reader, request, caller, now))
         if request.check_logs and own:
             listed = zip(page.tasks, own, strict=True)
-            await survey_logs(runtime, self._agents, listed, streaming=request.streaming)
+            await survey_logs(self._log_sources, listed, streaming=request.streaming)
         return page
 
     async def ReadLog(self, request: pb.ReadLogRequest, context: Context) -> pb.ReadLogResponse:
         record = lookup.current_record(self._runtime, request.job)
         callers.check_may_read(self._guard.caller(context), record, "read a log")
-        return await logs.read_log(self._runtime, self._agents, request, record.user)
+        return await logs.read_log(self._log_sources, request, record.user)
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
         runtime, among = self._runtime, self._picked(request.job, request.filter)

@@ -1,23 +1,21 @@
 """This is the HTTP port of the server that leads, and the gRPC call that makes links to it."""
 
 import asyncio
-import contextlib
 import importlib
 import ipaddress
 import socket
-from collections.abc import Iterator
 from pathlib import Path
 
 import structlog
 from cryptography.hazmat.primitives import hashes
 
-from slacktide._host.home import DEFAULT_PORT, SERVER_NAME, split_address
+from slacktide._host.home import SERVER_NAME, split_address
 from slacktide.api.v1 import dashboard_pb2 as pb
 from slacktide.api.v1 import dashboard_pb2_grpc
 from slacktide.errors import Refused
 from slacktide_rm.access.guard import Context, secret_of
 from slacktide_rm.config.values import DEFAULT_HTTP_PORT
-from slacktide_rm.port import bind_first
+from slacktide_rm.port import bind_beside
 from slacktide_rm.web.sessions import LINK_SECONDS
 from slacktide_rm.web.site import Site
 
@@ -50,7 +48,7 @@ class WebListener(dashboard_pb2_grpc.DashboardServicer):
         """No fault here stops the scheduling, be it a taken port or an upgrade of the files."""
         while True:
             try:
-                await self._serve(bind_first(self._addresses(), "See `http_listen`"))
+                await self._serve(self._bind())
             except Refused as error:
                 if str(error) != self._fault:
                     log.error("no dashboard or metrics", cause=str(error))
@@ -68,8 +66,6 @@ class WebListener(dashboard_pb2_grpc.DashboardServicer):
 
     async def _serve(self, listening: socket.socket) -> None:
         with listening:
-            with contextlib.suppress(OSError):
-                self._port_file.write_text(f"{listening.getsockname()[1]}\n")
             listening.setblocking(False)
             self._socket = listening
             log.info("dashboard", url=self._url(listening))
@@ -77,17 +73,9 @@ class WebListener(dashboard_pb2_grpc.DashboardServicer):
             http = await asyncio.to_thread(importlib.import_module, "slacktide_rm.web.http")
             await http.serve(listening, self._site, encrypted=not _is_loopback(listening))
 
-    def _addresses(self) -> Iterator[tuple[str, int]]:
-        """Only the server on the usual gRPC port asks for the usual HTTP port."""
-        if chosen := self._site.runtime.config.http_listen:
-            yield split_address(chosen)
-            return
-        host, grpc_port = split_address(self._grpc_listen)
-        if grpc_port == DEFAULT_PORT:
-            yield host, DEFAULT_HTTP_PORT
-        with contextlib.suppress(OSError, ValueError):
-            yield host, int(self._port_file.read_text()) % 2**16
-        yield host, 0
+    def _bind(self) -> socket.socket:
+        chosen, remedy = self._site.runtime.config.http_listen, "See `http_listen`"
+        return bind_beside(self._grpc_listen, chosen, DEFAULT_HTTP_PORT, self._port_file, remedy)
 
     def _url(self, listening: socket.socket) -> str:
         host, port = listening.getsockname()[:2]

@@ -802,6 +802,26 @@ class LogQuery(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class KeepEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     QUERY_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
     STDOUT_OFFSET_FIELD_NUMBER: _builtins.int
@@ -810,6 +830,7 @@ class LogQuery(_message.Message):
     FILE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     STREAMING_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
     query: _builtins.int
     attempt: _builtins.int
     """Read up to 448 KiB of each log of this attempt."""
@@ -824,6 +845,12 @@ class LogQuery(_message.Message):
     def survey(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Or say how much there is of the logs of these attempts."""
 
+    @_builtins.property
+    def keep(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
+        """This is no question, and gets no answer: put the logs of these ended attempts in the store.
+        Each has its voucher for Store.BeginPut.
+        """
+
     def __init__(
         self,
         *,
@@ -835,10 +862,11 @@ class LogQuery(_message.Message):
         file: _builtins.str = ...,
         user: _builtins.str = ...,
         streaming: _builtins.bool = ...,
+        keep: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "file", b"file", "query", b"query", "stderr_offset", b"stderr_offset", "stdout_offset", b"stdout_offset", "streaming", b"streaming", "survey", b"survey", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "file", b"file", "keep", b"keep", "query", b"query", "stderr_offset", b"stderr_offset", "stdout_offset", b"stdout_offset", "streaming", b"streaming", "survey", b"survey", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
