@@ -177,9 +177,9 @@ class JobManager:
         """Put a task in a grant."""
         task = stage.take(index)
         if (last := task.attempt) and last.started_at is not None:
-            earlier = EarlierAttempt(
-                task.attempts, last.id, last.node, last.stdout_bytes, last.stderr_bytes
-            )
+            sizes = last.stdout_bytes, last.stderr_bytes
+            lost = task.cause is not None and task.cause.reason is Reason.NODE_LOST
+            earlier = EarlierAttempt(task.attempts, last.id, last.node, *sizes, last.goes_on, lost)
             task.earlier = (*task.earlier, earlier)[-EARLIER_ATTEMPTS_KEPT:]
         task.attempts += 1
         task.attempt, task.exit_code = attempt, None

@@ -129,6 +129,8 @@ class EarlierAttempt(msgspec.Struct, frozen=True, array_like=True):
     stderr_bytes: int = 0
     # As in Attempt. No attempt of the task's present run is ever left out of `Task.earlier`.
     goes_on: bool = False
+    # It was lost with its node, so nobody knows how much it wrote.
+    end_is_lost: bool = False
 
 
 class Task(msgspec.Struct, omit_defaults=True, eq=False):

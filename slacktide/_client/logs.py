@@ -197,7 +197,7 @@ def _whole_lines_so_far(reader: LogReader, files: _OutputFiles) -> Iterator[pb.R
     while not reader.fetched_all:
         reply = reader.fetch(0)
         ended = reply.task.HasField("ended_at")
-        if not ended:
+        if not (ended or reply.complete):
             stdout, stderr = _whole_lines(reply.stdout), _whole_lines(reply.stderr)
             cursor.stdout_offset -= len(reply.stdout) - len(stdout)
             cursor.stderr_offset -= len(reply.stderr) - len(stderr)

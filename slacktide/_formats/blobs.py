@@ -7,12 +7,12 @@ size from the server, so it cannot be cut short unseen either.
 
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
-
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from typing import TYPE_CHECKING, Any
 
 from slacktide.errors import SlacktideError
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 # Small enough to stay in the processor's cache between being read and being written.
 FRAME_BYTES = 2**18
@@ -42,9 +42,16 @@ def header(listing: object) -> bytes:
     return len(text).to_bytes(_LENGTH_BYTES) + text
 
 
+def _cipher(secret: bytes) -> "AESGCM":
+    """It is loaded late, since it takes 6 MiB that an agent may never need."""
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+    return AESGCM(secret)
+
+
 class Sealer:
     def __init__(self, secret: bytes, write: Callable[[bytes], object]) -> None:
-        self._cipher, self._write = AESGCM(secret), write
+        self._cipher, self._write = _cipher(secret), write
         self._frame = memoryview(bytearray(FRAME_BYTES))
         self._filled = self._number = 0
 
@@ -69,7 +76,7 @@ class Unsealer:
     """Gives only bytes that have been checked. `size` is that of the sealed blob."""
 
     def __init__(self, secret: bytes, read_into: ReadInto, size: int) -> None:
-        self._cipher, self._read_into, self._size = AESGCM(secret), read_into, size
+        self._cipher, self._read_into, self._size = _cipher(secret), read_into, size
         self._sealed = memoryview(bytearray(min(size, _SEALED_FRAME_BYTES)))
         self._unread = memoryview(b"")
         self._number = 0
@@ -98,6 +105,8 @@ class Unsealer:
         self.read(position - self.position)
 
     def _next_frame(self) -> memoryview:
+        from cryptography.exceptions import InvalidTag
+
         frame = rest = self._sealed[: max(self._size - self._number * _SEALED_FRAME_BYTES, 0)]
         while rest:
             if not (size := self._read_into(rest)):

@@ -50,11 +50,14 @@ class BlobFolder:
             (os.unlink if self.is_local else self._remote[0].rm_file)(self._path(key))
 
     @contextlib.contextmanager
-    def reading(self, key: str, size: int) -> Iterator[io.BufferedReader]:
+    def reading(
+        self, key: str, size: int, ahead_bytes: int | None = None
+    ) -> Iterator[io.BufferedReader]:
+        """`ahead_bytes` bounds how far a driver reads ahead, which may be 50 MiB."""
         with self._errors():
             if (found := self._size(key)) != size:
                 raise BlobLost(f"it has {found:,} bytes in the store, and not {size:,}")
-            with self._open(key, "rb") as file:
+            with self._open(key, "rb", ahead_bytes) as file:
                 yield cast(io.BufferedReader, file)
 
     @contextlib.contextmanager
@@ -86,8 +89,10 @@ class BlobFolder:
         except FileNotFoundError:
             raise BlobLost("it is no longer in the store") from None
 
-    def _open(self, key: str, mode: str) -> Any:
-        return (open if self.is_local else self._remote[0].open)(self._path(key), mode)
+    def _open(self, key: str, mode: str, block_bytes: int | None = None) -> Any:
+        if self.is_local:
+            return open(self._path(key), mode)
+        return self._remote[0].open(self._path(key), mode, block_size=block_bytes)
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:

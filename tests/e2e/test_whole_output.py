@@ -164,7 +164,7 @@ def test_a_cut_log_holds_only_the_tasks_bytes_and_says_that_it_is_cut(cluster):
 
 @pytest.mark.parametrize("how", ["dropped", "deleted", "left"])
 def test_a_log_that_is_gone_gives_its_tail_and_exit_code_1(cluster, how):
-    cluster.start(SMALL_LOGS, n1=1)
+    cluster.start(f"logs_total = 0\n{SMALL_LOGS}", n1=1)
     job = cluster.submit(["seq", "100000"])
     job.wait()
     assert cluster.cli("logs", job.id).stdout.encode() == numbers(100000)

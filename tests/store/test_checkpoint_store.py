@@ -12,14 +12,14 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+
+from slacktide._host.blob_folder import BlobFolder
+from slacktide._host.home import NODE_FILE, load_credentials
 from slacktide_nodeagent.store import transport
 from slacktide_nodeagent.store.client import BlobLost, Folder, StoreClient, StoreFailed
 from slacktide_nodeagent.store.folders import Packer, unpack
 from slacktide_rm.store.keys import Key, Kind, sign
 from slacktide_rm.store.port import StorePort
-
-from slacktide._host.blob_folder import BlobFolder
-from slacktide._host.home import NODE_FILE, load_credentials
 from tests.harness import eventually
 
 DATA = random.Random(1).randbytes(3_000_000)

@@ -3,10 +3,10 @@
 import itertools
 
 import pytest
-from slacktide_rm.store.inventory import LEAST_LOG_BYTES, Blob, Inventory
-from slacktide_rm.store.keys import Key, Kind, parse_key, sign, signed_words
 
 from slacktide._formats.bundles import NoStorage
+from slacktide_rm.store.inventory import LEAST_LOG_BYTES, Blob, Inventory
+from slacktide_rm.store.keys import Key, Kind, parse_key, sign, signed_words
 
 _times = itertools.count()
 

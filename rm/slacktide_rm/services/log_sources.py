@@ -2,13 +2,15 @@
 
 from typing import NamedTuple
 
-from slacktide_jobmanager.records import Reason, Task
-
 from slacktide.api.v1 import agents_pb2 as pb
 from slacktide.spec import TaskState
+from slacktide_jobmanager.records import EarlierAttempt, Reason, Task
 from slacktide_rm.runtime import Runtime
 from slacktide_rm.services.agents import AgentsService
 from slacktide_rm.store.stored_logs import StoredLogs
+
+# The room in a run's offsets for an attempt of unknown size, so that no reader's cursor is past it.
+_UNKNOWN_BYTES = 2**40
 
 
 class Log(NamedTuple):
@@ -73,12 +75,27 @@ def latest_log(task: Task) -> Log | None:
 def log_of(task: Task, number: int) -> Log | None:
     if number == task.attempts:
         return latest_log(task)
-    # The journal has no tails of these.
-    found = (each for each in task.earlier if each.number == number)
-    return next((Log(e.id, e.node, True, (e.stdout_bytes, e.stderr_bytes)) for e in found), None)
+    return next((_earlier_log(each) for each in task.earlier if each.number == number), None)
 
 
 def latest_run(task: Task) -> tuple[int, list[Log]]:
     """The number of the run's first attempt, and the logs that make its output, in order."""
-    log = latest_log(task)
-    return task.attempts, [log] if log else []
+    first, logs = task.attempts, list(filter(None, [latest_log(task)]))
+    goes_on = task.attempt is not None and task.attempt.goes_on
+    for each in reversed(task.earlier):
+        if not goes_on:
+            break
+        first, goes_on = each.number, each.goes_on
+        logs.append(_earlier_log(each))
+    logs.reverse()
+    for place, before in enumerate(logs[:-1]):
+        out, err = logs[place].starts
+        sizes = (_UNKNOWN_BYTES, _UNKNOWN_BYTES) if before.end_is_lost else before.sizes
+        logs[place + 1] = logs[place + 1]._replace(starts=(out + sizes[0], err + sizes[1]))
+    return first, logs
+
+
+def _earlier_log(attempt: EarlierAttempt) -> Log:
+    """The journal has no tails of these."""
+    sizes = attempt.stdout_bytes, attempt.stderr_bytes
+    return Log(attempt.id, attempt.node, True, sizes, end_is_lost=attempt.end_is_lost)

@@ -43,7 +43,7 @@ async def survey_logs(
     give_up_at = time.monotonic() + 2 * _PATIENCE_SECONDS
     await asyncio.gather(*(ask(node, logs) for node, logs in by_node.items()))
     for message, logs in runs:
-        missing = sum(logs[0].starts) if logs else 0
+        missing = 0
         for log in logs:
             if survey := found.get(log.attempt):
                 missing += _missing_bytes(log, survey)

@@ -1,6 +1,7 @@
 """This module reads a task's output. The attempts of a run read as one log."""
 
 import asyncio
+from itertools import zip_longest
 
 from slacktide._formats.indices import Indices
 from slacktide._formats.output_files import earlier_suffix
@@ -36,7 +37,7 @@ async def read_log(
         runtime.watch(task.job) as job_changed,
     ):
         while True:
-            reply = await _look(sources, request, stage, task)
+            reply = await next_reply(sources, request, stage, task)
             waited = runtime.now() - began
             if reply.stdout or reply.stderr or reply.complete:
                 break
@@ -50,7 +51,7 @@ async def read_log(
             stage, task = _find(runtime, request)
     if reply.node_is_silent and not (wait or request.streaming):
         # This reader does not wait for the node, so it gets what there is.
-        reply = await _look(sources, request, stage, task, give_up=True)
+        reply = await next_reply(sources, request, stage, task, give_up=True)
     number = request.attempt or task.attempts
     if request.file_ends and (log := log_of(task, number)):
         await _add_file_ends(reply, sources.agents, stage, task, number, log.node, user)
@@ -71,7 +72,7 @@ def _find(runtime: Runtime, request: pb.ReadLogRequest) -> tuple[StageSpec, Task
     return stage, tasks[0]
 
 
-async def _look(
+async def next_reply(
     sources: LogSources,
     request: pb.ReadLogRequest,
     stage: StageSpec,
@@ -93,11 +94,17 @@ async def _look(
     if is_earlier and not logs:
         reply.lost = True
         reply.note = f"attempt {number} never started, or is too old to be remembered"
-    for log in logs:
-        if len(reply.stdout) + len(reply.stderr) >= _ENOUGH_BYTES:
-            return reply
+    cursor = reply.cursor
+    for log, following in zip_longest(logs, logs[1:]):
+        if following and _has_reached(cursor, following):
+            continue
         if not await _read_on(sources, reply, log, request.streaming, is_earlier, give_up):
             return reply
+        if following:
+            cursor.stdout_offset = max(cursor.stdout_offset, following.starts[0])
+            cursor.stderr_offset = max(cursor.stderr_offset, following.starts[1])
+            if len(reply.stdout) + len(reply.stderr) >= _ENOUGH_BYTES:
+                return reply
     reply.complete = task.state.ended or is_earlier
     return reply
 
@@ -121,30 +128,28 @@ async def _read_on(
             return False
         if data and (data.stdout or data.stderr):
             _take(reply, log, (data.stdout_skipped, data.stderr_skipped), data.stdout, data.stderr)
-            is_last = is_earlier or log.end_is_lost or not log.over
-            return not is_last and _offsets_in(log, reply.cursor) == log.sizes
+            pairs = zip(_offsets_in(log, reply.cursor), log.sizes, strict=True)
+            return any(log.sizes) and all(offset >= size for offset, size in pairs)
         if data is None and is_earlier and not any(log.sizes):
-            # Its node may have been lost with it, and then nobody knows how much it wrote.
+            # Release 0.1.0 recorded neither an earlier attempt's sizes nor that it was lost.
             log = log._replace(end_is_lost=True)
     if log.over:
         _take_tails(reply, log, offsets)
     return log.over
 
 
+def _has_reached(cursor: pb.LogCursor, log: Log) -> bool:
+    return cursor.stdout_offset >= log.starts[0] and cursor.stderr_offset >= log.starts[1]
+
+
 def _offsets_in(log: Log, cursor: pb.LogCursor) -> tuple[int, int]:
-    out, err = cursor.stdout_offset - log.starts[0], cursor.stderr_offset - log.starts[1]
-    return max(out, 0), max(err, 0)
+    return cursor.stdout_offset - log.starts[0], cursor.stderr_offset - log.starts[1]
 
 
 def _take(
     reply: pb.ReadLogResponse, log: Log, skipped: tuple[int, int], stdout: bytes, stderr: bytes
 ) -> None:
     cursor = reply.cursor
-    # The run's first attempts may be too old to be remembered.
-    skipped = (
-        skipped[0] + max(log.starts[0] - cursor.stdout_offset, 0),
-        skipped[1] + max(log.starts[1] - cursor.stderr_offset, 0),
-    )
     reply.stdout += stdout
     reply.stderr += stderr
     cursor.stdout_offset += skipped[0] + len(stdout)

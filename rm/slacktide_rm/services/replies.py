@@ -8,6 +8,7 @@ from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.spec import StageSpec, TaskState
 from slacktide_jobmanager.records import JobRecord, StageRecord, Task
 from slacktide_rm.core.explain.tasks import TaskExplanation
+from slacktide_rm.services.log_sources import latest_run
 
 # All the commands of a job together, so that the reply stays far below gRPC's limit.
 _COMMAND_CHARACTERS = 400_000
@@ -79,7 +80,10 @@ def task_to(task: Task, stage: str, now: float, *, private: bool) -> pb.Task:
         message.run_seconds = attempt.run_seconds + since * (task.state is TaskState.RUNNING)
         message.suspended_seconds = attempt.suspended_seconds
         message.suspended_seconds += since * (task.state is TaskState.SUSPENDED)
-        message.log_bytes = min(attempt.stdout_bytes + attempt.stderr_bytes, 2**63)
+        log_bytes = attempt.stdout_bytes + attempt.stderr_bytes
+        if attempt.goes_on:
+            log_bytes = sum(sum(log.sizes) for log in latest_run(task)[1])
+        message.log_bytes = min(log_bytes, 2**63)
         if attempt.started_at is not None:
             message.started_at = attempt.started_at
         if attempt.cpu_seconds is not None:

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import TypeVar
 
 import structlog
-from slacktide_jobmanager.records import Task
 
 from slacktide._formats.blobs import StoreFailed
 from slacktide._formats.bundles import NoStorage
 from slacktide._formats.units import format_size
 from slacktide._host.blob_folder import BlobFolder
 from slacktide.errors import SlacktideError
+from slacktide_jobmanager.records import Task
 from slacktide_rm.journal import Reader
 from slacktide_rm.runtime import PRUNED, Runtime
 from slacktide_rm.store.inventory import Blob, Inventory
@@ -53,7 +53,7 @@ class BulkStore:
         self.inventory = Inventory()
         self._threads = ThreadPoolExecutor(_THREADS, "store")
         self._tidying = asyncio.Lock()
-        self._listed_at: float | None = None
+        self._is_open, self._list_at = asyncio.Event(), 0.0
         self._free_bytes: int | None = None
         self._trouble = ""
 
@@ -69,10 +69,12 @@ class BulkStore:
 
     async def opened(self) -> Inventory:
         """The inventory, once it holds what earlier servers left."""
-        if self._listed_at is None:
-            async with self._tidying:
-                if self._listed_at is None:
-                    await self._list()
+        if not (self._is_open.is_set() or self._trouble):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SILENCE_SECONDS):
+                    await self._is_open.wait()
+        if not self._is_open.is_set():
+            raise StoreFailed(self._trouble or "the store does not answer")
         return self.inventory
 
     async def begin(self, kind: Kind, job: int, user: str, attempt: int, size: int) -> Blob:
@@ -98,18 +100,17 @@ class BulkStore:
             stack.callback(self._threads.shutdown, wait=False, cancel_futures=True)
             while True:
                 try:
-                    await self.opened()
+                    if runtime.now() >= self._list_at:
+                        async with self._tidying:
+                            await self._list()
                     if pruned.is_set():
                         pruned.clear()
                         await self._drop_logs_of_deleted_jobs()
                     await self._sweep()
-                    if runtime.now() > (self._listed_at or 0) + _LIST_EVERY_SECONDS:
-                        async with self._tidying:
-                            await self._list()
                     self._trouble = ""
                 except SlacktideError as error:
                     if self._trouble != str(error):
-                        log.error("the store is not being tidied", cause=str(error))
+                        log.error("the store cannot be tidied", cause=str(error))
                     self._trouble = str(error)
                 await asyncio.sleep(_SWEEP_EVERY_SECONDS)
 
@@ -164,8 +165,9 @@ class BulkStore:
                 continue
             blob = Blob(key, users.get(key.job, ""), is_whole=size == key.size)
             # After the first listing, only a node that wrote too late can have left a new one.
-            inventory.add(blob, dropped=self._listed_at is not None or key.job not in users)
-        self._listed_at = self._runtime.now()
+            inventory.add(blob, dropped=self._is_open.is_set() or key.job not in users)
+        self._is_open.set()
+        self._list_at = self._runtime.now() + _LIST_EVERY_SECONDS
 
     async def _drop_logs_of_deleted_jobs(self) -> None:
         if jobs := {blob.key.job for blob in self.inventory.logs.values()}:

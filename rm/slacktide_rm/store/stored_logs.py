@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from slacktide._formats.blobs import StoreFailed, Unsealer
+from slacktide._formats.blobs import FRAME_BYTES, StoreFailed, Unsealer
 from slacktide.api.v1 import agents_pb2 as pb
 from slacktide.spec import TaskState
 from slacktide_rm.core.instructions import Instructions
@@ -143,7 +143,7 @@ class StoredLogs:
 
     @contextlib.contextmanager
     def _open(self, key: Key) -> Iterator[tuple[Unsealer, Callable[[int], object]]]:
-        with self._store.folder.reading(str(key), key.size) as file:
+        with self._store.folder.reading(str(key), key.size, FRAME_BYTES) as file:
             yield Unsealer(self._store.secret_of(key), file.readinto, key.size), file.seek
 
     def _want(self, node: str, jobs: Mapping[int, int]) -> None:
