@@ -25,6 +25,8 @@ from slacktide_nodeagent.threads import in_thread
 __all__ = ["Blob", "BlobLost", "Folder", "StoreClient", "StoreFailed"]
 
 _HELPER = (sys.executable, "-P", "-X", "utf8", "-m", "slacktide_nodeagent.store.folder_process")
+# Or glibc would hand each frame's memory back to the kernel, and fault it in again.
+_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**25), "MALLOC_MMAP_THRESHOLD_": str(2**22)}
 _ERRORS = {kind.__name__: kind for kind in (StoreFailed, BlobLost, Interrupted)}
 # One that hangs in a file system may not even die when it is killed.
 _DYING_SECONDS = 2.0
@@ -120,5 +122,9 @@ def _start(channel: socket.socket) -> subprocess.Popen[bytes]:
     """It has the agent's environment, where fsspec finds the credentials for a URL."""
     # With no `user`, this is a vfork, which is safe beside gRPC's threads.
     return subprocess.Popen(
-        _HELPER, stdin=channel.fileno(), stdout=channel.fileno(), start_new_session=True
+        _HELPER,
+        stdin=channel.fileno(),
+        stdout=channel.fileno(),
+        env=os.environ | _KEEP_FREED_MEMORY,
+        start_new_session=True,
     )

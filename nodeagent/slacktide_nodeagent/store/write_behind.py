@@ -2,10 +2,9 @@
 
 import contextlib
 import queue
+import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
-
-from slacktide_nodeagent.threads import start_thread
 
 _PIECES_UNDER_WAY = 8
 
@@ -31,11 +30,11 @@ def write_behind(write: Callable[[T], object]) -> Iterator[Callable[[T], None]]:
             raise errors[0]
         pieces.put(piece)
 
-    working = start_thread(work)
+    (working := threading.Thread(target=work, daemon=True)).start()
     try:
         yield hand_over
     finally:
         pieces.put(None)
-        working.result()
+        working.join()
     if errors:
         raise errors[0]
