@@ -141,6 +141,8 @@ class Node(_message.Message):
     QUARANTINE_REASON_FIELD_NUMBER: _builtins.int
     ISOLATION_FIELD_NUMBER: _builtins.int
     AT_MOST_ONCE_TASKS_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_OBSTACLE_FIELD_NUMBER: _builtins.int
+    MOVABLE_TASKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___NodeState.ValueType
     peak_millicores: _builtins.int
@@ -164,6 +166,10 @@ class Node(_message.Message):
     """What contains its tasks, as its agent says. New words may be added."""
     at_most_once_tasks: _builtins.int
     """Those of its tasks that could not run again elsewhere, and that a drain's deadline spares."""
+    checkpoint_obstacle: _builtins.str
+    """Why it cannot save and restore processes with CRIU. Empty if it can."""
+    movable_tasks: _builtins.int
+    """Those of its tasks that would take their progress to another node."""
     @_builtins.property
     def capacity(self) -> Global___Amount:
         """What it has right now."""
@@ -195,10 +201,12 @@ class Node(_message.Message):
         quarantine_reason: _builtins.str = ...,
         isolation: _builtins.str = ...,
         at_most_once_tasks: _builtins.int = ...,
+        checkpoint_obstacle: _builtins.str = ...,
+        movable_tasks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "capacity", b"capacity", "shrinks_per_day", b"shrinks_per_day", "used", b"used"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "at_most_once_tasks", b"at_most_once_tasks", "capacity", b"capacity", "drain_reason", b"drain_reason", "fetched_bytes", b"fetched_bytes", "isolation", b"isolation", "labels", b"labels", "name", b"name", "network_load", b"network_load", "peak_millicores", b"peak_millicores", "quarantine_reason", b"quarantine_reason", "rack", b"rack", "running_tasks", b"running_tasks", "shrinks_per_day", b"shrinks_per_day", "state", b"state", "suspended_tasks", b"suspended_tasks", "used", b"used", "useful_core_seconds", b"useful_core_seconds", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "at_most_once_tasks", b"at_most_once_tasks", "capacity", b"capacity", "checkpoint_obstacle", b"checkpoint_obstacle", "drain_reason", b"drain_reason", "fetched_bytes", b"fetched_bytes", "isolation", b"isolation", "labels", b"labels", "movable_tasks", b"movable_tasks", "name", b"name", "network_load", b"network_load", "peak_millicores", b"peak_millicores", "quarantine_reason", b"quarantine_reason", "rack", b"rack", "running_tasks", b"running_tasks", "shrinks_per_day", b"shrinks_per_day", "state", b"state", "suspended_tasks", b"suspended_tasks", "used", b"used", "useful_core_seconds", b"useful_core_seconds", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__shrinks_per_day: _TypeAlias = _typing.Literal["shrinks_per_day"]  # noqa: Y015
     _WhichOneofArgType__shrinks_per_day: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day"]  # noqa: Y015

@@ -136,6 +136,8 @@ class Job(_message.Message):
     REQUEUES_FIELD_NUMBER: _builtins.int
     SAVED_CORE_SECONDS_FIELD_NUMBER: _builtins.int
     SOLE_TASK_FIELD_NUMBER: _builtins.int
+    MOVES_FIELD_NUMBER: _builtins.int
+    MOVED_CORE_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     name: _builtins.str
     user: _builtins.str
@@ -154,6 +156,9 @@ class Job(_message.Message):
     requeues: _builtins.int
     saved_core_seconds: _builtins.float
     """The progress that tasks had made when a shrink froze them, and kept by resuming."""
+    moves: _builtins.int
+    """How often its tasks went on from a checkpoint, and the work that those checkpoints kept."""
+    moved_core_seconds: _builtins.float
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Tasks in each state, keyed by its lower-case name, such as "running". No entry is zero."""
@@ -187,10 +192,12 @@ class Job(_message.Message):
         requeues: _builtins.int = ...,
         saved_core_seconds: _builtins.float = ...,
         sole_task: Global___Task | None = ...,
+        moves: _builtins.int = ...,
+        moved_core_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_started_at", b"_started_at", "ended_at", b"ended_at", "sole_task", b"sole_task", "started_at", b"started_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_started_at", b"_started_at", "counts", b"counts", "ended_at", b"ended_at", "held", b"held", "id", b"id", "name", b"name", "priority", b"priority", "queue", b"queue", "requeues", b"requeues", "saved_core_seconds", b"saved_core_seconds", "sole_task", b"sole_task", "stages", b"stages", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "suspensions", b"suspensions", "useful_core_seconds", b"useful_core_seconds", "user", b"user", "wasted_core_seconds", b"wasted_core_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_started_at", b"_started_at", "counts", b"counts", "ended_at", b"ended_at", "held", b"held", "id", b"id", "moved_core_seconds", b"moved_core_seconds", "moves", b"moves", "name", b"name", "priority", b"priority", "queue", b"queue", "requeues", b"requeues", "saved_core_seconds", b"saved_core_seconds", "sole_task", b"sole_task", "stages", b"stages", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "suspensions", b"suspensions", "useful_core_seconds", b"useful_core_seconds", "user", b"user", "wasted_core_seconds", b"wasted_core_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
@@ -257,6 +264,7 @@ class Stage(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     CWD_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     millicores: _builtins.int
     """These four are as in StageSpec. `after` is left out if that of all stages is above 1 MB."""
@@ -265,6 +273,8 @@ class Stage(_message.Message):
     cwd: _builtins.str
     """Empty unless the caller owns the job or is an admin."""
     time_limit_seconds: _builtins.float
+    checkpoint: _builtins.str
+    """"process" or "self", if its tasks can move."""
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """As in Job."""
@@ -292,10 +302,11 @@ class Stage(_message.Message):
         resources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         cwd: _builtins.str = ...,
         time_limit_seconds: _builtins.float | None = ...,
+        checkpoint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_time_limit_seconds", b"_time_limit_seconds", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "command", b"command", "counts", b"counts", "cwd", b"cwd", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "resources", b"resources", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "checkpoint", b"checkpoint", "command", b"command", "counts", b"counts", "cwd", b"cwd", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "resources", b"resources", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__estimate_seconds: _TypeAlias = _typing.Literal["estimate_seconds"]  # noqa: Y015
     _WhichOneofArgType__estimate_seconds: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds"]  # noqa: Y015
@@ -336,6 +347,8 @@ class Task(_message.Message):
     STDERR_FILE_FIELD_NUMBER: _builtins.int
     LOG_MISSING_BYTES_FIELD_NUMBER: _builtins.int
     MAY_WAIT_FOR_READER_FIELD_NUMBER: _builtins.int
+    MOVES_FIELD_NUMBER: _builtins.int
+    KEPT_SECONDS_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     index: _builtins.int
     state: Global___TaskState.ValueType
@@ -351,12 +364,14 @@ class Task(_message.Message):
     started_at: _builtins.float
     ended_at: _builtins.float
     run_seconds: _builtins.float
-    """How long its latest attempt has run, less the time suspended."""
+    """How long it has run since it last started over, less the time suspended."""
     suspended_seconds: _builtins.float
     log_bytes: _builtins.int
     """How much output its latest attempt wrote to the node's log. Known once the attempt has ended."""
     cpu_seconds: _builtins.float
-    """What its latest attempt has used, as last reported. Unset until its node has measured it."""
+    """The CPU time that goes with `run_seconds`, and the peak of its latest attempt, as last
+    reported. Unset until its node has measured them.
+    """
     peak_memory_bytes: _builtins.int
     item: _builtins.str
     """The name of its row or input, once it has been placed. Only for the job's owner and admins."""
@@ -369,6 +384,9 @@ class Task(_message.Message):
     """
     may_wait_for_reader: _builtins.bool
     """Only for a `streaming` ListTasks: the task has stopped, or soon may, until its log is read."""
+    moves: _builtins.int
+    """How often it went on from a checkpoint, and the part of `run_seconds` that was kept so."""
+    kept_seconds: _builtins.float
     def __init__(
         self,
         *,
@@ -392,10 +410,12 @@ class Task(_message.Message):
         stderr_file: _builtins.str = ...,
         log_missing_bytes: _builtins.int | None = ...,
         may_wait_for_reader: _builtins.bool = ...,
+        moves: _builtins.int = ...,
+        kept_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "exit_code", b"exit_code", "log_missing_bytes", b"log_missing_bytes", "peak_memory_bytes", b"peak_memory_bytes", "started_at", b"started_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "attempts", b"attempts", "cpu_seconds", b"cpu_seconds", "detail", b"detail", "ended_at", b"ended_at", "exit_code", b"exit_code", "index", b"index", "item", b"item", "log_bytes", b"log_bytes", "log_missing_bytes", b"log_missing_bytes", "may_wait_for_reader", b"may_wait_for_reader", "node", b"node", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "run_seconds", b"run_seconds", "stage", b"stage", "started_at", b"started_at", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "suspended_seconds", b"suspended_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "attempts", b"attempts", "cpu_seconds", b"cpu_seconds", "detail", b"detail", "ended_at", b"ended_at", "exit_code", b"exit_code", "index", b"index", "item", b"item", "kept_seconds", b"kept_seconds", "log_bytes", b"log_bytes", "log_missing_bytes", b"log_missing_bytes", "may_wait_for_reader", b"may_wait_for_reader", "moves", b"moves", "node", b"node", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "run_seconds", b"run_seconds", "stage", b"stage", "started_at", b"started_at", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "suspended_seconds", b"suspended_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
     _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015
@@ -978,6 +998,126 @@ class CancelResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CancelResponse: _TypeAlias = CancelResponse  # noqa: Y015
+
+@_typing.final
+class SignalRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Target:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _TargetEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[SignalRequest._Target.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        TARGET_UNSPECIFIED: SignalRequest._Target.ValueType  # 0
+        """Every process of the task."""
+        TARGET_COMMAND: SignalRequest._Target.ValueType  # 1
+        """The process of its command alone."""
+        TARGET_OTHER_SESSIONS: SignalRequest._Target.ValueType  # 2
+        """Those outside the command's session, such as what srun starts in a Slurm script."""
+
+    class Target(_Target, metaclass=_TargetEnumTypeWrapper): ...
+    TARGET_UNSPECIFIED: SignalRequest.Target.ValueType  # 0
+    """Every process of the task."""
+    TARGET_COMMAND: SignalRequest.Target.ValueType  # 1
+    """The process of its command alone."""
+    TARGET_OTHER_SESSIONS: SignalRequest.Target.ValueType  # 2
+    """Those outside the command's session, such as what srun starts in a Slurm script."""
+
+    JOB_FIELD_NUMBER: _builtins.int
+    FILTER_FIELD_NUMBER: _builtins.int
+    SIGNAL_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    job: _builtins.int
+    signal: _builtins.str
+    """A name, such as "USR1"."""
+    target: Global___SignalRequest.Target.ValueType
+    @_builtins.property
+    def filter(self) -> Global___TaskFilter: ...
+    def __init__(
+        self,
+        *,
+        job: _builtins.int = ...,
+        filter: Global___TaskFilter | None = ...,
+        signal: _builtins.str = ...,
+        target: Global___SignalRequest.Target.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "job", b"job", "signal", b"signal", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SignalRequest: _TypeAlias = SignalRequest  # noqa: Y015
+
+@_typing.final
+class SignalResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASKS_FIELD_NUMBER: _builtins.int
+    tasks: _builtins.int
+    """How many tasks it was sent to."""
+    def __init__(
+        self,
+        *,
+        tasks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tasks", b"tasks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SignalResponse: _TypeAlias = SignalResponse  # noqa: Y015
+
+@_typing.final
+class RequeueRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    FILTER_FIELD_NUMBER: _builtins.int
+    BY_ITSELF_FIELD_NUMBER: _builtins.int
+    job: _builtins.int
+    by_itself: _builtins.bool
+    """The caller is one of those tasks, and is about to exit. So its processes are not saved, and its
+    work does not count as wasted.
+    """
+    @_builtins.property
+    def filter(self) -> Global___TaskFilter: ...
+    def __init__(
+        self,
+        *,
+        job: _builtins.int = ...,
+        filter: Global___TaskFilter | None = ...,
+        by_itself: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_itself", b"by_itself", "filter", b"filter", "job", b"job"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RequeueRequest: _TypeAlias = RequeueRequest  # noqa: Y015
+
+@_typing.final
+class RequeueResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASKS_FIELD_NUMBER: _builtins.int
+    tasks: _builtins.int
+    """How many tasks were on a node."""
+    def __init__(
+        self,
+        *,
+        tasks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tasks", b"tasks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RequeueResponse: _TypeAlias = RequeueResponse  # noqa: Y015
 
 @_typing.final
 class RetryRequest(_message.Message):

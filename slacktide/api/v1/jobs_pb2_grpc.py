@@ -79,6 +79,16 @@ class JobsStub:
                 request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelResponse.FromString,
                 _registered_method=True)
+        self.Signal = channel.unary_unary(
+                '/slacktide.api.v1.Jobs/Signal',
+                request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SignalRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SignalResponse.FromString,
+                _registered_method=True)
+        self.Requeue = channel.unary_unary(
+                '/slacktide.api.v1.Jobs/Requeue',
+                request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.RequeueRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.RequeueResponse.FromString,
+                _registered_method=True)
         self.Retry = channel.unary_unary(
                 '/slacktide.api.v1.Jobs/Retry',
                 request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.RetryRequest.SerializeToString,
@@ -168,6 +178,22 @@ class JobsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Signal(self, request, context):
+        """Sends a signal to the tasks that run or are suspended. It is sent once, and is lost if a task's
+        node is not connected.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Requeue(self, request, context):
+        """Stops the tasks that are on a node, and queues them again with a fresh time limit. Those that
+        have a checkpoint are saved first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Retry(self, request, context):
         """Reruns what did not succeed, and revives the stages and jobs that depended on it.
         """
@@ -242,6 +268,16 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.Cancel,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelResponse.SerializeToString,
+            ),
+            'Signal': grpc.unary_unary_rpc_method_handler(
+                    servicer.Signal,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SignalRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SignalResponse.SerializeToString,
+            ),
+            'Requeue': grpc.unary_unary_rpc_method_handler(
+                    servicer.Requeue,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.RequeueRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.RequeueResponse.SerializeToString,
             ),
             'Retry': grpc.unary_unary_rpc_method_handler(
                     servicer.Retry,
@@ -507,6 +543,60 @@ class Jobs:
             '/slacktide.api.v1.Jobs/Cancel',
             slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Signal(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Jobs/Signal',
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.SignalRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.SignalResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Requeue(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Jobs/Requeue',
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.RequeueRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.RequeueResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -59,6 +59,14 @@ class JobsStub:
     """Reads the next piece of the output of a task's latest attempt, or of an earlier one."""
     Cancel: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.CancelRequest, _jobs_pb2.CancelResponse]
     """Tasks that run end `cancelled` once their node confirms the stop."""
+    Signal: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SignalRequest, _jobs_pb2.SignalResponse]
+    """Sends a signal to the tasks that run or are suspended. It is sent once, and is lost if a task's
+    node is not connected.
+    """
+    Requeue: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.RequeueRequest, _jobs_pb2.RequeueResponse]
+    """Stops the tasks that are on a node, and queues them again with a fresh time limit. Those that
+    have a checkpoint are saved first.
+    """
     Retry: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.RetryRequest, _jobs_pb2.RetryResponse]
     """Reruns what did not succeed, and revives the stages and jobs that depended on it."""
     SetHold: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SetHoldRequest, _jobs_pb2.Job]
@@ -90,6 +98,14 @@ class JobsAsyncStub(JobsStub):
     """Reads the next piece of the output of a task's latest attempt, or of an earlier one."""
     Cancel: _aio.UnaryUnaryMultiCallable[_jobs_pb2.CancelRequest, _jobs_pb2.CancelResponse]  # type: ignore[assignment]
     """Tasks that run end `cancelled` once their node confirms the stop."""
+    Signal: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SignalRequest, _jobs_pb2.SignalResponse]  # type: ignore[assignment]
+    """Sends a signal to the tasks that run or are suspended. It is sent once, and is lost if a task's
+    node is not connected.
+    """
+    Requeue: _aio.UnaryUnaryMultiCallable[_jobs_pb2.RequeueRequest, _jobs_pb2.RequeueResponse]  # type: ignore[assignment]
+    """Stops the tasks that are on a node, and queues them again with a fresh time limit. Those that
+    have a checkpoint are saved first.
+    """
     Retry: _aio.UnaryUnaryMultiCallable[_jobs_pb2.RetryRequest, _jobs_pb2.RetryResponse]  # type: ignore[assignment]
     """Reruns what did not succeed, and revives the stages and jobs that depended on it."""
     SetHold: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SetHoldRequest, _jobs_pb2.Job]  # type: ignore[assignment]
@@ -172,6 +188,26 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.CancelResponse, _abc.Awaitable[_jobs_pb2.CancelResponse]]:
         """Tasks that run end `cancelled` once their node confirms the stop."""
+
+    @_abc_1.abstractmethod
+    def Signal(
+        self,
+        request: _jobs_pb2.SignalRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.SignalResponse, _abc.Awaitable[_jobs_pb2.SignalResponse]]:
+        """Sends a signal to the tasks that run or are suspended. It is sent once, and is lost if a task's
+        node is not connected.
+        """
+
+    @_abc_1.abstractmethod
+    def Requeue(
+        self,
+        request: _jobs_pb2.RequeueRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.RequeueResponse, _abc.Awaitable[_jobs_pb2.RequeueResponse]]:
+        """Stops the tasks that are on a node, and queues them again with a fresh time limit. Those that
+        have a checkpoint are saved first.
+        """
 
     @_abc_1.abstractmethod
     def Retry(
