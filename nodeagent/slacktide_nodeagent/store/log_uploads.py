@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import io
 from collections.abc import Callable, Mapping
+from itertools import islice
 
 import structlog
 
@@ -25,6 +26,7 @@ _PAUSE_SECONDS = 0.1
 _LINGER_SECONDS = 2.0
 _RETRY_SECONDS = 1.0
 _TRIES = 5
+_MAX_WAITING = 10_000
 
 
 class LogUploads:
@@ -40,6 +42,8 @@ class LogUploads:
 
     def take(self, vouchers: Mapping[int, str]) -> None:
         self._waiting.update(sorted(vouchers.items()))
+        for oldest in list(islice(self._waiting, max(len(self._waiting) - _MAX_WAITING, 0))):
+            del self._waiting[oldest]
         self._is_done.clear()
         self._has_work.set()
 
@@ -78,7 +82,7 @@ class LogUploads:
                     self._trouble = str(error)
                     log.warning("a log could not be stored", attempt=attempt, cause=self._trouble)
             break
-        del self._waiting[attempt]
+        self._waiting.pop(attempt, None)
 
     async def _upload(self, attempt: int, voucher: str) -> None:
         streams = self._logs.pieces(attempt)

@@ -49,6 +49,7 @@ class StoredLogs:
         self._runtime, self._store, self._secret, self._tell = runtime, store, secret, tell
         self._wanted: dict[str, _Wanted] = {}
         self._node_of: dict[int, str] = {}
+        self._tidied_at = runtime.now()
 
     def prepare(self, instructions: Instructions) -> Callable[[], None]:
         ended: defaultdict[str, dict[int, int]] = defaultdict(dict)
@@ -153,9 +154,10 @@ class StoredLogs:
         wanted.wait_until = max(wanted.wait_until, now + _PATIENCE_SECONDS)
         self._node_of.update(dict.fromkeys(jobs, node))
         stale = list(islice(wanted.jobs, max(len(wanted.jobs) - _MAX_WANTED_OF_A_NODE, 0)))
-        for each in self._wanted.values():
-            if each.wait_until < now - _REMEMBER_SECONDS:
-                stale += each.jobs
+        if now > self._tidied_at + _REMEMBER_SECONDS:
+            for each in self._wanted.values():
+                stale += each.jobs if each.wait_until < self._tidied_at else ()
+            self._tidied_at = now
         for attempt in stale:
             self._forget(attempt)
         self._ask(node, jobs)
