@@ -248,8 +248,8 @@ def test_a_million_tasks_are_submitted_listed_and_cancelled_as_a_range(shared_cl
     assert journal_of(shared_cluster).stat().st_size < 2**20
 
 
-def test_the_tail_of_a_log_outlives_its_node(cluster):
-    cluster.start(n1=1)
+def test_the_tail_of_a_log_outlives_its_node_even_with_no_room_in_the_store(cluster):
+    cluster.start("logs_total = 0", n1=1)
     job = cluster.submit(["seq", "100000"])
     job.wait()
     assert b"".join(chunk.stdout for chunk in job.logs()).split() == [
