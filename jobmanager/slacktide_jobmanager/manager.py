@@ -2,19 +2,18 @@
 
 import enum
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
 from slacktide._formats.indices import Indices, parse_selection
 from slacktide.spec import JobState, OnShrink, StageSpec, TaskState
+from slacktide_jobmanager import runs
 from slacktide_jobmanager.estimates import Estimates
 from slacktide_jobmanager.records import (
-    EARLIER_ATTEMPTS_KEPT,
     Attempt,
     Cause,
-    EarlierAttempt,
     JobChanges,
     Move,
     Reason,
@@ -23,6 +22,7 @@ from slacktide_jobmanager.records import (
     Task,
 )
 from slacktide_jobmanager.stage import Stage, new_stage_record
+from slacktide_scheduler.model.moves import Saving
 from slacktide_scheduler.model.queues import Queue
 from slacktide_scheduler.model.resources import Shape, tally
 from slacktide_scheduler.model.work import JobEntry, Request
@@ -45,6 +45,22 @@ class AttemptOutcome(enum.Enum):
     INTERRUPTED = enum.auto()
     # It is certain that it never started.
     DECLINED = enum.auto()
+    # It was saved as it was stopped.
+    MOVED = enum.auto()
+    # It asked to be requeued.
+    YIELDED = enum.auto()
+
+
+# Work that no checkpoint holds is booked under its attempt's outcome, but for these.
+_BOOKED_AS = {
+    AttemptOutcome.MOVED: AttemptOutcome.INTERRUPTED,
+    AttemptOutcome.YIELDED: AttemptOutcome.SUCCEEDED,
+}
+_ENDED_WAITING = {
+    TaskState.FAILED: AttemptOutcome.HOPELESS,
+    TaskState.CANCELLED: AttemptOutcome.CANCELLED,
+    TaskState.LOST: AttemptOutcome.INTERRUPTED,
+}
 
 
 @dataclass(slots=True)
@@ -61,6 +77,12 @@ class ManagerContext:
     guessing: dict[bytes, dict[Stage, "JobManager"]] = field(default_factory=dict)
     # For each user, the commands that programs have given to tasks that have not ended.
     command_bytes: Counter[str] = field(default_factory=Counter)
+    # Those in which tasks wait, or lately waited, with checkpoints.
+    saved_stages: dict[Stage, "JobManager"] = field(default_factory=dict)
+    # By queue and outcome, the core-seconds whose fate has become known since the last step.
+    ended_work: defaultdict[tuple[str, AttemptOutcome], float] = field(
+        default_factory=lambda: defaultdict(float)
+    )
 
     def take_changes(self) -> JobChanges:
         changes, self.changes = self.changes, JobChanges()
@@ -142,6 +164,8 @@ class JobManager:
         for task in stored.tasks:
             self.stages[task.stage].adopt(task)
             self._count_command(task, 1)
+            waits = task.state is TaskState.PENDING
+            self.job.spent_work += runs.held_work(task) if waits else task.kept_core_seconds
 
     def start(self, now: float) -> None:
         """Ask for all that can run. Call it again when `blocked_on` or the policy has changed."""
@@ -176,11 +200,7 @@ class JobManager:
     def assign(self, stage: Stage, index: int | None, attempt: Attempt, why: str) -> Task:
         """Put a task in a grant."""
         task = stage.take(index)
-        if (last := task.attempt) and last.started_at is not None:
-            sizes = last.stdout_bytes, last.stderr_bytes
-            lost = task.cause is not None and task.cause.reason is Reason.NODE_LOST
-            earlier = EarlierAttempt(task.attempts, last.id, last.node, *sizes, last.goes_on, lost)
-            task.earlier = (*task.earlier, earlier)[-EARLIER_ATTEMPTS_KEPT:]
+        runs.begin(task, attempt)
         task.attempts += 1
         task.attempt, task.exit_code = attempt, None
         self.record.state = JobState.RUNNING
@@ -220,13 +240,18 @@ class JobManager:
         stage, attempt = self.stages[task.stage], task.attempt
         assert attempt
         state = TaskState.PENDING
+        # Only a node's report makes an attempt fail, and that says whether it had started.
+        ran = outcome is not AttemptOutcome.DECLINED and (
+            outcome is not AttemptOutcome.FAILED or attempt.started_at is not None
+        )
+        goes_on = runs.may_go_on(stage.spec, task, ran=ran)
         match outcome:
             case AttemptOutcome.SUCCEEDED:
                 state = TaskState.SUCCEEDED
-                self.record.useful_core_seconds += attempt.core_seconds
-                stage.record.succeeded_seconds += attempt.run_seconds
+                stage.record.succeeded_seconds += task.run_seconds
             case AttemptOutcome.FAILED if task.failures < stage.spec.retries:
                 task.failures += 1
+                task.forgiven_seconds = task.progress_seconds
                 retry = f"retry {task.failures} of {stage.spec.retries}"
                 cause = Cause(cause.reason, f"{cause.detail}; {retry}")
             case AttemptOutcome.FAILED | AttemptOutcome.HOPELESS:
@@ -235,11 +260,15 @@ class JobManager:
                 state = TaskState.CANCELLED
             case AttemptOutcome.INTERRUPTED if stage.spec.at_most_once:
                 state = TaskState.LOST
-            case AttemptOutcome.INTERRUPTED:
-                self.record.wasted_core_seconds += attempt.core_seconds
+            case AttemptOutcome.INTERRUPTED | AttemptOutcome.YIELDED:
                 self.record.requeues += 1
             case AttemptOutcome.DECLINED:
                 task.attempts -= 1
+        if goes_on and not state.ended:
+            work = max(attempt.core_seconds - attempt.checkpointed_core_seconds, 0.0)
+        else:
+            task.saved, work = None, task.kept_core_seconds + attempt.core_seconds
+        self._book(task, work, _BOOKED_AS.get(outcome, outcome), state)
         self.move(task, state, cause, now)
         if state is TaskState.SUCCEEDED:
             self._teach(stage, now)
@@ -251,12 +280,31 @@ class JobManager:
             self._pass_on_failure(stage, Indices.of([task.index]), now)
         self._follow_up(stage, now)
 
+    def start_over(self, task: Task, why: str, now: float) -> None:
+        """A task that waits cannot use its checkpoint. It uses no retry."""
+        stage = self.stages[task.stage]
+        if stage.spec.at_most_once:
+            cause = Cause(Reason.DECLINED, f"{why}, and it runs at most once")
+            self.end_unplaced(stage, Indices.of([task.index]), TaskState.LOST, cause, now)
+            return
+        self._drop_checkpoint(task, AttemptOutcome.INTERRUPTED, task.state)
+        self.record.requeues += 1
+        stage.cannot_restore.pop(task.index, None)
+        # Its reason stays, since that tells whether the end of its last log is known.
+        reason = task.cause.reason if task.cause else Reason.DECLINED
+        stage.tell(task, Cause(reason, f"{why}, so it starts over"), now)
+        self.save()
+        self.save_task(task)
+        self._advance(stage, now)
+
     def end_unplaced(
         self, stage: Stage, among: Indices, state: TaskState, cause: Cause, now: float
     ) -> int:
         """Cancel or fail tasks that no node holds, and return how many there were."""
         requeued = stage.requeued_among(among)
         for task in requeued:
+            if task.saved:
+                self._drop_checkpoint(task, _ENDED_WAITING[state], state)
             self.move(task, state, cause, now)
         ended = stage.end_fresh(among.runs, state, cause, now)
         ended.add(Indices.of(task.index for task in requeued))
@@ -345,6 +393,18 @@ class JobManager:
     def save_task(self, task: Task) -> None:
         self._context.changes.tasks[task.job, task.stage, task.index] = task
 
+    def _book(self, task: Task, work: float, outcome: AttemptOutcome, state: TaskState) -> None:
+        """Count core-seconds by what came of them. `state` is the one that the task goes to."""
+        self._context.ended_work[self.record.queue, outcome] += work
+        if outcome is AttemptOutcome.SUCCEEDED:
+            self.record.useful_core_seconds += work
+        elif outcome is AttemptOutcome.INTERRUPTED and not state.ended:
+            runs.waste(self.record, task, work)
+
+    def _drop_checkpoint(self, task: Task, outcome: AttemptOutcome, state: TaskState) -> None:
+        work, task.saved = runs.held_work(task), None
+        self._book(task, work, outcome, state)
+
     def _count_command(self, task: Task, sign: int) -> None:
         if task.command:
             tally(self._context.command_bytes, self.record.user, sign * command_bytes(task.command))
@@ -370,6 +430,7 @@ class JobManager:
             policy.default_estimate_seconds,
             restart_on_shrink=spec.on_shrink is OnShrink.RESTART if spec.on_shrink else None,
             at_most_once=spec.at_most_once,
+            saving=Saving(spec.checkpoint or "none"),
         )
         partners = [self.stages_by_name[name] for name in dict.fromkeys(spec.after_each)]
         stage = self.stages_by_name[spec.name] = Stage(self.record, spec, record, request, partners)
@@ -395,6 +456,8 @@ class JobManager:
         estimate = known or estimates.guess(self.record, policy.default_estimate_seconds)
         stage.request.revise(shape_of(stage.spec, policy), estimate, known=known is not None)
         scheduler.ask(stage.request, stage.ready, stage.unplaced, now)
+        if stage.saved:
+            self._context.saved_stages[stage] = self
 
     def _teach(self, stage: Stage, now: float) -> None:
         """Learn from its first task, so that others need not wait, and again from its last."""

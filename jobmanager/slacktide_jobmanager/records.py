@@ -16,6 +16,8 @@ from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
 Runs = list[tuple[int, int, int]]
 
 EARLIER_ATTEMPTS_KEPT = 10
+# Of the present run, whose log they make up.
+RUN_ATTEMPTS_KEPT = 1_000
 _HOLDS = {
     (False, False): NO_HOLDS,
     (True, False): Holds({Hold.SHRINK}),
@@ -46,6 +48,7 @@ class Reason(enum.StrEnum):
     NODE_FAULT = "node_fault"
     STORAGE = "storage"
     HUNG_PATH = "hung_path"
+    REQUEUED = "requeued"
 
 
 class Cause(msgspec.Struct, frozen=True, array_like=True):
@@ -66,6 +69,14 @@ class StopOrder(msgspec.Struct, frozen=True):
     requeue: bool
     # Its resources have gone to the task that replaces it.
     replaced: bool = False
+    # The task asked for it, and has put its affairs in order.
+    by_itself: bool = False
+    # The scheduler chose it so as to move the task, and it is void if the save fails.
+    if_saved: bool = False
+
+    @property
+    def is_users_requeue(self) -> bool:
+        return self.cause.reason is Reason.REQUEUED
 
 
 class Attempt(msgspec.Struct, omit_defaults=True):
@@ -105,6 +116,10 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     awaits_room: bool = False
     # It went on from a checkpoint, and so continues the run of an earlier attempt.
     goes_on: bool = False
+    # The part of its run time that the newest checkpoint holds, if it has made one.
+    checkpointed_seconds: float | None = None
+    # It could not be saved and stayed on its node, so it is not asked to move again.
+    unsavable: bool = False
 
     @property
     def holds(self) -> Holds:
@@ -118,6 +133,10 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     def core_seconds(self) -> float:
         return self.run_seconds * self.millicores / 1000
 
+    @property
+    def checkpointed_core_seconds(self) -> float:
+        return (self.checkpointed_seconds or 0.0) * self.millicores / 1000
+
 
 class EarlierAttempt(msgspec.Struct, frozen=True, array_like=True):
     """This is enough of an earlier attempt to find its logs."""
@@ -127,7 +146,7 @@ class EarlierAttempt(msgspec.Struct, frozen=True, array_like=True):
     node: str
     stdout_bytes: int = 0
     stderr_bytes: int = 0
-    # As in Attempt. No attempt of the task's present run is ever left out of `Task.earlier`.
+    # As in Attempt.
     goes_on: bool = False
     # It was lost with its node, so nobody knows how much it wrote.
     end_is_lost: bool = False
@@ -156,11 +175,33 @@ class Task(msgspec.Struct, omit_defaults=True, eq=False):
     saved: SavedState | None = None
     # How often it has gone on from one.
     moves: int = 0
-    # What the earlier attempts of its present run took.
+    # What checkpoints have kept of its present run's attempts before `attempt`.
     kept_run_seconds: float = 0.0
     kept_cpu_seconds: float = 0.0
+    kept_core_seconds: float = 0.0
+    # The part of that work which is counted in the job's `moved_core_seconds`.
+    moved_core_seconds: float = 0.0
+    # The run time from before its time limit last began afresh.
+    forgiven_seconds: float = 0.0
     # Why its last save or restore failed, in plain words.
     move_failure: str = ""
+
+    @property
+    def run_seconds(self) -> float:
+        """Of its whole run, like `cpu_seconds`."""
+        return self.kept_run_seconds + (self.attempt.run_seconds if self.attempt else 0.0)
+
+    @property
+    def cpu_seconds(self) -> float | None:
+        own = self.attempt.cpu_seconds if self.attempt else None
+        return (self.kept_cpu_seconds or None) if own is None else self.kept_cpu_seconds + own
+
+    @property
+    def progress_seconds(self) -> float:
+        """The run time that its checkpoint holds."""
+        if not (self.saved and self.attempt):
+            return 0.0
+        return self.kept_run_seconds + (self.attempt.checkpointed_seconds or 0.0)
 
 
 class Unstarted(msgspec.Struct):

@@ -79,6 +79,9 @@ class Stage:
         self.awaiting = _Recorded(record.awaiting)
         self.unsuccessful = _Recorded(record.unsuccessful)
         self.requeued: OrderedDict[int, Task] = OrderedDict()
+        # Those of them that wait with a checkpoint, and the nodes that could not restore each.
+        self.saved: dict[int, None] = {}
+        self.cannot_restore: dict[int, set[str]] = {}
         self.placed: dict[int, Task] = {}
         self.upstream: list[Stage] = []
         self.downstream: list[Stage] = []
@@ -167,9 +170,11 @@ class Stage:
         return any(index in s for s in (self.placed, self.requeued, self.fresh, self.awaiting))
 
     def take(self, index: int | None) -> Task:
-        """The task to place next. One that has had to start over goes before the fresh ones."""
-        if index is None and self.requeued:
-            return self.requeued.popitem(last=False)[1]
+        """With no index, one that has no checkpoint: a requeued one, or else a fresh one."""
+        if index is None and len(self.requeued) > len(self.saved):
+            while (first := next(iter(self.requeued))) in self.saved:
+                self.requeued.move_to_end(first)
+            return self.requeued.pop(first)
         if index is None:
             index = self.fresh.pop_first()
         elif index in self.requeued:
@@ -182,6 +187,8 @@ class Stage:
     def adopt(self, task: Task) -> None:
         """File a task by its state."""
         self.placed.pop(task.index, None)
+        if task.saved or self.saved:
+            self._file_checkpoint(task)
         if task.state is TaskState.PENDING:
             self.requeued[task.index] = task
             if self.request.inputs is not None:
@@ -191,6 +198,7 @@ class Stage:
         elif task.state.ended:
             self.requeued.pop(task.index, None)
             self.request.refusals.pop(task.index, None)
+            self.cannot_restore.pop(task.index, None)
             self._drop_inputs([task.index])
         else:
             self.placed[task.index] = task
@@ -202,11 +210,20 @@ class Stage:
         elif self.partner_of and task.state in UNSUCCESSFUL:
             self.unsuccessful.cut([range(task.index, task.index + 1)])
         task.state = state
-        task.cause = cause if cause.reason else None
         task.ended_at = now if state.ended else None
-        task.story.append(StoryStep(now, state, cause.detail))
+        self.tell(task, cause, now)
+
+    def tell(self, task: Task, cause: Cause, now: float) -> None:
+        """Add to a task's story, and file it anew."""
+        task.cause = cause if cause.reason else None
+        task.story.append(StoryStep(now, task.state, cause.detail))
         del task.story[:-_STORY_LENGTH]
         self.adopt(task)
+
+    def refused_by(self, index: int | None) -> set[str]:
+        """The nodes that would not run the task, even from its beginning."""
+        refusals = self.request.refusals
+        return refusals.get(None, set()) | refusals.get(index, set())
 
     def end_fresh(
         self, spans: Sequence[range], state: TaskState, cause: Cause, now: float
@@ -239,6 +256,15 @@ class Stage:
             self._add_fresh(revived, batch.state)
         self.record.unstarted = [batch for batch in self.record.unstarted if batch.runs]
         return self.unplaced - before
+
+    def _file_checkpoint(self, task: Task) -> None:
+        if task.saved and task.state is TaskState.PENDING:
+            self.saved[task.index] = None
+            unable = self.cannot_restore.get(task.index, ())
+            self.request.add_saved(task.index, task.progress_seconds, unable)
+        elif task.index in self.saved:
+            del self.saved[task.index]
+            self.request.drop_saved(task.index)
 
     def _unended_spans(self) -> list[range]:
         under_way = Indices.of((*self.placed, *self.requeued))

@@ -7,7 +7,8 @@ _ENDINGS = {TaskState.SUCCEEDED, TaskState.FAILED, TaskState.CANCELLED, TaskStat
 LEGAL: dict[TaskState, set[TaskState]] = {
     # A task fails without a place when every node has declined it, or its whole stage.
     TaskState.BLOCKED: {TaskState.PENDING, TaskState.FAILED, TaskState.CANCELLED},
-    TaskState.PENDING: {TaskState.ASSIGNED, TaskState.FAILED, TaskState.CANCELLED},
+    # One that runs at most once is lost with the checkpoint that it waits with.
+    TaskState.PENDING: {TaskState.ASSIGNED, TaskState.FAILED, TaskState.CANCELLED, TaskState.LOST},
     # A quick task may end before its start is reported. Going back to pending is a requeue.
     TaskState.ASSIGNED: {TaskState.RUNNING, TaskState.SUSPENDED, TaskState.PENDING, *_ENDINGS},
     TaskState.RUNNING: {TaskState.SUSPENDED, TaskState.PENDING, *_ENDINGS},

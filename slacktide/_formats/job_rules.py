@@ -11,9 +11,10 @@ from slacktide._formats.bundles import MAX_COLLECTED_ENTRIES, MAX_PATTERNS, chec
 from slacktide._formats.indices import Indices, parse_array
 from slacktide._formats.limits import LIMITS, UNLIMITED
 from slacktide._formats.output_files import names_a_file, placeholders
+from slacktide._formats.signals import signal_name
 from slacktide._formats.units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS, counted, format_size
 from slacktide.errors import InvalidInput
-from slacktide.spec import JobSpec, Sheet, StageSpec
+from slacktide.spec import Checkpoint, JobSpec, Sheet, StageSpec
 
 MAX_JOB_BYTES = 16 * 2**20
 MAX_LAUNCH_BYTES = 512 * 2**10
@@ -32,6 +33,8 @@ MAX_LISTED = 1_000
 MAX_PARTNERS = 100
 MAX_PATH = 4_096
 MAX_NAME = 200
+
+EVERY_NEEDS_SELF = "checkpoint_every saves a task's own folder: give it with --checkpoint self"
 
 _NAME = re.compile(r"\w[\w.@+-]{0,99}")
 _COLUMN = re.compile(f"[A-Z0-9_]{{1,{MAX_COLUMN_NAME}}}")
@@ -198,6 +201,7 @@ def check_stage(stage: StageSpec) -> int:
         raise InvalidInput(f"retries must be from 0 to {MAX_RETRIES:,}, not {stage.retries}")
     if stage.at_most_once and stage.retries:
         raise InvalidInput("a task that runs at most once cannot have retries: drop one of the two")
+    _check_saving(stage)
     if stage.resources or stage.require:
         check_offers(stage.resources, stage.require)
     if stage.env:
@@ -225,6 +229,36 @@ def check_stage(stage: StageSpec) -> int:
                 "put {task} in the name"
             )
     return tasks
+
+
+def checkpoint_conflict(stage: StageSpec, checkpoint: Checkpoint | None) -> str:
+    """Why the stage's tasks cannot be saved in this way. Empty if they can."""
+    if checkpoint is Checkpoint.PROCESS and stage.image is not None:
+        return "the processes of a container cannot be saved: use --checkpoint self, or no image"
+    if checkpoint is Checkpoint.SELF and stage.at_most_once:
+        return (
+            "--checkpoint self starts the command again, which a task that runs at most once "
+            "must not do: use --checkpoint process, or drop one of the two"
+        )
+    return ""
+
+
+def _check_saving(stage: StageSpec) -> None:
+    if stage.checkpoint and (conflict := checkpoint_conflict(stage, stage.checkpoint)):
+        raise InvalidInput(conflict)
+    if (every := stage.checkpoint_every_seconds) is not None:
+        # With none given, the queue may yet say `self`.
+        if stage.checkpoint not in (None, Checkpoint.SELF):
+            raise InvalidInput(EVERY_NEEDS_SELF)
+        if not 1 <= every <= MAX_SECONDS:
+            raise InvalidInput("checkpoint_every must be from 1 second to 100 years")
+    if stage.grace_seconds is not None and not 0 <= stage.grace_seconds <= MAX_SECONDS:
+        raise InvalidInput("the grace must be from 0 to 100 years")
+    if stage.signal is not None:
+        if (name := signal_name(stage.signal)) != stage.signal:
+            raise InvalidInput(f"give the signal by its short name in capitals, such as {name}")
+        if name in ("KILL", "STOP"):
+            raise InvalidInput(f"a task cannot catch {name}: choose a signal such as USR1 or TERM")
 
 
 def check_command(command: Sequence[str], other_bytes: int) -> None:

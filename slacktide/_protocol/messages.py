@@ -217,6 +217,7 @@ class SignalOrder:
     attempt: int
     signal: str
     command_only: bool = False
+    other_sessions_only: bool = False
 
 
 @dataclass(slots=True, kw_only=True)

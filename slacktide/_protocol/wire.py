@@ -195,7 +195,10 @@ def read_orders(message: pb.Orders) -> Orders:
         priorities=dict(message.priorities),
         recall=list(message.recall),
         requeue=list(message.requeue),
-        signals=[SignalOrder(s.attempt, s.signal, s.command_only) for s in message.signals],
+        signals=[
+            SignalOrder(s.attempt, s.signal, s.command_only, s.other_sessions_only)
+            for s in message.signals
+        ],
     )
 
 

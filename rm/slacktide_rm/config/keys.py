@@ -77,6 +77,13 @@ class QueueTable(Struct, kw_only=True):
     """The most memory of one task. It is the default for its children."""
     max_job_time: Duration | None = None
     """A job is cancelled this long after it was submitted. It is the default for its children."""
+    checkpoint: Literal["process", "self", "none"] | None = None
+    """The `--checkpoint` of tasks that give none. It passes over those that cannot use it: the
+    tasks of program-managed jobs, containers with `process`, and `--at-most-once` with `self`. It
+    is the default for its children. Default: `"none"`."""
+    max_grace: Duration | None = None
+    """A longer `--grace` is cut to this, since other work may be waiting for the task to go. It is
+    the default for its children. Default: `"10m"`."""
     submitters: Any = None
     """Who may submit, here and in its children: users, `"@group"` or `"*"`. Default: `["*"]`."""
     admins: Any = None

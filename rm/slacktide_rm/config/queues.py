@@ -25,6 +25,8 @@ _INHERITED = (
     "max_task_millicores",
     "max_task_memory_bytes",
     "max_job_seconds",
+    "checkpoint",
+    "max_grace_seconds",
     "preemptible",
 )
 
@@ -172,6 +174,8 @@ def _own_settings(table: QueueTable, where: str) -> dict[str, Any]:
         max_task_millicores=read("max_task_cores", values.whole_above_zero),
         max_task_memory_bytes=read("max_task_memory", values.whole_above_zero),
         max_job_seconds=read("max_job_time", values.at_least_a_second),
+        checkpoint=table.checkpoint,
+        max_grace_seconds=read("max_grace", values.at_least_a_second),
         submitters=read("submitters", values.access_list),
         admins=read("admins", values.access_list),
         preemptible=table.preemptible,

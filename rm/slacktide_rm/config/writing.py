@@ -79,9 +79,9 @@ def _changes(queue: QueueSettings, parent: QueueSettings | None) -> dict[str, st
         # With no list at the top, a list further down would shut everyone else out.
         if added != AccessList() or (key == "submitters" and parent is None):
             keys[key] = _access_list(added)
-    for key in ("preemptible", "stopped"):
+    for key in ("checkpoint", "max_grace", "preemptible", "stopped"):
         keys.pop(key, None)
-        if getattr(queue, key) != getattr(above, key):
+        if _keys(queue)[key] != _keys(above)[key]:
             keys[key] = _keys(queue)[key]
     return keys
 
@@ -98,6 +98,8 @@ def _keys(queue: QueueSettings) -> dict[str, str]:
         "max_task_cores": cores and format_cores(cores),
         "max_task_memory": memory and _size(memory),
         "max_job_time": queue.max_job_seconds and _duration(queue.max_job_seconds),
+        "checkpoint": quoted(queue.checkpoint),
+        "max_grace": _duration(queue.max_grace_seconds),
         "submitters": _access_list(queue.submitters),
         "admins": _access_list(queue.admins),
         "preemptible": json.dumps(queue.preemptible),

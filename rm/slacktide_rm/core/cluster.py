@@ -7,9 +7,11 @@ from slacktide.errors import Refused
 from slacktide_jobmanager.estimates import Estimates
 from slacktide_jobmanager.manager import ManagerContext
 from slacktide_jobmanager.records import Task
+from slacktide_rm.core import stranded
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 from slacktide_rm.core.convoys import Convoys
 from slacktide_rm.core.instructions import Changes, Instructions
+from slacktide_rm.core.jobs.controls import Controls
 from slacktide_rm.core.jobs.managed import ManagedJobs
 from slacktide_rm.core.jobs.registry import Jobs
 from slacktide_rm.core.nodes.membership import Members
@@ -25,7 +27,7 @@ from slacktide_scheduler.settings import Policy
 class Cluster:
     """This is the whole state of a cluster.
 
-    Users' events go to `jobs` and `managed`, and agents' and operators' to `members`.
+    Users' events go to `jobs`, `controls` and `managed`, and agents' and operators' to `members`.
     An event that raises has changed nothing. Times are seconds on any clock that never goes back.
     """
 
@@ -52,6 +54,7 @@ class Cluster:
         self.jobs = Jobs(self._context, self.attempts, snapshot.next_job)
         self.members.quarantines.users = self.jobs.quota.jobs_by_user
         self.managed = ManagedJobs(self.scheduler, self.jobs, self.attempts)
+        self.controls = Controls(self.attempts, self.members)
         self._convoys = Convoys(self._context, self.jobs, self.members, self.attempts)
         self.members.restore(snapshot, now)
         for stored in snapshot.jobs:
@@ -74,6 +77,8 @@ class Cluster:
         """One scheduling pass over all events since the last, whose changes must be durable."""
         self.members.expire(now)
         self._convoys.review(now)
+        if self._context.saved_stages:
+            stranded.review(self._context, self.members, now)
         self.jobs.settle(now)
         self.jobs.expire(now)
         self.managed.expire(now)
@@ -135,13 +140,15 @@ class Cluster:
     def _take_changes(self) -> Changes:
         members = self.members
         growth = self.jobs.count_changes()
+        tally, context = self.attempts.tally, self._context
+        tally.ended, context.ended_work = context.ended_work, tally.ended
         changes = Changes(
             self._context.take_changes(),
             members.changed,
             members.capacity_changes,
             self.jobs.next_id,
             self.scheduler.next_id,
-            self.attempts.tally,
+            tally,
             growth,
         )
         self.attempts.tally = UsageTally()

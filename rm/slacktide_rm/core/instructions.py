@@ -24,7 +24,7 @@ class AddressedOrders(Orders):
     def can_wait(self) -> bool:
         """They only answer a report."""
         commands = self.launches or self.stop or self.holds or self.priorities or self.recall
-        return not (commands or self.dismiss or self.lease_seconds is not None)
+        return not (commands or self.signals or self.dismiss or self.lease_seconds is not None)
 
     def message(self, epoch: int, incarnation: str) -> Welcome | Orders:
         self.epoch = epoch

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from slacktide.spec import TaskState
+from slacktide.spec import Checkpoint, TaskState
 from slacktide_jobmanager.manager import JobManager
 from slacktide_jobmanager.stage import Stage
 from slacktide_rm.core.cluster import Cluster
@@ -40,8 +40,13 @@ def _validate_stage(cluster: Cluster, manager: JobManager, stage: Stage) -> None
     assert (stage.request.count, stage.request.unplaced) == (stage.ready, stage.unplaced)
     inputs = stage.request.inputs
     assert inputs is None or len(inputs) == stage.unplaced - len(stage.awaiting)
+    saved = {index for index, task in stage.requeued.items() if task.saved}
+    assert saved == stage.saved.keys() == stage.request.saved.keys()
     for task in stage.placed.values():
         assert task.attempt
+        if task.saved and stage.spec.checkpoint is Checkpoint.PROCESS:
+            assert task.attempt.goes_on
+            assert task.attempt.started_at is None
         assert task.index not in stage.fresh
         assert task.index not in stage.requeued
         live = cluster.attempts.by_id[task.attempt.id]

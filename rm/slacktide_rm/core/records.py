@@ -31,6 +31,8 @@ class NodeRecord(msgspec.Struct, omit_defaults=True, eq=False):
     keeper_id: str = ""
     version: str = ""
     isolation: str = ""
+    # Why it cannot save and restore processes. Empty if it can.
+    checkpoint_obstacle: str = ""
     rack: str = ""
     labels: dict[str, str] = {}
     resources: dict[str, int] = {}

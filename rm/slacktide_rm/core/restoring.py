@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from slacktide.spec import TaskState
+from slacktide.spec import Checkpoint, TaskState
 from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_jobmanager.records import Cause, Reason
 from slacktide_rm.core.cluster import Cluster
@@ -13,6 +13,7 @@ from slacktide_scheduler.settings import Policy
 _MAY_HAVE_RUN = Cause(
     Reason.NODE_LOST, "it runs at most once, and may have run after the backup that was restored"
 )
+_MAY_HAVE_GONE_ON = "its checkpoint may have been used after the backup that was restored"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,5 +49,11 @@ def after_restore(snapshot: Snapshot, policy: Policy, lease_seconds: float, now:
         # Even one that was waiting for its program's command may have got it.
         live.sent = True
         cluster.attempts.lose(live, "the cluster was restored from a backup", now)
+    for manager in list(cluster.jobs.managers.values()):
+        for stage in manager.stages:
+            if stage.spec.checkpoint is Checkpoint.PROCESS:
+                for index in list(stage.saved):
+                    stage.requeued[index].move_failure = _MAY_HAVE_GONE_ON
+                    manager.start_over(stage.requeued[index], _MAY_HAVE_GONE_ON, now)
     changes = cluster.step(now).changes
     return Restored(changes, len(cluster.jobs.managers), at_most_once, not_before)

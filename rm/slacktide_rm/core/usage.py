@@ -20,11 +20,14 @@ class UsageTally:
     """These are the core-seconds that were used since the last step."""
 
     used: defaultdict[Account, float] = field(default_factory=lambda: defaultdict(float))
-    # By queue: the work of attempts that ended, and the work that suspension kept.
+    # By queue: the work whose outcome has become known, and the work that suspension kept.
     ended: defaultdict[tuple[str, AttemptOutcome], float] = field(
         default_factory=lambda: defaultdict(float)
     )
     saved: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    # By queue: how many tasks went on from a checkpoint, and the work that this kept.
+    moves: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    moved: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def charge(self, job: JobRecord, core_seconds: float, since: float, until: float) -> None:
         """Spread them evenly over that time."""

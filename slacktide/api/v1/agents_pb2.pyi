@@ -747,21 +747,25 @@ class SignalOrder(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     SIGNAL_FIELD_NUMBER: _builtins.int
     COMMAND_ONLY_FIELD_NUMBER: _builtins.int
+    OTHER_SESSIONS_ONLY_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     signal: _builtins.str
     """Such as "USR1"."""
     command_only: _builtins.bool
     """For the command's own process, and not for all of the attempt's."""
+    other_sessions_only: _builtins.bool
+    """For the processes outside the command's session, such as the steps of a Slurm script."""
     def __init__(
         self,
         *,
         attempt: _builtins.int = ...,
         signal: _builtins.str = ...,
         command_only: _builtins.bool = ...,
+        other_sessions_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "command_only", b"command_only", "signal", b"signal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "command_only", b"command_only", "other_sessions_only", b"other_sessions_only", "signal", b"signal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

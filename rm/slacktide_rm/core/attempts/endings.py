@@ -1,5 +1,6 @@
 """This module decides what it means for a task when its node reports an attempt's end."""
 
+from dataclasses import replace
 from itertools import takewhile
 
 from slacktide._formats.indices import Indices
@@ -7,10 +8,12 @@ from slacktide._protocol.messages import AttemptReport, Ending, EndKind
 from slacktide.spec import TaskState
 from slacktide_jobmanager.manager import ALL_TASKS, AttemptOutcome
 from slacktide_jobmanager.records import Cause, Reason
+from slacktide_rm.core.attempts import checkpoints
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 
 # So often a task starts over because others took the memory that it had reserved.
 _MAX_CROWDINGS = 3
+_NOT_RESTORED = (EndKind.CANNOT_RESTORE, EndKind.CHECKPOINT_LOST)
 _FAILURES = {
     EndKind.EXITED: (AttemptOutcome.FAILED, Reason.EXIT_CODE),
     EndKind.TIME_LIMIT: (AttemptOutcome.FAILED, Reason.TIME_LIMIT),
@@ -32,13 +35,22 @@ def conclude(
 ) -> None:
     """With an `excuse`, the failure is the node's and not the task's."""
     attempt = live.attempt
+    if ending.kind in _NOT_RESTORED:
+        report = replace(report, started=False, run_seconds=0.0)
     attempts.account(live, report, now)
     attempt.stdout_bytes, attempt.stdout_tail = ending.stdout_bytes, ending.stdout_tail
     attempt.stderr_bytes, attempt.stderr_tail = ending.stderr_bytes, ending.stderr_tail
     live.task.exit_code = ending.exit_code
     outcome, cause = (_cut_short(live), excuse) if excuse else _meaning(live, ending)
+    if live.stage.spec.checkpoint:
+        moves = checkpoints.note_ending(attempts, live, report, ending, now)
+        if outcome is AttemptOutcome.INTERRUPTED:
+            outcome = AttemptOutcome.MOVED if moves else outcome
+            cause = checkpoints.with_fate(live, cause, report, moves=moves)
     attempts.note_result(live, outcome)
     attempts.end(live, outcome, cause, now)
+    if live.task.saved:
+        checkpoints.give_up_if_lost(live, ending, now)
 
 
 def note_refusal(live: LiveAttempt, ending: Ending) -> set[str] | None:
@@ -50,7 +62,7 @@ def note_refusal(live: LiveAttempt, ending: Ending) -> set[str] | None:
     refusals.setdefault(live.task.index if _about_one(live, ending) else None, set()).add(
         live.attempt.node
     )
-    return refusals.get(None, set()) | refusals.get(live.task.index, set())
+    return live.stage.refused_by(live.task.index)
 
 
 def fail_refused(live: LiveAttempt, ending: Ending, now: float) -> None:
@@ -87,6 +99,10 @@ def _crowdings(live: LiveAttempt, ending: Ending) -> int:
 
 def _meaning(live: LiveAttempt, ending: Ending) -> tuple[AttemptOutcome, Cause]:
     attempt = live.attempt
+    stop, has_started = attempt.stop, attempt.started_at is not None
+    # A task that requeues itself usually exits before its node hears of that, with any code.
+    if stop and stop.is_users_requeue and has_started and not live.stage.spec.at_most_once:
+        return AttemptOutcome.YIELDED if stop.by_itself else AttemptOutcome.INTERRUPTED, stop.cause
     if ending.kind is EndKind.EXITED and ending.exit_code == 0:
         return AttemptOutcome.SUCCEEDED, Cause(None, "exited with code 0")
     if ending.kind in _FAILURES:
@@ -100,4 +116,6 @@ def _meaning(live: LiveAttempt, ending: Ending) -> tuple[AttemptOutcome, Cause]:
         evicted = Cause(Reason.EVICTED, f"{attempt.node} stopped it: {ending.detail or 'evicted'}")
         return _cut_short(live), attempt.stop.cause if attempt.stop else evicted
     detail = f"{attempt.node} declined it: {ending.detail or 'it no longer fits'}"
+    if ending.kind in _NOT_RESTORED:
+        detail = f"{attempt.node} could not restore it"
     return AttemptOutcome.DECLINED, Cause(Reason.DECLINED, detail)

@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
 from slacktide._formats.units import format_duration
 from slacktide._protocol.messages import (
     NO_HOLDS,
@@ -15,7 +17,8 @@ from slacktide._protocol.messages import (
     Orders,
     Template,
 )
-from slacktide.spec import TaskState
+from slacktide.spec import Checkpoint, TaskState
+from slacktide_jobmanager import runs
 from slacktide_jobmanager.manager import AttemptOutcome, JobManager, sized_shape
 from slacktide_jobmanager.records import Attempt, Cause, Reason, StopOrder, Task
 from slacktide_jobmanager.stage import Stage
@@ -39,6 +42,21 @@ class LiveAttempt:
     allocation: Allocation
     # Its launch has been sent, and may have arrived.
     sent: bool = False
+    # These time its restore and its save. A restart of the server forgets them.
+    granted_at: float | None = None
+    stop_ordered_at: float | None = None
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.attempt.stop is not None and not self.attempt.stop.requeue
+
+    @property
+    def saves_first(self) -> bool:
+        """Whether its stop is ordered as a requeue."""
+        if not (stop := self.attempt.stop) or not stop.requeue:
+            return False
+        # Restored, one that requeued itself would only go on to exit.
+        return not (stop.by_itself and self.stage.spec.checkpoint is Checkpoint.PROCESS)
 
     @property
     def awaits_command(self) -> bool:
@@ -53,7 +71,7 @@ def command_key(manager: JobManager, stage: Stage) -> int:
 
 class LiveAttempts:
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         self.by_id: dict[int, LiveAttempt] = {}
         self.by_node: defaultdict[str, dict[int, LiveAttempt]] = defaultdict(dict)
         # Those that wait in a convoy. The scheduler does not count them.
@@ -100,7 +118,7 @@ class LiveAttempts:
     def restore(self, manager: JobManager, stage: Stage, task: Task, now: float) -> None:
         attempt, spec = task.attempt, stage.spec
         assert attempt
-        node = self._scheduler.nodes.find(attempt.node)
+        node = self.scheduler.nodes.find(attempt.node)
         assert node
         allocation = Allocation(
             attempt.id,
@@ -113,6 +131,8 @@ class LiveAttempts:
             preempted=Hold.PREEMPT in attempt.holds,
             preempted_seconds=attempt.preempted_seconds,
             stopping=attempt.stop is not None,
+            kept_seconds=task.kept_run_seconds,
+            save_failed=attempt.unsavable,
         )
         live = LiveAttempt(manager, stage, task, attempt, allocation)
         if attempt.follows:
@@ -121,7 +141,7 @@ class LiveAttempts:
         elif attempt.awaits_room:
             tally(self.awaiting_room, manager.record.user, 1)
         elif not (attempt.stop and attempt.stop.replaced):
-            self._scheduler.restore(allocation, now)
+            self.scheduler.restore(allocation, now)
         live.sent = not live.awaits_command
         self._file(live)
 
@@ -147,21 +167,40 @@ class LiveAttempts:
     def requeue(self, allocation: Allocation, now: float) -> None:
         live = self.by_id[allocation.id]
         frozen_for = format_duration(now - allocation.since)
-        detail = f"{live.attempt.node} shrank, and it starts over after {frozen_for} frozen"
-        self.stop(live, StopOrder(Cause(Reason.SHRINK, detail), requeue=True), now)
+        fate = f"it {'moves' if allocation.can_move else 'starts over'} after {frozen_for} frozen"
+        if not allocation.suspended:
+            cause = Cause(Reason.DRAIN, f"{live.attempt.node} is draining, so it moves")
+        elif allocation.preempted and Hold.SHRINK not in live.attempt.holds:
+            cause = Cause(Reason.PREEMPT, f"gave way to other work, and {fate}")
+        else:
+            cause = Cause(Reason.SHRINK, f"{live.attempt.node} shrank, and {fate}")
+        self.stop(live, StopOrder(cause, requeue=True, if_saved=allocation.can_move), now)
 
     def stop(self, live: LiveAttempt, stop: StopOrder, now: float) -> None:
-        """A cancel overrides a requeue, and nothing overrides a cancel."""
+        """A cancel overrides a user's requeue, which overrides the cluster's own."""
         earlier = live.attempt.stop
-        if earlier and (stop.requeue or not earlier.requeue):
+        if earlier and _rank(stop) <= _rank(earlier):
             return
-        live.attempt.stop = StopOrder(stop.cause, stop.requeue, (earlier or stop).replaced)
-        self._scheduler.stop(live.allocation)
+        live.attempt.stop = structs.replace(stop, replaced=(earlier or stop).replaced)
+        if not earlier:
+            live.stop_ordered_at = now
+        self.scheduler.stop(live.allocation)
         if live.sent:
             live.manager.save_task(live.task)
             self.tell(live)
         else:
             self.end(live, AttemptOutcome.DECLINED, stop.cause, now)
+
+    def keep_in_place(self, live: LiveAttempt) -> None:
+        """Its processes could not be saved, and its node has dropped the order to requeue it."""
+        attempt, stop = live.attempt, live.attempt.stop
+        attempt.unsavable = True
+        self.scheduler.note_failed_save(live.allocation)
+        if stop and stop.requeue and (stop.if_saved or live.stage.spec.at_most_once):
+            attempt.stop = None
+            self.scheduler.revoke_stop(live.allocation)
+        elif stop:
+            self.tell(live)
 
     def await_room(self, live: LiveAttempt, now: float) -> None:
         """Its command has ended, and its node has freed its place while its files wait."""
@@ -170,7 +209,7 @@ class LiveAttempts:
             self.account(live, None, now)
             attempt.awaits_room = True
             tally(self.awaiting_room, live.manager.record.user, 1)
-            self._scheduler.release(live.allocation, now)
+            self.scheduler.release(live.allocation, now)
             self._show_holds(live, Cause(None, "its command has ended"), now)
 
     def observe(
@@ -182,7 +221,7 @@ class LiveAttempts:
             # A node reports a follower only once it has taken over its predecessor's place.
             self._leave_convoy(live)
             live.allocation.since = now
-            self._scheduler.restore(live.allocation, now)
+            self.scheduler.restore(live.allocation, now)
         self.account(live, report, now)
         if attempt.run_seconds > TINY_SECONDS:
             self.track_records.forget(command_key(live.manager, live.stage))
@@ -190,7 +229,7 @@ class LiveAttempts:
         if report.revision >= attempt.revision:
             attempt.holds = report.holds
         holds = attempt.holds
-        self._scheduler.observe(
+        self.scheduler.observe(
             live.allocation,
             now,
             suspended=bool(holds),
@@ -205,7 +244,7 @@ class LiveAttempts:
         elif live.task.state is TaskState.SUSPENDED:
             cause = Cause(None, "resumed by its node")
         else:
-            cause = Cause(None, "started")
+            cause = Cause(None, "went on from its checkpoint" if attempt.goes_on else "started")
         self._show_holds(live, cause, now)
 
     def account(self, live: LiveAttempt, report: AttemptReport | None, now: float) -> None:
@@ -222,11 +261,14 @@ class LiveAttempts:
             attempt.run_seconds = report.run_seconds
             if report.started and attempt.started_at is None:
                 attempt.started_at = now - report.run_seconds
+                if attempt.goes_on:
+                    self._note_move(live, attempt.started_at)
             # An agent that has just adopted it has yet to measure it.
             if report.usage.cpu_seconds is not None:
                 attempt.cpu_seconds = report.usage.cpu_seconds
-            if report.usage.peak_memory_bytes is not None:
-                attempt.peak_memory_bytes = report.usage.peak_memory_bytes
+            if (peak := report.usage.peak_memory_bytes) is not None:
+                earlier = attempt.peak_memory_bytes if attempt.goes_on else None
+                attempt.peak_memory_bytes = max(peak, earlier or 0)
         if seconds := attempt.run_seconds - charged_seconds:
             self.tally.charge(live.manager.record, seconds * attempt.millicores / 1000, since, now)
 
@@ -238,7 +280,7 @@ class LiveAttempts:
                 manager.save_task(live.task)
 
     def note_result(self, live: LiveAttempt, outcome: AttemptOutcome) -> None:
-        key, seconds = command_key(live.manager, live.stage), live.attempt.run_seconds
+        key, seconds = command_key(live.manager, live.stage), live.task.run_seconds
         if seconds > TINY_SECONDS:
             self.track_records.forget(key)
         elif outcome is AttemptOutcome.SUCCEEDED:
@@ -251,6 +293,8 @@ class LiveAttempts:
         if attempt.stop and not attempt.stop.requeue and outcome is not AttemptOutcome.SUCCEEDED:
             live.task.attempts -= outcome is AttemptOutcome.DECLINED
             outcome, cause = AttemptOutcome.CANCELLED, attempt.stop.cause
+        elif attempt.stop and attempt.stop.is_users_requeue:
+            live.task.forgiven_seconds = live.task.progress_seconds
         del self.by_id[attempt.id], self.by_node[attempt.node][attempt.id]
         if not self.by_node[attempt.node]:
             del self.by_node[attempt.node]
@@ -263,8 +307,7 @@ class LiveAttempts:
             attempt.awaits_room = False
             tally(self.awaiting_room, live.manager.record.user, -1)
         attempt.stop, attempt.candidates, attempt.holds = None, (), NO_HOLDS
-        self._scheduler.release(live.allocation, now)
-        self.tally.ended[live.manager.record.queue, outcome] += attempt.core_seconds
+        self.scheduler.release(live.allocation, now)
         live.manager.attempt_ended(live.task, outcome, cause, now)
 
     def lose(self, live: LiveAttempt, detail: str, now: float) -> None:
@@ -296,6 +339,8 @@ class LiveAttempts:
                 continue
             if attempt.stop:
                 node.stop.append(attempt.id)
+                if live.saves_first:
+                    node.requeue.append(attempt.id)
             elif not live.sent:
                 live.sent = True
                 key = live.stage, id(live.task.command), live.allocation.shape
@@ -324,12 +369,22 @@ class LiveAttempts:
         why: str,
     ) -> LiveAttempt:
         stage = manager.stages[allocation.request.stage]
-        live = LiveAttempt(
-            manager, stage, manager.assign(stage, index, attempt, why), attempt, allocation
-        )
+        task = manager.assign(stage, index, attempt, why)
+        live = LiveAttempt(manager, stage, task, attempt, allocation, granted_at=attempt.since)
         self._file(live)
         self.tell(live)
         return live
+
+    def _note_move(self, live: LiveAttempt, started_at: float) -> None:
+        task, record = live.task, live.manager.record
+        self.tally.moves[record.queue] += 1
+        self.tally.moved[record.queue] += runs.count_move(record, task)
+        live.manager.save()
+        live.stage.cannot_restore.pop(task.index, None)
+        if live.stage.spec.checkpoint is Checkpoint.PROCESS:
+            task.saved = None
+        if live.granted_at is not None:
+            self.scheduler.note_restore(live.stage.request, max(started_at - live.granted_at, 0.0))
 
     def _leave_convoy(self, live: LiveAttempt) -> None:
         del self.followers[live]
@@ -364,12 +419,16 @@ class LiveAttempts:
             return
         if state is TaskState.SUSPENDED:
             record.suspensions += 1
-        elif task.cause and task.cause.reason is Reason.SHRINK:
+        elif task.cause and task.cause.reason is Reason.SHRINK and not attempt.stop:
             kept = max(attempt.run_seconds - attempt.saved_seconds, 0) * attempt.millicores / 1000
             record.saved_core_seconds += kept
             self.tally.saved[record.queue] += kept
             attempt.saved_seconds = attempt.run_seconds
         live.manager.move(task, state, cause, now)
+
+
+def _rank(stop: StopOrder) -> tuple[bool, bool, bool]:
+    return not stop.requeue, stop.is_users_requeue, not stop.if_saved
 
 
 def _new_attempt(allocation: Allocation, now: float) -> Attempt:
@@ -403,4 +462,6 @@ def _launch(live: LiveAttempt, template: Template) -> Launch:
         Hold.PREEMPT in attempt.holds,
         attempt.follows or 0,
         live.stage.items.variables(task.index),
+        task.saved,
+        max(task.kept_run_seconds - task.forgiven_seconds, 0.0),
     )

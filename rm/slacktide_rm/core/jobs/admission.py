@@ -1,9 +1,16 @@
 """This module decides which queue a job goes to, and whether its user may put it there."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from slacktide._formats.job_rules import check_priority, suggestion
+from slacktide._formats.job_rules import (
+    EVERY_NEEDS_SELF,
+    check_priority,
+    checkpoint_conflict,
+    suggestion,
+)
 from slacktide.errors import AccessDenied, InvalidInput, Refused
+from slacktide.spec import Checkpoint, StageSpec
 from slacktide_rm.core.phrases import amount, some_of
 from slacktide_scheduler.model import routing
 from slacktide_scheduler.model.queues import Queue
@@ -62,6 +69,24 @@ def check_may_use_priority(queue: Queue, submitter: Submitter, priority: int) ->
             f"the highest priority that {submitter.name} may use in queue {queue.name} is "
             f"{highest}, not {priority}: lower --priority, or ask an admin"
         )
+
+
+def with_queue_terms(queue: Queue, spec: StageSpec, *, managed: bool) -> StageSpec:
+    """The stage as it is stored and sent to nodes, which know nothing of queues."""
+    settings, checkpoint, grace = queue.settings, spec.checkpoint, spec.grace_seconds
+    # A program's workers hold connections to it, and it replaces them itself.
+    if checkpoint is None and settings.checkpoint != Checkpoint.NONE and not managed:
+        wanted = Checkpoint(settings.checkpoint)
+        checkpoint = None if checkpoint_conflict(spec, wanted) else wanted
+    elif checkpoint is Checkpoint.NONE:
+        checkpoint = None
+    if spec.checkpoint_every_seconds is not None and checkpoint is not Checkpoint.SELF:
+        raise InvalidInput(EVERY_NEEDS_SELF)
+    if grace is not None:
+        grace = min(grace, settings.max_grace_seconds)
+    if (checkpoint, grace) == (spec.checkpoint, spec.grace_seconds):
+        return spec
+    return replace(spec, checkpoint=checkpoint, grace_seconds=grace)
 
 
 def check_task_sizes(queue: Queue, shapes: Iterable[Shape]) -> None:

@@ -42,6 +42,7 @@ class ManagedJobs:
 
     def ask(self, manager: JobManager, spec: StageSpec, now: float) -> None:
         record = manager.record
+        spec = admission.with_queue_terms(manager.job.queue, spec, managed=True)
         if earlier := manager.stages_by_name.get(spec.name):
             # As stored, since the journal gives lists where the wire gives tuples.
             if encode(earlier.spec, order="sorted") != encode(spec, order="sorted"):

@@ -94,6 +94,7 @@ class Jobs:
         admission.check_has_room(queue)
         admission.check_may_use_priority(queue, submitter, spec.priority)
         admission.check_task_sizes(queue, (shape_of(s, self._scheduler.policy) for s in specs))
+        specs = [admission.with_queue_terms(queue, stage, managed=managed) for stage in specs]
         size = job_bytes(spec, specs)
         self.quota.check(submitter.name, size)
         record.stored_bytes = storage.spec_bytes(spec, specs)

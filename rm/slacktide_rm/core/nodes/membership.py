@@ -1,18 +1,27 @@
 """This is the nodes' membership of the cluster: joining, leases, capacity, draining and leaving."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from slacktide._formats.job_rules import suggestion
 from slacktide._formats.units import format_duration
-from slacktide._protocol.messages import AttemptReport, Capacity, EvictionNotice, Hello, Report
+from slacktide._protocol.messages import (
+    AttemptReport,
+    Capacity,
+    EvictionNotice,
+    Hello,
+    Report,
+    SignalOrder,
+)
 from slacktide._version import __version__
 from slacktide.errors import NotFound, Refused, Unreachable
 from slacktide.results import NodeState
-from slacktide.spec import TaskState
+from slacktide.spec import Checkpoint, TaskState
 from slacktide_jobmanager.manager import AttemptOutcome
 from slacktide_jobmanager.records import Cause, Reason, StopOrder
-from slacktide_rm.core.attempts import endings, hung_paths
+from slacktide_jobmanager.stage import Stage
+from slacktide_rm.core.attempts import checkpoints, endings, hung_paths
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 from slacktide_rm.core.deadlines import Deadlines
 from slacktide_rm.core.instructions import AddressedOrders
@@ -72,6 +81,8 @@ class Members:
         self.lost_at = Deadlines[str]()
         self.changed: dict[str, NodeRecord | None] = {}
         self.capacity_changes: list[CapacityChange] = []
+        # Some node has come, gone, opened or closed. Whoever acts on that clears it.
+        self.standing_changed = True
         self.quarantines = Quarantines(scheduler, attempts, self._save)
         self._scheduler = scheduler
         self._attempts = attempts
@@ -125,6 +136,7 @@ class Members:
             node = member.node = self._scheduler.nodes.find(record.name)
             assert node
             self._scheduler.describe_node(node, record.rack, record.labels, record.resources)
+            self._scheduler.set_checkpoints(node, not record.checkpoint_obstacle)
             self._scheduler.resize_node(node, record.millicores, record.memory_bytes)
             self._scheduler.raise_peaks(node, record.peak_millicores, record.peak_memory_bytes)
             self._emptied_at.set(record.name, record.drain.deadline if record.drain else None)
@@ -140,6 +152,7 @@ class Members:
         record.version, record.rack, record.isolation = hello.version, hello.rack, hello.isolation
         record.labels, record.resources = dict(hello.labels), dict(hello.resources)
         record.lease_seconds, record.lost_at, record.left = self.lease_seconds, None, False
+        record.checkpoint_obstacle = hello.checkpoint_obstacle
         self.changed[hello.name] = record
         is_new = member.node is None
         node = member.node = member.node or self._scheduler.add_node(hello.name)
@@ -149,6 +162,7 @@ class Members:
         self.lost_at.set(hello.name, None)
         self._forgotten_at.set(hello.name, None)
         self._scheduler.describe_node(node, record.rack, record.labels, record.resources)
+        self._scheduler.set_checkpoints(node, not (record.checkpoint_obstacle or member.mismatch))
         self._scheduler.forget_inputs(node)
         self._show_state(member)
         self._take_capacity(member, hello.capacity, now, joining=is_new)
@@ -214,7 +228,7 @@ class Members:
             self._orders_for(member).dismiss = True
         self._scheduler.remove_node(member.node, now)
         member.node = member.connection = None
-        member.record.lost_at = now
+        member.record.lost_at, self.standing_changed = now, True
         self.changed[name] = member.record
         self.capacity_changes.append(CapacityChange(now, name, None))
         self.lost_at.set(name, None)
@@ -248,7 +262,7 @@ class Members:
         for name in self._emptied_at.pop_due(now):
             cause = Cause(Reason.DRAIN, f"{name} reached the deadline of its drain")
             for live in self._attempts.on(name):
-                if not live.stage.spec.at_most_once:
+                if not live.stage.spec.at_most_once or self.could_move(live):
                     self._attempts.stop(live, StopOrder(cause, requeue=True), now)
         for name in self._forgotten_at.pop_due(now):
             self.quarantines.forget(self.by_name[name].record)
@@ -256,6 +270,34 @@ class Members:
             self._emptied_at.set(name, None)
             self.changed[name] = None
         self.quarantines.review(now)
+
+    def could_run(self, stage: Stage, index: int | None) -> Iterator[NodeRecord]:
+        """The nodes in service that would take a task, now or when they have room again."""
+        for node in self._scheduler.nodes.could_ever_hold(
+            stage.request.shape, stage.refused_by(index)
+        ):
+            record = self.by_name[node.name].record
+            if not (record.drain or record.eviction or record.quarantined):
+                yield record
+
+    def could_restore(self, stage: Stage, index: int | None) -> bool:
+        failed = () if index is None else stage.cannot_restore.get(index, ())
+        needs_criu = stage.spec.checkpoint is Checkpoint.PROCESS
+        return any(
+            record.name not in failed and not (needs_criu and record.checkpoint_obstacle)
+            for record in self.could_run(stage, index)
+        )
+
+    def could_move(self, live: LiveAttempt) -> bool:
+        """Whether it can be saved, and has somewhere to go on."""
+        return live.allocation.can_move and self.could_restore(live.stage, live.task.index)
+
+    def send_signal(self, name: str, order: SignalOrder) -> bool:
+        """A node that is away gets none, since a signal that comes late may do harm."""
+        member = self.by_name[name]
+        if member.connection is not None:
+            self._orders_for(member).signals.append(order)
+        return member.connection is not None
 
     def take_orders(self) -> dict[str, AddressedOrders]:
         for name in self._attempts.nodes_to_tell():
@@ -334,6 +376,8 @@ class Members:
             if live:
                 self._attempts.observe(live, report, member.record.millicores, now)
                 hung_paths.note(live, report.waiting_for)
+                if report.saved or report.save_failure:
+                    checkpoints.note_progress(self._attempts, live, report)
             else:
                 self._orders_for(member).stop.append(report.attempt)
             return
@@ -342,8 +386,10 @@ class Members:
             excuse = self.quarantines.weigh(member.record, live, report, report.ending, now)
             refusals = endings.note_refusal(live, report.ending)
             endings.conclude(self._attempts, live, report, report.ending, now, excuse=excuse)
-            if live.task.state is TaskState.SUCCEEDED:
-                member.record.useful_core_seconds += live.attempt.core_seconds
+            attempt, succeeded = live.attempt, live.task.state is TaskState.SUCCEEDED
+            if succeeded or live.task.saved:
+                useful = attempt.core_seconds if succeeded else attempt.checkpointed_core_seconds
+                member.record.useful_core_seconds += useful
                 self.changed[member.record.name] = member.record
             if refusals and not self._may_yet_accept(live, refusals):
                 endings.fail_refused(live, report.ending, now)
@@ -416,6 +462,7 @@ class Members:
         self._show_state(self.by_name[record.name])
 
     def _show_state(self, member: Member) -> None:
+        self.standing_changed = True
         if member.node:
             closed = bool(member.record.closed_by or member.record.quarantined)
             self._scheduler.set_node_state(member.node, connected=member.listens, draining=closed)

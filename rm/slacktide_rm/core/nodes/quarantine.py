@@ -152,7 +152,8 @@ class Quarantines:
         if record.quarantined:
             return excuse if may_rerun and self._has_other_node(stage, name) else None
         fault = None
-        if report.run_seconds < QUICK_SECONDS:
+        # One that went on from a checkpoint may well have been about to fail anywhere.
+        if report.run_seconds < QUICK_SECONDS and not live.attempt.goes_on:
             fault = self._evidence.failed(name, live.manager, stage)
         if fault:
             fault.failed_at = now
