@@ -93,7 +93,9 @@ def launcher(version):
         return []
     require(version)
     kind = "cgroup" if version == "cgroup-v2" else "cgroup2"
-    hide = ["unshare", "--mount", "sh", "-c", f'umount -a -n -t {kind} && exec "$@"', "-"]
+    # CRIU cannot save a task with a file that was opened in another mount namespace.
+    script = f'umount -a -n -t {kind} && exec "$@" </dev/null'
+    hide = ["unshare", "--mount", "sh", "-c", script, "-"]
     if subprocess.run([*hide, "true"], check=False, capture_output=True).returncode:
         pytest.skip("needs a mount namespace, to hide the other version of cgroups")
     return hide

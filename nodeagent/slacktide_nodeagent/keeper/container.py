@@ -9,6 +9,7 @@ runner answers in lines of JSON: now and then a list of CPU seconds and peak byt
 import contextlib
 import json
 import os
+import signal
 import socket
 import time
 from dataclasses import dataclass
@@ -56,6 +57,8 @@ class Runner:
         self._channel = channel
         self._process = process
         self._give_up_at: float | None = None
+        # It was stopped with a signal that the runner takes for a mere warning.
+        self._prompted = False
 
     @property
     def empty(self) -> bool:
@@ -74,8 +77,9 @@ class Runner:
     def warn(self, number: int) -> None:
         self._send(number)
 
-    def terminate(self) -> None:
-        self._send(TERMINATE)
+    def terminate(self, number: int) -> None:
+        self._prompted |= number != signal.SIGTERM
+        self._send(TERMINATE if number == signal.SIGTERM else number)
 
     def kill(self) -> None:
         if self._give_up_at is None:
@@ -100,6 +104,7 @@ class Runner:
         with self._channel:
             self.measure()
         if self._verdict:
+            self._verdict.unprompted &= not self._prompted
             return self._verdict
         code = self._process.exit_code or 0
         # A crash would happen again, so it must not lead to a requeue.

@@ -1,9 +1,11 @@
 """Starts each task as the agent wants it contained, and as far as this machine allows."""
 
+import os
 import time
 
 from slacktide_nodeagent.keeper import delegation
 from slacktide_nodeagent.keeper.cgroup_pool import CgroupPool, PooledCgroup
+from slacktide_nodeagent.keeper.checkpoint.orders import HELPER_COMMAND
 from slacktide_nodeagent.keeper.lockfile import Lockfile
 from slacktide_nodeagent.keeper.memory import NodeMemory
 from slacktide_nodeagent.keeper.process_tree import CgroupTree
@@ -42,15 +44,18 @@ class Isolator:
         since, pooled, streams = time.monotonic(), self._take_cgroup(order), TaskStreams()
         mark = self._reaper.new_mark(runner=bool(order.container))
         adjustment = self.memory.first_adjustment(order.reserved_memory_bytes)
-        # A helper or a runner counts among the daemons.
-        own_adjustment = None if order.channel or order.container else adjustment
+        # A helper or a runner counts among the daemons, and so does the helper that restores.
+        own_adjustment = None if order.channel or order.container or order.image else adjustment
         if order.container:
             order.container["oom_score_adj"] = adjustment
         try:
-            streams.open(order)
-            entrances = pooled.cgroup.entrances() if pooled else []
+            entrances, first = pooled.cgroup.entrances() if pooled else [], order
+            streams.open(order, entrances)
+            if order.image:
+                entrances = []
+                first = Spawn(order.key, [*HELPER_COMMAND, "restore"], dict(os.environ), "/")
             setting = Setting(mark, entrances, own_adjustment, list(streams.given))
-            starter = self._reaper.starters.begin(order, setting, list(streams.given.values()))
+            starter = self._reaper.starters.begin(first, setting, list(streams.given.values()))
         except (OSError, ValueError) as error:
             streams.close_kept()
             if pooled and self._pool:
@@ -60,6 +65,11 @@ class Isolator:
             streams.close_given()
         tree = self._reaper.add_tree(order.key, mark, starter, pooled)
         return KeptTask(order, streams, tree, since, own_adjustment)
+
+    def rank_restored(self, task: KeptTask) -> None:
+        """It has come back with the rank that it had on its last node."""
+        task.oom_score_adj = self.memory.first_adjustment(task.order.reserved_memory_bytes)
+        task.tree.set_oom_score_adj(task.oom_score_adj)
 
     def release(self, task: KeptTask) -> None:
         if self._pool and isinstance(task.tree, CgroupTree):

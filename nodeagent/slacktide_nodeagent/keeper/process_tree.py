@@ -4,6 +4,7 @@ The keeper is a subreaper, so each such process is its child or lies below one. 
 are remembered by pid, and a child's pid cannot pass to a stranger until the keeper reaps it.
 """
 
+import contextlib
 import os
 import resource
 import signal
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 KILLED_CODE = 128 + signal.SIGKILL
 _MAX_FREEZE_ROUNDS = 20
+_NICEST = 19
 # The kernel's counts of resident pages are approximate.
 _SLACK_BYTES = 2**20
 
@@ -35,6 +37,13 @@ class ProcessTree:
         # The pid of the stand-in and so of the command, once that is known.
         self.leader = 0
         self.roots: set[int] = set()
+        # The folder of its cgroup in the hierarchy that freezes.
+        self.freezer = ""
+        # CRIU leaves every process under SIGSTOP, within a cgroup too.
+        self.stopped_by_criu = False
+        # A restored command lies below the leader and an init, which are not members of the task.
+        self._restored_command = 0
+        self._escort: set[int] = set()
         # Why the command never ran.
         self.failure: CannotStart | None = None
         # The stand-in was killed before it came to its exec.
@@ -61,13 +70,22 @@ class ProcessTree:
         return all(map(procfs.doomed, self.members()))
 
     @property
+    def command(self) -> int:
+        return self._restored_command or self.leader
+
+    @property
     def command_is_over(self) -> bool:
-        return self.exit_code is not None or procfs.exiting(self.leader)
+        gone = bool(self._escort) and self.command not in self.members()
+        return self.exit_code is not None or gone or procfs.exiting(self.command)
 
     @property
     def ended_unprompted(self) -> bool:
         """Whether the command's exit code is its own, in spite of `terminate` or `kill`."""
         return not self._prompted and self.exit_code != KILLED_CODE
+
+    def take_restored(self, command: int) -> None:
+        self._restored_command, self.stopped_by_criu = command, True
+        self._escort = {self.leader, *procfs.children(self.leader)}
 
     def reaped(self, pid: int, exit_code: int, usage: resource.struct_rusage) -> None:
         self.roots.remove(pid)
@@ -84,14 +102,24 @@ class ProcessTree:
             # It may have entered its cgroup since it was stopped.
             procfs.signal_each([self.leader], signal.SIGCONT)
         # Children first, so that no parent sees its child stopped.
-        procfs.signal_each(reversed(list(self._loose())), signal.SIGCONT)
+        stopped = self._descendants() if self.stopped_by_criu else self._loose()
+        procfs.signal_each(reversed(list(stopped)), signal.SIGCONT)
+        self.stopped_by_criu = False
+
+    def lower_weight(self) -> None:
+        for pid in (members := self.members()):
+            # Outside a cgroup, the kernel may share the cores by session first.
+            cgroup.try_write(f"/proc/{pid}/autogroup", _NICEST)
+        for thread in procfs.live_threads(members):
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, int(thread), _NICEST)
 
     def warn(self, number: int) -> None:
         procfs.signal_each(self.members(), number)
 
-    def terminate(self) -> None:
+    def terminate(self, number: int) -> None:
         self._prompted |= not self.command_is_over
-        self.warn(signal.SIGTERM)
+        self.warn(number)
 
     def kill(self) -> None:
         stopped = self._stop_all()
@@ -148,7 +176,7 @@ class ProcessTree:
         self.peak_bytes = max(self.peak_bytes or 0, size)
 
     def members(self) -> list[int]:
-        return list(self._descendants())
+        return [pid for pid in self._descendants() if pid not in self._escort]
 
     def _loose(self) -> Iterator[int]:
         """Those that only a signal can freeze."""
@@ -182,6 +210,7 @@ class CgroupTree(ProcessTree):
         self.pooled = pooled
         self._cgroup = pooled.cgroup
         self.has_memory_cgroup = "memory" in self._cgroup.controllers
+        self.freezer = self._cgroup.folders[0]
         self._most_cached_bytes = 0
 
     @property
@@ -197,6 +226,12 @@ class CgroupTree(ProcessTree):
     def thaw(self) -> None:
         super().thaw()
         self._cgroup.set_frozen(False)
+
+    def lower_weight(self) -> None:
+        self.pooled.reusable = False
+        with contextlib.suppress(OSError):
+            self._cgroup.weigh(0)
+        super().lower_weight()
 
     def kill(self) -> None:
         self.pooled.reusable = False
@@ -247,7 +282,7 @@ class CgroupTree(ProcessTree):
         self._saw_memory(max(peak - self._most_cached_bytes, held_bytes))
 
     def members(self) -> list[int]:
-        return list({*self._descendants(), *self._cgroup.pids()})
+        return list({*super().members(), *self._cgroup.pids()})
 
     def _loose(self) -> Iterator[int]:
         descendants = list(self._descendants())

@@ -5,6 +5,7 @@ system. Its `status` takes none, and so is asked first whether the process is in
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import re
@@ -15,7 +16,7 @@ from typing import NamedTuple
 
 # RLIMIT_LOCKS. Linux has not enforced it since 2.4, yet every process inherits it, through setsid,
 # a double fork and `env -i` alike. So its value can say which task a process belongs to.
-_MARK_LIMIT = 10
+MARK_LIMIT = 10
 _MARK_LINE = re.compile(rb"^Max file locks +([0-9]+) ", re.MULTILINE)
 _OWN_MEMORY = re.compile(rb"^(?:Pss_Anon|Pss_Shmem|SwapPss): +([0-9]+) kB", re.MULTILINE)
 _PEAK_LINE = re.compile(rb"^VmHWM:\s+([0-9]+) kB", re.MULTILINE)
@@ -23,10 +24,15 @@ _STATUS = re.compile(
     rb"^State:\s+(.).*^PPid:\s+([0-9]+).*^NSsid:\s+([0-9]+).*^Threads:\s+([0-9]+)",
     re.MULTILINE | re.DOTALL,
 )
+_THREAD = re.compile(
+    rb"^State:\s+(.).*^voluntary_ctxt_switches:\s+([0-9]+)\s+nonvoluntary_ctxt_switches:\s+([0-9]+)",
+    re.MULTILINE | re.DOTALL,
+)
 _ANONYMOUS = re.compile(rb"^(?:RssAnon|RssShmem):\s+([0-9]+) kB", re.MULTILINE)
 _PENDING = re.compile(rb"^ShdPnd:\s+([0-9a-f]+)", re.MULTILINE)
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PF_EXITING = 0x4
+_PR_SET_CHILD_SUBREAPER = 36
 _REFUSAL = contextlib.suppress(OSError, ValueError)
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
@@ -35,6 +41,12 @@ class Status(NamedTuple):
     parent: int
     session: int
     zombie: bool
+
+
+class ThreadStatus(NamedTuple):
+    state: str
+    # How often it has left a core.
+    switches: int
 
 
 def read(path: str) -> bytes:
@@ -70,6 +82,16 @@ def status(pid: int) -> Status | None:
         return None
     # A process whose first thread has ended looks dead while its other threads run.
     return Status(int(found[2]), int(found[3]), found[1] in b"ZX" and int(found[4]) <= 1)
+
+
+def session(pid: int) -> int:
+    return found.session if (found := status(pid)) else 0
+
+
+def adopt_orphans() -> None:
+    """Those among this process's descendants become its children. That lasts through an exec."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
 
 
 def runs(process: int | str) -> bool:
@@ -123,6 +145,22 @@ def threads_of(pid: int) -> list[str]:
         return []
 
 
+def live_threads(pids: Iterable[int]) -> dict[str, ThreadStatus]:
+    return {
+        thread: ThreadStatus(found[1].decode(), int(found[2]) + int(found[3]))
+        for pid in pids
+        for thread in threads_of(pid)
+        if (found := _THREAD.search(read(f"/proc/{pid}/task/{thread}/status")))
+        and found[1] not in b"ZX"
+    }
+
+
+def switches(pids: Iterable[int]) -> dict[str, int]:
+    """These stay the same for just as long as no thread of theirs runs."""
+    threads = live_threads(pids).items()
+    return {name: -1 if thread.state == "R" else thread.switches for name, thread in threads}
+
+
 def own_children() -> list[int]:
     if _KERNEL_LISTS_CHILDREN:
         return list(map(int, _read_all(_own_children_file()).split()))
@@ -154,7 +192,7 @@ def descend(roots: Iterable[int]) -> Iterator[int]:
 def set_own_mark(mark: int) -> None:
     # Some sandboxes refuse. Tasks are then known by session and ancestry alone.
     with _REFUSAL:
-        resource.setrlimit(_MARK_LIMIT, (mark, resource.RLIM_INFINITY))
+        resource.setrlimit(MARK_LIMIT, (mark, resource.RLIM_INFINITY))
 
 
 def mark(pid: int) -> int:

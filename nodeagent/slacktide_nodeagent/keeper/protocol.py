@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from signal import SIGTERM
 from typing import Any, get_args
 
 
@@ -84,6 +85,14 @@ class Spawn:
     path_variables: dict[str, list[str]] = field(default_factory=dict)
     # Laid over `env`, which the tasks of a stage share.
     own_env: dict[str, str] = field(default_factory=dict, repr=False)
+    # The folders that move with it, by a name that is the same on every node. Once it has moved,
+    # it sees them at their first paths, and nothing else in the folders above those. A task
+    # that has any may be dumped, so its command adopts its orphans.
+    folders: dict[str, str] = field(default_factory=dict)
+    # The folder of a `Dump` to restore it from, in place of a start. That is read until `Started`.
+    image: str = ""
+    # What counts against its time limit already.
+    earlier_run_seconds: float = 0.0
 
 
 # An agent gives no new tasks to a keeper with a lower one, which would ignore a field of `Spawn`.
@@ -133,10 +142,50 @@ class Update:
 
 @dataclass
 class Stop:
+    """An order to end a task. A later one can only bring the end of its grace forward."""
+
     key: str
     # These come back in `Exited`, unless the task was ending already.
     kind: str
     detail: str = ""
+    signal: int = SIGTERM
+    # None means that of its `Spawn`.
+    grace_seconds: float | None = None
+    # A frozen task gets no grace. With this, one that is only held runs at the lowest CPU weight.
+    despite_hold: bool = False
+    # This comes back in `Exited` if the task's saved state can be trusted: it was dumped and has
+    # not run since, or else this order ended all of it within its grace.
+    receipt: dict[str, Any] | None = None
+
+
+@dataclass
+class Signal:
+    """An order to signal a task, as soon as it runs."""
+
+    key: str
+    signal: int
+    command_only: bool = False
+    # For the processes that are not in the command's session, as the steps of a Slurm job.
+    other_sessions_only: bool = False
+
+
+@dataclass
+class Dump:
+    """An order to save a task's processes in a new folder, which the agent must delete.
+
+    The task then stands still until a `Stop` or a `Resume`, or until the agent goes.
+    """
+
+    key: str
+    image: str
+    timeout_seconds: float = 600.0
+
+
+@dataclass
+class Resume:
+    """An order to give up a task's dump, finished or not, so that the task goes on here."""
+
+    key: str
 
 
 @dataclass
@@ -218,6 +267,20 @@ class Exited:
     successor: str = ""
     # By `time.monotonic`.
     started_at: float | None = None
+    # That of its `Stop`.
+    receipt: dict[str, Any] | None = None
+
+
+@dataclass
+class Dumped:
+    """The answer to a `Dump`, unless the task has exited or been resumed first."""
+
+    key: str
+    image: str
+    # What a node must have in order to restore it.
+    needs: str = ""
+    # Why there is no dump. The task goes on as it was, or exits as evicted if CRIU was cut short.
+    failure: str = ""
 
 
 @dataclass
@@ -250,6 +313,8 @@ class Kept:
     note: dict[str, Any]
     run_seconds: float
     stopping: bool
+    # Its image is still being read, and `Started` has yet to come.
+    restoring: bool = False
 
 
 @dataclass
@@ -266,9 +331,9 @@ class Greeting:
 
 Command = (
     Spawn | Model | SpawnLike | Recall | Isolate | Update | Stop | Warn | Read | Forget | Renew
-    | Quit
+    | Quit | Signal | Dump | Resume
 )  # fmt: skip
-Event = Started | Waiting | Exited | Used | Isolation | LeaseEnded | Kept | Greeting
+Event = Started | Waiting | Exited | Used | Isolation | LeaseEnded | Kept | Greeting | Dumped
 
 _KINDS = {kind.__name__: kind for kind in get_args(Command | Event)}
 _to_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode

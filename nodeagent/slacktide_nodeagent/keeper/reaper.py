@@ -1,6 +1,5 @@
 """The keeper's children, sorted into one tree for each task."""
 
-import ctypes
 import os
 import signal
 import time
@@ -11,7 +10,6 @@ from slacktide_nodeagent.keeper.process_tree import KILLED_CODE, CgroupTree, Pro
 from slacktide_nodeagent.keeper.starter import Starter, Starters
 from slacktide_nodeagent.keeper.vfork import FAILED_CODE
 
-_PR_SET_CHILD_SUBREAPER = 36
 # A mark is the keeper's tag, followed by this many bits that count its tasks.
 _SERIAL_BITS = 32
 # The highest of them is set for a container's runner.
@@ -20,8 +18,7 @@ _RUNNER = 1 << (_SERIAL_BITS - 1)
 
 class Reaper:
     def __init__(self, tag: int, open_files: int) -> None:
-        if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-            raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+        procfs.adopt_orphans()
         self.has_strays = False
         self._tag = tag
         self.starters = Starters(tag << _SERIAL_BITS, open_files)

@@ -150,7 +150,11 @@ class Keeper:
         for task in self._tasks.running.values():
             if not task.helper:
                 task.last_used, task.told_waiting = None, ""
-                self.send(protocol.Kept(task.key, task.note, task.run_seconds, task.stopping))
+                self.send(
+                    protocol.Kept(
+                        task.key, task.note, task.run_seconds, task.stopping, bool(task.restorer)
+                    )
+                )
         for exited in self._tasks.exits.values():
             self.send(exited)
         until, note, fenced = self._lease.until, self._lease.note, self._tasks.fenced
@@ -210,6 +214,12 @@ class Keeper:
                 self._tasks.stop(command)
             case protocol.Warn():
                 self._tasks.warn(command)
+            case protocol.Signal():
+                self._tasks.signal(command)
+            case protocol.Dump():
+                self._tasks.dump(command)
+            case protocol.Resume(key):
+                self._tasks.resume(key)
             case protocol.Read():
                 self._tasks.note_read(command)
             case protocol.Isolate(cgroups):

@@ -4,18 +4,18 @@ It opens all that the user named with that user's rights. Any such step may bloc
 of this runs in the keeper itself, and each path is announced before it is touched.
 """
 
-import contextlib
 import errno
 import itertools
 import os
 import resource
 import stat
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from slacktide_nodeagent.keeper import cgroup, procfs
 from slacktide_nodeagent.keeper.protocol import Spawn
+from slacktide_nodeagent.keeper.rights import rights_of
 from slacktide_nodeagent.keeper.variables import with_usable_paths
 from slacktide_nodeagent.keeper.vfork import ExecArguments, ExecEncoder
 
@@ -73,8 +73,11 @@ class Steps:
                 os.fchown(descriptor, order.uid, -1)
             _move(descriptor, number)
         os.umask(order.umask)
+        if order.folders:
+            # CRIU saves one tree of processes.
+            procfs.adopt_orphans()
         if order.container:
-            with _rights_of(order):
+            with rights_of(order):
                 env = self._enter(order)
                 self._open_outputs(order)
             # The runner has more rights than the owner of the task's folder.
@@ -184,22 +187,6 @@ def _become(order: Spawn) -> None:
         os.setgroups(order.groups)
         os.setgid(order.gid)
         os.setuid(order.uid)
-
-
-@contextlib.contextmanager
-def _rights_of(order: Spawn) -> Iterator[None]:
-    if order.uid is None:
-        yield
-        return
-    assert order.gid is not None
-    uid, gid, groups = os.geteuid(), os.getegid(), os.getgroups()
-    os.setgroups(order.groups)
-    os.setegid(order.gid)
-    os.seteuid(order.uid)
-    yield
-    os.seteuid(uid)
-    os.setegid(gid)
-    os.setgroups(groups)
 
 
 def _interpreter_of(program: str) -> str:

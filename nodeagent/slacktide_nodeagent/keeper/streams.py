@@ -5,7 +5,12 @@ import socket
 
 from slacktide_nodeagent.keeper import container
 from slacktide_nodeagent.keeper.capture import Capture
+from slacktide_nodeagent.keeper.checkpoint.orders import order_line
+from slacktide_nodeagent.keeper.helper_line import HelperLine
 from slacktide_nodeagent.keeper.protocol import Spawn, socket_address
+
+_LEAST_RESTORE_SECONDS = 300.0
+_SLOWEST_BYTES_PER_SECOND = 20 * 2**20
 
 
 class TaskStreams:
@@ -14,16 +19,21 @@ class TaskStreams:
         self.stderr: Capture | None = None
         # The socket to the task, if that is a container's runner.
         self.runner: socket.socket | None = None
+        # The line to the helper that restores the task.
+        self.restorer: HelperLine | None = None
         # The task's ends, by the numbers that it has them under.
         self.given: dict[int, int] = {}
 
-    def open(self, order: Spawn) -> None:
+    def open(self, order: Spawn, entrances: list[str]) -> None:
         if order.channel:
             self.given[0] = _open_channel(order)
             self.given[1] = os.dup(self.given[0])
         elif order.container:
             self.runner, its_end = container.open_channel(order.container)
             self.given[0] = its_end.detach()
+        elif order.image:
+            self.restorer = _open_restorer(order, entrances)
+            self.given[0] = self.restorer.its_end
         # Even for a stream that goes to a file, whose path may lead back here, as /dev/stdout does.
         if not order.channel:
             self.stdout = self._capture(order, 1, ".out")
@@ -34,7 +44,7 @@ class TaskStreams:
             os.close(self.given.popitem()[1])
 
     def close_kept(self) -> None:
-        for end in (self.stdout, self.stderr, self.runner):
+        for end in (self.stdout, self.stderr, self.runner, self.restorer):
             if end:
                 end.close()
 
@@ -53,3 +63,15 @@ def _open_channel(order: Spawn) -> int:
         channel.send(order.key.encode() + b"\n")
         channel.setblocking(True)
         return channel.detach()
+
+
+def _open_restorer(order: Spawn, entrances: list[str]) -> HelperLine:
+    seconds = _LEAST_RESTORE_SECONDS + order.reserved_memory_bytes // _SLOWEST_BYTES_PER_SECOND
+    line = order_line(
+        *(order.uid, order.gid, order.groups),
+        timeout_seconds=seconds,
+        image=order.image,
+        entrances=entrances,
+        folders=order.folders,
+    )
+    return HelperLine(line, seconds)

@@ -3,14 +3,18 @@
 import signal
 import time
 from collections.abc import Callable
+from typing import Any
 
+from slacktide_nodeagent.keeper import procfs
 from slacktide_nodeagent.keeper.container import Runner
+from slacktide_nodeagent.keeper.dumping import TaskDump
 from slacktide_nodeagent.keeper.leftovers import LeftoverWait
 from slacktide_nodeagent.keeper.memory import Footprint
 from slacktide_nodeagent.keeper.process_tree import KILLED_CODE, ProcessTree
 from slacktide_nodeagent.keeper.protocol import (
     PASSED_ITS_LIMIT,
     Exited,
+    Signal,
     Spawn,
     Used,
     Warn,
@@ -57,6 +61,12 @@ class KeptTask:
         self.processes = self.runner or tree
         # Whether the agent wants it frozen. The end of the lease freezes it too.
         self.held = False
+        # It is to have its grace even if it is held.
+        self.runs_despite_hold = False
+        # It has one until it has been restored, and meanwhile only that helper may touch it.
+        self.restorer = streams.restorer
+        self.dump: TaskDump | None = None
+        self.receipt: dict[str, Any] | None = None
         self.last_used: Used | None = None
         self.tree = tree
         self._earlier_run_seconds = 0.0
@@ -66,6 +76,8 @@ class KeptTask:
         self._cause: tuple[str, str] | None = None
         self._kill_at: float | None = None
         self._grace_left = 0.0
+        self._stop_signal: int = signal.SIGTERM
+        self._unsent_signals: list[Signal] = []
         self._warning: Warn | None = None
         self._warned_in_time = False
         self._leftover_wait: LeftoverWait | None = None
@@ -84,7 +96,7 @@ class KeptTask:
 
     @property
     def run_seconds(self) -> float:
-        since = self._running_since
+        since = None if self.restorer else self._running_since
         return self._earlier_run_seconds + (0.0 if since is None else time.monotonic() - since)
 
     @property
@@ -92,6 +104,7 @@ class KeptTask:
         limits = self.order.time_limit_seconds, self.order.memory_limit_bytes
         due = self.starting or self.stopping or self._freeze_again or self._warning is not None
         watched = limits != (None, None) or self._leftover_wait is not None
+        due = due or bool(self.dump and self.dump.under_way)
         return due or (watched and not self.frozen)
 
     @property
@@ -103,12 +116,15 @@ class KeptTask:
     def begin(self) -> None:
         """The command runs, so what was ordered meanwhile is done to it."""
         self.starting = False
+        if self.restorer:
+            self._release(self.restorer.answer or {})
         if self._warning:
             self.processes.warn(self._warning.signal)
         if self.stopping:
             self._end(self._grace_left)
         elif self.frozen:
             self.processes.freeze()
+        self._send_signals()
 
     def set_frozen(self, frozen: bool) -> None:
         if frozen == self.frozen:
@@ -118,17 +134,34 @@ class KeptTask:
         self._freeze_again = frozen
         if self.stopping:
             self._kill()
+        elif self.restorer:
+            return
         elif frozen:
             self.processes.freeze()
         else:
             self.processes.thaw()
+            self._send_signals()
 
-    def stop(self, kind: str, detail: str = "", *, at_once: bool = False) -> None:
-        if not self.stopping:
-            self._cause = kind, detail
-            self._end(0.0 if at_once else self.order.grace_seconds)
-        elif at_once:
+    def stop(
+        self,
+        kind: str,
+        detail: str = "",
+        grace_seconds: float | None = None,
+        number: int = signal.SIGTERM,
+    ) -> None:
+        grace_seconds = self.order.grace_seconds if grace_seconds is None else grace_seconds
+        if self._kill_at is None:
+            self._cause, self._stop_signal = (kind, detail), number
+            self._end(grace_seconds)
+        elif grace_seconds:
+            self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds)
+        else:
             self._end(0.0)
+
+    def send_signal(self, order: Signal) -> None:
+        if order not in self._unsent_signals:
+            self._unsent_signals.append(order)
+        self._send_signals()
 
     def warn(self, warning: Warn) -> None:
         if self._warning is None:
@@ -143,18 +176,23 @@ class KeptTask:
         if self._kill_at is not None:
             if time.monotonic() >= self._kill_at:
                 self._kill()
+        elif line := self.restorer or (self.dump and self.dump.under_way and self.dump.line):
+            line.check()
         elif self._warning and (self.frozen or lease_clock() >= self._warning.stop_at):
             self.stop("evicted", self._warning.detail)
         elif self.frozen:
             # One of its threads may have been forking as the signal arrived.
             self.processes.freeze()
             self._freeze_again = False
-        elif time_limit is not None and self.run_seconds >= time_limit:
+        elif (
+            time_limit is not None
+            and self.run_seconds + self.order.earlier_run_seconds >= time_limit
+        ):
             detail = f"it reached its time limit of {time_limit:,g} s"
             waiting = self.told_waiting and f" while it waited for {self.told_waiting}"
             self.stop("time_limit", detail + waiting)
         elif not self.starting and (detail := self._memory_excess()):
-            self.stop("out_of_memory", detail, at_once=True)
+            self.stop("out_of_memory", detail, grace_seconds=0)
         else:
             self.end_leftovers()
 
@@ -163,7 +201,7 @@ class KeptTask:
         self.processes.measure()
         if self.tree.starved and not self.stopping:
             # The rest would go on without the process that was killed, and might even succeed.
-            self.stop(*self._starvation(), at_once=True)
+            self.stop(*self._starvation(), grace_seconds=0)
         if self.processes.cpu_seconds is None:
             return None
         used = Used(self.key, self.processes.cpu_seconds, self.processes.peak_bytes or 0)
@@ -177,6 +215,9 @@ class KeptTask:
         """Once the command has exited, and what it left has had its time."""
         if self.tree.exit_code is None or self.runner or self.stopping:
             return
+        if self.restorer:
+            self._end(0.0)
+            return
         self._leftover_wait = self._leftover_wait or LeftoverWait(self.captures, self.run_seconds)
         # The kernel may have killed it for want of memory, which the rest then must give up too.
         killed = self.tree.exit_code == KILLED_CODE
@@ -184,6 +225,15 @@ class KeptTask:
             self._end(min(self.order.grace_seconds, _LEFTOVER_GRACE_SECONDS))
 
     def result(self, node_killed_lately: Callable[[], bool]) -> Exited:
+        """Call this once, when nothing is left of it."""
+        if self.dump:
+            self.dump.end_helper()
+            self.dump.line.close()
+        if self.restorer:
+            answer = self.restorer.answer or self.restorer.read() or {}
+            self.restorer.close()
+            failure = answer.get("failure", "it was killed as it was restored")
+            return Exited(self.key, *self._cause or ("cannot_restore", failure))
         exited = Exited(self.key, "exited", "", self.tree.exit_code, True, self.run_seconds)
         if self.runner:
             verdict = self.runner.verdict()
@@ -202,9 +252,10 @@ class KeptTask:
                 and node_killed_lately()
             ):
                 exited.kind, exited.detail = self._starvation()
-        if failure := self.tree.failure:
-            return Exited(self.key, failure.kind, failure.detail, failure.exit_code)
+        if refusal := self.tree.failure:
+            return Exited(self.key, refusal.kind, refusal.detail, refusal.exit_code)
         exited.started_at = self.since
+        exited.receipt = self.receipt if (exited.kind, exited.detail) == self._cause else None
         exited.cpu_seconds = self.processes.cpu_seconds
         exited.peak_memory_bytes = self.processes.peak_bytes
         if self._warning and self._warned_in_time and exited.kind == "exited" and exited.exit_code:
@@ -214,6 +265,30 @@ class KeptTask:
         if err := self.streams[1]:
             exited.stderr_bytes, exited.stderr_tail = err.size, err.tail.decode("latin-1")
         return exited
+
+    def _release(self, answer: dict[str, Any]) -> None:
+        self.restorer, self.order.folders = None, answer["folders"]
+        self.since = time.monotonic()
+        if not self.frozen:
+            self._running_since = self.since
+            self.tree.thaw()
+
+    def _send_signals(self) -> None:
+        """They wait while it is frozen, since a SIGCONT would thaw it."""
+        while self._unsent_signals and not (self.starting or self.frozen):
+            order = self._unsent_signals.pop(0)
+            if self.runner:
+                self.runner.warn(order.signal)
+            else:
+                procfs.signal_each(self._addressees(order), order.signal)
+
+    def _addressees(self, order: Signal) -> list[int]:
+        members, command = self.tree.members(), self.tree.command
+        if order.command_only:
+            return [pid for pid in members if pid == command]
+        if order.other_sessions_only:
+            return [pid for pid in members if procfs.session(pid) != command]
+        return members
 
     def _death_at_start(self) -> tuple[str, str]:
         if (limit := self.order.memory_limit_bytes) is not None and limit < _LEAST_TO_START_BYTES:
@@ -239,7 +314,7 @@ class KeptTask:
         return _exceeded(limit) if limit is not None and self.tree.exceeds(limit) else ""
 
     def _end(self, grace_seconds: float) -> None:
-        if self.frozen or not grace_seconds:
+        if self.frozen or self.restorer or not grace_seconds:
             self._kill_at = time.monotonic()
             self._kill()
         elif self.starting:
@@ -247,10 +322,15 @@ class KeptTask:
             self._grace_left = grace_seconds
         else:
             self._kill_at = time.monotonic() + grace_seconds
-            self.processes.terminate()
+            self.processes.terminate(self._stop_signal)
 
     def _kill(self) -> None:
         self._grace_left = 0.0
+        if self.dump:
+            self.dump.end_helper()
+        else:
+            # It may have been half way through saving itself.
+            self.receipt = None
         (self.tree if self.starting else self.processes).kill()
 
 

@@ -8,6 +8,7 @@ from typing import Protocol
 from slacktide_nodeagent.keeper import procfs, protocol
 from slacktide_nodeagent.keeper.container import KILL_WAIT_SECONDS
 from slacktide_nodeagent.keeper.convoys import WaitingFollowers
+from slacktide_nodeagent.keeper.dumper import Dumper
 from slacktide_nodeagent.keeper.isolation import Isolator
 from slacktide_nodeagent.keeper.listener import PipeListener
 from slacktide_nodeagent.keeper.poller import Poller
@@ -52,7 +53,9 @@ class Tasks:
         self._reaper = reaper
         self._isolator = isolator
         self._listener = PipeListener(poller)
+        self._poller = poller
         self._shell = shell
+        self._dumper = Dumper(poller, reaper.apart, shell.send, self._apply_holds)
         self._followers = WaitingFollowers()
         self._unheard: set[KeptTask] = set()
         self._signalled: deque[tuple[float, protocol.Exited]] = deque()
@@ -83,8 +86,25 @@ class Tasks:
             self._apply_holds(task)
 
     def stop(self, stop: protocol.Stop) -> None:
-        if task := self._still_running(stop.key):
-            task.stop(stop.kind, stop.detail)
+        if not (task := self._still_running(stop.key)):
+            return
+        if not task.stopping:
+            task.receipt = stop.receipt if not task.dump or task.dump.is_good else None
+            task.runs_despite_hold = stop.despite_hold
+            self._apply_holds(task)
+        task.stop(stop.kind, stop.detail, stop.grace_seconds, stop.signal)
+
+    def signal(self, order: protocol.Signal) -> None:
+        if task := self.running.get(order.key):
+            task.send_signal(order)
+
+    def dump(self, order: protocol.Dump) -> None:
+        if task := self._still_running(order.key):
+            self._dumper.begin(task, order)
+
+    def resume(self, key: str) -> None:
+        if task := self.running.get(key):
+            self._dumper.drop(task)
 
     def warn(self, warning: protocol.Warn) -> None:
         if task := self._still_running(warning.key):
@@ -107,7 +127,10 @@ class Tasks:
         self._signalled.clear()
         for task in self.running.values():
             if task.helper:
-                task.stop("stopped", at_once=True)
+                task.stop("stopped", grace_seconds=0)
+            elif task.dump:
+                # Only the agent that ordered it knows how far its image has come.
+                self._dumper.drop(task)
 
     def reap(self) -> None:
         for key, ended in self._reaper.reap():
@@ -115,9 +138,8 @@ class Tasks:
             if ended:
                 self._finish(task)
                 continue
-            if task.starting and not task.tree.starter:
-                task.begin()
-                self._tell_of_start(task, "")
+            if task.starting:
+                self._begin_if_ready(task)
             task.end_leftovers()
 
     def check(self) -> None:
@@ -154,7 +176,7 @@ class Tasks:
 
     def kill_all(self) -> None:
         for task in self.running.values():
-            task.stop("evicted", at_once=True)
+            task.stop("evicted", grace_seconds=0)
         # A runner that was killed would leave its container behind.
         runners = [task.runner for task in self.running.values() if task.runner]
         deadline = time.monotonic() + KILL_WAIT_SECONDS
@@ -182,7 +204,23 @@ class Tasks:
                 task.oom_score_adj = value
                 task.tree.set_oom_score_adj(value)
 
+    def _begin_if_ready(self, task: KeptTask) -> None:
+        if task.restorer:
+            answer = task.restorer.answer or {}
+            if failure := answer.get("failure"):
+                task.stop("cannot_restore", failure)
+            self._shell.check_lease()
+            if not answer or task.stopping or task.tree.starter or task.tree.exit_code is not None:
+                return
+            task.tree.take_restored(answer["pid"])
+            self._isolator.rank_restored(task)
+        if not task.tree.starter:
+            task.begin()
+            self._tell_of_start(task, "")
+
     def _tell_of_start(self, task: KeptTask, waiting_for: str) -> None:
+        if task.restorer:
+            return
         if not task.told_started:
             task.told_started = True
             self._shell.send(protocol.Started(task.key), _START_NEWS_SECONDS)
@@ -199,6 +237,8 @@ class Tasks:
             exited = protocol.Exited(order.key, failure.kind, failure.detail, failure.exit_code)
             self._announce(exited, keep=not order.channel)
             return
+        if task.restorer:
+            task.restorer.listen(self._poller, lambda: self._begin_if_ready(task))
         self._unheard.add(task)
         if not quiet:
             self.listen()
@@ -233,4 +273,7 @@ class Tasks:
         self._shell.send(exited, _CONVOY_NEWS_SECONDS if exited.successor else 0.0)
 
     def _apply_holds(self, task: KeptTask) -> None:
-        task.set_frozen(task.held or (self.fenced and not task.helper))
+        if task.held and task.runs_despite_hold:
+            task.tree.lower_weight()
+        held = task.held and not task.runs_despite_hold
+        task.set_frozen(held or task.dump is not None or (self.fenced and not task.helper))

@@ -1,0 +1,1 @@
+"""These helper programs save one task with CRIU and restore it."""
