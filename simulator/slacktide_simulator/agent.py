@@ -1,6 +1,6 @@
 """A simulated agent is the node's real core on a machine that follows a trace.
 
-Its keeper obeys at once, and its tasks only take time.
+Its keeper obeys at once. Its tasks, their saves and their restores only take time.
 """
 
 import bisect
@@ -9,14 +9,37 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from slacktide._formats.units import MAX_BYTES
-from slacktide._protocol.messages import Capacity, Ending, EndKind, Hello, Launch, Welcome
-from slacktide_nodeagent.core.instructions import Start, StopAttempt, UpdateHolding
+from slacktide._protocol.messages import (
+    AttemptUsage,
+    Capacity,
+    Ending,
+    EndKind,
+    EvictionNotice,
+    Hello,
+    Launch,
+    SavedState,
+    Welcome,
+)
+from slacktide_nodeagent.core.instructions import (
+    Eviction,
+    Fetch,
+    Instruction,
+    Release,
+    Save,
+    Start,
+    StopAttempt,
+    UpdateHolding,
+)
 from slacktide_nodeagent.core.node import Inheritance, NodeCore
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.instructions import AddressedOrders
 from slacktide_simulator.clock import Turn, VirtualClock
 from slacktide_simulator.outcome import Forecast, SimulationResult
 from slacktide_simulator.traces import Step
+
+_TAKEN_BACK = "eviction notice"
+# A move takes the same time however many there are, so the core must not hold saves back for size.
+_WEIGHTLESS = AttemptUsage(peak_memory_bytes=1)
 
 
 @dataclass(slots=True)
@@ -27,6 +50,8 @@ class World:
     clock: VirtualClock
     outcome: SimulationResult
     true_duration: Callable[[Launch], float]
+    move_seconds: float
+    notice_seconds: float
     # Of the attempts that have neither finished nor been hit.
     chances: dict[int, float] = field(default_factory=dict)
     millicores: int = 0
@@ -49,6 +74,16 @@ class _Process:
     ends_at: float | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class _Transfer:
+    """A transfer is a save or a restore that is under way."""
+
+    millicores: int
+    since: float
+    # None for a restore.
+    save: Save | None
+
+
 class SimulatedAgent:
     def __init__(
         self,
@@ -60,11 +95,14 @@ class SimulatedAgent:
         """Joins now. `on_resize` is told the millicores that the node had before."""
         self.name = name
         self.steps = steps
-        self.processes: dict[int, _Process] = {}
+        self._processes: dict[int, _Process] = {}
+        self._transfers: dict[int, _Transfer] = {}
+        # Of the attempts that may be saved, which can outlast their processes.
+        self._widths: dict[int, int] = {}
         self._world = world
         self._on_resize = on_resize
         self._position = self._position_now()
-        self._node = node = NodeCore({})
+        self._node = node = NodeCore({}, save_timeout=math.inf)
         now, capacity = world.clock.now, self._capacity()
         node.resize(capacity.millicores, capacity.memory_bytes, now)
         node.adopt(Inheritance(keeper_id=name, max_processes=2**62), now)
@@ -72,10 +110,19 @@ class SimulatedAgent:
         self._connection = world.cluster.members.join(hello, now)
         world.millicores += self.millicores
         self._await_next_step()
+        self._await_notice()
 
     @property
     def millicores(self) -> int:
         return self.steps[self._position].millicores
+
+    @property
+    def tasks(self) -> int:
+        return self._node.live
+
+    @property
+    def _is_gone(self) -> bool:
+        return self._node.leaving or self.steps[self._position].memory_bytes == 0
 
     def obey(self, orders: AddressedOrders) -> None:
         now = self._world.clock.now
@@ -88,36 +135,97 @@ class SimulatedAgent:
 
     def leave(self) -> None:
         self._node.leave()
+        self._lose_saves()
         self._settle()
         self._world.millicores -= self.millicores
 
-    def _settle(self, capacity: Capacity | None = None) -> None:
-        """Do as the core says, and report. With a new `capacity`, whatever it says is a hit."""
+    def _settle(self, capacity: Capacity | None = None, *, is_hit: bool = False) -> None:
+        """Do as the core says, and report. If the node `is_hit`, so is each task that it names."""
         world, node, now = self._world, self._node, self._world.clock.now
-        # Of what happens here, only an ending can lead to further instructions.
-        has_ended = True
-        while has_ended:
-            has_ended = False
+        answered = True
+        while answered:
+            answered = False
             for instruction in node.settle(now):
-                if capacity and isinstance(instruction, UpdateHolding | StopAttempt):
+                if is_hit and isinstance(instruction, UpdateHolding | StopAttempt):
                     world.score(instruction.attempt, spared=False)
-                match instruction:
-                    case Start(launch, holding):
-                        duration = world.true_duration(launch)
-                        process = _Process(launch.attempt, holding.millicores, duration, now)
-                        self.processes[launch.attempt] = process
-                        self._run(process)
-                        node.started(launch.attempt, now)
-                    case UpdateHolding(attempt, holding):
-                        (self._halt if holding.holds else self._run)(self.processes[attempt])
-                    case StopAttempt(attempt, kind):
-                        self._end(self.processes[attempt], Ending(kind))
-                        has_ended = True
-        is_due = bool(capacity or node.leaving)
+                answered |= self._carry_out(instruction)
+        is_due = is_hit or node.leaving
         while is_due or node.has_news:
             report = node.report(now)
             report.capacity, is_due = capacity, False
+            if notice := node.notice:
+                report.eviction = EvictionNotice(notice.reason, notice.stop_at - now)
             world.cluster.members.report(self.name, self._connection, report, now)
+
+    def _carry_out(self, instruction: Instruction) -> bool:
+        """Returns whether the core got an answer that may lead to further instructions."""
+        match instruction:
+            case Start(launch):
+                self._start(launch)
+            case UpdateHolding(attempt, holding) if attempt in self._processes:
+                (self._halt if holding.frozen else self._run)(self._processes[attempt])
+            case StopAttempt(attempt, kind):
+                self._end(self._processes[attempt], Ending(kind))
+                return True
+            case Release(attempt):
+                self._widths.pop(attempt, None)
+                self._end_transfer(attempt)
+            case Fetch(launch):
+                # The forecast was for a whole task.
+                self._world.chances.pop(launch.attempt, None)
+                self._begin_transfer(launch.attempt, launch.template.millicores, None)
+            case Save(attempt):
+                if process := self._processes.get(attempt):
+                    self._count_suspension(process)
+                self._begin_transfer(attempt, self._widths[attempt], instruction)
+                if self._is_gone:
+                    self._lose_saves()
+                    return True
+        return False
+
+    def _start(self, launch: Launch) -> None:
+        attempt, millicores, now = launch.attempt, launch.template.millicores, self._world.clock.now
+        duration = max(self._world.true_duration(launch) - launch.earlier_run_seconds, 0.0)
+        process = self._processes[attempt] = _Process(attempt, millicores, duration, now)
+        self._run(process)
+        self._node.started(attempt, now)
+        if launch.stage.checkpoint:
+            self._widths[attempt] = millicores
+            self._node.measured(attempt, _WEIGHTLESS, now)
+
+    def _begin_transfer(self, attempt: int, millicores: int, save: Save | None) -> None:
+        clock = self._world.clock
+        transfer = self._transfers[attempt] = _Transfer(millicores, clock.now, save)
+        ends_at = clock.now + self._world.move_seconds / 2
+        clock.at(ends_at, Turn.ENDING, lambda: self._finish_transfer(attempt, transfer))
+
+    def _finish_transfer(self, attempt: int, transfer: _Transfer) -> None:
+        if self._transfers.get(attempt) is not transfer:
+            return
+        now = self._world.clock.now
+        self._end_transfer(attempt)
+        if save := transfer.save:
+            key, seconds = f"checkpoint-{attempt}", now - transfer.since
+            self._node.saved(attempt, SavedState(key, 1, seconds, save.run_seconds), now)
+        else:
+            self._node.inputs_ready(attempt)
+        self._settle()
+
+    def _end_transfer(self, attempt: int) -> None:
+        if transfer := self._transfers.pop(attempt, None):
+            now = self._world.clock.now
+            self._world.outcome.wasted_core_seconds += (
+                (now - transfer.since) * transfer.millicores / 1000
+            )
+            if process := self._processes.get(attempt):
+                # Being saved does not count as being left frozen.
+                process.since = now
+
+    def _lose_saves(self) -> None:
+        for attempt, transfer in list(self._transfers.items()):
+            if transfer.save:
+                self._end_transfer(attempt)
+                self._node.save_failed(attempt, "its node was gone", self._world.clock.now)
 
     def _run(self, process: _Process) -> None:
         world, now = self._world, self._world.clock.now
@@ -149,7 +257,7 @@ class SimulatedAgent:
         self._halt(process)
         self._count_suspension(process)
         self._world.chances.pop(process.attempt, None)
-        del self.processes[process.attempt]
+        del self._processes[process.attempt]
         self._node.ended(process.attempt, ending, process.run_seconds)
 
     def _position_now(self) -> int:
@@ -162,16 +270,36 @@ class SimulatedAgent:
     def _resize(self) -> None:
         if self._node.leaving:
             return
-        before = self.millicores
+        before, was_gone = self.millicores, self._is_gone
         self._position += 1
         self._world.millicores += self.millicores - before
         self._world.outcome.shrinks += self.millicores < before
         capacity = self._capacity()
         self._node.resize(capacity.millicores, capacity.memory_bytes, self._world.clock.now)
-        self._settle(capacity)
+        if self._is_gone:
+            self._lose_saves()
+            self._node.expect(None)
+        elif was_gone:
+            self._await_notice()
+        self._settle(capacity, is_hit=True)
         if self._on_resize:
             self._on_resize(self, before)
         self._await_next_step()
+
+    def _await_notice(self) -> None:
+        """A node whose memory falls to 0 is taken back, and may hear of that before."""
+        clock, notice = self._world.clock, self._world.notice_seconds
+        if not notice or self._is_gone:
+            return
+        later = (self.steps[place] for place in range(self._position + 1, len(self.steps)))
+        if end := next((step for step in later if step.memory_bytes == 0), None):
+            when = max(end.time - notice, clock.now)
+            clock.at(when, Turn.CAPACITY, lambda: self._take_notice(end.time))
+
+    def _take_notice(self, gone_at: float) -> None:
+        if not self._is_gone:
+            self._node.expect(Eviction(_TAKEN_BACK, gone_at))
+            self._settle(is_hit=True)
 
     def _capacity(self) -> Capacity:
         _, millicores, memory_bytes = self.steps[self._position]

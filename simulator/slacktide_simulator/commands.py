@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from slacktide._cli.output import json_option
-from slacktide.spec import OnShrink
+from slacktide.spec import Checkpoint, OnShrink
 from slacktide_acquirer.policy import Rule
 from slacktide_scheduler.settings import Order, PlacementName
 from slacktide_simulator.scenario import ORACLE
@@ -38,6 +38,21 @@ _OPTIONS = (
         help="Where it goes. The oracle knows the future's capacity.",
     ),
     click.option("--on-shrink", type=_choice(*OnShrink), help="What a task that is hit does."),
+    click.option(
+        "--checkpoint",
+        type=_choice(*Checkpoint),
+        help="How tasks move, where the workload does not say.",
+    ),
+    click.option(
+        "--move-time",
+        metavar="TIME",
+        help="What a move takes, half to save and half to restore. Default: 2m.",
+    ),
+    click.option(
+        "--notice",
+        metavar="TIME",
+        help="The warning that a node gets before its memory falls to 0. Default: none.",
+    ),
     click.option(
         "--pool",
         type=click.IntRange(1, MAX_NODES),
@@ -77,6 +92,7 @@ def simulate(**options: Any) -> None:
       slacktide simulate --capacity capacity.csv --workload jobs.csv --placement blind --json
       slacktide simulate --workload cluster.swf.gz --config slacktide.toml
       slacktide simulate --capacity market.csv --pool 32 --acquirer recent
+      slacktide simulate --capacity spot.csv --checkpoint process --move-time 2m --notice 2m
     """
     from slacktide_simulator.study import StudyRequest, run_one
 

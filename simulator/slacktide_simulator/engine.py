@@ -11,7 +11,7 @@ from slacktide._formats.text import printable
 from slacktide._formats.units import counted, format_cores, format_duration
 from slacktide._protocol.messages import Launch
 from slacktide.errors import InvalidInput, Refused, SlacktideError
-from slacktide.spec import JobSpec, JobState, StageSpec
+from slacktide.spec import Checkpoint, JobSpec, JobState, StageSpec
 from slacktide_jobmanager.records import JobRecord
 from slacktide_rm.core.cluster import Cluster
 from slacktide_scheduler.decisions import Grant
@@ -41,6 +41,7 @@ class Simulation:
         capacity, jobs = scenario.capacity, scenario.workload.jobs
         self._on_job_end = on_job_end
         self._first_arrival = jobs[0].submit
+        self._checkpoint = scenario.checkpoint
         self._left = len(jobs)
         self._agents: dict[str, SimulatedAgent] = {}
         # By the RM's id: the jobs under way, and the true durations of their stages' tasks.
@@ -57,7 +58,14 @@ class Simulation:
             convoys=False,
             placement=self._oracle() if scenario.oracle else None,
         )
-        self._world = World(self.cluster, clock, self._outcome, self._true_duration)
+        self._world = World(
+            self.cluster,
+            clock,
+            self._outcome,
+            self._true_duration,
+            scenario.move_seconds,
+            scenario.notice_seconds,
+        )
         self._market = None
         if scenario.pool:
             self._market = Market(self._world, self._agents, capacity, scenario.pool, scenario.seed)
@@ -118,7 +126,8 @@ class Simulation:
             queue = None
         try:
             submitter = Submitter(job.user, admin=True)
-            manager = self.cluster.jobs.submit(spec_of(job, queue), submitter, self._clock.now)
+            spec = spec_of(job, queue, self._checkpoint)
+            manager = self.cluster.jobs.submit(spec, submitter, self._clock.now)
         except SlacktideError as error:
             self._note("could not be submitted, and so no figure counts them", job, f": {error}")
             self._count_end()
@@ -134,6 +143,8 @@ class Simulation:
             outcome.useful_core_seconds += record.useful_core_seconds
             outcome.wasted_core_seconds += record.wasted_core_seconds
             outcome.requeues += record.requeues
+            outcome.moves += record.moves
+            outcome.moved_core_seconds += record.moved_core_seconds
         else:
             self._note("passed a queue's time limit, and so no figure counts them", job)
         self._count_end()
@@ -177,7 +188,7 @@ class Simulation:
         )
 
 
-def spec_of(job: TraceJob, queue: str | None) -> JobSpec:
+def spec_of(job: TraceJob, queue: str | None, checkpoint: Checkpoint | None = None) -> JobSpec:
     stages = [
         StageSpec(
             # The RM learns run times by command, and a trace does not say which are the same.
@@ -188,6 +199,7 @@ def spec_of(job: TraceJob, queue: str | None) -> JobSpec:
             estimate_seconds=stage.estimate_seconds,
             array=f"1-{len(stage.durations)}",
             after=stage.after,
+            checkpoint=stage.checkpoint or checkpoint,
         )
         for stage in job.stages
     ]

@@ -39,7 +39,7 @@ class Market:
         world.clock.at(capacity.start, Turn.ARRIVAL, self._review)
 
     def release_drained(self) -> None:
-        if not all(agent.processes for agent in self._draining.values()):
+        if not all(agent.tasks for agent in self._draining.values()):
             self._follow_plan()
 
     def figures(self) -> PoolFigures:
@@ -78,7 +78,7 @@ class Market:
         return {
             name: Sighting(
                 millicores=agent.millicores,
-                tasks=len(agent.processes),
+                tasks=agent.tasks,
                 draining=name in self._draining,
             )
             for name, agent in self._agents.items()

@@ -73,6 +73,8 @@ class SimulationResult:
     shrinks: int = 0
     suspensions: int = 0
     requeues: int = 0
+    moves: int = 0
+    moved_core_seconds: float = 0.0
     usage: CoreTimeline = field(default_factory=CoreTimeline)
     forecasts: list[Forecast] = field(default_factory=list)
     pool: PoolFigures | None = None
@@ -109,6 +111,8 @@ class SimulationResult:
             "shrinks": self.shrinks,
             "suspensions": self.suspensions,
             "requeues": self.requeues,
+            "moves": self.moves,
+            "moved_core_seconds": self.moved_core_seconds,
             "calibration_error": calibration and calibration.error,
             "brier": calibration and calibration.brier,
             "constant_brier": calibration and calibration.constant_brier,

@@ -3,12 +3,13 @@
 import dataclasses
 from dataclasses import dataclass
 
-from slacktide.spec import OnShrink
+from slacktide.spec import Checkpoint, OnShrink
 from slacktide_acquirer.policy import PoolSettings, Rule
 from slacktide_scheduler.settings import Order, PlacementName, Policy
 from slacktide_simulator.traces import CapacityTrace, Workload
 
 ORACLE = "oracle"
+DEFAULT_MOVE_SECONDS = 120.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,12 @@ class Scenario:
     # With a pool, the capacity is a market from which its nodes are drawn.
     pool: PoolSettings | None = None
     seed: int = 1
+    # For the stages that do not say. None follows their queues.
+    checkpoint: Checkpoint | None = None
+    # Half is for the save, and half for the restore.
+    move_seconds: float = DEFAULT_MOVE_SECONDS
+    # How long before it is taken back a node hears of that.
+    notice_seconds: float = 0.0
 
     def choose(
         self,
@@ -29,6 +36,7 @@ class Scenario:
         placement: str | None = None,
         on_shrink: str | None = None,
         acquirer: str | None = None,
+        checkpoint: str | None = None,
     ) -> "Scenario":
         """The same but for the settings given, spelled as in flags."""
         policy, pool = self.policy, self.pool
@@ -41,7 +49,8 @@ class Scenario:
         if acquirer and pool:
             pool = dataclasses.replace(pool, rule=Rule(acquirer))
         oracle = placement == ORACLE if placement else self.oracle
-        return dataclasses.replace(self, policy=policy, oracle=oracle, pool=pool)
+        saving = Checkpoint(checkpoint) if checkpoint else self.checkpoint
+        return dataclasses.replace(self, policy=policy, oracle=oracle, pool=pool, checkpoint=saving)
 
     @property
     def choices(self) -> dict[str, str]:
@@ -51,6 +60,7 @@ class Scenario:
             "placement": ORACLE if self.oracle else self.policy.placement,
             "on_shrink": OnShrink.RESTART if self.policy.restart_on_shrink else OnShrink.SUSPEND,
             **({"acquirer": self.pool.rule} if self.pool else {}),
+            **({"checkpoint": self.checkpoint} if self.checkpoint else {}),
         }
 
     def alternatives(self, pinned: set[str]) -> list["Scenario"]:

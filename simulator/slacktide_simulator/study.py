@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slacktide._cli.output import print_json, print_table, remark, say, warn
+from slacktide._formats.located import located
 from slacktide._formats.text import printable
-from slacktide._formats.units import counted
+from slacktide._formats.units import counted, parse_duration
 from slacktide.errors import InvalidInput
 from slacktide_rm.config.server import load
 from slacktide_simulator import report
@@ -18,7 +19,7 @@ from slacktide_simulator.parallel import simulate_all
 from slacktide_simulator.progress import progress
 from slacktide_simulator.readers.capacity import read_capacity
 from slacktide_simulator.readers.workload import read_workload
-from slacktide_simulator.scenario import Scenario, pool_of
+from slacktide_simulator.scenario import DEFAULT_MOVE_SECONDS, Scenario, pool_of
 from slacktide_simulator.tables import describe, tables
 
 GENERATED_NODES = 16
@@ -38,13 +39,16 @@ class StudyRequest:
     on_shrink: str | None
     pool: int | None
     acquirer: str | None
+    checkpoint: str | None
+    move_time: str | None
+    notice: str | None
     seed: int
     report: Path | None
     as_json: bool
 
     @property
     def choices(self) -> dict[str, str]:
-        names = ("order", "placement", "on_shrink", "acquirer")
+        names = ("order", "placement", "on_shrink", "acquirer", "checkpoint")
         return {name: value for name in names if (value := getattr(self, name))}
 
 
@@ -71,6 +75,8 @@ def _prepare(request: StudyRequest) -> Scenario:
     if request.acquirer and not request.pool:
         raise InvalidInput("--acquirer keeps a pool: say how large with --pool N")
     _check_report(request)
+    move_seconds = _seconds("--move-time", request.move_time, DEFAULT_MOVE_SECONDS)
+    notice_seconds = _seconds("--notice", request.notice, 0.0)
     policy = load(request.config).policy
     seed, size = request.seed, request.pool
     market_size = size and size * MARKET_NODES_PER_POOL_NODE
@@ -86,13 +92,28 @@ def _prepare(request: StudyRequest) -> Scenario:
         )
     workload = fit(workload or workload_for(capacity, seed, size), capacity)
     pool = pool_of(size) if size else None
-    scenario = Scenario(capacity, workload, policy, pool=pool, seed=seed).choose(**request.choices)
+    scenario = Scenario(
+        capacity,
+        workload,
+        policy,
+        pool=pool,
+        seed=seed,
+        move_seconds=move_seconds,
+        notice_seconds=notice_seconds,
+    ).choose(**request.choices)
+    if notice_seconds and not capacity.takes_nodes_back:
+        warn(["--notice changes nothing, since no node's memory falls to 0 in the capacity file."])
     for kind, path in (("capacity", request.capacity), ("workload", request.workload)):
         if path is None:
             remark(f"No --{kind} was given, so it is generated.")
     for line in (*workload.notes, f"Simulating {describe(scenario)}"):
         remark(line)
     return scenario
+
+
+def _seconds(flag: str, text: str | None, default: float) -> float:
+    with located(flag):
+        return default if text is None else parse_duration(text)
 
 
 def _check_report(request: StudyRequest) -> None:

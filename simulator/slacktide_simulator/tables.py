@@ -13,6 +13,7 @@ def tables(outcomes: Sequence[SimulationResult]) -> list[list[Column[SimulationR
     first = outcomes[0]
     choices = [_choice(name) for name in first.choices]
     ratio = _figure("RATIO", lambda outcome: f"{outcome.mean_jct / first.mean_jct:.2f}")
+    moved = _figure("MOVED", lambda outcome: f"{outcome.moves:,}")
     of_jobs = [
         *choices,
         _figure("MEAN-JCT", lambda outcome: format_duration(outcome.mean_jct)),
@@ -22,6 +23,7 @@ def tables(outcomes: Sequence[SimulationResult]) -> list[list[Column[SimulationR
         _figure("WASTED", lambda outcome: f"{outcome.waste:.1%}"),
         _figure("SUSPENDED", lambda outcome: f"{outcome.suspensions:,}"),
         _figure("REQUEUED", lambda outcome: f"{outcome.requeues:,}"),
+        *([moved] if any(outcome.moves for outcome in outcomes) else []),
     ]
     of_pool = [
         *choices,

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from slacktide.spec import Checkpoint
+
 MAX_TASKS = 2_000_000
 MAX_NODES = 10_000
 
@@ -31,6 +33,10 @@ class CapacityTrace:
     def end(self) -> float:
         return max(steps[-1].time for steps in self.nodes.values())
 
+    @property
+    def takes_nodes_back(self) -> bool:
+        return any(step.memory_bytes == 0 for steps in self.nodes.values() for step in steps)
+
     def mean_cores(self) -> float:
         """Of all nodes together, from the first step to the last."""
         start, end = self.start, self.end
@@ -56,6 +62,8 @@ class TraceStage:
     after: Sequence[str] = ()
     # Each task stands for many processes, which need not share a node.
     divisible: bool = False
+    # None follows the scenario.
+    checkpoint: Checkpoint | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

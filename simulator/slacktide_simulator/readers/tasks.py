@@ -8,12 +8,13 @@ from slacktide._formats.located import located
 from slacktide._formats.table import Table
 from slacktide._formats.text import quoted
 from slacktide.errors import InvalidInput
+from slacktide.spec import Checkpoint
 from slacktide_simulator.readers.records import TraceRow, records
 from slacktide_simulator.readers.text import check_count
 from slacktide_simulator.traces import TraceJob, TraceStage, Workload
 
 COLUMNS = ("job", "submit", "cores", "estimate", "duration")
-OPTIONAL_COLUMNS = ("user", "priority", "memory", "queue", "name", "stage", "after")
+OPTIONAL_COLUMNS = ("user", "priority", "memory", "queue", "name", "stage", "after", "checkpoint")
 MAX_LINKS = 1_000_000
 _NO_ESTIMATE = frozenset({"", "-", "-1", "na", "n/a", "nan", "null", "none"})
 
@@ -36,6 +37,7 @@ class _Kind(NamedTuple):
     millicores: int
     memory_bytes: int | None
     estimate_seconds: float | None
+    checkpoint: Checkpoint | None
 
 
 @dataclass(slots=True)
@@ -92,7 +94,17 @@ def _kind(row: TraceRow) -> _Kind:
         millicores,
         row.memory_bytes() or None,
         (row.seconds("estimate") or None) if known else None,
+        _checkpoint(row.text("checkpoint")),
     )
+
+
+def _checkpoint(text: str) -> Checkpoint | None:
+    try:
+        return Checkpoint(text.lower()) if text else None
+    except ValueError:
+        raise InvalidInput(
+            f"the checkpoint must be process, self, none or empty, not {quoted(text)}"
+        ) from None
 
 
 def _job(job: str, rows: _JobRows) -> TraceJob:
@@ -112,6 +124,7 @@ def _job(job: str, rows: _JobRows) -> TraceJob:
                 memory_bytes=kind.memory_bytes,
                 estimate_seconds=kind.estimate_seconds,
                 durations=durations,
+                checkpoint=kind.checkpoint,
                 after=[array for name in kind.after for array in arrays[name]],
             )
         )
