@@ -7,13 +7,14 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from benchmarks.markdown import table
 from benchmarks.parts import run_parts
 from slacktide._formats.units import format_duration
+from slacktide.spec import Checkpoint
 from slacktide_scheduler.settings import Order
 from slacktide_simulator import charts
 from slacktide_simulator.fitting import fit
@@ -32,6 +33,8 @@ PLOT = Path(__file__).parent.parent / "docs" / "completion.svg"
 SEEDS = (1, 2, 3)
 KINDS = ("seismic", "genomics")
 CASES = [f"{trace}-{kind}" for trace in ("azure", "cerit", "synthetic") for kind in KINDS]
+SPOT_CASES = [f"spot-{kind}" for kind in KINDS]
+MOVE_SECONDS = NOTICE_SECONDS = 120.0
 BASELINE, PUBLISHED, DEFAULTS = (
     ("blind", "restart"),
     ("slacksched", "restart"),
@@ -85,10 +88,13 @@ def case(name: str, trace: str | None = None) -> Scenario:
     return Scenario(capacity, fit(workload, capacity))
 
 
+def under(policy: Policy, name: str) -> Scenario:
+    return case(name).choose(order="fifo", placement=policy[0], on_shrink=policy[1])
+
+
 @functools.cache
 def six_cases(policy: Policy) -> dict[str, Runs]:
-    choices = {"order": "fifo", "placement": policy[0], "on_shrink": policy[1]}
-    return run({name: seeded(case(name).choose(**choices)) for name in CASES})
+    return run({name: seeded(under(policy, name)) for name in CASES})
 
 
 def mean_jct(runs: Runs) -> float:
@@ -202,6 +208,104 @@ def estimates() -> None:
     table("Wrong estimates", ["Estimates", "Mean JCT", "p90", "Wasted"], rows)
 
 
+def moving(name: str) -> Scenario:
+    scenario = under(DEFAULTS, name).choose(checkpoint="process")
+    return dataclasses.replace(scenario, move_seconds=MOVE_SECONDS)
+
+
+def compare_moves(
+    title: str,
+    base: Mapping[str, Runs],
+    variants: Mapping[str, Mapping[str, Runs]],
+) -> None:
+    def ratio(results: Mapping[str, Runs], names: Sequence[str]) -> str:
+        means, p90s = (
+            geometric_mean(measure(results[name]) / measure(base[name]) for name in names)
+            for measure in (mean_jct, p90_jct)
+        )
+        wasted = fmean(each.waste for name in names for each in results[name])
+        return f"{means:.3f}, {p90s:.3f}, {wasted:.2%}"
+
+    def cells(names: Sequence[str]) -> list[str]:
+        return [ratio(results, names) for results in variants.values()]
+
+    rows = [
+        [
+            name,
+            f"{mean_jct(runs):,.0f}, {p90_jct(runs):,.0f}, {waste({name: runs})}",
+            *cells([name]),
+        ]
+        for name, runs in base.items()
+    ]
+    rows.append(["**All**", "", *(f"**{cell}**" for cell in cells(list(base)))])
+    header = ["Mean JCT, p90, waste", f"{label(BASELINE)} (s)", *variants]
+    table(title, header, rows)
+
+
+def moves() -> None:
+    variants = {
+        "No checkpoints": six_cases(DEFAULTS),
+        "Moves of 2 min": run({name: [moving(name)] for name in CASES}),
+    }
+    compare_moves("Moves", six_cases(BASELINE), variants)
+
+
+def spot() -> None:
+    def warned(scenario: Scenario) -> list[Scenario]:
+        return [dataclasses.replace(scenario, notice_seconds=NOTICE_SECONDS)]
+
+    variants = {
+        "No checkpoints": run({name: warned(under(DEFAULTS, name)) for name in SPOT_CASES}),
+        "Moves of 2 min": run({name: warned(moving(name)) for name in SPOT_CASES}),
+    }
+    base = run({name: seeded(under(BASELINE, name)) for name in SPOT_CASES})
+    compare_moves("Spot instances with 2 minutes' notice", base, variants)
+
+
+def with_movers(scenario: Scenario, movers: Container[str]) -> Scenario:
+    replace = dataclasses.replace
+    jobs = [
+        replace(job, stages=[replace(s, checkpoint=Checkpoint.PROCESS) for s in job.stages])
+        if job.id in movers
+        else job
+        for job in scenario.workload.jobs
+    ]
+    return replace(scenario, workload=Workload(jobs), move_seconds=MOVE_SECONDS)
+
+
+def halves(name: str) -> list[set[str]]:
+    return [{job.id for job in case(name).workload.jobs[first::2]} for first in (0, 1)]
+
+
+def mixed() -> None:
+    """Every other job can move. Each half has its turn, so that every job counts on both sides."""
+
+    def over_none(name: str, groups: Sequence[set[str]]) -> float:
+        (none,) = six_cases(DEFAULTS)[name]
+        jcts = [
+            jct
+            for outcome, group in zip(results[name], groups, strict=True)
+            for job, jct in zip(outcome.job_ids, outcome.jcts, strict=True)
+            if job in group
+        ]
+        return fmean(jcts) / none.mean_jct
+
+    results = run(
+        {
+            name: [with_movers(under(DEFAULTS, name), half) for half in halves(name)]
+            for name in CASES
+        }
+    )
+    movers = [over_none(name, halves(name)) for name in CASES]
+    others = [over_none(name, halves(name)[::-1]) for name in CASES]
+    rows = [
+        [name, f"{a:.3f}", f"{b:.3f}"] for name, a, b in zip(CASES, movers, others, strict=True)
+    ]
+    rows.append(["**Geometric mean**", *(f"**{geometric_mean(x):.3f}**" for x in (movers, others))])
+    header = ["Mean JCT, over that when none can move", "Jobs that can move", "The other half"]
+    table("Half of the jobs can move", header, rows)
+
+
 def market() -> None:
     systems = {
         "`capacity`, `blind`, `restart`, `fixed`": {
@@ -255,6 +359,6 @@ def orders() -> None:
 
 if __name__ == "__main__":
     if "SLACKTIDE_TEST_DATA" in os.environ:
-        run_parts(__doc__, placements, calibration, estimates, market, orders)
+        run_parts(__doc__, placements, calibration, estimates, moves, spot, mixed, market, orders)
     else:
         print("Skipped: set SLACKTIDE_TEST_DATA to the folder of traces.", file=sys.stderr)

@@ -17,6 +17,8 @@ from slacktide_acquirer.ranking import NodeScore
 TRIALS_KEPT = 64
 # How many standard errors a node must be worse by. With none, equal nodes would swap for ever.
 DOUBT = 1.0
+# The deadline of a drain makes a node save its tasks, so it is kept this much longer for that.
+SAVE_SECONDS = 600.0
 
 
 class Rule(enum.StrEnum):
@@ -59,11 +61,18 @@ class Sighting:
     millicores: int
     # Running, suspended or about to start.
     tasks: int
+    # Those of them that would take their progress to another node.
+    movable: int = 0
     draining: bool = False
     lost: bool = False
     quarantined: bool = False
     # One of its tasks could not run again elsewhere.
     irreplaceable: bool = False
+
+    @property
+    def is_tied_down(self) -> bool:
+        """Whether one of its tasks must finish there, or else start over."""
+        return self.tasks > self.movable
 
 
 @dataclass(slots=True)
@@ -110,7 +119,7 @@ class Pool:
         if self.reviewed_at is None:
             self.reviewed_at = now
         elif now >= self.next_review(settings):
-            self._review(settings, now)
+            self._review(settings, seen, now)
         self._retire_surplus(settings, seen, now)
         wanted = settings.size - len(self.named(MemberPhase.JOINING, MemberPhase.SERVING))
         return PoolPlan(
@@ -134,7 +143,7 @@ class Pool:
             name: record for name in self.named(*phases) if (record := self.members[name].record)
         }
 
-    def _review(self, settings: PoolSettings, now: float) -> None:
+    def _review(self, settings: PoolSettings, seen: Mapping[str, Sighting], now: float) -> None:
         self.reviewed_at = now
         # A node whose replacement never came is judged afresh.
         for name in self.named(MemberPhase.OUTGOING)[len(self.named(MemberPhase.JOINING)) :]:
@@ -146,7 +155,10 @@ class Pool:
                 member.tried = True
                 self.trials = [*self.trials[1 - TRIALS_KEPT :], record.shrinks_per_core_hour()]
         self.allowance, swaps = math.modf(self.allowance + settings.size * settings.swap_fraction)
-        for name in self._unwanted(settings.rule, records)[: int(swaps)]:
+        unwanted = self._unwanted(settings.rule, records)
+        # A node whose tasks all can move is swapped in minutes, and no work is lost.
+        unwanted.sort(key=lambda name: not _can_all_move(seen.get(name)))
+        for name in unwanted[: int(swaps)]:
             self.members[name].phase = MemberPhase.OUTGOING
 
     def _unwanted(self, rule: Rule, records: Mapping[str, NodeScore]) -> list[str]:
@@ -169,19 +181,24 @@ class Pool:
     def _retire_surplus(
         self, settings: PoolSettings, seen: Mapping[str, Sighting], now: float
     ) -> None:
-        """Those replaced go first. If the pool is to be smaller, then the idle and the unsteady."""
+        """Those replaced go first. Then go the idle, those whose tasks can move, the unsteady."""
         records = self._records(MemberPhase.SERVING, MemberPhase.OUTGOING)
 
-        def claim_to_stay(name: str) -> tuple[bool, bool, float]:
+        def claim_to_stay(name: str) -> tuple[bool, bool, bool, float]:
             serving = self.members[name].phase is MemberPhase.SERVING
             busy = name in seen and seen[name].tasks > 0
-            return serving, busy, -records[name].shrinks_per_core_hour()
+            tied_down = name in seen and seen[name].is_tied_down
+            return serving, tied_down, busy, -records[name].shrinks_per_core_hour()
 
         if (surplus := len(records) - settings.size) > 0:
             for name in sorted(records, key=claim_to_stay)[:surplus]:
                 member = self.members[name]
                 self.swaps += member.phase is MemberPhase.OUTGOING
                 member.phase, member.since = MemberPhase.DRAINING, now
+
+
+def _can_all_move(seen: Sighting | None) -> bool:
+    return bool(seen and seen.tasks and not seen.is_tied_down)
 
 
 def _follow(member: PoolMember, seen: Sighting | None, settings: PoolSettings, now: float) -> None:
@@ -201,8 +218,9 @@ def _follow(member: PoolMember, seen: Sighting | None, settings: PoolSettings, n
         if seen.quarantined and member.phase in (MemberPhase.SERVING, MemberPhase.OUTGOING):
             # It does no work, so there is no point in waiting for its replacement.
             member.phase, member.since = MemberPhase.DRAINING, now
+        deadline = member.since + settings.drain_seconds + (SAVE_SECONDS if seen.movable else 0)
+        overdue = now >= deadline and not seen.irreplaceable
         # Until the RM says that it drains, an idle node could still be given a task.
-        overdue = now >= member.since + settings.drain_seconds and not seen.irreplaceable
         done = (seen.draining and not seen.tasks) or overdue
         if seen.lost or (member.phase is MemberPhase.DRAINING and done):
             member.phase = MemberPhase.SPENT

@@ -37,7 +37,7 @@ class Resume:
 
 @dataclass(slots=True)
 class Requeue:
-    """A suspended task is to move or start over. It keeps what it holds until it has ended."""
+    """A task is to move or start over. It keeps what it holds until it has ended."""
 
     allocation: Allocation
 

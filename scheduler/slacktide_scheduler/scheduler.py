@@ -158,6 +158,8 @@ class Scheduler:
         self._state.nodes.set_state(node, connected=connected, draining=draining)
         self._state.allocations.suspended.note_change(node)
         self._state.refusals_are_stale |= draining
+        if connected and draining:
+            self._state.note_closed(node.allocations.values())
         if not connected:
             self._state.locality.forget(node)
         self._changed = True
@@ -232,6 +234,7 @@ class Scheduler:
         if allocation.since < now:
             allocation.ahead_of = -math.inf
         self._state.allocations.open(allocation, now)
+        self._state.note_closed([allocation])
         self._admit_if_running(allocation.job)
         self._touch(allocation.job)
 

@@ -1,6 +1,7 @@
 """The state is all that the scheduler knows between passes."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from slacktide_scheduler.granted.allocations import Allocations
 from slacktide_scheduler.granted.limit_reservations import LimitReservations
 from slacktide_scheduler.granted.node_reservations import NodeReservations
 from slacktide_scheduler.model.moves import Saving
-from slacktide_scheduler.model.nodes import Mask, NodeTable, has_any
+from slacktide_scheduler.model.nodes import Mask, Node, NodeTable, has_any
 from slacktide_scheduler.model.queues import Limit, QueueTree
 from slacktide_scheduler.model.resources import CORES, Shape
 from slacktide_scheduler.model.work import Allocation, InputWait, JobEntry, Request
@@ -32,8 +33,12 @@ class SchedulerState:
         self.allocations = Allocations(self.nodes, next_id)
         # A node has gone or begun to drain, and may have been a declined task's last hope.
         self.refusals_are_stale = False
-        # Suspended tasks that are being stopped or saved, to run on another node.
+        # Tasks that are being stopped or saved, to run on another node.
         self.relocating: list[Allocation] = []
+        # Where the last pass kept room for them.
+        self.kept_places: list[tuple[Node, Allocation]] = []
+        # Tasks with checkpoints on nodes that take no more. Some may have left since.
+        self.on_closed_nodes: dict[int, Allocation] = {}
         self._random = np.random.default_rng(seed)
         self._placement_factory = placement
         self.adopt(policy)
@@ -70,6 +75,15 @@ class SchedulerState:
             for job in self.queues.root.jobs.values():
                 for request in job.requests:
                     request.refusals.clear()
+
+    def note_closed(self, allocations: Iterable[Allocation]) -> None:
+        for allocation in allocations:
+            if allocation.request.saving is not Saving.NONE and not allocation.node.open:
+                self.on_closed_nodes[allocation.id] = allocation
+
+    @property
+    def has_tasks_to_relocate(self) -> bool:
+        return bool(self.allocations.suspended.by_id or self.relocating or self.on_closed_nodes)
 
     def limits(self, request: Request) -> list[Limit]:
         """The maxima that one more task of the request would exceed."""

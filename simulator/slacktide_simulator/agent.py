@@ -20,6 +20,7 @@ from slacktide._protocol.messages import (
     SavedState,
     Welcome,
 )
+from slacktide.spec import Checkpoint
 from slacktide_nodeagent.core.instructions import (
     Eviction,
     Fetch,
@@ -121,6 +122,10 @@ class SimulatedAgent:
         return self._node.live
 
     @property
+    def movable(self) -> int:
+        return len(self._widths)
+
+    @property
     def _is_gone(self) -> bool:
         return self._node.leaving or self.steps[self._position].memory_bytes == 0
 
@@ -189,7 +194,7 @@ class SimulatedAgent:
         process = self._processes[attempt] = _Process(attempt, millicores, duration, now)
         self._run(process)
         self._node.started(attempt, now)
-        if launch.stage.checkpoint:
+        if launch.stage.checkpoint in (Checkpoint.PROCESS, Checkpoint.SELF):
             self._widths[attempt] = millicores
             self._node.measured(attempt, _WEIGHTLESS, now)
 

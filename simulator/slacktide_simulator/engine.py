@@ -138,6 +138,7 @@ class Simulation:
         job, _ = self._jobs.pop(record.id)
         outcome = self._outcome
         if record.state is JobState.SUCCEEDED:
+            outcome.job_ids.append(job.id)
             outcome.jcts.append(self._clock.now - job.submit)
             outcome.tasks += job.tasks
             outcome.useful_core_seconds += record.useful_core_seconds

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 
-from slacktide_acquirer.policy import Pool, PoolSettings, Sighting
+from slacktide_acquirer.policy import SAVE_SECONDS, Pool, PoolSettings, Sighting
 from slacktide_rm.core.records import Drain
 from slacktide_simulator.agent import SimulatedAgent, World
 from slacktide_simulator.clock import Turn
@@ -79,6 +79,7 @@ class Market:
             name: Sighting(
                 millicores=agent.millicores,
                 tasks=agent.tasks,
+                movable=agent.movable,
                 draining=name in self._draining,
             )
             for name, agent in self._agents.items()
@@ -97,7 +98,8 @@ class Market:
         deadline = self._pool.members[name].since + self._settings.drain_seconds
         self._draining[name] = self._agents[name]
         self._world.cluster.members.drain(name, Drain("replaced", deadline))
-        self._world.clock.at(deadline, Turn.ARRIVAL, self._follow_plan)
+        for at in (deadline, deadline + SAVE_SECONDS):
+            self._world.clock.at(at, Turn.ARRIVAL, self._follow_plan)
 
     def _release(self, name: str) -> None:
         agent = self._agents.pop(name)

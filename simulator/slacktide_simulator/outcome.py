@@ -67,6 +67,7 @@ class SimulationResult:
     seed: int
     tasks: int = 0
     # In the order in which the jobs ended.
+    job_ids: list[str] = field(default_factory=list)
     jcts: list[float] = field(default_factory=list)
     useful_core_seconds: float = 0.0
     wasted_core_seconds: float = 0.0

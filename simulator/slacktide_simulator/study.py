@@ -102,7 +102,7 @@ def _prepare(request: StudyRequest) -> Scenario:
         notice_seconds=notice_seconds,
     ).choose(**request.choices)
     if notice_seconds and not capacity.takes_nodes_back:
-        warn(["--notice changes nothing, since no node's memory falls to 0 in the capacity file."])
+        warn(["--notice changes nothing, since no node's memory ever falls to 0."])
     for kind, path in (("capacity", request.capacity), ("workload", request.workload)):
         if path is None:
             remark(f"No --{kind} was given, so it is generated.")

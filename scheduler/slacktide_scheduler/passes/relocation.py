@@ -1,5 +1,6 @@
-"""This phase decides which suspended tasks move, or start over on another node.
+"""This phase decides which tasks move, or start over on another node.
 
+They are the suspended ones, and those that can move off a draining node.
 A task gives up its place only for a place that is free now, and that its job is next in line
 for. The place is then kept for it until it has been saved or stopped, and it can be granted one.
 """
@@ -18,7 +19,7 @@ from slacktide_scheduler.waiting import order
 
 
 class Relocator:
-    """A relocator requeues, during one pass, suspended tasks for which another node has room."""
+    """A relocator requeues, during one pass, tasks for which another node has room."""
 
     def __init__(self, context: PassContext) -> None:
         self._context = context
@@ -37,6 +38,8 @@ class Relocator:
         for allocation in state.relocating:
             if choice := self._place_for(allocation, may_wait=False):
                 self._keep(choice.node, allocation)
+        if state.on_closed_nodes:
+            due = list(dict.fromkeys([*due, *self._draining()]))
         most_free = self._widest() if due else 0
         self._undecided = sorted(
             (a for a in due if a.shape.millicores <= most_free and self._may_move(a)),
@@ -51,7 +54,7 @@ class Relocator:
         self._places.clear()
         widest = self._widest() if self._rough else math.inf
         for allocation in undecided:
-            if allocation.shape.millicores > widest or not allocation.is_waiting:
+            if allocation.shape.millicores > widest or not self._is_staying(allocation):
                 continue
             if ahead_of and not self._goes_before(allocation.job, ahead_of):
                 self._undecided.append(allocation)
@@ -64,6 +67,19 @@ class Relocator:
         """Free the kept places, which count as taken only while a pass runs."""
         for node, allocation in self._kept:
             self._state.nodes.take(node, allocation.shape, -1)
+        self._state.kept_places = self._kept
+
+    def _draining(self) -> list[Allocation]:
+        state = self._state
+        state.on_closed_nodes = {
+            attempt: allocation
+            for attempt, allocation in state.on_closed_nodes.items()
+            if self._is_staying(allocation) and not allocation.node.open
+        }
+        return [allocation for allocation in state.on_closed_nodes.values() if allocation.can_move]
+
+    def _is_staying(self, allocation: Allocation) -> bool:
+        return not allocation.stopping and allocation.id in allocation.node.allocations
 
     def _widest(self) -> int:
         return (
@@ -91,6 +107,8 @@ class Relocator:
 
     def _destination(self, allocation: Allocation) -> Node | None:
         state, now, job = self._state, self._now, allocation.job
+        if allocation.can_move and not allocation.node.open:
+            return self._way_out(allocation)
         if state.nodes.free_cores(allocation.node) >= allocation.shape.millicores:
             return None
         if any(job.queue.limits(job.user, allocation.shape.cores_only)):
@@ -111,6 +129,16 @@ class Relocator:
             if better and better.wait and self._wait_until(choosy_until):
                 return None
         return choice.node
+
+    def _way_out(self, allocation: Allocation) -> Node | None:
+        """A task leaves a draining node at once, if it could start again."""
+        job = allocation.job
+        # Above a maximum, it would not get back the cores that it gave up.
+        held = 0 if allocation.suspended else allocation.shape.millicores
+        if any(x.excess > held for x in job.queue.limits(job.user, allocation.shape.cores_only)):
+            return None
+        choice = self._place_for(allocation, may_wait=False)
+        return choice.node if choice else None
 
     def _wait_until(self, deadline: float) -> bool:
         """Plan a pass for then. Returns False if the deadline has come."""

@@ -17,7 +17,7 @@ class Resumer:
         self._resumable: list[Allocation] = []
 
     def begin(self) -> None:
-        if self._suspended.by_id or self._state.relocating:
+        if self._state.has_tasks_to_relocate:
             self._due = self._suspended.take_due(self._now)
             self._restart_shrunk()
             self.relocator.begin(self._due)
@@ -25,7 +25,7 @@ class Resumer:
 
     def finish(self) -> None:
         """Call this when the waiting jobs have had their turns."""
-        if self._suspended.by_id:
+        if self._state.has_tasks_to_relocate:
             self._find_resumable()
             self.resume(ahead_of=None)
             self.relocator.give_up(ahead_of=None)

@@ -36,7 +36,7 @@ class _Turn(NamedTuple):
 def run_pass(state: SchedulerState, now: float) -> PassContext:
     context, preemptor = PassContext(state, now, RoomShortcut(state)), Preemptor(state, now)
     has_turns = bool(state.backlog.waiting or state.skipped_earlier)
-    if has_turns or state.allocations.suspended.by_id or state.relocating:
+    if has_turns or state.has_tasks_to_relocate:
         state.placement.begin_pass(now)
         resumer = Resumer(context)
         resumer.begin()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from slacktide_scheduler.granted.node_reservations import Reservation
+from slacktide_scheduler.model.nodes import Mask
 from slacktide_scheduler.model.queues import Limit
 from slacktide_scheduler.model.resources import Shape
 from slacktide_scheduler.model.work import (
@@ -140,6 +141,10 @@ def diagnose(state: SchedulerState, request: Request, now: float) -> Obstacle:
         others = (r for r in state.reservations.by_holder.values() if r.holder is not request)
         if reservation := next((r for r in others if room[r.node.slot]), None):
             return reservation
+    if state.kept_places and room.any():
+        room, kept = _beside_kept_places(state, shape, room, now)
+        if kept and not room.any():
+            return kept
     match = state.match(request, room, now) if room.any() else None
     if match is None:
         return Declined([node.name for node in nodes.among(fits)])
@@ -147,6 +152,20 @@ def diagnose(state: SchedulerState, request: Request, now: float) -> Obstacle:
         return match
     wait = request.better_node_wait
     return wait if wait and now < wait.since + request.estimate else Starting()
+
+
+def _beside_kept_places(
+    state: SchedulerState, shape: Shape, room: Mask, now: float
+) -> tuple[Mask, Reservation | None]:
+    """The room that is left once the tasks that are moving have theirs, and one of those places."""
+    places = [(node, task) for node, task in state.kept_places if room[node.slot]]
+    for node, task in places:
+        state.nodes.take(node, task.shape)
+    left = room & state.nodes.fits_now(shape)
+    for node, task in places:
+        state.nodes.take(node, task.shape, -1)
+    kept = (Reservation(node, task, task.shape.on_node, now) for node, task in places)
+    return left, next(kept, None)
 
 
 def _never_fits(
