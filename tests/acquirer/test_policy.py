@@ -182,3 +182,32 @@ def test_the_pool_stays_at_its_size_and_within_its_maximum(rule, spare, hours):
         cloud.run(1, shrinking=list(cloud.seen)[:unsteady])
         assert len(cloud.pool.members) <= 5 + spare
         assert sum(not node.draining for node in cloud.seen.values()) == 5
+
+
+def test_of_two_unsteady_nodes_the_one_whose_tasks_can_move_is_swapped_first():
+    cloud = Cloud(rule=Rule.RECENT)
+    cloud.change("n1", tasks=2, movable=1)
+    cloud.change("n2", tasks=2, movable=2)
+    cloud.run(1, shrinking=["n1", "n2"])
+    assert (cloud.phase("n1"), cloud.phase("n2")) == (MemberPhase.SERVING, MemberPhase.DRAINING)
+
+
+def test_a_smaller_pool_gives_up_the_idle_and_then_nodes_whose_tasks_can_move():
+    cloud = Cloud(size=3)
+    cloud.change("n0", tasks=1)
+    cloud.change("n1", tasks=1, movable=1)
+    for size, serving in ((2, ["n0", "n1"]), (1, ["n0"])):
+        cloud.settings = dataclasses.replace(cloud.settings, size=size)
+        cloud.settle()
+        assert cloud.pool.named(MemberPhase.SERVING) == serving
+
+
+def test_a_node_outlasts_its_deadline_while_its_tasks_are_saved_but_not_for_ever():
+    cloud = Cloud(size=1, drain_seconds=HOUR)
+    cloud.change("n0", tasks=1, movable=1)
+    cloud.settings = dataclasses.replace(cloud.settings, size=0)
+    cloud.settle()
+    cloud.run(1)
+    assert cloud.released == []
+    cloud.run(1 / 6)
+    assert cloud.released == ["n0"]
