@@ -123,6 +123,7 @@ def _view(node: pb.Node) -> NodeView:
             # One that is draining with no task is still sending logs to the store.
             tasks=node.running_tasks + node.suspended_tasks
             or int(node.state == pb.NODE_STATE_DRAINING),
+            movable=node.movable_tasks,
             draining=is_closed or bool(node.drain_reason),
             lost=node.state == pb.NODE_STATE_LOST,
             quarantined=bool(node.quarantine_reason),

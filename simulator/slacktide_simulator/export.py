@@ -34,7 +34,8 @@ def export(connection: Connection, folder: Path, since: str | None) -> None:
             raise InvalidInput(f"{path} exists already: remove it, or name another folder")
     changes, now = _capacity_changes(connection)
     cutoff = -math.inf if since is None else parse_span(since, now).start
-    jobs = [job.id for job in _ended_jobs(connection) if job.submitted_at >= cutoff][::-1]
+    ended = [(j.id, j.moves) for j in _ended_jobs(connection) if j.submitted_at >= cutoff][::-1]
+    jobs, moves = [job for job, _ in ended], sum(moves for _, moves in ended)
     folder.mkdir(parents=True, exist_ok=True)
     task_count = _write(workload_file, _WORKLOAD_COLUMNS, _workload_rows(connection, jobs))
     _write(capacity_file, _CAPACITY_COLUMNS, map(_capacity_row, changes))
@@ -42,6 +43,8 @@ def export(connection: Connection, folder: Path, since: str | None) -> None:
         f"Wrote {counted(len(changes), 'capacity change')}, and {counted(task_count, 'task')} "
         f"of {counted(len(jobs), 'finished job')}."
     )
+    if moves:
+        remark(f"Those tasks made {counted(moves, 'move')}, which a simulation decides afresh.")
     if task_count:
         remark(f"Try: slacktide compare --capacity {capacity_file} --workload {workload_file}")
 
@@ -116,5 +119,5 @@ def _task_rows(connection: Connection, job_id: int) -> Iterator[Cells]:
             yield (
                 *(job.id, round(job.submitted_at, 3), format_cores(stage.millicores)),
                 *(stage.estimate_seconds or "", round(seconds, 3), job.user, job.priority),
-                *(stage.memory_bytes or "", queue, job.name, stage.name, after),
+                *(stage.memory_bytes or "", queue, job.name, stage.name, after, stage.checkpoint),
             )

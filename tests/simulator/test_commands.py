@@ -121,7 +121,8 @@ def test_an_exported_cluster_can_be_simulated(cluster, tmp_path):
     nap = [sys.executable, "-c", "import time; time.sleep(0.2)"]
     (tmp_path / "job.toml").write_text(
         f"name = '=SUM(1,2)'\n[stage.map]\ncommand = {json.dumps(nap)}\narray = '1-2'\n"
-        "estimate = '5s'\ncores = 0.5\n[stage.reduce]\ncommand = ['false']\nafter = ['map']\n"
+        "estimate = '5s'\ncores = 0.5\ncheckpoint = 'self'\n"
+        "[stage.reduce]\ncommand = ['false']\nafter = ['map']\n"
         "[stage.never]\ncommand = ['true']\nafter = ['reduce']\n"
     )
     cluster.cli("submit", "--wait", "job.toml", status=1)
@@ -133,6 +134,7 @@ def test_an_exported_cluster_can_be_simulated(cluster, tmp_path):
     first, second = job.stages
     assert (job.name, job.tasks, second.after) == ("=SUM(1,2)", 3, [first.name])
     assert (first.millicores, first.estimate_seconds, second.estimate_seconds) == (500, 5, None)
+    assert (first.checkpoint, second.checkpoint) == ("self", None)
     ran = [task.run_seconds for task in cluster.client.job(1).tasks(stage="map")]
     assert first.durations == pytest.approx(ran, abs=0.001)
     result = cluster.json("simulate", *FILES, cwd=tmp_path / "out")
