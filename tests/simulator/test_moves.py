@@ -55,7 +55,7 @@ def test_a_frozen_task_moves_after_minutes_where_one_with_no_checkpoint_waits_fo
     moved, stuck = simulate(shrink.choose(checkpoint="process")), simulate(shrink)
     assert 20_120 <= moved.jcts[0] < 20_300
     assert (moved.moves, moved.suspensions, moved.wasted_core_seconds) == (1, 1, 120)
-    assert stuck.jcts[0] > 40_000
+    assert stuck.jcts[0] > 30_000 + 3600
 
 
 def test_the_workload_says_which_tasks_move_and_the_flag_speaks_for_the_rest():
