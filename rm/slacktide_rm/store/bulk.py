@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ from slacktide._formats.units import format_size
 from slacktide._host.blob_folder import BlobFolder
 from slacktide.errors import SlacktideError
 from slacktide_jobmanager.records import Task
+from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.journal import Reader
 from slacktide_rm.runtime import PRUNED, Runtime
 from slacktide_rm.store.inventory import Blob, Inventory
@@ -40,6 +42,16 @@ log = structlog.get_logger()
 
 def recorded_key(task: Task) -> str:
     return task.saved.key if task.saved else ""
+
+
+def unused_checkpoints(inventory: Inventory, cluster: Cluster) -> set[Blob]:
+    recorded = set[str]()
+    for job in {key.job for key in inventory.checkpoints}:
+        if manager := cluster.jobs.managers.get(job):
+            for stage in manager.stages:
+                tasks = chain(stage.placed.values(), stage.requeued.values())
+                recorded.update(map(recorded_key, tasks))
+    return set(inventory.unused_checkpoints(recorded, cluster.attempts.by_id))
 
 
 class BulkStore:
@@ -183,7 +195,7 @@ class BulkStore:
                 if blob.key.kind is Kind.LOG and blob.key.made_at_ms < too_old_ms:
                     inventory.drop(blob)
             inventory.trim_logs(self._logs_total_bytes)
-            unused = self._unused_checkpoints()
+            unused = unused_checkpoints(inventory, runtime.cluster)
             if not (unused or inventory.dropped):
                 return
             # A crash must not bring back a record that names a deleted blob.
@@ -191,19 +203,11 @@ class BulkStore:
             if runtime.config.journal:
                 # Only a commit shows that no other server has taken over the store.
                 await runtime.write(lambda journal: journal.commit([]))
-            for blob in unused & self._unused_checkpoints():
+            for blob in unused & unused_checkpoints(inventory, runtime.cluster):
                 inventory.drop(blob)
             for blob in list(inventory.dropped):
                 await self.off_loop(partial(self.folder.delete, str(blob.key)))
                 inventory.deleted(blob)
-
-    def _unused_checkpoints(self) -> set[Blob]:
-        cluster, recorded = self._runtime.cluster, set[str]()
-        for job in {key.job for key in self.inventory.checkpoints}:
-            if manager := cluster.jobs.managers.get(job):
-                for stage in manager.stages:
-                    recorded.update(map(recorded_key, stage.placed.values()))
-        return set(self.inventory.unused_checkpoints(recorded, cluster.attempts.by_id))
 
 
 def _owners(jobs: Collection[int], reader: Reader) -> dict[int, str]:
