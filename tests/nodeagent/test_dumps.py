@@ -7,6 +7,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from slacktide_nodeagent.accounts import Account
@@ -51,9 +52,9 @@ def counting(keeper, script=COUNT, **options):
     return Traveller(keeper, script, **options).wait_for(b"1\n")
 
 
-def waiting_criu(keeper):
+def waiting_criu(among):
     def find():
-        for process in keeper.task_processes():
+        for process in among():
             if b"/bin/criu\0" in procfs.read(f"/proc/{process.pid}/cmdline"):
                 parent = procfs.read(f"/proc/{processes.parent(process.pid)}/cmdline")
                 if b"keeper.checkpoint" in parent:
@@ -74,6 +75,20 @@ def test_the_probe_moves_a_task_or_says_what_is_in_the_way(gate, monkeypatch):
     assert asyncio.run(movability.checkpoint_obstacle()) == "this CRIU is too old for this kernel"
     monkeypatch.setenv("PATH", "")
     assert asyncio.run(movability.checkpoint_obstacle()) == "CRIU is not installed"
+
+
+def test_a_probe_that_is_killed_leaves_no_process(gate):
+    async def probe():
+        gate.touch()
+        answer = asyncio.create_task(movability.checkpoint_obstacle())
+        criu = await asyncio.to_thread(waiting_criu, lambda: psutil.Process().children(True))
+        trial = criu.parent().children()
+        criu.parent().kill()
+        assert await answer == "the node's probe was killed"
+        assert len(trial) == 2
+        assert not any(map(alive, trial))
+
+    asyncio.run(probe())
 
 
 @in_each_isolation
@@ -120,7 +135,7 @@ def test_the_next_agent_can_dump_a_task_whose_last_dump_is_still_under_way(keepe
     task = counting(keeper)
     gate.touch()
     task.order_dump()
-    waiting_criu(keeper)
+    waiting_criu(keeper.task_processes)
     keeper.connect()
     task.order_dump()
     obeyed(keeper)
@@ -179,7 +194,7 @@ def test_a_task_starts_over_and_leaves_no_process_if_its_dump_is_cut_short(keepe
     gate.touch()
     task.order_dump(timeout_seconds=1 if victim == "deadline" else 600)
     if victim != "deadline":
-        criu = waiting_criu(keeper)
+        criu = waiting_criu(keeper.task_processes)
         (criu if victim == "criu" else criu.parent()).kill()
     cause = "did not finish in 1 s" if victim == "deadline" else "was killed"
     assert cause in keeper.expect(p.Dumped).failure
@@ -196,7 +211,7 @@ def test_criu_ends_with_its_task_or_its_keeper(keeper, gate, step, blow):
         task.save()
     gate.touch()
     task.restore() if step == "restore" else task.order_dump()
-    waiting_criu(keeper)
+    waiting_criu(keeper.task_processes)
     everyone = keeper.task_processes()
     if blow == "stop":
         exited = task.stop()
@@ -212,7 +227,7 @@ def test_a_restore_that_is_killed_never_ran_and_can_be_tried_again(keeper, gate,
     task.save()
     gate.touch()
     task.restore()
-    criu = waiting_criu(keeper)
+    criu = waiting_criu(keeper.task_processes)
     [criu, *criu.parents()][generation].kill()
     exited = keeper.expect(p.Started | p.Exited, task.key)
     assert (exited.kind, exited.started) == ("cannot_restore", False)
@@ -230,7 +245,7 @@ def test_a_task_that_is_restored_after_the_lease_has_ended_waits_for_a_new_one(k
     before = task.output()
     gate.touch()
     task.restore()
-    waiting_criu(keeper)
+    waiting_criu(keeper.task_processes)
     keeper.connect()
     assert keeper.expect(p.Kept).restoring
     keeper.renew(0)
@@ -305,7 +320,7 @@ def test_the_user_cannot_reach_the_image_during_or_after_a_dump(keeper, gate):
     task = counting(keeper)
     gate.touch()
     task.order_dump()
-    criu = waiting_criu(keeper)
+    criu = waiting_criu(keeper.task_processes)
     for path in (f"/proc/{criu.pid}/cwd/", f"/proc/{criu.pid}/environ", f"{task.image}/criu"):
         assert "Permission denied" in as_the_user("cat", path).stderr
     gate.unlink()

@@ -15,11 +15,16 @@ from slacktide_nodeagent.keeper.rights import rights_of
 _PLAIN = linux.MS_NOSUID | linux.MS_NODEV
 
 
-def arrange(order: RestoreOrder, manifest: ImageManifest) -> None:
+def make_private() -> None:
+    """This gives an init mounts of its own, and a /proc that shows its namespace."""
     linux.unshare(linux.CLONE_NEWNS)
     # Mounts that the node makes later, as an automounter does, still arrive.
     linux.mount("", "/", "", linux.MS_REC | linux.MS_SLAVE)
     linux.mount("proc", "/proc", "proc", _PLAIN | linux.MS_NOEXEC)
+
+
+def arrange(order: RestoreOrder, manifest: ImageManifest) -> None:
+    make_private()
     # All is opened first, since a cover may hide it.
     sources = {
         Path(old): os.open(order.folders[name], os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)

@@ -3,8 +3,8 @@
 import os
 import signal
 import subprocess
-import tempfile
 
+from slacktide_nodeagent.keeper.checkpoint import linux, mounts
 from slacktide_nodeagent.keeper.checkpoint.dump import dump
 from slacktide_nodeagent.keeper.checkpoint.orders import (
     CannotMove,
@@ -15,35 +15,49 @@ from slacktide_nodeagent.keeper.checkpoint.orders import (
 from slacktide_nodeagent.keeper.checkpoint.restore import restore
 
 _EXIT_CODE = 42
+_FOLDER = "/dev/shm"
 
 
 def probe(order: CriuOrder) -> None:
     """Call this in a process of its own. It raises `CannotMove` if tasks cannot move."""
     if not os.path.exists("/proc/self/ns/time"):
         raise CannotMove("the kernel has no time namespaces")
-    with tempfile.TemporaryDirectory() as folder:
-        image = f"{folder}/image"
-        task = subprocess.Popen(
-            ["/bin/sh", "-c", f"kill -STOP $$; exit {_EXIT_CODE}"],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            env={},
-            user=order.uid,
-            group=order.gid,
-            extra_groups=order.groups,
-            start_new_session=True,
-        )
-        try:
-            os.waitid(os.P_PID, task.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-            dump(DumpOrder(**vars(order), image=image, pid=task.pid, roots=[task.pid]))
-        finally:
-            task.send_signal(signal.SIGKILL)
-            task.wait()
-        restored = restore(RestoreOrder(**vars(order), image=image), [])
+    _go_on_as_init()
+    image = f"{_FOLDER}/image"
+    task = subprocess.Popen(
+        ["/bin/sh", "-c", f"kill -STOP $$; exit {_EXIT_CODE}"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        env={},
+        user=order.uid,
+        group=order.gid,
+        extra_groups=order.groups,
+        start_new_session=True,
+    )
+    try:
+        os.waitid(os.P_PID, task.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        dump(DumpOrder(**vars(order), image=image, pid=task.pid, roots=[task.pid]))
+    finally:
+        task.send_signal(signal.SIGKILL)
+        task.wait()
+    restored = restore(RestoreOrder(**vars(order), image=image), [])
     os.kill(restored.pid, signal.SIGCONT)
     code = restored.wait()
     os.wait()
     if code != _EXIT_CODE:
         raise CannotMove(f"a trial task ended with code {code} after it was restored")
+
+
+def _go_on_as_init() -> None:
+    """No process or file of the trial then outlives the probe, however that ends."""
+    try:
+        linux.unshare(linux.CLONE_NEWPID)
+    except PermissionError:
+        raise CannotMove("the agent may not make namespaces, as in most containers") from None
+    if os.fork():
+        os.wait()
+        os._exit(0)
+    mounts.make_private()
+    linux.mount("tmpfs", _FOLDER, "tmpfs", 0, "mode=700")
