@@ -16,6 +16,7 @@ from slacktide_nodeagent.cadence import in_step
 from slacktide_nodeagent.capacity.gauge import Gauge
 from slacktide_nodeagent.capacity.network import NetworkMeter
 from slacktide_nodeagent.capacity.workstation import Workstation
+from slacktide_nodeagent.checkpoints.coordinator import CheckpointCoordinator
 from slacktide_nodeagent.config import AgentSettings
 from slacktide_nodeagent.containers.launcher import Containers, strays
 from slacktide_nodeagent.core.instructions import Eviction, Reconnect
@@ -50,7 +51,7 @@ class Agent:
     def __init__(self, settings: AgentSettings, work: WorkDir, membership: Membership) -> None:
         self._settings = settings
         self._node_id = work.node_id
-        self._node = NodeCore(settings.resources)
+        self._node = NodeCore(settings.resources, settings.kill_grace, settings.save_timeout)
         self._gauge = Gauge(settings)
         self._workstation = Workstation(work, settings.idle_after) if settings.idle_only else None
         self._watcher = Watcher(settings, self._expect) if settings.eviction_notices else None
@@ -69,7 +70,10 @@ class Agent:
         )
         self._log_queries = LogQueries(self._logs, self._keeper, accounts, self._uplink.wake)
         self._log_uploads = LogUploads(self._logs, membership, self._is_here_to_stay)
-        self._store = StoreClient(membership, lambda: self._node.incarnation)
+        store = StoreClient(membership, lambda: self._node.incarnation)
+        self._checkpoints = CheckpointCoordinator(
+            work, self._node, self._keeper, store, self._settle, settings.save_timeout
+        )
         self._disk = Disk(work.path)
         self._files = FileCoordinator(settings, work, membership, self._node, self._settle)
         self._dispatcher = Dispatcher(
@@ -80,6 +84,7 @@ class Agent:
             stager=self._stager,
             containers=self._containers,
             files=self._files,
+            checkpoints=self._checkpoints,
             logs=self._logs,
             work=work,
         )
@@ -112,6 +117,8 @@ class Agent:
 
     async def start(self) -> list[asyncio.Task[None]]:
         """Returns the tasks that keep the agent going. One ends only by raising."""
+        # Only a hello can tell the server of an obstacle.
+        self._checkpoints.probe(on_obstacle=self._uplink.hang_up)
         await self._gauge.first_reading()
         if self._watcher:
             await self._watcher.look()
@@ -141,8 +148,9 @@ class Agent:
         self._files.hurry()
         self._report_due = 0.0
         self._settle()
+        saving = self._settings.save_timeout if self._node.is_saving else 0
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.kill_grace + _FAREWELL_SECONDS):
+            async with asyncio.timeout(max(self._settings.kill_grace, saving) + _FAREWELL_SECONDS):
                 await self._emptied.wait()
         # Connected or not: the server may hold a lease that this agent has yet to hear of.
         if tell_server:
@@ -164,6 +172,7 @@ class Agent:
     async def close(self, *, quit_keeper: bool) -> None:
         await self._stager.close()
         await self._files.close()
+        await self._checkpoints.close()
         await (self._keeper.quit() if quit_keeper else self._keeper.detach())
 
     def hello(self) -> pb.AgentMessage:
@@ -180,6 +189,7 @@ class Agent:
             eviction=self._eviction(),
             fault=self._fault,
             isolation=self._keeper.isolation,
+            checkpoint_obstacle=self._checkpoints.obstacle,
         )
         return wire.write_hello(self._node.hello(machine, lease_clock()))
 

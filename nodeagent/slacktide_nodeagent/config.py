@@ -24,7 +24,14 @@ _WARNINGS = ("SIGURG", "SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP", "SIG
 _BASE_URL = re.compile(
     r"http://(\[[0-9a-f:]+\]|[a-z0-9.-]+)(:(?P<port>[0-9]{1,5}))?(/[\w./-]*)?", re.I | re.A
 )
-_ABOVE_ZERO = ("memory", "log_limit", "logs_total", "fetch_timeout", "network_bandwidth")
+_ABOVE_ZERO = (
+    "memory",
+    "log_limit",
+    "logs_total",
+    "fetch_timeout",
+    "save_timeout",
+    "network_bandwidth",
+)
 
 
 class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,7 +74,10 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
     allow_mounts: tuple[str, ...] = ()
     """Folders that containers may read, beside those in `data`."""
     kill_grace: Duration = Duration(5)
-    """The time from SIGTERM to SIGKILL. A frozen task is killed outright."""
+    """The time from SIGTERM to SIGKILL. A frozen task is killed outright. A task's own `--grace`
+    counts instead when it is requeued."""
+    save_timeout: Duration = Duration(600)
+    """How long saving one checkpoint may take, and how long a leaving agent waits for all."""
     log_limit: Size = Size(16 * 2**20)
     """The most that is kept of each stream of each attempt."""
     logs_total: Size = Size(2**30)

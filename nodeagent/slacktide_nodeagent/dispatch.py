@@ -2,24 +2,23 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
+from slacktide._formats.signals import signal_number
 from slacktide._protocol.messages import (
     AttemptReport,
     AttemptUsage,
     Ending,
     EndKind,
-    Hold,
     Launch,
 )
 from slacktide.errors import Refused
 from slacktide_nodeagent.accounts import Account, Accounts
+from slacktide_nodeagent.checkpoints.coordinator import CheckpointCoordinator, Luggage
 from slacktide_nodeagent.config import AgentSettings
 from slacktide_nodeagent.containers.launcher import Containers
 from slacktide_nodeagent.core import instructions
-from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase
+from slacktide_nodeagent.core.attempt import HeldAttempt, Phase
 from slacktide_nodeagent.core.node import Inheritance, NodeCore
 from slacktide_nodeagent.environment import GPU, gpu_names
 from slacktide_nodeagent.files.coordinator import FileCoordinator
@@ -27,8 +26,10 @@ from slacktide_nodeagent.inputs.stager import Stager
 from slacktide_nodeagent.keeper import protocol
 from slacktide_nodeagent.keeper_link import KeeperLink
 from slacktide_nodeagent.logs import Logs
-from slacktide_nodeagent.spawns import HOLDING_FIELDS, Placing, Spawns, note_of, umask_of
-from slacktide_nodeagent.workdir import WorkDir, declined_for_the_folder, discard
+from slacktide_nodeagent.notes import holding_of, note_of
+from slacktide_nodeagent.spawns import Placing, Spawns, umask_of
+from slacktide_nodeagent.task_folders import CHECKPOINT, SCRATCH, TaskFolders
+from slacktide_nodeagent.workdir import WorkDir, declined_for_the_folder
 
 
 class Dispatcher:
@@ -42,6 +43,7 @@ class Dispatcher:
         stager: Stager,
         containers: Containers,
         files: FileCoordinator,
+        checkpoints: CheckpointCoordinator,
         logs: Logs,
         work: WorkDir,
     ) -> None:
@@ -52,10 +54,11 @@ class Dispatcher:
         self._stager = stager
         self._containers = containers
         self._files = files
+        self._checkpoints = checkpoints
         self._logs = logs
         self._work = work
         self._spawns = Spawns(settings)
-        self._scratch_of: dict[int, str] = {}
+        self._folders = TaskFolders(work)
         self._gpus = gpu_names(settings.resources.get(GPU, 0), os.environ)
 
     def repair_folder(self) -> None:
@@ -73,11 +76,12 @@ class Dispatcher:
         self._spawns = Spawns(self._settings)
         kept = [event for event in events[:place] if isinstance(event, protocol.Kept)]
         exits = [event for event in events[:place] if isinstance(event, protocol.Exited)]
+        exited = {int(event.key) for event in exits}
         kept, exits = self._files.adopt(kept, exits, self._ended)
-        self._scratch_of = {int(task.key): task.note["scratch"] for task in kept}
-        in_use = set(map(Path, self._scratch_of.values()))
-        for leftover in set(self._work.scratch.iterdir()) - in_use:
-            discard(leftover)
+        receipts = {int(event.key): event.receipt for event in exits if event.receipt}
+        notes = {int(task.key): task.note for task in kept} | receipts
+        self._folders.adopt(notes)
+        self._checkpoints.adopt(notes, [int(task.key) for task in kept if task.restoring], exited)
         self._stager.adopt({int(task.key): task.note["pins"] for task in kept})
         self._logs.take_stock({task.key for task in kept})
         inheritance = Inheritance(
@@ -89,6 +93,7 @@ class Dispatcher:
             fenced=greeting.fenced,
             live=[_attempt(task) for task in kept],
             ended=list(map(_report, exits)),
+            holdings={attempt: holding_of(receipt) for attempt, receipt in receipts.items()},
         )
         self._node.adopt(inheritance, now)
         self.observe(events[place + 1 :], now)
@@ -97,9 +102,11 @@ class Dispatcher:
         for event in events:
             match event:
                 case protocol.Started(key) if key.isdecimal():
+                    self._checkpoints.started(int(key))
                     self._node.started(int(key), now)
                 case protocol.Exited(key) if key.isdecimal():
-                    if int(key) in self._scratch_of:
+                    self._checkpoints.exited(int(key))
+                    if self._folders.of(int(key)):
                         # Its files may be collected, or kept.
                         self.repair_folder()
                     if not self._files.collect(event, self._ended):
@@ -110,6 +117,8 @@ class Dispatcher:
                     self._node.measured(int(key), AttemptUsage(cpu_seconds, peak_memory_bytes), now)
                 case protocol.Waiting(key, path) if key.isdecimal():
                     self._node.waits_for(int(key), path)
+                case protocol.Dumped():
+                    self._checkpoints.dumped(event)
                 case protocol.LeaseEnded():
                     self._node.lease_ended(now)
 
@@ -121,17 +130,24 @@ class Dispatcher:
                 self._containers.release(attempt)
                 self._stager.release(attempt)
                 self._files.release(attempt)
-                if scratch := self._scratch_of.pop(attempt, ""):
-                    discard(Path(scratch))
+                self._checkpoints.release(attempt)
+                self._folders.release(attempt)
             case instructions.RecallFollowers(attempts, detail):
                 self._keeper.queue(protocol.Recall(list(map(str, attempts)), detail))
             case instructions.UpdateHolding(attempt, holding):
-                self._keeper.queue(
-                    protocol.Update(str(attempt), bool(holding.holds), note_of(holding))
+                self._keeper.queue(protocol.Update(str(attempt), holding.frozen, note_of(holding)))
+            case instructions.StopAttempt():
+                self._stop(instruction)
+            case instructions.Save():
+                self._checkpoints.save(instruction)
+            case instructions.AbortSave(attempt):
+                self._checkpoints.abort(attempt)
+            case instructions.SignalAttempt(order):
+                number, among = (
+                    signal_number(order.signal),
+                    (order.command_only, order.other_sessions_only),
                 )
-            case instructions.StopAttempt(attempt, kind, detail):
-                self._keeper.queue(protocol.Stop(str(attempt), kind, detail))
-                self._files.stop(attempt, kind, detail)
+                self._keeper.queue(protocol.Signal(str(order.attempt), number, *among))
             case instructions.WarnAttempt(attempt, eviction):
                 number = self._settings.eviction_signal_number
                 warning = protocol.Warn(str(attempt), number, eviction.stop_at, eviction.reason)
@@ -147,15 +163,19 @@ class Dispatcher:
     def _ended(self, exited: protocol.Exited) -> None:
         attempt, successor = int(exited.key), int(exited.successor or 0) or None
         self._logs.ended(attempt, exited.stdout_bytes, exited.stderr_bytes)
-        self._node.ended(attempt, _ending(exited), exited.run_seconds, _usage(exited), successor)
+        ending, usage, spoiled = _ending(exited), _usage(exited), not exited.receipt
+        self._node.ended(attempt, ending, exited.run_seconds, usage, successor, spoiled=spoiled)
 
     def _begin(self, instruction: instructions.Instruction, launch: Launch) -> None:
         try:
             account = self._accounts.of(launch.template.user)
             if isinstance(instruction, instructions.LineUp | instructions.Start):
                 self._start(instruction, account)
-            elif launch.template.has_files and launch.attempt not in self._scratch_of:
-                scratch = self._make_scratch(launch.attempt, account)
+            elif launch.saved and not self._folders.of(launch.attempt):
+                luggage = self._luggage(launch, account)
+                self._checkpoints.fetch(launch, luggage, lambda: self._begin(instruction, launch))
+            elif launch.template.has_files and SCRATCH not in self._folders.of(launch.attempt):
+                scratch = self._folders.make(launch.attempt, SCRATCH, account)
                 self._files.deliver(
                     launch.attempt,
                     scratch,
@@ -184,7 +204,10 @@ class Dispatcher:
         if template.job_spec.streamed:
             placing.unread_limit_bytes = self._logs.expect_reader(launch.attempt)
         if not template.stage.cwd:
-            placing.scratch = self._make_scratch(launch.attempt, account)
+            placing.scratch = self._folders.make(launch.attempt, SCRATCH, account)
+        if holding.terms and (luggage := self._luggage(launch, account)).travelling:
+            placing.luggage = luggage
+            placing.image = self._checkpoints.expect(launch.attempt, luggage)
         if launch.inputs:
             placing.inputs, placing.pins = self._stager.staged(launch)
         if self._gpus:
@@ -193,28 +216,30 @@ class Dispatcher:
             self._files.expect(launch, account, placing.note)
         if template.stage.image:
             spawn = self._spawns.whole(launch, placing)
-            self._keeper.queue(self._containers.enclose(spawn, launch, placing.gpus))
+            checkpoint = placing.travelling.get(CHECKPOINT, "")
+            self._keeper.queue(self._containers.enclose(spawn, launch, placing.gpus, checkpoint))
         else:
             for command in self._spawns.brief(launch, placing):
                 self._keeper.queue(command)
 
-    def _make_scratch(self, attempt: int, account: Account | None) -> str:
-        if attempt not in self._scratch_of:
-            self._work.repair()
-            folder = tempfile.mkdtemp(prefix=f"{attempt}-", dir=self._work.scratch)
-            self._scratch_of[attempt] = folder
-            if account:
-                os.chown(folder, account.uid, account.gid)
-        return self._scratch_of[attempt]
+    def _luggage(self, launch: Launch, account: Account | None) -> Luggage:
+        return Luggage(self._folders.make_travelling(launch, account), account)
+
+    def _stop(self, order: instructions.StopAttempt) -> None:
+        stop = protocol.Stop(str(order.attempt), order.kind, order.detail)
+        stop.signal = signal_number(order.signal or "TERM")
+        stop.grace_seconds, stop.despite_hold = order.grace_seconds, bool(order.grace_seconds)
+        if order.receipt:
+            stop.receipt = self._checkpoints.receipt(order.attempt, order.receipt)
+        self._keeper.queue(stop)
+        self._files.stop(order.attempt, order.kind, order.detail)
 
 
 def _attempt(task: protocol.Kept) -> HeldAttempt:
-    stored = {name: task.note[name] for name in HOLDING_FIELDS if name in task.note}
-    stored["holds"] = frozenset(map(Hold, stored["holds"]))
     return HeldAttempt(
         int(task.key),
-        Holding(**stored),
-        Phase.RUNNING,
+        holding_of(task.note),
+        Phase.STARTING if task.restoring else Phase.RUNNING,
         stopping=task.stopping,
         earlier_run_seconds=task.run_seconds,
     )

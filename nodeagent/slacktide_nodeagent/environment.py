@@ -8,11 +8,13 @@ from slacktide._protocol.messages import Launch, Template
 from slacktide.errors import InvalidInput
 from slacktide_nodeagent.accounts import Account
 from slacktide_nodeagent.inherited import Corrected, corrected
+from slacktide_nodeagent.task_folders import CHECKPOINT, TMP
 
 GPU = "gpu"
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 # A submitter that is itself a task passes these on, and not all of them would be overwritten.
 _OF_ANOTHER_TASK = (
+    "SLACKTIDE_CHECKPOINT",
     "SLACKTIDE_INPUT",
     "SLACKTIDE_ROW_",
     "SLACKTIDE_MEMORY_LIMIT",
@@ -48,9 +50,13 @@ def shared_environment(
 
 
 def own_environment(
-    launch: Launch, cwd: str, inputs: Sequence[str], gpus: Sequence[str] | None
+    launch: Launch,
+    cwd: str,
+    inputs: Sequence[str],
+    gpus: Sequence[str] | None,
+    folders: Mapping[str, str],
 ) -> dict[str, str]:
-    """`gpus` is None on a node that offers none."""
+    """`gpus` is None on a node that offers none. `folders` are those of its checkpoint."""
     env = {
         "PWD": cwd,
         "SLACKTIDE_JOB": str(launch.job),
@@ -62,7 +68,11 @@ def own_environment(
     if launch.stage.memory_bytes is not None:
         env["SLACKTIDE_MEMORY_LIMIT"] = str(launch.template.memory_bytes)
     if seconds := launch.stage.time_limit_seconds:
-        env["SLACKTIDE_TIME_LIMIT"] = str(math.ceil(seconds))
+        env["SLACKTIDE_TIME_LIMIT"] = str(math.ceil(max(seconds - launch.earlier_run_seconds, 1)))
+    if CHECKPOINT in folders:
+        env["SLACKTIDE_CHECKPOINT"] = folders[CHECKPOINT]
+    if TMP in folders and "TMPDIR" not in launch.stage.env:
+        env["TMPDIR"] = folders[TMP]
     # The input of its partner in an earlier stage comes first, as it did there.
     if inherited := launch.env.get("SLACKTIDE_INPUT"):
         inputs = (inherited, *inputs)

@@ -2,22 +2,24 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from slacktide._formats.output_files import earlier_suffix, names_a_file, output_path
 from slacktide._protocol.messages import Launch, Template
-from slacktide.spec import JobSpec, StageSpec
+from slacktide.spec import Checkpoint, JobSpec, StageSpec
 from slacktide_nodeagent.accounts import Account, own_account
+from slacktide_nodeagent.checkpoints.coordinator import Luggage
 from slacktide_nodeagent.config import AgentSettings
 from slacktide_nodeagent.core.attempt import Holding
 from slacktide_nodeagent.environment import own_environment, shared_environment
 from slacktide_nodeagent.keeper import protocol
+from slacktide_nodeagent.notes import note_of
 
-_OF_SAVING = {"terms", "departure", "paused", "saved"}
-HOLDING_FIELDS = [field.name for field in fields(Holding) if field.name not in _OF_SAVING]
 # An option that has the name of a field of `Spawn` goes to the keeper as it is, but for these.
-_WORKED_OUT_HERE = {"env", "cwd", "inputs", "stdout", "stderr", "millicores", "umask"}
+_WORKED_OUT_HERE = {
+    "env", "cwd", "inputs", "stdout", "stderr", "millicores", "umask", "grace_seconds", "image",
+}  # fmt: skip
 _JOB_OPTIONS, _STAGE_OPTIONS = (
     sorted({*spec.__slots__} & {*protocol.Spawn.__match_args__} - _WORKED_OUT_HERE)
     for spec in (JobSpec, StageSpec)
@@ -40,10 +42,18 @@ class Placing:
     # It waits in the convoy of the attempt that its launch follows.
     waits: bool = False
     unread_limit_bytes: int | None = None
+    luggage: Luggage | None = None
+    # The folder that its processes are restored from.
+    image: str = ""
+
+    @property
+    def travelling(self) -> dict[str, str]:
+        return self.luggage.travelling if self.luggage else {}
 
     @property
     def note(self) -> dict[str, Any]:
-        return note_of(self.holding) | {"scratch": self.scratch, "pins": self.pins}
+        note = note_of(self.holding) | {"scratch": self.scratch, "pins": self.pins}
+        return note | self.luggage.note | {"image": self.image} if self.luggage else note
 
 
 class Spawns:
@@ -66,7 +76,7 @@ class Spawns:
         template, orders = launch.template, list[protocol.Command]()
         basis = (
             *(placing.account, placing.holding, placing.scratch, placing.pins),
-            *(placing.millicores, placing.unread_limit_bytes, launch.number),
+            *(placing.millicores, placing.unread_limit_bytes, placing.luggage, launch.number),
         )
         same = template is self._template and basis == self._basis
         if not same and (changes := self._changes(launch, placing)):
@@ -74,7 +84,7 @@ class Spawns:
             orders.append(protocol.Model(changes))
         self._template, self._basis = template, basis
         cwd = launch.stage.cwd or placing.scratch
-        env = own_environment(launch, cwd, placing.inputs, placing.gpus)
+        env = own_environment(launch, cwd, placing.inputs, placing.gpus, placing.travelling)
         orders.append(protocol.SpawnLike(_own(launch, placing, self._settings.name), env))
         return orders
 
@@ -119,12 +129,6 @@ def umask_of(template: Template) -> int:
     return 0o022 if template.job_spec.umask is None else template.job_spec.umask
 
 
-def note_of(holding: Holding) -> dict[str, Any]:
-    note = {name: getattr(holding, name) for name in HOLDING_FIELDS}
-    note["holds"] = sorted(holding.holds)
-    return note
-
-
 def _own(launch: Launch, placing: Placing, node: str) -> dict[str, Any]:
     own: dict[str, Any] = {"key": str(launch.attempt), "log": placing.log}
     if placing.waits:
@@ -132,6 +136,16 @@ def _own(launch: Launch, placing: Placing, node: str) -> dict[str, Any]:
     if placing.inputs:
         own["inputs"] = placing.inputs
     stage = launch.stage
+    if launch.saved:
+        own |= {"append": True, "image": placing.image}
+    if launch.earlier_run_seconds:
+        own["earlier_run_seconds"] = launch.earlier_run_seconds
+    if placing.luggage and stage.checkpoint is Checkpoint.PROCESS:
+        # It knows each input by its path in the first node's cache.
+        pairs = zip(launch.inputs, placing.inputs, strict=True)
+        copies = dict.fromkeys(os.path.dirname(path) for source, path in pairs if path != source)
+        folders = placing.travelling | {f"input-{n}": path for n, path in enumerate(copies)}
+        own["folders"] = {name: os.path.realpath(path) for name, path in folders.items()}
     for stream, pattern in (("stdout", stage.stdout), ("stderr", stage.stderr)):
         # One of the task's own streams is captured, as if no file had been named.
         if pattern and (pattern == os.devnull or names_a_file(pattern)):

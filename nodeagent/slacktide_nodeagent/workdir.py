@@ -44,7 +44,9 @@ class WorkDir:
         self.kept = self.path / "uncollected-files"
         self.sent_files = self.state / "job-files"
         self.pending_uploads = self.state / "tickets"
-        private = (self.state, self.logs, self.cache_index, self.sent_files, self.pending_uploads)
+        self.images = self.state / "images"
+        within_state = (self.cache_index, self.sent_files, self.pending_uploads, self.images)
+        private = (self.state, self.logs, *within_state)
         shared = (self.scratch, self.cache, self.kept)
         self._modes = dict.fromkeys(private, _PRIVATE) | dict.fromkeys(shared, self._shared)
         self._locked: int | None = None

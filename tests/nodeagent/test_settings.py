@@ -72,7 +72,7 @@ def test_help_imports_nothing_heavy():
 def environment(env, inputs=(), gpus=None):
     launch = Launch(1, template(2500, job_env=env))
     shared = shared_environment(launch.template, own_account(), "n1", 2500)
-    return shared.env | own_environment(launch, "/w", inputs, gpus)
+    return shared.env | own_environment(launch, "/w", inputs, gpus, {})
 
 
 def test_nothing_leaks_from_a_submitter_that_is_itself_a_task():

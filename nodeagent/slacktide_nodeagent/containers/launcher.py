@@ -19,6 +19,7 @@ from slacktide_nodeagent.config import AgentSettings
 from slacktide_nodeagent.containers import policy
 from slacktide_nodeagent.containers.plan import (
     ATTEMPT_LABEL,
+    CHECKPOINT_INSIDE,
     NODE_LABEL,
     SCRATCH,
     ContainerPlan,
@@ -27,6 +28,7 @@ from slacktide_nodeagent.containers.plan import (
 from slacktide_nodeagent.environment import own_environment
 from slacktide_nodeagent.inputs.stager import Stager
 from slacktide_nodeagent.keeper.protocol import Event, Exited, Kept, Spawn
+from slacktide_nodeagent.task_folders import CHECKPOINT
 from slacktide_nodeagent.threads import in_thread
 from slacktide_nodeagent.workdir import WorkDir
 
@@ -69,7 +71,9 @@ class Containers:
         policy.check_image(image, self._images)
         self._preparing[launch.attempt] = asyncio.create_task(self._prepare(launch, image, account))
 
-    def enclose(self, spawn: Spawn, launch: Launch, gpus: Sequence[str] | None) -> Spawn:
+    def enclose(
+        self, spawn: Spawn, launch: Launch, gpus: Sequence[str] | None, checkpoint: str = ""
+    ) -> Spawn:
         """The order for a runner, given the order that would run the command on the node itself."""
         assert launch.stage.image
         self._used.touch()
@@ -84,16 +88,18 @@ class Containers:
             else:
                 inside.append(f"/inputs/{place}/{os.path.basename(path)}")
                 read_only[inside[-1]] = path
+        folders = {CHECKPOINT: CHECKPOINT_INSIDE} if checkpoint else {}
         plan = ContainerPlan(
             name=f"slacktide-job{launch.job}-{uuid.uuid4().hex[:12]}",
             labels={NODE_LABEL: self._node_id, ATTEMPT_LABEL: str(launch.attempt)},
             image=launch.stage.image,
             command=spawn.command,
-            env=spawn.env | own_environment(launch, SCRATCH, inside, gpus),
+            env=spawn.env | own_environment(launch, SCRATCH, inside, gpus, folders),
             uid=os.geteuid() if spawn.uid is None else spawn.uid,
             gid=os.getegid() if spawn.gid is None else spawn.gid,
             groups=os.getgroups() if spawn.uid is None else spawn.groups,
             scratch=spawn.cwd,
+            checkpoint=checkpoint,
             read_only=read_only,
             millicores=spawn.millicores,
             memory_bytes=spawn.memory_limit_bytes,

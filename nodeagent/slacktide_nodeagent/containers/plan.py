@@ -8,6 +8,7 @@ from typing import Any
 from slacktide._formats.limits import LIMITS, UNLIMITED
 
 SCRATCH = "/scratch"
+CHECKPOINT_INSIDE = "/checkpoint"
 NODE_LABEL = "slacktide.node-id"
 ATTEMPT_LABEL = "slacktide.attempt"
 
@@ -36,12 +37,15 @@ class ContainerPlan:
     # The soft and the hard one of each, with -1 for unlimited.
     limits: dict[str, list[int]] = field(default_factory=dict)
     oom_score_adj: int = 0
+    # The folder on the node that is its $SLACKTIDE_CHECKPOINT, if any.
+    checkpoint: str = ""
 
     def arguments(self) -> dict[str, Any]:
         """For the SDK's `containers.create`."""
         memory = self.memory_bytes and max(self.memory_bytes, _LEAST_MEMORY_BYTES)
         quota = self.millicores * _PERIOD_MICROSECONDS // 1000
         gpus = {"DeviceIDs": self.gpus, "Capabilities": [["gpu"]]}
+        writable = {SCRATCH: self.scratch, CHECKPOINT_INSIDE: self.checkpoint}
         return {
             "name": self.name,
             "labels": self.labels,
@@ -52,7 +56,7 @@ class ContainerPlan:
             "use_config_proxy": False,
             "working_dir": SCRATCH,
             "mounts": [
-                _bind(self.scratch, SCRATCH, read_only=False),
+                *(_bind(path, to, read_only=False) for to, path in writable.items() if path),
                 *(_bind(path, inside, read_only=True) for inside, path in self.read_only.items()),
             ],
             "user": f"{self.uid}:{self.gid}",

@@ -178,9 +178,9 @@ class HeldAttempts:
     def requeue(self, attempt_id: int) -> None:
         attempt = self.live.get(attempt_id)
         if attempt and attempt.spawned and (terms := attempt.holding.terms):
-            # A frozen task loses nothing by waiting on, unless that has been tried already.
-            waits = bool(attempt.holding.holds) and not attempt.save_failure
-            may_stay = terms.checkpoint is Checkpoint.PROCESS and (terms.at_most_once or waits)
+            # The RM may want it gone only because a move is cheap. If not, it will order it again.
+            asks_first = terms.at_most_once or not attempt.save_failure
+            may_stay = terms.checkpoint is Checkpoint.PROCESS and asks_first
             self._depart(attempt, Departure(EndKind.STOPPED, may_stay=may_stay))
         else:
             self.stop(attempt_id)

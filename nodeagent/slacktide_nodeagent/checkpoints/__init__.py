@@ -1,0 +1,1 @@
+"""This package saves attempts in the store, and fetches what restores them."""
