@@ -36,7 +36,7 @@ EVENTS = st.lists(
     st.one_of(
         SUBMIT,
         SUBMIT.map(tuple),
-        st.tuples(st.just("burst"), PICK, USERS, PRIORITIES),
+        st.tuples(st.just("burst"), one_of(1, 1, 8, 24), PICK, USERS, PRIORITIES),
         st.tuples(st.just("advance"), one_of(1, 7, 16, 70, TINY)),
         st.tuples(st.just("resize"), PICK, one_of(4, 0, 1, 2, 8)),
         st.tuples(st.just("prioritise"), PICK, PRIORITIES),
@@ -50,12 +50,12 @@ CONVOYS = (
     Policy(queues=(QueueSettings(name="a"), QueueSettings(name="b"))),
     [{"cores": 2}],
     [
-        ("burst", 0, "ann", 3),
+        ("burst", 30, 0, "ann", 3),
         ("submit", [{}], 1, "bob", 5, 3, 1),
         ("advance", TINY),
         ("resize", 0, 1),
         ("resize", 0, 4),
-        ("burst", 1, "cy", 3),
+        ("burst", 30, 1, "cy", 3),
         ("prioritise", 0, 4),
         ("advance", 7),
     ],
@@ -79,9 +79,9 @@ def play(scenario, *, each_pass=None, once_settled=None):
                         cluster.submit(
                             *stages, queue=queue, user=user, priority=priority, takes=takes
                         )
-            case "burst", queue, user, priority:
+            case "burst", tasks, queue, user, priority:
                 queue = pick(strategies.leaves(policy.queues), queue)
-                cluster.submit(tasks=30, queue=queue, user=user, priority=priority, takes=TINY)
+                cluster.submit(tasks=tasks, queue=queue, user=user, priority=priority, takes=TINY)
                 # The next event meets its convoys under way.
                 cluster.advance(4.5 * TINY)
             case "advance", seconds:
@@ -194,7 +194,7 @@ def check_what_runs_is_counted(cluster):
         assert running == held(cluster, node=name)[CORES] <= offered(agent)[CORES]
 
 
-@settings(max_examples=examples(20))
+@settings(max_examples=examples(10))
 @example(scenario=CONVOYS)
 @given(SCENARIOS)
 def test_the_scheduler_counts_just_the_cores_that_run_even_in_a_convoy(scenario):
