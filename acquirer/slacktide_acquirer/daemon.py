@@ -46,7 +46,7 @@ class _Daemon:
     def __init__(self, settings: Settings, config: Path) -> None:
         self._settings = settings
         self._state = state = store.resume(settings)
-        self._clock = store.SteadyClock(state)
+        self._now = store.steady_clock(state)
         self._fleet = Fleet(settings, state)
         self._provider = provider_for(settings, config, state.prefix)
         self._server = ServerLink()
@@ -86,11 +86,11 @@ class _Daemon:
             log.warning("no node can be swapped: raise max_nodes to make room for a replacement")
 
     def _keep_pool(self) -> None:
-        report_at = self._clock.now() + self._settings.report_every
+        report_at = self._now() + self._settings.report_every
         while not (self._stopping or self._releasing):
             self._turn()
-            if self._clock.now() >= report_at:
-                report_at = self._clock.now() + self._settings.report_every
+            if self._now() >= report_at:
+                report_at = self._now() + self._settings.report_every
                 self._log_figures()
             self._wait(self._settings.poll_every)
 
@@ -107,13 +107,13 @@ class _Daemon:
                 self._store()
                 return
             if left is None or len(unfinished) < left:
-                deadline = self._clock.now() + 2 * self._settings.provider_timeout
+                deadline = self._now() + 2 * self._settings.provider_timeout
                 left = len(unfinished)
-            if self._clock.now() > deadline:
+            if self._now() > deadline:
                 break
             self._wait(min(self._settings.poll_every, _RELEASE_POLL_SECONDS))
         cause = "; ".join(report(state, None).problems) or "the deletes have not taken effect"
-        if doubtful := fleet.in_doubt(self._clock.now()):
+        if doubtful := fleet.in_doubt(self._now()):
             cause = f"the create of {doubtful[0]} had no answer, so it may yet appear"
         raise Refused(
             f"{counted(len(state.machines), 'node')} of {state.prefix} may be left ({cause}): "
@@ -132,7 +132,7 @@ class _Daemon:
             self._release_pool()
 
     def _turn(self) -> None:
-        steps = self._fleet.step(self._look(), self._clock.now())
+        steps = self._fleet.step(self._look(), self._now())
         self._store()
         for call in steps.calls:
             self._begin(call)
@@ -142,7 +142,7 @@ class _Daemon:
             self._server_failed(error)
 
     def _look(self) -> ClusterView | None:
-        if self._clock.now() < self._look_at:
+        if self._now() < self._look_at:
             return None
         try:
             view = self._server.look(self._state, self._fleet.kinds)
@@ -157,7 +157,7 @@ class _Daemon:
 
     def _server_failed(self, error: SlacktideError) -> None:
         self._server.close()
-        self._look_at = self._clock.now() + _SERVER_RETRY_SECONDS
+        self._look_at = self._now() + _SERVER_RETRY_SECONDS
         if _SERVER not in self._state.problems:
             log.warning("no answer from the server; will keep trying", cause=error)
         self._state.problems[_SERVER] = str(error)
@@ -196,7 +196,7 @@ class _Daemon:
             news = self._inbox.get(timeout=seconds)
             while True:
                 if news:
-                    self._fleet.finished(*news, self._clock.now())
+                    self._fleet.finished(*news, self._now())
                 news = self._inbox.get_nowait()
 
     def _store(self) -> None:

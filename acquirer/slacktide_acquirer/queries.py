@@ -79,7 +79,7 @@ def _intent(settings: Settings, config: Path, *, release: bool) -> Intent:
     """One turn of the daemon on a copy of its state, as if the backlog had lasted."""
     state = store.resume(settings)
     fleet = Fleet(replace(settings, grow_after=Duration(0)), state)
-    now, call = store.SteadyClock(state).now(), ProviderCall(Verb.LIST)
+    now, call = store.steady_clock(state)(), ProviderCall(Verb.LIST)
     listing = perform(provider_for(settings, config, state.prefix), call)
     if isinstance(listing, CallFailure):
         raise Refused(f"the provider cannot list its machines: {listing.cause}")

@@ -5,6 +5,7 @@ import hashlib
 import os
 import secrets
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -93,11 +94,7 @@ def save(folder: Path, state: AcquirerState) -> None:
     write_private(folder / _FILE, msgspec.json.encode(state))
 
 
-class SteadyClock:
+def steady_clock(state: AcquirerState) -> Callable[[], float]:
     """This clock starts at Unix time and is monotonic, so that no jump of the date moves it."""
-
-    def __init__(self, state: AcquirerState) -> None:
-        self._offset = max(time.time(), state.now) - time.monotonic()
-
-    def now(self) -> float:
-        return self._offset + time.monotonic()
+    offset = max(time.time(), state.now) - time.monotonic()
+    return lambda: offset + time.monotonic()

@@ -50,7 +50,9 @@ def up(nodes: int | None, cores: str | None, config: Path | None, isolation: str
     with cluster.locked():
         _refuse_a_guest_home(cluster.home)
         if any(daemon.process.alive for daemon in cluster.daemons().values()):
-            _revive(cluster)
+            for name in cluster.revive():
+                who = "The server" if name == SERVER else name
+                remark(f"{who} had died, and was started again.")
             remark(f"The cluster is already up at {_address(cluster)}.")
             if nodes or cores or config or isolation:
                 remark("To change its nodes or configuration, first run `slacktide down`.")
@@ -79,11 +81,6 @@ def _refuse_a_guest_home(folder: Path) -> None:
             f"{folder} holds your login to another cluster, which this would replace: "
             "set SLACKTIDE_HOME to another folder"
         )
-
-
-def _revive(cluster: LocalCluster) -> None:
-    for name in cluster.revive():
-        remark(f"{'The server' if name == SERVER else name} had died, and was started again.")
 
 
 def _address(cluster: LocalCluster) -> str:

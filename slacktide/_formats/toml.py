@@ -10,8 +10,9 @@ import msgspec
 from msgspec import inspect
 
 from slacktide._formats.job_rules import suggestion
+from slacktide._formats.located import located
 from slacktide._formats.text import quoted
-from slacktide._formats.units import parse_cores, parse_duration, parse_size
+from slacktide._formats.units import format_size, parse_cores, parse_duration, parse_size
 from slacktide.errors import InvalidInput
 
 MAX_FILE_BYTES = 16 * 2**20
@@ -55,16 +56,20 @@ _SLIPS = {
 }
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_at_most(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+            content = file.read(limit + 1)
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise InvalidInput(f"{path} is larger than the limit of 16 MiB")
+    if len(content) > limit:
+        raise InvalidInput(f"{path} is larger than the limit of {format_size(limit)}")
+    return content
+
+
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        text = content.decode("utf-8-sig")
+        text = read_at_most(path, MAX_FILE_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InvalidInput(f"{path} is not UTF-8 text: save it as UTF-8") from None
     try:
@@ -102,9 +107,8 @@ def convert(table: object, schema: type[T], source: object, *, under: str = "") 
     Keys and choices may be typed in any letter case, and with - for _.
     """
     try:
-        return _struct(table, schema, under)
-    except InvalidInput as error:
-        raise InvalidInput(f"{source}: {error}") from None
+        with located(source):
+            return _struct(table, schema, under)
     except RecursionError:
         raise InvalidInput(f"{source} is nested too deeply") from None
 

@@ -1,6 +1,7 @@
 """An invite is one string that says where a cluster is, how to know it, and who may join."""
 
 import base64
+import contextlib
 import hashlib
 import os
 import re
@@ -63,15 +64,13 @@ def redeem(invite: str, *, node: str = "", node_id: str = "") -> Credentials:
     guest = Credentials(server, parts.secret, authority="", server_name=parts.server_name)
     guest = replace(guest, authority=_find_authority(guest.addresses, parts.fingerprint))
     connection = Connection(guest, denial_advice="ask the cluster's admin for a new invite")
-    try:
+    with contextlib.closing(connection):
         answer = connection.call(
             access_pb2_grpc.AccessStub,
             lambda access: access.Login,
             access_pb2.LoginRequest(node=node, node_id=node_id),
             repeatable=False,
         )
-    finally:
-        connection.close()
     return replace(guest, token=answer.token, user=answer.name)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slacktide._formats.job_rules import check_command, check_job, launch_bytes
+from slacktide._formats.located import located
 from slacktide._formats.text import is_utf8
 from slacktide._host import inherited
 from slacktide._submit import values
@@ -96,10 +97,8 @@ def _job_of_one_stage(arguments: object, settings: Settings) -> JobSpec:
 
 
 def _command(arguments: object) -> tuple[str, ...]:
-    try:
+    with located("in the command"):
         return values.texts(arguments)
-    except InvalidInput as error:
-        raise InvalidInput(f"in the command: {error}") from None
 
 
 def _check_columns_used(stages: Sequence[StageSpec]) -> None:

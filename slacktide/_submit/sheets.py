@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 from slacktide._formats.job_rules import MAX_COLUMN_NAME, MAX_ROWS, check_sheet, check_sheet_size
+from slacktide._formats.located import located
 from slacktide._formats.table import find_table, read_content
 from slacktide._formats.table_layout import SEPARATORS
 from slacktide._formats.table_rows import Content, Row
@@ -25,10 +26,8 @@ def read_sheet(value: object) -> Sheet:
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
         return _from_mappings(list(islice(value, MAX_ROWS + 1)))
     path = os.path.expanduser(values.text(value))
-    try:
+    with located(printable(path[:200])):
         return parse_sheet(read_content(path, MAX_SHEET_BYTES))
-    except InvalidInput as error:
-        raise InvalidInput(f"{printable(path[:200])}: {error}") from None
 
 
 def parse_sheet(content: Content) -> Sheet:

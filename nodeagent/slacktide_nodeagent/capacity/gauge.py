@@ -9,6 +9,7 @@ import time
 
 import structlog
 
+from slacktide._formats.located import located
 from slacktide._formats.units import format_cores, parse_cores
 from slacktide.errors import InvalidInput
 from slacktide_nodeagent.capacity.host import Host
@@ -54,8 +55,9 @@ class Gauge:
         millicores = self._millicores
         if millicores is None:
             millicores = self._host.millicores(os.sched_getaffinity(0))
-        host_memory = self._host_memory()
-        return millicores, self._settings.memory or offered_of(host_memory)
+        if time.monotonic() >= self._memory_due:
+            self._read_memory()
+        return millicores, self._settings.memory or offered_of(self._memory_bytes)
 
     def memory_shrank_at(self) -> float:
         """By a fresh look at the host, whatever the node offers."""
@@ -70,11 +72,6 @@ class Gauge:
                 self._accept(await _run_command(self._settings.cores_command))
             except InvalidInput as error:
                 self._reject(error)
-
-    def _host_memory(self) -> int:
-        if time.monotonic() >= self._memory_due:
-            self._read_memory()
-        return self._memory_bytes
 
     def _read_memory(self) -> None:
         size, now = self._host.memory_bytes(), time.monotonic()
@@ -144,7 +141,5 @@ async def _run_command(command: str) -> int:
 
 
 def _parse(answer: bytes, source: str) -> int:
-    try:
+    with located(source):
         return parse_cores(answer.decode("utf-8-sig", errors="replace").strip()[:60])
-    except InvalidInput as error:
-        raise InvalidInput(f"{source}: {error}") from None

@@ -3,7 +3,7 @@
 import contextlib
 import http.client
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -100,11 +100,7 @@ def _google(service: _Service) -> Notice | None:
     return {"TRUE": notice, "FALSE": None}[answer.text]
 
 
-_CLOUDS: dict[str, Callable[[_Service], Notice | None]] = {
-    "azure": _azure,
-    "aws": _aws,
-    "google": _google,
-}
+_CLOUDS = {"azure": _azure, "aws": _aws, "google": _google}
 POLL_SECONDS = {"azure": 1.0, "aws": 5.0, "google": 1.0}
 
 

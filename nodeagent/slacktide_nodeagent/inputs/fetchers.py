@@ -84,15 +84,13 @@ class Fetchers:
         """Again only if the socket has been removed."""
         async with self._binding:
             if not (self._is_bound and self._socket.exists()):
-                await self._bind()
+                self._listening.close()
+                self._socket.unlink(missing_ok=True)
+                # asyncio uses the address again when it closes the server.
+                address = self._listening.enter_context(protocol.socket_address(self._socket))
+                server = await asyncio.start_unix_server(self._introduce, address)
+                self._listening.callback(server.close)
                 self._is_bound = True
-
-    async def _bind(self) -> None:
-        self._listening.close()
-        self._socket.unlink(missing_ok=True)
-        # asyncio uses the address again when it closes the server.
-        address = self._listening.enter_context(protocol.socket_address(self._socket))
-        self._listening.callback((await asyncio.start_unix_server(self._introduce, address)).close)
 
     def close(self) -> None:
         self._listening.close()

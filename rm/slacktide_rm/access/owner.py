@@ -2,7 +2,6 @@
 
 import contextlib
 from dataclasses import replace
-from pathlib import Path
 
 import structlog
 
@@ -27,7 +26,10 @@ async def leave_credentials(tokens: Tokens, tls: ServerIdentity, address: str) -
     owners = {NODE_FILE: Identity(Role.NODE, ""), CLIENT_FILE: Identity(Role.ADMIN, account_name())}
     for name, identity in owners.items():
         path = home() / name
-        token = _token_in(path)
+        try:
+            token = load_credentials(path).token
+        except (FileNotFoundError, AccessDenied):
+            token = None
         if token is None or tokens.identify(token) != identity:
             if path.exists():
                 kept = path.replace(path.with_suffix(".previous.json"))
@@ -40,10 +42,3 @@ def leave_address(address: str) -> None:
     for path in (home() / NODE_FILE, home() / CLIENT_FILE):
         with contextlib.suppress(OSError, AccessDenied):
             save_credentials(path, replace(load_credentials(path), server=address))
-
-
-def _token_in(path: Path) -> str | None:
-    try:
-        return load_credentials(path).token
-    except (FileNotFoundError, AccessDenied):
-        return None

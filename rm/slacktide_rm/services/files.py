@@ -19,7 +19,7 @@ from slacktide_rm.access import callers
 from slacktide_rm.access.guard import AccessGuard, Context
 from slacktide_rm.access.tokens import Identity, Role
 from slacktide_rm.core.attempts.live import LiveAttempt
-from slacktide_rm.journal import JournalError, Reader
+from slacktide_rm.journal import Journal, JournalError, Reader
 from slacktide_rm.journal.archive import largest_jobs
 from slacktide_rm.journal.files import FileReader, FileWriter, Origin
 from slacktide_rm.runtime import Runtime
@@ -69,14 +69,14 @@ class FilesService(files_pb2_grpc.FilesServicer):
         origin, now = self._uploader(request.held, context), self._runtime.now()
         check_amount(len(request.entries), 0)
 
-        def begin(files: FileWriter) -> tuple[int, bool]:
+        def begin(journal: Journal) -> tuple[int, bool]:
             entries = entries_from_wire(request.entries)
-            return files.begin(origin, entries, request.note[:_NOTE_CHARACTERS], now)
+            return journal.files.begin(origin, entries, request.note[:_NOTE_CHARACTERS], now)
 
         # The attempt may be given up while this waits, and must then not replace its successor's.
         async with self._writing:
             self._uploader(request.held, context)
-            bundle, complete = await self._runtime.write(lambda journal: begin(journal.files))
+            bundle, complete = await self._runtime.write(begin)
         return pb.BeginUploadResponse(bundle=bundle, complete=complete)
 
     async def Upload(self, request: pb.UploadRequest, context: Context) -> pb.UploadResponse:

@@ -42,9 +42,23 @@ class _CheckedJob:
 
 
 async def submit(
-    runtime: Runtime, request: pb.SubmitRequest, submitter: Submitter, *, managed: bool = False
+    runtime: Runtime,
+    request: pb.SubmitRequest,
+    submitter: Submitter,
+    *,
+    env: Mapping[str, str] = {},
+    managed: bool = False,
 ) -> pb.SubmitResponse:
-    return await _submit_alone(runtime, request, {}, submitter, managed)
+    if bundles := _bundles(request):
+        now = runtime.now()
+        await runtime.write(lambda journal: journal.files.claim(submitter.name, bundles, now))
+    if request.ByteSize() > _LARGE_BYTES:
+        job = await asyncio.to_thread(_checked, request, env, managed)
+    else:
+        job = _checked(request, env, managed)
+    reply = _admit(runtime, job, submitter, _recorded(runtime, submitter.name, [request]))
+    await runtime.durable()
+    return reply
 
 
 async def submit_many(
@@ -56,7 +70,7 @@ async def submit_many(
         raise InvalidInput(f"the batch is above the limit of {format_size(_MAX_BATCH_BYTES)}")
     env, reply = dict(request.env), pb.SubmitManyResponse()
     if not _is_light(first := request.jobs[0]):
-        reply.jobs.append(await _submit_alone(runtime, first, env, submitter, False))
+        reply.jobs.append(await submit(runtime, first, submitter, env=env))
         return reply
     recorded = _recorded(runtime, submitter.name, request.jobs)
     for job in takewhile(_is_light, batches.for_one_turn(request.jobs)):
@@ -96,25 +110,6 @@ async def retry(runtime: Runtime, request: pb.RetryRequest, by: Submitter) -> pb
             warned += warnings(runtime.cluster, manager, runtime.now(), Asker(by))
         await runtime.durable()
     return pb.RetryResponse(tasks=tasks, revived_jobs=revived, warnings=warned)
-
-
-async def _submit_alone(
-    runtime: Runtime,
-    request: pb.SubmitRequest,
-    env: Mapping[str, str],
-    submitter: Submitter,
-    managed: bool,
-) -> pb.SubmitResponse:
-    if bundles := _bundles(request):
-        now = runtime.now()
-        await runtime.write(lambda journal: journal.files.claim(submitter.name, bundles, now))
-    if request.ByteSize() > _LARGE_BYTES:
-        job = await asyncio.to_thread(_checked, request, env, managed)
-    else:
-        job = _checked(request, env, managed)
-    reply = _admit(runtime, job, submitter, _recorded(runtime, submitter.name, [request]))
-    await runtime.durable()
-    return reply
 
 
 def _bundles(request: pb.SubmitRequest) -> set[int]:

@@ -10,6 +10,7 @@ from xml.etree.ElementTree import Element
 from defusedxml import DefusedXmlException, ElementTree
 
 from slacktide._formats.located import located
+from slacktide._formats.toml import read_at_most
 from slacktide.errors import InvalidInput
 from slacktide_rm.config.values import shown
 
@@ -124,13 +125,7 @@ def read_properties(path: Path) -> Properties:
 
 
 def _parse(path: Path) -> Element:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_XML_BYTES + 1)
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > MAX_XML_BYTES:
-        raise InvalidInput(f"{path} is larger than the limit of 8 MiB")
+    content = read_at_most(path, MAX_XML_BYTES)
     try:
         return ElementTree.fromstring(content)
     except DefusedXmlException:
