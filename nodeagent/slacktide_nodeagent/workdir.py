@@ -7,6 +7,7 @@ import hashlib
 import os
 import shutil
 import stat
+import time
 import uuid
 from pathlib import Path
 
@@ -26,6 +27,7 @@ _PRIVATE = 0o700
 # Tasks of other accounts reach their own files through these, but cannot list them.
 _PASSABLE = 0o711
 _PARENT = 0o755
+_ABORT_SECONDS = 1.0
 
 
 class WorkDir:
@@ -143,6 +145,10 @@ def _delete(folder: Path) -> None:
                     if not inner.is_symlink():
                         inner.chmod(_PRIVATE)
         shutil.rmtree(folder, ignore_errors=True)
+        # A copy or a dump that was just aborted may have added a last file.
+        if folder.exists():
+            time.sleep(_ABORT_SECONDS)
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _default(name: str) -> Path:

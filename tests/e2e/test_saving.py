@@ -38,8 +38,13 @@ def finish(cluster, job):
     return task
 
 
+def runs(job, node):
+    task = task_of(job)
+    return (task.state, task.node) == ("running", node)
+
+
 def runs_on(job, node):
-    eventually(lambda: (task_of(job).state, task_of(job).node) == ("running", node))
+    eventually(lambda: runs(job, node))
 
 
 def leaves_nothing(cluster, *nodes):
@@ -122,7 +127,7 @@ def test_a_task_that_is_killed_as_it_writes_starts_over_without_its_folder(clust
 
 
 @needs_criu
-def test_processes_move_off_a_shrink_that_lasts_with_their_files(cluster):
+def test_processes_move_off_a_shrink_with_their_files(cluster):
     cluster.start(a=1, b=0)
     (cluster.folder / "sent").write_text("sent\n")
     (cluster.folder / "input").write_text("input\n")
@@ -135,6 +140,8 @@ def test_processes_move_off_a_shrink_that_lasts_with_their_files(cluster):
     job = cluster.submit(
         ["sh", "-c", script],
         checkpoint="process",
+        # Or the scheduler would first wait half a minute for the cores to come back.
+        on_shrink="restart",
         cwd=None,
         scratch=True,
         file=[cluster.folder / "sent"],
@@ -146,12 +153,37 @@ def test_processes_move_off_a_shrink_that_lasts_with_their_files(cluster):
     cluster.set_cores("b", 1)
     cluster.set_cores("a", 0)
     runs_on(job, "b")
-    shutil.rmtree(cluster.folder / "a/input-cache")
+    [old_copy] = (cluster.folder / "a/input-cache").iterdir()
+    shutil.rmtree(old_copy)
     finish(cluster, job)
     assert output(job) == "before\nafter\n"
-    cluster.cli("fetch", job.id, "--to", "got")
+    job.download(cluster.folder / "got")
     [result] = (cluster.folder / "got").rglob("result")
     assert result.read_text() == "before\nsent\ninput\ntmp\n"
+    leaves_nothing(cluster, "a", "b")
+
+
+@needs_criu
+def test_a_move_is_finished_though_both_agents_are_killed_with_an_image_in_hand(cluster):
+    cluster.start(a=1, b=0)
+    script = f"echo before; echo $$ >> pids; {GATE}; echo after"
+    job = cluster.submit(["sh", "-c", script], checkpoint="process")
+    begun(cluster, 1)
+    cluster.set_cores("b", 1)
+    cluster.client.drain("a", deadline=0)
+    for node in "ab":
+        images = cluster.folder / node / "agent-state/images"
+        # On a quick machine the image may come and go unseen.
+        eventually(lambda images=images: list(images.glob("*/*")) or runs(job, "b"))
+        cluster.agents[node].kill()
+        cluster.agents[node].wait()
+        cluster.start_agent(node, 1, wait=False)
+    runs_on(job, "b")
+    finish(cluster, job)
+    assert (output(job), (cluster.folder / "pids").read_text().count("\n")) == (
+        "before\nafter\n",
+        1,
+    )
     leaves_nothing(cluster, "a", "b")
 
 
@@ -165,7 +197,7 @@ def test_a_task_that_cannot_be_saved_starts_over_unless_it_may_run_only_once(clu
     cluster.set_cores("b", 2)
     cluster.client.drain("a", deadline=0)
     runs_on(ordinary, "b")
-    refusals = "SELECT count(*) FROM tasks WHERE instr(body, 'checkpoint_quota')"
+    refusals = "SELECT count(*) FROM tasks WHERE instr(record, CAST('checkpoint_quota' AS BLOB))"
     eventually(lambda: cluster.journal_says(refusals) == 2)
     assert (finish(cluster, ordinary).attempts, output(ordinary)) == (2, "b\n")
     assert (finish(cluster, once).attempts, output(once)) == (1, "a\n")
