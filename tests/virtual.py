@@ -17,7 +17,7 @@ from slacktide_scheduler.decisions import Grant
 from slacktide_scheduler.invariants import validate_decisions
 from slacktide_scheduler.model.routing import Submitter
 from slacktide_scheduler.settings import Policy, QueueSettings
-from tests.virtual_agent import Agent
+from tests.virtual_agent import Agent, Store
 
 GIB = 2**30
 ADMIN = Submitter("root", admin=True)
@@ -46,6 +46,7 @@ class VirtualCluster:
         self.core = Cluster(self.policy, self.now, lease_seconds=lease_seconds, convoys=convoys)
         self.journal = journal
         self.agents = {}
+        self.store = Store()
         self.decisions = []
         # Tasks of program-managed jobs that were granted a place.
         self.grants = []
@@ -67,7 +68,7 @@ class VirtualCluster:
     def add_node(self, name, cores, memory=64 * GIB, **hello):
         capacity = Capacity(int(cores * 1000), memory)
         hello = Hello(name=name, node_id=name, capacity=capacity, **hello)
-        self.agents[name] = Agent(hello, lambda: self.now)
+        self.agents[name] = Agent(hello, lambda: self.now, self.store)
         self.connect(name)
         return self.agents[name]
 
@@ -91,6 +92,11 @@ class VirtualCluster:
 
     def leave(self, name):
         self.agents[name].leave()
+        self._pass_on_news(name)
+        self.settle()
+
+    def evict(self, name, seconds):
+        self.agents[name].evict(seconds)
         self._pass_on_news(name)
         self.settle()
 
@@ -172,6 +178,17 @@ class VirtualCluster:
         self.settle()
         return count
 
+    def requeue(self, job, tasks="", **how):
+        among = parse_selection(tasks)
+        count = self.core.controls.requeue(self.manager(job), "", among, "ann", self.now, **how)
+        self.settle()
+        return count
+
+    def signal(self, job, signal, tasks=""):
+        count = self.core.controls.signal(self.manager(job), "", parse_selection(tasks), signal)
+        self.settle()
+        return count
+
     def hold(self, job, held=True):
         self.core.jobs.set_held(self.manager(job), held, self.now)
         self.settle()
@@ -247,7 +264,7 @@ class VirtualCluster:
         until = self.now + seconds
         while self.now < until:
             ends = [self.now + left for left, _, _ in self._timed()]
-            alarms = (at for a in self.agents.values() for at in (a.fenced_at, a.node.wake_at))
+            alarms = (at for a in self.agents.values() for at in a.alarms)
             ends += [at for at in alarms if at > self.now]
             at = min(until, max(self.core.wake_at, self.now + 1e-3), *ends)
             for _, process in self.processes():
@@ -308,7 +325,7 @@ class VirtualCluster:
 
     def _timed(self):
         return [
-            (self.durations[process.launch.job] - process.run_seconds, name, process)
+            (self.durations[process.launch.job] - process.progress, name, process)
             for name, process in self.processes()
             if process.running and process.launch.job in self.durations
         ]

@@ -7,10 +7,10 @@ from slacktide.errors import Refused
 from slacktide_jobmanager.estimates import Estimates
 from slacktide_jobmanager.manager import ManagerContext
 from slacktide_jobmanager.records import Task
-from slacktide_rm.core import stranded
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 from slacktide_rm.core.convoys import Convoys
 from slacktide_rm.core.instructions import Changes, Instructions
+from slacktide_rm.core.jobs import stranded
 from slacktide_rm.core.jobs.controls import Controls
 from slacktide_rm.core.jobs.managed import ManagedJobs
 from slacktide_rm.core.jobs.registry import Jobs
@@ -78,7 +78,7 @@ class Cluster:
         self.members.expire(now)
         self._convoys.review(now)
         if self._context.saved_stages:
-            stranded.review(self._context, self.members, now)
+            stranded.review(self._context, self.members.prospects, now)
         self.jobs.settle(now)
         self.jobs.expire(now)
         self.managed.expire(now)

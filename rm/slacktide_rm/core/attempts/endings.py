@@ -53,16 +53,16 @@ def conclude(
         checkpoints.give_up_if_lost(live, ending, now)
 
 
-def note_refusal(live: LiveAttempt, ending: Ending) -> set[str] | None:
-    """If the node will never take this task: the names of all that have said so."""
+def note_refusal(live: LiveAttempt, ending: Ending) -> bool:
+    """Returns whether the node will never take this task."""
     if ending.kind not in (EndKind.UNSUITABLE, EndKind.INPUT_MISSING):
-        return None
+        return False
     live.stage.declined_for[live.attempt.node] = _refusal(ending)
     refusals = live.stage.request.refusals
     refusals.setdefault(live.task.index if _about_one(live, ending) else None, set()).add(
         live.attempt.node
     )
-    return live.stage.refused_by(live.task.index)
+    return True
 
 
 def fail_refused(live: LiveAttempt, ending: Ending, now: float) -> None:

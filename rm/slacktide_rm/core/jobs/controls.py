@@ -48,7 +48,9 @@ class Controls:
         """Run placed tasks again, with no retry used and a fresh time limit. Returns how many."""
         chosen = [live for live in self._chosen(manager, stage, among) if not live.is_cancelled]
         for live in chosen:
-            if live.stage.spec.at_most_once and (by_itself or not self._members.could_move(live)):
+            if live.stage.spec.at_most_once and (
+                by_itself or not self._members.prospects.could_move(live)
+            ):
                 raise Refused(
                     f"task {live.task.index} of job {manager.record.id} runs at most once and "
                     "cannot move, so it is not requeued: cancel it, and then use retry"

@@ -1,7 +1,6 @@
 """This is the nodes' membership of the cluster: joining, leases, capacity, draining and leaving."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from slacktide._formats.job_rules import suggestion
@@ -17,14 +16,14 @@ from slacktide._protocol.messages import (
 from slacktide._version import __version__
 from slacktide.errors import NotFound, Refused, Unreachable
 from slacktide.results import NodeState
-from slacktide.spec import Checkpoint, TaskState
+from slacktide.spec import TaskState
 from slacktide_jobmanager.manager import AttemptOutcome
 from slacktide_jobmanager.records import Cause, Reason, StopOrder
-from slacktide_jobmanager.stage import Stage
 from slacktide_rm.core.attempts import checkpoints, endings, hung_paths
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 from slacktide_rm.core.deadlines import Deadlines
 from slacktide_rm.core.instructions import AddressedOrders
+from slacktide_rm.core.nodes.prospects import Prospects
 from slacktide_rm.core.nodes.quarantine import Quarantines
 from slacktide_rm.core.records import CapacityChange, Drain, NodeRecord, Snapshot
 from slacktide_scheduler.model.nodes import Node
@@ -81,8 +80,7 @@ class Members:
         self.lost_at = Deadlines[str]()
         self.changed: dict[str, NodeRecord | None] = {}
         self.capacity_changes: list[CapacityChange] = []
-        # Some node has come, gone, opened or closed. Whoever acts on that clears it.
-        self.standing_changed = True
+        self.prospects = Prospects(scheduler, lambda name: self.by_name[name].record)
         self.quarantines = Quarantines(scheduler, attempts, self._save)
         self._scheduler = scheduler
         self._attempts = attempts
@@ -228,7 +226,7 @@ class Members:
             self._orders_for(member).dismiss = True
         self._scheduler.remove_node(member.node, now)
         member.node = member.connection = None
-        member.record.lost_at, self.standing_changed = now, True
+        member.record.lost_at, self.prospects.changed = now, True
         self.changed[name] = member.record
         self.capacity_changes.append(CapacityChange(now, name, None))
         self.lost_at.set(name, None)
@@ -262,7 +260,7 @@ class Members:
         for name in self._emptied_at.pop_due(now):
             cause = Cause(Reason.DRAIN, f"{name} reached the deadline of its drain")
             for live in self._attempts.on(name):
-                if not live.stage.spec.at_most_once or self.could_move(live):
+                if not live.stage.spec.at_most_once or self.prospects.could_move(live):
                     self._attempts.stop(live, StopOrder(cause, requeue=True), now)
         for name in self._forgotten_at.pop_due(now):
             self.quarantines.forget(self.by_name[name].record)
@@ -270,27 +268,6 @@ class Members:
             self._emptied_at.set(name, None)
             self.changed[name] = None
         self.quarantines.review(now)
-
-    def could_run(self, stage: Stage, index: int | None) -> Iterator[NodeRecord]:
-        """The nodes in service that would take a task, now or when they have room again."""
-        for node in self._scheduler.nodes.could_ever_hold(
-            stage.request.shape, stage.refused_by(index)
-        ):
-            record = self.by_name[node.name].record
-            if not (record.drain or record.eviction or record.quarantined):
-                yield record
-
-    def could_restore(self, stage: Stage, index: int | None) -> bool:
-        failed = () if index is None else stage.cannot_restore.get(index, ())
-        needs_criu = stage.spec.checkpoint is Checkpoint.PROCESS
-        return any(
-            record.name not in failed and not (needs_criu and record.checkpoint_obstacle)
-            for record in self.could_run(stage, index)
-        )
-
-    def could_move(self, live: LiveAttempt) -> bool:
-        """Whether it can be saved, and has somewhere to go on."""
-        return live.allocation.can_move and self.could_restore(live.stage, live.task.index)
 
     def send_signal(self, name: str, order: SignalOrder) -> bool:
         """A node that is away gets none, since a signal that comes late may do harm."""
@@ -384,20 +361,15 @@ class Members:
         self._orders_for(member).forget.append(report.attempt)
         if live:
             excuse = self.quarantines.weigh(member.record, live, report, report.ending, now)
-            refusals = endings.note_refusal(live, report.ending)
+            is_refused = endings.note_refusal(live, report.ending)
             endings.conclude(self._attempts, live, report, report.ending, now, excuse=excuse)
             attempt, succeeded = live.attempt, live.task.state is TaskState.SUCCEEDED
             if succeeded or live.task.saved:
                 useful = attempt.core_seconds if succeeded else attempt.checkpointed_core_seconds
                 member.record.useful_core_seconds += useful
                 self.changed[member.record.name] = member.record
-            if refusals and not self._may_yet_accept(live, refusals):
+            if is_refused and not self.prospects.may_yet_accept(live):
                 endings.fail_refused(live, report.ending, now)
-
-    def _may_yet_accept(self, live: LiveAttempt, refusals: set[str]) -> bool:
-        others = self._scheduler.nodes.could_ever_hold(live.allocation.shape, refusals)
-        records = (self.by_name[node.name].record for node in others)
-        return any(not (record.drain or record.quarantined) for record in records)
 
     def _take_capacity(
         self, member: Member, capacity: Capacity, now: float, *, joining: bool = False
@@ -462,7 +434,7 @@ class Members:
         self._show_state(self.by_name[record.name])
 
     def _show_state(self, member: Member) -> None:
-        self.standing_changed = True
+        self.prospects.changed = True
         if member.node:
             closed = bool(member.record.closed_by or member.record.quarantined)
             self._scheduler.set_node_state(member.node, connected=member.listens, draining=closed)
