@@ -38,11 +38,11 @@ def as_the_user(*command):
 class Traveller:
     """A task. Each of its attempts has a new scratch folder, and the last one's is removed."""
 
-    def __init__(self, keeper, script=COUNT, **options):
+    def __init__(self, keeper, script=COUNT, first=None, **options):
         self.keeper, self.options = keeper, ACCOUNT | options
         self.number = self.dumps = 0
         self.logs = []
-        self._next_attempt()
+        self._next_attempt(first)
         self.scratch.mkdir(0o700)
         os.chown(self.scratch, ACCOUNT["uid"], ACCOUNT["gid"])
         self._spawn(["bash", "-c", script], cwd=str(self.scratch), env={"PATH": "/usr/bin:/bin"})
@@ -107,10 +107,10 @@ class Traveller:
         assert isinstance(news, p.Started), news
         shutil.rmtree(self.image)
 
-    def _next_attempt(self):
+    def _next_attempt(self, folder=None):
         self.number += 1
         self.key = str(self.number)
-        self.scratch = self.keeper.folder / f"node-{self.key}" / f"scratch-{self.key}"
+        self.scratch = (folder or self.keeper.folder) / f"node-{self.key}" / f"scratch-{self.key}"
         self.scratch.parent.mkdir(0o711)
         self.logs.append(self.keeper.folder / f"{self.key}.out")
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from slacktide_acquirer.config import ProcessTable
+from slacktide_acquirer.providers.process import ProcessProvider
 from slacktide_nodeagent.accounts import Account
 from slacktide_nodeagent.keeper import procfs
 from slacktide_nodeagent.keeper import protocol as p
@@ -270,6 +272,23 @@ def test_a_moved_task_dies_with_its_new_keeper_and_not_with_its_old_one(keeper, 
         everyone = other.task_processes()
         other.process.kill()
         eventually(lambda: not any(map(alive, everyone)))
+
+
+def test_a_moved_task_keeps_its_paths_when_the_acquirer_deletes_its_first_node(keeper, top):
+    node = top / "pool" / "first"
+    node.mkdir(parents=True)
+    (node / "cores").touch()
+    provider = ProcessProvider(ProcessTable(), None, node.parent, top)
+    task = Traveller(keeper, 'while echo >>"$PWD/file"; do echo; sleep 0.01; done', first=node)
+    task.wait_for(b"\n").move()
+    provider.delete("first")
+    assert not provider.list().names
+    size = (task.scratch / "file").stat().st_size
+    eventually(lambda: (task.scratch / "file").stat().st_size > size + 4)
+    task.move()
+    task.stop()
+    assert not provider.list().names
+    assert not node.exists()
 
 
 def test_a_restore_is_refused_with_the_cause(keeper, top):

@@ -1,6 +1,7 @@
-"""This provider runs agents as local processes. A node exists for as long as its folder does."""
+"""This provider runs agents as local processes. A node exists for as long as its files do."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import subprocess
@@ -41,11 +42,13 @@ class ProcessProvider:
         if child := self._children.pop(name, None):
             child.kill()
             child.wait()
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(folder)
+        _remove(folder)
 
     def list(self) -> Listing:
-        names = frozenset(folder.name for folder in self._folder.glob("*"))
+        folders = set(self._folder.glob("*"))
+        for remains in (deleted := set(filter(_holds_only_folders, folders))):
+            _remove(remains)
+        names = frozenset(folder.name for folder in folders - deleted)
         running = _agents()
         stopped = {}
         for name in names:
@@ -54,6 +57,33 @@ class ProcessProvider:
             if child.poll() is not None if child else folder not in running:
                 stopped[name] = last_words(_tail(folder / _LOG))
         return Listing(names, stopped)
+
+
+def _remove(folder: Path) -> None:
+    _remove_contents(folder)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _remove_contents(folder: Path) -> None:
+    """A task that has moved to another node has mounts on the folders that it locks. Those stay."""
+    for path in list(folder.glob("*")):
+        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as opened:
+            if path.is_symlink() or not path.is_dir():
+                path.unlink()
+                continue
+            opened.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                _remove_contents(path)
+            else:
+                shutil.rmtree(path)
+
+
+def _holds_only_folders(folder: Path) -> bool:
+    """It is what was left of a node. One that exists has its file of cores, or nothing yet."""
+    return {path.is_dir() for path in folder.glob("*")} == {True}
 
 
 def _agents() -> dict[Path, list[int]]:

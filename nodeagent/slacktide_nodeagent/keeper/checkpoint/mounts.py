@@ -2,8 +2,10 @@
 
 The folder above each old path is covered with an empty one in memory. A mount on the old path
 itself would vanish when the node removed that path, as it does after a move within one machine.
+The covered folder must stay for the same reason, which a shared lock on it tells others.
 """
 
+import fcntl
 import os
 from pathlib import Path
 
@@ -34,7 +36,7 @@ def arrange(order: RestoreOrder, manifest: ImageManifest) -> None:
         Path(order.image, f"carried-{n}").read_bytes() for n in range(len(manifest.carried))
     ]
     for parent in sorted({old.parent for old in sources}):
-        parent.mkdir(0o755, parents=True, exist_ok=True)
+        _keep_in_being(parent)
         _cover(parent, "mode=755,size=64k")
     for old, source in sources.items():
         old.mkdir(exist_ok=True)
@@ -48,6 +50,16 @@ def arrange(order: RestoreOrder, manifest: ImageManifest) -> None:
         for (path, mode), content in zip(manifest.carried.items(), contents, strict=True):
             Path(path).write_bytes(content)
             os.chmod(path, mode)
+
+
+def _keep_in_being(folder: Path) -> None:
+    """The lock lasts as long as the init. The acquirer heeds it, as does systemd-tmpfiles."""
+    while True:
+        folder.mkdir(0o755, parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        if os.fstat(descriptor).st_nlink:
+            return
 
 
 def _cover(folder: Path, options: str) -> None:
