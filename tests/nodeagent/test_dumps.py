@@ -79,18 +79,21 @@ def test_the_probe_moves_a_task_or_says_what_is_in_the_way(gate, monkeypatch):
     assert asyncio.run(movability.checkpoint_obstacle()) == "CRIU is not installed"
 
 
-def test_a_probe_that_is_killed_leaves_no_process(gate):
+@pytest.mark.parametrize("blow", ["killed", "cancelled"])
+def test_a_probe_that_is_cut_short_leaves_no_process(gate, blow):
     async def probe():
         gate.touch()
         answer = asyncio.create_task(movability.checkpoint_obstacle())
         criu = await asyncio.to_thread(waiting_criu, lambda: psutil.Process().children(True))
         trial = criu.parent().children()
-        criu.parent().kill()
-        assert await answer == "the node's probe was killed"
         assert len(trial) == 2
-        assert not any(map(alive, trial))
+        if blow == "killed":
+            criu.parent().kill()
+            assert await answer == "the node's probe was killed"
+        return trial
 
-    asyncio.run(probe())
+    trial = asyncio.run(probe())
+    eventually(lambda: not any(map(alive, trial)))
 
 
 @in_each_isolation

@@ -3,7 +3,11 @@
 import asyncio
 import contextlib
 import json
+import os
+import signal
 import socket
+import subprocess
+import threading
 
 from slacktide_nodeagent.keeper.checkpoint.criu import find_criu
 from slacktide_nodeagent.keeper.checkpoint.orders import (
@@ -47,14 +51,19 @@ async def _ask(verb: str, account: HasAccount | None, seconds: float, **fields: 
 
 async def _run(verb: str, order: bytes) -> bytes:
     ours, theirs = socket.socketpair()
-    with theirs:
-        reader, writer = await asyncio.open_unix_connection(sock=ours)
-        # In a session of its own it cleans up after itself, even if the agent is interrupted.
-        helper = await asyncio.create_subprocess_exec(
-            *HELPER_COMMAND, verb, stdin=theirs.fileno(), cwd="/", start_new_session=True
-        )
+    reader, writer = await asyncio.open_unix_connection(sock=ours)
     with contextlib.closing(writer):
-        writer.write(order)
-        answer = await reader.readline()
-    await helper.wait()
-    return answer
+        with theirs:
+            helper = _start(verb, theirs.fileno())
+        try:
+            writer.write(order)
+            return await reader.readline()
+        finally:
+            os.killpg(helper.pid, signal.SIGKILL)
+            # One that waits for a file system may never end.
+            threading.Thread(target=helper.wait, daemon=True).start()
+
+
+def _start(verb: str, line: int) -> subprocess.Popen[bytes]:
+    """The event loop's own way is a full fork, which is unsafe beside gRPC's threads."""
+    return subprocess.Popen([*HELPER_COMMAND, verb], stdin=line, cwd="/", start_new_session=True)
