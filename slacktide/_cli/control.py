@@ -14,7 +14,9 @@ from slacktide._cli.arguments import (
 from slacktide._cli.follow import wait_for
 from slacktide._cli.output import remark, warn
 from slacktide._client.job import Job
+from slacktide._formats.signals import signal_name
 from slacktide._formats.units import counted
+from slacktide.errors import Refused
 
 
 def _known_jobs(job_ids: tuple[int, ...]) -> list[Job]:
@@ -42,6 +44,27 @@ def cancel(job_ids: tuple[int, ...], stage: str | None, task: str | None) -> Non
         tasks = job.cancel(stage=stage, task=task)
         outcome = f"cancelled {counted(tasks, 'task')}" if tasks else "nothing left to cancel"
         remark(f"job {job.id}: {outcome}")
+
+
+@click.command()
+@job_argument
+@click.argument("name", metavar="SIGNAL")
+@stage_option
+@task_option
+def signal(job_id: int, name: str, stage: str | None, task: str | None) -> None:
+    """Send a signal to every process of a job's running tasks.
+
+    A suspended task gets it when it resumes, and one that has not started does not get it. It
+    exits 1 if no task got it.
+
+    \b
+    Examples:
+      slacktide signal 7 USR1
+      slacktide signal 7 TERM --stage train --task 3
+    """
+    if not (tasks := open_client().job(job_id).signal(name, stage=stage, task=task)):
+        raise Refused(f"job {job_id} has no such task running: see `slacktide status {job_id}`")
+    remark(f"job {job_id}: sent {signal_name(name)} to {counted(tasks, 'task')}")
 
 
 @click.command()

@@ -15,7 +15,7 @@ from slacktide.errors import InvalidInput, NotFound, SlacktideError
 # Each command's name, the module that defines it, and its summary.
 _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     "Try it": {
-        "demo": ("slacktide._demo.command", "Watch a real job survive shrinking nodes."),
+        "demo": ("slacktide._demo.command", "Watch a real job survive nodes that shrink and go."),
         "up": ("slacktide._cli.local", "Start a cluster on this machine, in the background."),
         "down": ("slacktide._cli.local", "Stop that cluster."),
     },
@@ -29,6 +29,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "download": ("slacktide._cli.download", "Get the files that a job collected."),
         "why": ("slacktide._cli.why", "Explain why a job waits or a node is idle."),
         "cancel": ("slacktide._cli.control", "Stop jobs, or some of their tasks."),
+        "signal": ("slacktide._cli.control", "Send a signal to a job's tasks."),
         "retry": ("slacktide._cli.control", "Rerun what did not succeed."),
         "hold": ("slacktide._cli.control", "Start no more tasks of a job."),
         "release": ("slacktide._cli.control", "Let a held job go on."),

@@ -9,6 +9,7 @@ from slacktide._client import logs
 from slacktide._client.log_reader import Reading, TakeBack
 from slacktide._formats.indices import parse_selection
 from slacktide._formats.job_rules import check_priority
+from slacktide._formats.signals import signal_name
 from slacktide._rpc import replies
 from slacktide._rpc.connection import OUTAGE_SECONDS, Connection
 from slacktide._rpc.specs import TASK_STATES
@@ -160,6 +161,13 @@ class Job:
         reply = self._connection.call(JobsStub, lambda jobs: jobs.Cancel, request)
         return reply.tasks
 
+    def signal(self, signal: str | int, *, stage: str | None = None, task: Selection = None) -> int:
+        """Send a signal, such as "USR1", to every process of the tasks that run or are suspended.
+
+        Returns how many tasks it was sent to.
+        """
+        return self._signal(signal, stage, task, jobs_pb2.SignalRequest.TARGET_UNSPECIFIED)
+
     def retry(
         self,
         *,
@@ -196,6 +204,27 @@ class Job:
         request = jobs_pb2.SetPriorityRequest(job=self.id, priority=priority)
         reply = self._connection.call(JobsStub, lambda jobs: jobs.SetPriority, request)
         return replies.job_status(reply)
+
+    def _signal(
+        self,
+        signal: str | int,
+        stage: str | None,
+        task: Selection,
+        target: "jobs_pb2.SignalRequest.Target.ValueType",
+    ) -> int:
+        request = jobs_pb2.SignalRequest(
+            job=self.id, filter=_filter(stage, task), signal=signal_name(signal), target=target
+        )
+        reply = self._connection.call(JobsStub, lambda jobs: jobs.Signal, request, repeatable=False)
+        return reply.tasks
+
+    def _requeue(self, task: Selection, *, by_itself: bool) -> int:
+        request = jobs_pb2.RequeueRequest(
+            job=self.id, filter=_filter(None, task), by_itself=by_itself
+        )
+        return self._connection.call(
+            JobsStub, lambda jobs: jobs.Requeue, request, repeatable=False
+        ).tasks
 
     def _set_hold(self, *, held: bool) -> JobStatus:
         request = jobs_pb2.SetHoldRequest(job=self.id, held=held)

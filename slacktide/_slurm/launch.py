@@ -26,6 +26,11 @@ _START = "SLACKTIDE_SLURM_START"
 _DIGEST = "SLACKTIDE_SLURM_DIGEST"
 # Linux allows 128 KiB in one variable, and a character takes up to four bytes.
 _PART_CHARACTERS = 30_000
+# A node warns all of a task's processes, and --signal is only for some. So the warning is a signal
+# that does nothing by default, and start.bash answers it with the job's own.
+_RELAYED_WARNING = "URG"
+# What follows the time of --signal in a job's grace: the time between SIGTERM and SIGKILL.
+_KILL_WAIT_SECONDS = 10
 
 
 def submission(
@@ -44,6 +49,9 @@ def submission(
     own_threads = "OMP_NUM_THREADS" in env | assigned
     if script:
         assigned[_DIGEST] = hashlib.sha256(script.text.encode(errors="surrogateescape")).hexdigest()
+    grace_seconds = request.grace_seconds
+    if request.alarm and grace_seconds is None:
+        grace_seconds = request.alarm.seconds + _KILL_WAIT_SECONDS
     own = {
         **environment.size_variables(request),
         "SLURM_CLUSTER_NAME": CLUSTER_NAME,
@@ -68,6 +76,9 @@ def submission(
         # Where the server's habit is to restart, any shrink would otherwise be the job's end.
         on_shrink=request.on_shrink or (OnShrink.SUSPEND if at_most_once else None),
         at_most_once=at_most_once,
+        checkpoint=request.checkpoint,
+        signal=_RELAYED_WARNING if request.alarm else None,
+        grace_seconds=grace_seconds,
         array=given.get("array"),
         cwd=cwd,
         env={name: value for name, value in assigned.items() if name not in own},

@@ -18,7 +18,7 @@ Given = dict[str, str]
 # The flags that a variable may also turn off.
 _SWITCHES = (
     *("wait", "requeue", "no-requeue", "ignore-pbs", "overcommit", "overlap", "label"),
-    "interactive",
+    *("interactive", "batch", "full"),
 )
 
 

@@ -7,10 +7,11 @@ from typing import TypeVar
 
 from slacktide._formats.limits import LIMITS
 from slacktide._formats.text import quoted
+from slacktide._formats.units import parse_duration
 from slacktide._slurm import hostlist, unsupported, values
 from slacktide._slurm.options import Given, check_cluster, listed
 from slacktide.errors import InvalidInput
-from slacktide.spec import OnShrink
+from slacktide.spec import Checkpoint, OnShrink
 
 T = TypeVar("T")
 
@@ -19,7 +20,8 @@ HONOURED = """
     ntasks-per-node,tasks-per-node= mincpus= O|overcommit mem= mem-per-cpu= gres= G|gpus=
     gpus-per-node= gpus-per-task= cpus-per-gpu= mem-per-gpu= ntasks-per-gpu= C|constraint=
     w|nodelist= F|nodefile= x|exclude= exclusive? d|dependency= o|output= e|error= i|input=
-    open-mode= D|chdir,workdir= export= propagate? H|hold signal= nice? on-shrink= Q|quiet
+    open-mode= D|chdir,workdir= export= propagate? H|hold signal= nice? Q|quiet
+    on-shrink= checkpoint= grace=
 """
 
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
@@ -65,6 +67,8 @@ class SlurmRequest:
     dependencies: Dependencies
     priority: int
     on_shrink: OnShrink | None
+    checkpoint: Checkpoint | None
+    grace_seconds: float | None
     append: bool
     warnings: tuple[str, ...]
 
@@ -124,6 +128,8 @@ def interpret(given: Given) -> SlurmRequest:
         dependencies=_read(given, "dependency", parse_dependencies) or Dependencies(),
         priority=_read(given, "nice", _priority) or 3,
         on_shrink=_read(given, "on-shrink", lambda text: OnShrink(_one_of(text, *OnShrink))),
+        checkpoint=_read(given, "checkpoint", lambda text: Checkpoint(_one_of(text, *Checkpoint))),
+        grace_seconds=_read(given, "grace", parse_duration),
         append=bool(_read(given, "open-mode", _appends)),
         warnings=tuple(warnings),
     )

@@ -1,37 +1,38 @@
-"""scancel cancels jobs, by their ids or by filters."""
+"""scancel cancels or signals jobs, by their ids or by filters."""
 
 import os
-import signal
 import time
 from collections.abc import Iterator
 
 from slacktide._client.client import connect
 from slacktide._client.job import Job
 from slacktide._formats.indices import Indices
+from slacktide._formats.signals import signal_name
 from slacktide._rpc.connection import Connection
 from slacktide._slurm import cluster
-from slacktide._slurm.options import OptionParser, from_variables, listed, variables_named
+from slacktide._slurm.options import Given, OptionParser, from_variables, listed, variables_named
 from slacktide._slurm.records import SlurmState, parse_states
-from slacktide._slurm.values import JobId, parse_signal
+from slacktide._slurm.values import JobId
+from slacktide.api.v1.jobs_pb2 import SignalRequest
 from slacktide.errors import AccessDenied, InvalidInput, NotFound
 
 OPTIONS = OptionParser(
     "scancel [OPTIONS] [ID[_TASK]...]",
-    "u|user= me n|name,jobname= p|partition= t|state= s|signal=",
-    "b|batch f|full H|hurry Q|quiet v|verbose M|clusters,cluster=",
+    "u|user= me n|name,jobname= p|partition= t|state= s|signal= b|batch f|full",
+    "H|hurry Q|quiet v|verbose M|clusters,cluster=",
     rivals=[("user", "me")],
 )
 _FILTERS = ("user", "name", "partition", "state")
+_VARIABLES = variables_named("SCANCEL", " ".join((*_FILTERS, "batch", "full")))
 # Passing over one of these would cancel more than was meant.
 _REFUSED_VARIABLES = variables_named("SCANCEL", "account qos wckey interactive")
 
 
 def main(arguments: list[str]) -> int:
-    given, words = OPTIONS.read(arguments, variables_named("SCANCEL", " ".join(_FILTERS)))
+    given, words = OPTIONS.read(arguments, _VARIABLES)
     for name in from_variables(_REFUSED_VARIABLES, os.environ):
         raise InvalidInput(f"SCANCEL_{name.upper()} is not supported, so nothing was cancelled")
-    if parse_signal(given.get("signal", "KILL")) != signal.SIGKILL:
-        raise InvalidInput("a job cannot be sent that signal: leave out --signal to cancel it")
+    signal = signal_name(given.get("signal", "KILL"))
     filtered = given.keys() & {"me", *_FILTERS}
     selection = cluster.read_selection(given, ",".join(words), time.time())
     # An empty variable in a script must not come to mean all of the user's jobs.
@@ -50,7 +51,11 @@ def main(arguments: list[str]) -> int:
     denied = None
     for job, tasks in list(_matching(connection, selection, states)) if filtered else selection.ids:
         try:
-            Job(connection, job).cancel(task=tasks or None)
+            handle = Job(connection, job)
+            if signal == "KILL":
+                handle.cancel(task=tasks or None)
+            else:
+                handle._signal(signal, None, tasks or None, _target(handle, given))
         except NotFound:
             # As in Slurm, which soon forgets a job that has ended.
             continue
@@ -59,6 +64,16 @@ def main(arguments: list[str]) -> int:
     if denied:
         raise denied
     return 0
+
+
+def _target(job: Job, given: Given) -> "SignalRequest.Target.ValueType":
+    """A job that has no script is all one step."""
+    if "full" in given:
+        return SignalRequest.TARGET_UNSPECIFIED
+    if "batch" in given:
+        return SignalRequest.TARGET_COMMAND
+    has_script = any(stage.name in (cluster.BATCH, cluster.ARRAY) for stage in job.status().stages)
+    return SignalRequest.TARGET_OTHER_SESSIONS if has_script else SignalRequest.TARGET_UNSPECIFIED
 
 
 def _matching(

@@ -1,18 +1,19 @@
-"""scontrol holds, releases and shows jobs, as far as scripts and engines use it."""
+"""scontrol holds, releases, requeues and shows jobs, as far as scripts and engines use it."""
 
 import os
+import signal
 import time
 
 from slacktide._client.client import connect
 from slacktide._client.job import Job
 from slacktide._formats.text import printable
-from slacktide._slurm import CLUSTER_NAME, SLURM_VERSION, cluster, hostlist
+from slacktide._slurm import CLUSTER_NAME, SLURM_VERSION, cluster, environment, hostlist
 from slacktide._slurm.options import OptionParser
 from slacktide._slurm.records import SlurmJob
 from slacktide._slurm.values import format_elapsed, format_memory, format_moment
-from slacktide.errors import InvalidInput, NotFound
+from slacktide.errors import InvalidInput, NotFound, Refused
 
-_USAGE = "hold ID, release ID, show job [ID], show hostnames [LIST] and show config"
+_USAGE = "hold ID, release ID, requeue ID, show job [ID], show hostnames [LIST] and show config"
 OPTIONS = OptionParser(f"scontrol {_USAGE}", "o|oneliner", "d|details a|all Q|quiet")
 
 
@@ -21,6 +22,8 @@ def main(arguments: list[str]) -> int:
     match words:
         case ["hold" | "uhold" | "release" as verb, *ids] if any(ids):
             _set_held(",".join(ids), verb != "release")
+        case ["requeue", *ids] if any(ids):
+            _requeue(",".join(ids))
         case ["show", "job" | "jobs" | "jobid", *ids]:
             _show_jobs(",".join(ids), " " if "oneliner" in given else "\n   ")
         case ["show", "hostname" | "hostnames", *lists]:
@@ -42,6 +45,26 @@ def _set_held(text: str, held: bool) -> None:
     connection = connect()
     for job, _ in ids:
         (Job.hold if held else Job.release)(Job(connection, job))
+
+
+def _requeue(text: str) -> None:
+    ids = cluster.read_selection({}, text, 0).ids
+    if environment.SPOOL in os.environ:
+        # A job that requeues itself is signalled at once, and would take our death for a failure.
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, signal.SIG_IGN)
+    connection = connect()
+    for job, tasks in ids:
+        if not Job(connection, job)._requeue(tasks or None, by_itself=_is_own(job, tasks)):
+            raise Refused(
+                f"job {job} has no such task running: to rerun one that failed, "
+                f"use `slacktide retry {job}`"
+            )
+
+
+def _is_own(job: int, tasks: str) -> bool:
+    own_job, own_task = os.environ.get("SLACKTIDE_JOB"), os.environ.get("SLACKTIDE_TASK")
+    return str(job) == own_job and tasks in ("", own_task)
 
 
 def _show_jobs(ids: str, separator: str) -> None:

@@ -64,39 +64,61 @@ open_spool() {
 
 # The node ends this with the job's other leftovers.
 watch_over() {
+    local leaving=
     trap 'kill $!; command -p rm -rf -- "$SLACKTIDE_SLURM_SPOOL"' EXIT
+    # `scancel --full` signals this too.
+    trap : HUP INT QUIT USR1 USR2 ALRM XCPU
+    (($#)) && trap 'leaving=1; : >"$SLACKTIDE_SLURM_SPOOL/leaving"' URG
     exec >/dev/null
-    (($#)) && [[ ${SLACKTIDE_TIME_LIMIT-} ]] && count_down "$1" && send_signal "$2" "$3"
-    while [[ -d /proc/$$ ]]; do pause 60; done
+    if (($#)); then
+        count_down "$1"
+        # As in Slurm, a job gets its own signal once, and otherwise SIGTERM when it is requeued.
+        send_signal "$2" "$3" && [[ $leaving ]] && outlast "$1"
+        until [[ $leaving || ! -d /proc/$$ ]]; do pause 1; done
+        if [[ $leaving ]]; then
+            trap '' TERM
+            send_signal 15 steps
+            kill 0
+        fi
+    fi
+    while [[ -d /proc/$$ ]]; do pause $((leaving ? 1 : 60)); done
     # The node signals leftovers at this very moment, which must not cut the clearing up short.
     trap '' TERM
 }
 
 pause() {
     (PATH=/usr/bin:/bin exec sleep "$1") &
-    wait $!
+    wait $! || kill $!
 }
 
+outlast() {
+    local until=$((SECONDS + $1))
+    while ((SECONDS <= until)) && [[ -d /proc/$$ ]]; do pause 1; done
+}
+
+# Ends when the signal is due, or at the node's warning that the job is to be requeued.
 # A long gap is a suspension, which the time limit does not count either.
 count_down() {
-    local left=$((SLACKTIDE_TIME_LIMIT - $1)) before=$SECONDS gap
+    local left=$((${SLACKTIDE_TIME_LIMIT:-1 << 40} - $1)) before=$SECONDS gap
     # Not at once, when the script could not have set its trap yet.
     ((left >= 2)) || left=2
-    while ((left > 0)); do
+    while ((left > 0)) && [[ ! $leaving && -d /proc/$$ ]]; do
         pause 1
         ((gap = SECONDS - before, before += gap, left -= gap > 3 ? 3 : gap))
     done
-    return 0
 }
 
+# Fails if nothing got the signal.
 send_signal() {
-    local step
+    local step status=1
     [[ $2 == steps ]] || { kill -n "$1" $$; return; }
     for step in "$SLACKTIDE_SLURM_SPOOL"/step-*; do
         step=$(<"$step")
         # The id of a step that has ended may be another process's by now.
-        command -p grep -qzF "=$SLACKTIDE_SLURM_SPOOL" "/proc/$step/environ" && kill -n "$1" "$step"
+        command -p grep -qzF "=$SLACKTIDE_SLURM_SPOOL" "/proc/$step/environ" &&
+            kill -n "$1" -- "-$step" && status=0
     done
+    return $status
 }
 
 # Adds what a login sets and the job lacks. Takes srun's folder, or nothing if PATH is to stay.

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from slacktide._formats.output_files import earlier_suffix
 from slacktide._formats.units import counted
-from slacktide._slurm import environment, files
+from slacktide._slurm import environment, files, submitit_step
 from slacktide._slurm.options import launchers_folder, listed, warn
 from slacktide._slurm.request import SlurmRequest
 from slacktide.errors import InvalidInput
@@ -21,8 +21,9 @@ from slacktide.errors import InvalidInput
 _POLL_SECONDS = 0.1
 # A step gets these whatever it exports, or it would take other jobs' cores and GPUs for its own.
 _FROM_THE_NODE = re.compile(
-    "SLACKTIDE_(JOB|STAGE|TASK|ATTEMPT|NODE|CORES|(MEMORY|TIME)_LIMIT|SLURM_THREADS)|TMPDIR"
-    "|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS|(OMPI|PRTE)_MCA_hwloc_.*|I_MPI_PIN|MV2_ENABLE_AFFINITY"
+    "SLACKTIDE_(JOB|STAGE|TASK|ATTEMPT|NODE|CORES|(MEMORY|TIME)_LIMIT|SLURM_THREADS|CHECKPOINT)"
+    "|TMPDIR|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS|(OMPI|PRTE)_MCA_hwloc_.*|I_MPI_PIN"
+    "|MV2_ENABLE_AFFINITY"
 )
 
 
@@ -32,6 +33,7 @@ def become_step(request: SlurmRequest, command: list[str], spool: Path) -> NoRet
     warn(request.warnings)
     cores = _step_cores(request)
     gpus = _take_share(request, cores, spool)
+    _start_session()
     step = _register(spool)
     env, assigned = environment.exported(given.get("export", ""), os.environ, launchers_folder())
     env |= {name: value for name, value in os.environ.items() if _FROM_THE_NODE.fullmatch(name)}
@@ -55,7 +57,7 @@ def become_step(request: SlurmRequest, command: list[str], spool: Path) -> NoRet
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, env)
+        os.execvpe(command[0], submitit_step.adapted(command, spool), env)
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise InvalidInput(f"cannot run {command[0]!r}: {cause}") from None
@@ -137,6 +139,15 @@ def _lock(path: Path, count: int, total: int, *, quiet: bool) -> list[int]:
         time.sleep(_POLL_SECONDS)
     fcntl.lockf(file, fcntl.LOCK_UN, 1, total)
     return sorted(held)
+
+
+def _start_session() -> None:
+    """A session of its own is how `scancel --signal` tells a step from the script."""
+    with contextlib.suppress(PermissionError):
+        # The leader of a process group may not start one, as in a script with `set -m`.
+        os.setpgid(0, os.getpgid(os.getppid()))
+    with contextlib.suppress(PermissionError):
+        os.setsid()
 
 
 def _register(spool: Path) -> int:

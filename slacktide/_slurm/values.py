@@ -1,12 +1,12 @@
 """Reads and writes Slurm's spellings of amounts, times and job ids."""
 
 import re
-import signal
 import time
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from slacktide._formats.indices import MAX_INDEX
+from slacktide._formats.signals import signal_name, signal_number
 from slacktide._formats.text import quoted
 from slacktide.errors import InvalidInput
 
@@ -66,18 +66,11 @@ def parse_memory(text: str) -> int:
     return -(-size // MIB) * MIB
 
 
-def parse_signal(text: str) -> int:
-    name = text.upper().removeprefix("SIG")
-    for spelling, known in signal.Signals.__members__.items():
-        if name in (spelling[3:], str(known.value)):
-            return known.value
-    raise InvalidInput(f"{quoted(text)} is not a signal: write one like USR1 or 10")
-
-
 def parse_alarm(text: str) -> EarlySignal:
     if not (match := re.fullmatch(rf"(?:([BR]{{1,2}}):)?(\w+)(?:@{_NUMBER})?", text, re.I)):
         raise InvalidInput(f"{quoted(text)} is not a signal and a time: write one like B:USR1@60")
-    return EarlySignal(parse_signal(match[2]), int(match[3] or 60), "B" in (match[1] or "").upper())
+    number = signal_number(signal_name(match[2]))
+    return EarlySignal(number, int(match[3] or 60), "B" in (match[1] or "").upper())
 
 
 def parse_job_id(text: str) -> JobId:

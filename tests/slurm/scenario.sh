@@ -128,3 +128,26 @@ done
 show tail added*
 srun -Q -c 2 sh -c 'echo "$SLURM_JOB_NAME $SLURM_CPUS_PER_TASK $SLURM_NTASKS"; exit 3' 2>/dev/null
 echo "[exit $?]"
+
+# Who gets a signal: the script, its child, a step, and that step's child.
+cat >listen <<'END'
+for name in USR1 USR2 HUP; do trap ": >got-$name-$1" $name; done
+case $1 in
+script) bash listen child & srun -Q bash listen step & ;;
+step) bash listen grandchild & ;;
+esac 2>/dev/null
+: >"listens-$1"
+until [ -e enough ]; do sleep 0.1 & wait $!; done
+END
+listener=$(sbatch --parsable -o /dev/null --wrap 'exec bash listen script')
+have() { [ "$(compgen -G "$2" | wc -l)" -ge "$1" ]; }
+await have 4 'listens-*'
+show scancel --signal USR1 "$listener" | sed "s/ $listener/ ID/"
+await have 1 'got-USR1-step'
+scancel -b -s USR2 "$listener"
+await have 1 'got-USR2-script'
+scancel -f -s HUP "$listener"
+await have 4 'got-HUP-*'
+touch enough
+await idle
+show ls got-*

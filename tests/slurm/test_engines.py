@@ -105,6 +105,77 @@ def test_submitit_gets_results_and_learns_of_a_failure_and_a_kill(shared_cluster
     assert shell.out("timeout 150 python program.py") == "[1, 4, 9]\nFAILED 1\n"
 
 
+FUNCTIONS = """
+import os, pathlib, time
+
+def wait_for_gate(name):
+    pathlib.Path(f"{name}-{os.environ['SLURMD_NODENAME']}").touch()
+    while not os.path.exists("gate"):
+        time.sleep(0.05)
+    return name
+
+class Counts(submitit.helpers.Checkpointable):
+    starts = 0
+
+    def __call__(self, name):
+        self.starts += 1
+        return wait_for_gate(name), self.starts
+
+class TimesOut(Counts):
+    def __call__(self, name):
+        self.starts += 1
+        while self.starts == 1:
+            time.sleep(0.05)
+        return name, self.starts
+
+submitit.SlurmJob.watcher._delay_s = 1
+executor = submitit.AutoExecutor(folder="submitit-logs", slurm_max_num_timeout=TIME_OUTS)
+"""
+
+
+def test_submitit_checkpoints_at_a_time_out_and_gets_a_fresh_limit(shared_cluster, tmp_path):
+    shell = Shell(shared_cluster, tmp_path)
+    shell.write(
+        "program.py",
+        f"import submitit; TIME_OUTS = 1\n{FUNCTIONS}\n"
+        "executor.update_parameters(timeout_min=1, slurm_signal_delay_s=48)\n"
+        "job = executor.submit(TimesOut(), 'long')\n"
+        "print(job.job_id, job.result(), job.stdout().count('this job is timed-out'))",
+    )
+    number, result = shell.out("timeout 150 python program.py").split(" ", 1)
+    assert result == "('long', 2) 1\n"
+    job = shared_cluster.client.job(int(number))
+    assert (job.wait().state, job.status().wasted_core_seconds) == ("succeeded", 0)
+
+
+def test_submitit_goes_through_a_drain_with_and_without_a_checkpoint_method(cluster):
+    shell = Shell(cluster.start(n1=2, n2=0), cluster.folder)
+    shell.write(
+        "program.py",
+        f"import submitit; TIME_OUTS = 0\n{FUNCTIONS}\n"
+        "jobs = [executor.submit(Counts(), 'saves'), executor.submit(wait_for_gate, 'plain')]\n"
+        "print([job.result() for job in jobs])",
+    )
+    with subprocess.Popen(
+        [sys.executable, "program.py"], env=shell.env, cwd=shell.folder, stdout=subprocess.PIPE
+    ) as program:
+
+        def both_run_on(node):
+            assert program.poll() is None
+            return all((shell.folder / f"{name}-{node}").exists() for name in ("saves", "plain"))
+
+        try:
+            eventually(lambda: both_run_on("n1"), timeout=120)
+            cluster.set_cores("n2", 2)
+            cluster.cli("drain", "n1", "--deadline", "0")
+            eventually(lambda: both_run_on("n2"))
+            shell.write("gate", "")
+            output = program.communicate(timeout=120)[0]
+        finally:
+            program.kill()
+    assert output == b"[('saves', 2), 'plain']\n"
+
+
 def test_nextflows_commands_follow_a_task_through_a_shrink(cluster):
     shell = Shell(cluster.start('[scheduling]\non_shrink = "restart"', n1=0), cluster.folder)
     header, commands = examples("engines.md", "Nextflow")

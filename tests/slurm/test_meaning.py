@@ -244,7 +244,7 @@ def test_srun_refuses_input_that_its_task_would_not_get(shell):
 
 def test_scancel_cancels_nothing_when_it_cannot_do_as_asked(shell):
     job = shell.sbatch("--hold --wrap true")
-    for command in ("scancel -s TERM", "scancel -M other", "SCANCEL_ACCOUNT=lab scancel"):
+    for command in ("scancel -s NONE", "scancel -M other", "SCANCEL_ACCOUNT=lab scancel"):
         shell.run(f"{command} {job.id}", status=1)
     assert job.status().state == "pending"
     job.cancel()

@@ -76,6 +76,8 @@ def request(directives, flags="", **environ):
         ("--hint=nomultithread --threads-per-core=1 -m block --time-min=5 --tmp=0", "warnings", ()),
         ("--signal=SIGUSR1@90", "alarm", (10, 90, False)),
         ("--signal B:12", "alarm", (12, 60, True)),
+        ("--checkpoint=Process", "checkpoint", "process"),
+        ("--grace 2m", "grace_seconds", 120),
         ("--nice", "priority", 2),
         ("--nice=0", "priority", 3),
         (

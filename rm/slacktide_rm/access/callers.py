@@ -42,7 +42,7 @@ def check_may_read(caller: Identity, job: JobRecord, action: str) -> None:
 
 
 def check_controls(submitter: Submitter, job: JobRecord, queues: QueueTree, action: str) -> None:
-    """A queue's admins may stop and reorder its jobs, though not read them."""
+    """A queue's admins may stop, signal and reorder its jobs, though not read them."""
     queue = queues.by_name.get(job.queue, queues.root)
     if submitter.name != job.user and not submitter.may_administer(queue):
         raise _not_theirs(job)

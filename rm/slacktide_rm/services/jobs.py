@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from slacktide._formats.indices import MAX_INDEX, Indices
+from slacktide._formats.signals import signal_name
 from slacktide._rpc.specs import JOB_STATES_BY_NUMBER, TASK_STATES_BY_NUMBER
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.api.v1 import jobs_pb2_grpc
@@ -127,6 +128,43 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                 tasks = cluster.jobs.cancel(manager, stage, among, submitter.name, runtime.now())
         await runtime.durable()
         return pb.CancelResponse(tasks=tasks)
+
+    async def Signal(self, request: pb.SignalRequest, context: Context) -> pb.SignalResponse:
+        among, signal = self._picked(request.job, request.filter), signal_name(request.signal)
+        if request.target not in pb.SignalRequest.Target.values():
+            raise InvalidInput(f"this server knows no target {request.target}")
+        await self._controller(request.job, context, f"signal {signal}")
+        tasks = 0
+        if not lookup.current_record(self._runtime, request.job).state.ended:
+            with self._runtime.event() as cluster:
+                tasks = cluster.controls.signal(
+                    cluster.jobs.managers[request.job],
+                    request.filter.stage,
+                    among,
+                    signal,
+                    command_only=request.target == request.TARGET_COMMAND,
+                    other_sessions_only=request.target == request.TARGET_OTHER_SESSIONS,
+                )
+        await self._runtime.durable()
+        return pb.SignalResponse(tasks=tasks)
+
+    async def Requeue(self, request: pb.RequeueRequest, context: Context) -> pb.RequeueResponse:
+        runtime, among = self._runtime, self._picked(request.job, request.filter)
+        submitter = await self._controller(request.job, context, "requeue")
+        tasks = 0
+        if not lookup.current_record(runtime, request.job).state.ended:
+            with runtime.event() as cluster:
+                manager, stage = cluster.jobs.managers[request.job], request.filter.stage
+                tasks = cluster.controls.requeue(
+                    manager,
+                    stage,
+                    among,
+                    submitter.name,
+                    runtime.now(),
+                    by_itself=request.by_itself,
+                )
+        await runtime.durable()
+        return pb.RequeueResponse(tasks=tasks)
 
     async def Retry(self, request: pb.RetryRequest, context: Context) -> pb.RetryResponse:
         record = lookup.current_record(self._runtime, request.job)
