@@ -48,6 +48,8 @@ class StageStatus:
     # Empty for another user's job.
     command: tuple[str, ...]
     cores: float
+    # "process" or "self", if its tasks can move.
+    checkpoint: str | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -72,6 +74,9 @@ class JobStatus:
     saved_core_seconds: float
     suspensions: int
     requeues: int
+    # How often its tasks went on from a checkpoint, and the work that those checkpoints kept.
+    moves: int
+    moved_core_seconds: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -83,15 +88,19 @@ class TaskStatus:
     state: TaskState
     node: str | None
     attempts: int
+    # How often it went on from a checkpoint.
+    moves: int
     exit_code: int | None
     # One word for why it is in this state, and the same as a sentence.
     reason: str | None
     detail: str | None
     started_at: float | None
     ended_at: float | None
+    # Since it last started over, and the part of that which checkpoints kept.
     run_seconds: float
+    kept_seconds: float
     suspended_seconds: float
-    # Of its latest attempt, as last reported. None until its node has measured it.
+    # The CPU time of that run, and the peak of its latest attempt. None until they are measured.
     cpu_seconds: float | None
     peak_memory_bytes: int | None
     # The files that take that attempt's output in place of its log.
@@ -208,6 +217,8 @@ class NodeStatus:
     version: str
     # What contains its tasks.
     isolation: str | None
+    # Why it cannot save and restore processes with CRIU. None if it can.
+    checkpoint_obstacle: str | None
     drain_reason: str | None
     quarantine_reason: str | None
 

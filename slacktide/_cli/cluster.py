@@ -49,6 +49,7 @@ _NODE_COLUMNS: list[Column[NodeStatus]] = [
     Column("SHRINKS/DAY", _shrinks, right=True),
     Column("VERSION", lambda node: node.version),
     Column("ISOLATION", lambda node: node.isolation),
+    Column("CRIU", lambda node: "no" if node.checkpoint_obstacle else "yes"),
     Column("RESOURCES", _resources, optional=True),
     Column("RACK", lambda node: node.rack, optional=True),
     Column("LABELS", lambda node: _pairs(node.labels), optional=True),
@@ -73,6 +74,9 @@ _QUEUE_COLUMNS: list[Column[QueueStatus]] = [
 @json_option
 def nodes(as_json: bool) -> None:
     """List nodes: the cores that each has now, what uses them, and how often it has shrunk lately.
+
+    CRIU says whether a task with --checkpoint process can move from and to the node. Where it
+    cannot, `slacktide why --node NAME` has the cause.
 
     \b
     Examples:

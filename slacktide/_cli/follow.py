@@ -13,6 +13,7 @@ from slacktide._cli.arguments import (
     stage_option,
     task_option,
 )
+from slacktide._cli.lost_work import checkpoint_advice
 from slacktide._cli.output import remark, tally
 from slacktide._cli.streams import StandardStreams
 from slacktide._client import batches
@@ -55,6 +56,8 @@ def wait_for(jobs: Sequence[Job]) -> int:
     failed = [job for job in jobs if ends[job.id].state is not JobState.SUCCEEDED]
     for job in failed:
         _report_failure(job, ends[job.id])
+    if advice := checkpoint_advice(max(ends.values(), key=lambda end: end.wasted_core_seconds)):
+        remark(f"note: {advice}")
     return 1 if failed else 0
 
 

@@ -9,6 +9,7 @@ from types import FrameType
 
 from slacktide._cli.download import bring_back
 from slacktide._cli.follow import FAILURES, describe_task
+from slacktide._cli.lost_work import checkpoint_advice
 from slacktide._cli.output import remark, warn
 from slacktide._cli.streams import StandardStreams
 from slacktide._client.client import send
@@ -104,6 +105,8 @@ def _cancel(job: Job) -> None:
 
 def _exit_code(job: Job) -> int:
     status = job.wait()
+    if advice := checkpoint_advice(status):
+        remark(f"note: {advice}")
     if status.state is JobState.SUCCEEDED:
         return 0
     task = next(job.tasks(state=FAILURES), None) or next(job.tasks(state="cancelled"), None)

@@ -17,6 +17,7 @@ from slacktide._cli.arguments import (
 )
 from slacktide._cli.columns import JOB_DONE, JOB_STATE
 from slacktide._cli.follow import FAILURES
+from slacktide._cli.lost_work import checkpoint_advice
 from slacktide._cli.output import (
     Column,
     compact_size,
@@ -72,6 +73,7 @@ _JOB_COLUMNS: list[Column[JobStatus]] = [
 _STAGE_COLUMNS: list[Column[StageStatus]] = [
     Column("STAGE", lambda stage: stage.name),
     Column("CORES", lambda stage: stage.cores, right=True),
+    Column("CHECKPOINT", lambda stage: stage.checkpoint, optional=True),
     Column("TASKS", lambda stage: tally(stage.counts)),
     Column("COMMAND", lambda stage: shlex.join(stage.command), optional=True),
 ]
@@ -82,7 +84,9 @@ _TASK_COLUMNS: list[Column[TaskStatus]] = [
     Column("STATE", lambda task: task.state),
     Column("NODE", lambda task: task.node),
     Column("ATTEMPTS", lambda task: task.attempts, right=True),
+    Column("MOVES", lambda task: task.moves or None, right=True, optional=True),
     Column("TIME", lambda task: _time(task.run_seconds), right=True),
+    Column("KEPT", lambda task: _time(task.kept_seconds), right=True, optional=True),
     Column("SUSPENDED", lambda task: _time(task.suspended_seconds), right=True, optional=True),
     Column("CPU", _cpu, right=True, optional=True),
     Column("MEMORY", _peak_memory, right=True, optional=True),
@@ -132,7 +136,8 @@ def status(
 ) -> None:
     """Show a job, its stages and its tasks.
 
-    CPU and MEMORY are the CPU time and peak memory of a task's latest attempt, as last reported.
+    MOVES is how often a task went on from a checkpoint. TIME and CPU add up over its moves, and
+    KEPT is the part of TIME that they kept. MEMORY is the peak of its latest attempt.
     LOG says how much of its log was cut out, or is gone.
 
     \b
@@ -181,6 +186,11 @@ def _print_summary(job: JobStatus) -> None:
             f"{counted(job.suspensions, 'suspension')}, {counted(job.requeues, 'requeue')}, "
             f"{format_duration(job.wasted_core_seconds)} of core time wasted"
         )
+    if job.moves:
+        kept = format_duration(job.moved_core_seconds)
+        say(f"{counted(job.moves, 'move')} kept {kept} of core time")
+    if advice := checkpoint_advice(job):
+        say(f"Note: {advice}")
     say()
     print_table(_STAGE_COLUMNS, job.stages)
     say()

@@ -7,7 +7,9 @@ world: all of the remedy if that says to wait, or else what it says to mend firs
 from dataclasses import replace
 from typing import NamedTuple
 
-from slacktide._protocol.messages import Capacity, Ending, EndKind, EvictionNotice
+from slacktide._protocol.messages import Capacity, Ending, EndKind, EvictionNotice, SavedState
+from slacktide.spec import Checkpoint
+from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_jobmanager.records import Reason
 from slacktide_rm.core.explain.advice import Wait
 from slacktide_scheduler.placement.locality import InputKey
@@ -491,3 +493,17 @@ def lost_with_its_node(lab):
 @case(Reason.EVICTED)
 def lost_to_an_eviction(lab):
     lab.finish(lab.as_ann(stage(at_most_once=True)), kind=EndKind.EVICTED)
+
+
+@case(Wait.CANNOT_RESTORE)
+def only_a_node_without_criu_has_room(lab):
+    lab.as_ann(stage(checkpoint=Checkpoint.PROCESS))
+    lab.add_node("plain", 4, checkpoint_obstacle="there is no criu on its PATH")
+    lab.advance(60)
+    lab.resize("n1", 0)
+    attempt = launched(lab).attempt
+    lab.core.controls.requeue(lab.manager(lab.job), "", ALL_TASKS, "ann", lab.now)
+    lab.settle()
+    lab.agents["n1"].node.saved(attempt, SavedState("key", 2**20, run_seconds=60), lab.now)
+    lab.resize("n1", 0)
+    return lambda: lab.resize("n1", 4)

@@ -11,7 +11,7 @@ import click
 from slacktide._cli.main import cli
 from slacktide._formats.units import parse_cores, parse_duration, parse_size
 from slacktide.api.v1 import jobs_pb2
-from slacktide.spec import JobSpec
+from slacktide.spec import Checkpoint, JobSpec
 from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_rm.access import callers
 from slacktide_rm.access.guard import ROLES
@@ -48,10 +48,11 @@ _RAISED = {
     "max_task_memory": "1T",
     "max_job_time": "100d",
 }
-_DROPPED = {
+_CHANGED = {
     "without --nodelist": {"only_nodes": ()},
     "without --exclude": {"exclude_nodes": ()},
     "without --exclusive": {"exclusive": False},
+    "with --checkpoint self": {"checkpoint": Checkpoint.SELF},
 }
 _STEP = re.compile(
     r"ask (?P<whom>an admin|ann) to "
@@ -61,6 +62,7 @@ _STEP = re.compile(
     r"|add a node with (?P<node>[^,;]+)"
     r"|see to (?P<fault>\w+), which says"
     r"|mend that file system on (?P<mount>\w+)"
+    r"|make CRIU work on (?P<criu>\w+)"
     r"|start the agent of (?P<restart>\w+)"
     r"|(?:submit it|start its program|start the program) again ?(?P<resubmit>[^;]*)"
 )
@@ -228,6 +230,11 @@ class Lab(VirtualCluster):
     def _follow_mount(self, _actor, name):
         self.report(name, attempts=self.agents[name].everything())
 
+    def _follow_criu(self, _actor, name):
+        agent = self.agents[name]
+        agent.hello = dataclasses.replace(agent.hello, checkpoint_obstacle="")
+        self.connect(name)
+
     def _follow_restart(self, _actor, name):
         self.connect(name)
 
@@ -238,8 +245,8 @@ class Lab(VirtualCluster):
             changes["require"] = {k: v for k, v in spec.require.items() if k != found[1]}
         elif found := re.fullmatch(r"with(?:out)? --resource (\w+)(?:=(\d+))?", how):
             changes["resources"] = {found[1]: int(found[2])} if found[2] else {}
-        elif how in _DROPPED:
-            changes = _DROPPED[how]
+        elif how in _CHANGED:
+            changes = _CHANGED[how]
         elif found := re.fullmatch(r"with at most (\S+) cores for each task", how):
             changes["millicores"] = parse_cores(found[1])
         else:

@@ -6,12 +6,14 @@ import re
 
 import pytest
 
-from slacktide._protocol.messages import Ending, EndKind
+from slacktide._protocol.messages import Ending, EndKind, SavedState
+from slacktide.spec import Checkpoint
+from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_jobmanager.records import Reason
 from slacktide_rm.core.explain import tasks
 from slacktide_rm.core.explain.advice import Wait
 from slacktide_rm.journal import Journal, Reader
-from tests.remedies.cases import CASES
+from tests.remedies.cases import CASES, launched
 from tests.remedies.lab import PEOPLE, Lab, steps_of, ways_of
 from tests.virtual import stage
 
@@ -21,9 +23,12 @@ NO_CASE = {
     Wait.STOPPING,
     Wait.GRANTED,
     Wait.QUEUED,
+    Wait.SAVING,
+    Wait.RESTORING,
     # These only ever requeue a task, and `why` then tells what it waits for.
     Reason.DRAIN,
     Reason.NODE_FAULT,
+    Reason.REQUEUED,
     # This needs the server's store of files, so tests/e2e/test_advice.py follows it.
     Reason.STORAGE,
 }
@@ -193,3 +198,40 @@ def test_a_nodes_cause_and_advice_reach_the_owner_and_nobody_else(new_lab, other
     for asker in ("bo", "quinn", "ann as a viewer"):
         assert "secret" not in f"{lab.explanations(asker)} {lab.about_node('picky', asker)}"
     assert ("no image secret" in str(lab.about_node("picky", "ann"))) == others_have_room
+
+
+def being_saved(lab):
+    """Returns the attempt, which n1 has yet to answer for."""
+    lab.as_ann(stage(checkpoint=Checkpoint.PROCESS))
+    lab.advance(60)
+    attempt = launched(lab).attempt
+    lab.core.controls.requeue(lab.manager(lab.job), "", ALL_TASKS, "ann", lab.now)
+    lab.settle()
+    return attempt
+
+
+def test_each_step_of_a_move_is_told_with_the_progress_that_it_keeps(new_lab):
+    attempt = being_saved(lab := new_lab(cores=[1]))
+    assert said(lab, "bo", Wait.SAVING).summary == "it is being saved on n1: requeued by ann"
+    lab.hold(lab.job, True)
+    lab.agents["n1"].node.saved(attempt, SavedState("key", 2**20, run_seconds=60), lab.now)
+    lab.resize("n1", 1)
+    assert said(lab, "bo", Wait.HELD).summary.endswith("its checkpoint keeps 1m of progress")
+    lab.lag("n1")
+    lab.hold(lab.job, False)
+    assert said(lab, "bo", Wait.RESTORING).summary == (
+        "n1 is restoring its checkpoint of 1 MiB, with 1m of progress"
+    )
+
+
+def test_the_cause_of_a_failed_save_reaches_only_the_owner_and_has_a_remedy(new_lab):
+    attempt = being_saved(lab := new_lab(cores=[1]))
+    lab.agents["n1"].node.save_failed(attempt, "it has /secret open", lab.now)
+    lab.resize("n1", 1)
+    [told] = lab.explanations("ann")
+    assert told.summary.endswith("its last move failed: it has /secret open")
+    for asker in ("bo", "quinn", "ann as a viewer"):
+        assert "its last move failed" in (heard := str(lab.explanations(asker)))
+        assert "secret" not in heard
+    lab.follow(steps_of(ways_of(told.remedy)[-1], "ann"))
+    assert launched(lab).stage.checkpoint is Checkpoint.SELF

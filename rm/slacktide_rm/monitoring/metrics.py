@@ -34,7 +34,14 @@ _FATES = {
     AttemptOutcome.HOPELESS: "failed",
     AttemptOutcome.CANCELLED: "cancelled",
 }
-_REQUEUE_REASONS = (Reason.SHRINK, Reason.PREEMPT, Reason.EVICTED, Reason.DRAIN, Reason.NODE_LOST)
+_REQUEUE_REASONS = (
+    Reason.SHRINK,
+    Reason.PREEMPT,
+    Reason.EVICTED,
+    Reason.DRAIN,
+    Reason.NODE_LOST,
+    Reason.REQUEUED,
+)
 
 
 class _Collected(Collector):
@@ -53,7 +60,7 @@ def exposition(runtime: Runtime, census: Census, counters: Counters) -> bytes:
         *_nodes(census, counters),
         *_queues(leaves),
         *_backlog({name: census.queues[name] for name in names}),
-        *_moves(names, counters),
+        *_transitions(names, counters),
         *_work(names, counters),
         *ProcessCollector(registry=None).collect(),
     ]
@@ -111,12 +118,12 @@ def _backlog(queues: Mapping[str, QueueCensus]) -> Iterator[Metric]:
     yield _gauge("queue_longest_wait_seconds", summary, waits, "queue")
 
 
-def _moves(queues: list[str], counters: Counters) -> Iterator[Metric]:
+def _transitions(queues: list[str], counters: Counters) -> Iterator[Metric]:
     # Series that begin at zero let `increase` see their first event.
     ended = Counter({(q, state): 0 for q in queues for state in TaskState if state.ended})
     suspended = Counter({(q, r): 0 for q in queues for r in (Reason.SHRINK, Reason.PREEMPT)})
     requeued = Counter({(q, reason): 0 for q in queues for reason in _REQUEUE_REASONS})
-    for (queue, before, state, reason), count in counters.moves.items():
+    for (queue, before, state, reason), count in counters.transitions.items():
         if state.ended and before in PLACED:
             ended[queue, state] += count
         elif state is TaskState.SUSPENDED and reason:
@@ -129,7 +136,7 @@ def _moves(queues: list[str], counters: Counters) -> Iterator[Metric]:
     yield _counter("jobs_ended", "Jobs that ended.", jobs, "queue", "state")
     yield _counter("tasks_ended", "Tasks that ended on a node.", ended, "queue", "state")
     yield _counter("suspensions", "Times that a task was frozen.", suspended, "queue", "reason")
-    yield _counter("requeues", "Times that a task had to start over.", requeued, "queue", "reason")
+    yield _counter("requeues", "Times that a task lost its place.", requeued, "queue", "reason")
 
 
 def _work(queues: list[str], counters: Counters) -> Iterator[Metric]:
@@ -139,6 +146,10 @@ def _work(queues: list[str], counters: Counters) -> Iterator[Metric]:
     saved = dict.fromkeys(queues, 0.0) | counters.saved_work
     yield _counter("work_core_seconds", "Work of attempts that ended.", work, "queue", "outcome")
     yield _counter("saved_core_seconds", "Work that suspension kept at a shrink.", saved, "queue")
+    moves = dict.fromkeys(queues, 0) | counters.moves
+    moved = dict.fromkeys(queues, 0.0) | counters.moved_work
+    yield _counter("moves", "Times that a task went on from a checkpoint.", moves, "queue")
+    yield _counter("moved_core_seconds", "Work that those checkpoints kept.", moved, "queue")
 
 
 def _gauge(name: str, summary: str, values: Mapping[Any, float], *labels: str) -> Metric:

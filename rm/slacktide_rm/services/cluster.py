@@ -259,6 +259,7 @@ def node_to(cluster: Cluster, member: Member, now: float) -> pb.Node:
         at_most_once_tasks=sum(
             live.stage.spec.at_most_once for live in cluster.attempts.on(record.name)
         ),
+        movable_tasks=sum(allocation.can_move for allocation in allocations),
         network_load=member.network_load,
         rack=record.rack,
         labels=record.labels,
@@ -266,6 +267,7 @@ def node_to(cluster: Cluster, member: Member, now: float) -> pb.Node:
         drain_reason=record.closed_by.reason if record.closed_by else "",
         quarantine_reason=record.quarantined.reason if record.quarantined else "",
         isolation=record.isolation,
+        checkpoint_obstacle=record.checkpoint_obstacle,
         shrinks_per_day=cluster.scheduler.nodes.shrinks_per_day(node, now),
         fetched_bytes=member.fetched_bytes,
         useful_core_seconds=record.useful_core_seconds,

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from slacktide._formats.output_files import names_a_file, output_path
 from slacktide._rpc.specs import JOB_STATES, TASK_STATES
 from slacktide.api.v1 import jobs_pb2 as pb
-from slacktide.spec import StageSpec, TaskState
+from slacktide.spec import Checkpoint, StageSpec, TaskState
 from slacktide_jobmanager.records import JobRecord, StageRecord, Task
 from slacktide_rm.core.explain.tasks import TaskExplanation
 from slacktide_rm.services.log_sources import latest_run
@@ -34,6 +34,8 @@ def job_to(record: JobRecord) -> pb.Job:
         saved_core_seconds=record.saved_core_seconds,
         suspensions=record.suspensions,
         requeues=record.requeues,
+        moves=record.moves,
+        moved_core_seconds=record.moved_core_seconds,
     )
 
 
@@ -57,6 +59,7 @@ def job_with_stages_to(
             resources=spec.resources if spec.resources and places_fit else None,
             cwd=spec.cwd if private and places_fit else None,
             time_limit_seconds=spec.time_limit_seconds,
+            checkpoint=None if spec.checkpoint is Checkpoint.NONE else spec.checkpoint,
         )
     return job
 
@@ -74,10 +77,12 @@ def task_to(task: Task, stage: str, now: float, *, private: bool) -> pb.Task:
     if task.cause:
         message.reason = task.cause.reason or ""
         message.detail = task.cause.detail if private else ""
+    if task.moves:
+        message.moves, message.kept_seconds = task.moves, task.kept_run_seconds
     if attempt := task.attempt:
         since = max(now - attempt.since, 0)
         message.node = attempt.node
-        message.run_seconds = attempt.run_seconds + since * (task.state is TaskState.RUNNING)
+        message.run_seconds = task.run_seconds + since * (task.state is TaskState.RUNNING)
         message.suspended_seconds = attempt.suspended_seconds
         message.suspended_seconds += since * (task.state is TaskState.SUSPENDED)
         log_bytes = attempt.stdout_bytes + attempt.stderr_bytes
@@ -86,8 +91,8 @@ def task_to(task: Task, stage: str, now: float, *, private: bool) -> pb.Task:
         message.log_bytes = min(log_bytes, 2**63)
         if attempt.started_at is not None:
             message.started_at = attempt.started_at
-        if attempt.cpu_seconds is not None:
-            message.cpu_seconds = attempt.cpu_seconds
+        if (cpu_seconds := task.cpu_seconds) is not None:
+            message.cpu_seconds = cpu_seconds
         if attempt.peak_memory_bytes is not None:
             message.peak_memory_bytes = attempt.peak_memory_bytes
     return message

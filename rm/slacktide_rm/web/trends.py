@@ -35,6 +35,8 @@ class Savings:
     wasted_core_seconds: float = 0.0
     suspensions: int = 0
     requeues: int = 0
+    moves: int = 0
+    moved_core_seconds: float = 0.0
 
 
 class CapacityTrend:
@@ -102,6 +104,8 @@ class Trends:
             sum(each.wasted_core_seconds for each in by_job.values()),
             sum(each.suspensions for each in by_job.values()),
             sum(each.requeues for each in by_job.values()),
+            sum(each.moves for each in by_job.values()),
+            sum(each.moved_core_seconds for each in by_job.values()),
         )
         jobs = len(managers) + len(by_job)
         self._savings_fresh_until = now + jobs * _SAVINGS_FRESH_SECONDS_PER_JOB
@@ -120,6 +124,13 @@ class Trends:
 
 
 def _savings_of(job: JobRecord) -> Savings | None:
-    if not (job.suspensions or job.requeues or job.wasted_core_seconds):
+    if not (job.suspensions or job.requeues or job.moves or job.wasted_core_seconds):
         return None
-    return Savings(job.saved_core_seconds, job.wasted_core_seconds, job.suspensions, job.requeues)
+    return Savings(
+        job.saved_core_seconds,
+        job.wasted_core_seconds,
+        job.suspensions,
+        job.requeues,
+        job.moves,
+        job.moved_core_seconds,
+    )

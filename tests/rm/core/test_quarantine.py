@@ -282,7 +282,7 @@ def test_a_quarantine_survives_restarts_says_why_and_is_lifted_by_undrain(cluste
     cluster.connect("bad")
     cluster.reboot("bad")
     member = cluster.core.members.find("bad")
-    cause, _, remedy = nodes.reasons(cluster.core, member, cluster.now, Asker(ADMIN))
+    cause, *_, remedy = nodes.reasons(cluster.core, member, cluster.now, Asker(ADMIN))
     assert f"rerun elsewhere succeeded (see job {job})" in cause
     assert "undrain bad" in remedy
     later = cluster.submit(tasks=4)

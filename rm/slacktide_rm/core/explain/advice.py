@@ -36,6 +36,9 @@ class Wait(enum.StrEnum):
     STARTING = "starting"
     STOPPING = "stopping"
     GRANTED = "granted"
+    SAVING = "saving"
+    RESTORING = "restoring"
+    CANNOT_RESTORE = "cannot_restore"
 
 
 class Verdict(NamedTuple):

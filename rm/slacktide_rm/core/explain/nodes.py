@@ -5,7 +5,9 @@ from itertools import islice
 
 from slacktide._formats.units import counted, format_duration
 from slacktide.results import NodeState
+from slacktide.spec import Checkpoint
 from slacktide_rm.core.cluster import Cluster
+from slacktide_rm.core.explain import moves
 from slacktide_rm.core.explain.advice import Asker
 from slacktide_rm.core.explain.obstacles import Question, declined, in_words, reopen
 from slacktide_rm.core.nodes.membership import Member
@@ -19,6 +21,8 @@ _JOBS_EXPLAINED = 10
 
 def reasons(cluster: Cluster, member: Member, now: float, asker: Asker) -> list[str]:
     said = _state(cluster, member, now, asker)
+    if member.node:
+        said.append(moves.about_node(member.record))
     if remedy := reopen(member, asker):
         said.append(f"to let it take tasks, {remedy}")
     return said
@@ -107,6 +111,15 @@ def _why_not_here(node: Node, question: Question) -> str:
         if (free := scheduler.nodes.free(node, resource)) < wanted:
             needs, has = amount(resource, wanted), amount(resource, free)
             return f"it needs {needs}, and the node has {has} free"
+    if request.saved and not _may_restore(node, question):
+        return "its checkpoint cannot be restored on this node"
     if node.name in request.refusals.get(None, ()):
         return declined([node.name], question).summary
     return in_words(scheduler.diagnose(request, question.now), question).summary
+
+
+def _may_restore(node: Node, question: Question) -> bool:
+    request = question.stage.request
+    if question.stage.spec.checkpoint is Checkpoint.PROCESS and not node.checkpoints:
+        return False
+    return any(node.name not in request.refusals.get(index, ()) for index in request.saved)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from slacktide._formats.indices import Indices
 from slacktide._formats.job_rules import stage_indices
 from slacktide._formats.units import counted, format_duration
-from slacktide.spec import StageSpec, TaskState
+from slacktide.spec import Checkpoint, StageSpec, TaskState
 from slacktide_jobmanager.manager import JobManager
 from slacktide_jobmanager.records import JobRecord, Reason, StageRecord, StoryStep, Task
 from slacktide_jobmanager.stage import Stage, from_runs
 from slacktide_rm.core.attempts import hung_paths
 from slacktide_rm.core.attempts.live import LiveAttempt
 from slacktide_rm.core.cluster import Cluster
+from slacktide_rm.core.explain import moves
 from slacktide_rm.core.explain.advice import Asker, Verdict, Wait
 from slacktide_rm.core.explain.ended import TaskFailure
 from slacktide_rm.core.explain.obstacles import Question, in_words, limit_in_words
@@ -80,7 +81,7 @@ def unended(
 def ended(task: Task, stage: StageSpec) -> TaskExplanation:
     reason = task.cause.reason if task.cause else None
     summary = f"{task.item}: {task.story[-1].cause}" if task.item else task.story[-1].cause
-    verdict = Verdict(reason or task.state, summary)
+    verdict = Verdict(reason or task.state, summary + moves.about_ended(task))
     found = TaskExplanation(
         stage.name, Indices.of([task.index]), task.state, verdict, story=task.story
     )
@@ -162,8 +163,13 @@ def _waiting_as_a_stage(question: Question, among: Indices) -> TaskExplanation |
         )
     else:
         obstacle = cluster.scheduler.diagnose(stage.request, now)
-        verdict = in_words(obstacle, question)
+        saved = [task for task in requeued if task.saved]
+        if isinstance(obstacle, diagnosis.Declined) and len(saved) == len(indices):
+            verdict = moves.cannot_restore(obstacle.names, question, saved)
+        else:
+            verdict = in_words(obstacle, question)
         candidates = obstacle.candidates if isinstance(obstacle, BetterNodeWait) else ()
+    verdict = moves.about_waiting(verdict, question, requeued, len(indices))
     story = requeued[0].story if len(indices) == len(requeued) == 1 else ()
     state = stage.fresh_state
     return TaskExplanation(stage.spec.name, indices, state, verdict, "", None, candidates, story)
@@ -209,11 +215,16 @@ def _blocked(manager: JobManager, stage: Stage) -> Verdict:
 
 def _placed(cluster: Cluster, live: LiveAttempt, asker: Asker, now: float) -> TaskExplanation:
     task, attempt = live.task, live.attempt
+    verdict = _placed_verdict(cluster, live, asker, now)
+    if task.moves or task.move_failure or live.stage.spec.checkpoint is Checkpoint.PROCESS:
+        question = Question(cluster, live.manager, live.stage, asker, now)
+        node = cluster.members.by_name[attempt.node].record
+        verdict = moves.about_placed(verdict, question, task, node)
     return TaskExplanation(
         live.stage.spec.name,
         Indices.of([task.index]),
         task.state,
-        _placed_verdict(cluster, live, asker, now),
+        verdict,
         attempt.node,
         attempt.chance,
         attempt.candidates,
@@ -230,6 +241,8 @@ def _placed_verdict(cluster: Cluster, live: LiveAttempt, asker: Asker, now: floa
             f"{attempt.node} is silent, and may still be running it",
             f"it {fate} in {format_duration(max(lost_at - now, 0))} unless the node is back",
         )
+    if verdict := moves.under_way(live):
+        return verdict
     if attempt.stop:
         return Verdict(Wait.STOPPING, f"it is being stopped: {attempt.stop.cause.detail}")
     if attempt.awaits_room:
@@ -250,7 +263,7 @@ def _placed_verdict(cluster: Cluster, live: LiveAttempt, asker: Asker, now: floa
     if task.state is TaskState.ASSIGNED:
         return Verdict(task.state, f"{attempt.node} is fetching its inputs or making room for it")
     placing = (step.cause for step in reversed(task.story) if step.state is TaskState.ASSIGNED)
-    ran = format_duration(live.allocation.progress(now))
+    ran = format_duration(task.kept_run_seconds + live.allocation.progress(now))
     estimate = format_duration(live.stage.request.estimate)
     expected = f" of an estimated {estimate}" if live.stage.request.estimate_known else ""
     return Verdict(task.state, f"{next(placing, f'on {attempt.node}')}; it has run {ran}{expected}")
@@ -271,7 +284,7 @@ def _suspended(cluster: Cluster, live: LiveAttempt, asker: Asker, now: float) ->
     allocation, cause = live.allocation, live.task.cause
     assert cause
     assert cause.reason
-    kept = format_duration(allocation.progress(now))
+    kept = format_duration(live.task.kept_run_seconds + allocation.progress(now))
     summary = f"{cause.detail}; it is frozen with {kept} of progress"
     if limit := diagnosis.resume_limit(allocation):
         _, hindrance, remedy = limit_in_words(limit, asker)

@@ -25,6 +25,7 @@ export function overview(data, place) {
         data.suspended_tasks ? "warn" : "plain"),
       ui.figure("Saved by suspension, last day", ...work(savings.saved_core_seconds),
         `${counted(savings.suspensions, "suspension")}; ${work(savings.wasted_core_seconds).join(" ")} lost`, "good"),
+      savings.moves > 0 && ui.figure("Kept by moves, last day", ...work(savings.moved_core_seconds), counted(savings.moves, "move"), "good"),
     ),
     h("div.split", coresCard(data.chart, place), ui.card("Latest shrinks", null, ui.shrinkList(data.shrinks, now, true))),
     ui.card("Nodes", all("nodes", "All nodes"), data.nodes.length ? ui.nodeCards(data.nodes) : noNodes()),
@@ -109,6 +110,7 @@ export function node(data, place) {
       ui.card("About", null, ui.facts(
         ["Rack", node.rack], ["Labels", pairs(node.labels)], ["Resources", pairs(node.resources)],
         ["Isolation", node.isolation], ["Agent", node.version],
+        ["CRIU", node.checkpoint_obstacle ? "No" : "Works"],
       )),
     ),
   ];

@@ -30,6 +30,7 @@ export function job(data, place) {
       ui.figure("Work that succeeded", ...work(job.useful_core_seconds),
         `${work(job.wasted_core_seconds).join(" ")} lost in ${counted(job.requeues, "requeue")}`),
       ui.figure("Saved by suspension", ...work(job.saved_core_seconds), counted(job.suspensions, "suspension"), "good"),
+      job.moves > 0 && ui.figure("Kept by moves", ...work(job.moved_core_seconds), counted(job.moves, "move"), "good"),
     ),
     h(
       "div.split",
@@ -51,7 +52,7 @@ function stagesCard({ job, stage_count: count }, { query }) {
         count > 1
           ? h("a", { href: ui.address("job", { job: job.id, stage: each.name }), "aria-current": query.stage === each.name && "true" }, each.name)
           : h("b", each.name),
-        ui.quiet(`${counted(each.cores, "core")} a task`)),
+        ui.quiet(`${counted(each.cores, "core")} a task${each.checkpoint ? ` · checkpoint ${each.checkpoint}` : ""}`)),
       ui.progressCell(each.counts),
       each.command.length > 0 && h("code.command", each.command.map(quoted).join(" ").slice(0, 600)),
     );
@@ -75,6 +76,7 @@ function tasksCard({ job, tasks, state, next, now }, place) {
     ["Node", (row) => ui.nodeLink(row.task.node), "name.extra"],
     ui.timelineColumn(tasks, now),
     ["Attempts", (row) => row.task.attempts, "right.extra"],
+    ...(job.moves ? [["Moves", (row) => row.task.moves, "right.extra"]] : []),
     ["Reason", (row) => ui.reasonOf(row.task), "reason"],
   ];
   return ui.card("Tasks", [timelineLegend(), ui.choices("State", place, "state", filters, state)],
@@ -112,6 +114,7 @@ export function task(data, place) {
       ui.figure("Attempts", task.attempts, "", task.exit_code !== null && `Exit code ${task.exit_code}`),
       ui.figure("Has run", duration(task.run_seconds), "", used.filter(Boolean).join(", ")),
       ui.figure("Suspended for", duration(task.suspended_seconds), "", "In its latest attempt", task.state === "suspended" ? "warn" : "plain"),
+      task.moves > 0 && ui.figure("Kept by moves", duration(task.kept_seconds), "", counted(task.moves, "move"), "good"),
     ),
     h(
       "div.split",
