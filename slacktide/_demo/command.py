@@ -1,7 +1,8 @@
-"""Defines `demo`, which starts the cluster, submits the job and takes cores away."""
+"""Defines `demo`, which starts the cluster, submits the job and takes cores and a node away."""
 
 import contextlib
 import os
+import signal
 import sys
 import time
 from collections import Counter
@@ -23,7 +24,7 @@ from slacktide._formats.text import is_utf8
 from slacktide._formats.units import counted, format_duration
 from slacktide.errors import IncompleteOutput, InvalidInput, Refused, SlacktideError
 from slacktide.results import JobStatus, LogChunk, TaskStatus
-from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
+from slacktide.spec import Checkpoint, JobSpec, JobState, StageSpec, TaskState
 
 _NODES = ("n1", "n2", "n3")
 _MOST_CORES = 6
@@ -31,6 +32,10 @@ _LOG_SUFFIXES = (".txt", ".csv", ".tsv")
 _FRAME_SECONDS = 0.1
 _BEAT_SECONDS = 2.5
 _STEP_SECONDS = 90
+_WHO_SAVES = {
+    Checkpoint.PROCESS: "CRIU saves their processes, with no help from them",
+    Checkpoint.SELF: "they save themselves, since CRIU does not work here",
+}
 
 
 @click.command()
@@ -43,7 +48,7 @@ _STEP_SECONDS = 90
     "By default the demo makes up its own.",
 )
 def demo(folder: Path | None) -> None:
-    """Start three nodes, take cores from them under a running job, and show what that costs.
+    """Start three nodes, shrink one and take it away under a running job, and show the cost.
 
     The job works out how far and how fast some cabs drove. The cluster is a real one, in a
     temporary folder, and is gone afterwards.
@@ -98,9 +103,12 @@ def _run(workplace: Path, logs: Sequence[Path]) -> tuple[bytes, JobStatus]:
     brake.touch()
     cabs = [trips.cab_name(log) for log in logs]
     with Client(home=cluster.home) as client, open_view(cabs) as view:
-        job = client.submit(_taxi_job(workplace, logs, brake))
+        has_criu = not any(node.checkpoint_obstacle for node in client.nodes())
+        checkpoint = Checkpoint.PROCESS if has_criu else Checkpoint.SELF
+        job = client.submit(_taxi_job(workplace, logs, brake, checkpoint))
         view.tell(f"job {job.id}: a map task for each of {counted(len(logs), 'cab')}, then reduce")
         view.tell("map tasks are slowed down while cores change, so that you can watch")
+        view.tell(f"they have --checkpoint {checkpoint}: {_WHO_SAVES[checkpoint]}")
         show = _Show(cluster, client, job, view, cores)
         show.play()
         brake.unlink()
@@ -111,13 +119,16 @@ def _run(workplace: Path, logs: Sequence[Path]) -> tuple[bytes, JobStatus]:
         return b"".join(chunk.stdout for chunk in job.logs(stage="reduce")), status
 
 
-def _taxi_job(workplace: Path, logs: Sequence[Path], brake: Path) -> JobSpec:
+def _taxi_job(
+    workplace: Path, logs: Sequence[Path], brake: Path, checkpoint: Checkpoint
+) -> JobSpec:
     python = [sys.executable, "-P", "-m"]
     map_stage = StageSpec(
         name="map",
         command=[*python, paced.__name__, "parts", str(brake)],
         each_input=list(map(str, logs)),
         estimate_seconds=15,
+        checkpoint=checkpoint,
         cwd=str(workplace),
     )
     reduce_stage = StageSpec(
@@ -141,19 +152,15 @@ class _Show:
         self._cores = cores
 
     def play(self) -> None:
-        first, second, third = (self._cores[node] for node in _NODES)
+        first = self._cores["n1"]
         self._settle()
         self._resize("n1", 0)
         self._settle()
-        if second:
-            self._resize("n2", second - 1)
-            self._settle()
         self._resize("n1", first)
         self._settle()
-        if second:
-            self._resize("n2", second)
-            self._settle()
-        self._resize("n3", third + 2)
+        self._take_away("n1")
+        self._resize("n3", self._cores["n3"] + first)
+        self._settle()
 
     def until(self, done: Callable[[Scene], bool], patience: float = _STEP_SECONDS) -> Scene:
         deadline = time.monotonic() + patience
@@ -174,6 +181,12 @@ class _Show:
         self._view.tell(f"{node} {verb} from {self._cores[node]} to {counted(cores, 'core')}")
         self._cores[node] = cores
         self._cluster.set_cores(node, cores * 1000)
+
+    def _take_away(self, node: str) -> None:
+        self._view.tell(f"{node} is taken away")
+        self._cores[node] = 0
+        self._cluster.daemons()[node].process.signal(signal.SIGQUIT)
+        self.until(lambda scene: not scene.on_node(node))
 
     def _settle(self) -> None:
         """Wait until every core runs a task and no task runs without one, and then for a beat."""
@@ -196,12 +209,12 @@ class _Show:
 
 def _report_cost(job: JobStatus) -> None:
     remark(
-        f"The shrinks cost {counted(job.suspensions, 'suspension')}, "
+        f"That cost {counted(job.suspensions, 'suspension')}, {counted(job.moves, 'move')}, "
         f"{counted(job.requeues, 'requeue')} and "
         f"{format_duration(job.wasted_core_seconds)} of wasted core time."
     )
     remark(
         f"Stopping those tasks instead would have thrown away "
-        f"{format_duration(job.saved_core_seconds)}, of "
+        f"{format_duration(job.saved_core_seconds + job.moved_core_seconds)}, of "
         f"{format_duration(job.useful_core_seconds)} in all."
     )

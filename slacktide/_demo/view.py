@@ -13,7 +13,8 @@ from rich.text import Text
 from slacktide._cli.output import STATE_COLOURS, remark
 from slacktide._cli.progress import bars, terminal
 from slacktide._formats.text import printable
-from slacktide.results import JobStatus, NodeStatus, TaskStatus
+from slacktide._formats.units import format_duration
+from slacktide.results import JobStatus, NodeState, NodeStatus, TaskStatus
 from slacktide.spec import TaskState
 
 _ON_A_NODE = (TaskState.ASSIGNED, TaskState.RUNNING, TaskState.SUSPENDED)
@@ -29,6 +30,9 @@ class Scene:
 
     def in_state(self, state: TaskState) -> list[TaskStatus]:
         return [task for task in self.tasks if task.state is state]
+
+    def on_node(self, name: str) -> list[TaskStatus]:
+        return [task for task in self.tasks if task.node == name and task.state in _ON_A_NODE]
 
 
 class DemoView:
@@ -54,12 +58,17 @@ class DemoView:
             self._live.update(self._picture(scene), refresh=True)
 
     def _tell_change(self, task: TaskStatus, before: TaskStatus | None) -> None:
-        if task.node is None or (before and before.state is task.state):
+        if task.node is None or (
+            before and (before.state, before.moves) == (task.state, task.moves)
+        ):
             return
-        if task.state is TaskState.SUSPENDED:
+        if before and task.moves > before.moves:
+            kept = format_duration(task.kept_seconds)
+            self.tell(f"{self._label(task)} has moved to {task.node}, with its {kept} of progress")
+        elif task.state is TaskState.SUSPENDED:
             self.tell(f"{self._label(task)} is suspended on {task.node}")
         elif task.state is TaskState.PENDING:
-            self.tell(f"{self._label(task)} is requeued")
+            self.tell(f"{self._label(task)} has left {task.node}")
         elif before and before.state is TaskState.SUSPENDED and before.attempts == task.attempts:
             self.tell(f"{self._label(task)} is resumed on {task.node}, where it left off")
         elif not self._live:
@@ -71,10 +80,10 @@ class DemoView:
     def _picture(self, scene: Scene) -> RenderableType:
         nodes = Table("NODE", "CORES", "TASKS", box=None, pad_edge=False)
         for node in scene.nodes:
-            here = [t for t in scene.tasks if t.node == node.name and t.state in _ON_A_NODE]
             cores = "#" * int(node.cores) + "." * int(node.peak_cores - node.cores)
-            tasks = Text("  ").join(map(self._badge, here))
-            nodes.add_row(node.name, f"{node.cores} {cores}", tasks)
+            tasks = Text("  ").join(map(self._badge, scene.on_node(node.name)))
+            is_gone = node.state is NodeState.LOST
+            nodes.add_row(node.name, "gone" if is_gone else f"{node.cores} {cores}", tasks)
         stages = bars([(stage.name, stage.counts, "") for stage in scene.job.stages])
         return Group("", nodes, "", stages)
 

@@ -32,18 +32,23 @@ def expected_rows(logs):
     return [[cab, f"{km:.1f}", f"{km / s * 3600:.2f}"] for cab, (km, s) in measured.items()]
 
 
-def test_the_demo_suspends_and_resumes_tasks_and_loses_nothing(cluster, temporary):
-    done = cluster.cli("demo")
+def test_the_demo_suspends_resumes_and_moves_tasks_and_loses_nothing(cluster, temporary):
+    # With no CRIU on the PATH its tasks save themselves. .ci/installs runs it with CRIU.
+    done = cluster.cli("demo", env={"PATH": "/usr/bin:/bin"})
+    assert "--checkpoint self" in done.stderr
     trips.generate(cluster.folder / "gps")
     assert rows_of(done.stdout) == expected_rows((cluster.folder / "gps").iterdir())
     assert re.search(r"(map \w+) is suspended on n1.*\1 is resumed on n1", done.stderr, re.DOTALL)
-    assert "3 suspensions, 0 requeues" in done.stderr
+    assert re.search(r"n1 is taken away.*map \w+ has moved to n3", done.stderr, re.DOTALL)
+    assert "2 suspensions, 2 moves, 0 requeues" in done.stderr
     assert (cluster.processes(), list(temporary.iterdir())) == ([], [])
     assert not cluster.home.exists()
 
 
 def test_the_demo_measures_the_real_cabs(cluster, real_data):
-    assert rows_of(cluster.cli("demo", "--input", real_data / "taxi").stdout) == [
+    done = cluster.cli("demo", "--input", real_data / "taxi")
+    assert "2 moves, 0 requeues" in done.stderr
+    assert rows_of(done.stdout) == [
         ["abboip", "6951.3", "18.69"],
         ["aiwalb", "8559.8", "26.61"],
         ["akgicjud", "8721.8", "21.39"],
