@@ -146,8 +146,9 @@ show scancel --signal USR1 "$listener" | sed "s/ $listener/ ID/"
 await have 1 'got-USR1-step'
 scancel -b -s USR2 "$listener"
 await have 1 'got-USR2-script'
+# In spite of its manual, Slurm 22.05 leaves it to srun whether this reaches the step.
 scancel -f -s HUP "$listener"
-await have 4 'got-HUP-*'
+await test -e got-HUP-script -a -e got-HUP-child
 touch enough
 await idle
-show ls got-*
+ls got-USR*
