@@ -103,8 +103,7 @@ def _run(workplace: Path, logs: Sequence[Path]) -> tuple[bytes, JobStatus]:
     brake.touch()
     cabs = [trips.cab_name(log) for log in logs]
     with Client(home=cluster.home) as client, open_view(cabs) as view:
-        has_criu = not any(node.checkpoint_obstacle for node in client.nodes())
-        checkpoint = Checkpoint.PROCESS if has_criu else Checkpoint.SELF
+        checkpoint = _way_to_move(client)
         job = client.submit(_taxi_job(workplace, logs, brake, checkpoint))
         view.tell(f"job {job.id}: a map task for each of {counted(len(logs), 'cab')}, then reduce")
         view.tell("map tasks are slowed down while cores change, so that you can watch")
@@ -117,6 +116,16 @@ def _run(workplace: Path, logs: Sequence[Path]) -> tuple[bytes, JobStatus]:
         if status.state is not JobState.SUCCEEDED:
             raise Refused(f"the demo's job ended {status.state}")
         return b"".join(chunk.stdout for chunk in job.logs(stage="reduce")), status
+
+
+def _way_to_move(client: Client) -> Checkpoint:
+    """A node that has just joined is still trying its CRIU, and speaks up only if that fails."""
+    deadline = time.monotonic() + _BEAT_SECONDS
+    while time.monotonic() < deadline:
+        if any(node.checkpoint_obstacle for node in client.nodes()):
+            return Checkpoint.SELF
+        time.sleep(_FRAME_SECONDS)
+    return Checkpoint.PROCESS
 
 
 def _taxi_job(

@@ -33,8 +33,9 @@ def expected_rows(logs):
 
 
 def test_the_demo_suspends_resumes_and_moves_tasks_and_loses_nothing(cluster, temporary):
-    # With no CRIU on the PATH its tasks save themselves. .ci/installs runs it with CRIU.
-    done = cluster.cli("demo", env={"PATH": "/usr/bin:/bin"})
+    # With a CRIU that does not work, its tasks save themselves. The next test has the real one.
+    (cluster.folder / "criu").symlink_to("/bin/false")
+    done = cluster.cli("demo", env={"PATH": f"{cluster.folder}:/usr/bin:/bin"})
     assert "--checkpoint self" in done.stderr
     trips.generate(cluster.folder / "gps")
     assert rows_of(done.stdout) == expected_rows((cluster.folder / "gps").iterdir())
