@@ -4,8 +4,9 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# What a save or a restore is taken to last until one has been measured.
-_UNMEASURED_SECONDS = 15.0
+# What a save or a restore is taken to last until one has been measured. It is low, so that a task
+# never waits longer for being able to move, and the first measurement comes soon.
+_UNMEASURED_SECONDS = 5.0
 _WEIGHT_OF_LATEST = 0.25
 
 
