@@ -93,7 +93,7 @@ class Agent:
         # When each save under way ends, and its order. And the processes that have exited.
         self._saves, self._exited = {}, {}
         self._clock = clock
-        self._keeper_id = "k"
+        self._keeper_id, self._incarnation = "k", hello.incarnation
         self._lease_seconds = math.inf
         # The orders for the followers that wait, by their leader.
         self._lines = {}
@@ -269,7 +269,7 @@ class Agent:
         kept = Inheritance(
             keeper_id=self._keeper_id,
             max_processes=2**30,
-            incarnation=self.hello.incarnation,
+            incarnation=self._incarnation,
             ended=list(self.ended.values()),
         )
         self.node.adopt(kept, self._clock())
@@ -321,7 +321,8 @@ class Agent:
                 for attempt in attempts:
                     self.ended.pop(attempt, None)
                     self._exited.pop(attempt, None)
-            case instructions.RenewLease(reconciled=True):
+            case instructions.RenewLease(reconciled=True, incarnation=incarnation):
+                self._incarnation = incarnation
                 self._fence(False)
 
 

@@ -6,13 +6,14 @@ import os
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from slacktide._protocol.messages import Ending, EndKind
 from slacktide.errors import Refused
-from slacktide.spec import JobSpec, TaskState
+from slacktide.spec import Checkpoint, JobSpec, TaskState
 from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_rm.core.explain import tasks as explain
 from slacktide_rm.journal import Journal
@@ -32,9 +33,13 @@ EXTRAS = one_of(
     {"array": "0-9:3"},
     {"array": None, "each_input": ("/in/a", "/in/b", "/in/c")},
     {"retries": 1, "at_most_once": False},
+    {"checkpoint": Checkpoint.PROCESS},
+    {"checkpoint": Checkpoint.PROCESS, "array": None, "each_input": ("/in/a", "/in/b", "/in/c")},
+    {"checkpoint": Checkpoint.SELF, "at_most_once": False, "checkpoint_every_seconds": 7},
+    {"checkpoint": Checkpoint.SELF, "at_most_once": False, "retries": 1, "grace_seconds": 3},
 )
 FAILURES = one_of(EndKind.EXITED, EndKind.OUT_OF_MEMORY, EndKind.START_FAILED)
-REFUSALS = one_of(None, EndKind.UNSUITABLE, EndKind.INPUT_MISSING)
+REFUSALS = one_of(None, EndKind.UNSUITABLE, EndKind.INPUT_MISSING, EndKind.CANNOT_RESTORE)
 
 
 def unlimited(queue):
@@ -52,12 +57,13 @@ class RandomEvents(RuleBasedStateMachine):
         self.cluster = None
         self.succeeded = {}
 
-    @initialize(policy=strategies.policies(), nodes=strategies.NODES)
-    def start(self, policy, nodes):
+    @initialize(policy=strategies.policies(), nodes=strategies.NODES, extra=EXTRAS)
+    def start(self, policy, nodes, extra):
         self.cluster = VirtualCluster(policy, LEASE, self.journal)
         for number, node in enumerate(nodes):
-            self.cluster.add_node(f"n{number}", **node)
-        self.submit([({"tasks": 9}, {})], 0, "ann", 2, None, 20, chained=False)
+            obstacle = "it has no criu" if number == 1 else ""
+            self.cluster.add_node(f"n{number}", checkpoint_obstacle=obstacle, **node)
+        self.submit([({"tasks": 9}, extra)], 0, "ann", 2, None, 20, chained=False)
 
     def live_job(self, number):
         return pick(self.cluster.core.jobs.managers, number)
@@ -156,7 +162,26 @@ class RandomEvents(RuleBasedStateMachine):
     @rule(node=PICK, kind=REFUSALS)
     def begin_to_refuse(self, node, kind):
         agent = self.cluster.agents[pick(self.cluster.agents, node)]
-        agent.refuse = lambda launch: kind and launch.index % 2 and Ending(kind)
+        if kind is EndKind.CANNOT_RESTORE:
+            agent.refuse = lambda launch: launch.saved and Ending(kind)
+        else:
+            agent.refuse = lambda launch: kind and launch.index % 2 and Ending(kind)
+
+    @rule(node=PICK, seconds=one_of(0, 2, 10), failure=one_of("", "", "no room"))
+    def change_how_it_saves(self, node, seconds, failure):
+        agent = self.cluster.agents[pick(self.cluster.agents, node)]
+        agent.save_seconds = agent.exit_seconds = seconds
+        agent.save_failure = failure
+
+    @rule()
+    def lose_the_store(self):
+        self.cluster.store.blobs.clear()
+
+    @precondition(has_jobs)
+    @rule(job=PICK, by_itself=st.booleans())
+    def requeue(self, job, by_itself):
+        with contextlib.suppress(Refused):
+            self.cluster.requeue(self.live_job(job), by_itself=by_itself)
 
     @rule(node=PICK, fault=one_of("disconnect", "lag", "lag", "catch_up", "reboot", "leave"))
     def upset_a_node(self, node, fault):
@@ -194,6 +219,14 @@ class RandomEvents(RuleBasedStateMachine):
             if key in self.succeeded or task.state is TaskState.SUCCEEDED:
                 assert task.state is TaskState.SUCCEEDED
                 assert self.succeeded.setdefault(key, task.attempt.id) == task.attempt.id
+
+    @invariant()
+    def the_records_know_what_each_checkpoint_holds(self):
+        blobs = self.cluster.store.blobs
+        for task in self.cluster.tasks.values():
+            assert not (task.saved and task.state.ended)
+            if task.saved and task.saved.key in blobs:
+                assert task.progress_seconds == pytest.approx(blobs[task.saved.key], abs=0.01)
 
     @invariant()
     def why_always_names_the_limit(self):

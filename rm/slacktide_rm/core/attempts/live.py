@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from msgspec import structs
 
@@ -13,7 +13,6 @@ from slacktide._protocol.messages import (
     Hold,
     HoldOrder,
     Holds,
-    Launch,
     Orders,
     Template,
 )
@@ -22,6 +21,7 @@ from slacktide_jobmanager import runs
 from slacktide_jobmanager.manager import AttemptOutcome, JobManager, sized_shape
 from slacktide_jobmanager.records import Attempt, Cause, Reason, StopOrder, Task
 from slacktide_jobmanager.stage import Stage
+from slacktide_rm.core.attempts import launches
 from slacktide_rm.core.phrases import cores
 from slacktide_rm.core.usage import UsageTally
 from slacktide_scheduler.decisions import Grant, Preempt
@@ -345,8 +345,8 @@ class LiveAttempts:
                 live.sent = True
                 key = live.stage, id(live.task.command), live.allocation.shape
                 if key not in templates:
-                    templates[key] = _template(live)
-                node.launches.append(_launch(live, templates[key]))
+                    templates[key] = launches.template_of(live)
+                node.launches.append(launches.launch_of(live, templates[key]))
             else:
                 suspend = Hold.PREEMPT in attempt.holds
                 node.holds.append(HoldOrder(attempt.id, attempt.revision, suspend))
@@ -434,34 +434,3 @@ def _rank(stop: StopOrder) -> tuple[bool, bool, bool]:
 def _new_attempt(allocation: Allocation, now: float) -> Attempt:
     shape, node = allocation.shape, allocation.node.name
     return Attempt(allocation.id, node, shape.millicores, shape.memory_bytes, now)
-
-
-def _template(live: LiveAttempt) -> Template:
-    record, stage, shape = live.manager.record, live.stage, live.allocation.shape
-    return Template(
-        record.id,
-        record.user,
-        record.priority,
-        shape.millicores,
-        shape.memory_bytes,
-        stage.has_files,
-        live.manager.spec,
-        replace(stage.spec, command=live.task.command) if live.task.command else stage.spec,
-    )
-
-
-def _launch(live: LiveAttempt, template: Template) -> Launch:
-    task, attempt = live.task, live.attempt
-    return Launch(
-        attempt.id,
-        template,
-        task.index,
-        task.attempts,
-        live.stage.input_of(task.index),
-        attempt.revision,
-        Hold.PREEMPT in attempt.holds,
-        attempt.follows or 0,
-        live.stage.items.variables(task.index),
-        task.saved,
-        max(task.kept_run_seconds - task.forgiven_seconds, 0.0),
-    )

@@ -1,0 +1,42 @@
+"""This module writes what a node needs in order to start an attempt."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from slacktide._protocol.messages import Hold, Launch, Template
+
+if TYPE_CHECKING:
+    from slacktide_rm.core.attempts.live import LiveAttempt
+
+
+def template_of(live: LiveAttempt) -> Template:
+    record, stage, shape = live.manager.record, live.stage, live.allocation.shape
+    return Template(
+        record.id,
+        record.user,
+        record.priority,
+        shape.millicores,
+        shape.memory_bytes,
+        stage.has_files,
+        live.manager.spec,
+        replace(stage.spec, command=live.task.command) if live.task.command else stage.spec,
+    )
+
+
+def launch_of(live: LiveAttempt, template: Template) -> Launch:
+    task, attempt = live.task, live.attempt
+    return Launch(
+        attempt.id,
+        template,
+        task.index,
+        task.attempts,
+        live.stage.input_of(task.index),
+        attempt.revision,
+        Hold.PREEMPT in attempt.holds,
+        attempt.follows or 0,
+        live.stage.items.variables(task.index),
+        task.saved,
+        max(task.kept_run_seconds - task.forgiven_seconds, 0.0),
+    )
