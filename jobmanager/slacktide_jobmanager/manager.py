@@ -245,6 +245,11 @@ class JobManager:
             outcome is not AttemptOutcome.FAILED or attempt.started_at is not None
         )
         goes_on = runs.may_go_on(stage.spec, task, ran=ran)
+        if attempt.goes_on and not goes_on:
+            stage.cannot_restore.pop(task.index, None)
+            # It was reported started before it was declined, so its run cannot simply begin again.
+            if outcome is AttemptOutcome.DECLINED:
+                outcome = AttemptOutcome.INTERRUPTED
         match outcome:
             case AttemptOutcome.SUCCEEDED:
                 state = TaskState.SUCCEEDED

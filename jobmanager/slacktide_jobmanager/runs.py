@@ -32,7 +32,8 @@ def begin(task: Task, attempt: Attempt) -> None:
     if seconds := last.checkpointed_seconds:
         task.kept_run_seconds += seconds
         task.kept_core_seconds += last.checkpointed_core_seconds
-        task.kept_cpu_seconds += (last.cpu_seconds or 0.0) * seconds / last.run_seconds
+        part = seconds / max(last.run_seconds, seconds)
+        task.kept_cpu_seconds += part * (last.cpu_seconds or 0.0)
 
 
 def count_move(job: JobRecord, task: Task) -> float:

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from slacktide._protocol.messages import Ending, EndKind
+from slacktide._protocol.messages import AttemptReport, AttemptUsage, Ending, EndKind
 from slacktide.errors import Refused
 from slacktide.spec import Checkpoint
 from slacktide_jobmanager import runs
@@ -141,6 +141,28 @@ def test_processes_are_never_restored_twice(cluster, at_most_once, heard):
         assert cluster.counts(job) == {"lost": 1}
     else:
         assert books(cluster, job) == (2000, 200, 0)
+
+
+def test_a_restore_that_is_declined_after_it_was_reported_started_counts_as_a_run(cluster):
+    job = running_on_n1(cluster, PROCESS, at_most_once=True)
+    cluster.drain("n1", 0)
+    attempt = cluster.task(job).attempt.id
+    cluster.report("n2", attempts=[AttemptReport(attempt, True, ending=CANNOT_RESTORE)])
+    assert cluster.counts(job) == {"lost": 1}
+
+
+def test_cpu_time_adds_up_over_a_run_and_its_peak_memory_stands(cluster):
+    job = running_on_n1(cluster, PROCESS)
+    for cpu_seconds, peak in ((150.0, 900), (20.0, 400)):
+        ((name, process),) = cluster.processes(job)
+        usage = AttemptUsage(cpu_seconds, peak)
+        cluster.agents[name].node.measured(process.launch.attempt, usage, cluster.now)
+        cluster.requeue(job)
+        cluster.advance(10)
+    assert (cluster.task(job).cpu_seconds, cluster.task(job).attempt.peak_memory_bytes) == (
+        170,
+        900,
+    )
 
 
 def test_a_checkpoint_is_good_again_if_its_launch_was_declined(cluster):

@@ -150,7 +150,7 @@ class Members:
         record.version, record.rack, record.isolation = hello.version, hello.rack, hello.isolation
         record.labels, record.resources = dict(hello.labels), dict(hello.resources)
         record.lease_seconds, record.lost_at, record.left = self.lease_seconds, None, False
-        record.checkpoint_obstacle = hello.checkpoint_obstacle
+        record.checkpoint_obstacle = member.mismatch or hello.checkpoint_obstacle
         self.changed[hello.name] = record
         is_new = member.node is None
         node = member.node = member.node or self._scheduler.add_node(hello.name)
@@ -160,7 +160,7 @@ class Members:
         self.lost_at.set(hello.name, None)
         self._forgotten_at.set(hello.name, None)
         self._scheduler.describe_node(node, record.rack, record.labels, record.resources)
-        self._scheduler.set_checkpoints(node, not (record.checkpoint_obstacle or member.mismatch))
+        self._scheduler.set_checkpoints(node, not record.checkpoint_obstacle)
         self._scheduler.forget_inputs(node)
         self._show_state(member)
         self._take_capacity(member, hello.capacity, now, joining=is_new)
