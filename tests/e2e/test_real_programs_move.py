@@ -150,7 +150,7 @@ def test_real_programs_that_move_three_times_give_the_output_of_an_undisturbed_r
 
         for job, plain in zip(jobs, undisturbed, strict=True):
             task = finished(job)
-            assert (task.state, task.node, task.attempts) == ("succeeded", "last", 4), task
+            assert (task.state, task.node, task.moves) == ("succeeded", "last", 3), task
             assert len(output(job)) > 10_000
             assert output(job) == output(plain)
             assert output(job, "stderr").count("fed 0") == 1

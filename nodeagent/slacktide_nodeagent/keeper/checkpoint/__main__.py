@@ -4,6 +4,7 @@ The order comes there as a line of JSON, and the answer goes back as one. If the
 answer has `failure`, and `damaged`, which says that a task that was being saved must not go on.
 """
 
+import contextlib
 import json
 import os
 import sys
@@ -22,7 +23,9 @@ from slacktide_nodeagent.keeper.checkpoint.restore import restore, take_streams
 
 
 def main(verb: str) -> int:
-    fields = json.loads(sys.stdin.readline())
+    if not (line := sys.stdin.readline()).endswith("\n"):
+        return 1
+    fields = json.loads(line)
     try:
         match verb:
             case "restore":
@@ -48,7 +51,9 @@ def main(verb: str) -> int:
 
 
 def _answer(**fields: object) -> None:
-    os.write(0, json.dumps(fields).encode() + b"\n")
+    # Whoever asked may have died.
+    with contextlib.suppress(ConnectionError):
+        os.write(0, json.dumps(fields).encode() + b"\n")
 
 
 if __name__ == "__main__":
