@@ -6,20 +6,32 @@ from dataclasses import replace
 from slacktide._protocol import wire
 from slacktide._protocol.messages import Capacity, EvictionNotice, Hello
 from slacktide._version import __version__
-from slacktide_nodeagent.core.instructions import Eviction, Fetch, Reconnect, Release, Start
+from slacktide_nodeagent.core.instructions import (
+    AbortSave,
+    Eviction,
+    Fetch,
+    Reconnect,
+    Release,
+    Save,
+    Start,
+)
 from slacktide_nodeagent.core.node import NodeCore
 from slacktide_nodeagent.keeper.protocol import LeaseEnded, Started, Waiting
 from slacktide_nodeagent.keeper_link import SILENT_SECONDS
+from tests.faults.checkpoints import Checkpoints
 from tests.faults.keeper import GRACE_SECONDS
+from tests.faults.process import Dump
 from tests.faults.world import Life, Pipe
 
 RESOURCES = {"gpu": 1}
+_SAVE_TIMEOUT_SECONDS = 5
 
 
 class Agent:
     def __init__(self, machine):
         self.life = Life(machine.world, machine.life)
-        self.node = NodeCore(RESOURCES)
+        self.node = NodeCore(RESOURCES, GRACE_SECONDS, _SAVE_TIMEOUT_SECONDS)
+        self.checkpoints = Checkpoints(machine, self, self._tell_keeper, self._settle)
         self.stream = None
         self._machine, self._world, self._clock = machine, machine.world, machine.clock
         self._keeper = None
@@ -51,7 +63,8 @@ class Agent:
         self.node.leave()
         self._report_due = True
         self._settle()
-        self.life.after(GRACE_SECONDS + 2, self._machine.reboot)
+        saving = _SAVE_TIMEOUT_SECONDS * self.node.is_saving
+        self.life.after(saving + GRACE_SECONDS + 2, self._machine.reboot)
 
     def expect_eviction(self, seconds):
         """The machine is spared in the end, as when its owner goes away again."""
@@ -96,7 +109,10 @@ class Agent:
         events = Pipe(self.life, self._observe, delay)
         self._keeper = Pipe(keeper.life, lambda command: keeper.hear(events, command), delay)
         self._note("meets keeper", keeper.id)
-        self.node.adopt(keeper.greet(events), self._clock())
+        kept = keeper.greet(events)
+        for leftover in self._machine.images.keys() - {attempt.id for attempt in kept.live}:
+            del self._machine.images[leftover]
+        self.node.adopt(kept, self._clock())
         self._settle()
 
     def _observe(self, event):
@@ -110,11 +126,13 @@ class Agent:
             case Waiting(key, path):
                 self.node.waits_for(int(key), path)
             case [*exits]:
-                for report, successor in exits:
+                for report, successor, receipt in exits:
                     self._started.add(successor)
-                    self.node.ended(
-                        report.attempt, report.ending, report.run_seconds, successor=successor
-                    )
+                    self.checkpoints.exited(report.attempt)
+                    facts = report.attempt, report.ending, report.run_seconds
+                    self.node.ended(*facts, successor=successor, spoiled=not receipt)
+            case Dump():
+                self.checkpoints.dumped(event)
             case LeaseEnded():
                 self.node.lease_ended(self._clock())
         self._settle()
@@ -130,6 +148,7 @@ class Agent:
         machine = Hello(
             name=name, node_id=name, version=self._version, resources=RESOURCES, **condition
         )
+        machine = replace(machine, checkpoint_obstacle=self._machine.checkpoint_obstacle)
         hello = self.node.hello(machine, self._clock())
         self._note("dials with keeper", hello.keeper_id, "and attempts", hello.attempts)
         self.stream.up.send(wire.write_hello(hello))
@@ -171,15 +190,27 @@ class Agent:
             case Reconnect(reason):
                 self._note("hangs up:", reason)
                 self._hang_up()
+            case Fetch(launch) if launch.saved:
+                self.checkpoints.fetch(launch)
             case Fetch(launch):
                 self.life.after(self._world.up_to(2), self._fetched, launch.attempt)
             case Release(attempt):
                 self._started.discard(attempt)
+                self._machine.images.pop(attempt, None)
+                self.checkpoints.abort(attempt)
+            case Save():
+                self.checkpoints.save(instruction)
+            case AbortSave(attempt):
+                self.checkpoints.abort(attempt)
             case Start(launch) if self._keeper:
                 self._started.add(launch.attempt)
                 self._keeper.send(instruction)
-            case _ if self._keeper:
-                self._keeper.send(instruction)
+            case _:
+                self._tell_keeper(instruction)
+
+    def _tell_keeper(self, command):
+        if self._keeper:
+            self._keeper.send(command)
 
     def _fetched(self, attempt):
         self.node.inputs_ready(attempt)

@@ -1,9 +1,10 @@
 """A model of the keeper and its processes. It takes the core's instructions as they are."""
 
-from dataclasses import dataclass, field
+import math
 
-from slacktide._protocol.messages import AttemptReport, Ending, EndKind, Launch
-from slacktide_nodeagent.core.attempt import HeldAttempt, Holding, Phase
+from slacktide._protocol.messages import AttemptReport, Ending, EndKind
+from slacktide.spec import Checkpoint
+from slacktide_nodeagent.core.attempt import HeldAttempt, Phase
 from slacktide_nodeagent.core.instructions import (
     ForgetAttempts,
     LineUp,
@@ -17,6 +18,7 @@ from slacktide_nodeagent.core.instructions import (
 from slacktide_nodeagent.core.node import Inheritance
 from slacktide_nodeagent.keeper.guard import OVERDUE_STEPS, STEP_SECONDS
 from slacktide_nodeagent.keeper.protocol import LeaseEnded, Started, Waiting
+from tests.faults.process import Dump, Image, Process, Resume
 from tests.faults.world import Life
 
 GRACE_SECONDS = 1.5
@@ -25,35 +27,11 @@ _HELD_SECONDS = 0.05
 _EXITING_SECONDS = 0.02
 
 
-@dataclass(eq=False)
-class Process:
-    launch: Launch
-    holding: Holding
-    needs_seconds: float
-    exit_code: int
-    running_since: float | None
-    earlier_seconds: float = 0.0
-    # Set once it is being stopped.
-    cause: Ending | None = None
-    warned: bool = False
-    stopped: bool = False
-    # It met the case in which fencing promises nothing.
-    beyond_fencing: bool = False
-    task: tuple = field(init=False)
-
-    def __post_init__(self):
-        self.task = (self.launch.job, self.launch.stage.name, self.launch.index)
-
-    def run_seconds(self, now):
-        since = self.running_since
-        return self.earlier_seconds + (0.0 if since is None else now - since)
-
-
 class Keeper:
     def __init__(self, machine, keeper_id):
         self.id = keeper_id
         self.life = Life(machine.world, machine.life)
-        self.exits = {}
+        self.exits, self._receipts = {}, {}
         self._machine, self._world = machine, machine.world
         self._processes = machine.processes
         self._lease = RenewLease(0.0, False, "", 0)
@@ -78,10 +56,12 @@ class Keeper:
             lease_until=self._lease.until,
             fenced=self._fenced,
             live=[
-                HeldAttempt(a, p.holding, Phase.RUNNING, None, bool(p.cause), p.run_seconds(now))
+                HeldAttempt(a, p.holding, phase, None, bool(p.cause), p.run_seconds(now))
                 for a, p in self._processes.items()
+                for phase in [Phase.STARTING if p.restoring else Phase.RUNNING]
             ],
             ended=list(self.exits.values()),
+            holdings=dict(self._receipts),
         )
 
     def die(self):
@@ -94,6 +74,15 @@ class Keeper:
         self.life.stop_for(seconds)
         self.life.after(0, self._check_lease)
         self._machine.life.after(0, self._guard_looks, 0)
+
+    def lose_criu(self):
+        for process in list(self._processes.values()):
+            if process.restoring:
+                self._reap(process, Ending(EndKind.CANNOT_RESTORE, detail="CRIU was killed"))
+            elif process.dump and not process.dump.image:
+                process.dump.failure = "CRIU was killed"
+                self._send(process.dump)
+                self._reap(process, Ending(EndKind.EVICTED, 137, "CRIU was killed"))
 
     def _guard_looks(self, late_steps):
         if self.life.alive and self.life.stopped:
@@ -133,7 +122,11 @@ class Keeper:
                 process.holding = holding
                 self._apply_holds(process)
             case StopAttempt(attempt, kind, detail) if process := self._processes.get(attempt):
-                self._stop(process, Ending(kind, 143, detail))
+                self._stop(process, Ending(kind, 143, detail), command)
+            case Dump(attempt) if process := self._processes.get(attempt):
+                self._dump(process, command)
+            case Resume(attempt) if process := self._processes.get(attempt):
+                self._resume(process)
             case WarnAttempt(attempt, eviction) if process := self._processes.get(attempt):
                 process.warned = True
                 frozen = process.running_since is None
@@ -142,11 +135,14 @@ class Keeper:
             case ForgetAttempts(attempts):
                 for attempt in attempts:
                     self.exits.pop(attempt, None)
+                    self._receipts.pop(attempt, None)
             case RenewLease():
                 self._renew(command)
 
     def _drop_agent(self):
         self._agent, self._followers, self._held = None, {}, []
+        for process in list(self._processes.values()):
+            self._resume(process)
 
     def _renew(self, lease):
         self._lease = lease
@@ -184,6 +180,9 @@ class Keeper:
         if self._fenced:
             self._announce(AttemptReport(launch.attempt, ending=Ending(EndKind.NO_ROOM)))
             return
+        if launch.saved and holding.checkpoint is Checkpoint.PROCESS:
+            self._restore(launch, holding)
+            return
         seconds, exit_code = self._machine.how_it_goes(launch)
         waits = self._machine.seconds_of_waiting()
         process = self._processes[launch.attempt] = Process(
@@ -191,7 +190,10 @@ class Keeper:
         )
         process.beyond_fencing = self._world.now < self._machine.misled_until
         self._note("starts", launch.attempt, "of task", process.task)
-        self._machine.laws.started(process)
+        self._machine.laws.started(process, self._machine.images.get(launch.attempt))
+        self._machine.laws.runs(process)
+        if holding.checkpoint is Checkpoint.SELF:
+            self._machine.folders[launch.attempt] = process
         self.life.after(waits + seconds, self._run_out, process, process.running_since)
         if not launch.follows:
             self._send(Started(str(launch.attempt)))
@@ -201,32 +203,105 @@ class Keeper:
             self.life.after(waits, self._send, Waiting(str(launch.attempt), ""))
         self._world.tempt(self._machine)
 
+    def _restore(self, launch, holding):
+        # An agent that has given the attempt up has deleted it.
+        image = self._machine.images.get(launch.attempt)
+        process = Process(launch, holding, math.inf, 0, None, restoring=True)
+        self._processes[launch.attempt] = process
+        self.life.after(self._machine.seconds_of_copying(), self._restored, process, image)
+        self._world.tempt(self._machine, "restore")
+
+    def _restored(self, process, image):
+        machine = self._machine
+        if process.cause or self._processes.get(process.launch.attempt) is not process:
+            return
+        if not (image and machine.restores):
+            machine.laws.seen["failed restores"] += 1
+            self._reap(process, Ending(EndKind.CANNOT_RESTORE, detail="the CPU is another"))
+            return
+        process.restoring, process.exit_code = False, image.exit_code
+        process.needs_seconds = min(image.needs_seconds, machine.longest_task_seconds)
+        process.steps, process.steps_done = image.steps, image.steps_done
+        process.beyond_fencing = self._world.now < machine.misled_until
+        self._note("restores", process.launch.attempt, "of task", process.task)
+        machine.laws.started(process, image.task)
+        self._send(Started(str(process.launch.attempt)))
+        self._check_lease()
+        self._apply_holds(process)
+        self._world.tempt(machine, "end of the restore")
+
+    def _dump(self, process, dump):
+        if not process.cause:
+            process.dump, process.ran_since_dump = dump, False
+            self._apply_holds(process)
+            self.life.after(self._machine.seconds_of_copying(), self._dumped, process, dump)
+            self._world.tempt(self._machine, "dump")
+
+    def _dumped(self, process, dump):
+        if process.dump is not dump or self._processes.get(dump.attempt) is not process:
+            return
+        if self._world.chance(0.1):
+            dump.failure = "it has a network connection open"
+            self._resume(process)
+        else:
+            left = process.needs_seconds - process.earlier_seconds
+            facts = process.steps, process.steps_done, left, process.exit_code
+            dump.image = Image(process.task, *facts)
+        self._send(dump)
+
+    def _resume(self, process):
+        if process.dump and not process.cause:
+            process.dump = None
+            self._apply_holds(process)
+
     def _apply_holds(self, process):
-        frozen, now = bool(process.holding.holds) or self._fenced, self._world.now
+        held = process.holding.frozen and not process.despite_hold
+        frozen = bool(held or self._fenced or process.dump or process.restoring)
+        now = self._world.now
         if frozen == (process.running_since is None):
             return
         self._note("freezes" if frozen else "thaws", process.launch.attempt)
         process.earlier_seconds = process.run_seconds(now)
         process.running_since = None if frozen else now
+        if not frozen:
+            self._machine.laws.runs(process)
         if process.cause:
-            self._reap(process, process.cause)
+            self._kill(process)
         elif frozen and process.warned:
             self._stop(process, Ending(EndKind.EVICTED))
         elif not frozen:
             left = max(process.needs_seconds - process.earlier_seconds, 0)
             self.life.after(left, self._run_out, process, now)
 
-    def _stop(self, process, cause):
+    def _stop(self, process, cause, order=None):
+        own_grace = order.grace_seconds if order else None
         if process.cause:
+            if own_grace is not None:
+                self.life.after(own_grace, self._kill, process)
             return
         process.stopped = True
-        if process.needs_seconds - process.run_seconds(self._world.now) < _EXITING_SECONDS:
+        left = process.needs_seconds - process.run_seconds(self._world.now)
+        if left < _EXITING_SECONDS and not (
+            process.holding.terms and process.running_since is None
+        ):
             self._run_out(process, process.running_since)
+            return
+        process.despite_hold = bool(own_grace)
+        self._apply_holds(process)
+        process.cause, process.receipt = cause, order and order.receipt
+        grace = GRACE_SECONDS if own_grace is None else own_grace
+        takes = self._world.pick(0.01, 0.01, math.inf)
+        if process.running_since is None:
+            self.life.after(0, self._kill, process)
+        elif takes < grace:
+            self.life.after(takes, self._reap, process, cause)
         else:
-            process.cause = cause
-            frozen = process.running_since is None
-            grace = 0 if frozen else self._world.pick(0.01, 0.01, GRACE_SECONDS)
-            self.life.after(grace, self._reap, process, cause)
+            self.life.after(grace, self._kill, process)
+
+    def _kill(self, process):
+        if self._processes.get(process.launch.attempt) is process:
+            process.killed = True
+            self._reap(process, process.cause)
 
     def _run_out(self, process, since):
         if process.running_since == since and not process.cause:
@@ -240,7 +315,13 @@ class Keeper:
         if self._processes.get(attempt) is process:
             del self._processes[attempt]
             seconds = process.run_seconds(self._world.now)
-            report = AttemptReport(attempt, True, run_seconds=seconds, ending=ending)
+            report = AttemptReport(
+                attempt, not process.restoring, run_seconds=seconds, ending=ending
+            )
+            dump = process.dump
+            trusted = dump.image and not process.ran_since_dump if dump else not process.killed
+            if process.receipt and trusted:
+                self._receipts[attempt] = process.receipt
             self._check_lease()
             line = self._followers.get(process.launch.follows or attempt)
             troubled = process.holding.holds or process.warned or process.stopped or self._fenced
@@ -254,7 +335,7 @@ class Keeper:
     def _keep(self, report, successor=None):
         self._note("keeps", report.attempt, "as", report.ending.kind, report.ending.exit_code)
         self.exits[report.attempt] = report
-        self._held.append((report, successor))
+        self._held.append((report, successor, self._receipts.get(report.attempt)))
 
     def _announce(self, report, successor=None):
         self._keep(report, successor)

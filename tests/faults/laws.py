@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from slacktide._version import __version__
-from slacktide.spec import JobSpec, TaskState
+from slacktide.spec import Checkpoint, JobSpec, TaskState
+from slacktide_rm.store.bulk import recorded_key
 
 
 class Broken(AssertionError):
@@ -17,6 +18,9 @@ class TaskFact(NamedTuple):
     attempt: int
     node: str
     failures: int
+    # The key of its checkpoint, and whether its attempt was launched with one.
+    saved: str
+    goes_on: bool
 
 
 class Laws:
@@ -29,6 +33,8 @@ class Laws:
         self.retried = set()
         # How often some things happened, to show that a run was not an idle one.
         self.seen = Counter()
+        # The store's files, by key.
+        self.stored = {}
         self._world = world
         self._names = {}
         self._ended_jobs = set()
@@ -54,11 +60,16 @@ class Laws:
             attempt = live.attempt.id
             _require(attempt not in started, "attempt runs that is not counted", attempt)
 
-    def started(self, process):
-        task, attempt = process.task, process.launch.attempt
+    def started(self, process, saved_task):
+        """`saved_task` is the task whose checkpoint it was given, if any."""
+        task, launch = process.task, process.launch
+        attempt, checkpoint = launch.attempt, process.holding.checkpoint
+        self._check_origin(process, saved_task)
         self.seen["starts"] += 1
         self.seen["followers"] += bool(process.launch.follows)
-        self._starts[self._round(process)] += 1
+        self._starts[self._round(process)] += not (
+            launch.saved and checkpoint is Checkpoint.PROCESS
+        )
         if "at-most-once" in process.launch.stage.command:
             _require(
                 self._starts[self._round(process)] == 1, "at-most-once task started twice", task
@@ -70,6 +81,22 @@ class Laws:
         recorded = fact and fact.state is TaskState.SUCCEEDED
         at_hand = self._successes[task] - self._results_lost
         _require(not (recorded or at_hand), "finished task ran again", task, f"as {attempt}")
+
+    @staticmethod
+    def runs(process):
+        """No other copy of it, nor the process that it is a copy of, may have got further."""
+        fresh = process.steps_done == len(process.steps)
+        _require(fresh, "a step is repeated", process.task, f"as {process.launch.attempt}")
+        process.steps.append(process.launch.attempt)
+        process.steps_done += 1
+
+    @staticmethod
+    def copied(folder):
+        _require(not folder.killed, "half-written folder saved", folder.task)
+
+    def check_store(self):
+        for fact in self._durable.values():
+            self._check_stored(fact)
 
     def exited(self, process):
         if process.cause.exit_code:
@@ -106,11 +133,21 @@ class Laws:
         """A copy, since the core goes on changing its records during the commit."""
         jobs = {job.id: (job.request_id, job.state.ended) for job in changes.jobs.jobs.values()}
         tasks = [
-            TaskFact((t.job, f"s{t.stage}", t.index), t.state, a.id, a.node, t.failures)
+            TaskFact(name, t.state, a.id, a.node, t.failures, recorded_key(t), a.goes_on)
             for t in changes.jobs.tasks.values()
-            for a in [t.attempt]
+            for a, name in [(t.attempt, (t.job, f"s{t.stage}", t.index))]
         ]
         return jobs, tasks, [c.node for c in changes.capacity if c.millicores is None]
+
+    def step_of(self, facts):
+        """Which step of a move the commit of these is, if any."""
+        for fact in facts[1]:
+            if fact.saved and (earlier := self._durable.get(fact.task)):
+                if fact.saved != earlier.saved:
+                    return "commit of the checkpoint"
+                if fact.attempt != earlier.attempt:
+                    return "commit of the launch"
+        return ""
 
     def committed(self, facts):
         jobs, tasks, lost_nodes = facts
@@ -135,6 +172,23 @@ class Laws:
         """An RM that launches too early may have told the journal nothing of the job."""
         return self.specs.get(self._names.get(task[0]), JobSpec(stages=()))
 
+    def _check_origin(self, process, saved_task):
+        """A task goes on from its own checkpoint, or else the journal shows that it starts over."""
+        launch, fact = process.launch, self._durable.get(process.task)
+        if launch.saved:
+            self.seen[f"moves by {process.holding.checkpoint}"] += 1
+            self.seen["at-most-once moves"] += "at-most-once" in launch.stage.command
+            _require(saved_task in (process.task, None), "another's checkpoint", process.task)
+        else:
+            _require(not launch.earlier_run_seconds, "lost work is counted", process.task)
+        if fact and fact.attempt == launch.attempt:
+            _require(launch.saved or not fact.goes_on, "task starts over in secret", process.task)
+
+    def _check_stored(self, fact):
+        if fact.saved and not fact.state.ended:
+            file = self.stored.get(fact.saved)
+            _require(file and file.content, "recorded checkpoint is not in the store", fact.task)
+
     def _check_turn(self, task):
         job, name, index = task
         spec = self._spec(task)
@@ -154,6 +208,7 @@ class Laws:
         if fact == earlier:
             return
         self._world.note("journal", task, "is", fact.state, "as", fact.attempt, "on", fact.node)
+        self._check_stored(fact)
         self.seen[str(fact.state)] += 1
         stage = self._spec(task).stages[int(task[1][1:])]
         if earlier and earlier.state.ended:

@@ -30,6 +30,11 @@ class Machine:
         self.upgraded_at = world.pick(0.0, 0.0, 10.0)
         self.life = Life(world)
         self.processes = {}
+        self.checkpoint_obstacle = ""
+        # As with another CPU.
+        self.restores = True
+        # By attempt: what was downloaded for it, and the `self` task that wrote its folder.
+        self.images, self.folders = {}, {}
         self.agent = self.keeper = None
         # Until then, it may believe in a lease that a pause of the VM has outlasted.
         self.misled_until = 0.0
@@ -73,6 +78,20 @@ class Machine:
     def seconds_of_waiting(self):
         left = self.hung_until - self.world.now
         return left if left > 0 and self.world.chance(0.5) else 0.0
+
+    def seconds_of_copying(self):
+        return self.world.up_to(self.world.pick(0.03, 0.03, 0.3, 1.5))
+
+    def kill_criu(self):
+        if self.keeper and self.keeper.life.alive:
+            self.keeper.life.after(0, self.keeper.lose_criu)
+
+    def continue_dumped_tasks(self):
+        """As their owner can, with SIGCONT."""
+        for process in self.processes.values():
+            if process.dump and not process.cause:
+                process.ran_since_dump = True
+                self.laws.runs(process)
 
     def hang_file_system(self, seconds):
         self.hung_until = self.world.now + 2 * seconds
@@ -165,13 +184,17 @@ class Network:
         self.late_share = self.repeat_share = 0.0
         self._world, self._server, self._lease_seconds = world, server, lease_seconds
         self._streams = itertools.count(1)
+        self.store = server.store
+
+    def reaches_server(self, machine):
+        return self._server.life.alive and self._world.now >= max(machine.cut_off_until.values())
 
     def dial(self, machine, agent):
         def blocked(direction):
             return lambda: self._world.now < machine.cut_off_until[direction]
 
         server = self._server
-        if not server.life.alive or blocked("up")() or blocked("down")():
+        if not self.reaches_server(machine):
             return None
         stream = Stream(f"{machine.name}/{next(self._streams)}")
         stream.up = Pipe(server.life, lambda m: server.hear(stream, m), self._delay, blocked("up"))

@@ -24,6 +24,16 @@ _COMPANIONS = (
     ["partition"],
     ["break a node"],
 )
+# The share of runs that have checkpoints, and what makes their tasks move.
+_MOVING_SHARE = 0.5
+_MOVERS = ("drain", "announce an eviction", "leave", "resize", *["requeue"] * 8)
+# These are aimed at each step of a move.
+KILLS = ("kill the RM", "kill an agent", "kill a keeper", "kill CRIU")
+STEPS = (
+    *("dump", "upload", "end of the save", "commit of the checkpoint"),
+    *("commit of the launch", "download", "restore", "end of the restore"),
+)
+_OF_MOVES = ("kill CRIU", "continue a dumped task", "fill the store", "damage an image", "requeue")
 
 
 def run(seed, trace=None):
@@ -57,9 +67,21 @@ class Run:
             for number in range(world.pick(1, 2, 2, 2, 3))
         ]
         # A few kinds in each run, so that each gets to strike often and in every order.
-        self._faults = world.random.sample(list(FAULTS), world.pick(1, 2, 4, len(FAULTS)))
+        kinds = [kind for kind in FAULTS if kind not in _OF_MOVES]
+        self._faults = world.random.sample(kinds, world.pick(1, 2, 4, len(kinds)))
         self._faults += world.pick(*_COMPANIONS)
         self._temptation = world.pick(0.0, 0.03, 0.1, 0.25)
+        self._steps = ()
+        self._moving = world.chance(_MOVING_SHARE)
+        if self._moving:
+            self._users.saving_share = world.pick(0.5, 1.0)
+            self._faults += world.random.sample(_OF_MOVES, 2)
+            self._temptation /= 8
+            # With few steps in a run, most moves get as far as those.
+            self._steps = world.random.sample(STEPS, min(world.pick(1, 2, 8), len(STEPS)))
+            for machine in self._machines:
+                machine.checkpoint_obstacle = "there is no CRIU" * world.chance(0.1)
+                machine.restores = world.chance(0.9)
 
     def close(self):
         self._server.close()
@@ -70,8 +92,11 @@ class Run:
         self._network.repeat_share = world.pick(0.0, 0.1)
         world.tempt = self._tempt
         world.pick(users.submit, users.submit, users.submit_tiny)()
+        of_moves = ((users.submit_long, 3), (self._cause_moves, 30)) if self._moving else ()
+        if self._moving:
+            users.submit_long()
         for action, most in (
-            *((users.submit, 6), (self._strike, 12)),
+            *((users.submit, 6), (self._strike, 4 if self._moving else 12), *of_moves),
             *((users.cancel, 2), (users.retry, 3), (users.prioritise, 1)),
             *((users.submit_tiny, 1), (users.hold_any, 1)),
         ):
@@ -121,12 +146,25 @@ class Run:
                 return f"{machine.name} still has attempts"
             if agent.node.holds_results:
                 return f"{machine.name} still has results"
+            if machine.images or agent.checkpoints.under_way:
+                return f"{machine.name} still has images"
+        if server.store.files:
+            return "the store still has checkpoints"
         if not all(job.state.ended for job in server.reader.jobs("", (), None, 100)):
             return "the journal has a job that has not ended"
         return any(server.core.scheduler.queues.root.used.values()) and "resources are in use"
 
-    def _tempt(self, machine):
-        users = self._users
+    def _cause_moves(self):
+        self._strike(kinds=_MOVERS)
+        self._world.after(3, self._users.drain, self._world.pick(*self._machines).name, None)
+
+    def _tempt(self, machine, step=""):
+        users, world = self._users, self._world
+        if step in self._steps and self._faults and world.chance(0.9 / len(self._steps)):
+            kinds = world.pick(KILLS, KILLS, KILLS, _OF_MOVES, _MOVERS, self._faults)
+            # The node at the move's other end is struck too.
+            machine = machine if world.chance(0.8) else None
+            world.after(world.up_to(world.pick(0.002, 0.02)), self._strike, machine, kinds, step)
         if self._faults and self._server.core.attempts.followers and self._world.chance(0.05):
             meddle = self._world.pick(users.cancel, users.hold_any, users.prioritise, users.submit)
             self._world.after(self._world.up_to(0.02), meddle)
@@ -135,14 +173,16 @@ class Run:
                 self._world.up_to(self._world.pick(0.002, 0.04)), self._strike, machine
             )
 
-    def _strike(self, machine=None):
+    def _strike(self, machine=None, kinds=(), step=""):
         if not self._faults:
             return
         world = self._world
-        name, machine = world.pick(*self._faults), machine or world.pick(*self._machines)
+        name, machine = world.pick(*kinds or self._faults), machine or world.pick(*self._machines)
         seconds = self._lease * world.up_to(world.pick(0.02, 0.3, 2.5))
         world.note("FAULT", name, f"({machine.name}, {seconds:.2f} s)")
         self.laws.seen[name] += 1
+        if step and name in KILLS:
+            self.laws.seen[f"{name} at the {step}"] += 1
         FAULTS[name](self, machine, seconds)
 
     def _kill_rm(self, _, seconds):
@@ -176,6 +216,9 @@ class Run:
             self._users.submit_array()
         machine.broken_until = self._world.now + 3 * seconds
 
+    def _fill_store(self, _, seconds):
+        self._server.store.full_until = self._world.now + seconds
+
     def _leave(self, machine, _):
         if agent := machine.agent:
             agent.life.after(0, agent.leave)
@@ -204,4 +247,9 @@ FAULTS = {
     "leave": Run._leave,
     "announce an eviction": Run._announce_eviction,
     "drain": lambda run, machine, seconds: run._users.drain(machine.name, seconds),
+    "requeue": lambda run, *_: run._users.requeue(),
+    "kill CRIU": lambda _, machine, __: machine.kill_criu(),
+    "continue a dumped task": lambda _, machine, __: machine.continue_dumped_tasks(),
+    "fill the store": Run._fill_store,
+    "damage an image": lambda run, *_: run._server.store.damage(),
 }

@@ -10,6 +10,7 @@ from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.invariants import validate
 from slacktide_rm.journal import Journal, JournalError, Reader
 from slacktide_scheduler.invariants import validate_decisions
+from tests.faults.store import Store
 from tests.faults.world import Life
 
 _BROKEN_STATEMENT = ("INSERT INTO nowhere VALUES (?)", [(1,)])
@@ -32,6 +33,7 @@ class Server:
         self.doom = None
         self._world, self._laws, self._path = world, laws, path
         self._policy, self._lease_seconds = policy, lease_seconds
+        self.store = Store(world, laws, self)
         self._start()
 
     def now(self):
@@ -112,6 +114,7 @@ class Server:
         self._step_at, self._committing = math.inf, False
         self._step_within(0)
         self._cut_off_the_silent()
+        self.store.open()
 
     def _drop_core(self):
         self.life.alive = False
@@ -172,7 +175,7 @@ class Server:
         facts = self._laws.facts_of(instructions.changes)
         seconds = self._world.up_to(self._world.pick(0.005, 0.005, 0.005, 0.3))
         self.life.after(seconds, self._commit, batch, facts, instructions.orders, waiting)
-        self._world.tempt(None)
+        self._world.tempt(None, self._laws.step_of(facts))
 
     def _commit(self, batch, facts, orders, waiting):
         (moment, away_seconds), self.doom = self.doom or (None, 0), None

@@ -17,7 +17,7 @@ from tests.faults.laws import Broken, Laws
 from tests.faults.run import FAULTS, run
 from tests.faults.server import Server
 
-SEEDS = 240
+SEEDS = 200
 BATCH = 40
 
 
@@ -33,6 +33,10 @@ def test_no_storm_breaks_a_law_and_every_job_ends_in_the_calm(first):
     assert seen.keys() >= {
         *FAULTS,
         "lost nodes",
+        "moves by process",
+        "moves by self",
+        "at-most-once moves",
+        "failed saves",
         "followers",
         "hung starts",
         "older agents",

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from slacktide._formats.indices import parse_selection
 from slacktide.errors import Refused
-from slacktide.spec import JobSpec, OnShrink, StageSpec
+from slacktide.spec import Checkpoint, JobSpec, OnShrink, StageSpec
 from slacktide_jobmanager.manager import ALL_TASKS, NewLimits
 from slacktide_jobmanager.stage import UNSUCCESSFUL
 from slacktide_rm.core.records import Drain
@@ -18,6 +18,8 @@ ANN = Submitter("ann", max_priority=5)
 class Users:
     def __init__(self, world, server, laws):
         self._world, self._server, self._laws = world, server, laws
+        # How many of the stages have a checkpoint, a signal or a grace.
+        self.saving_share = 0.0
 
     def submit(self):
         world, known = self._world, list(self._laws.acknowledged.values())
@@ -53,6 +55,13 @@ class Users:
         second = StageSpec(name="s1", command=("0.01", "repeatable"), after_each=("s0",))
         self.send(JobSpec(stages=(first, second), queue="a", priority=5))
 
+    def submit_long(self):
+        """Tasks that are there to be moved for most of the storm."""
+        once = self._world.chance(0.3)
+        command = ("12", "at-most-once" if once else "repeatable")
+        stage = StageSpec(name="s0", command=command, array="1-2", at_most_once=once)
+        self.send(JobSpec(stages=(self._saving(stage),), queue="b", priority=5))
+
     def send(self, spec):
         request = f"request{len(self._laws.specs) + 1}"
         self._laws.specs[request] = spec
@@ -73,6 +82,17 @@ class Users:
             self._world.note("user", "cancels job", manager.record.id, tasks)
             with self._server.event() as core:
                 core.jobs.cancel(manager, "", parse_selection(tasks), "ann", self._server.now())
+
+    def requeue(self):
+        lives = self._server.core.attempts.by_id.values() if self._server.life.alive else ()
+        if lives := [live for live in lives if live.stage.spec.checkpoint]:
+            live = self._world.pick(*lives)
+            self._world.note("user", "requeues attempt", live.attempt.id)
+            with contextlib.suppress(Refused), self._server.event() as core:
+                task = live.stage.spec.name, parse_selection(str(live.task.index))
+                core.controls.requeue(live.manager, *task, "ann", self._server.now())
+                # It runs again even if it has just succeeded.
+                self._laws.results_destroyed([live.attempt.id])
 
     def prioritise(self):
         if manager := self._live_job():
@@ -95,7 +115,7 @@ class Users:
     def _stage(self, number):
         pick = self._world.pick
         once = self._world.chance(0.35)
-        return StageSpec(
+        stage = StageSpec(
             name=f"s{number}",
             # The keeper's model reads how long it takes here, and the laws what was promised.
             command=(pick("0.01", "0.5", "3", "12"), "at-most-once" if once else "repeatable"),
@@ -109,6 +129,20 @@ class Users:
             on_shrink=None if once else pick(None, None, OnShrink.RESTART),
             inputs=pick((), (), (), ("https://example.org/input",)),
             after=[f"s{number - 1}"] if number else [],
+        )
+        return self._saving(stage) if self._world.chance(self.saving_share) else stage
+
+    def _saving(self, stage):
+        pick, once = self._world.pick, stage.at_most_once
+        checkpoint = pick(Checkpoint.PROCESS, Checkpoint.PROCESS, Checkpoint.SELF, *Checkpoint)
+        if once and checkpoint is Checkpoint.SELF:
+            checkpoint = Checkpoint.PROCESS
+        return replace(
+            stage,
+            command=(pick("3", "12", "12"), stage.command[1]),
+            checkpoint=checkpoint,
+            checkpoint_every_seconds=pick(None, 1) if checkpoint is Checkpoint.SELF else None,
+            grace_seconds=pick(None, None, 0.5, 4),
         )
 
     def _keep_submitting(self, request, spec):

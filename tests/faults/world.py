@@ -14,7 +14,8 @@ class World:
         self.random = random.Random(seed)
         self.now = 0.0
         # Called with a machine, or None for the RM, at moments when a fault would hurt most.
-        self.tempt = lambda machine: None
+        # Those of a move name its step.
+        self.tempt = lambda machine, step="": None
         self._trace = trace
         self._events = []
         self._order = itertools.count()
