@@ -93,7 +93,7 @@ def test_a_probe_that_is_cut_short_leaves_no_process(gate, blow):
         return trial
 
     trial = asyncio.run(probe())
-    eventually(lambda: not any(map(alive, trial)))
+    assert not any(map(alive, trial))
 
 
 @in_each_isolation

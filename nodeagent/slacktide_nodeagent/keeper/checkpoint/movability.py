@@ -3,11 +3,8 @@
 import asyncio
 import contextlib
 import json
-import os
-import signal
 import socket
 import subprocess
-import threading
 
 from slacktide_nodeagent.keeper.checkpoint.criu import find_criu
 from slacktide_nodeagent.keeper.checkpoint.orders import (
@@ -21,6 +18,7 @@ from slacktide_nodeagent.keeper.rights import HasAccount
 # CRIU needs more of the node for an ordinary account than for root.
 _PROBE = CriuOrder(uid=65534, gid=65534, groups=[], timeout_seconds=20)
 _CHECK_SECONDS = 120.0
+_DYING_SECONDS = 5.0
 
 
 async def checkpoint_obstacle() -> str:
@@ -59,9 +57,10 @@ async def _run(verb: str, order: bytes) -> bytes:
             writer.write(order)
             return await reader.readline()
         finally:
-            os.killpg(helper.pid, signal.SIGKILL)
+            helper.terminate()
             # One that waits for a file system may never end.
-            threading.Thread(target=helper.wait, daemon=True).start()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                await asyncio.to_thread(helper.wait, _DYING_SECONDS)
 
 
 def _start(verb: str, line: int) -> subprocess.Popen[bytes]:

@@ -1,6 +1,7 @@
 """This finds out whether the node can move a task of one account, by moving a small one."""
 
 import os
+import select
 import signal
 import subprocess
 
@@ -56,8 +57,16 @@ def _go_on_as_init() -> None:
         linux.unshare(linux.CLONE_NEWPID)
     except PermissionError:
         raise CannotMove("the agent may not make namespaces, as in most containers") from None
-    if os.fork():
+    ends = {signal.SIGTERM, signal.SIGCHLD}
+    signal.pthread_sigmask(signal.SIG_BLOCK, ends)
+    linux.signal_at_parents_death(signal.SIGTERM)
+    if init := os.fork():
+        # The line is readable if the agent has died already.
+        if not select.select([0], [], [], 0)[0]:
+            signal.sigwait(ends)
+        os.kill(init, signal.SIGKILL)
         os.wait()
         os._exit(0)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, ends)
     mounts.make_private()
     linux.mount("tmpfs", _FOLDER, "tmpfs", 0, "mode=700")
