@@ -84,7 +84,8 @@ def keeper_folder(command_line: Sequence[str]) -> str | None:
 
 def stop_nodes(agents: Sequence[Process], work_dirs: Iterable[Path]) -> None:
     """With their tasks. A keeper outlives an agent that was killed, and is known by its folder."""
-    stop(agents, signal.SIGQUIT)
+    # An agent that is still saving is killed alone, since only its keeper can end frozen tasks.
+    stop(agents, signal.SIGQUIT, descendants=False)
     folders = {folder.resolve() for folder in work_dirs}
     keepers = among(
         pid
@@ -94,14 +95,14 @@ def stop_nodes(agents: Sequence[Process], work_dirs: Iterable[Path]) -> None:
     stop(keepers, signal.SIGTERM)
 
 
-def stop(processes: Sequence[Process], polite_signal: int) -> None:
-    """Ask, and then insist. Nothing is left of those that had to be killed."""
+def stop(processes: Sequence[Process], polite_signal: int, *, descendants: bool = True) -> None:
+    """Ask, and then insist. Those that have to be killed take their `descendants` with them."""
     for process in processes:
         process.signal(polite_signal)
         process.signal(signal.SIGCONT)
     stubborn = survivors(processes, _STOP_SECONDS)
     doomed = list(stubborn)
-    for process in stubborn:
+    for process in stubborn if descendants else ():
         with contextlib.suppress(psutil.NoSuchProcess):
             doomed += among(c.pid for c in psutil.Process(process.pid).children(recursive=True))
     for process in doomed:
