@@ -205,6 +205,7 @@ def being_saved(lab):
     lab.as_ann(stage(checkpoint=Checkpoint.PROCESS))
     lab.advance(60)
     attempt = launched(lab).attempt
+    lab.agents["n1"].save_seconds = 100
     lab.core.controls.requeue(lab.manager(lab.job), "", ALL_TASKS, "ann", lab.now)
     lab.settle()
     return attempt
@@ -225,9 +226,9 @@ def test_each_step_of_a_move_is_told_with_the_progress_that_it_keeps(new_lab):
 
 
 def test_the_cause_of_a_failed_save_reaches_only_the_owner_and_has_a_remedy(new_lab):
-    attempt = being_saved(lab := new_lab(cores=[1]))
-    lab.agents["n1"].node.save_failed(attempt, "it has /secret open", lab.now)
-    lab.resize("n1", 1)
+    being_saved(lab := new_lab(cores=[1]))
+    lab.agents["n1"].save_failure = "it has /secret open"
+    lab.advance(201)
     [told] = lab.explanations("ann")
     assert told.summary.endswith("its last move failed: it has /secret open")
     for asker in ("bo", "quinn", "ann as a viewer"):

@@ -14,7 +14,7 @@ from slacktide_rm.core.phrases import amount, cores, some_of
 from slacktide_scheduler.granted.node_reservations import Reservation
 from slacktide_scheduler.model.queues import Limit
 from slacktide_scheduler.model.resources import ALL_SEATS, CORES, MEMORY, SEATS
-from slacktide_scheduler.model.work import NORMAL_PRIORITY, BetterNodeWait, InputWait
+from slacktide_scheduler.model.work import NORMAL_PRIORITY, Allocation, BetterNodeWait, InputWait
 from slacktide_scheduler.passes.preemption import may_reclaim
 from slacktide_scheduler.reports import diagnosis
 from slacktide_scheduler.settings import Fraction
@@ -94,11 +94,10 @@ def in_words(obstacle: diagnosis.Obstacle, question: Question) -> Verdict:
             if until > now:
                 gap = format_duration(until - now)
                 remedy += f"; only a task with an --estimate under {gap} may go before it"
-            return Verdict(
-                Wait.RESERVATION,
-                f"the room on {node.name} is kept for job {holder.job.id}, which has waited longer",
-                remedy,
-            )
+            is_moving = isinstance(holder, Allocation) and holder.stopping
+            why = "whose task is moving there" if is_moving else "which has waited longer"
+            summary = f"the room on {node.name} is kept for job {holder.job.id}, {why}"
+            return Verdict(Wait.RESERVATION, summary, remedy)
         case InputWait(until=until, network_load=load, holders=holders):
             threshold = question.cluster.scheduler.policy.locality_load
             return Verdict(
