@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
 from slacktide._formats.indices import Indices, parse_selection
-from slacktide.spec import JobState, OnShrink, StageSpec, TaskState
+from slacktide.spec import Checkpoint, JobState, OnShrink, StageSpec, TaskState
 from slacktide_jobmanager import runs
 from slacktide_jobmanager.estimates import Estimates
 from slacktide_jobmanager.records import (
@@ -32,7 +32,7 @@ from slacktide_scheduler.settings import Policy
 ALL_TASKS = parse_selection("")
 
 
-class AttemptOutcome(enum.Enum):
+class AttemptOutcome(enum.StrEnum):
     """An outcome says how an attempt ended."""
 
     SUCCEEDED = enum.auto()
@@ -122,6 +122,15 @@ def sized_shape(spec: StageSpec, millicores: int, memory_bytes: int) -> Shape:
 
 def command_bytes(command: Sequence[str]) -> int:
     return sum(map(sys.getsizeof, command))
+
+
+def _checkpoint_outlasts(spec: StageSpec, attempt: Attempt, outcome: AttemptOutcome) -> bool:
+    """Processes are never restored twice, so theirs must be new or certainly unused."""
+    if spec.checkpoint is Checkpoint.SELF or attempt.checkpointed_seconds is not None:
+        return True
+    # Only a node's report makes an attempt fail, and that says whether it had started.
+    failed_unstarted = outcome is AttemptOutcome.FAILED and attempt.started_at is None
+    return outcome is AttemptOutcome.DECLINED or failed_unstarted
 
 
 class _Dependants(NamedTuple):
@@ -240,11 +249,7 @@ class JobManager:
         stage, attempt = self.stages[task.stage], task.attempt
         assert attempt
         state = TaskState.PENDING
-        # Only a node's report makes an attempt fail, and that says whether it had started.
-        ran = outcome is not AttemptOutcome.DECLINED and (
-            outcome is not AttemptOutcome.FAILED or attempt.started_at is not None
-        )
-        goes_on = runs.may_go_on(stage.spec, task, ran=ran)
+        goes_on = task.saved and _checkpoint_outlasts(stage.spec, attempt, outcome)
         if attempt.goes_on and not goes_on:
             stage.cannot_restore.pop(task.index, None)
             # It was reported started before it was declined, so its run cannot simply begin again.

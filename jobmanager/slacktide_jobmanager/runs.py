@@ -2,7 +2,6 @@
 
 from msgspec import structs
 
-from slacktide.spec import Checkpoint, StageSpec
 from slacktide_jobmanager.records import (
     EARLIER_ATTEMPTS_KEPT,
     RUN_ATTEMPTS_KEPT,
@@ -44,15 +43,6 @@ def count_move(job: JobRecord, task: Task) -> float:
     job.moves += 1
     job.moved_core_seconds += work
     return work
-
-
-def may_go_on(spec: StageSpec, task: Task, *, ran: bool) -> bool:
-    """Whether its checkpoint outlasts its latest attempt. Processes are never restored twice."""
-    assert task.attempt
-    if task.saved is None:
-        return False
-    is_new = task.attempt.checkpointed_seconds is not None
-    return is_new or not ran or spec.checkpoint is Checkpoint.SELF
 
 
 def held_work(task: Task) -> float:

@@ -198,8 +198,10 @@ class Stage:
         elif task.state.ended:
             self.requeued.pop(task.index, None)
             self.request.refusals.pop(task.index, None)
-            self.cannot_restore.pop(task.index, None)
-            self._drop_inputs([task.index])
+            if self.cannot_restore:
+                self.cannot_restore.pop(task.index, None)
+            if self.request.inputs:
+                self._drop_inputs([task.index])
         else:
             self.placed[task.index] = task
 

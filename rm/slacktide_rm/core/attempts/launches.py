@@ -38,5 +38,5 @@ def launch_of(live: LiveAttempt, template: Template) -> Launch:
         attempt.follows or 0,
         live.stage.items.variables(task.index),
         task.saved,
-        max(task.kept_run_seconds - task.forgiven_seconds, 0.0),
+        task.kept_run_seconds - task.forgiven_seconds,
     )

@@ -107,6 +107,10 @@ class Evidence:
         self._distrust: OrderedDict[Work, int] = OrderedDict()
         self._held = 0
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.by_node or self._distrust)
+
     def against(self, node: str) -> list[FaultRecord]:
         return list(self.by_node.get(node, {}).values())
 

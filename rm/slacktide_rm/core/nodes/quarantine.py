@@ -129,6 +129,8 @@ class Quarantines:
         served[user] = now
         if len(served) > 2:
             del served[next(iter(served))]
+        if self._evidence.is_empty and not record.quarantine:
+            return
         if not record.quarantined:
             for fault in self._evidence.against(record.name):
                 self._evidence.blame_work(fault.work, fault.failures)
