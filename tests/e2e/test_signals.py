@@ -61,3 +61,19 @@ def test_only_the_owner_and_admins_may_signal_or_requeue_and_that_is_logged(lab)
     job.cancel()
     assert f'by=quinn action="signal CONT" job={job.id}' in lab.log("server")
     assert f"by=quinn action=requeue job={job.id}" in lab.log("server")
+
+
+def test_restored_processes_keep_the_output_file_that_they_began_with(lab, tmp_path):
+    if obstacle := lab.client.nodes()[0].checkpoint_obstacle:
+        pytest.skip(obstacle)
+    script = "echo before; touch runs; until [ -e gate ]; do sleep 0.05; done; echo after"
+    job = lab.submit(["sh", "-c", script], checkpoint="process", stdout="o-{attempt}", cwd=tmp_path)
+    eventually((tmp_path / "runs").exists)
+    for moves in (1, 2):
+        job._requeue(None, by_itself=False)
+        eventually(lambda moves=moves: job.status().moves == moves)
+    (tmp_path / "gate").touch()
+    assert job.wait().state == "succeeded"
+    assert next(job.tasks()).stdout_file == str(tmp_path / "o-1")
+    assert (tmp_path / "o-1").read_text() == "before\nafter\n"
+    assert "after" in lab.cli("logs", job.id).stderr

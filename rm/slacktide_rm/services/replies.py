@@ -106,6 +106,12 @@ def add_output_files(message: pb.Task, task: Task, stage: StageSpec) -> None:
 
 def output_files(task: Task, stage: StageSpec, attempt: int, node: str) -> list[str]:
     """The paths of stdout and stderr. One is empty if that stream goes to the log, or nowhere."""
+    if stage.checkpoint is Checkpoint.PROCESS and task.attempt:
+        # Restored processes keep the files that the first attempt of their run opened.
+        goes_on = attempt == task.attempts and task.attempt.goes_on
+        for earlier in reversed(task.earlier):
+            if goes_on or earlier.number == attempt:
+                attempt, node, goes_on = earlier.number, earlier.node, earlier.goes_on
     return [
         output_path(
             pattern, job=task.job, stage=stage.name, task=task.index, attempt=attempt, node=node
