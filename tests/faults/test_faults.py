@@ -51,6 +51,7 @@ def test_no_storm_breaks_a_law_and_every_job_ends_in_the_calm(first):
 
 def test_a_broken_node_is_quarantined_amid_other_faults(monkeypatch):
     monkeypatch.setattr("tests.faults.run._COMPANIONS", (["break a node"],))
+    monkeypatch.setattr("tests.faults.run._MOVING_SHARE", 0.0)
     runs = map(run, range(1, 1000))
     assert any(seen["pardons"] and seen["quarantines"] for seen in runs)
 
