@@ -67,7 +67,8 @@ def test_restored_processes_keep_the_output_file_that_they_began_with(lab, tmp_p
     if obstacle := lab.client.nodes()[0].checkpoint_obstacle:
         pytest.skip(obstacle)
     script = "echo before; touch runs; until [ -e gate ]; do sleep 0.05; done; echo after"
-    job = lab.submit(["sh", "-c", script], checkpoint="process", stdout="o-{attempt}", cwd=tmp_path)
+    pattern = f"{tmp_path}/o-{{attempt}}"
+    job = lab.submit(["sh", "-c", script], checkpoint="process", stdout=pattern, cwd=tmp_path)
     eventually((tmp_path / "runs").exists)
     for moves in (1, 2):
         job._requeue(None, by_itself=False)
