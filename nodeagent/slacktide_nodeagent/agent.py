@@ -143,11 +143,13 @@ class Agent:
             await self._watcher.look()
         return self._node.eviction is not None
 
-    async def hand_back_tasks(self, *, tell_server: bool) -> None:
+    async def hand_back_tasks(self, *, tell_server: bool, await_saves: bool) -> None:
         self._node.leave()
         self._files.hurry()
         self._report_due = 0.0
         self._settle()
+        if self._node.is_saving and not await_saves:
+            return
         saving = self._settings.save_timeout if self._node.is_saving else 0
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(max(self._settings.kill_grace, saving) + _FAREWELL_SECONDS):

@@ -38,6 +38,7 @@ class _Life:
     def __init__(self, agent: Agent, leave_on_exit: bool) -> None:
         self._agent = agent
         self._for_good = leave_on_exit
+        self._is_orphan = False
         self._ending = asyncio.Event()
 
     async def run(self, parent_pid: int | None) -> None:
@@ -56,7 +57,9 @@ class _Life:
             # A later SIGQUIT must not end the keeper with no word to the server.
             if leaving := self._for_good:
                 log.info("leaving the cluster", stopping_tasks=self._agent.live)
-                await self._agent.hand_back_tasks(tell_server=ending in done)
+                await self._agent.hand_back_tasks(
+                    tell_server=ending in done, await_saves=not self._is_orphan
+                )
         finally:
             for loop in (ending, *loops):
                 loop.cancel()
@@ -102,5 +105,7 @@ class _Life:
             while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:  # noqa: ASYNC110
                 await asyncio.sleep(_PARENT_POLL_SECONDS)
         log.info("the parent process is gone", pid=parent_pid)
+        # Its server has the same parent, so there is nowhere to save to.
+        self._is_orphan = True
         self._end(True)
         await asyncio.Future()
