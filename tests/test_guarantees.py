@@ -67,7 +67,7 @@ FIGURES = [
     ("Each stream", size(AGENT.log_limit)),
     ("All logs", size(AGENT.logs_total)),
     ("The end of each stream", size(capture.TAIL_BYTES)),
-    ("A task's earlier", records.EARLIER_ATTEMPTS_KEPT),
+    ("A task's earlier", records.EARLIER_ATTEMPTS_KEPT, records.RUN_ATTEMPTS_KEPT),
     ("A task's transitions", stage._STORY_LENGTH),
     ("A node's cache", size(AGENT.cache_size), cache.MAX_ENTRIES),
     ("A node's copies", size(copies._MAX_BYTES)),

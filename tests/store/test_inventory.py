@@ -61,10 +61,11 @@ def test_a_checkpoint_outlives_its_attempt_only_if_a_record_names_it():
 
 def test_a_half_written_checkpoint_never_pushes_out_a_whole_one():
     inventory = Inventory()
-    replaced, named, skipped = add(inventory), add(inventory), add(inventory)
-    add(inventory)
-    add(inventory)
+    replaced, named = add(inventory), add(inventory)
+    # The report of any of these may still come.
+    for _ in range(3):
+        add(inventory)
     given_up = add(inventory, whole=False)
     add(inventory, whole=False)
     unused = inventory.unused_checkpoints({str(named.key)}, live={1})
-    assert set(unused) == {replaced, skipped, given_up}
+    assert set(unused) == {replaced, given_up}

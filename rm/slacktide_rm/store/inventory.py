@@ -10,8 +10,6 @@ from slacktide_rm.store.keys import Key, Kind
 
 # What even the shortest log counts as. It bounds their number, and so the server's memory.
 LEAST_LOG_BYTES = 64 * 1024
-# Those of an attempt that its task's record does not name yet, since the report may be on its way.
-_UNREPORTED_KEPT = 2
 
 
 @dataclass(slots=True, eq=False)
@@ -109,17 +107,17 @@ class Inventory:
             self.drop(next(iter(self._logs_of[user])))
 
     def unused_checkpoints(self, recorded: set[str], live: Container[int]) -> Iterator[Blob]:
-        """`recorded` has the keys that tasks' records name."""
-        newer = Counter[int]()
+        """`recorded` has the keys that tasks' records name.
+
+        Any whole one that is newer than its attempt's recorded one stays, since its report may be
+        on the way. A node saves only while it is connected, so those are few.
+        """
+        has_newer, has_newer_recorded = set[int](), set[int]()
         for key, blob in reversed(self.checkpoints.items()):
+            # A node writes one at a time, so it has given up a half one that is not its last.
+            given_up = not blob.is_whole and key.attempt in has_newer
             if str(key) in recorded:
-                newer[key.attempt] = _UNREPORTED_KEPT
-            elif key.attempt not in live or newer[key.attempt] >= _UNREPORTED_KEPT:
+                has_newer_recorded.add(key.attempt)
+            elif key.attempt not in live or key.attempt in has_newer_recorded or given_up:
                 yield blob
-            elif blob.is_whole:
-                newer[key.attempt] += 1
-            elif key.attempt in newer:
-                # A node writes one at a time, so it has given this one up.
-                yield blob
-            else:
-                newer[key.attempt] = 0
+            has_newer.add(key.attempt)
