@@ -141,6 +141,7 @@ class Report:
     leaving: bool = False
     eviction: EvictionNotice | None = None
     fault: str = ""
+    emptying: bool = False
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -104,6 +104,7 @@ def write_report(report: Report) -> pb.AgentMessage:
         leaving=report.leaving,
         eviction=_values(report.eviction),
         fault=report.fault,
+        emptying=report.emptying,
     )
     for (source, user), size in report.inputs:
         changes = message.inputs_removed if size is None else message.inputs_added
@@ -138,6 +139,7 @@ class ReportReader:
             leaving=message.leaving,
             eviction=_read_eviction(message),
             fault=message.fault and _one_line(message.fault),
+            emptying=message.emptying,
         )
 
 

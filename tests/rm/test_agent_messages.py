@@ -13,6 +13,7 @@ NEWS = {
     "inputs_removed": [{"source": "/data"}],
     "fetched_bytes": 8,
     "leaving": True,
+    "emptying": True,
     "eviction": {},
     "fault": "its disk is full",
 }

@@ -374,6 +374,7 @@ class Report(_message.Message):
     LEAVING_FIELD_NUMBER: _builtins.int
     EVICTION_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
+    EMPTYING_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Rises with each report of this stream, from 1."""
     fetched_bytes: _builtins.int
@@ -384,6 +385,8 @@ class Report(_message.Message):
     """
     fault: _builtins.str
     """One short line on why the node can take no more tasks for now, such as a full disk."""
+    emptying: _builtins.bool
+    """The node has begun to leave, and takes no more tasks. Its saves may yet take minutes."""
     @_builtins.property
     def capacity(self) -> Global___Capacity: ...
     @_builtins.property
@@ -414,10 +417,11 @@ class Report(_message.Message):
         leaving: _builtins.bool = ...,
         eviction: Global___Eviction | None = ...,
         fault: _builtins.str = ...,
+        emptying: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "eviction", b"eviction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "eviction", b"eviction", "fault", b"fault", "fetched_bytes", b"fetched_bytes", "inputs_added", b"inputs_added", "inputs_removed", b"inputs_removed", "leaving", b"leaving", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "emptying", b"emptying", "eviction", b"eviction", "fault", b"fault", "fetched_bytes", b"fetched_bytes", "inputs_added", b"inputs_added", "inputs_removed", b"inputs_removed", "leaving", b"leaving", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -60,6 +60,8 @@ class Member:
     renew_at: float = -math.inf
     # It has connected only to say goodbye, and may be gone before it hears of a launch.
     leaving: bool = False
+    # It has begun to leave on this connection, and is saving its tasks.
+    emptying: bool = False
 
     @property
     def listens(self) -> bool:
@@ -104,7 +106,7 @@ class Members:
             return NodeState.LOST
         if not member.listens:
             return NodeState.SILENT
-        if member.record.closed_by is None:
+        if member.record.closed_by is None and not member.emptying:
             return NodeState.QUARANTINED if member.record.quarantined else NodeState.READY
         busy = member.record.name in self._attempts.by_node
         return NodeState.DRAINING if busy else NodeState.DRAINED
@@ -156,7 +158,7 @@ class Members:
         node = member.node = member.node or self._scheduler.add_node(hello.name)
         self._connections += 1
         member.connection, member.renew_at = self._connections, -math.inf
-        member.leaving = hello.leaving
+        member.leaving, member.emptying = hello.leaving, False
         self.lost_at.set(hello.name, None)
         self._forgotten_at.set(hello.name, None)
         self._scheduler.describe_node(node, record.rack, record.labels, record.resources)
@@ -183,6 +185,9 @@ class Members:
         member.fetched_bytes = report.fetched_bytes
         self._take_eviction(member, report.eviction, now)
         self._take_fault(member, report.fault)
+        if report.emptying and not member.emptying:
+            member.emptying = True
+            self._show_state(member)
         if report.capacity:
             self._take_capacity(member, report.capacity, now)
         for key, size in report.inputs:
@@ -436,7 +441,7 @@ class Members:
     def _show_state(self, member: Member) -> None:
         self.prospects.changed = True
         if member.node:
-            closed = bool(member.record.closed_by or member.record.quarantined)
+            closed = bool(member.record.closed_by or member.record.quarantined or member.emptying)
             self._scheduler.set_node_state(member.node, connected=member.listens, draining=closed)
 
     def _orders_for(self, member: Member) -> AddressedOrders:
