@@ -7,6 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from slacktide.spec import Checkpoint
 from slacktide_scheduler.decisions import Grant, Preempt, Resume
 from slacktide_scheduler.granted.node_reservations import Reservation
 from slacktide_scheduler.model.queues import Limit
@@ -23,9 +24,22 @@ pytestmark = pytest.mark.usefixtures("each_cluster_size")
 
 # Tasks as short as this form convoys.
 TINY = 0.01
+
+
+@st.composite
+def stages_that_may_move(draw):
+    fields, checkpoint = (
+        draw(STAGE_FIELDS),
+        draw(one_of(None, None, *Checkpoint, Checkpoint.PROCESS)),
+    )
+    if not (checkpoint is Checkpoint.SELF and fields["at_most_once"]):
+        fields["checkpoint"] = checkpoint
+    return fields
+
+
 SUBMIT = st.tuples(
     st.just("submit"),
-    st.lists(STAGE_FIELDS, min_size=1, max_size=2),
+    st.lists(stages_that_may_move(), min_size=1, max_size=2),
     PICK,
     USERS,
     PRIORITIES,
@@ -40,6 +54,7 @@ EVENTS = st.lists(
         st.tuples(st.just("advance"), one_of(1, 7, 16, 70, TINY)),
         st.tuples(st.just("resize"), PICK, one_of(4, 0, 1, 2, 8)),
         st.tuples(st.just("prioritise"), PICK, PRIORITIES),
+        st.tuples(st.just("saves"), PICK, one_of(5, 0), one_of("", "", "it has a socket")),
     ),
     min_size=6,
     max_size=20,
@@ -68,7 +83,7 @@ def play(scenario, *, each_pass=None, once_settled=None):
     if each_pass:
         cluster.on_pass = lambda decisions: each_pass(cluster, decisions)
     for number, node in enumerate(nodes):
-        cluster.add_node(f"n{number}", **node)
+        cluster.add_node(f"n{number}", checkpoint_obstacle="no CRIU" * (number == 2), **node)
     for event in events:
         match event:
             case "submit", fields, queue, user, priority, takes, copies:
@@ -88,6 +103,9 @@ def play(scenario, *, each_pass=None, once_settled=None):
                 cluster.advance(seconds)
             case "resize", node, cores:
                 cluster.resize(pick(cluster.agents, node), cores)
+            case "saves", node, seconds, failure:
+                agent = cluster.agents[pick(cluster.agents, node)]
+                agent.save_seconds, agent.save_failure = seconds, failure
             case "prioritise", job, priority if cluster.core.jobs.managers:
                 cluster.prioritise(pick(cluster.core.jobs.managers, job), priority)
         if once_settled:
@@ -190,6 +208,9 @@ def test_no_grant_or_resume_takes_a_node_or_queue_past_its_maximum(scenario):
 
 def check_what_runs_is_counted(cluster):
     for name, agent in cluster.agents.items():
+        # A task that is being saved holds its cores, and does not run.
+        if agent.node.is_saving:
+            continue
         running = sum(p.amount(CORES) for p in agent.processes.values() if p.running)
         assert running == held(cluster, node=name)[CORES] <= offered(agent)[CORES]
 
@@ -215,6 +236,8 @@ def check_choices_of_nodes(cluster, _):
             spec = cluster.core.attempts.by_id[attempt].stage.spec
             assert node.name in (spec.only_nodes or [node.name])
             assert node.name not in spec.exclude_nodes
+            if spec.checkpoint is Checkpoint.PROCESS and node.allocations[attempt].kept_seconds:
+                assert not cluster.agents[node.name].hello.checkpoint_obstacle
             assert len(node.allocations) == 1 or not spec.exclusive
 
 
@@ -234,11 +257,18 @@ def is_held_back_for_others(obstacle, job):
 
 
 def check_nothing_idles(cluster):
+    # A node counts the room of a task that is being saved as free, and the server does not.
+    if any(agent.node.is_saving for agent in cluster.agents.values()):
+        return
     for request in ready_requests(cluster):
         job, shape = request.job, request.shape
         obstacle = diagnose(cluster.scheduler_state, request, cluster.now)
-        assert not isinstance(obstacle, Starting | Declined)
         fits = [agent for agent in cluster.agents.values() if has_room(agent, shape)]
+        needs_criu = request.saving == "process" and len(request.saved) == request.count
+        if needs_criu:
+            fits = [agent for agent in fits if not agent.hello.checkpoint_obstacle]
+        assert not isinstance(obstacle, Starting)
+        assert needs_criu or not isinstance(obstacle, Declined)
         assert shape.exclusive or not (fits and isinstance(obstacle, NoRoom))
         if any(may_take(cluster, job, charged(agent, shape)) for agent in fits):
             waits = isinstance(obstacle, Reservation | InputWait | BetterNodeWait)
