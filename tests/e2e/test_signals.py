@@ -78,3 +78,16 @@ def test_restored_processes_keep_the_output_file_that_they_began_with(lab, tmp_p
     assert next(job.tasks()).stdout_file == str(tmp_path / "o-1")
     assert (tmp_path / "o-1").read_text() == "before\nafter\n"
     assert "after" in lab.cli("logs", job.id).stderr
+
+
+def test_a_leaving_node_is_given_nothing_while_its_task_saves_itself(cluster):
+    cluster.start(n1=2)
+    script = "trap : TERM; touch runs; until [ -e gate ]; do sleep 0.05; done"
+    cluster.submit(["sh", "-c", script], checkpoint="self", grace="5m")
+    eventually((cluster.folder / "runs").exists)
+    cluster.agents["n1"].send_signal(signal.SIGQUIT)
+    cluster.wait_for_node("n1", "draining")
+    later = cluster.submit(["true"])
+    (cluster.folder / "gate").touch()
+    cluster.wait_for_node("n1", "lost")
+    assert next(later.tasks()).attempts == 0
