@@ -115,6 +115,9 @@ class Moves:
             return bool(self._stored()) and not any(map(self._images, self._hosts))
         if not (images := self._images(host)):
             return False
+        # The copier starts along with the dump, and waits for it.
+        if step == "upload" and not any(any(i.glob("image/manifest.json")) for i in images):
+            return False
         # A dump lies one folder deeper than a download.
         if any((image / "image").exists() == (step in ("dump", "upload")) for image in images):
             return bool(self._processes(host, _OF_CRIU if step in ("dump", "restore") else _COPIER))
