@@ -3,7 +3,7 @@
 import pytest
 
 from slacktide._protocol.messages import EndKind
-from slacktide_jobmanager import runs
+from slacktide_jobmanager import manager
 from slacktide_jobmanager.manager import AttemptOutcome
 from slacktide_jobmanager.records import Reason
 from slacktide_nodeagent.core.saves import Saves
@@ -46,7 +46,7 @@ def test_a_node_that_trusts_a_spoiled_state_is_caught(monkeypatch, law):
 
 
 def test_an_rm_that_uses_a_checkpoint_of_processes_twice_is_caught(monkeypatch):
-    monkeypatch.setattr(runs, "may_go_on", lambda spec, task, ran: bool(task.saved))
+    monkeypatch.setattr(manager, "_checkpoint_outlasts", lambda *_: True)
     monkeypatch.setattr("tests.faults.run.KILLS", ["kill a keeper"])
     monkeypatch.setattr("tests.faults.run.STEPS", ["end of the restore"])
     assert_some_seed_breaks("a step is repeated")
