@@ -42,16 +42,16 @@ def header(listing: object) -> bytes:
     return len(text).to_bytes(_LENGTH_BYTES) + text
 
 
-def _cipher(secret: bytes) -> "AESGCM":
+def cipher_class() -> "type[AESGCM]":
     """It is loaded late, since it takes 6 MiB that an agent may never need."""
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-    return AESGCM(secret)
+    return AESGCM
 
 
 class Sealer:
     def __init__(self, secret: bytes, write: Callable[[bytes], object]) -> None:
-        self._cipher, self._write = _cipher(secret), write
+        self._cipher, self._write = cipher_class()(secret), write
         self._frame = memoryview(bytearray(FRAME_BYTES))
         self._filled = self._number = 0
 
@@ -76,7 +76,7 @@ class Unsealer:
     """Gives only bytes that have been checked. `size` is that of the sealed blob."""
 
     def __init__(self, secret: bytes, read_into: ReadInto, size: int) -> None:
-        self._cipher, self._read_into, self._size = _cipher(secret), read_into, size
+        self._cipher, self._read_into, self._size = cipher_class()(secret), read_into, size
         self._sealed = memoryview(bytearray(min(size, _SEALED_FRAME_BYTES)))
         self._unread = memoryview(b"")
         self._number = 0

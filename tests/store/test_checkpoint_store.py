@@ -51,6 +51,11 @@ def blobs(folder):
     return sorted(path.name for path in folder.glob("*/checkpoint-*"))
 
 
+def helpers():
+    children = psutil.Process().children()
+    return [p for p in children if "folder_process" in "".join(p.cmdline())]
+
+
 def store_processes(cluster):
     return [p for p in psutil.Process(cluster.server.pid).children() if p.status() != "zombie"]
 
@@ -77,6 +82,28 @@ def test_a_checkpoint_needs_room_and_a_held_attempt_and_goes_when_that_ends(clus
     eventually(lambda: not blobs(store))
 
 
+def test_a_put_starts_its_helper_early_and_reads_nothing_until_it_is_ready(cluster, tmp_path):
+    cluster.start(n1=1)
+    (_, attempt), client = running(cluster), client_of(cluster)
+    folders = {"image": Folder(str(late := tmp_path / "late"), is_image=True)}
+
+    async def fail():
+        await asyncio.to_thread(eventually, helpers)
+        raise LookupError
+
+    async def fill():
+        await asyncio.to_thread(eventually, lambda: helpers()[0].status() == "sleeping")
+        late.mkdir()
+        (late / "pages").write_bytes(DATA)
+
+    with pytest.raises(LookupError):
+        asyncio.run(client.put(attempt, folders, ready=fail))
+    assert not helpers()
+    blob = asyncio.run(client.put(attempt, folders, ready=fill))
+    assert blob.size_bytes > len(DATA)
+    assert blobs(cluster.home / "state/store") == [blob.key]
+
+
 def test_a_put_outlasts_the_death_of_the_server_and_leaves_nothing_half_written(cluster, image):
     cluster.start(n1=1)
     (job, attempt), client = running(cluster), client_of(cluster)
@@ -93,7 +120,7 @@ def test_a_put_outlasts_the_death_of_the_server_and_leaves_nothing_half_written(
     async def abort_and_crash():
         (putting := await stuck_put()).cancel()
         await asyncio.wait([putting])
-        assert not [p for p in psutil.Process().children() if "folder_process" in p.cmdline()[-1]]
+        assert not helpers()
         await asyncio.to_thread(eventually, lambda: blobs(store) == [first.key])
         putting = await stuck_put()
         cluster.server.kill()

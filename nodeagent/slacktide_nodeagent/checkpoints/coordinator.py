@@ -214,12 +214,16 @@ class CheckpointCoordinator:
         image = os.path.join(self._new_folder(), _IMAGE)
         answer = asyncio.Future[protocol.Dumped]()
         self._dumps[attempt] = image, answer
+
+        async def dumped() -> None:
+            if failure := (await answer).failure:
+                raise Refused(failure)
+
         try:
             self._keeper.send(protocol.Dump(str(attempt), image, self._timeout))
-            if (dumped := await answer).failure:
-                raise Refused(dumped.failure)
             folders = {_IMAGE: Folder(image, is_image=True), **self._luggage[attempt].folders}
-            return await self._store.put(attempt, folders), dumped.needs.encode()
+            blob = await self._store.put(attempt, folders, ready=dumped)
+            return blob, answer.result().needs.encode()
         finally:
             discard(Path(image).parent)
 

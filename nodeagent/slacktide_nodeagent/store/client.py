@@ -44,14 +44,33 @@ class StoreClient:
         self._membership = membership
         self._incarnation = incarnation
 
-    async def put(self, attempt: int, folders: Mapping[str, Folder], *, sync: bool = False) -> Blob:
-        """Nothing may write in the folders meanwhile. With `sync`, it outlasts a power cut."""
+    async def put(
+        self,
+        attempt: int,
+        folders: Mapping[str, Folder],
+        *,
+        sync: bool = False,
+        ready: Callable[[], Awaitable[object]] | None = None,
+    ) -> Blob:
+        """Nothing may write in the folders meanwhile. With `sync`, it outlasts a power cut.
+
+        The folders are not looked at until `ready` has returned, so the helper can start up while
+        they are being written.
+        """
         request = pb.BeginPutRequest(checkpoint=self._held(attempt))
         give_up_at = None
         while True:
             try:
-                async with contextlib.aclosing(StoreCalls(self._membership)) as calls:
-                    return await _put(calls, request, folders, sync)
+                async with (
+                    contextlib.aclosing(StoreCalls(self._membership)) as calls,
+                    _helper(folders, put=True, sync=sync) as ask,
+                ):
+                    if ready:
+                        await ready()
+                    request.bytes = (await ask("measure"))["size"]
+                    async with calls.putting(request) as route:
+                        await ask(asdict(route))
+                return Blob(route.key, route.size)
             except Interrupted:
                 give_up_at = give_up_at or time.monotonic() + PATIENCE_SECONDS
                 if time.monotonic() > give_up_at:
@@ -71,25 +90,14 @@ class StoreClient:
         return HeldAttempt(incarnation=self._incarnation(), attempt=attempt)
 
 
-async def _put(
-    calls: StoreCalls, request: pb.BeginPutRequest, folders: Mapping[str, Folder], sync: bool
-) -> Blob:
-    async with _helper(folders, put=True, sync=sync) as ask:
-        request.bytes = (await ask(None))["size"]
-        async with calls.putting(request) as route:
-            await ask(asdict(route))
-    return Blob(route.key, route.size)
-
-
 @contextlib.asynccontextmanager
 async def _helper(
     folders: Mapping[str, Folder], **order: object
 ) -> AsyncIterator[Callable[[object], Awaitable[dict[str, Any]]]]:
-    """Yields a function that says something to the process, unless None, and has its answer."""
+    """Yields a function that says something to the process, and has its answer."""
 
     async def ask(message: object) -> dict[str, Any]:
-        if message is not None:
-            writer.write(json.dumps(message).encode() + b"\n")
+        writer.write(json.dumps(message).encode() + b"\n")
         line = b""
         with contextlib.suppress(ConnectionError):
             line = await reader.readline()

@@ -1,7 +1,8 @@
 """The process that moves some folders to or from the store. Killing its group aborts that.
 
-It reads a line of JSON that names the folders. To put them, it answers with their size. It then
-reads a line with the route, and answers when it is done. Any answer may be an error instead.
+It reads a line of JSON that names the folders. To put them, it waits for one more line, and
+answers with their size. It then reads a line with the route, and answers when it is done. Any
+answer may be an error instead.
 """
 
 import json
@@ -11,7 +12,7 @@ import sys
 import threading
 from typing import Any
 
-from slacktide._formats.blobs import StoreFailed
+from slacktide._formats.blobs import StoreFailed, cipher_class
 from slacktide_nodeagent.accounts import Account
 from slacktide_nodeagent.store import transport
 from slacktide_nodeagent.store.folders import Folder, Packer, unpack
@@ -21,6 +22,8 @@ def main() -> None:
     # A library that prints must not be taken for an answer.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    # Now, while there is nothing else to do.
+    cipher_class()
     order = _hear()
     folders = {
         name: Folder(**fields | {"account": fields["account"] and Account(**fields["account"])})
@@ -29,6 +32,7 @@ def main() -> None:
     answer = {}
     try:
         if order["put"]:
+            _hear()
             packer = Packer(folders)
             print(json.dumps({"size": packer.size}), file=answers)
             with transport.writing(_hear_route(), sync=order["sync"]) as sealer:
