@@ -114,7 +114,9 @@ def test_a_put_outlasts_the_death_of_the_server_and_leaves_nothing_half_written(
 
     async def stuck_put():
         putting = asyncio.create_task(client.put(attempt, image))
-        await asyncio.to_thread(eventually, lambda: len(blobs(store)) == 2)
+        # Until the node has heard where the blob goes, it cannot ask for it to be dropped.
+        await asyncio.to_thread(eventually, lambda: any(p.net_connections() for p in helpers()))
+        assert len(blobs(store)) == 2
         return putting
 
     async def abort_and_crash():
