@@ -226,7 +226,8 @@ class NodeCore:
         for entry in entries:
             self._attempts.reported(entry.attempt)
         gone = self.leaving and not self.live and not self.has_news
-        return Report(sequence=self._lease.send_report(now), attempts=entries, leaving=gone)
+        sequence = self._lease.send_report(now)
+        return Report(sequence=sequence, attempts=entries, leaving=gone, emptying=self.leaving)
 
     def inputs_ready(self, attempt_id: int) -> None:
         attempt = self._attempts.live.get(attempt_id)
