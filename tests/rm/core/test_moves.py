@@ -337,6 +337,15 @@ def test_an_evicted_node_is_not_lost_while_it_saves_within_its_notice(cluster, g
     assert (cluster.where(job), cluster.task(job).moves) == (["n2"], 1)
 
 
+def test_a_node_that_is_leaving_gets_no_task_while_it_saves_the_rest(cluster):
+    cluster.add_node("n1", 2).exit_seconds = 4
+    quick, slow = (cluster.submit(checkpoint=checkpoint) for checkpoint in (PROCESS, SELF))
+    cluster.leave("n1")
+    assert (cluster.node_state("n1"), cluster.counts(quick)) == ("draining", {"pending": 1})
+    cluster.advance(5)
+    assert (cluster.granted(), cluster.node_state("n1")) == ([quick, slow], "lost")
+
+
 def test_tasks_that_fail_soon_after_a_move_are_no_evidence_against_a_node(cluster):
     cluster.add_node("n1", 8)
     job = cluster.submit(tasks=8, checkpoint=PROCESS)
