@@ -31,7 +31,7 @@ class Preempt:
 
 
 @dataclass(slots=True)
-class Resume:
+class ResumeTask:
     allocation: Allocation
 
 
@@ -49,4 +49,4 @@ class Reclassify:
     job: JobEntry
 
 
-Decision = Grant | Preempt | Resume | Requeue | Reclassify
+Decision = Grant | Preempt | ResumeTask | Requeue | Reclassify

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from slacktide_scheduler.decisions import Decision, Grant, Resume
+from slacktide_scheduler.decisions import Decision, Grant, ResumeTask
 from slacktide_scheduler.model.resources import UsedAmounts
 from slacktide_scheduler.state import SchedulerState
 
@@ -48,11 +48,11 @@ def validate(state: SchedulerState) -> None:
 def validate_decisions(state: SchedulerState, decisions: Iterable[Decision]) -> None:
     """Call this right after a pass. Only a shrink may leave a node or a queue over its limit."""
     for decision in decisions:
-        if isinstance(decision, Grant | Resume) and not decision.allocation.suspended:
+        if isinstance(decision, Grant | ResumeTask) and not decision.allocation.suspended:
             allocation = decision.allocation
             shape = allocation.shape
             # Its node may have grown while it was suspended, and that must not keep it so.
-            if shape.exclusive and isinstance(decision, Resume):
+            if shape.exclusive and isinstance(decision, ResumeTask):
                 continue
             for resource, amount in (
                 shape.on_node if isinstance(decision, Grant) else shape.cores_only

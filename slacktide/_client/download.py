@@ -7,7 +7,7 @@ from pathlib import Path
 
 from slacktide._formats.bundles import Bundle, Entry, WouldOverwrite, arrange, size_of
 from slacktide._formats.units import counted
-from slacktide._host.folder import Folder, describe, reader, skip
+from slacktide._host.folder import OpenFolder, describe, reader, skip
 from slacktide._rpc.transfer import Transfers
 from slacktide.errors import Refused
 from slacktide.results import Collected, CollectedFile
@@ -33,7 +33,7 @@ def save(transfers: Transfers, bundles: Sequence[Bundle], into: Path, *, overwri
     except OSError as error:
         raise Refused(f"cannot use {str(into)!r} as a folder: {error.strerror}") from None
     try:
-        folder = Folder(descriptor)
+        folder = OpenFolder(descriptor)
         _write(transfers, folder, _plan(folder, bundles, overwrite))
     except OSError as error:
         path = str(into / (error.filename or ""))
@@ -45,7 +45,7 @@ def save(transfers: Transfers, bundles: Sequence[Bundle], into: Path, *, overwri
 _Plan = list[tuple[Bundle, dict[Entry, str]]]
 
 
-def _plan(folder: Folder, bundles: Sequence[Bundle], overwrite: bool) -> _Plan:
+def _plan(folder: OpenFolder, bundles: Sequence[Bundle], overwrite: bool) -> _Plan:
     """What is not there yet, and where it goes."""
     plan: _Plan = []
     different = []
@@ -69,7 +69,7 @@ def _plan(folder: Folder, bundles: Sequence[Bundle], overwrite: bool) -> _Plan:
     return plan
 
 
-def _look(folder: Folder, path: str) -> os.stat_result | None:
+def _look(folder: OpenFolder, path: str) -> os.stat_result | None:
     advice = "move that, or download to another folder"
     try:
         found = folder.look(path)
@@ -80,14 +80,14 @@ def _look(folder: Folder, path: str) -> os.stat_result | None:
     return found
 
 
-def _is_same(folder: Folder, path: str, found: os.stat_result, entry: Entry) -> bool:
+def _is_same(folder: OpenFolder, path: str, found: os.stat_result, entry: Entry) -> bool:
     if not stat.S_ISREG(found.st_mode) or found.st_size != entry.size:
         return False
     with folder.open(path) as file:
         return describe(path, file).sha256 == entry.sha256
 
 
-def _write(transfers: Transfers, folder: Folder, plan: _Plan) -> None:
+def _write(transfers: Transfers, folder: OpenFolder, plan: _Plan) -> None:
     read = reader(transfers.download((bundle.id, size_of(bundle.entries)) for bundle, _ in plan))
     for bundle, missing in plan:
         for entry in bundle.entries:

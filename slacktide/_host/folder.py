@@ -16,7 +16,7 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 READING = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
 
 
-class Folder:
+class OpenFolder:
     """This is an open folder, below which no path may follow a link."""
 
     def __init__(self, descriptor: int) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from slacktide._formats.blobs import BlobLost, StoreFailed
 from slacktide._formats.bundles import NoStorage
 from slacktide_rm.store.bulk import recorded_key, unused_checkpoints
-from slacktide_rm.store.inventory import Blob, Inventory
-from slacktide_rm.store.keys import Key, Kind, parse_key
+from slacktide_rm.store.inventory import Inventory, StoredBlob
+from slacktide_rm.store.keys import BlobKind, Key, parse_key
 
 BLOB_BYTES = 2**20
 _QUOTA_BYTES = 200 * BLOB_BYTES
@@ -33,7 +33,9 @@ class Store:
         """A server has started."""
         self._inventory, self._sweeping = Inventory(), False
         for key, file in self.files.items():
-            self._inventory.add(Blob(parse_key(key), "ann", is_whole=file.content is not None))
+            self._inventory.add(
+                StoredBlob(parse_key(key), "ann", is_whole=file.content is not None)
+            )
         self._sweep_soon()
 
     def damage(self):
@@ -48,8 +50,8 @@ class Store:
         except NoStorage as error:
             self._laws.seen["saves with no room"] += 1
             raise StoreFailed(str(error)) from None
-        key = Key(Kind.CHECKPOINT, job, attempt, 0, BLOB_BYTES, f"{next(self._nonces):016x}")
-        self._inventory.add(Blob(key, "ann"))
+        key = Key(BlobKind.CHECKPOINT, job, attempt, 0, BLOB_BYTES, f"{next(self._nonces):016x}")
+        self._inventory.add(StoredBlob(key, "ann"))
         self.files[str(key)] = File()
         self._sweep_soon()
         return str(key)

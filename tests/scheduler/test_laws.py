@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from slacktide.spec import Checkpoint
-from slacktide_scheduler.decisions import Grant, Preempt, Resume
+from slacktide_scheduler.decisions import Grant, Preempt, ResumeTask
 from slacktide_scheduler.granted.node_reservations import Reservation
 from slacktide_scheduler.model.queues import Limit
 from slacktide_scheduler.model.resources import CORES, MEMORY
@@ -183,9 +183,9 @@ def ready_requests(cluster):
 
 def check_maxima(cluster, decisions):
     for decision in decisions:
-        if isinstance(decision, Grant | Resume) and not decision.allocation.suspended:
+        if isinstance(decision, Grant | ResumeTask) and not decision.allocation.suspended:
             allocation, job = decision.allocation, decision.allocation.job
-            if allocation.shape.exclusive and isinstance(decision, Resume):
+            if allocation.shape.exclusive and isinstance(decision, ResumeTask):
                 continue
             taken = allocation.shape.amounts if isinstance(decision, Grant) else [(CORES, 0)]
             nothing_more = [(name, 0) for name, _ in taken]

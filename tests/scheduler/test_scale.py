@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from slacktide_scheduler.decisions import Grant, Requeue, Resume
+from slacktide_scheduler.decisions import Grant, Requeue, ResumeTask
 from slacktide_scheduler.invariants import validate, validate_decisions
 from slacktide_scheduler.model import shortcuts
 from slacktide_scheduler.model.resources import Shape
@@ -225,7 +225,7 @@ def test_frozen_tasks_resume_as_soon_as_their_node_has_room():
         pool.shrink_to_nothing(node)
     assert pool.settle() == []
     pool.resize(pool.nodes[7], 4)
-    assert Counter(map(type, pool.settle())) == {Resume: 4}
+    assert Counter(map(type, pool.settle())) == {ResumeTask: 4}
 
 
 def test_frozen_tasks_start_over_in_a_place_that_came_free_later():

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slacktide._formats.bundles import MAX_BUNDLE_ENTRIES, Bundle, Entry, arrange, check_entries
-from slacktide._host.folder import Folder, contents, describe
+from slacktide._host.folder import OpenFolder, contents, describe
 from slacktide._rpc.specs import entries_from_wire, entries_to_wire
 from slacktide.errors import InvalidInput, Refused
 
@@ -79,7 +79,7 @@ def test_a_receiver_refuses_an_unsafe_or_oversized_list(entries):
 @pytest.fixture
 def folder(tmp_path):
     descriptor = os.open(tmp_path, os.O_RDONLY)
-    yield Folder(descriptor)
+    yield OpenFolder(descriptor)
     os.close(descriptor)
 
 

@@ -18,7 +18,7 @@ from slacktide._host.home import NODE_FILE, load_credentials
 from slacktide_nodeagent.store import transport
 from slacktide_nodeagent.store.client import BlobLost, Folder, StoreClient, StoreFailed
 from slacktide_nodeagent.store.folders import Packer, unpack
-from slacktide_rm.store.keys import Key, Kind, sign
+from slacktide_rm.store.keys import BlobKind, Key, sign
 from slacktide_rm.store.port import StorePort
 from tests.harness import eventually
 
@@ -171,7 +171,7 @@ def port(tmp_path, image):
     folder, secret = BlobFolder(str(tmp_path / "store")), b"secret"
     order = {"folder": folder.location, "secret": secret.hex(), "spare_bytes": 0}
     port = StorePort(None, "127.0.0.1:1", tmp_path / "port", order)
-    number, key = port.listen(), Key(Kind.CHECKPOINT, 1, 1, 1, Packer(image).size, "0" * 16)
+    number, key = port.listen(), Key(BlobKind.CHECKPOINT, 1, 1, 1, Packer(image).size, "0" * 16)
     port.answer()
     folder.create(str(key))
 

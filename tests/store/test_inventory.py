@@ -5,19 +5,21 @@ import itertools
 import pytest
 
 from slacktide._formats.bundles import NoStorage
-from slacktide_rm.store.inventory import LEAST_LOG_BYTES, Blob, Inventory
-from slacktide_rm.store.keys import Key, Kind, parse_key, sign, signed_words
+from slacktide_rm.store.inventory import LEAST_LOG_BYTES, Inventory, StoredBlob
+from slacktide_rm.store.keys import BlobKind, Key, parse_key, sign, signed_words
 
 _times = itertools.count()
 
 
-def add(inventory, kind=Kind.CHECKPOINT, attempt=1, size=10, user="ann", whole=True):
-    inventory.add(blob := Blob(Key(kind, 1, attempt, next(_times), size, "0" * 16), user, whole))
+def add(inventory, kind=BlobKind.CHECKPOINT, attempt=1, size=10, user="ann", whole=True):
+    inventory.add(
+        blob := StoredBlob(Key(kind, 1, attempt, next(_times), size, "0" * 16), user, whole)
+    )
     return blob
 
 
 def test_a_key_is_read_back_and_no_other_name_is_one():
-    key = Key(Kind.LOG, 3, 2**63, 17, 5, "0123456789abcdef")
+    key = Key(BlobKind.LOG, 3, 2**63, 17, 5, "0123456789abcdef")
     assert parse_key(str(key)) == key
     for name in ("", "README", f"../{key}", f"{key}\n", f"{key}/x"):
         assert parse_key(name) is None
@@ -46,9 +48,9 @@ def test_one_user_gets_half_of_the_quota_and_room_is_free_only_once_the_file_has
 
 def test_the_oldest_logs_of_the_user_with_the_most_go_first():
     inventory = Inventory()
-    add(inventory, Kind.LOG, attempt=1, user="bob")
+    add(inventory, BlobKind.LOG, attempt=1, user="bob")
     for attempt in range(2, 12):
-        add(inventory, Kind.LOG, attempt=attempt)
+        add(inventory, BlobKind.LOG, attempt=attempt)
     inventory.trim_logs(4 * LEAST_LOG_BYTES)
     assert list(inventory.logs) == [1, 9, 10, 11]
 

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from slacktide._formats.bundles import Bundle, Entry, arrange, check_entries
 from slacktide._formats.text import quoted
-from slacktide._host.folder import Folder, contents, describe, shut_out, skip
+from slacktide._host.folder import OpenFolder, contents, describe, shut_out, skip
 from slacktide.errors import Refused, SlacktideError
 from slacktide_nodeagent.files.selection import is_foreign_link, select
 from slacktide_nodeagent.helpers import become
@@ -27,9 +27,9 @@ def main() -> None:
         become(order["account"])
         os.fchdir(descriptor)
         if order["patterns"]:
-            sources = _list(Folder(descriptor), order["patterns"])
+            sources = _list(OpenFolder(descriptor), order["patterns"])
         else:
-            _unpack(Folder(descriptor))
+            _unpack(OpenFolder(descriptor))
             return
     except SlacktideError as error:
         _answer(error=str(error))
@@ -39,11 +39,11 @@ def main() -> None:
         # From here on a failure can only cut the contents short, and the agent then starts over.
         for entry, source in sources.items():
             if entry.size:
-                with _open(Folder(descriptor), source) as file:
+                with _open(OpenFolder(descriptor), source) as file:
                     sys.stdout.buffer.writelines(contents(entry, file.read))
 
 
-def _list(folder: Folder, patterns: Sequence[str]) -> dict[Entry, str]:
+def _list(folder: OpenFolder, patterns: Sequence[str]) -> dict[Entry, str]:
     selection = select(patterns)
     sources = {}
     for path, source in sorted(selection.sources.items()):
@@ -65,14 +65,14 @@ def _shut_out_of(folder: str) -> int:
     return shut_out(os.lstat(folder)) | _shut_out_of(os.path.dirname(folder)) if folder else 0
 
 
-def _open(folder: Folder, path: str) -> IO[bytes]:
+def _open(folder: OpenFolder, path: str) -> IO[bytes]:
     file = folder.open(path)
     if is_foreign_link(os.fstat(file.fileno())):
         raise Refused(f"{quoted(path)} has become a hard link to another user's file")
     return file
 
 
-def _unpack(folder: Folder) -> None:
+def _unpack(folder: OpenFolder) -> None:
     source = sys.stdin.buffer
     bundles = [
         Bundle(bundle, stage, task, [Entry(*entry) for entry in entries])

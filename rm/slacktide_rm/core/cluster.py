@@ -17,7 +17,7 @@ from slacktide_rm.core.jobs.registry import Jobs
 from slacktide_rm.core.nodes.membership import Members
 from slacktide_rm.core.records import Snapshot
 from slacktide_rm.core.usage import UsageTally
-from slacktide_scheduler.decisions import Decision, Grant, Preempt, Reclassify, Requeue, Resume
+from slacktide_scheduler.decisions import Decision, Grant, Preempt, Reclassify, Requeue, ResumeTask
 from slacktide_scheduler.model.queues import QueueTree
 from slacktide_scheduler.placement import PlacementFactory
 from slacktide_scheduler.scheduler import Scheduler
@@ -119,7 +119,7 @@ class Cluster:
                     pass
                 case Preempt():
                     self.attempts.preempt(decision, now)
-                case Resume(allocation):
+                case ResumeTask(allocation):
                     self.attempts.resume(allocation, now)
                 case Requeue(allocation):
                     self.attempts.requeue(allocation, now)

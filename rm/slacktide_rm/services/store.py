@@ -17,7 +17,7 @@ from slacktide_rm.access.guard import AccessGuard, Context
 from slacktide_rm.runtime import Runtime
 from slacktide_rm.services.agents import AgentsService
 from slacktide_rm.store.bulk import SPARE_BYTES, BulkStore, recorded_key
-from slacktide_rm.store.keys import Key, Kind, derive, parse_key, sign, signed_words
+from slacktide_rm.store.keys import BlobKind, Key, derive, parse_key, sign, signed_words
 from slacktide_rm.store.port import StorePort
 from slacktide_rm.store.stored_logs import StoredLogs
 
@@ -71,7 +71,7 @@ class StoreService(store_pb2_grpc.StoreServicer):
         live = callers.held_attempt(self._guard.caller(context), request.checkpoint, self._runtime)
         job, attempt = live.manager.record, live.attempt.id
         try:
-            blob = await self._store.begin(Kind.CHECKPOINT, job.id, job.user, attempt, size)
+            blob = await self._store.begin(BlobKind.CHECKPOINT, job.id, job.user, attempt, size)
         except (NoStorage, StoreFailed) as error:
             log.warning("a checkpoint is refused", job=job.id, cause=str(error))
             raise
@@ -87,7 +87,7 @@ class StoreService(store_pb2_grpc.StoreServicer):
             inventory.finish(blob)
         elif blob and not blob.is_whole:
             inventory.drop(blob)
-        if key.kind is Kind.LOG:
+        if key.kind is BlobKind.LOG:
             self.logs.settled(key.attempt, failed=not request.whole)
         if request.whole and not blob:
             raise Refused("the server no longer wants it")
@@ -112,7 +112,7 @@ class StoreService(store_pb2_grpc.StoreServicer):
             if not (size and record) or (stored and stored.is_whole):
                 self.logs.settled(attempt)
                 return pb.BlobAccess()
-            blob = await self._store.begin(Kind.LOG, job, record.user, attempt, size)
+            blob = await self._store.begin(BlobKind.LOG, job, record.user, attempt, size)
             self.logs.begun(attempt)
             return self._access("put", blob.key)
         except (NoStorage, StoreFailed):
@@ -121,7 +121,7 @@ class StoreService(store_pb2_grpc.StoreServicer):
 
     def _access(self, verb: str, key: Key) -> pb.BlobAccess:
         # Logs are small, and an agent need not load a driver of fsspec for them.
-        is_direct = self._runtime.config.checkpoint_store and key.kind is Kind.CHECKPOINT
+        is_direct = self._runtime.config.checkpoint_store and key.kind is BlobKind.CHECKPOINT
         if (port := self._port.listen()) is None and not is_direct:
             raise StoreFailed(f"the server's store {self._port.fault}")
         self._port.answer()

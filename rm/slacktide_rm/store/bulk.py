@@ -21,8 +21,8 @@ from slacktide_jobmanager.records import Task
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.journal import Reader
 from slacktide_rm.runtime import PRUNED, Runtime
-from slacktide_rm.store.inventory import Blob, Inventory
-from slacktide_rm.store.keys import Key, Kind, derive, parse_key
+from slacktide_rm.store.inventory import Inventory, StoredBlob
+from slacktide_rm.store.keys import BlobKind, Key, derive, parse_key
 
 # The journal may share the disk, and must always find room there.
 SPARE_BYTES = 2**30
@@ -44,7 +44,7 @@ def recorded_key(task: Task) -> str:
     return task.saved.key if task.saved else ""
 
 
-def unused_checkpoints(inventory: Inventory, cluster: Cluster) -> set[Blob]:
+def unused_checkpoints(inventory: Inventory, cluster: Cluster) -> set[StoredBlob]:
     recorded = set[str]()
     for job in {key.job for key in inventory.checkpoints}:
         if manager := cluster.jobs.managers.get(job):
@@ -89,7 +89,9 @@ class BulkStore:
             raise StoreFailed(self._trouble or "the store does not answer")
         return self.inventory
 
-    async def begin(self, kind: Kind, job: int, user: str, attempt: int, size: int) -> Blob:
+    async def begin(
+        self, kind: BlobKind, job: int, user: str, attempt: int, size: int
+    ) -> StoredBlob:
         """Raises NoStorage if there is no room."""
         inventory = await self.opened()
         try:
@@ -98,7 +100,7 @@ class BulkStore:
             await self._sweep()
             await self._check_room(kind, user, size)
         key = Key(kind, job, attempt, int(self._runtime.now() * 1000), size, secrets.token_hex(8))
-        inventory.add(blob := Blob(key, user))
+        inventory.add(blob := StoredBlob(key, user))
         try:
             await self.off_loop(partial(self.folder.create, str(key)))
         except BaseException:
@@ -147,14 +149,14 @@ class BulkStore:
             return _LOGS_BYTES
         return min(int(self._room_bytes * _LOGS_PART), _LOGS_BYTES)
 
-    async def _check_room(self, kind: Kind, user: str, size: int) -> None:
+    async def _check_room(self, kind: BlobKind, user: str, size: int) -> None:
         free = self._free_bytes = await self.off_loop(self.folder.free_bytes)
         if free is not None and free - self.inventory.unfinished_bytes - size < SPARE_BYTES:
             raise NoStorage(
                 f"the store has no room for {format_size(size)}: its disk has {format_size(free)} "
                 f"free, and {format_size(SPARE_BYTES)} must stay so"
             )
-        if kind is Kind.CHECKPOINT:
+        if kind is BlobKind.CHECKPOINT:
             self.inventory.check_checkpoint_fits(user, size, self._quota_bytes)
         elif size > self._logs_total_bytes:
             raise NoStorage(
@@ -175,7 +177,7 @@ class BulkStore:
         for key, size in found:
             if inventory.find(key) or key in dropped:
                 continue
-            blob = Blob(key, users.get(key.job, ""), is_whole=size == key.size)
+            blob = StoredBlob(key, users.get(key.job, ""), is_whole=size == key.size)
             # After the first listing, only a node that wrote too late can have left a new one.
             inventory.add(blob, dropped=self._is_open.is_set() or key.job not in users)
         self._is_open.set()
@@ -192,7 +194,7 @@ class BulkStore:
         async with self._tidying:
             too_old_ms = (runtime.now() - _LOG_UPLOAD_SECONDS) * 1000
             for blob in list(inventory.unfinished):
-                if blob.key.kind is Kind.LOG and blob.key.made_at_ms < too_old_ms:
+                if blob.key.kind is BlobKind.LOG and blob.key.made_at_ms < too_old_ms:
                     inventory.drop(blob)
             inventory.trim_logs(self._logs_total_bytes)
             unused = unused_checkpoints(inventory, runtime.cluster)

@@ -6,49 +6,51 @@ from dataclasses import dataclass
 
 from slacktide._formats.bundles import NoStorage
 from slacktide._formats.units import format_size
-from slacktide_rm.store.keys import Key, Kind
+from slacktide_rm.store.keys import BlobKind, Key
 
 # What even the shortest log counts as. It bounds their number, and so the server's memory.
 LEAST_LOG_BYTES = 64 * 1024
 
 
 @dataclass(slots=True, eq=False)
-class Blob:
+class StoredBlob:
     key: Key
     user: str
     is_whole: bool = False
 
     @property
     def weight(self) -> int:
-        return max(self.key.size, LEAST_LOG_BYTES) if self.key.kind is Kind.LOG else self.key.size
+        return (
+            max(self.key.size, LEAST_LOG_BYTES) if self.key.kind is BlobKind.LOG else self.key.size
+        )
 
 
 class Inventory:
     """A blob takes its full room from when it is begun until its file has been deleted."""
 
     def __init__(self) -> None:
-        self.checkpoints: dict[Key, Blob] = {}
+        self.checkpoints: dict[Key, StoredBlob] = {}
         # By attempt.
-        self.logs: dict[int, Blob] = {}
-        self.unfinished: set[Blob] = set()
+        self.logs: dict[int, StoredBlob] = {}
+        self.unfinished: set[StoredBlob] = set()
         # Those that nobody can read any more, and whose files are yet to be deleted.
-        self.dropped: set[Blob] = set()
+        self.dropped: set[StoredBlob] = set()
         self._checkpoint_bytes = Counter[str]()
         self._log_bytes = Counter[str]()
         # For each user, oldest first.
-        self._logs_of: defaultdict[str, dict[Blob, None]] = defaultdict(dict)
+        self._logs_of: defaultdict[str, dict[StoredBlob, None]] = defaultdict(dict)
 
-    def find(self, key: Key) -> Blob | None:
-        blob = self.logs.get(key.attempt) if key.kind is Kind.LOG else self.checkpoints.get(key)
+    def find(self, key: Key) -> StoredBlob | None:
+        blob = self.logs.get(key.attempt) if key.kind is BlobKind.LOG else self.checkpoints.get(key)
         return blob if blob and blob.key == key else None
 
-    def add(self, blob: Blob, *, dropped: bool = False) -> None:
-        if blob.key.kind is Kind.CHECKPOINT:
+    def add(self, blob: StoredBlob, *, dropped: bool = False) -> None:
+        if blob.key.kind is BlobKind.CHECKPOINT:
             self._checkpoint_bytes[blob.user] += blob.weight
         if dropped:
             self.dropped.add(blob)
             return
-        if blob.key.kind is Kind.LOG:
+        if blob.key.kind is BlobKind.LOG:
             if earlier := self.logs.get(blob.key.attempt):
                 self.drop(earlier)
             self.logs[blob.key.attempt] = blob
@@ -59,24 +61,24 @@ class Inventory:
         if not blob.is_whole:
             self.unfinished.add(blob)
 
-    def finish(self, blob: Blob) -> None:
+    def finish(self, blob: StoredBlob) -> None:
         blob.is_whole = True
         self.unfinished.discard(blob)
 
-    def drop(self, blob: Blob) -> None:
+    def drop(self, blob: StoredBlob) -> None:
         if self.find(blob.key) is not blob:
             return
         self.unfinished.discard(blob)
         self.dropped.add(blob)
-        if blob.key.kind is Kind.LOG:
+        if blob.key.kind is BlobKind.LOG:
             del self.logs[blob.key.attempt], self._logs_of[blob.user][blob]
             self._log_bytes[blob.user] -= blob.weight
         else:
             del self.checkpoints[blob.key]
 
-    def deleted(self, blob: Blob) -> None:
+    def deleted(self, blob: StoredBlob) -> None:
         self.dropped.remove(blob)
-        if blob.key.kind is Kind.CHECKPOINT:
+        if blob.key.kind is BlobKind.CHECKPOINT:
             self._checkpoint_bytes[blob.user] -= blob.weight
 
     @property
@@ -106,7 +108,7 @@ class Inventory:
             [(user, _)] = self._log_bytes.most_common(1)
             self.drop(next(iter(self._logs_of[user])))
 
-    def unused_checkpoints(self, recorded: set[str], live: Container[int]) -> Iterator[Blob]:
+    def unused_checkpoints(self, recorded: set[str], live: Container[int]) -> Iterator[StoredBlob]:
         """`recorded` has the keys that tasks' records name.
 
         Any whole one that is newer than its attempt's recorded one stays, since its report may be

@@ -8,7 +8,7 @@ from typing import NamedTuple
 _KEY = re.compile(r"(checkpoint|log)((?:-[0-9]{1,20}){4})-([0-9a-f]{16})")
 
 
-class Kind(enum.StrEnum):
+class BlobKind(enum.StrEnum):
     CHECKPOINT = "checkpoint"
     LOG = "log"
 
@@ -16,7 +16,7 @@ class Kind(enum.StrEnum):
 class Key(NamedTuple):
     """It says all that the store must know of a blob, so a listing is the only index on disk."""
 
-    kind: Kind
+    kind: BlobKind
     job: int
     attempt: int
     made_at_ms: int
@@ -33,7 +33,7 @@ def parse_key(text: str) -> Key | None:
     if not (parts := _KEY.fullmatch(text)):
         return None
     job, attempt, made_at_ms, size = map(int, parts[2].split("-")[1:])
-    return Key(Kind(parts[1]), job, attempt, made_at_ms, size, parts[3])
+    return Key(BlobKind(parts[1]), job, attempt, made_at_ms, size, parts[3])
 
 
 def derive(secret: bytes, purpose: str) -> bytes:

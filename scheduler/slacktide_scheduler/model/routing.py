@@ -30,7 +30,7 @@ class Submitter(NamedTuple):
         return max(queue.settings.max_priority, self.granted_priority)
 
 
-class Route(NamedTuple):
+class QueueChoice(NamedTuple):
     """A route is the queue that a new job goes to."""
 
     queue: Queue
@@ -54,18 +54,18 @@ def filter_queues(tree: QueueTree, policy: Policy) -> tuple[Queue, Queue] | None
 
 def route(
     tree: QueueTree, policy: Policy, submitter: Submitter, named: str | None, work: float
-) -> Route | None:
+) -> QueueChoice | None:
     """None if the named queue does not exist, or if none is named and nothing decides."""
     for mapping in policy.mappings:
         if (named is None or mapping.override) and (queue := _mapped(tree, mapping, submitter)):
-            return Route(queue)
+            return QueueChoice(queue)
     if name := named or policy.default_queue:
         queue = find_leaf(tree, name)
-        return Route(queue) if queue else None
+        return QueueChoice(queue) if queue else None
     if classes := filter_queues(tree, policy):
         short, long = classes
-        return Route(short if work <= policy.short_job_core_seconds else long, filtered=True)
-    return Route(tree.leaves[0]) if len(tree.leaves) == 1 else None
+        return QueueChoice(short if work <= policy.short_job_core_seconds else long, filtered=True)
+    return QueueChoice(tree.leaves[0]) if len(tree.leaves) == 1 else None
 
 
 def _mapped(tree: QueueTree, mapping: QueueMapping, submitter: Submitter) -> Queue | None:

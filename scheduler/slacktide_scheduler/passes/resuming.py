@@ -1,6 +1,6 @@
 """This phase resumes the suspended tasks that have room, and requeues those that must restart."""
 
-from slacktide_scheduler.decisions import Resume
+from slacktide_scheduler.decisions import ResumeTask
 from slacktide_scheduler.model.work import Allocation, JobEntry
 from slacktide_scheduler.passes.context import PassContext
 from slacktide_scheduler.passes.relocation import Relocator
@@ -53,7 +53,7 @@ class Resumer:
             else:
                 state.allocations.set_holds(allocation, now, suspended=False)
                 context.stop_keeping_room(allocation)
-                context.decisions.append(Resume(allocation))
+                context.decisions.append(ResumeTask(allocation))
         self._resumable = later
 
     def _find_resumable(self) -> None:

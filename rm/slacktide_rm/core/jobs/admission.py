@@ -15,13 +15,13 @@ from slacktide_rm.core.phrases import amount, some_of
 from slacktide_scheduler.model import routing
 from slacktide_scheduler.model.queues import Queue
 from slacktide_scheduler.model.resources import CORES, MEMORY, Shape
-from slacktide_scheduler.model.routing import Route, Submitter
+from slacktide_scheduler.model.routing import QueueChoice, Submitter
 from slacktide_scheduler.scheduler import Scheduler
 
 
 def choose_queue(
     scheduler: Scheduler, submitter: Submitter, named: str | None, work: float
-) -> Route:
+) -> QueueChoice:
     route = routing.route(scheduler.queues, scheduler.policy, submitter, named, work)
     if route is None:
         leaves = [leaf.name for leaf in scheduler.queues.leaves]
