@@ -113,9 +113,6 @@ class Agent:
 
     @property
     def _fault(self) -> str:
-        if self._node.leaving and self._node.live:
-            # Saves can take minutes, in which the server must send it nothing.
-            return "it is leaving the cluster"
         return _OUTDATED if self._node.keeper_is_outdated else self._disk.fault
 
     async def start(self) -> list[asyncio.Task[None]]:

@@ -120,7 +120,7 @@ def queues(as_json: bool) -> None:
 @click.option("--deadline", metavar="TIME", help="Requeue tasks that are still there after this.")
 @click.option("--wait", is_flag=True, help="Return once the node has no task left.")
 def drain(node: str, reason: str, deadline: str | None, wait: bool) -> None:
-    """Start no more tasks on a node. With no deadline, those that run may finish.
+    """Start no more tasks on a node. Those that can move leave, and the others may finish.
 
     \b
     Examples:

@@ -12,6 +12,7 @@ from google.protobuf import descriptor_pool, message_factory
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+import slacktide_rm.server  # noqa: F401  (loads the descriptors of every service)
 from slacktide._host.home import load_credentials
 from slacktide._rpc.invite import decode, redeem
 from slacktide._version import __version__
