@@ -3,9 +3,12 @@
 import pytest
 
 from slacktide._protocol.messages import EndKind
+from slacktide.spec import Checkpoint
 from slacktide_jobmanager import manager
 from slacktide_jobmanager.manager import AttemptOutcome
 from slacktide_jobmanager.records import Reason
+from slacktide_nodeagent.core.attempt import Departure, HeldAttempt, Holding, Phase, Terms
+from slacktide_nodeagent.core.node import Inheritance, NodeCore
 from slacktide_nodeagent.core.saves import Saves
 from slacktide_rm.core.attempts import endings
 from slacktide_rm.store.inventory import Inventory
@@ -69,3 +72,20 @@ def test_a_store_that_ignores_the_records_is_caught(monkeypatch):
 def test_a_store_that_deletes_nothing_is_caught(monkeypatch):
     monkeypatch.setattr(Inventory, "unused_checkpoints", lambda *_: ())
     assert_some_seed_breaks("the calm does not end everything: the store still has checkpoints")
+
+
+def test_a_task_that_is_adopted_after_its_eviction_was_due_is_killed_without_running_again():
+    """The RM has counted on the notice, and may have started it elsewhere."""
+    departure = Departure(EndKind.EVICTED, "eviction notice", deadline=5.0)
+    terms = Terms(Checkpoint.PROCESS)
+    holding = Holding(1000, 1, {}, 3, 0, terms=terms, departure=departure, paused=True)
+    node = NodeCore({})
+    node.resize(1000, 1, 10.0)
+    live = [HeldAttempt(7, holding, Phase.RUNNING)]
+    kept = Inheritance(keeper_id="k", max_processes=9, lease_until=60.0, fenced=False, live=live)
+    node.adopt(kept, 10.0)
+
+    *updates, stop = node.settle(10.0)
+
+    assert all(update.holding.frozen for update in updates)
+    assert (stop.attempt, stop.grace_seconds) == (7, 0.0)

@@ -245,9 +245,10 @@ class Saves:
         if attempt.kill_at is not None and attempt.kill_at <= max(departure.deadline, now):
             return
         self._abort(attempt)
-        if attempt.kill_at is None:
-            self._note(attempt, now, replace(attempt.holding, paused=False))
         left = max(departure.deadline - now, 0.0)
+        # Past its deadline it must stay frozen, since the RM may have started it elsewhere.
+        if attempt.kill_at is None and left:
+            self._note(attempt, now, replace(attempt.holding, paused=False))
         if terms.checkpoint is Checkpoint.SELF:
             left *= _SHARE_FOR_GRACE
         if terms.wants_warning:
