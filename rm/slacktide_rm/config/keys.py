@@ -152,7 +152,7 @@ class FileTable(Struct, kw_only=True):
     disk, or `"200G"` at a URL."""
     logs_total: Size | None = None
     """The room in the store for the logs of ended attempts. With 0, they stay on their nodes only.
-    Default: `"10G"`, or a tenth of the room on the store's disk if that is less."""
+    Default: a tenth of the room on the store's disk, and at most `"10G"`."""
     journal: str | None = None
     """A `postgresql://` URL, so that several servers can share the journal. Default: SQLite."""
     tls: TlsTable | None = None
