@@ -135,7 +135,14 @@ class Bench:
         self.cluster = Cluster(Policy(), START, snapshot=snapshot, convoys=False)
         self.cluster.scheduler.refresh_forecast(START)
         self.restore_seconds, self.changes = time.thread_time() - began, len(snapshot.capacity)
-        self.world = World(self.cluster, self.clock, SimulationResult({}, 0), self._duration)
+        self.world = World(
+            self.cluster,
+            self.clock,
+            SimulationResult({}, 0),
+            self._duration,
+            move_seconds=0,
+            notice_seconds=0,
+        )
         self.agents = {f"n{n}": SimulatedAgent(self.world, f"n{n}", trace(n)) for n in range(nodes)}
         self.filling = True
         scheduler = self.cluster.scheduler
