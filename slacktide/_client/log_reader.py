@@ -1,6 +1,6 @@
 """Reads the output of one task, through all of its attempts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from slacktide._rpc.connection import Connection
@@ -28,6 +28,12 @@ class Reading:
     # The job's tasks wait for this reader.
     streaming: bool = False
     take_back: TakeBack | None = None
+
+    def tasks(self, request: pb.ListTasksRequest) -> Iterator[pb.Task]:
+        pages = self.connection.pages(
+            JobsStub, lambda jobs: jobs.ListTasks, request, patience=self.patience
+        )
+        return (task for page in pages for task in page.tasks)
 
 
 class OneAttempt:

@@ -64,7 +64,7 @@ def in_order(reading: Reading, picked: pb.TaskFilter, *, follow: bool) -> Iterat
         ahead = None
         if reading.streaming:
             ahead = stack.enter_context(contextlib.closing(ReadAhead(reading, picked)))
-        for task in _listed(connection, request, reading.patience):
+        for task in reading.tasks(request):
             is_earlier = 0 < attempt < task.attempts
             is_due = attempt <= task.attempts and (follow or task.attempts)
             if is_earlier or (is_due and not _has_nothing(task)):
@@ -93,7 +93,7 @@ def _read_revived(
     any_revived = bool(tally.unsuccessful)
     while any_revived:
         any_revived, request = False, pb.ListTasksRequest(job=reading.job, filter=picked)
-        for task in _listed(reading.connection, request, reading.patience):
+        for task in reading.tasks(request):
             ended = tally.unsuccessful[task.stage]
             if task.index in ended and (
                 task.attempts > ended[task.index] or not task.HasField("ended_at")
@@ -166,7 +166,7 @@ def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
             if not rest or picked.stage not in ("", stage.name) or set(stage.counts) <= _UNPLACED:
                 continue
             start = MAX_INDEX + 1
-            for task in _candidates(connection, job, stage, rest):
+            for task in _candidates(reading, stage, rest):
                 if _has_nothing(task):
                     tally.note(task)
                     continue
@@ -217,22 +217,13 @@ def _check_may_read(connection: Connection, job: int, patience: float) -> None:
         connection.call(JobsStub, lambda jobs: jobs.ReadLog, request, patience=patience)
 
 
-def _candidates(
-    connection: Connection, job: int, stage: StageStatus, among: Indices
-) -> Iterator[pb.Task]:
+def _candidates(reading: Reading, stage: StageStatus, among: Indices) -> Iterator[pb.Task]:
     request = pb.ListTasksRequest(
-        job=job,
+        job=reading.job,
         filter=pb.TaskFilter(stage=stage.name, tasks=among.describe(MAX_RANGES)),
         attempted=all(state.ended for state in stage.counts),
     )
-    return _listed(connection, request, math.inf)
-
-
-def _listed(
-    connection: Connection, request: pb.ListTasksRequest, patience: float
-) -> Iterator[pb.Task]:
-    for page in connection.pages(JobsStub, lambda jobs: jobs.ListTasks, request, patience=patience):
-        yield from page.tasks
+    return reading.tasks(request)
 
 
 def _has_nothing(task: pb.Task) -> bool:

@@ -5,7 +5,6 @@ still on cores that the one being read may need, so what they write goes to a te
 """
 
 import contextlib
-import math
 import threading
 import time
 from collections import deque
@@ -14,7 +13,6 @@ from typing import IO
 
 from slacktide._client.log_reader import LogReader, Reading
 from slacktide.api.v1 import jobs_pb2 as pb
-from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import SlacktideError
 
 LOOK_SECONDS = 2.0
@@ -86,9 +84,7 @@ class ReadAhead:
             check_logs=True,
             streaming=True,
         )
-        connection = self._reading.connection
-        pages = connection.pages(JobsStub, lambda jobs: jobs.ListTasks, request, patience=math.inf)
-        return (task for page in pages for task in page.tasks)
+        return self._reading.tasks(request)
 
     def _beat(self) -> None:
         """The caller may be blocked for hours, as by a pager that nobody scrolls."""

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import os
-import pwd
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+from slacktide._host.account import account_name
 from slacktide._rpc import replies
 from slacktide._rpc.connection import Connection
 from slacktide._rpc.specs import TASK_STATES
@@ -59,18 +59,11 @@ class Found(NamedTuple):
 def read_selection(given: Given, ids: str, ended_after: float) -> JobSelection:
     return JobSelection(
         ids=[parse_job_id(text) for text in split_list(ids)],
-        users=[login_name()] if "me" in given else listed(given.get("user", "")),
+        users=[account_name()] if "me" in given else listed(given.get("user", "")),
         names=listed(given.get("name", "")),
         partitions=listed(given.get("partition", "")),
         ended_after=ended_after,
     )
-
-
-def login_name() -> str:
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:
-        return str(os.geteuid())
 
 
 def partitions(connection: Connection) -> list[str]:
@@ -129,7 +122,7 @@ def records(
 
 def _user(connection: Connection, name: str) -> str:
     """Engines ask for their Unix account, which the server may know by another name."""
-    if name not in (login_name(), str(os.geteuid())):
+    if name not in (account_name(), str(os.geteuid())):
         return name
     request = jobs_pb2.ListJobsRequest(page_size=1)
     return connection.call(JobsStub, lambda jobs: jobs.ListJobs, request).caller or name

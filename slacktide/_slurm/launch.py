@@ -11,6 +11,7 @@ from pathlib import Path
 from slacktide._formats.job_rules import check_job
 from slacktide._formats.text import is_utf8, quoted
 from slacktide._host import inherited
+from slacktide._host.account import account_name
 from slacktide._rpc.connection import Connection
 from slacktide._slurm import CLUSTER_NAME, cluster, environment, files, placement, values
 from slacktide._slurm.options import launchers_folder, listed
@@ -43,7 +44,7 @@ def submission(
     queues = cluster.partitions(connection)
     queue = _queue(given.get("partition", ""), queues, warnings)
     at_most_once = "no-requeue" in given
-    facts = files.Facts(name, cluster.login_name(), "array" in given, None if script else "0")
+    facts = files.Facts(name, account_name(), "array" in given, None if script else "0")
     stdout, stderr, append = files.outputs(request, facts, cwd, warnings)
     env, assigned = _exported(request, warnings)
     own_threads = "OMP_NUM_THREADS" in env | assigned
