@@ -153,9 +153,15 @@ def test_the_next_agent_can_dump_a_task_whose_last_dump_is_still_under_way(keepe
 def test_a_checkpoint_is_void_if_its_owner_continues_the_task_even_for_a_moment(keeper):
     task = counting(keeper)
     assert not task.dump().failure
-    procfs.signal_each(pids := [each.pid for each in task.processes()], signal.SIGCONT)
-    assert task.counts_on()
-    procfs.signal_each(pids, signal.SIGSTOP)
+    saved_output = task.output()
+
+    def has_run():
+        # Each time, since the keeper freezes a task once more at its next check.
+        procfs.signal_each([each.pid for each in task.processes()], signal.SIGCONT)
+        return len(task.output()) > len(saved_output) + 8
+
+    eventually(has_run)
+    procfs.signal_each([each.pid for each in task.processes()], signal.SIGSTOP)
     assert task.stop().receipt is None
 
 
