@@ -7,7 +7,7 @@ from slacktide_scheduler.model.work import Allocation, JobEntry, WeighedNode
 
 @dataclass(slots=True)
 class Grant:
-    """A task may start on a node."""
+    """A task may start on a node. For a gang this names the first member, and holds for all."""
 
     allocation: Allocation
     # A saved task, or one whose input suits the node. None is any task that has no checkpoint.
@@ -31,6 +31,14 @@ class Preempt:
 
 
 @dataclass(slots=True)
+class SuspendMember:
+    """A member of a gang must be frozen, because another is."""
+
+    allocation: Allocation
+    because: Allocation
+
+
+@dataclass(slots=True)
 class ResumeTask:
     allocation: Allocation
 
@@ -49,4 +57,4 @@ class Reclassify:
     job: JobEntry
 
 
-Decision = Grant | Preempt | ResumeTask | Requeue | Reclassify
+Decision = Grant | Preempt | SuspendMember | ResumeTask | Requeue | Reclassify

@@ -117,6 +117,8 @@ class Request:
     restart_on_shrink: bool | None = None
     at_most_once: bool = False
     saving: Saving = Saving.NONE
+    # Above 1, each task is a gang: it takes `shape` on so many distinct nodes.
+    nodes: int = 1
     # Another stage comes after it.
     awaited: bool = False
     # Ready to start, and not yet placed whether ready or not.
@@ -158,11 +160,11 @@ class Request:
     def saved_work(self) -> float:
         """The part of its unplaced tasks' work that is done already."""
         seconds = min(self.saved_seconds, len(self.saved) * self.estimate)
-        return seconds * self.shape.millicores / 1000
+        return seconds * self.shape.millicores * self.nodes / 1000
 
     @property
     def task_work(self) -> float:
-        return self.estimate * self.shape.millicores / 1000
+        return self.estimate * self.shape.millicores * self.nodes / 1000
 
     @property
     def demand(self) -> Demand:
@@ -254,6 +256,7 @@ class Allocation:
     # The progress that it brought along in a checkpoint, beside its own.
     kept_seconds: float = 0.0
     save_failed: bool = False
+    gang: Gang | None = None
 
     @property
     def job(self) -> JobEntry:
@@ -307,3 +310,33 @@ class Allocation:
         progress = self.kept_seconds + self.progress(now)
         estimate = self.request.estimate
         return estimate - progress if progress < estimate else progress
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Gang:
+    """A gang is one attempt of a task that spans nodes. Each member is an allocation on one."""
+
+    # The first runs the command. Those that have been released stay here.
+    members: list[Allocation] = field(default_factory=list)
+    # The member for whose sake the others were last suspended or requeued.
+    at_fault: Allocation | None = None
+
+    @classmethod
+    def of(cls, members: Iterable[Allocation]) -> Gang:
+        gang = cls()
+        for member in members:
+            gang.add(member)
+        return gang
+
+    def add(self, member: Allocation) -> None:
+        self.members.append(member)
+        member.gang = self
+
+    @property
+    def held(self) -> list[Allocation]:
+        """The members that still hold room on their nodes."""
+        return [member for member in self.members if member.id in member.node.allocations]
+
+    @property
+    def is_ending(self) -> bool:
+        return any(member.stopping for member in self.members)
