@@ -33,7 +33,8 @@ class Gauge:
         self._settings = settings
         self._host = Host()
         self._millicores: int | None = settings.cores
-        self._warned = False
+        # Why the last good reading is in force, if it is.
+        self.remark = ""
         self._memory_bytes = 0
         self._memory_due = 0.0
         self._memory_shrank_at = -math.inf
@@ -80,11 +81,11 @@ class Gauge:
         self._memory_bytes, self._memory_due = size, now + _MEMORY_SECONDS
 
     def _accept(self, millicores: int) -> None:
-        self._millicores, self._warned = millicores, False
+        self._millicores, self.remark = millicores, ""
 
     def _reject(self, error: InvalidInput) -> None:
-        if not self._warned:
-            self._warned = True
+        if not self.remark:
+            self.remark = f"its cores are the last that it could read: {error}"
             cores = format_cores(self._millicores or 0)
             log.warning("keeping the last good number of cores", cores=cores, cause=error)
 

@@ -32,6 +32,10 @@ class Watcher:
         # Or an earlier answer could overtake a later one.
         self._asking = asyncio.Lock()
 
+    @property
+    def remark(self) -> str:
+        return self._trouble and f"it cannot hear eviction notices: {self._trouble}"
+
     async def follow(self) -> None:
         while True:
             await asyncio.sleep(clouds.POLL_SECONDS[self._cloud])
