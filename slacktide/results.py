@@ -221,6 +221,8 @@ class NodeStatus:
     checkpoint_obstacle: str | None
     drain_reason: str | None
     quarantine_reason: str | None
+    # What its agent says works less well than it should. It takes tasks all the same.
+    remarks: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -115,6 +115,15 @@ class Agent:
     def _fault(self) -> str:
         return _OUTDATED if self._node.keeper_is_outdated else self._disk.fault
 
+    @property
+    def _remarks(self) -> tuple[str, ...]:
+        """Each part gives one short line for `slacktide nodes`, or an empty one."""
+        lines = [
+            self._gauge.remark,
+            self._watcher.remark if self._watcher else "",
+        ]
+        return tuple(filter(None, lines))
+
     async def start(self) -> list[asyncio.Task[None]]:
         """Returns the tasks that keep the agent going. One ends only by raising."""
         # Only a hello can tell the server of an obstacle.
@@ -192,6 +201,7 @@ class Agent:
             fault=self._fault,
             isolation=self._keeper.isolation,
             checkpoint_obstacle=self._checkpoints.obstacle,
+            remarks=self._remarks,
         )
         return wire.write_hello(self._node.hello(machine, lease_clock()))
 
@@ -239,7 +249,7 @@ class Agent:
         self._said_farewell = report.leaving
         report.capacity, report.eviction = self._capacity(), self._eviction()
         report.inputs, report.fetched_bytes = self._locality.take_news(), self._stager.fetched_bytes
-        report.fault = self._fault
+        report.fault, report.remarks = self._fault, self._remarks
         return report
 
     def _eviction(self) -> EvictionNotice | None:

@@ -54,6 +54,7 @@ _NODE_COLUMNS: list[Column[NodeStatus]] = [
     Column("RACK", lambda node: node.rack, optional=True),
     Column("LABELS", lambda node: _pairs(node.labels), optional=True),
     NODE_REASON,
+    Column("REMARKS", lambda node: "; ".join(node.remarks), optional=True),
 ]
 _QUEUE_COLUMNS: list[Column[QueueStatus]] = [
     Column("QUEUE", lambda queue: "  " * queue.name.count(".") + queue.name),
@@ -76,7 +77,8 @@ def nodes(as_json: bool) -> None:
     """List nodes: the cores that each has now, what uses them, and how often it has shrunk lately.
 
     CRIU says whether a task with --checkpoint process can move from and to the node. Where it
-    cannot, `slacktide why --node NAME` has the cause.
+    cannot, `slacktide why --node NAME` has the cause. REMARKS is what works less well than it
+    should, and `slacktide doctor` on that node says how to mend it.
 
     \b
     Examples:

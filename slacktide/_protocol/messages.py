@@ -73,6 +73,7 @@ class Hello:
     eviction: EvictionNotice | None = None
     fault: str = ""
     checkpoint_obstacle: str = ""
+    remarks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +143,7 @@ class Report:
     eviction: EvictionNotice | None = None
     fault: str = ""
     emptying: bool = False
+    remarks: tuple[str, ...] = ()
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -42,6 +42,7 @@ from slacktide.spec import JobSpec, StageSpec
 _BATCH_BYTES = 2**20
 _TAIL_BYTES = 4096
 _DETAIL_CHARACTERS = 1000
+_MAX_REMARKS = 10
 _MAX_NEEDS_BYTES = 256 * 1024
 _MAX_CPU_SECONDS = MAX_SECONDS * MAX_MILLICORES / 1000
 
@@ -91,6 +92,7 @@ def read_hello(message: pb.Hello, incarnation: str) -> Hello:
         eviction=_read_eviction(message),
         fault=_one_line(message.fault),
         checkpoint_obstacle=_one_line(message.checkpoint_obstacle),
+        remarks=_read_remarks(message),
         **texts,
     )
 
@@ -105,6 +107,7 @@ def write_report(report: Report) -> pb.AgentMessage:
         eviction=_values(report.eviction),
         fault=report.fault,
         emptying=report.emptying,
+        remarks=report.remarks,
     )
     for (source, user), size in report.inputs:
         changes = message.inputs_removed if size is None else message.inputs_added
@@ -130,6 +133,7 @@ class ReportReader:
             capacity = _read_capacity(message.capacity)
             self._heartbeat = pb.Report(capacity=message.capacity)
         self._heartbeat.fetched_bytes, self._heartbeat.fault = message.fetched_bytes, message.fault
+        self._heartbeat.remarks[:] = message.remarks
         return Report(
             sequence=message.sequence,
             capacity=capacity,
@@ -140,6 +144,7 @@ class ReportReader:
             eviction=_read_eviction(message),
             fault=message.fault and _one_line(message.fault),
             emptying=message.emptying,
+            remarks=_read_remarks(message),
         )
 
 
@@ -351,6 +356,10 @@ def _read_capacity(message: pb.Capacity) -> Capacity:
         _within(message.network_load, 1.0),
         message.network_bytes_per_second,
     )
+
+
+def _read_remarks(message: pb.Hello | pb.Report) -> tuple[str, ...]:
+    return tuple(map(_one_line, message.remarks[:_MAX_REMARKS]))
 
 
 def _one_line(text: str) -> str:

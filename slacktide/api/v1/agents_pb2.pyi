@@ -173,6 +173,7 @@ class Hello(_message.Message):
     LEAVING_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
     CHECKPOINT_OBSTACLE_FIELD_NUMBER: _builtins.int
+    REMARKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     node_id: _builtins.str
@@ -208,6 +209,10 @@ class Hello(_message.Message):
     def eviction(self) -> Global___Eviction:
         """As in Report."""
 
+    @_builtins.property
+    def remarks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in Report."""
+
     def __init__(
         self,
         *,
@@ -226,10 +231,11 @@ class Hello(_message.Message):
         leaving: _builtins.bool = ...,
         fault: _builtins.str = ...,
         checkpoint_obstacle: _builtins.str = ...,
+        remarks: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "eviction", b"eviction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "checkpoint_obstacle", b"checkpoint_obstacle", "eviction", b"eviction", "fault", b"fault", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "leaving", b"leaving", "name", b"name", "node_id", b"node_id", "rack", b"rack", "resources", b"resources", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "checkpoint_obstacle", b"checkpoint_obstacle", "eviction", b"eviction", "fault", b"fault", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "leaving", b"leaving", "name", b"name", "node_id", b"node_id", "rack", b"rack", "remarks", b"remarks", "resources", b"resources", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -375,6 +381,7 @@ class Report(_message.Message):
     EVICTION_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
     EMPTYING_FIELD_NUMBER: _builtins.int
+    REMARKS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Rises with each report of this stream, from 1."""
     fetched_bytes: _builtins.int
@@ -405,6 +412,10 @@ class Report(_message.Message):
     def eviction(self) -> Global___Eviction:
         """In every report for as long as the notice stands."""
 
+    @_builtins.property
+    def remarks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Short lines on what works less well than it should. Unlike a fault, none keeps tasks away."""
+
     def __init__(
         self,
         *,
@@ -418,10 +429,11 @@ class Report(_message.Message):
         eviction: Global___Eviction | None = ...,
         fault: _builtins.str = ...,
         emptying: _builtins.bool = ...,
+        remarks: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "eviction", b"eviction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "emptying", b"emptying", "eviction", b"eviction", "fault", b"fault", "fetched_bytes", b"fetched_bytes", "inputs_added", b"inputs_added", "inputs_removed", b"inputs_removed", "leaving", b"leaving", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "emptying", b"emptying", "eviction", b"eviction", "fault", b"fault", "fetched_bytes", b"fetched_bytes", "inputs_added", b"inputs_added", "inputs_removed", b"inputs_removed", "leaving", b"leaving", "remarks", b"remarks", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

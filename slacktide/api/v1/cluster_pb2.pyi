@@ -143,6 +143,7 @@ class Node(_message.Message):
     AT_MOST_ONCE_TASKS_FIELD_NUMBER: _builtins.int
     CHECKPOINT_OBSTACLE_FIELD_NUMBER: _builtins.int
     MOVABLE_TASKS_FIELD_NUMBER: _builtins.int
+    REMARKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___NodeState.ValueType
     peak_millicores: _builtins.int
@@ -180,6 +181,10 @@ class Node(_message.Message):
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def remarks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What its agent says works less well than it should, a line each. It takes tasks all the same."""
+
     def __init__(
         self,
         *,
@@ -203,10 +208,11 @@ class Node(_message.Message):
         at_most_once_tasks: _builtins.int = ...,
         checkpoint_obstacle: _builtins.str = ...,
         movable_tasks: _builtins.int = ...,
+        remarks: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "capacity", b"capacity", "shrinks_per_day", b"shrinks_per_day", "used", b"used"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "at_most_once_tasks", b"at_most_once_tasks", "capacity", b"capacity", "checkpoint_obstacle", b"checkpoint_obstacle", "drain_reason", b"drain_reason", "fetched_bytes", b"fetched_bytes", "isolation", b"isolation", "labels", b"labels", "movable_tasks", b"movable_tasks", "name", b"name", "network_load", b"network_load", "peak_millicores", b"peak_millicores", "quarantine_reason", b"quarantine_reason", "rack", b"rack", "running_tasks", b"running_tasks", "shrinks_per_day", b"shrinks_per_day", "state", b"state", "suspended_tasks", b"suspended_tasks", "used", b"used", "useful_core_seconds", b"useful_core_seconds", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "at_most_once_tasks", b"at_most_once_tasks", "capacity", b"capacity", "checkpoint_obstacle", b"checkpoint_obstacle", "drain_reason", b"drain_reason", "fetched_bytes", b"fetched_bytes", "isolation", b"isolation", "labels", b"labels", "movable_tasks", b"movable_tasks", "name", b"name", "network_load", b"network_load", "peak_millicores", b"peak_millicores", "quarantine_reason", b"quarantine_reason", "rack", b"rack", "remarks", b"remarks", "running_tasks", b"running_tasks", "shrinks_per_day", b"shrinks_per_day", "state", b"state", "suspended_tasks", b"suspended_tasks", "used", b"used", "useful_core_seconds", b"useful_core_seconds", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__shrinks_per_day: _TypeAlias = _typing.Literal["shrinks_per_day"]  # noqa: Y015
     _WhichOneofArgType__shrinks_per_day: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day"]  # noqa: Y015
