@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PROTOS := $(wildcard proto/slacktide/api/v1/*.proto)
 PACKAGES := slacktide scheduler jobmanager rm nodeagent acquirer simulator
+# Stubs refuse a grpcio or protobuf that is older than their generator, so this sets users' floors.
+GENERATOR := grpcio-tools==1.66.2
+PROTOC := $(VENV)/$(subst ==,-,$(GENERATOR))
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: bytecode install demo cluster cluster-replay cluster-down test speed lint format stubs reference lock
@@ -31,7 +34,7 @@ speed: bytecode
 bytecode: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q $(PACKAGES)
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.dev $(PROTOC)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -44,7 +47,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-stubs: $(VENV)/.dev
+stubs: $(VENV)/.dev $(PROTOC)
 	$(call generate,.)
 
 reference: $(VENV)/.dev
@@ -55,7 +58,7 @@ lock:
 	$(call pin,requirements/run.txt)
 	$(call pin,requirements/dev.txt) --all-extras --group dev --constraints requirements/run.txt
 
-generate = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
+generate = PATH="$(abspath $(BIN)):$$PATH" PYTHONPATH=$(PROTOC) $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
 pin = uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-annotate \
@@ -71,3 +74,7 @@ $(VENV)/.run: pyproject.toml requirements/run.txt
 $(VENV)/.dev: $(VENV)/.run requirements/dev.txt
 	$(INSTALL) --requirement requirements/dev.txt
 	@touch $@
+
+# Apart and alone, since it would hold protobuf back, which its compiler does not use.
+$(PROTOC): | $(VENV)/.dev
+	$(INSTALL) --no-deps --only-binary :all: --target $@ $(GENERATOR)

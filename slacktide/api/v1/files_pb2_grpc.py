@@ -5,7 +5,7 @@ import warnings
 
 from slacktide.api.v1 import files_pb2 as slacktide_dot_api_dot_v1_dot_files__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.66.2'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in slacktide/api/v1/files_pb2_grpc.py depends on'
+        + f' but the generated code in slacktide/api/v1/files_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class FilesStub:
+class FilesStub(object):
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -71,7 +71,7 @@ class FilesStub:
                 _registered_method=True)
 
 
-class FilesServicer:
+class FilesServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def BeginUpload(self, request, context):
@@ -171,7 +171,7 @@ def add_FilesServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Files:
+class Files(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
