@@ -45,7 +45,7 @@ def test_a_parent_is_used_only_from_the_leaf_that_says_it_was_delegated(
     [found] = delegation.candidates(str(tmp_path))
     assert found.parent.folders == [str(tmp_path / "cg" / parent)]
     assert found.home.folders == [str(tmp_path / "cg" / own)]
-    assert found.shortfall.endswith("does not enable cpu or memory") != whole
+    assert found.shortfall == ("" if whole else "tasks get no cpu or memory controller")
 
 
 def test_v1_with_controllers_goes_before_v2_with_none_and_a_joint_mount_counts_once(tmp_path):
