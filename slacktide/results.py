@@ -47,7 +47,9 @@ class StageStatus:
     counts: Mapping[TaskState, int]
     # Empty for another user's job.
     command: tuple[str, ...]
+    # A task has its cores on each of its nodes.
     cores: float
+    nodes: int
     # "process" or "self", if its tasks can move.
     checkpoint: str | None
 
@@ -86,7 +88,9 @@ class TaskStatus:
     # The name of its row or input, once it has been placed.
     item: str | None
     state: TaskState
+    # Where its command runs, and all the nodes that it spans.
     node: str | None
+    nodes: tuple[str, ...]
     attempts: int
     # How often it went on from a checkpoint.
     moves: int

@@ -104,6 +104,7 @@ class StageSpec:
     checkpoint_every_seconds: float | None = None
     signal: str | None = None
     grace_seconds: float | None = None
+    nodes: int = 1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

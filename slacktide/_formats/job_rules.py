@@ -29,6 +29,7 @@ MAX_CELLS = 1_000_000
 MAX_ROW_BYTES = 64 * 2**10
 MAX_RETRIES = 1_000
 MAX_NAMED_NODES = 10_000
+MAX_NODES_PER_TASK = 1_000
 MAX_LISTED = 1_000
 MAX_PARTNERS = 100
 MAX_PATH = 4_096
@@ -37,6 +38,7 @@ MAX_NAME = 200
 EVERY_NEEDS_SELF = "checkpoint_every saves a task's own folder: give it with --checkpoint self"
 
 _NAME = re.compile(r"\w[\w.@+-]{0,99}")
+_ADDRESS = re.compile(r"[\w:][\w.:-]{0,199}", re.ASCII)
 _COLUMN = re.compile(f"[A-Z0-9_]{{1,{MAX_COLUMN_NAME}}}")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _IMAGE = re.compile(r"(?!.*[./:@]{2})[A-Za-z0-9](?:[\w./:@-]{0,398}\w)?", re.ASCII)
@@ -65,6 +67,12 @@ def check_name(name: str, kind: str) -> None:
             f"{name[:110]!r} cannot be the name of a {kind}: use up to 100 letters, digits and "
             "_ . - + @, starting with a letter or digit"
         )
+
+
+def check_address(address: str) -> None:
+    """A node's address ends up in its peers' variables and host files."""
+    if not _ADDRESS.fullmatch(address):
+        raise InvalidInput(f"{address[:110]!r} is not an IP address or a host name")
 
 
 def check_priority(priority: int) -> None:
@@ -201,6 +209,8 @@ def check_stage(stage: StageSpec) -> int:
         raise InvalidInput(f"retries must be from 0 to {MAX_RETRIES:,}, not {stage.retries}")
     if stage.at_most_once and stage.retries:
         raise InvalidInput("a task that runs at most once cannot have retries: drop one of the two")
+    if stage.nodes != 1:
+        _check_span(stage)
     _check_saving(stage)
     if stage.resources or stage.require:
         check_offers(stage.resources, stage.require)
@@ -235,12 +245,26 @@ def checkpoint_conflict(stage: StageSpec, checkpoint: Checkpoint | None) -> str:
     """Why the stage's tasks cannot be saved in this way. Empty if they can."""
     if checkpoint is Checkpoint.PROCESS and stage.image is not None:
         return "the processes of a container cannot be saved: use --checkpoint self, or no image"
+    if checkpoint is Checkpoint.PROCESS and stage.nodes > 1:
+        return "processes on several nodes cannot be saved: use --checkpoint self, or one node"
     if checkpoint is Checkpoint.SELF and stage.at_most_once:
         return (
             "--checkpoint self starts the command again, which a task that runs at most once "
             "must not do: use --checkpoint process, or drop one of the two"
         )
     return ""
+
+
+def _check_span(stage: StageSpec) -> None:
+    if not 1 <= stage.nodes <= MAX_NODES_PER_TASK:
+        raise InvalidInput(f"nodes must be from 1 to {MAX_NODES_PER_TASK:,}, not {stage.nodes}")
+    if stage.image is not None:
+        raise InvalidInput("containers on different nodes cannot meet: give an image or --nodes")
+    allowed = len(set(stage.only_nodes) - set(stage.exclude_nodes))
+    if stage.only_nodes and allowed < stage.nodes:
+        raise InvalidInput(
+            f"a task cannot span {stage.nodes:,} nodes if it may use only {allowed:,}: name more"
+        )
 
 
 def _check_saving(stage: StageSpec) -> None:

@@ -73,6 +73,7 @@ class Hello:
     eviction: EvictionNotice | None = None
     fault: str = ""
     checkpoint_obstacle: str = ""
+    address: str = ""
     remarks: tuple[str, ...] = ()
 
 
@@ -189,6 +190,10 @@ class Launch:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     saved: SavedState | None = None
     earlier_run_seconds: float = 0.0
+    # For a task that spans nodes: the name and address of each, and which of them this one is.
+    # Only member 0 runs the command.
+    hosts: Sequence[Sequence[str]] = ()
+    member: int = 0
 
     @property
     def job(self) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import convert, msgpack
 
-from slacktide._formats.job_rules import MAX_NAME, check_name, check_offers
+from slacktide._formats.job_rules import MAX_NAME, check_address, check_name, check_offers
 from slacktide._formats.units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS
 from slacktide._protocol.messages import (
     NO_HOLDS,
@@ -77,10 +77,12 @@ def read_hello(message: pb.Hello, incarnation: str) -> Hello:
     """Attempts of any other incarnation of the cluster are left out."""
     check_name(message.name, "node")
     check_offers(message.resources, message.labels)
-    names = "node_id", "keeper_id", "version", "rack", "isolation"
+    names = "node_id", "keeper_id", "version", "rack", "isolation", "address"
     texts = {name: getattr(message, name) for name in names}
     if any(text != _one_line(text) for text in texts.values()):
         raise InvalidInput(f"a rack, version or id is one line of at most {MAX_NAME} characters")
+    if message.address:
+        check_address(message.address)
     return Hello(
         name=message.name,
         capacity=_read_capacity(message.capacity),

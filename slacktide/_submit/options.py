@@ -129,6 +129,9 @@ class WorkerOptions(TypedDict, total=False):
 class SubmitOptions(WorkerOptions, total=False):
     """These are all the options of a submit. None is the same as leaving one out."""
 
+    nodes: Annotated[
+        _Number, _needs("N", "Span N nodes, with the cores, memory and resources on each.")
+    ]
     time_limit: Annotated[
         _Time,
         _needs("TIME", "Stop it after running this long, like 1h30m.", field="time_limit_seconds"),

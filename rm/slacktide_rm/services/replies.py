@@ -53,6 +53,7 @@ def job_with_stages_to(
             counts=_counts(stage.counts),
             command=_shortened(spec.command, _COMMAND_CHARACTERS // len(specs)) if private else (),
             millicores=spec.millicores,
+            nodes=spec.nodes,
             memory_bytes=spec.memory_bytes,
             estimate_seconds=spec.estimate_seconds,
             after=spec.after if after_bytes <= _AFTER_BYTES else (),

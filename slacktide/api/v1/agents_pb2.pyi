@@ -173,6 +173,7 @@ class Hello(_message.Message):
     LEAVING_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
     CHECKPOINT_OBSTACLE_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
     REMARKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
@@ -193,6 +194,8 @@ class Hello(_message.Message):
     """As in Report."""
     checkpoint_obstacle: _builtins.str
     """Why it cannot save and restore processes, in plain words. Empty if it can."""
+    address: _builtins.str
+    """The IP address or host name at which tasks on other nodes reach it."""
     @_builtins.property
     def attempts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every attempt that the node holds, the ended ones too."""
@@ -231,11 +234,12 @@ class Hello(_message.Message):
         leaving: _builtins.bool = ...,
         fault: _builtins.str = ...,
         checkpoint_obstacle: _builtins.str = ...,
+        address: _builtins.str = ...,
         remarks: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "eviction", b"eviction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "capacity", b"capacity", "checkpoint_obstacle", b"checkpoint_obstacle", "eviction", b"eviction", "fault", b"fault", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "leaving", b"leaving", "name", b"name", "node_id", b"node_id", "rack", b"rack", "remarks", b"remarks", "resources", b"resources", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attempts", b"attempts", "capacity", b"capacity", "checkpoint_obstacle", b"checkpoint_obstacle", "eviction", b"eviction", "fault", b"fault", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "leaving", b"leaving", "name", b"name", "node_id", b"node_id", "rack", b"rack", "remarks", b"remarks", "resources", b"resources", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

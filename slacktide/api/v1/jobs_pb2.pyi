@@ -265,6 +265,7 @@ class Stage(_message.Message):
     CWD_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     millicores: _builtins.int
     """These four are as in StageSpec. `after` is left out if that of all stages is above 1 MB."""
@@ -275,6 +276,8 @@ class Stage(_message.Message):
     time_limit_seconds: _builtins.float
     checkpoint: _builtins.str
     """"process" or "self", if its tasks can move."""
+    nodes: _builtins.int
+    """How many nodes each task spans."""
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """As in Job."""
@@ -303,10 +306,11 @@ class Stage(_message.Message):
         cwd: _builtins.str = ...,
         time_limit_seconds: _builtins.float | None = ...,
         checkpoint: _builtins.str = ...,
+        nodes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_time_limit_seconds", b"_time_limit_seconds", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "checkpoint", b"checkpoint", "command", b"command", "counts", b"counts", "cwd", b"cwd", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "resources", b"resources", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "checkpoint", b"checkpoint", "command", b"command", "counts", b"counts", "cwd", b"cwd", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "nodes", b"nodes", "resources", b"resources", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__estimate_seconds: _TypeAlias = _typing.Literal["estimate_seconds"]  # noqa: Y015
     _WhichOneofArgType__estimate_seconds: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds"]  # noqa: Y015
@@ -349,6 +353,7 @@ class Task(_message.Message):
     MAY_WAIT_FOR_READER_FIELD_NUMBER: _builtins.int
     MOVES_FIELD_NUMBER: _builtins.int
     KEPT_SECONDS_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     index: _builtins.int
     state: Global___TaskState.ValueType
@@ -387,6 +392,10 @@ class Task(_message.Message):
     moves: _builtins.int
     """How often it went on from a checkpoint, and the part of `run_seconds` that was kept so."""
     kept_seconds: _builtins.float
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """All the nodes of its latest attempt. The first is `node`."""
+
     def __init__(
         self,
         *,
@@ -412,10 +421,11 @@ class Task(_message.Message):
         may_wait_for_reader: _builtins.bool = ...,
         moves: _builtins.int = ...,
         kept_seconds: _builtins.float = ...,
+        nodes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "exit_code", b"exit_code", "log_missing_bytes", b"log_missing_bytes", "peak_memory_bytes", b"peak_memory_bytes", "started_at", b"started_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "attempts", b"attempts", "cpu_seconds", b"cpu_seconds", "detail", b"detail", "ended_at", b"ended_at", "exit_code", b"exit_code", "index", b"index", "item", b"item", "kept_seconds", b"kept_seconds", "log_bytes", b"log_bytes", "log_missing_bytes", b"log_missing_bytes", "may_wait_for_reader", b"may_wait_for_reader", "moves", b"moves", "node", b"node", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "run_seconds", b"run_seconds", "stage", b"stage", "started_at", b"started_at", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "suspended_seconds", b"suspended_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "attempts", b"attempts", "cpu_seconds", b"cpu_seconds", "detail", b"detail", "ended_at", b"ended_at", "exit_code", b"exit_code", "index", b"index", "item", b"item", "kept_seconds", b"kept_seconds", "log_bytes", b"log_bytes", "log_missing_bytes", b"log_missing_bytes", "may_wait_for_reader", b"may_wait_for_reader", "moves", b"moves", "node", b"node", "nodes", b"nodes", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "run_seconds", b"run_seconds", "stage", b"stage", "started_at", b"started_at", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "suspended_seconds", b"suspended_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
     _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015

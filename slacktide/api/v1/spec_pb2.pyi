@@ -294,6 +294,7 @@ class StageSpec(_message.Message):
     CHECKPOINT_EVERY_SECONDS_FIELD_NUMBER: _builtins.int
     SIGNAL_FIELD_NUMBER: _builtins.int
     GRACE_SECONDS_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Empty means "main"."""
     millicores: _builtins.int
@@ -336,6 +337,10 @@ class StageSpec(_message.Message):
     Unset means TERM, and the node's `kill_grace`.
     """
     grace_seconds: _builtins.float
+    nodes: _builtins.int
+    """Each task spans this many nodes, and has its cores, memory and resources on each. The command
+    runs on the first. Unset means 1. Excludes `image` and CHECKPOINT_PROCESS.
+    """
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """An argument vector. Nothing is substituted into it."""
@@ -423,10 +428,11 @@ class StageSpec(_message.Message):
         checkpoint_every_seconds: _builtins.float | None = ...,
         signal: _builtins.str = ...,
         grace_seconds: _builtins.float | None = ...,
+        nodes: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_estimate_seconds", b"_estimate_seconds", "_grace_seconds", b"_grace_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "each_row", b"each_row", "estimate_seconds", b"estimate_seconds", "grace_seconds", b"grace_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_estimate_seconds", b"_estimate_seconds", "_grace_seconds", b"_grace_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_nodes", b"_nodes", "_time_limit_seconds", b"_time_limit_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "each_row", b"each_row", "estimate_seconds", b"estimate_seconds", "grace_seconds", b"grace_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "nodes", b"nodes", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_estimate_seconds", b"_estimate_seconds", "_grace_seconds", b"_grace_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "after_each", b"after_each", "append", b"append", "array", b"array", "at_most_once", b"at_most_once", "bundle", b"bundle", "cache", b"cache", "checkpoint", b"checkpoint", "checkpoint_every_seconds", b"checkpoint_every_seconds", "collect", b"collect", "command", b"command", "cwd", b"cwd", "each_input", b"each_input", "each_row", b"each_row", "env", b"env", "estimate_seconds", b"estimate_seconds", "exclude_nodes", b"exclude_nodes", "exclusive", b"exclusive", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "on_shrink", b"on_shrink", "only_nodes", b"only_nodes", "require", b"require", "resources", b"resources", "retries", b"retries", "signal", b"signal", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_estimate_seconds", b"_estimate_seconds", "_grace_seconds", b"_grace_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_nodes", b"_nodes", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "after_each", b"after_each", "append", b"append", "array", b"array", "at_most_once", b"at_most_once", "bundle", b"bundle", "cache", b"cache", "checkpoint", b"checkpoint", "checkpoint_every_seconds", b"checkpoint_every_seconds", "collect", b"collect", "command", b"command", "cwd", b"cwd", "each_input", b"each_input", "each_row", b"each_row", "env", b"env", "estimate_seconds", b"estimate_seconds", "exclude_nodes", b"exclude_nodes", "exclusive", b"exclusive", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "nodes", b"nodes", "on_shrink", b"on_shrink", "only_nodes", b"only_nodes", "require", b"require", "resources", b"resources", "retries", b"retries", "signal", b"signal", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checkpoint_every_seconds: _TypeAlias = _typing.Literal["checkpoint_every_seconds"]  # noqa: Y015
     _WhichOneofArgType__checkpoint_every_seconds: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds"]  # noqa: Y015
@@ -438,6 +444,8 @@ class StageSpec(_message.Message):
     _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
     _WhichOneofReturnType__millicores: _TypeAlias = _typing.Literal["millicores"]  # noqa: Y015
     _WhichOneofArgType__millicores: _TypeAlias = _typing.Literal["_millicores", b"_millicores"]  # noqa: Y015
+    _WhichOneofReturnType__nodes: _TypeAlias = _typing.Literal["nodes"]  # noqa: Y015
+    _WhichOneofArgType__nodes: _TypeAlias = _typing.Literal["_nodes", b"_nodes"]  # noqa: Y015
     _WhichOneofReturnType__time_limit_seconds: _TypeAlias = _typing.Literal["time_limit_seconds"]  # noqa: Y015
     _WhichOneofArgType__time_limit_seconds: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds"]  # noqa: Y015
     @_typing.overload
@@ -450,6 +458,8 @@ class StageSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__millicores) -> _WhichOneofReturnType__millicores | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__nodes) -> _WhichOneofReturnType__nodes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit_seconds) -> _WhichOneofReturnType__time_limit_seconds | None: ...
 
