@@ -49,7 +49,7 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
     memory: Size | None = None
     """The memory to offer. Default: measured."""
     resources: dict[str, int] = msgspec.field(name="resource", default_factory=dict)
-    """Named resources to offer, such as `{ gpu = 2 }`."""
+    """Named resources to offer, such as `{ licence = 2 }`. Default: the GPUs that it finds."""
     labels: dict[str, str] = msgspec.field(name="label", default_factory=dict)
     """Labels for `--require`, such as `{ disk = "ssd" }`."""
     rack: str = ""
@@ -71,6 +71,9 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Images that tasks may use, named as submitters type them. A name with no tag covers every tag
     and digest, and `/*` everything below. Default: none, but all if the agent shares the server's
     home."""
+    container_runtime: Literal["docker", "apptainer"] | None = None
+    """What runs the images of registries. Default: Docker if the agent may use it, or else
+    Apptainer. A `.sif` file always needs Apptainer."""
     allow_mounts: tuple[str, ...] = ()
     """Folders that containers may read, beside those in `data`."""
     kill_grace: Duration = Duration(5)
