@@ -228,6 +228,16 @@ class StageRecord(msgspec.Struct, omit_defaults=True, eq=False):
     unstarted: list[Unstarted] = []
     # The run time of all its tasks that succeeded.
     succeeded_seconds: float = 0.0
+    # The most that one of those used. Cores are averaged over its run.
+    peak_memory_bytes: int | None = None
+    used_millicores: int = 0
+    longest_seconds: float | None = None
+    # What its tasks get since one ran out of memory.
+    raised_memory_bytes: int | None = None
+    # The tasks that were left failed by the last retry, and no longer count toward `max_failures`.
+    old_failures: int = 0
+    # Its time limit was changed while tasks were on nodes, which may have an older one.
+    retimed: bool = False
 
 
 class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
@@ -271,6 +281,8 @@ class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
     pardons: int = 0
     # After a restore, none of its tasks starts until then: nodes may still run the same ones.
     not_before: float | None = None
+    # Its user wants none of its tasks to start until then. None once that time has come.
+    begin_at: float | None = None
     # None of its tasks starts, since the server has no room for what they would leave.
     awaits_room: bool = False
     # About what it takes in the journal, without its files. It is 0 until that has been counted.
@@ -280,7 +292,11 @@ class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
 
     @property
     def withheld(self) -> bool:
-        return self.held or self.awaits_room or self.not_before is not None
+        return self.held or self.awaits_room or self.withheld_until is not None
+
+    @property
+    def withheld_until(self) -> float | None:
+        return max(filter(None, (self.not_before, self.begin_at)), default=None)
 
 
 @dataclass(slots=True)

@@ -70,6 +70,8 @@ def signal(job_id: int, name: str, stage: str | None, task: str | None) -> None:
 @click.command()
 @job_argument
 @stage_option
+@task_option
+@click.option("--each-row", metavar="SHEET", help="Corrected values for the rows of those tasks.")
 @click.option("--cores", metavar="N", help="New cores for each task.")
 @click.option("--memory", metavar="SIZE", help="New memory for each task, like 8G.")
 @click.option("--time-limit", metavar="TIME", help="A new time limit, like 4h.")
@@ -81,6 +83,8 @@ def retry(job_id: int, wait: bool, **changes: str | None) -> None:
     Examples:
       slacktide retry 7
       slacktide retry 7 --memory 16G --wait
+      slacktide retry 7 --stage align --task 3,8
+      slacktide retry 7 --each-row fixed.csv
     """
     job = open_client().job(job_id)
     retried = job.retry(**changes)
@@ -92,6 +96,31 @@ def retry(job_id: int, wait: bool, **changes: str | None) -> None:
     warn(retried.warnings)
     if wait:
         sys.exit(wait_for([job]))
+
+
+@click.command()
+@job_argument
+@click.option("--name", metavar="NAME", help="A new name.")
+@click.option("--queue", metavar="QUEUE", help="Move a job that waits to this queue.")
+@click.option("--begin", metavar="WHEN", help="Start no sooner than this, like 22:00, 2h or now.")
+@stage_option
+@click.option("--cores", metavar="N", help="New cores for each task that waits.")
+@click.option("--memory", metavar="SIZE", help="New memory for each task that waits, like 8G.")
+@click.option("--time-limit", metavar="TIME", help="A new limit, or none, also for running tasks.")
+def update(job_id: int, **changes: str | None) -> None:
+    """Change a job that has not ended, within the rules of its queue.
+
+    A time limit is the whole of a task's run time, with what it has used already.
+
+    \b
+    Examples:
+      slacktide update 7 --cores 4 --memory 16G --queue long
+      slacktide update 7 --stage train --time-limit 12h
+    """
+    job = open_client().job(job_id)
+    job.update(**changes)
+    remark(f"job {job.id}: updated")
+    warn(job.warnings)
 
 
 @click.command()
