@@ -79,6 +79,15 @@ class StopOrder(msgspec.Struct, frozen=True):
         return self.cause.reason is Reason.REQUEUED
 
 
+class MemberVerdict(msgspec.Struct, frozen=True):
+    """This is what one member's ending means for a task that spans nodes."""
+
+    # A value of `AttemptOutcome`.
+    outcome: str
+    cause: Cause
+    exit_code: int | None = None
+
+
 class Attempt(msgspec.Struct, omit_defaults=True):
     """This is a task's latest attempt."""
 
@@ -120,6 +129,29 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     checkpointed_seconds: float | None = None
     # It could not be saved and stayed on its node, so it is not asked to move again.
     unsavable: bool = False
+    # If the task spans nodes, this attempt runs the command, and these hold its other nodes.
+    peers: tuple["Attempt", ...] = ()
+    # Set on each member that has ended, until the last has.
+    verdict: MemberVerdict | None = None
+    # Set on the first member: what befell a peer, which may overrule its own verdict.
+    peer_trouble: MemberVerdict | None = None
+    # Its preempt hold only keeps it in step with a member whose node shrank.
+    held_for_peer: bool = False
+
+    @property
+    def members(self) -> tuple["Attempt", ...]:
+        return (self, *self.peers)
+
+    @property
+    def cores(self) -> float:
+        """On all its nodes together."""
+        return self.millicores * (1 + len(self.peers)) / 1000
+
+    @property
+    def all_cpu_seconds(self) -> float | None:
+        if not self.peers or self.cpu_seconds is None:
+            return self.cpu_seconds
+        return sum(member.cpu_seconds or 0.0 for member in self.members)
 
     @property
     def holds(self) -> Holds:
@@ -131,11 +163,11 @@ class Attempt(msgspec.Struct, omit_defaults=True):
 
     @property
     def core_seconds(self) -> float:
-        return self.run_seconds * self.millicores / 1000
+        return self.run_seconds * self.cores
 
     @property
     def checkpointed_core_seconds(self) -> float:
-        return (self.checkpointed_seconds or 0.0) * self.millicores / 1000
+        return (self.checkpointed_seconds or 0.0) * self.cores
 
 
 class EarlierAttempt(msgspec.Struct, frozen=True, array_like=True):
@@ -193,7 +225,7 @@ class Task(msgspec.Struct, omit_defaults=True, eq=False):
 
     @property
     def cpu_seconds(self) -> float | None:
-        own = self.attempt.cpu_seconds if self.attempt else None
+        own = self.attempt.all_cpu_seconds if self.attempt else None
         return (self.kept_cpu_seconds or None) if own is None else self.kept_cpu_seconds + own
 
     @property

@@ -32,7 +32,7 @@ def begin(task: Task, attempt: Attempt) -> None:
         task.kept_run_seconds += seconds
         task.kept_core_seconds += last.checkpointed_core_seconds
         part = seconds / max(last.run_seconds, seconds)
-        task.kept_cpu_seconds += part * (last.cpu_seconds or 0.0)
+        task.kept_cpu_seconds += part * (last.all_cpu_seconds or 0.0)
 
 
 def count_move(job: JobRecord, task: Task) -> float:
