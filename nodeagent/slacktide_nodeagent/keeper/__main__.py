@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 
+from slacktide_nodeagent.keeper.delegation import settle_in_own_scope
 from slacktide_nodeagent.keeper.lockfile import Lockfile
 from slacktide_nodeagent.keeper.protocol import LOCK_NAME, SOCKET_NAME, socket_address
 from slacktide_nodeagent.keeper.server import Keeper
@@ -27,6 +28,7 @@ def main(folder: str) -> None:
     except BlockingIOError:
         # The last keeper is still on its way out. The agent tries again.
         return
+    settle_in_own_scope()
     lockfile = Lockfile(lock)
     shorten_time_slice()
     open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
