@@ -104,6 +104,8 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
     """The cloud whose notices to follow: `"azure"`, `"aws"` or `"google"`."""
     eviction_url: str | None = None
     """Its metadata service. On all three clouds that is `"http://169.254.169.254"`."""
+    preemption_notice_duration: Duration = Duration(0)
+    """On Google, what the VM was created with: the time from the notice to the shutdown."""
     eviction_signal: str = "SIGURG"
     """Warns tasks of an eviction. A process with no handler ignores SIGURG, and is ended by the
     other choices: `USR1`, `USR2`, `TERM`, `INT`, `HUP`, `QUIT` and `XCPU`."""
