@@ -50,6 +50,14 @@ class StageStatus:
     # A task has its cores on each of its nodes.
     cores: float
     nodes: int
+    memory_bytes: int | None
+    time_limit_seconds: float | None
+    # What its tasks get since one ran out of memory, under `max_memory`.
+    raised_memory_bytes: int | None
+    # The most that one task used, of those that succeeded. Cores are 0 until they are measured.
+    used_cores: float
+    peak_memory_bytes: int | None
+    longest_seconds: float | None
     # "process" or "self", if its tasks can move.
     checkpoint: str | None
 
@@ -63,6 +71,8 @@ class JobStatus:
     queue: str
     priority: int
     held: bool
+    # It starts no task before then. None once that time has come.
+    begin_at: float | None
     submitted_at: float
     started_at: float | None
     ended_at: float | None
@@ -87,6 +97,8 @@ class TaskStatus:
     index: int
     # The name of its row or input, once it has been placed.
     item: str | None
+    # Its cells by column. Empty if it has no row, and for another user's job.
+    row: Mapping[str, str]
     state: TaskState
     # Where its command runs, and all the nodes that it spans.
     node: str | None

@@ -73,11 +73,13 @@ class StageSpec:
     name: str = "main"
     millicores: int = 1000
     memory_bytes: int | None = None
+    max_memory_bytes: int | None = None
     resources: Mapping[str, int] = field(default_factory=dict)
     require: Mapping[str, str] = field(default_factory=dict)
     estimate_seconds: float | None = None
     time_limit_seconds: float | None = None
     retries: int = 0
+    max_failures: int | None = None
     on_shrink: OnShrink | None = None
     at_most_once: bool = False
     array: str | None = None
@@ -87,6 +89,7 @@ class StageSpec:
     cache: bool = False
     after: Sequence[str] = ()
     after_each: Sequence[str] = ()
+    after_any: Sequence[str] = ()
     cwd: str | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     stdout: str | None = None
@@ -119,6 +122,7 @@ class JobSpec:
     after_any: Sequence[int] = ()
     singleton: bool = False
     held: bool = False
+    begin_at: float | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     umask: int | None = None
     limits: Mapping[str, int] = field(default_factory=dict, repr=False)

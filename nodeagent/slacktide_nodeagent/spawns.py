@@ -156,5 +156,6 @@ def _own(launch: Launch, placing: Placing, node: str) -> dict[str, Any]:
                 task=launch.index,
                 attempt=launch.number,
                 node=node,
+                variables=launch.env,
             )
     return own

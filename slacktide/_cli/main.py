@@ -31,6 +31,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "cancel": ("slacktide._cli.control", "Stop jobs, or some of their tasks."),
         "signal": ("slacktide._cli.control", "Send a signal to a job's tasks."),
         "retry": ("slacktide._cli.control", "Rerun what did not succeed."),
+        "update": ("slacktide._cli.control", "Change a job's size, queue, name or time limit."),
         "hold": ("slacktide._cli.control", "Start no more tasks of a job."),
         "release": ("slacktide._cli.control", "Let a held job go on."),
         "priority": ("slacktide._cli.control", "Change a job's priority."),

@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import date, timedelta
 from pathlib import Path
 
 from slacktide._client import logs
@@ -12,7 +13,7 @@ from slacktide._formats.job_rules import check_priority
 from slacktide._formats.signals import signal_name
 from slacktide._rpc import replies
 from slacktide._rpc.connection import OUTAGE_SECONDS, Connection
-from slacktide._rpc.specs import TASK_STATES
+from slacktide._rpc.specs import TASK_STATES, sheet_to_wire
 from slacktide._rpc.transfer import Transfers
 from slacktide._submit import values
 from slacktide._submit.options import Duration, PathLike
@@ -21,7 +22,7 @@ from slacktide.api.v1.files_pb2_grpc import FilesStub
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import InvalidInput, Unreachable
 from slacktide.results import Collected, JobExplanation, JobStatus, LogChunk, Retried, TaskStatus
-from slacktide.spec import TaskState
+from slacktide.spec import Sheet, TaskState
 
 # An index, several of them, or text like "1-10,15".
 Selection = int | str | Iterable[int] | None
@@ -44,7 +45,7 @@ class Job:
         self._streamed = streamed
         self._connection = connection
         self.id = id
-        # From the submit, such as that no node has ever been large enough.
+        # From the submit or the latest update, such as that no node has ever been large enough.
         self.warnings = warnings
 
     def __repr__(self) -> str:
@@ -172,20 +173,63 @@ class Job:
         self,
         *,
         stage: str | None = None,
+        task: Selection = None,
+        each_row: PathLike | Iterable[Mapping[str, object]] | Sheet | None = None,
         cores: float | str | None = None,
         memory: int | str | None = None,
         time_limit: Duration | None = None,
     ) -> Retried:
-        """Rerun what did not succeed, with new limits if given, and revive what depended on it."""
+        """Rerun what did not succeed, with new limits if given, and revive what depended on it.
+
+        `each_row` has corrected values for the rows of those tasks: the whole sheet, or some rows.
+        """
+        from slacktide._submit.sheets import read_sheet
+
         request = jobs_pb2.RetryRequest(
             job=self.id,
             stage=stage or "",
+            tasks=_filter(stage, task).tasks,
+            each_row=None if each_row is None else sheet_to_wire(read_sheet(each_row)),
             millicores=None if cores is None else values.millicores(cores),
             memory_bytes=None if memory is None else values.size(memory),
             time_limit_seconds=None if time_limit is None else values.seconds(time_limit),
         )
         reply = self._connection.call(JobsStub, lambda jobs: jobs.Retry, request, repeatable=False)
         return replies.read(Retried, reply)
+
+    def update(
+        self,
+        *,
+        name: str | None = None,
+        queue: str | None = None,
+        begin: str | date | timedelta | None = None,
+        stage: str | None = None,
+        cores: float | str | None = None,
+        memory: int | str | None = None,
+        time_limit: Duration | None = None,
+    ) -> JobStatus:
+        """Change a job that has not ended, and put the server's warnings in `warnings`.
+
+        A new size is for the tasks that wait. A new time limit, or "none", is also for those that
+        run. `stage` keeps those to one stage.
+        """
+        from slacktide._formats.begin import read_begin
+
+        request = jobs_pb2.UpdateRequest(
+            job=self.id,
+            name=None if name is None else values.text(name),
+            queue=None if queue is None else values.text(queue),
+            begin_at=None if begin is None else read_begin(begin),
+            stage=stage or "",
+            millicores=None if cores is None else values.millicores(cores),
+            memory_bytes=None if memory is None else values.size(memory),
+        )
+        if time_limit is not None:
+            lifted = str(time_limit).strip().lower() == "none"
+            request.time_limit_seconds = math.inf if lifted else values.seconds(time_limit)
+        reply = self._connection.call(JobsStub, lambda jobs: jobs.Update, request)
+        self.warnings = tuple(reply.warnings)
+        return replies.job_status(reply.job)
 
     def delete(self) -> None:
         """Delete an ended job for good, with its files and environment, to free their room."""

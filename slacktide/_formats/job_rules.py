@@ -11,6 +11,7 @@ from slacktide._formats.bundles import MAX_COLLECTED_ENTRIES, MAX_PATTERNS, chec
 from slacktide._formats.indices import Indices, parse_array
 from slacktide._formats.limits import LIMITS, UNLIMITED
 from slacktide._formats.output_files import names_a_file, placeholders
+from slacktide._formats.row_paths import check_row_paths
 from slacktide._formats.signals import signal_name
 from slacktide._formats.units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS, counted, format_size
 from slacktide.errors import InvalidInput
@@ -45,6 +46,7 @@ _IMAGE = re.compile(r"(?!.*[./:@]{2})[A-Za-z0-9](?:[\w./:@-]{0,398}\w)?", re.ASC
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 # A submit asks for a stage's indices several times.
 _parse_array = functools.lru_cache(maxsize=16)(parse_array)
+_LATEST_BEGIN = 230 * 365.25 * 86400
 _ONE_TASK = Indices([range(1, 2)])
 
 
@@ -75,6 +77,16 @@ def check_address(address: str) -> None:
         raise InvalidInput(f"{address[:110]!r} is not an IP address or a host name")
 
 
+def check_job_name(name: str) -> None:
+    if len(name) > MAX_NAME or _CONTROL.search(name):
+        raise InvalidInput(f"a job's name must be one line of at most {MAX_NAME} characters")
+
+
+def check_begin(at: float | None) -> None:
+    if at is not None and not 0 <= at <= _LATEST_BEGIN:
+        raise InvalidInput("the time to begin must be between the years 1970 and 2200")
+
+
 def check_priority(priority: int) -> None:
     if priority not in range(1, 6):
         raise InvalidInput(f"the priority must be from 1 (lowest) to 5, not {priority}")
@@ -93,8 +105,8 @@ def check_job(spec: JobSpec, *, managed: bool = False) -> list[StageSpec]:
 
     A `managed` job starts with no stages, since its program adds them.
     """
-    if len(spec.name) > MAX_NAME or _CONTROL.search(spec.name):
-        raise InvalidInput(f"a job's name must be one line of at most {MAX_NAME} characters")
+    check_job_name(spec.name)
+    check_begin(spec.begin_at)
     check_priority(spec.priority)
     if awaited := (*spec.after, *spec.after_any):
         _check_at_most(len(awaited), MAX_LISTED, "jobs to wait for")
@@ -134,6 +146,7 @@ def check_job(spec: JobSpec, *, managed: bool = False) -> list[StageSpec]:
     _check_at_most(collecting, MAX_COLLECTED_ENTRIES, "tasks that collect files")
     if len(checked) > 1:
         _check_own_outputs(checked.values(), indices)
+    check_row_paths(checked.values())
     return list(checked.values())
 
 
@@ -211,6 +224,7 @@ def check_stage(stage: StageSpec) -> int:
         raise InvalidInput("a task that runs at most once cannot have retries: drop one of the two")
     if stage.nodes != 1:
         _check_span(stage)
+    _check_mending(stage)
     _check_saving(stage)
     if stage.resources or stage.require:
         check_offers(stage.resources, stage.require)
@@ -233,7 +247,7 @@ def check_stage(stage: StageSpec) -> int:
     tasks = len(stage_indices(stage)[0])
     _check_at_most(tasks, MAX_TASKS, "tasks")
     for path in _output_files(stage) if tasks > 1 and not stage.append else ():
-        if "task" not in placeholders(path):
+        if placeholders(path).isdisjoint(("task", "row")):
             raise InvalidInput(
                 f"{tasks:,} tasks would overwrite each other's output in {path!r}: "
                 "put {task} in the name"
@@ -265,6 +279,20 @@ def _check_span(stage: StageSpec) -> None:
         raise InvalidInput(
             f"a task cannot span {stage.nodes:,} nodes if it may use only {allowed:,}: name more"
         )
+
+
+def _check_mending(stage: StageSpec) -> None:
+    if (most := stage.max_memory_bytes) is not None:
+        if not (stage.memory_bytes or 1) <= most <= MAX_BYTES:
+            raise InvalidInput(
+                f"max_memory must be at least the memory, and at most {format_size(MAX_BYTES)}"
+            )
+        if stage.at_most_once:
+            raise InvalidInput("max_memory reruns a task, so it cannot go with at_most_once")
+    if stage.max_failures is not None and not 1 <= stage.max_failures <= MAX_TASKS:
+        raise InvalidInput(f"max_failures must be from 1 to {MAX_TASKS:,}")
+    if stage.after_any and (both := {*stage.after, *stage.after_each} & {*stage.after_any}):
+        raise InvalidInput(f"{min(both)!r} is in after_any and in after or after_each: keep one")
 
 
 def _check_saving(stage: StageSpec) -> None:
@@ -346,9 +374,14 @@ def check_offers(resources: Mapping[str, int], labels: Mapping[str, str]) -> Non
             raise InvalidInput(f"label {name} must be one line of at most {MAX_NAME} characters")
 
 
+def earlier_stages(stage: StageSpec) -> tuple[str, ...]:
+    """All that it waits for, in whatever way."""
+    return (*stage.after, *stage.after_each, *stage.after_any)
+
+
 def in_running_order(stages: Sequence[StageSpec]) -> list[StageSpec]:
     """The stages as given, but each after those that it waits for."""
-    if len(stages) == 1 and not (stages[0].after or stages[0].after_each):
+    if len(stages) == 1 and not earlier_stages(stages[0]):
         return list(stages)
     by_name: dict[str, StageSpec] = {}
     for stage in stages:
@@ -358,13 +391,13 @@ def in_running_order(stages: Sequence[StageSpec]) -> list[StageSpec]:
         raise InvalidInput("the same stage is listed twice")
     sorter = graphlib.TopologicalSorter[str](dict.fromkeys(by_name, ()))
     for stage in stages:
-        for name in (*stage.after, *stage.after_each):
+        for name in earlier_stages(stage):
             if name not in by_name:
                 raise InvalidInput(
                     f"stage {stage.name!r} comes after {name[:110]!r}, which is not a stage"
                     + suggestion(name, by_name)
                 )
-        sorter.add(stage.name, *stage.after, *stage.after_each)
+        sorter.add(stage.name, *earlier_stages(stage))
     try:
         return [by_name[name] for name in sorter.static_order()]
     except graphlib.CycleError as error:

@@ -239,6 +239,7 @@ class Orders:
     holds: list[HoldOrder] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     priorities: dict[int, int] = field(default_factory=dict)
+    time_limits: dict[int, float] = field(default_factory=dict)
     recall: list[int] = field(default_factory=list)
     requeue: list[int] = field(default_factory=list)
     signals: list[SignalOrder] = field(default_factory=list)

@@ -169,6 +169,8 @@ def write_orders(said: Welcome | Orders) -> Iterator[pb.ServerMessage]:
         part.signals.add(**_values(order))
     for attempt, priority in orders.priorities.items():
         part.priorities[attempt] = priority
+    for attempt, seconds in orders.time_limits.items():
+        part.time_limits[attempt] = seconds
     for hold in orders.holds:
         part.holds.add(attempt=hold.attempt, revision=hold.revision, suspend=hold.suspend)
     batch = _Batch(part)
@@ -202,6 +204,7 @@ def read_orders(message: pb.Orders) -> Orders:
         holds=[HoldOrder(hold.attempt, hold.revision, hold.suspend) for hold in message.holds],
         launches=[_read_launch(launch, templates) for launch in message.launches],
         priorities=dict(message.priorities),
+        time_limits=dict(message.time_limits),
         recall=list(message.recall),
         requeue=list(message.requeue),
         signals=[

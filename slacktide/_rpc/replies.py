@@ -17,7 +17,7 @@ from google.protobuf.message import Message
 
 from slacktide import results
 from slacktide._rpc.specs import JOB_STATES_BY_NUMBER, TASK_STATES_BY_NUMBER
-from slacktide.api.v1 import cluster_pb2
+from slacktide.api.v1 import cluster_pb2, jobs_pb2
 from slacktide.spec import JobState, TaskState
 
 Result = TypeVar("Result")
@@ -45,9 +45,12 @@ def read(kind: type[Result], message: Message, **others: object) -> Result:
 
 
 job_status = functools.partial(read, results.JobStatus)
-task_status = functools.partial(read, results.TaskStatus)
 node_status = functools.partial(read, results.NodeStatus)
 explanation = functools.partial(read, results.Explanation)
+
+
+def task_status(task: jobs_pb2.Task) -> results.TaskStatus:
+    return read(results.TaskStatus, task, row=dict(zip(task.columns, task.cells, strict=True)))
 
 
 def queue_status(queue: cluster_pb2.Queue, order: str, placement: str) -> results.QueueStatus:

@@ -94,12 +94,12 @@ def stage_from_wire(message: spec_pb2.StageSpec) -> StageSpec:
     return StageSpec(command=given.pop("command", ()), **given)
 
 
-def _sheet_to_wire(sheet: Sheet) -> spec_pb2.Sheet:
+def sheet_to_wire(sheet: Sheet) -> spec_pb2.Sheet:
     rows = (spec_pb2.Sheet.Row(cells=row) for row in sheet.rows)
     return spec_pb2.Sheet(columns=sheet.columns, rows=rows)
 
 
-def _sheet_from_wire(message: spec_pb2.Sheet) -> Sheet:
+def sheet_from_wire(message: spec_pb2.Sheet) -> Sheet:
     check_sheet_size(len(message.rows), len(message.columns))
     if any(len(row.cells) != len(message.columns) for row in message.rows):
         raise InvalidInput("each row of a sheet must have one cell for each column")
@@ -169,7 +169,7 @@ def _enum_converters(field: Any) -> tuple[_Convert, _Convert]:
 
 
 _MESSAGES: dict[str, tuple[_Convert, _Convert]] = {
-    "Sheet": (_sheet_to_wire, _sheet_from_wire),
+    "Sheet": (sheet_to_wire, sheet_from_wire),
     "StageSpec": (stage_to_wire, stage_from_wire),
 }
 _STAGE = _Fields(StageSpec, spec_pb2.StageSpec)

@@ -8,7 +8,7 @@ import enum
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from datetime import timedelta
+from datetime import date, timedelta
 from functools import partial
 from itertools import combinations
 from typing import Annotated, Any, NamedTuple, TypedDict
@@ -63,6 +63,12 @@ def _read_sheet(value: object) -> Sheet:
     return read_sheet(value)
 
 
+def _read_begin(value: object) -> float:
+    from slacktide._formats.begin import read_begin
+
+    return read_begin(value)
+
+
 # Each kind of value has a type in Python, and a function that reads it however it was given.
 _Switch = Annotated[bool | None, values.switch]
 _Text = Annotated[str | None, values.text]
@@ -70,6 +76,7 @@ _Number = Annotated[int | None, values.whole_number]
 _Cores = Annotated[float | str | None, values.millicores]
 _Size = Annotated[int | str | None, values.size]
 _Time = Annotated[Duration | None, values.seconds]
+_Moment = Annotated[str | date | timedelta | None, _read_begin]
 _Path = Annotated[PathLike | None, values.absolute]
 _Paths = Annotated[Paths | None, values.texts]
 _Sources = Annotated[Paths | None, partial(values.several, values.source)]
@@ -136,6 +143,12 @@ class SubmitOptions(WorkerOptions, total=False):
         _Time,
         _needs("TIME", "Stop it after running this long, like 1h30m.", field="time_limit_seconds"),
     ]
+    max_memory: Annotated[
+        _Size,
+        _needs(
+            "SIZE", "If it runs out of memory, rerun with more, to this.", field="max_memory_bytes"
+        ),
+    ]
     array: Annotated[
         _Indices, _job("RANGE", "A task for each index: 1-100, 1,3,5-9, 0-99:10, 1-100%8.")
     ]
@@ -149,6 +162,9 @@ class SubmitOptions(WorkerOptions, total=False):
     after_any: Annotated[
         _JobIds, _job("ID...", "Start once this job has ended, in any way.", Scope.JOB)
     ]
+    begin: Annotated[
+        _Moment, _job("WHEN", "Start no sooner than this, like 22:00 or 2h.", Scope.JOB, "begin_at")
+    ]
     singleton: Annotated[
         _Switch, _job("", "Start once your earlier jobs of this name have ended.", Scope.JOB)
     ]
@@ -158,6 +174,7 @@ class SubmitOptions(WorkerOptions, total=False):
     retries: Annotated[
         _Number, _faults("N", "Run a failed task again, up to N times. The default is 0.")
     ]
+    max_failures: Annotated[_Number, _faults("N", "Cancel the tasks that wait once N have failed.")]
     checkpoint: Annotated[
         _Checkpoint, _faults("process|self|none", "How a task takes its progress to another node.")
     ]
@@ -197,7 +214,7 @@ class SubmitOptions(WorkerOptions, total=False):
         _Paths, _running("GLOB...", "Work in a fresh folder, and bring back what matches.")
     ]
     stdout: Annotated[
-        _Path, _running("PATH", "Write output here. It may hold {job}, {stage}, {task}, {attempt}.")
+        _Path, _running("PATH", "Write output here. It may hold {job}, {task} or {row.COLUMN}.")
     ]
     stderr: Annotated[_Path, _running("PATH", "The same, for errors.")]
     # `slacktide run` sets it.

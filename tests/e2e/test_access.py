@@ -76,6 +76,7 @@ TABLE = {
     "Jobs.Signal": (OWNERS, {"job": JOB, "signal": "CONT"}),
     "Jobs.Submit": (SUBMITTERS, {"spec": SPEC}),
     "Jobs.SubmitMany": (SUBMITTERS, {"jobs": [{"spec": SPEC}]}),
+    "Jobs.Update": (OWNERS, {"job": JOB, "time_limit_seconds": 86400}),
     "Jobs.WatchJob": (PEOPLE, {"job": JOB}),
     "Managers.Answer": (OWNERS, {"caller": CALLER}),
     # It takes only the token of a job's tasks: see test_managers.py.

@@ -141,6 +141,14 @@ class Update:
 
 
 @dataclass
+class Retime:
+    """An order to give a task another time limit, or none."""
+
+    key: str
+    time_limit_seconds: float | None
+
+
+@dataclass
 class Stop:
     """An order to end a task. A later one can only bring the end of its grace forward."""
 
@@ -331,7 +339,7 @@ class Greeting:
 
 Command = (
     Spawn | Model | SpawnLike | Recall | Isolate | Update | Stop | Warn | Read | Forget | Renew
-    | Quit | Signal | Dump | Resume
+    | Quit | Signal | Dump | Resume | Retime
 )  # fmt: skip
 Event = Started | Waiting | Exited | Used | Isolation | LeaseEnded | Kept | Greeting | Dumped
 

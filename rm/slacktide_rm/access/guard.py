@@ -76,6 +76,7 @@ ROLES: dict[str, frozenset[Role]] = {
     "/slacktide.api.v1.Jobs/Signal": _SUBMITTERS,
     "/slacktide.api.v1.Jobs/Submit": _SUBMITTERS,
     "/slacktide.api.v1.Jobs/SubmitMany": _SUBMITTERS,
+    "/slacktide.api.v1.Jobs/Update": _SUBMITTERS,
     "/slacktide.api.v1.Jobs/WatchJob": _PEOPLE,
     "/slacktide.api.v1.Managers/Answer": _SUBMITTERS,
     DIAL: frozenset(),

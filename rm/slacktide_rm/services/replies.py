@@ -25,6 +25,7 @@ def job_to(record: JobRecord) -> pb.Job:
         queue=record.queue,
         priority=record.priority,
         held=record.held,
+        begin_at=record.begin_at,
         submitted_at=record.submitted_at,
         started_at=record.started_at,
         ended_at=record.ended_at,
@@ -60,6 +61,10 @@ def job_with_stages_to(
             resources=spec.resources if spec.resources and places_fit else None,
             cwd=spec.cwd if private and places_fit else None,
             time_limit_seconds=spec.time_limit_seconds,
+            raised_memory_bytes=stage.raised_memory_bytes,
+            peak_memory_bytes=stage.peak_memory_bytes,
+            used_millicores=stage.used_millicores,
+            longest_seconds=stage.longest_seconds,
             checkpoint=None if spec.checkpoint is Checkpoint.NONE else spec.checkpoint,
         )
     return job
@@ -99,13 +104,17 @@ def task_to(task: Task, stage: str, now: float, *, private: bool) -> pb.Task:
     return message
 
 
-def add_output_files(message: pb.Task, task: Task, stage: StageSpec) -> None:
+def add_output_files(
+    message: pb.Task, task: Task, stage: StageSpec, variables: Mapping[str, str] = {}
+) -> None:
     if task.attempt and task.attempts and (stage.stdout or stage.stderr):
-        paths = output_files(task, stage, task.attempts, task.attempt.node)
+        paths = output_files(task, stage, task.attempts, task.attempt.node, variables)
         message.stdout_file, message.stderr_file = paths
 
 
-def output_files(task: Task, stage: StageSpec, attempt: int, node: str) -> list[str]:
+def output_files(
+    task: Task, stage: StageSpec, attempt: int, node: str, variables: Mapping[str, str] = {}
+) -> list[str]:
     """The paths of stdout and stderr. One is empty if that stream goes to the log, or nowhere."""
     if stage.checkpoint is Checkpoint.PROCESS and task.attempt:
         # Restored processes keep the files that the first attempt of their run opened.
@@ -115,7 +124,13 @@ def output_files(task: Task, stage: StageSpec, attempt: int, node: str) -> list[
                 attempt, node, goes_on = earlier.number, earlier.node, earlier.goes_on
     return [
         output_path(
-            pattern, job=task.job, stage=stage.name, task=task.index, attempt=attempt, node=node
+            pattern,
+            job=task.job,
+            stage=stage.name,
+            task=task.index,
+            attempt=attempt,
+            node=node,
+            variables=variables,
         )
         if pattern and names_a_file(pattern)
         else ""

@@ -680,6 +680,26 @@ class Orders(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TimeLimitsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EPOCH_FIELD_NUMBER: _builtins.int
     ACKNOWLEDGED_FIELD_NUMBER: _builtins.int
     FORGET_FIELD_NUMBER: _builtins.int
@@ -687,6 +707,7 @@ class Orders(_message.Message):
     HOLDS_FIELD_NUMBER: _builtins.int
     LAUNCHES_FIELD_NUMBER: _builtins.int
     PRIORITIES_FIELD_NUMBER: _builtins.int
+    TIME_LIMITS_FIELD_NUMBER: _builtins.int
     RECALL_FIELD_NUMBER: _builtins.int
     TEMPLATES_FIELD_NUMBER: _builtins.int
     ENVIRONMENTS_FIELD_NUMBER: _builtins.int
@@ -715,6 +736,10 @@ class Orders(_message.Message):
     @_builtins.property
     def priorities(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """New priorities for attempts that the node holds."""
+
+    @_builtins.property
+    def time_limits(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """New time limits, in seconds, for attempts that the node holds. Infinity is none."""
 
     @_builtins.property
     def recall(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -746,6 +771,7 @@ class Orders(_message.Message):
         holds: _abc.Iterable[Global___HoldOrder] | None = ...,
         launches: _abc.Iterable[_builtins.bytes] | None = ...,
         priorities: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        time_limits: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         recall: _abc.Iterable[_builtins.int] | None = ...,
         templates: _abc.Iterable[_builtins.bytes] | None = ...,
         environments: _abc.Iterable[_builtins.bytes] | None = ...,
@@ -754,7 +780,7 @@ class Orders(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "environments", b"environments", "epoch", b"epoch", "forget", b"forget", "holds", b"holds", "launches", b"launches", "priorities", b"priorities", "recall", b"recall", "requeue", b"requeue", "signals", b"signals", "stop", b"stop", "templates", b"templates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "environments", b"environments", "epoch", b"epoch", "forget", b"forget", "holds", b"holds", "launches", b"launches", "priorities", b"priorities", "recall", b"recall", "requeue", b"requeue", "signals", b"signals", "stop", b"stop", "templates", b"templates", "time_limits", b"time_limits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -125,6 +125,7 @@ class Job(_message.Message):
     QUEUE_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
+    BEGIN_AT_FIELD_NUMBER: _builtins.int
     SUBMITTED_AT_FIELD_NUMBER: _builtins.int
     STARTED_AT_FIELD_NUMBER: _builtins.int
     ENDED_AT_FIELD_NUMBER: _builtins.int
@@ -145,6 +146,8 @@ class Job(_message.Message):
     queue: _builtins.str
     priority: _builtins.int
     held: _builtins.bool
+    begin_at: _builtins.float
+    """It starts no task before then. Unset once that time has come."""
     submitted_at: _builtins.float
     started_at: _builtins.float
     ended_at: _builtins.float
@@ -181,6 +184,7 @@ class Job(_message.Message):
         queue: _builtins.str = ...,
         priority: _builtins.int = ...,
         held: _builtins.bool = ...,
+        begin_at: _builtins.float | None = ...,
         submitted_at: _builtins.float = ...,
         started_at: _builtins.float | None = ...,
         ended_at: _builtins.float | None = ...,
@@ -195,14 +199,18 @@ class Job(_message.Message):
         moves: _builtins.int = ...,
         moved_core_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_started_at", b"_started_at", "ended_at", b"ended_at", "sole_task", b"sole_task", "started_at", b"started_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_begin_at", b"_begin_at", "_ended_at", b"_ended_at", "_started_at", b"_started_at", "begin_at", b"begin_at", "ended_at", b"ended_at", "sole_task", b"sole_task", "started_at", b"started_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_started_at", b"_started_at", "counts", b"counts", "ended_at", b"ended_at", "held", b"held", "id", b"id", "moved_core_seconds", b"moved_core_seconds", "moves", b"moves", "name", b"name", "priority", b"priority", "queue", b"queue", "requeues", b"requeues", "saved_core_seconds", b"saved_core_seconds", "sole_task", b"sole_task", "stages", b"stages", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "suspensions", b"suspensions", "useful_core_seconds", b"useful_core_seconds", "user", b"user", "wasted_core_seconds", b"wasted_core_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_begin_at", b"_begin_at", "_ended_at", b"_ended_at", "_started_at", b"_started_at", "begin_at", b"begin_at", "counts", b"counts", "ended_at", b"ended_at", "held", b"held", "id", b"id", "moved_core_seconds", b"moved_core_seconds", "moves", b"moves", "name", b"name", "priority", b"priority", "queue", b"queue", "requeues", b"requeues", "saved_core_seconds", b"saved_core_seconds", "sole_task", b"sole_task", "stages", b"stages", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "suspensions", b"suspensions", "useful_core_seconds", b"useful_core_seconds", "user", b"user", "wasted_core_seconds", b"wasted_core_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__begin_at: _TypeAlias = _typing.Literal["begin_at"]  # noqa: Y015
+    _WhichOneofArgType__begin_at: _TypeAlias = _typing.Literal["_begin_at", b"_begin_at"]  # noqa: Y015
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
     _WhichOneofReturnType__started_at: _TypeAlias = _typing.Literal["started_at"]  # noqa: Y015
     _WhichOneofArgType__started_at: _TypeAlias = _typing.Literal["_started_at", b"_started_at"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__begin_at) -> _WhichOneofReturnType__begin_at | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ended_at) -> _WhichOneofReturnType__ended_at | None: ...
     @_typing.overload
@@ -264,6 +272,10 @@ class Stage(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     CWD_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    RAISED_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    USED_MILLICORES_FIELD_NUMBER: _builtins.int
+    LONGEST_SECONDS_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
@@ -274,6 +286,14 @@ class Stage(_message.Message):
     cwd: _builtins.str
     """Empty unless the caller owns the job or is an admin."""
     time_limit_seconds: _builtins.float
+    raised_memory_bytes: _builtins.int
+    """What its tasks get since one ran out of memory, if that is more than `memory_bytes`."""
+    peak_memory_bytes: _builtins.int
+    """The most that one of its tasks has used, of those that succeeded. Cores are averaged over a
+    task's run, and are 0 until they are measured.
+    """
+    used_millicores: _builtins.int
+    longest_seconds: _builtins.float
     checkpoint: _builtins.str
     """"process" or "self", if its tasks can move."""
     nodes: _builtins.int
@@ -305,23 +325,39 @@ class Stage(_message.Message):
         resources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         cwd: _builtins.str = ...,
         time_limit_seconds: _builtins.float | None = ...,
+        raised_memory_bytes: _builtins.int | None = ...,
+        peak_memory_bytes: _builtins.int | None = ...,
+        used_millicores: _builtins.int = ...,
+        longest_seconds: _builtins.float | None = ...,
         checkpoint: _builtins.str = ...,
         nodes: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_time_limit_seconds", b"_time_limit_seconds", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_longest_seconds", b"_longest_seconds", "_memory_bytes", b"_memory_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_raised_memory_bytes", b"_raised_memory_bytes", "_time_limit_seconds", b"_time_limit_seconds", "estimate_seconds", b"estimate_seconds", "longest_seconds", b"longest_seconds", "memory_bytes", b"memory_bytes", "peak_memory_bytes", b"peak_memory_bytes", "raised_memory_bytes", b"raised_memory_bytes", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_memory_bytes", b"_memory_bytes", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "checkpoint", b"checkpoint", "command", b"command", "counts", b"counts", "cwd", b"cwd", "estimate_seconds", b"estimate_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "nodes", b"nodes", "resources", b"resources", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_longest_seconds", b"_longest_seconds", "_memory_bytes", b"_memory_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_raised_memory_bytes", b"_raised_memory_bytes", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "checkpoint", b"checkpoint", "command", b"command", "counts", b"counts", "cwd", b"cwd", "estimate_seconds", b"estimate_seconds", "longest_seconds", b"longest_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "nodes", b"nodes", "peak_memory_bytes", b"peak_memory_bytes", "raised_memory_bytes", b"raised_memory_bytes", "resources", b"resources", "time_limit_seconds", b"time_limit_seconds", "used_millicores", b"used_millicores"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__estimate_seconds: _TypeAlias = _typing.Literal["estimate_seconds"]  # noqa: Y015
     _WhichOneofArgType__estimate_seconds: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__longest_seconds: _TypeAlias = _typing.Literal["longest_seconds"]  # noqa: Y015
+    _WhichOneofArgType__longest_seconds: _TypeAlias = _typing.Literal["_longest_seconds", b"_longest_seconds"]  # noqa: Y015
     _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
     _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__peak_memory_bytes: _TypeAlias = _typing.Literal["peak_memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__peak_memory_bytes: _TypeAlias = _typing.Literal["_peak_memory_bytes", b"_peak_memory_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__raised_memory_bytes: _TypeAlias = _typing.Literal["raised_memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__raised_memory_bytes: _TypeAlias = _typing.Literal["_raised_memory_bytes", b"_raised_memory_bytes"]  # noqa: Y015
     _WhichOneofReturnType__time_limit_seconds: _TypeAlias = _typing.Literal["time_limit_seconds"]  # noqa: Y015
     _WhichOneofArgType__time_limit_seconds: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__estimate_seconds) -> _WhichOneofReturnType__estimate_seconds | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__longest_seconds) -> _WhichOneofReturnType__longest_seconds | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_memory_bytes) -> _WhichOneofReturnType__peak_memory_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__raised_memory_bytes) -> _WhichOneofReturnType__raised_memory_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit_seconds) -> _WhichOneofReturnType__time_limit_seconds | None: ...
 
@@ -347,6 +383,8 @@ class Task(_message.Message):
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
     PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     ITEM_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    CELLS_FIELD_NUMBER: _builtins.int
     STDOUT_FILE_FIELD_NUMBER: _builtins.int
     STDERR_FILE_FIELD_NUMBER: _builtins.int
     LOG_MISSING_BYTES_FIELD_NUMBER: _builtins.int
@@ -393,6 +431,12 @@ class Task(_message.Message):
     """How often it went on from a checkpoint, and the part of `run_seconds` that was kept so."""
     kept_seconds: _builtins.float
     @_builtins.property
+    def columns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its whole row: a cell for each column. Only from ListTasks, for the job's owner and admins."""
+
+    @_builtins.property
+    def cells(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
     def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """All the nodes of its latest attempt. The first is `node`."""
 
@@ -415,6 +459,8 @@ class Task(_message.Message):
         cpu_seconds: _builtins.float | None = ...,
         peak_memory_bytes: _builtins.int | None = ...,
         item: _builtins.str = ...,
+        columns: _abc.Iterable[_builtins.str] | None = ...,
+        cells: _abc.Iterable[_builtins.str] | None = ...,
         stdout_file: _builtins.str = ...,
         stderr_file: _builtins.str = ...,
         log_missing_bytes: _builtins.int | None = ...,
@@ -425,7 +471,7 @@ class Task(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "exit_code", b"exit_code", "log_missing_bytes", b"log_missing_bytes", "peak_memory_bytes", b"peak_memory_bytes", "started_at", b"started_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "attempts", b"attempts", "cpu_seconds", b"cpu_seconds", "detail", b"detail", "ended_at", b"ended_at", "exit_code", b"exit_code", "index", b"index", "item", b"item", "kept_seconds", b"kept_seconds", "log_bytes", b"log_bytes", "log_missing_bytes", b"log_missing_bytes", "may_wait_for_reader", b"may_wait_for_reader", "moves", b"moves", "node", b"node", "nodes", b"nodes", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "run_seconds", b"run_seconds", "stage", b"stage", "started_at", b"started_at", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "suspended_seconds", b"suspended_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "attempts", b"attempts", "cells", b"cells", "columns", b"columns", "cpu_seconds", b"cpu_seconds", "detail", b"detail", "ended_at", b"ended_at", "exit_code", b"exit_code", "index", b"index", "item", b"item", "kept_seconds", b"kept_seconds", "log_bytes", b"log_bytes", "log_missing_bytes", b"log_missing_bytes", "may_wait_for_reader", b"may_wait_for_reader", "moves", b"moves", "node", b"node", "nodes", b"nodes", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "run_seconds", b"run_seconds", "stage", b"stage", "started_at", b"started_at", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "suspended_seconds", b"suspended_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
     _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015
@@ -1138,6 +1184,8 @@ class RetryRequest(_message.Message):
     MILLICORES_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    EACH_ROW_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     stage: _builtins.str
     """Only this stage, and what depended on it."""
@@ -1145,6 +1193,12 @@ class RetryRequest(_message.Message):
     """New limits for the stages whose tasks failed or were cancelled by hand."""
     memory_bytes: _builtins.int
     time_limit_seconds: _builtins.float
+    tasks: _builtins.str
+    """Only these indices, spelled as in StageSpec.array."""
+    @_builtins.property
+    def each_row(self) -> _spec_pb2.Sheet:
+        """Corrected values for the rows of the tasks that are retried: the whole sheet, or some rows."""
+
     def __init__(
         self,
         *,
@@ -1153,10 +1207,12 @@ class RetryRequest(_message.Message):
         millicores: _builtins.int | None = ...,
         memory_bytes: _builtins.int | None = ...,
         time_limit_seconds: _builtins.float | None = ...,
+        tasks: _builtins.str = ...,
+        each_row: _spec_pb2.Sheet | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "each_row", b"each_row", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "job", b"job", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "stage", b"stage", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_time_limit_seconds", b"_time_limit_seconds", "each_row", b"each_row", "job", b"job", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "stage", b"stage", "tasks", b"tasks", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
     _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
@@ -1201,6 +1257,99 @@ class RetryResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RetryResponse: _TypeAlias = RetryResponse  # noqa: Y015
+
+@_typing.final
+class UpdateRequest(_message.Message):
+    """What is unset stays as it is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    BEGIN_AT_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    MILLICORES_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    job: _builtins.int
+    name: _builtins.str
+    queue: _builtins.str
+    """These two only while none of its tasks is on a node."""
+    begin_at: _builtins.float
+    stage: _builtins.str
+    """The stage that the rest is for. Empty means all that have not ended."""
+    millicores: _builtins.int
+    """For the tasks that wait."""
+    memory_bytes: _builtins.int
+    time_limit_seconds: _builtins.float
+    """Also for those that run. Infinity lifts the limit."""
+    def __init__(
+        self,
+        *,
+        job: _builtins.int = ...,
+        name: _builtins.str | None = ...,
+        queue: _builtins.str | None = ...,
+        begin_at: _builtins.float | None = ...,
+        stage: _builtins.str = ...,
+        millicores: _builtins.int | None = ...,
+        memory_bytes: _builtins.int | None = ...,
+        time_limit_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_begin_at", b"_begin_at", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_name", b"_name", "_queue", b"_queue", "_time_limit_seconds", b"_time_limit_seconds", "begin_at", b"begin_at", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "queue", b"queue", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_begin_at", b"_begin_at", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_name", b"_name", "_queue", b"_queue", "_time_limit_seconds", b"_time_limit_seconds", "begin_at", b"begin_at", "job", b"job", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "queue", b"queue", "stage", b"stage", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__begin_at: _TypeAlias = _typing.Literal["begin_at"]  # noqa: Y015
+    _WhichOneofArgType__begin_at: _TypeAlias = _typing.Literal["_begin_at", b"_begin_at"]  # noqa: Y015
+    _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__millicores: _TypeAlias = _typing.Literal["millicores"]  # noqa: Y015
+    _WhichOneofArgType__millicores: _TypeAlias = _typing.Literal["_millicores", b"_millicores"]  # noqa: Y015
+    _WhichOneofReturnType__name: _TypeAlias = _typing.Literal["name"]  # noqa: Y015
+    _WhichOneofArgType__name: _TypeAlias = _typing.Literal["_name", b"_name"]  # noqa: Y015
+    _WhichOneofReturnType__queue: _TypeAlias = _typing.Literal["queue"]  # noqa: Y015
+    _WhichOneofArgType__queue: _TypeAlias = _typing.Literal["_queue", b"_queue"]  # noqa: Y015
+    _WhichOneofReturnType__time_limit_seconds: _TypeAlias = _typing.Literal["time_limit_seconds"]  # noqa: Y015
+    _WhichOneofArgType__time_limit_seconds: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__begin_at) -> _WhichOneofReturnType__begin_at | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__millicores) -> _WhichOneofReturnType__millicores | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__name) -> _WhichOneofReturnType__name | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__queue) -> _WhichOneofReturnType__queue | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit_seconds) -> _WhichOneofReturnType__time_limit_seconds | None: ...
+
+Global___UpdateRequest: _TypeAlias = UpdateRequest  # noqa: Y015
+
+@_typing.final
+class UpdateResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def job(self) -> Global___Job: ...
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        job: Global___Job | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "warnings", b"warnings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateResponse: _TypeAlias = UpdateResponse  # noqa: Y015
 
 @_typing.final
 class SetHoldRequest(_message.Message):

@@ -94,6 +94,11 @@ class JobsStub(object):
                 request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.RetryRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.RetryResponse.FromString,
                 _registered_method=True)
+        self.Update = channel.unary_unary(
+                '/slacktide.api.v1.Jobs/Update',
+                request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.UpdateRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.UpdateResponse.FromString,
+                _registered_method=True)
         self.SetHold = channel.unary_unary(
                 '/slacktide.api.v1.Jobs/SetHold',
                 request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SetHoldRequest.SerializeToString,
@@ -201,6 +206,13 @@ class JobsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Update(self, request, context):
+        """Changes a job that has not ended. A refusal changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SetHold(self, request, context):
         """A held job starts no more tasks. Those that run go on.
         """
@@ -283,6 +295,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.Retry,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.RetryRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.RetryResponse.SerializeToString,
+            ),
+            'Update': grpc.unary_unary_rpc_method_handler(
+                    servicer.Update,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.UpdateRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.UpdateResponse.SerializeToString,
             ),
             'SetHold': grpc.unary_unary_rpc_method_handler(
                     servicer.SetHold,
@@ -624,6 +641,33 @@ class Jobs(object):
             '/slacktide.api.v1.Jobs/Retry',
             slacktide_dot_api_dot_v1_dot_jobs__pb2.RetryRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_jobs__pb2.RetryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Update(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Jobs/Update',
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.UpdateRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.UpdateResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -69,6 +69,8 @@ class JobsStub:
     """
     Retry: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.RetryRequest, _jobs_pb2.RetryResponse]
     """Reruns what did not succeed, and revives the stages and jobs that depended on it."""
+    Update: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.UpdateRequest, _jobs_pb2.UpdateResponse]
+    """Changes a job that has not ended. A refusal changes nothing."""
     SetHold: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SetHoldRequest, _jobs_pb2.Job]
     """A held job starts no more tasks. Those that run go on."""
     SetPriority: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SetPriorityRequest, _jobs_pb2.Job]
@@ -108,6 +110,8 @@ class JobsAsyncStub(JobsStub):
     """
     Retry: _aio.UnaryUnaryMultiCallable[_jobs_pb2.RetryRequest, _jobs_pb2.RetryResponse]  # type: ignore[assignment]
     """Reruns what did not succeed, and revives the stages and jobs that depended on it."""
+    Update: _aio.UnaryUnaryMultiCallable[_jobs_pb2.UpdateRequest, _jobs_pb2.UpdateResponse]  # type: ignore[assignment]
+    """Changes a job that has not ended. A refusal changes nothing."""
     SetHold: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SetHoldRequest, _jobs_pb2.Job]  # type: ignore[assignment]
     """A held job starts no more tasks. Those that run go on."""
     SetPriority: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SetPriorityRequest, _jobs_pb2.Job]  # type: ignore[assignment]
@@ -216,6 +220,14 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.RetryResponse, _abc.Awaitable[_jobs_pb2.RetryResponse]]:
         """Reruns what did not succeed, and revives the stages and jobs that depended on it."""
+
+    @_abc_1.abstractmethod
+    def Update(
+        self,
+        request: _jobs_pb2.UpdateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.UpdateResponse, _abc.Awaitable[_jobs_pb2.UpdateResponse]]:
+        """Changes a job that has not ended. A refusal changes nothing."""
 
     @_abc_1.abstractmethod
     def SetHold(

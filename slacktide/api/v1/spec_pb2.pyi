@@ -126,6 +126,7 @@ class JobSpec(_message.Message):
     AFTER_ANY_FIELD_NUMBER: _builtins.int
     SINGLETON_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
+    BEGIN_AT_FIELD_NUMBER: _builtins.int
     UMASK_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
     STREAMED_FIELD_NUMBER: _builtins.int
@@ -138,6 +139,8 @@ class JobSpec(_message.Message):
     """Start only when the user's earlier jobs of the same name have ended."""
     held: _builtins.bool
     """Start no task until the job is released."""
+    begin_at: _builtins.float
+    """Start no task before this time, in Unix seconds."""
     umask: _builtins.int
     """The umask of every task. Unset means 022."""
     streamed: _builtins.bool
@@ -176,18 +179,23 @@ class JobSpec(_message.Message):
         after_any: _abc.Iterable[_builtins.int] | None = ...,
         singleton: _builtins.bool = ...,
         held: _builtins.bool = ...,
+        begin_at: _builtins.float | None = ...,
         umask: _builtins.int | None = ...,
         limits: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         streamed: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_umask", b"_umask", "priority", b"priority", "umask", b"umask"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_begin_at", b"_begin_at", "_priority", b"_priority", "_umask", b"_umask", "begin_at", b"begin_at", "priority", b"priority", "umask", b"umask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_umask", b"_umask", "after", b"after", "after_any", b"after_any", "env", b"env", "held", b"held", "limits", b"limits", "name", b"name", "priority", b"priority", "queue", b"queue", "singleton", b"singleton", "stages", b"stages", "streamed", b"streamed", "umask", b"umask"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_begin_at", b"_begin_at", "_priority", b"_priority", "_umask", b"_umask", "after", b"after", "after_any", b"after_any", "begin_at", b"begin_at", "env", b"env", "held", b"held", "limits", b"limits", "name", b"name", "priority", b"priority", "queue", b"queue", "singleton", b"singleton", "stages", b"stages", "streamed", b"streamed", "umask", b"umask"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__begin_at: _TypeAlias = _typing.Literal["begin_at"]  # noqa: Y015
+    _WhichOneofArgType__begin_at: _TypeAlias = _typing.Literal["_begin_at", b"_begin_at"]  # noqa: Y015
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
     _WhichOneofReturnType__umask: _TypeAlias = _typing.Literal["umask"]  # noqa: Y015
     _WhichOneofArgType__umask: _TypeAlias = _typing.Literal["_umask", b"_umask"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__begin_at) -> _WhichOneofReturnType__begin_at | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
     @_typing.overload
@@ -265,11 +273,13 @@ class StageSpec(_message.Message):
     COMMAND_FIELD_NUMBER: _builtins.int
     MILLICORES_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
     REQUIRE_FIELD_NUMBER: _builtins.int
     ESTIMATE_SECONDS_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
     RETRIES_FIELD_NUMBER: _builtins.int
+    MAX_FAILURES_FIELD_NUMBER: _builtins.int
     ON_SHRINK_FIELD_NUMBER: _builtins.int
     AT_MOST_ONCE_FIELD_NUMBER: _builtins.int
     ARRAY_FIELD_NUMBER: _builtins.int
@@ -277,6 +287,7 @@ class StageSpec(_message.Message):
     INPUTS_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
+    AFTER_ANY_FIELD_NUMBER: _builtins.int
     CWD_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
     STDOUT_FIELD_NUMBER: _builtins.int
@@ -301,11 +312,17 @@ class StageSpec(_message.Message):
     """Unset means one core."""
     memory_bytes: _builtins.int
     """Reserved and enforced. Unset reserves the server's amount per core, and enforces nothing."""
+    max_memory_bytes: _builtins.int
+    """A task that runs out of memory starts again with twice as much, up to this, and uses no retry.
+    The stage's later tasks get as much.
+    """
     estimate_seconds: _builtins.float
     time_limit_seconds: _builtins.float
     """Time spent suspended does not count."""
     retries: _builtins.int
     """How often a failed task is run again. Shrinks, preemption and lost nodes use none."""
+    max_failures: _builtins.int
+    """Once this many tasks have failed for good, those that wait are cancelled."""
     on_shrink: Global___OnShrink.ValueType
     at_most_once: _builtins.bool
     """Never start a task again once it may have started."""
@@ -317,7 +334,8 @@ class StageSpec(_message.Message):
     """The absolute working directory. Empty means a fresh scratch folder on the node."""
     stdout: _builtins.str
     """Files that take the output instead of the node's log. They may hold {job}, {stage}, {task},
-    {attempt} and {node}. A number may have a width, as in {task:4}, and {{} is a plain brace.
+    {attempt}, {node} and {row.COLUMN}. A number may have a width, as in {task:4}, and {{} is a
+    plain brace.
     """
     stderr: _builtins.str
     image: _builtins.str
@@ -366,6 +384,12 @@ class StageSpec(_message.Message):
         """Stages of this job that must succeed first."""
 
     @_builtins.property
+    def after_any(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Stages of this job that must end first, in any way. It finds the collected files of those of
+        their tasks that succeeded, and runs again after a retry of the others.
+        """
+
+    @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Added to the job's environment."""
 
@@ -399,11 +423,13 @@ class StageSpec(_message.Message):
         command: _abc.Iterable[_builtins.str] | None = ...,
         millicores: _builtins.int | None = ...,
         memory_bytes: _builtins.int | None = ...,
+        max_memory_bytes: _builtins.int | None = ...,
         resources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         require: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         estimate_seconds: _builtins.float | None = ...,
         time_limit_seconds: _builtins.float | None = ...,
         retries: _builtins.int = ...,
+        max_failures: _builtins.int | None = ...,
         on_shrink: Global___OnShrink.ValueType = ...,
         at_most_once: _builtins.bool = ...,
         array: _builtins.str = ...,
@@ -411,6 +437,7 @@ class StageSpec(_message.Message):
         inputs: _abc.Iterable[_builtins.str] | None = ...,
         cache: _builtins.bool = ...,
         after: _abc.Iterable[_builtins.str] | None = ...,
+        after_any: _abc.Iterable[_builtins.str] | None = ...,
         cwd: _builtins.str = ...,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         stdout: _builtins.str = ...,
@@ -430,9 +457,9 @@ class StageSpec(_message.Message):
         grace_seconds: _builtins.float | None = ...,
         nodes: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_estimate_seconds", b"_estimate_seconds", "_grace_seconds", b"_grace_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_nodes", b"_nodes", "_time_limit_seconds", b"_time_limit_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "each_row", b"each_row", "estimate_seconds", b"estimate_seconds", "grace_seconds", b"grace_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "nodes", b"nodes", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_estimate_seconds", b"_estimate_seconds", "_grace_seconds", b"_grace_seconds", "_max_failures", b"_max_failures", "_max_memory_bytes", b"_max_memory_bytes", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_nodes", b"_nodes", "_time_limit_seconds", b"_time_limit_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "each_row", b"each_row", "estimate_seconds", b"estimate_seconds", "grace_seconds", b"grace_seconds", "max_failures", b"max_failures", "max_memory_bytes", b"max_memory_bytes", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "nodes", b"nodes", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_estimate_seconds", b"_estimate_seconds", "_grace_seconds", b"_grace_seconds", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_nodes", b"_nodes", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "after_each", b"after_each", "append", b"append", "array", b"array", "at_most_once", b"at_most_once", "bundle", b"bundle", "cache", b"cache", "checkpoint", b"checkpoint", "checkpoint_every_seconds", b"checkpoint_every_seconds", "collect", b"collect", "command", b"command", "cwd", b"cwd", "each_input", b"each_input", "each_row", b"each_row", "env", b"env", "estimate_seconds", b"estimate_seconds", "exclude_nodes", b"exclude_nodes", "exclusive", b"exclusive", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "nodes", b"nodes", "on_shrink", b"on_shrink", "only_nodes", b"only_nodes", "require", b"require", "resources", b"resources", "retries", b"retries", "signal", b"signal", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_estimate_seconds", b"_estimate_seconds", "_grace_seconds", b"_grace_seconds", "_max_failures", b"_max_failures", "_max_memory_bytes", b"_max_memory_bytes", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_nodes", b"_nodes", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "after_any", b"after_any", "after_each", b"after_each", "append", b"append", "array", b"array", "at_most_once", b"at_most_once", "bundle", b"bundle", "cache", b"cache", "checkpoint", b"checkpoint", "checkpoint_every_seconds", b"checkpoint_every_seconds", "collect", b"collect", "command", b"command", "cwd", b"cwd", "each_input", b"each_input", "each_row", b"each_row", "env", b"env", "estimate_seconds", b"estimate_seconds", "exclude_nodes", b"exclude_nodes", "exclusive", b"exclusive", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "max_failures", b"max_failures", "max_memory_bytes", b"max_memory_bytes", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "nodes", b"nodes", "on_shrink", b"on_shrink", "only_nodes", b"only_nodes", "require", b"require", "resources", b"resources", "retries", b"retries", "signal", b"signal", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checkpoint_every_seconds: _TypeAlias = _typing.Literal["checkpoint_every_seconds"]  # noqa: Y015
     _WhichOneofArgType__checkpoint_every_seconds: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds"]  # noqa: Y015
@@ -440,6 +467,10 @@ class StageSpec(_message.Message):
     _WhichOneofArgType__estimate_seconds: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds"]  # noqa: Y015
     _WhichOneofReturnType__grace_seconds: _TypeAlias = _typing.Literal["grace_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_seconds: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__max_failures: _TypeAlias = _typing.Literal["max_failures"]  # noqa: Y015
+    _WhichOneofArgType__max_failures: _TypeAlias = _typing.Literal["_max_failures", b"_max_failures"]  # noqa: Y015
+    _WhichOneofReturnType__max_memory_bytes: _TypeAlias = _typing.Literal["max_memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__max_memory_bytes: _TypeAlias = _typing.Literal["_max_memory_bytes", b"_max_memory_bytes"]  # noqa: Y015
     _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
     _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
     _WhichOneofReturnType__millicores: _TypeAlias = _typing.Literal["millicores"]  # noqa: Y015
@@ -454,6 +485,10 @@ class StageSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__estimate_seconds) -> _WhichOneofReturnType__estimate_seconds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__grace_seconds) -> _WhichOneofReturnType__grace_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_failures) -> _WhichOneofReturnType__max_failures | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_memory_bytes) -> _WhichOneofReturnType__max_memory_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
     @_typing.overload
