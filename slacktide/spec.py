@@ -4,7 +4,16 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-__all__ = ["Checkpoint", "JobSpec", "JobState", "OnShrink", "Sheet", "StageSpec", "TaskState"]
+__all__ = [
+    "Checkpoint",
+    "Interactive",
+    "JobSpec",
+    "JobState",
+    "OnShrink",
+    "Sheet",
+    "StageSpec",
+    "TaskState",
+]
 
 
 class JobState(enum.StrEnum):
@@ -51,6 +60,13 @@ class Checkpoint(enum.StrEnum):
     NONE = "none"
     SELF = "self"
     PROCESS = "process"
+
+
+class Interactive(enum.StrEnum):
+    """This is what a task gets from the `run` that submitted it."""
+
+    INPUT = "input"
+    TERMINAL = "terminal"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -108,6 +124,8 @@ class StageSpec:
     signal: str | None = None
     grace_seconds: float | None = None
     nodes: int = 1
+    interactive: Interactive | None = None
+    terminal_size: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

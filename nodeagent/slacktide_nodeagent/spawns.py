@@ -19,6 +19,7 @@ from slacktide_nodeagent.notes import note_of
 # An option that has the name of a field of `Spawn` goes to the keeper as it is, but for these.
 _WORKED_OUT_HERE = {
     "env", "cwd", "inputs", "stdout", "stderr", "millicores", "umask", "grace_seconds", "image",
+    "interactive",
 }  # fmt: skip
 _JOB_OPTIONS, _STAGE_OPTIONS = (
     sorted({*spec.__slots__} & {*protocol.Spawn.__match_args__} - _WORKED_OUT_HERE)
@@ -119,6 +120,7 @@ class Spawns:
             "grace_seconds": self._settings.kill_grace,
             "note": placing.note,
             "umask": umask_of(template),
+            "interactive": str(stage.interactive or ""),
             "reserved_memory_bytes": template.memory_bytes,
             "unread_limit_bytes": placing.unread_limit_bytes,
             "earlier_suffix": earlier_suffix(launch.number - 1) if launch.number > 1 else "",

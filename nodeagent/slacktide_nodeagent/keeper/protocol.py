@@ -93,6 +93,10 @@ class Spawn:
     image: str = ""
     # What counts against its time limit already.
     earlier_run_seconds: float = 0.0
+    # "input" gives it a console for its standard input, and "terminal" one for all three streams.
+    interactive: str = ""
+    # The rows and columns that its terminal begins with.
+    terminal_size: list[int] = field(default_factory=list)
 
 
 # An agent gives no new tasks to a keeper with a lower one, which would ignore a field of `Spawn`.
@@ -220,6 +224,14 @@ class Read:
 
 
 @dataclass
+class CountAbsence:
+    """For this long, clients could have reached their consoles. One that stays away is given up."""
+
+    seconds: float
+    patience_seconds: float
+
+
+@dataclass
 class Forget:
     """An order to drop the exits that the RM has recorded."""
 
@@ -339,7 +351,7 @@ class Greeting:
 
 Command = (
     Spawn | Model | SpawnLike | Recall | Isolate | Update | Stop | Warn | Read | Forget | Renew
-    | Quit | Signal | Dump | Resume | Retime
+    | Quit | Signal | Dump | Resume | Retime | CountAbsence
 )  # fmt: skip
 Event = Started | Waiting | Exited | Used | Isolation | LeaseEnded | Kept | Greeting | Dumped
 

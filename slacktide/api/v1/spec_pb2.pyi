@@ -71,6 +71,30 @@ CHECKPOINT_PROCESS: Checkpoint.ValueType  # 3
 """The node saves its processes, with CRIU."""
 Global___Checkpoint: _TypeAlias = Checkpoint  # noqa: Y015
 
+class _Interactive:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _InteractiveEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Interactive.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    INTERACTIVE_UNSPECIFIED: _Interactive.ValueType  # 0
+    """Nothing: it reads /dev/null."""
+    INTERACTIVE_INPUT: _Interactive.ValueType  # 1
+    """Its standard input."""
+    INTERACTIVE_TERMINAL: _Interactive.ValueType  # 2
+    """A terminal for all three streams, which are then not logged."""
+
+class Interactive(_Interactive, metaclass=_InteractiveEnumTypeWrapper):
+    """What a task gets from the client that submitted it."""
+
+INTERACTIVE_UNSPECIFIED: Interactive.ValueType  # 0
+"""Nothing: it reads /dev/null."""
+INTERACTIVE_INPUT: Interactive.ValueType  # 1
+"""Its standard input."""
+INTERACTIVE_TERMINAL: Interactive.ValueType  # 2
+"""A terminal for all three streams, which are then not logged."""
+Global___Interactive: _TypeAlias = Interactive  # noqa: Y015
+
 @_typing.final
 class JobSpec(_message.Message):
     """A job: one or more stages of tasks."""
@@ -305,6 +329,8 @@ class StageSpec(_message.Message):
     CHECKPOINT_EVERY_SECONDS_FIELD_NUMBER: _builtins.int
     SIGNAL_FIELD_NUMBER: _builtins.int
     GRACE_SECONDS_FIELD_NUMBER: _builtins.int
+    INTERACTIVE_FIELD_NUMBER: _builtins.int
+    TERMINAL_SIZE_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Empty means "main"."""
@@ -355,6 +381,10 @@ class StageSpec(_message.Message):
     Unset means TERM, and the node's `kill_grace`.
     """
     grace_seconds: _builtins.float
+    interactive: Global___Interactive.ValueType
+    """The submitter's `run` gives the job's one task its standard input, or a terminal. It needs
+    `at_most_once` and CHECKPOINT_NONE.
+    """
     nodes: _builtins.int
     """Each task spans this many nodes, and has its cores, memory and resources on each. The command
     runs on the first. Unset means 1. Excludes `image` and CHECKPOINT_PROCESS.
@@ -416,6 +446,10 @@ class StageSpec(_message.Message):
 
     @_builtins.property
     def exclude_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def terminal_size(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The rows and columns that its terminal begins with."""
+
     def __init__(
         self,
         *,
@@ -455,11 +489,13 @@ class StageSpec(_message.Message):
         checkpoint_every_seconds: _builtins.float | None = ...,
         signal: _builtins.str = ...,
         grace_seconds: _builtins.float | None = ...,
+        interactive: Global___Interactive.ValueType = ...,
+        terminal_size: _abc.Iterable[_builtins.int] | None = ...,
         nodes: _builtins.int | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_estimate_seconds", b"_estimate_seconds", "_grace_seconds", b"_grace_seconds", "_max_failures", b"_max_failures", "_max_memory_bytes", b"_max_memory_bytes", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_nodes", b"_nodes", "_time_limit_seconds", b"_time_limit_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "each_row", b"each_row", "estimate_seconds", b"estimate_seconds", "grace_seconds", b"grace_seconds", "max_failures", b"max_failures", "max_memory_bytes", b"max_memory_bytes", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "nodes", b"nodes", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_estimate_seconds", b"_estimate_seconds", "_grace_seconds", b"_grace_seconds", "_max_failures", b"_max_failures", "_max_memory_bytes", b"_max_memory_bytes", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_nodes", b"_nodes", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "after_any", b"after_any", "after_each", b"after_each", "append", b"append", "array", b"array", "at_most_once", b"at_most_once", "bundle", b"bundle", "cache", b"cache", "checkpoint", b"checkpoint", "checkpoint_every_seconds", b"checkpoint_every_seconds", "collect", b"collect", "command", b"command", "cwd", b"cwd", "each_input", b"each_input", "each_row", b"each_row", "env", b"env", "estimate_seconds", b"estimate_seconds", "exclude_nodes", b"exclude_nodes", "exclusive", b"exclusive", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "max_failures", b"max_failures", "max_memory_bytes", b"max_memory_bytes", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "nodes", b"nodes", "on_shrink", b"on_shrink", "only_nodes", b"only_nodes", "require", b"require", "resources", b"resources", "retries", b"retries", "signal", b"signal", "stderr", b"stderr", "stdout", b"stdout", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_estimate_seconds", b"_estimate_seconds", "_grace_seconds", b"_grace_seconds", "_max_failures", b"_max_failures", "_max_memory_bytes", b"_max_memory_bytes", "_memory_bytes", b"_memory_bytes", "_millicores", b"_millicores", "_nodes", b"_nodes", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "after_any", b"after_any", "after_each", b"after_each", "append", b"append", "array", b"array", "at_most_once", b"at_most_once", "bundle", b"bundle", "cache", b"cache", "checkpoint", b"checkpoint", "checkpoint_every_seconds", b"checkpoint_every_seconds", "collect", b"collect", "command", b"command", "cwd", b"cwd", "each_input", b"each_input", "each_row", b"each_row", "env", b"env", "estimate_seconds", b"estimate_seconds", "exclude_nodes", b"exclude_nodes", "exclusive", b"exclusive", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "interactive", b"interactive", "max_failures", b"max_failures", "max_memory_bytes", b"max_memory_bytes", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "nodes", b"nodes", "on_shrink", b"on_shrink", "only_nodes", b"only_nodes", "require", b"require", "resources", b"resources", "retries", b"retries", "signal", b"signal", "stderr", b"stderr", "stdout", b"stdout", "terminal_size", b"terminal_size", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checkpoint_every_seconds: _TypeAlias = _typing.Literal["checkpoint_every_seconds"]  # noqa: Y015
     _WhichOneofArgType__checkpoint_every_seconds: _TypeAlias = _typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds"]  # noqa: Y015
