@@ -56,6 +56,7 @@ class Member:
     earlier: list[int] = field(default_factory=list)
     network_load: float = 0.0
     fetched_bytes: int = 0
+    remarks: tuple[str, ...] = ()
     # Until then, a heartbeat needs no answer.
     renew_at: float = -math.inf
     # It has connected only to say goodbye, and may be gone before it hears of a launch.
@@ -159,6 +160,7 @@ class Members:
         self._connections += 1
         member.connection, member.renew_at = self._connections, -math.inf
         member.leaving, member.emptying = hello.leaving, False
+        member.remarks = hello.remarks
         self.lost_at.set(hello.name, None)
         self._forgotten_at.set(hello.name, None)
         self._scheduler.describe_node(node, record.rack, record.labels, record.resources)
@@ -182,7 +184,7 @@ class Members:
             return
         assert member.node
         is_due = report.eviction or member.record.eviction or now >= member.renew_at
-        member.fetched_bytes = report.fetched_bytes
+        member.fetched_bytes, member.remarks = report.fetched_bytes, report.remarks
         self._take_eviction(member, report.eviction, now)
         self._take_fault(member, report.fault)
         if report.emptying and not member.emptying:
