@@ -22,6 +22,7 @@ from slacktide_nodeagent.core.instructions import (
     ForgetAttempts,
     Instruction,
     Release,
+    SetTimeLimit,
     Start,
     StopAttempt,
     UpdateHolding,
@@ -136,6 +137,16 @@ class HeldAttempts:
             attempt.holding = replace(attempt.holding, priority=priority)
             if attempt.spawned:
                 self._outbox.append(UpdateHolding(attempt.id, attempt.holding))
+
+    def set_time_limit(self, attempt_id: int, seconds: float | None) -> None:
+        attempt = self.live.get(attempt_id)
+        if attempt and attempt.launch and not attempt.spawned:
+            stage = replace(attempt.launch.stage, time_limit_seconds=seconds)
+            template = replace(attempt.launch.template, stage=stage)
+            attempt.launch = replace(attempt.launch, template=template)
+        else:
+            # It may be a follower that the keeper has just started.
+            self._outbox.append(SetTimeLimit(attempt_id, seconds))
 
     def give_way(self, now: float) -> None:
         """Bring what is promised back within the capacity."""

@@ -95,6 +95,14 @@ class AbortSave:
 
 
 @dataclass(frozen=True, slots=True)
+class SetTimeLimit:
+    """Give an attempt that the keeper has another time limit, or none."""
+
+    attempt: int
+    seconds: float | None
+
+
+@dataclass(frozen=True, slots=True)
 class SignalAttempt:
     """Send a signal to a started attempt."""
 
@@ -144,6 +152,7 @@ Instruction = (
     | LineUp
     | RecallFollowers
     | UpdateHolding
+    | SetTimeLimit
     | StopAttempt
     | Save
     | AbortSave

@@ -360,6 +360,8 @@ class NodeCore:
             self._attempts.set_priority(attempt_id, priority)
         self._convoys.reprioritise(orders.priorities)
         self._convoys.recall(orders.recall, "the server called it back")
+        for attempt_id, seconds in orders.time_limits.items():
+            self._attempts.set_time_limit(attempt_id, seconds if seconds < math.inf else None)
 
     def _catch_up(self, attempt: HeldAttempt, now: float) -> None:
         """Do to a successor what was done to the node while the keeper was starting it."""

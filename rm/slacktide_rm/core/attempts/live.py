@@ -320,6 +320,7 @@ class LiveAttempts:
         self._to_tell[live] = None
 
     def reprioritise(self, live: LiveAttempt) -> None:
+        """Its node is told its priority, and its time limit if that was ever changed."""
         self._reprioritised[live] = None
 
     def nodes_to_tell(self) -> Iterable[str]:
@@ -353,6 +354,9 @@ class LiveAttempts:
         for live in self._reprioritised:
             if node := orders.get(live.attempt.node):
                 node.priorities[live.attempt.id] = live.manager.record.priority
+                if live.stage.record.retimed:
+                    limit = live.stage.spec.time_limit_seconds
+                    node.time_limits[live.attempt.id] = limit or float("inf")
         for live in self._recalled:
             if node := orders.get(live.attempt.node):
                 node.recall.append(live.attempt.id)
