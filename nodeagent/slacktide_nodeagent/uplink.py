@@ -45,6 +45,8 @@ class Speaker(Protocol):
 
 class Uplink:
     def __init__(self, speaker: Speaker, membership: Membership) -> None:
+        # The credentials and the address of the stream that was last welcomed, while it lasts.
+        self.server: tuple[Credentials, str] | None = None
         self._speaker = speaker
         self._membership = membership
         self._something_to_say = asyncio.Event()
@@ -79,6 +81,7 @@ class Uplink:
             trouble = None if stream.cancelled() else stream.result()
         finally:
             stream.cancel()
+            self.server = None
             self._speaker.stream_closed(dismissed=trouble == _DISMISSED)
         if trouble and self._speaker.may_connect and trouble != self._last_trouble.get(address):
             self._last_trouble[address] = trouble
@@ -92,7 +95,7 @@ class Uplink:
             try:
                 async with asyncio.TaskGroup() as group:
                     writer = group.create_task(self._write(call))
-                    failure = await self._read(call, address, credentials.token)
+                    failure = await self._read(call, address, credentials)
                     writer.cancel()
             finally:
                 call.cancel()
@@ -113,8 +116,9 @@ class Uplink:
         self,
         call: "grpc.aio.StreamStreamCall[pb.AgentMessage, pb.ServerMessage]",
         address: str,
-        token: str,
+        credentials: Credentials,
     ) -> grpc.aio.AioRpcError | Refused | str:
+        token = credentials.token
         try:
             async with asyncio.timeout(_WELCOME_SECONDS):
                 message = await call.read()
@@ -125,6 +129,7 @@ class Uplink:
                     # How soon a channel gives up on its server depends on whether there is another.
                     return "the servers have changed"
                 self._last_trouble.clear()
+                self.server = credentials, address
                 log.info("connected", server=address)
             while isinstance(message, pb.ServerMessage):
                 self._speaker.hear(message)

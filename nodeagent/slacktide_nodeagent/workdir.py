@@ -42,6 +42,7 @@ class WorkDir:
         self.logs = self.path / "task-logs"
         self.scratch = self.path / "task-scratch"
         self.cache = self.path / "input-cache"
+        self.task_socket = self.path / "agent-for-tasks.sock"
         self.cache_index = self.state / "cache-index"
         self.kept = self.path / "uncollected-files"
         self.sent_files = self.state / "job-files"

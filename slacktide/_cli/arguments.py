@@ -28,6 +28,8 @@ job_argument = click.argument("job_id", metavar="ID", type=JOB_ID)
 job_arguments = click.argument("job_ids", metavar="ID...", type=JOB_ID, nargs=-1, required=True)
 stage_option = click.option("--stage", metavar="NAME", help="Only this stage.")
 task_option = click.option("--task", metavar="RANGE", help="Only these tasks, like 7 or 1-10,15.")
+input_option = click.option("-i", "stdin", is_flag=True, help="Pass on standard input.")
+terminal_option = click.option("-t", "tty", is_flag=True, help="Give it a terminal. Implies -i.")
 
 
 def state_option(what: str) -> Callable[[Command], Command]:

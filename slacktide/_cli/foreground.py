@@ -7,19 +7,23 @@ import threading
 from dataclasses import replace
 from types import FrameType
 
+from slacktide._cli.attached import attach
 from slacktide._cli.download import bring_back
 from slacktide._cli.follow import FAILURES, describe_task
 from slacktide._cli.lost_work import checkpoint_advice
 from slacktide._cli.output import remark, warn
 from slacktide._cli.streams import StandardStreams
+from slacktide._cli.terminal import lent_terminal, terminal_size, terminal_variables
 from slacktide._client.client import send
 from slacktide._client.job import Job
+from slacktide._client.task_process import TaskAddress, TaskProcess
+from slacktide._formats.job_rules import check_job
 from slacktide._rpc.connection import Connection
 from slacktide._submit.prepare import Submission
 from slacktide._submit.upload import send_files
-from slacktide.errors import IncompleteOutput, SlacktideError
+from slacktide.errors import IncompleteOutput, InvalidInput, Refused, SlacktideError
 from slacktide.results import Explanation
-from slacktide.spec import JobState, TaskState
+from slacktide.spec import Checkpoint, Interactive, JobSpec, JobState, OnShrink, TaskState
 
 _QUIET_SECONDS = 2
 _CANCEL_SECONDS = 15
@@ -57,18 +61,27 @@ class _Signals:
             raise _Interrupted
 
 
-def run_in_foreground(connection: Connection, submission: Submission) -> int:
+def run_in_foreground(
+    connection: Connection, submission: Submission, interactive: Interactive | None = None
+) -> int:
     """Returns the exit code."""
+    spec = _as_interactive(submission.spec, interactive) if interactive else submission.spec
     # Before signals are held back, so that Ctrl-C ends a long upload.
-    spec = replace(send_files(connection, submission.spec), streamed=True)
+    spec = replace(send_files(connection, spec), streamed=True)
     signals = _Signals()
     job = send(connection, replace(submission, spec=spec))
-    finished = threading.Event()
+    finished, console = threading.Event(), None
     try:
         signals.arm()
         warn(job.warnings)
         threading.Thread(target=_explain_waits, args=(job, finished), daemon=True).start()
-        is_whole = _pass_on_output(job)
+        if interactive is Interactive.TERMINAL:
+            console = attach(connection, TaskAddress(job.id), None, tty=True)
+            is_whole = _use_terminal(console, finished)
+        else:
+            if interactive:
+                console = TaskProcess(connection, TaskAddress(job.id), None, stdin=0)
+            is_whole = _pass_on_output(job)
         code = _exit_code(job)
         bring_back(job, spec)
         return code or (0 if is_whole else 1)
@@ -82,6 +95,45 @@ def run_in_foreground(connection: Connection, submission: Submission) -> int:
         raise
     finally:
         finished.set()
+        if console:
+            console.close()
+
+
+def _as_interactive(spec: JobSpec, kind: Interactive) -> JobSpec:
+    """Input that has been read cannot be read again, so the task never starts over."""
+    first = spec.stages[0]
+    if first.retries or first.on_shrink is OnShrink.RESTART:
+        raise InvalidInput(
+            "an interactive task never starts over: drop --retries and --on-shrink restart"
+        )
+    stage = replace(
+        first,
+        interactive=kind,
+        at_most_once=True,
+        on_shrink=OnShrink.SUSPEND,
+        checkpoint=first.checkpoint or Checkpoint.NONE,
+    )
+    if kind is Interactive.TERMINAL:
+        env = {**terminal_variables(), **stage.env}
+        stage = replace(stage, terminal_size=tuple(terminal_size()), env=env)
+    check_job(spec := replace(spec, stages=(stage, *spec.stages[1:])))
+    return spec
+
+
+def _use_terminal(console: TaskProcess, explained: threading.Event) -> bool:
+    """Returns whether all the output was shown. Why a task never started, its job says."""
+    if not console.wait_for_start():
+        with contextlib.suppress(Refused):
+            console.wait()
+        return False
+    explained.set()
+    try:
+        with lent_terminal(console.resize):
+            console.wait()
+    except Refused as error:
+        remark(f"error: {error}")
+        return False
+    return True
 
 
 def _pass_on_output(job: Job) -> bool:

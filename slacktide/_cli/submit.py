@@ -8,15 +8,15 @@ from typing import Any
 
 import click
 
-from slacktide._cli.arguments import open_connection
+from slacktide._cli.arguments import input_option, open_connection, terminal_option
 from slacktide._cli.download import bring_back
 from slacktide._cli.follow import wait_for
-from slacktide._cli.foreground import run_in_foreground
 from slacktide._cli.output import warn
 from slacktide._client.client import send
 from slacktide._submit.options import OPTIONS, Option
 from slacktide._submit.prepare import Submission, Work, prepare
 from slacktide.errors import InvalidInput
+from slacktide.spec import Interactive
 
 _FLAGS = {name: option for name, option in OPTIONS.items() if option.section}
 
@@ -117,18 +117,29 @@ def submit(work: Work, wait: bool, **options: object) -> None:
 
 
 @_submitting
-def run(work: Work, **options: object) -> None:
+@input_option
+@terminal_option
+def run(work: Work, stdin: bool, tty: bool, **options: object) -> None:
     """Run a command on the cluster as if it were local: stream its output, and exit with its code.
 
-    Ctrl-C cancels it. It gets no standard input. Of several tasks, the output comes task after
-    task, and the code is that of the first that failed. If all succeed but their output could not
-    be passed on whole, the code is 1.
+    Ctrl-C cancels it. Of several tasks, the output comes task after task, and the code is that of
+    the first that failed. If all succeed but their output could not be passed on whole, the code
+    is 1. It gets standard input only with -i or -t, and then never starts over.
 
     \b
     Examples:
       slacktide run -- hostname
       slacktide run --cores 4 --memory 8G -- make -j4
       slacktide run --shell 'sort big.txt | uniq -c' > counts.txt
+      slacktide run -i -- sort < big.txt
+      slacktide run -t --resource gpu=1 -- bash
     """
+    # A submit is spared these imports.
+    from slacktide._cli.foreground import run_in_foreground
+    from slacktide._cli.terminal import hint_at_unread_input
+
     submission = _prepared(work, options)
-    sys.exit(run_in_foreground(open_connection(), submission))
+    interactive = Interactive.TERMINAL if tty else Interactive.INPUT if stdin else None
+    if not interactive:
+        hint_at_unread_input()
+    sys.exit(run_in_foreground(open_connection(), submission, interactive))

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 
+from slacktide_nodeagent.keeper import console_protocol
 from slacktide_nodeagent.keeper.delegation import settle_in_own_scope
 from slacktide_nodeagent.keeper.lockfile import Lockfile
 from slacktide_nodeagent.keeper.protocol import LOCK_NAME, SOCKET_NAME, socket_address
@@ -32,7 +33,10 @@ def main(folder: str) -> None:
     lockfile = Lockfile(lock)
     shorten_time_slice()
     open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    Keeper(_listen(os.path.join(folder, SOCKET_NAME)), lockfile, _max_processes(), open_files).run()
+    console_listener = _listen(os.path.join(folder, console_protocol.SOCKET_NAME))
+    console_listener.setblocking(False)
+    listener = _listen(os.path.join(folder, SOCKET_NAME))
+    Keeper(listener, console_listener, lockfile, _max_processes(), open_files).run()
 
 
 def _shed_inheritance() -> None:
@@ -58,7 +62,7 @@ def _listen(path: str) -> socket.socket:
     with socket_address(path) as address:
         listener.bind(address)
     os.chmod(path, 0o600)
-    listener.listen()
+    listener.listen(socket.SOMAXCONN)
     return listener
 
 

@@ -8,7 +8,7 @@ from slacktide_nodeagent.keeper.cgroup_pool import CgroupPool, PooledCgroup
 from slacktide_nodeagent.keeper.checkpoint.orders import HELPER_COMMAND
 from slacktide_nodeagent.keeper.lockfile import Lockfile
 from slacktide_nodeagent.keeper.memory import NodeMemory
-from slacktide_nodeagent.keeper.process_tree import CgroupTree
+from slacktide_nodeagent.keeper.process_tree import CgroupTree, ProcessTree
 from slacktide_nodeagent.keeper.protocol import Isolation, Spawn
 from slacktide_nodeagent.keeper.reaper import Reaper
 from slacktide_nodeagent.keeper.spawn import CannotStart, Setting
@@ -65,6 +65,19 @@ class Isolator:
             streams.close_given()
         tree = self._reaper.add_tree(order.key, mark, starter, pooled)
         return KeptTask(order, streams, tree, since, own_adjustment)
+
+    @property
+    def is_crowded(self) -> bool:
+        return self._reaper.starters.crowded
+
+    def start_guest(self, task: KeptTask, order: Spawn, given: dict[int, int]) -> ProcessTree:
+        """It has a tree of its own within the task's, so that it can also be ended alone."""
+        host, mark = task.tree, self._reaper.new_mark(runner=False)
+        entrances = host.pooled.cgroup.entrances() if isinstance(host, CgroupTree) else []
+        setting = Setting(mark, entrances, task.oom_score_adj, list(given))
+        starter = self._reaper.starters.begin(order, setting, list(given.values()))
+        host.guests.append(self._reaper.add_tree(f"{task.key}/{mark}", mark, starter, None))
+        return host.guests[-1]
 
     def rank_restored(self, task: KeptTask) -> None:
         """It has come back with the rank that it had on its last node."""

@@ -37,6 +37,8 @@ class ProcessTree:
         # The pid of the stand-in and so of the command, once that is known.
         self.leader = 0
         self.roots: set[int] = set()
+        # The trees of the processes that clients have started in it. They count as its own.
+        self.guests: list[ProcessTree] = []
         # The folder of its cgroup in the hierarchy that freezes.
         self.freezer = ""
         # CRIU leaves every process under SIGSTOP, within a cgroup too.
@@ -62,7 +64,7 @@ class ProcessTree:
 
     @property
     def empty(self) -> bool:
-        return not (self.roots or self.starter)
+        return not (self.roots or self.starter) and all(guest.empty for guest in self.guests)
 
     @property
     def doomed(self) -> bool:
@@ -94,13 +96,19 @@ class ProcessTree:
         self._reaped_seconds += usage.ru_utime + usage.ru_stime
         self._largest_reaped_bytes = max(self._largest_reaped_bytes, usage.ru_maxrss * 1024)
 
+    def part_with(self, guest: "ProcessTree") -> None:
+        self.guests.remove(guest)
+        self._reaped_seconds += guest._reaped_seconds
+        self._largest_reaped_bytes = max(self._largest_reaped_bytes, guest._largest_reaped_bytes)
+
     def freeze(self) -> None:
         self._stop_all()
 
     def thaw(self) -> None:
-        if self.starter and self.leader:
-            # It may have entered its cgroup since it was stopped.
-            procfs.signal_each([self.leader], signal.SIGCONT)
+        for tree in (self, *self.guests):
+            if tree.starter and tree.leader in tree.roots:
+                # It may have entered its cgroup since it was stopped.
+                procfs.signal_each([tree.leader], signal.SIGCONT)
         # Children first, so that no parent sees its child stopped.
         stopped = self._descendants() if self.stopped_by_criu else self._loose()
         procfs.signal_each(reversed(list(stopped)), signal.SIGCONT)
@@ -132,6 +140,9 @@ class ProcessTree:
             except PermissionError:
                 self._prompted = True
         procfs.signal_each(stopped, signal.SIGKILL)
+        for guest in self.guests:
+            if guest.starter:
+                guest.kill()
 
     def exceeds(self, memory_bytes: int) -> bool:
         members = self.members()
@@ -184,7 +195,7 @@ class ProcessTree:
 
     def _descendants(self) -> Iterator[int]:
         self._reaper.place_orphans()
-        return procfs.descend(self.roots)
+        return procfs.descend(self.roots.union(*(guest.roots for guest in self.guests)))
 
     def _stop_all(self) -> set[int]:
         """Parents first, and again until no new process turns up."""

@@ -46,6 +46,8 @@ class Reaper:
 
     def abandon(self, tree: ProcessTree) -> None:
         """Stop waiting for a tree that is doomed."""
+        for guest in tree.guests:
+            self.abandon(guest)
         if tree.starter:
             tree.starter.kill()
             self._end_start(tree, KILLED_CODE)

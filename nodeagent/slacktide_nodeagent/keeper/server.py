@@ -44,22 +44,29 @@ class Keeper:
     """The keeper's event loop, with its agent, its lease and its recurring chores."""
 
     def __init__(
-        self, listener: socket.socket, lockfile: Lockfile, max_processes: int, open_files: int
+        self,
+        listener: socket.socket,
+        console_listener: socket.socket,
+        lockfile: Lockfile,
+        max_processes: int,
+        open_files: int,
     ) -> None:
         """`open_files` is the soft limit of a task that asks for none."""
         self._listener = listener
+        self._console_listener = console_listener
         self._lockfile = lockfile
         self._max_processes = max_processes
         self._poller = Poller()
         self._reaper = reaper = Reaper(lockfile.tag, open_files)
         self._guard = Guard(lockfile)
         self._isolator = Isolator(reaper, lockfile)
-        self._tasks = Tasks(reaper, self._isolator, self._poller, self)
+        self._tasks = Tasks(reaper, self._isolator, self._poller, self, max_processes // 2)
         self._checks = _Chore(self._tasks.check, 0.1, share=0.05)
         self._chores = (
             self._checks,
             _Chore(self._tasks.measure, _IDLE_SECONDS, share=0.01),
             _Chore(self._isolator.tidy, _IDLE_SECONDS, share=1),
+            _Chore(self._tasks.consoles.tidy, _IDLE_SECONDS / 4, share=0.05),
             _Chore(self._keep_guard, _IDLE_SECONDS, share=1),
         )
         # Commands are obeyed in order, and the first of these is a spawn that waits for a starter.
@@ -73,6 +80,8 @@ class Keeper:
         self._keep_guard()
         self._watch_signals()
         self._poller.watch(self._listener.fileno(), self._accept)
+        consoles, listener = self._tasks.consoles, self._console_listener
+        self._poller.watch(listener.fileno(), lambda: consoles.accept(listener))
         try:
             while not self._quitting and self._needed():
                 self._poller.run_once(self._wait_seconds())
@@ -95,6 +104,7 @@ class Keeper:
         finally:
             self._guard.expect_fence_by(math.inf)
             self._listener.close()
+            self._console_listener.close()
             self._tasks.kill_all()
             self._isolator.close()
 
@@ -222,6 +232,8 @@ class Keeper:
                 self._tasks.resume(key)
             case protocol.Read():
                 self._tasks.note_read(command)
+            case protocol.CountAbsence():
+                self._tasks.consoles.count_absence(command)
             case protocol.Isolate(cgroups):
                 self.send(self._isolator.choose(cgroups=cgroups))
             case protocol.Quit():

@@ -5,15 +5,18 @@ of this runs in the keeper itself, and each path is announced before it is touch
 """
 
 import errno
+import fcntl
 import itertools
 import os
 import resource
 import stat
+import termios
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from slacktide_nodeagent.keeper import cgroup, procfs
+from slacktide_nodeagent.keeper.console_protocol import TERMINAL
 from slacktide_nodeagent.keeper.protocol import Spawn
 from slacktide_nodeagent.keeper.rights import rights_of
 from slacktide_nodeagent.keeper.variables import with_usable_paths
@@ -72,6 +75,8 @@ class Steps:
                 # Or the task could not open /dev/stdout.
                 os.fchown(descriptor, order.uid, -1)
             _move(descriptor, number)
+        if order.interactive == TERMINAL:
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         os.umask(order.umask)
         if order.folders:
             # CRIU saves one tree of processes.

@@ -6,6 +6,8 @@ import socket
 from slacktide_nodeagent.keeper import container
 from slacktide_nodeagent.keeper.capture import Capture
 from slacktide_nodeagent.keeper.checkpoint.orders import order_line
+from slacktide_nodeagent.keeper.console_ends import INPUT, ConsoleEnds
+from slacktide_nodeagent.keeper.console_protocol import TERMINAL
 from slacktide_nodeagent.keeper.helper_line import HelperLine
 from slacktide_nodeagent.keeper.protocol import Spawn, socket_address
 
@@ -21,6 +23,8 @@ class TaskStreams:
         self.runner: socket.socket | None = None
         # The line to the helper that restores the task.
         self.restorer: HelperLine | None = None
+        # What an interactive task's client reads and writes.
+        self.console: ConsoleEnds | None = None
         # The task's ends, by the numbers that it has them under.
         self.given: dict[int, int] = {}
 
@@ -34,6 +38,12 @@ class TaskStreams:
         elif order.image:
             self.restorer = _open_restorer(order, entrances)
             self.given[0] = self.restorer.its_end
+        elif order.interactive:
+            terminal = order.interactive == TERMINAL
+            self.console = ConsoleEnds([INPUT], terminal=terminal, given=self.given)
+            if terminal:
+                self.console.resize(*order.terminal_size or (24, 80))
+                return
         # Even for a stream that goes to a file, whose path may lead back here, as /dev/stdout does.
         if not order.channel:
             self.stdout = self._capture(order, 1, ".out")
@@ -44,7 +54,7 @@ class TaskStreams:
             os.close(self.given.popitem()[1])
 
     def close_kept(self) -> None:
-        for end in (self.stdout, self.stderr, self.runner, self.restorer):
+        for end in (self.stdout, self.stderr, self.runner, self.restorer, self.console):
             if end:
                 end.close()
 

@@ -57,6 +57,7 @@ class KeptTask:
         self.told_waiting = ""
         self.streams = streams.stdout, streams.stderr
         self.captures = [capture for capture in self.streams if capture]
+        self.console_ends = streams.console
         self.runner = Runner(streams.runner, tree) if streams.runner else None
         self.processes = self.runner or tree
         # Whether the agent wants it frozen. The end of the lease freezes it too.

@@ -6,6 +6,7 @@ from collections import deque
 from typing import Protocol
 
 from slacktide_nodeagent.keeper import procfs, protocol
+from slacktide_nodeagent.keeper.consoles import Consoles
 from slacktide_nodeagent.keeper.container import KILL_WAIT_SECONDS
 from slacktide_nodeagent.keeper.convoys import WaitingFollowers
 from slacktide_nodeagent.keeper.dumper import Dumper
@@ -44,9 +45,12 @@ class Shell(Protocol):
 
 
 class Tasks:
-    def __init__(self, reaper: Reaper, isolator: Isolator, poller: Poller, shell: Shell) -> None:
+    def __init__(
+        self, reaper: Reaper, isolator: Isolator, poller: Poller, shell: Shell, most_consoles: int
+    ) -> None:
         self.running: dict[str, KeptTask] = {}
         self.exits: dict[str, protocol.Exited] = {}
+        self.consoles = Consoles(self.running, isolator, poller, most_consoles)
         self.fenced = True
         # When to call `listen`.
         self.listen_at = math.inf
@@ -100,6 +104,7 @@ class Tasks:
 
     def dump(self, order: protocol.Dump) -> None:
         if task := self._still_running(order.key):
+            self.consoles.end_guests(task, "its task is being moved to another node")
             self._dumper.begin(task, order)
 
     def resume(self, key: str) -> None:
@@ -134,7 +139,9 @@ class Tasks:
 
     def reap(self) -> None:
         for key, ended in self._reaper.reap():
-            task = self.running[key]
+            self.consoles.tree_changed(key, is_gone=ended)
+            if not (task := self.running.get(key)):
+                continue
             if ended:
                 self._finish(task)
                 continue
@@ -239,6 +246,8 @@ class Tasks:
             return
         if task.restorer:
             task.restorer.listen(self._poller, lambda: self._begin_if_ready(task))
+        if task.console_ends:
+            self.consoles.add("", task.console_ends, task, task.tree)
         self._unheard.add(task)
         if not quiet:
             self.listen()
@@ -247,6 +256,7 @@ class Tasks:
 
     def _finish(self, task: KeptTask) -> None:
         del self.running[task.key]
+        self.consoles.task_ended(task)
         if not task.tree.failure:
             self._tell_of_start(task, task.told_waiting)
         self._unheard.discard(task)
@@ -277,3 +287,4 @@ class Tasks:
             task.tree.lower_weight()
         held = task.held and not task.runs_despite_hold
         task.set_frozen(held or task.dump is not None or (self.fenced and not task.helper))
+        self.consoles.task_changed(task)

@@ -13,6 +13,7 @@ from slacktide._protocol import wire
 from slacktide._protocol.messages import Report
 from slacktide.api.v1 import agents_pb2 as pb
 from slacktide.api.v1 import agents_pb2_grpc
+from slacktide.api.v1.consoles_pb2 import ConsoleCall
 from slacktide.errors import AccessDenied, InvalidInput, Refused, Unreachable
 from slacktide_rm.access.guard import AccessGuard, Context
 from slacktide_rm.core.cluster import Cluster
@@ -96,6 +97,13 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         """Nothing is sent if the node is away."""
         if (session := self._sessions.get(node)) and session.welcomed:
             session.outbox.send(pb.ServerMessage(log=query))
+
+    def ring(self, node: str, call: ConsoleCall) -> bool:
+        """False if the node is away."""
+        if not ((session := self._sessions.get(node)) and session.welcomed):
+            return False
+        session.outbox.send(pb.ServerMessage(console=call))
+        return True
 
     async def cut_off_the_silent(self) -> None:
         least, most = _SILENCE_SECONDS
