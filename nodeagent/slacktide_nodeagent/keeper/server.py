@@ -220,6 +220,8 @@ class Keeper:
                 self._tasks.recall(command)
             case protocol.Update():
                 self._tasks.update(command)
+            case protocol.Retime():
+                self._tasks.retime(command)
             case protocol.Stop():
                 self._tasks.stop(command)
             case protocol.Warn():

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from dataclasses import replace
 from typing import Protocol
 
 from slacktide_nodeagent.keeper import procfs, protocol
@@ -88,6 +89,10 @@ class Tasks:
             # Tasks of one model begin with the same note.
             task.note = task.note | update.note
             self._apply_holds(task)
+
+    def retime(self, order: protocol.Retime) -> None:
+        if task := self.running.get(order.key):
+            task.order = replace(task.order, time_limit_seconds=order.time_limit_seconds)
 
     def stop(self, stop: protocol.Stop) -> None:
         if not (task := self._still_running(stop.key)):
