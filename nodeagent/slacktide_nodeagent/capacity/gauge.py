@@ -12,7 +12,8 @@ import structlog
 from slacktide._formats.located import located
 from slacktide._formats.units import format_cores, parse_cores
 from slacktide.errors import InvalidInput
-from slacktide_nodeagent.capacity.host import Host
+from slacktide_nodeagent.capacity.host import Host, group_kill_cgroups, group_kill_margin
+from slacktide_nodeagent.capacity.hyperv import HyperVPool
 from slacktide_nodeagent.config import AgentSettings
 from slacktide_nodeagent.keeper.memory import DAEMON_BYTES
 
@@ -33,11 +34,21 @@ class Gauge:
         self._settings = settings
         self._host = Host()
         self._millicores: int | None = settings.cores
-        # Why the last good reading is in force, if it is.
-        self.remark = ""
+        self.pool = HyperVPool()
+        self.is_killed_whole = bool(group_kill_cgroups())
+        # What the node takes from its whole host, though it is a pod with a share of that.
+        self.unlimited = self._unlimited_in_a_pod()
+        self._failure = ""
         self._memory_bytes = 0
         self._memory_due = 0.0
         self._memory_shrank_at = -math.inf
+
+    @property
+    def remark(self) -> str:
+        if trouble := self._failure or self.pool.trouble:
+            return f"its cores may be out of date: {trouble}"
+        taken = self.unlimited
+        return taken and f"its pod has no limit, so it offers all of its host's {taken}"
 
     async def first_reading(self) -> None:
         """Raises InvalidInput, since there is no good value to fall back on yet."""
@@ -56,9 +67,13 @@ class Gauge:
         millicores = self._millicores
         if millicores is None:
             millicores = self._host.millicores(os.sched_getaffinity(0))
+            self.pool.look()
+            if self.pool.millicores is not None:
+                millicores = min(millicores, self.pool.millicores)
         if time.monotonic() >= self._memory_due:
             self._read_memory()
-        return millicores, self._settings.memory or offered_of(self._memory_bytes)
+        margin = group_kill_margin(self._memory_bytes) if self.is_killed_whole else 0
+        return millicores, self._settings.memory or offered_of(self._memory_bytes - margin)
 
     def memory_shrank_at(self) -> float:
         """By a fresh look at the host, whatever the node offers."""
@@ -74,6 +89,18 @@ class Gauge:
             except InvalidInput as error:
                 self._reject(error)
 
+    def _unlimited_in_a_pod(self) -> str:
+        """A pod's requests cannot be read from inside it: their form as weights varies."""
+        if "KUBERNETES_SERVICE_HOST" not in os.environ:
+            return ""
+        settings = self._settings
+        sources = settings.cores, settings.cores_file, settings.cores_command
+        is_set = {
+            "cores": sources != (None, None, None) or self._host.limits_cores(),
+            "memory": settings.memory is not None or self._host.limits_memory(),
+        }
+        return " and ".join(name for name in is_set if not is_set[name])
+
     def _read_memory(self) -> None:
         size, now = self._host.memory_bytes(), time.monotonic()
         if size < self._memory_bytes:
@@ -81,11 +108,11 @@ class Gauge:
         self._memory_bytes, self._memory_due = size, now + _MEMORY_SECONDS
 
     def _accept(self, millicores: int) -> None:
-        self._millicores, self.remark = millicores, ""
+        self._millicores, self._failure = millicores, ""
 
     def _reject(self, error: InvalidInput) -> None:
-        if not self.remark:
-            self.remark = f"its cores are the last that it could read: {error}"
+        if not self._failure:
+            self._failure = str(error)
             cores = format_cores(self._millicores or 0)
             log.warning("keeping the last good number of cores", cores=cores, cause=error)
 
