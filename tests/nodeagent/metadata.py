@@ -20,7 +20,8 @@ _TOKEN = "session-token"
 def azure_event(kind, seconds, resources=(VM,)):
     due = "" if seconds is None else format_datetime(NOW + timedelta(seconds=seconds), True)
     status = "Started" if seconds is None else "Scheduled"
-    return {"EventType": kind, "Resources": resources, "EventStatus": status, "NotBefore": due}
+    event = {"EventType": kind, "Resources": resources, "EventStatus": status, "NotBefore": due}
+    return {"EventId": f"id-of-{kind}", **event}
 
 
 class Metadata(http.server.ThreadingHTTPServer):
@@ -28,6 +29,7 @@ class Metadata(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests = 0
+        self.approved, self.takes_approvals = [], True
         # A status, headers and a body, to give in place of every answer.
         self.override = None
         self.withdraw()
@@ -71,6 +73,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(body.encode())
 
     do_PUT = do_GET
+
+    def do_POST(self):
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["StartRequests"]
+        is_right = (self.path, self.headers["Metadata"]) == (AZURE_EVENTS, "true")
+        if is_taken := is_right and self.server.takes_approvals:
+            self.server.approved += [each["EventId"] for each in asked]
+        self.send_response_only(200 if is_taken else 400)
+        self.end_headers()
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import socket
 
 import pytest
 
@@ -11,6 +12,7 @@ from slacktide_nodeagent import config
 from slacktide_nodeagent.core.instructions import Eviction, WarnAttempt
 from slacktide_nodeagent.eviction.clouds import CloudSilent, Notice, ask
 from slacktide_nodeagent.eviction.watcher import Watcher
+from slacktide_nodeagent.keeper.protocol import lease_clock
 from tests.nodeagent.metadata import VM, azure_event, serving
 from tests.nodeagent.test_core import Bench, launch
 
@@ -105,6 +107,94 @@ def test_the_time_to_stop_only_comes_nearer_and_outlasts_an_outage(metadata):
     first, nearer, over = changes
     assert nearer.stop_at < first.stop_at
     assert over is None
+
+
+WEEK = 7 * 86400
+
+
+class Watched:
+    def __init__(self, metadata, cloud="azure", **settings):
+        self.eviction, self.may_go = None, False
+        settings = config.AgentSettings(
+            eviction_notices=cloud, eviction_url=metadata.url, **settings
+        )
+        self.watcher = Watcher(
+            settings, lambda new: setattr(self, "eviction", new), lambda: self.may_go
+        )
+
+    def is_closed_after(self, looks=3):
+        for _ in range(looks):
+            asyncio.run(self.watcher.look())
+        return self.eviction is not None
+
+
+def test_a_busy_node_works_on_until_planned_maintenance_is_near(metadata):
+    node = Watched(metadata)
+    metadata.events = [azure_event("Redeploy", WEEK)]
+    assert not node.is_closed_after()
+    assert node.watcher.remark == "Azure plans to redeploy it, not before 2020-05-08 12:00 UTC"
+    metadata.events.append(azure_event("Reboot", 900))
+    assert node.is_closed_after()
+    del metadata.events[1]
+    assert not node.is_closed_after()
+    assert metadata.approved == []
+
+
+def test_a_node_whose_saves_may_take_long_begins_earlier(metadata):
+    metadata.events = [azure_event("Redeploy", 3600)]
+    assert not Watched(metadata).is_closed_after()
+    assert Watched(metadata, save_timeout=3500).is_closed_after()
+
+
+def test_an_empty_node_closes_and_only_then_approves_and_stays_closed(metadata):
+    node = Watched(metadata)
+    node.may_go, metadata.events = True, [azure_event("Redeploy", WEEK)]
+    assert (node.is_closed_after(1), metadata.approved) == (True, [])
+    assert (node.is_closed_after(), metadata.approved) == (True, ["id-of-Redeploy"])
+    node.may_go = False
+    assert node.is_closed_after()
+    metadata.withdraw()
+    assert not node.is_closed_after()
+
+
+@pytest.mark.parametrize(
+    ("event", "closes"),
+    [
+        (azure_event("Redeploy", WEEK, [VM, "other"]), False),
+        (azure_event("Redeploy", 600, [VM, "other"]), True),
+        (azure_event("Redeploy", 600, ["other"]), False),
+        (azure_event("Freeze", 600), False),
+        (azure_event("Preempt", 30), True),
+        (azure_event("Reboot", None), True),
+    ],
+)
+def test_only_planned_maintenance_of_this_machine_alone_is_approved(metadata, event, closes):
+    node = Watched(metadata)
+    node.may_go, metadata.events = True, [event]
+    assert (node.is_closed_after(), metadata.approved) == (closes, [])
+
+
+def test_a_node_whose_approval_fails_works_on(metadata):
+    node = Watched(metadata)
+    node.may_go, metadata.events = True, [azure_event("Redeploy", WEEK)]
+    metadata.takes_approvals = False
+    assert not node.is_closed_after()
+
+
+def test_googles_longer_notice_is_used_until_the_shutdown_begins(metadata):
+    node = Watched(metadata, "google", preemption_notice_duration=120)
+    metadata.announce(0)
+    before = lease_clock()
+    assert node.is_closed_after(1)
+    assert before + 140 <= node.eviction.stop_at <= lease_clock() + 140
+    asyncio.run(node.watcher.use_the_shutdown(lambda: False))
+    assert node.eviction.stop_at <= lease_clock() + 20
+
+
+def test_a_token_that_never_comes_points_to_the_hop_limit(monkeypatch):
+    monkeypatch.setattr("slacktide_nodeagent.eviction.clouds._TIMEOUT_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(CloudSilent, match="Hop"):
+        ask("aws", f"http://127.0.0.1:{mute.getsockname()[1]}")
 
 
 def test_under_a_notice_a_node_warns_what_runs_and_hands_back_the_rest():

@@ -40,6 +40,10 @@ class LogUploads:
         self._is_done.set()
         self._trouble = ""
 
+    @property
+    def is_done(self) -> bool:
+        return self._is_done.is_set()
+
     def take(self, vouchers: Mapping[int, str]) -> None:
         self._waiting.update(sorted(vouchers.items()))
         for oldest in list(islice(self._waiting, max(len(self._waiting) - _MAX_WAITING, 0))):
