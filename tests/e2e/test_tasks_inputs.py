@@ -31,6 +31,8 @@ class Served:
     # A download stops half way until this is set, and there for good if `cut`.
     gate: threading.Event | None = None
     cut: Literal[False, True, "quietly"] = False
+    # How many of the first requests of each method get a 503.
+    hiccups: int = 0
     requests: collections.Counter = field(default_factory=collections.Counter)
 
 
@@ -38,7 +40,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         file = self.server.files[self.path]
         file.requests[self.command] += 1
-        self.send_response(file.status if self.headers["X-Key"] == file.key else 401)
+        status = 503 if file.requests[self.command] <= file.hiccups else file.status
+        self.send_response(status if self.headers["X-Key"] == file.key else 401)
+        if status == 503:
+            self.send_header("Retry-After", "3600" if file.status == 503 else "1")
         if file.states_size and not (file.cut == "quietly" and self.command == "GET"):
             self.send_header("Content-Length", str(len(file.body)))
         if file.has_etag:
@@ -137,7 +142,7 @@ def test_concurrent_jobs_share_one_download_even_if_its_first_owner_is_cancelled
 @pytest.mark.parametrize(
     ("size", "options", "cause"),
     [
-        (1000, {"cut": True}, "cut short"),
+        (10, {"status": 503}, "answered 503"),
         (1000, {"cut": "quietly"}, "should have 1,000 bytes, but 500 arrived"),
         (10, {"status": 403}, "answered 403"),
         (2 * 2**20, {}, "larger than the node's cache of 1 MiB"),
@@ -154,6 +159,12 @@ def test_a_failed_download_never_reaches_a_task_nor_its_secret_a_log(
     assert not (tmp_path / "ran").exists()
     assert "hunter2" not in task.detail + node.log("n1") + node.log("server")
     eventually(lambda: not [n for n in cached_files(node) if "broken" in n or "partial" in n])
+
+
+def test_a_server_that_hiccups_fails_no_task(node, serve):
+    url, file = serve(b"whole", hiccups=2)
+    assert read(node, url) == "whole"
+    assert file.requests["GET"] > 2
 
 
 def test_a_scheme_with_no_driver_fails_with_its_name(node):

@@ -10,6 +10,7 @@ import concurrent.futures.thread  # noqa: F401
 import contextlib
 import encodings.idna  # noqa: F401
 import errno
+import functools
 import json
 import os
 import resource
@@ -21,6 +22,7 @@ from typing import Any
 import fsspec
 
 from slacktide_nodeagent.helpers import become
+from slacktide_nodeagent.inputs.retries import underlying, with_retries
 from slacktide_nodeagent.inputs.sources import scrubbed
 from slacktide_nodeagent.keeper.variables import with_usable_paths
 
@@ -44,15 +46,23 @@ def main() -> None:
     for request in requests:
         source = request["source"]
         try:
-            if "into" in request:
-                answer = _download(source, request["into"], request["limit_bytes"])
+            # Other drivers, such as s3fs, try again by themselves.
+            if source.lower().startswith(_WEB):
+                serve = functools.partial(_serve, request)
+                answer = with_retries(serve, request["timeout_seconds"])
             else:
-                answer = _describe(source)
+                answer = _serve(request)
         # Each driver has errors of its own.
         except Exception as error:
             cause = scrubbed(_cause(error), source)[:500]
             answer = {"error": cause, "missing": _is_missing(error, request)}
         print(json.dumps(answer), file=answers)
+
+
+def _serve(request: dict[str, Any]) -> dict[str, Any]:
+    if "into" in request:
+        return _download(request["source"], request["into"], request["limit_bytes"])
+    return _describe(request["source"])
 
 
 def _is_missing(error: Exception, request: dict[str, Any]) -> bool:
@@ -145,9 +155,7 @@ def _download(source: str, into: str, limit_bytes: int) -> dict[str, Any]:
 
 
 def _cause(error: BaseException) -> str:
-    # fsspec calls every failure on the web "not found".
-    if isinstance(error, FileNotFoundError) and error.__cause__:
-        error = error.__cause__
+    error = underlying(error)
     if isinstance(status := getattr(error, "status", None), int):
         return f"the server answered {status} {getattr(error, 'message', '')}".strip()
     if type(error).__name__ == "ClientPayloadError":

@@ -153,7 +153,7 @@ class Stager:
     async def _look_at(self, fetcher: Fetcher, launch: Launch, source: str) -> Version:
         try:
             async with asyncio.timeout(self._timeout):
-                found = await fetcher.ask(source=source)
+                found = await fetcher.ask(source=source, timeout_seconds=self._timeout)
         except TimeoutError:
             raise cannot_fetch(source, f"no answer for {format_duration(self._timeout)}") from None
         # With nothing to tell a change by, a copy serves only the job that fetched it.
@@ -188,7 +188,11 @@ class Stager:
         partial = Path(name)
         # One byte over, so that a file that is too long can be told from a whole one.
         limit_bytes = 1 + (self._cache.limit_bytes if expected is None else expected)
-        asking = asyncio.create_task(fetcher.ask(source=source, into=name, limit_bytes=limit_bytes))
+        asking = asyncio.create_task(
+            fetcher.ask(
+                source=source, into=name, limit_bytes=limit_bytes, timeout_seconds=self._timeout
+            )
+        )
         try:
             if account:
                 os.fchown(descriptor, account.uid, account.gid)
