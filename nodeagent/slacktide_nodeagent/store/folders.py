@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from slacktide._formats.blobs import Sealer, StoreFailed, Unsealer, header, sealed_size
+from slacktide._host.descriptors import memory_file
 from slacktide_nodeagent.accounts import Account
 from slacktide_nodeagent.store.write_behind import write_behind
 
@@ -162,7 +163,7 @@ def _tar(
     said: list[str] | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
     account = folder.account
-    with open(os.memfd_create("tar"), "rb") as complaints:
+    with open(memory_file("tar"), "rb") as complaints:
         try:
             tar = subprocess.Popen(
                 ["tar", *_COMMON, f"--directory={folder.path}", *arguments],

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import os
 import socket
 import ssl
 from http import HTTPStatus
 
 import h11
 
+from slacktide._host.descriptors import memory_file
 from slacktide_rm.access.certificates import ServerIdentity
 from slacktide_rm.web.app import Application, HttpRequest, HttpResponse, refusal
 from slacktide_rm.web.site import Site
@@ -98,7 +98,7 @@ def _encoded(connection: h11.Connection, response: HttpResponse, method: bytes) 
 def _tls_context(identity: ServerIdentity) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     # `ssl` reads keys only from files, and this one is never on a disk.
-    with open(os.memfd_create("tls"), "wb", buffering=0) as file:
+    with open(memory_file("tls"), "wb", buffering=0) as file:
         file.write(b"".join(identity.key_and_chain_pem()))
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return context
