@@ -110,7 +110,7 @@ export function node(data, place) {
       ui.card("About", null, ui.facts(
         ["Rack", node.rack], ["Labels", pairs(node.labels)], ["Resources", pairs(node.resources)],
         ["Isolation", node.isolation], ["Agent", node.version],
-        ["CRIU", node.checkpoint_obstacle ? "No" : "Works"],
+        ["CRIU", node.checkpoint_obstacle ? "No" : "Works"], ["Remarks", node.remarks.join("; ")],
       )),
     ),
   ];
