@@ -52,6 +52,9 @@ def terms_of(launch: Launch) -> Terms | None:
     checkpoint = stage.checkpoint or Checkpoint.NONE
     if checkpoint is Checkpoint.NONE and not stage.signal and stage.grace_seconds is None:
         return None
+    # A peer is warned like the first member, but only that one is saved.
+    if launch.member:
+        checkpoint = Checkpoint.NONE
     return Terms(
         checkpoint,
         stage.checkpoint_every_seconds if checkpoint is Checkpoint.SELF else None,

@@ -27,6 +27,7 @@ from slacktide_nodeagent.core.instructions import (
     StopAttempt,
     UpdateHolding,
 )
+from slacktide_nodeagent.core.peers import as_peer
 from slacktide_scheduler.model.victims import Tenant, seniority, victims
 
 # News that frees nothing waits this long, so a task that ends sooner costs one report and not two.
@@ -63,6 +64,8 @@ class HeldAttempts:
     def admit(self, launch: Launch, room: Room) -> None:
         if self.knows(launch.attempt):
             return
+        if launch.member:
+            launch = as_peer(launch)
         template = launch.template
         holding = Holding(
             template.millicores,

@@ -17,7 +17,15 @@ from slacktide_rm.core.jobs.registry import Jobs
 from slacktide_rm.core.nodes.membership import Members
 from slacktide_rm.core.records import Snapshot
 from slacktide_rm.core.usage import UsageTally
-from slacktide_scheduler.decisions import Decision, Grant, Preempt, Reclassify, Requeue, ResumeTask
+from slacktide_scheduler.decisions import (
+    Decision,
+    Grant,
+    Preempt,
+    Reclassify,
+    Requeue,
+    ResumeTask,
+    SuspendMember,
+)
 from slacktide_scheduler.model.queues import QueueTree
 from slacktide_scheduler.placement import PlacementFactory
 from slacktide_scheduler.scheduler import Scheduler
@@ -117,6 +125,13 @@ class Cluster:
             match decision:
                 case Grant():
                     pass
+                case Preempt() | SuspendMember() | ResumeTask() | Requeue() if (
+                    decision.allocation.id not in self.attempts.by_id
+                ):
+                    # It was never sent, and ended when another member of its gang was stopped.
+                    pass
+                case SuspendMember():
+                    self.attempts.suspend_member(decision, now)
                 case Preempt():
                     self.attempts.preempt(decision, now)
                 case ResumeTask(allocation):

@@ -5,6 +5,8 @@ from collections import Counter
 from slacktide.spec import Checkpoint, TaskState
 from slacktide_jobmanager.manager import JobManager
 from slacktide_jobmanager.stage import Stage
+from slacktide_rm.core.attempts import gangs
+from slacktide_rm.core.attempts.live import LiveAttempt
 from slacktide_rm.core.cluster import Cluster
 
 
@@ -19,11 +21,11 @@ def validate(cluster: Cluster) -> None:
         for stage in manager.stages:
             _validate_stage(cluster, manager, stage)
             counts.update(stage.record.counts)
-            placed += len(stage.placed)
+            placed += sum(len(gangs.unended(x)) for x in cluster.attempts.of(stage.placed.values()))
         assert manager.job.followers == followers[manager]
         assert counts == Counter(manager.record.counts)
         assert manager.record.queue == manager.job.queue.name
-    # With the check of each task's attempt below, this means one live attempt per task.
+    # With the check of each task's attempt below, this means one attempt or gang per task.
     assert placed == len(cluster.attempts.by_id)
     assert placed == sum(map(len, cluster.attempts.by_node.values()))
     for member in cluster.members.by_name.values():
@@ -49,9 +51,11 @@ def _validate_stage(cluster: Cluster, manager: JobManager, stage: Stage) -> None
             assert task.attempt.started_at is None
         assert task.index not in stage.fresh
         assert task.index not in stage.requeued
-        live = cluster.attempts.by_id[task.attempt.id]
+        [live] = cluster.attempts.of([task])
         assert (live.task, live.manager) == (task, manager)
-        if live.allocation.id in manager.job.allocations:
+        if live.gang:
+            _validate_gang(live)
+        elif live.allocation.id in manager.job.allocations:
             assert live.allocation.suspended == (task.state is TaskState.SUSPENDED)
             assert not task.attempt.follows
         elif task.attempt.follows:
@@ -60,3 +64,15 @@ def _validate_stage(cluster: Cluster, manager: JobManager, stage: Stage) -> None
         elif not task.attempt.awaits_room:
             assert task.attempt.stop
             assert task.attempt.stop.replaced
+
+
+def _validate_gang(first: LiveAttempt) -> None:
+    members, left = first.attempt.members, gangs.unended(first)
+    assert len({member.node for member in members}) == len(members) == first.stage.spec.nodes
+    assert left
+    assert gangs.peers_are_ready(first) or not first.sent
+    if len(left) < len(members) or any(member.attempt.stop for member in left):
+        assert all(member.attempt.stop or member.attempt.awaits_room for member in left)
+        return
+    assert all(member.allocation.suspended == bool(member.attempt.holds) for member in left)
+    assert any(member.holds for member in members) == (first.task.state is TaskState.SUSPENDED)

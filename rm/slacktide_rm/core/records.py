@@ -33,6 +33,8 @@ class NodeRecord(msgspec.Struct, omit_defaults=True, eq=False):
     isolation: str = ""
     # Why it cannot save and restore processes. Empty if it can.
     checkpoint_obstacle: str = ""
+    # Where tasks on other nodes reach it.
+    address: str = ""
     rack: str = ""
     labels: dict[str, str] = {}
     resources: dict[str, int] = {}

@@ -48,6 +48,7 @@ def after_restore(snapshot: Snapshot, policy: Policy, lease_seconds: float, now:
     for live in list(cluster.attempts.by_id.values()):
         # Even one that was waiting for its program's command may have got it.
         live.sent = True
+    for live in list(cluster.attempts.by_id.values()):
         cluster.attempts.lose(live, "the cluster was restored from a backup", now)
     for manager in list(cluster.jobs.managers.values()):
         for stage in manager.stages:

@@ -60,10 +60,14 @@ def with_fate(live: LiveAttempt, cause: Cause, report: AttemptReport, *, moves: 
 
 
 def give_up_if_lost(live: LiveAttempt, ending: Ending, now: float) -> None:
-    """Call this once the attempt has ended."""
+    """Call this once the attempt has ended, and for a member of a gang also just before."""
     task = live.task
-    if ending.kind is EndKind.CHECKPOINT_LOST and task.saved and task.state is TaskState.PENDING:
+    if ending.kind is not EndKind.CHECKPOINT_LOST or not task.saved:
+        return
+    if task.state is TaskState.PENDING:
         live.manager.start_over(task, "its checkpoint is damaged or gone", now)
+    elif live.gang:
+        task.saved = None
 
 
 def _take(live: LiveAttempt, report: AttemptReport) -> bool:

@@ -7,8 +7,8 @@ from slacktide._formats.indices import Indices
 from slacktide._protocol.messages import AttemptReport, Ending, EndKind
 from slacktide.spec import TaskState
 from slacktide_jobmanager.manager import ALL_TASKS, AttemptOutcome
-from slacktide_jobmanager.records import Cause, Reason
-from slacktide_rm.core.attempts import checkpoints
+from slacktide_jobmanager.records import Cause, Reason, StopOrder
+from slacktide_rm.core.attempts import checkpoints, gangs, progress
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 
 # So often a task starts over because others took the memory that it had reserved.
@@ -37,17 +37,26 @@ def conclude(
     attempt = live.attempt
     if ending.kind in _NOT_RESTORED:
         report = replace(report, started=False, run_seconds=0.0)
-    attempts.account(live, report, now)
+    progress.account(attempts, live, report, now)
+    if live.is_peer:
+        if ending.kind in _NOT_RESTORED:
+            checkpoints.note_ending(attempts, live, report, ending, now)
+            checkpoints.give_up_if_lost(live, ending, now)
+        attempts.end(live, *_peers_meaning(live, ending), now, ending.exit_code)
+        return
     attempt.stdout_bytes, attempt.stdout_tail = ending.stdout_bytes, ending.stdout_tail
     attempt.stderr_bytes, attempt.stderr_tail = ending.stderr_bytes, ending.stderr_tail
     live.task.exit_code = ending.exit_code
-    outcome, cause = (_cut_short(live), excuse) if excuse else _meaning(live, ending)
+    outcome, cause = (_cut_short(live), excuse) if excuse else _meaning(live, ending, attempt.stop)
     if live.stage.spec.checkpoint:
         moves = checkpoints.note_ending(attempts, live, report, ending, now)
         if outcome is AttemptOutcome.INTERRUPTED:
             outcome = AttemptOutcome.MOVED if moves else outcome
             cause = checkpoints.with_fate(live, cause, report, moves=moves)
-    attempts.note_result(live, outcome)
+    if live.gang:
+        checkpoints.give_up_if_lost(live, ending, now)
+    else:
+        attempts.note_result(live, outcome)
     attempts.end(live, outcome, cause, now)
     if live.task.saved:
         checkpoints.give_up_if_lost(live, ending, now)
@@ -70,7 +79,10 @@ def fail_refused(live: LiveAttempt, ending: Ending, now: float) -> None:
     alone = _about_one(live, ending) or live.task.index in live.stage.request.refusals
     among = Indices.of([live.task.index]) if alone else ALL_TASKS
     said = f"{live.attempt.node} says: {_refusal(ending)}"
-    cause = Cause(Reason.DECLINED, f"no node can run it; {said}")
+    who = "too few nodes" if live.gang else "no node"
+    cause = Cause(Reason.DECLINED, f"{who} can run it; {said}")
+    if live.gang and live.task.index in live.stage.placed:
+        gangs.fail(live, cause)
     live.manager.end_unplaced(live.stage, among, TaskState.FAILED, cause, now)
 
 
@@ -97,9 +109,24 @@ def _crowdings(live: LiveAttempt, ending: Ending) -> int:
     return sum(step.state is TaskState.PENDING and ending.detail in step.cause for step in recent)
 
 
-def _meaning(live: LiveAttempt, ending: Ending) -> tuple[AttemptOutcome, Cause]:
+def _peers_meaning(live: LiveAttempt, ending: Ending) -> tuple[AttemptOutcome, Cause]:
+    """Only the RM's own order may end a peer, since it runs nothing that could finish."""
+    node = live.attempt.node
+    if ending.kind is EndKind.EXITED:
+        detail = f"the process that held {node} for it was killed, with code {ending.exit_code}"
+        return AttemptOutcome.FAILED, Cause(Reason.EXIT_CODE, detail)
+    stop = live.attempt.stop if ending.kind is EndKind.STOPPED else None
+    outcome, cause = _meaning(live, ending, stop)
+    if outcome in (AttemptOutcome.FAILED, AttemptOutcome.HOPELESS):
+        cause = Cause(cause.reason, f"{cause.detail} (on {node})")
+    return outcome, cause
+
+
+def _meaning(
+    live: LiveAttempt, ending: Ending, stop: StopOrder | None
+) -> tuple[AttemptOutcome, Cause]:
     attempt = live.attempt
-    stop, has_started = attempt.stop, attempt.started_at is not None
+    has_started = attempt.started_at is not None
     # A task that requeues itself usually exits before its node hears of that, with any code.
     if stop and stop.is_users_requeue and has_started and not live.stage.spec.at_most_once:
         return AttemptOutcome.YIELDED if stop.by_itself else AttemptOutcome.INTERRUPTED, stop.cause
@@ -114,7 +141,7 @@ def _meaning(live: LiveAttempt, ending: Ending) -> tuple[AttemptOutcome, Cause]:
         return AttemptOutcome.FAILED, Cause(Reason.OUT_OF_MEMORY, detail)
     if ending.kind in (EndKind.STOPPED, EndKind.EVICTED, EndKind.CROWDED_OUT):
         evicted = Cause(Reason.EVICTED, f"{attempt.node} stopped it: {ending.detail or 'evicted'}")
-        return _cut_short(live), attempt.stop.cause if attempt.stop else evicted
+        return _cut_short(live), stop.cause if stop else evicted
     detail = f"{attempt.node} declined it: {ending.detail or 'it no longer fits'}"
     if ending.kind in _NOT_RESTORED:
         detail = f"{attempt.node} could not restore it"

@@ -16,6 +16,13 @@ def describe(path: str, node: str) -> str:
 def note(live: LiveAttempt, path: str) -> None:
     """An empty path means that it waits for none."""
     task = live.task
+    if (
+        not path
+        and live.gang
+        and not (task.cause and task.cause.detail.endswith(f" {live.attempt.node}"))
+    ):
+        # Another member may still be waiting.
+        return
     cause = None if is_hung(task) else task.cause
     if path and task.state is not TaskState.SUSPENDED:
         cause = Cause(Reason.HUNG_PATH, describe(path, live.attempt.node))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,9 @@ from slacktide._protocol.messages import Hold, Launch, Template
 
 if TYPE_CHECKING:
     from slacktide_rm.core.attempts.live import LiveAttempt
+
+# Given a node's name, this says where its peers reach it.
+AddressOf = Callable[[str], str]
 
 
 def template_of(live: LiveAttempt) -> Template:
@@ -25,9 +29,9 @@ def template_of(live: LiveAttempt) -> Template:
     )
 
 
-def launch_of(live: LiveAttempt, template: Template) -> Launch:
+def launch_of(live: LiveAttempt, template: Template, address_of: AddressOf) -> Launch:
     task, attempt = live.task, live.attempt
-    return Launch(
+    launch = Launch(
         attempt.id,
         template,
         task.index,
@@ -40,3 +44,7 @@ def launch_of(live: LiveAttempt, template: Template) -> Launch:
         task.saved,
         task.kept_run_seconds - task.forgiven_seconds,
     )
+    if live.gang:
+        launch.hosts = [(each.attempt.node, address_of(each.attempt.node)) for each in live.gang]
+        launch.member = live.gang.index(live)
+    return launch

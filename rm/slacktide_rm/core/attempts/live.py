@@ -1,39 +1,32 @@
 """These are the attempts under way. Decisions become orders here, and reports task states."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from msgspec import structs
 
 from slacktide._formats.units import format_duration
-from slacktide._protocol.messages import (
-    NO_HOLDS,
-    AttemptReport,
-    Hold,
-    HoldOrder,
-    Holds,
-    Orders,
-    Template,
-)
+from slacktide._protocol.messages import NO_HOLDS, AttemptReport, Hold, Holds
 from slacktide.spec import Checkpoint, TaskState
-from slacktide_jobmanager import runs
 from slacktide_jobmanager.manager import AttemptOutcome, JobManager, sized_shape
-from slacktide_jobmanager.records import Attempt, Cause, Reason, StopOrder, Task
+from slacktide_jobmanager.records import Attempt, Cause, MemberVerdict, Reason, StopOrder, Task
 from slacktide_jobmanager.stage import Stage
-from slacktide_rm.core.attempts import launches
-from slacktide_rm.core.phrases import cores
+from slacktide_rm.core.attempts import gangs, progress
+from slacktide_rm.core.attempts.orders import DueOrders
+from slacktide_rm.core.phrases import some_of
 from slacktide_rm.core.usage import UsageTally
-from slacktide_scheduler.decisions import Grant, Preempt
+from slacktide_scheduler.decisions import Grant, Preempt, SuspendMember
 from slacktide_scheduler.model.resources import tally
-from slacktide_scheduler.model.work import Allocation
+from slacktide_scheduler.model.work import Allocation, Gang
 from slacktide_scheduler.passes.convoys import TINY_SECONDS, TrackRecords
 from slacktide_scheduler.scheduler import Scheduler
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class LiveAttempt:
-    """This is an attempt that has not ended, with all that belongs to it."""
+    """This is an attempt of a task that is under way, with all that belongs to it."""
 
     manager: JobManager
     stage: Stage
@@ -45,6 +38,34 @@ class LiveAttempt:
     # These time its restore and its save. A restart of the server forgets them.
     granted_at: float | None = None
     stop_ordered_at: float | None = None
+    # If the task spans nodes: all its members, with those that have ended.
+    gang: Sequence["LiveAttempt"] = ()
+    # When its node last connected anew, after its launch had been sent.
+    rejoined_at: float = -math.inf
+
+    @property
+    def members(self) -> Sequence["LiveAttempt"]:
+        return self.gang or (self,)
+
+    @property
+    def first(self) -> "LiveAttempt":
+        """The member that runs the command."""
+        return self.gang[0] if self.gang else self
+
+    @property
+    def is_peer(self) -> bool:
+        return bool(self.gang) and self.gang[0] is not self
+
+    def member_on(self, node: str) -> "LiveAttempt | None":
+        return next((each for each in gangs.unended(self) if each.attempt.node == node), None)
+
+    @property
+    def command_is_over(self) -> bool:
+        return self.attempt.awaits_room or self.attempt.verdict is not None
+
+    @property
+    def may_launch(self) -> bool:
+        return not self.awaits_command and (not self.gang or gangs.peers_are_ready(self))
 
     @property
     def is_cancelled(self) -> bool:
@@ -80,26 +101,37 @@ class LiveAttempts:
         self.awaiting_room = Counter[str]()
         self.track_records = TrackRecords()
         self.tally = UsageTally()
-        # Those whose nodes must be told how they now stand.
-        self._to_tell: dict[LiveAttempt, None] = {}
-        self._reprioritised: dict[LiveAttempt, None] = {}
-        self._recalled: dict[LiveAttempt, None] = {}
+        self.due = DueOrders()
+        # The first members that have ended, while their peers are being stopped.
+        self.awaiting_peers: dict[int, LiveAttempt] = {}
 
     def on(self, node: str) -> list[LiveAttempt]:
         return list(self.by_node.get(node, {}).values())
 
     def of(self, tasks: Iterable[Task]) -> list[LiveAttempt]:
-        return [self.by_id[task.attempt.id] for task in tasks if task.attempt]
+        """For a task that spans nodes, its first member."""
+        attempts = (task.attempt.id for task in tasks if task.attempt)
+        return [self.by_id.get(attempt) or self.awaiting_peers[attempt] for attempt in attempts]
 
     def granted(self, manager: JobManager, grant: Grant, now: float) -> LiveAttempt:
         allocation = grant.allocation
         attempt = _new_attempt(allocation, now)
         attempt.chance, attempt.candidates = grant.chance, tuple(grant.candidates)
         attempt.preempted_seconds = allocation.preempted_seconds
-        why = f"placed on {attempt.node}" + (
-            ", which has its input" if grant.input_is_local else ""
-        )
-        return self._assign(manager, allocation, attempt, grant.index, why)
+        if not allocation.gang:
+            local = ", which has its input" if grant.input_is_local else ""
+            why = f"placed on {attempt.node}{local}"
+            return self._assign(manager, allocation, attempt, grant.index, why)
+        places = allocation.gang.members[1:]
+        attempt.peers = tuple(_new_attempt(place, now) for place in places)
+        why = f"placed on {some_of([member.node for member in attempt.members])}"
+        first = self._assign(manager, allocation, attempt, grant.index, why)
+        first.gang = gang = [first]
+        for peer, place in zip(attempt.peers, places, strict=True):
+            gang.append(LiveAttempt(manager, first.stage, first.task, peer, place, gang=gang))
+            self._file(gang[-1])
+            self.tell(gang[-1])
+        return first
 
     def line_up(self, manager: JobManager, allocation: Allocation, leader: LiveAttempt) -> None:
         attempt = _new_attempt(allocation, allocation.since)
@@ -109,41 +141,38 @@ class LiveAttempts:
 
     def recall(self, lives: Iterable[LiveAttempt]) -> None:
         """Ask for those of them back that still wait in a convoy. Unlike a stop, it kills none."""
-        self._recalled.update((live, None) for live in lives if live in self.followers)
+        self.due.recalled.update((live, None) for live in lives if live in self.followers)
 
     def followers_never_received(self) -> list[LiveAttempt]:
         """Between steps. Their nodes have reconnected without them, and without their convoys."""
-        return [live for live in self._to_tell if not live.sent and live in self.followers]
+        return [live for live in self.due.changed if not live.sent and live in self.followers]
 
     def restore(self, manager: JobManager, stage: Stage, task: Task, now: float) -> None:
-        attempt, spec = task.attempt, stage.spec
-        assert attempt
-        node = self.scheduler.nodes.find(attempt.node)
-        assert node
-        allocation = Allocation(
-            attempt.id,
-            stage.request,
-            node,
-            sized_shape(spec, attempt.millicores, attempt.memory_bytes),
-            since=attempt.since,
-            progress_seconds=attempt.run_seconds,
-            suspended=bool(attempt.holds),
-            preempted=Hold.PREEMPT in attempt.holds,
-            preempted_seconds=attempt.preempted_seconds,
-            stopping=attempt.stop is not None,
-            kept_seconds=task.kept_run_seconds,
-            save_failed=attempt.unsavable,
-        )
-        live = LiveAttempt(manager, stage, task, attempt, allocation)
-        if attempt.follows:
-            self.followers[live] = None
-            manager.job.followers += 1
-        elif attempt.awaits_room:
-            tally(self.awaiting_room, manager.record.user, 1)
-        elif not (attempt.stop and attempt.stop.replaced):
-            self.scheduler.restore(allocation, now)
-        live.sent = not live.awaits_command
-        self._file(live)
+        assert task.attempt
+        members = task.attempt.members
+        # One that has ended holds nothing, and its node may be gone.
+        some_node = next(attempt.node for attempt in members if not attempt.verdict)
+        lives = []
+        for attempt in members:
+            place = self._place_of(stage, task, attempt, some_node if attempt.verdict else "")
+            lives.append(LiveAttempt(manager, stage, task, attempt, place))
+        if task.attempt.peers:
+            Gang.of(live.allocation for live in lives)
+            for live in lives:
+                live.gang = lives
+        if task.attempt.verdict:
+            self.awaiting_peers[task.attempt.id] = lives[0]
+        for live in gangs.unended(lives[0]):
+            attempt = live.attempt
+            if attempt.follows:
+                self.followers[live] = None
+                manager.job.followers += 1
+            elif attempt.awaits_room:
+                tally(self.awaiting_room, manager.record.user, 1)
+            elif not (attempt.stop and attempt.stop.replaced):
+                self.scheduler.restore(live.allocation, now)
+            live.sent = live.may_launch
+            self._file(live)
 
     def preempt(self, decision: Preempt, now: float) -> None:
         live, by = self.by_id[decision.allocation.id], decision.by
@@ -159,12 +188,19 @@ class LiveAttempts:
         else:
             self._order_holds(live, cause, now, Holds({Hold.PREEMPT}))
 
+    def suspend_member(self, decision: SuspendMember, now: float) -> None:
+        reason = Reason.PREEMPT if decision.because.preempted else Reason.SHRINK
+        cause = Cause(reason, f"it was frozen on {decision.because.node.name}")
+        self._order_holds(self.by_id[decision.allocation.id], cause, now, Holds({Hold.PREEMPT}))
+
     def resume(self, allocation: Allocation, now: float) -> None:
         live = self.by_id[allocation.id]
         frozen_for = format_duration(now - live.task.story[-1].at)
         self._order_holds(live, Cause(None, f"resumed after {frozen_for}"), now, NO_HOLDS)
 
     def requeue(self, allocation: Allocation, now: float) -> None:
+        if allocation.gang and (at_fault := allocation.gang.at_fault) and at_fault.id in self.by_id:
+            allocation = at_fault
         live = self.by_id[allocation.id]
         frozen_for = format_duration(now - allocation.since)
         fate = f"it {'moves' if allocation.can_move else 'starts over'} after {frozen_for} frozen"
@@ -177,19 +213,24 @@ class LiveAttempts:
         self.stop(live, StopOrder(cause, requeue=True, if_saved=allocation.can_move), now)
 
     def stop(self, live: LiveAttempt, stop: StopOrder, now: float) -> None:
-        """A cancel overrides a user's requeue, which overrides the cluster's own."""
+        """Stop its task, on all its nodes."""
+        if live.gang:
+            gangs.stop(self, live, stop, now)
+        elif self.order_stop(live, stop, now) and not live.sent:
+            self.end(live, AttemptOutcome.DECLINED, stop.cause, now)
+
+    def order_stop(self, live: LiveAttempt, stop: StopOrder, now: float) -> bool:
+        """Returns whether it is news. A cancel overrides a user's requeue, and that any other."""
         earlier = live.attempt.stop
         if earlier and _rank(stop) <= _rank(earlier):
-            return
+            return False
         live.attempt.stop = structs.replace(stop, replaced=(earlier or stop).replaced)
         if not earlier:
             live.stop_ordered_at = now
         self.scheduler.stop(live.allocation)
-        if live.sent:
-            live.manager.save_task(live.task)
-            self.tell(live)
-        else:
-            self.end(live, AttemptOutcome.DECLINED, stop.cause, now)
+        live.manager.save_task(live.task)
+        self.tell(live)
+        return True
 
     def keep_in_place(self, live: LiveAttempt) -> None:
         """Its processes could not be saved, and its node has dropped the order to requeue it."""
@@ -206,11 +247,12 @@ class LiveAttempts:
         """Its command has ended, and its node has freed its place while its files wait."""
         attempt = live.attempt
         if not attempt.awaits_room:
-            self.account(live, None, now)
+            progress.account(self, live, None, now)
             attempt.awaits_room = True
             tally(self.awaiting_room, live.manager.record.user, 1)
             self.scheduler.release(live.allocation, now)
-            self._show_holds(live, Cause(None, "its command has ended"), now)
+            progress.show_holds(self, live, gangs.COMMAND_ENDED, now)
+            gangs.release_peers(self, live, now)
 
     def observe(
         self, live: LiveAttempt, report: AttemptReport, millicores: int, now: float
@@ -222,7 +264,7 @@ class LiveAttempts:
             self._leave_convoy(live)
             live.allocation.since = now
             self.scheduler.restore(live.allocation, now)
-        self.account(live, report, now)
+        progress.account(self, live, report, now)
         if attempt.run_seconds > TINY_SECONDS:
             self.track_records.forget(command_key(live.manager, live.stage))
         # Holds that were reported before the latest order arrived are out of date.
@@ -236,47 +278,13 @@ class LiveAttempts:
             preempted=Hold.PREEMPT in holds,
             progress=attempt.run_seconds,
         )
-        if Hold.SHRINK in holds:
-            cause = Cause(Reason.SHRINK, f"{attempt.node} shrank to {cores(millicores)}")
-        elif holds:
-            # Its node passed on an order that was meant for an earlier task of its convoy.
-            cause = Cause(Reason.PREEMPT, "gave way to other work")
-        elif live.task.state is TaskState.SUSPENDED:
-            cause = Cause(None, "resumed by its node")
-        else:
-            cause = Cause(None, "went on from its checkpoint" if attempt.goes_on else "started")
-        self._show_holds(live, cause, now)
-
-    def account(self, live: LiveAttempt, report: AttemptReport | None, now: float) -> None:
-        """Bring its times up to now: by the agent's word where there is one."""
-        attempt = live.attempt
-        since, charged_seconds = attempt.since, attempt.run_seconds
-        if attempt.holds:
-            attempt.suspended_seconds += now - attempt.since
-        elif attempt.started_at is not None:
-            attempt.run_seconds += now - attempt.since
-        attempt.preempted_seconds = live.allocation.time_preempted(now)
-        attempt.since = now
-        if report:
-            attempt.run_seconds = report.run_seconds
-            if report.started and attempt.started_at is None:
-                attempt.started_at = now - report.run_seconds
-                if attempt.goes_on:
-                    self._note_move(live, attempt.started_at)
-            # An agent that has just adopted it has yet to measure it.
-            if report.usage.cpu_seconds is not None:
-                attempt.cpu_seconds = report.usage.cpu_seconds
-            if (peak := report.usage.peak_memory_bytes) is not None:
-                earlier = attempt.peak_memory_bytes if attempt.goes_on else None
-                attempt.peak_memory_bytes = max(peak, earlier or 0)
-        if seconds := attempt.run_seconds - charged_seconds:
-            self.tally.charge(live.manager.record, seconds * attempt.millicores / 1000, since, now)
+        progress.show_holds(self, live, progress.reported_cause(live, millicores), now)
 
     def charge_so_far(self, manager: JobManager, now: float) -> None:
         """Before its record names another queue."""
         for live in self.of(manager.placed()):
-            if live.task.state is TaskState.RUNNING:
-                self.account(live, None, now)
+            if live.task.state is TaskState.RUNNING and not live.attempt.verdict:
+                progress.account(self, live, None, now)
                 manager.save_task(live.task)
 
     def note_result(self, live: LiveAttempt, outcome: AttemptOutcome) -> None:
@@ -288,81 +296,58 @@ class LiveAttempts:
         elif record := self.track_records.get(key):
             record.note_setback()
 
-    def end(self, live: LiveAttempt, outcome: AttemptOutcome, cause: Cause, now: float) -> None:
+    def end(
+        self,
+        live: LiveAttempt,
+        outcome: AttemptOutcome,
+        cause: Cause,
+        now: float,
+        exit_code: int | None = None,
+    ) -> None:
+        """Free its place. A member of a gang gives its `exit_code`, which may become the task's."""
         attempt = live.attempt
-        if attempt.stop and not attempt.stop.requeue and outcome is not AttemptOutcome.SUCCEEDED:
-            live.task.attempts -= outcome is AttemptOutcome.DECLINED
-            outcome, cause = AttemptOutcome.CANCELLED, attempt.stop.cause
-        elif attempt.stop and attempt.stop.is_users_requeue:
-            live.task.forgiven_seconds = live.task.progress_seconds
         del self.by_id[attempt.id], self.by_node[attempt.node][attempt.id]
         if not self.by_node[attempt.node]:
             del self.by_node[attempt.node]
-        self._to_tell.pop(live, None)
-        self._reprioritised.pop(live, None)
+        self.due.changed.pop(live, None)
+        self.due.reprioritised.pop(live, None)
         if attempt.follows:
             self._leave_convoy(live)
             live.manager.job.spent_work += attempt.core_seconds
         if attempt.awaits_room:
             attempt.awaits_room = False
             tally(self.awaiting_room, live.manager.record.user, -1)
-        attempt.stop, attempt.candidates, attempt.holds = None, (), NO_HOLDS
+        attempt.candidates, attempt.holds = (), NO_HOLDS
         self.scheduler.release(live.allocation, now)
+        if live.gang:
+            gangs.member_ended(self, live, MemberVerdict(outcome, cause, exit_code), now)
+        else:
+            self.end_task(live, outcome, cause, now)
+
+    def end_task(
+        self, live: LiveAttempt, outcome: AttemptOutcome, cause: Cause, now: float
+    ) -> None:
+        """Nothing of the task is left on any node."""
+        stop, live.attempt.stop = live.attempt.stop, None
+        if stop and not stop.requeue and outcome is not AttemptOutcome.SUCCEEDED:
+            live.task.attempts -= outcome is AttemptOutcome.DECLINED
+            outcome, cause = AttemptOutcome.CANCELLED, stop.cause
+        elif stop and stop.is_users_requeue:
+            live.task.forgiven_seconds = live.task.progress_seconds
         live.manager.attempt_ended(live.task, outcome, cause, now)
 
     def lose(self, live: LiveAttempt, detail: str, now: float) -> None:
         """It is certain that it no longer runs, but not how it ended."""
-        self.account(live, None, now)
+        progress.account(self, live, None, now)
         outcome = AttemptOutcome.INTERRUPTED if live.sent else AttemptOutcome.DECLINED
         self.end(live, outcome, Cause(Reason.NODE_LOST, detail), now)
 
     def tell(self, live: LiveAttempt) -> None:
-        self._to_tell[live] = None
+        self.due.changed[live] = None
 
     def reprioritise(self, live: LiveAttempt) -> None:
         """Its node is told its priority, and its time limit if that was ever changed."""
-        self._reprioritised[live] = None
-
-    def nodes_to_tell(self) -> Iterable[str]:
-        """In an order that is the same in every run."""
-        lives = (*self._to_tell, *self._reprioritised, *self._recalled)
-        return {live.attempt.node: None for live in lives}
-
-    def write_orders(self, orders: Mapping[str, Orders]) -> None:
-        """Orders follow from how each attempt stands now, so several changes make one order.
-
-        Nodes that are away get none. They are told everything when they are back.
-        """
-        templates: dict[tuple[object, ...], Template] = {}
-        for live in self._to_tell:
-            attempt = live.attempt
-            if not (node := orders.get(attempt.node)) or live.awaits_command:
-                continue
-            if attempt.stop:
-                node.stop.append(attempt.id)
-                if live.saves_first:
-                    node.requeue.append(attempt.id)
-            elif not live.sent:
-                live.sent = True
-                key = live.stage, id(live.task.command), live.allocation.shape
-                if key not in templates:
-                    templates[key] = launches.template_of(live)
-                node.launches.append(launches.launch_of(live, templates[key]))
-            else:
-                suspend = Hold.PREEMPT in attempt.holds
-                node.holds.append(HoldOrder(attempt.id, attempt.revision, suspend))
-        for live in self._reprioritised:
-            if node := orders.get(live.attempt.node):
-                node.priorities[live.attempt.id] = live.manager.record.priority
-                if live.stage.record.retimed:
-                    limit = live.stage.spec.time_limit_seconds
-                    node.time_limits[live.attempt.id] = limit or float("inf")
-        for live in self._recalled:
-            if node := orders.get(live.attempt.node):
-                node.recall.append(live.attempt.id)
-        self._recalled.clear()
-        self._to_tell.clear()
-        self._reprioritised.clear()
+        self.due.reprioritised.update(dict.fromkeys(gangs.unended(live)))
 
     def _assign(
         self,
@@ -379,20 +364,27 @@ class LiveAttempts:
         self.tell(live)
         return live
 
-    def _note_move(self, live: LiveAttempt, started_at: float) -> None:
-        task, record = live.task, live.manager.record
-        self.tally.moves[record.queue] += 1
-        self.tally.moved[record.queue] += runs.count_move(record, task)
-        live.manager.save()
-        live.stage.cannot_restore.pop(task.index, None)
-        if live.stage.spec.checkpoint is Checkpoint.PROCESS:
-            task.saved = None
-        if live.granted_at is not None:
-            self.scheduler.note_restore(live.stage.request, max(started_at - live.granted_at, 0.0))
+    def _place_of(self, stage: Stage, task: Task, attempt: Attempt, stand_in: str) -> Allocation:
+        node = self.scheduler.nodes.find(stand_in or attempt.node)
+        assert node
+        return Allocation(
+            attempt.id,
+            stage.request,
+            node,
+            sized_shape(stage.spec, attempt.millicores, attempt.memory_bytes),
+            since=attempt.since,
+            progress_seconds=attempt.run_seconds,
+            suspended=bool(attempt.holds),
+            preempted=Hold.PREEMPT in attempt.holds,
+            preempted_seconds=attempt.preempted_seconds,
+            stopping=bool(attempt.stop or attempt.verdict),
+            kept_seconds=task.kept_run_seconds,
+            save_failed=attempt.unsavable,
+        )
 
     def _leave_convoy(self, live: LiveAttempt) -> None:
         del self.followers[live]
-        self._recalled.pop(live, None)
+        self.due.recalled.pop(live, None)
         live.attempt.follows = None
         live.manager.job.followers -= 1
 
@@ -400,35 +392,11 @@ class LiveAttempts:
         self.by_id[live.attempt.id] = self.by_node[live.attempt.node][live.attempt.id] = live
 
     def _order_holds(self, live: LiveAttempt, cause: Cause, now: float, holds: Holds) -> None:
-        self.account(live, None, now)
+        progress.account(self, live, None, now)
         live.attempt.holds = holds
         live.attempt.revision += 1
-        self._show_holds(live, cause, now)
+        progress.show_holds(self, live, cause, now)
         self.tell(live)
-
-    def _show_holds(self, live: LiveAttempt, cause: Cause, now: float) -> None:
-        """Give the task the state that follows from its holds."""
-        attempt, task, record = live.attempt, live.task, live.manager.record
-        if attempt.awaits_room:
-            state = TaskState.RUNNING
-            cause = task.cause = Cause(
-                Reason.STORAGE, f"finished; its files wait on {attempt.node} for room on the server"
-            )
-        elif attempt.holds:
-            state = TaskState.SUSPENDED
-        else:
-            state = TaskState.ASSIGNED if attempt.started_at is None else TaskState.RUNNING
-        if state is task.state:
-            live.manager.save_task(task)
-            return
-        if state is TaskState.SUSPENDED:
-            record.suspensions += 1
-        elif task.cause and task.cause.reason is Reason.SHRINK and not attempt.stop:
-            kept = max(attempt.run_seconds - attempt.saved_seconds, 0) * attempt.millicores / 1000
-            record.saved_core_seconds += kept
-            self.tally.saved[record.queue] += kept
-            attempt.saved_seconds = attempt.run_seconds
-        live.manager.move(task, state, cause, now)
 
 
 def _rank(stop: StopOrder) -> tuple[bool, bool, bool]:

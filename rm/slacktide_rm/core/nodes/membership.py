@@ -8,6 +8,8 @@ from slacktide._formats.units import format_duration
 from slacktide._protocol.messages import (
     AttemptReport,
     Capacity,
+    Ending,
+    EndKind,
     EvictionNotice,
     Hello,
     Report,
@@ -151,6 +153,7 @@ class Members:
         record = member.record
         record.node_id, member.keeper_id = hello.node_id, hello.keeper_id
         record.version, record.rack, record.isolation = hello.version, hello.rack, hello.isolation
+        record.address = hello.address
         record.labels, record.resources = dict(hello.labels), dict(hello.resources)
         record.lease_seconds, record.lost_at, record.left = self.lease_seconds, None, False
         record.checkpoint_obstacle = member.mismatch or hello.checkpoint_obstacle
@@ -197,6 +200,8 @@ class Members:
         self._settle_missing(member, now)
         for attempt in report.attempts:
             self._take_attempt(member, attempt, now)
+        if report.eviction or report.emptying:
+            self._warn_gangs(name, now)
         self._note_keeper(member)
         if is_due or name in self._orders:
             self._renew(member, report.sequence, now)
@@ -284,11 +289,11 @@ class Members:
         return member.connection is not None
 
     def take_orders(self) -> dict[str, AddressedOrders]:
-        for name in self._attempts.nodes_to_tell():
+        for name in self._attempts.due.nodes():
             if self.by_name[name].connection is not None:
                 self._orders_for(self.by_name[name])
         orders, self._orders = self._orders, {}
-        self._attempts.write_orders(orders)
+        self._attempts.due.write(orders, lambda name: self.by_name[name].record.address or name)
         return orders
 
     def _renew(self, member: Member, sequence: int, now: float) -> None:
@@ -319,6 +324,7 @@ class Members:
         for live in list(ours.values()):
             attempt = live.attempt
             if attempt.id in held:
+                live.rejoined_at = now
                 self._attempts.reprioritise(live)
                 if attempt.stop or attempt.revision:
                     self._attempts.tell(live)
@@ -367,16 +373,46 @@ class Members:
             return
         self._orders_for(member).forget.append(report.attempt)
         if live:
-            excuse = self.quarantines.weigh(member.record, live, report, report.ending, now)
+            if live.gang:
+                excuse = self._excuse_of_gang(live, report.ending)
+            else:
+                excuse = self.quarantines.weigh(member.record, live, report, report.ending, now)
             is_refused = endings.note_refusal(live, report.ending)
             endings.conclude(self._attempts, live, report, report.ending, now, excuse=excuse)
-            attempt, succeeded = live.attempt, live.task.state is TaskState.SUCCEEDED
-            if succeeded or live.task.saved:
-                useful = attempt.core_seconds if succeeded else attempt.checkpointed_core_seconds
-                member.record.useful_core_seconds += useful
-                self.changed[member.record.name] = member.record
+            self._credit_nodes(live)
             if is_refused and not self.prospects.may_yet_accept(live):
                 endings.fail_refused(live, report.ending, now)
+
+    def _credit_nodes(self, live: LiveAttempt) -> None:
+        task, attempt = live.task, live.first.attempt
+        succeeded = task.state is TaskState.SUCCEEDED
+        if succeeded or (task.saved and task.state is TaskState.PENDING):
+            useful = attempt.core_seconds if succeeded else attempt.checkpointed_core_seconds
+            for each in attempt.members:
+                if member := self.by_name.get(each.node):
+                    member.record.useful_core_seconds += useful / (1 + len(attempt.peers))
+                    self.changed[each.node] = member.record
+
+    def _excuse_of_gang(self, live: LiveAttempt, ending: Ending) -> Cause | None:
+        """Nobody can tell which node failed a gang, so it is evidence neither for nor against."""
+        if ending.kind is not EndKind.EXITED or not ending.exit_code:
+            return None
+        if live.attempt.stop or live.stage.spec.at_most_once:
+            return None
+        for each in live.members:
+            if (member := self.by_name.get(each.attempt.node)) and member.record.quarantined:
+                blame = f"{member.record.name} may be to blame; no retry used"
+                return Cause(Reason.NODE_FAULT, f"exited with code {ending.exit_code}, but {blame}")
+        return None
+
+    def _warn_gangs(self, name: str, now: float) -> None:
+        """The node is signalling the tasks that asked for a warning, and all members need that."""
+        cause = Cause(Reason.EVICTED, f"{name} is being taken away")
+        for live in self._attempts.on(name):
+            spec = live.stage.spec
+            asked = spec.checkpoint or spec.signal or spec.grace_seconds is not None
+            if live.gang and asked and not (live.attempt.stop or live.first.command_is_over):
+                self._attempts.stop(live, StopOrder(cause, requeue=True), now)
 
     def _take_capacity(
         self, member: Member, capacity: Capacity, now: float, *, joining: bool = False
