@@ -18,6 +18,7 @@ from slacktide_nodeagent.capacity.network import NetworkMeter
 from slacktide_nodeagent.capacity.workstation import Workstation
 from slacktide_nodeagent.checkpoints.coordinator import CheckpointCoordinator
 from slacktide_nodeagent.config import AgentSettings
+from slacktide_nodeagent.consoles import ConsoleRelay
 from slacktide_nodeagent.containers.launcher import Containers, strays
 from slacktide_nodeagent.core.instructions import Eviction, Reconnect
 from slacktide_nodeagent.core.node import NodeCore
@@ -58,6 +59,7 @@ class Agent:
         self._network = NetworkMeter(settings.network_interfaces, settings.network_bandwidth)
         self._keeper = KeeperLink(work.state, settings.isolation)
         self._uplink = Uplink(self, membership)
+        self._consoles = ConsoleRelay(work, self._node, self._keeper, lambda: self._uplink.server)
         self._logs = Logs(work.logs, settings.logs_total)
         self._locality = LocalInputs(self._uplink.wake)
         self._stager = Stager(settings, work, self._keeper, self._locality, self._staged)
@@ -135,9 +137,10 @@ class Agent:
             await self._workstation.first_reading()
         self._measure()
         await self._stager.listen()
+        await self._consoles.listen()
         await self._meet_keeper()
         loops = [self._follow_keeper(), self._tick(), self._uplink.run(), self._log_uploads.run()]
-        loops.append(self._files.expire_for_ever())
+        loops += self._files.expire_for_ever(), self._consoles.run()
         if self._settings.cores_command:
             loops.append(self._gauge.follow_command())
         if self._watcher:
@@ -209,9 +212,12 @@ class Agent:
         match message.WhichOneof("body"):
             case "welcome":
                 self._heartbeat_seconds = min(_HEARTBEAT_SECONDS, message.welcome.lease_seconds / 4)
+                self._consoles.lease_seconds = message.welcome.lease_seconds
                 self._node.welcome(wire.read_welcome(message.welcome), lease_clock())
             case "orders":
                 self._node.obey(wire.read_orders(message.orders), lease_clock())
+            case "console":
+                self._consoles.answer(message.console)
             case "log" if message.log.keep:
                 self._log_uploads.take(message.log.keep)
             case "log":

@@ -7,6 +7,7 @@ from typing import Any
 
 from slacktide._formats.output_files import earlier_suffix, names_a_file, output_path
 from slacktide._protocol.messages import Launch, Template
+from slacktide._rpc.task_login import SOCKET_VARIABLE
 from slacktide.spec import Checkpoint, JobSpec, StageSpec
 from slacktide_nodeagent.accounts import Account, own_account
 from slacktide_nodeagent.checkpoints.coordinator import Luggage
@@ -60,8 +61,9 @@ class Placing:
 class Spawns:
     """This makes the orders for one connection to a keeper, and remembers what they share."""
 
-    def __init__(self, settings: AgentSettings) -> None:
+    def __init__(self, settings: AgentSettings, task_socket: str = "") -> None:
         self._settings = settings
+        self._for_all = {SOCKET_VARIABLE: task_socket}
         # The keeper's model, and what its parts were made from.
         self._model: dict[str, Any] = {}
         self._template: Template | None = None
@@ -103,7 +105,7 @@ class Spawns:
     def _environment(self, template: Template, placing: Placing) -> dict[str, Any]:
         account = placing.account or own_account()
         shared = shared_environment(template, account, self._settings.name, placing.millicores)
-        return {"env": shared.env, "path_variables": shared.path_variables}
+        return {"env": shared.env | self._for_all, "path_variables": shared.path_variables}
 
     def _shared(self, launch: Launch, placing: Placing) -> dict[str, Any]:
         template, stage, account = launch.template, launch.stage, placing.account

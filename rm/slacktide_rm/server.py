@@ -24,6 +24,7 @@ from slacktide.api.v1 import (
     access_pb2_grpc,
     agents_pb2_grpc,
     cluster_pb2_grpc,
+    consoles_pb2_grpc,
     dashboard_pb2_grpc,
     files_pb2_grpc,
     jobs_pb2_grpc,
@@ -36,6 +37,7 @@ from slacktide_rm.access.certificates import ServerIdentity, from_own_authority,
 from slacktide_rm.access.guard import ROLES, AccessGuard
 from slacktide_rm.access.operator_tls import from_operator_files
 from slacktide_rm.access.owner import leave_address, leave_credentials
+from slacktide_rm.access.task_tokens import TaskTokens
 from slacktide_rm.access.tokens import Tokens
 from slacktide_rm.config import ServerConfig
 from slacktide_rm.config.journal_url import JournalUrl
@@ -47,6 +49,7 @@ from slacktide_rm.runtime import Runtime
 from slacktide_rm.services.access import AccessService
 from slacktide_rm.services.agents import AgentsService
 from slacktide_rm.services.cluster import ClusterService
+from slacktide_rm.services.consoles import ConsolesService
 from slacktide_rm.services.files import FilesService
 from slacktide_rm.services.jobs import JobsService
 from slacktide_rm.services.log_sources import LogSources
@@ -228,6 +231,9 @@ class _Server:
             runtime, guard, agents, secret=secret, state=self._state, grpc_listen=port.listen
         )
         store_pb2_grpc.add_StoreServicer_to_server(store, server)
+        guard.task_tokens = TaskTokens(runtime, secret)
+        consoles = ConsolesService(runtime, guard, guard.task_tokens, agents)
+        consoles_pb2_grpc.add_ConsolesServicer_to_server(consoles, server)
         runtime.listeners += [store.logs, agents, managers, monitor]
         access = AccessService(runtime, guard, tls, address)
         access_pb2_grpc.add_AccessServicer_to_server(access, server)

@@ -22,6 +22,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     "Run jobs": {
         "run": ("slacktide._cli.submit", "Run a command and stream its output."),
         "submit": ("slacktide._cli.submit", "Queue a command or a job file."),
+        "exec": ("slacktide._cli.attached", "Run a command inside a running task."),
         "wait": ("slacktide._cli.follow", "Wait for jobs to end."),
         "jobs": ("slacktide._cli.inspect", "List jobs."),
         "status": ("slacktide._cli.inspect", "Show a job and its tasks."),

@@ -2,9 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date, timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from slacktide._client import logs
 from slacktide._client.log_reader import Reading, TakeBack
@@ -23,6 +24,9 @@ from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import InvalidInput, Unreachable
 from slacktide.results import Collected, JobExplanation, JobStatus, LogChunk, Retried, TaskStatus
 from slacktide.spec import Sheet, TaskState
+
+if TYPE_CHECKING:
+    from subprocess import CompletedProcess
 
 # An index, several of them, or text like "1-10,15".
 Selection = int | str | Iterable[int] | None
@@ -168,6 +172,25 @@ class Job:
         Returns how many tasks it was sent to.
         """
         return self._signal(signal, stage, task, jobs_pb2.SignalRequest.TARGET_UNSPECIFIED)
+
+    def exec(
+        self,
+        command: Sequence[PathLike],
+        *,
+        stage: str | None = None,
+        task: int | None = None,
+        node: str | None = None,
+        input: bytes | None = None,
+        timeout: Duration | None = None,
+    ) -> "CompletedProcess[bytes]":
+        """Run a command inside a running task, and return its exit code and all its output.
+
+        After `timeout`, the command is ended and TimeoutError is raised.
+        """
+        from slacktide._client.task_process import TaskAddress, run_to_its_end
+
+        address = TaskAddress(self.id, stage or "", task, node or "")
+        return run_to_its_end(self._connection, address, command, input, timeout)
 
     def retry(
         self,

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from slacktide._formats.bundles import MAX_COLLECTED_ENTRIES, MAX_PATTERNS, check_pattern
 from slacktide._formats.indices import Indices, parse_array
+from slacktide._formats.interactive import check_interactive
 from slacktide._formats.limits import LIMITS, UNLIMITED
 from slacktide._formats.output_files import names_a_file, placeholders
 from slacktide._formats.row_paths import check_row_paths
@@ -145,6 +146,8 @@ def check_job(spec: JobSpec, *, managed: bool = False) -> list[StageSpec]:
     _check_at_most(tasks, MAX_TASKS, "tasks")
     _check_at_most(collecting, MAX_COLLECTED_ENTRIES, "tasks that collect files")
     if len(checked) > 1:
+        if any(stage.interactive for stage in checked.values()):
+            raise InvalidInput("an interactive job is a single task, so it cannot have stages")
         _check_own_outputs(checked.values(), indices)
     check_row_paths(checked.values())
     return list(checked.values())
@@ -252,6 +255,8 @@ def check_stage(stage: StageSpec) -> int:
                 f"{tasks:,} tasks would overwrite each other's output in {path!r}: "
                 "put {task} in the name"
             )
+    if stage.interactive or stage.terminal_size:
+        check_interactive(stage, tasks)
     return tasks
 
 

@@ -52,6 +52,11 @@ TABLE = {
     "Cluster.Reload": (ADMINS, {}),
     "Cluster.RemoveNode": (ADMINS, {"node": "none"}),
     "Cluster.Undrain": (ADMINS, {"node": "n1"}),
+    # These take a place that the server has signed, or an attempt: see test_exec.py.
+    "Consoles.Accept": ({"node"}, {}),
+    "Consoles.Attach": (SUBMITTERS, {}),
+    "Consoles.LendToken": (set(), {}),
+    "Consoles.Locate": (OWNERS, {"job": JOB}),
     "Dashboard.CreateLink": (PEOPLE, {}),
     # What a node may do with the attempts that it holds is in test_files_access.py.
     # Only for an attempt that the node holds, and this one holds none.

@@ -21,6 +21,7 @@ from slacktide.errors import (
     Unreachable,
 )
 from slacktide_rm.access import job_tokens
+from slacktide_rm.access.task_tokens import TaskTokens
 from slacktide_rm.access.tokens import Identity, Revoked, Role, Tokens
 from slacktide_rm.journal import JournalAway, JournalError
 from slacktide_rm.runtime import Runtime
@@ -36,6 +37,8 @@ _ALL = frozenset(Role)
 LOGIN = "/slacktide.api.v1.Access/Login"
 # The one call that takes a job's token, and no other kind.
 DIAL = "/slacktide.api.v1.Managers/Dial"
+# The calls that also take a task's token.
+_OPEN_TO_TASKS = ("/slacktide.api.v1.Consoles/Attach", "/slacktide.api.v1.Consoles/Locate")
 
 # An RPC with no row here is refused to everyone. Whose job it is, the service checks itself.
 ROLES: dict[str, frozenset[Role]] = {
@@ -54,6 +57,10 @@ ROLES: dict[str, frozenset[Role]] = {
     "/slacktide.api.v1.Cluster/Reload": _ADMINS,
     "/slacktide.api.v1.Cluster/RemoveNode": _ADMINS,
     "/slacktide.api.v1.Cluster/Undrain": _ADMINS,
+    "/slacktide.api.v1.Consoles/Accept": frozenset({Role.NODE}),
+    "/slacktide.api.v1.Consoles/Attach": _SUBMITTERS,
+    "/slacktide.api.v1.Consoles/LendToken": frozenset({Role.NODE}),
+    "/slacktide.api.v1.Consoles/Locate": _SUBMITTERS,
     "/slacktide.api.v1.Dashboard/CreateLink": _PEOPLE,
     "/slacktide.api.v1.Files/AskForRoom": frozenset({Role.NODE}),
     "/slacktide.api.v1.Files/BeginUpload": _SUBMITTERS | {Role.NODE},
@@ -117,6 +124,8 @@ def secret_of(metadata: Iterable[tuple[str, str | bytes]] | None) -> str:
 class AccessGuard(grpc.aio.ServerInterceptor):
     def __init__(self, tokens: Tokens, runtime: Runtime) -> None:
         self.tokens = tokens
+        # Set once the cluster's secret has been read.
+        self.task_tokens: TaskTokens | None = None
         self._runtime = runtime
         self._guarded: dict[str, Handler[Any, Any]] = {}
 
@@ -138,6 +147,8 @@ class AccessGuard(grpc.aio.ServerInterceptor):
         secret = secret_of(handler_call_details.invocation_metadata)
         if method == DIAL and job_tokens.job_of(self._runtime.cluster, secret):
             # Its line is closed when the job ends.
+            return _watched(await continuation(handler_call_details), contextlib.nullcontext)
+        if method in _OPEN_TO_TASKS and self.task_tokens and self.task_tokens.holder(secret):
             return _watched(await continuation(handler_call_details), contextlib.nullcontext)
         identity = self.tokens.identify(secret)
         if identity is None or identity.is_invite != (method == LOGIN):
