@@ -55,7 +55,11 @@ class Agent:
         self._node = NodeCore(settings.resources, settings.kill_grace, settings.save_timeout)
         self._gauge = Gauge(settings)
         self._workstation = Workstation(work, settings.idle_after) if settings.idle_only else None
-        self._watcher = Watcher(settings, self._expect) if settings.eviction_notices else None
+        self._watcher = (
+            Watcher(settings, self._expect, self._may_go) if settings.eviction_notices else None
+        )
+        # The machine also holds the server, or its owner's work.
+        self._is_shared = membership.shares_home or settings.idle_only
         self._network = NetworkMeter(settings.network_interfaces, settings.network_bandwidth)
         self._keeper = KeeperLink(work.state, settings.isolation)
         self._uplink = Uplink(self, membership)
@@ -155,6 +159,10 @@ class Agent:
             await self._watcher.look()
         return self._node.eviction is not None
 
+    async def use_the_shutdown(self) -> None:
+        if self._watcher:
+            await self._watcher.use_the_shutdown(lambda: bool(self._node.live))
+
     async def hand_back_tasks(self, *, tell_server: bool, await_saves: bool) -> None:
         self._node.leave()
         self._files.hurry()
@@ -242,6 +250,10 @@ class Agent:
     def _is_here_to_stay(self) -> bool:
         """It has tasks that need its cores, and no reason to think that it is about to go."""
         return bool(self._node.live) and not (self._node.leaving or self._node.eviction)
+
+    def _may_go(self) -> bool:
+        is_empty = self._node.connected and not self.holds_any and self._log_uploads.is_done
+        return is_empty and not self._is_shared
 
     def _has_report(self) -> bool:
         due = min(self._node.news_due, self._report_due)

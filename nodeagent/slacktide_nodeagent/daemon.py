@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 
 import psutil
@@ -37,7 +38,8 @@ def serve(
 class _Life:
     def __init__(self, agent: Agent, leave_on_exit: bool) -> None:
         self._agent = agent
-        self._for_good = leave_on_exit
+        # Nothing outlives the first process of a container.
+        self._for_good = leave_on_exit or os.getpid() == 1
         self._is_orphan = False
         self._ending = asyncio.Event()
 
@@ -52,6 +54,8 @@ class _Life:
             # With no agent to watch the parent, nothing else would ever stop the tasks.
             self._for_good |= parent_pid is not None and ending not in done
             self._for_good |= ending in done and await self._agent.is_evicted()
+            if ending in done and not self._is_orphan:
+                await self._agent.use_the_shutdown()
             if ending in done and not self._for_good:
                 await self._agent.hand_in_results()
             # A later SIGQUIT must not end the keeper with no word to the server.
