@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import os
 import signal
 import socket
 from collections.abc import Callable, Coroutine
@@ -18,6 +17,7 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
+from slacktide._host.descriptors import process_descriptor
 from slacktide._host.home import home, make_private_folder
 from slacktide._version import __version__
 from slacktide.api.v1 import (
@@ -291,7 +291,7 @@ def _set_when_told_to_stop(stop: asyncio.Event, parent_pid: int | None) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     if parent_pid is not None:
-        loop.add_reader(os.pidfd_open(parent_pid), stop.set)
+        loop.add_reader(process_descriptor(parent_pid), stop.set)
 
 
 async def _add_standard_services(server: grpc.aio.Server) -> None:

@@ -76,7 +76,7 @@ def run(
         linux.signal_at_parents_death(signal.SIGKILL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-    with open(os.memfd_create("log"), "w+", errors="replace") as log:
+    with open(linux.memory_file("log"), "w+", errors="replace") as log:
         try:
             code = subprocess.run(
                 [find_criu(), *arguments, *_OPTIONS, f"--images-dir=/proc/self/fd/{folder}"],

@@ -1,4 +1,4 @@
-"""These are the system calls that Python 3.11 lacks."""
+"""These are the system calls that Python 3.11 lacks, or that conda's builds of it do."""
 
 import ctypes
 import os
@@ -11,6 +11,7 @@ CLONE_NEWTIME, CLONE_NEWNS, CLONE_NEWPID = 0x80, 0x20000, 0x20000000
 MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC, MS_SLAVE = 2, 4, 8, 0x1000, 0x4000, 0x80000
 CAP_SETPCAP, CAP_SYS_PTRACE, CAP_CHECKPOINT_RESTORE = 8, 19, 40
 _PR_SET_PDEATHSIG, _PR_SET_KEEPCAPS, _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 1, 8, 47, 2
+_MFD_CLOEXEC = 1
 _CAPABILITY_VERSION = 0x20080522
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -21,6 +22,11 @@ def unshare(flags: int) -> None:
 
 def setns(descriptor: int) -> None:
     _check(_libc.setns(descriptor, 0), "setns")
+
+
+def memory_file(name: str) -> int:
+    _check(descriptor := _libc.memfd_create(name.encode(), _MFD_CLOEXEC), "memfd_create")
+    return int(descriptor)
 
 
 def mount(source: str, target: str, kind: str, flags: int, options: str = "") -> None:
