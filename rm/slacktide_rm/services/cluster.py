@@ -270,6 +270,7 @@ def node_to(cluster: Cluster, member: Member, now: float) -> pb.Node:
         checkpoint_obstacle=record.checkpoint_obstacle,
         shrinks_per_day=cluster.scheduler.nodes.shrinks_per_day(node, now),
         fetched_bytes=member.fetched_bytes,
+        remarks=member.remarks,
         useful_core_seconds=record.useful_core_seconds,
     )
 
