@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from slacktide_nodeagent.keeper import protocol
 from slacktide_nodeagent.keeper.connection import AgentConnection, credentials_of
+from slacktide_nodeagent.keeper.group_kill import GroupKillWatch
 from slacktide_nodeagent.keeper.guard import Guard
 from slacktide_nodeagent.keeper.isolation import Isolator
 from slacktide_nodeagent.keeper.lockfile import Lockfile
@@ -61,6 +62,7 @@ class Keeper:
         self._guard = Guard(lockfile)
         self._isolator = Isolator(reaper, lockfile)
         self._tasks = Tasks(reaper, self._isolator, self._poller, self, max_processes // 2)
+        self._group_kill = GroupKillWatch()
         self._checks = _Chore(self._tasks.check, 0.1, share=0.05)
         self._chores = (
             self._checks,
@@ -88,6 +90,8 @@ class Keeper:
                 self._catch_up()
                 self.check_lease()
                 now = time.monotonic()
+                if now >= self._group_kill.due:
+                    self._group_kill.look(self._tasks.running.values())
                 if now >= self._tasks.listen_at:
                     self._tasks.listen()
                 for chore in self._chores:
@@ -125,7 +129,7 @@ class Keeper:
     def _wait_seconds(self) -> float:
         now = time.monotonic()
         seconds = BRISK_SECONDS / 2 if self._backlog else _IDLE_SECONDS
-        seconds = min(seconds, self._tasks.listen_at - now)
+        seconds = min(seconds, self._tasks.listen_at - now, self._group_kill.due - now)
         if self._agent:
             seconds = min(seconds, self._agent.flush_at - now)
         if self._checks.due - now < seconds and self._tasks.need_checks:

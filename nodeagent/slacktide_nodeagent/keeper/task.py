@@ -209,6 +209,13 @@ class KeptTask:
         before, self.last_used = self.last_used, used
         return None if used == before else used
 
+    def stop_for_the_nodes_memory(self) -> None:
+        """It ends as if the kernel had killed it."""
+        # Frozen, it cannot grow while it is measured.
+        self.processes.freeze()
+        self.processes.measure()
+        self.stop(*self._starvation(), grace_seconds=0)
+
     def footprint(self) -> Footprint:
         return Footprint(self.order.reserved_memory_bytes, self.tree.scattered_bytes())
 
