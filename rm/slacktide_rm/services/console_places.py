@@ -32,7 +32,7 @@ def attempt_for_guest(
         if task and task.attempt
     )
     lives = (runtime.cluster.attempts.by_id[task.attempt.id] for task in tasks if task.attempt)
-    members = (_member_on(live, request.node) if request.node else live for live in lives)
+    members = (live.member_on(request.node) if request.node else live for live in lives)
     found = list(islice(filter(None, members), _EXAMPLES))
     if not found:
         which = "task" if index is None else f"task {index}"
@@ -51,10 +51,6 @@ def attempt_for_guest(
             f"job {request.job} is running several tasks: choose one, like {examples}"
         )
     return found[0].attempt
-
-
-def _member_on(live: LiveAttempt, node: str) -> LiveAttempt | None:
-    return live if live.attempt.node == node else None
 
 
 def attempt_of_command(runtime: Runtime, job: int) -> Attempt | None:
