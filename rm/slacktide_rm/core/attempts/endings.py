@@ -42,7 +42,7 @@ def conclude(
         if ending.kind in _NOT_RESTORED:
             checkpoints.note_ending(attempts, live, report, ending, now)
             checkpoints.give_up_if_lost(live, ending, now)
-        attempts.end(live, *_peers_meaning(live, ending), now, ending.exit_code)
+        attempts.end(live, *_peers_meaning(live, report, ending), now, ending.exit_code)
         return
     attempt.stdout_bytes, attempt.stdout_tail = ending.stdout_bytes, ending.stdout_tail
     attempt.stderr_bytes, attempt.stderr_tail = ending.stderr_bytes, ending.stderr_tail
@@ -109,12 +109,20 @@ def _crowdings(live: LiveAttempt, ending: Ending) -> int:
     return sum(step.state is TaskState.PENDING and ending.detail in step.cause for step in recent)
 
 
-def _peers_meaning(live: LiveAttempt, ending: Ending) -> tuple[AttemptOutcome, Cause]:
+def _peers_meaning(
+    live: LiveAttempt, report: AttemptReport, ending: Ending
+) -> tuple[AttemptOutcome, Cause]:
     """Only the RM's own order may end a peer, since it runs nothing that could finish."""
     node = live.attempt.node
     if ending.kind is EndKind.EXITED:
         detail = f"the process that held {node} for it was killed, with code {ending.exit_code}"
         return AttemptOutcome.FAILED, Cause(Reason.EXIT_CODE, detail)
+    if (
+        ending.kind is EndKind.STOPPED
+        and live.attempt.started_at is not None
+        and not report.started
+    ):
+        return AttemptOutcome.INTERRUPTED, Cause(Reason.NODE_LOST, f"{node} had lost it")
     stop = live.attempt.stop if ending.kind is EndKind.STOPPED else None
     outcome, cause = _meaning(live, ending, stop)
     if outcome in (AttemptOutcome.FAILED, AttemptOutcome.HOPELESS):
