@@ -122,7 +122,6 @@ class Spawns:
             "grace_seconds": self._settings.kill_grace,
             "note": placing.note,
             "umask": umask_of(template),
-            "interactive": str(stage.interactive or ""),
             "reserved_memory_bytes": template.memory_bytes,
             "unread_limit_bytes": placing.unread_limit_bytes,
             "earlier_suffix": earlier_suffix(launch.number - 1) if launch.number > 1 else "",
@@ -140,6 +139,9 @@ def _own(launch: Launch, placing: Placing, node: str) -> dict[str, Any]:
     if placing.inputs:
         own["inputs"] = placing.inputs
     stage = launch.stage
+    # Of a task that spans nodes, only the command has a console.
+    if stage.interactive and not launch.member:
+        own["interactive"] = str(stage.interactive)
     if launch.saved:
         own |= {"append": True, "image": placing.image}
     if launch.earlier_run_seconds:
