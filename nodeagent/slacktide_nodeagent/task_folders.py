@@ -48,7 +48,7 @@ class TaskFolders:
     def adopt(self, notes: Mapping[int, Mapping[str, Any]]) -> None:
         """Folders that none of these notes name are deleted."""
         self._by_attempt = {
-            attempt: ({SCRATCH: note["scratch"]} if note.get("scratch") else {})
+            attempt: {name: note[name] for name in (SCRATCH, TMP) if note.get(name)}
             | note.get("travelling", {})
             for attempt, note in notes.items()
         }

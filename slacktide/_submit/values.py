@@ -136,6 +136,15 @@ def absolute(value: object) -> str:
     return path
 
 
+def image(value: object) -> str:
+    """A name in a registry, with or without Apptainer's `docker://`, or the path of a file."""
+    name = text(value).strip()
+    if name.startswith("docker://"):
+        return name.removeprefix("docker://")
+    is_path = name.lower().endswith((".sif", ".simg")) or name.startswith(("/", "./", "../", "~"))
+    return absolute(name) if is_path and not is_url(name) else name
+
+
 def source(value: object) -> str:
     return value if isinstance(value, str) and is_url(value) else absolute(value)
 

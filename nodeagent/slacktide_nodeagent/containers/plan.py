@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slacktide._formats.limits import LIMITS, UNLIMITED
+from slacktide_nodeagent.gpus.assignments import counting
 
 SCRATCH = "/scratch"
 CHECKPOINT_INSIDE = "/checkpoint"
@@ -33,7 +34,10 @@ class ContainerPlan:
     read_only: dict[str, str]
     millicores: int
     memory_bytes: int | None
+    # NVIDIA's, as its container toolkit calls them.
     gpus: list[str]
+    # The file of each of its AMD GPUs, or an empty name where that is not known.
+    amd_devices: list[str] = field(default_factory=list)
     # The soft and the hard one of each, with -1 for unlimited.
     limits: dict[str, list[int]] = field(default_factory=dict)
     oom_score_adj: int = 0
@@ -73,6 +77,7 @@ class ContainerPlan:
             "mem_limit": memory,
             "memswap_limit": memory,
             "device_requests": [gpus] if self.gpus else [],
+            "devices": self._amd_files(),
             "oom_score_adj": self.oom_score_adj,
             "ulimits": [
                 {"Name": name, "Soft": soft, "Hard": hard}
@@ -85,8 +90,15 @@ class ContainerPlan:
         # Where NVIDIA's runtime is the default, an image or a submitter could name any GPU here.
         env["NVIDIA_VISIBLE_DEVICES"] = ",".join(self.gpus) or "void"
         if self.gpus:
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(self.gpus))))
+            env["CUDA_VISIBLE_DEVICES"] = counting(len(self.gpus))
+        if self.amd_devices and all(self.amd_devices):
+            # ROCm counts only the cards that it can open.
+            env["ROCR_VISIBLE_DEVICES"] = counting(len(self.amd_devices))
         return env
+
+    def _amd_files(self) -> list[str]:
+        cards = self.amd_devices if all(self.amd_devices) else ["/dev/dri"]
+        return ["/dev/kfd", *cards] if cards else []
 
 
 def limits_within_ours(soft_limits: Mapping[str, int]) -> dict[str, list[int]]:

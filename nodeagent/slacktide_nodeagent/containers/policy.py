@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from slacktide._formats.images import is_image_file
 from slacktide.errors import Refused
 from slacktide_nodeagent.containers.plan import SCRATCH
 
@@ -57,6 +58,8 @@ def path_inside(path: str) -> str:
 def _covers(pattern: str, image: str) -> bool:
     if pattern.endswith("*"):
         return image.startswith(pattern[:-1])
+    if is_image_file(pattern):
+        return image == pattern
     # In python:5000/evil, what looks like a tag is a registry's port.
     versions = (f"{pattern}:", f"{pattern}@")
     return image == pattern or (image.startswith(versions) and "/" not in image[len(pattern) :])

@@ -10,9 +10,7 @@ from slacktide_nodeagent.gpus.offer import GpuOffer, named, plain_names
 from slacktide_nodeagent.gpus.vendors import AMD, CUDA, CUDA_ORDER, HIP, NVIDIA, ROCR, Gpu
 
 # Each of these would take the place of the node's choice, or cut it down.
-OVERRIDING_VARIABLES = (HIP, "GPU_DEVICE_ORDINAL")
-# The key under which the keeper's note has the ids of an attempt's GPUs.
-NOTE = "gpus"
+_OVERRIDING = (HIP, "GPU_DEVICE_ORDINAL")
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +64,7 @@ class GpuAssignments:
 
     def adopt(self, notes: Mapping[int, Mapping[str, Any]]) -> None:
         self._held = {
-            attempt: note.get(NOTE) or [self._name_of(unit) for unit in units]
+            attempt: note.get("gpus") or [self._name_of(unit) for unit in units]
             for attempt, note in notes.items()
             if (units := note.get("devices", {}).get(GPU))
         }
@@ -101,6 +99,12 @@ class GpuAssignments:
         # A number means the same to every task only if these do.
         shared = {name: self._env[name] for name in (CUDA_ORDER, ROCR) if name in self._env}
         return {CUDA: ids, CUDA_ORDER: "FASTEST_FIRST"} | shared
+
+
+def without_gpu_choices(env: Mapping[str, str], explicit: Mapping[str, str]) -> dict[str, str]:
+    """What a submitter's shell says of GPUs is about those of another machine."""
+    dropped = {*_OVERRIDING, *({CUDA, ROCR} - explicit.keys())}
+    return {name: value for name, value in env.items() if name not in dropped}
 
 
 def counting(count: int) -> str:
