@@ -8,13 +8,13 @@ runner answers in lines of JSON: now and then a list of CPU seconds and peak byt
 
 import contextlib
 import json
-import os
 import signal
 import socket
 import time
 from dataclasses import dataclass
 from typing import Any
 
+from slacktide_nodeagent.keeper.checkpoint import linux
 from slacktide_nodeagent.keeper.process_tree import ProcessTree
 
 # Any other byte is the number of a signal to pass on.
@@ -38,7 +38,7 @@ class ContainerVerdict:
 def open_channel(plan: dict[str, Any]) -> tuple[socket.socket, socket.socket]:
     """The keeper's end and the runner's."""
     ours, theirs = socket.socketpair()
-    with open(os.memfd_create("plan"), "w+") as file:
+    with open(linux.memory_file("plan"), "w+") as file:
         json.dump(plan, file)
         file.seek(0)
         socket.send_fds(ours, [b"P"], [file.fileno()])
