@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness import eventually
-from tests.nodeagent.metadata import serving
+from tests.nodeagent.metadata import azure_event, serving
 from tests.nodeagent.probes import GATE, alive, finished, keeper_of, recorded, task_of
 
 # It succeeds at once on any other node.
@@ -110,13 +110,42 @@ def test_a_machine_that_dies_early_frees_its_tasks_and_is_usable_when_back(clust
     assert finished(cluster.submit(["true"], cores=4)).node == "spot"
 
 
-def test_a_shutdown_that_comes_with_the_notice_hands_the_tasks_back(cluster, metadata):
-    agent = start(cluster, metadata, "google")
-    job = submit(cluster)
-    [process] = recorded(cluster.folder, 1)
+def test_tasks_get_the_seconds_of_a_shutdown_that_comes_with_the_notice(cluster, metadata):
+    agent = start(cluster, metadata, "google", 'preemption_notice_duration = "1h"')
+    finishing = submit(cluster, then=GATE)
+    saving = submit(cluster, "trap 'touch warned' URG", f"{GATE}; exit 1")
+    processes = recorded(cluster.folder, 2)
     cluster.set_cores("safe", 1)
     metadata.announce(30)
     agent.terminate()
-    assert moved_for_free(job)
+    # The second line is for the shutdown, which leaves less than the hour.
+    eventually(lambda: cluster.log("spot").count("eviction notice from Google") == 2)
+    eventually((cluster.folder / "warned").exists)
+    (cluster.folder / "go").touch()
+    assert (finished(finishing).node, finished(finishing).attempts) == ("spot", 1)
+    assert moved_for_free(saving)
     eventually(lambda: agent.poll() == 0)
-    assert not alive(process)
+    assert not any(map(alive, processes))
+
+
+def test_maintenance_next_week_disturbs_no_task_and_is_approved_once_they_end(cluster, metadata):
+    cluster.start()
+    cluster.config.write_text(
+        f'[agent]\neviction_notices = "azure"\neviction_url = "{metadata.url}"\n'
+        'eviction_signal = "USR1"\nallow_root = true\n'
+    )
+    # One that shares the server's home would approve nothing.
+    cluster.start_agent("spot", 4, "--join", cluster.cli("invite", "node").stdout.strip())
+    job = submit(cluster, then=GATE)
+    recorded(cluster.folder, 1)
+
+    metadata.override = 500, {}, ""
+    eventually(lambda: "cannot hear eviction notices" in "".join(spot(cluster).remarks))
+    metadata.events, metadata.override = [azure_event("Redeploy", 7 * 86400)], None
+    eventually(lambda: "Azure plans to redeploy it" in "".join(spot(cluster).remarks))
+    assert (spot(cluster).state, metadata.approved) == ("ready", [])
+
+    (cluster.folder / "go").touch()
+    assert (finished(job).state, finished(job).attempts) == ("succeeded", 1)
+    assert eventually(lambda: metadata.approved) == ["id-of-Redeploy"]
+    cluster.wait_for_node("spot", "drained")
