@@ -57,12 +57,17 @@ def decode(text: str) -> Invite:
     return Invite(address, body[:_FINGERPRINT_BYTES], secret, server_name)
 
 
-def redeem(invite: str, *, node: str = "", node_id: str = "") -> Credentials:
-    """Trade an invite for credentials. The secret goes only to the server that it names."""
+def as_guest(invite: str) -> Credentials:
+    """Find the server that made an invite. The secret is not sent."""
     parts = decode(invite)
     server = os.environ.get("SLACKTIDE_SERVER") or parts.address
     guest = Credentials(server, parts.secret, authority="", server_name=parts.server_name)
-    guest = replace(guest, authority=_find_authority(guest.addresses, parts.fingerprint))
+    return replace(guest, authority=_find_authority(guest.addresses, parts.fingerprint))
+
+
+def redeem(invite: str, *, node: str = "", node_id: str = "") -> Credentials:
+    """Trade an invite for credentials. The secret goes only to the server that it names."""
+    guest = as_guest(invite)
     connection = Connection(guest, denial_advice="ask the cluster's admin for a new invite")
     with contextlib.closing(connection):
         answer = connection.call(

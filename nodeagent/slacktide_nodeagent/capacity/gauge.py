@@ -50,6 +50,18 @@ class Gauge:
         taken = self.unlimited
         return taken and f"its pod has no limit, so it offers all of its host's {taken}"
 
+    @property
+    def source(self) -> str:
+        """Where the last reading of the cores came from."""
+        if self._settings.cores_file is not None:
+            return f"the file {self._settings.cores_file}"
+        if self._settings.cores_command is not None:
+            return "the cores command"
+        if self._settings.cores is not None:
+            return "the configuration"
+        kernel = "the online CPUs, affinity, cpuset and quotas"
+        return kernel if self.pool.millicores is None else f"{self.pool.path}, within {kernel}"
+
     async def first_reading(self) -> None:
         """Raises InvalidInput, since there is no good value to fall back on yet."""
         if self._settings.cores_file is not None:
