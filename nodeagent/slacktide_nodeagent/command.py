@@ -23,6 +23,7 @@ _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
 @click.option("--memory", metavar="SIZE", help="Offer this much memory, like 64G.")
 @click.option("--resource", multiple=True, metavar="NAME=N", help="Offer a resource, like gpu=2.")
 @click.option("--label", multiple=True, metavar="KEY=VALUE", help="A label for --require.")
+@click.option("--address", metavar="HOST", help="Where a task's other nodes reach this one.")
 @click.option("--rack", metavar="NAME", help="Nodes in one rack count as near each other.")
 @click.option("--data", multiple=True, metavar="DIR", help="A folder of inputs on local disk.")
 @click.option("--work-dir", metavar="DIR", help="For logs and cache. Default: under /var/tmp.")

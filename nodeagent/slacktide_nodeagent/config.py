@@ -14,7 +14,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from slacktide._formats.job_rules import check_name, check_offers
+from slacktide._formats.job_rules import check_address, check_name, check_offers
 from slacktide._formats.toml import Cores, Duration, Size, convert, plain_key, read_toml
 from slacktide._formats.units import parse_cores, parse_size
 from slacktide.errors import InvalidInput
@@ -52,6 +52,9 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Named resources to offer, such as `{ licence = 2 }`. Default: the GPUs that it finds."""
     labels: dict[str, str] = msgspec.field(name="label", default_factory=dict)
     """Labels for `--require`, such as `{ disk = "ssd" }`."""
+    address: str = ""
+    """The IP address or host name at which the other nodes of a task reach this one. Default: the
+    node's address on its way to the server."""
     rack: str = ""
     """Nodes in one rack count as near each other."""
     data: tuple[str, ...] = ()
@@ -191,6 +194,8 @@ def _warning_signal(text: str) -> str:
 def _checked(settings: AgentSettings, base: Path) -> AgentSettings:
     """The same settings, with each relative path taken from `base`."""
     check_name(settings.name, "node")
+    if settings.address:
+        check_address(settings.address)
     if settings.rack:
         check_name(settings.rack, "rack")
     check_offers(settings.resources, settings.labels)

@@ -14,7 +14,11 @@ GPU = "gpu"
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 # A submitter that is itself a task passes these on, and not all of them would be overwritten.
 _OF_ANOTHER_TASK = (
+    "SLACKTIDE_ADDRESSES",
     "SLACKTIDE_CHECKPOINT",
+    "SLACKTIDE_HOSTFILE",
+    "SLACKTIDE_NODES",
+    "SLACKTIDE_NODE_RANK",
     "SLACKTIDE_INPUT",
     "SLACKTIDE_ROW_",
     "SLACKTIDE_MEMORY_LIMIT",

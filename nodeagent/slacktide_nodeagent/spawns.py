@@ -47,6 +47,8 @@ class Placing:
     luggage: Luggage | None = None
     # The folder that its processes are restored from.
     image: str = ""
+    # The folder of its host file, if its task spans nodes.
+    hosts: str = ""
 
     @property
     def travelling(self) -> dict[str, str]:
@@ -55,6 +57,8 @@ class Placing:
     @property
     def note(self) -> dict[str, Any]:
         note = note_of(self.holding) | {"scratch": self.scratch, "pins": self.pins}
+        if self.hosts:
+            note["hosts"] = self.hosts
         return note | self.luggage.note | {"image": self.image} if self.luggage else note
 
 
@@ -78,7 +82,7 @@ class Spawns:
     def brief(self, launch: Launch, placing: Placing) -> list[protocol.Command]:
         template, orders = launch.template, list[protocol.Command]()
         basis = (
-            *(placing.account, placing.holding, placing.scratch, placing.pins),
+            *(placing.account, placing.holding, placing.scratch, placing.hosts, placing.pins),
             *(placing.millicores, placing.unread_limit_bytes, placing.luggage, launch.number),
         )
         same = template is self._template and basis == self._basis

@@ -86,8 +86,9 @@ def task_to(task: Task, stage: str, now: float, *, private: bool) -> pb.Task:
     if task.moves:
         message.moves, message.kept_seconds = task.moves, task.kept_run_seconds
     if attempt := task.attempt:
-        since = max(now - attempt.since, 0)
+        since = 0 if attempt.verdict else max(now - attempt.since, 0)
         message.node = attempt.node
+        message.nodes.extend(member.node for member in attempt.members)
         message.run_seconds = task.run_seconds + since * (task.state is TaskState.RUNNING)
         message.suspended_seconds = attempt.suspended_seconds
         message.suspended_seconds += since * (task.state is TaskState.SUSPENDED)
@@ -100,7 +101,7 @@ def task_to(task: Task, stage: str, now: float, *, private: bool) -> pb.Task:
         if (cpu_seconds := task.cpu_seconds) is not None:
             message.cpu_seconds = cpu_seconds
         if attempt.peak_memory_bytes is not None:
-            message.peak_memory_bytes = attempt.peak_memory_bytes
+            message.peak_memory_bytes = max(m.peak_memory_bytes or 0 for m in attempt.members)
     return message
 
 
