@@ -136,6 +136,8 @@ class Dispatcher:
                 self._keeper.queue(protocol.Recall(list(map(str, attempts)), detail))
             case instructions.UpdateHolding(attempt, holding):
                 self._keeper.queue(protocol.Update(str(attempt), holding.frozen, note_of(holding)))
+            case instructions.SetTimeLimit(attempt, seconds):
+                self._keeper.queue(protocol.Retime(str(attempt), seconds))
             case instructions.StopAttempt():
                 self._stop(instruction)
             case instructions.Save():
