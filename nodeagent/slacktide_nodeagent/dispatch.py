@@ -57,7 +57,7 @@ class Dispatcher:
         self._checkpoints = checkpoints
         self._logs = logs
         self._work = work
-        self._spawns = Spawns(settings)
+        self._spawns = Spawns(settings, str(work.task_socket))
         self._folders = TaskFolders(work)
         self._gpus = gpu_names(settings.resources.get(GPU, 0), os.environ)
 
@@ -73,7 +73,7 @@ class Dispatcher:
             for place, event in enumerate(events)
             if isinstance(event, protocol.Greeting)
         )
-        self._spawns = Spawns(self._settings)
+        self._spawns = Spawns(self._settings, str(self._work.task_socket))
         kept = [event for event in events[:place] if isinstance(event, protocol.Kept)]
         exits = [event for event in events[:place] if isinstance(event, protocol.Exited)]
         exited = {int(event.key) for event in exits}
