@@ -9,6 +9,7 @@ from dataclasses import replace
 from slacktide_nodeagent.containers.plan import CHECKPOINT_INSIDE, SCRATCH
 from slacktide_nodeagent.gpus.assignments import GpuShare
 from slacktide_nodeagent.gpus.vendors import AMD, NVIDIA
+from slacktide_nodeagent.keeper.apptainer import OPTIONS, passed_in, setting_home
 from slacktide_nodeagent.keeper.protocol import Spawn
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -30,19 +31,17 @@ def enclosed(
     if checkpoint:
         mounts.append(_bind(checkpoint, CHECKPOINT_INSIDE))
     command = [
-        *(program, "--silent", "exec", "--contain", "--cleanenv", "--no-eval", "--no-privs"),
+        *(program, *OPTIONS),
         # Without a folder of its own, /tmp would be 64 MiB of memory.
         *("--workdir", tmp, "--home", f"{spawn.cwd}:{SCRATCH}", "--pwd", SCRATCH),
         *(f"--mount={mount}" for mount in mounts),
         *_GPU_FLAGS[gpus.vendor],
         *([] if _can_mount_images(program, spawn.uid) else ["--unsquash"]),
         image_file,
-        # Apptainer refuses to set this one.
-        *(["env", f"HOME={spawn.env['HOME']}"] if "HOME" in spawn.env else []),
+        *setting_home(spawn.env),
         *spawn.command,
     ]
-    # So the task's variables are on no command line, and none of them can steer Apptainer.
-    env = {f"APPTAINERENV_{name}": value for name, value in spawn.env.items() if name != "HOME"}
+    env = passed_in(spawn.env)
     if gpus.vendor == NVIDIA:
         # Where Apptainer is set to use NVIDIA's toolkit, that passes on only these devices.
         env["NVIDIA_VISIBLE_DEVICES"] = ",".join(gpus.ids)
