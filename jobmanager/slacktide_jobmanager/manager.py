@@ -440,6 +440,7 @@ class JobManager:
             policy.default_estimate_seconds,
             restart_on_shrink=spec.on_shrink is OnShrink.RESTART if spec.on_shrink else None,
             at_most_once=spec.at_most_once,
+            nodes=spec.nodes,
             saving=Saving(spec.checkpoint or "none"),
         )
         partners = [self.stages_by_name[name] for name in dict.fromkeys(spec.after_each)]

@@ -16,6 +16,7 @@ from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.explain import moves
 from slacktide_rm.core.explain.advice import Asker, Verdict, Wait
 from slacktide_rm.core.explain.ended import TaskFailure
+from slacktide_rm.core.explain.gang_members import telling_member
 from slacktide_rm.core.explain.obstacles import Question, in_words, limit_in_words
 from slacktide_rm.core.jobs.registry import select_stages
 from slacktide_rm.core.phrases import cores, some_of
@@ -215,10 +216,11 @@ def _blocked(manager: JobManager, stage: Stage) -> Verdict:
 
 def _placed(cluster: Cluster, live: LiveAttempt, asker: Asker, now: float) -> TaskExplanation:
     task, attempt = live.task, live.attempt
-    verdict = _placed_verdict(cluster, live, asker, now)
+    member = telling_member(cluster, live)
+    verdict = _placed_verdict(cluster, member, asker, now)
     if task.moves or task.move_failure or live.stage.spec.checkpoint is Checkpoint.PROCESS:
         question = Question(cluster, live.manager, live.stage, asker, now)
-        node = cluster.members.by_name[attempt.node].record
+        node = cluster.members.by_name[member.attempt.node].record
         verdict = moves.about_placed(verdict, question, task, node)
     return TaskExplanation(
         live.stage.spec.name,

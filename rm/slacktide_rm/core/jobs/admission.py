@@ -11,12 +11,14 @@ from slacktide._formats.job_rules import (
 )
 from slacktide.errors import AccessDenied, InvalidInput, Refused
 from slacktide.spec import Checkpoint, StageSpec
+from slacktide_jobmanager.manager import shape_of
 from slacktide_rm.core.phrases import amount, some_of
 from slacktide_scheduler.model import routing
 from slacktide_scheduler.model.queues import Queue
-from slacktide_scheduler.model.resources import CORES, MEMORY, Shape
+from slacktide_scheduler.model.resources import CORES, MEMORY
 from slacktide_scheduler.model.routing import QueueChoice, Submitter
 from slacktide_scheduler.scheduler import Scheduler
+from slacktide_scheduler.settings import Policy
 
 
 def choose_queue(
@@ -89,14 +91,14 @@ def with_queue_terms(queue: Queue, spec: StageSpec, *, managed: bool) -> StageSp
     return replace(spec, checkpoint=checkpoint, grace_seconds=grace)
 
 
-def check_task_sizes(queue: Queue, shapes: Iterable[Shape]) -> None:
+def check_task_sizes(queue: Queue, specs: Iterable[StageSpec], policy: Policy) -> None:
     limits = {
         CORES: queue.settings.max_task_millicores,
         MEMORY: queue.settings.max_task_memory_bytes,
     }
-    for shape in shapes:
-        for resource, wanted in shape.amounts:
-            limit = limits.get(resource)
+    for spec in specs:
+        for resource, on_each_node in shape_of(spec, policy).amounts:
+            limit, wanted = limits.get(resource), on_each_node * spec.nodes
             if limit is not None and wanted > limit:
                 raise Refused(
                     f"a task in queue {queue.name} may have at most {amount(resource, limit)}, "

@@ -26,14 +26,17 @@ class Controls:
         other_sessions_only: bool = False,
     ) -> int:
         """Returns how many tasks were sent it: those that have started, on nodes that are there."""
-        return sum(
-            self._members.send_signal(
-                live.attempt.node,
-                SignalOrder(live.attempt.id, signal, command_only, other_sessions_only),
-            )
-            for live in self._chosen(manager, stage, among)
-            if live.attempt.started_at is not None
-        )
+        sent = 0
+        for live in self._chosen(manager, stage, among):
+            if live.attempt.started_at is not None:
+                order = SignalOrder(live.attempt.id, signal, command_only, other_sessions_only)
+                sent += self._members.send_signal(live.attempt.node, order)
+                for peer in () if command_only else live.attempt.peers:
+                    # The process that holds a peer's node must not get it.
+                    if not peer.verdict:
+                        order = SignalOrder(peer.id, signal, other_sessions_only=True)
+                        self._members.send_signal(peer.node, order)
+        return sent
 
     def requeue(
         self,
@@ -64,4 +67,4 @@ class Controls:
         """Those whose commands may still be running."""
         placed = (task for s in select_stages(manager, stage) for task in s.placed.values())
         lives = self._attempts.of(task for task in placed if task.index in among)
-        return [live for live in lives if not live.attempt.awaits_room]
+        return [live for live in lives if not live.command_is_over]

@@ -13,7 +13,7 @@ from slacktide._formats.job_rules import (
 )
 from slacktide.errors import InvalidInput, Refused
 from slacktide.spec import JobState, StageSpec
-from slacktide_jobmanager.manager import JobManager, command_bytes, shape_of
+from slacktide_jobmanager.manager import JobManager, command_bytes
 from slacktide_jobmanager.records import Cause, Reason, StopOrder, Task
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 from slacktide_rm.core.deadlines import Deadlines
@@ -52,6 +52,8 @@ class ManagedJobs:
             raise InvalidInput("an ask has no command: each launch gives one")
         if spec.after_each:
             raise InvalidInput("an ask cannot have after_each: ask for each task when it is due")
+        if spec.nodes != 1:
+            raise InvalidInput("an ask cannot span nodes: only a submitted job's stages can")
         if spec.bundle:
             raise InvalidInput("an ask cannot bring files: only a submitted job's stages can")
         if record.verdict:
@@ -62,7 +64,7 @@ class ManagedJobs:
         for name in spec.after:
             if name not in manager.stages_by_name:
                 raise no_such_stage(record.id, name, manager.stages_by_name)
-        admission.check_task_sizes(manager.job.queue, [shape_of(spec, self._scheduler.policy)])
+        admission.check_task_sizes(manager.job.queue, [spec], self._scheduler.policy)
         size = stage_bytes(spec)
         self._jobs.quota.check(record.user, size, new_job=False)
         self._jobs.quota.charge(record.user, record.id, size)

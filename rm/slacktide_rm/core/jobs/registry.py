@@ -9,7 +9,7 @@ from slacktide._formats.job_rules import check_job, check_stage, stage_indices, 
 from slacktide._formats.units import format_duration
 from slacktide.errors import NotFound, Refused
 from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
-from slacktide_jobmanager.manager import ALL_TASKS, JobManager, ManagerContext, NewLimits, shape_of
+from slacktide_jobmanager.manager import ALL_TASKS, JobManager, ManagerContext, NewLimits
 from slacktide_jobmanager.records import Cause, JobRecord, Reason, StopOrder, StoredJob, Task
 from slacktide_jobmanager.stage import Stage, new_stage_record
 from slacktide_rm.core import storage
@@ -93,7 +93,7 @@ class Jobs:
         queue = route.queue
         admission.check_has_room(queue)
         admission.check_may_use_priority(queue, submitter, spec.priority)
-        admission.check_task_sizes(queue, (shape_of(s, self._scheduler.policy) for s in specs))
+        admission.check_task_sizes(queue, specs, self._scheduler.policy)
         specs = [admission.with_queue_terms(queue, stage, managed=managed) for stage in specs]
         size = job_bytes(spec, specs)
         self.quota.check(submitter.name, size)
@@ -173,8 +173,9 @@ class Jobs:
         for spec in specs.values():
             check_stage(spec)
         if limits != NewLimits():
-            shapes = (shape_of(spec, self._scheduler.policy) for spec in specs.values())
-            admission.check_task_sizes(self._queue_of(record), shapes)
+            admission.check_task_sizes(
+                self._queue_of(record), specs.values(), self._scheduler.policy
+            )
         if isinstance(job, StoredJob):
             self._join_line(record, job.spec)
         manager = job if isinstance(job, JobManager) else self._take_up(job)
@@ -383,7 +384,7 @@ class Jobs:
         return sum(
             len(stage_indices(stage)[0])
             * (self._context.estimates.of(record, stage) or default)
-            * (stage.millicores / 1000)
+            * (stage.millicores * stage.nodes / 1000)
             for stage in specs
         )
 
