@@ -22,13 +22,14 @@ from slacktide_nodeagent.core.attempt import HeldAttempt, Phase
 from slacktide_nodeagent.core.node import Inheritance, NodeCore
 from slacktide_nodeagent.environment import GPU, gpu_names
 from slacktide_nodeagent.files.coordinator import FileCoordinator
+from slacktide_nodeagent.gangs import prepare_member
 from slacktide_nodeagent.inputs.stager import Stager
 from slacktide_nodeagent.keeper import protocol
 from slacktide_nodeagent.keeper_link import KeeperLink
 from slacktide_nodeagent.logs import Logs
 from slacktide_nodeagent.notes import holding_of, note_of
 from slacktide_nodeagent.spawns import Placing, Spawns, umask_of
-from slacktide_nodeagent.task_folders import CHECKPOINT, SCRATCH, TaskFolders
+from slacktide_nodeagent.task_folders import CHECKPOINT, HOSTS, SCRATCH, TaskFolders
 from slacktide_nodeagent.workdir import WorkDir, declined_for_the_folder
 
 
@@ -210,6 +211,9 @@ class Dispatcher:
         if holding.terms and (luggage := self._luggage(launch, account)).travelling:
             placing.luggage = luggage
             placing.image = self._checkpoints.expect(launch.attempt, luggage)
+        if launch.hosts:
+            placing.hosts = self._folders.make(launch.attempt, HOSTS, account)
+            launch = prepare_member(launch, placing.hosts, placing.travelling.get(CHECKPOINT, ""))
         if launch.inputs:
             placing.inputs, placing.pins = self._stager.staged(launch)
         if self._gpus:

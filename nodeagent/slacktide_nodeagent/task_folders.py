@@ -11,7 +11,7 @@ from slacktide.spec import Checkpoint
 from slacktide_nodeagent.accounts import Account
 from slacktide_nodeagent.workdir import WorkDir, discard
 
-SCRATCH, TMP, CHECKPOINT = "scratch", "tmp", "checkpoint"
+SCRATCH, TMP, CHECKPOINT, HOSTS = "scratch", "tmp", "checkpoint", "hosts"
 
 
 class TaskFolders:
@@ -48,7 +48,7 @@ class TaskFolders:
     def adopt(self, notes: Mapping[int, Mapping[str, Any]]) -> None:
         """Folders that none of these notes name are deleted."""
         self._by_attempt = {
-            attempt: {name: note[name] for name in (SCRATCH, TMP) if note.get(name)}
+            attempt: {name: note[name] for name in (SCRATCH, TMP, HOSTS) if note.get(name)}
             | note.get("travelling", {})
             for attempt, note in notes.items()
         }
