@@ -2,12 +2,14 @@
 
 import functools
 import graphlib
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 from slacktide._formats.bundles import MAX_COLLECTED_ENTRIES, MAX_PATTERNS, check_pattern
+from slacktide._formats.images import is_image_file
 from slacktide._formats.indices import Indices, parse_array
 from slacktide._formats.interactive import check_interactive
 from slacktide._formats.limits import LIMITS, UNLIMITED
@@ -428,9 +430,15 @@ def _check_path(path: str, *, may_be_url: bool) -> None:
 
 
 def _check_image(image: str, cwd: str | None) -> None:
-    if not _IMAGE.fullmatch(image):
+    if is_image_file(image):
+        # A node compares it with the folders that it allows, so it must have no detour.
+        is_valid = image.isprintable() and len(image) < 4096 and os.path.normpath(image) == image
+    else:
+        is_valid = bool(_IMAGE.fullmatch(image))
+    if not is_valid:
         raise InvalidInput(
-            f"{image[:110]!r} is not the name of an image: write one like python:3.12-slim"
+            f"{image[:110]!r} is not the name of an image: write one like python:3.12-slim, "
+            "or the path of a .sif file"
         )
     if cwd is not None:
         raise InvalidInput("a container works in a scratch folder: give an image or cwd, not both")

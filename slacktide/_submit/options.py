@@ -88,7 +88,7 @@ _Counts = Annotated[Mapping[str, int] | None, partial(values.pairs, values.whole
 _Labels = Annotated[Mapping[str, str] | None, partial(values.pairs, values.text, "disk=ssd")]
 _Variables = Annotated[Mapping[str, str] | None, partial(values.pairs, values.text, "SEED=7")]
 _Script = Annotated[str | None, values.shell_command]
-_Image = Annotated[str | None, lambda value: values.text(value).strip()]
+_Image = Annotated[PathLike | None, values.image]
 _OnShrink = Annotated[str | None, partial(values.choice, OnShrink)]
 _Checkpoint = Annotated[str | None, partial(values.choice, Checkpoint)]
 _Signal = Annotated[str | int | None, signal_name]
@@ -193,7 +193,7 @@ class SubmitOptions(WorkerOptions, total=False):
         _running("LINE", "Run this with bash, instead of a command after --.", Scope.SUBMIT),
     ]
     image: Annotated[
-        _Image, _running("IMAGE", "Run in a Docker container, with a fresh folder and only --env.")
+        _Image, _running("IMAGE", "Run in a Docker image or .sif file, with only --env.")
     ]
     input: Annotated[
         _Sources,
