@@ -15,6 +15,7 @@ from slacktide.api.v1 import agents_pb2 as pb
 from slacktide.api.v1 import agents_pb2_grpc
 from slacktide.errors import AccessDenied, Refused
 from slacktide_nodeagent.membership import Membership
+from slacktide_nodeagent.own_address import own_address
 
 log = structlog.get_logger()
 
@@ -52,6 +53,7 @@ class Uplink:
         self._something_to_say = asyncio.Event()
         self._stream: asyncio.Task[str] | None = None
         self._retry_seconds = _FIRST_RETRY_SECONDS
+        self.own_address = ""
         self._last_trouble: dict[str, str] = {}
 
     def wake(self) -> None:
@@ -89,6 +91,7 @@ class Uplink:
 
     async def _converse(self, credentials: Credentials, address: str) -> str:
         """Returns why the stream ended."""
+        self.own_address = await own_address(address)
         security, options = channel_security(credentials), channel_options(credentials)
         async with grpc.aio.secure_channel(address, security, options + _FIXED_WINDOW) as channel:
             call = agents_pb2_grpc.AgentsStub(channel).Connect(metadata=call_metadata(credentials))
