@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -16,6 +16,8 @@ import structlog
 from slacktide.errors import Refused
 from slacktide_nodeagent.keeper import protocol
 from slacktide_nodeagent.keeper.connection import credentials_of
+from slacktide_nodeagent.keeper_scope import cgroup_outlook, uncovered_limit
+from slacktide_nodeagent.threads import in_thread
 
 log = structlog.get_logger()
 
@@ -24,6 +26,7 @@ _SLOW_START_SECONDS = 10
 _QUIT_SECONDS = 10
 _MAX_KILLS = 5
 _PROBE_SECONDS = 1.0
+_LIMITS_SECONDS = 5.0
 SILENT_SECONDS = 3.0
 # For a keeper that has no task running which may start elsewhere, since it may yet recover.
 _PATIENT_SECONDS = 60.0
@@ -97,6 +100,10 @@ class KeeperLink:
     def __init__(self, folder: Path, wanted_isolation: str) -> None:
         # The isolation that is in force.
         self.isolation = "none"
+        # What it lacks and how to mend that, unless no more was wanted.
+        self._shortfall = ""
+        self._uncovered_limit = ""
+        self._keeper_pid = 0
         self._wanted_isolation = wanted_isolation
         self._folder = folder
         self._child: int | None = None
@@ -104,23 +111,37 @@ class KeeperLink:
         self._exit_code = 0
         self._connection: _Connection | None = None
         self._unsent: list[protocol.Command] = []
-        self._probed_at = self._lease_held_at = 0.0
+        self._probed_at = self._lease_held_at = self._limits_read_at = 0.0
         self.is_silent = False
+
+    @property
+    def isolation_remark(self) -> str:
+        return self._shortfall or self._uncovered_limit
 
     async def connect(self) -> list[protocol.Event]:
         """What the keeper has said so far, which includes its `Greeting`."""
         warn_at = time.monotonic() + _SLOW_START_SECONDS
         started, kills = False, 0
+        launcher: Sequence[str] = ()
+        remedy = ""
+        if self._wanted_isolation != "none":
+            outlook = await in_thread(cgroup_outlook)
+            launcher = outlook.launcher
+            # If a new keeper would lack nothing, one that does was started some other way.
+            remedy = outlook.remedy or "restart the agent when the node has no tasks"
         while True:
             with contextlib.suppress(ConnectionError, FileNotFoundError):
-                return await self._greet()
+                return await self._greet(remedy)
             if not self._child_lives():
-                if started and self._exit_code > 0:
+                if started and self._exit_code > 0 and launcher:
+                    launcher = ()
+                    remedy = f"see in {self._folder / 'keeper.log'} why systemd gave it no scope"
+                elif started and self._exit_code > 0:
                     raise Refused(f"the keeper cannot start: see {self._folder / 'keeper.log'}")
                 if started and self._exit_code < 0 and (kills := kills + 1) == _MAX_KILLS:
                     cause = f"signal {-self._exit_code} ended it {kills} times as it started"
                     raise Refused(f"the keeper cannot start: {cause}; is the node out of memory?")
-                self._start()
+                self._start(launcher)
                 started = True
             if time.monotonic() > warn_at:
                 log.warning("waiting for the keeper, which first stops the tasks of the last one")
@@ -139,6 +160,8 @@ class KeeperLink:
         """Call this a few times a second. It sets `is_silent`, and ends a keeper that hangs."""
         connection, now = self._connection, time.monotonic()
         paused, self._probed_at = now - self._probed_at > _PROBE_SECONDS, now
+        if now - self._limits_read_at > _LIMITS_SECONDS:
+            self._uncovered_limit, self._limits_read_at = uncovered_limit(self._keeper_pid), now
         if not lease_over:
             self._lease_held_at = now
         if connection is None or connection.asked_at is None:
@@ -190,7 +213,7 @@ class KeeperLink:
                 return
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _greet(self) -> list[protocol.Event]:
+    async def _greet(self, remedy: str) -> list[protocol.Event]:
         if self._connection:
             self._connection.transport.close()
             self._connection = None
@@ -198,6 +221,7 @@ class KeeperLink:
             _, connection = await asyncio.get_running_loop().create_unix_connection(
                 _Connection, address
             )
+        self._keeper_pid, _ = credentials_of(connection.transport.get_extra_info("socket"))
         connection.transport.write(
             protocol.encode(protocol.Isolate(self._wanted_isolation != "none"))
         )
@@ -209,29 +233,36 @@ class KeeperLink:
         finally:
             watchdog.cancel()
         self._connection = connection
-        await self._accept(answers[0], events)
+        await self._accept(answers[0], events, remedy)
         return events
 
-    async def _accept(self, isolation: protocol.Isolation, events: list[protocol.Event]) -> None:
-        self.isolation = isolation.name
+    async def _accept(
+        self, isolation: protocol.Isolation, events: list[protocol.Event], remedy: str
+    ) -> None:
+        self.isolation, self._shortfall = isolation.name, ""
         if not isolation.obstacle:
             log.info("isolation", kind=isolation.name)
         elif self._wanted_isolation == "auto":
-            log.info("isolation", kind=isolation.name, because=isolation.obstacle)
+            lack = f"tasks get no cgroups ({isolation.obstacle})"
+            if isolation.name != "none":
+                self.isolation, lack = f"{isolation.name}-partial", isolation.obstacle
+            self._shortfall = f"{lack}: {remedy}"
+            log.info("isolation", kind=self.isolation, because=isolation.obstacle, remedy=remedy)
         else:
             keeps_any = any(isinstance(event, protocol.Kept | protocol.Exited) for event in events)
             await (self.detach() if keeps_any else self.quit())
             raise Refused(
-                f"cannot put tasks in cgroups ({isolation.obstacle}): delegate a cgroup to the "
-                "agent, as deploy/systemd does, or use --isolation auto"
+                f"cannot put tasks in cgroups ({isolation.obstacle}): {remedy}, "
+                "or use --isolation auto"
             )
 
-    def _start(self) -> None:
+    def _start(self, launcher: Sequence[str]) -> None:
         appending = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         flags = "-P", "-X", "utf8", "-m", "slacktide_nodeagent.keeper"
+        command = [*launcher, sys.executable, *flags, str(self._folder)]
         self._child = os.posix_spawn(
-            sys.executable,
-            [sys.executable, *flags, str(self._folder)],
+            command[0],
+            command,
             os.environ,
             file_actions=[
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),

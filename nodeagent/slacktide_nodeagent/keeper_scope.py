@@ -65,6 +65,17 @@ def cgroup_outlook(root: str = "/") -> CgroupOutlook:
         return CgroupOutlook(version, controllers, str(remedy))
 
 
+def uncovered_limit(keeper_pid: int, root: str = "/") -> str:
+    """A remark if the agent's unit has been given a limit since the keeper left it."""
+    membership = os.fsdecode(procfs.read(os.path.join(root, f"proc/{keeper_pid}/cgroup")))
+    group = membership.rpartition("0::")[2].strip()
+    if delegation.SCOPE_PREFIX not in group:
+        return ""
+    lineage = cgroup_mounts.lineage(cgroup_mounts.UNIFIED, root)
+    remedy = _limits_missed(lineage, lineage[-1] + group) if lineage else ""
+    return remedy and f"the kernel does not hold tasks to the agent's limit: {remedy}"
+
+
 def _in_a_scope(root: str) -> CgroupOutlook:
     lineage = cgroup_mounts.lineage(cgroup_mounts.UNIFIED, root)
     program = shutil.which("systemd-run")
@@ -82,7 +93,8 @@ def _in_a_scope(root: str) -> CgroupOutlook:
     unit, manager = below[-1], _manager(top, below)
     slices = list(takewhile(_is_slice, (each for each in below if each.startswith(f"{manager}/"))))
     parent = slices[-1] if slices else manager
-    _refuse_to_escape([each for each in below if not f"{parent}/".startswith(f"{each}/")])
+    if remedy := _limits_missed(lineage, parent):
+        raise _NoScope(remedy)
 
     flags = [] if manager == top else ["--user"]
     properties = ["Delegate=yes", "TasksMax=infinity"]
@@ -117,8 +129,11 @@ def _manager(top: str, below: Sequence[str]) -> str:
     return manager
 
 
-def _refuse_to_escape(left_behind: Sequence[str]) -> None:
-    for folder in left_behind:
+def _limits_missed(lineage: Sequence[str], destination: str) -> str:
+    """The step that would bring `destination` under every limit of these cgroups, if it is not."""
+    for folder in lineage:
+        if f"{destination}/".startswith(f"{folder}/"):
+            continue
         limits = [
             file
             for file, unlimited in _UNLIMITED.items()
@@ -127,7 +142,8 @@ def _refuse_to_escape(left_behind: Sequence[str]) -> None:
         if int(_read(folder, "cpu.weight") or _USUAL_WEIGHT) < _USUAL_WEIGHT:
             limits.append("cpu.weight")
         if limits:
-            raise _NoScope(_move_to_a_slice(limits, os.path.basename(folder)))
+            return _move_to_a_slice(limits, os.path.basename(folder))
+    return ""
 
 
 def _ties(unit: str, flags: Sequence[str]) -> list[str]:

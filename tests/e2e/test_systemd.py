@@ -33,6 +33,10 @@ def test_the_agents_unit_spares_the_keeper_and_keeps_the_invite_off_its_command_
     assert "--join" not in text
 
 
+def test_the_agents_unit_enables_no_controller_where_systemd_must_start_the_next_agent():
+    assert "subtree_control" not in (FOLDER / "slacktide-agent.service").read_text()
+
+
 @pytest.mark.parametrize("with_examples", [False, True])
 def test_the_sample_configuration_passes_config_check(cluster, with_examples):
     text = (FOLDER / "slacktide.toml").read_text()
