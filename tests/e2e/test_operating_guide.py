@@ -7,16 +7,12 @@ import sys
 
 import pytest
 
+from tests.emulator.guide import shows, steps
 from tests.harness import eventually
 from tests.hosts import CHECKOUT, Host, connect, why_impossible
 
 GUIDE = (CHECKOUT / "docs" / "operating.md").read_text()
-STEP = re.compile(r"^(\w+)@(\w+)[#$] (.*)\n((?:(?!\w+@\w+[#$] ).*\n)*)", re.MULTILINE)
-STEPS = [
-    step
-    for block in re.findall(r"```console\n(.*?)```", GUIDE, re.S)
-    for step in STEP.findall(block)
-]
+STEPS = steps()
 PROGRAM = shlex.quote(f"{sys.prefix}/bin/slacktide")
 # The hosts reach no package index. .ci/installs covers these two.
 INSTEAD = {
@@ -49,11 +45,6 @@ def hosts(tmp_path):
             path = "/usr/local/sbin/systemctl"
             host.run(f"echo {shlex.quote(SYSTEMCTL)} > {path}; chmod +x {path}")
         yield made
-
-
-def shows(expected, shown):
-    pattern = ".*".join(re.escape(part.strip()) for part in expected.split("..."))
-    return any(re.fullmatch(pattern, " ".join(line.split())) for line in shown.splitlines())
 
 
 def carry_out(shell, command, expected):
