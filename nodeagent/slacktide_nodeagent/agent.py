@@ -205,6 +205,7 @@ class Agent:
             name=self._settings.name,
             node_id=self._node_id,
             capacity=self._capacity(),
+            address=self._settings.address or self._uplink.own_address,
             rack=self._settings.rack,
             labels=self._settings.labels,
             resources=self._settings.resources,
