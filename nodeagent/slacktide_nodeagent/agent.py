@@ -126,6 +126,7 @@ class Agent:
         """Each part gives one short line for `slacktide nodes`, or an empty one."""
         lines = [
             self._gauge.remark,
+            self._keeper.isolation_remark,
             self._watcher.remark if self._watcher else "",
         ]
         return tuple(filter(None, lines))
