@@ -8,7 +8,7 @@ GENERATOR := grpcio-tools==1.66.2
 PROTOC := $(VENV)/$(subst ==,-,$(GENERATOR))
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: bytecode install demo cluster cluster-replay cluster-down test speed lint format stubs reference lock
+.PHONY: bytecode install demo cluster cluster-replay cluster-down test speed hosts lint format stubs reference lock
 
 install: $(VENV)/.run
 
@@ -29,6 +29,9 @@ test: bytecode
 
 speed: bytecode
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+hosts: $(VENV)/.dev
+	$(BIN)/python -m tests.emulator $(ARGS)
 
 # As an install does. Where Python may not write it, each of thousands of processes would compile.
 bytecode: $(VENV)/.dev
