@@ -1,5 +1,6 @@
 """These are the decisions of a pass. The scheduler's state already shows each one."""
 
+import enum
 from dataclasses import dataclass
 
 from slacktide_scheduler.model.work import Allocation, JobEntry, WeighedNode
@@ -17,6 +18,17 @@ class Grant:
     candidates: tuple[WeighedNode, ...] = ()
 
 
+class Ground(enum.Enum):
+    """A ground is the right by which one job takes another's room."""
+
+    PRIORITY = enum.auto()
+    GUARANTEE = enum.auto()
+    # A short gang borrows the nodes of a much longer one.
+    SHORT_TURN = enum.auto()
+    # The longer one takes them back from one that has proved not to be short.
+    TURN_OVER = enum.auto()
+
+
 @dataclass(slots=True)
 class Preempt:
     """A task must give way to another job's."""
@@ -26,8 +38,11 @@ class Preempt:
     # Its memory or devices are needed, so it is stopped. They count as free already, because
     # its replacement travels in the same order and the agent makes that wait.
     stop: bool
-    # For a queue's guarantee, and not for priority.
-    reclaim: bool
+    ground: Ground
+
+    @property
+    def reclaim(self) -> bool:
+        return self.ground is Ground.GUARANTEE
 
 
 @dataclass(slots=True)

@@ -1,11 +1,12 @@
 """This module checks what must hold in the scheduler between events. Tests call it after each."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from slacktide_scheduler.decisions import Decision, Grant, ResumeTask
 from slacktide_scheduler.model.resources import UsedAmounts
+from slacktide_scheduler.model.work import Allocation
 from slacktide_scheduler.state import SchedulerState
 
 
@@ -16,12 +17,14 @@ def validate(state: SchedulerState) -> None:
         job = allocation.job
         assert job.allocations[allocation.id] is allocation.node.allocations[allocation.id]
         assert allocation.id in state.allocations.by_priority[job.priority]
-        assert (allocation.id in state.allocations.suspended.by_id) == allocation.suspended
+        is_suspended_alone = allocation.suspended and not allocation.gang
+        assert (allocation.id in state.allocations.suspended.by_id) == is_suspended_alone
         assert allocation.suspended or not allocation.preempted
         assert job.admitted
         by_owner[allocation.node].add(allocation.on_node)
         for owner in (*job.queue.lineage, (job.queue, job.user)):
             by_owner[owner].add(allocation.charged.amounts)
+    _validate_gangs(state, allocations)
     nodes = state.nodes
     assert len(allocations) == sum(len(node.allocations) for node in nodes.by_name.values())
     for node in nodes.by_name.values():
@@ -45,22 +48,39 @@ def validate(state: SchedulerState) -> None:
             assert all(0 < request.count <= request.unplaced for request in job.requests)
 
 
+def _validate_gangs(state: SchedulerState, allocations: list[Allocation]) -> None:
+    assert all((each.gang is None) == (each.request.nodes == 1) for each in allocations)
+    frozen = Counter(each.gang for each in allocations if each.gang and each.suspended)
+    assert state.allocations.suspended.gangs == frozen
+    for gang in {each.gang for each in allocations if each.gang}:
+        members = gang.members
+        assert len({each.node for each in members}) == len(members) <= members[0].request.nodes
+        assert all(each.gang is gang and each.request is members[0].request for each in members)
+
+
 def validate_decisions(state: SchedulerState, decisions: Iterable[Decision]) -> None:
     """Call this right after a pass. Only a shrink may leave a node or a queue over its limit."""
+    for gang, frozen in state.allocations.suspended.gangs.items():
+        assert gang.is_ending or frozen == len(gang.held)
     for decision in decisions:
-        if isinstance(decision, Grant | ResumeTask) and not decision.allocation.suspended:
-            allocation = decision.allocation
-            shape = allocation.shape
-            # Its node may have grown while it was suspended, and that must not keep it so.
-            if shape.exclusive and isinstance(decision, ResumeTask):
-                continue
-            for resource, amount in (
-                shape.on_node if isinstance(decision, Grant) else shape.cores_only
-            ):
-                assert state.nodes.free[resource][allocation.node.slot] >= 0
-                for queue in allocation.job.queue.lineage:
-                    cap = queue.caps.get(resource, math.inf)
-                    assert not amount or queue.used[resource] <= cap * (1 + 1e-6)
+        if isinstance(decision, Grant) and (granted := decision.allocation.gang):
+            assert len(granted.members) == decision.allocation.request.nodes
+            for member in granted.held:
+                _validate_room(state, member, resumes=False)
+        elif isinstance(decision, Grant | ResumeTask):
+            _validate_room(state, decision.allocation, resumes=isinstance(decision, ResumeTask))
+
+
+def _validate_room(state: SchedulerState, allocation: Allocation, *, resumes: bool) -> None:
+    shape = allocation.shape
+    # Its node may have grown while it was suspended, and that must not keep it so.
+    if allocation.suspended or (shape.exclusive and resumes):
+        return
+    for resource, amount in shape.cores_only if resumes else shape.on_node:
+        assert state.nodes.free[resource][allocation.node.slot] >= 0
+        for queue in allocation.job.queue.lineage:
+            cap = queue.caps.get(resource, math.inf)
+            assert not amount or queue.used[resource] <= cap * (1 + 1e-6)
 
 
 def _nonzero(usage: UsedAmounts) -> dict[str, int]:

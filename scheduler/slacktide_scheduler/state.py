@@ -20,6 +20,7 @@ from slacktide_scheduler.placement.locality import Locality, Match
 from slacktide_scheduler.placement.registry import PLACEMENTS
 from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.waiting.backlog import Backlog
+from slacktide_scheduler.waiting.gatherings import Gatherings
 
 
 class SchedulerState:
@@ -49,6 +50,7 @@ class SchedulerState:
         self.queues = QueueTree(policy.queues)
         self.backlog = Backlog(policy, self.nodes)
         self.reservations = NodeReservations(self.nodes, policy)
+        self.gatherings = Gatherings(self.nodes, self.reservations, policy)
         self.limit_reservations = LimitReservations(self.nodes)
         factory = self._placement_factory or PLACEMENTS[policy.placement]
         self.placement = factory(self.nodes, self.history, self._random)
@@ -70,6 +72,8 @@ class SchedulerState:
         self.reservations.drop_stale(self.allocations.suspended.disturbed)
         self.allocations.suspended.disturbed.clear()
         self.limit_reservations.drop_stale()
+        if self.gatherings.by_holder:
+            self.gatherings.drop_stale()
         if self.refusals_are_stale:
             self.refusals_are_stale = False
             for job in self.queues.root.jobs.values():
@@ -83,17 +87,28 @@ class SchedulerState:
 
     @property
     def has_tasks_to_relocate(self) -> bool:
-        return bool(self.allocations.suspended.by_id or self.relocating or self.on_closed_nodes)
+        suspended = self.allocations.suspended
+        return bool(suspended.by_id or suspended.gangs or self.relocating or self.on_closed_nodes)
+
+    @property
+    def has_gangs_to_serve(self) -> bool:
+        return bool(self.backlog.gangs.by_job or self.allocations.suspended.gangs)
+
+    @property
+    def gathers_against_ranks(self) -> bool:
+        """Whether a rise in rank may let a job have cores that are being gathered."""
+        if not (self.gatherings.by_holder and self.nodes.most_free_cores()):
+            return False
+        return any(len(job.requests) > job.gangs for job in self.backlog.waiting)
 
     def limits(self, request: Request) -> list[Limit]:
         """The maxima that one more task of the request would exceed."""
         shape = request.shape
-        return self._limits(
-            request.job, self.nodes.least_charged(shape) if shape.exclusive else shape
-        )
+        return self._limits(request, self.nodes.least_charged(shape) if shape.exclusive else shape)
 
-    def _limits(self, job: JobEntry, charged: Shape) -> list[Limit]:
-        amounts = charged.amounts
+    def _limits(self, request: Request, charged: Shape) -> list[Limit]:
+        job = request.job
+        amounts = (charged if request.nodes == 1 else charged.times(request.nodes)).amounts
         return [*job.queue.limits(job.user, amounts), *self.limit_reservations.limits(job, amounts)]
 
     def affordable(self, request: Request, among: Mask) -> Mask:
@@ -103,10 +118,15 @@ class SchedulerState:
             return among
         cores, most = self.nodes.capacity[CORES], self.nodes.least_charged(shape).millicores
         for size in np.unique(cores[among & (cores > most)]).tolist():
-            if self._limits(job, shape.with_cores(size)):
+            if self._limits(request, shape.with_cores(size)):
                 break
             most = size
         return among & (cores <= most)
+
+    def limits_on_largest(self, request: Request, among: Mask) -> list[Limit]:
+        """The maxima that an exclusive task would exceed on the largest of these nodes."""
+        most = int(self.nodes.capacity[CORES][among].max())
+        return self._limits(request, request.shape.with_cores(most))
 
     def willing(self, request: Request, among: Mask) -> Mask:
         """Leave out the nodes that declined it, cannot restore it, or that it cannot afford."""
@@ -133,9 +153,13 @@ class SchedulerState:
         able = saved.able_to_save(self.nodes, request, room)
         return able if has_any(able) else room
 
+    def beside_gangs(self, request: Request, among: Mask, now: float) -> Mask:
+        """Leave out the nodes that are being gathered against it."""
+        return self.gatherings.beside(request, among, now) if self.gatherings.by_holder else among
+
     def usable(self, request: Request, among: Mask, now: float) -> Mask:
         """Leave out those too that are reserved against it."""
-        mask = self.willing(request, among)
+        mask = self.beside_gangs(request, self.willing(request, among), now)
         if not self.reservations.by_holder:
             return mask
         if barred := [r.node.slot for r in self.reservations.barring(request, mask, now)]:

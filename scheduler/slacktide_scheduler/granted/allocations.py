@@ -42,7 +42,7 @@ class Allocations:
     def grant(self, request: Request, nodes: Iterable[Node], now: float) -> list[Allocation]:
         """Open a new allocation on each of these nodes."""
         job, shape = request.job, request.shape
-        work, peers, granted = request.task_work, self.by_priority[job.priority], []
+        work, peers, granted = request.task_work / request.nodes, self.by_priority[job.priority], []
         if not job.allocations:
             _count_running_job(job, 1)
         for attempt, node in enumerate(nodes, self.next_id):

@@ -62,15 +62,16 @@ class LimitReservations:
         job = holder.job
         if isinstance(holder, Request):
             waits = holder.is_waiting and job.starved
-            waits = waits and bool(self._nodes.fits_when_empty(holder.shape).any())
+            waits = waits and int(self._nodes.fits_when_empty(holder.shape).sum()) >= holder.nodes
         else:
-            waits = holder.is_waiting and self._nodes.could_resume(holder)
+            members = holder.gang.held if holder.gang else [holder]
+            waits = holder.is_waiting and all(map(self._nodes.could_resume, members))
         return waits and not job.queue.could_never_allow(self._wanted(holder))
 
     def _wanted(self, holder: Holder) -> Amounts:
         if isinstance(holder, Request):
-            return self._nodes.least_charged(holder.shape).amounts
-        return holder.shape.cores_only
+            return self._nodes.least_charged(holder.shape).times(holder.nodes).amounts
+        return holder.cores_to_resume
 
 
 def _goes_before(job: JobEntry, holder: Holder) -> bool:

@@ -1,6 +1,6 @@
 """This module keeps a node's cores for a wide task as they come free, while short ones backfill."""
 
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from typing import NamedTuple
 
 from slacktide_scheduler.model.nodes import Mask, Node, NodeTable, has_any
@@ -143,7 +143,7 @@ class NodeReservations:
             for reservation in self._by_slot[slot].values():
                 if (
                     request.estimate > reservation.backfill_until - now
-                    and self._yields_to(request, reservation.holder, now)
+                    and self.yields_to(request, reservation.holder, now)
                     and not self._leaves_enough(request, reservation)
                 ):
                     yield reservation
@@ -161,7 +161,7 @@ class NodeReservations:
         suspended_for = max(allocation.time_preempted(now), now - allocation.since)
         return suspended_for >= self._policy.immune_after_seconds
 
-    def _yields_to(self, request: Request, holder: Request | Allocation, now: float) -> bool:
+    def yields_to(self, request: Request, holder: Request | Allocation, now: float) -> bool:
         job, other = request.job, holder.job
         if holder is request:
             return False
@@ -199,17 +199,24 @@ class NodeReservations:
         )
 
     def _room_at(self, node: Node, amounts: Amounts, now: float) -> float:
-        """When enough of what is on the node should have ended."""
-        lacking = {
-            resource: amount - self._nodes.free[resource].item(node.slot)
-            for resource, amount in amounts
-        }
-        wait = 0.0
-        for allocation in sorted(node.allocations.values(), key=lambda a: a.time_left(now)):
-            if max(lacking.values()) <= 0:
-                break
-            for resource, amount in allocation.on_node:
-                if lacking.get(resource, 0) > 0:
-                    lacking[resource] -= amount
-                    wait = allocation.time_left(now)
-        return now + wait
+        return now + seconds_until_room(self._nodes, node, amounts, lambda a: a.time_left(now))
+
+
+def seconds_until_room(
+    nodes: NodeTable, node: Node, amounts: Amounts, time_left: Callable[[Allocation], float]
+) -> float:
+    """In how long enough of what is on the node should have ended."""
+    lacking = {
+        resource: missing
+        for resource, amount in amounts
+        if (missing := amount - nodes.free[resource].item(node.slot)) > 0
+    }
+    wait = 0.0
+    for allocation in sorted(node.allocations.values(), key=time_left) if lacking else ():
+        for resource, amount in allocation.on_node:
+            if lacking.get(resource, 0) > 0:
+                lacking[resource] -= amount
+                wait = time_left(allocation)
+        if max(lacking.values()) <= 0:
+            break
+    return wait

@@ -4,7 +4,8 @@ import heapq
 import math
 
 from slacktide_scheduler.model.nodes import Node, NodeTable
-from slacktide_scheduler.model.work import Allocation
+from slacktide_scheduler.model.resources import tally
+from slacktide_scheduler.model.work import Allocation, Gang
 
 _LOOKS_IN_A_PASS = 4
 # Between two looks at one task.
@@ -20,6 +21,8 @@ class SuspendedTasks:
 
     def __init__(self, nodes: NodeTable) -> None:
         self.by_id: dict[int, Allocation] = {}
+        # Gangs are kept apart, each with how many of its members are suspended.
+        self.gangs: dict[Gang, int] = {}
         # Nodes where a reservation to resume may have gone stale. Whoever checks them clears it.
         self.disturbed: set[Node] = set()
         self._nodes = nodes
@@ -37,12 +40,18 @@ class SuspendedTasks:
         )
 
     def add(self, allocation: Allocation) -> None:
+        if allocation.gang:
+            tally(self.gangs, allocation.gang, 1)
+            return
         self.by_id[allocation.id] = allocation
         allocation.node.suspended[allocation.id] = allocation
         self._changed[allocation.node] = None
         self._plan_look(allocation.id, allocation.since)
 
     def remove(self, allocation: Allocation) -> None:
+        if allocation.gang:
+            tally(self.gangs, allocation.gang, -1)
+            return
         node = allocation.node
         self.disturbed.add(node)
         del self.by_id[allocation.id], node.suspended[allocation.id]

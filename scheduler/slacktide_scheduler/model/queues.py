@@ -108,7 +108,7 @@ class Queue:
             return False
         guarantee = self.guarantee
         return request.shape.exclusive or any(
-            tasks * amount > guarantee.get(resource, math.inf)
+            tasks * request.nodes * amount > guarantee.get(resource, math.inf)
             for resource, amount in request.shape.amounts
         )
 
@@ -160,8 +160,8 @@ class Queue:
             if queue not in job.queue.lineage
         ):
             return False
-        shapes = {request.shape for request in job.requests}
-        shapes.update(allocation.shape for allocation in job.allocations.values())
+        shapes = {request.shape.times(request.nodes) for request in job.requests}
+        shapes.update(a.shape.times(a.request.nodes) for a in job.allocations.values())
         return all(
             shape.millicores <= (self.settings.max_task_millicores or math.inf)
             and shape.memory_bytes <= (self.settings.max_task_memory_bytes or math.inf)

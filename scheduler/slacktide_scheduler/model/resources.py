@@ -66,6 +66,13 @@ class Shape(NamedTuple):
         """What a suspended task keeps."""
         return self.amounts[1:]
 
+    def times(self, count: int) -> "Shape":
+        """What so many take together."""
+        if count == 1:
+            return self
+        amounts = tuple((resource, count * amount) for resource, amount in self.amounts)
+        return Shape(count * self.millicores, count * self.memory_bytes, amounts, *self[3:])
+
     def with_cores(self, millicores: int) -> "Shape":
         return Shape(millicores, self.memory_bytes, ((CORES, millicores), *self.kept), *self[3:])
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from slacktide_scheduler.model.moves import MoveTimes, SavedTask, Saving
-from slacktide_scheduler.model.resources import SEATS, Amounts, Shape, tally
+from slacktide_scheduler.model.resources import CORES, SEATS, Amounts, Shape, tally
 
 if TYPE_CHECKING:
     from slacktide_scheduler.model.nodes import Node
@@ -29,6 +29,7 @@ class Demand(NamedTuple):
     shape: Shape
     # Its estimate, rounded down to a power of two.
     least_seconds: float
+    nodes: int
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -49,6 +50,8 @@ class JobEntry:
     # How many of them have each demand, and each number of millicores.
     demands: dict[Demand, int] = field(default_factory=dict)
     widths: dict[int, int] = field(default_factory=dict)
+    # How many of them are for gangs.
+    gangs: int = 0
     allocations: dict[int, Allocation] = field(default_factory=dict)
     # Attempts that wait on a node for another's place. They keep the job admitted.
     followers: int = 0
@@ -149,7 +152,7 @@ class Request:
         if self.saving is Saving.NONE or self.save_failed:
             return False
         # A program that saves itself may repeat what it did after its last save.
-        return self.saving is Saving.PROCESS or not self.at_most_once
+        return self.nodes == 1 if self.saving is Saving.PROCESS else not self.at_most_once
 
     @property
     def unsaved(self) -> int:
@@ -168,7 +171,7 @@ class Request:
 
     @property
     def demand(self) -> Demand:
-        return Demand(self.shape, 2.0 ** (math.frexp(self.estimate)[1] - 1))
+        return Demand(self.shape, 2.0 ** (math.frexp(self.estimate)[1] - 1), self.nodes)
 
     @property
     def is_waiting(self) -> bool:
@@ -228,6 +231,8 @@ class Request:
     def _count_demand(self, times: int) -> None:
         tally(self.job.demands, self.demand, times)
         tally(self.job.widths, self.shape.millicores, times)
+        if self.nodes > 1:
+            self.job.gangs += times
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -295,6 +300,19 @@ class Allocation:
             return self.shape.with_cores(max(self.node.millicores, self.shape.millicores))
         return self.shape
 
+    @property
+    def cores_to_resume(self) -> Amounts:
+        """What resuming would add to its queue's use: for a member, that of its whole gang."""
+        if not self.gang:
+            return self.shape.cores_only
+        return ((CORES, sum(a.shape.millicores for a in self.gang.held if a.suspended)),)
+
+    def restarts(self, by_default: bool) -> bool:
+        """Whether it starts over at once, now that it is suspended."""
+        request = self.request
+        restart = by_default if request.restart_on_shrink is None else request.restart_on_shrink
+        return restart and not self.preempted and not request.at_most_once
+
     def progress(self, now: float) -> float:
         return self.progress_seconds + (0.0 if self.suspended else now - self.since)
 
@@ -340,3 +358,8 @@ class Gang:
     @property
     def is_ending(self) -> bool:
         return any(member.stopping for member in self.members)
+
+    def longest_suspended(self, now: float) -> Allocation:
+        """The member by which the wait of a suspended gang is judged."""
+        suspended = (member for member in self.held if member.suspended)
+        return max(suspended, key=lambda a: max(a.time_preempted(now), now - a.since))

@@ -106,7 +106,7 @@ def _may_lead(state: SchedulerState, leader: Allocation) -> bool:
     queue = leader.job.queue
     return (
         bool(queue.waiting)
-        and not (leader.suspended or leader.stopping)
+        and not (leader.suspended or leader.stopping or leader.gang)
         # An assigned attempt counts against a maximum, and followers are not counted.
         and not queue.is_capped
         and not _has_room(state, leader.shape)
@@ -131,7 +131,7 @@ def _next_alike(state: SchedulerState, leader: Allocation) -> Request | None:
     if job is None or _claim(job) != _claim(leader.job):
         return None
     request = next(iter(job.requests))
-    return request if request.shape == leader.shape else None
+    return request if request.shape == leader.shape and request.nodes == 1 else None
 
 
 def _claim(job: JobEntry) -> tuple[object, ...]:

@@ -10,6 +10,8 @@ from slacktide_scheduler.model.queues import Limit, Queue
 from slacktide_scheduler.model.resources import CORES, Shape
 from slacktide_scheduler.model.work import NORMAL_PRIORITY, BetterNodeWait, InputWait, Request
 from slacktide_scheduler.passes.context import PassContext
+from slacktide_scheduler.passes.gang_gathering import gather
+from slacktide_scheduler.passes.gang_granting import GangGranter
 from slacktide_scheduler.passes.preemption import Preemptor
 from slacktide_scheduler.passes.shortcut_placement import PlacementShortcut
 from slacktide_scheduler.passes.shortcut_sizes import SizeShortcut
@@ -55,16 +57,22 @@ class Granter:
                 state.limit_reservations.keep(request, limits)
             if self._shuts_out_every_task(request, limits):
                 self.closed_lines.add((job.queue, job.user))
+        elif request.nodes > 1:
+            if GangGranter(context, self._preemptor).start(request):
+                self.grants += request.nodes
+                self._no_room.clear()
+                return TurnResult.GRANTED
         elif (room := self._room_for(request)) is not None:
             match = state.match(request, room, now)
             if isinstance(match, Match):
                 return self._place(request, match)
             context.drop_reservation(request)
             return self._delay(request, match) if match else TurnResult.SKIPPED
-        if self._preempt_for(request, limits):
-            return TurnResult.GRANTED
-        if not limits and state.nodes.most_free_cores():
-            self._reserve(request)
+        if request.nodes == 1:
+            if self._preempt_for(request, limits):
+                return TurnResult.GRANTED
+            if not limits and state.nodes.most_free_cores():
+                self._reserve(request)
         return (
             TurnResult.BLOCKED if self._stands_for_its_kind(request, limits) else TurnResult.SKIPPED
         )
@@ -72,8 +80,8 @@ class Granter:
     def serve_on(self, request: Request, room: Mask) -> bool:
         """Start one of its tasks on one of these nodes, whoever has reserved it."""
         state = self._state
-        room = state.willing(request, room)
-        if state.limits(request) or not has_any(room):
+        room = state.beside_gangs(request, state.willing(request, room), self._now)
+        if request.nodes > 1 or state.limits(request) or not has_any(room):
             return False
         match = state.match(request, room, self._now)
         if not isinstance(match, Match):
@@ -88,13 +96,15 @@ class Granter:
             self._context.drop_reservation(request)
         if state.reservations.may_reserve(request, self._now):
             usable = state.willing(request, state.nodes.fits_when_empty(request.shape))
+            usable = state.gatherings.not_kept_against(request, usable, self._now)
             if state.reservations.reserve_start(request, usable, self._now):
                 self._context.wake(self._now)
 
     def _shuts_out_every_task(self, request: Request, limits: Sequence[Limit]) -> bool:
         """Whether these limits would stop even the narrowest task of its user in its queue."""
         state = self._state
-        wider_by = state.nodes.least_charged(request.shape).millicores - state.backlog.narrowest()
+        charged = state.nodes.least_charged(request.shape).millicores * request.nodes
+        wider_by = charged - state.backlog.narrowest()
         return (
             any(x.resource == CORES and x.excess > wider_by and not x.kept_for for x in limits)
             and not self._preemptor.is_wanted()
@@ -108,6 +118,9 @@ class Granter:
         if request.refusals or request.saved or request in self._bookings:
             return False
         if reservations.has_untried_holder(shape, self.tried):
+            return False
+        gatherings = self._state.gatherings
+        if gatherings.by_holder and gatherings.may_spare_its_like(request, self.tried, self._now):
             return False
         no_room = (
             limits
@@ -200,17 +213,18 @@ class Granter:
         index = None
         if request.inputs and request.unsaved:
             index = next((each for each in request.inputs if each not in request.saved), None)
-        victims = request not in self._bookings and self._preemptor.make_room(
-            request, index, limits
-        )
-        if not victims:
+        made = request not in self._bookings and self._preemptor.make_room(request, index, limits)
+        if not made:
             return False
+        node, victims = made
         self._context.decisions += victims
         # The victims may leave room to spare for jobs that this pass has skipped.
         self._no_room.clear()
         self._context.free_room.note_freed()
         self._context.wake(self._now)
-        room = state.nodes.mask_of([victims[0].allocation.node.slot])
+        room = state.nodes.mask_of([node.slot])
         match = match_saved(state.nodes, request, room) or Match(index, room)
         self._grant(request, match, Run.of(state.placement.choose(request, room, None)))
+        if state.allocations.suspended.gangs:
+            gather(self._context)
         return True

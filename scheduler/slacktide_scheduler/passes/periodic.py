@@ -32,7 +32,8 @@ class PeriodicReview:
             return False
         if self._state.backlog.age(now):
             self._aged_at = now
-        return bool(self._state.backlog.waiting or self._state.allocations.suspended.by_id)
+        suspended = self._state.allocations.suspended
+        return bool(self._state.backlog.waiting or suspended.by_id or suspended.gangs)
 
     def reassess(self, now: float) -> list[tuple[JobEntry, Queue]]:
         """Returns the jobs that must move, and where to."""

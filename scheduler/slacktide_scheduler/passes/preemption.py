@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from slacktide_scheduler.decisions import Preempt
+from slacktide_scheduler.decisions import Decision, Ground, Preempt, Requeue, SuspendMember
+from slacktide_scheduler.model.nodes import Node
 from slacktide_scheduler.model.queues import Limit, Queue
 from slacktide_scheduler.model.resources import Shape
-from slacktide_scheduler.model.work import NORMAL_PRIORITY, Request
-from slacktide_scheduler.passes.victim_search import Victims, VictimSearch
+from slacktide_scheduler.model.work import NORMAL_PRIORITY, JobEntry, Request
+from slacktide_scheduler.passes.victim_search import Victims, VictimSearch, with_fellows
 from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.state import SchedulerState
 
@@ -25,7 +26,7 @@ class Preemptor:
     """A preemptor takes room from other tasks during one pass, for a priority or a guarantee."""
 
     def __init__(self, state: SchedulerState, now: float) -> None:
-        self.found_none: set[tuple[Shape, int, Queue, str]] = set()
+        self.found_none: set[tuple[Shape, int, int, Queue, str]] = set()
         self._state = state
         self._policy = state.policy
         self._now = now
@@ -45,24 +46,36 @@ class Preemptor:
 
     def make_room(
         self, request: Request, index: int | None, limits: Sequence[Limit]
-    ) -> list[Preempt]:
+    ) -> tuple[Node, list[Decision]] | None:
         """Take victims on one node, so that the request's task `index` fits there."""
         state, job, now = self._state, request.job, self._now
-        key = (request.shape, job.priority, job.queue, job.user)
+        key = _key(request)
         if key in self.found_none or not self.has_right(request, limits):
-            return []
+            return None
         everywhere = state.nodes.fits_when_empty(request.shape)
         usable = state.usable(request, everywhere, now)
         if index is not None and index in request.refusals:
             usable = usable & ~state.nodes.named(request.refusals[index])
         search = VictimSearch(state, now)
         if self._is_urgent(job.priority) and (found := search.by_priority(request, usable, limits)):
-            return self._take(found, request, reclaim=False)
+            return found.node, self.take(found, job, Ground.PRIORITY)
         if self._is_owed(job.queue, limits) and (found := search.of_loans(request, usable, limits)):
-            return self._take(found, request, reclaim=True)
+            return found.node, self.take(found, job, Ground.GUARANTEE)
         if usable is everywhere:
             self.found_none.add(key)
-        return []
+        return None
+
+    def grounds(self, request: Request) -> list[Ground]:
+        """Those on which a gang that is within its limits may take room."""
+        job = request.job
+        rights = (
+            (Ground.PRIORITY, self._is_urgent(job.priority)),
+            (Ground.GUARANTEE, self._is_owed(job.queue, ())),
+        )
+        return [ground for ground, holds in rights if holds]
+
+    def note_none_found(self, request: Request) -> None:
+        self.found_none.add(_key(request))
 
     def note_deprived_queues(self) -> float:
         """Start and stop their grace times. Returns when the next one ends."""
@@ -90,18 +103,33 @@ class Preemptor:
         at_own_limit = any(limit.queue is queue for limit in limits)
         return not at_own_limit and may_reclaim(queue, self._policy, self._now)
 
-    def _take(self, victims: Victims, request: Request, *, reclaim: bool) -> list[Preempt]:
+    def take(self, victims: Victims, by: JobEntry, ground: Ground) -> list[Decision]:
+        """The rest of a victim's gang shares its fate."""
         state, now = self._state, self._now
-        for victim in victims.stop:
+        named = dict.fromkeys(victims.stop + victims.suspend)
+        for victim in reversed(named):
+            if victim.gang:
+                victim.gang.at_fault = victim
+        fellows: list[Decision] = []
+        for victim in with_fellows(victims.stop):
             since = now - victim.time_preempted(now) - victim.progress_at_risk(now)
             earlier = victim.request.set_back_to
             victim.request.set_back_to = since if earlier is None else min(since, earlier)
-            victim.stopping = True
-            state.allocations.close(victim, now)
-            state.backlog.touch(victim.job)
-        for victim in victims.suspend:
-            state.allocations.set_holds(victim, now, suspended=True, preempted=True)
-        return [
-            Preempt(victim, request.job, stop=victim.stopping, reclaim=reclaim)
-            for victim in victims.stop + victims.suspend
-        ]
+            if victim in named:
+                victim.stopping = True
+                state.allocations.close(victim, now)
+                state.backlog.touch(victim.job)
+            else:
+                state.allocations.note_stopping(victim)
+                fellows.append(Requeue(victim))
+        for victim in with_fellows(victims.suspend):
+            if victim in named or not victim.suspended:
+                state.allocations.set_holds(victim, now, suspended=True, preempted=True)
+                if victim not in named and victim.gang and victim.gang.at_fault:
+                    fellows.append(SuspendMember(victim, victim.gang.at_fault))
+        return [*(Preempt(victim, by, victim.stopping, ground) for victim in named), *fellows]
+
+
+def _key(request: Request) -> tuple[Shape, int, int, Queue, str]:
+    job = request.job
+    return request.shape, request.nodes, job.priority, job.queue, job.user

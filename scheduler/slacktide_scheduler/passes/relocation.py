@@ -76,7 +76,7 @@ class Relocator:
             for attempt, allocation in state.on_closed_nodes.items()
             if self._is_staying(allocation) and not allocation.node.open
         }
-        return [allocation for allocation in state.on_closed_nodes.values() if allocation.can_move]
+        return [a for a in state.on_closed_nodes.values() if a.can_move and not a.gang]
 
     def _is_staying(self, allocation: Allocation) -> bool:
         return not allocation.stopping and allocation.id in allocation.node.allocations
@@ -159,6 +159,7 @@ class Relocator:
             fits = able_to_save(state.nodes, request, fits)
         if self._rough:
             room = state.willing(request, fits & state.reservations.unreserved())
+            room = state.beside_gangs(request, room, self._now)
             return self._rough.choose_roughly(request, room, 1).first() if has_any(room) else None
         room, busy = state.usable(request, fits, self._now), None
         if not has_any(room):

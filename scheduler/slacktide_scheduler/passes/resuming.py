@@ -3,6 +3,7 @@
 from slacktide_scheduler.decisions import ResumeTask
 from slacktide_scheduler.model.work import Allocation, JobEntry
 from slacktide_scheduler.passes.context import PassContext
+from slacktide_scheduler.passes.gang_resuming import GangResumer
 from slacktide_scheduler.passes.relocation import Relocator
 
 
@@ -18,6 +19,7 @@ class Resumer:
 
     def begin(self) -> None:
         if self._state.has_tasks_to_relocate:
+            GangResumer(self._context).begin()
             self._due = self._suspended.take_due(self._now)
             self._restart_shrunk()
             self.relocator.begin(self._due)
@@ -29,6 +31,7 @@ class Resumer:
             self._find_resumable()
             self.resume(ahead_of=None)
             self.relocator.give_up(ahead_of=None)
+            GangResumer(self._context).finish()
             self._suspended.end_pass(self._due, self._now)
         self._context.wake(self._suspended.next_look)
         self.relocator.finish()
@@ -44,6 +47,8 @@ class Resumer:
                 continue
             if ahead_of and not self._resumes_before(allocation, ahead_of):
                 later.append(allocation)
+            elif allocation.gang:
+                GangResumer(context).resume(allocation.gang)
             elif limits := list(job.queue.limits(job.user, cores)):
                 context.hold_back(allocation, limits)
                 if state.reservations.is_overdue(allocation, now):
@@ -59,14 +64,15 @@ class Resumer:
     def _find_resumable(self) -> None:
         state, now = self._state, self._now
         free_cores, connected = state.nodes.free_cores, state.nodes.connected
+        alone = [
+            allocation
+            for allocation in self._suspended.on_changed_nodes()
+            if free_cores(allocation.node) > 0
+            and connected[allocation.node.slot]
+            and not allocation.stopping
+        ]
         self._resumable = sorted(
-            (
-                allocation
-                for allocation in self._suspended.on_changed_nodes()
-                if free_cores(allocation.node) > 0
-                and connected[allocation.node.slot]
-                and not allocation.stopping
-            ),
+            alone + GangResumer(self._context).resumable(),
             key=lambda a: (
                 not state.reservations.is_overdue(a, now),
                 -a.job.priority,
@@ -83,19 +89,12 @@ class Resumer:
             return owner.priority > job.priority
         return not (allocation.preempted and job.queue.fill() < 1 <= owner.queue.fill())
 
-    def _restarts(self, allocation: Allocation) -> bool:
-        request = allocation.request
-        restart = request.restart_on_shrink
-        if restart is None:
-            restart = self._state.policy.restart_on_shrink
-        return restart and not allocation.preempted and not request.at_most_once
-
     def _restart_shrunk(self) -> None:
         connected = self._state.nodes.connected
         for allocation in self._suspended.on_changed_nodes():
             if (
                 not allocation.stopping
-                and self._restarts(allocation)
+                and allocation.restarts(self._state.policy.restart_on_shrink)
                 and connected[allocation.node.slot]
             ):
                 self._context.requeue(allocation)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from slacktide_scheduler.model.work import NORMAL_PRIORITY, Demand, JobEntry, Request
 from slacktide_scheduler.passes.context import PassContext
+from slacktide_scheduler.passes.gang_gathering import gather
+from slacktide_scheduler.passes.gang_granting import GangGranter
 from slacktide_scheduler.passes.granting import Granter, TurnResult
 from slacktide_scheduler.passes.overtaking import overtake
 from slacktide_scheduler.passes.preemption import Preemptor
@@ -40,9 +42,17 @@ def run_pass(state: SchedulerState, now: float) -> PassContext:
         state.placement.begin_pass(now)
         resumer = Resumer(context)
         resumer.begin()
+        if state.has_gangs_to_serve:
+            gather(context)
         if has_turns:
             _Turns(context, preemptor, resumer).run()
+        if state.backlog.gangs.by_job:
+            resumer.resume(ahead_of=None)
+            GangGranter(context, preemptor).give_short_turns()
         resumer.finish()
+        if context.decisions and state.gatherings.by_holder:
+            # What has started may change who gathers which nodes, and so who may fill them.
+            context.wake(now)
     context.wake(preemptor.note_deprived_queues())
     if context.decisions and (context.met_user_limit or preemptor.found_none):
         # A user's equal share grows with the queue's use, and a new loan may be reclaimed.

@@ -69,7 +69,7 @@ class SizeShortcut:
         unreserved, own = reservations.unreserved(), reservations.starts.get(request)
         room = among & unreserved
         if self.applies_to(request.job.queue) and not own:
-            return state.willing(request, room)
+            return state.beside_gangs(request, state.willing(request, room), now)
         if own and among[own.node.slot]:
             room[own.node.slot] = True
             if has_any(usable := state.usable(request, room, now)):

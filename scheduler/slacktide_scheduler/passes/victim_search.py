@@ -1,12 +1,12 @@
 """This module finds the fewest and cheapest tasks whose room lets another start."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from slacktide_scheduler.model.nodes import Mask, Node
 from slacktide_scheduler.model.queues import Limit, Queue
-from slacktide_scheduler.model.resources import CORES, UsedAmounts
+from slacktide_scheduler.model.resources import CORES, Amounts, UsedAmounts
 from slacktide_scheduler.model.work import Allocation, Request
 from slacktide_scheduler.state import SchedulerState
 
@@ -18,6 +18,10 @@ class Victims(NamedTuple):
     suspend: list[Allocation]
     # Suspending frees only cores, so whoever holds anything else that is missing is stopped.
     stop: list[Allocation]
+
+    @property
+    def node(self) -> Node:
+        return (self.stop or self.suspend)[0].node
 
 
 class _Deficit(NamedTuple):
@@ -53,8 +57,27 @@ class VictimSearch:
         """Take back what other queues borrow, from inside the `limits` of a common ancestor."""
         job = request.job
         return self._cheapest(
-            request, usable, job.priority, limits, lambda victims: _only_loans(job.queue, victims)
+            request, usable, job.priority, limits, lambda victims: only_loans(job.queue, victims)
         )
+
+    def may_be_taken(self, allocation: Allocation) -> bool:
+        if not allocation.job.queue.settings.preemptible:
+            return False
+        immune_after = self._state.policy.immune_after_seconds
+        for member in allocation.gang.members if allocation.gang else (allocation,):
+            if member.stopping or member.time_preempted(self._now) >= immune_after:
+                return False
+        return True
+
+    def on_node(
+        self,
+        node: Node,
+        amounts: Amounts,
+        candidates: list[Allocation],
+        allowed: Callable[[list[Allocation]], bool],
+    ) -> Victims | None:
+        """Those of the candidates whose room makes these amounts free on the node."""
+        return self._victims_among(self._lacking(node, amounts), candidates, allowed)
 
     def _cheapest(
         self,
@@ -69,10 +92,7 @@ class VictimSearch:
             candidates = [
                 allocation
                 for allocation in node.allocations.values()
-                if allocation.job.priority <= highest_priority
-                and not allocation.stopping
-                and allocation.job.queue.settings.preemptible
-                and allocation.time_preempted(self._now) < self._state.policy.immune_after_seconds
+                if allocation.job.priority <= highest_priority and self.may_be_taken(allocation)
             ]
             deficits = self._deficits(request, node, limits)
             if plan := self._victims_among(deficits, candidates, allowed):
@@ -86,10 +106,12 @@ class VictimSearch:
         return best
 
     def _deficits(self, request: Request, node: Node, limits: Sequence[Limit]) -> list[_Deficit]:
-        return [_Deficit(limit.resource, limit.excess, limit) for limit in limits] + [
-            _Deficit(resource, amount - int(self._state.nodes.free[resource][node.slot]))
-            for resource, amount in request.shape.on_node
-        ]
+        over = [_Deficit(limit.resource, limit.excess, limit) for limit in limits]
+        return over + self._lacking(node, request.shape.on_node)
+
+    def _lacking(self, node: Node, amounts: Amounts) -> list[_Deficit]:
+        free = self._state.nodes.free
+        return [_Deficit(name, amount - free[name].item(node.slot)) for name, amount in amounts]
 
     def _is_being_freed(self, request: Request, usable: Mask, limits: Sequence[Limit]) -> bool:
         leaving: defaultdict[Node, list[Allocation]] = defaultdict(list)
@@ -128,15 +150,15 @@ class VictimSearch:
             [d._replace(amount=d.left_after(stop)) for d in deficits if d.resource == CORES],
             [victim for victim in candidates if victim not in stop],
             lambda victims: allowed([*stop, *victims]),
-            lambda victim: victim.shape.millicores,
+            lambda victim: victim.shape.millicores * victim.request.nodes,
         )
         return None if suspend is None or not (suspend or stop) else Victims(suspend, stop)
 
     def _work_lost(self, victim: Allocation) -> float:
-        return victim.progress_at_risk(self._now) * victim.shape.millicores
+        return victim.progress_at_risk(self._now) * victim.shape.millicores * victim.request.nodes
 
     def _cost(self, plan: Victims) -> tuple[bool, int, int, int, float, int]:
-        victims = plan.suspend + plan.stop
+        victims = with_fellows(plan.suspend + plan.stop)
         return (
             bool(plan.stop),
             max(victim.job.priority for victim in victims),
@@ -166,7 +188,15 @@ def _cover(
             if (worth := sum(min(d.relief(victim) / d.amount, 1) for d in unmet))
         }
         ranked = sorted(
-            helpful, key=lambda v: (v.job.priority, not v.can_move, -helpful[v], cost(v), -v.id)
+            helpful,
+            key=lambda v: (
+                v.job.priority,
+                v.request.nodes,
+                not v.can_move,
+                -helpful[v],
+                cost(v),
+                -v.id,
+            ),
         )
         victim = next((v for v in ranked if allowed([*chosen, v])), None)
         if victim is None:
@@ -181,14 +211,20 @@ def _cover(
     return chosen
 
 
-def _only_loans(claimant: Queue, victims: list[Allocation]) -> bool:
-    """Whether taking these moves resources only from above a guarantee to below one."""
+def with_fellows(victims: Iterable[Allocation]) -> list[Allocation]:
+    """These, and the other members of their gangs, which give way with them."""
+    wholes = {victim.gang or victim: victim for victim in victims}
+    return [each for v in wholes.values() for each in (v.gang.held if v.gang else (v,))]
+
+
+def only_loans(claimant: Queue, victims: list[Allocation], *, is_owed: bool = True) -> bool:
+    """Whether these come only from above a guarantee and, if `is_owed`, go to below one."""
     taken: defaultdict[Queue, UsedAmounts] = defaultdict(UsedAmounts)
-    for victim in victims:
+    for victim in with_fellows(victims):
         lineage = victim.job.queue.lineage
         if claimant in lineage:
             return False
-        if any(queue.fill() >= 1 for queue in claimant.lineage if queue not in lineage):
+        if is_owed and any(q.fill() >= 1 for q in claimant.lineage if q not in lineage):
             return False
         for queue in lineage:
             if queue not in claimant.lineage:

@@ -150,6 +150,17 @@ class Matching(ABC):
             slots = _least(slots, self._ranks(costs, request), count)
         return self._run(request, *self._best_places(slots, request, count))
 
+    def rough_losses(self, request: Request, room: Mask, slots: Column) -> Floats:
+        self._take_up(request, room)
+        return self._rough_losses(slots, request)
+
+    def settle_on(self, request: Request, node: Node) -> Choice:
+        """Weigh a node that has been chosen already, and expect a task to start there."""
+        chance, loss, _ = self._risk(node, request, 0.0)
+        self._timelines.start(node, request)
+        shown = WeighedNode(node.name, chance, 0.0, request.estimate + loss)
+        return Choice(node, False, chance, (shown,), loss)
+
     def _take_up(self, request: Request, room: Mask) -> None:
         moves = could_move_from(self._nodes, request, room)
         self._move_seconds = self._history.move_seconds(request) if moves else None

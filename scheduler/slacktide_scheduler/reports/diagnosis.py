@@ -1,7 +1,9 @@
 """This module names what keeps a ready task from starting, by the filters that a pass applies."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from slacktide_scheduler.decisions import Ground
 from slacktide_scheduler.granted.node_reservations import Reservation
 from slacktide_scheduler.model.nodes import Mask
 from slacktide_scheduler.model.queues import Limit
@@ -16,9 +18,11 @@ from slacktide_scheduler.model.work import (
     JobEntry,
     Request,
 )
+from slacktide_scheduler.passes.gang_victims import GangVictimSearch
 from slacktide_scheduler.passes.victim_search import VictimSearch
 from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.state import SchedulerState
+from slacktide_scheduler.waiting.gatherings import Gathering
 
 
 @dataclass(slots=True)
@@ -85,6 +89,27 @@ class NoRoom:
 
 
 @dataclass(slots=True)
+class TooFewNodes:
+    """A gang spans more nodes than could hold a member: at their `peak`, or else as they are."""
+
+    wanted: int
+    most: int
+    peak: bool
+    # Those that could, were they not silent or draining.
+    closed: list[str]
+
+
+@dataclass(slots=True)
+class NoRoomForGang:
+    """Too few nodes have room for a member of the gang."""
+
+    wanted: int
+    ready: int
+    # Its own gathering, or else that of another job which goes first.
+    gathering: Gathering | None
+
+
+@dataclass(slots=True)
 class Starting:
     """Nothing holds it, and the next pass starts it."""
 
@@ -100,6 +125,8 @@ Obstacle = (
     | Limit
     | Declined
     | NoRoom
+    | TooFewNodes
+    | NoRoomForGang
     | Reservation
     | InputWait
     | BetterNodeWait
@@ -111,7 +138,7 @@ def diagnose(state: SchedulerState, request: Request, now: float) -> Obstacle:
     job, shape, nodes = request.job, request.shape, state.nodes
     if job.held:
         return Held()
-    if impossible := _never_fits(state, shape):
+    if impossible := _never_fits(state, shape) or _never_enough(state, request):
         return impossible
     if not job.admitted:
         ahead = state.backlog.admitted_before(job)
@@ -123,8 +150,13 @@ def diagnose(state: SchedulerState, request: Request, now: float) -> Obstacle:
         if not (once & nodes.open).any():
             return NodesClosed([node.name for node in nodes.among(once)])
         return TooLarge(*nodes.scarcest(nodes.capacity, shape, once & nodes.open), peak=False)
+    if (count := int(large_enough.sum())) < request.nodes:
+        closed = [node.name for node in nodes.among(nodes.could_ever_fit(shape) & ~nodes.open)]
+        return TooFewNodes(request.nodes, count, False, closed)
     if limits := state.limits(request):
         return limits[0]
+    if request.nodes > 1:
+        return _diagnose_gang(state, request, large_enough, now)
     large_enough = state.affordable(request, large_enough)
     fits = nodes.fits_now(shape) & large_enough
     if not fits.any():
@@ -135,12 +167,9 @@ def diagnose(state: SchedulerState, request: Request, now: float) -> Obstacle:
     willing = state.willing(request, fits)
     room = state.usable(request, fits, now)
     if willing.any() and not room.any():
-        return next(state.reservations.barring(request, willing, now))
-    if nodes.shortcuts.skips_sizes and not (room & state.reservations.unreserved()).any():
-        # Few jobs get to try the gaps there.
-        others = (r for r in state.reservations.by_holder.values() if r.holder is not request)
-        if reservation := next((r for r in others if room[r.node.slot]), None):
-            return reservation
+        return next(_barring(state, request, willing, now))
+    if reservation := _untried_gap(state, request, room):
+        return reservation
     if state.kept_places and room.any():
         room, kept = _beside_kept_places(state, shape, room, now)
         if kept and not room.any():
@@ -152,6 +181,58 @@ def diagnose(state: SchedulerState, request: Request, now: float) -> Obstacle:
         return match
     wait = request.better_node_wait
     return wait if wait and now < wait.since + request.estimate else Starting()
+
+
+def _diagnose_gang(
+    state: SchedulerState, request: Request, large_enough: Mask, now: float
+) -> Obstacle:
+    nodes, wanted = state.nodes, request.nodes
+    willing = state.willing(request, large_enough)
+    if willing.sum() < wanted:
+        affordable = state.affordable(request, large_enough)
+        if affordable.sum() < wanted:
+            return state.limits_on_largest(request, large_enough)[0]
+        return Declined([node.name for node in nodes.among(affordable & ~willing)])
+    fits = nodes.fits_now(request.shape) & willing
+    if (ready := int(fits.sum())) < wanted:
+        gatherings = state.gatherings.by_holder
+        rivals = (
+            gathering
+            for holder, gathering in gatherings.items()
+            if isinstance(holder, Request) and willing[gathering.slots].any()
+        )
+        return NoRoomForGang(wanted, ready, gatherings.get(request) or next(rivals, None))
+    room = state.usable(request, fits, now)
+    if room.sum() < wanted:
+        return next(_barring(state, request, fits, now))
+    room, kept = _beside_kept_places(state, request.shape, room, now)
+    return (
+        kept if kept and room.sum() < wanted else _untried_gap(state, request, room) or Starting()
+    )
+
+
+def _untried_gap(state: SchedulerState, request: Request, room: Mask) -> Reservation | None:
+    """On a large cluster, few jobs get to try the gaps on reserved nodes."""
+    if not state.nodes.shortcuts.skips_sizes or (room & state.reservations.unreserved()).any():
+        return None
+    others = (r for r in state.reservations.by_holder.values() if r.holder is not request)
+    return next((r for r in others if room[r.node.slot]), None)
+
+
+def _never_enough(state: SchedulerState, request: Request) -> TooFewNodes | None:
+    if request.nodes == 1:
+        return None
+    most = int(state.nodes.could_ever_fit(request.shape).sum())
+    return TooFewNodes(request.nodes, most, True, []) if most < request.nodes else None
+
+
+def _barring(
+    state: SchedulerState, request: Request, among: Mask, now: float
+) -> Iterator[Reservation]:
+    """All that is kept against it. One node stands for each gathering."""
+    for (holder, _, amounts, until), slots in state.gatherings.barring(request, among, now):
+        yield Reservation(state.nodes.at(slots[0]), holder, amounts, until)
+    yield from state.reservations.barring(request, among, now)
 
 
 def _beside_kept_places(
@@ -194,7 +275,11 @@ def priority_to_preempt(state: SchedulerState, request: Request, now: float) -> 
     for priority in range(max(request.job.priority + 1, NORMAL_PRIORITY), HIGHEST_PRIORITY + 1):
         raised = replace(request, job=replace(request.job, priority=priority))
         # At its own priority its running tasks would be among the victims.
-        found = search.by_priority(raised, usable, ())
+        if request.nodes == 1:
+            found = search.by_priority(raised, usable, ())
+        else:
+            room = GangVictimSearch(state, now).for_start(raised, Ground.PRIORITY)
+            found = room.victims if room else None
         if found and all(victim.job is not request.job for victim in (*found.suspend, *found.stop)):
             return priority
     return None
@@ -212,14 +297,14 @@ def priority_to_lead(job: JobEntry, policy: Policy) -> int | None:
 
 def resume_limit(allocation: Allocation) -> Limit | None:
     job = allocation.job
-    return next(job.queue.limits(job.user, allocation.shape.cores_only), None)
+    return next(job.queue.limits(job.user, allocation.cores_to_resume), None)
 
 
 def lasting_obstacle(state: SchedulerState, request: Request) -> Obstacle | None:
     """What would keep its tasks from starting even if the cluster and its queue were empty."""
-    if impossible := _never_fits(state, request.shape):
+    if impossible := _never_fits(state, request.shape) or _never_enough(state, request):
         return impossible
-    amounts = state.nodes.least_charged(request.shape).amounts
+    amounts = state.nodes.least_charged(request.shape).times(request.nodes).amounts
     for limit in request.job.queue.limits(request.job.user, amounts):
         if limit.user is None and dict(amounts)[limit.resource] > limit.allowed:
             return limit

@@ -39,16 +39,16 @@ class NodeReport:
         return int(self._nodes.peak[MEMORY].max(initial=0, where=self._nodes.could_ever_fit(shape)))
 
     def any_would_take(self, request: Request, besides: Iterable[str]) -> bool:
-        """Whether some other node would take a task of the request, once it is empty."""
+        """Whether other nodes would take a task of the request, once they are empty."""
         others = self._nodes.fits_when_empty(request.shape) & ~self._nodes.named(besides)
-        return bool(self._state.willing(request, others).any())
+        return int(self._state.willing(request, others).sum()) >= request.nodes
 
     def any_would_restore(self, request: Request, index: int, *, ever: bool = False) -> bool:
         """Whether some node is left to try a saved task. With `ever`, shrunk or closed ones too."""
         nodes, shape = self._nodes, request.shape
         large_enough = nodes.could_ever_fit(shape) if ever else nodes.fits_when_empty(shape)
         large_enough &= ~nodes.named(request.refusals.get(None, ()))
-        return bool(restorers(nodes, request, index, large_enough).any())
+        return int(restorers(nodes, request, index, large_enough).sum()) >= request.nodes
 
     def least_charged(self, shape: Shape) -> Shape:
         return self._nodes.least_charged(shape)

@@ -6,12 +6,18 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from slacktide_scheduler.model.nodes import Column
 from slacktide_scheduler.model.queues import Queue, QueueTree
-from slacktide_scheduler.model.resources import CORES, MEMORY, Shape, UsedAmounts
+from slacktide_scheduler.model.resources import CORES, MEMORY, Amounts, Shape, UsedAmounts
 from slacktide_scheduler.model.work import Request
 from slacktide_scheduler.state import SchedulerState
 
 _BOUNDLESS = 1e30
+
+# What a task takes of a node, and of how many.
+_Size = tuple[Shape, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,27 +63,32 @@ def shortfall(state: SchedulerState, kinds: Sequence[NodeKind], now: float) -> S
         return max((kind.holds(shape) for kind in kinds), default=math.inf)
 
     # Those that only lack room, and those that a larger cluster would let past a maximum.
-    allowed: Counter[Shape] = Counter()
-    stuck: Counter[Shape] = Counter()
-    at_maximum: set[tuple[Queue, str, Shape]] = set()
+    allowed: Counter[_Size] = Counter()
+    stuck: Counter[_Size] = Counter()
+    at_maximum: set[tuple[Queue, str, _Size]] = set()
     for request in _usable(state, per_node):
-        job, shape = request.job, request.shape
-        if (job.queue, job.user, shape) in at_maximum:
+        job, size = request.job, (request.shape, request.nodes)
+        if (job.queue, job.user, size) in at_maximum:
             continue
         count = maxima.take(request)
-        allowed[shape] += count
+        allowed[size] += count
         if count == request.count:
             continue
-        at_maximum.add((job.queue, job.user, shape))
+        at_maximum.add((job.queue, job.user, size))
         if maxima.would_allow_if_larger(request):
             found.held_by_fraction = True
-            if not count and job.queue.could_never_allow(maxima.charged(shape).amounts):
-                stuck[shape] = 1
-    for shape, count in allowed.items():
-        allowed[shape] = max(count - _free_places(state, shape), stuck[shape])
-    found.tasks = allowed.total()
-    nodes = sum(count / per_node(shape) for shape, count in allowed.items())
-    found.nodes = max(math.ceil(round(nodes, 9)), min(found.tasks, 1))
+            if not count and job.queue.could_never_allow(maxima.charged(request)):
+                stuck[size] = 1
+    nodes, distinct = 0.0, 0
+    for (shape, span), count in allowed.items():
+        places = _free_places(state, shape, span, count)
+        members = max(count * span - int(places.sum()), stuck[shape, span])
+        found.tasks += math.ceil(members / span)
+        nodes += members / min(per_node(shape), math.inf if span == 1 else max(count, 1))
+        # However large new nodes are, each holds only one member of a gang.
+        if members and span > 1:
+            distinct = max(distinct, span - len(places))
+    found.nodes = max(math.ceil(round(nodes, 9)), min(found.tasks, 1), distinct)
     return found
 
 
@@ -95,11 +106,16 @@ def _usable(state: SchedulerState, per_node: Callable[[Shape], float]) -> Iterat
         yield from requests
 
 
-def _free_places(state: SchedulerState, shape: Shape) -> int:
-    slots = (state.nodes.fits_now(shape) & state.reservations.unreserved()).nonzero()[0]
+def _free_places(state: SchedulerState, shape: Shape, span: int, tasks: int) -> Column:
+    """How many of these tasks each node with room could serve."""
+    free = state.nodes.fits_now(shape) & state.reservations.unreserved()
+    for holder, slots, _, _ in state.gatherings.by_holder.values():
+        if not (isinstance(holder, Request) and (holder.shape, holder.nodes) == (shape, span)):
+            free[slots] = False
+    slots = free.nonzero()[0]
     if shape.exclusive or not len(slots):
-        return len(slots)
-    return int(state.nodes.places(slots, shape).sum())
+        return np.ones_like(slots)
+    return np.minimum(state.nodes.places(slots, shape), tasks)
 
 
 class _Maxima:
@@ -107,9 +123,12 @@ class _Maxima:
 
     def __init__(self, state: SchedulerState) -> None:
         self._taken: defaultdict[tuple[Queue, str | None], UsedAmounts] = defaultdict(UsedAmounts)
-        self.charged = functools.cache(state.nodes.least_charged)
+        self._least_charged = functools.cache(state.nodes.least_charged)
         self._boundless = QueueTree(state.policy.queues)
         self._boundless.entitle(dict.fromkeys(state.nodes.capacity, _BOUNDLESS))
+
+    def charged(self, request: Request) -> Amounts:
+        return self._least_charged(request.shape).times(request.nodes).amounts
 
     def take(self, request: Request) -> int:
         job = request.job
@@ -117,7 +136,7 @@ class _Maxima:
             return request.count
         count = self._room(request, in_boundless_cluster=False)
         for scope in (*((queue, None) for queue in job.queue.lineage), (job.queue, job.user)):
-            self._taken[scope].add(self.charged(request.shape).amounts, count)
+            self._taken[scope].add(self.charged(request), count)
         return count
 
     def would_allow_if_larger(self, request: Request) -> bool:
@@ -132,7 +151,7 @@ class _Maxima:
             taken = self._taken[queue, user]
             # A user's first task may always start.
             least = int(bool(user) and not used[CORES] + taken[CORES])
-            for resource, amount in self.charged(request.shape).amounts:
+            for resource, amount in self.charged(request):
                 if amount and resource in caps:
                     left = caps[resource] - used[resource] - taken[resource]
                     room = min(room, max(math.floor(round(left / amount, 9)), least))

@@ -14,6 +14,7 @@ from slacktide_scheduler.waiting import order
 from slacktide_scheduler.waiting.ageing import Ageing
 from slacktide_scheduler.waiting.by_kind import LinesByKind, delete
 from slacktide_scheduler.waiting.feasibility import Feasibility
+from slacktide_scheduler.waiting.gangs import GangLines
 from slacktide_scheduler.waiting.order import Line, LineKey
 
 _MAX_AGED_AT_ONCE = 2_000
@@ -42,6 +43,7 @@ class Backlog:
         self.unadmitted: dict[Queue, Line] = {}
         self.waiting: dict[JobEntry, _Entry] = {}
         self.lines = LinesByKind(policy)
+        self.gangs = GangLines(policy)
         self.priorities: dict[int, int] = {}
         self._widths: dict[int, int] = {}
         self._admission_keys: dict[JobEntry, LineKey] = {}
@@ -177,6 +179,8 @@ class Backlog:
         tally(self._widths, narrowest, 1)
         self._ageing.set_rank(job, now)
         self.lines.add(job)
+        if job.gangs:
+            self.gangs.add(job)
 
     def _withdraw(self, job: JobEntry) -> None:
         self.parked.pop(job, None)
@@ -184,6 +188,8 @@ class Backlog:
             delete(self.unadmitted, job.queue, key)
         if entry := self.waiting.pop(job, None):
             self.lines.remove(job)
+            if self.gangs.by_job:
+                self.gangs.remove(job)
             self._ageing.forget(job)
             tally(entry.queue.waiting, job.user, -1)
             tally(self.priorities, entry.priority, -1)

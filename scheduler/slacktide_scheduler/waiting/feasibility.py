@@ -19,6 +19,7 @@ class Feasibility:
         self._example_nodes: set[Node] = set()
         self._latest: deque[Node] = deque(maxlen=_EXAMPLE_NODES_ASKED)
         self._impossible: set[Shape] = set()
+        self._counts: dict[Shape, int] = {}
 
     def settle(self) -> tuple[bool, bool]:
         """Follow the nodes. Returns whether a shape may have become possible, and impossible."""
@@ -31,6 +32,8 @@ class Feasibility:
         if lost:
             self._example_nodes.clear()
             self._latest.clear()
+        if gained or lost:
+            self._counts.clear()
         return gained, lost
 
     def has_example_node(self, shape: Shape) -> bool:
@@ -41,12 +44,25 @@ class Feasibility:
         return False
 
     def any_possible(self, demands: Iterable[Demand]) -> bool:
-        for shape, _ in demands:
-            if self.has_example_node(shape) or (
+        for shape, _, count in demands:
+            if count > 1:
+                if self.count_nodes(shape) >= count:
+                    return True
+            elif self.has_example_node(shape) or (
                 shape not in self._impossible and self._find_example_node(shape)
             ):
                 return True
         return False
+
+    def count_nodes(self, shape: Shape) -> int:
+        """How many nodes could hold it. All become examples, since a gang may need every one."""
+        if shape not in self._counts:
+            if len(self._counts) >= _MAX_REMEMBERED_SHAPES:
+                self._counts.clear()
+            able = self._nodes.among(self._nodes.could_ever_fit(shape))
+            self._example_nodes.update(able)
+            self._counts[shape] = len(able)
+        return self._counts[shape]
 
     def _find_example_node(self, shape: Shape) -> bool:
         slots = self._nodes.could_ever_fit(shape).nonzero()[0]
