@@ -11,20 +11,23 @@ class Tenant(NamedTuple):
     attempt: int
     priority: int
     amount: int
+    # Somebody is typing into it.
+    interactive: bool = False
 
 
-def seniority(priority: int, attempt: int) -> tuple[int, int]:
+def seniority(priority: int, attempt: int, interactive: bool = False) -> tuple[int, bool, int]:
     """Sorts those who give way last first."""
-    return -priority, attempt
+    return -priority, not interactive, attempt
 
 
 def victims(tenants: Iterable[Tenant], capacity: int) -> list[int]:
     """The attempts that no longer fit: the lowest priority first, then the youngest.
 
-    A narrow junior stays if it fits in what a wider senior that had to go leaves idle.
+    Within a priority, interactive ones go last. A narrow junior stays if it fits in what a wider
+    senior that had to go leaves idle.
     """
     displaced = []
-    for tenant in sorted(tenants, key=lambda tenant: seniority(tenant.priority, tenant.attempt)):
+    for tenant in sorted(tenants, key=lambda t: seniority(t.priority, t.attempt, t.interactive)):
         if tenant.amount <= capacity:
             capacity -= tenant.amount
         else:
