@@ -23,6 +23,9 @@ log = structlog.get_logger()
 
 # How the name of a folder begins while it is being deleted.
 DISCARDED = "deleted-"
+STATE = "agent-state"
+# In that folder, once the node has joined.
+CREDENTIALS = "credentials.json"
 _PRIVATE = 0o700
 # Tasks of other accounts reach their own files through these, but cannot list them.
 _PASSABLE = 0o711
@@ -36,9 +39,9 @@ class WorkDir:
     def __init__(self, chosen: str | None, name: str) -> None:
         self._shared = _PASSABLE if os.geteuid() == 0 else _PRIVATE
         self._is_default = not chosen
-        self.path = Path(chosen) if chosen else _default(name)
+        self.path = chosen_path(chosen, name)
         # Unusual names, since their contents get deleted and the folder may have other uses.
-        self.state = self.path / "agent-state"
+        self.state = self.path / STATE
         self.logs = self.path / "task-logs"
         self.scratch = self.path / "task-scratch"
         self.cache = self.path / "input-cache"
@@ -152,8 +155,10 @@ def _delete(folder: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _default(name: str) -> Path:
-    """Not in the home, which is often on a network file system."""
+def chosen_path(chosen: str | None, name: str) -> Path:
+    """The default is not in the home, which is often on a network file system."""
+    if chosen:
+        return Path(chosen)
     digest = hashlib.sha256(os.fsencode(home())).hexdigest()[:12]
     return Path(f"/var/tmp/slacktide-{os.geteuid()}", f"{name}-{digest}")
 
