@@ -10,7 +10,7 @@ def check_interactive(stage: StageSpec, tasks: int) -> None:
         raise InvalidInput("terminal_size is the rows and columns of an interactive terminal")
     for is_wrong, fault in (
         (tasks > 1, "is a single task, so it cannot be an array"),
-        (stage.image is not None, "cannot run in a container"),
+        (stage.image is not None, "has no image: submit one, and enter it with `slacktide exec`"),
         (not stage.at_most_once, "cannot read its input twice, so it needs at_most_once"),
         (stage.checkpoint is not Checkpoint.NONE, "cannot move, so it needs --checkpoint none"),
         (has_terminal and (stage.stdout or stage.stderr), "with a terminal has no output files"),

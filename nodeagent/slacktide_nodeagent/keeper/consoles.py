@@ -12,21 +12,22 @@ from slacktide_nodeagent.keeper.console import Console
 from slacktide_nodeagent.keeper.console_ends import ERROR, INPUT, OUTPUT, ConsoleEnds
 from slacktide_nodeagent.keeper.console_line import ConsoleLine
 from slacktide_nodeagent.keeper.console_protocol import (
-    TERMINAL,
     FromConsole,
     GuestOrder,
     Opening,
     ToConsole,
 )
+from slacktide_nodeagent.keeper.guest_orders import spawn_of_guest
 from slacktide_nodeagent.keeper.isolation import Isolator
 from slacktide_nodeagent.keeper.poller import Poller
 from slacktide_nodeagent.keeper.process_tree import ProcessTree
-from slacktide_nodeagent.keeper.protocol import CountAbsence, Spawn
+from slacktide_nodeagent.keeper.protocol import CountAbsence
 from slacktide_nodeagent.keeper.task import KeptTask
 
 MOST_GUESTS_OF_A_TASK = 1024
 _MOST_CONSOLES = 2048
 _HANG_UP_GRACE_SECONDS = 5.0
+_FORGOTTEN = "its node has given it up, after a restart or since this client was away for too long"
 
 
 class Consoles:
@@ -41,7 +42,7 @@ class Consoles:
         # Those that have a process left, by the key of its tree.
         self._by_tree: dict[str, Console] = {}
         self._wide: set[Console] = set()
-        # When to kill those that have been sent SIGHUP.
+        # When to kill those that are being ended.
         self._kill_at: dict[Console, float] = {}
 
     def __len__(self) -> int:
@@ -83,9 +84,10 @@ class Consoles:
         if is_gone:
             console.is_gone = True
             del self._by_tree[key]
+            self._kill_at.pop(console, None)
             if tree is not task.tree:
                 task.tree.part_with(tree)
-        elif task.frozen and tree is not task.tree:
+        elif task.frozen and tree is not task.tree and not task.runner:
             # It may have come into being just after the rest were stopped.
             task.tree.freeze()
         if task.stopping and not console.detail and not console.has_told_exit:
@@ -115,6 +117,11 @@ class Consoles:
                         console.hang_up()
 
     def tidy(self) -> None:
+        for console in self._by_tree.values():
+            # Its container is gone, and only its last output keeps the task from ending.
+            if console.task.runner and console.task.tree.exit_code is not None:
+                console.detail = "its task has ended"
+                self._kill_after_grace(console)
         for key, consoles in list(self._by_task.items()):
             for name, console in list(consoles.items()):
                 if console.is_hung_up and self._wind_up(console):
@@ -133,12 +140,16 @@ class Consoles:
             task.stop("stopped", "its client went away", _HANG_UP_GRACE_SECONDS, signal.SIGHUP)
         elif task.frozen:
             self._kill_at.pop(console, None)
-        elif console not in self._kill_at:
-            self._kill_at[console] = time.monotonic() + _HANG_UP_GRACE_SECONDS
-            console.send_signal(signal.SIGHUP)
-        elif time.monotonic() > self._kill_at[console]:
-            console.tree.kill()
+        else:
+            if console not in self._kill_at:
+                console.send_signal(signal.SIGHUP)
+            self._kill_after_grace(console)
         return False
+
+    def _kill_after_grace(self, console: Console) -> None:
+        now = time.monotonic()
+        if now > self._kill_at.setdefault(console, now + _HANG_UP_GRACE_SECONDS):
+            console.tree.kill()
 
     def _open(self, opening: Opening, first: ToConsole) -> Console | FromConsole:
         if opening.pid:
@@ -161,8 +172,6 @@ class Consoles:
             return FromConsole(failure=f"the node cannot start a process: {error}")
 
     def _obstacle(self, task: KeptTask) -> str:
-        if task.runner:
-            return "its task runs in a container, where no other command can be started"
         if len(self._by_task.get(task.key, ())) >= MOST_GUESTS_OF_A_TASK or len(self) >= self._most:
             self.tidy()
         if len(self._by_task.get(task.key, ())) >= MOST_GUESTS_OF_A_TASK:
@@ -180,7 +189,7 @@ class Consoles:
             ends = ConsoleEnds(numbers, terminal=order.has_terminal, given=given)
             try:
                 ends.resize(first.rows, first.columns)
-                tree = self._isolator.start_guest(task, _spawn_of(task.order, order), given)
+                tree = self._isolator.start_guest(task, spawn_of_guest(task.order, order), given)
             except (OSError, ValueError):
                 ends.close()
                 raise
@@ -198,23 +207,3 @@ class Consoles:
             if not (task.helper or task.runner) and account == uid and pid in task.tree.members():
                 return task.key
         return ""
-
-
-_FORGOTTEN = "its node has given it up, after a restart or since this client was away for too long"
-
-
-def _spawn_of(task: Spawn, order: GuestOrder) -> Spawn:
-    cwd = os.path.join(task.cwd, order.cwd) if order.cwd else task.cwd
-    own_env = order.env if order.clear_env else task.own_env | {"PWD": cwd} | order.env
-    return Spawn(
-        task.key,
-        order.command,
-        {} if order.clear_env else task.env,
-        cwd,
-        *(task.uid, task.gid, task.groups),
-        umask=task.umask,
-        limits=task.limits,
-        path_variables={} if order.clear_env else task.path_variables,
-        own_env=own_env,
-        interactive=TERMINAL if order.has_terminal else "",
-    )
