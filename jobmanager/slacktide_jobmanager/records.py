@@ -135,8 +135,8 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     verdict: MemberVerdict | None = None
     # Set on the first member: what befell a peer, which may overrule its own verdict.
     peer_trouble: MemberVerdict | None = None
-    # Its preempt hold only keeps it in step with a member whose node shrank.
-    held_for_peer: bool = False
+    # Set on the first member if its own node told how it ended.
+    end_reported: bool = False
 
     @property
     def members(self) -> tuple["Attempt", ...]:
@@ -227,6 +227,12 @@ class Task(msgspec.Struct, omit_defaults=True, eq=False):
     def cpu_seconds(self) -> float | None:
         own = self.attempt.all_cpu_seconds if self.attempt else None
         return (self.kept_cpu_seconds or None) if own is None else self.kept_cpu_seconds + own
+
+    @property
+    def end_is_lost(self) -> bool:
+        """Its latest attempt was lost with the node of its command, and so was its log's end."""
+        lost = self.cause is not None and self.cause.reason is Reason.NODE_LOST
+        return lost and not (self.attempt and self.attempt.end_reported)
 
     @property
     def progress_seconds(self) -> float:

@@ -8,7 +8,6 @@ from slacktide_jobmanager.records import (
     Attempt,
     EarlierAttempt,
     JobRecord,
-    Reason,
     Task,
 )
 
@@ -20,7 +19,7 @@ def begin(task: Task, attempt: Attempt) -> None:
     attempt.goes_on = task.saved is not None
     if last.started_at is not None:
         sizes = last.stdout_bytes, last.stderr_bytes
-        lost = task.cause is not None and task.cause.reason is Reason.NODE_LOST
+        lost = task.end_is_lost
         earlier = EarlierAttempt(task.attempts, last.id, last.node, *sizes, last.goes_on, lost)
         task.earlier = _trimmed((*task.earlier, earlier), goes_on=attempt.goes_on)
     if not attempt.goes_on:
