@@ -21,7 +21,7 @@ from slacktide_rm.config.yarn.properties import MAX_XML_BYTES
 from slacktide_rm.core.jobs import quota
 from slacktide_rm.core.nodes import fault_evidence, membership
 from slacktide_rm.journal import files
-from slacktide_rm.services import lookup, streams, submission
+from slacktide_rm.services import changes, lookup, streams
 
 PAGE = (Path(__file__).parents[1] / "docs/guarantees.md").read_text()
 AGENT = AgentSettings()
@@ -48,7 +48,7 @@ FIGURES = [
     ("A script", size(MAX_SCRIPT_BYTES)),
     ("Retries", job_rules.MAX_RETRIES),
     ("`input` entries", job_rules.MAX_LISTED),
-    ("Tasks that have run", submission.MAX_RETRIED),
+    ("Tasks that have run", changes.MAX_RETRIED),
     ("A job, a job file", size(job_rules.MAX_JOB_BYTES)),
     ("A job, a job file", size(toml.MAX_FILE_BYTES)),
     ("A task's command", size(job_rules.MAX_LAUNCH_BYTES)),

@@ -23,7 +23,7 @@ class Items:
     def of(cls, spec: StageSpec, partners: Sequence["Items"]) -> "Items":
         """What the stage lacks, it takes from the first of its partners that has it."""
         if sheet := spec.each_row:
-            key = _key_column(sheet)
+            key = key_column(sheet) or 0
         else:
             sheet, key = next(((p.sheet, p.key) for p in partners if p.sheet), (None, 0))
         inputs = spec.each_input or next((p.inputs for p in partners if p.inputs), ())
@@ -48,23 +48,17 @@ class Items:
         return variables
 
 
-def names_by_stage(stages: Iterable[StageSpec]) -> list[Sequence[str]]:
-    """What each stage's tasks are called, in order, if anything. Partners share one list."""
+def items_by_stage(stages: Iterable[StageSpec]) -> list[Items]:
+    """The stages are in running order."""
     items: dict[str, Items] = {}
-    by_source: dict[int, Sequence[str]] = {}
-    names = []
     for spec in stages:
-        own = items[spec.name] = Items.of(spec, [items[name] for name in spec.after_each])
-        source = own.sheet.rows if own.sheet else own.inputs
-        if id(source) not in by_source:
-            by_source[id(source)] = [own.name(index) for index in range(1, len(source) + 1)]
-        names.append(by_source[id(source)])
-    return names
+        items[spec.name] = Items.of(spec, [items[name] for name in spec.after_each])
+    return list(items.values())
 
 
-def _key_column(sheet: Sheet) -> int:
-    """The first that has another value in each row, or else the first."""
+def key_column(sheet: Sheet) -> int | None:
+    """The first that has another value in each row."""
     for column in range(len(sheet.columns)):
         if len({row[column] for row in sheet.rows} - {""}) == len(sheet.rows):
             return column
-    return 0
+    return None

@@ -4,12 +4,12 @@ import enum
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from slacktide._formats.indices import Indices, parse_selection
+from slacktide._formats.units import counted, format_size
 from slacktide.spec import Checkpoint, JobState, OnShrink, StageSpec, TaskState
-from slacktide_jobmanager import runs
+from slacktide_jobmanager import dependants, runs, sizes
 from slacktide_jobmanager.estimates import Estimates
 from slacktide_jobmanager.records import (
     Attempt,
@@ -21,13 +21,13 @@ from slacktide_jobmanager.records import (
     StoredJob,
     Task,
 )
+from slacktide_jobmanager.sizes import NewLimits, shape_of, sized_shape  # noqa: F401
 from slacktide_jobmanager.stage import Stage, new_stage_record
 from slacktide_scheduler.model.moves import Saving
 from slacktide_scheduler.model.queues import Queue
-from slacktide_scheduler.model.resources import Shape, tally
+from slacktide_scheduler.model.resources import tally
 from slacktide_scheduler.model.work import JobEntry, Request
 from slacktide_scheduler.scheduler import Scheduler
-from slacktide_scheduler.settings import Policy
 
 ALL_TASKS = parse_selection("")
 
@@ -92,34 +92,6 @@ class ManagerContext:
         return changes
 
 
-@dataclass(frozen=True, slots=True)
-class NewLimits:
-    """These are the limits that a retry changes. None keeps the old value."""
-
-    millicores: int | None = None
-    memory_bytes: int | None = None
-    time_limit_seconds: float | None = None
-
-    def applied_to(self, spec: StageSpec) -> StageSpec:
-        return replace(spec, **{k: v for k, v in asdict(self).items() if v is not None})
-
-
-def shape_of(spec: StageSpec, policy: Policy) -> Shape:
-    memory = spec.memory_bytes or policy.memory_bytes_per_core * spec.millicores // 1000
-    return sized_shape(spec, spec.millicores, memory)
-
-
-def sized_shape(spec: StageSpec, millicores: int, memory_bytes: int) -> Shape:
-    shape = Shape.of(millicores, memory_bytes, spec.resources, spec.require)
-    if not (spec.only_nodes or spec.exclude_nodes or spec.exclusive):
-        return shape
-    return shape._replace(
-        only_nodes=frozenset(spec.only_nodes),
-        exclude_nodes=frozenset(spec.exclude_nodes),
-        exclusive=spec.exclusive,
-    )
-
-
 def command_bytes(command: Sequence[str]) -> int:
     return sum(map(sys.getsizeof, command))
 
@@ -131,23 +103,6 @@ def _checkpoint_outlasts(spec: StageSpec, attempt: Attempt, outcome: AttemptOutc
     # Only a node's report makes an attempt fail, and that says whether it had started.
     failed_unstarted = outcome is AttemptOutcome.FAILED and attempt.started_at is None
     return outcome is AttemptOutcome.DECLINED or failed_unstarted
-
-
-class _Dependants(NamedTuple):
-    stage: Stage
-    spans: list[range]
-    # Each is linked to the task that failed by `after_each` alone, and so has the same index.
-    paired: bool
-
-
-def _dependants(stage: Stage, ended: Indices, *, paired: bool) -> list[_Dependants]:
-    """What waits directly for these tasks of the stage, and has not been dealt with."""
-    whole = [] if stage.dependants_cancelled else stage.downstream
-    stage.dependants_cancelled = True
-    return [
-        *(_Dependants(later, ALL_TASKS.runs, False) for later in whole),
-        *(_Dependants(later, ended.spans(), paired) for later in stage.partner_of),
-    ]
 
 
 class JobManager:
@@ -166,7 +121,7 @@ class JobManager:
         self.job = JobEntry(record.id, record.user, queue, record.priority, record.withheld)
         self.job.filtered, self.job.may_move_to_long = record.filtered, record.may_move_to_long
         self.job.spent_work = record.useful_core_seconds + record.wasted_core_seconds
-        self._context = context
+        self.context = context
         context.scheduler.add_job(self.job)
         for spec, stage_record in stored.stages:
             self._take_up(spec, stage_record)
@@ -179,16 +134,16 @@ class JobManager:
     def start(self, now: float) -> None:
         """Ask for all that can run. Call it again when `blocked_on` or the policy has changed."""
         for stage in self.stages:
-            self._advance(stage, now)
+            self.advance(stage, now)
 
     def close(self) -> None:
         """Take the job out of the scheduler."""
-        guessing = self._context.guessing
+        guessing = self.context.guessing
         for stage in self.stages:
             for key in stage.unknown_keys:
                 if guessing.get(key, {}).pop(stage, None) and not guessing[key]:
                     del guessing[key]
-        self._context.scheduler.remove_job(self.job)
+        self.context.scheduler.remove_job(self.job)
 
     def stored(self) -> StoredJob:
         return StoredJob(self.record, self.spec, [(s.spec, s.record) for s in self.stages])
@@ -199,11 +154,10 @@ class JobManager:
     def add_stage(self, spec: StageSpec, now: float) -> Stage:
         number = len(self.stages)
         stage = self._take_up(spec, new_stage_record(self.record, number, spec))
-        self._context.changes.stage_specs[self.record.id, number] = spec
-        self._save(stage)
-        if failed := next((upstream for upstream in stage.upstream if upstream.doomed), None):
-            self._cancel_dependants(failed, [_Dependants(stage, ALL_TASKS.runs, False)], now)
-        self._advance(stage, now)
+        self.context.changes.stage_specs[self.record.id, number] = spec
+        self.save_stage(stage)
+        dependants.cancel_if_barred(self, stage, now)
+        self.advance(stage, now)
         return stage
 
     def assign(self, stage: Stage, index: int | None, attempt: Attempt, why: str) -> Task:
@@ -225,7 +179,7 @@ class JobManager:
 
     def move(self, task: Task, state: TaskState, cause: Cause, now: float) -> None:
         stage = self.stages[task.stage]
-        self._context.changes.moves.append(
+        self.context.changes.moves.append(
             Move(
                 now,
                 self.record,
@@ -242,7 +196,7 @@ class JobManager:
         stage.move(task, state, cause, now)
         if state.ended:
             self._count_command(task, -1)
-        self._save(stage)
+        self.save_stage(stage)
         self.save_task(task)
 
     def attempt_ended(self, task: Task, outcome: AttemptOutcome, cause: Cause, now: float) -> None:
@@ -258,7 +212,10 @@ class JobManager:
         match outcome:
             case AttemptOutcome.SUCCEEDED:
                 state = TaskState.SUCCEEDED
-                stage.record.succeeded_seconds += task.run_seconds
+                sizes.note_use(stage.record, task)
+            case AttemptOutcome.FAILED if more := self._raise_memory(stage, attempt, cause):
+                task.forgiven_seconds = task.progress_seconds
+                cause = Cause(cause.reason, f"{cause.detail}; it gets {format_size(more)} next")
             case AttemptOutcome.FAILED if task.failures < stage.spec.retries:
                 task.failures += 1
                 task.forgiven_seconds = task.progress_seconds
@@ -284,10 +241,10 @@ class JobManager:
             self._teach(stage, now)
             for later in stage.partner_of:
                 if later.partner_succeeded(task.index):
-                    self._save(later)
-                    self._advance(later, now)
+                    self.save_stage(later)
+                    self.advance(later, now)
         elif state.ended:
-            self._pass_on_failure(stage, Indices.of([task.index]), now)
+            dependants.pass_on_failure(self, stage, Indices.of([task.index]), now)
         self._follow_up(stage, now)
 
     def start_over(self, task: Task, why: str, now: float) -> None:
@@ -305,12 +262,21 @@ class JobManager:
         stage.tell(task, Cause(reason, f"{why}, so it starts over"), now)
         self.save()
         self.save_task(task)
-        self._advance(stage, now)
+        self.advance(stage, now)
 
     def end_unplaced(
         self, stage: Stage, among: Indices, state: TaskState, cause: Cause, now: float
     ) -> int:
         """Cancel or fail tasks that no node holds, and return how many there were."""
+        if ended := self.end_waiting(stage, among, state, cause, now):
+            dependants.pass_on_failure(self, stage, ended, now)
+            self._follow_up(stage, now)
+        return len(ended)
+
+    def end_waiting(
+        self, stage: Stage, among: Indices, state: TaskState, cause: Cause, now: float
+    ) -> Indices:
+        """As `end_unplaced`, but the caller passes the news on."""
         requeued = stage.requeued_among(among)
         for task in requeued:
             if task.saved:
@@ -319,10 +285,8 @@ class JobManager:
         ended = stage.end_fresh(among.runs, state, cause, now)
         ended.add(Indices.of(task.index for task in requeued))
         if ended:
-            self._save(stage)
-            self._pass_on_failure(stage, ended, now)
-            self._follow_up(stage, now)
-        return len(ended)
+            self.save_stage(stage)
+        return ended
 
     def conclude(self, verdict: JobState, cause: Cause, now: float) -> int:
         """End the job once its placed tasks have stopped. Returns how many others it cancelled."""
@@ -338,74 +302,41 @@ class JobManager:
         self._finish_if_done(now)
         return ended
 
-    def retry(
-        self, chosen: Iterable[Stage], ended: Iterable[Task], limits: NewLimits, now: float
-    ) -> int:
-        """Revive what did not succeed in the `chosen` stages, and what was cancelled for it."""
-        chosen = set(chosen)
-        by_stage: dict[int, list[Task]] = {}
-        for task in ended:
-            by_stage.setdefault(task.stage, []).append(task)
-        revived = 0
-        for stage in self.stages:
-            own = 0
-            if stage in chosen and not stage.barred:
-                # Another retry may have revived some since they were read.
-                tasks = [
-                    task
-                    for task in by_stage.get(stage.record.number, [])
-                    if task.index not in stage.placed and task.index not in stage.requeued
-                ]
-                for task in tasks:
-                    task.failures = 0
-                    self.move(task, TaskState.PENDING, Cause(None, "retried"), now)
-                own = len(tasks) + stage.revive_unstarted(
-                    lambda batch: batch.cause.reason is not Reason.DEPENDENCY
-                )
-            if own:
-                stage.request.refusals.clear()
-                stage.spec = limits.applied_to(stage.spec)
-                self._context.changes.stage_specs[self.record.id, stage.record.number] = stage.spec
-            revived += own + self._revive_dependants_in(stage)
-        if revived:
-            record = self.record
-            if record.state.ended and self.spec.streamed:
-                # Its reader has gone, and its tasks would wait for that one for ever.
-                self.spec = replace(self.spec, streamed=False)
-                self._context.changes.job_specs[record.id] = self.spec
-            record.state = JobState.RUNNING if self.job.allocations else JobState.PENDING
-            record.verdict = record.ended_at = None
-            record.dependency_failed, record.retried_at = False, now
-            self.start(now)
-        return revived
+    def set_limits(self, stage: Stage, limits: NewLimits) -> None:
+        """They hold for its tasks that wait. Call `start` next."""
+        if limits.memory_bytes:
+            stage.record.raised_memory_bytes = None
+        if limits.time_limit_seconds is not None and stage.placed:
+            stage.record.retimed = True
+        if (spec := limits.applied_to(stage.spec)) is not stage.spec:
+            self.set_spec(stage, spec)
+
+    def set_spec(self, stage: Stage, spec: StageSpec) -> None:
+        stage.spec = self.context.changes.stage_specs[self.record.id, stage.record.number] = spec
+        self.save_stage(stage)
 
     def refund(self, tasks: Iterable[Task], cause: Cause, now: float) -> None:
-        """Requeue failed tasks of a live job that proved not to be at fault."""
-        self.record.pardons += 1
-        for task in tasks:
-            task.failures = 0
-            self.move(task, TaskState.PENDING, cause, now)
-        for stage in self.stages:
-            self._revive_dependants_in(stage)
-        self.start(now)
+        from slacktide_jobmanager import retries
+
+        retries.refund(self, tasks, cause, now)
 
     def save(self) -> None:
-        self._context.changes.jobs[self.record.id] = self.record
+        self.context.changes.jobs[self.record.id] = self.record
 
     def save_whole(self) -> None:
-        changes = self._context.changes
+        changes = self.context.changes
         changes.job_specs[self.record.id] = self.spec
         self.save()
         for stage in self.stages:
             changes.stage_specs[self.record.id, stage.record.number] = stage.spec
-            self._save(stage)
+            self.save_stage(stage)
 
     def save_task(self, task: Task) -> None:
-        self._context.changes.tasks[task.job, task.stage, task.index] = task
+        self.context.changes.tasks[task.job, task.stage, task.index] = task
 
     def _book(self, task: Task, work: float, outcome: AttemptOutcome, state: TaskState) -> None:
         """Count core-seconds by what came of them. `state` is the one that the task goes to."""
-        self._context.ended_work[self.record.queue, outcome] += work
+        self.context.ended_work[self.record.queue, outcome] += work
         if outcome is AttemptOutcome.SUCCEEDED:
             self.record.useful_core_seconds += work
         elif outcome is AttemptOutcome.INTERRUPTED and not state.ended:
@@ -417,26 +348,18 @@ class JobManager:
 
     def _count_command(self, task: Task, sign: int) -> None:
         if task.command:
-            tally(self._context.command_bytes, self.record.user, sign * command_bytes(task.command))
+            tally(self.context.command_bytes, self.record.user, sign * command_bytes(task.command))
 
-    def _save(self, stage: Stage) -> None:
-        self._context.changed_stages[stage] = None
+    def save_stage(self, stage: Stage) -> None:
+        self.context.changed_stages[stage] = None
         self.save()
 
-    def _revive_dependants_in(self, stage: Stage) -> int:
-        """Call this for each stage in turn, since it looks at those before."""
-        stage.dependants_cancelled = False
-        self._save(stage)
-        if stage.barred:
-            return 0
-        return stage.revive_unstarted(lambda batch: batch.cause.reason is Reason.DEPENDENCY)
-
     def _take_up(self, spec: StageSpec, record: StageRecord) -> Stage:
-        policy = self._context.scheduler.policy
+        policy = self.context.scheduler.policy
         request = Request(
             self.job,
             record.number,
-            shape_of(spec, policy),
+            shape_of(spec, policy, record.raised_memory_bytes),
             policy.default_estimate_seconds,
             restart_on_shrink=spec.on_shrink is OnShrink.RESTART if spec.on_shrink else None,
             at_most_once=spec.at_most_once,
@@ -448,31 +371,34 @@ class JobManager:
         self.stages.append(stage)
         for name in dict.fromkeys(spec.after):
             stage.come_after(self.stages_by_name[name])
-        stage.unknown_keys = self._context.estimates.unknown_keys(self.record, spec)
+        for name in dict.fromkeys(spec.after_any):
+            stage.follow(self.stages_by_name[name])
+        stage.unknown_keys = self.context.estimates.unknown_keys(self.record, spec)
         for key in stage.unknown_keys:
-            self._context.guessing.setdefault(key, {})[stage] = self
+            self.context.guessing.setdefault(key, {})[stage] = self
         return stage
 
-    def _advance(self, stage: Stage, now: float) -> None:
+    def advance(self, stage: Stage, now: float) -> None:
         """Unblock the stage if it may start, and bring its request up to date."""
-        record, scheduler = stage.record, self._context.scheduler
+        record, scheduler = stage.record, self.context.scheduler
         waits_for_jobs = self.record.blocked_on or self.record.awaits_turn
-        if record.blocked and not waits_for_jobs and stage.upstream_succeeded():
+        if record.blocked and not waits_for_jobs and stage.may_start():
             stage.unblock()
-            self._save(stage)
+            self.save_stage(stage)
         succeeded = record.counts.get(TaskState.SUCCEEDED, 0)
-        estimates = self._context.estimates
+        estimates = self.context.estimates
         known = estimates.of(self.record, stage.spec, succeeded, record.succeeded_seconds)
         policy = scheduler.policy
         estimate = known or estimates.guess(self.record, policy.default_estimate_seconds)
-        stage.request.revise(shape_of(stage.spec, policy), estimate, known=known is not None)
+        shape = shape_of(stage.spec, policy, record.raised_memory_bytes)
+        stage.request.revise(shape, estimate, known=known is not None)
         scheduler.ask(stage.request, stage.ready, stage.unplaced, now)
         if stage.saved:
-            self._context.saved_stages[stage] = self
+            self.context.saved_stages[stage] = self
 
     def _teach(self, stage: Stage, now: float) -> None:
         """Learn from its first task, so that others need not wait, and again from its last."""
-        context, succeeded = self._context, stage.record.counts[TaskState.SUCCEEDED]
+        context, succeeded = self.context, stage.record.counts[TaskState.SUCCEEDED]
         if succeeded not in (1, stage.size):
             return
         mean = stage.record.succeeded_seconds / succeeded
@@ -480,28 +406,25 @@ class JobManager:
         context.changes.estimates |= learned
         for key in learned:
             for waiting, manager in context.guessing.pop(key, {}).items():
-                manager._advance(waiting, now)
+                manager.advance(waiting, now)
 
     def _follow_up(self, stage: Stage, now: float) -> None:
-        self._advance(stage, now)
-        if stage.succeeded:
-            for dependant in stage.downstream:
-                self._advance(dependant, now)
+        if stage.has_failed_too_often and stage.unplaced:
+            failed = counted(stage.spec.max_failures or 0, "task")
+            cause = Cause(Reason.MAX_FAILURES, f"{failed} failed, which is its max_failures")
+            self.end_unplaced(stage, ALL_TASKS, TaskState.CANCELLED, cause, now)
+        dependants.pass_on_end(self, stage, now)
         self._finish_if_done(now)
 
-    def _pass_on_failure(self, stage: Stage, ended: Indices, now: float) -> None:
-        self._cancel_dependants(stage, _dependants(stage, ended, paired=True), now)
-
-    def _cancel_dependants(self, failed: Stage, reached: list[_Dependants], now: float) -> None:
-        of_stage = Cause(Reason.DEPENDENCY, f"stage {failed.spec.name} did not succeed")
-        of_task = Cause(Reason.DEPENDENCY, f"its task in stage {failed.spec.name} did not succeed")
-        while reached:
-            stage, spans, paired = reached.pop()
-            cause = of_task if paired else of_stage
-            if ended := stage.end_fresh(spans, TaskState.CANCELLED, cause, now):
-                self._save(stage)
-                self._advance(stage, now)
-                reached += _dependants(stage, ended, paired=paired)
+    def _raise_memory(self, stage: Stage, attempt: Attempt, cause: Cause) -> int | None:
+        """Returns what the task will get, if it ran out of memory and may have more."""
+        if cause.reason is not Reason.OUT_OF_MEMORY:
+            return None
+        scheduler, had = self.context.scheduler, attempt.memory_bytes
+        if more := sizes.more_memory(stage.spec, had, self.job.queue, scheduler):
+            # It may have started before others of its stage raised that further.
+            more = stage.record.raised_memory_bytes = max(more, stage.request.shape.memory_bytes)
+        return more
 
     def _finish_if_done(self, now: float) -> None:
         record = self.record
@@ -519,4 +442,4 @@ class JobManager:
             record.state = JobState.CANCELLED
         record.ended_at = now
         self.save()
-        self._context.finished.append(self)
+        self.context.finished.append(self)

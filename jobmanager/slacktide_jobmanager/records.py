@@ -38,6 +38,7 @@ class Reason(enum.StrEnum):
     DECLINED = "declined"
     CANCELLED = "cancelled"
     DEPENDENCY = "dependency"
+    MAX_FAILURES = "max_failures"
     JOB_TIME_LIMIT = "job_time_limit"
     MANAGER_LOST = "manager_lost"
     SHRINK = "shrink"
@@ -259,6 +260,8 @@ class StageRecord(msgspec.Struct, omit_defaults=True, eq=False):
     # Tasks that have not been placed yet, and have not ended.
     fresh: Runs
     blocked: bool = False
+    # It is blocked until the stages of its `after_each` have ended, since they run again.
+    awaits_all_partners: bool = False
     # Kept apart from `fresh`: those whose partners, in the stages of `after_each`, have not ended.
     awaiting: Runs = []
     # Those that ended without success. It is kept only if a later stage is paired with this one.
@@ -321,6 +324,8 @@ class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
     not_before: float | None = None
     # Its user wants none of its tasks to start until then. None once that time has come.
     begin_at: float | None = None
+    # What that was. Its queue's `max_job_time` counts from then.
+    came_due_at: float | None = None
     # None of its tasks starts, since the server has no room for what they would leave.
     awaits_room: bool = False
     # About what it takes in the journal, without its files. It is 0 until that has been counted.

@@ -85,13 +85,17 @@ class Stage:
         self.placed: dict[int, Task] = {}
         self.upstream: list[Stage] = []
         self.downstream: list[Stage] = []
+        # The same for `after_any`.
+        self.follows: list[Stage] = []
+        self.followed_by: list[Stage] = []
         self.partners = partners
         self.partner_of: list[Stage] = []
         for partner in partners:
             partner.partner_of.append(self)
             partner.request.awaited = True
-        # Those of `upstream` that have not yet been seen to succeed.
+        # Those of `upstream` that have not yet been seen to succeed, and of `follows` to end.
         self._awaited: list[Stage] = []
+        self._unended: list[Stage] = []
         self.dependants_cancelled = False
         # What each node last said when it declined one of its tasks.
         self.declined_for: dict[str, str] = {}
@@ -105,6 +109,26 @@ class Stage:
     @property
     def succeeded(self) -> bool:
         return self.record.counts.get(TaskState.SUCCEEDED) == self.size
+
+    @property
+    def ended(self) -> bool:
+        return all(state.ended for state in self.record.counts)
+
+    @property
+    def has_begun(self) -> bool:
+        ran = self.record.counts.keys() & (TaskState.SUCCEEDED, TaskState.FAILED, TaskState.LOST)
+        return bool(ran or self.placed or self.requeued)
+
+    @property
+    def has_failed_too_often(self) -> bool:
+        if (limit := self.spec.max_failures) is None:
+            return False
+        return self.record.counts.get(TaskState.FAILED, 0) - self.record.old_failures >= limit
+
+    @property
+    def earlier(self) -> tuple["Stage", ...]:
+        """All that it waits for, in whatever way."""
+        return (*self.upstream, *self.partners, *self.follows)
 
     @property
     def doomed(self) -> bool:
@@ -132,8 +156,7 @@ class Stage:
     @cached_property
     def has_files(self) -> bool:
         """Whether its tasks' scratch folders start with anything in them. Each launch asks."""
-        earlier = (*self.upstream, *self.partners)
-        inherits = self.spec.cwd is None and any(stage.spec.collect for stage in earlier)
+        inherits = self.spec.cwd is None and any(stage.spec.collect for stage in self.earlier)
         return inherits or self.spec.bundle is not None
 
     def come_after(self, upstream: "Stage") -> None:
@@ -142,10 +165,27 @@ class Stage:
         upstream.downstream.append(self)
         upstream.request.awaited = True
 
-    def upstream_succeeded(self) -> bool:
+    def follow(self, earlier: "Stage") -> None:
+        self.follows.append(earlier)
+        self._unended.append(earlier)
+        earlier.followed_by.append(self)
+        earlier.request.awaited = True
+
+    def may_start(self) -> bool:
         while self._awaited and self._awaited[-1].succeeded:
             self._awaited.pop()
-        return not self._awaited
+        while self._unended and self._unended[-1].ended:
+            self._unended.pop()
+        if self.record.awaits_all_partners and not all(p.ended for p in self.partners):
+            return False
+        return not (self._awaited or self._unended)
+
+    def block_if_early(self) -> None:
+        """Stages that it comes after may have been revived."""
+        self._awaited, self._unended = list(self.upstream), list(self.follows)
+        if not (self.record.blocked or self.may_start()):
+            self.record.blocked = True
+            self._recount(TaskState.PENDING, TaskState.BLOCKED, len(self.fresh))
 
     def requeued_among(self, among: Indices) -> list[Task]:
         if len(among) < len(self.requeued):
@@ -156,7 +196,7 @@ class Stage:
         return self.spec.each_input[index - 1] if self.spec.each_input else ""
 
     def unblock(self) -> None:
-        self.record.blocked = False
+        self.record.blocked = self.record.awaits_all_partners = False
         self._recount(TaskState.BLOCKED, TaskState.PENDING, len(self.fresh))
 
     def partner_succeeded(self, index: int) -> bool:
@@ -242,11 +282,15 @@ class Stage:
                 self.unsuccessful.merge(ended, self.indices)
         return ended
 
-    def revive_unstarted(self, wanted: Callable[[Unstarted], bool]) -> int:
+    def revive_unstarted(
+        self, wanted: Callable[[Unstarted], bool], among: Indices | None = None
+    ) -> int:
         """Those with a partner that did not succeed stay as they are."""
         before = self.unplaced
         for batch in filter(wanted, self.record.unstarted):
             revived, barred = from_runs(batch.runs), Indices()
+            if among is not None:
+                revived, barred = revived.cut(among.runs), revived
             for partner in self.partners:
                 barred.merge(revived.cut(partner.unsuccessful.spans()), self.indices)
             batch.runs = to_runs(barred)

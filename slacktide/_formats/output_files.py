@@ -30,10 +30,17 @@ def output_path(
     values = {"job": job, "stage": stage, "task": task, "attempt": attempt, "node": node, "{": "{"}
 
     def value_of(found: re.Match[str]) -> str:
-        if not found[4]:
-            return str(values[found[1] or found[2]]).zfill(int(found[3] or 0))
-        cell = variables.get(f"SLACKTIDE_ROW_{found[4].upper()}")
-        return found[0] if cell is None else _as_a_name(cell)
+        return found[0] if found[4] else str(values[found[1] or found[2]]).zfill(int(found[3] or 0))
+
+    return _PLACEHOLDER.sub(value_of, with_row(pattern, variables) if variables else pattern)
+
+
+def with_row(pattern: str, variables: Mapping[str, str]) -> str:
+    """The pattern with only its columns filled in."""
+
+    def value_of(found: re.Match[str]) -> str:
+        cell = variables.get(f"SLACKTIDE_ROW_{found[4].upper()}") if found[4] else None
+        return found[0] if cell is None else _as_a_name(cell).replace("{", "{{}")
 
     return _PLACEHOLDER.sub(value_of, pattern)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from slacktide._formats.job_rules import MAX_STAGES
+from slacktide._formats.job_rules import MAX_STAGES, earlier_stages
 from slacktide._formats.toml import plain_key, read_toml
 from slacktide._submit import options, values
 from slacktide._submit.options import TASK_LISTS, Readers, Settings, without_task_list
@@ -49,7 +49,7 @@ def _with_heirs_in_scratch(
 
     def is_heir(stage: StageSpec) -> bool:
         placed = {"cwd", "scratch"} & {*for_all, *tables[stage.name]}
-        return not placed and not collecting.isdisjoint((*stage.after, *stage.after_each))
+        return not placed and not collecting.isdisjoint(earlier_stages(stage))
 
     stages = tuple(replace(stage, cwd=None) if is_heir(stage) else stage for stage in spec.stages)
     return replace(spec, stages=stages)
@@ -131,5 +131,8 @@ _TOP_KEYS = {
     **options.JOB_OPTIONS,
     **options.STAGE_OPTIONS,
 }
-_OUTLINE_KEYS: Readers = {"command": _command, "after": values.texts, "after_each": values.texts}
+_OUTLINE_KEYS: Readers = {
+    "command": _command,
+    **dict.fromkeys(("after", "after_each", "after_any"), values.texts),
+}
 _STAGE_KEYS = {**_OUTLINE_KEYS, **options.STAGE_OPTIONS}

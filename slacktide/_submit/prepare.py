@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from slacktide._formats.job_rules import check_command, check_job, launch_bytes
+from slacktide._formats.job_rules import check_command, check_job, earlier_stages, launch_bytes
 from slacktide._formats.located import located
 from slacktide._formats.text import is_utf8
 from slacktide._host import inherited
@@ -128,7 +128,7 @@ def _unclaimed_results(spec: JobSpec) -> tuple[str, ...]:
         f"stage {stage.name} collects nothing, so the files that it writes in its scratch folder "
         "will be deleted"
         for stage in spec.stages
-        if collecting.intersection((*stage.after, *stage.after_each))
+        if collecting.intersection(earlier_stages(stage))
         and not (stage.cwd or stage.collect or stage.stdout)
     )
 

@@ -13,7 +13,7 @@ from slacktide.errors import Refused
 from slacktide_rm import config
 from slacktide_rm.journal import Journal
 from slacktide_rm.runtime import Runtime
-from slacktide_rm.services import submission
+from slacktide_rm.services import changes
 from slacktide_scheduler.model.routing import Submitter
 from slacktide_scheduler.settings import Policy, QueueSettings
 
@@ -44,7 +44,7 @@ async def after_failure(folder, tasks, *dependants):
 
 
 def test_a_retry_stops_at_its_limit_and_says_how_to_go_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(submission, "MAX_RETRIED", 3)
+    monkeypatch.setattr(changes, "MAX_RETRIED", 3)
 
     async def scenario():
         async with after_failure(tmp_path, 5) as runtime:

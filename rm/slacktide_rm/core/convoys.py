@@ -24,10 +24,11 @@ _FOLLOWERS_PER_STEP = 5_000
 # - inputs, `image`, `bundle`, `collect`: they do work that the command's run time does not show.
 SAFE_OPTIONS = frozenset(
     {"name", "after", "env"}
-    | {"stages", "queue", "priority", "after_any", "singleton", "held"}
+    | {"stages", "queue", "priority", "after_any", "singleton", "held", "begin_at"}
     | {"umask", "limits", "streamed", "command", "cwd", "stdout", "stderr", "append"}
     | {"millicores", "memory_bytes", "require", "only_nodes", "exclude_nodes", "on_shrink"}
     | {"estimate_seconds", "time_limit_seconds", "retries", "array", "each_row", "after_each"}
+    | {"max_memory_bytes"}
     # These do nothing without inputs, or a bundle.
     | {"cache", "files"}
 )

@@ -68,9 +68,10 @@ def put_to_rest(job: StoredJob, changes: JobChanges) -> int:
         for number, stage in enumerate(stages):
             if may_hold_secrets(stage):
                 stage = replace(stage, env={}, inputs=())
-                # A task that never ran has no record, and takes its name from these.
+                # A task that never ran has no record, and takes its name from these. Rows stay
+                # until the job is deleted, since they say what each task did.
                 if record.counts.keys() <= {TaskState.SUCCEEDED}:
-                    stage = replace(stage, each_input=(), each_row=None)
+                    stage = replace(stage, each_input=())
                 stages[number] = changes.stage_specs[record.id, number] = stage
     before, record.stored_bytes = record.stored_bytes, record.task_bytes + spec_bytes(spec, stages)
     return record.stored_bytes - before

@@ -69,15 +69,22 @@ class FileReader:
         return _listing(listing)
 
     def collected(
-        self, job: int, first: tuple[int, int], last_stage: int, limit: int
+        self,
+        job: int,
+        first: tuple[int, int],
+        last_stage: int,
+        limit: int,
+        *,
+        failed_too: bool = True,
     ) -> list[tuple[int, int, int | None]]:
         """Stage, task and bundle, from `first` on. The bundle is None if it does not count."""
+        other = TaskState.FAILED if failed_too else TaskState.SUCCEEDED
         rows = self._query(
             "SELECT stage, task, id, attempt, received = bytes AND state IN (?, ?), record "
             "FROM bundles JOIN tasks USING (job, stage, task) "
             "WHERE job = ? AND (stage, task) >= (?, ?) AND stage <= ? "
             "ORDER BY stage, task LIMIT ?",
-            (TaskState.SUCCEEDED, TaskState.FAILED, job, *first, last_stage, limit),
+            (TaskState.SUCCEEDED, other, job, *first, last_stage, limit),
         )
         return [
             (stage, task, bundle if final and _last_attempt(record) == attempt else None)

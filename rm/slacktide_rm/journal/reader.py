@@ -1,7 +1,7 @@
 """This module reads the journal. Clients are answered from it, so see only what is durable."""
 
 import heapq
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -12,7 +12,7 @@ from msgspec.msgpack import Decoder
 
 from slacktide._formats.indices import Indices
 from slacktide.spec import JobSpec, JobState, Sheet, StageSpec, TaskState
-from slacktide_jobmanager.items import names_by_stage
+from slacktide_jobmanager.items import Items, items_by_stage
 from slacktide_jobmanager.records import JobRecord, StageRecord, StoredJob, Task
 from slacktide_jobmanager.stage import from_runs
 from slacktide_rm.core.records import CapacityChange, NodeRecord, Snapshot
@@ -41,8 +41,8 @@ class Reader:
         """One that is `on_loop` gives up quickly when its database does not answer."""
         # The job whose stages were last searched by name, and their numbers, which never change.
         self._named: tuple[int, dict[str, int]] = 0, {}
-        # The job whose tasks were last named. A listing asks again for each page.
-        self._task_names: tuple[int, list[Sequence[str]]] = 0, []
+        # The job whose items were last read, and its last retry. A listing asks for each page.
+        self._items: tuple[tuple[int, float | None], list[Items]] = (0, None), []
         self.database = open_database(location, writable=False, on_loop=on_loop)
         self.files = FileReader(self.database)
 
@@ -185,6 +185,16 @@ class Reader:
         )
         return _stage_spec(row)
 
+    def items(self, job: int, stage: int) -> Items:
+        """The rows and inputs of a stage's tasks."""
+        record = self.job(job)
+        version = job, record.retried_at if record else None
+        # A retry may correct rows, and a program adds stages to its job as it goes.
+        if self._items[0] != version or stage >= len(self._items[1]):
+            stages = _whole_stages(self.database, job)
+            self._items = version, items_by_stage(spec for spec, _ in stages)
+        return self._items[1][stage]
+
     def whole_job(self, record: JobRecord) -> StoredJob:
         return whole_job(self.database, record)
 
@@ -228,14 +238,9 @@ class Reader:
     def _never_placed(self, example: Task, indices: Indices) -> Iterator[Task]:
         if not indices:
             return
-        job, known = self._task_names
-        # A program adds stages to its job as it goes.
-        if job != example.job or example.stage >= len(known):
-            stages = _whole_stages(self.database, example.job)
-            self._task_names = example.job, names_by_stage(spec for spec, _ in stages)
-        names = self._task_names[1][example.stage]
+        items = self.items(example.job, example.stage)
         for index in indices:
-            yield structs.replace(example, index=index, item=names[index - 1] if names else "")
+            yield structs.replace(example, index=index, item=items.name(index))
 
 
 def whole_job(database: Database, record: JobRecord) -> StoredJob:

@@ -46,6 +46,8 @@ class _Readable:
     # And what the task of this index collected, in the stages that are paired with its own.
     partners: Mapping[int, str] = field(default_factory=dict)
     task: int = 0
+    # What a task that failed left is for its owner to look at, and not for a later stage to use.
+    failed_too: bool = True
 
     def check(self, files: FileReader, bundle: int) -> None:
         origin = files.find(bundle).origin
@@ -200,9 +202,18 @@ class FilesService(files_pb2_grpc.FilesServicer):
     ) -> _Readable:
         if live := self._held(held, context):
             record, spec = live.manager.record, live.stage.spec
-            earlier = {s.record.number: s.spec.name for s in live.stage.upstream if s.spec.collect}
+            whole = (*live.stage.upstream, *live.stage.follows)
+            earlier = {s.record.number: s.spec.name for s in whole if s.spec.collect}
             paired = {s.record.number: s.spec.name for s in live.stage.partners if s.spec.collect}
-            return _Readable(record.id, record.user, earlier, spec.bundle, paired, live.task.index)
+            return _Readable(
+                record.id,
+                record.user,
+                earlier,
+                spec.bundle,
+                paired,
+                live.task.index,
+                failed_too=False,
+            )
         with self._runtime.reader.one_moment() as reader:
             record = lookup.stored_record(reader, job)
             callers.check_may_read(self._guard.caller(context), record, action)
@@ -235,7 +246,9 @@ def _page(files: FileReader, view: _Readable, among: Indices, token: str) -> pb.
         return page
     stage, task = lookup.page_numbers(token, 2)
     first = max((stage, task), (min(view.stages), 0))
-    rows = files.collected(view.job, first, max(view.stages), lookup.MAX_PAGE + 1)
+    rows = files.collected(
+        view.job, first, max(view.stages), lookup.MAX_PAGE + 1, failed_too=view.failed_too
+    )
     for place, (stage, task, bundle) in enumerate(rows):
         if place == lookup.MAX_PAGE or size >= CHUNK_BYTES:
             page.next_page_token = f"{stage}:{task}"

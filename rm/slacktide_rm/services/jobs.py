@@ -9,6 +9,7 @@ from slacktide._rpc.specs import JOB_STATES_BY_NUMBER, TASK_STATES_BY_NUMBER
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.api.v1 import jobs_pb2_grpc
 from slacktide.errors import InvalidInput
+from slacktide_jobmanager.items import Items
 from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_jobmanager.records import Task
 from slacktide_rm.access import callers
@@ -16,7 +17,7 @@ from slacktide_rm.access.guard import AccessGuard, Context
 from slacktide_rm.access.tokens import Identity
 from slacktide_rm.journal import Reader
 from slacktide_rm.runtime import Runtime, wait_for
-from slacktide_rm.services import batches, logs, lookup, replies, submission, why
+from slacktide_rm.services import batches, changes, logs, lookup, replies, submission, why
 from slacktide_rm.services.log_sources import LogSources
 from slacktide_rm.services.log_survey import survey_logs
 from slacktide_scheduler.model.routing import Submitter
@@ -170,7 +171,15 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         record = lookup.current_record(self._runtime, request.job)
         callers.check_owns(self._guard.caller(context), record, "retry")
         submitter = await callers.as_submitter(self._guard.caller(context))
-        return await submission.retry(self._runtime, request, submitter)
+        return await changes.retry(self._runtime, request, submitter)
+
+    async def Update(self, request: pb.UpdateRequest, context: Context) -> pb.UpdateResponse:
+        record = lookup.current_record(self._runtime, request.job)
+        callers.check_owns(self._guard.caller(context), record, "update")
+        submitter = await callers.as_submitter(self._guard.caller(context))
+        warnings = await changes.update(self._runtime, request, submitter)
+        job = self._job(request.job, self._guard.caller(context))
+        return pb.UpdateResponse(job=job, warnings=warnings)
 
     async def SetHold(self, request: pb.SetHoldRequest, context: Context) -> pb.Job:
         await self._controller(request.job, context, "hold" if request.held else "release")
@@ -243,7 +252,7 @@ def _page_of_tasks(
     among = lookup.picked_tasks(reader, request.job, request.filter.stage, request.filter.tasks)
     first_stage, first_index = lookup.page_numbers(request.page_token, 2)
     size = lookup.page_size(request.page_size)
-    page, own, path_bytes = pb.ListTasksResponse(), list[Task](), 0
+    page, own, text_bytes = pb.ListTasksResponse(), list[Task](), 0
     for stage in lookup.stages_named(reader, request.job, request.filter.stage):
         if stage.number < first_stage:
             continue
@@ -252,15 +261,19 @@ def _page_of_tasks(
         find = reader.placed_tasks if request.attempted else reader.tasks
         tasks = find(stage, rest, states, size + 1 - len(page.tasks))
         outline = reader.stage_outline(stage) if private and tasks else None
+        has_rows = outline and (outline.after_each or outline.array is None)
+        items = reader.items(stage.job, stage.number) if has_rows else Items()
         for task in tasks:
-            if len(page.tasks) == size or path_bytes > _REPLY_BYTES:
+            if len(page.tasks) == size or text_bytes > _REPLY_BYTES:
                 page.next_page_token = f"{stage.number}:{task.index}"
                 return page, own
             message = replies.task_to(task, stage.name, now, private=private)
             if outline:
                 own.append(task)
-                replies.add_output_files(message, task, outline)
-                path_bytes += len(message.stdout_file) + len(message.stderr_file)
+                if sheet := items.sheet:
+                    message.columns[:], message.cells[:] = sheet.columns, sheet.rows[task.index - 1]
+                replies.add_output_files(message, task, lookup.for_its_row(reader, outline, task))
+                text_bytes += message.ByteSize()
             page.tasks.append(message)
     return page, own
 

@@ -65,6 +65,7 @@ def _find(runtime: Runtime, request: pb.ReadLogRequest) -> tuple[StageSpec, Task
             raise InvalidInput(f"job {request.job} has {len(stages)} stages: name one")
         one = Indices.of([min(request.index, 2**62)])
         tasks, stage = reader.tasks(stages[0], one, (), 1), reader.stage_outline(stages[0])
+        stage = lookup.for_its_row(reader, stage, tasks[0]) if tasks else stage
     if not tasks:
         raise NotFound(f"stage {stage.name} of job {request.job} has no task {request.index}")
     if request.attempt > tasks[0].attempts:

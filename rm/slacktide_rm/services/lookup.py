@@ -1,12 +1,14 @@
 """This module finds the jobs, stages and pages that a request names."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from slacktide._formats.indices import Indices, parse_selection
+from slacktide._formats.output_files import columns_in, with_row
 from slacktide.errors import InvalidInput, NotFound, Refused
-from slacktide.spec import JobState
+from slacktide.spec import JobState, StageSpec
 from slacktide_jobmanager.manager import JobManager
-from slacktide_jobmanager.records import JobRecord, StageRecord
+from slacktide_jobmanager.records import JobRecord, StageRecord, Task
 from slacktide_rm.core.jobs.registry import no_such_stage
 from slacktide_rm.journal import Reader
 from slacktide_rm.runtime import Runtime
@@ -62,6 +64,15 @@ def picked_tasks(reader: Reader, job: int, stage: str, tasks: str) -> Indices:
             f"{_MAX_SEARCHES:,} in all: name a stage"
         )
     return among
+
+
+def for_its_row(reader: Reader, stage: StageSpec, task: Task) -> StageSpec:
+    """The stage, with the task's cells in the place of the columns in its output paths."""
+    if not columns_in(f"{stage.stdout}/{stage.stderr}"):
+        return stage
+    row = reader.items(task.job, task.stage).variables(task.index)
+    stdout, stderr = (path and with_row(path, row) for path in (stage.stdout, stage.stderr))
+    return replace(stage, stdout=stdout, stderr=stderr)
 
 
 def page_size(requested: int) -> int:

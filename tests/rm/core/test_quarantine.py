@@ -16,7 +16,7 @@ from slacktide_rm.core.explain import tasks as explain
 from slacktide_rm.core.explain.advice import Asker
 from slacktide_rm.core.nodes.quarantine import FIRST_TERM_SECONDS, MEMORY_SECONDS
 from slacktide_rm.journal import Journal, Reader
-from slacktide_rm.services import submission
+from slacktide_rm.services import changes
 from tests.strategies import examples
 from tests.virtual import ADMIN, VirtualCluster, stage
 
@@ -236,7 +236,7 @@ def test_a_retry_that_is_slow_to_read_the_failures_reruns_none_that_has_since_su
             cluster=cluster.core, reader=reader, read=read, durable=lambda: asyncio.sleep(0)
         )
         request = jobs_pb2.RetryRequest(job=job)
-        assert asyncio.run(submission._still_unsuccessful(runtime, request, 100)) == []
+        assert asyncio.run(changes._still_unsuccessful(runtime, request, 100)) == []
 
 
 def test_one_user_cannot_take_a_node_from_another(cluster):

@@ -30,6 +30,7 @@ class Wait(enum.StrEnum):
     BETTER_NODE = "better_node"
     ARRAY_LIMIT = "array_limit"
     RESTORED = "restored"
+    BEGIN_TIME = "begin_time"
     SINGLETON = "singleton"
     NODE_SILENT = "node_silent"
     QUEUED = "queued"

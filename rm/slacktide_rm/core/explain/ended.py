@@ -63,7 +63,7 @@ def remedy(
     picked = str(job.id) if alone else f"{job.id} --stage {failure.stage.name}"
     retry = run(f"retry {job.id}")
     match reason:
-        case Reason.EXIT_CODE:
+        case Reason.EXIT_CODE | Reason.MAX_FAILURES:
             return asker.as_owner(job, f"see `slacktide logs {job.id}`, then {retry}")
         case Reason.TIME_LIMIT:
             longer = format_duration(max(2 * (failure.stage.time_limit_seconds or 0), 60))

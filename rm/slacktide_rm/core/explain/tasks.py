@@ -14,7 +14,7 @@ from slacktide_rm.core.attempts import hung_paths
 from slacktide_rm.core.attempts.live import LiveAttempt
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.explain import moves
-from slacktide_rm.core.explain.advice import Asker, Verdict, Wait
+from slacktide_rm.core.explain.advice import Asker, Verdict, Wait, run
 from slacktide_rm.core.explain.ended import TaskFailure
 from slacktide_rm.core.explain.gang_members import telling_member
 from slacktide_rm.core.explain.obstacles import Question, in_words, limit_in_words
@@ -150,7 +150,9 @@ def _waiting_as_a_stage(question: Question, among: Indices) -> TaskExplanation |
     if not indices:
         return None
     candidates: Sequence[tuple[str, float, float, float]] = ()
-    if manager.record.awaits_turn and not manager.record.blocked_on:
+    if (begin_at := manager.record.begin_at) is not None:
+        verdict = _before_its_time(question, max(begin_at - now, 0))
+    elif manager.record.awaits_turn and not manager.record.blocked_on:
         verdict = _behind_singletons(cluster, manager.record)
     elif stage.record.blocked:
         verdict = _blocked(manager, stage)
@@ -174,6 +176,15 @@ def _waiting_as_a_stage(question: Question, among: Indices) -> TaskExplanation |
     story = requeued[0].story if len(indices) == len(requeued) == 1 else ()
     state = stage.fresh_state
     return TaskExplanation(stage.spec.name, indices, state, verdict, "", None, candidates, story)
+
+
+def _before_its_time(question: Question, seconds_left: float) -> Verdict:
+    job = question.manager.record
+    return Verdict(
+        Wait.BEGIN_TIME,
+        f"it was asked not to begin for another {format_duration(seconds_left)}",
+        question.asker.as_owner(job, f"to start it sooner, {run(f'update {job.id} --begin now')}"),
+    )
 
 
 def _restored(seconds_left: float) -> Verdict:
@@ -207,10 +218,11 @@ def _blocked(manager: JobManager, stage: Stage) -> Verdict:
             f"it starts when that has {end}: see `slacktide why {jobs[0]}`",
         )
     progress = [_progress(upstream) for upstream in stage.upstream if not upstream.succeeded]
+    unended = [_progress(other) for other in (*stage.follows, *stage.partners) if not other.ended]
     return Verdict(
         Reason.DEPENDENCY,
-        f"it comes after stage {some_of(progress)}",
-        "it starts when all have succeeded",
+        f"it comes after stage {some_of(progress or unended)}",
+        f"it starts when all have {'succeeded' if progress else 'ended, in any way'}",
     )
 
 

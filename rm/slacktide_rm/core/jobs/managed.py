@@ -42,7 +42,8 @@ class ManagedJobs:
 
     def ask(self, manager: JobManager, spec: StageSpec, now: float) -> None:
         record = manager.record
-        spec = admission.with_queue_terms(manager.job.queue, spec, managed=True)
+        queue, policy = manager.job.queue, self._scheduler.policy
+        [spec] = admission.fit_to_queue(queue, policy, [spec], new=True, managed=True)
         if earlier := manager.stages_by_name.get(spec.name):
             # As stored, since the journal gives lists where the wire gives tuples.
             if encode(earlier.spec, order="sorted") != encode(spec, order="sorted"):
@@ -61,10 +62,9 @@ class ManagedJobs:
         tasks = check_stage(spec) + sum(record.counts.values())
         if len(manager.stages) >= MAX_STAGES or tasks > MAX_TASKS:
             raise Refused(f"a job may have at most {MAX_STAGES:,} asks and {MAX_TASKS:,} tasks")
-        for name in spec.after:
+        for name in (*spec.after, *spec.after_any):
             if name not in manager.stages_by_name:
                 raise no_such_stage(record.id, name, manager.stages_by_name)
-        admission.check_task_sizes(manager.job.queue, [spec], self._scheduler.policy)
         size = stage_bytes(spec)
         self._jobs.quota.check(record.user, size, new_job=False)
         self._jobs.quota.charge(record.user, record.id, size)

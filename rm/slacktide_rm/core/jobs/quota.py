@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.msgpack import encode
 
+from slacktide._formats.job_rules import earlier_stages
 from slacktide._formats.units import format_size
 from slacktide.errors import Refused
 from slacktide.spec import JobSpec, StageSpec
@@ -24,7 +25,7 @@ def job_bytes(spec: JobSpec, stages: Iterable[StageSpec]) -> int:
 
 
 def stage_bytes(spec: StageSpec) -> int:
-    lists = (spec.env, spec.command, spec.inputs, spec.each_input, spec.after, spec.after_each)
+    lists = (spec.env, spec.command, spec.inputs, spec.each_input, earlier_stages(spec))
     # An array's text can stand for a range in every few characters.
     items = sum(map(len, lists)) + (spec.array or "").count(",")
     if sheet := spec.each_row:

@@ -1,28 +1,31 @@
 """This module holds the jobs that have not ended, and carries out what users do to them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from slacktide._formats.indices import Indices
-from slacktide._formats.job_rules import check_job, check_stage, stage_indices, suggestion
+from slacktide._formats.job_rules import check_job, suggestion
 from slacktide._formats.units import format_duration
 from slacktide.errors import NotFound, Refused
 from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
-from slacktide_jobmanager.manager import ALL_TASKS, JobManager, ManagerContext, NewLimits
+from slacktide_jobmanager.manager import ALL_TASKS, JobManager, ManagerContext
 from slacktide_jobmanager.records import Cause, JobRecord, Reason, StopOrder, StoredJob, Task
+from slacktide_jobmanager.retries import Repair, retry
+from slacktide_jobmanager.sizes import NewLimits
 from slacktide_jobmanager.stage import Stage, new_stage_record
 from slacktide_rm.core import storage
 from slacktide_rm.core.attempts.live import LiveAttempts
 from slacktide_rm.core.deadlines import Deadlines
 from slacktide_rm.core.jobs import admission
+from slacktide_rm.core.jobs.dependencies import EndedStates, JobDependencies
 from slacktide_rm.core.jobs.quota import Quota, job_bytes
+from slacktide_rm.core.jobs.retries import check_changes, check_may_retry
 from slacktide_rm.core.jobs.singletons import Singletons
 from slacktide_scheduler.model.queues import Queue
 from slacktide_scheduler.model.routing import Submitter
 
-# How jobs that are no longer in memory ended. The shell reads them from the journal.
-EndedStates = Mapping[int, JobState]
+_PLAIN_RETRY = Repair()
 
 
 def no_such_stage(job: int, name: str, names: Iterable[str]) -> NotFound:
@@ -52,7 +55,7 @@ class Jobs:
         self._context = context
         self._scheduler = context.scheduler
         self._attempts = attempts
-        self._dependants: dict[int, dict[int, None]] = {}
+        self._dependencies = JobDependencies(self.managers)
         self._by_request: dict[tuple[str, str], int] = {}
         # Ended jobs stay here until their end is durable: through the next step, and the one after.
         self._ended: dict[int, StoredJob] = {}
@@ -85,16 +88,20 @@ class Jobs:
         spec = replace(spec, stages=())
         record = JobRecord(self.next_id, submitter.name, spec.name, "", spec.priority, now)
         record.request_id, record.managed, record.held = request_id, managed, spec.held
+        record.begin_at = spec.begin_at if (spec.begin_at or 0) > now else None
         record.blocked_on = list(dict.fromkeys((*spec.after, *spec.after_any)))
         states = self._states_of(record.blocked_on, ended or {})
         route = admission.choose_queue(
-            self._scheduler, submitter, spec.queue, self._work(record, specs)
+            self._scheduler,
+            submitter,
+            spec.queue,
+            admission.estimated_work(self._context, record, specs),
         )
         queue = route.queue
-        admission.check_has_room(queue)
-        admission.check_may_use_priority(queue, submitter, spec.priority)
-        admission.check_task_sizes(queue, specs, self._scheduler.policy)
-        specs = [admission.with_queue_terms(queue, stage, managed=managed) for stage in specs]
+        admission.check_entry(queue, submitter, spec.priority)
+        specs = admission.fit_to_queue(
+            queue, self._scheduler.policy, specs, new=True, managed=managed
+        )
         size = job_bytes(spec, specs)
         self.quota.check(submitter.name, size)
         record.stored_bytes = storage.spec_bytes(spec, specs)
@@ -106,7 +113,7 @@ class Jobs:
         stages = [
             (stage, new_stage_record(record, number, stage)) for number, stage in enumerate(specs)
         ]
-        self._join_line(record, spec)
+        self.singletons.give_turn(record, spec)
         manager = self._take_up(StoredJob(record, spec, stages), size)
         manager.save_whole()
         self._await_others(manager, states, now)
@@ -148,6 +155,7 @@ class Jobs:
         limits: NewLimits,
         ended: EndedStates,
         now: float,
+        repair: Repair = _PLAIN_RETRY,
     ) -> int:
         """Returns how many tasks will run again. With none, nothing has changed."""
         record = job.record
@@ -162,24 +170,18 @@ class Jobs:
             raise Refused(f"job {record.id} is managed by its own program, which must rerun it")
         if not storage.may_run_again(record):
             return 0
-        if failed := _first_failed(job.spec, states):
-            raise Refused(f"job {record.id} comes after job {failed}, so retry that one")
-        if record.verdict and not record.state.ended:
-            raise Refused(f"job {record.id} is still being cancelled: retry it when it has ended")
-        stored = job.stored() if isinstance(job, JobManager) else job
-        specs = {spec.name: limits.applied_to(spec) for spec, _ in stored.stages}
-        if stage and stage not in specs:
-            raise no_such_stage(record.id, stage, specs)
-        for spec in specs.values():
-            check_stage(spec)
-        if limits != NewLimits():
-            admission.check_task_sizes(
-                self._queue_of(record), specs.values(), self._scheduler.policy
-            )
+        stored, queue = job.stored() if isinstance(job, JobManager) else job, self._queue_of(record)
+        check_may_retry(stored, states)
+        if stage and stage not in (names := [spec.name for spec, _ in stored.stages]):
+            raise no_such_stage(record.id, stage, names)
+        if growth := check_changes(stored, stage, limits, repair, queue, self._scheduler.policy):
+            self.quota.check(record.user, growth, new_job=False)
+            self.check_room(record.user, growth)
         if isinstance(job, StoredJob):
-            self._join_line(record, job.spec)
+            self.singletons.give_turn(record, job.spec)
         manager = job if isinstance(job, JobManager) else self._take_up(job)
-        revived = manager.retry(select_stages(manager, stage), unsuccessful, limits, now)
+        self.quota.charge(record.user, record.id, growth)
+        revived = retry(manager, select_stages(manager, stage), unsuccessful, limits, repair, now)
         if record.state.ended:
             self._put_away(manager)
         elif revived:
@@ -207,7 +209,11 @@ class Jobs:
             for stage in manager.stages:
                 stage.request.refusals.clear()
         manager.record.held = held
+        self.follow_holds(manager, now)
+
+    def follow_holds(self, manager: JobManager, now: float) -> None:
         manager.save()
+        self.starts_at.set(manager.record.id, manager.record.withheld_until)
         self._scheduler.set_held(manager.job, manager.record.withheld, now)
 
     def set_priority(self, manager: JobManager, priority: int, by: Submitter) -> None:
@@ -237,7 +243,9 @@ class Jobs:
     def expire(self, now: float) -> None:
         for job in self.starts_at.pop_due(now):
             manager = self.managers[job]
-            manager.record.not_before = None
+            record = manager.record
+            record.came_due_at = record.begin_at or record.came_due_at
+            record.not_before = record.begin_at = None
             self.set_held(manager, manager.record.held, now)
         for job in self.expires_at.pop_due(now):
             queue = self.managers[job].job.queue
@@ -251,9 +259,8 @@ class Jobs:
             manager = self._context.finished.pop()
             record = manager.record
             self._put_away(manager)
-            for job in self._dependants.pop(record.id, ()):
-                if job in self.managers and not self.managers[job].record.state.ended:
-                    self._await_others(self.managers[job], {record.id: record.state}, now)
+            for dependant in self._dependencies.take_dependants(record.id):
+                self._await_others(dependant, {record.id: record.state}, now)
         for job in self.singletons.take_firsts():
             if (manager := self.managers[job]).record.awaits_turn:
                 manager.record.awaits_turn = False
@@ -298,10 +305,6 @@ class Jobs:
         over, waiting = self._short_of_room
         return record.user in over or (record.user in waiting and any(s.collect for s in stages))
 
-    def _join_line(self, record: JobRecord, spec: JobSpec) -> None:
-        record.turn = self.singletons.next_turn(record)
-        record.awaits_turn = spec.singleton and record.turn > 0
-
     def _take_up(self, stored: StoredJob, size: int = 0) -> JobManager:
         record = stored.record
         size = size or job_bytes(stored.spec, (spec for spec, _ in stored.stages))
@@ -316,15 +319,14 @@ class Jobs:
         if record.request_id:
             self._by_request[record.user, record.request_id] = record.id
         self.singletons.add(record)
-        self.starts_at.set(record.id, record.not_before)
+        self.starts_at.set(record.id, record.withheld_until)
         self._set_expiry(manager)
         return manager
 
     def _put_away(self, manager: JobManager) -> None:
         job = manager.record.id
         manager.close()
-        for awaited in manager.record.blocked_on:
-            self._dependants.get(awaited, {}).pop(job, None)
+        self._dependencies.forget(manager.record)
         self.singletons.remove(manager.record)
         self.quota.release(manager.record.user, job)
         self.expires_at.set(job, None)
@@ -341,7 +343,11 @@ class Jobs:
 
     def _set_expiry(self, manager: JobManager) -> None:
         limit = manager.job.queue.settings.max_job_seconds
-        since = manager.record.retried_at or manager.record.submitted_at
+        record = manager.record
+        # Its time does not run while it may not begin.
+        since = max(
+            record.retried_at or record.submitted_at, record.begin_at or record.came_due_at or 0
+        )
         self.expires_at.set(manager.record.id, None if limit is None else since + limit)
 
     def _states_of(self, jobs: Iterable[int], ended: EndedStates) -> dict[int, JobState]:
@@ -355,40 +361,14 @@ class Jobs:
 
     def _await_others(self, manager: JobManager, states: EndedStates, now: float) -> None:
         """Act on what is known of the jobs that this one comes after."""
-        record = manager.record
-        if states:
-            over = {job for job, state in states.items() if state.ended}
-            over -= {job for job in manager.spec.after if states.get(job) != JobState.SUCCEEDED}
-            record.blocked_on = [job for job in record.blocked_on if job not in over]
-            manager.save()
-        if failed := _first_failed(manager.spec, states):
-            record.dependency_failed = True
+        if failed := self._dependencies.note(manager, states):
+            manager.record.dependency_failed = True
             cause = Cause(Reason.DEPENDENCY, f"job {failed} did not succeed")
             self.conclude(manager, JobState.CANCELLED, cause, now)
-            return
-        for job in record.blocked_on:
-            self._dependants.setdefault(job, {})[record.id] = None
-            if job in self.managers:
-                self.managers[job].job.awaited = True
-        manager.start(now)
+        else:
+            manager.start(now)
 
     def _stop(self, tasks: list[Task], cause: Cause, now: float) -> int:
         for live in self._attempts.of(tasks):
             self._attempts.stop(live, StopOrder(cause, requeue=False), now)
         return len(tasks)
-
-    def _work(self, record: JobRecord, specs: Iterable[StageSpec]) -> float:
-        default = self._context.estimates.guess(
-            record, self._scheduler.policy.default_estimate_seconds
-        )
-        return sum(
-            len(stage_indices(stage)[0])
-            * (self._context.estimates.of(record, stage) or default)
-            * (stage.millicores * stage.nodes / 1000)
-            for stage in specs
-        )
-
-
-def _first_failed(spec: JobSpec, states: EndedStates) -> int | None:
-    failed = (JobState.FAILED, JobState.CANCELLED)
-    return next((job for job in spec.after if states.get(job) in failed), None)

@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 
+from slacktide.spec import JobSpec
 from slacktide_jobmanager.records import JobRecord
 
 
@@ -11,9 +12,11 @@ class Singletons:
         self._lines: dict[tuple[str, str], list[tuple[int, int]]] = {}
         self._moved: dict[tuple[str, str], None] = {}
 
-    def next_turn(self, job: JobRecord) -> int:
+    def give_turn(self, job: JobRecord, spec: JobSpec) -> None:
+        """At the end of its line. Call `add` next."""
         line = self._lines.get((job.user, job.name))
-        return line[-1][0] + 1 if line else 0
+        job.turn = line[-1][0] + 1 if line else 0
+        job.awaits_turn = spec.singleton and job.turn > 0
 
     def first(self, job: JobRecord) -> int:
         return self._lines[job.user, job.name][0][1]
