@@ -48,11 +48,11 @@ def test_a_retry_stops_at_its_limit_and_says_how_to_go_on(tmp_path, monkeypatch)
 
     async def scenario():
         async with after_failure(tmp_path, 5) as runtime:
-            reply = await submission.retry(runtime, RetryRequest(job=1), ANN)
+            reply = await changes.retry(runtime, RetryRequest(job=1), ANN)
             assert reply.tasks == 3
             assert "`slacktide retry 1` again for the rest" in reply.warnings[0]
             with pytest.raises(Refused, match="3 tasks waiting to run again"):
-                await submission.retry(runtime, RetryRequest(job=1), ANN)
+                await changes.retry(runtime, RetryRequest(job=1), ANN)
 
     asyncio.run(scenario())
 
@@ -64,7 +64,7 @@ def test_a_dependant_stays_cancelled_if_its_queue_would_not_take_it(tmp_path):
             queues = QueueSettings(name="a"), QueueSettings(name="b", stopped=True)
             policy = replace(runtime.config.policy, queues=queues)
             runtime.cluster.reconfigure(policy, 300, runtime.now())
-            reply = await submission.retry(runtime, RetryRequest(job=1), ANN)
+            reply = await changes.retry(runtime, RetryRequest(job=1), ANN)
             assert reply.revived_jobs == [3]
             assert reply.warnings[0].startswith("job 2 was not revived: ")
 

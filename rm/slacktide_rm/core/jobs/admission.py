@@ -19,7 +19,7 @@ from slacktide_jobmanager.sizes import shape_of
 from slacktide_rm.core.phrases import amount, some_of
 from slacktide_scheduler.model import routing
 from slacktide_scheduler.model.queues import Queue
-from slacktide_scheduler.model.resources import CORES, MEMORY
+from slacktide_scheduler.model.resources import CORES, MEMORY, Shape
 from slacktide_scheduler.model.routing import QueueChoice, Submitter
 from slacktide_scheduler.scheduler import Scheduler
 from slacktide_scheduler.settings import Policy
@@ -47,7 +47,7 @@ def estimated_work(context: ManagerContext, record: JobRecord, specs: Iterable[S
     return sum(
         len(stage_indices(stage)[0])
         * (estimates.of(record, stage) or default)
-        * (stage.millicores / 1000)
+        * (stage.millicores * stage.nodes / 1000)
         for stage in specs
     )
 
@@ -115,7 +115,7 @@ def fit_to_queue(
             # Its rows may be many, and have not changed.
             check_stage(replace(given, each_row=None))
         spec = _with_defaults(queue, policy, given, managed=managed) if new else given
-        _check_size(queue, shape_of(spec, policy))
+        _check_size(queue, shape_of(spec, policy), spec.nodes)
         if (spec.grace_seconds or 0) > queue.settings.max_grace_seconds:
             spec = replace(spec, grace_seconds=queue.settings.max_grace_seconds)
         fitted.append(spec)
@@ -141,13 +141,13 @@ def _with_defaults(queue: Queue, policy: Policy, spec: StageSpec, *, managed: bo
     return replace(spec, checkpoint=checkpoint, memory_bytes=memory)
 
 
-def _check_size(queue: Queue, shape: Shape) -> None:
+def _check_size(queue: Queue, shape: Shape, nodes: int) -> None:
     limits = {
         CORES: queue.settings.max_task_millicores,
         MEMORY: queue.settings.max_task_memory_bytes,
     }
-    for resource, wanted in shape.amounts:
-        limit = limits.get(resource)
+    for resource, on_each_node in shape.amounts:
+        limit, wanted = limits.get(resource), on_each_node * nodes
         if limit is not None and wanted > limit:
             raise Refused(
                 f"a task in queue {queue.name} may have at most {amount(resource, limit)}, "

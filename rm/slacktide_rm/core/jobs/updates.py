@@ -114,7 +114,7 @@ def _move(cluster: Cluster, manager: JobManager, queue: Queue, by: Submitter) ->
     for stage in manager.stages:
         raised = stage.record.raised_memory_bytes
         if raised and (most := queue.settings.max_task_memory_bytes):
-            stage.record.raised_memory_bytes = min(raised, most)
+            stage.record.raised_memory_bytes = min(raised, most // stage.spec.nodes)
             manager.save_stage(stage)
 
 
