@@ -9,6 +9,7 @@ import signal
 from collections import deque
 
 from slacktide_nodeagent.keeper import procfs
+from slacktide_nodeagent.keeper.apptainer import without_apptainer
 from slacktide_nodeagent.keeper.console_ends import INPUT, ConsoleEnds
 from slacktide_nodeagent.keeper.console_line import ConsoleLine
 from slacktide_nodeagent.keeper.console_protocol import FromConsole, ToConsole
@@ -90,7 +91,7 @@ class Console:
 
     def send_signal(self, number: int) -> None:
         """It goes to the processes of its session, and so not to daemons that it has left."""
-        members = [] if self.is_gone else self.tree.members()
+        members = [] if self.is_gone else without_apptainer(self.tree.members())
         leader = self.tree.leader
         procfs.signal_each([pid for pid in members if procfs.session(pid) == leader], number)
 

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 
+from slacktide_nodeagent.keeper.apptainer import beside
 from slacktide_nodeagent.keeper.console_protocol import ORDER_VARIABLE, TERMINAL, GuestOrder
 from slacktide_nodeagent.keeper.protocol import Spawn
 
@@ -21,7 +22,7 @@ def spawn_of_guest(task: Spawn, order: GuestOrder) -> Spawn:
         command = [*_IN_A_CONTAINER, task.container["name"]]
         return Spawn(task.key, command, env, "/", interactive=interactive)
     cwd = os.path.join(task.cwd, order.cwd) if order.cwd else task.cwd
-    return Spawn(
+    guest = Spawn(
         task.key,
         order.command,
         {} if order.clear_env else task.env,
@@ -33,3 +34,4 @@ def spawn_of_guest(task: Spawn, order: GuestOrder) -> Spawn:
         own_env=order.env if order.clear_env else task.own_env | {"PWD": cwd} | order.env,
         interactive=interactive,
     )
+    return beside(task, guest, order.cwd, clear_env=order.clear_env)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from slacktide_nodeagent.keeper import cgroup, procfs
+from slacktide_nodeagent.keeper.apptainer import without_apptainer
 from slacktide_nodeagent.keeper.cgroup_pool import REUSED_BELOW_BYTES, PooledCgroup
 from slacktide_nodeagent.keeper.spawn import CannotStart
 from slacktide_nodeagent.keeper.starter import Starter
@@ -123,7 +124,7 @@ class ProcessTree:
                 os.setpriority(os.PRIO_PROCESS, int(thread), _NICEST)
 
     def warn(self, number: int) -> None:
-        procfs.signal_each(self.members(), number)
+        procfs.signal_each(without_apptainer(self.members()), number)
 
     def terminate(self, number: int) -> None:
         self._prompted |= not self.command_is_over

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from slacktide_nodeagent.keeper import procfs
+from slacktide_nodeagent.keeper.apptainer import without_apptainer
 from slacktide_nodeagent.keeper.container import Runner
 from slacktide_nodeagent.keeper.dumping import TaskDump
 from slacktide_nodeagent.keeper.leftovers import LeftoverWait
@@ -294,6 +295,7 @@ class KeptTask:
         members, command = self.tree.members(), self.tree.command
         if order.command_only:
             return [pid for pid in members if pid == command]
+        members = without_apptainer(members)
         if order.other_sessions_only:
             return [pid for pid in members if procfs.session(pid) != command]
         return members
