@@ -96,6 +96,7 @@ class Holding:
     paused: bool = False
     # The newest checkpoint that this attempt has made.
     saved: SavedState | None = None
+    interactive: bool = False
 
     @property
     def frozen(self) -> bool:

@@ -76,6 +76,7 @@ class HeldAttempts:
             Holds({Hold.PREEMPT} if launch.suspend else ()),
             exclusive=launch.stage.exclusive,
             terms=terms_of(launch),
+            interactive=bool(launch.stage.interactive),
         )
         if lacking := room.lacks(holding):
             ending = Ending(EndKind.NO_ROOM, detail=f"the node no longer has the {lacking} for it")
@@ -154,12 +155,13 @@ class HeldAttempts:
     def give_way(self, now: float) -> None:
         """Bring what is promised back within the capacity."""
         tenants = [
-            Tenant(a.id, a.holding.priority, a.holding.memory_bytes) for a in self._staying()
+            Tenant(a.id, a.holding.priority, a.holding.memory_bytes, a.holding.interactive)
+            for a in self._staying()
         ]
         for victim in victims(tenants, self.capacity.memory_bytes):
             self.evict(self.live[victim], MEMORY_SHRANK)
         tenants = [
-            Tenant(a.id, a.holding.priority, a.holding.millicores)
+            Tenant(a.id, a.holding.priority, a.holding.millicores, a.holding.interactive)
             for a in self._staying()
             if not a.holding.holds
         ]
@@ -284,7 +286,9 @@ class HeldAttempts:
     def _free_a_process(self, spawned: list[HeldAttempt]) -> None:
         """If all are frozen none will ever end, since the one that waits has their cores."""
         if spawned and all(a.holding.holds and not a.stopping for a in spawned):
-            junior = max(spawned, key=lambda a: seniority(a.holding.priority, a.id))
+            junior = max(
+                spawned, key=lambda a: seniority(a.holding.priority, a.id, a.holding.interactive)
+            )
             self.evict(junior, "it was frozen, and the node's open file limit allows no more tasks")
 
     def _addressee(self, order: HoldOrder) -> HeldAttempt | None:
