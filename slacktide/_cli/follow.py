@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain, islice
 
 import click
 
+from slacktide._cli import summary
 from slacktide._cli.arguments import (
     job_argument,
     job_arguments,
@@ -24,6 +25,7 @@ from slacktide.spec import JobState, TaskState
 
 FAILURES = (TaskState.FAILED, TaskState.LOST)
 _FAILURES_SHOWN = 3
+_SUMMARIES_SHOWN = 5
 
 
 @click.command()
@@ -56,6 +58,12 @@ def wait_for(jobs: Sequence[Job]) -> int:
     failed = [job for job in jobs if ends[job.id].state is not JobState.SUCCEEDED]
     for job in failed:
         _report_failure(job, ends[job.id])
+    succeeded = [end for end in ends.values() if end.state is JobState.SUCCEEDED]
+    if len(succeeded) > _SUMMARIES_SHOWN:
+        remark(f"{len(succeeded):,} jobs succeeded")
+    else:
+        for line in chain.from_iterable(map(summary.summary, succeeded)):
+            remark(line)
     if advice := checkpoint_advice(max(ends.values(), key=lambda end: end.wasted_core_seconds)):
         remark(f"note: {advice}")
     return 1 if failed else 0

@@ -43,7 +43,7 @@ def _elapsed(job: JobStatus) -> str | None:
     return format_duration(max((job.ended_at or time.time()) - job.started_at, 0))
 
 
-def _time(seconds: float) -> str | None:
+def _time(seconds: float | None) -> str | None:
     return format_duration(seconds) if seconds else None
 
 
@@ -51,12 +51,28 @@ def _cpu(task: TaskStatus) -> str | None:
     return None if task.cpu_seconds is None else format_duration(task.cpu_seconds)
 
 
-def _peak_memory(task: TaskStatus) -> str | None:
-    return None if task.peak_memory_bytes is None else compact_size(task.peak_memory_bytes)
-
-
 def _missing_log(task: TaskStatus) -> str | None:
     return f"{compact_size(size)}-missing" if (size := task.log_missing_bytes) else None
+
+
+def _size(size: int | None) -> str | None:
+    return None if size is None else compact_size(size)
+
+
+def _memory_asked(stage: StageStatus) -> str | None:
+    raised = stage.raised_memory_bytes
+    return (
+        _size(stage.memory_bytes)
+        if raised is None
+        else f"{_size(stage.memory_bytes)}->{_size(raised)}"
+    )
+
+
+def _row(task: TaskStatus) -> str | None:
+    """A row of one cell is its ITEM already."""
+    if len(task.row) < 2:
+        return None
+    return " ".join(f"{column}={shlex.quote(cell)}" for column, cell in task.row.items())
 
 
 _JOB_COLUMNS: list[Column[JobStatus]] = [
@@ -73,6 +89,16 @@ _JOB_COLUMNS: list[Column[JobStatus]] = [
 _STAGE_COLUMNS: list[Column[StageStatus]] = [
     Column("STAGE", lambda stage: stage.name),
     Column("CORES", lambda stage: stage.cores, right=True),
+    Column(
+        "BUSY",
+        lambda stage: round(stage.used_cores, 2) if stage.used_cores else None,
+        right=True,
+        optional=True,
+    ),
+    Column("MEMORY", _memory_asked, right=True, optional=True),
+    Column("PEAK", lambda stage: _size(stage.peak_memory_bytes), right=True, optional=True),
+    Column("LIMIT", lambda stage: _time(stage.time_limit_seconds), right=True, optional=True),
+    Column("LONGEST", lambda stage: _time(stage.longest_seconds), right=True, optional=True),
     Column("CHECKPOINT", lambda stage: stage.checkpoint, optional=True),
     Column("TASKS", lambda stage: tally(stage.counts)),
     Column("COMMAND", lambda stage: shlex.join(stage.command), optional=True),
@@ -89,10 +115,11 @@ _TASK_COLUMNS: list[Column[TaskStatus]] = [
     Column("KEPT", lambda task: _time(task.kept_seconds), right=True, optional=True),
     Column("SUSPENDED", lambda task: _time(task.suspended_seconds), right=True, optional=True),
     Column("CPU", _cpu, right=True, optional=True),
-    Column("MEMORY", _peak_memory, right=True, optional=True),
+    Column("MEMORY", lambda task: _size(task.peak_memory_bytes), right=True, optional=True),
     Column("EXIT", lambda task: task.exit_code, right=True),
     Column("LOG", _missing_log, optional=True),
     Column("REASON", lambda task: task.reason and (task.detail or task.reason), optional=True),
+    Column("ROW", _row, optional=True),
 ]
 
 
@@ -135,6 +162,9 @@ def status(
     as_json: bool,
 ) -> None:
     """Show a job, its stages and its tasks.
+
+    For each stage, CORES, MEMORY and LIMIT are what a task asked for. BUSY, PEAK and LONGEST
+    beside them are the most that one used, of those that succeeded.
 
     MOVES is how often a task went on from a checkpoint. TIME and CPU add up over its moves, and
     KEPT is the part of TIME that they kept. MEMORY is the peak of its latest attempt.
@@ -181,6 +211,8 @@ def _print_summary(job: JobStatus) -> None:
     times = {"Submitted": job.submitted_at, "started": job.started_at, "ended": job.ended_at}
     say(f"User {job.user}, queue {job.queue}, priority {job.priority}")
     say(", ".join(f"{event} {moment(at)}" for event, at in times.items() if at is not None))
+    if job.begin_at is not None and not job.state.ended:
+        say(f"It begins no sooner than {moment(job.begin_at)}")
     if job.suspensions or job.requeues:
         say(
             f"{counted(job.suspensions, 'suspension')}, {counted(job.requeues, 'requeue')}, "
