@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from slacktide.api.v1 import agents_pb2 as pb
 from slacktide.spec import TaskState
-from slacktide_jobmanager.records import EarlierAttempt, Reason, Task
+from slacktide_jobmanager.records import EarlierAttempt, Task
 from slacktide_rm.runtime import Runtime
 from slacktide_rm.services.agents import AgentsService
 from slacktide_rm.store.stored_logs import StoredLogs
@@ -59,7 +59,7 @@ class LogSources(NamedTuple):
 
 def latest_log(task: Task) -> Log | None:
     attempt = task.attempt
-    lost = task.state.ended and task.cause is not None and task.cause.reason is Reason.NODE_LOST
+    lost = task.state.ended and task.end_is_lost
     if attempt is None or (attempt.started_at is None and not lost):
         return None
     return Log(

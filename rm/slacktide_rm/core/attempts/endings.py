@@ -46,7 +46,7 @@ def conclude(
         return
     attempt.stdout_bytes, attempt.stdout_tail = ending.stdout_bytes, ending.stdout_tail
     attempt.stderr_bytes, attempt.stderr_tail = ending.stderr_bytes, ending.stderr_tail
-    live.task.exit_code = ending.exit_code
+    live.task.exit_code, attempt.end_reported = ending.exit_code, bool(live.gang)
     outcome, cause = (_cut_short(live), excuse) if excuse else _meaning(live, ending, attempt.stop)
     if live.stage.spec.checkpoint:
         moves = checkpoints.note_ending(attempts, live, report, ending, now)

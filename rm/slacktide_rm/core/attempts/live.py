@@ -13,7 +13,7 @@ from slacktide.spec import Checkpoint, TaskState
 from slacktide_jobmanager.manager import AttemptOutcome, JobManager, sized_shape
 from slacktide_jobmanager.records import Attempt, Cause, MemberVerdict, Reason, StopOrder, Task
 from slacktide_jobmanager.stage import Stage
-from slacktide_rm.core.attempts import gangs, progress
+from slacktide_rm.core.attempts import causes, gangs, progress
 from slacktide_rm.core.attempts.orders import DueOrders
 from slacktide_rm.core.phrases import some_of
 from slacktide_rm.core.usage import UsageTally
@@ -157,7 +157,7 @@ class LiveAttempts:
             place = self._place_of(stage, task, attempt, some_node if attempt.verdict else "")
             lives.append(LiveAttempt(manager, stage, task, attempt, place))
         if task.attempt.peers:
-            Gang.of(live.allocation for live in lives)
+            Gang.of(live.allocation for live in lives if not live.attempt.verdict)
             for live in lives:
                 live.gang = lives
         if task.attempt.verdict:
@@ -175,11 +175,7 @@ class LiveAttempts:
             self._file(live)
 
     def preempt(self, decision: Preempt, now: float) -> None:
-        live, by = self.by_id[decision.allocation.id], decision.by
-        claim = (
-            f"queue {by.queue.name}'s guarantee" if decision.reclaim else f"priority {by.priority}"
-        )
-        cause = Cause(Reason.PREEMPT, f"gave way to job {by.id}, for {claim}")
+        live, cause = self.by_id[decision.allocation.id], causes.of_preemption(decision)
         if decision.stop:
             detail = f"{cause.detail}, which needed its memory, devices or node"
             self.stop(
@@ -189,8 +185,7 @@ class LiveAttempts:
             self._order_holds(live, cause, now, Holds({Hold.PREEMPT}))
 
     def suspend_member(self, decision: SuspendMember, now: float) -> None:
-        reason = Reason.PREEMPT if decision.because.preempted else Reason.SHRINK
-        cause = Cause(reason, f"it was frozen on {decision.because.node.name}")
+        cause = causes.of_frozen_member(decision.because)
         self._order_holds(self.by_id[decision.allocation.id], cause, now, Holds({Hold.PREEMPT}))
 
     def resume(self, allocation: Allocation, now: float) -> None:
@@ -202,14 +197,7 @@ class LiveAttempts:
         if allocation.gang and (at_fault := allocation.gang.at_fault) and at_fault.id in self.by_id:
             allocation = at_fault
         live = self.by_id[allocation.id]
-        frozen_for = format_duration(now - allocation.since)
-        fate = f"it {'moves' if allocation.can_move else 'starts over'} after {frozen_for} frozen"
-        if not allocation.suspended:
-            cause = Cause(Reason.DRAIN, f"{live.attempt.node} is draining, so it moves")
-        elif allocation.preempted and Hold.SHRINK not in live.attempt.holds:
-            cause = Cause(Reason.PREEMPT, f"gave way to other work, and {fate}")
-        else:
-            cause = Cause(Reason.SHRINK, f"{live.attempt.node} shrank, and {fate}")
+        cause = causes.of_requeue(allocation, live.attempt, now)
         self.stop(live, StopOrder(cause, requeue=True, if_saved=allocation.can_move), now)
 
     def stop(self, live: LiveAttempt, stop: StopOrder, now: float) -> None:
@@ -278,7 +266,7 @@ class LiveAttempts:
             preempted=Hold.PREEMPT in holds,
             progress=attempt.run_seconds,
         )
-        progress.show_holds(self, live, progress.reported_cause(live, millicores), now)
+        progress.show_holds(self, live, causes.of_report(live.task, attempt, millicores), now)
 
     def charge_so_far(self, manager: JobManager, now: float) -> None:
         """Before its record names another queue."""
@@ -377,7 +365,7 @@ class LiveAttempts:
             suspended=bool(attempt.holds),
             preempted=Hold.PREEMPT in attempt.holds,
             preempted_seconds=attempt.preempted_seconds,
-            stopping=bool(attempt.stop or attempt.verdict),
+            stopping=attempt.stop is not None,
             kept_seconds=task.kept_run_seconds,
             save_failed=attempt.unsavable,
         )

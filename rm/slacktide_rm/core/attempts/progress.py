@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from slacktide._protocol.messages import AttemptReport, Hold
+from slacktide._protocol.messages import AttemptReport
 from slacktide.spec import Checkpoint, TaskState
 from slacktide_jobmanager import runs
 from slacktide_jobmanager.records import Cause, Reason
-from slacktide_rm.core.phrases import cores
 
 if TYPE_CHECKING:
     from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
@@ -45,19 +44,6 @@ def account(
             attempt.peak_memory_bytes = max(peak, earlier or 0)
     if (seconds := attempt.run_seconds - charged_seconds) and not live.is_peer:
         attempts.tally.charge(live.manager.record, seconds * attempt.cores, since, now)
-
-
-def reported_cause(live: LiveAttempt, millicores: int) -> Cause:
-    """Why it stands as its node, which has `millicores`, has just reported."""
-    attempt = live.attempt
-    if Hold.SHRINK in attempt.holds:
-        return Cause(Reason.SHRINK, f"{attempt.node} shrank to {cores(millicores)}")
-    if attempt.holds:
-        # Its node passed on an order that was meant for an earlier task of its convoy.
-        return Cause(Reason.PREEMPT, "gave way to other work")
-    if live.task.state is TaskState.SUSPENDED:
-        return Cause(None, "resumed by its node")
-    return Cause(None, "went on from its checkpoint" if attempt.goes_on else "started")
 
 
 def show_holds(attempts: LiveAttempts, live: LiveAttempt, cause: Cause, now: float) -> None:

@@ -6,10 +6,7 @@ from dataclasses import dataclass, field
 from slacktide._formats.job_rules import suggestion
 from slacktide._formats.units import format_duration
 from slacktide._protocol.messages import (
-    AttemptReport,
     Capacity,
-    Ending,
-    EndKind,
     EvictionNotice,
     Hello,
     Report,
@@ -18,13 +15,11 @@ from slacktide._protocol.messages import (
 from slacktide._version import __version__
 from slacktide.errors import NotFound, Refused, Unreachable
 from slacktide.results import NodeState
-from slacktide.spec import TaskState
-from slacktide_jobmanager.manager import AttemptOutcome
 from slacktide_jobmanager.records import Cause, Reason, StopOrder
-from slacktide_rm.core.attempts import checkpoints, endings, hung_paths
-from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
+from slacktide_rm.core.attempts.live import LiveAttempts
 from slacktide_rm.core.deadlines import Deadlines
 from slacktide_rm.core.instructions import AddressedOrders
+from slacktide_rm.core.nodes.attempt_news import AttemptNews
 from slacktide_rm.core.nodes.prospects import Prospects
 from slacktide_rm.core.nodes.quarantine import Quarantines
 from slacktide_rm.core.records import CapacityChange, Drain, NodeRecord, Snapshot
@@ -89,6 +84,7 @@ class Members:
         self.quarantines = Quarantines(scheduler, attempts, self._save)
         self._scheduler = scheduler
         self._attempts = attempts
+        self._news = AttemptNews(self, attempts)
         self._emptied_at = Deadlines[str]()
         self._forgotten_at = Deadlines[str]()
         self._orders: dict[str, AddressedOrders] = {}
@@ -174,7 +170,7 @@ class Members:
         self._orders[hello.name] = AddressedOrders(
             member.connection, lease_seconds=self.lease_seconds
         )
-        self._reconcile(member, set(hello.attempts), now)
+        self._news.reconcile(member, set(hello.attempts), now)
         self._note_keeper(member)
         # The notice of an outdated Hello says nothing of the attempts that were sent since.
         self._take_fault(member, hello.fault)
@@ -197,11 +193,11 @@ class Members:
             self._take_capacity(member, report.capacity, now)
         for key, size in report.inputs:
             self._scheduler.set_input(member.node, InputKey(*key), size)
-        self._settle_missing(member, now)
+        self._news.settle_missing(member, now)
         for attempt in report.attempts:
-            self._take_attempt(member, attempt, now)
+            self._news.take_attempt(member, attempt, now)
         if report.eviction or report.emptying:
-            self._warn_gangs(name, now)
+            self._news.warn_gangs(name, now)
         self._note_keeper(member)
         if is_due or name in self._orders:
             self._renew(member, report.sequence, now)
@@ -235,7 +231,7 @@ class Members:
         for live in self._attempts.on(name):
             self._attempts.lose(live, why, now)
         if member.connection is not None:
-            self._orders_for(member).dismiss = True
+            self.orders_for(member).dismiss = True
         self._scheduler.remove_node(member.node, now)
         member.node = member.connection = None
         member.record.lost_at, self.prospects.changed = now, True
@@ -285,19 +281,26 @@ class Members:
         """A node that is away gets none, since a signal that comes late may do harm."""
         member = self.by_name[name]
         if member.connection is not None:
-            self._orders_for(member).signals.append(order)
+            self.orders_for(member).signals.append(order)
         return member.connection is not None
+
+    def orders_for(self, member: Member) -> AddressedOrders:
+        assert member.connection is not None
+        name = member.record.name
+        if name not in self._orders:
+            self._orders[name] = AddressedOrders(member.connection)
+        return self._orders[name]
 
     def take_orders(self) -> dict[str, AddressedOrders]:
         for name in self._attempts.due.nodes():
             if self.by_name[name].connection is not None:
-                self._orders_for(self.by_name[name])
+                self.orders_for(self.by_name[name])
         orders, self._orders = self._orders, {}
         self._attempts.due.write(orders, lambda name: self.by_name[name].record.address or name)
         return orders
 
     def _renew(self, member: Member, sequence: int, now: float) -> None:
-        orders = self._orders_for(member)
+        orders = self.orders_for(member)
         orders.acknowledged = max(orders.acknowledged, sequence)
         # Nodes that joined together must not stay in step.
         spread = 1 - orders.connection % 16 / 32
@@ -316,103 +319,12 @@ class Members:
                 f"a silent node named {hello.name} keeps its tasks for another {left}"
             )
 
-    def _reconcile(self, member: Member, held: set[int], now: float) -> None:
-        ours = self._attempts.by_node.get(member.record.name, {})
-        self._orders_for(member).stop += sorted(held - ours.keys())
-        member.earlier = [live.attempt.id for live in ours.values() if live.sent]
-        member.missing = [attempt for attempt in member.earlier if attempt not in held]
-        for live in list(ours.values()):
-            attempt = live.attempt
-            if attempt.id in held:
-                live.rejoined_at = now
-                self._attempts.reprioritise(live)
-                if attempt.stop or attempt.revision:
-                    self._attempts.tell(live)
-            elif not live.sent:
-                self._launch_afresh(member, live, now)
-
-    def _settle_missing(self, member: Member, now: float) -> None:
-        """A Hello may arrive after a later one, and only a report shows that it was up to date."""
-        name, missing, member.missing = member.record.name, member.missing, []
-        for live in filter(None, map(self._attempts.by_id.get, missing)):
-            attempt = live.attempt
-            if member.keeper_id != member.record.keeper_id or attempt.started_at is not None:
-                self._attempts.lose(live, f"{name} was restarted and lost its tasks", now)
-            elif attempt.stop:
-                self._attempts.end(live, AttemptOutcome.DECLINED, attempt.stop.cause, now)
-            else:
-                # A keeper holds on to every attempt until it is told to forget, so this one's
-                # launch never arrived.
-                self._launch_afresh(member, live, now)
-
-    def _launch_afresh(self, member: Member, live: LiveAttempt, now: float) -> None:
-        live.sent = False
-        if member.mismatch:
-            cause = Cause(Reason.DECLINED, f"{member.record.name} declined it: {member.mismatch}")
-            self._attempts.end(live, AttemptOutcome.DECLINED, cause, now)
-        else:
-            self._attempts.tell(live)
-
     def _note_keeper(self, member: Member) -> None:
         """Not while results from the last keeper are due: only the agent has those, and may die."""
         record, unended = member.record, self._attempts.by_id.keys()
         if record.keeper_id != member.keeper_id and unended.isdisjoint(member.earlier):
             record.keeper_id = member.keeper_id
             self.changed[record.name] = record
-
-    def _take_attempt(self, member: Member, report: AttemptReport, now: float) -> None:
-        live = self._attempts.by_node.get(member.record.name, {}).get(report.attempt)
-        if report.ending is None:
-            if live:
-                self._attempts.observe(live, report, member.record.millicores, now)
-                hung_paths.note(live, report.waiting_for)
-                if report.saved or report.save_failure:
-                    checkpoints.note_progress(self._attempts, live, report)
-            else:
-                self._orders_for(member).stop.append(report.attempt)
-            return
-        self._orders_for(member).forget.append(report.attempt)
-        if live:
-            if live.gang:
-                excuse = self._excuse_of_gang(live, report.ending)
-            else:
-                excuse = self.quarantines.weigh(member.record, live, report, report.ending, now)
-            is_refused = endings.note_refusal(live, report.ending)
-            endings.conclude(self._attempts, live, report, report.ending, now, excuse=excuse)
-            self._credit_nodes(live)
-            if is_refused and not self.prospects.may_yet_accept(live):
-                endings.fail_refused(live, report.ending, now)
-
-    def _credit_nodes(self, live: LiveAttempt) -> None:
-        task, attempt = live.task, live.first.attempt
-        succeeded = task.state is TaskState.SUCCEEDED
-        if succeeded or (task.saved and task.state is TaskState.PENDING):
-            useful = attempt.core_seconds if succeeded else attempt.checkpointed_core_seconds
-            for each in attempt.members:
-                if member := self.by_name.get(each.node):
-                    member.record.useful_core_seconds += useful / (1 + len(attempt.peers))
-                    self.changed[each.node] = member.record
-
-    def _excuse_of_gang(self, live: LiveAttempt, ending: Ending) -> Cause | None:
-        """Nobody can tell which node failed a gang, so it is evidence neither for nor against."""
-        if ending.kind is not EndKind.EXITED or not ending.exit_code:
-            return None
-        if live.attempt.stop or live.stage.spec.at_most_once:
-            return None
-        for each in live.members:
-            if (member := self.by_name.get(each.attempt.node)) and member.record.quarantined:
-                blame = f"{member.record.name} may be to blame; no retry used"
-                return Cause(Reason.NODE_FAULT, f"exited with code {ending.exit_code}, but {blame}")
-        return None
-
-    def _warn_gangs(self, name: str, now: float) -> None:
-        """The node is signalling the tasks that asked for a warning, and all members need that."""
-        cause = Cause(Reason.EVICTED, f"{name} is being taken away")
-        for live in self._attempts.on(name):
-            spec = live.stage.spec
-            asked = spec.checkpoint or spec.signal or spec.grace_seconds is not None
-            if live.gang and asked and not (live.attempt.stop or live.first.command_is_over):
-                self._attempts.stop(live, StopOrder(cause, requeue=True), now)
 
     def _take_capacity(
         self, member: Member, capacity: Capacity, now: float, *, joining: bool = False
@@ -481,10 +393,3 @@ class Members:
         if member.node:
             closed = bool(member.record.closed_by or member.record.quarantined or member.emptying)
             self._scheduler.set_node_state(member.node, connected=member.listens, draining=closed)
-
-    def _orders_for(self, member: Member) -> AddressedOrders:
-        assert member.connection is not None
-        name = member.record.name
-        if name not in self._orders:
-            self._orders[name] = AddressedOrders(member.connection)
-        return self._orders[name]
