@@ -197,12 +197,15 @@ class VirtualCluster:
         self.core.jobs.set_priority(self.manager(job), priority, by)
         self.settle()
 
-    def finish(self, job, index=None, exit_code=0, kind=EndKind.EXITED, detail="", stage=None):
+    def finish(
+        self, job, index=None, exit_code=0, kind=EndKind.EXITED, detail="", stage=None, member=0
+    ):
         """End the oldest running attempt of the job, or that of one task."""
         name, process = next(
             (name, process)
             for name, process in self.processes(job)
             if process.running
+            and process.launch.member == member
             and index in (None, process.launch.index)
             and stage in (None, process.launch.stage.name)
         )
@@ -300,7 +303,8 @@ class VirtualCluster:
 
     def _check_no_task_runs_twice(self):
         launches = [process.launch for _, process in self.processes() if process.running]
-        assert len({(x.job, x.stage.name, x.index) for x in launches}) == len(launches)
+        attempts = {(x.job, x.stage.name, x.index, x.attempt - x.member) for x in launches}
+        assert len({attempt[:3] for attempt in attempts}) == len(attempts)
 
     def _record(self, changes):
         if self.journal:
@@ -327,7 +331,9 @@ class VirtualCluster:
         return [
             (self.durations[process.launch.job] - process.progress, name, process)
             for name, process in self.processes()
-            if process.running and process.launch.job in self.durations
+            if process.running
+            and process.launch.job in self.durations
+            and not process.launch.member
         ]
 
     def _send(self, name, report):

@@ -12,15 +12,16 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.faults", description=__doc__)
     parser.add_argument("first", type=int)
     parser.add_argument("last", type=int, nargs="?")
+    parser.add_argument("--gangs", action="store_true", help="most tasks span several nodes")
     arguments = parser.parse_args()
     if arguments.last is None:
-        run(arguments.first, print)
+        run(arguments.first, print, arguments.gangs)
         return 0
     seen, tried, failed = Counter(), 0, 0
     try:
         for seed in range(arguments.first, arguments.last + 1):
             try:
-                seen += run(seed)
+                seen += run(seed, gangs=arguments.gangs)
             except Exception as error:
                 failed += 1
                 print(f"seed {seed}: {error!r}", flush=True)

@@ -84,6 +84,16 @@ class Keeper:
                 self._send(process.dump)
                 self._reap(process, Ending(EndKind.EVICTED, 137, "CRIU was killed"))
 
+    def cut_short(self, process, ending):
+        """Returns whether it was still there to end in this way."""
+        if process.cause or self._processes.get(process.launch.attempt) is not process:
+            return False
+        if process.warned and ending.kind is EndKind.EXITED and ending.exit_code:
+            ending = Ending(EndKind.EVICTED, ending.exit_code)
+        process.cause = ending
+        self._reap(process, ending)
+        return True
+
     def _guard_looks(self, late_steps):
         if self.life.alive and self.life.stopped:
             late = not self._fenced and self._machine.clock() >= self._lease.until
@@ -130,7 +140,12 @@ class Keeper:
             case WarnAttempt(attempt, eviction) if process := self._processes.get(attempt):
                 process.warned = True
                 frozen = process.running_since is None
-                left = 0 if frozen else self._machine.seconds_until(eviction.stop_at)
+                # The warning kills the process that holds a peer's node.
+                left = (
+                    0
+                    if frozen or process.launch.member
+                    else self._machine.seconds_until(eviction.stop_at)
+                )
                 self.life.after(left, self._stop, process, Ending(EndKind.EVICTED))
             case ForgetAttempts(attempts):
                 for attempt in attempts:

@@ -21,6 +21,9 @@ class TaskFact(NamedTuple):
     # The key of its checkpoint, and whether its attempt was launched with one.
     saved: str
     goes_on: bool
+    # The ids of its other members, and whether only some members are held while none is ending.
+    peers: tuple
+    partly_frozen: bool
 
 
 class Laws:
@@ -44,26 +47,29 @@ class Laws:
         self._starts, self._failures = Counter(), Counter()
         self._successes = defaultdict(set)
         self._assigned = defaultdict(set)
+        self._gang_attempts = defaultdict(set)
         self._results_lost, self._given_up = set(), set()
 
     def ordered(self, orders, version):
         self.seen["older agents"] += version != __version__
-        _require(version == __version__ or not orders.launches, "older agent got a launch")
+        require(version == __version__ or not orders.launches, "older agent got a launch")
         for launch in (launch for launch in orders.launches if launch.follows):
             once = "at-most-once" in launch.stage.command
-            _require(not once, "at-most-once task waits in a convoy", launch.attempt)
+            require(not once, "at-most-once task waits in a convoy", launch.attempt)
 
     @staticmethod
     def check_places(started, followers):
         """All that ran when a report was sent must count against its queue once it arrives."""
         for live in followers:
             attempt = live.attempt.id
-            _require(attempt not in started, "attempt runs that is not counted", attempt)
+            require(attempt not in started, "attempt runs that is not counted", attempt)
 
     def started(self, process, saved_task):
         """`saved_task` is the task whose checkpoint it was given, if any."""
         task, launch = process.task, process.launch
         attempt, checkpoint = launch.attempt, process.holding.checkpoint
+        if launch.member:
+            return
         self._check_origin(process, saved_task)
         self.seen["starts"] += 1
         self.seen["followers"] += bool(process.launch.follows)
@@ -71,7 +77,7 @@ class Laws:
             launch.saved and checkpoint is Checkpoint.PROCESS
         )
         if "at-most-once" in process.launch.stage.command:
-            _require(
+            require(
                 self._starts[self._round(process)] == 1, "at-most-once task started twice", task
             )
         self._check_turn(task)
@@ -79,26 +85,32 @@ class Laws:
             return
         fact = self._durable.get(task)
         recorded = fact and fact.state is TaskState.SUCCEEDED
-        at_hand = self._successes[task] - self._results_lost
-        _require(not (recorded or at_hand), "finished task ran again", task, f"as {attempt}")
+        # A gang has succeeded only once its peers have confirmed that they were there to the end.
+        at_hand = not launch.hosts and self._successes[task] - self._results_lost
+        require(not (recorded or at_hand), "finished task ran again", task, f"as {attempt}")
 
     @staticmethod
     def runs(process):
         """No other copy of it, nor the process that it is a copy of, may have got further."""
         fresh = process.steps_done == len(process.steps)
-        _require(fresh, "a step is repeated", process.task, f"as {process.launch.attempt}")
+        require(fresh, "a step is repeated", process.task, f"as {process.launch.attempt}")
         process.steps.append(process.launch.attempt)
         process.steps_done += 1
 
     @staticmethod
     def copied(folder):
-        _require(not folder.killed, "half-written folder saved", folder.task)
+        require(not folder.killed, "half-written folder saved", folder.task)
 
     def check_store(self):
         for fact in self._durable.values():
             self._check_stored(fact)
 
+    def exceeded_a_limit(self, process):
+        self._failures[self._round(process)] += 1
+
     def exited(self, process):
+        if process.is_bereft:
+            return
         if process.cause.exit_code:
             self._failures[self._round(process)] += 1
         else:
@@ -112,30 +124,31 @@ class Laws:
         self.check_fenced(processes)
         self.check_convoys(processes)
         singletons = {p.task[0] for p in processes if self._spec(p.task).singleton}
-        _require(len(singletons) < 2, "two singletons run at once", *singletons)
-        tasks = [process.task for process in processes]
+        require(len(singletons) < 2, "two singletons run at once", *singletons)
+        tasks = [task for task, _ in {(process.task, process.gang) for process in processes}]
         if len(set(tasks)) < len(tasks):
             raise Broken(f"two attempts run at once: task {Counter(tasks).most_common(1)[0][0]}")
 
     @staticmethod
     def check_convoys(processes):
         places = [process.launch.follows or process.launch.attempt for process in processes]
-        _require(len(set(places)) == len(places), "a convoy takes two places", *places)
+        require(len(set(places)) == len(places), "a convoy takes two places", *places)
 
     def check_fenced(self, processes):
         """It is only luck if nothing else has taken the place of such an attempt yet."""
         for process in processes:
             attempt = process.launch.attempt
-            _require(attempt not in self._given_up, "attempt runs that the RM gave up", attempt)
+            require(attempt not in self._given_up, "attempt runs that the RM gave up", attempt)
 
     @staticmethod
     def facts_of(changes):
         """A copy, since the core goes on changing its records during the commit."""
         jobs = {job.id: (job.request_id, job.state.ended) for job in changes.jobs.jobs.values()}
         tasks = [
-            TaskFact(name, t.state, a.id, a.node, t.failures, recorded_key(t), a.goes_on)
+            TaskFact(name, t.state, a.id, a.node, t.failures, recorded_key(t), a.goes_on, *gang)
             for t in changes.jobs.tasks.values()
             for a, name in [(t.attempt, (t.job, f"s{t.stage}", t.index))]
+            for gang in [(tuple(peer.id for peer in a.peers), _is_partly_frozen(a))]
         ]
         return jobs, tasks, [c.node for c in changes.capacity if c.millicores is None]
 
@@ -154,8 +167,8 @@ class Laws:
         for job, (name, ended) in jobs.items():
             if ended:
                 self._ended_jobs.add(job)
-            _require(self._names.setdefault(job, name) == name, "job id used twice", job)
-        _require(len(set(self._names.values())) == len(self._names), "one submit made two jobs")
+            require(self._names.setdefault(job, name) == name, "job id used twice", job)
+        require(len(set(self._names.values())) == len(self._names), "one submit made two jobs")
         for fact in tasks:
             self._take(fact)
         for node in lost_nodes:
@@ -166,7 +179,11 @@ class Laws:
     def check_journal(self, reader):
         for name, job in self.acknowledged.items():
             record = reader.job(job)
-            _require(record and record.request_id == name, "acknowledged job lost", job)
+            require(record and record.request_id == name, "acknowledged job lost", job)
+            # A checkpoint that cannot be used is a requeue of its own.
+            if all(s.nodes > 1 and not s.checkpoint for s in self.specs[name].stages):
+                once = record.requeues <= len(self._gang_attempts[job])
+                require(once, "gang is requeued twice for one attempt", job)
 
     def _spec(self, task):
         """An RM that launches too early may have told the journal nothing of the job."""
@@ -178,30 +195,28 @@ class Laws:
         if launch.saved:
             self.seen[f"moves by {process.holding.checkpoint}"] += 1
             self.seen["at-most-once moves"] += "at-most-once" in launch.stage.command
-            _require(saved_task in (process.task, None), "another's checkpoint", process.task)
+            require(saved_task in (process.task, None), "another's checkpoint", process.task)
         else:
-            _require(not launch.earlier_run_seconds, "lost work is counted", process.task)
+            require(not launch.earlier_run_seconds, "lost work is counted", process.task)
         if fact and fact.attempt == launch.attempt:
-            _require(launch.saved or not fact.goes_on, "task starts over in secret", process.task)
+            require(launch.saved or not fact.goes_on, "task starts over in secret", process.task)
 
     def _check_stored(self, fact):
         if fact.saved and not fact.state.ended:
             file = self.stored.get(fact.saved)
-            _require(file and file.content, "recorded checkpoint is not in the store", fact.task)
+            require(file and file.content, "recorded checkpoint is not in the store", fact.task)
 
     def _check_turn(self, task):
         job, name, index = task
         spec = self._spec(task)
         # A job that is retried just as it ends is never seen to have ended.
         over = self._ended_jobs | self.retried
-        _require(over.issuperset(spec.after_any), "task ran before a job that it awaits", task)
+        require(over.issuperset(spec.after_any), "task ran before a job that it awaits", task)
         self.seen["singletons"] += spec.singleton
         for partner in (p for s in spec.stages if s.name == name for p in s.after_each):
             self.seen["pairs"] += 1
             fact = self._durable.get((job, partner, index))
-            _require(
-                fact and fact.state is TaskState.SUCCEEDED, "task ran before its partner", task
-            )
+            require(fact and fact.state is TaskState.SUCCEEDED, "task ran before its partner", task)
 
     def _take(self, fact):
         task, earlier = fact.task, self._durable.get(fact.task)
@@ -215,31 +230,40 @@ class Laws:
             if task[0] not in self.retried:
                 self.seen["pardons"] += 1
                 excused = earlier.state is TaskState.FAILED and not stage.at_most_once
-                _require(excused, "ended task came back unasked", task)
-            _require(earlier.state is not TaskState.SUCCEEDED, "success taken back", task)
+                require(excused, "ended task came back unasked", task)
+            require(earlier.state is not TaskState.SUCCEEDED, "success taken back", task)
             self._rounds[task] += 1
         if earlier and earlier.attempt != fact.attempt:
-            self._given_up.add(earlier.attempt)
+            self._given_up.update([earlier.attempt, *earlier.peers])
         if fact.state.ended or fact.state is TaskState.PENDING:
-            self._given_up.add(fact.attempt)
+            self._given_up.update([fact.attempt, *fact.peers])
+        if fact.peers:
+            self.seen[f"{fact.state} gangs"] += 1
+            self._gang_attempts[task[0]].add(fact.attempt)
+            require(not fact.partly_frozen, "gang is partly frozen", task)
         self._durable[task] = fact
         self._round_of.setdefault(fact.attempt, self._rounds[task])
         self._assigned[fact.node].add(fact.attempt)
         charged = fact.failures + (fact.state is TaskState.FAILED)
         own = self._failures[task, self._rounds[task]]
-        _require(charged <= own, "retry used without a failure", task)
+        require(charged <= own, "retry used without a failure", task)
         if fact.state is TaskState.FAILED:
-            _require(fact.failures == stage.retries, "failed with retries left", task)
+            require(fact.failures == stage.retries, "failed with retries left", task)
         elif fact.state is TaskState.LOST:
-            _require(stage.at_most_once, "task lost that may run again", task)
+            require(stage.at_most_once, "task lost that may run again", task)
         elif fact.state is TaskState.SUCCEEDED:
-            _require(fact.attempt in self._successes[task], "success that never happened", task)
+            require(fact.attempt in self._successes[task], "success that never happened", task)
 
     def _round(self, process):
         task = process.task
-        return task, self._round_of.get(process.launch.attempt, self._rounds[task])
+        return task, self._round_of.get(process.gang, self._rounds[task])
 
 
-def _require(holds, law, *about):
+def _is_partly_frozen(attempt):
+    is_ending = any(member.stop or member.verdict for member in attempt.members)
+    return not is_ending and len({bool(member.holds) for member in attempt.members}) > 1
+
+
+def require(holds, law, *about):
     if not holds:
         raise Broken(" ".join([f"{law}:", *map(str, about)]))

@@ -11,6 +11,7 @@ from tests.faults.world import Life, Pipe
 
 GIB = 2**30
 FULL_SIZE = (3000, 4 * GIB)
+_FOR_EVER_SECONDS = 2.0**31
 
 
 class Machine:
@@ -68,6 +69,8 @@ class Machine:
 
     def how_it_goes(self, launch):
         """How long a task runs, and its exit code. A tiny one now and then turns out long."""
+        if launch.member:
+            return _FOR_EVER_SECONDS, 0
         world, usual = self.world, float(launch.stage.command[0])
         if world.now < self.broken_until:
             return 0.005, 1

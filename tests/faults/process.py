@@ -53,10 +53,26 @@ class Process:
     despite_hold: bool = False
     receipt: Holding | None = None
     killed: bool = False
+    # For the command of a gang: the machine and process of each member.
+    peers: list = field(default_factory=list)
     task: tuple = field(init=False)
 
     def __post_init__(self):
         self.task = (self.launch.job, self.launch.stage.name, self.launch.index)
+
+    @property
+    def gang(self):
+        """The attempt of its first member, since members' ids are consecutive."""
+        return self.launch.attempt - self.launch.member
+
+    @property
+    def is_bereft(self):
+        """Some peer is dead or dying, so it cannot do its work."""
+        return any(
+            peer.cause or machine.processes.get(peer.launch.attempt) is not peer
+            for machine, peer in self.peers
+            if peer is not self
+        )
 
     def run_seconds(self, now):
         since = self.running_since

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from slacktide_scheduler.settings import Order, PlacementName, Policy, QueueSettings
+from tests.faults.gangs import Gangs
 from tests.faults.laws import Broken, Laws
 from tests.faults.machine import FULL_SIZE, GIB, Machine, Network
 from tests.faults.server import Server
@@ -36,11 +37,11 @@ STEPS = (
 _OF_MOVES = ("kill CRIU", "continue a dumped task", "fill the store", "damage an image", "requeue")
 
 
-def run(seed, trace=None):
+def run(seed, trace=None, gangs=False):
     """Raises if a law is broken. `trace` is called with a line for each thing that happens."""
     with (
         tempfile.TemporaryDirectory(dir=_IN_MEMORY) as folder,
-        contextlib.closing(Run(World(seed, trace), Path(folder) / "journal.db")) as one,
+        contextlib.closing(Run(World(seed, trace), Path(folder) / "journal.db", gangs)) as one,
     ):
         one.storm()
         one.calm()
@@ -48,7 +49,7 @@ def run(seed, trace=None):
 
 
 class Run:
-    def __init__(self, world, path):
+    def __init__(self, world, path, gangs=False):
         self.laws = Laws(world)
         self._world, self._lease = world, world.pick(4.0, 4.0, 6.0, 12.0)
         policy = Policy(
@@ -64,12 +65,16 @@ class Run:
         self._users = Users(world, self._server, self.laws)
         self._machines = [
             Machine(f"n{number + 1}", world, self._network, self.laws, self._lease)
-            for number in range(world.pick(1, 2, 2, 2, 3))
+            for number in range(world.pick(2, 3, 3, 4) if gangs else world.pick(1, 2, 2, 2, 3))
         ]
+        self._gangs = gangs and Gangs(world, self.laws, self._machines)
         # A few kinds in each run, so that each gets to strike often and in every order.
         kinds = [kind for kind in FAULTS if kind not in _OF_MOVES]
         self._faults = world.random.sample(kinds, world.pick(1, 2, 4, len(kinds)))
         self._faults += world.pick(*_COMPANIONS)
+        if gangs:
+            self._users.widest = len(self._machines)
+            self._faults += ["resize", *world.pick([], ["starve a member"])]
         self._temptation = world.pick(0.0, 0.03, 0.1, 0.25)
         self._steps = ()
         self._moving = world.chance(_MOVING_SHARE)
@@ -130,6 +135,8 @@ class Run:
     def _run_until(self, moment):
         while self._world.now < moment:
             self._world.run_next()
+            if self._gangs:
+                self._gangs.watch()
             self.laws.check_running([p for machine in self._machines for p in machine.running()])
 
     def _unfinished(self):
@@ -183,7 +190,7 @@ class Run:
         self.laws.seen[name] += 1
         if step and name in KILLS:
             self.laws.seen[f"{name} at the {step}"] += 1
-        FAULTS[name](self, machine, seconds)
+        (FAULTS | _OF_GANGS)[name](self, machine, seconds)
 
     def _kill_rm(self, _, seconds):
         self._server.crash(seconds)
@@ -253,3 +260,4 @@ FAULTS = {
     "fill the store": Run._fill_store,
     "damage an image": lambda run, *_: run._server.store.damage(),
 }
+_OF_GANGS = {"starve a member": lambda run, machine, _: run._gangs.starve_a_member(machine)}

@@ -71,10 +71,10 @@ def test_a_seed_gives_the_same_trace_in_another_process():
     assert replay.stdout.splitlines() == lines
 
 
-def assert_some_seed_breaks(*laws):
+def assert_some_seed_breaks(*laws, gangs=False):
     for seed in range(1, 1000):
         try:
-            run(seed)
+            run(seed, gangs=gangs)
         except Broken as broken:
             if str(broken).startswith(laws):
                 return

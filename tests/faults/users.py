@@ -20,6 +20,8 @@ class Users:
         self._world, self._server, self._laws = world, server, laws
         # How many of the stages have a checkpoint, a signal or a grace.
         self.saving_share = 0.0
+        # How many nodes a task may span.
+        self.widest = 1
 
     def submit(self):
         world, known = self._world, list(self._laws.acknowledged.values())
@@ -63,6 +65,8 @@ class Users:
         self.send(JobSpec(stages=(self._saving(stage),), queue="b", priority=5))
 
     def send(self, spec):
+        if self.widest > 1:
+            spec = replace(spec, stages=tuple(map(self._widened, spec.stages)))
         request = f"request{len(self._laws.specs) + 1}"
         self._laws.specs[request] = spec
         self._keep_submitting(request, replace(spec, name=spec.name or request))
@@ -131,6 +135,13 @@ class Users:
             after=[f"s{number - 1}"] if number else [],
         )
         return self._saving(stage) if self._world.chance(self.saving_share) else stage
+
+    def _widened(self, stage):
+        if stage.command[0] == "0.005" or self._world.chance(0.3):
+            return stage
+        if stage.checkpoint is Checkpoint.PROCESS:
+            stage = replace(stage, checkpoint=None if stage.at_most_once else Checkpoint.SELF)
+        return replace(stage, nodes=self._world.pick(2, 2, self.widest))
 
     def _saving(self, stage):
         pick, once = self._world.pick, stage.at_most_once
