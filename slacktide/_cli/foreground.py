@@ -13,6 +13,7 @@ from slacktide._cli.follow import FAILURES, describe_task
 from slacktide._cli.lost_work import checkpoint_advice
 from slacktide._cli.output import remark, warn
 from slacktide._cli.streams import StandardStreams
+from slacktide._cli.summary import summary
 from slacktide._cli.terminal import lent_terminal, terminal_size, terminal_variables
 from slacktide._client.client import send
 from slacktide._client.job import Job
@@ -160,6 +161,8 @@ def _exit_code(job: Job) -> int:
     if advice := checkpoint_advice(status):
         remark(f"note: {advice}")
     if status.state is JobState.SUCCEEDED:
+        for line in summary(status, quiet=True):
+            remark(line)
         return 0
     task = next(job.tasks(state=FAILURES), None) or next(job.tasks(state="cancelled"), None)
     if task is None:
