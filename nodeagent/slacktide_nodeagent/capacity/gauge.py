@@ -82,10 +82,13 @@ class Gauge:
             self.pool.look()
             if self.pool.millicores is not None:
                 millicores = min(millicores, self.pool.millicores)
+        return millicores, self.memory_bytes()
+
+    def memory_bytes(self) -> int:
         if time.monotonic() >= self._memory_due:
             self._read_memory()
         margin = group_kill_margin(self._memory_bytes) if self.is_killed_whole else 0
-        return millicores, self._settings.memory or offered_of(self._memory_bytes - margin)
+        return self._settings.memory or offered_of(self._memory_bytes - margin)
 
     def memory_shrank_at(self) -> float:
         """By a fresh look at the host, whatever the node offers."""
