@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from slacktide._formats.gpu_models import GPU, labels_meant
 from slacktide._formats.text import quoted
 from slacktide._rpc.connection import Connection
 from slacktide._slurm import cluster
@@ -21,11 +22,14 @@ def required_labels(connection: Connection, request: SlurmRequest) -> dict[str, 
             f"--nodelist: there is no node {quoted(request.only_nodes[0])}. `sinfo -N` lists "
             "them, and --nodelist= on the command line drops the script's"
         )
-    require = {name: _model(nodes, name, model) for name, model in request.models.items()}
+    require: dict[str, str] = {}
+    for name, model in request.models.items():
+        require |= _model(nodes, name, model)
     labels = sorted({pair for node in nodes for pair in node.labels.items()})
     for feature in constraint.replace(",", "&").split("&") if constraint else ():
-        matching = (pair for pair in labels if feature == cluster.feature(*pair))
-        if not (label := next(matching, None)) or require.setdefault(*label) != label[1]:
+        matching = [pair for pair in labels if feature == cluster.feature(*pair)]
+        meant = dict(matching[:1]) or _gpu_labels(nodes, feature)
+        if not meant or any(require.setdefault(*label) != label[1] for label in meant.items()):
             raise InvalidInput(
                 f"--constraint: no node has {quoted(constraint)}. `sinfo -o %f` lists features "
                 "to join with &, and --constraint= on the command line drops the script's"
@@ -33,12 +37,19 @@ def required_labels(connection: Connection, request: SlurmRequest) -> dict[str, 
     return require
 
 
-def _model(nodes: Sequence[NodeStatus], resource: str, wanted: str) -> str:
-    """The model as the nodes spell it."""
+def _gpu_labels(nodes: Sequence[NodeStatus], spelling: str) -> dict[str, str]:
+    meant = (labels_meant(spelling, node.labels) for node in nodes if GPU in node.resources)
+    return next(filter(None, meant), {})
+
+
+def _model(nodes: Sequence[NodeStatus], resource: str, wanted: str) -> dict[str, str]:
+    """The labels that state the model, as the nodes spell them."""
     models = sorted({model for node in nodes if (model := cluster.model(node, resource))})
     for model in (wanted, *models):
         if model in models and model.lower() == wanted.lower():
-            return model
+            return {resource: model}
+    if resource == GPU and (meant := _gpu_labels(nodes, wanted)):
+        return meant
     raise InvalidInput(
         f"no node has a {resource} of the model {quoted(wanted)}: leave the model out, pick one "
         f"from `sinfo -o %G`, or start the agents that have it with --label {resource}={wanted}"
