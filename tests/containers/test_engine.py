@@ -1,65 +1,21 @@
 """An engine that must pull, and one that goes away."""
 
 import contextlib
-import gzip
-import hashlib
-import http.server
-import json
 import os
 import socket
 import threading
 
 import pytest
 
+from tests.containers.registry import registry
 from tests.harness import eventually
-
-MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
-
-
-def digest(content):
-    return f"sha256:{hashlib.sha256(content).hexdigest()}"
 
 
 @pytest.fixture
 def empty_image(docker_engine):
     """The name of an image with no files, in a registry on loopback."""
-    tar = bytes(1024)
-    platform = {"os": "linux", "architecture": docker_engine.version()["Arch"]}
-    config = json.dumps({**platform, "rootfs": {"type": "layers", "diff_ids": [digest(tar)]}})
-    parts = {
-        "container.image.v1+json": config.encode(),
-        "image.rootfs.diff.tar.gzip": gzip.compress(tar),
-    }
-    first, layer = (
-        {"mediaType": f"application/vnd.docker.{kind}", "size": len(blob), "digest": digest(blob)}
-        for kind, blob in parts.items()
-    )
-    manifest = {"schemaVersion": 2, "mediaType": MANIFEST, "config": first, "layers": [layer]}
-    blobs = {digest(blob): blob for blob in parts.values()}
-
-    class Registry(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            body = blobs.get(self.path.rpartition("/")[2], json.dumps(manifest).encode())
-            self.send_response(200)
-            self.send_header("Content-Type", MANIFEST)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("Docker-Content-Digest", digest(body))
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def handle(self):
-            # The engine tries TLS first.
-            if self.connection.recv(1, socket.MSG_PEEK).isalpha():
-                super().handle()
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Registry) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        name = f"127.0.0.1:{server.server_port}/empty"
-        yield name
-        server.shutdown()
+    with registry(bytes(1024), docker_engine.version()["Arch"]) as address:
+        yield (name := f"{address}/empty")
     if docker_engine.images.list(name):
         docker_engine.images.remove(name)
 

@@ -29,7 +29,7 @@ def test_a_container_job_carries_neither_the_folder_nor_the_environment(image):
     assert (spec.stages[0].image, spec.stages[0].cwd, spec.env) == (image, None, {})
 
 
-@pytest.mark.parametrize("image", ["", "-x", "a b", "lab/../x", "a?b", "docker://a", "a" * 500])
+@pytest.mark.parametrize("image", ["", "-x", "a b", "lab/../x", "a?b", "oras://a.sif", "a" * 500])
 def test_what_is_not_an_image_name_is_refused(image):
     with pytest.raises(InvalidInput, match="not the name of an image"):
         prepare(["true"], {"image": image})
@@ -119,3 +119,15 @@ def test_the_compose_configuration_suits_the_server_and_the_acquirer():
     path = Path(__file__).parents[2] / "deploy" / "compose.toml"
     assert server_config.load(path) == server_config.load(None)
     acquirer_config.check(path)
+
+
+def test_an_image_may_be_typed_as_for_apptainer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    typed = ("docker://python:3", "my tool.sif", "./unpacked/")
+    images = [prepare(["true"], {"image": image}).spec.stages[0].image for image in typed]
+    assert images == ["python:3", f"{tmp_path}/my tool.sif", f"{tmp_path}/unpacked"]
+
+
+def test_an_allowed_file_has_no_tags():
+    with pytest.raises(Refused, match="allow_images"):
+        check_image("/images/a.sif:other.sif", ["/images/a.sif"])
