@@ -100,6 +100,7 @@ def submission(
         after_any=request.dependencies.after_any,
         singleton=request.dependencies.singleton,
         held="hold" in given,
+        begin_at=request.begin_at,
         env=env | inherited.origin() | own,
         umask=_umask(),
         limits={name: n for name, n in inherited.soft_limits().items() if name in request.limits},

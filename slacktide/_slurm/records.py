@@ -95,6 +95,8 @@ class SlurmJob:
         if self.task.state is TaskState.ASSIGNED:
             return "None"
         if self.state is SlurmState.PENDING:
+            if self.job.begin_at and not self.job.held:
+                return "BeginTime"
             blocked = self.task.state is TaskState.BLOCKED
             return "JobHeldUser" if self.job.held else "Dependency" if blocked else "Resources"
         if self.state is SlurmState.FAILED:

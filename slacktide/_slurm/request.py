@@ -1,10 +1,12 @@
 """Works out what the options of sbatch and srun ask for."""
 
 import re
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from slacktide._formats.begin import parse_slurm_begin
 from slacktide._formats.limits import LIMITS
 from slacktide._formats.text import quoted
 from slacktide._formats.units import parse_duration
@@ -21,7 +23,7 @@ HONOURED = """
     gpus-per-node= gpus-per-task= cpus-per-gpu= mem-per-gpu= ntasks-per-gpu= C|constraint=
     w|nodelist= F|nodefile= x|exclude= exclusive? d|dependency= o|output= e|error= i|input=
     open-mode= D|chdir,workdir= export= propagate? H|hold signal= nice? Q|quiet
-    on-shrink= checkpoint= grace=
+    b|begin= on-shrink= checkpoint= grace=
 """
 
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
@@ -65,6 +67,7 @@ class SlurmRequest:
     time_limit_seconds: int | None
     alarm: values.EarlySignal | None
     dependencies: Dependencies
+    begin_at: float | None
     priority: int
     on_shrink: OnShrink | None
     checkpoint: Checkpoint | None
@@ -126,6 +129,7 @@ def interpret(given: Given) -> SlurmRequest:
         time_limit_seconds=_read(given, "time", values.parse_time_limit),
         alarm=_read(given, "signal", values.parse_alarm),
         dependencies=_read(given, "dependency", parse_dependencies) or Dependencies(),
+        begin_at=_read(given, "begin", lambda text: parse_slurm_begin(text, time.time())),
         priority=_read(given, "nice", _priority) or 3,
         on_shrink=_read(given, "on-shrink", lambda text: OnShrink(_one_of(text, *OnShrink))),
         checkpoint=_read(given, "checkpoint", lambda text: Checkpoint(_one_of(text, *Checkpoint))),

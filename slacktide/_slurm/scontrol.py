@@ -1,4 +1,4 @@
-"""scontrol holds, releases, requeues and shows jobs, as far as scripts and engines use it."""
+"""scontrol changes and shows jobs, as far as scripts and engines use it."""
 
 import os
 import signal
@@ -7,13 +7,23 @@ import time
 from slacktide._client.client import connect
 from slacktide._client.job import Job
 from slacktide._formats.text import printable
-from slacktide._slurm import CLUSTER_NAME, SLURM_VERSION, cluster, environment, hostlist
+from slacktide._slurm import (
+    CLUSTER_NAME,
+    SLURM_VERSION,
+    cluster,
+    environment,
+    hostlist,
+    scontrol_update,
+)
 from slacktide._slurm.options import OptionParser
 from slacktide._slurm.records import SlurmJob
 from slacktide._slurm.values import format_elapsed, format_memory, format_moment
 from slacktide.errors import InvalidInput, NotFound, Refused
 
-_USAGE = "hold ID, release ID, requeue ID, show job [ID], show hostnames [LIST] and show config"
+_USAGE = (
+    "hold ID, release ID, requeue ID, update JobId=ID KEY=VALUE..., show job [ID], "
+    "show hostnames [LIST] and show config"
+)
 OPTIONS = OptionParser(f"scontrol {_USAGE}", "o|oneliner", "d|details a|all Q|quiet")
 
 
@@ -24,6 +34,8 @@ def main(arguments: list[str]) -> int:
             _set_held(",".join(ids), verb != "release")
         case ["requeue", *ids] if any(ids):
             _requeue(",".join(ids))
+        case ["update", *settings]:
+            scontrol_update.update(settings)
         case ["show", "job" | "jobs" | "jobid", *ids]:
             _show_jobs(",".join(ids), " " if "oneliner" in given else "\n   ")
         case ["show", "hostname" | "hostnames", *lists]:

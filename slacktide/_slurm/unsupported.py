@@ -20,7 +20,6 @@ _AS_IT_IS = "q|quiet|v|verbose|no|none"
 # For each, the values that ask for what happens anyway, and what to do about any other. An empty
 # value passes too, so that the command line can drop a script's directive.
 _REFUSED = {
-    "b|begin=": (r"now(\+0)?", "use --hold, and later `scontrol release`"),
     "kill-on-invalid-dep=": ("yes", "a job whose dependency fails is always cancelled"),
     "prefer=": ("", "use --constraint"),
     "priority=": ("", "use --nice"),

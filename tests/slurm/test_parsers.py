@@ -114,7 +114,7 @@ def test_a_directive_means_what_it_does_in_slurm(directives, field, expected):
                 "kill-on-invalid-dep=no",
             )
         ),
-        ("--begin=16:00", "--hold"),
+        ("--begin=later", "not a time to begin"),
         ("-M other", "only cluster"),
         ("-d afternotok:3", "'afternotok' is not supported: use afterany"),
         ("-d aftercorr:3", "'aftercorr' is not supported.*after_each"),
