@@ -1,6 +1,6 @@
 """This module names what keeps a ready task from starting, by the filters that a pass applies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from slacktide_scheduler.decisions import Ground
@@ -22,7 +22,6 @@ from slacktide_scheduler.passes.gang_victims import GangVictimSearch
 from slacktide_scheduler.passes.victim_search import VictimSearch
 from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.state import SchedulerState
-from slacktide_scheduler.waiting.gatherings import Gathering
 
 
 @dataclass(slots=True)
@@ -95,7 +94,8 @@ class TooFewNodes:
     wanted: int
     most: int
     peak: bool
-    # Those that could, were they not silent or draining.
+    # One that could, and those that could were they not silent or draining.
+    example: str
     closed: list[str]
 
 
@@ -105,8 +105,10 @@ class NoRoomForGang:
 
     wanted: int
     ready: int
-    # Its own gathering, or else that of another job which goes first.
-    gathering: Gathering | None
+    # Who is gathering the nodes that it could use, which those are, and when they should be ready.
+    gatherer: Request | None = None
+    gathered: Sequence[str] = ()
+    ready_at: float = 0.0
 
 
 @dataclass(slots=True)
@@ -152,7 +154,7 @@ def diagnose(state: SchedulerState, request: Request, now: float) -> Obstacle:
         return TooLarge(*nodes.scarcest(nodes.capacity, shape, once & nodes.open), peak=False)
     if (count := int(large_enough.sum())) < request.nodes:
         closed = [node.name for node in nodes.among(nodes.could_ever_fit(shape) & ~nodes.open)]
-        return TooFewNodes(request.nodes, count, False, closed)
+        return TooFewNodes(request.nodes, count, False, nodes.among(large_enough)[0].name, closed)
     if limits := state.limits(request):
         return limits[0]
     if request.nodes > 1:
@@ -196,12 +198,12 @@ def _diagnose_gang(
     fits = nodes.fits_now(request.shape) & willing
     if (ready := int(fits.sum())) < wanted:
         gatherings = state.gatherings.by_holder
-        rivals = (
-            gathering
-            for holder, gathering in gatherings.items()
-            if isinstance(holder, Request) and willing[gathering.slots].any()
-        )
-        return NoRoomForGang(wanted, ready, gatherings.get(request) or next(rivals, None))
+        own = [gatherings[request]] if request in gatherings else gatherings.values()
+        for holder, slots, _, until in own:
+            if isinstance(holder, Request) and willing[slots].any():
+                names = sorted(node.name for node in nodes.at_each(slots))
+                return NoRoomForGang(wanted, ready, holder, names, until)
+        return NoRoomForGang(wanted, ready)
     room = state.usable(request, fits, now)
     if room.sum() < wanted:
         return next(_barring(state, request, fits, now))
@@ -222,8 +224,10 @@ def _untried_gap(state: SchedulerState, request: Request, room: Mask) -> Reserva
 def _never_enough(state: SchedulerState, request: Request) -> TooFewNodes | None:
     if request.nodes == 1:
         return None
-    most = int(state.nodes.could_ever_fit(request.shape).sum())
-    return TooFewNodes(request.nodes, most, True, []) if most < request.nodes else None
+    able = state.nodes.could_ever_fit(request.shape).nonzero()[0]
+    if len(able) >= request.nodes:
+        return None
+    return TooFewNodes(request.nodes, len(able), True, state.nodes.at(able[0]).name, [])
 
 
 def _barring(
