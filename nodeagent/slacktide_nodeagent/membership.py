@@ -19,7 +19,7 @@ from slacktide._host.home import (
 from slacktide._rpc.invite import decode, redeem
 from slacktide.errors import AccessDenied, Refused, Unreachable
 from slacktide_nodeagent.threads import start_thread
-from slacktide_nodeagent.workdir import WorkDir
+from slacktide_nodeagent.workdir import CREDENTIALS, WorkDir
 
 log = structlog.get_logger()
 
@@ -32,7 +32,7 @@ class Membership:
         self._name = name
         self._node_id = work.node_id
         self._invite = invite
-        self._stored = work.state / "credentials.json"
+        self._stored = work.state / CREDENTIALS
         self._receipt = work.state / "redeemed"
         self._redeemed = b""
         if invite is not None:

@@ -43,6 +43,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     "Run a cluster": {
         "server": ("slacktide_rm.command", "Run the resource manager."),
         "agent": ("slacktide_nodeagent.command", "Offer this machine's cores to a cluster."),
+        "doctor": ("slacktide_nodeagent.doctor.command", "Say what this host can do as a node."),
         "acquirer": ("slacktide_acquirer.command", "Keep a stable pool of nodes from a provider."),
         "invite": ("slacktide._cli.access", "Let a node or a user in."),
         "login": ("slacktide._cli.access", "Join a cluster with an invite."),

@@ -138,17 +138,22 @@ class _Fields:
         }
 
 
+def _is_repeated(field: Any) -> bool:
+    """Older protobufs lack `is_repeated`, and newer ones `label`."""
+    return isinstance(field.default_value, list)
+
+
 def _converters(field: Any) -> tuple[_Convert | None, _Convert | None]:
     """To the wire and from it. None leaves a value as it is."""
     if field.enum_type:
         return _enum_converters(field)
     if field.message_type is None:
-        return None, tuple if field.is_repeated else None
+        return None, tuple if _is_repeated(field) else None
     if field.message_type.name not in _MESSAGES:
         # A map. To ask its options would load descriptor_pb2, in every command.
         return None, dict
     write, read = _MESSAGES[field.message_type.name]
-    if field.is_repeated:
+    if _is_repeated(field):
         return (lambda items: map(write, items)), (lambda items: tuple(map(read, items)))
     return write, read
 
