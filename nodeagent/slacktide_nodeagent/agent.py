@@ -26,6 +26,7 @@ from slacktide_nodeagent.disk import Disk
 from slacktide_nodeagent.dispatch import Dispatcher
 from slacktide_nodeagent.eviction.watcher import Watcher
 from slacktide_nodeagent.files.coordinator import FileCoordinator
+from slacktide_nodeagent.host_offers import with_findings
 from slacktide_nodeagent.inputs.locality import LocalInputs, follow_data_folders
 from slacktide_nodeagent.inputs.stager import Stager
 from slacktide_nodeagent.keeper.protocol import VERSION, Event, Greeting, lease_clock
@@ -50,6 +51,7 @@ _OUTDATED = "its keeper is of an older release, and is replaced when its tasks h
 
 class Agent:
     def __init__(self, settings: AgentSettings, work: WorkDir, membership: Membership) -> None:
+        settings, gpus = with_findings(settings, shares_home=membership.shares_home)
         self._settings = settings
         self._node_id = work.node_id
         self._node = NodeCore(settings.resources, settings.kill_grace, settings.save_timeout)
@@ -93,6 +95,7 @@ class Agent:
             checkpoints=self._checkpoints,
             logs=self._logs,
             work=work,
+            gpus=gpus,
         )
         self._size = (-1, -1)
         self._heartbeat_seconds = _HEARTBEAT_SECONDS

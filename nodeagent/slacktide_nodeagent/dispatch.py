@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 
+from slacktide._formats.gpu_models import GPU
 from slacktide._formats.signals import signal_number
 from slacktide._protocol.messages import (
     AttemptReport,
@@ -20,16 +21,17 @@ from slacktide_nodeagent.containers.launcher import Containers
 from slacktide_nodeagent.core import instructions
 from slacktide_nodeagent.core.attempt import HeldAttempt, Phase
 from slacktide_nodeagent.core.node import Inheritance, NodeCore
-from slacktide_nodeagent.environment import GPU, gpu_names
 from slacktide_nodeagent.files.coordinator import FileCoordinator
 from slacktide_nodeagent.gangs import prepare_member
+from slacktide_nodeagent.gpus.assignments import GpuAssignments
+from slacktide_nodeagent.gpus.offer import GpuOffer
 from slacktide_nodeagent.inputs.stager import Stager
 from slacktide_nodeagent.keeper import protocol
 from slacktide_nodeagent.keeper_link import KeeperLink
 from slacktide_nodeagent.logs import Logs
 from slacktide_nodeagent.notes import holding_of, note_of
 from slacktide_nodeagent.spawns import Placing, Spawns, umask_of
-from slacktide_nodeagent.task_folders import CHECKPOINT, HOSTS, SCRATCH, TaskFolders
+from slacktide_nodeagent.task_folders import CHECKPOINT, HOSTS, SCRATCH, TMP, TaskFolders
 from slacktide_nodeagent.workdir import WorkDir, declined_for_the_folder
 
 
@@ -47,6 +49,7 @@ class Dispatcher:
         checkpoints: CheckpointCoordinator,
         logs: Logs,
         work: WorkDir,
+        gpus: GpuOffer,
     ) -> None:
         self._settings = settings
         self._node = node
@@ -60,7 +63,7 @@ class Dispatcher:
         self._work = work
         self._spawns = Spawns(settings, str(work.task_socket))
         self._folders = TaskFolders(work)
-        self._gpus = gpu_names(settings.resources.get(GPU, 0), os.environ)
+        self._gpus = GpuAssignments(gpus, os.environ)
 
     def repair_folder(self) -> None:
         """A failure shows where the folder is next used."""
@@ -82,6 +85,7 @@ class Dispatcher:
         receipts = {int(event.key): event.receipt for event in exits if event.receipt}
         notes = {int(task.key): task.note for task in kept} | receipts
         self._folders.adopt(notes)
+        self._gpus.adopt({int(task.key): task.note for task in kept if int(task.key) not in exited})
         self._checkpoints.adopt(notes, [int(task.key) for task in kept if task.restoring], exited)
         self._stager.adopt({int(task.key): task.note["pins"] for task in kept})
         self._logs.take_stock({task.key for task in kept})
@@ -107,6 +111,7 @@ class Dispatcher:
                     self._node.started(int(key), now)
                 case protocol.Exited(key) if key.isdecimal():
                     self._checkpoints.exited(int(key))
+                    self._gpus.release(int(key))
                     if self._folders.of(int(key)):
                         # Its files may be collected, or kept.
                         self.repair_folder()
@@ -133,6 +138,7 @@ class Dispatcher:
                 self._files.release(attempt)
                 self._checkpoints.release(attempt)
                 self._folders.release(attempt)
+                self._gpus.release(attempt)
             case instructions.RecallFollowers(attempts, detail):
                 self._keeper.queue(protocol.Recall(list(map(str, attempts)), detail))
             case instructions.UpdateHolding(attempt, holding):
@@ -216,14 +222,14 @@ class Dispatcher:
             launch = prepare_member(launch, placing.hosts, placing.travelling.get(CHECKPOINT, ""))
         if launch.inputs:
             placing.inputs, placing.pins = self._stager.staged(launch)
-        if self._gpus:
-            placing.gpus = [self._gpus[unit] for unit in holding.devices.get(GPU, ())]
+        placing.gpus = self._gpus.take(launch.attempt, len(holding.devices.get(GPU, ())))
+        if template.stage.image and self._containers.uses_apptainer(template.stage.image):
+            placing.tmp = self._folders.make(launch.attempt, TMP, account)
         if template.stage.collect:
             self._files.expect(launch, account, placing.note)
         if template.stage.image:
             spawn = self._spawns.whole(launch, placing)
-            checkpoint = placing.travelling.get(CHECKPOINT, "")
-            self._keeper.queue(self._containers.enclose(spawn, launch, placing.gpus, checkpoint))
+            self._keeper.queue(self._containers.enclose(spawn, launch, placing))
         else:
             for command in self._spawns.brief(launch, placing):
                 self._keeper.queue(command)

@@ -3,15 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from slacktide._formats.units import counted
 from slacktide._protocol.messages import Launch, Template
-from slacktide.errors import InvalidInput
 from slacktide_nodeagent.accounts import Account
+from slacktide_nodeagent.gpus.assignments import GpuShare, without_gpu_choices
 from slacktide_nodeagent.inherited import Corrected, corrected
 from slacktide_nodeagent.task_folders import CHECKPOINT, TMP
 
-GPU = "gpu"
-_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 # A submitter that is itself a task passes these on, and not all of them would be overwritten.
 _OF_ANOTHER_TASK = (
     "SLACKTIDE_ADDRESSES",
@@ -26,25 +23,13 @@ _OF_ANOTHER_TASK = (
 )
 
 
-def gpu_names(count: int, agent_env: Mapping[str, str]) -> list[str]:
-    """What CUDA calls each GPU that the node offers."""
-    if _VISIBLE_GPUS not in agent_env:
-        return [str(unit) for unit in range(count)]
-    names = agent_env[_VISIBLE_GPUS].replace(",", " ").split()
-    if len(names) < count:
-        raise InvalidInput(
-            f"the node offers gpu={count}, but the agent's {_VISIBLE_GPUS} lists only "
-            f"{counted(len(names), 'device')}: change one of the two"
-        )
-    return names[:count]
-
-
 def shared_environment(
     template: Template, account: Account, node: str, millicores: int
 ) -> Corrected:
     """Of the template, only the two environments and `exclusive` matter."""
     shared = corrected(template, account)
     env = {key: value for key, value in shared.env.items() if not key.startswith(_OF_ANOTHER_TASK)}
+    env = without_gpu_choices(env, template.stage.env)
     cores = str(max(1, millicores // 1000))
     is_ours = env.get("OMP_NUM_THREADS") in (None, env.get("SLACKTIDE_CORES"))
     if is_ours and "OMP_NUM_THREADS" not in template.stage.env:
@@ -57,10 +42,10 @@ def own_environment(
     launch: Launch,
     cwd: str,
     inputs: Sequence[str],
-    gpus: Sequence[str] | None,
+    gpus: GpuShare,
     folders: Mapping[str, str],
 ) -> dict[str, str]:
-    """`gpus` is None on a node that offers none. `folders` are those of its checkpoint."""
+    """`folders` are those of its checkpoint."""
     env = {
         "PWD": cwd,
         "SLACKTIDE_JOB": str(launch.job),
@@ -83,6 +68,5 @@ def own_environment(
     if inputs:
         env["SLACKTIDE_INPUT"] = inputs[0]
         env.update((f"SLACKTIDE_INPUT_{place}", path) for place, path in enumerate(inputs, 1))
-    if gpus is not None:
-        env[_VISIBLE_GPUS] = ",".join(gpus)
+    env.update(gpus.env)
     return env

@@ -14,6 +14,7 @@ from slacktide_nodeagent.checkpoints.coordinator import Luggage
 from slacktide_nodeagent.config import AgentSettings
 from slacktide_nodeagent.core.attempt import Holding
 from slacktide_nodeagent.environment import own_environment, shared_environment
+from slacktide_nodeagent.gpus.assignments import NO_GPUS, GpuShare
 from slacktide_nodeagent.keeper import protocol
 from slacktide_nodeagent.notes import note_of
 
@@ -38,9 +39,11 @@ class Placing:
     # What it may use, which is the whole node if it is exclusive.
     millicores: int
     scratch: str = ""
+    # The folder that holds /tmp for a task under Apptainer.
+    tmp: str = ""
     inputs: Sequence[str] = ()
     pins: Sequence[str] = ()
-    gpus: Sequence[str] | None = None
+    gpus: GpuShare = NO_GPUS
     # It waits in the convoy of the attempt that its launch follows.
     waits: bool = False
     unread_limit_bytes: int | None = None
@@ -57,6 +60,7 @@ class Placing:
     @property
     def note(self) -> dict[str, Any]:
         note = note_of(self.holding) | {"scratch": self.scratch, "pins": self.pins}
+        note |= {"gpus": self.gpus.ids, "tmp": self.tmp}
         if self.hosts:
             note["hosts"] = self.hosts
         return note | self.luggage.note | {"image": self.image} if self.luggage else note
@@ -82,6 +86,7 @@ class Spawns:
     def brief(self, launch: Launch, placing: Placing) -> list[protocol.Command]:
         template, orders = launch.template, list[protocol.Command]()
         basis = (
+            placing.gpus,
             *(placing.account, placing.holding, placing.scratch, placing.hosts, placing.pins),
             *(placing.millicores, placing.unread_limit_bytes, placing.luggage, launch.number),
         )

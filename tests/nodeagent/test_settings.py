@@ -7,7 +7,8 @@ from slacktide._protocol.messages import Launch
 from slacktide.errors import InvalidInput
 from slacktide_nodeagent import config
 from slacktide_nodeagent.accounts import own_account
-from slacktide_nodeagent.environment import gpu_names, own_environment, shared_environment
+from slacktide_nodeagent.environment import own_environment, shared_environment
+from slacktide_nodeagent.gpus.assignments import NO_GPUS
 from tests.nodeagent.launches import template
 
 
@@ -69,7 +70,7 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"grpc", "numpy", "structlog", "docker"}
 
 
-def environment(env, inputs=(), gpus=None):
+def environment(env, inputs=(), gpus=NO_GPUS):
     launch = Launch(1, template(2500, job_env=env))
     shared = shared_environment(launch.template, own_account(), "n1", 2500)
     return shared.env | own_environment(launch, "/w", inputs, gpus, {})
@@ -84,10 +85,3 @@ def test_nothing_leaks_from_a_submitter_that_is_itself_a_task():
 
 def test_the_submitters_own_thread_count_is_kept():
     assert environment({"OMP_NUM_THREADS": "5"})["OMP_NUM_THREADS"] == "5"
-
-
-def test_gpus_are_named_as_the_agent_was_given_them():
-    assert gpu_names(2, {}) == ["0", "1"]
-    assert gpu_names(2, {"CUDA_VISIBLE_DEVICES": "3, GPU-ab,5"}) == ["3", "GPU-ab"]
-    with pytest.raises(InvalidInput, match="lists only 1 device"):
-        gpu_names(2, {"CUDA_VISIBLE_DEVICES": "3"})

@@ -8,15 +8,17 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 
 import structlog
 
+from slacktide._formats.images import is_image_file
 from slacktide._formats.units import format_duration
 from slacktide._protocol.messages import Ending, EndKind, Launch
 from slacktide.errors import Refused
 from slacktide_nodeagent.accounts import Account
 from slacktide_nodeagent.config import AgentSettings
-from slacktide_nodeagent.containers import policy
+from slacktide_nodeagent.containers import apptainer, policy, pull
 from slacktide_nodeagent.containers.plan import (
     ATTEMPT_LABEL,
     CHECKPOINT_INSIDE,
@@ -25,9 +27,12 @@ from slacktide_nodeagent.containers.plan import (
     ContainerPlan,
     limits_within_ours,
 )
+from slacktide_nodeagent.containers.runtimes import find_runtimes
 from slacktide_nodeagent.environment import own_environment
+from slacktide_nodeagent.gpus.vendors import AMD
 from slacktide_nodeagent.inputs.stager import Stager
 from slacktide_nodeagent.keeper.protocol import Event, Exited, Kept, Spawn
+from slacktide_nodeagent.spawns import Placing
 from slacktide_nodeagent.task_folders import CHECKPOINT
 from slacktide_nodeagent.threads import in_thread
 from slacktide_nodeagent.workdir import WorkDir
@@ -49,8 +54,7 @@ class Containers:
         *,
         shares_home: bool,
     ) -> None:
-        by_default = ("*",) if shares_home else ()
-        self._images = by_default if settings.allow_images is None else settings.allow_images
+        self._runtimes = find_runtimes(settings, os.environ, shares_home=shares_home)
         # Outermost first, so that one mount serves the folders within it.
         self._folders = sorted({*settings.allow_mounts, *settings.data} - {"/"}, key=len)
         self._timeout = settings.fetch_timeout
@@ -66,19 +70,24 @@ class Containers:
         self._kept: set[int] = set()
         self._sweeping: asyncio.Task[None] | None = None
 
+    def uses_apptainer(self, image: str) -> bool:
+        return is_image_file(image) or self._runtimes.prefers_apptainer
+
     def prepare(self, launch: Launch, image: str, account: Account | None) -> None:
         """Get the image and the inputs. `on_done` follows, unless the attempt is released."""
-        policy.check_image(image, self._images)
+        policy.check_image(image, self._runtimes.allowed_images)
+        if self.uses_apptainer(image) and not self._runtimes.apptainer:
+            raise Refused(
+                f"the node has no Apptainer to run {image} with; ask the node's operator to put "
+                "it on the agent's PATH"
+            )
         self._preparing[launch.attempt] = asyncio.create_task(self._prepare(launch, image, account))
 
-    def enclose(
-        self, spawn: Spawn, launch: Launch, gpus: Sequence[str] | None, checkpoint: str = ""
-    ) -> Spawn:
-        """The order for a runner, given the order that would run the command on the node itself."""
-        assert launch.stage.image
-        self._used.touch()
-        self._work.preserve(self._used)
-        self._kept.add(launch.attempt)
+    def enclose(self, spawn: Spawn, launch: Launch, placing: Placing) -> Spawn:
+        """The order for a container, given the one that would run the command on the node."""
+        image, gpus = launch.stage.image, placing.gpus
+        assert image
+        checkpoint = placing.travelling.get(CHECKPOINT, "")
         shared = self._inputs.pop(launch.attempt)
         read_only, inside = {}, []
         for place, (source, path) in enumerate(zip(launch.inputs, spawn.inputs, strict=True), 1):
@@ -89,12 +98,28 @@ class Containers:
                 inside.append(f"/inputs/{place}/{os.path.basename(path)}")
                 read_only[inside[-1]] = path
         folders = {CHECKPOINT: CHECKPOINT_INSIDE} if checkpoint else {}
+        env = spawn.env | own_environment(launch, SCRATCH, inside, gpus, folders)
+        # The account must be able to reach each mounted folder, whatever links led there.
+        inputs = [*spawn.inputs, *(found.path for found in shared.values())]
+        if self.uses_apptainer(image):
+            return apptainer.enclosed(
+                replace(spawn, env=env, inputs=inputs),
+                program=self._runtimes.apptainer,
+                image_file=self._file_of(image, placing.account),
+                read_only=read_only,
+                checkpoint=checkpoint,
+                tmp=placing.tmp,
+                gpus=gpus,
+            )
+        self._used.touch()
+        self._work.preserve(self._used)
+        self._kept.add(launch.attempt)
         plan = ContainerPlan(
             name=f"slacktide-job{launch.job}-{uuid.uuid4().hex[:12]}",
             labels={NODE_LABEL: self._node_id, ATTEMPT_LABEL: str(launch.attempt)},
-            image=launch.stage.image,
+            image=image,
             command=spawn.command,
-            env=spawn.env | own_environment(launch, SCRATCH, inside, gpus, folders),
+            env=env,
             uid=os.geteuid() if spawn.uid is None else spawn.uid,
             gid=os.getegid() if spawn.gid is None else spawn.gid,
             groups=os.getgroups() if spawn.uid is None else spawn.groups,
@@ -103,15 +128,15 @@ class Containers:
             read_only=read_only,
             millicores=spawn.millicores,
             memory_bytes=spawn.memory_limit_bytes,
-            gpus=list(gpus or ()),
+            gpus=[] if gpus.vendor == AMD else gpus.ids,
+            amd_devices=[gpu.device for gpu in gpus.gpus if gpu.vendor == AMD],
             limits=limits_within_ours(spawn.limits),
         )
         return replace(
             spawn,
             command=_RUNNER,
             env=dict(os.environ),
-            # The account must be able to reach each mounted folder, whatever links led there.
-            inputs=[*spawn.inputs, *(found.path for found in shared.values())],
+            inputs=inputs,
             memory_limit_bytes=None,
             limits={},
             container=asdict(plan),
@@ -169,7 +194,7 @@ class Containers:
         try:
             self._inputs[launch.attempt] = {each: await self._find(each) for each in in_place}
             kind = EndKind.UNSUITABLE
-            await self._get_image(image)
+            await self._get_image(image, account)
         except Refused as refusal:
             failure = Ending(kind, detail=str(refusal))
         del self._preparing[launch.attempt]
@@ -186,14 +211,28 @@ class Containers:
                 "node's operator to look at its file system"
             ) from None
 
-    async def _get_image(self, image: str) -> None:
-        """Tasks that want the same image share one pull, which outlives any of them."""
-        from slacktide_nodeagent.containers import engine
+    def _file_of(self, image: str, account: Account | None) -> str:
+        if is_image_file(image):
+            return image
+        return str(pull.file_of(image, self._work.pulled_images, account))
 
-        if image not in self._pulls:
-            self._pulls[image] = in_thread(lambda: engine.get_image(image))
-            self._pulls[image].add_done_callback(lambda _: self._pulls.pop(image).exception())
-        await asyncio.shield(self._pulls[image])
+    async def _get_image(self, image: str, account: Account | None) -> None:
+        """Tasks that want the same image share one pull, which outlives any of them."""
+        if is_image_file(image):
+            return
+        if self.uses_apptainer(image):
+            key = self._file_of(image, account)
+            with contextlib.suppress(OSError):
+                self._work.repair()
+            get = partial(pull.get_image, self._runtimes.apptainer, image, Path(key), account)
+        else:
+            from slacktide_nodeagent.containers import engine
+
+            key, get = image, partial(engine.get_image, image)
+        if key not in self._pulls:
+            self._pulls[key] = in_thread(get)
+            self._pulls[key].add_done_callback(lambda _: self._pulls.pop(key).exception())
+        await asyncio.shield(self._pulls[key])
 
 
 def strays(events: Sequence[Event]) -> set[int]:
