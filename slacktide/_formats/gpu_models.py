@@ -41,5 +41,10 @@ def labels_meant(spelling: str, labels: Mapping[str, str]) -> dict[str, str]:
     return {}
 
 
+def counting(count: int) -> str:
+    """The list that names each of so many visible GPUs."""
+    return ",".join(map(str, range(count)))
+
+
 def _bare(name: str) -> str:
     return re.sub("^(rtx|gtx)(?=.)", "", short_model(name))

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from slacktide._formats.gpu_models import counting
 from slacktide._formats.limits import LIMITS, UNLIMITED
-from slacktide_nodeagent.gpus.assignments import counting
 
 SCRATCH = "/scratch"
 CHECKPOINT_INSIDE = "/checkpoint"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from slacktide._formats.gpu_models import GPU
+from slacktide._formats.gpu_models import GPU, counting
 from slacktide.errors import InvalidInput, Refused
 from slacktide_nodeagent.gpus.offer import GpuOffer, named, plain_names
 from slacktide_nodeagent.gpus.vendors import AMD, CUDA, CUDA_ORDER, HIP, NVIDIA, ROCR, Gpu
@@ -105,7 +105,3 @@ def without_gpu_choices(env: Mapping[str, str], explicit: Mapping[str, str]) -> 
     """What a submitter's shell says of GPUs is about those of another machine."""
     dropped = {*_OVERRIDING, *({CUDA, ROCR} - explicit.keys())}
     return {name: value for name, value in env.items() if name not in dropped}
-
-
-def counting(count: int) -> str:
-    return ",".join(map(str, range(count)))
