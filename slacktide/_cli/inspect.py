@@ -90,6 +90,9 @@ _STAGE_COLUMNS: list[Column[StageStatus]] = [
     Column("STAGE", lambda stage: stage.name),
     Column("CORES", lambda stage: stage.cores, right=True),
     Column(
+        "NODES", lambda stage: stage.nodes if stage.nodes > 1 else None, right=True, optional=True
+    ),
+    Column(
         "BUSY",
         lambda stage: round(stage.used_cores, 2) if stage.used_cores else None,
         right=True,
@@ -108,7 +111,7 @@ _TASK_COLUMNS: list[Column[TaskStatus]] = [
     Column("TASK", lambda task: task.index, right=True),
     Column("ITEM", lambda task: task.item, optional=True),
     Column("STATE", lambda task: task.state),
-    Column("NODE", lambda task: task.node),
+    Column("NODE", lambda task: ",".join(task.nodes) or task.node),
     Column("ATTEMPTS", lambda task: task.attempts, right=True),
     Column("MOVES", lambda task: task.moves or None, right=True, optional=True),
     Column("TIME", lambda task: _time(task.run_seconds), right=True),
