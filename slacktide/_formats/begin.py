@@ -42,7 +42,7 @@ def parse_begin(text: str, now: float) -> float:
 
 def parse_slurm_begin(text: str, now: float) -> float:
     """Slurm also takes MMDD[YY], MM/DD[/YY] and MM.DD[.YY], with -HH:MM[:SS] after them."""
-    found = re.fullmatch(r"(\d\d)([/.]?)(\d\d)(?:\2(\d\d))?(?:[-T ](.+))?", text.strip())
+    found = re.fullmatch(r"(\d\d)([/.]?)(\d\d)(?:\2(\d\d))?(?:[-T ](\d\d?:.+))?", text.strip())
     if not found:
         return parse_begin(text, now)
     month, _, day, year, clock = found.groups()

@@ -135,7 +135,7 @@ def _retime(cluster: Cluster, stages: list[Stage]) -> list[str]:
             nodes.add(live.attempt.node)
     warnings = []
     for node in sorted(nodes)[:1000]:
-        if node in cluster.members.lost_at:
+        if cluster.members.lost_at.get(node) is not None:
             warnings.append(f"{node} is silent, so its tasks keep their old limit until it is back")
         elif (fault := cluster.members.by_name[node].record.fault) and "release" in fault.reason:
             warnings.append(f"{node} runs another release, so its tasks keep their old limit")
