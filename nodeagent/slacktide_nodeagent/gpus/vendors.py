@@ -48,7 +48,7 @@ def nvidia_gpus(env: Mapping[str, str]) -> list[Gpu]:
     # By default CUDA puts first the card that it guesses to be fastest.
     is_alike = len({name for _, name, *_ in rows}) == 1
     in_order = (is_alike or env.get(CUDA_ORDER) == "PCI_BUS_ID") and not is_sliced
-    gpus = []
+    gpus: list[Gpu] = []
     for number, (uuid, name, mebibytes, mig) in enumerate(rows):
         if mig == "Enabled":
             below = listing.partition(uuid)[2].partition("\nGPU ")[0]
