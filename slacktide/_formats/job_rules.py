@@ -2,7 +2,6 @@
 
 import functools
 import graphlib
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -432,7 +431,8 @@ def _check_path(path: str, *, may_be_url: bool) -> None:
 def _check_image(image: str, cwd: str | None) -> None:
     if is_image_file(image):
         # A node compares it with the folders that it allows, so it must have no detour.
-        is_valid = image.isprintable() and len(image) < 4096 and os.path.normpath(image) == image
+        is_direct = {"", ".", ".."}.isdisjoint(image.split("/")[1:])
+        is_valid = is_direct and image.isprintable() and len(image) < 4096
     else:
         is_valid = bool(_IMAGE.fullmatch(image))
     if not is_valid:
