@@ -57,6 +57,7 @@ FIGURES = [
     ("Files collected", bundles.MAX_COLLECTED_ENTRIES),
     ("Globs", bundles.MAX_PATTERNS, bundles._MAX_PATH_BYTES),
     ("A workbook", size(workbook.MAX_TEXT_BYTES), size(workbook.MAX_UNPACKED_BYTES)),
+    ("Nodes that one task", job_rules.MAX_NODES_PER_TASK),
     ("Nodes that a stage", job_rules.MAX_NAMED_NODES),
     ("Queues;", queues.MAX_QUEUES, queues.MAX_DEPTH, routing.MAX_MAPPINGS, values.MAX_NAMES),
     ("A YARN file", size(MAX_XML_BYTES)),
