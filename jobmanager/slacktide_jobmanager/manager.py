@@ -2,19 +2,16 @@
 
 import enum
 import sys
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 
 from slacktide._formats.indices import Indices, parse_selection
 from slacktide._formats.units import counted, format_size
 from slacktide.spec import Checkpoint, JobState, OnShrink, StageSpec, TaskState
 from slacktide_jobmanager import dependants, runs, sizes
-from slacktide_jobmanager.estimates import Estimates
+from slacktide_jobmanager.context import ManagerContext
 from slacktide_jobmanager.records import (
     Attempt,
     Cause,
-    JobChanges,
     Move,
     Reason,
     StageRecord,
@@ -27,7 +24,6 @@ from slacktide_scheduler.model.moves import Saving
 from slacktide_scheduler.model.queues import Queue
 from slacktide_scheduler.model.resources import tally
 from slacktide_scheduler.model.work import JobEntry, Request
-from slacktide_scheduler.scheduler import Scheduler
 
 ALL_TASKS = parse_selection("")
 
@@ -61,35 +57,6 @@ _ENDED_WAITING = {
     TaskState.CANCELLED: AttemptOutcome.CANCELLED,
     TaskState.LOST: AttemptOutcome.INTERRUPTED,
 }
-
-
-@dataclass(slots=True)
-class ManagerContext:
-    """This is what all the job managers of a cluster share."""
-
-    scheduler: Scheduler
-    estimates: Estimates
-    changes: JobChanges = field(default_factory=JobChanges)
-    changed_stages: dict[Stage, None] = field(default_factory=dict)
-    # Those whose jobs have just ended.
-    finished: list["JobManager"] = field(default_factory=list)
-    # Stages by what they have yet to learn, so that a job that is already waiting learns it too.
-    guessing: dict[bytes, dict[Stage, "JobManager"]] = field(default_factory=dict)
-    # For each user, the commands that programs have given to tasks that have not ended.
-    command_bytes: Counter[str] = field(default_factory=Counter)
-    # Those in which tasks wait, or lately waited, with checkpoints.
-    saved_stages: dict[Stage, "JobManager"] = field(default_factory=dict)
-    # By queue and outcome, the core-seconds whose fate has become known since the last step.
-    ended_work: defaultdict[tuple[str, AttemptOutcome], float] = field(
-        default_factory=lambda: defaultdict(float)
-    )
-
-    def take_changes(self) -> JobChanges:
-        changes, self.changes = self.changes, JobChanges()
-        for stage in self.changed_stages:
-            changes.stages[stage.record.job, stage.record.number] = stage.record
-        self.changed_stages.clear()
-        return changes
 
 
 def command_bytes(command: Sequence[str]) -> int:
@@ -238,7 +205,7 @@ class JobManager:
         self._book(task, work, _BOOKED_AS.get(outcome, outcome), state)
         self.move(task, state, cause, now)
         if state is TaskState.SUCCEEDED:
-            self._teach(stage, now)
+            self.context.teach(self.record, stage, now)
             for later in stage.partner_of:
                 if later.partner_succeeded(task.index):
                     self.save_stage(later)
@@ -395,18 +362,6 @@ class JobManager:
         scheduler.ask(stage.request, stage.ready, stage.unplaced, now)
         if stage.saved:
             self.context.saved_stages[stage] = self
-
-    def _teach(self, stage: Stage, now: float) -> None:
-        """Learn from its first task, so that others need not wait, and again from its last."""
-        context, succeeded = self.context, stage.record.counts[TaskState.SUCCEEDED]
-        if succeeded not in (1, stage.size):
-            return
-        mean = stage.record.succeeded_seconds / succeeded
-        learned = context.estimates.learn(self.record, stage.spec, mean)
-        context.changes.estimates |= learned
-        for key in learned:
-            for waiting, manager in context.guessing.pop(key, {}).items():
-                manager.advance(waiting, now)
 
     def _follow_up(self, stage: Stage, now: float) -> None:
         if stage.has_failed_too_often and stage.unplaced:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from slacktide.spec import StageSpec
 from slacktide_jobmanager.records import StageRecord, Task
@@ -24,7 +25,7 @@ class NewLimits:
     time_limit_seconds: float | None = None
 
     def applied_to(self, spec: StageSpec) -> StageSpec:
-        changes = {
+        changes: dict[str, Any] = {
             k: None if v == math.inf else v for k, v in asdict(self).items() if v is not None
         }
         if spec.max_memory_bytes and self.memory_bytes:

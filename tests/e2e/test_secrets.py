@@ -52,13 +52,15 @@ def test_only_a_job_that_can_be_retried_keeps_its_environment_on_the_disk(cluste
     cluster.client.wait_all([done, failed, deleted])
     deleted.delete()
 
-    eventually(lambda: secrets_in(*state.iterdir()) == {"failed"})
+    eventually(lambda: secrets_in(*state.iterdir()) == {"failed", "row"})
     cluster.cli("backup", "backup")
-    assert secrets_in(cluster.folder / "backup") == {"failed"}
+    assert secrets_in(cluster.folder / "backup") == {"failed", "row"}
     assert secrets_in(*cluster.folder.glob("*.log"), *cluster.folder.glob("n1/**/*")) == set()
     assert [task.item for task in done.tasks()] == ["a"]
     with pytest.raises(Refused, match="no task that can be retried"):
         done.retry()
+    done.delete()
+    eventually(lambda: secrets_in(*state.iterdir()) == {"failed"})
     failed.retry()
     failed.wait()
     assert output(failed) == f"{len('hunter2-failed')}\n"

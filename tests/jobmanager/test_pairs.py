@@ -14,6 +14,7 @@ from slacktide._protocol.messages import EndKind
 from slacktide.errors import InvalidInput
 from slacktide.spec import Sheet
 from slacktide_jobmanager.records import Cause, Reason
+from slacktide_jobmanager.retries import refund
 from slacktide_jobmanager.stage import from_runs
 from slacktide_rm.core.explain import tasks as explain
 from slacktide_rm.journal import Journal, Reader
@@ -83,7 +84,7 @@ def test_pardoning_a_task_revives_its_dependants_but_not_what_was_cancelled_by_h
     cluster.cancel(job, "b", "2")
     cluster.finish(job, 1, exit_code=1)
     cause = Cause(Reason.NODE_FAULT, "its node was at fault")
-    cluster.manager(job).refund([cluster.task(job, 1)], cause, cluster.now)
+    refund(cluster.manager(job), [cluster.task(job, 1)], cause, cluster.now)
     cluster.settle()
     assert cluster.counts(job) == {"running": 3, "blocked": 4, "cancelled": 3}
 

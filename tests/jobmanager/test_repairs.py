@@ -85,7 +85,11 @@ def test_a_broken_array_stops_and_a_retry_counts_its_failures_afresh(cluster):
     assert cluster.state(job) == "failed"
     retry(cluster, job, tasks="2,10-19")
     assert cluster.counts(job) == {
-        **{"failed": 1, "succeeded": 1, "cancelled": 87, "running": 2, "pending": 9}
+        "failed": 1,
+        "succeeded": 1,
+        "cancelled": 87,
+        "running": 2,
+        "pending": 9,
     }
     cluster.finish(job, exit_code=1)
     assert cluster.counts(job)["pending"] == 8

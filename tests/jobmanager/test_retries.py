@@ -4,7 +4,7 @@ import pytest
 
 from slacktide._protocol.messages import EndKind
 from slacktide.errors import InvalidInput, Refused
-from slacktide_jobmanager.manager import NewLimits
+from slacktide_jobmanager.sizes import NewLimits
 from slacktide_scheduler.settings import QueueSettings
 from tests.virtual import GIB, cluster_of, stage
 

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from slacktide.spec import JobSpec, StageSpec
-from slacktide_jobmanager.manager import AttemptOutcome, ManagerContext
+from slacktide_jobmanager.context import ManagerContext
+from slacktide_jobmanager.manager import AttemptOutcome
 from slacktide_jobmanager.records import Cause, Reason
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts, command_key
 from slacktide_rm.core.jobs.registry import Jobs

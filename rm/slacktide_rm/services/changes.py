@@ -1,7 +1,6 @@
 """This module retries and updates jobs, which needs the journal as well as the core."""
 
 import asyncio
-import contextlib
 import heapq
 from dataclasses import dataclass, replace
 
@@ -182,17 +181,18 @@ async def _revive_dependants(
         while candidates and candidates[0] == job:
             heapq.heappop(candidates)
         try:
-            if not await _may_revive(runtime, job, by):
+            request, nothing = pb.RetryRequest(job=job), _Found([], [], [])
+            if not (
+                await _may_revive(runtime, job, by)
+                and _retry(runtime, request, ALL_TASKS, nothing)[0]
+            ):
                 continue
-        except (AccessDenied, Refused) as error:
+        except (AccessDenied, NotFound, Refused) as error:
             warned.append(f"job {job} was not revived: {error}")
             continue
-        # It may also come after another job that failed.
-        with contextlib.suppress(NotFound, Refused):
-            if _retry(runtime, pb.RetryRequest(job=job), ALL_TASKS, _Found([], [], []))[0]:
-                revived.append(job)
-                for dependant in _dependants(runtime, job):
-                    heapq.heappush(candidates, dependant)
+        revived.append(job)
+        for dependant in _dependants(runtime, job):
+            heapq.heappush(candidates, dependant)
     return revived, warned[:_MAX_WARNINGS]
 
 

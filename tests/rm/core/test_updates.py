@@ -20,7 +20,7 @@ max_job_time = "1h"
 [queue.small]
 max_task_cores = 1
 [queue.private]
-submit = ["bo"]
+submitters = ["bo"]
 [queue.humble]
 max_priority = 2
 [queue.closed]

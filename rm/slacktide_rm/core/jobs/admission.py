@@ -13,7 +13,7 @@ from slacktide._formats.job_rules import (
 )
 from slacktide.errors import AccessDenied, InvalidInput, Refused
 from slacktide.spec import Checkpoint, StageSpec
-from slacktide_jobmanager.manager import ManagerContext
+from slacktide_jobmanager.context import ManagerContext
 from slacktide_jobmanager.records import JobRecord
 from slacktide_jobmanager.sizes import shape_of
 from slacktide_rm.core.phrases import amount, some_of

@@ -9,7 +9,8 @@ from slacktide._formats.job_rules import check_job, suggestion
 from slacktide._formats.units import format_duration
 from slacktide.errors import NotFound, Refused
 from slacktide.spec import JobSpec, JobState, StageSpec, TaskState
-from slacktide_jobmanager.manager import ALL_TASKS, JobManager, ManagerContext
+from slacktide_jobmanager.context import ManagerContext
+from slacktide_jobmanager.manager import ALL_TASKS, JobManager
 from slacktide_jobmanager.records import Cause, JobRecord, Reason, StopOrder, StoredJob, Task
 from slacktide_jobmanager.retries import Repair, retry
 from slacktide_jobmanager.sizes import NewLimits

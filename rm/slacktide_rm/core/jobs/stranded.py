@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from slacktide.spec import Checkpoint
-from slacktide_jobmanager.manager import JobManager, ManagerContext
+from slacktide_jobmanager.context import ManagerContext
+from slacktide_jobmanager.manager import JobManager
 from slacktide_jobmanager.stage import Stage
 from slacktide_rm.core.nodes.prospects import Prospects
 
