@@ -7,6 +7,7 @@ from slacktide._protocol.messages import Launch, Template
 from slacktide_nodeagent.accounts import Account
 from slacktide_nodeagent.gpus.assignments import GpuShare, without_gpu_choices
 from slacktide_nodeagent.inherited import Corrected, corrected
+from slacktide_nodeagent.launchers import without_launcher_variables
 from slacktide_nodeagent.task_folders import CHECKPOINT, TMP
 
 # A submitter that is itself a task passes these on, and not all of them would be overwritten.
@@ -28,7 +29,8 @@ def shared_environment(
 ) -> Corrected:
     """Of the template, only the two environments and `exclusive` matter."""
     shared = corrected(template, account)
-    env = {key: value for key, value in shared.env.items() if not key.startswith(_OF_ANOTHER_TASK)}
+    passed_on = without_launcher_variables(shared.env)
+    env = {key: value for key, value in passed_on.items() if not key.startswith(_OF_ANOTHER_TASK)}
     env = without_gpu_choices(env, template.stage.env)
     cores = str(max(1, millicores // 1000))
     is_ours = env.get("OMP_NUM_THREADS") in (None, env.get("SLACKTIDE_CORES"))
