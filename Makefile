@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PROTOS := $(wildcard proto/slacktide/api/v1/*.proto)
 PACKAGES := slacktide scheduler jobmanager rm nodeagent acquirer simulator
-# Stubs refuse a grpcio or protobuf that is older than their generator, so this sets users' floors.
+# Stubs refuse a grpcio or protobuf that is older than their generator, so this must not pass users' floors.
 GENERATOR := grpcio-tools==1.66.2
 PROTOC := $(VENV)/$(subst ==,-,$(GENERATOR))
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
