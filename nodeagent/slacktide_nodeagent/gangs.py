@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from slacktide._protocol.messages import Launch
+from slacktide_nodeagent.launchers import launcher_variables
 
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
@@ -24,7 +25,10 @@ def prepare_member(launch: Launch, folder: str, checkpoint: str) -> Launch:
 
 
 def gang_variables(launch: Launch, hostfile: str) -> dict[str, str]:
+    launchers = launcher_variables([address for _, address in launch.hosts], hostfile)
     return {
+        # Those of --env stay.
+        **{name: value for name, value in launchers.items() if name not in launch.stage.env},
         "SLACKTIDE_NODES": ",".join(name for name, _ in launch.hosts),
         "SLACKTIDE_ADDRESSES": ",".join(address for _, address in launch.hosts),
         "SLACKTIDE_NODE_RANK": str(launch.member),
