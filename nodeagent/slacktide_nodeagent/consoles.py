@@ -87,6 +87,11 @@ class ConsoleRelay:
     def answer(self, call: pb.ConsoleCall) -> None:
         self._run(self._relay(call))
 
+    @property
+    def _keeper_has_no_consoles(self) -> bool:
+        path = self._work.state / console_protocol.SOCKET_NAME
+        return self._node.keeper_is_outdated and not path.exists()
+
     def _run(self, work: Coroutine[None, None, None]) -> None:
         self._running.add(task := asyncio.create_task(work))
         task.add_done_callback(self._running.discard)
@@ -113,7 +118,7 @@ class ConsoleRelay:
             await call.write(pb.FromConsole(call=ring.call))
             if not (first := await call.read()):
                 return
-            if self._node.keeper_is_outdated:
+            if self._keeper_has_no_consoles:
                 await call.write(pb.FromConsole(failure=_OLD_KEEPER))
                 await call.done_writing()
                 await call.code()
@@ -137,7 +142,7 @@ class ConsoleRelay:
             pid, uid = credentials_of(task.get_extra_info("socket"))
             lent = None
             # A process in another PID namespace has none here.
-            if pid and not self._node.keeper_is_outdated and (key := await self._task_of(pid, uid)):
+            if pid and not self._keeper_has_no_consoles and (key := await self._task_of(pid, uid)):
                 stub, credentials = self._stub()
                 request = pb.LendTokenRequest(incarnation=self._node.incarnation, attempt=int(key))
                 reply = await stub.LendToken(

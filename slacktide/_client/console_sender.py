@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from slacktide.api.v1 import consoles_pb2 as pb
 
 _PIECE_BYTES = 512 * 1024
+# With few pieces under way, the source's pipe fills and each piece is large.
+_MOST_PIECES = 6
 # The console is told of output that was passed on after this many pieces or bytes. Both are well
-# within the least that it sends unasked.
-_CONFIRM_PIECES, _CONFIRM_BYTES = 32, 16 * 1024
+# within the least that it sends unasked. It confirms input after as many bytes.
+_CONFIRM_PIECES, _CONFIRM_BYTES = 4, 16 * 1024
 
 
 class ConsoleSender:
@@ -25,7 +27,7 @@ class ConsoleSender:
         # Pieces of input with their offsets. An empty one is the end.
         self._unsent: deque[tuple[int, bytes]] = deque()
         self._unconfirmed: deque[tuple[int, bytes]] = deque()
-        self._input_bytes = self._input_limit = 0
+        self._input_bytes = self._input_taken = self._input_limit = 0
         self._untold_pieces = self._untold_bytes = 0
 
     def messages(self, attach: pb.AttachRequest) -> Iterator[pb.ToConsole]:
@@ -50,17 +52,15 @@ class ConsoleSender:
             if (taken := told.signals_taken - state.earlier_signals) > 0:
                 del state.signals[:taken]
                 state.earlier_signals += taken
-            if told.input_limit != self._input_limit:
-                self._input_limit = told.input_limit
+            self._input_taken, self._input_limit = told.input_taken, told.input_limit
+            if self._room:
                 self._has_room.notify()
 
     def wait_for_room(self) -> int:
         """How much input may be added. 0 after a hang-up."""
         with self._has_room:
-            while self._input_limit <= self._input_bytes and not self._state.hang_up:
-                self._has_room.wait()
-            room = min(self._input_limit - self._input_bytes, _PIECE_BYTES)
-            return 0 if self._state.hang_up else room
+            self._has_room.wait_for(lambda: self._room or self._state.hang_up)
+            return 0 if self._state.hang_up else self._room
 
     def add_input(self, data: bytes) -> None:
         with self._has_news:
@@ -96,6 +96,13 @@ class ConsoleSender:
             self._state.hang_up = True
             self._has_room.notify()
             self._say_so()
+
+    @property
+    def _room(self) -> int:
+        is_many = len(self._unsent) + len(self._unconfirmed) >= _MOST_PIECES
+        if is_many and self._input_bytes - self._input_taken >= _CONFIRM_BYTES:
+            return 0
+        return max(min(self._input_limit - self._input_bytes, _PIECE_BYTES), 0)
 
     def _say_so(self) -> None:
         self._is_due = True

@@ -5,6 +5,7 @@ the messages.
 """
 
 import contextlib
+import fcntl
 import math
 import os
 import select
@@ -32,6 +33,7 @@ Writer = Callable[[bytes], object]
 
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.02, 1.0
 _FAREWELL_SECONDS = 3.0
+_BULK_BYTES = 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -252,6 +254,8 @@ class TaskProcess:
                     return
                 else:
                     data = os.read(source, room)
+                    if offset < _BULK_BYTES <= (offset := offset + len(data)):
+                        _enlarge(source)
                 self._on_input(data)
                 self._sender.add_input(data)
                 if not data:
@@ -261,6 +265,12 @@ class TaskProcess:
             self._fail(error)
         finally:
             os.close(ended)
+
+
+def _enlarge(pipe: int) -> None:
+    """It may be no pipe."""
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _BULK_BYTES)
 
 
 def run_to_its_end(

@@ -21,7 +21,9 @@ NARROW_WINDOW_BYTES, WIDE_WINDOW_BYTES = 64 * 1024, 4 * 2**20
 # A console that has carried this much gets the wide window, if few others have it.
 _BULK_BYTES = 256 * 1024
 _MOST_WIDE = 16
-_MOST_PIECES = 256
+# A message costs as much as 100 KiB of data. With few under way, the pipe fills and each is large.
+_MOST_PIECES = 8
+_CONFIRM_BYTES = 16 * 1024
 _END_OF_TYPING = b"\x04"
 
 
@@ -122,8 +124,8 @@ class Console:
         return self._input_taken - len(self._input) + self._window_bytes * (INPUT in self.ends.open)
 
     def _hear(self) -> None:
-        assert self.line
-        self.line.exchange()
+        if self.line:
+            self.line.exchange()
         while self.line and (frame := self.line.take(ToConsole)):
             self._obey(*frame)
         if self.line and self.line.is_closed:
@@ -212,4 +214,5 @@ class Console:
         changed = (news.signals_taken, news.frozen, news.exit_code) != (
             (told.signals_taken, told.frozen, told.exit_code)
         )
-        return changed or news.input_limit - told.input_limit >= self._window_bytes // 4
+        is_owed = news.input_taken - told.input_taken >= _CONFIRM_BYTES
+        return changed or is_owed or news.input_limit - told.input_limit >= self._window_bytes // 4

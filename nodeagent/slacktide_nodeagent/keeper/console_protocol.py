@@ -14,7 +14,7 @@ LENGTHS = struct.Struct("<II")
 # The value of `Spawn.interactive` that asks for a terminal.
 TERMINAL = "terminal"
 # Holds the `GuestOrder` of the process that stands for a guest in a container.
-ORDER_VARIABLE = "SLACKTIDE_GUEST_ORDER"
+ORDER_VARIABLE = "GUEST_ORDER"
 
 
 @dataclass

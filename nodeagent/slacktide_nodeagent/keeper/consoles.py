@@ -87,7 +87,11 @@ class Consoles:
             self._kill_at.pop(console, None)
             if tree is not task.tree:
                 task.tree.part_with(tree)
-        elif task.frozen and tree is not task.tree and not task.runner:
+        elif (
+            task.frozen
+            and tree is not task.tree
+            and not (task.runner or task.dump or task.stopping)
+        ):
             # It may have come into being just after the rest were stopped.
             task.tree.freeze()
         if task.stopping and not console.detail and not console.has_told_exit:

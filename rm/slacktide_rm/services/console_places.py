@@ -29,9 +29,9 @@ def attempt_for_guest(
         task
         for stage in ([manager.stages_by_name[name]] if name else manager.stages)
         for task in (stage.placed.values() if index is None else [stage.placed.get(index)])
-        if task and task.attempt
+        if task
     )
-    lives = (runtime.cluster.attempts.by_id[task.attempt.id] for task in tasks if task.attempt)
+    lives = (live for task in tasks for live in runtime.cluster.attempts.of([task]))
     members = (live.member_on(request.node) if request.node else live for live in lives)
     found = list(islice(filter(None, members), _EXAMPLES))
     if not found:

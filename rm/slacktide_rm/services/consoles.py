@@ -19,6 +19,7 @@ from slacktide_rm.access import callers
 from slacktide_rm.access.guard import AccessGuard, Context, secret_of
 from slacktide_rm.access.task_tokens import TaskTokens
 from slacktide_rm.core.attempts.live import LiveAttempt
+from slacktide_rm.core.nodes.membership import Member
 from slacktide_rm.runtime import Runtime, wait_for
 from slacktide_rm.services import console_places, lookup
 from slacktide_rm.services.agents import AgentsService
@@ -85,11 +86,13 @@ class ConsolesService(consoles_pb2_grpc.ConsolesServicer):
         name, call = secrets.token_hex(16), _Call(context)
         self._calls[name] = call
         try:
-            self._ring(place, name)
+            member = self._ring(place, name)
             try:
                 async with asyncio.timeout(_ANSWER_SECONDS):
                     node = await call.node
             except TimeoutError:
+                if member.mismatch and first.attach.HasField("start"):
+                    raise Refused(f"{place.node} does not answer: {member.mismatch}") from None
                 raise Unreachable(f"the node {place.node} does not answer") from None
             await call.carry(_pass_to_node(first, call, node))
         finally:
@@ -124,17 +127,16 @@ class ConsolesService(consoles_pb2_grpc.ConsolesServicer):
     def _signature(self, place: pb.ConsolePlace) -> str:
         return self._tokens.signature("place", place.job, place.attempt, place.node)
 
-    def _ring(self, place: pb.ConsolePlace, name: str) -> None:
+    def _ring(self, place: pb.ConsolePlace, name: str) -> Member:
         cluster = self._runtime.cluster
         member = cluster.members.by_name.get(place.node)
         if not (member and member.node):
             raise Refused(f"the node {place.node} is gone")
-        if member.mismatch:
-            raise Refused(f"nothing can be started on {place.node}: {member.mismatch}")
         is_over = place.attempt not in cluster.attempts.by_id
         call = pb.ConsoleCall(call=name, attempt=place.attempt, is_over=is_over)
         if not self._agents.ring(place.node, call):
             raise Unreachable(f"the node {place.node} is away")
+        return member
 
 
 def _check_size(message: pb.ToConsole) -> None:
