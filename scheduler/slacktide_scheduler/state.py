@@ -97,7 +97,8 @@ class SchedulerState:
     @property
     def gathers_against_ranks(self) -> bool:
         """Whether a rise in rank may let a job have cores that are being gathered."""
-        if not (self.gatherings.by_holder and self.nodes.most_free_cores()):
+        gathers = self.gatherings.by_holder and self.policy.order.ranks_jobs
+        if not (gathers and self.nodes.most_free_cores()):
             return False
         return any(len(job.requests) > job.gangs for job in self.backlog.waiting)
 
