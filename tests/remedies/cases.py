@@ -337,6 +337,11 @@ def the_array_runs_one_at_a_time(lab):
     return lambda: lab.finish(lab.job)
 
 
+@case(Wait.BEGIN_TIME)
+def asked_to_begin_later(lab):
+    lab.as_ann(begin_at=lab.now + HOUR)
+
+
 @case(Wait.RESTORED)
 def restored(lab):
     manager = lab.manager(lab.as_ann(held=True))
@@ -476,6 +481,11 @@ def its_program_went_away(lab):
 @case(Reason.CANCELLED)
 def cancelled(lab):
     lab.cancel(lab.as_ann())
+
+
+@case(Reason.MAX_FAILURES)
+def the_array_was_stopped(lab):
+    lab.finish(lab.as_ann(stage(array="1-2%1", max_failures=1)), exit_code=1)
 
 
 @case(Reason.JOB_TIME_LIMIT, queue={"max_job_time": "1h"})
