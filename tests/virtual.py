@@ -7,8 +7,8 @@ import msgspec
 from slacktide._formats.indices import parse_selection
 from slacktide._protocol.messages import Capacity, Ending, EndKind, Hello, Report
 from slacktide.spec import JobSpec, StageSpec
-from slacktide_jobmanager.manager import NewLimits
 from slacktide_jobmanager.records import StoredJob
+from slacktide_jobmanager.sizes import NewLimits
 from slacktide_jobmanager.stage import UNSUCCESSFUL
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.invariants import validate

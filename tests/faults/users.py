@@ -6,7 +6,8 @@ from dataclasses import replace
 from slacktide._formats.indices import parse_selection
 from slacktide.errors import Refused
 from slacktide.spec import Checkpoint, JobSpec, OnShrink, StageSpec
-from slacktide_jobmanager.manager import ALL_TASKS, NewLimits
+from slacktide_jobmanager.manager import ALL_TASKS
+from slacktide_jobmanager.sizes import NewLimits
 from slacktide_jobmanager.stage import UNSUCCESSFUL
 from slacktide_rm.core.records import Drain
 from slacktide_scheduler.model.routing import Submitter

@@ -4,8 +4,8 @@ from typing import assert_never
 
 from slacktide._formats.units import counted
 from slacktide.errors import Refused
+from slacktide_jobmanager.context import ManagerContext
 from slacktide_jobmanager.estimates import Estimates
-from slacktide_jobmanager.manager import ManagerContext
 from slacktide_jobmanager.records import Task
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 from slacktide_rm.core.convoys import Convoys

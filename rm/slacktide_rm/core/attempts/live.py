@@ -10,8 +10,9 @@ from msgspec import structs
 from slacktide._formats.units import format_duration
 from slacktide._protocol.messages import NO_HOLDS, AttemptReport, Hold, Holds
 from slacktide.spec import Checkpoint, TaskState
-from slacktide_jobmanager.manager import AttemptOutcome, JobManager, sized_shape
+from slacktide_jobmanager.manager import AttemptOutcome, JobManager
 from slacktide_jobmanager.records import Attempt, Cause, MemberVerdict, Reason, StopOrder, Task
+from slacktide_jobmanager.sizes import sized_shape
 from slacktide_jobmanager.stage import Stage
 from slacktide_rm.core.attempts import causes, gangs, progress
 from slacktide_rm.core.attempts.orders import DueOrders

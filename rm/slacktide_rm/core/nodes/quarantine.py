@@ -13,6 +13,7 @@ from slacktide._formats.units import counted
 from slacktide._protocol.messages import AttemptReport, Ending, EndKind
 from slacktide_jobmanager.manager import JobManager
 from slacktide_jobmanager.records import Cause, Reason, Task
+from slacktide_jobmanager.retries import refund
 from slacktide_jobmanager.stage import Stage
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 from slacktide_rm.core.nodes.fault_evidence import (
@@ -283,7 +284,7 @@ class Quarantines:
                 failure.manager.save_task(task)
         cause = Cause(Reason.NODE_FAULT, f"{fault.node} may be to blame; no retry used")
         for manager, own in revived.items():
-            manager.refund(own, cause, now)
+            refund(manager, own, cause, now)
 
     def _avoid(self, fault: FaultRecord, stage: Stage) -> bool:
         """Keep the stage off the node, unless it has nowhere else to go."""
