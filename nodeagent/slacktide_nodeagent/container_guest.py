@@ -16,7 +16,8 @@ import time
 import tty
 from collections.abc import Iterator
 from http import HTTPStatus
-from typing import Any, BinaryIO
+from io import BufferedReader
+from typing import Any, cast
 
 from docker import APIClient
 from docker.errors import APIError
@@ -47,8 +48,13 @@ class _Guest:
     def __init__(self, api: APIClient, container: str, order: GuestOrder) -> None:
         self._api = api
         self._id = _create(api, container, order)
-        self.line: Any = api.exec_start(self._id, tty=order.has_terminal, socket=True)
-        self.line._sock.settimeout(None)
+        line = cast(Any, api.exec_start(self._id, tty=order.has_terminal, socket=True))
+        self.input: socket.socket = line._sock
+        self.input.settimeout(None)
+        # The first output may have been read along with the headers, so the socket would lack it.
+        self.output: BufferedReader = line._response.raw._fp.fp
+        # The connection closes when this is dropped.
+        self._line = line
         while not (facts := api.exec_inspect(self._id))["Pid"] and facts["ExitCode"] is None:
             time.sleep(_POLL_SECONDS)
         self._pid, self._container = facts["Pid"], facts["ContainerID"].encode()
@@ -89,9 +95,9 @@ def _create(api: APIClient, container: str, order: GuestOrder) -> str:
             return str(made["Id"])
 
 
-def _pieces(output: BinaryIO, *, has_terminal: bool) -> Iterator[Piece]:
+def _pieces(output: BufferedReader, *, has_terminal: bool) -> Iterator[Piece]:
     if has_terminal:
-        while data := output.read1(_PIECE_BYTES):  # type: ignore[attr-defined]
+        while data := output.read1(_PIECE_BYTES):
             yield data, None
     else:
         while head := output.read(_FRAME.size):
@@ -123,12 +129,11 @@ def _follow(guest: _Guest, order: GuestOrder) -> int:
     if order.has_terminal:
         guest.resize()
     if order.has_input or order.has_terminal:
-        threading.Thread(target=_feed, args=(guest.line._sock,), daemon=True).start()
+        threading.Thread(target=_feed, args=(guest.input,), daemon=True).start()
     backlog: OutputBuffer = OutputBuffer(
         lambda: guest.send_signal(signal.SIGSTOP if backlog.is_long else signal.SIGCONT)
     )
-    # The first output may have been read along with the headers, so the bare socket would lack it.
-    output = _pieces(guest.line._response.raw._fp.fp, has_terminal=order.has_terminal)
+    output = _pieces(guest.output, has_terminal=order.has_terminal)
     threading.Thread(target=backlog.fill, args=(output,), daemon=True).start()
     for out, err in backlog:
         stream = sys.stdout.buffer if out else sys.stderr.buffer

@@ -103,7 +103,7 @@ def test_exec_opens_a_shell_that_can_be_left_even_if_it_does_not_answer(shared_c
 
 
 def test_a_brief_command_shows_all_its_output_on_a_terminal(shared_cluster):
-    done = shared_cluster.cli("run", "-t", "--", "seq", 3000)
+    done = shared_cluster.cli("run", "-t", "--nodes", 2, "--", "seq", 3000)
     assert done.stdout.split() == [str(number) for number in range(1, 3001)]
 
 

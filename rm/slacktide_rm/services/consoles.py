@@ -76,7 +76,10 @@ class ConsolesService(consoles_pb2_grpc.ConsolesServicer):
         place.signature = self._signature(place)
         return place
 
-    async def Attach(self, request_iterator: AsyncIterator[pb.ToConsole], context: Context) -> None:
+    # These two write their replies themselves, which the generated types do not foresee.
+    async def Attach(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[pb.ToConsole], context: Context
+    ) -> None:
         first = await context.read() or pb.ToConsole()
         place = first.attach.place
         if not hmac.compare_digest(place.signature.encode(), self._signature(place).encode()):
@@ -99,7 +102,7 @@ class ConsolesService(consoles_pb2_grpc.ConsolesServicer):
             call.over.set()
             self._calls.pop(name, None)
 
-    async def Accept(
+    async def Accept(  # type: ignore[override]
         self, request_iterator: AsyncIterator[pb.FromConsole], context: Context
     ) -> None:
         first = await context.read() or pb.FromConsole()
