@@ -97,6 +97,8 @@ class Holding:
     # The newest checkpoint that this attempt has made.
     saved: SavedState | None = None
     interactive: bool = False
+    # It only holds this node for a task whose command runs on another.
+    is_peer: bool = False
 
     @property
     def frozen(self) -> bool:

@@ -77,6 +77,7 @@ class HeldAttempts:
             exclusive=launch.stage.exclusive,
             terms=terms_of(launch),
             interactive=bool(launch.stage.interactive),
+            is_peer=bool(launch.member),
         )
         if lacking := room.lacks(holding):
             ending = Ending(EndKind.NO_ROOM, detail=f"the node no longer has the {lacking} for it")
@@ -102,7 +103,7 @@ class HeldAttempts:
             if idle.lacks(attempt.holding):
                 continue
             if len(spawned) >= max_processes:
-                self._free_a_process(spawned)
+                self._free_a_process(spawned, ready)
                 return True
             if attempt.holding.resources:
                 attempt.holding = _with_devices(attempt.holding, spawned)
@@ -283,13 +284,21 @@ class HeldAttempts:
     def _staying(self) -> Iterator[HeldAttempt]:
         return (attempt for attempt in self.live.values() if not attempt.stopping)
 
-    def _free_a_process(self, spawned: list[HeldAttempt]) -> None:
-        """If all are frozen none will ever end, since the one that waits has their cores."""
-        if spawned and all(a.holding.holds and not a.stopping for a in spawned):
+    def _free_a_process(self, spawned: list[HeldAttempt], ready: list[HeldAttempt]) -> None:
+        """Give one up if none may ever end.
+
+        The one that waits has the cores of those that are frozen. And two gangs could each wait
+        for the other's peer, so the older one goes first.
+        """
+        members = (a.id for a in ready if a.launch and a.launch.hosts and not a.spawned)
+        oldest = min(members, default=math.inf)
+        stuck = (a.holding.holds or (a.holding.is_peer and a.id > oldest) for a in spawned)
+        if spawned and all(stuck) and not any(a.stopping for a in spawned):
             junior = max(
                 spawned, key=lambda a: seniority(a.holding.priority, a.id, a.holding.interactive)
             )
-            self.evict(junior, "it was frozen, and the node's open file limit allows no more tasks")
+            was = "it was frozen" if junior.holding.holds else "an older task waited"
+            self.evict(junior, f"{was}, and the node's open file limit allows no more tasks")
 
     def _addressee(self, order: HoldOrder) -> HeldAttempt | None:
         """The attempt to apply the order to. It is reported on even if the order is stale."""

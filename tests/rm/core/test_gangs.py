@@ -1,11 +1,12 @@
 """Tasks that span nodes, with the real cores of the server and of the nodes."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 
 from slacktide._formats.job_rules import check_stage
-from slacktide._protocol.messages import Ending, EndKind
+from slacktide._protocol.messages import Ending, EndKind, Orders
 from slacktide.errors import InvalidInput, Refused
 from slacktide.spec import Checkpoint
 from slacktide_jobmanager.manager import ALL_TASKS
@@ -299,3 +300,16 @@ def test_a_queues_limit_on_a_task_counts_all_its_nodes():
 def test_what_cannot_span_nodes_is_refused(fields, words):
     with pytest.raises(InvalidInput, match=words):
         check_stage(stage(**fields))
+
+
+@pytest.mark.parametrize(("peer", "command"), [(20, 10), (10, 20)])
+def test_two_gangs_do_not_wait_for_each_other_on_a_node_with_room_for_one_process(
+    cluster, peer, command
+):
+    gang(cluster)
+    [(_, first), (_, second), _] = cluster.processes()
+    agent = cluster.add_node("tight", 4)
+    agent.node._max_processes = 1
+    for process, attempt in ((second, peer), (first, command)):
+        agent.hear(Orders(epoch=1, launches=[replace(process.launch, attempt=attempt)]))
+    assert list(agent.processes) == [min(peer, command)]
