@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, cast
 
 import grpc
 from cryptography import x509
@@ -78,7 +79,7 @@ def _ask(credentials: Credentials, address: str) -> Finding:
     security, options = channel_security(credentials), channel_options(credentials)
     try:
         with grpc.secure_channel(address, security, options) as channel:
-            health_pb2_grpc.HealthStub(channel).Check(
+            cast(Any, health_pb2_grpc.HealthStub(channel)).Check(
                 health_pb2.HealthCheckRequest(),
                 metadata=call_metadata(credentials),
                 timeout=_ANSWER_SECONDS,
@@ -86,9 +87,9 @@ def _ask(credentials: Credentials, address: str) -> Finding:
     except grpc.RpcError as error:
         if error.code() in _DENIALS:
             return broken(f"{address} refuses this node's token", _JOIN)
-        for key, standing in error.trailing_metadata() or ():
+        for key, standing in cast(Any, error.trailing_metadata()) or ():
             if key == NOT_LEADING_KEY:
-                return ok(f"{address} answers, and {standing!s}")
+                return ok(f"{address} answers, and {standing}")
         return broken(
             f"{address} does not answer ({error.details()})",
             "start the server, or open the way to its port, or set SLACKTIDE_SERVER to an address "
