@@ -5,7 +5,8 @@ A console is the standard streams of a process inside a task, joined to a client
 keeper holds the process and whatever the other side has yet to confirm, and the RM and the agent
 only pass messages on. So either may restart, and the client then attaches again.
 
-Like agents.proto, this is not public.
+Like agents.proto, this is not public. But consoles outlive an upgrade, so its fields must keep
+their numbers and meanings from one release to the next.
 """
 
 from collections import abc as _abc

@@ -725,6 +725,11 @@ class ListJobsRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     ENDED_AFTER_FIELD_NUMBER: _builtins.int
     SOLE_TASKS_FIELD_NUMBER: _builtins.int
+    SEARCH_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     page_size: _builtins.int
     """At most 1,000, which 0 also means."""
@@ -733,6 +738,18 @@ class ListJobsRequest(_message.Message):
     """Leaves out the jobs that ended before this time."""
     sole_tasks: _builtins.bool
     """Fills in Job.sole_task, which spares a ListTasks for each such job."""
+    search: _builtins.str
+    """Each of its words is part of the job's name, id or user, in any case. "#12" is that id alone.
+    At most 200 characters.
+    """
+    name: _builtins.str
+    """The job's whole name."""
+    queue: _builtins.str
+    """The job is in this queue, or in one below it."""
+    node: _builtins.str
+    """The job has a task on this node now."""
+    count: _builtins.bool
+    """Fills in the response's `total`, `newer` and `previous_page_token`."""
     @_builtins.property
     def states(self) -> _containers.RepeatedScalarFieldContainer[Global___JobState.ValueType]: ...
     def __init__(
@@ -744,10 +761,15 @@ class ListJobsRequest(_message.Message):
         page_token: _builtins.str = ...,
         ended_after: _builtins.float = ...,
         sole_tasks: _builtins.bool = ...,
+        search: _builtins.str = ...,
+        name: _builtins.str = ...,
+        queue: _builtins.str = ...,
+        node: _builtins.str = ...,
+        count: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended_after", b"ended_after", "page_size", b"page_size", "page_token", b"page_token", "sole_tasks", b"sole_tasks", "states", b"states", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "ended_after", b"ended_after", "name", b"name", "node", b"node", "page_size", b"page_size", "page_token", b"page_token", "queue", b"queue", "search", b"search", "sole_tasks", b"sole_tasks", "states", b"states", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -760,10 +782,18 @@ class ListJobsResponse(_message.Message):
     JOBS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     CALLER_FIELD_NUMBER: _builtins.int
+    TOTAL_FIELD_NUMBER: _builtins.int
+    NEWER_FIELD_NUMBER: _builtins.int
+    PREVIOUS_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     """Empty on the last page."""
     caller: _builtins.str
     """The name that the server knows the caller by."""
+    total: _builtins.int
+    """How many jobs match, and how many of those come before this page."""
+    newer: _builtins.int
+    previous_page_token: _builtins.str
+    """Empty if the page before this one is the first, or if there is none."""
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Job]: ...
     def __init__(
@@ -772,10 +802,13 @@ class ListJobsResponse(_message.Message):
         jobs: _abc.Iterable[Global___Job] | None = ...,
         next_page_token: _builtins.str = ...,
         caller: _builtins.str = ...,
+        total: _builtins.int = ...,
+        newer: _builtins.int = ...,
+        previous_page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "jobs", b"jobs", "next_page_token", b"next_page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "jobs", b"jobs", "newer", b"newer", "next_page_token", b"next_page_token", "previous_page_token", b"previous_page_token", "total", b"total"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -865,6 +898,7 @@ class ReadLogRequest(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     STREAMING_FIELD_NUMBER: _builtins.int
     FILE_ENDS_FIELD_NUMBER: _builtins.int
+    LAST_BYTES_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     stage: _builtins.str
     index: _builtins.int
@@ -876,6 +910,8 @@ class ReadLogRequest(_message.Message):
     """The caller is the reader that a streamed job waits for, and has all before the cursor."""
     file_ends: _builtins.bool
     """Fill in `files`."""
+    last_bytes: _builtins.int
+    """Move the cursor on, if need be, so that at most this much of each stream is left to read."""
     @_builtins.property
     def cursor(self) -> Global___LogCursor:
         """From the last response. Unset, or that of an earlier attempt, reads from the start."""
@@ -891,10 +927,11 @@ class ReadLogRequest(_message.Message):
         attempt: _builtins.int = ...,
         streaming: _builtins.bool = ...,
         file_ends: _builtins.bool = ...,
+        last_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "cursor", b"cursor", "file_ends", b"file_ends", "index", b"index", "job", b"job", "stage", b"stage", "streaming", b"streaming", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "cursor", b"cursor", "file_ends", b"file_ends", "index", b"index", "job", b"job", "last_bytes", b"last_bytes", "stage", b"stage", "streaming", b"streaming", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
