@@ -25,7 +25,7 @@ class Ground(enum.Enum):
     GUARANTEE = enum.auto()
     # A short gang borrows the nodes of a much longer one.
     SHORT_TURN = enum.auto()
-    # The longer one takes them back from one that has proved not to be short.
+    # A suspended gang takes its nodes back from a task that has proved not to be short.
     TURN_OVER = enum.auto()
 
 

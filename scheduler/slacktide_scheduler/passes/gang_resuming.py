@@ -10,6 +10,7 @@ from slacktide_scheduler.model.work import Allocation, Gang
 from slacktide_scheduler.passes.context import PassContext
 from slacktide_scheduler.passes.gang_victims import GangVictimSearch, turn_ends_at
 from slacktide_scheduler.passes.preemption import Preemptor
+from slacktide_scheduler.waiting.gangs import is_short
 from slacktide_scheduler.waiting.gatherings import Gathering
 
 
@@ -95,9 +96,9 @@ class GangResumer:
                 self._context.wake(self._now)
 
     def _end_short_turns(self, gang: Gang) -> None:
-        """Suspend the short gangs on its nodes that have proved not to be short."""
+        """Suspend the tasks on its nodes that have proved not to be short."""
         state, now, member = self._state, self._now, self._at_fault(gang)
-        if not (state.policy.order.ranks_jobs and member.preempted):
+        if not state.policy.order.ranks_jobs:
             return
         search = GangVictimSearch(state, now)
         guests = search.guests_of(gang)
@@ -143,11 +144,7 @@ class GangResumer:
         request = member.request
         if not all(each.can_move for each in gang.held):
             # One that gave way keeps its progress, unless that is of a turn which it outstayed.
-            is_late_guest = (
-                request.estimate_known
-                and request.estimate <= state.policy.immune_after_seconds
-                and turn_ends_at(member, now) <= now
-            )
+            is_late_guest = is_short(request, state.policy) and turn_ends_at(member, now) <= now
             gave_way = self._at_fault(gang).preempted and not is_late_guest
             if request.at_most_once or (gave_way and not stranded):
                 return

@@ -9,7 +9,7 @@ from slacktide_scheduler.decisions import Ground
 from slacktide_scheduler.model.nodes import Mask, Node
 from slacktide_scheduler.model.resources import CORES, Amounts
 from slacktide_scheduler.model.routing import filter_queues
-from slacktide_scheduler.model.work import Allocation, Gang, JobEntry, Request
+from slacktide_scheduler.model.work import Allocation, Gang, Request
 from slacktide_scheduler.passes.victim_search import (
     Victims,
     VictimSearch,
@@ -17,10 +17,11 @@ from slacktide_scheduler.passes.victim_search import (
     with_fellows,
 )
 from slacktide_scheduler.state import SchedulerState
+from slacktide_scheduler.waiting.gangs import is_short
 
 # A gang lends its nodes only to one that is so many times shorter than what it has left to run.
 _MUCH_LONGER = 4
-# A short turn is over once it has lasted so many times its estimate.
+# A task's turn on a suspended gang's nodes is over once it has lasted so many times its estimate.
 _TURN_ESTIMATES = 2
 # A short turn suspends at most so many members for each of its own.
 _MOST_SUSPENDED_FOR_EACH = 16
@@ -64,23 +65,19 @@ class GangVictimSearch:
             request,
             usable,
             lambda a: self._may_lend(a, request),
-            lambda victims: len(with_fellows(victims)) <= most and self._are_fair(job, victims),
+            lambda victims: len(with_fellows(victims)) <= most and self._are_fair(request, victims),
             may_stop=False,
         )
 
     def guests_of(self, gang: Gang) -> list[Allocation]:
-        """The short gangs that have started on its nodes since it did, and that run."""
-        first, policy = gang.members[0], self._state.policy
+        """The tasks that run on its nodes, and are younger and no more urgent than it is."""
         return [
             other
             for member in gang.held
             for other in member.node.allocations.values()
-            if other.gang
-            and other.id > member.id
+            if other.id > member.id
             and not other.suspended
-            and other.job.priority <= first.job.priority
-            and other.request.estimate_known
-            and other.request.estimate <= policy.immune_after_seconds < first.request.estimate
+            and other.job.priority <= member.job.priority
         ]
 
     def to_take_back(self, gang: Gang, guests: list[Allocation]) -> Victims | None:
@@ -97,7 +94,7 @@ class GangVictimSearch:
                 member.node,
                 member.shape.cores_only,
                 here,
-                lambda victims: self._are_fair(gang.members[0].job, [*taken, *victims]),
+                lambda victims: self._are_fair(gang.members[0].request, [*taken, *victims]),
             )
             if found:
                 taken.extend(found.suspend)
@@ -117,12 +114,22 @@ class GangVictimSearch:
             and left >= _MUCH_LONGER * request.estimate
         )
 
-    def _are_fair(self, job: JobEntry, victims: list[Allocation]) -> bool:
-        """Whether every other queue keeps its guarantee. `short` and `long` count as one."""
-        own = filter_queues(self._state.queues, self._state.policy) or ()
-        own_queues = own if job.queue in own else (job.queue,)
-        others = [victim for victim in victims if victim.job.queue not in own_queues]
-        return only_loans(job.queue, others, is_owed=False)
+    def _are_fair(self, request: Request, victims: list[Allocation]) -> bool:
+        """Whether other queues keep their guarantees. Short turns cross `short` and `long`."""
+        queue, policy = request.job.queue, self._state.policy
+        classes = filter_queues(self._state.queues, policy) or ()
+        others = [
+            victim
+            for victim in victims
+            if victim.job.queue is not queue
+            and not (
+                victim.gang
+                and queue in classes
+                and victim.job.queue in classes
+                and (is_short(request, policy) or is_short(victim.request, policy))
+            )
+        ]
+        return only_loans(queue, others, is_owed=False)
 
     def _find(
         self,

@@ -68,7 +68,9 @@ class Gatherings:
     ) -> Iterator[tuple[Gathering, Column]]:
         """The gatherings that keep it off some of these nodes, each with those nodes."""
         for gathering in self.by_holder.values():
-            if request.estimate <= gathering.backfill_until - now:
+            # A default estimate is no reason to risk keeping a gang frozen.
+            is_trusted = request.estimate_known or isinstance(gathering.holder, Request)
+            if is_trusted and request.estimate <= gathering.backfill_until - now:
                 continue
             slots = gathering.slots[among[gathering.slots]]
             if len(slots) and self.yields(request, gathering.holder, now):
@@ -92,6 +94,11 @@ class Gatherings:
         demand = request.demand
         return any(
             demand.least_seconds <= gathering.backfill_until - now < request.estimate
+            or (
+                not request.estimate_known
+                and isinstance(holder, Gang)
+                and demand.least_seconds <= gathering.backfill_until - now
+            )
             or (
                 isinstance(holder, Request)
                 and holder is not request
