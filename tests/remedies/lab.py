@@ -60,6 +60,7 @@ _STEP = re.compile(
     r"|raise (?P<setting>\w+ under \[queue\.\w+)\]"
     r"|start an agent with (?P<agent>(?:--(?:label|name) \S+ ?)+)"
     r"|add a node with (?P<node>[^,;]+)"
+    r"|add (?P<more>\d+) more nodes? like"
     r"|see to (?P<fault>\w+), which says"
     r"|mend that file system on (?P<mount>\w+)"
     r"|make CRIU work on (?P<criu>\w+)"
@@ -224,6 +225,10 @@ class Lab(VirtualCluster):
         else:
             self.add_node("new", 4, 64 * GIB, resources={what: int(number)})
 
+    def _follow_more(self, _actor, count):
+        for number in range(int(count)):
+            self.add_node(f"new{number}", 4)
+
     def _follow_fault(self, _actor, name):
         self.report(name, fault="")
 
@@ -245,6 +250,8 @@ class Lab(VirtualCluster):
             changes["require"] = {k: v for k, v in spec.require.items() if k != found[1]}
         elif found := re.fullmatch(r"with(?:out)? --resource (\w+)(?:=(\d+))?", how):
             changes["resources"] = {found[1]: int(found[2])} if found[2] else {}
+        elif found := re.fullmatch(r"with --nodes (\d+)", how):
+            changes["nodes"] = int(found[1])
         elif how in _CHANGED:
             changes = _CHANGED[how]
         elif found := re.fullmatch(r"with at most (\S+) cores for each task", how):

@@ -89,6 +89,10 @@ def in_words(obstacle: diagnosis.Obstacle, question: Question) -> Verdict:
             return declined(names, question)
         case diagnosis.NoRoom():
             return _no_room(obstacle, question)
+        case diagnosis.TooFewNodes():
+            return _too_few_nodes(obstacle, question)
+        case diagnosis.NoRoomForGang():
+            return _no_room_for_gang(obstacle, question)
         case Reservation(node=node, holder=holder, backfill_until=until):
             remedy = "it starts after that job's task has"
             if until > now:
@@ -96,6 +100,8 @@ def in_words(obstacle: diagnosis.Obstacle, question: Question) -> Verdict:
                 remedy += f"; only a task with an --estimate under {gap} may go before it"
             is_moving = isinstance(holder, Allocation) and holder.stopping
             why = "whose task is moving there" if is_moving else "which has waited longer"
+            if (holder.request if isinstance(holder, Allocation) else holder).nodes > 1:
+                why = "whose task needs several nodes at once"
             summary = f"the room on {node.name} is kept for job {holder.job.id}, {why}"
             return Verdict(Wait.RESERVATION, summary, remedy)
         case InputWait(until=until, network_load=load, holders=holders):
@@ -184,7 +190,8 @@ def limit_in_words(limit: Limit, asker: Asker) -> Verdict:
 
 def _limit(limit: Limit, question: Question) -> Verdict:
     shape, queue = question.stage.request.shape, limit.queue
-    charged = question.cluster.scheduler.nodes.least_charged(shape)
+    span = question.stage.request.nodes
+    charged = question.cluster.scheduler.nodes.least_charged(shape).times(span)
     wanted = dict(charged.amounts)[limit.resource]
     whole_node = shape.exclusive and limit.resource == CORES
     note = "; an exclusive task counts for its whole node" if whole_node else ""
@@ -192,13 +199,13 @@ def _limit(limit: Limit, question: Question) -> Verdict:
         verdict = limit_in_words(limit, question.asker)
         return verdict._replace(summary=verdict.summary + note)
     grows = "it starts when the cluster grows" if isinstance(queue.settings.max, Fraction) else ""
-    ways = (
-        grows,
-        question.submit_again("without --exclusive")
-        if whole_node
-        else _ask_for_less(limit.resource, int(limit.allowed), question),
-        question.asker.raise_setting("max", queue),
-    )
+    if span > 1 and (fewer := int(limit.allowed * span / wanted)):
+        smaller = question.submit_again(f"with --nodes {fewer}")
+    elif whole_node:
+        smaller = question.submit_again("without --exclusive")
+    else:
+        smaller = _ask_for_less(limit.resource, int(limit.allowed / span), question)
+    ways = grows, smaller, question.asker.raise_setting("max", queue)
     return Verdict(
         Wait.QUEUE_MAX,
         f"it needs {amount(limit.resource, wanted)}, which would take queue {queue.name} past its "
@@ -288,4 +295,43 @@ def _no_room(obstacle: diagnosis.NoRoom, question: Question) -> Verdict:
         priority := diagnosis.priority_to_lead(question.manager.job, policy)
     ):
         remedy += f"; to put it first in its queue, {question.prioritise(priority)}"
+    return Verdict(Wait.NO_ROOM, summary, remedy)
+
+
+def _too_few_nodes(obstacle: diagnosis.TooFewNodes, question: Question) -> Verdict:
+    spans = f"it spans {obstacle.wanted:,} nodes, and only {obstacle.most:,}"
+    ways = [question.submit_again(f"with --nodes {obstacle.most}")]
+    if obstacle.peak:
+        more = counted(obstacle.wanted - obstacle.most, "more node")
+        if not question.stage.request.shape.only_nodes:
+            ways.append(question.asker.as_admin(f"add {more} like {obstacle.example}"))
+        return Verdict(Wait.TOO_LARGE, f"{spans} could ever hold its part", "; or ".join(ways))
+    summary = f"{spans} could hold its part at the moment"
+    if obstacle.most + len(obstacle.closed) < obstacle.wanted:
+        ways.insert(0, "it starts when enough nodes are back at their size")
+        return Verdict(Wait.NODES_SHRUNK, summary, "; or ".join(ways))
+    members = (question.cluster.members.by_name[name] for name in obstacle.closed)
+    remedies = [remedy for member in members if (remedy := reopen(member, question.asker))]
+    if remedies and obstacle.wanted - obstacle.most == 1:
+        ways.insert(0, remedies[0])
+    else:
+        ways.insert(0, "it starts when enough are back, or other nodes join")
+    away = f"silent, draining, faulty or quarantined: {some_of(obstacle.closed)}"
+    return Verdict(Wait.NODES_AWAY, f"{summary}; others are {away}", "; or ".join(ways))
+
+
+def _no_room_for_gang(obstacle: diagnosis.NoRoomForGang, question: Question) -> Verdict:
+    request, now = question.stage.request, question.now
+    summary = (
+        f"it needs room on {obstacle.wanted:,} nodes at once, and has it on {obstacle.ready:,}"
+    )
+    remedy = "it starts when enough tasks end"
+    if obstacle.gatherer is request:
+        summary += f"; {some_of(obstacle.gathered)} are kept for it as they come free"
+        if obstacle.ready_at > now:
+            remedy += f", in about {format_duration(obstacle.ready_at - now)} by their estimates"
+    elif obstacle.gatherer:
+        summary += f"; job {obstacle.gatherer.job.id} is gathering nodes before it"
+    if priority := question.cluster.scheduler.priority_to_preempt(request, now):
+        remedy += f"; or to start it now in place of other work, {question.prioritise(priority)}"
     return Verdict(Wait.NO_ROOM, summary, remedy)
