@@ -73,6 +73,8 @@ class _Process:
     run_seconds: float = 0.0
     # None while it does not run.
     ends_at: float | None = None
+    # Its place in its gang. The forecast and the counts of a gang are those of member 0.
+    member: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,7 +154,8 @@ class SimulatedAgent:
             answered = False
             for instruction in node.settle(now):
                 if is_hit and isinstance(instruction, UpdateHolding | StopAttempt):
-                    world.score(instruction.attempt, spared=False)
+                    process = self._processes.get(attempt := instruction.attempt)
+                    world.score(attempt - (process.member if process else 0), spared=False)
                 answered |= self._carry_out(instruction)
         is_due = is_hit or node.leaving
         while is_due or node.has_news:
@@ -192,6 +195,7 @@ class SimulatedAgent:
         attempt, millicores, now = launch.attempt, launch.template.millicores, self._world.clock.now
         duration = max(self._world.true_duration(launch) - launch.earlier_run_seconds, 0.0)
         process = self._processes[attempt] = _Process(attempt, millicores, duration, now)
+        process.member = launch.member
         self._run(process)
         self._node.started(attempt, now)
         if launch.stage.checkpoint in (Checkpoint.PROCESS, Checkpoint.SELF):
@@ -239,7 +243,8 @@ class SimulatedAgent:
             process.since = now
             ends_at = process.ends_at = now + process.duration - process.run_seconds
             world.used_millicores += process.millicores
-            world.clock.at(ends_at, Turn.ENDING, lambda: self._finish(process, ends_at))
+            if ends_at < math.inf:
+                world.clock.at(ends_at, Turn.ENDING, lambda: self._finish(process, ends_at))
 
     def _halt(self, process: _Process) -> None:
         if process.ends_at is not None:
@@ -250,7 +255,9 @@ class SimulatedAgent:
 
     def _count_suspension(self, process: _Process) -> None:
         """A task that is stopped the moment that it is hit was never left frozen."""
-        self._world.outcome.suspensions += self._world.clock.now > process.since
+        self._world.outcome.suspensions += (
+            self._world.clock.now > process.since and not process.member
+        )
 
     def _finish(self, process: _Process, expected_at: float) -> None:
         if process.ends_at == expected_at:

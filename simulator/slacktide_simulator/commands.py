@@ -54,6 +54,11 @@ _OPTIONS = (
         help="The warning that a node gets before its memory falls to 0. Default: none.",
     ),
     click.option(
+        "--gangs",
+        is_flag=True,
+        help="Run each parallel job of an SWF log on all of its nodes at once.",
+    ),
+    click.option(
         "--pool",
         type=click.IntRange(1, MAX_NODES),
         metavar="N",

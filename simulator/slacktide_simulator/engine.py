@@ -23,7 +23,7 @@ from slacktide_simulator.market import Market
 from slacktide_simulator.oracle import Oracle
 from slacktide_simulator.outcome import SimulationResult
 from slacktide_simulator.scenario import Scenario
-from slacktide_simulator.traces import Step, TraceJob
+from slacktide_simulator.traces import Step, TraceJob, TraceStage
 
 # After so many passes with nothing decided and nothing left to happen, nothing will be.
 _MAX_IDLE_PASSES = 20_000
@@ -105,8 +105,11 @@ class Simulation:
         for name, orders in sorted(instructions.orders.items()):
             if not orders.dismiss:
                 self._agents[name].obey(orders)
-        if any(orders.stop for orders in instructions.orders.values()):
-            # The RM takes in the confirmed stops at its next step.
+        if any(
+            orders.stop or any(launch.member for launch in orders.launches)
+            for orders in instructions.orders.values()
+        ):
+            # The RM takes in the confirmed stops, and the peers that are ready, at its next step.
             self._clock.at(self._clock.now, Turn.ENDING, lambda: None)
         return bool(instructions.decisions)
 
@@ -117,6 +120,9 @@ class Simulation:
         self._agents[name] = SimulatedAgent(self._world, name, steps)
 
     def _true_duration(self, launch: Launch) -> float:
+        if launch.member:
+            # A peer holds its node until it is stopped.
+            return math.inf
         return self._jobs[launch.job][1][launch.stage.name][launch.index - 1]
 
     def _submit(self, job: TraceJob) -> None:
@@ -180,6 +186,8 @@ class Simulation:
             f"with {format_cores(most)}. A node's last row holds for ever: add one that gives "
             "cores back"
             if need > most
+            else "has a task that spans more nodes than are left large enough for it"
+            if any(stage.spec.nodes > 1 for stage in unfinished)
             else "has a task that no node's memory, or no queue's maximum, has room for"
         )
         stuck_at = format_duration(self._outcome.usage.times[-1] - self._first_arrival)
@@ -195,14 +203,21 @@ def spec_of(job: TraceJob, queue: str | None, checkpoint: Checkpoint | None = No
             # The RM learns run times by command, and a trace does not say which are the same.
             command=(ascii(job.id[:200]), stage.name),
             name=stage.name,
+            nodes=stage.nodes,
             millicores=stage.millicores,
             memory_bytes=stage.memory_bytes,
             estimate_seconds=stage.estimate_seconds,
             array=f"1-{len(stage.durations)}",
             after=stage.after,
-            checkpoint=stage.checkpoint or checkpoint,
+            checkpoint=_saving(stage, checkpoint),
         )
         for stage in job.stages
     ]
     name = printable(job.name)[:MAX_NAME]
     return JobSpec(stages=stages, name=name, queue=queue, priority=job.priority)
+
+
+def _saving(stage: TraceStage, by_default: Checkpoint | None) -> Checkpoint | None:
+    """The processes of a gang cannot be saved."""
+    saving = stage.checkpoint or by_default
+    return None if saving is Checkpoint.PROCESS and stage.nodes > 1 else saving

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from slacktide._formats.units import counted, format_cores, format_duration
@@ -20,18 +21,27 @@ from slacktide_simulator.traces import (
 _SUSPICIOUSLY_FEW_BYTES = 2**20
 
 
-def fit(workload: Workload, capacity: CapacityTrace) -> Workload:
-    """Split the parallel jobs that no node could hold, and skip the other jobs that none could."""
+def fit(workload: Workload, capacity: CapacityTrace, *, gangs: bool = False) -> Workload:
+    """Split the parallel jobs that no node could hold, and skip the other jobs that none could.
+
+    With `gangs`, the pieces of a job must run together.
+    """
     sizes = _largest([step for steps in capacity.nodes.values() for step in steps])
     end = capacity.end
-    usual = _largest([_usual(steps, end) for steps in capacity.nodes.values()])[0]
+    usuals = Counter(_usual(steps, end)._replace(time=0) for steps in capacity.nodes.values())
+    usual = _largest(list(usuals))[0]
     piece = usual if usual.millicores >= 1000 else sizes[0]
     jobs, skipped, split, tasks = [], [], 0, 0
     for job in workload.jobs:
-        stages = [_divided(stage, piece) if stage.divisible else stage for stage in job.stages]
+        stages = [
+            (_spread(stage, usuals) if gangs else _divided(stage, piece))
+            if stage.divisible
+            else stage
+            for stage in job.stages
+        ]
         if all(any(_holds(size, stage) for size in sizes) for stage in stages):
             jobs.append(dataclasses.replace(job, stages=stages))
-            split += jobs[-1].tasks > job.tasks
+            split += jobs[-1].tasks > job.tasks or any(stage.nodes > 1 for stage in stages)
             tasks += jobs[-1].tasks
             check_count(tasks, MAX_TASKS, "tasks, once wide jobs are split,")
         else:
@@ -40,7 +50,8 @@ def fit(workload: Workload, capacity: CapacityTrace) -> Workload:
     if split:
         notes.append(
             f"Split {counted(split, 'job')} wider than any node usually is "
-            f"({counted(format_cores(piece.millicores), 'core')}) into equal tasks."
+            f"({counted(format_cores(piece.millicores), 'core')}) into "
+            f"{'equal parts that run together' if gangs else 'equal tasks'}."
         )
     if skipped:
         notes.append(f"Skipped {counted(len(skipped), 'job')} {_too_large(skipped[0], sizes)}.")
@@ -90,6 +101,22 @@ def _divided(stage: TraceStage, node: Step) -> TraceStage:
         memory_bytes=stage.memory_bytes and stage.memory_bytes // pieces,
         durations=[seconds for seconds in stage.durations for _ in range(pieces)],
     )
+
+
+def _spread(stage: TraceStage, nodes: Counter[Step]) -> TraceStage:
+    """Over the fewest nodes that are usually large enough. Unchanged if there are too few."""
+    widest = max(max(node.millicores for node in nodes), 1)
+    fewest = math.ceil(stage.millicores / widest)
+    for span in range(fewest, min(stage.millicores // 1000, nodes.total()) + 1):
+        part = dataclasses.replace(
+            stage,
+            nodes=span,
+            millicores=stage.millicores // span,
+            memory_bytes=stage.memory_bytes and stage.memory_bytes // span,
+        )
+        if sum(count for node, count in nodes.items() if _holds(node, part)) >= span:
+            return part
+    return stage
 
 
 def _too_large(job: TraceJob, sizes: Sequence[Step]) -> str:

@@ -42,6 +42,7 @@ class StudyRequest:
     checkpoint: str | None
     move_time: str | None
     notice: str | None
+    gangs: bool
     seed: int
     report: Path | None
     as_json: bool
@@ -90,7 +91,7 @@ def _prepare(request: StudyRequest) -> Scenario:
         raise InvalidInput(
             f"the market has only {counted(len(capacity.nodes), 'node')}: use a smaller --pool"
         )
-    workload = fit(workload or workload_for(capacity, seed, size), capacity)
+    workload = fit(workload or workload_for(capacity, seed, size), capacity, gangs=request.gangs)
     pool = pool_of(size) if size else None
     scenario = Scenario(
         capacity,

@@ -62,6 +62,8 @@ class TraceStage:
     after: Sequence[str] = ()
     # Each task stands for many processes, which need not share a node.
     divisible: bool = False
+    # Each task takes its cores and memory on so many nodes at once.
+    nodes: int = 1
     # None follows the scenario.
     checkpoint: Checkpoint | None = None
 
@@ -83,7 +85,7 @@ class TraceJob:
 
     @property
     def core_seconds(self) -> float:
-        return sum(stage.millicores * sum(stage.durations) for stage in self.stages) / 1000
+        return sum(s.millicores * s.nodes * sum(s.durations) for s in self.stages) / 1000
 
 
 @dataclass(frozen=True, slots=True)
