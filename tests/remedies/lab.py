@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import click
 
 from slacktide._cli.main import cli
+from slacktide._formats.begin import parse_begin
 from slacktide._formats.units import parse_cores, parse_duration, parse_size
 from slacktide.api.v1 import jobs_pb2
 from slacktide.spec import Checkpoint, JobSpec
@@ -19,6 +20,7 @@ from slacktide_rm.access.tokens import Identity, Role
 from slacktide_rm.config.server import from_table
 from slacktide_rm.core.explain import nodes
 from slacktide_rm.core.explain.advice import Asker
+from slacktide_rm.core.jobs.updates import JobUpdate, update
 from slacktide_rm.services import why
 from slacktide_scheduler.model.routing import Submitter
 from tests.virtual import GIB, VirtualCluster, stage
@@ -39,6 +41,7 @@ _RPCS = {
     "reload": "Cluster/Reload",
     "retry": "Jobs/Retry",
     "undrain": "Cluster/Undrain",
+    "update": "Jobs/Update",
 }
 _RAISED = {
     "max": "100%",
@@ -168,7 +171,7 @@ class Lab(VirtualCluster):
         person, job = PEOPLE[actor], given.get("job_id") or next(iter(given.get("job_ids", [0])))
         if name in _RPCS:
             assert person.role in ROLES[f"/slacktide.api.v1.{_RPCS[name]}"], (actor, words)
-        if name in ("logs", "retry"):
+        if name in ("logs", "retry", "update"):
             callers.check_owns(person, self.jobs[job], name)
         elif name in ("cancel", "priority", "release"):
             callers.check_controls(
@@ -189,6 +192,10 @@ class Lab(VirtualCluster):
                 self._follow_retry(person, job, given)
             case "undrain":
                 self.undrain(arguments[0])
+            case "update":
+                change = JobUpdate(begin_at=parse_begin(given["begin"], self.now))
+                update(self.core, self.manager(job), change, submitter(person), self.now)
+                self.settle()
             case "why":
                 remedy = self.explanations(actor, job, given["stage"] or "")[0].remedy
                 self.follow(steps_of(ways_of(remedy)[0], actor) if remedy else ())
