@@ -130,6 +130,45 @@ def disk_full(lab):
     lab.as_ann()
 
 
+@case(Wait.TOO_LARGE, cores=(4, 4, 1))
+def spans_more_nodes_than_there_are(lab):
+    lab.as_ann(stage(cores=2, nodes=4))
+
+
+@case(Wait.NODES_SHRUNK, cores=(4, 4))
+def spans_a_node_that_has_shrunk(lab):
+    lab.resize("n1", 1)
+    lab.as_ann(stage(cores=4, nodes=2))
+    return lambda: lab.resize("n1", 4)
+
+
+@case(Wait.NODES_AWAY, cores=(4, 4))
+def spans_a_node_that_drains(lab):
+    lab.drain("n1")
+    lab.as_ann(stage(nodes=2))
+
+
+@case(Wait.QUEUE_MAX, cores=(4, 4, 4), queue={"max": {"cores": 9}})
+def spans_more_than_the_queue_may_have(lab):
+    lab.as_ann(stage(cores=4, nodes=3))
+
+
+@case(Wait.NO_ROOM, cores=(4, 4))
+def gathers_its_nodes(lab):
+    busy = lab.submit(cores=4, user="bo", priority=2)
+    lab.as_ann(stage(cores=4, nodes=2), priority=2)
+    return lambda: lab.finish(busy)
+
+
+@case(Wait.RESERVATION, cores=(4, 4))
+def its_node_is_gathered_for_another(lab):
+    busy = lab.submit(cores=4, user="bo", estimate=600)
+    gang = lab.submit(cores=4, nodes=2, user="bo")
+    lab.advance(61)
+    lab.as_ann(stage(estimate=3600))
+    return lambda: [lab.finish(job) for job in (busy, gang)]
+
+
 @case(Wait.NODES_SHRUNK)
 def shrunk(lab):
     lab.resize("n1", 1)
