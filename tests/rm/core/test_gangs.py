@@ -60,6 +60,14 @@ def test_only_the_first_member_runs_the_command_and_all_know_each_other(cluster)
     assert why(cluster, job).startswith(f"placed on {', '.join(names)}")
 
 
+def test_nodes_of_one_machine_meet_on_loopback():
+    cluster = VirtualCluster()
+    for name in ("n1", "n2"):
+        cluster.add_node(name, 1, address="10.0.0.1")
+    [(_, first), _] = cluster.processes(cluster.submit(nodes=2))
+    assert [address for _, address in first.launch.hosts] == ["127.0.0.1"] * 2
+
+
 def test_the_command_waits_for_its_slowest_peer_even_through_a_restart(cluster):
     for name in cluster.agents:
         cluster.lag(name)

@@ -45,6 +45,14 @@ def launch_of(live: LiveAttempt, template: Template, address_of: AddressOf) -> L
         task.kept_run_seconds - task.forgiven_seconds,
     )
     if live.gang:
-        launch.hosts = [(each.attempt.node, address_of(each.attempt.node)) for each in live.gang]
+        launch.hosts = _hosts([member.attempt.node for member in live.gang], address_of)
         launch.member = live.gang.index(live)
     return launch
+
+
+def _hosts(names: list[str], address_of: AddressOf) -> list[tuple[str, str]]:
+    """Nodes that all share one machine meet on loopback, whatever becomes of its network."""
+    addresses = list(map(address_of, names))
+    if len(set(addresses)) == 1:
+        addresses = ["127.0.0.1"] * len(names)
+    return list(zip(names, addresses, strict=True))
