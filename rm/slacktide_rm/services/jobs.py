@@ -18,6 +18,7 @@ from slacktide_rm.access.tokens import Identity
 from slacktide_rm.journal import Reader
 from slacktide_rm.runtime import Runtime, wait_for
 from slacktide_rm.services import batches, changes, logs, lookup, replies, submission, why
+from slacktide_rm.services.job_search import JobSearch
 from slacktide_rm.services.log_sources import LogSources
 from slacktide_rm.services.log_survey import survey_logs
 from slacktide_scheduler.model.routing import Submitter
@@ -39,6 +40,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         self._runtime = runtime
         self._guard = guard
         self._log_sources = log_sources
+        self._search = JobSearch(runtime)
 
     async def Submit(self, request: pb.SubmitRequest, context: Context) -> pb.SubmitResponse:
         submitter = await callers.as_submitter(self._guard.caller(context))
@@ -89,16 +91,8 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         states = _states(request.states, JOB_STATES_BY_NUMBER)
-        [before] = lookup.page_numbers(request.page_token, 1)
-        size = lookup.page_size(request.page_size)
-        found = await self._runtime.read(
-            lambda reader: reader.jobs(request.user, states, before, size + 1, request.ended_after)
-        )
-        page = pb.ListJobsResponse(
-            jobs=map(replies.job_to, found[:size]),
-            next_page_token=str(found[size - 1].id) if len(found) > size else "",
-            caller=self._guard.caller(context).name,
-        )
+        page = await self._search.page(request, states)
+        page.caller = self._guard.caller(context).name
         if request.sole_tasks:
             now = self._runtime.now()
             await self._runtime.read(lambda reader: _add_sole_tasks(reader, page.jobs, now))

@@ -22,6 +22,8 @@ _POLL_SECONDS = 0.2
 _ENOUGH_BYTES = 2**18
 # A node that is only reconnecting, as after a restart of the RM, is back within this.
 _RECONNECT_SECONDS = 5.0
+# The read that follows a survey waits for a slow node too.
+_SURVEY_SECONDS = 2.0
 
 
 async def read_log(
@@ -96,6 +98,10 @@ async def next_reply(
         reply.lost = True
         reply.note = f"attempt {number} never started, or is too old to be remembered"
     cursor = reply.cursor
+    if request.last_bytes and logs:
+        ends = await _ends(sources.agents, logs[-1], ask_node=not give_up)
+        cursor.stdout_offset = max(cursor.stdout_offset, ends[0] - request.last_bytes)
+        cursor.stderr_offset = max(cursor.stderr_offset, ends[1] - request.last_bytes)
     for log, following in zip_longest(logs, logs[1:]):
         if following and _has_reached(cursor, following):
             continue
@@ -108,6 +114,16 @@ async def next_reply(
                 return reply
     reply.complete = task.state.ended or is_earlier
     return reply
+
+
+async def _ends(agents: AgentsService, log: Log, *, ask_node: bool) -> tuple[int, int]:
+    """The offsets that it has reached in the output of its run, as far as anybody knows."""
+    out, err = log.sizes
+    if ask_node and not (log.over and any(log.sizes)):
+        query = agents_pb2.LogQuery(survey=[log.attempt])
+        if (data := await agents.read_log(log.node, query, _SURVEY_SECONDS)) and data.surveys:
+            out, err = data.surveys[0].end
+    return log.starts[0] + out, log.starts[1] + err
 
 
 async def _read_on(
