@@ -54,4 +54,6 @@ def _hooks(hostfile: str) -> dict[str, str]:
         "HYDRA_LAUNCHER": "rsh",
         "HYDRA_LAUNCHER_EXEC": _REMOTE_SHELL,
         "HYDRA_HOST_FILE": hostfile,
+        # It would give every rank the first node's GPUs. The remote shell passes on the rest.
+        "HYDRA_ENV": "none",
     }

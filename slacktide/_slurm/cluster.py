@@ -238,6 +238,7 @@ class _JobReader:
         stage = max(self._stages, key=lambda stage: stage.millicores, default=jobs_pb2.Stage())
         is_ours = stage.name in (ARRAY, BATCH, STEP) and stage.command[:2] == ["/bin/bash", "-pc"]
         return JobSize(
+            nodes=stage.nodes or 1,
             cores=-(-stage.millicores // 1000),
             memory_bytes=stage.memory_bytes or None,
             resources=dict(stage.resources),

@@ -9,6 +9,10 @@ from slacktide._slurm.request import SlurmRequest
 
 # The folder with the script's copy. Only processes within a job have this variable.
 SPOOL = "SLACKTIDE_SLURM_SPOOL"
+# The job, node and process id of a batch script, for an srun that must end it.
+SCRIPT_PID = "SLACKTIDE_SLURM_PID"
+# In the shell of salloc: the job in which srun starts its steps.
+ALLOCATION = "SLACKTIDE_SLURM_ALLOCATION"
 # What we set OMP_NUM_THREADS to, which tells it from a number that the user chose.
 _THREADS = "SLACKTIDE_SLURM_THREADS"
 
@@ -17,7 +21,7 @@ _OF_A_LOGIN = ("HOME", "USER", "LOGNAME", "SHELL", "LANG", "SLACKTIDE_HOME", "SL
 _LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
 _OF_ANOTHER_JOB = re.compile(
     r"SLURM_(ARRAY_|JOB|STEP|CPUS_|MEM_PER_|GPUS|NTASKS|NPROCS|RESTART_COUNT|OVERCOMMIT)"
-    r"|SLURM_(CPU|GPU|MEM)_BIND|SLACKTIDE_SLURM_"
+    r"|SLURM_(CPU|GPU|MEM)_BIND|SLACKTIDE_SLURM_|PMI_|PMIX_(?!MCA_|INSTALL_)"
 )
 
 
@@ -71,7 +75,7 @@ def without_other_jobs(env: Mapping[str, str]) -> dict[str, str]:
 def size_variables(request: SlurmRequest) -> dict[str, str]:
     given = request.given
     env: dict[str, object] = {
-        **dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), 1),
+        **dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), request.nodes),
         **dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS"), 0),
     }
     if given.keys() & {"ntasks", "ntasks-per-node", "ntasks-per-gpu"}:
@@ -102,11 +106,3 @@ def size_variables(request: SlurmRequest) -> dict[str, str]:
         env["SLURM_ARRAY_TASK_MAX"] = indices.runs[-1][-1]
         env["SLURM_ARRAY_TASK_STEP"] = indices.runs[0].step if len(indices.runs) == 1 else 1
     return {name: str(value) for name, value in env.items()}
-
-
-def step_variables(step: int) -> dict[str, str]:
-    ones = ("NTASKS", "NPROCS", "STEP_NUM_NODES", "STEP_NUM_TASKS", "STEP_TASKS_PER_NODE")
-    return {
-        **dict.fromkeys(("SLURM_STEP_ID", "SLURM_STEPID"), str(step)),
-        **{f"SLURM_{name}": "1" for name in ones},
-    }

@@ -27,14 +27,22 @@ class Facts(NamedTuple):
     is_array: bool
     # None for a batch script.
     step: str | None
+    # Those of a step's task, and of its node among the step's.
+    rank: int = 0
+    node_id: int = 0
 
 
 def named(given: Given, option: str, facts: Facts) -> str | None:
-    """The option's pattern. To srun, `all` and the number of its task mean its own stream."""
+    """The option's pattern. To srun, `all` and the number of a task mean its own stream."""
     pattern = given.get(option, "")
-    if facts.step is not None and pattern.lower() in ("all", "0"):
+    if facts.step is not None and (pattern.lower() == "all" or pattern.isdecimal()):
         return None
     return os.devnull if pattern.lower() == "none" else pattern or None
+
+
+def differs_by_task(pattern: str) -> bool:
+    letters = {letter for _, letter in _PLACEHOLDER.findall(pattern)}
+    return "\\" not in pattern and not letters.isdisjoint("Nnt")
 
 
 def outputs(
@@ -110,7 +118,7 @@ def _fill(
             case "s":
                 return "batch" if facts.step is None else facts.step.zfill(digits)
             case "n" | "t":
-                return "0".zfill(digits)
+                return str(facts.rank if letter == "t" else facts.node_id).zfill(digits)
             case _:
                 return text({"u": facts.user, "x": facts.name, "%": "%"}[letter])
 

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import socket
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -35,9 +36,17 @@ _KILL_WAIT_SECONDS = 10
 
 
 def submission(
-    connection: Connection, request: SlurmRequest, script: Script | None, arguments: Sequence[str]
+    connection: Connection,
+    request: SlurmRequest,
+    script: Script | None,
+    arguments: Sequence[str],
+    srun_options: Sequence[str] | None = None,
 ) -> Submission:
-    """`arguments` start with the script's name or, if there is no script, with the program."""
+    """`arguments` start with the script's name or, if there is no script, with the program.
+
+    With `srun_options`, an srun within the job starts that program.
+    """
+    request = placement.spread(connection, request)
     given, warnings = request.given, list(request.warnings)
     name = given.get("job-name") or os.path.basename(arguments[0])
     cwd = os.path.abspath(given.get("chdir") or ".")
@@ -45,7 +54,9 @@ def submission(
     queue = _queue(given.get("partition", ""), queues, warnings)
     at_most_once = "no-requeue" in given
     facts = files.Facts(name, account_name(), "array" in given, None if script else "0")
-    stdout, stderr, append = files.outputs(request, facts, cwd, warnings)
+    stdout, stderr, append = (
+        (None, None, False) if srun_options else files.outputs(request, facts, cwd, warnings)
+    )
     env, assigned = _exported(request, warnings)
     own_threads = "OMP_NUM_THREADS" in env | assigned
     if script:
@@ -60,12 +71,13 @@ def submission(
         "SLURM_JOB_PARTITION": queue or (queues[0] if len(queues) == 1 else "default"),
         "SLURM_SUBMIT_DIR": os.getcwd(),
         "SLURM_SUBMIT_HOST": socket.gethostname(),
-        **(_script_variables(script) if script else environment.step_variables(0)),
-        _START: "\n".join(_start_lines(request, script, facts, cwd, own_threads)),
+        **(_script_variables(script) if script else {}),
+        _START: "\n".join(_start_lines(request, script, facts, cwd, own_threads, srun_options)),
     }
     stage = StageSpec(
         name=cluster.ARRAY if "array" in given else cluster.BATCH if script else cluster.STEP,
         command=["/bin/bash", "-pc", f'eval "${_START}"', *arguments],
+        nodes=request.nodes,
         millicores=request.cores * 1000,
         memory_bytes=request.memory_bytes,
         resources=request.resources,
@@ -151,18 +163,22 @@ def _script_variables(script: Script) -> dict[str, str]:
 
 
 def _start_lines(
-    request: SlurmRequest, script: Script | None, facts: files.Facts, cwd: str, own_threads: bool
+    request: SlurmRequest,
+    script: Script | None,
+    facts: files.Facts,
+    cwd: str,
+    own_threads: bool,
+    srun_options: Sequence[str] | None,
 ) -> Iterator[str]:
     given = request.given
-    yield Path(__file__).with_name("start.bash").read_text()
-    yield f"unset {_START}; identify {values.TASK_ID_FACTOR}"
+    yield from _first_lines()
     yield f"state_sizes {'' if request.exclusive else request.cores}"
     if not own_threads:
         yield "set_threads"
-    if pattern := files.named(given, "input", facts):
+    if not srun_options and (pattern := files.named(given, "input", facts)):
         yield f"exec <{files.shell_word(pattern, facts, cwd)} || exit"
     if alarm := request.alarm:
-        target = "shell" if alarm.to_shell or not script else "steps"
+        target = "shell" if alarm.to_shell or not (script or srun_options) else "steps"
         yield f"open_spool {alarm.seconds} {alarm.signal} {target}"
     else:
         yield "open_spool"
@@ -172,8 +188,37 @@ def _start_lines(
         if "ALL" not in names or "get-user-env" in given:
             commands = "" if names & {"ALL", "PATH"} else launchers_folder()
             yield f"add_login_variables {shlex.quote(commands)}"
+        yield f"provide_commands {shlex.join([launchers_folder(), sys.executable])}"
         if script.is_login_bash:
-            yield f"survive_login {shlex.quote(launchers_folder())}"
+            yield "survive_login"
+        yield f'export {environment.SCRIPT_PID}="$SLACKTIDE_JOB $SLACKTIDE_NODE $$"'
         yield f'exec -- {shlex.join(script.interpreter)} "${environment.SPOOL}/slurm_script" "$@"'
+    elif srun_options:
+        yield f'{_srun()} {shlex.join(srun_options)} -- "$0" "$@"'
     else:
+        yield "be_the_only_step"
         yield 'exec -- "$0" "$@"'
+
+
+def joining_command(arguments: Sequence[str]) -> list[str]:
+    """What runs srun with these arguments inside a job, when it is started there from outside."""
+    return [*_within_job(f'{_srun()} "$@"'), "srun", *arguments]
+
+
+def listing_command() -> list[str]:
+    """What prints the variables that such an srun would have."""
+    return _within_job("exec /usr/bin/env -0")
+
+
+def _within_job(line: str) -> list[str]:
+    return ["/bin/bash", "-pc", "\n".join([*_first_lines(), "join_job", line])]
+
+
+def _first_lines() -> Iterator[str]:
+    yield Path(__file__).with_name("start.bash").read_text()
+    yield f"unset {_START}; identify {values.TASK_ID_FACTOR}"
+
+
+def _srun() -> str:
+    srun = os.path.join(launchers_folder(), "srun")
+    return f"become_srun {shlex.join([sys.executable, srun])}"

@@ -85,6 +85,9 @@ class OptionParser:
         check_cluster(given)
         return from_variables(variables, os.environ) | given, words
 
+    def takes_value(self, name: str) -> bool:
+        return self._by_name[name].takes in ("=", "+")
+
     def parse_all(self, arguments: Iterable[str]) -> Given:
         given, words = self.parse(arguments)
         if words:
@@ -168,6 +171,6 @@ def launchers_folder() -> str:
     return os.path.dirname(os.path.abspath(sys.argv[0]))
 
 
-def warn(warnings: Iterable[str]) -> None:
+def warn(warnings: Iterable[str], kind: str = "warning") -> None:
     for warning in warnings:
-        print(f"{Path(sys.argv[0]).name}: warning: {printable(warning)}", file=sys.stderr)
+        print(f"{Path(sys.argv[0]).name}: {kind}: {printable(warning)}", file=sys.stderr)

@@ -16,7 +16,7 @@ _LAUNCHER = '#!/bin/bash -p\nexec {python} -EP -m slacktide._slurm "$0" "$@"\n'
 
 @click.command("slurm-path")
 def slurm_path() -> None:
-    """Print a folder with sbatch, squeue, scancel, sacct, sinfo, scontrol and srun.
+    """Print a folder with sbatch, squeue, scancel, sacct, sinfo, scontrol, srun and salloc.
 
     With it first on your PATH, Slurm scripts and workflow engines run on this cluster.
 

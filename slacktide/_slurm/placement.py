@@ -6,9 +6,30 @@ from slacktide._formats.gpu_models import GPU, labels_meant
 from slacktide._formats.text import quoted
 from slacktide._rpc.connection import Connection
 from slacktide._slurm import cluster
-from slacktide._slurm.request import SlurmRequest
+from slacktide._slurm.request import SlurmRequest, interpret, node_range
 from slacktide.errors import InvalidInput
 from slacktide.results import NodeStatus
+
+
+def spread(connection: Connection, request: SlurmRequest) -> SlurmRequest:
+    """Gives tasks that fit on no node the fewest nodes that hold them, if --nodes allows it."""
+    most = min(node_range(request.given)[1] or request.tasks, request.tasks)
+    if most <= request.nodes or request.only_nodes or "ntasks" not in request.given:
+        return request
+    nodes = [node for node in cluster.nodes(connection) if node.name not in request.exclude_nodes]
+    for count in range(request.nodes, min(most, len(nodes)) + 1):
+        wider = interpret(request.given | {"nodes": str(count)})
+        if sum(_holds(node, wider) for node in nodes) >= count:
+            return wider
+    return request
+
+
+def _holds(node: NodeStatus, request: SlurmRequest) -> bool:
+    return (
+        max(node.cores, node.peak_cores) >= request.cores
+        and node.memory_bytes >= (request.memory_bytes or 0)
+        and all(node.resources.get(name, 0) >= n for name, n in request.resources.items())
+    )
 
 
 def required_labels(connection: Connection, request: SlurmRequest) -> dict[str, str]:

@@ -1,11 +1,12 @@
 """Describes jobs and tasks as Slurm would list them."""
 
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from slacktide._formats.indices import Indices
 from slacktide._formats.text import quoted
+from slacktide._slurm import hostlist
 from slacktide._slurm.values import TASK_ID_FACTOR
 from slacktide.errors import InvalidInput
 from slacktide.results import JobStatus, TaskStatus
@@ -53,8 +54,9 @@ _REASONS = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class JobSize:
-    """A job's size is what each of its tasks asked for."""
+    """A job's size is what each of its tasks asked for, on each of its nodes."""
 
+    nodes: int
     cores: int
     memory_bytes: int | None
     resources: Mapping[str, int]
@@ -109,6 +111,18 @@ class SlurmJob:
     @property
     def node(self) -> str:
         return "" if self.state is SlurmState.PENDING else self.task.node or ""
+
+    @property
+    def nodes(self) -> Sequence[str]:
+        return self.task.nodes or [self.node] if self.node else []
+
+    @property
+    def node_list(self) -> str:
+        return hostlist.compress(self.nodes)
+
+    @property
+    def node_count(self) -> int:
+        return len(self.nodes) or self.size().nodes
 
     @property
     def started_at(self) -> float | None:

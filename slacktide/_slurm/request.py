@@ -26,18 +26,19 @@ HONOURED = """
     b|begin= on-shrink= checkpoint= grace=
 """
 
-_MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
+MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 _INSTEAD = {
     "afternotok": "use afterany, and let the script ask sacct how that job ended",
     "aftercorr": "use afterok to wait for the whole array, or after_each in a job file",
 }
 _RIVALS = (
-    _MEMORY,
+    MEMORY,
     ("requeue", "no-requeue"),
     ("exclusive", "oversubscribe"),
     ("nodelist", "nodefile"),
 )
 _MAX_NODE_FILE_CHARACTERS = 2**20
+_MAX_TASKS = 1_000_000
 
 
 @dataclass(slots=True, kw_only=True)
@@ -53,7 +54,10 @@ class SlurmRequest:
 
     # With the options that need no reading, such as the job's name.
     given: Given
+    nodes: int
     tasks: int
+    # The most on one node. The sizes that follow are those of each node.
+    tasks_per_node: int
     cores: int
     memory_bytes: int | None
     resources: Mapping[str, int]
@@ -80,7 +84,7 @@ def merge(layers: Iterable[Given]) -> Given:
     """Later ones win, and --mem in one also overrides --mem-per-cpu in an earlier one."""
     merged: Given = {}
     for layer in layers:
-        if len(both := [name for name in _MEMORY if name in layer]) > 1:
+        if len(both := [name for name in MEMORY if name in layer]) > 1:
             raise InvalidInput(f"give --{both[0]} or --{both[1]}, not both")
         for name, value in layer.items():
             for rival in next((group for group in _RIVALS if name in group), ()):
@@ -92,18 +96,17 @@ def merge(layers: Iterable[Given]) -> Given:
 def interpret(given: Given) -> SlurmRequest:
     warnings = unsupported.check(given)
     check_cluster(given)
-    if (_read(given, "nodes", lambda text: values.parse_count(text.partition("-")[0])) or 1) > 1:
-        raise InvalidInput(
-            f"--nodes={given['nodes']}: a job runs on one node here. Use --nodes=1, or an array"
-        )
-    tasks = _count(given, "ntasks") or _count(given, "ntasks-per-node")
-    resources, models = _resources(given, tasks or 1)
+    excluded = _read(given, "exclude", _node_names) or []
+    only_nodes = _only_nodes(given, excluded)
+    nodes, tasks = _nodes_and_tasks(given, len(set(only_nodes) - set(excluded)), warnings)
+    resources, models = _resources(given, nodes, _rounded_up(tasks or nodes, nodes))
     gpus = resources.get("gpu", 0)
-    tasks = tasks or _count(given, "ntasks-per-gpu") * gpus or 1
-    if tasks > (_count(given, "ntasks-per-node") or tasks):
-        raise InvalidInput("--ntasks above --ntasks-per-node needs several nodes: a job has one")
+    tasks = tasks or _count(given, "ntasks-per-gpu") * gpus * nodes or nodes
+    if tasks > _MAX_TASKS:
+        raise InvalidInput(f"{tasks:,} tasks are above the limit of {_MAX_TASKS:,}")
+    tasks_per_node = _rounded_up(tasks, nodes)
     cores = max(
-        (1 if "overcommit" in given else tasks) * (_count(given, "cpus-per-task") or 1),
+        (1 if "overcommit" in given else tasks_per_node) * (_count(given, "cpus-per-task") or 1),
         gpus * _count(given, "cpus-per-gpu"),
         _count(given, "mincpus"),
     )
@@ -114,15 +117,16 @@ def interpret(given: Given) -> SlurmRequest:
     if exclusive and "mem-per-cpu" in given:
         # That is for each of the node's cores, however many it turns out to have.
         memory = None
-    excluded = _read(given, "exclude", _node_names) or []
     return SlurmRequest(
         given=given,
+        nodes=nodes,
         tasks=tasks,
+        tasks_per_node=tasks_per_node,
         cores=cores,
         memory_bytes=memory or None,
         resources=resources,
         models=models,
-        only_nodes=_only_nodes(given, excluded),
+        only_nodes=only_nodes,
         exclude_nodes=excluded,
         exclusive=exclusive,
         limits=_limits(given.get("propagate", "")),
@@ -137,6 +141,35 @@ def interpret(given: Given) -> SlurmRequest:
         append=bool(_read(given, "open-mode", _appends)),
         warnings=tuple(warnings),
     )
+
+
+def node_range(given: Given) -> tuple[int, int | None]:
+    """The fewest and the most nodes that --nodes allows."""
+    ends = _read(given, "nodes", lambda text: list(map(values.parse_count, text.split("-", 1))))
+    if ends and ends[0] > ends[-1]:
+        raise InvalidInput("--nodes: write the smaller number first")
+    return (ends[0], ends[-1]) if ends else (1, None)
+
+
+def _nodes_and_tasks(given: Given, named: int, warnings: list[str]) -> tuple[int, int]:
+    """The fewest nodes that will do, and the tasks if an option counts them."""
+    least, most = node_range(given)
+    tasks, per_node = _count(given, "ntasks"), _count(given, "ntasks-per-node")
+    nodes = max(least if most else named or 1, _rounded_up(tasks, per_node) if per_node else 1)
+    if most and nodes > most:
+        raise InvalidInput(
+            f"{tasks} tasks at --ntasks-per-node={per_node} need {nodes} nodes: raise --nodes"
+        )
+    if 0 < tasks < nodes:
+        warnings.append(f"{nodes} nodes are more than the tasks, so --nodes is set to {tasks}")
+        nodes = tasks
+    if 0 < named < nodes:
+        raise InvalidInput(f"--nodelist must name all {nodes} nodes here, or more to choose from")
+    return nodes, tasks or per_node * nodes
+
+
+def _rounded_up(total: int, parts: int) -> int:
+    return -(-total // parts)
 
 
 def parse_dependencies(text: str) -> Dependencies:
@@ -165,11 +198,6 @@ def _whole_job(text: str) -> int:
 
 def _only_nodes(given: Given, excluded: Sequence[str]) -> list[str]:
     named = _read(given, "nodelist", _node_names) or _read(given, "nodefile", _nodes_in_file) or []
-    if len(named) > 1 and "nodes" not in given:
-        raise InvalidInput(
-            "--nodelist asks for all of its nodes, and a job runs on one here: "
-            "add --nodes=1 for any one of them"
-        )
     if named and set(excluded).issuperset(named):
         raise InvalidInput("--exclude leaves none of the nodes in --nodelist")
     return named
@@ -207,15 +235,19 @@ def _appends(mode: str) -> bool:
     return mode != "t" and (mode == "a" or _one_of(mode, "append", "truncate") == "append")
 
 
-def _resources(given: Given, tasks: int) -> tuple[dict[str, int], dict[str, str]]:
-    """The amounts, and the models."""
-    wanted = [(item, 1) for item in listed(given.get("gres", "")) if item.lower() != "none"]
-    for name, times in (("gpus", 1), ("gpus-per-node", 1), ("gpus-per-task", tasks)):
+def _resources(given: Given, nodes: int, tasks: int) -> tuple[dict[str, int], dict[str, str]]:
+    """The amounts on a node that has `tasks` tasks, and the models."""
+    wanted = [(item, 1, 1) for item in listed(given.get("gres", "")) if item.lower() != "none"]
+    for name, times, among in (
+        ("gpus", 1, nodes),
+        ("gpus-per-node", 1, 1),
+        ("gpus-per-task", tasks, 1),
+    ):
         if given.get(name):
-            wanted.append((f"gpu:{given[name]}", times))
+            wanted.append((f"gpu:{given[name]}", times, among))
     resources: dict[str, int] = {}
     models: dict[str, str] = {}
-    for item, times in wanted:
+    for item, times, among in wanted:
         match = re.fullmatch(r"(?:gres[:/])?([\w-]+)(?::([\w.-]+?))??(?::([0-9]{1,9}))?", item)
         if not match or re.fullmatch(r"[0-9]+[kmgtp]b?", match[2] or "", re.I):
             raise InvalidInput(
@@ -223,7 +255,7 @@ def _resources(given: Given, tasks: int) -> tuple[dict[str, int], dict[str, str]
             )
         if match[2] and models.setdefault(match[1], match[2]) != match[2]:
             raise InvalidInput(f"a node has one model of {match[1]} here: ask for only one")
-        resources[match[1]] = int(match[3] or 1) * times
+        resources[match[1]] = _rounded_up(int(match[3] or 1) * times, among)
     resources = {name: count for name, count in resources.items() if count}
     return resources, {name: model for name, model in models.items() if name in resources}
 
@@ -231,7 +263,7 @@ def _resources(given: Given, tasks: int) -> tuple[dict[str, int], dict[str, str]
 def _memory(given: Given, cores: int, gpus: int) -> int | None:
     if "mem-per-gpu" in given and not gpus:
         raise InvalidInput("--mem-per-gpu needs a GPU: add --gpus")
-    for name, times in zip(_MEMORY, (1, cores, gpus), strict=True):
+    for name, times in zip(MEMORY, (1, cores, gpus), strict=True):
         if (size := _read(given, name, values.parse_memory)) is not None:
             return size * times
     return None

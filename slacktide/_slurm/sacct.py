@@ -70,12 +70,29 @@ def _peak(line: AccountingLine) -> str:
     return _memory(peak // 1024 * 1024, line.unit or "K") if line.step and peak else ""
 
 
+def _nodes(line: AccountingLine) -> int:
+    """The script itself runs on one."""
+    return 1 if line.step else line.record.node_count
+
+
+def _cores(line: AccountingLine) -> int:
+    return line.record.size().cores * _nodes(line)
+
+
+def _job_memory(line: AccountingLine) -> str:
+    return _memory((line.record.size().memory_bytes or 0) * _nodes(line), line.unit)
+
+
+def _node_list(line: AccountingLine) -> str:
+    return (line.record.node if line.step else line.record.node_list) or "None assigned"
+
+
 def _tres(line: AccountingLine) -> str:
     size = line.record.size()
-    named = [f"gres/{name}={count}" for name, count in size.resources.items()]
-    memory = [f"mem={_memory(size.memory_bytes, line.unit)}"] if size.memory_bytes else []
-    billing = [] if line.step else [f"billing={size.cores}"]
-    return ",".join([*billing, f"cpu={size.cores}", *named, *memory, "node=1"])
+    named = [f"gres/{name}={count * _nodes(line)}" for name, count in size.resources.items()]
+    memory = [f"mem={_job_memory(line)}"] if size.memory_bytes else []
+    billing = [] if line.step else [f"billing={_cores(line)}"]
+    return ",".join([*billing, f"cpu={_cores(line)}", *named, *memory, f"node={_nodes(line)}"])
 
 
 def _total_cpu(line: AccountingLine) -> str:
@@ -91,7 +108,7 @@ def _limit_minutes(record: SlurmJob) -> object:
 
 
 def _core_seconds(line: AccountingLine) -> int:
-    return line.record.run_seconds * line.record.size().cores
+    return line.record.run_seconds * _cores(line)
 
 
 def _submitted(line: AccountingLine) -> str:
@@ -99,8 +116,8 @@ def _submitted(line: AccountingLine) -> str:
 
 
 FIELDS = {
-    "AllocCPUS": AccountingField(10, lambda line: line.record.size().cores),
-    "AllocNodes": AccountingField(10, lambda line: 1),
+    "AllocCPUS": AccountingField(10, _cores),
+    "AllocNodes": AccountingField(10, _nodes),
     "AllocTRES": AccountingField(10, lambda line: _tres(line) if line.record.node else ""),
     "Cluster": AccountingField(10, lambda line: CLUSTER_NAME),
     "CPUTime": AccountingField(10, lambda line: format_elapsed(_core_seconds(line))),
@@ -114,18 +131,16 @@ FIELDS = {
     "JobIDRaw": AccountingField(-12, lambda line: str(line.record.raw_id) + ".batch" * line.step),
     "JobName": AccountingField(10, lambda line: "batch" if line.step else line.record.job.name),
     "MaxRSS": AccountingField(10, _peak),
-    "NCPUS": AccountingField(10, lambda line: line.record.size().cores),
-    "NNodes": AccountingField(8, lambda line: 1),
-    "NodeList": AccountingField(15, lambda line: line.record.node or "None assigned"),
+    "NCPUS": AccountingField(10, _cores),
+    "NNodes": AccountingField(8, _nodes),
+    "NodeList": AccountingField(15, _node_list),
     "NTasks": AccountingField(8, lambda line: 1 if line.step else ""),
     "Partition": AccountingField(10, _of_job(lambda record: record.job.queue)),
     "Priority": AccountingField(10, _of_job(lambda record: record.job.priority)),
     "Reason": AccountingField(22, _of_job(lambda record: record.reason)),
-    "ReqCPUS": AccountingField(8, lambda line: line.record.size().cores),
-    "ReqMem": AccountingField(
-        10, lambda line: "" if line.step else _memory(line.record.size().memory_bytes, line.unit)
-    ),
-    "ReqNodes": AccountingField(8, lambda line: 1),
+    "ReqCPUS": AccountingField(8, _cores),
+    "ReqMem": AccountingField(10, lambda line: "" if line.step else _job_memory(line)),
+    "ReqNodes": AccountingField(8, _nodes),
     "ReqTRES": AccountingField(10, lambda line: "" if line.step else _tres(line)),
     "Start": AccountingField(19, lambda line: format_moment(line.record.started_at, "Unknown")),
     "State": AccountingField(10, _state),

@@ -1,7 +1,6 @@
 """sbatch submits a script as a job."""
 
 import os
-import re
 import sys
 from collections.abc import Mapping
 
@@ -40,9 +39,6 @@ _VARIABLES = {
     "SBATCH_MEM_PER_NODE": "mem",
     "SBATCH_TIMELIMIT": "time",
 }
-_SRUN_OF_ALL_TASKS = re.compile(
-    r"^[^#\n]*\bsrun\b(?![^;&|\n]{0,200} (-n ?|--ntasks[= ])1\b)", re.MULTILINE
-)
 
 
 def main(arguments: list[str]) -> int:
@@ -57,8 +53,6 @@ def main(arguments: list[str]) -> int:
     # Scripts find their own folder in the Command of `scontrol show job`.
     command = [os.path.abspath(words[0]), *words[1:]] if words else [name]
     submission = launch.submission(connection, request, script, command)
-    if request.tasks > 1 and _SRUN_OF_ALL_TASKS.search(script.text):
-        warn([f"the job gets cores for {request.tasks} tasks, but each srun in it needs -n 1"])
     if "test-only" in given:
         warn([*submission.warnings, "--test-only: the script is valid, and was not submitted"])
         return 0

@@ -104,8 +104,9 @@ def _lines(record: SlurmJob) -> list[str]:
         f"StartTime={format_moment(record.started_at, 'Unknown')} "
         f"EndTime={format_moment(record.task.ended_at, 'Unknown')}",
         f"Partition={job.queue}",
-        f"NodeList={record.node or '(null)'}",
-        f"NumNodes=1 NumCPUs={size.cores} MinMemoryNode={format_memory(size.memory_bytes or 0)}",
+        f"NodeList={record.node_list or '(null)'}",
+        f"NumNodes={size.nodes} NumCPUs={size.cores * size.nodes} "
+        f"MinMemoryNode={format_memory(size.memory_bytes or 0)}",
         f"Command={size.script or '(null)'}",
         f"WorkDir={size.cwd}",
     ]

@@ -55,7 +55,7 @@ def _end(record: SlurmJob) -> str:
 
 def _place(record: SlurmJob) -> str:
     has_reason = record.state is SlurmState.PENDING or record.reason != "None"
-    return f"({record.reason})" if has_reason else record.node
+    return f"({record.reason})" if has_reason else record.node_list
 
 
 def _gres(record: SlurmJob) -> str:
@@ -74,7 +74,7 @@ FIELDS: list[Field[SlurmJob]] = [
     Field("T", "state", "STATE", lambda r: r.state.name),
     Field("r", "reason", "REASON", lambda r: r.reason),
     Field("R", "reasonlist", "NODELIST(REASON)", _place),
-    Field("N", "nodelist", "NODELIST", lambda r: r.node),
+    Field("N", "nodelist", "NODELIST", lambda r: r.node_list),
     Field("B", "batchhost", "EXEC_HOST", lambda r: r.node or "n/a"),
     _duration("M", "timeused", "TIME", lambda r: r.run_seconds),
     _duration("l", "timelimit", "TIME_LIMIT", lambda r: r.size().time_limit_seconds),
@@ -82,8 +82,8 @@ FIELDS: list[Field[SlurmJob]] = [
     Field("V", "submittime", "SUBMIT_TIME", lambda r: format_moment(r.job.submitted_at, "")),
     Field("S", "starttime", "START_TIME", lambda r: format_moment(r.started_at, "N/A")),
     Field("e", "endtime", "END_TIME", _end),
-    Field("D", "numnodes", "NODES", lambda r: 1),
-    Field("C", "numcpus", "CPUS", lambda r: r.size().cores),
+    Field("D", "numnodes", "NODES", lambda r: r.node_count),
+    Field("C", "numcpus", "CPUS", lambda r: r.size().cores * r.node_count),
     Field("c", "mincpus", "MIN_CPUS", lambda r: r.size().cores),
     Field("m", "minmemory", "MIN_MEMORY", lambda r: format_memory(r.size().memory_bytes or 0)),
     Field("b", "tres-per-node gres", "TRES_PER_NODE", _gres),
@@ -121,7 +121,7 @@ def main(arguments: list[str]) -> int:
     nodes = set(hostlist.expand(given.get("nodelist", "")))
     connection = connect()
     found = cluster.records(connection, selection, expand="array" in given, active=active)
-    records = [r for r in found if r.state in states and r.node in (nodes or [r.node])]
+    records = [r for r in found if r.state in states and (not nodes or nodes & set(r.nodes))]
     only = cluster.JobSelection(ids=selection.ids)
     if not records and len(only.ids) == 1 and not cluster.jobs(connection, only):
         raise NotFound("Invalid job id specified")

@@ -1,31 +1,52 @@
-"""srun runs one task, as a job of its own or as a step of the job that it is called in."""
+"""srun runs tasks: as a step of the job that it is in or is given, or as a job of its own."""
 
+import contextlib
 import os
-import stat
+import signal
 from pathlib import Path
 
-from slacktide._slurm import environment, unsupported
-from slacktide._slurm.options import Given, OptionParser, from_variables, variables_named
-from slacktide._slurm.request import HONOURED, SlurmRequest, interpret, merge
-from slacktide._slurm.step import become_step
-from slacktide.errors import InvalidInput
+from slacktide._formats.text import is_utf8
+from slacktide._host.members import OF_ONE_NODE
+from slacktide._slurm import environment, unsupported, values
+from slacktide._slurm.options import (
+    Given,
+    OptionParser,
+    from_variables,
+    names,
+    variables_named,
+    warn,
+)
+from slacktide._slurm.request import HONOURED, MEMORY, SlurmRequest, interpret, merge
+from slacktide._slurm.steps.start import check_terminal, needs_a_runner, run_step
+from slacktide._slurm.steps.task import CannotRun
+from slacktide.errors import InvalidInput, SlacktideError
+from slacktide.spec import Interactive, OnShrink
 
+# These concern a step's streams and its tasks' fates, and not the job that it is in.
+_OF_A_STEP = "l|label u|unbuffered K|kill-on-bad-exit? W|wait= pty? mpi="
 OPTIONS = OptionParser(
     "srun [OPTIONS] COMMAND...",
-    f"{HONOURED} overlap exact E|preserve-env",
+    f"{HONOURED} {_OF_A_STEP} overlap exact E|preserve-env r|relative= jobid=",
     f"{unsupported.OF_BOTH} {unsupported.OF_SRUN}",
+)
+# What the srun within a job of srun's own is told. The rest shapes the job.
+_PASSED_IN = (
+    *names(_OF_A_STEP),
+    *("input", "output", "error", "open-mode", "distribution", "gpus-per-task", "overcommit"),
 )
 _STEP_VARIABLES = {
     **variables_named(
         "SLURM",
-        """ntasks open-mode overlap overcommit gpus-per-task cpu-bind gpu-bind mem-bind gpu-freq
-        prolog epilog task-prolog task-epilog bcast""",
+        """distribution wait open-mode overlap overcommit gpus-per-task cpu-bind gpu-bind mem-bind
+        gpu-freq prolog epilog task-prolog task-epilog bcast""",
     ),
     "SLURM_EXPORT_ENV": "export",
     "SRUN_EXPORT_ENV": "export",
     "SRUN_CPUS_PER_TASK": "cpus-per-task",
     "SRUN_CONTAINER": "container",
     "SLURM_CPU_FREQ_REQ": "cpu-freq",
+    "SLURM_KILL_BAD_EXIT": "kill-on-bad-exit",
+    "SLURM_UNBUFFEREDIO": "unbuffered",
     "SLURM_LABELIO": "label",
     "SLURM_STDINMODE": "input",
     "SLURM_STDOUTMODE": "output",
@@ -39,7 +60,7 @@ _JOB_VARIABLES = {
         "SLURM",
         """account clusters constraint core-spec cpus-per-gpu dependency exclusive gpus
         gpus-per-node gres gres-flags immediate job-name mem-per-cpu mem-per-gpu network
-        ntasks-per-gpu ntasks-per-node partition power qos reservation signal thread-spec
+        ntasks ntasks-per-gpu ntasks-per-node partition power qos reservation signal thread-spec
         threads-per-core""",
     ),
     "SLURM_MEM_PER_NODE": "mem",
@@ -50,47 +71,107 @@ _JOB_VARIABLES = {
 
 
 def main(arguments: list[str]) -> int:
+    try:
+        return _run(arguments)
+    except CannotRun:
+        raise
+    except SlacktideError as error:
+        # A job that the script submits, or a process on another node, may inherit the variable.
+        *place, script = os.environ.get(environment.SCRIPT_PID, "").split(" ")
+        if place != [os.environ.get(f"SLACKTIDE_{name}") for name in ("JOB", "NODE")]:
+            raise
+        # Few scripts check, and one that went on would end as COMPLETED with its work undone.
+        warn([str(error), "this step did not run, so the job is ended"], "error")
+        os.kill(int(script), signal.SIGKILL)
+        return 1
+
+
+def _run(arguments: list[str]) -> int:
     flags, command = OPTIONS.parse(arguments)
     if not command:
         raise InvalidInput("No command given to execute.")
-    if spool := os.environ.get(environment.SPOOL):
-        flags = _within_job(flags)
+    spool = os.environ.get(environment.SPOOL)
+    job = flags.pop("jobid", "") or os.environ.get(environment.ALLOCATION)
+    if job and not (spool and job == os.environ.get("SLURM_JOB_ID")):
+        return _run_in_job(job, flags, command)
+    if spool:
+        # Steps share their job's memory.
+        flags = {name: value for name, value in flags.items() if name not in MEMORY}
     variables = _STEP_VARIABLES if spool else _STEP_VARIABLES | _JOB_VARIABLES
     defaults = from_variables(variables, os.environ)
     if flags.keys() & {"gres", "gpus", "gpus-per-node"}:
         defaults.pop("gpus-per-task", None)
-    request = interpret(merge([defaults, flags]))
-    if request.tasks > 1:
-        raise InvalidInput(
-            f"this would start {request.tasks} tasks, and srun starts only one here: "
-            "give it -n 1, or use an array or mpirun"
-        )
+    given = merge([defaults, flags])
     if spool:
-        become_step(request, command, Path(spool))
-    return _run_as_job(request, command)
+        return run_step(given, command, Path(spool))
+    return _run_as_job(interpret(given), command)
 
 
-def _within_job(flags: Given) -> Given:
-    """Without those that only name the job itself, or share out its memory."""
-    return {
+def _spelled(given: Given) -> list[str]:
+    return [
+        f"--{name}={value}" if value or OPTIONS.takes_value(name) else f"--{name}"
+        for name, value in given.items()
+    ]
+
+
+def _run_in_job(text: str, flags: Given, command: list[str]) -> int:
+    """Starts another srun on the job's first node."""
+    # A step is spared these imports.
+    from slacktide._cli.attached import run_attached
+    from slacktide._client.task_process import TaskAddress, connect_for_job
+    from slacktide._slurm import launch
+
+    job, index = values.parse_job_id(text)
+    if index and not index.isdecimal():
+        raise InvalidInput("--jobid takes one job, or one task of an array")
+    if not all(map(is_utf8, (*command, *flags.values(), os.getcwd()))):
+        raise InvalidInput("an argument or the folder is not UTF-8: rename or convert it")
+    env = {
         name: value
-        for name, value in flags.items()
-        if name not in ("mem", "mem-per-cpu", "mem-per-gpu")
-        and (name, value) != ("jobid", os.environ.get("SLURM_JOB_ID"))
+        for name, value in environment.without_other_jobs(os.environ).items()
+        if is_utf8(name + value) and not OF_ONE_NODE.fullmatch(name)
     }
+    return run_attached(
+        connect_for_job(job),
+        TaskAddress(job, index=int(index) if index else None),
+        launch.joining_command([*_spelled(flags), "--", *command]),
+        env=env,
+        cwd=os.getcwd(),
+        stdin=_has_input(flags),
+        tty="pty" in flags and os.isatty(0),
+    )
 
 
 def _run_as_job(request: SlurmRequest, command: list[str]) -> int:
-    # A step is spared these imports.
     from slacktide._cli.foreground import run_in_foreground
     from slacktide._client.client import connect
     from slacktide._slurm import launch
 
-    has_input = not stat.S_ISCHR(os.fstat(0).st_mode)
-    if has_input and request.given.get("input", "").lower() in ("", "all", "0"):
-        raise InvalidInput(
-            "the task would not get this standard input: name a file with --input, or give "
-            "--input=none if it needs none"
-        )
+    given = request.given
+    if "pty" in given:
+        check_terminal(request.tasks, command)
+    interactive = Interactive.INPUT if _has_input(given) else None
+    if os.isatty(0) and "pty" in given:
+        interactive = Interactive.TERMINAL
+    elif os.isatty(0) and (request.checkpoint or request.on_shrink is OnShrink.RESTART):
+        # A task that is to start again cannot have input, and nobody need mean to type any.
+        interactive = None
+    options = None
+    if request.tasks > 1 or needs_a_runner(given, command):
+        passed = {name: value for name, value in given.items() if name in _PASSED_IN}
+        options = _spelled({"ntasks": str(request.tasks), "export": "ALL"} | passed)
     connection = connect()
-    return run_in_foreground(connection, launch.submission(connection, request, None, command))
+    submission = launch.submission(connection, request, None, command, options)
+    return run_in_foreground(connection, submission, interactive)
+
+
+def _has_input(given: Given) -> bool:
+    source = given.get("input", "").lower()
+    if source not in ("", "all") and not source.isdecimal():
+        return False
+    if os.isatty(0):
+        # To read its terminal would stop an srun that is in the background.
+        with contextlib.suppress(OSError):
+            return os.tcgetpgrp(0) == os.getpgrp()
+        return True
+    return not os.path.samestat(os.fstat(0), os.stat(os.devnull))

@@ -15,7 +15,11 @@ identify() {
     # Slurm expects a job with no time limit to end in a year.
     SLURM_JOB_END_TIME=$((SLURM_JOB_START_TIME + ${SLACKTIDE_TIME_LIMIT:-365 * 86400}))
     export SLURM_JOB_USER SLURM_JOB_START_TIME SLURM_JOB_END_TIME
-    export {SLURMD_NODENAME,SLURM_NODELIST,SLURM_JOB_NODELIST}="$SLACKTIDE_NODE"
+    export SLURMD_NODENAME=$SLACKTIDE_NODE
+    export {SLURM_NODELIST,SLURM_JOB_NODELIST}="${SLACKTIDE_NODES:-$SLACKTIDE_NODE}"
+    # mpirun is to start a rank for each of Slurm's tasks, and not for each core.
+    [[ -z ${SLACKTIDE_NODES-} ]] || unset {OMPI,PRTE}_MCA_ras HYDRA_HOST_FILE \
+        OMPI_MCA_orte_default_hostfile PRTE_MCA_prte_default_hostfile
     ((SLACKTIDE_ATTEMPT == 1)) || export SLURM_RESTART_COUNT=$((SLACKTIDE_ATTEMPT - 1))
     [[ -z ${SLURM_GPUS_ON_NODE-} ]] || export SLURM_JOB_GPUS=${CUDA_VISIBLE_DEVICES-}
     export TMPDIR=${TMPDIR:-/tmp}
@@ -25,13 +29,16 @@ identify() {
 # asked for, or nothing if the job has a whole node.
 state_sizes() {
     local name cores=$SLACKTIDE_CORES mib=$((${SLACKTIDE_MEMORY_LIMIT:-0} >> 20))
-    export {SLURM_CPUS_ON_NODE,SLURM_JOB_CPUS_PER_NODE}="$cores"
-    export SLURM_TASKS_PER_NODE=${SLURM_NTASKS:-1}
+    local nodes=${SLURM_NNODES:-1} tasks=${SLURM_NTASKS:-${SLURM_NNODES:-1}}
+    export SLURM_CPUS_ON_NODE=$cores
+    share_out SLURM_JOB_CPUS_PER_NODE $((cores * nodes))
     if (($#)); then
         for name in "${!SLURM_CPUS_PER_@}"; do divide "$name" $((${!name} * cores)) "$1"; done
     elif [[ -z ${SLURM_NTASKS-} ]]; then
-        divide SLURM_TASKS_PER_NODE "$cores" "${SLURM_CPUS_PER_TASK:-1}"
+        tasks=$((cores / ${SLURM_CPUS_PER_TASK:-1}))
+        tasks=$((nodes * (tasks ? tasks : 1)))
     fi
+    share_out SLURM_TASKS_PER_NODE "$tasks"
     if [[ ${SLURM_MEM_PER_CPU-} ]] && ((mib)); then
         divide SLURM_MEM_PER_CPU "$mib" "$cores"
     elif [[ ${SLURM_MEM_PER_GPU-} ]] && ((mib)); then
@@ -41,6 +48,15 @@ state_sizes() {
     fi
 }
 
+# Exports the variable $1 as each node's part of $2, as in `4(x2),3`.
+share_out() {
+    local nodes=${SLURM_NNODES:-1} parts=
+    local each=$(($2 / nodes)) larger=$(($2 % nodes))
+    ((larger == 0)) || parts="$((each + 1))(x$larger),"
+    parts+="$each(x$((nodes - larger)))"
+    export "$1=${parts//(x1)/}"
+}
+
 # Exports the variable $1 as $2 / $3, rounded down but at least 1.
 divide() {
     export "$1=$(($2 < $3 ? 1 : $2 / $3))"
@@ -48,18 +64,63 @@ divide() {
 
 # The node would give all the job's cores to each of its tasks.
 set_threads() {
-    divide OMP_NUM_THREADS "$SLACKTIDE_CORES" "${SLURM_NTASKS:-1}"
+    divide OMP_NUM_THREADS "$SLACKTIDE_CORES" $(((${SLURM_NTASKS:-1} - 1) / SLURM_NNODES + 1))
     export {OMP_NUM_THREADS,SLACKTIDE_SLURM_THREADS}="${SLURM_CPUS_PER_TASK:-$OMP_NUM_THREADS}"
 }
 
 # Takes nothing, or a signal's seconds before the time limit, its number, and "shell" or "steps".
 open_spool() {
+    local name=slurm-$SLURM_JOB_ID.$SLACKTIDE_ATTEMPT-XXXXXXXX
     # A script may make the TMPDIR that it was given.
-    SLACKTIDE_SLURM_SPOOL=$(command -p mktemp -d -t slurm-XXXXXXXX 2>/dev/null ||
-        command -p mktemp -d /tmp/slurm-XXXXXXXX) || exit
+    SLACKTIDE_SLURM_SPOOL=$(command -p mktemp -d -t "$name" 2>/dev/null ||
+        command -p mktemp -d "/tmp/$name") || exit
     export SLACKTIDE_SLURM_SPOOL
     # Not our child, or the script might wait for it. This line ends when it has set its trap.
     : "$(watch_over "$@" </dev/null 2>/dev/null &)"
+}
+
+# For an srun that comes from outside. Steps in a job with no spool do not wait for each other.
+join_job() {
+    local spool name=slurm-$SLURM_JOB_ID.$SLACKTIDE_ATTEMPT commas=${SLURM_NODELIST//[^,]/}
+    unset "${!SLACKTIDE_SLURM_SCRIPT_@}"
+    export {SLURM_NNODES,SLURM_JOB_NUM_NODES}=$((${#commas} + 1))
+    [[ -z ${CUDA_VISIBLE_DEVICES-} ]] || export SLURM_JOB_GPUS=$CUDA_VISIBLE_DEVICES
+    state_sizes "$SLACKTIDE_CORES"
+    export SLACKTIDE_SLURM_SPOOL=/nonexistent
+    for spool in {/tmp,"$TMPDIR"}/"$name"-????????; do
+        [[ -O $spool && ! -L $spool && $spool -nt $SLACKTIDE_SLURM_SPOOL ]] &&
+            SLACKTIDE_SLURM_SPOOL=$spool
+    done
+}
+
+# Takes the submitter's Python, the path of its srun, and the arguments.
+become_srun() {
+    exec "${SLACKTIDE_PYTHON:-$1}" -EP -m slacktide._slurm "${@:2}"
+}
+
+# For the task of an srun that is a job of its own, and needs no Python on the node.
+be_the_only_step() {
+    export SLURM_{STEP_ID,STEPID}=0 SLURM_STEP_NODELIST=$SLACKTIDE_NODE
+    export SLURM_{NTASKS,NPROCS,STEP_NUM_NODES,STEP_NUM_TASKS,STEP_TASKS_PER_NODE}=1
+}
+
+# Takes srun's folder and its Python. On a node that lacks either, the script's srun must still
+# run, or else end the job.
+provide_commands() {
+    _commands=$1
+    [[ -x $1/srun && -x $2 ]] && return
+    _commands=$SLACKTIDE_SLURM_SPOOL
+    local name python=${SLACKTIDE_PYTHON:-$2}
+    for name in srun scontrol; do
+        if [[ -x $python ]]; then
+            printf '#!/bin/bash -p\nexec %q -EP -m slacktide._slurm "$0" "$@"\n' "$python"
+        else
+            printf '#!/bin/sh\necho %q >&2\n' "$name: error: this node has no $python"
+            [[ $name == srun ]] && echo "kill -9 $$"
+            echo exit 1
+        fi >"$_commands/$name" && command -p chmod u+x "$_commands/$name"
+    done
+    PATH=$_commands:$PATH
 }
 
 # The node ends this with the job's other leftovers.
@@ -116,7 +177,7 @@ send_signal() {
         step=$(<"$step")
         # The id of a step that has ended may be another process's by now.
         command -p grep -qzF "=$SLACKTIDE_SLURM_SPOOL" "/proc/$step/environ" &&
-            kill -n "$1" -- "-$step" && status=0
+            { kill -n "$1" -- "-$step" || kill -n "$1" "$step"; } && status=0
     done
     return $status
 }
@@ -141,11 +202,11 @@ add_login_variables() {
         </dev/null 2>/dev/null)
 }
 
-# A login profile may set PATH afresh, and bash reads $BASH_ENV after it. Takes srun's folder.
+# A login profile may set PATH afresh, and bash reads $BASH_ENV after it.
 survive_login() {
     local file=$SLACKTIDE_SLURM_SPOOL/after-login
     printf 'PATH=%q:$PATH BASH_ENV=%q; [[ ! -r $BASH_ENV ]] || . "$BASH_ENV"\n' \
-        "$1" "${BASH_ENV-}" >"$file" || exit
+        "$_commands" "${BASH_ENV-}" >"$file" || exit
     export BASH_ENV=$file
 }
 

@@ -13,13 +13,14 @@ from slacktide.errors import InvalidInput
 _BOOKKEEPING = "A|account= q|qos= mail-type= mail-user= comment= wckey= profile= acctg-freq="
 # These arrange several nodes or threads of a core, or only permit something.
 _MOOT = """
-    v|verbose contiguous spread-job use-min-nodes switches= m|distribution= k|no-kill? delay-boot=
+    v|verbose contiguous spread-job use-min-nodes switches= k|no-kill? delay-boot=
     wait-all-nodes= s|oversubscribe time-min= hint= ntasks-per-core=
 """
 _AS_IT_IS = "q|quiet|v|verbose|no|none"
 # For each, the values that ask for what happens anyway, and what to do about any other. An empty
 # value passes too, so that the command line can drop a script's directive.
 _REFUSED = {
+    "m|distribution=": (r"(block|cyclic|\*)([:,].*)?", "use block or cyclic"),
     "kill-on-invalid-dep=": ("yes", "a job whose dependency fails is always cancelled"),
     "prefer=": ("", "use --constraint"),
     "priority=": ("", "use --nice"),
@@ -39,17 +40,11 @@ _REFUSED = {
 }
 OF_BOTH = f"{_BOOKKEEPING} {_MOOT} {' '.join(_REFUSED)} M|clusters,cluster="
 
-# These say how tasks share a node or find each other, which means nothing for one task.
-_MOOT_IN_SRUN = """
-    mpi= whole u|unbuffered K|kill-on-bad-exit? W|wait= X|disable-status quit-on-interrupt
-    slurmd-debug=
-"""
+# These ask for what srun does anyway, or only for its own messages.
+_MOOT_IN_SRUN = "whole X|disable-status quit-on-interrupt slurmd-debug="
 _REFUSED_IN_SRUN = {
     "cpu-bind,cpu_bind=": (f"(({_AS_IT_IS}|(thread|core|socket|ldom)s?),?)+", "use taskset"),
-    "r|relative=": ("0", "a job has one node"),
-    "pty?": ("", "srun gives a task no terminal"),
-    "l|label": ("", "there is only one task, so remove it"),
-    """multi-prog jobid= het-group= bcast? resv-ports? I|immediate? prolog= epilog= task-prolog=
+    """multi-prog het-group= bcast? resv-ports? I|immediate? prolog= epilog= task-prolog=
     task-epilog=""": ("", ""),
 }
 OF_SRUN = f"{_MOOT_IN_SRUN} {' '.join(_REFUSED_IN_SRUN)}"

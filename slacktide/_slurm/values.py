@@ -2,7 +2,9 @@
 
 import re
 import time
+from collections.abc import Iterable
 from datetime import datetime, timedelta
+from itertools import groupby
 from typing import NamedTuple
 
 from slacktide._formats.indices import MAX_INDEX
@@ -81,6 +83,17 @@ def parse_job_id(text: str) -> JobId:
     if match and text.isdigit() and number and number % TASK_ID_FACTOR <= MAX_INDEX:
         return JobId(number // TASK_ID_FACTOR, str(number % TASK_ID_FACTOR))
     raise InvalidInput(f"Invalid job id {quoted(text)}: write one like 7, 7_3 or 7_[1-4]")
+
+
+def format_repeats(counts: Iterable[int]) -> str:
+    """A count for each node, as in `4(x2),3`."""
+    runs = ((count, len(list(run))) for count, run in groupby(counts))
+    return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
+
+
+def parse_repeats(text: str) -> list[int]:
+    runs = re.findall(rf"{_NUMBER}(?:\(x([0-9]{{1,5}})\))?", text)
+    return [int(count) for count, times in runs for _ in range(int(times or 1))]
 
 
 def split_list(text: str) -> list[str]:

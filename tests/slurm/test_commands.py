@@ -78,11 +78,10 @@ def test_a_login_script_finds_srun_though_its_profile_sets_the_path_afresh(shell
     assert shell.read("out").endswith("read site\n")
 
 
-def test_a_job_with_cores_for_several_tasks_runs_steps_of_one(shell):
+def test_a_job_with_cores_for_several_tasks_runs_steps_of_one_or_all(shell):
     command = 'srun -n1 --exclusive --mem=0 --jobid $SLURM_JOB_ID -w "$SLURM_NODELIST" echo one'
-    done = shell.run('sbatch -W -n 2 -o out --wrap "$1; srun echo two"', command, status=1)
-    assert "each srun in it needs -n 1" in done.stderr
-    assert shell.read("out").startswith("one\nsrun: error: this would start 2 tasks")
+    shell.run('sbatch -W -n 2 -o out --wrap "$1; srun echo two"', command)
+    assert shell.read("out") == "one\ntwo\ntwo\n"
 
 
 def test_srun_is_found_and_keeps_its_streams_when_nothing_is_exported(shell):

@@ -141,12 +141,13 @@ def test_steps_take_turns_at_their_jobs_cores_unless_they_overlap(shell):
     assert "this one waits" in shell.read("waits")
 
 
-def test_a_step_refuses_what_it_cannot_do(shell):
-    refused = ["-t 1", "--signal USR1", "-c 2", "-G 1", "-w other", "-l", "--cpu-bind=map_cpu:1"]
-    lines = [f"srun {options} true 2>/dev/null && echo {options}" for options in refused]
-    shell.write("job", "\n".join(["#!/bin/sh", *lines, "srun -t 5 --cpu-bind=cores echo ran"]))
-    shell.run("sbatch -W -t 5 -o out job")
-    assert shell.read("out") == "ran\n"
+def test_a_step_that_is_refused_fails_its_job_though_the_script_would_go_on(shell):
+    refused = ["--signal USR1", "-c 2", "-G 1", "-w other", "-N 2", "--cpu-bind=map_cpu:1", "--odd"]
+    script = "srun -t 5 --cpu-bind=cores echo ran; srun $STEP echo step; echo went on"
+    for job in [shell.sbatch('-t 5 --wrap "$1"', script, STEP=options) for options in refused]:
+        assert job.wait().state == "failed"
+        ran, _cause, last = shell.read(f"slurm-{job.id}.out").splitlines()
+        assert (ran, last) == ("ran", "srun: error: this step did not run, so the job is ended")
 
 
 def test_a_job_and_its_output_follow_the_submitters_umask_and_limits(shell):
@@ -237,9 +238,8 @@ def test_srun_as_a_job_appends_if_asked(shell):
     assert shell.read("out") == "earlier\nnew\nerror\n"
 
 
-def test_srun_refuses_input_that_its_task_would_not_get(shell):
-    assert "--input=none" in shell.run("echo data | srun cat", status=1).stderr
-    assert shell.out("echo data | srun --input=none echo ran") == "ran\n"
+def test_srun_passes_on_its_input_unless_told_not_to(shell):
+    assert shell.out("echo data | srun cat; echo more | srun --input=none cat") == "data\n"
 
 
 def test_scancel_cancels_nothing_when_it_cannot_do_as_asked(shell):
