@@ -92,6 +92,8 @@ def submission(
         checkpoint=request.checkpoint,
         signal=_RELAYED_WARNING if request.alarm else None,
         grace_seconds=grace_seconds,
+        max_memory_bytes=request.max_memory_bytes,
+        max_failures=request.max_failures,
         array=given.get("array"),
         cwd=cwd,
         env={name: value for name, value in assigned.items() if name not in own},

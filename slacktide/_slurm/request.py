@@ -23,7 +23,7 @@ HONOURED = """
     gpus-per-node= gpus-per-task= cpus-per-gpu= mem-per-gpu= ntasks-per-gpu= C|constraint=
     w|nodelist= F|nodefile= x|exclude= exclusive? d|dependency= o|output= e|error= i|input=
     open-mode= D|chdir,workdir= export= propagate? H|hold signal= nice? Q|quiet
-    b|begin= on-shrink= checkpoint= grace=
+    b|begin= on-shrink= checkpoint= grace= max-memory= max-failures=
 """
 
 MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
@@ -76,6 +76,8 @@ class SlurmRequest:
     on_shrink: OnShrink | None
     checkpoint: Checkpoint | None
     grace_seconds: float | None
+    max_memory_bytes: int | None
+    max_failures: int | None
     append: bool
     warnings: tuple[str, ...]
 
@@ -138,6 +140,8 @@ def interpret(given: Given) -> SlurmRequest:
         on_shrink=_read(given, "on-shrink", lambda text: OnShrink(_one_of(text, *OnShrink))),
         checkpoint=_read(given, "checkpoint", lambda text: Checkpoint(_one_of(text, *Checkpoint))),
         grace_seconds=_read(given, "grace", parse_duration),
+        max_memory_bytes=_read(given, "max-memory", values.parse_memory),
+        max_failures=_read(given, "max-failures", values.parse_count),
         append=bool(_read(given, "open-mode", _appends)),
         warnings=tuple(warnings),
     )
