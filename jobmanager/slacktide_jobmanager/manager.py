@@ -2,7 +2,7 @@
 
 import enum
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from slacktide._formats.indices import Indices, parse_selection
 from slacktide._formats.units import counted, format_size
@@ -18,7 +18,7 @@ from slacktide_jobmanager.records import (
     StoredJob,
     Task,
 )
-from slacktide_jobmanager.sizes import NewLimits, shape_of, sized_shape  # noqa: F401
+from slacktide_jobmanager.sizes import NewLimits, shape_of
 from slacktide_jobmanager.stage import Stage, new_stage_record
 from slacktide_scheduler.model.moves import Saving
 from slacktide_scheduler.model.queues import Queue
@@ -281,11 +281,6 @@ class JobManager:
     def set_spec(self, stage: Stage, spec: StageSpec) -> None:
         stage.spec = self.context.changes.stage_specs[self.record.id, stage.record.number] = spec
         self.save_stage(stage)
-
-    def refund(self, tasks: Iterable[Task], cause: Cause, now: float) -> None:
-        from slacktide_jobmanager import retries
-
-        retries.refund(self, tasks, cause, now)
 
     def save(self) -> None:
         self.context.changes.jobs[self.record.id] = self.record

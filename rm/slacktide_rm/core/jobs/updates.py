@@ -1,19 +1,31 @@
 """This module changes a job that has not ended, as its owner asks."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from slacktide._formats.job_rules import check_begin, check_job_name
 from slacktide.errors import InvalidInput, Refused
 from slacktide_jobmanager.manager import JobManager
 from slacktide_jobmanager.sizes import NewLimits
 from slacktide_jobmanager.stage import Stage
-from slacktide_rm.core.cluster import Cluster
+from slacktide_rm.core.attempts.live import LiveAttempts
 from slacktide_rm.core.jobs import admission
-from slacktide_rm.core.jobs.registry import select_stages
+from slacktide_rm.core.jobs.registry import Jobs, select_stages
+from slacktide_rm.core.nodes.membership import Members
 from slacktide_scheduler.model.queues import Queue
 from slacktide_scheduler.model.routing import Submitter
+from slacktide_scheduler.scheduler import Scheduler
 
 _NO_LIMITS = NewLimits()
+
+
+class ClusterParts(Protocol):
+    """These are the parts of a cluster that an update touches."""
+
+    scheduler: Scheduler
+    jobs: Jobs
+    attempts: LiveAttempts
+    members: Members
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +41,7 @@ class JobUpdate:
 
 
 def update(
-    cluster: Cluster, manager: JobManager, change: JobUpdate, by: Submitter, now: float
+    cluster: ClusterParts, manager: JobManager, change: JobUpdate, by: Submitter, now: float
 ) -> list[str]:
     """Returns warnings. All is checked before anything changes."""
     record, scheduler, limits = manager.record, cluster.scheduler, change.limits
@@ -104,7 +116,7 @@ def _stages_for(manager: JobManager, change: JobUpdate) -> list[Stage]:
     return stages
 
 
-def _move(cluster: Cluster, manager: JobManager, queue: Queue, by: Submitter) -> None:
+def _move(cluster: ClusterParts, manager: JobManager, queue: Queue, by: Submitter) -> None:
     record, entry = manager.record, manager.job
     cluster.scheduler.remove_job(entry)
     entry.queue, record.queue = queue, queue.name
@@ -118,7 +130,7 @@ def _move(cluster: Cluster, manager: JobManager, queue: Queue, by: Submitter) ->
             manager.save_stage(stage)
 
 
-def _rename(cluster: Cluster, manager: JobManager, name: str) -> None:
+def _rename(cluster: ClusterParts, manager: JobManager, name: str) -> None:
     """It goes to the end of the line of its user's jobs of that name."""
     singletons = cluster.jobs.singletons
     singletons.remove(manager.record)
@@ -127,7 +139,7 @@ def _rename(cluster: Cluster, manager: JobManager, name: str) -> None:
     singletons.add(manager.record)
 
 
-def _retime(cluster: Cluster, stages: list[Stage]) -> list[str]:
+def _retime(cluster: ClusterParts, stages: list[Stage]) -> list[str]:
     nodes = set()
     for stage in stages:
         for live in cluster.attempts.of(stage.placed.values()):
