@@ -16,6 +16,7 @@ from slacktide._protocol.messages import Ending, EndKind, Launch, SavedState
 from slacktide.errors import Refused
 from slacktide.spec import Checkpoint
 from slacktide_nodeagent.accounts import Account
+from slacktide_nodeagent.checkpoints.ability import MoveAbility
 from slacktide_nodeagent.core.attempt import Holding
 from slacktide_nodeagent.core.instructions import Save
 from slacktide_nodeagent.core.node import NodeCore
@@ -67,7 +68,8 @@ class CheckpointCoordinator:
         self._store = store
         self._settle = settle
         self._timeout = save_timeout
-        self._probe: asyncio.Task[str] | None = None
+        self._ability = MoveAbility()
+        self._probe: asyncio.Task[None] | None = None
         self._luggage: dict[int, Luggage] = {}
         # Those whose processes have ended.
         self._exited: set[int] = set()
@@ -81,18 +83,11 @@ class CheckpointCoordinator:
 
     @property
     def obstacle(self) -> str:
-        """Why processes cannot move here. The node hopes for the best while it finds out."""
-        probe = self._probe
-        return probe.result() if probe and probe.done() and not probe.cancelled() else ""
+        return self._ability.obstacle
 
     def probe(self, on_obstacle: Callable[[], None]) -> None:
-        async def ask() -> str:
-            if obstacle := await movability.checkpoint_obstacle():
-                log.info("processes cannot move to or from this node", because=obstacle)
-                on_obstacle()
-            return obstacle
-
-        self._probe = asyncio.create_task(ask())
+        """`on_obstacle` is called when one is found, and when it has gone."""
+        self._probe = asyncio.create_task(self._ability.find_out(on_obstacle))
 
     async def close(self) -> None:
         tasks = [*self._unfinished, *filter(None, [self._probe])]
@@ -250,8 +245,7 @@ class CheckpointCoordinator:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _check_criu(self) -> None:
-        assert self._probe
-        if obstacle := await asyncio.shield(self._probe):
+        if obstacle := await self._ability.known_obstacle():
             raise Refused(f"the node cannot move processes: {obstacle}")
 
     def _new_folder(self) -> str:
