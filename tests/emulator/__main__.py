@@ -7,9 +7,9 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tests.emulator import image
 from tests.emulator.checks import CHECKS, PASSED
@@ -35,7 +35,6 @@ def main():
     os.umask(0o022)
     # A guest's root has set-user-id programs, which this machine's users must not reach.
     options.cache.mkdir(0o700, parents=True, exist_ok=True)
-    fcntl.flock(os.open(options.cache, os.O_RDONLY), fcntl.LOCK_EX)
     outcomes = {
         suite: _try(options.cache.resolve(), suite, options.only or []) for suite in options.suites
     }
@@ -47,7 +46,8 @@ def main():
 def _try(cache, suite, checks):
     print(f"== {suite}", flush=True)
     began, log = time.monotonic(), cache / f"{suite}.log"
-    with tempfile.TemporaryDirectory(dir=cache) as folder:
+    with (cache / f"{suite}.lock").open("w") as lock, TemporaryDirectory(dir=cache) as folder:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             root = image.debian_root(cache, suite)
             image.install(root)

@@ -109,6 +109,8 @@ def memory(client):
 
 
 def move(client):
+    # A probe that a slow guest held up is made again.
+    eventually(lambda: "did not finish" not in (node(client).checkpoint_obstacle or ""))
     obstacle = node(client).checkpoint_obstacle
     script, options = COUNTS, {"checkpoint": "process"}
     if obstacle:

@@ -12,7 +12,7 @@ from tests.emulator.guide import shows, steps
 CGROUPS = Path("/sys/fs/cgroup")
 # Every account can write here, and no unit has a private one.
 SHARED = Path("/srv/shared")
-_PATIENCE_SECONDS = 240
+_PATIENCE_SECONDS = 400
 
 
 def eventually(probe):

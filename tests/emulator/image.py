@@ -31,7 +31,7 @@ FailureAction=poweroff-immediate
 WorkingDirectory=/srv/clone
 Environment=NO_COLOR=1
 ExecStart=/opt/slacktide/bin/python -u -m tests.emulator.checks {checks}
-ExecStopPost=sh -c 'journalctl --no-hostname --output short-monotonic > /dev/ttyS0'
+ExecStopPost=sh -c 'journalctl --no-pager --no-hostname --output short-monotonic > /dev/ttyS0'
 StandardOutput=file:/dev/ttyS1
 TimeoutStopSec=5min
 """
