@@ -83,6 +83,10 @@ def run_in_foreground(
             if interactive:
                 console = TaskProcess(connection, TaskAddress(job.id), None, stdin=0)
             is_whole = _pass_on_output(job)
+            if console:
+                # This raises if the input could not be read. The job says why else it ended.
+                with contextlib.suppress(SlacktideError):
+                    console.wait(0)
         code = _exit_code(job)
         bring_back(job, spec)
         return code or (0 if is_whole else 1)

@@ -34,6 +34,8 @@ Writer = Callable[[bytes], object]
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.02, 1.0
 _FAREWELL_SECONDS = 3.0
 _BULK_BYTES = 2**20
+# Hundreds of calls at once would outlast their time limits, and each would then be made again.
+_TURNS = threading.Semaphore(8)
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,9 +167,10 @@ class TaskProcess:
             of_command=not self._attach.console,
         )
         while not (self._attach.place.attempt or self._hung_up.is_set()):
-            place = self._connection.call(
-                ConsolesStub, lambda c: c.Locate, request, patience=math.inf
-            )
+            with _TURNS:
+                place = self._connection.call(
+                    ConsolesStub, lambda c: c.Locate, request, patience=math.inf
+                )
             self._attach.place.CopyFrom(place)
 
     def _converse_to_the_end(self) -> None:
@@ -175,9 +178,12 @@ class TaskProcess:
         while not (is_last or self._outcome):
             # A stream that was open at a hang-up may have broken before it said so.
             is_last = self._hung_up.is_set()
+            turn = contextlib.ExitStack()
+            turn.enter_context(_TURNS)
             requests = self._sender.messages(self._attach)
             try:
                 for told in self._connection.converse(ConsolesStub, lambda c: c.Attach, requests):
+                    turn.close()
                     self._hear(told)
                     pause = pause if told.too_early else _FIRST_RETRY_SECONDS
             except SlacktideError as error:
@@ -188,6 +194,7 @@ class TaskProcess:
                 if pause == _LAST_RETRY_SECONDS:
                     self._notice("the server or the node is away; waiting for it to come back")
             finally:
+                turn.close()
                 self._sender.end_stream()
             self.is_running = False
             self._hung_up.wait(0 if self._outcome else pause)

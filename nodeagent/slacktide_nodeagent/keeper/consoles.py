@@ -24,7 +24,7 @@ from slacktide_nodeagent.keeper.process_tree import ProcessTree
 from slacktide_nodeagent.keeper.protocol import CountAbsence
 from slacktide_nodeagent.keeper.task import KeptTask
 
-MOST_GUESTS_OF_A_TASK = 1024
+MOST_GUESTS_OF_A_TASK = 256
 _MOST_CONSOLES = 2048
 _HANG_UP_GRACE_SECONDS = 5.0
 _FORGOTTEN = "its node has given it up, after a restart or since this client was away for too long"
