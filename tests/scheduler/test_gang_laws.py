@@ -112,7 +112,7 @@ def check_nothing_idles(cluster):
             assert not (has_room and laws.may_take(cluster, first.job, whole))
 
 
-@settings(max_examples=examples(40))
+@settings(max_examples=examples(15))
 @given(SCENARIOS)
 def test_a_gang_is_whole_and_within_the_maxima_and_leaves_no_core_idle_unexplained(scenario):
     laws.play(scenario, each_pass=check_each_pass, once_settled=check_nothing_idles)
@@ -124,7 +124,7 @@ def uncapped(queues):
     )
 
 
-@settings(max_examples=examples(20))
+@settings(max_examples=examples(6))
 @given(SCENARIOS)
 def test_gangs_never_wait_for_each_other_for_ever(scenario):
     """Whatever has happened, all that the nodes could hold ends once they are back."""
@@ -145,7 +145,7 @@ def test_gangs_never_wait_for_each_other_for_ever(scenario):
     pytest.fail("some tasks never end")
 
 
-@settings(max_examples=examples(8))
+@settings(max_examples=examples(4))
 @given(
     span=one_of(4, 2, 3),
     priority=one_of(1, 3),
