@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from slacktide_scheduler.forecast.shrink_rates import Floats
 from slacktide_scheduler.granted.node_reservations import seconds_until_room
 from slacktide_scheduler.model.nodes import Column, Mask, Node, has_any
 from slacktide_scheduler.model.resources import CORES, Amounts
@@ -31,11 +32,12 @@ def gather(context: PassContext) -> None:
     """Bring all gatherings up to date. Suspended gangs come first, and the rest by their claims."""
     state, now = context.state, context.now
     before = state.gatherings.by_holder
-    state.gatherings.by_holder = kept = {
+    kept: dict[Request | Gang, Gathering] = {
         holder: gathering
         for holder, gathering in before.items()
         if isinstance(holder, Gang) and holder.is_ending and gathering.holder.stopping
     }
+    state.gatherings.by_holder = kept
     for gang in state.allocations.suspended.gangs:
         if gathering := _to_resume(context, gang, before.get(gang)):
             kept[gang] = gathering
@@ -96,7 +98,7 @@ def _to_start(
 
 def _waits(
     context: PassContext, request: Request, suitable: Mask, had: Mask
-) -> tuple[Column, np.typing.NDArray[np.float64]]:
+) -> tuple[Column, Floats]:
     """Enough of the suitable nodes, and in how long each should have room for a member."""
     state, now, nodes = context.state, context.now, context.state.nodes
     waits = np.zeros(len(nodes))
