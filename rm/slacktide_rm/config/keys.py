@@ -121,6 +121,31 @@ class TlsTable(Struct, kw_only=True):
     """The root certificate that they lead to."""
 
 
+class NotifyTable(Struct, kw_only=True):
+    """How `--notify` reaches users. Give `smtp` or `command`. Without this table, no message is
+    sent."""
+
+    smtp: str | None = None
+    """`HOST:PORT` of a mail server."""
+    encryption: Literal["starttls", "tls", "none"] | None = None
+    """Of the link to it. Default: `"starttls"`, or `"none"` on loopback."""
+    login: str | None = None
+    """The account at that mail server, if it needs one."""
+    password_file: str | None = None
+    """Holds that account's password. It is relative to the configuration file."""
+    command: list[str] | None = None
+    """A program and its arguments. It gets each message, as a mail, on standard input."""
+    sender: str | None = None
+    """The address that messages come from. Default: `slacktide` at `domain`."""
+    domain: str | None = None
+    """A user's own address is their name at this domain. Default: the bare name."""
+    addresses: dict[str, str] = {}
+    """The own addresses of users for whom that is wrong, like `{ ana = "a.ruiz@example.org" }`."""
+    allow: list[str] = []
+    """What `--notify-to` may name beside the user's own address: whole addresses, or domains like
+    `"@example.org"`. Default: nothing."""
+
+
 class FileTable(Struct, kw_only=True):
     """These go at the top of the file."""
 
@@ -156,6 +181,7 @@ class FileTable(Struct, kw_only=True):
     journal: str | None = None
     """A `postgresql://` URL, so that several servers can share the journal. Default: SQLite."""
     tls: TlsTable | None = None
+    notify: NotifyTable | None = None
     scheduling: SchedulingTable = field(default_factory=SchedulingTable)
     queue: Any = None
     mapping: Any = None
