@@ -294,3 +294,12 @@ class Storage:
     quota_bytes: int
     # The 20 that hold most, the largest first.
     largest_jobs: tuple[JobStorage, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DryRun:
+    """This is what the server would make of a job that it does not refuse."""
+
+    queue: str
+    tasks: int
+    warnings: tuple[str, ...]

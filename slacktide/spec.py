@@ -145,3 +145,5 @@ class JobSpec:
     umask: int | None = None
     limits: Mapping[str, int] = field(default_factory=dict, repr=False)
     streamed: bool = False
+    notify: Sequence[str] = ()
+    notify_to: Sequence[str] = ()

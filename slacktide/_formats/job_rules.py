@@ -94,6 +94,15 @@ def check_priority(priority: int) -> None:
         raise InvalidInput(f"the priority must be from 1 (lowest) to 5, not {priority}")
 
 
+def _check_notify(spec: JobSpec) -> None:
+    if len(spec.notify) > 3 or not {"begin", "end", "fail"}.issuperset(spec.notify):
+        raise InvalidInput("notify takes end, fail or begin, or several with commas")
+    if spec.notify_to and not spec.notify:
+        raise InvalidInput("notify_to says where to send a message: say when with notify")
+    if len(spec.notify_to) > 10 or any(len(address) > 254 for address in spec.notify_to):
+        raise InvalidInput("notify_to takes at most 10 addresses, of up to 254 characters each")
+
+
 def stage_indices(stage: StageSpec) -> tuple[Indices, int | None]:
     """A stage's task indices, which must not be changed, and how many may run at once."""
     if stage.array is not None:
@@ -110,6 +119,7 @@ def check_job(spec: JobSpec, *, managed: bool = False) -> list[StageSpec]:
     check_job_name(spec.name)
     check_begin(spec.begin_at)
     check_priority(spec.priority)
+    _check_notify(spec)
     if awaited := (*spec.after, *spec.after_any):
         _check_at_most(len(awaited), MAX_LISTED, "jobs to wait for")
         if not all(0 < job < 2**63 for job in awaited):

@@ -69,6 +69,12 @@ def _read_begin(value: object) -> float:
     return read_begin(value)
 
 
+def _read_words(value: object) -> tuple[str, ...]:
+    """Commas separate them too."""
+    words = (word.strip() for text in values.texts(value) for word in text.split(","))
+    return tuple(dict.fromkeys(word.lower() if "@" not in word else word for word in words if word))
+
+
 # Each kind of value has a type in Python, and a function that reads it however it was given.
 _Switch = Annotated[bool | None, values.switch]
 _Text = Annotated[str | None, values.text]
@@ -91,6 +97,7 @@ _Script = Annotated[str | None, values.shell_command]
 _Image = Annotated[PathLike | None, values.image]
 _OnShrink = Annotated[str | None, partial(values.choice, OnShrink)]
 _Checkpoint = Annotated[str | None, partial(values.choice, Checkpoint)]
+_Words = Annotated[str | Iterable[str] | None, _read_words]
 _Signal = Annotated[str | int | None, signal_name]
 
 
@@ -167,6 +174,13 @@ class SubmitOptions(WorkerOptions, total=False):
     ]
     singleton: Annotated[
         _Switch, _job("", "Start once your earlier jobs of this name have ended.", Scope.JOB)
+    ]
+    hold: Annotated[_Switch, _job("", "Start nothing until it is released.", Scope.JOB, "held")]
+    notify: Annotated[
+        _Words, _job("end|fail|begin...", "Send you a message when the job does this.", Scope.JOB)
+    ]
+    notify_to: Annotated[
+        _Words, _job("ADDRESS...", "Send it here instead, if the cluster allows that.", Scope.JOB)
     ]
     request_id: Annotated[
         _Text, _job("KEY", "A second submit with this key returns the first job.", Scope.SUBMIT)

@@ -25,6 +25,7 @@ MARKER = "<!-- `make reference` writes the rest of this page from the code. -->\
 TABLES = {
     "Server keys": keys.FileTable,
     "`[tls]`": keys.TlsTable,
+    "`[notify]`": keys.NotifyTable,
     "`[scheduling]`": keys.SchedulingTable,
     "`[queue.NAME]`": keys.QueueTable,
     "`[[mapping]]`": keys.MappingTable,
@@ -37,7 +38,7 @@ TABLES = {
 }
 # Keys that hold a table with a section of its own.
 _SECTIONS = {
-    keys.FileTable: {"tls", "scheduling", "queue", "mapping", "agent", "acquirer"},
+    keys.FileTable: {"tls", "notify", "scheduling", "queue", "mapping", "agent", "acquirer"},
     acquirer_config.Settings: {"node", "docker", "process", "command"},
 }
 # The keys of a job file that mean something other than a flag does.

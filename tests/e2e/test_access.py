@@ -68,6 +68,8 @@ TABLE = {
     "Files.ListBundles": (OWNERS, {"job": JOB}),
     "Files.Upload": (SUBMITTERS, {}),
     "Jobs.Cancel": (OWNERS, {"job": JOB, "filter": jobs_pb2.TaskFilter(tasks="99")}),
+    "Jobs.CancelMany": (SUBMITTERS, {}),
+    "Jobs.DryRun": (SUBMITTERS, {}),
     "Jobs.Explain": (PEOPLE, {"job": JOB}),
     "Jobs.GetJob": (PEOPLE, {"job": JOB}),
     "Jobs.GetJobs": (PEOPLE, {"jobs": [1]}),

@@ -70,6 +70,8 @@ ROLES: dict[str, frozenset[Role]] = {
     "/slacktide.api.v1.Files/ListBundles": _SUBMITTERS | {Role.NODE},
     "/slacktide.api.v1.Files/Upload": _SUBMITTERS | {Role.NODE},
     "/slacktide.api.v1.Jobs/Cancel": _SUBMITTERS,
+    "/slacktide.api.v1.Jobs/CancelMany": _SUBMITTERS,
+    "/slacktide.api.v1.Jobs/DryRun": _SUBMITTERS,
     "/slacktide.api.v1.Jobs/Explain": _PEOPLE,
     "/slacktide.api.v1.Jobs/GetJob": _PEOPLE,
     "/slacktide.api.v1.Jobs/GetJobs": _PEOPLE,

@@ -12,6 +12,7 @@ from slacktide._formats.toml import convert, read_toml
 from slacktide_rm.config import values
 from slacktide_rm.config.journal_url import JournalUrl, parse_journal_url
 from slacktide_rm.config.keys import FileTable, MappingTable, QueueTable, SchedulingTable
+from slacktide_rm.config.notify import Notifier, read_notifier
 from slacktide_rm.config.queues import build_tree, tables_by_path
 from slacktide_rm.config.routing import Leaves, build_mappings, mapping_tables
 from slacktide_rm.config.values import given, parsed
@@ -48,6 +49,8 @@ class ServerConfig:
     journal: JournalUrl | None = None
     # None lets the server be its own authority.
     tls: TlsFiles | None = None
+    # None sends no messages.
+    notifier: Notifier | None = None
 
 
 def load(path: Path | None) -> ServerConfig:
@@ -72,6 +75,7 @@ def from_table(table: dict[str, Any], source: object) -> ServerConfig:
         return ServerConfig(
             policy=_policy(file.scheduling, queues, mappings),
             tls=TlsFiles(*(folder / name for name in astuple(file.tls))) if file.tls else None,
+            notifier=read_notifier(file.notify, folder) if file.notify else None,
             **given(
                 node_lease_seconds=parsed("node_lease", file.node_lease, values.at_least_a_second),
                 keep_jobs_seconds=parsed("keep_jobs", file.keep_jobs, values.at_least_a_second),

@@ -44,6 +44,11 @@ class JobsStub(object):
                 request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitManyRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitManyResponse.FromString,
                 _registered_method=True)
+        self.DryRun = channel.unary_unary(
+                '/slacktide.api.v1.Jobs/DryRun',
+                request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.DryRunRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.DryRunResponse.FromString,
+                _registered_method=True)
         self.GetJob = channel.unary_unary(
                 '/slacktide.api.v1.Jobs/GetJob',
                 request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.GetJobRequest.SerializeToString,
@@ -78,6 +83,11 @@ class JobsStub(object):
                 '/slacktide.api.v1.Jobs/Cancel',
                 request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelResponse.FromString,
+                _registered_method=True)
+        self.CancelMany = channel.unary_unary(
+                '/slacktide.api.v1.Jobs/CancelMany',
+                request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelManyRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelManyResponse.FromString,
                 _registered_method=True)
         self.Signal = channel.unary_unary(
                 '/slacktide.api.v1.Jobs/Signal',
@@ -135,6 +145,13 @@ class JobsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DryRun(self, request, context):
+        """Refuses a job, or warns, as Submit would now. It stores nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetJob(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -178,6 +195,14 @@ class JobsServicer(object):
 
     def Cancel(self, request, context):
         """Tasks that run end `cancelled` once their node confirms the stop.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelMany(self, request, context):
+        """Cancels jobs in order, at least one, in one commit. It stops early as SubmitMany does, so a
+        refusal is always about the first job, and means that this call cancelled nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -246,6 +271,11 @@ def add_JobsServicer_to_server(servicer, server):
                     request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitManyRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitManyResponse.SerializeToString,
             ),
+            'DryRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.DryRun,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.DryRunRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.DryRunResponse.SerializeToString,
+            ),
             'GetJob': grpc.unary_unary_rpc_method_handler(
                     servicer.GetJob,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.GetJobRequest.FromString,
@@ -280,6 +310,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.Cancel,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelResponse.SerializeToString,
+            ),
+            'CancelMany': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelMany,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelManyRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelManyResponse.SerializeToString,
             ),
             'Signal': grpc.unary_unary_rpc_method_handler(
                     servicer.Signal,
@@ -371,6 +406,33 @@ class Jobs(object):
             '/slacktide.api.v1.Jobs/SubmitMany',
             slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitManyRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_jobs__pb2.SubmitManyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DryRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Jobs/DryRun',
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.DryRunRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.DryRunResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -560,6 +622,33 @@ class Jobs(object):
             '/slacktide.api.v1.Jobs/Cancel',
             slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelMany(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Jobs/CancelMany',
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelManyRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.CancelManyResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -46,6 +46,8 @@ class JobsStub:
     others, or before a job that it would refuse, so send the rest again. A refusal is thus always
     about the first job, and means that this call made none.
     """
+    DryRun: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.DryRunRequest, _jobs_pb2.DryRunResponse]
+    """Refuses a job, or warns, as Submit would now. It stores nothing."""
     GetJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetJobRequest, _jobs_pb2.Job]
     GetJobs: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetJobsRequest, _jobs_pb2.GetJobsResponse]
     """Answers for the jobs in order, at least one. It may stop early, so ask again for the rest."""
@@ -59,6 +61,10 @@ class JobsStub:
     """Reads the next piece of the output of a task's latest attempt, or of an earlier one."""
     Cancel: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.CancelRequest, _jobs_pb2.CancelResponse]
     """Tasks that run end `cancelled` once their node confirms the stop."""
+    CancelMany: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.CancelManyRequest, _jobs_pb2.CancelManyResponse]
+    """Cancels jobs in order, at least one, in one commit. It stops early as SubmitMany does, so a
+    refusal is always about the first job, and means that this call cancelled nothing.
+    """
     Signal: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SignalRequest, _jobs_pb2.SignalResponse]
     """Sends a signal to the tasks that run or are suspended. It is sent once, and is lost if a task's
     node is not connected.
@@ -87,6 +93,8 @@ class JobsAsyncStub(JobsStub):
     others, or before a job that it would refuse, so send the rest again. A refusal is thus always
     about the first job, and means that this call made none.
     """
+    DryRun: _aio.UnaryUnaryMultiCallable[_jobs_pb2.DryRunRequest, _jobs_pb2.DryRunResponse]  # type: ignore[assignment]
+    """Refuses a job, or warns, as Submit would now. It stores nothing."""
     GetJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetJobRequest, _jobs_pb2.Job]  # type: ignore[assignment]
     GetJobs: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetJobsRequest, _jobs_pb2.GetJobsResponse]  # type: ignore[assignment]
     """Answers for the jobs in order, at least one. It may stop early, so ask again for the rest."""
@@ -100,6 +108,10 @@ class JobsAsyncStub(JobsStub):
     """Reads the next piece of the output of a task's latest attempt, or of an earlier one."""
     Cancel: _aio.UnaryUnaryMultiCallable[_jobs_pb2.CancelRequest, _jobs_pb2.CancelResponse]  # type: ignore[assignment]
     """Tasks that run end `cancelled` once their node confirms the stop."""
+    CancelMany: _aio.UnaryUnaryMultiCallable[_jobs_pb2.CancelManyRequest, _jobs_pb2.CancelManyResponse]  # type: ignore[assignment]
+    """Cancels jobs in order, at least one, in one commit. It stops early as SubmitMany does, so a
+    refusal is always about the first job, and means that this call cancelled nothing.
+    """
     Signal: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SignalRequest, _jobs_pb2.SignalResponse]  # type: ignore[assignment]
     """Sends a signal to the tasks that run or are suspended. It is sent once, and is lost if a task's
     node is not connected.
@@ -137,6 +149,14 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         others, or before a job that it would refuse, so send the rest again. A refusal is thus always
         about the first job, and means that this call made none.
         """
+
+    @_abc_1.abstractmethod
+    def DryRun(
+        self,
+        request: _jobs_pb2.DryRunRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.DryRunResponse, _abc.Awaitable[_jobs_pb2.DryRunResponse]]:
+        """Refuses a job, or warns, as Submit would now. It stores nothing."""
 
     @_abc_1.abstractmethod
     def GetJob(
@@ -192,6 +212,16 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.CancelResponse, _abc.Awaitable[_jobs_pb2.CancelResponse]]:
         """Tasks that run end `cancelled` once their node confirms the stop."""
+
+    @_abc_1.abstractmethod
+    def CancelMany(
+        self,
+        request: _jobs_pb2.CancelManyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.CancelManyResponse, _abc.Awaitable[_jobs_pb2.CancelManyResponse]]:
+        """Cancels jobs in order, at least one, in one commit. It stops early as SubmitMany does, so a
+        refusal is always about the first job, and means that this call cancelled nothing.
+        """
 
     @_abc_1.abstractmethod
     def Signal(

@@ -154,6 +154,8 @@ class JobSpec(_message.Message):
     UMASK_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
     STREAMED_FIELD_NUMBER: _builtins.int
+    NOTIFY_FIELD_NUMBER: _builtins.int
+    NOTIFY_TO_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     queue: _builtins.str
     """Empty lets the server choose, by its mappings or by the job's estimated work."""
@@ -191,6 +193,14 @@ class JobSpec(_message.Message):
         node holds each to its own hard limit.
         """
 
+    @_builtins.property
+    def notify(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """When the server sends a message about the job: any of "begin", "end" and "fail"."""
+
+    @_builtins.property
+    def notify_to(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Mail addresses, of those that the operator allows. With none, it goes to the user's own."""
+
     def __init__(
         self,
         *,
@@ -207,10 +217,12 @@ class JobSpec(_message.Message):
         umask: _builtins.int | None = ...,
         limits: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         streamed: _builtins.bool = ...,
+        notify: _abc.Iterable[_builtins.str] | None = ...,
+        notify_to: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_begin_at", b"_begin_at", "_priority", b"_priority", "_umask", b"_umask", "begin_at", b"begin_at", "priority", b"priority", "umask", b"umask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_begin_at", b"_begin_at", "_priority", b"_priority", "_umask", b"_umask", "after", b"after", "after_any", b"after_any", "begin_at", b"begin_at", "env", b"env", "held", b"held", "limits", b"limits", "name", b"name", "priority", b"priority", "queue", b"queue", "singleton", b"singleton", "stages", b"stages", "streamed", b"streamed", "umask", b"umask"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_begin_at", b"_begin_at", "_priority", b"_priority", "_umask", b"_umask", "after", b"after", "after_any", b"after_any", "begin_at", b"begin_at", "env", b"env", "held", b"held", "limits", b"limits", "name", b"name", "notify", b"notify", "notify_to", b"notify_to", "priority", b"priority", "queue", b"queue", "singleton", b"singleton", "stages", b"stages", "streamed", b"streamed", "umask", b"umask"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__begin_at: _TypeAlias = _typing.Literal["begin_at"]  # noqa: Y015
     _WhichOneofArgType__begin_at: _TypeAlias = _typing.Literal["_begin_at", b"_begin_at"]  # noqa: Y015
