@@ -39,7 +39,7 @@ def job_file(text, name="job.toml"):
 
 
 def test_python_options_are_named_as_the_flags_are():
-    flags = {param.name for param in run.params} - {"work"}
+    flags = {param.name for param in run.params} - {"work", "stdin", "tty"}
     assert flags | {"streamed"} == set(SubmitOptions.__annotations__)
     assert stage_of(**dict.fromkeys(SubmitOptions.__annotations__)) == stage_of()
 
