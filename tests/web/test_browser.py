@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from slacktide.errors import InvalidInput
 from tests.harness import LiveCluster, eventually
 from tests.web.client import new_link
+from tests.web.pages import go_to, open_view, region
 
 MARKUP = "<img src=x onerror=alert(1)></td><b>bold</b>"
 
@@ -20,22 +21,6 @@ def live(tmp_path_factory):
         yield cluster
     finally:
         cluster.close()
-
-
-def open_view(page, cluster, view="overview", user="home"):
-    page.goto(new_link(cluster, user))
-    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
-    go_to(page, view)
-
-
-def go_to(page, view):
-    """A click on the view before could be lost, if that is replaced while the button is down."""
-    page.evaluate("view => { location.hash = `#/${view}` }", view)
-    expect(page.locator(f".view[data-key^='{view.partition('?')[0]},']")).to_be_visible()
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
 
 
 def test_a_shrink_shows_the_suspended_task_and_its_reason_with_no_reload(page, live):
@@ -201,6 +186,11 @@ def test_a_search_keeps_what_is_typed_and_a_long_job_turns_its_pages(page, live)
     page.evaluate("job => { location.hash = `#/job?job=${job}` }", job.id)
     expect(region(page, "Why")).to_contain_text("room=none")
     page.get_by_role("link", name="Next page").click()
+    expect(region(page, "Tasks").get_by_role("row").nth(1)).to_contain_text("main 51")
+    page.get_by_role("link", name="Next page").click()
+    expect(page.get_by_role("navigation", name="Pages")).to_contain_text("101 to 120 of 120")
+    page.get_by_role("link", name="Previous page").click()
+    expect(page.get_by_role("navigation", name="Pages")).to_contain_text("51 to 100 of 120")
     expect(region(page, "Tasks").get_by_role("row").nth(1)).to_contain_text("main 51")
     job.cancel()
 

@@ -18,7 +18,8 @@ from slacktide.api.v1.jobs_pb2 import ListJobsRequest
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide_rm.web.app import MAX_WAITING_PER_TOKEN
 from slacktide_rm.web.http import MAX_CONNECTIONS
-from slacktide_rm.web.views import BY_PATH, PAGE
+from slacktide_rm.web.job_views import PAGE
+from slacktide_rm.web.views import BY_PATH
 from tests.harness import LiveCluster, eventually
 from tests.web.client import Visitor, new_link, token_of
 

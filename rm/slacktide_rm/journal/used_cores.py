@@ -14,8 +14,9 @@ from slacktide_rm.journal.reader import Reader
 # The millicores in use on each node that has any. None where no server was there to look.
 Sample = Mapping[str, int] | None
 
+FINEST_SECONDS = 4
 # The last sample of each slot stays. These are the slots' widths, and for how long each is kept.
-_KEPT_SECONDS = {4: 300, 30: 3600, 300: 86400}
+_KEPT_SECONDS = {FINEST_SECONDS: 300, 30: 3600, 300: 86400}
 # Both databases understand these types.
 CREATION: Batch = [
     (

@@ -50,7 +50,9 @@ async def explain_job(
     # A task may have ended between the two looks.
     seen = {(e.stage, e.tasks.describe()) for e in over}
     explanations = [e for e in explanations if (e.stage, e.tasks.describe()) not in seen]
-    shown = [*explanations, *over][:_MAX_EXPLANATIONS]
+    # However many tasks are under way, they leave room for those that went wrong.
+    kept_free = min(sum(e.state in UNSUCCESSFUL for e in over), _MAX_EXPLANATIONS // 2)
+    shown = [*explanations[: _MAX_EXPLANATIONS - kept_free], *over][:_MAX_EXPLANATIONS]
     return pb.ExplainResponse(
         explanations=[replies.explanation_to(e, private=asker.owns(job)) for e in shown],
         omitted_tasks=max(chosen - sum(len(e.tasks) for e in shown), 0),

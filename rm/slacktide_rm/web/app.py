@@ -21,7 +21,7 @@ from slacktide.errors import AccessDenied, InvalidInput, NotFound, SlacktideErro
 from slacktide_rm.access.tokens import Revoked, Role
 from slacktide_rm.journal import JournalError
 from slacktide_rm.monitoring.monitor import CONTENT_TYPE
-from slacktide_rm.web import views
+from slacktide_rm.web import job_views, views
 from slacktide_rm.web.site import Site
 from slacktide_rm.web.trends import Trends
 from slacktide_rm.web.visit import Visit
@@ -168,7 +168,7 @@ class Application:
             # It waits for a node, and must not hold up the others meanwhile.
             async with self._turns.take():
                 pass
-            return _json(await views.log(visit))
+            return _json(await job_views.log(visit))
         view = views.BY_PATH.get(route[1]) if route[0] == "GET" else None
         if view is None:
             raise NotFound("there is no such page")

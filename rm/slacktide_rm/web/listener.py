@@ -20,7 +20,6 @@ from slacktide_rm.web.sessions import LINK_SECONDS
 from slacktide_rm.web.site import Site
 
 _RETRY_SECONDS = 2.0
-_SAMPLE_SECONDS = 2.0
 
 log = structlog.get_logger()
 
@@ -59,10 +58,7 @@ class WebListener(dashboard_pb2_grpc.DashboardServicer):
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def sample_for_ever(self) -> None:
-        runtime = self._site.runtime
-        while True:
-            self._site.used.sample(runtime.cluster.scheduler.nodes.used_millicores(), runtime.now())
-            await asyncio.sleep(_SAMPLE_SECONDS)
+        await self._site.sampler.run()
 
     async def _serve(self, listening: socket.socket) -> None:
         with listening:

@@ -1,12 +1,13 @@
 """This module keeps cores over time, as step functions that a chart can ask for at any width."""
 
 from array import array
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
+DAY_SECONDS = 86400
+_UNKNOWN = -1
 _NODE_SAMPLES = 400
 _TOTAL_SAMPLES = 20_000
 
@@ -52,22 +53,35 @@ class StepSeries:
         """The cores at the end of each of `count` equal spans."""
         times, values = np.frombuffer(self.times), np.frombuffer(self.millicores, np.int64)
         found = np.searchsorted(times, np.linspace(start, end, count + 1)[1:], side="right") - 1
-        known = found[found >= 0]
-        return [*[None] * (count - len(known)), *(values[known] / 1000).tolist()]
+        known = values[found[found >= 0]].tolist()
+        cores = [None if millicores == _UNKNOWN else millicores / 1000 for millicores in known]
+        return [*[None] * (count - len(known)), *cores]
 
 
 class UsedCores:
-    """These are samples of the cores in use, of which the journal has no history."""
+    """These are samples of the cores in use. A node that a sample leaves out is idle."""
 
     def __init__(self) -> None:
         self.total = StepSeries()
-        self.by_node = defaultdict[str, StepSeries](StepSeries)
+        self._by_node: dict[str, StepSeries] = {}
+        # 0 while a server was looking, and otherwise unknown.
+        self._idle = StepSeries()
 
-    def sample(self, used: Mapping[str, int], now: float) -> None:
-        for name in self.by_node.keys() - used.keys():
-            del self.by_node[name]
-        for name, millicores in used.items():
-            self.by_node[name].set(now, millicores)
-            self.by_node[name].thin(_NODE_SAMPLES)
-        self.total.set(now, sum(used.values()))
+    def of(self, node: str) -> StepSeries:
+        return self._by_node.get(node, self._idle)
+
+    def sample(self, used: Mapping[str, int] | None, now: float) -> None:
+        """None says that nothing is known from now on."""
+        rest, used = _UNKNOWN if used is None else 0, used or {}
+        for name in used.keys() - self._by_node.keys():
+            self._by_node[name] = StepSeries(self._idle.times[:], self._idle.millicores[:])
+        for name, steps in list(self._by_node.items()):
+            if (millicores := used.get(name, rest)) != steps.last or not steps.times:
+                steps.set(now, millicores)
+                steps.thin(_NODE_SAMPLES)
+            elif not millicores and steps.times[-1] < now - DAY_SECONDS:
+                del self._by_node[name]
+        self._idle.set(now, rest)
+        self._idle.thin(_NODE_SAMPLES)
+        self.total.set(now, rest + sum(used.values()))
         self.total.thin(_TOTAL_SAMPLES)

@@ -8,7 +8,7 @@ from slacktide_rm.monitoring.monitor import Monitor
 from slacktide_rm.runtime import Runtime
 from slacktide_rm.services.cluster import ClusterService
 from slacktide_rm.services.jobs import JobsService
-from slacktide_rm.web.series import UsedCores
+from slacktide_rm.web.sampling import Sampler
 from slacktide_rm.web.sessions import LINK_SECONDS, SESSION_SECONDS, ShortLivedSecrets
 
 
@@ -22,8 +22,9 @@ class Site:
     monitor: Monitor
     links: ShortLivedSecrets = field(init=False)
     sessions: ShortLivedSecrets = field(init=False)
-    used: UsedCores = field(default_factory=UsedCores)
+    sampler: Sampler = field(init=False)
 
     def __post_init__(self) -> None:
+        self.sampler = Sampler(self.runtime)
         self.links = ShortLivedSecrets(LINK_SECONDS, self.runtime.now)
         self.sessions = ShortLivedSecrets(SESSION_SECONDS, self.runtime.now)

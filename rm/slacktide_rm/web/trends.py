@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from bisect import bisect_left
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from functools import partial
@@ -11,9 +12,8 @@ from slacktide_jobmanager.records import JobRecord
 from slacktide_rm.core.records import CapacityChange
 from slacktide_rm.journal import history
 from slacktide_rm.runtime import Runtime
-from slacktide_rm.web.series import StepSeries
+from slacktide_rm.web.series import DAY_SECONDS, StepSeries
 
-DAY_SECONDS = 86400
 # Older changes of cores are left out, even if they are of the last day.
 _MAX_CHANGES = 100_000
 _PIECE = 1_000
@@ -44,13 +44,19 @@ class CapacityTrend:
         self.total = StepSeries()
         self.by_node: defaultdict[str, StepSeries] = defaultdict(StepSeries)
         self.shrinks: deque[Shrink] = deque(maxlen=_SHRINKS_KEPT)
+        self._shrinks_by_node: dict[str, list[Shrink]] = {}
+
+    def shrinks_of(self, node: str, now: float) -> list[Shrink]:
+        """Those of the last day, oldest first."""
+        shrinks = self._shrinks_by_node.get(node, [])
+        return shrinks[bisect_left(shrinks, now - DAY_SECONDS, key=lambda shrink: shrink.at) :]
 
     def add(self, change: CapacityChange) -> None:
         steps, millicores = self.by_node[change.node], change.millicores or 0
         if millicores < steps.last:
-            self.shrinks.append(
-                Shrink(change.at, change.node, steps.last / 1000, millicores / 1000)
-            )
+            shrink = Shrink(change.at, change.node, steps.last / 1000, millicores / 1000)
+            self.shrinks.append(shrink)
+            self._shrinks_by_node.setdefault(change.node, []).append(shrink)
         self.total.set(change.at, self.total.last + millicores - steps.last)
         steps.set(change.at, millicores)
 

@@ -10,6 +10,7 @@ from slacktide_rm.access.tokens import Identity
 from slacktide_rm.web.site import Site
 from slacktide_rm.web.trends import Trends
 
+Data = dict[str, object]
 Q = TypeVar("Q")
 R = TypeVar("R")
 

@@ -7,30 +7,41 @@ const ORDER = "succeeded failed lost cancelled running suspended assigned pendin
 const ENDED = new Set(ORDER.slice(0, 4));
 const share = (value) => `${(100 * value).toFixed(2)}%`;
 
-// The outline of a step function, and the area below it. It may begin with unknown values.
+// The runs of values that are known, each as [first, end].
+function runs(values) {
+  const inside = (x) => x >= 0 && x < values.length && values[x] !== null;
+  const edges = [...values.keys(), values.length].filter((x) => inside(x) !== inside(x - 1));
+  return edges.flatMap((x, at) => (at % 2 ? [] : [[x, edges[at + 1]]]));
+}
+
+// The outline of a step function, and the area below it. Both have gaps where it is unknown.
 function steps(values, top) {
-  const first = values.findIndex((value) => value !== null);
-  if (first < 0) return {};
   const y = (value) => (100 - (100 * Math.min(value, top)) / top).toFixed(2);
-  let line = `M${first} ${y(values[first])}`;
-  values.forEach((value, x) => {
-    if (x > first && value !== values[x - 1]) line += `H${x}V${y(value)}`;
-  });
-  line += `H${values.length}`;
-  return { line, area: `${line}V100H${first}Z` };
+  const drawn = { line: "", area: "" };
+  for (const [first, end] of runs(values)) {
+    let line = `M${first} ${y(values[first])}`;
+    for (let x = first + 1; x < end; x += 1) {
+      if (values[x] !== values[x - 1]) line += `H${x}V${y(values[x])}`;
+    }
+    drawn.line += `${line}H${end}`;
+    drawn.area += `${line}H${end}V100H${first}Z`;
+  }
+  return drawn;
 }
 
 function plot({ start, end, cores, used: sampled }, top, tips) {
   // Use is sampled, and so lags behind a shrink.
   const used = sampled.map((value, x) => (value === null || cores[x] === null ? null : Math.min(value, cores[x])));
   const [has, uses] = [steps(cores, top), steps(used, top)];
+  const unwatched = steps(cores.map((value, x) => (used[x] === null ? value : null)), top);
   const falls = cores.flatMap((value, x) => (value !== null && value < cores[x - 1] ? [x] : []));
   const known = cores.filter((value) => value !== null);
   const range = known.length ? `from ${number(Math.min(...known))} to ${number(Math.max(...known))}` : "unknown";
-  const label = `Cores over the last ${duration(end - start)}: ${range}, with ${counted(falls.length, "fall")}`;
+  const label = `Cores over the last ${duration(end - start)}: ${range}, with ${counted(falls.length, "fall")}` +
+    `. In use: up to ${number(Math.max(0, ...used))}${unwatched.area ? ", and in part not recorded" : ""}`;
   const tip = (x) =>
     `${clock(start + ((end - start) * (x + 1)) / cores.length)}: ${counted(cores[x], "core")}` +
-    (used[x] === null ? "" : `, ${number(used[x])} in use`);
+    (used[x] === null ? ", use not recorded" : `, ${number(used[x])} in use`);
   return h(
     "div.plot",
     { role: "img", "aria-label": label },
@@ -39,6 +50,7 @@ function plot({ start, end, cores, used: sampled }, top, tips) {
       { viewBox: `0 0 ${cores.length} 100`, preserveAspectRatio: "none" },
       h("path.grid", { d: `M0 0H${cores.length}M0 50H${cores.length}M0 100H${cores.length}` }),
       h("path.has-area", { d: has.area }),
+      h("path.unwatched", { d: unwatched.area }),
       h("path.uses", { d: uses.area }),
       h("path.has", { d: has.line }),
       tips &&
@@ -83,7 +95,11 @@ const swatch = (kind) =>
     ? h("path.fall", { d: "M2 3h10l-5 8z" })
     : h(`rect.${kind}`, { width: 14, height: 12, rx: 2 }));
 
-export const coresLegend = () => legend(["has-area", "Cores"], ["uses", "In use"], ["fall", "Shrink"]);
+export function coresLegend(...charts) {
+  const gaps = charts.some(({ cores, used }) => cores.some((value, x) => value > 0 && used[x] === null));
+  return legend(["has-area", "Cores"], ["uses", "In use"], ...(gaps ? [["unwatched", "Use not recorded"]] : []), ["fall", "Shrink"]);
+}
+
 export const timelineLegend = () =>
   legend(["pending", "Requeued"], ["running", "Running"], ["suspended", "Suspended"], ["tick", "New attempt"]);
 
@@ -91,10 +107,13 @@ export const statesIn = (counts) => ORDER.filter((state) => counts[state]);
 export const total = (counts) => sum(Object.values(counts));
 export const ended = (counts) => sum([...ENDED].map((state) => counts[state] ?? 0));
 
+export const inWords = (counts) => statesIn(counts).map((state) => `${number(counts[state])} ${state}`).join(", ");
+
+// It fills as tasks end.
 export function progress(counts) {
-  const label = statesIn(counts).map((state) => `${number(counts[state])} ${state}`).join(", ");
+  const label = inWords(counts);
   let before = 0;
-  const parts = statesIn(counts).map((state) => {
+  const parts = statesIn(counts).filter((state) => ENDED.has(state)).map((state) => {
     const [x, width] = [before, counts[state] / total(counts)];
     before += width;
     return h(`rect.${state}`, { x: share(x), width: share(width), height: "100%" });

@@ -5,14 +5,16 @@ import { h } from "./dom.js";
 import { ago, counted, duration, number, percent, size, sum, work } from "./format.js";
 import * as ui from "./parts.js";
 
+const FEW_QUEUES = 6;
 const all = (view, text) => h("a.more", { href: ui.address(view) }, `${text} →`);
 const noNodes = () => ui.empty("No node has joined. Start one with ", ui.code("slacktide agent"), ".");
 const coresCard = (chart, place) =>
-  ui.card("Cores over time", [coresLegend(), ui.windows(place)], coresChart(chart));
+  ui.card("Cores over time", [coresLegend(chart), ui.windows(place)], coresChart(chart));
 
 export function overview(data, place) {
   const { savings, now } = data;
   const states = Object.entries(data.node_states);
+  const nodeCount = sum(Object.values(data.node_states));
   const waiting = sum(data.queues.filter((queue) => !queue.parent).map((queue) => queue.waiting_tasks));
   return [
     h("h1.unseen", { tabindex: -1 }, "Overview"),
@@ -28,24 +30,35 @@ export function overview(data, place) {
       savings.moves > 0 && ui.figure("Kept by moves, last day", ...work(savings.moved_core_seconds), counted(savings.moves, "move"), "good"),
     ),
     h("div.split", coresCard(data.chart, place), ui.card("Latest shrinks", null, ui.shrinkList(data.shrinks, now, true))),
-    ui.card("Nodes", all("nodes", "All nodes"), data.nodes.length ? ui.nodeCards(data.nodes) : noNodes()),
+    ui.card("Nodes", all("nodes", nodeCount > data.nodes.length ? `All ${number(nodeCount)} nodes` : "All nodes"), data.nodes.length ? ui.nodeCards(data.nodes) : noNodes()),
     h(
       "div.split",
       ui.card("Latest jobs", all("jobs", "All jobs"), data.jobs.length
         ? ui.jobTable(data.jobs, now, false)
         : ui.empty("No job yet. Try ", ui.code("slacktide run -- hostname"), ".")),
-      ui.card("Queues", all("queues", "Details"), ui.queueTable(data.queues.slice(0, 6), false)),
+      queuesCard(data.queues),
     ),
     suspendedCard(data),
   ];
+}
+
+// Of those that take jobs, the busiest.
+function queuesCard(queues) {
+  const parents = new Set(queues.map((queue) => queue.parent));
+  const leaves = queues.filter((queue) => !parents.has(queue.name));
+  const load = (queue) => queue.used.cores + queue.waiting_cores;
+  const busiest = new Set(leaves.toSorted((a, b) => load(b) - load(a) || b.active_jobs - a.active_jobs).slice(0, FEW_QUEUES));
+  return ui.card("Queues", all("queues", "Details"),
+    ui.queueTable(queues, leaves.filter((queue) => busiest.has(queue))),
+    leaves.length > busiest.size && h("p.rest", `The ${busiest.size} busiest of ${number(leaves.length)}`));
 }
 
 function suspendedCard({ suspended, suspended_tasks: count, now }) {
   const columns = [
     ["Job", (row) => ui.jobLink(row.job, row.job_name), "name"],
     ["Task", (row) => ui.taskLink(row.job, row.task), "name"],
-    ["Node", (row) => ui.nodeLink(row.task.node), "name"],
-    ["Reason", (row) => ui.reasonOf(row.task), "grow"],
+    ["Node", (row) => ui.nodeLinks(row.task), "name"],
+    ["Reason", (row) => ui.reasonOf(row.task), "reason"],
     ["Progress kept", (row) => duration(row.task.run_seconds), "right.extra"],
     ["Since", (row) => ago(row.timeline.at(-1)[0], now), "right.extra"],
   ];
@@ -58,21 +71,18 @@ function suspendedCard({ suspended, suspended_tasks: count, now }) {
 
 export function nodes(data, place) {
   const page = Number(place.query.page ?? 0);
-  const [first, last] = [page * data.page_size + 1, page * data.page_size + data.nodes.length];
-  const turn = (key, to, text) => h("a", { key, href: ui.address("nodes", { ...place.query, page: to || "" }) }, text);
+  const [before, shown] = [page * data.page_size, data.nodes.length];
   const none = place.query.find || page ? ui.empty("No node matches.") : noNodes();
   return [
     ui.heading("Nodes", ui.search("Name, rack, label or state", "find", place),
       ui.choices("Order", place, "order", [["", "By name"], ["trouble", "Most shrunk"], ["shrinks", "Least stable"]])),
-    ui.card("Cores of each node", [coresLegend(), ui.windows(place)],
+    ui.card("Cores of each node", [coresLegend(...data.nodes.map((card) => card.chart)), ui.windows(place)],
       data.nodes.length ? ui.nodeCards(data.nodes) : none,
-      (page > 0 || last < data.total) && h(
-        "nav.pages",
-        { "aria-label": "Pages" },
-        data.nodes.length > 0 && ui.quiet(`${number(first)} to ${number(last)} of ${number(data.total)}`),
-        page > 0 && turn("previous", page - 1, "← Previous page"),
-        last < data.total && turn("next", page + 1, "Next page →"),
-      )),
+      ui.pages(place, {
+        before, shown, total: data.total,
+        previous: page > 0 && { page: page - 1 || "" },
+        next: before + shown < data.total && { page: page + 1 },
+      })),
   ];
 }
 
@@ -86,20 +96,23 @@ export function node(data, place) {
     ["Job", (row) => ui.jobLink(row.job, row.job_name), "name"],
     ["Task", (row) => ui.taskLink(row.job, row.task), "name"],
     ["State", (row) => ui.badge(row.task.state)],
+    tasks.some((row) => row.task.nodes.length > 1) && ["Nodes", (row) => ui.nodeLinks(row.task), "extra"],
     ui.timelineColumn(tasks, now, data.chart),
     ["Reason", (row) => ui.reasonOf(row.task), "reason"],
   ];
   return [
     ui.heading(node.name, ui.badge(node.state)),
+    node.remarks.length > 0 && ui.card("Remarks", null, h("ul.reasons.warn", node.remarks.map((remark) => h("li", ui.prose(remark))))),
     ui.figures(
       ui.figure("Cores in use", number(node.used.cores), `of ${number(node.cores)}`, `It has had up to ${number(node.peak_cores)}`),
       ui.figure("Tasks running", number(node.running_tasks), "", `${number(node.suspended_tasks)} suspended`),
       ui.figure("Memory reserved", size(node.used.memory_bytes), `of ${size(node.memory_bytes)}`, `Network load ${percent(node.network_load)}`),
-      ui.figure("Stability", node.shrinks_per_day === null ? "–" : number(node.shrinks_per_day), "shrinks a day",
-        node.shrinks_per_day === null ? "Too little history to tell" : "Recent days count most"),
+      node.resources.gpu > 0 && ui.figure("GPUs in use", number(node.used.resources.gpu ?? 0), `of ${number(node.resources.gpu)}`),
+      ui.figure("Shrinks, last day", number(data.shrink_count), "",
+        node.shrinks_per_day !== null && `${number(Math.round(10 * node.shrinks_per_day) / 10)} a day since it joined, recent days counting most`),
     ),
     h("div.split", coresCard(data.chart, place), ui.card("Latest shrinks", null, ui.shrinkList(data.shrinks, now, false))),
-    ui.card("Tasks on this node", tasks.length > 0 && timelineLegend(),
+    ui.card("Tasks on this node", tasks.length > 0 && [timelineLegend(), ui.link("jobs", { node: node.name }, "Their jobs →")],
       tasks.length ? ui.table("Tasks", columns, tasks, ui.taskKey) : ui.empty("It holds no task."),
       data.total > tasks.length && ui.empty(`And ${number(data.total - tasks.length)} more.`)),
     h(
@@ -110,7 +123,7 @@ export function node(data, place) {
       ui.card("About", null, ui.facts(
         ["Rack", node.rack], ["Labels", pairs(node.labels)], ["Resources", pairs(node.resources)],
         ["Isolation", node.isolation], ["Agent", node.version],
-        ["CRIU", node.checkpoint_obstacle ? "No" : "Works"], ["Remarks", node.remarks.join("; ")],
+        ["CRIU", node.checkpoint_obstacle ? ["No: ", ui.prose(node.checkpoint_obstacle)] : "Works"],
       )),
     ),
   ];
@@ -119,5 +132,5 @@ export function node(data, place) {
 export function queues({ queues }) {
   const policy = queues[0] && ui.quiet("Order ", ui.code(queues[0].order), ", placement ", ui.code(queues[0].placement));
   const key = legend(["running", "Used"], ["tick", "Guarantee"], ["pending", "Up to its maximum"]);
-  return [ui.heading("Queues", policy), ui.card("Queue tree", key, ui.queueTable(queues, true))];
+  return [ui.heading("Queues", policy), ui.card("Queue tree", key, ui.queueTable(queues))];
 }

@@ -80,5 +80,7 @@ function refresh(old, fresh) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   if (old instanceof HTMLInputElement && old !== document.activeElement) old.value = fresh.value;
+  const chosen = fresh.value;
   reconcile(old, [...fresh.childNodes]);
+  if (old instanceof HTMLSelectElement && old.value !== chosen && old !== document.activeElement) old.value = chosen;
 }

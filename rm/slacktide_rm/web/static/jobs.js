@@ -1,21 +1,38 @@
 // The views of jobs and tasks.
 
-import { ended, progress, statesIn, timeAxis, timeline, timelineLegend, total } from "./charts.js";
+import { ended, inWords, progress, statesIn, timeAxis, timeline, timelineLegend, total } from "./charts.js";
 import { h } from "./dom.js";
-import { ago, capital, clock, counted, duration, number, percent, size, words, work } from "./format.js";
+import { ago, capital, clock, counted, date, duration, number, percent, size, words, work } from "./format.js";
 import * as ui from "./parts.js";
 
 const JOB_FILTERS = [["", "All"], ...["live", "succeeded", "failed", "cancelled"].map((state) => [state, capital(state)])];
 const ATTEMPTS_KEPT = 10;
+const COMMAND_CHARACTERS = 300;
+const ROW_CHARACTERS = 120;
+// How many pages of tasks can be turned back one by one.
+const TRAIL = 30;
 
 export function jobs(data, place) {
-  const { state, user, from } = place.query;
-  const none = state || user || from
+  const { state, find, queue, node, from } = place.query;
+  const none = state || find || queue || node || from
     ? ui.empty("No job matches.")
     : ui.empty("No job yet. Try ", ui.code("slacktide run -- hostname"), ".");
+  // The job with just this id may be pages behind those whose ids contain it.
+  const id = Number(find?.match(/^\s*(\d{1,15})\s*$/)?.[1]);
   return [
-    ui.heading("Jobs", ui.search("A user's exact name", "user", place), ui.choices("State", place, "state", JOB_FILTERS)),
-    ui.card("Newest first", null, data.jobs.length ? ui.jobTable(data.jobs, data.now, true) : none, ui.pages(place, data.next)),
+    ui.heading("Jobs", ui.search("Part of a name, id or user", "find", place), ui.select("All queues", "queue", place, data.queues),
+      ui.choices("State", place, "state", JOB_FILTERS)),
+    ui.card("Newest first",
+      [
+        id > 0 && data.next && !data.jobs.some((job) => job.id === id) && ui.link("job", { job: id }, `Go to job #${id}`),
+        node && ui.quiet("With a task on ", ui.nodeLink(node), " · ", ui.link("jobs", { ...place.query, ...ui.FIRST_PAGE, node: "" }, "Any node")),
+      ],
+      data.jobs.length ? ui.jobTable(data.jobs, data.now, true) : none,
+      ui.pages(place, {
+        before: data.newer, shown: data.jobs.length, total: data.total,
+        previous: data.newer > 0 && { from: data.previous },
+        next: data.next && { from: data.next },
+      })),
   ];
 }
 
@@ -23,9 +40,10 @@ export function job(data, place) {
   const { job, now } = data;
   const about = `${job.user} · queue ${job.queue} · priority ${job.priority}`;
   return [
-    ui.heading([h("span.id", `#${job.id}`), " ", job.name], ui.badge(job.state), job.held && ui.badge("held"), ui.quiet(about)),
+    ui.heading([h("span.id", `#${job.id}`), " ", job.name], ui.jobBadges(job), ui.quiet(about)),
     ui.figures(
-      ui.figure("Tasks ended", number(ended(job.counts)), `of ${number(total(job.counts))}`, progress(job.counts)),
+      ui.figure("Tasks ended", number(ended(job.counts)), `of ${number(total(job.counts))}`, [progress(job.counts), inWords(job.counts)]),
+      job.begin_at && !job.ended_at && ui.figure("Begins in", duration(Math.max(job.begin_at - now, 0)), "", `Not before ${date(job.begin_at)}`),
       ui.figure(job.ended_at ? "It took" : "Time so far", ui.jobTime(job, now), "", `Submitted ${ago(job.submitted_at, now)}`),
       ui.figure("Work that succeeded", ...work(job.useful_core_seconds),
         `${work(job.wasted_core_seconds).join(" ")} lost in ${counted(job.requeues, "requeue")}`),
@@ -43,7 +61,7 @@ export function job(data, place) {
   ];
 }
 
-function stagesCard({ job, stage_count: count }, { query }) {
+function stagesCard({ job, slurm, stage_count: count }, { query }) {
   const stage = (each) =>
     h(
       "li",
@@ -52,28 +70,54 @@ function stagesCard({ job, stage_count: count }, { query }) {
         count > 1
           ? h("a", { href: ui.address("job", { job: job.id, stage: each.name }), "aria-current": query.stage === each.name && "true" }, each.name)
           : h("b", each.name),
-        ui.quiet(`${counted(each.cores, "core")} a task${each.checkpoint ? ` · checkpoint ${each.checkpoint}` : ""}`)),
+        ui.quiet(asked(each))),
       ui.progressCell(each.counts),
-      each.command.length > 0 && h("code.command", each.command.map(quoted).join(" ").slice(0, 600)),
+      memory(each, each.peak_memory_bytes) && h("p.quiet", `Memory: ${memory(each, each.peak_memory_bytes)}`),
+      each.used_cores > 0 && h("p.quiet", `Cores: ${number(each.cores)} asked, ${number(each.used_cores)} used at most`),
+      each.command.length > 0 && folded((slurm ?? each).command.map(quoted).join(" ")),
+      slurm?.script && folded(slurm.script.trimEnd()),
     );
   return ui.card("Stages", query.stage && ui.link("job", { job: job.id }, "Show all stages"),
     h("ul.stages", job.stages.map(stage)),
     count > job.stages.length && ui.empty(`And ${number(count - job.stages.length)} more.`));
 }
 
+const asked = (stage) => [
+  `${counted(stage.cores, "core")} ${stage.nodes > 1 ? `on each of ${number(stage.nodes)} nodes` : "a task"}`,
+  stage.time_limit_seconds && `limit ${duration(stage.time_limit_seconds)}`,
+  stage.checkpoint && `checkpoint ${stage.checkpoint}`,
+].filter(Boolean).join(" · ");
+
+const memory = (stage, peak) => [
+  stage.memory_bytes && `${size(stage.memory_bytes)} asked`,
+  stage.raised_memory_bytes && `raised to ${size(stage.raised_memory_bytes)}`,
+  peak && `${size(peak)} used at most`,
+].filter(Boolean).join(", ");
+
+const cut = (text, most) => (text.length > most ? `${text.slice(0, most).toWellFormed()}…` : text);
+
+const folded = (text) =>
+  text.length <= COMMAND_CHARACTERS
+    ? h("code.command", text)
+    : h("details",
+        h("summary", h("code.command", cut(text, COMMAND_CHARACTERS)), `All ${number(text.length)} characters`),
+        h("code.command", text));
+
+// What tells a task from the others.
+const rowOf = ({ row, item }) => Object.entries(row).map(([column, cell]) => `${column}=${cell}`).join(" ") || item || "";
+
 const quoted = (argument) => (/^[\w@%+=:,./-]+$/.test(argument) ? argument : `'${argument.replaceAll("'", "'\\''")}'`);
 
-function tasksCard({ job, tasks, state, next, now }, place) {
-  const counts = job.stages.find((stage) => stage.name === place.query.stage)?.counts ?? job.counts;
+function tasksCard({ job, tasks, state, counts, total, next, now }, place) {
   const filters = [
     ["all", "All"],
     ...(job.ended_at ? [] : [["placed", "On a node"]]),
     ...statesIn(counts).map((each) => [each, `${capital(each)} ${number(counts[each])}`]),
   ];
   const columns = [
-    ["Task", (row) => [ui.taskLink(job.id, row.task), " ", ui.quiet(row.task.item)], "name"],
+    ["Task", (row) => [ui.taskLink(job.id, row.task), " ", ui.quiet(cut(rowOf(row.task), ROW_CHARACTERS))], "name"],
     ["State", (row) => ui.badge(row.task.state)],
-    ["Node", (row) => ui.nodeLink(row.task.node), "name.extra"],
+    ["Node", (row) => ui.nodeLinks(row.task), "name.extra"],
     ui.timelineColumn(tasks, now),
     ["Attempts", (row) => row.task.attempts, "right.extra"],
     ...(job.moves ? [["Moves", (row) => row.task.moves, "right.extra"]] : []),
@@ -81,7 +125,19 @@ function tasksCard({ job, tasks, state, next, now }, place) {
   ];
   return ui.card("Tasks", [timelineLegend(), ui.choices("State", place, "state", filters, state)],
     tasks.length ? ui.table("Tasks", columns, tasks, ui.taskKey) : ui.empty("No task matches."),
-    ui.pages({ ...place, query: { ...place.query, state } }, next));
+    taskPages({ ...place, query: { ...place.query, state } }, tasks.length, total, next));
+}
+
+// The server pages tasks only forwards, so the address holds the way back.
+function taskPages(place, shown, total, next) {
+  const { from = "", page, trail } = place.query;
+  const [before, steps] = [Number(page) || 0, trail ? trail.split(" ") : []];
+  const [backFrom, backBefore] = steps.at(-1)?.split("_") ?? [];
+  return ui.pages(place, {
+    before, shown, total,
+    previous: steps.length > 0 && { from: backFrom, page: Number(backBefore) || "", trail: steps.slice(0, -1).join(" ") },
+    next: next && { from: next, page: before + shown, trail: [...steps, `${from}_${before}`].slice(-TRAIL).join(" ") },
+  });
 }
 
 function explanation(job, why) {
@@ -102,17 +158,17 @@ export function task(data, place) {
   const { task } = row;
   const start = row.timeline[0]?.[0];
   const end = Math.max(task.ended_at ?? now, start + 1);
-  const used = [
-    task.cpu_seconds !== null && `${duration(task.cpu_seconds)} of CPU`,
-    task.peak_memory_bytes !== null && `${size(task.peak_memory_bytes)} at most`,
-  ];
+  const [stage] = job.stages;
+  const cells = Object.entries(task.row);
   return [
     h("nav.crumbs", { "aria-label": "Job" }, "← ", ui.jobLink(job.id, job.name)),
-    ui.heading(`${task.stage} ${task.index}`, ui.badge(task.state), ui.quiet(task.item)),
+    ui.heading(`${task.stage} ${task.index}`, ui.badge(task.state), !cells.length && ui.quiet(task.item)),
     ui.figures(
-      ui.figure("Node", ui.nodeLink(task.node), "", typeof why?.chance === "number" && `${percent(why.chance)} chance of no shrink, when placed`),
+      ui.figure("Node", ui.nodeLink(task.node), task.nodes.length > 1 && `and ${number(task.nodes.length - 1)} more`, typeof why?.chance === "number" && `${percent(why.chance)} chance of no shrink, when placed`),
       ui.figure("Attempts", task.attempts, "", task.exit_code !== null && `Exit code ${task.exit_code}`),
-      ui.figure("Has run", duration(task.run_seconds), "", used.filter(Boolean).join(", ")),
+      ui.figure("Has run", duration(task.run_seconds), "", task.cpu_seconds !== null && `${duration(task.cpu_seconds)} of CPU`),
+      (task.peak_memory_bytes !== null || stage.memory_bytes > 0) &&
+        ui.figure("Memory used", task.peak_memory_bytes === null ? "–" : size(task.peak_memory_bytes), "", memory(stage, null)),
       ui.figure("Suspended for", duration(task.suspended_seconds), "", "In its latest attempt", task.state === "suspended" ? "warn" : "plain"),
       task.moves > 0 && ui.figure("Kept by moves", duration(task.kept_seconds), "", counted(task.moves, "move"), "good"),
     ),
@@ -122,6 +178,8 @@ export function task(data, place) {
         start ? [timeline(row.timeline, start, end, now), timeAxis(start, end), story(row, why)] : ui.empty("No node has had it yet.")),
       ui.card("Why", null, why ? [h("ul.whys", explanation(job.id, why)), candidates(why)] : ui.empty("Nothing to explain.")),
     ),
+    task.nodes.length > 1 && ui.card("Nodes", ui.quiet("Its command runs on the first"), h("p", ui.nodeLinks(task, Infinity))),
+    cells.length > 0 && ui.card("Row", null, ui.facts(...cells.map(([column, cell]) => [column, cell || ui.quiet("empty")]))),
     logCard(data, place),
   ];
 }

@@ -5,13 +5,15 @@ import { h, printable, update } from "./dom.js";
 import { capital, clock } from "./format.js";
 import * as jobs from "./jobs.js";
 import { Log } from "./log.js";
-import { address, code, link, prose } from "./parts.js";
+import { FIRST_PAGE, address, code, link, prose } from "./parts.js";
 
 const VIEWS = new Map(Object.entries({ ...cluster, ...jobs }));
 const TABS = { overview: ["overview"], nodes: ["nodes", "node"], queues: ["queues"], jobs: ["jobs", "job", "task"] };
 const THEMES = ["auto", "light", "dark"];
 const POLL_MS = 1000;
 const SLOW_POLL_MS = 5000;
+// With no answer for this long the page says so, and goes on waiting.
+const DOUBT_MS = 3000;
 const PATIENCE_MS = 25_000;
 const [header, notice, main] = ["header", "notice", "main"].map((id) => document.getElementById(id));
 
@@ -69,7 +71,8 @@ function drawFrame() {
     ),
   );
   const age = state.shownAt ? ` This is how things stood at ${clock(state.shownAt)}.` : "";
-  update(notice, away && h("p", `The server is not answering.${age} Trying again.`));
+  update(notice, away && h("p", `The server is not answering.${age} Trying again. If a standby has taken over, `,
+    code("slacktide dashboard"), " prints its address."));
   main.classList.toggle("stale", away);
 }
 
@@ -109,8 +112,29 @@ async function readLog(place, data, signal) {
   const { log } = state;
   // A retry gives a task that had ended more to say.
   if (log.complete && (place.query.attempt || log.cursor.of === data.tasks[0].task.attempts)) return;
-  for (let pieces = 0; pieces < 8; pieces += 1) {
-    if (!log.take(await ask("log", { ...place.query, ...log.cursor }, { signal }))) return;
+  if (log.signal?.aborted === false) return;
+  log.signal = signal;
+  try {
+    for (let pieces = 0; pieces < 8; pieces += 1) {
+      if (!log.take(await ask("log", { ...place.query, ...log.cursor }, { signal }))) return;
+    }
+  } finally {
+    if (log.signal === signal) log.signal = null;
+  }
+}
+
+function showAway() {
+  state.away = true;
+  drawFrame();
+}
+
+// Says that the server is away if the answer is long in coming.
+async function awaited(answer, signal) {
+  const doubt = setTimeout(() => signal?.aborted || showAway(), DOUBT_MS);
+  try {
+    return await answer;
+  } finally {
+    clearTimeout(doubt);
   }
 }
 
@@ -120,14 +144,14 @@ function showFailure(error) {
     showMessage("Cannot show that", h("p", "The page has failed. Please reload it."));
   } else if (error.status === 401) {
     delete localStorage.session;
-    signedOut("Your session has expired or was revoked, or the server has restarted.");
+    notePlace(location.hash);
+    signedOut("Your session has expired or was revoked, or the server has restarted. Signing in again brings you back here.");
   } else if (error.status <= 500 && error.status !== 429) {
     state.away = false;
     drawFrame();
     showMessage(error.status === 404 ? "Not found" : "Cannot show that", h("p", prose(capital(error.message))), link("overview", {}, "Go to the overview"));
   } else {
-    state.away = true;
-    drawFrame();
+    showAway();
   }
 }
 
@@ -135,17 +159,19 @@ async function follow() {
   following.abort();
   const { signal } = (following = new AbortController());
   if (!localStorage.session) return signedOut();
+  const fail = (error) => signal.aborted || showFailure(error);
   const place = currentPlace();
   do {
     const began = performance.now();
     let settled = false;
     try {
-      const data = await ask(place.view, place.query, { signal });
+      const data = await awaited(ask(place.view, place.query, { signal }), signal);
       show(place, data);
-      await readLog(place, data, signal);
+      // A log may wait for its node, and the view does not wait with it.
+      readLog(place, data, signal).catch(fail);
       settled = place.view === "job" && data.job.ended_at !== null;
     } catch (error) {
-      if (!signal.aborted) showFailure(error);
+      fail(error);
     }
     // A slow server is asked less often, and so is one about a job that only a retry can change.
     const took = performance.now() - began;
@@ -154,13 +180,21 @@ async function follow() {
   } while (!signal.aborted && !state.paused && !document.hidden);
 }
 
-async function arrive() {
+// A link may open in another tab, so the place to come back to is kept where all tabs see it.
+function notePlace(hash) {
+  if (hash.startsWith("#/")) localStorage.place = hash;
+}
+
+async function arrive(event) {
   const secret = location.hash.match(/^#code=(\w+)/)?.[1];
+  if (!secret && !localStorage.session) notePlace(location.hash);
   if (secret) {
     following.abort();
-    history.replaceState(null, "", address("overview"));
+    if (event && localStorage.session) notePlace(new URL(event.oldURL).hash);
+    history.replaceState(null, "", localStorage.place ?? address("overview"));
     try {
-      localStorage.session = (await ask("session", {}, { method: "POST", secret })).session;
+      localStorage.session = (await awaited(ask("session", {}, { method: "POST", secret }))).session;
+      delete localStorage.place;
     } catch (error) {
       const why = error.status === 401 ? "This link has been used, or has expired." : "The server is not answering.";
       if (!localStorage.session) return signedOut(why);
@@ -191,7 +225,7 @@ const ACTIONS = {
 header.addEventListener("click", ({ target }) => ACTIONS[target.closest("button")?.dataset.action]?.());
 main.addEventListener("input", ({ target }) => {
   const { view, query } = currentPlace();
-  history.replaceState(null, "", address(view, { ...query, from: "", page: "", [target.name]: target.value }));
+  history.replaceState(null, "", address(view, { ...query, ...FIRST_PAGE, [target.name]: target.value }));
   follow();
 });
 addEventListener("hashchange", arrive);

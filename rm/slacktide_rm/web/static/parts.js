@@ -1,13 +1,13 @@
 // Pieces that several views share.
 
-import { ended, progress, shareBar, sparkline, timeAxis, timeline, total } from "./charts.js";
+import { ended, inWords, progress, shareBar, sparkline, timeAxis, timeline, total } from "./charts.js";
 import { h } from "./dom.js";
 import { ago, counted, duration, number, words } from "./format.js";
 
 const SIGNS = {
   running: "▶\ufe0e", suspended: "❚❚", succeeded: "✓", failed: "✕", lost: "✕", cancelled: "⊘",
   pending: "○", blocked: "◌", assigned: "◐", ready: "●", draining: "◐", drained: "○",
-  silent: "?", quarantined: "!", held: "❚❚", stopped: "⊘",
+  silent: "?", quarantined: "!", held: "❚❚", stopped: "⊘", delayed: "◷",
 };
 
 export function address(view, query = {}) {
@@ -17,6 +17,12 @@ export function address(view, query = {}) {
 
 export const link = (view, query, ...children) => h("a", { href: address(view, query) }, children);
 export const nodeLink = (name) => (name ? link("node", { name }, name) : "–");
+// All the nodes of a task. A table names only the first few.
+export function nodeLinks({ node, nodes }, most = 3) {
+  if (nodes.length < 2) return nodeLink(node);
+  const links = nodes.slice(0, most).map((name, at) => [at > 0 && ", ", nodeLink(name)]);
+  return [links, nodes.length > most && quiet(` and ${number(nodes.length - most)} more`)];
+}
 export const jobLink = (job, name) => link("job", { job }, h("span.id", `#${job}`), " ", name);
 export const taskLink = (job, { stage, index }) => link("task", { job, stage, index }, `${stage} ${index}`);
 export const empty = (...children) => h("p.empty", children);
@@ -43,12 +49,15 @@ export const figures = (...children) => h("dl.figures", children);
 export const facts = (...pairs) =>
   h("dl.facts", pairs.filter((pair) => pair?.[1]).map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))));
 
+// What a query says of the page that it is on.
+export const FIRST_PAGE = { from: "", page: "", trail: "" };
+
 // Links that each set one parameter of the current view, and go back to its first page.
 export function choices(label, { view, query }, name, options, current = query[name] ?? "") {
   const choice = ([value, text]) =>
     h("a", {
       key: `is ${value}`,
-      href: address(view, { ...query, from: "", page: "", [name]: value }),
+      href: address(view, { ...query, ...FIRST_PAGE, [name]: value }),
       "aria-current": value === current && "true",
     }, text);
   return h("nav.choices", { key: name, "aria-label": label }, options.map(choice));
@@ -60,17 +69,26 @@ export const windows = (place) =>
 export const search = (label, name, { query }) =>
   h("input", { type: "search", name, value: query[name], placeholder: label, "aria-label": label, maxlength: 200 });
 
-export function pages({ view, query }, next) {
-  if (!query.from && !next) return null;
+export const select = (label, name, { query }, values) =>
+  h("select", { name, "aria-label": label },
+    h("option", { key: "all", label }),
+    [...new Set([...values, query[name]])].filter(Boolean).map((value) =>
+      h("option", { key: `is ${value}`, value, selected: value === query[name] }, value)));
+
+// `previous` and `next` are what to change in the query, if there is such a page.
+export function pages({ view, query }, { before, shown, total, previous, next }) {
+  const turn = (key, changes, text) => changes && h("a", { key, href: address(view, { ...query, ...changes }) }, text);
   return h(
     "nav.pages",
     { "aria-label": "Pages" },
-    query.from && h("a", { key: "first", href: address(view, { ...query, from: "" }) }, "← First page"),
-    next && h("a", { key: "next", href: address(view, { ...query, from: next }) }, "Next page →"),
+    shown > 0 && quiet(`${number(before + 1)} to ${number(before + shown)} of ${number(Math.max(total, before + shown))}`),
+    turn("first", (before > shown || (before > 0 && !previous)) && FIRST_PAGE, "First page"),
+    turn("previous", previous, "← Previous page"),
+    turn("next", next, "Next page →"),
   );
 }
 
-// A column is [title, cell, class]. A title may be an element.
+// A column is [title, cell, class]. A title may be an element. A phone puts it in each cell.
 export function table(label, columns, rows, keyOf) {
   const shown = columns.filter(Boolean);
   const cell = (tag, kind) => (kind ? `${tag}.${kind}` : tag);
@@ -81,20 +99,24 @@ export function table(label, columns, rows, keyOf) {
       { "aria-label": label },
       h("thead", h("tr", shown.map(([title, , kind]) => h(cell("th", kind), { scope: "col" }, title)))),
       h("tbody", rows.map((row, at) =>
-        h("tr", { key: keyOf(row, at) }, shown.map(([, value, kind]) => h(cell("td", kind), value(row)))))),
+        h("tr", { key: keyOf(row, at) }, shown.map(([title, value, kind]) =>
+          h(cell("td", kind), { "data-title": typeof title === "string" && title }, value(row)))))),
     ),
   );
 }
 
 export const progressCell = (counts) =>
-  h("div.progress", progress(counts), quiet(`${number(ended(counts))} / ${number(total(counts))}`));
+  h("div.progress", progress(counts), quiet(`${number(ended(counts))} / ${number(total(counts))}`),
+    total(counts) > 1 && counts.succeeded !== total(counts) && h("span.states.quiet", inWords(counts)));
 
 export const jobTime = (job, now) => duration(Math.max((job.ended_at ?? now) - job.submitted_at, 0));
+
+export const jobBadges = (job) => [badge(job.state), job.held && badge("held"), job.begin_at && !job.ended_at && badge("delayed")];
 
 export const jobTable = (jobs, now, whole) =>
   table("Jobs", [
     ["Job", (job) => jobLink(job.id, job.name), "name"],
-    ["State", (job) => [badge(job.state), job.held && badge("held")]],
+    ["State", (job) => jobBadges(job)],
     ["Tasks ended", (job) => progressCell(job.counts), "grow"],
     ["User", (job) => job.user, "extra"],
     whole && ["Queue", (job) => job.queue, "extra"],
@@ -103,18 +125,20 @@ export const jobTable = (jobs, now, whole) =>
     ["Time", (job) => jobTime(job, now), "right.extra"],
   ], jobs, (job) => job.id);
 
-export function queueTable(queues, whole) {
+// All of them as a tree, or only those that are `picked`, by their whole names.
+export function queueTable(queues, picked) {
+  const whole = !picked;
   const cores = queues.filter((queue) => !queue.parent).reduce((all, queue) => all + queue.guarantee.cores, 0);
   const most = Math.max(cores, ...queues.map((queue) => queue.max.cores));
   const name = (queue) => {
-    const path = queue.name.split(".");
+    const path = whole ? queue.name.split(".") : [queue.name];
     const above = path.slice(0, -1).map((part) => h("span.branch", h("span.unseen", `${part}.`)));
     return [above, h("b", path.at(-1)), " ", queue.stopped && badge("stopped")];
   };
   const loan = (queue) =>
     queue.borrowed_cores ? `borrows ${number(queue.borrowed_cores)}` : queue.lent_cores ? `lends ${number(queue.lent_cores)}` : "–";
   return table("Queues", [
-    ["Queue", name, "tight"],
+    ["Queue", name, "name"],
     ["Share of the cores", (queue) => shareBar(queue, most), "grow"],
     ["Used", (queue) => number(queue.used.cores), "right"],
     whole && ["Guarantee", (queue) => number(queue.guarantee.cores), "right"],
@@ -122,16 +146,14 @@ export function queueTable(queues, whole) {
     whole && ["Loan", loan, "right.extra"],
     whole && ["Active jobs", (queue) => number(queue.active_jobs), "right.extra"],
     ["Waiting", (queue) => number(queue.waiting_tasks), "right"],
-  ], queues, (queue) => queue.name);
+  ], picked ?? queues, (queue) => queue.name);
 }
 
-function stability({ shrinks_per_day: rate }) {
-  if (rate === null) return "no shrink yet";
-  return rate < 0.05 ? "steady" : `${counted(rate < 10 ? Math.round(10 * rate) / 10 : Math.round(rate), "shrink")} a day`;
-}
+export const gpus = ({ resources, used }) =>
+  resources.gpu > 0 && `${number(used.resources.gpu ?? 0)} of ${counted(resources.gpu, "GPU")} in use`;
 
 export const nodeCards = (cards) =>
-  h("ul.nodes", cards.map(({ node, chart }) =>
+  h("ul.nodes", cards.map(({ node, chart, shrink_count: shrinks }) =>
     h(
       "li.node",
       { key: node.name },
@@ -140,7 +162,9 @@ export const nodeCards = (cards) =>
       h("p", h("b", number(node.used.cores)), ` of ${counted(node.cores, "core")} in use`),
       h("p.quiet", `${number(node.running_tasks)} running`,
         node.suspended_tasks > 0 && [", ", h("span.warn", `${number(node.suspended_tasks)} suspended`)]),
-      h("p.quiet", stability(node)),
+      gpus(node) && h("p.quiet", gpus(node)),
+      h("p.quiet", `${shrinks ? counted(shrinks, "shrink") : "no shrink"} in the last day`),
+      node.remarks.length > 0 && h("p.warn", { title: node.remarks.join("\n") }, counted(node.remarks.length, "remark")),
     )));
 
 export const shrinkList = (shrinks, now, named) =>
