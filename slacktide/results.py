@@ -16,6 +16,7 @@ __all__ = [
     "CollectedFile",
     "Explanation",
     "JobExplanation",
+    "JobForecast",
     "JobStatus",
     "JobStorage",
     "LogChunk",
@@ -27,6 +28,7 @@ __all__ = [
     "StageStatus",
     "Storage",
     "TaskStatus",
+    "TimeRange",
     "Transition",
     "Usage",
 ]
@@ -203,6 +205,25 @@ class JobExplanation:
     explanations: tuple[Explanation, ...]
     # Tasks that the explanations do not cover. Asking for fewer reaches them.
     omitted_tasks: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TimeRange:
+    # The time should fall between `early` and `late` 8 times in 10.
+    early: float
+    middle: float
+    late: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobForecast:
+    job: int
+    # When its first task starts, and its last ends. None once it has, or if nothing can be said.
+    start: TimeRange | None
+    end: TimeRange | None
+    # One word for why a job that has not ended has no `end`, and the same as a sentence.
+    reason: str | None
+    detail: str | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

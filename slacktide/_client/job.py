@@ -21,8 +21,16 @@ from slacktide._submit.options import Duration, PathLike
 from slacktide.api.v1 import files_pb2, jobs_pb2
 from slacktide.api.v1.files_pb2_grpc import FilesStub
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
-from slacktide.errors import InvalidInput, Unreachable
-from slacktide.results import Collected, JobExplanation, JobStatus, LogChunk, Retried, TaskStatus
+from slacktide.errors import InvalidInput, NotFound, Unreachable
+from slacktide.results import (
+    Collected,
+    JobExplanation,
+    JobForecast,
+    JobStatus,
+    LogChunk,
+    Retried,
+    TaskStatus,
+)
 from slacktide.spec import Sheet, TaskState
 
 if TYPE_CHECKING:
@@ -159,6 +167,14 @@ class Job:
         request = jobs_pb2.ExplainRequest(job=self.id, filter=_filter(stage, task))
         reply = self._connection.call(JobsStub, lambda jobs: jobs.Explain, request)
         return replies.read(JobExplanation, reply)
+
+    def forecast(self) -> JobForecast:
+        """When it is likely to start and to end, or why that cannot be said."""
+        request = jobs_pb2.ForecastRequest(jobs=[self.id])
+        reply = self._connection.call(JobsStub, lambda jobs: jobs.Forecast, request)
+        if not reply.forecasts:
+            raise NotFound(f"there is no job {self.id}")
+        return replies.read(JobForecast, reply.forecasts[0])
 
     def cancel(self, *, stage: str | None = None, task: Selection = None) -> int:
         """Returns how many tasks had not ended. Those that run end once their node stops them."""

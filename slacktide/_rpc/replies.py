@@ -72,6 +72,8 @@ def _getter(owner: type, name: str, kind: Any) -> _Getter:
     if kind == str | None:
         return lambda message: get(message) or None
     if NoneType in get_args(kind):
+        if nested := _converter(get_args(kind)[0]):
+            return lambda message: nested(get(message)) if message.HasField(name) else None
         return lambda message: get(message) if message.HasField(name) else None
     convert = _converter(kind) if on_wire == name else _cores
     return (lambda message: convert(get(message))) if convert else get

@@ -73,6 +73,7 @@ ROLES: dict[str, frozenset[Role]] = {
     "/slacktide.api.v1.Jobs/CancelMany": _SUBMITTERS,
     "/slacktide.api.v1.Jobs/DryRun": _SUBMITTERS,
     "/slacktide.api.v1.Jobs/Explain": _PEOPLE,
+    "/slacktide.api.v1.Jobs/Forecast": _PEOPLE,
     "/slacktide.api.v1.Jobs/GetJob": _PEOPLE,
     "/slacktide.api.v1.Jobs/GetJobs": _PEOPLE,
     "/slacktide.api.v1.Jobs/ListJobs": _PEOPLE,

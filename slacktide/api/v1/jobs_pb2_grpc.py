@@ -124,6 +124,11 @@ class JobsStub(object):
                 request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.ExplainRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.ExplainResponse.FromString,
                 _registered_method=True)
+        self.Forecast = channel.unary_unary(
+                '/slacktide.api.v1.Jobs/Forecast',
+                request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.ForecastRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.ForecastResponse.FromString,
+                _registered_method=True)
 
 
 class JobsServicer(object):
@@ -258,6 +263,13 @@ class JobsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Forecast(self, request, context):
+        """Says when jobs are likely to start and to end. It may take a few seconds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_JobsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -350,6 +362,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.Explain,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.ExplainRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.ExplainResponse.SerializeToString,
+            ),
+            'Forecast': grpc.unary_unary_rpc_method_handler(
+                    servicer.Forecast,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.ForecastRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.ForecastResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -838,6 +855,33 @@ class Jobs(object):
             '/slacktide.api.v1.Jobs/Explain',
             slacktide_dot_api_dot_v1_dot_jobs__pb2.ExplainRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_jobs__pb2.ExplainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Forecast(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Jobs/Forecast',
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.ForecastRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.ForecastResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -82,6 +82,8 @@ class JobsStub:
     SetPriority: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SetPriorityRequest, _jobs_pb2.Job]
     Explain: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ExplainRequest, _jobs_pb2.ExplainResponse]
     """Says what holds each waiting task back, and why each placed one is where it is."""
+    Forecast: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ForecastRequest, _jobs_pb2.ForecastResponse]
+    """Says when jobs are likely to start and to end. It may take a few seconds."""
 
 @_typing.type_check_only
 class JobsAsyncStub(JobsStub):
@@ -129,6 +131,8 @@ class JobsAsyncStub(JobsStub):
     SetPriority: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SetPriorityRequest, _jobs_pb2.Job]  # type: ignore[assignment]
     Explain: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ExplainRequest, _jobs_pb2.ExplainResponse]  # type: ignore[assignment]
     """Says what holds each waiting task back, and why each placed one is where it is."""
+    Forecast: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ForecastRequest, _jobs_pb2.ForecastResponse]  # type: ignore[assignment]
+    """Says when jobs are likely to start and to end. It may take a few seconds."""
 
 class JobsServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -281,5 +285,13 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.ExplainResponse, _abc.Awaitable[_jobs_pb2.ExplainResponse]]:
         """Says what holds each waiting task back, and why each placed one is where it is."""
+
+    @_abc_1.abstractmethod
+    def Forecast(
+        self,
+        request: _jobs_pb2.ForecastRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.ForecastResponse, _abc.Awaitable[_jobs_pb2.ForecastResponse]]:
+        """Says when jobs are likely to start and to end. It may take a few seconds."""
 
 def add_JobsServicer_to_server(servicer: JobsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
