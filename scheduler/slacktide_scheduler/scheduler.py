@@ -73,7 +73,7 @@ class Scheduler:
             wake_at = now
         if state.backlog.has_more_to_admit:
             wake_at = now
-        if state.reservations.by_holder or state.gathers_against_ranks:
+        if state.reservations.by_holder or (state.gatherings.by_holder and state.ranks_open_gaps):
             # Whom a reservation keeps out depends on ranks.
             wake_at = min(wake_at, self._review.next_ageing)
         self._wake_at = now if state.skipped_earlier else wake_at

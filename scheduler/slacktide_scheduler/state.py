@@ -95,10 +95,9 @@ class SchedulerState:
         return bool(self.backlog.gangs.by_job or self.allocations.suspended.gangs)
 
     @property
-    def gathers_against_ranks(self) -> bool:
+    def ranks_open_gaps(self) -> bool:
         """Whether a rise in rank may let a job have cores that are being gathered."""
-        gathers = self.gatherings.by_holder and self.policy.order.ranks_jobs
-        if not (gathers and self.nodes.most_free_cores()):
+        if not (self.policy.order.ranks_jobs and self.nodes.most_free_cores()):
             return False
         return any(len(job.requests) > job.gangs for job in self.backlog.waiting)
 

@@ -35,7 +35,7 @@ def gather(context: PassContext) -> None:
     kept: dict[Request | Gang, Gathering] = {
         holder: gathering
         for holder, gathering in before.items()
-        if isinstance(holder, Gang) and holder.is_ending and gathering.holder.stopping
+        if isinstance(holder, Gang) and holder.is_ending and not gathering.holder.is_waiting
     }
     state.gatherings.by_holder = kept
     for gang in state.allocations.suspended.gangs:

@@ -19,7 +19,8 @@ class Resumer:
 
     def begin(self) -> None:
         if self._state.has_tasks_to_relocate:
-            GangResumer(self._context).begin()
+            if self._suspended.gangs:
+                GangResumer(self._context).begin()
             self._due = self._suspended.take_due(self._now)
             self._restart_shrunk()
             self.relocator.begin(self._due)
@@ -31,7 +32,8 @@ class Resumer:
             self._find_resumable()
             self.resume(ahead_of=None)
             self.relocator.give_up(ahead_of=None)
-            GangResumer(self._context).finish()
+            if self._suspended.gangs or self._state.on_closed_nodes:
+                GangResumer(self._context).finish()
             self._suspended.end_pass(self._due, self._now)
         self._context.wake(self._suspended.next_look)
         self.relocator.finish()
@@ -72,7 +74,7 @@ class Resumer:
             and not allocation.stopping
         ]
         self._resumable = sorted(
-            alone + GangResumer(self._context).resumable(),
+            alone + GangResumer(self._context).resumable() if self._suspended.gangs else alone,
             key=lambda a: (
                 not state.reservations.is_overdue(a, now),
                 -a.job.priority,
