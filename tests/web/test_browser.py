@@ -63,7 +63,7 @@ def test_a_page_without_a_token_shows_nothing_and_a_link_works_once(page, live):
     assert "n1" not in page.content()
 
     page.goto(link)
-    expect(region(page, "Nodes")).to_contain_text("n1")
+    expect(page.get_by_role("heading", level=1)).to_have_text("n1")
     assert "code" not in page.url
     page.get_by_role("button", name="Sign out").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("Signed out")
