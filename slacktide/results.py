@@ -260,6 +260,9 @@ class NodeStatus:
     quarantine_reason: str | None
     # What its agent says works less well than it should. It takes tasks all the same.
     remarks: tuple[str, ...]
+    # Its known end, while that is ahead. It takes only tasks that will finish by then, or can move.
+    ends_at: float | None
+    end_reason: str | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -284,6 +287,11 @@ class QueueStatus:
     waiting_tasks: int
     waiting_cores: float
     stopped: bool
+    # The time limit of a task that gives none, and the longest that one may give.
+    default_time_limit_seconds: float | None
+    max_time_limit_seconds: float | None
+    # A job is cancelled this long after it was submitted.
+    max_job_seconds: float | None
     # The policy in force, spelled as in the configuration. It is the same in every queue.
     order: str
     placement: str
@@ -295,6 +303,8 @@ class Usage:
     queue: str
     # The cores that tasks held, times how long they ran, whatever came of them.
     core_hours: float
+    # The user's part of everybody's recent use, as fair share weighs it now, from 0 to 1.
+    recent_share: float = 0.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

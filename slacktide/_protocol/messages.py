@@ -75,6 +75,7 @@ class Hello:
     checkpoint_obstacle: str = ""
     address: str = ""
     remarks: tuple[str, ...] = ()
+    end: EvictionNotice | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -69,7 +69,7 @@ _decode_environments = functools.lru_cache(maxsize=1)(msgpack.Decoder(_Environme
 
 
 def write_hello(hello: Hello) -> pb.AgentMessage:
-    parts = {"capacity": _values(hello.capacity), "eviction": _values(hello.eviction)}
+    parts = {name: _values(getattr(hello, name)) for name in ("capacity", "eviction", "end")}
     return pb.AgentMessage(hello=_values(hello) | parts)
 
 
@@ -92,6 +92,7 @@ def read_hello(message: pb.Hello, incarnation: str) -> Hello:
         resources=dict(message.resources),
         leaving=message.leaving,
         eviction=_read_eviction(message),
+        end=_read_notice(message.end) if message.HasField("end") else None,
         fault=_one_line(message.fault),
         checkpoint_obstacle=_one_line(message.checkpoint_obstacle),
         remarks=_read_remarks(message),
@@ -348,10 +349,11 @@ def _read_inputs(message: pb.Report) -> list[InputChange]:
 
 
 def _read_eviction(message: pb.Hello | pb.Report) -> EvictionNotice | None:
-    if not message.HasField("eviction"):
-        return None
-    reason = _one_line(message.eviction.reason)
-    return EvictionNotice(reason, _within(message.eviction.seconds_left, MAX_SECONDS))
+    return _read_notice(message.eviction) if message.HasField("eviction") else None
+
+
+def _read_notice(notice: pb.Eviction) -> EvictionNotice:
+    return EvictionNotice(_one_line(notice.reason), _within(notice.seconds_left, MAX_SECONDS))
 
 
 def _read_capacity(message: pb.Capacity) -> Capacity:

@@ -180,6 +180,7 @@ class Hello(_message.Message):
     CHECKPOINT_OBSTACLE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     REMARKS_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     node_id: _builtins.str
@@ -221,6 +222,10 @@ class Hello(_message.Message):
     def remarks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """As in Report."""
 
+    @_builtins.property
+    def end(self) -> Global___Eviction:
+        """When its machine will go, if that is known well ahead. The agent connects afresh to change it."""
+
     def __init__(
         self,
         *,
@@ -241,10 +246,11 @@ class Hello(_message.Message):
         checkpoint_obstacle: _builtins.str = ...,
         address: _builtins.str = ...,
         remarks: _abc.Iterable[_builtins.str] | None = ...,
+        end: Global___Eviction | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "eviction", b"eviction"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "end", b"end", "eviction", b"eviction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attempts", b"attempts", "capacity", b"capacity", "checkpoint_obstacle", b"checkpoint_obstacle", "eviction", b"eviction", "fault", b"fault", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "leaving", b"leaving", "name", b"name", "node_id", b"node_id", "rack", b"rack", "remarks", b"remarks", "resources", b"resources", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attempts", b"attempts", "capacity", b"capacity", "checkpoint_obstacle", b"checkpoint_obstacle", "end", b"end", "eviction", b"eviction", "fault", b"fault", "incarnation", b"incarnation", "isolation", b"isolation", "keeper_id", b"keeper_id", "labels", b"labels", "leaving", b"leaving", "name", b"name", "node_id", b"node_id", "rack", b"rack", "remarks", b"remarks", "resources", b"resources", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

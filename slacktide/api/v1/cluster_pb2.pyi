@@ -144,6 +144,8 @@ class Node(_message.Message):
     CHECKPOINT_OBSTACLE_FIELD_NUMBER: _builtins.int
     MOVABLE_TASKS_FIELD_NUMBER: _builtins.int
     REMARKS_FIELD_NUMBER: _builtins.int
+    ENDS_AT_FIELD_NUMBER: _builtins.int
+    END_REASON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___NodeState.ValueType
     peak_millicores: _builtins.int
@@ -171,6 +173,9 @@ class Node(_message.Message):
     """Why it cannot save and restore processes with CRIU. Empty if it can."""
     movable_tasks: _builtins.int
     """Those of its tasks that would take their progress to another node."""
+    ends_at: _builtins.float
+    """Its known end, while that is ahead. It takes only tasks that will finish by then, or can move."""
+    end_reason: _builtins.str
     @_builtins.property
     def capacity(self) -> Global___Amount:
         """What it has right now."""
@@ -209,13 +214,20 @@ class Node(_message.Message):
         checkpoint_obstacle: _builtins.str = ...,
         movable_tasks: _builtins.int = ...,
         remarks: _abc.Iterable[_builtins.str] | None = ...,
+        ends_at: _builtins.float | None = ...,
+        end_reason: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "capacity", b"capacity", "shrinks_per_day", b"shrinks_per_day", "used", b"used"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ends_at", b"_ends_at", "_shrinks_per_day", b"_shrinks_per_day", "capacity", b"capacity", "ends_at", b"ends_at", "shrinks_per_day", b"shrinks_per_day", "used", b"used"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day", "at_most_once_tasks", b"at_most_once_tasks", "capacity", b"capacity", "checkpoint_obstacle", b"checkpoint_obstacle", "drain_reason", b"drain_reason", "fetched_bytes", b"fetched_bytes", "isolation", b"isolation", "labels", b"labels", "movable_tasks", b"movable_tasks", "name", b"name", "network_load", b"network_load", "peak_millicores", b"peak_millicores", "quarantine_reason", b"quarantine_reason", "rack", b"rack", "remarks", b"remarks", "running_tasks", b"running_tasks", "shrinks_per_day", b"shrinks_per_day", "state", b"state", "suspended_tasks", b"suspended_tasks", "used", b"used", "useful_core_seconds", b"useful_core_seconds", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ends_at", b"_ends_at", "_shrinks_per_day", b"_shrinks_per_day", "at_most_once_tasks", b"at_most_once_tasks", "capacity", b"capacity", "checkpoint_obstacle", b"checkpoint_obstacle", "drain_reason", b"drain_reason", "end_reason", b"end_reason", "ends_at", b"ends_at", "fetched_bytes", b"fetched_bytes", "isolation", b"isolation", "labels", b"labels", "movable_tasks", b"movable_tasks", "name", b"name", "network_load", b"network_load", "peak_millicores", b"peak_millicores", "quarantine_reason", b"quarantine_reason", "rack", b"rack", "remarks", b"remarks", "running_tasks", b"running_tasks", "shrinks_per_day", b"shrinks_per_day", "state", b"state", "suspended_tasks", b"suspended_tasks", "used", b"used", "useful_core_seconds", b"useful_core_seconds", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__ends_at: _TypeAlias = _typing.Literal["ends_at"]  # noqa: Y015
+    _WhichOneofArgType__ends_at: _TypeAlias = _typing.Literal["_ends_at", b"_ends_at"]  # noqa: Y015
     _WhichOneofReturnType__shrinks_per_day: _TypeAlias = _typing.Literal["shrinks_per_day"]  # noqa: Y015
     _WhichOneofArgType__shrinks_per_day: _TypeAlias = _typing.Literal["_shrinks_per_day", b"_shrinks_per_day"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ends_at) -> _WhichOneofReturnType__ends_at | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__shrinks_per_day) -> _WhichOneofReturnType__shrinks_per_day | None: ...
 
 Global___Node: _TypeAlias = Node  # noqa: Y015
@@ -319,23 +331,32 @@ class DrainRequest(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     DEADLINE_SECONDS_FIELD_NUMBER: _builtins.int
+    AT_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     reason: _builtins.str
     deadline_seconds: _builtins.float
     """Tasks still there after this long are requeued. Unset lets them finish."""
+    at: _builtins.float
+    """Instead of draining it now, gives it an end, by which it is empty. Not with a deadline."""
     def __init__(
         self,
         *,
         node: _builtins.str = ...,
         reason: _builtins.str = ...,
         deadline_seconds: _builtins.float | None = ...,
+        at: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_deadline_seconds", b"_deadline_seconds", "at", b"at", "deadline_seconds", b"deadline_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds", "node", b"node", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_deadline_seconds", b"_deadline_seconds", "at", b"at", "deadline_seconds", b"deadline_seconds", "node", b"node", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__at: _TypeAlias = _typing.Literal["at"]  # noqa: Y015
+    _WhichOneofArgType__at: _TypeAlias = _typing.Literal["_at", b"_at"]  # noqa: Y015
     _WhichOneofReturnType__deadline_seconds: _TypeAlias = _typing.Literal["deadline_seconds"]  # noqa: Y015
     _WhichOneofArgType__deadline_seconds: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__at) -> _WhichOneofReturnType__at | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline_seconds) -> _WhichOneofReturnType__deadline_seconds | None: ...
 
 Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
@@ -631,6 +652,9 @@ class Queue(_message.Message):
     WAITING_TASKS_FIELD_NUMBER: _builtins.int
     WAITING_MILLICORES_FIELD_NUMBER: _builtins.int
     STOPPED_FIELD_NUMBER: _builtins.int
+    DEFAULT_TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    MAX_TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    MAX_JOB_SECONDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The path from the top, joined by dots."""
     parent: _builtins.str
@@ -646,6 +670,11 @@ class Queue(_message.Message):
     waiting_millicores: _builtins.int
     stopped: _builtins.bool
     """Refuses new jobs."""
+    default_time_limit_seconds: _builtins.float
+    """The time limit of a task that gives none, and the longest that one may give."""
+    max_time_limit_seconds: _builtins.float
+    max_job_seconds: _builtins.float
+    """A job is cancelled this long after it was submitted."""
     @_builtins.property
     def guarantee(self) -> Global___Amount: ...
     @_builtins.property
@@ -667,12 +696,26 @@ class Queue(_message.Message):
         waiting_tasks: _builtins.int = ...,
         waiting_millicores: _builtins.int = ...,
         stopped: _builtins.bool = ...,
+        default_time_limit_seconds: _builtins.float | None = ...,
+        max_time_limit_seconds: _builtins.float | None = ...,
+        max_job_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["guarantee", b"guarantee", "max", b"max", "used", b"used"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_default_time_limit_seconds", b"_default_time_limit_seconds", "_max_job_seconds", b"_max_job_seconds", "_max_time_limit_seconds", b"_max_time_limit_seconds", "default_time_limit_seconds", b"default_time_limit_seconds", "guarantee", b"guarantee", "max", b"max", "max_job_seconds", b"max_job_seconds", "max_time_limit_seconds", b"max_time_limit_seconds", "used", b"used"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_jobs", b"active_jobs", "borrowed_millicores", b"borrowed_millicores", "guarantee", b"guarantee", "lent_millicores", b"lent_millicores", "max", b"max", "name", b"name", "parent", b"parent", "stopped", b"stopped", "unadmitted_jobs", b"unadmitted_jobs", "used", b"used", "waiting_millicores", b"waiting_millicores", "waiting_tasks", b"waiting_tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_time_limit_seconds", b"_default_time_limit_seconds", "_max_job_seconds", b"_max_job_seconds", "_max_time_limit_seconds", b"_max_time_limit_seconds", "active_jobs", b"active_jobs", "borrowed_millicores", b"borrowed_millicores", "default_time_limit_seconds", b"default_time_limit_seconds", "guarantee", b"guarantee", "lent_millicores", b"lent_millicores", "max", b"max", "max_job_seconds", b"max_job_seconds", "max_time_limit_seconds", b"max_time_limit_seconds", "name", b"name", "parent", b"parent", "stopped", b"stopped", "unadmitted_jobs", b"unadmitted_jobs", "used", b"used", "waiting_millicores", b"waiting_millicores", "waiting_tasks", b"waiting_tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__default_time_limit_seconds: _TypeAlias = _typing.Literal["default_time_limit_seconds"]  # noqa: Y015
+    _WhichOneofArgType__default_time_limit_seconds: _TypeAlias = _typing.Literal["_default_time_limit_seconds", b"_default_time_limit_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__max_job_seconds: _TypeAlias = _typing.Literal["max_job_seconds"]  # noqa: Y015
+    _WhichOneofArgType__max_job_seconds: _TypeAlias = _typing.Literal["_max_job_seconds", b"_max_job_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__max_time_limit_seconds: _TypeAlias = _typing.Literal["max_time_limit_seconds"]  # noqa: Y015
+    _WhichOneofArgType__max_time_limit_seconds: _TypeAlias = _typing.Literal["_max_time_limit_seconds", b"_max_time_limit_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__default_time_limit_seconds) -> _WhichOneofReturnType__default_time_limit_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_job_seconds) -> _WhichOneofReturnType__max_job_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_time_limit_seconds) -> _WhichOneofReturnType__max_time_limit_seconds | None: ...
 
 Global___Queue: _TypeAlias = Queue  # noqa: Y015
 
@@ -905,19 +948,25 @@ class Usage(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
     CORE_SECONDS_FIELD_NUMBER: _builtins.int
+    RECENT_SHARE_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     queue: _builtins.str
     core_seconds: _builtins.float
+    recent_share: _builtins.float
+    """The user's part of everybody's recent use, as fair share weighs it now, from 0 to 1. It is the
+    same for every queue and period.
+    """
     def __init__(
         self,
         *,
         user: _builtins.str = ...,
         queue: _builtins.str = ...,
         core_seconds: _builtins.float = ...,
+        recent_share: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["core_seconds", b"core_seconds", "queue", b"queue", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["core_seconds", b"core_seconds", "queue", b"queue", "recent_share", b"recent_share", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
