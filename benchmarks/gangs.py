@@ -1,9 +1,8 @@
 """Runs the parallel jobs of two real logs as gangs, beside EASY backfilling.
 
-SLACKTIDE_TEST_DATA=FOLDER python -m benchmarks.gangs [PART]...
+SLACKTIDE_TEST_DATA=FOLDER python -m benchmarks.gangs
 """
 
-import dataclasses
 import heapq
 import math
 import os
@@ -116,8 +115,8 @@ class Figures(NamedTuple):
         return [f"{self.slowdown:.1f}", f"{self.utilisation:.2%}", *waits]
 
 
-def _compare(title: str, policy: Policy) -> bool:
-    met = []
+def slowdown() -> bool:
+    policy, met = Policy(), []
 
     def rows() -> Iterator[list[str]]:
         for name, (path, nodes) in LOGS.items():
@@ -136,7 +135,7 @@ def _compare(title: str, policy: Policy) -> bool:
             met.append(round(ours.utilisation, 4) >= round(theirs.utilisation, 4))
 
     header = ["Log", "Slowdown", "Utilisation", "Mean wait", "Longest wait"]
-    table(title, [*header, "Widest: mean", "Widest: longest"], rows())
+    table("Gangs", [*header, "Widest: mean", "Widest: longest"], rows())
     return all(met)
 
 
@@ -154,18 +153,8 @@ def _rigid(workload: Workload, policy: Policy) -> list[RigidJob]:
     ]
 
 
-def defaults() -> bool:
-    return _compare("Gangs", Policy())
-
-
-def unsuspended() -> None:
-    """As on nodes whose memory has no room for a second job."""
-    queues = tuple(dataclasses.replace(queue, preemptible=False) for queue in Policy().queues)
-    _compare("Gangs that are never suspended", Policy(queues=queues))
-
-
 if __name__ == "__main__":
     if "SLACKTIDE_TEST_DATA" in os.environ:
-        run_parts(__doc__, defaults, unsuspended)
+        run_parts(__doc__, slowdown)
     else:
         print("Skipped: set SLACKTIDE_TEST_DATA to the folder of traces.", file=sys.stderr)
