@@ -44,6 +44,9 @@ def _hooks(hostfile: str) -> dict[str, str]:
         # Any SLURM_* variables are another job's. A job of our sbatch drops these again.
         "OMPI_MCA_ras": "^slurm",
         "PRTE_MCA_ras": "^slurm",
+        # A node that the file names once would get a slot for each CPU of its host.
+        "OMPI_MCA_orte_set_default_slots": "1",
+        "PRTE_MCA_prte_set_default_slots": "1",
         # Open MPI 5.
         "PRTE_MCA_plm": "ssh",
         "PRTE_MCA_plm_ssh_agent": _REMOTE_SHELL,

@@ -81,7 +81,7 @@ def main(arguments: list[str]) -> int:
         if place != [os.environ.get(f"SLACKTIDE_{name}") for name in ("JOB", "NODE")]:
             raise
         # Few scripts check, and one that went on would end as COMPLETED with its work undone.
-        warn([str(error), "this step did not run, so the job is ended"], "error")
+        warn([str(error), "this step could not run, so the job is ended"], "error")
         os.kill(int(script), signal.SIGKILL)
         return 1
 

@@ -75,6 +75,7 @@ open_spool() {
     SLACKTIDE_SLURM_SPOOL=$(command -p mktemp -d -t "$name" 2>/dev/null ||
         command -p mktemp -d "/tmp/$name") || exit
     export SLACKTIDE_SLURM_SPOOL
+    echo "$SLURM_JOB_START_TIME $SLURM_JOB_END_TIME" >"$SLACKTIDE_SLURM_SPOOL/times"
     # Not our child, or the script might wait for it. This line ends when it has set its trap.
     : "$(watch_over "$@" </dev/null 2>/dev/null &)"
 }
@@ -91,6 +92,8 @@ join_job() {
         [[ -O $spool && ! -L $spool && $spool -nt $SLACKTIDE_SLURM_SPOOL ]] &&
             SLACKTIDE_SLURM_SPOOL=$spool
     done
+    read -r SLURM_JOB_{START,END}_TIME 2>/dev/null <"$SLACKTIDE_SLURM_SPOOL/times"
+    [[ $OMP_NUM_THREADS != "$SLACKTIDE_CORES" ]] || set_threads
 }
 
 # Takes the submitter's Python, the path of its srun, and the arguments.

@@ -1,16 +1,16 @@
 #!/bin/bash
-# Starts Debian's Slurm with its files in the folder $1, and runs the other arguments beside it.
+# Starts Debian's Slurm with its files in the folder $1, and runs the scripts $2 and $3 beside it:
+# the first with one node, and the second with two.
 # Run it as process 1 of new namespaces, so that it reaches nothing and leaves nothing behind.
 set -eu
 folder=$1
-shift
 ip link set lo up
 # Slurm resolves names with AI_ADDRCONFIG, which overlooks 127.0.0.1.
 ip address add 127.0.0.2/8 dev lo
 echo n1 >/proc/sys/kernel/hostname
 mount -t tmpfs -o mode=755 none /run
-mkdir -p /run/munge /run/mysqld "$folder"/{state,spool,database}
-echo '127.0.0.1 localhost n1' >"$folder/hosts"
+mkdir -p /run/munge /run/mysqld "$folder"/{state,spool/n1,spool/n2,database}
+echo '127.0.0.1 localhost n1 n2' >"$folder/hosts"
 mount --bind "$folder/hosts" /etc/hosts
 
 patiently() {
@@ -26,7 +26,8 @@ ClusterName=slacktide
 SlurmctldHost=n1(127.0.0.1)
 SlurmUser=root
 StateSaveLocation=$folder/state
-SlurmdSpoolDir=$folder/spool
+SlurmdSpoolDir=$folder/spool/%n
+SlurmdPidFile=/run/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -60,8 +61,22 @@ patiently munge --no-input
 patiently mariadb --no-defaults --execute 'CREATE DATABASE slurm_acct_db'
 slurmdbd -D &>"$folder/slurmdbd.log" &
 patiently sacctmgr --immediate add cluster slacktide
-slurmctld -D &>"$folder/slurmctld.log" &
-slurmd -D &>"$folder/slurmd.log" &
-idle() { [ "$(sinfo --noheader --format %t)" = idle ]; }
-patiently idle
-"$@"
+idle() { [ "$(sinfo --noheader --format %t,%D)" = "idle,$1" ]; }
+start() {
+    slurmctld -D &>"$folder/slurmctld.log" &
+    daemons=($!)
+    for node; do
+        slurmd -D -N "$node" &>"$folder/slurmd-$node.log" &
+        daemons+=($!)
+    done
+    patiently idle $#
+}
+start n1
+bash "$2"
+
+kill "${daemons[@]}"
+wait "${daemons[@]}" || :
+SECONDS=0
+sed -i '/^NodeName/{p;s/n1/n2/;s/$/ Port=6828/}; s/ Nodes=n1/&,n2/' "$SLURM_CONF"
+start n1 n2
+bash "$3"

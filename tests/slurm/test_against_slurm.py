@@ -30,7 +30,7 @@ def test_the_commands_print_what_slurms_own_do(cluster, tmp_path):
         pytest.skip(reason)
     for name in ("slurm", "theirs", "ours"):
         (tmp_path / name).mkdir()
-    scenario = ["bash", HERE / "scenario.sh"]
+    scenario = [HERE / "scenario.sh", HERE / "scenario_of_two_nodes.sh"]
     with subprocess.Popen(
         [*ISOLATED, "bash", HERE / "real_slurm.sh", tmp_path / "slurm", *scenario],
         env={"PATH": PATH, "HOME": str(tmp_path), "LC_ALL": "C"},
@@ -42,7 +42,9 @@ def test_the_commands_print_what_slurms_own_do(cluster, tmp_path):
         try:
             cluster.start('[queue.main]\nshare = "100%"').start_agent("n1", 8, "--memory", "4G")
             shell = Shell(cluster, tmp_path / "ours")
-            ours = shell.out('bash "$1"', scenario[1], LC_ALL="C", TMPDIR="")
+            ours = shell.out('bash "$1"', scenario[0], LC_ALL="C", TMPDIR="")
+            cluster.start_agent("n2", 8, "--memory", "4G")
+            ours += shell.out('bash "$1"', scenario[1], LC_ALL="C", TMPDIR="")
             theirs = slurm.communicate(timeout=400)[0]
         finally:
             slurm.kill()

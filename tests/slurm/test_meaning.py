@@ -147,7 +147,7 @@ def test_a_step_that_is_refused_fails_its_job_though_the_script_would_go_on(shel
     for job in [shell.sbatch('-t 5 --wrap "$1"', script, STEP=options) for options in refused]:
         assert job.wait().state == "failed"
         ran, _cause, last = shell.read(f"slurm-{job.id}.out").splitlines()
-        assert (ran, last) == ("ran", "srun: error: this step did not run, so the job is ended")
+        assert (ran, last) == ("ran", "srun: error: this step could not run, so the job is ended")
 
 
 def test_a_job_and_its_output_follow_the_submitters_umask_and_limits(shell):

@@ -15,7 +15,6 @@ from slacktide._slurm.options import warn
 from slacktide._slurm.steps import task
 from slacktide._slurm.steps.links import RunnerLink, start_runner
 from slacktide._slurm.steps.messages import (
-    CannotStart,
     Fence,
     InputPiece,
     InputWanted,
@@ -23,6 +22,7 @@ from slacktide._slurm.steps.messages import (
     MpiBegun,
     OutputPiece,
     RankEnded,
+    RunnerFailed,
     SignalOrder,
     Step,
     StepOver,
@@ -64,6 +64,8 @@ class StepCoordinator:
         # The exit code, once we have stopped the tasks ourselves.
         self._verdict: int | None = None
         self._sent: set[int] = set()
+        # Why the step could not be served, which is no fault of its tasks.
+        self._failure = ""
         # These count the time that the job was not suspended.
         self._seconds = 0.0
         self._alarms: dict[int, tuple[float, str]] = {}
@@ -84,6 +86,8 @@ class StepCoordinator:
                 if self._seconds >= due:
                     del self._alarms[signal_number]
                     self._stop(cause, 128 + signal_number, signal_number)
+        if self._failure:
+            raise InvalidInput(self._failure)
         return self._verdict or max(map(_exit_code, self._ended.values()))
 
     def _start(self) -> None:
@@ -153,14 +157,12 @@ class StepCoordinator:
                 self._stop("", 128 + signal.SIGPIPE)
             case OSError():
                 self._stop(f"cannot write the tasks' output: {event.strerror}", 1)
-            case CannotStart(cause):
-                raise InvalidInput(f"{node}: {cause}")
+            case RunnerFailed(cause):
+                self._fail(f"{node}: {cause}")
             case _Gone(cause):
                 self._gone.add(node)
-                if any(
-                    at == node and rank not in self._ended for rank, at in self._node_of.items()
-                ):
-                    raise InvalidInput(f"{node}: the tasks there were lost. {cause}".strip())
+                if node in (at for rank, at in self._node_of.items() if rank not in self._ended):
+                    self._fail(f"{node}: the tasks there were lost. {cause or ''}".strip())
         if self._uses_mpi and self._left_early is not None:
             code = _exit_code(self._ended[self._left_early]) or 1
             self._stop(f"task {self._left_early} ended without MPI_Finalize", code)
@@ -197,6 +199,10 @@ class StepCoordinator:
         self._verdict = self._verdict or code
         self._sent.add(signal_number)
         self._tell_all(SignalOrder(signal_number))
+
+    def _fail(self, cause: str) -> None:
+        self._failure = self._failure or cause
+        self._tell_all(StepOver())
 
     def _tell_all(self, message: object) -> None:
         for link in self._links.values():

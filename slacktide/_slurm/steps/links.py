@@ -41,7 +41,11 @@ def start_runner(node: str) -> RunnerLink:
     )
     assert child.stdin
     assert child.stdout
-    return RunnerLink(StepChannel(child.stdout, child.stdin), lambda: child.wait() and "")
+
+    def wait() -> None:
+        child.wait()
+
+    return RunnerLink(StepChannel(child.stdout, child.stdin), wait)
 
 
 def run_on_a_terminal(step: Step) -> int:
@@ -64,7 +68,7 @@ def _start_remote(node: str) -> RunnerLink:
         stdout=functools.partial(write_all, its_output),
         stderr=functools.partial(write_all, 2),
     )
-    causes = []
+    causes: list[object] = []
 
     def watch() -> None:
         try:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 
+from slacktide._cli.streams import write_all
 from slacktide._slurm.files import Facts
 from slacktide._slurm.options import Given
 
@@ -93,8 +94,8 @@ class RankEnded(NamedTuple):
     finalized_mpi: bool
 
 
-class CannotStart(NamedTuple):
-    """A runner could not start its tasks."""
+class RunnerFailed(NamedTuple):
+    """A runner could not start its tasks, or keep their output."""
 
     cause: str
 
@@ -113,8 +114,7 @@ class StepChannel:
     def send(self, message: object) -> None:
         """That the other end has gone shows as the end of its messages."""
         with self._lock, contextlib.suppress(BrokenPipeError):
-            pickle.dump(message, self._outgoing)
-            self._outgoing.flush()
+            write_all(self._outgoing.fileno(), pickle.dumps(message))
 
     def __iter__(self) -> Iterator[object]:
         with contextlib.suppress(EOFError, pickle.UnpicklingError):

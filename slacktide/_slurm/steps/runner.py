@@ -22,12 +22,12 @@ from slacktide._cli.streams import write_all
 from slacktide._slurm import files
 from slacktide._slurm.steps import task
 from slacktide._slurm.steps.messages import (
-    CannotStart,
     Fence,
     InputPiece,
     InputWanted,
     OutputPiece,
     RankEnded,
+    RunnerFailed,
     SignalOrder,
     Step,
     StepChannel,
@@ -171,7 +171,14 @@ class _Runner:
             return len
         if file is None:
             return lambda data: self._channel.send(OutputPiece(stream, data))
-        return lambda data: write_all(file, data)
+
+        def write(data: bytes) -> None:
+            try:
+                write_all(file, data)
+            except OSError as error:
+                self._channel.send(RunnerFailed(f"task {rank}'s output: {error.strerror}"))
+
+        return write
 
     def _copy(
         self,
@@ -186,7 +193,6 @@ class _Runner:
         at_once = not label and ("unbuffered" in given or tasks == 1)
         poller, held, patience = select.poll(), b"", _LINGER_SECONDS
         poller.register(pipe)
-        # Closing the pipe after a failed write tells the task.
         with pipe:
             while patience > 0:
                 has_ended, since = process.returncode is not None, time.monotonic()
@@ -243,13 +249,13 @@ def main() -> None:
         try:
             runner.start()
         except OSError as error:
-            channel.send(CannotStart(f"{error.filename}: {error.strerror}"))
+            channel.send(RunnerFailed(f"{error.filename}: {error.strerror}"))
         for message in messages:
             if isinstance(message, StepOver):
                 break
             runner.obey(message)
     except OSError as error:
-        channel.send(CannotStart(str(error)))
+        channel.send(RunnerFailed(str(error)))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
