@@ -332,6 +332,9 @@ class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
     stored_bytes: int = 0
     # The part of that which its ended tasks take.
     task_bytes: int = 0
+    # A notice of its start has become due, and one of its end at this time.
+    told_of_start: bool = False
+    told_of_end: float | None = None
 
     @property
     def withheld(self) -> bool:
@@ -340,6 +343,21 @@ class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):
     @property
     def withheld_until(self) -> float | None:
         return max(filter(None, (self.not_before, self.begin_at)), default=None)
+
+
+class JobNotice(msgspec.Struct, frozen=True):
+    """This is all that a message may say of a job that has begun or ended."""
+
+    job: int
+    user: str
+    name: str
+    queue: str
+    state: JobState
+    at: float
+    started_at: float | None
+    counts: dict[TaskState, int]
+    # As the user asked.
+    to: tuple[str, ...]
 
 
 @dataclass(slots=True)
@@ -380,3 +398,4 @@ class JobChanges:
     tasks: dict[tuple[int, int, int], Task] = field(default_factory=dict)
     estimates: dict[bytes, float] = field(default_factory=dict)
     moves: list[Move] = field(default_factory=list)
+    notices: list[JobNotice] = field(default_factory=list)

@@ -11,8 +11,10 @@ import click
 from slacktide._cli.arguments import input_option, open_connection, terminal_option
 from slacktide._cli.download import bring_back
 from slacktide._cli.follow import wait_for
-from slacktide._cli.output import warn
+from slacktide._cli.output import remark, warn
+from slacktide._client import batches
 from slacktide._client.client import send
+from slacktide._formats.units import counted
 from slacktide._submit.options import OPTIONS, Option
 from slacktide._submit.prepare import Submission, Work, prepare
 from slacktide.errors import InvalidInput
@@ -95,7 +97,8 @@ def _submitting(function: Callable[..., None]) -> click.Command:
 
 @_submitting
 @click.option("--wait", is_flag=True, help="Wait for the job, and exit 0 only if it succeeds.")
-def submit(work: Work, wait: bool, **options: object) -> None:
+@click.option("--dry-run", is_flag=True, help="Have the server check the job, and submit nothing.")
+def submit(work: Work, wait: bool, dry_run: bool, **options: object) -> None:
     """Queue a job and print its id. Options override a job file.
 
     \b
@@ -107,6 +110,11 @@ def submit(work: Work, wait: bool, **options: object) -> None:
       slacktide submit --wait job.toml
     """
     submission = _prepared(work, options)
+    if dry_run:
+        trial = batches.dry_run(open_connection(), submission)
+        remark(f"dry run: queue {trial.queue} would take {counted(trial.tasks, 'task')}")
+        warn(trial.warnings)
+        return
     job = send(open_connection(), submission)
     click.echo(job.id)
     warn(job.warnings)

@@ -16,11 +16,12 @@ from slacktide._rpc.specs import job_to_wire
 from slacktide._submit import values
 from slacktide._submit.options import ALL_OPTIONS, read_options
 from slacktide._submit.prepare import Submission, Work, prepare_each
-from slacktide._submit.upload import send_files
+from slacktide._submit.upload import bytes_to_send, send_files
 from slacktide.api.v1 import jobs_pb2
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import InvalidInput, PartlySubmitted, SlacktideError, Unreachable
-from slacktide.results import JobStatus
+from slacktide.results import DryRun, JobStatus
+from slacktide.spec import JobSpec
 
 MAX_JOBS_AT_ONCE = 100_000
 _MAX_KEY = MAX_NAME - len(f"/{MAX_JOBS_AT_ONCE}")
@@ -31,12 +32,24 @@ _BATCH_BYTES = 2**19
 
 
 def submit_one(connection: Connection, submission: Submission) -> Job:
-    spec = send_files(connection, submission.spec)
-    request = jobs_pb2.SubmitRequest(spec=job_to_wire(spec), request_id=submission.request_id)
-    if request.ByteSize() > MAX_JOB_BYTES:
-        raise InvalidInput(f"the job is above the limit of {format_size(MAX_JOB_BYTES)}: split it")
+    request = _request(send_files(connection, submission.spec), submission.request_id)
     reply = connection.call(JobsStub, lambda jobs: jobs.Submit, request)
     return _job_of(connection, submission, reply)
+
+
+def dry_run(connection: Connection, submission: Submission) -> DryRun:
+    job = _request(submission.spec, submission.request_id)
+    request = jobs_pb2.DryRunRequest(job=job, file_bytes=bytes_to_send(submission.spec))
+    reply = connection.call(JobsStub, lambda jobs: jobs.DryRun, request)
+    warnings = (*submission.warnings, *reply.warnings)
+    return DryRun(queue=reply.queue, tasks=reply.tasks, warnings=warnings)
+
+
+def _request(spec: JobSpec, request_id: str) -> jobs_pb2.SubmitRequest:
+    request = jobs_pb2.SubmitRequest(spec=job_to_wire(spec), request_id=request_id)
+    if request.ByteSize() > MAX_JOB_BYTES:
+        raise InvalidInput(f"the job is above the limit of {format_size(MAX_JOB_BYTES)}: split it")
+    return request
 
 
 def _job_of(connection: Connection, submission: Submission, reply: jobs_pb2.SubmitResponse) -> Job:

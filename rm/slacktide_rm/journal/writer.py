@@ -13,7 +13,7 @@ from slacktide_jobmanager.records import JobChanges
 from slacktide_rm.core import storage
 from slacktide_rm.core.instructions import Changes
 from slacktide_rm.core.records import Snapshot
-from slacktide_rm.journal import opening, sqlite, usage
+from slacktide_rm.journal import opening, outbox, sqlite, usage
 from slacktide_rm.journal.archive import Archive
 from slacktide_rm.journal.database import Batch, JournalAway, JournalError, Location
 from slacktide_rm.journal.files import FileWriter
@@ -73,6 +73,7 @@ class Journal:
     def begin_epoch(self) -> tuple[str, int, float]:
         """Returns the cluster's incarnation, the new epoch, and the time of the last commit."""
         with self.transaction():
+            self._database.apply(outbox.CREATION)
             if self._elected is None:
                 self._database.execute("UPDATE cluster SET epoch = epoch + 1")
             [(incarnation, epoch, clock)] = self._database.execute(
@@ -114,6 +115,7 @@ class Journal:
                 [(now, changes.next_job, changes.next_attempt, len(changes.capacity))],
             ),
             *_encode_jobs(jobs),
+            *outbox.adding(jobs.notices),
             (
                 _SAVE_ESTIMATE,
                 [(key, seconds, now) for key, seconds in jobs.estimates.items()],

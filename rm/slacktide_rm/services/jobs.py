@@ -17,7 +17,16 @@ from slacktide_rm.access.guard import AccessGuard, Context
 from slacktide_rm.access.tokens import Identity
 from slacktide_rm.journal import Reader
 from slacktide_rm.runtime import Runtime, wait_for
-from slacktide_rm.services import batches, changes, logs, lookup, replies, submission, why
+from slacktide_rm.services import (
+    batches,
+    cancelling,
+    changes,
+    logs,
+    lookup,
+    replies,
+    submission,
+    why,
+)
 from slacktide_rm.services.job_search import JobSearch
 from slacktide_rm.services.log_sources import LogSources
 from slacktide_rm.services.log_survey import survey_logs
@@ -51,6 +60,10 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
     ) -> pb.SubmitManyResponse:
         submitter = await callers.as_submitter(self._guard.caller(context))
         return await submission.submit_many(self._runtime, request, submitter)
+
+    async def DryRun(self, request: pb.DryRunRequest, context: Context) -> pb.DryRunResponse:
+        submitter = await callers.as_submitter(self._guard.caller(context))
+        return await submission.dry_run(self._runtime, request, submitter)
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.Job:
         runtime, seconds = self._runtime, min(request.wait_seconds, _MAX_WAIT_SECONDS)
@@ -114,15 +127,14 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         return await logs.read_log(self._log_sources, request, record.user)
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
-        runtime, among = self._runtime, self._picked(request.job, request.filter)
-        submitter = await self._controller(request.job, context, "cancel")
-        tasks = 0
-        if not lookup.current_record(runtime, request.job).state.ended:
-            with runtime.event() as cluster:
-                manager, stage = cluster.jobs.managers[request.job], request.filter.stage
-                tasks = cluster.jobs.cancel(manager, stage, among, submitter.name, runtime.now())
-        await runtime.durable()
-        return pb.CancelResponse(tasks=tasks)
+        return (await self.CancelMany(pb.CancelManyRequest(jobs=[request]), context)).jobs[0]
+
+    async def CancelMany(
+        self, request: pb.CancelManyRequest, context: Context
+    ) -> pb.CancelManyResponse:
+        states = _states(request.states, JOB_STATES_BY_NUMBER)
+        submitter = await callers.as_submitter(self._guard.caller(context))
+        return await cancelling.cancel_many(self._runtime, request, states, submitter)
 
     async def Signal(self, request: pb.SignalRequest, context: Context) -> pb.SignalResponse:
         among, signal = self._picked(request.job, request.filter), signal_name(request.signal)

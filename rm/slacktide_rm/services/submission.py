@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from slacktide._formats.job_rules import MAX_NAME, MAX_STAGES, check_job
+from slacktide._formats.text import quoted
 from slacktide._formats.units import format_size
 from slacktide._rpc.specs import job_from_wire
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.errors import InvalidInput, SlacktideError
 from slacktide.spec import JobSpec, StageSpec
+from slacktide_rm.config.notify import Notifier
 from slacktide_rm.core.explain.advice import Asker
 from slacktide_rm.core.explain.tasks import warnings
 from slacktide_rm.runtime import Runtime
@@ -41,10 +43,7 @@ async def submit(
     if bundles := _bundles(request):
         now = runtime.now()
         await runtime.write(lambda journal: journal.files.claim(submitter.name, bundles, now))
-    if request.ByteSize() > _LARGE_BYTES:
-        job = await asyncio.to_thread(_checked, request, env, managed)
-    else:
-        job = _checked(request, env, managed)
+    job = await _checked_aside(request, env, managed)
     reply = _admit(runtime, job, submitter, _recorded(runtime, submitter.name, [request]))
     await runtime.durable()
     return reply
@@ -75,6 +74,51 @@ async def submit_many(
     return reply
 
 
+async def dry_run(
+    runtime: Runtime, request: pb.DryRunRequest, submitter: Submitter
+) -> pb.DryRunResponse:
+    job = await _checked_aside(request.job, {}, False)
+    user, jobs = submitter.name, runtime.cluster.jobs
+    known = jobs.submitted_as(user, job.request_id)
+    if known := known or _recorded(runtime, user, [request.job]).get(job.request_id):
+        record = lookup.current_record(runtime, known)
+        repeated = f"job {known} already has this request id, so no new job would be made"
+        tasks = sum(record.counts.values())
+        return pb.DryRunResponse(queue=record.queue, tasks=tasks, warnings=[repeated])
+    spec, untold = _with_possible_messages(runtime.config.notifier, job.spec, user)
+    ended, now = lookup.ended_states(runtime, (*spec.after, *spec.after_any)), runtime.now()
+    with (
+        runtime.event() as cluster,
+        jobs.on_trial(spec, job.stages, submitter, now, ended) as trial,
+    ):
+        record = trial.record
+        runtime.holdings.check(user, record.stored_bytes + request.file_bytes)
+        # A remedy would name a job that does not exist.
+        warned = warnings(cluster, trial, now, Asker(submitter), remedies=False)
+    tasks = sum(record.counts.values())
+    return pb.DryRunResponse(queue=record.queue, tasks=tasks, warnings=warned + untold)
+
+
+def _with_possible_messages(
+    notifier: Notifier | None, spec: JobSpec, user: str
+) -> tuple[JobSpec, list[str]]:
+    """A script from another cluster must still run, so what cannot be sent is only a warning."""
+    if not spec.notify:
+        return spec, []
+    if not notifier:
+        why = "this cluster has no notifier, which an admin can set up under [notify]"
+    elif not (recipients := notifier.recipients(user, spec.notify_to)):
+        why = "you have no address, which an admin can add under [notify]"
+    else:
+        return replace(spec, notify_to=tuple(recipients) if spec.notify_to else ()), [
+            f"this cluster does not let you send to {quoted(address)}, so the message goes to "
+            + ", ".join(recipients)
+            for address in spec.notify_to
+            if not notifier.allowed(user, address)
+        ]
+    return replace(spec, notify=(), notify_to=()), [f"no message will be sent: {why}"]
+
+
 def _bundles(request: pb.SubmitRequest) -> set[int]:
     return {stage.bundle for stage in request.spec.stages[:MAX_STAGES] if stage.bundle}
 
@@ -82,6 +126,14 @@ def _bundles(request: pb.SubmitRequest) -> set[int]:
 def _is_light(request: pb.SubmitRequest) -> bool:
     """It can be taken with no await."""
     return request.ByteSize() <= _LARGE_BYTES and not _bundles(request)
+
+
+async def _checked_aside(
+    request: pb.SubmitRequest, env: Mapping[str, str], managed: bool
+) -> _CheckedJob:
+    if request.ByteSize() > _LARGE_BYTES:
+        return await asyncio.to_thread(_checked, request, env, managed)
+    return _checked(request, env, managed)
 
 
 def _checked(request: pb.SubmitRequest, env: Mapping[str, str], managed: bool) -> _CheckedJob:
@@ -105,10 +157,11 @@ def _admit(
         return pb.SubmitResponse(job=known)
     earlier = (*job.spec.after, *job.spec.after_any)
     ended = lookup.ended_states(runtime, earlier) if earlier else {}
+    spec, untold = _with_possible_messages(runtime.config.notifier, job.spec, submitter.name)
     with runtime.event() as cluster:
         now = runtime.now()
         manager = cluster.jobs.submit(
-            job.spec,
+            spec,
             submitter,
             now,
             request_id=job.request_id or None,
@@ -120,7 +173,7 @@ def _admit(
         warned = warnings(cluster, manager, now, Asker(submitter))
         if job.managed:
             cluster.managed.detach(manager.record.id, now + runtime.config.node_lease_seconds)
-    return pb.SubmitResponse(job=manager.record.id, warnings=warned)
+    return pb.SubmitResponse(job=manager.record.id, warnings=warned + untold)
 
 
 def _recorded(runtime: Runtime, user: str, requests: Iterable[pb.SubmitRequest]) -> dict[str, int]:

@@ -43,7 +43,12 @@ class TaskExplanation:
 
 
 def warnings(
-    cluster: Cluster, manager: JobManager, now: float, asker: Asker | None = None
+    cluster: Cluster,
+    manager: JobManager,
+    now: float,
+    asker: Asker | None = None,
+    *,
+    remedies: bool = True,
 ) -> list[str]:
     """What its submitter should know now, and not after a night of waiting."""
     asker = asker or Asker.owner_of(manager.record)
@@ -54,7 +59,8 @@ def warnings(
         if obstacle := cluster.scheduler.lasting_obstacle(stage.request):
             verdict = in_words(obstacle, Question(cluster, manager, stage, asker, now))
             what = f"stage {stage.spec.name}" if len(manager.stages) > 1 else "the job"
-            said[f"{what} cannot start yet: {verdict.summary}. Remedy: {verdict.remedy}"] = None
+            remedy = f". Remedy: {verdict.remedy}" if remedies else ""
+            said[f"{what} cannot start yet: {verdict.summary}{remedy}"] = None
     if manager.record.dependency_failed:
         said["the job is cancelled, since a job that it comes after did not succeed"] = None
     return list(said)[:_MAX_WARNINGS]

@@ -1,7 +1,8 @@
 """This module holds the jobs that have not ended, and carries out what users do to them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from slacktide._formats.indices import Indices
@@ -18,7 +19,7 @@ from slacktide_jobmanager.stage import Stage, new_stage_record
 from slacktide_rm.core import storage
 from slacktide_rm.core.attempts.live import LiveAttempts
 from slacktide_rm.core.deadlines import Deadlines
-from slacktide_rm.core.jobs import admission
+from slacktide_rm.core.jobs import admission, notices
 from slacktide_rm.core.jobs.dependencies import EndedStates, JobDependencies
 from slacktide_rm.core.jobs.quota import Quota, job_bytes
 from slacktide_rm.core.jobs.retries import check_changes, check_may_retry
@@ -86,12 +87,52 @@ class Jobs:
     ) -> JobManager:
         """`checked` is what `check_job` returned, if the caller has run that off the event loop."""
         specs = check_job(spec, managed=managed) if checked is None else checked
+        stored, size, states = self._vet(spec, specs, submitter, now, ended or {}, managed)
+        stored.record.request_id = request_id
+        self.next_id += 1
+        self.singletons.give_turn(stored.record, stored.spec)
+        manager = self._take_up(stored, size)
+        manager.save_whole()
+        self._await_others(manager, states, now)
+        return manager
+
+    @contextmanager
+    def on_trial(
+        self,
+        spec: JobSpec,
+        specs: Sequence[StageSpec],
+        submitter: Submitter,
+        now: float,
+        ended: EndedStates,
+    ) -> Iterator[JobManager]:
+        """The job as `submit` would take it, to be looked at. No step may come in between."""
+        stored, _, states = self._vet(spec, specs, submitter, now, ended, False)
+        stored.record.dependency_failed = any(
+            states[job].ended and states[job] is not JobState.SUCCEEDED for job in spec.after
+        )
+        aside = ManagerContext(self._scheduler, self._context.estimates)
+        manager = JobManager(stored, self._queue_of(stored.record), aside)
+        try:
+            yield manager
+        finally:
+            manager.close()
+
+    def _vet(
+        self,
+        spec: JobSpec,
+        specs: Sequence[StageSpec],
+        submitter: Submitter,
+        now: float,
+        ended: EndedStates,
+        managed: bool,
+    ) -> tuple[StoredJob, int, EndedStates]:
+        """Changes nothing. Returns the job, its size in memory, and how those before it stand."""
         spec = replace(spec, stages=())
         record = JobRecord(self.next_id, submitter.name, spec.name, "", spec.priority, now)
-        record.request_id, record.managed, record.held = request_id, managed, spec.held
+        record.managed, record.held = managed, spec.held
         record.begin_at = spec.begin_at if (spec.begin_at or 0) > now else None
         record.blocked_on = list(dict.fromkeys((*spec.after, *spec.after_any)))
-        states = self._states_of(record.blocked_on, ended or {})
+        states = self._states_of(record.blocked_on, ended)
         route = admission.choose_queue(
             self._scheduler,
             submitter,
@@ -110,15 +151,10 @@ class Jobs:
         record.granted_priority = submitter.granted_priority
         record.queue, record.filtered = queue.name, route.filtered
         record.may_move_to_long = admission.may_move_to_long(self._scheduler, submitter)
-        self.next_id += 1
         stages = [
             (stage, new_stage_record(record, number, stage)) for number, stage in enumerate(specs)
         ]
-        self.singletons.give_turn(record, spec)
-        manager = self._take_up(StoredJob(record, spec, stages), size)
-        manager.save_whole()
-        self._await_others(manager, states, now)
-        return manager
+        return StoredJob(record, spec, stages), size, states
 
     def restore(self, stored: StoredJob, now: float) -> None:
         if not stored.record.stored_bytes:
@@ -286,10 +322,12 @@ class Jobs:
         return sum(live.manager.asked_bytes for live in lives if live.manager.record.user == user)
 
     def count_changes(self) -> Counter[str]:
-        """Call this before the changes are written. Returns the bytes that they add, by user."""
+        """Complete the changes before they are written. Returns the bytes they add, by user."""
         changes = self._context.changes
         growth = storage.count_growth(changes)
         for job, record in changes.jobs.items():
+            if (holder := self.managers.get(job) or self.just_ended(job)) and holder.spec.notify:
+                changes.notices += notices.take_due(record, holder.spec)
             if record.ended_at is not None:
                 stored = self.just_ended(job) or self.managers[job].stored()
                 growth[record.user] += storage.put_to_rest(stored, changes)
