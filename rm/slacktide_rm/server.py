@@ -43,6 +43,7 @@ from slacktide_rm.config import ServerConfig
 from slacktide_rm.config.journal_url import JournalUrl
 from slacktide_rm.journal import Journal, JournalAway, opening
 from slacktide_rm.monitoring.monitor import Monitor
+from slacktide_rm.notices.sender import NoticeSender
 from slacktide_rm.peers import Peers
 from slacktide_rm.port import Port, generic_only, new_server, to_the_end
 from slacktide_rm.runtime import Runtime
@@ -234,7 +235,8 @@ class _Server:
         guard.task_tokens = TaskTokens(runtime, secret)
         consoles = ConsolesService(runtime, guard, guard.task_tokens, agents)
         consoles_pb2_grpc.add_ConsolesServicer_to_server(consoles, server)
-        runtime.listeners += [store.logs, agents, managers, monitor]
+        sender = NoticeSender(runtime)
+        runtime.listeners += [store.logs, agents, managers, monitor, sender]
         access = AccessService(runtime, guard, tls, address)
         access_pb2_grpc.add_AccessServicer_to_server(access, server)
         agents_pb2_grpc.add_AgentsServicer_to_server(agents, server)
@@ -256,6 +258,7 @@ class _Server:
             agents.cut_off_the_silent(),
             bundles.sweep_for_ever(),
             store.run(),
+            sender.send_for_ever(),
             web.listen_for_ever(),
             web.sample_for_ever(),
             monitor.log_to_the_last(),

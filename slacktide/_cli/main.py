@@ -1,5 +1,6 @@
 """Finds the command that was asked for, and turns its errors into a line and an exit code."""
 
+import os
 import signal
 import sys
 from typing import NoReturn, cast
@@ -117,6 +118,11 @@ def cli() -> None:
 
 def main() -> NoReturn:
     prepare_standard_streams()
+    if instruction := os.environ.get("_SLACKTIDE_COMPLETE"):
+        from slacktide._cli.completion import complete
+
+        summaries = {name: row[1] for rows in _SECTIONS.values() for name, row in rows.items()}
+        complete(cli, summaries, instruction)
     # Not cli.main(), which makes exit code 1 of both Ctrl-C and a closed pipe.
     try:
         try:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self, Unpack
 
-from slacktide._client import batches
+from slacktide._client import batches, selection
 from slacktide._client.job import Job
 from slacktide._client.usage import fetch_usage, parse_period
 from slacktide._formats.dates import Moment
@@ -12,17 +12,22 @@ from slacktide._host.home import CLIENT_FILE, load_credentials
 from slacktide._host.home import home as default_home
 from slacktide._rpc import replies
 from slacktide._rpc.connection import Connection, NoAnswer
-from slacktide._rpc.specs import JOB_STATES
 from slacktide._submit import values
 from slacktide._submit.options import Duration, PathLike, SubmitOptions
 from slacktide._submit.prepare import Submission, Work, prepare
-from slacktide.api.v1 import cluster_pb2, files_pb2, jobs_pb2
+from slacktide.api.v1 import cluster_pb2, files_pb2
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.api.v1.files_pb2_grpc import FilesStub
-from slacktide.api.v1.jobs_pb2_grpc import JobsStub
-from slacktide.errors import NotFound, Unreachable
-from slacktide.results import JobStatus, NodeExplanation, NodeStatus, QueueStatus, Storage, Usage
-from slacktide.spec import JobState
+from slacktide.errors import InvalidInput, NotFound, Unreachable
+from slacktide.results import (
+    DryRun,
+    JobStatus,
+    NodeExplanation,
+    NodeStatus,
+    QueueStatus,
+    Storage,
+    Usage,
+)
 
 
 class Client:
@@ -53,6 +58,10 @@ class Client:
         """
         return send(self._connection, prepare(command, options))
 
+    def dry_run(self, command: Work = None, **options: Unpack[SubmitOptions]) -> DryRun:
+        """Raise or warn as `submit` would now, but store and upload nothing."""
+        return batches.dry_run(self._connection, prepare(command, options))
+
     def submit_many(self, commands: Iterable[Work], **options: Unpack[SubmitOptions]) -> list[Job]:
         """A separate job for each, in order, far faster than a `submit` for each.
 
@@ -73,13 +82,39 @@ class Client:
         return Job(self._connection, id)
 
     def jobs(
-        self, *, user: str | None = None, state: str | Iterable[str] = ()
+        self,
+        *,
+        user: str | None = None,
+        state: str | Iterable[str] = (),
+        name: str | None = None,
+        queue: str | None = None,
+        node: str | None = None,
     ) -> Iterator[JobStatus]:
-        """Newest first, fetched as they are needed."""
-        states = values.several(lambda name: JOB_STATES[values.choice(JobState, name)], state)
-        request = jobs_pb2.ListJobsRequest(user=user or "", states=states)
-        for page in self._connection.pages(JobsStub, lambda jobs: jobs.ListJobs, request):
-            yield from map(replies.job_status, page.jobs)
+        """Newest first, fetched as they are needed. `name` is a whole name."""
+        request = selection.search(self._connection, user, state, name, queue, node)
+        yield from map(replies.job_status, selection.found(self._connection, request))
+
+    def cancel(
+        self,
+        jobs: Iterable[Job] | None = None,
+        *,
+        user: str | None = None,
+        state: str | Iterable[str] = (),
+        name: str | None = None,
+        queue: str | None = None,
+        node: str | None = None,
+        all_users: bool = False,
+    ) -> dict[int, int]:
+        """Cancel these jobs, or else those that match, which are yours unless you say whose.
+
+        With `node`, only their tasks on that node. Returns how many tasks each job lost, by its id.
+        """
+        filters = user, state, name, queue, node
+        if jobs is None:
+            return selection.cancel_matching(self._connection, *filters, all_users=all_users)
+        if all_users or any(given not in (None, (), []) for given in filters):
+            raise InvalidInput("give either the jobs or what selects them, not both")
+        return selection.cancel_listed(self._connection, [job.id for job in jobs])
 
     def nodes(self) -> list[NodeStatus]:
         request = cluster_pb2.ListNodesRequest()
