@@ -46,7 +46,7 @@ _OF_A_TASK = (
 
 def main(arguments: list[str]) -> int:
     flags, command = OPTIONS.parse(arguments)
-    name = {"job-name": os.path.basename(command[0]) if command else "interactive"}
+    name = {"job-name": "interactive"}
     fixed = {"no-requeue": "", "output": "none", "input": "", "checkpoint": "none"}
     given = merge([name, from_variables(_VARIABLES, os.environ), flags, fixed])
     for number in (signal.SIGTERM, signal.SIGHUP):

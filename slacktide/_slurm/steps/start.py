@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from slacktide._host import inherited
@@ -118,7 +118,7 @@ def _own_folder() -> str:
     return spelled if os.path.realpath(spelled) == os.getcwd() and spelled else os.getcwd()
 
 
-def _step_variables(step: int, shares: Sequence[Share], given: Given) -> Mapping[str, str]:
+def _step_variables(step: int, shares: Sequence[Share], given: Given) -> dict[str, str]:
     counts = [len(share.ranks) for share in shares]
     sizes = {
         "NUM_TASKS": sum(counts),
