@@ -1,22 +1,41 @@
 """Defines the commands that change a job."""
 
 import sys
+from collections.abc import Callable
 
 import click
 
 from slacktide._cli.arguments import (
+    JOB_ID,
+    Command,
     job_argument,
     job_arguments,
     open_client,
+    open_connection,
     stage_option,
+    state_option,
     task_option,
 )
 from slacktide._cli.follow import wait_for
 from slacktide._cli.output import remark, warn
 from slacktide._client.job import Job
+from slacktide._client.selection import cancel_listed
 from slacktide._formats.signals import signal_name
 from slacktide._formats.units import counted
 from slacktide.errors import Refused
+
+_MOST_JOBS_NAMED = 20
+
+
+def _filter(flag: str, metavar: str, help: str) -> Callable[[Command], Command]:
+    """Click would keep the last of two, and drop a condition that the user gave."""
+
+    def one(_ctx: click.Context, _param: click.Parameter, given: tuple[str, ...]) -> str | None:
+        if len(set(given)) > 1:
+            raise click.BadParameter("give it only once")
+        return given[0] if given else None
+
+    return click.option(flag, metavar=metavar, help=help, multiple=True, callback=one)
 
 
 def _known_jobs(job_ids: tuple[int, ...]) -> list[Job]:
@@ -29,21 +48,52 @@ def _known_jobs(job_ids: tuple[int, ...]) -> list[Job]:
 
 
 @click.command()
-@job_arguments
+@click.argument("job_ids", metavar="[ID]...", type=JOB_ID, nargs=-1)
 @stage_option
 @task_option
-def cancel(job_ids: tuple[int, ...], stage: str | None, task: str | None) -> None:
+@_filter("--name", "NAME", "Your jobs with this whole name.")
+@_filter("--queue", "QUEUE", "Your jobs in this queue, or below it.")
+@_filter("--node", "NODE", "Your tasks that are on this node now.")
+@state_option("jobs")
+@_filter("--user", "NAME", "This user's jobs, instead of yours.")
+@click.option("--all-users", is_flag=True, help="Everybody's jobs that match, not only yours.")
+def cancel(
+    job_ids: tuple[int, ...],
+    stage: str | None,
+    task: str | None,
+    states: list[str],
+    all_users: bool,
+    **filters: str | None,
+) -> None:
     """Stop jobs, or some of their tasks, with every process that they started.
+
+    Give their ids, or options that they must all match. `slacktide jobs` takes the same ones, so
+    you can look first.
 
     \b
     Examples:
       slacktide cancel 7 8
       slacktide cancel 7 --stage map --task 50-100
+      slacktide cancel --name sweep --state pending
     """
-    for job in _known_jobs(job_ids):
-        tasks = job.cancel(stage=stage, task=task)
+    selects = all_users or states or any(value is not None for value in filters.values())
+    if bool(job_ids) == bool(selects):
+        click.get_current_context().fail("give either jobs' ids, or options that select jobs")
+    if job_ids:
+        lost = cancel_listed(open_connection(), job_ids, stage, task)
+    elif stage is not None or task is not None:
+        click.get_current_context().fail("--stage and --task go with jobs' ids")
+    elif not (lost := open_client().cancel(state=states, all_users=all_users, **filters)):
+        whose = "job" if all_users or filters["user"] else "job of yours"
+        remark(f"no unfinished {whose} matches, so nothing was cancelled")
+    if len(lost) > _MOST_JOBS_NAMED:
+        jobs = counted(sum(map(bool, lost.values())), "job")
+        remark(f"cancelled {counted(sum(lost.values()), 'task')} of {jobs}")
+        return
+    for job in dict.fromkeys(job_ids) or sorted(lost):
+        tasks = lost[job]
         outcome = f"cancelled {counted(tasks, 'task')}" if tasks else "nothing left to cancel"
-        remark(f"job {job.id}: {outcome}")
+        remark(f"job {job}: {outcome}")
 
 
 @click.command()

@@ -127,19 +127,23 @@ _TASK_COLUMNS: list[Column[TaskStatus]] = [
 
 
 @click.command()
+@click.option("--name", metavar="NAME", help="Only jobs with this whole name.")
 @click.option("--user", metavar="NAME", help="Only this user's jobs.")
+@click.option("--queue", metavar="QUEUE", help="Only jobs in this queue, or below it.")
+@click.option("--node", metavar="NODE", help="Only jobs that have a task on this node now.")
 @state_option("jobs")
 @click.option("--all", "everything", is_flag=True, help="On a terminal, go on past the newest 40.")
 @json_option
-def jobs(user: str | None, states: list[str], everything: bool, as_json: bool) -> None:
+def jobs(states: list[str], everything: bool, as_json: bool, **filters: str | None) -> None:
     """List jobs, newest first.
 
     \b
     Examples:
       slacktide jobs
+      slacktide jobs --name align --queue long
       slacktide jobs --user ana --state pending,running --json
     """
-    listed = open_client().jobs(user=user, state=states)
+    listed = open_client().jobs(state=states, **filters)
     if as_json:
         print_json(listed)
         return
