@@ -151,6 +151,8 @@ def stored_state(server, ended_job):
         rows = {name: journal.execute(f"SELECT * FROM {name}").fetchall() for (name,) in tables}
         # Its other columns have the time of the last commit.
         rows["cluster"] = journal.execute("SELECT next_job, next_attempt FROM cluster").fetchall()
+    # The dashboard's samples come by the clock.
+    rows.pop("used_cores", None)
     return rows
 
 

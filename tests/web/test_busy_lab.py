@@ -5,6 +5,7 @@ import signal
 import subprocess
 
 import pytest
+from msgspec import msgpack
 from playwright.sync_api import expect
 
 from tests.harness import LiveCluster, eventually
@@ -24,7 +25,7 @@ def running_lab(tmp_path_factory):
     try:
         cluster.start(CONFIG)
         cluster.start_agent("n2", 4, wait=False)
-        cluster.start_agent("n1", 4, "--resource", "licence=2")
+        cluster.start_agent("n1", 4, "--resource", "gpu=2")
         cluster.wait_for_node("n2")
         yield cluster
     finally:
@@ -170,6 +171,8 @@ def test_the_busy_queue_is_shown_with_exact_cores_and_no_progress_yet(page, lab)
     expect(figure(page, "Cores in use").locator("strong")).to_have_text("1.96")
     expect(region(page, "Queues").get_by_role("row", name="wet.b")).to_contain_text("1.96")
     expect(region(page, "Queues")).to_contain_text("6 busiest of 9")
+    go_to(page, "queues")
+    expect(region(page, "Fair share").get_by_role("row", name=job.status().user)).to_be_visible()
 
 
 def test_a_task_that_spans_nodes_names_them_all_and_counts_once(page, lab):
@@ -213,21 +216,25 @@ def test_a_hung_server_is_doubted_before_a_request_gives_up(page, lab):
     expect(pulse).to_have_text("Live")
 
 
+def test_a_hundred_waiting_stages_leave_room_in_why_for_one_that_went_wrong(lab):
+    stages = "".join(f'[stage.s{n}]\ncommand = "true"\n' for n in range(102))
+    (file := lab.folder / "wide.toml").write_text(stages)
+    job = lab.submit(file, begin="1h")
+    job.cancel(stage="s101")
+    assert [why.stage for why in job.why().explanations if why.state == "cancelled"] == ["s101"]
+
+
 def test_a_restart_keeps_the_history_and_signing_in_again_the_page(page, lab):
-    job = lab.submit(FOR_EVER, cores=3, resource={"licence": 1})
-    wait_until_running(job)
-    saved = "SELECT sample FROM used_cores WHERE width = 4 ORDER BY at DESC LIMIT 1"
-    eventually(lambda: b"n1" in lab.journal_says(saved))
-    job.cancel()
-    job.wait()
     lab.set_cores("n1", 3)
-    open_view(page, lab, "node?name=n1&window=300")
+    open_view(page, lab, "node?name=n1")
     expect(region(page, "Latest shrinks")).to_contain_text("4 → 3")
-    # A node that leaves and joins again is new to the scheduler.
-    lab.agents["n1"].terminate()
-    lab.agents["n1"].wait()
+    lab.submit(FOR_EVER, cores=3, resource={"gpu": 1})
+    expect(figure(page, "GPUs in use")).to_contain_text("1 of 2")
+    saved = "SELECT sample FROM used_cores ORDER BY at DESC LIMIT 1"
+    eventually(lambda: msgpack.decode(lab.journal_says(saved)) == {"n1": 3000})
     lab.server.kill()
     lab.server.wait()
+    last_saved_at = lab.journal_says("SELECT max(at) FROM used_cores")
     lab.start_server()
     expect(page.get_by_role("heading", level=1)).to_have_text("Signed out")
 
@@ -236,7 +243,15 @@ def test_a_restart_keeps_the_history_and_signing_in_again_the_page(page, lab):
     for each in (tab, page):
         expect(each.get_by_role("heading", level=1)).to_have_text("n1")
     tab.close()
-    expect(page.get_by_role("img", name=re.compile("In use: up to [34]"))).to_be_visible()
     go_to(page, "nodes")
-    card = page.locator(".node", has_text="n1")
-    expect(card).to_contain_text(re.compile(r"\d shrinks? in the last day"))
+    expect(page.locator(".node", has_text="n1")).to_contain_text("1 shrink in the last day")
+    visitor = Visitor(new_link(lab)).sign_in()
+
+    def past_is_known():
+        chart = visitor.view("node", name="n1").json["chart"]
+        part = (last_saved_at - chart["start"]) / (chart["end"] - chart["start"])
+        point = int(part * len(chart["used"]))
+        return 3 in chart["used"][max(point - 1, 0) : point + 2]
+
+    eventually(past_is_known)
+    lab.set_cores("n1", 4)

@@ -1,7 +1,7 @@
 """These are the data of the views of the cluster. Every list is a page of a bounded size."""
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from itertools import islice
 
@@ -48,7 +48,7 @@ async def overview(visit: Visit) -> Data:
         "nodes": _node_cards(visit, capacity, sorted(shown, key=_by_name), start, now),
     }
     recent = await list_jobs(visit, jobs_pb2.ListJobsRequest(page_size=_FEW))
-    return {**data, **recent, **await queues(visit)}
+    return {**data, **recent, **await _queue_tree(visit)}
 
 
 async def nodes(visit: Visit) -> Data:
@@ -95,6 +95,22 @@ async def node(visit: Visit) -> Data:
 
 
 async def queues(visit: Visit) -> Data:
+    request = cluster_pb2.GetUsageRequest(since=visit.now - 7 * DAY_SECONDS)
+    reply = await visit.call("Cluster", visit.site.cluster.GetUsage, request)
+    shares, used = (
+        {row.user: row.recent_share for row in reply.usage},
+        defaultdict[str, float](float),
+    )
+    for row in reply.usage:
+        used[row.user] += row.core_seconds
+    users = [
+        {"name": name, "core_seconds": used[name], "recent_share": shares[name]}
+        for name in heapq.nlargest(PAGE, used, key=lambda name: (shares[name], used[name]))
+    ]
+    return {**await _queue_tree(visit), "users": users, "user_count": len(used)}
+
+
+async def _queue_tree(visit: Visit) -> Data:
     request = cluster_pb2.ListQueuesRequest()
     reply = await visit.call("Cluster", visit.site.cluster.ListQueues, request)
     return {"queues": [queue_status(q, reply.order, reply.placement) for q in reply.queues]}

@@ -2,7 +2,7 @@
 
 import { coresChart, coresLegend, legend, timelineLegend } from "./charts.js";
 import { h } from "./dom.js";
-import { ago, counted, duration, number, percent, size, sum, work } from "./format.js";
+import { ago, counted, date, duration, number, percent, size, sum, work } from "./format.js";
 import * as ui from "./parts.js";
 
 const FEW_QUEUES = 6;
@@ -108,6 +108,8 @@ export function node(data, place) {
       ui.figure("Tasks running", number(node.running_tasks), "", `${number(node.suspended_tasks)} suspended`),
       ui.figure("Memory reserved", size(node.used.memory_bytes), `of ${size(node.memory_bytes)}`, `Network load ${percent(node.network_load)}`),
       node.resources.gpu > 0 && ui.figure("GPUs in use", number(node.used.resources.gpu ?? 0), `of ${number(node.resources.gpu)}`),
+      node.ends_at && ui.figure("Ends in", duration(Math.max(node.ends_at - now, 0)), "",
+        [date(node.ends_at), node.end_reason && `: ${node.end_reason}`], "warn"),
       ui.figure("Shrinks, last day", number(data.shrink_count), "",
         node.shrinks_per_day !== null && `${number(Math.round(10 * node.shrinks_per_day) / 10)} a day since it joined, recent days counting most`),
     ),
@@ -129,8 +131,19 @@ export function node(data, place) {
   ];
 }
 
-export function queues({ queues }) {
+export function queues({ queues, users, user_count: count }) {
   const policy = queues[0] && ui.quiet("Order ", ui.code(queues[0].order), ", placement ", ui.code(queues[0].placement));
   const key = legend(["running", "Used"], ["tick", "Guarantee"], ["pending", "Up to its maximum"]);
-  return [ui.heading("Queues", policy), ui.card("Queue tree", key, ui.queueTable(queues))];
+  const columns = [
+    ["User", (user) => ui.link("jobs", { find: user.name }, user.name), "name"],
+    ["Core-hours, last week", (user) => number(Math.round(user.core_seconds / 36) / 100), "right"],
+    ["Part of recent use", (user) => percent(user.recent_share), "right"],
+  ];
+  return [
+    ui.heading("Queues", policy),
+    ui.card("Queue tree", key, ui.queueTable(queues)),
+    ui.card("Fair share", ui.quiet("Recent use fades with time"),
+      users.length ? ui.table("Users", columns, users, (user) => user.name) : ui.empty("Nothing has run in the last week."),
+      count > users.length && h("p.rest", `The ${users.length} who used most, of ${number(count)}`)),
+  ];
 }

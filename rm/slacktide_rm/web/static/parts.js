@@ -2,7 +2,7 @@
 
 import { ended, inWords, progress, shareBar, sparkline, timeAxis, timeline, total } from "./charts.js";
 import { h } from "./dom.js";
-import { ago, counted, duration, number, words } from "./format.js";
+import { ago, counted, date, duration, number, words } from "./format.js";
 
 const SIGNS = {
   running: "▶\ufe0e", suspended: "❚❚", succeeded: "✓", failed: "✕", lost: "✕", cancelled: "⊘",
@@ -107,7 +107,7 @@ export function table(label, columns, rows, keyOf) {
 
 export const progressCell = (counts) =>
   h("div.progress", progress(counts), quiet(`${number(ended(counts))} / ${number(total(counts))}`),
-    total(counts) > 1 && counts.succeeded !== total(counts) && h("span.states.quiet", inWords(counts)));
+    total(counts) > 1 && h("span.states.quiet", inWords({ ...counts, succeeded: 0 })));
 
 export const jobTime = (job, now) => duration(Math.max((job.ended_at ?? now) - job.submitted_at, 0));
 
@@ -117,13 +117,19 @@ export const jobTable = (jobs, now, whole) =>
   table("Jobs", [
     ["Job", (job) => jobLink(job.id, job.name), "name"],
     ["State", (job) => jobBadges(job)],
-    ["Tasks ended", (job) => progressCell(job.counts), "grow"],
+    ["Tasks ended", (job) => progressCell(job.counts), whole ? "grow" : "grow.wide"],
     ["User", (job) => job.user, "extra"],
     whole && ["Queue", (job) => job.queue, "extra"],
     whole && ["Suspensions", (job) => number(job.suspensions), "right.extra"],
     whole && ["Submitted", (job) => ago(job.submitted_at, now), "right.extra"],
     ["Time", (job) => jobTime(job, now), "right.extra"],
   ], jobs, (job) => job.id);
+
+const timeLimits = (queue) => [
+  queue.default_time_limit_seconds && `${duration(queue.default_time_limit_seconds)} a task by default`,
+  queue.max_time_limit_seconds && `${duration(queue.max_time_limit_seconds)} a task at most`,
+  queue.max_job_seconds && `${duration(queue.max_job_seconds)} a job`,
+].filter(Boolean).join(", ");
 
 // All of them as a tree, or only those that are `picked`, by their whole names.
 export function queueTable(queues, picked) {
@@ -139,13 +145,14 @@ export function queueTable(queues, picked) {
     queue.borrowed_cores ? `borrows ${number(queue.borrowed_cores)}` : queue.lent_cores ? `lends ${number(queue.lent_cores)}` : "–";
   return table("Queues", [
     ["Queue", name, "name"],
-    ["Share of the cores", (queue) => shareBar(queue, most), "grow"],
+    [whole ? "Share of the cores" : "Share", (queue) => shareBar(queue, most), "grow"],
     ["Used", (queue) => number(queue.used.cores), "right"],
     whole && ["Guarantee", (queue) => number(queue.guarantee.cores), "right"],
     whole && ["Max", (queue) => number(queue.max.cores), "right.extra"],
     whole && ["Loan", loan, "right.extra"],
     whole && ["Active jobs", (queue) => number(queue.active_jobs), "right.extra"],
     ["Waiting", (queue) => number(queue.waiting_tasks), "right"],
+    whole && queues.some(timeLimits) && ["Time limits", timeLimits, "reason"],
   ], picked ?? queues, (queue) => queue.name);
 }
 
@@ -162,6 +169,7 @@ export const nodeCards = (cards) =>
       h("p", h("b", number(node.used.cores)), ` of ${counted(node.cores, "core")} in use`),
       h("p.quiet", `${number(node.running_tasks)} running`,
         node.suspended_tasks > 0 && [", ", h("span.warn", `${number(node.suspended_tasks)} suspended`)]),
+      node.ends_at && h("p.warn", `ends ${date(node.ends_at)}`),
       gpus(node) && h("p.quiet", gpus(node)),
       h("p.quiet", `${shrinks ? counted(shrinks, "shrink") : "no shrink"} in the last day`),
       node.remarks.length > 0 && h("p.warn", { title: node.remarks.join("\n") }, counted(node.remarks.length, "remark")),
