@@ -21,4 +21,5 @@ def with_findings(settings: AgentSettings, *, shares_home: bool) -> tuple[AgentS
         log.info("offering GPUs", ids=",".join(gpu.id for gpu in gpus.offered), **gpus.labels)
     runtimes = find_runtimes(settings, os.environ, shares_home=shares_home)
     labels = gpus.labels | runtimes.labels | settings.labels
-    return replace(settings, resources=gpus.resources | settings.resources, labels=labels), gpus
+    others = {name: amount for name, amount in settings.resources.items() if name != GPU}
+    return replace(settings, resources=gpus.resources | others, labels=labels), gpus

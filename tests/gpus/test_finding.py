@@ -110,6 +110,12 @@ def test_amd_cards_pass_both_of_the_agents_lists(tmp_path):
     assert assignments(env).take(1, 1).env == {ROCR: MI210[1][1], CUDA: "0"}
 
 
+def test_an_agent_that_is_given_the_amd_cards_leaves_nvidias_to_the_first(tmp_path):
+    env = nvidia(tmp_path, A100) | amd(tmp_path, MI210[0])
+    assert offered(env) == [uuid(0)]
+    assert offered(env | {ROCR: MI210[0][1]}) == [MI210[0][1]]
+
+
 def test_amd_cards_without_a_uuid_of_their_own_go_by_number(tmp_path):
     card = ("AMD Radeon RX 6600", "GPU-XX", 8)
     assert offered(amd(tmp_path, ("AMD Radeon Graphics", "GPU-XX", 32), card, card)) == ["1", "2"]

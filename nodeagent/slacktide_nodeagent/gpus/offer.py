@@ -53,6 +53,9 @@ def find_gpus(count: int | None, env: Mapping[str, str]) -> GpuOffer:
             usable += gpus
         except Refused as refusal:
             offer.problems.append(str(refusal))
+    # An agent that was given only a list of AMD's cards leaves NVIDIA's to another.
+    if CUDA not in env and (env.get(ROCR) or env.get(HIP)):
+        usable = [gpu for gpu in usable if gpu.vendor == AMD] or usable
     # The best kind comes first, so that a card for the display goes last.
     kinds = [_labels(gpu) for gpu in usable]
     usable.sort(key=lambda gpu: (-_gibibytes(gpu), kinds.index(_labels(gpu))))
