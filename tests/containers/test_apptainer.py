@@ -42,6 +42,8 @@ def folder():
             copy = root / (f"bin/{Path(path).name}" if path in paths else path[1:])
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, copy)
+        (root / "usr").mkdir(exist_ok=True)
+        (root / "usr/bin").symlink_to("../bin")
         (root / "origin").write_text("the image\n")
         Path(name, "images").mkdir()
         build = ["apptainer", "--silent", "build", f"{name}/images/tool.sif", root]
@@ -92,6 +94,12 @@ def test_it_reads_its_input_and_sees_its_gpu_but_no_other_folder(lab, folder):
         echo x >"$SLACKTIDE_INPUT" || [ -e {folder}/images ] || echo shut in"""
     done = lab.run(script, "--input", source, "--resource", "gpu=1", "--env", "HOME=/tmp")
     assert done.stdout == f"given\n{uuid(0)} /tmp\nshut in\n"
+
+
+def test_a_task_may_set_both_its_home_and_its_path(lab):
+    flags = ("--image", "images/tool.sif", "--env", "HOME=/tmp", "--env", "PATH=/opt/tool")
+    done = lab.cluster.cli("run", *flags, "--", "/bin/sh", "-c", "echo $HOME $PATH")
+    assert done.stdout == "/tmp /opt/tool\n"
 
 
 def test_an_image_of_a_registry_is_pulled_once_by_the_tasks_account(lab, folder):

@@ -51,6 +51,7 @@ def test_an_image_excludes_a_working_folder():
 @pytest.mark.parametrize("image", ["python", "python:3", f"python@{DIGEST}", "lab/a/b:1", "r:4"])
 def test_an_allowed_image_passes(image):
     assert check_image(image, ["python", "lab/*", "r:4"]) is None
+    assert check_image(image, ["docker://python", "docker://lab/*", "docker://r:4"]) is None
 
 
 @pytest.mark.parametrize("image", ["python2", "python/x", "python:5000/x", "labs/a", "r", "r:41"])

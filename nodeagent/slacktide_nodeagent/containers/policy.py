@@ -26,7 +26,7 @@ def check_image(image: str, allowed: Sequence[str]) -> None:
             f"the node runs no containers; submit without --image, or {_ASK} set "
             'allow_images = ["*"] under [agent]'
         )
-    if not any(_covers(pattern, image) for pattern in allowed):
+    if not any(_covers(pattern.removeprefix("docker://"), image) for pattern in allowed):
         raise Refused(
             f"the node does not allow the image {image}; {_ASK} add it to allow_images under "
             "[agent]"

@@ -21,7 +21,7 @@ def passed_in(env: Mapping[str, str]) -> dict[str, str]:
 
 def setting_home(env: Mapping[str, str]) -> list[str]:
     """What must precede the command, since Apptainer refuses to pass this variable in."""
-    return ["env", f"HOME={env['HOME']}"] if "HOME" in env else []
+    return ["/usr/bin/env", f"HOME={env['HOME']}"] if "HOME" in env else []
 
 
 def beside(task: Spawn, guest: Spawn, cwd: str, *, clear_env: bool) -> Spawn:
