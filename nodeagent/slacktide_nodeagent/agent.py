@@ -53,6 +53,7 @@ class Agent:
     def __init__(self, settings: AgentSettings, work: WorkDir, membership: Membership) -> None:
         settings, gpus = with_findings(settings, shares_home=membership.shares_home)
         self._settings = settings
+        self._gpu_problems = gpus.problems
         self._node_id = work.node_id
         self._node = NodeCore(settings.resources, settings.kill_grace, settings.save_timeout)
         self._gauge = Gauge(settings)
@@ -130,6 +131,7 @@ class Agent:
         lines = [
             self._gauge.remark,
             self._keeper.isolation_remark,
+            *self._gpu_problems,
             self._watcher.remark if self._watcher else "",
         ]
         return tuple(filter(None, lines))

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
+from slacktide._formats.gpu_models import GPU
 from slacktide._formats.job_rules import check_address, check_name, check_offers
 from slacktide._formats.toml import Cores, Duration, Size, convert, plain_key, read_toml
 from slacktide._formats.units import parse_cores, parse_size
@@ -49,7 +50,8 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
     memory: Size | None = None
     """The memory to offer. Default: measured."""
     resources: dict[str, int] = msgspec.field(name="resource", default_factory=dict)
-    """Named resources to offer, such as `{ licence = 2 }`. Default: the GPUs that it finds."""
+    """Named resources to offer, such as `{ licence = 2 }`. Default: the GPUs that it finds,
+    unless `gpu` is 0."""
     labels: dict[str, str] = msgspec.field(name="label", default_factory=dict)
     """Labels for `--require`, such as `{ disk = "ssd" }`."""
     address: str = ""
@@ -198,7 +200,8 @@ def _checked(settings: AgentSettings, base: Path) -> AgentSettings:
         check_address(settings.address)
     if settings.rack:
         check_name(settings.rack, "rack")
-    check_offers(settings.resources, settings.labels)
+    # With gpu=0 the node offers none of those that it finds.
+    check_offers(dict(settings.resources.items() - {(GPU, 0)}), settings.labels)
     _check_eviction_source(settings)
     sources = [key for key in _CORE_SOURCES if getattr(settings, key) is not None]
     if len(sources) > 1:

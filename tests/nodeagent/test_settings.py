@@ -38,7 +38,7 @@ def test_flags_override_the_file(tmp_path):
         ("log_limit = 0", "log_limit must be above 0"),
         ("cores = 2\ncores_command = 'nproc'", "give only one"),
         ("name = '../x'", "cannot be the name of a node"),
-        ("resource = {gpu = 0}", "from 1 to"),
+        ("resource = {fpga = 0}", "from 1 to"),
         ("work_dir = ''", "not a path"),
     ],
 )
