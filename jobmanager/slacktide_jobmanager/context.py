@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from slacktide.spec import TaskState
-from slacktide_jobmanager.estimates import Estimates
+from slacktide_jobmanager.estimates import Estimates, basis_of
 from slacktide_jobmanager.records import JobChanges, JobRecord
 from slacktide_jobmanager.stage import Stage
+from slacktide_scheduler.outlook.run_times import PastStage
 from slacktide_scheduler.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from slacktide_jobmanager.manager import AttemptOutcome, JobManager
+
+_PAST_STAGES = 500
 
 
 @dataclass(slots=True)
@@ -36,6 +39,8 @@ class ManagerContext:
     ended_work: defaultdict[tuple[str, AttemptOutcome], float] = field(
         default_factory=lambda: defaultdict(float)
     )
+    # The latest that succeeded, from which forecasts learn.
+    past_stages: deque[PastStage] = field(default_factory=lambda: deque(maxlen=_PAST_STAGES))
 
     def take_changes(self) -> JobChanges:
         changes, self.changes = self.changes, JobChanges()
@@ -49,8 +54,28 @@ class ManagerContext:
         succeeded = stage.record.counts[TaskState.SUCCEEDED]
         if succeeded not in (1, stage.size):
             return
-        learned = self.estimates.learn(job, stage.spec, stage.record.succeeded_seconds / succeeded)
+        mean = stage.record.succeeded_seconds / succeeded
+        if succeeded == stage.size:
+            self.past_stages.append(_past_stage(job, stage, mean))
+        learned = self.estimates.learn(job, stage.spec, mean)
         self.changes.estimates |= learned
         for key in learned:
             for waiting, manager in self.guessing.pop(key, {}).items():
                 manager.advance(waiting, now)
+
+
+def _past_stage(job: JobRecord, stage: Stage, mean: float) -> PastStage:
+    request = stage.request
+    return PastStage(
+        job.user,
+        job.queue,
+        job.priority,
+        job.submitted_at,
+        request.shape,
+        request.nodes,
+        stage.size,
+        basis_of(stage.spec, request, stage.size - 1),
+        stage.spec.estimate_seconds or request.estimate,
+        mean,
+        stage.record.longest_seconds or mean,
+    )

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 from slacktide.spec import StageSpec
 from slacktide_jobmanager.records import JobRecord
+from slacktide_scheduler.model.work import Request
+from slacktide_scheduler.outlook.run_times import Basis
 
 MAX_REMEMBERED = 10_000
 # sbatch sets this, since its command does not show the script. A stage's variables are private.
@@ -69,6 +71,17 @@ class Estimates:
         while len(self._seconds) > MAX_REMEMBERED:
             self._seconds.popitem(last=False)
         return learned
+
+
+def basis_of(stage: StageSpec, request: Request, finished: int) -> Basis:
+    """Where the stage's estimate comes from, once so many of its tasks have succeeded."""
+    if stage.estimate_seconds:
+        return Basis.GIVEN
+    if finished:
+        return Basis.MEASURED
+    if not request.estimate_known:
+        return Basis.NONE
+    return Basis.TIME_LIMIT if request.estimate == stage.time_limit_seconds else Basis.REMEMBERED
 
 
 def _keys(job: JobRecord, stage: StageSpec) -> list[bytes]:

@@ -57,6 +57,7 @@ class Cluster:
             policy, seed=seed, next_id=snapshot.next_attempt, placement=placement
         )
         self._context = ManagerContext(self.scheduler, Estimates(snapshot.estimates))
+        self.past_stages = self._context.past_stages
         self.attempts = LiveAttempts(self.scheduler)
         self.members = Members(self.scheduler, self.attempts, lease_seconds)
         self.jobs = Jobs(self._context, self.attempts, snapshot.next_job)

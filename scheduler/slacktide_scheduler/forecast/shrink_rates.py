@@ -111,6 +111,16 @@ class ShrinkRates:
         kept, seconds = _decay(now - self._counted_at.item(slot))
         return self._shrinks.item(slot) * kept, self._seconds_above.item(slot, 0) * kept + seconds
 
+    def record(self, slot: int, now: float) -> tuple[list[int], Floats, Floats] | None:
+        """Levels in millicores, the node's falls below each, and its seconds at or above each."""
+        self._count()
+        if slot >= len(self._top) or not self._shrinks.item(slot):
+            return None
+        kept, seconds = _decay(now - self._counted_at.item(slot))
+        above = self._seconds_above[slot] * kept
+        above[: self._top[slot] + 1] += seconds
+        return _RUNGS[: len(above)], self._falls[slot] * kept, above
+
     def any_lately(self, now: float) -> bool:
         self._count()
         return self._pool_shrinks.item(0) * _decay(now - self._pool_counted_at)[0] >= 0.5

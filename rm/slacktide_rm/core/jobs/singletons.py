@@ -24,6 +24,11 @@ class Singletons:
     def ahead_of(self, job: JobRecord) -> int:
         return bisect_left(self._lines[job.user, job.name], (job.turn, job.id))
 
+    def just_before(self, job: JobRecord) -> list[int]:
+        """The job that is next ahead of it, if any is."""
+        place = self.ahead_of(job)
+        return [self._lines[job.user, job.name][place - 1][1]] if place else []
+
     def add(self, job: JobRecord) -> None:
         insort(self._lines.setdefault((job.user, job.name), []), (job.turn, job.id))
         if job.awaits_turn:

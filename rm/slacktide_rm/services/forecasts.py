@@ -1,0 +1,124 @@
+"""This module works out forecasts when somebody asks, in slices between the server's other work."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+import structlog
+
+from slacktide.api.v1 import jobs_pb2 as pb
+from slacktide_jobmanager.records import JobRecord
+from slacktide_rm.core.outlook import Forecaster, JobOutlook, Silence, plain_silence
+from slacktide_rm.runtime import Runtime
+from slacktide_rm.services import batches
+from slacktide_scheduler.outlook.picture import Steps
+from slacktide_scheduler.outlook.ranges import Likely
+
+_SLICE_SECONDS = 0.002
+# The loop is left alone for this long after each slice.
+_GAP_SECONDS = 0.001
+# After a forecast, none is begun for so many times the CPU time that it took.
+_REST = 4
+# A forecast is used again for so long, or for so many times the time that it took.
+_FRESH_SECONDS, _FRESH = 3.0, 2
+# If no new one is ready in time, an older one will do.
+_WAIT_SECONDS, _USABLE_SECONDS = 2.0, 600.0
+
+log = structlog.get_logger()
+
+
+class Forecasts:
+    """One forecast serves all jobs and all who ask, and only one is worked out at a time."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._latest: Forecaster | None = None
+        self._fresh_until = self._rest_until = 0.0
+        self._work: asyncio.Task[None] | None = None
+        self._expiry: asyncio.TimerHandle | None = None
+
+    async def answer(self, jobs: Sequence[int]) -> pb.ForecastResponse:
+        batches.check_count(len(jobs))
+        deadline = self._runtime.now() + _WAIT_SECONDS
+        # One that was under way already may have missed a job, and then it takes a second.
+        for _ in range(2):
+            if (left := deadline - self._runtime.now()) <= 0 or self._is_fresh_for(jobs):
+                break
+            if not self._work or self._work.done():
+                self._work = asyncio.create_task(self._work_out())
+            await asyncio.wait([self._work], timeout=left)
+        reply = pb.ForecastResponse()
+        await _in_slices(self._fill(reply, jobs))
+        return reply
+
+    def _live_record(self, job: int) -> JobRecord | None:
+        manager = self._runtime.cluster.jobs.managers.get(job)
+        return manager.record if manager and not manager.record.state.ended else None
+
+    def _is_fresh_for(self, jobs: Sequence[int]) -> bool:
+        latest = self._latest if self._runtime.now() < self._fresh_until else None
+        records = filter(None, map(self._live_record, jobs))
+        return all(plain_silence(each) or (latest and latest.knows(each)) for each in records)
+
+    async def _work_out(self) -> None:
+        runtime = self._runtime
+        await asyncio.sleep(self._rest_until - runtime.now())
+        forecaster = Forecaster(runtime.cluster, runtime.now())
+        try:
+            cpu_seconds = await _in_slices(forecaster.work_out())
+        except Exception:
+            log.exception("a forecast failed")
+            self._rest_until = runtime.now() + _REST * (runtime.now() - forecaster.now)
+            return
+        now, self._latest = runtime.now(), forecaster
+        self._rest_until = now + _REST * cpu_seconds
+        self._fresh_until = now + max(_FRESH_SECONDS, _FRESH * (now - forecaster.now))
+        if self._expiry:
+            self._expiry.cancel()
+        self._expiry = asyncio.get_running_loop().call_later(_USABLE_SECONDS, self._forget)
+
+    def _forget(self) -> None:
+        self._latest = None
+
+    def _fill(self, reply: pb.ForecastResponse, jobs: Sequence[int]) -> Steps:
+        for job in jobs:
+            if record := self._live_record(job):
+                reply.forecasts.append(
+                    _forecast_to(job, self._outlook(record), self._runtime.now())
+                )
+            elif self._runtime.cluster.jobs.record_of(job) or self._runtime.reader.job(job):
+                reply.forecasts.add(job=job)
+            yield
+
+    def _outlook(self, record: JobRecord) -> JobOutlook:
+        if self._latest and self._latest.knows(record) and not plain_silence(record):
+            return self._latest.of(record)
+        return JobOutlook(silence=plain_silence(record) or Silence.NOT_READY)
+
+
+async def _in_slices(steps: Steps) -> float:
+    """Returns the CPU time that they took."""
+    cpu_seconds, until = -time.thread_time(), time.monotonic() + _SLICE_SECONDS
+    for _ in steps:
+        if time.monotonic() > until:
+            cpu_seconds += time.thread_time()
+            await asyncio.sleep(_GAP_SECONDS)
+            cpu_seconds, until = cpu_seconds - time.thread_time(), time.monotonic() + _SLICE_SECONDS
+    return cpu_seconds + time.thread_time()
+
+
+def _forecast_to(job: int, outlook: JobOutlook, now: float) -> pb.JobForecast:
+    def range_to(likely: Likely | None) -> pb.TimeRange | None:
+        if likely is None:
+            return None
+        early, middle, late = (max(at, now) for at in likely)
+        return pb.TimeRange(early=early, middle=middle, late=late)
+
+    silence = outlook.silence
+    return pb.JobForecast(
+        job=job,
+        start=range_to(outlook.start),
+        end=range_to(outlook.end),
+        reason=silence.name.lower() if silence else "",
+        detail=silence.value if silence else "",
+    )
