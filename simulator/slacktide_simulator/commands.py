@@ -25,7 +25,7 @@ _OPTIONS = (
     click.option(
         "--workload",
         type=_FILE,
-        help="CSV of job,submit,cores,estimate,duration, or SWF, SWIM or WfFormat. "
+        help="CSV of job,submit,cores,estimate,duration, sacct -P, SWF, SWIM or WfFormat. "
         "Generated if left out.",
     ),
     click.option(

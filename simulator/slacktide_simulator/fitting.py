@@ -36,22 +36,25 @@ def fit(workload: Workload, capacity: CapacityTrace, *, gangs: bool = False) -> 
         stages = [
             (_spread(stage, usuals) if gangs else _divided(stage, piece))
             if stage.divisible
-            else stage
+            else _respread(stage, usuals)
             for stage in job.stages
         ]
         if all(any(_holds(size, stage) for size in sizes) for stage in stages):
             jobs.append(dataclasses.replace(job, stages=stages))
-            split += jobs[-1].tasks > job.tasks or any(stage.nodes > 1 for stage in stages)
+            split += jobs[-1].tasks > job.tasks or any(
+                new.nodes > old.nodes for new, old in zip(stages, job.stages, strict=True)
+            )
             tasks += jobs[-1].tasks
             check_count(tasks, MAX_TASKS, "tasks, once wide jobs are split,")
         else:
             skipped.append(job)
     notes = list(workload.notes)
     if split:
+        together = gangs or not any(s.divisible for job in jobs for s in job.stages)
         notes.append(
             f"Split {counted(split, 'job')} wider than any node usually is "
             f"({counted(format_cores(piece.millicores), 'core')}) into "
-            f"{'equal parts that run together' if gangs else 'equal tasks'}."
+            f"{'equal parts that run together' if together else 'equal tasks'}."
         )
     if skipped:
         notes.append(f"Skipped {counted(len(skipped), 'job')} {_too_large(skipped[0], sizes)}.")
@@ -119,8 +122,24 @@ def _spread(stage: TraceStage, nodes: Counter[Step]) -> TraceStage:
     return stage
 
 
+def _respread(stage: TraceStage, nodes: Counter[Step]) -> TraceStage:
+    """A task keeps its nodes if enough are usually that large. Else its total is spread anew."""
+    if (
+        stage.nodes == 1
+        or sum(n for node, n in nodes.items() if _holds(node, stage)) >= stage.nodes
+    ):
+        return stage
+    whole = dataclasses.replace(
+        stage,
+        nodes=1,
+        millicores=stage.millicores * stage.nodes,
+        memory_bytes=stage.memory_bytes and stage.memory_bytes * stage.nodes,
+    )
+    return _spread(whole, nodes)
+
+
 def _too_large(job: TraceJob, sizes: Sequence[Step]) -> str:
-    widest = max(stage.millicores for stage in job.stages)
+    widest = max(stage.millicores * stage.nodes for stage in job.stages)
     if widest <= sizes[0].millicores:
         return f"with a task too large for any node: job {job.id[:40]!r} asks for too much memory"
     return (

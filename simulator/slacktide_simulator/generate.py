@@ -73,7 +73,7 @@ def capacity_for(workload: Workload, seed: int, nodes: int | None = None) -> Cap
     if nodes is None:
         busy_cores = sum(job.core_seconds for job in workload.jobs) / max(last - start, longest, 1)
         node_cores = MEAN_NODE_CORES * server_cores / SERVER_CORES
-        nodes = max(math.ceil(busy_cores / LOAD / node_cores), 2)
+        nodes = max(math.ceil(busy_cores / LOAD / node_cores), 2, *(s.nodes for s in stages))
     end = last + 2 * longest + HOUR
     return generate_capacity(min(nodes, MAX_NODES), start - DAY, end, seed, server_cores)
 

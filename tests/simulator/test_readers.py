@@ -112,7 +112,7 @@ def test_a_workload_as_people_save_it_reads_the_same(saved, content):
         (TASKS.strip() + ',name\n1,0,1,5,5,"x\n2,0,1,5,5,y\n', "line 2 has a quote"),
         (TASKS.replace(",", "\t") + "1\t0\t1\t5\t1,500\n", "thousands or a fraction"),
         ("job submit cores estimate duration priority\n1 0 1   60 5\n", "line 2 has 5 cells"),
-        ("JobID|Submit|Elapsed|AllocCPUS\n7|2026-01-05T08:00:00|00:01:00|4\n", "Slurm's sacct"),
+        ("JobID|JobName|AllocCPUS|State\n7|sh|4|COMPLETED\n", "sacct lacks Submit, Elapsed"),
         ("JobID   JobName  AllocCPUS\n------ -------- ----------\n7 sh 4\n", "Slurm's sacct"),
         (WORKLOAD.encode("utf-16"), "not UTF-8"),
         (TASKS + "x\n" * 2_000_000, "more than the limit of 2,000,000 lines"),

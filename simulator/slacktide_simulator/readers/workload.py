@@ -9,13 +9,14 @@ from slacktide._formats.located import located
 from slacktide._formats.table import Table, find_table
 from slacktide._formats.table_rows import Content, lines
 from slacktide.errors import InvalidInput
-from slacktide_simulator.readers import swf, swim, tasks
+from slacktide_simulator.readers import sacct, swf, swim, tasks
+from slacktide_simulator.readers.sacct_cells import piped_table
 from slacktide_simulator.readers.text import read_trace
 from slacktide_simulator.readers.wfformat import parse_wfformat
 from slacktide_simulator.traces import Workload
 
 _NUMBER = re.compile(r"-?[0-9][0-9.e+]*")
-_SACCT = frozenset({"jobid", "jobidraw", "alloccpus", "elapsed", "timelimit"})
+_SACCT_RULE = re.compile(r"^ *JobID.*\n-+ -+", re.MULTILINE)
 
 
 def read_workload(path: Path) -> Workload:
@@ -25,7 +26,8 @@ def read_workload(path: Path) -> Workload:
     else:
         with located(path):
             table = _table(content)
-        workload = tasks.parse_tasks(table, path)
+        parse = sacct.parse_sacct if sacct.is_sacct(table.header.names) else tasks.parse_tasks
+        workload = parse(table, path)
     if not workload.jobs:
         raise InvalidInput(" ".join([f"{path} has no jobs to simulate.", *workload.notes]))
     return Workload(sorted(workload.jobs, key=lambda job: job.submit), workload.notes)
@@ -46,16 +48,17 @@ def _published_format(text: str, path: Path) -> Callable[[str, object], Workload
 
 
 def _table(content: Content) -> Table:
-    table = find_table(content, (*tasks.COLUMNS, *_SACCT))
+    if isinstance(content, str):
+        if (piped := piped_table(content)) and sacct.is_sacct(piped.header.names):
+            return piped
+        if _SACCT_RULE.search(content[:5000]):
+            raise InvalidInput(f"in this layout Slurm's sacct cuts values short: {sacct.ADVICE}")
+    table = find_table(content, (*tasks.COLUMNS, *sacct.COLUMNS))
     names, header = set(table.header.names), ",".join(tasks.COLUMNS)
-    if len(names & _SACCT) > 1 and "duration" not in names:
-        raise InvalidInput(
-            f"this is the output of Slurm's sacct, which is not read: make it CSV with the header "
-            f"{header}, with a row for each job and none for its steps, and submit in seconds"
-        )
-    if names.isdisjoint(tasks.COLUMNS):
+    if names.isdisjoint(tasks.COLUMNS) and not sacct.is_sacct(names):
         raise InvalidInput(
             f"it is not a workload: give a table with the header {header}, "
-            "an SWF log, a SWIM trace or a WfFormat workflow"
+            "the output of sacct --parsable2 with its header, an SWF log, "
+            "a SWIM trace or a WfFormat workflow"
         )
     return table
