@@ -23,8 +23,8 @@ from slacktide._slurm.steps.messages import (
     OutputPiece,
     RankEnded,
     RunnerFailed,
-    SignalOrder,
-    Step,
+    SignalRanks,
+    SlurmStep,
     StepOver,
 )
 from slacktide._slurm.steps.plan import number
@@ -47,7 +47,7 @@ class _Gone(NamedTuple):
 class StepCoordinator:
     """The main thread takes every decision. Others only copy streams, and queue events for it."""
 
-    def __init__(self, step: Step, time_limit_seconds: float | None) -> None:
+    def __init__(self, step: SlurmStep, time_limit_seconds: float | None) -> None:
         self._step = step
         self._node_of = {rank: share.node for share in step.shares for rank in share.ranks}
         self._events: queue.SimpleQueue[tuple[str, object]] = queue.SimpleQueue()
@@ -103,7 +103,7 @@ class StepCoordinator:
         os.dup2(errors, 2)
         for forwarded in _FORWARDED:
             if signal.getsignal(forwarded) != signal.SIG_IGN:
-                signal.signal(forwarded, lambda n, _: self._events.put(("", SignalOrder(n))))
+                signal.signal(forwarded, lambda n, _: self._events.put(("", SignalRanks(n))))
         self._links = {share.node: start_runner(share.node) for share in step.shares}
         for node, link in self._links.items():
             in_background(self._listen, node, link)
@@ -143,7 +143,7 @@ class StepCoordinator:
 
     def _handle(self, node: str, event: object) -> None:
         match event:
-            case SignalOrder():
+            case SignalRanks():
                 self._tell_all(event)
             case Fence():
                 self._gather(node, event)
@@ -198,7 +198,7 @@ class StepCoordinator:
             warn([f"{cause}, so the step's tasks are stopped"], "error")
         self._verdict = self._verdict or code
         self._sent.add(signal_number)
-        self._tell_all(SignalOrder(signal_number))
+        self._tell_all(SignalRanks(signal_number))
 
     def _fail(self, cause: str) -> None:
         self._failure = self._failure or cause

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from slacktide._cli.streams import write_all
-from slacktide._slurm.steps.messages import Step, StepChannel
+from slacktide._slurm.steps.messages import SlurmStep, StepChannel
 from slacktide._slurm.steps.runner import STEP_VARIABLE, in_background
 from slacktide.errors import SlacktideError
 
@@ -48,7 +48,7 @@ def start_runner(node: str) -> RunnerLink:
     return RunnerLink(StepChannel(child.stdout, child.stdin), wait)
 
 
-def run_on_a_terminal(step: Step) -> int:
+def run_on_a_terminal(step: SlurmStep) -> int:
     from slacktide._cli.attached import run_attached
 
     env = {STEP_VARIABLE: base64.b64encode(pickle.dumps(step)).decode()}

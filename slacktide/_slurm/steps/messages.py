@@ -20,7 +20,7 @@ class Share(NamedTuple):
     gpus: Sequence[int] | None
 
 
-class Step(NamedTuple):
+class SlurmStep(NamedTuple):
     """This describes a whole step. It is the first message to a runner."""
 
     command: Sequence[str]
@@ -60,7 +60,7 @@ class OutputPiece(NamedTuple):
     data: bytes
 
 
-class SignalOrder(NamedTuple):
+class SignalRanks(NamedTuple):
     """This tells a runner to signal its tasks."""
 
     number: int

@@ -12,7 +12,7 @@ from slacktide._slurm.request import SlurmRequest, interpret
 from slacktide.errors import InvalidInput
 
 
-class Room(NamedTuple):
+class StepRoom(NamedTuple):
     """This is what a job has on a node, or what a step needs there."""
 
     cores: int
@@ -25,12 +25,12 @@ class StepPlan:
 
     request: SlurmRequest
     # All the job's nodes, in order.
-    rooms: Mapping[str, Room]
+    rooms: Mapping[str, StepRoom]
     # Those that it may use.
     candidates: Sequence[str]
     # These two have an item for each node of the step.
     ranks: Sequence[Sequence[int]]
-    needs: Sequence[Room]
+    needs: Sequence[StepRoom]
     cores_per_task: int
     gpus_per_task: int
 
@@ -49,7 +49,9 @@ def plan_step(given: Given, env: Mapping[str, str]) -> StepPlan:
     cores = _cores_per_task(request, env, min(rooms[node].cores for node in candidates))
     gpus = request.resources.get("gpu", 0)
     gpus_per_task = gpus // request.tasks_per_node if given.get("gpus-per-task") else 0
-    most = Room(*(max(sizes) for sizes in zip(*(rooms[node] for node in candidates), strict=True)))
+    most = StepRoom(
+        *(max(sizes) for sizes in zip(*(rooms[node] for node in candidates), strict=True))
+    )
     for wanted, there, what in ((request.cores, most.cores, "core"), (gpus, most.gpus, "GPU")):
         if wanted > there and not (what == "core" and "overcommit" in given):
             raise InvalidInput(
@@ -61,7 +63,7 @@ def plan_step(given: Given, env: Mapping[str, str]) -> StepPlan:
         candidates=candidates,
         ranks=ranks,
         needs=[
-            Room(min(cores * len(here), most.cores), gpus_per_task * len(here) or gpus)
+            StepRoom(min(cores * len(here), most.cores), gpus_per_task * len(here) or gpus)
             for here in ranks
         ],
         cores_per_task=cores,
@@ -69,14 +71,16 @@ def plan_step(given: Given, env: Mapping[str, str]) -> StepPlan:
     )
 
 
-def _rooms(env: Mapping[str, str]) -> dict[str, Room]:
+def _rooms(env: Mapping[str, str]) -> dict[str, StepRoom]:
     nodes = listed(env.get("SLACKTIDE_NODES", "")) or [env.get("SLACKTIDE_NODE", "")]
     cores = values.parse_repeats(env.get("SLURM_JOB_CPUS_PER_NODE", "")) or [1]
     gpus = len(listed(env.get("SLURM_JOB_GPUS", "")))
-    return {node: Room(n, gpus) for node, n in zip(nodes, itertools.cycle(cores))}
+    return {node: StepRoom(n, gpus) for node, n in zip(nodes, itertools.cycle(cores))}
 
 
-def _with_the_jobs_size(given: Given, env: Mapping[str, str], rooms: Mapping[str, Room]) -> Given:
+def _with_the_jobs_size(
+    given: Given, env: Mapping[str, str], rooms: Mapping[str, StepRoom]
+) -> Given:
     """A step has its job's nodes and tasks, but for what its own options imply."""
     given = dict(given)
     if not given.keys() & {"ntasks", "ntasks-per-node", "ntasks-per-gpu"}:

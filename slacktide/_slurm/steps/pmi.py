@@ -10,7 +10,7 @@ import socket
 import threading
 from collections.abc import Sequence
 
-from slacktide._slurm.steps.messages import Share, Step
+from slacktide._slurm.steps.messages import Share, SlurmStep
 from slacktide._slurm.steps.mpi import MpiExchange
 
 _MAX_VALUE = 1024
@@ -24,7 +24,7 @@ _CONSTANT = {
 class PmiServer:
     """This keeps one node's copy of the values that the ranks publish."""
 
-    def __init__(self, step: Step, share: Share, exchange: MpiExchange) -> None:
+    def __init__(self, step: SlurmStep, share: Share, exchange: MpiExchange) -> None:
         self._step, self._share, self._exchange = step, share, exchange
         self._lock = threading.Lock()
         self._values = {}

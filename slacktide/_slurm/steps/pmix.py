@@ -11,7 +11,7 @@ from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int, c_size_t, c_uint1
 from ctypes import c_void_p as pointer
 from typing import Any
 
-from slacktide._slurm.steps.messages import Share, Step
+from slacktide._slurm.steps.messages import Share, SlurmStep
 from slacktide._slurm.steps.mpi import MpiExchange
 
 _STRING, _UINT16, _UINT32, _DATA_ARRAY, _PROC_RANK, _REGEX = 3, 13, 14, 39, 40, 49
@@ -29,7 +29,7 @@ _DONE_ALREADY = -157
 _TABLE_SIZE = 64
 
 
-class _Process(ctypes.Structure):
+class _PmixProcess(ctypes.Structure):
     _fields_ = (("namespace", ctypes.c_char * 256), ("rank", c_uint32))
 
 
@@ -37,12 +37,12 @@ class _Array(ctypes.Structure):
     _fields_ = (("type", c_uint16), ("size", c_size_t), ("items", pointer))
 
 
-_Event = CFUNCTYPE(c_int, POINTER(_Process))
-_Abort = CFUNCTYPE(c_int, POINTER(_Process), pointer, c_int)
+_Event = CFUNCTYPE(c_int, POINTER(_PmixProcess))
+_Abort = CFUNCTYPE(c_int, POINTER(_PmixProcess), pointer, c_int)
 _Release = CFUNCTYPE(None, pointer)
 _Gathered = CFUNCTYPE(None, c_int, c_char_p, c_size_t, pointer, _Release, pointer)
 _Fence = CFUNCTYPE(
-    c_int, POINTER(_Process), c_size_t, pointer, c_size_t, pointer, c_size_t, _Gathered, pointer
+    c_int, POINTER(_PmixProcess), c_size_t, pointer, c_size_t, pointer, c_size_t, _Gathered, pointer
 )
 _Fact = tuple[str, int, Any]
 
@@ -50,7 +50,7 @@ _Fact = tuple[str, int, Any]
 class PmixServer:
     """This is the server of one node. It raises OSError if there is no libpmix from 4.2 on."""
 
-    def __init__(self, step: Step, share: Share, exchange: MpiExchange, folder: str) -> None:
+    def __init__(self, step: SlurmStep, share: Share, exchange: MpiExchange, folder: str) -> None:
         self._step, self._exchange = step, exchange
         self._library = library = ctypes.CDLL("libpmix.so.2", ctypes.RTLD_GLOBAL)
         if not hasattr(library, "PMIx_Info_list_start"):
@@ -79,7 +79,7 @@ class PmixServer:
 
     def connect(self, rank: int) -> dict[str, str]:
         """The task's variables."""
-        process = byref(_Process(self._namespace, rank))
+        process = byref(_PmixProcess(self._namespace, rank))
         self._call("server_register_client", process, os.geteuid(), os.getegid(), None, None, None)
         entries = POINTER(c_char_p)()
         self._call("server_setup_fork", process, byref(entries))

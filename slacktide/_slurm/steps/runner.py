@@ -28,8 +28,8 @@ from slacktide._slurm.steps.messages import (
     OutputPiece,
     RankEnded,
     RunnerFailed,
-    SignalOrder,
-    Step,
+    SignalRanks,
+    SlurmStep,
     StepChannel,
     StepOver,
 )
@@ -95,7 +95,7 @@ class _Input:
 
 
 class _Runner:
-    def __init__(self, step: Step, channel: StepChannel, folder: str) -> None:
+    def __init__(self, step: SlurmStep, channel: StepChannel, folder: str) -> None:
         self._step, self._channel, self._folder = step, channel, folder
         self._share = task.own_share(step)
         self._input = _Input(channel, folder)
@@ -118,10 +118,10 @@ class _Runner:
                 self._input.add(data)
             case Fence():
                 self._exchange.on_fence(message)
-            case SignalOrder(signal.SIGKILL):
+            case SignalRanks(signal.SIGKILL):
                 for process in self.processes:
                     process.kill()
-            case SignalOrder(number):
+            case SignalRanks(number):
                 os.killpg(0, number)
 
     def _start(self, rank: int) -> None:
@@ -242,7 +242,7 @@ def main() -> None:
     channel = StepChannel(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)
     messages = iter(channel)
-    step = cast(Step, next(messages))
+    step = cast(SlurmStep, next(messages))
     folder = tempfile.mkdtemp(prefix="srun-")
     try:
         runner = _Runner(step, channel, folder)

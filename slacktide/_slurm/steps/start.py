@@ -12,7 +12,7 @@ from slacktide._host import inherited
 from slacktide._slurm import environment, files, values
 from slacktide._slurm.options import Given, launchers_folder, warn
 from slacktide._slurm.steps import submitit, task
-from slacktide._slurm.steps.messages import Share, Step
+from slacktide._slurm.steps.messages import Share, SlurmStep
 from slacktide._slurm.steps.plan import StepPlan, number, plan_step
 from slacktide._slurm.steps.shares import take_shares
 from slacktide.errors import InvalidInput
@@ -84,7 +84,9 @@ def check_terminal(tasks: int, command: Sequence[str]) -> None:
         raise InvalidInput("--pty is for one task, or for a shell: give -n 1, or remove --pty")
 
 
-def _describe(plan: StepPlan, shares: Sequence[Share], command: list[str], spool: Path) -> Step:
+def _describe(
+    plan: StepPlan, shares: Sequence[Share], command: list[str], spool: Path
+) -> SlurmStep:
     request, given = plan.request, plan.request.given
     step = _register(spool)
     env, assigned = environment.exported(given.get("export", ""), os.environ, launchers_folder())
@@ -92,7 +94,7 @@ def _describe(plan: StepPlan, shares: Sequence[Share], command: list[str], spool
     env |= _step_variables(step, shares, given) | {environment.SPOOL: str(spool)}
     if not environment.user_chose_threads(env):
         env |= environment.thread_variables(plan.cores_per_task)
-    return Step(
+    return SlurmStep(
         command=command,
         given=given,
         env=env,

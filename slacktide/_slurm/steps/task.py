@@ -13,7 +13,7 @@ from slacktide._formats.output_files import earlier_suffix
 from slacktide._host.members import OF_ONE_NODE
 from slacktide._slurm import files
 from slacktide._slurm.options import listed
-from slacktide._slurm.steps.messages import Share, Step
+from slacktide._slurm.steps.messages import Share, SlurmStep
 from slacktide._slurm.steps.plan import number
 from slacktide.errors import InvalidInput
 
@@ -25,12 +25,12 @@ class CannotRun(InvalidInput):
     """The task's program is missing, which fails its step on Slurm too."""
 
 
-def own_share(step: Step) -> Share:
+def own_share(step: SlurmStep) -> Share:
     node = os.environ.get("SLACKTIDE_NODE", "")
     return next(share for share in step.shares if share.node == node)
 
 
-def enter(step: Step) -> None:
+def enter(step: SlurmStep) -> None:
     """Takes on srun's folder, umask and limits."""
     os.chdir(step.cwd)
     os.umask(step.umask)
@@ -41,7 +41,7 @@ def enter(step: Step) -> None:
             resource.setrlimit(limit, (soft, resource.getrlimit(limit)[1]))
 
 
-def task_environment(step: Step, share: Share, rank: int) -> dict[str, str]:
+def task_environment(step: SlurmStep, share: Share, rank: int) -> dict[str, str]:
     env = {
         name: value
         for name, value in step.env.items()
@@ -73,7 +73,7 @@ def task_environment(step: Step, share: Share, rank: int) -> dict[str, str]:
     return env | dict(step.assigned)
 
 
-def path_of(step: Step, option: str, rank: int, env: Mapping[str, str]) -> str | None:
+def path_of(step: SlurmStep, option: str, rank: int, env: Mapping[str, str]) -> str | None:
     """The file that --input, --output or --error names for this task."""
     pattern = files.named(step.given, option, step.facts)
     facts = step.facts._replace(rank=rank, node_id=number(env, "SLURM_NODEID", 0))
@@ -96,7 +96,7 @@ def redirect(option: str, path: str, *, append: bool) -> None:
         os.dup2(opened, stream)
 
 
-def become_task(step: Step) -> NoReturn:
+def become_task(step: SlurmStep) -> NoReturn:
     """For a step of one task."""
     enter(step)
     env = task_environment(step, own_share(step), 0) | {"SLURM_TASK_PID": str(os.getpid())}
