@@ -95,6 +95,8 @@ class LocalCluster:
             self.set_cores(node, amount)
             places = ["--cores-file", self.cores_file(node), "--work-dir", self.folder / node]
             commands[node] = ["agent", "--name", node, *map(str, places), *flags]
+            # Only the first has the machine's GPUs, or each would give out the same ones.
+            commands[node] += [] if node == next(iter(millicores)) else ["--resource=gpu=0"]
         try:
             self._launch(commands)
         except BaseException:

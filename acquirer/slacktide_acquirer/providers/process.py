@@ -31,6 +31,8 @@ class ProcessProvider:
         (folder / "cores").write_text(f"{format_cores(node.cores or 0)}\n")
         flags = [f"--config={self._config}", f"--cores-file={folder / 'cores'}"]
         flags += [f"--memory={node.memory}B"] if node.memory else []
+        # Or each node would give out the same GPUs. A later flag overrides this.
+        flags += ["--resource=gpu=0"]
         flags += [*self._table.agent_args, *agent_flags(name, node), f"--work-dir={folder}"]
         self._children[name] = processes.start(
             ["agent", *flags], {JOIN_VARIABLE: invite}, folder / _LOG
