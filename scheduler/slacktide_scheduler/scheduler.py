@@ -1,12 +1,13 @@
 """The RM and the job managers use this scheduler: events go in, and `plan` gives decisions."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 
 from slacktide_scheduler import invariants
 from slacktide_scheduler.decisions import Decision, Reclassify
+from slacktide_scheduler.granted.past_use import Use
 from slacktide_scheduler.model.nodes import Node
-from slacktide_scheduler.model.queues import QueueTree
+from slacktide_scheduler.model.queues import Queue, QueueTree
 from slacktide_scheduler.model.resources import CORES, MEMORY
 from slacktide_scheduler.model.work import Allocation, JobEntry, Request
 from slacktide_scheduler.passes import convoys
@@ -36,6 +37,8 @@ class Scheduler:
     ) -> None:
         self._state = SchedulerState(policy, seed, next_id, placement)
         self.nodes = NodeReport(self._state)
+        # Whether a job that has outrun `short` meets those rules of `long` that only the RM knows.
+        self.suits: Callable[[JobEntry, Queue, float], bool] = lambda job, queue, now: True
         self._changed = True
         self._wake_at = self._wake_after_sweep = math.inf
         self._review = PeriodicReview(self._state)
@@ -62,11 +65,13 @@ class Scheduler:
         state = self._state
         decisions = self._follow_time(now)
         if now < self.wake_at:
+            state.past_use.follow(state.queues.root, now)
             return decisions
         changed, self._changed = self._changed, False
         sweeping = bool(state.skipped_earlier)
         state.settle(now)
         current = run_pass(state, now)
+        state.past_use.follow(state.queues.root, now)
         wake_at = min(current.wake_at, self._wake_after_sweep)
         if sweeping and (changed or current.decisions):
             # A job that the sweep has passed may be able to start by now.
@@ -103,6 +108,19 @@ class Scheduler:
 
     def shortfall(self, kinds: Sequence[shortfall.NodeKind], now: float) -> shortfall.Shortfall:
         return shortfall.shortfall(self._state, kinds, now)
+
+    def recent_shares(self, now: float) -> dict[str, float]:
+        """Each user's part of everybody's past use, as far as that has not faded."""
+        self._state.settle(now)
+        self._state.past_use.follow(self.queues.root, now)
+        return self._state.past_use.shares()
+
+    def restore_use(self, uses: Iterable[Use], now: float) -> None:
+        self._state.past_use.restore(uses, now)
+
+    def take_unsaved_use(self) -> list[Use]:
+        """Each replaces all that was saved of its user."""
+        return self._state.past_use.take_unsaved()
 
     def validate(self, live_attempts: Set[int]) -> None:
         invariants.validate(self._state)
@@ -164,6 +182,12 @@ class Scheduler:
             self._state.locality.forget(node)
         self._changed = True
 
+    def set_end(self, node: Node, at: float | None) -> None:
+        """Say when the node will stop whatever still runs on it."""
+        if at != self._state.ends.by_node.get(node):
+            self._state.ends.set(node, at)
+            self._changed = True
+
     def set_network(self, node: Node, load: float, bytes_per_second: float) -> None:
         nodes = self._state.nodes
         if self._state.locality.has_delayed and load < nodes.network_load[node.slot]:
@@ -189,6 +213,7 @@ class Scheduler:
     def remove_node(self, node: Node, now: float) -> None:
         self._state.locality.forget(node)
         self._state.history.forget(node, now)
+        self._state.ends.set(node, None)
         self._state.nodes.remove(node)
         self._state.refusals_are_stale = True
         self._changed = True
@@ -303,9 +328,9 @@ class Scheduler:
         self._changed |= self._review.age(now)
         moved: list[Decision] = []
         for job, queue in self._review.reassess(now):
-            if queue.would_take(job):
+            if queue.would_take(job) and self.suits(job, queue, now):
                 self.remove_job(job)
-                job.queue = queue
+                job.came_from, job.queue = job.queue, queue
                 self.add_job(job)
                 moved.append(Reclassify(job))
         return moved

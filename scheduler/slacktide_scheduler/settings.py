@@ -21,6 +21,7 @@ class Order(enum.StrEnum):
         self.preempts_by_priority = short_first
         self.reserves_nodes = short_first
         self.waits_for_inputs = short_first
+        self.weighs_past_use = short_first or name == "fair"
         self.reclaims_loans = short_first or name == "capacity"
 
 
@@ -89,6 +90,9 @@ class QueueSettings:
     max_task_memory_bytes: int | None = None
     # A job is cancelled this long after it was submitted.
     max_job_seconds: float | None = None
+    # The time limit of a task that gives none, and the longest that one may give.
+    default_time_limit_seconds: float | None = None
+    max_time_limit_seconds: float | None = None
     # For stages that do not say: "none", "self" or "process".
     checkpoint: str = "none"
     # The most that a task may ask for, between its signal and its end.
@@ -99,6 +103,12 @@ class QueueSettings:
     preemptible: bool = True
     stopped: bool = False
     children: tuple["QueueSettings", ...] = ()
+
+    @property
+    def usual_time_limit_seconds(self) -> float | None:
+        """What a task gets that gives no time limit."""
+        limits = self.default_time_limit_seconds, self.max_time_limit_seconds
+        return min(filter(None, limits), default=None)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -144,6 +154,8 @@ class Policy:
     reserve_after_seconds: float = 60.0
     # How long a task is kept preempted, in all, before it becomes immune.
     immune_after_seconds: float = 1800.0
+    # Past use counts half after this long. With 0 it does not count.
+    usage_half_life_seconds: float = 7 * 86400.0
     # Delay scheduling: the network load from which a job waits for a node that has its input (M),
     # and the wait at full load (T). A wait of 0 turns it off.
     locality_load: float = 0.5

@@ -10,12 +10,14 @@ from slacktide_scheduler.forecast.patience import Patience
 from slacktide_scheduler.granted.allocations import Allocations
 from slacktide_scheduler.granted.limit_reservations import LimitReservations
 from slacktide_scheduler.granted.node_reservations import NodeReservations
+from slacktide_scheduler.granted.past_use import PastUse
 from slacktide_scheduler.model.moves import Saving
 from slacktide_scheduler.model.nodes import Mask, Node, NodeTable, has_any
 from slacktide_scheduler.model.queues import Limit, QueueTree
 from slacktide_scheduler.model.resources import CORES, Shape
 from slacktide_scheduler.model.work import Allocation, InputWait, JobEntry, Request
 from slacktide_scheduler.placement import PlacementFactory, saved
+from slacktide_scheduler.placement.ends import NodeEnds
 from slacktide_scheduler.placement.locality import Locality, Match
 from slacktide_scheduler.placement.registry import PLACEMENTS
 from slacktide_scheduler.settings import Policy
@@ -31,7 +33,9 @@ class SchedulerState:
         self.history = History()
         self.patience = Patience(self.nodes, self.history)
         self.locality = Locality(self.nodes)
+        self.ends = NodeEnds(self.nodes)
         self.allocations = Allocations(self.nodes, next_id)
+        self.past_use = PastUse(policy.usage_half_life_seconds)
         # A node has gone or begun to drain, and may have been a declined task's last hope.
         self.refusals_are_stale = False
         # Tasks that are being stopped or saved, to run on another node.
@@ -48,6 +52,8 @@ class SchedulerState:
         """Start afresh with all that depends on the policy. The queues begin empty."""
         self.policy = policy
         self.queues = QueueTree(policy.queues)
+        self.past_use.set_half_life(policy.usage_half_life_seconds)
+        self.queues.root.past_use = self.past_use.by_user
         self.backlog = Backlog(policy, self.nodes)
         self.reservations = NodeReservations(self.nodes, policy)
         self.gatherings = Gatherings(self.nodes, self.reservations, policy)
@@ -65,10 +71,14 @@ class SchedulerState:
         if self._totals_version != self.nodes.totals_version:
             self._totals_version = self.nodes.totals_version
             self.queues.entitle(self.nodes.totals())
+        self.ends.now = now
         for leaf in self.queues.leaves:
             if leaf.rest and leaf.rest.until <= now:
                 leaf.rest = None
         self.backlog.settle(now)
+        if len(self.backlog.waiting) > 1 or self.allocations.suspended.by_id:
+            self.past_use.follow(self.queues.root, now)
+            self.queues.root.cores_per_past_use = self.past_use.cores_per_unit(now)
         self.reservations.drop_stale(self.allocations.suspended.disturbed)
         self.allocations.suspended.disturbed.clear()
         self.limit_reservations.drop_stale()
@@ -129,7 +139,9 @@ class SchedulerState:
         return self._limits(request, request.shape.with_cores(most))
 
     def willing(self, request: Request, among: Mask) -> Mask:
-        """Leave out the nodes that declined it, cannot restore it, or that it cannot afford."""
+        """Leave out the nodes that declined it, cannot restore it, cost too much or end soon."""
+        if self.ends.by_node:
+            among = self.ends.lasting(request, among)
         if request.saved and not request.unsaved:
             among = saved.restorers_of_any(self.nodes, request, among)
         if request.shape.exclusive:

@@ -95,6 +95,9 @@ class Allocations:
         rest = job.queue.rest
         if (not rest or now + progress > rest.until) and allocation.ahead_of < math.inf:
             job.queue.rest = Rest(now + progress, allocation.ahead_of)
+        # The jobs that it kept waiting may be in the queue in which it began.
+        if (first := job.came_from) and allocation.ahead_of < math.inf:
+            first.rest = max(first.rest or Rest(0, 0), Rest(now + progress, allocation.ahead_of))
         if allocation.stopping:
             self.stopping.pop(attempt, None)
         del job.allocations[attempt], node.allocations[attempt]

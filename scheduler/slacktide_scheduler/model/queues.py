@@ -50,6 +50,8 @@ class Queue:
         self.parent = parent
         # This queue first, and the root last.
         self.lineage: tuple[Queue, ...] = (self, *(parent.lineage if parent else ()))
+        # The users whose holdings have changed. The whole tree shares it, and `PastUse` clears it.
+        self.changed_users: set[str] = parent.changed_users if parent else set()
         self.children = [Queue(child, self) for child in settings.children]
         self.guarantee: Entitlement = {}
         self.max: Entitlement = {}
@@ -60,6 +62,9 @@ class Queue:
         # This is a part of `used`.
         self.kept_by_suspended = UsedAmounts()
         self.used_by_user: dict[str, UsedAmounts] = {}
+        # On the root only: each user's past use, and the cores that a unit of it is worth.
+        self.past_use: Mapping[str, float] = {}
+        self.cores_per_past_use = 0.0
         self.running_jobs = 0
         self.jobs: dict[int, JobEntry] = {}
         self.active_jobs = 0
@@ -172,6 +177,7 @@ class Queue:
         millicores, memory_bytes = times * shape.millicores, times * shape.memory_bytes
         amounts = shape.amounts
         accounts = self._accounts.get(user) or self._open_accounts(user)
+        self.changed_users.add(user)
         for usage in accounts:
             usage.millicores += millicores
             usage.memory_bytes += memory_bytes

@@ -30,6 +30,7 @@ class Demand(NamedTuple):
     # Its estimate, rounded down to a power of two.
     least_seconds: float
     nodes: int
+    saving: Saving
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -45,6 +46,8 @@ class JobEntry:
     # Its estimated work chose its queue, so it is judged by estimates as well as by its use.
     filtered: bool = False
     may_move_to_long: bool = False
+    # The queue that it has outrun.
+    came_from: Queue | None = None
     # Those with tasks ready to start, in the order in which they are served.
     requests: dict[Request, None] = field(default_factory=dict)
     # How many of them have each demand, and each number of millicores.
@@ -171,7 +174,8 @@ class Request:
 
     @property
     def demand(self) -> Demand:
-        return Demand(self.shape, 2.0 ** (math.frexp(self.estimate)[1] - 1), self.nodes)
+        least_seconds = 2.0 ** (math.frexp(self.estimate)[1] - 1)
+        return Demand(self.shape, least_seconds, self.nodes, self.saving)
 
     @property
     def is_waiting(self) -> bool:

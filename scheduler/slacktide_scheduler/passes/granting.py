@@ -91,9 +91,12 @@ class Granter:
 
     def _reserve(self, request: Request) -> None:
         state = self._state
-        own = state.reservations.starts.get(request) if request.shape.exclusive else None
-        if own and not has_any(state.affordable(request, state.nodes.mask_of([own.node.slot]))):
-            self._context.drop_reservation(request)
+        if (request.shape.exclusive or state.ends.by_node) and (
+            own := state.reservations.starts.get(request)
+        ):
+            reserved = state.ends.lasting(request, state.nodes.mask_of([own.node.slot]))
+            if not has_any(state.affordable(request, reserved)):
+                self._context.drop_reservation(request)
         if state.reservations.may_reserve(request, self._now):
             usable = state.willing(request, state.nodes.fits_when_empty(request.shape))
             usable = state.gatherings.not_kept_against(request, usable, self._now)
@@ -121,6 +124,8 @@ class Granter:
             return False
         gatherings = self._state.gatherings
         if gatherings.by_holder and gatherings.may_spare_its_like(request, self.tried, self._now):
+            return False
+        if not limits and self._state.ends.may_spare_its_like(request):
             return False
         no_room = (
             limits

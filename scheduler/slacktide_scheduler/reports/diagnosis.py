@@ -66,6 +66,16 @@ class NodesClosed:
 
 
 @dataclass(slots=True)
+class NodesEnding:
+    """The nodes that could take it will end too soon. The one that lasts longest is first."""
+
+    names: list[str]
+    seconds_left: float
+    # Whether enough other nodes could hold it, once they have room.
+    has_others: bool
+
+
+@dataclass(slots=True)
 class NotAdmitted:
     ahead: int
 
@@ -123,6 +133,7 @@ Obstacle = (
     | NoSuchNode
     | TooLarge
     | NodesClosed
+    | NodesEnding
     | NotAdmitted
     | Limit
     | Declined
@@ -157,6 +168,9 @@ def diagnose(state: SchedulerState, request: Request, now: float) -> Obstacle:
         return TooFewNodes(request.nodes, count, False, nodes.among(large_enough)[0].name, closed)
     if limits := state.limits(request):
         return limits[0]
+    if ending := _ending(state, request, large_enough, now):
+        return ending
+    large_enough = state.ends.lasting(request, large_enough)
     if request.nodes > 1:
         return _diagnose_gang(state, request, large_enough, now)
     large_enough = state.affordable(request, large_enough)
@@ -183,6 +197,21 @@ def diagnose(state: SchedulerState, request: Request, now: float) -> Obstacle:
         return match
     wait = request.better_node_wait
     return wait if wait and now < wait.since + request.estimate else Starting()
+
+
+def _ending(
+    state: SchedulerState, request: Request, large_enough: Mask, now: float
+) -> NodesEnding | None:
+    ends = state.ends.by_node
+    if not ends:
+        return None
+    lasting = state.ends.lasting(request, large_enough)
+    has_others = bool(lasting.sum() >= request.nodes)
+    wanted = large_enough & state.nodes.fits_now(request.shape) if has_others else large_enough
+    if not (wanted & lasting).sum() < request.nodes <= wanted.sum():
+        return None
+    barred = sorted(state.nodes.among(wanted & ~lasting), key=lambda node: -ends[node])
+    return NodesEnding([node.name for node in barred], max(ends[barred[0]] - now, 0), has_others)
 
 
 def _diagnose_gang(

@@ -38,6 +38,10 @@ class NodeReport:
     def most_memory_ever(self, shape: Shape) -> int:
         return int(self._nodes.peak[MEMORY].max(initial=0, where=self._nodes.could_ever_fit(shape)))
 
+    def would_last(self, node: Node, request: Request) -> bool:
+        """Whether the node's end, if it has one, lets it take a task of the request."""
+        return bool(self._state.ends.lasting(request, self._nodes.mask_of([node.slot])).any())
+
     def any_would_take(self, request: Request, besides: Iterable[str]) -> bool:
         """Whether other nodes would take a task of the request, once they are empty."""
         others = self._nodes.fits_when_empty(request.shape) & ~self._nodes.named(besides)

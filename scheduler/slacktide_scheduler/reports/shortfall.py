@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slacktide_scheduler.model.nodes import Column
+from slacktide_scheduler.model.nodes import Column, Mask
 from slacktide_scheduler.model.queues import Queue, QueueTree
 from slacktide_scheduler.model.resources import CORES, MEMORY, Amounts, Shape, UsedAmounts
 from slacktide_scheduler.model.work import Request
@@ -66,8 +66,11 @@ def shortfall(state: SchedulerState, kinds: Sequence[NodeKind], now: float) -> S
     allowed: Counter[_Size] = Counter()
     stuck: Counter[_Size] = Counter()
     at_maximum: set[tuple[Queue, str, _Size]] = set()
+    # Room on a node is of no use to tasks that would outlast it.
+    lasting: dict[_Size, Mask] = {}
     for request in _usable(state, per_node):
         job, size = request.job, (request.shape, request.nodes)
+        lasting[size] = state.ends.lasting(request, lasting.get(size, state.nodes.open))
         if (job.queue, job.user, size) in at_maximum:
             continue
         count = maxima.take(request)
@@ -81,7 +84,7 @@ def shortfall(state: SchedulerState, kinds: Sequence[NodeKind], now: float) -> S
                 stuck[size] = 1
     nodes, distinct = 0.0, 0
     for (shape, span), count in allowed.items():
-        places = _free_places(state, shape, span, count)
+        places = _free_places(state, shape, span, count, lasting[shape, span])
         members = max(count * span - int(places.sum()), stuck[shape, span])
         found.tasks += math.ceil(members / span)
         nodes += members / min(per_node(shape), math.inf if span == 1 else max(count, 1))
@@ -106,9 +109,9 @@ def _usable(state: SchedulerState, per_node: Callable[[Shape], float]) -> Iterat
         yield from requests
 
 
-def _free_places(state: SchedulerState, shape: Shape, span: int, tasks: int) -> Column:
+def _free_places(state: SchedulerState, shape: Shape, span: int, tasks: int, among: Mask) -> Column:
     """How many of these tasks each node with room could serve."""
-    free = state.nodes.fits_now(shape) & state.reservations.unreserved()
+    free = state.nodes.fits_now(shape) & state.reservations.unreserved() & among
     for holder, slots, _, _ in state.gatherings.by_holder.values():
         if not (isinstance(holder, Request) and (holder.shape, holder.nodes) == (shape, span)):
             free[slots] = False

@@ -76,7 +76,9 @@ class LinesByKind:
     def count_before(self, job: JobEntry) -> int:
         """How many jobs are ahead of it in its queue."""
         key = (order.line_key(job, self._policy),)
-        lines = (line for kind, line in self._by_kind.items() if kind[0] is job.queue)
+        lines = [line for kind, line in self._by_kind.items() if kind[0] is job.queue]
+        if self._policy.order.ranks_jobs:
+            lines = [line for line in lines if not order.passes_by_use(job, line[0][1])]
         return sum(bisect_left(line, key) for line in lines)
 
     def add(self, job: JobEntry) -> None:

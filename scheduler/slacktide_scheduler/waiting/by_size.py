@@ -23,7 +23,7 @@ def size_of(job: JobEntry) -> TaskSize:
     """The least that its tasks need. Memory is rounded down, to keep sizes few."""
     if len(job.demands) > MAX_DEMANDS:
         return TaskSize(min(job.widths), 0)
-    memory = min([shape.memory_bytes for shape, _, _ in job.demands], default=0)
+    memory = min([demand.shape.memory_bytes for demand in job.demands], default=0)
     return TaskSize(min(job.widths, default=0), 1 << memory.bit_length() >> 1)
 
 

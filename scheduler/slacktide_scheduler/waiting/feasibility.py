@@ -44,7 +44,7 @@ class Feasibility:
         return False
 
     def any_possible(self, demands: Iterable[Demand]) -> bool:
-        for shape, _, count in demands:
+        for shape, _, count, _ in demands:
             if count > 1:
                 if self.count_nodes(shape) >= count:
                     return True

@@ -15,6 +15,11 @@ Place = tuple[LineKey, JobEntry]
 Line = list[Place]
 
 _MUCH_SHORTER = 10
+# A user is much lighter than one who has used over this many times as much.
+MUCH_LIGHTER = 2
+# Each user counts as having used at least this part of what the first in line has. So past use
+# outweighs a difference in work of up to 200 times.
+_LEAST_WEIGHT = 1 / 200
 
 
 def rank(job: JobEntry, policy: Policy, now: float) -> int:
@@ -85,34 +90,67 @@ def _is_owed(leaf: Queue) -> bool:
     return all(queue.fill() < 1 for queue in leaf.lineage[:-1])
 
 
+def passes_by_use(job: JobEntry, other: JobEntry) -> bool:
+    """Whether it may go before a job of its queue whatever their ranks, for its user's less use."""
+    past_use = job.queue.lineage[-1].past_use
+    mine, theirs = past_use.get(job.user, 0.0), past_use.get(other.user, 0.0)
+    floor = theirs * _LEAST_WEIGHT
+    return (
+        job.priority >= other.priority
+        and mine * MUCH_LIGHTER < theirs
+        and job.work_left * (mine + floor) < other.work_left * (theirs + floor)
+        and (not other.starved or other.queue.rest_of(other) is not None)
+    )
+
+
 def _fair_key(job: JobEntry) -> tuple[float, int]:
+    """What its user holds now, plus what that user has lately held on average, in cores."""
     root = job.queue.lineage[-1]
-    mine = root.used_by_user.get(job.user)
-    return mine.dominant_share(root.max) if mine is not None else 0.0, job.id
+    cores = root.past_use.get(job.user, 0.0) * root.cores_per_past_use
+    if (mine := root.used_by_user.get(job.user)) is not None:
+        cores += mine.dominant_share(root.max) * root.max.get(CORES, 0) / 1000
+    return cores, job.id
 
 
 def _first_in_queue(queue: Queue, heads: Line) -> JobEntry:
-    """Of the highest rank, the first whose user holds less than an equal share, if any does."""
+    """Of the highest rank, and of much lighter users, the least work left times past use.
+
+    Users who hold less than an equal share come first.
+    """
     first = heads[0][1]
-    if len(heads) == 1 or first.starved:
+    if len(heads) == 1 or (first.starved and not queue.rest_of(first)):
         return first
-    totals = queue.lineage[-1].max
-    users = len({*queue.waiting, *queue.used_by_user})
-    equal_share = queue.used.dominant_share(totals) / users
+    root = queue.lineage[-1]
+    totals, past_use, holdings = root.max, root.past_use.get, queue.used_by_user
+    equal_share = queue.used.dominant_share(totals) / len({*queue.waiting, *holdings})
     cores, memory = totals.get(CORES) or math.inf, totals.get(MEMORY) or math.inf
+    firsts_use = past_use(first.user, 0.0)
+    floor, light = firsts_use * _LEAST_WEIGHT, firsts_use / MUCH_LIGHTER
+    # Starved jobs go by their wait, so none is another's equal.
+    top_rank = STARVED_RANK + 1 if first.starved else first.rank
+    best, least, best_is_under = first, math.inf, False
     for _, job in heads:
-        if job.rank < first.rank:
-            break
-        if (mine := queue.used_by_user.get(job.user)) is None:
-            return job
-        # Cores or memory rule out most users, and sooner than a call does.
+        use = past_use(job.user, 0.0)
         if (
+            job.rank < top_rank
+            and job is not first
+            and (use >= light or job.priority < first.priority)
+        ):
+            continue
+        weighed = (job.unplaced_work + job.placed_work_left) * (use + floor)
+        if best_is_under and weighed >= least:
+            continue
+        # Cores or memory rule out most users, and sooner than a call does.
+        is_under = (mine := holdings.get(job.user)) is None or (
             mine.millicores / cores < equal_share
             and mine.memory_bytes / memory < equal_share
             and mine.dominant_share(totals) < equal_share
-        ):
-            return job
-    return first
+        )
+        if is_under or (weighed < least and not best_is_under):
+            best, least, best_is_under = job, weighed, is_under
+            if is_under and weighed <= 0:
+                break
+    return best
 
 
 def _queue_key(job: JobEntry, depth: int) -> list[tuple[int, float, float]]:

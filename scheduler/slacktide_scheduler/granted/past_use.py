@@ -1,0 +1,112 @@
+"""This module remembers how much of the cluster each user has held, and lets that fade."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from slacktide_scheduler.model.queues import Queue
+from slacktide_scheduler.model.resources import CORES
+
+# How often the tasks that still run are counted in.
+_REFRESH_SECONDS = 1.0
+# A user's figure is saved when it has grown by this factor, or after this long.
+_SAVE_GROWTH = 1.01
+_SAVE_SECONDS = 60.0
+_MOST_HALF_LIVES = 64
+
+
+class Use(NamedTuple):
+    """This is an amount of use, which fades from the time `at`."""
+
+    user: str
+    core_seconds: float
+    at: float
+
+
+class PastUse:
+    """Use is a user's largest share of any one resource, counted as that share of the cores.
+
+    So half of the GPUs weigh as much as half of the cores. Old use is not scaled down as time
+    passes. New use is scaled up instead, so users who hold nothing cost nothing.
+    """
+
+    def __init__(self, half_life_seconds: float) -> None:
+        # Only the ratios between these mean anything.
+        self.by_user: dict[str, float] = {}
+        self._half_life = half_life_seconds
+        # Use at this time counts at face value.
+        self._epoch = -math.inf
+        # The cores that each user's tasks count as, and since when that has not been added in.
+        self._holding: dict[str, tuple[float, float]] = {}
+        self._refresh_at = -math.inf
+        # The figure and the time from which each user is worth saving again.
+        self._save_from: dict[str, tuple[float, float]] = {}
+        self._unsaved: dict[str, Use] = {}
+
+    def set_half_life(self, seconds: float) -> None:
+        """What has faded stays faded. With 0, nothing is remembered."""
+        if seconds != self._half_life:
+            self._rebase(self._refresh_at - _REFRESH_SECONDS)
+            self._half_life = seconds
+            self._holding.clear()
+            self._refresh_at = -math.inf
+            if not seconds:
+                self.by_user.clear()
+
+    def restore(self, uses: Iterable[Use], now: float) -> None:
+        if self._half_life:
+            self._rebase(now)
+            for user, core_seconds, at in uses:
+                left = max(core_seconds, 0.0) * 2 ** (min(at - now, 0) / self._half_life)
+                self.by_user[user] = self.by_user.get(user, 0.0) + left
+
+    def follow(self, root: Queue, now: float) -> None:
+        """Add in what was held until now, and note what is held from now on."""
+        users = root.changed_users
+        if now >= self._refresh_at:
+            self._refresh_at = now + _REFRESH_SECONDS
+            users.update(root.used_by_user, self._holding)
+        if users and self._half_life:
+            if now - self._epoch > _MOST_HALF_LIVES * self._half_life:
+                self._rebase(now)
+            cores = root.max.get(CORES, 0) / 1000
+            for user in users:
+                if (before := self._holding.pop(user, None)) and before[1] < now:
+                    self._add(user, *before, now)
+                if (held := root.used_by_user.get(user)) is not None:
+                    self._holding[user] = held.dominant_share(root.max) * cores, now
+        users.clear()
+
+    def cores_per_unit(self, now: float) -> float:
+        """Times a user's figure, this is the cores that the user has lately held on average."""
+        if not self.by_user:
+            return 0.0
+        return 2 ** ((self._epoch - now) / self._half_life) * math.log(2) / self._half_life
+
+    def shares(self) -> dict[str, float]:
+        """Each user's part of everybody's use."""
+        total = sum(self.by_user.values())
+        return {user: use / total for user, use in self.by_user.items() if use}
+
+    def take_unsaved(self) -> list[Use]:
+        if not self._unsaved:
+            return []
+        unsaved, self._unsaved = self._unsaved, {}
+        return list(unsaved.values())
+
+    def _add(self, user: str, cores: float, since: float, now: float) -> None:
+        mean_life = self._half_life / math.log(2)
+        scale = math.exp((now - self._epoch) / mean_life)
+        added = -cores * mean_life * math.expm1((since - now) / mean_life)
+        use = self.by_user[user] = self.by_user.get(user, 0.0) + added * scale
+        enough, due = self._save_from.get(user, (0.0, now))
+        if use > enough or now >= due:
+            self._save_from[user] = use * _SAVE_GROWTH, now + _SAVE_SECONDS
+            self._unsaved[user] = Use(user, use / scale, now)
+
+    def _rebase(self, now: float) -> None:
+        if now > self._epoch:
+            for user, use in self.by_user.items():
+                self.by_user[user] = use * 2 ** ((self._epoch - now) / self._half_life)
+            self._epoch = now
+            self._save_from.clear()
