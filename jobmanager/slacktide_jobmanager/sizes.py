@@ -54,7 +54,7 @@ def more_memory(spec: StageSpec, had: int, queue: Queue, scheduler: Scheduler) -
     if not spec.max_memory_bytes:
         return None
     # More than any node has would keep it waiting for ever.
-    largest = scheduler.nodes.most_memory_ever(sized_shape(spec, spec.millicores, had))
+    largest = scheduler.nodes.most_memory_ever(sized_shape(spec, spec.millicores, had), spec.nodes)
     allowed = (queue.settings.max_task_memory_bytes or 0) // spec.nodes
     limits = 2 * had, spec.max_memory_bytes, allowed, largest
     return more if (more := min(filter(None, limits))) > had else None

@@ -35,8 +35,11 @@ class NodeReport:
         """The nodes that have been large enough at some time."""
         return self._nodes.among(self._nodes.could_ever_fit(shape) & ~self._nodes.named(besides))
 
-    def most_memory_ever(self, shape: Shape) -> int:
-        return int(self._nodes.peak[MEMORY].max(initial=0, where=self._nodes.could_ever_fit(shape)))
+    def most_memory_ever(self, shape: Shape, nodes: int) -> int:
+        """The most that so many suitable nodes each have had."""
+        peaks = self._nodes.peak[MEMORY][self._nodes.could_ever_fit(shape)]
+        peaks.sort()
+        return int(peaks[-nodes:].min()) if len(peaks) else 0
 
     def would_last(self, node: Node, request: Request) -> bool:
         """Whether the node's end, if it has one, lets it take a task of the request."""

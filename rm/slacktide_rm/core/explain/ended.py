@@ -105,8 +105,8 @@ def _more_memory(
     spec = failure.stage
     shape = Shape.of(spec.millicores, 0, spec.resources, spec.require)
     wanted = 2 * failure.memory_bytes
-    largest = cluster.scheduler.nodes.most_memory_ever(shape) or wanted
-    allowed = queue.settings.max_task_memory_bytes or wanted
+    largest = cluster.scheduler.nodes.most_memory_ever(shape, spec.nodes) or wanted
+    allowed = (queue.settings.max_task_memory_bytes or 0) // spec.nodes or wanted
 
     def retry(size: int) -> str:
         return asker.as_owner(job, run(f"retry {picked} --memory {size_argument(size)}"))
