@@ -83,7 +83,7 @@ def cancel(
         lost = cancel_listed(open_connection(), job_ids, stage, task)
     elif stage is not None or task is not None:
         click.get_current_context().fail("--stage and --task go with jobs' ids")
-    elif not (lost := open_client().cancel(state=states, all_users=all_users, **filters)):
+    elif not (lost := open_client().cancel(None, state=states, all_users=all_users, **filters)):
         whose = "job" if all_users or filters["user"] else "job of yours"
         remark(f"no unfinished {whose} matches, so nothing was cancelled")
     if len(lost) > _MOST_JOBS_NAMED:
