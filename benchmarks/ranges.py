@@ -1,20 +1,29 @@
 """Measures the ranges that are forecast for jobs' ends. docs/figures.md has the method."""
 
+import gc
+import math
 import os
 import sys
+import time
 from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from benchmarks import placing
 from benchmarks.completion import CASES, case
 from benchmarks.markdown import table
 from benchmarks.parts import run_parts
 from slacktide_jobmanager.records import JobRecord
+from slacktide_rm.command import GC_THRESHOLDS
 from slacktide_rm.core.outlook import Forecaster
 from slacktide_scheduler.outlook.ranges import Likely
 from slacktide_simulator.engine import Simulation
 from slacktide_simulator.scenario import Scenario
+
+# Of a case with more jobs, every second is asked about, or every third, and so on.
+MOST_ASKED = 100
+COST_NODES = 300
 
 
 class AskedJob(NamedTuple):
@@ -25,15 +34,17 @@ class AskedJob(NamedTuple):
 
 
 class AskingSimulation(Simulation):
-    """Each job is asked about once, after the pass that follows its submit."""
+    """A job is asked about once, after the pass that follows its submit."""
 
     def __init__(self, scenario: Scenario) -> None:
         super().__init__(scenario, lambda: None)
         self.asked: dict[int, AskedJob] = {}
+        self._every = math.ceil(len(scenario.workload.jobs) / MOST_ASKED)
 
     def _step(self) -> bool:
         decided, now = super()._step(), self._clock.now
-        if new := [m for job, m in self.cluster.jobs.managers.items() if job not in self.asked]:
+        managers = self.cluster.jobs.managers.items()
+        if new := [m for job, m in managers if not job % self._every and job not in self.asked]:
             forecaster = Forecaster(self.cluster, now)
             deque(forecaster.work_out(), maxlen=0)
             for manager in new:
@@ -76,8 +87,30 @@ def default() -> None:
     measure("short-first")
 
 
+def cost() -> None:
+    """The CPU time of one forecast for a full cluster, with the server's garbage collector."""
+    gc.set_threshold(*GC_THRESHOLDS)
+    rows = []
+    for work in (placing.arrays, placing.different_jobs):
+        bench = placing.Bench(COST_NODES)
+        bench.submit(work(COST_NODES, bench.rng))
+        bench.fill()
+        cluster, steps = bench.cluster, []
+        forecaster, before = Forecaster(cluster, bench.clock.now), time.thread_time()
+        for _ in forecaster.work_out():
+            steps.append((after := time.thread_time()) - before)
+            before = after
+        records = [manager.record for manager in cluster.jobs.managers.values()]
+        told = fmean(bool(forecaster.of(record).end) for record in records)
+        sizes = (f"{len(each):,}" for each in (records, cluster.attempts.by_id))
+        times = f"{sum(steps):.1f} s", f"{max(steps) * 1000:.0f} ms"
+        rows.append([work.__name__, *sizes, f"{told:.0%}", *times])
+    header = ["Work", "Jobs", "Running tasks", "With a range", "CPU time", "Longest step"]
+    table(f"One forecast on {COST_NODES} nodes", header, rows)
+
+
 if __name__ == "__main__":
     if "SLACKTIDE_TEST_DATA" in os.environ:
-        run_parts(__doc__, fifo, default)
+        run_parts(__doc__, fifo, default, cost)
     else:
         print("Skipped: set SLACKTIDE_TEST_DATA to the folder of traces.", file=sys.stderr)

@@ -40,8 +40,8 @@ class StagePicture:
     estimate: float
     basis: Basis
     run_time: RunTime
-    # The nodes that could ever hold one of its tasks.
-    slots: frozenset[int]
+    # By slot: whether that node could ever hold one of its tasks.
+    slots: bytes
     unplaced: int
     waiting_since: float
     placed: Sequence[TaskPicture] = ()
@@ -88,9 +88,9 @@ class Camera:
 
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
-        self._slots: dict[Shape, frozenset[int]] = {}
-        # Most shapes fit the same nodes, and one set does for them all.
-        self._sets: dict[bytes, frozenset[int]] = {}
+        self._slots: dict[Shape, bytes] = {}
+        # Most shapes fit the same nodes, and one copy does for them all.
+        self._masks: dict[bytes, bytes] = {}
 
     def blank(self, now: float, past: Sequence[PastStage]) -> Picture:
         return Picture(now, self._state.policy, self._state.nodes.totals(), past)
@@ -107,12 +107,10 @@ class Camera:
                 )
             yield
 
-    def slots(self, shape: Shape) -> frozenset[int]:
+    def slots(self, shape: Shape) -> bytes:
         if shape not in self._slots:
-            mask = self._state.nodes.could_ever_fit(shape)
-            if (key := mask.tobytes()) not in self._sets:
-                self._sets[key] = frozenset(mask.nonzero()[0].tolist())
-            self._slots[shape] = self._sets[key]
+            mask = self._state.nodes.could_ever_fit(shape).tobytes()
+            self._slots[shape] = self._masks.setdefault(mask, mask)
         return self._slots[shape]
 
     def move_seconds(self, request: Request) -> float | None:

@@ -13,10 +13,6 @@ _STEPS = 25_000
 # What a trial may take beyond setting up. Jobs that it has not reached by then get no range.
 _STEPS_PER_TRIAL = 150_000
 _EARLY, _MIDDLE, _LATE = 0.1, 0.5, 0.9
-# Trials know nothing of what has never happened yet. So a range reaches at least this part of
-# the time that is left to either side of its middle. Where they all but agree, as on a begin time
-# next month, that time counts for at most so many times their spread.
-_LEAST_EARLY, _LEAST_LATE, _SUREST = 0.03, 0.05, 30
 
 
 class Likely(NamedTuple):
@@ -49,28 +45,20 @@ class Outlook:
             self._guessed.append(trial.guessed)
 
     def start(self, job: int) -> Likely | None:
-        likely = self._range([times.get(job, math.inf) for times in self._starts])
-        not_before = self.picture.jobs[job].not_before
-        return likely and likely._replace(early=max(likely.early, not_before))
+        return _range([times.get(job, math.inf) for times in self._starts])
 
     def end(self, job: int) -> Likely | None:
-        return self._range([times.get(job, math.inf) for times in self._ends])
+        return _range([times.get(job, math.inf) for times in self._ends])
 
     def start_is_a_guess(self, job: int) -> bool:
         """Whether it mostly waited for a task of whose length nothing is known."""
         return 2 * sum(job in guessed for guessed in self._guessed) > len(self._guessed)
 
-    def _range(self, times: list[float]) -> Likely | None:
-        times.sort()
-        early, middle, late = (_quantile(times, part) for part in (_EARLY, _MIDDLE, _LATE))
-        if late == math.inf:
-            return None
-        left = min(middle - self.picture.now, _SUREST * (times[-1] - times[0]))
-        early, late = (
-            min(early, middle - _LEAST_EARLY * left),
-            max(late, middle + _LEAST_LATE * left),
-        )
-        return Likely(early, middle, late)
+
+def _range(times: list[float]) -> Likely | None:
+    times.sort()
+    likely = Likely(*(_quantile(times, part) for part in (_EARLY, _MIDDLE, _LATE)))
+    return likely if likely.late < math.inf else None
 
 
 def _quantile(times: Sequence[float], part: float) -> float:

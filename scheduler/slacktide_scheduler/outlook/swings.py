@@ -13,6 +13,8 @@ from slacktide_scheduler.forecast.shrink_rates import Floats
 _PRIOR_SECONDS = 1800.0
 # Evidence that has faded to less than this is no evidence.
 _LEAST_FALLS = 0.01
+# Changes come in bursts. This is the spread of the logarithm of their pace.
+_BURSTS = 1.2
 
 
 class Swings(NamedTuple):
@@ -37,7 +39,12 @@ class Swings(NamedTuple):
     def fall_rate(self, millicores: int) -> float:
         return self.falls[min(bisect_left(self.levels, millicores), len(self.levels) - 1)]
 
-    def next_change(self, millicores: int, gloom: float, random: Random) -> tuple[float, int]:
+    def rise_rate(self, millicores: int) -> float:
+        return self.rises[bisect_left(self.levels, millicores)]
+
+    def next_change(
+        self, millicores: int, gloom: float, random: Random, *, is_first: bool
+    ) -> tuple[float, int]:
         """How soon it changes, and to what. `gloom` makes falls likelier, and rises less so."""
         at = bisect_right(self.levels, millicores) - 1
         down, up = self.falls[at] * gloom, self.rises[at + 1] / gloom
@@ -48,4 +55,6 @@ class Swings(NamedTuple):
             at = bisect_right(self.falls, pick / gloom) - 1
         else:
             at = bisect_left(self.rises, (down - pick) * gloom, key=float.__neg__) - 1
-        return random.expovariate(down + up), self.levels[at]
+        # A moment that is picked blindly tends to lie in a long gap between changes.
+        lull = math.exp(random.gauss((0.5 if is_first else -0.5) * _BURSTS**2, _BURSTS))
+        return lull * random.expovariate(down + up), self.levels[at]

@@ -8,12 +8,11 @@ import dataclasses
 import heapq
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Set
 from random import Random
 from typing import Any
 
 from slacktide_scheduler.model.queues import QueueTree
-from slacktide_scheduler.model.resources import CORES
 from slacktide_scheduler.model.victims import Tenant, victims
 from slacktide_scheduler.model.work import NORMAL_PRIORITY, JobEntry, Request
 from slacktide_scheduler.outlook.picture import JobPicture, Picture, StagePicture, Steps
@@ -29,8 +28,9 @@ from slacktide_scheduler.outlook.trial_nodes import (
 
 # Nodes have good and bad days together. This is the spread of the logarithm of a trial's gloom.
 _GLOOM = 0.5
-# A suspended task starts over elsewhere once it has waited this part of what that would cost.
-_PATIENCE = 0.7
+# A suspended task starts over elsewhere after so many times what that would cost: soon if room is
+# not likely to come back first, and otherwise late.
+_LITTLE_PATIENCE, _MUCH_PATIENCE = 0.2, 1.5
 _LAUNCH_SECONDS = 0.005
 # Things may be off by this part of the time since the picture. So short tasks are played many at
 # a time, and a long future costs little more than a short one.
@@ -40,8 +40,6 @@ _FAR_SECONDS = 3 * 24 * 3600.0
 _MAX_ARRIVALS = 300
 # A round ends after so many jobs that could not start.
 _MAX_PASSED = 12
-# How many nodes are weighed for a reservation or for victims, beyond those needed.
-_NODES_WEIGHED = 32
 # So many nodes or lines are looked at in about the time of one step.
 _LOOKS_PER_STEP = 30
 # Above the ids of all real jobs and attempts.
@@ -80,12 +78,13 @@ class Trial:
             self._now, _, happen, subject = heapq.heappop(self._events)
             if self._now > self._busy_until + _FAR_SECONDS:
                 break
-            self._is_guess = False
             happen(subject)
             self.steps += 1
             yield
-            if self._lines.keys or self._impatient:
-                yield from self._serve()
+            if not self._events or self._events[0][0] > self._now:
+                if self._lines.keys or self._impatient:
+                    yield from self._serve()
+                self._is_guess = False
         self.steps = self._cost
 
     @property
@@ -99,6 +98,11 @@ class Trial:
     def _at(self, time: float, happen: Callable[[Any], None], subject: object = None) -> None:
         if time < math.inf:
             heapq.heappush(self._events, (time, next(self._ids), happen, subject))
+
+    def _soon(self, happen: Callable[[Any], None], subjects: Sequence[object]) -> None:
+        """Each gets a step of its own, since there may be very many."""
+        for subject in subjects:
+            self._at(self._now, happen, subject)
 
     def _set_up(self) -> Steps:
         for slot, each in self._picture.nodes.items():
@@ -189,8 +193,11 @@ class Trial:
 
     def _unblock(self, job: TrialJob) -> None:
         job.blockers -= 1
-        for stage in () if job.blockers else job.stages:
-            self._refresh(stage)
+        self._soon(self._refresh, () if job.blockers else job.stages)
+
+    def _unblock_stage(self, stage: TrialStage) -> None:
+        stage.blockers -= 1
+        self._refresh(stage)
 
     def _serve(self) -> Steps:
         """Start all that can start now."""
@@ -206,7 +213,7 @@ class Trial:
                 lines.file(entry, self._now, runs=bool(self._jobs[entry.id].placed))
                 self._nodes.looks += _LOOKS_PER_STEP // 4
                 yield
-        reserved: frozenset[TrialNode] = _NO_NODES
+        reserved: Set[TrialNode] = _NO_NODES
         reserved_until, passed = math.inf, 0
         for entry in lines.turns():
             nodes.looks += len(lines)
@@ -223,7 +230,7 @@ class Trial:
                     self._start(stage, found)
                     break
                 if not reserved and nodes.roomy and self._may_reserve(request):
-                    reserved, reserved_until = self._reserve(stage.picture)
+                    reserved, reserved_until = nodes.reserve(stage.picture)
             else:
                 lines.pass_over(entry, with_its_line=is_limited or not nodes.roomy)
                 if (passed := passed + (not is_limited)) >= _MAX_PASSED:
@@ -235,18 +242,9 @@ class Trial:
         has_waited = self._now >= request.waiting_since + self._policy.reserve_after_seconds
         return has_waited and (request.nodes > 1 or self._policy.order.reserves_nodes)
 
-    def _reserve(self, stage: StagePicture) -> tuple[frozenset[TrialNode], float]:
-        """The nodes that are kept for it, and by when other tasks must have left them."""
-        nodes = self._nodes.large_enough(stage, stage.nodes + _NODES_WEIGHED)
-        kept = heapq.nlargest(stage.nodes, nodes, key=lambda node: node.free_cores)
-        if len(kept) < stage.nodes:
-            return _NO_NODES, math.inf
-        ends = (min((t.ends_at for t in node.tasks.values()), default=0.0) for node in kept)
-        return frozenset(kept), max(ends)
-
     def _preempt(self, stage: TrialStage) -> list[TrialNode]:
         """Suspend tasks on one node to make room, by priority or for its queue's guarantee."""
-        job, order, cores = stage.job.entry, self._policy.order, stage.request.shape.millicores
+        job, order = stage.job.entry, self._policy.order
         by_priority = order.preempts_by_priority and job.priority >= NORMAL_PRIORITY
         reclaims = order.reclaims_loans and job.queue.fill() < 1
         reclaims = reclaims and any(leaf.fill() > 1 for leaf in self._queues.leaves)
@@ -260,24 +258,10 @@ class Trial:
             reclaims or (by_priority and self._lowest_priority < job.priority)
         ):
             return []
-        for node in self._nodes.large_enough(stage.picture, _NODES_WEIGHED):
-            taken, freed = [], 0
-            for task in reversed(node.tasks.values()) if node.has(stage.needs) else ():
-                self._nodes.looks += 1
-                other, width = task.stage.job.entry, task.stage.request.shape.millicores
-                if task.suspended_at is not None or not other.queue.settings.preemptible:
-                    continue
-                if (by_priority and other.priority < job.priority) or (
-                    reclaims
-                    and other.priority <= job.priority
-                    and other.queue.fill_without({CORES: freed + width}) >= 1
-                ):
-                    taken.append(task)
-                    if node.free_cores + (freed := freed + width) >= cores:
-                        for victim in taken:
-                            self._suspend(victim, since=math.inf)
-                        return [node]
-        return []
+        nodes, taken = self._nodes.find_victims(stage, by_priority=by_priority, reclaims=reclaims)
+        for victim in taken:
+            self._suspend(victim, since=math.inf)
+        return nodes
 
     def _start(self, stage: TrialStage, nodes: list[TrialNode]) -> None:
         job, picture, count = stage.job, stage.picture, 1
@@ -334,8 +318,16 @@ class Trial:
         task.suspended_at, task.ends_at = since, math.inf
         picture = task.stage.picture
         if not picture.at_most_once:
-            patience = 0.0 if picture.restarts else _PATIENCE * self._cost_of_leaving(task)
+            patience = 0.0 if picture.restarts else self._patience(task)
             self._at(max(since + patience, self._now), self._lose_patience, (task, since))
+
+    def _patience(self, task: TrialTask) -> float:
+        node = min(task.nodes, key=lambda node: node.free_cores, default=None)
+        if node is None:
+            return 0.0
+        to_grow = node.seconds_to_grow(task.stage.request.shape.millicores)
+        wait, cost = min(to_grow, node.next_end - self._now), self._cost_of_leaving(task)
+        return cost * (_LITTLE_PATIENCE if wait > cost else _MUCH_PATIENCE)
 
     def _cost_of_leaving(self, task: TrialTask) -> float:
         move_seconds = task.stage.picture.move_seconds
@@ -366,32 +358,29 @@ class Trial:
         if task.ends_at != self._now:
             return
         stage, job, task.ends_at = task.stage, task.stage.job, math.inf
-        self._is_guess = stage.picture.basis is Basis.NONE
+        self._is_guess |= stage.picture.basis is Basis.NONE
         self._use_cores(task, -1)
         self._hold(task, -1)
         for node in task.nodes:
             self._resume_on(node)
         stage.left -= task.count
-        for later in stage.partner_of:
-            self._refresh(later)
-        for later in () if stage.left else stage.dependants:
-            later.blockers -= 1
-            self._refresh(later)
+        self._soon(self._refresh, stage.partner_of)
+        self._soon(self._unblock_stage, () if stage.left else stage.dependants)
         if stage.request.unplaced or not job.placed:
             self._refresh(stage)
         job.stages_left -= not stage.left
         if job.is_real and not (job.stages_left or job.picture.stalled):
             self._jobs_left -= 1
             self.ends[job.entry.id] = self._now
-            for dependant in job.dependants:
-                self._unblock(dependant)
+            self._soon(self._unblock, job.dependants)
 
     def _plan_change(self, node: TrialNode) -> None:
         if node.swings:
+            elapsed = self._now - self._picture.now
             seconds, millicores = node.swings.next_change(
-                node.millicores, self._gloom, self._random
+                node.millicores, self._gloom, self._random, is_first=not elapsed
             )
-            seconds *= max((self._now - self._picture.now) / _FAR_SECONDS, 1.0)
+            seconds *= max(elapsed / _FAR_SECONDS, 1.0)
             self._at(self._now + seconds, self._resize, (node, millicores))
 
     def _resize(self, change: tuple[TrialNode, int]) -> None:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, count, islice
 
-from slacktide_scheduler.model.resources import Amounts
+from slacktide_scheduler.model.resources import CORES, Amounts
 from slacktide_scheduler.model.work import JobEntry, Request
 from slacktide_scheduler.outlook.picture import JobPicture, NodePicture, StagePicture
 
 # A task takes the safest of the first so many nodes that have room for it.
 _CHOICES = 12
+# How many nodes are weighed for a reservation or for victims, beyond those needed.
+_NODES_WEIGHED = 32
 
 
 @dataclass(slots=True, eq=False)
@@ -81,6 +84,16 @@ class TrialNode:
         level = self.millicores - self.free_cores + millicores
         return self.swings.fall_rate(level) if self.swings else 0.0
 
+    def seconds_to_grow(self, millicores: int) -> float:
+        """The mean wait until it grows by enough."""
+        level = self.millicores - self.free_cores + millicores
+        rate = self.swings.rise_rate(level) if self.swings else 0.0
+        return 1 / rate if rate else math.inf
+
+    @property
+    def next_end(self) -> float:
+        return min((task.ends_at for task in self.tasks.values()), default=math.inf)
+
 
 class TrialNodes:
     def __init__(self) -> None:
@@ -102,17 +115,48 @@ class TrialNodes:
         cores, slots, found = stage.shape.millicores, stage.slots, []
         for node in self.roomy:
             self.looks += 1
-            if node.free_cores >= cores and node.slot in slots and node not in barred:  # noqa: SIM102
-                if node.has(needs):
-                    found.append(node)
-                    if len(found) >= stage.nodes + _CHOICES:
-                        break
+            if node.free_cores < cores or not slots[node.slot] or node in barred:
+                continue
+            if node.has(needs):
+                found.append(node)
+                if len(found) >= stage.nodes + _CHOICES:
+                    break
         if len(found) > stage.nodes:
             found.sort(key=lambda node: node.risk(cores))
         return found[: stage.nodes] if len(found) >= stage.nodes else []
 
-    def large_enough(self, stage: StagePicture, most: int) -> Iterable[TrialNode]:
+    def reserve(self, stage: StagePicture) -> tuple[Set[TrialNode], float]:
+        """The nodes that are kept for a task, and by when others must have left them."""
+        kept = heapq.nlargest(stage.nodes, self._large_enough(stage), lambda node: node.free_cores)
+        if len(kept) < stage.nodes:
+            return frozenset(), math.inf
+        ends = (node.next_end for node in kept if node.free_cores < stage.shape.millicores)
+        return frozenset(kept), max(ends, default=0.0)
+
+    def find_victims(
+        self, stage: TrialStage, *, by_priority: bool, reclaims: bool
+    ) -> tuple[list[TrialNode], list[TrialTask]]:
+        """A node for one task, and whom to suspend there."""
+        priority, cores = stage.job.entry.priority, stage.request.shape.millicores
+        for node in self._large_enough(stage.picture):
+            taken, freed = [], 0
+            for task in reversed(node.tasks.values()) if node.has(stage.needs) else ():
+                self.looks += 1
+                other, width = task.stage.job.entry, task.stage.request.shape.millicores
+                if task.suspended_at is not None or not other.queue.settings.preemptible:
+                    continue
+                if (by_priority and other.priority < priority) or (
+                    reclaims
+                    and other.priority <= priority
+                    and other.queue.fill_without({CORES: freed + width}) >= 1
+                ):
+                    taken.append(task)
+                    if node.free_cores + (freed := freed + width) >= cores:
+                        return [node], taken
+        return [], []
+
+    def _large_enough(self, stage: StagePicture) -> Iterable[TrialNode]:
         """Some of the open nodes that could hold a task if they were empty."""
-        self.looks += most
-        nodes = filter(None, map(self.by_slot.get, stage.slots))
+        self.looks += (most := stage.nodes + _NODES_WEIGHED)
+        nodes = filter(None, map(self.by_slot.get, compress(count(), stage.slots)))
         return islice((n for n in nodes if n.open and n.millicores >= stage.shape.millicores), most)
