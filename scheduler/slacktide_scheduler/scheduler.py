@@ -10,6 +10,7 @@ from slacktide_scheduler.model.nodes import Node
 from slacktide_scheduler.model.queues import Queue, QueueTree
 from slacktide_scheduler.model.resources import CORES, MEMORY
 from slacktide_scheduler.model.work import Allocation, JobEntry, Request
+from slacktide_scheduler.outlook.picture import Camera
 from slacktide_scheduler.passes import convoys
 from slacktide_scheduler.passes.periodic import PeriodicReview
 from slacktide_scheduler.passes.run import run_pass
@@ -121,6 +122,9 @@ class Scheduler:
     def take_unsaved_use(self) -> list[Use]:
         """Each replaces all that was saved of its user."""
         return self._state.past_use.take_unsaved()
+
+    def camera(self) -> Camera:
+        return Camera(self._state)
 
     def validate(self, live_attempts: Set[int]) -> None:
         invariants.validate(self._state)
