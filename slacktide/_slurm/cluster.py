@@ -6,9 +6,10 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, product
 from typing import NamedTuple
 
+from slacktide._client.selection import caller
 from slacktide._host.account import account_name
 from slacktide._rpc import replies
 from slacktide._rpc.connection import Connection
@@ -30,6 +31,7 @@ RECENT_SECONDS = 300
 
 # Of the tasks of an array that have not started, a listing names this many in each state.
 _MOST_NAMED = 10_000
+_MOST_SEARCHED = 4
 _BEFORE_A_START = (TaskState.BLOCKED, TaskState.PENDING, TaskState.CANCELLED, TaskState.FAILED)
 _ACTIVE = [state for state in TaskState if not state.ended]
 
@@ -42,6 +44,8 @@ class JobSelection:
     users: Collection[str] = ()
     names: Collection[str] = ()
     partitions: Collection[str] = ()
+    # The job has a task on one of these now. It only narrows the search: ids pass it by.
+    nodes: Collection[str] = ()
     # Does not apply to jobs that are picked by id.
     ended_after: float = 0.0
 
@@ -56,12 +60,15 @@ class Found(NamedTuple):
     sole_task: jobs_pb2.Task | None = None
 
 
-def read_selection(given: Given, ids: str, ended_after: float) -> JobSelection:
+def read_selection(
+    given: Given, ids: str, ended_after: float, nodes: Collection[str] = ()
+) -> JobSelection:
     return JobSelection(
         ids=[parse_job_id(text) for text in split_list(ids)],
         users=[account_name()] if "me" in given else listed(given.get("user", "")),
         names=listed(given.get("name", "")),
         partitions=listed(given.get("partition", "")),
+        nodes=nodes,
         ended_after=ended_after,
     )
 
@@ -97,13 +104,14 @@ def model(node: NodeStatus, resource: str) -> str | None:
     return label if resource in node.resources and label != "true" else None
 
 
-def jobs(connection: Connection, selection: JobSelection) -> list[Found]:
-    """Oldest first. Unknown ids are left out."""
+def jobs(connection: Connection, selection: JobSelection, *, tasks: bool = True) -> list[Found]:
+    """Oldest first. Unknown ids are left out. Without `tasks`, none comes with its sole task."""
     users = {_user(connection, name) for name in selection.users}
     queues = _queues(connection, selection.partitions)
+    candidates = {f.job.id: f for f in _candidates(connection, selection, users, queues, tasks)}
     return [
         found
-        for found in sorted(_candidates(connection, selection, users), key=lambda f: f.job.id)
+        for _, found in sorted(candidates.items())
         if (job := found.job).user in (users or [job.user])
         and job.name in (selection.names or [job.name])
         and job.queue in (queues or [job.queue])
@@ -124,8 +132,7 @@ def _user(connection: Connection, name: str) -> str:
     """Engines ask for their Unix account, which the server may know by another name."""
     if name not in (account_name(), str(os.geteuid())):
         return name
-    request = jobs_pb2.ListJobsRequest(page_size=1)
-    return connection.call(JobsStub, lambda jobs: jobs.ListJobs, request).caller or name
+    return caller(connection) or name
 
 
 def _queues(connection: Connection, asked: Collection[str]) -> set[str]:
@@ -136,7 +143,11 @@ def _queues(connection: Connection, asked: Collection[str]) -> set[str]:
 
 
 def _candidates(
-    connection: Connection, selection: JobSelection, users: Collection[str]
+    connection: Connection,
+    selection: JobSelection,
+    users: Collection[str],
+    queues: Collection[str],
+    sole_tasks: bool,
 ) -> Iterator[Found]:
     picked: dict[int, list[str]] = {}
     for job, tasks in selection.ids:
@@ -145,9 +156,19 @@ def _candidates(
         with contextlib.suppress(NotFound):
             status = replies.job_status(_get(connection, job))
             yield Found(status, ",".join(parts) if all(parts) else "")
-    for user in () if picked else users or [""]:
+    # The server takes one value of each, so a long list is left for the caller to match.
+    searched = (
+        values if 0 < len(values) <= _MOST_SEARCHED else [""]
+        for values in (users, selection.names, queues, selection.nodes)
+    )
+    for user, name, queue, node in () if picked else product(*searched):
         request = jobs_pb2.ListJobsRequest(
-            user=user, ended_after=selection.ended_after, sole_tasks=True
+            user=user,
+            name=name,
+            queue=queue,
+            node=node,
+            ended_after=selection.ended_after,
+            sole_tasks=sole_tasks,
         )
         for page in connection.pages(JobsStub, lambda jobs: jobs.ListJobs, request):
             for each in page.jobs:

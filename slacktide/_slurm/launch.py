@@ -14,7 +14,7 @@ from slacktide._formats.text import is_utf8, quoted
 from slacktide._host import inherited
 from slacktide._host.account import account_name
 from slacktide._rpc.connection import Connection
-from slacktide._slurm import CLUSTER_NAME, cluster, environment, files, placement, values
+from slacktide._slurm import CLUSTER_NAME, cluster, environment, files, mail, placement, values
 from slacktide._slurm.options import launchers_folder, listed
 from slacktide._slurm.request import SlurmRequest
 from slacktide._slurm.script import Script
@@ -105,6 +105,7 @@ def submission(
         raise InvalidInput(
             "an option, an argument or the folder is not UTF-8: rename or convert it"
         )
+    notify, notify_to = mail.read(given, warnings)
     spec = JobSpec(
         stages=[stage],
         name=name,
@@ -115,6 +116,8 @@ def submission(
         singleton=request.dependencies.singleton,
         held="hold" in given,
         begin_at=request.begin_at,
+        notify=notify,
+        notify_to=notify_to,
         env=env | inherited.origin() | own,
         umask=_umask(),
         limits={name: n for name, n in inherited.soft_limits().items() if name in request.limits},

@@ -23,7 +23,7 @@ HONOURED = """
     gpus-per-node= gpus-per-task= cpus-per-gpu= mem-per-gpu= ntasks-per-gpu= C|constraint=
     w|nodelist= F|nodefile= x|exclude= exclusive? d|dependency= o|output= e|error= i|input=
     open-mode= D|chdir,workdir= export= propagate? H|hold signal= nice? Q|quiet
-    b|begin= on-shrink= checkpoint= grace= max-memory= max-failures=
+    b|begin= on-shrink= checkpoint= grace= max-memory= max-failures= mail-type= mail-user=
 """
 
 MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 
+from slacktide._client.batches import dry_run
 from slacktide._client.client import connect, send
 from slacktide._client.job import Job
 from slacktide._slurm import launch, unsupported
@@ -54,7 +55,8 @@ def main(arguments: list[str]) -> int:
     command = [os.path.abspath(words[0]), *words[1:]] if words else [name]
     submission = launch.submission(connection, request, script, command)
     if "test-only" in given:
-        warn([*submission.warnings, "--test-only: the script is valid, and was not submitted"])
+        warned = dry_run(connection, submission).warnings
+        warn([*warned, "--test-only: the script is valid, and was not submitted"])
         return 0
     try:
         job = send(connection, submission)

@@ -117,8 +117,10 @@ def main(arguments: list[str]) -> int:
     states = parse_states(asked) if asked else ACTIVE
     active = states <= ACTIVE
     since = time.time() - (0 if active else cluster.RECENT_SECONDS)
-    selection = cluster.read_selection(given, ",".join([given.get("jobs", ""), *words]), since)
     nodes = set(hostlist.expand(given.get("nodelist", "")))
+    ids = ",".join([given.get("jobs", ""), *words])
+    # The server knows only which jobs are on a node now.
+    selection = cluster.read_selection(given, ids, since, nodes if active else ())
     connection = connect()
     found = cluster.records(connection, selection, expand="array" in given, active=active)
     records = [r for r in found if r.state in states and (not nodes or nodes & set(r.nodes))]

@@ -9,8 +9,8 @@ from slacktide._formats.text import quoted
 from slacktide._slurm.options import Given, names
 from slacktide.errors import InvalidInput
 
-# These say whom to charge or tell, which a script from another cluster cannot know here.
-_BOOKKEEPING = "A|account= q|qos= mail-type= mail-user= comment= wckey= profile= acctg-freq="
+# These say whom to charge, which a script from another cluster cannot know here.
+_BOOKKEEPING = "A|account= q|qos= comment= wckey= profile= acctg-freq="
 # These arrange several nodes or threads of a core, or only permit something.
 _MOOT = """
     v|verbose contiguous spread-job use-min-nodes switches= k|no-kill? delay-boot=

@@ -184,8 +184,10 @@ def test_another_clusters_directives_get_warnings(shell):
     done = shell.run("sbatch -W --parsable -p bigmem --mail-type=END -A lab --wrap true")
     assert done.stdout.strip().isdigit()
     assert done.stderr.splitlines() == [
-        "sbatch: warning: no effect on Slacktide: --account, --mail-type",
+        "sbatch: warning: no effect on Slacktide: --account",
         "sbatch: warning: there is no queue 'bigmem', so the server picks one",
+        "sbatch: warning: no message will be sent: this cluster has no notifier, which an admin "
+        "can set up under [notify]",
     ]
 
 
