@@ -68,6 +68,8 @@ class Sighting:
     quarantined: bool = False
     # One of its tasks could not run again elsewhere.
     irreplaceable: bool = False
+    # The time until its known end.
+    seconds_left: float = math.inf
 
     @property
     def is_tied_down(self) -> bool:
@@ -218,6 +220,15 @@ def _follow(member: PoolMember, seen: Sighting | None, settings: PoolSettings, n
         if seen.quarantined and member.phase in (MemberPhase.SERVING, MemberPhase.OUTGOING):
             # It does no work, so there is no point in waiting for its replacement.
             member.phase, member.since = MemberPhase.DRAINING, now
+        # Not before half its life, or short-lived nodes would be replaced as fast as they joined.
+        lead = min(settings.join_seconds + SAVE_SECONDS, now - member.since)
+        if seen.seconds_left <= lead and member.phase in (
+            MemberPhase.SERVING,
+            MemberPhase.OUTGOING,
+        ):
+            member.phase = MemberPhase.OUTGOING
+            if seen.draining:
+                member.phase, member.since = MemberPhase.DRAINING, now
         deadline = member.since + settings.drain_seconds + (SAVE_SECONDS if seen.movable else 0)
         overdue = now >= deadline and not seen.irreplaceable
         # Until the RM says that it drains, an idle node could still be given a task.

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 
 from slacktide._client.client import connect
@@ -35,8 +36,10 @@ class ServerLink:
         """Changes come before nodes, so that the nodes are never the older news."""
         demand = self._demand(kinds)
         is_same = state.cluster == self._cluster
-        changes, sequence = self._changes(state, state.sequence if is_same else 0)
-        nodes = {node.name: _view(node) for node in self._nodes() if node.name in state.machines}
+        changes, sequence, now = self._changes(state, state.sequence if is_same else 0)
+        nodes = {
+            node.name: _view(node, now) for node in self._nodes() if node.name in state.machines
+        }
         if not is_same and not nodes and state.alive():
             raise AccessDenied(
                 f"the nodes of {state.prefix} joined another cluster than the one in "
@@ -90,7 +93,8 @@ class ServerLink:
             raise AccessDenied(f"{error}\nThe acquirer must be logged in as an admin.") from None
         return PoolDemand(reply.tasks, reply.nodes, reply.held_by_fraction)
 
-    def _changes(self, state: AcquirerState, after: int) -> tuple[list[CoreChange], int]:
+    def _changes(self, state: AcquirerState, after: int) -> tuple[list[CoreChange], int, float]:
+        """With the last sequence, and the server's time."""
         changes: list[CoreChange] = []
         while True:
             request = pb.ListCapacityChangesRequest(after=after)
@@ -98,7 +102,7 @@ class ServerLink:
                 ClusterStub, lambda rm: rm.ListCapacityChanges, request, patience=0
             )
             if not reply.changes:
-                return changes, after
+                return changes, after, reply.now
             after = reply.changes[-1].sequence
             changes += (
                 CoreChange(change.node, change.millicores, reply.now - change.at)
@@ -114,7 +118,7 @@ class ServerLink:
             yield from page.nodes
 
 
-def _view(node: pb.Node) -> NodeView:
+def _view(node: pb.Node, now: float) -> NodeView:
     capacity = node.capacity
     is_closed = node.state in (pb.NODE_STATE_DRAINING, pb.NODE_STATE_DRAINED)
     return NodeView(
@@ -128,6 +132,7 @@ def _view(node: pb.Node) -> NodeView:
             lost=node.state == pb.NODE_STATE_LOST,
             quarantined=bool(node.quarantine_reason),
             irreplaceable=node.at_most_once_tasks > 0,
+            seconds_left=node.ends_at - now if node.HasField("ends_at") else math.inf,
         ),
         ProvidedNode(
             node.peak_millicores, capacity.memory_bytes, dict(capacity.resources), dict(node.labels)

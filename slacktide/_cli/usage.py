@@ -17,6 +17,7 @@ _COLUMNS: list[Column[Usage]] = [
     Column("USER", lambda row: row.user),
     Column("QUEUE", lambda row: row.queue),
     Column("CORE-HOURS", lambda row: f"{row.core_hours:.4f}", right=True),
+    Column("RECENT", lambda row: f"{row.recent_share:.0%}", right=True),
 ]
 
 
@@ -36,6 +37,9 @@ def usage(
     Tasks that still run count, and so do attempts that failed or were thrown away. Time spent
     suspended does not. WHEN is a date, a time, a month, or how long ago. It is local unless it
     names a zone, and is rounded down to the minute.
+
+    RECENT is the user's part of everybody's recent use, whatever the queue or period. It counts
+    GPUs and memory too, and fades with time. Those with less go first.
 
     \b
     Examples:

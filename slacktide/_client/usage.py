@@ -36,6 +36,11 @@ def fetch_usage(connection: Connection, period: Period) -> list[Usage]:
     request = cluster_pb2.GetUsageRequest(since=period.since, until=period.until)
     reply = connection.call(ClusterStub, lambda cluster: cluster.GetUsage, request)
     return [
-        Usage(user=row.user, queue=row.queue, core_hours=row.core_seconds / 3600)
+        Usage(
+            user=row.user,
+            queue=row.queue,
+            core_hours=row.core_seconds / 3600,
+            recent_share=row.recent_share,
+        )
         for row in reply.usage
     ]

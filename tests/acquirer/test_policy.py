@@ -211,3 +211,25 @@ def test_a_node_outlasts_its_deadline_while_its_tasks_are_saved_but_not_for_ever
     assert cloud.released == []
     cloud.run(1 / 6)
     assert cloud.released == ["n0"]
+
+
+def test_a_node_is_replaced_before_its_known_end_but_not_in_the_first_half_of_its_life():
+    cloud = Cloud(size=1)
+    cloud.change("n0", tasks=1, seconds_left=900)
+    cloud.settle()
+    assert list(cloud.seen) == ["n0"]
+    cloud.now += 500
+    cloud.change("n0", seconds_left=400)
+    cloud.settle()
+    assert (list(cloud.seen), cloud.seen["n0"].draining) == (["n0", "n1"], True)
+
+
+def test_a_full_pool_gives_up_a_node_once_its_end_has_emptied_it():
+    cloud = Cloud(size=1, max_nodes=1)
+    cloud.now += HOUR / 2
+    cloud.change("n0", seconds_left=900)
+    cloud.settle()
+    assert not cloud.released
+    cloud.change("n0", seconds_left=500, draining=True)
+    cloud.settle()
+    assert (cloud.released, list(cloud.seen)) == (["n0"], ["n1"])

@@ -132,12 +132,17 @@ def test_a_busy_node_works_on_until_planned_maintenance_is_near(metadata):
     node = Watched(metadata)
     metadata.events = [azure_event("Redeploy", WEEK)]
     assert not node.is_closed_after()
-    assert node.watcher.remark == "Azure plans to redeploy it, not before 2020-05-08 12:00 UTC"
+    end = node.watcher.planned_end
+    assert end.reason == "Azure plans to redeploy it, not before 2020-05-08 12:00 UTC"
+    assert WEEK - 600 < end.seconds_left <= WEEK
     metadata.events.append(azure_event("Reboot", 900))
     assert node.is_closed_after()
     del metadata.events[1]
     assert not node.is_closed_after()
     assert metadata.approved == []
+    metadata.withdraw()
+    assert not node.is_closed_after()
+    assert node.watcher.planned_end is None
 
 
 def test_a_node_whose_saves_may_take_long_begins_earlier(metadata):

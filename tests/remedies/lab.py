@@ -50,6 +50,7 @@ _RAISED = {
     "max_active_jobs": 100,
     "max_task_memory": "1T",
     "max_job_time": "100d",
+    "max_time_limit": "100d",
 }
 _CHANGED = {
     "without --nodelist": {"only_nodes": ()},
@@ -259,6 +260,8 @@ class Lab(VirtualCluster):
             changes["resources"] = {found[1]: int(found[2])} if found[2] else {}
         elif found := re.fullmatch(r"with --nodes (\d+)", how):
             changes["nodes"] = int(found[1])
+        elif found := re.fullmatch(r"with --estimate (\S+)", how):
+            changes["estimate_seconds"] = parse_duration(found[1])
         elif how in _CHANGED:
             changes = _CHANGED[how]
         elif found := re.fullmatch(r"with at most (\S+) cores for each task", how):

@@ -8,6 +8,7 @@ from dataclasses import replace
 import structlog
 
 from slacktide._formats.units import format_duration
+from slacktide._protocol.messages import EvictionNotice
 from slacktide_nodeagent.config import AgentSettings
 from slacktide_nodeagent.core.instructions import Eviction
 from slacktide_nodeagent.eviction import clouds
@@ -28,8 +29,12 @@ class Watcher:
         settings: AgentSettings,
         on_change: Callable[[Eviction | None], None],
         may_go: Callable[[], bool] = lambda: False,
+        on_plan: Callable[[], None] = lambda: None,
     ) -> None:
-        """`may_go` says whether nothing would be lost if the machine went now."""
+        """`may_go` says whether nothing would be lost if the machine went now.
+
+        `on_plan` is called when maintenance is announced, put off or called off.
+        """
         assert settings.eviction_notices
         assert settings.eviction_url
         self._cloud = settings.eviction_notices
@@ -37,6 +42,9 @@ class Watcher:
         self._settings = settings
         self._on_change = on_change
         self._may_go = may_go
+        self._on_plan = on_plan
+        self._heard_at = 0.0
+        self._plan = ""
         self._eviction: Eviction | None = None
         self._notice: clouds.Notice | None = None
         self._approved = ""
@@ -48,9 +56,14 @@ class Watcher:
 
     @property
     def remark(self) -> str:
-        if self.trouble:
-            return f"it cannot hear eviction notices: {self.trouble}"
-        return self._notice.plan if self._notice and not self._eviction else ""
+        return f"it cannot hear eviction notices: {self.trouble}" if self.trouble else ""
+
+    @property
+    def planned_end(self) -> EvictionNotice | None:
+        if not (self._notice and self._plan):
+            return None
+        left = self._notice.seconds_left - (lease_clock() - self._heard_at)
+        return EvictionNotice(self._plan, max(left, 0.0))
 
     async def follow(self) -> None:
         while True:
@@ -70,7 +83,10 @@ class Watcher:
             if notice and self._cloud == "google":
                 seconds = notice.seconds_left + self._settings.preemption_notice_duration
                 notice = replace(notice, seconds_left=seconds)
-            self.trouble, self._notice = "", notice
+            self.trouble, self._notice, self._heard_at = "", notice, lease_clock()
+            # Once an eviction is near, that says all there is to say, and the link is needed.
+            if not (notice and self._is_near(notice)):
+                self._tell_plan(notice.plan if notice else "")
             # It must have taken no tasks since the last look, so that the server knows.
             if notice and self._eviction and self._wants_to_approve(notice):
                 await self._approve(notice)
@@ -84,10 +100,17 @@ class Watcher:
         while has_tasks() and self._eviction and lease_clock() < self._eviction.stop_at:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
 
+    def _tell_plan(self, plan: str) -> None:
+        if plan != self._plan:
+            self._plan = plan
+            self._on_plan()
+
+    def _is_near(self, notice: clouds.Notice) -> bool:
+        return not notice.plan or notice.seconds_left <= self._settings.save_timeout + _NEAR_SECONDS
+
     def _closes_the_node(self, notice: clouds.Notice) -> bool:
-        is_near = notice.seconds_left <= self._settings.save_timeout + _NEAR_SECONDS
         is_approved = bool(self._approved) and notice.event_id == self._approved
-        return is_near or not notice.plan or is_approved or self._wants_to_approve(notice)
+        return self._is_near(notice) or is_approved or self._wants_to_approve(notice)
 
     def _wants_to_approve(self, notice: clouds.Notice) -> bool:
         is_open = notice.event_id not in ("", self._approved)

@@ -8,6 +8,7 @@ from slacktide_jobmanager.records import JobChanges, Task
 from slacktide_rm.core.records import CapacityChange, NodeRecord
 from slacktide_rm.core.usage import UsageTally
 from slacktide_scheduler.decisions import Decision
+from slacktide_scheduler.granted.past_use import Use
 
 
 @dataclass(slots=True)
@@ -45,9 +46,11 @@ class Changes:
     tally: UsageTally = field(default_factory=UsageTally)
     # The bytes that these changes add to what each user keeps in the journal.
     growth: Counter[str] = field(default_factory=Counter)
+    past_use: list[Use] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.jobs.jobs or self.jobs.tasks or self.nodes or self.capacity)
+        jobs = self.jobs
+        return bool(jobs.jobs or jobs.tasks or self.nodes or self.capacity or self.past_use)
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from slacktide_jobmanager.records import StoredJob
+from slacktide_scheduler.granted.past_use import Use
 
 
 class Drain(msgspec.Struct, frozen=True):
@@ -13,6 +14,17 @@ class Drain(msgspec.Struct, frozen=True):
     reason: str
     # When the tasks that are still there are requeued.
     deadline: float | None = None
+
+
+class NodeEnd(msgspec.Struct, frozen=True):
+    """This is a time by which a node must be empty."""
+
+    reason: str
+    at: float
+    # When it takes no more tasks and saves those that can move, and when it stops the others.
+    closes_at: float
+    stops_at: float
+    closed: bool = False
 
 
 class Quarantine(msgspec.Struct, frozen=True):
@@ -50,6 +62,9 @@ class NodeRecord(msgspec.Struct, omit_defaults=True, eq=False):
     eviction: Drain | None = None
     # What is wrong with it, such as a full disk or an agent of another release. It lifts itself.
     fault: Drain | None = None
+    # The end that an admin has given it, and the one that its agent knows of.
+    planned_end: NodeEnd | None = None
+    own_end: NodeEnd | None = None
     quarantine: Quarantine | None = None
     lost_at: float | None = None
     # It said farewell. One that only fell silent may well come back.
@@ -57,8 +72,14 @@ class NodeRecord(msgspec.Struct, omit_defaults=True, eq=False):
     useful_core_seconds: float = 0.0
 
     @property
-    def closed_by(self) -> Drain | None:
-        return self.eviction or self.drain or self.fault
+    def closed_by(self) -> Drain | NodeEnd | None:
+        ending = self.own_end if self.own_end and self.own_end.closed else None
+        return self.eviction or self.drain or self.fault or ending
+
+    @property
+    def end(self) -> NodeEnd | None:
+        planned, own = self.planned_end, self.own_end
+        return own if own and not (planned and planned.at <= own.at) else planned
 
     @property
     def quarantined(self) -> Quarantine | None:
@@ -85,3 +106,4 @@ class Snapshot:
     estimates: list[tuple[bytes, float]] = field(default_factory=list)
     next_job: int = 1
     next_attempt: int = 1
+    past_use: list[Use] = field(default_factory=list)

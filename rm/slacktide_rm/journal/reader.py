@@ -16,6 +16,7 @@ from slacktide_jobmanager.items import Items, items_by_stage
 from slacktide_jobmanager.records import JobRecord, StageRecord, StoredJob, Task
 from slacktide_jobmanager.stage import from_runs
 from slacktide_rm.core.records import CapacityChange, NodeRecord, Snapshot
+from slacktide_rm.journal import past_use
 from slacktide_rm.journal.database import LARGEST_INTEGER, Database, Location
 from slacktide_rm.journal.files import FileReader
 from slacktide_rm.journal.opening import open_database
@@ -98,6 +99,7 @@ class Reader:
                 query("SELECT key, seconds FROM estimates ORDER BY at").fetchall(),
                 next_job,
                 next_attempt,
+                past_use.load(self.database),
             )
 
     def tokens(self) -> dict[bytes, bytes]:

@@ -20,6 +20,7 @@ class Wait(enum.StrEnum):
     TOO_LARGE = "too_large"
     NODES_SHRUNK = "nodes_shrunk"
     NODES_AWAY = "nodes_away"
+    NODE_ENDS = "node_ends"
     MAX_ACTIVE_JOBS = "max_active_jobs"
     QUEUE_MAX = "queue_max"
     USER_MAX = "user_max"

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from slacktide._formats.units import format_duration
+from slacktide._formats.units import format_duration, parse_duration
 from slacktide.errors import AccessDenied, Refused
 from slacktide.spec import StageSpec
 from slacktide_jobmanager.records import Cause, JobRecord, Reason
@@ -66,8 +66,7 @@ def remedy(
         case Reason.EXIT_CODE | Reason.MAX_FAILURES:
             return asker.as_owner(job, f"see `slacktide logs {job.id}`, then {retry}")
         case Reason.TIME_LIMIT:
-            longer = format_duration(max(2 * (failure.stage.time_limit_seconds or 0), 60))
-            return asker.as_owner(job, run(f"retry {picked} --time-limit {longer}"))
+            return _more_time(job, queue, failure.stage.time_limit_seconds or 0, asker, picked)
         case Reason.OUT_OF_MEMORY:
             return _more_memory(cluster, job, queue, failure, asker, picked)
         case Reason.DECLINED if asker.owns(job):
@@ -85,6 +84,24 @@ def remedy(
             return asker.as_owner(job, f"check that it is safe to run again, then {retry}")
         case _:
             return asker.as_owner(job, retry)
+
+
+def _more_time(job: JobRecord, queue: Queue, had: float, asker: Asker, picked: str) -> str:
+    settings, wanted = queue.settings, max(2 * had, 60)
+    rules = {
+        "max_time_limit": settings.max_time_limit_seconds,
+        "max_job_time": settings.max_job_seconds,
+    }
+    most = min([wanted, *filter(None, rules.values())])
+    seconds = most if most > had else wanted
+    # In words it is rounded, perhaps to more than the queue allows.
+    longer = format_duration(seconds)
+    if seconds < wanted and parse_duration(longer) > seconds:
+        longer = f"{int(seconds)}s"
+    in_the_way = [key for key, limit in rules.items() if limit and limit < seconds]
+    steps = [asker.raise_setting(key, queue) for key in in_the_way]
+    steps.append(asker.as_owner(job, run(f"retry {picked} --time-limit {longer}")))
+    return ", then ".join(steps)
 
 
 def _retry_refusal(cluster: Cluster, job: JobRecord, asker: Asker) -> str:

@@ -8,7 +8,7 @@ from slacktide.results import NodeState
 from slacktide.spec import Checkpoint
 from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.explain import moves
-from slacktide_rm.core.explain.advice import Asker
+from slacktide_rm.core.explain.advice import Asker, run
 from slacktide_rm.core.explain.obstacles import Question, declined, in_words, reopen
 from slacktide_rm.core.nodes.membership import Member
 from slacktide_rm.core.phrases import amount, cores, some_of
@@ -25,6 +25,8 @@ def reasons(cluster: Cluster, member: Member, now: float, asker: Asker) -> list[
         said.append(moves.about_node(member.record))
     if remedy := reopen(member, asker):
         said.append(f"to let it take tasks, {remedy}")
+    elif member.record.planned_end:
+        said.append(f"to keep it, {asker.as_admin(run(f'undrain {member.record.name}'))}")
     return said
 
 
@@ -55,6 +57,14 @@ def _drains(record: NodeRecord, now: float, *, has_tasks: bool) -> Iterator[str]
         yield f"it had an {eviction.reason}; it takes tasks again once that is over"
     if fault := record.fault:
         yield f"{fault.reason}; it takes tasks again once that is mended"
+    if (end := record.end) and end.at > now:
+        why = f" ({end.reason})" if end.reason else ""
+        takes = (
+            "is being emptied" if end.closed else "takes only tasks that will finish or can move"
+        )
+        yield f"it ends in {format_duration(end.at - now)}{why}, and {takes}"
+    elif record.own_end:
+        yield f"it has reached its end ({record.own_end.reason})"
     if drain := record.drain:
         why = f" ({drain.reason})" if drain.reason else ""
         yield f"it is drained{why}"
@@ -111,6 +121,8 @@ def _why_not_here(node: Node, question: Question) -> str:
         if (free := scheduler.nodes.free(node, resource)) < wanted:
             needs, has = amount(resource, wanted), amount(resource, free)
             return f"it needs {needs}, and the node has {has} free"
+    if not scheduler.nodes.would_last(node, request):
+        return "it might not finish before this node ends, and cannot move"
     if request.saved and not _may_restore(node, question):
         return "its checkpoint cannot be restored on this node"
     if node.name in request.refusals.get(None, ()):

@@ -18,6 +18,10 @@ from slacktide_scheduler.model.work import NORMAL_PRIORITY, Allocation, BetterNo
 from slacktide_scheduler.passes.preemption import may_reclaim
 from slacktide_scheduler.reports import diagnosis
 from slacktide_scheduler.settings import Fraction
+from slacktide_scheduler.waiting.order import MUCH_LIGHTER
+
+# Advice to fit into the time that a node has left allows for the time that following it takes.
+_SHORTER_BY = 0.8
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +79,8 @@ def in_words(obstacle: diagnosis.Obstacle, question: Question) -> Verdict:
                 f"every suitable node is silent, draining, faulty or quarantined: {some_of(names)}",
                 next(filter(None, remedies), "it starts when one is back, or another node joins"),
             )
+        case diagnosis.NodesEnding():
+            return _nodes_ending(obstacle, question)
         case diagnosis.NotAdmitted(ahead):
             return Verdict(
                 Wait.MAX_ACTIVE_JOBS,
@@ -129,7 +135,7 @@ def in_words(obstacle: diagnosis.Obstacle, question: Question) -> Verdict:
 def reopen(member: Member, asker: Asker) -> str:
     """What would let the node take tasks. Empty if it does, or if that is up to its provider."""
     record, steps = member.record, []
-    if record.eviction:
+    if record.eviction or (record.own_end and record.own_end.closed):
         return ""
     if not member.listens:
         steps.append(f"start the agent of {record.name} again")
@@ -214,6 +220,45 @@ def _limit(limit: Limit, question: Question) -> Verdict:
     )
 
 
+def _nodes_ending(obstacle: diagnosis.NodesEnding, question: Question) -> Verdict:
+    asker, request, name = question.asker, question.stage.request, obstacle.names[0]
+    left = format_duration(obstacle.seconds_left)
+    length = "its length is unknown"
+    if request.estimate_known:
+        length = f"it should take {format_duration(request.estimate)}"
+    summary = f"{length}, and it cannot move from {name}, which stops its tasks in {left}"
+    if len(obstacle.names) > 1:
+        summary += f"; {some_of(obstacle.names[1:])} will end no later"
+    ways = [
+        "it starts when another node has room"
+        if obstacle.has_others
+        else asker.as_admin("start `slacktide agent` on a machine that stays")
+    ]
+    record = question.cluster.members.by_name[name].record
+    if request.nodes == 1 and not record.own_end:
+        ways.append(asker.as_admin(run(f"undrain {name}")))
+    if request.nodes == 1 and (shorter := int(obstacle.seconds_left * _SHORTER_BY)):
+        again = question.submit_again(f"with --estimate {format_duration(shorter)}")
+        ways.append(f"if it needs no longer, {again}")
+    return Verdict(Wait.NODE_ENDS, summary, "; or ".join(ways))
+
+
+def _lighter_users(question: Question) -> str:
+    """Says so if users who wait in its queue have used much less. Empty otherwise."""
+    scheduler, job = question.cluster.scheduler, question.manager.job
+    if not scheduler.policy.order.weighs_past_use or len(job.queue.waiting) < 2:
+        return ""
+    shares = scheduler.recent_shares(question.now)
+    mine = shares.get(job.user, 0.0)
+    lighter = sum(shares.get(user, 0.0) * MUCH_LIGHTER < mine for user in job.queue.waiting)
+    if not lighter:
+        return ""
+    return (
+        f"; {job.user} accounts for {mine:.0%} of recent use, so the jobs of "
+        f"{counted(lighter, 'lighter user')} may pass it"
+    )
+
+
 def _no_such_node(obstacle: diagnosis.NoSuchNode, question: Question) -> Verdict:
     labels = "".join(f" --label {k}={v}" for k, v in question.stage.request.shape.labels)
     if named := [name for name in obstacle.only if name not in obstacle.excluded]:
@@ -282,6 +327,7 @@ def _no_room(obstacle: diagnosis.NoRoom, question: Question) -> Verdict:
         summary = "every node with room for it is held by an exclusive task"
     if obstacle.jobs_ahead:
         summary += f"; {counted(obstacle.jobs_ahead, 'job')} in queue {queue.name} will go first"
+    summary += _lighter_users(question)
     remedy = "it starts when enough tasks end"
     if reservation := obstacle.reservation:
         remedy = f"{reservation.node.name} is reserved for it, and it starts when tasks there end"

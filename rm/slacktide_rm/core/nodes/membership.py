@@ -20,6 +20,7 @@ from slacktide_rm.core.attempts.live import LiveAttempts
 from slacktide_rm.core.deadlines import Deadlines
 from slacktide_rm.core.instructions import AddressedOrders
 from slacktide_rm.core.nodes.attempt_news import AttemptNews
+from slacktide_rm.core.nodes.ends import Endings, announced, plan_end
 from slacktide_rm.core.nodes.prospects import Prospects
 from slacktide_rm.core.nodes.quarantine import Quarantines
 from slacktide_rm.core.records import CapacityChange, Drain, NodeRecord, Snapshot
@@ -82,6 +83,7 @@ class Members:
         self.capacity_changes: list[CapacityChange] = []
         self.prospects = Prospects(scheduler, lambda name: self.by_name[name].record)
         self.quarantines = Quarantines(scheduler, attempts, self._save)
+        self._endings = Endings(attempts, self.prospects, self._save)
         self._scheduler = scheduler
         self._attempts = attempts
         self._news = AttemptNews(self, attempts)
@@ -92,7 +94,7 @@ class Members:
 
     @property
     def wake_at(self) -> float:
-        deadlines = (self.lost_at, self._emptied_at, self._forgotten_at)
+        deadlines = (self.lost_at, self._emptied_at, self._endings.due_at, self._forgotten_at)
         return min(self.quarantines.wake_at, *(due.earliest for due in deadlines))
 
     def find(self, name: str) -> Member:
@@ -139,6 +141,7 @@ class Members:
             self._scheduler.resize_node(node, record.millicores, record.memory_bytes)
             self._scheduler.raise_peaks(node, record.peak_millicores, record.peak_memory_bytes)
             self._emptied_at.set(record.name, record.drain.deadline if record.drain else None)
+            self._endings.follow(record)
             self._go_silent(member, now)
 
     def join(self, hello: Hello, now: float) -> int:
@@ -153,6 +156,8 @@ class Members:
         record.labels, record.resources = dict(hello.labels), dict(hello.resources)
         record.lease_seconds, record.lost_at, record.left = self.lease_seconds, None, False
         record.checkpoint_obstacle = member.mismatch or hello.checkpoint_obstacle
+        record.own_end = announced(record.own_end, hello.end, now)
+        self._endings.follow(record)
         self.changed[hello.name] = record
         is_new = member.node is None
         node = member.node = member.node or self._scheduler.add_node(hello.name)
@@ -248,15 +253,25 @@ class Members:
         self._forgotten_at.set(name, now)
 
     def drain(self, name: str, drain: Drain | None) -> None:
-        """None lets it take tasks again, even if it was quarantined."""
+        """None lets it take tasks again, even if it was quarantined or given an end."""
         member = self.find(name)
         member.record.drain = drain
         if drain is None:
+            member.record.planned_end = None
+            self._endings.follow(member.record)
             self.quarantines.lift(member.record)
         self.changed[name] = member.record
         self._emptied_at.set(name, drain.deadline if drain else None)
         self._plan_to_forget(member.record)
         self._show_state(member)
+
+    def drain_at(self, name: str, reason: str, at: float, now: float) -> None:
+        """Have it empty and drained by then. This replaces an earlier plan, but lifts no drain."""
+        record = self.find(name).record
+        record.planned_end = plan_end(reason, at, now)
+        self._endings.follow(record)
+        self._plan_to_forget(record)
+        self._save(record)
 
     def expire(self, now: float) -> None:
         for name in self.lost_at.pop_due(now):
@@ -270,7 +285,10 @@ class Members:
             for live in self._attempts.on(name):
                 if not live.stage.spec.at_most_once or self.prospects.could_move(live):
                     self._attempts.stop(live, StopOrder(cause, requeue=True), now)
+        for name in self._endings.due_at.pop_due(now):
+            self._endings.review(self.by_name[name].record, now)
         for name in self._forgotten_at.pop_due(now):
+            self._endings.due_at.set(name, None)
             self.quarantines.forget(self.by_name[name].record)
             del self.by_name[name]
             self._emptied_at.set(name, None)
@@ -368,7 +386,7 @@ class Members:
 
     def _plan_to_forget(self, record: NodeRecord) -> None:
         """A drained node is remembered, or it would take tasks when it came back from repair."""
-        lost_at = None if record.drain else record.lost_at
+        lost_at = None if record.drain or record.planned_end else record.lost_at
         self._forgotten_at.set(
             record.name, None if lost_at is None else lost_at + _KEEP_LOST_SECONDS
         )
@@ -393,3 +411,5 @@ class Members:
         if member.node:
             closed = bool(member.record.closed_by or member.record.quarantined or member.emptying)
             self._scheduler.set_node_state(member.node, connected=member.listens, draining=closed)
+            end = member.record.end
+            self._scheduler.set_end(member.node, end.stops_at if end else None)
