@@ -279,6 +279,8 @@ class StageRecord(msgspec.Struct, omit_defaults=True, eq=False):
     old_failures: int = 0
     # Its time limit was changed while tasks were on nodes, which may have an older one.
     retimed: bool = False
+    # Its user gave no time limit, so the one in its spec is its queue's.
+    has_queues_limit: bool = False
 
 
 class JobRecord(msgspec.Struct, omit_defaults=True, eq=False):

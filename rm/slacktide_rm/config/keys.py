@@ -40,6 +40,9 @@ class SchedulingTable(Struct, kw_only=True):
     """How long narrower tasks may pass a task before it reserves a node. Default: `"1m"`."""
     immune_after: Duration | None = None
     """How long a task is kept preempted, in all, before it becomes immune. Default: `"30m"`."""
+    usage_half_life: Duration | None = None
+    """A user's past use counts half after this long, in `short-first` and `fair`. `"0s"` turns it
+    off. Default: `"7d"`."""
     locality_load: Any = None
     """The network load from which a job waits for a node that has its input. Default: `"50%"`."""
     locality_wait: Duration | None = None
@@ -76,7 +79,14 @@ class QueueTable(Struct, kw_only=True):
     max_task_memory: Size | None = None
     """The most memory of one task. It is the default for its children."""
     max_job_time: Duration | None = None
-    """A job is cancelled this long after it was submitted. It is the default for its children."""
+    """A job is cancelled this long after it was submitted, and refused if it says that it needs
+    longer. It is the default for its children."""
+    default_time_limit: Duration | None = None
+    """The `--time-limit` of tasks that give none. It is the default for its children. Default:
+    `max_time_limit`."""
+    max_time_limit: Duration | None = None
+    """A job with a longer `--time-limit` or `--estimate` is refused. It is the default for its
+    children."""
     checkpoint: Literal["process", "self", "none"] | None = None
     """The `--checkpoint` of tasks that give none. It passes over those that cannot use it: the
     tasks of program-managed jobs, containers with `process`, and `--at-most-once` with `self`. It
