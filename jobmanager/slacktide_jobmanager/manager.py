@@ -273,8 +273,9 @@ class JobManager:
         """They hold for its tasks that wait. Call `start` next."""
         if limits.memory_bytes:
             stage.record.raised_memory_bytes = None
-        if limits.time_limit_seconds is not None and stage.placed:
-            stage.record.retimed = True
+        if limits.time_limit_seconds is not None:
+            stage.record.has_queues_limit = False
+            stage.record.retimed |= bool(stage.placed)
         if (spec := limits.applied_to(stage.spec)) is not stage.spec:
             self.set_spec(stage, spec)
 
@@ -349,7 +350,8 @@ class JobManager:
             self.save_stage(stage)
         succeeded = record.counts.get(TaskState.SUCCEEDED, 0)
         estimates = self.context.estimates
-        known = estimates.of(self.record, stage.spec, succeeded, record.succeeded_seconds)
+        asked = sizes.as_asked(stage.spec, record)
+        known = estimates.of(self.record, asked, succeeded, record.succeeded_seconds)
         policy = scheduler.policy
         estimate = known or estimates.guess(self.record, policy.default_estimate_seconds)
         shape = shape_of(stage.spec, policy, record.raised_memory_bytes)

@@ -11,7 +11,7 @@ from slacktide.spec import JobState, Sheet, StageSpec, TaskState
 from slacktide_jobmanager.items import Items
 from slacktide_jobmanager.manager import ALL_TASKS, JobManager
 from slacktide_jobmanager.records import Cause, Reason, StoredJob, Task
-from slacktide_jobmanager.sizes import NewLimits
+from slacktide_jobmanager.sizes import NewLimits, as_asked
 from slacktide_jobmanager.stage import UNSUCCESSFUL, Stage
 
 
@@ -29,7 +29,7 @@ class Repair:
 def stages_to_retry(job: StoredJob, stage: str) -> list[StageSpec]:
     """No name means any."""
     return [
-        spec
+        as_asked(spec, record)
         for spec, record in job.stages
         if stage in ("", spec.name) and not record.counts.keys().isdisjoint(UNSUCCESSFUL)
     ]

@@ -33,6 +33,11 @@ class NewLimits:
         return replace(spec, **changes) if changes else spec
 
 
+def as_asked(spec: StageSpec, record: StageRecord) -> StageSpec:
+    """Without a time limit that is only its queue's, and says nothing of its tasks."""
+    return replace(spec, time_limit_seconds=None) if record.has_queues_limit else spec
+
+
 def shape_of(spec: StageSpec, policy: Policy, raised_memory_bytes: int | None = None) -> Shape:
     memory = spec.memory_bytes or policy.memory_bytes_per_core * spec.millicores // 1000
     return sized_shape(spec, spec.millicores, raised_memory_bytes or memory)

@@ -1,5 +1,6 @@
 """This module turns the [queue.*] tables into the scheduler's tree, with inheritance resolved."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,8 @@ _INHERITED = (
     "max_task_millicores",
     "max_task_memory_bytes",
     "max_job_seconds",
+    "default_time_limit_seconds",
+    "max_time_limit_seconds",
     "checkpoint",
     "max_grace_seconds",
     "preemptible",
@@ -120,6 +123,11 @@ def build_tree(tables: dict[str, QueueTable]) -> tuple[QueueSettings, ...]:
         if children[path]:
             _check_parent(path, table, children[path][0])
         own = above.defaults | _own_settings(table, f"queue.{path}")
+        if (table.default_time_limit or 0) > own.get("max_time_limit_seconds", math.inf):
+            raise InvalidInput(
+                f"queue.{path}.default_time_limit is above the queue's max_time_limit: "
+                "lower the one, or raise the other"
+            )
         passed_on = _Inherited(
             {name: own[name] for name in _INHERITED if name in own},
             _extended(above.submitters, own.get("submitters")),
@@ -174,6 +182,8 @@ def _own_settings(table: QueueTable, where: str) -> dict[str, Any]:
         max_task_millicores=read("max_task_cores", values.whole_above_zero),
         max_task_memory_bytes=read("max_task_memory", values.whole_above_zero),
         max_job_seconds=read("max_job_time", values.at_least_a_second),
+        default_time_limit_seconds=read("default_time_limit", values.at_least_a_second),
+        max_time_limit_seconds=read("max_time_limit", values.at_least_a_second),
         checkpoint=table.checkpoint,
         max_grace_seconds=read("max_grace", values.at_least_a_second),
         submitters=read("submitters", values.access_list),

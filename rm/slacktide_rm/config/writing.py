@@ -66,7 +66,7 @@ def _changes(queue: QueueSettings, parent: QueueSettings | None) -> dict[str, st
     above = parent or QueueSettings(name="", submitters=AccessList())
     if queue.children:
         # Left to the leaves, because a child has no way to lift one of these.
-        for key in ("max_task_cores", "max_task_memory", "max_job_time"):
+        for key in ("max_task_cores", "max_task_memory", *_times(queue)):
             keys.pop(key, None)
     for key in ("submitters", "admins"):
         keys.pop(key, None)
@@ -97,7 +97,7 @@ def _keys(queue: QueueSettings) -> dict[str, str]:
         "max_active_jobs": queue.max_active_jobs,
         "max_task_cores": cores and format_cores(cores),
         "max_task_memory": memory and _size(memory),
-        "max_job_time": queue.max_job_seconds and _duration(queue.max_job_seconds),
+        **{key: seconds and _duration(seconds) for key, seconds in _times(queue).items()},
         "checkpoint": quoted(queue.checkpoint),
         "max_grace": _duration(queue.max_grace_seconds),
         "submitters": _access_list(queue.submitters),
@@ -106,6 +106,14 @@ def _keys(queue: QueueSettings) -> dict[str, str]:
         "stopped": json.dumps(queue.stopped),
     }
     return {key: str(value) for key, value in keys.items() if value is not None}
+
+
+def _times(queue: QueueSettings) -> dict[str, float | None]:
+    return {
+        "max_job_time": queue.max_job_seconds,
+        "default_time_limit": queue.default_time_limit_seconds and queue.usual_time_limit_seconds,
+        "max_time_limit": queue.max_time_limit_seconds,
+    }
 
 
 def _heading(path: str) -> str:

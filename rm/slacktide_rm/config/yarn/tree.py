@@ -127,10 +127,11 @@ class TreeReader:
     def _inherited(self, path: str, above: QueueSettings) -> QueueSettings:
         get = self._properties.get
         lifetime = get(f"{path}.maximum-application-lifetime", amounts.whole_number, -1)
-        if get(f"{path}.default-application-lifetime", amounts.whole_number, -1) > 0:
+        usual = get(f"{path}.default-application-lifetime", amounts.whole_number, -1)
+        if usual > 0:
             self._properties.lose(
                 f"{path}.default-application-lifetime",
-                "a queue has a maximum, but no default; jobs can set --time-limit",
+                "it became default_time_limit, which counts each task's run and not the job's life",
             )
         millicores, memory_bytes = self._largest_task(path)
         disabled = get(f"{path}.disable_preemption", amounts.boolean, not above.preemptible)
@@ -140,6 +141,9 @@ class TreeReader:
             max_task_memory_bytes=memory_bytes or above.max_task_memory_bytes,
             max_job_seconds=(
                 above.max_job_seconds if lifetime < 0 else min(lifetime, MAX_SECONDS) or None
+            ),
+            default_time_limit_seconds=(
+                above.default_time_limit_seconds if usual < 0 else min(usual, MAX_SECONDS) or None
             ),
             submitters=self._access(path, SUBMIT, above.submitters),
             admins=self._access(path, ADMINISTER, above.admins),

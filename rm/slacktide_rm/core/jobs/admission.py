@@ -1,6 +1,6 @@
 """This module decides which queue a job goes to, and whether its user may put it there."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from slacktide._formats.job_rules import (
@@ -16,6 +16,7 @@ from slacktide.spec import Checkpoint, StageSpec
 from slacktide_jobmanager.context import ManagerContext
 from slacktide_jobmanager.records import JobRecord
 from slacktide_jobmanager.sizes import shape_of
+from slacktide_rm.core.jobs import time_limits
 from slacktide_rm.core.phrases import amount, some_of
 from slacktide_scheduler.model import routing
 from slacktide_scheduler.model.queues import Queue
@@ -26,7 +27,11 @@ from slacktide_scheduler.settings import Policy
 
 
 def choose_queue(
-    scheduler: Scheduler, submitter: Submitter, named: str | None, work: float
+    scheduler: Scheduler,
+    submitter: Submitter,
+    named: str | None,
+    work: float,
+    stages: Sequence[StageSpec] = (),
 ) -> QueueChoice:
     route = routing.route(scheduler.queues, scheduler.policy, submitter, named, work)
     if route is None:
@@ -36,6 +41,11 @@ def choose_queue(
             raise InvalidInput(f"this cluster has no default queue, so give --queue: {choices}")
         hint = suggestion(named, leaves) or f"; {choices}"
         raise InvalidInput(f"there is no queue {named[:110]!r} that takes jobs{hint}")
+    if route.filtered and time_limits.refusal_of(route.queue, stages):
+        # However little its work, it asks for more time than `short` gives.
+        classes = routing.filter_queues(scheduler.queues, scheduler.policy)
+        if classes and submitter.may_submit(classes[1]):
+            route = route._replace(queue=classes[1])
     check_may_submit(route.queue, submitter)
     return route
 
@@ -119,6 +129,7 @@ def fit_to_queue(
         if (spec.grace_seconds or 0) > queue.settings.max_grace_seconds:
             spec = replace(spec, grace_seconds=queue.settings.max_grace_seconds)
         fitted.append(spec)
+    time_limits.check(queue, fitted)
     return fitted
 
 

@@ -15,9 +15,10 @@ from slacktide.errors import InvalidInput, Refused
 from slacktide.spec import JobState, StageSpec
 from slacktide_jobmanager.manager import JobManager, command_bytes
 from slacktide_jobmanager.records import Cause, Reason, StopOrder, Task
+from slacktide_jobmanager.sizes import as_asked
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts
 from slacktide_rm.core.deadlines import Deadlines
-from slacktide_rm.core.jobs import admission
+from slacktide_rm.core.jobs import admission, time_limits
 from slacktide_rm.core.jobs.quota import stage_bytes
 from slacktide_rm.core.jobs.registry import Jobs, no_such_stage
 from slacktide_scheduler.scheduler import Scheduler
@@ -46,7 +47,9 @@ class ManagedJobs:
         [spec] = admission.fit_to_queue(queue, policy, [spec], new=True, managed=True)
         if earlier := manager.stages_by_name.get(spec.name):
             # As stored, since the journal gives lists where the wire gives tuples.
-            if encode(earlier.spec, order="sorted") != encode(spec, order="sorted"):
+            if encode(as_asked(earlier.spec, earlier.record), order="sorted") != encode(
+                spec, order="sorted"
+            ):
                 raise InvalidInput(f"job {record.id} has a different stage named {spec.name!r}")
             return
         if spec.command:
@@ -68,7 +71,7 @@ class ManagedJobs:
         size = stage_bytes(spec)
         self._jobs.quota.check(record.user, size, new_job=False)
         self._jobs.quota.charge(record.user, record.id, size)
-        manager.add_stage(spec, now)
+        time_limits.follow_queue(manager, [manager.add_stage(spec, now)])
 
     def launch(self, manager: JobManager, grant: int, command: Sequence[str]) -> None:
         if live := self._unused(manager, grant):

@@ -1,15 +1,16 @@
 """This module changes a job that has not ended, as its owner asks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from slacktide._formats.job_rules import check_begin, check_job_name
 from slacktide.errors import InvalidInput, Refused
+from slacktide.spec import StageSpec
 from slacktide_jobmanager.manager import JobManager
-from slacktide_jobmanager.sizes import NewLimits
+from slacktide_jobmanager.sizes import NewLimits, as_asked
 from slacktide_jobmanager.stage import Stage
 from slacktide_rm.core.attempts.live import LiveAttempts
-from slacktide_rm.core.jobs import admission
+from slacktide_rm.core.jobs import admission, time_limits
 from slacktide_rm.core.jobs.registry import Jobs, select_stages
 from slacktide_rm.core.nodes.membership import Members
 from slacktide_scheduler.model.queues import Queue
@@ -53,16 +54,18 @@ def update(
         admission.check_entry(queue, by, record.priority, leaving=manager.job.queue)
     stages = [stage for stage in manager.stages if not stage.ended] if moves else chosen
     limited = set(chosen)
-    wanted = [limits.applied_to(s.spec) if s in limited else s.spec for s in stages]
+    wanted = [(limits if s in limited else _NO_LIMITS).applied_to(_asked(s)) for s in stages]
     specs = admission.fit_to_queue(queue, scheduler.policy, wanted)
 
     for stage in chosen:
         manager.set_limits(stage, limits)
     for stage, spec in zip(stages, specs, strict=True):
-        if spec != stage.spec:
-            manager.set_spec(stage, spec)
+        if spec != _asked(stage):
+            manager.set_spec(stage, replace(spec, time_limit_seconds=stage.spec.time_limit_seconds))
     if moves:
         _move(cluster, manager, queue, by)
+    if moves or limits.time_limit_seconds is not None:
+        time_limits.follow_queue(manager, stages)
     if change.name not in (None, record.name):
         _rename(cluster, manager, change.name or "")
     if change.begin_at is not None:
@@ -70,6 +73,10 @@ def update(
         cluster.jobs.follow_holds(manager, now)
     cluster.jobs.follow_policy(manager, now)
     return [] if limits.time_limit_seconds is None else _retime(cluster, chosen)
+
+
+def _asked(stage: Stage) -> StageSpec:
+    return as_asked(stage.spec, stage.record)
 
 
 def _check_may_change(manager: JobManager, change: JobUpdate) -> None:
