@@ -31,6 +31,7 @@ from slacktide_nodeagent.inputs.locality import LocalInputs, follow_data_folders
 from slacktide_nodeagent.inputs.stager import Stager
 from slacktide_nodeagent.keeper.protocol import VERSION, Event, Greeting, lease_clock
 from slacktide_nodeagent.keeper_link import KeeperLink
+from slacktide_nodeagent.lifetime import Lifetime
 from slacktide_nodeagent.log_queries import LogQueries
 from slacktide_nodeagent.logs import Logs
 from slacktide_nodeagent.membership import Membership
@@ -50,16 +51,21 @@ _OUTDATED = "its keeper is of an older release, and is replaced when its tasks h
 
 
 class Agent:
-    def __init__(self, settings: AgentSettings, work: WorkDir, membership: Membership) -> None:
+    def __init__(
+        self, settings: AgentSettings, work: WorkDir, membership: Membership, lifetime: Lifetime
+    ) -> None:
         settings, gpus = with_findings(settings, shares_home=membership.shares_home)
         self._settings = settings
         self._gpu_problems = gpus.problems
         self._node_id = work.node_id
+        self._lifetime = lifetime
         self._node = NodeCore(settings.resources, settings.kill_grace, settings.save_timeout)
         self._gauge = Gauge(settings)
         self._workstation = Workstation(work, settings.idle_after) if settings.idle_only else None
         self._watcher = (
-            Watcher(settings, self._expect, self._may_go) if settings.eviction_notices else None
+            Watcher(settings, self._expect, self._may_go, self._tell_end)
+            if settings.eviction_notices
+            else None
         )
         # The machine also holds the server, or its owner's work.
         self._is_shared = membership.shares_home or settings.idle_only
@@ -220,6 +226,7 @@ class Agent:
             isolation=self._keeper.isolation,
             checkpoint_obstacle=self._checkpoints.obstacle,
             remarks=self._remarks,
+            end=self._end(),
         )
         return wire.write_hello(self._node.hello(machine, lease_clock()))
 
@@ -282,6 +289,14 @@ class Agent:
             return None
         left = eviction.stop_at + self._settings.kill_grace - lease_clock()
         return EvictionNotice(eviction.reason, max(left, 0.0))
+
+    def _end(self) -> EvictionNotice | None:
+        ends = self._lifetime.notice, self._watcher.planned_end if self._watcher else None
+        return min(filter(None, ends), key=lambda end: end.seconds_left, default=None)
+
+    def _tell_end(self) -> None:
+        """Only a hello can."""
+        self._uplink.hang_up()
 
     def _expect(self, eviction: Eviction | None) -> None:
         self._node.expect(eviction)

@@ -33,6 +33,7 @@ _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
     help="Whether each task gets a cgroup. Default: auto, where the agent may use them.",
 )
 @click.option("--run-as", metavar="ACCOUNT", help="Run the tasks of every user as this account.")
+@click.option("--lifetime", metavar="TIME", help="Leave after this long, with its tasks saved.")
 @click.option("--config", metavar="FILE", help="A TOML file with an [agent] table.")
 @click.option("--leave-on-exit", is_flag=True, help="Treat SIGTERM and Ctrl-C as SIGQUIT.")
 @log_options

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from slacktide._formats.gpu_models import GPU
 from slacktide._formats.job_rules import check_address, check_name, check_offers
 from slacktide._formats.toml import Cores, Duration, Size, convert, plain_key, read_toml
-from slacktide._formats.units import parse_cores, parse_size
+from slacktide._formats.units import parse_cores, parse_duration, parse_size
 from slacktide.errors import InvalidInput
 
 _CORE_SOURCES = ("cores", "cores_file", "cores_command")
@@ -31,6 +31,7 @@ _ABOVE_ZERO = (
     "logs_total",
     "fetch_timeout",
     "save_timeout",
+    "lifetime",
     "network_bandwidth",
 )
 
@@ -105,6 +106,9 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Offer only what the machine's owner leaves idle."""
     idle_after: Duration = Duration(30)
     """How long the owner must leave a core before it is offered again."""
+    lifetime: Duration | None = None
+    """Leave the cluster this long after starting, and until then take only tasks that will finish
+    or can move. A restart with the same value keeps the same end."""
     eviction_notices: Literal["azure", "aws", "google"] | None = None
     """The cloud whose notices to follow: `"azure"`, `"aws"` or `"google"`."""
     eviction_url: str | None = None
@@ -146,7 +150,11 @@ def with_flags(
     data: Sequence[str] = (),
 ) -> AgentSettings:
     given: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
-    parsers: dict[str, Callable[[str], int]] = {"cores": parse_cores, "memory": parse_size}
+    parsers: dict[str, Callable[[str], float]] = {
+        "cores": parse_cores,
+        "memory": parse_size,
+        "lifetime": parse_duration,
+    }
     for key in parsers.keys() & given.keys():
         try:
             given[key] = parsers[key](given[key])

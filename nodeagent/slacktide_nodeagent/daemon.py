@@ -14,6 +14,7 @@ from slacktide._version import __version__
 from slacktide.errors import Refused
 from slacktide_nodeagent.agent import Agent
 from slacktide_nodeagent.config import AgentSettings
+from slacktide_nodeagent.lifetime import Lifetime
 from slacktide_nodeagent.membership import Membership
 from slacktide_nodeagent.workdir import WorkDir
 
@@ -28,15 +29,17 @@ def serve(
 ) -> None:
     configure_logging(node=settings.name)
     work = WorkDir(settings.work_dir, settings.name)
-    agent = Agent(settings, work, Membership(work, settings.name, invite))
+    lifetime = Lifetime(work, settings.lifetime)
+    agent = Agent(settings, work, Membership(work, settings.name, invite), lifetime)
     log.info("starting", version=__version__, work_dir=work.path)
     # uvloop starts a command by a full fork, which is slow and unsafe beside gRPC's threads.
     run = asyncio.run if settings.cores_command else uvloop.run
-    run(_Life(agent, leave_on_exit).run(parent_pid))
+    run(_Life(agent, lifetime, leave_on_exit).run(parent_pid))
 
 
 class _Life:
-    def __init__(self, agent: Agent, leave_on_exit: bool) -> None:
+    def __init__(self, agent: Agent, lifetime: Lifetime, leave_on_exit: bool) -> None:
+        self._lifetime = lifetime
         self._agent = agent
         # Nothing outlives the first process of a container.
         self._for_good = leave_on_exit or os.getpid() == 1
@@ -47,6 +50,7 @@ class _Life:
         self._handle_signals()
         ending = asyncio.create_task(self._ending.wait())
         loops = await self._start(ending)
+        loops.append(asyncio.create_task(self._live_out()))
         if parent_pid is not None:
             loops.append(asyncio.create_task(self._outlive(parent_pid)))
         try:
@@ -69,7 +73,9 @@ class _Life:
                 loop.cancel()
             await asyncio.wait(loops)
         await self._agent.close(quit_keeper=leaving or not self._agent.holds_any)
-        if not leaving and (ending in done or self._agent.live):
+        if leaving:
+            self._lifetime.forget()
+        elif ending in done or self._agent.live:
             log.info(
                 "detached: tasks keep running until the lease ends, and the next agent in this "
                 "work folder adopts them; SIGQUIT would have stopped them",
@@ -101,6 +107,12 @@ class _Life:
     def _end(self, for_good: bool) -> None:
         self._for_good |= for_good
         self._ending.set()
+
+    async def _live_out(self) -> None:
+        await self._lifetime.run_out()
+        log.info("its lifetime is over")
+        self._end(True)
+        await asyncio.Future()
 
     async def _outlive(self, parent_pid: int) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):

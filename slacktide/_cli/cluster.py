@@ -8,8 +8,16 @@ import click
 
 from slacktide._cli.arguments import open_client
 from slacktide._cli.columns import NODE_MEMORY, NODE_REASON
-from slacktide._cli.output import Column, compact_size, json_option, print_json, print_table, remark
-from slacktide._formats.units import counted
+from slacktide._cli.output import (
+    Column,
+    compact_size,
+    json_option,
+    moment,
+    print_json,
+    print_table,
+    remark,
+)
+from slacktide._formats.units import counted, format_duration
 from slacktide.errors import Refused
 from slacktide.results import Amount, NodeState, NodeStatus, QueueStatus
 
@@ -37,6 +45,16 @@ def _amount(amount: Amount) -> str:
     return f"{_cores(amount.cores)}/{compact_size(amount.memory_bytes)}"
 
 
+def _end(node: NodeStatus) -> str | None:
+    if node.ends_at is None:
+        return None
+    return moment(node.ends_at) + (f" ({node.end_reason})" if node.end_reason else "")
+
+
+def _time(seconds: float | None) -> str | None:
+    return None if seconds is None else format_duration(seconds)
+
+
 _NODE_COLUMNS: list[Column[NodeStatus]] = [
     Column("NAME", lambda node: node.name),
     Column("STATE", lambda node: node.state),
@@ -53,6 +71,7 @@ _NODE_COLUMNS: list[Column[NodeStatus]] = [
     Column("RESOURCES", _resources, optional=True),
     Column("RACK", lambda node: node.rack, optional=True),
     Column("LABELS", lambda node: _pairs(node.labels), optional=True),
+    Column("ENDS", _end, optional=True),
     NODE_REASON,
     Column("REMARKS", lambda node: "; ".join(node.remarks), optional=True),
 ]
@@ -67,6 +86,9 @@ _QUEUE_COLUMNS: list[Column[QueueStatus]] = [
     Column("UNADMITTED", lambda queue: queue.unadmitted_jobs or None, right=True, optional=True),
     Column("WAITING", lambda queue: queue.waiting_tasks, right=True),
     Column("WANTED", lambda queue: _cores(queue.waiting_cores), right=True),
+    Column("LIMIT", lambda queue: _time(queue.default_time_limit_seconds), optional=True),
+    Column("MAX-LIMIT", lambda queue: _time(queue.max_time_limit_seconds), optional=True),
+    Column("JOB-TIME", lambda queue: _time(queue.max_job_seconds), optional=True),
     Column("STATE", lambda queue: "stopped" if queue.stopped else None, optional=True),
 ]
 
@@ -78,7 +100,8 @@ def nodes(as_json: bool) -> None:
 
     CRIU says whether a task with --checkpoint process can move from and to the node. Where it
     cannot, `slacktide why --node NAME` has the cause. REMARKS is what works less well than it
-    should, and `slacktide doctor` on that node says how to mend it.
+    should, and `slacktide doctor` on that node says how to mend it. A node that ENDS takes only
+    tasks that will finish by then, or can move.
 
     \b
     Examples:
@@ -101,6 +124,8 @@ def queues(as_json: bool) -> None:
 
     GUARANTEE, MAX and USED are cores/memory, of what the cluster has now. BORROWED and LENT are
     cores. WAITING is the tasks that are ready to start, and WANTED the cores that they ask for.
+    LIMIT is the time limit of a task that gives none, and MAX-LIMIT the longest that it may give.
+    A job is cancelled JOB-TIME after it was submitted.
 
     \b
     Examples:
@@ -120,25 +145,33 @@ def queues(as_json: bool) -> None:
 @click.argument("node")
 @click.option("--reason", default="", metavar="TEXT", help="Shown by `nodes` and `why`.")
 @click.option("--deadline", metavar="TIME", help="Requeue tasks that are still there after this.")
+@click.option("--at", metavar="WHEN", help="Drain it not now, but so that it is empty by then.")
 @click.option("--wait", is_flag=True, help="Return once the node has no task left.")
-def drain(node: str, reason: str, deadline: str | None, wait: bool) -> None:
+def drain(node: str, reason: str, deadline: str | None, at: str | None, wait: bool) -> None:
     """Start no more tasks on a node. Those that can move leave, and the others may finish.
+
+    With --at, it goes on taking tasks that will finish by then, or can move. Shortly before, those
+    that are left are saved and requeued. WHEN is written as for `submit --begin`.
 
     \b
     Examples:
       slacktide drain n1 --reason "new disk"
       slacktide drain n1 --deadline 10m --wait
+      slacktide drain n1 --at "tomorrow 8am"
     """
     client = open_client()
-    status = client.drain(node, reason=reason, deadline=deadline)
-    if wait and _tasks_on(status):
+    status = client.drain(node, reason=reason, deadline=deadline, at=at)
+    if wait and at is not None and status.ends_at is not None:
+        remark(f"node {node}: waiting for its end, at {moment(status.ends_at)}")
+    elif wait and _tasks_on(status):
         remark(f"node {node}: waiting for {counted(_tasks_on(status), 'task')}")
     while wait and status.state not in (NodeState.DRAINED, NodeState.LOST):
         time.sleep(_DRAIN_POLL_SECONDS)
         status = client.why_node(node).node
-        if status.state is NodeState.READY:
+        if status.state is NodeState.READY and (at is None or status.ends_at is None):
             raise Refused(f"node {node} was put back to work before it had drained")
-    remark(f"node {node}: {status.state}")
+    until = f" until {_end(status)}" if status.state is NodeState.READY and status.ends_at else ""
+    remark(f"node {node}: {status.state}{until}")
 
 
 def _tasks_on(node: NodeStatus) -> int:
@@ -148,7 +181,7 @@ def _tasks_on(node: NodeStatus) -> int:
 @click.command()
 @click.argument("node")
 def undrain(node: str) -> None:
-    """Let a drained or quarantined node take tasks again.
+    """Let a drained or quarantined node take tasks again, and call off a `drain --at`.
 
     \b
     Examples:

@@ -1,12 +1,14 @@
 """Defines `Client`, which does from Python what the commands do."""
 
 from collections.abc import Iterable, Iterator
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Self, Unpack
 
 from slacktide._client import batches, selection
 from slacktide._client.job import Job
 from slacktide._client.usage import fetch_usage, parse_period
+from slacktide._formats.begin import read_begin
 from slacktide._formats.dates import Moment
 from slacktide._host.home import CLIENT_FILE, load_credentials
 from slacktide._host.home import home as default_home
@@ -146,10 +148,22 @@ class Client:
         reply = self._connection.call(FilesStub, lambda files: files.GetStorage, request)
         return [replies.read(Storage, user, quota_bytes=reply.quota_bytes) for user in reply.users]
 
-    def drain(self, node: str, *, reason: str = "", deadline: Duration | None = None) -> NodeStatus:
-        """Start no more tasks on a node, and requeue those still there after `deadline`."""
+    def drain(
+        self,
+        node: str,
+        *,
+        reason: str = "",
+        deadline: Duration | None = None,
+        at: str | datetime | timedelta | None = None,
+    ) -> NodeStatus:
+        """Start no more tasks on a node, and requeue those still there after `deadline`.
+
+        With `at`, it is empty by that time, and until then takes what will finish or can move.
+        """
         seconds = None if deadline is None else values.seconds(deadline)
         request = cluster_pb2.DrainRequest(node=node, reason=reason, deadline_seconds=seconds)
+        if at is not None:
+            request.at = read_begin(at)
         reply = self._connection.call(ClusterStub, lambda cluster: cluster.Drain, request)
         return replies.node_status(reply)
 

@@ -78,6 +78,8 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
         if not 0 <= request.deadline_seconds <= MAX_SECONDS:
             raise InvalidInput("the deadline must be from 0 to 100 years")
         has_deadline = request.HasField("deadline_seconds")
+        if request.HasField("at"):
+            return await self._drain_at(request, context)
         deadline = self._runtime.now() + request.deadline_seconds if has_deadline else None
         return await self._set_drain(request.node, records.Drain(request.reason, deadline), context)
 
@@ -142,6 +144,9 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
                 waiting_tasks=figures.waiting_tasks,
                 waiting_millicores=min(figures.waiting_millicores, 2**63),
                 stopped=queue.settings.stopped,
+                default_time_limit_seconds=queue.settings.usual_time_limit_seconds,
+                max_time_limit_seconds=queue.settings.max_time_limit_seconds,
+                max_job_seconds=queue.settings.max_job_seconds,
             )
         return reply
 
@@ -190,9 +195,12 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
         sums = await self._runtime.read(
             lambda reader: usage.core_seconds(reader.database, since, until, now)
         )
+        shares = self._runtime.cluster.scheduler.recent_shares(self._runtime.now())
         return pb.GetUsageResponse(
             usage=[
-                pb.Usage(user=user, queue=queue, core_seconds=core_seconds)
+                pb.Usage(
+                    user=user, queue=queue, core_seconds=core_seconds, recent_share=shares.get(user)
+                )
                 for (user, queue), core_seconds in sorted(sums.items())
                 if core_seconds > 0
             ]
@@ -221,6 +229,20 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
             await runtime.durable()
         return pb.ReloadResponse(path=str(path))
 
+    async def _drain_at(self, request: pb.DrainRequest, context: Context) -> pb.Node:
+        name, now = request.node, self._runtime.now()
+        if request.HasField("deadline_seconds"):
+            raise InvalidInput("give --at or --deadline, not both: the node is empty by --at")
+        if not now - MINUTE <= request.at <= now + MAX_SECONDS:
+            raise InvalidInput("the time must lie ahead, by at most 100 years")
+        with self._runtime.event() as cluster:
+            cluster.members.drain_at(name, request.reason, request.at, now)
+            member = cluster.members.find(name)
+        await self._runtime.durable()
+        by, reason = self._guard.caller(context).name, request.reason or None
+        log.info("node given an end", node=name, ends_at=request.at, by=by, reason=reason)
+        return self._node(member)
+
     async def _set_drain(self, name: str, drain: records.Drain | None, context: Context) -> pb.Node:
         with self._runtime.event() as cluster:
             cluster.members.drain(name, drain)
@@ -248,6 +270,7 @@ def node_to(cluster: Cluster, member: Member, now: float) -> pb.Node:
         used.add(allocation.held_amounts)
     suspended = sum(allocation.suspended for allocation in allocations)
     capacity = {CORES: record.millicores, MEMORY: record.memory_bytes, **record.resources}
+    end = record.end if record.end and record.end.at > now else None
     return pb.Node(
         name=record.name,
         state=pb.NodeState.Value(f"NODE_STATE_{cluster.members.state_of(member).name}"),
@@ -271,6 +294,8 @@ def node_to(cluster: Cluster, member: Member, now: float) -> pb.Node:
         shrinks_per_day=cluster.scheduler.nodes.shrinks_per_day(node, now),
         fetched_bytes=member.fetched_bytes,
         remarks=member.remarks,
+        ends_at=end.at if end else None,
+        end_reason=end.reason if end else "",
         useful_core_seconds=record.useful_core_seconds,
     )
 
