@@ -121,6 +121,7 @@ def _policy(
             age_after_seconds=read("age_after", values.above_zero),
             reserve_after_seconds=read("reserve_after", float),
             immune_after_seconds=read("immune_after", values.above_zero),
+            usage_half_life_seconds=read("usage_half_life", float),
             locality_load=read("locality_load", values.percentage),
             locality_wait_seconds=read("locality_wait", float),
         ),
