@@ -65,6 +65,7 @@ class Cluster:
         self.managed = ManagedJobs(self.scheduler, self.jobs, self.attempts)
         self.controls = Controls(self.attempts, self.members)
         self._convoys = Convoys(self._context, self.jobs, self.members, self.attempts)
+        self.scheduler.restore_use(snapshot.past_use, now)
         self.members.restore(snapshot, now)
         for stored in snapshot.jobs:
             self.jobs.restore(stored, now)
@@ -166,6 +167,7 @@ class Cluster:
             self.scheduler.next_id,
             tally,
             growth,
+            self.scheduler.take_unsaved_use(),
         )
         self.attempts.tally = UsageTally()
         members.changed, members.capacity_changes = {}, []
