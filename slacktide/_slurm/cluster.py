@@ -74,11 +74,15 @@ def read_selection(
 
 
 def partitions(connection: Connection) -> list[str]:
+    return [queue.name for queue in leaf_queues(connection)]
+
+
+def leaf_queues(connection: Connection) -> list[cluster_pb2.Queue]:
     """The queues that take jobs."""
     request = cluster_pb2.ListQueuesRequest()
     queues = connection.call(ClusterStub, lambda cluster: cluster.ListQueues, request).queues
     parents = {queue.parent for queue in queues}
-    return [queue.name for queue in queues if queue.name not in parents]
+    return [queue for queue in queues if queue.name not in parents]
 
 
 def queue_named(partition: str, queues: Sequence[str]) -> str | None:

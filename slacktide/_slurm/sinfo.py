@@ -8,7 +8,7 @@ from slacktide._client.client import connect
 from slacktide._slurm import cluster, hostlist, layout
 from slacktide._slurm.layout import Field
 from slacktide._slurm.options import Given, OptionParser, check_cluster, from_variables, listed
-from slacktide._slurm.values import MIB
+from slacktide._slurm.values import MIB, format_elapsed
 from slacktide.results import NodeState, NodeStatus
 
 OPTIONS = OptionParser(
@@ -37,6 +37,9 @@ class PartitionLine(NamedTuple):
     partition: str
     is_default: bool
     nodes: list[NodeStatus]
+    # In seconds, or 0 for none.
+    time_limit: float
+    default_time: float
 
 
 def _state(node: NodeStatus) -> str:
@@ -87,6 +90,10 @@ def _reason(node: NodeStatus) -> str:
     return node.drain_reason or ("none" if node.state is NodeState.READY else node.state.value)
 
 
+def _time(seconds: float, otherwise: str) -> str:
+    return format_elapsed(seconds, short=True) if seconds else otherwise
+
+
 def _joined(items: Iterable[str]) -> str:
     return ",".join(items) or "(null)"
 
@@ -122,10 +129,10 @@ FIELDS: list[Field[PartitionLine]] = [
     Field("G", "gres", "GRES", _first(_gres)),
     Field("f", "features", "AVAIL_FEATURES", _features),
     Field("b", "features_act", "ACTIVE_FEATURES", _features),
+    Field("l", "time", "TIMELIMIT", lambda line: _time(line.time_limit, "infinite")),
+    Field("L", "defaulttime", "DEFAULTTIME", lambda line: _time(line.default_time, "n/a")),
     # Slacktide has no such settings for a node, or does not tell them.
     Field("a", "available", "AVAIL", lambda line: "up"),
-    Field("l", "time", "TIMELIMIT", lambda line: "infinite"),
-    Field("L", "defaulttime", "DEFAULTTIME", lambda line: "n/a"),
     Field("s", "size", "JOB_SIZE", lambda line: 1),
     Field("r", "root", "ROOT", lambda line: "no"),
     Field("h", "oversubscribe", "OVERSUBSCRIBE", lambda line: "NO"),
@@ -149,11 +156,22 @@ def main(arguments: list[str]) -> int:
         given, next(chosen, os.environ.get("SINFO_FORMAT") or _DEFAULT), FIELDS
     )
     connection = connect()
-    queues = cluster.partitions(connection)
+    leaves = cluster.leaf_queues(connection)
+    queues = [queue.name for queue in leaves]
     asked = {cluster.queue_named(name, queues) for name in listed(given.get("partition", ""))}
     nodes = _picked(cluster.nodes(connection), given)
     # With several queues there is no default: the server picks one for each job.
-    partitions = [PartitionLine(q, len(queues) == 1, nodes) for q in queues if q in (asked or [q])]
+    partitions = [
+        PartitionLine(
+            queue.name,
+            len(queues) == 1,
+            nodes,
+            min(filter(None, (queue.max_time_limit_seconds, queue.max_job_seconds)), default=0),
+            queue.default_time_limit_seconds,
+        )
+        for queue in leaves
+        if not asked or queue.name in asked
+    ]
     if not nodes and given.keys() & {"list-reasons", "Node"}:
         partitions = []
     lines = _split(partitions, [column.field for column in columns.columns], given)
