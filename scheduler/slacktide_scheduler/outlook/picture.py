@@ -1,5 +1,6 @@
 """A picture is a copy of all that a forecast needs, so that the cluster can go on meanwhile."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,6 +22,7 @@ class NodePicture(NamedTuple):
     amounts: dict[str, int]
     open: bool
     swings: Swings | None
+    ends_at: float = math.inf
 
 
 class TaskPicture(NamedTuple):
@@ -76,6 +78,9 @@ class Picture:
     policy: Policy
     totals: dict[str, float]
     past: Sequence[PastStage]
+    # As in the root queue. A trial does not add to it.
+    past_use: dict[str, float]
+    cores_per_past_use: float
     nodes: dict[int, NodePicture] = field(default_factory=dict)
     jobs: dict[int, JobPicture] = field(default_factory=dict)
     # Stages that ended lately, which stand for those that are yet to be submitted.
@@ -93,17 +98,20 @@ class Camera:
         self._masks: dict[bytes, bytes] = {}
 
     def blank(self, now: float, past: Sequence[PastStage]) -> Picture:
-        return Picture(now, self._state.policy, self._state.nodes.totals(), past)
+        state, root = self._state, self._state.queues.root
+        use = dict(root.past_use), root.cores_per_past_use
+        return Picture(now, state.policy, state.nodes.totals(), past, *use)
 
     def add_nodes(self, picture: Picture) -> Steps:
         table, rates = self._state.nodes, self._state.history.shrink_rates
+        ends = self._state.ends.by_node
         for node in list(table.by_name.values()):
             if table.by_slot[node.slot] is node:
                 amounts = {name: each.item(node.slot) for name, each in table.capacity.items()}
                 record = rates.record(node.slot, picture.now)
                 swings = record and Swings.of(*record)
                 picture.nodes[node.slot] = NodePicture(
-                    amounts.pop(CORES), amounts, node.open, swings
+                    amounts.pop(CORES), amounts, node.open, swings, ends.get(node, math.inf)
                 )
             yield
 

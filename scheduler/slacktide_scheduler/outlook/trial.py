@@ -60,6 +60,8 @@ class Trial:
         self._gloom = self._random.lognormvariate(0, _GLOOM)
         self._queues = QueueTree(picture.policy.queues)
         self._queues.entitle(picture.totals)
+        self._queues.root.past_use = picture.past_use
+        self._queues.root.cores_per_past_use = picture.cores_per_past_use
         self._nodes, self._lines = TrialNodes(), TrialLines(picture.policy)
         self._events: list[tuple[float, int, Callable[[Any], None], object]] = []
         self._ids = itertools.count(_FIRST_ID)
@@ -109,6 +111,7 @@ class Trial:
             node = self._nodes.by_slot[slot] = TrialNode(slot, each)
             self._nodes.add_cores(node, 0)
             self._plan_change(node)
+            self._at(max(node.ends_at, self._now), self._resize, (node, 0))
             yield
         for picture in self._picture.jobs.values():
             yield from self._add_job(picture, is_real=True)
@@ -225,7 +228,7 @@ class Trial:
                     continue
                 is_limited = False
                 barred = reserved if self._now + request.estimate > reserved_until else _NO_NODES
-                found = nodes.find(stage.picture, stage.needs, barred) or self._preempt(stage)
+                found = nodes.find(stage, barred, self._now) or self._preempt(stage)
                 if found:
                     self._start(stage, found)
                     break
@@ -323,7 +326,7 @@ class Trial:
 
     def _patience(self, task: TrialTask) -> float:
         node = min(task.nodes, key=lambda node: node.free_cores, default=None)
-        if node is None:
+        if node is None or self._now >= node.ends_at:
             return 0.0
         to_grow = node.seconds_to_grow(task.stage.request.shape.millicores)
         wait, cost = min(to_grow, node.next_end - self._now), self._cost_of_leaving(task)
@@ -339,8 +342,7 @@ class Trial:
             self._impatient[task] = None
 
     def _relocate(self, task: TrialTask) -> None:
-        stage = task.stage
-        if nodes := self._nodes.find(stage.picture, stage.needs, _NO_NODES):
+        if nodes := self._nodes.find(task.stage, _NO_NODES, self._now):
             self._hold(task, -1)
             task.progress -= self._cost_of_leaving(task)
             task.attempt, task.nodes = next(self._ids), nodes
@@ -385,6 +387,8 @@ class Trial:
 
     def _resize(self, change: tuple[TrialNode, int]) -> None:
         node, millicores = change
+        if self._now >= node.ends_at:
+            node.swings, millicores = None, 0
         self._nodes.add_cores(node, millicores - node.millicores)
         node.millicores = millicores
         if node.free_cores < 0:

@@ -64,13 +64,13 @@ class TrialTask:
 
 
 class TrialNode:
-    __slots__ = ("free", "free_cores", "millicores", "open", "slot", "swings", "tasks")
+    __slots__ = ("ends_at", "free", "free_cores", "millicores", "open", "slot", "swings", "tasks")
 
     def __init__(self, slot: int, picture: NodePicture) -> None:
         self.slot = slot
         self.millicores = self.free_cores = picture.millicores
         self.free = dict(picture.amounts)
-        self.open, self.swings = picture.open, picture.swings
+        self.open, self.swings, self.ends_at = picture.open, picture.swings, picture.ends_at
         self.tasks: dict[int, TrialTask] = {}
 
     def has(self, needs: Amounts) -> bool:
@@ -110,14 +110,16 @@ class TrialNodes:
         else:
             self.roomy.pop(node, None)
 
-    def find(self, stage: StagePicture, needs: Amounts, barred: Set[TrialNode]) -> list[TrialNode]:
+    def find(self, of: TrialStage, barred: Set[TrialNode], now: float) -> list[TrialNode]:
         """The nodes for one task, or none."""
+        stage, needs = of.picture, of.needs
+        until = now + stage.estimate * (stage.move_seconds is None)
         cores, slots, found = stage.shape.millicores, stage.slots, []
         for node in self.roomy:
             self.looks += 1
             if node.free_cores < cores or not slots[node.slot] or node in barred:
                 continue
-            if node.has(needs):
+            if node.ends_at >= until and node.has(needs):
                 found.append(node)
                 if len(found) >= stage.nodes + _CHOICES:
                     break
