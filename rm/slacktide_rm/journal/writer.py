@@ -13,7 +13,7 @@ from slacktide_jobmanager.records import JobChanges
 from slacktide_rm.core import storage
 from slacktide_rm.core.instructions import Changes
 from slacktide_rm.core.records import Snapshot
-from slacktide_rm.journal import opening, outbox, sqlite, usage
+from slacktide_rm.journal import opening, outbox, past_use, sqlite, usage
 from slacktide_rm.journal.archive import Archive
 from slacktide_rm.journal.database import Batch, JournalAway, JournalError, Location
 from slacktide_rm.journal.files import FileWriter
@@ -136,6 +136,7 @@ class Journal:
                 ],
             ),
             *usage.charges(changes.tally),
+            *past_use.saving(changes.past_use),
         ]
 
     def commit(self, batch: Batch) -> None:
