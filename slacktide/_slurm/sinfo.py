@@ -133,7 +133,7 @@ FIELDS: list[Field[PartitionLine]] = [
     Field("L", "defaulttime", "DEFAULTTIME", lambda line: _time(line.default_time, "n/a")),
     # Slacktide has no such settings for a node, or does not tell them.
     Field("a", "available", "AVAIL", lambda line: "up"),
-    Field("s", "size", "JOB_SIZE", lambda line: 1),
+    Field("s", "size", "JOB_SIZE", lambda line: "1-infinite"),
     Field("r", "root", "ROOT", lambda line: "no"),
     Field("h", "oversubscribe", "OVERSUBSCRIBE", lambda line: "NO"),
     Field("g", "groups", "GROUPS", lambda line: "all"),
