@@ -142,8 +142,10 @@ def test_maintenance_next_week_disturbs_no_task_and_is_approved_once_they_end(cl
     metadata.override = 500, {}, ""
     eventually(lambda: "cannot hear eviction notices" in "".join(spot(cluster).remarks))
     metadata.events, metadata.override = [azure_event("Redeploy", 7 * 86400)], None
-    eventually(lambda: "Azure plans to redeploy it" in "".join(spot(cluster).remarks))
+    eventually(lambda: "Azure plans to redeploy it" in (spot(cluster).end_reason or ""))
     assert (spot(cluster).state, metadata.approved) == ("ready", [])
+    long = cluster.submit(["true"], estimate="8d")
+    assert [each.reason for each in long.why().explanations] == ["node_ends"]
 
     (cluster.folder / "go").touch()
     assert (finished(job).state, finished(job).attempts) == ("succeeded", 1)

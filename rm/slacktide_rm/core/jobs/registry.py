@@ -19,13 +19,14 @@ from slacktide_jobmanager.stage import Stage, new_stage_record
 from slacktide_rm.core import storage
 from slacktide_rm.core.attempts.live import LiveAttempts
 from slacktide_rm.core.deadlines import Deadlines
-from slacktide_rm.core.jobs import admission, notices
+from slacktide_rm.core.jobs import admission, notices, time_limits
 from slacktide_rm.core.jobs.dependencies import EndedStates, JobDependencies
 from slacktide_rm.core.jobs.quota import Quota, job_bytes
 from slacktide_rm.core.jobs.retries import check_changes, check_may_retry
 from slacktide_rm.core.jobs.singletons import Singletons
 from slacktide_scheduler.model.queues import Queue
 from slacktide_scheduler.model.routing import Submitter
+from slacktide_scheduler.model.work import JobEntry
 
 _PLAIN_RETRY = Repair()
 
@@ -39,6 +40,11 @@ def select_stages(manager: JobManager, name: str) -> list[Stage]:
     if name and name not in manager.stages_by_name:
         raise no_such_stage(manager.record.id, name, manager.stages_by_name)
     return [manager.stages_by_name[name]] if name else manager.stages
+
+
+def _timed_since(record: JobRecord) -> float:
+    """Its queue's `max_job_time` does not run while it may not begin."""
+    return max(record.retried_at or record.submitted_at, record.begin_at or record.came_due_at or 0)
 
 
 class Jobs:
@@ -56,6 +62,7 @@ class Jobs:
         self._short_of_room = frozenset[str](), frozenset[str]()
         self._context = context
         self._scheduler = context.scheduler
+        self._scheduler.suits = self._suits
         self._attempts = attempts
         self._dependencies = JobDependencies(self.managers)
         self._by_request: dict[tuple[str, str], int] = {}
@@ -92,6 +99,7 @@ class Jobs:
         self.next_id += 1
         self.singletons.give_turn(stored.record, stored.spec)
         manager = self._take_up(stored, size)
+        time_limits.follow_queue(manager, manager.stages)
         manager.save_whole()
         self._await_others(manager, states, now)
         return manager
@@ -138,6 +146,7 @@ class Jobs:
             submitter,
             spec.queue,
             admission.estimated_work(self._context, record, specs),
+            specs,
         )
         queue = route.queue
         admission.check_entry(queue, submitter, spec.priority)
@@ -222,6 +231,7 @@ class Jobs:
         if record.state.ended:
             self._put_away(manager)
         elif revived:
+            time_limits.follow_queue(manager, manager.stages)
             self._await_others(manager, states, now)
             self._set_expiry(manager)
         return revived
@@ -272,10 +282,18 @@ class Jobs:
         limit = max(queue.settings.max_priority, record.granted_priority)
         if record.queue != queue.name and record.priority > limit:
             self._change_priority(manager, limit)
+        if record.queue != queue.name:
+            for stage in time_limits.follow_queue(manager, manager.stages):
+                for live in self._attempts.of(stage.placed.values()):
+                    self._attempts.reprioritise(live)
         record.queue = queue.name
         manager.save()
         manager.start(now)
         self._set_expiry(manager)
+
+    def _suits(self, job: JobEntry, queue: Queue, now: float) -> bool:
+        manager = self.managers[job.id]
+        return time_limits.may_move(manager, queue, now - _timed_since(manager.record))
 
     def expire(self, now: float) -> None:
         for job in self.starts_at.pop_due(now):
@@ -382,11 +400,7 @@ class Jobs:
 
     def _set_expiry(self, manager: JobManager) -> None:
         limit = manager.job.queue.settings.max_job_seconds
-        record = manager.record
-        # Its time does not run while it may not begin.
-        since = max(
-            record.retried_at or record.submitted_at, record.begin_at or record.came_due_at or 0
-        )
+        since = _timed_since(manager.record)
         self.expires_at.set(manager.record.id, None if limit is None else since + limit)
 
     def _states_of(self, jobs: Iterable[int], ended: EndedStates) -> dict[int, JobState]:
