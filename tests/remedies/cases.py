@@ -210,6 +210,20 @@ def quarantined(lab):
     lab.as_ann(stage(require={"which": "bad"}))
 
 
+@case(Wait.NODE_ENDS)
+def outlasts_the_only_node(lab):
+    lab.core.members.drain_at("n1", "", lab.now + HOUR, lab.now)
+    lab.as_ann(stage(estimate=2 * HOUR))
+
+
+@case(Wait.NODE_ENDS, cores=(4, 1))
+def outlasts_the_node_that_has_room(lab):
+    lab.core.members.drain_at("n1", "", lab.now + HOUR, lab.now)
+    first = lab.submit(estimate=2 * HOUR)
+    lab.as_ann(stage(estimate=2 * HOUR))
+    return lambda: lab.finish(first)
+
+
 @case(Wait.MAX_ACTIVE_JOBS, queue={"max_active_jobs": 1})
 def not_admitted(lab):
     first = lab.submit()
@@ -484,6 +498,16 @@ _failing("could_not_collect", Reason.COLLECT_FAILED, EndKind.COLLECT_FAILED)
 @case(Reason.TIME_LIMIT, check=lambda lab: launched(lab).stage.time_limit_seconds == 3 * HOUR)
 def out_of_time(lab):
     lab.finish(lab.as_ann(stage(time_limit_seconds=1.5 * HOUR)), kind=EndKind.TIME_LIMIT)
+
+
+@case(Reason.TIME_LIMIT, queue={"max_time_limit": "2h"})
+def out_of_time_near_the_queues_maximum(lab):
+    lab.finish(lab.as_ann(stage(time_limit_seconds=1.5 * HOUR)), kind=EndKind.TIME_LIMIT)
+
+
+@case(Reason.TIME_LIMIT, queue={"max_time_limit": "2h"})
+def out_of_time_at_the_queues_maximum(lab):
+    lab.finish(lab.as_ann(), kind=EndKind.TIME_LIMIT)
 
 
 def _out_of_memory(name, had, gets, **settings):
