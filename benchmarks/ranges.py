@@ -23,7 +23,7 @@ from slacktide_simulator.scenario import Scenario
 
 # Of a case with more jobs, every second is asked about, or every third, and so on.
 MOST_ASKED = 100
-COST_NODES = 300
+COST_NODES = 100
 
 
 class AskedJob(NamedTuple):

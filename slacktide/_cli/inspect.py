@@ -17,6 +17,7 @@ from slacktide._cli.arguments import (
 )
 from slacktide._cli.columns import JOB_DONE, JOB_STATE
 from slacktide._cli.follow import FAILURES
+from slacktide._cli.forecast import forecast_lines
 from slacktide._cli.lost_work import checkpoint_advice
 from slacktide._cli.output import (
     Column,
@@ -31,7 +32,7 @@ from slacktide._cli.output import (
     tally,
 )
 from slacktide._formats.units import counted, format_duration
-from slacktide.results import JobStatus, StageStatus, TaskStatus
+from slacktide.results import JobForecast, JobStatus, StageStatus, TaskStatus
 
 _JOBS_ON_A_TERMINAL = 40
 _TASKS_SHOWN = 1_000
@@ -183,7 +184,7 @@ def status(
       slacktide status 7 --state failed --json
     """
     job = open_client().job(job_id)
-    summary = job.status()
+    forecast, summary = job.forecast(), job.status()
     listed = job.tasks(stage=stage, task=task, state=states, check_logs=True)
     first = list(islice(listed, _TASKS_SHOWN))
     more = not everything and next(listed, None) is not None
@@ -193,9 +194,11 @@ def status(
         yield from listed if everything else ()
 
     if as_json:
-        print_json({**fields_of(summary), "more_tasks": more, "tasks": tasks()})
+        print_json(
+            {**fields_of(summary), "forecast": forecast, "more_tasks": more, "tasks": tasks()}
+        )
     else:
-        _print_summary(summary)
+        _print_summary(summary, forecast)
         print_table(_TASK_COLUMNS, tasks())
         if more and not states and not summary.counts.keys().isdisjoint(FAILURES):
             _print_later_failures(job.tasks(stage=stage, task=task, state=FAILURES), first)
@@ -213,13 +216,15 @@ def _print_later_failures(failures: Iterator[TaskStatus], shown: list[TaskStatus
         print_table(_TASK_COLUMNS, later)
 
 
-def _print_summary(job: JobStatus) -> None:
+def _print_summary(job: JobStatus, forecast: JobForecast) -> None:
     say(f"Job {job.id}" + (f" ({job.name})" if job.name else "") + f": {JOB_STATE.cell(job)}")
     times = {"Submitted": job.submitted_at, "started": job.started_at, "ended": job.ended_at}
     say(f"User {job.user}, queue {job.queue}, priority {job.priority}")
     say(", ".join(f"{event} {moment(at)}" for event, at in times.items() if at is not None))
     if job.begin_at is not None and not job.state.ended:
         say(f"It begins no sooner than {moment(job.begin_at)}")
+    for line in forecast_lines(forecast):
+        say(line)
     if job.suspensions or job.requeues:
         say(
             f"{counted(job.suspensions, 'suspension')}, {counted(job.requeues, 'requeue')}, "

@@ -1,8 +1,9 @@
 """Draws jobs' progress bars on a terminal."""
 
 import contextlib
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -10,15 +11,20 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from slacktide._cli.forecast import brief_forecast
 from slacktide._cli.output import tally
+from slacktide._client.forecasts import forecasts
 from slacktide._client.job import Job
 from slacktide._formats.text import printable
 from slacktide._formats.units import format_duration
-from slacktide.results import JobStatus
+from slacktide.errors import SlacktideError
+from slacktide.results import JobForecast, JobStatus
 from slacktide.spec import TaskState
 
 _BARS_SHOWN = 12
 _POLL_SECONDS = 1
+# A job that is over before the first has no need of a forecast.
+_FIRST_FORECAST_SECONDS, _FORECAST_SECONDS = 1, 10
 
 
 def terminal() -> Console:
@@ -27,7 +33,10 @@ def terminal() -> Console:
 
 def show_progress(jobs: Sequence[Job], statuses: list[JobStatus]) -> None:
     """Draws until all have ended. It follows the first that has not, and polls the others."""
-    with Live(console=terminal(), get_renderable=lambda: _job_bars(statuses)):
+    with (
+        _forecasts_of(jobs, statuses) as known,
+        Live(console=terminal(), get_renderable=lambda: _job_bars(statuses, known)),
+    ):
         for place, job in enumerate(jobs):
             while not statuses[place].state.ended:
                 with contextlib.suppress(TimeoutError):
@@ -58,16 +67,40 @@ def bars(rows: Sequence[tuple[str, Mapping[TaskState, int], str]]) -> Table:
     return table
 
 
+@contextlib.contextmanager
+def _forecasts_of(
+    jobs: Sequence[Job], statuses: Sequence[JobStatus]
+) -> Iterator[Mapping[int, JobForecast]]:
+    """A thread keeps them up to date, so that a slow answer does not delay the news of an end."""
+    known: dict[int, JobForecast] = {}
+    over = threading.Event()
+
+    def ask() -> None:
+        while not over.wait(_FORECAST_SECONDS if known else _FIRST_FORECAST_SECONDS):
+            shown = [statuses[place].id for place in _shown(statuses)]
+            with contextlib.suppress(SlacktideError):
+                known.update(forecasts(jobs[0]._connection, shown))
+
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        yield known
+    finally:
+        over.set()
+
+
 def _shown(statuses: Sequence[JobStatus]) -> list[int]:
     unfinished_first = sorted(range(len(statuses)), key=lambda place: statuses[place].state.ended)
     return sorted(unfinished_first[:_BARS_SHOWN])
 
 
-def _job_bars(statuses: Sequence[JobStatus]) -> RenderableType:
+def _job_bars(statuses: Sequence[JobStatus], known: Mapping[int, JobForecast]) -> RenderableType:
     rows = []
     for status in (statuses[place] for place in _shown(statuses)):
         age = format_duration(round(max((status.ended_at or time.time()) - status.submitted_at, 0)))
-        rows.append((f"{status.id} {status.name[:20]}", status.counts, age + " held" * status.held))
+        note = age + " held" * status.held
+        if status.id in known and not (status.held or status.state.ended):
+            note += f"  {brief_forecast(known[status.id])}"
+        rows.append((f"{status.id} {status.name[:20]}", status.counts, note))
     table = bars(rows)
     if len(statuses) > len(rows):
         table.add_row(f"and {len(statuses) - len(rows):,} more")

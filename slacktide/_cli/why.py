@@ -4,6 +4,7 @@ import click
 
 from slacktide._cli.arguments import JOB_ID, open_client, stage_option, task_option
 from slacktide._cli.follow import check_picks_a_task
+from slacktide._cli.forecast import forecast_lines
 from slacktide._cli.output import (
     Column,
     fields_of,
@@ -67,11 +68,14 @@ def why(
 
 def _explain_job(job: Job, stage: str | None, task: str | None, as_json: bool) -> None:
     check_picks_a_task(job, stage, task)
+    forecast = job.forecast()
     answer, status = job.why(stage=stage, task=task), job.status()
     if as_json:
-        print_json({"id": job.id, "state": status.state, **fields_of(answer)})
+        print_json({"id": job.id, "state": status.state, "forecast": forecast, **fields_of(answer)})
         return
     say(f"Job {job.id}: {status.state}")
+    for line in forecast_lines(forecast):
+        say(line)
     routine = [why for why in answer.explanations if why.state in _ROUTINE and not why.remedy]
     folded = routine if len(routine) > _TOLD_IN_FULL else []
     for explanation in answer.explanations:

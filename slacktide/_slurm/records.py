@@ -9,7 +9,7 @@ from slacktide._formats.text import quoted
 from slacktide._slurm import hostlist
 from slacktide._slurm.values import TASK_ID_FACTOR
 from slacktide.errors import InvalidInput
-from slacktide.results import JobStatus, TaskStatus
+from slacktide.results import JobStatus, TaskStatus, TimeRange
 from slacktide.spec import TaskState
 
 
@@ -76,6 +76,8 @@ class SlurmJob:
     indices: str | None
     # Asks the server, and only if a column needs it.
     size: Callable[[], JobSize]
+    # Of its job's first task. It is filled in only if a column needs it.
+    likely_start: TimeRange | None = None
 
     @property
     def id(self) -> str:

@@ -1,13 +1,15 @@
 """squeue lists the jobs that wait or run."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Callable
 
 from slacktide._client.client import connect
+from slacktide._client.forecasts import forecasts
 from slacktide._formats.text import quoted
 from slacktide._slurm import CLUSTER_NAME, cluster, hostlist, layout
-from slacktide._slurm.layout import Field
+from slacktide._slurm.layout import Field, FormatColumn
 from slacktide._slurm.options import OptionParser, listed
 from slacktide._slurm.records import ACTIVE, SlurmJob, SlurmState, parse_states
 from slacktide._slurm.values import format_elapsed, format_memory, format_moment
@@ -30,7 +32,7 @@ _VARIABLES = {
 }
 _DEFAULT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _LONG = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
-_START = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
+_START = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %20R "
 
 
 def _duration(
@@ -53,6 +55,17 @@ def _end(record: SlurmJob) -> str:
     return format_moment(record.task.ended_at, "N/A")
 
 
+def _start(record: SlurmJob) -> str:
+    likely = record.likely_start
+    return format_moment(likely.middle if likely else record.started_at, "N/A")
+
+
+def _start_range(record: SlurmJob) -> str:
+    if likely := record.likely_start:
+        return f"{format_moment(likely.early, '')}..{format_moment(likely.late, '')}"
+    return "N/A"
+
+
 def _place(record: SlurmJob) -> str:
     has_reason = record.state is SlurmState.PENDING or record.reason != "None"
     return f"({record.reason})" if has_reason else record.node_list
@@ -62,6 +75,8 @@ def _gres(record: SlurmJob) -> str:
     return ",".join(f"gres:{n}:{count}" for n, count in record.size().resources.items()) or "N/A"
 
 
+_START_TIME = Field[SlurmJob]("S", "starttime", "START_TIME", _start)
+_START_RANGE = Field[SlurmJob]("", "startrange", "START_RANGE", _start_range, whole=True)
 FIELDS: list[Field[SlurmJob]] = [
     Field("i", "jobarrayid", "JOBID", lambda r: r.id),
     Field("A", "jobid", "JOBID", lambda r: r.raw_id),
@@ -80,7 +95,8 @@ FIELDS: list[Field[SlurmJob]] = [
     _duration("l", "timelimit", "TIME_LIMIT", lambda r: r.size().time_limit_seconds),
     _duration("L", "timeleft", "TIME_LEFT", _time_left),
     Field("V", "submittime", "SUBMIT_TIME", lambda r: format_moment(r.job.submitted_at, "")),
-    Field("S", "starttime", "START_TIME", lambda r: format_moment(r.started_at, "N/A")),
+    _START_TIME,
+    _START_RANGE,
     Field("e", "endtime", "END_TIME", _end),
     Field("D", "numnodes", "NODES", lambda r: r.node_count),
     Field("C", "numcpus", "CPUS", lambda r: r.size().cores * r.node_count),
@@ -113,6 +129,10 @@ def main(arguments: list[str]) -> int:
     columns = layout.read_layout(
         given, default or os.environ.get("SQUEUE_FORMAT") or _DEFAULT, FIELDS
     )
+    if "start" in given and not given.keys() & {"format", "Format"}:
+        # It comes last, so that Slurm's own columns keep their places.
+        last = FormatColumn(_START_RANGE, 0, right=False, suffix="")
+        columns = dataclasses.replace(columns, columns=[*columns.columns, last])
     asked = listed(given.get("states") or ("PD" if "start" in given else ""))
     states = parse_states(asked) if asked else ACTIVE
     active = states <= ACTIVE
@@ -127,6 +147,10 @@ def main(arguments: list[str]) -> int:
     only = cluster.JobSelection(ids=selection.ids)
     if not records and len(only.ids) == 1 and not cluster.jobs(connection, only):
         raise NotFound("Invalid job id specified")
+    if any(column.field in (_START_TIME, _START_RANGE) for column in columns.columns):
+        ids = dict.fromkeys(r.job.id for r in records if r.job.started_at is None)
+        starts = {job: each.start for job, each in forecasts(connection, list(ids)).items()}
+        records = [dataclasses.replace(r, likely_start=starts.get(r.job.id)) for r in records]
     layout.sort(records, given.get("sort") or "P,t,-Q", FIELDS)
     columns.show(records, given)
     return 0

@@ -162,11 +162,12 @@ def test_an_ended_stage_of_a_running_job_shows_its_tasks_and_why_one_failed(page
 
 
 def test_the_busy_queue_is_shown_with_exact_cores_and_no_progress_yet(page, lab):
-    job = lab.submit(FOR_EVER, array="1-4", cores=0.49, queue="wet.b")
+    job = lab.submit(FOR_EVER, array="1-4", cores=0.49, queue="wet.b", estimate="10m")
     wait_until_running(job, 4)
     open_view(page, lab, f"job?job={job.id}")
     expect(ended := figure(page, "Tasks ended")).to_contain_text("0 of 4")
     expect(ended.get_by_role("img", name="4 running").locator("rect")).to_have_count(0)
+    expect(page.get_by_role("main")).to_contain_text(re.compile(r"Likely end: .*\d to .*\d"))
     go_to(page, "overview")
     expect(figure(page, "Cores in use").locator("strong")).to_have_text("1.96")
     expect(region(page, "Queues").get_by_role("row", name="wet.b")).to_contain_text("1.96")

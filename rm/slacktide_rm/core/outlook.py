@@ -165,6 +165,7 @@ class Forecaster:
         )
         # Those that follow others in a convoy hold no place yet.
         unplaced = stage.unplaced + max(len(stage.placed) - len(placed), 0)
+        self._picture.narrowest = min(self._picture.narrowest, request.shape.millicores)
         restarts = request.restart_on_shrink
         return StagePicture(
             request.shape,
@@ -218,6 +219,7 @@ class Forecaster:
                     self.now,
                 )
                 picture.arrivals.append((past, stage))
+                picture.narrowest = min(picture.narrowest, past.shape.millicores)
                 oldest = min(oldest, past.submitted_at)
             yield
         picture.arrivals_per_second = len(picture.arrivals) / (self.now - oldest)

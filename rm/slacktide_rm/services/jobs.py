@@ -27,6 +27,7 @@ from slacktide_rm.services import (
     submission,
     why,
 )
+from slacktide_rm.services.forecasts import Forecasts
 from slacktide_rm.services.job_search import JobSearch
 from slacktide_rm.services.log_sources import LogSources
 from slacktide_rm.services.log_survey import survey_logs
@@ -50,6 +51,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         self._guard = guard
         self._log_sources = log_sources
         self._search = JobSearch(runtime)
+        self._forecasts = Forecasts(runtime)
 
     async def Submit(self, request: pb.SubmitRequest, context: Context) -> pb.SubmitResponse:
         submitter = await callers.as_submitter(self._guard.caller(context))
@@ -206,6 +208,9 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
     async def Explain(self, request: pb.ExplainRequest, context: Context) -> pb.ExplainResponse:
         among = self._picked(request.job, request.filter)
         return await why.explain_job(self._runtime, request, among, self._guard.caller(context))
+
+    async def Forecast(self, request: pb.ForecastRequest, context: Context) -> pb.ForecastResponse:
+        return await self._forecasts.answer(request.jobs)
 
     def _picked(self, job: int, picked: pb.TaskFilter) -> Indices:
         with self._runtime.reader.one_moment() as reader:

@@ -49,6 +49,7 @@ _MEDIA_TYPES = {
     "js": "text/javascript; charset=utf-8",
     "svg": "image/svg+xml",
 }
+_SLOW_VIEWS = {("GET", "/page/log"): job_views.log, ("GET", "/page/forecast"): job_views.forecast}
 _STATUSES = {
     InvalidInput: 400,
     Revoked: 401,
@@ -164,11 +165,11 @@ class Application:
             async with self._scrapes.take():
                 text = await self._site.monitor.scrape()
             return _content(text, CONTENT_TYPE)
-        if route == ("GET", "/page/log"):
-            # It waits for a node, and must not hold up the others meanwhile.
+        if slow_view := _SLOW_VIEWS.get(route):
+            # It waits for a node or a forecast, and must not hold up the others meanwhile.
             async with self._turns.take():
                 pass
-            return _json(await job_views.log(visit))
+            return _json(await slow_view(visit))
         view = views.BY_PATH.get(route[1]) if route[0] == "GET" else None
         if view is None:
             raise NotFound("there is no such page")

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from slacktide._formats.indices import Indices
-from slacktide._rpc.replies import explanation, job_status, task_status
+from slacktide._rpc.replies import explanation, job_status, read, task_status
 from slacktide._rpc.specs import JOB_STATES, TASK_STATES
 from slacktide.api.v1 import cluster_pb2, jobs_pb2
 from slacktide.errors import InvalidInput, NotFound
+from slacktide.results import JobForecast
 from slacktide.spec import JobState, TaskState
 from slacktide_jobmanager.records import Task
 from slacktide_rm.access import callers
@@ -93,6 +94,12 @@ async def task(visit: Visit) -> Data:
         **page,
         **await _why(visit, number, picked),
     }
+
+
+async def forecast(visit: Visit) -> Data:
+    request = jobs_pb2.ForecastRequest(jobs=[visit.number("job")])
+    reply = await visit.call("Jobs", visit.site.jobs.Forecast, request)
+    return {"forecast": next((read(JobForecast, each) for each in reply.forecasts), None)}
 
 
 async def log(visit: Visit) -> Data:

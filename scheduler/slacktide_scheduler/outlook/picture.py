@@ -1,6 +1,7 @@
 """A picture is a copy of all that a forecast needs, so that the cluster can go on meanwhile."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -86,6 +87,8 @@ class Picture:
     # Stages that ended lately, which stand for those that are yet to be submitted.
     arrivals: list[tuple[PastStage, StagePicture]] = field(default_factory=list)
     arrivals_per_second: float = 0.0
+    # No task asks for fewer millicores.
+    narrowest: int = sys.maxsize
 
 
 class Camera:

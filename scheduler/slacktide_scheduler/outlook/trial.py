@@ -62,7 +62,7 @@ class Trial:
         self._queues.entitle(picture.totals)
         self._queues.root.past_use = picture.past_use
         self._queues.root.cores_per_past_use = picture.cores_per_past_use
-        self._nodes, self._lines = TrialNodes(), TrialLines(picture.policy)
+        self._nodes, self._lines = TrialNodes(picture.narrowest), TrialLines(picture.policy)
         self._events: list[tuple[float, int, Callable[[Any], None], object]] = []
         self._ids = itertools.count(_FIRST_ID)
         self._jobs: dict[int, TrialJob] = {}
@@ -75,6 +75,7 @@ class Trial:
 
     def play(self, max_steps: int) -> Steps:
         yield from self._set_up()
+        max_steps += self._cost
         yield from self._serve()
         while self._jobs_left and self._events and self._cost < max_steps:
             self._now, _, happen, subject = heapq.heappop(self._events)
@@ -235,7 +236,10 @@ class Trial:
                 if not reserved and nodes.roomy and self._may_reserve(request):
                     reserved, reserved_until = nodes.reserve(stage.picture)
             else:
-                lines.pass_over(entry, with_its_line=is_limited or not nodes.roomy)
+                if nodes.roomy or is_limited:
+                    lines.pass_over(entry, with_its_line=is_limited)
+                else:
+                    lines.pass_over_queue(entry.queue)
                 if (passed := passed + (not is_limited)) >= _MAX_PASSED:
                     return
             self.steps += 1

@@ -72,3 +72,6 @@ class TrialLines:
         line_of = job.queue, job.user
         step = len(self.keys) if with_its_line else 1
         self._passed[line_of] = self._passed.get(line_of, 0) + step
+
+    def pass_over_queue(self, queue: Queue) -> None:
+        self._passed.update((each, len(self.keys)) for each in self._lines if each[0] is queue)

@@ -96,16 +96,18 @@ class TrialNode:
 
 
 class TrialNodes:
-    def __init__(self) -> None:
+    def __init__(self, narrowest: int) -> None:
+        """No task asks for fewer millicores than `narrowest`."""
+        self._narrowest = narrowest
         self.by_slot: dict[int, TrialNode] = {}
-        # The open nodes with some free cores.
+        # The open nodes with enough free cores for some task.
         self.roomy: dict[TrialNode, None] = {}
         # How many nodes have been looked at.
         self.looks = 0
 
     def add_cores(self, node: TrialNode, millicores: int) -> None:
         node.free_cores += millicores
-        if node.free_cores > 0 and node.open:
+        if node.free_cores >= self._narrowest and node.open:
             self.roomy[node] = None
         else:
             self.roomy.pop(node, None)

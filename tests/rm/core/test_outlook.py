@@ -178,3 +178,10 @@ def test_the_cluster_may_change_at_any_step(cluster, pause):
             answer = forecaster.of(record)
             assert answer.end.early >= forecaster.now if answer.end else answer.silence
     cluster.core.scheduler.validate(cluster.core.attempts.by_id.keys())
+
+
+def test_a_node_that_will_end_too_soon_is_not_counted_on(cluster):
+    state = cluster.scheduler_state
+    state.ends.set(state.nodes.by_name["n1"], cluster.now + 60)
+    job = cluster.submit(cores=2, estimate=HOUR, tasks=8)
+    assert_about(cluster, ask(cluster, job).end, 8 * HOUR)

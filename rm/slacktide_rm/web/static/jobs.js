@@ -2,7 +2,7 @@
 
 import { ended, inWords, progress, statesIn, timeAxis, timeline, timelineLegend, total } from "./charts.js";
 import { h } from "./dom.js";
-import { ago, capital, clock, counted, date, duration, number, percent, size, words, work } from "./format.js";
+import { ago, capital, clock, counted, date, duration, moment, number, percent, size, words, work } from "./format.js";
 import * as ui from "./parts.js";
 
 const JOB_FILTERS = [["", "All"], ...["live", "succeeded", "failed", "cancelled"].map((state) => [state, capital(state)])];
@@ -50,6 +50,7 @@ export function job(data, place) {
       ui.figure("Saved by suspension", ...work(job.saved_core_seconds), counted(job.suspensions, "suspension"), "good"),
       job.moves > 0 && ui.figure("Kept by moves", ...work(job.moved_core_seconds), counted(job.moves, "move"), "good"),
     ),
+    !job.ended_at && h("p.quiet", data.forecast?.job === job.id ? likely(data.forecast, now) : "Working out a forecast…"),
     h(
       "div.split",
       ui.card("Why", data.more_why && ui.quiet("For the rest, run ", ui.code(`slacktide why ${job.id}`)), data.why.length
@@ -59,6 +60,11 @@ export function job(data, place) {
     ),
     tasksCard(data, place),
   ];
+}
+
+function likely({ start, end, detail }, now) {
+  const span = ({ early, late }) => h("b", `${moment(early, late - now)} to ${moment(late, late - now)}`);
+  return [start && ["Likely start: ", span(start), ". "], end ? ["Likely end: ", span(end), "."] : ["No forecast of its end: ", ui.prose(detail ?? "")]];
 }
 
 function stagesCard({ job, slurm, stage_count: count }, { query }) {

@@ -17,7 +17,7 @@ const DOUBT_MS = 3000;
 const PATIENCE_MS = 25_000;
 const [header, notice, main] = ["header", "notice", "main"].map((id) => document.getElementById(id));
 
-const state = { who: null, paused: false, away: false, shownAt: null, shown: null, log: null };
+const state = { who: null, paused: false, away: false, shownAt: null, shown: null, log: null, forecast: null };
 // Ends the following of the view before.
 let following = new AbortController();
 
@@ -96,7 +96,7 @@ function show(place, data) {
   const first = state.shownAt === null;
   Object.assign(state, { who: data, away: false, shownAt: data.now, shown: subject });
   drawFrame();
-  update(main, h("div.view", { key: subject }, VIEWS.get(place.view)(data, place)));
+  update(main, h("div.view", { key: subject }, VIEWS.get(place.view)({ ...data, forecast: state.forecast }, place)));
   if (!arrived) return;
   const title = main.querySelector("h1");
   document.title = `${printable(title.textContent)} · Slacktide`;
@@ -121,6 +121,14 @@ async function readLog(place, data, signal) {
   } finally {
     if (log.signal === signal) log.signal = null;
   }
+}
+
+// It may take seconds, and the next drawing of the job shows it.
+async function readForecast(place, data, signal) {
+  if (place.view !== "job" || data.job.ended_at !== null) return;
+  // If the server is in trouble, the view says so.
+  const reply = await ask("forecast", { job: data.job.id }, { signal }).catch(() => null);
+  if (!signal.aborted) state.forecast = reply?.forecast;
 }
 
 function showAway() {
@@ -161,6 +169,7 @@ async function follow() {
   if (!localStorage.session) return signedOut();
   const fail = (error) => signal.aborted || showFailure(error);
   const place = currentPlace();
+  let forecasting = null;
   do {
     const began = performance.now();
     let settled = false;
@@ -169,6 +178,7 @@ async function follow() {
       show(place, data);
       // A log may wait for its node, and the view does not wait with it.
       readLog(place, data, signal).catch(fail);
+      forecasting ??= readForecast(place, data, signal).then(() => (forecasting = null));
       settled = place.view === "job" && data.job.ended_at !== null;
     } catch (error) {
       fail(error);
