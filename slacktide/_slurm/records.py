@@ -76,7 +76,7 @@ class SlurmJob:
     indices: str | None
     # Asks the server, and only if a column needs it.
     size: Callable[[], JobSize]
-    # Of its job's first task. It is filled in only if a column needs it.
+    # Of its job's first task. It is filled in only on request.
     likely_start: TimeRange | None = None
 
     @property

@@ -75,7 +75,6 @@ def _gres(record: SlurmJob) -> str:
     return ",".join(f"gres:{n}:{count}" for n, count in record.size().resources.items()) or "N/A"
 
 
-_START_TIME = Field[SlurmJob]("S", "starttime", "START_TIME", _start)
 _START_RANGE = Field[SlurmJob]("", "startrange", "START_RANGE", _start_range, whole=True)
 FIELDS: list[Field[SlurmJob]] = [
     Field("i", "jobarrayid", "JOBID", lambda r: r.id),
@@ -95,7 +94,7 @@ FIELDS: list[Field[SlurmJob]] = [
     _duration("l", "timelimit", "TIME_LIMIT", lambda r: r.size().time_limit_seconds),
     _duration("L", "timeleft", "TIME_LEFT", _time_left),
     Field("V", "submittime", "SUBMIT_TIME", lambda r: format_moment(r.job.submitted_at, "")),
-    _START_TIME,
+    Field("S", "starttime", "START_TIME", _start),
     _START_RANGE,
     Field("e", "endtime", "END_TIME", _end),
     Field("D", "numnodes", "NODES", lambda r: r.node_count),
@@ -147,7 +146,7 @@ def main(arguments: list[str]) -> int:
     only = cluster.JobSelection(ids=selection.ids)
     if not records and len(only.ids) == 1 and not cluster.jobs(connection, only):
         raise NotFound("Invalid job id specified")
-    if any(column.field in (_START_TIME, _START_RANGE) for column in columns.columns):
+    if "start" in given or any(column.field is _START_RANGE for column in columns.columns):
         ids = dict.fromkeys(r.job.id for r in records if r.job.started_at is None)
         starts = {job: each.start for job, each in forecasts(connection, list(ids)).items()}
         records = [dataclasses.replace(r, likely_start=starts.get(r.job.id)) for r in records]
