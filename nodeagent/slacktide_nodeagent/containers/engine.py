@@ -64,7 +64,7 @@ def get_image(image: str) -> None:
             cause = error.explanation if isinstance(error, APIError) else error
             raise Refused(
                 f"the node does not have the image {image}, and cannot pull it ({cause}); check "
-                "the image's name, or ask the node's operator to pull it"
+                "the image's name, or ask the node's operator to pull it or to add a `docker login`"
             ) from None
 
 

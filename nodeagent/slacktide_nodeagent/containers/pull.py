@@ -59,7 +59,8 @@ def get_image(program: str, image: str, path: Path, account: Account | None) -> 
     if cause:
         raise Refused(
             f"the node does not have the image {image}, and cannot pull it ({cause[-400:]}); check "
-            "the image's name, or pull it yourself and give the path of the .sif file"
+            "the image's name and your `apptainer registry login` on the node, or pull it "
+            "yourself and give the path of the .sif file"
         )
 
 
@@ -77,7 +78,8 @@ def main() -> None:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(exist_ok=True)
         env["APPTAINER_TMPDIR"] = env["APPTAINER_CACHEDIR"] = str(partial)
-        if not os.access(env["HOME"], os.W_OK):
+        # Apptainer must have a folder of settings. One that exists may hold the account's logins.
+        if not (os.access(env["HOME"], os.W_OK) or os.path.isdir(f"{env['HOME']}/.apptainer")):
             env["APPTAINER_CONFIGDIR"] = str(partial)
         # As with Docker, only a registry on this host may do without TLS.
         plain = ["--no-https"] if _ON_LOOPBACK.match(image) else []
