@@ -15,6 +15,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from slacktide_nodeagent.doctor.apptainer import check_apptainer
+from slacktide_nodeagent.doctor.finding import Health
 from slacktide_nodeagent.keeper.apptainer import without_apptainer
 from tests.containers.conftest import Site
 from tests.containers.registry import registry
@@ -153,6 +155,23 @@ def test_exec_starts_a_command_in_the_tasks_image_and_folders(lab):
     done = lab.cluster.cli("exec", job.id, "--", "sh", "-c", "cat /origin /tmp/file; echo $NAME")
     job.cancel()
     assert done.stdout == "the image\nours\nx\n"
+
+
+def test_the_doctor_starts_a_container_and_sees_when_none_can_start(folder):
+    program = shutil.which("apptainer", path=PATH)
+    assert check_apptainer(program, None).health is Health.OK
+
+    # The kernel counts user namespaces against the limit of each one above.
+    (blocked := folder / "blocked").write_text(
+        f"""#!/bin/sh
+        exec unshare --map-root-user sh -c 'echo 1 >/proc/sys/user/max_user_namespaces
+        exec unshare --map-user=1 --map-group=1 {program} "$@"' - "$@"
+        """
+    )
+    blocked.chmod(0o755)
+    finding = check_apptainer(str(blocked), None)
+    assert finding.health is Health.LIMITED
+    assert "user namespace" in finding.fact
 
 
 def test_a_signal_for_the_task_leaves_its_image_mounted(folder):

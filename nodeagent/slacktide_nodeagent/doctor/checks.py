@@ -16,6 +16,7 @@ from slacktide_nodeagent.config import AgentSettings
 from slacktide_nodeagent.containers import engine
 from slacktide_nodeagent.containers.runtimes import find_runtimes
 from slacktide_nodeagent.disk import Disk
+from slacktide_nodeagent.doctor.apptainer import check_apptainer
 from slacktide_nodeagent.doctor.finding import Finding, Health, broken, from_message, limited, ok
 from slacktide_nodeagent.doctor.server import check_clock, check_server
 from slacktide_nodeagent.eviction import clouds
@@ -118,7 +119,7 @@ def _containers(settings: AgentSettings, shares_home: bool) -> Iterator[Finding]
         yield from_message(Health.LIMITED, runtimes.problem)
         return
     if runtimes.apptainer:
-        yield ok(f"Apptainer is at {runtimes.apptainer}")
+        yield check_apptainer(runtimes.apptainer, settings.run_as)
     if runtimes.has_docker and not runtimes.prefers_apptainer:
         try:
             with engine.connected() as docker:
