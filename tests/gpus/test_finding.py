@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from structlog.testing import CapturingLogger
 
 from slacktide._formats.gpu_models import labels_meant, short_model
 from slacktide.errors import InvalidInput, Refused
@@ -158,9 +159,12 @@ def test_a_tool_that_fails_hides_its_cards_but_not_the_other_vendors(tmp_path):
     assert "nvidia-smi failed (Driver/library version mismatch)" in offer.problems[0]
 
 
-def test_a_tool_that_hangs_is_given_up(tmp_path, monkeypatch):
+def test_a_tool_that_hangs_is_named_while_it_is_awaited_and_then_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(vendors, "_QUIET_SECONDS", 0.01)
     monkeypatch.setattr(vendors, "_TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(vendors, "log", log := CapturingLogger())
     offer = find_gpus(None, tool(tmp_path, "nvidia-smi", f"exec {shutil.which('sleep')} 600"))
+    assert [call.args for call in log.calls] == [("waiting for nvidia-smi to list the GPUs",)]
     assert offer.offered == []
     assert "gave no answer" in offer.problems[0]
 

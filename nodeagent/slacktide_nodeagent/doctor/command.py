@@ -30,10 +30,12 @@ def doctor(config: str | None, **flags: str | None) -> None:
     # Taken out, so that no tool that is run inherits it.
     invite = os.environ.pop("SLACKTIDE_JOIN", "") or None
 
+    from slacktide._host.logging import configure_logging
     from slacktide_nodeagent.config import load, with_flags
     from slacktide_nodeagent.doctor.checks import examine
     from slacktide_nodeagent.doctor.finding import Health
 
+    configure_logging()
     settings = with_flags(load(Path(config) if config else None), flags)
     is_broken = False
     for topic, finding in examine(settings, invite):

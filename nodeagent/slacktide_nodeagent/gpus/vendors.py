@@ -7,9 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import structlog
+
 from slacktide._formats.gpu_models import short_model
 from slacktide.errors import Refused
 from slacktide_nodeagent.threads import start_thread
+
+log = structlog.get_logger()
 
 NVIDIA, AMD = "nvidia", "amd"
 CUDA, ROCR, HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
@@ -17,6 +21,7 @@ CUDA_ORDER = "CUDA_DEVICE_ORDER"
 
 # Without NVIDIA's persistence daemon, each card takes seconds to wake.
 _TIMEOUT_SECONDS = 30.0
+_QUIET_SECONDS = 2.0
 _KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _NVIDIA_FIELDS = "uuid,name,memory.total,mig.mode.current"
 
@@ -116,7 +121,11 @@ def _ask(command: Sequence[str], env: Mapping[str, str]) -> str:
             stderr=subprocess.STDOUT,
             errors="replace",
         )
-        output, _ = process.communicate(timeout=_TIMEOUT_SECONDS)
+        try:
+            output, _ = process.communicate(timeout=_QUIET_SECONDS)
+        except subprocess.TimeoutExpired:
+            log.warning(f"waiting for {name} to list the GPUs", up_to_seconds=_TIMEOUT_SECONDS)
+            output, _ = process.communicate(timeout=_TIMEOUT_SECONDS - _QUIET_SECONDS)
     except OSError as error:
         raise Refused(f"{name} cannot be run ({error.strerror}): install it again") from None
     except subprocess.TimeoutExpired:
