@@ -134,6 +134,8 @@ class HeldAttempt:
     last_save_run_seconds: float = 0.0
     save_failure: str = ""
     failure_is_news: bool = False
+    # A peer that its own node sends away is not signalled before this, unless the RM orders it.
+    signal_at: float | None = None
     # Set once the keeper has been told to stop it for its departure.
     kill_at: float | None = None
     # How its processes ended, while its folder is still to be saved.

@@ -198,6 +198,7 @@ class HeldAttempts:
             # The RM may want it gone only because a move is cheap. If not, it will order it again.
             asks_first = terms.at_most_once or not attempt.save_failure
             may_stay = terms.checkpoint is Checkpoint.PROCESS and asks_first
+            attempt.signal_at = -math.inf
             self._depart(attempt, Departure(EndKind.STOPPED, may_stay=may_stay))
         else:
             self.stop(attempt_id)

@@ -34,6 +34,8 @@ _MOST_BYTES = 2**30
 _SHARE_FOR_GRACE = 2 / 3
 # The last kill comes this long before the time that the RM was promised.
 _MARGIN_SECONDS = 1.0
+# A peer waits so long for the RM to tell the first member, but keeps most of a short notice.
+_PEERS_WAIT_SECONDS, _PEERS_WAIT_SHARE = 5.0, 1 / 4
 
 _NO_TIME = "the node had to go before it was saved"
 _TOO_SLOW = "saving it took longer than the node's save_timeout"
@@ -162,7 +164,12 @@ class Saves:
         if attempt.saving_until is not None and now >= attempt.saving_until:
             self._give_up(attempt, _TOO_SLOW, now)
         elif departure and not _awaits_save(attempt):
-            self._warn_and_stop(attempt, now)
+            if attempt.holding.is_peer and attempt.signal_at is None:
+                # A command that ends before its own node expects that has nothing saved.
+                share = (departure.deadline - now) * _PEERS_WAIT_SHARE
+                attempt.signal_at = now + min(_PEERS_WAIT_SECONDS, share)
+            if attempt.signal_at is None or now >= attempt.signal_at:
+                self._warn_and_stop(attempt, now)
         elif departure and now >= departure.deadline:
             self._give_up(attempt, _NO_TIME, now)
         elif departure and not (attempt.ending or attempt.holding.paused):
@@ -306,6 +313,7 @@ def _times(attempt: HeldAttempt, now: float) -> list[float]:
     departure = attempt.holding.departure
     return [
         math.inf if attempt.saving_until is None else attempt.saving_until,
+        math.inf if attempt.signal_at is None else attempt.signal_at,
         departure.deadline if departure and _awaits_save(attempt) else math.inf,
         # A little late, so that rounding cannot leave it just short of being due.
         math.inf if attempt.running_since is None else now + _seconds_to_next(attempt, now) + 1e-3,

@@ -15,7 +15,7 @@ from slacktide_rm.core.records import Quarantine
 from slacktide_rm.core.restoring import after_restore
 from slacktide_rm.journal import Journal
 from slacktide_scheduler.settings import QueueSettings
-from tests.virtual import ONE_QUEUE, VirtualCluster, stage
+from tests.virtual import GIB, ONE_QUEUE, VirtualCluster, stage
 
 LOST_AFTER = 331
 
@@ -321,3 +321,30 @@ def test_two_gangs_do_not_wait_for_each_other_on_a_node_with_room_for_one_proces
     for process, attempt in ((second, peer), (first, command)):
         agent.hear(Orders(epoch=1, launches=[replace(process.launch, attempt=attempt)]))
     assert list(agent.processes) == [min(peer, command)]
+
+
+@pytest.mark.parametrize("fate", ["evict", "leave"])
+@pytest.mark.parametrize("server_is_slow", [False, True])
+def test_a_peer_that_must_go_waits_a_little_for_the_first_to_hear_of_it(
+    cluster, fate, server_is_slow
+):
+    """A command that ends before its node expects that has nothing saved."""
+    job, first, peer, _ = gang(cluster, checkpoint=Checkpoint.SELF, grace_seconds=30)
+    cluster.lag(peer)
+    cluster.evict(peer, 120) if fate == "evict" else cluster.leave(peer)
+    cluster.advance(2)
+    assert not cluster.agents[peer].signals
+    if server_is_slow:
+        cluster.advance(4)
+    else:
+        cluster.catch_up(peer)
+        assert cluster.agents[first].signals
+        assert cluster.task(job).saved
+    assert cluster.agents[peer].signals
+
+
+def test_memory_is_raised_only_to_what_enough_nodes_have(cluster):
+    cluster.add_node("large", 2, memory=512 * GIB)
+    job, *_ = gang(cluster, memory_bytes=40 * GIB, max_memory_bytes=200 * GIB)
+    cluster.finish(job, member=1, kind=EndKind.OUT_OF_MEMORY, exit_code=137)
+    assert [p.holding.memory_bytes for _, p in cluster.processes(job)] == [64 * GIB] * 3
