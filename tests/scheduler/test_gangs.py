@@ -4,11 +4,13 @@ import math
 
 import pytest
 
-from slacktide.spec import Checkpoint
+from slacktide.spec import Checkpoint, OnShrink
+from slacktide_jobmanager.sizes import NewLimits
+from slacktide_rm.core.jobs.updates import JobUpdate, update
 from slacktide_scheduler.decisions import Grant
 from slacktide_scheduler.reports.shortfall import NodeKind
 from slacktide_scheduler.settings import Absolute, Policy, QueueSettings
-from tests.virtual import GIB, cluster_of
+from tests.virtual import ADMIN, GIB, cluster_of
 
 pytestmark = pytest.mark.usefixtures("each_cluster_size")
 
@@ -212,6 +214,8 @@ def test_a_stream_of_short_gangs_delays_a_long_one_by_a_bounded_time():
         (one_queue(preemptible=False), {}, {}),
         (one_queue(), {"memory_bytes": 64 * GIB}, {}),
         (one_queue(), {"priority": 4}, {}),
+        (one_queue(), {"at_most_once": True}, {}),
+        (one_queue(), {"on_shrink": OnShrink.RESTART}, {}),
         (one_queue(), {}, {"estimate": None}),
         (one_queue(), {"nodes": 1, "tasks": 2}, {}),
     ],
@@ -232,3 +236,25 @@ def test_the_demand_for_a_gang_is_as_many_distinct_nodes_as_it_lacks(free, tasks
     cluster.submit(cores=2, nodes=4, tasks=tasks)
     found = cluster.core.scheduler.shortfall([NodeKind({"cores": 16_000}, {})], cluster.now)
     assert found.nodes == nodes
+
+
+def test_a_turn_does_not_grow_with_a_time_limit_that_is_raised_during_it():
+    cluster = cluster_of(1, 1)
+    long = cluster.submit(nodes=2, estimate=10 * HOUR)
+    guest = cluster.submit(nodes=2, time_limit_seconds=300, user="bob")
+    change = JobUpdate(limits=NewLimits(time_limit_seconds=20 * HOUR))
+    update(cluster.core, cluster.manager(guest), change, ADMIN, cluster.now)
+    cluster.advance(2 * cluster.policy.immune_after_seconds + 2)
+    assert (len(running_on(cluster, long)), len(running_on(cluster, guest))) == (2, 0)
+
+
+def test_a_gang_that_outstayed_its_turn_does_not_get_the_nodes_by_waiting_there():
+    cluster = cluster_of(1, 1)
+    long = cluster.submit(nodes=2, estimate=10 * HOUR)
+    liar = cluster.submit(nodes=2, estimate=30, user="bob")
+    cluster.advance(HOUR)
+    cluster.submit(nodes=2, estimate=30, takes=10, user="bob")
+    cluster.advance(20)
+    assert (len(running_on(cluster, long)), len(running_on(cluster, liar))) == (2, 0)
+    cluster.finish(long)
+    assert len(running_on(cluster, liar)) == 2

@@ -7,7 +7,6 @@ from slacktide_scheduler.model.nodes import Mask
 from slacktide_scheduler.model.work import Gang, Request
 from slacktide_scheduler.passes.context import PassContext
 from slacktide_scheduler.passes.gang_gathering import gather
-from slacktide_scheduler.passes.gang_victims import GangVictimSearch
 from slacktide_scheduler.passes.preemption import Preemptor
 from slacktide_scheduler.placement import gangs
 from slacktide_scheduler.placement.saved import match_saved
@@ -41,12 +40,11 @@ class GangGranter:
         firsts = [each for each in state.backlog.gangs.firsts(self._now) if is_short(each, policy)]
         for request in firsts[:_SHORT_TURNS_TRIED]:
             # It must be possible to end its turn.
-            may_be_ended = request.job.queue.settings.preemptible and request.set_back_to is None
-            if may_be_ended and not state.limits(request):
+            if request.job.queue.settings.preemptible and not state.limits(request):
                 self._preempt(request, Ground.SHORT_TURN)
 
     def _preempt(self, request: Request, ground: Ground) -> bool:
-        found = GangVictimSearch(self._state, self._now).for_start(request, ground)
+        found = self._preemptor.gang_search(len(self._context.decisions)).for_start(request, ground)
         if found:
             self._context.decisions += self._preemptor.take(found.victims, request.job, ground)
             self._context.free_room.note_freed()

@@ -102,7 +102,7 @@ class GangResumer:
             return
         search = GangVictimSearch(state, now)
         guests = search.guests_of(gang)
-        ends = [turn_ends_at(guest, now) for guest in guests]
+        ends = [turn_ends_at(guest, state.policy, now) for guest in guests]
         # A moment later, so that rounding cannot make the pass come too soon.
         self._context.wake(min((end + 1 for end in ends if end > now), default=math.inf))
         job = member.job
@@ -144,7 +144,8 @@ class GangResumer:
         request = member.request
         if not all(each.can_move for each in gang.held):
             # One that gave way keeps its progress, unless that is of a turn which it outstayed.
-            is_late_guest = is_short(request, state.policy) and turn_ends_at(member, now) <= now
+            policy = state.policy
+            is_late_guest = is_short(request, policy) and turn_ends_at(member, policy, now) <= now
             gave_way = self._at_fault(gang).preempted and not is_late_guest
             if request.at_most_once or (gave_way and not stranded):
                 return

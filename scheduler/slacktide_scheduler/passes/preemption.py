@@ -8,6 +8,7 @@ from slacktide_scheduler.model.nodes import Node
 from slacktide_scheduler.model.queues import Limit, Queue
 from slacktide_scheduler.model.resources import Shape
 from slacktide_scheduler.model.work import NORMAL_PRIORITY, JobEntry, Request
+from slacktide_scheduler.passes.gang_victims import GangVictimSearch
 from slacktide_scheduler.passes.victim_search import Victims, VictimSearch, with_fellows
 from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.state import SchedulerState
@@ -30,6 +31,7 @@ class Preemptor:
         self._state = state
         self._policy = state.policy
         self._now = now
+        self._gang_search: tuple[int, GangVictimSearch] | None = None
 
     def is_wanted(self) -> bool:
         """Whether any waiting job has a right to preempt."""
@@ -73,6 +75,12 @@ class Preemptor:
             (Ground.GUARANTEE, self._is_owed(job.queue, ())),
         )
         return [ground for ground, holds in rights if holds]
+
+    def gang_search(self, decisions: int) -> GangVictimSearch:
+        """Waiting gangs share one for as long as the number of the pass's decisions is the same."""
+        if not self._gang_search or self._gang_search[0] != decisions:
+            self._gang_search = decisions, GangVictimSearch(self._state, self._now)
+        return self._gang_search[1]
 
     def note_none_found(self, request: Request) -> None:
         self.found_none.add(_key(request))

@@ -56,9 +56,7 @@ class VictimSearch:
     def of_loans(self, request: Request, usable: Mask, limits: Sequence[Limit]) -> Victims | None:
         """Take back what other queues borrow, from inside the `limits` of a common ancestor."""
         job = request.job
-        return self._cheapest(
-            request, usable, job.priority, limits, lambda victims: only_loans(job.queue, victims)
-        )
+        return self._cheapest(request, usable, job.priority, limits, Loans(job.queue).cover)
 
     def may_be_taken(self, allocation: Allocation) -> bool:
         if not allocation.job.queue.settings.preemptible:
@@ -217,16 +215,31 @@ def with_fellows(victims: Iterable[Allocation]) -> list[Allocation]:
     return [each for v in wholes.values() for each in (v.gang.held if v.gang else (v,))]
 
 
-def only_loans(claimant: Queue, victims: list[Allocation], *, is_owed: bool = True) -> bool:
-    """Whether these come only from above a guarantee and, if `is_owed`, go to below one."""
-    taken: defaultdict[Queue, UsedAmounts] = defaultdict(UsedAmounts)
-    for victim in with_fellows(victims):
-        lineage = victim.job.queue.lineage
-        if claimant in lineage:
-            return False
-        if is_owed and any(q.fill() >= 1 for q in claimant.lineage if q not in lineage):
-            return False
-        for queue in lineage:
-            if queue not in claimant.lineage:
-                taken[queue].add(() if victim.suspended else victim.charged.amounts)
-    return all(queue.fill_without(less) >= 1 for queue, less in taken.items())
+class Loans:
+    """This adds up what a queue takes from others, which must all keep their guarantees."""
+
+    def __init__(self, claimant: Queue, *, is_owed: bool = True) -> None:
+        """If `is_owed`, what is taken must also go to below a guarantee."""
+        self._claimant = claimant
+        self._is_owed = is_owed
+        self._taken: defaultdict[Queue, UsedAmounts] = defaultdict(UsedAmounts)
+
+    def cover(self, victims: list[Allocation]) -> bool:
+        """Whether these could be taken as well."""
+        ours = self._claimant.lineage
+        for lineage in (queue.lineage for queue in {victim.job.queue for victim in victims}):
+            if self._claimant in lineage:
+                return False
+            if self._is_owed and any(q.fill() >= 1 for q in ours if q not in lineage):
+                return False
+        after = Loans(self._claimant)
+        after.take(victims)
+        for queue, less in after._taken.items():
+            less.add(tuple(self._taken[queue].items()))
+        return all(queue.fill_without(less) >= 1 for queue, less in after._taken.items())
+
+    def take(self, victims: list[Allocation]) -> None:
+        for victim in with_fellows(victims):
+            for queue in victim.job.queue.lineage:
+                if queue not in self._claimant.lineage:
+                    self._taken[queue].add(() if victim.suspended else victim.charged.amounts)
