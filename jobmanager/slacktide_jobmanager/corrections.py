@@ -88,18 +88,9 @@ def match_rows(old: Sheet, fixed: Sheet, retried: Collection[int]) -> dict[int, 
     """Returns the rows of `fixed`, in the old order of columns, by the index of their task."""
     given = _in_old_columns(old, fixed)
     found = _unchanged(old, given)
-    key = key_column(old)
-    by_key = {} if key is None else {row[key]: index for index, row in enumerate(old.rows, 1)}
+    if (key := key_column(old)) is not None:
+        found |= _by_key(old, given, found, key, retried)
     taken = set(found.values())
-    for place, row in given.items():
-        if place not in found and (index := by_key.get(row[key or 0])):
-            if index in taken:
-                raise InvalidInput(
-                    f"two rows have {quoted(row[key or 0])} in column {old.columns[key or 0]}, "
-                    "which tells the rows apart: keep one"
-                )
-            found[place] = index
-            taken.add(index)
     left = [place for place in given if place not in found]
     wanting = [index for index in retried if index not in taken]
     in_order = len(given) == len(old.rows) and all(place == i for place, i in found.items())
@@ -116,6 +107,39 @@ def match_rows(old: Sheet, fixed: Sheet, retried: Collection[int]) -> dict[int, 
             f"failed changed{by_name}, or correct one row at a time with --task"
         )
     return {index: given[place] for place, index in found.items()}
+
+
+def _by_key(
+    old: Sheet, given: dict[int, Row], unchanged: dict[int, int], key: int, retried: Collection[int]
+) -> dict[int, int]:
+    """Task indices by place, for the changed rows that have a task's value in the key column."""
+    by_key = {row[key]: index for index, row in enumerate(old.rows, 1)}
+    found, taken = dict[int, int](), set(unchanged.values())
+    for place, row in given.items():
+        if place not in unchanged and (index := by_key.get(row[key])):
+            if index in taken:
+                raise InvalidInput(
+                    f"two rows have {quoted(row[key])} in column {old.columns[key]}, which tells "
+                    "the rows apart: keep one, or correct one row at a time with --task"
+                )
+            found[place] = index
+            taken.add(index)
+
+    def rest(row: Row) -> Row:
+        return row[:key] + row[key + 1 :]
+
+    # The key may be the very cell that was corrected, to a value that another row has.
+    rivals = {rest(_row(old, index)): index for index in retried if index not in taken}
+    for place, index in list(found.items()) if rivals else ():
+        if not (rival := rivals.get(rest(given[place]))):
+            continue
+        if len(retried) > 1 or len(given) > 1:
+            raise InvalidInput(
+                f"row {place:,} of the sheet, {quoted(', '.join(given[place]))}, could be for task "
+                f"{min(index, rival)} or {max(index, rival)}: give it alone, with --task"
+            )
+        found[place] = rival
+    return found
 
 
 def _in_old_columns(old: Sheet, fixed: Sheet) -> dict[int, Row]:

@@ -48,6 +48,18 @@ def test_a_row_that_could_be_for_several_tasks_or_none_is_refused(old, fixed, fa
         match(old, fixed)
 
 
+@pytest.mark.parametrize(
+    ("old", "fixed"), [("a,10 a,2O b,30 b,40", "a,30"), ("10,a 2O,b 30,c", "30,b")]
+)
+def test_a_cell_corrected_to_another_rows_value_does_not_go_to_that_rows_task(old, fixed):
+    with pytest.raises(InvalidInput, match=r"could be for task 2 or 3: .* --task"):
+        match(old, fixed, retried=[2, 3])
+
+
+def test_the_only_task_that_is_retried_takes_a_value_that_another_row_has():
+    assert match("a,10 a,2O b,30 b,40", "a,30", retried=[2]) == {2: "a,30"}
+
+
 def test_a_sheet_with_other_columns_is_refused():
     with pytest.raises(InvalidInput, match="lacks the column DOSE"):
         match(SAMPLES, "b,2", columns="NAME,DOSIS")

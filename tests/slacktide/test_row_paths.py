@@ -40,3 +40,18 @@ def test_paths_that_would_clash_or_name_no_column_are_refused(stdout, fault):
     sheet = Sheet(columns=("NAME", "DOSE"), rows=[("a/b", "1"), ("a_b", "1")])
     with pytest.raises(InvalidInput, match=fault):
         check_job(JobSpec(stages=[StageSpec(command=["true"], each_row=sheet, stdout=stdout)]))
+
+
+def test_one_rows_output_and_anothers_errors_may_not_share_a_file():
+    sheet = Sheet(columns=("A", "B"), rows=[("x", "y"), ("y", "z")])
+    stage = StageSpec(command=["true"], each_row=sheet, stdout="/{row.a}", stderr="/{row.b}")
+    with pytest.raises(InvalidInput, match="rows 2 and 1 would overwrite"):
+        check_job(JobSpec(stages=[stage]))
+
+
+def test_two_stages_may_not_reach_one_file_by_different_columns():
+    sheet = Sheet(columns=("A", "B"), rows=[("x", "x")])
+    first = StageSpec(name="a", command=["true"], each_row=sheet, stdout="/{row.a}")
+    second = StageSpec(name="b", command=["true"], after_each=["a"], stdout="/{row.b}")
+    with pytest.raises(InvalidInput, match="stages 'a' and 'b' would overwrite"):
+        check_job(JobSpec(stages=[first, second]))
