@@ -7,7 +7,8 @@ import pytest
 
 from slacktide.errors import InvalidInput, SlacktideError
 from slacktide_rm.config.journal_url import parse_journal_url
-from slacktide_rm.journal import Journal, JournalAway, JournalError, Reader
+from slacktide_rm.journal import Journal, JournalAway, JournalError, Reader, past_use
+from slacktide_scheduler.granted.past_use import Use
 from tests import ports
 from tests.harness import eventually
 from tests.postgres import PASSWORD
@@ -153,6 +154,15 @@ def test_a_url_with_more_ports_than_hosts_is_not_waited_out(postgres):
 
     url = f"postgresql://127.0.0.1/journal?port={postgres.port},{postgres.port}"
     assert not is_away(parse_journal_url(url))
+
+
+def test_past_use_is_read_from_a_users_figure_or_else_from_the_slots(site):
+    journal = site.lead(site.a)
+    slots = [(60, 1_800_000_000, user, "short", 5.0) for user in ("ann", "bo")]
+    journal.commit([("INSERT INTO usage VALUES (?, ?, ?, ?, ?)", slots)])
+    for core_seconds in (7.0, 9.0):
+        journal.commit(past_use.saving([Use("ann", core_seconds, 1_800_000_100)]))
+    assert journal.load(0).past_use == [("ann", 9, 1_800_000_100), ("bo", 5, 1_800_000_030)]
 
 
 def test_a_newer_format_is_refused(site):

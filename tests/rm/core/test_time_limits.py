@@ -65,6 +65,13 @@ def test_a_queues_limit_is_no_estimate():
     assert not cluster.manager(job).stages[0].request.estimate_known
 
 
+def test_a_task_that_the_default_would_cut_short_must_give_a_limit():
+    cluster = with_queues(a={"default_time_limit": "30m"})
+    with pytest.raises(Refused, match="would stop a task after 30m"):
+        cluster.submit(estimate=HOUR)
+    assert cluster.running(cluster.submit(estimate=HOUR, time_limit_seconds=2 * HOUR))
+
+
 def test_submit_update_and_retry_cannot_pass_the_maximum():
     cluster = with_queues(a={"max_time_limit": "2h"})
     for fields in ({"time_limit_seconds": 3 * HOUR}, {"estimate": 3 * HOUR}):
@@ -86,7 +93,7 @@ def test_submit_update_and_retry_cannot_pass_the_maximum():
     ("stages", "fits"),
     [
         ([stage(estimate=5 * HOUR)], False),
-        ([stage(time_limit_seconds=5 * HOUR)], False),
+        ([stage(time_limit_seconds=5 * HOUR)], True),
         ([stage(time_limit_seconds=5 * HOUR, estimate=HOUR)], True),
         ([stage(estimate=HOUR, array="1-100")], True),
         ([stage(estimate=HOUR, array="1-9%2")], False),

@@ -21,7 +21,8 @@ def check(queue: Queue, stages: Sequence[StageSpec]) -> None:
 def refusal_of(queue: Queue, stages: Sequence[StageSpec]) -> str:
     """Why the queue would not give these stages the time that they ask for. Empty if it would."""
     most, whole = queue.settings.max_time_limit_seconds, queue.settings.max_job_seconds
-    if most is None and whole is None:
+    usual = queue.settings.usual_time_limit_seconds
+    if usual is None and whole is None:
         return ""
     elsewhere = "or choose another queue with --queue"
     limit = max((spec.time_limit_seconds or 0 for spec in stages), default=0)
@@ -36,19 +37,17 @@ def refusal_of(queue: Queue, stages: Sequence[StageSpec]) -> str:
             f"a task in queue {queue.name} may run for at most {format_duration(most)}, and the "
             f"estimate is {format_duration(estimate)}: correct --estimate, {elsewhere}"
         )
-    if whole is None:
-        return ""
-    ends = f"queue {queue.name} ends a job after {format_duration(whole)}, its max_job_time"
-    if (needed := _least_seconds(stages)) > whole:
+    estimate = max((_estimate(s) for s in stages if s.time_limit_seconds is None), default=0)
+    if usual is not None and estimate > usual:
         return (
-            f"{ends}, and by its estimates this one needs at least {format_duration(needed)}: "
-            f"split the job, correct --estimate, {elsewhere}"
+            f"queue {queue.name} would stop a task after {format_duration(usual)}, and the "
+            f"estimate is {format_duration(estimate)}: give a longer --time-limit, {elsewhere}"
         )
-    limit = max((s.time_limit_seconds or 0 for s in stages if not s.estimate_seconds), default=0)
-    if limit > whole:
+    if whole is not None and (needed := _least_seconds(stages)) > whole:
         return (
-            f"{ends}, so a task could never run for {format_duration(limit)}: "
-            f"lower --time-limit, give an --estimate that fits, {elsewhere}"
+            f"queue {queue.name} ends a job after {format_duration(whole)}, its max_job_time, and "
+            f"by its estimates this one needs at least {format_duration(needed)}: "
+            f"split the job, correct --estimate, {elsewhere}"
         )
     return ""
 
