@@ -11,15 +11,14 @@ from slacktide.errors import InvalidInput
 _EXAMPLES = "write one like 2h, 22:00, 'tomorrow 8am' or '2026-03-31 14:00'"
 _NAMED_HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
 _TIME_OF_DAY = r"\d\d?(?::\d\d){1,2} ?(?:[ap]m)?|\d\d? ?[ap]m"
+_SLURM_DATE = r"(\d{4})-(\d\d)-(\d\d)|(\d\d)(\d\d)(\d\d)?|(\d\d?)[/.](\d\d?)(?:[/.](\d\d))?"
 _ZONE = r"(?: ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?))?"
 _UNITS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
 
 
 def parse_begin(text: str, now: float) -> float:
     """Returns Unix seconds. A time of day that has passed means tomorrow's, as in Slurm."""
-    typed = " ".join(text[:100].lower().split())
-    for name, hour in _NAMED_HOURS.items():
-        typed = typed.replace(name, f"{hour}:00")
+    typed = _tidied(text)
     if (delay := _delay(typed)) is not None:
         return now + delay
     today = date.fromtimestamp(now)
@@ -41,16 +40,27 @@ def parse_begin(text: str, now: float) -> float:
 
 
 def parse_slurm_begin(text: str, now: float) -> float:
-    """Slurm also takes MMDD[YY], MM/DD[/YY] and MM.DD[.YY], with -HH:MM[:SS] after them."""
-    found = re.fullmatch(r"(\d\d)([/.]?)(\d\d)(?:\2(\d\d))?(?:[-T ](\d\d?:.+))?", text.strip())
-    if not found:
+    """Slurm also takes MMDD[YY], MM/DD[/YY] and MM.DD[.YY], with a time of day on either side."""
+    typed = _tidied(text)
+    if stamp := re.fullmatch(r"uts(\d{1,10})", typed):
+        return int(stamp[1])
+    if typed.startswith("now-") and (ago := _delay(typed.replace("-", "+", 1))) is not None:
+        return now - ago
+    if first := re.fullmatch(rf"({_TIME_OF_DAY}) ([\d/.-]+)", typed):
+        typed = f"{first[2]} {first[1]}"
+    if not (found := re.fullmatch(rf"(?:{_SLURM_DATE})(?:[-t ]({_TIME_OF_DAY}))?", typed)):
         return parse_begin(text, now)
-    month, _, day, year, clock = found.groups()
-    today = date.fromtimestamp(now)
-    # With no year, it is the next such day.
-    has_passed = (int(month), int(day)) < (today.month, today.day)
-    year = f"20{year}" if year else today.year + has_passed
-    return parse_begin(f"{year}-{month}-{day} {clock or ''}", now)
+    *parts, clock = found.groups()
+    numbers = [part for part in parts if part]
+    if len(numbers[0]) == 4:
+        return parse_begin(f"{'-'.join(numbers)} {clock or ''}", now)
+    month, day, *year = numbers
+    this_year = date.fromtimestamp(now).year
+    # With no year, it is the next such moment.
+    for each in (f"20{year[0]}",) if year else (this_year, this_year + 1):
+        if (at := parse_begin(f"{each}-{month}-{day} {clock or ''}", now)) >= now:
+            break
+    return at
 
 
 def read_begin(value: object) -> float:
@@ -59,6 +69,13 @@ def read_begin(value: object) -> float:
     if isinstance(value, timedelta):
         return now + value.total_seconds()
     return value.timestamp() if isinstance(value, datetime) else parse_begin(str(value), now)
+
+
+def _tidied(text: str) -> str:
+    typed = " ".join(text[:100].lower().split())
+    for name, hour in _NAMED_HOURS.items():
+        typed = typed.replace(name, f"{hour}:00")
+    return typed
 
 
 def _delay(typed: str) -> float | None:
