@@ -151,8 +151,9 @@ def stored_state(server, ended_job):
         rows = {name: journal.execute(f"SELECT * FROM {name}").fetchall() for (name,) in tables}
         # Its other columns have the time of the last commit.
         rows["cluster"] = journal.execute("SELECT next_job, next_attempt FROM cluster").fetchall()
-    # The dashboard's samples come by the clock.
+    # The dashboard's samples come by the clock, and so do the figures of past use.
     rows.pop("used_cores", None)
+    rows["usage"] = [row for row in rows["usage"] if row[0]]
     return rows
 
 
