@@ -13,6 +13,9 @@ from slacktide import Client, __version__
 from slacktide._host.home import CLIENT_FILE, load_credentials, save_credentials
 from slacktide.api.v1 import access_pb2, access_pb2_grpc, cluster_pb2, cluster_pb2_grpc
 from slacktide.errors import AccessDenied
+from slacktide_rm.journal import Journal, Reader
+from slacktide_rm.journal.copying import back_up
+from slacktide_rm.journal.schema import VERSION, tables
 from tests.compatibility import areas, describe, record
 from tests.compatibility.make_journal import CONFIG, FOLDER, answers
 from tests.harness import LiveCluster
@@ -20,10 +23,21 @@ from tests.harness import LiveCluster
 RELEASES = sorted(path.stem for path in FOLDER.glob("*.sql"))
 
 
+def written(path, release):
+    with contextlib.closing(sqlite3.connect(path)) as journal:
+        journal.executescript((FOLDER / f"{release}.sql").read_text())
+    return path
+
+
+def contents(path):
+    with Reader(path) as reader, reader.one_moment():
+        version = reader.database.version()
+        return version, {name: list(reader.database.rows_of(name)) for name in tables(version)}
+
+
 def opened(cluster, release):
     (cluster.home / "state").mkdir(parents=True)
-    with contextlib.closing(sqlite3.connect(cluster.home / "state/journal.sqlite3")) as journal:
-        journal.executescript((FOLDER / f"{release}.sql").read_text())
+    written(cluster.home / "state/journal.sqlite3", release)
     return cluster.start(CONFIG)
 
 
@@ -61,6 +75,17 @@ def reopened(request, tmp_path_factory):
 
 def test_this_version_has_recorded_its_journal():
     assert __version__ in RELEASES, "run python -m tests.compatibility.make_journal"
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_migration_and_a_backup_before_it_keep_every_row(tmp_path, release):
+    _, before = contents(live := written(tmp_path / "live", release))
+    back_up(live, tmp_path / "backup")
+    with contextlib.closing(Journal(live)) as journal:
+        journal.begin_epoch()
+    for version, after in map(contents, (live, tmp_path / "backup")):
+        assert version == VERSION
+        assert [name for name in before if after[name] != before[name]] == ["cluster"]
 
 
 def test_jobs_tasks_files_nodes_and_usage_are_as_they_were(reopened):

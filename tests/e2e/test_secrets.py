@@ -17,7 +17,7 @@ from slacktide_jobmanager.records import JobChanges
 from slacktide_rm.config import ServerConfig
 from slacktide_rm.core.instructions import Changes
 from slacktide_rm.journal import Journal, Reader, copying
-from slacktide_rm.journal.schema import TABLES
+from slacktide_rm.journal.schema import tables
 from tests.compatibility.make_journal import FOLDER
 from tests.harness import eventually
 from tests.nodeagent.probes import output
@@ -85,7 +85,7 @@ def test_jobs_that_succeeded_under_the_first_release_lose_theirs(location, tmp_p
             pass
         assert journal.holdings.users()
     with Reader(location) as reader, reader.one_moment():
-        rows = [row for table in TABLES for row in reader.database.rows_of(table)]
+        rows = [row for table in tables() for row in reader.database.rows_of(table)]
     (tmp_path / "rows").write_text(repr(rows))
     assert secrets_in(tmp_path / "rows") == {"failed"}
     assert secrets_in(*tmp_path.glob("journal*")) <= {"failed"}

@@ -7,7 +7,16 @@ import pytest
 
 from slacktide.errors import InvalidInput, SlacktideError
 from slacktide_rm.config.journal_url import parse_journal_url
-from slacktide_rm.journal import Journal, JournalAway, JournalError, Reader, past_use
+from slacktide_rm.journal import (
+    Journal,
+    JournalAway,
+    JournalError,
+    Reader,
+    outbox,
+    past_use,
+    schema,
+    used_cores,
+)
 from slacktide_scheduler.granted.past_use import Use
 from tests import ports
 from tests.harness import eventually
@@ -163,6 +172,14 @@ def test_past_use_is_read_from_a_users_figure_or_else_from_the_slots(site):
     for core_seconds in (7.0, 9.0):
         journal.commit(past_use.saving([Use("ann", core_seconds, 1_800_000_100)]))
     assert journal.load(0).past_use == [("ann", 9, 1_800_000_100), ("bo", 5, 1_800_000_030)]
+
+
+def test_a_leader_migrates_an_older_format(site):
+    site.sql("DROP TABLE outbox, used_cores; UPDATE format SET version = 1")
+    site.lead(site.a).begin_epoch()
+    with Reader(site.url) as reader, reader.one_moment():
+        assert reader.database.version() == schema.VERSION
+        assert list(used_cores.samples(reader)) == outbox.mailboxes(reader) == []
 
 
 def test_a_newer_format_is_refused(site):

@@ -55,7 +55,6 @@ def test_the_next_server_knows_the_past_and_when_nobody_was_looking(location):
 def test_what_is_kept_is_bounded_and_reaches_back_a_day(location):
     times = [*range(0, 200_000, 100), *range(200_000, 204_000, 3)]
     with contextlib.closing(Journal(location)) as journal:
-        journal.commit(used_cores.CREATION)
         journal.commit([step for at in times for step in used_cores.saving(float(at), {"a": at})])
     with Reader(location) as reader, reader.one_moment():
         kept = [at for at, _ in used_cores.samples(reader)]

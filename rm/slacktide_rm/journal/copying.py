@@ -15,7 +15,7 @@ from slacktide_rm.core.restoring import Restored, after_restore
 from slacktide_rm.journal import opening
 from slacktide_rm.journal.database import Batch, Database, JournalAway, JournalStatus, Location
 from slacktide_rm.journal.reader import Reader
-from slacktide_rm.journal.schema import TABLES
+from slacktide_rm.journal.schema import tables
 from slacktide_rm.journal.sqlite import Sqlite
 from slacktide_rm.journal.writer import Journal
 
@@ -72,7 +72,7 @@ def move(file: Path, destination: Location) -> None:
 
 
 def _copy(source: Database, copy: Database, status: JournalStatus) -> None:
-    for table in TABLES:
+    for table in tables(source.version()):
         with contextlib.closing(source.rows_of(table)) as rows:
             copy.fill(table, rows)
     copy.execute("UPDATE cluster SET standing = ?", (status,))

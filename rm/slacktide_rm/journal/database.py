@@ -55,6 +55,14 @@ class Database(Protocol):
 
     def apply(self, batch: Batch) -> None: ...
 
+    def version(self) -> int:
+        """Its format."""
+        ...
+
+    def migrate(self) -> None:
+        """Bring it to the present format, within a transaction of `writing`."""
+        ...
+
     def reading(self) -> AbstractContextManager[None]:
         """All that is read inside comes from the same commit."""
         ...

@@ -1,7 +1,4 @@
-"""The outbox keeps each notice from the commit that made it due until it has been sent.
-
-It is no part of the journal's format or of a backup, and a server makes it if it is missing.
-"""
+"""The outbox keeps each notice from the commit that made it due until it has been sent."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,15 +9,6 @@ from slacktide_jobmanager.records import JobNotice
 from slacktide_rm.journal.database import Batch
 from slacktide_rm.journal.reader import Reader
 
-# Both databases understand these types.
-CREATION: Batch = [
-    (
-        "CREATE TABLE IF NOT EXISTS outbox (owner TEXT, addresses BYTEA, at DOUBLE PRECISION, "
-        "job BIGINT, state TEXT, notice BYTEA NOT NULL, "
-        "PRIMARY KEY (owner, addresses, at, job, state))",
-        [()],
-    )
-]
 _decode = Decoder(JobNotice).decode
 
 

@@ -28,7 +28,7 @@ from slacktide_rm.journal.database import (
     Rows,
     check_version,
 )
-from slacktide_rm.journal.schema import SCHEMA, VERSION
+from slacktide_rm.journal.schema import VERSION, migration_from
 
 PATIENCE_SECONDS = 30.0
 
@@ -53,8 +53,8 @@ WHERE current_setting('synchronous_commit') <> 'remote_apply'
 """
 _TYPES = {"INTEGER": "bigint", "REAL": "double precision", "BLOB": "bytea", "WITHOUT ROWID": ""}
 # These are not part of a backup.
-_OWN_TABLES = f"""
-CREATE TABLE format AS SELECT {VERSION} AS version;
+_OWN_TABLES = """
+CREATE TABLE format AS SELECT 0 AS version;
 CREATE TABLE lease (epoch bigint NOT NULL, ends_at timestamptz NOT NULL);
 INSERT INTO lease VALUES (0, '-infinity');
 CREATE TABLE servers (name text PRIMARY KEY, address text NOT NULL, seen_at timestamptz NOT NULL)
@@ -102,7 +102,7 @@ class Postgres(Database):
             with database.reading():
                 if not database._has_journal():
                     raise JournalError(f"{url} holds no journal")
-                check_version(database.execute("SELECT version FROM format").fetchone()[0], url)
+                check_version(database.version(), url)
         except JournalError:
             database.close()
             raise
@@ -126,8 +126,8 @@ class Postgres(Database):
                 )
             if not database.execute("SELECT current_schema()").fetchone()[0]:
                 database.execute("CREATE SCHEMA slacktide")
-            database.execute(re.sub("|".join(_TYPES), lambda word: _TYPES[word[0]], SCHEMA))
             database.execute(_OWN_TABLES)
+            database.migrate()
             yield database
             # Until the planner knows their sizes, it would scan the tables that were just filled.
             if database.execute("SELECT 1 FROM jobs LIMIT 1").fetchone():
@@ -142,6 +142,14 @@ class Postgres(Database):
             for statement, rows in batch:
                 if rows:
                     cursor.executemany(_respelled(statement), rows)
+
+    def version(self) -> int:
+        return int(self.execute("SELECT version FROM format").fetchone()[0])
+
+    def migrate(self) -> None:
+        for statement in migration_from(self.version()):
+            self.execute(re.sub("|".join(_TYPES), lambda word: _TYPES[word[0]], statement))
+        self.execute("UPDATE format SET version = ?1 WHERE version < ?1", (VERSION,))
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
         return self._transaction("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", "read")

@@ -2,14 +2,12 @@
 
 import re
 
-VERSION = 1
-
 # Every blob is MessagePack of a struct in jobmanager.records, rm.core.records or slacktide.spec.
 # The other columns repeat what queries need. Specs are apart: they are large and seldom change.
 # A request id is a blob too, since it may hold a NUL, which PostgreSQL's text cannot.
 # A task's `ended` is 0 until it ends, then 1 if it succeeded and 2 if not. An index that named its
 # `state` instead would have PostgreSQL update every index at every move.
-SCHEMA = """
+_FIRST = """
 CREATE TABLE cluster (
     incarnation TEXT NOT NULL, standing TEXT NOT NULL, epoch INTEGER NOT NULL, clock REAL NOT NULL,
     next_job INTEGER NOT NULL, next_attempt INTEGER NOT NULL, next_change INTEGER NOT NULL,
@@ -70,4 +68,27 @@ CREATE TABLE collected_totals (
 )
 """
 
-TABLES: list[str] = re.findall(r"CREATE TABLE (\w+)", SCHEMA)
+# Records also gained fields, such as a task's other nodes, which an earlier server would ignore.
+_SECOND = """
+CREATE TABLE outbox (
+    owner TEXT, addresses BLOB, at REAL, job INTEGER, state TEXT, notice BLOB NOT NULL,
+    PRIMARY KEY (owner, addresses, at, job, state)
+);
+CREATE TABLE used_cores (
+    width INTEGER, start INTEGER, at REAL NOT NULL, sample BLOB NOT NULL,
+    PRIMARY KEY (width, start)
+)
+"""
+
+# Each makes its format out of the one before. One that has been released never changes.
+_MIGRATIONS = (_FIRST, _SECOND)
+VERSION = len(_MIGRATIONS)
+
+
+def migration_from(version: int) -> list[str]:
+    """The statements that lead to the present format. An empty database has format 0."""
+    return [statement for script in _MIGRATIONS[version:] for statement in script.split(";")]
+
+
+def tables(version: int = VERSION) -> list[str]:
+    return re.findall(r"CREATE TABLE (\w+)", "".join(_MIGRATIONS[:version]))

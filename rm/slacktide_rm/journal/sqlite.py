@@ -14,7 +14,7 @@ import msgspec
 from slacktide._host.home import sync_folder
 from slacktide.errors import Refused
 from slacktide_rm.journal.database import Batch, Database, JournalError, Rows, check_version
-from slacktide_rm.journal.schema import SCHEMA, VERSION
+from slacktide_rm.journal.schema import VERSION, migration_from
 
 _APPLICATION_ID = int.from_bytes(b"Slkt")
 _FAILURES = (sqlite3.Error, msgspec.DecodeError)
@@ -72,10 +72,8 @@ class Sqlite(Database):
                 database.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
                 database.execute("PRAGMA secure_delete = ON")
                 with database.writing():
-                    for statement in SCHEMA.split(";"):
-                        database.execute(statement)
+                    database.migrate()
                     database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                    database.execute(f"PRAGMA user_version = {VERSION}")
                     yield database
                 if live:
                     with database._translated("write"):
@@ -89,6 +87,14 @@ class Sqlite(Database):
         for statement, rows in batch:
             if rows:
                 self._connection.executemany(statement, rows)
+
+    def version(self) -> int:
+        return int(self.execute("PRAGMA user_version").fetchone()[0])
+
+    def migrate(self) -> None:
+        for statement in migration_from(self.version()):
+            self.execute(statement)
+        self.execute(f"PRAGMA user_version = {VERSION}")
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -143,11 +149,10 @@ class Sqlite(Database):
 
     def _check_format(self) -> None:
         [(application,)] = self.execute("PRAGMA application_id")
-        [(version,)] = self.execute("PRAGMA user_version")
         if application != _APPLICATION_ID:
             what = "is not a Slacktide journal" if self._path.stat().st_size else "is empty"
             raise JournalError(f"{self._path} {what}: move it away, or restore a backup")
-        check_version(version, self._path)
+        check_version(self.version(), self._path)
 
     @contextmanager
     def _translated(self, doing: str) -> Iterator[None]:

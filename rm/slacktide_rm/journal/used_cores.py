@@ -1,8 +1,4 @@
-"""This module keeps a day of samples of the cores in use, so that charts outlive a server.
-
-Nothing but charts depends on the table. So it is no part of the journal's format or of a backup,
-and a server makes it if it is missing.
-"""
+"""This module keeps a day of samples of the cores in use, so that charts outlive a server."""
 
 from collections.abc import Iterator, Mapping
 
@@ -17,14 +13,6 @@ Sample = Mapping[str, int] | None
 FINEST_SECONDS = 4
 # The last sample of each slot stays. These are the slots' widths, and for how long each is kept.
 _KEPT_SECONDS = {FINEST_SECONDS: 300, 30: 3600, 300: 86400}
-# Both databases understand these types.
-CREATION: Batch = [
-    (
-        "CREATE TABLE IF NOT EXISTS used_cores (width BIGINT, start BIGINT, "
-        "at DOUBLE PRECISION NOT NULL, sample BYTEA NOT NULL, PRIMARY KEY (width, start))",
-        [()],
-    )
-]
 _SAVE = (
     "INSERT INTO used_cores VALUES (?, ?, ?, ?) "
     "ON CONFLICT (width, start) DO UPDATE SET at = excluded.at, sample = excluded.sample"

@@ -73,7 +73,7 @@ class Journal:
     def begin_epoch(self) -> tuple[str, int, float]:
         """Returns the cluster's incarnation, the new epoch, and the time of the last commit."""
         with self.transaction():
-            self._database.apply(outbox.CREATION)
+            self._database.migrate()
             if self._elected is None:
                 self._database.execute("UPDATE cluster SET epoch = epoch + 1")
             [(incarnation, epoch, clock)] = self._database.execute(

@@ -36,7 +36,6 @@ class Sampler:
 
     async def resume(self) -> None:
         """Takes up what earlier servers saved."""
-        await self._commit(used_cores.CREATION)
         used, last_at = await self._runtime.read(_replayed)
         # Nothing starts without a server, so an idle cluster stayed idle. Of a busy one, who knows?
         if used.total.last > 0:
