@@ -199,7 +199,10 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
         return pb.GetUsageResponse(
             usage=[
                 pb.Usage(
-                    user=user, queue=queue, core_seconds=core_seconds, recent_share=shares.get(user)
+                    user=user,
+                    queue=queue,
+                    core_seconds=core_seconds,
+                    recent_share=shares.get(user, 0.0),
                 )
                 for (user, queue), core_seconds in sorted(sums.items())
                 if core_seconds > 0
