@@ -7,8 +7,9 @@ from slacktide._formats.units import format_duration
 from slacktide.results import JobForecast, TimeRange
 
 
-def forecast_lines(forecast: JobForecast) -> list[str]:
-    """None for a job that has ended."""
+def forecast_lines(forecast: JobForecast | None) -> list[str]:
+    if forecast is None:
+        return []
     lines = [
         f"Likely {event}: {_times(likely)} ({_from_now(likely)})"
         for event, likely in (("start", forecast.start), ("end", forecast.end))

@@ -184,7 +184,8 @@ def status(
       slacktide status 7 --state failed --json
     """
     job = open_client().job(job_id)
-    forecast, summary = job.forecast(), job.status()
+    summary = job.status()
+    forecast = None if summary.state.ended else job.forecast()
     listed = job.tasks(stage=stage, task=task, state=states, check_logs=True)
     first = list(islice(listed, _TASKS_SHOWN))
     more = not everything and next(listed, None) is not None
@@ -216,7 +217,7 @@ def _print_later_failures(failures: Iterator[TaskStatus], shown: list[TaskStatus
         print_table(_TASK_COLUMNS, later)
 
 
-def _print_summary(job: JobStatus, forecast: JobForecast) -> None:
+def _print_summary(job: JobStatus, forecast: JobForecast | None) -> None:
     say(f"Job {job.id}" + (f" ({job.name})" if job.name else "") + f": {JOB_STATE.cell(job)}")
     times = {"Submitted": job.submitted_at, "started": job.started_at, "ended": job.ended_at}
     say(f"User {job.user}, queue {job.queue}, priority {job.priority}")

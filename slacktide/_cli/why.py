@@ -68,8 +68,8 @@ def why(
 
 def _explain_job(job: Job, stage: str | None, task: str | None, as_json: bool) -> None:
     check_picks_a_task(job, stage, task)
-    forecast = job.forecast()
     answer, status = job.why(stage=stage, task=task), job.status()
+    forecast = None if status.state.ended else job.forecast()
     if as_json:
         print_json({"id": job.id, "state": status.state, "forecast": forecast, **fields_of(answer)})
         return

@@ -77,4 +77,4 @@ def test_a_hold_shows_at_once_and_an_ended_job_has_no_forecast(shared_cluster, j
     job.cancel()
     assert (job.forecast().end, job.forecast().reason) == (None, None)
     with pytest.raises(NotFound):
-        shared_cluster.client.job(2**63 + 5).forecast()
+        shared_cluster.client.job(2**64 - 1).forecast()

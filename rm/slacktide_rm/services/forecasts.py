@@ -1,16 +1,18 @@
 """This module works out forecasts when somebody asks, in slices between the server's other work."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Sequence
 
 import structlog
 
 from slacktide.api.v1 import jobs_pb2 as pb
+from slacktide.errors import NotFound
 from slacktide_jobmanager.records import JobRecord
 from slacktide_rm.core.outlook import Forecaster, JobOutlook, Silence, plain_silence
 from slacktide_rm.runtime import Runtime
-from slacktide_rm.services import batches
+from slacktide_rm.services import batches, lookup
 from slacktide_scheduler.outlook.picture import Steps
 from slacktide_scheduler.outlook.ranges import Likely
 
@@ -86,8 +88,9 @@ class Forecasts:
                 reply.forecasts.append(
                     _forecast_to(job, self._outlook(record), self._runtime.now())
                 )
-            elif self._runtime.cluster.jobs.record_of(job) or self._runtime.reader.job(job):
-                reply.forecasts.add(job=job)
+            else:
+                with contextlib.suppress(NotFound):
+                    reply.forecasts.add(job=lookup.current_record(self._runtime, job).id)
             yield
 
     def _outlook(self, record: JobRecord) -> JobOutlook:
