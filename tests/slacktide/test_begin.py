@@ -36,10 +36,16 @@ def test_a_time_to_begin_is_read_as_people_and_slurm_spell_it(parse, text, meant
     [
         *((text, "2026-07-04 00:00:00") for text in ("0704", "070426", "07/04", "07.04.26")),
         ("03/04", "2027-03-04 00:00:00"),
-        ("07/04/26-16:30", "2026-07-04 16:30:00"),
+        # As Slurm 22.05's own parser reads them.
+        *((text, "2026-07-04 16:30:00") for text in ("07/04/26-16:30", "16:30 07/04/26")),
+        *((text, "2026-07-04 12:00:00") for text in ("7/4-noon", "2026-07-04-12:00")),
+        ("06/10-14:00", "2026-06-10 14:00:00"),
+        ("06/10-12:00", "2027-06-10 12:00:00"),
+        ("now-1hour", "2026-06-10 12:00:00"),
+        (f"uts{NOW.timestamp():.0f}", "2026-06-10 13:00:00"),
     ],
 )
-def test_slurm_puts_the_month_first(text, meant):
+def test_slurm_has_spellings_of_its_own_with_the_month_first(text, meant):
     assert read(parse_slurm_begin, text) == meant
 
 
