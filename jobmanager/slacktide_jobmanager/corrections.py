@@ -5,10 +5,11 @@ row is matched by what is certain first, and whatever is left in doubt is refuse
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from slacktide._formats.indices import Indices
+from slacktide._formats.row_paths import check_row_paths
 from slacktide._formats.text import quoted
 from slacktide.errors import InvalidInput, Refused
 from slacktide.spec import Sheet
@@ -81,7 +82,23 @@ def corrected_sheets(
             if not inherited or listed != tuple(map(tuple, inherited.rows)):
                 new[record.number] = sheet
         now[spec.name] = sheet
+    check_row_paths(
+        replace(spec, each_row=new.get(record.number, spec.each_row)) for spec, record in job.stages
+    )
     return new, warnings
+
+
+def any_was_placed(before: StoredJob, now: StoredJob, sheets: Mapping[int, Sheet]) -> bool:
+    """Whether a task that was to take a corrected row has been placed with its old one since."""
+    for number, sheet in sheets.items():
+        (spec, was), (_, record) = before.stages[number], now.stages[number]
+        if (was.fresh, was.awaiting) != (record.fresh, record.awaiting):
+            old = spec.each_row
+            rows = enumerate(sheet.rows, 1)
+            corrected = [index for index, row in rows if not old or row != _row(old, index)]
+            if _never_placed(was, corrected) - _never_placed(record, corrected):
+                return True
+    return False
 
 
 def match_rows(old: Sheet, fixed: Sheet, retried: Collection[int]) -> dict[int, Row]:

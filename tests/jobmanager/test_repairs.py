@@ -8,7 +8,7 @@ from slacktide._formats.indices import parse_selection
 from slacktide._protocol.messages import EndKind
 from slacktide.errors import Refused
 from slacktide.spec import Sheet
-from slacktide_jobmanager.corrections import corrected_sheets
+from slacktide_jobmanager.corrections import any_was_placed, corrected_sheets
 from slacktide_jobmanager.records import Cause, Reason
 from slacktide_jobmanager.retries import Repair, refund, reports_on
 from slacktide_jobmanager.sizes import NewLimits
@@ -182,3 +182,14 @@ def test_a_corrected_row_reaches_the_retried_task_and_its_partners_but_not_one_t
     cluster.finish(job)
     assert doses() == ["2"]
     assert cluster.manager(job).stages[0].items.variables(1)["SLACKTIDE_ROW_DOSE"] == "x"
+
+
+def test_a_task_that_is_placed_while_its_row_is_being_corrected_is_noticed(cluster):
+    old, new = (Sheet(columns=("A",), rows=[("1",), ("2",), (last,)]) for last in "x3")
+    job = cluster.submit(stage(each_row=old, cores=2))
+    before = copy.deepcopy(cluster.manager(job).stored())
+    noticed = []
+    for index in (1, 2):
+        cluster.finish(job, index=index)
+        noticed.append(any_was_placed(before, cluster.manager(job).stored(), {0: new}))
+    assert noticed == [False, True]

@@ -10,7 +10,7 @@ from slacktide._rpc.specs import sheet_from_wire
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.errors import AccessDenied, NotFound, Refused
 from slacktide.spec import Sheet, TaskState
-from slacktide_jobmanager.corrections import corrected_sheets
+from slacktide_jobmanager.corrections import any_was_placed, corrected_sheets
 from slacktide_jobmanager.manager import ALL_TASKS, JobManager
 from slacktide_jobmanager.records import StoredJob, Task
 from slacktide_jobmanager.retries import Repair, reports_on
@@ -40,6 +40,17 @@ class _Found:
     # Of the stages that report on those, and the names of such stages that must not run twice.
     later: list[Task]
     once_only: list[str]
+    correction: "_Correction | None" = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Correction:
+    """This is a corrected sheet, and what it comes to for the job as the journal had it."""
+
+    given: Sheet
+    job: StoredJob
+    sheets: dict[int, Sheet]
+    warnings: list[str]
 
 
 async def update(runtime: Runtime, request: pb.UpdateRequest, by: Submitter) -> list[str]:
@@ -65,12 +76,12 @@ async def retry(runtime: Runtime, request: pb.RetryRequest, by: Submitter) -> pb
     sheet = await asyncio.to_thread(_sheet, request) if request.HasField("each_row") else None
     async with runtime.archive_lock:
         room = _room_to_retry(runtime, request.job)
-        found = await _still_unsuccessful(runtime, request, among, room + 1)
+        found = await _still_unsuccessful(runtime, request, among, room, sheet)
         runtime.cluster.jobs.check_may_return(lookup.current_record(runtime, request.job), by)
         if len(found.later) > room:
             raise Refused(f"more than {room:,} tasks that report on these would have to run again")
         taken = replace(found, unsuccessful=found.unsuccessful[:room])
-        tasks, warned = _retry(runtime, request, among, taken, sheet)
+        tasks, warned = _retry(runtime, request, among, taken)
         if not tasks:
             where = f"stage {request.stage} of job" if request.stage else "job"
             such = "such " if request.tasks else ""
@@ -113,13 +124,20 @@ def _room_to_retry(runtime: Runtime, job: int) -> int:
 
 
 async def _still_unsuccessful(
-    runtime: Runtime, request: pb.RetryRequest, among: Indices, limit: int
+    runtime: Runtime, request: pb.RetryRequest, among: Indices, room: int, sheet: Sheet | None
 ) -> _Found:
     """A quarantine may take failures back during the read, and those tasks may then succeed."""
     while True:
         pardons = lookup.current_record(runtime, request.job).pardons
         await runtime.durable()
-        found = await runtime.read(lambda reader: _find(reader, request, among, limit))
+        found = await runtime.read(lambda reader: _find(reader, request, among, room + 1))
+        if sheet:
+            job = await runtime.read(lambda r: r.whole_job(lookup.stored_record(r, request.job)))
+            # Matching 100,000 rows takes over a second.
+            matched = await asyncio.to_thread(
+                corrected_sheets, job, request.stage, among, found.unsuccessful[:room], sheet
+            )
+            found = replace(found, correction=_Correction(sheet, job, *matched))
         if lookup.current_record(runtime, request.job).pardons == pardons:
             return found
 
@@ -145,11 +163,7 @@ def _find(reader: Reader, request: pb.RetryRequest, among: Indices, limit: int) 
 
 
 def _retry(
-    runtime: Runtime,
-    request: pb.RetryRequest,
-    among: Indices,
-    found: _Found,
-    sheet: Sheet | None = None,
+    runtime: Runtime, request: pb.RetryRequest, among: Indices, found: _Found
 ) -> tuple[int, list[str]]:
     """Returns how many tasks will run again, and warnings."""
     job, stage, tasks = request.job, request.stage, found.unsuccessful
@@ -160,7 +174,9 @@ def _retry(
             with runtime.reader.one_moment() as reader:
                 holder = reader.whole_job(lookup.stored_record(reader, job))
         stored = holder.stored() if isinstance(holder, JobManager) else holder
-        sheets, warned = corrected_sheets(stored, stage, among, tasks, sheet) if sheet else ({}, [])
+        sheets, warned = (fix.sheets, fix.warnings) if (fix := found.correction) else ({}, [])
+        if fix and any_was_placed(fix.job, stored, sheets):
+            sheets, warned = corrected_sheets(stored, stage, among, tasks, fix.given)
         ended = lookup.ended_states(runtime, holder.record.blocked_on)
         repair, limits = Repair(among, sheets, found.later), _limits(request)
         revived = cluster.jobs.retry(holder, stage, tasks, limits, ended, runtime.now(), repair)

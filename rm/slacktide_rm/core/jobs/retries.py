@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from slacktide._formats.row_paths import check_row_paths
 from slacktide.errors import Refused
 from slacktide_jobmanager import retries
 from slacktide_jobmanager.records import StoredJob
@@ -31,13 +30,8 @@ def check_changes(
         queue, policy, map(limits.applied_to, retries.stages_to_retry(job, stage))
     )
     retries.check_reports_can_rerun(job, stage, repair)
-    if not repair.sheets:
-        return 0
-    specs = [spec for spec, _ in job.stages]
     growth = 0
     for number, sheet in repair.sheets.items():
-        growth -= stage_bytes(specs[number])
-        specs[number] = replace(specs[number], each_row=sheet)
-        growth += stage_bytes(specs[number])
-    check_row_paths(specs)
+        spec, _ = job.stages[number]
+        growth += stage_bytes(replace(spec, each_row=sheet)) - stage_bytes(spec)
     return max(growth, 0)
