@@ -46,6 +46,7 @@ class WorkDir:
         self.scratch = self.path / "task-scratch"
         self.cache = self.path / "input-cache"
         self.task_socket = self.path / "agent-for-tasks.sock"
+        self.time_limits = self.path / "task-time-limits"
         self.cache_index = self.state / "cache-index"
         self.pulled_images = self.path / "pulled-images"
         self.kept = self.path / "uncollected-files"
@@ -54,7 +55,7 @@ class WorkDir:
         self.images = self.state / "images"
         within_state = (self.cache_index, self.sent_files, self.pending_uploads, self.images)
         private = (self.state, self.logs, *within_state)
-        shared = (self.scratch, self.cache, self.kept, self.pulled_images)
+        shared = (self.scratch, self.cache, self.kept, self.pulled_images, self.time_limits)
         self._modes = dict.fromkeys(private, _PRIVATE) | dict.fromkeys(shared, self._shared)
         self._locked: int | None = None
         self._state_files: dict[Path, bytes] = {}

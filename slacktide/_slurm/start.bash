@@ -163,12 +163,13 @@ outlast() {
 # Ends when the signal is due, or at the node's warning that the job is to be requeued.
 # A long gap is a suspension, which the time limit does not count either.
 count_down() {
-    local left=$((${SLACKTIDE_TIME_LIMIT:-1 << 40} - $1)) before=$SECONDS gap
+    local limit=${SLACKTIDE_TIME_LIMIT-} ran=0 before=$SECONDS gap updated
     # Not at once, when the script could not have set its trap yet.
-    ((left >= 2)) || left=2
-    while ((left > 0)) && [[ ! $leaving && -d /proc/$$ ]]; do
+    while ((ran < 2 || ran < ${limit:-1 << 40} - $1)) && [[ ! $leaving && -d /proc/$$ ]]; do
         pause 1
-        ((gap = SECONDS - before, before += gap, left -= gap > 3 ? 3 : gap))
+        ((gap = SECONDS - before, before += gap, ran += gap > 3 ? 3 : gap))
+        # It is there once the limit has been changed, and a line that is half written fails.
+        read -r updated <"${SLACKTIDE_TIME_LIMIT_FILE-}" && limit=$updated
     done
 }
 
