@@ -164,7 +164,7 @@ class Saves:
         if attempt.saving_until is not None and now >= attempt.saving_until:
             self._give_up(attempt, _TOO_SLOW, now)
         elif departure and not _awaits_save(attempt):
-            if attempt.holding.is_peer and attempt.signal_at is None:
+            if attempt.holding.is_peer and attempt.signal_at is None and deadline < math.inf:
                 # A command that ends before its own node expects that has nothing saved.
                 share = (departure.deadline - now) * _PEERS_WAIT_SHARE
                 attempt.signal_at = now + min(_PEERS_WAIT_SECONDS, share)

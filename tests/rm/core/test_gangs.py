@@ -343,6 +343,13 @@ def test_a_peer_that_must_go_waits_a_little_for_the_first_to_hear_of_it(
     assert cluster.agents[peer].signals
 
 
+def test_a_peer_gives_back_memory_without_that_wait(cluster):
+    _, _, peer, _ = gang(cluster, checkpoint=Checkpoint.SELF)
+    cluster.lag(peer)
+    cluster.resize(peer, 2, memory=1)
+    assert not cluster.agents[peer].processes
+
+
 def test_memory_is_raised_only_to_what_enough_nodes_have(cluster):
     cluster.add_node("large", 2, memory=512 * GIB)
     job, *_ = gang(cluster, memory_bytes=40 * GIB, max_memory_bytes=200 * GIB)
