@@ -32,6 +32,7 @@ from slacktide_nodeagent.logs import Logs
 from slacktide_nodeagent.notes import holding_of, note_of
 from slacktide_nodeagent.spawns import Placing, Spawns, umask_of
 from slacktide_nodeagent.task_folders import CHECKPOINT, HOSTS, SCRATCH, TMP, TaskFolders
+from slacktide_nodeagent.time_limit_files import TimeLimitFiles
 from slacktide_nodeagent.workdir import WorkDir, declined_for_the_folder
 
 
@@ -61,7 +62,8 @@ class Dispatcher:
         self._checkpoints = checkpoints
         self._logs = logs
         self._work = work
-        self._spawns = Spawns(settings, str(work.task_socket))
+        self._limit_files = TimeLimitFiles(work.time_limits)
+        self._spawns = Spawns(settings, str(work.task_socket), self._limit_files)
         self._folders = TaskFolders(work)
         self._gpus = GpuAssignments(gpus, os.environ)
 
@@ -77,7 +79,7 @@ class Dispatcher:
             for place, event in enumerate(events)
             if isinstance(event, protocol.Greeting)
         )
-        self._spawns = Spawns(self._settings, str(self._work.task_socket))
+        self._spawns = Spawns(self._settings, str(self._work.task_socket), self._limit_files)
         kept = [event for event in events[:place] if isinstance(event, protocol.Kept)]
         exits = [event for event in events[:place] if isinstance(event, protocol.Exited)]
         exited = {int(event.key) for event in exits}
@@ -85,6 +87,7 @@ class Dispatcher:
         receipts = {int(event.key): event.receipt for event in exits if event.receipt}
         notes = {int(task.key): task.note for task in kept} | receipts
         self._folders.adopt(notes)
+        self._limit_files.keep_only(notes)
         self._gpus.adopt({int(task.key): task.note for task in kept if int(task.key) not in exited})
         self._checkpoints.adopt(notes, [int(task.key) for task in kept if task.restoring], exited)
         self._stager.adopt({int(task.key): task.note["pins"] for task in kept})
@@ -138,13 +141,15 @@ class Dispatcher:
                 self._files.release(attempt)
                 self._checkpoints.release(attempt)
                 self._folders.release(attempt)
+                self._limit_files.release(attempt)
                 self._gpus.release(attempt)
             case instructions.RecallFollowers(attempts, detail):
                 self._keeper.queue(protocol.Recall(list(map(str, attempts)), detail))
             case instructions.UpdateHolding(attempt, holding):
                 self._keeper.queue(protocol.Update(str(attempt), holding.frozen, note_of(holding)))
             case instructions.SetTimeLimit(attempt, seconds):
-                self._keeper.queue(protocol.Retime(str(attempt), seconds))
+                file = self._limit_files.path(attempt)
+                self._keeper.queue(protocol.Retime(str(attempt), seconds, file))
             case instructions.StopAttempt():
                 self._stop(instruction)
             case instructions.Save():

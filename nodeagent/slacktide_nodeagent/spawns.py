@@ -17,6 +17,7 @@ from slacktide_nodeagent.environment import own_environment, shared_environment
 from slacktide_nodeagent.gpus.assignments import NO_GPUS, GpuShare
 from slacktide_nodeagent.keeper import protocol
 from slacktide_nodeagent.notes import note_of
+from slacktide_nodeagent.time_limit_files import VARIABLE, TimeLimitFiles
 
 # An option that has the name of a field of `Spawn` goes to the keeper as it is, but for these.
 _WORKED_OUT_HERE = {
@@ -69,8 +70,11 @@ class Placing:
 class Spawns:
     """This makes the orders for one connection to a keeper, and remembers what they share."""
 
-    def __init__(self, settings: AgentSettings, task_socket: str = "") -> None:
+    def __init__(
+        self, settings: AgentSettings, task_socket: str, limit_files: TimeLimitFiles
+    ) -> None:
         self._settings = settings
+        self._limit_files = limit_files
         self._for_all = {SOCKET_VARIABLE: task_socket}
         # The keeper's model, and what its parts were made from.
         self._model: dict[str, Any] = {}
@@ -97,6 +101,8 @@ class Spawns:
         self._template, self._basis = template, basis
         cwd = launch.stage.cwd or placing.scratch
         env = own_environment(launch, cwd, placing.inputs, placing.gpus, placing.travelling)
+        if launch.stage.signal:
+            env[VARIABLE] = self._limit_files.path(launch.attempt)
         orders.append(protocol.SpawnLike(_own(launch, placing, self._settings.name), env))
         return orders
 

@@ -150,6 +150,8 @@ class Retime:
 
     key: str
     time_limit_seconds: float | None
+    # Where the task can read it.
+    file: str = ""
 
 
 @dataclass
