@@ -147,8 +147,8 @@ def main(arguments: list[str]) -> int:
     if not records and len(only.ids) == 1 and not cluster.jobs(connection, only):
         raise NotFound("Invalid job id specified")
     if "start" in given or any(column.field is _START_RANGE for column in columns.columns):
-        ids = dict.fromkeys(r.job.id for r in records if r.job.started_at is None)
-        starts = {job: each.start for job, each in forecasts(connection, list(ids)).items()}
+        unstarted = list({r.job.id for r in records if r.job.started_at is None})
+        starts = {job: each.start for job, each in forecasts(connection, unstarted).items()}
         records = [dataclasses.replace(r, likely_start=starts.get(r.job.id)) for r in records]
     layout.sort(records, given.get("sort") or "P,t,-Q", FIELDS)
     columns.show(records, given)
