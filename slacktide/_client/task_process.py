@@ -99,7 +99,7 @@ class TaskProcess:
             self._attach = pb.AttachRequest(console=os.urandom(16).hex(), start=start)
         self._stdin, self._writers = stdin, {1: stdout, 2: stderr}
         self._on_input, self._on_notice = on_input or _ignore, on_notice
-        self._sender = ConsoleSender()
+        self._sender, self._has_terminal = ConsoleSender(), terminal is not None
         self._trouble = ""
         self._has_started = False
         self._outcome: ProcessExit | Exception | None = None
@@ -226,7 +226,10 @@ class TaskProcess:
     def _pass_on(self, stream: int, data: bytes) -> None:
         try:
             self._writers[stream](data)
-        except BrokenPipeError:
+        except BrokenPipeError as error:
+            if self._has_terminal:
+                # A terminal has no SIGPIPE, so its command would write for ever.
+                self._fail(error)
             self._writers[stream] = _ignore
             self._sender.stop_reading(stream)
         except Exception as error:

@@ -88,10 +88,10 @@ def test_a_reader_that_stops_holds_the_command_back(job):
     os.close(typing)
 
 
-def test_a_closed_pipe_reaches_the_command_as_sigpipe(shared_cluster, job):
-    line = (
-        f"{' '.join(map(str, SLACKTIDE))} exec {job.id} -- yes | head -1; echo ${{PIPESTATUS[0]}}"
-    )
+@pytest.mark.parametrize("way", ["exec {}", "exec {} -t", "run -t"])
+def test_a_closed_pipe_ends_the_command(shared_cluster, job, way):
+    command = f"{' '.join(SLACKTIDE)} {way.format(job.id)} -- yes"
+    line = f"{command} | head -c 1; echo ${{PIPESTATUS[0]}}"
     done = subprocess.run(
         ["bash", "-c", line],
         env=shared_cluster.env,
@@ -99,7 +99,7 @@ def test_a_closed_pipe_reaches_the_command_as_sigpipe(shared_cluster, job):
         stdin=subprocess.DEVNULL,
         timeout=60,
     )
-    assert (done.stdout, done.stderr) == (b"y\n141\n", b"")
+    assert (done.stdout, done.stderr) == (b"y141\n", b"")
 
 
 def test_signals_reach_the_command_and_not_the_task(job):
