@@ -7,9 +7,9 @@ import signal
 import sys
 from pathlib import Path
 
-from slacktide._formats.text import is_utf8, printable
+from slacktide._formats.text import is_utf8
 from slacktide._host.startup import drop_output, import_for_good, prepare_standard_streams
-from slacktide._slurm.options import Answer
+from slacktide._slurm.options import Answer, cause_of, warn
 from slacktide.errors import InvalidInput, SlacktideError
 
 
@@ -38,12 +38,9 @@ def main() -> int:
     except BrokenPipeError:
         drop_output()
         return 128 + signal.SIGPIPE
-    except SlacktideError as error:
-        message = str(error)
-    except OSError as error:
-        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    print(f"{launcher.name}: error: {printable(message)}", file=sys.stderr)
-    return 1
+    except (SlacktideError, OSError) as error:
+        warn([cause_of(error)], "error")
+        return 1
 
 
 if __name__ == "__main__":

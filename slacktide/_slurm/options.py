@@ -171,6 +171,12 @@ def launchers_folder() -> str:
     return os.path.dirname(os.path.abspath(sys.argv[0]))
 
 
+def cause_of(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
+
+
 def warn(warnings: Iterable[str], kind: str = "warning") -> None:
     for warning in warnings:
         print(f"{Path(sys.argv[0]).name}: {kind}: {printable(warning)}", file=sys.stderr)

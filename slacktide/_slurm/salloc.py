@@ -65,7 +65,11 @@ def main(arguments: list[str]) -> int:
             code = _run(command or [os.environ.get("SHELL") or "/bin/sh"], env)
             _say(given, f"Relinquishing job allocation {job.id}")
             os.close(lifeline)
-            holder.wait()
+            while not holder.wait(_POLL_SECONDS):
+                # A frozen job would not see the end of its input.
+                if TaskState.SUSPENDED in job.status().counts:
+                    job.cancel()
+                    break
             return code
     except BaseException:
         job.cancel()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 from pathlib import Path
 
@@ -11,16 +12,17 @@ from slacktide._slurm import environment, unsupported, values
 from slacktide._slurm.options import (
     Given,
     OptionParser,
+    cause_of,
     from_variables,
     names,
     variables_named,
     warn,
 )
 from slacktide._slurm.request import HONOURED, MEMORY, SlurmRequest, interpret, merge
-from slacktide._slurm.steps.start import check_terminal, needs_a_runner, run_step
+from slacktide._slurm.steps.start import check_terminal, is_bare_shell, needs_a_runner, run_step
 from slacktide._slurm.steps.task import CannotRun
 from slacktide.errors import InvalidInput, SlacktideError
-from slacktide.spec import Interactive, OnShrink
+from slacktide.spec import Interactive
 
 # These concern a step's streams and its tasks' fates, and not the job that it is in.
 _OF_A_STEP = "l|label u|unbuffered K|kill-on-bad-exit? W|wait= pty? mpi="
@@ -73,15 +75,15 @@ _JOB_VARIABLES = {
 def main(arguments: list[str]) -> int:
     try:
         return _run(arguments)
-    except CannotRun:
+    except (CannotRun, BrokenPipeError):
         raise
-    except SlacktideError as error:
+    except (SlacktideError, OSError) as error:
         # A job that the script submits, or a process on another node, may inherit the variable.
         *place, script = os.environ.get(environment.SCRIPT_PID, "").split(" ")
         if place != [os.environ.get(f"SLACKTIDE_{name}") for name in ("JOB", "NODE")]:
             raise
         # Few scripts check, and one that went on would end as COMPLETED with its work undone.
-        warn([str(error), "this step could not run, so the job is ended"], "error")
+        warn([cause_of(error), "this step could not run, so the job is ended"], "error")
         os.kill(int(script), signal.SIGKILL)
         return 1
 
@@ -150,12 +152,11 @@ def _run_as_job(request: SlurmRequest, command: list[str]) -> int:
     given = request.given
     if "pty" in given:
         check_terminal(request.tasks, command)
-    interactive = Interactive.INPUT if _has_input(given) else None
+    interactive = None
     if os.isatty(0) and "pty" in given:
         interactive = Interactive.TERMINAL
-    elif os.isatty(0) and (request.checkpoint or request.on_shrink is OnShrink.RESTART):
-        # A task that is to start again cannot have input, and nobody need mean to type any.
-        interactive = None
+    elif _has_input(given) and _is_input_meant(given, command):
+        interactive = Interactive.INPUT
     options = None
     if request.tasks > 1 or needs_a_runner(given, command):
         passed = {name: value for name, value in given.items() if name in _PASSED_IN}
@@ -163,6 +164,16 @@ def _run_as_job(request: SlurmRequest, command: list[str]) -> int:
     connection = connect()
     submission = launch.submission(connection, request, None, command, options)
     return run_in_foreground(connection, submission, interactive)
+
+
+def _is_input_meant(given: Given, command: list[str]) -> bool:
+    """A job that has input can never start over, which is too much to pay for none."""
+    if os.isatty(0):
+        return "input" in given or is_bare_shell(command)
+    source = select.poll()
+    source.register(0, select.POLLIN)
+    # That alone is a pipe which was closed with nothing in it.
+    return source.poll(0) != [(0, select.POLLHUP)]
 
 
 def _has_input(given: Given) -> bool:

@@ -143,6 +143,7 @@ def test_steps_take_turns_at_their_jobs_cores_unless_they_overlap(shell):
 
 def test_a_step_that_is_refused_fails_its_job_though_the_script_would_go_on(shell):
     refused = ["--signal USR1", "-c 2", "-G 1", "-w other", "-N 2", "--cpu-bind=map_cpu:1", "--odd"]
+    refused.append("-i no-such-file")
     script = "srun -t 5 --cpu-bind=cores echo ran; srun $STEP echo step; echo went on"
     for job in [shell.sbatch('-t 5 --wrap "$1"', script, STEP=options) for options in refused]:
         assert job.wait().state == "failed"

@@ -136,6 +136,41 @@ def test_srun_joins_a_running_job_and_gets_a_terminal_on_any_of_its_nodes(shell)
     job.cancel()
 
 
+def test_a_pause_in_input_that_does_not_block_is_not_its_end(shell):
+    shell.write("step", "read first; touch got-$SLURM_PROCID; echo $first $(cat)")
+    source = "echo a; until [ -e got-0 -a -e got-1 ]; do sleep 0.05; done; echo b"
+    unblock = "python -c 'import os; os.set_blocking(0, False)'"
+    script = f"({source}) | ({unblock}; srun sh step)"
+    shell.run('sbatch -W -n 2 -o out --wrap "$1"', script)
+    assert shell.read("out") == "a b\n" * 2
+
+
+def test_srun_gives_up_its_requeue_only_for_input_that_is_meant(shell):
+    again = "[ $SLACKTIDE_ATTEMPT = 2 ] || { scontrol requeue $SLURM_JOB_ID && exec sleep 600; }"
+    shell.write("step", f"{again}; echo attempt $SLACKTIDE_ATTEMPT")
+    assert "attempt 2" in typed(shell, "srun sh step", "")
+    assert shell.out("true | (cat; srun sh step)") == "attempt 2\n"
+    shell.write("asks", "printf '$ '; read line; echo got=$line=")
+    assert "got=keys=" in typed(shell, "srun --input=all sh asks", "keys\n")
+
+
+def test_salloc_returns_though_its_job_is_suspended(shell):
+    shell.write("hold", "echo $SLURM_JOB_ID >id; until [ -e gate ]; do sleep 0.05; done; exit 3")
+    with subprocess.Popen(
+        ["salloc", "-w", "n1", "sh", "hold"], env=shell.env, cwd=shell.folder
+    ) as salloc:
+        try:
+            job = shell.cluster.client.job(int(eventually(lambda: shell.read("id"))))
+            shell.cluster.set_cores("n1", 0)
+            eventually(lambda: "suspended" in job.status().counts)
+            shell.write("gate", "")
+            assert salloc.wait(60) == 3
+        finally:
+            salloc.kill()
+            shell.cluster.set_cores("n1", 4)
+    assert job.wait(60).state == "cancelled"
+
+
 def typed(shell, command, keys):
     """What the terminal showed."""
     keyboard, terminal = pty.openpty()

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import errno
 import os
 import queue
+import select
 import signal
 import threading
 import time
@@ -135,9 +137,11 @@ class StepCoordinator:
                 while sent >= self._input_taken + _INPUT_AHEAD_BYTES:
                     self._input_wanted.wait()
             try:
-                data = os.read(0, PIECE_BYTES)
-            except OSError:
-                data = b""
+                data = _read_input()
+            except OSError as error:
+                # To end the input here would pass off a part as the whole.
+                self._events.put(("", RunnerFailed(f"cannot read the input: {error.strerror}")))
+                return
             sent += len(data)
             self._tell_all(InputPiece(data))
 
@@ -158,7 +162,7 @@ class StepCoordinator:
             case OSError():
                 self._stop(f"cannot write the tasks' output: {event.strerror}", 1)
             case RunnerFailed(cause):
-                self._fail(f"{node}: {cause}")
+                self._fail(f"{node}: {cause}" if node else cause)
             case _Gone(cause):
                 self._gone.add(node)
                 if node in (at for rank, at in self._node_of.items() if rank not in self._ended):
@@ -207,6 +211,20 @@ class StepCoordinator:
     def _tell_all(self, message: object) -> None:
         for link in self._links.values():
             link.channel.send(message)
+
+
+def _read_input() -> bytes:
+    while True:
+        try:
+            return os.read(0, PIECE_BYTES)
+        except BlockingIOError:
+            # Whoever shares it may have made it non-blocking.
+            select.select([0], [], [])
+        except OSError as error:
+            # This is how nohup takes a terminal away.
+            if error.errno == errno.EBADF:
+                return b""
+            raise
 
 
 def _exit_code(ended: RankEnded) -> int:
