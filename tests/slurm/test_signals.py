@@ -41,6 +41,14 @@ def test_a_requeue_sends_the_jobs_own_signal_to_its_own_target_and_then_sigterm(
     assert set(heard[len(warned) :]) == {"child TERM", "script TERM", "step TERM"}
 
 
+def test_the_signal_follows_a_change_of_the_time_limit(shell):
+    script = "trap 'exit 0' USR1; touch runs; while :; do sleep 0.05 & wait $!; done"
+    job = shell.sbatch('-t 600 --signal B:USR1@3600 --wrap "$1"', script)
+    eventually((shell.folder / "runs").exists)
+    shell.run(f"scontrol update JobId={job.id} TimeLimit=60")
+    assert job.wait(60).state == "succeeded"
+
+
 def test_a_task_of_an_array_requeues_itself_and_no_other(shell):
     script = '[ "$SLURM_ARRAY_TASK_ID$SLURM_RESTART_COUNT" != 1 ] || scontrol requeue $SLURM_JOB_ID'
     job = shell.sbatch('-a 0-1 --wrap "$1"', script)

@@ -1,6 +1,8 @@
 """All that the keeper has: the tasks that wait or run, and the exits of those that ended."""
 
+import contextlib
 import math
+import os
 import time
 from collections import deque
 from dataclasses import replace
@@ -93,6 +95,10 @@ class Tasks:
     def retime(self, order: protocol.Retime) -> None:
         if task := self.running.get(order.key):
             task.order = replace(task.order, time_limit_seconds=order.time_limit_seconds)
+            limit, earlier = order.time_limit_seconds, task.order.earlier_run_seconds
+            with contextlib.suppress(OSError), open(order.file, "w") as file:
+                os.fchmod(file.fileno(), 0o644)
+                print("" if limit is None else math.ceil(max(limit - earlier, 1)), file=file)
 
     def stop(self, stop: protocol.Stop) -> None:
         if not (task := self._still_running(stop.key)):
