@@ -97,6 +97,8 @@ def odd_requests(chance, kind, job):
         requests = [kind(hello=hello), kind(report={"capacity": CAPACITY, "attempts": attempts})]
     elif name == "ManagerMessage":
         requests = [kind(open={}), kind(ask={"array": "1-2"}), kind(launch={"command": ["true"]})]
+    elif name == "DryRunRequest":
+        requests = [kind(job=SOUND["SubmitRequest"])]
     else:
         known = {"job": job, "node": "n1"}
         named = {key: known[key] for key in known if key in kind.DESCRIPTOR.fields_by_name}
@@ -176,6 +178,8 @@ def test_a_refused_request_changes_nothing_whichever_call_it_is(cluster):
                     if not error:
                         # A deadline that it set must pass now, and not during the next request.
                         time.sleep(BRIEF_SECONDS)
+                    if not error and "/Delete" in path:
+                        ended = cluster.submit(["true"])
                     after = stored_state(cluster, ended)
                     assert not error or after == before, (path, requests)
                     refused.update([path] if error else [])
