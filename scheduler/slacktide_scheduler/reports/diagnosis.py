@@ -1,6 +1,6 @@
 """This module names what keeps a ready task from starting, by the filters that a pass applies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from slacktide_scheduler.decisions import Ground
@@ -22,6 +22,7 @@ from slacktide_scheduler.passes.gang_victims import GangVictimSearch
 from slacktide_scheduler.passes.victim_search import VictimSearch
 from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.state import SchedulerState
+from slacktide_scheduler.waiting.order import MUCH_LIGHTER
 
 
 @dataclass(slots=True)
@@ -326,6 +327,12 @@ def priority_to_lead(job: JobEntry, policy: Policy) -> int | None:
     rank = max((other.rank for other in others if not other.held), default=0) + 1
     priority = job.priority + rank - job.rank
     return priority if job.priority < priority <= HIGHEST_PRIORITY and rank < STARVED_RANK else None
+
+
+def lighter_users(job: JobEntry, shares: Mapping[str, float]) -> int:
+    """How many users who wait in its queue have used much less than its own."""
+    mine = shares.get(job.user, 0.0)
+    return sum(shares.get(user, 0.0) * MUCH_LIGHTER < mine for user in job.queue.waiting)
 
 
 def resume_limit(allocation: Allocation) -> Limit | None:

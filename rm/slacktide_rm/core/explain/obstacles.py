@@ -18,7 +18,6 @@ from slacktide_scheduler.model.work import NORMAL_PRIORITY, Allocation, BetterNo
 from slacktide_scheduler.passes.preemption import may_reclaim
 from slacktide_scheduler.reports import diagnosis
 from slacktide_scheduler.settings import Fraction
-from slacktide_scheduler.waiting.order import MUCH_LIGHTER
 
 # Advice to fit into the time that a node has left allows for the time that following it takes.
 _SHORTER_BY = 0.8
@@ -249,12 +248,10 @@ def _lighter_users(question: Question) -> str:
     if not scheduler.policy.order.weighs_past_use or len(job.queue.waiting) < 2:
         return ""
     shares = scheduler.recent_shares(question.now)
-    mine = shares.get(job.user, 0.0)
-    lighter = sum(shares.get(user, 0.0) * MUCH_LIGHTER < mine for user in job.queue.waiting)
-    if not lighter:
+    if not (lighter := diagnosis.lighter_users(job, shares)):
         return ""
     return (
-        f"; {job.user} accounts for {mine:.0%} of recent use, so the jobs of "
+        f"; {job.user} accounts for {shares[job.user]:.0%} of recent use, so the jobs of "
         f"{counted(lighter, 'lighter user')} may pass it"
     )
 
