@@ -1,6 +1,6 @@
 """Checks the output paths that are made from the columns of a sheet."""
 
-import os
+import posixpath
 from collections.abc import Iterable, Iterator
 
 from slacktide._formats.output_files import columns_in, output_path
@@ -56,4 +56,4 @@ def _files(
         own = output_path(
             path, job=0, stage=stage.name, task=task, attempt=1, node="", variables=cells
         )
-        yield task, os.path.join(stage.cwd or "", own)
+        yield task, posixpath.join(stage.cwd or "", own)
