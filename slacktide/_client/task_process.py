@@ -146,6 +146,8 @@ class TaskProcess:
         self._sender.hang_up()
 
     def _follow(self) -> None:
+        # Once glibc has freed a block this large it reuses smaller ones, and faults in no more.
+        bytes(4 * _BULK_BYTES)
         with self._afterwards:
             self._afterwards.callback(self._started_or_over.set)
             self._afterwards.callback(self._over.set)

@@ -174,6 +174,8 @@ class Console:
         if is_bulk and self not in self._wide and len(self._wide) < _MOST_WIDE:
             self._wide.add(self)
             self.ends.enlarge()
+            # Once glibc has freed a block this large it reuses smaller ones, and faults in no more.
+            bytes(WIDE_WINDOW_BYTES)
         # What a shell leaves in the background keeps its terminal open, but is not waited for.
         is_last = self.is_gone or (self.has_exited and self.ends.is_terminal)
         for number in self.ends.outputs:
