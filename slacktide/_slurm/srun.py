@@ -22,7 +22,7 @@ from slacktide._slurm.request import HONOURED, MEMORY, SlurmRequest, interpret, 
 from slacktide._slurm.steps.start import check_terminal, is_bare_shell, needs_a_runner, run_step
 from slacktide._slurm.steps.task import CannotRun
 from slacktide.errors import InvalidInput, SlacktideError
-from slacktide.spec import Interactive
+from slacktide.spec import Interactive, OnShrink
 
 # These concern a step's streams and its tasks' fates, and not the job that it is in.
 _OF_A_STEP = "l|label u|unbuffered K|kill-on-bad-exit? W|wait= pty? mpi="
@@ -156,6 +156,11 @@ def _run_as_job(request: SlurmRequest, command: list[str]) -> int:
     if os.isatty(0) and "pty" in given:
         interactive = Interactive.TERMINAL
     elif _has_input(given) and _is_input_meant(given, command):
+        if request.on_shrink is OnShrink.RESTART or request.checkpoint not in (None, "none"):
+            raise InvalidInput(
+                "a job that is given input cannot start again or move: give --input=none, "
+                "or drop --checkpoint and --on-shrink"
+            )
         interactive = Interactive.INPUT
     options = None
     if request.tasks > 1 or needs_a_runner(given, command):

@@ -241,6 +241,7 @@ def test_srun_as_a_job_appends_if_asked(shell):
 
 def test_srun_passes_on_its_input_unless_told_not_to(shell):
     assert shell.out("echo data | srun cat; echo more | srun --input=none cat") == "data\n"
+    assert "--input=none" in shell.run("echo data | srun --checkpoint self cat", status=1).stderr
 
 
 def test_scancel_cancels_nothing_when_it_cannot_do_as_asked(shell):
