@@ -14,6 +14,7 @@ from slacktide._formats.units import parse_cores, parse_duration, parse_size
 from slacktide.api.v1 import jobs_pb2
 from slacktide.spec import Checkpoint, JobSpec
 from slacktide_jobmanager.manager import ALL_TASKS
+from slacktide_jobmanager.sizes import NewLimits
 from slacktide_rm.access import callers
 from slacktide_rm.access.guard import ROLES
 from slacktide_rm.access.tokens import Identity, Role
@@ -194,7 +195,9 @@ class Lab(VirtualCluster):
             case "undrain":
                 self.undrain(arguments[0])
             case "update":
-                change = JobUpdate(begin_at=parse_begin(given["begin"], self.now))
+                begin_at = given["begin"] and parse_begin(given["begin"], self.now)
+                limits = NewLimits(**_limits(given))
+                change = JobUpdate(begin_at=begin_at, stage=given["stage"] or "", limits=limits)
                 update(self.core, self.manager(job), change, submitter(person), self.now)
                 self.settle()
             case "why":
@@ -205,13 +208,7 @@ class Lab(VirtualCluster):
 
     def _follow_retry(self, person, job, given):
         self.core.jobs.check_may_return(self.jobs[job], submitter(person))
-        parsers = {
-            "millicores": ("cores", parse_cores),
-            "memory_bytes": ("memory", parse_size),
-            "time_limit_seconds": ("time_limit", parse_duration),
-        }
-        limits = {key: parse(given[flag]) for key, (flag, parse) in parsers.items() if given[flag]}
-        assert self.retry(job, given["stage"] or "", **limits)
+        assert self.retry(job, given["stage"] or "", **_limits(given))
         for dependant in self.reader.dependants(job):
             self.retry(dependant)
 
@@ -271,3 +268,12 @@ class Lab(VirtualCluster):
                 f"nothing follows {how!r}"
             )
         self.as_ann(dataclasses.replace(spec, command=("work",), **changes))
+
+
+def _limits(given):
+    parsers = {
+        "millicores": ("cores", parse_cores),
+        "memory_bytes": ("memory", parse_size),
+        "time_limit_seconds": ("time_limit", parse_duration),
+    }
+    return {key: parse(given[flag]) for key, (flag, parse) in parsers.items() if given[flag]}

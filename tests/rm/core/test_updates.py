@@ -6,6 +6,8 @@ from slacktide.errors import AccessDenied, InvalidInput, Refused
 from slacktide.spec import JobSpec
 from slacktide_jobmanager.sizes import NewLimits
 from slacktide_rm import config
+from slacktide_rm.core.explain import nodes
+from slacktide_rm.core.explain.advice import Asker
 from slacktide_rm.core.jobs.updates import JobUpdate, update
 from slacktide_rm.journal import Journal
 from slacktide_scheduler.model.routing import Submitter
@@ -122,3 +124,9 @@ def test_a_node_that_was_away_hears_of_a_new_time_limit_even_from_a_restarted_se
     cluster.core.members.join(cluster.agents["n1"].say_hello(), cluster.now)
     orders = cluster.core.step(cluster.now).orders["n1"]
     assert orders.time_limits == {cluster.task(job).attempt.id: 600}
+
+
+def test_an_idle_node_says_that_a_job_is_to_begin_later_and_not_that_it_is_held(cluster):
+    job = submit(cluster, begin_at=cluster.now + 7200)
+    said = nodes.reasons(cluster.core, cluster.core.members.find("n1"), cluster.now, Asker(ANN))
+    assert f"job {job}: it is not to begin for another 2h" in said

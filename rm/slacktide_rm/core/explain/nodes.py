@@ -109,6 +109,8 @@ def _why_idle(cluster: Cluster, node: Node, now: float, asker: Asker) -> list[st
 
 def _why_not_here(node: Node, question: Question) -> str:
     scheduler, request = question.cluster.scheduler, question.stage.request
+    if (until := question.manager.record.withheld_until) is not None:
+        return f"it is not to begin for another {format_duration(max(until - question.now, 0))}"
     if not request.shape.allows(node.name):
         return "its choice of nodes leaves this one out"
     if scheduler.nodes.free(node, SEATS) < request.shape.seats:

@@ -305,7 +305,7 @@ def _ask_for_less(resource: str, most: int, question: Question) -> str:
         return question.submit_again(f"with at most {amount(resource, most)} for each task")
     size = format_cores(most) if resource == CORES else size_argument(most)
     picked = f"{job.id} --stage {stage.spec.name}" if len(question.manager.stages) > 1 else job.id
-    action = f"{run(f'cancel {picked}')}, then `slacktide retry {picked} --{resource} {size}`"
+    action = run(f"update {picked} --{resource} {size}")
     return f"if less will do, {question.asker.as_owner(job, action)}"
 
 
