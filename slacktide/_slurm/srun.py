@@ -19,7 +19,7 @@ from slacktide._slurm.options import (
     warn,
 )
 from slacktide._slurm.request import HONOURED, MEMORY, SlurmRequest, interpret, merge
-from slacktide._slurm.steps.start import check_terminal, is_bare_shell, needs_a_runner, run_step
+from slacktide._slurm.steps.start import check_terminal, needs_a_runner, run_step
 from slacktide._slurm.steps.task import CannotRun
 from slacktide.errors import InvalidInput, SlacktideError
 from slacktide.spec import Interactive, OnShrink
@@ -153,10 +153,11 @@ def _run_as_job(request: SlurmRequest, command: list[str]) -> int:
     if "pty" in given:
         check_terminal(request.tasks, command)
     interactive = None
+    runs_again = request.on_shrink is OnShrink.RESTART or request.checkpoint not in (None, "none")
     if os.isatty(0) and "pty" in given:
         interactive = Interactive.TERMINAL
-    elif _has_input(given) and _is_input_meant(given, command):
-        if request.on_shrink is OnShrink.RESTART or request.checkpoint not in (None, "none"):
+    elif _has_input(given) and _is_input_meant(given, runs_again):
+        if runs_again:
             raise InvalidInput(
                 "a job that is given input cannot start again or move: give --input=none, "
                 "or drop --checkpoint and --on-shrink"
@@ -171,10 +172,10 @@ def _run_as_job(request: SlurmRequest, command: list[str]) -> int:
     return run_in_foreground(connection, submission, interactive)
 
 
-def _is_input_meant(given: Given, command: list[str]) -> bool:
+def _is_input_meant(given: Given, runs_again: bool) -> bool:
     """A job that has input can never start over, which is too much to pay for none."""
     if os.isatty(0):
-        return "input" in given or is_bare_shell(command)
+        return "input" in given or not runs_again
     source = select.poll()
     source.register(0, select.POLLIN)
     # That alone is a pipe which was closed with nothing in it.

@@ -148,10 +148,10 @@ def test_a_pause_in_input_that_does_not_block_is_not_its_end(shell):
 def test_srun_gives_up_its_requeue_only_for_input_that_is_meant(shell):
     again = "[ $SLACKTIDE_ATTEMPT = 2 ] || { scontrol requeue $SLURM_JOB_ID && exec sleep 600; }"
     shell.write("step", f"{again}; echo attempt $SLACKTIDE_ATTEMPT")
-    assert "attempt 2" in typed(shell, "srun sh step", "")
+    assert "attempt 2" in typed(shell, "srun --on-shrink=restart sh step", "")
     assert shell.out("true | (cat; srun sh step)") == "attempt 2\n"
     shell.write("asks", "printf '$ '; read line; echo got=$line=")
-    assert "got=keys=" in typed(shell, "srun --input=all sh asks", "keys\n")
+    assert "got=keys=" in typed(shell, "srun sh asks", "keys\n")
 
 
 def test_salloc_returns_though_its_job_is_suspended(shell):

@@ -77,14 +77,14 @@ def _refuse_what_would_differ(plan: StepPlan, command: Sequence[str]) -> None:
             raise InvalidInput("a step with --pty cannot have a shorter --time than its job")
 
 
-def is_bare_shell(command: Sequence[str]) -> bool:
+def _is_bare_shell(command: Sequence[str]) -> bool:
     """Whether it is a shell that takes its commands from its input."""
     return bool(_SHELL.fullmatch(command[0])) and set(command[1:]) <= {"-i", "-l", "-il", "--login"}
 
 
 def check_terminal(tasks: int, command: Sequence[str]) -> None:
     """Slurm gives the other tasks no input, so a shell ends there at once, and we start none."""
-    if tasks > 1 and not is_bare_shell(command):
+    if tasks > 1 and not _is_bare_shell(command):
         raise InvalidInput("--pty is for one task, or for a shell: give -n 1, or remove --pty")
 
 
