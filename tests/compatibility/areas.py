@@ -50,10 +50,16 @@ CLUSTER_DOCUMENTS = {
     "jobs": list[results.JobStatus],
     "status": {
         **_fields(results.JobStatus),
+        "forecast": results.JobForecast | None,
         "more_tasks": bool,
         "tasks": list[results.TaskStatus],
     },
-    "why": {"id": int, "state": slacktide.JobState, **_fields(results.JobExplanation)},
+    "why": {
+        "id": int,
+        "state": slacktide.JobState,
+        "forecast": results.JobForecast | None,
+        **_fields(results.JobExplanation),
+    },
     "why --node": results.NodeExplanation,
     "download": results.Collected,
     "nodes": list[results.NodeStatus],

@@ -73,6 +73,7 @@ def leave_some_jobs(cluster, ana):
         stage(split, "split", each_row=sheet, collect=["*.row"], require=LATER),
         stage('test -n "$SLACKTIDE_ROW_SAMPLE"', "check", after_each=["split"], millicores=500),
         stage("cat *.row sent.txt", "join", after=["split", "check"], files=["sent.txt"]),
+        stage("true", "report", after_any=["check"]),
     )
     pipeline = submit(cluster, ana, "pipeline", *stages, queue="long")
     greet = stage('echo "$GREETING $WHOM"', env={"WHOM": "world"}, memory_bytes=2**26)
@@ -106,9 +107,11 @@ def answers(client):
 def live(cluster):
     cluster.start(CONFIG)
     cluster.start_agent("n2", 2)
-    cluster.client.drain("n2", reason="a new disk")
     cluster.start_agent("n1", 2, "--rack", "r1", "--label", "disk=ssd", "--resource", "gpu=1")
     with cluster.login("ana", "--max-priority", "4") as ana, cluster.login("bo") as bo:
+        spanned = stage("true", nodes=2, max_memory_bytes=2**30, max_failures=1)
+        submit(cluster, bo, "spanned", spanned, begin_at=1.0).wait()
+        cluster.client.drain("n2", reason="a new disk")
         end_some_jobs(cluster, bo)
         leave_some_jobs(cluster, ana)
     cluster.cli("invite", "user", "guest", "--role", "viewer", "--expires", "36500d")
