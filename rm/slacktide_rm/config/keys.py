@@ -83,7 +83,7 @@ class QueueTable(Struct, kw_only=True):
     longer. It is the default for its children."""
     default_time_limit: Duration | None = None
     """The `--time-limit` of tasks that give none. It is the default for its children. Default:
-    `max_time_limit`."""
+    the same as `max_time_limit`."""
     max_time_limit: Duration | None = None
     """A job with a longer `--time-limit` or `--estimate` is refused. It is the default for its
     children."""
