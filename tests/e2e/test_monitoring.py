@@ -226,7 +226,7 @@ def test_usage_adds_up_to_the_time_that_tasks_ran(lived, scraped):
 
 def test_the_guides_commands_show_usage_and_the_cluster(lived):
     table, _, rest = follow_guide(lived, "Usage").partition("user,queue,core_hours\n")
-    assert re.search(r"^ana +\w+ +0\.\d{4}$", table, re.M)
+    assert re.search(r"^ana +\w+ +0\.\d{4} +\d+%$", table, re.M)
     assert [row["user"] for row in json.loads(rest[rest.index("[") :])] == ["ana"]
     assert "1 ready" in follow_guide(lived, "top")
 

@@ -57,7 +57,9 @@ def attempt_of_command(runtime: Runtime, job: int) -> Attempt | None:
     """That of an interactive job, which may have ended already. None until it has started."""
     with runtime.reader.one_moment() as reader:
         record = lookup.stored_record(reader, job)
-        for task in reader.placed_tasks(reader.stages(job)[0], ALL_TASKS, (), 1):
+        if not (stages := reader.stages(job)):
+            raise Refused(f"job {job} has no command to attach to")
+        for task in reader.placed_tasks(stages[0], ALL_TASKS, (), 1):
             if task.attempt and task.attempt.started_at is not None:
                 return task.attempt
     if record.state.ended:
