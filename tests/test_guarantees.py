@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from slacktide._formats import bundles, indices, job_rules, toml, workbook
+from slacktide._formats import bundles, indices, job_rules, names, stage_rules, toml, workbook
 from slacktide._formats.units import counted
 from slacktide._formats.units import format_size as size
 from slacktide._slurm.script import MAX_SCRIPT_BYTES
@@ -35,30 +35,30 @@ def days(seconds):
 FIGURES = [
     ("Unended jobs", quota.MAX_USER_JOBS),
     ("The server's memory", size(quota.MAX_USER_BYTES)),
-    ("Tasks in a job", job_rules.MAX_TASKS),
+    ("Tasks in a job", stage_rules.MAX_TASKS),
     ("Stages in a job", job_rules.MAX_STAGES),
     ("Ranges in an array", indices.MAX_RANGES),
     ("Ranges in all", job_rules.MAX_RANGES_IN_ALL),
     ("Ranges of `--task`", lookup._MAX_SEARCHES),
     ("Task index", indices.MAX_INDEX),
-    ("Matches of", job_rules.MAX_EACH_INPUT),
-    ("A sheet", job_rules.MAX_ROWS, job_rules.MAX_COLUMNS, job_rules.MAX_CELLS),
-    ("A sheet", size(sheets.MAX_SHEET_BYTES), size(job_rules.MAX_ROW_BYTES)),
+    ("Matches of", stage_rules.MAX_EACH_INPUT),
+    ("A sheet", stage_rules.MAX_ROWS, stage_rules.MAX_COLUMNS, stage_rules.MAX_CELLS),
+    ("A sheet", size(sheets.MAX_SHEET_BYTES), size(stage_rules.MAX_ROW_BYTES)),
     ("Stages in `after_each`", job_rules.MAX_PARTNERS),
     ("A script", size(MAX_SCRIPT_BYTES)),
-    ("Retries", job_rules.MAX_RETRIES),
-    ("`input` entries", job_rules.MAX_LISTED),
+    ("Retries", stage_rules.MAX_RETRIES),
+    ("`input` entries", stage_rules.MAX_LISTED),
     ("Tasks that have run", changes.MAX_RETRIED),
     ("A job, a job file", size(job_rules.MAX_JOB_BYTES)),
     ("A job, a job file", size(toml.MAX_FILE_BYTES)),
-    ("A task's command", size(job_rules.MAX_LAUNCH_BYTES)),
-    ("Characters in a job's", job_rules.MAX_NAME, job_rules.MAX_PATH),
+    ("A task's command", size(stage_rules.MAX_LAUNCH_BYTES)),
+    ("Characters in a job's", names.MAX_NAME, stage_rules.MAX_PATH),
     ("Files sent", size(bundles.MAX_BUNDLE_BYTES), bundles.MAX_BUNDLE_ENTRIES),
     ("Files collected", bundles.MAX_COLLECTED_ENTRIES),
     ("Globs", bundles.MAX_PATTERNS, bundles._MAX_PATH_BYTES),
     ("A workbook", size(workbook.MAX_TEXT_BYTES), size(workbook.MAX_UNPACKED_BYTES)),
-    ("Nodes that one task", job_rules.MAX_NODES_PER_TASK),
-    ("Nodes that a stage", job_rules.MAX_NAMED_NODES),
+    ("Nodes that one task", stage_rules.MAX_NODES_PER_TASK),
+    ("Nodes that a stage", stage_rules.MAX_NAMED_NODES),
     ("Queues;", queues.MAX_QUEUES, queues.MAX_DEPTH, routing.MAX_MAPPINGS, values.MAX_NAMES),
     ("A YARN file", size(MAX_XML_BYTES)),
     ("Nodes in an acquirer's", MAX_NODES),

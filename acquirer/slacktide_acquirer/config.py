@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from slacktide._formats.job_rules import check_offers
+from slacktide._formats.names import check_offers
 from slacktide._formats.toml import Cores, Duration, Size, convert, plain_key, read_toml
 from slacktide._host.home import home, split_addresses
 from slacktide.errors import InvalidInput

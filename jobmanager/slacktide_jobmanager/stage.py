@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import starmap
 
 from slacktide._formats.indices import Indices
-from slacktide._formats.job_rules import stage_indices
+from slacktide._formats.stage_rules import stage_indices
 from slacktide.spec import StageSpec, TaskState
 from slacktide_jobmanager import transitions
 from slacktide_jobmanager.items import Items

@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from slacktide._formats.gpu_models import GPU
-from slacktide._formats.job_rules import check_address, check_name, check_offers
+from slacktide._formats.names import check_address, check_name, check_offers
 from slacktide._formats.toml import Cores, Duration, Size, convert, plain_key, read_toml
 from slacktide._formats.units import parse_cores, parse_duration, parse_size
 from slacktide.errors import InvalidInput

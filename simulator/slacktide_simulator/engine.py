@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from slacktide._formats.job_rules import MAX_NAME
+from slacktide._formats.names import MAX_NAME
 from slacktide._formats.text import printable
 from slacktide._formats.units import counted, format_cores, format_duration
 from slacktide._protocol.messages import Launch

@@ -7,7 +7,8 @@ import click
 
 from slacktide._cli.arguments import open_connection
 from slacktide._cli.output import remark, warn
-from slacktide._formats.job_rules import check_name, check_priority
+from slacktide._formats.job_rules import check_priority
+from slacktide._formats.names import check_name
 from slacktide._formats.units import counted, parse_duration
 from slacktide._host import home
 from slacktide._rpc.invite import Invite, decode, encode, redeem

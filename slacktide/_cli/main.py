@@ -86,7 +86,7 @@ class _LazyGroup(click.Group):
         if cmd_name not in _COMMANDS:
             if ctx.resilient_parsing:
                 return None
-            from slacktide._formats.job_rules import suggestion
+            from slacktide._formats.names import suggestion
 
             ctx.fail(f"there is no command {cmd_name[:60]!r}{suggestion(cmd_name, _COMMANDS)}")
         module = import_for_good(_COMMANDS[cmd_name])

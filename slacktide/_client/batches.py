@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
 
 from slacktide._client.job import WAIT_SECONDS, Job
-from slacktide._formats.job_rules import MAX_JOB_BYTES, MAX_NAME
+from slacktide._formats.job_rules import MAX_JOB_BYTES
+from slacktide._formats.names import MAX_NAME
 from slacktide._formats.units import counted, format_size
 from slacktide._rpc import replies
 from slacktide._rpc.connection import OUTAGE_SECONDS, Connection, NoAnswer

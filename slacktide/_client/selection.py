@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from slacktide._client import batches
 from slacktide._client.job import _filter
-from slacktide._formats.job_rules import suggestion
+from slacktide._formats.names import suggestion
 from slacktide._formats.text import quoted
 from slacktide._rpc.connection import Connection
 from slacktide._rpc.specs import JOB_STATES

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from slacktide._client.client import connect
 from slacktide._client.console_sender import ConsoleSender
-from slacktide._formats.job_rules import check_command
+from slacktide._formats.stage_rules import check_command
 from slacktide._formats.text import is_utf8
 from slacktide._rpc.connection import Connection
 from slacktide._rpc.task_login import connect_as_task

@@ -21,7 +21,7 @@ from slacktide._executor.driver import Driver
 from slacktide._executor.messages import Kind
 from slacktide._executor.pool import Call
 from slacktide._executor.stream import ManagerStream
-from slacktide._formats.job_rules import suggestion
+from slacktide._formats.names import suggestion
 from slacktide._rpc.specs import job_to_wire
 from slacktide._submit.options import PathLike, WorkerOptions
 from slacktide._submit.prepare import prepare

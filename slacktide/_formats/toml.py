@@ -9,8 +9,8 @@ from typing import Any, TypeVar, cast
 import msgspec
 from msgspec import inspect
 
-from slacktide._formats.job_rules import suggestion
 from slacktide._formats.located import located
+from slacktide._formats.names import suggestion
 from slacktide._formats.text import quoted
 from slacktide._formats.units import format_size, parse_cores, parse_duration, parse_size
 from slacktide.errors import InvalidInput

@@ -13,7 +13,7 @@ import openpyxl
 from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
-from slacktide._formats.job_rules import MAX_CELLS
+from slacktide._formats.stage_rules import MAX_CELLS
 from slacktide._formats.table_rows import Row
 from slacktide._formats.text import quoted
 from slacktide._formats.units import format_size

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import convert, msgpack
 
-from slacktide._formats.job_rules import MAX_NAME, check_address, check_name, check_offers
+from slacktide._formats.names import MAX_NAME, check_address, check_name, check_offers
 from slacktide._formats.units import MAX_BYTES, MAX_MILLICORES, MAX_SECONDS
 from slacktide._protocol.messages import (
     NO_HOLDS,

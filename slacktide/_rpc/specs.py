@@ -15,7 +15,7 @@ from google.protobuf.message import Message
 
 import slacktide.spec
 from slacktide._formats.bundles import Entry, NoStorage, check_entries
-from slacktide._formats.job_rules import check_sheet_size
+from slacktide._formats.stage_rules import check_sheet_size
 from slacktide.api.v1 import files_pb2, jobs_pb2, spec_pb2
 from slacktide.errors import (
     AccessDenied,

@@ -12,7 +12,7 @@ from slacktide._formats.bundles import (
     Read,
     size_of,
 )
-from slacktide._formats.job_rules import check_name
+from slacktide._formats.names import check_name
 from slacktide._rpc.connection import Connection
 from slacktide._rpc.specs import entries_from_wire, entries_to_wire
 from slacktide.api.v1 import files_pb2 as pb

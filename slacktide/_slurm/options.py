@@ -107,7 +107,7 @@ class OptionParser:
             return self._by_name[found[0]]
         if found:
             raise InvalidInput(f"--{start} could be --{found[0]} or --{found[-1]}: spell it out")
-        from slacktide._formats.job_rules import suggestion
+        from slacktide._formats.names import suggestion
 
         hint = suggestion(f"--{start}", (f"--{name}" for name in self._by_name))
         raise InvalidInput(f"unrecognized option {quoted('--' + start)}{hint or ': see --help'}")

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import combinations
 from typing import Annotated, Any, NamedTuple, TypedDict
 
-from slacktide._formats.job_rules import suggestion
+from slacktide._formats.names import suggestion
 from slacktide._formats.signals import signal_name
 from slacktide._submit import values
 from slacktide.errors import InvalidInput

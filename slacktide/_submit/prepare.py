@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from slacktide._formats.job_rules import check_command, check_job, earlier_stages, launch_bytes
+from slacktide._formats.job_rules import check_job, earlier_stages, launch_bytes
 from slacktide._formats.located import located
+from slacktide._formats.stage_rules import check_command
 from slacktide._formats.text import is_utf8
 from slacktide._host import inherited
 from slacktide._submit import values

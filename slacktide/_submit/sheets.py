@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
-from slacktide._formats.job_rules import MAX_COLUMN_NAME, MAX_ROWS, check_sheet, check_sheet_size
 from slacktide._formats.located import located
+from slacktide._formats.stage_rules import MAX_COLUMN_NAME, MAX_ROWS, check_sheet, check_sheet_size
 from slacktide._formats.table import find_table, read_content
 from slacktide._formats.table_layout import SEPARATORS
 from slacktide._formats.table_rows import Content, Row

@@ -10,7 +10,7 @@ from itertools import islice
 from numbers import Integral, Real
 from typing import TypeVar
 
-from slacktide._formats.job_rules import MAX_EACH_INPUT, MAX_PATH, is_url
+from slacktide._formats.stage_rules import MAX_EACH_INPUT, MAX_PATH, is_url
 from slacktide._formats.text import is_utf8, quoted
 from slacktide._formats.units import MAX_BYTES, MAX_SECONDS, parse_cores, parse_duration, parse_size
 from slacktide.errors import InvalidInput

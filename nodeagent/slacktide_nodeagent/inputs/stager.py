@@ -11,7 +11,7 @@ from pathlib import Path
 
 import structlog
 
-from slacktide._formats.job_rules import is_url
+from slacktide._formats.stage_rules import is_url
 from slacktide._formats.units import format_duration, format_size
 from slacktide._protocol.messages import Ending, EndKind, Launch
 from slacktide.errors import Refused

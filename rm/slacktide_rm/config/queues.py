@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from slacktide._formats.job_rules import suggestion
+from slacktide._formats.names import suggestion
 from slacktide._formats.toml import plain_key
 from slacktide.errors import InvalidInput
 from slacktide_rm.config import values

@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from slacktide._formats.job_rules import check_name, suggestion
 from slacktide._formats.located import located
+from slacktide._formats.names import check_name, suggestion
 from slacktide.errors import InvalidInput
 from slacktide_rm.config.keys import MappingTable
 from slacktide_rm.config.queues import walk

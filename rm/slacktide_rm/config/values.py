@@ -6,8 +6,8 @@ from decimal import Decimal
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
-from slacktide._formats.job_rules import check_name
 from slacktide._formats.located import located
+from slacktide._formats.names import check_name
 from slacktide._formats.toml import plain_key
 from slacktide._formats.units import parse_cores, parse_size
 from slacktide._host.home import split_address

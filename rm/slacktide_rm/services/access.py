@@ -6,7 +6,8 @@ from collections.abc import Callable
 import structlog
 from msgspec import structs
 
-from slacktide._formats.job_rules import MAX_NAME, check_name, check_priority, suggestion
+from slacktide._formats.job_rules import check_priority
+from slacktide._formats.names import MAX_NAME, check_name, suggestion
 from slacktide._formats.units import MAX_SECONDS, counted
 from slacktide.api.v1 import access_pb2 as pb
 from slacktide.api.v1 import access_pb2_grpc

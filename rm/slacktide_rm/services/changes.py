@@ -5,7 +5,7 @@ import heapq
 from dataclasses import dataclass, replace
 
 from slacktide._formats.indices import Indices
-from slacktide._formats.job_rules import check_sheet
+from slacktide._formats.stage_rules import check_sheet
 from slacktide._rpc.specs import sheet_from_wire
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.errors import AccessDenied, NotFound, Refused

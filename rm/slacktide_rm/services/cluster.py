@@ -10,7 +10,7 @@ from pathlib import Path
 
 import structlog
 
-from slacktide._formats.job_rules import MAX_NAME
+from slacktide._formats.names import MAX_NAME
 from slacktide._formats.units import MAX_SECONDS
 from slacktide.api.v1 import cluster_pb2 as pb
 from slacktide.api.v1 import cluster_pb2_grpc

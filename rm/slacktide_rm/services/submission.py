@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from slacktide._formats.job_rules import MAX_NAME, MAX_STAGES, check_job
+from slacktide._formats.job_rules import MAX_STAGES, check_job
+from slacktide._formats.names import MAX_NAME
 from slacktide._formats.text import quoted
 from slacktide._formats.units import format_size
 from slacktide._rpc.specs import job_from_wire

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from slacktide._formats.job_rules import check_stage
+from slacktide._formats.stage_rules import check_stage
 from slacktide._protocol.messages import Ending, EndKind, Orders
 from slacktide.errors import InvalidInput, Refused
 from slacktide.spec import Checkpoint

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from slacktide._formats.job_rules import check_name
+from slacktide._formats.names import check_name
 from slacktide.errors import InvalidInput
 from slacktide_rm.config.queues import walk
 from slacktide_rm.config.routing import MAX_MAPPINGS, Leaves

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from slacktide._formats.indices import Indices
-from slacktide._formats.job_rules import stage_indices
+from slacktide._formats.stage_rules import stage_indices
 from slacktide._formats.units import counted, format_duration
 from slacktide.spec import Checkpoint, StageSpec, TaskState
 from slacktide_jobmanager.manager import JobManager

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from slacktide._formats.job_rules import (
+from slacktide._formats.job_rules import check_priority
+from slacktide._formats.names import suggestion
+from slacktide._formats.stage_rules import (
     EVERY_NEEDS_SELF,
-    check_priority,
     check_stage,
     checkpoint_conflict,
     stage_indices,
-    suggestion,
 )
 from slacktide.errors import AccessDenied, InvalidInput, Refused
 from slacktide.spec import Checkpoint, StageSpec

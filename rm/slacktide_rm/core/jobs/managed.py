@@ -4,13 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.msgpack import encode
 
-from slacktide._formats.job_rules import (
-    MAX_STAGES,
-    MAX_TASKS,
-    check_command,
-    check_stage,
-    launch_bytes,
-)
+from slacktide._formats.job_rules import MAX_STAGES, launch_bytes
+from slacktide._formats.stage_rules import MAX_TASKS, check_command, check_stage
 from slacktide.errors import InvalidInput, Refused
 from slacktide.spec import JobState, StageSpec
 from slacktide_jobmanager.manager import JobManager, command_bytes

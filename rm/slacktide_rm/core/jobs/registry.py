@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from slacktide._formats.indices import Indices
-from slacktide._formats.job_rules import check_job, suggestion
+from slacktide._formats.job_rules import check_job
+from slacktide._formats.names import suggestion
 from slacktide._formats.units import format_duration
 from slacktide.errors import NotFound, Refused
 from slacktide.spec import JobSpec, JobState, StageSpec, TaskState

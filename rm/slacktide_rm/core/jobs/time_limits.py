@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from slacktide._formats.job_rules import stage_indices
+from slacktide._formats.stage_rules import stage_indices
 from slacktide._formats.units import format_duration
 from slacktide.errors import Refused
 from slacktide.spec import StageSpec

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from slacktide._formats.job_rules import suggestion
+from slacktide._formats.names import suggestion
 from slacktide._formats.units import format_duration
 from slacktide._protocol.messages import (
     Capacity,
