@@ -71,7 +71,7 @@ TABLE = {
     "Jobs.CancelMany": (SUBMITTERS, {}),
     "Jobs.DryRun": (SUBMITTERS, {}),
     "Jobs.Explain": (PEOPLE, {"job": JOB}),
-    "Jobs.Forecast": (PEOPLE, {"jobs": [JOB]}),
+    "Jobs.Forecast": (PEOPLE, {"jobs": [1]}),
     "Jobs.GetJob": (PEOPLE, {"job": JOB}),
     "Jobs.GetJobs": (PEOPLE, {"jobs": [1]}),
     "Jobs.ListJobs": (PEOPLE, {}),

@@ -57,8 +57,9 @@ def attempt_of_command(runtime: Runtime, job: int) -> Attempt | None:
     """That of an interactive job, which may have ended already. None until it has started."""
     with runtime.reader.one_moment() as reader:
         record = lookup.stored_record(reader, job)
-        if not (stages := reader.stages(job)):
-            raise Refused(f"job {job} has no command to attach to")
+        stages = reader.stages(job)
+        if not (stages and reader.stage_outline(stages[0]).interactive):
+            raise Refused(f"job {job} is not interactive: enter it with `slacktide exec`")
         for task in reader.placed_tasks(stages[0], ALL_TASKS, (), 1):
             if task.attempt and task.attempt.started_at is not None:
                 return task.attempt
