@@ -23,7 +23,7 @@ from slacktide_simulator.scenario import Scenario
 
 # Of a case with more jobs, every second is asked about, or every third, and so on.
 MOST_ASKED = 100
-COST_NODES = 100
+COST_CASES = (placing.arrays, 100), (placing.different_jobs, 100), (placing.different_jobs, 1_000)
 
 
 class AskedJob(NamedTuple):
@@ -91,10 +91,12 @@ def cost() -> None:
     """The CPU time of one forecast for a full cluster, with the server's garbage collector."""
     gc.set_threshold(*GC_THRESHOLDS)
     rows = []
-    for work in (placing.arrays, placing.different_jobs):
-        bench = placing.Bench(COST_NODES)
-        bench.submit(work(COST_NODES, bench.rng))
+    for work, nodes in COST_CASES:
+        bench = placing.Bench(nodes)
+        bench.submit(work(nodes, bench.rng))
         bench.fill()
+        # The submits' own objects would be old by now in a server.
+        gc.collect()
         cluster, steps = bench.cluster, []
         forecaster, before = Forecaster(cluster, bench.clock.now), time.thread_time()
         for _ in forecaster.work_out():
@@ -104,9 +106,9 @@ def cost() -> None:
         told = fmean(bool(forecaster.of(record).end) for record in records)
         sizes = (f"{len(each):,}" for each in (records, cluster.attempts.by_id))
         times = f"{sum(steps):.1f} s", f"{max(steps) * 1000:.0f} ms"
-        rows.append([work.__name__, *sizes, f"{told:.0%}", *times])
-    header = ["Work", "Jobs", "Running tasks", "With a range", "CPU time", "Longest step"]
-    table(f"One forecast on {COST_NODES} nodes", header, rows)
+        rows.append([work.__name__, f"{nodes:,}", *sizes, f"{told:.0%}", *times])
+    header = ["Work", "Nodes", "Jobs", "Running tasks", "With a range", "CPU time", "Longest step"]
+    table("One forecast", header, rows)
 
 
 if __name__ == "__main__":

@@ -78,8 +78,8 @@ class JobManager:
         record = self.record = stored.record
         self.spec = stored.spec
         self.stages: list[Stage] = []
-        # How often a user has cancelled a part of it.
-        self.cancels = 0
+        # How often a user has cancelled a part of it, and has updated it.
+        self.cancels = self.updates = 0
         # It was submitted with many others, which are probably like it.
         self.in_batch = False
         # The room that one of its tasks last asked the server for, for its files.

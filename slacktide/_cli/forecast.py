@@ -1,10 +1,20 @@
 """Puts a job's forecast into words."""
 
+import contextlib
 import time
 
 from slacktide._cli.output import moment
+from slacktide._client.job import Job
 from slacktide._formats.units import format_duration
-from slacktide.results import JobForecast, TimeRange
+from slacktide.errors import SlacktideError
+from slacktide.results import JobForecast, JobStatus, TimeRange
+
+
+def forecast_if_any(job: Job, status: JobStatus) -> JobForecast | None:
+    """What else there is to say of a job is worth showing without one."""
+    with contextlib.suppress(SlacktideError):
+        return None if status.state.ended else job.forecast()
+    return None
 
 
 def forecast_lines(forecast: JobForecast | None) -> list[str]:

@@ -17,7 +17,7 @@ from slacktide._cli.arguments import (
 )
 from slacktide._cli.columns import JOB_DONE, JOB_STATE
 from slacktide._cli.follow import FAILURES
-from slacktide._cli.forecast import forecast_lines
+from slacktide._cli.forecast import forecast_if_any, forecast_lines
 from slacktide._cli.lost_work import checkpoint_advice
 from slacktide._cli.output import (
     Column,
@@ -185,7 +185,7 @@ def status(
     """
     job = open_client().job(job_id)
     summary = job.status()
-    forecast = None if summary.state.ended else job.forecast()
+    forecast = forecast_if_any(job, summary)
     listed = job.tasks(stage=stage, task=task, state=states, check_logs=True)
     first = list(islice(listed, _TASKS_SHOWN))
     more = not everything and next(listed, None) is not None

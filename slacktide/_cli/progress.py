@@ -76,10 +76,13 @@ def _forecasts_of(
     over = threading.Event()
 
     def ask() -> None:
-        while not over.wait(_FORECAST_SECONDS if known else _FIRST_FORECAST_SECONDS):
+        pause = _FIRST_FORECAST_SECONDS
+        while not over.wait(pause):
             shown = [statuses[place].id for place in _shown(statuses)]
             with contextlib.suppress(SlacktideError):
-                known.update(forecasts(jobs[0]._connection, shown))
+                known.update(latest := forecasts(jobs[0]._connection, shown))
+                is_ready = all(each.reason != "not_ready" for each in latest.values())
+                pause = _FORECAST_SECONDS if is_ready else _FIRST_FORECAST_SECONDS
 
     threading.Thread(target=ask, daemon=True).start()
     try:

@@ -4,7 +4,7 @@ import click
 
 from slacktide._cli.arguments import JOB_ID, open_client, stage_option, task_option
 from slacktide._cli.follow import check_picks_a_task
-from slacktide._cli.forecast import forecast_lines
+from slacktide._cli.forecast import forecast_if_any, forecast_lines
 from slacktide._cli.output import (
     Column,
     fields_of,
@@ -69,7 +69,7 @@ def why(
 def _explain_job(job: Job, stage: str | None, task: str | None, as_json: bool) -> None:
     check_picks_a_task(job, stage, task)
     answer, status = job.why(stage=stage, task=task), job.status()
-    forecast = None if status.state.ended else job.forecast()
+    forecast = forecast_if_any(job, status)
     if as_json:
         print_json({"id": job.id, "state": status.state, "forecast": forecast, **fields_of(answer)})
         return

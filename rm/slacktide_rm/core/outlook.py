@@ -20,8 +20,9 @@ from slacktide_scheduler.outlook.run_times import Basis, EstimateErrors
 
 # Jobs are taken to go on arriving as in the last day, and no faster than in an hour.
 _ARRIVALS_SECONDS, _LEAST_ARRIVALS_SECONDS = 24 * 3600.0, 3600.0
-# A picture of more stages and placed tasks would take too much memory.
-MAX_PICTURED = 100_000
+# A picture of more stages and placed tasks would bring on long garbage collections, and its
+# trials would get to few of its jobs.
+MAX_PICTURED = 30_000
 
 
 class Silence(enum.StrEnum):
@@ -37,6 +38,7 @@ class Silence(enum.StrEnum):
     TOO_FAR = "it may wait for nodes that are not there now, or behind too much work to tell"
     TOO_LARGE = f"the cluster has more than {MAX_PICTURED:,} stages and running tasks"
     NOT_READY = "the server is still working it out: ask again shortly"
+    FAILED = "the server could not work it out, and its log says why"
 
 
 class JobOutlook(NamedTuple):
@@ -77,7 +79,10 @@ class Forecaster:
 
     def knows(self, record: JobRecord) -> bool:
         """Whether the job is still as it was pictured, but for its progress."""
-        return self._size > MAX_PICTURED or self._marks.get(record.id) == _mark(record)
+        if self._size > MAX_PICTURED:
+            return True
+        manager = self._cluster.jobs.managers.get(record.id)
+        return manager is not None and self._marks.get(record.id) == _mark(manager)
 
     def of(self, record: JobRecord) -> JobOutlook:
         if self._size > MAX_PICTURED:
@@ -108,7 +113,7 @@ class Forecaster:
 
     def _add_job(self, manager: JobManager, errors: EstimateErrors) -> Steps:
         record, now = manager.record, self.now
-        queue, mark = manager.job.queue.name, _mark(record)
+        queue, mark = manager.job.queue.name, _mark(manager)
         if record.state.ended or self._cluster.scheduler.policy is not self._picture.policy:
             return
         job = JobPicture(copy.copy(manager.job), queue, [], record.withheld_until or 0.0)
@@ -225,8 +230,10 @@ class Forecaster:
         picture.arrivals_per_second = len(picture.arrivals) / (self.now - oldest)
 
 
-def _mark(record: JobRecord) -> Hashable:
+def _mark(manager: JobManager) -> Hashable:
+    record = manager.record
     return (
         *(record.started_at, record.retried_at, record.withheld, record.begin_at),
-        *(record.priority, record.queue, len(record.blocked_on)),
+        *(record.priority, record.queue, len(record.blocked_on), record.awaits_turn),
+        *(manager.cancels, manager.updates),
     )

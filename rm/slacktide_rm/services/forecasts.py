@@ -24,7 +24,9 @@ _REST = 4
 # A forecast is used again for so long, or for so many times the time that it took.
 _FRESH_SECONDS, _FRESH = 3.0, 2
 # If no new one is ready in time, an older one will do.
-_WAIT_SECONDS, _USABLE_SECONDS = 2.0, 600.0
+_WAIT_SECONDS, _USABLE_SECONDS = 1.0, 600.0
+# A fault is likely to come again, and must not fill the log.
+_REST_AFTER_FAULT_SECONDS = 60.0
 
 log = structlog.get_logger()
 
@@ -35,7 +37,9 @@ class Forecasts:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._latest: Forecaster | None = None
-        self._fresh_until = self._rest_until = 0.0
+        self._fresh_until = self._rest_until = self._awaited_until = 0.0
+        # Of the last try.
+        self._cpu_seconds, self._has_failed = 0.0, False
         self._work: asyncio.Task[None] | None = None
         self._expiry: asyncio.TimerHandle | None = None
 
@@ -44,14 +48,23 @@ class Forecasts:
         deadline = self._runtime.now() + _WAIT_SECONDS
         # One that was under way already may have missed a job, and then it takes a second.
         for _ in range(2):
-            if (left := deadline - self._runtime.now()) <= 0 or self._is_fresh_for(jobs):
+            if self._is_fresh_for(jobs):
                 break
-            if not self._work or self._work.done():
-                self._work = asyncio.create_task(self._work_out())
-            await asyncio.wait([self._work], timeout=left)
+            work = self._work_under_way()
+            if (left := min(deadline, self._awaited_until) - self._runtime.now()) > 0:
+                await asyncio.wait([work], timeout=left)
         reply = pb.ForecastResponse()
         await _in_slices(self._fill(reply, jobs))
         return reply
+
+    def _work_under_way(self) -> asyncio.Task[None]:
+        """Nobody waits for one that is overdue, or that would be if it went like the last."""
+        if not self._work or self._work.done():
+            now = self._runtime.now()
+            is_quick = max(self._rest_until - now, 0) + self._cpu_seconds < _WAIT_SECONDS
+            self._awaited_until = now + _WAIT_SECONDS * is_quick
+            self._work = asyncio.create_task(self._work_out())
+        return self._work
 
     def _live_record(self, job: int) -> JobRecord | None:
         manager = self._runtime.cluster.jobs.managers.get(job)
@@ -65,16 +78,18 @@ class Forecasts:
     async def _work_out(self) -> None:
         runtime = self._runtime
         await asyncio.sleep(self._rest_until - runtime.now())
-        forecaster = Forecaster(runtime.cluster, runtime.now())
+        began = runtime.now()
         try:
-            cpu_seconds = await _in_slices(forecaster.work_out())
+            forecaster = Forecaster(runtime.cluster, began)
+            self._cpu_seconds = await _in_slices(forecaster.work_out())
         except Exception:
             log.exception("a forecast failed")
-            self._rest_until = runtime.now() + _REST * (runtime.now() - forecaster.now)
+            now, self._has_failed = runtime.now(), True
+            self._rest_until = now + max(_REST * (now - began), _REST_AFTER_FAULT_SECONDS)
             return
-        now, self._latest = runtime.now(), forecaster
-        self._rest_until = now + _REST * cpu_seconds
-        self._fresh_until = now + max(_FRESH_SECONDS, _FRESH * (now - forecaster.now))
+        now, self._latest, self._has_failed = runtime.now(), forecaster, False
+        self._rest_until = now + _REST * self._cpu_seconds
+        self._fresh_until = now + max(_FRESH_SECONDS, _FRESH * (now - began))
         if self._expiry:
             self._expiry.cancel()
         self._expiry = asyncio.get_running_loop().call_later(_USABLE_SECONDS, self._forget)
@@ -96,7 +111,8 @@ class Forecasts:
     def _outlook(self, record: JobRecord) -> JobOutlook:
         if self._latest and self._latest.knows(record) and not plain_silence(record):
             return self._latest.of(record)
-        return JobOutlook(silence=plain_silence(record) or Silence.NOT_READY)
+        missing = Silence.FAILED if self._has_failed else Silence.NOT_READY
+        return JobOutlook(silence=plain_silence(record) or missing)
 
 
 async def _in_slices(steps: Steps) -> float:

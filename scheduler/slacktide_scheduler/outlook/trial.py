@@ -76,8 +76,16 @@ class Trial:
     def play(self, max_steps: int) -> Steps:
         yield from self._set_up()
         max_steps += self._cost
+        for _ in self._play():
+            if self._cost >= max_steps:
+                break
+            yield
+        self.steps = self._cost
+        yield from self._take_apart()
+
+    def _play(self) -> Steps:
         yield from self._serve()
-        while self._jobs_left and self._events and self._cost < max_steps:
+        while self._jobs_left and self._events:
             self._now, _, happen, subject = heapq.heappop(self._events)
             if self._now > self._busy_until + _FAR_SECONDS:
                 break
@@ -88,7 +96,24 @@ class Trial:
                 if self._lines.keys or self._impatient:
                     yield from self._serve()
                 self._is_guess = False
-        self.steps = self._cost
+
+    def _take_apart(self) -> Steps:
+        """Break its cycles, or the garbage collector would free many trials in one long pause."""
+        while self._events:
+            self._events.pop()
+            yield
+        for node in self._nodes.by_slot.values():
+            node.tasks.clear()
+            yield
+        while self._jobs:
+            _, job = self._jobs.popitem()
+            job.entry.requests.clear()
+            job.dependants.clear()
+            while job.stages:
+                stage = job.stages.pop()
+                stage.dependants.clear()
+                stage.partner_of.clear()
+                yield
 
     @property
     def _cost(self) -> int:

@@ -22,13 +22,15 @@ class TrialLines:
         self._knocking: set[JobEntry] = set()
         # How many jobs at the front of each line have been passed over in this round.
         self._passed: dict[tuple[Queue, str], int] = {}
+        # The first of each line that has not been. None once a job has been filed since.
+        self._heads: dict[Queue, Line] | None = None
 
     def __len__(self) -> int:
         return len(self._lines)
 
     def file(self, job: JobEntry, now: float, *, runs: bool) -> None:
         """Put a job where it belongs, after any change to it."""
-        queue, line_of = job.queue, (job.queue, job.user)
+        queue, line_of, self._heads = job.queue, (job.queue, job.user), None
         if (key := self.keys.pop(job, None)) is not None:
             line = self._lines[line_of]
             del line[bisect_left(line, (key,))]
@@ -59,19 +61,30 @@ class TrialLines:
     def turns(self) -> Iterator[JobEntry]:
         """Whose turn it is, again and again. A job that cannot start must be passed over."""
         self._passed.clear()
+        self._heads = None
         while True:
-            heads: dict[Queue, Line] = {}
-            for line_of, line in self._lines.items():
-                if (place := self._passed.get(line_of, 0)) < len(line):
-                    insort(heads.setdefault(line_of[0], []), line[place])
-            if not heads:
+            if self._heads is None:
+                self._heads = {}
+                for line_of, line in self._lines.items():
+                    if (place := self._passed.get(line_of, 0)) < len(line):
+                        insort(self._heads.setdefault(line_of[0], []), line[place])
+            if not self._heads:
                 return
-            yield order.next_job(heads, self._policy.order)
+            yield order.next_job(self._heads, self._policy.order)
 
     def pass_over(self, job: JobEntry, *, with_its_line: bool) -> None:
-        line_of = job.queue, job.user
+        line = self._lines[line_of := (job.queue, job.user)]
         step = len(self.keys) if with_its_line else 1
-        self._passed[line_of] = self._passed.get(line_of, 0) + step
+        place = self._passed[line_of] = self._passed.get(line_of, 0) + step
+        if self._heads:
+            heads = self._heads[job.queue]
+            del heads[bisect_left(heads, (self.keys[job],))]
+            if place < len(line):
+                insort(heads, line[place])
+            if not heads:
+                del self._heads[job.queue]
 
     def pass_over_queue(self, queue: Queue) -> None:
         self._passed.update((each, len(self.keys)) for each in self._lines if each[0] is queue)
+        if self._heads:
+            del self._heads[queue]

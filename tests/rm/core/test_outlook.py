@@ -1,13 +1,18 @@
 """Forecasts of when jobs start and end, held against what the real core then does."""
 
+import gc
 from collections import deque
 
 import pytest
 
 from slacktide.spec import JobSpec
+from slacktide_jobmanager.sizes import NewLimits
 from slacktide_rm.core import outlook
+from slacktide_rm.core.jobs.updates import JobUpdate, update
 from slacktide_rm.core.outlook import Forecaster, Silence
 from slacktide_scheduler.model.routing import Submitter
+from slacktide_scheduler.outlook.trial import Trial
+from slacktide_scheduler.outlook.trial_nodes import TrialJob, TrialNode, TrialStage, TrialTask
 from slacktide_scheduler.settings import Fraction, Order, QueueSettings
 from tests.virtual import ONE_QUEUE, cluster_of, stage
 
@@ -185,3 +190,27 @@ def test_a_node_that_will_end_too_soon_is_not_counted_on(cluster):
     state.ends.set(state.nodes.by_name["n1"], cluster.now + 60)
     job = cluster.submit(cores=2, estimate=HOUR, tasks=8)
     assert_about(cluster, ask(cluster, job).end, 8 * HOUR)
+
+
+def test_a_forecast_no_longer_holds_for_a_job_that_was_updated(cluster):
+    manager = cluster.manager(cluster.submit(cores=64, estimate=60))
+    forecaster = forecaster_of(cluster)
+    assert forecaster.knows(manager.record)
+    smaller = JobUpdate(limits=NewLimits(millicores=32_000))
+    update(cluster.core, manager, smaller, Submitter("ann"), cluster.now)
+    assert not forecaster.knows(manager.record)
+
+
+@pytest.mark.parametrize("steps", [5, 10_000])
+def test_trials_leave_nothing_of_their_jobs_to_the_garbage_collector(cluster, monkeypatch, steps):
+    monkeypatch.setattr("slacktide_scheduler.outlook.ranges._STEPS_PER_TRIAL", steps)
+    first = cluster.submit(stage("a", estimate=9, tasks=9), stage("b", after=("a",), estimate=9))
+    cluster.submit(estimate=60, after=(first,))
+    gc.collect()
+    gc.disable()
+    try:
+        forecaster_of(cluster)
+        left = set(map(type, gc.get_objects(generation=0)))
+    finally:
+        gc.enable()
+    assert left.isdisjoint({Trial, TrialJob, TrialStage, TrialTask, TrialNode})

@@ -57,6 +57,7 @@ def update(
     wanted = [(limits if s in limited else _NO_LIMITS).applied_to(_asked(s)) for s in stages]
     specs = admission.fit_to_queue(queue, scheduler.policy, wanted)
 
+    manager.updates += 1
     for stage in chosen:
         manager.set_limits(stage, limits)
     for stage, spec in zip(stages, specs, strict=True):
