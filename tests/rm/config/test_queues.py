@@ -27,6 +27,8 @@ def test_every_field_of_a_queue_has_a_key(read):
         max_task_cores = 4
         max_task_memory = "2G"
         max_job_time = "1d"
+        default_time_limit = "1h"
+        max_time_limit = "2h"
         checkpoint = "process"
         max_grace = "30m"
         submitters = ["ana", "@lab"]
@@ -46,6 +48,8 @@ def test_every_field_of_a_queue_has_a_key(read):
         max_task_millicores=4000,
         max_task_memory_bytes=2 * 2**30,
         max_job_seconds=86400,
+        default_time_limit_seconds=3600,
+        max_time_limit_seconds=7200,
         checkpoint="process",
         max_grace_seconds=1800,
         submitters=names("ana", groups=["lab"]),

@@ -40,6 +40,7 @@ def test_every_field_of_the_policy_has_a_key(read):
         age_after = "1h"
         reserve_after = "5s"
         immune_after = "2h"
+        usage_half_life = "1d"
         locality_load = "80%"
         locality_wait = "0s"
         [queue.a]
@@ -60,6 +61,7 @@ def test_every_field_of_the_policy_has_a_key(read):
         age_after_seconds=3600,
         reserve_after_seconds=5,
         immune_after_seconds=7200,
+        usage_half_life_seconds=86400,
         locality_load=0.8,
         locality_wait_seconds=0,
     )
