@@ -19,13 +19,18 @@ _TOOLS = {
     "qemu-system-x86_64": "qemu-system-x86",
     "mke2fs": "e2fsprogs",
 }
-_GUEST_SECONDS = 3600
+_GUEST_SECONDS = 7200
 
 
 def main():
     parser = argparse.ArgumentParser("make hosts", description=__doc__)
     parser.add_argument("suites", nargs="*", default=["bookworm", "trixie", "sid"])
     parser.add_argument("--only", action="append", choices=CHECKS, help="run just this check")
+    parser.add_argument(
+        "--busy-host",
+        action="store_true",
+        help="emulate one CPU whose clock counts instructions, so that no load trips a time limit",
+    )
     parser.add_argument("--cache", type=Path, default="/var/cache/slacktide-hosts")
     options = parser.parse_args()
     if os.geteuid() != 0:
@@ -35,15 +40,14 @@ def main():
     os.umask(0o022)
     # A guest's root has set-user-id programs, which this machine's users must not reach.
     options.cache.mkdir(0o700, parents=True, exist_ok=True)
-    outcomes = {
-        suite: _try(options.cache.resolve(), suite, options.only or []) for suite in options.suites
-    }
+    outcomes = {suite: _try(suite, options) for suite in options.suites}
     for suite, outcome in outcomes.items():
         print(f"{suite}: {outcome}")
     return not all(outcome.startswith("passed") for outcome in outcomes.values())
 
 
-def _try(cache, suite, checks):
+def _try(suite, options):
+    cache, checks = options.cache.resolve(), options.only or []
     print(f"== {suite}", flush=True)
     began, log = time.monotonic(), cache / f"{suite}.log"
     with (cache / f"{suite}.lock").open("w") as lock, TemporaryDirectory(dir=cache) as folder:
@@ -54,16 +58,20 @@ def _try(cache, suite, checks):
             image.write_disk(root, disk := Path(folder, "disk"), checks)
         except subprocess.CalledProcessError as error:
             return f"not run, since {error.cmd[0]} failed"
-        passed = _boot(root, disk, log)
+        passed = _boot(root, disk, log, _machine(options.busy_host))
     return f"passed in {time.monotonic() - began:.0f} s" if passed else f"failed: see {log}"
 
 
-def _boot(root, disk, log):
+def _machine(busy_host):
     # Some virtual machines have the device, but no processor that can use it.
-    has_kvm = os.access("/dev/kvm", os.W_OK) and re.search(
-        r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text()
-    )
-    machine = "-accel kvm -cpu host" if has_kvm else "-accel tcg -cpu Nehalem"
+    flags = Path("/proc/cpuinfo").read_text()
+    if os.access("/dev/kvm", os.W_OK) and re.search(r"\b(vmx|svm)\b", flags):
+        return "-accel kvm -cpu host -smp 2"
+    # With a clock that counts instructions, QEMU 7.2 never lets Linux 6.1 start a second CPU.
+    return "-accel tcg -cpu Nehalem " + ("-icount shift=0 -smp 1" if busy_host else "-smp 2")
+
+
+def _boot(root, disk, log, machine):
     [kernel], [initrd] = root.glob("boot/vmlinuz-*"), root.glob("boot/initrd.img-*")
     boot = (
         "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off "
@@ -71,7 +79,7 @@ def _boot(root, disk, log):
     )
     command = [
         *("timeout", "--foreground", str(_GUEST_SECONDS), "qemu-system-x86_64"),
-        *f"{machine} -smp 2 -m 1536 -nodefaults -nic none -display none -no-reboot".split(),
+        *f"{machine} -m 1536 -nodefaults -nic none -display none -no-reboot".split(),
         *("-kernel", kernel, "-initrd", initrd, "-append", boot),
         *("-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"),
         *("-serial", f"file:{log}", "-serial", "stdio"),

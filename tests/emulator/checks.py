@@ -79,15 +79,13 @@ def restarts(client):
 def cores(client):
     older, younger = HeldTask(client), HeldTask(client)
     assert CGROUPS / "system.slice" / SLICE in cgroup_of(older.pid).parents
-    limit, online = (
-        f"systemctl set-property --runtime {SLICE}",
-        "/sys/devices/system/cpu/cpu1/online",
-    )
-    for shrink, grow in (
-        (f"{limit} CPUQuota=100%", f"{limit} CPUQuota="),
-        (f"{limit} AllowedCPUs=0", f"{limit} AllowedCPUs=0-1"),
-        (f"echo 0 > {online}", f"echo 1 > {online}"),
-    ):
+    limit = f"systemctl set-property --runtime {SLICE}"
+    ways = {"quota": (f"{limit} CPUQuota={50 * os.cpu_count()}%", f"{limit} CPUQuota=")}
+    if os.cpu_count() == 2:
+        online = "/sys/devices/system/cpu/cpu1/online"
+        ways["cpuset"] = f"{limit} AllowedCPUs=0", f"{limit} AllowedCPUs=0-1"
+        ways["offline CPU"] = f"echo 0 > {online}", f"echo 1 > {online}"
+    for shrink, grow in ways.values():
         sh(shrink)
         eventually(lambda: younger.is_frozen and younger.status.state == "suspended")
         assert not older.is_frozen
@@ -95,6 +93,7 @@ def cores(client):
         eventually(lambda: not younger.is_frozen and younger.status.state == "running")
     older.finish()
     younger.finish()
+    return f"by {', '.join(ways)}"
 
 
 def memory(client):
@@ -169,6 +168,8 @@ def limited_unit(client):
 
 def ordinary_user(_):
     """`slacktide up` from a login that then ends, and from a desktop's terminal."""
+    # Its server needs the ports.
+    sh("systemctl stop slacktide-server")
     for place, terminal in (("ssh", ""), ("desktop", "systemd-run --user --scope --slice app")):
         login, home = Login("bo"), f"/home/bo/{place}"
         login.type(f"SLACKTIDE_HOME={home} {terminal} slacktide up --nodes 1 --cores 2")
@@ -179,7 +180,8 @@ def ordinary_user(_):
             assert_enforced(client, "n1")
             task.finish()
         Login("bo").type(f"SLACKTIDE_HOME={home} slacktide down")
-        eventually(lambda: not sh("find /sys/fs/cgroup/user.slice -name 'slacktide-keeper-*'"))
+        eventually(lambda: "slacktide-keeper" not in sh("systemd-cgls --unit user.slice"))
+    reconnecting("systemctl start slacktide-server")
 
 
 def upgrade(_):

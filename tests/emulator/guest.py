@@ -1,5 +1,6 @@
 """What the checks use to work a guest: logins, systemd, and tasks that wait to be let go."""
 
+import os
 import re
 import subprocess
 import time
@@ -118,11 +119,12 @@ class Reader:
 
 
 class HeldTask:
-    """A running task, which ends well once it is let go."""
+    """A running task of half the guest, which ends well once it is let go."""
 
     def __init__(self, client, first="", **options):
         self._mark = SHARED / uuid.uuid4().hex
         wait = f"{first}\necho $$ > {self._mark}; until [ -e {self._mark}.go ]; do sleep 1; done"
+        options.setdefault("cores", os.cpu_count() / 2)
         self.job = client.submit(["sh", "-c", wait], cwd=SHARED, retries=0, **options)
         self.pid = int(eventually(lambda: self._mark.exists() and self._mark.read_text()))
         eventually(lambda: self.status.state == "running")
