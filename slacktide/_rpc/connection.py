@@ -369,7 +369,7 @@ def _cause(error: grpc.RpcError) -> str:
         ("timed out", "timed out"),
         ("timeout", "timed out"),
         ("deadline", "timed out"),
-        ("handshake", "what listens there is not Slacktide"),
+        ("handshake", "what listens there is not Slacktide, or is very slow"),
     ):
         if sign in details.lower():
             return words
