@@ -36,7 +36,7 @@ def test_an_operator_limits_tasks_and_plans_a_nodes_end(cluster):
 
     assert "ready until" in cluster.cli("drain", "n1", "--at", "1h", "--reason", "disk").stderr
     assert "(disk)" in cluster.cli("nodes").stdout
-    job = cluster.submit(["sleep", "0.1"], estimate="2h")
+    job = cluster.submit(["sleep", "0.1"], estimate="2h", time_limit="3h")
     assert "cannot move from n1" in cluster.cli("why", job.id).stdout
     cluster.cli("undrain", "n1")
     assert job.wait().state == "succeeded"

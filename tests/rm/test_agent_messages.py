@@ -16,6 +16,7 @@ NEWS = {
     "emptying": True,
     "eviction": {},
     "fault": "its disk is full",
+    "remarks": ["it cannot hear its cloud"],
 }
 
 

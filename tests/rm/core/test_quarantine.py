@@ -236,7 +236,7 @@ def test_a_retry_that_is_slow_to_read_the_failures_reruns_none_that_has_since_su
             cluster=cluster.core, reader=reader, read=read, durable=lambda: asyncio.sleep(0)
         )
         request = jobs_pb2.RetryRequest(job=job)
-        found = asyncio.run(changes._still_unsuccessful(runtime, request, ALL_TASKS, 100))
+        found = asyncio.run(changes._still_unsuccessful(runtime, request, ALL_TASKS, 100, None))
         assert found.unsuccessful == []
 
 
