@@ -76,6 +76,9 @@ def _take(live: LiveAttempt, report: AttemptReport) -> bool:
     if saved is None or attempt.started_at is None:
         return False
     is_new = task.saved is None or task.saved.key != saved.key
+    if task.saved and attempt.checkpointed_seconds is not None:
+        # A restarted agent may know only an earlier one, which has since been deleted.
+        is_new &= saved.run_seconds >= task.saved.run_seconds
     if is_new:
         task.saved, task.move_failure = saved, ""
         attempt.checkpointed_seconds = min(saved.run_seconds, attempt.run_seconds)
