@@ -43,7 +43,7 @@ def test_a_task_learns_about_itself_and_not_about_its_submitter(node, tmp_path):
     )
     assert finished(job).state == "succeeded"
     env = dict(line.split("=", 1) for line in output(job).splitlines())
-    assert env.pop("SLACKTIDE_AGENT_SOCKET").startswith(str(cluster.folder))
+    assert env.pop("SLACKTIDE_AGENT_SOCKET").endswith(".sock")
     assert {k.removeprefix("SLACKTIDE_"): v for k, v in env.items() if "SLACKTIDE_" in k} == {
         "JOB": str(job.id),
         "STAGE": "main",

@@ -116,7 +116,8 @@ def test_a_workload_that_can_never_finish_says_why(placement, on_shrink):
 
 def test_jobs_that_a_queue_refuses_or_cancels_are_left_out_and_named():
     policy = Policy(queues=(QueueSettings(name="q", max_task_millicores=1000, max_job_seconds=50),))
-    jobs = job(stage(10), queue="gone"), job(stage(10, cores=2), id="2"), job(stage(99), id="3")
+    late = job(stage(99, estimate_seconds=10), id="3")
+    jobs = job(stage(10), queue="gone"), job(stage(10, cores=2), id="2"), late
     outcome = simulate(scenario(*jobs, policy=policy, a=[(0, 4)]))
     assert outcome.jcts == [10]
     unknown, refused, cancelled = outcome.notes

@@ -24,9 +24,8 @@ def sent(*launches):
 def test_a_launch_arrives_with_its_specs():
     given = m.Launch(9, launch(1).template, 4, 2, "/in", 3, True, 8, {"ROW": "x"})
     _, [got] = sent(given)
-    assert replace(got, template=given.template) == given
     # Tuples arrive as lists.
-    assert encode(got.template) == encode(given.template)
+    assert encode(got) == encode(given)
     assert got.stage.on_shrink is OnShrink.RESTART
 
 
@@ -35,7 +34,7 @@ def test_launches_share_their_template_and_jobs_an_equal_environment():
     encoded, got = sent(first, replace(first, attempt=2), launch(3))
     assert encoded.count(b"SECRET") == encoded.count(b"OWN") == 1
     assert got[0].template is got[1].template is not got[2].template
-    assert got[2].template.job_spec == JOB
+    assert encode(got[2].template.job_spec) == encode(JOB)
 
 
 def test_the_lists_of_other_tasks_stay_with_the_server():
