@@ -75,6 +75,9 @@ def test_the_probe_moves_a_task_or_says_what_is_in_the_way(gate, monkeypatch):
     assert asyncio.run(movability.checkpoint_obstacle()) == ""
     (gate.parent / "bin/criu").write_text("#!/bin/sh\necho 'Error (a.c:1): vdso: odd'; exit 1")
     assert asyncio.run(movability.checkpoint_obstacle()) == "this CRIU is too old for this kernel"
+    usage = "criu: unrecognized option '--unprivileged'\nTry -h|--help for more info"
+    (gate.parent / "bin/criu").write_text(f'#!/bin/sh\necho "{usage}"; exit 1')
+    assert asyncio.run(movability.checkpoint_obstacle()) == "this CRIU is too old: 4.1.1 works"
     monkeypatch.setenv("PATH", "")
     assert asyncio.run(movability.checkpoint_obstacle()) == "CRIU is not installed"
 

@@ -103,6 +103,8 @@ def run(
 
 def cause(log: Sequence[str]) -> str:
     """The result may hold names that the user chose."""
+    if any("unrecognized option" in line for line in log):
+        return "this CRIU is too old: 4.1.1 works"
     errors = [found[1] for line in log if (found := _ERROR.search(line))]
     if any("No space left" in error or "quota exceeded" in error for error in errors):
         return "the disk for its checkpoint is full"
