@@ -153,6 +153,19 @@ def test_the_next_agent_can_dump_a_task_whose_last_dump_is_still_under_way(keepe
     assert task.stop().receipt
 
 
+def test_a_dump_that_a_signal_interrupts_is_tried_again(keeper, top):
+    task = counting(keeper)
+    (marks := top / "marks").mkdir()
+    marks.chmod(0o777)
+    error = "Error (compel/src/lib/infect.c:1): Unexpected 7 task interruption, aborting"
+    once = f'mkdir {marks}/tried 2>/dev/null && {{ echo "{error}"; exit 1; }}'
+    script = top / "bin/criu"
+    script.write_text(script.read_text().replace("\nexec", f"\n{once}\nexec"))
+    task.move()
+    assert (marks / "tried").exists()
+    assert task.counts_on()
+
+
 def test_a_checkpoint_is_void_if_its_owner_continues_the_task_even_for_a_moment(keeper):
     task = counting(keeper)
     assert not task.dump().failure

@@ -35,6 +35,16 @@ def dump(order: DumpOrder) -> tuple[str, dict[str, int]]:
     Call this in a process of its own, which may be left in the task's namespaces.
     """
     deadline = time.monotonic() + order.timeout_seconds
+    try:
+        return _dump_once(order, deadline)
+    except CannotMove as error:
+        # CRIU gives up, with the task unharmed, if a signal comes just as it enters a process.
+        if "task interruption" not in str(error):
+            raise
+    return _dump_once(order, deadline)
+
+
+def _dump_once(order: DumpOrder, deadline: float) -> tuple[str, dict[str, int]]:
     folder = Path(order.image)
     folder.mkdir(0o700)
     try:
