@@ -87,7 +87,8 @@ def run_attached(
     try:
         with process, contextlib.ExitStack() as stack:
             for number in _PASSED_ON:
-                if signal.getsignal(number) != signal.SIG_IGN:
+                # The keys that hang up send SIGHUP, so that one counts even under nohup.
+                if signal.getsignal(number) != signal.SIG_IGN or (tty and number == signal.SIGHUP):
                     stack.callback(signal.signal, number, signal.signal(number, pass_on))
             if tty and process.wait_for_start():
                 stack.enter_context(lent_terminal(process.resize))
