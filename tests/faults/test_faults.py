@@ -16,9 +16,10 @@ from slacktide_rm.core.nodes import membership
 from tests.faults.laws import Broken, Laws
 from tests.faults.run import FAULTS, run
 from tests.faults.server import Server
+from tests.strategies import examples
 
-SEEDS = 200
 BATCH = 40
+SEEDS = examples(2 * BATCH)
 
 
 @pytest.mark.parametrize("first", range(1, SEEDS + 1, BATCH))

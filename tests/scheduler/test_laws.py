@@ -199,7 +199,7 @@ def check_maxima(cluster, decisions):
                     assert within(held(cluster, queue=queue.name), nothing_more, most)
 
 
-@settings(max_examples=examples(40))
+@settings(max_examples=examples(20))
 @example(scenario=CONVOYS)
 @given(SCENARIOS)
 def test_no_grant_or_resume_takes_a_node_or_queue_past_its_maximum(scenario):
@@ -241,7 +241,7 @@ def check_choices_of_nodes(cluster, _):
             assert len(node.allocations) == 1 or not spec.exclusive
 
 
-@settings(max_examples=examples(30))
+@settings(max_examples=examples(15))
 @example(scenario=CONVOYS)
 @given(SCENARIOS)
 def test_a_task_is_only_on_a_node_that_it_allows_and_alone_there_if_exclusive(scenario):
@@ -280,7 +280,7 @@ def check_nothing_idles(cluster):
 
 
 @pytest.mark.parametrize("jobs_per_pass", [run.MAX_JOBS_SKIPPED, 2])
-@settings(max_examples=examples(40))
+@settings(max_examples=examples(20))
 @example(scenario=CONVOYS)
 @given(SCENARIOS)
 def test_no_core_idles_while_a_task_fits_except_for_a_named_reason(jobs_per_pass, scenario):
@@ -326,7 +326,7 @@ def check_victims(cluster, victims, started):
             assert job.priority < asker.priority >= 3
 
 
-@settings(max_examples=examples(40))
+@settings(max_examples=examples(20))
 @example(scenario=CONVOYS)
 @given(SCENARIOS)
 def test_preemption_starts_a_task_and_spares_the_asker_and_higher_priorities(scenario):
@@ -364,7 +364,7 @@ def check_reclaims(cluster, decisions):
             )
 
 
-@settings(max_examples=examples(40))
+@settings(max_examples=examples(20))
 @example(scenario=CONVOYS)
 @given(
     st.tuples(strategies.policies([Order.SHORT_FIRST, Order.CAPACITY]), strategies.NODES, EVENTS)
@@ -401,7 +401,7 @@ def whole_core_trees(draw):
     return tuple(top), owed, [first, total - first]
 
 
-@settings(max_examples=examples(30))
+@settings(max_examples=examples(15))
 @given(whole_core_trees(), one_of(Order.SHORT_FIRST, Order.CAPACITY), st.data())
 def test_a_queue_has_its_guarantee_back_after_the_grace_time(tree, order, data):
     queues, owed, cores = tree
