@@ -41,12 +41,13 @@ class _Interrupted(BaseException):
 class _Signals:
     """This handler holds the first signal back until there is a job's id to cancel."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_terminal: bool) -> None:
         self.received = 0
         self._armed = False
+        # Under nohup. But the keys that hang up a terminal send SIGHUP too.
+        ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN and not has_terminal
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            # As under nohup.
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            if number != signal.SIGHUP or not ignores_hangup:
                 signal.signal(number, self._handle)
 
     def arm(self) -> None:
@@ -69,7 +70,7 @@ def run_in_foreground(
     spec = _as_interactive(submission.spec, interactive) if interactive else submission.spec
     # Before signals are held back, so that Ctrl-C ends a long upload.
     spec = replace(send_files(connection, spec), streamed=True)
-    signals = _Signals()
+    signals = _Signals(interactive is Interactive.TERMINAL)
     job = send(connection, replace(submission, spec=spec))
     finished, console = threading.Event(), None
     try:
