@@ -1,10 +1,11 @@
 """This module keeps a request about many jobs from holding up all the others."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
 from typing import TypeVar
 
-from slacktide.errors import InvalidInput
+from slacktide.errors import InvalidInput, SlacktideError
 
 _MAX_JOBS = 1_000
 _TURN_CPU_SECONDS = 0.015
@@ -28,3 +29,13 @@ def for_one_turn(items: Iterable[T]) -> Iterator[T]:
         seconds = time.monotonic() - began
         if seconds > _TURN_SECONDS or (seconds > _TURN_CPU_SECONDS and time.thread_time() > spent):
             return
+
+
+@contextmanager
+def until_refused(answers: Sized) -> Iterator[None]:
+    """A refusal after the first answer ends the batch. The caller resends it, and hears why."""
+    try:
+        yield
+    except SlacktideError:
+        if not answers:
+            raise

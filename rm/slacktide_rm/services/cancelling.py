@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Mapping
 
 from slacktide._formats.indices import Indices
 from slacktide.api.v1 import jobs_pb2 as pb
-from slacktide.errors import SlacktideError
 from slacktide.spec import JobState
 from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_rm.access import callers
@@ -24,14 +23,9 @@ async def cancel_many(
     batches.check_count(len(request.jobs))
     placed = _placed_on(runtime, request.nodes) if request.nodes else None
     reply = pb.CancelManyResponse()
-    for one in batches.for_one_turn(request.jobs):
-        try:
+    with batches.until_refused(reply.jobs):
+        for one in batches.for_one_turn(request.jobs):
             reply.jobs.add(tasks=_cancel(runtime, one, states, placed, by))
-        except SlacktideError:
-            # The caller sends it again as the first, and hears why then.
-            if reply.jobs:
-                break
-            raise
     await runtime.durable()
     return reply
 

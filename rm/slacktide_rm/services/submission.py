@@ -11,7 +11,7 @@ from slacktide._formats.text import quoted
 from slacktide._formats.units import format_size
 from slacktide._rpc.specs import job_from_wire
 from slacktide.api.v1 import jobs_pb2 as pb
-from slacktide.errors import InvalidInput, SlacktideError
+from slacktide.errors import InvalidInput
 from slacktide.spec import JobSpec, StageSpec
 from slacktide_rm.config.notify import Notifier
 from slacktide_rm.core.explain.advice import Asker
@@ -62,15 +62,10 @@ async def submit_many(
         reply.jobs.append(await submit(runtime, first, submitter, env=env))
         return reply
     recorded = _recorded(runtime, submitter.name, request.jobs)
-    for job in takewhile(_is_light, batches.for_one_turn(request.jobs)):
-        try:
+    with batches.until_refused(reply.jobs):
+        for job in takewhile(_is_light, batches.for_one_turn(request.jobs)):
             checked = _checked(job, env, False)
             reply.jobs.append(_admit(runtime, checked, submitter, recorded, in_batch=True))
-        except SlacktideError:
-            # The caller sends it again as the first, and hears why then.
-            if reply.jobs:
-                break
-            raise
     await runtime.durable()
     return reply
 
