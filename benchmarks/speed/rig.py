@@ -1,10 +1,12 @@
 """A real cluster to measure, and the gauges for its processes."""
 
 import contextlib
+import os
 import signal
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -15,11 +17,20 @@ from tests.harness import LiveCluster, eventually
 TRUE = "/bin/true"
 CORES = 2
 MIB = 2**20
+_WARM_UP = 200
 _KEEPER = "slacktide_nodeagent.keeper"
 
 
 class NoAgent(Exception):
     pass
+
+
+@dataclass
+class Cost:
+    """Seconds for each task: on the clock, and of each process's CPU."""
+
+    wall: float = 0.0
+    cpu: dict[str, float] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -57,6 +68,24 @@ def daemons(cluster: LiveCluster) -> dict[str, int]:
 def finish(job: Job) -> None:
     if (state := job.wait().state) is not JobState.SUCCEEDED:
         raise RuntimeError(f"job {job.id} is {state}")
+
+
+def plain_array(cluster: LiveCluster, tasks: int) -> Cost:
+    """The warm-up runs another program, so the server knows nothing of the one that is timed."""
+    finish(cluster.client.submit(["/bin/sleep", "0"], array=f"1-{min(tasks, _WARM_UP)}"))
+    with costed(cluster, tasks) as cost:
+        finish(cluster.client.submit([TRUE], array=f"1-{tasks}"))
+    return cost
+
+
+@contextlib.contextmanager
+def costed(cluster: LiveCluster, tasks: int) -> Iterator[Cost]:
+    pids = {"client": os.getpid(), **daemons(cluster)}
+    before = {name: cpu_seconds(pid) for name, pid in pids.items()}
+    began = time.perf_counter()
+    yield (cost := Cost())
+    cost.wall = (time.perf_counter() - began) / tasks
+    cost.cpu = {name: (cpu_seconds(pid) - before[name]) / tasks for name, pid in pids.items()}
 
 
 def cpu_seconds(pid: int) -> float:

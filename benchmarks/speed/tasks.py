@@ -1,20 +1,16 @@
 """Tiny tasks on one node: as an array, as separate jobs, and one at a time."""
 
-import contextlib
-import os
 import statistics
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from benchmarks.speed import peers
 from benchmarks.speed.peer import PAUSE_SECONDS
-from benchmarks.speed.rig import TRUE, NoAgent, cpu_seconds, daemons, finish, one_node
+from benchmarks.speed.rig import TRUE, Cost, NoAgent, costed, finish, one_node, plain_array
 from benchmarks.speed.table import AtLeast, AtMost, Row, ratios
 from slacktide import JobState
-
-_WARM_UP = 200
 
 
 @dataclass(frozen=True)
@@ -22,14 +18,6 @@ class Sizes:
     array: int = 5_000
     jobs: int = 1_000
     singles: int = 30
-
-
-@dataclass
-class Cost:
-    """Seconds for each task: on the clock, and of each process's CPU."""
-
-    wall: float = 0.0
-    cpu: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,10 +51,10 @@ def rows(rounds: int, sizes: Sizes, *, with_peers: bool) -> Iterator[Row]:
 
 def _round(sizes: Sizes) -> Round:
     with one_node() as cluster:
-        array = _array(cluster, sizes.array)
+        array = plain_array(cluster, sizes.array)
         submit = cluster.client.submit
         batch = _batch(cluster, [[TRUE]] * sizes.jobs)
-        with _costed(cluster, sizes.jobs) as loop:
+        with costed(cluster, sizes.jobs) as loop:
             for job in [submit([TRUE]) for _ in range(sizes.jobs)]:
                 finish(job)
         singles = []
@@ -85,36 +73,18 @@ def _round(sizes: Sizes) -> Round:
 def _array_with_cgroups(tasks: int) -> Cost | None:
     try:
         with one_node("cgroups") as cluster:
-            return _array(cluster, tasks)
+            return plain_array(cluster, tasks)
     except NoAgent as error:
         print(f"no figure with cgroups: {error}", file=sys.stderr)
         return None
 
 
-def _array(cluster, tasks: int) -> Cost:
-    """The warm-up runs another program, so the server knows nothing of the one that is timed."""
-    finish(cluster.client.submit(["/bin/sleep", "0"], array=f"1-{min(tasks, _WARM_UP)}"))
-    with _costed(cluster, tasks) as cost:
-        finish(cluster.client.submit([TRUE], array=f"1-{tasks}"))
-    return cost
-
-
 def _batch(cluster, commands: list[list[str]]) -> Cost:
-    with _costed(cluster, len(commands)) as cost:
+    with costed(cluster, len(commands)) as cost:
         ends = cluster.client.wait_all(cluster.client.submit_many(commands))
     if len({end.id for end in ends if end.state is JobState.SUCCEEDED}) != len(commands):
         raise RuntimeError("not every job of the batch succeeded")
     return cost
-
-
-@contextlib.contextmanager
-def _costed(cluster, tasks: int) -> Iterator[Cost]:
-    pids = {"client": os.getpid(), **daemons(cluster)}
-    before = {name: cpu_seconds(pid) for name, pid in pids.items()}
-    began = time.perf_counter()
-    yield (cost := Cost())
-    cost.wall = (time.perf_counter() - began) / tasks
-    cost.cpu = {name: (cpu_seconds(pid) - before[name]) / tasks for name, pid in pids.items()}
 
 
 def _array_rows(
