@@ -77,7 +77,10 @@ CREATE TABLE outbox (
 CREATE TABLE used_cores (
     width INTEGER, start INTEGER, at REAL NOT NULL, sample BLOB NOT NULL,
     PRIMARY KEY (width, start)
-)
+);
+CREATE TABLE past_use (
+    owner TEXT PRIMARY KEY, core_seconds REAL NOT NULL, at REAL NOT NULL
+) WITHOUT ROWID
 """
 
 # Each makes its format out of the one before. One that has been released never changes.
