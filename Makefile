@@ -25,7 +25,7 @@ cluster-down: $(VENV)/.run
 	@$(BIN)/python -m deploy.cluster down $(ARGS)
 
 test: bytecode
-	$(BIN)/pytest --numprocesses 3 $(ARGS)
+	$(BIN)/pytest --numprocesses 3 $(or $(ARGS),-m "not slow")
 
 speed: bytecode
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from tests import cgroups
 from tests.harness import LiveCluster
 
-pytest_plugins = ["tests.engine", "tests.postgres"]
+pytest_plugins = ["tests.engine", "tests.postgres", "tests.slow"]
 
 settings.register_profile(
     "seeded",
