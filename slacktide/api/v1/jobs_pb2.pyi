@@ -392,6 +392,7 @@ class Task(_message.Message):
     MOVES_FIELD_NUMBER: _builtins.int
     KEPT_SECONDS_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
+    WHOLE_LOG_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     index: _builtins.int
     state: Global___TaskState.ValueType
@@ -440,6 +441,10 @@ class Task(_message.Message):
     def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """All the nodes of its latest attempt. The first is `node`."""
 
+    @_builtins.property
+    def whole_log(self) -> Global___WholeLog:
+        """Only if ListTasks was asked for `whole_logs`. Where it is unset, use ReadLog."""
+
     def __init__(
         self,
         *,
@@ -468,10 +473,11 @@ class Task(_message.Message):
         moves: _builtins.int = ...,
         kept_seconds: _builtins.float = ...,
         nodes: _abc.Iterable[_builtins.str] | None = ...,
+        whole_log: Global___WholeLog | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "exit_code", b"exit_code", "log_missing_bytes", b"log_missing_bytes", "peak_memory_bytes", b"peak_memory_bytes", "started_at", b"started_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "exit_code", b"exit_code", "log_missing_bytes", b"log_missing_bytes", "peak_memory_bytes", b"peak_memory_bytes", "started_at", b"started_at", "whole_log", b"whole_log"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "attempts", b"attempts", "cells", b"cells", "columns", b"columns", "cpu_seconds", b"cpu_seconds", "detail", b"detail", "ended_at", b"ended_at", "exit_code", b"exit_code", "index", b"index", "item", b"item", "kept_seconds", b"kept_seconds", "log_bytes", b"log_bytes", "log_missing_bytes", b"log_missing_bytes", "may_wait_for_reader", b"may_wait_for_reader", "moves", b"moves", "node", b"node", "nodes", b"nodes", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "run_seconds", b"run_seconds", "stage", b"stage", "started_at", b"started_at", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "suspended_seconds", b"suspended_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "attempts", b"attempts", "cells", b"cells", "columns", b"columns", "cpu_seconds", b"cpu_seconds", "detail", b"detail", "ended_at", b"ended_at", "exit_code", b"exit_code", "index", b"index", "item", b"item", "kept_seconds", b"kept_seconds", "log_bytes", b"log_bytes", "log_missing_bytes", b"log_missing_bytes", "may_wait_for_reader", b"may_wait_for_reader", "moves", b"moves", "node", b"node", "nodes", b"nodes", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "run_seconds", b"run_seconds", "stage", b"stage", "started_at", b"started_at", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "suspended_seconds", b"suspended_seconds", "whole_log", b"whole_log"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
     _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015
@@ -499,6 +505,30 @@ class Task(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__started_at) -> _WhichOneofReturnType__started_at | None: ...
 
 Global___Task: _TypeAlias = Task  # noqa: Y015
+
+@_typing.final
+class WholeLog(_message.Message):
+    """All the output of a task that has ended, which its latest attempt wrote."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STDOUT_FIELD_NUMBER: _builtins.int
+    STDERR_FIELD_NUMBER: _builtins.int
+    stdout: _builtins.bytes
+    stderr: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        stdout: _builtins.bytes = ...,
+        stderr: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WholeLog: _TypeAlias = WholeLog  # noqa: Y015
 
 @_typing.final
 class TaskFilter(_message.Message):
@@ -876,6 +906,8 @@ class ListTasksRequest(_message.Message):
     ATTEMPTED_FIELD_NUMBER: _builtins.int
     CHECK_LOGS_FIELD_NUMBER: _builtins.int
     STREAMING_FIELD_NUMBER: _builtins.int
+    WHOLE_LOGS_FIELD_NUMBER: _builtins.int
+    STOP_AT_UNENDED_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     page_size: _builtins.int
     """At most 1,000, which 0 also means."""
@@ -887,6 +919,14 @@ class ListTasksRequest(_message.Message):
     streaming: _builtins.bool
     """With `check_logs`, tells the listed tasks that their reader is still there. A task of a streamed
     job stops waiting for a reader who has not been heard of for half an hour.
+    """
+    whole_logs: _builtins.bool
+    """Sends the short logs of ended tasks along, which spares a ReadLog for each. It is refused where
+    ReadLog would be, and `streaming` means what it does there.
+    """
+    stop_at_unended: _builtins.bool
+    """With `whole_logs`, ends the page with its first task that has not ended. So a reader who waits
+    for that task gets fresh news of the next ones.
     """
     @_builtins.property
     def filter(self) -> Global___TaskFilter: ...
@@ -903,10 +943,12 @@ class ListTasksRequest(_message.Message):
         attempted: _builtins.bool = ...,
         check_logs: _builtins.bool = ...,
         streaming: _builtins.bool = ...,
+        whole_logs: _builtins.bool = ...,
+        stop_at_unended: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempted", b"attempted", "check_logs", b"check_logs", "filter", b"filter", "job", b"job", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "streaming", b"streaming"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempted", b"attempted", "check_logs", b"check_logs", "filter", b"filter", "job", b"job", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "stop_at_unended", b"stop_at_unended", "streaming", b"streaming", "whole_logs", b"whole_logs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
