@@ -74,6 +74,9 @@ CREATE TABLE outbox (
     owner TEXT, addresses BLOB, at REAL, job INTEGER, state TEXT, notice BLOB NOT NULL,
     PRIMARY KEY (owner, addresses, at, job, state)
 );
+CREATE TABLE bundle_parts (
+    bundle INTEGER, start INTEGER, key TEXT NOT NULL, backed_up BLOB, PRIMARY KEY (bundle, start)
+);
 CREATE TABLE used_cores (
     width INTEGER, start INTEGER, at REAL NOT NULL, sample BLOB NOT NULL,
     PRIMARY KEY (width, start)

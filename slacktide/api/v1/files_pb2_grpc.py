@@ -44,6 +44,16 @@ class FilesStub(object):
                 request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.UploadRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.UploadResponse.FromString,
                 _registered_method=True)
+        self.BeginPart = channel.unary_unary(
+                '/slacktide.api.v1.Files/BeginPart',
+                request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.BeginPartRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.PartAccess.FromString,
+                _registered_method=True)
+        self.Deliver = channel.unary_unary(
+                '/slacktide.api.v1.Files/Deliver',
+                request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.DeliverRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.DeliverResponse.FromString,
+                _registered_method=True)
         self.ListBundles = channel.unary_unary(
                 '/slacktide.api.v1.Files/ListBundles',
                 request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.ListBundlesRequest.SerializeToString,
@@ -75,7 +85,7 @@ class FilesServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def BeginUpload(self, request, context):
-        """At most 256 MiB and 10,000 entries. A bundle that is left unfinished, or that no job uses, is
+        """At most 64 GiB and 10,000 entries. A bundle that is left unfinished, or that no job uses, is
         deleted after an hour. RESOURCE_EXHAUSTED means that the user's quota or the disk is full.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -84,6 +94,21 @@ class FilesServicer(object):
 
     def Upload(self, request, context):
         """Answers once the chunk is durable.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def BeginPart(self, request, context):
+        """Gives leave to write the next chunk at the store's port, in place of sending it in Upload.
+        It voids the bundle's earlier leave.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Deliver(self, request, context):
+        """For a node: whole small bundles of many attempts, in one commit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -137,6 +162,16 @@ def add_FilesServicer_to_server(servicer, server):
                     servicer.Upload,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.UploadRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.UploadResponse.SerializeToString,
+            ),
+            'BeginPart': grpc.unary_unary_rpc_method_handler(
+                    servicer.BeginPart,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.BeginPartRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.PartAccess.SerializeToString,
+            ),
+            'Deliver': grpc.unary_unary_rpc_method_handler(
+                    servicer.Deliver,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.DeliverRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.DeliverResponse.SerializeToString,
             ),
             'ListBundles': grpc.unary_unary_rpc_method_handler(
                     servicer.ListBundles,
@@ -218,6 +253,60 @@ class Files(object):
             '/slacktide.api.v1.Files/Upload',
             slacktide_dot_api_dot_v1_dot_files__pb2.UploadRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_files__pb2.UploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BeginPart(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Files/BeginPart',
+            slacktide_dot_api_dot_v1_dot_files__pb2.BeginPartRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_files__pb2.PartAccess.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Deliver(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Files/Deliver',
+            slacktide_dot_api_dot_v1_dot_files__pb2.DeliverRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_files__pb2.DeliverResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,11 +37,17 @@ class FilesStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> FilesAsyncStub: ...
     BeginUpload: _grpc.UnaryUnaryMultiCallable[_files_pb2.BeginUploadRequest, _files_pb2.BeginUploadResponse]
-    """At most 256 MiB and 10,000 entries. A bundle that is left unfinished, or that no job uses, is
+    """At most 64 GiB and 10,000 entries. A bundle that is left unfinished, or that no job uses, is
     deleted after an hour. RESOURCE_EXHAUSTED means that the user's quota or the disk is full.
     """
     Upload: _grpc.UnaryUnaryMultiCallable[_files_pb2.UploadRequest, _files_pb2.UploadResponse]
     """Answers once the chunk is durable."""
+    BeginPart: _grpc.UnaryUnaryMultiCallable[_files_pb2.BeginPartRequest, _files_pb2.PartAccess]
+    """Gives leave to write the next chunk at the store's port, in place of sending it in Upload.
+    It voids the bundle's earlier leave.
+    """
+    Deliver: _grpc.UnaryUnaryMultiCallable[_files_pb2.DeliverRequest, _files_pb2.DeliverResponse]
+    """For a node: whole small bundles of many attempts, in one commit."""
     ListBundles: _grpc.UnaryUnaryMultiCallable[_files_pb2.ListBundlesRequest, _files_pb2.ListBundlesResponse]
     """What the last attempt of each task that succeeded or failed has collected, in order of stage
     and index. For an attempt: the bundle of its stage, then those of the stages it comes after.
@@ -60,11 +66,17 @@ class FilesStub:
 class FilesAsyncStub(FilesStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     BeginUpload: _aio.UnaryUnaryMultiCallable[_files_pb2.BeginUploadRequest, _files_pb2.BeginUploadResponse]  # type: ignore[assignment]
-    """At most 256 MiB and 10,000 entries. A bundle that is left unfinished, or that no job uses, is
+    """At most 64 GiB and 10,000 entries. A bundle that is left unfinished, or that no job uses, is
     deleted after an hour. RESOURCE_EXHAUSTED means that the user's quota or the disk is full.
     """
     Upload: _aio.UnaryUnaryMultiCallable[_files_pb2.UploadRequest, _files_pb2.UploadResponse]  # type: ignore[assignment]
     """Answers once the chunk is durable."""
+    BeginPart: _aio.UnaryUnaryMultiCallable[_files_pb2.BeginPartRequest, _files_pb2.PartAccess]  # type: ignore[assignment]
+    """Gives leave to write the next chunk at the store's port, in place of sending it in Upload.
+    It voids the bundle's earlier leave.
+    """
+    Deliver: _aio.UnaryUnaryMultiCallable[_files_pb2.DeliverRequest, _files_pb2.DeliverResponse]  # type: ignore[assignment]
+    """For a node: whole small bundles of many attempts, in one commit."""
     ListBundles: _aio.UnaryUnaryMultiCallable[_files_pb2.ListBundlesRequest, _files_pb2.ListBundlesResponse]  # type: ignore[assignment]
     """What the last attempt of each task that succeeded or failed has collected, in order of stage
     and index. For an attempt: the bundle of its stage, then those of the stages it comes after.
@@ -86,7 +98,7 @@ class FilesServicer(metaclass=_abc_1.ABCMeta):
         request: _files_pb2.BeginUploadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_files_pb2.BeginUploadResponse, _abc.Awaitable[_files_pb2.BeginUploadResponse]]:
-        """At most 256 MiB and 10,000 entries. A bundle that is left unfinished, or that no job uses, is
+        """At most 64 GiB and 10,000 entries. A bundle that is left unfinished, or that no job uses, is
         deleted after an hour. RESOURCE_EXHAUSTED means that the user's quota or the disk is full.
         """
 
@@ -97,6 +109,24 @@ class FilesServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_files_pb2.UploadResponse, _abc.Awaitable[_files_pb2.UploadResponse]]:
         """Answers once the chunk is durable."""
+
+    @_abc_1.abstractmethod
+    def BeginPart(
+        self,
+        request: _files_pb2.BeginPartRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.PartAccess, _abc.Awaitable[_files_pb2.PartAccess]]:
+        """Gives leave to write the next chunk at the store's port, in place of sending it in Upload.
+        It voids the bundle's earlier leave.
+        """
+
+    @_abc_1.abstractmethod
+    def Deliver(
+        self,
+        request: _files_pb2.DeliverRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.DeliverResponse, _abc.Awaitable[_files_pb2.DeliverResponse]]:
+        """For a node: whole small bundles of many attempts, in one commit."""
 
     @_abc_1.abstractmethod
     def ListBundles(
