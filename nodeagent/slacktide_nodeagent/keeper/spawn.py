@@ -12,7 +12,7 @@ import resource
 import stat
 import termios
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from slacktide_nodeagent.keeper import cgroup, procfs
@@ -90,6 +90,8 @@ class Steps:
             return self._encode(order.command[0], order, env)
         _become(order)
         env = self._enter(order)
+        if order.pid_variables or order.needs:
+            order = self._completed(order)
         program = self._find_program(order, env)
         self._open_outputs(order)
         self._announce(program)
@@ -120,6 +122,17 @@ class Steps:
             self._announce(env.get(name, ""))
             env = with_usable_paths(env, {name: need})
         return env
+
+    def _completed(self, order: Spawn) -> Spawn:
+        """With what only the task's own process can know."""
+        pid = os.getpid()
+        own_env = order.own_env | {k: f"{text}{pid}" for k, text in order.pid_variables.items()}
+        command = order.command if all(map(self._can_run, order.needs)) else order.fallback
+        return replace(order, own_env=own_env, command=command)
+
+    def _can_run(self, path: str) -> bool:
+        self._announce(path)
+        return os.access(path, os.X_OK)
 
     def _find_program(self, order: Spawn, env: Mapping[str, str]) -> str:
         name = order.command[0]
