@@ -97,6 +97,11 @@ class Spawn:
     interactive: str = ""
     # The rows and columns that its terminal begins with.
     terminal_size: list[int] = field(default_factory=list)
+    # Variables whose value is this text and then the task's process id.
+    pid_variables: dict[str, str] = field(default_factory=dict)
+    # Unless the account can run each of these programs, `fallback` takes the command's place.
+    needs: list[str] = field(default_factory=list)
+    fallback: list[str] = field(default_factory=list)
 
 
 # An agent gives no new tasks to a keeper with a lower one, which would ignore a field of `Spawn`.
