@@ -1,5 +1,6 @@
 """Reads the output of one task, through all of its attempts."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -13,6 +14,9 @@ TakeBack = Callable[[int], bool]
 
 _BLOCK_BYTES = 2**20
 _FILE_LINES = 20
+_FIRST_PAGE, _LEAST_PAGE = 250, 16
+# Tasks that end one by one are let gather for this long, or their reader would take their cores.
+_GATHER_SECONDS = 0.03
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +34,18 @@ class Reading:
     take_back: TakeBack | None = None
 
     def tasks(self, request: pb.ListTasksRequest) -> Iterator[pb.Task]:
-        pages = self.connection.pages(
+        if request.whole_logs:
+            request.page_size, request.streaming = _FIRST_PAGE, self.streaming
+        for page in self.connection.pages(
             JobsStub, lambda jobs: jobs.ListTasks, request, patience=self.patience
-        )
-        return (task for page in pages for task in page.tasks)
+        ):
+            next_at = time.monotonic() + _GATHER_SECONDS
+            yield from page.tasks
+            if request.whole_logs and page.next_page_token and page.tasks:
+                # The server reads a whole page, however soon it must then end it.
+                request.page_size = max(2 * len(page.tasks), request.page_size // 2, _LEAST_PAGE)
+                if request.stop_at_unended and not page.tasks[-1].HasField("ended_at"):
+                    time.sleep(max(next_at - time.monotonic(), 0))
 
 
 class OneAttempt:
@@ -168,6 +180,20 @@ class LogReader:
             self._stdout = OneAttempt()
         else:
             self._stdout.start_over()
+
+
+def whole_chunks(task: pb.Task) -> Iterator[LogChunk]:
+    """The output of a task that was listed with its whole log."""
+    stdout, stderr = task.whole_log.stdout, task.whole_log.stderr
+    if stdout or stderr:
+        yield LogChunk(
+            stage=task.stage,
+            index=task.index,
+            attempt=task.attempts,
+            stdout=stdout,
+            stderr=stderr,
+            note=None,
+        )
 
 
 def _digest(block: bytearray) -> bytes:

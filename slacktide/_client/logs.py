@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Generator, Iterator
 from itertools import chain
 
-from slacktide._client.log_reader import LogReader, Reading
+from slacktide._client.log_reader import LogReader, Reading, whole_chunks
 from slacktide._client.read_ahead import LOOK_SECONDS, ReadAhead
 from slacktide._formats.indices import MAX_INDEX, MAX_RANGES, Indices, parse_selection
 from slacktide._rpc import replies
@@ -56,9 +56,14 @@ class _Tally:
 
 def in_order(reading: Reading, picked: pb.TaskFilter, *, follow: bool) -> Iterator[LogChunk]:
     """With an attempt in `reading`, tasks that have not had so many are passed over."""
-    connection, job, attempt = reading.connection, reading.job, reading.attempt
-    request = pb.ListTasksRequest(job=job, filter=picked, attempted=bool(attempt) or not follow)
-    _check_may_read(connection, job, reading.patience)
+    job, attempt = reading.job, reading.attempt
+    request = pb.ListTasksRequest(
+        job=job,
+        filter=picked,
+        attempted=bool(attempt) or not follow,
+        whole_logs=True,
+        stop_at_unended=follow,
+    )
     tally = _Tally(job)
     with contextlib.ExitStack() as stack:
         ahead = None
@@ -67,7 +72,11 @@ def in_order(reading: Reading, picked: pb.TaskFilter, *, follow: bool) -> Iterat
         for task in reading.tasks(request):
             is_earlier = 0 < attempt < task.attempts
             is_due = attempt <= task.attempts and (follow or task.attempts)
-            if is_earlier or (is_due and not _has_nothing(task)):
+            is_whole = task.HasField("whole_log") and not (ahead and ahead.has(task))
+            if is_whole and is_due and not is_earlier:
+                yield from whole_chunks(task)
+                tally.note(task)
+            elif is_earlier or (is_due and not _has_nothing(task)):
                 reader = yield from _read(reading, task, ahead, follow=follow)
                 tally.note(reader.task, reader.fault)
             elif follow:
@@ -144,7 +153,7 @@ class _OutputFiles:
 def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
     """Until the picked tasks have ended. No task's output lands inside a line of another's."""
     connection, job, among = reading.connection, reading.job, parse_selection(picked.tasks)
-    _check_may_read(connection, job, math.inf)
+    _check_may_read(connection, job)
     tally = _Tally(job)
     # For each stage, the picked tasks that have not been followed yet.
     ahead: dict[str, Indices] = {}
@@ -167,7 +176,8 @@ def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
                 continue
             start = MAX_INDEX + 1
             for task in _candidates(reading, stage, rest):
-                if _has_nothing(task):
+                if task.HasField("whole_log") or _has_nothing(task):
+                    yield from whole_chunks(task)
                     tally.note(task)
                     continue
                 if not task.attempts or len(followed) == _MAX_FOLLOWED:
@@ -210,11 +220,11 @@ def _whole_lines_so_far(reader: LogReader, files: _OutputFiles) -> Iterator[pb.R
             return
 
 
-def _check_may_read(connection: Connection, job: int, patience: float) -> None:
-    """Silent tasks are never read, so ask for one that no job has. Access is checked first."""
+def _check_may_read(connection: Connection, job: int) -> None:
+    """No task may have started yet, so ask for one that no job has. Access is checked first."""
     request = pb.ReadLogRequest(job=job, index=MAX_INDEX + 1)
     with contextlib.suppress(InvalidInput, NotFound):
-        connection.call(JobsStub, lambda jobs: jobs.ReadLog, request, patience=patience)
+        connection.call(JobsStub, lambda jobs: jobs.ReadLog, request, patience=math.inf)
 
 
 def _candidates(reading: Reading, stage: StageStatus, among: Indices) -> Iterator[pb.Task]:
@@ -222,6 +232,7 @@ def _candidates(reading: Reading, stage: StageStatus, among: Indices) -> Iterato
         job=reading.job,
         filter=pb.TaskFilter(stage=stage.name, tasks=among.describe(MAX_RANGES)),
         attempted=all(state.ended for state in stage.counts),
+        whole_logs=True,
     )
     return reading.tasks(request)
 

@@ -36,6 +36,9 @@ class ReadAhead:
         if self._file:
             self._file.close()
 
+    def has(self, task: pb.Task) -> bool:
+        return (task.stage, task.index) in self._ahead
+
     def take(self, task: pb.Task) -> tuple[LogReader, Iterator[pb.ReadLogResponse]]:
         """The task's reader, and the replies that it has fetched already."""
         key = task.stage, task.index

@@ -31,6 +31,7 @@ from slacktide_rm.services.forecasts import Forecasts
 from slacktide_rm.services.job_search import JobSearch
 from slacktide_rm.services.log_sources import LogSources
 from slacktide_rm.services.log_survey import survey_logs
+from slacktide_rm.services.whole_logs import add_whole_logs
 from slacktide_scheduler.model.routing import Submitter
 
 # A watcher hears of a job's end at once, and of other changes this often at most.
@@ -117,10 +118,16 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         self, request: pb.ListTasksRequest, context: Context
     ) -> pb.ListTasksResponse:
         runtime, caller, now = self._runtime, self._guard.caller(context), self._runtime.now()
+        if request.whole_logs:
+            callers.check_may_read(
+                caller, lookup.current_record(runtime, request.job), "read a log"
+            )
         page, own = await runtime.read(lambda reader: _page_of_tasks(reader, request, caller, now))
         if request.check_logs and own:
             listed = zip(page.tasks, own, strict=True)
             await survey_logs(self._log_sources, listed, streaming=request.streaming)
+        if request.whole_logs:
+            await add_whole_logs(self._log_sources, request, page, own)
         return page
 
     async def ReadLog(self, request: pb.ReadLogRequest, context: Context) -> pb.ReadLogResponse:
