@@ -16,6 +16,7 @@ from slacktide._cli.terminal import (
     EscapeWatch,
     hint_at_unread_input,
     lent_terminal,
+    stays_ignored,
     tell,
     terminal_size,
     terminal_variables,
@@ -87,8 +88,7 @@ def run_attached(
     try:
         with process, contextlib.ExitStack() as stack:
             for number in _PASSED_ON:
-                # The keys that hang up send SIGHUP, so that one counts even under nohup.
-                if signal.getsignal(number) != signal.SIG_IGN or (tty and number == signal.SIGHUP):
+                if not stays_ignored(number, has_terminal=tty):
                     stack.callback(signal.signal, number, signal.signal(number, pass_on))
             if tty and process.wait_for_start():
                 stack.enter_context(lent_terminal(process.resize))

@@ -14,7 +14,7 @@ from slacktide._cli.lost_work import checkpoint_advice
 from slacktide._cli.output import remark, warn
 from slacktide._cli.streams import StandardStreams
 from slacktide._cli.summary import summary
-from slacktide._cli.terminal import lent_terminal, terminal_size, terminal_variables
+from slacktide._cli.terminal import lent_terminal, stays_ignored, terminal_size, terminal_variables
 from slacktide._client.client import send
 from slacktide._client.job import Job
 from slacktide._client.task_process import TaskAddress, TaskProcess
@@ -44,10 +44,8 @@ class _Signals:
     def __init__(self, has_terminal: bool) -> None:
         self.received = 0
         self._armed = False
-        # Under nohup. But the keys that hang up a terminal send SIGHUP too.
-        ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN and not has_terminal
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or not ignores_hangup:
+            if number != signal.SIGHUP or not stays_ignored(number, has_terminal=has_terminal):
                 signal.signal(number, self._handle)
 
     def arm(self) -> None:
