@@ -168,7 +168,7 @@ class Job(_message.Message):
 
     @_builtins.property
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]:
-        """In an order in which they can run. Left out of ListJobs."""
+        """In an order in which they can run. Left out of ListJobs, but for `sole_stages`."""
 
     @_builtins.property
     def sole_task(self) -> Global___Task:
@@ -278,6 +278,7 @@ class Stage(_message.Message):
     LONGEST_SECONDS_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
+    WAITING_TASKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     millicores: _builtins.int
     """These four are as in StageSpec. `after` is left out if that of all stages is above 1 MB."""
@@ -298,6 +299,10 @@ class Stage(_message.Message):
     """"process" or "self", if its tasks can move."""
     nodes: _builtins.int
     """How many nodes each task spans."""
+    waiting_tasks: _builtins.str
+    """Only from ListJobs: all its indices, if it has several tasks and all wait alike for their first
+    place. A long list is left out.
+    """
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """As in Job."""
@@ -331,10 +336,11 @@ class Stage(_message.Message):
         longest_seconds: _builtins.float | None = ...,
         checkpoint: _builtins.str = ...,
         nodes: _builtins.int = ...,
+        waiting_tasks: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_longest_seconds", b"_longest_seconds", "_memory_bytes", b"_memory_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_raised_memory_bytes", b"_raised_memory_bytes", "_time_limit_seconds", b"_time_limit_seconds", "estimate_seconds", b"estimate_seconds", "longest_seconds", b"longest_seconds", "memory_bytes", b"memory_bytes", "peak_memory_bytes", b"peak_memory_bytes", "raised_memory_bytes", b"raised_memory_bytes", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_longest_seconds", b"_longest_seconds", "_memory_bytes", b"_memory_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_raised_memory_bytes", b"_raised_memory_bytes", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "checkpoint", b"checkpoint", "command", b"command", "counts", b"counts", "cwd", b"cwd", "estimate_seconds", b"estimate_seconds", "longest_seconds", b"longest_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "nodes", b"nodes", "peak_memory_bytes", b"peak_memory_bytes", "raised_memory_bytes", b"raised_memory_bytes", "resources", b"resources", "time_limit_seconds", b"time_limit_seconds", "used_millicores", b"used_millicores"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds", "_longest_seconds", b"_longest_seconds", "_memory_bytes", b"_memory_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_raised_memory_bytes", b"_raised_memory_bytes", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "checkpoint", b"checkpoint", "command", b"command", "counts", b"counts", "cwd", b"cwd", "estimate_seconds", b"estimate_seconds", "longest_seconds", b"longest_seconds", "memory_bytes", b"memory_bytes", "millicores", b"millicores", "name", b"name", "nodes", b"nodes", "peak_memory_bytes", b"peak_memory_bytes", "raised_memory_bytes", b"raised_memory_bytes", "resources", b"resources", "time_limit_seconds", b"time_limit_seconds", "used_millicores", b"used_millicores", "waiting_tasks", b"waiting_tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__estimate_seconds: _TypeAlias = _typing.Literal["estimate_seconds"]  # noqa: Y015
     _WhichOneofArgType__estimate_seconds: _TypeAlias = _typing.Literal["_estimate_seconds", b"_estimate_seconds"]  # noqa: Y015
@@ -810,6 +816,7 @@ class ListJobsRequest(_message.Message):
     QUEUE_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
+    SOLE_STAGES_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     page_size: _builtins.int
     """At most 1,000, which 0 also means."""
@@ -830,6 +837,11 @@ class ListJobsRequest(_message.Message):
     """The job has a task on this node now."""
     count: _builtins.bool
     """Fills in the response's `total`, `newer` and `previous_page_token`."""
+    sole_stages: _builtins.bool
+    """Fills in Job.stages for a job that has just one, which spares a GetJob for each. That has its
+    name, its size, `time_limit_seconds`, `cwd`, `waiting_tasks` and the first four words of its
+    command. A page may then be short, and still not be the last.
+    """
     @_builtins.property
     def states(self) -> _containers.RepeatedScalarFieldContainer[Global___JobState.ValueType]: ...
     def __init__(
@@ -846,10 +858,11 @@ class ListJobsRequest(_message.Message):
         queue: _builtins.str = ...,
         node: _builtins.str = ...,
         count: _builtins.bool = ...,
+        sole_stages: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "ended_after", b"ended_after", "name", b"name", "node", b"node", "page_size", b"page_size", "page_token", b"page_token", "queue", b"queue", "search", b"search", "sole_tasks", b"sole_tasks", "states", b"states", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "ended_after", b"ended_after", "name", b"name", "node", b"node", "page_size", b"page_size", "page_token", b"page_token", "queue", b"queue", "search", b"search", "sole_stages", b"sole_stages", "sole_tasks", b"sole_tasks", "states", b"states", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
