@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import click
 
-from benchmarks.speed import agents, core, light, restart, tasks
+from benchmarks.speed import agents, core, light, logs, restart, tasks
 from benchmarks.speed.table import HEAD, Row
 
 
@@ -19,11 +19,12 @@ from benchmarks.speed.table import HEAD, Row
 def main(names: tuple[str, ...], rounds: int, peers: bool) -> None:
     """Measure Slacktide's speed and size, and print a Markdown table.
 
-    The parts are tasks, run, million, idle, agents, restart, placing and agents-5000.
+    The parts are tasks, run, logs, million, idle, agents, restart, placing and agents-5000.
     """
     parts: dict[str, Callable[[], Iterable[Row]]] = {
         "tasks": lambda: tasks.rows(rounds, tasks.Sizes(), with_peers=peers),
         "run": lambda: light.run_rows(5 * rounds),
+        "logs": lambda: logs.rows(rounds),
         "million": lambda: light.million_rows(rounds),
         "idle": lambda: light.idle_rows(15),
         "agents": lambda: agents.rows(2_000, 21),
