@@ -175,7 +175,8 @@ def test_past_use_is_read_from_a_users_figure_or_else_from_the_slots(site):
 
 
 def test_a_leader_migrates_an_older_format(site):
-    site.sql("DROP TABLE outbox, used_cores; UPDATE format SET version = 1")
+    added = ", ".join(set(schema.tables()) - set(schema.tables(1)))
+    site.sql(f"DROP TABLE {added}; UPDATE format SET version = 1")
     site.lead(site.a).begin_epoch()
     with Reader(site.url) as reader, reader.one_moment():
         assert reader.database.version() == schema.VERSION

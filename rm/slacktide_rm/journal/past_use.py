@@ -6,6 +6,7 @@ The slots of the `usage` table count only cores, so they stand in for it only un
 from collections.abc import Sequence
 
 from slacktide_rm.journal.database import Batch, Database
+from slacktide_rm.journal.schema import tables
 from slacktide_scheduler.granted.past_use import Use
 
 _SAVE = """
@@ -16,8 +17,7 @@ _FIGURES = "SELECT owner, core_seconds, at FROM past_use"
 # Each day's use, at its mean time.
 _STAND_INS = """
 SELECT owner, sum(core_seconds), sum(core_seconds * (start + width / 2)) / sum(core_seconds)
-FROM usage WHERE core_seconds > 0 AND owner NOT IN (SELECT owner FROM past_use)
-GROUP BY owner, start / 86400
+FROM usage WHERE core_seconds > 0 GROUP BY owner, start / 86400
 """
 
 
@@ -26,4 +26,8 @@ def saving(uses: Sequence[Use]) -> Batch:
 
 
 def load(database: Database) -> list[Use]:
-    return [Use(*row) for query in (_FIGURES, _STAND_INS) for row in database.execute(query)]
+    # A server reads a journal before it migrates it.
+    has_figures = "past_use" in tables(database.version())
+    figures = [Use(*row) for row in database.execute(_FIGURES)] if has_figures else []
+    known = {use.user for use in figures}
+    return figures + [Use(*row) for row in database.execute(_STAND_INS) if row[0] not in known]
