@@ -12,16 +12,8 @@ from benchmarks.speed import agents, core, light, logs, restart, tasks
 from benchmarks.speed.table import HEAD, Row
 
 
-@click.command()
-@click.argument("names", metavar="[PART]...", nargs=-1)
-@click.option("--rounds", default=3, type=click.IntRange(1), help="The default is 3.")
-@click.option("--peers/--no-peers", default=True, help="Whether to run the other schedulers.")
-def main(names: tuple[str, ...], rounds: int, peers: bool) -> None:
-    """Measure Slacktide's speed and size, and print a Markdown table.
-
-    The parts are tasks, run, logs, million, idle, agents, restart, placing and agents-5000.
-    """
-    parts: dict[str, Callable[[], Iterable[Row]]] = {
+def _parts(rounds: int = 1, peers: bool = True) -> dict[str, Callable[[], Iterable[Row]]]:
+    return {
         "tasks": lambda: tasks.rows(rounds, tasks.Sizes(), with_peers=peers),
         "run": lambda: light.run_rows(5 * rounds),
         "logs": lambda: logs.rows(rounds),
@@ -32,8 +24,15 @@ def main(names: tuple[str, ...], rounds: int, peers: bool) -> None:
         "placing": lambda: core.rows(10_000),
         "agents-5000": lambda: agents.rows(5_000, 21, is_aim=True),
     }
-    for name in set(names) - set(parts):
-        raise click.UsageError(f"there is no part {name!r}: choose from {', '.join(parts)}")
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(_parts())))
+@click.option("--rounds", default=3, type=click.IntRange(1), help="The default is 3.")
+@click.option("--peers/--no-peers", default=True, help="Whether to run the other schedulers.")
+def main(names: tuple[str, ...], rounds: int, peers: bool) -> None:
+    """Measure Slacktide's speed and size, and print a Markdown table."""
+    parts = _parts(rounds, peers)
     # So that the clusters are taken down.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(HEAD, flush=True)
