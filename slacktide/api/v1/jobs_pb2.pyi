@@ -938,8 +938,8 @@ class ListTasksRequest(_message.Message):
     ReadLog would be, and `streaming` means what it does there.
     """
     stop_at_unended: _builtins.bool
-    """With `whole_logs`, ends the page with its first task that has not ended. So a reader who waits
-    for that task gets fresh news of the next ones.
+    """Ends the page with its first task that has not ended. So a reader who waits for that task gets
+    fresh news of the next ones.
     """
     @_builtins.property
     def filter(self) -> Global___TaskFilter: ...
