@@ -9,6 +9,7 @@ import socket
 import sys
 
 from slacktide_nodeagent.keeper import console_protocol
+from slacktide_nodeagent.keeper.cgroup_pool import files_for_counters
 from slacktide_nodeagent.keeper.delegation import settle_in_own_scope
 from slacktide_nodeagent.keeper.lockfile import Lockfile
 from slacktide_nodeagent.keeper.protocol import LOCK_NAME, SOCKET_NAME, socket_address
@@ -70,7 +71,7 @@ def _max_processes() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     files = max(soft, min(hard, _WANTED_FILES))
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
-    return max(1, (files - _SPARE_FILES) // _FILES_PER_TASK)
+    return max(1, (files - _SPARE_FILES - files_for_counters(files)) // _FILES_PER_TASK)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ its end, and whoever reads it can tell exactly which bytes are missing.
 import contextlib
 import fcntl
 import os
-from collections import deque
+
+from slacktide_nodeagent.keeper.procfs import SHORT_BYTES
 
 TAIL_BYTES = 4096
 PIECES_SUFFIX = ".pieces"
@@ -30,8 +31,7 @@ class Capture:
         self.tail = b""
         self._path = path
         self._limit_bytes = limit_bytes
-        self._piece_bytes = max(limit_bytes // (2 * _PIECES), _LEAST_PIECE_BYTES)
-        self._piece_starts: deque[int] = deque()
+        self._piece_starts: list[int] = []
         # The file that is being filled, and the offsets in the stream where it starts and is full.
         self._file, self._start, self._end = path, 0, limit_bytes // 2
         # How far its reader has come, and how far the log may run ahead. None waits for nobody.
@@ -69,11 +69,14 @@ class Capture:
 
     def close(self) -> None:
         """Takes what is left, however large the task has made its pipe."""
-        with contextlib.suppress(BlockingIOError):
-            # Most pipes are empty by now, and a small read finds that out cheaply.
-            if first := os.read(self.pipe, 1):
+        try:
+            # Most pipes hold a line at most by now, and a small read finds that out cheaply.
+            if first := os.read(self.pipe, SHORT_BYTES):
                 self._take(first)
-                self._take(os.read(self.pipe, fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ)))
+                if len(first) == SHORT_BYTES:
+                    self._take(os.read(self.pipe, fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ)))
+        except BlockingIOError:
+            pass
         os.close(self.pipe)
 
     def _take(self, data: bytes) -> None:
@@ -98,19 +101,27 @@ class Capture:
         # A file that was deleted meanwhile must not come back with its bytes in the wrong place.
         if self.size == self._start:
             flags |= os.O_CREAT | os.O_TRUNC
-            if not os.path.isdir(folder := os.path.dirname(self._file)):
-                os.makedirs(folder, 0o700)
-        with open(os.open(self._file, flags, 0o600), "wb") as log:
-            log.write(data)
+        try:
+            log = os.open(self._file, flags, 0o600)
+        except FileNotFoundError:
+            if not flags & os.O_CREAT:
+                raise
+            os.makedirs(os.path.dirname(self._file), 0o700, exist_ok=True)
+            log = os.open(self._file, flags, 0o600)
+        try:
+            while data:
+                data = data[os.write(log, data) :]
+        finally:
+            os.close(log)
 
     def _begin_piece(self) -> None:
         starts = self._piece_starts
         self._file, self._start = self._piece(self.size), self.size
-        self._end = self.size + self._piece_bytes
+        self._end = self.size + max(self._limit_bytes // (2 * _PIECES), _LEAST_PIECE_BYTES)
         starts.append(self.size)
         while len(starts) > _PIECES and (self._allowed is None or starts[1] <= self._read):
             with contextlib.suppress(OSError):
-                os.unlink(self._piece(starts.popleft()))
+                os.unlink(self._piece(starts.pop(0)))
         if not self._pipe_is_large:
             self._pipe_is_large = True
             with contextlib.suppress(OSError):

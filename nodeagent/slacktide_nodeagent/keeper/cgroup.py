@@ -11,6 +11,7 @@ from slacktide_nodeagent.keeper import procfs
 
 V1_CONTROLLERS = ("freezer", "memory", "cpu", "cpuacct")
 V2_CONTROLLERS = ("cpu", "memory")
+COUNTERS = 3
 
 
 class Cgroup(abc.ABC):
@@ -22,8 +23,10 @@ class Cgroup(abc.ABC):
     # The folder of the memory controller, and the names that differ between the two interfaces.
     _memory: str
     _entrance: str
-    _peak_file: str
-    _kills_file: str
+    _peak: str
+    _peak_access = os.O_RDONLY
+    _kills: str
+    _usage: str
     _stat_prefix: str
 
     @abc.abstractmethod
@@ -40,6 +43,18 @@ class Cgroup(abc.ABC):
     def met_own_limit(self, limit_bytes: int) -> bool:
         """Whether the kernel has had to kill for this cgroup's limit, and not for one above."""
 
+    def __init__(self) -> None:
+        # The descriptors of its counters, by path, if it keeps those open.
+        self._counters: dict[str, int] = {}
+        self._entrances: list[str] = []
+
+    def keep_counters_open(self) -> None:
+        """Opening one costs far more than reading it. It takes up to `COUNTERS` descriptors."""
+        wanted = {self._peak: self._peak_access, self._kills: os.O_RDONLY, self._usage: os.O_RDONLY}
+        for path, access in wanted.items():
+            with contextlib.suppress(OSError):
+                self._counters[path] = os.open(path, access)
+
     def create(self, mode: int = 0o755) -> None:
         for folder in self.folders:
             with contextlib.suppress(FileExistsError):
@@ -47,13 +62,15 @@ class Cgroup(abc.ABC):
 
     def entrances(self) -> list[str]:
         """A process with one thread moves itself in by writing 0 to each."""
-        return [f"{folder}/{self._entrance}" for folder in self.folders]
+        if not self._entrances:
+            self._entrances = [f"{folder}/{self._entrance}" for folder in self.folders]
+        return self._entrances
 
     def peak_bytes(self) -> int | None:
-        return _number(f"{self._memory}/{self._peak_file}")
+        return _number(self._read(self._peak))
 
     def oom_kills(self) -> int | None:
-        return _field(f"{self._memory}/{self._kills_file}", b"oom_kill")
+        return _field(self._read(self._kills), b"oom_kill")
 
     def memory_in_use(self) -> tuple[int, int]:
         """The bytes that the kernel could not simply drop, and those of the page cache."""
@@ -80,21 +97,39 @@ class Cgroup(abc.ABC):
 
     def remove(self) -> bool:
         """False while a process is in it."""
+        self.close()
         return all([remove_tree(folder) for folder in self.folders])  # noqa: C419
+
+    def close(self) -> None:
+        while self._counters:
+            os.close(self._counters.popitem()[1])
+
+    def _read(self, counter: str) -> bytes:
+        """All that is needed lies near the start."""
+        if (descriptor := self._counters.get(counter)) is None:
+            return procfs.read(counter)
+        try:
+            return os.pread(descriptor, procfs.SHORT_BYTES, 0)
+        except OSError:
+            return b""
 
 
 class V1(Cgroup):
     version = "cgroup-v1"
     # Moving one's own thread spares the lock on all forks that cgroup.procs takes.
     _entrance = "tasks"
-    _peak_file, _kills_file = "memory.max_usage_in_bytes", "memory.oom_control"
+    _peak_access = os.O_RDWR
     _stat_prefix = "total_"
 
     def __init__(self, by_controller: Mapping[str, str]) -> None:
+        super().__init__()
         self._by_controller = by_controller
         in_order = [by_controller[controller] for controller in V1_CONTROLLERS]
         self._freezer, self._memory, self._cpu, self._cpuacct = in_order
         self.folders = list(dict.fromkeys(in_order))
+        self._peak = f"{self._memory}/memory.max_usage_in_bytes"
+        self._kills = f"{self._memory}/memory.oom_control"
+        self._usage = f"{self._cpuacct}/cpuacct.usage"
         # One counts the times that this cgroup ran out of memory, and one those of its parent.
         self._alarms: list[int] = []
 
@@ -118,11 +153,14 @@ class V1(Cgroup):
         try_write(f"{self._freezer}/freezer.state", "FROZEN" if frozen else "THAWED")
 
     def cpu_seconds(self) -> float | None:
-        nanoseconds = _number(f"{self._cpuacct}/cpuacct.usage")
+        nanoseconds = _number(self._read(self._usage))
         return None if nanoseconds is None else nanoseconds / 1e9
 
     def reset_peak(self) -> None:
-        write(f"{self._memory}/{self._peak_file}", 0)
+        if (descriptor := self._counters.get(self._peak)) is None:
+            write(self._peak, 0)
+        else:
+            os.write(descriptor, b"0")
 
     def met_own_limit(self, limit_bytes: int) -> bool:
         if len(self._alarms) < 2:
@@ -131,19 +169,22 @@ class V1(Cgroup):
         own, parents = map(_rings, reversed(self._alarms))
         return own > parents
 
-    def remove(self) -> bool:
+    def close(self) -> None:
         while self._alarms:
             os.close(self._alarms.pop())
-        return super().remove()
+        super().close()
 
 
 class V2(Cgroup):
     version = "cgroup-v2"
     _entrance = "cgroup.procs"
-    _peak_file, _kills_file, _stat_prefix = "memory.peak", "memory.events", ""
+    _stat_prefix = ""
 
     def __init__(self, folder: str, controllers: Sequence[str]) -> None:
+        super().__init__()
         self._folder = self._memory = folder
+        self._peak, self._kills = f"{folder}/memory.peak", f"{folder}/memory.events"
+        self._usage = f"{folder}/cpu.stat"
         self.folders = [folder]
         self.controllers = controllers
 
@@ -169,11 +210,11 @@ class V2(Cgroup):
         try_write(f"{self._folder}/cgroup.freeze", int(frozen))
 
     def cpu_seconds(self) -> float | None:
-        microseconds = _field(f"{self._folder}/cpu.stat", b"usage_usec")
+        microseconds = _field(self._read(self._usage), b"usage_usec")
         return None if microseconds is None else microseconds / 1e6
 
     def met_own_limit(self, limit_bytes: int) -> bool:
-        return bool(_field(f"{self._folder}/memory.events", b"oom"))
+        return bool(_field(self._read(self._kills), b"oom"))
 
 
 def pids_below(top: str) -> set[int]:
@@ -242,11 +283,10 @@ def _rings(alarm: int) -> int:
     return int(words[words.index(b"eventfd-count:") + 1], 16) if words else 0
 
 
-def _number(path: str) -> int | None:
-    text = procfs.read(path)
+def _number(text: bytes) -> int | None:
     return int(text) if text else None
 
 
-def _field(path: str, name: bytes) -> int | None:
-    words = procfs.read(path).split()
+def _field(text: bytes, name: bytes) -> int | None:
+    words = text.split()
     return int(words[words.index(name) + 1]) if name in words else None

@@ -9,12 +9,20 @@ import errno
 import fcntl
 import os
 import re
+import resource
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from slacktide_nodeagent.keeper import procfs
-from slacktide_nodeagent.keeper.cgroup import Cgroup, kill_below, pids_below, remove_tree, write
+from slacktide_nodeagent.keeper.cgroup import (
+    COUNTERS,
+    Cgroup,
+    kill_below,
+    pids_below,
+    remove_tree,
+    write,
+)
 from slacktide_nodeagent.keeper.delegation import Delegation
 from slacktide_nodeagent.keeper.protocol import Spawn
 
@@ -27,7 +35,7 @@ _DYING_SECONDS = 2.0
 _UNLISTED = 0o711
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class PooledCgroup:
     """A task's cgroup, with what its earlier tasks have left in it."""
 
@@ -52,6 +60,10 @@ class CgroupPool:
         self._used_lately = False
         self._spare: list[PooledCgroup] = []
         self._busy: list[Cgroup] = []
+        # Those that have been used again, and keep their counters open.
+        self._open: set[PooledCgroup] = set()
+        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._most_open = files_for_counters(files) // COUNTERS
         record(self._base.folders)
         try:
             self._try_out(delegation.home)
@@ -66,6 +78,8 @@ class CgroupPool:
         self._used_lately = True
         try:
             if pooled.millicores:
+                if self._has_files_for(pooled):
+                    pooled.cgroup.keep_counters_open()
                 pooled.cgroup.reset_peak()
             else:
                 pooled.cgroup.create()
@@ -84,8 +98,8 @@ class CgroupPool:
         self._in_use -= 1
         if pooled.reusable and len(self._spare) < _MAX_SPARE:
             self._spare.append(pooled)
-        elif not pooled.cgroup.remove():
-            self._busy.append(pooled.cgroup)
+        else:
+            self._remove(pooled)
 
     def discard(self, pooled: PooledCgroup) -> None:
         pooled.reusable = False
@@ -93,18 +107,30 @@ class CgroupPool:
 
     def tidy(self) -> None:
         """Call this about once a second."""
-        if not self._used_lately:
-            self._busy += (pooled.cgroup for pooled in self._spare)
-            self._spare.clear()
+        while self._spare and not self._used_lately:
+            self._remove(self._spare.pop())
         self._busy = [cgroup for cgroup in self._busy if not cgroup.remove()]
         if self._locks and not (self._in_use or self._spare or self._busy):
             self.close()
         self._used_lately = False
 
     def close(self) -> None:
+        while self._spare:
+            self._remove(self._spare.pop())
         _remove_soon(self._base.folders)
-        self._spare.clear()
         _close_all(self._locks)
+
+    def _remove(self, pooled: PooledCgroup) -> None:
+        self._open.discard(pooled)
+        if not pooled.cgroup.remove():
+            self._busy.append(pooled.cgroup)
+
+    def _has_files_for(self, pooled: PooledCgroup) -> bool:
+        """Whether it is given descriptors for its counters now."""
+        if pooled in self._open or len(self._open) >= self._most_open:
+            return False
+        self._open.add(pooled)
+        return True
 
     def _try_out(self, home: Cgroup) -> None:
         self._make_base()
@@ -135,6 +161,11 @@ class CgroupPool:
                 _close_all(self._locks)
                 if error.errno not in (errno.ENOENT, errno.ENODEV) or os.path.isdir(folder):
                     raise
+
+
+def files_for_counters(open_files: int) -> int:
+    """How many of the keeper's descriptors are set aside for the counters of cgroups."""
+    return open_files // 128
 
 
 def destroy(bases: Iterable[str]) -> None:

@@ -11,6 +11,8 @@ from slacktide_nodeagent.keeper import protocol
 from slacktide_nodeagent.keeper.poller import Poller
 
 _PEER = struct.Struct("iII")
+# The fields of an order, with None for those that have no default.
+_BLANK = vars(protocol.Spawn("", [], {}, "")) | dict.fromkeys(("key", "command", "env", "cwd"))
 
 
 def credentials_of(peer: socket.socket) -> tuple[int, int]:
@@ -29,7 +31,7 @@ class AgentConnection:
         self._decoder = protocol.Decoder()
         self._batch: list[protocol.Event] = []
         self._unsent = bytearray()
-        self._model: dict[str, Any] = {}
+        self._model = _BLANK
         self._blocked = False
 
     def receive(self) -> list[protocol.Command] | None:
@@ -47,17 +49,26 @@ class AgentConnection:
         for command in received:
             match command:
                 case protocol.SpawnLike(fields, env):
-                    fields["own_env"] = env
-                    commands.append(protocol.Spawn(**self._model | fields))
+                    commands.append(self._like_model(fields, env))
                 case protocol.Model(spawn):
-                    self._model |= spawn
+                    self._model = self._model | spawn
                 case _:
                     commands.append(command)
         return commands
 
+    def _like_model(self, fields: dict[str, Any], env: dict[str, str]) -> protocol.Spawn:
+        """A call with so many keywords would take ten times as long."""
+        order = object.__new__(protocol.Spawn)
+        order.__dict__ = values = self._model | fields
+        if len(values) != len(_BLANK) or None in (order.key, order.command, order.env, order.cwd):
+            raise TypeError("an order has too few fields, or too many")
+        order.own_env = env
+        return order
+
     def send(self, event: protocol.Event, within_seconds: float) -> None:
         self._batch.append(event)
-        self.flush_at = min(self.flush_at, time.monotonic() + within_seconds)
+        if (due := time.monotonic() + within_seconds) < self.flush_at:
+            self.flush_at = due
 
     def flush_if_due(self) -> None:
         if not self._blocked and time.monotonic() < self.flush_at:

@@ -6,6 +6,7 @@ the scores of tasks differ by how far each is over its reservation, and all exce
 Raising an adjustment needs no privilege, whereas lowering the daemons' would.
 """
 
+import functools
 import math
 import re
 import time
@@ -75,5 +76,6 @@ def adjustments(footprints: Collection[Footprint], total_bytes: int) -> list[int
     return [_adjustment(extra - top, total_bytes) for extra in extras]
 
 
+@functools.lru_cache
 def _adjustment(extra_bytes: int, total_bytes: int) -> int:
     return min(_WHOLE * max(total_bytes + extra_bytes, DAEMON_BYTES) // total_bytes, _WHOLE)

@@ -38,6 +38,6 @@ class Poller:
 
     def run_once(self, timeout: float) -> None:
         """A handler may be called with nothing to read."""
-        for descriptor, _ in self._epoll.poll(max(timeout, 0)):
+        for descriptor, _ in self._epoll.poll(timeout if timeout > 0 else 0):
             if handler := self._handlers.get(descriptor):
                 handler()

@@ -65,7 +65,9 @@ class ProcessTree:
 
     @property
     def empty(self) -> bool:
-        return not (self.roots or self.starter) and all(guest.empty for guest in self.guests)
+        if self.roots or self.starter:
+            return False
+        return not self.guests or all(guest.empty for guest in self.guests)
 
     @property
     def doomed(self) -> bool:

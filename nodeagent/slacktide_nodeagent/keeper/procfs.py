@@ -31,9 +31,10 @@ _THREAD = re.compile(
 _ANONYMOUS = re.compile(rb"^(?:RssAnon|RssShmem):\s+([0-9]+) kB", re.MULTILINE)
 _PENDING = re.compile(rb"^ShdPnd:\s+([0-9a-f]+)", re.MULTILINE)
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+# Python makes a buffer of this size without the C library, and most counters and lists fit in it.
+SHORT_BYTES = 448
 _PF_EXITING = 0x4
 _PR_SET_CHILD_SUBREAPER = 36
-_REFUSAL = contextlib.suppress(OSError, ValueError)
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
@@ -162,9 +163,12 @@ def switches(pids: Iterable[int]) -> dict[str, int]:
 
 
 def own_children() -> list[int]:
-    if _KERNEL_LISTS_CHILDREN:
-        return list(map(int, _read_all(_own_children_file()).split()))
-    return children(os.getpid())
+    if not _KERNEL_LISTS_CHILDREN:
+        return children(os.getpid())
+    descriptor = _own_children_file()
+    if len(text := os.pread(descriptor, SHORT_BYTES, 0)) == SHORT_BYTES:
+        text = _read_all(descriptor)
+    return [*map(int, text.split())]
 
 
 @functools.cache
@@ -191,8 +195,10 @@ def descend(roots: Iterable[int]) -> Iterator[int]:
 
 def set_own_mark(mark: int) -> None:
     # Some sandboxes refuse. Tasks are then known by session and ancestry alone.
-    with _REFUSAL:
+    try:
         resource.setrlimit(MARK_LIMIT, (mark, resource.RLIM_INFINITY))
+    except (OSError, ValueError):
+        return
 
 
 def mark(pid: int) -> int:

@@ -39,8 +39,10 @@ class Reaper:
     def add_tree(
         self, key: str, mark: int, starter: Starter, pooled: PooledCgroup | None
     ) -> ProcessTree:
-        basis = self, key, mark, starter
-        tree = CgroupTree(*basis, pooled) if pooled else ProcessTree(*basis)
+        if pooled:
+            tree: ProcessTree = CgroupTree(self, key, mark, starter, pooled)
+        else:
+            tree = ProcessTree(self, key, mark, starter)
         self._by_mark[mark] = self._starting[starter] = tree
         return tree
 
@@ -69,11 +71,13 @@ class Reaper:
                 self.has_strays = False
                 break
             if not pid:
-                if any(tree.exit_code is not None for tree in touched.values()):
-                    self.place_orphans()
+                for each in touched.values():
+                    if each.exit_code is not None:
+                        self.place_orphans()
+                        break
                 break
             self._claim_stand_ins()
-            code = os.waitstatus_to_exitcode(status)
+            code = status and os.waitstatus_to_exitcode(status)
             code = code if code >= 0 else 128 - code
             if tree := self._by_child.pop(pid, None):
                 if tree.starter and pid == tree.leader:
@@ -86,11 +90,20 @@ class Reaper:
                     tree.exit_code, touched[tree.key] = KILLED_CODE, tree
             else:
                 self.apart.discard(pid)
-        for tree in [tree for starter, tree in self._starting.items() if starter.command_runs]:
-            self._claim_stand_ins()
-            self._end_start(tree, 0)
-            touched[tree.key] = tree
-        return [(key, self._drop_if_empty(tree)) for key, tree in touched.items()]
+        for starter, tree in [*self._starting.items()]:
+            if starter.command_runs:
+                if not tree.leader:
+                    self._claim_stand_ins()
+                self._end_start(tree, 0)
+                touched[tree.key] = tree
+        changes = []
+        for key, tree in touched.items():
+            if empty := tree.empty:
+                del self._by_mark[tree.mark]
+            elif not (tree.roots or tree.starter):
+                self._rootless[key] = tree
+            changes.append((key, empty))
+        return changes
 
     def place_orphans(self) -> None:
         self.has_strays = False
@@ -125,14 +138,6 @@ class Reaper:
             tree.failure = None if tree.cut_short else starter.failure
         # One that was killed in Python, however near its exec, has left its starter unusable.
         self.starters.give_back(starter, sound=code < 128 or starter.command_runs)
-
-    def _drop_if_empty(self, tree: ProcessTree) -> bool:
-        if tree.empty:
-            del self._by_mark[tree.mark]
-            return True
-        if not (tree.roots or tree.starter):
-            self._rootless[tree.key] = tree
-        return False
 
     def _by_session(self, pid: int) -> ProcessTree | None:
         status = procfs.status(pid)

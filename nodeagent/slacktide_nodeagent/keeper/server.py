@@ -1,6 +1,7 @@
 """The keeper's loop: it obeys one agent at a time, and carries on with none."""
 
 import contextlib
+import functools
 import math
 import os
 import signal
@@ -10,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 
 from slacktide_nodeagent.keeper import protocol
+from slacktide_nodeagent.keeper.child_signals import RECORD_BYTES, open_child_signals
 from slacktide_nodeagent.keeper.connection import AgentConnection, credentials_of
 from slacktide_nodeagent.keeper.group_kill import GroupKillWatch
 from slacktide_nodeagent.keeper.guard import Guard
@@ -23,6 +25,7 @@ from slacktide_nodeagent.keeper.tasks import Tasks
 
 _IDLE_SECONDS = 1.0
 _FIRST_AGENT_SECONDS = 60.0
+_ROUTINE = (protocol.Spawn, protocol.Forget, protocol.Renew)
 
 
 class _Chore:
@@ -71,6 +74,7 @@ class Keeper:
             _Chore(self._tasks.consoles.tidy, _IDLE_SECONDS / 4, share=0.05),
             _Chore(self._keep_guard, _IDLE_SECONDS, share=1),
         )
+        self._chores_due = 0.0
         # Commands are obeyed in order, and the first of these is a spawn that waits for a starter.
         self._backlog: deque[protocol.Command] = deque()
         self._lease = protocol.Renew(0.0, False, {})
@@ -85,18 +89,18 @@ class Keeper:
         consoles, listener = self._tasks.consoles, self._console_listener
         self._poller.watch(listener.fileno(), lambda: consoles.accept(listener))
         try:
-            while not self._quitting and self._needed():
+            while not self._quitting and (self._agent or self._needed_alone()):
                 self._poller.run_once(self._wait_seconds())
-                self._catch_up()
+                if self._backlog:
+                    self._catch_up()
                 self.check_lease()
                 now = time.monotonic()
                 if now >= self._group_kill.due:
                     self._group_kill.look(self._tasks.running.values())
                 if now >= self._tasks.listen_at:
                     self._tasks.listen()
-                for chore in self._chores:
-                    if now >= chore.due and not self._quitting:
-                        chore.do()
+                if now >= self._chores_due:
+                    self._do_chores(now)
                 if self._agent:
                     self._agent.flush_if_due()
             if self._agent:
@@ -112,14 +116,20 @@ class Keeper:
             self._tasks.kill_all()
             self._isolator.close()
 
+    def _do_chores(self, now: float) -> None:
+        for chore in self._chores:
+            if now >= chore.due and not self._quitting:
+                chore.do()
+        self._chores_due = min(chore.due for chore in self._chores)
+
     def _keep_guard(self) -> None:
         if self._guard.pid not in self._reaper.apart:
             with contextlib.suppress(OSError):
                 self._guard.start()
                 self._reaper.apart.add(self._guard.pid)
 
-    def _needed(self) -> bool:
-        if self._agent or time.monotonic() < self._expects_agent_until:
+    def _needed_alone(self) -> bool:
+        if time.monotonic() < self._expects_agent_until:
             return True
         # While the lease lasts, only this keeper can vouch that the node's other attempts never
         # started, as when the agent was still fetching their inputs.
@@ -128,29 +138,31 @@ class Keeper:
 
     def _wait_seconds(self) -> float:
         now = time.monotonic()
-        seconds = BRISK_SECONDS / 2 if self._backlog else _IDLE_SECONDS
-        seconds = min(seconds, self._tasks.listen_at - now, self._group_kill.due - now)
-        if self._agent:
-            seconds = min(seconds, self._agent.flush_at - now)
-        if self._checks.due - now < seconds and self._tasks.need_checks:
-            seconds = self._checks.due - now
-        if not self._tasks.fenced:
-            seconds = min(seconds, self._lease.until - protocol.lease_clock())
-        return seconds
+        due = min(
+            now + (BRISK_SECONDS / 2 if self._backlog else _IDLE_SECONDS),
+            self._tasks.listen_at,
+            self._group_kill.due,
+            self._agent.flush_at if self._agent else math.inf,
+            math.inf if self._tasks.fenced else now + self._lease.until - protocol.lease_clock(),
+        )
+        if self._checks.due < due and self._tasks.need_checks:
+            due = self._checks.due
+        return due - now
 
     def _watch_signals(self) -> None:
         wakeups, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in SHUTDOWN_SIGNALS:
             signal.signal(number, lambda *_: self._obey(protocol.Quit()))
+        children = open_child_signals()
 
-        def wake() -> None:
-            os.read(wakeups, 65536)
+        def wake(descriptor: int) -> None:
+            os.read(descriptor, RECORD_BYTES)
             if not self._quitting:
                 self._tasks.reap()
 
-        self._poller.watch(wakeups, wake)
+        for descriptor in (wakeups, children):
+            self._poller.watch(descriptor, functools.partial(wake, descriptor))
 
     def _accept(self) -> None:
         peer, _ = self._listener.accept()
@@ -202,8 +214,7 @@ class Keeper:
                 return
             self.check_lease()
             self._obey(self._backlog.popleft())
-            routine = isinstance(command, protocol.Spawn | protocol.Forget | protocol.Renew)
-            if self._agent and not routine:
+            if self._agent and not isinstance(command, _ROUTINE):
                 # It may be about a task whose successor the agent has yet to hear of.
                 self._agent.flush_at = 0.0
 

@@ -4,15 +4,17 @@ It opens all that the user named with that user's rights. Any such step may bloc
 of this runs in the keeper itself, and each path is announced before it is touched.
 """
 
+import copy
 import errno
 import fcntl
+import functools
 import itertools
 import os
 import resource
 import stat
 import termios
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from slacktide_nodeagent.keeper import cgroup, procfs
@@ -66,6 +68,8 @@ class Steps:
             name.removeprefix("RLIMIT_").lower(): (number, *resource.getrlimit(number))
             for name, number in numbers.items()
         }
+        self._wanted_limits: Mapping[str, int] = {}
+        self._changed_limits: list[tuple[int, tuple[int, int]]] = []
 
     def take(self, order: Spawn, setting: Setting, streams: Sequence[int]) -> ExecArguments:
         """The last path that it announces is the program's."""
@@ -87,17 +91,21 @@ class Steps:
                 self._open_outputs(order)
             # The runner has more rights than the owner of the task's folder.
             os.chdir("/")
+            self._announce(order.command[0])
             return self._encode(order.command[0], order, env)
         _become(order)
         env = self._enter(order)
         if order.pid_variables or order.needs:
             order = self._completed(order)
-        program = self._find_program(order, env)
-        self._open_outputs(order)
-        self._announce(program)
-        if interpreter := _interpreter_of(program):
+        program, found = self._find_program(order, env)
+        if order.stdout or order.stderr:
+            self._open_outputs(order)
+            self._announce(program)
+        version = order.uid, found.st_dev, found.st_ino, found.st_ctime_ns
+        if interpreter := _interpreter_of(program, version):
             self._announce(interpreter)
             os.access(interpreter, os.X_OK)
+            self._announce(program)
         arguments = self._encode(program, order, env)
         # Last, since a limit on memory binds the stand-in too.
         self._set_limits(order.limits)
@@ -125,26 +133,27 @@ class Steps:
 
     def _completed(self, order: Spawn) -> Spawn:
         """With what only the task's own process can know."""
-        pid = os.getpid()
-        own_env = order.own_env | {k: f"{text}{pid}" for k, text in order.pid_variables.items()}
-        command = order.command if all(map(self._can_run, order.needs)) else order.fallback
-        return replace(order, own_env=own_env, command=command)
+        pid, completed = os.getpid(), copy.copy(order)
+        pids = {name: f"{text}{pid}" for name, text in order.pid_variables.items()}
+        completed.own_env = order.own_env | pids
+        if not all(map(self._can_run, order.needs)):
+            completed.command = order.fallback
+        return completed
 
     def _can_run(self, path: str) -> bool:
         self._announce(path)
         return os.access(path, os.X_OK)
 
-    def _find_program(self, order: Spawn, env: Mapping[str, str]) -> str:
+    def _find_program(self, order: Spawn, env: Mapping[str, str]) -> tuple[str, os.stat_result]:
         name = order.command[0]
-        if "/" in name:
-            candidates = [name]
-        else:
-            folders = order.own_env.get("PATH", env.get("PATH", _DEFAULT_PATH)).split(":")
-            candidates = [f"{folder or '.'}/{name}" for folder in folders]
+        candidates = _candidates(name, order.own_env.get("PATH", env.get("PATH", _DEFAULT_PATH)))
         for path in candidates:
             self._announce(path)
-            if os.access(path, os.X_OK) and os.path.isfile(path):
-                return path
+            try:
+                if os.access(path, os.X_OK) and stat.S_ISREG((found := os.stat(path)).st_mode):
+                    return path, found
+            except OSError:
+                continue
         for path in filter(os.path.exists, candidates):
             cause = "it is a directory" if os.path.isdir(path) else "try chmod +x"
             raise CannotStart("start_failed", f"the command {path} is not executable: {cause}", 126)
@@ -163,19 +172,24 @@ class Steps:
                     raise CannotStart("start_failed", detail) from None
 
     def _encode(self, program: str, order: Spawn, env: Mapping[str, str]) -> ExecArguments:
-        self._announce(program)
         try:
             return self._encoder.encode(program, order.command, env, order.own_env)
         except ValueError as error:
             raise CannotStart("start_failed", f"cannot run {program}: {error}", 126) from None
 
     def _set_limits(self, wanted: Mapping[str, int]) -> None:
+        if wanted is not self._wanted_limits:
+            self._wanted_limits, self._changed_limits = wanted, [*self._limits_to_change(wanted)]
+        for number, limits in self._changed_limits:
+            resource.setrlimit(number, limits)
+
+    def _limits_to_change(self, wanted: Mapping[str, int]) -> Iterator[tuple[int, tuple[int, int]]]:
         for name, value in wanted.items():
             if name in self._own_limits and value != self._own_limits[name][1]:
                 number, _, hard = self._own_limits[name]
                 # Unlimited is negative.
                 finite = [limit for limit in (value, hard) if limit >= 0]
-                resource.setrlimit(number, (min(finite, default=resource.RLIM_INFINITY), hard))
+                yield number, (min(finite, default=resource.RLIM_INFINITY), hard)
 
 
 def exec_failure(program: str, number: int) -> CannotStart:
@@ -207,7 +221,13 @@ def _become(order: Spawn) -> None:
         os.setuid(order.uid)
 
 
-def _interpreter_of(program: str) -> str:
+@functools.lru_cache(maxsize=1)
+def _candidates(name: str, folders: str) -> list[str]:
+    return [name] if "/" in name else [f"{folder or '.'}/{name}" for folder in folders.split(":")]
+
+
+@functools.lru_cache(maxsize=1)
+def _interpreter_of(program: str, _version: object) -> str:
     """The kernel finds it too, but would not say which of the two it waits for."""
     try:
         descriptor = os.open(program, os.O_RDONLY)

@@ -14,12 +14,14 @@ import errno
 import functools
 import marshal
 import mmap
+import operator
 import os
 import resource
 import signal
 import socket
 import time
 from collections.abc import Sequence
+from itertools import compress
 
 from slacktide_nodeagent.keeper import cgroup, offshoot, procfs
 from slacktide_nodeagent.keeper.protocol import Spawn
@@ -31,6 +33,7 @@ from slacktide_nodeagent.keeper.vfork import ExecArguments, Vfork
 _STAND_IN, _AT_EXEC, _RELEASED = range(3)
 # Then comes a text, the path that is being touched or else why the start failed, and the order.
 _TEXT, _ORDER, _SHARED_BYTES = 12, 16 * 1024, 8 * 2**20
+_RIGHTS_BYTES = socket.CMSG_SPACE(3 * 4)
 _OOM_SCORE_ADJ = "/proc/self/oom_score_adj"
 # More starts at once would each need a fork, and be no quicker.
 _AT_ONCE = 4
@@ -44,7 +47,7 @@ class Starter:
     def __init__(self, mark: int, open_files: int) -> None:
         self.killed = False
         # The fields of its last order. Only those that have changed are sent.
-        self._sent: dict[str, object] = {}
+        self._sent: list[object] = [...] * len(Spawn.__match_args__)
         self._shared = mmap.mmap(-1, _SHARED_BYTES)
         self._numbers = memoryview(self._shared)[:_TEXT].cast("i")
         self._line, its_end = socket.socketpair()
@@ -83,11 +86,10 @@ class Starter:
         return CannotStart(kind, detail, int(exit_code) or None)
 
     def begin(self, order: Spawn, setting: Setting, streams: Sequence[int]) -> None:
-        fields, sent = vars(order), self._sent
-        changes = {
-            name: value for name, value in fields.items() if value is not sent.get(name, ...)
-        }
-        self._sent = fields
+        fields = vars(order)
+        values = [*fields.values()]
+        changes = dict(compress(fields.items(), map(operator.is_not, values, self._sent)))
+        self._sent = values
         message = marshal.dumps((changes, *setting))
         if len(message) > _SHARED_BYTES - _ORDER:
             raise OSError(errno.E2BIG, os.strerror(errno.E2BIG))
@@ -107,7 +109,7 @@ class Starter:
         self._line.close()
 
     def _tell(self, text: str) -> None:
-        data = text.encode(errors="surrogateescape")[: _ORDER - _TEXT - 1] + b"\0"
+        data = text.encode("utf-8", "surrogateescape")[: _ORDER - _TEXT - 1] + b"\0"
         self._shared[_TEXT : _TEXT + len(data)] = data
 
     def _serve(self, line: socket.socket, mark: int, open_files: int) -> None:
@@ -140,7 +142,7 @@ class Starter:
             lambda number: self._fail(exec_failure(self.path, number)),
             ctypes.c_int.from_buffer(self._shared),
         )
-        while rights := line.recvmsg(1, socket.CMSG_SPACE(3 * 4))[1]:
+        while rights := line.recvmsg(1, _RIGHTS_BYTES)[1]:
             streams = array.array("i", rights[0][2])
             changes, *decided = marshal.loads(orders)
             vars(order).update(changes)

@@ -19,6 +19,8 @@ class TaskStreams:
     def __init__(self) -> None:
         self.stdout: Capture | None = None
         self.stderr: Capture | None = None
+        # Those of the two that it has.
+        self.captures: list[Capture] = []
         # The socket to the task, if that is a container's runner.
         self.runner: socket.socket | None = None
         # The line to the helper that restores the task.
@@ -54,7 +56,7 @@ class TaskStreams:
             os.close(self.given.popitem()[1])
 
     def close_kept(self) -> None:
-        for end in (self.stdout, self.stderr, self.runner, self.restorer, self.console):
+        for end in (*self.captures, self.runner, self.restorer, self.console):
             if end:
                 end.close()
 
@@ -62,6 +64,7 @@ class TaskStreams:
         path = order.log and order.log + suffix
         capture = Capture(path, order.log_limit_bytes, order.unread_limit_bytes)
         self.given[number] = capture.write_end
+        self.captures.append(capture)
         return capture
 
 

@@ -57,7 +57,7 @@ class KeptTask:
         self.told_started = bool(order.behind)
         self.told_waiting = ""
         self.streams = streams.stdout, streams.stderr
-        self.captures = [capture for capture in self.streams if capture]
+        self.captures = streams.captures
         self.console_ends = streams.console
         self.runner = Runner(streams.runner, tree) if streams.runner else None
         self.processes = self.runner or tree
@@ -126,7 +126,8 @@ class KeptTask:
             self._end(self._grace_left)
         elif self.frozen:
             self.processes.freeze()
-        self._send_signals()
+        if self._unsent_signals:
+            self._send_signals()
 
     def set_frozen(self, frozen: bool) -> None:
         if frozen == self.frozen:
@@ -269,11 +270,15 @@ class KeptTask:
         exited.peak_memory_bytes = self.processes.peak_bytes
         if self._warning and self._warned_in_time and exited.kind == "exited" and exited.exit_code:
             exited.kind, exited.detail = "evicted", self._warning.detail
-        if out := self.streams[0]:
-            exited.stdout_bytes, exited.stdout_tail = out.size, out.tail.decode("latin-1")
-        if err := self.streams[1]:
-            exited.stderr_bytes, exited.stderr_tail = err.size, err.tail.decode("latin-1")
         return exited
+
+    def add_output(self, result: Exited) -> None:
+        """Call this once its pipes have been emptied."""
+        out, err = self.streams
+        if out and out.size:
+            result.stdout_bytes, result.stdout_tail = out.size, out.tail.decode("latin-1")
+        if err and err.size:
+            result.stderr_bytes, result.stderr_tail = err.size, err.tail.decode("latin-1")
 
     def _release(self, answer: dict[str, Any]) -> None:
         self.restorer, self.order.folders = None, answer["folders"]

@@ -1,6 +1,7 @@
 """All that the keeper has: the tasks that wait or run, and the exits of those that ended."""
 
 import contextlib
+import functools
 import math
 import os
 import time
@@ -78,8 +79,10 @@ class Tasks:
             return
         if order.behind:
             self._followers.add(order)
+        elif refusal := self._start(order):
+            self._announce(refusal, keep=not order.channel)
         else:
-            self._start(order, quiet=False)
+            self.listen()
 
     def recall(self, recall: protocol.Recall) -> None:
         for key in filter(self._followers.remove, recall.keys):
@@ -246,47 +249,53 @@ class Tasks:
             task.told_waiting = waiting_for
             self._shell.send(protocol.Waiting(task.key, waiting_for))
 
-    def _start(self, order: protocol.Spawn, *, quiet: bool) -> None:
+    def _start(self, order: protocol.Spawn) -> protocol.Exited | None:
+        """Returns its exit if it could not be started."""
         try:
             if self.fenced and not order.channel:
                 raise CannotStart("no_room", "the node's lease had run out")
             task = self.running[order.key] = self._isolator.start(order)
         except CannotStart as failure:
-            exited = protocol.Exited(order.key, failure.kind, failure.detail, failure.exit_code)
-            self._announce(exited, keep=not order.channel)
-            return
+            return protocol.Exited(order.key, failure.kind, failure.detail, failure.exit_code)
         if task.restorer:
-            task.restorer.listen(self._poller, lambda: self._begin_if_ready(task))
+            task.restorer.listen(self._poller, functools.partial(self._begin_if_ready, task))
         if task.console_ends:
             self.consoles.add("", task.console_ends, task, task.tree)
         self._unheard.add(task)
-        if not quiet:
-            self.listen()
-        elif self.listen_at == math.inf:
-            self.listen_at = time.monotonic() + _UNHEARD_SECONDS
+        return None
 
     def _finish(self, task: KeptTask) -> None:
         del self.running[task.key]
         self.consoles.task_ended(task)
-        if not task.tree.failure:
+        if not (task.tree.failure or task.told_started):
             self._tell_of_start(task, task.told_waiting)
-        self._unheard.discard(task)
-        for capture in task.captures:
-            self._listener.finish(capture)
         exited = task.result(self._isolator.memory.killed_lately)
         self._isolator.release(task)
         self._shell.check_lease()
-        if exited.kind == "exited" and exited.exit_code in SHUTDOWN_CODES and not task.helper:
+        by_itself = exited.kind == "exited"
+        signalled = by_itself and exited.exit_code in SHUTDOWN_CODES and not task.helper
+        successor = refusal = None
+        if by_itself and not (signalled or self.fenced) and task.undisturbed:
+            successor = self._followers.take_next(task.order.behind or task.key)
+        if successor:
+            # Its core stands idle until now, and the rest can be done while the successor starts.
+            exited.successor, refusal = successor.key, self._start(successor)
+        self._unheard.discard(task)
+        for capture in task.captures:
+            self._listener.finish(capture)
+        if exited.started:
+            task.add_output(exited)
+        if signalled:
             self.exits[exited.key] = exited
             self._signalled.append((time.monotonic() + SHUTDOWN_SECONDS, exited))
             return
-        passes_on = exited.kind == "exited" and task.undisturbed and not self.fenced
-        leader = task.order.behind or task.key
-        successor = self._followers.take_next(leader) if passes_on else None
-        exited.successor = successor.key if successor else ""
         self._announce(exited, keep=not task.helper)
-        if successor:
-            self._start(successor, quiet=exited.stdout_bytes + exited.stderr_bytes < _PIPE_BYTES)
+        if refusal:
+            self._announce(refusal, keep=True)
+        elif successor and exited.stdout_bytes + exited.stderr_bytes >= _PIPE_BYTES:
+            self.listen()
+        elif successor and self.listen_at == math.inf:
+            self.listen_at = time.monotonic() + _UNHEARD_SECONDS
 
     def _announce(self, exited: protocol.Exited, *, keep: bool) -> None:
         if keep:

@@ -9,12 +9,14 @@ import ctypes
 import mmap
 import os
 import signal
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 
 _CLONE_VM, _CLONE_VFORK, _CLONE_PARENT, _CLONE_PARENT_SETTID = 0x100, 0x4000, 0x8000, 0x100000
 _FLAGS = _CLONE_VFORK | _CLONE_PARENT | _CLONE_PARENT_SETTID | signal.SIGCHLD
 _STACK_BYTES = 2**20
 FAILED_CODE = 126
+_ENCODING = sys.getfilesystemencoding()
 
 _libc = ctypes.CDLL(None)
 _c_function = ctypes.CFUNCTYPE(None, use_errno=True)
@@ -109,27 +111,30 @@ class ExecEncoder:
     def __init__(self) -> None:
         self._command: Sequence[str] | None = None
         self._env: tuple[object, ...] = ()
+        self._own_values: list[str | None] = []
 
     def encode(
         self, path: str, command: Sequence[str], env: Mapping[str, str], own_env: Mapping[str, str]
     ) -> ExecArguments:
         """`own_env` is laid over `env`. Raises ValueError for what C cannot be given."""
         if command != self._command:
-            self._argv, self._command = _c_array(_encode(command)), command
+            self._argv, self._command = _c_array([*map(_encode, command)]), command
         if (basis := (env, list(own_env))) != self._env:
             if any("=" in name[1:] for name in (*env, *own_env)):
                 raise ValueError("illegal environment variable name")
             shared = [f"{name}={value}" for name, value in env.items() if name not in own_env]
-            self._envp, self._env = _c_array([b""] * len(own_env) + _encode(shared)), basis
-        self._envp[: len(own_env)] = [*_encode(map("=".join, own_env.items()))]
-        return os.fsencode(path), self._argv, self._envp
+            self._envp, self._env = _c_array([b""] * len(own_env) + [*map(_encode, shared)]), basis
+            self._own_values = [None] * len(own_env)
+        for place, (name, value) in enumerate(own_env.items()):
+            if value != self._own_values[place]:
+                self._envp[place], self._own_values[place] = _encode(f"{name}={value}"), value
+        return _encode(path), self._argv, self._envp
 
 
-def _encode(words: Iterable[str]) -> list[bytes]:
-    encoded = list(map(os.fsencode, words))
-    if 0 in b"".join(encoded):
+def _encode(word: str) -> bytes:
+    if "\0" in word:
         raise ValueError("embedded null byte")
-    return encoded
+    return word.encode(_ENCODING, "surrogateescape")
 
 
 def _c_array(words: list[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
