@@ -95,11 +95,9 @@ def _array_rows(
     rates = {name: [sizes.array / each.array for each in times] for name, times in theirs.items()}
     if rates:
         best = max(peers.SCHEDULERS, key=lambda name: statistics.median(rates[name]))
-        yield Row(
-            f"over the fastest peer, {best}", ratios(rate, rates[best]), "times", AtLeast(1.5)
-        )
+        yield Row(f"over the fastest peer, {best}", ratios(rate, rates[best]), "times", AtLeast(2))
         over_bare = ratios(rate, rates[peers.BARE_LOOP])
-        yield Row("over the bare loop", over_bare, "times", AtLeast(0.4), AtLeast(0.6))
+        yield Row("over the bare loop", over_bare, "times", AtLeast(0.4), AtLeast(0.75))
     if contained := [1 / cost.wall for each in ours if (cost := each.array_with_cgroups)]:
         yield Row("with cgroups", contained, "tasks/s")
     for name, values in rates.items():

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from slacktide_nodeagent.keeper import cgroup, procfs
+from slacktide_nodeagent.keeper import procfs
 from slacktide_nodeagent.keeper.console_protocol import TERMINAL
 from slacktide_nodeagent.keeper.protocol import Spawn
 from slacktide_nodeagent.keeper.rights import rights_of
@@ -202,7 +202,9 @@ def _join(setting: Setting) -> None:
     procfs.set_own_mark(setting.mark)
     try:
         for entrance in setting.entrances:
-            cgroup.write(entrance, 0)
+            descriptor = os.open(entrance, os.O_WRONLY)
+            os.write(descriptor, b"0")
+            os.close(descriptor)
     except OSError as error:
         detail = f"the node cannot put it in its cgroup: {error.strerror}"
         raise CannotStart("start_failed", detail) from None
