@@ -15,8 +15,8 @@ TakeBack = Callable[[int], bool]
 _BLOCK_BYTES = 2**20
 _FILE_LINES = 20
 _FIRST_PAGE, _LEAST_PAGE = 250, 16
-# Tasks that end one by one are let gather for this long, or their reader would take their cores.
-_GATHER_SECONDS = 0.03
+# A reader who has caught up lets tasks end for this long, or it would take their cores.
+_GATHER_SECONDS = 0.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,14 @@ class Reading:
                 # The server reads a whole page, however soon it must then end it.
                 request.page_size = max(2 * len(page.tasks), request.page_size // 2, _LEAST_PAGE)
                 if request.stop_at_unended and not page.tasks[-1].HasField("ended_at"):
-                    time.sleep(max(next_at - time.monotonic(), 0))
+                    self._await_end(next_at - time.monotonic())
+
+    def _await_end(self, seconds: float) -> None:
+        if seconds > 0:
+            request = pb.GetJobRequest(job=self.job, wait_seconds=seconds)
+            self.connection.call(
+                JobsStub, lambda jobs: jobs.GetJob, request, patience=self.patience
+            )
 
 
 class OneAttempt:

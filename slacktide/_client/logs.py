@@ -165,6 +165,29 @@ def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
             tally.note(reader.task, reader.fault)
             del followed[reader]
 
+    def take_up(stage: StageStatus, rest: Indices) -> Generator[LogChunk, None, list[range]]:
+        """Returns the spans of the tasks that are left for a later round."""
+        later: list[range] = []
+        is_in_span = False
+        for task in _candidates(reading, stage, rest):
+            # Hundreds may wait in a convoy, and most will have ended by the next round.
+            waits = (
+                task.state == pb.TASK_STATE_ASSIGNED and len(rest.runs) + len(later) < MAX_RANGES
+            )
+            if waits:
+                later.append(range(later.pop().start if is_in_span else task.index, task.index + 1))
+            elif task.HasField("whole_log") or _has_nothing(task):
+                yield from whole_chunks(task)
+                tally.note(task)
+            elif not task.attempts or len(followed) == _MAX_FOLLOWED:
+                return [*later, range(task.index, MAX_INDEX + 1)]
+            else:
+                reader = LogReader(reading, task)
+                followed[reader] = _OutputFiles(reader)
+                yield from read(reader)
+            is_in_span = waits
+        return later
+
     while True:
         request = pb.GetJobRequest(job=job)
         status = replies.job_status(
@@ -174,19 +197,7 @@ def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
             rest = ahead.setdefault(stage.name, among)
             if not rest or picked.stage not in ("", stage.name) or set(stage.counts) <= _UNPLACED:
                 continue
-            start = MAX_INDEX + 1
-            for task in _candidates(reading, stage, rest):
-                if task.HasField("whole_log") or _has_nothing(task):
-                    yield from whole_chunks(task)
-                    tally.note(task)
-                    continue
-                if not task.attempts or len(followed) == _MAX_FOLLOWED:
-                    start = task.index
-                    break
-                reader = LogReader(reading, task)
-                followed[reader] = _OutputFiles(reader)
-                yield from read(reader)
-            ahead[stage.name] = rest.within([range(start, MAX_INDEX + 1)])
+            ahead[stage.name] = rest.within((yield from take_up(stage, rest)))
         if picked.stage or picked.tasks:
             over = not any(rest for name, rest in ahead.items() if picked.stage in ("", name))
         else:

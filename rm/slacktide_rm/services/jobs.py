@@ -31,7 +31,7 @@ from slacktide_rm.services.forecasts import Forecasts
 from slacktide_rm.services.job_search import JobSearch
 from slacktide_rm.services.log_sources import LogSources
 from slacktide_rm.services.log_survey import survey_logs
-from slacktide_rm.services.whole_logs import add_whole_logs
+from slacktide_rm.services.whole_logs import add_whole_logs, whole_log_bytes
 from slacktide_scheduler.model.routing import Submitter
 
 # A watcher hears of a job's end at once, and of other changes this often at most.
@@ -127,7 +127,8 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             listed = zip(page.tasks, own, strict=True)
             await survey_logs(self._log_sources, listed, streaming=request.streaming)
         if request.whole_logs:
-            await add_whole_logs(self._log_sources, request, page, own)
+            listed = zip(page.tasks, own, strict=True)
+            await add_whole_logs(self._log_sources, listed, streaming=request.streaming)
         return page
 
     async def ReadLog(self, request: pb.ReadLogRequest, context: Context) -> pb.ReadLogResponse:
@@ -270,7 +271,7 @@ def _page_of_tasks(
     among = lookup.picked_tasks(reader, request.job, request.filter.stage, request.filter.tasks)
     first_stage, first_index = lookup.page_numbers(request.page_token, 2)
     size = lookup.page_size(request.page_size)
-    page, own, text_bytes = pb.ListTasksResponse(), list[Task](), 0
+    page, own, text_bytes, stops = pb.ListTasksResponse(), list[Task](), 0, False
     for stage in lookup.stages_named(reader, request.job, request.filter.stage):
         if stage.number < first_stage:
             continue
@@ -282,7 +283,7 @@ def _page_of_tasks(
         has_rows = outline and (outline.after_each or outline.array is None)
         items = reader.items(stage.job, stage.number) if has_rows else Items()
         for task in tasks:
-            if len(page.tasks) == size or text_bytes > _REPLY_BYTES:
+            if stops or len(page.tasks) == size or text_bytes > _REPLY_BYTES:
                 page.next_page_token = f"{stage.number}:{task.index}"
                 return page, own
             message = replies.task_to(task, stage.name, now, private=private)
@@ -292,7 +293,10 @@ def _page_of_tasks(
                     message.columns[:], message.cells[:] = sheet.columns, sheet.rows[task.index - 1]
                 replies.add_output_files(message, task, lookup.for_its_row(reader, outline, task))
                 text_bytes += message.ByteSize()
+                if request.whole_logs:
+                    text_bytes += whole_log_bytes(message)
             page.tasks.append(message)
+            stops = request.stop_at_unended and not task.state.ended
     return page, own
 
 
