@@ -30,8 +30,9 @@ from slacktide_nodeagent.keeper import protocol
 from slacktide_nodeagent.keeper_link import KeeperLink
 from slacktide_nodeagent.logs import Logs
 from slacktide_nodeagent.notes import holding_of, note_of
+from slacktide_nodeagent.slurm_starts import has_spool
 from slacktide_nodeagent.spawns import Placing, Spawns, umask_of
-from slacktide_nodeagent.task_folders import CHECKPOINT, HOSTS, SCRATCH, TMP, TaskFolders
+from slacktide_nodeagent.task_folders import CHECKPOINT, HOSTS, SCRATCH, SPOOL, TMP, TaskFolders
 from slacktide_nodeagent.time_limit_files import TimeLimitFiles
 from slacktide_nodeagent.workdir import WorkDir, declined_for_the_folder
 
@@ -115,7 +116,7 @@ class Dispatcher:
                 case protocol.Exited(key) if key.isdecimal():
                     self._checkpoints.exited(int(key))
                     self._gpus.release(int(key))
-                    if self._folders.of(int(key)):
+                    if self._folders.of(int(key)).keys() - {SPOOL}:
                         # Its files may be collected, or kept.
                         self.repair_folder()
                     if not self._files.collect(event, self._ended):
@@ -225,6 +226,8 @@ class Dispatcher:
         if launch.hosts:
             placing.hosts = self._folders.make(launch.attempt, HOSTS, account)
             launch = prepare_member(launch, placing.hosts, placing.travelling.get(CHECKPOINT, ""))
+        if has_spool(launch):
+            placing.spool = self._folders.make(launch.attempt, SPOOL, account)
         if launch.inputs:
             placing.inputs, placing.pins = self._stager.staged(launch)
         placing.gpus = self._gpus.take(launch.attempt, len(holding.devices.get(GPU, ())))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from slacktide._formats.output_files import earlier_suffix, names_a_file, output_path
+from slacktide._formats.slurm_jobs import PLAN
 from slacktide._protocol.messages import Launch, Template
 from slacktide._rpc.task_login import SOCKET_VARIABLE
 from slacktide.spec import Checkpoint, JobSpec, StageSpec
@@ -17,6 +18,7 @@ from slacktide_nodeagent.environment import own_environment, shared_environment
 from slacktide_nodeagent.gpus.assignments import NO_GPUS, GpuShare
 from slacktide_nodeagent.keeper import protocol
 from slacktide_nodeagent.notes import note_of
+from slacktide_nodeagent.slurm_starts import SlurmStart
 from slacktide_nodeagent.time_limit_files import VARIABLE, TimeLimitFiles
 
 # An option that has the name of a field of `Spawn` goes to the keeper as it is, but for these.
@@ -53,6 +55,8 @@ class Placing:
     image: str = ""
     # The folder of its host file, if its task spans nodes.
     hosts: str = ""
+    # The folder of its script, if it is a job of sbatch or srun.
+    spool: str = ""
 
     @property
     def travelling(self) -> dict[str, str]:
@@ -81,6 +85,7 @@ class Spawns:
         self._template: Template | None = None
         self._basis: tuple[object, ...] = ()
         self._env_basis: tuple[object, ...] = ()
+        self._slurm: SlurmStart | None = None
 
     def whole(self, launch: Launch, placing: Placing) -> protocol.Spawn:
         """Its environment has only the part that tasks share."""
@@ -94,16 +99,27 @@ class Spawns:
             *(placing.account, placing.holding, placing.scratch, placing.hosts, placing.pins),
             *(placing.millicores, placing.unread_limit_bytes, placing.luggage, launch.number),
         )
-        same = template is self._template and basis == self._basis
-        if not same and (changes := self._changes(launch, placing)):
+        if template is not self._template:
+            self._slurm = SlurmStart(template) if PLAN in template.job_spec.env else None
+            self._template, self._basis = template, ()
+        slurm = self._slurm if placing.spool else None
+        if slurm and not placing.image:
+            # It may fail, so it comes before any change to the model.
+            slurm.write_script(placing.spool, placing.account)
+        if basis != self._basis and (changes := self._changes(launch, placing)):
             self._model |= changes
             orders.append(protocol.Model(changes))
-        self._template, self._basis = template, basis
+        self._basis = basis
         cwd = launch.stage.cwd or placing.scratch
         env = own_environment(launch, cwd, placing.inputs, placing.gpus, placing.travelling)
         if launch.stage.signal:
             env[VARIABLE] = self._limit_files.path(launch.attempt)
-        orders.append(protocol.SpawnLike(_own(launch, placing, self._settings.name), env))
+        own = _own(launch, placing, self._settings.name)
+        if slurm:
+            env = slurm.own_environment(self._model["env"], env, placing.spool, placing.account)
+            own |= slurm.own_fields(launch, placing.spool, self._settings.name)
+            own["note"] = self._model["note"] | {"spool": placing.spool}
+        orders.append(protocol.SpawnLike(own, env))
         return orders
 
     def _changes(self, launch: Launch, placing: Placing) -> dict[str, Any]:
@@ -115,6 +131,11 @@ class Spawns:
         if env_basis != self._env_basis:
             self._env_basis = env_basis
             shared |= self._environment(template, placing)
+            if self._slurm:
+                shared["env"] = self._slurm.without_its_parts(shared["env"])
+        shared |= {"needs": [], "fallback": []}
+        if self._slurm and placing.spool:
+            shared |= self._slurm.shared_fields()
         return dict(item for item in shared.items() if item not in self._model.items())
 
     def _environment(self, template: Template, placing: Placing) -> dict[str, Any]:

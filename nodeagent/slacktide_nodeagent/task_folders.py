@@ -6,12 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from slacktide._formats.slurm_jobs import SCRIPT_NAME
 from slacktide._protocol.messages import Launch
 from slacktide.spec import Checkpoint
 from slacktide_nodeagent.accounts import Account
+from slacktide_nodeagent.slurm_starts import has_spool
 from slacktide_nodeagent.workdir import WorkDir, discard
 
 SCRATCH, TMP, CHECKPOINT, HOSTS = "scratch", "tmp", "checkpoint", "hosts"
+# That of a job of sbatch or srun.
+SPOOL = "spool"
 
 
 class TaskFolders:
@@ -39,16 +43,17 @@ class TaskFolders:
             names = [CHECKPOINT]
         elif stage.checkpoint is Checkpoint.PROCESS and not stage.image:
             names = [TMP, SCRATCH] if launch.template.has_files or not stage.cwd else [TMP]
+            names += [SPOOL] if has_spool(launch) else []
         return {name: self.make(launch.attempt, name, account) for name in names}
 
     def release(self, attempt: int) -> None:
-        for folder in self._by_attempt.pop(attempt, {}).values():
-            discard(Path(folder))
+        for name, folder in self._by_attempt.pop(attempt, {}).items():
+            discard(Path(folder), SCRIPT_NAME if name == SPOOL else "")
 
     def adopt(self, notes: Mapping[int, Mapping[str, Any]]) -> None:
         """Folders that none of these notes name are deleted."""
         self._by_attempt = {
-            attempt: {name: note[name] for name in (SCRATCH, TMP, HOSTS) if note.get(name)}
+            attempt: {name: note[name] for name in (SCRATCH, TMP, HOSTS, SPOOL) if note.get(name)}
             | note.get("travelling", {})
             for attempt, note in notes.items()
         }

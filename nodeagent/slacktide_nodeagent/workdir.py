@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import fcntl
 import hashlib
 import os
@@ -126,11 +127,20 @@ def declined_for_the_folder(error: OSError | Refused, work: WorkDir) -> Ending:
     )
 
 
-def discard(folder: Path) -> None:
-    """Free the folder's name at once, and delete its contents off the event loop."""
+def discard(folder: Path, small_file: str = "") -> None:
+    """Free the folder's name at once, and delete its contents off the event loop.
+
+    `small_file` names what is usually all that it holds, and is not worth a thread.
+    """
     try:
         folder.rmdir()
-    except OSError:
+    except OSError as error:
+        # A mount point, which may never answer, gives another error.
+        if small_file and error.errno == errno.ENOTEMPTY:
+            with contextlib.suppress(OSError):
+                os.unlink(f"{folder}/{small_file}")
+            discard(folder)
+            return
         with contextlib.suppress(OSError):
             doomed = folder.rename(folder.with_name(DISCARDED + uuid.uuid4().hex))
             asyncio.get_running_loop().run_in_executor(None, _delete, doomed)

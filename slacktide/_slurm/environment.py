@@ -1,20 +1,15 @@
-"""Works out the variables that a job gets, as far as a submit knows them. See also start.bash."""
+"""Works out the variables that a job gets, as far as a submit knows them. Its node adds more."""
 
 import re
 from collections.abc import Mapping
 
 from slacktide._formats.indices import parse_array
+from slacktide._formats.slurm_jobs import SPOOL, THREADS
 from slacktide._slurm import values
 from slacktide._slurm.request import SlurmRequest
 
-# The folder with the script's copy. Only processes within a job have this variable.
-SPOOL = "SLACKTIDE_SLURM_SPOOL"
-# The job, node and process id of a batch script, for an srun that must end it.
-SCRIPT_PID = "SLACKTIDE_SLURM_PID"
 # In the shell of salloc: the job in which srun starts its steps.
 ALLOCATION = "SLACKTIDE_SLURM_ALLOCATION"
-# What we set OMP_NUM_THREADS to, which tells it from a number that the user chose.
-_THREADS = "SLACKTIDE_SLURM_THREADS"
 
 # What a job gets though it exports nothing. A script's login profile then adds to it.
 _OF_A_LOGIN = ("HOME", "USER", "LOGNAME", "SHELL", "LANG", "SLACKTIDE_HOME", "SLACKTIDE_SERVER")
@@ -59,12 +54,12 @@ def exported(
 
 
 def user_chose_threads(env: Mapping[str, str]) -> bool:
-    ours = env.get(_THREADS if SPOOL in env else "SLACKTIDE_CORES")
+    ours = env.get(THREADS if SPOOL in env else "SLACKTIDE_CORES")
     return env.get("OMP_NUM_THREADS") not in (None, ours)
 
 
 def thread_variables(threads: int) -> dict[str, str]:
-    return dict.fromkeys(("OMP_NUM_THREADS", _THREADS), str(threads))
+    return dict.fromkeys(("OMP_NUM_THREADS", THREADS), str(threads))
 
 
 def without_other_jobs(env: Mapping[str, str]) -> dict[str, str]:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from slacktide._formats.indices import parse_array
 from slacktide._formats.output_files import names_a_file, placeholders
+from slacktide._formats.slurm_jobs import TASK_ID_FACTOR
 from slacktide._slurm.options import Given
 from slacktide._slurm.request import SlurmRequest
-from slacktide._slurm.values import TASK_ID_FACTOR
 from slacktide.errors import InvalidInput
 
 _PLACEHOLDER = re.compile(r"%([0-9]{0,9})([%AaJjNnstux])")

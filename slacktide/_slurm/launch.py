@@ -1,20 +1,25 @@
-"""Makes a Slacktide job of a request. Its command is bash, which sets up what Slurm would."""
+"""Makes a Slacktide job of a request. Its node and bash set up what Slurm would."""
 
 import hashlib
+import json
 import os
 import re
 import shlex
 import socket
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
+from slacktide._formats import slurm_jobs
 from slacktide._formats.job_rules import check_job
+from slacktide._formats.slurm_jobs import PLAN, SCRIPT_NAME, SPOOL, START, WRAPPER, StartPlan
 from slacktide._formats.text import is_utf8, quoted
 from slacktide._host import inherited
 from slacktide._host.account import account_name
 from slacktide._rpc.connection import Connection
-from slacktide._slurm import CLUSTER_NAME, cluster, environment, files, mail, placement, values
+from slacktide._slurm import CLUSTER_NAME, cluster, environment, files, mail, placement
+from slacktide._slurm.joining import JOINING
 from slacktide._slurm.options import launchers_folder, listed
 from slacktide._slurm.request import SlurmRequest
 from slacktide._slurm.script import Script
@@ -22,12 +27,8 @@ from slacktide._submit.prepare import Submission
 from slacktide.errors import InvalidInput
 from slacktide.spec import JobSpec, OnShrink, StageSpec
 
-# The script and the code that starts it travel in variables, which other users cannot see.
-_START = "SLACKTIDE_SLURM_START"
 # The server's estimates tell scripts apart by this variable of a stage.
 _DIGEST = "SLACKTIDE_SLURM_DIGEST"
-# Linux allows 128 KiB in one variable, and a character takes up to four bytes.
-_PART_CHARACTERS = 30_000
 # A node warns all of a task's processes, and --signal is only for some. So the warning is a signal
 # that does nothing by default, and start.bash answers it with the job's own.
 _RELAYED_WARNING = "URG"
@@ -58,8 +59,15 @@ def submission(
         (None, None, False) if srun_options else files.outputs(request, facts, cwd, warnings)
     )
     env, assigned = _exported(request, warnings)
-    own_threads = "OMP_NUM_THREADS" in env | assigned
+    plan = StartPlan(
+        cores=0 if request.exclusive else request.cores,
+        sets_threads="OMP_NUM_THREADS" not in env | assigned,
+    )
+    preparations = list(_preparations(request, script, facts, cwd, srun_options))
     if script:
+        if os.path.isabs(script.interpreter[0]) and not (preparations or script.is_login_bash):
+            needs = [script.interpreter[0], _srun_path(), sys.executable]
+            plan = replace(plan, interpreter=script.interpreter, needs=needs)
         assigned[_DIGEST] = hashlib.sha256(script.text.encode(errors="surrogateescape")).hexdigest()
     grace_seconds = request.grace_seconds
     if request.alarm and grace_seconds is None:
@@ -71,12 +79,13 @@ def submission(
         "SLURM_JOB_PARTITION": queue or (queues[0] if len(queues) == 1 else "default"),
         "SLURM_SUBMIT_DIR": os.getcwd(),
         "SLURM_SUBMIT_HOST": socket.gethostname(),
-        **(_script_variables(script) if script else {}),
-        _START: "\n".join(_start_lines(request, script, facts, cwd, own_threads, srun_options)),
+        **({"ENVIRONMENT": "BATCH"} | slurm_jobs.script_parts(script.text) if script else {}),
+        PLAN: json.dumps(asdict(plan)),
+        START: _bash(*preparations, *_last_lines(script, srun_options)),
     }
     stage = StageSpec(
         name=cluster.ARRAY if "array" in given else cluster.BATCH if script else cluster.STEP,
-        command=["/bin/bash", "-pc", f'eval "${_START}"', *arguments],
+        command=[*WRAPPER, *arguments],
         nodes=request.nodes,
         millicores=request.cores * 1000,
         memory_bytes=request.memory_bytes,
@@ -101,7 +110,7 @@ def submission(
         stderr=stderr,
         append=append,
     )
-    if not all(map(is_utf8, (*arguments, *given.values(), cwd, os.getcwd(), own[_START]))):
+    if not all(map(is_utf8, (*arguments, *given.values(), cwd, os.getcwd(), own[START]))):
         raise InvalidInput(
             "an option, an argument or the folder is not UTF-8: rename or convert it"
         )
@@ -157,47 +166,32 @@ def _umask() -> int:
     return int(text, 8)
 
 
-def _script_variables(script: Script) -> dict[str, str]:
-    """In parts for `printf %b`, whose names sort in order."""
-    env = {"ENVIRONMENT": "BATCH"}
-    for start in range(0, len(script.text), _PART_CHARACTERS):
-        part = script.text[start : start + _PART_CHARACTERS].replace("\\", "\\\\")
-        escaped = part.encode(errors="surrogateescape").decode(errors="backslashreplace")
-        env[f"SLACKTIDE_SLURM_SCRIPT_{start:07}"] = escaped
-    return env
-
-
-def _start_lines(
+def _preparations(
     request: SlurmRequest,
     script: Script | None,
     facts: files.Facts,
     cwd: str,
-    own_threads: bool,
     srun_options: Sequence[str] | None,
 ) -> Iterator[str]:
+    """The lines for what only bash can do. Most jobs have none."""
     given = request.given
-    yield from _first_lines()
-    yield f"state_sizes {'' if request.exclusive else request.cores}"
-    if not own_threads:
-        yield "set_threads"
     if not srun_options and (pattern := files.named(given, "input", facts)):
         yield f"exec <{files.shell_word(pattern, facts, cwd)} || exit"
     if alarm := request.alarm:
         target = "shell" if alarm.to_shell or not (script or srun_options) else "steps"
-        yield f"open_spool {alarm.seconds} {alarm.signal} {target}"
-    else:
-        yield "open_spool"
+        yield f"set_alarm {alarm.seconds} {alarm.signal} {target}"
+    names = environment.exported_names(given.get("export", ""))
+    if script and ("ALL" not in names or "get-user-env" in given):
+        commands = "" if names & {"ALL", "PATH"} else launchers_folder()
+        yield f"add_login_variables {shlex.quote(commands)}"
+
+
+def _last_lines(script: Script | None, srun_options: Sequence[str] | None) -> Iterator[str]:
     if script:
-        yield "write_script"
-        names = environment.exported_names(given.get("export", ""))
-        if "ALL" not in names or "get-user-env" in given:
-            commands = "" if names & {"ALL", "PATH"} else launchers_folder()
-            yield f"add_login_variables {shlex.quote(commands)}"
         yield f"provide_commands {shlex.join([launchers_folder(), sys.executable])}"
         if script.is_login_bash:
             yield "survive_login"
-        yield f'export {environment.SCRIPT_PID}="$SLACKTIDE_JOB $SLACKTIDE_NODE $$"'
-        yield f'exec -- {shlex.join(script.interpreter)} "${environment.SPOOL}/slurm_script" "$@"'
+        yield f'exec -- {shlex.join(script.interpreter)} "${SPOOL}/{SCRIPT_NAME}" "$@"'
     elif srun_options:
         yield f'{_srun()} {shlex.join(srun_options)} -- "$0" "$@"'
     else:
@@ -207,23 +201,17 @@ def _start_lines(
 
 def joining_command(arguments: Sequence[str]) -> list[str]:
     """What runs srun with these arguments inside a job, when it is started there from outside."""
-    return [*_within_job(f'{_srun()} "$@"'), "srun", *arguments]
+    return [*WRAPPER[:-1], _bash(f"export {JOINING}=1", f'{_srun()} "$@"'), "srun", *arguments]
 
 
-def listing_command() -> list[str]:
-    """What prints the variables that such an srun would have."""
-    return _within_job("exec /usr/bin/env -0")
-
-
-def _within_job(line: str) -> list[str]:
-    return ["/bin/bash", "-pc", "\n".join([*_first_lines(), "join_job", line])]
-
-
-def _first_lines() -> Iterator[str]:
-    yield Path(__file__).with_name("start.bash").read_text()
-    yield f"unset {_START}; identify {values.TASK_ID_FACTOR}"
+def _bash(*lines: str) -> str:
+    functions = Path(__file__).with_name("start.bash").read_text()
+    return "\n".join([functions, f"unset {START}", *lines])
 
 
 def _srun() -> str:
-    srun = os.path.join(launchers_folder(), "srun")
-    return f"become_srun {shlex.join([sys.executable, srun])}"
+    return f"become_srun {shlex.join([sys.executable, _srun_path()])}"
+
+
+def _srun_path() -> str:
+    return os.path.join(launchers_folder(), "srun")

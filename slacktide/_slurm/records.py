@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from slacktide._formats.indices import Indices
+from slacktide._formats.slurm_jobs import TASK_ID_FACTOR
 from slacktide._formats.text import quoted
 from slacktide._slurm import hostlist
-from slacktide._slurm.values import TASK_ID_FACTOR
 from slacktide.errors import InvalidInput
 from slacktide.results import JobStatus, TaskStatus, TimeRange
 from slacktide.spec import TaskState

@@ -102,7 +102,7 @@ def _await_start(job: Job, given: Given) -> None:
 def _variables(connection: Connection, job: Job) -> Mapping[str, str]:
     """Ours, and those that describe the job."""
     listing = bytearray()
-    command = launch.listing_command()
+    command = ["/usr/bin/env", "-0"]
     with TaskProcess(connection, TaskAddress(job.id), command, stdout=listing.extend) as process:
         process.wait()
     pairs = (entry.partition("=")[::2] for entry in os.fsdecode(bytes(listing)).split("\0"))

@@ -6,12 +6,12 @@ import time
 
 from slacktide._client.client import connect
 from slacktide._client.job import Job
+from slacktide._formats.slurm_jobs import SPOOL
 from slacktide._formats.text import printable
 from slacktide._slurm import (
     CLUSTER_NAME,
     SLURM_VERSION,
     cluster,
-    environment,
     hostlist,
     scontrol_update,
 )
@@ -61,7 +61,7 @@ def _set_held(text: str, held: bool) -> None:
 
 def _requeue(text: str) -> None:
     ids = cluster.read_selection({}, text, 0).ids
-    if environment.SPOOL in os.environ:
+    if SPOOL in os.environ:
         # A job that requeues itself is signalled at once, and would take our death for a failure.
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, signal.SIG_IGN)

@@ -6,9 +6,10 @@ import select
 import signal
 from pathlib import Path
 
+from slacktide._formats.slurm_jobs import SCRIPT_PID, SPOOL
 from slacktide._formats.text import is_utf8
 from slacktide._host.members import OF_ONE_NODE
-from slacktide._slurm import environment, unsupported, values
+from slacktide._slurm import environment, joining, unsupported, values
 from slacktide._slurm.options import (
     Given,
     OptionParser,
@@ -73,13 +74,15 @@ _JOB_VARIABLES = {
 
 
 def main(arguments: list[str]) -> int:
+    if os.environ.pop(joining.JOINING, None):
+        joining.join_job()
     try:
         return _run(arguments)
     except (CannotRun, BrokenPipeError):
         raise
     except (SlacktideError, OSError) as error:
         # A job that the script submits, or a process on another node, may inherit the variable.
-        *place, script = os.environ.get(environment.SCRIPT_PID, "").split(" ")
+        *place, script = os.environ.get(SCRIPT_PID, "").split(" ")
         if place != [os.environ.get(f"SLACKTIDE_{name}") for name in ("JOB", "NODE")]:
             raise
         # Few scripts check, and one that went on would end as COMPLETED with its work undone.
@@ -92,7 +95,7 @@ def _run(arguments: list[str]) -> int:
     flags, command = OPTIONS.parse(arguments)
     if not command:
         raise InvalidInput("No command given to execute.")
-    spool = os.environ.get(environment.SPOOL)
+    spool = os.environ.get(SPOOL)
     job = flags.pop("jobid", "") or os.environ.get(environment.ALLOCATION)
     if job and not (spool and job == os.environ.get("SLURM_JOB_ID")):
         return _run_in_job(job, flags, command)

@@ -1,100 +1,6 @@
-# Functions for the start of a job on its node, which needs no Python for it. launch.py appends the
-# calls. The last one is an exec, so signals and the exit code are the script's own.
-# The functions are not exported, so the script does not see them.
-
-# Takes the factor of an array's ids.
-identify() {
-    export SLURM_JOB_ID=$SLACKTIDE_JOB SLURM_TASK_PID=$$
-    if [[ ${SLURM_ARRAY_TASK_COUNT-} ]]; then
-        export SLURM_ARRAY_JOB_ID=$SLACKTIDE_JOB SLURM_ARRAY_TASK_ID=$SLACKTIDE_TASK
-        SLURM_JOB_ID=$((SLACKTIDE_JOB * $1 + SLACKTIDE_TASK))
-    fi
-    export SLURM_JOBID=$SLURM_JOB_ID SLURM_JOB_UID=$UID SLURM_JOB_GID=${GROUPS[0]} HOSTNAME
-    SLURM_JOB_USER=$(command -p id -un 2>/dev/null)
-    printf -v SLURM_JOB_START_TIME '%(%s)T' -1
-    # Slurm expects a job with no time limit to end in a year.
-    SLURM_JOB_END_TIME=$((SLURM_JOB_START_TIME + ${SLACKTIDE_TIME_LIMIT:-365 * 86400}))
-    export SLURM_JOB_USER SLURM_JOB_START_TIME SLURM_JOB_END_TIME
-    export SLURMD_NODENAME=$SLACKTIDE_NODE
-    export {SLURM_NODELIST,SLURM_JOB_NODELIST}="${SLACKTIDE_NODES:-$SLACKTIDE_NODE}"
-    # mpirun is to start a rank for each of Slurm's tasks, and not for each core.
-    [[ -z ${SLACKTIDE_NODES-} ]] || unset {OMPI,PRTE}_MCA_ras HYDRA_HOST_FILE \
-        OMPI_MCA_orte_default_hostfile PRTE_MCA_prte_default_hostfile
-    ((SLACKTIDE_ATTEMPT == 1)) || export SLURM_RESTART_COUNT=$((SLACKTIDE_ATTEMPT - 1))
-    [[ -z ${SLURM_GPUS_ON_NODE-} ]] || export SLURM_JOB_GPUS=${CUDA_VISIBLE_DEVICES-}
-    export TMPDIR=${TMPDIR:-/tmp}
-}
-
-# Sizes come from the node, since a retry may have changed them. Takes the cores that the submit
-# asked for, or nothing if the job has a whole node.
-state_sizes() {
-    local name cores=$SLACKTIDE_CORES mib=$((${SLACKTIDE_MEMORY_LIMIT:-0} >> 20))
-    local nodes=${SLURM_NNODES:-1} tasks=${SLURM_NTASKS:-${SLURM_NNODES:-1}}
-    export SLURM_CPUS_ON_NODE=$cores
-    share_out SLURM_JOB_CPUS_PER_NODE $((cores * nodes))
-    if (($#)); then
-        for name in "${!SLURM_CPUS_PER_@}"; do divide "$name" $((${!name} * cores)) "$1"; done
-    elif [[ -z ${SLURM_NTASKS-} ]]; then
-        tasks=$((cores / ${SLURM_CPUS_PER_TASK:-1}))
-        tasks=$((nodes * (tasks ? tasks : 1)))
-    fi
-    share_out SLURM_TASKS_PER_NODE "$tasks"
-    if [[ ${SLURM_MEM_PER_CPU-} ]] && ((mib)); then
-        divide SLURM_MEM_PER_CPU "$mib" "$cores"
-    elif [[ ${SLURM_MEM_PER_GPU-} ]] && ((mib)); then
-        divide SLURM_MEM_PER_GPU "$mib" "$SLURM_GPUS_ON_NODE"
-    elif ((mib)); then
-        export SLURM_MEM_PER_NODE=$mib
-    fi
-}
-
-# Exports the variable $1 as each node's part of $2, as in `4(x2),3`.
-share_out() {
-    local nodes=${SLURM_NNODES:-1} parts=
-    local each=$(($2 / nodes)) larger=$(($2 % nodes))
-    ((larger == 0)) || parts="$((each + 1))(x$larger),"
-    parts+="$each(x$((nodes - larger)))"
-    export "$1=${parts//(x1)/}"
-}
-
-# Exports the variable $1 as $2 / $3, rounded down but at least 1.
-divide() {
-    export "$1=$(($2 < $3 ? 1 : $2 / $3))"
-}
-
-# The node would give all the job's cores to each of its tasks.
-set_threads() {
-    divide OMP_NUM_THREADS "$SLACKTIDE_CORES" $(((${SLURM_NTASKS:-1} - 1) / SLURM_NNODES + 1))
-    export {OMP_NUM_THREADS,SLACKTIDE_SLURM_THREADS}="${SLURM_CPUS_PER_TASK:-$OMP_NUM_THREADS}"
-}
-
-# Takes nothing, or a signal's seconds before the time limit, its number, and "shell" or "steps".
-open_spool() {
-    local name=slurm-$SLURM_JOB_ID.$SLACKTIDE_ATTEMPT-XXXXXXXX
-    # A script may make the TMPDIR that it was given.
-    SLACKTIDE_SLURM_SPOOL=$(command -p mktemp -d -t "$name" 2>/dev/null ||
-        command -p mktemp -d "/tmp/$name") || exit
-    export SLACKTIDE_SLURM_SPOOL
-    echo "$SLURM_JOB_START_TIME $SLURM_JOB_END_TIME" >"$SLACKTIDE_SLURM_SPOOL/times"
-    # Not our child, or the script might wait for it. This line ends when it has set its trap.
-    : "$(watch_over "$@" </dev/null 2>/dev/null &)"
-}
-
-# For an srun that comes from outside. Steps in a job with no spool do not wait for each other.
-join_job() {
-    local spool name=slurm-$SLURM_JOB_ID.$SLACKTIDE_ATTEMPT commas=${SLURM_NODELIST//[^,]/}
-    unset "${!SLACKTIDE_SLURM_SCRIPT_@}"
-    export {SLURM_NNODES,SLURM_JOB_NUM_NODES}=$((${#commas} + 1))
-    [[ -z ${CUDA_VISIBLE_DEVICES-} ]] || export SLURM_JOB_GPUS=$CUDA_VISIBLE_DEVICES
-    state_sizes "$SLACKTIDE_CORES"
-    export SLACKTIDE_SLURM_SPOOL=/nonexistent
-    for spool in {/tmp,"$TMPDIR"}/"$name"-????????; do
-        [[ -O $spool && ! -L $spool && $spool -nt $SLACKTIDE_SLURM_SPOOL ]] &&
-            SLACKTIDE_SLURM_SPOOL=$spool
-    done
-    read -r SLURM_JOB_{START,END}_TIME 2>/dev/null <"$SLACKTIDE_SLURM_SPOOL/times"
-    [[ $OMP_NUM_THREADS != "$SLACKTIDE_CORES" ]] || set_threads
-}
+# Functions for the start of a job on its node, whose agent has set its variables and filled its
+# spool. launch.py appends the calls. The last one is an exec, so signals and the exit code are the
+# script's own. The functions are not exported, so the script does not see them.
 
 # Takes the submitter's Python, the path of its srun, and the arguments.
 become_srun() {
@@ -126,28 +32,29 @@ provide_commands() {
     PATH=$_commands:$PATH
 }
 
+# Takes a signal's seconds before the time limit, its number, and "shell" or "steps".
+set_alarm() {
+    # Not our child, or the script might wait for it. This line ends when it has set its trap.
+    : "$(watch_over "$@" </dev/null 2>/dev/null &)"
+}
+
 # The node ends this with the job's other leftovers.
 watch_over() {
     local leaving=
-    trap 'kill $!; command -p rm -rf -- "$SLACKTIDE_SLURM_SPOOL"' EXIT
+    trap 'kill $!' EXIT
     # `scancel --full` signals this too.
     trap : HUP INT QUIT USR1 USR2 ALRM XCPU
-    (($#)) && trap 'leaving=1; : >"$SLACKTIDE_SLURM_SPOOL/leaving"' URG
+    trap 'leaving=1; : >"$SLACKTIDE_SLURM_SPOOL/leaving"' URG
     exec >/dev/null
-    if (($#)); then
-        count_down "$1"
-        # As in Slurm, a job gets its own signal once, and otherwise SIGTERM when it is requeued.
-        send_signal "$2" "$3" && [[ $leaving ]] && outlast "$1"
-        until [[ $leaving || ! -d /proc/$$ ]]; do pause 1; done
-        if [[ $leaving ]]; then
-            trap '' TERM
-            send_signal 15 steps
-            kill 0
-        fi
+    count_down "$1"
+    # As in Slurm, a job gets its own signal once, and otherwise SIGTERM when it is requeued.
+    send_signal "$2" "$3" && [[ $leaving ]] && outlast "$1"
+    until [[ $leaving || ! -d /proc/$$ ]]; do pause 1; done
+    if [[ $leaving ]]; then
+        trap '' TERM
+        send_signal 15 steps
+        kill 0
     fi
-    while [[ -d /proc/$$ ]]; do pause $((leaving ? 1 : 60)); done
-    # The node signals leftovers at this very moment, which must not cut the clearing up short.
-    trap '' TERM
 }
 
 pause() {
@@ -212,13 +119,4 @@ survive_login() {
     printf 'PATH=%q:$PATH BASH_ENV=%q; [[ ! -r $BASH_ENV ]] || . "$BASH_ENV"\n' \
         "$_commands" "${BASH_ENV-}" >"$file" || exit
     export BASH_ENV=$file
-}
-
-write_script() {
-    local part
-    for part in "${!SLACKTIDE_SLURM_SCRIPT_@}"; do
-        printf %b "${!part}" || exit
-        unset "$part"
-    done >"$SLACKTIDE_SLURM_SPOOL/slurm_script" || exit
-    command -p chmod u+x "$SLACKTIDE_SLURM_SPOOL/slurm_script"
 }

@@ -9,13 +9,11 @@ from typing import NamedTuple
 
 from slacktide._formats.indices import MAX_INDEX
 from slacktide._formats.signals import signal_name, signal_number
+from slacktide._formats.slurm_jobs import TASK_ID_FACTOR
 from slacktide._formats.text import quoted
 from slacktide.errors import InvalidInput
 
 MIB = 2**20
-# Scripts use $SLURM_JOB_ID as a number that no other task has, so an array's task gets
-# its job's id times this, plus its index.
-TASK_ID_FACTOR = 10**10
 
 _NUMBER = "([0-9]{1,9})"
 _TIME = re.compile(rf"(?:{_NUMBER}-)?{_NUMBER}(?::{_NUMBER})?(?::{_NUMBER})?")

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slacktide._formats.output_files import output_path
+from slacktide._formats.slurm_jobs import TASK_ID_FACTOR
 from slacktide._slurm import files, hostlist, layout, sacct, squeue, unsupported, values
 from slacktide._slurm.environment import exported
 from slacktide._slurm.options import Answer, names
@@ -220,7 +221,7 @@ def test_a_size_reads_back_as_it_is_listed(amount, power):
 
 @given(st.integers(1, 10**9 - 1), st.integers(0, 2**31 - 1))
 def test_both_ids_of_a_task_name_it(job, task):
-    raw = str(job * values.TASK_ID_FACTOR + task)
+    raw = str(job * TASK_ID_FACTOR + task)
     assert values.parse_job_id(raw) == values.parse_job_id(f"{job}_{task}") == (job, str(task))
 
 

@@ -33,7 +33,7 @@ def take_shares(plan: StepPlan, spool: Path) -> list[Share]:
     try:
         file = os.open(spool / "shares", os.O_WRONLY | os.O_CREAT, 0o600)
     except FileNotFoundError:
-        # The spool is gone while a job is stopped.
+        # A job that is not from sbatch or srun has no spool.
         return if_all_free
     os.set_inheritable(file, True)
 

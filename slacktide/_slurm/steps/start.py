@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from slacktide._formats.slurm_jobs import SPOOL
 from slacktide._host import inherited
 from slacktide._slurm import environment, files, values
 from slacktide._slurm.options import Given, launchers_folder, warn
@@ -95,7 +96,7 @@ def _describe(
     step = _register(spool)
     env, assigned = environment.exported(given.get("export", ""), os.environ, launchers_folder())
     env |= {name: value for name, value in os.environ.items() if _OF_THE_JOB.fullmatch(name)}
-    env |= _step_variables(step, shares, given) | {environment.SPOOL: str(spool)}
+    env |= _step_variables(step, shares, given) | {SPOOL: str(spool)}
     if not environment.user_chose_threads(env):
         env |= environment.thread_variables(plan.cores_per_task)
     return SlurmStep(
