@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import starmap
 
 from slacktide._formats.indices import Indices
-from slacktide._formats.stage_rules import stage_indices
+from slacktide._formats.stage_rules import may_copy, stage_indices
 from slacktide.spec import StageSpec, TaskState
 from slacktide_jobmanager import transitions
 from slacktide_jobmanager.items import Items
@@ -158,6 +158,10 @@ class Stage:
         """Whether its tasks' scratch folders start with anything in them. Each launch asks."""
         inherits = self.spec.cwd is None and any(stage.spec.collect for stage in self.earlier)
         return inherits or self.spec.bundle is not None
+
+    @cached_property
+    def copies_inputs(self) -> bool:
+        return may_copy((*self.spec.each_input, *self.spec.inputs), cache=self.spec.cache)
 
     def come_after(self, upstream: "Stage") -> None:
         self.upstream.append(upstream)

@@ -38,6 +38,11 @@ _parse_array = functools.lru_cache(maxsize=16)(parse_array)
 ONE_TASK = Indices([range(1, 2)])
 
 
+def may_copy(sources: Sequence[str], *, cache: bool) -> bool:
+    """Whether a node may have to fetch any of these inputs. It uses the others in place."""
+    return bool(sources) and (cache or any(map(is_url, sources)))
+
+
 def is_url(source: str) -> bool:
     return _URL.match(source) is not None
 

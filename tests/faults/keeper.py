@@ -198,6 +198,10 @@ class Keeper:
         if launch.saved and holding.checkpoint is Checkpoint.PROCESS:
             self._restore(launch, holding)
             return
+        if launch.input.startswith("/only-on/") and f"/{self._machine.name}/" not in launch.input:
+            self._machine.laws.lacked_its_input(launch)
+            self._announce(AttemptReport(launch.attempt, ending=Ending(EndKind.INPUT_MISSING)))
+            return
         seconds, exit_code = self._machine.how_it_goes(launch)
         waits = self._machine.seconds_of_waiting()
         process = self._processes[launch.attempt] = Process(

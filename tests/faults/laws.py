@@ -49,6 +49,7 @@ class Laws:
         self._assigned = defaultdict(set)
         self._gang_attempts = defaultdict(set)
         self._results_lost, self._given_up = set(), set()
+        self._lacking = set()
 
     def ordered(self, orders, version):
         self.seen["older agents"] += version != __version__
@@ -56,6 +57,9 @@ class Laws:
         for launch in (launch for launch in orders.launches if launch.follows):
             once = "at-most-once" in launch.stage.command
             require(not once, "at-most-once task waits in a convoy", launch.attempt)
+            fetches = any("://" in source for source in launch.inputs)
+            require(not fetches, "task with inputs to fetch waits in a convoy", launch.attempt)
+            self.seen["followers with inputs"] += bool(launch.inputs)
 
     @staticmethod
     def check_places(started, followers):
@@ -104,6 +108,11 @@ class Laws:
     def check_store(self):
         for fact in self._durable.values():
             self._check_stored(fact)
+
+    def lacked_its_input(self, launch):
+        """The task fails if no other node is there to try it."""
+        self.seen["missing inputs"] += 1
+        self._lacking.add((launch.job, launch.stage.name, launch.index))
 
     def exceeded_a_limit(self, process):
         self._failures[self._round(process)] += 1
@@ -244,7 +253,7 @@ class Laws:
         self._durable[task] = fact
         self._round_of.setdefault(fact.attempt, self._rounds[task])
         self._assigned[fact.node].add(fact.attempt)
-        charged = fact.failures + (fact.state is TaskState.FAILED)
+        charged = fact.failures + (fact.state is TaskState.FAILED and task not in self._lacking)
         own = self._failures[task, self._rounds[task]]
         require(charged <= own, "retry used without a failure", task)
         if fact.state is TaskState.FAILED:

@@ -9,6 +9,7 @@ from slacktide.spec import JobSpec, OnShrink, StageSpec, TaskState
 from slacktide_nodeagent.core.convoys import LATE_SECONDS
 from slacktide_nodeagent.core.instructions import Eviction
 from slacktide_rm.core.explain import tasks
+from slacktide_scheduler.placement.locality import InputKey
 from slacktide_scheduler.settings import Absolute, Fraction, Order, Policy, QueueSettings
 from tests.faults.laws import Laws
 from tests.faults.machine import GIB, Machine, Network
@@ -136,9 +137,10 @@ def test_separate_jobs_of_one_command_share_convoys_and_keep_their_order(scene_o
         {"seconds": 0.2, "estimate_seconds": 0.001},
         {"at_most_once": True},
         {"inputs": ("https://example.org/input",)},
+        {"inputs": ("/data/input",), "cache": True},
         {"resources": {"gpu": 1}},
     ],
-    ids=["said to be tiny", "at most once", "inputs", "devices"],
+    ids=["said to be tiny", "at most once", "a download", "a copy", "devices"],
 )
 def test_some_tasks_never_follow(scene_of, fields):
     scene = scene_of(1)
@@ -147,11 +149,64 @@ def test_some_tasks_never_follow(scene_of, fields):
 
 
 @pytest.mark.parametrize("limit", [{"max": Absolute(millicores=1000)}, {"user_max": Fraction(0.5)}])
-def test_a_maximum_covers_all_that_is_assigned(scene_of, limit):
-    scene = scene_of(2, queues=(QueueSettings(name="a", **limit),))
-    other = scene.submit("1-20")
-    scene.finish(other)
-    assert not scene.laws.seen["followers"]
+def test_convoys_form_at_a_maximum_and_keep_to_it(scene_of, limit):
+    scene, running = scene_of(2, queues=(QueueSettings(name="a", **limit),)), set()
+    job = scene.submit("1-60")
+    scene.until(lambda: running.add(len(scene.nodes[0].running())) or len(scene.starts) == 60)
+    assert max(running) == 1
+    assert scene.laws.seen["followers"] > 40
+    assert scene.ran_once(job)
+
+
+def test_followers_are_recalled_when_a_shrink_elsewhere_lowers_their_maximum(scene_of):
+    scene = scene_of(4, queues=(QueueSettings(name="a", max=Fraction(0.25)),))
+    scene.nodes.append(SteadyMachine("n2", scene, 4))
+    scene.run(0.1)
+    job = scene.submit("1-600", only_nodes=("n1",))
+    scene.until(lambda: len(scene.followers) > 60)
+    scene.nodes[1].resize((0, 4 * GIB))
+    [queue] = scene.server.core.scheduler.queues.leaves
+    scene.until(lambda: queue.caps["cores"] == 1000)
+    assert len(scene.followers) > 20
+    scene.run(ROUND_TRIP + TINY)
+    running = set()
+    scene.until(lambda: running.add(len(scene.nodes[0].running())) or len(scene.starts) == 600)
+    assert max(running) == 1
+    assert scene.ran_once(job)
+
+
+def _paths(count, folder="/data"):
+    return tuple(f"{folder}/{number}" for number in range(1, count + 1))
+
+
+@pytest.mark.parametrize(
+    "fields", [{"each_input": _paths(100)}, {"array": "1-100", "inputs": ("/data/all",)}]
+)
+def test_tasks_that_use_their_inputs_in_place_follow(scene_of, fields):
+    scene = scene_of(2)
+    assert scene.ran_once(scene.submit(**fields))
+    assert scene.laws.seen["followers"] > 70
+
+
+def test_a_follower_waits_only_where_its_input_is_local(scene_of):
+    scene, paths = scene_of(1, 1), _paths(200)
+    holder_of = {path: f"n{1 + number % 2}" for number, path in enumerate(paths)}
+    with scene.server.event() as core:
+        for path, name in holder_of.items():
+            core.scheduler.set_input(core.scheduler.nodes.find(name), InputKey(path, ""), 1)
+    assert scene.ran_once(scene.submit(each_input=paths))
+    followers = [(node, launch) for _, node, launch in scene.starts if launch.follows]
+    assert len(followers) > 150
+    assert all(holder_of[launch.input] == node for node, launch in followers)
+
+
+def test_a_follower_whose_input_is_missing_tries_each_node_once_and_fails_alone(scene_of):
+    scene, paths = scene_of(1, 1), list(_paths(120))
+    paths[40], paths[60], paths[80] = "/only-on/n1/a", "/only-on/n2/b", "/only-on/neither/c"
+    record = scene.finish(scene.submit(each_input=tuple(paths)))
+    assert record.counts == {TaskState.SUCCEEDED: 119, TaskState.FAILED: 1}
+    assert sorted(launch.input for *_, launch in scene.starts) == sorted({*paths} - {paths[80]})
+    assert 2 <= scene.laws.seen["missing inputs"] <= 4
 
 
 def test_an_arrays_throttle_counts_followers(scene_of):

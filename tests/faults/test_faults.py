@@ -39,6 +39,8 @@ def test_no_storm_breaks_a_law_and_every_job_ends_in_the_calm(first):
         "at-most-once moves",
         "failed saves",
         "followers",
+        "followers with inputs",
+        "missing inputs",
         "hung starts",
         "older agents",
         "pairs",

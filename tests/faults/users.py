@@ -48,6 +48,11 @@ class Users:
         command = ("0.005", "at-most-once" if once else "repeatable")
         for array in (pick("1-20", "1-30", "1-20%8"), *[None] * pick(0, 0, 4)):
             stage = StageSpec(name="s0", command=command, array=array, at_most_once=once)
+            if array == "1-30":
+                # Some nodes lack some of them.
+                folders = ("/only-on/n1" if n % 12 == 0 else "/data" for n in range(1, 31))
+                paths = tuple(f"{folder}/{n}" for n, folder in enumerate(folders, 1))
+                stage = replace(stage, array=None, each_input=paths)
             self.send(JobSpec(stages=(stage,), queue=queue, priority=priority))
 
     def submit_array(self):

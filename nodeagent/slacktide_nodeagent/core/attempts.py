@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from slacktide._formats.stage_rules import may_copy
 from slacktide._protocol.messages import (
     NO_HOLDS,
     AttemptReport,
@@ -84,7 +85,8 @@ class HeldAttempts:
             self.record(AttemptReport(launch.attempt, revision=launch.revision, ending=ending))
             return
         room.take(holding)
-        fetches = launch.inputs or launch.stage.image or template.has_files or launch.saved
+        copies = may_copy(launch.inputs, cache=launch.stage.cache)
+        fetches = copies or launch.stage.image or template.has_files or launch.saved
         phase = Phase.FETCHING if fetches else Phase.WAITING
         self.live[launch.attempt] = HeldAttempt(launch.attempt, holding, phase, launch)
         if phase is Phase.FETCHING:

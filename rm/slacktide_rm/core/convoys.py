@@ -5,10 +5,12 @@ import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from slacktide._formats.gpu_models import GPU
 from slacktide.spec import JobSpec, StageSpec
 from slacktide_jobmanager.context import ManagerContext
 from slacktide_jobmanager.manager import AttemptOutcome
 from slacktide_jobmanager.records import Cause, Reason
+from slacktide_jobmanager.stage import Stage
 from slacktide_rm.core.attempts.live import LiveAttempt, LiveAttempts, command_key
 from slacktide_rm.core.jobs.registry import Jobs
 from slacktide_rm.core.nodes.membership import Members
@@ -21,17 +23,19 @@ _FOLLOWERS_PER_STEP = 5_000
 # The options that a task in a convoy may have. With any other it gets no convoy, so a new option is
 # safe until it is listed here. Some that must stay out, and why:
 # - `at_most_once`: a node that is lost may have started any follower.
-# - `resources`, `exclusive`: a device, or a whole node, belongs to one attempt.
-# - inputs, `image`, `bundle`, `collect`: they do work that the command's run time does not show.
+# - `exclusive`: a whole node belongs to one attempt.
+# - `image`, `bundle`, `collect`: they do work that the command's run time does not show.
 SAFE_OPTIONS = frozenset(
     {"name", "after", "env"}
     | {"stages", "queue", "priority", "after_any", "singleton", "held", "begin_at"}
     | {"umask", "limits", "streamed", "command", "cwd", "stdout", "stderr", "append"}
     | {"millicores", "memory_bytes", "require", "only_nodes", "exclude_nodes", "on_shrink"}
     | {"estimate_seconds", "time_limit_seconds", "retries", "array", "each_row", "after_each"}
-    | {"max_memory_bytes"}
-    # These do nothing without inputs, or a bundle.
-    | {"cache", "files"}
+    | {"max_memory_bytes", "notify", "notify_to"}
+    # `_needs_its_own` rules out some of their values.
+    | {"each_input", "inputs", "cache", "resources"}
+    # This does nothing without a bundle.
+    | {"files"}
 )
 
 
@@ -54,6 +58,11 @@ def _has_only_safe_options(spec: JobSpec | StageSpec) -> bool:
     return True
 
 
+def _needs_its_own(stage: Stage) -> bool:
+    """Whether a task must be given copies or devices, which the task ahead cannot pass on."""
+    return stage.has_files or stage.copies_inputs or GPU in stage.spec.resources
+
+
 class Convoys:
     def __init__(
         self, context: ManagerContext, jobs: Jobs, members: Members, attempts: LiveAttempts
@@ -63,10 +72,14 @@ class Convoys:
         self._jobs = jobs
         self._members = members
         self._attempts = attempts
+        # The requests that have followers in a queue with a maximum, and some that had.
+        self._capped: dict[Request, None] = {}
 
     def form(self, granted: Sequence[LiveAttempt], now: float) -> None:
         """Line up followers behind the attempts that a pass has just placed."""
         attempts = self._attempts
+        if self._capped:
+            self._keep_to_maxima()
         enough = len(attempts.followers) + _FOLLOWERS_PER_STEP
         leaders_by_node = defaultdict[str, list[LiveAttempt]](list)
         for live in granted:
@@ -81,6 +94,8 @@ class Convoys:
                     leader.allocation, self._record, part, now
                 ):
                     attempts.line_up(self._jobs.managers[follower.job.id], follower, leader)
+                    if follower.job.queue.is_capped:
+                        self._capped[follower.request] = None
 
     def review(self, now: float) -> None:
         """Take back the followers whose job is on hold, or whose node has closed or lost them."""
@@ -98,12 +113,19 @@ class Convoys:
             if node and not node.open:
                 attempts.recall(attempts.on(name))
 
+    def _keep_to_maxima(self) -> None:
+        """Only a pass works out the maxima, so this follows one."""
+        self._capped = {request: None for request in self._capped if request.job.followers}
+        for request in filter(convoys.is_past_a_maximum, self._capped):
+            placed = self._jobs.managers[request.job.id].stages[request.stage].placed
+            self._attempts.recall(self._attempts.of(placed.values()))
+
     def _record(self, request: Request) -> convoys.TrackRecord | None:
         """The record of the request's command, or None if its tasks must not wait in a convoy."""
         manager = self._jobs.managers[request.job.id]
         stage = manager.stages[request.stage]
-        # A managed job's program launches what it likes, and files may come from an earlier stage.
-        if manager.record.managed or stage.has_files:
+        # A managed job's program launches what it likes.
+        if manager.record.managed or _needs_its_own(stage):
             return None
         record = self._attempts.track_records.get(command_key(manager, stage))
         if record and _has_only_safe_options(stage.spec) and _has_only_safe_options(manager.spec):

@@ -266,6 +266,8 @@ class Allocation:
     kept_seconds: float = 0.0
     save_failed: bool = False
     gang: Gang | None = None
+    # For a follower in a convoy: the task that it is for, if its input decided that.
+    index: int | None = None
 
     @property
     def job(self) -> JobEntry:

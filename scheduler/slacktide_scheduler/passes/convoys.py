@@ -89,8 +89,9 @@ def followers(
         each = record.seconds + _GAP_SECONDS
         fitting = int((part * CONVOY_SECONDS - seconds) / each)
         earned = math.ceil(part * record.streak * _FOLLOWERS_PER_SUCCESS)
-        taken = min(request.count, fitting, most - count, earned - count)
-        if taken <= 0:
+        wanted = max(min(request.count, fitting, most - count, earned - count), 0)
+        indices = state.locality.take_for(request, leader.node, wanted) if wanted else ()
+        if not (taken := len(indices)):
             return
         count, seconds = count + taken, seconds + taken * each
         first = state.allocations.next_id
@@ -98,8 +99,8 @@ def followers(
         request.note_placed(taken, now)
         job.followers += taken
         state.backlog.refile(job, now)
-        for attempt_id in range(first, first + taken):
-            yield Allocation(attempt_id, request, leader.node, leader.shape, now)
+        for attempt_id, index in enumerate(indices, first):
+            yield Allocation(attempt_id, request, leader.node, leader.shape, now, index=index)
 
 
 def _may_lead(state: SchedulerState, leader: Allocation) -> bool:
@@ -107,10 +108,18 @@ def _may_lead(state: SchedulerState, leader: Allocation) -> bool:
     return (
         bool(queue.waiting)
         and not (leader.suspended or leader.stopping or leader.gang)
-        # An assigned attempt counts against a maximum, and followers are not counted.
-        and not queue.is_capped
-        and not _has_room(state, leader.shape)
+        and (not _has_room(state, leader.shape) or _is_at_a_maximum(state, leader.request))
     )
+
+
+def _is_at_a_maximum(state: SchedulerState, request: Request) -> bool:
+    return request.job.queue.is_capped and bool(state.limits(request))
+
+
+def is_past_a_maximum(request: Request) -> bool:
+    """A shrink may have lowered it, and then no follower of the request may start."""
+    limits = request.job.queue.limits(request.job.user, request.shape.amounts)
+    return any(limit.used > math.ceil(limit.allowed) for limit in limits)
 
 
 def _has_room(state: SchedulerState, shape: Shape) -> bool:

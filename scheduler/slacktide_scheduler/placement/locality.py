@@ -1,6 +1,6 @@
 """Delay scheduling runs a task where its input is, or waits a little for such a place."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -99,6 +99,34 @@ class Locality:
             return unheld
         match, holders = remote
         return self._wait(request, holders, policy, now) or self._in_rack(match, holders)
+
+    def take_for(self, request: Request, node: Node, most: int) -> Sequence[int | None]:
+        """Take tasks that are as well off on `node` as anywhere, those that are local there first.
+
+        As in a `Match`, no index means any task.
+        """
+        user = request.job.user
+        if request.inputs is None:
+            source = request.shared_input
+            return [] if source and self._is_on(node, source, user) is False else [None] * most
+        local, unheld = [], []
+        for index, source in islice(request.inputs.items(), WINDOW + most):
+            if node.name not in request.refusals.get(index, ()):
+                if is_here := self._is_on(node, source, user):
+                    local.append(index)
+                elif is_here is None:
+                    unheld.append(index)
+        taken = [*local, *unheld][:most]
+        for index in taken:
+            del request.inputs[index]
+        return taken
+
+    def _is_on(self, node: Node, source: str, user: str) -> bool | None:
+        """None if no node has it."""
+        if not self._holders:
+            return None
+        own, anyones = (self._holders.get(InputKey(source, owner), ()) for owner in (user, ""))
+        return node in own or node in anyones if own or anyones else None
 
     def _usable_holders(self, source: str, user: str, usable: Mask) -> dict[Node, int]:
         return {

@@ -34,7 +34,7 @@ def gets_a_convoy(stage, job):
     return bool(manager.job.followers)
 
 
-@pytest.mark.parametrize("stage", [{}, {"retries": 2, "env": {"A": "b"}}, {"inputs": []}])
+@pytest.mark.parametrize("stage", [{}, {"retries": 2, "env": {"A": "b"}}, {"collect": []}])
 def test_safe_options_and_unset_ones_allow_a_convoy(stage):
     assert gets_a_convoy(stage, {"name": "named"})
 

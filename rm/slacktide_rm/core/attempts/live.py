@@ -138,7 +138,7 @@ class LiveAttempts:
         attempt = _new_attempt(allocation, allocation.since)
         attempt.follows = leader.attempt.id
         why = f"queued on {attempt.node} behind other short tasks"
-        self.followers[self._assign(manager, allocation, attempt, None, why)] = None
+        self.followers[self._assign(manager, allocation, attempt, allocation.index, why)] = None
 
     def recall(self, lives: Iterable[LiveAttempt]) -> None:
         """Ask for those of them back that still wait in a convoy. Unlike a stop, it kills none."""
