@@ -9,7 +9,12 @@ import click
 
 from slacktide._formats.text import is_utf8, printable
 from slacktide._host.log_options import chosen
-from slacktide._host.startup import drop_output, import_for_good, prepare_standard_streams
+from slacktide._host.startup import (
+    drop_output,
+    import_for_good,
+    keep_freed_memory,
+    prepare_standard_streams,
+)
 from slacktide._version import __version__
 from slacktide.errors import InvalidInput, NotFound, SlacktideError
 
@@ -118,6 +123,7 @@ def cli() -> None:
 
 def main() -> NoReturn:
     prepare_standard_streams()
+    keep_freed_memory()
     if instruction := os.environ.get("_SLACKTIDE_COMPLETE"):
         from slacktide._cli.completion import complete
 

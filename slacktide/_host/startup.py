@@ -19,6 +19,14 @@ def prepare_standard_streams() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
+def keep_freed_memory() -> None:
+    """Or glibc hands each large message's memory back to the kernel, and faults it in again.
+
+    After it has freed a block, it keeps up to twice as much: see M_MMAP_THRESHOLD in mallopt(3).
+    """
+    bytes(4 * 2**20)
+
+
 def import_for_good(module: str) -> ModuleType:
     """Imports make no garbage, so spare the collector their objects, now and at exit."""
     gc.disable()
