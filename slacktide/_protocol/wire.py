@@ -273,20 +273,21 @@ def _values(
     return message and {name: getattr(message, name) for name in message.__slots__}
 
 
-def _write_attempt(report: AttemptReport) -> pb.AttemptReport:
-    return pb.AttemptReport(
-        attempt=report.attempt,
-        started=report.started,
-        holds=sorted(_HOLD_NUMBERS[hold] for hold in report.holds),
-        revision=report.revision,
-        run_seconds=report.run_seconds,
-        ending=_write_ending(report.ending) if report.ending else None,
-        cpu_seconds=report.usage.cpu_seconds,
-        peak_memory_bytes=report.usage.peak_memory_bytes,
-        waiting_for=_encodable(report.waiting_for),
-        saved=_values(report.saved),
-        save_failure=report.save_failure and _encodable(report.save_failure),
-    )
+def _write_attempt(report: AttemptReport) -> Any:
+    """As a dictionary, since a message would be made only to be copied into the report."""
+    return {
+        "attempt": report.attempt,
+        "started": report.started,
+        "holds": sorted(_HOLD_NUMBERS[hold] for hold in report.holds) if report.holds else None,
+        "revision": report.revision,
+        "run_seconds": report.run_seconds,
+        "ending": report.ending and _write_ending(report.ending),
+        "cpu_seconds": report.usage.cpu_seconds,
+        "peak_memory_bytes": report.usage.peak_memory_bytes,
+        "waiting_for": report.waiting_for and _encodable(report.waiting_for),
+        "saved": report.saved and _values(report.saved),
+        "save_failure": report.save_failure and _encodable(report.save_failure),
+    }
 
 
 def _read_attempt(message: pb.AttemptReport) -> AttemptReport:
@@ -323,9 +324,9 @@ def _read_saved(message: pb.AttemptReport) -> SavedState | None:
     )
 
 
-def _write_ending(ending: Ending) -> pb.Ending:
-    parts = {"kind": _KIND_NUMBERS[ending.kind], "detail": _encodable(ending.detail)}
-    return pb.Ending(**_values(ending) | parts)
+def _write_ending(ending: Ending) -> Any:
+    detail = ending.detail and _encodable(ending.detail)
+    return _values(ending) | {"kind": _KIND_NUMBERS[ending.kind], "detail": detail}
 
 
 def _read_ending(message: pb.Ending) -> Ending:

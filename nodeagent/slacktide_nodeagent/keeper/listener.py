@@ -52,11 +52,10 @@ class PipeListener:
                 del self._stalled[capture]
                 self.listen_to(capture)
 
-    def finish(self, capture: Capture) -> None:
+    def forget(self, capture: Capture) -> None:
         self._poller.ignore(capture.pipe)
         self._resting.discard(capture)
         self._stalled.pop(capture, None)
-        capture.close()
 
     def _pause(self, capture: Capture) -> None:
         if capture.waits_for_reader:

@@ -56,8 +56,6 @@ class Tasks:
         self.exits: dict[str, protocol.Exited] = {}
         self.consoles = Consoles(self.running, isolator, poller, most_consoles)
         self.fenced = True
-        # When to call `listen`.
-        self.listen_at = math.inf
         self._reaper = reaper
         self._isolator = isolator
         self._listener = PipeListener(poller)
@@ -65,7 +63,8 @@ class Tasks:
         self._shell = shell
         self._dumper = Dumper(poller, reaper.apart, shell.send, self._apply_holds)
         self._followers = WaitingFollowers()
-        self._unheard: set[KeptTask] = set()
+        # The tasks whose pipes nobody watches yet, oldest first.
+        self._unheard: dict[KeptTask, None] = {}
         self._signalled: deque[tuple[float, protocol.Exited]] = deque()
 
     @property
@@ -73,6 +72,13 @@ class Tasks:
         if self._listener.needs_checks or self._signalled:
             return True
         return any(task.needs_checks for task in self.running.values())
+
+    @property
+    def listen_at(self) -> float:
+        """When to call `listen`."""
+        for task in self._unheard:
+            return task.since + _UNHEARD_SECONDS
+        return math.inf
 
     def spawn(self, order: protocol.Spawn) -> None:
         if order.key in self.running or order.key in self.exits:
@@ -82,7 +88,7 @@ class Tasks:
         elif refusal := self._start(order):
             self._announce(refusal, keep=not order.channel)
         else:
-            self.listen()
+            self._listen_to(self.running[order.key])
 
     def recall(self, recall: protocol.Recall) -> None:
         for key in filter(self._followers.remove, recall.keys):
@@ -178,10 +184,8 @@ class Tasks:
             self._shell.send(self._signalled.popleft()[1])
 
     def listen(self) -> None:
-        self.listen_at = math.inf
-        while self._unheard:
-            for capture in self._unheard.pop().captures:
-                self._listener.listen_to(capture)
+        while self.listen_at <= time.monotonic():
+            self._listen_to(next(iter(self._unheard)))
 
     def measure(self) -> None:
         self._isolator.memory.killed_lately()
@@ -261,8 +265,13 @@ class Tasks:
             task.restorer.listen(self._poller, functools.partial(self._begin_if_ready, task))
         if task.console_ends:
             self.consoles.add("", task.console_ends, task, task.tree)
-        self._unheard.add(task)
+        self._unheard[task] = None
         return None
+
+    def _listen_to(self, task: KeptTask) -> None:
+        del self._unheard[task]
+        for capture in task.captures:
+            self._listener.listen_to(capture)
 
     def _finish(self, task: KeptTask) -> None:
         del self.running[task.key]
@@ -280,9 +289,12 @@ class Tasks:
         if successor:
             # Its core stands idle until now, and the rest can be done while the successor starts.
             exited.successor, refusal = successor.key, self._start(successor)
-        self._unheard.discard(task)
+        heard = task not in self._unheard
+        self._unheard.pop(task, None)
         for capture in task.captures:
-            self._listener.finish(capture)
+            if heard:
+                self._listener.forget(capture)
+            capture.close()
         if exited.started:
             task.add_output(exited)
         if signalled:
@@ -293,9 +305,7 @@ class Tasks:
         if refusal:
             self._announce(refusal, keep=True)
         elif successor and exited.stdout_bytes + exited.stderr_bytes >= _PIPE_BYTES:
-            self.listen()
-        elif successor and self.listen_at == math.inf:
-            self.listen_at = time.monotonic() + _UNHEARD_SECONDS
+            self._listen_to(self.running[successor.key])
 
     def _announce(self, exited: protocol.Exited, *, keep: bool) -> None:
         if keep:
