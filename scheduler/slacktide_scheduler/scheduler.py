@@ -14,6 +14,7 @@ from slacktide_scheduler.outlook.picture import Camera
 from slacktide_scheduler.passes import convoys
 from slacktide_scheduler.passes.periodic import PeriodicReview
 from slacktide_scheduler.passes.run import run_pass
+from slacktide_scheduler.passes.standstill import standstill_until
 from slacktide_scheduler.placement import PlacementFactory
 from slacktide_scheduler.placement.locality import InputKey
 from slacktide_scheduler.reports import diagnosis, queue_status, shortfall
@@ -71,6 +72,7 @@ class Scheduler:
         changed, self._changed = self._changed, False
         sweeping = bool(state.skipped_earlier)
         state.settle(now)
+        reserved = state.reservations.version
         current = run_pass(state, now)
         state.past_use.follow(state.queues.root, now)
         wake_at = min(current.wake_at, self._wake_after_sweep)
@@ -81,7 +83,13 @@ class Scheduler:
             wake_at = now
         if state.reservations.by_holder or (state.gatherings.by_holder and state.ranks_open_gaps):
             # Whom a reservation keeps out depends on ranks.
-            wake_at = min(wake_at, self._review.next_ageing)
+            is_stirred = (
+                current.decisions or current.found_room or reserved != state.reservations.version
+            )
+            until = now if is_stirred else standstill_until(state, now)
+            wake_at = min(wake_at, self._review.first_look_from(until))
+        else:
+            self._review.first_look_from(now)
         self._wake_at = now if state.skipped_earlier else wake_at
         self._wake_after_sweep = wake_at if state.skipped_earlier else math.inf
         return decisions + current.decisions

@@ -15,6 +15,7 @@ from slacktide_scheduler.model.moves import Saving
 from slacktide_scheduler.model.nodes import Mask, Node, NodeTable, has_any
 from slacktide_scheduler.model.queues import Limit, QueueTree
 from slacktide_scheduler.model.resources import CORES, Shape
+from slacktide_scheduler.model.routing import filter_queues
 from slacktide_scheduler.model.work import Allocation, InputWait, JobEntry, Request
 from slacktide_scheduler.placement import PlacementFactory, saved
 from slacktide_scheduler.placement.ends import NodeEnds
@@ -52,6 +53,7 @@ class SchedulerState:
         """Start afresh with all that depends on the policy. The queues begin empty."""
         self.policy = policy
         self.queues = QueueTree(policy.queues)
+        self.short_and_long = filter_queues(self.queues, policy)
         self.past_use.set_half_life(policy.usage_half_life_seconds)
         self.queues.root.past_use = self.past_use.by_user
         self.backlog = Backlog(policy, self.nodes)
@@ -113,6 +115,8 @@ class SchedulerState:
 
     def limits(self, request: Request) -> list[Limit]:
         """The maxima that one more task of the request would exceed."""
+        if not (request.job.queue.may_limit or self.limit_reservations.is_kept):
+            return []
         shape = request.shape
         return self._limits(request, self.nodes.least_charged(shape) if shape.exclusive else shape)
 
@@ -175,5 +179,7 @@ class SchedulerState:
         if not self.reservations.by_holder:
             return mask
         if barred := [r.node.slot for r in self.reservations.barring(request, mask, now)]:
-            return mask & ~self.nodes.mask_of(barred)
+            mask = mask.copy()
+            for slot in barred:
+                mask[slot] = False
         return mask

@@ -30,6 +30,8 @@ _REFRESH_SECONDS = 300.0
 # So many nodes' rates are worked out within the processor's cache.
 _ROWS_AT_ONCE = 200
 _MAX_UNCOUNTED = 20_000
+# Counting in bulk takes as long as counting so many changes one by one.
+_FEW_CHANGES = 10
 
 # Levels are rounded up to a rung: each whole core up to 64, and then steps of 9%.
 _RUNGS = [1000 * cores for cores in range(64)] + [int(64_000 * 2 ** (i / 8)) for i in range(65)]
@@ -43,7 +45,7 @@ def _rung(millicores: int) -> int:
 
 def _decay(seconds: float) -> tuple[float, float]:
     """What is left of older evidence after so long, and what the time itself then counts for."""
-    lost = -math.expm1(-max(seconds, 0.0) / _MEMORY_SECONDS)
+    lost = -math.expm1(-seconds / _MEMORY_SECONDS) if seconds > 0 else 0.0
     return 1 - lost, lost * _MEMORY_SECONDS
 
 
@@ -122,7 +124,8 @@ class ShrinkRates:
         return _RUNGS[: len(above)], self._falls[slot] * kept, above
 
     def any_lately(self, now: float) -> bool:
-        self._count()
+        if self._uncounted:
+            self._count()
         return self._pool_shrinks.item(0) * _decay(now - self._pool_counted_at)[0] >= 0.5
 
     def refresh(self, now: float, lag_seconds: float = 0.0) -> None:
@@ -132,14 +135,15 @@ class ShrinkRates:
         if now >= self._refreshed_at + _REFRESH_SECONDS:
             self._refreshed_at = now
             for first in range(0, len(self._top), _ROWS_AT_ONCE):
-                self._compute(np.arange(first, min(first + _ROWS_AT_ONCE, len(self._top))), now)
+                self._compute(slice(first, first + _ROWS_AT_ONCE), now)
+            self._changed.clear()
         elif self._changed:
             self._compute(np.array(list(self._changed)), now)
-        self._changed.clear()
+            self._changed.clear()
 
     def rate(self, slot: int, level: int, start: float, seconds: float) -> float:
         """Falls per second below a level, in millicores, over a task's run."""
-        rung = min(_rung(level), self._base_rates.shape[1] - 1)
+        rung = bisect_left(_RUNGS, level, 0, self._base_rates.shape[1] - 1)
         age = start - self._regained_at.item(slot, rung) + _AGE_SECONDS
         by_age = _AGE_FALLS * math.log1p(seconds / age) / seconds
         return self._base_rates.item(slot, rung) * math.pow(by_age, _AGE_WEIGHT)
@@ -154,8 +158,33 @@ class ShrinkRates:
         return rates
 
     def _count(self) -> None:
-        if not self._uncounted:
-            return
+        if len(self._uncounted) > _FEW_CHANGES or self._joined_after:
+            self._count_in_bulk()
+        else:
+            for change in self._uncounted:
+                self._count_one(*change)
+        self._uncounted.clear()
+        self._joined_after.clear()
+
+    def _count_one(self, slot: int, at: float, before: int, after: int) -> None:
+        shrank, before, after = after < before, _rung(before), _rung(after)
+        self._make_room(0, after)
+        kept, seconds = _decay(at - self._counted_at.item(slot))
+        above, falls = self._seconds_above[slot], self._falls[slot]
+        above *= kept
+        above[: before + 1] += seconds
+        falls *= kept
+        if shrank:
+            falls[after + 1 : before + 1] += 1.0
+            self._age_pool(max(at, self._pool_counted_at))
+            self._pool_shrinks[: max(before - after, 1)] += _decay(self._pool_counted_at - at)[0]
+        else:
+            self._regained_at[slot, before + 1 : after + 1] = at
+        self._shrinks[slot] = self._shrinks.item(slot) * kept + shrank
+        self._top[slot], self._counted_at[slot] = after, at
+        self._changed.add(slot)
+
+    def _count_in_bulk(self) -> None:
         slots, times, before, after = map(np.array, zip(*self._uncounted, strict=True))
         shrank = after < before
         before, after = _RUNG_COLUMN.searchsorted(before), _RUNG_COLUMN.searchsorted(after)
@@ -170,8 +199,6 @@ class ShrinkRates:
             self._count_for_nodes(
                 slots[by_slot], times[by_slot], before[by_slot], after[by_slot], shrank[by_slot]
             )
-        self._uncounted.clear()
-        self._joined_after.clear()
 
     def _count_for_pool(self, times: Floats, rungs_lost: Column) -> None:
         if len(times):
@@ -207,7 +234,7 @@ class ShrinkRates:
         self._top[rows], self._counted_at[rows] = after[is_last], times[is_last]
         self._changed.update(rows.tolist())
 
-    def _compute(self, slots: Column, now: float) -> None:
+    def _compute(self, slots: Column | slice, now: float) -> None:
         self._age_pool(now)
         rungs = np.arange(self._falls.shape[1])
         room = self._top[slots, None] - rungs

@@ -2,7 +2,7 @@
 
 import math
 from bisect import insort
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from slacktide_scheduler.model.nodes import Node, NodeTable
@@ -19,7 +19,8 @@ def seconds_left(allocation: Allocation, now: float) -> float:
     estimate = allocation.request.estimate
     if not allocation.request.estimate_known:
         return max(estimate, progress)
-    left, least = abs(estimate - progress), _SCATTER * estimate
+    left = estimate - progress if progress < estimate else progress - estimate
+    least = _SCATTER * estimate
     return left if left > least else least
 
 
@@ -63,33 +64,40 @@ class Timelines:
             lacking = amount - self._nodes.free[resource].item(node.slot)
             for stay in timeline.booked:
                 lacking += _held(stay, resource)
-            for stay in timeline.stays:
-                if lacking <= 0:
-                    break
-                lacking -= _held(stay, resource)
-                wait = max(wait, stay[0])
             if lacking > 0:
-                return math.inf
+                for stay in timeline.stays:
+                    lacking -= _held(stay, resource)
+                    if lacking <= 0:
+                        wait = max(wait, stay[0])
+                        break
+                else:
+                    return math.inf
         return wait
 
-    def levels(self, node: Node, request: Request, times: Sequence[float]) -> list[int]:
-        """At each of the rising times, a new task's millicores and those that would outlast it."""
-        timeline, priority = self._timeline(node), request.job.priority
-        level = self._nodes.capacity[CORES].item(node.slot) - timeline.free
-        level += request.shape.millicores + sum(_held(stay, CORES) for stay in timeline.booked)
-        seniors = [stay for stay in timeline.stays if stay[2] >= priority]
-        if len(seniors) < len(timeline.stays):
-            level -= sum(stay[1] for stay in timeline.stays if stay[2] < priority)
-        levels, ended = [], 0
-        for time in times:
-            while ended < len(seniors) and seniors[ended][0] <= time:
-                level -= seniors[ended][1]
-                ended += 1
-            levels.append(level)
-        return levels
+    def company(
+        self, node: Node, request: Request, times: Iterable[float]
+    ) -> tuple[list[int], int]:
+        """A new task's level at each of the rising times, and how many of its job are there.
 
-    def count_tasks(self, node: Node, job: JobEntry) -> int:
-        return [owner for _, _, _, owner, _ in self._timeline(node).stays].count(job.id)
+        A level is its own millicores and those that would outlast it.
+        """
+        timeline, job = self._timeline(node), request.job
+        level = node.millicores - timeline.free + request.shape.millicores
+        for stay in timeline.booked:
+            level += stay[1]
+        seniors, siblings = [], 0
+        for stay in reversed(timeline.stays):
+            siblings += stay[3] == job.id
+            if stay[2] >= job.priority:
+                seniors.append(stay)
+            else:
+                level -= stay[1]
+        levels = []
+        for time in times:
+            while seniors and seniors[-1][0] <= time:
+                level -= seniors.pop()[1]
+            levels.append(level)
+        return levels, siblings
 
     def _timeline(self, node: Node) -> _Timeline:
         timeline, free = self._by_node.get(node), self._nodes.free_cores(node)

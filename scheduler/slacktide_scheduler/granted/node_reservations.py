@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from slacktide_scheduler.model.nodes import Mask, Node, NodeTable, has_any
 from slacktide_scheduler.model.resources import CORES, Amounts, Shape
-from slacktide_scheduler.model.work import Allocation, Request
+from slacktide_scheduler.model.work import Allocation, JobEntry, Request
 from slacktide_scheduler.placement.saved import restorers_of_any
 from slacktide_scheduler.settings import Policy
 
@@ -32,11 +32,14 @@ class NodeReservations:
         self.starts: dict[Request, Reservation] = {}
         self._by_slot: dict[int, dict[Request | Allocation, Reservation]] = {}
         self._unreserved: Mask | None = None
+        # It rises whenever one is made or dropped.
+        self.version = 0
 
     def drop(self, holder: Request | Allocation) -> bool:
         """Returns whether the holder had a reservation."""
         if holder not in self.by_holder:
             return False
+        self.version += 1
         slot = self.by_holder.pop(holder).node.slot
         if isinstance(holder, Request):
             del self.starts[holder]
@@ -47,6 +50,7 @@ class NodeReservations:
         return True
 
     def _add(self, reservation: Reservation) -> None:
+        self.version += 1
         holder, slot = reservation.holder, reservation.node.slot
         self.by_holder[holder] = self._by_slot.setdefault(slot, {})[holder] = reservation
         if isinstance(holder, Request):
@@ -58,8 +62,11 @@ class NodeReservations:
         changed, self._nodes.changed = self._nodes.changed, set()
         if not self.by_holder:
             return
-        suspects = [r for node in disturbed for r in self._by_slot.get(node.slot, {}).values()]
-        for node, holder, amounts, _ in (*suspects, *self.starts.values()):
+        suspects = list(self.starts.values())
+        for node in disturbed:
+            if node.slot in self._by_slot:
+                suspects += self._by_slot[node.slot].values()
+        for node, holder, amounts, _ in suspects:
             wanted = holder.is_waiting
             if isinstance(holder, Request):
                 wanted &= not holder.refusals or node.name not in holder.refusals.get(None, ())
@@ -73,7 +80,7 @@ class NodeReservations:
                 self.drop(holder)
 
     def unreserved(self) -> Mask:
-        if self._unreserved is None or len(self._unreserved) != len(self._nodes):
+        if self._unreserved is None or len(self._unreserved) != len(self._nodes.by_slot):
             self._unreserved = ~self._nodes.mask_of(self._by_slot)
         return self._unreserved
 
@@ -88,17 +95,18 @@ class NodeReservations:
 
     def may_reserve(self, request: Request, now: float) -> bool:
         """It has waited long enough, and its queue has a reservation to spare."""
-        if not self.is_due(request, now):
-            return False
-        job = request.job
-        ours = [holder.job for holder in self.starts if holder.job.queue is job.queue]
-        if len(ours) < self._most_for_a_queue:
-            return True
-        return len(ours) - sum(map(job.has_starved_longer_than, ours)) < self._most_for_a_queue
+        job, firm = request.job, 0
+        for holder in self.starts:
+            firm += holder.job.queue is job.queue and not job.has_starved_longer_than(holder.job)
+        return firm < self._most_for_a_queue and self.is_due(request, now)
+
+    def has_one_to_spare(self, job: JobEntry) -> bool:
+        """Whether its queue may reserve another node."""
+        return [h.job.queue for h in self.starts].count(job.queue) < self._most_for_a_queue
 
     @property
     def _most_for_a_queue(self) -> int:
-        return min(max(len(self._nodes.by_name) // _NODES_PER_RESERVATION, 1), _MOST_FOR_A_QUEUE)
+        return min(len(self._nodes.by_name) // _NODES_PER_RESERVATION, _MOST_FOR_A_QUEUE) or 1
 
     def reserve_start(self, request: Request, usable: Mask, now: float) -> bool:
         """Reserve one of the `usable` nodes, if narrower tasks could pass this one there.
@@ -131,15 +139,20 @@ class NodeReservations:
         self._add(Reservation(node, request, amounts, starts[node]))
         return bool(displaced)
 
+    def may_reserve_resume(self, allocation: Allocation, now: float) -> bool:
+        node = allocation.node
+        is_large_enough = node.open and node.millicores >= allocation.shape.millicores
+        return is_large_enough and self.is_due(allocation, now)
+
     def reserve_resume(self, allocation: Allocation, now: float) -> None:
-        node, amounts = allocation.node, allocation.shape.cores_only
-        if self.is_due(allocation, now) and self._can_hold(node, amounts):
+        if self.may_reserve_resume(allocation, now):
+            node, amounts = allocation.node, allocation.shape.cores_only
             start = self._room_at(node, amounts, now)
             self._add(Reservation(node, allocation, amounts, start))
 
     def barring(self, request: Request, among: Mask, now: float) -> Iterator[Reservation]:
         """The reservations that keep this request off some of these nodes."""
-        for slot in (among & ~self.unreserved()).nonzero()[0].tolist():
+        for slot in (among > self.unreserved()).nonzero()[0].tolist():
             for reservation in self._by_slot[slot].values():
                 if (
                     request.estimate > reservation.backfill_until - now
@@ -161,6 +174,14 @@ class NodeReservations:
         suspended_for = max(allocation.time_preempted(now), now - allocation.since)
         return suspended_for >= self._policy.immune_after_seconds
 
+    def due_and_overdue_at(self, allocation: Allocation, now: float) -> tuple[float, float]:
+        """When a suspended task may reserve its cores, and the earliest that it can be overdue."""
+        suspended_for = max(allocation.time_preempted(now), now - allocation.since)
+        return (
+            allocation.since + self._policy.reserve_after_seconds,
+            now + self._policy.immune_after_seconds - suspended_for,
+        )
+
     def yields_to(self, request: Request, holder: Request | Allocation, now: float) -> bool:
         job, other = request.job, holder.job
         if holder is request:
@@ -175,12 +196,15 @@ class NodeReservations:
 
     def _leaves_enough(self, request: Request, reservation: Reservation) -> bool:
         """Whether the task fits beside what is reserved, as one with no GPU may."""
-        reserved, slot = dict(reservation.amounts), reservation.node.slot
-        return all(
-            self._nodes.free[resource].item(slot) - amount >= reserved[resource]
-            for resource, amount in request.shape.on_node
-            if amount and resource in reserved
-        )
+        reserved, slot, free = dict(reservation.amounts), reservation.node.slot, self._nodes.free
+        for resource, amount in request.shape.on_node:
+            if (
+                amount
+                and resource in reserved
+                and free[resource].item(slot) - amount < reserved[resource]
+            ):
+                return False
+        return True
 
     def is_due(self, holder: Request | Allocation, now: float) -> bool:
         waiting_since = holder.waiting_since if isinstance(holder, Request) else holder.since

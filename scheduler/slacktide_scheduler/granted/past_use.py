@@ -69,12 +69,14 @@ class PastUse:
         if users and self._half_life:
             if now - self._epoch > _MOST_HALF_LIVES * self._half_life:
                 self._rebase(now)
-            cores = root.max.get(CORES, 0) / 1000
+            self._add(users, now)
+            totals, holding, used_by_user = root.max, self._holding, root.used_by_user
+            cores = totals.get(CORES, 0) / 1000
             for user in users:
-                if (before := self._holding.pop(user, None)) and before[1] < now:
-                    self._add(user, *before, now)
-                if (held := root.used_by_user.get(user)) is not None:
-                    self._holding[user] = held.dominant_share(root.max) * cores, now
+                if user in used_by_user:
+                    holding[user] = used_by_user[user].dominant_share(totals) * cores, now
+                elif user in holding:
+                    del holding[user]
         users.clear()
 
     def cores_per_unit(self, now: float) -> float:
@@ -94,15 +96,21 @@ class PastUse:
         unsaved, self._unsaved = self._unsaved, {}
         return list(unsaved.values())
 
-    def _add(self, user: str, cores: float, since: float, now: float) -> None:
+    def _add(self, users: Iterable[str], now: float) -> None:
+        holding, by_user, save_from = self._holding, self.by_user, self._save_from
         mean_life = self._half_life / math.log(2)
         scale = math.exp((now - self._epoch) / mean_life)
-        added = -cores * mean_life * math.expm1((since - now) / mean_life)
-        use = self.by_user[user] = self.by_user.get(user, 0.0) + added * scale
-        enough, due = self._save_from.get(user, (0.0, now))
-        if use > enough or now >= due:
-            self._save_from[user] = use * _SAVE_GROWTH, now + _SAVE_SECONDS
-            self._unsaved[user] = Use(user, use / scale, now)
+        for user in users:
+            cores, since = holding.get(user, (0.0, now))
+            if since >= now:
+                continue
+            added = -cores * mean_life * math.expm1((since - now) / mean_life)
+            use = by_user[user] = by_user.get(user, 0.0) + added * scale
+            enough, due = save_from.get(user, (0.0, now))
+            if use > enough or now >= due:
+                save_from[user] = use * _SAVE_GROWTH, now + _SAVE_SECONDS
+                # A named tuple's own constructor takes three times as long.
+                self._unsaved[user] = tuple.__new__(Use, (user, use / scale, now))
 
     def _rebase(self, now: float) -> None:
         if now > self._epoch:

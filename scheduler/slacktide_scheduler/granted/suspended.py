@@ -74,6 +74,8 @@ class SuspendedTasks:
 
     def take_due(self, now: float) -> list[Allocation]:
         """Those that may start over in this pass. Give them back to `end_pass`."""
+        if not self._nodes.shortcuts.samples_suspended:
+            return list(self.by_id.values())
         due: list[Allocation] = []
         while self._looks and self._looks[0][0] <= now and len(due) < _LOOKS_IN_A_PASS:
             _, attempt = heapq.heappop(self._looks)
@@ -81,9 +83,15 @@ class SuspendedTasks:
             if allocation := self.by_id.get(attempt):
                 due.append(allocation)
                 self.note_change(allocation.node)
-        return due if self._nodes.shortcuts.samples_suspended else list(self.by_id.values())
+        return due
 
     def end_pass(self, looked_at: list[Allocation], now: float) -> None:
+        if not self._nodes.shortcuts.samples_suspended:
+            # The looks stay due, for when the cluster has grown.
+            if len(self._looks) > 2 * len(self.by_id):
+                self._looks = sorted(look for look in self._looks if look[1] in self.by_id)
+                self._planned &= self.by_id.keys()
+            return
         for allocation in looked_at:
             _, deadline = allocation.patience or (0, now)
             seconds = deadline - now if deadline > now else (now - allocation.since) / 4

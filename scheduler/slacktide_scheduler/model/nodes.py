@@ -123,8 +123,9 @@ class NodeTable:
     def resize(self, node: Node, resource: str, amount: int) -> None:
         if resource not in self.capacity:
             self._add_resource(resource)
-        self.free[resource][node.slot] += amount - self.capacity[resource][node.slot]
-        self._capacity_sums[resource] += amount - self.capacity[resource].item(node.slot)
+        change = amount - self.capacity[resource].item(node.slot)
+        self.free[resource][node.slot] = self.free[resource].item(node.slot) + change
+        self._capacity_sums[resource] += change
         self.capacity[resource][node.slot] = amount
         if resource == CORES:
             node.millicores = amount
@@ -132,7 +133,7 @@ class NodeTable:
         self._note_change(node)
 
     def raise_peak(self, node: Node, resource: str, amount: int) -> None:
-        if amount > self.peak[resource][node.slot]:
+        if amount > self.peak[resource].item(node.slot):
             self.peak[resource][node.slot] = amount
             self.peaks_rose = True
 
@@ -168,16 +169,17 @@ class NodeTable:
         return self._free_cores[node.slot]
 
     def used_cores(self, node: Node) -> int:
-        return self.capacity[CORES].item(node.slot) - self._free_cores[node.slot]
+        return node.millicores - self._free_cores[node.slot]
 
     def totals(self) -> dict[str, float]:
         """The capacity that the cluster has now. A closed node counts for what runs on it."""
-        closed = (self.present & ~self.open).nonzero()[0]
-        return {
-            resource: float(self._capacity_sums[resource] - sum(free.take(closed).tolist()))
-            for resource, free in self.free.items()
-            if resource != SEATS
-        }
+        closed = (self.present > self.open).nonzero()[0]
+        totals = {name: float(whole) for name, whole in self._capacity_sums.items()}
+        del totals[SEATS]
+        for resource in totals if len(closed) else ():
+            whole = self._capacity_sums[resource]
+            totals[resource] = float(whole - sum(self.free[resource].take(closed).tolist()))
+        return totals
 
     def most_free_cores(self) -> int:
         """The most millicores that are free on any open node."""
@@ -189,7 +191,8 @@ class NodeTable:
                 offered = offered * self.open
                 slot = int(offered.argmax())
             self._roomiest = slot, offered.item(slot)
-        return max(self._roomiest[1], 0)
+        most = self._roomiest[1]
+        return most if most > 0 else 0
 
     def places(self, slots: Column, shape: Shape) -> Column:
         """How many tasks of a shape that fits there each of these nodes has room for."""
@@ -238,10 +241,8 @@ class NodeTable:
 
     def could_resume(self, allocation: Allocation) -> bool:
         """Whether it could resume if all else on its node ended."""
-        slot = allocation.node.slot
-        return bool(
-            self.connected[slot] and self.capacity[CORES][slot] >= allocation.shape.millicores
-        )
+        node = allocation.node
+        return node.millicores >= allocation.shape.millicores and self.connected.item(node.slot)
 
     def scarcest(
         self, columns: dict[str, Column], shape: Shape, among: Mask

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from slacktide_scheduler.model.resources import CORES, MEMORY, Amounts, Shape, UsedAmounts
 from slacktide_scheduler.model.work import JobEntry
-from slacktide_scheduler.settings import Absolute, Fraction, QueueSettings, Weight
+from slacktide_scheduler.settings import Absolute, Fraction, QueueSettings
 
 # Shares are floats, and 60% of 5,000 millicores must not come out below 3,000.
 _ROUNDING = 1e-9
@@ -58,6 +58,8 @@ class Queue:
         # The parts of `max` that are below the whole cluster, and so need checking.
         self.caps: Entitlement = {}
         self.user_caps: Entitlement = {}
+        # Some maximum that applies here is below the whole cluster.
+        self.is_capped = False
         self.used = UsedAmounts()
         # This is a part of `used`.
         self.kept_by_suspended = UsedAmounts()
@@ -111,19 +113,18 @@ class Queue:
         request = next(iter(job.requests), None)
         if request is None:
             return False
-        guarantee = self.guarantee
-        return request.shape.exclusive or any(
-            tasks * request.nodes * amount > guarantee.get(resource, math.inf)
-            for resource, amount in request.shape.amounts
-        )
+        for resource, amount in request.shape.amounts:
+            if tasks * request.nodes * amount > self.guarantee.get(resource, math.inf):
+                return True
+        return request.shape.exclusive
 
     def busy_ratio(self) -> float:
         return max(self.running_jobs, 1) / max(self.used.millicores / 1000, 1)
 
     @property
-    def is_capped(self) -> bool:
-        """Some maximum that applies here is below the whole cluster."""
-        return bool(self.user_caps) or any(queue.caps for queue in self.lineage)
+    def may_limit(self) -> bool:
+        """If not, `limits` is empty for everybody."""
+        return self.is_capped or (self.settings.user_min < 1 and len(self.waiting) > 1)
 
     @property
     def is_shared_equally(self) -> bool:
@@ -222,6 +223,9 @@ class QueueTree:
                 child.caps = _caps(child.max, child.settings.max)
                 user_max = _part_of(child.max, child.settings.user_max)
                 child.user_caps = _caps(user_max, child.settings.user_max)
+                child.is_capped = bool(child.user_caps or child.caps) or (
+                    parent.is_capped and any(queue.caps for queue in parent.lineage)
+                )
                 child.guarantee = {}
                 child.max_active_jobs = _max_active_jobs(child.settings, totals.get(CORES, 0))
             for resource in totals:
@@ -241,13 +245,14 @@ def _divide(parent: Queue, resource: str) -> None:
     fixed: dict[Queue, float] = {}
     weights: dict[Queue, float] = {}
     for child in parent.children:
-        match child.settings.share:
-            case Absolute() as share if resource in (amounts := _amounts(share)):
+        share = child.settings.share
+        if isinstance(share, Absolute):
+            if resource in (amounts := _amounts(share)):
                 fixed[child] = amounts[resource]
-            case Fraction(value) if whole is not None:
-                fixed[child] = value * whole
-            case Weight(value) if whole is not None:
-                weights[child] = value
+        elif whole is not None and isinstance(share, Fraction):
+            fixed[child] = share.value * whole
+        elif whole is not None:
+            weights[child] = share.value
     if whole is None:
         whole = parent.max[resource]
     promised, weight = sum(fixed.values()), sum(weights.values())
@@ -260,6 +265,8 @@ def _divide(parent: Queue, resource: str) -> None:
 
 def _part_of(whole: Entitlement, part: Fraction | Absolute) -> Entitlement:
     if isinstance(part, Fraction):
+        if part.value == 1:
+            return whole
         return {resource: amount * part.value for resource, amount in whole.items()}
     fixed = _amounts(part)
     return {

@@ -20,6 +20,8 @@ class PassContext:
     # When a pass may decide something new though no event has come.
     wake_at: float = math.inf
     met_user_limit: bool = False
+    # Some task had a free place to weigh. If it passed that up, it may not the next time.
+    found_room: bool = False
 
     def wake(self, at: float) -> None:
         if at < self.wake_at:

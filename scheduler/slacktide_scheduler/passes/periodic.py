@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 
 from slacktide_scheduler.model.queues import Queue
-from slacktide_scheduler.model.routing import filter_queues
 from slacktide_scheduler.model.work import Allocation, JobEntry
 from slacktide_scheduler.state import SchedulerState
 from slacktide_scheduler.waiting import ageing
@@ -19,17 +18,29 @@ class PeriodicReview:
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
         self._aged_at = self._next_slice = -math.inf
+        # The looks at the ranks before this one are not worth a pass.
+        self._next_needed = -math.inf
         # The next is last.
         self._unreviewed: list[Allocation] = []
 
-    @property
-    def next_ageing(self) -> float:
-        return self._aged_at + self._state.policy.age_after_seconds / ageing.LOOKS
+    def first_look_from(self, at: float) -> float:
+        """When the ranks are first looked at from then on. Earlier looks may be left out."""
+        gap = self._state.policy.age_after_seconds / ageing.LOOKS
+        look = self._aged_at + gap
+        if -math.inf < look < at:
+            look = look + math.ceil((at - look) / gap) * gap if at < math.inf else at
+        self._next_needed = look
+        return look
 
     def age(self, now: float) -> bool:
         """Raise the ranks that are due. Returns whether that is worth a pass."""
-        if now < self.next_ageing:
+        gap = self._state.policy.age_after_seconds / ageing.LOOKS
+        if now < self._aged_at + gap:
             return False
+        if now < self._next_needed:
+            # The looks keep their beat, so that leaving some out changes no later decision.
+            now -= (now - self._aged_at) % gap
+        self._next_needed = -math.inf
         if self._state.backlog.age(now):
             self._aged_at = now
         suspended = self._state.allocations.suspended
@@ -40,7 +51,7 @@ class PeriodicReview:
         if now < self._next_slice:
             return []
         state, policy = self._state, self._state.policy
-        classes = filter_queues(state.queues, policy)
+        classes = state.short_and_long
         outran = []
         for job, allocations in self._take_slice(now, classes[0] if classes else None).items():
             in_short = classes is not None and job.queue is classes[0] and job.may_move_to_long

@@ -43,6 +43,10 @@ class Preemptor:
                 return True
         return False
 
+    def may_preempt(self, queue: Queue, priority: int) -> bool:
+        """Whether a job that is within its limits has a right to."""
+        return self._is_urgent(priority) or may_reclaim(queue, self._policy, self._now)
+
     def has_right(self, request: Request, limits: Sequence[Limit]) -> bool:
         return self._is_urgent(request.job.priority) or self._is_owed(request.job.queue, limits)
 
@@ -51,8 +55,7 @@ class Preemptor:
     ) -> tuple[Node, list[Decision]] | None:
         """Take victims on one node, so that the request's task `index` fits there."""
         state, job, now = self._state, request.job, self._now
-        key = _key(request)
-        if key in self.found_none or not self.has_right(request, limits):
+        if not self.has_right(request, limits) or (key := _key(request)) in self.found_none:
             return None
         everywhere = state.nodes.fits_when_empty(request.shape)
         usable = state.usable(request, everywhere, now)
@@ -108,8 +111,9 @@ class Preemptor:
         )
 
     def _is_owed(self, queue: Queue, limits: Sequence[Limit]) -> bool:
-        at_own_limit = any(limit.queue is queue for limit in limits)
-        return not at_own_limit and may_reclaim(queue, self._policy, self._now)
+        if not may_reclaim(queue, self._policy, self._now):
+            return False
+        return not any(limit.queue is queue for limit in limits)
 
     def take(self, victims: Victims, by: JobEntry, ground: Ground) -> list[Decision]:
         """The rest of a victim's gang shares its fate."""

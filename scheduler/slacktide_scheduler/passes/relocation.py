@@ -28,36 +28,36 @@ class Relocator:
         self._rough = rough_placement(context.state)
         self._kept: list[tuple[Node, Allocation]] = []
         self._places: dict[tuple[Request, bool, bool], Choice | None] = {}
-        self._undecided: list[Allocation] = []
+        self.undecided: list[Allocation] = []
 
     def begin(self, due: list[Allocation]) -> None:
         state, stopping = self._state, self._state.allocations.stopping
-        state.relocating = [
-            allocation for allocation in state.relocating if allocation.id in stopping
-        ]
+        if state.relocating:
+            state.relocating = [each for each in state.relocating if each.id in stopping]
         for allocation in state.relocating:
             if choice := self._place_for(allocation, may_wait=False):
                 self._keep(choice.node, allocation)
         if state.on_closed_nodes:
             due = list(dict.fromkeys([*due, *self._draining()]))
         most_free = self._widest() if due else 0
-        self._undecided = sorted(
-            (a for a in due if a.shape.millicores <= most_free and self._may_move(a)),
-            key=lambda a: (-a.job.priority, a.job.id, a.progress_seconds, -a.id),
-        )
+        self.undecided = [a for a in due if a.shape.millicores <= most_free and self._may_move(a)]
+        if len(self.undecided) > 1:
+            self.undecided.sort(
+                key=lambda a: (-a.job.priority, a.job.id, a.progress_seconds, -a.id)
+            )
 
     def give_up(self, *, ahead_of: JobEntry | None) -> None:
         """Requeue those that should leave, of the tasks whose jobs go before this one."""
-        if not self._undecided:
+        if not self.undecided:
             return
-        undecided, self._undecided = self._undecided, []
+        undecided, self.undecided = self.undecided, []
         self._places.clear()
         widest = self._widest() if self._rough else math.inf
         for allocation in undecided:
             if allocation.shape.millicores > widest or not self._is_staying(allocation):
                 continue
             if ahead_of and not self._goes_before(allocation.job, ahead_of):
-                self._undecided.append(allocation)
+                self.undecided.append(allocation)
             elif node := self._destination(allocation):
                 self._keep(node, allocation)
                 self._state.relocating.append(allocation)
@@ -164,6 +164,7 @@ class Relocator:
         room, busy = state.usable(request, fits, self._now), None
         if not has_any(room):
             return None
+        self._context.found_room = True
         if may_wait:
             busy = state.usable(
                 request, state.nodes.fits_when_empty(request.shape) & ~room, self._now

@@ -17,19 +17,23 @@ class Resumer:
         self._due: list[Allocation] = []
         self._resumable: list[Allocation] = []
 
-    def begin(self) -> None:
-        if self._state.has_tasks_to_relocate:
-            if self._suspended.gangs:
-                GangResumer(self._context).begin()
-            self._due = self._suspended.take_due(self._now)
-            self._restart_shrunk()
-            self.relocator.begin(self._due)
-            self._find_resumable()
+    @property
+    def unsettled(self) -> int:
+        """How many tasks may yet resume or leave when their turn comes."""
+        return len(self._resumable) + len(self.relocator.undecided)
+
+    def begin(self, *, may_free_room: bool) -> None:
+        if self._suspended.gangs:
+            GangResumer(self._context).begin()
+        self._due = self._suspended.take_due(self._now)
+        self._restart_shrunk()
+        self.relocator.begin(self._due)
+        self._find_resumable(may_free_room=may_free_room)
 
     def finish(self) -> None:
         """Call this when the waiting jobs have had their turns."""
         if self._state.has_tasks_to_relocate:
-            self._find_resumable()
+            self._find_resumable(may_free_room=bool(self._suspended.gangs))
             self.resume(ahead_of=None)
             self.relocator.give_up(ahead_of=None)
             if self._suspended.gangs or self._state.on_closed_nodes:
@@ -63,24 +67,29 @@ class Resumer:
                 context.decisions.append(ResumeTask(allocation))
         self._resumable = later
 
-    def _find_resumable(self) -> None:
+    def _find_resumable(self, *, may_free_room: bool) -> None:
+        """Unless the rest of the pass `may_free_room`, those that can get nothing are left out."""
         state, now = self._state, self._now
         free_cores, connected = state.nodes.free_cores, state.nodes.connected
-        alone = [
+        found = [
             allocation
             for allocation in self._suspended.on_changed_nodes()
-            if free_cores(allocation.node) > 0
+            if (free := free_cores(allocation.node)) > 0
+            and (
+                may_free_room
+                or free >= allocation.shape.millicores
+                or allocation.request.job.queue.may_limit
+                or state.reservations.may_reserve_resume(allocation, now)
+            )
             and connected[allocation.node.slot]
             and not allocation.stopping
         ]
-        self._resumable = sorted(
-            alone + GangResumer(self._context).resumable() if self._suspended.gangs else alone,
-            key=lambda a: (
-                not state.reservations.is_overdue(a, now),
-                -a.job.priority,
-                -a.progress(now),
-            ),
-        )
+        if self._suspended.gangs:
+            found += GangResumer(self._context).resumable()
+        if len(found) > 1:
+            is_overdue = state.reservations.is_overdue
+            found.sort(key=lambda a: (not is_overdue(a, now), -a.job.priority, -a.progress(now)))
+        self._resumable = found
 
     def _resumes_before(self, allocation: Allocation, job: JobEntry) -> bool:
         """Whether it goes first. It does not if the job would only take the cores away again."""

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from slacktide_scheduler.model.work import NORMAL_PRIORITY, Demand, JobEntry, Request
+from slacktide_scheduler.passes.contenders import Contenders
 from slacktide_scheduler.passes.context import PassContext
 from slacktide_scheduler.passes.gang_gathering import gather
 from slacktide_scheduler.passes.gang_granting import GangGranter
@@ -41,7 +42,8 @@ def run_pass(state: SchedulerState, now: float) -> PassContext:
     if has_turns or state.has_tasks_to_relocate:
         state.placement.begin_pass(now)
         resumer = Resumer(context)
-        resumer.begin()
+        if state.has_tasks_to_relocate:
+            resumer.begin(may_free_room=state.has_gangs_to_serve or preemptor.is_wanted())
         if state.has_gangs_to_serve:
             gather(context)
         if has_turns:
@@ -70,6 +72,7 @@ class _Turns:
         self._resumer = resumer
         self._sizes = SizeShortcut(context)
         self._granter = Granter(context, preemptor, self._sizes)
+        self._contenders = Contenders(context, preemptor)
         self._skipped: list[JobEntry] = []
         self._served = 0
         self._turns: dict[JobEntry, _Turn] = {}
@@ -82,7 +85,7 @@ class _Turns:
             overtake(self._state, self._granter)
         if self._state.nodes.shortcuts.skips_sizes:
             self._serve_ripe_reservations()
-        while backlog.waiting and self._may_start(narrowest) and (job := self._next()):
+        while backlog.waiting and self._may_start(narrowest) and (job := self._next_to_matter()):
             if len(self._skipped) >= MAX_JOBS_SKIPPED:
                 skipped_earlier += self._skipped[MAX_JOBS_SKIPPED // 2 :]
                 for job in self._skipped[: MAX_JOBS_SKIPPED // 2]:
@@ -113,6 +116,16 @@ class _Turns:
             self._sizes.open()
             return True
         return self._sizes.may_fit(narrowest)
+
+    def _next_to_matter(self) -> JobEntry | None:
+        """The next job, or a later one if the turns before it would change nothing."""
+        if self._resumer.unsettled <= 1 and (left := self._contenders.left()) is not None:
+            if not left:
+                return None
+            is_alone = len(left) == 1 and not self._resumer.unsettled
+            if is_alone and self._contenders.concerns_nobody_else(left[0]):
+                return left[0]
+        return self._next()
 
     def _next(self) -> JobEntry | None:
         return self._state.backlog.lines.first(self._granter.closed_lines, self._sizes.too_large)

@@ -44,17 +44,18 @@ class Levels(Matching):
                 shrink_rates.rate(slot, used + request.shape.millicores, start, seconds) * seconds
             )
             return Risk(_chance(hits), hits * self._cost_of_hit(request))
-        levels = self._timelines.levels(node, request, [wait + part * seconds for part in _THIRDS])
-        hits = loss = 0.0
-        rates = {level: shrink_rates.rate(slot, level, start, seconds) for level in set(levels)}
+        times = [wait + part * seconds for part in _THIRDS]
+        levels, siblings = self._timelines.company(node, request, times)
+        hits = loss = hits_then = level_before = 0.0
         for part, level in zip(_THIRDS, levels, strict=True):
-            hits_then = rates[level] * seconds / 3
+            if level != level_before:
+                level_before = level
+                hits_then = shrink_rates.rate(slot, level, start, seconds) * seconds / 3
             hits += hits_then
             # A hit costs at most the progress made by then.
             loss += hits_then * part * seconds
         if self._move_seconds is not None:
             return Risk(_chance(hits), hits * self._cost_of_hit(request))
-        siblings = self._timelines.count_tasks(node, request.job)
         return Risk(_chance(hits), loss, math.pow(1 + siblings, -_SIBLING_POWER))
 
     def _rough_losses(self, slots: Column, request: Request, siblings: Column | int = 0) -> Floats:

@@ -31,7 +31,8 @@ _CANDIDATES_SHOWN = 3
 _LEAST_GAIN_SECONDS = 1.0
 
 
-class Risk(NamedTuple):
+@dataclass(slots=True)
+class Risk:
     # The chance that no shrink hits the task.
     chance: float
     # How much later shrinks are expected to make it end.
@@ -156,7 +157,8 @@ class Matching(ABC):
 
     def settle_on(self, request: Request, node: Node) -> Choice:
         """Weigh a node that has been chosen already, and expect a task to start there."""
-        chance, loss, _ = self._risk(node, request, 0.0)
+        risk = self._risk(node, request, 0.0)
+        chance, loss = risk.chance, risk.loss_seconds
         self._timelines.start(node, request)
         shown = WeighedNode(node.name, chance, 0.0, request.estimate + loss)
         return Choice(node, False, chance, (shown,), loss)
@@ -209,9 +211,8 @@ class Matching(ABC):
             slots = self._sample(slots, _SAMPLE)
             costs = self._rough_losses(slots, request) * shortlist.caution
             slots = _least(slots, self._ranks(costs, request), size)
-        shortlist.free = sorted(
-            self._weigh(shortlist, self._nodes.at(slot), 0.0) for slot in slots.tolist()
-        )
+        shortlist.free = [self._weigh(shortlist, node, 0.0) for node in self._nodes.at_each(slots)]
+        shortlist.free.sort()
         return shortlist
 
     def _ranks(self, costs: Floats, request: Request) -> Floats:
@@ -241,8 +242,8 @@ class Matching(ABC):
             slots = self._sample(busy.nonzero()[0], _SAMPLE)
             if len(slots) > _BUSY_SHORTLIST:
                 slots = _least(slots, self._rough_losses(slots, shortlist.request), _BUSY_SHORTLIST)
-            for slot in slots.tolist():
-                self._note_opening(shortlist, self._nodes.at(slot))
+            for node in self._nodes.at_each(slots):
+                self._note_opening(shortlist, node)
         openings, options = shortlist.openings, shortlist.busy
         # A place costs at least its wait, so the later ones need not be weighed.
         while openings and openings[0][0] < min(to_beat, options[0].cost if options else to_beat):
@@ -262,10 +263,11 @@ class Matching(ABC):
 
     def _weigh(self, shortlist: _Shortlist, node: Node, wait: float) -> _NodeOption:
         request = shortlist.request
-        chance, loss, share = self._risk(node, request, wait)
-        shown = WeighedNode(node.name, chance, wait, wait + request.estimate + loss)
-        free = self._nodes.free_cores(node)
-        return _NodeOption(wait + shortlist.caution * share * loss, node.slot, free, loss, shown)
+        risk = self._risk(node, request, wait)
+        loss, free = risk.loss_seconds, self._nodes.free_cores(node)
+        cost, seconds = wait + shortlist.caution * risk.share * loss, wait + request.estimate + loss
+        shown = tuple.__new__(WeighedNode, (node.name, risk.chance, wait, seconds))
+        return tuple.__new__(_NodeOption, (cost, node.slot, free, loss, shown))
 
     def _choice(self, shortlist: _Shortlist, chosen: _NodeOption) -> Choice:
         # The best free node is always shown, since it is what a task that waits has passed up.

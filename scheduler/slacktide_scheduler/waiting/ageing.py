@@ -24,8 +24,7 @@ class Ageing:
         policy = self._policy
         job.rank = order.rank(job, policy, now)
         if policy.order.ranks_jobs and not job.starved:
-            at = job.waiting_since + (job.rank + 1 - job.priority) * policy.age_after_seconds
-            page = self._page_of[job] = int(at / self._page_seconds)
+            page = self._page_of[job] = int(order.next_rise(job, policy) / self._page_seconds)
             self._pages.setdefault(page, {})[job] = None
 
     def forget(self, job: JobEntry) -> None:

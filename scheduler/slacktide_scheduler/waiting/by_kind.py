@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Container, Hashable, Iterable
-from heapq import nsmallest
 from itertools import islice
 from typing import TypeVar
 
@@ -43,6 +42,13 @@ class LinesByKind:
         """Those with a job in line."""
         return (self._alone.queue,) if self._alone else self._by_queue
 
+    def is_in_sight(self, job: JobEntry) -> bool:
+        """Whether it is in line, and has not been set aside with its kind."""
+        place = self._places.get(job)
+        if place is None:
+            return job is self._alone
+        return not (self._hidden and place[0] in self._hidden)
+
     def first(
         self,
         closed: Container[tuple[Queue, str]],
@@ -71,7 +77,7 @@ class LinesByKind:
             if kind[0] is first.queue and kind[:2] not in closed
         ]
         shorter = [place for place in places if order.is_much_shorter(place[1], than=first)]
-        return nsmallest(1, shorter, key=lambda place: (place[1].work_left, place[1].id))
+        return shorter and [min(shorter, key=lambda place: (place[1].work_left, place[1].id))]
 
     def count_before(self, job: JobEntry) -> int:
         """How many jobs are ahead of it in its queue."""

@@ -30,6 +30,11 @@ def rank(job: JobEntry, policy: Policy, now: float) -> int:
     return min(job.priority + steps, STARVED_RANK)
 
 
+def next_rise(job: JobEntry, policy: Policy) -> float:
+    """When the rank of a job that is not starved is next due to rise."""
+    return job.waiting_since + (job.rank + 1 - job.priority) * policy.age_after_seconds
+
+
 def line_key(job: JobEntry, policy: Policy) -> LineKey:
     if not policy.order.ranks_jobs:
         return 0, 0.0, job.id
