@@ -78,10 +78,11 @@ class Simulation:
     def run(self) -> SimulationResult:
         clock, idle_passes = self._clock, 0
         while self._left:
-            then = max(min(clock.next_at, self.cluster.wake_at), clock.now)
+            next_at = clock.next_at
+            then = max(min(next_at, self.cluster.wake_at), clock.now)
             if then == math.inf or idle_passes > _MAX_IDLE_PASSES:
                 raise Refused(self._why_stuck())
-            stalled = clock.next_at == math.inf or then == clock.now
+            stalled = next_at == math.inf or then == clock.now
             clock.now = then
             clock.run_due()
             if self._market:
@@ -101,14 +102,14 @@ class Simulation:
         for record in instructions.changes.jobs.jobs.values():
             if record.state.ended and record.id in self._jobs:
                 self._take_result(record)
+        has_answers = False
         # Ties between endings go by the node's name.
         for name, orders in sorted(instructions.orders.items()):
             if not orders.dismiss:
                 self._agents[name].obey(orders)
-        if any(
-            orders.stop or any(launch.member for launch in orders.launches)
-            for orders in instructions.orders.values()
-        ):
+            if orders.stop or (orders.launches and any(each.member for each in orders.launches)):
+                has_answers = True
+        if has_answers:
             # The RM takes in the confirmed stops, and the peers that are ready, at its next step.
             self._clock.at(self._clock.now, Turn.ENDING, lambda: None)
         return bool(instructions.decisions)

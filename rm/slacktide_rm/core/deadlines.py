@@ -12,10 +12,7 @@ class Deadlines(Generic[K]):
         self._due: dict[K, float] = {}
         # It also holds deadlines that have been cleared or moved, but never on top.
         self._heap: list[tuple[float, K]] = []
-
-    @property
-    def earliest(self) -> float:
-        return self._heap[0][0] if self._heap else math.inf
+        self.earliest = math.inf
 
     def get(self, key: K) -> float | None:
         return self._due.get(key)
@@ -32,6 +29,7 @@ class Deadlines(Generic[K]):
             self._heap = sorted((at, key) for key, at in self._due.items())
         while self._heap and self._due.get(self._heap[0][1]) != self._heap[0][0]:
             heapq.heappop(self._heap)
+        self.earliest = self._heap[0][0] if self._heap else math.inf
 
     def pop_due(self, now: float) -> list[K]:
         due: list[K] = []

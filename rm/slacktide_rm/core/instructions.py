@@ -1,6 +1,6 @@
 """This is what the core tells the shell: write the changes, and only then send the orders."""
 
-from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from slacktide._protocol.messages import Orders, Welcome
@@ -45,7 +45,7 @@ class Changes:
     next_attempt: int
     tally: UsageTally = field(default_factory=UsageTally)
     # The bytes that these changes add to what each user keeps in the journal.
-    growth: Counter[str] = field(default_factory=Counter)
+    growth: Mapping[str, int] = field(default_factory=dict)
     past_use: list[Use] = field(default_factory=list)
 
     def __bool__(self) -> bool:

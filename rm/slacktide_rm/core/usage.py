@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from slacktide_jobmanager.manager import AttemptOutcome
 from slacktide_jobmanager.records import JobRecord
@@ -19,15 +20,15 @@ Account = tuple[int, int, str, str]
 class UsageTally:
     """These are the core-seconds that were used since the last step."""
 
-    used: defaultdict[Account, float] = field(default_factory=lambda: defaultdict(float))
+    used: defaultdict[Account, float] = field(default_factory=partial(defaultdict, float))
     # By queue: the work whose outcome has become known, and the work that suspension kept.
     ended: defaultdict[tuple[str, AttemptOutcome], float] = field(
-        default_factory=lambda: defaultdict(float)
+        default_factory=partial(defaultdict, float)
     )
-    saved: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    saved: defaultdict[str, float] = field(default_factory=partial(defaultdict, float))
     # By queue: how many tasks went on from a checkpoint, and the work that this kept.
-    moves: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
-    moved: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    moves: defaultdict[str, int] = field(default_factory=partial(defaultdict, int))
+    moved: defaultdict[str, float] = field(default_factory=partial(defaultdict, float))
 
     def charge(self, job: JobRecord, core_seconds: float, since: float, until: float) -> None:
         """Spread them evenly over that time."""
@@ -42,9 +43,13 @@ class UsageTally:
 def _slots(since: float, until: float) -> Iterator[tuple[int, int, float]]:
     """The widest that lie within that time, minutes at its ends, and how much of each it takes."""
     while since < until:
-        whole = (w for w in SLOT_WIDTHS if since % w == 0 and since + w <= until)
-        width = max(whole, default=MINUTE)
+        width = MINUTE
+        # Each is a multiple of the one before.
+        for wider in SLOT_WIDTHS[1:]:
+            if since % wider or since + wider > until:
+                break
+            width = wider
         start = int(since // width) * width
-        end = min(start + width, until)
+        end = start + width if start + width < until else until
         yield width, start, end - since
         since = end

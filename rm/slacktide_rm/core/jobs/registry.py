@@ -1,6 +1,5 @@
 """This module holds the jobs that have not ended, and carries out what users do to them."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -340,9 +339,11 @@ class Jobs:
         lives = (live for live in self._attempts.by_id.values() if live.attempt.awaits_room)
         return sum(live.manager.asked_bytes for live in lives if live.manager.record.user == user)
 
-    def count_changes(self) -> Counter[str]:
+    def count_changes(self) -> dict[str, int]:
         """Complete the changes before they are written. Returns the bytes they add, by user."""
         changes = self._context.changes
+        if not changes.jobs:
+            return {}
         growth = storage.count_growth(changes)
         for job, record in changes.jobs.items():
             if (holder := self.managers.get(job) or self.just_ended(job)) and holder.spec.notify:

@@ -94,8 +94,13 @@ class Members:
 
     @property
     def wake_at(self) -> float:
-        deadlines = (self.lost_at, self._emptied_at, self._endings.due_at, self._forgotten_at)
-        return min(self.quarantines.wake_at, *(due.earliest for due in deadlines))
+        return min(
+            self.quarantines.wake_at,
+            self.lost_at.earliest,
+            self._emptied_at.earliest,
+            self._endings.due_at.earliest,
+            self._forgotten_at.earliest,
+        )
 
     def find(self, name: str) -> Member:
         if name not in self.by_name:
@@ -310,11 +315,13 @@ class Members:
         return self._orders[name]
 
     def take_orders(self) -> dict[str, AddressedOrders]:
-        for name in self._attempts.due.nodes():
-            if self.by_name[name].connection is not None:
-                self.orders_for(self.by_name[name])
+        due = self._attempts.due
+        if due.changed or due.reprioritised or due.recalled:
+            for name in due.nodes():
+                if self.by_name[name].connection is not None:
+                    self.orders_for(self.by_name[name])
+            due.write(self._orders, lambda name: self.by_name[name].record.address or name)
         orders, self._orders = self._orders, {}
-        self._attempts.due.write(orders, lambda name: self.by_name[name].record.address or name)
         return orders
 
     def _renew(self, member: Member, sequence: int, now: float) -> None:
