@@ -894,7 +894,7 @@ class LogQuery(_message.Message):
     KEEP_FIELD_NUMBER: _builtins.int
     query: _builtins.int
     attempt: _builtins.int
-    """Read up to 448 KiB of each log of this attempt."""
+    """Read up to 896 KiB in all of the two logs of this attempt."""
     stdout_offset: _builtins.int
     stderr_offset: _builtins.int
     file: _builtins.str
