@@ -1,6 +1,6 @@
 """This module counts the room that jobs take in the journal, and drops their secrets in time."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -32,9 +32,9 @@ def count_afresh(job: StoredJob) -> None:
     record.stored_bytes = record.task_bytes + spec_bytes(job.spec, (s for s, _ in job.stages))
 
 
-def count_growth(changes: JobChanges) -> Counter[str]:
+def count_growth(changes: JobChanges) -> defaultdict[str, int]:
     """Bring the sizes of the changed jobs up to date, and return what each user's have gained."""
-    growth = Counter[str]()
+    growth: defaultdict[str, int] = defaultdict(int)
 
     def grow(record: JobRecord, size: int) -> None:
         record.stored_bytes += size
