@@ -4,16 +4,17 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
 from typing import NamedTuple
 
 from slacktide._client.selection import caller
+from slacktide._formats.indices import parse_array
 from slacktide._host.account import account_name
 from slacktide._rpc import replies
 from slacktide._rpc.connection import Connection
-from slacktide._rpc.specs import TASK_STATES
+from slacktide._rpc.specs import JOB_STATES_BY_NUMBER, TASK_STATES
 from slacktide._slurm.options import Given, listed
 from slacktide._slurm.records import JobSize, SlurmJob, bracketed
 from slacktide._slurm.values import JobId, parse_job_id, split_list
@@ -21,8 +22,8 @@ from slacktide.api.v1 import cluster_pb2, jobs_pb2
 from slacktide.api.v1.cluster_pb2_grpc import ClusterStub
 from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.errors import NotFound
-from slacktide.results import JobStatus, NodeStatus
-from slacktide.spec import JobState, TaskState
+from slacktide.results import NodeStatus, TaskStatus
+from slacktide.spec import TaskState
 
 # The names of a job's one stage.
 ARRAY, BATCH, STEP = "array", "batch", "step"
@@ -53,11 +54,9 @@ class JobSelection:
 class Found(NamedTuple):
     """This is a job that a selection picked."""
 
-    job: JobStatus
+    job: jobs_pb2.Job
     # The indices that were asked for.
     tasks: str = ""
-    # The job's only task, if it came with the job.
-    sole_task: jobs_pb2.Task | None = None
 
 
 def read_selection(
@@ -109,27 +108,40 @@ def model(node: NodeStatus, resource: str) -> str | None:
 
 
 def jobs(connection: Connection, selection: JobSelection, *, tasks: bool = True) -> list[Found]:
-    """Oldest first. Unknown ids are left out. Without `tasks`, none comes with its sole task."""
+    """Oldest first. Unknown ids are left out. Without `tasks`, a search brings no details."""
     users = {_user(connection, name) for name in selection.users}
     queues = _queues(connection, selection.partitions)
-    candidates = {f.job.id: f for f in _candidates(connection, selection, users, queues, tasks)}
-    return [
-        found
-        for _, found in sorted(candidates.items())
-        if (job := found.job).user in (users or [job.user])
-        and job.name in (selection.names or [job.name])
-        and job.queue in (queues or [job.queue])
-    ]
+    found = {
+        each.job.id: each
+        for each in _candidates(connection, selection, users, queues, tasks)
+        if (not users or each.job.user in users)
+        and (not selection.names or each.job.name in selection.names)
+        and (not queues or each.job.queue in queues)
+    }
+    return [found[job] for job in sorted(found)]
 
 
 def records(
     connection: Connection, selection: JobSelection, *, expand: bool = False, active: bool = False
 ) -> Iterator[SlurmJob]:
     """`expand` gives each task that has not started a record. `active` spares the ended ones."""
-    for found in jobs(connection, selection):
+    for job, picked in jobs(connection, selection):
+        if job.HasField("sole_task") and job.stages:
+            task = _status_of(job.sole_task.SerializeToString())
+            if not (active and task.state.ended):
+                indices = _index_of(task, expand) if task.stage == ARRAY else None
+                yield SlurmJob(job, task, indices, functools.partial(JobSize, job.stages[0]))
+            continue
         # It may have been pruned since it was listed.
         with contextlib.suppress(NotFound):
-            yield from _JobReader(connection, found).records(expand, active)
+            yield from _JobReader(connection, job, picked).records(expand, active)
+
+
+def script(size: JobSize) -> str:
+    """What Slurm calls the job's command."""
+    command = size.stage.command[:4]
+    is_ours = size.stage.name in (ARRAY, BATCH, STEP) and command[:2] == ["/bin/bash", "-pc"]
+    return "".join(command[3:] if is_ours else command[:1]) or "(null)"
 
 
 def _user(connection: Connection, name: str) -> str:
@@ -151,15 +163,14 @@ def _candidates(
     selection: JobSelection,
     users: Collection[str],
     queues: Collection[str],
-    sole_tasks: bool,
+    details: bool,
 ) -> Iterator[Found]:
     picked: dict[int, list[str]] = {}
     for job, tasks in selection.ids:
         picked.setdefault(job, []).append(tasks)
     for job, parts in picked.items():
         with contextlib.suppress(NotFound):
-            status = replies.job_status(_get(connection, job))
-            yield Found(status, ",".join(parts) if all(parts) else "")
+            yield Found(_get(connection, job), ",".join(parts) if all(parts) else "")
     # The server takes one value of each, so a long list is left for the caller to match.
     searched = (
         values if 0 < len(values) <= _MOST_SEARCHED else [""]
@@ -172,42 +183,56 @@ def _candidates(
             queue=queue,
             node=node,
             ended_after=selection.ended_after,
-            sole_tasks=sole_tasks,
+            sole_tasks=details,
+            sole_stages=details,
         )
         for page in connection.pages(JobsStub, lambda jobs: jobs.ListJobs, request):
-            for each in page.jobs:
-                sole_task = each.sole_task if each.HasField("sole_task") else None
-                yield Found(replies.job_status(each), sole_task=sole_task)
+            yield from map(Found, page.jobs)
 
 
 def _get(connection: Connection, job: int) -> jobs_pb2.Job:
     return connection.call(JobsStub, lambda jobs: jobs.GetJob, jobs_pb2.GetJobRequest(job=job))
 
 
-def _as_one_task(job: JobStatus) -> jobs_pb2.Task:
+def _as_one_task(job: jobs_pb2.Job) -> jobs_pb2.Task:
     """Stands for a job of several stages, which Slurm has no way to show."""
-    blocked = job.state is JobState.PENDING and TaskState.PENDING not in job.counts
+    state = TaskState(JOB_STATES_BY_NUMBER[job.state])
+    blocked = state is TaskState.PENDING and TaskState.PENDING not in job.counts
     return jobs_pb2.Task(
-        state=TASK_STATES[TaskState.BLOCKED if blocked else TaskState(job.state)],
-        reason="exit_code" if job.state is JobState.FAILED else "",
-        started_at=job.started_at,
-        ended_at=job.ended_at,
+        state=TASK_STATES[TaskState.BLOCKED if blocked else state],
+        reason="exit_code" if state is TaskState.FAILED else "",
+        started_at=job.started_at or None,
+        ended_at=job.ended_at or None,
         run_seconds=(job.ended_at or time.time()) - job.started_at if job.started_at else 0,
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _status_of(task: bytes) -> TaskStatus:
+    """The tasks of jobs that wait are alike, and can share one."""
+    return replies.task_status(jobs_pb2.Task.FromString(task))
+
+
+def _index_of(task: TaskStatus, expand: bool) -> str:
+    return str(task.index) if task.attempts or expand else f"[{task.index}]"
 
 
 class _JobReader:
     """A reader turns one job into the lines that Slurm would list for it."""
 
-    def __init__(self, connection: Connection, found: Found) -> None:
-        self._connection = connection
-        self._job, self._picked, self._sole_task = found
-        self._total = sum(found.job.counts.values())
-        self._size: Callable[[], JobSize] = functools.cache(self._read_size)
+    def __init__(self, connection: Connection, job: jobs_pb2.Job, picked: str) -> None:
+        self._connection, self._job, self._picked = connection, job, picked
+        self._total = sum(job.counts.values())
 
     def records(self, expand: bool, active: bool) -> Iterator[SlurmJob]:
         if self._total != 1 and len(self._stages) != 1:
             yield self._record(_as_one_task(self._job), None)
+            return
+        if not expand and self._job.stages and (waiting := self._job.stages[0].waiting_tasks):
+            indices = list(islice(parse_array(waiting)[0], _MOST_NAMED))
+            [state] = map(TaskState, self._job.counts)
+            first = jobs_pb2.Task(index=indices[0], state=TASK_STATES[state])
+            yield self._record(first, bracketed(indices, more=self._total > _MOST_NAMED))
             return
         unstarted: dict[tuple[int, str], list[jobs_pb2.Task]] = {}
         for task in self._tasks(expand, _ACTIVE if active else []):
@@ -224,9 +249,6 @@ class _JobReader:
             yield self._record(group[0], text)
 
     def _tasks(self, expand: bool, states: Sequence[TaskState]) -> Iterable[jobs_pb2.Task]:
-        if self._sole_task:
-            is_wanted = not states or self._sole_task.state in (TASK_STATES[s] for s in states)
-            return [self._sole_task] if is_wanted else []
         if expand or self._total <= _MOST_NAMED:
             return self._list(states)
         found = {
@@ -251,23 +273,11 @@ class _JobReader:
             yield from page.tasks
 
     def _record(self, task: jobs_pb2.Task, indices: str | None) -> SlurmJob:
-        return SlurmJob(
-            job=self._job, task=replies.task_status(task), indices=indices, size=self._size
-        )
+        return SlurmJob(self._job, replies.task_status(task), indices, self._size)
 
     @functools.cached_property
     def _stages(self) -> Sequence[jobs_pb2.Stage]:
-        return _get(self._connection, self._job.id).stages
+        return self._job.stages or _get(self._connection, self._job.id).stages
 
-    def _read_size(self) -> JobSize:
-        stage = max(self._stages, key=lambda stage: stage.millicores, default=jobs_pb2.Stage())
-        is_ours = stage.name in (ARRAY, BATCH, STEP) and stage.command[:2] == ["/bin/bash", "-pc"]
-        return JobSize(
-            nodes=stage.nodes or 1,
-            cores=-(-stage.millicores // 1000),
-            memory_bytes=stage.memory_bytes or None,
-            resources=dict(stage.resources),
-            time_limit_seconds=stage.time_limit_seconds or None,
-            cwd=stage.cwd,
-            script="".join(stage.command[3:4] if is_ours else stage.command[:1]),
-        )
+    def _size(self) -> JobSize:
+        return JobSize(max(self._stages, key=lambda s: s.millicores, default=jobs_pb2.Stage()))

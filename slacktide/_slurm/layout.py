@@ -1,9 +1,11 @@
 """Lays out the listings of squeue and sinfo, as --format and --Format say."""
 
 import re
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Generic, NamedTuple, TypeVar
 
 from slacktide._formats.text import printable, quoted
@@ -40,19 +42,25 @@ class Layout(Generic[T]):
     prefix: str
     columns: Sequence[FormatColumn[T]]
 
-    def show(self, items: Iterable[T], given: Given) -> None:
-        rows = [[printable(str(c.field.cell(item))) for c in self.columns] for item in items]
-        titles = [column.field.title for column in self.columns]
-        widths = [
-            max(len(row[place]) for row in (titles, *rows)) if c.width is None else c.width
-            for place, c in enumerate(self.columns)
-        ]
-        if "noheader" not in given:
-            rows.insert(0, [t[: width or None] for t, width in zip(titles, widths, strict=True)])
-            if "long" in given:
-                print(time.ctime())
-        for row in rows:
-            print(self.prefix + "".join(map(_fitted, row, widths, self.columns)))
+    def show(self, items: Sequence[T], given: Given) -> None:
+        """A column at a time, which is far quicker for a long listing than a cell at a time."""
+        titled = "noheader" not in given
+        columns: list[Iterable[str]] = [repeat(self.prefix, len(items) + titled)]
+        for column in self.columns:
+            cells, title, width = _cells(column.field, items), column.field.title, column.width
+            shown = {cell: printable(cell) for cell in set(cells)}
+            if width is None:
+                width = max(map(len, [title, *shown.values()]))
+            fitted = {cell: _fitted(text, width, column) for cell, text in shown.items()}
+            heading = [_fitted(title[: width or None], width, column)] * titled
+            columns.append(heading + list(map(fitted.__getitem__, cells)))
+        if titled and "long" in given:
+            print(time.ctime())
+        sys.stdout.writelines(map("".join, zip(*columns, repeat("\n"), strict=False)))
+
+
+def _cells(field: Field[T], items: Iterable[T]) -> list[str]:
+    return list(map(str, map(field.cell, items)))
 
 
 def _fitted(cell: str, width: int, column: FormatColumn[T]) -> str:
@@ -96,8 +104,11 @@ def _named(item: str, fields: Sequence[Field[T]]) -> FormatColumn[T]:
 def sort(items: list[T], keys: str, fields: Sequence[Field[T]]) -> None:
     """By letters such as `P,-t`."""
     for key in reversed(listed(keys)):
-        cell = _lettered(key.lstrip("+-#"), fields).field.cell
-        items.sort(key=lambda item: natural(str(cell(item))), reverse=key.startswith("-"))
+        cells = _cells(_lettered(key.lstrip("+-#"), fields).field, items)
+        ranks = {cell: rank for rank, cell in enumerate(sorted(set(cells), key=natural))}
+        keyed = list(map(ranks.__getitem__, cells))
+        order = sorted(range(len(items)), key=keyed.__getitem__, reverse=key.startswith("-"))
+        items[:] = map(items.__getitem__, order)
 
 
 def natural(text: str) -> tuple[int, list[tuple[int, str]]]:

@@ -2,14 +2,15 @@
 
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from slacktide._formats.indices import Indices
 from slacktide._formats.slurm_jobs import TASK_ID_FACTOR
 from slacktide._formats.text import quoted
 from slacktide._slurm import hostlist
+from slacktide.api.v1 import jobs_pb2
 from slacktide.errors import InvalidInput
-from slacktide.results import JobStatus, TaskStatus, TimeRange
+from slacktide.results import TaskStatus, TimeRange
 from slacktide.spec import TaskState
 
 
@@ -52,32 +53,58 @@ _REASONS = {
 }
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True)
 class JobSize:
     """A job's size is what each of its tasks asked for, on each of its nodes."""
 
-    nodes: int
-    cores: int
-    memory_bytes: int | None
-    resources: Mapping[str, int]
-    time_limit_seconds: float | None
-    cwd: str
-    script: str
+    # Its largest.
+    stage: jobs_pb2.Stage
+
+    @property
+    def nodes(self) -> int:
+        return self.stage.nodes or 1
+
+    @property
+    def cores(self) -> int:
+        return -(-self.stage.millicores // 1000)
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return self.stage.memory_bytes or None
+
+    @property
+    def resources(self) -> Mapping[str, int]:
+        return dict(sorted(self.stage.resources.items()))
+
+    @property
+    def time_limit_seconds(self) -> float | None:
+        return self.stage.time_limit_seconds or None
+
+    @property
+    def cwd(self) -> str:
+        return self.stage.cwd
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+# Not frozen, which would triple the time to make one.
+@dataclass(slots=True)
 class SlurmJob:
     """This is a job, a task of an array, or the tasks of an array that have not started."""
 
-    job: JobStatus
+    job: jobs_pb2.Job
     # The first, if there are several.
     task: TaskStatus
     # None if the job is no array. Several are in brackets.
     indices: str | None
-    # Asks the server, and only if a column needs it.
+    # It may ask the server, so it is called only if a column needs it.
     size: Callable[[], JobSize]
     # Of its job's first task. It is filled in only on request.
     likely_start: TimeRange | None = None
+    state: SlurmState = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.state = _BY_STATE.get(self.task.state, SlurmState.PENDING)
+        if self.task.reason and self.task.state in (TaskState.FAILED, TaskState.CANCELLED):
+            self.state = _BY_REASON.get(self.task.reason, self.state)
 
     @property
     def id(self) -> str:
@@ -87,12 +114,6 @@ class SlurmJob:
     def raw_id(self) -> int:
         is_task = self.indices is not None and self.indices.isdigit()
         return self.job.id * TASK_ID_FACTOR + self.task.index if is_task else self.job.id
-
-    @property
-    def state(self) -> SlurmState:
-        if self.task.state in (TaskState.FAILED, TaskState.CANCELLED):
-            return _BY_REASON.get(self.task.reason or "", _BY_STATE[self.task.state])
-        return _BY_STATE.get(self.task.state, SlurmState.PENDING)
 
     @property
     def reason(self) -> str:
@@ -120,7 +141,7 @@ class SlurmJob:
 
     @property
     def node_list(self) -> str:
-        return hostlist.compress(self.nodes)
+        return hostlist.compress(nodes) if (nodes := self.nodes) else ""
 
     @property
     def node_count(self) -> int:

@@ -107,6 +107,6 @@ def _lines(record: SlurmJob) -> list[str]:
         f"NodeList={record.node_list or '(null)'}",
         f"NumNodes={size.nodes} NumCPUs={size.cores * size.nodes} "
         f"MinMemoryNode={format_memory(size.memory_bytes or 0)}",
-        f"Command={size.script or '(null)'}",
+        f"Command={cluster.script(size)}",
         f"WorkDir={size.cwd}",
     ]

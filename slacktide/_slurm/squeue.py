@@ -67,8 +67,9 @@ def _start_range(record: SlurmJob) -> str:
 
 
 def _place(record: SlurmJob) -> str:
-    has_reason = record.state is SlurmState.PENDING or record.reason != "None"
-    return f"({record.reason})" if has_reason else record.node_list
+    reason = record.reason
+    has_reason = reason != "None" or record.state is SlurmState.PENDING
+    return f"({reason})" if has_reason else record.node_list
 
 
 def _gres(record: SlurmJob) -> str:
@@ -84,7 +85,7 @@ FIELDS: list[Field[SlurmJob]] = [
     Field("j", "name", "NAME", lambda r: r.job.name),
     Field("u", "username", "USER", lambda r: r.job.user),
     Field("P", "partition", "PARTITION", lambda r: r.job.queue),
-    Field("t", "statecompact", "ST", lambda r: r.state.value),
+    Field("t", "statecompact", "ST", lambda r: r.state),
     Field("T", "state", "STATE", lambda r: r.state.name),
     Field("r", "reason", "REASON", lambda r: r.reason),
     Field("R", "reasonlist", "NODELIST(REASON)", _place),
@@ -103,7 +104,7 @@ FIELDS: list[Field[SlurmJob]] = [
     Field("m", "minmemory", "MIN_MEMORY", lambda r: format_memory(r.size().memory_bytes or 0)),
     Field("b", "tres-per-node gres", "TRES_PER_NODE", _gres),
     Field("Z", "workdir", "WORK_DIR", lambda r: r.size().cwd),
-    Field("o", "command", "COMMAND", lambda r: r.size().script or "(null)"),
+    Field("o", "command", "COMMAND", lambda r: cluster.script(r.size())),
     Field("Q", "prioritylong", "PRIORITY", lambda r: r.job.priority),
     Field("p", "priority", "PRIORITY", lambda r: f"{r.job.priority / 5:.14f}"),
     Field("", "restartcnt", "RESTART_COUNT", lambda r: max(r.task.attempts - 1, 0)),
@@ -147,9 +148,10 @@ def main(arguments: list[str]) -> int:
     if not records and len(only.ids) == 1 and not cluster.jobs(connection, only):
         raise NotFound("Invalid job id specified")
     if "start" in given or any(column.field is _START_RANGE for column in columns.columns):
-        unstarted = list({r.job.id for r in records if r.job.started_at is None})
+        unstarted = list({r.job.id for r in records if not r.job.started_at})
         starts = {job: each.start for job, each in forecasts(connection, unstarted).items()}
-        records = [dataclasses.replace(r, likely_start=starts.get(r.job.id)) for r in records]
+        for record in records:
+            record.likely_start = starts.get(record.job.id)
     layout.sort(records, given.get("sort") or "P,t,-Q", FIELDS)
     columns.show(records, given)
     return 0

@@ -1,11 +1,11 @@
 """This module reads the journal. Clients are answered from it, so see only what is durable."""
 
 import heapq
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 from msgspec import structs
 from msgspec.msgpack import Decoder
@@ -27,10 +27,14 @@ _HISTORY_CHANGES = 200_000
 _WHOLE_STAGES = "spec, items, record FROM stage_specs JOIN stages USING (job, number)"
 _UNSUCCESSFUL = "tasks INDEXED BY tasks_unsuccessful WHERE ended = 2"
 _UNDER_WAY = "tasks INDEXED BY tasks_under_way WHERE ended = 0"
+_LIVE = "jobs INDEXED BY jobs_by_end WHERE ended_at IS NULL"
+# Their ids are sorted anew for each page, which beats passing over all other jobs if they are few.
+_FEW_ENDED = "jobs WHERE id IN (SELECT id FROM jobs WHERE ended_at >= ?)"
+_FEW_JOBS = 3_000
 
 decode_job = Decoder(JobRecord).decode
 _job_spec = Decoder(JobSpec).decode
-_stage = Decoder(StageRecord).decode
+decode_stage = Decoder(StageRecord).decode
 _stage_spec = Decoder(StageSpec).decode
 _items = Decoder(tuple[tuple[str, ...], Sheet | None]).decode
 decode_task = Decoder(Task).decode
@@ -137,17 +141,28 @@ class Reader:
         """Newest first. No user, or no states, means any. `ended_after` keeps live jobs too."""
         if "\0" in user:
             return []
-        recent = (
-            "AND id IN (SELECT id FROM jobs WHERE ended_at IS NULL OR ended_at >= ?)"
-            if ended_after
-            else "AND ? = 0.0"
-        )
-        rows = self.database.execute(
-            f"SELECT record FROM jobs WHERE id < ? AND ? IN ('', owner) AND {_state_in(states)} "
-            f"{recent} ORDER BY id DESC LIMIT ?",
-            (before or LARGEST_INTEGER, user, *states, ended_after, limit),
-        )
-        return [decode_job(row) for (row,) in rows]
+        # Each way reads the jobs in order, and so no more of them than one page passes over.
+        ways: list[tuple[str, tuple[float, ...]]] = [("jobs WHERE TRUE", ())]
+        if states and not any(state.ended for state in states):
+            ways = [(_LIVE, ())]
+        elif ended_after and self._few_ended_after(ended_after):
+            ways = [(_LIVE, ()), (_FEW_ENDED, (ended_after,))]
+        elif ended_after:
+            ways = [("jobs WHERE (ended_at IS NULL OR ended_at >= ?)", (ended_after,))]
+        rows: list[tuple[int, bytes]] = []
+        for source, values in ways:
+            rows += self.database.execute(
+                f"SELECT id, record FROM {source} AND id < ? AND ? IN ('', owner) "
+                f"AND {_state_in(states)} ORDER BY id DESC LIMIT ?",
+                (*values, before or LARGEST_INTEGER, user, *states, limit),
+            )
+        return [decode_job(row) for _, row in sorted(rows, reverse=True)[:limit]]
+
+    def of_jobs(self, query: str, jobs: Sequence[int]) -> list[Any]:
+        """The rows of a query that ends with the column in which the jobs' ids are looked for."""
+        if not jobs:
+            return []
+        return self.database.execute(f"{query} IN ({', '.join('?' * len(jobs))})", jobs).fetchall()
 
     def dependants(self, job: int) -> list[int]:
         rows = self.database.execute("SELECT job FROM dependencies WHERE after = ?", (job,))
@@ -157,7 +172,7 @@ class Reader:
         rows = self.database.execute(
             "SELECT record FROM stages WHERE job = ? ORDER BY number", (job,)
         )
-        return [_stage(row) for (row,) in rows]
+        return [decode_stage(row) for (row,) in rows]
 
     def stage(self, job: int, name: str) -> StageRecord | None:
         if self._named[0] != job or name not in self._named[1]:
@@ -166,7 +181,7 @@ class Reader:
             "SELECT record FROM stages WHERE job = ? AND number = ?",
             (job, self._named[1].get(name)),
         ).fetchone()
-        return _stage(row[0]) if row else None
+        return decode_stage(row[0]) if row else None
 
     def stage_count(self, job: int) -> int:
         [(count,)] = self.database.execute(
@@ -209,7 +224,7 @@ class Reader:
         sources = [self.placed_tasks(stage, among, states, limit)]
         sources += (
             self._never_placed(example, indices.within(among.runs))
-            for example, indices in _ranges_of(stage)
+            for example, indices in ranges_of(stage)
             if not states or example.state in states
         )
         return list(islice(heapq.merge(*sources, key=lambda task: task.index), limit))
@@ -237,6 +252,10 @@ class Reader:
         )
         return [(sequence, CapacityChange(*change)) for sequence, *change in rows]
 
+    def _few_ended_after(self, moment: float) -> bool:
+        query = "SELECT 1 FROM jobs WHERE ended_at >= ? LIMIT 1 OFFSET ?"
+        return not self.database.execute(query, (moment, _FEW_JOBS)).fetchall()
+
     def _never_placed(self, example: Task, indices: Indices) -> Iterator[Task]:
         if not indices:
             return
@@ -260,7 +279,7 @@ def _whole_stage(outline: bytes, items: bytes, record: bytes) -> tuple[StageSpec
     spec, (each_input, each_row) = _stage_spec(outline), _items(items)
     if each_input or each_row is not None:
         spec = replace(spec, each_input=each_input, each_row=each_row)
-    return spec, _stage(record)
+    return spec, decode_stage(record)
 
 
 def _tasks_including(states: Collection[TaskState]) -> str:
@@ -274,7 +293,7 @@ def _state_in(states: Collection[str]) -> str:
     return f"state IN ({', '.join('?' * len(states))})" if states else "TRUE"
 
 
-def _ranges_of(stage: StageRecord) -> Iterator[tuple[Task, Indices]]:
+def ranges_of(stage: StageRecord) -> Iterator[tuple[Task, Indices]]:
     """Each group of tasks that were never placed, with one task that stands for them."""
     state = TaskState.BLOCKED if stage.blocked else TaskState.PENDING
     yield Task(stage.job, stage.number, 0, state, []), from_runs(stage.fresh)

@@ -6,7 +6,7 @@ reads a few fields of each job into memory, and each commit then keeps those up 
 
 import asyncio
 import sys
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
@@ -16,11 +16,12 @@ from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.errors import InvalidInput
 from slacktide.spec import JobState
 from slacktide_jobmanager.records import JobRecord
+from slacktide_rm.access.tokens import Identity
 from slacktide_rm.core.instructions import Instructions
 from slacktide_rm.journal import Reader
 from slacktide_rm.journal.reader import decode_job
 from slacktide_rm.runtime import Runtime
-from slacktide_rm.services import lookup, replies
+from slacktide_rm.services import job_pages, lookup
 
 _MAX_CHARACTERS = 200
 _PIECE = 2_000
@@ -45,63 +46,109 @@ class _Listed(msgspec.Struct, gc=False):
 _decode = msgspec.msgpack.Decoder(_Listed).decode
 
 
+class _Index:
+    """An index holds a few fields of each job, in the order of their ids."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, _Listed] = {}
+        self.ids: list[int] = []
+
+    def update(self, jobs: Iterable[_Listed]) -> None:
+        for job in jobs:
+            if job.id not in self.by_id:
+                insort(self.ids, job.id)
+            self.by_id[job.id] = job
+
+    def remove(self, ids: Collection[int]) -> None:
+        if ids:
+            self.ids = [job for job in self.ids if job not in ids]
+            for job in ids:
+                del self.by_id[job]
+
+
 class JobSearch:
-    """This is the index of the journal's jobs. It listens to the runtime's steps."""
+    """This answers listings of jobs. It listens to the runtime's steps, to keep its index."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._jobs: dict[int, _Listed] | None = None
+        self._jobs: _Index | None = None
         self._searched_at = 0.0
         self._turn = asyncio.Lock()
-        self._loading: asyncio.Task[dict[int, _Listed]] | None = None
+        self._loading: asyncio.Task[_Index] | None = None
 
     def prepare(self, instructions: Instructions) -> Callable[[], None]:
         if self._jobs is not None and self._runtime.now() > self._searched_at + _KEPT_SECONDS:
             self.reset()
         if self._jobs is None:
             return lambda: None
-        changed = {
-            job.id: _Listed(job.id, job.user, job.name, job.queue, job.state, job.ended_at)
+        changed = [
+            _Listed(job.id, job.user, job.name, job.queue, job.state, job.ended_at)
             for job in instructions.changes.jobs.jobs.values()
-        }
+        ]
         return partial(self._jobs.update, changed)
 
     def reset(self) -> None:
         self._jobs = self._loading = None
 
     async def page(
-        self, request: pb.ListJobsRequest, states: Collection[JobState]
+        self,
+        request: pb.ListJobsRequest,
+        states: Collection[JobState],
+        caller: Identity | None = None,
     ) -> pb.ListJobsResponse:
+        """With no caller, it has nothing that only a job's owner may see."""
         if len(request.search) > _MAX_CHARACTERS:
             raise InvalidInput(f"a search may have at most {_MAX_CHARACTERS} characters")
+        runtime, size = self._runtime, lookup.page_size(request.page_size)
         [before] = lookup.page_numbers(request.page_token, 1)
-        if not any((request.search, request.name, request.queue, request.node, request.count)):
-            return await self._runtime.read(lambda reader: _plain(reader, request, states, before))
-        async with self._turn:
-            jobs = await self._index()
-            if request.node:
-                there = {live.task.job for live in self._runtime.cluster.attempts.on(request.node)}
-                among = [jobs[job] for job in there if job in jobs]
-            else:
-                among = list(jobs.values())
-            return await self._runtime.read(
-                lambda reader: _page(reader, _matching(among, request, states), before, request)
-            )
 
-    async def _index(self) -> dict[int, _Listed]:
+        def page_of(reader: Reader, records: list[JobRecord], last: int) -> pb.ListJobsResponse:
+            page = job_pages.page_of(reader, records, request, caller, runtime.now())
+            if last and not page.next_page_token:
+                page.next_page_token = str(last)
+            return page
+
+        def plain(reader: Reader) -> pb.ListJobsResponse:
+            found = reader.jobs(request.user, states, before, size + 1, request.ended_after)
+            return page_of(reader, found[:size], found[size - 1].id if len(found) > size else 0)
+
+        def searched(reader: Reader, index: _Index, among: list[int]) -> pb.ListJobsResponse:
+            matching = partial(_matching, index, request=request, states=states)
+            found = matching(among) if request.count else _newest(matching, among, before, size + 1)
+            end = bisect_left(found, before) if before else len(found)
+            start = max(end - size, 0)
+            page = page_of(reader, _records(reader, found[start:end]), start and found[start])
+            if request.count:
+                page.total, page.newer = len(found), len(found) - end
+                page.previous_page_token = str(found[end + size]) if page.newer > size else ""
+            return page
+
+        if not any((request.search, request.name, request.queue, request.node, request.count)):
+            return await runtime.read(plain)
+        async with self._turn:
+            # A page may be short, so only the first and a count need to know of deletions.
+            index = await self._index(exact=request.count or not before)
+            if request.node:
+                there = {live.task.job for live in runtime.cluster.attempts.on(request.node)}
+                among = sorted(job for job in there if job in index.by_id)
+            else:
+                among = index.ids.copy()
+            return await runtime.read(partial(searched, index=index, among=among))
+
+    async def _index(self, *, exact: bool) -> _Index:
         runtime = self._runtime
         self._searched_at = runtime.now()
         if self._loading is None:
-            self._jobs = {}
+            self._jobs = _Index()
             self._loading = asyncio.create_task(self._load(self._jobs))
         # A person who types gives up one search after another, and the work must not start over.
-        jobs = await asyncio.shield(self._loading)
-        # Pruning and `delete` pass the core by.
-        for job in await runtime.read(partial(_deleted, known=list(jobs))):
-            del jobs[job]
-        return jobs
+        index = await asyncio.shield(self._loading)
+        if exact:
+            # Pruning and `delete` pass the core by.
+            index.remove(await runtime.read(partial(_deleted, known=index.ids.copy())))
+        return index
 
-    async def _load(self, jobs: dict[int, _Listed]) -> dict[int, _Listed]:
+    async def _load(self, index: _Index) -> _Index:
         try:
             if self not in self._runtime.listeners:
                 self._runtime.listeners.append(self)
@@ -109,26 +156,13 @@ class JobSearch:
             await self._runtime.durable()
             last = 0
             while piece := await self._runtime.read(partial(_listed_after, job=last)):
-                for job in piece:
-                    # What a commit has told meanwhile is at least as new.
-                    jobs.setdefault(job.id, job)
+                # What a commit has told meanwhile is at least as new.
+                index.update([job for job in piece if job.id not in index.by_id])
                 last = piece[-1].id
         except Exception:
             self.reset()
             raise
-        return jobs
-
-
-def _plain(
-    reader: Reader, request: pb.ListJobsRequest, states: Collection[JobState], before: int
-) -> pb.ListJobsResponse:
-    """A page that needs no index."""
-    size = lookup.page_size(request.page_size)
-    found = reader.jobs(request.user, states, before, size + 1, request.ended_after)
-    return pb.ListJobsResponse(
-        jobs=map(replies.job_to, found[:size]),
-        next_page_token=str(found[size - 1].id) if len(found) > size else "",
-    )
+        return index
 
 
 def _listed_after(reader: Reader, job: int) -> list[_Listed]:
@@ -138,27 +172,37 @@ def _listed_after(reader: Reader, job: int) -> list[_Listed]:
 
 def _records(reader: Reader, jobs: list[int]) -> list[JobRecord]:
     """Newest first."""
-    if not jobs:
-        return []
-    query = f"SELECT record FROM jobs WHERE id IN ({', '.join('?' * len(jobs))}) ORDER BY id DESC"
-    return [decode_job(row) for (row,) in reader.database.execute(query, jobs)]
+    rows = reader.of_jobs("SELECT id, record FROM jobs WHERE id", jobs)
+    return [decode_job(row) for _, row in sorted(rows, reverse=True)]
 
 
 def _deleted(reader: Reader, known: list[int]) -> set[int]:
     query = reader.database.execute
     [(count,)] = query(
         "SELECT (SELECT count(*) FROM jobs) - (SELECT count(*) FROM jobs WHERE id > ?)",
-        (max(known, default=0),),
+        (known[-1] if known else 0,),
     )
     if count == len(known):
         return set()
     return set(known).difference(job for (job,) in query("SELECT id FROM jobs").fetchall())
 
 
-def _matching(
-    jobs: Iterable[_Listed], request: pb.ListJobsRequest, states: Collection[JobState]
+def _newest(
+    matching: Callable[[list[int]], list[int]], among: list[int], before: int, count: int
 ) -> list[int]:
-    """Their ids, oldest first."""
+    """The last `count` or more that match before that id, oldest first."""
+    found: list[int] = []
+    end = bisect_left(among, before) if before else len(among)
+    while end > 0 and len(found) < count:
+        found[:0] = matching(among[max(end - _PIECE, 0) : end])
+        end -= _PIECE
+    return found
+
+
+def _matching(
+    index: _Index, among: list[int], request: pb.ListJobsRequest, states: Collection[JobState]
+) -> list[int]:
+    jobs = list(filter(None, map(index.by_id.get, among)))
     if states:
         jobs = [job for job in jobs if job.state in states]
     if user := request.user:
@@ -176,20 +220,4 @@ def _matching(
             jobs = [job for job in jobs if job.id == number]
         else:
             jobs = [job for job in jobs if word in f"{job.id} {job.user} {job.name}".casefold()]
-    return sorted([job.id for job in jobs])
-
-
-def _page(
-    reader: Reader, found: list[int], before: int, request: pb.ListJobsRequest
-) -> pb.ListJobsResponse:
-    size = lookup.page_size(request.page_size)
-    end = bisect_left(found, before) if before else len(found)
-    start = max(end - size, 0)
-    records = _records(reader, found[start:end])
-    page = pb.ListJobsResponse(
-        jobs=map(replies.job_to, records), next_page_token=str(found[start]) if start else ""
-    )
-    if request.count:
-        page.total, page.newer = len(found), len(found) - end
-        page.previous_page_token = str(found[end + size]) if page.newer > size else ""
-    return page
+    return [job.id for job in jobs]

@@ -10,7 +10,6 @@ from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.api.v1 import jobs_pb2_grpc
 from slacktide.errors import InvalidInput
 from slacktide_jobmanager.items import Items
-from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_jobmanager.records import Task
 from slacktide_rm.access import callers
 from slacktide_rm.access.guard import AccessGuard, Context
@@ -107,11 +106,9 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         states = _states(request.states, JOB_STATES_BY_NUMBER)
-        page = await self._search.page(request, states)
-        page.caller = self._guard.caller(context).name
-        if request.sole_tasks:
-            now = self._runtime.now()
-            await self._runtime.read(lambda reader: _add_sole_tasks(reader, page.jobs, now))
+        caller = self._guard.caller(context)
+        page = await self._search.page(request, states, caller)
+        page.caller = caller.name
         return page
 
     async def ListTasks(
@@ -252,14 +249,6 @@ def _job(reader: Reader, job: int, caller: Identity) -> pb.Job:
     record = lookup.stored_record(reader, job)
     specs, stages = reader.stage_outlines(job), reader.stages(job)
     return replies.job_with_stages_to(record, specs, stages, private=callers.owns(caller, record))
-
-
-def _add_sole_tasks(reader: Reader, jobs: Iterable[pb.Job], now: float) -> None:
-    for job in jobs:
-        if sum(job.counts.values()) == 1:
-            for stage in reader.stages(job.id):
-                for task in reader.tasks(stage, ALL_TASKS, (), 1):
-                    job.sole_task.CopyFrom(replies.task_to(task, stage.name, now, private=False))
 
 
 def _page_of_tasks(

@@ -1,6 +1,7 @@
 """Records of jobs and tasks as gRPC messages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 
 from slacktide._formats.output_files import names_a_file, output_path
 from slacktide._rpc.specs import JOB_STATES, TASK_STATES
@@ -14,30 +15,35 @@ from slacktide_rm.services.log_sources import latest_run
 _COMMAND_CHARACTERS = 400_000
 _AFTER_BYTES = 1_000_000
 _PLACES_BYTES = 500_000
+_OFTEN_UNSET = (
+    *("held", "begin_at", "started_at", "ended_at", "suspensions", "requeues", "moves"),
+    *("useful_core_seconds", "wasted_core_seconds", "saved_core_seconds", "moved_core_seconds"),
+)
+_often_unset = attrgetter(*_OFTEN_UNSET)
+_UNSET = _often_unset(JobRecord(0, "", "", "", 0, 0.0))
 
 
-def job_to(record: JobRecord) -> pb.Job:
-    return pb.Job(
+def job_to(record: JobRecord, make: Callable[..., pb.Job] = pb.Job) -> pb.Job:
+    """`make` may be the `add` of a list of jobs, which spares a copy."""
+    job = make(
         id=record.id,
         name=record.name,
         user=record.user,
         state=JOB_STATES[record.state],
         queue=record.queue,
         priority=record.priority,
-        held=record.held,
-        begin_at=record.begin_at,
         submitted_at=record.submitted_at,
-        started_at=record.started_at,
-        ended_at=record.ended_at,
-        counts=_counts(record.counts),
-        useful_core_seconds=record.useful_core_seconds,
-        wasted_core_seconds=record.wasted_core_seconds,
-        saved_core_seconds=record.saved_core_seconds,
-        suspensions=record.suspensions,
-        requeues=record.requeues,
-        moves=record.moves,
-        moved_core_seconds=record.moved_core_seconds,
     )
+    counts = job.counts
+    for state, count in record.counts.items():
+        counts[state] = count
+    # Most are unset in most jobs of a long listing, and each that is passed takes time.
+    values = _often_unset(record)
+    if values != _UNSET:
+        for name, value, unset in zip(_OFTEN_UNSET, values, _UNSET, strict=True):
+            if value != unset:
+                setattr(job, name, value)
+    return job
 
 
 def job_with_stages_to(
