@@ -102,6 +102,8 @@ class Spawn:
     # Unless the account can run each of these programs, `fallback` takes the command's place.
     needs: list[str] = field(default_factory=list)
     fallback: list[str] = field(default_factory=list)
+    # With one, the server must hear of each failure before the next task of its convoy starts.
+    max_failures: int | None = None
 
 
 # An agent gives no new tasks to a keeper with a lower one, which would ignore a field of `Spawn`.
