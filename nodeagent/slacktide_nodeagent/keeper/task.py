@@ -94,7 +94,8 @@ class KeptTask:
 
     @property
     def undisturbed(self) -> bool:
-        return not (self.held or self._warning or self._cause)
+        counts_as_failure = self.order.max_failures and self.tree.exit_code
+        return not (self.held or self._warning or self._cause or counts_as_failure)
 
     @property
     def run_seconds(self) -> float:
