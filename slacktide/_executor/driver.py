@@ -15,8 +15,9 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 
 from slacktide._executor import messages
+from slacktide._executor.calls import Call
 from slacktide._executor.messages import Kind, Message
-from slacktide._executor.pool import Call, Key, WorkerPool
+from slacktide._executor.pool import ACKNOWLEDGE_SECONDS, Batch, Key, WorkerPool
 from slacktide._executor.stream import ManagerStream
 from slacktide._rpc import replies
 from slacktide._rpc.connection import Connection
@@ -42,20 +43,19 @@ class _WorkerLine(WorkerLine):
         self.key, self.attempt = (caller.stage, caller.index), caller.attempt
         self._driver = driver
 
-    def settle(self, number: int, value: object, error: BaseException | None) -> None:
-        self._driver.post(self._driver.settle, self.key, number, value, error)
+    def call(self, batch: Batch) -> None:
+        self.send(lambda: self._pickled(batch))
 
-    def call(self, call: Call) -> None:
-        self.send(lambda: self._pickled(call))
-
-    def _pickled(self, call: Call) -> bytes | None:
-        try:
-            if not isinstance(call.work, bytes):
-                call.work = messages.pack(Kind.CALL, call.number, call.work)
-        except BaseException as error:
-            self.settle(call.number, None, error)
-            return None
-        return call.work
+    def _pickled(self, batch: Batch) -> bytes:
+        driver = self._driver
+        with batch.packing:
+            if batch.content is None:
+                batch.content, errors, left_out = messages.pack_batch(batch.works)
+                if left_out:
+                    driver.post(driver.pool.handed_back, self.key, left_out)
+                for ticket, error in errors.items():
+                    driver.post(driver.settle, self.key, ticket, None, None, error)
+            return batch.content
 
     def acknowledge(self) -> None:
         self.send(messages.pack(Kind.FORGET))
@@ -76,7 +76,7 @@ class Driver:
         max_workers: int,
     ) -> None:
         self.job = stream.job
-        self.pool = WorkerPool(self, self.job.id, max_workers)
+        self.pool = WorkerPool(self, self.job.id, max_workers, sends_ahead=not worker.at_most_once)
         self._connection, self._stream = connection, stream
         self._worker, self._set_up = worker, set_up
         self._work = queue.SimpleQueue[Callable[[], object]]()
@@ -116,7 +116,8 @@ class Driver:
             if self._closing:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             self._accepted.append(call)
-        self.post(self._take_calls)
+            if len(self._accepted) == 1:
+                self.post(self._take_calls)
 
     def close(self) -> None:
         """Ends the job once the calls so far are done."""
@@ -131,8 +132,10 @@ class Driver:
             self._warnings.add(warning)
             log.warning("warning: executor, job %d: %s", self.job.id, warning)
 
-    def settle(self, key: Key, number: int, value: object, error: BaseException | None) -> None:
-        if future := self.pool.answered(key, number, time.monotonic()):
+    def settle(
+        self, key: Key, ticket: int, took: float | None, value: object, error: BaseException | None
+    ) -> None:
+        if future := self.pool.answered(key, ticket, took, time.monotonic()):
             future.set_exception(error) if error is not None else future.set_result(value)
 
     def ask(self, stage: str, workers: int) -> None:
@@ -157,7 +160,8 @@ class Driver:
     def _drive(self) -> None:
         try:
             while not self._is_over():
-                self._take_work()
+                owes = self.pool.owes_acknowledgements
+                self._take_work(ACKNOWLEDGE_SECONDS if owes else _TICK_SECONDS)
                 self.pool.balance(time.monotonic())
             self._wind_up()
         except BaseException as error:
@@ -183,9 +187,9 @@ class Driver:
         for call in calls:
             self.pool.add(call)
 
-    def _take_work(self) -> None:
+    def _take_work(self, patience: float = _TICK_SECONDS) -> None:
         with contextlib.suppress(queue.Empty):
-            self._work.get(timeout=_TICK_SECONDS)()
+            self._work.get(timeout=patience)()
         for _ in range(self._work.qsize()):
             self._work.get()()
 
@@ -247,10 +251,11 @@ class Driver:
         line = _WorkerLine(self._connection, caller, self)
         line.send(self._set_up)
         try:
-            for message in map(messages.unpack, line.answer()):
-                self._pass_on(line, message)
+            for content in line.answer():
+                # As one piece of work, or the driving thread would wake for each.
+                self.post(_do_each, [self._read(line, each) for each in messages.unpack(content)])
                 # Or a large result would stay in memory until the next one.
-                del message
+                del content
         except SlacktideError:
             pass
         except BaseException as error:
@@ -258,20 +263,26 @@ class Driver:
             self.post(self._break, f"cannot take a worker's answer: {error!r}", error)
         self.post(self.pool.hung_up, line)
 
-    def _pass_on(self, line: _WorkerLine, message: Message) -> None:
+    def _read(self, line: _WorkerLine, message: Message) -> Callable[[], object]:
         """Results are unpickled here, so that a large one holds up no other worker."""
-        number = message.number
-        if message.kind is Kind.READY:
-            self.post(self.pool.ready, line, number, time.monotonic())
-        elif message.kind is Kind.RETURNED:
-            try:
-                line.settle(number, pickle.loads(message.body), None)
-            except BaseException as error:
-                line.settle(number, None, error)
-        elif number:
-            line.settle(number, None, messages.unpack_error(message.body))
-        else:
-            self.post(self._break, "the initializer failed", messages.unpack_error(message.body))
+        number, value, error = message.number, None, None
+        match message.kind:
+            case Kind.RETURNED:
+                try:
+                    value = pickle.loads(message.body)
+                except BaseException as trouble:
+                    error = trouble
+            case Kind.READY:
+                return functools.partial(self.pool.ready, line, number, time.monotonic())
+            case Kind.HANDED_BACK:
+                return functools.partial(self.pool.handed_back, line.key, number)
+            case Kind.DIED:
+                return functools.partial(self.pool.died, line, number)
+            case _:
+                error = messages.unpack_error(message.body)
+                if not number:
+                    return functools.partial(self._break, "the initializer failed", error)
+        return functools.partial(self.settle, line.key, number, message.seconds, value, error)
 
     def _lose_job(self, why: str, cause: BaseException | None) -> None:
         self._job_has_ended = True
@@ -282,6 +293,11 @@ class Driver:
         error = BrokenProcessPool(why)
         error.__cause__ = cause
         self.pool.fail(error)
+
+
+def _do_each(actions: list[Callable[[], object]]) -> None:
+    for action in actions:
+        action()
 
 
 def _ended_by_ctrl_c() -> bool:

@@ -17,9 +17,9 @@ import cloudpickle
 
 from slacktide._client.client import connect
 from slacktide._executor import messages
+from slacktide._executor.calls import Call, CallFuture, kind_of
 from slacktide._executor.driver import Driver
 from slacktide._executor.messages import Kind
-from slacktide._executor.pool import Call
 from slacktide._executor.stream import ManagerStream
 from slacktide._formats.names import suggestion
 from slacktide._rpc.specs import job_to_wire
@@ -89,8 +89,8 @@ class Executor(concurrent.futures.Executor):
         return self._driver.job.id
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        future = Future[T]()
-        self._driver.accept(Call(next(self._numbers), future, (fn, args, kwargs)))
+        future: CallFuture[T] = CallFuture()
+        self._driver.accept(Call(next(self._numbers), future, (fn, args, kwargs), kind_of(fn)))
         return future
 
     def map(
@@ -101,9 +101,11 @@ class Executor(concurrent.futures.Executor):
         chunksize: int = 1,
         **later: Any,
     ) -> Iterator[T]:
-        """A larger `chunksize` sends so many calls to a worker at once."""
+        """A larger `chunksize` makes one call of so many. Small calls travel together anyway."""
         if chunksize < 1:
             raise InvalidInput("chunksize must be at least 1")
+        if chunksize == 1:
+            return super().map(fn, *iterables, timeout=timeout, **later)
         rows = zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(rows, chunksize)), [])
         results = super().map(functools.partial(_each, fn), chunks, timeout=timeout, **later)

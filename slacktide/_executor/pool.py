@@ -3,13 +3,16 @@
 import contextlib
 import itertools
 import math
+import sys
+import threading
 from collections import OrderedDict, defaultdict
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from slacktide._executor.messages import ABANDONED
+from slacktide._executor.calls import Call, CallDurations
+from slacktide._executor.messages import ABANDONED, BATCH_SECONDS, Work
 from slacktide.errors import Unreachable
 from slacktide.results import TaskStatus
 from slacktide.spec import TaskState
@@ -19,17 +22,23 @@ IDLE_SECONDS = 30.0
 _FAILED_STARTS = 3
 # A thread that a call left behind, or a shrink, can keep a worker from exiting when it is told to.
 LEAVING_SECONDS = 5.0
+# A batch tells its worker to forget the last one, so a message for that alone waits this long.
+ACKNOWLEDGE_SECONDS = 0.01
+_MAX_BATCH = 500
+# A worker that is suspended for longer in the middle of a batch is given up for the others.
+_FROZEN_SECONDS = 0.5
 
 # A worker's stage and index.
 Key = tuple[str, int]
 
 
 @dataclass(slots=True, eq=False)
-class Call:
-    number: int
-    future: Future[Any]
-    # The function and its arguments, until a worker is free. Then the message that holds them.
-    work: object
+class Batch:
+    # By ticket.
+    works: dict[int, Work]
+    # The first line that carries the batch packs it, and a later one sends the same bytes.
+    content: bytes | None = None
+    packing: threading.Lock = field(default_factory=threading.Lock)
 
 
 class PoolLine(Protocol):
@@ -38,9 +47,10 @@ class PoolLine(Protocol):
     key: Key
     attempt: int
 
-    def call(self, call: Call) -> None: ...
+    def call(self, batch: Batch) -> None: ...
     def acknowledge(self) -> None: ...
     def stop(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class WorkerSource(Protocol):
@@ -62,9 +72,12 @@ class _Worker:
     line: PoolLine | None = None
     # Attempts up to this one are over, whatever is still heard from them.
     over: int = 0
-    call: Call | None = None
+    batch: Batch | None = None
+    # Those of its batch that it has yet to answer, by ticket. The first is under way.
+    calls: OrderedDict[int, Call] = field(default_factory=OrderedDict)
     node: str | None = None
     suspended: bool = False
+    frozen_since: float | None = None
     # Only a worker that found no program attached exits with ABANDONED of its own accord.
     was_left_alone: bool = False
     # When to cancel it, if it has been retired and has not gone by then.
@@ -76,25 +89,35 @@ class _Worker:
 
 
 class WorkerPool:
-    def __init__(self, cluster: WorkerSource, job: int, max_workers: int) -> None:
+    def __init__(
+        self, cluster: WorkerSource, job: int, max_workers: int, *, sends_ahead: bool = True
+    ) -> None:
         self.broken: BrokenProcessPool | None = None
         self._cluster, self._job, self._max_workers = cluster, job, max_workers
+        self._max_batch = _MAX_BATCH if sends_ahead else 1
+        self._durations = CallDurations()
+        self._tickets = itertools.count(1)
         self._waiting = OrderedDict[int, Call]()
+        self._cancels_waiting = False
         self._workers: dict[Key, _Worker] = {}
         # How many workers each ask was for, while any of them is left.
         self._asks: dict[str, int] = {}
         self._ask_numbers = itertools.count(1)
         self._failed_starts = 0
-        # Workers whose answer has arrived, and who have not been given another call yet.
-        self._answered: list[_Worker] = []
+        # Workers whose answers have arrived, and who have not been given another batch yet.
+        self._answered: set[_Worker] = set()
 
     @property
     def has_calls(self) -> bool:
-        return bool(self._waiting) or any(worker.call for worker in self._workers.values())
+        return bool(self._waiting) or any(worker.calls for worker in self._workers.values())
+
+    @property
+    def owes_acknowledgements(self) -> bool:
+        return bool(self._answered)
 
     @property
     def has_live_workers(self) -> bool:
-        return any(worker.line and not worker.suspended for worker in self._workers.values())
+        return any(map(_is_live, self._workers.values()))
 
     def add(self, call: Call) -> None:
         self._waiting[call.number] = call
@@ -107,18 +130,21 @@ class WorkerPool:
             call.future.set_running_or_notify_cancel()
 
     def cancel_waiting(self) -> None:
+        """Those that are handed back later are cancelled too."""
+        self._cancels_waiting = True
         for call in list(self._waiting.values()):
             if call.future.cancel():
                 self.withdraw(call.number)
 
     def fail(self, error: BrokenProcessPool) -> None:
         self.broken = self.broken or error
-        calls = [worker.call for worker in self._workers.values() if worker.call]
-        calls += filter(_start, self._waiting.values())
+        calls = [call for worker in self._workers.values() for call in worker.calls.values()]
+        calls += [call for call in self._waiting.values() if call.future.send(ahead=False)]
         self._waiting.clear()
         self._workers.clear()
         self._asks.clear()
         for call in calls:
+            call.future.start()
             call.future.set_exception(self.broken)
 
     def reattached(self) -> list[str]:
@@ -153,26 +179,43 @@ class WorkerPool:
         elif dial < worker.dial:
             return
         worker.line, worker.dial = line, dial
-        if worker.call:
-            line.call(worker.call)
+        if worker.batch:
+            line.call(worker.batch)
         elif worker.retired:
             line.stop()
         else:
             line.acknowledge()
 
     def hung_up(self, line: PoolLine) -> None:
-        """Its worker keeps the call that it has, and gets no other until it dials again."""
+        """Its worker keeps the calls that it has, and gets no others until it dials again."""
         if (worker := self._workers.get(line.key)) and worker.line is line:
             worker.line = None
 
-    def answered(self, key: Key, number: int, now: float) -> Future[Any] | None:
+    def answered(self, key: Key, ticket: int, took: float | None, now: float) -> Future[Any] | None:
         """The future that awaits this answer, unless the call has gone to another worker."""
         worker = self._workers.get(key)
-        if not (worker and worker.call and worker.call.number == number):
+        if not (worker and (call := worker.calls.pop(ticket, None))):
             return None
-        future, worker.call, worker.idle_since = worker.call.future, None, now
-        self._answered.append(worker)
-        return future
+        if took is not None:
+            self._durations.note(call, took)
+        call.future.start()
+        worker.idle_since = now
+        self._move_on(worker)
+        return call.future
+
+    def handed_back(self, key: Key, ticket: int) -> None:
+        if (worker := self._workers.get(key)) and ticket in worker.calls:
+            self._take_back(worker, [later for later in worker.calls if later >= ticket])
+            self._move_on(worker)
+
+    def died(self, line: PoolLine, ticket: int) -> None:
+        """The job's stream will say how. The worker does not end before its line is closed."""
+        worker = self._workers.get(line.key)
+        if worker and worker.over < line.attempt == worker.attempt:
+            self._take_back(worker, [other for other in worker.calls if other != ticket])
+            worker.line, worker.dial = None, sys.maxsize
+            self._move_on(worker)
+        line.close()
 
     def observe(self, task: TaskStatus) -> None:
         if not (worker := self._workers.get((task.stage, task.index))):
@@ -193,30 +236,70 @@ class WorkerPool:
 
     def balance(self, now: float) -> None:
         spare = [worker for worker in self._workers.values() if _is_spare(worker)]
+        # Each gets at most its share, so that the last calls are spread too.
+        live = sum(_is_live(worker) and not worker.retired for worker in self._workers.values())
+        share = min(math.ceil(len(self._waiting) / max(live, 1)), self._max_batch)
         # The most recently used go first, so that a pool that is too large can shrink.
-        for worker in sorted(spare, key=lambda worker: -worker.idle_since):
-            if worker.line and not worker.suspended and (call := self._next_call()):
-                worker.call = call
-                worker.line.call(call)
-        for worker in self._answered:
-            if worker.line and not worker.call:
+        for worker in sorted(filter(_is_live, spare), key=lambda worker: -worker.idle_since):
+            self._send_batch(worker, share)
+        for worker in [w for w in self._answered if now - w.idle_since >= ACKNOWLEDGE_SECONDS]:
+            self._answered.remove(worker)
+            if worker.line:
                 worker.line.acknowledge()
-        self._answered.clear()
-        spare = [worker for worker in spare if not worker.call]
+        spare = [worker for worker in spare if not worker.calls]
         if self._waiting:
             _retire([worker for worker in spare if worker.suspended], now)
             self._grow(len(self._waiting) - sum(map(_is_spare, spare)), now)
         else:
             # A frozen call must not wait for the cores of its idle neighbours.
-            full = {w.node for w in self._workers.values() if w.suspended and w.call}
+            full = {w.node for w in self._workers.values() if w.suspended and w.calls}
             _retire([w for w in spare if now - w.idle_since >= IDLE_SECONDS or w.node in full], now)
+        self._give_up_the_frozen(now)
         self._cancel_overdue(now)
 
-    def _next_call(self) -> Call | None:
-        while self._waiting:
-            if _start(call := self._waiting.popitem(last=False)[1]):
-                return call
-        return None
+    def _send_batch(self, worker: _Worker, most: int) -> None:
+        calls, seconds = worker.calls, 0.0
+        while self._waiting and len(calls) < most:
+            call = next(iter(self._waiting.values()))
+            expected = self._durations.expected(call)
+            if calls and seconds + expected >= BATCH_SECONDS:
+                break
+            del self._waiting[call.number]
+            if call.future.send(ahead=bool(calls)):
+                calls[next(self._tickets)] = call
+                seconds += expected
+        if calls and worker.line:
+            worker.batch = Batch({ticket: call.work for ticket, call in calls.items()})
+            worker.line.call(worker.batch)
+            self._answered.discard(worker)
+
+    def _move_on(self, worker: _Worker) -> None:
+        """A worker hands a call back before it answers the one in front, or else starts it."""
+        if worker.calls:
+            next(iter(worker.calls.values())).future.start()
+        else:
+            worker.batch = None
+            self._answered.add(worker)
+
+    def _take_back(self, worker: _Worker, tickets: list[int]) -> None:
+        for call in [worker.calls.pop(ticket) for ticket in reversed(tickets)]:
+            self._waiting[call.number] = call
+            self._waiting.move_to_end(call.number, last=False)
+            call.future.take_back()
+            if self._cancels_waiting and call.future.cancel():
+                self.withdraw(call.number)
+
+    def _give_up_the_frozen(self, now: float) -> None:
+        """Nobody can tell how far a frozen worker has come, so only its end frees its batch."""
+        for worker in self._workers.values():
+            if not (worker.suspended and len(worker.calls) > 1) or worker.retired:
+                worker.frozen_since = None
+            elif worker.frozen_since is None:
+                worker.frozen_since = now
+            elif now - worker.frozen_since >= _FROZEN_SECONDS and any(
+                _is_live(other) and not other.retired for other in self._workers.values()
+            ):
+                _retire([worker], now)
 
     def _grow(self, short: int, now: float) -> None:
         room = self._max_workers - len(self._workers)
@@ -242,11 +325,11 @@ class WorkerPool:
                     worker.leave_by = math.inf
 
     def _start_over(self, worker: _Worker) -> None:
-        """Its attempt is certainly over, through no fault of the call's."""
-        if call := worker.call:
-            self._waiting[call.number] = call
-            self._waiting.move_to_end(call.number, last=False)
-        worker.call = worker.line = None
+        """Its attempt is certainly over, and any of its calls may have started."""
+        for call in worker.calls.values():
+            call.future.start()
+        self._take_back(worker, list(worker.calls))
+        worker.batch = worker.line = None
 
     def _bury(self, worker: _Worker, task: TaskStatus) -> None:
         del self._workers[worker.key]
@@ -254,10 +337,9 @@ class WorkerPool:
             del self._asks[task.stage]
         fate = f"worker {task.index} of stage {task.stage} in job {self._job}: {task.detail}"
         abandoned = task.exit_code == ABANDONED and worker.was_left_alone
-        if worker.call and not abandoned:
-            worker.call.future.set_exception(BrokenProcessPool(f"the call died with {fate}"))
-        else:
-            self._start_over(worker)
+        if not (abandoned or worker.retired):
+            _blame(worker.calls, fate)
+        self._start_over(worker)
         if worker.attempt:
             self._failed_starts = 0
         elif task.state in (TaskState.FAILED, TaskState.SUCCEEDED) and not abandoned:
@@ -278,9 +360,15 @@ def _retire(workers: list[_Worker], now: float) -> None:
 
 
 def _is_spare(worker: _Worker) -> bool:
-    return not (worker.call or worker.retired)
+    return not (worker.calls or worker.retired)
 
 
-def _start(call: Call) -> bool:
-    """False if it was cancelled. One that lost its worker is running already."""
-    return call.future.running() or call.future.set_running_or_notify_cancel()
+def _is_live(worker: _Worker) -> bool:
+    return worker.line is not None and not worker.suspended
+
+
+def _blame(calls: dict[int, Call], fate: str) -> None:
+    if len(calls) == 1:
+        calls.popitem()[1].future.set_exception(BrokenProcessPool(f"the call died with {fate}"))
+    for call in calls.values():
+        call.is_suspect = True

@@ -1,121 +1,130 @@
-"""Runs an executor's calls, as the task `python -P -m slacktide._executor.worker DIALECT`."""
+"""Runs an executor's calls, as the task `python -P -m slacktide._executor.worker DIALECT`.
+
+A call may hold the interpreter for hours, or kill it. So a second process, the messenger, talks to
+the program: it sends each answer as it comes, and hands back the calls behind a slow or fatal one.
+"""
 
 import contextlib
-import json
+import io
 import os
 import pickle
-import random
+import signal
+import socket
 import sys
 import time
-from dataclasses import replace
-
-# Read when gRPC loads. A function may fork, and its child has no use for our connection.
-os.putenv("GRPC_ENABLE_FORK_SUPPORT", "0")
+import traceback
 
 from slacktide._executor import messages
-from slacktide._executor.messages import Kind, Message
-from slacktide._host.home import Credentials
-from slacktide._rpc.connection import Connection
-from slacktide._rpc.relay import SERVER_VARIABLE, TOKEN_VARIABLE, WorkerLine
-from slacktide.api.v1.managers_pb2 import Caller
-from slacktide.errors import Refused, SlacktideError, Unreachable
-
-# With nothing to hand in, a worker does not hold its cores for a program that may be dead.
-_ALONE_SECONDS = 5.0
-_FIRST_CONTACT_SECONDS = 60.0
-_PAUSE_SECONDS = 0.5
+from slacktide._executor.messages import LENGTH_BYTES, Kind, Message
+from slacktide._rpc.job_variables import SERVER_VARIABLE, TOKEN_VARIABLE
 
 
 class Worker:
-    def __init__(self, connection: Connection, caller: Caller) -> None:
-        self._connection, self._caller = connection, caller
-        self._is_set_up = False
-        self._dials = 0
-        # The last call's number and answer, until the program has it.
-        self._held: tuple[int, bytes] | None = None
+    """A worker needs a *turn* for each call of a batch but the first.
 
-    def run(self) -> None:
-        began, alone_since = time.monotonic(), None
-        while True:
-            line = WorkerLine(self._connection, self._caller)
-            self._dials += 1
-            try:
-                for message in map(messages.unpack, line.dial()):
-                    if message.kind is Kind.STOP:
-                        return
-                    alone_since = None
-                    self._serve(line, message)
-                    # Or large arguments would stay in memory beside the next call's.
-                    del message
-            except Refused:
-                alone_since = alone_since or time.monotonic()
-                if not self._held and time.monotonic() - alone_since > _ALONE_SECONDS:
-                    print("the executor's program has gone", file=sys.stderr)
-                    sys.exit(messages.ABANDONED)
-            except Unreachable:
-                if not self._is_set_up and time.monotonic() - began > _FIRST_CONTACT_SECONDS:
-                    raise
-            time.sleep(random.SystemRandom().uniform(0, _PAUSE_SECONDS))
+    That is a byte from a pipe, which the messenger empties to take the rest of the batch back.
+    """
 
-    def _serve(self, line: WorkerLine, message: Message) -> None:
-        match message.kind:
-            case Kind.SET_UP:
-                line.send(self._set_up(message.body))
-            case Kind.CALL:
-                if not (self._held and self._held[0] == message.number):
-                    self._held = None
-                    self._held = message.number, _call(message)
-                line.send(self._held[1])
-            case Kind.FORGET:
-                self._held = None
+    def __init__(self, messenger: socket.socket, turns: int) -> None:
+        self._messenger, self._turns = messenger, turns
+        self._incoming = io.BufferedReader(io.FileIO(messenger.fileno(), closefd=False))
 
-    def _set_up(self, body: memoryview) -> bytes:
-        if not self._is_set_up:
-            path, pickled = pickle.loads(body)
-            sys.path[:] = dict.fromkeys([*path, *sys.path])
-            try:
-                initializer, arguments = pickle.loads(pickled)
-                if initializer:
-                    initializer(*arguments)
-            except BaseException as error:
-                return messages.pack_error(0, error)
-            self._is_set_up = True
-        return messages.pack(Kind.READY, self._dials)
+    def run(self) -> int:
+        """Returns the exit code."""
+        while content := self._receive():
+            first = next(messages.unpack(content))
+            if first.kind is Kind.STOP:
+                return first.number
+            if first.kind is Kind.SET_UP:
+                self._messenger.sendall(_set_up(first.body))
+            else:
+                self._run_batch(content)
+            # Or large arguments would stay in memory beside the next call's.
+            del content, first
+        sys.exit("the process that talks to the executor's program has died")
+
+    def _receive(self) -> bytes:
+        return self._incoming.read(int.from_bytes(self._incoming.read(LENGTH_BYTES)))
+
+    def _run_batch(self, content: bytes) -> None:
+        batch = io.BytesIO(content)
+        for message in messages.unpack(content):
+            if message.kind is Kind.FUNCTION:
+                function = message
+                continue
+            answer = _call(batch, function, message)
+            # Before the answer, after which the turns may be those of the next batch.
+            goes_on = self._take_turn()
+            self._messenger.sendall(answer)
+            del answer
+            if not goes_on:
+                return
+
+    def _take_turn(self) -> bool:
+        try:
+            return bool(os.read(self._turns, 1))
+        except BlockingIOError:
+            return False
 
 
-def _call(message: Message) -> bytes:
+def _set_up(body: memoryview) -> bytes:
+    path, pickled = pickle.loads(body)
+    sys.path[:] = dict.fromkeys([*path, *sys.path])
     try:
-        function, arguments, keywords = pickle.loads(message.body)
-        return messages.pack(Kind.RETURNED, message.number, function(*arguments, **keywords))
+        initializer, arguments = pickle.loads(pickled)
+        if initializer:
+            initializer(*arguments)
     except BaseException as error:
-        return messages.pack_error(message.number, error)
+        return messages.pack_error(0, error)
+    return messages.pack(Kind.READY)
+
+
+def _call(batch: io.BytesIO, of_function: Message, call: Message) -> bytes:
+    began = time.monotonic()
+    try:
+        function, arguments, keywords = messages.load_call(batch, of_function, call)
+        return messages.pack(Kind.RETURNED, call.number, function(*arguments, **keywords), began)
+    except BaseException as error:
+        return messages.pack_error(call.number, error, began)
     finally:
         # So that the task's log keeps up with its calls.
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
 
 
-def main(dialect: str) -> None:
+def _start_messenger(turns: tuple[int, int]) -> socket.socket:
+    """It is no child of this process, so a call that waits for all its children can end."""
+    ours, theirs = socket.socketpair()
+    if child := os.fork():
+        theirs.close()
+        os.waitpid(child, 0)
+        return ours
+    try:
+        # It outlives the worker, to say how far that had come.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        ours.close()
+        if not os.fork():
+            # Here, so that the process that runs the calls does without gRPC.
+            from slacktide._executor import messenger
+
+            messenger.main(theirs, *turns)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def main(dialect: str) -> int:
     if dialect != messages.DIALECT:
         sys.exit(f"the executor runs on {dialect}, and {sys.executable} is {messages.DIALECT}")
-    env = os.environ
-    caller = Caller(
-        job=int(env["SLACKTIDE_JOB"]),
-        stage=env["SLACKTIDE_STAGE"],
-        index=int(env["SLACKTIDE_TASK"]),
-        attempt=int(env["SLACKTIDE_ATTEMPT"]),
-    )
-    token = f"{caller.job}.{env.pop(TOKEN_VARIABLE)}"
-    known = Credentials(token=token, **json.loads(env.pop(messages.CLUSTER_VARIABLE)))
-    # The address that nodes are given comes first. The program's own may be a tunnel's.
-    addresses = [*replace(known, server=env.pop(SERVER_VARIABLE)).addresses, *known.addresses]
-    connection = Connection(replace(known, server=",".join(dict.fromkeys(addresses))))
-    with contextlib.closing(connection):
-        try:
-            Worker(connection, caller).run()
-        except SlacktideError as error:
-            sys.exit(str(error))
+    turns = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    messenger = _start_messenger(turns)
+    # Or a call's child would hide this process's death.
+    os.register_at_fork(after_in_child=messenger.close)
+    for name in TOKEN_VARIABLE, SERVER_VARIABLE, messages.CLUSTER_VARIABLE:
+        del os.environ[name]
+    return Worker(messenger, turns[0]).run()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    sys.exit(main(sys.argv[1]))

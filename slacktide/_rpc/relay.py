@@ -8,9 +8,9 @@ from slacktide._rpc.connection import Connection
 from slacktide.api.v1 import managers_pb2 as pb
 from slacktide.api.v1.managers_pb2_grpc import ManagersStub
 
-TOKEN_VARIABLE = "SLACKTIDE_JOB_TOKEN"
-SERVER_VARIABLE = "SLACKTIDE_JOB_SERVER"
 MAX_PIECE_BYTES = 2**18
+
+_Content = bytes | bytearray
 
 
 class WorkerLine:
@@ -19,9 +19,9 @@ class WorkerLine:
     def __init__(self, connection: Connection, caller: pb.Caller) -> None:
         self.caller = caller
         self._connection = connection
-        self._outgoing = queue.SimpleQueue[bytes | Callable[[], bytes | None] | None]()
+        self._outgoing = queue.SimpleQueue[_Content | Callable[[], bytes] | None]()
 
-    def send(self, message: bytes | Callable[[], bytes | None]) -> None:
+    def send(self, message: _Content | Callable[[], bytes]) -> None:
         """A function is called on the line's own thread, when its turn comes, for the message."""
         self._outgoing.put(message)
 
@@ -39,10 +39,12 @@ class WorkerLine:
     def _cut(self) -> Iterator[pb.Piece]:
         yield pb.Piece(caller=self.caller)
         while (item := self._outgoing.get()) is not None:
-            message = (item() if callable(item) else item) or b""
+            message = item() if callable(item) else item
             for start in range(0, len(message), MAX_PIECE_BYTES):
                 end = start + MAX_PIECE_BYTES
-                yield pb.Piece(data=message[start:end], more=end < len(message))
+                yield pb.Piece(data=bytes(message[start:end]), more=end < len(message))
+            # Or a large one would stay in memory until the next.
+            del item, message
 
     def _joined(self, pieces: Iterator[pb.Piece]) -> Iterator[bytes]:
         received = io.BytesIO()

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import ctypes
 import dataclasses
 import os
 import re
@@ -57,6 +58,34 @@ def gated(folder):
 
 def starts(folder):
     return (folder / "starts").read_text().split() if (folder / "starts").exists() else []
+
+
+def small(folder=None, number=0, then=None):
+    """It is known to be quick, so its calls travel in batches."""
+    if folder:
+        with (folder / "runs").open("a") as runs:
+            print(number, file=runs)
+    if then:
+        then()
+    return number
+
+
+def runs(folder):
+    return sorted(map(int, (folder / "runs").read_text().split()))
+
+
+def in_one_batch(pool, folder, *thens):
+    """Submitted while the one worker is busy. On a slow day they may still be split."""
+    list(pool.map(small, [None] * 50))
+    pool.submit(gated, folder)
+    futures = [pool.submit(small, folder, number, then) for number, then in enumerate(thens)]
+    (folder / "gate").touch()
+    return futures
+
+
+def hold_the_interpreter(fifo):
+    """Until somebody opens the pipe for writing, no other thread of the process runs."""
+    ctypes.PyDLL(None).open(os.fsencode(fifo), os.O_RDONLY)
 
 
 @pytest.fixture(scope="class")
@@ -150,6 +179,30 @@ class TestOneWarmWorker:
         (tmp_path / "gate").touch()
         pool.submit(int).result()
         assert not (tmp_path / "ran").exists()
+
+    def test_a_slow_call_holds_up_neither_the_result_before_it_nor_a_cancel(
+        self, pool, tmp_path, monkeypatch
+    ):
+        monkeypatch.setattr("slacktide._executor.calls._DOUBT_SECONDS", 600)
+        os.mkfifo(fifo := tmp_path / "fifo")
+        futures = in_one_batch(pool, tmp_path, None, lambda: hold_the_interpreter(fifo), None, None)
+        assert futures[0].result() == 0
+        eventually(futures[1].running)
+        assert [future.running() for future in futures[2:]] == [False, False]
+        assert [future.cancel() for future in futures[1:3]] == [False, True]
+        fifo.write_text("")
+        assert futures[3].result() == 3
+        assert runs(tmp_path) == [0, 1, 3]
+
+    def test_a_fatal_call_among_small_ones_fails_alone_and_none_runs_twice(self, pool, tmp_path):
+        futures = in_one_batch(pool, tmp_path, None, None, lambda: os._exit(3), None, None)
+        assert isinstance(futures.pop(2).exception(), BrokenProcessPool)
+        assert [future.result() for future in futures] == [0, 1, 3, 4]
+        assert runs(tmp_path) == [0, 1, 2, 3, 4]
+
+    def test_a_call_has_no_children_but_its_own_and_no_token(self, pool):
+        assert isinstance(pool.submit(os.wait).exception(), ChildProcessError)
+        assert pool.submit(os.getenv, "SLACKTIDE_JOB_TOKEN").result() is None
 
     def test_a_function_may_fork(self, pool):
         def forks():

@@ -5,13 +5,14 @@ import functools
 import random
 from collections import Counter, deque
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import pytest
 
+from slacktide._executor.calls import Call, CallFuture
 from slacktide._executor.messages import ABANDONED
-from slacktide._executor.pool import Call, WorkerPool
+from slacktide._executor.pool import WorkerPool
 from slacktide.errors import Unreachable
 from slacktide.spec import TaskState as State
 
@@ -26,7 +27,11 @@ class Task:
     launched: bool = False
     dials: int = 0
     line: "Line | None" = None
-    held: int | None = None
+    # What it has said of its last batch, and the tickets and numbers that it has yet to run.
+    held: list = field(default_factory=list)
+    calls: deque = field(default_factory=deque)
+    started: list = field(default_factory=list)
+    last_ticket: int = 0
 
     def status(self):
         return SimpleNamespace(stage=self.key[0], index=self.key[1], detail="", **vars(self))
@@ -39,8 +44,11 @@ class Line:
         self.key, self.attempt = task.key, task.attempts
         self.to_worker, self.to_pool = deque(), deque()
 
-    def call(self, call):
-        self.to_worker.append(call.number)
+    def call(self, batch):
+        self.to_worker.append(deque(batch.works.items()))
+
+    def close(self):
+        pass
 
     def acknowledge(self):
         self.to_worker.append("forget")
@@ -56,10 +64,11 @@ class World:
         self.pool, self.now, self.attached = WorkerPool(self, 1, self.most), 0.0, True
         self.tasks, self.lines, self.said, self.heard = {}, [], deque(), deque()
         self.futures, self.ends, self.runs = [], Counter(), Counter()
-        self.losses = self.deaths = 0
+        self.doubtful, self.deaths, self.seconds = Counter(), 0, self.random.choice([0, 0.003, 1])
         # Each world has its own mix, so that some see long runs of one kind.
         faults = [self.crash, self.fail_to_start, self.requeue, self.suspend, self.cut_line]
         faults += [self.detach, self.abandon, self.linger, self.cancel_future, self.wait]
+        faults += [self.hand_back, self.die_with_a_word]
         self.faults = [self.submit, *self.random.sample(faults, self.random.randint(1, 5))]
 
     def ask(self, stage, workers):
@@ -83,13 +92,14 @@ class World:
         task.state, task.exit_code = state, exit_code
         if state not in (State.RUNNING, State.SUSPENDED):
             self.hang_up(task)
-            task.held, task.dials = None, 0
+            self.doubtful.update(task.started)
+            task.held, task.calls, task.started, task.dials = [], deque(), [], 0
         if task.launched or state.ended:
             self.heard.append(functools.partial(self.pool.observe, task.status()))
 
     def hang_up(self, task):
         if line := task.line:
-            if line.to_pool and self.random.random() < 0.5:
+            while line.to_pool and self.random.random() < 0.5:
                 line.to_pool.pop()
             line.to_pool.append(lambda: self.pool.hung_up(line))
             task.line = None
@@ -113,23 +123,50 @@ class World:
         task.dials += 1
         line, dial = Line(task), task.dials
         line.to_pool.append(lambda: self.pool.ready(line, dial, self.now))
+        line.to_pool += task.held
         task.line = line
         self.lines.append(line)
 
     def serve(self, task):
-        def answer():
-            if future := self.pool.answered(task.key, message, self.now):
-                future.set_result(message)
-
         match message := task.line.to_worker.popleft():
             case "stop":
                 self.change(task, State.SUCCEEDED, 0)
             case "forget":
-                task.held = None
-            case _:
-                self.runs[message] += task.held != message
-                task.held = message
-                task.line.to_pool.append(answer)
+                task.held = []
+            case _ if message[0][0] > task.last_ticket:
+                assert not task.calls
+                task.held, task.started = [], []
+                task.calls, task.last_ticket = message, message[-1][0]
+
+    def run(self, task):
+        def answer():
+            if future := self.pool.answered(task.key, ticket, self.seconds, self.now):
+                future.set_result(number)
+
+        ticket, number = task.calls.popleft()
+        self.runs[number] += 1
+        task.started.append(number)
+        self.say(task, answer)
+
+    def say(self, task, word):
+        task.held.append(word)
+        if task.line:
+            task.line.to_pool.append(word)
+
+    def hand_back(self):
+        for task in self.one_running(lambda task: len(task.calls) > 1):
+            self.say(task, functools.partial(self.pool.handed_back, task.key, task.calls[1][0]))
+            task.calls = deque([task.calls[0]])
+
+    def die_with_a_word(self):
+        for task in self.one_running(lambda task: task.line):
+            line, ticket = task.line, task.calls[0][0] if task.calls else 0
+            self.say(task, lambda line=line, ticket=ticket: self.pool.died(line, ticket))
+            while line.to_pool:
+                line.to_pool.popleft()()
+            self.deaths += 1
+            task.started = []
+            self.change(task, State.FAILED, 134)
 
     def attach(self):
         def catch_up():
@@ -152,10 +189,10 @@ class World:
 
     def submit(self, calls=0):
         for _ in range(calls or self.random.choice([1, 1, 8])):
-            future, number = concurrent.futures.Future(), len(self.futures)
+            future, number = CallFuture(), len(self.futures)
             future.add_done_callback(lambda _, number=number: self.ends.update([number]))
             self.futures.append(future)
-            self.pool.add(Call(number, future, None))
+            self.pool.add(Call(number, future, number, "kind"))
 
     def cancel_future(self):
         for number, future in list(enumerate(self.futures))[-2:]:
@@ -176,7 +213,6 @@ class World:
 
     def requeue(self):
         for task in self.one_running():
-            self.losses += 1
             self.change(task, State.PENDING)
 
     def suspend(self):
@@ -193,7 +229,7 @@ class World:
             self.hang_up(task)
 
     def abandon(self):
-        for task in self.one_running(lambda task: task.held is None and not self.attached):
+        for task in self.one_running(lambda task: not (task.held or task.calls or self.attached)):
             self.change(task, State.FAILED, ABANDONED)
 
     def linger(self):
@@ -220,6 +256,8 @@ class World:
                 steps.append(functools.partial(self.dial, task))
             elif task.state is State.RUNNING and task.line and task.line.to_worker:
                 steps.append(functools.partial(self.serve, task))
+            if task.state is State.RUNNING and task.calls:
+                steps.append(functools.partial(self.run, task))
         if steps:
             self.random.choice(steps)()
         self.pool.balance(self.now)
@@ -247,6 +285,71 @@ def busy_world(workers, most):
         world.progress()
     world.serve = serve
     return world
+
+
+def world_with_batches(calls, **options):
+    """Two workers know that calls are quick, and have been sent what they may take of these."""
+    world = World(0)
+    world.slots = world.most = 2
+    world.pool, world.seconds = WorkerPool(world, 1, 2, **options), 0.0001
+    while sum(bool(task.line) for task in world.tasks.values()) < 2:
+        world.submit(8)
+        while world.progress():
+            pass
+    first = len(world.futures)
+    world.submit(calls)
+    world.pool.balance(world.now)
+    for task in world.tasks.values():
+        while task.line.to_worker:
+            world.serve(task)
+    return world, world.futures[first:], list(world.tasks.values())
+
+
+def test_small_calls_are_shared_out_ahead_and_only_the_first_of_each_batch_is_running():
+    _, futures, tasks = world_with_batches(20)
+    assert [len(task.calls) for task in tasks] == [10, 10]
+    assert [n for n, future in enumerate(futures) if future.running()] == [0, 10]
+
+
+def test_no_call_goes_ahead_if_it_may_run_only_once():
+    *_, tasks = world_with_batches(20, sends_ahead=False)
+    assert [len(task.calls) for task in tasks] == [1, 1]
+
+
+def test_a_call_that_cannot_be_cancelled_for_sure_is_running_and_does_run():
+    world, futures, _ = world_with_batches(20)
+    assert (futures[5].cancel(), futures[5].running()) == (False, True)
+    world.hand_back()
+    world.settle()
+    assert futures[5].result(timeout=0)
+
+
+def test_the_batch_of_a_worker_that_stays_frozen_goes_to_another():
+    world, futures, tasks = world_with_batches(20)
+    world.slots = 1
+    # On another node, so that it does not make way.
+    tasks[1].node = "n2"
+    world.change(tasks[1], State.RUNNING)
+    world.change(tasks[0], State.SUSPENDED)
+    for _ in range(2):
+        while world.progress():
+            pass
+        world.now += 0.6
+    world.progress()
+    while world.progress():
+        pass
+    assert all(future.result(timeout=0) for future in futures)
+    assert tasks[0].state is State.CANCELLED
+
+
+def test_a_death_that_no_call_can_be_blamed_for_fails_none_and_each_then_goes_alone():
+    world, futures, tasks = world_with_batches(20)
+    suspects = {number for _, number in tasks[0].calls}
+    world.change(tasks[0], State.FAILED, 137)
+    while world.progress():
+        for task in world.tasks.values():
+            assert len(task.calls) < 2 or suspects.isdisjoint(dict(task.calls).values())
+    assert all(future.result(timeout=0) for future in futures)
 
 
 def test_an_idle_worker_makes_way_at_once_for_a_frozen_call_on_its_node():
@@ -290,7 +393,7 @@ def test_every_future_ends_once_and_every_worker_goes_whatever_the_order_of_even
                 failed += 1
             else:
                 assert future.result() == number, seed
-        assert sum(max(runs - 1, 0) for runs in world.runs.values()) <= world.losses, seed
+        assert all(runs <= 1 + world.doubtful[n] for n, runs in world.runs.items()), seed
         if world.pool.broken:
             assert world.deaths >= 3, seed
         else:

@@ -6,7 +6,7 @@ The secret is part of the job's environment, so it is as durable as the job, and
 import re
 import secrets
 
-from slacktide._rpc.relay import TOKEN_VARIABLE
+from slacktide._rpc.job_variables import TOKEN_VARIABLE
 from slacktide_rm.core.cluster import Cluster
 
 _TOKEN = re.compile(r"([0-9]{1,19})\.([0-9a-f]{40})")

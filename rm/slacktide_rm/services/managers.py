@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-from slacktide._rpc.relay import SERVER_VARIABLE, TOKEN_VARIABLE
+from slacktide._rpc.job_variables import SERVER_VARIABLE, TOKEN_VARIABLE
 from slacktide._rpc.specs import stage_from_wire
 from slacktide.api.v1 import managers_pb2 as pb
 from slacktide.api.v1 import managers_pb2_grpc
