@@ -357,6 +357,7 @@ class JobManager:
         shape = shape_of(stage.spec, policy, record.raised_memory_bytes)
         stage.request.revise(shape, estimate, known=known is not None)
         scheduler.ask(stage.request, stage.ready, stage.unplaced, now)
+        stage.request.throttled = stage.throttled
         if stage.saved:
             self.context.saved_stages[stage] = self
 

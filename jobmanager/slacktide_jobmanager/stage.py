@@ -144,10 +144,19 @@ class Stage:
 
     @property
     def ready(self) -> int:
+        if self.at_once is None:
+            return self._due
+        return min(self._due, max(self.at_once - len(self.placed) + self.request.followers, 0))
+
+    @property
+    def throttled(self) -> int | None:
+        return None if self.at_once is None else self._due - self.ready
+
+    @property
+    def _due(self) -> int:
         if self.record.blocked or self._job.awaits_turn:
             return 0
-        ready = len(self.fresh) + len(self.requeued)
-        return ready if self.at_once is None else min(ready, self.at_once - len(self.placed))
+        return len(self.fresh) + len(self.requeued)
 
     @property
     def fresh_state(self) -> TaskState:

@@ -344,6 +344,7 @@ class Keeper:
             self._check_lease()
             line = self._followers.get(process.launch.follows or attempt)
             troubled = process.holding.holds or process.warned or process.stopped or self._fenced
+            troubled = troubled or (ending.exit_code and process.launch.stage.max_failures)
             if line and ending.kind is EndKind.EXITED and not troubled:
                 successor = line.pop(next(iter(line)))
                 self._announce(report, successor.launch.attempt)

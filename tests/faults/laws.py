@@ -134,9 +134,17 @@ class Laws:
         self.check_convoys(processes)
         singletons = {p.task[0] for p in processes if self._spec(p.task).singleton}
         require(len(singletons) < 2, "two singletons run at once", *singletons)
+        self.check_throttles(processes)
         tasks = [task for task, _ in {(process.task, process.gang) for process in processes}]
         if len(set(tasks)) < len(tasks):
             raise Broken(f"two attempts run at once: task {Counter(tasks).most_common(1)[0][0]}")
+
+    @staticmethod
+    def check_throttles(processes):
+        throttled = (p for p in processes if "%" in (p.launch.stage.array or ""))
+        tasks = {(p.task, int(p.launch.stage.array.partition("%")[2])) for p in throttled}
+        for (stage, most), running in Counter((task[:2], most) for task, most in tasks).items():
+            require(running <= most, "array runs past its throttle", stage)
 
     @staticmethod
     def check_convoys(processes):

@@ -39,7 +39,7 @@ class SteadyMachine(Machine):
     def how_it_goes(self, launch):
         self._scene.starts.append((self.world.now, self.name, launch))
         usual = float(launch.stage.command[0])
-        return self._scene.long.get((launch.job, launch.index), usual), 0
+        return self._scene.long.get((launch.job, launch.index), usual), self._scene.exit_code
 
 
 class Scene:
@@ -53,6 +53,7 @@ class Scene:
         self.users = Users(world, self.server, self.laws)
         # When and where each attempt started, and how long some tasks take in place of their usual.
         self.starts, self.long = [], {}
+        self.exit_code = 0
         self.nodes = [SteadyMachine(f"n{n}", self, c) for n, c in enumerate(cores, 1)]
         self.run(0.1)
 
@@ -209,14 +210,32 @@ def test_a_follower_whose_input_is_missing_tries_each_node_once_and_fails_alone(
     assert 2 <= scene.laws.seen["missing inputs"] <= 4
 
 
-def test_an_arrays_throttle_counts_followers(scene_of):
-    scene, placed = scene_of(1), set()
-    job = scene.submit("1-40%4")
-    scene.until(
-        lambda: placed.add(len(scene.server.core.attempts.by_id)) or len(scene.starts) == 40
-    )
-    assert max(placed) == 4
+@pytest.mark.parametrize(("cores", "at_once"), [(4, 1), (4, 2), (2, 2), (2, 3)])
+def test_a_throttle_limits_the_convoys_and_not_their_length(scene_of, cores, at_once):
+    scene, running = scene_of(cores), set()
+    job = scene.submit(f"1-100%{at_once}")
+    scene.until(lambda: running.add(len(scene.nodes[0].running())) or len(scene.starts) == 100)
+    assert max(running) == min(cores, at_once)
+    assert scene.laws.seen["followers"] > 75
     assert scene.ran_once(job)
+
+
+def test_a_throttled_task_does_not_follow_another_jobs(scene_of):
+    scene = scene_of(2)
+    scene.submit("1-60")
+    throttled = scene.submit("1-60%1")
+    scene.finish(throttled)
+    jobs_of = {launch.attempt: launch.job for _, _, launch in scene.starts}
+    assert {jobs_of[x.follows] for x in scene.started(throttled) if x.follows} == {throttled}
+
+
+def test_an_array_that_breaks_in_full_flow_stops_at_its_max_failures(scene_of):
+    scene = scene_of(1)
+    job = scene.in_full_flow(max_failures=3)
+    scene.exit_code = 1
+    counts = scene.finish(job).counts
+    assert counts[TaskState.FAILED] == 3
+    assert counts[TaskState.CANCELLED] == 150 - len(scene.starts)
 
 
 def test_a_job_that_waits_in_a_convoy_counts_as_active(scene_of):

@@ -46,7 +46,7 @@ class Users:
         pick = self._world.pick
         queue, priority, once = pick("a", "b"), pick(1, 3), self._world.chance(0.1)
         command = ("0.005", "at-most-once" if once else "repeatable")
-        for array in (pick("1-20", "1-30", "1-20%8"), *[None] * pick(0, 0, 4)):
+        for array in (pick("1-20", "1-30", "1-20%2"), *[None] * pick(0, 0, 4)):
             stage = StageSpec(name="s0", command=command, array=array, at_most_once=once)
             if array == "1-30":
                 # Some nodes lack some of them.

@@ -31,7 +31,7 @@ SAFE_OPTIONS = frozenset(
     | {"umask", "limits", "streamed", "command", "cwd", "stdout", "stderr", "append"}
     | {"millicores", "memory_bytes", "require", "only_nodes", "exclude_nodes", "on_shrink"}
     | {"estimate_seconds", "time_limit_seconds", "retries", "array", "each_row", "after_each"}
-    | {"max_memory_bytes", "notify", "notify_to"}
+    | {"max_memory_bytes", "notify", "notify_to", "max_failures"}
     # `_needs_its_own` rules out some of their values.
     | {"each_input", "inputs", "cache", "resources"}
     # This does nothing without a bundle.
@@ -98,7 +98,7 @@ class Convoys:
                         self._capped[follower.request] = None
 
     def review(self, now: float) -> None:
-        """Take back the followers whose job is on hold, or whose node has closed or lost them."""
+        """Take back the followers of a held job, a broken array, or a node that closed or lost them."""
         attempts = self._attempts
         if not attempts.followers:
             return
@@ -106,8 +106,11 @@ class Convoys:
             cause = Cause(Reason.DECLINED, f"{live.attempt.node} reconnected before it started")
             attempts.end(live, AttemptOutcome.DECLINED, cause, now)
         for record in self._context.changes.jobs.values():
-            if record.held and (manager := self._jobs.managers.get(record.id)):
-                attempts.recall(attempts.of(manager.placed()))
+            if not (manager := self._jobs.managers.get(record.id)):
+                continue
+            for stage in manager.stages if manager.job.followers else ():
+                if record.held or stage.has_failed_too_often:
+                    attempts.recall(attempts.of(stage.placed.values()))
         for name in self._members.changed:
             node = self._scheduler.nodes.find(name)
             if node and not node.open:

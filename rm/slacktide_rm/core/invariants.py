@@ -40,6 +40,7 @@ def _validate_stage(cluster: Cluster, manager: JobManager, stage: Stage) -> None
     assert unended == Counter({s: n for s, n in stage.record.counts.items() if not s.ended})
     assert sum(stage.record.counts.values()) == stage.size
     assert (stage.request.count, stage.request.unplaced) == (stage.ready, stage.unplaced)
+    assert stage.request.throttled == stage.throttled
     inputs = stage.request.inputs
     assert inputs is None or len(inputs) == stage.unplaced - len(stage.awaiting)
     saved = {index for index, task in stage.requeued.items() if task.saved}

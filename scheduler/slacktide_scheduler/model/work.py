@@ -130,6 +130,10 @@ class Request:
     # Ready to start, and not yet placed whether ready or not.
     count: int = 0
     unplaced: int = 0
+    # Those that only their array's throttle keeps from being ready, or None if it has none.
+    throttled: int | None = None
+    # Its attempts that wait in convoys. They take no place of their own under the throttle.
+    followers: int = 0
     waiting_since: float = 0.0
     # Each ready task's own input by its index, or else the one that all share.
     inputs: OrderedDict[int, str] | None = None
@@ -216,6 +220,15 @@ class Request:
     def note_placed(self, tasks: int, now: float) -> None:
         self.set_counts(self.count - tasks, self.unplaced - tasks, now)
         self.job.waiting_since = self.waiting_since = now
+
+    def note_lined_up(self, tasks: int, now: float) -> None:
+        self.followers += tasks
+        self.job.followers += tasks
+        if self.throttled:
+            freed = min(tasks, self.throttled)
+            self.throttled -= freed
+            self.set_counts(self.count + freed, self.unplaced, now)
+        self.note_placed(tasks, now)
 
     def revise(self, shape: Shape, estimate: float, *, known: bool) -> None:
         self.estimate_known = known

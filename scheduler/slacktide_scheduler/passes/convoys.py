@@ -18,7 +18,7 @@ CONVOY_SECONDS = 0.25
 # A task that runs for longer gains little from a convoy.
 TINY_SECONDS = 0.05
 # What a node spends between one task's end and the next one's start.
-_GAP_SECONDS = 0.0005
+_GAP_SECONDS = 0.0001
 _LEAST_STREAK = 3
 _LONGEST_STREAK = 100
 _FOLLOWERS_PER_SUCCESS = 4
@@ -80,7 +80,7 @@ def followers(
     seconds = record.seconds
     most = _even_part(leader)
     count = 0
-    while request := request if request and request.count else _next_alike(state, leader):
+    while request := request if request and _left(request) else _next_alike(state, leader):
         job, record = request.job, record_of(request)
         if not (record and record.proven) or leader.node.name in request.refusals.get(None, ()):
             return
@@ -89,26 +89,32 @@ def followers(
         each = record.seconds + _GAP_SECONDS
         fitting = int((part * CONVOY_SECONDS - seconds) / each)
         earned = math.ceil(part * record.streak * _FOLLOWERS_PER_SUCCESS)
-        wanted = max(min(request.count, fitting, most - count, earned - count), 0)
+        wanted = max(min(_left(request), fitting, most - count, earned - count), 0)
         indices = state.locality.take_for(request, leader.node, wanted) if wanted else ()
         if not (taken := len(indices)):
             return
         count, seconds = count + taken, seconds + taken * each
         first = state.allocations.next_id
         state.allocations.next_id += taken
-        request.note_placed(taken, now)
-        job.followers += taken
+        request.note_lined_up(taken, now)
         state.backlog.refile(job, now)
         for attempt_id, index in enumerate(indices, first):
             yield Allocation(attempt_id, request, leader.node, leader.shape, now, index=index)
 
 
+def _left(request: Request) -> int:
+    return request.count + (request.throttled or 0)
+
+
 def _may_lead(state: SchedulerState, leader: Allocation) -> bool:
-    queue = leader.job.queue
-    return (
-        bool(queue.waiting)
-        and not (leader.suspended or leader.stopping or leader.gang)
-        and (not _has_room(state, leader.shape) or _is_at_a_maximum(state, leader.request))
+    """Only if another task like it could not start at once."""
+    request = leader.request
+    if leader.suspended or leader.stopping or leader.gang:
+        return False
+    if request.throttled and not request.count:
+        return True
+    return bool(leader.job.queue.waiting) and (
+        not _has_room(state, leader.shape) or _is_at_a_maximum(state, request)
     )
 
 
@@ -131,7 +137,7 @@ def _even_part(leader: Allocation) -> int:
     """Its part of its user's waiting tasks, so that the last do not all stand in one line."""
     job = leader.job
     places = job.queue.used_by_user[job.user].millicores / leader.shape.millicores
-    return math.ceil((leader.request.count + job.queue.waiting[job.user]) / places)
+    return math.ceil((_left(leader.request) + job.queue.waiting[job.user]) / places)
 
 
 def _next_alike(state: SchedulerState, leader: Allocation) -> Request | None:
@@ -140,6 +146,9 @@ def _next_alike(state: SchedulerState, leader: Allocation) -> Request | None:
     if job is None or _claim(job) != _claim(leader.job):
         return None
     request = next(iter(job.requests))
+    # The leader's place is none of those that another array's throttle counts.
+    if request.throttled is not None:
+        return None
     return request if request.shape == leader.shape and request.nodes == 1 else None
 
 

@@ -168,6 +168,7 @@ class LiveAttempts:
             if attempt.follows:
                 self.followers[live] = None
                 manager.job.followers += 1
+                stage.request.followers += 1
             elif attempt.awaits_room:
                 tally(self.awaiting_room, manager.record.user, 1)
             elif not (attempt.stop and attempt.stop.replaced):
@@ -253,6 +254,8 @@ class LiveAttempts:
             self._leave_convoy(live)
             live.allocation.since = now
             self.scheduler.restore(live.allocation, now)
+            if live.stage.at_once:
+                live.manager.advance(live.stage, now)
         progress.account(self, live, report, now)
         if attempt.run_seconds > TINY_SECONDS:
             self.track_records.forget(command_key(live.manager, live.stage))
@@ -376,6 +379,7 @@ class LiveAttempts:
         self.due.recalled.pop(live, None)
         live.attempt.follows = None
         live.manager.job.followers -= 1
+        live.stage.request.followers -= 1
 
     def _file(self, live: LiveAttempt) -> None:
         self.by_id[live.attempt.id] = self.by_node[live.attempt.node][live.attempt.id] = live
