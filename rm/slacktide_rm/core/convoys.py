@@ -98,7 +98,7 @@ class Convoys:
                         self._capped[follower.request] = None
 
     def review(self, now: float) -> None:
-        """Take back the followers of a held job, a broken array, or a node that closed or lost them."""
+        """Take back the followers of held jobs, broken arrays, and nodes that cannot start them."""
         attempts = self._attempts
         if not attempts.followers:
             return
