@@ -14,6 +14,7 @@ import pytest
 import slacktide
 from tests.harness import MARK, LiveCluster
 from tests.nodeagent.probes import finished, output
+from tests.slurm.shell import Shell
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
@@ -61,6 +62,16 @@ def test_a_task_runs_as_its_submitter_in_a_scratch_folder_of_its_own(lab):
         str(nobody.pw_uid),
         *map(str, os.getgrouplist("nobody", nobody.pw_gid)),
     ]
+
+
+def test_a_batch_script_is_its_submitters_alone(lab):
+    (folder := lab.folder / "batch").mkdir()
+    folder.chmod(0o777)
+    script = 'echo $SLURM_JOB_USER $SLURM_JOB_UID; stat -c "%U %a" "$0" "${0%/*}"'
+    options = '-W -w plain -o out --wrap "$1"'
+    Shell(lab, folder).run(f"sbatch {options}", script, SLACKTIDE_HOME=str(lab.folder / "nobody"))
+    uid = pwd.getpwnam("nobody").pw_uid
+    assert (folder / "out").read_text() == f"nobody {uid}\nnobody 700\nnobody 700\n"
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,27 @@ def test_tiny_tasks_follow_each_other_and_each_runs_once_with_its_own_output(clu
     eventually(any_followed)
 
 
+def test_each_follower_gets_its_own_input_and_one_that_is_gone_fails_alone(cluster):
+    cluster.start(n1=1)
+    paths = [cluster.folder / f"{index:03}.in" for index in range(1, 61)]
+
+    def any_followed():
+        for index, path in enumerate(paths, 1):
+            path.write_text(str(index))
+        command = ["sh", "-c", 'read text <"$SLACKTIDE_INPUT"; echo $text']
+        job = cluster.submit(command, each_input=f"{cluster.folder}/*.in", hold=True)
+        paths[39].unlink()
+        job.release()
+        assert job.wait(60).counts == {"succeeded": 59, "failed": 1}
+        [failed] = job.tasks(state="failed")
+        assert f"{paths[39]} was not found" in failed.detail
+        printed = {chunk.index: int(chunk.stdout) for chunk in job.logs() if chunk.stdout}
+        assert printed == {index: index for index in range(1, 61) if index != 40}
+        return followed(job)
+
+    eventually(any_followed)
+
+
 def test_followers_come_back_from_behind_a_long_task_and_outlive_their_agent(cluster):
     cluster.start(n1=1)
     os.mkfifo(cluster.folder / "fifo")
