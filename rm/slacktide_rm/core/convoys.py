@@ -59,7 +59,7 @@ def _has_only_safe_options(spec: JobSpec | StageSpec) -> bool:
 
 
 def _needs_its_own(stage: Stage) -> bool:
-    """Whether a task must be given copies or devices, which the task ahead cannot pass on."""
+    """Whether a task must be given copies or devices. The task ahead might spoil a copy."""
     return stage.has_files or stage.copies_inputs or GPU in stage.spec.resources
 
 
