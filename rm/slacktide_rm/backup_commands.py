@@ -30,7 +30,8 @@ def backup(file: Path, config: Path | None, state_dir: Path | None) -> None:
     from slacktide_rm.config import load
     from slacktide_rm.journal.copying import back_up
 
-    source = load(config).journal or statedir.journal_file(statedir.chosen(state_dir))
+    settings = load(config)
+    source = settings.journal or statedir.journal_file(statedir.chosen(state_dir))
     if isinstance(source, Path) and not source.exists():
         raise NotFound(
             f"there is no journal at {source}: run this on the head node, as the server's account "
@@ -38,7 +39,7 @@ def backup(file: Path, config: Path | None, state_dir: Path | None) -> None:
         )
     if not file.parent.is_dir():
         raise InvalidInput(f"there is no folder {file.parent}: make it first")
-    back_up(source, file)
+    back_up(source, file, settings.checkpoint_store)
     remark(f"Copied {source} to {file} ({format_size(file.stat().st_size)}).")
 
 
@@ -75,7 +76,7 @@ def restore(file: Path, move: bool, config: Path | None, state_dir: Path | None)
         if settings.journal or file.resolve().parent != state.resolve():
             stack.enter_context(statedir.stopped(file))
         if move:
-            copying.move(file, destination)
+            copying.move(file, destination, settings.checkpoint_store)
             remark(f"Moved the journal to {destination}. Start the server with the same options.")
             return
         restored = copying.restore(file, destination, settings, time.time())

@@ -245,7 +245,7 @@ class _Server:
         managers_pb2_grpc.add_ManagersServicer_to_server(managers, server)
         cluster = ClusterService(runtime, guard, monitor, store.logs, self._options.config)
         cluster_pb2_grpc.add_ClusterServicer_to_server(cluster, server)
-        bundles = FilesService(runtime, guard)
+        bundles = FilesService(runtime, guard, store.parts)
         files_pb2_grpc.add_FilesServicer_to_server(bundles, server)
         site = Site(runtime, guard.tokens, tls, jobs, cluster, monitor)
         web = WebListener(site, grpc_listen=port.listen, port_file=self._state / "http_port")

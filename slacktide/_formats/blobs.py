@@ -5,6 +5,7 @@ own place in its own blob, and can be checked before any of it is used. The read
 size from the server, so it cannot be cut short unseen either.
 """
 
+import io
 import json
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -36,6 +37,10 @@ def sealed_size(size: int) -> int:
     return size + _TAG_BYTES * -(-size // FRAME_BYTES)
 
 
+def unsealed_size(size: int) -> int:
+    return size - _TAG_BYTES * -(-size // _SEALED_FRAME_BYTES)
+
+
 def header(listing: object) -> bytes:
     """A blob begins with a listing of what follows."""
     text = json.dumps(listing).encode()
@@ -64,6 +69,9 @@ class Sealer:
             if self._filled == FRAME_BYTES:
                 self.finish()
         return limit - left
+
+    def write(self, data: bytes) -> None:
+        self.copy(io.BytesIO(data).readinto, len(data))
 
     def finish(self) -> None:
         if self._filled:
@@ -95,6 +103,12 @@ class Unsealer:
             size -= len(piece)
             self.position += len(piece)
             yield piece
+
+    def checked_frames(self) -> Iterator[memoryview]:
+        """The frames, still sealed. Each is valid until the next."""
+        for start in range(0, self._size, _SEALED_FRAME_BYTES):
+            self._next_frame()
+            yield self._sealed[: self._size - start]
 
     def skip_to(self, position: int, seek: Callable[[int], object]) -> None:
         number = position // FRAME_BYTES

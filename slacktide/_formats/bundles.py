@@ -9,13 +9,15 @@ from slacktide._formats.units import format_size
 from slacktide.errors import InvalidInput, Refused
 
 CHUNK_BYTES = 512 * 2**10
+# A larger bundle is kept in the store, in parts that have at most the second size.
+SMALL_BUNDLE_BYTES, PART_BYTES = 4 * 2**20, 16 * 2**20
 # For what a stage sends, and for what a task collects.
-MAX_BUNDLE_BYTES = 256 * 2**20
+MAX_BUNDLE_BYTES = 64 * 2**30
 MAX_BUNDLE_ENTRIES = 10_000
 # For what all the tasks of a job collect.
 MAX_COLLECTED_ENTRIES = 100_000
 MAX_PATTERNS = 100
-MAX_BUNDLES_PER_READ = 1_000
+MAX_BUNDLES_PER_CALL = 1_000
 
 _MAX_PATH_BYTES = 1_024
 _MAX_NAME_BYTES = 255

@@ -5,9 +5,12 @@ import functools
 import io
 import os
 from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path
 from typing import Any, cast
 
 from slacktide._formats.blobs import BlobLost, StoreFailed
+from slacktide._host.home import sync_folder
 
 
 class BlobFolder:
@@ -30,16 +33,18 @@ class BlobFolder:
         if not self.is_local:
             return None
         with self._errors():
-            os.makedirs(self.location, 0o700, exist_ok=True)
+            _make_folder(Path(self.location))
             disk = os.statvfs(self.location)
         return disk.f_bavail * disk.f_frsize
 
-    def create(self, key: str) -> None:
+    def create(self, key: str, *, sync: bool = False) -> None:
         """Only the server makes files. So a node that finds one has the server's own folder."""
         with self._errors():
             if self.is_local:
-                os.makedirs(self.location, 0o700, exist_ok=True)
+                _make_folder(Path(self.location))
                 os.close(os.open(self._path(key), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+                if sync:
+                    sync_folder(Path(self.location))
             else:
                 files, path = self._remote
                 files.makedirs(path, exist_ok=True)
@@ -105,3 +110,11 @@ class BlobFolder:
             number = getattr(error, "errno", None)
             cause = os.strerror(number) if isinstance(number, int) else type(error).__name__
             raise StoreFailed(f"the store cannot be used ({cause})") from error
+
+
+def _make_folder(folder: Path) -> None:
+    """It outlasts a power cut. Those above it follow the umask, since clusters may share them."""
+    missing = list(takewhile(lambda each: not each.is_dir(), (folder, *folder.parents)))
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    for made in missing:
+        sync_folder(made.parent)

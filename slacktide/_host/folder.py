@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO
 
 from slacktide._formats.bundles import CHUNK_BYTES, Entry, Read
@@ -81,11 +81,12 @@ def regular_file(descriptor: int, path: str) -> IO[bytes]:
     return open(descriptor, "rb")
 
 
-def describe(path: str, file: IO[bytes]) -> Entry:
+def describe(path: str, file: IO[bytes], on_chunk: Callable[[], None] = lambda: None) -> Entry:
     """Of the bytes that the file has now, even if it goes on growing."""
     found, digest = os.fstat(file.fileno()), hashlib.sha256()
     for offset in range(0, found.st_size, CHUNK_BYTES):
         digest.update(file.read(min(CHUNK_BYTES, found.st_size - offset)))
+        on_chunk()
     executable = bool(found.st_mode & stat.S_IXUSR)
     return Entry(path, found.st_size, executable, digest.hexdigest(), shut_out(found))
 
@@ -114,13 +115,19 @@ def skip(entry: Entry, read: Read) -> None:
 
 
 def reader(pieces: Iterator[bytes]) -> Read:
-    waiting = bytearray()
+    piece, used = b"", 0
 
     def read(size: int) -> bytes:
-        while len(waiting) < size and (piece := next(pieces, None)) is not None:
-            waiting.extend(piece)
-        taken = bytes(waiting[:size])
-        del waiting[:size]
-        return taken
+        nonlocal piece, used
+        taken = []
+        while size:
+            if used == len(piece):
+                if (following := next(pieces, None)) is None:
+                    break
+                piece, used = following, 0
+            # Neither this nor the join copies a piece that is wanted whole.
+            taken.append(some := piece[used : used + size])
+            used, size = used + len(some), size - len(some)
+        return b"".join(taken)
 
     return read

@@ -98,6 +98,11 @@ class Connection:
         self._announced = False
         self._closed = False
 
+    @property
+    def address(self) -> str:
+        """The one that calls go to at present."""
+        return self._addresses[self._current]
+
     def close(self) -> None:
         with self._learning:
             self._closed = True

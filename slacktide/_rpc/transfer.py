@@ -1,24 +1,40 @@
-"""Moves bundles to and from the server, a chunk at a time. Clients and agents both use it."""
+"""Moves bundles to and from the server, in constant memory. Clients and agents both use it.
 
+A large bundle goes by the store's port, a part at a time. Whatever fails there goes by the main
+port instead, so nobody needs the second one, and no break costs more than a part.
+"""
+
+import contextlib
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
+from slacktide._formats.blobs import Sealer, StoreFailed, Unsealer, sealed_size
 from slacktide._formats.bundles import (
     CHUNK_BYTES,
-    MAX_BUNDLES_PER_READ,
+    MAX_BUNDLES_PER_CALL,
+    PART_BYTES,
     Bundle,
     Entry,
     Read,
     size_of,
 )
 from slacktide._formats.names import check_name
+from slacktide._host.home import split_address
 from slacktide._rpc.connection import Connection
 from slacktide._rpc.specs import entries_from_wire, entries_to_wire
+from slacktide._rpc.store_line import StoreLine
 from slacktide.api.v1 import files_pb2 as pb
 from slacktide.api.v1.files_pb2_grpc import FilesStub
 from slacktide.api.v1.jobs_pb2 import TaskFilter
-from slacktide.errors import Refused
+from slacktide.errors import NotFound, Refused
+
+# A firewall may drop what is sent to the store's port without a word.
+_DIAL_SECONDS = 0.5
+_MAX_FAILED_LINES = 3
+# A call to the main port carries more chunks, up to this many, while calls are that quick.
+_MAX_CHUNKS_PER_CALL, _QUICK_CALL_SECONDS = 8, 1.0
 
 
 class Transfers:
@@ -30,6 +46,8 @@ class Transfers:
         self._connection = connection
         self._job = job
         self._held = held
+        self._failed_lines = 0
+        self._chunks_per_call = 1
 
     def upload(self, entries: Sequence[Entry], read: Read, note: str = "") -> int:
         """Returns the bundle's id, once all of it is durable."""
@@ -38,10 +56,12 @@ class Transfers:
         )
         begun = self._connection.call(FilesStub, lambda files: files.BeginUpload, request)
         size = 0 if begun.complete else size_of(entries)
-        for offset in range(0, size, CHUNK_BYTES):
-            data = read(min(CHUNK_BYTES, size - offset))
-            chunk = pb.UploadRequest(held=self._held, bundle=begun.bundle, offset=offset, data=data)
-            self._connection.call(FilesStub, lambda files: files.Upload, chunk)
+        for start in range(0, size, PART_BYTES):
+            end = min(start + PART_BYTES, size)
+            chunks = [read(min(CHUNK_BYTES, end - at)) for at in range(start, end, CHUNK_BYTES)]
+            if not (begun.in_store and self._sent_by_line(begun.bundle, start, chunks)):
+                self._send_by_calls(begun.bundle, start, chunks)
+            chunks.clear()
         return begun.bundle
 
     def ask_for_room(self, weight: int) -> None:
@@ -61,15 +81,65 @@ class Transfers:
     def download(self, sizes: Iterable[tuple[int, int]]) -> Iterator[bytes]:
         """The contents of bundles, given by id and size, one after another."""
         left, offset = deque((bundle, size) for bundle, size in sizes if size), 0
+        direct = True
         while left:
-            bundles = [bundle for bundle, _ in islice(left, MAX_BUNDLES_PER_READ)]
+            bundles = [bundle for bundle, _ in islice(left, MAX_BUNDLES_PER_CALL)]
             request = pb.DownloadRequest(
                 held=self._held, job=self._job, bundles=bundles, offset=offset
             )
-            data = self._connection.call(FilesStub, lambda files: files.Download, request).data
-            if not data:
+            request.direct = direct and self._failed_lines < _MAX_FAILED_LINES
+            reply = self._connection.call(FilesStub, lambda files: files.Download, request)
+            if not ((data := reply.data) or reply.part.bytes):
                 raise Refused("the server sent less than it had listed")
-            offset += len(data)
+            direct = False
+            for piece in [data] if data else self._read_by_line(reply.part):
+                offset, direct = offset + len(piece), True
+                yield piece
             while left and offset >= left[0][1]:
                 offset -= left.popleft()[1]
-            yield data
+
+    def _send_by_calls(self, bundle: int, offset: int, chunks: list[bytes]) -> None:
+        while chunks:
+            count, began = self._chunks_per_call, time.monotonic()
+            data, chunks = b"".join(chunks[:count]), chunks[count:]
+            request = pb.UploadRequest(held=self._held, bundle=bundle, offset=offset, data=data)
+            self._connection.call(FilesStub, lambda files: files.Upload, request)
+            offset += len(data)
+            quick = time.monotonic() - began < _QUICK_CALL_SECONDS
+            self._chunks_per_call = min(2 * count, _MAX_CHUNKS_PER_CALL) if quick else 1
+
+    def _sent_by_line(self, bundle: int, offset: int, chunks: Sequence[bytes]) -> bool:
+        if self._failed_lines >= _MAX_FAILED_LINES:
+            return False
+        size = sum(map(len, chunks))
+        leave = pb.BeginPartRequest(held=self._held, bundle=bundle, offset=offset, bytes=size)
+        part = self._connection.call(FilesStub, lambda files: files.BeginPart, leave)
+        try:
+            with contextlib.closing(self._dial(part)) as line:
+                sealer = Sealer(part.secret, line.write)
+                for chunk in chunks:
+                    sealer.write(chunk)
+                sealer.finish()
+                line.expect_ok()
+            request = pb.UploadRequest(held=self._held, bundle=bundle, offset=offset, part=part.key)
+            self._connection.call(FilesStub, lambda files: files.Upload, request)
+        except (StoreFailed, NotFound):
+            self._failed_lines += 1
+            return False
+        return True
+
+    def _read_by_line(self, part: pb.PartAccess) -> Iterator[bytes]:
+        """As much of it as can be had that way."""
+        try:
+            with contextlib.closing(self._dial(part)) as line:
+                blob = Unsealer(part.secret, line.readinto, sealed_size(part.bytes))
+                for left in range(part.bytes, 0, -CHUNK_BYTES):
+                    yield blob.read(min(left, CHUNK_BYTES))
+        except StoreFailed:
+            self._failed_lines += 1
+
+    def _dial(self, part: pb.PartAccess) -> StoreLine:
+        if not part.port:
+            raise StoreFailed("the store has no port")
+        host, _ = split_address(self._connection.address)
+        return StoreLine(host, part.port, part.ticket, sync=True, patience=_DIAL_SECONDS)

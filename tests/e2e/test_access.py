@@ -61,8 +61,10 @@ TABLE = {
     # What a node may do with the attempts that it holds is in test_files_access.py.
     # Only for an attempt that the node holds, and this one holds none.
     "Files.AskForRoom": (set(), {}),
+    "Files.BeginPart": (SUBMITTERS, {}),
     "Files.BeginUpload": (SUBMITTERS, {}),
     "Files.DeleteJob": (OWNERS, {"job": JOB}),
+    "Files.Deliver": ({"node"}, {}),
     "Files.Download": (OWNERS, {"job": JOB}),
     "Files.GetStorage": (SUBMITTERS, {}),
     "Files.ListBundles": (OWNERS, {"job": JOB}),

@@ -191,7 +191,7 @@ def test_past_the_size_limit_the_task_fails_and_its_files_stay_on_the_node(share
     task = finished(submit(shared_cluster, script, collect="big", retries=2))
 
     assert (task.state, task.reason, task.attempts) == ("failed", "collect_failed", 1)
-    assert "above the limit of 256" in task.detail
+    assert "above the limit of 64 GiB" in task.detail
     assert os.path.getsize(f"{kept_folder(task)}/big") == MAX_BUNDLE_BYTES + 1
 
 
@@ -231,7 +231,7 @@ def test_a_failed_task_brings_back_what_it_has_and_a_retry_replaces_that(shared_
         ({"file": ["small", "missing"]}, "no file or folder 'missing'"),
         ({"file": "pipe"}, "cannot be sent"),
         ({"file": "circle"}, "levels of symbolic links"),
-        ({"file": ["small", "big"]}, "above the limit of 256"),
+        ({"file": ["small", "big"]}, "above the limit of 64 GiB"),
         ({"file": ["small", "../small"]}, "both be named 'small'"),
     ],
 )

@@ -10,11 +10,12 @@ import time
 import psutil
 import pytest
 
-from slacktide._formats.bundles import CHUNK_BYTES
+from slacktide._formats.bundles import CHUNK_BYTES, MAX_BUNDLE_BYTES, PART_BYTES
 from tests.harness import eventually
 from tests.nodeagent.probes import alive, finished, keeper_of, output, recorded, task_of
 
-SIZE = 16 * CHUNK_BYTES
+# The second part is more than a socket holds.
+SIZE = PART_BYTES + 4 * CHUNK_BYTES
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def halt(process):
 def freeze_transfer(cluster, begin, under_way):
     """Hold a transfer still in its middle, and return what `begin` did and the frozen packer.
 
-    The agent and the server run in turns, so a round moves a chunk at most however slow it is.
+    The agent and the server run in turns, so a round moves a part at most however slow it is.
     """
     agent, server = psutil.Process(cluster.agents["n1"].pid), psutil.Process(cluster.server.pid)
     halt(agent)
@@ -153,7 +154,7 @@ def test_a_task_that_ends_while_its_agent_and_server_are_down_is_collected(clust
 
 
 def test_a_refusal_outlasts_the_agent_that_made_it(cluster, source):
-    job = submit(cluster, "truncate -s 1G big", collect="big")
+    job = submit(cluster, f"truncate -s {MAX_BUNDLE_BYTES + 1} big", collect="big")
     recorded(cluster.folder, 1)
     cluster.server.kill()
     cluster.server.wait()

@@ -87,7 +87,7 @@ def test_tasks_share_one_download_and_the_least_recently_used_copy_goes(tmp_path
             downloads.append(name)
             yield name.encode()
 
-        return b"".join(store.read(name, download()))
+        return b"".join(store.read(name, 1, download()))
 
     with ThreadPoolExecutor(8) as threads:
         assert set(threads.map(read, "a" * 50)) == {b"a"}
@@ -103,5 +103,5 @@ def test_a_download_that_breaks_leaves_no_copy(tmp_path):
 
     store = cache.SentFileCache(tmp_path)
     with pytest.raises(ConnectionError):
-        list(store.read("a", broken()))
-    assert list(store.read("a", iter([b"whole"]))) == [b"whole"]
+        list(store.read("a", 5, broken()))
+    assert list(store.read("a", 5, iter([b"whole"]))) == [b"whole"]

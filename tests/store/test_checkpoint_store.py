@@ -170,6 +170,7 @@ def port(tmp_path, image):
     """The store's process alone, with an empty blob that is as large as the image."""
     folder, secret = BlobFolder(str(tmp_path / "store")), b"secret"
     order = {"folder": folder.location, "secret": secret.hex(), "spare_bytes": 0}
+    order["parts"] = [str(tmp_path / "parts"), ""]
     port = StorePort(None, "127.0.0.1:1", tmp_path / "port", order)
     number, key = port.listen(), Key(BlobKind.CHECKPOINT, 1, 1, 1, Packer(image).size, "0" * 16)
     port.answer()

@@ -249,6 +249,18 @@ class NodeCore:
         """Its processes have ended, so others may have its place while its files wait."""
         if attempt := self._attempts.live.get(attempt_id):
             attempt.holding = attempt.holding.vacated()
+            self._attempts.tell(attempt_id)
+
+    def pass_on(self, attempt_id: int, successor: int) -> None:
+        """The keeper has given its place to a follower, though its files are still to be sent.
+
+        The RM hears of it when they have been, since it would take both to hold that place.
+        """
+        if attempt := self._attempts.live.get(attempt_id):
+            attempt.holding = attempt.holding.vacated()
+            self._attempts.unreported.pop(attempt_id, None)
+        if successor in self._convoys.followers:
+            self._convoys.promote(successor)
 
     def saved(self, attempt_id: int, state: SavedState, now: float) -> None:
         self._saves.saved(attempt_id, state, now)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -26,12 +26,17 @@ class SentFileCache:
         for leftover in folder.iterdir():
             leftover.unlink()
 
-    def read(self, name: str, download: Iterator[bytes]) -> Iterator[bytes]:
-        """`download` is used only if there is no copy yet."""
+    def read(self, name: str, size: int, download: Iterator[bytes]) -> Generator[bytes]:
+        """`download` is used only if there is no copy yet. Close this, or others wait for it."""
+        if size > _MAX_BYTES:
+            yield from download
+            return
         with self._lock:
             turn = self._turns.setdefault(name, threading.Semaphore())
         with turn:
-            file = self._open(name) or self._fill(name, download)
+            if not (file := self._open(name)):
+                yield from self._fill(name, download)
+                return
         with file:
             yield from iter(functools.partial(file.read, CHUNK_BYTES), b"")
 
@@ -41,13 +46,14 @@ class SentFileCache:
             return (self._folder / name).open("rb")
         return None
 
-    def _fill(self, name: str, download: Iterator[bytes]) -> IO[bytes]:
+    def _fill(self, name: str, download: Iterator[bytes]) -> Iterator[bytes]:
         path = self._folder / name
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(path.unlink, missing_ok=True)
             with path.open("wb") as file:
-                file.writelines(download)
-            copy = path.open("rb")
+                for piece in download:
+                    file.write(piece)
+                    yield piece
             on_failure.pop_all()
         with self._lock:
             self._sizes[name] = path.stat().st_size
@@ -56,4 +62,3 @@ class SentFileCache:
                 oldest = next(iter(self._sizes))
                 del self._sizes[oldest]
                 (self._folder / oldest).unlink(missing_ok=True)
-        return copy

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import structlog
@@ -27,6 +28,7 @@ from slacktide.errors import (
 from slacktide_nodeagent.accounts import Account
 from slacktide_nodeagent.config import AgentSettings
 from slacktide_nodeagent.core.node import NodeCore
+from slacktide_nodeagent.files import transfer
 from slacktide_nodeagent.files.cache import SentFileCache
 from slacktide_nodeagent.files.pending_uploads import (
     KEPT_DAYS,
@@ -35,7 +37,7 @@ from slacktide_nodeagent.files.pending_uploads import (
     keep_folder,
     surplus,
 )
-from slacktide_nodeagent.files.transfer import FolderTransfer, Place, TooHeavy
+from slacktide_nodeagent.files.workers import FileWorker, FileWorkers
 from slacktide_nodeagent.keeper.protocol import Exited, Kept
 from slacktide_nodeagent.membership import Membership
 from slacktide_nodeagent.workdir import WorkDir, discard
@@ -73,7 +75,11 @@ class FileCoordinator:
         self._settle = settle
         self._uploads = PendingUploads(work.pending_uploads)
         self._cache = SentFileCache(work.sent_files)
-        self._threads = ThreadPoolExecutor(2 * _AT_ONCE, "files")
+        self._threads = ThreadPoolExecutor(2 * _AT_ONCE + 1, "files")
+        self._workers = FileWorkers(membership, self._threads)
+        # The attempts whose files are yet to be tried together, as most are light.
+        self._untried: dict[int, tuple[Exited, PendingUpload]] = {}
+        self._trying: asyncio.Task[None] | None = None
         self._incoming = asyncio.Semaphore(_AT_ONCE)
         self._outgoing = asyncio.Semaphore(_AT_ONCE)
         self._work: dict[int, asyncio.Task[None]] = {}
@@ -93,9 +99,11 @@ class FileCoordinator:
                     await self._kept_more.wait()
 
     async def close(self) -> None:
-        for task in self._work.values():
+        tasks = [*self._work.values(), *filter(None, [self._trying])]
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._work.values(), return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self._workers.close()
 
     def adopt(
         self, kept: Sequence[Kept], exits: Sequence[Exited], on_end: OnEnd
@@ -125,12 +133,15 @@ class FileCoordinator:
         umask: int = 0o022,
     ) -> None:
         """Fill the scratch folder and call `then`, or else end the attempt."""
-        place = Place(scratch, account, umask)
+        into = transfer.Destination(scratch, umask)
+
+        def unpack(worker: FileWorker) -> str:
+            return transfer.unpack(worker, self._held(attempt), into, self._cache)
 
         async def fill() -> None:
             try:
                 async with self._incoming:
-                    await self._persist(attempt, place, lambda t: t.unpack(self._cache))
+                    await self._persist(account, unpack)
             except SlacktideError as error:
                 detail = f"cannot put the job's files in its scratch folder: {error}"
                 self._node.ended(attempt, Ending(EndKind.INPUT_FAILED, detail=detail))
@@ -154,8 +165,14 @@ class FileCoordinator:
         if not (upload and exited.started and exited.kind in _COLLECTED_AFTER):
             return False
         if attempt not in self._held_back:
+            if exited.successor:
+                upload.vacate()
+                self._node.pass_on(attempt, int(exited.successor))
+                exited = replace(exited, successor="")
             self._held_back[attempt] = functools.partial(self._conclude, exited, upload, on_end)
-            self._start(attempt, self._collect(exited, upload))
+            self._untried[attempt] = exited, upload
+            if not self._trying or self._trying.done():
+                self._trying = asyncio.create_task(self._try_together())
         return True
 
     def stop(self, attempt: int, kind: EndKind, detail: str) -> None:
@@ -171,6 +188,7 @@ class FileCoordinator:
 
     def release(self, attempt: int) -> None:
         self._held_back.pop(attempt, None)
+        self._untried.pop(attempt, None)
         self._stops.pop(attempt, None)
         if task := self._work.pop(attempt, None):
             task.cancel()
@@ -186,22 +204,51 @@ class FileCoordinator:
         for attempt in list(self._held_back):
             if conclude := self._held_back.get(attempt):
                 conclude(*self._stops.get(attempt, (EndKind.EVICTED, "the node left the cluster")))
+                self._settle()
         # For a task that was at its time limit, and has yet to be reaped.
         asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._give_up)
 
+    async def _try_together(self) -> None:
+        """Those that end during one delivery share the next. Any that it leaves go one by one."""
+        while self._untried:
+            account = next(iter(self._untried.values()))[1].account
+            alike = (key for key, (_, each) in self._untried.items() if each.account == account)
+            attempts = list(islice(alike, transfer.MAX_DELIVERED_TOGETHER))
+            batch = {attempt: self._untried.pop(attempt) for attempt in attempts}
+            job = functools.partial(
+                transfer.deliver_light,
+                incarnation=self._node.incarnation,
+                uploads={attempt: upload for attempt, (_, upload) in batch.items()},
+            )
+            delivered = {}
+            with contextlib.suppress(OSError, SlacktideError):
+                delivered = await self._workers.run(account, job)
+            for attempt, (exited, upload) in batch.items():
+                if attempt in self._held_back and attempt in delivered:
+                    self._judge(exited, upload, unmatched=delivered[attempt])
+                elif attempt in self._held_back:
+                    self._start(attempt, self._collect(exited, upload))
+            self._settle()
+
     async def _collect(self, exited: Exited, upload: PendingUpload) -> None:
-        attempt, succeeded = int(exited.key), exited.kind == EndKind.EXITED and not exited.exit_code
+        attempt = int(exited.key)
         try:
             unmatched = await self._send(attempt, upload)
-            trouble = unmatched if succeeded else ""
         except AccessDenied as error:
             # The server no longer wants the attempt, whether or not its order has arrived.
             self._held_back[attempt](*self._stops.get(attempt, (EndKind.EVICTED, str(error))))
-            return
         except SlacktideError as error:
-            trouble = str(error)
+            self._judge(exited, upload, trouble=str(error))
+        else:
+            self._judge(exited, upload, unmatched=unmatched)
+        self._settle()
+
+    def _judge(
+        self, exited: Exited, upload: PendingUpload, *, unmatched: str = "", trouble: str = ""
+    ) -> None:
+        succeeded = exited.kind == EndKind.EXITED and not exited.exit_code
         kind, detail = exited.kind, exited.detail
-        if trouble:
+        if trouble := trouble or (unmatched if succeeded else ""):
             upload.keep = True
             task = {"job": upload.job, "stage": upload.stage, "task": upload.index}
             log.warning("files were not collected", **task, kept_in=upload.refuge)
@@ -213,24 +260,26 @@ class FileCoordinator:
                 kind, detail = EndKind.COLLECT_FAILED, refusal
             else:
                 detail = f"{detail or f'exited with code {exited.exit_code}'}; {refusal}"
-        self._held_back[attempt](kind, detail)
+        self._held_back[int(exited.key)](kind, detail)
 
     async def _send(self, attempt: int, upload: PendingUpload) -> str:
         """Waits for room on the server, however long."""
-        place = Place(upload.scratch, upload.account)
+
+        def pack(worker: FileWorker) -> str:
+            return transfer.pack(worker, self._held(attempt), upload)
+
         while True:
             try:
                 async with self._outgoing:
-                    return await self._persist(attempt, place, lambda t: t.pack(upload.patterns))
-            except TooHeavy as refusal:
+                    return await self._persist(upload.account, pack)
+            except transfer.TooHeavy as refusal:
                 self._vacate(attempt, upload)
                 await self._until_there_is_room(attempt, refusal.weight)
 
     def _vacate(self, attempt: int, upload: PendingUpload) -> None:
         task = {"job": upload.job, "stage": upload.stage, "task": upload.index}
         log.info("files wait for room on the server", **task)
-        # Or the next agent would give it a place that another task has by then.
-        upload.note.update(millicores=0, memory_bytes=0, resources={}, devices={}, exclusive=False)
+        upload.vacate()
         with contextlib.suppress(OSError):
             self._uploads.save(str(attempt), upload)
         self._node.vacate(attempt)
@@ -239,12 +288,11 @@ class FileCoordinator:
     async def _until_there_is_room(self, attempt: int, weight: int) -> None:
         pause, has_room = _PAUSE_SECONDS, False
         while not has_room:
-            held = HeldAttempt(incarnation=self._node.incarnation, attempt=attempt)
             with contextlib.suppress(NoStorage, Unreachable):
                 async with self._outgoing:
                     credentials = await self._membership.credentials()
                     with contextlib.closing(Connection(credentials)) as connection:
-                        ask = Transfers(connection, held=held).ask_for_room
+                        ask = Transfers(connection, held=self._held(attempt)).ask_for_room
                         await asyncio.get_running_loop().run_in_executor(self._threads, ask, weight)
                 has_room = True
             # Also after a yes, since a disk that fails its writes can say yes again and again.
@@ -256,25 +304,25 @@ class FileCoordinator:
     def _conclude(
         self, exited: Exited, upload: PendingUpload, on_end: OnEnd, kind: str, detail: str
     ) -> None:
-        """The verdict is stored first, or the next agent would go by the exit code alone."""
+        """The next agent goes by the exit alone, unless another verdict is stored first."""
         upload.verdict = kind, detail
         # Without it the next agent finds no folder to collect, and the task fails.
         with contextlib.suppress(OSError):
-            self._uploads.save(exited.key, upload)
+            if (kind, detail) == (exited.kind, exited.detail):
+                self._uploads.delete(exited.key)
+            else:
+                self._uploads.save(exited.key, upload)
         if upload.keep:
             keep_folder(upload)
             self._kept_more.set()
         on_end(replace(exited, kind=kind, detail=detail))
-        self._settle()
 
-    async def _persist(
-        self, attempt: int, place: Place, job: Callable[[FolderTransfer], str]
-    ) -> str:
+    async def _persist(self, account: Account | None, job: Callable[[FileWorker], str]) -> str:
         """Waits out the server's absence, however long. Other faults get a few tries."""
         faults = 0
         while True:
             try:
-                return await self._try(attempt, place, job)
+                return await self._workers.run(account, job)
             except Unreachable:
                 pass
             except InvalidInput:
@@ -288,20 +336,5 @@ class FileCoordinator:
                 if self._node.connected:
                     break
 
-    async def _try(self, attempt: int, place: Place, job: Callable[[FolderTransfer], str]) -> str:
-        credentials = await self._membership.credentials()
-        held = HeldAttempt(incarnation=self._node.incarnation, attempt=attempt)
-        transfer = FolderTransfer(credentials, held, place)
-
-        def run() -> str:
-            with contextlib.closing(transfer):
-                return job(transfer)
-
-        running = asyncio.get_running_loop().run_in_executor(self._threads, run)
-        # Once aborted, it ends with an error that nobody waits for.
-        running.add_done_callback(lambda done: done.exception())
-        try:
-            return await asyncio.shield(running)
-        except asyncio.CancelledError:
-            transfer.abort()
-            raise
+    def _held(self, attempt: int) -> HeldAttempt:
+        return HeldAttempt(incarnation=self._node.incarnation, attempt=attempt)

@@ -35,6 +35,10 @@ class PendingUpload(msgspec.Struct):
     verdict: tuple[str, str] | None = None
     keep: bool = False
 
+    def vacate(self) -> None:
+        """Or the next agent would give it a place that another task has by then."""
+        self.note.update(millicores=0, memory_bytes=0, resources={}, devices={}, exclusive=False)
+
     @property
     def scratch(self) -> str:
         return str(self.note["scratch"])
@@ -57,14 +61,19 @@ class PendingUploads:
         self.by_key = found
 
     def save(self, key: str, upload: PendingUpload) -> None:
-        partial = self._folder / "partial"
-        partial.write_bytes(msgspec.json.encode(upload))
-        partial.replace(self._folder / key)
+        """The first time comes before the task's start, so half a file is then never read."""
+        path = os.path.join(self._folder, key)
+        first = os.path.join(self._folder, "partial") if key in self.by_key else path
+        with open(first, "wb") as file:
+            file.write(msgspec.json.encode(upload))
+        if first != path:
+            os.replace(first, path)
         self.by_key[key] = upload
 
     def delete(self, key: str) -> None:
         if self.by_key.pop(key, None):
-            (self._folder / key).unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(os.path.join(self._folder, key))
 
 
 def keep_folder(upload: PendingUpload) -> None:

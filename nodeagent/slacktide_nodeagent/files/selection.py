@@ -9,8 +9,11 @@ from fnmatch import fnmatchcase
 from slacktide._formats.bundles import check_amount, check_path
 from slacktide._formats.text import quoted
 from slacktide._formats.units import counted
+from slacktide.errors import InvalidInput
 
 _DESCEND = "**"
+# The most that one file takes in a list.
+_LISTED_BYTES = 1_100
 
 # For each pattern that may yet match, its number and the parts of it that are left.
 _Progress = set[tuple[int, tuple[str, ...]]]
@@ -24,8 +27,8 @@ class FileSelection:
     note: str = ""
 
 
-def select(patterns: Sequence[str]) -> FileSelection:
-    """Raises InvalidInput past a limit."""
+def select(patterns: Sequence[str], most: int | None = None) -> FileSelection:
+    """Raises InvalidInput past a limit, or if they weigh more than `most`."""
     selection, matched, size, left_out = FileSelection(), set(), 0, 0
     for path, by in _matches(patterns):
         source, file_size, objection = _examine(path)
@@ -38,11 +41,17 @@ def select(patterns: Sequence[str]) -> FileSelection:
             check_path(path)
             selection.sources[path], size = source, size + file_size
             check_amount(len(selection.sources), 0)
+            check_weight(len(selection.sources), size, most)
     check_amount(len(selection.sources), size)
     if left_out > 1:
         selection.note += f", and {counted(left_out - 1, 'other')}"
     selection.unmatched = [each for number, each in enumerate(patterns) if number not in matched]
     return selection
+
+
+def check_weight(count: int, size: int, most: int | None) -> None:
+    if most and size + count * _LISTED_BYTES > most:
+        raise InvalidInput("the files are too many or too large to travel with others")
 
 
 def is_foreign_link(found: os.stat_result) -> bool:

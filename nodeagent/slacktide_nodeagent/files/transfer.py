@@ -1,34 +1,27 @@
-"""A transfer moves files between a scratch folder and the server. It blocks its thread."""
+"""These functions move files between scratch folders and the server. Each blocks its thread."""
 
 import contextlib
 import json
-import socket
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
 from slacktide._formats.bundles import Entry, NoStorage, size_of, weight_of
 from slacktide._formats.text import quoted
-from slacktide._host.home import Credentials
-from slacktide._rpc.connection import Connection
+from slacktide._rpc.specs import entries_to_wire
 from slacktide._rpc.transfer import Transfers
-from slacktide.api.v1.files_pb2 import HeldAttempt
-from slacktide.errors import Refused
-from slacktide_nodeagent.accounts import Account
+from slacktide.api.v1 import files_pb2 as pb
+from slacktide.api.v1.files_pb2_grpc import FilesStub
+from slacktide.errors import Refused, SlacktideError
 from slacktide_nodeagent.files.cache import SentFileCache
-from slacktide_nodeagent.helpers import start_helper
+from slacktide_nodeagent.files.pending_uploads import PendingUpload
+from slacktide_nodeagent.files.workers import FileWorker
 
-_SILENCE_SECONDS = 300
-_MAX_ANSWER_BYTES = 16 * 2**20
-
-
-class Place(NamedTuple):
-    """This is a task's scratch folder, and how files are made in it."""
-
-    folder: str
-    account: Account | None
-    umask: int = 0o022
+# What a bundle may weigh to share a call and a commit with others, and how many may share them.
+_LIGHT_BYTES = 2**16
+MAX_DELIVERED_TOGETHER = 64
+# A folder that hangs must not hold up the others for long.
+_PATIENCE_FOR_LIGHT_SECONDS = 3.0
 
 
 class TooHeavy(Exception):
@@ -38,77 +31,97 @@ class TooHeavy(Exception):
         self.weight = weight
 
 
-class FolderTransfer:
-    """This is one transfer. It raises OSError if its helper dies or falls silent."""
+class Destination(NamedTuple):
+    """This is a task's scratch folder, and how files are made in it."""
 
-    def __init__(self, credentials: Credentials, held: HeldAttempt, place: Place) -> None:
-        self._order = {"folder": place.folder, "account": place.account and asdict(place.account)}
-        self._incarnation = held.incarnation.encode().hex()
-        self._socket, theirs = socket.socketpair()
-        self._socket.settimeout(_SILENCE_SECONDS)
-        # The owner must be able to fill the folders that it makes.
-        self._process = start_helper("files.pack_process", theirs, place.umask & 0o077)
-        self._answers = self._socket.makefile("rb")
-        # A connection of its own, so that no heartbeat queues behind a chunk.
-        self._connection = Connection(credentials)
-        self._transfers = Transfers(self._connection, held=held)
+    folder: str
+    umask: int
 
-    def abort(self) -> None:
-        """Makes the thread return soon."""
-        self._process.kill()
-        self._connection.close()
 
-    def close(self) -> None:
-        self.abort()
-        self._answers.close()
-        self._socket.close()
-        self._process.wait()
+def unpack(
+    worker: FileWorker, held: pb.HeldAttempt, into: Destination, cache: SentFileCache
+) -> str:
+    transfers = Transfers(worker.connection, held=held)
+    # The owner must be able to fill the folders that it makes.
+    worker.order(into.folder, umask=into.umask & 0o077)
+    # A helper that gives up says why, and then stops listening.
+    with contextlib.suppress(ConnectionError), contextlib.ExitStack() as stack:
+        _checked(worker.hear())
+        sources, collected = [], []
+        for bundle in transfers.bundles():
+            worker.send(json.dumps(bundle).encode() + b"\n")
+            wanted = bundle.id, size_of(bundle.entries)
+            if bundle.stage:
+                collected.append(wanted)
+            else:
+                name = f"{held.incarnation.encode().hex()}-{bundle.id}"
+                source = cache.read(name, wanted[1], transfers.download([wanted]))
+                sources.append(stack.enter_context(contextlib.closing(source)))
+        worker.send(b"\n")
+        for piece in chain(*sources, transfers.download(collected)):
+            worker.send(piece)
+    _checked(worker.hear())
+    worker.is_ready = True
+    return ""
 
-    def unpack(self, cache: SentFileCache) -> str:
-        # A helper that gives up says why, and then stops listening.
-        with contextlib.suppress(ConnectionError):
-            self._say({**self._order, "patterns": []})
-            sources, collected = [], []
-            for bundle in self._transfers.bundles():
-                self._say(bundle)
-                wanted = bundle.id, size_of(bundle.entries)
-                if bundle.stage:
-                    collected.append(wanted)
-                else:
-                    name = f"{self._incarnation}-{bundle.id}"
-                    sources.append(cache.read(name, self._transfers.download([wanted])))
-            self._socket.sendall(b"\n")
-            for piece in chain(*sources, self._transfers.download(collected)):
-                self._socket.sendall(piece)
-        self._hear()
+
+def pack(worker: FileWorker, held: pb.HeldAttempt, upload: PendingUpload) -> str:
+    """Returns a sentence about patterns that matched nothing, if there were any."""
+    worker.order(upload.scratch, patterns=upload.patterns)
+    answer = _checked(worker.hear())
+    entries = [Entry(*entry) for entry in answer["entries"]]
+
+    def read(size: int) -> bytes:
+        if worker.is_ready:
+            worker.is_ready = False
+            worker.send(b"\n")
+        return worker.read(size)
+
+    # Until it is asked for the contents, it can take another order instead.
+    worker.is_ready = True
+    try:
+        Transfers(worker.connection, held=held).upload(entries, read, answer["note"])
+    except NoStorage:
+        raise TooHeavy(weight_of(entries)) from None
+    worker.is_ready = True
+    return _unmatched(answer)
+
+
+def deliver_light(
+    worker: FileWorker, incarnation: str, uploads: Mapping[int, PendingUpload]
+) -> dict[int, str]:
+    """What `pack` would return, for each attempt that was delivered. The others need `pack`."""
+    request, said = pb.DeliverRequest(), {}
+    with contextlib.suppress(OSError, ValueError):
+        for attempt, upload in uploads.items():
+            with contextlib.suppress(Refused):
+                order = {"patterns": upload.patterns, "most": _LIGHT_BYTES}
+                worker.order(upload.scratch, _PATIENCE_FOR_LIGHT_SECONDS, **order)
+                answer = worker.hear()
+                entries = [Entry(*entry) for entry in answer.get("entries", ())]
+                data, worker.is_ready = worker.read(min(size_of(entries), _LIGHT_BYTES)), True
+                listing = pb.BeginUploadRequest(
+                    held=pb.HeldAttempt(incarnation=incarnation, attempt=attempt),
+                    entries=entries_to_wire(entries),
+                    note=_checked(answer)["note"],
+                )
+                request.bundles.add(listing=listing, data=data)
+                said[attempt] = _unmatched(answer)
+    with contextlib.suppress(SlacktideError):
+        if said:
+            reply = worker.connection.call(FilesStub, lambda f: f.Deliver, request, patience=0)
+            return {attempt: said[attempt] for attempt in reply.attempts}
+    return {}
+
+
+def _checked(answer: dict[str, Any]) -> dict[str, Any]:
+    if "error" in answer:
+        raise Refused(answer["error"])
+    return answer
+
+
+def _unmatched(answer: dict[str, Any]) -> str:
+    if not answer["unmatched"]:
         return ""
-
-    def pack(self, patterns: Sequence[str]) -> str:
-        """Returns a sentence about patterns that matched nothing, if there were any."""
-        self._say({**self._order, "patterns": patterns})
-        answer = self._hear()
-        entries, note = [Entry(*entry) for entry in answer["entries"]], answer["note"]
-        try:
-            self._transfers.upload(entries, self._read, note)
-        except NoStorage:
-            raise TooHeavy(weight_of(entries)) from None
-        if not answer["unmatched"]:
-            return ""
-        return f"nothing matches {quoted(answer['unmatched'][0])}" + (note and f" ({note})")
-
-    def _say(self, message: object) -> None:
-        self._socket.sendall(json.dumps(message).encode() + b"\n")
-
-    def _hear(self) -> dict[str, Any]:
-        line = self._answers.readline(_MAX_ANSWER_BYTES)
-        if not line.endswith(b"\n"):
-            raise OSError("the process that moves them ended early")
-        answer: dict[str, Any] = json.loads(line)
-        if "error" in answer:
-            raise Refused(answer["error"])
-        return answer
-
-    def _read(self, size: int) -> bytes:
-        if len(data := self._answers.read(size)) < size:
-            raise OSError("they changed while they were being sent")
-        return data
+    note = answer["note"]
+    return f"nothing matches {quoted(answer['unmatched'][0])}" + (f" ({note})" if note else "")

@@ -11,10 +11,11 @@ import grpc
 from slacktide._formats.blobs import BlobLost, StoreFailed
 from slacktide._host.home import split_address
 from slacktide._rpc.channel import call_metadata, channel_options, channel_security
+from slacktide._rpc.store_line import Interrupted
 from slacktide.api.v1 import store_pb2 as pb
 from slacktide.api.v1.store_pb2_grpc import StoreStub
 from slacktide_nodeagent.membership import Membership
-from slacktide_nodeagent.store.transport import Interrupted, Route
+from slacktide_nodeagent.store.transport import Route
 
 # How long a server that is away is waited for.
 PATIENCE_SECONDS = 30.0

@@ -14,12 +14,12 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from slacktide._formats.blobs import BlobLost, StoreFailed
+from slacktide._rpc.store_line import Interrupted
 from slacktide.api.v1 import store_pb2 as pb
 from slacktide.api.v1.files_pb2 import HeldAttempt
 from slacktide_nodeagent.membership import Membership
 from slacktide_nodeagent.store.calls import PATIENCE_SECONDS, RETRY_SECONDS, StoreCalls
 from slacktide_nodeagent.store.folders import Folder
-from slacktide_nodeagent.store.transport import Interrupted
 from slacktide_nodeagent.threads import in_thread
 
 __all__ = ["Blob", "BlobLost", "Folder", "StoreClient", "StoreFailed"]

@@ -12,6 +12,7 @@ from itertools import islice
 import structlog
 
 from slacktide._formats.blobs import StoreFailed, header, sealed_size
+from slacktide._rpc.store_line import Interrupted
 from slacktide.api.v1 import store_pb2 as pb
 from slacktide_nodeagent.logs import Logs, Piece
 from slacktide_nodeagent.membership import Membership
@@ -79,7 +80,7 @@ class LogUploads:
             try:
                 await self._upload(attempt, voucher)
             except (StoreFailed, OSError) as error:
-                if tries_left and isinstance(error, transport.Interrupted):
+                if tries_left and isinstance(error, Interrupted):
                     await asyncio.sleep(_RETRY_SECONDS)
                     continue
                 if self._trouble != str(error):

@@ -165,9 +165,9 @@ class FileTable(Struct, kw_only=True):
     """`HOST:PORT` of the dashboard and `/metrics`. The port may be left out, for 7460. Default: the
     host of `listen`."""
     store_listen: str | None = None
-    """`HOST:PORT` at which nodes send and fetch checkpoints and logs. The port may be left out, for
-    7470. Nodes dial it on the host by which they reach the server. Default: the host of
-    `listen`."""
+    """`HOST:PORT` at which checkpoints, logs and large files are sent and fetched. The port may be
+    left out, for 7470. Nodes and clients dial it on the host by which they reach the server.
+    Default: the host of `listen`."""
     advertise: str | None = None
     """`HOST:PORT` that invites carry. Set it behind NAT, or to choose a DNS name. Default:
     automatic."""
@@ -179,9 +179,9 @@ class FileTable(Struct, kw_only=True):
     """The most that one user may keep on the server, in files and in records of jobs. Default: a
     quarter of the room that the journal has when the server starts, or `"20G"` in PostgreSQL."""
     checkpoint_store: str | None = None
-    """A folder's full path, or an fsspec URL, for checkpoints and the logs of ended attempts. The
-    server must reach it. Nodes that do too read and write checkpoints there directly. Default: in
-    the server's state folder."""
+    """A folder's full path, or an fsspec URL, for checkpoints, large files and the logs of ended
+    attempts. The server must reach it. Nodes that do too read and write checkpoints there directly.
+    Default: in the server's state folder."""
     checkpoint_quota: Size | None = None
     """The room for checkpoints. One user may have half of it. Default: half the room on the store's
     disk, or `"200G"` at a URL."""

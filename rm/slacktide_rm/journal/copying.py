@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.msgpack import decode, encode
 
+from slacktide._formats.units import counted
 from slacktide.errors import Refused, SlacktideError
 from slacktide.spec import JobState
 from slacktide_jobmanager.records import JobRecord
@@ -14,6 +15,7 @@ from slacktide_rm.config import ServerConfig
 from slacktide_rm.core.restoring import Restored, after_restore
 from slacktide_rm.journal import opening
 from slacktide_rm.journal.database import Batch, Database, JournalAway, JournalStatus, Location
+from slacktide_rm.journal.part_copies import PARTS_TABLE, copy_parts
 from slacktide_rm.journal.reader import Reader
 from slacktide_rm.journal.schema import tables
 from slacktide_rm.journal.sqlite import Sqlite
@@ -26,12 +28,18 @@ _OTHERS_PER_SECOND = 1_000_000
 _SPARE_SECONDS = 100
 
 
-def back_up(source: Location, file: Path) -> None:
+def back_up(source: Location, file: Path, checkpoint_store: str | None = None) -> None:
     """A reader holds up no commit, so the server goes on."""
     with Reader(source) as reader, reader.one_moment():
         opening.check_is_live(reader.database, source)
         with Sqlite.creating(file, live=False) as copy:
             _copy(reader.database, copy, JournalStatus.BACKUP)
+            lost = copy_parts(reader.database, source, copy, None, checkpoint_store)
+    if lost:
+        # Those of a job that was deleted meanwhile are no loss.
+        with Reader(source) as reader, reader.one_moment():
+            lost = list(reader.files.parts_in_use()[0].intersection(lost))
+    _check_none_is_lost(lost, f"{file} was written")
 
 
 def restore(file: Path, destination: Location, config: ServerConfig, now: float) -> Restored:
@@ -46,10 +54,12 @@ def restore(file: Path, destination: Location, config: ServerConfig, now: float)
             _copy(reader.database, copy, JournalStatus.LIVE)
             copy.apply(_fresh_start(reader.database, seconds, restored.not_before))
             copy.apply(Journal.encode(restored.changes, now))
+            lost = copy_parts(reader.database, file, copy, destination, config.checkpoint_store)
+    _check_none_is_lost(lost, f"{destination} was restored, and the server may be started")
     return restored
 
 
-def move(file: Path, destination: Location) -> None:
+def move(file: Path, destination: Location, checkpoint_store: str | None = None) -> None:
     """Nothing is lost, so the incarnation stays. At no moment are both journals live."""
     with contextlib.closing(Sqlite.open(file, writable=True)) as source:
         with source.reading():
@@ -62,6 +72,7 @@ def move(file: Path, destination: Location) -> None:
             with opening.creating(destination) as copy:
                 with source.reading():
                     _copy(source, copy, JournalStatus.LIVE)
+                    lost = copy_parts(source, file, copy, destination, checkpoint_store)
                 _mark(source, JournalStatus.MOVING)
                 marked = True
         except SlacktideError as error:
@@ -69,12 +80,22 @@ def move(file: Path, destination: Location) -> None:
                 _mark(source, before)
             raise
         _mark(source, JournalStatus.MOVED)
+    _check_none_is_lost(lost, f"the journal was moved to {destination}")
+
+
+def _check_none_is_lost(parts: list[str], outcome: str) -> None:
+    if parts:
+        raise Refused(
+            f"{outcome}, but {counted(len(parts), 'part')} of jobs' large files, such as "
+            f"{min(parts)}, could not be had from the store: check `checkpoint_store`"
+        )
 
 
 def _copy(source: Database, copy: Database, status: JournalStatus) -> None:
     for table in tables(source.version()):
-        with contextlib.closing(source.rows_of(table)) as rows:
-            copy.fill(table, rows)
+        if table != PARTS_TABLE:
+            with contextlib.closing(source.rows_of(table)) as rows:
+                copy.fill(table, rows)
     copy.execute("UPDATE cluster SET standing = ?", (status,))
 
 

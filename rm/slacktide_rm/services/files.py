@@ -1,6 +1,7 @@
 """The Files service stores paths and bytes, and never makes a file of them."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,8 +9,16 @@ from typing import TypeVar
 
 import structlog
 
-from slacktide._formats.bundles import CHUNK_BYTES, MAX_BUNDLES_PER_READ, check_amount
+from slacktide._formats.bundles import (
+    CHUNK_BYTES,
+    MAX_BUNDLES_PER_CALL,
+    SMALL_BUNDLE_BYTES,
+    NoStorage,
+    check_amount,
+    size_of,
+)
 from slacktide._formats.indices import Indices, parse_selection
+from slacktide._formats.units import format_size
 from slacktide._rpc.specs import JOB_STATES, entries_from_wire, entries_to_wire
 from slacktide.api.v1 import files_pb2 as pb
 from slacktide.api.v1 import files_pb2_grpc
@@ -21,13 +30,16 @@ from slacktide_rm.access.tokens import Role
 from slacktide_rm.core.attempts.live import LiveAttempt
 from slacktide_rm.journal import Journal, JournalError, Reader
 from slacktide_rm.journal.archive import largest_jobs
-from slacktide_rm.journal.files import FileReader, FileWriter, Origin
+from slacktide_rm.journal.files import FileReader, FileWriter, Origin, StoredBundle, WholeBundle
 from slacktide_rm.runtime import Runtime
 from slacktide_rm.services import lookup
+from slacktide_rm.store.keys import Key
+from slacktide_rm.store.parts import PartStore
 
 _SWEEP_EVERY_SECONDS = 600.0
 _NOTE_CHARACTERS = 1_000
 _LARGEST_JOBS = 20
+_MAX_BYTES_WITH_NO_STORE = 256 * 2**20
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -49,18 +61,21 @@ class _Readable:
     # What a task that failed left is for its owner to look at, and not for a later stage to use.
     failed_too: bool = True
 
-    def check(self, files: FileReader, bundle: int) -> None:
-        origin = files.find(bundle).origin
+    def check(self, files: FileReader, bundle: int) -> StoredBundle:
+        origin = (stored := files.find(bundle)).origin
         paired = origin.stage in self.partners and origin.task == self.task
         collected = origin.job == self.job and (origin.stage in self.stages or paired)
         if not collected and (bundle, origin) != (self.sent, Origin(self.user)):
             raise AccessDenied(f"bundle {bundle} is not for this job or attempt")
+        return stored
 
 
 class FilesService(files_pb2_grpc.FilesServicer):
-    def __init__(self, runtime: Runtime, guard: AccessGuard) -> None:
+    def __init__(self, runtime: Runtime, guard: AccessGuard, parts: PartStore) -> None:
         self._runtime = runtime
         self._guard = guard
+        self._parts = parts
+        self._large_discards = 0
         # However many transfers there are, a commit or a listing waits for one chunk at most.
         self._writing = asyncio.Lock()
         self._reading = asyncio.Lock()
@@ -68,26 +83,76 @@ class FilesService(files_pb2_grpc.FilesServicer):
     async def BeginUpload(
         self, request: pb.BeginUploadRequest, context: Context
     ) -> pb.BeginUploadResponse:
-        origin, now = self._uploader(request.held, context), self._runtime.now()
+        origin = self._uploader(request.held, context)
         check_amount(len(request.entries), 0)
+        check_amount(0, size := sum(entry.bytes for entry in request.entries))
+        in_store = self._goes_to_store(size)
+        if size > _MAX_BYTES_WITH_NO_STORE and not in_store:
+            raise Refused(
+                f"the files are above {format_size(_MAX_BYTES_WITH_NO_STORE)}, which is the limit "
+                "with a journal in PostgreSQL until an admin sets `checkpoint_store`"
+            )
 
         def begin(journal: Journal) -> tuple[int, bool]:
-            entries = entries_from_wire(request.entries)
-            return journal.files.begin(origin, entries, request.note[:_NOTE_CHARACTERS], now)
+            entries, note = entries_from_wire(request.entries), request.note[:_NOTE_CHARACTERS]
+            return journal.files.begin(origin, entries, note, self._runtime.now(), in_store)
 
         # The attempt may be given up while this waits, and must then not replace its successor's.
         async with self._writing:
             self._uploader(request.held, context)
             bundle, complete = await self._runtime.write(begin)
-        return pb.BeginUploadResponse(bundle=bundle, complete=complete)
+        if complete and size > SMALL_BUNDLE_BYTES:
+            keys = await self._read(lambda reader: reader.files.parts(bundle))
+            if not await self._parts.has_all(keys):
+                await self._write(lambda files: files.stop_reusing(bundle))
+                return await self.BeginUpload(request, context)
+        elif in_store:
+            try:
+                await self._parts.check_room(size)
+            except NoStorage:
+                await self._write(lambda files: files.abandon(bundle))
+                raise
+        return pb.BeginUploadResponse(bundle=bundle, complete=complete, in_store=in_store)
+
+    async def BeginPart(self, request: pb.BeginPartRequest, context: Context) -> pb.PartAccess:
+        stored = self._own_bundle(request.held, request.bundle, context)
+        if not (self._goes_to_store(stored.size) and stored.takes(request.offset, request.bytes)):
+            raise InvalidInput(f"bundle {request.bundle} takes no part at {request.offset:,}")
+        return await self._parts.grant(request.bundle, request.offset, request.bytes)
 
     async def Upload(self, request: pb.UploadRequest, context: Context) -> pb.UploadResponse:
-        origin, now = self._uploader(request.held, context), self._runtime.now()
-        with self._runtime.reader.one_moment() as reader:
-            if reader.files.find(request.bundle).origin != origin:
-                raise AccessDenied(f"bundle {request.bundle} is somebody else's")
-        await self._write(lambda f: f.append(request.bundle, request.offset, request.data, now))
+        bundle, offset, data = request.bundle, request.offset, request.data
+        stored, now = self._own_bundle(request.held, bundle, context), self._runtime.now()
+        if offset < stored.received:
+            return pb.UploadResponse()
+        if request.part:
+            part = self._parts.written(bundle, offset, request.part)
+        elif stored.takes(offset, len(data)) and self._goes_to_store(stored.size):
+            part = self._parts.putting(bundle, offset, data)
+        else:
+            await self._write(lambda files: files.append(bundle, offset, data, now))
+            return pb.UploadResponse()
+        async with part as key:
+            if not await self._write(lambda files: files.append_part(key, now)):
+                self._parts.untidy.set()
         return pb.UploadResponse()
+
+    async def Deliver(self, request: pb.DeliverRequest, context: Context) -> pb.DeliverResponse:
+        if len(request.bundles) > MAX_BUNDLES_PER_CALL:
+            raise InvalidInput(f"a delivery may have at most {MAX_BUNDLES_PER_CALL:,} bundles")
+        check_amount(sum(len(each.listing.entries) for each in request.bundles), 0)
+        wanted = list[tuple[Origin, pb.DeliverRequest.Whole]]()
+
+        def add(journal: Journal) -> None:
+            journal.files.add_whole([_whole(*each) for each in wanted], self._runtime.now())
+
+        async with self._writing:
+            for each in request.bundles:
+                with contextlib.suppress(AccessDenied):
+                    wanted.append((self._uploader(each.listing.held, context), each))
+            if wanted:
+                await self._runtime.write(add)
+        return pb.DeliverResponse(attempts=[each.listing.held.attempt for _, each in wanted])
 
     async def ListBundles(
         self, request: pb.ListBundlesRequest, context: Context
@@ -100,10 +165,15 @@ class FilesService(files_pb2_grpc.FilesServicer):
 
     async def Download(self, request: pb.DownloadRequest, context: Context) -> pb.DownloadResponse:
         view = self._view(request.held, request.job, "", context, "download its files")
-        if len(request.bundles) > MAX_BUNDLES_PER_READ:
-            raise InvalidInput(f"a download may name at most {MAX_BUNDLES_PER_READ:,} bundles")
-        data = await self._read(lambda reader: _next_bytes(reader.files, view, request))
-        return pb.DownloadResponse(data=data)
+        if len(request.bundles) > MAX_BUNDLES_PER_CALL:
+            raise InvalidInput(f"a download may name at most {MAX_BUNDLES_PER_CALL:,} bundles")
+        found = await self._read(lambda reader: _next_bytes(reader.files, view, request))
+        if isinstance(found, bytes):
+            return pb.DownloadResponse(data=found)
+        key, skip = found
+        if request.direct and not skip:
+            return pb.DownloadResponse(part=self._parts.access("get", key))
+        return pb.DownloadResponse(data=await self._parts.read(key, skip))
 
     async def AskForRoom(
         self, request: pb.AskForRoomRequest, context: Context
@@ -115,11 +185,14 @@ class FilesService(files_pb2_grpc.FilesServicer):
             if live.attempt.stop and live.attempt.stop.cause.reason is Reason.DRAIN:
                 raise AccessDenied("its drain is over, and the server still has no room")
             live.manager.asked_bytes = request.bytes
-            if not live.attempt.awaits_room:
+            # One that followed another has no place to free until its node has reported it.
+            if not (live.attempt.awaits_room or live.attempt.follows):
                 with runtime.event() as cluster:
                     cluster.attempts.await_room(live, runtime.now())
-            now = runtime.now()
-            await runtime.write(lambda j: j.files.make_room(origin, request.bytes, now))
+            now, in_store = runtime.now(), self._goes_to_store(request.bytes)
+            await runtime.write(lambda j: j.files.make_room(origin, request.bytes, now, in_store))
+        if in_store:
+            await self._parts.check_room(request.bytes)
         return pb.AskForRoomResponse()
 
     async def GetStorage(
@@ -153,7 +226,12 @@ class FilesService(files_pb2_grpc.FilesServicer):
         runtime = self._runtime
         while True:
             try:
-                more = await self._write(lambda files: files.sweep(runtime.now()))
+                more, discards = await self._write(
+                    lambda files: (files.sweep(runtime.now()), files.large_discards)
+                )
+                if discards != self._large_discards:
+                    self._large_discards = discards
+                    self._parts.untidy.set()
             except JournalError as error:
                 more = False
                 log.error("deleting old files failed", cause=str(error))
@@ -176,6 +254,17 @@ class FilesService(files_pb2_grpc.FilesServicer):
     async def _read(self, query: Callable[[Reader], T]) -> T:
         async with self._reading:
             return await self._runtime.read(query)
+
+    def _goes_to_store(self, size: int) -> bool:
+        return size > SMALL_BUNDLE_BYTES and self._parts.is_usable
+
+    def _own_bundle(self, held: pb.HeldAttempt, bundle: int, context: Context) -> StoredBundle:
+        origin = self._uploader(held, context)
+        with self._runtime.reader.one_moment() as reader:
+            stored = reader.files.find(bundle)
+        if stored.origin != origin:
+            raise AccessDenied(f"bundle {bundle} is somebody else's")
+        return stored
 
     def _held(self, held: pb.HeldAttempt, context: Context) -> LiveAttempt | None:
         """None if the caller is a person."""
@@ -258,12 +347,26 @@ def _page(files: FileReader, view: _Readable, among: Indices, token: str) -> pb.
     return page
 
 
-def _next_bytes(files: FileReader, view: _Readable, request: pb.DownloadRequest) -> bytes:
+def _next_bytes(
+    files: FileReader, view: _Readable, request: pb.DownloadRequest
+) -> bytes | tuple[Key, int]:
+    """Or else the part in the store that has them, and how far into it they begin."""
     data = bytearray()
     for place, bundle in enumerate(request.bundles):
-        view.check(files, bundle)
-        for chunk in files.chunks(bundle, 0 if place else request.offset):
+        stored, offset = view.check(files, bundle), 0 if place else request.offset
+        for chunk in files.chunks(bundle, offset):
             data += chunk
+            offset += len(chunk)
             if len(data) >= CHUNK_BYTES:
                 return bytes(data)
+        if offset < stored.size:
+            key = None if data else files.part_at(bundle, offset)
+            return (key, offset - key.attempt) if key else bytes(data)
     return bytes(data)
+
+
+def _whole(origin: Origin, given: pb.DeliverRequest.Whole) -> WholeBundle:
+    entries, data = entries_from_wire(given.listing.entries), given.data
+    if not size_of(entries) == len(data) <= CHUNK_BYTES:
+        raise InvalidInput("a bundle that is delivered whole has the wrong size")
+    return WholeBundle(origin, entries, given.listing.note[:_NOTE_CHARACTERS], data)

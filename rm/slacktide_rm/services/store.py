@@ -18,6 +18,8 @@ from slacktide_rm.runtime import Runtime
 from slacktide_rm.services.agents import AgentsService
 from slacktide_rm.store.bulk import SPARE_BYTES, BulkStore, recorded_key
 from slacktide_rm.store.keys import BlobKind, Key, derive, parse_key, sign, signed_words
+from slacktide_rm.store.part_folder import PartFolder, parts_location, parts_secret
+from slacktide_rm.store.parts import PartStore
 from slacktide_rm.store.port import StorePort
 from slacktide_rm.store.stored_logs import StoredLogs
 
@@ -40,12 +42,16 @@ class StoreService(store_pb2_grpc.StoreServicer):
     ) -> None:
         """`secret` must be the same for every server of the cluster, and for all its life."""
         self._runtime, self._guard = runtime, guard
-        self._store = BulkStore(runtime, state / "store", derive(secret, "blobs"))
+        self._store = BulkStore(runtime, state, derive(secret, "blobs"))
         self.logs = StoredLogs(runtime, self._store, derive(secret, "vouchers"), agents.tell)
         self._ticket_secret = derive(secret, "tickets")
+        location = parts_location(runtime.config.checkpoint_store, state, runtime.incarnation)
+        parts = PartFolder(location, parts_secret(secret))
+        self.parts = PartStore(runtime, self._store, parts, self._admit)
         order = {
             "folder": self._store.folder.location,
             "secret": self._ticket_secret.hex(),
+            "parts": [parts.location, parts.secret.hex()],
             "spare_bytes": SPARE_BYTES // 2,
         }
         self._port = StorePort(
@@ -62,6 +68,7 @@ class StoreService(store_pb2_grpc.StoreServicer):
             self._port.listen()
             async with asyncio.TaskGroup() as group:
                 group.create_task(revive_for_ever())
+                group.create_task(self.parts.tidy_for_ever())
                 await self._store.sweep_for_ever()
 
     async def BeginPut(self, request: pb.BeginPutRequest, context: Context) -> pb.BlobAccess:
@@ -122,14 +129,20 @@ class StoreService(store_pb2_grpc.StoreServicer):
     def _access(self, verb: str, key: Key) -> pb.BlobAccess:
         # Logs are small, and an agent need not load a driver of fsspec for them.
         is_direct = self._runtime.config.checkpoint_store and key.kind is BlobKind.CHECKPOINT
-        if (port := self._port.listen()) is None and not is_direct:
+        port, ticket = self._admit(verb, key)
+        if not (port or is_direct):
             raise StoreFailed(f"the server's store {self._port.fault}")
-        self._port.answer()
         return pb.BlobAccess(
             key=str(key),
             bytes=key.size,
             secret=self._store.secret_of(key),
             folder=self._store.folder.location if is_direct else "",
-            port=port or 0,
-            ticket=sign(self._ticket_secret, verb, key, int(time.time()) + _TICKET_SECONDS),
+            port=port,
+            ticket=ticket,
         )
+
+    def _admit(self, verb: str, key: Key) -> tuple[int, str]:
+        """The port, or 0 if there is none, and a ticket for it."""
+        port = self._port.listen() or 0
+        self._port.answer()
+        return port, sign(self._ticket_secret, verb, key, int(time.time()) + _TICKET_SECONDS)

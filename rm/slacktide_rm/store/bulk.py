@@ -23,6 +23,7 @@ from slacktide_rm.journal import Reader
 from slacktide_rm.runtime import PRUNED, Runtime
 from slacktide_rm.store.inventory import Inventory, StoredBlob
 from slacktide_rm.store.keys import BlobKind, Key, derive, parse_key
+from slacktide_rm.store.part_folder import cluster_folder
 
 # The journal may share the disk, and must always find room there.
 SPARE_BYTES = 2**30
@@ -33,7 +34,7 @@ _SWEEP_EVERY_SECONDS = 1.0
 _LIST_EVERY_SECONDS = 3600.0
 _LOG_UPLOAD_SECONDS = 600.0
 _SILENCE_SECONDS = 20.0
-_LISTING_SECONDS = 600.0
+LISTING_SECONDS = 600.0
 _THREADS = 8
 
 T = TypeVar("T")
@@ -55,13 +56,11 @@ def unused_checkpoints(inventory: Inventory, cluster: Cluster) -> set[StoredBlob
 
 
 class BulkStore:
-    def __init__(self, runtime: Runtime, own_folder: Path, secret: bytes) -> None:
+    def __init__(self, runtime: Runtime, state: Path, secret: bytes) -> None:
         self._runtime = runtime
         self._secret = secret
-        # Clusters may share a store. A restored journal keeps this part of its incarnation.
-        name = f"slacktide-{runtime.incarnation.partition('.')[0]}"
-        base = runtime.config.checkpoint_store or str(own_folder.resolve())
-        self.folder = BlobFolder(f"{base.rstrip('/')}/{name}")
+        location = cluster_folder(runtime.config.checkpoint_store, state, runtime.incarnation)
+        self.folder = BlobFolder(location)
         self.inventory = Inventory()
         self._threads = ThreadPoolExecutor(_THREADS, "store")
         self._tidying = asyncio.Lock()
@@ -171,7 +170,7 @@ class BulkStore:
             keys = ((parse_key(name), size) for name, size in self.folder.sizes().items())
             return sorted(((k, size) for k, size in keys if k), key=lambda f: f[0].made_at_ms)
 
-        found = await self.off_loop(look, _LISTING_SECONDS)
+        found = await self.off_loop(look, LISTING_SECONDS)
         users = await self._runtime.read(partial(_owners, {key.job for key, _ in found}))
         dropped = {blob.key for blob in inventory.dropped}
         for key, size in found:

@@ -5,12 +5,14 @@ import hmac
 import re
 from typing import NamedTuple
 
-_KEY = re.compile(r"(checkpoint|log)((?:-[0-9]{1,20}){4})-([0-9a-f]{16})")
+_KEY = re.compile(r"(checkpoint|log|part)((?:-[0-9]{1,20}){4})-([0-9a-f]{16})")
 
 
 class BlobKind(enum.StrEnum):
     CHECKPOINT = "checkpoint"
     LOG = "log"
+    # Of a large bundle, whose id stands for the job. Its offset there stands for the attempt.
+    PART = "part"
 
 
 class Key(NamedTuple):

@@ -1,6 +1,6 @@
-"""The process that moves blobs between nodes and the store, so that the RM's loop never has to.
+"""The process that moves blobs into and out of the store, so that the RM's loop never has to.
 
-Its standard input brings one line of JSON, and ends when the server does. A node connects, and
+Its standard input brings one line of JSON, and ends when the server does. A caller connects, and
 sends a line: its ticket, a space, and 1 or 0 for whether a blob that it puts must be flushed to
 disk. The answer is a line too: `ok`, or `lost` or `failed` and a cause. The blob's bytes follow,
 and after a put another answer. They are sealed, so the connection needs no TLS.
@@ -15,10 +15,12 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 
-from slacktide._formats.blobs import BlobLost, StoreFailed
+from slacktide._formats.blobs import BlobLost, StoreFailed, Unsealer
 from slacktide._host.blob_folder import BlobFolder
-from slacktide_rm.store.keys import Key, parse_key, signed_words
+from slacktide_rm.store.keys import BlobKind, Key, parse_key, signed_words
+from slacktide_rm.store.part_folder import PartFolder
 
 _NICENESS = 5
 _TICKET_SECONDS = 10
@@ -29,8 +31,9 @@ _LOOK_AT_DISK_EVERY_BYTES = 16 * 2**20
 
 
 class _Port:
-    def __init__(self, folder: str, secret: str, spare_bytes: int) -> None:
-        self._folder = BlobFolder(folder)
+    def __init__(self, folder: str, secret: str, parts: list[str], spare_bytes: int) -> None:
+        self._blobs = BlobFolder(folder)
+        self._parts = PartFolder(parts[0], bytes.fromhex(parts[1]))
         self._secret = bytes.fromhex(secret)
         self._spare_bytes = spare_bytes
 
@@ -76,7 +79,7 @@ class _Port:
                 if verb == "put":
                     self._receive(connection, key, sync)
                     return
-                with self._folder.reading(str(key), key.size) as file:
+                with self._folder_of(key).reading(str(key), key.size) as file:
                     connection.sendall(b"ok\n")
                     is_sending = True
                     connection.sendfile(file)
@@ -87,20 +90,35 @@ class _Port:
                     connection.sendall(f"{verdict} {error}\n".encode())
 
     def _receive(self, connection: socket.socket, key: Key, sync: bool) -> None:
-        buffer, done, look_at = memoryview(bytearray(_BUFFER_BYTES)), 0, 0
-        with self._folder.writing(str(key), sync=sync) as file:
+        folder, done, look_at = self._folder_of(key), 0, 0
+        pieces = _pieces(connection, key.size)
+        if key.kind is BlobKind.PART:
+            # A result cannot be made again, so damage on its way must show before it is recorded.
+            blob = Unsealer(self._parts.secret_of(key), connection.recv_into, key.size)
+            pieces, sync = blob.checked_frames(), True
+        with folder.writing(str(key), sync=sync) as file:
             connection.sendall(b"ok\n")
-            while done < key.size:
+            for piece in pieces:
                 if done >= look_at:
                     look_at += _LOOK_AT_DISK_EVERY_BYTES
-                    free = self._folder.free_bytes()
+                    free = folder.free_bytes()
                     if free is not None and free < self._spare_bytes:
                         raise StoreFailed("the store's disk is nearly full")
-                if not (size := connection.recv_into(buffer[: key.size - done])):
-                    raise StoreFailed("the node stopped sending")
-                file.write(buffer[:size])
-                done += size
+                file.write(piece)
+                done += len(piece)
         connection.sendall(b"ok\n")
+
+    def _folder_of(self, key: Key) -> BlobFolder:
+        return self._parts if key.kind is BlobKind.PART else self._blobs
+
+
+def _pieces(connection: socket.socket, left: int) -> Iterator[memoryview]:
+    buffer = memoryview(bytearray(_BUFFER_BYTES))
+    while left:
+        if not (size := connection.recv_into(buffer[:left])):
+            raise StoreFailed("the node stopped sending")
+        left -= size
+        yield buffer[:size]
 
 
 def main() -> None:

@@ -1,0 +1,76 @@
+"""This module takes large bundles' parts along when a journal is backed up, restored or moved."""
+
+import contextlib
+from pathlib import Path
+
+from slacktide._formats.blobs import BlobLost
+from slacktide_rm.journal.database import Database, Location
+from slacktide_rm.journal.files import ADD_CHUNK, ADD_PART, chunk_rows
+from slacktide_rm.journal.schema import tables
+from slacktide_rm.store.keys import Key, parse_key
+from slacktide_rm.store.part_folder import PartFolder, parts_location, parts_secret, unsealed
+
+PARTS_TABLE = "bundle_parts"
+
+
+def copy_parts(
+    source: Database,
+    origin: Location,
+    copy: Database,
+    destination: Location | None,
+    checkpoint_store: str | None,
+) -> list[str]:
+    """The other tables must have been copied. With no `destination`, the copy is a backup.
+
+    A backup holds the parts itself. A journal gets them in its store, or as chunks if it has none.
+    Returns the keys of those that are nowhere to be found. The copy still names them.
+    """
+    listing = f"SELECT key FROM {PARTS_TABLE} JOIN bundles ON id = bundle"
+    names = source.execute(listing).fetchall() if PARTS_TABLE in tables(source.version()) else []
+    if not names:
+        return []
+    # The setting may be new, so the parts may still be in the state folder.
+    sources = [_folder(source, origin, store) for store in {checkpoint_store, None}]
+    target = _folder(copy, destination, checkpoint_store) if destination else None
+    lost = []
+    for key in filter(None, (parse_key(name) for (name,) in names)):
+        sealed = None
+        if not (target and target.has(key)):
+            if not (sealed := _sealed(source, sources, key)):
+                lost.append(str(key))
+            elif target:
+                target.put_sealed(key, sealed)
+            elif destination:
+                data = unsealed(_secret(source), key, sealed)
+                copy.apply([(ADD_CHUNK, chunk_rows(key.job, key.attempt, data))])
+                continue
+        copy.execute(ADD_PART, (key.job, key.attempt, str(key), None if destination else sealed))
+    return lost
+
+
+def _sealed(source: Database, folders: list[PartFolder | None], key: Key) -> bytes | None:
+    """None if it is gone or damaged."""
+    [(backed_up,)] = source.execute(
+        f"SELECT backed_up FROM {PARTS_TABLE} WHERE bundle = ? AND start = ?",
+        (key.job, key.attempt),
+    )
+    if backed_up:
+        return bytes(backed_up)
+    for folder in filter(None, folders):
+        with contextlib.suppress(BlobLost):
+            unsealed(folder.secret, key, sealed := folder.sealed(key))
+            return sealed
+    return None
+
+
+def _folder(journal: Database, at: Location, checkpoint_store: str | None) -> PartFolder | None:
+    if not (checkpoint_store or isinstance(at, Path)):
+        return None
+    [(incarnation,)] = journal.execute("SELECT incarnation FROM cluster")
+    state = at.parent if isinstance(at, Path) else Path()
+    return PartFolder(parts_location(checkpoint_store, state, incarnation), _secret(journal))
+
+
+def _secret(journal: Database) -> bytes:
+    [(authority,)] = journal.execute("SELECT pem FROM authority")
+    return parts_secret(bytes(authority))
