@@ -72,10 +72,10 @@ def _prepare(
             spec, no_env = read_job_file(Path(work), settings)
         else:
             spec, no_env = _job_of_one_stage(work, settings), settings.get("no_env", False)
-        spec = replace(spec, umask=inherited.umask(), limits=inherited.soft_limits())
+        env = spec.env
         if not all(stage.image for stage in spec.stages):
             env, warnings = inherited_env(no_env)
-            spec = replace(spec, env=env)
+        spec = replace(spec, env=env, umask=inherited.umask(), limits=inherited.soft_limits())
     try:
         _check_columns_used(check_job(spec))
     except InvalidInput as error:
@@ -124,7 +124,8 @@ def _check_columns_used(stages: Sequence[StageSpec]) -> None:
 
 def _unclaimed_results(spec: JobSpec) -> tuple[str, ...]:
     """Such a stage may be in a scratch folder without having asked for one."""
-    collecting = {stage.name for stage in spec.stages if stage.collect}
+    if not (collecting := {stage.name for stage in spec.stages if stage.collect}):
+        return ()
     return tuple(
         f"stage {stage.name} collects nothing, so the files that it writes in its scratch folder "
         "will be deleted"
@@ -135,12 +136,22 @@ def _unclaimed_results(spec: JobSpec) -> tuple[str, ...]:
 
 
 def _inherited_env(only_path: bool) -> tuple[dict[str, str], tuple[str, ...]]:
+    # Decoding the variables costs more than the rest of a submit's checks, and they seldom change.
+    undecoded = tuple(getattr(os.environ, "_data", os.environ).items())
+    env, warnings = _decoded_env(undecoded, only_path)
+    return env | ({} if only_path else inherited.origin()), warnings
+
+
+@functools.lru_cache(maxsize=1)
+def _decoded_env(
+    variables: tuple[tuple[bytes, bytes], ...], only_path: bool
+) -> tuple[dict[str, str], tuple[str, ...]]:
     env, warnings = {}, []
-    for name, value in os.environ.items():
+    for name, value in (map(os.fsdecode, variable) for variable in variables):
         if not name or (only_path and name != "PATH"):
             continue
         if is_utf8(name + value):
             env[name] = value
         else:
             warnings.append(f"the variable {name!a} is not UTF-8, so tasks do not get it")
-    return env if only_path else env | inherited.origin(), tuple(warnings)
+    return env, tuple(warnings)

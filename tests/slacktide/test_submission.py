@@ -53,6 +53,18 @@ def test_each_option_of_a_job_or_a_stage_has_a_field_to_go_in():
         assert {OPTIONS[name].field or name for name in names} <= spec.__dataclass_fields__.keys()
 
 
+def test_each_job_gets_the_environment_of_its_own_moment(here, monkeypatch):
+    monkeypatch.setenv("COLOUR", "teal")
+    first = prepare(["true"], {}).spec
+    assert "COLOUR" not in prepare(["true"], {"no_env": True}).spec.env
+    prepare(["true"], {}).spec.env["COLOUR"] = "spoilt"
+    assert prepare(["true"], {}).spec.env["COLOUR"] == "teal"
+    monkeypatch.setenv("COLOUR", "plum")
+    assert (first.env["COLOUR"], prepare(["true"], {}).spec.env["COLOUR"]) == ("teal", "plum")
+    monkeypatch.delenv("COLOUR")
+    assert "COLOUR" not in prepare(["true"], {}).spec.env
+
+
 def test_a_command_runs_in_the_submitters_folder_and_environment(here, monkeypatch):
     monkeypatch.setenv("COLOUR", "teal")
     job = job_of(["/opt/bin/simulate", "--key", 12, Path("in")])
