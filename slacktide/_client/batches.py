@@ -161,7 +161,7 @@ def _submit_alike(
     connection: Connection, submissions: Sequence[Submission], env: Mapping[str, str]
 ) -> Iterator[list[Job]]:
     """Their environment, which is most of a small job, travels once in each call."""
-    done = 0
+    done, most = 0, _BATCH_JOBS
     unsent: list[jobs_pb2.SubmitRequest] = []
     while done < len(submissions):
         # Made as they are needed, so that the first jobs already run meanwhile.
@@ -169,9 +169,9 @@ def _submit_alike(
             jobs_pb2.SubmitRequest(
                 spec=job_to_wire(s.spec, with_env=False), request_id=s.request_id
             )
-            for s in submissions[done + len(unsent) : done + _BATCH_JOBS]
+            for s in submissions[done + len(unsent) : done + most]
         )
-        request = _batch(unsent, env)
+        request = _batch(unsent[:most], env)
         if request.jobs:
             answers = connection.call(JobsStub, lambda jobs: jobs.SubmitMany, request).jobs
             made = [
@@ -180,9 +180,14 @@ def _submit_alike(
             ]
         else:
             made = [submit_one(connection, submissions[done])]
-        done += len(made)
+        done, most = done + len(made), _next_size(len(made))
         del unsent[: len(made)]
         yield made
+
+
+def _next_size(taken: int) -> int:
+    """A slow or busy server takes fewer, and each that it leaves costs both ends again."""
+    return min(taken + taken // 2 + 10, _BATCH_JOBS)
 
 
 def _batch(
