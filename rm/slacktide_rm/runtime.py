@@ -301,7 +301,9 @@ class Runtime:
 
 async def wait_for(changed: asyncio.Event, seconds: float) -> None:
     """Return when the event is set or the time is up, and leave the event clear."""
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await changed.wait()
+    timer = asyncio.get_running_loop().call_later(seconds, changed.set)
+    try:
+        await changed.wait()
+    finally:
+        timer.cancel()
     changed.clear()

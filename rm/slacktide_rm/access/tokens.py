@@ -1,11 +1,11 @@
 """This module issues, checks and revokes tokens and invites. Only their digests are kept."""
 
 import asyncio
-import contextlib
 import enum
 import hashlib
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
 import msgspec
 
@@ -43,11 +43,35 @@ class Revoked(AccessDenied):
         super().__init__("it has been revoked: ask an admin for a new invite")
 
 
+class _Call:
+    """This is a call in flight. Every request makes one, so it is not built on a generator."""
+
+    def __init__(self, digest: bytes, in_flight: "set[_Call]") -> None:
+        self.digest = digest
+        self._in_flight = in_flight
+        self._interrupted = False
+        task = asyncio.current_task()
+        assert task
+        self._task = task
+
+    def interrupt(self) -> None:
+        if not self._interrupted:
+            self._interrupted = self._task.cancel()
+
+    async def __aenter__(self) -> None:
+        self._in_flight.add(self)
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        self._in_flight.remove(self)
+        # Somebody else may have cancelled it as well.
+        if self._interrupted and not self._task.uncancel() and kind is asyncio.CancelledError:
+            raise Revoked from None
+
+
 class Tokens:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        # The calls in flight under each token.
-        self._calls: dict[bytes, set[asyncio.Timeout]] = {}
+        self._calls: set[_Call] = set()
         with runtime.reader.one_moment() as reader:
             self._identities = {
                 digest: msgspec.msgpack.decode(record, type=Identity)
@@ -75,32 +99,18 @@ class Tokens:
 
     async def revoke(self, chosen: Callable[[Identity], bool]) -> list[Identity]:
         revoked = {digest: known for digest, known in self._identities.items() if chosen(known)}
-        for digest in revoked:
-            for call in self._calls.get(digest, ()):
-                call.reschedule(0)
+        for call in self._calls:
+            if call.digest in revoked:
+                call.interrupt()
         await self._swap({}, list(revoked))
         return list(revoked.values())
 
-    @contextlib.asynccontextmanager
-    async def while_valid(self, secret: str) -> AsyncIterator[None]:
+    def while_valid(self, secret: str) -> AbstractAsyncContextManager[None]:
         """Interrupts what runs inside with `Revoked` if the secret is revoked meanwhile."""
         digest = digest_of(secret)
         if digest not in self._identities:
             raise Revoked
-        calls = self._calls.setdefault(digest, set())
-        call = asyncio.timeout(None)
-        try:
-            async with call:
-                calls.add(call)
-                yield
-        except TimeoutError:
-            if call.expired():
-                raise Revoked from None
-            raise
-        finally:
-            calls.discard(call)
-            if not calls:
-                del self._calls[digest]
+        return _Call(digest, self._calls)
 
     async def _swap(self, added: dict[bytes, Identity], removed: list[bytes]) -> None:
         """Memory goes first, so that two logins cannot spend one invite, nor one dodge a revoke."""

@@ -98,10 +98,10 @@ class Database(Protocol):
 
 def is_small(batch: Batch) -> bool:
     """About what the start or end of one job writes."""
-    if sum(len(rows) for _, rows in batch) > _FEW_ROWS:
+    if sum([len(rows) for _, rows in batch]) > _FEW_ROWS:
         return False
-    values = (value for _, rows in batch for row in rows for value in row)
-    return sum(len(value) for value in values if isinstance(value, bytes)) <= _FEW_BYTES
+    blobs = [value for _, rows in batch for row in rows for value in row if type(value) is bytes]
+    return sum(map(len, blobs)) <= _FEW_BYTES
 
 
 def check_version(version: int, location: Location) -> None:

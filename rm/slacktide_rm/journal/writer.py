@@ -1,7 +1,7 @@
 """This is the one connection that writes the journal."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -94,14 +94,17 @@ class Journal:
         with Reader(self.location) as reader:
             return reader.snapshot(now)
 
+    def transaction(self) -> AbstractContextManager[None]:
+        is_elected = self.is_shared and self._epoch is not None
+        return self._while_leading() if is_elected else self._database.writing()
+
     @contextmanager
-    def transaction(self) -> Iterator[None]:
+    def _while_leading(self) -> Iterator[None]:
         """The check locks the epoch's row, so no other server can take over until this ends."""
         with self._database.writing():
-            if self.is_shared and self._epoch is not None:
-                check = "UPDATE cluster SET epoch = epoch WHERE epoch = ?"
-                if not self._database.execute(check, (self._epoch,)).rowcount:
-                    raise JournalAway("another server has taken over")
+            check = "UPDATE cluster SET epoch = epoch WHERE epoch = ?"
+            if not self._database.execute(check, (self._epoch,)).rowcount:
+                raise JournalAway("another server has taken over")
             yield
 
     @staticmethod
