@@ -143,9 +143,9 @@ def test_a_full_disk_refuses_jobs_and_acknowledges_none_that_it_did_not_store(cl
     eventually(lambda: running.status().counts.get("running"))
     server = psutil.Process(cluster.server.pid)
     unlimited = server.rlimit(resource.RLIMIT_FSIZE)
-    write_ahead_log = journal_of(cluster).with_suffix(".sqlite3-wal")
 
-    server.rlimit(resource.RLIMIT_FSIZE, (write_ahead_log.stat().st_size, unlimited[1]))
+    # Less than any commit writes.
+    server.rlimit(resource.RLIMIT_FSIZE, (4096, unlimited[1]))
     with pytest.raises(Refused, match=r"nothing was changed.*cannot write the journal"):
         cluster.submit(["true"], name="refused")
     assert running.status().state == "running"

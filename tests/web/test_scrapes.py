@@ -99,8 +99,8 @@ def test_a_full_disk_shows_in_the_metrics_while_it_lasts(cluster):
 
     assert count("journal_failures") == 0
     server = psutil.Process(cluster.server.pid)
-    size = (cluster.home / "state/journal.sqlite3-wal").stat().st_size
-    server.rlimit(resource.RLIMIT_FSIZE, (size, server.rlimit(resource.RLIMIT_FSIZE)[1]))
+    # Less than any commit writes.
+    server.rlimit(resource.RLIMIT_FSIZE, (4096, server.rlimit(resource.RLIMIT_FSIZE)[1]))
     with pytest.raises(Refused):
         cluster.submit(["true"])
     assert count("journal_failures") >= 1

@@ -6,7 +6,7 @@ import sqlite3
 import tempfile
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -26,14 +26,18 @@ _LOG_BYTES = 32 * 2**20
 _BUSY_MILLISECONDS = 5_000
 # How long commits may wait while the log is emptied.
 _TIDYING_MILLISECONDS = 50
-# The log keeps what has been deleted until it is emptied, but commits are slower while it regrows.
+# The log keeps what has been deleted until it is emptied.
 _EMPTY_LOG_EVERY_SECONDS = 10.0
+# SQLite starts its log over at this size, and a small commit adds about the second to it.
+_USUAL_LOG_BYTES, _COMMIT_BYTES = 1_000 * _PAGE_BYTES, 16 * _PAGE_BYTES
 
 
 class Sqlite(Database):
     def __init__(self, path: Path, *, shown_as: Path | None = None) -> None:
         self._path, self._name = path, shown_as or path
         self._empty_log_at = 0.0
+        # Since the log was last emptied.
+        self._commits = 0
         with self._translated("open"):
             self._connection = sqlite3.connect(
                 f"{path.absolute().as_uri()}?mode=rw",
@@ -110,9 +114,13 @@ class Sqlite(Database):
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        with self._translated("write"), self._connection:
-            self._connection.execute("BEGIN IMMEDIATE")
-            yield
+        self._commits += 1
+        try:
+            with self._connection:
+                self._connection.execute("BEGIN IMMEDIATE")
+                yield
+        except _FAILURES as error:
+            raise self._failure("write", error) from None
 
     def rows_of(self, table: str) -> Generator[Sequence[object]]:
         with self._translated("read"):
@@ -135,7 +143,7 @@ class Sqlite(Database):
         """SQLite starts its log over only when nobody is reading, which may be never."""
         log = _log_of(self._path)
         allowed = _LOG_BYTES if time.monotonic() < self._empty_log_at else 0
-        if log.exists() and log.stat().st_size > allowed:
+        if log.exists() and log.stat().st_size > allowed and not _is_blank(log):
             with self._translated("write"):
                 self.execute(f"PRAGMA busy_timeout = {_TIDYING_MILLISECONDS}")
                 try:
@@ -143,9 +151,24 @@ class Sqlite(Database):
                     self._empty_log_at = time.monotonic() + _EMPTY_LOG_EVERY_SECONDS
                 finally:
                     self.execute(f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
+            self._make_room(log)
 
     def close(self) -> None:
         self._connection.close()
+
+    def _make_room(self, log: Path) -> None:
+        """A commit that makes the log longer must also wait for the file system's own records.
+
+        So an empty log gets zeros, which SQLite ignores, for about as many commits as it just had.
+        """
+        room = min(self._commits * _COMMIT_BYTES, _USUAL_LOG_BYTES)
+        # The transaction keeps other writers out. SQLite locks other files, but not the log.
+        with self.writing(), suppress(OSError), log.open("ab") as file:
+            if not file.tell():
+                file.write(bytes(room))
+                file.flush()
+                os.fdatasync(file.fileno())
+        self._commits = 0
 
     def _check_format(self) -> None:
         [(application,)] = self.execute("PRAGMA application_id")
@@ -178,6 +201,12 @@ def padding_bytes(row_bytes: int) -> int:
 
 def _log_of(path: Path) -> Path:
     return path.with_name(f"{path.name}-wal")
+
+
+def _is_blank(log: Path) -> bool:
+    """Its first commit gives it a header, which stays until it is emptied."""
+    with log.open("rb") as file:
+        return not any(file.read(4))
 
 
 def _check_is_free(path: Path) -> None:
