@@ -16,12 +16,12 @@ from slacktide._cli.terminal import (
     EscapeWatch,
     hint_at_unread_input,
     lent_terminal,
-    stays_ignored,
     tell,
     terminal_size,
     terminal_variables,
 )
 from slacktide._client.task_process import TaskAddress, TaskProcess, connect_for_job
+from slacktide._host.startup import stays_ignored
 from slacktide._rpc.connection import Connection
 from slacktide.errors import SlacktideError
 

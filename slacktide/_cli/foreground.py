@@ -6,25 +6,28 @@ import signal
 import threading
 from dataclasses import replace
 from types import FrameType
+from typing import TYPE_CHECKING
 
-from slacktide._cli.attached import attach
 from slacktide._cli.download import bring_back
 from slacktide._cli.follow import FAILURES, describe_task
 from slacktide._cli.lost_work import checkpoint_advice
 from slacktide._cli.output import remark, warn
 from slacktide._cli.streams import StandardStreams
 from slacktide._cli.summary import summary
-from slacktide._cli.terminal import lent_terminal, stays_ignored, terminal_size, terminal_variables
 from slacktide._client.client import send
 from slacktide._client.job import Job
-from slacktide._client.task_process import TaskAddress, TaskProcess
 from slacktide._formats.job_rules import check_job
+from slacktide._host.startup import stays_ignored
 from slacktide._rpc.connection import Connection
 from slacktide._submit.prepare import Submission
 from slacktide._submit.upload import send_files
 from slacktide.errors import IncompleteOutput, InvalidInput, Refused, SlacktideError
 from slacktide.results import Explanation
 from slacktide.spec import Checkpoint, Interactive, JobSpec, JobState, OnShrink, TaskState
+
+# Most runs have no console, and start sooner without its modules.
+if TYPE_CHECKING:
+    from slacktide._client.task_process import TaskProcess
 
 _QUIET_SECONDS = 2
 _CANCEL_SECONDS = 15
@@ -75,12 +78,11 @@ def run_in_foreground(
         signals.arm()
         warn(job.warnings)
         threading.Thread(target=_explain_waits, args=(job, finished), daemon=True).start()
-        if interactive is Interactive.TERMINAL:
-            console = attach(connection, TaskAddress(job.id), None, tty=True)
+        if interactive:
+            console = _open_console(connection, job, interactive)
+        if console and interactive is Interactive.TERMINAL:
             is_whole = _use_terminal(console, finished)
         else:
-            if interactive:
-                console = TaskProcess(connection, TaskAddress(job.id), None, stdin=0)
             is_whole = _pass_on_output(job)
             if console:
                 # This raises if the input could not be read. The job says why else it ended.
@@ -118,14 +120,27 @@ def _as_interactive(spec: JobSpec, kind: Interactive) -> JobSpec:
         checkpoint=first.checkpoint or Checkpoint.NONE,
     )
     if kind is Interactive.TERMINAL:
+        from slacktide._cli.terminal import terminal_size, terminal_variables
+
         env = {**terminal_variables(), **stage.env}
         stage = replace(stage, terminal_size=tuple(terminal_size()), env=env)
     check_job(spec := replace(spec, stages=(stage, *spec.stages[1:])))
     return spec
 
 
-def _use_terminal(console: TaskProcess, explained: threading.Event) -> bool:
+def _open_console(connection: Connection, job: Job, kind: Interactive) -> "TaskProcess":
+    from slacktide._cli.attached import attach
+    from slacktide._client.task_process import TaskAddress, TaskProcess
+
+    if kind is Interactive.TERMINAL:
+        return attach(connection, TaskAddress(job.id), None, tty=True)
+    return TaskProcess(connection, TaskAddress(job.id), None, stdin=0)
+
+
+def _use_terminal(console: "TaskProcess", explained: threading.Event) -> bool:
     """Returns whether all the output was shown. Why a task never started, its job says."""
+    from slacktide._cli.terminal import lent_terminal
+
     if not console.wait_for_start():
         with contextlib.suppress(Refused):
             console.wait()

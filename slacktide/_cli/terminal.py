@@ -76,12 +76,6 @@ class EscapeWatch:
         self._last = recent[1 - len(_ESCAPE) :]
 
 
-def stays_ignored(number: int, *, has_terminal: bool) -> bool:
-    """As SIGHUP does under nohup. With a terminal it never does, since the way out sends it."""
-    is_way_out = has_terminal and number == signal.SIGHUP
-    return signal.getsignal(number) == signal.SIG_IGN and not is_way_out
-
-
 def hint_at_unread_input() -> None:
     """Many programs give their children a pipe and write nothing, so it must hold something."""
 

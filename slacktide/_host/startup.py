@@ -4,6 +4,7 @@ import gc
 import importlib
 import io
 import os
+import signal
 import sys
 from types import ModuleType
 
@@ -35,6 +36,12 @@ def import_for_good(module: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def stays_ignored(number: int, *, has_terminal: bool) -> bool:
+    """As SIGHUP does under nohup. With a terminal it never does, since the way out sends it."""
+    is_way_out = has_terminal and number == signal.SIGHUP
+    return signal.getsignal(number) == signal.SIG_IGN and not is_way_out
 
 
 def drop_output() -> None:
