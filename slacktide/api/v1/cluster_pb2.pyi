@@ -596,12 +596,17 @@ Global___CapacityChange: _TypeAlias = CapacityChange  # noqa: Y015
 class ListQueuesRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    WITHOUT_BACKLOG_FIELD_NUMBER: _builtins.int
+    without_backlog: _builtins.bool
+    """Leaves `waiting_tasks` and `waiting_millicores` at 0. Counting them takes a look at every job."""
     def __init__(
         self,
+        *,
+        without_backlog: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["without_backlog", b"without_backlog"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -840,7 +840,7 @@ class ListJobsRequest(_message.Message):
     sole_stages: _builtins.bool
     """Fills in Job.stages for a job that has just one, which spares a GetJob for each. That has its
     name, its size, `time_limit_seconds`, `cwd`, `waiting_tasks` and the first four words of its
-    command. A page may then be short, and still not be the last.
+    command, each cut at 4,096 characters. A page may then be short, and still not be the last.
     """
     @_builtins.property
     def states(self) -> _containers.RepeatedScalarFieldContainer[Global___JobState.ValueType]: ...
