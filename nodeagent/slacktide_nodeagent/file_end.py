@@ -1,6 +1,7 @@
-"""This helper process prints the end of a user's output file, with that user's rights.
+"""This helper process reads the ends of a user's output files, with that user's rights.
 
-It reads a line of JSON with the path and the account. If it fails, it prints the cause instead.
+It reads lines of JSON: the account, and then any number of paths. It answers each path with a line
+that holds the file's end in hex, and the cause if that cannot be read.
 """
 
 import json
@@ -13,17 +14,24 @@ from slacktide_nodeagent.helpers import become
 _END_BYTES = 4096
 
 
-def main() -> None:
-    path, account = json.loads(sys.stdin.buffer.readline())
-    become(account)
+def _end_of(path: str) -> bytes:
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise OSError(0, "it is not a regular file")
+    file = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise OSError(0, "it is not a regular file")
-        file = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        os.write(1, os.pread(file, _END_BYTES, max(os.fstat(file).st_size - _END_BYTES, 0)))
-    except OSError as error:
-        print(error.strerror, end="")
-        sys.exit(1)
+        return os.pread(file, _END_BYTES, max(os.fstat(file).st_size - _END_BYTES, 0))
+    finally:
+        os.close(file)
+
+
+def main() -> None:
+    become(json.loads(sys.stdin.buffer.readline()))
+    for line in sys.stdin.buffer:
+        try:
+            answer = [_end_of(json.loads(line)).hex(), ""]
+        except OSError as error:
+            answer = ["", str(error.strerror)]
+        print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":

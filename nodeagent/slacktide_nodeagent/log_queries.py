@@ -1,26 +1,19 @@
 """This module answers the server's questions about tasks' output."""
 
 import asyncio
-import contextlib
-import json
-import socket
-import subprocess
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict
 
 from slacktide.api.v1 import agents_pb2 as pb
 from slacktide.errors import Refused
 from slacktide_nodeagent.accounts import Accounts
-from slacktide_nodeagent.helpers import start_helper
+from slacktide_nodeagent.file_readers import FileReaders
 from slacktide_nodeagent.keeper import protocol
 from slacktide_nodeagent.keeper_link import KeeperLink
 from slacktide_nodeagent.logs import WINDOW_BYTES, Logs
 
 _MAX_WAITING = 10_000
 _FILE_SECONDS = 3.0
-# One that hangs in its file system may not even die when it is killed.
-_MAX_READERS_OF_A_USER = 16
 
 
 class LogQueries:
@@ -31,11 +24,10 @@ class LogQueries:
     ) -> None:
         self._logs = logs
         self._keeper = keeper
-        self._accounts = accounts
+        self._files = FileReaders(accounts)
         self._wake = wake
         self._waiting: deque[pb.LogQuery | pb.LogData] = deque(maxlen=_MAX_WAITING)
         self._reading_files: set[asyncio.Task[None]] = set()
-        self._readers: defaultdict[str, list[subprocess.Popen[bytes]]] = defaultdict(list)
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
@@ -80,35 +72,10 @@ class LogQueries:
         answer = pb.LogData(query=query.query)
         try:
             async with asyncio.timeout(_FILE_SECONDS):
-                answer.stdout = await self._end_of(query.file, query.user)
+                answer.stdout, answer.trouble = await self._files.end_of(query.file, query.user)
         except TimeoutError:
             answer.trouble = "its file system does not answer"
         except (Refused, OSError) as error:
             answer.trouble = str(error)
         self._waiting.append(answer)
         self._wake()
-
-    async def _end_of(self, path: str, user: str) -> bytes:
-        """In a process of its own, since the path is the user's and its file system may hang."""
-        account, readers = self._accounts.of(user), self._readers[user]
-        readers[:] = [reader for reader in readers if reader.poll() is None]
-        if len(readers) >= _MAX_READERS_OF_A_USER:
-            raise TimeoutError
-        ours, theirs = socket.socketpair()
-        with ours:
-            readers.append(reader := start_helper("file_end", theirs))
-            try:
-                ours.setblocking(False)
-                loop, said = asyncio.get_running_loop(), b""
-                order = path, account and asdict(account)
-                await loop.sock_sendall(ours, json.dumps(order).encode() + b"\n")
-                while data := await loop.sock_recv(ours, 2**16):
-                    said += data
-                while reader.poll() is None:  # noqa: ASYNC110
-                    await asyncio.sleep(0.002)
-            finally:
-                with contextlib.suppress(OSError):
-                    reader.kill()
-        if reader.returncode:
-            raise Refused(said.decode(errors="replace") or "it cannot be read")
-        return said
