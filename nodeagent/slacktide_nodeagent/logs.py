@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from slacktide_nodeagent.keeper.capture import PIECES_SUFFIX, TAIL_BYTES
 
-READ_BYTES = 448 * 1024
+# Of both streams together. Heartbeats may have to wait behind so much.
+READ_BYTES = 896 * 1024
 # How far each stream of a streamed task may run ahead of its reader.
 WINDOW_BYTES = 8 * 2**20
 _SUFFIXES = (".out", ".err")
@@ -129,7 +130,9 @@ class Logs:
         self, attempt: int, offsets: Sequence[int], *, streaming: bool
     ) -> list[tuple[int, bytes]]:
         """For each stream, how many bytes are missing at its offset, and those that follow."""
-        found = list(map(_read, self.pieces(attempt), offsets))
+        out, err = self.pieces(attempt)
+        skipped, errors = _read(err, offsets[1], READ_BYTES // 2)
+        found = [_read(out, offsets[0], READ_BYTES - len(errors)), (skipped, errors)]
         reached = [at + gap + len(data) for at, (gap, data) in zip(offsets, found, strict=True)]
         unread = self._unread.get(attempt)
         if streaming and attempt in self._read_to:
@@ -187,15 +190,15 @@ def _pieces(head: str) -> list[Piece]:
     return pieces
 
 
-def _read(pieces: Sequence[Piece], offset: int) -> tuple[int, bytes]:
+def _read(pieces: Sequence[Piece], offset: int, most: int) -> tuple[int, bytes]:
     """It goes on into the next piece, or a reader of whole lines could be stuck between two."""
     skipped, data = 0, b""
     for path, start, end in pieces:
-        if data and (start != offset or len(data) == READ_BYTES):
+        if data and (start != offset or len(data) == most):
             break
         if end > offset:
             with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-                more = os.pread(file.fileno(), READ_BYTES - len(data), max(offset - start, 0))
+                more = os.pread(file.fileno(), most - len(data), max(offset - start, 0))
                 skipped += max(start - offset, 0)
                 data, offset = data + more, max(start, offset) + len(more)
     return skipped, data

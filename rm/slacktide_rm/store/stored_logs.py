@@ -18,7 +18,7 @@ from slacktide_rm.runtime import Runtime
 from slacktide_rm.store.bulk import BulkStore
 from slacktide_rm.store.keys import Key, sign, signed_words
 
-_READ_BYTES = 448 * 1024
+_READ_BYTES = 2**20
 _MAX_WANTED_OF_A_NODE = 10_000
 _VOUCHERS_PER_MESSAGE = 2_000
 # How long a node is waited for when it sends no log, and when it is sending one.
