@@ -72,7 +72,7 @@ def in_order(reading: Reading, picked: pb.TaskFilter, *, follow: bool) -> Iterat
         for task in reading.tasks(request):
             is_earlier = 0 < attempt < task.attempts
             is_due = attempt <= task.attempts and (follow or task.attempts)
-            is_whole = task.HasField("whole_log") and not (ahead and ahead.has(task))
+            is_whole = _came_whole(reading, task) and not (ahead and ahead.has(task))
             if is_whole and is_due and not is_earlier:
                 yield from whole_chunks(task)
                 tally.note(task)
@@ -135,19 +135,24 @@ class _OutputFiles:
 
     def __init__(self, reader: LogReader) -> None:
         self._reader = reader
-        # A job's own reader asked for those files, and needs to hear of them only after a failure.
-        self._only_failures = reader.request.streaming
-        self._named = self._only_failures
+        self._named = reader.request.streaming
 
     def show(self, reply: pb.ReadLogResponse, *, is_last: bool) -> Iterator[pb.ReadLogResponse]:
-        task = reply.task
-        if not (task.stdout_file or task.stderr_file) or not task.HasField("started_at"):
-            return
-        if self._only_failures and task.state == pb.TASK_STATE_SUCCEEDED:
-            return
-        if is_last or not self._named:
+        if _shows_files(reply.task, self._reader.request.streaming) and (
+            is_last or not self._named
+        ):
             self._named = True
             yield self._reader.fetch(0, file_ends=True)
+
+
+def _shows_files(task: pb.Task, streaming: bool) -> bool:
+    """A job's own reader asked for those files, and needs to hear of them only after a failure."""
+    has_files = bool(task.stdout_file or task.stderr_file) and task.HasField("started_at")
+    return has_files and not (streaming and task.state == pb.TASK_STATE_SUCCEEDED)
+
+
+def _came_whole(reading: Reading, task: pb.Task) -> bool:
+    return task.HasField("whole_log") and not _shows_files(task, reading.streaming)
 
 
 def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
@@ -176,7 +181,7 @@ def as_written(reading: Reading, picked: pb.TaskFilter) -> Iterator[LogChunk]:
             )
             if waits:
                 later.append(range(later.pop().start if is_in_span else task.index, task.index + 1))
-            elif task.HasField("whole_log") or _has_nothing(task):
+            elif _came_whole(reading, task) or _has_nothing(task):
                 yield from whole_chunks(task)
                 tally.note(task)
             elif not task.attempts or len(followed) == _MAX_FOLLOWED:

@@ -30,7 +30,7 @@ async def add_whole_logs(
 
     fetches = []
     for message, task in tasks:
-        if log := _short_log(message, task):
+        if log := _short_log(task):
             if log.is_beyond_tails((0, 0)):
                 fetches.append(fetch(message, log))
             else:
@@ -40,9 +40,8 @@ async def add_whole_logs(
             await asyncio.gather(*fetches)
 
 
-def _short_log(message: pb.Task, task: Task) -> Log | None:
-    """None also if its reader must be told more than its bytes."""
-    if task.state.ended and not (message.stdout_file or message.stderr_file):
+def _short_log(task: Task) -> Log | None:
+    if task.state.ended:
         match latest_run(task)[1]:
             case [log] if sum(log.sizes) <= _SHORT_BYTES and not log.end_is_lost:
                 return log
