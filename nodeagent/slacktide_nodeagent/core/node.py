@@ -35,7 +35,7 @@ from slacktide_nodeagent.core.saves import Saves
 _MAX_REPORT_BYTES = 768 * 1024
 _ENTRY_BYTES = 64
 # Long enough to ride on a heartbeat.
-_USAGE_NEWS_SECONDS = 2.0
+_USAGE_NEWS_SECONDS = 4.0
 _LEFT = "the node left the cluster"
 
 
