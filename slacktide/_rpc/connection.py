@@ -215,6 +215,9 @@ class Connection:
         self._stubs: dict[tuple[object, int], Any] = {}
 
     def _learn(self, metadata: object) -> None:
+        # A server that is alone sends none, with every reply.
+        if not metadata and self._heard_of == []:
+            return
         servers = servers_in(metadata)
         if servers is None or servers == self._heard_of:
             return

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import grpc
@@ -189,19 +189,27 @@ def _watched(
     handler: Any, while_valid: Callable[[str], contextlib.AbstractAsyncContextManager[object]]
 ) -> "Handler[Any, Any]":
     async def reply(request: object, context: Context) -> object:
-        async with _statuses(context), while_valid(secret_of(context.invocation_metadata())):
-            return await handler.unary_unary(request, context)
+        try:
+            async with while_valid(secret_of(context.invocation_metadata())):
+                return await handler.unary_unary(request, context)
+        except Exception as error:
+            await _end_with(error, context)
+            raise
 
     async def stream(request: object, context: Context) -> None:
-        async with _statuses(context), while_valid(secret_of(context.invocation_metadata())):
-            replies = (handler.unary_stream or handler.stream_stream)(request, context)
-            # A handler either yields its replies or writes them itself.
-            if inspect.isawaitable(replies):
-                await replies
-                return
-            async with contextlib.aclosing(replies):
-                async for message in replies:
-                    await context.write(message)
+        try:
+            async with while_valid(secret_of(context.invocation_metadata())):
+                replies = (handler.unary_stream or handler.stream_stream)(request, context)
+                # A handler either yields its replies or writes them itself.
+                if inspect.isawaitable(replies):
+                    await replies
+                    return
+                async with contextlib.aclosing(replies):
+                    async for message in replies:
+                        await context.write(message)
+        except Exception as error:
+            await _end_with(error, context)
+            raise
 
     return wrapped(handler, reply, stream)
 
@@ -216,18 +224,14 @@ def wrapped(handler: Any, reply: _Behaviour, stream: _Behaviour) -> "Handler[Any
     return grpc.unary_unary_rpc_method_handler(reply, *codecs)
 
 
-@contextlib.asynccontextmanager
-async def _statuses(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except SlacktideError as error:
+async def _end_with(error: Exception, context: Context) -> None:
+    """Raises, but for an error of gRPC's own, which has ended the call already."""
+    if isinstance(error, SlacktideError):
         detail = str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
         trailers = ((LOST_DATABASE_KEY, "true"),) if isinstance(error, JournalAway) else ()
         await context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), detail, trailers)
-    except DecodeError:
+    elif isinstance(error, DecodeError):
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a message is not valid protobuf")
-    except (grpc.aio.AbortError, grpc.aio.BaseError):
-        raise
-    except Exception:
-        log.exception("a request failed")
+    elif not isinstance(error, grpc.aio.BaseError):
+        log.error("a request failed", exc_info=error)
         await context.abort(grpc.StatusCode.INTERNAL, "an internal error")
