@@ -24,14 +24,14 @@ _FOLLOWERS_PER_STEP = 5_000
 # safe until it is listed here. Some that must stay out, and why:
 # - `at_most_once`: a node that is lost may have started any follower.
 # - `exclusive`: a whole node belongs to one attempt.
-# - `image`, `bundle`, `collect`: they do work that the command's run time does not show.
+# - `image`, `bundle`: they do work that the command's run time does not show.
 SAFE_OPTIONS = frozenset(
     {"name", "after", "env"}
     | {"stages", "queue", "priority", "after_any", "singleton", "held", "begin_at"}
     | {"umask", "limits", "streamed", "command", "cwd", "stdout", "stderr", "append"}
     | {"millicores", "memory_bytes", "require", "only_nodes", "exclude_nodes", "on_shrink"}
     | {"estimate_seconds", "time_limit_seconds", "retries", "array", "each_row", "after_each"}
-    | {"max_memory_bytes", "notify", "notify_to", "max_failures"}
+    | {"max_memory_bytes", "notify", "notify_to", "max_failures", "collect"}
     # `_needs_its_own` rules out some of their values.
     | {"each_input", "inputs", "cache", "resources"}
     # This does nothing without a bundle.
