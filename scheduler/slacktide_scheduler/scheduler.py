@@ -68,6 +68,9 @@ class Scheduler:
         decisions = self._follow_time(now)
         if now < self.wake_at:
             state.past_use.follow(state.queues.root, now)
+            if state.reservations.by_holder:
+                # News that asks for no pass of its own still ends a standstill.
+                self._wake_at = min(self._wake_at, self._review.first_look_from(now))
             return decisions
         changed, self._changed = self._changed, False
         sweeping = bool(state.skipped_earlier)
@@ -84,7 +87,7 @@ class Scheduler:
         if state.reservations.by_holder or (state.gatherings.by_holder and state.ranks_open_gaps):
             # Whom a reservation keeps out depends on ranks.
             is_stirred = (
-                current.decisions or current.found_room or reserved != state.reservations.version
+                current.decisions or current.has_weighed or reserved != state.reservations.version
             )
             until = now if is_stirred else standstill_until(state, now)
             wake_at = min(wake_at, self._review.first_look_from(until))

@@ -37,14 +37,13 @@ class PeriodicReview:
         gap = self._state.policy.age_after_seconds / ageing.LOOKS
         if now < self._aged_at + gap:
             return False
-        if now < self._next_needed:
-            # The looks keep their beat, so that leaving some out changes no later decision.
-            now -= (now - self._aged_at) % gap
+        # The looks keep their beat, so that leaving some out changes no later decision.
+        late = (now - self._aged_at) % gap if now < self._next_needed else 0.0
         self._next_needed = -math.inf
-        if self._state.backlog.age(now):
-            self._aged_at = now
+        if self._state.backlog.age(now - late):
+            self._aged_at = now - late
         suspended = self._state.allocations.suspended
-        return bool(self._state.backlog.waiting or suspended.by_id or suspended.gangs)
+        return not late and bool(self._state.backlog.waiting or suspended.by_id or suspended.gangs)
 
     def reassess(self, now: float) -> list[tuple[JobEntry, Queue]]:
         """Returns the jobs that must move, and where to."""

@@ -63,6 +63,17 @@ class Relocator:
                 self._state.relocating.append(allocation)
                 self._context.requeue(allocation)
 
+    def needs_no_order(self, *, beside: JobEntry | None) -> bool:
+        """Whether all will go on waiting whatever this job gets, or the only one goes before it."""
+        free_cores = self._state.nodes.free_cores
+        for allocation in self.undecided:
+            free, known = free_cores(allocation.node), allocation.patience
+            is_patient = known and known[0] == free and known[1] > self._now
+            if not (is_patient and allocation.node.open) or (beside and min(beside.widths) <= free):
+                is_alone = len(self.undecided) == 1
+                return bool(beside and is_alone and self._goes_before(allocation.job, beside))
+        return True
+
     def finish(self) -> None:
         """Free the kept places, which count as taken only while a pass runs."""
         for node, allocation in self._kept:
@@ -115,6 +126,7 @@ class Relocator:
             return None
         if self._wait_until(state.patience.earliest_deadline(allocation, now)):
             return None
+        self._context.has_weighed = True
         choice = self._place_for(allocation, may_wait=False)
         if not choice or self._wait_until(
             state.patience.deadline(allocation, now, choice.loss_seconds)
@@ -137,6 +149,7 @@ class Relocator:
         held = 0 if allocation.suspended else allocation.shape.millicores
         if any(x.excess > held for x in job.queue.limits(job.user, allocation.shape.cores_only)):
             return None
+        self._context.has_weighed = True
         choice = self._place_for(allocation, may_wait=False)
         return choice.node if choice else None
 
@@ -164,7 +177,6 @@ class Relocator:
         room, busy = state.usable(request, fits, self._now), None
         if not has_any(room):
             return None
-        self._context.found_room = True
         if may_wait:
             busy = state.usable(
                 request, state.nodes.fits_when_empty(request.shape) & ~room, self._now

@@ -17,10 +17,12 @@ class Resumer:
         self._due: list[Allocation] = []
         self._resumable: list[Allocation] = []
 
-    @property
-    def unsettled(self) -> int:
-        """How many tasks may yet resume or leave when their turn comes."""
-        return len(self._resumable) + len(self.relocator.undecided)
+    def needs_no_order(self, *, beside: JobEntry | None) -> bool:
+        """Whether its tasks fare the same without the turns of jobs that get nothing."""
+        relocator = self.relocator
+        if beside is None and len(self._resumable) + len(relocator.undecided) <= 1:
+            return True
+        return not self._resumable and relocator.needs_no_order(beside=beside)
 
     def begin(self, *, may_free_room: bool) -> None:
         if self._suspended.gangs:

@@ -119,12 +119,12 @@ class _Turns:
 
     def _next_to_matter(self) -> JobEntry | None:
         """The next job, or a later one if the turns before it would change nothing."""
-        if self._resumer.unsettled <= 1 and (left := self._contenders.left()) is not None:
-            if not left:
+        match self._contenders.left():
+            case [] if self._resumer.needs_no_order(beside=None):
                 return None
-            is_alone = len(left) == 1 and not self._resumer.unsettled
-            if is_alone and self._contenders.concerns_nobody_else(left[0]):
-                return left[0]
+            case [job] if self._contenders.concerns_nobody_else(job):
+                if self._resumer.needs_no_order(beside=job):
+                    return job
         return self._next()
 
     def _next(self) -> JobEntry | None:

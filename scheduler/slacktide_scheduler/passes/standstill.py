@@ -25,6 +25,7 @@ def standstill_until(state: SchedulerState, now: float) -> float:
         or state.has_gangs_to_serve
         or state.gatherings.by_holder
         or state.ends.by_node
+        or state.relocating
         or state.reservations.ripe()
     ):
         return now

@@ -35,6 +35,8 @@ class _Deficit(NamedTuple):
     def relief(self, victim: Allocation) -> int:
         if self.limit and not self.limit.covers(victim.job):
             return 0
+        if self.resource == CORES and not self.limit:
+            return 0 if victim.suspended else victim.shape.millicores
         held = victim.charged.amounts if self.limit else victim.on_node
         return dict(held).get(self.resource, 0)
 
@@ -51,12 +53,12 @@ class VictimSearch:
         self, request: Request, usable: Mask, limits: Sequence[Limit]
     ) -> Victims | None:
         """Take from lower priorities. To get under `limits`, take from inside them."""
-        return self._cheapest(request, usable, request.job.priority - 1, limits, lambda _: True)
+        return self._cheapest(request, usable, request.job.priority - 1, limits, None)
 
     def of_loans(self, request: Request, usable: Mask, limits: Sequence[Limit]) -> Victims | None:
         """Take back what other queues borrow, from inside the `limits` of a common ancestor."""
         job = request.job
-        return self._cheapest(request, usable, job.priority, limits, Loans(job.queue).cover)
+        return self._cheapest(request, usable, job.priority, limits, Loans(job.queue))
 
     def may_be_taken(self, allocation: Allocation) -> bool:
         if not allocation.job.queue.settings.preemptible:
@@ -83,15 +85,24 @@ class VictimSearch:
         usable: Mask,
         highest_priority: int,
         limits: Sequence[Limit],
-        allowed: Callable[[list[Allocation]], bool],
+        loans: "Loans | None",
     ) -> Victims | None:
+        leaves = self._state.queues.leaves
+        queues = {leaf for leaf in leaves if not loans or loans.may_include(leaf)}
+        if not queues:
+            return None
+        allowed = loans.cover if loans else lambda _: True
         plans = []
         for node in self._nodes_with_victims(usable, highest_priority):
             candidates = [
                 allocation
                 for allocation in node.allocations.values()
-                if allocation.job.priority <= highest_priority and self.may_be_taken(allocation)
+                if (job := allocation.request.job).queue in queues
+                and job.priority <= highest_priority
+                and self.may_be_taken(allocation)
             ]
+            if not candidates:
+                continue
             deficits = self._deficits(request, node, limits)
             if plan := self._victims_among(deficits, candidates, allowed):
                 plans.append(plan)
@@ -175,7 +186,8 @@ def _cover(
 ) -> list[Allocation] | None:
     """Victims that meet every deficit, none of whom could be spared."""
     chosen: list[Allocation] = []
-    unmet = [deficit for deficit in deficits if deficit.amount > 0]
+    if not (unmet := [deficit for deficit in deficits if deficit.amount > 0]):
+        return chosen
     if any(deficit.left_after(candidates) > 0 for deficit in unmet):
         return None
     remaining = list(candidates)
@@ -224,6 +236,11 @@ class Loans:
         self._is_owed = is_owed
         self._taken: defaultdict[Queue, UsedAmounts] = defaultdict(UsedAmounts)
 
+    def may_include(self, queue: Queue) -> bool:
+        """If not, `cover` allows no task of this queue."""
+        ours = self._claimant.lineage
+        return queue not in ours and all(q in ours or q.fill() >= 1 for q in queue.lineage)
+
     def cover(self, victims: list[Allocation]) -> bool:
         """Whether these could be taken as well."""
         ours = self._claimant.lineage
@@ -235,7 +252,8 @@ class Loans:
         after = Loans(self._claimant)
         after.take(victims)
         for queue, less in after._taken.items():
-            less.add(tuple(self._taken[queue].items()))
+            if queue in self._taken:
+                less.add(tuple(self._taken[queue].items()))
         return all(queue.fill_without(less) >= 1 for queue, less in after._taken.items())
 
     def take(self, victims: list[Allocation]) -> None:

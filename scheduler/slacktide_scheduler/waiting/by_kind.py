@@ -70,13 +70,13 @@ class LinesByKind:
 
     def _much_shorter(self, first: JobEntry, closed: Container[tuple[Queue, str]]) -> Line:
         """The shortest job that may pass this one, if there is any."""
-        kinds = islice(reversed(self._shown), _KINDS_COMPARED)
-        places = [
-            self._by_kind[kind][0]
-            for kind in kinds
-            if kind[0] is first.queue and kind[:2] not in closed
+        shorter = [
+            place
+            for kind in islice(reversed(self._shown), _KINDS_COMPARED)
+            if kind[0] is first.queue
+            and order.is_much_shorter((place := self._by_kind[kind][0])[1], than=first)
+            and kind[:2] not in closed
         ]
-        shorter = [place for place in places if order.is_much_shorter(place[1], than=first)]
         return shorter and [min(shorter, key=lambda place: (place[1].work_left, place[1].id))]
 
     def count_before(self, job: JobEntry) -> int:

@@ -50,6 +50,9 @@ def admission_key(job: JobEntry, policy: Policy) -> LineKey:
 
 def next_job(heads: Mapping[Queue, Line], order: Order) -> JobEntry:
     """Choose among the first jobs of each user in each queue."""
+    if order.ranks_jobs and len(heads) == 1:
+        [(queue, line)] = heads.items()
+        return _first_in_queue(queue, line)
     if order in (Order.FIFO, Order.FAIR):
         jobs = (job for firsts in heads.values() for _, job in firsts)
         return min(jobs, key=_fair_key if order is Order.FAIR else lambda job: (0.0, job.id))
@@ -57,8 +60,6 @@ def next_job(heads: Mapping[Queue, Line], order: Order) -> JobEntry:
         queue = min(heads, key=lambda leaf: [(q.fill(), q.name) for q in reversed(leaf.lineage)])
         return heads[queue][0][1]
     firsts = [_first_in_queue(queue, lines) for queue, lines in heads.items()]
-    if len(firsts) == 1:
-        return firsts[0]
     # A job that could take another's cores by priority gets them first, in whichever queue.
     top = max(job.priority for job in firsts)
     if top >= NORMAL_PRIORITY:
