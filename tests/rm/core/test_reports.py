@@ -24,7 +24,7 @@ def answered(cluster, sequence, **fields):
 def test_heartbeats_are_answered_only_as_often_as_the_lease_needs():
     cluster = cluster_of(1, lease_seconds=300)
     answers = [beat for beat in range(1, 100) if answered(cluster, beat)]
-    assert {later - earlier for earlier, later in pairwise([0, *answers])} == {30}
+    assert {later - earlier for earlier, later in pairwise([0, *answers])} == {27}
 
 
 def test_a_repeated_heartbeat_is_needed_exactly_when_it_would_be_answered():

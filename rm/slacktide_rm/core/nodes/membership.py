@@ -32,7 +32,8 @@ from slacktide_scheduler.scheduler import Scheduler
 _MARGIN_SHARE = 0.1
 _LEAST_MARGIN_SECONDS = 1.0
 # An answer costs more than the heartbeat, so a lease is renewed once up to this much has gone.
-_RENEWAL_SHARE = 0.1
+# The wait for the next heartbeat makes that a tenth.
+_RENEWAL_SHARE = 0.09
 _KEEP_LOST_SECONDS = 86400.0
 _EVICTION_MARGIN_SECONDS = 5.0
 
