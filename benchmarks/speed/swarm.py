@@ -1,6 +1,8 @@
-"""Pretends to be many agents. Each has its own TLS connection, and its tasks only take time.
+"""Pretends to be many agents. Each has its own TLS connection, and the real agent's core.
 
-    python -m benchmarks.speed.swarm HOME NODES MEAN_TASK_SECONDS CLOCK_ERROR_SECONDS
+Their tasks only take time, and are measured as busy ones whose memory grows.
+
+    python -m benchmarks.speed.swarm HOME NODES MEAN_TASK_SECONDS CLOCK_ERROR_SECONDS NETWORK_LOAD
 
 It prints a line when all have joined, and one more for each connection that breaks.
 """
@@ -8,6 +10,7 @@ It prints a line when all have joined, and one more for each connection that bre
 import gc
 import heapq
 import itertools
+import math
 import random
 import select
 import sys
@@ -17,30 +20,35 @@ from pathlib import Path
 
 from benchmarks.speed.wire import Stream, tls_context
 from slacktide._host.home import NODE_FILE, load_credentials
-from slacktide._protocol.messages import Launch
-from slacktide._protocol.wire import read_orders
-from slacktide._version import __version__
+from slacktide._protocol import wire
+from slacktide._protocol.messages import AttemptUsage, Capacity, Ending, EndKind, Hello, Report
 from slacktide.api.v1 import agents_pb2 as pb
-from slacktide_nodeagent.cadence import in_step
+from slacktide_nodeagent.cadence import TICK_SECONDS, Heartbeats, in_step, slot_before
+from slacktide_nodeagent.core.instructions import Reconnect, Start
+from slacktide_nodeagent.core.node import Inheritance, NodeCore
 
 CORES = 4
-_CAPACITY = pb.Capacity(millicores=1000 * CORES, memory_bytes=16 * 2**30)
-_EXITED = pb.Ending(kind=pb.Ending.KIND_EXITED, exit_code=0)
-_HEARTBEAT_SECONDS = 1.0
-_SLOWEST_HEARTBEAT_SECONDS = 5
+_MEMORY_BYTES = 16 * 2**30
+_NETWORK_BYTES_PER_SECOND = 125_000_000
+_EXITED = Ending(EndKind.EXITED, exit_code=0)
+# As the keeper does.
+_MEASURE_SECONDS = 1.0
 # As gRPC's own client does, to keep the connection alive and to size its window.
 _PING_SECONDS = 10.0
 _JOINING_AT_ONCE = 20
 
 
 class Swarm:
-    def __init__(self, home: Path, mean_task_seconds: float, clock_error: float) -> None:
+    def __init__(
+        self, home: Path, mean_task_seconds: float, clock_error: float, network_load: float
+    ) -> None:
         self.credentials = load_credentials(home / NODE_FILE)
         self.context = tls_context(self.credentials)
         self.random = random.Random(1)
         self.mean_task_seconds = mean_task_seconds
         self.clock_error = clock_error
-        self.heartbeat_seconds = _HEARTBEAT_SECONDS
+        # Each reading of a node's network is anywhere from nothing to this.
+        self.network_load = network_load
         self.joining: set[Node] = set()
         self._nodes: dict[int, Node] = {}
         self._poller = select.epoll()
@@ -76,59 +84,108 @@ class Swarm:
 
 
 class Node:
+    """This stands in for `Agent`, the shell around the core, and for the keeper."""
+
     def __init__(self, swarm: Swarm, name: str) -> None:
         self.name = name
         self.stream = Stream(swarm.credentials, swarm.context, "/slacktide.api.v1.Agents/Connect")
         self._swarm = swarm
-        self._sequence = 0
         self._clock_error = swarm.random.uniform(-swarm.clock_error, swarm.clock_error)
-        hello = pb.Hello(name=name, node_id=name, keeper_id=name, capacity=_CAPACITY)
-        hello.version = __version__
-        self.stream.send(pb.AgentMessage(hello=hello).SerializeToString())
+        self._core, self._heartbeats, now = NodeCore({}), Heartbeats(), time.monotonic()
+        self._started_at: dict[int, float] = {}
+        self._starts = 0
+        self._wake_at = math.inf
+        # On a slot, as each of the agent's ticks is.
+        self._first_tick = now + in_step(TICK_SECONDS, time.time() + self._clock_error)
+        self._capacity = _capacity(0.0)
+        self._core.adopt(Inheritance(keeper_id=name, max_processes=CORES), now)
+        self._core.resize(1000 * CORES, _MEMORY_BYTES, now)
+        machine = Hello(name=name, node_id=name, capacity=self._capacity)
+        self.stream.send(wire.write_hello(self._core.hello(machine, now)).SerializeToString())
 
     def listen(self) -> None:
+        swarm = self._swarm
         for message in map(pb.ServerMessage.FromString, self.stream.receive()):
             if message.HasField("welcome"):
-                self._swarm.joining.remove(self)
-                phase = self._swarm.random.uniform(0, self._swarm.heartbeat_seconds)
-                self._swarm.after(phase, self, self._beat)
-                self._swarm.after(self._swarm.random.uniform(0, _PING_SECONDS), self, self._ping)
-                self._obey(message.welcome.orders)
+                swarm.joining.remove(self)
+                self._heartbeats.suit(message.welcome.lease_seconds)
+                self._core.welcome(wire.read_welcome(message.welcome), time.monotonic())
+                swarm.after(swarm.random.uniform(0, _MEASURE_SECONDS), self, self._measure)
+                swarm.after(swarm.random.uniform(0, _PING_SECONDS), self, self._ping)
             else:
-                self._obey(message.orders)
+                self._core.obey(wire.read_orders(message.orders), time.monotonic())
+            self._settle(must_report=message.HasField("welcome"))
 
-    def _obey(self, orders: pb.Orders) -> None:
-        if orders.launches:
-            self._report([self._start(launch) for launch in read_orders(orders).launches])
+    def _settle(self, *, must_report: bool = False) -> None:
+        core, now = self._core, time.monotonic()
+        for instruction in core.settle(now):
+            if isinstance(instruction, Start):
+                self._start(instruction.launch.attempt, now)
+            elif isinstance(instruction, Reconnect):
+                raise ConnectionError(instruction.reason)
+        news_due = slot_before(core.news_due, now, time.time() + self._clock_error)
+        if must_report or now >= news_due:
+            news_due = math.inf
+            self._heartbeats.sent(report := self._describe(core.report(now)), now)
+            self.stream.send(wire.write_report(report).SerializeToString())
+        # Of the agent's ticks, only those that may find a heartbeat due are worth simulating.
+        beats = self._heartbeats
+        due = beats.earliest if self._swarm.network_load else beats.latest
+        ticks = math.ceil((max(due, now) - self._first_tick) / TICK_SECONDS)
+        if (at := min(news_due, self._first_tick + ticks * TICK_SECONDS)) < self._wake_at:
+            self._wake_at = at
+            self._swarm.after(at - time.monotonic(), self, lambda: self._wake(at))
 
-    def _start(self, launch: Launch) -> pb.AttemptReport:
-        # With this distribution, tasks end at a steady rate from the first moment.
-        seconds = self._swarm.random.expovariate(1 / self._swarm.mean_task_seconds)
-        started = {"attempt": launch.attempt, "started": True, "revision": launch.revision}
-        ended = pb.AttemptReport(**started, run_seconds=seconds, ending=_EXITED)
-        self._swarm.after(seconds, self, lambda: self._report([ended]))
-        return pb.AttemptReport(**started)
+    def _wake(self, at: float) -> None:
+        if at == self._wake_at:
+            self._wake_at = math.inf
+            self._settle(must_report=self._heartbeats.is_due(time.monotonic(), self._describe))
 
-    def _beat(self) -> None:
-        self._report([])
-        wait = in_step(self._swarm.heartbeat_seconds, time.time() + self._clock_error)
-        self._swarm.after(wait, self, self._beat)
+    def _describe(self, report: Report) -> Report:
+        report.capacity = self._capacity
+        return report
+
+    def _start(self, attempt: int, now: float) -> None:
+        # With this distribution, tasks end at a steady rate from the first moment. The first ones
+        # are also as old as those of a cluster that has long been full, since young ones say more.
+        draw, rate = self._swarm.random.expovariate, 1 / self._swarm.mean_task_seconds
+        self._starts += 1
+        self._started_at[attempt] = now - (draw(rate) if self._starts <= CORES else 0)
+        self._core.started(attempt, self._started_at[attempt])
+        self._swarm.after(draw(rate), self, lambda: self._end(attempt))
+
+    def _end(self, attempt: int) -> None:
+        seconds = time.monotonic() - self._started_at.pop(attempt)
+        self._core.ended(attempt, _EXITED, seconds, _usage(seconds))
+        self._settle()
+
+    def _measure(self) -> None:
+        now = time.monotonic()
+        for attempt, started_at in self._started_at.items():
+            self._core.measured(attempt, _usage(now - started_at), now)
+        if most := self._swarm.network_load:
+            self._capacity = _capacity(round(self._swarm.random.uniform(0, most), 2))
+        self._swarm.after(_MEASURE_SECONDS, self, self._measure)
+        self._settle()
 
     def _ping(self) -> None:
         self.stream.ping()
         self._swarm.after(_PING_SECONDS, self, self._ping)
 
-    def _report(self, attempts: list[pb.AttemptReport]) -> None:
-        self._sequence += 1
-        report = pb.Report(sequence=self._sequence, capacity=_CAPACITY, attempts=attempts)
-        self.stream.send(pb.AgentMessage(report=report).SerializeToString())
+
+def _capacity(network_load: float) -> Capacity:
+    return Capacity(1000 * CORES, _MEMORY_BYTES, network_load, _NETWORK_BYTES_PER_SECOND)
 
 
-def main(home: Path, nodes: int, mean_task_seconds: float, clock_error: float) -> None:
+def _usage(seconds: float) -> AttemptUsage:
+    return AttemptUsage(0.97 * seconds, 2**24 + int(seconds * 2**16))
+
+
+def main(
+    home: Path, nodes: int, mean_task_seconds: float, clock_error: float, network_load: float
+) -> None:
     gc.disable()
-    swarm = Swarm(home, mean_task_seconds, clock_error)
-    # Joining is not measured, and takes minutes on a server that heartbeats keep busy.
-    swarm.heartbeat_seconds = slow = min(1 + nodes // 500, _SLOWEST_HEARTBEAT_SECONDS)
+    swarm = Swarm(home, mean_task_seconds, clock_error, network_load)
     for number in range(nodes):
         swarm.add(f"node-{number}")
         swarm.turn(0)
@@ -137,14 +194,10 @@ def main(home: Path, nodes: int, mean_task_seconds: float, clock_error: float) -
             swarm.turn(1)
     while swarm.joining:
         swarm.turn(1)
-    swarm.heartbeat_seconds = _HEARTBEAT_SECONDS
-    all_at_full_pace = time.monotonic() + slow
-    while time.monotonic() < all_at_full_pace:
-        swarm.turn(0.1)
     print("joined", flush=True)
     while True:
         swarm.turn(1)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), float(sys.argv[4]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), *map(float, sys.argv[3:]))

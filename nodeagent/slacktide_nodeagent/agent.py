@@ -12,7 +12,7 @@ from slacktide._protocol import wire
 from slacktide._protocol.messages import Capacity, Ending, EvictionNotice, Hello, Report
 from slacktide.api.v1 import agents_pb2 as pb
 from slacktide_nodeagent.accounts import Accounts
-from slacktide_nodeagent.cadence import in_step
+from slacktide_nodeagent.cadence import TICK_SECONDS, Heartbeats, in_step, slot_before
 from slacktide_nodeagent.capacity.gauge import Gauge
 from slacktide_nodeagent.capacity.network import NetworkMeter
 from slacktide_nodeagent.capacity.workstation import Workstation
@@ -43,8 +43,6 @@ from slacktide_nodeagent.workdir import WorkDir
 
 log = structlog.get_logger()
 
-_TICK_SECONDS = 0.25
-_HEARTBEAT_SECONDS = 1.0
 _FAREWELL_SECONDS = 3.0
 _LAST_LOGS_SECONDS = 15.0
 _OUTDATED = "its keeper is of an older release, and is replaced when its tasks have ended"
@@ -105,8 +103,8 @@ class Agent:
             gpus=gpus,
         )
         self._size = (-1, -1)
-        self._heartbeat_seconds = _HEARTBEAT_SECONDS
-        self._report_due = 0.0
+        self._heartbeats = Heartbeats()
+        self._must_report = True
         self._alarm = Alarm(self._settle)
         self._warned_of_crowding = False
         self._said_farewell = False
@@ -178,7 +176,7 @@ class Agent:
     async def hand_back_tasks(self, *, tell_server: bool, await_saves: bool) -> None:
         self._node.leave()
         self._files.hurry()
-        self._report_due = 0.0
+        self._must_report = True
         self._settle()
         if self._node.is_saving and not await_saves:
             return
@@ -197,7 +195,7 @@ class Agent:
 
     async def hand_in_results(self) -> None:
         """Until the RM has them, the keeper must stay, even with no task to keep."""
-        self._report_due = 0.0
+        self._must_report = True
         self._settle()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL_SECONDS):
@@ -212,7 +210,7 @@ class Agent:
     def hello(self) -> pb.AgentMessage:
         self._locality.start_afresh()
         self._log_queries.clear()
-        self._report_due, self._said_farewell = 0.0, False
+        self._must_report, self._said_farewell = True, False
         machine = Hello(
             name=self._settings.name,
             node_id=self._node_id,
@@ -233,7 +231,7 @@ class Agent:
     def hear(self, message: pb.ServerMessage) -> None:
         match message.WhichOneof("body"):
             case "welcome":
-                self._heartbeat_seconds = min(_HEARTBEAT_SECONDS, message.welcome.lease_seconds / 4)
+                self._heartbeats.suit(message.welcome.lease_seconds)
                 self._consoles.lease_seconds = message.welcome.lease_seconds
                 self._node.welcome(wire.read_welcome(message.welcome), lease_clock())
             case "orders":
@@ -270,17 +268,23 @@ class Agent:
         return is_empty and not self._is_shared
 
     def _has_report(self) -> bool:
-        due = min(self._node.news_due, self._report_due)
-        return self._locality.has_news or lease_clock() >= due
+        return self._must_report or self._locality.has_news or lease_clock() >= self._news_due
+
+    @property
+    def _news_due(self) -> float:
+        return slot_before(self._node.news_due, lease_clock(), time.time())
 
     def _report(self) -> Report:
         now = lease_clock()
-        report = self._node.report(now)
-        # Half a tick early, or each heartbeat would slip to the tick after.
-        self._report_due = now + max(self._heartbeat_seconds, _TICK_SECONDS) - _TICK_SECONDS / 2
-        self._said_farewell = report.leaving
+        report = self._describe(self._node.report(now))
+        report.inputs = self._locality.take_news()
+        self._must_report, self._said_farewell = False, report.leaving
+        self._heartbeats.sent(report, now)
+        return report
+
+    def _describe(self, report: Report) -> Report:
         report.capacity, report.eviction = self._capacity(), self._eviction()
-        report.inputs, report.fetched_bytes = self._locality.take_news(), self._stager.fetched_bytes
+        report.fetched_bytes = self._stager.fetched_bytes
         report.fault, report.remarks = self._fault, self._remarks
         return report
 
@@ -300,7 +304,7 @@ class Agent:
 
     def _expect(self, eviction: Eviction | None) -> None:
         self._node.expect(eviction)
-        self._report_due = 0.0
+        self._must_report = True
         self._settle()
 
     def _capacity(self) -> Capacity:
@@ -328,6 +332,8 @@ class Agent:
             self._results_taken.set()
         if self._node.connected and (self._log_queries or self._has_report()):
             self._uplink.wake()
+        elif self._node.connected:
+            self._alarm.ring_by(self._news_due, now)
         if now < (at := self._node.wake_at):
             self._alarm.ring_by(at, now)
 
@@ -343,23 +349,24 @@ class Agent:
         self._disk.look()
         if self._disk.fault != fault:
             log.warning(self._disk.fault or "its disk has room again")
-            self._report_due = 0.0
+            self._must_report = True
         size = self._gauge.reading()
         if self._workstation:
             size = self._workstation.within_idle(*size, has_tasks=bool(self._node.live))
         if size != self._size:
             log.info("capacity", cores=format_cores(size[0]), memory=format_size(size[1]))
-            self._size, self._report_due = size, 0.0
+            self._size, self._must_report = size, True
             self._node.resize(*size, lease_clock())
 
     async def _tick(self) -> None:
         while True:
-            await asyncio.sleep(in_step(_TICK_SECONDS, time.time()))
+            await asyncio.sleep(in_step(TICK_SECONDS, time.time()))
             self._measure()
             self._keeper.probe(lease_over=self._node.fenced)
             self._node.keeper_answers(not self._keeper.is_silent)
             if self._node.keeper_is_outdated and not self.holds_any:
                 self._keeper.retire()
+            self._must_report |= self._heartbeats.is_due(lease_clock(), self._describe)
             self._settle()
 
     async def _meet_keeper(self) -> None:

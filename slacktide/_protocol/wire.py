@@ -124,12 +124,29 @@ class ReportReader:
     def __init__(self) -> None:
         # What the node will send next if it has no news, but for the sequence.
         self._heartbeat = pb.Report()
+        # What that heartbeat says, as it was read.
+        self._standing = Report()
 
     def is_repeat(self, message: pb.Report) -> bool:
         self._heartbeat.sequence = message.sequence
         return message == self._heartbeat
 
     def read(self, message: pb.Report) -> Report:
+        of_node = pb.Report()
+        of_node.CopyFrom(message)
+        of_node.ClearField("attempts")
+        if not self.is_repeat(of_node):
+            self._standing = self._read_whole(message)
+            return self._standing
+        return Report(
+            sequence=message.sequence,
+            attempts=list(map(_read_attempt, message.attempts)) or (),
+            fetched_bytes=self._standing.fetched_bytes,
+            fault=self._standing.fault,
+            remarks=self._standing.remarks,
+        )
+
+    def _read_whole(self, message: pb.Report) -> Report:
         capacity = None
         known = self._heartbeat.capacity if self._heartbeat.HasField("capacity") else None
         if message.HasField("capacity") and message.capacity != known:

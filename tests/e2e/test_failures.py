@@ -101,7 +101,8 @@ def test_a_jump_of_the_date_loses_no_node_and_fires_no_limit(cluster):
     (clock / "sitecustomize.py").write_text(JUMPING_CLOCK)
     set_clock(0)
     cluster.env["PYTHONPATH"] = os.pathsep.join([str(clock), cluster.env.get("PYTHONPATH", "")])
-    cluster.start('keep_jobs = "1h"\n[queue.a]\nmax_job_time = "1h"\n', n1=2)
+    config = 'node_lease = "100s"\nkeep_jobs = "1h"\n[queue.a]\nmax_job_time = "1h"\n'
+    cluster.start(config, n1=2)
     job = cluster.submit(None, shell=GATE, time_limit="1h")
     eventually(lambda: task_of(job).state == "running")
     for hours in (30, -30):

@@ -141,6 +141,8 @@ def input_on_a_busy_node(cluster, tmp_path):
 
     def arrange(locality_wait):
         cluster.start(
+            # With a longer lease, heartbeats that repeat are over a second apart.
+            'node_lease = "100s"\n'
             f'[scheduling]\nlocality_wait = "{locality_wait}"\n'
             '[agent]\nnetwork_bandwidth = "10B"\nnetwork_interfaces = ["lo"]\n',
             n1=1,

@@ -425,7 +425,7 @@ def test_usage_is_reported_ever_less_often_and_always_at_the_end(bench):
         bench.node.measured(1, AttemptUsage(second, 7), bench.now)
         assert bench.node.news_due > bench.now + 1
         told += (entry.usage.cpu_seconds for entry in bench.report().attempts)
-    assert told == [1, 3, 5, 8, 12, 18, 27, 41]
+    assert told == [1, 6, 11, 17, 26, 39]
     bench.node.ended(1, Ending(EndKind.EXITED), 50, AttemptUsage(50.5, 9))
     assert bench.state(1).usage == AttemptUsage(50.5, 9)
 

@@ -18,7 +18,7 @@ from slacktide._protocol.messages import (
 from slacktide.spec import Checkpoint
 
 # Each report of usage is a write to the RM's journal, so they thin out as an attempt ages.
-_USAGE_GAP_SECONDS = (2.0, 600.0)
+_USAGE_GAP_SECONDS = (5.0, 600.0)
 
 
 class Phase(enum.Enum):

@@ -23,6 +23,7 @@ from slacktide_rm.services.streams import Outbox
 
 # A node that says nothing for half its lease, or at least and at most this long, is cut off.
 _SILENCE_SECONDS = (3.0, 10.0)
+_STALL_SECONDS = 2.0
 _LOG_QUERY_SECONDS = 5.0
 # Heartbeats wait this long to share a step. So does news, once the cluster is large.
 _STEP_DELAY_SECONDS = 0.05
@@ -108,7 +109,11 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
     async def cut_off_the_silent(self) -> None:
         least, most = _SILENCE_SECONDS
         while True:
+            began = self._runtime.now()
             await asyncio.sleep(1)
+            if self._runtime.now() - began > _STALL_SECONDS:
+                # The silence may be this server's own, with heartbeats waiting to be read.
+                await asyncio.sleep(1)
             patience = min(max(self._runtime.config.node_lease_seconds / 2, least), most)
             since = self._runtime.now() - patience
             for session in [s for s in self._sessions.values() if s.heard_at < since]:
