@@ -130,7 +130,7 @@ def cancel_each(
 
 def _queue_path(connection: Connection, name: str) -> str:
     """As in a submit, the last part of a path is enough if only one queue has it."""
-    request = cluster_pb2.ListQueuesRequest()
+    request = cluster_pb2.ListQueuesRequest(without_backlog=True)
     reply = connection.call(ClusterStub, lambda cluster: cluster.ListQueues, request)
     paths = [queue.name for queue in reply.queues]
     alike = [name] if name in paths else [p for p in paths if p.rpartition(".")[2] == name]

@@ -56,9 +56,8 @@ class ManagerStream:
     def _open(self, request: jobs_pb2.SubmitRequest) -> int:
         while True:
             # A plain call waits for the server, and words its absence, as every command does.
-            self._connection.call(
-                ClusterStub, lambda cluster: cluster.ListQueues, cluster_pb2.ListQueuesRequest()
-            )
+            probe = cluster_pb2.ListQueuesRequest(without_backlog=True)
+            self._connection.call(ClusterStub, lambda cluster: cluster.ListQueues, probe)
             self._begin(pb.ManagerMessage(open=request))
             try:
                 return next(self._events).opened

@@ -78,7 +78,7 @@ def partitions(connection: Connection) -> list[str]:
 
 def leaf_queues(connection: Connection) -> list[cluster_pb2.Queue]:
     """The queues that take jobs."""
-    request = cluster_pb2.ListQueuesRequest()
+    request = cluster_pb2.ListQueuesRequest(without_backlog=True)
     queues = connection.call(ClusterStub, lambda cluster: cluster.ListQueues, request).queues
     parents = {queue.parent for queue in queues}
     return [queue for queue in queues if queue.name not in parents]

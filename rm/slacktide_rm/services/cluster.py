@@ -131,6 +131,7 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
         reply = pb.ListQueuesResponse(order=policy.order, placement=policy.placement)
         for figures in scheduler.queue_figures(self._runtime.now()):
             queue = figures.queue
+            tasks, millicores = (0, 0) if request.without_backlog else figures.backlog
             reply.queues.add(
                 name=queue.name,
                 parent=queue.parent.name if queue.parent else "",
@@ -141,8 +142,8 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
                 lent_millicores=round(figures.lent_millicores),
                 active_jobs=figures.active_jobs,
                 unadmitted_jobs=figures.unadmitted_jobs,
-                waiting_tasks=figures.waiting_tasks,
-                waiting_millicores=min(figures.waiting_millicores, 2**63),
+                waiting_tasks=tasks,
+                waiting_millicores=min(millicores, 2**63),
                 stopped=queue.settings.stopped,
                 default_time_limit_seconds=queue.settings.usual_time_limit_seconds,
                 max_time_limit_seconds=queue.settings.max_time_limit_seconds,

@@ -45,7 +45,9 @@ async def jobs(visit: Visit) -> Data:
         page_token=visit.text("from"),
     )
     queues = await visit.call(
-        "Cluster", visit.site.cluster.ListQueues, cluster_pb2.ListQueuesRequest()
+        "Cluster",
+        visit.site.cluster.ListQueues,
+        cluster_pb2.ListQueuesRequest(without_backlog=True),
     )
     return {**await list_jobs(visit, request), "queues": [queue.name for queue in queues.queues]}
 
