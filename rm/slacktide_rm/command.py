@@ -17,7 +17,8 @@ state_dir_option = click.option(
     help="A folder on a local disk for the journal. By default `state` in SLACKTIDE_HOME.",
 )
 
-GC_THRESHOLDS = 20_000, 20, 20
+# A pass over the middle generation takes 20 ms or so. One over everything is rare.
+GC_THRESHOLDS = 20_000, 3, 110
 
 
 @click.command()

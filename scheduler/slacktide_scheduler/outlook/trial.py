@@ -102,6 +102,7 @@ class Trial:
         while self._events:
             self._events.pop()
             yield
+        yield from self._lines.take_apart()
         for node in self._nodes.by_slot.values():
             node.tasks.clear()
             yield

@@ -72,6 +72,15 @@ class TrialLines:
                 return
             yield order.next_job(self._heads, self._policy.order)
 
+    def take_apart(self) -> Iterator[None]:
+        """Let go of the jobs one by one, so that they are not all freed in one step."""
+        self._heads = None
+        self._knocking.clear()
+        for line in (*self._lines.values(), *self._unadmitted.values()):
+            while line:
+                self.keys.pop(line.pop()[1], None)
+                yield
+
     def pass_over(self, job: JobEntry, *, with_its_line: bool) -> None:
         line = self._lines[line_of := (job.queue, job.user)]
         step = len(self.keys) if with_its_line else 1
