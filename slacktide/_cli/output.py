@@ -3,11 +3,12 @@
 All text that came from a user or a server passes through here, and leaves as plain text.
 """
 
+import functools
 import json
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import click
@@ -56,25 +57,38 @@ def print_table(columns: Sequence[Column[T]], items: Iterable[T], *, indent: str
     """A line for each item, never cut short. An empty cell is a dash, so fields can be counted."""
     from rich.cells import cell_len
 
-    rows = ([cell_text(column.cell(item)) for column in columns] for item in items)
-    measured = list(islice(rows, _ROWS_MEASURED))
-    more = len(measured) == _ROWS_MEASURED
-    titles = [column.title for column in columns]
+    rest = iter(items)
+
+    def next_cells() -> list[list[str]]:
+        """By column, which is far quicker for a long table than a row at a time."""
+        some = list(islice(rest, _ROWS_MEASURED))
+        return [list(map(cell_text, map(column.cell, some))) for column in columns]
+
+    cells = next_cells()
+    more = len(cells[0]) == _ROWS_MEASURED
     widths = {
-        place: max(cell_len(row[place]) for row in (titles, *measured))
+        place: max(map(cell_len, {column.title, *cells[place]}))
         for place, column in enumerate(columns)
-        if more or not column.optional or any(row[place] != "-" for row in measured)
+        if more or not column.optional or set(cells[place]) - {"-"}
     }
     coloured = sys.stdout.isatty()
-    for row in chain([titles], measured, rows):
-        cells = []
-        for place, width in widths.items():
-            text, padding = row[place], " " * (width - cell_len(row[place]))
-            if coloured and titles[place] == "STATE" and text in STATE_COLOURS:
-                text = click.style(text, fg=STATE_COLOURS[text])
-            cells.append(padding + text if columns[place].right else text + padding)
-        line = indent + "  ".join(cells).rstrip()
-        print(click.style(line, bold=True) if coloured and row is titles else line)
+
+    def fitted(text: str, place: int) -> str:
+        padding = " " * (widths[place] - cell_len(text))
+        if coloured and columns[place].title == "STATE" and text in STATE_COLOURS:
+            text = click.style(text, fg=STATE_COLOURS[text])
+        return padding + text if columns[place].right else text + padding
+
+    heading = indent + "  ".join(fitted(columns[place].title, place) for place in widths).rstrip()
+    print(click.style(heading, bold=True) if coloured else heading)
+    while cells[0]:
+        shown = []
+        for place in widths:
+            by_text = {text: fitted(text, place) for text in set(cells[place])}
+            shown.append(map(by_text.__getitem__, cells[place]))
+        rows = map("  ".join, zip(*shown, strict=True))
+        sys.stdout.writelines([f"{indent}{row.rstrip()}\n" for row in rows])
+        cells = next_cells()
 
 
 def print_json(document: object) -> None:
@@ -104,8 +118,15 @@ def compact_size(size: int) -> str:
 
 def moment(at: float) -> str:
     """Local time, with the date unless it is today's."""
-    then = time.localtime(at)
-    return time.strftime("%H:%M:%S" if then[:3] == time.localtime()[:3] else "%Y-%m-%dT%H:%M", then)
+    return _moment(at // 1, time.time() // 1)
+
+
+@functools.lru_cache(maxsize=1)
+def _moment(second: float, now: float) -> str:
+    """Neighbours in a long listing often have the same."""
+    then = time.localtime(second)
+    is_today = then[:3] == time.localtime(now)[:3]
+    return time.strftime("%H:%M:%S" if is_today else "%Y-%m-%dT%H:%M", then)
 
 
 def cell_text(value: object) -> str:

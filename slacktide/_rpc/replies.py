@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Mapping
 from operator import attrgetter
 from types import NoneType
-from typing import Any, TypeVar, cast, get_args, get_origin
+from typing import Any, NamedTuple, TypeVar, cast, get_args, get_origin
 
 from google.protobuf.message import Message
 
@@ -23,6 +23,7 @@ from slacktide.spec import JobState, TaskState
 Result = TypeVar("Result")
 State = TypeVar("State", bound=enum.StrEnum)
 _Getter = Callable[[Any], object]
+_Setter = Callable[[Any, object], None]
 
 _TASK_STATES = tuple(TaskState)
 _STATES: dict[type, Mapping[Any, enum.StrEnum]] = {
@@ -39,8 +40,15 @@ def read(kind: type[Result], message: Message, **others: object) -> Result:
     """`others` are the fields that the message lacks."""
     # Listings are long, and filling the slots is faster than calling a frozen dataclass.
     result = object.__new__(kind)
-    for name, put, get in _fields(cast(type, kind)):
-        put(result, others[name] if name in others else get(message))
+    plain, optional, converted = _fields(cast(type, kind), tuple(others))
+    for put, get in plain:
+        put(result, get(message))
+    for put, get, name in optional:
+        put(result, get(message) if message.HasField(name) else None)
+    for put, get, convert in converted:
+        put(result, convert(get(message)))
+    for name, value in others.items():
+        object.__setattr__(result, name, value)
     return result
 
 
@@ -50,33 +58,47 @@ explanation = functools.partial(read, results.Explanation)
 
 
 def task_status(task: jobs_pb2.Task) -> results.TaskStatus:
-    return read(results.TaskStatus, task, row=dict(zip(task.columns, task.cells, strict=True)))
+    row = dict(zip(columns, task.cells, strict=True)) if (columns := task.columns) else {}
+    return read(results.TaskStatus, task, row=row)
 
 
 def queue_status(queue: cluster_pb2.Queue, order: str, placement: str) -> results.QueueStatus:
     return read(results.QueueStatus, queue, order=order, placement=placement)
 
 
+class _Fields(NamedTuple):
+    """These say how to read a result's fields. Most need no call of a function in Python."""
+
+    plain: list[tuple[_Setter, _Getter]]
+    # With the name to ask `HasField` for.
+    optional: list[tuple[_Setter, _Getter, str]]
+    converted: list[tuple[_Setter, _Getter, _Getter]]
+
+
 @functools.cache
-def _fields(kind: Any) -> list[tuple[str, Callable[[Any, object], None], _Getter]]:
-    return [
-        (field.name, getattr(kind, field.name).__set__, _getter(kind, field.name, field.type))
-        for field in dataclasses.fields(kind)
-    ]
+def _fields(owner: Any, left_out: tuple[str, ...]) -> _Fields:
+    fields = _Fields([], [], [])
+    for field in dataclasses.fields(owner):
+        name, kind, put = field.name, field.type, getattr(owner, field.name).__set__
+        on_wire = re.sub(r"(^|_)cores$", r"\1millicores", name)
+        in_capacity = owner is results.NodeStatus and name in results.Amount.__dataclass_fields__
+        get = attrgetter(f"capacity.{on_wire}" if in_capacity else on_wire)
+        if name in left_out:
+            continue
+        if kind == str | None:
+            fields.converted.append((put, get, lambda text: text or None))
+        elif NoneType in get_args(kind):
+            nested = _converter(get_args(kind)[0])
+            fields.optional.append((put, _chained(get, nested) if nested else get, name))
+        elif convert := _converter(kind) if on_wire == name else _cores:
+            fields.converted.append((put, get, convert))
+        else:
+            fields.plain.append((put, get))
+    return fields
 
 
-def _getter(owner: type, name: str, kind: Any) -> _Getter:
-    on_wire = re.sub(r"(^|_)cores$", r"\1millicores", name)
-    in_capacity = owner is results.NodeStatus and name in results.Amount.__dataclass_fields__
-    get = attrgetter(f"capacity.{on_wire}" if in_capacity else on_wire)
-    if kind == str | None:
-        return lambda message: get(message) or None
-    if NoneType in get_args(kind):
-        if nested := _converter(get_args(kind)[0]):
-            return lambda message: nested(get(message)) if message.HasField(name) else None
-        return lambda message: get(message) if message.HasField(name) else None
-    convert = _converter(kind) if on_wire == name else _cores
-    return (lambda message: convert(get(message))) if convert else get
+def _chained(first: _Getter, second: _Getter) -> _Getter:
+    return lambda message: second(first(message))
 
 
 def _converter(kind: Any) -> _Getter | None:
@@ -91,7 +113,8 @@ def _converter(kind: Any) -> _Getter | None:
     if get_origin(kind) is Mapping:
         return _counts if inner[0] is TaskState else lambda table: dict(sorted(table.items()))
     each = _converter(inner[0])
-    return (lambda items: tuple(map(each, items))) if each else tuple
+    # To iterate over a repeated field ends in an exception, which costs more than a copy.
+    return (lambda items: tuple(map(each, items[:]))) if each else lambda items: tuple(items[:])
 
 
 @functools.cache

@@ -8,9 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from slacktide._rpc.specs import TASK_STATES
 from slacktide.api.v1 import jobs_pb2 as pb
-from slacktide.spec import TaskState
 from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_jobmanager.records import JobRecord, Runs, StageRecord, Task
 from slacktide_jobmanager.stage import from_runs
@@ -25,6 +23,7 @@ _JOBS_PER_QUERY = 200
 _PAGE_BYTES = 2**19
 _WORDS, _WORD_CHARACTERS = 4, 4_096
 _MOST_RANGES = 100
+_BLOCKED, _PENDING = pb.TASK_STATE_BLOCKED, pb.TASK_STATE_PENDING
 
 
 class _Spec(msgspec.Struct, gc=False):
@@ -68,6 +67,8 @@ def page_of(
             replies.job_to(record, page.jobs.add)
         return page
     with_tasks, with_stages, size = request.sole_tasks, request.sole_stages, 0
+    by_user = {record.user: record for record in records}
+    owned = {user: bool(caller and callers.owns(caller, job)) for user, job in by_user.items()}
     for record, stored in _with_sole_stages(reader, records):
         if size > _PAGE_BYTES:
             page.next_page_token = str(page.jobs[-1].id)
@@ -79,7 +80,7 @@ def page_of(
             continue
         spec, unplaced, placed = _decode_spec(stored[0]), _decode_unplaced(stored[1]), stored[2]
         if with_stages:
-            stage = _add_stage(job, spec, private=bool(caller and callers.owns(caller, record)))
+            stage = _add_stage(job, spec, private=owned[record.user])
             if tasks > 1 and len(unplaced.fresh) <= _MOST_RANGES:
                 waiting = from_runs(unplaced.fresh)
                 stage.waiting_tasks = waiting.describe(_MOST_RANGES) * (len(waiting) == tasks)
@@ -89,7 +90,7 @@ def page_of(
         if unplaced.fresh:
             task = job.sole_task
             task.stage, task.index = spec.name, unplaced.fresh[0][0]
-            task.state = TASK_STATES[TaskState.BLOCKED if unplaced.blocked else TaskState.PENDING]
+            task.state = _BLOCKED if unplaced.blocked else _PENDING
         else:
             found = decode_task(placed) if placed else _never_placed(decode_stage(stored[1]))
             job.sole_task.CopyFrom(replies.task_to(found, spec.name, now, private=False))
@@ -115,10 +116,16 @@ def _with_sole_stages(
 
 
 def _add_stage(job: pb.Job, spec: _Spec, *, private: bool) -> pb.Stage:
-    stage = job.stages.add(name=spec.name, millicores=spec.millicores, nodes=spec.nodes)
-    if private:
-        stage.command.extend([word[:_WORD_CHARACTERS] for word in spec.command[:_WORDS]])
-        stage.cwd = spec.cwd or ""
+    words = spec.command[:_WORDS] if private else ()
+    if sum(map(len, words)) > _WORD_CHARACTERS:
+        words = tuple(word[:_WORD_CHARACTERS] for word in words)
+    stage = job.stages.add(
+        name=spec.name,
+        millicores=spec.millicores,
+        nodes=spec.nodes,
+        command=words,
+        cwd=spec.cwd if private else None,
+    )
     if spec.memory_bytes is not None:
         stage.memory_bytes = spec.memory_bytes
     if spec.time_limit_seconds is not None:

@@ -123,7 +123,7 @@ class JobSearch:
                 page.previous_page_token = str(found[end + size]) if page.newer > size else ""
             return page
 
-        if not any((request.search, request.name, request.queue, request.node, request.count)):
+        if not any((*_searched(request), request.node, request.count)):
             return await runtime.read(plain)
         async with self._turn:
             # A page may be short, so only the first and a count need to know of deletions.
@@ -187,6 +187,11 @@ def _deleted(reader: Reader, known: list[int]) -> set[int]:
     return set(known).difference(job for (job,) in query("SELECT id FROM jobs").fetchall())
 
 
+def _searched(request: pb.ListJobsRequest) -> tuple[str, ...]:
+    """What it asks for that SQL cannot look at."""
+    return request.search, request.name, request.queue
+
+
 def _newest(
     matching: Callable[[list[int]], list[int]], among: list[int], before: int, count: int
 ) -> list[int]:
@@ -202,6 +207,8 @@ def _newest(
 def _matching(
     index: _Index, among: list[int], request: pb.ListJobsRequest, states: Collection[JobState]
 ) -> list[int]:
+    if not any((states, request.user, request.ended_after, *_searched(request))):
+        return among
     jobs = list(filter(None, map(index.by_id.get, among)))
     if states:
         jobs = [job for job in jobs if job.state in states]
