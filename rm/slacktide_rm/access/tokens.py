@@ -43,10 +43,10 @@ class Revoked(AccessDenied):
         super().__init__("it has been revoked: ask an admin for a new invite")
 
 
-class _Call:
+class _CallInFlight:
     """This is a call in flight. Every request makes one, so it is not built on a generator."""
 
-    def __init__(self, digest: bytes, in_flight: "set[_Call]") -> None:
+    def __init__(self, digest: bytes, in_flight: "set[_CallInFlight]") -> None:
         self.digest = digest
         self._in_flight = in_flight
         self._interrupted = False
@@ -71,7 +71,7 @@ class _Call:
 class Tokens:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._calls: set[_Call] = set()
+        self._calls: set[_CallInFlight] = set()
         with runtime.reader.one_moment() as reader:
             self._identities = {
                 digest: msgspec.msgpack.decode(record, type=Identity)
@@ -110,7 +110,7 @@ class Tokens:
         digest = digest_of(secret)
         if digest not in self._identities:
             raise Revoked
-        return _Call(digest, self._calls)
+        return _CallInFlight(digest, self._calls)
 
     async def _swap(self, added: dict[bytes, Identity], removed: list[bytes]) -> None:
         """Memory goes first, so that two logins cannot spend one invite, nor one dodge a revoke."""
