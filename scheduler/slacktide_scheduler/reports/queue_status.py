@@ -24,7 +24,7 @@ class QueueFigures:
         """Its waiting tasks and their millicores. This alone takes a look at every job."""
         tasks = sum(child.backlog[0] for child in self.children)
         millicores = sum(child.backlog[1] for child in self.children)
-        for job in self.queue.jobs.values():
+        for job in () if self.children else self.queue.jobs.values():
             if not job.held:
                 for request in job.requests:
                     tasks += request.count
