@@ -155,8 +155,7 @@ def stored_state(server, ended_job):
         # Its other columns have the time of the last commit.
         rows["cluster"] = journal.execute("SELECT next_job, next_attempt FROM cluster").fetchall()
     # The dashboard's samples come by the clock, and so do the figures of past use.
-    rows.pop("used_cores", None)
-    rows["usage"] = [row for row in rows["usage"] if row[0]]
+    del rows["used_cores"], rows["past_use"]
     return rows
 
 
