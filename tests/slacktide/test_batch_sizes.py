@@ -1,4 +1,4 @@
-"""A server takes of a batch what it gets through in its turn, and the client sends the rest again."""
+"""A server takes what it gets through in its turn, and the client sends the rest again."""
 
 from slacktide._client import batches
 from slacktide.api.v1 import jobs_pb2
