@@ -70,7 +70,7 @@ class Scheduler:
             state.past_use.follow(state.queues.root, now)
             if state.reservations.by_holder:
                 # News that asks for no pass of its own still ends a standstill.
-                self._wake_at = min(self._wake_at, self._review.first_look_from(now))
+                self._wake_at = min(self._wake_at, self._review.first_look_from(now, now))
             return decisions
         changed, self._changed = self._changed, False
         sweeping = bool(state.skipped_earlier)
@@ -90,9 +90,9 @@ class Scheduler:
                 current.decisions or current.has_weighed or reserved != state.reservations.version
             )
             until = now if is_stirred else standstill_until(state, now)
-            wake_at = min(wake_at, self._review.first_look_from(until))
+            wake_at = min(wake_at, self._review.first_look_from(until, now))
         else:
-            self._review.first_look_from(now)
+            self._review.first_look_from(now, now)
         self._wake_at = now if state.skipped_earlier else wake_at
         self._wake_after_sweep = wake_at if state.skipped_earlier else math.inf
         return decisions + current.decisions

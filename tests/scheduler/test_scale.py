@@ -154,6 +154,19 @@ def test_by_default_a_queue_admits_enough_jobs_to_fill_the_cluster(setting, core
     assert pool.state.queues.by_name["all"].max_active_jobs == limit
 
 
+def test_ranks_that_one_pass_left_are_raised_at_once_while_a_node_is_reserved(monkeypatch):
+    monkeypatch.setattr("slacktide_scheduler.waiting.backlog._MAX_AGED_AT_ONCE", 3)
+    pool = Pool(nodes=1)
+    pool.submit(3)
+    pool.settle()
+    jobs = [pool.submit(cores=4, estimate=60 + number) for number in range(10)]
+    for seconds in (0, 61, 700):
+        pool.now = seconds
+        pool.settle()
+    assert pool.state.reservations.by_holder
+    assert {job.rank for job in jobs} == {4}
+
+
 def test_every_rank_rises_in_time_though_a_pass_raises_only_so_many(monkeypatch):
     monkeypatch.setattr("slacktide_scheduler.waiting.backlog._MAX_AGED_AT_ONCE", 3)
     pool = Pool(nodes=1)

@@ -23,11 +23,12 @@ class PeriodicReview:
         # The next is last.
         self._unreviewed: list[Allocation] = []
 
-    def first_look_from(self, at: float) -> float:
+    def first_look_from(self, at: float, now: float) -> float:
         """When the ranks are first looked at from then on. Earlier looks may be left out."""
         gap = self._state.policy.age_after_seconds / ageing.LOOKS
         look = self._aged_at + gap
-        if -math.inf < look < at:
+        # One that is due already has more jobs to raise.
+        if now < look < at:
             look = look + math.ceil((at - look) / gap) * gap if at < math.inf else at
         self._next_needed = look
         return look
