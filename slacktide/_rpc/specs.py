@@ -151,17 +151,11 @@ def _converters(field: Any) -> tuple[_Convert | None, _Convert | None]:
         return None, tuple if _is_repeated(field) else None
     if field.message_type.name not in _MESSAGES:
         # A map. To ask its options would load descriptor_pb2, in every command.
-        return None, _map_from_wire
+        return None, dict
     write, read = _MESSAGES[field.message_type.name]
     if _is_repeated(field):
         return (lambda items: map(write, items)), (lambda items: tuple(map(read, items)))
     return write, read
-
-
-def _map_from_wire(entries: Mapping[str, object]) -> dict[str, object]:
-    """`dict` would go through the generator of `keys`, which is in Python."""
-    names = list(entries)
-    return dict(zip(names, map(entries.__getitem__, names), strict=True))
 
 
 def _enum_converters(field: Any) -> tuple[_Convert, _Convert]:
