@@ -8,15 +8,32 @@ from collections.abc import Callable, Iterable
 
 import click
 
-from benchmarks.speed import agents, core, light, logs, restart, tasks
+from benchmarks.speed import (
+    agents,
+    arrays,
+    calls,
+    core,
+    files,
+    light,
+    listing,
+    logs,
+    restart,
+    simulator,
+    tasks,
+)
 from benchmarks.speed.table import HEAD, Row
 
 
 def _parts(rounds: int = 1, peers: bool = True) -> dict[str, Callable[[], Iterable[Row]]]:
     return {
         "tasks": lambda: tasks.rows(rounds, tasks.Sizes(), with_peers=peers),
-        "run": lambda: light.run_rows(5 * rounds),
+        "files": lambda: files.rows(rounds),
+        "arrays": lambda: arrays.rows(rounds),
         "logs": lambda: logs.rows(rounds),
+        "listing": lambda: listing.rows(rounds),
+        "calls": lambda: calls.rows(rounds),
+        "simulator": lambda: simulator.rows(rounds),
+        "run": lambda: light.run_rows(5 * rounds),
         "million": lambda: light.million_rows(rounds),
         "idle": lambda: light.idle_rows(15),
         "agents": lambda: agents.rows(2_000, 21),
