@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import fcntl
+import functools
 import hashlib
 import os
 import shutil
@@ -32,6 +33,10 @@ _PRIVATE = 0o700
 _PASSABLE = 0o711
 _PARENT = 0o755
 _ABORT_SECONDS = 1.0
+_MOUNTS_FRESH_SECONDS = 0.05
+
+# The folders that have been discarded in this turn of the event loop.
+_doomed: list[Path] = []
 
 
 class WorkDir:
@@ -142,16 +147,33 @@ def discard(folder: Path, small_file: str = "") -> None:
             discard(folder)
             return
         with contextlib.suppress(OSError):
-            doomed = folder.rename(folder.with_name(DISCARDED + uuid.uuid4().hex))
-            asyncio.get_running_loop().run_in_executor(None, _delete, doomed)
+            _doomed.append(folder.rename(folder.with_name(DISCARDED + uuid.uuid4().hex)))
+            asyncio.get_running_loop().call_soon(_hand_over_doomed)
+
+
+def _hand_over_doomed() -> None:
+    """Reading the mounts costs more than deleting a small folder, so many share one reading."""
+    if _doomed:
+        asyncio.get_running_loop().run_in_executor(None, _delete_unless_mounted, _doomed.copy())
+        _doomed.clear()
+
+
+def _delete_unless_mounted(folders: list[Path]) -> None:
+    real = functools.cache(os.path.realpath)
+    mounts, stale_at = list[str](), 0.0
+    for folder in folders:
+        if time.monotonic() >= stale_at:
+            mounts = [each.mountpoint for each in psutil.disk_partitions(all=True)]
+            stale_at = time.monotonic() + _MOUNTS_FRESH_SECONDS
+        inside = os.path.join(real(folder.parent), folder.name, "")
+        # What a task has mounted there holds somebody's real files, and may never answer.
+        if any(mount.startswith(inside) for mount in mounts):
+            log.warning("a folder is not deleted while something is mounted in it", folder=folder)
+        else:
+            _delete(folder)
 
 
 def _delete(folder: Path) -> None:
-    inside = os.path.join(os.path.realpath(folder.parent), folder.name, "")
-    # What a task has mounted there holds somebody's real files, and may never answer.
-    if any(each.mountpoint.startswith(inside) for each in psutil.disk_partitions(all=True)):
-        log.warning("a folder is not deleted while something is mounted in it", folder=folder)
-        return
     with contextlib.suppress(OSError, RecursionError):
         # A task may have made folders read-only. That does not stop root.
         if os.geteuid() != 0:
