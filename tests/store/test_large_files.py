@@ -77,6 +77,10 @@ def test_a_lost_part_is_reported_and_the_same_files_can_be_sent_again(lab, tmp_p
     assert not list((tmp_path / "back").iterdir())
     refusal = lab.cli("backup", tmp_path / "backup", status=1).stderr
     assert "was written, but 2 parts of jobs' large files" in refusal
+    lab.server.kill()
+    lab.server.wait()
+    lab.start_server()
+    eventually(lambda: "missing from the store" in lab.log("server"))
     assert result_of(round_trip(lab, DATA), tmp_path) == DATA
 
 

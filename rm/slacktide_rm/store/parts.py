@@ -104,6 +104,8 @@ class PartStore:
             return await self._off_loop(lambda: all(map(self._folder.has, keys)), LISTING_SECONDS)
 
     async def tidy_for_ever(self) -> None:
+        with contextlib.suppress(SlacktideError):
+            await self._look_for_losses()
         while True:
             try:
                 await self._tidy()
@@ -111,6 +113,16 @@ class PartStore:
                 log.error("old files cannot be deleted from the store", cause=str(error))
             await asyncio.sleep(_PAUSE_SECONDS)
             await wait_for(self.untidy, _TIDY_EVERY_SECONDS)
+
+    async def _look_for_losses(self) -> None:
+        """Such as when `checkpoint_store` was changed, and the folders were not moved."""
+        recorded, _ = await self._runtime.read(lambda reader: reader.files.parts_in_use())
+        if recorded:
+            lost = recorded - (await self._off_loop(self._folder.sizes, LISTING_SECONDS)).keys()
+            lost &= (await self._runtime.read(lambda reader: reader.files.parts_in_use()))[0]
+            if lost:
+                advice = "if `checkpoint_store` has changed, move the store's folders there"
+                log.error("jobs' files are missing from the store", parts=len(lost), advice=advice)
 
     async def _tidy(self) -> None:
         runtime = self._runtime
