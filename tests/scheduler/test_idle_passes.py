@@ -26,7 +26,7 @@ def crowded(seed):
     """Jobs of all widths wait for three nodes that shrink. Some outlive their estimates."""
     rng = random.Random(seed)
     jobs = []
-    for number, submit in enumerate(sorted(rng.sample(range(DAY // 3), 35))):
+    for number, submit in enumerate(sorted(rng.sample(range(DAY // 2), 50))):
         seconds = rng.choice((100, 900, 2 * HOUR)) + rng.randrange(600)
         cores, estimate = rng.choice((1, 2, 8, 16, 24)), seconds * rng.choice((0.3, 1, 3))
         user, priority = rng.choice("abcd"), rng.choice((1, 3, 3, 3)) if seed % 2 else 3
