@@ -25,7 +25,7 @@ LEAVING_SECONDS = 5.0
 # A batch tells its worker to forget the last one, so a message for that alone waits this long.
 ACKNOWLEDGE_SECONDS = 0.01
 _MAX_BATCH = 500
-# A worker that is suspended for longer in the middle of a batch is given up for the others.
+# A worker that is suspended for longer among small calls is given up for the others.
 _FROZEN_SECONDS = 0.5
 
 # A worker's stage and index.
@@ -64,6 +64,7 @@ class WorkerSource(Protocol):
 @dataclass(slots=True, eq=False)
 class _Worker:
     key: Key
+    # While it has calls, this is when the first of them began.
     idle_since: float
     launched: bool = False
     # The attempt that has said it is ready, and its latest line.
@@ -241,7 +242,7 @@ class WorkerPool:
         share = min(math.ceil(len(self._waiting) / max(live, 1)), self._max_batch)
         # The most recently used go first, so that a pool that is too large can shrink.
         for worker in sorted(filter(_is_live, spare), key=lambda worker: -worker.idle_since):
-            self._send_batch(worker, share)
+            self._send_batch(worker, share, now)
         for worker in [w for w in self._answered if now - w.idle_since >= ACKNOWLEDGE_SECONDS]:
             self._answered.remove(worker)
             if worker.line:
@@ -257,7 +258,7 @@ class WorkerPool:
         self._give_up_the_frozen(now)
         self._cancel_overdue(now)
 
-    def _send_batch(self, worker: _Worker, most: int) -> None:
+    def _send_batch(self, worker: _Worker, most: int, now: float) -> None:
         calls, seconds = worker.calls, 0.0
         while self._waiting and len(calls) < most:
             call = next(iter(self._waiting.values()))
@@ -271,6 +272,7 @@ class WorkerPool:
         if calls and worker.line:
             worker.batch = Batch({ticket: call.work for ticket, call in calls.items()})
             worker.line.call(worker.batch)
+            worker.idle_since = now
             self._answered.discard(worker)
 
     def _move_on(self, worker: _Worker) -> None:
@@ -292,14 +294,25 @@ class WorkerPool:
     def _give_up_the_frozen(self, now: float) -> None:
         """Nobody can tell how far a frozen worker has come, so only its end frees its batch."""
         for worker in self._workers.values():
-            if not (worker.suspended and len(worker.calls) > 1) or worker.retired:
+            if not (worker.suspended and worker.calls) or worker.retired:
                 worker.frozen_since = None
             elif worker.frozen_since is None:
                 worker.frozen_since = now
-            elif now - worker.frozen_since >= _FROZEN_SECONDS and any(
-                _is_live(other) and not other.retired for other in self._workers.values()
+            elif (
+                now - worker.frozen_since >= _FROZEN_SECONDS
+                and self._has_little_to_lose(worker, worker.frozen_since)
+                and any(_is_live(other) and not other.retired for other in self._workers.values())
             ):
                 _retire([worker], now)
+
+    def _has_little_to_lose(self, worker: _Worker, frozen_since: float) -> bool:
+        """A slow call is alone, as those behind it have been handed back."""
+        first = next(iter(worker.calls.values()))
+        return len(worker.calls) > 1 or (
+            self._max_batch > 1
+            and self._durations.expected(first) < BATCH_SECONDS
+            and frozen_since - worker.idle_since < _FROZEN_SECONDS
+        )
 
     def _grow(self, short: int, now: float) -> None:
         room = self._max_workers - len(self._workers)
@@ -323,6 +336,14 @@ class WorkerPool:
                 self._cluster.cancel(stage, [worker.key[1] for worker in group])
                 for worker in group:
                     worker.leave_by = math.inf
+                    # No event tells of the end of a task that never had a grant.
+                    if not worker.launched:
+                        self._drop(worker)
+
+    def _drop(self, worker: _Worker) -> None:
+        del self._workers[worker.key]
+        if all(stage != worker.key[0] for stage, _ in self._workers):
+            del self._asks[worker.key[0]]
 
     def _start_over(self, worker: _Worker) -> None:
         """Its attempt is certainly over, and any of its calls may have started."""
@@ -332,9 +353,7 @@ class WorkerPool:
         worker.batch = worker.line = None
 
     def _bury(self, worker: _Worker, task: TaskStatus) -> None:
-        del self._workers[worker.key]
-        if all(stage != task.stage for stage, _ in self._workers):
-            del self._asks[task.stage]
+        self._drop(worker)
         fate = f"worker {task.index} of stage {task.stage} in job {self._job}: {task.detail}"
         abandoned = task.exit_code == ABANDONED and worker.was_left_alone
         if not (abandoned or worker.retired):

@@ -335,6 +335,17 @@ def test_an_idle_worker_gives_its_core_back_and_another_comes_when_needed(cluste
         assert pool.submit(os.getpid).result() != first
 
 
+def test_a_pool_grows_again_after_giving_up_workers_that_never_had_room(cluster, monkeypatch):
+    monkeypatch.setattr("slacktide._executor.pool.IDLE_SECONDS", 0.1)
+    with executor(cluster.start(n1=0), 1) as pool:
+        future, job = pool.submit(print), cluster.client.job(pool.job_id)
+        eventually(lambda: list(job.tasks()))
+        assert future.cancel()
+        eventually(lambda: list(job.tasks(state="cancelled")))
+        cluster.set_cores("n1", 1)
+        assert pool.submit(abs, -1).result() == 1
+
+
 # It waits in short sleeps, since Python misses a signal that comes just before a wait begins.
 BUSY = """
 import os, time, slacktide

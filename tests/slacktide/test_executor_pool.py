@@ -94,7 +94,7 @@ class World:
             self.hang_up(task)
             self.doubtful.update(task.started)
             task.held, task.calls, task.started, task.dials = [], deque(), [], 0
-        if task.launched or state.ended:
+        if task.launched or (state.ended and task.attempts):
             self.heard.append(functools.partial(self.pool.observe, task.status()))
 
     def hang_up(self, task):
@@ -324,8 +324,15 @@ def test_a_call_that_cannot_be_cancelled_for_sure_is_running_and_does_run():
     assert futures[5].result(timeout=0)
 
 
-def test_the_batch_of_a_worker_that_stays_frozen_goes_to_another():
-    world, futures, tasks = world_with_batches(20)
+@pytest.mark.parametrize(
+    ("calls", "seconds_run", "sends_ahead", "is_given_up"),
+    [(20, 0, True, True), (2, 0, True, True), (2, 5, True, False), (2, 0, False, False)],
+)
+def test_a_worker_that_stays_frozen_is_given_up_if_little_is_lost_and_calls_may_run_again(
+    calls, seconds_run, sends_ahead, is_given_up
+):
+    world, futures, tasks = world_with_batches(calls, sends_ahead=sends_ahead)
+    world.now += seconds_run
     world.slots = 1
     # On another node, so that it does not make way.
     tasks[1].node = "n2"
@@ -338,8 +345,9 @@ def test_the_batch_of_a_worker_that_stays_frozen_goes_to_another():
     world.progress()
     while world.progress():
         pass
-    assert all(future.result(timeout=0) for future in futures)
-    assert tasks[0].state is State.CANCELLED
+    assert all(future.done() for future in futures) == is_given_up
+    assert tasks[0].state is (State.CANCELLED if is_given_up else State.SUSPENDED)
+    assert not any(future.done() and future.exception() for future in futures)
 
 
 def test_a_death_that_no_call_can_be_blamed_for_fails_none_and_each_then_goes_alone():
