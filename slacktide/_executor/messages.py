@@ -94,7 +94,8 @@ def pack(kind: Kind, number: int = 0, value: object = None, began: float | None 
 
 def pack_batch(works: Mapping[int, Work]) -> PackedBatch:
     """A function that travels by value costs more than a small call, so it is pickled once."""
-    packed, errors, deadline = io.BytesIO(), {}, time.monotonic() + OVERDUE_SECONDS
+    errors: dict[int, BaseException] = {}
+    packed, deadline = io.BytesIO(), time.monotonic() + OVERDUE_SECONDS
     last_function, of_function = None, None
     for ticket, (function, arguments, keywords) in works.items():
         start = packed.tell()
