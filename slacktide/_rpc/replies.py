@@ -66,7 +66,7 @@ def queue_status(queue: cluster_pb2.Queue, order: str, placement: str) -> result
     return read(results.QueueStatus, queue, order=order, placement=placement)
 
 
-class _Fields(NamedTuple):
+class _FieldReaders(NamedTuple):
     """These say how to read a result's fields. Most need no call of a function in Python."""
 
     plain: list[tuple[_Setter, _Getter]]
@@ -76,8 +76,8 @@ class _Fields(NamedTuple):
 
 
 @functools.cache
-def _fields(owner: Any, left_out: tuple[str, ...]) -> _Fields:
-    fields = _Fields([], [], [])
+def _fields(owner: Any, left_out: tuple[str, ...]) -> _FieldReaders:
+    fields = _FieldReaders([], [], [])
     for field in dataclasses.fields(owner):
         name, kind, put = field.name, field.type, getattr(owner, field.name).__set__
         on_wire = re.sub(r"(^|_)cores$", r"\1millicores", name)
