@@ -68,6 +68,8 @@ def _works(sizes: CallSizes, local: Executor) -> list[_Work]:
     return [
         _Work(f"**{calls:,} small calls on the Executor**, by `submit`", submitted, AtMost(2)),
         _Work("by `map`", lambda pool: _mapped(pool, abs, calls), AtMost(2)),
+        # A local pool sends batches only when it is told to.
+        _Work("by `map`, with `chunksize=100` for both", lambda p: _mapped(p, abs, calls, 100)),
         # A local pool cannot take a closure, so it gets a function that it can import.
         _Work("of a closure", lambda p: _mapped(p, _same if p is local else closure, calls)),
         _Work(f"{sizes.single_calls:,} calls, one at a time", singly),
@@ -95,8 +97,8 @@ def _took(work: _Work, pool: Executor) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
-def _mapped(pool: Executor, function: Callable[[int], int], calls: int) -> bool:
-    return list(pool.map(function, range(calls))) == list(range(calls))
+def _mapped(pool: Executor, function: Callable[[int], int], calls: int, chunk: int = 1) -> bool:
+    return list(pool.map(function, range(calls), chunksize=chunk)) == list(range(calls))
 
 
 def _worker(_: int) -> int:
