@@ -22,11 +22,12 @@ class CallFuture(Future[T]):
 
     # The thread that will hear which, and until when that is worth waiting for.
     _ahead: tuple[int, float] | None = None
-    _is_unwanted = False
+    # Somebody has tried to cancel it.
+    is_unwanted = False
 
     def cancel(self) -> bool:
         with self._condition:
-            self._is_unwanted = True
+            self.is_unwanted = True
             if self._ahead and self._ahead[0] != threading.get_ident():
                 patience = self._ahead[1] - time.monotonic()
                 self._condition.wait_for(lambda: not self._ahead, patience)
@@ -39,7 +40,7 @@ class CallFuture(Future[T]):
         with self._condition:
             if self.running():
                 return True
-            if not self._is_unwanted:
+            if not self.is_unwanted:
                 if ahead:
                     self._ahead = threading.get_ident(), time.monotonic() + _DOUBT_SECONDS
                 return ahead or self.set_running_or_notify_cancel()
@@ -57,7 +58,7 @@ class CallFuture(Future[T]):
     def take_back(self) -> None:
         with self._condition:
             self._ahead = None
-            if self._is_unwanted:
+            if self.is_unwanted:
                 self._condition.notify_all()
 
 

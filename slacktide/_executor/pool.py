@@ -25,8 +25,9 @@ LEAVING_SECONDS = 5.0
 # A batch tells its worker to forget the last one, so a message for that alone waits this long.
 ACKNOWLEDGE_SECONDS = 0.01
 _MAX_BATCH = 500
-# A worker that is suspended for longer among small calls is given up for the others.
-_FROZEN_SECONDS = 0.5
+# Calls travel singly for this long after a cancel. To cancel one in a batch means waiting for its
+# worker, so a loop that cancels them all would never catch up with the batches.
+_SINGLY_SECONDS = 0.1
 
 # A worker's stage and index.
 Key = tuple[str, int]
@@ -64,7 +65,6 @@ class WorkerSource(Protocol):
 @dataclass(slots=True, eq=False)
 class _Worker:
     key: Key
-    # While it has calls, this is when the first of them began.
     idle_since: float
     launched: bool = False
     # The attempt that has said it is ready, and its latest line.
@@ -78,7 +78,6 @@ class _Worker:
     calls: OrderedDict[int, Call] = field(default_factory=OrderedDict)
     node: str | None = None
     suspended: bool = False
-    frozen_since: float | None = None
     # Only a worker that found no program attached exits with ABANDONED of its own accord.
     was_left_alone: bool = False
     # When to cancel it, if it has been retired and has not gone by then.
@@ -100,6 +99,7 @@ class WorkerPool:
         self._tickets = itertools.count(1)
         self._waiting = OrderedDict[int, Call]()
         self._cancels_waiting = False
+        self._has_met_cancel, self._singly_until = False, -math.inf
         self._workers: dict[Key, _Worker] = {}
         # How many workers each ask was for, while any of them is left.
         self._asks: dict[str, int] = {}
@@ -127,6 +127,7 @@ class WorkerPool:
 
     def withdraw(self, number: int) -> None:
         """That call's future was cancelled."""
+        self._has_met_cancel = True
         if call := self._waiting.pop(number, None):
             call.future.set_running_or_notify_cancel()
 
@@ -200,6 +201,7 @@ class WorkerPool:
         if took is not None:
             self._durations.note(call, took)
         call.future.start()
+        self._has_met_cancel |= call.future.is_unwanted
         worker.idle_since = now
         self._move_on(worker)
         return call.future
@@ -237,12 +239,10 @@ class WorkerPool:
 
     def balance(self, now: float) -> None:
         spare = [worker for worker in self._workers.values() if _is_spare(worker)]
-        # Each gets at most its share, so that the last calls are spread too.
-        live = sum(_is_live(worker) and not worker.retired for worker in self._workers.values())
-        share = min(math.ceil(len(self._waiting) / max(live, 1)), self._max_batch)
+        most = self._largest_batch(now)
         # The most recently used go first, so that a pool that is too large can shrink.
         for worker in sorted(filter(_is_live, spare), key=lambda worker: -worker.idle_since):
-            self._send_batch(worker, share, now)
+            self._send_batch(worker, most)
         for worker in [w for w in self._answered if now - w.idle_since >= ACKNOWLEDGE_SECONDS]:
             self._answered.remove(worker)
             if worker.line:
@@ -255,10 +255,17 @@ class WorkerPool:
             # A frozen call must not wait for the cores of its idle neighbours.
             full = {w.node for w in self._workers.values() if w.suspended and w.calls}
             _retire([w for w in spare if now - w.idle_since >= IDLE_SECONDS or w.node in full], now)
-        self._give_up_the_frozen(now)
         self._cancel_overdue(now)
 
-    def _send_batch(self, worker: _Worker, most: int, now: float) -> None:
+    def _largest_batch(self, now: float) -> int:
+        if self._has_met_cancel:
+            self._has_met_cancel, self._singly_until = False, now + _SINGLY_SECONDS
+        # Each gets at most its share, so that the last calls are spread too.
+        live = sum(_is_live(worker) and not worker.retired for worker in self._workers.values())
+        share = math.ceil(len(self._waiting) / max(live, 1))
+        return min(share, 1 if now < self._singly_until else self._max_batch)
+
+    def _send_batch(self, worker: _Worker, most: int) -> None:
         calls, seconds = worker.calls, 0.0
         while self._waiting and len(calls) < most:
             call = next(iter(self._waiting.values()))
@@ -272,7 +279,6 @@ class WorkerPool:
         if calls and worker.line:
             worker.batch = Batch({ticket: call.work for ticket, call in calls.items()})
             worker.line.call(worker.batch)
-            worker.idle_since = now
             self._answered.discard(worker)
 
     def _move_on(self, worker: _Worker) -> None:
@@ -288,31 +294,9 @@ class WorkerPool:
             self._waiting[call.number] = call
             self._waiting.move_to_end(call.number, last=False)
             call.future.take_back()
+            self._has_met_cancel |= call.future.is_unwanted
             if self._cancels_waiting and call.future.cancel():
                 self.withdraw(call.number)
-
-    def _give_up_the_frozen(self, now: float) -> None:
-        """Nobody can tell how far a frozen worker has come, so only its end frees its batch."""
-        for worker in self._workers.values():
-            if not (worker.suspended and worker.calls) or worker.retired:
-                worker.frozen_since = None
-            elif worker.frozen_since is None:
-                worker.frozen_since = now
-            elif (
-                now - worker.frozen_since >= _FROZEN_SECONDS
-                and self._has_little_to_lose(worker, worker.frozen_since)
-                and any(_is_live(other) and not other.retired for other in self._workers.values())
-            ):
-                _retire([worker], now)
-
-    def _has_little_to_lose(self, worker: _Worker, frozen_since: float) -> bool:
-        """A slow call is alone, as those behind it have been handed back."""
-        first = next(iter(worker.calls.values()))
-        return len(worker.calls) > 1 or (
-            self._max_batch > 1
-            and self._durations.expected(first) < BATCH_SECONDS
-            and frozen_since - worker.idle_since < _FROZEN_SECONDS
-        )
 
     def _grow(self, short: int, now: float) -> None:
         room = self._max_workers - len(self._workers)
@@ -356,7 +340,7 @@ class WorkerPool:
         self._drop(worker)
         fate = f"worker {task.index} of stage {task.stage} in job {self._job}: {task.detail}"
         abandoned = task.exit_code == ABANDONED and worker.was_left_alone
-        if not (abandoned or worker.retired):
+        if not abandoned:
             _blame(worker.calls, fate)
         self._start_over(worker)
         if worker.attempt:

@@ -25,7 +25,7 @@ class Worker:
     That is a byte from a pipe, which the messenger empties to take the rest of the batch back.
     """
 
-    def __init__(self, messenger: socket.socket, turns: int) -> None:
+    def __init__(self, messenger: socket.socket, turns: io.FileIO) -> None:
         self._messenger, self._turns = messenger, turns
         self._incoming = io.BufferedReader(io.FileIO(messenger.fileno(), closefd=False))
 
@@ -54,17 +54,11 @@ class Worker:
                 continue
             answer = _call(batch, function, message)
             # Before the answer, after which the turns may be those of the next batch.
-            goes_on = self._take_turn()
+            goes_on = self._turns.read(1)
             self._messenger.sendall(answer)
             del answer
             if not goes_on:
                 return
-
-    def _take_turn(self) -> bool:
-        try:
-            return bool(os.read(self._turns, 1))
-        except BlockingIOError:
-            return False
 
 
 def _set_up(body: memoryview) -> bytes:
@@ -117,13 +111,14 @@ def _start_messenger(turns: tuple[int, int]) -> socket.socket:
 def main(dialect: str) -> int:
     if dialect != messages.DIALECT:
         sys.exit(f"the executor runs on {dialect}, and {sys.executable} is {messages.DIALECT}")
-    turns = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    messenger = _start_messenger(turns)
-    # Or a call's child would hide this process's death.
+    pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    messenger, turns = _start_messenger(pipe), io.FileIO(pipe[0])
+    # Or a call's child would hide this process's death, and take a turn if it left the call.
     os.register_at_fork(after_in_child=messenger.close)
+    os.register_at_fork(after_in_child=turns.close)
     for name in TOKEN_VARIABLE, SERVER_VARIABLE, messages.CLUSTER_VARIABLE:
         del os.environ[name]
-    return Worker(messenger, turns[0]).run()
+    return Worker(messenger, turns).run()
 
 
 if __name__ == "__main__":

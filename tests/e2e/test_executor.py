@@ -200,6 +200,13 @@ class TestOneWarmWorker:
         assert [future.result() for future in futures] == [0, 1, 3, 4]
         assert runs(tmp_path) == [0, 1, 2, 3, 4]
 
+    def test_a_child_that_leaves_its_call_takes_no_other_calls_turn(self, pool, tmp_path):
+        def fork():
+            os.wait() if os.fork() else sys.exit()
+
+        futures = in_one_batch(pool, tmp_path, fork, None, None)
+        assert [future.result(60) for future in futures] == [0, 1, 2]
+
     def test_a_call_has_no_children_but_its_own_and_no_token(self, pool):
         assert isinstance(pool.submit(os.wait).exception(), ChildProcessError)
         assert pool.submit(os.getenv, "SLACKTIDE_JOB_TOKEN").result() is None

@@ -324,30 +324,36 @@ def test_a_call_that_cannot_be_cancelled_for_sure_is_running_and_does_run():
     assert futures[5].result(timeout=0)
 
 
-@pytest.mark.parametrize(
-    ("calls", "seconds_run", "sends_ahead", "is_given_up"),
-    [(20, 0, True, True), (2, 0, True, True), (2, 5, True, False), (2, 0, False, False)],
-)
-def test_a_worker_that_stays_frozen_is_given_up_if_little_is_lost_and_calls_may_run_again(
-    calls, seconds_run, sends_ahead, is_given_up
-):
-    world, futures, tasks = world_with_batches(calls, sends_ahead=sends_ahead)
-    world.now += seconds_run
-    world.slots = 1
-    # On another node, so that it does not make way.
-    tasks[1].node = "n2"
-    world.change(tasks[1], State.RUNNING)
-    world.change(tasks[0], State.SUSPENDED)
+def test_calls_go_singly_for_a_while_after_a_cancel_that_came_too_late():
+    world, futures, tasks = world_with_batches(2_000)
+    assert not futures[5].cancel()
+    while tasks[0].calls:
+        world.run(tasks[0])
+    sizes = []
     for _ in range(2):
-        while world.progress():
-            pass
-        world.now += 0.6
-    world.progress()
-    while world.progress():
-        pass
-    assert all(future.done() for future in futures) == is_given_up
-    assert tasks[0].state is (State.CANCELLED if is_given_up else State.SUSPENDED)
-    assert not any(future.done() and future.exception() for future in futures)
+        while tasks[0].line.to_pool:
+            tasks[0].line.to_pool.popleft()()
+        world.pool.balance(world.now)
+        world.serve(tasks[0])
+        sizes.append(len(tasks[0].calls))
+        world.run(tasks[0])
+        world.now += 1
+    assert sizes[0] == 1 < sizes[1]
+
+
+def test_the_batch_of_a_frozen_worker_waits_for_it_and_runs_once():
+    world, futures, tasks = world_with_batches(20)
+    world.run(tasks[0])
+    tasks[0].line.to_pool.clear()
+    world.slots = 0
+    world.change(tasks[0], State.SUSPENDED)
+    world.settle()
+    assert tasks[0].state is State.SUSPENDED
+    world.slots = 1
+    world.hang_up(tasks[0])
+    world.settle()
+    assert all(future.result(timeout=0) for future in futures)
+    assert set(world.runs.values()) == {1}
 
 
 def test_a_death_that_no_call_can_be_blamed_for_fails_none_and_each_then_goes_alone():
