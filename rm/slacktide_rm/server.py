@@ -247,6 +247,7 @@ class _Server:
         cluster_pb2_grpc.add_ClusterServicer_to_server(cluster, server)
         bundles = FilesService(runtime, guard, store.parts)
         files_pb2_grpc.add_FilesServicer_to_server(bundles, server)
+        store_pb2_grpc.add_TransfersServicer_to_server(bundles, server)
         site = Site(runtime, guard.tokens, tls, jobs, cluster, monitor)
         web = WebListener(site, grpc_listen=port.listen, port_file=self._state / "http_port")
         dashboard_pb2_grpc.add_DashboardServicer_to_server(web, server)

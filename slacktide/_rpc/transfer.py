@@ -10,11 +10,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
-from slacktide._formats.blobs import Sealer, StoreFailed, Unsealer, sealed_size
+from slacktide._formats.blobs import Sealer, StoreFailed, Unsealer, unsealed_size
 from slacktide._formats.bundles import (
     CHUNK_BYTES,
     MAX_BUNDLES_PER_CALL,
     PART_BYTES,
+    SMALL_BUNDLE_BYTES,
     Bundle,
     Entry,
     Read,
@@ -26,8 +27,10 @@ from slacktide._rpc.connection import Connection
 from slacktide._rpc.specs import entries_from_wire, entries_to_wire
 from slacktide._rpc.store_line import StoreLine
 from slacktide.api.v1 import files_pb2 as pb
+from slacktide.api.v1 import store_pb2
 from slacktide.api.v1.files_pb2_grpc import FilesStub
 from slacktide.api.v1.jobs_pb2 import TaskFilter
+from slacktide.api.v1.store_pb2_grpc import TransfersStub
 from slacktide.errors import NotFound, Refused
 
 # A firewall may drop what is sent to the store's port without a word.
@@ -59,15 +62,15 @@ class Transfers:
         for start in range(0, size, PART_BYTES):
             end = min(start + PART_BYTES, size)
             chunks = [read(min(CHUNK_BYTES, end - at)) for at in range(start, end, CHUNK_BYTES)]
-            if not (begun.in_store and self._sent_by_line(begun.bundle, start, chunks)):
+            if not (size > SMALL_BUNDLE_BYTES and self._sent_by_line(begun.bundle, start, chunks)):
                 self._send_by_calls(begun.bundle, start, chunks)
             chunks.clear()
         return begun.bundle
 
     def ask_for_room(self, weight: int) -> None:
         """Raises NoStorage if an upload would. The attempt's cores must be free for others."""
-        request = pb.AskForRoomRequest(held=self._held, bytes=weight)
-        self._connection.call(FilesStub, lambda files: files.AskForRoom, request, patience=0)
+        request = store_pb2.AskForRoomRequest(held=self._held, bytes=weight)
+        self._connection.call(TransfersStub, lambda t: t.AskForRoom, request, patience=0)
 
     def bundles(self, among: TaskFilter | None = None) -> Iterator[Bundle]:
         request = pb.ListBundlesRequest(held=self._held, job=self._job, filter=among)
@@ -87,8 +90,7 @@ class Transfers:
             request = pb.DownloadRequest(
                 held=self._held, job=self._job, bundles=bundles, offset=offset
             )
-            request.direct = direct and self._failed_lines < _MAX_FAILED_LINES
-            reply = self._connection.call(FilesStub, lambda files: files.Download, request)
+            reply = self._fetch(request, direct=direct)
             if not ((data := reply.data) or reply.part.bytes):
                 raise Refused("the server sent less than it had listed")
             direct = False
@@ -97,6 +99,12 @@ class Transfers:
                 yield piece
             while left and offset >= left[0][1]:
                 offset -= left.popleft()[1]
+
+    def _fetch(self, request: pb.DownloadRequest, *, direct: bool) -> store_pb2.FetchResponse:
+        if direct and self._failed_lines < _MAX_FAILED_LINES:
+            return self._connection.call(TransfersStub, lambda t: t.Fetch, request)
+        reply = self._connection.call(FilesStub, lambda files: files.Download, request)
+        return store_pb2.FetchResponse(data=reply.data)
 
     def _send_by_calls(self, bundle: int, offset: int, chunks: list[bytes]) -> None:
         while chunks:
@@ -112,8 +120,10 @@ class Transfers:
         if self._failed_lines >= _MAX_FAILED_LINES:
             return False
         size = sum(map(len, chunks))
-        leave = pb.BeginPartRequest(held=self._held, bundle=bundle, offset=offset, bytes=size)
-        part = self._connection.call(FilesStub, lambda files: files.BeginPart, leave)
+        leave = store_pb2.BeginPartRequest(
+            held=self._held, bundle=bundle, offset=offset, bytes=size
+        )
+        part = self._connection.call(TransfersStub, lambda t: t.BeginPart, leave)
         try:
             with contextlib.closing(self._dial(part)) as line:
                 sealer = Sealer(part.secret, line.write)
@@ -121,24 +131,26 @@ class Transfers:
                     sealer.write(chunk)
                 sealer.finish()
                 line.expect_ok()
-            request = pb.UploadRequest(held=self._held, bundle=bundle, offset=offset, part=part.key)
-            self._connection.call(FilesStub, lambda files: files.Upload, request)
+            request = store_pb2.EndPartRequest(
+                held=self._held, bundle=bundle, offset=offset, key=part.key
+            )
+            self._connection.call(TransfersStub, lambda t: t.EndPart, request)
         except (StoreFailed, NotFound):
             self._failed_lines += 1
             return False
         return True
 
-    def _read_by_line(self, part: pb.PartAccess) -> Iterator[bytes]:
+    def _read_by_line(self, part: store_pb2.BlobAccess) -> Iterator[bytes]:
         """As much of it as can be had that way."""
         try:
             with contextlib.closing(self._dial(part)) as line:
-                blob = Unsealer(part.secret, line.readinto, sealed_size(part.bytes))
-                for left in range(part.bytes, 0, -CHUNK_BYTES):
+                blob = Unsealer(part.secret, line.readinto, part.bytes)
+                for left in range(unsealed_size(part.bytes), 0, -CHUNK_BYTES):
                     yield blob.read(min(left, CHUNK_BYTES))
         except StoreFailed:
             self._failed_lines += 1
 
-    def _dial(self, part: pb.PartAccess) -> StoreLine:
+    def _dial(self, part: store_pb2.BlobAccess) -> StoreLine:
         if not part.port:
             raise StoreFailed("the store has no port")
         host, _ = split_address(self._connection.address)

@@ -71,7 +71,7 @@ CLUSTER_DOCUMENTS = {
 def grpc():
     for module in pkgutil.iter_modules(v1.__path__, f"{v1.__name__}."):
         if module.name.endswith("_pb2") and not module.name.endswith(
-            (".agents_pb2", ".consoles_pb2")
+            (".agents_pb2", ".consoles_pb2", ".store_pb2")
         ):
             yield from describe.proto_file(importlib.import_module(module.name).DESCRIPTOR)
 

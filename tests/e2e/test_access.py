@@ -59,12 +59,8 @@ TABLE = {
     "Consoles.Locate": (OWNERS, {"job": JOB}),
     "Dashboard.CreateLink": (PEOPLE, {}),
     # What a node may do with the attempts that it holds is in test_files_access.py.
-    # Only for an attempt that the node holds, and this one holds none.
-    "Files.AskForRoom": (set(), {}),
-    "Files.BeginPart": (SUBMITTERS, {}),
     "Files.BeginUpload": (SUBMITTERS, {}),
     "Files.DeleteJob": (OWNERS, {"job": JOB}),
-    "Files.Deliver": ({"node"}, {}),
     "Files.Download": (OWNERS, {"job": JOB}),
     "Files.GetStorage": (SUBMITTERS, {}),
     "Files.ListBundles": (OWNERS, {"job": JOB}),
@@ -96,6 +92,12 @@ TABLE = {
     "Store.BeginGet": (set(), {}),
     "Store.BeginPut": (set(), {}),
     "Store.EndPut": (set(), {}),
+    # Only for an attempt that the node holds, and this one holds none.
+    "Transfers.AskForRoom": (set(), {}),
+    "Transfers.BeginPart": (SUBMITTERS, {}),
+    "Transfers.Deliver": ({"node"}, {}),
+    "Transfers.EndPart": (SUBMITTERS, {}),
+    "Transfers.Fetch": (OWNERS, {"job": JOB}),
     "Health.Check": (ALL, {}),
     # In the standard's schema, but grpcio does not serve it.
     "Health.List": (set(), {}),

@@ -14,6 +14,8 @@ from slacktide._formats.bundles import CHUNK_BYTES, PART_BYTES, SMALL_BUNDLE_BYT
 from slacktide._rpc.store_line import StoreLine
 from slacktide.api.v1 import files_pb2 as pb
 from slacktide.api.v1.files_pb2_grpc import FilesStub
+from slacktide.api.v1.store_pb2 import BeginPartRequest, EndPartRequest
+from slacktide.api.v1.store_pb2_grpc import TransfersStub
 from slacktide.errors import Refused
 from tests.e2e.test_files_access import code_of, token_of
 from tests.harness import LiveCluster, eventually
@@ -86,11 +88,11 @@ def test_a_lost_part_is_reported_and_the_same_files_can_be_sent_again(lab, tmp_p
 
 def test_a_part_that_is_damaged_on_its_way_or_never_written_is_not_recorded(lab):
     with lab.channel() as channel:
-        bundle = begin(files := FilesStub(channel), len(DATA))
+        bundle, transfers = begin(FilesStub(channel), len(DATA)), TransfersStub(channel)
         before = parts(lab.home)
-        leave = pb.BeginPartRequest(bundle=bundle, bytes=CHUNK_BYTES)
-        files.BeginPart(leave)
-        part = files.BeginPart(leave)
+        leave = BeginPartRequest(bundle=bundle, bytes=CHUNK_BYTES)
+        transfers.BeginPart(leave)
+        part = transfers.BeginPart(leave)
         assert [path.name for path in parts(lab.home) - before] == [part.key]
 
         line = StoreLine("127.0.0.1", part.port, part.ticket, sync=True)
@@ -98,17 +100,19 @@ def test_a_part_that_is_damaged_on_its_way_or_never_written_is_not_recorded(lab)
             Sealer(bytes(32), line.write).write(DATA[:FRAME_BYTES])
             with pytest.raises(StoreFailed, match="damaged"):
                 line.expect_ok()
-        assert code_of(files.Upload, pb.UploadRequest(bundle=bundle, part=part.key)) == "NOT_FOUND"
+        assert (
+            code_of(transfers.EndPart, EndPartRequest(bundle=bundle, key=part.key)) == "NOT_FOUND"
+        )
         eventually(lambda: not parts(lab.home) - before)
 
 
 def test_nobody_writes_a_part_of_anothers_files(lab):
     with lab.channel() as channel:
-        leave = pb.BeginPartRequest(bundle=begin(FilesStub(channel), len(DATA)), bytes=CHUNK_BYTES)
+        leave = BeginPartRequest(bundle=begin(FilesStub(channel), len(DATA)), bytes=CHUNK_BYTES)
     lab.login("other").close()
     token = token_of(lab.folder / "other/client.json")
     with lab.channel(token) as channel:
-        assert code_of(FilesStub(channel).BeginPart, leave) == "PERMISSION_DENIED"
+        assert code_of(TransfersStub(channel).BeginPart, leave) == "PERMISSION_DENIED"
 
 
 def test_the_main_port_alone_will_do_and_a_task_waits_for_a_store_that_is_out_of_order(cluster):

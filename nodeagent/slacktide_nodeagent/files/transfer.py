@@ -11,7 +11,8 @@ from slacktide._formats.text import quoted
 from slacktide._rpc.specs import entries_to_wire
 from slacktide._rpc.transfer import Transfers
 from slacktide.api.v1 import files_pb2 as pb
-from slacktide.api.v1.files_pb2_grpc import FilesStub
+from slacktide.api.v1.store_pb2 import DeliverRequest
+from slacktide.api.v1.store_pb2_grpc import TransfersStub
 from slacktide.errors import Refused, SlacktideError
 from slacktide_nodeagent.files.cache import SentFileCache
 from slacktide_nodeagent.files.pending_uploads import PendingUpload
@@ -91,7 +92,7 @@ def deliver_light(
     worker: FileWorker, incarnation: str, uploads: Mapping[int, PendingUpload]
 ) -> dict[int, str]:
     """What `pack` would return, for each attempt that was delivered. The others need `pack`."""
-    request, said = pb.DeliverRequest(), {}
+    request, said = DeliverRequest(), {}
     with contextlib.suppress(OSError, ValueError):
         for attempt, upload in uploads.items():
             with contextlib.suppress(Refused):
@@ -109,7 +110,7 @@ def deliver_light(
                 said[attempt] = _unmatched(answer)
     with contextlib.suppress(SlacktideError):
         if said:
-            reply = worker.connection.call(FilesStub, lambda f: f.Deliver, request, patience=0)
+            reply = worker.connection.call(TransfersStub, lambda t: t.Deliver, request, patience=0)
             return {attempt: said[attempt] for attempt in reply.attempts}
     return {}
 

@@ -1,11 +1,11 @@
-"""The Files service stores paths and bytes, and never makes a file of them."""
+"""The Files and Transfers services store paths and bytes, and never make a file of them."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import structlog
 
@@ -21,7 +21,7 @@ from slacktide._formats.indices import Indices, parse_selection
 from slacktide._formats.units import format_size
 from slacktide._rpc.specs import JOB_STATES, entries_from_wire, entries_to_wire
 from slacktide.api.v1 import files_pb2 as pb
-from slacktide.api.v1 import files_pb2_grpc
+from slacktide.api.v1 import files_pb2_grpc, store_pb2, store_pb2_grpc
 from slacktide.errors import AccessDenied, InvalidInput, Refused
 from slacktide_jobmanager.records import Reason
 from slacktide_rm.access import callers
@@ -70,7 +70,14 @@ class _Readable:
         return stored
 
 
-class FilesService(files_pb2_grpc.FilesServicer):
+class _InPart(NamedTuple):
+    """The bytes that were asked for begin this far into a part in the store."""
+
+    key: Key
+    skip: int
+
+
+class FilesService(files_pb2_grpc.FilesServicer, store_pb2_grpc.TransfersServicer):
     def __init__(self, runtime: Runtime, guard: AccessGuard, parts: PartStore) -> None:
         self._runtime = runtime
         self._guard = guard
@@ -112,36 +119,41 @@ class FilesService(files_pb2_grpc.FilesServicer):
             except NoStorage:
                 await self._write(lambda files: files.abandon(bundle))
                 raise
-        return pb.BeginUploadResponse(bundle=bundle, complete=complete, in_store=in_store)
-
-    async def BeginPart(self, request: pb.BeginPartRequest, context: Context) -> pb.PartAccess:
-        stored = self._own_bundle(request.held, request.bundle, context)
-        if not (self._goes_to_store(stored.size) and stored.takes(request.offset, request.bytes)):
-            raise InvalidInput(f"bundle {request.bundle} takes no part at {request.offset:,}")
-        return await self._parts.grant(request.bundle, request.offset, request.bytes)
+        return pb.BeginUploadResponse(bundle=bundle, complete=complete)
 
     async def Upload(self, request: pb.UploadRequest, context: Context) -> pb.UploadResponse:
         bundle, offset, data = request.bundle, request.offset, request.data
-        stored, now = self._own_bundle(request.held, bundle, context), self._runtime.now()
-        if offset < stored.received:
-            return pb.UploadResponse()
-        if request.part:
-            part = self._parts.written(bundle, offset, request.part)
-        elif stored.takes(offset, len(data)) and self._goes_to_store(stored.size):
-            part = self._parts.putting(bundle, offset, data)
-        else:
-            await self._write(lambda files: files.append(bundle, offset, data, now))
-            return pb.UploadResponse()
-        async with part as key:
-            if not await self._write(lambda files: files.append_part(key, now)):
-                self._parts.untidy.set()
+        stored = self._own_bundle(request.held, bundle, context)
+        if stored.takes(offset, len(data)):
+            if self._goes_to_store(stored.size):
+                await self._record(self._parts.putting(bundle, offset, data))
+            else:
+                now = self._runtime.now()
+                await self._write(lambda files: files.append(bundle, offset, data, now))
         return pb.UploadResponse()
 
-    async def Deliver(self, request: pb.DeliverRequest, context: Context) -> pb.DeliverResponse:
+    async def BeginPart(
+        self, request: store_pb2.BeginPartRequest, context: Context
+    ) -> store_pb2.BlobAccess:
+        stored = self._own_bundle(request.held, request.bundle, context)
+        if not (self._goes_to_store(stored.size) and stored.takes(request.offset, request.bytes)):
+            return store_pb2.BlobAccess()
+        return await self._parts.grant(request.bundle, request.offset, request.bytes)
+
+    async def EndPart(
+        self, request: store_pb2.EndPartRequest, context: Context
+    ) -> pb.UploadResponse:
+        if request.offset >= self._own_bundle(request.held, request.bundle, context).received:
+            await self._record(self._parts.written(request.bundle, request.offset, request.key))
+        return pb.UploadResponse()
+
+    async def Deliver(
+        self, request: store_pb2.DeliverRequest, context: Context
+    ) -> store_pb2.DeliverResponse:
         if len(request.bundles) > MAX_BUNDLES_PER_CALL:
             raise InvalidInput(f"a delivery may have at most {MAX_BUNDLES_PER_CALL:,} bundles")
         check_amount(sum(len(each.listing.entries) for each in request.bundles), 0)
-        wanted = list[tuple[Origin, pb.DeliverRequest.Whole]]()
+        wanted = list[tuple[Origin, store_pb2.DeliverRequest.Whole]]()
 
         def add(journal: Journal) -> None:
             journal.files.add_whole([_whole(*each) for each in wanted], self._runtime.now())
@@ -152,7 +164,7 @@ class FilesService(files_pb2_grpc.FilesServicer):
                     wanted.append((self._uploader(each.listing.held, context), each))
             if wanted:
                 await self._runtime.write(add)
-        return pb.DeliverResponse(attempts=[each.listing.held.attempt for _, each in wanted])
+        return store_pb2.DeliverResponse(attempts=[each.listing.held.attempt for _, each in wanted])
 
     async def ListBundles(
         self, request: pb.ListBundlesRequest, context: Context
@@ -164,20 +176,17 @@ class FilesService(files_pb2_grpc.FilesServicer):
         return await self._read(lambda reader: _page(reader.files, view, among, request.page_token))
 
     async def Download(self, request: pb.DownloadRequest, context: Context) -> pb.DownloadResponse:
-        view = self._view(request.held, request.job, "", context, "download its files")
-        if len(request.bundles) > MAX_BUNDLES_PER_CALL:
-            raise InvalidInput(f"a download may name at most {MAX_BUNDLES_PER_CALL:,} bundles")
-        found = await self._read(lambda reader: _next_bytes(reader.files, view, request))
-        if isinstance(found, bytes):
-            return pb.DownloadResponse(data=found)
-        key, skip = found
-        if request.direct and not skip:
-            return pb.DownloadResponse(part=self._parts.access("get", key))
-        return pb.DownloadResponse(data=await self._parts.read(key, skip))
+        return pb.DownloadResponse(data=await self._bytes_of(await self._find(request, context)))
+
+    async def Fetch(self, request: pb.DownloadRequest, context: Context) -> store_pb2.FetchResponse:
+        found = await self._find(request, context)
+        if isinstance(found, _InPart) and not found.skip:
+            return store_pb2.FetchResponse(part=self._parts.access("get", found.key))
+        return store_pb2.FetchResponse(data=await self._bytes_of(found))
 
     async def AskForRoom(
-        self, request: pb.AskForRoomRequest, context: Context
-    ) -> pb.AskForRoomResponse:
+        self, request: store_pb2.AskForRoomRequest, context: Context
+    ) -> store_pb2.AskForRoomResponse:
         runtime = self._runtime
         async with self._writing:
             origin = self._uploader(request.held, context)
@@ -193,7 +202,7 @@ class FilesService(files_pb2_grpc.FilesServicer):
             await runtime.write(lambda j: j.files.make_room(origin, request.bytes, now, in_store))
         if in_store:
             await self._parts.check_room(request.bytes)
-        return pb.AskForRoomResponse()
+        return store_pb2.AskForRoomResponse()
 
     async def GetStorage(
         self, request: pb.GetStorageRequest, context: Context
@@ -246,6 +255,20 @@ class FilesService(files_pb2_grpc.FilesServicer):
             await asyncio.sleep(1)
             if runtime.files_to_erase:
                 return
+
+    async def _record(self, part: contextlib.AbstractAsyncContextManager[Key]) -> None:
+        async with part as key:
+            if not await self._write(lambda files: files.append_part(key, self._runtime.now())):
+                self._parts.untidy.set()
+
+    async def _find(self, request: pb.DownloadRequest, context: Context) -> bytes | _InPart:
+        view = self._view(request.held, request.job, "", context, "download its files")
+        if len(request.bundles) > MAX_BUNDLES_PER_CALL:
+            raise InvalidInput(f"a download may name at most {MAX_BUNDLES_PER_CALL:,} bundles")
+        return await self._read(lambda reader: _next_bytes(reader.files, view, request))
+
+    async def _bytes_of(self, found: bytes | _InPart) -> bytes:
+        return found if isinstance(found, bytes) else await self._parts.read(*found)
 
     async def _write(self, change: Callable[[FileWriter], T]) -> T:
         async with self._writing:
@@ -347,10 +370,7 @@ def _page(files: FileReader, view: _Readable, among: Indices, token: str) -> pb.
     return page
 
 
-def _next_bytes(
-    files: FileReader, view: _Readable, request: pb.DownloadRequest
-) -> bytes | tuple[Key, int]:
-    """Or else the part in the store that has them, and how far into it they begin."""
+def _next_bytes(files: FileReader, view: _Readable, request: pb.DownloadRequest) -> bytes | _InPart:
     data = bytearray()
     for place, bundle in enumerate(request.bundles):
         stored, offset = view.check(files, bundle), 0 if place else request.offset
@@ -361,11 +381,11 @@ def _next_bytes(
                 return bytes(data)
         if offset < stored.size:
             key = None if data else files.part_at(bundle, offset)
-            return (key, offset - key.attempt) if key else bytes(data)
+            return _InPart(key, offset - key.attempt) if key else bytes(data)
     return bytes(data)
 
 
-def _whole(origin: Origin, given: pb.DeliverRequest.Whole) -> WholeBundle:
+def _whole(origin: Origin, given: store_pb2.DeliverRequest.Whole) -> WholeBundle:
     entries, data = entries_from_wire(given.listing.entries), given.data
     if not size_of(entries) == len(data) <= CHUNK_BYTES:
         raise InvalidInput("a bundle that is delivered whole has the wrong size")

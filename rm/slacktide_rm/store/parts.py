@@ -8,9 +8,9 @@ from functools import partial
 
 import structlog
 
-from slacktide._formats.blobs import StoreFailed, sealed_size, unsealed_size
+from slacktide._formats.blobs import StoreFailed, sealed_size
 from slacktide._formats.bundles import NoStorage
-from slacktide.api.v1.files_pb2 import PartAccess
+from slacktide.api.v1.store_pb2 import BlobAccess
 from slacktide.errors import NotFound, SlacktideError
 from slacktide_rm.journal.files import DISK_IS_FULL, has_store
 from slacktide_rm.journal.holdings import SPARE_DISK_BYTES
@@ -49,7 +49,7 @@ class PartStore:
         if free is not None and free < size + SPARE_DISK_BYTES:
             raise NoStorage(DISK_IS_FULL)
 
-    async def grant(self, bundle: int, start: int, size: int) -> PartAccess:
+    async def grant(self, bundle: int, start: int, size: int) -> BlobAccess:
         await self.check_room(size)
         earlier, key = self._granted.get(bundle), self._new_key(bundle, start, size)
         self._granted[bundle] = key
@@ -63,10 +63,10 @@ class PartStore:
             await self._off_loop(replace)
         return self.access("put", key)
 
-    def access(self, verb: str, key: Key) -> PartAccess:
+    def access(self, verb: str, key: Key) -> BlobAccess:
         port, ticket = self._admit(verb, key)
-        size, secret = unsealed_size(key.size), self._folder.secret_of(key)
-        return PartAccess(key=str(key), bytes=size, secret=secret, port=port, ticket=ticket)
+        secret = self._folder.secret_of(key)
+        return BlobAccess(key=str(key), bytes=key.size, secret=secret, port=port, ticket=ticket)
 
     @contextlib.asynccontextmanager
     async def written(self, bundle: int, start: int, name: str) -> AsyncIterator[Key]:

@@ -149,22 +149,18 @@ class BeginUploadResponse(_message.Message):
 
     BUNDLE_FIELD_NUMBER: _builtins.int
     COMPLETE_FIELD_NUMBER: _builtins.int
-    IN_STORE_FIELD_NUMBER: _builtins.int
     bundle: _builtins.int
     complete: _builtins.bool
     """There is nothing to upload: the files are empty, or the caller has uploaded them before."""
-    in_store: _builtins.bool
-    """It is kept in the bulk store, so BeginPart may be used."""
     def __init__(
         self,
         *,
         bundle: _builtins.int = ...,
         complete: _builtins.bool = ...,
-        in_store: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "complete", b"complete", "in_store", b"in_store"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "complete", b"complete"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -178,13 +174,10 @@ class UploadRequest(_message.Message):
     BUNDLE_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
-    PART_FIELD_NUMBER: _builtins.int
     bundle: _builtins.int
     offset: _builtins.int
     """Chunks come in order. Each has a multiple of 512 KiB, but for the last, and at most 16 MiB."""
     data: _builtins.bytes
-    part: _builtins.str
-    """In place of `data`: the key of a part that has been written at the store's port."""
     @_builtins.property
     def held(self) -> Global___HeldAttempt: ...
     def __init__(
@@ -194,11 +187,10 @@ class UploadRequest(_message.Message):
         bundle: _builtins.int = ...,
         offset: _builtins.int = ...,
         data: _builtins.bytes = ...,
-        part: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "data", b"data", "held", b"held", "offset", b"offset", "part", b"part"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "data", b"data", "held", b"held", "offset", b"offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -218,136 +210,6 @@ class UploadResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UploadResponse: _TypeAlias = UploadResponse  # noqa: Y015
-
-@_typing.final
-class BeginPartRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    HELD_FIELD_NUMBER: _builtins.int
-    BUNDLE_FIELD_NUMBER: _builtins.int
-    OFFSET_FIELD_NUMBER: _builtins.int
-    BYTES_FIELD_NUMBER: _builtins.int
-    bundle: _builtins.int
-    offset: _builtins.int
-    bytes: _builtins.int
-    @_builtins.property
-    def held(self) -> Global___HeldAttempt: ...
-    def __init__(
-        self,
-        *,
-        held: Global___HeldAttempt | None = ...,
-        bundle: _builtins.int = ...,
-        offset: _builtins.int = ...,
-        bytes: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "bytes", b"bytes", "held", b"held", "offset", b"offset"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___BeginPartRequest: _TypeAlias = BeginPartRequest  # noqa: Y015
-
-@_typing.final
-class PartAccess(_message.Message):
-    """Leave to write or read one chunk, as a sealed blob, at the store's port."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    KEY_FIELD_NUMBER: _builtins.int
-    BYTES_FIELD_NUMBER: _builtins.int
-    SECRET_FIELD_NUMBER: _builtins.int
-    PORT_FIELD_NUMBER: _builtins.int
-    TICKET_FIELD_NUMBER: _builtins.int
-    key: _builtins.str
-    bytes: _builtins.int
-    """Before it is sealed."""
-    secret: _builtins.bytes
-    port: _builtins.int
-    """On the host that answered. It takes the ticket for a minute."""
-    ticket: _builtins.str
-    def __init__(
-        self,
-        *,
-        key: _builtins.str = ...,
-        bytes: _builtins.int = ...,
-        secret: _builtins.bytes = ...,
-        port: _builtins.int = ...,
-        ticket: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "key", b"key", "port", b"port", "secret", b"secret", "ticket", b"ticket"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___PartAccess: _TypeAlias = PartAccess  # noqa: Y015
-
-@_typing.final
-class DeliverRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    @_typing.final
-    class Whole(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        LISTING_FIELD_NUMBER: _builtins.int
-        DATA_FIELD_NUMBER: _builtins.int
-        data: _builtins.bytes
-        """At most 512 KiB."""
-        @_builtins.property
-        def listing(self) -> Global___BeginUploadRequest: ...
-        def __init__(
-            self,
-            *,
-            listing: Global___BeginUploadRequest | None = ...,
-            data: _builtins.bytes = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["listing", b"listing"]  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "listing", b"listing"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    BUNDLES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeliverRequest.Whole]:
-        """At most 1,000."""
-
-    def __init__(
-        self,
-        *,
-        bundles: _abc.Iterable[Global___DeliverRequest.Whole] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___DeliverRequest: _TypeAlias = DeliverRequest  # noqa: Y015
-
-@_typing.final
-class DeliverResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ATTEMPTS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def attempts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The attempts whose files are now durable. For any other, BeginUpload says what is wrong."""
-
-    def __init__(
-        self,
-        *,
-        attempts: _abc.Iterable[_builtins.int] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___DeliverResponse: _TypeAlias = DeliverResponse  # noqa: Y015
 
 @_typing.final
 class ListBundlesRequest(_message.Message):
@@ -412,13 +274,10 @@ class DownloadRequest(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     BUNDLES_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
-    DIRECT_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     """For users."""
     offset: _builtins.int
     """How much of the first has been read by earlier calls."""
-    direct: _builtins.bool
-    """The caller can read at the store's port."""
     @_builtins.property
     def held(self) -> Global___HeldAttempt: ...
     @_builtins.property
@@ -432,11 +291,10 @@ class DownloadRequest(_message.Message):
         job: _builtins.int = ...,
         bundles: _abc.Iterable[_builtins.int] | None = ...,
         offset: _builtins.int = ...,
-        direct: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "direct", b"direct", "held", b"held", "job", b"job", "offset", b"offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "held", b"held", "job", b"job", "offset", b"offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -447,64 +305,20 @@ class DownloadResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DATA_FIELD_NUMBER: _builtins.int
-    PART_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The next bytes: less than 1 MiB."""
-    @_builtins.property
-    def part(self) -> Global___PartAccess:
-        """In place of `data`, only if `direct` was set: where the next bytes are."""
-
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
-        part: Global___PartAccess | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "part", b"part"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DownloadResponse: _TypeAlias = DownloadResponse  # noqa: Y015
-
-@_typing.final
-class AskForRoomRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    HELD_FIELD_NUMBER: _builtins.int
-    BYTES_FIELD_NUMBER: _builtins.int
-    bytes: _builtins.int
-    @_builtins.property
-    def held(self) -> Global___HeldAttempt: ...
-    def __init__(
-        self,
-        *,
-        held: Global___HeldAttempt | None = ...,
-        bytes: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "held", b"held"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___AskForRoomRequest: _TypeAlias = AskForRoomRequest  # noqa: Y015
-
-@_typing.final
-class AskForRoomResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___AskForRoomResponse: _TypeAlias = AskForRoomResponse  # noqa: Y015
 
 @_typing.final
 class GetStorageRequest(_message.Message):

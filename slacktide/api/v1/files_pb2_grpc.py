@@ -44,16 +44,6 @@ class FilesStub(object):
                 request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.UploadRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.UploadResponse.FromString,
                 _registered_method=True)
-        self.BeginPart = channel.unary_unary(
-                '/slacktide.api.v1.Files/BeginPart',
-                request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.BeginPartRequest.SerializeToString,
-                response_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.PartAccess.FromString,
-                _registered_method=True)
-        self.Deliver = channel.unary_unary(
-                '/slacktide.api.v1.Files/Deliver',
-                request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.DeliverRequest.SerializeToString,
-                response_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.DeliverResponse.FromString,
-                _registered_method=True)
         self.ListBundles = channel.unary_unary(
                 '/slacktide.api.v1.Files/ListBundles',
                 request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.ListBundlesRequest.SerializeToString,
@@ -63,11 +53,6 @@ class FilesStub(object):
                 '/slacktide.api.v1.Files/Download',
                 request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.DownloadRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.DownloadResponse.FromString,
-                _registered_method=True)
-        self.AskForRoom = channel.unary_unary(
-                '/slacktide.api.v1.Files/AskForRoom',
-                request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.AskForRoomRequest.SerializeToString,
-                response_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.AskForRoomResponse.FromString,
                 _registered_method=True)
         self.GetStorage = channel.unary_unary(
                 '/slacktide.api.v1.Files/GetStorage',
@@ -99,21 +84,6 @@ class FilesServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def BeginPart(self, request, context):
-        """Gives leave to write the next chunk at the store's port, in place of sending it in Upload.
-        It voids the bundle's earlier leave.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Deliver(self, request, context):
-        """For a node: whole small bundles of many attempts, in one commit.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
     def ListBundles(self, request, context):
         """What the last attempt of each task that succeeded or failed has collected, in order of stage
         and index. For an attempt: the bundle of its stage, then those of the stages it comes after.
@@ -124,14 +94,6 @@ class FilesServicer(object):
 
     def Download(self, request, context):
         """Missing associated documentation comment in .proto file."""
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def AskForRoom(self, request, context):
-        """For a node whose upload found no room, and which has freed the attempt's cores, memory and
-        devices for others. It fails as the upload did, until there is room.
-        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -163,16 +125,6 @@ def add_FilesServicer_to_server(servicer, server):
                     request_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.UploadRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.UploadResponse.SerializeToString,
             ),
-            'BeginPart': grpc.unary_unary_rpc_method_handler(
-                    servicer.BeginPart,
-                    request_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.BeginPartRequest.FromString,
-                    response_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.PartAccess.SerializeToString,
-            ),
-            'Deliver': grpc.unary_unary_rpc_method_handler(
-                    servicer.Deliver,
-                    request_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.DeliverRequest.FromString,
-                    response_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.DeliverResponse.SerializeToString,
-            ),
             'ListBundles': grpc.unary_unary_rpc_method_handler(
                     servicer.ListBundles,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.ListBundlesRequest.FromString,
@@ -182,11 +134,6 @@ def add_FilesServicer_to_server(servicer, server):
                     servicer.Download,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.DownloadRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.DownloadResponse.SerializeToString,
-            ),
-            'AskForRoom': grpc.unary_unary_rpc_method_handler(
-                    servicer.AskForRoom,
-                    request_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.AskForRoomRequest.FromString,
-                    response_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.AskForRoomResponse.SerializeToString,
             ),
             'GetStorage': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStorage,
@@ -264,60 +211,6 @@ class Files(object):
             _registered_method=True)
 
     @staticmethod
-    def BeginPart(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/slacktide.api.v1.Files/BeginPart',
-            slacktide_dot_api_dot_v1_dot_files__pb2.BeginPartRequest.SerializeToString,
-            slacktide_dot_api_dot_v1_dot_files__pb2.PartAccess.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Deliver(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/slacktide.api.v1.Files/Deliver',
-            slacktide_dot_api_dot_v1_dot_files__pb2.DeliverRequest.SerializeToString,
-            slacktide_dot_api_dot_v1_dot_files__pb2.DeliverResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
     def ListBundles(request,
             target,
             options=(),
@@ -361,33 +254,6 @@ class Files(object):
             '/slacktide.api.v1.Files/Download',
             slacktide_dot_api_dot_v1_dot_files__pb2.DownloadRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_files__pb2.DownloadResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def AskForRoom(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/slacktide.api.v1.Files/AskForRoom',
-            slacktide_dot_api_dot_v1_dot_files__pb2.AskForRoomRequest.SerializeToString,
-            slacktide_dot_api_dot_v1_dot_files__pb2.AskForRoomResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,21 +42,11 @@ class FilesStub:
     """
     Upload: _grpc.UnaryUnaryMultiCallable[_files_pb2.UploadRequest, _files_pb2.UploadResponse]
     """Answers once the chunk is durable."""
-    BeginPart: _grpc.UnaryUnaryMultiCallable[_files_pb2.BeginPartRequest, _files_pb2.PartAccess]
-    """Gives leave to write the next chunk at the store's port, in place of sending it in Upload.
-    It voids the bundle's earlier leave.
-    """
-    Deliver: _grpc.UnaryUnaryMultiCallable[_files_pb2.DeliverRequest, _files_pb2.DeliverResponse]
-    """For a node: whole small bundles of many attempts, in one commit."""
     ListBundles: _grpc.UnaryUnaryMultiCallable[_files_pb2.ListBundlesRequest, _files_pb2.ListBundlesResponse]
     """What the last attempt of each task that succeeded or failed has collected, in order of stage
     and index. For an attempt: the bundle of its stage, then those of the stages it comes after.
     """
     Download: _grpc.UnaryUnaryMultiCallable[_files_pb2.DownloadRequest, _files_pb2.DownloadResponse]
-    AskForRoom: _grpc.UnaryUnaryMultiCallable[_files_pb2.AskForRoomRequest, _files_pb2.AskForRoomResponse]
-    """For a node whose upload found no room, and which has freed the attempt's cores, memory and
-    devices for others. It fails as the upload did, until there is room.
-    """
     GetStorage: _grpc.UnaryUnaryMultiCallable[_files_pb2.GetStorageRequest, _files_pb2.GetStorageResponse]
     """What the caller keeps on the server, or for an admin what each user does."""
     DeleteJob: _grpc.UnaryUnaryMultiCallable[_files_pb2.DeleteJobRequest, _files_pb2.DeleteJobResponse]
@@ -71,21 +61,11 @@ class FilesAsyncStub(FilesStub):
     """
     Upload: _aio.UnaryUnaryMultiCallable[_files_pb2.UploadRequest, _files_pb2.UploadResponse]  # type: ignore[assignment]
     """Answers once the chunk is durable."""
-    BeginPart: _aio.UnaryUnaryMultiCallable[_files_pb2.BeginPartRequest, _files_pb2.PartAccess]  # type: ignore[assignment]
-    """Gives leave to write the next chunk at the store's port, in place of sending it in Upload.
-    It voids the bundle's earlier leave.
-    """
-    Deliver: _aio.UnaryUnaryMultiCallable[_files_pb2.DeliverRequest, _files_pb2.DeliverResponse]  # type: ignore[assignment]
-    """For a node: whole small bundles of many attempts, in one commit."""
     ListBundles: _aio.UnaryUnaryMultiCallable[_files_pb2.ListBundlesRequest, _files_pb2.ListBundlesResponse]  # type: ignore[assignment]
     """What the last attempt of each task that succeeded or failed has collected, in order of stage
     and index. For an attempt: the bundle of its stage, then those of the stages it comes after.
     """
     Download: _aio.UnaryUnaryMultiCallable[_files_pb2.DownloadRequest, _files_pb2.DownloadResponse]  # type: ignore[assignment]
-    AskForRoom: _aio.UnaryUnaryMultiCallable[_files_pb2.AskForRoomRequest, _files_pb2.AskForRoomResponse]  # type: ignore[assignment]
-    """For a node whose upload found no room, and which has freed the attempt's cores, memory and
-    devices for others. It fails as the upload did, until there is room.
-    """
     GetStorage: _aio.UnaryUnaryMultiCallable[_files_pb2.GetStorageRequest, _files_pb2.GetStorageResponse]  # type: ignore[assignment]
     """What the caller keeps on the server, or for an admin what each user does."""
     DeleteJob: _aio.UnaryUnaryMultiCallable[_files_pb2.DeleteJobRequest, _files_pb2.DeleteJobResponse]  # type: ignore[assignment]
@@ -111,24 +91,6 @@ class FilesServicer(metaclass=_abc_1.ABCMeta):
         """Answers once the chunk is durable."""
 
     @_abc_1.abstractmethod
-    def BeginPart(
-        self,
-        request: _files_pb2.BeginPartRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_files_pb2.PartAccess, _abc.Awaitable[_files_pb2.PartAccess]]:
-        """Gives leave to write the next chunk at the store's port, in place of sending it in Upload.
-        It voids the bundle's earlier leave.
-        """
-
-    @_abc_1.abstractmethod
-    def Deliver(
-        self,
-        request: _files_pb2.DeliverRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_files_pb2.DeliverResponse, _abc.Awaitable[_files_pb2.DeliverResponse]]:
-        """For a node: whole small bundles of many attempts, in one commit."""
-
-    @_abc_1.abstractmethod
     def ListBundles(
         self,
         request: _files_pb2.ListBundlesRequest,
@@ -144,16 +106,6 @@ class FilesServicer(metaclass=_abc_1.ABCMeta):
         request: _files_pb2.DownloadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_files_pb2.DownloadResponse, _abc.Awaitable[_files_pb2.DownloadResponse]]: ...
-
-    @_abc_1.abstractmethod
-    def AskForRoom(
-        self,
-        request: _files_pb2.AskForRoomRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_files_pb2.AskForRoomResponse, _abc.Awaitable[_files_pb2.AskForRoomResponse]]:
-        """For a node whose upload found no room, and which has freed the attempt's cores, memory and
-        devices for others. It fails as the upload did, until there is room.
-        """
 
     @_abc_1.abstractmethod
     def GetStorage(

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from slacktide.api.v1 import files_pb2 as slacktide_dot_api_dot_v1_dot_files__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cslacktide/api/v1/store.proto\x12\x10slacktide.api.v1\x1a\x1cslacktide/api/v1/files.proto\"l\n\x0f\x42\x65ginPutRequest\x12\x33\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x1d.slacktide.api.v1.HeldAttemptH\x00\x12\r\n\x03log\x18\x02 \x01(\tH\x00\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x42\x06\n\x04what\"f\n\nBlobAccess\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x0e\n\x06secret\x18\x03 \x01(\x0c\x12\x0e\n\x06\x66older\x18\x04 \x01(\t\x12\x0c\n\x04port\x18\x05 \x01(\r\x12\x0e\n\x06ticket\x18\x06 \x01(\t\".\n\rEndPutRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\r\n\x05whole\x18\x02 \x01(\x08\"\x10\n\x0e\x45ndPutResponse\"K\n\x0f\x42\x65ginGetRequest\x12+\n\x04held\x18\x01 \x01(\x0b\x32\x1d.slacktide.api.v1.HeldAttempt\x12\x0b\n\x03key\x18\x02 \x01(\t2\xee\x01\n\x05Store\x12K\n\x08\x42\x65ginPut\x12!.slacktide.api.v1.BeginPutRequest\x1a\x1c.slacktide.api.v1.BlobAccess\x12K\n\x06\x45ndPut\x12\x1f.slacktide.api.v1.EndPutRequest\x1a .slacktide.api.v1.EndPutResponse\x12K\n\x08\x42\x65ginGet\x12!.slacktide.api.v1.BeginGetRequest\x1a\x1c.slacktide.api.v1.BlobAccessb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cslacktide/api/v1/store.proto\x12\x10slacktide.api.v1\x1a\x1cslacktide/api/v1/files.proto\"l\n\x0f\x42\x65ginPutRequest\x12\x33\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x1d.slacktide.api.v1.HeldAttemptH\x00\x12\r\n\x03log\x18\x02 \x01(\tH\x00\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x42\x06\n\x04what\"f\n\nBlobAccess\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x0e\n\x06secret\x18\x03 \x01(\x0c\x12\x0e\n\x06\x66older\x18\x04 \x01(\t\x12\x0c\n\x04port\x18\x05 \x01(\r\x12\x0e\n\x06ticket\x18\x06 \x01(\t\".\n\rEndPutRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\r\n\x05whole\x18\x02 \x01(\x08\"\x10\n\x0e\x45ndPutResponse\"K\n\x0f\x42\x65ginGetRequest\x12+\n\x04held\x18\x01 \x01(\x0b\x32\x1d.slacktide.api.v1.HeldAttempt\x12\x0b\n\x03key\x18\x02 \x01(\t\"n\n\x10\x42\x65ginPartRequest\x12+\n\x04held\x18\x01 \x01(\x0b\x32\x1d.slacktide.api.v1.HeldAttempt\x12\x0e\n\x06\x62undle\x18\x02 \x01(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\"j\n\x0e\x45ndPartRequest\x12+\n\x04held\x18\x01 \x01(\x0b\x32\x1d.slacktide.api.v1.HeldAttempt\x12\x0e\n\x06\x62undle\x18\x02 \x01(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0b\n\x03key\x18\x04 \x01(\t\"I\n\rFetchResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12*\n\x04part\x18\x02 \x01(\x0b\x32\x1c.slacktide.api.v1.BlobAccess\"\x97\x01\n\x0e\x44\x65liverRequest\x12\x37\n\x07\x62undles\x18\x01 \x03(\x0b\x32&.slacktide.api.v1.DeliverRequest.Whole\x1aL\n\x05Whole\x12\x35\n\x07listing\x18\x01 \x01(\x0b\x32$.slacktide.api.v1.BeginUploadRequest\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"#\n\x0f\x44\x65liverResponse\x12\x10\n\x08\x61ttempts\x18\x01 \x03(\x04\"O\n\x11\x41skForRoomRequest\x12+\n\x04held\x18\x01 \x01(\x0b\x32\x1d.slacktide.api.v1.HeldAttempt\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\"\x14\n\x12\x41skForRoomResponse2\xee\x01\n\x05Store\x12K\n\x08\x42\x65ginPut\x12!.slacktide.api.v1.BeginPutRequest\x1a\x1c.slacktide.api.v1.BlobAccess\x12K\n\x06\x45ndPut\x12\x1f.slacktide.api.v1.EndPutRequest\x1a .slacktide.api.v1.EndPutResponse\x12K\n\x08\x42\x65ginGet\x12!.slacktide.api.v1.BeginGetRequest\x1a\x1c.slacktide.api.v1.BlobAccess2\x9f\x03\n\tTransfers\x12M\n\tBeginPart\x12\".slacktide.api.v1.BeginPartRequest\x1a\x1c.slacktide.api.v1.BlobAccess\x12M\n\x07\x45ndPart\x12 .slacktide.api.v1.EndPartRequest\x1a .slacktide.api.v1.UploadResponse\x12K\n\x05\x46\x65tch\x12!.slacktide.api.v1.DownloadRequest\x1a\x1f.slacktide.api.v1.FetchResponse\x12N\n\x07\x44\x65liver\x12 .slacktide.api.v1.DeliverRequest\x1a!.slacktide.api.v1.DeliverResponse\x12W\n\nAskForRoom\x12#.slacktide.api.v1.AskForRoomRequest\x1a$.slacktide.api.v1.AskForRoomResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,6 +42,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENDPUTRESPONSE']._serialized_end=358
   _globals['_BEGINGETREQUEST']._serialized_start=360
   _globals['_BEGINGETREQUEST']._serialized_end=435
-  _globals['_STORE']._serialized_start=438
-  _globals['_STORE']._serialized_end=676
+  _globals['_BEGINPARTREQUEST']._serialized_start=437
+  _globals['_BEGINPARTREQUEST']._serialized_end=547
+  _globals['_ENDPARTREQUEST']._serialized_start=549
+  _globals['_ENDPARTREQUEST']._serialized_end=655
+  _globals['_FETCHRESPONSE']._serialized_start=657
+  _globals['_FETCHRESPONSE']._serialized_end=730
+  _globals['_DELIVERREQUEST']._serialized_start=733
+  _globals['_DELIVERREQUEST']._serialized_end=884
+  _globals['_DELIVERREQUEST_WHOLE']._serialized_start=808
+  _globals['_DELIVERREQUEST_WHOLE']._serialized_end=884
+  _globals['_DELIVERRESPONSE']._serialized_start=886
+  _globals['_DELIVERRESPONSE']._serialized_end=921
+  _globals['_ASKFORROOMREQUEST']._serialized_start=923
+  _globals['_ASKFORROOMREQUEST']._serialized_end=1002
+  _globals['_ASKFORROOMRESPONSE']._serialized_start=1004
+  _globals['_ASKFORROOMRESPONSE']._serialized_end=1024
+  _globals['_STORE']._serialized_start=1027
+  _globals['_STORE']._serialized_end=1265
+  _globals['_TRANSFERS']._serialized_start=1268
+  _globals['_TRANSFERS']._serialized_end=1683
 # @@protoc_insertion_point(module_scope)

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from slacktide.api.v1 import files_pb2 as slacktide_dot_api_dot_v1_dot_files__pb2
 from slacktide.api.v1 import store_pb2 as slacktide_dot_api_dot_v1_dot_store__pb2
 
 GRPC_GENERATED_VERSION = '1.66.2'
@@ -175,6 +176,260 @@ class Store(object):
             '/slacktide.api.v1.Store/BeginGet',
             slacktide_dot_api_dot_v1_dot_store__pb2.BeginGetRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_store__pb2.BlobAccess.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class TransfersStub(object):
+    """Quicker ways to do what the Files service does, and what only nodes need of it.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.BeginPart = channel.unary_unary(
+                '/slacktide.api.v1.Transfers/BeginPart',
+                request_serializer=slacktide_dot_api_dot_v1_dot_store__pb2.BeginPartRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_store__pb2.BlobAccess.FromString,
+                _registered_method=True)
+        self.EndPart = channel.unary_unary(
+                '/slacktide.api.v1.Transfers/EndPart',
+                request_serializer=slacktide_dot_api_dot_v1_dot_store__pb2.EndPartRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.UploadResponse.FromString,
+                _registered_method=True)
+        self.Fetch = channel.unary_unary(
+                '/slacktide.api.v1.Transfers/Fetch',
+                request_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.DownloadRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_store__pb2.FetchResponse.FromString,
+                _registered_method=True)
+        self.Deliver = channel.unary_unary(
+                '/slacktide.api.v1.Transfers/Deliver',
+                request_serializer=slacktide_dot_api_dot_v1_dot_store__pb2.DeliverRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_store__pb2.DeliverResponse.FromString,
+                _registered_method=True)
+        self.AskForRoom = channel.unary_unary(
+                '/slacktide.api.v1.Transfers/AskForRoom',
+                request_serializer=slacktide_dot_api_dot_v1_dot_store__pb2.AskForRoomRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_store__pb2.AskForRoomResponse.FromString,
+                _registered_method=True)
+
+
+class TransfersServicer(object):
+    """Quicker ways to do what the Files service does, and what only nodes need of it.
+    """
+
+    def BeginPart(self, request, context):
+        """Gives leave to write a bundle's next chunk at the store's port, in place of Upload. It voids the
+        bundle's earlier leave. The port is 0 if the chunk must go by Upload.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EndPart(self, request, context):
+        """Answers once the part is durable. NOT_FOUND means that it must be sent again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Fetch(self, request, context):
+        """As Download, for a caller who can read at the store's port.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Deliver(self, request, context):
+        """For a node: whole small bundles of many attempts, in one commit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AskForRoom(self, request, context):
+        """For a node whose upload found no room, and which has freed the attempt's cores, memory and
+        devices for others. It fails as the upload did, until there is room.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_TransfersServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'BeginPart': grpc.unary_unary_rpc_method_handler(
+                    servicer.BeginPart,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_store__pb2.BeginPartRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_store__pb2.BlobAccess.SerializeToString,
+            ),
+            'EndPart': grpc.unary_unary_rpc_method_handler(
+                    servicer.EndPart,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_store__pb2.EndPartRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_files__pb2.UploadResponse.SerializeToString,
+            ),
+            'Fetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_files__pb2.DownloadRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_store__pb2.FetchResponse.SerializeToString,
+            ),
+            'Deliver': grpc.unary_unary_rpc_method_handler(
+                    servicer.Deliver,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_store__pb2.DeliverRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_store__pb2.DeliverResponse.SerializeToString,
+            ),
+            'AskForRoom': grpc.unary_unary_rpc_method_handler(
+                    servicer.AskForRoom,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_store__pb2.AskForRoomRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_store__pb2.AskForRoomResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'slacktide.api.v1.Transfers', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('slacktide.api.v1.Transfers', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Transfers(object):
+    """Quicker ways to do what the Files service does, and what only nodes need of it.
+    """
+
+    @staticmethod
+    def BeginPart(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Transfers/BeginPart',
+            slacktide_dot_api_dot_v1_dot_store__pb2.BeginPartRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_store__pb2.BlobAccess.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EndPart(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Transfers/EndPart',
+            slacktide_dot_api_dot_v1_dot_store__pb2.EndPartRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_files__pb2.UploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Transfers/Fetch',
+            slacktide_dot_api_dot_v1_dot_files__pb2.DownloadRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_store__pb2.FetchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Deliver(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Transfers/Deliver',
+            slacktide_dot_api_dot_v1_dot_store__pb2.DeliverRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_store__pb2.DeliverResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AskForRoom(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Transfers/AskForRoom',
+            slacktide_dot_api_dot_v1_dot_store__pb2.AskForRoomRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_store__pb2.AskForRoomResponse.FromString,
             options,
             channel_credentials,
             insecure,
