@@ -26,7 +26,12 @@ class Indices:
 
     @classmethod
     def of(cls, indices: Iterable[int]) -> "Indices":
-        return cls(_merged(range(index, index + 1) for index in indices))
+        return cls.covering(range(index, index + 1) for index in indices)
+
+    @classmethod
+    def covering(cls, spans: Iterable[range]) -> "Indices":
+        """The spans have no step, and may touch or overlap."""
+        return cls(_merged(spans))
 
     def __len__(self) -> int:
         return self._size

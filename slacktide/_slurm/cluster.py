@@ -4,12 +4,12 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, product
-from typing import NamedTuple
+from itertools import product
+from typing import Any, NamedTuple
 
-from slacktide._client.selection import caller
+from slacktide._client.selection import caller, found
 from slacktide._formats.indices import parse_array
 from slacktide._host.account import account_name
 from slacktide._rpc import replies
@@ -30,10 +30,8 @@ ARRAY, BATCH, STEP = "array", "batch", "step"
 # Slurm's MinJobAge: how long squeue can still show a job that has ended.
 RECENT_SECONDS = 300
 
-# Of the tasks of an array that have not started, a listing names this many in each state.
-_MOST_NAMED = 10_000
 _MOST_SEARCHED = 4
-_BEFORE_A_START = (TaskState.BLOCKED, TaskState.PENDING, TaskState.CANCELLED, TaskState.FAILED)
+_IDS_AT_ONCE = 1_000
 _ACTIVE = [state for state in TaskState if not state.ended]
 
 
@@ -49,6 +47,8 @@ class JobSelection:
     nodes: Collection[str] = ()
     # Does not apply to jobs that are picked by id.
     ended_after: float = 0.0
+    # The job is running. Like `nodes`, it only narrows the search.
+    running: bool = False
 
 
 class Found(NamedTuple):
@@ -111,14 +111,14 @@ def jobs(connection: Connection, selection: JobSelection, *, tasks: bool = True)
     """Oldest first. Unknown ids are left out. Without `tasks`, a search brings no details."""
     users = {_user(connection, name) for name in selection.users}
     queues = _queues(connection, selection.partitions)
-    found = {
+    by_id = {
         each.job.id: each
         for each in _candidates(connection, selection, users, queues, tasks)
         if (not users or each.job.user in users)
         and (not selection.names or each.job.name in selection.names)
         and (not queues or each.job.queue in queues)
     }
-    return [found[job] for job in sorted(found)]
+    return [by_id[job] for job in sorted(by_id)]
 
 
 def records(
@@ -126,7 +126,7 @@ def records(
 ) -> Iterator[SlurmJob]:
     """`expand` gives each task that has not started a record. `active` spares the ended ones."""
     for job, picked in jobs(connection, selection):
-        if job.HasField("sole_task") and job.stages:
+        if job.HasField("sole_task") and job.stages and not picked:
             task = _status_of(job.sole_task.SerializeToString())
             if not (active and task.state.ended):
                 indices = _index_of(task, expand) if task.stage == ARRAY else None
@@ -165,29 +165,29 @@ def _candidates(
     queues: Collection[str],
     details: bool,
 ) -> Iterator[Found]:
+    def listed(**search: Any) -> Iterator[jobs_pb2.Job]:
+        request = jobs_pb2.ListJobsRequest(sole_tasks=details, sole_stages=details, **search)
+        return found(connection, request)
+
     picked: dict[int, list[str]] = {}
-    for job, tasks in selection.ids:
-        picked.setdefault(job, []).append(tasks)
-    for job, parts in picked.items():
-        with contextlib.suppress(NotFound):
-            yield Found(_get(connection, job), ",".join(parts) if all(parts) else "")
+    for number, tasks in selection.ids:
+        picked.setdefault(number, []).append(tasks)
+    ids = list(picked)
+    for first in range(0, len(ids), _IDS_AT_ONCE):
+        for job in listed(jobs=ids[first : first + _IDS_AT_ONCE]):
+            if parts := picked.get(job.id):
+                yield Found(job, ",".join(parts) if all(parts) else "")
     # The server takes one value of each, so a long list is left for the caller to match.
     searched = (
         values if 0 < len(values) <= _MOST_SEARCHED else [""]
         for values in (users, selection.names, queues, selection.nodes)
     )
+    since, states = selection.ended_after, [jobs_pb2.JOB_STATE_RUNNING] * selection.running
     for user, name, queue, node in () if picked else product(*searched):
-        request = jobs_pb2.ListJobsRequest(
-            user=user,
-            name=name,
-            queue=queue,
-            node=node,
-            ended_after=selection.ended_after,
-            sole_tasks=details,
-            sole_stages=details,
+        each = listed(
+            user=user, name=name, queue=queue, node=node, ended_after=since, states=states
         )
-        for page in connection.pages(JobsStub, lambda jobs: jobs.ListJobs, request):
-            yield from map(Found, page.jobs)
+        yield from map(Found, each)
 
 
 def _get(connection: Connection, job: int) -> jobs_pb2.Job:
@@ -228,46 +228,30 @@ class _JobReader:
         if self._total != 1 and len(self._stages) != 1:
             yield self._record(_as_one_task(self._job), None)
             return
-        if not expand and self._job.stages and (waiting := self._job.stages[0].waiting_tasks):
-            indices = list(islice(parse_array(waiting)[0], _MOST_NAMED))
-            [state] = map(TaskState, self._job.counts)
-            first = jobs_pb2.Task(index=indices[0], state=TASK_STATES[state])
-            yield self._record(first, bracketed(indices, more=self._total > _MOST_NAMED))
-            return
-        unstarted: dict[tuple[int, str], list[jobs_pb2.Task]] = {}
+        unstarted: dict[tuple[int, str], tuple[jobs_pb2.Task, list[range]]] = {}
         for task in self._tasks(expand, _ACTIVE if active else []):
             if self._total == 1 and task.stage != ARRAY:
                 yield self._record(task, None)
             elif task.attempts or expand:
                 yield self._record(task, str(task.index))
             else:
-                unstarted.setdefault((task.state, task.reason), []).append(task)
-        for group in unstarted.values():
-            indices = [task.index for task in group[:_MOST_NAMED]]
-            alone = self._picked.isdigit()
-            text = self._picked if alone else bracketed(indices, more=len(group) > _MOST_NAMED)
-            yield self._record(group[0], text)
+                _, runs = unstarted.setdefault((task.state, task.reason), (task, []))
+                runs += parse_array(task.indices or str(task.index))[0].runs
+        for first, runs in unstarted.values():
+            yield self._record(first, self._picked if self._picked.isdigit() else bracketed(runs))
 
-    def _tasks(self, expand: bool, states: Sequence[TaskState]) -> Iterable[jobs_pb2.Task]:
-        if expand or self._total <= _MOST_NAMED:
-            return self._list(states)
-        found = {
-            task.index: task
-            for state in _BEFORE_A_START
-            if state in (states or [state])
-            for task in islice(self._list([state]), _MOST_NAMED + 1)
-        }
-        # Last, so that a task that starts meanwhile is not missed.
-        return (found | {task.index: task for task in self._list(states, attempted=True)}).values()
-
-    def _list(
-        self, states: Iterable[TaskState], *, attempted: bool = False
-    ) -> Iterator[jobs_pb2.Task]:
+    def _tasks(self, expand: bool, states: Sequence[TaskState]) -> Iterator[jobs_pb2.Task]:
+        waiting = self._job.stages and self._job.stages[0].waiting_tasks
+        if waiting and not (expand or self._picked):
+            [state] = map(TaskState, self._job.counts)
+            index = parse_array(waiting)[0].pop_first()
+            yield jobs_pb2.Task(index=index, state=TASK_STATES[state], indices=waiting)
+            return
         request = jobs_pb2.ListTasksRequest(
             job=self._job.id,
             filter=jobs_pb2.TaskFilter(tasks=self._picked),
             states=[TASK_STATES[state] for state in states],
-            attempted=attempted,
+            ranges=not expand,
         )
         for page in self._connection.pages(JobsStub, lambda jobs: jobs.ListTasks, request):
             yield from page.tasks

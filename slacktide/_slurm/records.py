@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from slacktide._formats.indices import Indices
 from slacktide._formats.slurm_jobs import TASK_ID_FACTOR
@@ -12,6 +13,8 @@ from slacktide.api.v1 import jobs_pb2
 from slacktide.errors import InvalidInput
 from slacktide.results import TaskStatus, TimeRange
 from slacktide.spec import TaskState
+
+_MOST_RANGES = 1_000
 
 
 class SlurmState(enum.StrEnum):
@@ -176,5 +179,10 @@ def parse_states(words: Iterable[str]) -> frozenset[SlurmState]:
     return frozenset(states)
 
 
-def bracketed(indices: Iterable[int], *, more: bool) -> str:
-    return f"[{Indices.of(indices).describe(1000)}{',...' if more else ''}]"
+def bracketed(runs: Sequence[range]) -> str:
+    """The runs are in order. It is written without steps, which some engines cannot read."""
+    spans = [run for run in runs if run.step == 1]
+    singles = (range(index, index + 1) for run in runs if run.step > 1 for index in run)
+    # At least every second one is followed by a gap, so this many make more than are shown.
+    spans += islice(singles, 2 * (_MOST_RANGES + 1))
+    return f"[{Indices.covering(spans).describe(_MOST_RANGES)}]"

@@ -141,6 +141,8 @@ def main(arguments: list[str]) -> int:
     ids = ",".join([given.get("jobs", ""), *words])
     # The server knows only which jobs are on a node now.
     selection = cluster.read_selection(given, ids, since, nodes if active else ())
+    if active and SlurmState.PENDING not in states:
+        selection = dataclasses.replace(selection, running=True)
     connection = connect()
     found = cluster.records(connection, selection, expand="array" in given, active=active)
     records = [r for r in found if r.state in states and (not nodes or nodes & set(r.nodes))]

@@ -138,5 +138,9 @@ def test_pages_hold_each_live_or_lately_ended_job_once(serve, monkeypatch, few, 
         assert [job.id for job in lately] == [job for job in range(20, 0, -1) if job % 3 != 1]
         live = await server.jobs([JobState.PENDING], page_size=3, **search)
         assert [job.id for job in live] == [18, 15, 12, 9, 6, 3]
+        named = await server.jobs(
+            jobs=[2, 2**64 - 1, 4, 9, 5], ended_after=20, page_size=2, **search
+        )
+        assert [job.id for job in named] == [9, 5, 2]
 
     serve(story, records)

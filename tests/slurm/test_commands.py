@@ -128,12 +128,26 @@ def test_singleton_waits_and_a_failed_afterok_cancels(shell):
 def test_a_million_waiting_tasks_are_one_line(shell):
     job = shell.sbatch("--hold -a 1-1000000 --wrap true")
     assert shell.out(f"scancel {job.id}_[2-4]; squeue -hj {job.id} -o %i") == (
-        f"{job.id}_[1,5-10003,...]\n"
+        f"{job.id}_[1,5-1000000]\n"
     )
     job.cancel()
 
 
-def test_squeue_lists_many_jobs_with_one_call(shell, monkeypatch, capsys):
+def test_tasks_that_never_started_are_grouped_by_how_they_stand(shell):
+    job = shell.sbatch("--hold -a 1-9:2,10-20 --wrap true").id
+    show = "sacct -nP -o jobid,state -j"
+    output = shell.out(f"scancel {job}_[5-11]; scancel {job}_12; {show} {job}; {show} {job}_[2-9]")
+    assert output.split() == [
+        f"{job}_[1,3,13-20]|PENDING",
+        f"{job}_[5,7,9-12]|CANCELLED",
+        f"{job}_[3]|PENDING",
+        f"{job}_[5,7,9]|CANCELLED",
+    ]
+    shell.run(f"scancel {job}")
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_squeue_lists_many_jobs_with_one_call(shell, monkeypatch, capsys, by_id):
     gate = shell.sbatch("--hold -J many -a 3 --wrap true")
     jobs = [shell.cluster.submit(["true"], name="many", after=gate) for _ in range(20)]
     requests, call = [], Connection.call
@@ -145,7 +159,9 @@ def test_squeue_lists_many_jobs_with_one_call(shell, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setenv("SLACKTIDE_HOME", str(shell.cluster.home))
         patch.setattr(Connection, "call", noted)
-        squeue.main(["-h", "-n", "many", "-o", "%i %t %R", "-t", "all", "-S", "i"])
+        ids = ",".join(str(job.id) for job in [gate, *jobs])
+        which = ["-j", f"{ids},999999"] if by_id else ["-n", "many"]
+        squeue.main(["-h", *which, "-o", "%i %t %R", "-S", "i"])
     gate.cancel()
     assert capsys.readouterr().out.splitlines() == [
         f"{gate.id}_[3] PD (JobHeldUser)",

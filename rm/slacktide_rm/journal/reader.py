@@ -28,6 +28,7 @@ _WHOLE_STAGES = "spec, items, record FROM stage_specs JOIN stages USING (job, nu
 _UNSUCCESSFUL = "tasks INDEXED BY tasks_unsuccessful WHERE ended = 2"
 _UNDER_WAY = "tasks INDEXED BY tasks_under_way WHERE ended = 0"
 _LIVE = "jobs INDEXED BY jobs_by_end WHERE ended_at IS NULL"
+_NOT_ENDED_BEFORE = "(ended_at IS NULL OR ended_at >= ?)"
 # Their ids are sorted anew for each page, which beats passing over all other jobs if they are few.
 _FEW_ENDED = "jobs WHERE id IN (SELECT id FROM jobs WHERE ended_at >= ?)"
 _FEW_JOBS = 3_000
@@ -137,18 +138,22 @@ class Reader:
         before: int | None,
         limit: int,
         ended_after: float = 0.0,
+        ids: Collection[int] = (),
     ) -> list[JobRecord]:
-        """Newest first. No user, or no states, means any. `ended_after` keeps live jobs too."""
+        """Newest first. No user, states or ids means any. `ended_after` keeps live jobs too."""
         if "\0" in user:
             return []
         # Each way reads the jobs in order, and so no more of them than one page passes over.
         ways: list[tuple[str, tuple[float, ...]]] = [("jobs WHERE TRUE", ())]
-        if states and not any(state.ended for state in states):
+        if ids:
+            source = f"jobs WHERE {_NOT_ENDED_BEFORE} AND id IN ({', '.join('?' * len(ids))})"
+            ways = [(source, (ended_after, *(min(job, LARGEST_INTEGER) for job in ids)))]
+        elif states and not any(state.ended for state in states):
             ways = [(_LIVE, ())]
         elif ended_after and self._few_ended_after(ended_after):
             ways = [(_LIVE, ()), (_FEW_ENDED, (ended_after,))]
         elif ended_after:
-            ways = [("jobs WHERE (ended_at IS NULL OR ended_at >= ?)", (ended_after,))]
+            ways = [(f"jobs WHERE {_NOT_ENDED_BEFORE}", (ended_after,))]
         rows: list[tuple[int, bytes]] = []
         for source, values in ways:
             rows += self.database.execute(
@@ -216,14 +221,20 @@ class Reader:
         return whole_job(self.database, record)
 
     def tasks(
-        self, stage: StageRecord, among: Indices, states: Collection[TaskState], limit: int
+        self,
+        stage: StageRecord,
+        among: Indices,
+        states: Collection[TaskState],
+        limit: int,
+        *,
+        whole_ranges: bool = True,
     ) -> list[Task]:
-        """In order, those that exist only as a range included. No states means any."""
+        """In order, with those that exist only as a range, or its first. No states means any."""
         if states and stage.counts.keys().isdisjoint(states):
             return []
         sources = [self.placed_tasks(stage, among, states, limit)]
         sources += (
-            self._never_placed(example, indices.within(among.runs))
+            self._never_placed(example, indices.within(among.runs), whole_ranges)
             for example, indices in ranges_of(stage)
             if not states or example.state in states
         )
@@ -256,11 +267,11 @@ class Reader:
         query = "SELECT 1 FROM jobs WHERE ended_at >= ? LIMIT 1 OFFSET ?"
         return not self.database.execute(query, (moment, _FEW_JOBS)).fetchall()
 
-    def _never_placed(self, example: Task, indices: Indices) -> Iterator[Task]:
+    def _never_placed(self, example: Task, indices: Indices, whole: bool) -> Iterator[Task]:
         if not indices:
             return
         items = self.items(example.job, example.stage)
-        for index in indices:
+        for index in indices if whole else (run.start for run in indices.runs):
             yield structs.replace(example, index=index, item=items.name(index))
 
 

@@ -21,7 +21,7 @@ from slacktide_rm.core.instructions import Instructions
 from slacktide_rm.journal import Reader
 from slacktide_rm.journal.reader import decode_job
 from slacktide_rm.runtime import Runtime
-from slacktide_rm.services import job_pages, lookup
+from slacktide_rm.services import batches, job_pages, lookup
 
 _MAX_CHARACTERS = 200
 _PIECE = 2_000
@@ -99,6 +99,8 @@ class JobSearch:
         """With no caller, it has nothing that only a job's owner may see."""
         if len(request.search) > _MAX_CHARACTERS:
             raise InvalidInput(f"a search may have at most {_MAX_CHARACTERS} characters")
+        if ids := set(request.jobs):
+            batches.check_count(len(request.jobs))
         runtime, size = self._runtime, lookup.page_size(request.page_size)
         [before] = lookup.page_numbers(request.page_token, 1)
 
@@ -109,7 +111,7 @@ class JobSearch:
             return page
 
         def plain(reader: Reader) -> pb.ListJobsResponse:
-            found = reader.jobs(request.user, states, before, size + 1, request.ended_after)
+            found = reader.jobs(request.user, states, before, size + 1, request.ended_after, ids)
             return page_of(reader, found[:size], found[size - 1].id if len(found) > size else 0)
 
         def searched(reader: Reader, index: _Index, among: list[int]) -> pb.ListJobsResponse:
@@ -133,6 +135,8 @@ class JobSearch:
                 among = sorted(job for job in there if job in index.by_id)
             else:
                 among = index.ids.copy()
+            if ids:
+                among = sorted(ids.intersection(among))
             return await runtime.read(partial(searched, index=index, among=among))
 
     async def _index(self, *, exact: bool) -> _Index:

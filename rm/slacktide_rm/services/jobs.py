@@ -10,11 +10,12 @@ from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.api.v1 import jobs_pb2_grpc
 from slacktide.errors import InvalidInput
 from slacktide_jobmanager.items import Items
-from slacktide_jobmanager.records import Task
+from slacktide_jobmanager.records import StageRecord, Task
 from slacktide_rm.access import callers
 from slacktide_rm.access.guard import AccessGuard, Context
 from slacktide_rm.access.tokens import Identity
 from slacktide_rm.journal import Reader
+from slacktide_rm.journal.reader import ranges_of
 from slacktide_rm.runtime import Runtime, wait_for
 from slacktide_rm.services import (
     batches,
@@ -266,8 +267,12 @@ def _page_of_tasks(
             continue
         start = first_index if stage.number == first_stage else 0
         rest = among.within([range(start, MAX_INDEX + 1)])
-        find = reader.placed_tasks if request.attempted else reader.tasks
-        tasks = find(stage, rest, states, size + 1 - len(page.tasks))
+        limit = size + 1 - len(page.tasks)
+        if request.attempted:
+            tasks = list(reader.placed_tasks(stage, rest, states, limit))
+        else:
+            tasks = reader.tasks(stage, rest, states, limit, whole_ranges=not request.ranges)
+        ranges = _ranges_by_start(stage, rest) if request.ranges else {}
         outline = reader.stage_outline(stage) if private and tasks else None
         has_rows = outline and (outline.after_each or outline.array is None)
         items = reader.items(stage.job, stage.number) if has_rows else Items()
@@ -276,6 +281,8 @@ def _page_of_tasks(
                 page.next_page_token = f"{stage.number}:{task.index}"
                 return page, own
             message = replies.task_to(task, stage.name, now, private=private)
+            if task.index in ranges:
+                message.indices = Indices([ranges[task.index]]).describe()
             if outline:
                 own.append(task)
                 if sheet := items.sheet:
@@ -287,6 +294,10 @@ def _page_of_tasks(
             page.tasks.append(message)
             stops = request.stop_at_unended and not task.state.ended
     return page, own
+
+
+def _ranges_by_start(stage: StageRecord, among: Indices) -> dict[int, range]:
+    return {run.start: run for _, each in ranges_of(stage) for run in each.within(among.runs).runs}
 
 
 def _states(numbers: Iterable[N], known: Mapping[N, S]) -> set[S]:

@@ -399,6 +399,7 @@ class Task(_message.Message):
     KEPT_SECONDS_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     WHOLE_LOG_FIELD_NUMBER: _builtins.int
+    INDICES_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     index: _builtins.int
     state: Global___TaskState.ValueType
@@ -437,6 +438,10 @@ class Task(_message.Message):
     moves: _builtins.int
     """How often it went on from a checkpoint, and the part of `run_seconds` that was kept so."""
     kept_seconds: _builtins.float
+    indices: _builtins.str
+    """Only if ListTasks was asked for `ranges`: the tasks that this one stands for, itself first, such
+    as "5-99" or "5-99:2". Empty if it has been placed.
+    """
     @_builtins.property
     def columns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its whole row: a cell for each column. Only from ListTasks, for the job's owner and admins."""
@@ -480,10 +485,11 @@ class Task(_message.Message):
         kept_seconds: _builtins.float = ...,
         nodes: _abc.Iterable[_builtins.str] | None = ...,
         whole_log: Global___WholeLog | None = ...,
+        indices: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "exit_code", b"exit_code", "log_missing_bytes", b"log_missing_bytes", "peak_memory_bytes", b"peak_memory_bytes", "started_at", b"started_at", "whole_log", b"whole_log"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "attempts", b"attempts", "cells", b"cells", "columns", b"columns", "cpu_seconds", b"cpu_seconds", "detail", b"detail", "ended_at", b"ended_at", "exit_code", b"exit_code", "index", b"index", "item", b"item", "kept_seconds", b"kept_seconds", "log_bytes", b"log_bytes", "log_missing_bytes", b"log_missing_bytes", "may_wait_for_reader", b"may_wait_for_reader", "moves", b"moves", "node", b"node", "nodes", b"nodes", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "run_seconds", b"run_seconds", "stage", b"stage", "started_at", b"started_at", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "suspended_seconds", b"suspended_seconds", "whole_log", b"whole_log"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_log_missing_bytes", b"_log_missing_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_started_at", b"_started_at", "attempts", b"attempts", "cells", b"cells", "columns", b"columns", "cpu_seconds", b"cpu_seconds", "detail", b"detail", "ended_at", b"ended_at", "exit_code", b"exit_code", "index", b"index", "indices", b"indices", "item", b"item", "kept_seconds", b"kept_seconds", "log_bytes", b"log_bytes", "log_missing_bytes", b"log_missing_bytes", "may_wait_for_reader", b"may_wait_for_reader", "moves", b"moves", "node", b"node", "nodes", b"nodes", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "run_seconds", b"run_seconds", "stage", b"stage", "started_at", b"started_at", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "suspended_seconds", b"suspended_seconds", "whole_log", b"whole_log"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
     _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015
@@ -817,6 +823,7 @@ class ListJobsRequest(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
     SOLE_STAGES_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     page_size: _builtins.int
     """At most 1,000, which 0 also means."""
@@ -844,6 +851,10 @@ class ListJobsRequest(_message.Message):
     """
     @_builtins.property
     def states(self) -> _containers.RepeatedScalarFieldContainer[Global___JobState.ValueType]: ...
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The job has one of these ids, of which there may be 1,000."""
+
     def __init__(
         self,
         *,
@@ -859,10 +870,11 @@ class ListJobsRequest(_message.Message):
         node: _builtins.str = ...,
         count: _builtins.bool = ...,
         sole_stages: _builtins.bool = ...,
+        jobs: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "ended_after", b"ended_after", "name", b"name", "node", b"node", "page_size", b"page_size", "page_token", b"page_token", "queue", b"queue", "search", b"search", "sole_stages", b"sole_stages", "sole_tasks", b"sole_tasks", "states", b"states", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "ended_after", b"ended_after", "jobs", b"jobs", "name", b"name", "node", b"node", "page_size", b"page_size", "page_token", b"page_token", "queue", b"queue", "search", b"search", "sole_stages", b"sole_stages", "sole_tasks", b"sole_tasks", "states", b"states", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -921,6 +933,7 @@ class ListTasksRequest(_message.Message):
     STREAMING_FIELD_NUMBER: _builtins.int
     WHOLE_LOGS_FIELD_NUMBER: _builtins.int
     STOP_AT_UNENDED_FIELD_NUMBER: _builtins.int
+    RANGES_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     page_size: _builtins.int
     """At most 1,000, which 0 also means."""
@@ -941,6 +954,8 @@ class ListTasksRequest(_message.Message):
     """Ends the page with its first task that has not ended. So a reader who waits for that task gets
     fresh news of the next ones.
     """
+    ranges: _builtins.bool
+    """Lists only the first of each range of like tasks that were never placed. See Task.indices."""
     @_builtins.property
     def filter(self) -> Global___TaskFilter: ...
     @_builtins.property
@@ -958,10 +973,11 @@ class ListTasksRequest(_message.Message):
         streaming: _builtins.bool = ...,
         whole_logs: _builtins.bool = ...,
         stop_at_unended: _builtins.bool = ...,
+        ranges: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempted", b"attempted", "check_logs", b"check_logs", "filter", b"filter", "job", b"job", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "stop_at_unended", b"stop_at_unended", "streaming", b"streaming", "whole_logs", b"whole_logs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempted", b"attempted", "check_logs", b"check_logs", "filter", b"filter", "job", b"job", "page_size", b"page_size", "page_token", b"page_token", "ranges", b"ranges", "states", b"states", "stop_at_unended", b"stop_at_unended", "streaming", b"streaming", "whole_logs", b"whole_logs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
