@@ -4,12 +4,13 @@ import math
 from dataclasses import replace
 
 from slacktide._protocol import wire
-from slacktide._protocol.messages import Capacity, EvictionNotice, Hello
+from slacktide._protocol.messages import Capacity, EndKind, EvictionNotice, Hello
 from slacktide._version import __version__
 from slacktide_nodeagent.core.instructions import (
     AbortSave,
     Eviction,
     Fetch,
+    LineUp,
     Reconnect,
     Release,
     Save,
@@ -23,7 +24,7 @@ from tests.faults.keeper import GRACE_SECONDS
 from tests.faults.process import Dump
 from tests.faults.world import Life, Pipe
 
-RESOURCES = {"gpu": 1}
+RESOURCES = {"gpu": 1, "seat": 2}
 _SAVE_TIMEOUT_SECONDS = 5
 
 
@@ -41,6 +42,7 @@ class Agent:
         self._keeper_heard_at = self._clock()
         # The attempts that it has started, and that have not ended.
         self._started = set()
+        self._collecting = set()
         self._version = "0.0.1" if machine.runs_an_older_release() else __version__
         self.node.resize(*self._size, self._clock())
         self._meet_keeper()
@@ -130,11 +132,26 @@ class Agent:
                     self._started.add(successor)
                     self.checkpoints.exited(report.attempt)
                     facts = report.attempt, report.ending, report.run_seconds
-                    self.node.ended(*facts, successor=successor, spoiled=not receipt)
+                    if report.attempt in self._collecting and report.ending.kind is EndKind.EXITED:
+                        self._collect(facts, successor)
+                    else:
+                        self.node.ended(*facts, successor=successor, spoiled=not receipt)
             case Dump():
                 self.checkpoints.dumped(event)
             case LeaseEnded():
                 self.node.lease_ended(self._clock())
+        self._settle()
+
+    def _collect(self, facts, successor):
+        """As `FileCoordinator` does. The next agent would finish at once."""
+        self._started.discard(facts[0])
+        if successor:
+            self._machine.laws.seen["places passed on before a collect"] += 1
+            self.node.pass_on(facts[0], successor)
+        self.life.after(self._machine.seconds_of_copying(), self._collected, facts)
+
+    def _collected(self, facts):
+        self.node.ended(*facts)
         self._settle()
 
     def _dial(self):
@@ -186,6 +203,8 @@ class Agent:
         self._settle()
 
     def _carry_out(self, instruction):
+        if isinstance(instruction, Start | LineUp) and instruction.launch.stage.collect:
+            self._collecting.add(instruction.launch.attempt)
         match instruction:
             case Reconnect(reason):
                 self._note("hangs up:", reason)

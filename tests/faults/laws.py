@@ -7,6 +7,9 @@ from slacktide._version import __version__
 from slacktide.spec import Checkpoint, JobSpec, TaskState
 from slacktide_rm.store.bulk import recorded_key
 
+# The maximum of the queue `capped`.
+CAPPED_MILLICORES = 2000
+
 
 class Broken(AssertionError):
     pass
@@ -60,6 +63,9 @@ class Laws:
             fetches = any("://" in source for source in launch.inputs)
             require(not fetches, "task with inputs to fetch waits in a convoy", launch.attempt)
             self.seen["followers with inputs"] += bool(launch.inputs)
+            self.seen["followers with resources"] += bool(launch.stage.resources)
+            self.seen["followers with max_failures"] += bool(launch.stage.max_failures)
+            self.seen["throttled followers"] += "%" in (launch.stage.array or "")
 
     @staticmethod
     def check_places(started, followers):
@@ -135,6 +141,7 @@ class Laws:
         singletons = {p.task[0] for p in processes if self._spec(p.task).singleton}
         require(len(singletons) < 2, "two singletons run at once", *singletons)
         self.check_throttles(processes)
+        self.check_maximum(processes)
         tasks = [task for task, _ in {(process.task, process.gang) for process in processes}]
         if len(set(tasks)) < len(tasks):
             raise Broken(f"two attempts run at once: task {Counter(tasks).most_common(1)[0][0]}")
@@ -145,6 +152,18 @@ class Laws:
         tasks = {(p.task, int(p.launch.stage.array.partition("%")[2])) for p in throttled}
         for (stage, most), running in Counter((task[:2], most) for task, most in tasks).items():
             require(running <= most, "array runs past its throttle", stage)
+
+    def check_maximum(self, processes):
+        capped = (p for p in processes if self._spec(p.task).queue == "capped")
+        millicores = sum(process.holding.millicores for process in capped)
+        require(millicores <= CAPPED_MILLICORES, "queue runs past its maximum")
+
+    @staticmethod
+    def check_resources(processes, offered):
+        """These are one machine's. A frozen task keeps what it has."""
+        for name, count in offered.items():
+            held = sum(process.launch.stage.resources.get(name, 0) for process in processes)
+            require(held <= count, "node hands out more than it has", name)
 
     @staticmethod
     def check_convoys(processes):

@@ -5,9 +5,10 @@ import os
 import tempfile
 from pathlib import Path
 
-from slacktide_scheduler.settings import Order, PlacementName, Policy, QueueSettings
+from slacktide_scheduler.settings import Absolute, Order, PlacementName, Policy, QueueSettings
+from tests.faults.agent import RESOURCES
 from tests.faults.gangs import Gangs
-from tests.faults.laws import Broken, Laws
+from tests.faults.laws import CAPPED_MILLICORES, Broken, Laws
 from tests.faults.machine import FULL_SIZE, GIB, Machine, Network
 from tests.faults.server import Server
 from tests.faults.users import Users
@@ -53,7 +54,10 @@ class Run:
         self.laws = Laws(world)
         self._world, self._lease = world, world.pick(4.0, 4.0, 6.0, 12.0)
         policy = Policy(
-            queues=(QueueSettings(name="a"), QueueSettings(name="b")),
+            queues=(
+                *(QueueSettings(name="a"), QueueSettings(name="b")),
+                QueueSettings(name="capped", max=Absolute(millicores=CAPPED_MILLICORES)),
+            ),
             order=world.pick(Order.SHORT_FIRST, *Order),
             placement=world.pick(*PlacementName),
             default_estimate_seconds=4,
@@ -138,6 +142,8 @@ class Run:
             if self._gangs:
                 self._gangs.watch()
             self.laws.check_running([p for machine in self._machines for p in machine.running()])
+            for machine in self._machines:
+                self.laws.check_resources(machine.processes.values(), RESOURCES)
 
     def _unfinished(self):
         server = self._server

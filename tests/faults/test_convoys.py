@@ -140,8 +140,9 @@ def test_separate_jobs_of_one_command_share_convoys_and_keep_their_order(scene_o
         {"inputs": ("https://example.org/input",)},
         {"inputs": ("/data/input",), "cache": True},
         {"resources": {"gpu": 1}},
+        {"collect": ("out",), "max_failures": 3},
     ],
-    ids=["said to be tiny", "at most once", "a download", "a copy", "devices"],
+    ids=["said to be tiny", "at most once", "a download", "a copy", "devices", "late fails"],
 )
 def test_some_tasks_never_follow(scene_of, fields):
     scene = scene_of(1)
@@ -218,6 +219,15 @@ def test_a_throttle_limits_the_convoys_and_not_their_length(scene_of, cores, at_
     assert max(running) == min(cores, at_once)
     assert scene.laws.seen["followers"] > 75
     assert scene.ran_once(job)
+
+
+def test_a_report_that_cannot_hold_all_results_still_shows_that_the_place_is_taken(
+    scene_of, monkeypatch
+):
+    monkeypatch.setattr("slacktide_nodeagent.core.node._MAX_REPORT_BYTES", 200)
+    scene = scene_of(2)
+    assert scene.ran_once(scene.submit("1-100%1"))
+    assert scene.laws.seen["followers"] > 75
 
 
 def test_a_throttled_task_does_not_follow_another_jobs(scene_of):

@@ -44,10 +44,11 @@ class Users:
     def submit_tiny(self):
         """Enough for convoys: an array, and a few jobs that may follow it."""
         pick = self._world.pick
-        queue, priority, once = pick("a", "b"), pick(1, 3), self._world.chance(0.1)
+        queue, priority, once = pick("a", "b", "capped"), pick(1, 3), self._world.chance(0.1)
         command = ("0.005", "at-most-once" if once else "repeatable")
+        options = pick({}, {"resources": {"seat": 1}}, {"max_failures": 3}, {"collect": ("out",)})
         for array in (pick("1-20", "1-30", "1-20%2"), *[None] * pick(0, 0, 4)):
-            stage = StageSpec(name="s0", command=command, array=array, at_most_once=once)
+            stage = StageSpec(name="s0", command=command, array=array, at_most_once=once, **options)
             if array == "1-30":
                 # Some nodes lack some of them.
                 folders = ("/only-on/n1" if n % 12 == 0 else "/data" for n in range(1, 31))

@@ -212,11 +212,12 @@ class NodeCore:
         self.connected = False
 
     def report(self, now: float) -> Report:
-        """The next report to send. If not all fits in it, `has_news` stays true."""
+        """The next report to send. If not all results fit in it, `has_news` stays true."""
         entries, size = [], 0
         for attempt_id in self._attempts.unreported if self.has_news else ():
-            if size >= _MAX_REPORT_BYTES:
-                break
+            # Without its successor, a result would show a convoy's place as free.
+            if size >= _MAX_REPORT_BYTES and attempt_id not in self._attempts.live:
+                continue
             entry = self._attempts.report_on(attempt_id, now)
             entries.append(entry)
             size += _ENTRY_BYTES + len(entry.save_failure)

@@ -63,6 +63,11 @@ def _needs_its_own(stage: Stage) -> bool:
     return stage.has_files or stage.copies_inputs or GPU in stage.spec.resources
 
 
+def _may_fail_unseen(spec: StageSpec) -> bool:
+    """Files that cannot be collected fail a task long after its successor has started."""
+    return bool(spec.collect) and spec.max_failures is not None
+
+
 class Convoys:
     def __init__(
         self, context: ManagerContext, jobs: Jobs, members: Members, attempts: LiveAttempts
@@ -128,7 +133,7 @@ class Convoys:
         manager = self._jobs.managers[request.job.id]
         stage = manager.stages[request.stage]
         # A managed job's program launches what it likes.
-        if manager.record.managed or _needs_its_own(stage):
+        if manager.record.managed or _needs_its_own(stage) or _may_fail_unseen(stage.spec):
             return None
         record = self._attempts.track_records.get(command_key(manager, stage))
         if record and _has_only_safe_options(stage.spec) and _has_only_safe_options(manager.spec):
