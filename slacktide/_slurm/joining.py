@@ -15,7 +15,9 @@ JOINING = "SLACKTIDE_SLURM_JOINING"
 def join_job() -> None:
     """A job of sbatch has most of them already, but any job may be joined."""
     env = os.environ
-    if SPOOL not in env:
+    # A job that a batch script submitted may have inherited the script's.
+    owner = env.get("SLURM_ARRAY_JOB_ID") or env.get("SLURM_JOB_ID")
+    if SPOOL not in env or owner != env["SLACKTIDE_JOB"]:
         who = account_name(), os.getuid(), os.getgid(), socket.gethostname()
         env.update(slurm_jobs.identity_variables(env, *who, time.time()))
         # Steps in a job with no spool do not wait for each other.

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from slacktide._formats.slurm_jobs import PLAN, TASK_ID_FACTOR, script_in, script_parts
+from slacktide._formats.slurm_jobs import PLAN, SPOOL, TASK_ID_FACTOR, script_in, script_parts
+from slacktide._slurm.joining import join_job
 from slacktide.spec import JobSpec, StageSpec
 from tests.harness import eventually
 from tests.slurm.shell import Shell
@@ -52,6 +53,16 @@ def test_a_copy_outlives_its_agent_and_the_next_one_removes_it(cluster):
     (cluster.folder / "fifo").write_text("go\n")
     assert job.wait().state == "succeeded"
     eventually(lambda: not Path(shell.read("out").strip()).parent.exists())
+
+
+@pytest.mark.parametrize(("job", "spool"), [("3", "/spool"), ("4", "/nonexistent")])
+def test_a_joining_srun_knows_a_script_from_a_job_that_it_submitted(monkeypatch, job, spool):
+    env = {"SLURM_JOB_ID": "3", "SLURM_NODELIST": "n1", SPOOL: "/spool"}
+    env |= {"SLACKTIDE_JOB": job, "SLACKTIDE_NODE": "n1", "SLACKTIDE_CORES": "1"}
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", env)
+        join_job()
+    assert (env["SLURM_JOB_ID"], env[SPOOL]) == (job, spool)
 
 
 def test_a_plan_that_sbatch_did_not_write_fails_only_its_job(shared_cluster):
