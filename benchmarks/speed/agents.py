@@ -24,7 +24,8 @@ _WINDOWS = 3
 _JOIN_SECONDS = 240
 # Nodes' clocks are wrong by up to this much, which NTP betters on a local network.
 _CLOCK_ERROR_SECONDS = 0.002
-_BUSY_NETWORK = 0.4
+# Each reading of a node's network is anywhere from nothing to this share of its link.
+_NETWORK_LOAD = 0.4
 # For the reports of the first tasks, which all start at once, to pass.
 _SETTLING_SECONDS = 3.0
 _ROOT = Path(__file__).parents[2]
@@ -56,21 +57,19 @@ def rows(nodes: int, seconds: float, *, is_aim: bool = False) -> Iterator[Row]:
     yield Row("tasks that ended", [window.tasks_per_second for window in windows], "/s")
     yield Row("memory of the RM", [memory], "MiB")
     yield Row("CPU of the simulated agents", [window.swarm_cores for window in windows], "cores")
-    with _busy_cluster(nodes, seconds, clock_error=1.0, network_load=_BUSY_NETWORK) as (_, windows):
+    with _busy_cluster(nodes, seconds, clock_error=1.0) as (_, windows):
         cores = [window.server_cores for window in windows]
-    yield Row(
-        "CPU of the RM if the nodes' clocks disagree and their networks are busy", cores, "cores"
-    )
+    yield Row("CPU of the RM if nothing sets the nodes' clocks", cores, "cores")
 
 
 @contextlib.contextmanager
 def _busy_cluster(
-    nodes: int, seconds: float, clock_error: float, network_load: float = 0.0
+    nodes: int, seconds: float, clock_error: float
 ) -> Iterator[tuple[LiveCluster, list[Window]]]:
     allow_many_files()
     with (
         scratch_cluster() as cluster,
-        joined_swarm(cluster.start(), nodes, clock_error, network_load) as agents,
+        joined_swarm(cluster.start(), nodes, clock_error) as agents,
     ):
         array = cluster.client.submit([TRUE], array=f"1-{_ARRAY}")
         left_when_full = _ARRAY - nodes * swarm.CORES
@@ -87,14 +86,11 @@ def allow_many_files() -> None:
 
 @contextlib.contextmanager
 def joined_swarm(
-    cluster: LiveCluster,
-    nodes: int,
-    clock_error: float = _CLOCK_ERROR_SECONDS,
-    network_load: float = 0.0,
+    cluster: LiveCluster, nodes: int, clock_error: float = _CLOCK_ERROR_SECONDS
 ) -> Iterator[int]:
     """Gives its process id, once all have joined."""
     mean_task_seconds = nodes * swarm.CORES / _TASKS_PER_SECOND
-    arguments = map(str, (cluster.home, nodes, mean_task_seconds, clock_error, network_load))
+    arguments = map(str, (cluster.home, nodes, mean_task_seconds, clock_error, _NETWORK_LOAD))
     command = [sys.executable, "-m", swarm.__name__, *arguments]
     with subprocess.Popen(command, cwd=_ROOT, stdout=subprocess.PIPE) as process:
         try:

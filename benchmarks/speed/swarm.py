@@ -33,7 +33,7 @@ _NETWORK_BYTES_PER_SECOND = 125_000_000
 _EXITED = Ending(EndKind.EXITED, exit_code=0)
 # As the keeper does.
 _MEASURE_SECONDS = 1.0
-# As gRPC's own client does, to keep the connection alive and to size its window.
+# As gRPC's own client does, to keep the connection alive.
 _PING_SECONDS = 10.0
 _JOINING_AT_ONCE = 20
 
@@ -129,9 +129,7 @@ class Node:
             self._heartbeats.sent(report := self._describe(core.report(now)), now)
             self.stream.send(wire.write_report(report).SerializeToString())
         # Of the agent's ticks, only those that may find a heartbeat due are worth simulating.
-        beats = self._heartbeats
-        due = beats.earliest if self._swarm.network_load else beats.latest
-        ticks = math.ceil((max(due, now) - self._first_tick) / TICK_SECONDS)
+        ticks = math.ceil((max(self._heartbeats.earliest, now) - self._first_tick) / TICK_SECONDS)
         if (at := min(news_due, self._first_tick + ticks * TICK_SECONDS)) < self._wake_at:
             self._wake_at = at
             self._swarm.after(at - time.monotonic(), self, lambda: self._wake(at))
@@ -163,8 +161,8 @@ class Node:
         now = time.monotonic()
         for attempt, started_at in self._started_at.items():
             self._core.measured(attempt, _usage(now - started_at), now)
-        if most := self._swarm.network_load:
-            self._capacity = _capacity(round(self._swarm.random.uniform(0, most), 2))
+        load = self._swarm.random.uniform(0, self._swarm.network_load)
+        self._capacity = _capacity(round(load, 2))
         self._swarm.after(_MEASURE_SECONDS, self, self._measure)
         self._settle()
 

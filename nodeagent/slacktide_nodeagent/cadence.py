@@ -10,8 +10,9 @@ TICK_SECONDS = 0.25
 _HEARTBEAT_SECONDS = 1.0
 # One that would only repeat the last may wait this long, and for at most this share of the lease.
 _REPEAT_SECONDS, _REPEAT_SHARE = 3.0, 0.01
-# A smaller change in the network's load counts as none.
-_LOAD_STEP = 0.05
+# A busy network's load changes all the time, and the scheduler only uses the mean over all nodes.
+# So a smaller change waits like a repeat.
+_LOAD_STEP = 0.25
 # The server pays more for waking up than for a heartbeat, so nodes send theirs in shared slots.
 _SLOT_SECONDS = 0.05
 
@@ -50,8 +51,7 @@ def _differs(new: Report, old: Report) -> bool:
     return (
         abs(new.capacity.network_load - old.capacity.network_load) >= _LOAD_STEP
         or bool(new.eviction or old.eviction)
-        or (new.fetched_bytes, new.fault, new.remarks)
-        != (old.fetched_bytes, old.fault, old.remarks)
+        or (new.fault, new.remarks) != (old.fault, old.remarks)
     )
 
 

@@ -34,20 +34,20 @@ def seconds_to_the_next(lease_seconds, last=QUIET, **changes):
 @pytest.mark.parametrize(("lease", "seconds"), [(1, 0.25), (10, 1), (100, 1), (300, 3), (9000, 3)])
 def test_a_heartbeat_that_only_repeats_waits_as_long_as_the_lease_allows(lease, seconds):
     assert seconds_to_the_next(lease) == seconds
-    assert seconds_to_the_next(lease, capacity=Capacity(4000, 2**30, 0.21, 10**8)) == seconds
+    busier = Capacity(4000, 2**30, 0.4, 10**8)
+    assert seconds_to_the_next(lease, capacity=busier, fetched_bytes=1) == seconds
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        {"capacity": Capacity(4000, 2**30, 0.3, 10**8)},
-        {"fetched_bytes": 1},
+        {"capacity": Capacity(4000, 2**30, 0.5, 10**8)},
         {"fault": "its disk is full"},
         {"remarks": ("its cores may be out of date",)},
         {"eviction": EvictionNotice("eviction notice", 30)},
     ],
 )
-def test_anything_new_about_the_node_is_told_within_a_second(change):
+def test_what_matters_about_the_node_is_told_within_a_second(change):
     assert seconds_to_the_next(300, **change) == 1
 
 
