@@ -65,7 +65,7 @@ class Laws:
             self.seen["followers with inputs"] += bool(launch.inputs)
             self.seen["followers with resources"] += bool(launch.stage.resources)
             self.seen["followers with max_failures"] += bool(launch.stage.max_failures)
-            self.seen["throttled followers"] += "%" in (launch.stage.array or "")
+            self.seen["throttled followers"] += bool(self._throttle(launch.job, launch.stage.name))
 
     @staticmethod
     def check_places(started, followers):
@@ -146,12 +146,9 @@ class Laws:
         if len(set(tasks)) < len(tasks):
             raise Broken(f"two attempts run at once: task {Counter(tasks).most_common(1)[0][0]}")
 
-    @staticmethod
-    def check_throttles(processes):
-        throttled = (p for p in processes if "%" in (p.launch.stage.array or ""))
-        tasks = {(p.task, int(p.launch.stage.array.partition("%")[2])) for p in throttled}
-        for (stage, most), running in Counter((task[:2], most) for task, most in tasks).items():
-            require(running <= most, "array runs past its throttle", stage)
+    def check_throttles(self, processes):
+        for stage, running in Counter(task[:2] for task in {p.task for p in processes}).items():
+            require(running <= (self._throttle(*stage) or running), "array passes its %N", stage)
 
     def check_maximum(self, processes):
         capped = (p for p in processes if self._spec(p.task).queue == "capped")
@@ -224,6 +221,11 @@ class Laws:
     def _spec(self, task):
         """An RM that launches too early may have told the journal nothing of the job."""
         return self.specs.get(self._names.get(task[0]), JobSpec(stages=()))
+
+    def _throttle(self, job, name):
+        """A launch does not carry its stage's array."""
+        arrays = (stage.array or "" for stage in self._spec((job,)).stages if stage.name == name)
+        return int(next(arrays, "").partition("%")[2] or 0)
 
     def _check_origin(self, process, saved_task):
         """A task goes on from its own checkpoint, or else the journal shows that it starts over."""

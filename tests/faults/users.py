@@ -47,7 +47,7 @@ class Users:
         queue, priority, once = pick("a", "b", "capped"), pick(1, 3), self._world.chance(0.1)
         command = ("0.005", "at-most-once" if once else "repeatable")
         options = pick({}, {"resources": {"seat": 1}}, {"max_failures": 3}, {"collect": ("out",)})
-        for array in (pick("1-20", "1-30", "1-20%2"), *[None] * pick(0, 0, 4)):
+        for array in (pick("1-20", "1-30", "1-30%2", "1-20%1"), *[None] * pick(0, 0, 4)):
             stage = StageSpec(name="s0", command=command, array=array, at_most_once=once, **options)
             if array == "1-30":
                 # Some nodes lack some of them.
