@@ -41,8 +41,9 @@ class Port:
         self._host = split_address(listen)[0] if listen else _LOOPBACK
         # gRPC's own error would not say why an address is refused.
         remedy = "Choose another address with --listen"
-        with _bind_first(_addresses(listen, port_file), remedy) as trial:
-            self._number: int = trial.getsockname()[1]
+        # Held until gRPC binds, or a server that starts meanwhile would choose the same port.
+        self._placeholder = _bind_first(_addresses(listen, port_file), remedy)
+        self._number: int = self._placeholder.getsockname()[1]
         port_file.write_text(f"{self._number}\n")
 
     @property
@@ -80,6 +81,7 @@ class Port:
 
     async def _stop(self) -> None:
         """If this were cancelled, gRPC would answer every later stop with that cancel."""
+        self._placeholder.close()
         if self._server:
             await self._server.stop(grace=None)
             self._server = None

@@ -5,6 +5,7 @@ import socket
 import pytest
 
 from slacktide._host.home import split_address
+from slacktide.errors import Refused
 from slacktide_rm.access.certificates import from_own_authority, new_authority
 from slacktide_rm.port import Port, new_server
 
@@ -30,3 +31,11 @@ def test_a_cancel_while_one_server_gives_way_to_the_next_leaves_the_port_usable(
             socket.create_connection(split_address(port.listen))
 
     asyncio.run(scenario())
+
+
+def test_a_port_is_taken_from_the_moment_that_it_is_chosen(tmp_path):
+    """Or two clusters that start together would both choose the usual one, and one would fail."""
+    first = Port("127.0.0.1:0", tmp_path / "first")
+    with pytest.raises(Refused, match="in use"):
+        Port(first.listen, tmp_path / "second")
+    asyncio.run(first.close())
