@@ -1,4 +1,4 @@
-"""An srun that is started in a job from outside takes on that job's variables here."""
+"""An srun that no batch script started takes on the variables of the job that it is in."""
 
 import os
 import socket

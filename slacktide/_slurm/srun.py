@@ -74,7 +74,10 @@ _JOB_VARIABLES = {
 
 
 def main(arguments: list[str]) -> int:
-    if os.environ.pop(joining.JOINING, None):
+    in_slurm_job = SPOOL in os.environ or environment.ALLOCATION in os.environ
+    # Any task that spans nodes has them for its launcher, so there srun starts a step.
+    in_other_gang = "SLACKTIDE_NODES" in os.environ and not in_slurm_job
+    if os.environ.pop(joining.JOINING, None) or in_other_gang:
         joining.join_job()
     try:
         return _run(arguments)

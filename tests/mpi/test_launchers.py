@@ -46,6 +46,11 @@ def test_srun_starts_one_program_however_its_tasks_are_laid_out(shell, mpi):
     assert layouts == [[[0, 2], [1]], [[0, 1]], [[0]]]
 
 
+def test_srun_in_a_task_that_spans_nodes_starts_a_step_there_and_no_new_job(shell):
+    native = shell.out("slacktide run --nodes 2 --cores 2 -- srun -n 4 mpich")
+    assert ranks_by_node(native) == [[0, 1], [2, 3]]
+
+
 @pytest.mark.parametrize("mpi", ["openmpi", "mpich"])
 def test_a_rank_that_aborts_or_leaves_ends_its_step(shell, mpi):
     steps = f"ABORT_WITH=7 srun {mpi}; echo $? >codes; EXIT_WITH=0 srun {mpi}; echo $? >>codes"
