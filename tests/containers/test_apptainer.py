@@ -116,7 +116,7 @@ def test_an_image_of_a_registry_is_pulled_once_by_the_tasks_account(lab, folder)
     ("image", "cause"),
     [
         ("{registry}/absent", "cannot pull it"),
-        ("images/absent.sif", "absent.sif was not found"),
+        ("images/absent.sif", "absent.sif was not found; put the image where"),
         ("images/../other.sif", "does not allow the image"),
     ],
 )

@@ -54,7 +54,7 @@ def test_the_pages_400_samples_finish_with_a_retry_of_those_that_ran_out_of_memo
     }
     follow(cluster, status)
     assert [t["item"] for t in tasks() if t["state"] == "cancelled"][:3] == ["S120", "S240", "S360"]
-    assert "retry 1 --stage shuffle --memory " in cluster.cli("wait", 1, status=1).stderr
+    assert cluster.cli("wait", 1, status=1).stderr.count("retry 1 --stage shuffle --memory ") == 1
     assert "S240" in cluster.cli("why", 1, "--stage", "shuffle", "--task", 240).stdout
     cluster.server.kill()
     cluster.server.wait()

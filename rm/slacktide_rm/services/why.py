@@ -1,5 +1,7 @@
 """This module answers `why` for a job: from the core for live tasks, else from the journal."""
 
+from dataclasses import replace
+
 from slacktide._formats.indices import Indices
 from slacktide.api.v1 import jobs_pb2 as pb
 from slacktide.spec import TaskState
@@ -37,8 +39,12 @@ async def explain_job(
     deleted = None
     if job.blocked_on and job.state.ended:
         deleted = await runtime.read(lambda reader: _deleted_upstream(reader, job))
+    # A retry gives all of a stage one size, so tasks that failed alike get one remedy.
+    failures = sorted((e.failure for e in over if e.failure), key=lambda f: f.memory_bytes)
+    most_memory = {(f.stage.name, f.cause.reason): f.memory_bytes for f in failures}
     for each in over[:_MAX_EXPLANATIONS]:
         if failure := each.failure:
+            failure = replace(failure, memory_bytes=most_memory[each.stage, failure.cause.reason])
             remedy = ended.remedy(
                 runtime.cluster, job, failure, asker, alone=stages == 1, deleted=deleted
             )

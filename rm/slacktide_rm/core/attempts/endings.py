@@ -66,7 +66,7 @@ def note_refusal(live: LiveAttempt, ending: Ending) -> bool:
     """Returns whether the node will never take this task."""
     if ending.kind not in (EndKind.UNSUITABLE, EndKind.INPUT_MISSING):
         return False
-    live.stage.declined_for[live.attempt.node] = _refusal(ending)
+    live.stage.declined_for[live.attempt.node] = _refusal(live, ending)
     refusals = live.stage.request.refusals
     refusals.setdefault(live.task.index if _about_one(live, ending) else None, set()).add(
         live.attempt.node
@@ -78,7 +78,7 @@ def fail_refused(live: LiveAttempt, ending: Ending, now: float) -> None:
     """Every node has declined, so the task fails, with all others that have the same trouble."""
     alone = _about_one(live, ending) or live.task.index in live.stage.request.refusals
     among = Indices.of([live.task.index]) if alone else ALL_TASKS
-    said = f"{live.attempt.node} says: {_refusal(ending)}"
+    said = f"{live.attempt.node} says: {_refusal(live, ending)}"
     who = "too few nodes" if live.gang else "no node"
     cause = Cause(Reason.DECLINED, f"{who} can run it; {said}")
     if live.gang and live.task.index in live.stage.placed:
@@ -86,11 +86,14 @@ def fail_refused(live: LiveAttempt, ending: Ending, now: float) -> None:
     live.manager.end_unplaced(live.stage, among, TaskState.FAILED, cause, now)
 
 
-def _refusal(ending: Ending) -> str:
+def _refusal(live: LiveAttempt, ending: Ending) -> str:
     """The node's words, which end in advice after a semicolon."""
-    if ending.kind is EndKind.INPUT_MISSING and "; " not in ending.detail:
-        return f"{ending.detail}; put the input where the nodes can read it, or send it with --file"
-    return ending.detail
+    if ending.kind is not EndKind.INPUT_MISSING or "; " in ending.detail:
+        return ending.detail
+    # A node checks an image's file as it does an input, but an image cannot be sent.
+    if (image := live.stage.spec.image) and f" {image} " in ending.detail:
+        return f"{ending.detail}; put the image where the nodes can read it"
+    return f"{ending.detail}; put the input where the nodes can read it, or send it with --file"
 
 
 def _about_one(live: LiveAttempt, ending: Ending) -> bool:

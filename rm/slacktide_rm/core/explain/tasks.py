@@ -312,6 +312,6 @@ def _suspended(cluster: Cluster, live: LiveAttempt, asker: Asker, now: float) ->
     free = cluster.scheduler.nodes.free(allocation.node, CORES)
     remedy = (
         f"it resumes when {allocation.node.name} has {cores(allocation.shape.millicores)} free "
-        f"(it has {cores(free)})"
+        f"(it has {cores(free)} free now)"
     )
     return Verdict(cause.reason, summary, remedy)
