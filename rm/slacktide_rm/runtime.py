@@ -19,6 +19,7 @@ from slacktide_rm.core.cluster import Cluster
 from slacktide_rm.core.instructions import Instructions
 from slacktide_rm.journal import Journal, JournalAway, JournalError, Reader, usage
 from slacktide_rm.journal.database import Batch, is_small
+from slacktide_rm.journal.holdings import default_quota
 from slacktide_rm.vitals import Vitals
 
 # With no event, the core still needs to see time pass.
@@ -59,6 +60,10 @@ class Runtime:
             self.cluster = self._load()
             self._opened_at = self.now()
             self.incarnation, self.epoch, _ = journal.begin_epoch()
+            # Or else files beside the journal would shrink their owners' quota at each start.
+            with self._scanner.one_moment() as reader:
+                beside = 0 if config.checkpoint_store else reader.files.bytes_in_parts()
+            self._default_quota_bytes = default_quota(journal.capacity_bytes + beside)
             self._readers = readers.pop_all()
         for manager in self.cluster.jobs.managers.values():
             self.holdings.add({manager.record.user: manager.record.stored_bytes})
@@ -275,7 +280,7 @@ class Runtime:
         return cluster
 
     def _follow_quota(self) -> None:
-        self.holdings.set_quota(self.config.user_storage_bytes or self._journal.default_quota_bytes)
+        self.holdings.set_quota(self.config.user_storage_bytes or self._default_quota_bytes)
         self.cluster.jobs.over_quota = self.holdings.over
 
     def _step_within(self, seconds: float) -> None:

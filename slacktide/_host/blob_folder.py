@@ -23,7 +23,7 @@ class BlobFolder:
     def sizes(self) -> dict[str, int]:
         with self._errors(), contextlib.suppress(FileNotFoundError):
             if self.is_local:
-                return {entry.name: entry.stat().st_size for entry in os.scandir(self.location)}
+                return dict(_local_sizes(self.location))
             files, path = self._remote
             return {each["name"].rpartition("/")[2]: each["size"] for each in files.ls(path, True)}
         return {}
@@ -110,6 +110,13 @@ class BlobFolder:
             number = getattr(error, "errno", None)
             cause = os.strerror(number) if isinstance(number, int) else type(error).__name__
             raise StoreFailed(f"the store cannot be used ({cause})") from error
+
+
+def _local_sizes(folder: str) -> Iterator[tuple[str, int]]:
+    for entry in os.scandir(folder):
+        # One that is deleted meanwhile must not hide all the others.
+        with contextlib.suppress(FileNotFoundError):
+            yield entry.name, entry.stat().st_size
 
 
 def _make_folder(folder: Path) -> None:

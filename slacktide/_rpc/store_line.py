@@ -7,6 +7,8 @@ from slacktide._formats.blobs import BlobLost, StoreFailed
 
 _CONNECT_SECONDS = 10.0
 _SILENCE_SECONDS = 60
+# A firewall may drop a connection without a word, and a proxy may accept one that leads nowhere.
+_HASTY_SECONDS = 0.5, 3.0
 _MAX_ANSWER_BYTES = 1_000
 
 
@@ -18,17 +20,19 @@ class StoreLine:
     """A line is a connection to the store's port, at which a ticket has been accepted."""
 
     def __init__(
-        self, host: str, port: int, ticket: str, *, sync: bool, patience: float = _CONNECT_SECONDS
+        self, host: str, port: int, ticket: str, *, sync: bool, hasty: bool = False
     ) -> None:
+        """Be `hasty` if there is another way."""
         self._address = f"{host}:{port}"
+        to_connect, to_answer = _HASTY_SECONDS if hasty else (_CONNECT_SECONDS, _SILENCE_SECONDS)
         try:
-            self._socket = socket.create_connection((host.strip("[]"), port), patience)
+            self._socket = socket.create_connection((host.strip("[]"), port), to_connect)
         except OSError as error:
             raise StoreFailed(
                 f"the node cannot reach the server's store at {self._address} "
                 f"({error.strerror or error}): an admin must open that port to nodes"
             ) from None
-        self._socket.settimeout(_SILENCE_SECONDS)
+        self._socket.settimeout(to_answer)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         try:
             self.write(f"{ticket} {int(sync)}\n".encode())
@@ -36,6 +40,7 @@ class StoreLine:
         except StoreFailed:
             self.close()
             raise
+        self._socket.settimeout(_SILENCE_SECONDS)
 
     def close(self) -> None:
         self._socket.close()

@@ -33,8 +33,6 @@ from slacktide.api.v1.jobs_pb2 import TaskFilter
 from slacktide.api.v1.store_pb2_grpc import TransfersStub
 from slacktide.errors import NotFound, Refused
 
-# A firewall may drop what is sent to the store's port without a word.
-_DIAL_SECONDS = 0.5
 _MAX_FAILED_LINES = 3
 # A call to the main port carries more chunks, up to this many, while calls are that quick.
 _MAX_CHUNKS_PER_CALL, _QUICK_CALL_SECONDS = 8, 1.0
@@ -154,4 +152,4 @@ class Transfers:
         if not part.port:
             raise StoreFailed("the store has no port")
         host, _ = split_address(self._connection.address)
-        return StoreLine(host, part.port, part.ticket, sync=True, patience=_DIAL_SECONDS)
+        return StoreLine(host, part.port, part.ticket, sync=True, hasty=True)

@@ -1,5 +1,6 @@
 """A cluster of the last release, with work in every state, is upgraded in place."""
 
+import random
 import subprocess
 import sys
 import sysconfig
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from slacktide import __version__
+from slacktide._formats.bundles import SMALL_BUNDLE_BYTES
 from tests.harness import MARK, SLACKTIDE, eventually
 from tests.nodeagent.probes import GATE, keeper_of, output
 
@@ -66,7 +68,8 @@ def test_every_job_is_whole_and_no_running_task_starts_over(cluster, release, tm
         )
 
     (tmp_path / "sent").write_text("sent\n")
-    files = "--file", "sent", "--collect", "out"
+    (tmp_path / "large").write_bytes(large := random.Random(1).randbytes(SMALL_BUNDLE_BYTES))
+    files = "--file", "sent", "--file", "large", "--collect", "out", "--collect", "large"
     finished = submit("seq 5000; tr a-z A-Z <sent >out", *files)
     failed = submit(f"echo trouble >&2; test -e {tmp_path}/go")
     assert [finished.wait().state, failed.wait().state] == ["succeeded", "failed"]
@@ -124,5 +127,6 @@ def test_every_job_is_whole_and_no_running_task_starts_over(cluster, release, tm
     for (job, name), text in collected.items():
         job.download(folder := tmp_path / f"job-{job.id}")
         assert (folder / name).read_text() == text
+        assert (folder / name).with_name("large").read_bytes() == large
     assert keeper_of(cluster, "n1").pid != old_keeper.pid
     assert cluster.cli("run", "--", "echo", "hello").stdout == "hello\n"

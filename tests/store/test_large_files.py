@@ -1,6 +1,7 @@
 """Files of more than a few MiB live in the store, and whatever kept them before still does."""
 
 import contextlib
+import hashlib
 import os
 import random
 import shutil
@@ -11,9 +12,13 @@ import pytest
 
 from slacktide._formats.blobs import FRAME_BYTES, Sealer, StoreFailed
 from slacktide._formats.bundles import CHUNK_BYTES, PART_BYTES, SMALL_BUNDLE_BYTES
+from slacktide._rpc import store_line
 from slacktide._rpc.store_line import StoreLine
 from slacktide.api.v1 import files_pb2 as pb
+from slacktide.api.v1 import spec_pb2
 from slacktide.api.v1.files_pb2_grpc import FilesStub
+from slacktide.api.v1.jobs_pb2 import SubmitRequest
+from slacktide.api.v1.jobs_pb2_grpc import JobsStub
 from slacktide.api.v1.store_pb2 import BeginPartRequest, EndPartRequest
 from slacktide.api.v1.store_pb2_grpc import TransfersStub
 from slacktide.errors import Refused
@@ -78,12 +83,22 @@ def test_a_lost_part_is_reported_and_the_same_files_can_be_sent_again(lab, tmp_p
         job.download(tmp_path / "back")
     assert not list((tmp_path / "back").iterdir())
     refusal = lab.cli("backup", tmp_path / "backup", status=1).stderr
-    assert "was written, but 2 parts of jobs' large files" in refusal
+    assert f"was written, but large files of 1 job, such as job {job.id}," in refusal
     lab.server.kill()
     lab.server.wait()
     lab.start_server()
     eventually(lambda: "missing from the store" in lab.log("server"))
     assert result_of(round_trip(lab, DATA), tmp_path) == DATA
+
+
+def test_files_with_a_damaged_part_can_be_sent_again(lab, tmp_path):
+    before, data = parts(lab.home), DATA[::-1]
+    job = round_trip(lab, data, hold=True)
+    [part] = parts(lab.home) - before
+    part.write_bytes(part.read_bytes()[:-16] + bytes(16))
+    job.release()
+    assert (finished(job).state, task_of(job).reason) == ("failed", "input_failed")
+    assert result_of(round_trip(lab, data), tmp_path) == data
 
 
 def test_a_part_that_is_damaged_on_its_way_or_never_written_is_not_recorded(lab):
@@ -106,13 +121,45 @@ def test_a_part_that_is_damaged_on_its_way_or_never_written_is_not_recorded(lab)
         eventually(lambda: not parts(lab.home) - before)
 
 
-def test_nobody_writes_a_part_of_anothers_files(lab):
+def test_nobody_writes_or_reads_a_part_of_anothers_files(lab):
+    round_trip(lab, DATA, hold=True)
+    sent = lab.journal_says("SELECT max(bundle) FROM bundle_uses")
     with lab.channel() as channel:
         leave = BeginPartRequest(bundle=begin(FilesStub(channel), len(DATA)), bytes=CHUNK_BYTES)
-    lab.login("other").close()
+    with lab.login("other") as other:
+        fetch = pb.DownloadRequest(job=other.submit(["true"], hold=True).id, bundles=[sent])
     token = token_of(lab.folder / "other/client.json")
     with lab.channel(token) as channel:
-        assert code_of(TransfersStub(channel).BeginPart, leave) == "PERMISSION_DENIED"
+        transfers, end = TransfersStub(channel), EndPartRequest(bundle=leave.bundle)
+        assert code_of(transfers.BeginPart, leave) == "PERMISSION_DENIED"
+        assert code_of(transfers.EndPart, end) == "PERMISSION_DENIED"
+        assert code_of(transfers.Fetch, fetch) == "PERMISSION_DENIED"
+
+
+def test_a_client_of_the_public_calls_alone_sends_and_gets_large_files(lab):
+    entry = pb.FileEntry(path="a", bytes=len(DATA), sha256=hashlib.sha256(DATA).digest())
+    with lab.channel() as channel:
+        files = FilesStub(channel)
+        bundle = files.BeginUpload(pb.BeginUploadRequest(entries=[entry])).bundle
+        for at in sorted(2 * [*range(0, len(DATA), CHUNK_BYTES)]):
+            files.Upload(pb.UploadRequest(bundle=bundle, offset=at, data=DATA[at:][:CHUNK_BYTES]))
+        stage = spec_pb2.StageSpec(command=["true"], bundle=bundle, collect=["a"], millicores=1000)
+        submit = SubmitRequest(spec=spec_pb2.JobSpec(stages=[stage]))
+        job = JobsStub(channel).Submit(submit).job
+        assert finished(lab.client.job(job)).state == "succeeded"
+        [result] = files.ListBundles(pb.ListBundlesRequest(job=job)).bundles
+        got, request = b"", pb.DownloadRequest(job=job, bundles=[result.id])
+        while data := files.Download(request).data:
+            assert len(data) < 2**20
+            request.offset = len(got := got + data)
+    assert got == DATA
+
+
+def test_a_port_that_accepts_and_stays_silent_is_soon_given_up(monkeypatch):
+    monkeypatch.setattr(store_line, "_HASTY_SECONDS", (10, 0.01))
+    monkeypatch.setattr(store_line, "_SILENCE_SECONDS", None)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(StoreFailed):
+        StoreLine(*silent.getsockname(), "ticket", sync=True, hasty=True)
 
 
 def test_the_main_port_alone_will_do_and_a_task_waits_for_a_store_that_is_out_of_order(cluster):
@@ -125,12 +172,18 @@ def test_the_main_port_alone_will_do_and_a_task_waits_for_a_store_that_is_out_of
         assert parts(store)
         assert cluster.journal_says(IN_JOURNAL) == 0
 
+        (other := cluster.folder / "other").write_bytes(DATA)
+        reader = cluster.client.submit(["true"], file=other, hold=True)
         store.rename(cluster.folder / "away")
         store.touch()
         job = cluster.client.submit(["cp", str(cluster.folder / "sent"), "result"], collect="*")
         eventually(lambda: task_of(job).reason == "storage")
+        reader.release()
+        eventually(lambda: "cannot be read" in cluster.log("server"))
         store.unlink()
-        assert (finished(job).state, task_of(job).attempts) == ("succeeded", 1)
+        (cluster.folder / "away").rename(store)
+        for each in (job, reader):
+            assert (finished(each).state, task_of(each).attempts) == ("succeeded", 1)
 
 
 @pytest.mark.parametrize("move", [False, True])

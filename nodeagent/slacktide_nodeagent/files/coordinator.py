@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
@@ -52,6 +53,8 @@ _PAUSES_WHILE_AWAY = 30
 _EXPIRE_EVERY_SECONDS = 3600
 # The pauses between questions about room grow to this.
 _LONGEST_PAUSE_SECONDS = 10.0
+# A task that needs files waits so long for a store that is out of order.
+_STORE_OUTAGE_SECONDS = 600.0
 # The command ran to its own end. What one that failed has left may show why it did.
 _COLLECTED_AFTER = (EndKind.EXITED, EndKind.TIME_LIMIT, EndKind.OUT_OF_MEMORY)
 
@@ -138,10 +141,13 @@ class FileCoordinator:
         def unpack(worker: FileWorker) -> str:
             return transfer.unpack(worker, self._held(attempt), into, self._cache)
 
+        async def fetch() -> None:
+            async with self._incoming:
+                await self._persist(account, unpack)
+
         async def fill() -> None:
             try:
-                async with self._incoming:
-                    await self._persist(account, unpack)
+                await _despite_store_outage(fetch)
             except SlacktideError as error:
                 detail = f"cannot put the job's files in its scratch folder: {error}"
                 self._node.ended(attempt, Ending(EndKind.INPUT_FAILED, detail=detail))
@@ -338,3 +344,15 @@ class FileCoordinator:
 
     def _held(self, attempt: int) -> HeldAttempt:
         return HeldAttempt(incarnation=self._node.incarnation, attempt=attempt)
+
+
+async def _despite_store_outage(fetch: Callable[[], Awaitable[None]]) -> None:
+    pause, deadline = _PAUSE_SECONDS, time.monotonic() + _STORE_OUTAGE_SECONDS
+    while True:
+        try:
+            return await fetch()
+        except NoStorage:
+            if time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(pause)
+        pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)

@@ -15,6 +15,7 @@ from slacktide_rm.config import ServerConfig
 from slacktide_rm.core.restoring import Restored, after_restore
 from slacktide_rm.journal import opening
 from slacktide_rm.journal.database import Batch, Database, JournalAway, JournalStatus, Location
+from slacktide_rm.journal.files import FileReader
 from slacktide_rm.journal.part_copies import PARTS_TABLE, copy_parts
 from slacktide_rm.journal.reader import Reader
 from slacktide_rm.journal.schema import tables
@@ -35,11 +36,10 @@ def back_up(source: Location, file: Path, checkpoint_store: str | None = None) -
         with Sqlite.creating(file, live=False) as copy:
             _copy(reader.database, copy, JournalStatus.BACKUP)
             lost = copy_parts(reader.database, source, copy, None, checkpoint_store)
-    if lost:
-        # Those of a job that was deleted meanwhile are no loss.
-        with Reader(source) as reader, reader.one_moment():
-            lost = list(reader.files.parts_in_use()[0].intersection(lost))
-    _check_none_is_lost(lost, f"{file} was written")
+    # Those of a job that was deleted meanwhile are no loss.
+    with Reader(source) as reader, reader.one_moment():
+        damaged_jobs = reader.files.jobs_with(lost)
+    _check_none_is_lost(damaged_jobs, f"{file} was written")
 
 
 def restore(file: Path, destination: Location, config: ServerConfig, now: float) -> Restored:
@@ -55,7 +55,8 @@ def restore(file: Path, destination: Location, config: ServerConfig, now: float)
             copy.apply(_fresh_start(reader.database, seconds, restored.not_before))
             copy.apply(Journal.encode(restored.changes, now))
             lost = copy_parts(reader.database, file, copy, destination, config.checkpoint_store)
-    _check_none_is_lost(lost, f"{destination} was restored, and the server may be started")
+            damaged_jobs = reader.files.jobs_with(lost)
+    _check_none_is_lost(damaged_jobs, f"{destination} was restored, and the server may be started")
     return restored
 
 
@@ -73,6 +74,7 @@ def move(file: Path, destination: Location, checkpoint_store: str | None = None)
                 with source.reading():
                     _copy(source, copy, JournalStatus.LIVE)
                     lost = copy_parts(source, file, copy, destination, checkpoint_store)
+                    damaged_jobs = FileReader(source).jobs_with(lost)
                 _mark(source, JournalStatus.MOVING)
                 marked = True
         except SlacktideError as error:
@@ -80,14 +82,14 @@ def move(file: Path, destination: Location, checkpoint_store: str | None = None)
                 _mark(source, before)
             raise
         _mark(source, JournalStatus.MOVED)
-    _check_none_is_lost(lost, f"the journal was moved to {destination}")
+    _check_none_is_lost(damaged_jobs, f"the journal was moved to {destination}")
 
 
-def _check_none_is_lost(parts: list[str], outcome: str) -> None:
-    if parts:
+def _check_none_is_lost(jobs: list[int], outcome: str) -> None:
+    if jobs:
         raise Refused(
-            f"{outcome}, but {counted(len(parts), 'part')} of jobs' large files, such as "
-            f"{min(parts)}, could not be had from the store: check `checkpoint_store`"
+            f"{outcome}, but large files of {counted(len(jobs), 'job')}, such as job {jobs[0]}, "
+            "are missing or damaged: check `checkpoint_store`, or else `slacktide delete` those jobs"
         )
 
 

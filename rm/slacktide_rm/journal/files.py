@@ -160,6 +160,21 @@ class FileReader:
         unfinished = self._query("SELECT id FROM bundles WHERE received < bytes").fetchall()
         return {key for (key,) in keys}, {bundle for (bundle,) in unfinished}
 
+    def bytes_in_parts(self) -> int:
+        [(size,)] = self._query(
+            "SELECT sum(received) FROM bundles WHERE id IN (SELECT bundle FROM bundle_parts)"
+        )
+        return int(size or 0)
+
+    def jobs_with(self, parts: Iterable[Key]) -> list[int]:
+        """The jobs that were sent these, or collected them."""
+        users = (
+            "SELECT id FROM jobs WHERE id IN (SELECT job FROM bundles WHERE bundles.id = ?1 "
+            "UNION SELECT job FROM bundle_uses WHERE bundle = ?1)"
+        )
+        bundles = {key.job for key in parts}
+        return sorted({job for bundle in bundles for (job,) in self._query(users, (bundle,))})
+
 
 class FileWriter:
     def __init__(
@@ -227,6 +242,13 @@ class FileWriter:
         with self._transaction():
             if is_new := self._advance(bundle, offset, unsealed_size(key.size), now):
                 self._query(ADD_PART, (bundle, offset, str(key), None))
+                # This may take hours, and the files of the job's earlier stages wait for it.
+                self._query(
+                    f"UPDATE bundles SET touched_at = ?1 WHERE received = bytes AND {_UNUSED} "
+                    "AND touched_at > ?2 "
+                    "AND owner = (SELECT owner FROM bundles WHERE id = ?3 AND job IS NULL)",
+                    (now, now - ABANDONED_SECONDS, bundle),
+                )
         return is_new
 
     def abandon(self, bundle: int) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from slacktide._formats.blobs import BlobLost
+from slacktide._formats.blobs import BlobLost, StoreFailed
 from slacktide_rm.journal.database import Database, Location
 from slacktide_rm.journal.files import ADD_CHUNK, ADD_PART, chunk_rows
 from slacktide_rm.journal.schema import tables
@@ -19,11 +19,11 @@ def copy_parts(
     copy: Database,
     destination: Location | None,
     checkpoint_store: str | None,
-) -> list[str]:
+) -> list[Key]:
     """The other tables must have been copied. With no `destination`, the copy is a backup.
 
     A backup holds the parts itself. A journal gets them in its store, or as chunks if it has none.
-    Returns the keys of those that are nowhere to be found. The copy still names them.
+    Returns the keys of those that are gone or damaged. The copy still names them.
     """
     listing = f"SELECT key FROM {PARTS_TABLE} JOIN bundles ON id = bundle"
     names = source.execute(listing).fetchall() if PARTS_TABLE in tables(source.version()) else []
@@ -32,35 +32,46 @@ def copy_parts(
     # The setting may be new, so the parts may still be in the state folder.
     sources = [_folder(source, origin, store) for store in {checkpoint_store, None}]
     target = _folder(copy, destination, checkpoint_store) if destination else None
-    lost = []
-    for key in filter(None, (parse_key(name) for (name,) in names)):
-        sealed = None
-        if not (target and target.has(key)):
-            if not (sealed := _sealed(source, sources, key)):
-                lost.append(str(key))
-            elif target:
-                target.put_sealed(key, sealed)
-            elif destination:
-                data = unsealed(_secret(source), key, sealed)
-                copy.apply([(ADD_CHUNK, chunk_rows(key.job, key.attempt, data))])
-                continue
-        copy.execute(ADD_PART, (key.job, key.attempt, str(key), None if destination else sealed))
+    lost, secret = [], _secret(source)
+    with contextlib.ExitStack() as on_failure:
+        for key in filter(None, (parse_key(name) for (name,) in names)):
+            sealed = None
+            if not (target and target.has(key)):
+                if not (sealed := _sealed(source, sources, secret, key)):
+                    lost.append(key)
+                elif target:
+                    # No server would ever look in the folder of a journal that was not made.
+                    on_failure.callback(_delete_if_possible, target, key)
+                    target.put_sealed(key, sealed)
+                elif destination:
+                    data = unsealed(secret, key, sealed)
+                    copy.apply([(ADD_CHUNK, chunk_rows(key.job, key.attempt, data))])
+                    continue
+            copy.execute(
+                ADD_PART, (key.job, key.attempt, str(key), None if destination else sealed)
+            )
+        on_failure.pop_all()
     return lost
 
 
-def _sealed(source: Database, folders: list[PartFolder | None], key: Key) -> bytes | None:
+def _sealed(
+    source: Database, folders: list[PartFolder | None], secret: bytes, key: Key
+) -> bytes | None:
     """None if it is gone or damaged."""
     [(backed_up,)] = source.execute(
         f"SELECT backed_up FROM {PARTS_TABLE} WHERE bundle = ? AND start = ?",
         (key.job, key.attempt),
     )
-    if backed_up:
-        return bytes(backed_up)
-    for folder in filter(None, folders):
+    for read in [lambda _: bytes(backed_up)] if backed_up else [f.sealed for f in folders if f]:
         with contextlib.suppress(BlobLost):
-            unsealed(folder.secret, key, sealed := folder.sealed(key))
+            unsealed(secret, key, sealed := read(key))
             return sealed
     return None
+
+
+def _delete_if_possible(folder: PartFolder, key: Key) -> None:
+    with contextlib.suppress(StoreFailed):
+        folder.delete(str(key))
 
 
 def _folder(journal: Database, at: Location, checkpoint_store: str | None) -> PartFolder | None:

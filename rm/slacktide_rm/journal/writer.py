@@ -50,8 +50,8 @@ class Journal:
         self._epoch = self._elected = elected
         opening.create_if_absent(location)
         self._database = opening.open_database(location, writable=True)
-        self.default_quota_bytes = default_quota(self._database.capacity_bytes())
-        self.holdings = Holdings(self.default_quota_bytes)
+        self.capacity_bytes = self._database.capacity_bytes()
+        self.holdings = Holdings(default_quota(self.capacity_bytes))
         self.files = FileWriter(self._database, self.transaction, self.holdings)
         self.archive = Archive(self._database, self.transaction, self.holdings, _encode_jobs)
         try:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import structlog
 
+from slacktide._formats.blobs import BlobLost
 from slacktide._formats.bundles import (
     CHUNK_BYTES,
     MAX_BUNDLES_PER_CALL,
@@ -268,7 +269,13 @@ class FilesService(files_pb2_grpc.FilesServicer, store_pb2_grpc.TransfersService
         return await self._read(lambda reader: _next_bytes(reader.files, view, request))
 
     async def _bytes_of(self, found: bytes | _InPart) -> bytes:
-        return found if isinstance(found, bytes) else await self._parts.read(*found)
+        if isinstance(found, bytes):
+            return found
+        try:
+            return await self._parts.read(*found)
+        except BlobLost as error:
+            await self._write(lambda files: files.stop_reusing(found.key.job))
+            raise Refused(str(error)) from None
 
     async def _write(self, change: Callable[[FileWriter], T]) -> T:
         async with self._writing:

@@ -8,7 +8,7 @@ from functools import partial
 
 import structlog
 
-from slacktide._formats.blobs import StoreFailed, sealed_size
+from slacktide._formats.blobs import BlobLost, StoreFailed, sealed_size
 from slacktide._formats.bundles import NoStorage
 from slacktide.api.v1.store_pb2 import BlobAccess
 from slacktide.errors import NotFound, SlacktideError
@@ -91,11 +91,13 @@ class PartStore:
             yield key
 
     async def read(self, key: Key, skip: int) -> bytes:
+        """Raises BlobLost, or NoStorage if another try may do better."""
         try:
             return await self._off_loop(partial(self._folder.read, key, skip, _READ_BYTES))
         except StoreFailed as error:
             log.error("a part cannot be read", part=str(key), cause=str(error))
-            raise StoreFailed(
+            kind = BlobLost if isinstance(error, BlobLost) else NoStorage
+            raise kind(
                 f"the server cannot read a part of the files: {error}; ask an admin"
             ) from None
 
@@ -119,10 +121,10 @@ class PartStore:
         recorded, _ = await self._runtime.read(lambda reader: reader.files.parts_in_use())
         if recorded:
             lost = recorded - (await self._off_loop(self._folder.sizes, LISTING_SECONDS)).keys()
-            lost &= (await self._runtime.read(lambda reader: reader.files.parts_in_use()))[0]
-            if lost:
+            keys = filter(None, map(parse_key, lost))
+            if jobs := await self._runtime.read(lambda reader: reader.files.jobs_with(keys)):
                 advice = "if `checkpoint_store` has changed, move the store's folders there"
-                log.error("jobs' files are missing from the store", parts=len(lost), advice=advice)
+                log.error("jobs' files are missing from the store", jobs=jobs[:10], advice=advice)
 
     async def _tidy(self) -> None:
         runtime = self._runtime
