@@ -1,7 +1,7 @@
 """Defines the commands that change a job."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import click
 
@@ -18,8 +18,8 @@ from slacktide._cli.arguments import (
 )
 from slacktide._cli.follow import wait_for
 from slacktide._cli.output import remark, warn
-from slacktide._client.job import Job
-from slacktide._client.selection import cancel_listed
+from slacktide._client import batches
+from slacktide._client.selection import cancel_listed, set_held
 from slacktide._formats.signals import signal_name
 from slacktide._formats.units import counted
 from slacktide.errors import Refused
@@ -38,13 +38,12 @@ def _filter(flag: str, metavar: str, help: str) -> Callable[[Command], Command]:
     return click.option(flag, metavar=metavar, help=help, multiple=True, callback=one)
 
 
-def _known_jobs(job_ids: tuple[int, ...]) -> list[Job]:
+def _set_held(job_ids: tuple[int, ...], *, held: bool) -> Iterator[int]:
     """One mistyped id leaves all of the jobs as they were."""
-    client = open_client()
-    jobs = [client.job(job_id) for job_id in dict.fromkeys(job_ids)]
-    for job in jobs if len(jobs) > 1 else ():
-        job.status()
-    return jobs
+    connection, ids = open_connection(), list(dict.fromkeys(job_ids))
+    if len(ids) > 1:
+        batches.statuses(connection, ids)
+    return set_held(connection, ids, held=held)
 
 
 @click.command()
@@ -182,9 +181,8 @@ def hold(job_ids: tuple[int, ...]) -> None:
     Examples:
       slacktide hold 7
     """
-    for job in _known_jobs(job_ids):
-        job.hold()
-        remark(f"job {job.id}: held until `slacktide release {job.id}`")
+    for job in _set_held(job_ids, held=True):
+        remark(f"job {job}: held until `slacktide release {job}`")
 
 
 @click.command()
@@ -196,9 +194,8 @@ def release(job_ids: tuple[int, ...]) -> None:
     Examples:
       slacktide release 7
     """
-    for job in _known_jobs(job_ids):
-        job.release()
-        remark(f"job {job.id}: released")
+    for job in _set_held(job_ids, held=False):
+        remark(f"job {job}: released")
 
 
 @click.command()

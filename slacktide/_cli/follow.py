@@ -26,6 +26,8 @@ from slacktide.spec import JobState, TaskState
 FAILURES = (TaskState.FAILED, TaskState.LOST)
 _FAILURES_SHOWN = 3
 _SUMMARIES_SHOWN = 5
+# Each takes several calls, and nobody reads a thousand.
+_JOBS_EXPLAINED = 20
 
 
 @click.command()
@@ -56,8 +58,11 @@ def wait_for(jobs: Sequence[Job]) -> int:
     unended = [status.id for status in statuses if not status.state.ended]
     ends = {end.id: end for end in (*statuses, *batches.wait_all(connection, unended, None))}
     failed = [job for job in jobs if ends[job.id].state is not JobState.SUCCEEDED]
-    for job in failed:
-        _report_failure(job, ends[job.id])
+    for place, job in enumerate(failed):
+        ending = "failed" if ends[job.id].state is JobState.FAILED else "was cancelled"
+        remark(f"job {job.id} {ending} (tasks: {tally(ends[job.id].counts)})")
+        if place < _JOBS_EXPLAINED:
+            _explain_failure(job)
     succeeded = [end for end in ends.values() if end.state is JobState.SUCCEEDED]
     if len(succeeded) > _SUMMARIES_SHOWN:
         remark(f"{len(succeeded):,} jobs succeeded")
@@ -69,9 +74,7 @@ def wait_for(jobs: Sequence[Job]) -> int:
     return 1 if failed else 0
 
 
-def _report_failure(job: Job, status: JobStatus) -> None:
-    ending = "failed" if status.state is JobState.FAILED else "was cancelled"
-    remark(f"job {job.id} {ending} (tasks: {tally(status.counts)})")
+def _explain_failure(job: Job) -> None:
     failures = list(islice(job.tasks(state=FAILURES), _FAILURES_SHOWN))
     for task in failures or islice(job.tasks(state=TaskState.CANCELLED), 1):
         remark(f"  {describe_task(task)}")

@@ -1,4 +1,4 @@
-"""Finds jobs by name, user, queue, node and state, and cancels many in few calls."""
+"""Finds jobs by name, user, queue, node and state, and controls many in few calls."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -126,6 +126,16 @@ def cancel_each(
     if denied:
         raise denied[0]
     return lost
+
+
+def set_held(connection: Connection, ids: Sequence[int], *, held: bool) -> Iterator[int]:
+    """Yields each job once it is done, and raises at the first that is refused."""
+    done = 0
+    while batch := ids[done : done + _BATCH_JOBS]:
+        request = jobs_pb2.SetHoldManyRequest(jobs=batch, held=held)
+        answers = connection.call(JobsStub, lambda stub: stub.SetHoldMany, request).jobs
+        done += len(answers)
+        yield from answers
 
 
 def _queue_path(connection: Connection, name: str) -> str:

@@ -6,6 +6,7 @@ import time
 
 from slacktide._client.client import connect
 from slacktide._client.job import Job
+from slacktide._client.selection import set_held
 from slacktide._formats.slurm_jobs import SPOOL
 from slacktide._formats.text import printable
 from slacktide._slurm import (
@@ -54,9 +55,7 @@ def _set_held(text: str, held: bool) -> None:
     ids = cluster.read_selection({}, text, 0).ids
     if any(tasks for _, tasks in ids):
         raise InvalidInput("only a whole job can be held or released: give its id alone")
-    connection = connect()
-    for job, _ in ids:
-        (Job.hold if held else Job.release)(Job(connection, job))
+    list(set_held(connect(), [job for job, _ in ids], held=held))
 
 
 def _requeue(text: str) -> None:

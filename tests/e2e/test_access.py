@@ -30,6 +30,7 @@ PEOPLE = {*SUBMITTERS, "viewer"}
 ALL = {*PEOPLE, "node"}
 # Stands for the id of a job of the user called owner.
 JOB = object()
+JOBS = [JOB]
 # Stands for a task of that job.
 CALLER = object()
 HELLO = agents_pb2.Hello(name="guest")
@@ -78,6 +79,7 @@ TABLE = {
     "Jobs.Requeue": (OWNERS, {"job": JOB, "filter": jobs_pb2.TaskFilter(tasks="99")}),
     "Jobs.Retry": (OWNERS, {"job": JOB}),
     "Jobs.SetHold": (OWNERS, {"job": JOB}),
+    "Jobs.SetHoldMany": (OWNERS, {"jobs": JOBS}),
     "Jobs.SetPriority": (OWNERS, {"job": JOB, "priority": 3}),
     "Jobs.Signal": (OWNERS, {"job": JOB, "signal": "CONT"}),
     "Jobs.Submit": (SUBMITTERS, {"spec": SPEC}),
@@ -167,7 +169,7 @@ def test_every_rpc_has_a_row(methods):
 @pytest.mark.parametrize("name", TABLE)
 def test_each_role_may_call_what_the_table_says(shared_cluster, methods, tokens, owners_job, name):
     allowed, fields = TABLE[name]
-    stand_ins = {id(JOB): owners_job, id(CALLER): {"job": owners_job}}
+    stand_ins = {id(JOB): owners_job, id(JOBS): [owners_job], id(CALLER): {"job": owners_job}}
     request = message_factory.GetMessageClass(methods[name].input_type)(
         **{field: stand_ins.get(id(value), value) for field, value in fields.items()}
     )

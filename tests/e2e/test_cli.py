@@ -136,6 +136,20 @@ def test_an_unknown_id_is_bad_input_and_changes_nothing(shared_cluster):
     shared_cluster.cli("cancel", job)
 
 
+def test_many_jobs_are_held_up_to_one_that_has_ended_and_each_failure_is_named(shared_cluster):
+    client = shared_cluster.client
+    jobs = client.submit_many([["true"]] * 25, cores=999)
+    ids = [job.id for job in jobs]
+    jobs[3].cancel()
+    said = shared_cluster.cli("hold", *ids, status=1).stderr
+    assert said.count("held until") == 3
+    assert f"job {ids[3]} has already ended" in said
+    assert [job.id for job in jobs if job.status().held] == ids[:3]
+    client.cancel(jobs)
+    said = shared_cluster.cli("wait", *ids, status=1).stderr
+    assert (said.count("was cancelled"), said.count("main 1 cancelled")) == (25, 20)
+
+
 def test_wait_draws_a_progress_bar_on_a_terminal(shared_cluster):
     job = shared_cluster.submit(None, shell="until [ -e seen ]; do sleep 0.05; done", name="[b]x")
     screen, terminal = pty.openpty()

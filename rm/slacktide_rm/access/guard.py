@@ -81,6 +81,7 @@ ROLES: dict[str, frozenset[Role]] = {
     "/slacktide.api.v1.Jobs/Requeue": _SUBMITTERS,
     "/slacktide.api.v1.Jobs/Retry": _SUBMITTERS,
     "/slacktide.api.v1.Jobs/SetHold": _SUBMITTERS,
+    "/slacktide.api.v1.Jobs/SetHoldMany": _SUBMITTERS,
     "/slacktide.api.v1.Jobs/SetPriority": _SUBMITTERS,
     "/slacktide.api.v1.Jobs/Signal": _SUBMITTERS,
     "/slacktide.api.v1.Jobs/Submit": _SUBMITTERS,

@@ -196,12 +196,26 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         return pb.UpdateResponse(job=job, warnings=warnings)
 
     async def SetHold(self, request: pb.SetHoldRequest, context: Context) -> pb.Job:
-        await self._controller(request.job, context, "hold" if request.held else "release")
-        with self._runtime.event() as cluster:
-            manager = lookup.live_manager(self._runtime, request.job)
-            cluster.jobs.set_held(manager, request.held, self._runtime.now())
-        await self._runtime.durable()
+        await self.SetHoldMany(
+            pb.SetHoldManyRequest(jobs=[request.job], held=request.held), context
+        )
         return self._job(request.job, self._guard.caller(context))
+
+    async def SetHoldMany(
+        self, request: pb.SetHoldManyRequest, context: Context
+    ) -> pb.SetHoldManyResponse:
+        batches.check_count(len(request.jobs))
+        submitter = await callers.as_submitter(self._guard.caller(context))
+        runtime, reply = self._runtime, pb.SetHoldManyResponse()
+        with batches.until_refused(reply.jobs):
+            for job in batches.for_one_turn(request.jobs):
+                self._check_controls(submitter, job, "hold" if request.held else "release")
+                with runtime.event() as cluster:
+                    manager = lookup.live_manager(runtime, job)
+                    cluster.jobs.set_held(manager, request.held, runtime.now())
+                reply.jobs.append(job)
+        await runtime.durable()
+        return reply
 
     async def SetPriority(self, request: pb.SetPriorityRequest, context: Context) -> pb.Job:
         submitter = await self._controller(request.job, context, f"priority {request.priority}")
@@ -241,9 +255,12 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     async def _controller(self, job: int, context: Context, action: str) -> Submitter:
         submitter = await callers.as_submitter(self._guard.caller(context))
+        self._check_controls(submitter, job, action)
+        return submitter
+
+    def _check_controls(self, submitter: Submitter, job: int, action: str) -> None:
         queues = self._runtime.cluster.scheduler.queues
         callers.check_controls(submitter, lookup.current_record(self._runtime, job), queues, action)
-        return submitter
 
 
 def _job(reader: Reader, job: int, caller: Identity) -> pb.Job:

@@ -1586,6 +1586,53 @@ class SetHoldRequest(_message.Message):
 Global___SetHoldRequest: _TypeAlias = SetHoldRequest  # noqa: Y015
 
 @_typing.final
+class SetHoldManyRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    held: _builtins.bool
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """From 1 to 1,000."""
+
+    def __init__(
+        self,
+        *,
+        jobs: _abc.Iterable[_builtins.int] | None = ...,
+        held: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "jobs", b"jobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetHoldManyRequest: _TypeAlias = SetHoldManyRequest  # noqa: Y015
+
+@_typing.final
+class SetHoldManyResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those that it got to."""
+
+    def __init__(
+        self,
+        *,
+        jobs: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetHoldManyResponse: _TypeAlias = SetHoldManyResponse  # noqa: Y015
+
+@_typing.final
 class SetPriorityRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

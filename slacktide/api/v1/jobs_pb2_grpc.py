@@ -114,6 +114,11 @@ class JobsStub(object):
                 request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SetHoldRequest.SerializeToString,
                 response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.Job.FromString,
                 _registered_method=True)
+        self.SetHoldMany = channel.unary_unary(
+                '/slacktide.api.v1.Jobs/SetHoldMany',
+                request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SetHoldManyRequest.SerializeToString,
+                response_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SetHoldManyResponse.FromString,
+                _registered_method=True)
         self.SetPriority = channel.unary_unary(
                 '/slacktide.api.v1.Jobs/SetPriority',
                 request_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SetPriorityRequest.SerializeToString,
@@ -250,6 +255,13 @@ class JobsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetHoldMany(self, request, context):
+        """Holds or releases jobs in order, at least one, in one commit. It stops early as CancelMany does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SetPriority(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -352,6 +364,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.SetHold,
                     request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SetHoldRequest.FromString,
                     response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.Job.SerializeToString,
+            ),
+            'SetHoldMany': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetHoldMany,
+                    request_deserializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SetHoldManyRequest.FromString,
+                    response_serializer=slacktide_dot_api_dot_v1_dot_jobs__pb2.SetHoldManyResponse.SerializeToString,
             ),
             'SetPriority': grpc.unary_unary_rpc_method_handler(
                     servicer.SetPriority,
@@ -801,6 +818,33 @@ class Jobs(object):
             '/slacktide.api.v1.Jobs/SetHold',
             slacktide_dot_api_dot_v1_dot_jobs__pb2.SetHoldRequest.SerializeToString,
             slacktide_dot_api_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetHoldMany(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slacktide.api.v1.Jobs/SetHoldMany',
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.SetHoldManyRequest.SerializeToString,
+            slacktide_dot_api_dot_v1_dot_jobs__pb2.SetHoldManyResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -79,6 +79,8 @@ class JobsStub:
     """Changes a job that has not ended. A refusal changes nothing."""
     SetHold: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SetHoldRequest, _jobs_pb2.Job]
     """A held job starts no more tasks. Those that run go on."""
+    SetHoldMany: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SetHoldManyRequest, _jobs_pb2.SetHoldManyResponse]
+    """Holds or releases jobs in order, at least one, in one commit. It stops early as CancelMany does."""
     SetPriority: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SetPriorityRequest, _jobs_pb2.Job]
     Explain: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ExplainRequest, _jobs_pb2.ExplainResponse]
     """Says what holds each waiting task back, and why each placed one is where it is."""
@@ -128,6 +130,8 @@ class JobsAsyncStub(JobsStub):
     """Changes a job that has not ended. A refusal changes nothing."""
     SetHold: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SetHoldRequest, _jobs_pb2.Job]  # type: ignore[assignment]
     """A held job starts no more tasks. Those that run go on."""
+    SetHoldMany: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SetHoldManyRequest, _jobs_pb2.SetHoldManyResponse]  # type: ignore[assignment]
+    """Holds or releases jobs in order, at least one, in one commit. It stops early as CancelMany does."""
     SetPriority: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SetPriorityRequest, _jobs_pb2.Job]  # type: ignore[assignment]
     Explain: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ExplainRequest, _jobs_pb2.ExplainResponse]  # type: ignore[assignment]
     """Says what holds each waiting task back, and why each placed one is where it is."""
@@ -270,6 +274,14 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.Job, _abc.Awaitable[_jobs_pb2.Job]]:
         """A held job starts no more tasks. Those that run go on."""
+
+    @_abc_1.abstractmethod
+    def SetHoldMany(
+        self,
+        request: _jobs_pb2.SetHoldManyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.SetHoldManyResponse, _abc.Awaitable[_jobs_pb2.SetHoldManyResponse]]:
+        """Holds or releases jobs in order, at least one, in one commit. It stops early as CancelMany does."""
 
     @_abc_1.abstractmethod
     def SetPriority(
