@@ -1,12 +1,16 @@
 """These are the simulator's commands. They import when they run, so that help is quick."""
 
+import gc
+import os
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import click
 
 from slacktide._cli.output import json_option
+from slacktide._host.startup import import_for_good
 from slacktide.spec import Checkpoint, OnShrink
 from slacktide_acquirer.policy import Rule
 from slacktide_scheduler.settings import Order, PlacementName
@@ -83,6 +87,15 @@ def _simulation_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _import_study() -> ModuleType:
+    """The server's core runs here, so the process is set up as the server's is."""
+    from slacktide_rm.command import GC_THRESHOLDS
+
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(*GC_THRESHOLDS)
+    return import_for_good("slacktide_simulator.study")
+
+
 @click.command()
 @_simulation_options
 def simulate(**options: Any) -> None:
@@ -99,9 +112,8 @@ def simulate(**options: Any) -> None:
       slacktide simulate --capacity market.csv --pool 32 --acquirer recent
       slacktide simulate --capacity spot.csv --checkpoint process --move-time 2m --notice 2m
     """
-    from slacktide_simulator.study import StudyRequest, run_one
-
-    run_one(StudyRequest(**options))
+    study = _import_study()
+    study.run_one(study.StudyRequest(**options))
 
 
 @click.command()
@@ -118,9 +130,8 @@ def compare(**options: Any) -> None:
       slacktide compare --capacity capacity.csv --workload jobs.csv --order fifo
       slacktide compare --workload cluster.swf --placement levels --on-shrink suspend
     """
-    from slacktide_simulator.study import StudyRequest, run_all
-
-    run_all(StudyRequest(**options))
+    study = _import_study()
+    study.run_all(study.StudyRequest(**options))
 
 
 @click.command()

@@ -10,12 +10,10 @@ from slacktide._formats.text import printable
 from slacktide._formats.units import counted, parse_duration
 from slacktide.errors import InvalidInput
 from slacktide_rm.config.server import load
-from slacktide_simulator import report
 from slacktide_simulator.engine import simulate
 from slacktide_simulator.fitting import fit
 from slacktide_simulator.generate import DAY, capacity_for, generate_capacity, workload_for
 from slacktide_simulator.outcome import SimulationResult
-from slacktide_simulator.parallel import simulate_all
 from slacktide_simulator.progress import progress
 from slacktide_simulator.readers.capacity import read_capacity
 from slacktide_simulator.readers.workload import read_workload
@@ -63,6 +61,8 @@ def run_one(request: StudyRequest) -> None:
 
 
 def run_all(request: StudyRequest) -> None:
+    from slacktide_simulator.parallel import simulate_all
+
     scenario = _prepare(request)
     alternatives = scenario.alternatives(pinned=set(request.choices))
     with progress(len(alternatives), "run") as advance:
@@ -145,6 +145,8 @@ def _finish(
                 say()
             print_table(columns, outcomes)
     if request.report:
+        from slacktide_simulator import report
+
         sources = {
             kind: printable(path.name) if path else "generated"
             for kind, path in (("capacity", request.capacity), ("workload", request.workload))

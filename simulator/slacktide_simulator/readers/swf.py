@@ -37,6 +37,9 @@ class SwfRow(NamedTuple):
     think_time: float
 
 
+_FIELD_NAMES = [name.replace("_", " ") for name in SwfRow._fields]
+
+
 def parse_swf(text: str, source: object) -> Workload:
     jobs: list[TraceJob] = []
     skipped = Counter[str]()
@@ -55,8 +58,7 @@ def parse_swf(text: str, source: object) -> Workload:
 def _record(cells: list[str]) -> SwfRow:
     if len(cells) < len(SwfRow._fields):
         raise InvalidInput(f"an SWF record has 18 fields, and this one has {len(cells)}")
-    named = zip(cells, SwfRow._fields, strict=False)
-    return SwfRow(*(number(cell, name.replace("_", " ")) for cell, name in named))
+    return SwfRow(*map(number, cells, _FIELD_NAMES))
 
 
 def _reason_to_skip(record: SwfRow) -> str | None:

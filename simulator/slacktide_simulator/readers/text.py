@@ -25,7 +25,7 @@ def read_trace(path: Path) -> Content:
 
 def number(cell: str, what: str, *, decimal_comma_possible: bool = False) -> float:
     plain = cell
-    if not cell.isdigit():
+    if not cell.removeprefix("-").isdigit():
         if decimal_comma_possible and _EITHER.fullmatch(cell):
             raise InvalidInput(
                 f"the {what} {cell!r} could be thousands or a fraction: "
