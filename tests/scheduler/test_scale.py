@@ -173,7 +173,7 @@ def test_every_rank_rises_in_time_though_a_pass_raises_only_so_many(monkeypatch)
     pool.submit(4)
     pool.settle()
     jobs = [pool.submit(estimate=60 + number) for number in range(10)]
-    for seconds, rank in ((0, 3), (599, 3), (660, 4), (1_260, 5), (9_000, 6)):
+    for seconds, rank in ((0, 3), (599, 3), (660, 4), (1_200, 5), (9_000, 6)):
         pool.now = seconds
         for _ in range(4):
             pool.settle()

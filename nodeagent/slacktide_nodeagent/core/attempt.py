@@ -28,6 +28,9 @@ class Phase(enum.Enum):
     RUNNING = enum.auto()
 
 
+_SPAWNED = Phase.RUNNING, Phase.STARTING
+
+
 @dataclass(frozen=True, slots=True)
 class Terms:
     """These say how a task wants to be saved, or warned, before it is requeued."""
@@ -143,7 +146,7 @@ class HeldAttempt:
 
     @property
     def spawned(self) -> bool:
-        return self.phase in (Phase.STARTING, Phase.RUNNING)
+        return self.phase in _SPAWNED
 
     def run_seconds(self, now: float) -> float:
         since = now if self.running_since is None else self.running_since
@@ -187,7 +190,9 @@ class Room:
             self.resources[name] = self.resources.get(name, 0) - amount
 
     def without(self, attempts: Iterable[HeldAttempt]) -> "Room":
-        left = replace(self, resources=dict(self.resources))
+        left = Room(
+            self.millicores, self.memory_bytes, dict(self.resources), self.tasks, self.taken
+        )
         for attempt in attempts:
             left.take(attempt.holding)
         return left

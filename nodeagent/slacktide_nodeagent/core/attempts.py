@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from slacktide._formats.stage_rules import may_copy
@@ -96,7 +96,8 @@ class HeldAttempts:
 
     def start_what_fits(self, max_processes: int) -> bool:
         """Returns whether `max_processes` held one back."""
-        ready = [a for a in self.live.values() if a.phase is Phase.WAITING and not a.holding.holds]
+        waiting = Phase.WAITING
+        ready = [a for a in self.live.values() if a.phase is waiting and not a.holding.holds]
         if not ready:
             return False
         spawned = [attempt for attempt in self.live.values() if attempt.spawned]
@@ -157,6 +158,9 @@ class HeldAttempts:
 
     def give_way(self, now: float) -> None:
         """Bring what is promised back within the capacity."""
+        room = self.room()
+        if room.millicores >= 0 and room.memory_bytes >= 0:
+            return
         tenants = [
             Tenant(a.id, a.holding.priority, a.holding.memory_bytes, a.holding.interactive)
             for a in self._staying()
@@ -284,8 +288,8 @@ class HeldAttempts:
         ]
         assert len(devices) == len(set(devices)), devices
 
-    def _staying(self) -> Iterator[HeldAttempt]:
-        return (attempt for attempt in self.live.values() if not attempt.stopping)
+    def _staying(self) -> list[HeldAttempt]:
+        return [attempt for attempt in self.live.values() if not attempt.stopping]
 
     def _free_a_process(self, spawned: list[HeldAttempt], ready: list[HeldAttempt]) -> None:
         """Give one up if none may ever end.

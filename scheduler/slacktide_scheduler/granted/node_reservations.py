@@ -1,9 +1,11 @@
 """This module keeps a node's cores for a wide task as they come free, while short ones backfill."""
 
+import math
 from collections.abc import Callable, Collection, Container, Iterator
 from typing import NamedTuple
 
 from slacktide_scheduler.model.nodes import Mask, Node, NodeTable, has_any
+from slacktide_scheduler.model.queues import Queue
 from slacktide_scheduler.model.resources import CORES, Amounts, Shape
 from slacktide_scheduler.model.work import Allocation, JobEntry, Request
 from slacktide_scheduler.placement.saved import restorers_of_any
@@ -104,36 +106,49 @@ class NodeReservations:
         """Whether its queue may reserve another node."""
         return [h.job.queue for h in self.starts].count(job.queue) < self._most_for_a_queue
 
+    def latest_claim(self, queue: Queue) -> float:
+        """No job of the queue that began to wait after this time may reserve a node."""
+        latest, held = -math.inf, 0
+        for holder in self.starts:
+            if (job := holder.job).queue is queue:
+                latest, held = max(latest, job.waiting_since if job.starved else math.inf), held + 1
+        return latest if held and held >= self._most_for_a_queue else math.inf
+
+    @property
+    def has_exclusive_holder(self) -> bool:
+        """Such a holder needs its turn, to give up a node that it can no longer afford."""
+        return bool(self.starts) and any(holder.shape.exclusive for holder in self.starts)
+
     @property
     def _most_for_a_queue(self) -> int:
         return min(len(self._nodes.by_name) // _NODES_PER_RESERVATION, _MOST_FOR_A_QUEUE) or 1
+
+    def nodes_to_reserve(self, request: Request, usable: Mask) -> list[Node]:
+        """Those that `reserve_start` chooses among."""
+        nodes = self._nodes
+        if not has_any(usable & (nodes.free[CORES] > 0)):
+            return []
+        firm = {r.node for r in self.starts.values() if _is_firm(r, request.job)}
+        most = nodes.shortcuts.nodes_to_reserve_among
+        first = nodes.at_each(usable.nonzero()[0][: most + len(firm)])
+        return [node for node in first if node not in firm][:most]
 
     def reserve_start(self, request: Request, usable: Mask, now: float) -> bool:
         """Reserve one of the `usable` nodes, if narrower tasks could pass this one there.
 
         A starved job takes the place of one that has waited less, and then this returns True.
         """
-        job = request.job
-        starts_reserved = list(self.starts.values())
-        firm = [r for r in starts_reserved if not job.has_starved_longer_than(r.holder.job)]
-        if not has_any(usable & (self._nodes.free[CORES] > 0)):
+        if not (nodes := self.nodes_to_reserve(request, usable)):
             return False
-        unreserved = usable & ~self._nodes.mask_of(r.node.slot for r in firm)
-        amounts = request.shape.on_node
-        weighed = self._nodes.shortcuts.nodes_to_reserve_among
-        starts = {
-            node: self._room_at(node, amounts, now)
-            for node in map(self._nodes.at, unreserved.nonzero()[0][:weighed].tolist())
-        }
-        if not starts:
-            return False
+        job, amounts, starts_reserved = request.job, request.shape.on_node, [*self.starts.values()]
+        starts = {node: self._room_at(node, amounts, now) for node in nodes}
         node = min(starts, key=starts.__getitem__)
         displaced = [r for r in starts_reserved if r.node is node]
         ours = [
             r for r in starts_reserved if r.holder.job.queue is job.queue and r.node is not node
         ]
         if len(ours) >= self._most_for_a_queue:
-            displaced.append(next(r for r in reversed(ours) if r not in firm))
+            displaced.append(next(r for r in reversed(ours) if not _is_firm(r, job)))
         for reservation in displaced:
             self.drop(reservation.holder)
         self._add(Reservation(node, request, amounts, starts[node]))
@@ -166,8 +181,11 @@ class NodeReservations:
 
     def is_nearly_short_enough(self, request: Request, now: float) -> bool:
         """It may not backfill, but another request of the same demand might."""
-        least, most = request.demand.least_seconds, request.estimate
-        return any(least <= r.backfill_until - now < most for r in self.by_holder.values())
+        for reservation in self.by_holder.values():
+            left = reservation.backfill_until - now
+            if 0 < left < request.estimate and request.demand.least_seconds <= left:
+                return True
+        return False
 
     def is_overdue(self, allocation: Allocation, now: float) -> bool:
         """It has been suspended for so long that it resumes before anything starts."""
@@ -196,7 +214,11 @@ class NodeReservations:
 
     def _leaves_enough(self, request: Request, reservation: Reservation) -> bool:
         """Whether the task fits beside what is reserved, as one with no GPU may."""
-        reserved, slot, free = dict(reservation.amounts), reservation.node.slot, self._nodes.free
+        (_, millicores), node = reservation.amounts[0], reservation.node
+        # Nearly always, the cores decide.
+        if self._nodes.free_cores(node) - request.shape.millicores < millicores:
+            return False
+        reserved, slot, free = dict(reservation.amounts), node.slot, self._nodes.free
         for resource, amount in request.shape.on_node:
             if (
                 amount
@@ -224,6 +246,10 @@ class NodeReservations:
 
     def _room_at(self, node: Node, amounts: Amounts, now: float) -> float:
         return now + seconds_until_room(self._nodes, node, amounts, lambda a: a.time_left(now))
+
+
+def _is_firm(reservation: Reservation, against: JobEntry) -> bool:
+    return not against.has_starved_longer_than(reservation.holder.job)
 
 
 def seconds_until_room(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from slacktide_scheduler.model.queues import Queue
+from slacktide_scheduler.model.queues import Entitlement, Queue
 from slacktide_scheduler.model.resources import CORES
 
 # How often the tasks that still run are counted in.
@@ -39,6 +39,8 @@ class PastUse:
         # The cores that each user's tasks count as, and since when that has not been added in.
         self._holding: dict[str, tuple[float, float]] = {}
         self._refresh_at = -math.inf
+        # The capacity by which all of those cores were last worked out.
+        self._totals: Entitlement | None = None
         # The figure and the time from which each user is worth saving again.
         self._save_from: dict[str, tuple[float, float]] = {}
         self._unsaved: dict[str, Use] = {}
@@ -49,6 +51,7 @@ class PastUse:
             self._rebase(self._refresh_at - _REFRESH_SECONDS)
             self._half_life = seconds
             self._holding.clear()
+            self._totals = None
             self._refresh_at = -math.inf
             if not seconds:
                 self.by_user.clear()
@@ -62,15 +65,19 @@ class PastUse:
 
     def follow(self, root: Queue, now: float) -> None:
         """Add in what was held until now, and note what is held from now on."""
-        users = root.changed_users
-        if now >= self._refresh_at:
+        users, is_due = root.changed_users, now >= self._refresh_at
+        if not (users or is_due):
+            return
+        totals, holding, used_by_user = root.max, self._holding, root.used_by_user
+        if is_due:
             self._refresh_at = now + _REFRESH_SECONDS
-            users.update(root.used_by_user, self._holding)
-        if users and self._half_life:
+            if totals is not self._totals:
+                self._totals = totals
+                users.update(used_by_user, holding)
+        if self._half_life and (users or holding):
             if now - self._epoch > _MOST_HALF_LIVES * self._half_life:
                 self._rebase(now)
-            self._add(users, now)
-            totals, holding, used_by_user = root.max, self._holding, root.used_by_user
+            self._add(holding.keys() if is_due else holding.keys() & users, now)
             cores = totals.get(CORES, 0) / 1000
             for user in users:
                 if user in used_by_user:
@@ -101,9 +108,10 @@ class PastUse:
         mean_life = self._half_life / math.log(2)
         scale = math.exp((now - self._epoch) / mean_life)
         for user in users:
-            cores, since = holding.get(user, (0.0, now))
+            cores, since = holding[user]
             if since >= now:
                 continue
+            holding[user] = cores, now
             added = -cores * mean_life * math.expm1((since - now) / mean_life)
             use = by_user[user] = by_user.get(user, 0.0) + added * scale
             enough, due = save_from.get(user, (0.0, now))

@@ -15,11 +15,19 @@ Mask = NDArray[np.bool_]
 Column = NDArray[np.int64]
 
 _MAX_COUNTED_SHAPES = 1_000
+_MAX_KEPT_MASKS = 64
 
 
 def has_any(mask: Mask) -> bool:
     """`mask.any()`, without the microseconds that numpy takes to set up a reduction."""
     return bool(mask.size) and mask.item(mask.argmax())
+
+
+def _keep(masks: dict[Shape, Mask], shape: Shape, mask: Mask) -> None:
+    if len(masks) >= _MAX_KEPT_MASKS:
+        masks.clear()
+    mask.setflags(False)
+    masks[shape] = mask
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -66,6 +74,9 @@ class NodeTable:
         self.changed: set[Node] = set()
         # An open node with the most free cores, and how many. None if it must be looked for.
         self._roomiest: tuple[int, int] | None = None
+        # The answers of `fits_now` and `fits_when_empty`, for as long as they hold.
+        self._fitting_now: dict[Shape, Mask] = {}
+        self._fitting_when_empty: dict[Shape, Mask] = {}
         self._large_enough: dict[Shape, int] = {}
         self._counted_version = 0
         self._vacant: list[int] = []
@@ -148,6 +159,8 @@ class NodeTable:
     def take(self, node: Node, shape: Shape, times: int = 1) -> None:
         millicores, memory_bytes, amounts, _, _, _, exclusive = shape
         slot = node.slot
+        if self._fitting_now:
+            self._fitting_now.clear()
         self._free_cores[slot] -= times * millicores
         self._free_memory[slot] -= times * memory_bytes
         if exclusive:
@@ -203,13 +216,20 @@ class NodeTable:
         return places
 
     def fits_now(self, shape: Shape) -> Mask:
-        mask = self._covering(self.free, shape, self.open)
-        if shape.exclusive or self._exclusive_tasks:
-            mask &= self.free[SEATS] >= shape.seats
+        """The mask is shared, so it cannot be changed."""
+        if (mask := self._fitting_now.get(shape)) is None:
+            mask = self._covering(self.free, shape, self.open)
+            if shape.exclusive or self._exclusive_tasks:
+                mask &= self.free[SEATS] >= shape.seats
+            _keep(self._fitting_now, shape, mask)
         return mask
 
     def fits_when_empty(self, shape: Shape) -> Mask:
-        return self._covering(self.capacity, shape, self.open)
+        """The mask is shared, so it cannot be changed."""
+        if (mask := self._fitting_when_empty.get(shape)) is None:
+            mask = self._covering(self.capacity, shape, self.open)
+            _keep(self._fitting_when_empty, shape, mask)
+        return mask
 
     def least_charged(self, shape: Shape) -> Shape:
         """What a task would count for in its queue: an exclusive one, for the smallest node."""
@@ -305,8 +325,14 @@ class NodeTable:
         node.labels = dict(labels)
         self._label_masks.clear()
         self._large_enough.clear()
+        self._forget_fits()
+
+    def _forget_fits(self) -> None:
+        self._fitting_now.clear()
+        self._fitting_when_empty.clear()
 
     def _note_change(self, node: Node) -> None:
+        self._forget_fits()
         self._follow_free_cores(node.slot)
         self.totals_version += 1
         self.changed.add(node)

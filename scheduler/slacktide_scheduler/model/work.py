@@ -179,7 +179,7 @@ class Request:
     @property
     def demand(self) -> Demand:
         least_seconds = 2.0 ** (math.frexp(self.estimate)[1] - 1)
-        return Demand(self.shape, least_seconds, self.nodes, self.saving)
+        return tuple.__new__(Demand, (self.shape, least_seconds, self.nodes, self.saving))
 
     @property
     def is_waiting(self) -> bool:

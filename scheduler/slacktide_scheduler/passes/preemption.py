@@ -9,7 +9,7 @@ from slacktide_scheduler.model.queues import Limit, Queue
 from slacktide_scheduler.model.resources import Shape
 from slacktide_scheduler.model.work import NORMAL_PRIORITY, JobEntry, Request
 from slacktide_scheduler.passes.gang_victims import GangVictimSearch
-from slacktide_scheduler.passes.victim_search import Victims, VictimSearch, with_fellows
+from slacktide_scheduler.passes.victim_search import Loans, Victims, VictimSearch, with_fellows
 from slacktide_scheduler.settings import Policy
 from slacktide_scheduler.state import SchedulerState
 
@@ -46,6 +46,13 @@ class Preemptor:
     def may_preempt(self, queue: Queue, priority: int) -> bool:
         """Whether a job that is within its limits has a right to."""
         return self._is_urgent(priority) or may_reclaim(queue, self._policy, self._now)
+
+    def may_find_victims(self, queue: Queue, priority: int) -> bool:
+        """Whether such a job has the right, and there is anybody to use it against."""
+        return self._is_urgent(priority) or (
+            may_reclaim(queue, self._policy, self._now)
+            and any(map(Loans(queue).may_include, self._state.queues.leaves))
+        )
 
     def has_right(self, request: Request, limits: Sequence[Limit]) -> bool:
         return self._is_urgent(request.job.priority) or self._is_owed(request.job.queue, limits)

@@ -24,6 +24,13 @@ class Resumer:
             return True
         return not self._resumable and relocator.needs_no_order(beside=beside)
 
+    def is_idle(self) -> bool:
+        """Whether its tasks free nothing and need no order, if no job gets anything."""
+        relocator = self.relocator
+        return not any(map(self._may_get_something, self._resumable)) and (
+            len(relocator.undecided) <= 1 or relocator.needs_no_order(beside=None)
+        )
+
     def begin(self, *, may_free_room: bool) -> None:
         if self._suspended.gangs:
             GangResumer(self._context).begin()
@@ -76,13 +83,8 @@ class Resumer:
         found = [
             allocation
             for allocation in self._suspended.on_changed_nodes()
-            if (free := free_cores(allocation.node)) > 0
-            and (
-                may_free_room
-                or free >= allocation.shape.millicores
-                or allocation.request.job.queue.may_limit
-                or state.reservations.may_reserve_resume(allocation, now)
-            )
+            if free_cores(allocation.node) > 0
+            and (may_free_room or self._may_get_something(allocation))
             and connected[allocation.node.slot]
             and not allocation.stopping
         ]
@@ -92,6 +94,16 @@ class Resumer:
             is_overdue = state.reservations.is_overdue
             found.sort(key=lambda a: (not is_overdue(a, now), -a.job.priority, -a.progress(now)))
         self._resumable = found
+
+    def _may_get_something(self, allocation: Allocation) -> bool:
+        state, node, millicores = self._state, allocation.node, allocation.shape.millicores
+        return allocation.request.job.queue.may_limit or (
+            node.millicores >= millicores
+            and (
+                state.nodes.free_cores(node) >= millicores
+                or state.reservations.may_reserve_resume(allocation, self._now)
+            )
+        )
 
     def _resumes_before(self, allocation: Allocation, job: JobEntry) -> bool:
         """Whether it goes first. It does not if the job would only take the cores away again."""

@@ -119,12 +119,16 @@ class _Turns:
 
     def _next_to_matter(self) -> JobEntry | None:
         """The next job, or a later one if the turns before it would change nothing."""
-        match self._contenders.left():
-            case [] if self._resumer.needs_no_order(beside=None):
+        contenders, resumer = self._contenders, self._resumer
+        match contenders.left():
+            case [] if resumer.needs_no_order(beside=None):
                 return None
-            case [job] if self._contenders.concerns_nobody_else(job):
-                if self._resumer.needs_no_order(beside=job):
-                    return job
+            case [job] if contenders.concerns_nobody_else(job) and resumer.needs_no_order(
+                beside=job
+            ):
+                return job
+            case [_, *_] as jobs if contenders.are_stuck(jobs) and resumer.is_idle():
+                return None
         return self._next()
 
     def _next(self) -> JobEntry | None:

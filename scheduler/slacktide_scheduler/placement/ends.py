@@ -50,7 +50,7 @@ class NodeEnds:
             return False
         room = self._nodes.fits_now(request.shape)
         if request.saving is Saving.NONE:
-            room &= self._lasting_for(request.demand.least_seconds)
+            room = room & self._lasting_for(request.demand.least_seconds)
         return bool((room & ~self.lasting(request, room)).any())
 
     def _lasting_for(self, seconds: float) -> Mask:

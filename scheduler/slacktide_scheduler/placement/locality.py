@@ -75,7 +75,7 @@ class Locality:
         else:
             return Match(None, room)
         usable = self._nodes.fits_when_empty(request.shape)
-        usable &= ~self._nodes.named(request.refusals.get(None, ()))
+        usable = usable & ~self._nodes.named(request.refusals.get(None, ()))
         unheld: Match | None = None
         remote: tuple[Match, dict[Node, int]] | None = None
         for index, source in tasks:

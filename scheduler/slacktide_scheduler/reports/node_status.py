@@ -54,7 +54,7 @@ class NodeReport:
         """Whether some node is left to try a saved task. With `ever`, shrunk or closed ones too."""
         nodes, shape = self._nodes, request.shape
         large_enough = nodes.could_ever_fit(shape) if ever else nodes.fits_when_empty(shape)
-        large_enough &= ~nodes.named(request.refusals.get(None, ()))
+        large_enough = large_enough & ~nodes.named(request.refusals.get(None, ()))
         return int(restorers(nodes, request, index, large_enough).sum()) >= request.nodes
 
     def least_charged(self, shape: Shape) -> Shape:

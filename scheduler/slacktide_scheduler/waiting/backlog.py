@@ -151,7 +151,7 @@ class Backlog:
 
     def narrowest(self) -> int:
         """No waiting task asks for fewer millicores."""
-        return min(self._widths, default=0)
+        return min(self._widths) if self._widths else 0
 
     def _may_admit(self, queue: Queue) -> bool:
         return queue in self.unadmitted and queue.active_jobs < queue.max_active_jobs

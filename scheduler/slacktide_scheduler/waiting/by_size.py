@@ -1,6 +1,7 @@
 """This module finds each user's first job in a queue, among the sizes that may still fit."""
 
 from bisect import bisect_left, insort
+from operator import attrgetter
 from typing import NamedTuple
 
 from slacktide_scheduler.model.work import JobEntry
@@ -9,6 +10,7 @@ from slacktide_scheduler.waiting.order import Line, LineKey, Place
 # A job with more demands than this does not have them compared one by one.
 MAX_DEMANDS = 16
 _MAX_REMEMBERED_FIRSTS = 32
+_MEMORY_OF = attrgetter("shape.memory_bytes")
 
 
 class TaskSize(NamedTuple):
@@ -23,8 +25,11 @@ def size_of(job: JobEntry) -> TaskSize:
     """The least that its tasks need. Memory is rounded down, to keep sizes few."""
     if len(job.demands) > MAX_DEMANDS:
         return TaskSize(min(job.widths), 0)
-    memory = min([demand.shape.memory_bytes for demand in job.demands], default=0)
-    return TaskSize(min(job.widths, default=0), 1 << memory.bit_length() >> 1)
+    if not job.demands:
+        return TaskSize(0, 0)
+    memory = min(map(_MEMORY_OF, job.demands))
+    # A named tuple's own constructor takes three times as long.
+    return tuple.__new__(TaskSize, (min(job.widths), 1 << memory.bit_length() >> 1))
 
 
 def _covers_any(size: TaskSize, others: tuple[TaskSize, ...]) -> bool:
