@@ -20,7 +20,7 @@ from slacktide._cli.streams import StandardStreams
 from slacktide._client import batches
 from slacktide._client.job import Job
 from slacktide.errors import NotFound
-from slacktide.results import JobStatus, TaskStatus
+from slacktide.results import TaskStatus
 from slacktide.spec import JobState, TaskState
 
 FAILURES = (TaskState.FAILED, TaskState.LOST)

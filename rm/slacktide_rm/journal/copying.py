@@ -89,7 +89,7 @@ def _check_none_is_lost(jobs: list[int], outcome: str) -> None:
     if jobs:
         raise Refused(
             f"{outcome}, but large files of {counted(len(jobs), 'job')}, such as job {jobs[0]}, "
-            "are missing or damaged: check `checkpoint_store`, or else `slacktide delete` those jobs"
+            "are missing or damaged: check `checkpoint_store`, or `slacktide delete` those jobs"
         )
 
 
