@@ -209,6 +209,7 @@ def test_the_keeper_outlives_whatever_its_clients_send_and_whenever(keeper):
             keeper.send(p.Update(key, chance.random() < 0.1, {}), p.CountAbsence(1, 20))
         keeper.send(p.Stop(key, "stopped"))
         assert keeper.expect(p.Exited, key).kind == "stopped"
-    assert not keeper.task_processes()
+    # A starter that was killed along with a start has no title, until it is reaped.
+    eventually(lambda: not keeper.task_processes())
     for line in lines:
         line.close()
