@@ -389,15 +389,14 @@ class Move(msgspec.Struct, gc=False):
     exit_code: int | None
 
 
-@dataclass(slots=True)
-class JobChanges:
+class JobChanges(msgspec.Struct):
     """This is what must be written. The objects are live, so encode them before the next event."""
 
-    jobs: dict[int, JobRecord] = field(default_factory=dict)
-    job_specs: dict[int, JobSpec] = field(default_factory=dict)
-    stages: dict[tuple[int, int], StageRecord] = field(default_factory=dict)
-    stage_specs: dict[tuple[int, int], StageSpec] = field(default_factory=dict)
-    tasks: dict[tuple[int, int, int], Task] = field(default_factory=dict)
-    estimates: dict[bytes, float] = field(default_factory=dict)
-    moves: list[Move] = field(default_factory=list)
-    notices: list[JobNotice] = field(default_factory=list)
+    jobs: dict[int, JobRecord] = {}
+    job_specs: dict[int, JobSpec] = {}
+    stages: dict[tuple[int, int], StageRecord] = {}
+    stage_specs: dict[tuple[int, int], StageSpec] = {}
+    tasks: dict[tuple[int, int, int], Task] = {}
+    estimates: dict[bytes, float] = {}
+    moves: list[Move] = []
+    notices: list[JobNotice] = []

@@ -86,10 +86,7 @@ class Scheduler:
             wake_at = now
         if state.reservations.by_holder or (state.gatherings.by_holder and state.ranks_open_gaps):
             # Whom a reservation keeps out depends on ranks.
-            is_stirred = (
-                current.decisions or current.has_weighed or reserved != state.reservations.version
-            )
-            until = now if is_stirred else standstill_until(state, now)
+            until = standstill_until(state, now) if reserved == state.reservations.version else now
             wake_at = min(wake_at, self._review.first_look_from(until, now))
         else:
             self._review.first_look_from(now, now)

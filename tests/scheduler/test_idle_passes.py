@@ -8,7 +8,7 @@ import pytest
 from slacktide_scheduler import scheduler
 from slacktide_scheduler.passes.contenders import Contenders
 from slacktide_scheduler.passes.granting import Granter
-from slacktide_scheduler.settings import Fraction, Policy
+from slacktide_scheduler.settings import Fraction, PlacementName, Policy
 from slacktide_simulator.engine import simulate
 from slacktide_simulator.generate import DAY, HOUR, generate_capacity
 from slacktide_simulator.scenario import Scenario
@@ -22,7 +22,7 @@ def job(number, submit, cores, seconds, estimate, tasks=1, **options):
     return TraceJob(id=str(number), submit=submit, stages=[stage], **options)
 
 
-def crowded(seed):
+def crowded(seed, placement):
     """Jobs of all widths wait for three nodes that shrink. Some outlive their estimates."""
     rng = random.Random(seed)
     jobs = []
@@ -38,7 +38,7 @@ def crowded(seed):
     if seed % 3 == 0:
         long = dataclasses.replace(long, max=Fraction(0.8))
     capacity = generate_capacity(3, -DAY, DAY, seed)
-    return Scenario(capacity, Workload(jobs), Policy(queues=(short, long)))
+    return Scenario(capacity, Workload(jobs), Policy(queues=(short, long), placement=placement))
 
 
 def count_calls(monkeypatch, owner, name):
@@ -48,19 +48,25 @@ def count_calls(monkeypatch, owner, name):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_every_job_ends_when_it_would_with_all_passes_and_all_turns(seed, monkeypatch):
+def test_every_job_ends_when_it_would_with_all_passes(seed, monkeypatch):
+    """Placement is blind, since forecasts drift between passes."""
     passes = count_calls(monkeypatch, scheduler, "run_pass")
-    turns = count_calls(monkeypatch, Granter, "serve")
-    sparing = simulate(crowded(seed))
-    spared = len(passes), len(turns)
-    passes.clear()
-    turns.clear()
+    sparing, spared = simulate(crowded(seed, PlacementName.BLIND)), len(passes)
     monkeypatch.setattr(scheduler, "standstill_until", lambda state, now: now)
-    monkeypatch.setattr(Contenders, "left", lambda self: None)
-    thorough = simulate(crowded(seed))
+    thorough = simulate(crowded(seed, PlacementName.BLIND))
     assert (sparing.job_ids, sparing.jcts) == (thorough.job_ids, thorough.jcts)
-    assert spared[0] < len(passes)
-    assert spared[1] < len(turns)
+    assert spared < len(passes) - spared
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_job_ends_when_it_would_with_all_turns(seed, monkeypatch):
+    turns = count_calls(monkeypatch, Granter, "serve")
+    sparing, spared = simulate(crowded(seed, PlacementName.LEVELS)), len(turns)
+    monkeypatch.setattr(Contenders, "left", lambda self: None)
+    thorough = simulate(crowded(seed, PlacementName.LEVELS))
+    assert (sparing.job_ids, sparing.jcts) == (thorough.job_ids, thorough.jcts)
+    # A queue with a maximum needs every turn.
+    assert spared < len(turns) - spared or seed % 3 == 0
 
 
 def test_a_week_of_waiting_with_a_reservation_takes_only_a_few_passes(monkeypatch):

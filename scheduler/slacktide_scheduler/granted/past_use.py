@@ -9,9 +9,8 @@ from slacktide_scheduler.model.resources import CORES
 
 # How often the tasks that still run are counted in.
 _REFRESH_SECONDS = 1.0
-# A user's figure is saved when it has grown by this factor, or after this long.
+# A user's figure is saved when it has grown by this factor, which bounds what a crash forgets.
 _SAVE_GROWTH = 1.01
-_SAVE_SECONDS = 60.0
 _MOST_HALF_LIVES = 64
 
 
@@ -41,8 +40,8 @@ class PastUse:
         self._refresh_at = -math.inf
         # The capacity by which all of those cores were last worked out.
         self._totals: Entitlement | None = None
-        # The figure and the time from which each user is worth saving again.
-        self._save_from: dict[str, tuple[float, float]] = {}
+        # The figure from which each user is worth saving again.
+        self._save_from: dict[str, float] = {}
         self._unsaved: dict[str, Use] = {}
 
     def set_half_life(self, seconds: float) -> None:
@@ -114,11 +113,9 @@ class PastUse:
             holding[user] = cores, now
             added = -cores * mean_life * math.expm1((since - now) / mean_life)
             use = by_user[user] = by_user.get(user, 0.0) + added * scale
-            enough, due = save_from.get(user, (0.0, now))
-            if use > enough or now >= due:
-                save_from[user] = use * _SAVE_GROWTH, now + _SAVE_SECONDS
-                # A named tuple's own constructor takes three times as long.
-                self._unsaved[user] = tuple.__new__(Use, (user, use / scale, now))
+            if use > save_from.get(user, 0.0):
+                save_from[user] = use * _SAVE_GROWTH
+                self._unsaved[user] = Use(user, use / scale, now)
 
     def _rebase(self, now: float) -> None:
         if now > self._epoch:

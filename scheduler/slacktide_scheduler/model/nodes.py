@@ -20,7 +20,7 @@ _MAX_KEPT_MASKS = 64
 
 def has_any(mask: Mask) -> bool:
     """`mask.any()`, without the microseconds that numpy takes to set up a reduction."""
-    return bool(mask.size) and mask.item(mask.argmax())
+    return 1 in mask.tobytes()
 
 
 def _keep(masks: dict[Shape, Mask], shape: Shape, mask: Mask) -> None:

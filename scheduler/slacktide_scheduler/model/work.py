@@ -78,8 +78,9 @@ class JobEntry:
         return self.rank >= STARVED_RANK
 
     def has_starved_longer_than(self, other: JobEntry) -> bool:
-        return self.starved and (
-            not other.starved or (self.waiting_since, self.id) < (other.waiting_since, other.id)
+        return self.rank >= STARVED_RANK and (
+            other.rank < STARVED_RANK
+            or (self.waiting_since, self.id) < (other.waiting_since, other.id)
         )
 
 

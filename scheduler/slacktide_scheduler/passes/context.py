@@ -20,8 +20,6 @@ class PassContext:
     # When a pass may decide something new though no event has come.
     wake_at: float = math.inf
     met_user_limit: bool = False
-    # It has weighed places or waits by forecasts, which drift, so the next pass may differ.
-    has_weighed: bool = False
 
     def wake(self, at: float) -> None:
         if at < self.wake_at:

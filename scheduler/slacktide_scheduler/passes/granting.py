@@ -63,7 +63,6 @@ class Granter:
                 self._no_room.clear()
                 return TurnResult.GRANTED
         elif (room := self._room_for(request)) is not None:
-            context.has_weighed = True
             match = state.match(request, room, now)
             if isinstance(match, Match):
                 return self._place(request, match)

@@ -126,7 +126,6 @@ class Relocator:
             return None
         if self._wait_until(state.patience.earliest_deadline(allocation, now)):
             return None
-        self._context.has_weighed = True
         choice = self._place_for(allocation, may_wait=False)
         if not choice or self._wait_until(
             state.patience.deadline(allocation, now, choice.loss_seconds)
@@ -149,7 +148,6 @@ class Relocator:
         held = 0 if allocation.suspended else allocation.shape.millicores
         if any(x.excess > held for x in job.queue.limits(job.user, allocation.shape.cores_only)):
             return None
-        self._context.has_weighed = True
         choice = self._place_for(allocation, may_wait=False)
         return choice.node if choice else None
 

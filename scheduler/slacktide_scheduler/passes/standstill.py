@@ -1,8 +1,9 @@
-"""This module says for how long more passes would change nothing, after one that changed nothing.
+"""This module says for how long after a pass more passes would change nothing.
 
 Reservations make the outcome of a pass depend on the time, so a pass follows each look at the
 ranks. Most such passes would only repeat the last. A rule that lets time alone help a task must
-either plan its own pass, with `PassContext.wake`, or be listed here.
+either plan its own pass, with `PassContext.wake`, or be listed here. Forecasts drift too, but that
+earns no pass, with or without reservations: one who waits by a forecast plans its own.
 """
 
 import math
