@@ -7,7 +7,8 @@ port instead, so nobody needs the second one, and no break costs more than a par
 import contextlib
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from itertools import islice
 
 from slacktide._formats.blobs import Sealer, StoreFailed, Unsealer, unsealed_size
@@ -57,13 +58,13 @@ class Transfers:
         )
         begun = self._connection.call(FilesStub, lambda files: files.BeginUpload, request)
         size = 0 if begun.complete else size_of(entries)
+        bundle, chunks, is_large = begun.bundle, _read_part(read, size), size > SMALL_BUNDLE_BYTES
         for start in range(0, size, PART_BYTES):
-            end = min(start + PART_BYTES, size)
-            chunks = [read(min(CHUNK_BYTES, end - at)) for at in range(start, end, CHUNK_BYTES)]
-            if not (size > SMALL_BUNDLE_BYTES and self._sent_by_line(begun.bundle, start, chunks)):
-                self._send_by_calls(begun.bundle, start, chunks)
-            chunks.clear()
-        return begun.bundle
+            read_next = cache(partial(_read_part, read, size - start - PART_BYTES))
+            if not (is_large and self._sent_by_line(bundle, start, chunks, meanwhile=read_next)):
+                self._send_by_calls(bundle, start, chunks)
+            chunks = read_next()
+        return bundle
 
     def ask_for_room(self, weight: int) -> None:
         """Raises NoStorage if an upload would. The attempt's cores must be free for others."""
@@ -114,7 +115,10 @@ class Transfers:
             quick = time.monotonic() - began < _QUICK_CALL_SECONDS
             self._chunks_per_call = min(2 * count, _MAX_CHUNKS_PER_CALL) if quick else 1
 
-    def _sent_by_line(self, bundle: int, offset: int, chunks: Sequence[bytes]) -> bool:
+    def _sent_by_line(
+        self, bundle: int, offset: int, chunks: Sequence[bytes], meanwhile: Callable[[], object]
+    ) -> bool:
+        """`meanwhile` runs while the store flushes the part to its disk."""
         if self._failed_lines >= _MAX_FAILED_LINES:
             return False
         size = sum(map(len, chunks))
@@ -128,6 +132,7 @@ class Transfers:
                 for chunk in chunks:
                     sealer.write(chunk)
                 sealer.finish()
+                meanwhile()
                 line.expect_ok()
             request = store_pb2.EndPartRequest(
                 held=self._held, bundle=bundle, offset=offset, key=part.key
@@ -153,3 +158,8 @@ class Transfers:
             raise StoreFailed("the store has no port")
         host, _ = split_address(self._connection.address)
         return StoreLine(host, part.port, part.ticket, sync=True, hasty=True)
+
+
+def _read_part(read: Read, left: int) -> list[bytes]:
+    size = min(left, PART_BYTES)
+    return [read(min(CHUNK_BYTES, rest)) for rest in range(size, 0, -CHUNK_BYTES)]
