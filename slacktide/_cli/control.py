@@ -112,7 +112,8 @@ def signal(job_id: int, name: str, stage: str | None, task: str | None) -> None:
       slacktide signal 7 TERM --stage train --task 3
     """
     if not (tasks := open_client().job(job_id).signal(name, stage=stage, task=task)):
-        raise Refused(f"job {job_id} has no such task running: see `slacktide status {job_id}`")
+        which = "such task" if stage or task else "task"
+        raise Refused(f"job {job_id} has no {which} running: see `slacktide status {job_id}`")
     remark(f"job {job_id}: sent {signal_name(name)} to {counted(tasks, 'task')}")
 
 

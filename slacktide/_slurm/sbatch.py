@@ -55,8 +55,9 @@ def main(arguments: list[str]) -> int:
     command = [os.path.abspath(words[0]), *words[1:]] if words else [name]
     submission = launch.submission(connection, request, script, command)
     if "test-only" in given:
-        warned = dry_run(connection, submission).warnings
-        warn([*warned, "--test-only: the script is valid, and was not submitted"])
+        trial = dry_run(connection, submission)
+        warn([f"queue {trial.queue} would take the job, which was not submitted"], "test only")
+        warn(trial.warnings)
         return 0
     try:
         job = send(connection, submission)

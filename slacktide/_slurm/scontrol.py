@@ -68,8 +68,8 @@ def _requeue(text: str) -> None:
     for job, tasks in ids:
         if not Job(connection, job)._requeue(tasks or None, by_itself=_is_own(job, tasks)):
             raise Refused(
-                f"job {job} has no such task running: to rerun one that failed, "
-                f"use `slacktide retry {job}`"
+                f"job {job} has no {'such task' if tasks else 'task'} running: "
+                f"to rerun one that failed, use `slacktide retry {job}`"
             )
 
 

@@ -149,6 +149,8 @@ def test_a_dry_run_makes_the_servers_checks_and_leaves_nothing(lab):
         lab.client.dry_run(SLEEP, file=lab.folder / "absent")
     tried = slurm(lab, "sbatch", "--test-only", "-p", "night", "-c3", "--wrap", "true", status=1)
     assert "at most 2 cores" in tried.stderr
+    tried = slurm(lab, "sbatch", "--test-only", "--wrap", "true")
+    assert tried.stderr.startswith("sbatch: test only: queue lab.day would take the job")
     assert lab.journal_says("SELECT count(*) FROM bundles") == 0
     assert lab.submit(["true"]).id == before.id + 1
 

@@ -45,6 +45,7 @@ def test_a_signal_reaches_every_process_of_the_picked_tasks_and_no_other(lab, tm
     (tmp_path / "gate").touch()
     assert job.wait().state == "succeeded"
     assert (job.signal("USR1"), len(names(tmp_path, "heard"))) == (0, 4)
+    assert "has no task running" in lab.cli("signal", job.id, "USR1", status=1).stderr
 
 
 def test_only_the_owner_and_admins_may_signal_or_requeue_and_that_is_logged(lab):
