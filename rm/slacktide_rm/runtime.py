@@ -26,6 +26,8 @@ from slacktide_rm.vitals import Vitals
 _TICK_SECONDS = 1.0
 _PAUSE_AFTER_FAILURE_SECONDS = 1.0
 _PRUNE_EVERY_SECONDS = 600.0
+# Jobs are often deleted many in a row, and those share a round of pruning.
+_REST_AFTER_PRUNING_SECONDS = 1.0
 _TIDY_EVERY_SECONDS = 2.0
 _QUICK_COMMIT_SECONDS = 0.003
 # What to watch for the deletion of jobs.
@@ -191,8 +193,9 @@ class Runtime:
                 await self._prune(self.now() - self.config.keep_jobs_seconds)
             except JournalError as error:
                 log.error("pruning failed", cause=str(error))
-            pause = min(_PRUNE_EVERY_SECONDS, max(self.config.keep_jobs_seconds, 1))
-            await wait_for(self._prune_due, pause)
+            await asyncio.sleep(_REST_AFTER_PRUNING_SECONDS)
+            pause = min(_PRUNE_EVERY_SECONDS, self.config.keep_jobs_seconds)
+            await wait_for(self._prune_due, max(pause - _REST_AFTER_PRUNING_SECONDS, 0))
 
     async def delete(self, record: JobRecord) -> None:
         """Hold `archive_lock` for this."""

@@ -4,8 +4,10 @@ import sys
 
 import click
 
-from slacktide._cli.arguments import job_arguments, open_client
+from slacktide._cli.arguments import job_arguments, open_client, open_connection
 from slacktide._cli.output import Column, json_option, print_json, print_table, remark
+from slacktide._client import batches
+from slacktide._client.job import Job
 from slacktide._formats.units import format_size
 from slacktide.errors import Refused
 from slacktide.results import JobStorage
@@ -54,12 +56,11 @@ def delete(job_ids: tuple[int, ...]) -> None:
     Examples:
       slacktide download 7 && slacktide delete 7
     """
-    client = open_client()
-    jobs = [client.job(job_id) for job_id in dict.fromkeys(job_ids)]
+    connection, ids = open_connection(), list(dict.fromkeys(job_ids))
     # One mistyped id leaves all of the jobs as they were.
-    for job in jobs if len(jobs) > 1 else ():
-        if not job.status().state.ended:
-            raise Refused(f"job {job.id} has not ended: wait for it, or cancel it first")
-    for job in jobs:
-        job.delete()
-        remark(f"job {job.id}: deleted")
+    for status in batches.statuses(connection, ids) if len(ids) > 1 else ():
+        if not status.state.ended:
+            raise Refused(f"job {status.id} has not ended: wait for it, or cancel it first")
+    for job in ids:
+        Job(connection, job).delete()
+        remark(f"job {job}: deleted")

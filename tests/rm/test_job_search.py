@@ -12,7 +12,7 @@ from slacktide.spec import JobSpec, JobState, StageSpec
 from slacktide_jobmanager.manager import ALL_TASKS
 from slacktide_rm import config
 from slacktide_rm.journal import Journal
-from slacktide_rm.runtime import Runtime
+from slacktide_rm.runtime import PRUNED, Runtime
 from slacktide_rm.services import changes, job_search, lookup, submission
 from slacktide_scheduler.model.routing import Submitter
 
@@ -94,6 +94,30 @@ def test_a_search_follows_submits_changes_ends_and_deletions(serve):
         await runtime.delete(lookup.current_record(runtime, 3))
         await server.submit("e")
         assert await server.ids() == [5, 4, 2, 1]
+
+    serve(story)
+
+
+def test_jobs_that_are_deleted_in_a_row_share_a_round_of_pruning(serve, monkeypatch):
+    monkeypatch.setattr("slacktide_rm.runtime._REST_AFTER_PRUNING_SECONDS", 3600)
+    rounds = []
+    monkeypatch.setattr(Journal, "prune_history", lambda _, before: rounds.append(before))
+
+    async def story(server):
+        runtime = server.runtime
+        await asyncio.gather(*map(server.submit, "abcdefghijklmnopqrst"))
+        with runtime.event() as cluster:
+            for manager in list(cluster.jobs.managers.values()):
+                cluster.jobs.cancel(manager, "", ALL_TASKS, "ana", runtime.now())
+        await runtime.durable()
+        with runtime.watch(PRUNED) as pruned:
+            pruning = asyncio.create_task(runtime.prune_for_ever())
+            await pruned.wait()
+        for job in await server.ids():
+            async with runtime.archive_lock:
+                await runtime.delete(lookup.current_record(runtime, job))
+        pruning.cancel()
+        assert len(rounds) == 1
 
     serve(story)
 
