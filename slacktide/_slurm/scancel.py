@@ -14,6 +14,7 @@ from slacktide._slurm import cluster, hostlist
 from slacktide._slurm.options import Given, OptionParser, from_variables, listed, variables_named
 from slacktide._slurm.records import SlurmState, parse_states
 from slacktide._slurm.values import JobId
+from slacktide.api.v1 import jobs_pb2
 from slacktide.api.v1.jobs_pb2 import CancelRequest, SignalRequest, TaskFilter
 from slacktide.errors import AccessDenied, InvalidInput, NotFound
 
@@ -58,10 +59,11 @@ def main(arguments: list[str]) -> int:
         cancel_each(connection, requests, nodes=nodes)
         return 0
     denied = None
-    for job, tasks in chosen:
+    for job, tasks in cluster.jobs(connection, cluster.JobSelection(ids=chosen)) if chosen else ():
+        if job.state != jobs_pb2.JOB_STATE_RUNNING:
+            continue
         try:
-            handle = Job(connection, job)
-            handle._signal(signal, None, tasks or None, _target(handle, given))
+            Job(connection, job.id)._signal(signal, None, tasks or None, _target(job, given))
         except NotFound:
             # As in Slurm, which soon forgets a job that has ended.
             continue
@@ -72,13 +74,13 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _target(job: Job, given: Given) -> "SignalRequest.Target.ValueType":
+def _target(job: jobs_pb2.Job, given: Given) -> "SignalRequest.Target.ValueType":
     """A job that has no script is all one step."""
     if "full" in given:
         return SignalRequest.TARGET_UNSPECIFIED
     if "batch" in given:
         return SignalRequest.TARGET_COMMAND
-    has_script = any(stage.name in (cluster.BATCH, cluster.ARRAY) for stage in job.status().stages)
+    has_script = any(stage.name in (cluster.BATCH, cluster.ARRAY) for stage in job.stages)
     return SignalRequest.TARGET_OTHER_SESSIONS if has_script else SignalRequest.TARGET_UNSPECIFIED
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
+from slacktide._client import batches
 from slacktide._client.client import connect
 from slacktide._client.job import Job
 from slacktide._formats.begin import parse_slurm_begin
@@ -29,8 +30,9 @@ def update(words: Sequence[str]) -> None:
     if any(tasks for _, tasks in ids):
         raise InvalidInput("only a whole job can be updated: give its id alone")
     connection = connect()
-    for job in (Job(connection, job_id) for job_id, _ in ids):
-        _update(job, given)
+    for status in batches.statuses(connection, list(dict.fromkeys(job for job, _ in ids))):
+        job = Job(connection, status.id)
+        _update(job, status.stages, given)
         for warning in job.warnings:
             print(f"scontrol: warning: {printable(warning)}", file=sys.stderr)
 
@@ -49,8 +51,7 @@ def _read(words: Sequence[str]) -> dict[str, str]:
     return given
 
 
-def _update(job: Job, given: Mapping[str, str]) -> None:
-    stages = job.status().stages
+def _update(job: Job, stages: Sequence[StageStatus], given: Mapping[str, str]) -> None:
     stage = max(stages, key=lambda stage: stage.cores, default=None)
     if stage is None:
         raise Refused(f"job {job.id} has no tasks yet")

@@ -1,9 +1,13 @@
 """Jobs are found and cancelled by name, user, queue and node, held at once, or only tried."""
 
 import subprocess
+from collections import Counter
 
 import pytest
 
+from slacktide._cli import storage
+from slacktide._rpc.connection import Connection
+from slacktide._slurm import scancel, scontrol
 from slacktide.errors import AccessDenied, InvalidInput, NotFound, Refused
 from tests.harness import LiveCluster, eventually
 
@@ -121,6 +125,44 @@ def test_many_jobs_are_cancelled_in_few_calls(lab, monkeypatch):
     assert lab.client.cancel(state="pending") == {job.id: 1 for job in jobs}
     # Each call is a commit. A starved server takes fewer jobs in each.
     assert len(calls) < 100
+
+
+@pytest.fixture
+def requests(lab, monkeypatch):
+    """The names of the requests that commands in this process send."""
+    sent, call = Counter(), Connection.call
+
+    def counted(connection, stub, method, request, **options):
+        sent[type(request).__name__] += 1
+        return call(connection, stub, method, request, **options)
+
+    monkeypatch.setenv("SLACKTIDE_HOME", str(lab.home))
+    monkeypatch.setattr(Connection, "call", counted)
+    return sent
+
+
+def test_a_signal_to_many_jobs_takes_a_call_only_for_each_that_runs(lab, requests):
+    waiting = lab.client.submit_many([SLEEP] * 30, hold=True, no_env=True)
+    job = lab.submit(SLEEP)
+    eventually(lambda: job.status().counts == {"running": 1})
+    requests.clear()
+    scancel.main(["-s", "USR1", "-n", "no such name"])
+    assert "SignalRequest" not in requests
+    requests.clear()
+    scancel.main(["-s", "USR1", *(str(each.id) for each in (*waiting, job))])
+    assert requests == {"ListJobsRequest": 1, "SignalRequest": 1}
+    assert job.wait().state == "failed"
+
+
+def test_many_jobs_are_looked_up_together_before_they_are_updated_or_deleted(lab, requests):
+    jobs = lab.client.submit_many([SLEEP] * 30, hold=True, no_env=True, time_limit="1m")
+    ids = [str(job.id) for job in jobs]
+    scontrol.main(["update", f"JobId={','.join(ids)}", "TimeLimit+=1"])
+    ends = lab.client.wait_all(map(lab.client.job, lab.client.cancel(jobs)))
+    assert {end.stages[0].time_limit_seconds for end in ends} == {120}
+    storage.delete.main(ids, standalone_mode=False)
+    assert (requests["UpdateRequest"], requests["DeleteJobRequest"]) == (30, 30)
+    assert "GetJobRequest" not in requests
 
 
 def test_a_job_file_can_hold_its_job_until_it_is_released(lab):
