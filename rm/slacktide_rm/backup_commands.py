@@ -76,7 +76,7 @@ def restore(file: Path, move: bool, config: Path | None, state_dir: Path | None)
         if settings.journal or file.resolve().parent != state.resolve():
             stack.enter_context(statedir.stopped(file))
         if move:
-            copying.move(file, destination, settings.checkpoint_store)
+            copying.move(file, destination, state, settings.checkpoint_store)
             remark(f"Moved the journal to {destination}. Start the server with the same options.")
             return
         restored = copying.restore(file, destination, settings, time.time())

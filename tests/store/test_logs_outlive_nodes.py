@@ -58,6 +58,24 @@ def test_a_log_outlives_its_node_and_the_server_until_its_job_is_deleted(cluster
     eventually(lambda: stored(cluster) == [cut.id])
 
 
+@pytest.mark.parametrize("store", ["", "{}/shared", "file://{}/bucket"])
+def test_a_moved_journal_takes_the_logs_along(cluster, store):
+    cluster.start(n1=1)
+    job = ran(cluster, COUNT)
+    leave(cluster, "n1")
+    cluster.server.kill()
+    cluster.server.wait()
+    old = (cluster.home / "state").rename(cluster.folder / "old")
+    if store:
+        cluster.config.write_text(f"checkpoint_store = '{store.format(cluster.folder)}'")
+
+    cluster.cli("restore", "--move", old / "journal.sqlite3", "--config", cluster.config)
+    shutil.rmtree(old)
+    cluster.start_server()
+
+    assert output(job) == (OUT, ERR)
+
+
 def test_a_leaving_node_stores_the_logs_of_the_tasks_that_it_stops(cluster):
     cluster.start(n1=2)
     scripts = (f"{COUNT}; touch long; sleep 600", "echo short; touch short; sleep 600")

@@ -16,7 +16,7 @@ from slacktide_rm.core.restoring import Restored, after_restore
 from slacktide_rm.journal import opening
 from slacktide_rm.journal.database import Batch, Database, JournalAway, JournalStatus, Location
 from slacktide_rm.journal.files import FileReader
-from slacktide_rm.journal.part_copies import PARTS_TABLE, copy_parts
+from slacktide_rm.journal.part_copies import PARTS_TABLE, copy_logs_and_checkpoints, copy_parts
 from slacktide_rm.journal.reader import Reader
 from slacktide_rm.journal.schema import tables
 from slacktide_rm.journal.sqlite import Sqlite
@@ -60,7 +60,7 @@ def restore(file: Path, destination: Location, config: ServerConfig, now: float)
     return restored
 
 
-def move(file: Path, destination: Location, checkpoint_store: str | None = None) -> None:
+def move(file: Path, destination: Location, state: Path, checkpoint_store: str | None) -> None:
     """Nothing is lost, so the incarnation stays. At no moment are both journals live."""
     with contextlib.closing(Sqlite.open(file, writable=True)) as source:
         with source.reading():
@@ -73,6 +73,7 @@ def move(file: Path, destination: Location, checkpoint_store: str | None = None)
             with opening.creating(destination) as copy:
                 with source.reading():
                     _copy(source, copy, JournalStatus.LIVE)
+                    copy_logs_and_checkpoints(source, file.parent, state, checkpoint_store)
                     lost = copy_parts(source, file, copy, destination, checkpoint_store)
                     damaged_jobs = FileReader(source).jobs_with(lost)
                 _mark(source, JournalStatus.MOVING)

@@ -1,14 +1,22 @@
-"""This module takes large bundles' parts along when a journal is backed up, restored or moved."""
+"""This module takes the store's contents along when a journal is backed up, restored or moved."""
 
 import contextlib
+import shutil
 from pathlib import Path
 
 from slacktide._formats.blobs import BlobLost, StoreFailed
+from slacktide._host.blob_folder import BlobFolder
 from slacktide_rm.journal.database import Database, Location
 from slacktide_rm.journal.files import ADD_CHUNK, ADD_PART, chunk_rows
 from slacktide_rm.journal.schema import tables
 from slacktide_rm.store.keys import Key, parse_key
-from slacktide_rm.store.part_folder import PartFolder, parts_location, parts_secret, unsealed
+from slacktide_rm.store.part_folder import (
+    PartFolder,
+    cluster_folder,
+    parts_location,
+    parts_secret,
+    unsealed,
+)
 
 PARTS_TABLE = "bundle_parts"
 
@@ -52,6 +60,22 @@ def copy_parts(
             )
         on_failure.pop_all()
     return lost
+
+
+def copy_logs_and_checkpoints(
+    source: Database, old_state: Path, new_state: Path, checkpoint_store: str | None
+) -> None:
+    """They go from the old state folder to the store. Any that the store has already stay."""
+    [(incarnation,)] = source.execute("SELECT incarnation FROM cluster")
+    old = BlobFolder(cluster_folder(None, old_state, incarnation))
+    new = BlobFolder(cluster_folder(checkpoint_store, new_state, incarnation))
+    present = new.sizes() if (found := old.sizes()) else {}
+    for name, size in found.items():
+        if (key := parse_key(name)) and key.size == size != present.get(name):
+            new.delete(name)
+            new.create(name, sync=True)
+            with old.reading(name, size) as blob, new.writing(name, sync=True) as copy:
+                shutil.copyfileobj(blob, copy)
 
 
 def _sealed(
