@@ -114,7 +114,7 @@ def nodes(as_json: bool) -> None:
         return
     print_table(_NODE_COLUMNS, listed)
     if not listed:
-        remark("No node has joined yet. Start one with `slacktide agent`.")
+        remark("The cluster has no nodes. Start one with `slacktide agent`.")
 
 
 @click.command()

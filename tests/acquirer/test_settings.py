@@ -75,7 +75,9 @@ def test_the_manual_has_a_valid_example_for_each_provider(tmp_path):
     providers = set()
     for example in re.findall(r"```toml\n(.*?)```", MANUAL, re.DOTALL):
         (tmp_path / "example.toml").write_text(example)
-        providers.add(config.load(tmp_path / "example.toml").provider)
+        providers.add((settings := config.load(tmp_path / "example.toml")).provider)
+        # The supplied image has no other account, so its agents would decline every task.
+        assert not settings.docker or "--run-as=slacktide" in settings.docker.agent_args
     assert providers == {"docker", "process", "command"}
 
 
