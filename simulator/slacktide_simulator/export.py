@@ -2,11 +2,10 @@
 
 import csv
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from slacktide._cli.output import remark
-from slacktide._client.job import Job
 from slacktide._formats.dates import parse_span
 from slacktide._formats.units import counted, format_cores
 from slacktide._rpc.connection import Connection
@@ -23,6 +22,7 @@ from slacktide_simulator.readers.records import FORMULA
 
 _CAPACITY_COLUMNS = (*capacity.COLUMNS, "memory")
 _WORKLOAD_COLUMNS = (*tasks.COLUMNS, *tasks.OPTIONAL_COLUMNS)
+_JOBS_AT_ONCE = 1_000
 
 Cells = Sequence[object]
 
@@ -34,10 +34,17 @@ def export(connection: Connection, folder: Path, since: str | None) -> None:
             raise InvalidInput(f"{path} exists already: remove it, or name another folder")
     changes, now = _capacity_changes(connection)
     cutoff = -math.inf if since is None else parse_span(since, now).start
-    ended = [(j.id, j.moves) for j in _ended_jobs(connection) if j.submitted_at >= cutoff][::-1]
-    jobs, moves = [job for job, _ in ended], sum(moves for _, moves in ended)
+    jobs, moves = [], 0
+    sole_seconds: dict[int, float] = {}
+    for job in _ended_jobs(connection):
+        if job.submitted_at >= cutoff and job.HasField("started_at"):
+            jobs.append(job.id)
+            moves += job.moves
+            if job.sole_task.HasField("started_at"):
+                sole_seconds[job.id] = job.sole_task.run_seconds
     folder.mkdir(parents=True, exist_ok=True)
-    task_count = _write(workload_file, _WORKLOAD_COLUMNS, _workload_rows(connection, jobs))
+    rows = _workload_rows(connection, jobs[::-1], sole_seconds)
+    task_count = _write(workload_file, _WORKLOAD_COLUMNS, rows)
     _write(capacity_file, _CAPACITY_COLUMNS, map(_capacity_row, changes))
     remark(
         f"Wrote {counted(len(changes), 'capacity change')}, and {counted(task_count, 'task')} "
@@ -71,7 +78,7 @@ def _inert(cell: object) -> object:
 
 def _ended_jobs(connection: Connection) -> Iterator[jobs_pb2.Job]:
     ended = [JOB_STATES[state] for state in JobState if state.ended]
-    request = jobs_pb2.ListJobsRequest(states=ended)
+    request = jobs_pb2.ListJobsRequest(states=ended, sole_tasks=True)
     for page in connection.pages(JobsStub, lambda stub: stub.ListJobs, request):
         yield from page.jobs
 
@@ -93,24 +100,42 @@ def _capacity_row(change: cluster_pb2.CapacityChange) -> Cells:
     return round(change.at, 3), change.node, format_cores(change.millicores), change.memory_bytes
 
 
-def _workload_rows(connection: Connection, jobs: Sequence[int]) -> Iterator[Cells]:
-    with progress(len(jobs), "job") as advance:
-        for job in jobs:
+def _workload_rows(
+    connection: Connection, ids: Sequence[int], sole_seconds: Mapping[int, float]
+) -> Iterator[Cells]:
+    done, size = 0, _JOBS_AT_ONCE
+    with progress(len(ids), "job") as advance:
+        while batch := ids[done : done + size]:
+            request = jobs_pb2.GetJobsRequest(jobs=batch)
             try:
-                yield from _task_rows(connection, job)
+                for job in connection.call(JobsStub, lambda stub: stub.GetJobs, request).jobs:
+                    yield from _task_rows(job, _durations(connection, job, sole_seconds))
+                    done, size = done + 1, min(size + 1, _JOBS_AT_ONCE)
+                    advance()
             except NotFound:
-                remark(f"Job {job} was pruned meanwhile, and is left out.")
-            advance()
+                if size == 1:
+                    remark(f"Job {batch[0]} was pruned meanwhile, and is left out.")
+                    done += 1
+                    advance()
+                size = 1
 
 
-def _task_rows(connection: Connection, job_id: int) -> Iterator[Cells]:
-    """Every task that ran, however it ended, since it took cores all the same."""
+def _durations(
+    connection: Connection, job: jobs_pb2.Job, sole_seconds: Mapping[int, float]
+) -> dict[str, list[float]]:
+    """By stage, of every task that ran, however it ended, since it took cores all the same."""
+    if job.id in sole_seconds and len(job.stages) == 1:
+        return {job.stages[0].name: [sole_seconds[job.id]]}
     durations: dict[str, list[float]] = {}
-    for task in Job(connection, job_id).tasks():
-        if task.started_at is not None:
-            durations.setdefault(task.stage, []).append(task.run_seconds)
-    request = jobs_pb2.GetJobRequest(job=job_id)
-    job = connection.call(JobsStub, lambda stub: stub.GetJob, request)
+    request = jobs_pb2.ListTasksRequest(job=job.id, attempted=True)
+    for page in connection.pages(JobsStub, lambda stub: stub.ListTasks, request):
+        for task in page.tasks:
+            if task.HasField("started_at"):
+                durations.setdefault(task.stage, []).append(task.run_seconds)
+    return durations
+
+
+def _task_rows(job: jobs_pb2.Job, durations: Mapping[str, Sequence[float]]) -> Iterator[Cells]:
     # Those two are the filter's choice, which a simulation should make afresh.
     queue = "" if job.queue in (SHORT_QUEUE, LONG_QUEUE) else job.queue
     for stage in job.stages:

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from slacktide_simulator.export import export
 from slacktide_simulator.readers.workload import read_workload
 
 FILES = ("--capacity", "capacity.csv", "--workload", "workload.csv")
@@ -144,3 +145,17 @@ def test_an_exported_cluster_can_be_simulated(cluster, tmp_path):
     assert "exists already" in cluster.cli("export", "out", status=2).stderr
     assert "0 finished jobs" in cluster.cli("export", "new", "--since", "now").stderr
     assert "0 finished jobs" not in cluster.cli("export", "old", "--since", "2020-01-31").stderr
+
+
+def test_an_export_takes_no_call_for_each_job_or_for_tasks_that_never_ran(cluster, monkeypatch):
+    client = cluster.start(n1=2).client
+    client.wait_all(client.submit_many([["true"]] * 20, cwd=cluster.folder))
+    client.cancel(client.submit_many([["true"]] * 20, array="1-5000", hold=True))
+    connection, sent = client._connection, []
+    call = connection.call
+    monkeypatch.setattr(
+        connection, "call", lambda *a, **k: sent.append(type(a[2]).__name__) or call(*a, **k)
+    )
+    export(connection, cluster.folder / "out", None)
+    assert {"GetJobRequest", "ListTasksRequest"}.isdisjoint(sent)
+    assert len(read_workload(cluster.folder / "out" / "workload.csv").jobs) == 20
