@@ -163,7 +163,7 @@ def test_each_view_fits_a_phone_and_follows_the_theme(page, live):
 
 def test_an_empty_cluster_and_an_absent_server_say_so(page, cluster):
     open_view(page, cluster.start())
-    expect(region(page, "Nodes")).to_contain_text("No node has joined")
+    expect(region(page, "Nodes")).to_contain_text("has no nodes")
     expect(region(page, "Latest jobs")).to_contain_text("No job yet")
     cluster.server.terminate()
     assert cluster.server.wait() == 0

@@ -7,7 +7,7 @@ import * as ui from "./parts.js";
 
 const FEW_QUEUES = 6;
 const all = (view, text) => h("a.more", { href: ui.address(view) }, `${text} →`);
-const noNodes = () => ui.empty("No node has joined. Start one with ", ui.code("slacktide agent"), ".");
+const noNodes = () => ui.empty("The cluster has no nodes. Start one with ", ui.code("slacktide agent"), ".");
 const coresCard = (chart, place) =>
   ui.card("Cores over time", [coresLegend(chart), ui.windows(place)], coresChart(chart));
 
