@@ -63,8 +63,9 @@ _PRIOR_ERRORS = {
 }
 _PRIOR_SPREAD = 0.2
 _PRIOR_STAGES = 2
-# Shorter times are noise, and their ratios would drown the rest.
 _SHORTEST_SECONDS = 0.001
+# A briefer stage was a trial or is mostly noise, and its ratio would drown the rest.
+_TELLING_SECONDS = 1.0
 _REDRAWS = 4
 # A task that has outlived all likely run times goes on for this part of its progress.
 _OVERTIME = Bell(-1.0, 1.3**2)
@@ -106,7 +107,7 @@ class EstimateErrors:
         for stage in past:
             mean = max(stage.mean_seconds, _SHORTEST_SECONDS)
             for user in (None, stage.user):
-                if stage.basis is not Basis.MEASURED:
+                if stage.basis is not Basis.MEASURED and mean >= _TELLING_SECONDS:
                     ratio = math.log(mean / stage.estimate)
                     self._ratios[user, stage.basis].append((ratio, stage.tasks))
                 if stage.tasks > 1:

@@ -214,3 +214,12 @@ def test_trials_leave_nothing_of_their_jobs_to_the_garbage_collector(cluster, mo
     finally:
         gc.enable()
     assert left.isdisjoint({Trial, TrialJob, TrialStage, TrialTask, TrialNode})
+
+
+def test_trials_that_ended_at_once_teach_nothing_about_estimates():
+    cluster = cluster_of(1, queues=ONE_QUEUE)
+    for _ in range(3):
+        cluster.submit(estimate=60, takes=0.01)
+        cluster.advance(1)
+    cluster.advance(2 * 24 * HOUR)
+    assert_about(cluster, ask(cluster, cluster.submit(estimate=HOUR)).end, HOUR)
