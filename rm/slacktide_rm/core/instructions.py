@@ -1,7 +1,9 @@
 """This is what the core tells the shell: write the changes, and only then send the orders."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from msgspec import Struct, field
 
 from slacktide._protocol.messages import Orders, Welcome
 from slacktide_jobmanager.records import JobChanges, Task
@@ -33,8 +35,7 @@ class AddressedOrders(Orders):
         return self if lease is None else Welcome(incarnation, lease, self)
 
 
-@dataclass(slots=True)
-class Changes:
+class Changes(Struct):
     """This is all that one step has to write to the journal."""
 
     jobs: JobChanges
@@ -53,8 +54,7 @@ class Changes:
         return bool(jobs.jobs or jobs.tasks or self.nodes or self.capacity or self.past_use)
 
 
-@dataclass(slots=True)
-class Instructions:
+class Instructions(Struct):
     """This is the outcome of one step of the core."""
 
     changes: Changes

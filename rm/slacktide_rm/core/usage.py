@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import partial
+
+from msgspec import Struct, field
 
 from slacktide_jobmanager.manager import AttemptOutcome
 from slacktide_jobmanager.records import JobRecord
@@ -16,8 +17,7 @@ SLOT_WIDTHS = MINUTE, QUARTER_HOUR, HOUR, DAY = 60, 900, 3600, 86400
 Account = tuple[int, int, str, str]
 
 
-@dataclass(slots=True)
-class UsageTally:
+class UsageTally(Struct):
     """These are the core-seconds that were used since the last step."""
 
     used: defaultdict[Account, float] = field(default_factory=partial(defaultdict, float))

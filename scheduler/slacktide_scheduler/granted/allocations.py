@@ -15,17 +15,15 @@ class Allocations:
         self._nodes = nodes
         self.next_id = next_id
         self.by_priority: dict[int, dict[int, Allocation]] = {level: {} for level in PRIORITIES}
+        self._below = {level: [*self.by_priority.values()][: level - 1] for level in PRIORITIES}
         self.suspended = SuspendedTasks(nodes)
         self.stopping: dict[int, Allocation] = {}
 
     def __contains__(self, allocation: Allocation) -> bool:
         return allocation.id in allocation.request.job.allocations
 
-    def lowest_priority(self) -> int:
-        for level, held in self.by_priority.items():
-            if held:
-                return level
-        return PRIORITIES.stop
+    def has_any_below(self, priority: int) -> bool:
+        return any(self._below[priority])
 
     def open(self, allocation: Allocation, now: float) -> None:
         self.next_id = max(self.next_id, allocation.id + 1)

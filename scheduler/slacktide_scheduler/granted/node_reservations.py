@@ -100,7 +100,7 @@ class NodeReservations:
         job, firm = request.job, 0
         for holder in self.starts:
             firm += holder.job.queue is job.queue and not job.has_starved_longer_than(holder.job)
-        return firm < self._most_for_a_queue and self.is_due(request, now)
+        return (not firm or firm < self._most_for_a_queue) and self.is_due(request, now)
 
     def has_one_to_spare(self, job: JobEntry) -> bool:
         """Whether its queue may reserve another node."""
@@ -121,7 +121,8 @@ class NodeReservations:
 
     @property
     def _most_for_a_queue(self) -> int:
-        return min(len(self._nodes.by_name) // _NODES_PER_RESERVATION, _MOST_FOR_A_QUEUE) or 1
+        most = len(self._nodes.by_name) // _NODES_PER_RESERVATION
+        return min(most, _MOST_FOR_A_QUEUE) if most else 1
 
     def nodes_to_reserve(self, request: Request, usable: Mask) -> list[Node]:
         """Those that `reserve_start` chooses among."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from slacktide_scheduler.model.queues import Entitlement, Queue
@@ -22,6 +23,13 @@ class Use(NamedTuple):
     at: float
 
 
+@dataclass(slots=True)
+class _Holding:
+    # The cores that a user's tasks count as, and since when that has not been added in.
+    cores: float
+    since: float
+
+
 class PastUse:
     """Use is a user's largest share of any one resource, counted as that share of the cores.
 
@@ -35,8 +43,7 @@ class PastUse:
         self._half_life = half_life_seconds
         # Use at this time counts at face value.
         self._epoch = -math.inf
-        # The cores that each user's tasks count as, and since when that has not been added in.
-        self._holding: dict[str, tuple[float, float]] = {}
+        self._holding: dict[str, _Holding] = {}
         self._refresh_at = -math.inf
         # The capacity by which all of those cores were last worked out.
         self._totals: Entitlement | None = None
@@ -79,10 +86,12 @@ class PastUse:
             self._add(holding.keys() if is_due else holding.keys() & users, now)
             cores = totals.get(CORES, 0) / 1000
             for user in users:
-                if user in used_by_user:
-                    holding[user] = used_by_user[user].dominant_share(totals) * cores, now
-                elif user in holding:
-                    del holding[user]
+                if (used := used_by_user.get(user)) is None:
+                    holding.pop(user, None)
+                elif held := holding.get(user):
+                    held.cores = used.dominant_share(totals) * cores
+                else:
+                    holding[user] = _Holding(used.dominant_share(totals) * cores, now)
         users.clear()
 
     def cores_per_unit(self, now: float) -> float:
@@ -106,13 +115,15 @@ class PastUse:
         holding, by_user, save_from = self._holding, self.by_user, self._save_from
         mean_life = self._half_life / math.log(2)
         scale = math.exp((now - self._epoch) / mean_life)
+        # Most users were last counted at the same time.
+        since, faded = now, 0.0
         for user in users:
-            cores, since = holding[user]
-            if since >= now:
+            if (held := holding[user]).since >= now:
                 continue
-            holding[user] = cores, now
-            added = -cores * mean_life * math.expm1((since - now) / mean_life)
-            use = by_user[user] = by_user.get(user, 0.0) + added * scale
+            if held.since != since:
+                since, faded = held.since, -math.expm1((held.since - now) / mean_life)
+            held.since = now
+            use = by_user[user] = by_user.get(user, 0.0) + held.cores * mean_life * faded * scale
             if use > save_from.get(user, 0.0):
                 save_from[user] = use * _SAVE_GROWTH
                 self._unsaved[user] = Use(user, use / scale, now)

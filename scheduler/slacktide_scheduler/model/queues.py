@@ -213,7 +213,11 @@ class QueueTree:
 
     def entitle(self, totals: Entitlement) -> None:
         """Work out every guarantee and maximum from the capacity that the cluster has now."""
-        self.root.guarantee = self.root.max = totals
+        before, self.root.max = self.root.max, totals
+        self.root.guarantee = totals
+        # Mostly only the cores have changed.
+        is_alike = before.keys() == totals.keys()
+        changed = [name for name in totals if not is_alike or totals[name] != before[name]]
         for parent in (self.root, *self.by_name.values()):
             parent.known_fill = None
             if not parent.children:
@@ -226,9 +230,9 @@ class QueueTree:
                 child.is_capped = bool(child.user_caps or child.caps) or (
                     parent.is_capped and any(queue.caps for queue in parent.lineage)
                 )
-                child.guarantee = {}
+                child.guarantee = dict(child.guarantee) if is_alike else {}
                 child.max_active_jobs = _max_active_jobs(child.settings, totals.get(CORES, 0))
-            for resource in totals:
+            for resource in changed:
                 _divide(parent, resource)
 
 

@@ -67,7 +67,7 @@ class PeriodicReview:
     def _take_slice(self, now: float, short: Queue | None) -> dict[JobEntry, list[Allocation]]:
         """Only jobs that wait, or may outrun `short`, have anything to learn from it."""
         if not self._unreviewed:
-            for held in self._state.allocations.by_priority.values():
+            for held in filter(None, self._state.allocations.by_priority.values()):
                 self._unreviewed += held.values()
             self._unreviewed.reverse()
         by_job = defaultdict(list)

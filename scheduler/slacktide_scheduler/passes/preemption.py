@@ -112,9 +112,9 @@ class Preemptor:
 
     def _is_urgent(self, priority: int) -> bool:
         return (
-            self._policy.order.preempts_by_priority
-            and priority >= NORMAL_PRIORITY
-            and priority > self._state.allocations.lowest_priority()
+            priority >= NORMAL_PRIORITY
+            and self._state.allocations.has_any_below(priority)
+            and self._policy.order.preempts_by_priority
         )
 
     def _is_owed(self, queue: Queue, limits: Sequence[Limit]) -> bool:

@@ -42,7 +42,8 @@ class Resumer:
     def finish(self) -> None:
         """Call this when the waiting jobs have had their turns."""
         if self._state.has_tasks_to_relocate:
-            self._find_resumable(may_free_room=bool(self._suspended.gangs))
+            if self._context.decisions or self._suspended.gangs:
+                self._find_resumable(may_free_room=bool(self._suspended.gangs))
             self.resume(ahead_of=None)
             self.relocator.give_up(ahead_of=None)
             if self._suspended.gangs or self._state.on_closed_nodes:
@@ -115,11 +116,11 @@ class Resumer:
         return not (allocation.preempted and job.queue.fill() < 1 <= owner.queue.fill())
 
     def _restart_shrunk(self) -> None:
-        connected = self._state.nodes.connected
+        connected, by_default = self._state.nodes.connected, self._state.policy.restart_on_shrink
         for allocation in self._suspended.on_changed_nodes():
             if (
                 not allocation.stopping
-                and allocation.restarts(self._state.policy.restart_on_shrink)
+                and allocation.restarts(by_default)
                 and connected[allocation.node.slot]
             ):
                 self._context.requeue(allocation)

@@ -9,7 +9,7 @@ earns no pass, with or without reservations: one who waits by a forecast plans i
 import math
 from collections.abc import Iterator
 
-from slacktide_scheduler.model.work import JobEntry
+from slacktide_scheduler.model.work import STARVED_RANK, JobEntry
 from slacktide_scheduler.state import SchedulerState
 from slacktide_scheduler.waiting import order
 
@@ -31,10 +31,14 @@ def standstill_until(state: SchedulerState, now: float) -> float:
     ):
         return now
     until = min(_outruns(state, now), default=math.inf)
+    reserve_after = state.policy.reserve_after_seconds
     for job in waiting:
-        if not job.starved or now - job.waiting_since < state.policy.reserve_after_seconds:
+        if job.rank < STARVED_RANK or now - job.waiting_since < reserve_after:
             until = min(until, _gains_a_right(state, job, now))
+    longest = max(reserve_after, state.policy.immune_after_seconds)
     for allocation in suspended.values():
+        if now - allocation.since > longest:
+            continue
         for at in state.reservations.due_and_overdue_at(allocation, now):
             if now < at < until:
                 until = at

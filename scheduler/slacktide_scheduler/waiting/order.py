@@ -38,7 +38,7 @@ def next_rise(job: JobEntry, policy: Policy) -> float:
 def line_key(job: JobEntry, policy: Policy) -> LineKey:
     if not policy.order.ranks_jobs:
         return 0, 0.0, job.id
-    return -job.rank, job.waiting_since if job.starved else job.work_left, job.id
+    return -job.rank, job.waiting_since if job.rank >= STARVED_RANK else job.work_left, job.id
 
 
 def admission_key(job: JobEntry, policy: Policy) -> LineKey:
