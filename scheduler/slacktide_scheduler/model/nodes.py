@@ -26,7 +26,7 @@ def has_any(mask: Mask) -> bool:
 def _keep(masks: dict[Shape, Mask], shape: Shape, mask: Mask) -> None:
     if len(masks) >= _MAX_KEPT_MASKS:
         masks.clear()
-    mask.setflags(False)
+    mask.setflags(write=False)
     masks[shape] = mask
 
 
