@@ -14,7 +14,7 @@ import psutil
 from benchmarks.markdown import table
 from benchmarks.speed.rig import MIB, resident_mib, scratch_cluster
 from slacktide.errors import NotFound
-from tests.harness import LiveCluster
+from tests.harness import LiveCluster, words_of
 
 NODES = ["n1", "n2"]
 CORES = 4
@@ -72,7 +72,7 @@ class Sample:
 def sample(cluster: LiveCluster, tasks: int, seconds: float) -> Sample:
     agent = psutil.Process(cluster.agents[NODES[0]].pid)
     keeper = next(
-        child for child in agent.children() if "slacktide_nodeagent.keeper" in child.cmdline()
+        child for child in agent.children() if "slacktide_nodeagent.keeper" in words_of(child)
     )
     daemons = psutil.Process(cluster.server.pid), agent, keeper
     journal = sum(path.stat().st_size for path in (cluster.home / "state").glob("journal*"))

@@ -23,6 +23,14 @@ SLACKTIDE = [sys.executable, "-P", "-m", "slacktide"]
 MARK = "TEST_CLUSTER_MARK"
 
 
+def words_of(process):
+    """Its command line, which is empty once it has ended."""
+    try:
+        return process.cmdline() if process.is_running() else []
+    except psutil.NoSuchProcess:
+        return []
+
+
 def eventually(probe, timeout=60):
     """Wait until `probe` returns something true, and return that."""
     deadline = time.monotonic() + timeout
@@ -174,6 +182,11 @@ class LiveCluster:
             for process in psutil.process_iter(["environ"])
             if (process.info["environ"] or {}).get(MARK) == self.env[MARK]
         ]
+
+    def process(self, module):
+        """The only one of them that runs this."""
+        [found] = (each for each in self.processes() if module in words_of(each))
+        return found
 
     def close(self):
         if self._client:

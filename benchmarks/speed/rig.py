@@ -61,7 +61,7 @@ def one_node(isolation: str = "none") -> Iterator[LiveCluster]:
 
 def daemons(cluster: LiveCluster) -> dict[str, int]:
     """The process ids of a cluster of one node."""
-    [keeper] = (p.pid for p in cluster.processes() if _KEEPER in p.cmdline())
+    keeper = cluster.process(_KEEPER).pid
     return {"RM": cluster.server.pid, "agent": cluster.agents["n1"].pid, "keeper": keeper}
 
 

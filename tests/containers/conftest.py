@@ -48,8 +48,7 @@ class Site:
         (scratch / "go").touch()
 
     def process(self, module):
-        (found,) = [each for each in self.cluster.processes() if module in each.cmdline()]
-        return found
+        return self.cluster.process(module)
 
     def close(self):
         self.cluster.close()

@@ -2,10 +2,10 @@
 
 import signal
 
-import psutil
 import pytest
 
 from tests.acquirer.live import GATED, PROCESSES, LivePool
+from tests.harness import words_of
 
 
 def set_cores(pool, node, cores):
@@ -105,13 +105,6 @@ def test_nodes_outlive_the_acquirer_and_an_agent_that_dies_takes_no_task_with_it
     assert pool.stop(signal.SIGQUIT) == 0
     assert only_the_server_is_left(cluster)
     assert (pool.on_server(), job.status().state) == ({}, "running")
-
-
-def words_of(process):
-    try:
-        return process.cmdline() if process.is_running() else []
-    except psutil.NoSuchProcess:
-        return []
 
 
 def test_an_agent_that_cannot_start_is_reported_in_its_own_words(cluster):

@@ -14,8 +14,8 @@ from slacktide._formats.bundles import CHUNK_BYTES, MAX_BUNDLE_BYTES, PART_BYTES
 from tests.harness import eventually
 from tests.nodeagent.probes import alive, finished, keeper_of, output, recorded, task_of
 
-# The second part is more than a socket holds.
-SIZE = PART_BYTES + 4 * CHUNK_BYTES
+# A sender reads one part ahead. The third is more than a socket holds.
+SIZE = 2 * PART_BYTES + 4 * CHUNK_BYTES
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Seeded storms of faults break no law, and they do when a safeguard is taken away."""
 
-import dataclasses
 import math
 import os
 import subprocess
@@ -9,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 from slacktide_nodeagent.core.attempts import HeldAttempts
 from slacktide_nodeagent.core.lease import NodeLease
@@ -115,7 +115,7 @@ def test_an_rm_that_launches_before_it_commits_is_caught(monkeypatch):
 
     def launch_first(server, instructions, waiting):
         server._deliver(instructions.orders)
-        commit(server, dataclasses.replace(instructions, orders={}), waiting)
+        commit(server, structs.replace(instructions, orders={}), waiting)
 
     monkeypatch.setattr(Server, "_commit_and_then", launch_first)
     # Or it takes a hundred seeds.

@@ -20,7 +20,7 @@ from slacktide_nodeagent.store.client import BlobLost, Folder, StoreClient, Stor
 from slacktide_nodeagent.store.folders import Packer, unpack
 from slacktide_rm.store.keys import BlobKind, Key, sign
 from slacktide_rm.store.port import StorePort
-from tests.harness import eventually
+from tests.harness import eventually, words_of
 
 DATA = random.Random(1).randbytes(3_000_000)
 
@@ -53,7 +53,7 @@ def blobs(folder):
 
 def helpers():
     children = psutil.Process().children()
-    return [p for p in children if "folder_process" in "".join(p.cmdline())]
+    return [p for p in children if "folder_process" in "".join(words_of(p))]
 
 
 def store_processes(cluster):

@@ -78,7 +78,7 @@ def test_a_moved_journal_takes_the_logs_along(cluster, store):
 
 def test_a_leaving_node_stores_the_logs_of_the_tasks_that_it_stops(cluster):
     cluster.start(n1=2)
-    scripts = (f"{COUNT}; touch long; sleep 600", "echo short; touch short; sleep 600")
+    scripts = (f"{COUNT}; touch long; exec sleep 600", "echo short; touch short; exec sleep 600")
     long, short = (cluster.submit(["sh", "-c", script]) for script in scripts)
     eventually(lambda: all((cluster.folder / name).exists() for name in ("long", "short")))
     leave(cluster, "n1")
