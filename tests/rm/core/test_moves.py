@@ -302,6 +302,18 @@ def test_a_task_that_runs_at_most_once_stays_if_it_cannot_be_saved(cluster, how)
     assert (cluster.state(job), cluster.task(job).attempts) == ("succeeded", 1)
 
 
+def test_a_task_that_is_resumed_as_its_move_is_ordered_runs_on_if_the_save_fails(cluster):
+    job = running_on_n1(cluster, PROCESS, (), at_most_once=True)
+    cluster.agents["n1"].save_failure = "it holds a TCP connection"
+    urgent = cluster.submit(cores=2, priority=5)
+    with cluster.at_once():
+        cluster.finish(urgent)
+        cluster.add_node("n2", 2)
+        cluster.drain("n1")
+    cluster.advance(2000)
+    assert (cluster.state(job), cluster.task(job).attempts) == ("succeeded", 1)
+
+
 def test_a_task_that_runs_at_most_once_is_not_drained_toward_nodes_without_criu(cluster):
     job = running_on_n1(cluster, PROCESS, (), at_most_once=True)
     cluster.add_node("plain", 2, checkpoint_obstacle=NO_CRIU)

@@ -230,7 +230,8 @@ class LiveAttempts:
         if stop and stop.requeue and (stop.if_saved or live.stage.spec.at_most_once):
             attempt.stop = None
             self.scheduler.revoke_stop(live.allocation)
-        elif stop:
+        if stop:
+            # A stop is sent in place of any change in its holds, which the node may now need.
             self.tell(live)
 
     def await_room(self, live: LiveAttempt, now: float) -> None:
