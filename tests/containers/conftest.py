@@ -47,9 +47,6 @@ class Site:
         (scratch,) = self.cluster.folder.glob("*/task-scratch/[0-9]*")
         (scratch / "go").touch()
 
-    def process(self, module):
-        return self.cluster.process(module)
-
     def close(self):
         self.cluster.close()
         for each in self.containers():

@@ -6,7 +6,7 @@ from tests.harness import eventually
 def test_a_container_that_had_exited_when_it_was_stopped_keeps_its_result(own):
     own.cluster.start(n1=2)
     job = own.start("echo started; until [ -e go ]; do sleep 0.05; done")
-    runner = own.process("slacktide_nodeagent.containers.runner")
+    runner = own.cluster.process("slacktide_nodeagent.containers.runner")
     runner.suspend()
     own.go()
     eventually(lambda: own.states() == ["exited"])

@@ -194,7 +194,7 @@ def test_a_container_that_loses_its_keeper_or_runner_is_gone_before_the_next_att
     own.cluster.start(n1=1)
     job = own.start()
     (first,) = own.containers()
-    own.process(victim).kill()
+    own.cluster.process(victim).kill()
     eventually(lambda: own.task(job)["attempts"] == 2)
     assert first["Id"] not in [each["Id"] for each in own.containers()]
     job.cancel()
@@ -215,7 +215,7 @@ def test_a_keeper_that_is_stopped_takes_its_containers(own):
     own.start()
     own.cluster.agents["n1"].kill()
     own.cluster.agents["n1"].wait()
-    own.process("slacktide_nodeagent.keeper").terminate()
+    own.cluster.process("slacktide_nodeagent.keeper").terminate()
     eventually(lambda: not own.containers())
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from slacktide._formats.bundles import CHUNK_BYTES, MAX_BUNDLE_BYTES, PART_BYTES
-from tests.harness import eventually
+from tests.harness import eventually, words_of
 from tests.nodeagent.probes import alive, finished, keeper_of, output, recorded, task_of
 
 # A sender reads one part ahead. The third is more than a socket holds.
@@ -33,11 +33,8 @@ def submit(cluster, script, **options):
 
 
 def porter_of(agent):
-    for child in agent.children():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if "slacktide_nodeagent.files.pack_process" in child.cmdline():
-                return child
-    return None
+    module = "slacktide_nodeagent.files.pack_process"
+    return next((child for child in agent.children() if module in words_of(child)), None)
 
 
 def halt(process):

@@ -36,10 +36,10 @@ def back_up(source: Location, file: Path, checkpoint_store: str | None = None) -
         with Sqlite.creating(file, live=False) as copy:
             _copy(reader.database, copy, JournalStatus.BACKUP)
             lost = copy_parts(reader.database, source, copy, None, checkpoint_store)
-    # Those of a job that was deleted meanwhile are no loss.
-    with Reader(source) as reader, reader.one_moment():
-        damaged_jobs = reader.files.jobs_with(lost)
-    _check_none_is_lost(damaged_jobs, f"{file} was written")
+    if lost:
+        # Those of a job that was deleted meanwhile are no loss.
+        with Reader(source) as reader, reader.one_moment():
+            _check_none_is_lost(reader.files.jobs_with(lost), f"{file} was written")
 
 
 def restore(file: Path, destination: Location, config: ServerConfig, now: float) -> Restored:
